@@ -1,0 +1,156 @@
+"""The target from outside: a JSON-RPC client, and a `penstockd` kept for the length of a block.
+
+Method names, parameters and results are SPDK's, so the client also drives an SPDK target.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from penstock import processes
+from penstock.errors import PenstockError
+
+DEFAULT_RPC_SOCKET = Path("/run/penstock/rpc.sock")
+MAX_SOCKET_PATH_BYTES = 107
+
+
+class RpcError(PenstockError):
+    """The target refused a call."""
+
+    def __init__(self, method: str, code: int, message: str) -> None:
+        super().__init__(f"{method}: {message}")
+        self.method = method
+        self.code = code
+        self.message = message
+
+
+@dataclass(frozen=True)
+class Target:
+    """A client. Each call makes its own connection, so threads may share one."""
+
+    rpc_socket: Path = DEFAULT_RPC_SOCKET
+    timeout_s: float = 60
+
+    def call(self, method: str, /, **params: object) -> Any:
+        """Call a method and return its result. Parameters that are None are left out."""
+        return self.request(method, {k: v for k, v in params.items() if v is not None})
+
+    def request(self, method: str, params: Mapping[str, object]) -> Any:
+        """Call a method with exactly these parameters."""
+        request: dict[str, object] = {"jsonrpc": "2.0", "id": 1, "method": method}
+        if params:
+            request["params"] = params
+        check_socket_path(self.rpc_socket)
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(self.timeout_s)
+                connection.connect(str(self.rpc_socket))
+                connection.sendall(json.dumps(request, default=os.fspath).encode())
+                reply = _read_reply(connection)
+        except (FileNotFoundError, ConnectionRefusedError) as error:
+            raise PenstockError(
+                f"no target listens on {self.rpc_socket}; start penstockd, "
+                "or name its socket with --rpc-socket"
+            ) from error
+        except OSError as error:
+            raise PenstockError(
+                f"{method}: no answer from {self.rpc_socket}: {error.strerror or error}"
+            ) from error
+        if "error" in reply:
+            raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
+        return reply["result"]
+
+    def bdevs(self) -> dict[str, dict[str, Any]]:
+        """Every bdev, by name."""
+        return {bdev["name"]: bdev for bdev in self.call("bdev_get_bdevs")}
+
+    def controllers(self) -> dict[str, dict[str, Any]]:
+        """Every vhost controller, by name."""
+        return {entry["ctrlr"]: entry for entry in self.call("vhost_get_controllers")}
+
+    def version(self) -> str:
+        """The target's name and version, as it reports them."""
+        return str(self.call("spdk_get_version")["version"])
+
+
+def _read_reply(connection: socket.socket) -> Any:
+    # Replies carry no length: one is complete when it parses.
+    received = bytearray()
+    while chunk := connection.recv(1 << 20):
+        received += chunk
+        try:
+            return json.loads(received)
+        except ValueError:
+            continue
+    raise ConnectionError("the connection was closed")
+
+
+def check_socket_path(path: Path) -> None:
+    """Refuse a path that does not fit in a Unix socket address."""
+    length = len(os.fsencode(path))
+    if length > MAX_SOCKET_PATH_BYTES:
+        raise PenstockError(
+            f"socket path {path} is {length} bytes long and the most is "
+            f"{MAX_SOCKET_PATH_BYTES}; choose a shorter folder"
+        )
+
+
+@dataclass(frozen=True)
+class RunningTarget:
+    """A `penstockd` that we started."""
+
+    client: Target
+    process: subprocess.Popen[bytes]
+    socket_dir: Path
+    log: Path
+
+
+@contextmanager
+def running_target(
+    folder: Path,
+    *,
+    cores: Sequence[int] | None = None,
+    hugepages: bool = False,
+    memory_mib: int | None = None,
+    config: Path | None = None,
+    extra_args: Sequence[str] = (),
+    start_timeout_s: float = 60,
+) -> Iterator[RunningTarget]:
+    """Run `penstockd` with its sockets and log in `folder`, and stop it afterwards.
+
+    `cores` defaults to the first core that we may use. With `hugepages` the target takes them
+    if the pool has any; without, it leaves the pool alone.
+    """
+    rpc_socket, socket_dir, log = folder / "rpc.sock", folder / "vhost", folder / "penstockd.log"
+    check_socket_path(rpc_socket)
+    core_list = ",".join(map(str, cores or [min(os.sched_getaffinity(0))]))
+    command: list[str | Path] = [processes.find_own_program("penstockd")]
+    command += ["-m", f"[{core_list}]", "-r", rpc_socket, "-S", socket_dir, *extra_args]
+    if not hugepages:
+        command.append("--no-huge")
+    if memory_mib is not None:
+        command += ["-s", str(memory_mib)]
+    if config is not None:
+        command += ["-c", config]
+    socket_dir.mkdir(parents=True, exist_ok=True)
+    socket_dir.chmod(0o755)
+    with processes.background(command, log) as process:
+        deadline = time.monotonic() + start_timeout_s
+        while not accepts_connections(rpc_socket):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise PenstockError(f"penstockd did not start:\n{processes.tail_of_file(log)}")
+            time.sleep(0.02)
+        yield RunningTarget(Target(rpc_socket), process, socket_dir, log)
+
+
+def accepts_connections(path: Path) -> bool:
+    """Whether something listens on a Unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
