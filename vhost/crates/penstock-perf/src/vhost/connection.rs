@@ -1,0 +1,159 @@
+//! The front end's side of the vhost-user socket: framing, descriptors, replies and time limits.
+//! A reply is checked against its request before any of it is used.
+
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
+};
+
+use super::error::Fault;
+
+const VERSION: u32 = 1;
+const REPLY: u32 = 1 << 2;
+const NEED_REPLY: u32 = 1 << 3;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Message {
+    GetFeatures = 1,
+    SetFeatures = 2,
+    SetOwner = 3,
+    SetMemTable = 5,
+    SetVringNum = 8,
+    SetVringAddr = 9,
+    SetVringBase = 10,
+    GetVringBase = 11,
+    SetVringKick = 12,
+    SetVringCall = 13,
+    GetProtocolFeatures = 15,
+    SetProtocolFeatures = 16,
+    GetQueueNum = 17,
+    SetVringEnable = 18,
+    GetConfig = 24,
+}
+
+impl Message {
+    fn failed(self, problem: impl Into<String>) -> Fault {
+        Fault::Message { message: format!("vhost-user {self:?}"), problem: problem.into() }
+    }
+
+    fn transport_failed(self, error: io::Error) -> Fault {
+        match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+                self.failed("no answer within --timeout; is another front end connected?")
+            }
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
+                self.failed(Fault::Disconnected.to_string())
+            }
+            _ => self.failed(error.to_string()),
+        }
+    }
+}
+
+pub struct Connection {
+    stream: UnixStream,
+    /// Whether REPLY_ACK was negotiated, so that the target confirms each setting.
+    pub acknowledged: bool,
+}
+
+impl Connection {
+    pub fn open(path: &Path, timeout: Duration) -> Result<Self, Fault> {
+        let connect = || -> io::Result<UnixStream> {
+            let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+            let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+            let stream = UnixStream::from(socket);
+            stream.set_read_timeout(Some(timeout))?;
+            // Set before connecting, because it also bounds the wait on a full listen queue.
+            stream.set_write_timeout(Some(timeout))?;
+            rustix::net::connect(&stream, &SocketAddrUnix::new(path)?)?;
+            Ok(stream)
+        };
+        Ok(Self { stream: connect().map_err(Fault::system("connect"))?, acknowledged: false })
+    }
+
+    /// Sends a message that has no answer of its own, with a descriptor if there is one.
+    pub fn set(
+        &self,
+        message: Message,
+        words: &[u64],
+        file: Option<BorrowedFd>,
+    ) -> Result<(), Fault> {
+        let payload: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+        self.send(message, if self.acknowledged { NEED_REPLY } else { 0 }, &payload, file)?;
+        if self.acknowledged && self.receive_word(message)? != 0 {
+            return Err(message.failed("the target refused it"));
+        }
+        Ok(())
+    }
+
+    /// Sends a message whose answer is one word.
+    pub fn get(&self, message: Message, argument: Option<u64>) -> Result<u64, Fault> {
+        let payload: Vec<u8> = argument.into_iter().flat_map(u64::to_ne_bytes).collect();
+        self.send(message, 0, &payload, None)?;
+        self.receive_word(message)
+    }
+
+    /// Reads the start of the device's configuration space.
+    pub fn get_config<const BYTES: usize>(&self) -> Result<[u8; BYTES], Fault> {
+        let (offset, flags) = (0, 0);
+        let mut payload = [offset, BYTES as u32, flags].map(u32::to_ne_bytes).concat();
+        payload.extend([0; BYTES]);
+        self.send(Message::GetConfig, 0, &payload, None)?;
+        self.receive(Message::GetConfig, &mut payload)?;
+        Ok(*payload.last_chunk().expect("the payload ends with the space"))
+    }
+
+    fn send(
+        &self,
+        message: Message,
+        flags: u32,
+        payload: &[u8],
+        file: Option<BorrowedFd>,
+    ) -> Result<(), Fault> {
+        let header = [message as u32, VERSION | flags, payload.len() as u32].map(u32::to_ne_bytes);
+        let bytes = [header.as_flattened(), payload].concat();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            ancillary.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        let parts = [IoSlice::new(&bytes)];
+        match rustix::net::sendmsg(&self.stream, &parts, &mut ancillary, SendFlags::NOSIGNAL) {
+            Ok(sent) if sent == bytes.len() => Ok(()),
+            Ok(_) => Err(message.failed("the target took only part of it")),
+            Err(errno) => Err(message.transport_failed(errno.into())),
+        }
+    }
+
+    fn receive_word(&self, message: Message) -> Result<u64, Fault> {
+        let mut word = [0; 8];
+        self.receive(message, &mut word)?;
+        Ok(u64::from_ne_bytes(word))
+    }
+
+    fn receive(&self, message: Message, payload: &mut [u8]) -> Result<(), Fault> {
+        let read = |into: &mut [u8]| {
+            (&self.stream).read_exact(into).map_err(|error| message.transport_failed(error))
+        };
+        let mut header = [[0; 4]; 3];
+        read(header.as_flattened_mut())?;
+        let [request, flags, size] = header.map(u32::from_ne_bytes);
+        if request != message as u32 || flags & REPLY == 0 || size as usize != payload.len() {
+            let reply = format!("request {request}, flags {flags:#x}, {size} bytes");
+            return Err(message.failed(format!("malformed reply ({reply})")));
+        }
+        read(payload)
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

@@ -1,0 +1,233 @@
+//! Brings one device up in the order QEMU does: features, memory, rings, then the disk's size.
+//! A device that opens can do what the flags ask, so a run never starts half-suited.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+
+use super::connection::{Connection, Message};
+use super::error::Fault;
+use super::flags::{Address, Flags};
+use super::memory::{GUEST_BASE, GuestMemory};
+use super::protocol::{Capacity, Protocol};
+use super::queue::{Queue, Shape};
+use super::{blk, scsi};
+use crate::pattern::{Direction, Geometry};
+
+const F_INDIRECT: u64 = 1 << VIRTIO_RING_F_INDIRECT_DESC;
+const F_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
+const F_PROTOCOL_FEATURES: u64 = 1 << 30;
+const F_VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+const PROTOCOL_F_MQ: u64 = 1 << 0;
+const PROTOCOL_F_REPLY_ACK: u64 = 1 << 3;
+const PROTOCOL_F_CONFIG: u64 = 1 << 9;
+
+const MAX_UNIT_ATTENTIONS: usize = 8;
+const PROBE_INTERVAL: Duration = Duration::from_micros(200);
+
+pub struct Device {
+    pub address: Address,
+    pub connection: Connection,
+    pub geometry: Geometry,
+    rings: usize,
+}
+
+/// What both sides agreed on.
+struct Terms {
+    features: u64,
+    protocol_features: u64,
+}
+
+impl Device {
+    /// Returns the running device and its request queues.
+    pub fn open(address: &Address, flags: &Flags) -> Result<(Self, Vec<Queue>), Fault> {
+        let mut connection = Connection::open(&address.socket, flags.load.timeout)?;
+        let terms = negotiate(&mut connection, address.protocol, flags)?;
+        let start =
+            |service_queues| start_queues(&connection, &terms, address, flags, service_queues);
+        let (capacity, queues, service_queues) = match address.protocol {
+            Protocol::Blk => (read_blk_capacity(&connection, &terms, flags)?, start(0)?, 0),
+            Protocol::Scsi { target } => {
+                let mut queues = start(scsi::SERVICE_QUEUES)?;
+                let capacity = read_scsi_capacity(&mut queues[0], target, flags.load.timeout)?;
+                (capacity, queues, scsi::SERVICE_QUEUES)
+            }
+        };
+        let geometry = cut_into_chunks(capacity, flags.load.io_size)?;
+        let rings = service_queues + queues.len();
+        Ok((Self { address: address.clone(), connection, geometry, rings }, queues))
+    }
+
+    /// Stops the rings, so that the target is ready for the next front end when we exit.
+    pub fn stop(&self) -> Result<(), Fault> {
+        (0..self.rings as u64)
+            .try_for_each(|ring| self.connection.get(Message::GetVringBase, Some(ring)).map(drop))
+    }
+}
+
+fn require(condition: bool, otherwise: impl Into<String>) -> Result<(), Fault> {
+    if condition { Ok(()) } else { Err(Fault::Unsuitable(otherwise.into())) }
+}
+
+/// Two 32-bit fields as one word of a message.
+fn pair(first: u64, second: u64) -> u64 {
+    first | second << 32
+}
+
+fn negotiate(
+    connection: &mut Connection,
+    protocol: Protocol,
+    flags: &Flags,
+) -> Result<Terms, Fault> {
+    let mut wanted = F_VERSION_1 | F_PROTOCOL_FEATURES;
+    let mut wanted_protocol = PROTOCOL_F_MQ | PROTOCOL_F_REPLY_ACK;
+    if protocol == Protocol::Blk {
+        wanted |= blk::FEATURES;
+        wanted_protocol |= PROTOCOL_F_CONFIG;
+    }
+    if flags.indirect {
+        wanted |= F_INDIRECT;
+    }
+    if !flags.no_event_idx {
+        wanted |= F_EVENT_IDX;
+    }
+
+    let features = connection.get(Message::GetFeatures, None)? & wanted;
+    require(features & F_VERSION_1 != 0, "the target does not offer virtio 1.0")?;
+    require(
+        features & F_INDIRECT == wanted & F_INDIRECT,
+        "the target does not offer indirect descriptors; leave out --indirect",
+    )?;
+    let mut protocol_features = 0;
+    if features & F_PROTOCOL_FEATURES != 0 {
+        protocol_features = connection.get(Message::GetProtocolFeatures, None)? & wanted_protocol;
+        connection.set(Message::SetProtocolFeatures, &[protocol_features], None)?;
+        connection.acknowledged = protocol_features & PROTOCOL_F_REPLY_ACK != 0;
+    }
+    connection.set(Message::SetOwner, &[], None)?;
+    Ok(Terms { features, protocol_features })
+}
+
+/// Shares memory and starts every ring. Returns the request queues alone.
+fn start_queues(
+    connection: &Connection,
+    terms: &Terms,
+    address: &Address,
+    flags: &Flags,
+    service_queues: usize,
+) -> Result<Vec<Queue>, Fault> {
+    let mut shapes = vec![Shape::UNUSED; service_queues];
+    shapes.extend(vec![flags.shape(); flags.queues.into()]);
+    let limit = match terms.protocol_features & PROTOCOL_F_MQ {
+        0 => service_queues as u64 + 1,
+        _ => connection.get(Message::GetQueueNum, None)?,
+    };
+    let limit = limit.saturating_sub(service_queues as u64);
+    require(limit > 0, "the target has no request queue; if it is a blk socket, use --blk")?;
+    require_queues(limit, flags)?;
+
+    let framing = address.protocol.framing();
+    let bytes = shapes.iter().map(|shape| shape.footprint_bytes(framing)).sum();
+    let mut memory = GuestMemory::new(bytes).map_err(Fault::system("create guest memory"))?;
+    let event_idx = terms.features & F_EVENT_IDX != 0;
+    let make = |shape| Queue::new(&mut memory, shape, framing, event_idx);
+    let mut queues = shapes.into_iter().map(make).collect::<Result<Vec<_>, _>>()?;
+
+    // SPDK learns how many rings there are from these, and must know before the first starts.
+    for (ring, queue) in (0..).zip(&queues) {
+        connection.set(Message::SetVringCall, &[ring], Some(queue.call.as_fd()))?;
+    }
+    connection.set(Message::SetFeatures, &[terms.features], None)?;
+    let (regions, file_offset) = (1, 0);
+    let table =
+        [regions, GUEST_BASE, memory.size_bytes() as u64, memory.host_address(), file_offset];
+    connection.set(Message::SetMemTable, &table, Some(memory.file()))?;
+    for (ring, queue) in (0..).zip(&queues) {
+        let size = queue.ring.descriptors.len() as u64;
+        let [descriptors, used, avail] = queue.ring.host_addresses();
+        let log = 0;
+        connection.set(Message::SetVringNum, &[pair(ring, size)], None)?;
+        connection.set(Message::SetVringBase, &[pair(ring, 0)], None)?;
+        connection.set(Message::SetVringAddr, &[ring, descriptors, used, avail, log], None)?;
+        connection.set(Message::SetVringKick, &[ring], Some(queue.kick.as_fd()))?;
+    }
+    if terms.features & F_PROTOCOL_FEATURES != 0 {
+        for ring in 0..queues.len() as u64 {
+            connection.set(Message::SetVringEnable, &[pair(ring, 1)], None)?;
+        }
+    }
+    // Messages are handled in order, so this answer shows that the target has seen them all.
+    connection.get(Message::GetFeatures, None)?;
+    Ok(queues.split_off(service_queues))
+}
+
+fn require_queues(limit: u64, flags: &Flags) -> Result<(), Fault> {
+    let wanted = flags.queues;
+    require(u64::from(wanted) <= limit, format!("--queues is {wanted}, but the device has {limit}"))
+}
+
+fn read_blk_capacity(
+    connection: &Connection,
+    terms: &Terms,
+    flags: &Flags,
+) -> Result<Capacity, Fault> {
+    require(
+        terms.protocol_features & PROTOCOL_F_CONFIG != 0,
+        "the target has no configuration space; if it is a scsi socket, use --scsi",
+    )?;
+    let config = blk::Config::parse(&connection.get_config()?, terms.features);
+    require_queues(config.queues.into(), flags)?;
+    require(
+        !config.read_only || flags.load.read_percent() == 100,
+        "the device is read-only; use -w read or -w randread",
+    )?;
+    Ok(config.capacity)
+}
+
+fn read_scsi_capacity(queue: &mut Queue, target: u8, timeout: Duration) -> Result<Capacity, Fault> {
+    let slot = 0;
+    let failed = |problem| Fault::Message { message: "READ CAPACITY (16)".into(), problem };
+    let deadline = Instant::now() + timeout;
+    queue.build_chain(slot, Direction::Read, scsi::CAPACITY_BYTES);
+    for _ in 0..MAX_UNIT_ATTENTIONS {
+        scsi::encode(queue.control(slot), target, scsi::READ_CAPACITY_16);
+        queue.ring.push(queue.head(slot));
+        queue.submit()?;
+        while queue.ring.completed()? == 0 {
+            if Instant::now() > deadline {
+                let problem = "no answer within --timeout; if it is a blk socket, use --blk";
+                return Err(failed(problem.into()));
+            }
+            std::thread::sleep(PROBE_INTERVAL);
+        }
+        let id = queue.ring.pop();
+        if queue.slot(id) != Some(slot) {
+            return Err(Fault::BadUsedId(id));
+        }
+        if scsi::succeeded(queue.control(slot)) {
+            return Ok(scsi::parse_capacity(queue.buffer(slot)));
+        }
+        if !scsi::is_unit_attention(queue.control(slot)) {
+            break;
+        }
+    }
+    Err(failed(scsi::describe_failure(queue.control(slot))))
+}
+
+fn cut_into_chunks(capacity: Capacity, io_bytes: u32) -> Result<Geometry, Fault> {
+    let Capacity { block_bytes, blocks } = capacity;
+    require(
+        block_bytes >= 512 && block_bytes.is_power_of_two(),
+        format!("the target reports an unusable block size of {block_bytes} bytes"),
+    )?;
+    require(
+        io_bytes.is_multiple_of(block_bytes),
+        format!("-o {io_bytes} is not a multiple of the block size, {block_bytes}"),
+    )?;
+    let chunk_blocks = io_bytes / block_bytes;
+    let chunks = blocks / u64::from(chunk_blocks);
+    require(chunks > 0, format!("-o {io_bytes} is larger than the device"))?;
+    Ok(Geometry { block_bytes, chunk_blocks, chunks })
+}

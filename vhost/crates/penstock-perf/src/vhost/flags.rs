@@ -1,0 +1,111 @@
+//! The flags of `penstock-perf vhost`: which sockets to drive, and as what kind of guest.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, value_parser};
+
+use super::protocol::Protocol;
+use super::queue::Shape;
+use crate::flags::Load;
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("sockets").required(true).multiple(true)))]
+pub struct Flags {
+    /// vhost-user-blk sockets
+    #[arg(long, value_name = "SOCKET", num_args = 1.., group = "sockets")]
+    blk: Vec<PathBuf>,
+
+    /// vhost-user-scsi sockets, each with the number of a target on it (0 if left out)
+    #[arg(long, value_name = "SOCKET[:TARGET]", num_args = 1.., group = "sockets")]
+    #[arg(value_parser = parse_scsi_address)]
+    scsi: Vec<Address>,
+
+    /// Request queues on each device
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u8).range(1..=128))]
+    pub queues: u8,
+
+    /// Poll the used rings and suppress calls, in place of waiting for calls
+    #[arg(long)]
+    pub poll: bool,
+
+    /// Put each request in an indirect descriptor table
+    #[arg(long)]
+    pub indirect: bool,
+
+    /// Decline EVENT_IDX, so that ring flags govern kicks and calls
+    #[arg(long)]
+    pub no_event_idx: bool,
+
+    #[command(flatten)]
+    pub load: Load,
+}
+
+/// Where a disk is and how to talk to it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    pub socket: PathBuf,
+    pub protocol: Protocol,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.protocol {
+            Protocol::Blk => write!(formatter, "{}", self.socket.display()),
+            Protocol::Scsi { target } => write!(formatter, "{}:{target}", self.socket.display()),
+        }
+    }
+}
+
+impl Flags {
+    /// The blk devices, then the scsi ones. Devices are numbered in this order, from 0.
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        let blk = |socket: &PathBuf| Address { socket: socket.clone(), protocol: Protocol::Blk };
+        self.blk.iter().map(blk).chain(self.scsi.iter().cloned())
+    }
+
+    pub fn shape(&self) -> Shape {
+        let (slots, io_bytes) = (self.load.queue_depth.into(), self.load.io_size);
+        Shape { slots, io_bytes, indirect: self.indirect }
+    }
+
+    /// Refuses combinations of flags that no target could serve.
+    pub fn check(&self) -> Result<(), String> {
+        self.load.check()?;
+        if self.shape().slots > Shape::max_slots(self.indirect) {
+            let [direct, indirect] = [false, true].map(Shape::max_slots);
+            return Err(format!("-q can be at most {direct}, or {indirect} with --indirect"));
+        }
+        let mut seen = HashSet::new();
+        match self.addresses().find(|address| !seen.insert(address.socket.clone())) {
+            Some(Address { socket, .. }) => {
+                Err(format!("{} is given twice; a socket takes one front end", socket.display()))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn parse_scsi_address(text: &str) -> Result<Address, &'static str> {
+    let is_number = |suffix: &str| !suffix.is_empty() && suffix.bytes().all(|b| b.is_ascii_digit());
+    let (socket, target) =
+        text.rsplit_once(':').filter(|(_, suffix)| is_number(suffix)).unwrap_or((text, "0"));
+    let target = target.parse().map_err(|_| "the target number must be 0 to 255")?;
+    Ok(Address { socket: socket.into(), protocol: Protocol::Scsi { target } })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_numeric_suffix_selects_a_scsi_target() {
+        for (text, socket, target) in [("a", "a", 0), ("a:3", "a", 3), ("x:y/a", "x:y/a", 0)] {
+            let expected = Address { socket: socket.into(), protocol: Protocol::Scsi { target } };
+            assert_eq!(parse_scsi_address(text), Ok(expected));
+        }
+        assert!(parse_scsi_address("a:256").is_err());
+    }
+}

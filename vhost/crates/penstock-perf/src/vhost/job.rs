@@ -1,0 +1,260 @@
+//! The load on one queue: checks each completion and puts a new request in its slot.
+//! This is the hot path. A batch costs one clock reading and one published index.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::device::Device;
+use super::error::Fault;
+use super::memory::prefetch_for_write;
+use super::protocol::Protocol;
+use super::queue::Queue;
+use crate::clock::now_ticks;
+use crate::flags::{Load, Workload};
+use crate::pattern::{Direction, Geometry, Pattern, Random, Request, Share};
+use crate::stats::{Errors, Stats};
+use crate::verify::{Verifier, Writer};
+
+enum Source {
+    Pattern(Pattern),
+    /// One verifier for each slot.
+    Verify(Vec<Verifier>),
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    /// The latest request. The slot's chain is built for its direction.
+    request: Request,
+    submitted_ticks: u64,
+    in_flight: bool,
+}
+
+pub struct Job {
+    /// The number of the device that the queue belongs to.
+    pub device: usize,
+    pub queue: Queue,
+    /// Set once the time is up: no new work starts.
+    pub draining: bool,
+    /// When the latest batch was taken.
+    pub progress_ticks: u64,
+    pub measured: Stats,
+    pub errors: Errors,
+    counting: Stats,
+    protocol: Protocol,
+    geometry: Geometry,
+    source: Source,
+    slots: Vec<Slot>,
+    /// The slots of the batch in hand.
+    batch: Vec<u16>,
+}
+
+impl Job {
+    pub fn for_each_queue(
+        device: &Device,
+        queues: Vec<Queue>,
+        writer: Writer,
+        load: &Load,
+    ) -> Result<Vec<Self>, Fault> {
+        let (geometry, count) = (device.geometry, queues.len() as u64);
+        let depth = u64::from(load.queue_depth);
+        if load.workload == Workload::Verify && geometry.chunks < count * depth {
+            return Err(Fault::Unsuitable(format!(
+                "verify needs room for {} requests side by side, but the device holds {}; \
+                 lower -q or -o",
+                count * depth,
+                geometry.chunks
+            )));
+        }
+        let make = |(index, queue)| {
+            // The same flags give the same requests, whichever target is under test.
+            let seed = Random(writer.device << 32 | index).next();
+            let reads = load.read_percent();
+            let source = if load.workload == Workload::Verify {
+                let share = |slot| Share { index: index * depth + slot, count: count * depth };
+                let verifier = |slot| Verifier::new(writer, geometry, share(slot));
+                Source::Verify((0..depth).map(verifier).collect())
+            } else if load.workload.is_random() {
+                Source::Pattern(Pattern::random(geometry, reads, seed))
+            } else {
+                Source::Pattern(Pattern::sequential(geometry, reads, seed, Share { index, count }))
+            };
+            let protocol = device.address.protocol;
+            Self::new(writer.device as usize, queue, protocol, geometry, source, depth as usize)
+        };
+        Ok((0..).zip(queues).map(make).collect())
+    }
+
+    fn new(
+        device: usize,
+        queue: Queue,
+        protocol: Protocol,
+        geometry: Geometry,
+        source: Source,
+        depth: usize,
+    ) -> Self {
+        let request = Request { direction: Direction::Read, lba: 0 };
+        let mut random = Random(device as u64);
+        for slot in 0..depth {
+            queue.build_chain(slot, request.direction, geometry.chunk_bytes());
+            // Faults the pages in, and gives writes data that no target can treat as a hole.
+            queue.buffer(slot).iter().for_each(|word| word.store(random.next(), Relaxed));
+        }
+        Self {
+            device,
+            queue,
+            draining: false,
+            progress_ticks: 0,
+            measured: Stats::new(),
+            errors: Errors::default(),
+            counting: Stats::new(),
+            protocol,
+            geometry,
+            source,
+            slots: vec![Slot { request, submitted_ticks: 0, in_flight: false }; depth],
+            batch: vec![0; depth],
+        }
+    }
+
+    /// Fills every slot for the first time. [`Self::submit`] must follow.
+    pub fn fill(&mut self) {
+        self.progress_ticks = now_ticks();
+        (0..self.slots.len()).for_each(|slot| self.refill(slot));
+    }
+
+    /// Takes `count` completions and refills their slots. [`Self::submit`] must follow.
+    #[inline]
+    pub fn turn_over(&mut self, count: u16) -> Result<(), Fault> {
+        let count = usize::from(count);
+        // The target has just written each control block. Fetching them all before reading
+        // any overlaps the cache misses.
+        for entry in &mut self.batch[..count] {
+            let id = self.queue.ring.pop();
+            let slot = self.queue.slot(id).filter(|&slot| self.slots[slot].in_flight);
+            let Some(slot) = slot else { return Err(Fault::BadUsedId(id)) };
+            self.slots[slot].in_flight = false;
+            prefetch_for_write(&self.queue.control(slot)[0]);
+            *entry = slot as u16;
+        }
+
+        let now = now_ticks();
+        self.progress_ticks = now;
+        // Requests that were submitted together share a latency and are recorded together.
+        let (mut run_ticks, mut run_length) = (0, 0);
+        for position in 0..count {
+            let slot = usize::from(self.batch[position]);
+            let Slot { request, submitted_ticks, .. } = self.slots[slot];
+            if submitted_ticks != run_ticks && run_length > 0 {
+                self.counting.record(now.saturating_sub(run_ticks), run_length);
+                run_length = 0;
+            }
+            (run_ticks, run_length) = (submitted_ticks, run_length + 1);
+            self.counting.writes += u64::from(request.direction == Direction::Write);
+            self.check(slot, request)?;
+            self.refill(slot);
+        }
+        if run_length > 0 {
+            self.counting.record(now.saturating_sub(run_ticks), run_length);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn submit(&mut self) -> Result<(), Fault> {
+        self.counting.kicks += u64::from(self.queue.submit()?);
+        Ok(())
+    }
+
+    /// Discards what was counted so far.
+    pub fn start_measuring(&mut self) {
+        self.counting = Stats::new();
+        self.queue.take_calls();
+    }
+
+    pub fn stop_measuring(&mut self, elapsed_ticks: u64) {
+        std::mem::swap(&mut self.measured, &mut self.counting);
+        self.measured.calls = self.queue.take_calls();
+        self.measured.elapsed_ticks = elapsed_ticks;
+    }
+
+    #[inline]
+    fn check(&mut self, slot: usize, request: Request) -> Result<(), Fault> {
+        if !self.protocol.succeeded(self.queue.control(slot)) {
+            return self.fail(slot, request);
+        }
+        if let Source::Verify(verifiers) = &self.source {
+            verifiers[slot].check(request, self.queue.buffer(slot))?;
+        }
+        Ok(())
+    }
+
+    /// A failed request is counted, except under verify, which no longer knows the disk's contents.
+    #[cold]
+    fn fail(&mut self, slot: usize, request: Request) -> Result<(), Fault> {
+        let control = self.queue.control(slot);
+        let fault = || Fault::Io { request, status: self.protocol.describe_failure(control) };
+        if matches!(self.source, Source::Verify(_)) {
+            return Err(fault());
+        }
+        self.errors.record(|| fault().to_string());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn refill(&mut self, slot: usize) {
+        let next = match &mut self.source {
+            Source::Pattern(_) if self.draining => None,
+            Source::Pattern(pattern) => Some(pattern.next()),
+            Source::Verify(verifiers) => {
+                verifiers[slot].next(self.queue.buffer(slot), self.draining)
+            }
+        };
+        let Some(request) = next else { return };
+        if request.direction != self.slots[slot].request.direction {
+            self.queue.build_chain(slot, request.direction, self.geometry.chunk_bytes());
+        }
+        self.slots[slot] = Slot { request, submitted_ticks: self.progress_ticks, in_flight: true };
+        self.protocol.encode(self.queue.control(slot), request, &self.geometry);
+        self.queue.ring.push(self.queue.head(slot));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::memory::GuestMemory;
+    use super::super::queue::Shape;
+    use super::*;
+
+    /// A job with two requests in flight, at heads 0 and 4, after the target completed `ids`.
+    fn after_completing(ids: &[u32]) -> Result<Job, Fault> {
+        let shape = Shape { slots: 2, io_bytes: 512, indirect: false };
+        let geometry = Geometry { block_bytes: 512, chunk_blocks: 1, chunks: 8 };
+        let framing = Protocol::Blk.framing();
+        let mut memory = GuestMemory::new(shape.footprint_bytes(framing)).unwrap();
+        let queue = Queue::new(&mut memory, shape, framing, true)?;
+        let pattern = Pattern::sequential(geometry, 100, 0, Share { index: 0, count: 1 });
+        let mut job = Job::new(0, queue, Protocol::Blk, geometry, Source::Pattern(pattern), 2);
+        job.fill();
+        job.submit()?;
+        ids.iter().for_each(|&id| job.queue.ring.complete_as_target(id));
+        job.turn_over(job.queue.ring.completed()?)?;
+        Ok(job)
+    }
+
+    #[test]
+    fn id_that_heads_no_chain_is_refused() {
+        for id in [1, 8, 1 << 16, u32::MAX] {
+            assert!(matches!(after_completing(&[id]), Err(Fault::BadUsedId(bad)) if bad == id));
+        }
+    }
+
+    #[test]
+    fn request_completed_twice_is_refused() {
+        assert!(matches!(after_completing(&[4, 4]), Err(Fault::BadUsedId(4))));
+    }
+
+    #[test]
+    fn completion_without_a_status_counts_as_an_error() {
+        let job = after_completing(&[4, 0]).unwrap();
+        assert_eq!((job.errors.count, job.counting.latency_ticks.len()), (2, 2));
+        assert_eq!(job.errors.first.unwrap(), "read at block 1 failed: the target wrote no status");
+    }
+}

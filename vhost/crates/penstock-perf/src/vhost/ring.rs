@@ -1,0 +1,222 @@
+//! The driver's side of a split virtqueue (virtio 1.2, section 2.7), with both ways of
+//! suppressing notifications. It keeps its own indices and trusts none that the target writes.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+
+use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
+
+use super::memory::{GuestMemory, Shared};
+
+/// A pair of cache lines, which processors fetch together. The parts of a ring never share one.
+pub const ALIGN_BYTES: usize = 128;
+const FLAGS: usize = 0;
+const INDEX: usize = 1;
+/// How many completions a polling driver lets pass before it moves `used_event` away again.
+const REPARK_INTERVAL: u16 = 1 << 14;
+
+/// The address, then length, flags and next packed into a word.
+pub type Descriptor = [AtomicU64; 2];
+
+pub fn write_descriptor(to: &Descriptor, address: u64, bytes: u32, flags: u32, next: usize) {
+    to[0].store(address, Relaxed);
+    to[1].store(u64::from(bytes) | u64::from(flags) << 32 | (next as u64) << 48, Relaxed);
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the target moved the used index by {completed} with {in_flight} requests in flight")]
+pub struct RingError {
+    completed: u16,
+    in_flight: u16,
+}
+
+pub struct Ring {
+    pub descriptors: Shared<Descriptor>,
+    avail_header: Shared<AtomicU16>,
+    avail: Shared<AtomicU16>,
+    used_event: Shared<AtomicU16>,
+    used_header: Shared<AtomicU16>,
+    /// The head and the length of each completed chain.
+    used: Shared<[AtomicU32; 2]>,
+    avail_event: Shared<AtomicU16>,
+    event_idx: bool,
+    next_avail: u16,
+    published: u16,
+    next_used: u16,
+    /// Where `next_used` stood when calls were suppressed; `None` while they are wanted.
+    suppressed_at: Option<u16>,
+}
+
+impl Ring {
+    /// An upper bound on the guest memory that [`Self::new`] takes.
+    pub fn footprint_bytes(size: usize) -> usize {
+        size * (16 + 2 + 8) + 4 * ALIGN_BYTES
+    }
+
+    pub fn new(memory: &mut GuestMemory, size: usize, event_idx: bool) -> Self {
+        assert!(size.is_power_of_two());
+        // Consecutive allocations are adjacent, so these add up to the layout in the spec.
+        Self {
+            descriptors: memory.allocate(size, ALIGN_BYTES),
+            avail_header: memory.allocate(2, ALIGN_BYTES),
+            avail: memory.allocate(size, 2),
+            used_event: memory.allocate(1, 2),
+            used_header: memory.allocate(2, ALIGN_BYTES),
+            used: memory.allocate(size, 4),
+            avail_event: memory.allocate(1, 2),
+            event_idx,
+            next_avail: 0,
+            published: 0,
+            next_used: 0,
+            suppressed_at: None,
+        }
+    }
+
+    /// The descriptor table, the used ring and the avail ring, as SET_VRING_ADDR orders them.
+    pub fn host_addresses(&self) -> [u64; 3] {
+        let table = self.descriptors.host_address();
+        [table, self.used_header.host_address(), self.avail_header.host_address()]
+    }
+
+    /// Adds a chain, which the target sees after the next [`Self::publish`].
+    #[inline]
+    pub fn push(&mut self, head: u16) {
+        self.avail[usize::from(self.next_avail) & (self.avail.len() - 1)].store(head, Relaxed);
+        self.next_avail = self.next_avail.wrapping_add(1);
+    }
+
+    /// Shows the pushed chains to the target and returns whether it wants a kick.
+    #[inline]
+    pub fn publish(&mut self) -> bool {
+        let (old, new) = (self.published, self.next_avail);
+        self.published = new;
+        // Pairs with the target's acquiring load of the index.
+        self.avail_header[INDEX].store(new, Release);
+        // Pairs with the target's fence between asking for kicks and reading the index again.
+        // It also orders an earlier `request_call` before a later `completed`.
+        fence(SeqCst);
+        if self.event_idx {
+            let event = self.avail_event[0].load(Relaxed);
+            new.wrapping_sub(event).wrapping_sub(1) < new.wrapping_sub(old)
+        } else {
+            new != old && self.used_header[FLAGS].load(Relaxed) & VRING_USED_F_NO_NOTIFY as u16 == 0
+        }
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> u16 {
+        self.published.wrapping_sub(self.next_used)
+    }
+
+    /// How many used entries are waiting.
+    #[inline]
+    pub fn completed(&self) -> Result<u16, RingError> {
+        // Pairs with the target's releasing store of the index.
+        let completed = self.used_header[INDEX].load(Acquire).wrapping_sub(self.next_used);
+        let in_flight = self.in_flight();
+        if completed > in_flight { Err(RingError { completed, in_flight }) } else { Ok(completed) }
+    }
+
+    /// Takes one of the entries that [`Self::completed`] counted. Its id is unchecked.
+    #[inline]
+    pub fn pop(&mut self) -> u32 {
+        let [id, _length] = &self.used[usize::from(self.next_used) & (self.used.len() - 1)];
+        self.next_used = self.next_used.wrapping_add(1);
+        id.load(Relaxed)
+    }
+
+    /// Asks for a call on the next completion. One may have slipped in before the target saw
+    /// this, so [`Self::publish`] and look at [`Self::completed`] once more before sleeping.
+    #[inline]
+    pub fn request_call(&mut self) {
+        self.suppressed_at = None;
+        if self.event_idx {
+            self.used_event[0].store(self.next_used, Relaxed);
+        } else {
+            self.avail_header[FLAGS].store(0, Relaxed);
+        }
+    }
+
+    /// Asks for no calls. With EVENT_IDX that wears off, so repeat it for each batch.
+    #[inline]
+    pub fn suppress_calls(&mut self) {
+        if self.suppressed_at.is_some_and(|at| self.next_used.wrapping_sub(at) < REPARK_INTERVAL) {
+            return;
+        }
+        self.suppressed_at = Some(self.next_used);
+        if self.event_idx {
+            // Half a lap away, so that neither past nor coming completions cross it.
+            self.used_event[0].store(self.next_used.wrapping_add(1 << 15), Relaxed);
+        } else {
+            self.avail_header[FLAGS].store(VRING_AVAIL_F_NO_INTERRUPT as u16, Relaxed);
+        }
+    }
+
+    /// Plays the target: completes the chain with this id.
+    #[cfg(test)]
+    pub fn complete_as_target(&self, id: u32) {
+        let index = self.used_header[INDEX].fetch_add(1, Relaxed);
+        self.used[usize::from(index) % self.used.len()][0].store(id, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ring(event_idx: bool) -> Ring {
+        Ring::new(&mut GuestMemory::new(Ring::footprint_bytes(8)).unwrap(), 8, event_idx)
+    }
+
+    fn submit(ring: &mut Ring) -> bool {
+        ring.push(0);
+        ring.publish()
+    }
+
+    #[test]
+    fn parts_lie_where_the_spec_puts_them() {
+        let ring = ring(true);
+        let [_, used, avail] = ring.host_addresses();
+        assert_eq!(ring.avail.host_address(), avail + 4);
+        assert_eq!(ring.used_event.host_address(), avail + 4 + 2 * 8);
+        assert_eq!(ring.used.host_address(), used + 4);
+        assert_eq!(ring.avail_event.host_address(), used + 4 + 8 * 8);
+    }
+
+    #[test]
+    fn with_event_idx_only_the_batch_that_crosses_the_event_kicks() {
+        let mut ring = ring(true);
+        ring.avail_event[0].store(1, Relaxed);
+        assert_eq!([(); 3].map(|()| submit(&mut ring)), [false, true, false]);
+    }
+
+    #[test]
+    fn without_event_idx_the_flag_governs_kicks() {
+        let mut ring = ring(false);
+        assert!(submit(&mut ring));
+        assert!(!ring.publish(), "nothing new");
+        ring.used_header[FLAGS].store(VRING_USED_F_NO_NOTIFY as u16, Relaxed);
+        assert!(!submit(&mut ring));
+    }
+
+    #[test]
+    fn suppressed_calls_stay_off_while_the_indices_wrap() {
+        let mut ring = ring(true);
+        for id in 0..200_000 {
+            ring.suppress_calls();
+            submit(&mut ring);
+            assert_ne!(ring.used_event[0].load(Relaxed), ring.next_used);
+            ring.complete_as_target(id);
+            assert_eq!((ring.completed(), ring.pop()), (Ok(1), id));
+        }
+    }
+
+    #[test]
+    fn more_completions_than_requests_is_an_error() {
+        let mut ring = ring(true);
+        submit(&mut ring);
+        ring.complete_as_target(0);
+        ring.complete_as_target(0);
+        assert_eq!(ring.completed(), Err(RingError { completed: 2, in_flight: 1 }));
+    }
+}

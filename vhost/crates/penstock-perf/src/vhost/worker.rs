@@ -1,0 +1,259 @@
+//! One thread's share of the queues, taken through the ramp, the measurement and the drain.
+//! It polls them or, like a guest, looks at a queue only when the target has called.
+
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::io::Errno;
+
+use super::device::Device;
+use super::error::{Error, Fault};
+use super::job::Job;
+use crate::clock::{Clock, now_ticks};
+use crate::cpus::pin_this_thread;
+use crate::flags::Load;
+
+/// How often to look for signals, stalls and closed sockets.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// Marks an event from a device's socket. Without it, the event is a call and names a job.
+const SOCKET_EVENT: u64 = 1 << 63;
+const EVENTS_PER_WAIT: usize = 256;
+
+/// What the workers of a run share.
+pub struct Schedule<'a> {
+    clock: Clock,
+    ramp_end_ticks: u64,
+    measure_ticks: u64,
+    timeout_ticks: u64,
+    interrupted: &'a AtomicBool,
+    /// Set by a worker that fails, so that the others stop.
+    failed: &'a AtomicBool,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn starting_now(
+        load: &Load,
+        clock: Clock,
+        interrupted: &'a AtomicBool,
+        failed: &'a AtomicBool,
+    ) -> Self {
+        Self {
+            clock,
+            ramp_end_ticks: now_ticks() + clock.ticks(load.ramp),
+            measure_ticks: clock.ticks(load.time),
+            timeout_ticks: clock.ticks(load.timeout),
+            interrupted,
+            failed,
+        }
+    }
+
+    fn is_cut_short(&self) -> bool {
+        self.interrupted.load(Relaxed) || self.failed.load(Relaxed)
+    }
+}
+
+pub struct Worker<'a> {
+    pub devices: &'a [Device],
+    pub jobs: Vec<Job>,
+    pub core: Option<usize>,
+    pub poll: bool,
+    pub schedule: &'a Schedule<'a>,
+}
+
+/// The calls and hang-ups that a worker waits for.
+struct Events {
+    epoll: OwnedFd,
+    /// For each job, whether it has been called and not yet run dry.
+    called: Vec<bool>,
+}
+
+impl Events {
+    /// Counting a queue's calls empties its eventfd, which withdraws a call not yet waited for.
+    fn assume_all_called(&mut self) {
+        self.called.fill(true);
+    }
+}
+
+impl Worker<'_> {
+    /// Returns the jobs, drained and with their results.
+    pub fn run(mut self) -> Result<Vec<Job>, Error> {
+        self.run_phases().inspect_err(|_| self.schedule.failed.store(true, Relaxed))?;
+        Ok(self.jobs)
+    }
+
+    fn run_phases(&mut self) -> Result<(), Error> {
+        let schedule = self.schedule;
+        if let Some(core) = self.core {
+            pin_this_thread(core).map_err(|error| Error::System("pin a thread", error))?;
+        }
+        let events = self.watch().map_err(|errno| Error::System("set up epoll", errno.into()));
+        let events = &mut events?;
+        for job in &mut self.jobs {
+            job.fill();
+            if self.poll {
+                job.queue.ring.suppress_calls();
+            } else {
+                job.queue.ring.request_call();
+            }
+            job.submit().map_err(|fault| fault.on(&self.devices[job.device].address))?;
+        }
+        self.serve_until(events, schedule.ramp_end_ticks, |_| schedule.is_cut_short())?;
+
+        self.jobs.iter_mut().for_each(Job::start_measuring);
+        events.assume_all_called();
+        let start = now_ticks();
+        self.serve_until(events, start + schedule.measure_ticks, |_| schedule.is_cut_short())?;
+        let elapsed_ticks = now_ticks() - start;
+        for job in &mut self.jobs {
+            job.stop_measuring(elapsed_ticks);
+            job.draining = true;
+        }
+        events.assume_all_called();
+
+        self.serve_until(events, u64::MAX, |jobs| {
+            schedule.failed.load(Relaxed) || jobs.iter().all(|job| job.queue.ring.in_flight() == 0)
+        })
+    }
+
+    fn watch(&self) -> rustix::io::Result<Events> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        for (index, device) in (0..).zip(self.devices) {
+            let data = EventData::new_u64(SOCKET_EVENT | index);
+            epoll::add(&epoll, &device.connection, data, EventFlags::RDHUP)?;
+        }
+        if !self.poll {
+            for (index, job) in (0..).zip(&self.jobs) {
+                // Edge-triggered: each call wakes us with no read, and the counter adds them up.
+                let flags = EventFlags::IN | EventFlags::ET;
+                epoll::add(&epoll, &job.queue.call, EventData::new_u64(index), flags)?;
+            }
+        }
+        Ok(Events { epoll, called: vec![false; self.jobs.len()] })
+    }
+
+    /// Serves the queues until the clock reaches `end_ticks` or `is_done` says so.
+    fn serve_until(
+        &mut self,
+        events: &mut Events,
+        end_ticks: u64,
+        is_done: impl Fn(&[Job]) -> bool,
+    ) -> Result<(), Error> {
+        let interval_ticks = self.schedule.clock.ticks(CHECK_INTERVAL);
+        loop {
+            let now = now_ticks();
+            if now >= end_ticks || is_done(&self.jobs) {
+                return Ok(());
+            }
+            let check_ticks = end_ticks.min(now + interval_ticks);
+            if self.poll {
+                self.poll_until(check_ticks)?;
+                self.wait(events, Duration::ZERO)?;
+            } else {
+                self.take_calls_until(events, check_ticks)?;
+            }
+            // Judged at `now`, so each queue has had a look since, even if we were suspended.
+            self.check_for_stalls(now)?;
+        }
+    }
+
+    fn poll_until(&mut self, end_ticks: u64) -> Result<(), Error> {
+        loop {
+            let mut latest_ticks = None;
+            for job in &mut self.jobs {
+                match poll_once(job) {
+                    Ok(true) => latest_ticks = Some(job.progress_ticks),
+                    Ok(false) => {}
+                    Err(fault) => return Err(fault.on(&self.devices[job.device].address)),
+                }
+            }
+            if latest_ticks.unwrap_or_else(now_ticks) >= end_ticks {
+                return Ok(());
+            }
+        }
+    }
+
+    fn take_calls_until(&mut self, events: &mut Events, end_ticks: u64) -> Result<(), Error> {
+        let mut now = now_ticks();
+        loop {
+            let patience = if events.called.contains(&true) {
+                Duration::ZERO
+            } else {
+                Duration::from_secs_f64(self.schedule.clock.seconds(end_ticks.saturating_sub(now)))
+            };
+            self.wait(events, patience)?;
+            for (job, called) in self.jobs.iter_mut().zip(&mut events.called) {
+                if *called {
+                    let address = &self.devices[job.device].address;
+                    *called = answer_call(job).map_err(|fault| fault.on(address))?;
+                }
+            }
+            now = now_ticks();
+            if now >= end_ticks {
+                return Ok(());
+            }
+        }
+    }
+
+    fn wait(&self, events: &mut Events, patience: Duration) -> Result<(), Error> {
+        let timeout = Timespec { tv_sec: 0, tv_nsec: patience.subsec_nanos().into() };
+        let mut space = [MaybeUninit::<Event>::uninit(); EVENTS_PER_WAIT];
+        let ready = loop {
+            match epoll::wait(&events.epoll, &mut space, Some(&timeout)) {
+                Ok((ready, _)) => break ready,
+                Err(Errno::INTR) => {}
+                Err(errno) => return Err(Error::System("wait for calls", errno.into())),
+            }
+        };
+        for token in ready.iter().map(|event| { event.data }.u64()) {
+            let index = (token & !SOCKET_EVENT) as usize;
+            if token & SOCKET_EVENT != 0 {
+                return Err(Fault::Disconnected.on(&self.devices[index].address));
+            }
+            events.called[index] = true;
+        }
+        Ok(())
+    }
+
+    fn check_for_stalls(&self, now: u64) -> Result<(), Error> {
+        let is_stalled = |job: &&Job| {
+            job.queue.ring.in_flight() > 0
+                && now.saturating_sub(job.progress_ticks) > self.schedule.timeout_ticks
+        };
+        let Some(job) = self.jobs.iter().find(is_stalled) else { return Ok(()) };
+        let fault = match job.queue.ring.completed() {
+            Err(error) => error.into(),
+            Ok(1..) if !self.poll => Fault::MissingCall,
+            Ok(_) => Fault::Stalled(job.queue.ring.in_flight().into()),
+        };
+        Err(fault.on(&self.devices[job.device].address))
+    }
+}
+
+/// Returns whether anything had completed.
+#[inline]
+fn poll_once(job: &mut Job) -> Result<bool, Fault> {
+    let count = job.queue.ring.completed()?;
+    if count > 0 {
+        job.turn_over(count)?;
+        job.queue.ring.suppress_calls();
+        job.submit()?;
+    }
+    Ok(count > 0)
+}
+
+/// A guest's interrupt handler. Returns whether more completed meanwhile, perhaps without a call.
+fn answer_call(job: &mut Job) -> Result<bool, Fault> {
+    let count = job.queue.ring.completed()?;
+    if count == 0 {
+        return Ok(false);
+    }
+    job.queue.ring.suppress_calls();
+    job.turn_over(count)?;
+    job.queue.ring.request_call();
+    job.submit()?;
+    Ok(job.queue.ring.completed()? > 0)
+}
