@@ -124,6 +124,7 @@ impl Job {
     #[inline]
     pub fn turn_over(&mut self, count: u16) -> Result<(), Fault> {
         let count = usize::from(count);
+        self.queue.ring.prefetch_batch(count);
         // The target has just written each control block. Fetching them all before reading
         // any overlaps the cache misses.
         for entry in &mut self.batch[..count] {

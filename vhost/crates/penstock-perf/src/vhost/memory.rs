@@ -1,6 +1,8 @@
 //! Guest memory: a sealed memfd shared with one target, handed out as slices of atomics.
 //! The target may write any byte at any time, so nothing here is ever seen as plain data.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::asm;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
@@ -132,14 +134,26 @@ impl<T: Atomic> Deref for Shared<T> {
     }
 }
 
-/// Starts to fetch a cache line that is about to be read and then written.
+/// Starts to fetch a cache line that is about to be read.
 #[inline]
-pub fn prefetch_for_write(word: &AtomicU64) {
+pub fn prefetch<T: Atomic>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: PREFETCHT0 is a hint that changes no register, flag or memory.
+    unsafe {
+        asm!("prefetcht0 [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
+}
+
+/// Starts to take a cache line over, because it is about to be written.
+#[inline]
+pub fn prefetch_for_write<T: Atomic>(value: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: PREFETCHW is a hint that changes no register, flag or memory.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+        asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = word;
+    let _ = value;
 }

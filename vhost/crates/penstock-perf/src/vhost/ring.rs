@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 
-use super::memory::{GuestMemory, Shared};
+use super::memory::{GuestMemory, Shared, prefetch, prefetch_for_write};
 
 /// A pair of cache lines, which processors fetch together. The parts of a ring never share one.
 pub const ALIGN_BYTES: usize = 128;
+const LINE_BYTES: usize = 64;
 const FLAGS: usize = 0;
 const INDEX: usize = 1;
 /// How many completions a polling driver lets pass before it moves `used_event` away again.
@@ -115,6 +116,18 @@ impl Ring {
         let completed = self.used_header[INDEX].load(Acquire).wrapping_sub(self.next_used);
         let in_flight = self.in_flight();
         if completed > in_flight { Err(RingError { completed, in_flight }) } else { Ok(completed) }
+    }
+
+    /// Starts to fetch the lines that `count` pops and as many pushes will touch.
+    #[inline]
+    pub fn prefetch_batch(&self, count: usize) {
+        let mask = self.used.len() - 1;
+        let lines = |first: u16, entry_bytes: usize| {
+            let steps = (0..count).step_by(LINE_BYTES / entry_bytes).chain(count.checked_sub(1));
+            steps.map(move |step| (usize::from(first) + step) & mask)
+        };
+        lines(self.next_used, 8).for_each(|index| prefetch(&self.used[index]));
+        lines(self.next_avail, 2).for_each(|index| prefetch_for_write(&self.avail[index]));
     }
 
     /// Takes one of the entries that [`Self::completed`] counted. Its id is unchecked.
