@@ -1,0 +1,106 @@
+"""Fixtures for the load generator's tests: the program itself and a qemu-storage-daemon disk."""
+
+import json
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from penstock import processes
+
+DEADLINE_S = 60
+
+
+class Generator:
+    """Runs `penstock-perf vhost`."""
+
+    def __init__(self, stack):
+        self._stack = stack
+
+    def start(self, *flags):
+        command = [processes.find_own_program("penstock-perf"), "vhost", *map(str, flags)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = self._stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        self._stack.callback(process.kill)
+        return process
+
+    def finish(self, process):
+        stdout, stderr = process.communicate(timeout=DEADLINE_S)
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def run(self, *flags):
+        """A short run, however it ends."""
+        return self.finish(self.start("-t", 0.2, *flags))
+
+    def report(self, *flags):
+        """The JSON report of a short run that must succeed."""
+        done = self.run("--format", "json", *flags)
+        assert (done.returncode, done.stderr) == (0, "")
+        return json.loads(done.stdout)
+
+
+@dataclass
+class Export:
+    """A disk that qemu-storage-daemon serves."""
+
+    socket: Path
+    image: Path
+    process: subprocess.Popen
+
+    def await_first_write(self):
+        wait_until(lambda: self.image.stat().st_blocks > 0)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture(name="wait_until")
+def wait_until_fixture():
+    return wait_until
+
+
+@pytest.fixture
+def folder():
+    """Unlike `tmp_path`, short enough for socket addresses."""
+    with tempfile.TemporaryDirectory(prefix="perf-") as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def perf():
+    with ExitStack() as stack:
+        yield Generator(stack)
+
+
+@pytest.fixture
+def export(folder):
+    """Serves a 4 MiB file, or the node that `node` makes of it, with these export options."""
+    with ExitStack() as stack:
+
+        def serve(name="disk", node=lambda file: file, options="writable=on"):
+            socket, image, pid, log = (
+                folder / f"{name}.{x}" for x in ("sock", "img", "pid", "log")
+            )
+            with image.open("wb") as file:
+                file.truncate(4 << 20)
+            blockdev = {"node-name": "disk", **node({"driver": "file", "filename": str(image)})}
+            address = f"addr.type=unix,addr.path={socket}"
+            command = [processes.require_program("qemu-storage-daemon"), "--pidfile", pid]
+            command += ["--blockdev", json.dumps(blockdev)]
+            command += ["--export", f"vhost-user-blk,id=e,node-name=disk,{address},{options}"]
+            process = stack.enter_context(processes.background(command, log))
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            wait_until(lambda: pid.exists() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            return Export(socket, image, process)
+
+        yield serve
