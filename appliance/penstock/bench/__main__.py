@@ -1,0 +1,103 @@
+"""`python -m penstock.bench`: progress goes to stderr and the results to stdout.
+
+A failed run exits with 1. A missed goal is a result, so it is printed and exits with 0.
+"""
+
+import argparse
+import json
+import math
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from penstock import processes
+from penstock.bench import cases, machine, rounds, summary
+from penstock.bench.targets import Contender, Penstockd, Spdk, StorageDaemon
+from penstock.errors import PenstockError
+
+EXIT_INTERRUPTED = 130
+
+
+def main() -> int:
+    """Run the command line and return its exit status."""
+    arguments = _parse_arguments()
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        _run(arguments)
+    except PenstockError as error:
+        _say(f"bench: {error}")
+        return 1
+    except KeyboardInterrupt:
+        _say("bench: interrupted")
+        return EXIT_INTERRUPTED
+    return 0
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m penstock.bench",
+        description="Compare penstockd with qemu-storage-daemon and SPDK vhost, one core each.",
+    )
+    add = parser.add_argument
+    add("--spdk-dir", type=Path, metavar="DIR", help="also measure DIR/build/bin/vhost")
+    add("--runs", type=int, default=7, metavar="N", help="rounds (default: %(default)s)")
+    add("--seconds", type=float, default=1, metavar="S", help="of each run (default: %(default)s)")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="CASE",
+        help="a name or shell pattern, repeatable: " + ", ".join(c.name for c in cases.CASES),
+    )
+    add("--json", type=Path, metavar="FILE", help="save the results and every sample")
+    arguments = parser.parse_args()
+    if arguments.runs < 1 or not 0 < arguments.seconds < math.inf:
+        parser.error("--runs and --seconds must be more than zero")
+    if arguments.json and (
+        arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)
+    ):
+        parser.error(f"--json: cannot write {arguments.json}")
+    return arguments
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    selected = cases.select(arguments.only)
+    host = machine.probe()
+    contenders: list[Contender] = [Penstockd(), StorageDaemon()]
+    if arguments.spdk_dir:
+        contenders.insert(1, Spdk(arguments.spdk_dir))
+    versions = {contender.name: contender.version() for contender in contenders}
+
+    runs, seconds = arguments.runs, arguments.seconds
+    samples = rounds.measure(selected, contenders, host, runs=runs, seconds=seconds, progress=_say)
+    results = summary.summarise(selected, samples)
+
+    print(f"{host.processor}, Linux {host.kernel}", *versions.values(), sep="\n")
+    print(f"Target on core {host.target_core}, generator on core {host.generator_core}")
+    print(f"Medians of {runs} rounds of {seconds:g} s\n\n{summary.table(results)}")
+    if not arguments.spdk_dir:
+        print("\nSPDK was not measured: name a built tree with SPDK_DIR= or --spdk-dir.")
+    if arguments.json:
+        document = {
+            "machine": asdict(host),
+            "versions": versions,
+            "runs": runs,
+            "seconds": seconds,
+            "results": [asdict(result) for result in results],
+            "samples": [asdict(sample) for sample in samples],
+        }
+        try:
+            arguments.json.write_text(json.dumps(document, indent=2) + "\n")
+        except OSError as error:
+            raise PenstockError(f"cannot write {arguments.json}: {error.strerror}") from error
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+"""Takes the samples: in each round, every case on every target, one target alive at a time.
+
+A machine's speed drifts, so the targets of a case run back to back and take turns to go first.
+"""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from penstock import processes
+from penstock.bench.cases import Case
+from penstock.bench.machine import Machine
+from penstock.bench.targets import Contender
+from penstock.errors import PenstockError
+from penstock.progress import Progress, silent
+
+RAMP_S = 0.3
+STALL_TIMEOUT_S = 10
+# A device is starved if it gets less than this share of the mean of all devices.
+STARVED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run of the generator against one target."""
+
+    round: int
+    case: str
+    target: str
+    iops: float
+    # Everything that `penstock-perf` reported.
+    report: Mapping[str, Any]
+
+
+def measure(
+    cases: Sequence[Case],
+    contenders: Sequence[Contender],
+    machine: Machine,
+    *,
+    runs: int,
+    seconds: float,
+    progress: Progress = silent,
+) -> list[Sample]:
+    """Run `runs` rounds. The first I/O error or starved device ends the benchmark."""
+    samples = []
+    for number in range(runs):
+        for case in cases:
+            able = [contender for contender in contenders if contender.supports(case)]
+            first = number % len(able)
+            for contender in able[first:] + able[:first]:
+                try:
+                    report = _run_once(case, contender, machine, seconds)
+                    check_fairness(report)
+                except PenstockError as error:
+                    raise PenstockError(f"{case.name} on {contender.name}: {error}") from error
+                iops = report["total"]["iops"]
+                samples.append(Sample(number, case.name, contender.name, iops, report))
+                progress(f"round {number + 1}/{runs}  {case.name}  {contender.name}  {iops:,.0f}")
+    return samples
+
+
+def check_fairness(report: Mapping[str, Any]) -> None:
+    """Refuse a total that was reached by neglecting a device."""
+    mean = report["total"]["ios"] / len(report["devices"])
+    for device in report["devices"]:
+        if device["ios"] <= mean * STARVED_SHARE:
+            raise PenstockError(
+                f"{device['name']} starved: {device['ios']} I/Os against a mean of {mean:.0f}"
+            )
+
+
+def _run_once(case: Case, contender: Contender, machine: Machine, seconds: float) -> Any:
+    command: list[str | Path] = [processes.find_own_program("penstock-perf"), "vhost"]
+    command += ["-w", case.workload, "-o", str(case.io_bytes), "-q", str(case.queue_depth)]
+    command += ["-t", str(seconds), "--ramp", str(RAMP_S), "--timeout", str(STALL_TIMEOUT_S)]
+    command += ["-m", f"[{machine.generator_core}]", "--format", "json"]
+    if case.poll:
+        command.append("--poll")
+    with (
+        tempfile.TemporaryDirectory(prefix="penstock-bench-") as folder,
+        contender.serve(case, machine.target_core, Path(folder)) as sockets,
+    ):
+        command += [f"--{case.protocol}", *sockets]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise PenstockError(
+            f"penstock-perf failed with status {done.returncode}:\n{processes.tail(done.stderr)}"
+        )
+    return json.loads(done.stdout)
