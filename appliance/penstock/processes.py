@@ -1,15 +1,17 @@
 """Child processes: finding programs, running them to the end, and keeping daemons.
 
-No child outlives the block that started it, and none is ever run through a shell.
+Arguments are always passed as a list, never through a shell.
 """
 
 import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -101,8 +103,7 @@ def stop(process: subprocess.Popen[bytes], grace_s: float = 30) -> None:
             process.wait()
 
 
-@contextmanager
-def background(
+def spawn(
     command: Command,
     log: Path,
     *,
@@ -110,13 +111,13 @@ def background(
     user: pwd.struct_passwd | None = None,
     groups: Sequence[int] = (),
     cwd: Path | None = None,
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Keep a process for the length of the block, with its output appended to `log`.
+) -> subprocess.Popen[bytes]:
+    """Start a process with its output appended to `log`. The caller must stop it.
 
     It gets a session of its own: Ctrl-C reaches only us, and we stop things in order.
     """
     with log.open("ab") as output:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -128,10 +129,53 @@ def background(
             group=user.pw_gid if user else None,
             extra_groups=groups if user else None,
         )
+
+
+@contextmanager
+def background(
+    command: Command,
+    log: Path,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    grace_s: float = 30,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Keep a process for the length of the block, with its output appended to `log`."""
+    process = spawn(command, log, env=env, cwd=cwd)
     try:
         yield process
     finally:
+        stop(process, grace_s)
+
+
+def start_server(
+    command: Command,
+    log: Path,
+    listens_on: Path,
+    *,
+    env: Mapping[str, str] | None = None,
+    user: pwd.struct_passwd | None = None,
+    groups: Sequence[int] = (),
+    timeout_s: float = 60,
+) -> subprocess.Popen[bytes]:
+    """`spawn` a server, and wait until its Unix socket accepts connections."""
+    process = spawn(command, log, env=env, user=user, groups=groups)
+    try:
+        deadline = time.monotonic() + timeout_s
+        while not accepts_connections(listens_on):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise PenstockError(f"{Path(command[0]).name} did not start:\n{tail_of_file(log)}")
+            time.sleep(0.02)
+    except BaseException:
         stop(process)
+        raise
+    return process
+
+
+def accepts_connections(path: Path) -> bool:
+    """Whether something listens on a Unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
 
 
 def run(program: str, *arguments: str | Path) -> str:

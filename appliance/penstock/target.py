@@ -7,7 +7,6 @@ import json
 import os
 import socket
 import subprocess
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any
 
 from penstock import processes
 from penstock.errors import PenstockError
+from penstock.processes import accepts_connections as accepts_connections
 
 DEFAULT_RPC_SOCKET = Path("/run/penstock/rpc.sock")
 MAX_SOCKET_PATH_BYTES = 107
@@ -112,8 +112,7 @@ class RunningTarget:
     log: Path
 
 
-@contextmanager
-def running_target(
+def start_target(
     folder: Path,
     *,
     cores: Sequence[int] | None = None,
@@ -121,9 +120,8 @@ def running_target(
     memory_mib: int | None = None,
     config: Path | None = None,
     extra_args: Sequence[str] = (),
-    start_timeout_s: float = 60,
-) -> Iterator[RunningTarget]:
-    """Run `penstockd` with its sockets and log in `folder`, and stop it afterwards.
+) -> RunningTarget:
+    """Start `penstockd` with its sockets and log in `folder`. The caller must stop it.
 
     `cores` defaults to the first core that we may use. With `hugepages` the target takes them
     if the pool has any; without, it leaves the pool alone.
@@ -141,16 +139,30 @@ def running_target(
         command += ["-c", config]
     socket_dir.mkdir(parents=True, exist_ok=True)
     socket_dir.chmod(0o755)
-    with processes.background(command, log) as process:
-        deadline = time.monotonic() + start_timeout_s
-        while not accepts_connections(rpc_socket):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise PenstockError(f"penstockd did not start:\n{processes.tail_of_file(log)}")
-            time.sleep(0.02)
-        yield RunningTarget(Target(rpc_socket), process, socket_dir, log)
+    process = processes.start_server(command, log, rpc_socket)
+    return RunningTarget(Target(rpc_socket), process, socket_dir, log)
 
 
-def accepts_connections(path: Path) -> bool:
-    """Whether something listens on a Unix socket."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(path)) == 0
+@contextmanager
+def running_target(
+    folder: Path,
+    *,
+    cores: Sequence[int] | None = None,
+    hugepages: bool = False,
+    memory_mib: int | None = None,
+    config: Path | None = None,
+    extra_args: Sequence[str] = (),
+) -> Iterator[RunningTarget]:
+    """`start_target` for the length of the block."""
+    target = start_target(
+        folder,
+        cores=cores,
+        hugepages=hugepages,
+        memory_mib=memory_mib,
+        config=config,
+        extra_args=extra_args,
+    )
+    try:
+        yield target
+    finally:
+        processes.stop(target.process)

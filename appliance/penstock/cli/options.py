@@ -1,0 +1,19 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Connect = Annotated[
+    str | None,
+    typer.Option("--connect", "-c", metavar="URI", help="libvirt's URI [$LIBVIRT_DEFAULT_URI]."),
+]
+RpcSocket = Annotated[
+    Path,
+    typer.Option("--rpc-socket", "-r", envvar="PENSTOCK_RPC_SOCKET", help="The target's socket."),
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Overwrite storage that holds a file system or the like.")
+]

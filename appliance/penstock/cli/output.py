@@ -1,0 +1,61 @@
+"""What the commands print: tables and JSON on stdout, progress on stderr.
+
+Every value is shown as it is, never read as markup, and never cut short.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import pydantic_core
+from rich import box
+from rich.console import Console
+from rich.progress import Progress as Display
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from penstock.progress import Progress
+
+
+def print_json(value: object) -> None:
+    """Print models, dataclasses and paths as JSON."""
+    print(pydantic_core.to_json(value, indent=2).decode())
+
+
+def print_table(
+    columns: Sequence[str], rows: Sequence[Sequence[str]], *, figures_from: int | None = None
+) -> None:
+    """Print rows, with the columns from `figures_from` on set to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, column in enumerate(columns):
+        is_figure = figures_from is not None and index >= figures_from
+        table.add_column(column, justify="right" if is_figure else "left")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+
+
+@contextmanager
+def steps() -> Iterator[Progress]:
+    """Log each step with the time since the first. A terminal also shows a running clock."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    display = Display(
+        SpinnerColumn(),
+        TextColumn("elapsed"),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        refresh_per_second=4,
+    )
+    display.add_task("")
+    start = time.monotonic()
+
+    def log(step: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - start), 60)
+        # A terminal that has hung up must not stop the clean-up that is being announced.
+        with suppress(OSError):
+            console.print(f"[{minutes}:{seconds:02}] {step}")
+
+    with display:
+        yield log

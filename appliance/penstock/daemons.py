@@ -1,0 +1,55 @@
+"""Processes that outlive the command that started them.
+
+One is known by its id and its start time together, so a reused id is never signalled.
+"""
+
+import os
+import select
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+def _identity(pid: int) -> str | None:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    state, start_ticks = fields[0], fields[19]
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return None if state == "Z" else f"{boot}+{start_ticks}"
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """A process that can be written down now and stopped by another command later."""
+
+    pid: int
+    started: str
+
+    @classmethod
+    def of(cls, pid: int) -> "Daemon":
+        return cls(pid, _identity(pid) or "")
+
+    def is_running(self) -> bool:
+        return _identity(self.pid) == self.started
+
+    def stop(self, grace_s: float = 30) -> None:
+        """Ask it to end, kill it if it has not in time, and wait until it is gone."""
+        try:
+            handle = os.pidfd_open(self.pid)
+        except ProcessLookupError:
+            return
+        try:
+            if not self.is_running():
+                return
+            with suppress(ProcessLookupError):
+                for number in (signal.SIGTERM, signal.SIGKILL):
+                    signal.pidfd_send_signal(handle, number)
+                    if select.select([handle], [], [], grace_s)[0]:
+                        break
+            with suppress(ChildProcessError):
+                os.waitpid(self.pid, os.WNOHANG)
+        finally:
+            os.close(handle)

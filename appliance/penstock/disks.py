@@ -1,0 +1,186 @@
+"""Disks: a bdev behind a vhost controller of the same name as the disk.
+
+The target is the only record of them. A failed `create` undoes what it had done.
+"""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from penstock import processes, storage, units
+from penstock.errors import PenstockError
+from penstock.specs import Backend, Bus, check_block_size, check_name
+from penstock.target import RpcError, Target
+
+# A bdev named so was made for its disk, and goes when the disk goes.
+_OWN_BDEV_PREFIX = "disk-"
+
+
+@dataclass(frozen=True)
+class Disk:
+    """What a guest gets when it is attached to a controller."""
+
+    name: str
+    bus: Bus
+    bdev: str
+    size_bytes: int
+    block_size: int
+    serial: str
+    readonly: bool
+    socket: Path
+    connected: bool
+
+
+def list_disks(target: Target) -> list[Disk]:
+    """Every disk. A scsi controller with several targets appears once for each."""
+    bdevs = target.bdevs()
+    return [
+        Disk(
+            name=name,
+            bus=bus,
+            bdev=bdev,
+            size_bytes=bdevs[bdev]["num_blocks"] * bdevs[bdev]["block_size"],
+            block_size=bdevs[bdev]["block_size"],
+            serial=details.get("serial", bdev),
+            readonly=details.get("readonly", False),
+            socket=Path(controller["socket"]),
+            connected=bool(controller.get("sessions")),
+        )
+        for name, controller in sorted(target.controllers().items())
+        for bus, bdev, details in _units_of(controller["backend_specific"])
+        if bdev in bdevs
+    ]
+
+
+def _units_of(backend: dict[str, Any]) -> list[tuple[Bus, str, dict[str, Any]]]:
+    if "block" in backend:
+        return [("blk", backend["block"]["bdev"], backend["block"])]
+    return [("scsi", lun["bdev_name"], lun) for entry in backend["scsi"] for lun in entry["luns"]]
+
+
+def find(target: Target, name: str) -> Disk:
+    """The disk with this name."""
+    for disk in list_disks(target):
+        if disk.name == name:
+            return disk
+    raise PenstockError(f"there is no disk named {name}; `penstock disk list` shows them")
+
+
+def export(
+    target: Target,
+    name: str,
+    bdev: str,
+    *,
+    bus: Bus = "blk",
+    serial: str | None = None,
+    readonly: bool = False,
+) -> Disk:
+    """Make a disk of an existing bdev. Its serial number defaults to its name."""
+    _check_new_name(target, name)
+    options = {"serial": serial or name, "readonly": readonly}
+    if bus == "blk":
+        target.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev, **options)
+    else:
+        with ExitStack() as undo:
+            target.call("vhost_create_scsi_controller", ctrlr=name)
+            undo.callback(target.call, "vhost_delete_controller", ctrlr=name)
+            target.call(
+                "vhost_scsi_controller_add_target",
+                ctrlr=name,
+                scsi_target_num=0,
+                bdev_name=bdev,
+                **options,
+            )
+            undo.pop_all()
+    return find(target, name)
+
+
+def create(
+    target: Target,
+    name: str,
+    *,
+    path: Path | None = None,
+    size_bytes: int | None = None,
+    backend: Backend = "aio",
+    block_size: int = 512,
+    bus: Bus = "blk",
+    serial: str | None = None,
+    readonly: bool = False,
+) -> Disk:
+    """Make a disk with a bdev of its own. A `path` that does not exist becomes a sparse file."""
+    _check_new_name(target, name)
+    source = _check_source(name, path, size_bytes, backend, block_size)
+    bdev = _OWN_BDEV_PREFIX + name
+    with ExitStack() as undo:
+        if isinstance(source, Path) and size_bytes and not source.exists():
+            storage.create_file(source, size_bytes)
+            undo.callback(source.unlink)
+        storage.create_bdev(target, bdev, backend, block_size, source)
+        undo.callback(storage.delete_bdev, target, bdev)
+        disk = export(target, name, bdev, bus=bus, serial=serial, readonly=readonly)
+        undo.pop_all()
+    return disk
+
+
+def delete(target: Target, name: str) -> None:
+    """Remove a disk, and its bdev if `create` made it. Files are never deleted."""
+    disk = find(target, name)
+    if disk.connected:
+        raise PenstockError(
+            f"a running guest uses disk {name}; run `penstock disk detach {name} DOMAIN` first"
+        )
+    target.call("vhost_delete_controller", ctrlr=name)
+    if disk.bdev == _OWN_BDEV_PREFIX + name:
+        storage.delete_bdev(target, disk.bdev)
+
+
+def grant(target: Target, disk: Disk, uid: int) -> None:
+    """Let one more user, QEMU's, open the disk's socket."""
+    owner = disk.socket.stat().st_uid
+    if uid in (0, owner):
+        return
+    try:
+        target.call("penstock_vhost_set_socket_access", ctrlr=disk.name, uid=uid)
+    except RpcError:
+        # An unprivileged target cannot give its socket away, but the owner can add to its ACL.
+        if os.geteuid() not in (0, owner):
+            raise
+        processes.run("setfacl", "-m", f"user:{uid}:rw", disk.socket)
+
+
+def _check_new_name(target: Target, name: str) -> None:
+    try:
+        check_name(name)
+    except ValueError as error:
+        raise PenstockError(f"disk: {error}") from error
+    if name in target.controllers():
+        raise PenstockError(f"a disk named {name} exists already; choose another name")
+
+
+def _check_source(
+    name: str, path: Path | None, size_bytes: int | None, backend: Backend, block_size: int
+) -> Path | int:
+    try:
+        check_block_size(block_size)
+    except ValueError as error:
+        raise PenstockError(f"disk {name}: {error}") from error
+    if size_bytes is not None and (size_bytes <= 0 or size_bytes % block_size):
+        raise PenstockError(f"disk {name}: --size must be one or more whole {block_size} B blocks")
+    if backend in ("null", "malloc"):
+        if path or not size_bytes:
+            raise PenstockError(f"disk {name}: the {backend} backend takes --size and no --path")
+        return size_bytes
+    if path is None:
+        raise PenstockError(f"disk {name}: say where its data lives, with --path or --bdev")
+    if path.exists():
+        actual = storage.size_of(path)
+        if size_bytes not in (None, actual):
+            raise PenstockError(
+                f"{path} exists and is {units.format_size(actual)}; leave out --size to use it"
+            )
+        storage.check_not_in_use(path)
+    elif size_bytes is None:
+        raise PenstockError(f"{path} does not exist; give --size to create it")
+    return path.absolute()

@@ -1,0 +1,196 @@
+"""Domain XML: rendered from libvirt-xml/, and edited to add or remove the target's disks.
+
+It works on XML alone, ours or the user's, and never talks to libvirt.
+"""
+
+import itertools
+import os
+import re
+import string
+import xml.etree.ElementTree as ET
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from penstock import images, processes, seeds, templates
+from penstock.errors import PenstockError
+from penstock.host import Accel
+from penstock.specs import Bus
+
+NAMESPACE = "urn:penstock:fleet:1"
+FIO_PORT = 8765
+
+_QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
+_COMMAND_LINE = f"{{{_QEMU}}}commandline"
+_SOCKET_CHARDEV = re.compile(r"socket,id=([^,]+),path=((?:[^,]|,,)+)")
+ET.register_namespace("qemu", _QEMU)
+ET.register_namespace("penstock", NAMESPACE)
+
+
+@dataclass(frozen=True)
+class DomainSpec:
+    """One guest of a fleet. Its own files are in `folder`."""
+
+    name: str
+    fleet_id: str
+    folder: Path
+    image: images.Image
+    accel: Accel
+    hugepages: bool
+    memory_bytes: int
+    cpus: Sequence[int]
+    agent_socket: Path | None = None
+
+    @property
+    def kernel_command_line(self) -> str:
+        return images.EMULATED_COMMAND_LINE if self.accel == "tcg" else images.KERNEL_COMMAND_LINE
+
+    @property
+    def overlay(self) -> Path:
+        return self.folder / "root.qcow2"
+
+    @property
+    def seed(self) -> Path:
+        return self.folder / "seed.raw"
+
+    @property
+    def console_log(self) -> Path:
+        return self.folder / "console.log"
+
+
+def write_files(spec: DomainSpec, qemu_uid: int) -> None:
+    """Make a guest's overlay, seed and console log, for QEMU's user alone."""
+    spec.folder.mkdir()
+    spec.folder.chmod(0o711)
+    processes.run(
+        "qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", spec.image.root, spec.overlay
+    )
+    seeds.write_seed(spec.seed, spec.name)
+    spec.console_log.touch()
+    for file in (spec.overlay, spec.seed, spec.console_log):
+        file.chmod(0o600)
+        # For other users, the system's libvirt changes the owner itself.
+        if os.geteuid() == 0:
+            os.chown(file, qemu_uid, -1)
+
+
+def render(spec: DomainSpec) -> ET.Element:
+    """A guest with its root and seed, but no network and no disk of the target's yet."""
+    return _element("domain", spec=spec, namespace=NAMESPACE)
+
+
+def to_text(element: ET.Element) -> str:
+    """XML as libvirt and virsh take it."""
+    return ET.tostring(element, encoding="unicode")
+
+
+def fleet_id(domain: ET.Element) -> str | None:
+    """The id of the fleet that a domain is tagged with. A user's domain has none."""
+    tag = domain.find(f"metadata/{{{NAMESPACE}}}fleet")
+    return None if tag is None else tag.get("id")
+
+
+def has_shared_memory(domain: ET.Element) -> bool:
+    """Whether another process can map all of the guest's memory."""
+    shared = domain.find("memoryBacking/access[@mode='shared']") is not None
+    default = "shared" if shared else "private"
+    modes = [cell.get("memAccess", default) for cell in domain.iterfind("cpu/numa/cell")]
+    return set(modes or [default]) == {"shared"}
+
+
+def add_fio_port(domain: ET.Element, host_port: int) -> None:
+    """Forward a loopback port of the host to the guest's fio server."""
+    values = {"host_port": host_port, "address": seeds.GUEST_ADDRESS, "guest_port": FIO_PORT}
+    _add_arguments(domain, _element("network", **values, **_free_address(domain)))
+
+
+def add_disk(domain: ET.Element, bus: Bus, socket: Path, queues: int | None = None) -> None:
+    """Connect the domain to a controller's socket."""
+    if bus == "blk":
+        _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues))
+        return
+    address = _free_address(domain)
+    chardev = f"penstock-scsi{address['slot']}"
+    _add_arguments(
+        domain, _element("disk-scsi", id=chardev, socket=socket, queues=queues, **address)
+    )
+
+
+def blk_disk(socket: Path, dev: str, queues: int | None = None) -> ET.Element:
+    """The <disk> element for a blk controller."""
+    return _element("disk-blk", socket=socket, dev=dev, queues=queues)
+
+
+def free_dev(*definitions: ET.Element) -> str:
+    """The first of vda, vdb, ... that none of a domain's definitions uses."""
+    used = {t.get("dev") for each in definitions for t in each.iterfind("devices/disk/target")}
+    names = (
+        "vd" + "".join(letters)
+        for length in itertools.count(1)
+        for letters in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    return next(name for name in names if name not in used)
+
+
+def find_blk_disk(domain: ET.Element, socket: Path) -> ET.Element | None:
+    """The <disk> that is connected to this socket."""
+    for disk in domain.iterfind("devices/disk[@type='vhostuser']"):
+        if any(source.get("path") == str(socket) for source in disk.iterfind("source")):
+            return disk
+    return None
+
+
+def uses_socket(domain: ET.Element, socket: Path) -> bool:
+    """Whether the domain has a blk or scsi device on this socket."""
+    return find_blk_disk(domain, socket) is not None or bool(_scsi_arguments(domain, socket))
+
+
+def remove_scsi_disk(domain: ET.Element, socket: Path) -> None:
+    """Take out what `add_disk` put in for a scsi controller, and no other argument."""
+    for argument in _scsi_arguments(domain, socket):
+        _child(domain, _COMMAND_LINE).remove(argument)
+
+
+def _scsi_arguments(domain: ET.Element, socket: Path) -> list[ET.Element]:
+    arguments = domain.findall(f"{_COMMAND_LINE}/{{{_QEMU}}}arg")
+    pairs = [(flag, arg, arg.get("value", "")) for flag, arg in itertools.pairwise(arguments)]
+    for flag, argument, value in pairs:
+        match = _SOCKET_CHARDEV.match(value)
+        if match and match[2].replace(",,", ",") == str(socket):
+            users = [pair[:2] for pair in pairs if f"chardev={match[1]}" in pair[2].split(",")]
+            return [flag, argument, *itertools.chain.from_iterable(users)]
+    return []
+
+
+def _element(template: str, **values: object) -> ET.Element:
+    return ET.fromstring(templates.render(f"libvirt-xml/{template}.xml.j2", **values))
+
+
+def _child(parent: ET.Element, tag: str) -> ET.Element:
+    child = parent.find(tag)
+    return ET.SubElement(parent, tag) if child is None else child
+
+
+def _add_arguments(domain: ET.Element, arguments: ET.Element) -> None:
+    command_line = _child(domain, _COMMAND_LINE)
+    # libvirt's schema wants every <arg> ahead of the first <env>.
+    end = len(command_line.findall(f"{{{_QEMU}}}arg"))
+    command_line[end:end] = list(arguments)
+
+
+def _free_address(domain: ET.Element) -> dict[str, object]:
+    # libvirt cannot see devices on the command line. It fills the root bus from the bottom,
+    # so we fill it from the top, below the two slots that q35 reserves.
+    used = {
+        int(address.get("slot", "0"), 0)
+        for address in domain.iterfind("devices/*/address[@type='pci']")
+        if int(address.get("bus", "0"), 0) == 0
+    }
+    for argument in domain.iterfind(f"{_COMMAND_LINE}/*"):
+        slots = re.findall(r"\baddr=(?:0x)?([0-9a-fA-F]+)", argument.get("value", ""))
+        used.update(int(slot, 16) for slot in slots)
+    free = [slot for slot in range(0x1C, 0x0F, -1) if slot not in used]
+    if not free:
+        raise PenstockError(f"{domain.findtext('name')} has no free PCI slot; use a blk disk")
+    q35 = any("q35" in kind.get("machine", "") for kind in domain.iterfind("os/type"))
+    return {"bus": "pcie.0" if q35 else "pci.0", "slot": free[0]}

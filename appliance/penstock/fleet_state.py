@@ -1,0 +1,73 @@
+"""The record of a fleet, in its folder, from which any later command can take it down.
+
+Each thing is written down before or as soon as it is made, so even kill -9 loses track of nothing.
+"""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from penstock import paths
+from penstock.daemons import Daemon
+from penstock.errors import PenstockError
+from penstock.host import Accel
+from penstock.specs import Stack
+
+_FILE = "fleet.json"
+
+
+class Member(BaseModel):
+    """One guest."""
+
+    name: str
+    stack: Stack
+    disk: str
+    """The name of its disk in the target, which is also the serial number."""
+    cpus: list[int]
+    fio_port: int
+
+
+class FleetState(BaseModel):
+    """Everything that a fleet consists of."""
+
+    name: str
+    id: str
+    folder: Path
+    uri: str
+    rpc_socket: Path
+    accel: Accel
+    hugepages: bool
+    target_cores: list[int]
+    members: list[Member] = []
+    owner: Daemon | None = None
+    """The command whose end is the fleet's end. None for a fleet that stays up."""
+    libvirtd: Daemon | None = None
+    penstockd: Daemon | None = None
+    split_bdev: str | None = None
+
+    def save(self) -> None:
+        draft = self.folder / f"{_FILE}.new"
+        draft.write_text(self.model_dump_json(indent=2))
+        draft.replace(self.folder / _FILE)
+
+
+def load_all() -> dict[str, FleetState]:
+    """This user's fleets, by name."""
+    fleets = {}
+    for file in sorted(paths.state_dir().glob(f"*/{_FILE}")):
+        try:
+            fleets[file.parent.name] = FleetState.model_validate_json(file.read_bytes())
+        except FileNotFoundError:
+            continue  # Another command has just taken it down.
+        except ValidationError as error:
+            raise PenstockError(
+                f"{file} is damaged; stop that fleet's processes and delete its folder"
+            ) from error
+    return fleets
+
+
+def load(name: str) -> FleetState:
+    """The fleet with this name."""
+    if state := load_all().get(name):
+        return state
+    raise PenstockError(f"there is no fleet named {name}; `penstock fleet list` shows them")

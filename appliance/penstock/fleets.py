@@ -1,0 +1,357 @@
+"""Brings a fleet up and takes it down: target, disks, libvirt and guests, in that order.
+
+All checks come before the first change, and a failed or interrupted `up` leaves nothing behind.
+"""
+
+import os
+import shutil
+import socket
+import time
+import uuid
+import xml.etree.ElementTree as ET
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import libvirt
+
+from penstock import (
+    disks,
+    domains,
+    fleet_state,
+    guests,
+    host,
+    hypervisor,
+    images,
+    paths,
+    processes,
+    storage,
+    units,
+)
+from penstock.daemons import Daemon
+from penstock.errors import PenstockError
+from penstock.fleet_state import FleetState, Member
+from penstock.progress import Progress, silent
+from penstock.specs import Bus, FleetSpec, TargetSpec, check_name
+from penstock.target import Target, start_target
+
+_TARGET_MEMORY_BYTES = 256 * units.MIB
+_BASE_BDEV = "storage"
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A fleet that is up. `guests` is in the order of `state.members`."""
+
+    state: FleetState
+    target: Target
+    connection: libvirt.virConnect
+    guests: list[guests.Guest]
+
+
+def up(
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    *,
+    uri: str | None = None,
+    force: bool = False,
+    keep: bool = True,
+    progress: Progress = silent,
+) -> Fleet:
+    """Start a fleet. It stays until `down`; without `keep`, at most as long as this process."""
+    sweep(progress)
+    state = _lay_out(name, spec, target_spec, hypervisor.users_uri(uri))
+    _check_storage(state, spec, target_spec, force=force)
+    image = images.ensure(progress=progress)
+    try:
+        state.folder.mkdir()
+    except FileExistsError as error:
+        raise PenstockError(f"{state.folder} exists already; choose another name") from error
+    try:
+        state.folder.chmod(0o711)
+        state.save()
+        progress("Setting up the target")
+        target = _serve_disks(state, spec, target_spec)
+        progress("Defining the domains")
+        if state.uri == hypervisor.private_uri(state.folder):
+            _start_libvirtd(state)
+        connection = hypervisor.connect(state.uri)
+        defined = _define(state, spec, target, connection, image.share(state.folder / "image"))
+        at_once = 2 * len(host.usable_cores())
+        guests.boot(defined, at_once=at_once, timeout_s=spec.boot_timeout, progress=progress)
+        if keep:
+            state.owner = None
+            state.save()
+    except BaseException:
+        down(state)
+        raise
+    return Fleet(state, target, connection, defined)
+
+
+@contextmanager
+def running_fleet(
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    *,
+    uri: str | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Iterator[Fleet]:
+    """A fleet for the length of the block."""
+    fleet = up(name, spec, target_spec, uri=uri, force=force, keep=False, progress=progress)
+    try:
+        yield fleet
+    finally:
+        with processes.uninterrupted():
+            progress("Taking the fleet down")
+            down(fleet.state)
+
+
+def down(state: FleetState) -> None:
+    """Remove everything in a fleet's record, and nothing else."""
+    with processes.uninterrupted():
+        if state.libvirtd and not state.libvirtd.is_running():
+            _start_libvirtd(state)  # Its guests may have outlived it.
+        if state.libvirtd or state.uri != hypervisor.private_uri(state.folder):
+            _remove_domains(state)
+        if state.libvirtd:
+            state.libvirtd.stop()
+        if state.penstockd:
+            state.penstockd.stop()
+        elif state.split_bdev and processes.accepts_connections(state.rpc_socket):
+            _remove_disks(state, state.split_bdev)
+        shutil.rmtree(state.folder)
+
+
+def sweep(progress: Progress = silent) -> None:
+    """Take down the fleets of commands that were killed."""
+    for state in fleet_state.load_all().values():
+        if state.owner and not state.owner.is_running():
+            progress(f"Removing fleet {state.name}, left by a command that was killed")
+            down(state)
+
+
+def statuses(state: FleetState) -> dict[str, str]:
+    """Each guest's "running" or "stopped", by name; "unknown" if its libvirt does not answer."""
+    try:
+        with closing(hypervisor.connect(state.uri)) as connection:
+            running = {each.name() for each in _own_domains(state, connection) if each.isActive()}
+    except PenstockError:
+        return {member.name: "unknown" for member in state.members}
+    return {each.name: "running" if each.name in running else "stopped" for each in state.members}
+
+
+def _lay_out(name: str, spec: FleetSpec, target_spec: TargetSpec, uri: str | None) -> FleetState:
+    """Make every choice about the fleet, and change nothing."""
+    try:
+        check_name(name)
+    except ValueError as error:
+        raise PenstockError(f"fleet: {error}") from error
+    if name in fleet_state.load_all():
+        raise PenstockError(
+            f"a fleet named {name} is up already; run `penstock fleet down {name}`, "
+            "or choose another name"
+        )
+    folder = paths.state_dir() / name
+    accel = host.choose_accel(spec.accel)
+    hugepages = host.choose_hugepages(spec.memory_backing, spec.vms * spec.memory)
+    if target_spec.rpc_socket:
+        reactors = Target(target_spec.rpc_socket).call("framework_get_reactors")["reactors"]
+        target_cores = [reactor["lcore"] for reactor in reactors]
+    else:
+        target_cores = host.choose_target_cores(target_spec.cores)
+        processes.find_own_program("penstockd")
+    pins = host.pin_vcpus(host.usable_cores(), target_cores, spec.vms, spec.vcpus)
+    fleet_id = uuid.uuid4().hex
+    members = [
+        Member(
+            name=f"{name}-{index}",
+            stack=spec.stack_of(index),
+            disk=f"vm{index}-{fleet_id[:8]}",
+            cpus=pins[index],
+            fio_port=port,
+        )
+        for index, port in enumerate(_free_ports(spec.vms))
+    ]
+    if uri:
+        _check_domain_names(uri, members)
+    else:
+        hypervisor.check_private_folder(folder)
+    return FleetState(
+        name=name,
+        id=fleet_id,
+        folder=folder,
+        uri=uri or hypervisor.private_uri(folder),
+        rpc_socket=(target_spec.rpc_socket or folder / "rpc.sock").absolute(),
+        accel=accel,
+        hugepages=hugepages,
+        target_cores=target_cores,
+        members=members,
+        owner=Daemon.of(os.getpid()),
+    )
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(count)
+        ]
+
+
+def _check_domain_names(uri: str, members: list[Member]) -> None:
+    with closing(hypervisor.connect(uri)) as connection:
+        taken = {domain.name() for domain in connection.listAllDomains()}
+    for member in members:
+        if member.name in taken:
+            raise PenstockError(
+                f"{uri} has a domain named {member.name} already; give the fleet another name"
+            )
+
+
+def _check_storage(
+    state: FleetState, spec: FleetSpec, target_spec: TargetSpec, *, force: bool
+) -> None:
+    path = target_spec.path
+    if target_spec.bdev:
+        target = Target(state.rpc_socket)
+        bdev = target.call("bdev_get_bdevs", name=target_spec.bdev)[0]
+        size_bytes = bdev["num_blocks"] * bdev["block_size"]
+        path = storage.backing_path(target, target_spec.bdev)
+    elif path:
+        size_bytes = storage.size_of(path)
+        storage.check_not_in_use(path)
+    else:
+        return
+    if size_bytes < spec.vms * spec.disk_size:
+        raise PenstockError(
+            f"{target_spec.bdev or path} is {units.format_size(size_bytes)}, too small for "
+            f"{spec.vms} disks of {units.format_size(spec.disk_size)}; lower disk_size"
+        )
+    if path and not force:
+        storage.check_holds_no_data(path)
+
+
+def _serve_disks(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> Target:
+    target = Target(state.rpc_socket)
+    if not target_spec.bdev:
+        _start_penstockd(state, spec, target_spec)
+    base = target_spec.bdev or _BASE_BDEV
+    with processes.uninterrupted():
+        splits = target.call(
+            "bdev_split_create",
+            base_bdev=base,
+            split_count=spec.vms,
+            split_size_mb=spec.disk_size // units.MIB,
+        )
+        state.split_bdev = base
+        state.save()
+    for member, split in zip(state.members, splits, strict=True):
+        disks.export(target, member.disk, split, bus=cast(Bus, member.stack.partition("/")[0]))
+    return target
+
+
+def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
+    size_bytes = spec.vms * spec.disk_size
+    memory_bytes = _TARGET_MEMORY_BYTES + (size_bytes if target_spec.backend == "malloc" else 0)
+    # The guests have first call on the pool.
+    spare_bytes = host.free_hugepage_bytes() - spec.vms * spec.memory
+    with processes.uninterrupted():
+        running = start_target(
+            state.folder,
+            cores=state.target_cores,
+            hugepages=state.hugepages and spare_bytes >= memory_bytes,
+            memory_mib=memory_bytes // units.MIB,
+        )
+        state.penstockd = Daemon.of(running.process.pid)
+        state.save()
+    source: Path | int = size_bytes
+    if target_spec.path:
+        source = target_spec.path.absolute()
+    elif target_spec.backend in ("aio", "uring"):
+        source = state.folder / "storage.raw"
+        storage.create_file(source, size_bytes)
+    storage.create_bdev(
+        running.client, _BASE_BDEV, target_spec.backend, target_spec.block_size, source
+    )
+
+
+def _start_libvirtd(state: FleetState) -> None:
+    with processes.uninterrupted():
+        state.libvirtd = Daemon.of(hypervisor.start_private(state.folder).pid)
+        state.save()
+
+
+def _define(
+    state: FleetState,
+    spec: FleetSpec,
+    target: Target,
+    connection: libvirt.virConnect,
+    image: images.Image,
+) -> list[guests.Guest]:
+    qemu_uid = hypervisor.qemu_uid(connection)
+    home = hypervisor.private_home(state.folder)
+    defined = []
+    for member in state.members:
+        domain_spec = domains.DomainSpec(
+            name=member.name,
+            fleet_id=state.id,
+            folder=state.folder / member.name,
+            image=image,
+            accel=state.accel,
+            hugepages=state.hugepages,
+            memory_bytes=spec.memory,
+            cpus=member.cpus,
+            # The path that a private libvirtd would choose is too long for a socket.
+            agent_socket=home / f"{member.name}.agent" if state.libvirtd else None,
+        )
+        domains.write_files(domain_spec, qemu_uid)
+        disk = disks.find(target, member.disk)
+        disks.grant(target, disk, qemu_uid)
+        definition = domains.render(domain_spec)
+        domains.add_fio_port(definition, member.fio_port)
+        domains.add_disk(definition, disk.bus, disk.socket)
+        with hypervisor.explained(f"cannot define {member.name}"):
+            domain = connection.defineXML(domains.to_text(definition))
+        defined.append(guests.Guest(domain, domain_spec.console_log))
+    return defined
+
+
+def _own_domains(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDomain]:
+    names = {member.name for member in state.members}
+    return [
+        domain
+        for domain in connection.listAllDomains()
+        if domain.name() in names and domains.fleet_id(ET.fromstring(domain.XMLDesc())) == state.id
+    ]
+
+
+def _remove_domains(state: FleetState) -> None:
+    with (
+        closing(hypervisor.connect(state.uri)) as connection,
+        hypervisor.explained(f"cannot take fleet {state.name} down"),
+    ):
+        for domain in _own_domains(state, connection):
+            if domain.isActive():
+                domain.destroy()
+            domain.undefine()
+
+
+def _remove_disks(state: FleetState, base: str) -> None:
+    """Give a target that is not ours its bdev back."""
+    target = Target(state.rpc_socket)
+    ours = {member.disk for member in state.members} & target.controllers().keys()
+    # The target sees a guest's end a moment after libvirt does.
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline and any(
+        disk.connected for disk in disks.list_disks(target) if disk.name in ours
+    ):
+        time.sleep(0.05)
+    for name in ours:
+        target.call("vhost_delete_controller", ctrlr=name)
+    if f"{base}p0" in target.bdevs():
+        target.call("bdev_split_delete", base_bdev=base)

@@ -1,0 +1,177 @@
+"""What a user may ask for: the tables of a plan, which `fleet up` also fills from its flags.
+
+A value that passes these models is well formed. Whether this host can do it is checked later.
+"""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from penstock import units
+
+Bus = Literal["blk", "scsi"]
+Stack = Literal["blk/split", "scsi/split"]
+Backend = Literal["aio", "uring", "null", "malloc"]
+Pattern = Literal["randread", "randwrite", "randrw", "read", "write", "rw"]
+
+MAX_NAME_LENGTH = 20
+
+
+def check_name(name: str) -> str:
+    """Accept a name that is safe in paths, host names, serial numbers and QEMU options."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) or len(name) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{name!r} is not a valid name; use up to {MAX_NAME_LENGTH} letters, digits, "
+            "'-', '_' and '.', starting with a letter or digit"
+        )
+    return name
+
+
+def _whole_mebibytes(size_bytes: int) -> int:
+    if size_bytes % units.MIB:
+        raise ValueError(
+            f'{units.format_size(size_bytes)} is not a whole number of MiB; write it like "256MiB"'
+        )
+    return size_bytes
+
+
+def _guest_memory(size_bytes: int) -> int:
+    if size_bytes < 192 * units.MIB or size_bytes % (2 * units.MIB):
+        raise ValueError(
+            'a guest needs an even number of MiB, at least 192; write it like "320MiB"'
+        )
+    return size_bytes
+
+
+def check_block_size(size_bytes: int) -> int:
+    """Accept the logical block sizes that guests can use."""
+    if size_bytes not in (512, 4096):
+        raise ValueError(f"a disk's block size is 512 or 4096 bytes, not {size_bytes}")
+    return size_bytes
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Size = Annotated[int, Field(gt=0), BeforeValidator(units.parse_size)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count)]
+Seconds = Annotated[int, BeforeValidator(units.parse_duration)]
+Percent = Annotated[float, Field(le=100), BeforeValidator(units.parse_percent)]
+OneOrMore = BeforeValidator(_as_list)
+
+
+class Conflict(ValueError):
+    """Values that are each valid but do not go together. `key` is the one to change."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Spec(BaseModel):
+    """A table whose keys are all known."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class TargetSpec(Spec):
+    """The storage that a fleet's disks are cut from, and the target that serves it."""
+
+    cores: Count = 1
+    backend: Backend = "aio"
+    path: Path | None = None
+    block_size: Annotated[Size, AfterValidator(check_block_size)] = 512
+    rpc_socket: Path | None = None
+    bdev: str | None = None
+
+    @model_validator(mode="after")
+    def _names_one_kind_of_storage(self) -> Self:
+        if self.rpc_socket and not self.bdev:
+            raise Conflict("rpc_socket", "a running target also needs `bdev`, the bdev to split")
+        if self.bdev and not self.rpc_socket:
+            raise Conflict("bdev", "this also needs `rpc_socket`, the socket of its target")
+        if self.bdev:
+            for key in ("cores", "backend", "path", "block_size"):
+                if getattr(self, key) != TargetSpec.model_fields[key].default:
+                    raise Conflict(key, "a running target has settled this already; remove it")
+        if self.path and self.backend not in ("aio", "uring"):
+            raise Conflict("path", f"the {self.backend} backend has no file; use aio or uring")
+        return self
+
+
+class FleetSpec(Spec):
+    """The guests."""
+
+    vms: Count = 1
+    stack: Stack = "blk/split"
+    mix: Annotated[tuple[Stack, ...], OneOrMore] = ()
+    vcpus: Annotated[int, Field(gt=0, le=64), BeforeValidator(units.parse_count)] = 1
+    memory: Annotated[Size, AfterValidator(_guest_memory)] = 320 * units.MIB
+    disk_size: Annotated[Size, AfterValidator(_whole_mebibytes)] = 256 * units.MIB
+    accel: Literal["auto", "kvm", "tcg"] = "auto"
+    memory_backing: Literal["auto", "hugepages", "memfd"] = "auto"
+    boot_timeout: Annotated[Seconds, Field(gt=0)] = 300
+
+    @model_validator(mode="after")
+    def _has_stack_or_mix(self) -> Self:
+        if self.mix and self.stack != FleetSpec.model_fields["stack"].default:
+            raise Conflict("mix", "give `stack` or `mix`, not both")
+        return self
+
+    def stack_of(self, index: int) -> Stack:
+        """The stack of the guest with this number. A mix is dealt out in turn."""
+        return self.mix[index % len(self.mix)] if self.mix else self.stack
+
+
+class LimitSpec(Spec):
+    """The limit on each guest's disk."""
+
+    iops: Count
+    tolerance: Percent | None = None
+    control: bool = True
+
+
+class LoadSpec(Spec):
+    """What fio does. Each pattern runs at each queue depth."""
+
+    pattern: Annotated[tuple[Pattern, ...], Field(min_length=1), OneOrMore] = ("randread",)
+    queue_depth: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore] = (1,)
+    block_size: Size = 4096
+    read_percent: Annotated[int, Field(le=100), BeforeValidator(units.parse_percent)] = 70
+    ramp: Seconds = 2
+    runtime: Annotated[Seconds, Field(gt=0)] = 20
+    direct: bool = True
+    precondition: bool = False
+
+
+class Plan(Spec):
+    """A whole test."""
+
+    name: Name = "plan"
+    description: str = ""
+    target: TargetSpec = TargetSpec()
+    fleet: FleetSpec = FleetSpec()
+    limit: LimitSpec | None = None
+    load: LoadSpec = LoadSpec()
+
+    @model_validator(mode="after")
+    def _load_suits_disks(self) -> Self:
+        if self.limit and not self.load.direct:
+            raise Conflict(
+                "load.direct",
+                "without direct I/O the guest's page cache would hide the limit; "
+                "set `direct = true` or remove [limit]",
+            )
+        size = units.format_size(self.load.block_size)
+        if self.load.block_size % self.target.block_size:
+            raise Conflict(
+                "load.block_size",
+                f"{size} is not a multiple of the disks' {self.target.block_size}-byte blocks",
+            )
+        if self.load.block_size > self.fleet.disk_size:
+            raise Conflict("load.block_size", f"{size} is more than a disk; raise fleet.disk_size")
+        return self

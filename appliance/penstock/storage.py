@@ -1,0 +1,91 @@
+"""Files and block devices as bdevs, and the checks before a test may overwrite one.
+
+Nothing that carries a known signature is overwritten unless forced, and nothing in use ever is.
+"""
+
+import errno
+import os
+import stat
+from pathlib import Path
+
+from penstock import processes, units
+from penstock.errors import PenstockError
+from penstock.specs import Backend
+from penstock.target import Target
+
+# wipefs knows file systems, partition tables, LVM, RAID and LUKS, but not these.
+_OTHER_SIGNATURES = {b"SPDKBLOB": "SPDK blobstore", b"QFI\xfb": "qcow2"}
+
+
+def size_of(path: Path) -> int:
+    """The bytes in a file or block device."""
+    mode = path.stat().st_mode
+    if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
+        raise PenstockError(f"{path} is neither a file nor a block device")
+    with path.open("rb") as file:
+        return file.seek(0, os.SEEK_END)
+
+
+def create_file(path: Path, size_bytes: int) -> None:
+    """Make a new sparse file that only we can read."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.ftruncate(descriptor, size_bytes)
+    except OSError as error:
+        path.unlink()
+        raise PenstockError(
+            f"cannot make {path} {units.format_size(size_bytes)} long: {error.strerror}"
+        ) from error
+    finally:
+        os.close(descriptor)
+
+
+def check_not_in_use(path: Path) -> None:
+    """Refuse a block device that is mounted or held by the kernel."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | (os.O_EXCL if path.is_block_device() else 0)))
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        raise PenstockError(f"{path} is in use by the host; unmount or release it") from error
+
+
+def check_holds_no_data(path: Path) -> None:
+    """Refuse a file or device with a known signature."""
+    found = processes.run("wipefs", "--no-act", "--noheadings", "--output=TYPE", "--", path).split()
+    with path.open("rb") as file:
+        start = file.read(8)
+    found += [name for magic, name in _OTHER_SIGNATURES.items() if start.startswith(magic)]
+    if found:
+        raise PenstockError(
+            f"{path} holds data ({', '.join(dict.fromkeys(found))}) that the guests would "
+            "overwrite; choose another path, or pass --force"
+        )
+
+
+def create_bdev(
+    target: Target, name: str, backend: Backend, block_size: int, source: Path | int
+) -> None:
+    """Make a bdev on a path (aio, uring) or of a size in bytes (null, malloc)."""
+    where = (
+        {"filename": source} if isinstance(source, Path) else {"num_blocks": source // block_size}
+    )
+    target.call(f"bdev_{backend}_create", name=name, block_size=block_size, **where)
+
+
+def delete_bdev(target: Target, name: str) -> None:
+    """Undo `create_bdev`. A file behind the bdev stays."""
+    product = target.bdevs()[name]["product_name"]
+    # SPDK's product names: "AIO disk", "URING bdev", "Null disk" and "Malloc disk".
+    target.call(f"bdev_{product.split()[0].lower()}_delete", name=name)
+
+
+def backing_path(target: Target, name: str) -> Path | None:
+    """The file or device that a bdev's data ends up in, if there is one."""
+    details = target.call("bdev_get_bdevs", name=name)[0].get("driver_specific", {})
+    if "split" in details:
+        return backing_path(target, details["split"]["base_bdev"])
+    for backend in ("aio", "uring"):
+        if backend in details:
+            return Path(details[backend]["filename"])
+    return None

@@ -1,0 +1,65 @@
+"""Sizes, counts, durations and percentages as people type them.
+
+Sizes are binary, as in fio and QEMU (4k is 4096). Counts are decimal (10k is 10,000).
+"""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
+
+_SIZES = {"": 1, "b": 1} | {
+    letter + suffix: factor
+    for letter, factor in zip("kmgt", (KIB, MIB, GIB, TIB), strict=True)
+    for suffix in ("", "b", "ib")
+}
+_COUNTS = {"": 1, "k": 1000, "m": 1000_000}
+_DURATIONS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
+}
+_QUANTITY = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)\s*([a-z%]*)")
+
+
+def _parse(value: object, factors: Mapping[str, int], kind: str, examples: str) -> Decimal:
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if not match or match[2] not in factors:
+        raise ValueError(f"{value!r} is not {kind}; write it like {examples}")
+    return Decimal(match[1]) * factors[match[2]]
+
+
+def _whole(amount: Decimal, value: object, unit: str) -> int:
+    if amount != int(amount):
+        raise ValueError(f"{value!r} is not a whole number{unit}; round it")
+    return int(amount)
+
+
+def parse_size(value: object) -> int:
+    """Bytes."""
+    return _whole(_parse(value, _SIZES, "a size", '"4k", "256MiB" or 512'), value, " of bytes")
+
+
+def parse_count(value: object) -> int:
+    """A number of things, such as IOPS."""
+    return _whole(_parse(value, _COUNTS, "a count", '500 or "10k"'), value, "")
+
+
+def parse_duration(value: object) -> int:
+    """Seconds."""
+    amount = _parse(value, _DURATIONS, "a duration", '"30s", "5m" or "1h"')
+    return _whole(amount, value, " of seconds")
+
+
+def parse_percent(value: object) -> float:
+    """Percent, with or without the sign."""
+    return float(_parse(value, {"": 1, "%": 1}, "a percentage", '5 or "5%"'))
+
+
+def format_size(size_bytes: int) -> str:
+    """A size in the largest unit that it reaches, such as "4 KiB" or "1.5 GiB"."""
+    for unit, factor in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if size_bytes >= factor:
+            return f"{size_bytes / factor:.4g} {unit}"
+    return f"{size_bytes} B"
