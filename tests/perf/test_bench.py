@@ -1,0 +1,103 @@
+"""The benchmark: its arithmetic, its refusals, and a short run without SPDK."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from penstock.bench import cases, rounds, summary
+from penstock.errors import PenstockError
+
+BENCH = [sys.executable, "-m", "penstock.bench"]
+
+needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+
+
+def report_with(*ios):
+    devices = [{"name": f"disk{index}", "ios": count} for index, count in enumerate(ios)]
+    return {"devices": devices, "total": {"ios": sum(ios)}}
+
+
+def processes_using(folder):
+    found = []
+    for command_line in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if os.fsencode(folder) in command_line.read_bytes():
+                found.append(command_line.parent.name)
+    return found
+
+
+def test_ratio_is_taken_within_each_round():
+    [case] = cases.select(["blk-split-poll"])
+    iops = {cases.PENSTOCKD: [10, 40, 90], cases.SPDK: [10, 10, 75]}
+    samples = [
+        rounds.Sample(number, case.name, target, value, {})
+        for target, values in iops.items()
+        for number, value in enumerate(values)
+    ]
+    ours, theirs = summary.summarise([case], samples)
+    assert (ours.iops, ours.ratio) == (summary.Spread(40, 10, 90), None)
+    assert theirs.ratio == summary.Spread(1.2, 1, 4)
+    assert "1.5: MISSED" in summary.table([theirs])
+
+
+def test_starved_device_fails_the_run():
+    rounds.check_fairness(report_with(100, 100, 50))
+    with pytest.raises(PenstockError, match="disk2 starved"):
+        rounds.check_fairness(report_with(100, 100, 5))
+    with pytest.raises(PenstockError, match="disk0 starved"):
+        rounds.check_fairness(report_with(0, 0))
+
+
+@needs_two_cores
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--only", "nvme"], "no case matches nvme"),
+        (["--spdk-dir", "absent"], "name a built SPDK tree"),
+        (["--runs", "0"], "more than zero"),
+        (["--json", "absent/out.json"], "cannot write"),
+    ],
+)
+def test_bad_arguments_are_refused_before_measuring(folder, flags, message):
+    done = subprocess.run([*BENCH, *flags], cwd=folder, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "round 1/" not in done.stderr
+
+
+@needs_two_cores
+def test_targets_take_turns_and_each_gets_a_row(folder):
+    flags = ["--runs", "2", "--seconds", "0.2", "--only", "*-split-calls", "--json", folder / "out"]
+    done = subprocess.run([*BENCH, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    saved = json.loads((folder / "out").read_text())
+    ours, theirs = cases.PENSTOCKD, cases.STORAGE_DAEMON
+    blk, scsi = "blk-split-calls", "scsi-split-calls"
+    assert [s["target"] for s in saved["samples"] if s["case"] == blk] == [
+        ours,
+        theirs,
+        theirs,
+        ours,
+    ]
+    rows = [(result["case"], result["target"]) for result in saved["results"]]
+    assert rows == [(blk, ours), (blk, theirs), (scsi, ours)]
+    assert f"| {scsi} | {ours}" in done.stdout
+
+
+@needs_two_cores
+def test_interrupt_leaves_no_process_or_file(folder, wait_until):
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    with subprocess.Popen([*BENCH, "--seconds", "60"], env=environment) as bench:
+        try:
+            wait_until(lambda: len(processes_using(folder)) >= 2)
+        finally:
+            bench.send_signal(signal.SIGINT)
+    assert bench.returncode == 130
+    wait_until(lambda: not processes_using(folder))
+    assert list(folder.iterdir()) == []
