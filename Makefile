@@ -1,0 +1,52 @@
+# Everything is made under build/. `make build` leaves the programs in build/bin.
+
+VENV := build/venv
+CARGO := cd vhost && cargo
+export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: build deps packages demo test lint format bench clean
+.NOTPARALLEL:
+
+build: deps
+	$(CARGO) build --release --locked
+	mkdir -p build/bin
+	ln -sf ../cargo/release/penstockd ../cargo/release/penstock-perf ../venv/bin/penstock build/bin/
+
+deps: packages build/libvhost-user $(VENV)/.installed
+
+packages:
+	scripts/install-deps
+
+build/libvhost-user:
+	scripts/fetch-libvhost-user $@
+
+$(VENV)/.installed: requirements.lock pyproject.toml
+	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r requirements.lock
+	$(VENV)/bin/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+demo: build
+	build/bin/penstock demo
+
+test: build
+	$(CARGO) test --locked --quiet
+	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+lint: deps
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --quiet --all-targets -- -D warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy --strict appliance/penstock
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci scripts vm-images | xargs shellcheck
+
+format: deps
+	$(CARGO) fmt
+	$(VENV)/bin/ruff format
+
+bench: build
+	$(VENV)/bin/python -m penstock.bench $(if $(SPDK_DIR),--spdk-dir '$(SPDK_DIR)') $(BENCH_ARGS)
+
+clean:
+	rm -rf build

@@ -1,0 +1,182 @@
+//! A bdev on a file or block device, through libaio.
+
+use crate::file::{Disk, Options};
+use crate::kernel::{DEPTH, Interface, KernelQueue};
+use crate::slow_lane::SlowLane;
+use bdev::{Backend, Bdev, Error, Io, Op, Route};
+use libc::{c_int, c_long, iocb, timespec};
+use reactor::Waker;
+use serde_json::{Value, json};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
+
+// From linux/aio_abi.h.
+const IOCB_CMD_FDSYNC: u16 = 3;
+const IOCB_CMD_PREADV: u16 = 7;
+const IOCB_CMD_PWRITEV: u16 = 8;
+const IOCB_FLAG_RESFD: u32 = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Event {
+    data: u64,
+    iocb: u64,
+    result: i64,
+    result2: i64,
+}
+
+// Each returns a negated errno on failure.
+#[link(name = "aio")]
+unsafe extern "C" {
+    fn io_setup(events: c_int, context: *mut usize) -> c_int;
+    fn io_destroy(context: usize) -> c_int;
+    fn io_submit(context: usize, count: c_long, list: *mut *mut iocb) -> c_int;
+    fn io_getevents(
+        context: usize,
+        min: c_long,
+        max: c_long,
+        events: *mut Event,
+        timeout: *mut timespec,
+    ) -> c_int;
+}
+
+struct Context(usize);
+
+impl Context {
+    fn new() -> Result<Self, Error> {
+        let mut context = 0;
+        // SAFETY: the pointer is to a zeroed context, as the call requires.
+        match unsafe { io_setup(DEPTH as c_int, &mut context) } {
+            0 => Ok(Self(context)),
+            error => Err(Error::Os {
+                what: "cannot set up libaio".into(),
+                cause: io::Error::from_raw_os_error(-error),
+                fix: "; raise fs.aio-max-nr, or use bdev_uring_create",
+            }),
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the context is ours and is not used again.
+        unsafe { io_destroy(self.0) };
+    }
+}
+
+/// Contexts that no reactor uses now. Destroying one blocks, so a reactor leaves it here.
+type Spares = Arc<Mutex<Vec<Context>>>;
+
+pub struct Aio {
+    lane: SlowLane,
+    spares: Spares,
+}
+
+pub fn create(options: Options) -> Result<Arc<Bdev>, Error> {
+    let (disk, spec) = Disk::open(options)?;
+    let spares = Arc::new(Mutex::new(vec![Context::new()?]));
+    Bdev::new(spec, Aio { lane: SlowLane::start(disk)?, spares })
+}
+
+impl Backend for Aio {
+    fn product_name(&self) -> &'static str {
+        "AIO disk"
+    }
+
+    fn open(&self) -> Result<Route, Error> {
+        let waker = Waker::new();
+        let port =
+            self.lane.port(&waker).map_err(|cause| Error::os("cannot open a queue", cause))?;
+        let spare = self.spares.lock().unwrap().pop();
+        // SAFETY: the structure is integers only, so zeroes are a valid value.
+        let mut template: iocb = unsafe { std::mem::zeroed() };
+        template.aio_fildes = port.disk().file.as_raw_fd() as u32;
+        template.aio_flags = IOCB_FLAG_RESFD;
+        template.aio_resfd = port.signal().as_raw_fd() as u32;
+        let submitter = Submitter {
+            context: Some(spare.map_or_else(Context::new, Ok)?),
+            spares: self.spares.clone(),
+            template,
+            prepared: Vec::with_capacity(DEPTH),
+            pointers: Vec::with_capacity(DEPTH),
+            events: vec![Event::default(); DEPTH],
+        };
+        Ok(Route::to(bdev::polled(waker, KernelQueue::new(submitter, port))))
+    }
+
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
+        let mut params = self.lane.disk().config(bdev);
+        params["readonly"] = bdev.read_only().into();
+        Some(("bdev_aio_create", params))
+    }
+
+    fn describe(&self, bdev: &Bdev) -> Value {
+        json!({"aio": {"filename": self.lane.disk().filename, "readonly": bdev.read_only()}})
+    }
+}
+
+struct Submitter {
+    /// `None` only during drop.
+    context: Option<Context>,
+    spares: Spares,
+    template: iocb,
+    prepared: Vec<iocb>,
+    pointers: Vec<*mut iocb>,
+    events: Vec<Event>,
+}
+
+impl Interface for Submitter {
+    #[inline]
+    fn prepare(&mut self, io: Io) {
+        let mut block = self.template;
+        block.aio_lio_opcode = match io.op() {
+            Op::Read => IOCB_CMD_PREADV,
+            Op::Write => IOCB_CMD_PWRITEV,
+            _ => IOCB_CMD_FDSYNC,
+        };
+        if io.op() != Op::Flush {
+            block.aio_buf = io.segments().as_ptr() as u64;
+            block.aio_nbytes = io.segments().len() as u64;
+            block.aio_offset = io.offset_bytes() as i64;
+            block.aio_rw_flags = if io.durable() { libc::RWF_DSYNC } else { 0 };
+        }
+        block.aio_data = io.into_token();
+        self.prepared.push(block);
+    }
+
+    fn drive(&mut self, mut finish: impl FnMut(Io, i64)) -> bool {
+        let context = self.context.as_ref().expect("set until drop").0;
+        // SAFETY: each token is from `prepare`, and is either refused or completed, once.
+        let mut finish = |token, result| finish(unsafe { Io::from_token(token) }, result);
+        self.pointers.clear();
+        self.pointers.extend(self.prepared.iter_mut().map(std::ptr::from_mut));
+        let mut done = 0;
+        while done < self.pointers.len() {
+            let rest = &mut self.pointers[done..];
+            // SAFETY: the kernel copies the blocks; the buffers and the file outlive the requests.
+            let taken = unsafe { io_submit(context, rest.len() as c_long, rest.as_mut_ptr()) };
+            if taken <= 0 {
+                // The error is about the first block.
+                finish(self.prepared[done].aio_data, taken.min(-1).into());
+            }
+            done += taken.max(1) as usize;
+        }
+        self.prepared.clear();
+
+        let mut no_wait = timespec { tv_sec: 0, tv_nsec: 0 };
+        let events = self.events.as_mut_ptr();
+        // SAFETY: `events` has room for DEPTH entries.
+        let count = unsafe { io_getevents(context, 0, DEPTH as c_long, events, &mut no_wait) };
+        for event in &self.events[..count.max(0) as usize] {
+            finish(event.data, event.result);
+        }
+        true
+    }
+}
+
+impl Drop for Submitter {
+    fn drop(&mut self) {
+        self.spares.lock().unwrap().extend(self.context.take());
+    }
+}

@@ -1,0 +1,128 @@
+//! A file or block device, opened for direct I/O and locked against other writers.
+
+use bdev::{Bdev, Error, Io, Spec};
+use rustix::fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags, StatxFlags};
+use rustix::io::Errno;
+use serde_json::{Value, json};
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use uuid::Uuid;
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    pub name: String,
+    pub uuid: Option<Uuid>,
+    pub filename: String,
+    /// `None` takes the smallest that the file allows.
+    pub block_bytes: Option<u32>,
+    pub read_only: bool,
+}
+
+pub(crate) struct Disk {
+    pub file: File,
+    pub filename: String,
+    /// What direct I/O needs of a segment's address and of its length, each less one.
+    address_mask: usize,
+    len_mask: usize,
+}
+
+fn open_error(filename: &str, errno: Errno) -> Error {
+    let fix = match errno {
+        Errno::NOENT => "; create it first, for example with truncate -s 1G",
+        Errno::ACCESS | Errno::PERM | Errno::ROFS => "; give penstockd's user access to it",
+        Errno::BUSY | Errno::WOULDBLOCK => {
+            "; it is mounted, or in use by another bdev or program, so release it first"
+        }
+        _ => "",
+    };
+    let errno = if errno == Errno::WOULDBLOCK { Errno::BUSY } else { errno };
+    Error::Os { what: format!("cannot open {filename:?}"), cause: errno.into(), fix }
+}
+
+/// Opens and locks the file. Returns it and whether it is a block device.
+fn open_locked(filename: &str, read_only: bool) -> Result<(File, bool), Error> {
+    let fail = |errno| open_error(filename, errno);
+    // Looked at first, because opening a FIFO or a character device can block or act.
+    let is_device = match FileType::from_raw_mode(fs::stat(filename).map_err(fail)?.st_mode) {
+        FileType::RegularFile => false,
+        FileType::BlockDevice => true,
+        _ => return Err(Error::Invalid(format!("{filename:?} is not a file or a block device"))),
+    };
+    let mut flags = OFlags::CLOEXEC | if read_only { OFlags::RDONLY } else { OFlags::RDWR };
+    // On a block device this excludes mounts and other exclusive users.
+    flags.set(OFlags::EXCL, is_device && !read_only);
+    let fd = fs::open(filename, flags, Mode::empty()).map_err(fail)?;
+    if !is_device {
+        let lock = match read_only {
+            true => FlockOperation::NonBlockingLockShared,
+            false => FlockOperation::NonBlockingLockExclusive,
+        };
+        fs::flock(&fd, lock).map_err(fail)?;
+    }
+    Ok((fd.into(), is_device))
+}
+
+/// What direct I/O needs of addresses, and of offsets and lengths.
+fn alignment(file: &File, is_device: bool) -> (u32, u32) {
+    match fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+        Ok(stat) if stat.stx_dio_offset_align > 0 => {
+            (stat.stx_dio_mem_align.max(1), stat.stx_dio_offset_align)
+        }
+        _ => {
+            let sector = is_device.then(|| fs::ioctl_blksszget(file).ok()).flatten();
+            (sector.unwrap_or(512), sector.unwrap_or(512))
+        }
+    }
+}
+
+impl Disk {
+    pub fn open(options: Options) -> Result<(Self, Spec), Error> {
+        let Options { name, uuid, filename, block_bytes, read_only } = options;
+        let (mut file, is_device) = open_locked(&filename, read_only)?;
+        let (address_bytes, unit_bytes) = match fs::fcntl_setfl(&file, OFlags::DIRECT) {
+            Ok(()) => alignment(&file, is_device),
+            Err(_) => {
+                tracing::warn!("{filename:?} has no direct I/O; {name} uses the page cache");
+                (1, 1)
+            }
+        };
+        let block_bytes = block_bytes.unwrap_or(unit_bytes.max(512));
+        if block_bytes < unit_bytes {
+            return Err(Error::Invalid(format!(
+                "{filename:?} takes I/O in units of {unit_bytes} bytes, not {block_bytes}; give a \
+                 block_size of {} or more",
+                unit_bytes.max(512)
+            )));
+        }
+        let size_bytes =
+            file.seek(SeekFrom::End(0)).map_err(|cause| Error::os(&filename, cause))?;
+        let size_blocks = size_bytes / u64::from(block_bytes);
+        if size_blocks == 0 {
+            return Err(Error::Invalid(format!(
+                "{filename:?} has {size_bytes} bytes, less than one block; give it a size, for \
+                 example with truncate -s 1G"
+            )));
+        }
+        let (address_mask, len_mask) = (address_bytes as usize - 1, unit_bytes as usize - 1);
+        let spec = Spec { name, uuid, block_bytes, size_blocks, read_only };
+        Ok((Self { file, filename, address_mask, len_mask }, spec))
+    }
+
+    /// The parameters that open it again as `bdev`.
+    pub fn config(&self, bdev: &Bdev) -> Value {
+        json!({
+            "name": bdev.name(),
+            "filename": self.filename,
+            "block_size": bdev.block_bytes(),
+            "uuid": bdev.uuid(),
+        })
+    }
+
+    /// Whether the kernel can use the request's buffers as they are.
+    #[inline]
+    pub fn takes_directly(&self, io: &Io) -> bool {
+        io.segments().iter().all(|segment| {
+            segment.as_ptr().addr() & self.address_mask == 0 && segment.len() & self.len_mask == 0
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! What the aio and uring bdevs share: reads, writes and flushes go to the kernel in batches,
+//! straight from guest memory, and all else goes to the slow lane.
+
+use crate::slow_lane::Port;
+use bdev::{Engine, Io, IoList, Op, Status};
+use reactor::{Poll, Poller, Ticks};
+
+/// How many requests one reactor has in the kernel for one file. The rest wait in a list.
+pub(crate) const DEPTH: usize = 512;
+
+/// An asynchronous kernel interface, bound to one file.
+pub(crate) trait Interface: 'static {
+    /// Prepares a read, write or flush. Fewer than `DEPTH` are prepared or in the kernel.
+    fn prepare(&mut self, io: Io);
+
+    /// Submits what is prepared, and passes on what has finished with its byte count or negated
+    /// errno. Returns false if something prepared is still to be submitted.
+    fn drive(&mut self, finish: impl FnMut(Io, i64)) -> bool;
+}
+
+pub(crate) struct KernelQueue<I> {
+    interface: I,
+    in_kernel: usize,
+    all_submitted: bool,
+    waiting: IoList,
+    slow: IoList,
+    port: Port,
+}
+
+impl<I> KernelQueue<I> {
+    pub fn new(interface: I, port: Port) -> Self {
+        let (waiting, slow) = Default::default();
+        Self { interface, in_kernel: 0, all_submitted: true, waiting, slow, port }
+    }
+}
+
+/// Whether a request that came back short or failed may be done again. The kernel reports a lost
+/// write to one sync only, so repeating a sync that reached the device could hide the loss.
+fn may_retry(io: &Io, result: i64) -> bool {
+    let syncs = io.op() == Op::Flush || io.durable();
+    match -result as i32 {
+        ..=0 | libc::EAGAIN | libc::EINTR | libc::EINVAL => true,
+        libc::ENOSPC | libc::EDQUOT => io.op() != Op::Flush,
+        _ => !syncs,
+    }
+}
+
+impl<I: Interface> Engine for KernelQueue<I> {
+    fn accept(&mut self, batch: IoList) {
+        self.waiting.append(batch);
+    }
+}
+
+impl<I: Interface> Poller for KernelQueue<I> {
+    fn poll(&mut self, _now: Ticks) -> Poll {
+        let mut worked = self.port.reap();
+        while self.in_kernel < DEPTH
+            && let Some(io) = self.waiting.pop()
+        {
+            worked = true;
+            let native = matches!(io.op(), Op::Read | Op::Write | Op::Flush);
+            if native && self.port.disk().takes_directly(&io) {
+                self.in_kernel += 1;
+                self.interface.prepare(io);
+            } else {
+                self.slow.push(io);
+            }
+        }
+        if self.in_kernel > 0 {
+            self.all_submitted = self.interface.drive(|mut io, result| {
+                worked = true;
+                self.in_kernel -= 1;
+                if result == io.len_bytes() as i64 {
+                    return io.complete(Status::Ok);
+                }
+                if !may_retry(&io, result) {
+                    io.set_status(Status::Failed);
+                }
+                self.slow.push(io);
+            });
+        }
+        while self.port.has_room()
+            && let Some(io) = self.slow.pop()
+        {
+            self.port.send(io);
+        }
+        Poll::busy_if(worked)
+    }
+
+    fn sleep(&mut self) -> bool {
+        self.all_submitted
+    }
+}

@@ -1,0 +1,23 @@
+//! The bdevs that hold data, and one that holds requests back. Each module has a `create`.
+
+pub mod aio;
+pub mod delay;
+pub mod file;
+mod kernel;
+pub mod malloc;
+pub mod null;
+mod slow_lane;
+pub mod uring;
+
+use bdev::Bdev;
+use serde_json::{Value, json};
+
+/// The parameters that make a bdev with no backing store again.
+fn sized_config(bdev: &Bdev) -> Value {
+    json!({
+        "name": bdev.name(),
+        "num_blocks": bdev.size_blocks(),
+        "block_size": bdev.block_bytes(),
+        "uuid": bdev.uuid(),
+    })
+}

@@ -1,0 +1,86 @@
+//! A bdev in DMA memory. Its data ends with the process.
+
+use bdev::{Backend, Bdev, Engine, Error, Io, IoList, Op, Route, Spec, Status};
+use dma::{Buffer, Segment};
+use reactor::{Poll, Poller, Ticks, Waker};
+use serde_json::Value;
+use std::sync::Arc;
+
+/// How much one poll copies or clears, so that a huge request cannot hold up a reactor.
+const BUDGET_BYTES: usize = 1 << 20;
+
+pub struct Malloc(Arc<Buffer>);
+
+pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
+    let buffer = Buffer::zeroed(spec.size_bytes()? as usize)?;
+    Bdev::new(spec, Malloc(Arc::new(buffer)))
+}
+
+impl Backend for Malloc {
+    fn product_name(&self) -> &'static str {
+        "Malloc disk"
+    }
+
+    fn open(&self) -> Result<Route, Error> {
+        let copier = Copier { buffer: self.0.clone(), waiting: IoList::default(), current: None };
+        Ok(Route::to(bdev::polled(Waker::new(), copier)))
+    }
+
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
+        Some(("bdev_malloc_create", crate::sized_config(bdev)))
+    }
+}
+
+struct Copier {
+    buffer: Arc<Buffer>,
+    waiting: IoList,
+    /// A request that is partly done, and how many of its bytes are.
+    current: Option<(Io, usize)>,
+}
+
+impl Copier {
+    /// Does `len` bytes of a request, from `done` bytes into it.
+    fn work(&self, io: &Io, done: usize, len: usize) {
+        // SAFETY: `self` holds the buffer, which is never borrowed as a slice.
+        let disk = unsafe { self.buffer.segment() };
+        let mut range = disk.get(io.offset_bytes() as usize + done, len).expect("it was checked");
+        let mut each_pair = |copy: fn(Segment, Segment)| {
+            for guest in dma::window(io.segments(), done, len) {
+                let (part, rest) = range.split_at(guest.len());
+                copy(guest, part);
+                range = rest;
+            }
+        };
+        match io.op() {
+            Op::Read => each_pair(|guest, disk| guest.copy_from(disk)),
+            Op::Write => each_pair(|guest, disk| disk.copy_from(guest)),
+            Op::Unmap | Op::WriteZeroes | Op::UnmapZeroes => range.zero(),
+            Op::Flush => {}
+        }
+    }
+}
+
+impl Engine for Copier {
+    fn accept(&mut self, batch: IoList) {
+        self.waiting.append(batch);
+    }
+}
+
+impl Poller for Copier {
+    fn poll(&mut self, _now: Ticks) -> Poll {
+        let mut budget = BUDGET_BYTES;
+        let mut worked = false;
+        while let Some((io, done)) = self.current.take().or_else(|| Some((self.waiting.pop()?, 0)))
+        {
+            let len = budget.min(io.len_bytes() as usize - done);
+            self.work(&io, done, len);
+            (budget, worked) = (budget - len, true);
+            if done + len < io.len_bytes() as usize {
+                self.current = Some((io, done + len));
+                break;
+            }
+            io.complete(Status::Ok);
+        }
+        Poll::busy_if(worked)
+    }
+}

@@ -1,0 +1,32 @@
+//! A bdev that completes every request at once and touches no data, for measuring all else.
+
+use bdev::{Backend, Bdev, Error, IoList, Queue, Route, Spec, Status};
+use serde_json::Value;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub struct Null;
+
+pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
+    Bdev::new(spec, Null)
+}
+
+impl Backend for Null {
+    fn product_name(&self) -> &'static str {
+        "Null disk"
+    }
+
+    fn open(&self) -> Result<Route, Error> {
+        Ok(Route::to(Rc::new(Null)))
+    }
+
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
+        Some(("bdev_null_create", crate::sized_config(bdev)))
+    }
+}
+
+impl Queue for Null {
+    fn submit(&self, batch: IoList) {
+        batch.for_each(|io| io.complete(Status::Ok));
+    }
+}

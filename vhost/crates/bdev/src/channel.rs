@@ -1,0 +1,98 @@
+//! The user's side of the I/O path. Every request is checked here against its own bdev before
+//! its offset is mapped, so none can reach a neighbour's blocks.
+
+use crate::stats::Meter;
+use crate::{Bdev, Error, Io, IoList, Op, Route, Status};
+use reactor::{Ticks, Waker};
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// Where completed requests wait for their channel.
+pub(crate) struct Inbox {
+    done: Cell<IoList>,
+    waker: Waker,
+}
+
+impl Inbox {
+    #[inline]
+    pub fn deliver(&self, io: Io) {
+        // SAFETY: the inbox is on one thread, and no other access to the cell overlaps this one.
+        unsafe { &mut *self.done.as_ptr() }.push(io);
+        self.waker.wake();
+    }
+}
+
+/// One poller's way to one bdev.
+pub struct Channel {
+    route: Route,
+    batch: IoList,
+    inbox: Rc<Inbox>,
+    in_flight: usize,
+    size_bytes: u64,
+    block_mask: u64,
+    read_only: bool,
+    meter: Meter,
+}
+
+impl Channel {
+    /// Call it on a reactor. `waker` is woken when a request completes.
+    pub fn open(bdev: &Arc<Bdev>, read_only: bool, waker: &Waker) -> Result<Self, Error> {
+        Ok(Self {
+            route: bdev.route()?,
+            batch: IoList::default(),
+            inbox: Rc::new(Inbox { done: Cell::default(), waker: waker.clone() }),
+            in_flight: 0,
+            size_bytes: bdev.size_bytes(),
+            block_mask: u64::from(bdev.block_bytes()) - 1,
+            read_only: read_only || bdev.read_only(),
+            meter: Meter::new(bdev),
+        })
+    }
+
+    /// Adds a request to the batch. A bad one completes with its error and goes no further.
+    #[inline]
+    pub fn push(&mut self, mut io: Io, now: Ticks) {
+        io.stamp(Rc::as_ptr(&self.inbox), now);
+        self.in_flight += 1;
+        let (offset, len) = (io.offset_bytes(), io.len_bytes());
+        if (offset | len) & self.block_mask != 0 || offset.saturating_add(len) > self.size_bytes {
+            io.complete(Status::OutOfRange);
+        } else if self.read_only && io.op().modifies() {
+            io.complete(Status::ReadOnly);
+        } else if len == 0 && io.op() != Op::Flush {
+            io.complete(Status::Ok);
+        } else {
+            self.route.map(&mut io);
+            self.batch.push(io);
+        }
+    }
+
+    /// Hands the batch to the device.
+    #[inline]
+    pub fn submit(&mut self) {
+        if !self.batch.is_empty() {
+            self.route.queue.submit(self.batch.drain());
+        }
+    }
+
+    /// Passes each completed request to `finish`.
+    #[inline]
+    pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
+        for io in self.inbox.done.take() {
+            self.in_flight -= 1;
+            self.meter.record(&io, now);
+            finish(io);
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if self.in_flight > 0 {
+            // Those requests point at the inbox.
+            std::mem::forget(self.inbox.clone());
+            assert!(std::thread::panicking(), "a channel was dropped with requests out");
+        }
+    }
+}

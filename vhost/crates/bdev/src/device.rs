@@ -1,0 +1,248 @@
+//! A block device as all threads see it, and the claims that keep its users apart: a bdev has
+//! one writer, or any number of readers.
+
+use crate::stats::{Ledger, Stats};
+use crate::{Error, Queue, Route};
+use serde_json::Value;
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::{Rc, Weak};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use uuid::Uuid;
+
+const MAX_NAME_BYTES: usize = 255;
+const MAX_BLOCK_BYTES: u32 = 65536;
+
+/// What a kind of bdev provides.
+pub trait Backend: Any + Send + Sync {
+    /// SPDK's name for the kind.
+    fn product_name(&self) -> &'static str;
+
+    /// Makes the calling reactor's way to the device. All channels on that reactor share it.
+    fn open(&self) -> Result<Route, Error>;
+
+    /// The RPC method and parameters that make this bdev again.
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)>;
+
+    /// The `driver_specific` part of `bdev_get_bdevs`.
+    fn describe(&self, _bdev: &Bdev) -> Value {
+        Value::Object(Default::default())
+    }
+
+    /// The bdev that this one is built on.
+    fn base(&self) -> Option<&Arc<Bdev>> {
+        None
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Spec {
+    pub name: String,
+    /// A random one is made if there is none.
+    pub uuid: Option<Uuid>,
+    pub block_bytes: u32,
+    pub size_blocks: u64,
+    pub read_only: bool,
+}
+
+impl Spec {
+    /// Checks the spec and returns the size in bytes.
+    pub fn size_bytes(&self) -> Result<u64, Error> {
+        let Self { name, block_bytes, size_blocks, .. } = self;
+        let invalid = |text| Err(Error::Invalid(text));
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+            return invalid(format!(
+                "{name:?} cannot name a bdev; use 1 to {MAX_NAME_BYTES} bytes of printable text"
+            ));
+        }
+        if !block_bytes.is_power_of_two() || !(512..=MAX_BLOCK_BYTES).contains(block_bytes) {
+            return invalid(format!(
+                "{name}: a block size of {block_bytes} is not supported; use a power of two from \
+                 512 to {MAX_BLOCK_BYTES}, such as 512 or 4096"
+            ));
+        }
+        match size_blocks.checked_mul(u64::from(*block_bytes)) {
+            Some(bytes) if bytes > 0 && bytes <= i64::MAX as u64 => Ok(bytes),
+            _ => invalid(format!(
+                "{name}: {size_blocks} blocks is not a usable size; give from one block to 8 EiB"
+            )),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+#[derive(Default)]
+struct Claims {
+    holders: Vec<(String, Access)>,
+    /// Set once the bdev has left the registry.
+    deleted: bool,
+}
+
+pub struct Bdev {
+    /// Unlike the name, never used twice.
+    id: u64,
+    name: String,
+    uuid: Uuid,
+    block_bytes: u32,
+    size_bytes: u64,
+    read_only: bool,
+    backend: Box<dyn Backend>,
+    claims: Mutex<Claims>,
+    ledger: Mutex<Ledger>,
+}
+
+/// A [`Route`] that does not keep its queue open.
+type WeakRoute = (Weak<dyn Queue>, u64);
+
+thread_local! {
+    /// This reactor's routes, by bdev id.
+    static ROUTES: RefCell<HashMap<u64, WeakRoute>> = RefCell::default();
+}
+
+impl Bdev {
+    pub fn new(spec: Spec, backend: impl Backend) -> Result<Arc<Self>, Error> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Ok(Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            size_bytes: spec.size_bytes()?,
+            name: spec.name,
+            uuid: spec.uuid.filter(|uuid| !uuid.is_nil()).unwrap_or_else(Uuid::new_v4),
+            block_bytes: spec.block_bytes,
+            read_only: spec.read_only,
+            backend: Box::new(backend),
+            claims: Mutex::default(),
+            ledger: Mutex::default(),
+        }))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn uuid(&self) -> Uuid {
+        self.uuid
+    }
+
+    /// A power of two.
+    pub fn block_bytes(&self) -> u32 {
+        self.block_bytes
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.size_bytes
+    }
+
+    pub fn size_blocks(&self) -> u64 {
+        self.size_bytes() / u64::from(self.block_bytes)
+    }
+
+    pub fn read_only(&self) -> bool {
+        self.read_only
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// The backend, if it is a `B`.
+    pub fn backend_as<B: Backend>(&self) -> Option<&B> {
+        (&*self.backend as &dyn Any).downcast_ref()
+    }
+
+    /// This bdev, then each that it is built on.
+    pub fn stack(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |bdev| bdev.backend.base().map(|base| &**base))
+    }
+
+    /// Includes the requests to bdevs built on this one.
+    pub fn stats(&self) -> Stats {
+        self.ledger().total()
+    }
+
+    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap()
+    }
+
+    /// The calling reactor's way to the device, for requests that are already checked.
+    pub fn route(&self) -> Result<Route, Error> {
+        let known = ROUTES.with_borrow(|routes| {
+            let (queue, offset_bytes) = routes.get(&self.id)?;
+            Some(Route { queue: queue.upgrade()?, offset_bytes: *offset_bytes })
+        });
+        if let Some(route) = known {
+            return Ok(route);
+        }
+        let route = self.backend.open()?;
+        ROUTES.with_borrow_mut(|routes| {
+            routes.retain(|_, (queue, _)| queue.strong_count() > 0);
+            routes.insert(self.id, (Rc::downgrade(&route.queue), route.offset_bytes));
+        });
+        Ok(route)
+    }
+
+    /// `holder` ends the sentence "the bdev is claimed by …".
+    pub fn claim(self: &Arc<Self>, holder: String, access: Access) -> Result<Claim, Error> {
+        let access = if self.read_only() { Access::Read } else { access };
+        let mut claims = self.claims.lock().unwrap();
+        if claims.deleted {
+            return Err(Error::NotFound(self.name.clone()));
+        }
+        match claims.holders.first() {
+            Some((other, held)) if access == Access::Write || *held == Access::Write => {
+                Err(Error::Claimed { bdev: self.name.clone(), holder: other.clone() })
+            }
+            _ => {
+                claims.holders.push((holder.clone(), access));
+                Ok(Claim { bdev: self.clone(), holder, access })
+            }
+        }
+    }
+
+    pub fn holders(&self) -> Vec<(String, Access)> {
+        self.claims.lock().unwrap().holders.clone()
+    }
+
+    /// Closes all of `bdevs` to new claims, or none of them if one is claimed.
+    pub(crate) fn retire(bdevs: &[Arc<Self>]) -> Result<(), Error> {
+        let mut locked: Vec<_> = bdevs.iter().map(|bdev| bdev.claims.lock().unwrap()).collect();
+        for (bdev, claims) in bdevs.iter().zip(&locked) {
+            if let Some((holder, _)) = claims.holders.first() {
+                return Err(Error::Claimed { bdev: bdev.name.clone(), holder: holder.clone() });
+            }
+        }
+        locked.iter_mut().for_each(|claims| claims.deleted = true);
+        Ok(())
+    }
+}
+
+/// The right to use a bdev. It also keeps the bdev from being deleted.
+pub struct Claim {
+    bdev: Arc<Bdev>,
+    holder: String,
+    access: Access,
+}
+
+impl Claim {
+    pub fn bdev(&self) -> &Arc<Bdev> {
+        &self.bdev
+    }
+
+    pub fn read_only(&self) -> bool {
+        self.access == Access::Read
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let holders = &mut self.bdev.claims.lock().unwrap().holders;
+        let index = holders.iter().position(|(holder, _)| *holder == self.holder);
+        holders.remove(index.expect("a claim is listed"));
+    }
+}

@@ -1,0 +1,415 @@
+//! The request. Its memory is set aside beforehand in an [`IoPool`], and every queue that it
+//! passes through is a linked list of requests, so nothing on the way can be full or allocate.
+//!
+//! An [`Io`] has one owner at a time. It cannot be copied, and dropping it is a panic.
+
+use crate::channel::Inbox;
+use dma::{Mapping, Scatter, Segment};
+use reactor::Ticks;
+use std::mem::{self, ManuallyDrop};
+use std::ptr::{self, NonNull};
+
+/// The most segments in one request, which is also the kernel's `IOV_MAX`.
+pub const MAX_SEGMENTS: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Read,
+    Write,
+    /// Makes every write that completed before it survive power loss.
+    Flush,
+    /// Gives space back. The range then reads as zeroes or as it did before.
+    Unmap,
+    /// The range reads as zeroes, and keeps its space.
+    WriteZeroes,
+    /// The range reads as zeroes, and may give its space back.
+    UnmapZeroes,
+}
+
+impl Op {
+    pub const COUNT: usize = 6;
+
+    #[inline]
+    pub fn modifies(self) -> bool {
+        !matches!(self, Self::Read | Self::Flush)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Status {
+    #[error("success")]
+    Ok,
+    #[error("the range is beyond the end of the bdev or not whole blocks")]
+    OutOfRange,
+    #[error("the bdev is read-only")]
+    ReadOnly,
+    #[error("no space is left")]
+    NoSpace,
+    #[error("the device failed")]
+    Failed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Command {
+    pub op: Op,
+    pub offset_bytes: u64,
+    pub len_bytes: u64,
+    /// The change must survive power loss by the time it completes.
+    pub durable: bool,
+}
+
+impl Command {
+    pub const FLUSH: Self = Self::new(Op::Flush, 0, 0);
+
+    #[inline]
+    pub const fn new(op: Op, offset_bytes: u64, len_bytes: u64) -> Self {
+        Self { op, offset_bytes, len_bytes, durable: false }
+    }
+}
+
+/// One cache line.
+#[repr(C, align(64))]
+struct Slot {
+    offset_bytes: u64,
+    len_bytes: u64,
+    next: Option<NonNull<Slot>>,
+    inbox: *const Inbox,
+    started: Ticks,
+    /// The only segment, or if there are more, the memory that lists them.
+    data: Segment,
+    segment_count: u16,
+    index: u16,
+    op: Op,
+    durable: bool,
+    status: Status,
+}
+
+const _: () = assert!(size_of::<Slot>() == 64);
+
+#[must_use = "a request must be completed"]
+pub struct Io(NonNull<Slot>);
+
+impl Io {
+    #[inline]
+    fn slot(&self) -> &Slot {
+        // SAFETY: this is the slot's only owner, and a pool with requests out never frees.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    fn slot_mut(&mut self) -> &mut Slot {
+        // SAFETY: as in `slot`.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline]
+    fn leak(self) -> NonNull<Slot> {
+        ManuallyDrop::new(self).0
+    }
+
+    #[inline]
+    pub fn op(&self) -> Op {
+        self.slot().op
+    }
+
+    /// The offset on the device that has the request now.
+    #[inline]
+    pub fn offset_bytes(&self) -> u64 {
+        self.slot().offset_bytes
+    }
+
+    #[inline]
+    pub fn set_offset_bytes(&mut self, offset_bytes: u64) {
+        self.slot_mut().offset_bytes = offset_bytes;
+    }
+
+    #[inline]
+    pub fn len_bytes(&self) -> u64 {
+        self.slot().len_bytes
+    }
+
+    #[inline]
+    pub fn durable(&self) -> bool {
+        self.slot().durable
+    }
+
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.slot().status
+    }
+
+    #[inline]
+    pub fn started(&self) -> Ticks {
+        self.slot().started
+    }
+
+    /// The request's place in its pool, for its maker to find its own notes by.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.slot().index.into()
+    }
+
+    /// The data of a read or write, `len_bytes` in all. The list stays where it is until the
+    /// request completes, so the kernel may be given its address.
+    #[inline]
+    pub fn segments(&self) -> &[Segment] {
+        let slot = self.slot();
+        match slot.segment_count {
+            0 => &[],
+            1 => std::slice::from_ref(&slot.data),
+            // SAFETY: `IoPool::get` wrote that many segments to this slot's own list.
+            count => unsafe { std::slice::from_raw_parts(slot.data.as_ptr().cast(), count.into()) },
+        }
+    }
+
+    /// Sends the request back to the channel that it came from.
+    #[inline]
+    pub fn complete(mut self, status: Status) {
+        self.set_status(status);
+        // SAFETY: a channel keeps its inbox alive while it has requests out, and an `Io` is only
+        // ever on its channel's thread.
+        let inbox = unsafe { self.slot().inbox.as_ref() };
+        inbox.expect("the request came through a channel").deliver(self);
+    }
+
+    #[inline]
+    pub fn set_status(&mut self, status: Status) {
+        self.slot_mut().status = status;
+    }
+
+    #[inline]
+    pub(crate) fn stamp(&mut self, inbox: *const Inbox, now: Ticks) {
+        let slot = self.slot_mut();
+        (slot.inbox, slot.started) = (inbox, now);
+    }
+
+    /// Turns the request into a number for a device to carry.
+    #[inline]
+    pub fn into_token(self) -> u64 {
+        self.leak().as_ptr().expose_provenance() as u64
+    }
+
+    /// # Safety
+    /// The token must come from `into_token` on this thread, and be used once.
+    #[inline]
+    pub unsafe fn from_token(token: u64) -> Self {
+        let slot = ptr::with_exposed_provenance_mut(token as usize);
+        Self(NonNull::new(slot).expect("a token is an address"))
+    }
+}
+
+impl Drop for Io {
+    fn drop(&mut self) {
+        assert!(std::thread::panicking(), "a {:?} was dropped without an answer", self.op());
+    }
+}
+
+/// A first-in, first-out list, linked through the requests themselves.
+#[derive(Default)]
+pub struct IoList {
+    head: Option<NonNull<Slot>>,
+    tail: Option<NonNull<Slot>>,
+}
+
+impl IoList {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.head.is_none()
+    }
+
+    #[inline]
+    pub fn push(&mut self, mut io: Io) {
+        io.slot_mut().next = None;
+        let slot = Some(io.leak());
+        self.append(Self { head: slot, tail: slot });
+    }
+
+    #[inline]
+    pub fn append(&mut self, other: Self) {
+        let other = ManuallyDrop::new(other);
+        if other.is_empty() {
+            return;
+        }
+        match self.tail.filter(|_| self.head.is_some()) {
+            // SAFETY: the list owns its slots, and the tail is current while there is a head.
+            Some(mut tail) => unsafe { tail.as_mut().next = other.head },
+            None => self.head = other.head,
+        }
+        self.tail = other.tail;
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Io> {
+        let io = Io(self.head?);
+        self.head = io.slot().next;
+        Some(io)
+    }
+
+    #[inline]
+    pub fn drain(&mut self) -> Self {
+        mem::take(self)
+    }
+
+    /// When the oldest request was submitted.
+    pub fn first_started(&self) -> Option<Ticks> {
+        // SAFETY: the list owns its slots.
+        self.head.map(|head| unsafe { head.as_ref().started })
+    }
+}
+
+impl Iterator for IoList {
+    type Item = Io;
+
+    #[inline]
+    fn next(&mut self) -> Option<Io> {
+        self.pop()
+    }
+}
+
+impl Drop for IoList {
+    #[inline]
+    fn drop(&mut self) {
+        drop(self.pop());
+    }
+}
+
+/// Requests on a visit to another thread, which may read them and set their status.
+#[derive(Default)]
+pub struct Parcel(IoList);
+
+// SAFETY: the only part of a request that is tied to a thread is its inbox, which a parcel gives
+// no way to reach.
+unsafe impl Send for Parcel {}
+
+impl Parcel {
+    pub fn push(&mut self, io: Io) {
+        self.0.push(io);
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.0.append(other.0);
+    }
+
+    /// Works on each request and records the result.
+    pub fn execute(&mut self, mut work: impl FnMut(&Io) -> Status) {
+        for mut io in self.0.drain() {
+            io.set_status(work(&io));
+            self.0.push(io);
+        }
+    }
+
+    /// # Safety
+    /// The requests must be back on the thread that packed them.
+    pub unsafe fn unpack(self) -> IoList {
+        self.0
+    }
+}
+
+/// The requests that one queue can have in flight.
+pub struct IoPool {
+    slots: ManuallyDrop<Mapping>,
+    /// Room for `MAX_SEGMENTS` for each slot. Only pages that a long list has used are resident.
+    lists: ManuallyDrop<Mapping>,
+    /// A stack, so that a shallow queue keeps using the same few cache lines.
+    free: Vec<u16>,
+    capacity: usize,
+}
+
+impl IoPool {
+    const LIST_BYTES: usize = MAX_SEGMENTS * size_of::<Segment>();
+
+    pub fn new(capacity: u16) -> std::io::Result<Self> {
+        let slots = Mapping::anonymous(usize::from(capacity) * size_of::<Slot>())?;
+        let lists = Mapping::anonymous(usize::from(capacity) * Self::LIST_BYTES)?;
+        Ok(Self {
+            slots: ManuallyDrop::new(slots),
+            lists: ManuallyDrop::new(lists),
+            free: (0..capacity).rev().collect(),
+            capacity: capacity.into(),
+        })
+    }
+
+    #[inline]
+    pub fn available(&self) -> usize {
+        self.free.len()
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.capacity - self.free.len()
+    }
+
+    /// The [`Io::index`] of the next request. One must be [`available`](Self::available).
+    #[inline]
+    pub fn next_index(&self) -> usize {
+        usize::from(*self.free.last().expect("room was checked before the request was fetched"))
+    }
+
+    /// Makes a request. One must be [`available`](Self::available), and a read or write must
+    /// come with exactly its length in `data`.
+    #[inline]
+    pub fn get(&mut self, command: Command, data: &Scatter<'_>) -> Io {
+        let Command { op, offset_bytes, len_bytes, durable } = command;
+        let has_data = matches!(op, Op::Read | Op::Write);
+        assert!(!has_data || data.len() as u64 == len_bytes);
+        let index = self.free.pop().expect("room was checked before the request was fetched");
+        let segments = if has_data { data.segments() } else { &[] };
+        let data = match segments {
+            [only] => *only,
+            _ => self.write_list(index, segments),
+        };
+        let slot = Slot {
+            offset_bytes,
+            len_bytes,
+            next: None,
+            inbox: ptr::null(),
+            started: 0,
+            data,
+            segment_count: segments.len() as u16,
+            index,
+            op,
+            durable,
+            status: Status::Ok,
+        };
+        // SAFETY: the index is within the page-aligned mapping, and was free, so nobody owns it.
+        unsafe {
+            let place = self.slots.as_ptr().cast::<Slot>().add(index.into());
+            place.write(slot);
+            Io(NonNull::new_unchecked(place))
+        }
+    }
+
+    fn write_list(&mut self, index: u16, segments: &[Segment]) -> Segment {
+        assert!(segments.len() <= MAX_SEGMENTS);
+        // SAFETY: this part of the mapping is the free slot's own, is large enough, and stays
+        // mapped while the request is out.
+        unsafe {
+            let list = self.lists.as_ptr().add(usize::from(index) * Self::LIST_BYTES);
+            ptr::copy_nonoverlapping(segments.as_ptr(), list.cast(), segments.len());
+            Segment::new(list, size_of_val(segments))
+        }
+    }
+
+    /// Takes a finished request back.
+    #[inline]
+    pub fn put(&mut self, io: Io) {
+        let index = io.slot().index;
+        let own = self.slots.as_ptr().cast::<Slot>().wrapping_add(index.into());
+        assert!(io.leak().as_ptr() == own, "the request is from another pool");
+        self.free.push(index);
+    }
+}
+
+impl Drop for IoPool {
+    fn drop(&mut self) {
+        if self.in_flight() > 0 {
+            // The memory is leaked, since a device may still use it.
+            return assert!(std::thread::panicking(), "a pool was dropped with requests out");
+        }
+        // SAFETY: no request is out, and the fields are not used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.slots);
+            ManuallyDrop::drop(&mut self.lists);
+        }
+    }
+}

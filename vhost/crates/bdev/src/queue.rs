@@ -1,0 +1,81 @@
+//! The device side of the I/O path: one queue for each device and reactor.
+
+use crate::{Io, IoList};
+use reactor::{Poll, Poller, Ticks, Waker};
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+pub trait Queue {
+    /// Takes requests whose ranges are checked and not empty, and completes each of them, now or
+    /// later. It never refuses one: what the device has no room for waits in a list.
+    fn submit(&self, batch: IoList);
+}
+
+/// Where a bdev's requests go. Any stack of splits comes down to one queue and one offset.
+#[derive(Clone)]
+pub struct Route {
+    pub queue: Rc<dyn Queue>,
+    pub offset_bytes: u64,
+}
+
+impl Route {
+    pub fn to(queue: Rc<dyn Queue>) -> Self {
+        Self { queue, offset_bytes: 0 }
+    }
+
+    /// Turns the request's offset on the bdev into one on the queue's device.
+    #[inline]
+    pub fn map(&self, io: &mut Io) {
+        io.set_offset_bytes(io.offset_bytes() + self.offset_bytes);
+    }
+}
+
+/// A queue that works in the background. It starts what it was given when it is next polled, so
+/// that all the guests on a reactor share one doorbell or system call.
+pub trait Engine: Poller + 'static {
+    fn accept(&mut self, batch: IoList);
+}
+
+/// Runs an engine on this reactor for as long as the returned queue is used.
+pub fn polled<E: Engine>(waker: Waker, engine: E) -> Rc<dyn Queue> {
+    let queue = Rc::new(Polled { engine: RefCell::new(engine), waker });
+    reactor::spawn(&queue.waker, Driver(Rc::downgrade(&queue)));
+    queue
+}
+
+struct Polled<E> {
+    engine: RefCell<E>,
+    waker: Waker,
+}
+
+impl<E: Engine> Queue for Polled<E> {
+    fn submit(&self, batch: IoList) {
+        self.engine.borrow_mut().accept(batch);
+        self.waker.wake();
+    }
+}
+
+impl<E> Drop for Polled<E> {
+    fn drop(&mut self) {
+        // Lets the driver see that it is finished.
+        self.waker.wake();
+    }
+}
+
+struct Driver<E>(Weak<Polled<E>>);
+
+impl<E: Engine> Poller for Driver<E> {
+    fn poll(&mut self, now: Ticks) -> Poll {
+        self.0.upgrade().map_or(Poll::Finished, |queue| queue.engine.borrow_mut().poll(now))
+    }
+
+    fn sleep(&mut self) -> bool {
+        self.0.upgrade().is_some_and(|queue| queue.engine.borrow_mut().sleep())
+    }
+
+    fn wake(&mut self) {
+        if let Some(queue) = self.0.upgrade() {
+            queue.engine.borrow_mut().wake();
+        }
+    }
+}

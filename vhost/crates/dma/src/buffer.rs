@@ -1,0 +1,70 @@
+//! The target's own DMA memory: zeroed, page-aligned, and on hugepages if the EAL is.
+
+use crate::eal::{self, Memory};
+use crate::{Error, Mapping, Segment};
+use std::ops::{Deref, DerefMut};
+
+const ALIGN_BYTES: u32 = 4096;
+
+#[derive(Debug)]
+pub struct Buffer {
+    base: *mut u8,
+    len_bytes: usize,
+    /// `None` if the EAL's allocator owns the memory.
+    mapping: Option<Mapping>,
+}
+
+// SAFETY: the buffer owns its bytes, like a `Vec`, and the EAL frees from any thread.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    pub fn zeroed(len_bytes: usize) -> Result<Self, Error> {
+        if eal::memory() == Memory::Ordinary {
+            let mib = len_bytes.div_ceil(1 << 20) as u64;
+            let mapping =
+                Mapping::anonymous(len_bytes).map_err(|cause| Error::NoMemory { mib, cause })?;
+            return Ok(Self { base: mapping.as_ptr(), len_bytes, mapping: Some(mapping) });
+        }
+        // SAFETY: the EAL runs, and a null tag is allowed.
+        let base = unsafe { dpdk_sys::rte_zmalloc(std::ptr::null(), len_bytes, ALIGN_BYTES) };
+        if base.is_null() {
+            return Err(eal::too_few_hugepages(len_bytes as u64));
+        }
+        Ok(Self { base: base.cast(), len_bytes, mapping: None })
+    }
+
+    /// # Safety
+    /// The buffer must outlive every use of the segment, and must not be borrowed as a slice
+    /// while the segment is written through.
+    pub unsafe fn segment(&self) -> Segment {
+        // SAFETY: the range is allocated, and the caller keeps it so.
+        unsafe { Segment::new(self.base, self.len_bytes) }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are owned and initialised.
+        unsafe { std::slice::from_raw_parts(self.base, self.len_bytes) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the bytes are owned and initialised, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.base, self.len_bytes) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.mapping.is_none() {
+            // SAFETY: the pointer came from `rte_zmalloc` and is not used again.
+            unsafe { dpdk_sys::rte_free(self.base.cast()) }
+        }
+    }
+}

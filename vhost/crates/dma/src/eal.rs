@@ -1,0 +1,115 @@
+//! Starts DPDK's EAL, on hugepages if the host has them. It runs in memory only: no files, no
+//! sockets and no bus scan.
+
+use crate::Error;
+use std::ffi::{CString, c_char};
+use std::sync::OnceLock;
+
+const MIB: u64 = 1 << 20;
+
+/// Where DMA memory comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    Hugepages,
+    Ordinary,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Options {
+    /// A core that this process may run on.
+    pub main_core: usize,
+    /// Hugepage memory to reserve at start. Giving it makes hugepages a demand.
+    pub mem_size_mib: Option<u64>,
+    pub no_huge: bool,
+}
+
+static MEMORY: OnceLock<Memory> = OnceLock::new();
+
+/// What [`init`] chose. Without an EAL, as in unit tests, memory is ordinary.
+pub fn memory() -> Memory {
+    MEMORY.get().copied().unwrap_or(Memory::Ordinary)
+}
+
+/// Hugepage memory of any page size that nobody uses or has reserved.
+pub fn free_hugepages_mib() -> u64 {
+    let pools = std::fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten();
+    let free_mib = |pool: std::fs::DirEntry| {
+        let count = |file| -> Option<u64> {
+            std::fs::read_to_string(pool.path().join(file)).ok()?.trim().parse().ok()
+        };
+        let name = pool.file_name().into_string().ok()?;
+        let page_kib: u64 = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
+        Some(count("free_hugepages")?.saturating_sub(count("resv_hugepages")?) * page_kib / 1024)
+    };
+    pools.filter_map(free_mib).sum()
+}
+
+pub(crate) fn too_few_hugepages(needed_bytes: u64) -> Error {
+    Error::TooFewHugepages {
+        needed_mib: needed_bytes.div_ceil(MIB),
+        free_mib: free_hugepages_mib(),
+    }
+}
+
+fn choose(options: Options, free_mib: u64) -> Result<Memory, Error> {
+    match options.mem_size_mib {
+        _ if options.no_huge => Ok(Memory::Ordinary),
+        Some(needed_mib) if needed_mib > free_mib => {
+            Err(Error::TooFewHugepages { needed_mib, free_mib })
+        }
+        _ if free_mib == 0 => Ok(Memory::Ordinary),
+        _ => Ok(Memory::Hugepages),
+    }
+}
+
+/// Starts the EAL. A process can do so once.
+pub fn init(options: Options) -> Result<Memory, Error> {
+    let memory = choose(options, free_hugepages_mib())?;
+    // Lcore 0 stands for the main core, whose number may exceed the EAL's limit on lcores.
+    let mut args = format!(
+        "penstock --lcores=0@{} --no-pci --no-telemetry --iova-mode=va --log-level=*:error",
+        options.main_core
+    );
+    match (memory, options.mem_size_mib) {
+        (Memory::Ordinary, _) => args += " --no-shconf --no-huge -m 8",
+        (Memory::Hugepages, None | Some(0)) => args += " --in-memory",
+        (Memory::Hugepages, Some(mib)) => args += &format!(" --in-memory -m {mib}"),
+    }
+    // The EAL pins the thread that starts it, and threads inherit that, so it gets its own.
+    let start = move || {
+        let own = |arg| CString::new(arg).expect("no NUL in the arguments").into_raw();
+        let argv: &mut [*mut c_char] = args.split(' ').map(own).collect::<Vec<_>>().leak();
+        // SAFETY: the strings and the array are leaked, so the EAL may keep and reorder them.
+        unsafe { dpdk_sys::rte_eal_init(argv.len() as i32, argv.as_mut_ptr()) }
+    };
+    if std::thread::spawn(start).join().map_or(true, |status| status < 0) {
+        return Err(Error::Eal);
+    }
+    Ok(*MEMORY.get_or_init(|| memory))
+}
+
+/// Makes the calling thread, already pinned, an lcore, so that the EAL knows its NUMA node.
+pub fn register_thread() {
+    if MEMORY.get().is_some() {
+        // SAFETY: the EAL runs. If it is out of lcores, the thread simply stays unregistered.
+        unsafe { dpdk_sys::rte_thread_register() };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(mem_size_mib: Option<u64>, no_huge: bool, free_mib: u64) -> Option<Memory> {
+        choose(Options { main_core: 0, mem_size_mib, no_huge }, free_mib).ok()
+    }
+
+    #[test]
+    fn hugepages_are_a_preference_until_a_size_is_given() {
+        assert_eq!(chosen(None, false, 0), Some(Memory::Ordinary));
+        assert_eq!(chosen(None, false, 2), Some(Memory::Hugepages));
+        assert_eq!(chosen(Some(64), false, 64), Some(Memory::Hugepages));
+        assert_eq!(chosen(Some(64), false, 62), None);
+        assert_eq!(chosen(Some(64), true, 0), Some(Memory::Ordinary));
+    }
+}

@@ -1,0 +1,24 @@
+//! Memory that devices read and write: the EAL's hugepages, mappings of guest memory, and the
+//! scatter lists that point into them.
+
+mod buffer;
+pub mod eal;
+mod mapping;
+mod segment;
+
+pub use buffer::Buffer;
+pub use mapping::Mapping;
+pub use segment::{Scatter, Segment, copy_in, copy_out, prefetch, window};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "too few hugepages: {needed_mib} MiB are needed and {free_mib} MiB are free; raise \
+         vm.nr_hugepages, ask for less, or start with --no-huge"
+    )]
+    TooFewHugepages { needed_mib: u64, free_mib: u64 },
+    #[error("cannot allocate {mib} MiB of memory ({cause}); ask for less")]
+    NoMemory { mib: u64, cause: std::io::Error },
+    #[error("DPDK's EAL did not start; its own lines above give the cause; try --no-huge")]
+    Eal,
+}

@@ -1,0 +1,87 @@
+//! An owned range of address space, unmapped on drop.
+
+use crate::Segment;
+use rustix::fs::{FileType, fstat, fstatfs};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+#[derive(Debug)]
+pub struct Mapping {
+    base: *mut c_void,
+    mapped_bytes: usize,
+    /// Where the range that was asked for starts within the mapping.
+    skip_bytes: usize,
+    len_bytes: usize,
+}
+
+// SAFETY: a mapping belongs to the process, and it hands out only raw pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed private memory. A page becomes resident when it is first touched.
+    pub fn anonymous(len_bytes: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let base = unsafe { mmap_anonymous(null_mut(), len_bytes, READ_WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self { base, mapped_bytes: len_bytes, skip_bytes: 0, len_bytes })
+    }
+
+    /// Part of a peer's memory file, at any alignment. No page is touched, so the size is free.
+    pub fn shared(fd: BorrowedFd<'_>, offset_bytes: u64, len_bytes: u64) -> io::Result<Self> {
+        let stat = fstat(fd)?;
+        let end = offset_bytes.checked_add(len_bytes);
+        if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
+            return Err(io::Error::other("its descriptor is not a memory file"));
+        }
+        if len_bytes == 0 || end.is_none_or(|end| end > stat.st_size as u64) {
+            return Err(io::Error::other(format!(
+                "{len_bytes} bytes at offset {offset_bytes} do not lie in its file of {} bytes",
+                stat.st_size
+            )));
+        }
+        // hugetlbfs maps and unmaps whole hugepages only.
+        let fs = fstatfs(fd)?;
+        let page_bytes = if fs.f_type == libc::HUGETLBFS_MAGIC {
+            fs.f_bsize as u64
+        } else {
+            rustix::param::page_size() as u64
+        };
+        let skip_bytes = offset_bytes % page_bytes;
+        let mapped_bytes = (skip_bytes + len_bytes).next_multiple_of(page_bytes) as usize;
+        let (flags, start) = (MapFlags::SHARED | MapFlags::NORESERVE, offset_bytes - skip_bytes);
+        // SAFETY: the kernel picks an unused address.
+        let base = unsafe { mmap(null_mut(), mapped_bytes, READ_WRITE, flags, fd, start) }?;
+        // SAFETY: the range is the one just mapped. The advice keeps guest data out of core dumps.
+        let _ = unsafe { madvise(base, mapped_bytes, Advice::LinuxDontDump) };
+        let (skip_bytes, len_bytes) = (skip_bytes as usize, len_bytes as usize);
+        Ok(Self { base, mapped_bytes, skip_bytes, len_bytes })
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.base.cast::<u8>().wrapping_add(self.skip_bytes)
+    }
+
+    pub fn len_bytes(&self) -> usize {
+        self.len_bytes
+    }
+
+    /// # Safety
+    /// The mapping must outlive every use of the segment.
+    pub unsafe fn segment(&self) -> Segment {
+        // SAFETY: the range is mapped, and the caller keeps it so.
+        unsafe { Segment::new(self.as_ptr(), self.len_bytes) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is exactly the range that was mapped, and its users are gone.
+        unsafe { munmap(self.base, self.mapped_bytes) }.expect("a whole mapping unmaps");
+    }
+}

@@ -1,0 +1,82 @@
+//! `penstockd`: starts the reactors, loads the configuration, serves RPC, and shuts down cleanly.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod client;
+mod config;
+mod methods;
+mod paths;
+mod target;
+
+use clap::Parser;
+use client::Client;
+use dma::eal::{self, Memory};
+use reactor::{CpuSet, Pool};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use std::error::Error;
+use std::process::ExitCode;
+use std::sync::Arc;
+use target::Target;
+
+/// Whoever can call RPC can read and write any file that we can.
+const RPC_MODE: u32 = 0o600;
+
+fn main() -> ExitCode {
+    let flags = cli::Flags::parse();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    match run(&flags) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("penstockd: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
+    let allowed = CpuSet::allowed();
+    let cores = flags.cpumask.clone().unwrap_or_else(|| CpuSet::single(allowed.first()));
+    cores.check_within(&allowed)?;
+    let (main_core, mem_size_mib, no_huge) = (cores.first(), flags.mem_size, flags.no_huge);
+    match eal::init(eal::Options { main_core, mem_size_mib, no_huge })? {
+        Memory::Hugepages => tracing::info!("DMA memory is on hugepages"),
+        Memory::Ordinary if no_huge => tracing::info!("DMA memory is on ordinary pages"),
+        Memory::Ordinary => tracing::warn!("no hugepages are free; falling back to ordinary pages"),
+    }
+    Ok(Pool::start(&cores, eal::register_thread)?)
+}
+
+fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
+    // Caught from here on, so that a signal during start-up also leaves no socket behind.
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let start_config = flags.json.as_deref().map(config::File::read).transpose()?;
+    let paths = paths::choose(flags)?;
+    // Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let target = Arc::new(Target::new(start_reactors(flags)?, paths.socket_dir, start_config));
+    let served = (|| -> Result<(), Box<dyn Error>> {
+        if !flags.wait_for_rpc {
+            target.initialise()?;
+        }
+        let (listener, _socket) = rpc::socket::listen(&paths.rpc_socket, RPC_MODE)?;
+        let cores = target.reactors.cores();
+        tracing::info!("ready: reactors on {cores}, RPC on {}", paths.rpc_socket.display());
+        let target = target.clone();
+        let serve = move || rpc::serve(&listener, || Client::new(target.clone()));
+        std::thread::Builder::new().name("rpc".into()).spawn(serve)?;
+        signals.forever().next();
+        tracing::info!("shutting down");
+        Ok(())
+    })();
+    let flushed = target.shut_down();
+    served.and(flushed.map_err(Into::into))
+}

@@ -1,0 +1,148 @@
+//! Methods that make and delete bdevs.
+
+use super::{Method, Reply, bdev_error, params};
+use crate::target::Target;
+use backends::delay::{self, Latency};
+use backends::{aio, file, malloc, null, uring};
+use bdev::{Backend, Bdev, Spec, split};
+use rpc::Error;
+use serde_json::Value;
+use std::sync::Arc;
+use uuid::Uuid;
+
+const PROTECTION: &[&str] =
+    &["md_size", "md_interleave", "dif_type", "dif_is_head_of_md", "dif_pi_format"];
+const GEOMETRY_HINTS: &[&str] = &[
+    "numa_id",
+    "optimal_io_boundary",
+    "optimal_write_size",
+    "preferred_unmap_alignment",
+    "preferred_unmap_granularity",
+    "preferred_write_alignment",
+    "preferred_write_granularity",
+];
+
+pub const METHODS: &[Method] = &[
+    Method::change("bdev_null_create", |target, params| {
+        in_memory(target, params, "Null", null::create)
+    })
+    .alias("construct_null_bdev")
+    .hints(GEOMETRY_HINTS)
+    .lacking(PROTECTION),
+    Method::change("bdev_null_delete", delete::<null::Null>).alias("delete_null_bdev"),
+    Method::change("bdev_malloc_create", |target, params| {
+        in_memory(target, params, "Malloc", malloc::create)
+    })
+    .alias("construct_malloc_bdev")
+    .hints(GEOMETRY_HINTS)
+    .lacking(PROTECTION),
+    Method::change("bdev_malloc_delete", delete::<malloc::Malloc>).alias("delete_malloc_bdev"),
+    Method::change("bdev_aio_create", |target, params| on_file(target, params, aio::create))
+        .alias("construct_aio_bdev")
+        .hints(&["fallocate", "nowait"]),
+    Method::change("bdev_aio_delete", delete::<aio::Aio>).alias("delete_aio_bdev"),
+    Method::change("bdev_uring_create", |target, params| on_file(target, params, uring::create)),
+    Method::change("bdev_uring_delete", delete::<uring::Uring>),
+    Method::change("bdev_delay_create", create_delay).on_base("base_bdev_name"),
+    Method::change("bdev_delay_delete", delete::<delay::Delay>),
+    Method::change("bdev_split_create", create_split)
+        .alias("construct_split_vbdev")
+        .on_base("base_bdev"),
+    Method::change("bdev_split_delete", delete_split).alias("destruct_split_vbdev"),
+];
+
+type Made = Result<Arc<Bdev>, bdev::Error>;
+
+/// Makes and registers a bdev. A name in use is refused before anything is opened or allocated.
+fn add(target: &Target, name: String, make: impl FnOnce(String) -> Made) -> Reply {
+    if target.bdevs.get(&name).is_ok() {
+        return Err(bdev_error(bdev::Error::NameInUse(name)));
+    }
+    let bdev = make(name.clone()).map_err(bdev_error)?;
+    target.bdevs.add(&[bdev]).map_err(bdev_error)?;
+    Ok(name.into())
+}
+
+fn in_memory(target: &Target, params: Value, prefix: &str, create: fn(Spec) -> Made) -> Reply {
+    params!(params => {
+        name: Option<String>,
+        uuid: Option<Uuid>,
+        num_blocks: u64,
+        block_size: u32,
+        physical_block_size: Option<u32>,
+    });
+    if let Some(size) = physical_block_size.filter(|&size| size != 0 && size != block_size) {
+        let text = format!("physical_block_size = {size} differs from block_size; leave it out");
+        return Err(Error::invalid_params(text));
+    }
+    let mut numbered = (0..).map(|number| format!("{prefix}{number}"));
+    let name = name.or_else(|| numbered.find(|name| target.bdevs.get(name).is_err()));
+    add(target, name.expect("some number is free"), |name| {
+        create(Spec {
+            name,
+            uuid,
+            block_bytes: block_size,
+            size_blocks: num_blocks,
+            read_only: false,
+        })
+    })
+}
+
+fn on_file(target: &Target, params: Value, create: fn(file::Options) -> Made) -> Reply {
+    params!(params => {
+        name: String,
+        uuid: Option<Uuid>,
+        filename: String,
+        block_size: Option<u32>,
+        #[serde(default)] readonly: bool,
+    });
+    let block_bytes = block_size.filter(|&size| size != 0);
+    add(target, name, |name| {
+        create(file::Options { name, uuid, filename, block_bytes, read_only: readonly })
+    })
+}
+
+fn create_delay(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {
+        name: String,
+        uuid: Option<Uuid>,
+        base_bdev_name: String,
+        avg_read_latency: u64,
+        p99_read_latency: u64,
+        avg_write_latency: u64,
+        p99_write_latency: u64,
+    });
+    let read = Latency { avg_us: avg_read_latency, p99_us: p99_read_latency };
+    let write = Latency { avg_us: avg_write_latency, p99_us: p99_write_latency };
+    add(target, name, |name| {
+        delay::create(name, uuid, &target.bdevs.get(&base_bdev_name)?, read, write)
+    })
+}
+
+fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String });
+    let bdev = target.bdevs.get(&name).map_err(bdev_error)?;
+    if bdev.backend_as::<B>().is_none() {
+        let kind = bdev.backend().product_name();
+        let text = format!("{name} is of another kind ({kind}); use that kind's delete method");
+        return Err(Error::new(-libc::ENODEV, text));
+    }
+    target.bdevs.remove(std::slice::from_ref(&bdev)).map_err(bdev_error)?;
+    // A failed device must still be deletable, so this is no error of the call.
+    if let Err(error) = target.flush(&bdev) {
+        tracing::error!("{error}");
+    }
+    Ok(true.into())
+}
+
+fn create_split(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { base_bdev: String, split_count: u32, split_size_mb: Option<u64> });
+    let parts = split::create(&target.bdevs, &base_bdev, split_count, split_size_mb.unwrap_or(0));
+    Ok(parts.map_err(Error::invalid_params)?.iter().map(|part| part.name()).collect())
+}
+
+fn delete_split(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { base_bdev: String });
+    split::delete(&target.bdevs, &base_bdev).map_err(Error::invalid_params)?;
+    Ok(true.into())
+}

@@ -1,0 +1,141 @@
+//! Methods about the daemon itself: its start and end, its reactors, and its configuration.
+
+use super::{Method, Reply, controllers, params, saved_call};
+use crate::target::Target;
+use reactor::{CpuSet, clock};
+use rpc::Error;
+use serde_json::{Value, json};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const METHODS: &[Method] = &[
+    Method::query("rpc_get_methods", get_methods).alias("get_rpc_methods").early(),
+    Method::query("spdk_get_version", get_version).alias("get_spdk_version").early(),
+    Method::query("spdk_kill_instance", kill_instance).alias("kill_instance").early(),
+    Method::query(START_INIT, start_init).alias("start_subsystem_init").early(),
+    Method::query("framework_wait_init", wait_init).alias("wait_subsystem_init").early(),
+    Method::query("framework_get_subsystems", get_subsystems).alias("get_subsystems"),
+    Method::query("framework_get_config", get_config)
+        .alias("get_subsystem_config")
+        .hints(&["with_batches"]),
+    Method::query("framework_get_reactors", get_reactors),
+];
+
+const START_INIT: &str = "framework_start_init";
+
+struct Subsystem {
+    name: &'static str,
+    depends_on: &'static [&'static str],
+    config: fn(&Target) -> Vec<Value>,
+}
+
+const SUBSYSTEMS: [Subsystem; 3] = [
+    Subsystem { name: "bdev", depends_on: &[], config: bdev_config },
+    Subsystem { name: "vhost_blk", depends_on: &["bdev"], config: controllers::blk_config },
+    Subsystem { name: "vhost_scsi", depends_on: &["bdev"], config: controllers::scsi_config },
+];
+
+fn bdev_config(target: &Target) -> Vec<Value> {
+    let bdevs = target.bdevs.list();
+    let calls = bdevs.iter().filter_map(|bdev| bdev.backend().config(bdev));
+    calls.map(|(method, params)| saved_call(method, params)).collect()
+}
+
+fn get_methods(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { #[serde(default)] current: bool, #[serde(default)] include_aliases: bool });
+    let is_current = |method: &Method| match target.is_initialised() {
+        true => method.name != START_INIT,
+        false => method.early,
+    };
+    let methods = super::all().filter(|method| !current || is_current(method));
+    let names =
+        methods.flat_map(|method| [Some(method.name), method.alias.filter(|_| include_aliases)]);
+    Ok(names.flatten().collect())
+}
+
+fn get_version(_target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {});
+    let number = |text: &str| text.parse::<u32>().expect("Cargo checks the version");
+    Ok(json!({
+        "version": concat!("Penstock v", env!("CARGO_PKG_VERSION")),
+        "fields": {
+            "major": number(env!("CARGO_PKG_VERSION_MAJOR")),
+            "minor": number(env!("CARGO_PKG_VERSION_MINOR")),
+            "patch": number(env!("CARGO_PKG_VERSION_PATCH")),
+            "suffix": env!("CARGO_PKG_VERSION_PRE"),
+        },
+    }))
+}
+
+fn kill_instance(_target: &Arc<Target>, params: Value) -> Reply {
+    const SIGNALS: [(&str, i32); 5] = [
+        ("SIGTERM", SIGTERM),
+        ("SIGINT", SIGINT),
+        ("SIGHUP", SIGHUP),
+        ("SIGQUIT", SIGQUIT),
+        ("SIGKILL", SIGKILL),
+    ];
+    /// Time for the reply to leave before the process does.
+    const GRACE: Duration = Duration::from_millis(50);
+    params!(params => { sig_name: String });
+    let found =
+        SIGNALS.iter().find(|(name, number)| *name == sig_name || number.to_string() == sig_name);
+    let unknown =
+        || Error::invalid_params(format!("{sig_name:?} does not stop penstockd; use SIGTERM"));
+    let &(_, signal) = found.ok_or_else(unknown)?;
+    let raise = move || {
+        std::thread::sleep(GRACE);
+        signal_hook::low_level::raise(signal)
+    };
+    std::thread::Builder::new().spawn(raise).map_err(|cause| Error::new(Error::INTERNAL, cause))?;
+    Ok(true.into())
+}
+
+fn start_init(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {});
+    target.initialise().map(|()| true.into())
+}
+
+fn wait_init(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {});
+    Ok(target.wait_until(None, || target.is_initialised()).into())
+}
+
+fn get_subsystems(_target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {});
+    Ok(SUBSYSTEMS
+        .iter()
+        .map(|it| json!({"subsystem": it.name, "depends_on": it.depends_on}))
+        .collect())
+}
+
+fn get_config(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String });
+    let subsystem = SUBSYSTEMS.iter().find(|it| it.name == name).ok_or_else(|| {
+        Error::invalid_params(format!(
+            "there is no subsystem {name:?}; framework_get_subsystems lists them"
+        ))
+    })?;
+    Ok((subsystem.config)(target).into())
+}
+
+fn get_reactors(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {});
+    let reactors = target.reactors.reactors().iter().map(|reactor| {
+        let stats = reactor.stats();
+        let cpumask = CpuSet::single(stats.core).hex();
+        let queues = stats.residents.iter().zip(1..);
+        let queues = queues.map(|(name, id)| json!({"name": name, "id": id, "cpumask": cpumask}));
+        json!({
+            "lcore": stats.core,
+            "tid": stats.tid,
+            "busy": stats.busy_ticks,
+            "idle": stats.idle_ticks,
+            "in_interrupt": stats.sleeping,
+            "lw_threads": queues.collect::<Value>(),
+        })
+    });
+    let reactors: Value = reactors.collect();
+    Ok(json!({"tick_rate": clock::rate(), "pid": std::process::id(), "reactors": reactors}))
+}

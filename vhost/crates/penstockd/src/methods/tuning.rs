@@ -1,0 +1,26 @@
+//! The calls that SPDK's `save_config` always writes. They size pools and tune parts that we do
+//! not have, so they are accepted and ignored. Any option that would add a device is refused.
+
+use super::Method;
+
+pub const METHODS: &[Method] = &[
+    Method::tuning("accel_set_options"),
+    Method::tuning("bdev_iscsi_set_options"),
+    Method::tuning("bdev_nvme_set_hotplug").lacking(&["enable"]),
+    Method::tuning("bdev_nvme_set_options"),
+    Method::tuning("bdev_raid_set_options"),
+    Method::tuning("bdev_set_options").alias("set_bdev_options"),
+    Method::tuning("bdev_wait_for_examine"),
+    Method::tuning("framework_set_scheduler"),
+    Method::tuning("fsdev_set_opts"),
+    Method::tuning("iobuf_set_options"),
+    Method::tuning("iscsi_set_options"),
+    Method::tuning("keyring_linux_set_options"),
+    Method::tuning("nvmf_set_config"),
+    Method::tuning("nvmf_set_crdt"),
+    Method::tuning("nvmf_set_max_subsystems"),
+    Method::tuning("sock_impl_set_options"),
+    Method::tuning("sock_set_default_impl"),
+    Method::tuning("vhost_controller_set_coalescing").alias("set_vhost_controller_coalescing"),
+    Method::tuning("virtio_blk_create_transport"),
+];

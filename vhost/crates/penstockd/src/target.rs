@@ -1,0 +1,136 @@
+//! The daemon's state. Its locks are held only to look things up, never across a wait for I/O.
+
+use crate::config;
+use bdev::{Bdev, Blocking, Registry};
+use reactor::Pool;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
+use std::time::{Duration, Instant};
+use vhost::{Controller, Disks, Settings};
+
+pub struct Target {
+    pub reactors: Pool,
+    pub socket_dir: PathBuf,
+    pub bdevs: Registry,
+    controllers: Mutex<Vec<Arc<Controller>>>,
+    /// What `--json` gave, until it is loaded.
+    start_config: Mutex<Option<config::File>>,
+    initialised: AtomicBool,
+    stopping: AtomicBool,
+    /// Each call holds it for reading, so that shutdown can wait for them all.
+    calls: RwLock<()>,
+}
+
+impl Target {
+    pub fn new(reactors: Pool, socket_dir: PathBuf, start_config: Option<config::File>) -> Self {
+        Self {
+            reactors,
+            socket_dir,
+            bdevs: Registry::default(),
+            controllers: Mutex::default(),
+            start_config: Mutex::new(start_config),
+            initialised: false.into(),
+            stopping: false.into(),
+            calls: RwLock::default(),
+        }
+    }
+
+    /// Loads the start-up configuration, and opens all methods to clients.
+    pub fn initialise(self: &Arc<Self>) -> Result<(), rpc::Error> {
+        let mut start_config = self.start_config.lock().unwrap();
+        if let Some(file) = &*start_config {
+            file.load(self)?;
+        }
+        *start_config = None;
+        self.initialised.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    pub fn is_initialised(&self) -> bool {
+        self.initialised.load(Ordering::Acquire)
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Acquire)
+    }
+
+    /// Waits for `ready`, but not beyond `timeout` or the start of shutdown. Returns whether it came.
+    pub fn wait_until(&self, timeout: Option<Duration>, ready: impl Fn() -> bool) -> bool {
+        const PERIOD: Duration = Duration::from_millis(20);
+        let start = Instant::now();
+        while !ready() {
+            if self.is_stopping() || timeout.is_some_and(|timeout| start.elapsed() >= timeout) {
+                return false;
+            }
+            std::thread::sleep(PERIOD);
+        }
+        true
+    }
+
+    /// Holds shutdown back for the length of a call. Fails once shutdown has begun.
+    pub fn enter(&self) -> Result<RwLockReadGuard<'_, ()>, rpc::Error> {
+        let guard = self.calls.read().unwrap();
+        if self.is_stopping() {
+            return Err(rpc::Error::new(rpc::Error::INVALID_STATE, "penstockd is shutting down"));
+        }
+        Ok(guard)
+    }
+
+    pub fn controllers(&self) -> Vec<Arc<Controller>> {
+        self.controllers.lock().unwrap().clone()
+    }
+
+    /// Finds a controller by its name or its socket's path.
+    pub fn controller(&self, name: &str) -> Result<Arc<Controller>, rpc::Error> {
+        let found =
+            self.controllers().into_iter().find(|it| it.name() == name || it.path() == name);
+        found.ok_or_else(|| {
+            let text = format!("there is no controller {name:?}; vhost_get_controllers lists them");
+            rpc::Error::new(-libc::ENODEV, text)
+        })
+    }
+
+    /// `disks` is called only once the name is known to be free.
+    pub fn add_controller(
+        &self,
+        settings: Settings,
+        disks: impl FnOnce() -> Result<Disks, vhost::Error>,
+    ) -> Result<(), vhost::Error> {
+        let mut controllers = self.controllers.lock().unwrap();
+        if controllers.iter().any(|other| other.name() == settings.name) {
+            let name = settings.name;
+            let text =
+                format!("{name:?} already names a controller; delete that one or choose another");
+            return Err(vhost::Error::Invalid(text));
+        }
+        controllers.push(Arc::new(Controller::create(settings, disks()?)?));
+        Ok(())
+    }
+
+    pub fn remove_controller(&self, controller: &Arc<Controller>) -> Result<(), vhost::Error> {
+        controller.stop(false)?;
+        self.controllers.lock().unwrap().retain(|other| !Arc::ptr_eq(other, controller));
+        Ok(())
+    }
+
+    /// Flushes a bdev that holds data itself. Others have nothing of their own to flush.
+    pub fn flush(&self, bdev: &Arc<Bdev>) -> Result<(), bdev::Error> {
+        if bdev.read_only() || bdev.backend().base().is_some() {
+            return Ok(());
+        }
+        Blocking::new(bdev.clone(), self.reactors.reactors()[0].clone()).flush()
+    }
+
+    /// Lets all requests finish, removes the vhost sockets and flushes every device.
+    pub fn shut_down(&self) -> Result<(), bdev::Error> {
+        self.stopping.store(true, Ordering::Release);
+        drop(self.calls.write().unwrap());
+        for controller in self.controllers() {
+            controller.stop(true).expect("a forced stop cannot be refused");
+        }
+        // One failure does not keep the other devices from their flush.
+        let results: Vec<_> = self.bdevs.list().iter().map(|bdev| self.flush(bdev)).collect();
+        results.into_iter().collect()
+    }
+}

@@ -1,0 +1,235 @@
+//! What control threads see: starting reactors, sending them jobs, and choosing one for a queue.
+
+use crate::event_loop::{EventLoop, MAILBOX};
+use crate::task::Local;
+use crate::{CpuSet, Error, TaskId, Ticks, clock};
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, mpsc};
+
+pub(crate) enum Mail {
+    Job(Box<dyn FnOnce() + Send>),
+    Wake(TaskId),
+    End,
+}
+
+/// What a reactor publishes. Aligned so that two reactors never write one cache line.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Shared {
+    pub busy_ticks: AtomicU64,
+    pub sleeping: AtomicBool,
+}
+
+struct Remote {
+    core: usize,
+    tid: i32,
+    started: Ticks,
+    jobs: mpsc::Sender<Mail>,
+    doorbell: Arc<OwnedFd>,
+    shared: Arc<Shared>,
+    /// The names of the queues placed here.
+    residents: Mutex<Vec<String>>,
+}
+
+impl Remote {
+    fn send(&self, mail: Mail) {
+        self.jobs.send(mail).expect("a reactor outlives its handles");
+        rustix::io::write(&self.doorbell, &1u64.to_ne_bytes()).expect("an eventfd takes a write");
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.send(Mail::End);
+    }
+}
+
+#[derive(Debug)]
+pub struct Stats {
+    pub core: usize,
+    pub tid: i32,
+    pub busy_ticks: Ticks,
+    pub idle_ticks: Ticks,
+    pub sleeping: bool,
+    pub residents: Vec<String>,
+}
+
+/// A reactor, from any thread. The reactor ends with its last handle.
+#[derive(Clone)]
+pub struct Handle(Arc<Remote>);
+
+impl Handle {
+    fn start(core: usize, on_start: fn()) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(MAILBOX), flags)?;
+        let (jobs, mailbox) = mpsc::channel();
+        let (report, started) = mpsc::channel();
+        let shared = Arc::<Shared>::default();
+        // The thread holds the doorbell too: closing it would drop the last, ending ring.
+        let held = (shared.clone(), doorbell.clone());
+        std::thread::Builder::new().name(format!("reactor_{core}")).spawn(move || {
+            let (shared, _doorbell) = held;
+            let mut set = rustix::thread::CpuSet::new();
+            set.set(core);
+            let pinned = rustix::thread::sched_setaffinity(None, &set);
+            let _ = report.send(pinned.map(|()| rustix::thread::gettid().as_raw_nonzero().get()));
+            if pinned.is_ok() {
+                on_start();
+                EventLoop::new(Local::install(epoll)).run(&shared, &mailbox);
+            }
+        })?;
+        let tid = started.recv().expect("the thread reports")?;
+        let (started, residents) = (clock::now(), Mutex::default());
+        Ok(Self(Arc::new(Remote { core, tid, started, jobs, doorbell, shared, residents })))
+    }
+
+    pub fn core(&self) -> usize {
+        self.0.core
+    }
+
+    /// Runs a short job on the reactor, after those sent before it.
+    pub fn send(&self, job: impl FnOnce() + Send + 'static) {
+        self.0.send(Mail::Job(Box::new(job)));
+    }
+
+    /// Has a poller polled once more. If it is gone, another may be polled needlessly.
+    pub fn wake(&self, task: TaskId) {
+        self.0.send(Mail::Wake(task));
+    }
+
+    /// Runs a short job on the reactor and waits for its result. Never call it on a reactor.
+    pub fn call<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
+        let (sender, result) = mpsc::channel();
+        self.send(move || drop(sender.send(job())));
+        result.recv().expect("a reactor runs every job")
+    }
+
+    pub fn stats(&self) -> Stats {
+        let Remote { core, tid, started, shared, residents, .. } = &*self.0;
+        let busy_ticks = shared.busy_ticks.load(Relaxed);
+        Stats {
+            core: *core,
+            tid: *tid,
+            busy_ticks,
+            idle_ticks: clock::now().saturating_sub(started + busy_ticks),
+            sleeping: shared.sleeping.load(Relaxed),
+            residents: residents.lock().unwrap().clone(),
+        }
+    }
+}
+
+/// A queue's place on a reactor. It counts as load there until it is dropped.
+pub struct Placement {
+    pub reactor: Handle,
+    name: String,
+}
+
+impl Drop for Placement {
+    fn drop(&mut self) {
+        let mut residents = self.reactor.0.residents.lock().unwrap();
+        let index = residents.iter().position(|name| *name == self.name).expect("it was placed");
+        residents.remove(index);
+    }
+}
+
+/// One reactor for each core of a set.
+#[derive(Clone)]
+pub struct Pool {
+    cores: CpuSet,
+    reactors: Arc<[Handle]>,
+}
+
+impl Pool {
+    /// `on_start` runs first on each reactor, once it is pinned.
+    pub fn start(cores: &CpuSet, on_start: fn()) -> Result<Self, Error> {
+        cores.check_within(&CpuSet::allowed())?;
+        let reactors = cores.iter().map(|core| Handle::start(core, on_start));
+        Ok(Self { cores: cores.clone(), reactors: reactors.collect::<io::Result<_>>()? })
+    }
+
+    pub fn cores(&self) -> &CpuSet {
+        &self.cores
+    }
+
+    pub fn reactors(&self) -> &[Handle] {
+        &self.reactors
+    }
+
+    /// Places a queue on the reactor of `cores`, a subset of the pool's, that has the fewest.
+    pub fn place(&self, cores: &CpuSet, name: String) -> Placement {
+        // All candidates stay locked, so that queues which start together still spread out.
+        let (reactor, mut residents) = (self.reactors.iter())
+            .filter(|reactor| cores.contains(reactor.core()))
+            .map(|reactor| (reactor, reactor.0.residents.lock().unwrap()))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .min_by_key(|(_, residents)| residents.len())
+            .expect("the cores are the pool's");
+        residents.push(name.clone());
+        Placement { reactor: reactor.clone(), name }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Poll, Poller, Waker, Watch, spawn};
+    use std::time::Duration;
+
+    const PATIENCE: Duration = Duration::from_secs(30);
+
+    struct Sleeper {
+        _watch: Watch<Arc<OwnedFd>>,
+        log: mpsc::Sender<&'static str>,
+    }
+
+    impl Poller for Sleeper {
+        fn poll(&mut self, _now: Ticks) -> Poll {
+            Poll::Idle
+        }
+
+        fn sleep(&mut self) -> bool {
+            self.log.send("sleep").is_ok()
+        }
+
+        fn wake(&mut self) {
+            self.log.send("wake").unwrap();
+        }
+    }
+
+    #[test]
+    fn idle_poller_sleeps_until_each_signal_and_ends_with_its_reactor() {
+        let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+        let kick = Arc::new(eventfd(0, EventfdFlags::empty()).unwrap());
+        let (log, seen) = mpsc::channel();
+        let fd = kick.clone();
+        pool.reactors()[0].call(move || {
+            let waker = Waker::new();
+            spawn(&waker, Sleeper { _watch: waker.watch(fd).unwrap(), log });
+        });
+        for _ in 0..3 {
+            assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));
+            assert!(seen.recv_timeout(Duration::from_millis(20)).is_err());
+            rustix::io::write(&kick, &1u64.to_ne_bytes()).unwrap();
+            assert_eq!(seen.recv_timeout(PATIENCE), Ok("wake"));
+        }
+        assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));
+        drop(pool);
+        assert_eq!(seen.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    }
+
+    #[test]
+    fn queues_spread_over_the_allowed_reactors() {
+        let pool = Pool::start(&CpuSet::allowed(), || ()).unwrap();
+        let count = pool.reactors().len() * 2;
+        let placed: Vec<_> = (0..count).map(|n| pool.place(pool.cores(), n.to_string())).collect();
+        assert!(pool.reactors().iter().all(|reactor| reactor.stats().residents.len() == 2));
+        drop(placed);
+        assert!(pool.reactors().iter().all(|reactor| reactor.stats().residents.is_empty()));
+    }
+}

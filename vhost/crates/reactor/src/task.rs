@@ -1,0 +1,148 @@
+//! What code on a reactor sees: pollers, the wakers that bring them back, and descriptor watches.
+
+use crate::Ticks;
+use rustix::event::epoll;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Poll {
+    Busy,
+    Idle,
+    /// Drop the poller.
+    Finished,
+}
+
+impl Poll {
+    #[inline]
+    pub fn busy_if(worked: bool) -> Self {
+        if worked { Self::Busy } else { Self::Idle }
+    }
+}
+
+pub trait Poller {
+    /// Does a bounded amount of work and never blocks.
+    fn poll(&mut self, now: Ticks) -> Poll;
+
+    /// Called straight after an idle poll. Turns notifications on and returns true, or returns
+    /// false if work came in meanwhile.
+    fn sleep(&mut self) -> bool {
+        true
+    }
+
+    /// Called before the first poll after a sleep.
+    fn wake(&mut self) {}
+}
+
+/// The part of a reactor that its pollers share with its loop.
+pub(crate) struct Local {
+    pub epoll: OwnedFd,
+    /// Ids of sleeping tasks to bring back. Has room for all, so that waking never allocates.
+    pub woken: RefCell<Vec<usize>>,
+    pub spawned: RefCell<Vec<(Waker, Box<dyn Poller>)>>,
+    /// Whether `woken` or `spawned` has entries.
+    pub changed: Cell<bool>,
+    free_ids: RefCell<Vec<usize>>,
+    id_count: Cell<usize>,
+}
+
+thread_local! {
+    static LOCAL: OnceCell<Rc<Local>> = const { OnceCell::new() };
+}
+
+impl Local {
+    pub fn install(epoll: OwnedFd) -> Rc<Self> {
+        let local = Rc::new(Self {
+            epoll,
+            woken: RefCell::default(),
+            spawned: RefCell::default(),
+            changed: Cell::new(false),
+            free_ids: RefCell::default(),
+            id_count: Cell::new(0),
+        });
+        LOCAL.with(|cell| cell.get_or_init(|| local).clone())
+    }
+}
+
+struct Task {
+    id: usize,
+    asleep: Cell<bool>,
+    local: Rc<Local>,
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.local.free_ids.borrow_mut().push(self.id);
+    }
+}
+
+/// Names a poller to [`Handle::wake`](crate::Handle::wake), from any thread.
+#[derive(Debug, Clone, Copy)]
+pub struct TaskId(pub(crate) usize);
+
+/// Names a poller, and wakes it from the same reactor.
+#[derive(Clone)]
+pub struct Waker(Rc<Task>);
+
+impl Waker {
+    /// Makes the name for a poller that [`spawn`] will start. Panics off a reactor.
+    #[expect(clippy::new_without_default, reason = "it works on a reactor only")]
+    pub fn new() -> Self {
+        let local = LOCAL.with(|cell| cell.get().expect("called on a reactor").clone());
+        let reused = local.free_ids.borrow_mut().pop();
+        let id = reused.unwrap_or_else(|| local.id_count.replace(local.id_count.get() + 1));
+        local.woken.borrow_mut().reserve(local.id_count.get());
+        Self(Rc::new(Task { id, asleep: Cell::new(false), local }))
+    }
+
+    #[inline]
+    pub fn wake(&self) {
+        if self.0.asleep.replace(false) {
+            self.0.local.woken.borrow_mut().push(self.0.id);
+            self.0.local.changed.set(true);
+        }
+    }
+
+    /// Wakes the poller each time `fd` is signalled. The watch is edge-triggered, so an eventfd
+    /// never has to be read.
+    pub fn watch<F: AsFd>(&self, fd: F) -> io::Result<Watch<F>> {
+        let data = epoll::EventData::new_u64(self.0.id as u64);
+        epoll::add(&self.0.local.epoll, &fd, data, epoll::EventFlags::IN | epoll::EventFlags::ET)?;
+        Ok(Watch { fd, local: self.0.local.clone() })
+    }
+
+    pub fn id(&self) -> TaskId {
+        TaskId(self.0.id)
+    }
+
+    pub(crate) fn mark_asleep(&self) {
+        self.0.asleep.set(true);
+    }
+}
+
+/// Owns a watched descriptor. Closing alone would not end a watch that a peer's copy keeps alive.
+pub struct Watch<F: AsFd> {
+    fd: F,
+    local: Rc<Local>,
+}
+
+impl<F: AsFd> Watch<F> {
+    pub fn fd(&self) -> &F {
+        &self.fd
+    }
+}
+
+impl<F: AsFd> Drop for Watch<F> {
+    fn drop(&mut self) {
+        let _ = epoll::delete(&self.local.epoll, &self.fd);
+    }
+}
+
+/// Starts a poller on the calling reactor.
+pub fn spawn(waker: &Waker, poller: impl Poller + 'static) {
+    let local = &waker.0.local;
+    local.spawned.borrow_mut().push((waker.clone(), Box::new(poller)));
+    local.changed.set(true);
+}

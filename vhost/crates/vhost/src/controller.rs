@@ -1,0 +1,206 @@
+//! A controller as the RPC side sees it. Whatever concerns a connected VM is passed to the
+//! controller's thread, so looking at a controller never waits for its I/O.
+
+use crate::socket::{Order, Remote, Server, Status};
+use crate::{Disk, Disks, Error};
+use reactor::{CpuSet, Pool};
+use rpc::socket::SocketFile;
+use std::os::unix::fs::{PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+/// As in SPDK.
+pub const MAX_TARGETS: usize = 8;
+const DEFAULT_MODE: u32 = 0o660;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub name: String,
+    pub socket_dir: PathBuf,
+    pub reactors: Pool,
+    /// The reactors that may serve its queues. `None` allows all.
+    pub cores: Option<CpuSet>,
+    /// Leaves VMs waiting until [`Controller::start`], so that none sees it half set up.
+    pub delay: bool,
+}
+
+impl Settings {
+    pub fn cores(&self) -> &CpuSet {
+        self.cores.as_ref().unwrap_or(self.reactors.cores())
+    }
+}
+
+/// Who may connect. `None` leaves a part as it is.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct SocketAccess {
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub mode: Option<u32>,
+}
+
+pub struct Controller {
+    settings: Settings,
+    path: PathBuf,
+    access: Mutex<SocketAccess>,
+    /// `None` once the controller is stopped.
+    disks: Mutex<Option<Disks>>,
+    /// Held across a change, which may wait for I/O. `None` once the controller is stopped.
+    socket: Mutex<Option<SocketFile>>,
+    server: Remote,
+}
+
+impl Controller {
+    pub fn create(settings: Settings, disks: Disks) -> Result<Self, Error> {
+        let name = &settings.name;
+        if ["", ".", ".."].contains(&name.as_str())
+            || name.contains(|c: char| c == '/' || c.is_control())
+        {
+            return Err(Error::Invalid(format!(
+                "{name:?} cannot name a controller; it names the socket, so use a plain file name"
+            )));
+        }
+        if settings.cores().check_within(settings.reactors.cores()).is_err() {
+            let (wanted, running) = (settings.cores(), settings.reactors.cores());
+            return Err(Error::Invalid(format!(
+                "cpumask {wanted} has a core with no reactor; choose from {running}"
+            )));
+        }
+        let path = settings.socket_dir.join(name);
+        let (listener, socket) = rpc::socket::listen(&path, DEFAULT_MODE)?;
+        let server = Server::spawn(settings.clone(), listener, disks.clone())
+            .map_err(|cause| Error::Os(name.clone(), cause))?;
+        let (disks, socket) = (Mutex::new(Some(disks)), Mutex::new(Some(socket)));
+        Ok(Self { settings, path, access: Mutex::default(), disks, socket, server })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.settings.name
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// `None` once the controller is stopped.
+    pub fn disks(&self) -> Option<Disks> {
+        self.disks.lock().unwrap().clone()
+    }
+
+    pub fn status(&self) -> Status {
+        self.server.status()
+    }
+
+    pub fn access(&self) -> SocketAccess {
+        *self.access.lock().unwrap()
+    }
+
+    /// Makes a change, after any other and only if the controller still runs.
+    fn change<T>(&self, change: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        let socket = self.socket.lock().unwrap();
+        socket.as_ref().ok_or_else(|| Error::Deleted(self.name().into()))?;
+        change()
+    }
+
+    pub fn set_access(&self, new: SocketAccess) -> Result<(), Error> {
+        if let Some(mode) = new.mode.filter(|&mode| mode > 0o777) {
+            return Err(Error::Invalid(format!(
+                "mode {mode} is more than permission bits; JSON has no octal, so 0660 is 432"
+            )));
+        }
+        self.change(|| {
+            let failed = |cause| Error::Os(self.name().into(), cause);
+            lchown(&self.path, new.uid, new.gid).map_err(|cause| {
+                failed(std::io::Error::other(format!(
+                    "cannot change the socket's owner: {cause}; without root, give a gid that \
+                     penstockd's user is in, or a mode"
+                )))
+            })?;
+            if let Some(mode) = new.mode {
+                std::fs::set_permissions(&self.path, PermissionsExt::from_mode(mode))
+                    .map_err(failed)?;
+            }
+            let mut access = self.access.lock().unwrap();
+            let SocketAccess { uid, gid, mode } = *access;
+            *access = SocketAccess {
+                uid: new.uid.or(uid),
+                gid: new.gid.or(gid),
+                mode: new.mode.or(mode),
+            };
+            Ok(())
+        })
+    }
+
+    /// Lets VMs in to a controller that was made with `delay`.
+    pub fn start(&self) -> Result<(), Error> {
+        self.change(|| {
+            self.server.order(Order::Listen);
+            Ok(())
+        })
+    }
+
+    /// Puts `disk` at a target number, or at the first free one. Returns the number.
+    pub fn add_target(&self, number: Option<usize>, disk: Arc<Disk>) -> Result<usize, Error> {
+        self.change_target(Some(disk), |targets| match number {
+            None => targets.iter().position(Option::is_none).ok_or_else(|| {
+                format!(
+                    "has all {MAX_TARGETS} targets in use; remove one or make another controller"
+                )
+            }),
+            Some(number) => match targets.get(number) {
+                Some(None) => Ok(number),
+                Some(Some(_)) => {
+                    Err(format!("already has target {number}; give -1 for a free one"))
+                }
+                None => Err(format!("takes target numbers below {MAX_TARGETS}, not {number}")),
+            },
+        })
+    }
+
+    /// Returns once the target's requests have completed and its bdev is released.
+    pub fn remove_target(&self, number: usize) -> Result<(), Error> {
+        let choose = |targets: &[Option<Arc<Disk>>]| match targets.get(number) {
+            Some(Some(_)) => Ok(number),
+            _ => Err(format!("has no target {number}; vhost_get_controllers lists them")),
+        };
+        self.change_target(None, choose).map(drop)
+    }
+
+    fn change_target(
+        &self,
+        disk: Option<Arc<Disk>>,
+        choose: impl FnOnce(&[Option<Arc<Disk>>]) -> Result<usize, String>,
+    ) -> Result<usize, Error> {
+        let invalid = |text| Error::Invalid(format!("controller {:?} {text}", self.name()));
+        self.change(|| {
+            let Some(Disks::Scsi(mut targets)) = self.disks() else {
+                return Err(invalid("is vhost-user-blk; only a scsi one has targets".into()));
+            };
+            let number = choose(&targets).map_err(invalid)?;
+            targets[number] = disk;
+            self.server.order(Order::Retarget { disks: Disks::Scsi(targets.clone()), number });
+            *self.disks.lock().unwrap() = Some(Disks::Scsi(targets));
+            Ok(number)
+        })
+    }
+
+    /// Waits for all requests, removes the socket and releases the disks. With a VM connected
+    /// it fails, unless forced.
+    pub fn stop(&self, force: bool) -> Result<(), Error> {
+        let mut socket = self.socket.lock().unwrap();
+        if socket.is_some() && !self.server.order(Order::Stop { force }) {
+            return Err(Error::Connected(self.name().into()));
+        }
+        (*socket, *self.disks.lock().unwrap()) = (None, None);
+        Ok(())
+    }
+}
+
+impl Drop for Controller {
+    fn drop(&mut self) {
+        self.stop(true).expect("a forced stop cannot be refused");
+    }
+}

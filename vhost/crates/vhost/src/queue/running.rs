@@ -1,0 +1,149 @@
+//! Starting a queue on a reactor, and getting it back.
+
+use super::blk::Blk;
+use super::scsi::Scsi;
+use super::worker::Worker;
+use crate::Disks;
+use reactor::{Placement, TaskId};
+use rustix::event::{EventfdFlags, eventfd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtqueue::{GuestMemory, Layout, Ring};
+
+/// Signals an eventfd. One that is full has been signalled already.
+pub fn signal(fd: impl AsFd) {
+    let _ = rustix::io::write(fd, &1u64.to_ne_bytes());
+}
+
+/// An eventfd of our own.
+pub struct Signal(OwnedFd);
+
+impl Signal {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn signal(&self) {
+        signal(self);
+    }
+}
+
+impl AsFd for Signal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// All that the front end said about a queue.
+pub struct Setup {
+    pub memory: Arc<GuestMemory>,
+    pub layout: Layout,
+    pub size: u16,
+    pub base: u16,
+    pub features: u64,
+    /// Without one, the ring is always polled.
+    pub kick: Option<OwnedFd>,
+    pub call: Option<OwnedFd>,
+}
+
+impl Setup {
+    /// # Safety
+    /// As for [`Ring::new`].
+    pub unsafe fn ring(&self) -> Result<Ring, virtqueue::Error> {
+        let event_idx = self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+        // SAFETY: the caller takes the duty on.
+        unsafe { Ring::new(self.memory.clone(), self.layout, self.size, self.base, event_idx) }
+    }
+}
+
+/// What a stop waits for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Drain {
+    /// The requests that were fetched.
+    InFlight = 1,
+    /// Those, and the ones that are in the ring now.
+    Available = 2,
+}
+
+/// How a queue ended. None of its requests is in flight.
+pub struct Outcome {
+    pub base: u16,
+    pub fault: Option<virtqueue::Error>,
+}
+
+/// What a worker and the control side can see of each other. It has cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Gauge {
+    /// Zero, or a [`Drain`].
+    pub(super) stop: AtomicU8,
+    pub(super) failed: AtomicBool,
+    pub(super) in_flight: AtomicUsize,
+}
+
+impl Gauge {
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Ordering::Relaxed)
+    }
+}
+
+/// A worker's ties to the control thread.
+pub(super) struct Link {
+    pub gauge: Arc<Gauge>,
+    /// Rung when the ring turns out to be broken.
+    pub bell: Arc<Signal>,
+    pub outcome: mpsc::Sender<Outcome>,
+}
+
+pub struct Running {
+    place: Placement,
+    task: TaskId,
+    gauge: Arc<Gauge>,
+    outcome: mpsc::Receiver<Outcome>,
+}
+
+impl Running {
+    pub fn start(
+        place: Placement,
+        setup: Setup,
+        disks: Disks,
+        bell: Arc<Signal>,
+    ) -> Result<Self, String> {
+        let (sender, outcome) = mpsc::channel();
+        let gauge = Arc::<Gauge>::default();
+        let link = Link { gauge: gauge.clone(), bell, outcome: sender };
+        let task = place.reactor.call(move || {
+            let started = match &disks {
+                Disks::Blk(disk) => {
+                    Worker::spawn(Blk::new(disk, setup.features), [disk], setup, link)
+                }
+                Disks::Scsi(targets) => {
+                    Worker::spawn(Scsi::new(targets), targets.iter().flatten(), setup, link)
+                }
+            };
+            started.map_err(|error| error.to_string())
+        })?;
+        Ok(Self { place, task, gauge, outcome })
+    }
+
+    pub fn gauge(&self) -> Arc<Gauge> {
+        self.gauge.clone()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.gauge.failed.load(Ordering::Acquire)
+    }
+
+    pub fn ask_to_stop(&self, drain: Drain) {
+        self.gauge.stop.store(drain as u8, Ordering::Release);
+        self.place.reactor.wake(self.task);
+    }
+
+    /// Waits, however long the device takes, for a queue that was asked to stop.
+    pub fn wait(self) -> Outcome {
+        self.outcome.recv().expect("a worker reports before it ends")
+    }
+}

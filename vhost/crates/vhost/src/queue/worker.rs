@@ -1,0 +1,194 @@
+//! The poller of one request queue: fetch a batch, submit it, reap, publish, call.
+//!
+//! A request is fetched only when there is a slot for it, so under load requests wait in the ring
+//! and none fails. The worker ends only with nothing in flight.
+
+use super::running::{Drain, Link, Outcome, Setup, signal};
+use crate::Disk;
+use bdev::{Channel, Command, IoPool, Op, Status};
+use dma::Scatter;
+use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use virtqueue::{Chain, Error, Ring};
+
+/// The most requests that one queue has in flight.
+const MAX_DEPTH: u16 = 256;
+
+const _: () = assert!(virtqueue::MAX_CHAIN <= bdev::MAX_SEGMENTS);
+
+/// What a chain asks for.
+pub enum Request<'a> {
+    /// Nothing more: it is answered, with this many bytes written.
+    Answered(u32),
+    /// A command for the disk at this place in the worker's list.
+    Submit { disk: usize, command: Command, data: Scatter<'a> },
+}
+
+pub trait Protocol: 'static {
+    /// What must be remembered to answer a request.
+    type Pending: Default;
+
+    /// An error means that there is nowhere to put an answer, and stops the device.
+    fn start<'a>(
+        &mut self,
+        chain: Chain<'a>,
+        pending: &mut Self::Pending,
+    ) -> Result<Request<'a>, Error>;
+
+    /// Writes the answer. Returns how many bytes of the chain were written.
+    fn finish(pending: &Self::Pending, op: Op, status: Status) -> u32;
+}
+
+/// Everything that refers to guest memory or a device.
+struct Path<P: Protocol> {
+    protocol: P,
+    channels: Vec<Channel>,
+    pool: IoPool,
+    /// Each request's head and notes, by its index in the pool.
+    pending: Box<[(u16, P::Pending)]>,
+    ring: Ring,
+    kick: Option<Watch<OwnedFd>>,
+    call: Option<OwnedFd>,
+}
+
+pub struct Worker<P: Protocol> {
+    /// `None` once the worker has finished.
+    path: Option<Path<P>>,
+    /// How many more requests to fetch. `None` until the worker is stopping.
+    quota: Option<usize>,
+    fault: Option<Error>,
+    link: Link,
+}
+
+impl<P: Protocol> Worker<P> {
+    /// Starts serving a queue on the calling reactor, without waiting for a kick.
+    pub(super) fn spawn<'a>(
+        protocol: P,
+        disks: impl IntoIterator<Item = &'a Arc<Disk>>,
+        setup: Setup,
+        link: Link,
+    ) -> Result<TaskId, Box<dyn std::error::Error>> {
+        // SAFETY: segments are kept only by requests in flight, and the path, ring included, is
+        // dropped only when there are none.
+        let mut ring = unsafe { setup.ring() }?;
+        let waker = Waker::new();
+        let open = |disk: &Arc<Disk>| Channel::open(disk.bdev(), disk.read_only(), &waker);
+        let channels = disks.into_iter().map(open).collect::<Result<_, _>>()?;
+        let depth = ring.size().min(MAX_DEPTH);
+        let pool = IoPool::new(depth)?;
+        let pending = (0..depth).map(|_| Default::default()).collect();
+        let kick = setup.kick.map(|fd| waker.watch(fd)).transpose()?;
+        ring.disable_kicks();
+        let path = Path { protocol, channels, pool, pending, ring, kick, call: setup.call };
+        reactor::spawn(&waker, Self { path: Some(path), quota: None, fault: None, link });
+        Ok(waker.id())
+    }
+
+    #[cold]
+    fn fail(&mut self, fault: Error) {
+        (self.fault, self.quota) = (Some(fault), Some(0));
+        self.link.gauge.failed.store(true, Ordering::Release);
+        self.link.bell.signal();
+    }
+
+    #[cold]
+    fn finish(&mut self) -> Poll {
+        let mut path = self.path.take().expect("not polled once finished");
+        // Whoever serves the ring next may rely on kicks.
+        path.ring.enable_kicks();
+        let base = path.ring.base();
+        // Memory and devices are let go before the control thread hears, so that it frees them.
+        drop(path);
+        let _ = self.link.outcome.send(Outcome { base, fault: self.fault });
+        Poll::Finished
+    }
+}
+
+impl<P: Protocol> Path<P> {
+    #[inline]
+    fn fetch(&mut self, max: usize, now: Ticks) -> Result<usize, Error> {
+        let Self { protocol, channels, pool, pending, ring, .. } = self;
+        let fetched = ring.fetch(max.min(pool.available()), |chain, used| {
+            let (head, notes) = &mut pending[pool.next_index()];
+            *head = chain.head;
+            match protocol.start(chain, notes)? {
+                Request::Answered(written_bytes) => used.push(*head, written_bytes),
+                Request::Submit { disk, command, data } => {
+                    channels[disk].push(pool.get(command, &data), now);
+                }
+            }
+            Ok(())
+        });
+        if fetched != Ok(0) {
+            channels.iter_mut().for_each(Channel::submit);
+        }
+        fetched
+    }
+
+    /// Returns whether anything was given back to the guest.
+    #[inline]
+    fn complete(&mut self, now: Ticks) -> bool {
+        let Self { channels, pool, pending, ring, call, .. } = self;
+        if pool.in_flight() > 0 {
+            for channel in channels {
+                channel.reap(now, |io| {
+                    let (head, notes) = &pending[io.index()];
+                    ring.used.push(*head, P::finish(notes, io.op(), io.status()));
+                    pool.put(io);
+                });
+            }
+        }
+        let published = ring.publish();
+        if let (Some(true), Some(call)) = (published, call) {
+            signal(call);
+        }
+        published.is_some()
+    }
+}
+
+impl<P: Protocol> Poller for Worker<P> {
+    fn poll(&mut self, now: Ticks) -> Poll {
+        let path = self.path.as_mut().expect("not polled once finished");
+        let stop = self.link.gauge.stop.load(Ordering::Acquire);
+        if stop != 0 && self.quota.is_none() {
+            let waiting = path.ring.pending().into();
+            self.quota = Some(if stop == Drain::Available as u8 { waiting } else { 0 });
+        }
+        let fetched = match self.quota {
+            Some(0) => Ok(0),
+            quota => path.fetch(quota.unwrap_or(usize::MAX), now),
+        };
+        let busy = path.complete(now) || fetched != Ok(0);
+        let in_flight = path.pool.in_flight();
+        if busy {
+            self.link.gauge.in_flight.store(in_flight, Ordering::Relaxed);
+        }
+        match (fetched, &mut self.quota) {
+            (Err(fault), _) => self.fail(fault),
+            (Ok(_), None) => {}
+            // Idle and empty means that the quota is used up, or the guest took requests back.
+            (Ok(_), Some(_)) if !busy && in_flight == 0 => return self.finish(),
+            (Ok(count), Some(quota)) => *quota -= count,
+        }
+        Poll::busy_if(busy)
+    }
+
+    fn sleep(&mut self) -> bool {
+        let path = self.path.as_mut().expect("not polled once finished");
+        if self.quota.is_some() || path.pool.available() == 0 {
+            // Only a completion can bring work, and it wakes us.
+            return true;
+        }
+        let may_sleep = path.kick.is_some() && path.ring.enable_kicks();
+        if !may_sleep {
+            path.ring.disable_kicks();
+        }
+        may_sleep
+    }
+
+    fn wake(&mut self) {
+        self.path.as_mut().expect("not polled once finished").ring.disable_kicks();
+    }
+}

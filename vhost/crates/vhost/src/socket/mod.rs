@@ -1,0 +1,11 @@
+//! The control side, on one thread for each controller. A message is framed (`wire`), checked
+//! (`guard`), and only then acted on (`session`), mostly by libvhost-user.
+
+mod guard;
+mod scsi_control;
+mod server;
+mod session;
+mod wire;
+
+pub use server::Status;
+pub(crate) use server::{Order, Remote, Server};

@@ -1,0 +1,177 @@
+//! A controller's thread. It serves one VM at a time, because a second would be a second writer.
+
+use super::session::{Context, Session};
+use crate::queue::{Gauge, Signal};
+use crate::{Disks, Settings};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+/// The pause after a failed accept, which out of descriptors would otherwise spin.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// What RPC shows of a controller.
+#[derive(Clone, Default)]
+pub struct Status {
+    /// Whether VMs are let in.
+    pub listening: bool,
+    pub connected: bool,
+    /// Whether the device is stopped until the guest resets it.
+    pub broken: bool,
+    /// Why the device was last stopped or disconnected.
+    pub last_error: Option<String>,
+    pub(super) queues: Vec<Arc<Gauge>>,
+}
+
+impl Status {
+    /// Request queues that are being served.
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.queues.iter().map(|gauge| gauge.in_flight()).sum()
+    }
+}
+
+pub(crate) enum Order {
+    Listen,
+    /// Target `number` has come or gone.
+    Retarget {
+        disks: Disks,
+        number: usize,
+    },
+    Stop {
+        force: bool,
+    },
+}
+
+/// The way to a controller's thread.
+pub(crate) struct Remote {
+    orders: mpsc::Sender<(Order, mpsc::Sender<bool>)>,
+    context: Arc<Context>,
+}
+
+impl Remote {
+    /// Waits until the order is carried out. Returns false if it was refused.
+    pub fn order(&self, order: Order) -> bool {
+        let (answer, done) = mpsc::channel();
+        self.orders.send((order, answer)).expect("the thread runs until it is stopped");
+        self.context.bell.signal();
+        done.recv().expect("the thread answers every order")
+    }
+
+    pub fn status(&self) -> Status {
+        self.context.status.lock().unwrap().clone()
+    }
+}
+
+pub(crate) struct Server {
+    context: Arc<Context>,
+    listener: UnixListener,
+    listening: bool,
+    disks: Disks,
+    session: Option<Session>,
+}
+
+impl Server {
+    pub fn spawn(settings: Settings, listener: UnixListener, disks: Disks) -> io::Result<Remote> {
+        listener.set_nonblocking(true)?;
+        let epoll: OwnedFd = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let bell = Arc::new(Signal::new()?);
+        epoll::add(&epoll, &bell, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
+        let context = Arc::new(Context { settings, epoll, bell, status: Mutex::default() });
+        let mut server =
+            Self { context: context.clone(), listener, listening: false, disks, session: None };
+        if !context.settings.delay {
+            server.listen();
+        }
+        let (orders, inbox) = mpsc::channel();
+        std::thread::Builder::new().name("vhost".into()).spawn(move || {
+            let answer = server.run(&inbox);
+            // The disks are released before the order is answered.
+            drop(server);
+            let _ = answer.send(true);
+        })?;
+        Ok(Remote { orders, context })
+    }
+
+    fn listen(&mut self) {
+        self.listening = true;
+        self.context.status.lock().unwrap().listening = true;
+    }
+
+    /// Returns whom to tell that the controller has stopped.
+    fn run(&mut self, inbox: &mpsc::Receiver<(Order, mpsc::Sender<bool>)>) -> mpsc::Sender<bool> {
+        loop {
+            let knocked = self.wait();
+            // The session goes first, so that a VM that has just left no longer counts.
+            if let Some(session) = &mut self.session
+                && !session.step()
+            {
+                self.session = None;
+            }
+            for (order, answer) in inbox.try_iter() {
+                let mut done = true;
+                match order {
+                    Order::Listen => self.listen(),
+                    Order::Retarget { disks, number } => {
+                        if let Some(session) = &mut self.session {
+                            session.retarget(disks.clone(), number);
+                        }
+                        self.disks = disks;
+                    }
+                    Order::Stop { force: false } if self.is_occupied() => done = false,
+                    Order::Stop { .. } => return answer,
+                }
+                let _ = answer.send(done);
+            }
+            if knocked {
+                self.accept();
+            }
+        }
+    }
+
+    fn is_occupied(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| !session.peer_has_left())
+    }
+
+    /// Waits for anything to do. Returns whether a VM is at the door.
+    fn wait(&self) -> bool {
+        let door = if self.listening { PollFlags::IN } else { PollFlags::empty() };
+        let mut fds = vec![
+            PollFd::new(&self.listener, door),
+            PollFd::new(&self.context.epoll, PollFlags::IN),
+        ];
+        fds.extend(self.session.iter().map(|session| PollFd::new(session.socket(), PollFlags::IN)));
+        let timeout = self.session.as_ref().and_then(Session::timeout);
+        let timeout = timeout.map(|time| Timespec::try_from(time).expect("a short time"));
+        let _ = poll(&mut fds, timeout.as_ref());
+        // The events are edges that only end the wait: each step looks at everything.
+        let mut events = [std::mem::MaybeUninit::uninit(); 8];
+        let _ = epoll::wait(&self.context.epoll, &mut events, Some(&Timespec::default()));
+        fds[0].revents().contains(PollFlags::IN)
+    }
+
+    fn accept(&mut self) {
+        let name = self.context.settings.name.clone();
+        let accepted = self.listener.accept().and_then(|(socket, _)| {
+            if self.is_occupied() {
+                tracing::warn!("{name}: refused a second VM, since one is connected");
+                return Ok(());
+            }
+            // The last VM's requests end before the next one's begin.
+            self.session = None;
+            self.session = Some(Session::new(self.context.clone(), socket, self.disks.clone())?);
+            Ok(())
+        });
+        if let Err(error) = accepted {
+            tracing::warn!("{name}: cannot take a connection: {error}");
+            std::thread::sleep(ACCEPT_RETRY);
+        }
+    }
+}

@@ -1,0 +1,398 @@
+//! One VM's connection.
+//!
+//! A running queue's set-up never changes. A message that concerns a queue first stops it, which
+//! waits for its requests; afterwards every queue that is ready is started.
+
+use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message, RegionSpec};
+use super::scsi_control::{self, ControlQueue};
+use super::wire::{self, Frame, Framer};
+use crate::queue::{self, Drain, Outcome, Running, Setup, Signal};
+use crate::{Disks, Settings, Status};
+use dma::Mapping;
+use libvhost_user_sys::{Device, Forward, PROTOCOL_FEATURES};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use virtqueue::{GuestMemory, Layout, Region};
+
+const VHOST_USER_F_PROTOCOL_FEATURES: u64 = 1 << 30;
+const PROTOCOL_F_CONFIG: u64 = 1 << 9;
+const RING_FEATURES: u64 = VHOST_USER_F_PROTOCOL_FEATURES
+    | 1 << VIRTIO_F_VERSION_1
+    | 1 << VIRTIO_RING_F_INDIRECT_DESC
+    | 1 << VIRTIO_RING_F_EVENT_IDX;
+const MAX_REGIONS: usize = 256;
+/// QEMU reshapes a region by removing it and adding the new ones. Queues wait this long after a
+/// removal, so that they do not meet the gap.
+const MEMORY_SETTLE: Duration = Duration::from_millis(50);
+/// How long a peer may leave our replies unread.
+const REPLY_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Wire(#[from] wire::Error),
+    #[error("vhost-user message {0} is refused: {1}")]
+    Guard(u32, guard::Error),
+    #[error("cannot map the memory region at {0:#x}: {1}")]
+    Map(u64, io::Error),
+    #[error("there is no memory region at {0:#x} to remove")]
+    NoRegion(u64),
+    #[error("the guest has more than {MAX_REGIONS} memory regions")]
+    TooManyRegions,
+    #[error(transparent)]
+    Memory(#[from] virtqueue::Error),
+    #[error("the peer does not read its replies")]
+    NotReading,
+    #[error("libvhost-user: {0}")]
+    Library(String),
+}
+
+/// What a controller's thread shares with its sessions and with RPC.
+pub(super) struct Context {
+    pub settings: Settings,
+    /// Whatever is added here, edge-triggered, makes the thread take a step.
+    pub epoll: OwnedFd,
+    pub bell: Arc<Signal>,
+    pub status: Mutex<Status>,
+}
+
+enum Served {
+    OnReactor(Running),
+    Here(Box<ControlQueue>),
+}
+
+/// What we keep of a queue beside libvhost-user's part.
+#[derive(Default)]
+struct QueueState {
+    layout: Option<Layout>,
+    enabled: bool,
+    served: Option<Served>,
+}
+
+pub(super) struct Session {
+    context: Arc<Context>,
+    socket: UnixStream,
+    framer: Framer,
+    device: Device,
+    disks: Disks,
+    features: u64,
+    /// Mapped by us: libvhost-user unmaps at once, and cannot unmap part of a hugepage.
+    memory: Arc<GuestMemory>,
+    queues: Vec<QueueState>,
+    settle_until: Option<Instant>,
+    broken: bool,
+    events: scsi_control::Events,
+}
+
+impl Session {
+    pub fn new(context: Arc<Context>, socket: UnixStream, disks: Disks) -> io::Result<Self> {
+        let queue_count = queue::MAX_REQUEST_QUEUES + first_request_queue(&disks) as u16;
+        let device = Device::new(socket.try_clone()?.into(), queue_count);
+        tracing::info!("{}: connected", context.settings.name);
+        context.status.lock().unwrap().connected = true;
+        Ok(Self {
+            context,
+            socket,
+            framer: Framer::default(),
+            device,
+            disks,
+            features: 0,
+            memory: Arc::default(),
+            queues: (0..queue_count).map(|_| QueueState::default()).collect(),
+            settle_until: None,
+            broken: false,
+            events: Default::default(),
+        })
+    }
+
+    pub fn socket(&self) -> &UnixStream {
+        &self.socket
+    }
+
+    fn socket_events(&self, wanted: PollFlags, timeout: Timespec) -> PollFlags {
+        let mut fds = [PollFd::new(&self.socket, wanted)];
+        let _ = rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)));
+        fds[0].revents()
+    }
+
+    pub fn peer_has_left(&self) -> bool {
+        self.socket_events(PollFlags::empty(), Timespec::default()).contains(PollFlags::HUP)
+    }
+
+    /// How soon the next step is due even if nothing happens.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.settle_until.map(|time| time.saturating_duration_since(Instant::now()))
+    }
+
+    /// Handles one message, if there is one, and tends the queues. Returns false at the end.
+    pub fn step(&mut self) -> bool {
+        let read = self.framer.read(&self.socket).map_err(Error::from);
+        match read.and_then(|frame| frame.map_or(Ok(()), |frame| self.handle(frame))) {
+            Ok(()) => {
+                self.tend();
+                true
+            }
+            Err(Error::Wire(wire::Error::Closed)) => false,
+            Err(Error::Library(_)) if self.peer_has_left() => false,
+            Err(error) => {
+                self.report(format!("disconnected: {error}"));
+                false
+            }
+        }
+    }
+
+    fn report(&self, reason: String) {
+        tracing::error!("{}: {reason}", self.context.settings.name);
+        self.context.status.lock().unwrap().last_error = Some(reason);
+    }
+
+    fn handle(&mut self, frame: Frame) -> Result<(), Error> {
+        let (code, need_reply) = (frame.code, frame.need_reply);
+        let message = guard::check(frame, self.queues.len() as u16);
+        let message = message.map_err(|error| Error::Guard(code, error))?;
+        // libvhost-user writes blindly. A socket that is writable has room for any reply.
+        if self.socket_events(PollFlags::OUT, REPLY_TIMEOUT).is_empty() {
+            return Err(Error::NotReading);
+        }
+        let settling = self.settle_until.take().is_some();
+        let mut reply = None;
+        let number = |value: u64| Some(value.to_ne_bytes().to_vec());
+        match message {
+            Message::Forward(message) => return self.forward(message, need_reply),
+            Message::GetFeatures => reply = number(RING_FEATURES | queue::features(&self.disks)),
+            Message::GetProtocolFeatures => {
+                // QEMU keeps virtio-scsi's configuration itself.
+                let unused = if let Disks::Scsi(_) = self.disks { PROTOCOL_F_CONFIG } else { 0 };
+                reply = number(PROTOCOL_FEATURES & !unused);
+            }
+            Message::GetMaxMemSlots => reply = number(MAX_REGIONS as u64),
+            Message::GetConfig { offset, size } => reply = Some(self.config(offset, size)),
+            // No field that we offer is writable.
+            Message::SetConfig => {}
+            Message::ResetOwner => {
+                self.stop_all();
+                self.queues.fill_with(QueueState::default);
+            }
+            Message::SetMemTable(table) => {
+                let regions = table.iter().map(|(spec, fd)| map(spec, fd.as_fd()));
+                self.set_memory(regions.collect::<Result<_, _>>()?)?;
+            }
+            Message::AddMemReg(spec, fd) => {
+                self.set_memory([self.memory.regions(), &[map(&spec, fd.as_fd())?]].concat())?;
+                self.settle_until = settling.then(|| Instant::now() + MEMORY_SETTLE);
+            }
+            Message::RemMemReg(spec) => {
+                let mut regions = self.memory.regions().to_vec();
+                let found = regions.iter().position(|region| {
+                    let size_bytes = region.mapping.len_bytes() as u64;
+                    (region.guest, size_bytes) == (spec.guest, spec.size_bytes)
+                });
+                regions.remove(found.ok_or(Error::NoRegion(spec.guest.0))?);
+                self.set_memory(regions)?;
+                self.settle_until = Some(Instant::now() + MEMORY_SETTLE);
+            }
+            Message::SetVringAddr { queue, layout } => self.stopped(queue).layout = Some(layout),
+            Message::SetVringEnable { queue, enabled } => self.stopped(queue).enabled = enabled,
+        }
+        match reply {
+            Some(payload) => self.device.reply(code, &payload),
+            None => self.device.acknowledge(code, need_reply),
+        }
+        .map_err(Error::Library)
+    }
+
+    fn forward(&mut self, message: Forward, need_reply: bool) -> Result<(), Error> {
+        if let Some(queue) = message.queue() {
+            self.stopped(queue);
+        }
+        if let Forward::SetFeatures(features) = message {
+            self.stop_all();
+            self.features = features;
+        }
+        self.device.forward(message, need_reply).map_err(Error::Library)?;
+        // A reset stops every ring, and gives a broken device a fresh start.
+        self.broken &= (0..self.queues.len()).any(|index| self.device.queue(index as u16).started);
+        Ok(())
+    }
+
+    fn config(&self, offset: usize, size: usize) -> Vec<u8> {
+        // An empty reply is the protocol's refusal.
+        let Disks::Blk(disk) = &self.disks else { return Vec::new() };
+        let mut space = queue::blk_config(disk);
+        space.resize(MAX_CONFIG_BYTES, 0);
+        let mut reply = [offset as u32, size as u32].map(u32::to_ne_bytes).concat();
+        reply.resize(CONFIG_HEADER_BYTES, 0);
+        reply.extend_from_slice(&space[offset..offset + size]);
+        reply
+    }
+
+    fn set_memory(&mut self, regions: Vec<Region>) -> Result<(), Error> {
+        if regions.len() > MAX_REGIONS {
+            return Err(Error::TooManyRegions);
+        }
+        let memory = Arc::new(GuestMemory::new(regions)?);
+        self.stop_all();
+        // The old map's last owner, so a large unmap happens here and not on a reactor.
+        self.memory = memory;
+        Ok(())
+    }
+
+    /// Serves a new set of scsi targets, in which `number` has come or gone.
+    pub fn retarget(&mut self, disks: Disks, number: usize) {
+        self.stop_all();
+        self.disks = disks;
+        self.events.note(self.features, &self.disks, number);
+        self.tend();
+    }
+
+    fn stopped(&mut self, queue: u16) -> &mut QueueState {
+        let index = usize::from(queue);
+        self.stop(index..index + 1, Drain::InFlight);
+        &mut self.queues[index]
+    }
+
+    fn stop_all(&mut self) {
+        self.stop(0..self.queues.len(), Drain::InFlight);
+    }
+
+    /// Stops queues, all at once, and waits for their requests.
+    fn stop(&mut self, range: std::ops::Range<usize>, drain: Drain) {
+        for state in &self.queues[range.clone()] {
+            if let Some(Served::OnReactor(running)) = &state.served {
+                running.ask_to_stop(drain);
+            }
+        }
+        for index in range {
+            let Outcome { base, fault } = match self.queues[index].served.take() {
+                Some(Served::OnReactor(running)) => running.wait(),
+                Some(Served::Here(queue)) => queue.outcome(),
+                None => continue,
+            };
+            self.device.set_base(index as u16, base);
+            if let Some(fault) = fault {
+                self.fail(index, &fault);
+            }
+        }
+    }
+
+    /// Marks the device broken. The next `tend` stops its other queues.
+    fn fail(&mut self, index: usize, fault: &dyn std::fmt::Display) {
+        self.broken = true;
+        self.report(format!("stopped until the guest resets it: queue {index}: {fault}"));
+        if let Some(fd) = self.device.queue(index as u16).error {
+            queue::signal(fd);
+        }
+    }
+
+    /// Brings the queues in line with their set-up, and serves the scsi control queues.
+    fn tend(&mut self) {
+        self.settle_until = self.settle_until.filter(|&time| time > Instant::now());
+        self.start_ready();
+        self.serve_scsi_control();
+        let has_failed = |state: &QueueState| match &state.served {
+            Some(Served::OnReactor(running)) => running.has_failed(),
+            Some(Served::Here(queue)) => queue.outcome().fault.is_some(),
+            None => false,
+        };
+        if self.broken || self.queues.iter().any(has_failed) {
+            self.stop_all();
+        }
+        let gauges = self.queues.iter().filter_map(|state| match &state.served {
+            Some(Served::OnReactor(running)) => Some(running.gauge()),
+            _ => None,
+        });
+        let mut status = self.context.status.lock().unwrap();
+        (status.broken, status.queues) = (self.broken, gauges.collect());
+    }
+
+    fn start_ready(&mut self) {
+        for index in 0..self.queues.len() {
+            if self.broken || self.settle_until.is_some() {
+                return;
+            }
+            if let Err(error) = self.start_if_ready(index) {
+                self.fail(index, &error);
+            }
+        }
+    }
+
+    fn start_if_ready(&mut self, index: usize) -> Result<(), Box<dyn std::error::Error>> {
+        let (state, ring) = (&mut self.queues[index], self.device.queue(index as u16));
+        // Without protocol features there is no enabling, and a ring runs once it has a kick.
+        let enabled = state.enabled || self.features & VHOST_USER_F_PROTOCOL_FEATURES == 0;
+        if state.served.is_some() || !ring.started || !enabled {
+            return Ok(());
+        }
+        let Some(layout) = state.layout else { return Ok(()) };
+        let own = |fd: Option<BorrowedFd<'_>>| fd.map(|fd| fd.try_clone_to_owned()).transpose();
+        let setup = Setup {
+            memory: self.memory.clone(),
+            layout,
+            size: ring.size,
+            base: ring.base,
+            features: self.features,
+            kick: own(ring.kick)?,
+            call: own(ring.call)?,
+        };
+        state.served = Some(if index < first_request_queue(&self.disks) {
+            Served::Here(Box::new(ControlQueue::start(setup, self.context.clone())?))
+        } else {
+            let Context { settings, bell, .. } = &*self.context;
+            let place =
+                settings.reactors.place(settings.cores(), format!("{}.{index}", settings.name));
+            Served::OnReactor(Running::start(place, setup, self.disks.clone(), bell.clone())?)
+        });
+        Ok(())
+    }
+
+    fn control_queue(queues: &mut [QueueState], index: usize) -> Option<&mut ControlQueue> {
+        match &mut queues[index].served {
+            Some(Served::Here(queue)) => Some(queue),
+            _ => None,
+        }
+    }
+
+    fn serve_scsi_control(&mut self) {
+        if let Some(queue) = Self::control_queue(&mut self.queues, scsi_control::EVENT_QUEUE) {
+            queue.send_events(&mut self.events);
+        }
+        let queue = Self::control_queue(&mut self.queues, scsi_control::CONTROL_QUEUE);
+        let Some(count @ 1..) = queue.map(ControlQueue::waiting) else { return };
+        // An abort or reset may be answered only when the tasks that it names are gone. Letting
+        // all that were sent before it finish serves every such function.
+        self.stop(first_request_queue(&self.disks)..self.queues.len(), Drain::Available);
+        if let Some(queue) = Self::control_queue(&mut self.queues, scsi_control::CONTROL_QUEUE) {
+            queue.answer(count, &self.disks);
+        }
+        self.start_ready();
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.stop_all();
+        let mut status = self.context.status.lock().unwrap();
+        (status.connected, status.broken, status.queues) = (false, false, Vec::new());
+        tracing::info!("{}: disconnected", self.context.settings.name);
+    }
+}
+
+fn first_request_queue(disks: &Disks) -> usize {
+    match disks {
+        Disks::Blk(_) => 0,
+        Disks::Scsi(_) => scsi_control::EVENT_QUEUE + 1,
+    }
+}
+
+fn map(spec: &RegionSpec, fd: BorrowedFd<'_>) -> Result<Region, Error> {
+    let mapping = Mapping::shared(fd, spec.offset_bytes, spec.size_bytes);
+    let mapping = Arc::new(mapping.map_err(|cause| Error::Map(spec.guest.0, cause))?);
+    Ok(Region { guest: spec.guest, user: spec.user, mapping })
+}

@@ -1,0 +1,98 @@
+//! Frames vhost-user messages. It never blocks, so a peer that stops halfway stalls only itself.
+
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+const HEADER_BYTES: usize = 12;
+/// The largest message that we take is a configuration access of 256 bytes.
+const MAX_PAYLOAD_BYTES: usize = 12 + 256;
+pub const MAX_FDS: usize = 8;
+
+const VERSION_AND_REPLY: u32 = 0x7;
+const VERSION: u32 = 1;
+const NEED_REPLY: u32 = 1 << 3;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the peer closed the connection")]
+    Closed,
+    #[error("the peer closed the connection in the middle of a message")]
+    Truncated,
+    #[error("header flags {0:#x} are not those of a vhost-user request")]
+    Flags(u32),
+    #[error("a payload of {0} bytes is larger than any that we take")]
+    TooLong(usize),
+    #[error("a message came with more than {MAX_FDS} descriptors, or we are out of them")]
+    TooManyFds,
+    #[error("cannot read the socket: {0}")]
+    Os(Errno),
+}
+
+#[derive(Debug)]
+pub struct Frame {
+    pub code: u32,
+    pub need_reply: bool,
+    pub payload: Vec<u8>,
+    pub fds: Vec<OwnedFd>,
+}
+
+/// The part of a message that has come so far.
+#[derive(Default)]
+pub struct Framer {
+    bytes: Vec<u8>,
+    fds: Vec<OwnedFd>,
+}
+
+impl Framer {
+    fn word(&self, index: usize) -> u32 {
+        u32::from_ne_bytes(self.bytes[index * 4..][..4].try_into().expect("four bytes"))
+    }
+
+    fn missing_bytes(&self) -> Result<usize, Error> {
+        if self.bytes.len() < HEADER_BYTES {
+            return Ok(HEADER_BYTES - self.bytes.len());
+        }
+        match (self.word(1), self.word(2) as usize) {
+            (flags, _) if flags & VERSION_AND_REPLY != VERSION => Err(Error::Flags(flags)),
+            (_, size) if size > MAX_PAYLOAD_BYTES => Err(Error::TooLong(size)),
+            (_, size) => Ok(HEADER_BYTES + size - self.bytes.len()),
+        }
+    }
+
+    /// Returns the next message, or `None` if it has not all come yet.
+    pub fn read(&mut self, socket: &UnixStream) -> Result<Option<Frame>, Error> {
+        // Never more than this message, so that descriptors stay with the one they came with.
+        while let missing @ 1.. = self.missing_bytes()? {
+            let mut bytes = [0; MAX_PAYLOAD_BYTES];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let into = &mut [IoSliceMut::new(&mut bytes[..missing])];
+            let received = match recvmsg(socket, into, &mut control, flags) {
+                Ok(received) => received,
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+                Err(Errno::CONNRESET) => return Err(Error::Closed),
+                Err(errno) => return Err(Error::Os(errno)),
+            };
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(fds) = message {
+                    self.fds.extend(fds);
+                }
+            }
+            if self.fds.len() > MAX_FDS || received.flags.contains(ReturnFlags::CTRUNC) {
+                return Err(Error::TooManyFds);
+            }
+            if received.bytes == 0 {
+                return Err(if self.bytes.is_empty() { Error::Closed } else { Error::Truncated });
+            }
+            self.bytes.extend_from_slice(&bytes[..received.bytes]);
+        }
+        let (code, need_reply) = (self.word(0), self.word(1) & NEED_REPLY != 0);
+        let Self { mut bytes, fds } = std::mem::take(self);
+        Ok(Some(Frame { code, need_reply, payload: bytes.split_off(HEADER_BYTES), fds }))
+    }
+}

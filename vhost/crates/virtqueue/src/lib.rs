@@ -1,0 +1,39 @@
+//! The device side of a split virtqueue (virtio 1.2, section 2.7), over guest memory.
+//!
+//! The guest may change anything at any time. Each index and descriptor is copied once and the
+//! copy is checked; every loop has a bound; nothing outside the guest's regions is touched.
+
+mod batch;
+mod memory;
+mod ring;
+
+pub use batch::{Chain, MAX_CHAIN};
+pub use memory::{GuestAddr, GuestMemory, Region, UserAddr};
+pub use ring::{Layout, MAX_SIZE, Ring, Used};
+
+/// Why a ring cannot be served.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("a ring size of {0} is not a power of two up to {MAX_SIZE}")]
+    Size(u32),
+    #[error("the {part} at {address:#x} is misaligned or outside guest memory")]
+    Placement { part: &'static str, address: u64 },
+    #[error("the available index went from {from} to {to}, further than the ring is long")]
+    AvailIndex { from: u16, to: u16 },
+    #[error("descriptor {index} is beyond a table of {size}")]
+    DescriptorIndex { index: u16, size: u32 },
+    #[error("a chain loops or has more than {MAX_CHAIN} parts")]
+    ChainTooLong,
+    #[error("{len} bytes at {address:#x} are outside guest memory")]
+    Address { address: u64, len: u64 },
+    #[error("an indirect table of {0} bytes is not a whole number of descriptors")]
+    IndirectLength(u32),
+    #[error("an indirect descriptor is nested or has a successor")]
+    IndirectUse,
+    #[error("a readable descriptor follows a writable one")]
+    Order,
+    #[error("a request has no room for its {0}")]
+    TooShort(&'static str),
+    #[error("memory region at {0:#x} overlaps another or wraps around")]
+    Overlap(u64),
+}
