@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from penstock.results import Case
 
 _STRONG, _FAINT, _LIMIT = "#1f6fb2", "#b9c7d4", "#c2410c"
+_LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def iops_chart(case: Case) -> str:
@@ -56,7 +57,7 @@ def _draw_bars(axes: Axes, series: Sequence[tuple[str, Sequence[float]]]) -> Non
         offset = (index - (len(series) - 1) / 2) * height
         rows = [row + offset for row in range(len(values))]
         bars = axes.barh(rows, values, height, label=label, color=colour)
-        axes.bar_label(bars, fmt="{:,.0f}", padding=4, fontsize=8)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=4, fontsize=8, bbox=_LABEL_BOX)
 
 
 def _finish(figure: Figure) -> str:

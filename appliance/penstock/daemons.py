@@ -6,6 +6,7 @@ One is known by its id and its start time together, so a reused id is never sign
 import os
 import select
 import signal
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,15 @@ class Daemon:
                     signal.pidfd_send_signal(handle, number)
                     if select.select([handle], [], [], grace_s)[0]:
                         break
-            with suppress(ChildProcessError):
-                os.waitpid(self.pid, os.WNOHANG)
+            self._await_reaping()
         finally:
             os.close(handle)
+
+    def _await_reaping(self) -> None:
+        try:
+            os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:
+            # It is init's child by now, and `ps` shows it until init has noticed.
+            deadline = time.monotonic() + 3
+            while Path(f"/proc/{self.pid}").exists() and time.monotonic() < deadline:
+                time.sleep(0.05)

@@ -7,6 +7,7 @@ import base64
 import json
 import re
 import time
+import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,6 +123,10 @@ class Guest:
             return f"({self.console_log}: {error.strerror})"
 
     def _answers(self) -> bool:
+        # Asking before the agent has opened its port would fill libvirt's log with errors.
+        definition = ET.fromstring(self.domain.XMLDesc())
+        if definition.find("devices/channel/target[@state='connected']") is None:
+            return False
         try:
             self._ask("guest-ping", timeout_s=2)
         except GuestError:

@@ -7,6 +7,7 @@ import codecs
 import difflib
 import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,8 @@ def _syntax_message(file: Path, text: str, error: str) -> str:
     cause = f"this is not valid TOML ({match[1].lower()})"
     if "overwrite" in error or "twice" in error:
         cause = "this is given twice; remove one"
+    elif pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line):
+        cause = f"this holds a {unicodedata.name(pasted[0]).lower()}; type a plain one instead"
     elif bare := re.fullmatch(r"([\w.]+)\s*=\s*([\w/][\w/.% -]*?)\s*(#.*)?", line):
         cause = f'text and numbers with units need quotes; write {bare[1]} = "{bare[2]}"'
     return f"{file}:{number}: {line}: {cause}"

@@ -109,7 +109,7 @@ def _environment(fleet: Fleet) -> Environment:
             "target": fleet.target.version(),
             "QEMU": hypervisor.format_version(fleet.connection.getVersion()),
             "libvirt": hypervisor.format_version(fleet.connection.getLibVersion()),
-            "fio": fio.check_version(fleet.guests[0]),
+            "fio": fio.check_version(fleet.guests[0]).removeprefix("fio-"),
             "guest kernel": fleet.guests[0].run("uname", "-r").strip(),
         },
     )

@@ -107,7 +107,7 @@ class FleetSpec(Spec):
     """The guests."""
 
     vms: Count = 1
-    stack: Stack = "blk/split"
+    stack: Stack | None = None
     mix: Annotated[tuple[Stack, ...], OneOrMore] = ()
     vcpus: Annotated[int, Field(gt=0, le=64), BeforeValidator(units.parse_count)] = 1
     memory: Annotated[Size, AfterValidator(_guest_memory)] = 320 * units.MIB
@@ -118,13 +118,14 @@ class FleetSpec(Spec):
 
     @model_validator(mode="after")
     def _has_stack_or_mix(self) -> Self:
-        if self.mix and self.stack != FleetSpec.model_fields["stack"].default:
+        if self.mix and self.stack:
             raise Conflict("mix", "give `stack` or `mix`, not both")
         return self
 
     def stack_of(self, index: int) -> Stack:
         """The stack of the guest with this number. A mix is dealt out in turn."""
-        return self.mix[index % len(self.mix)] if self.mix else self.stack
+        stacks = self.mix or (self.stack or "blk/split",)
+        return stacks[index % len(stacks)]
 
 
 class LimitSpec(Spec):

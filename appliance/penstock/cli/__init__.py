@@ -3,6 +3,7 @@
 A failure is one message and status 1. A signal unwinds like an error, so clean-up always runs.
 """
 
+import io
 import signal
 import sys
 from types import FrameType
@@ -44,6 +45,8 @@ def main() -> None:
     for number in processes.STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _unwind)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For locales without "µ".
     try:
         app()
     except (PenstockError, libvirt.libvirtError) as error:

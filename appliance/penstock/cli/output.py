@@ -3,6 +3,7 @@
 Every value is shown as it is, never read as markup, and never cut short.
 """
 
+import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,7 +20,7 @@ from penstock.progress import Progress
 
 def print_json(value: object) -> None:
     """Print models, dataclasses and paths as JSON."""
-    print(pydantic_core.to_json(value, indent=2).decode())
+    print(json.dumps(pydantic_core.to_jsonable_python(value), indent=2))
 
 
 def print_table(

@@ -1,0 +1,94 @@
+"""`penstock disk` and `penstock rpc` against a real target."""
+
+import json
+import subprocess
+
+import pytest
+
+from penstock.daemons import Daemon
+from penstock.errors import PenstockError
+from penstock.target import running_target, start_target
+from penstock.units import MIB
+
+
+@pytest.fixture
+def target(state_dir):
+    with running_target(state_dir) as running:
+        yield running.client
+
+
+@pytest.mark.parametrize(("bus", "backend"), [("blk", "aio"), ("scsi", "uring")])
+def test_disk_is_created_listed_and_deleted_and_its_file_stays(
+    penstock, target, tmp_path, bus, backend
+):
+    flags = ["--bus", bus, "--backend", backend, "--block-size", "4k", "--serial", "S 1"]
+    penstock("disk", "create", "data", "--path", "my disk.raw", "--size", "8M", *flags)
+
+    (disk,) = json.loads(penstock("disk", "list", "--json").stdout)
+    assert (disk["name"], disk["bus"], disk["serial"]) == ("data", bus, "S 1")
+    assert (disk["size_bytes"], disk["block_size"], disk["connected"]) == (8 * MIB, 4096, False)
+
+    penstock("disk", "delete", "data")
+    assert (target.bdevs(), target.controllers()) == ({}, {})
+    assert (tmp_path / "my disk.raw").stat().st_size == 8 * MIB
+
+
+def test_deleting_a_disk_keeps_a_bdev_that_the_user_made(penstock, target):
+    made = penstock("rpc", "bdev_null_create", "name=mine", '{"num_blocks": 8, "block_size": 512}')
+    assert json.loads(made.stdout) == "mine"
+
+    penstock("disk", "create", "data", "--bdev", "mine")
+    penstock("disk", "delete", "data")
+
+    assert list(target.bdevs()) == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["taken", "--path", "new.raw", "--size", "1M"], "exists already"),
+        (["a/b", "--path", "new.raw", "--size", "1M"], "not a valid name"),
+        (["data", "--path", "new.raw"], "give --size"),
+        (["data", "--path", "new.raw", "--size", "1000"], "whole 512 B blocks"),
+        (["data", "--path", "no/folder.raw", "--size", "1M"], "No such file"),
+        (["data", "--path", ".", "--size", "1M"], "neither a file nor a block device"),
+        (["data", "--path", "new.raw", "--size", "1M", "--serial", "x" * 21], "serial"),
+        (["data", "--bus", "scsi", "--bdev", "absent"], "absent"),
+    ],
+)
+def test_failed_create_changes_nothing(penstock, target, tmp_path, arguments, expected):
+    penstock("disk", "create", "taken", "--backend", "null", "--size", "1M")
+    before = target.bdevs(), target.controllers()
+
+    assert expected in penstock("disk", "create", *arguments, status=1).stderr
+
+    assert (target.bdevs(), target.controllers()) == before
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_refused_call_shows_the_targets_message(penstock, target):
+    failed = penstock("rpc", "bdev_null_delete", "name=absent", status=1)
+
+    assert failed.stderr.startswith("penstock: bdev_null_delete: ")
+    assert "absent" in failed.stderr
+
+
+def test_missing_target_is_named(penstock, state_dir):
+    failed = penstock("disk", "list", status=1)
+
+    assert f"no target listens on {state_dir}/rpc.sock" in failed.stderr
+
+
+def test_target_that_does_not_start_shows_its_log(state_dir):
+    with pytest.raises(PenstockError, match=r"(?s)did not start.*--no-such-flag"):
+        start_target(state_dir, extra_args=["--no-such-flag"])
+
+
+def test_process_that_reuses_a_daemons_id_is_left_alone():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        Daemon(process.pid, started="earlier").stop()
+        assert process.poll() is None
+
+        daemon = Daemon.of(process.pid)
+        daemon.stop()
+        assert not daemon.is_running()

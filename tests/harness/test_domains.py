@@ -1,0 +1,108 @@
+"""Domain XML is valid for plain virsh, and keeps a user's text as text."""
+
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import libvirt
+import pytest
+
+from penstock import domains, host, images
+
+AWKWARD = Path("/srv/a <b> & 'c', \"d\"/socket")
+
+
+def render(**changes):
+    spec = {
+        "name": "vm",
+        "fleet_id": "1234",
+        "folder": Path("/srv/a & b"),
+        "image": images.Image(Path("/srv/image")),
+        "accel": "tcg",
+        "hugepages": False,
+        "memory_bytes": 1 << 28,
+        "cpus": [3, 5],
+    }
+    return domains.render(domains.DomainSpec(**spec | changes))
+
+
+def arguments(domain):
+    return [argument.get("value") for argument in domain.iterfind("{*}commandline/{*}arg")]
+
+
+@pytest.mark.parametrize("hugepages", [False, True])
+def test_rendered_domain_passes_libvirts_schema(hugepages):
+    domain = render(hugepages=hugepages, accel="kvm")
+    domains.add_fio_port(domain, 4000)
+    domains.add_disk(domain, "blk", Path("/run/blk"), queues=2)
+    domains.add_disk(domain, "scsi", Path("/run/scsi"), queues=2)
+    assert domain.get("type") == "kvm"
+    domain.set("type", "test")
+
+    connection = libvirt.open("test:///default")
+    defined = connection.defineXMLFlags(domains.to_text(domain), libvirt.VIR_DOMAIN_DEFINE_VALIDATE)
+    parsed = ET.fromstring(defined.XMLDesc())
+    defined.undefine()
+
+    assert domains.fleet_id(parsed) == "1234"
+    assert domains.has_shared_memory(parsed)
+    assert (parsed.find("memoryBacking/hugepages") is not None) == hugepages
+    assert [pin.get("cpuset") for pin in parsed.iterfind("cputune/vcpupin")] == ["3", "5"]
+
+
+@pytest.mark.parametrize("bus", ["blk", "scsi"])
+def test_awkward_socket_path_stays_text(bus):
+    domain = render()
+    domains.add_disk(domain, bus, AWKWARD)
+
+    again = ET.fromstring(domains.to_text(domain))
+
+    assert domains.uses_socket(again, AWKWARD)
+    assert not domains.uses_socket(again, AWKWARD.parent)
+    assert bus == "blk" or "'c',, " in arguments(again)[1]
+
+
+def test_fio_server_is_reachable_from_loopback_only_and_the_guest_reaches_nothing():
+    domain = render()
+    domains.add_fio_port(domain, 4000)
+
+    options = arguments(domain)[1].split(",")
+
+    assert "restrict=on" in options
+    assert "hostfwd=tcp:127.0.0.1:4000-10.0.2.15:8765" in options
+    assert domain.find("devices/interface") is None
+
+
+def test_scsi_controllers_get_slots_of_their_own_and_leave_one_by_one():
+    domain = render()
+    domains.add_fio_port(domain, 4000)
+    domains.add_disk(domain, "scsi", Path("/run/one"))
+    with_one = arguments(domain)
+    domains.add_disk(domain, "scsi", Path("/run/two"))
+    slots = [value.partition("addr=")[2] for value in arguments(domain) if "addr=" in value]
+    assert len(set(slots)) == 3
+
+    domains.remove_scsi_disk(domain, Path("/run/two"))
+
+    assert arguments(domain) == with_one
+
+
+def test_blk_disks_are_named_past_vdz():
+    domain = render()
+    for index in range(25):
+        domains.add_disk(domain, "blk", Path(f"/run/{index}"))
+
+    assert domains.free_dev(domain) == "vdab"
+
+
+@pytest.mark.parametrize(
+    ("cores", "vms", "vcpus", "expected"),
+    [
+        ([0, 1, 2, 3, 4], 2, 2, [[1, 2], [3, 4]]),
+        ([0, 1, 2], 3, 1, [[1], [2], [1]]),
+        ([0, 1], 1, 1, [[1]]),
+        ([0, 1], 4, 1, [[1], [0], [1], [0]]),
+        ([0], 1, 1, [[0]]),
+    ],
+)
+def test_guests_share_the_targets_core_only_on_the_smallest_hosts(cores, vms, vcpus, expected):
+    assert host.pin_vcpus(cores, [0], vms, vcpus) == expected

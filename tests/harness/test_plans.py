@@ -1,0 +1,98 @@
+"""Plans as people type and save them either work, or name the line and the fix."""
+
+import codecs
+
+import pytest
+
+from penstock import plans, units
+from penstock.errors import PenstockError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        file = tmp_path / "plan.toml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return plans.load(file)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    ],
+    ids=["crlf", "bom", "utf-16"],
+)
+def test_plan_saved_on_windows_reads_the_same(load, save):
+    assert load(save(plans.DEMO.read_text())) == plans.load(plans.DEMO)
+
+
+@pytest.mark.parametrize("spelling", ['"4k"', '"4K"', '"4KiB"', '"4 kB"', '"4096"', "4096"])
+def test_sizes_are_binary_however_they_are_spelt(load, spelling):
+    assert load(f"[load]\nblock_size = {spelling}").load.block_size == 4096
+
+
+def test_counts_are_decimal_and_durations_take_units(load):
+    plan = load('[limit]\niops = "10k"\n[load]\nruntime = "5m"\nramp = 0\nqueue_depth = [1, "8"]')
+
+    assert (plan.limit.iops, plan.load.runtime, plan.load.ramp) == (10_000, 300, 0)
+    assert plan.load.queue_depth == (1, 8)
+
+
+@pytest.mark.parametrize("text", ["", "k", "-4k", "4x", "1,5k", "1e3", "0.3k", "True", "4k4"])
+def test_doubtful_size_is_refused(text):
+    with pytest.raises(ValueError, match="is not a"):
+        units.parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[fleet]\n\nvsm = 4", ":3: fleet.vsm: unknown key; did you mean `vms`?"),
+        ("[load]\niodepth = 4", ":2: load.iodepth: unknown key; did you mean `queue_depth`?"),
+        ("[load]\niops = 4", ":2: load.iops: unknown key; `iops` belongs under [limit]"),
+        ("[limits]\niops = 4", ":1: limits: unknown key; did you mean `limit`?"),
+        ("fleet.vms = 0", ":1: fleet.vms: 0 is not allowed; it should be greater than 0"),
+        ("fleet = 4", ":1: fleet: this is a table"),
+        ("[fleet]\nvms = true", ":2: fleet.vms: True is not a count"),
+        ('[fleet]\nstack = "nvme"', "it should be 'blk/split' or 'scsi/split'"),
+        ("[fleet]\nmemory = 512", ":2: fleet.memory: a guest needs an even number of MiB"),
+        ("\n[limit]\ntolerance = 5", ":2: limit.iops: this key is required"),
+        ("[load]\nruntime = 5m", 'need quotes; write runtime = "5m"'),
+        ("[load]\nramp = 1\nramp = 2\n", ":3: ramp = 2: this is given twice"),
+        ('[load]\nblock_size = "1000"', ":2: load.block_size: 1000 B is not a multiple"),
+        ('name = "../up"', ":1: name: '../up' is not a valid name"),
+        ('[target]\npath = "nowhere.raw"', "nowhere.raw does not exist"),
+        ('[target]\nbdev = "Nvme0n1"', ":2: target.bdev: this also needs `rpc_socket`"),
+        ('[fleet]\nstack = "blk/split"\nmix = ["scsi/split"]', ":3: fleet.mix: give `stack` or"),
+        ("# nothing\n", "the plan is empty"),
+        (b'\ndescription = "caf\xe9"', ":2: this is not UTF-8"),
+    ],
+)
+def test_mistake_is_named_with_its_place_and_fix(load, tmp_path, text, expected):
+    with pytest.raises(PenstockError) as failure:
+        load(text)
+
+    assert str(failure.value).startswith(str(tmp_path / "plan.toml"))
+    assert expected in str(failure.value)
+
+
+def test_buffered_io_is_refused_only_under_a_limit(load):
+    assert not load("[load]\ndirect = false").load.direct
+    with pytest.raises(PenstockError, match=r":4: load\.direct: .*page cache would hide the limit"):
+        load("[limit]\niops = 100\n[load]\ndirect = false")
+
+
+def test_all_mistakes_are_reported_at_once(load):
+    with pytest.raises(PenstockError, match=r"(?s):2: fleet\.vms.*:4: load\.runtime"):
+        load('[fleet]\nvms = "many"\n[load]\nruntime = "soon"')
+
+
+def test_relative_path_starts_from_the_plans_folder(load, tmp_path):
+    (tmp_path / "drive.raw").touch()
+
+    assert load('[target]\npath = "drive.raw"').target.path == tmp_path / "drive.raw"

@@ -1,0 +1,116 @@
+"""What the host cannot do gets one clear message, before anything is changed."""
+
+import json
+import os
+
+import pytest
+
+from penstock import host, processes, storage
+from penstock.errors import PenstockError
+from penstock.units import MIB
+
+
+@pytest.fixture
+def refused(penstock, tmp_path, state_dir):
+    """Runs a plan that must fail, checks that it left nothing, and returns the message."""
+
+    def run(plan, *flags, env=None):
+        (tmp_path / "plan.toml").write_text(plan)
+        before = sorted(tmp_path.iterdir())
+        message = penstock("run", "plan.toml", *flags, status=1, env=env).stderr
+        assert len(message.splitlines()) == 1
+        assert sorted(tmp_path.iterdir()) == before
+        assert not [path for path in state_dir.rglob("*") if not path.is_dir()]
+        return message
+
+    return run
+
+
+def test_too_few_hugepages_gives_the_command_that_reserves_them(refused):
+    message = refused('[fleet]\nmemory = "64TiB"\nmemory_backing = "hugepages"')
+
+    assert "too few hugepages" in message
+    assert "sysctl vm.nr_hugepages=" in message
+
+
+def test_too_little_memory_is_refused(refused):
+    assert "too little memory" in refused('[fleet]\nmemory = "64TiB"')
+
+
+def test_more_target_cores_than_the_host_has_is_refused(refused):
+    assert "lower `cores`" in refused("[target]\ncores = 9999")
+
+
+def test_state_folder_too_long_for_sockets_is_refused(refused, state_dir):
+    deep = state_dir / ("x" * 60)
+
+    assert "choose a shorter folder" in refused('name = "a"', env={"PENSTOCK_STATE_DIR": str(deep)})
+
+
+def test_file_with_a_file_system_is_not_overwritten(refused, tmp_path):
+    file = tmp_path / "precious.raw"
+    storage.create_file(file, 4 * MIB)
+    processes.run("mkfs.ext4", "-q", file)
+    before = file.read_bytes()
+
+    message = refused('[target]\npath = "precious.raw"\n[fleet]\ndisk_size = "1M"')
+
+    assert "holds data (ext4)" in message
+    assert "--force" in message
+    assert file.read_bytes() == before
+
+
+def test_file_too_small_for_the_disks_is_refused(refused, tmp_path):
+    storage.create_file(tmp_path / "small.raw", MIB)
+
+    assert "too small for 1 disks" in refused('[target]\npath = "small.raw"')
+
+
+def test_earlier_results_are_not_overwritten(refused, tmp_path):
+    (tmp_path / "results.json").write_text("{}")
+
+    assert "holds an earlier run" in refused('name = "a"', "--output", tmp_path)
+
+
+def test_libvirt_that_does_not_answer_is_named(refused, state_dir):
+    uri = f"qemu+unix:///system?socket={state_dir}/absent"
+
+    assert f"cannot connect to libvirt at {uri}" in refused('name = "a"', "--connect", uri)
+
+
+def test_missing_plan_is_named(penstock):
+    assert "cannot read the plan absent.toml" in penstock("run", "absent.toml", status=1).stderr
+
+
+def test_bad_flag_value_names_the_flag(penstock):
+    failed = penstock("fleet", "up", "--disk-size", "big", status=1)
+
+    assert "--disk-size: 'big' is not a size" in failed.stderr
+
+
+def test_unknown_fleet_is_named(penstock):
+    assert "no fleet named ghost" in penstock("fleet", "down", "ghost", status=1).stderr
+
+
+def test_demanded_kvm_is_never_quietly_emulated(monkeypatch):
+    monkeypatch.setattr(host, "kvm_obstacle", lambda: host.Obstacle("no vmx", "turn it on"))
+
+    assert host.choose_accel("auto") == "tcg"
+    with pytest.raises(PenstockError, match="no vmx; turn it on"):
+        host.choose_accel("kvm")
+
+
+def test_doctor_gives_a_fix_for_everything_that_is_missing(penstock, tmp_path):
+    env = {"PATH": str(tmp_path), "PENSTOCKD": os.devnull}
+
+    checks = {
+        c["name"]: c for c in json.loads(penstock("doctor", "--json", status=1, env=env).stdout)
+    }
+
+    assert checks["fio"]["fix"] == "sudo apt-get install fio"
+    assert checks["penstockd"]["status"] == checks["QEMU"]["status"] == "fail"
+    assert all(check["fix"] for check in checks.values() if check["status"] != "ok")
+
+
+def test_doctor_passes_on_a_host_that_can_run_the_tests(penstock):
+    assert "fail " not in penstock("doctor").stdout
