@@ -1,0 +1,54 @@
+"""The real daemon allocates nothing while it serves I/O."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from penstock.target import running_target
+
+REQUESTS = 5000
+
+
+@pytest.fixture
+def allocations(folder, monkeypatch):
+    """Makes the next penstockd count its allocations. Gives a function that reads the count."""
+    library, count = folder / "count.so", folder / "count"
+    source = Path(__file__).with_name("count_allocations.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    count.write_bytes(bytes(8))
+    monkeypatch.setenv("ALLOCATION_COUNT", str(count))
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    return lambda: int.from_bytes(count.read_bytes(), "little")
+
+
+@pytest.mark.parametrize("generator", [["--poll"], ["--indirect", "-q", 1]], ids=["busy", "light"])
+@pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring"])
+def test_io_allocates_nothing(kind, generator, allocations, folder, perf, wait_until, monkeypatch):
+    with running_target(folder) as target:
+        monkeypatch.delenv("LD_PRELOAD")
+        call = target.client.call
+        if kind in ("aio", "uring"):
+            with (folder / "disk").open("wb") as file:
+                file.truncate(8 << 20)
+            call(f"bdev_{kind}_create", name="base", filename=str(folder / "disk"))
+        else:
+            call(f"bdev_{kind}_create", name="base", num_blocks=2048, block_size=4096)
+        first, second = call("bdev_split_create", base_bdev="base", split_count=2)
+        call("vhost_create_blk_controller", ctrlr="b", dev_name=first)
+        call("vhost_create_scsi_controller", ctrlr="s")
+        call("vhost_scsi_controller_add_target", ctrlr="s", scsi_target_num=0, bdev_name=second)
+
+        def writes():
+            stats = call("bdev_get_iostat", names=[first, second])["bdevs"]
+            return min(bdev["num_write_ops"] for bdev in stats)
+
+        at_start = allocations()
+        sockets = ["--blk", target.socket_dir / "b", "--scsi", target.socket_dir / "s"]
+        perf.start("-w", "randrw", "-t", 120, *generator, *sockets)
+        wait_until(lambda: writes() > 100)
+        connected, goal = allocations(), writes() + REQUESTS // 2
+        wait_until(lambda: writes() > goal)
+
+        assert connected > at_start, "connecting allocates, so the counter must have moved"
+        assert allocations() == connected

@@ -1,0 +1,142 @@
+//! The ring's rules as properties, against a guest that is honest and one that is not.
+
+use dma::Mapping;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use std::sync::Arc;
+use virtqueue::{Chain, GuestAddr, GuestMemory, Layout, Region, Ring, UserAddr};
+
+const SIZE: u16 = 8;
+const REGION_BYTES: usize = 4096;
+const AVAIL: usize = 256;
+const USED: usize = 512;
+
+/// Two regions that adjoin in guest memory and not in ours. The rings are in the first.
+struct Guest([Arc<Mapping>; 2]);
+
+impl Guest {
+    fn new() -> Self {
+        Self([(); 2].map(|()| Arc::new(Mapping::anonymous(REGION_BYTES).unwrap())))
+    }
+
+    fn segments(&self) -> [dma::Segment; 2] {
+        // SAFETY: the segments are used only while `self` is borrowed.
+        self.0.each_ref().map(|mapping| unsafe { mapping.segment() })
+    }
+
+    fn write(&self, address: usize, bytes: &[u8]) {
+        assert_eq!(dma::copy_in(&self.segments(), address, bytes), bytes.len());
+    }
+
+    fn descriptor(&self, at: usize, address: u64, len: u32, flags: u16, next: u16) {
+        let parts: [&[u8]; 4] =
+            [&address.to_le_bytes(), &len.to_le_bytes(), &flags.to_le_bytes(), &next.to_le_bytes()];
+        self.write(at, &parts.concat());
+    }
+
+    /// A ring at index `base`, in which the chain at descriptor 0 is waiting.
+    fn ring(&self, base: u16) -> Ring {
+        self.write(AVAIL + 2, &base.wrapping_add(1).to_le_bytes());
+        self.write(USED + 2, &base.to_le_bytes());
+        let region = |index: usize| {
+            let start = (index * REGION_BYTES) as u64;
+            Region {
+                guest: GuestAddr(start),
+                user: UserAddr(start),
+                mapping: self.0[index].clone(),
+            }
+        };
+        let memory = Arc::new(GuestMemory::new(vec![region(1), region(0)]).unwrap());
+        let [descriptors, avail, used] = [0, AVAIL, USED].map(|offset| UserAddr(offset as u64));
+        // SAFETY: no test keeps a segment beyond the fetch that gave it.
+        unsafe { Ring::new(memory, Layout { descriptors, avail, used }, SIZE, base, true) }.unwrap()
+    }
+
+    fn owns(&self, chain: &Chain<'_>) -> bool {
+        chain.readable.segments().iter().chain(chain.writable.segments()).all(|part| {
+            self.0.iter().any(|mapping| {
+                let offset = part.as_ptr().addr().wrapping_sub(mapping.as_ptr().addr());
+                offset < REGION_BYTES && part.len() <= REGION_BYTES - offset
+            })
+        })
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000,
+        rng_seed: RngSeed::Fixed(1),
+        ..Default::default()
+    })]
+
+    #[test]
+    fn chain_reads_as_its_buffers_wherever_they_and_its_table_lie(
+        buffers in prop::collection::vec((2048..7000usize, 0..1000usize), 1..=8),
+        table in prop::option::of(prop_oneof![1024..1500usize, 4000..4100usize]),
+        base: u16,
+    ) {
+        let guest = Guest::new();
+        guest.write(2048, &(0..6144).map(|n| (n % 251) as u8).collect::<Vec<_>>());
+        for (index, &(address, len)) in buffers.iter().enumerate() {
+            let (at, more) = (table.unwrap_or(0) + 16 * index, index + 1 < buffers.len());
+            guest.descriptor(at, address as u64, len as u32, more.into(), index as u16 + 1);
+        }
+        if let Some(table) = table {
+            guest.descriptor(0, table as u64, 16 * buffers.len() as u32, 4, 0);
+        }
+        let mut expected = Vec::new();
+        for &(address, len) in &buffers {
+            let mut part = vec![0; len];
+            dma::copy_out(&guest.segments(), address, &mut part);
+            expected.extend(part);
+        }
+
+        let mut seen = Vec::new();
+        let fetched = guest.ring(base).fetch(usize::MAX, |chain, _| {
+            seen.resize(chain.readable.len(), 0);
+            dma::copy_out(chain.readable.segments(), 0, &mut seen);
+            Ok(())
+        });
+        prop_assert_eq!(fetched, Ok(1));
+        prop_assert_eq!(seen, expected);
+    }
+
+    #[test]
+    fn no_descriptors_reach_outside_the_guest_or_loop_forever(
+        descriptors in prop::collection::vec(
+            (
+                prop_oneof![(0..16u64).prop_map(|n| n * 16), 0..9000u64, u64::MAX - 99..=u64::MAX],
+                prop_oneof![(0..9u32).prop_map(|n| n * 16), 0..9000u32, Just(u32::MAX)],
+                0..8u16,
+                0..10u16,
+            ),
+            16,
+        ),
+    ) {
+        let guest = Guest::new();
+        for (index, &(address, len, flags, next)) in descriptors.iter().enumerate() {
+            guest.descriptor(16 * index, address, len, flags, next);
+        }
+        let mut ring = guest.ring(0);
+        let fetched = ring.fetch(usize::MAX, |chain, _| {
+            assert!(guest.owns(&chain));
+            Ok(())
+        });
+        prop_assert_eq!(ring.base(), u16::from(fetched.is_ok()));
+    }
+
+    #[test]
+    fn call_is_due_exactly_when_the_used_index_passes_the_event(
+        base: u16,
+        count in 1..=SIZE,
+        distance in -10..20i16,
+    ) {
+        let guest = Guest::new();
+        let event = base.wrapping_add_signed(distance);
+        guest.write(AVAIL + 4 + 2 * usize::from(SIZE), &event.to_le_bytes());
+        let mut ring = guest.ring(base);
+        (0..count).for_each(|head| ring.used.push(head, 0));
+        prop_assert_eq!(ring.publish(), Some((0..count as i16).contains(&distance)));
+        prop_assert_eq!(ring.publish(), None);
+    }
+}
