@@ -21,6 +21,7 @@ pub struct Options {
 pub(crate) struct Disk {
     pub file: File,
     pub filename: String,
+    pub is_device: bool,
     /// What direct I/O needs of a segment's address and of its length, each less one.
     address_mask: usize,
     len_mask: usize,
@@ -105,7 +106,7 @@ impl Disk {
         }
         let (address_mask, len_mask) = (address_bytes as usize - 1, unit_bytes as usize - 1);
         let spec = Spec { name, uuid, block_bytes, size_blocks, read_only };
-        Ok((Self { file, filename, address_mask, len_mask }, spec))
+        Ok((Self { file, filename, is_device, address_mask, len_mask }, spec))
     }
 
     /// The parameters that open it again as `bdev`.

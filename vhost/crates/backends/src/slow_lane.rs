@@ -10,7 +10,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -184,6 +184,7 @@ impl Shared {
             }
             Op::Flush => file.sync_data()?,
             // A device that cannot give space back keeps the data, which an unmap allows.
+            Op::Unmap if self.disk.is_device => self.discard(io)?,
             Op::Unmap => drop(punch()?),
             Op::UnmapZeroes if punch()? => {}
             Op::UnmapZeroes | Op::WriteZeroes => {
@@ -196,6 +197,18 @@ impl Shared {
             }
         }
         if io.durable() && io.op().modifies() { file.sync_data() } else { Ok(()) }
+    }
+
+    /// On a block device, punching a hole means writing zeroes, which fewer drives can do.
+    fn discard(&self, io: &Io) -> io::Result<()> {
+        const BLKDISCARD: libc::Ioctl = 0x1277;
+        let range = [io.offset_bytes(), io.len_bytes()];
+        // SAFETY: the call reads two 64-bit numbers, which is what `range` is.
+        if unsafe { libc::ioctl(self.disk.file.as_raw_fd(), BLKDISCARD, range.as_ptr()) } == 0 {
+            return Ok(());
+        }
+        let error = io::Error::last_os_error();
+        if error.raw_os_error() == Some(libc::EOPNOTSUPP) { Ok(()) } else { Err(error) }
     }
 
     /// Returns false if the file cannot do it.

@@ -14,7 +14,7 @@ use client::Client;
 use dma::eal::{self, Memory};
 use reactor::{CpuSet, Pool};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use std::error::Error;
 use std::process::ExitCode;
@@ -55,7 +55,7 @@ fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
 
 fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
     // Caught from here on, so that a signal during start-up also leaves no socket behind.
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
     let start_config = flags.json.as_deref().map(config::File::read).transpose()?;
     let paths = paths::choose(flags)?;
     // Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
@@ -70,12 +70,12 @@ fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
         let (listener, _socket) = rpc::socket::listen(&paths.rpc_socket, RPC_MODE)?;
         let cores = target.reactors.cores();
         tracing::info!("ready: reactors on {cores}, RPC on {}", paths.rpc_socket.display());
-        let target = target.clone();
+        let (starter, target) = (&target, target.clone());
         let serve = move || rpc::serve(&listener, || Client::new(target.clone()));
         std::thread::Builder::new().name("rpc".into()).spawn(serve)?;
         signals.forever().next();
         tracing::info!("shutting down");
-        Ok(())
+        Ok(starter.start_failure().map_or(Ok(()), Err)?)
     })();
     let flushed = target.shut_down();
     served.and(flushed.map_err(Into::into))

@@ -5,7 +5,7 @@ use bdev::{Bdev, Blocking, Registry};
 use reactor::Pool;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 use vhost::{Controller, Disks, Settings};
 
@@ -14,9 +14,10 @@ pub struct Target {
     pub socket_dir: PathBuf,
     pub bdevs: Registry,
     controllers: Mutex<Vec<Arc<Controller>>>,
-    /// What `--json` gave, until it is loaded.
-    start_config: Mutex<Option<config::File>>,
-    initialised: AtomicBool,
+    /// What `--json` gave.
+    start_config: Option<config::File>,
+    /// How loading it went.
+    started: OnceLock<Result<(), rpc::Error>>,
     stopping: AtomicBool,
     /// Each call holds it for reading, so that shutdown can wait for them all.
     calls: RwLock<()>,
@@ -29,8 +30,8 @@ impl Target {
             socket_dir,
             bdevs: Registry::default(),
             controllers: Mutex::default(),
-            start_config: Mutex::new(start_config),
-            initialised: false.into(),
+            start_config,
+            started: OnceLock::new(),
             stopping: false.into(),
             calls: RwLock::default(),
         }
@@ -38,17 +39,16 @@ impl Target {
 
     /// Loads the start-up configuration, and opens all methods to clients.
     pub fn initialise(self: &Arc<Self>) -> Result<(), rpc::Error> {
-        let mut start_config = self.start_config.lock().unwrap();
-        if let Some(file) = &*start_config {
-            file.load(self)?;
-        }
-        *start_config = None;
-        self.initialised.store(true, Ordering::Release);
-        Ok(())
+        let load = || self.start_config.as_ref().map_or(Ok(()), |file| file.load(self));
+        self.started.get_or_init(load).clone()
     }
 
     pub fn is_initialised(&self) -> bool {
-        self.initialised.load(Ordering::Acquire)
+        self.started.get().is_some_and(Result::is_ok)
+    }
+
+    pub fn start_failure(&self) -> Option<rpc::Error> {
+        self.started.get()?.clone().err()
     }
 
     fn is_stopping(&self) -> bool {

@@ -68,6 +68,16 @@ impl Disk {
         self.range(lba, blocks).map(|_| Action::Flush)
     }
 
+    /// Checks the range only. Comparing bytes is not offered.
+    pub(crate) fn verify(&self, cdb: &Cdb) -> Result<(), Sense> {
+        const BYTCHK: u8 = 0x06;
+        if cdb[1] & (PROTECT | BYTCHK) != 0 {
+            return Err(Sense::INVALID_FIELD_IN_CDB);
+        }
+        let (lba, blocks) = extent(cdb);
+        self.range(lba, blocks).map(drop)
+    }
+
     pub(crate) fn unmap(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
         const HEADER: usize = 8;
         const DESCRIPTOR: usize = 16;

@@ -70,12 +70,14 @@ mod opcode {
     pub const READ_CAPACITY_10: u8 = 0x25;
     pub const READ_10: u8 = 0x28;
     pub const WRITE_10: u8 = 0x2a;
+    pub const VERIFY_10: u8 = 0x2f;
     pub const SYNCHRONIZE_CACHE_10: u8 = 0x35;
     pub const WRITE_SAME_10: u8 = 0x41;
     pub const UNMAP: u8 = 0x42;
     pub const MODE_SENSE_10: u8 = 0x5a;
     pub const READ_16: u8 = 0x88;
     pub const WRITE_16: u8 = 0x8a;
+    pub const VERIFY_16: u8 = 0x8f;
     pub const SYNCHRONIZE_CACHE_16: u8 = 0x91;
     pub const WRITE_SAME_16: u8 = 0x93;
     pub const SERVICE_ACTION_IN_16: u8 = 0x9e;
@@ -121,6 +123,7 @@ impl Disk {
             opcode::TEST_UNIT_READY
             | opcode::START_STOP_UNIT
             | opcode::PREVENT_ALLOW_MEDIUM_REMOVAL => {}
+            opcode::VERIFY_10 | opcode::VERIFY_16 => self.verify(cdb)?,
             opcode::REQUEST_SENSE => Sense::NONE.report(cdb, reply),
             opcode::INQUIRY => inquiry::inquiry(Some(self), cdb, reply)?,
             opcode::REPORT_LUNS => inquiry::report_luns(cdb, reply)?,

@@ -46,10 +46,12 @@ impl Disk {
         self.serial.as_deref()
     }
 
-    /// What the guest sees: the given serial number, or else the start of the bdev's name.
+    /// What the guest sees: the given serial number, or else the bdev's name. A long name
+    /// keeps its end, which is where the parts of a split differ.
     pub fn serial(&self) -> String {
         let text = self.given_serial().unwrap_or(self.bdev().name());
-        text.chars().map(|c| if is_printable(c) { c } else { '_' }).take(MAX_SERIAL_BYTES).collect()
+        let tail = text.chars().skip(text.chars().count().saturating_sub(MAX_SERIAL_BYTES));
+        tail.map(|c| if is_printable(c) { c } else { '_' }).collect()
     }
 }
 

@@ -76,14 +76,17 @@ fn kill_instance(_target: &Arc<Target>, params: Value) -> Reply {
         ("SIGQUIT", SIGQUIT),
         ("SIGKILL", SIGKILL),
     ];
-    /// Time for the reply to leave before the process does.
-    const GRACE: Duration = Duration::from_millis(50);
     params!(params => { sig_name: String });
     let found =
         SIGNALS.iter().find(|(name, number)| *name == sig_name || number.to_string() == sig_name);
     let unknown =
         || Error::invalid_params(format!("{sig_name:?} does not stop penstockd; use SIGTERM"));
     let &(_, signal) = found.ok_or_else(unknown)?;
+    raise_after_reply(signal)
+}
+
+fn raise_after_reply(signal: i32) -> Reply {
+    const GRACE: Duration = Duration::from_millis(50);
     let raise = move || {
         std::thread::sleep(GRACE);
         signal_hook::low_level::raise(signal)
@@ -94,7 +97,12 @@ fn kill_instance(_target: &Arc<Target>, params: Value) -> Reply {
 
 fn start_init(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => {});
-    target.initialise().map(|()| true.into())
+    if let Err(error) = target.initialise() {
+        // Half a configuration is never served, with or without --wait-for-rpc.
+        raise_after_reply(SIGTERM)?;
+        return Err(error);
+    }
+    Ok(true.into())
 }
 
 fn wait_init(target: &Arc<Target>, params: Value) -> Reply {

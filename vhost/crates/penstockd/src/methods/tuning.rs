@@ -10,7 +10,7 @@ pub const METHODS: &[Method] = &[
     Method::tuning("bdev_nvme_set_options"),
     Method::tuning("bdev_raid_set_options"),
     Method::tuning("bdev_set_options").alias("set_bdev_options"),
-    Method::tuning("bdev_wait_for_examine"),
+    Method::change("bdev_wait_for_examine", |_, _| Ok(true.into())),
     Method::tuning("framework_set_scheduler"),
     Method::tuning("fsdev_set_opts"),
     Method::tuning("iobuf_set_options"),

@@ -27,9 +27,9 @@ const RING_FEATURES: u64 = VHOST_USER_F_PROTOCOL_FEATURES
     | 1 << VIRTIO_RING_F_INDIRECT_DESC
     | 1 << VIRTIO_RING_F_EVENT_IDX;
 const MAX_REGIONS: usize = 256;
-/// QEMU reshapes a region by removing it and adding the new ones. Queues wait this long after a
-/// removal, so that they do not meet the gap.
-const MEMORY_SETTLE: Duration = Duration::from_millis(50);
+/// QEMU reshapes a region by removing it and then adding the new ones. For this long after a
+/// removal, a queue that meets the gap is parked and tried again with each new map.
+const MEMORY_SETTLE: Duration = Duration::from_secs(3);
 /// How long a peer may leave our replies unread.
 const REPLY_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
@@ -73,6 +73,7 @@ enum Served {
 struct QueueState {
     layout: Option<Layout>,
     enabled: bool,
+    parked: bool,
     served: Option<Served>,
 }
 
@@ -161,7 +162,6 @@ impl Session {
         if self.socket_events(PollFlags::OUT, REPLY_TIMEOUT).is_empty() {
             return Err(Error::NotReading);
         }
-        let settling = self.settle_until.take().is_some();
         let mut reply = None;
         let number = |value: u64| Some(value.to_ne_bytes().to_vec());
         match message {
@@ -186,7 +186,6 @@ impl Session {
             }
             Message::AddMemReg(spec, fd) => {
                 self.set_memory([self.memory.regions(), &[map(&spec, fd.as_fd())?]].concat())?;
-                self.settle_until = settling.then(|| Instant::now() + MEMORY_SETTLE);
             }
             Message::RemMemReg(spec) => {
                 let mut regions = self.memory.regions().to_vec();
@@ -241,6 +240,7 @@ impl Session {
         self.stop_all();
         // The old map's last owner, so a large unmap happens here and not on a reactor.
         self.memory = memory;
+        self.unpark();
         Ok(())
     }
 
@@ -255,6 +255,7 @@ impl Session {
     fn stopped(&mut self, queue: u16) -> &mut QueueState {
         let index = usize::from(queue);
         self.stop(index..index + 1, Drain::InFlight);
+        self.queues[index].parked = false;
         &mut self.queues[index]
     }
 
@@ -282,8 +283,16 @@ impl Session {
         }
     }
 
-    /// Marks the device broken. The next `tend` stops its other queues.
+    fn unpark(&mut self) {
+        self.queues.iter_mut().for_each(|state| state.parked = false);
+    }
+
+    /// Marks the device broken, for `tend` to stop its other queues.
     fn fail(&mut self, index: usize, fault: &dyn std::fmt::Display) {
+        if self.settle_until.is_some() {
+            self.queues[index].parked = true;
+            return;
+        }
         self.broken = true;
         self.report(format!("stopped until the guest resets it: queue {index}: {fault}"));
         if let Some(fd) = self.device.queue(index as u16).error {
@@ -293,17 +302,14 @@ impl Session {
 
     /// Brings the queues in line with their set-up, and serves the scsi control queues.
     fn tend(&mut self) {
-        self.settle_until = self.settle_until.filter(|&time| time > Instant::now());
+        // Before the settling ends, so that a fault from within it gets its second try.
+        self.stop_failed();
+        if self.settle_until.take_if(|time| *time <= Instant::now()).is_some() {
+            self.unpark();
+        }
         self.start_ready();
         self.serve_scsi_control();
-        let has_failed = |state: &QueueState| match &state.served {
-            Some(Served::OnReactor(running)) => running.has_failed(),
-            Some(Served::Here(queue)) => queue.outcome().fault.is_some(),
-            None => false,
-        };
-        if self.broken || self.queues.iter().any(has_failed) {
-            self.stop_all();
-        }
+        self.stop_failed();
         let gauges = self.queues.iter().filter_map(|state| match &state.served {
             Some(Served::OnReactor(running)) => Some(running.gauge()),
             _ => None,
@@ -312,9 +318,25 @@ impl Session {
         (status.broken, status.queues) = (self.broken, gauges.collect());
     }
 
+    fn stop_failed(&mut self) {
+        for index in 0..self.queues.len() {
+            let has_failed = match &self.queues[index].served {
+                Some(Served::OnReactor(running)) => running.has_failed(),
+                Some(Served::Here(queue)) => queue.outcome().fault.is_some(),
+                None => false,
+            };
+            if has_failed {
+                self.stop(index..index + 1, Drain::InFlight);
+            }
+        }
+        if self.broken {
+            self.stop_all();
+        }
+    }
+
     fn start_ready(&mut self) {
         for index in 0..self.queues.len() {
-            if self.broken || self.settle_until.is_some() {
+            if self.broken {
                 return;
             }
             if let Err(error) = self.start_if_ready(index) {
@@ -327,7 +349,7 @@ impl Session {
         let (state, ring) = (&mut self.queues[index], self.device.queue(index as u16));
         // Without protocol features there is no enabling, and a ring runs once it has a kick.
         let enabled = state.enabled || self.features & VHOST_USER_F_PROTOCOL_FEATURES == 0;
-        if state.served.is_some() || !ring.started || !enabled {
+        if state.served.is_some() || state.parked || !ring.started || !enabled {
             return Ok(());
         }
         let Some(layout) = state.layout else { return Ok(()) };
