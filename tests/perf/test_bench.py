@@ -36,7 +36,7 @@ def test_ratio_is_taken_within_each_round():
     [case] = cases.select(["blk-split-poll"])
     iops = {cases.PENSTOCKD: [10, 40, 90], cases.SPDK: [10, 10, 75]}
     samples = [
-        rounds.Sample(number, case.name, target, value, {})
+        rounds.Sample(number, case.name, target, value, 1.0, {})
         for target, values in iops.items()
         for number, value in enumerate(values)
     ]
@@ -46,12 +46,16 @@ def test_ratio_is_taken_within_each_round():
     assert "1.5: MISSED" in summary.table([theirs])
 
 
-def test_starved_device_fails_the_run():
-    rounds.check_fairness(report_with(100, 100, 50))
+def test_device_that_a_peer_never_serves_fails_the_run():
+    with pytest.raises(PenstockError, match="disk1 starved"):
+        rounds.check_fairness(report_with(100, 0, 100), cases.SPDK)
+
+
+def test_uneven_service_is_reported_for_a_peer_and_fails_penstockd():
+    uneven = report_with(140, 140, 20)
+    assert rounds.check_fairness(uneven, cases.STORAGE_DAEMON) == 0.2
     with pytest.raises(PenstockError, match="disk2 starved"):
-        rounds.check_fairness(report_with(100, 100, 5))
-    with pytest.raises(PenstockError, match="disk0 starved"):
-        rounds.check_fairness(report_with(0, 0))
+        rounds.check_fairness(uneven, cases.PENSTOCKD)
 
 
 @needs_two_cores

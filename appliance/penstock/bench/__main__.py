@@ -77,7 +77,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
     print(f"{host.processor}, Linux {host.kernel}", *versions.values(), sep="\n")
     print(f"Target on core {host.target_core}, generator on core {host.generator_core}")
-    print(f"Medians of {runs} rounds of {seconds:g} s\n\n{summary.table(results)}")
+    print(f"{runs} rounds of {seconds:g} s", summary.table(results), summary.LEGEND, sep="\n\n")
     if not arguments.spdk_dir:
         print("\nSPDK was not measured: name a built tree with SPDK_DIR= or --spdk-dir.")
     if arguments.json:

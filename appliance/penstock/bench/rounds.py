@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from penstock import processes
-from penstock.bench.cases import Case
+from penstock.bench.cases import PENSTOCKD, Case
 from penstock.bench.machine import Machine
 from penstock.bench.targets import Contender
 from penstock.errors import PenstockError
@@ -20,8 +20,10 @@ from penstock.progress import Progress, silent
 
 RAMP_S = 0.3
 STALL_TIMEOUT_S = 10
-# A device is starved if it gets less than this share of the mean of all devices.
-STARVED_SHARE = 0.25
+# A device is starved if it gets no more than this share of the mean of all devices. A peer need
+# only serve each one: qemu-storage-daemon stays with a queue for as long as it is refilled.
+OUR_STARVED_SHARE = 0.5
+PEER_STARVED_SHARE = 0.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Sample:
     case: str
     target: str
     iops: float
+    # The I/Os of the least served device, as a share of the mean.
+    least_share: float
     # Everything that `penstock-perf` reported.
     report: Mapping[str, Any]
 
@@ -54,23 +58,24 @@ def measure(
             for contender in able[first:] + able[:first]:
                 try:
                     report = _run_once(case, contender, machine, seconds)
-                    check_fairness(report)
+                    share = check_fairness(report, contender.name)
                 except PenstockError as error:
                     raise PenstockError(f"{case.name} on {contender.name}: {error}") from error
                 iops = report["total"]["iops"]
-                samples.append(Sample(number, case.name, contender.name, iops, report))
+                samples.append(Sample(number, case.name, contender.name, iops, share, report))
                 progress(f"round {number + 1}/{runs}  {case.name}  {contender.name}  {iops:,.0f}")
     return samples
 
 
-def check_fairness(report: Mapping[str, Any]) -> None:
-    """Refuse a total that was reached by neglecting a device."""
+def check_fairness(report: Mapping[str, Any], target: str) -> float:
+    """Return the least served device's share of the mean, unless that device starved."""
     mean = report["total"]["ios"] / len(report["devices"])
-    for device in report["devices"]:
-        if device["ios"] <= mean * STARVED_SHARE:
-            raise PenstockError(
-                f"{device['name']} starved: {device['ios']} I/Os against a mean of {mean:.0f}"
-            )
+    least = min(report["devices"], key=lambda device: device["ios"])
+    if least["ios"] <= mean * (OUR_STARVED_SHARE if target == PENSTOCKD else PEER_STARVED_SHARE):
+        raise PenstockError(
+            f"{least['name']} starved: {least['ios']} I/Os against a mean of {mean:.0f}"
+        )
+    return float(least["ios"] / mean)
 
 
 def _run_once(case: Case, contender: Contender, machine: Machine, seconds: float) -> Any:
