@@ -1,0 +1,58 @@
+"""Fixtures for the target's tests. Loop devices, hugepages and other users need root or sudo."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from .rig import AS_ROOT, DRIVERS, Rig, run
+
+
+@pytest.fixture
+def folder():
+    """Unlike `tmp_path`, short enough for socket addresses."""
+    with tempfile.TemporaryDirectory(prefix="target-") as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def start(folder):
+    """Starts a daemon in `folder`, with the options of `start_target`."""
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Rig(folder, **options))
+
+
+@pytest.fixture
+def rig(start):
+    return start()
+
+
+@pytest.fixture(scope="module")
+def shared_rig():
+    """One daemon for a file's tests, where each makes its own disks."""
+    with tempfile.TemporaryDirectory(prefix="target-") as name, Rig(Path(name)) as rig:
+        yield rig
+
+
+@pytest.fixture(params=DRIVERS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def hugepages():
+    """Adds 32 MiB to the pool of 2 MiB pages. Name it before the fixtures that use them."""
+    pool = Path("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages")
+
+    def grow(pages):
+        before = int(pool.read_text())
+        run(*AS_ROOT, "tee", pool, input=str(max(before + pages, 0)))
+        return int(pool.read_text()) - before
+
+    added = grow(16)
+    try:
+        assert added > 0, "the host has no memory for hugepages"
+        yield
+    finally:
+        grow(-min(max(added, 0), 16))

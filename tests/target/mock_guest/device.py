@@ -1,0 +1,139 @@
+"""What QEMU does for any vhost-user device: negotiate, share memory, start and stop rings."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import protocol
+from .memory import USER_BASE, Memory
+from .protocol import Connection, Message, state, u64
+from .ring import PLAIN, Chain, Ring
+
+PROTOCOL_FEATURES = protocol.P_MQ | protocol.P_REPLY_ACK | protocol.P_CONFIG | protocol.P_MEM_SLOTS
+
+
+class DiskError(Exception):
+    """A request failed. The arguments are the device's account of it."""
+
+
+@dataclass
+class Pending:
+    """A request that is out."""
+
+    ring: Ring
+    chain: Chain
+    decode: Callable
+
+    def is_done(self):
+        return self.ring.is_done(self.chain)
+
+    def result(self):
+        return self.decode(self.ring.wait(self.chain), self.chain.used_bytes)
+
+
+class Device:
+    """Subclasses add `begin_read`, `begin_write`, `flush`, `discard`, `write_zeroes`, `serial`."""
+
+    first_request_queue = 0
+
+    def __init__(self, path, *, queues=1, ring_size=128, without=0, memory=None, start=True):
+        """Connect, and accept every feature that is offered and not in `without`."""
+        self.path, self.queue_count, self.ring_size = path, queues, ring_size
+        self.memory = memory or Memory()
+        self.rings = {}
+        self._without = without
+        self.connect()
+        if start:
+            self.start()
+
+    def connect(self):
+        link = self.link = Connection(self.path)
+        self.features = link.ask_number(Message.GET_FEATURES) & ~self._without
+        if self.features & protocol.F_PROTOCOL:
+            agreed = link.ask_number(Message.GET_PROTOCOL_FEATURES) & PROTOCOL_FEATURES
+            link.tell(Message.SET_PROTOCOL_FEATURES, u64(agreed))
+            link.acknowledged = bool(agreed & protocol.P_REPLY_ACK)
+            assert link.ask_number(Message.GET_QUEUE_NUM) >= self.queue_count
+        link.tell(Message.SET_OWNER)
+        link.tell(Message.SET_FEATURES, u64(self.features))
+        self.send_memory_table()
+
+    def send_memory_table(self):
+        regions = self.memory.regions
+        table = u64(len(regions)) + b"".join(region.describe() for region in regions)
+        self.link.tell(Message.SET_MEM_TABLE, table, [region.fd for region in regions])
+
+    def plug(self, region):
+        self.link.tell(Message.ADD_MEM_REG, u64(0) + region.describe(), [region.fd])
+
+    def unplug(self, region):
+        self.link.tell(Message.REM_MEM_REG, u64(0) + region.describe())
+
+    def start(self):
+        for index in range(self.first_request_queue + self.queue_count):
+            self.start_ring(index)
+
+    def start_ring(self, index, *, base=0, enable=True):
+        """Start a new, empty ring."""
+        if index in self.rings:
+            self.rings[index].close()
+        event_idx = bool(self.features & protocol.F_EVENT_IDX)
+        ring = self.rings[index] = Ring(self.memory, self.ring_size, event_idx, base)
+        self.resume_ring(index, base, enable=enable)
+        return ring
+
+    def resume_ring(self, index, base, *, enable=True):
+        """Hand over a ring as it stands in memory."""
+        ring, tell = self.rings[index], self.link.tell
+        places = (USER_BASE + address for address in (ring.table, ring.used, ring.avail))
+        tell(Message.SET_VRING_NUM, state(index, ring.size))
+        tell(Message.SET_VRING_BASE, state(index, base))
+        tell(Message.SET_VRING_ADDR, struct.pack("=II4Q", index, 0, *places, 0))
+        tell(Message.SET_VRING_ERR, u64(index), [ring.error_fd])
+        tell(Message.SET_VRING_KICK, u64(index), [ring.kick_fd])
+        tell(Message.SET_VRING_CALL, u64(index), [ring.call_fd])
+        if enable and self.features & protocol.F_PROTOCOL:
+            self.enable_ring(index)
+
+    def enable_ring(self, index, enabled=True):
+        self.link.tell(Message.SET_VRING_ENABLE, state(index, enabled))
+
+    def stop_ring(self, index):
+        """Returns the index of the first request that the target has not taken."""
+        got, base = struct.unpack("=II", self.link.ask(Message.GET_VRING_BASE, state(index, 0)))
+        assert got == index
+        return base
+
+    def reset(self):
+        for index in self.rings:
+            self.stop_ring(index)
+        self.link.tell(Message.SET_FEATURES, u64(self.features))
+        self.start()
+
+    def reconnect(self):
+        self.link.close()
+        self.connect()
+        self.start()
+
+    @property
+    def ring(self):
+        """The first request queue."""
+        return self.rings[self.first_request_queue]
+
+    def submit(self, readable, writable_sizes, decode, framing=PLAIN, queue=0):
+        ring = self.rings[self.first_request_queue + queue]
+        return Pending(ring, ring.submit(readable, writable_sizes, framing), decode)
+
+    def read(self, offset, size, **how):
+        return self.begin_read(offset, size, **how).result()
+
+    def write(self, offset, data, **how):
+        self.begin_write(offset, data, **how).result()
+
+    def close(self):
+        self.link.close()
+        if self.memory:
+            for ring in self.rings.values():
+                ring.close()
+            self.memory.close()
+            self.memory = None

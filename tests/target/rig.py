@@ -1,0 +1,182 @@
+"""A `penstockd` under test: short ways to build disks on it, attach guests and look inside it."""
+
+import itertools
+import os
+import random
+import re
+import signal
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from penstock import processes
+from penstock.target import start_target
+
+from .mock_guest.blk import Blk
+from .mock_guest.memory import MEMFD_NAME, MIB
+from .mock_guest.protocol import DEADLINE_S
+from .mock_guest.scsi import Scsi
+
+DRIVERS = {"blk": Blk, "scsi": Scsi}
+DISK_BYTES = 8 * MIB
+AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "-n"]
+NOBODY = 65534
+AS_NOBODY = [*AS_ROOT, "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+
+noise = random.Random(0).randbytes
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+    return value
+
+
+def run(*command, check=True, **options):
+    command = [str(word) for word in command]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def round_trips(guest, offset=0, size=4096, **how):
+    """Whether new data can be written and read back."""
+    data = noise(size)
+    guest.write(offset, data, **how)
+    return guest.read(offset, size, **how) == data
+
+
+class Rig(ExitStack):
+    """On exit the guests leave, and the daemon must still be there to shut down cleanly."""
+
+    def __init__(self, folder, **options):
+        super().__init__()
+        self.folder = folder
+        self.running = start_target(folder, **options)
+        self.client, self.process = self.running.client, self.running.process
+        self.call = self.client.call
+        self.proc = Path(f"/proc/{self.process.pid}")
+        self._numbers = itertools.count()
+        self._stopped = False
+        self.callback(self._finish)
+
+    def _finish(self):
+        try:
+            assert self._stopped or self.stop() == 0, self.log()
+            assert "panicked" not in self.log()
+        finally:
+            self.process.kill()
+            self.process.wait()
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.await_exit()
+
+    def await_exit(self):
+        self._stopped = True
+        return self.process.wait(DEADLINE_S)
+
+    def log(self):
+        return self.running.log.read_text()
+
+    def file(self, name, size=DISK_BYTES):
+        path = self.folder / f"{name}.img"
+        with path.open("wb") as file:
+            file.truncate(size)
+        return path
+
+    def bdev(self, kind="malloc", block_bytes=512, size=DISK_BYTES):
+        """Make a bdev and return its name. "split-aio" is the middle third of an aio bdev."""
+        if kind.startswith("split-"):
+            base = self.bdev(kind.removeprefix("split-"), block_bytes, 3 * size)
+            return self.call("bdev_split_create", base_bdev=base, split_count=3)[1]
+        name = f"{kind}{next(self._numbers)}"
+        if kind in ("aio", "uring"):
+            extent = {"filename": self.file(name, size)}
+        else:
+            extent = {"num_blocks": size // block_bytes}
+        return self.call(f"bdev_{kind}_create", name=name, block_size=block_bytes, **extent)
+
+    def delayed(self, base, *, read_s=0, write_s=0):
+        latencies = {
+            f"{figure}_{op}_latency": int(seconds * 1e6)
+            for figure in ("avg", "p99")
+            for op, seconds in (("read", read_s), ("write", write_s))
+        }
+        return self.call("bdev_delay_create", name=f"slow-{base}", base_bdev_name=base, **latencies)
+
+    def serve(self, kind="blk", bdev=None, cpumask=None, **disk):
+        """Make a controller for a bdev, by default a new malloc one, and return its name."""
+        name, bdev = f"{kind}.{next(self._numbers)}", bdev or self.bdev()
+        if kind == "blk":
+            self.call(
+                "vhost_create_blk_controller", ctrlr=name, dev_name=bdev, cpumask=cpumask, **disk
+            )
+        else:
+            self.call("vhost_create_scsi_controller", ctrlr=name, cpumask=cpumask)
+            self.add_target(name, 0, bdev, **disk)
+        return name
+
+    def add_target(self, controller, number, bdev, **disk):
+        where = {"ctrlr": controller, "scsi_target_num": number}
+        return self.call("vhost_scsi_controller_add_target", **where, bdev_name=bdev, **disk)
+
+    def socket(self, controller):
+        return self.running.socket_dir / controller
+
+    def connect(self, controller, **options):
+        """Attach a guest to a controller whose name starts with its kind."""
+        guest = DRIVERS[controller.split(".")[0]](self.socket(controller), **options)
+        self.callback(guest.close)
+        return guest
+
+    def guest(self, kind="blk", bdev=None, **options):
+        return self.connect(self.serve(kind, bdev), **options)
+
+    def status(self, guest):
+        """What RPC says of a guest's controller."""
+        return self.client.controllers()[guest.path.name]
+
+    def await_in_flight(self, guest, count=1):
+        wait_until(lambda: self.status(guest)["sessions"][0]["inflight_task_cnt"] == count)
+
+    def iostat(self, bdev):
+        return self.call("bdev_get_iostat", name=bdev)["bdevs"][0]
+
+    def config(self):
+        names = [entry["subsystem"] for entry in self.call("framework_get_subsystems")]
+        return {name: self.call("framework_get_config", name=name) for name in names}
+
+    def guest_mappings(self):
+        return (self.proc / "maps").read_text().count(f"memfd:{MEMFD_NAME}")
+
+    def descriptor_count(self):
+        return len(list((self.proc / "fd").iterdir()))
+
+    def context_switches(self):
+        text = ""
+        for task in (self.proc / "task").iterdir():
+            if (task / "comm").read_text().strip() != "rpc_client":
+                text += (task / "status").read_text()
+        return sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", text)))
+
+    @contextmanager
+    def traced(self, calls):
+        """Yields a function that returns these system calls of the daemon, so far."""
+        trace, log = self.folder / "trace", self.folder / "strace.log"
+        trace.touch()
+        command = [*AS_ROOT, processes.require_program("strace"), "-f", "-e", f"trace={calls}"]
+        with log.open("w") as errors:
+            tracer = subprocess.Popen(
+                [*command, "-o", trace, f"-p{self.process.pid}"], stderr=errors
+            )
+        try:
+            wait_until(lambda: "attached" in log.read_text() or tracer.poll() is not None)
+            assert tracer.poll() is None, log.read_text()
+            yield trace.read_text
+        finally:
+            tracer.terminate()
+            tracer.wait(DEADLINE_S)

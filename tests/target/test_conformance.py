@@ -1,0 +1,141 @@
+"""What every disk must do, whatever its bdev, block size and kind of controller."""
+
+import itertools
+from dataclasses import dataclass
+
+import pytest
+
+from .mock_guest import blk, scsi
+from .mock_guest.device import DiskError
+from .mock_guest.memory import KIB, MIB
+from .mock_guest.ring import Framing
+from .rig import DISK_BYTES, DRIVERS, noise, round_trips
+
+LEAVES = ["malloc", "aio", "uring"]
+STACKS = LEAVES + [f"split-{leaf}" for leaf in LEAVES]
+FRAMINGS = [
+    Framing(),
+    Framing(merged=True),
+    Framing(piece_bytes=512),
+    Framing(piece_bytes=1000, merged=True),
+    Framing(empties=True),
+    Framing(direct=0),
+    Framing(direct=1),
+    Framing(direct=0, piece_bytes=13),
+]
+
+
+@dataclass
+class Disk:
+    kind: str
+    stack: str
+    block_bytes: int
+    controller: str
+
+
+@pytest.fixture(
+    scope="module",
+    params=list(itertools.product(STACKS, [512, 4096], DRIVERS)),
+    ids=lambda param: "-".join(map(str, param)),
+)
+def disk(request, shared_rig):
+    stack, block_bytes, kind = request.param
+    bdev = shared_rig.bdev(stack, block_bytes)
+    return Disk(
+        kind, stack, block_bytes, shared_rig.serve(kind, bdev, serial="serial-of-20-letters")
+    )
+
+
+@pytest.fixture
+def guest(shared_rig, disk):
+    guest = shared_rig.connect(disk.controller)
+    yield guest
+    guest.close()
+
+
+def test_disk_tells_its_size_and_serial(guest, disk):
+    assert guest.geometry() == (DISK_BYTES, disk.block_bytes)
+    assert guest.serial() == "serial-of-20-letters"
+    assert not guest.is_read_only()
+
+
+def test_first_and_last_block_hold_their_own_data(guest, disk):
+    blocks = {at: noise(disk.block_bytes) for at in (0, DISK_BYTES - disk.block_bytes)}
+    for offset, data in blocks.items():
+        guest.write(offset, data)
+    guest.flush()
+    assert {offset: guest.read(offset, disk.block_bytes) for offset in blocks} == blocks
+
+
+def moves_data_both_ways(guest, framing, size=8 * KIB):
+    """Each direction is checked against a plain request, so that two faults cannot cancel."""
+    data = noise(size)
+    guest.write(64 * KIB, data, framing=framing)
+    return guest.read(64 * KIB, size) == data == guest.read(64 * KIB, size, framing=framing)
+
+
+def test_any_descriptor_framing_moves_the_same_bytes(guest):
+    for framing in FRAMINGS:
+        assert moves_data_both_ways(guest, framing), framing
+
+
+def test_unaligned_buffers_are_served(guest):
+    for skew, size in [(1, 4 * KIB), (8, 4 * KIB), (511, 600 * KIB)]:
+        assert moves_data_both_ways(guest, Framing(skew=skew), size), skew
+
+
+def test_header_data_and_indirect_table_may_cross_regions(guest):
+    first, second, third = guest.memory.seams
+    for before in (4096, 1001):
+        framing = Framing(
+            direct=0, header_at=first - 5, data_at=second - before, table_at=third - 24
+        )
+        assert moves_data_both_ways(guest, framing), framing
+    assert moves_data_both_ways(guest, Framing(data_at=first - 4096), 2 * MIB + 8 * KIB)
+
+
+def test_large_request_is_served_whole(guest):
+    assert moves_data_both_ways(guest, Framing(), 4 * MIB)
+
+
+@pytest.mark.parametrize("unmap", [False, True])
+def test_write_zeroes_clears_exactly_its_range(guest, disk, unmap):
+    edge, data = disk.block_bytes, noise(64 * KIB)
+    guest.write(0, data)
+    guest.write_zeroes(edge, len(data) - 2 * edge, unmap)
+    assert guest.read(0, len(data)) == data[:edge] + bytes(len(data) - 2 * edge) + data[-edge:]
+
+
+def test_discard_drops_exactly_its_range(guest, disk):
+    edge, data = disk.block_bytes, noise(64 * KIB)
+    guest.write(0, data)
+    guest.discard(edge, len(data) - 2 * edge, framing=Framing(piece_bytes=7))
+    assert guest.read(0, len(data)) == data[:edge] + bytes(len(data) - 2 * edge) + data[-edge:]
+
+
+def test_unknown_request_fails_alone(guest, disk):
+    with pytest.raises(DiskError) as failure:
+        guest.begin(0x7F if disk.kind == "blk" else b"\xc7").result()
+    (account,) = failure.value.args
+    assert account == blk.UNSUPP if disk.kind == "blk" else account.status == scsi.CHECK_CONDITION
+    assert round_trips(guest)
+
+
+def test_read_only_disk_refuses_every_change(shared_rig, disk):
+    bdev, data = shared_rig.bdev(disk.stack, disk.block_bytes, MIB), noise(4096)
+    writer = shared_rig.guest(disk.kind, bdev)
+    writer.write(0, data)
+    writer.close()
+    shared_rig.call("vhost_delete_controller", ctrlr=writer.path.name)
+
+    guest = shared_rig.connect(shared_rig.serve(disk.kind, bdev, readonly=True))
+    assert guest.is_read_only()
+    for change in (
+        lambda: guest.write(0, noise(4096)),
+        lambda: guest.discard(0, 4096),
+        lambda: guest.write_zeroes(0, 4096),
+    ):
+        with pytest.raises(DiskError):
+            change()
+    assert guest.read(0, 4096) == data
+    guest.close()
