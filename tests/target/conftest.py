@@ -1,12 +1,14 @@
 """Fixtures for the target's tests. Loop devices, hugepages and other users need root or sudo."""
 
+import os
 import tempfile
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from .rig import AS_ROOT, DRIVERS, Rig, run
+from .rig import AS_ROOT, DRIVERS, Rig, make_file, run
 
 
 @pytest.fixture
@@ -56,3 +58,30 @@ def hugepages():
         yield
     finally:
         grow(-min(max(added, 0), 16))
+
+
+@dataclass
+class Loop:
+    """A block device over a file of ours."""
+
+    path: Path
+    file: Path
+
+    def flushes(self):
+        return int(Path(f"/sys/block/{self.path.name}/stat").read_text().split()[15])
+
+
+@pytest.fixture
+def loop(request, folder):
+    """A loop device. An indirect parameter gives its sector size."""
+    file = make_file(folder / "loop.img")
+    losetup = [*AS_ROOT, "/sbin/losetup"]
+    sector = f"--sector-size={getattr(request, 'param', 512)}"
+    path = Path(run(*losetup, "--find", "--show", sector, file).stdout.strip())
+    owner = path.stat().st_uid
+    try:
+        run(*AS_ROOT, "chown", os.geteuid(), path)
+        yield Loop(path, file)
+    finally:
+        run(*AS_ROOT, "chown", owner, path)
+        run(*losetup, "--detach", path)

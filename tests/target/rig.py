@@ -1,13 +1,14 @@
 """A `penstockd` under test: short ways to build disks on it, attach guests and look inside it."""
 
 import itertools
+import json
 import os
 import random
 import re
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from penstock import processes
@@ -40,6 +41,23 @@ def run(*command, check=True, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def make_file(path, size=DISK_BYTES):
+    with path.open("wb") as file:
+        file.truncate(size)
+    return path
+
+
+def sockets_in(folder):
+    return [path for path in folder.rglob("*") if path.is_socket()]
+
+
+def write_config(path, *calls):
+    """Write a configuration of these methods and parameters."""
+    config = [{"method": method, "params": params} for method, params in calls]
+    path.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": config}]}))
+    return path
 
 
 def round_trips(guest, offset=0, size=4096, **how):
@@ -83,10 +101,7 @@ class Rig(ExitStack):
         return self.running.log.read_text()
 
     def file(self, name, size=DISK_BYTES):
-        path = self.folder / f"{name}.img"
-        with path.open("wb") as file:
-            file.truncate(size)
-        return path
+        return make_file(self.folder / f"{name}.img", size)
 
     def bdev(self, kind="malloc", block_bytes=512, size=DISK_BYTES):
         """Make a bdev and return its name. "split-aio" is the middle third of an aio bdev."""
@@ -140,8 +155,12 @@ class Rig(ExitStack):
         """What RPC says of a guest's controller."""
         return self.client.controllers()[guest.path.name]
 
-    def await_in_flight(self, guest, count=1):
-        wait_until(lambda: self.status(guest)["sessions"][0]["inflight_task_cnt"] == count)
+    def in_flight(self, guest):
+        return self.status(guest)["sessions"][0]["inflight_task_cnt"]
+
+    def await_taken(self, guest, request):
+        """Wait until the target has fetched a guest's only request."""
+        wait_until(lambda: self.in_flight(guest) or request.is_done())
 
     def iostat(self, bdev):
         return self.call("bdev_get_iostat", name=bdev)["bdevs"][0]
@@ -150,6 +169,12 @@ class Rig(ExitStack):
         names = [entry["subsystem"] for entry in self.call("framework_get_subsystems")]
         return {name: self.call("framework_get_config", name=name) for name in names}
 
+    def save_config(self):
+        calls = itertools.chain.from_iterable(self.config().values())
+        return write_config(
+            self.folder / "saved.json", *((c["method"], c["params"]) for c in calls)
+        )
+
     def guest_mappings(self):
         return (self.proc / "maps").read_text().count(f"memfd:{MEMFD_NAME}")
 
@@ -157,11 +182,17 @@ class Rig(ExitStack):
         return len(list((self.proc / "fd").iterdir()))
 
     def context_switches(self):
-        text = ""
+        total = 0
         for task in (self.proc / "task").iterdir():
-            if (task / "comm").read_text().strip() != "rpc_client":
-                text += (task / "status").read_text()
-        return sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", text)))
+            # The thread of an RPC client ends soon after its call.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                counts = re.findall(r"ctxt_switches:\s+(\d+)", (task / "status").read_text())
+                total += sum(map(int, counts))
+        return total
+
+    def cpu_ticks(self):
+        user, system = (self.proc / "stat").read_text().split()[13:15]
+        return int(user) + int(system)
 
     @contextmanager
     def traced(self, calls):

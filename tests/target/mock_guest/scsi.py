@@ -26,6 +26,11 @@ def address(target, lun=0):
     return struct.pack(">BBH4x", 1, target, 0x4000 | lun)
 
 
+def sense(key, code, qualifier=0):
+    """Fixed-format sense data for a current error (SPC-4, 4.5.3)."""
+    return struct.pack(">BxB4xB4xBB4x", 0x70, key, 10, code, qualifier)
+
+
 def cdb16(opcode, lba, blocks, flags=0):
     return struct.pack(">BBQIxx", opcode, flags, lba, blocks)
 

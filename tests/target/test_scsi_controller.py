@@ -1,0 +1,106 @@
+"""A virtio-scsi controller: several targets, targets that come and go, and task management."""
+
+import pytest
+
+from .mock_guest import scsi
+from .mock_guest.scsi import inquiry
+from .rig import noise, round_trips
+
+TRANSPORT_RESET, RESCAN, REMOVED, EVENTS_MISSED = 1, 1, 2, 1 << 31
+ABORT_TASK, CLEAR_ACA, LUN_RESET, QUERY_TASK = 0, 2, 5, 6
+
+
+@pytest.fixture
+def rig(shared_rig):
+    return shared_rig
+
+
+def remove_target(rig, guest, number):
+    rig.call("vhost_scsi_controller_remove_target", ctrlr=guest.path.name, scsi_target_num=number)
+
+
+def test_eight_targets_each_keep_their_own_data(rig):
+    controller = rig.serve("scsi", serial="disk-0")
+    for number in range(1, 8):
+        bdev = rig.bdev(["malloc", "aio", "uring"][number % 3])
+        assert rig.add_target(controller, -1, bdev, serial=f"disk-{number}") == number
+    guest, blocks = rig.connect(controller), [noise(512) for _ in range(8)]
+    for write in [guest.begin_write(0, block, target=n) for n, block in enumerate(blocks)]:
+        write.result()
+    assert [guest.read(0, 512, target=n) for n in range(8)] == blocks
+    assert [guest.serial(target=n) for n in range(8)] == [f"disk-{n}" for n in range(8)]
+
+
+def test_target_comes_and_goes_with_an_event(rig):
+    guest, bdev = rig.guest("scsi"), rig.bdev()
+    added, removed = guest.offer_event_buffer(), guest.offer_event_buffer()
+    rig.add_target(guest.path.name, 5, bdev)
+    assert added.result() == (TRANSPORT_RESET, 5, RESCAN)
+    assert round_trips(guest, target=5)
+    assert not removed.is_done()
+
+    remove_target(rig, guest, 5)
+    assert removed.result() == (TRANSPORT_RESET, 5, REMOVED)
+    assert guest.attempt(inquiry(), room=255, target=5).response == scsi.BAD_TARGET
+    assert not rig.client.bdevs()[bdev]["claimed"]
+    assert round_trips(guest)
+
+
+def test_event_waits_for_a_buffer(rig):
+    guest = rig.guest("scsi")
+    for number in (2, 3):
+        rig.add_target(guest.path.name, number, rig.bdev())
+    for number in (2, 3):
+        assert guest.offer_event_buffer().result() == (TRANSPORT_RESET, number, RESCAN)
+
+
+def test_guest_is_told_when_events_were_dropped(rig):
+    guest, bdev = rig.guest("scsi"), rig.bdev()
+    for _ in range(40):
+        rig.add_target(guest.path.name, 1, bdev)
+        remove_target(rig, guest, 1)
+    assert any(guest.offer_event_buffer().result()[0] & EVENTS_MISSED for _ in range(64))
+
+
+def test_driver_without_hotplug_gets_no_event(rig):
+    guest = rig.guest("scsi", without=scsi.F_HOTPLUG)
+    event = guest.offer_event_buffer()
+    rig.add_target(guest.path.name, 1, rig.bdev())
+    assert round_trips(guest, target=1)
+    assert not event.is_done()
+
+
+def test_removal_waits_for_the_targets_request(rig):
+    base, data = rig.bdev("aio"), noise(4096)
+    guest = rig.guest("scsi", rig.delayed(base, write_s=0.3))
+    write = guest.begin_write(0, data)
+    rig.await_taken(guest, write)
+    remove_target(rig, guest, 0)
+    assert write.is_done()
+    write.result()
+    assert (rig.folder / f"{base}.img").read_bytes()[:4096] == data
+
+
+@pytest.mark.parametrize("function", [ABORT_TASK, LUN_RESET])
+def test_abort_and_reset_are_answered_only_after_earlier_commands(rig, function):
+    guest = rig.guest("scsi", rig.delayed(rig.bdev(), write_s=0.2), queues=2)
+    writes = [guest.begin_write(512 * n, noise(512), queue=n % 2) for n in range(6)]
+    assert guest.begin_task_management(function).result() == scsi.OK
+    assert all(write.is_done() for write in writes)
+    assert guest.read(0, 512, queue=1) == guest.read(0, 512)
+
+
+@pytest.mark.parametrize(
+    ("function", "target", "lun", "response"),
+    [
+        (QUERY_TASK, 0, 0, scsi.OK),
+        (CLEAR_ACA, 0, 0, scsi.FUNCTION_REJECTED),
+        (99, 0, 0, scsi.FUNCTION_REJECTED),
+        (LUN_RESET, 4, 0, scsi.BAD_TARGET),
+        (LUN_RESET, 0, 1, scsi.INCORRECT_LUN),
+    ],
+)
+def test_task_management_gets_its_response(rig, function, target, lun, response):
+    guest = rig.guest("scsi")
+    assert guest.begin_task_management(function, target, lun).result() == response
+    assert round_trips(guest)
