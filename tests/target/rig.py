@@ -151,6 +151,11 @@ class Rig(ExitStack):
     def guest(self, kind="blk", bdev=None, **options):
         return self.connect(self.serve(kind, bdev), **options)
 
+    def detach(self, guest):
+        """The guest leaves, and its controller is deleted."""
+        guest.close()
+        self.call("vhost_delete_controller", ctrlr=guest.path.name)
+
     def status(self, guest):
         """What RPC says of a guest's controller."""
         return self.client.controllers()[guest.path.name]

@@ -10,7 +10,7 @@ from .mock_guest import blk, scsi
 from .mock_guest.device import DiskError
 from .mock_guest.memory import KIB, MIB
 from .mock_guest.ring import Framing
-from .rig import DISK_BYTES, noise, round_trips
+from .rig import AS_ROOT, DISK_BYTES, make_file, noise, round_trips, run
 
 either_leaf = pytest.mark.parametrize("leaf", ["aio", "uring"])
 
@@ -120,6 +120,28 @@ def test_read_beyond_a_shrunken_file_fails_and_the_rest_is_served(rig, kind, lea
     assert guest.read(0, MIB) == data[:MIB]
     assert f"{bdev}.img" in rig.log()
     assert rig.iostat(bdev)["io_error"] == {"failed": 2}
+
+
+@pytest.fixture
+def small_file_system(folder):
+    mount = folder / "small"
+    mount.mkdir()
+    run(*AS_ROOT, "mount", "-t", "tmpfs", "-o", "size=1M", "tmpfs", mount)
+    yield mount
+    run(*AS_ROOT, "umount", mount)
+
+
+@either_leaf
+def test_full_file_system_fails_writes_until_space_is_freed(small_file_system, rig, kind, leaf):
+    file = make_file(small_file_system / "thin.img")
+    guest = rig.guest(kind, rig.call(f"bdev_{leaf}_create", name="thin", filename=file))
+    with pytest.raises(DiskError) as failure:
+        guest.write(0, noise(2 * MIB))
+    if kind == "scsi":
+        assert failure.value.args[0].sense == scsi.sense(0x07, 0x27, 0x07)
+    assert "No space left" in rig.log()
+    guest.discard(0, 2 * MIB)
+    assert round_trips(guest, 4 * MIB)
 
 
 @either_leaf

@@ -125,8 +125,7 @@ def test_read_only_disk_refuses_every_change(shared_rig, disk):
     bdev, data = shared_rig.bdev(disk.stack, disk.block_bytes, MIB), noise(4096)
     writer = shared_rig.guest(disk.kind, bdev)
     writer.write(0, data)
-    writer.close()
-    shared_rig.call("vhost_delete_controller", ctrlr=writer.path.name)
+    shared_rig.detach(writer)
 
     guest = shared_rig.connect(shared_rig.serve(disk.kind, bdev, readonly=True))
     assert guest.is_read_only()

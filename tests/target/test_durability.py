@@ -82,8 +82,7 @@ def test_flush_and_durable_write_empty_a_drives_cache(loop, rig, kind, stack):
     assert loop.flushes() == before
     guest.flush()
     assert loop.flushes() == before + 1
-    guest.close()
-    rig.call("vhost_delete_controller", ctrlr=guest.path.name)
+    rig.detach(guest)
 
     guest, how = durable_guest(rig, kind, bdev)
     guest.write(0, noise(4096), **how)

@@ -101,3 +101,12 @@ def test_guest_with_a_hundred_regions_is_served(rig):
         guest.memory.regions.append(page)
         guest.plug(page)
     assert round_trips(guest, size=100 * PAGE, framing=Framing(data_at=8 * GIB))
+
+
+def test_request_into_memory_that_never_comes_back_stops_the_device(rig):
+    guest = rig.guest()
+    region = guest.memory.regions[1]
+    guest.unplug(region)
+    write = guest.begin_write(0, noise(PAGE), framing=Framing(data_at=region.address))
+    assert "outside guest memory" in wait_until(lambda: rig.status(guest)["last_error"])
+    assert not write.is_done()

@@ -112,8 +112,7 @@ def test_malloc_bdev_lives_on_hugepages_and_gives_them_back(hugepages, start):
     assert hugepage_bytes(rig) >= 8 * MIB
     guest = rig.guest("blk", bdev)
     assert round_trips(guest, size=8 * MIB)
-    guest.close()
-    rig.call("vhost_delete_controller", ctrlr=guest.path.name)
+    rig.detach(guest)
     rig.call("bdev_malloc_delete", name=bdev)
     assert hugepage_bytes(rig) == before
 
@@ -134,8 +133,7 @@ def test_new_malloc_bdev_shows_nothing_of_a_deleted_one(hugepages, start, on_hug
         guest = rig.guest("blk", bdev)
         assert guest.read(0, MIB) == bytes(MIB)
         guest.write(0, noise(MIB))
-        guest.close()
-        rig.call("vhost_delete_controller", ctrlr=guest.path.name)
+        rig.detach(guest)
         rig.call("bdev_malloc_delete", name=bdev)
 
 

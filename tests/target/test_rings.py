@@ -231,8 +231,7 @@ def test_polling_target_asks_for_no_kicks(rig, without):
     guest.link.tell(Message.SET_VRING_KICK, u64(NO_FD))
     for _ in range(20):
         guest.read(0, 512)
-    # The target rewrites the flag each time it considers sleep, so a few may slip through.
-    assert guest.ring.kicks < 20
+    assert guest.ring.kicks == 0
     guest.close()
 
 

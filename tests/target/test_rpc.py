@@ -125,8 +125,7 @@ def test_iostat_counts_a_part_and_its_base_and_outlives_the_guest(rig, kind):
 
     assert counts(part) == counts("aio0") == expected
     assert not any(counts("aio0p0").values())
-    guest.close()
-    rig.call("vhost_delete_controller", ctrlr=guest.path.name)
+    rig.detach(guest)
     assert counts(part) == expected
 
 

@@ -1,6 +1,7 @@
 """The SCSI disk, byte for byte against SPC-4 and SBC-3."""
 
 import struct
+from typing import NamedTuple
 
 import pytest
 
@@ -124,9 +125,21 @@ def test_write_same_zeroes_its_blocks(guest, cdb, data):
     assert guest.read(0, 2048) == before[:512] + bytes(1024) + before[1536:]
 
 
+@pytest.mark.parametrize("cdb", [cdb10(0x2F, 0, 8), cdb16(0x8F, BLOCKS - 1, 1)], ids=["10", "16"])
+def test_verify_within_the_disk_succeeds(guest, cdb):
+    assert guest.attempt(cdb).status == scsi.GOOD
+
+
 def test_unmap_with_an_empty_list_is_no_error(guest):
     assert guest.attempt(*scsi.unmap()).status == scsi.GOOD
     assert guest.attempt(cdb10(0x42, 0, 0)).status == scsi.GOOD
+
+
+class BadCommand(NamedTuple):
+    sense: bytes
+    cdb: bytes
+    data: bytes = b""
+    room: int = 0
 
 
 ERRORS = {
@@ -139,6 +152,8 @@ ERRORS = {
     "protection information": (INVALID_FIELD, cdb10(0x2A, 0, 1, 0x20), bytes(512)),
     "read past the end": (OUT_OF_RANGE, cdb10(0x28, BLOCKS - 1, 2), b"", 1024),
     "write that wraps": (OUT_OF_RANGE, cdb16(0x8A, 2**64 - 1, 2), bytes(1024)),
+    "verify past the end": (OUT_OF_RANGE, cdb16(0x8F, BLOCKS, 1)),
+    "verify against data": (INVALID_FIELD, cdb10(0x2F, 0, 1, 0x02), bytes(512)),
     "sync past the end": (OUT_OF_RANGE, cdb16(0x91, BLOCKS, 1)),
     "unmap past the end": (OUT_OF_RANGE, *scsi.unmap((BLOCKS, 1))),
     "unmap of too many ranges": (INVALID_PARAMETER, *scsi.unmap((0, 1), (1, 1))),
@@ -150,7 +165,7 @@ ERRORS = {
 
 @pytest.mark.parametrize("case", ERRORS)
 def test_bad_command_gets_its_sense_data_and_moves_nothing(guest, case):
-    expected, cdb, data, room = (*ERRORS[case], *(b"", 0)[len(ERRORS[case]) - 2 :])
+    expected, cdb, data, room = BadCommand(*ERRORS[case])
     before = noise(1024)
     guest.write(0, before)
     answer = guest.attempt(cdb, data, room)

@@ -1,5 +1,7 @@
 """A virtio-scsi controller: several targets, targets that come and go, and task management."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from .mock_guest import scsi
@@ -104,3 +106,14 @@ def test_task_management_gets_its_response(rig, function, target, lun, response)
     guest = rig.guest("scsi")
     assert guest.begin_task_management(function, target, lun).result() == response
     assert round_trips(guest)
+
+
+def test_vm_waits_at_a_delayed_controller_until_it_is_started(rig):
+    rig.call("vhost_create_scsi_controller", ctrlr="scsi.late", delay=True)
+    with ThreadPoolExecutor() as pool:
+        connecting = pool.submit(rig.connect, "scsi.late")
+        rig.add_target("scsi.late", 0, rig.bdev())
+        early, _ = wait([connecting], timeout=0.2)
+        rig.call("vhost_start_scsi_controller", ctrlr="scsi.late")
+    assert not early
+    assert round_trips(connecting.result())
