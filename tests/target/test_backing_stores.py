@@ -16,16 +16,16 @@ either_leaf = pytest.mark.parametrize("leaf", ["aio", "uring"])
 
 
 @either_leaf
-def test_split_writes_at_its_offset_in_the_file(rig, kind, leaf):
-    base, data = rig.bdev(leaf, size=3 * MIB), noise(4096)
-    parts = rig.call("bdev_split_create", base_bdev=base, split_count=3)
-    quarters = rig.call("bdev_split_create", base_bdev=parts[2], split_count=4)
-    rig.guest(kind, parts[1]).write(8192, data)
-    rig.guest(kind, quarters[1]).write(0, data)
+def test_split_writes_at_its_offset_in_the_file(shared_rig, kind, leaf):
+    base, data = shared_rig.bdev(leaf, size=3 * MIB), noise(4096)
+    parts = shared_rig.call("bdev_split_create", base_bdev=base, split_count=3)
+    quarters = shared_rig.call("bdev_split_create", base_bdev=parts[2], split_count=4)
+    shared_rig.guest(kind, parts[1]).write(8192, data)
+    shared_rig.guest(kind, quarters[1]).write(0, data)
     expected = bytearray(3 * MIB)
     for offset in (MIB + 8192, 2 * MIB + 256 * KIB):
         expected[offset : offset + 4096] = data
-    assert (rig.folder / f"{base}.img").read_bytes() == expected
+    assert (shared_rig.folder / f"{base}.img").read_bytes() == expected
 
 
 @pytest.mark.parametrize("block_bytes", [512, 4096])
@@ -53,9 +53,9 @@ def test_request_past_end_of_split_leaves_neighbours_untouched(shared_rig, kind,
 
 
 @either_leaf
-def test_discard_gives_a_files_space_back_and_write_zeroes_keeps_it(rig, kind, leaf):
-    bdev = rig.bdev(leaf)
-    guest, file = rig.guest(kind, bdev), rig.folder / f"{bdev}.img"
+def test_discard_gives_a_files_space_back_and_write_zeroes_keeps_it(shared_rig, kind, leaf):
+    bdev = shared_rig.bdev(leaf)
+    guest, file = shared_rig.guest(kind, bdev), shared_rig.folder / f"{bdev}.img"
     guest.write(0, noise(3 * MIB))
 
     def used_mib():
@@ -153,13 +153,13 @@ def test_file_can_be_opened_again_straight_after_its_bdev_is_deleted(rig, leaf):
 
 
 @either_leaf
-def test_disk_beyond_2_tib_is_addressed_whole(rig, kind, leaf):
+def test_disk_beyond_2_tib_is_addressed_whole(shared_rig, kind, leaf):
     size = 3 << 40
-    bdev, data = rig.bdev(leaf, size=size), noise(512)
-    guest = rig.guest(kind, bdev)
+    bdev, data = shared_rig.bdev(leaf, size=size), noise(512)
+    guest = shared_rig.guest(kind, bdev)
     assert guest.geometry() == (size, 512)
     guest.write(size - 512, data)
-    with (rig.folder / f"{bdev}.img").open("rb") as file:
+    with (shared_rig.folder / f"{bdev}.img").open("rb") as file:
         assert os.pread(file.fileno(), 512, size - 512) == data
 
 

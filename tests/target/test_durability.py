@@ -27,19 +27,19 @@ def durable_guest(rig, kind, bdev):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-def test_flush_has_reached_the_leaf_when_it_completes(rig, kind, stack):
-    bdev = rig.bdev(stack)
-    guest = rig.guest(kind, bdev)
+def test_flush_has_reached_the_leaf_when_it_completes(shared_rig, kind, stack):
+    bdev = shared_rig.bdev(stack)
+    guest = shared_rig.guest(kind, bdev)
     for count in (1, 2):
         guest.write(0, noise(4096))
         guest.flush()
-        assert rig.iostat(leaf_of(bdev))["num_flush_ops"] == count
+        assert shared_rig.iostat(leaf_of(bdev))["num_flush_ops"] == count
 
 
 @pytest.mark.parametrize("stack", ["aio", "split-aio"])
-def test_flush_is_a_sync_of_the_file(rig, kind, stack):
-    guest = rig.guest(kind, rig.delayed(rig.bdev(stack)))
-    with rig.traced("io_submit") as trace:
+def test_flush_is_a_sync_of_the_file(shared_rig, kind, stack):
+    guest = shared_rig.guest(kind, shared_rig.delayed(shared_rig.bdev(stack)))
+    with shared_rig.traced("io_submit") as trace:
         guest.write(0, noise(4096))
         assert "IOCB_CMD_PWRITEV" in trace()
         assert "SYNC" not in trace()
@@ -48,24 +48,24 @@ def test_flush_is_a_sync_of_the_file(rig, kind, stack):
 
 
 @pytest.mark.parametrize("stack", ["aio", "split-aio"])
-def test_fua_and_write_through_ask_the_kernel_for_a_durable_write(rig, kind, stack):
-    guest, how = durable_guest(rig, kind, rig.bdev(stack))
-    with rig.traced("io_submit") as trace:
+def test_fua_and_write_through_ask_the_kernel_for_a_durable_write(shared_rig, kind, stack):
+    guest, how = durable_guest(shared_rig, kind, shared_rig.bdev(stack))
+    with shared_rig.traced("io_submit") as trace:
         guest.write(0, noise(4096), **how)
         assert "RWF_DSYNC" in trace()
 
 
 @pytest.mark.parametrize("stack", ["aio", "split-uring"])
-def test_durable_write_from_an_unaligned_buffer_is_synced(rig, kind, stack):
-    guest, how = durable_guest(rig, kind, rig.bdev(stack))
-    with rig.traced("pwrite64,fdatasync") as trace:
+def test_durable_write_from_an_unaligned_buffer_is_synced(shared_rig, kind, stack):
+    guest, how = durable_guest(shared_rig, kind, shared_rig.bdev(stack))
+    with shared_rig.traced("pwrite64,fdatasync") as trace:
         guest.write(0, noise(4096), framing=Framing(piece_bytes=1001), **how)
         assert re.search(r"pwrite64.*fdatasync", trace(), re.DOTALL)
 
 
-def test_write_zeroes_is_synced_without_a_write_cache(rig):
-    guest = rig.guest("blk", rig.bdev("uring"), without=blk.F_FLUSH)
-    with rig.traced("fallocate,fdatasync") as trace:
+def test_write_zeroes_is_synced_without_a_write_cache(shared_rig):
+    guest = shared_rig.guest("blk", shared_rig.bdev("uring"), without=blk.F_FLUSH)
+    with shared_rig.traced("fallocate,fdatasync") as trace:
         guest.write_zeroes(0, 4096)
         assert re.search(r"fallocate.*fdatasync", trace(), re.DOTALL)
 

@@ -64,6 +64,16 @@ def test_guest_is_told_when_events_were_dropped(rig):
     assert any(guest.offer_event_buffer().result()[0] & EVENTS_MISSED for _ in range(64))
 
 
+def test_no_kick_is_lost_when_buffers_come_as_fast_as_events_go(rig):
+    guest, bdev = rig.guest("scsi"), rig.bdev()
+    for _ in range(8):
+        for _ in range(16):
+            rig.add_target(guest.path.name, 1, bdev)
+            remove_target(rig, guest, 1)
+        reasons = [guest.offer_event_buffer().result()[2] for _ in range(32)]
+        assert reasons == [RESCAN, REMOVED] * 16
+
+
 def test_driver_without_hotplug_gets_no_event(rig):
     guest = rig.guest("scsi", without=scsi.F_HOTPLUG)
     event = guest.offer_event_buffer()
