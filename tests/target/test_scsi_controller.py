@@ -66,7 +66,7 @@ def test_guest_is_told_when_events_were_dropped(rig):
 
 def test_no_kick_is_lost_when_buffers_come_as_fast_as_events_go(rig):
     guest, bdev = rig.guest("scsi"), rig.bdev()
-    for _ in range(8):
+    for _ in range(24):
         for _ in range(16):
             rig.add_target(guest.path.name, 1, bdev)
             remove_target(rig, guest, 1)
