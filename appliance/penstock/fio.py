@@ -35,6 +35,8 @@ class Server:
 def start_server(guest: Guest, host_port: int, serial: str) -> Server:
     """Start a fio server in the guest, inside the cgroup that limits apply to."""
     disk = guest.find_disk(serial)
+    # Linux picks an I/O scheduler by the number of queues, which would skew a comparison.
+    guest.shell('echo none >"/sys/dev/block/$1/queue/scheduler"', disk.number)
     cgroups.create(guest)
     server = cgroups.inside("fio", f"--server=,{domains.FIO_PORT}", f"--daemonize={_PID_FILE}")
     listening = f"ss -Hltn sport {domains.FIO_PORT} | grep -q ."
