@@ -105,6 +105,9 @@ impl Disk {
             )));
         }
         let (address_mask, len_mask) = (address_bytes as usize - 1, unit_bytes as usize - 1);
+        // Derived, so that a guest sees the same identifier after a restart.
+        let place = format!("{name}:{filename}");
+        let uuid = uuid.or_else(|| Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_bytes())));
         let spec = Spec { name, uuid, block_bytes, size_blocks, read_only };
         Ok((Self { file, filename, is_device, address_mask, len_mask }, spec))
     }

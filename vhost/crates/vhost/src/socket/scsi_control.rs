@@ -100,9 +100,10 @@ impl ControlQueue {
     }
 
     pub fn send_events(&mut self, events: &mut Events) {
-        // Twice, because a buffer that is offered before kicks are on again brings none.
-        for _ in 0..2 {
-            let count = self.waiting().min(events.0.len());
+        // It ends with a look at the ring, which turns kicks on again.
+        while let count @ 1.. = self.waiting().min(events.0.len())
+            && self.fault.is_none()
+        {
             self.serve(count, |chain| {
                 let event =
                     events.0.pop_front().expect("no more are fetched than there are events");

@@ -186,6 +186,7 @@ impl Session {
             }
             Message::AddMemReg(spec, fd) => {
                 self.set_memory([self.memory.regions(), &[map(&spec, fd.as_fd())?]].concat())?;
+                self.settle_until = self.settle_until.map(|_| Instant::now() + MEMORY_SETTLE);
             }
             Message::RemMemReg(spec) => {
                 let mut regions = self.memory.regions().to_vec();
