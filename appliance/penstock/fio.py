@@ -4,10 +4,11 @@ Job files are made only of validated numbers and fixed words. A guest without fi
 """
 
 import json
+import math
 import re
-import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,8 +95,17 @@ def job_file(name: str, options: Options) -> str:
     return "\n".join(lines) + "\n"
 
 
-def run(servers: Sequence[Server], options: Options, timeout_s: float | None) -> list[Any]:
-    """Run one job on every server at once. Returns fio's report of each, in the same order."""
+def run(
+    servers: Sequence[Server],
+    options: Options,
+    *,
+    timeout_s: float = math.inf,
+    watch: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """Run one job on every server at once. Returns fio's report of each, in the same order.
+
+    `watch` is called every second, and ends the job by raising.
+    """
     with tempfile.TemporaryDirectory(prefix="penstock-fio-") as scratch:
         folder = Path(scratch)
         log = folder / "fio.log"
@@ -105,12 +115,14 @@ def run(servers: Sequence[Server], options: Options, timeout_s: float | None) ->
             (folder / f"{index}.fio").write_text(job)
             command += [f"--client=127.0.0.1,{server.host_port}", f"{index}.fio"]
         with processes.background(command, log, cwd=folder, grace_s=1) as client:
-            try:
-                client.wait(timeout_s)
-            except subprocess.TimeoutExpired as error:
-                raise PenstockError(
-                    f"fio did not finish in {timeout_s:g} s:\n{processes.tail_of_file(log)}"
-                ) from error
+            deadline = time.monotonic() + timeout_s
+            while client.poll() is None:
+                if time.monotonic() > deadline:
+                    raise PenstockError(
+                        f"fio did not finish in {timeout_s:g} s:\n{processes.tail_of_file(log)}"
+                    )
+                time.sleep(1)
+                watch()
         jobs, messages = parse_output(log.read_text(errors="replace"))
     for server in servers:
         job_report = jobs.get(server.guest.name)

@@ -35,7 +35,7 @@ from penstock.errors import PenstockError
 from penstock.fleet_state import FleetState, Member
 from penstock.progress import Progress, silent
 from penstock.specs import Bus, FleetSpec, TargetSpec, check_name
-from penstock.target import Target, start_target
+from penstock.target import LOG_NAME, Target, start_target
 
 _TARGET_MEMORY_BYTES = 256 * units.MIB
 _BASE_BDEV = "storage"
@@ -49,6 +49,15 @@ class Fleet:
     target: Target
     connection: libvirt.virConnect
     guests: list[guests.Guest]
+
+    def check_alive(self) -> None:
+        """Fail if the target or a guest has ended. Either leaves I/O waiting for ever."""
+        if self.state.penstockd and not self.state.penstockd.is_running():
+            log = processes.tail_of_file(self.state.folder / LOG_NAME)
+            raise PenstockError(f"penstockd has ended. Its log ends:\n{log}")
+        for guest in self.guests:
+            if not guest.domain.isActive():
+                raise guest.failure("has stopped")
 
 
 def up(
@@ -105,6 +114,9 @@ def running_fleet(
     fleet = up(name, spec, target_spec, uri=uri, force=force, keep=False, progress=progress)
     try:
         yield fleet
+    except PenstockError:
+        fleet.check_alive()  # If that fails too, it is the cause.
+        raise
     finally:
         with processes.uninterrupted():
             progress("Taking the fleet down")
@@ -132,7 +144,10 @@ def sweep(progress: Progress = silent) -> None:
     for state in fleet_state.load_all().values():
         if state.owner and not state.owner.is_running():
             progress(f"Removing fleet {state.name}, left by a command that was killed")
-            down(state)
+            try:
+                down(state)
+            except PenstockError as error:
+                progress(f"Fleet {state.name} stays for now: {error}")
 
 
 def statuses(state: FleetState) -> dict[str, str]:

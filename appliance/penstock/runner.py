@@ -34,7 +34,7 @@ def run(
         ]
         if plan.load.precondition:
             progress("Filling the disks")
-            fio.run(servers, fio.FILL_OPTIONS, timeout_s=None)
+            fio.run(servers, fio.FILL_OPTIONS, watch=fleet.check_alive)
         cases = [
             _run_case(plan, fleet, servers, pattern, depth, progress)
             for pattern, depth in itertools.product(plan.load.pattern, plan.load.queue_depth)
@@ -59,7 +59,9 @@ def _run_case(
         for server in servers:
             cgroups.set_iops_limit(server.guest, server.disk, limit_iops)
         before = _target_ios(fleet)
-        reports = fio.run(servers, options, duration_s + _FIO_SLACK_S)
+        reports = fio.run(
+            servers, options, timeout_s=duration_s + _FIO_SLACK_S, watch=fleet.check_alive
+        )
         after = _target_ios(fleet)
         return [
             Sample(

@@ -18,6 +18,7 @@ from penstock.errors import PenstockError
 from penstock.processes import accepts_connections as accepts_connections
 
 DEFAULT_RPC_SOCKET = Path("/run/penstock/rpc.sock")
+LOG_NAME = "penstockd.log"
 MAX_SOCKET_PATH_BYTES = 107
 
 
@@ -126,7 +127,7 @@ def start_target(
     `cores` defaults to the first core that we may use. With `hugepages` the target takes them
     if the pool has any; without, it leaves the pool alone.
     """
-    rpc_socket, socket_dir, log = folder / "rpc.sock", folder / "vhost", folder / "penstockd.log"
+    rpc_socket, socket_dir, log = folder / "rpc.sock", folder / "vhost", folder / LOG_NAME
     check_socket_path(rpc_socket)
     core_list = ",".join(map(str, cores or [min(os.sched_getaffinity(0))]))
     command: list[str | Path] = [processes.find_own_program("penstockd")]

@@ -1,6 +1,7 @@
 """Whole runs of the command: the demo, and runs that fail or are cut short."""
 
 import json
+import os
 import signal
 import subprocess
 import time
@@ -50,7 +51,7 @@ def test_guest_that_is_too_slow_is_named(penstock, leftovers):
 def booting(penstock_command, tmp_path):
     """A run whose guest has just been started."""
     plan = tmp_path / "plan.toml"
-    plan.write_text('name = "cut"\n')
+    plan.write_text('name = "cut"\n[target]\nbackend = "malloc"\n[load]\nruntime = "1m"\n')
     command = [penstock_command, "run", plan, "--output", tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         assert any("Booting" in line for line in run.stderr)
@@ -79,4 +80,14 @@ def test_what_a_killed_run_left_goes_with_the_next_command(booting, leftovers):
 
     fleets.sweep()
 
+    assert leftovers() == []
+
+
+def test_run_whose_target_dies_ends_with_its_log(booting, leftovers):
+    assert any("Running randread" in line for line in booting.stderr)
+
+    os.kill(fleet_state.load("cut").penstockd.pid, signal.SIGKILL)
+
+    assert booting.wait() == 1
+    assert "penstockd has ended. Its log ends:" in booting.stderr.read()
     assert leftovers() == []

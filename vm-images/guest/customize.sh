@@ -46,4 +46,5 @@ systemctl mask systemd-udevd.service systemd-udevd-control.socket systemd-udevd-
 echo penstock >/etc/hostname
 : >/etc/resolv.conf
 python3 -m compileall -q /usr/lib/python3 /usr/lib/python3.*
-rm -rf /recipe
+# Some of the account backups have no permissions at all, so only root could pack them.
+rm -rf /recipe /etc/passwd- /etc/group- /etc/shadow- /etc/gshadow-
