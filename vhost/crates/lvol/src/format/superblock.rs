@@ -1,0 +1,149 @@
+//! The superblock says where the current log is. There are two copies, and they are never written
+//! at the same time.
+
+use super::bytes::{Field, struct_field};
+use super::{PAGE_BYTES, is_sealed, seal};
+use crate::geometry::{Cluster, Geometry, MAX_STORE_CLUSTERS};
+use crate::{Error, Host, Transfer};
+use dma::Buffer;
+use std::ops::Range;
+use uuid::Uuid;
+
+const MAGIC: &[u8; 8] = b"PENSLVOL";
+const VERSION: u32 = 1;
+/// The start of the device, which holds the superblocks and nothing else.
+pub const HEADER_BYTES: u64 = 128 << 10;
+pub const COPIES: [u64; 2] = [0, 96 << 10];
+/// Two logs, the current and the next, each with a mirror.
+pub const AREA_COUNT: u64 = 4;
+
+/// What never changes about a store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Label {
+    pub uuid: Uuid,
+    pub block_bytes: u32,
+    pub cluster_bytes: u64,
+    /// The metadata areas' size, in percent of the usual.
+    pub metadata_percent: u32,
+    /// The store was made on a part of a split. The first part's store also shows at the start of
+    /// the whole device, where it must not be taken for that device's.
+    pub on_part: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Superblock {
+    pub label: Label,
+    /// The higher of two copies is the newer.
+    pub sequence: u64,
+    pub total_clusters: u32,
+    /// Where the four areas start, one after the other.
+    pub areas_at_bytes: u64,
+    pub area_pages: u32,
+    /// Whether the current log is in the second pair of areas.
+    pub second_pair: bool,
+    /// Random, and in each page of the current log, so that no older page can pass for one.
+    pub nonce: u64,
+    /// The log has at least this many pages, all flushed.
+    pub durable_pages: u32,
+}
+
+struct_field!(Label { uuid, block_bytes, cluster_bytes, metadata_percent, on_part });
+struct_field!(Superblock {
+    label, sequence, total_clusters, areas_at_bytes, area_pages, second_pair, nonce, durable_pages
+});
+
+impl Superblock {
+    pub fn geometry(&self) -> Geometry {
+        Geometry::new(self.label.block_bytes, self.label.cluster_bytes).expect("it was checked")
+    }
+
+    pub fn area_bytes(&self) -> u64 {
+        u64::from(self.area_pages) * PAGE_BYTES as u64
+    }
+
+    pub fn areas_end_bytes(&self) -> u64 {
+        self.areas_at_bytes.saturating_add(AREA_COUNT * self.area_bytes())
+    }
+
+    /// Where a page of the current log is, in each mirror.
+    pub fn page_offsets(&self, page: u32) -> [u64; 2] {
+        let pair = self.areas_at_bytes + 2 * u64::from(self.second_pair) * self.area_bytes();
+        [0, self.area_bytes()].map(|mirror| pair + mirror + u64::from(page) * PAGE_BYTES as u64)
+    }
+
+    /// The clusters of the header, and the further ones of the areas.
+    pub fn metadata_clusters(&self) -> [Range<Cluster>; 2] {
+        let cluster_bytes = self.label.cluster_bytes;
+        let header_end = HEADER_BYTES.div_ceil(cluster_bytes) as Cluster;
+        let start = ((self.areas_at_bytes / cluster_bytes) as Cluster).max(header_end);
+        [0..header_end, start..(self.areas_end_bytes().div_ceil(cluster_bytes) as Cluster).max(start)]
+    }
+
+    fn is_sane(&self) -> bool {
+        Geometry::new(self.label.block_bytes, self.label.cluster_bytes).is_some_and(|geometry| {
+            self.total_clusters <= MAX_STORE_CLUSTERS
+                && self.sequence < u64::MAX / 2
+                && self.areas_at_bytes >= HEADER_BYTES
+                && self.areas_at_bytes.is_multiple_of(PAGE_BYTES as u64)
+                && self.areas_end_bytes() <= geometry.start(self.total_clusters)
+                && (1..=self.area_pages).contains(&self.durable_pages)
+        })
+    }
+
+    pub fn encode(&self, page: &mut [u8]) {
+        let mut bytes = MAGIC.to_vec();
+        (VERSION, *self).put(&mut bytes);
+        bytes.resize(PAGE_BYTES, 0);
+        page.copy_from_slice(&bytes);
+        seal(page);
+    }
+
+    fn decode(page: &[u8]) -> Result<Self, Error> {
+        let mut rest = page.strip_prefix(MAGIC).ok_or(Error::NoStore)?;
+        let damaged = || Error::Damaged("no copy of the superblock is whole".into());
+        match u32::get(&mut rest) {
+            Some(VERSION) if is_sealed(page) => Self::get(&mut rest).filter(Self::is_sane).ok_or_else(damaged),
+            Some(version) if is_sealed(page) => Err(Error::Version(version)),
+            _ => Err(damaged()),
+        }
+    }
+}
+
+/// What the start of a device says.
+#[derive(Debug)]
+pub struct Probe {
+    pub(crate) superblock: Superblock,
+    /// Which copy that is.
+    pub(crate) copy: usize,
+    /// Whether the other copy is unreadable or damaged.
+    pub(crate) other_is_bad: bool,
+}
+
+impl Probe {
+    pub fn label(&self) -> Label {
+        self.superblock.label
+    }
+}
+
+/// Reads the newest whole superblock.
+pub fn probe(host: &mut impl Host) -> Result<Probe, Error> {
+    if host.size_bytes() < HEADER_BYTES || host.block_bytes() as usize > PAGE_BYTES {
+        return Err(Error::NoStore);
+    }
+    let mut page = Buffer::zeroed(PAGE_BYTES)?;
+    let copies = COPIES.map(|offset| {
+        host.run(vec![Transfer::Read { offset, into: &mut page }])?;
+        Superblock::decode(&page)
+    });
+    let (superblock, copy, other_is_bad) = match copies {
+        [Err(error @ Error::Version(_)), _] | [_, Err(error @ Error::Version(_))] => return Err(error),
+        [Ok(first), Ok(second)] if first.label != second.label => {
+            return Err(Error::Damaged("the two superblocks are of different stores".into()));
+        }
+        [Ok(first), Ok(second)] if second.sequence > first.sequence => (second, 1, false),
+        [Ok(first), second] => (first, 0, second.is_err()),
+        [Err(_), Ok(second)] => (second, 1, true),
+        [Err(Error::NoStore), Err(error)] | [Err(error), Err(_)] => return Err(error),
+    };
+    Ok(Probe { superblock, copy, other_is_bad })
+}

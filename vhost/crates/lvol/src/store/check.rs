@@ -1,0 +1,83 @@
+//! Checks of a whole store: those that every opening makes, and the full recount of `check`.
+
+use super::{Space, Store};
+use crate::format::log;
+use crate::map::LEAF_ENTRIES;
+use crate::{Error, Host, Info, Label};
+use std::collections::{HashMap, HashSet};
+
+/// What an offline check found. A store that fails it gives an error in place of a report.
+#[derive(Debug)]
+pub struct Report {
+    pub name: String,
+    pub label: Label,
+    pub space: Space,
+    pub volumes: Vec<Info>,
+    /// Damage that a copy made up for.
+    pub notes: Vec<String>,
+}
+
+impl<H: Host> Store<H> {
+    /// Reads both copies of all metadata and recounts every cluster. It writes nothing.
+    pub fn check(host: H) -> Result<Report, Error> {
+        let (store, notes) = Self::read(host, true)?;
+        store.recount().map_err(Error::Damaged)?;
+        let volumes = store.state.volumes.values().map(|volume| volume.info.clone()).collect();
+        Ok(Report { name: store.name().into(), label: store.label(), space: store.space(), volumes, notes })
+    }
+
+    /// What no single record can show to be wrong.
+    pub(super) fn verify(&self) -> Result<(), String> {
+        let state = &self.state;
+        if state.name.is_empty() || state.metadata_bytes > log::capacity_bytes(self.log.superblock()) {
+            return Err("its log does not describe a store".into());
+        }
+        let (mut names, mut uuids) = (HashSet::new(), HashSet::new());
+        for Info { name, uuid, parent, .. } in state.volumes.values().map(|volume| &volume.info) {
+            if !names.insert(name) || !uuids.insert(uuid) {
+                return Err(format!("two volumes have the name or UUID of {name:?}"));
+            }
+            if parent.is_some_and(|id| !state.volumes.get(&id).is_some_and(|it| it.info.snapshot)) {
+                return Err(format!("the parent of {name:?} is not a snapshot"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts everything again from the maps: no cluster is leaked, and none serves two places.
+    pub fn recount(&self) -> Result<(), String> {
+        let state = &self.state;
+        let (mut seen_leaves, mut users) = (HashSet::new(), HashMap::new());
+        let mut reserved = 0;
+        for volume in state.volumes.values() {
+            let (name, mut mapped) = (&volume.info.name, 0);
+            for (leaf, first) in volume.map.leaves.iter().zip((0..).step_by(LEAF_ENTRIES)) {
+                let Some(leaf) = leaf else { continue };
+                let is_new = seen_leaves.insert(leaf.id);
+                for (slot, entry) in leaf.entries(1).filter(|(_, entry)| entry.is_mapped()) {
+                    mapped += 1;
+                    let index = (first + slot) as u32;
+                    for cluster in entry.clusters() {
+                        let (place, count) = users.entry(cluster).or_insert((index, 0));
+                        *count += u32::from(is_new);
+                        let is_shared = state.is_shared(leaf) || state.clusters.references(cluster) > 1;
+                        if *place != index || is_shared && !volume.info.thin {
+                            return Err(format!("cluster {cluster} of {name:?} is owned twice"));
+                        }
+                    }
+                }
+            }
+            if mapped != volume.mapped {
+                return Err(format!("{name:?} has {mapped} clusters, not {}", volume.mapped));
+            }
+            reserved += if volume.info.thin { 0 } else { u64::from(volume.info.size_clusters - mapped) };
+        }
+        let counts_agree = users.iter().all(|(&cluster, &(_, count))| state.clusters.references(cluster) == count)
+            && state.clusters.used_count() == users.len() as u64
+            && state.clusters.taken_count() == self.ready.len()
+            && state.reserved == reserved
+            && users.len() as u64 + reserved <= state.clusters.data_count()
+            && state.checkpoint().len() as u64 <= state.metadata_bytes;
+        if counts_agree { Ok(()) } else { Err("the count of its clusters does not add up".into()) }
+    }
+}

@@ -1,0 +1,178 @@
+//! Changes to the set of volumes. Each is one commit, and is durable when it returns.
+
+use super::{Store, random_uuid};
+use crate::format::record::{LINK_BYTES, Record, VOLUME_BYTES};
+use crate::geometry::MAX_VOLUME_CLUSTERS;
+use crate::state::{MAX_NAME_BYTES, is_valid_name};
+use crate::{Error, External, Host, Info, VolumeId};
+use uuid::Uuid;
+
+pub(super) fn check_name(name: &str) -> Result<(), Error> {
+    if is_valid_name(name) {
+        return Ok(());
+    }
+    let rule = format!("use 1 to {MAX_NAME_BYTES} bytes of printable text with no slash");
+    Err(Error::Invalid(format!("{name:?} cannot name a store or a volume; {rule}")))
+}
+
+impl<H: Host> Store<H> {
+    pub(super) fn change(&mut self, records: Vec<Record>) -> Result<(), Error> {
+        self.heal()?;
+        // If the commit fails, a checkpoint is a second way to the same end.
+        self.commit(records).and_then(|()| self.settle()).or_else(|_| self.settle())
+    }
+
+    pub(super) fn info(&self, id: VolumeId) -> Result<Info, Error> {
+        Ok(self.volume(id)?.info.clone())
+    }
+
+    /// The same, for a change that a read-only volume must not undergo.
+    fn writable_info(&self, id: VolumeId, what: &str) -> Result<Info, Error> {
+        let info = self.info(id)?;
+        if info.read_only {
+            let name = info.name;
+            return Err(Error::Invalid(format!("{name} is read-only and cannot be {what}; use a clone of it")));
+        }
+        Ok(info)
+    }
+
+    fn check_unused(&self, name: &str) -> Result<(), Error> {
+        check_name(name)?;
+        match self.state.volumes.values().any(|volume| volume.info.name == name) {
+            true => Err(Error::NameInUse(name.into())),
+            false => Ok(()),
+        }
+    }
+
+    fn clusters_for(&self, size_bytes: u64) -> Result<u32, Error> {
+        let clusters = u32::try_from(size_bytes.div_ceil(self.geometry().cluster_bytes())).ok();
+        clusters.filter(|clusters| (1..=MAX_VOLUME_CLUSTERS).contains(clusters)).ok_or_else(|| {
+            let max_mib = self.geometry().start(MAX_VOLUME_CLUSTERS) >> 20;
+            Error::Invalid(format!("a volume cannot have {size_bytes} bytes; give from 1 to {max_mib} MiB"))
+        })
+    }
+
+    /// Describes a new thin volume, which is to share the map of `source` if there is one.
+    fn new_info(&mut self, name: &str, size_clusters: u32, source: Option<VolumeId>) -> Result<Info, Error> {
+        self.check_unused(name)?;
+        let source = source.map(|id| self.volume(id)).transpose()?;
+        let links = source.map_or(0, |source| source.map.leaves.iter().flatten().count() as u64);
+        let external = source.and_then(|source| source.info.external);
+        self.check_metadata_room(VOLUME_BYTES + links * LINK_BYTES)?;
+        let (uuid, name) = (random_uuid(&mut self.host), name.into());
+        Ok(Info { uuid, name, size_clusters, thin: true, read_only: false, snapshot: false, parent: None, external })
+    }
+
+    fn add(&mut self, info: Info, more: impl FnOnce(VolumeId) -> Vec<Record>) -> Result<VolumeId, Error> {
+        let id = self.state.next_id();
+        self.change([Record::Volume(id, info)].into_iter().chain(more(id)).collect())?;
+        Ok(id)
+    }
+
+    /// The size is rounded up to whole clusters. A thick volume reserves them, and writes none.
+    pub fn create_volume(&mut self, name: &str, size_bytes: u64, thin: bool) -> Result<VolumeId, Error> {
+        let info = Info { thin, ..self.new_info(name, self.clusters_for(size_bytes)?, None)? };
+        self.check_free(if thin { 0 } else { info.size_clusters.into() })?;
+        self.add(info, |_| Vec::new())
+    }
+
+    /// Stops all writes in place to a volume, and makes those that completed durable.
+    fn still(&mut self, id: VolumeId) -> Result<(), Error> {
+        self.heal()?;
+        self.state.freeze(id);
+        self.publish();
+        self.host.quiesce();
+        self.flush()
+    }
+
+    /// The volume becomes a thin clone of its new snapshot.
+    pub fn snapshot(&mut self, id: VolumeId, name: &str) -> Result<VolumeId, Error> {
+        let origin = self.writable_info(id, "snapshotted")?;
+        let new = self.new_info(name, origin.size_clusters, Some(id))?;
+        self.still(id)?;
+        self.add(Info { read_only: true, snapshot: true, parent: origin.parent, ..new }, |snapshot| {
+            let origin = Info { thin: true, parent: Some(snapshot), ..origin };
+            vec![Record::Share(id, snapshot), Record::Volume(id, origin)]
+        })
+    }
+
+    /// A volume that was only made read-only becomes a snapshot by being cloned.
+    pub fn clone_volume(&mut self, id: VolumeId, name: &str) -> Result<VolumeId, Error> {
+        let source = self.info(id)?;
+        if !source.read_only {
+            let name = source.name;
+            return Err(Error::Invalid(format!("{name} is writable; clone a snapshot of it")));
+        }
+        let new = Info { parent: Some(id), ..self.new_info(name, source.size_clusters, Some(id))? };
+        let source = Info { thin: true, snapshot: true, ..source };
+        self.add(new, |clone| vec![Record::Volume(id, source), Record::Share(id, clone)])
+    }
+
+    /// The outside bdev must never change, and must be whole blocks of the store.
+    pub fn clone_external(&mut self, uuid: Uuid, size_bytes: u64, name: &str) -> Result<VolumeId, Error> {
+        let block_bytes = self.geometry().block_bytes();
+        if !size_bytes.is_multiple_of(block_bytes.into()) {
+            let text = format!("the bdev's {size_bytes} bytes are not whole blocks of {block_bytes}; pad it");
+            return Err(Error::Invalid(text));
+        }
+        let new = self.new_info(name, self.clusters_for(size_bytes)?, None)?;
+        self.add(Info { external: Some(External { uuid, size_bytes }), ..new }, |_| Vec::new())
+    }
+
+    /// Puts a volume back as it was at a snapshot, any snapshot. No I/O to it may be under way.
+    pub fn roll_back(&mut self, id: VolumeId, snapshot: VolumeId) -> Result<(), Error> {
+        let (old, source) = (self.writable_info(id, "rolled back")?, self.volume(snapshot)?);
+        let Info { ref name, size_clusters, snapshot: is_snapshot, external, .. } = source.info;
+        if !is_snapshot {
+            return Err(Error::Invalid(format!("{name} is not a snapshot; name one to go back to")));
+        }
+        if !self.has_metadata_margin(source.map.leaves.len() as u64 * LINK_BYTES) {
+            return Err(Error::MetadataFull);
+        }
+        let new = Info { size_clusters, thin: true, parent: Some(snapshot), external, ..old };
+        self.change(vec![Record::Delete(id), Record::Volume(id, new), Record::Share(snapshot, id)])
+    }
+
+    /// What is cut off is gone, and what is added reads as zeroes. No I/O to a volume that
+    /// shrinks may be under way.
+    pub fn resize(&mut self, id: VolumeId, size_bytes: u64) -> Result<(), Error> {
+        let (mut info, size_clusters) = (self.writable_info(id, "resized")?, self.clusters_for(size_bytes)?);
+        if !info.thin {
+            self.check_free(size_clusters.saturating_sub(info.size_clusters).into())?;
+        }
+        let cut_cost = self.state.leaf_cost(&self.volume(id)?.map, size_clusters);
+        if size_clusters < info.size_clusters && !self.has_metadata_margin(cut_cost) {
+            return Err(Error::MetadataFull);
+        }
+        if let Some(external) = &mut info.external {
+            external.size_bytes = external.size_bytes.min(self.geometry().start(size_clusters));
+        }
+        self.change(vec![Record::Volume(id, Info { size_clusters, ..info })])
+    }
+
+    pub fn rename_volume(&mut self, id: VolumeId, name: &str) -> Result<(), Error> {
+        let info = self.info(id)?;
+        if info.name != name {
+            self.check_unused(name)?;
+        }
+        self.change(vec![Record::Volume(id, Info { name: name.into(), ..info })])
+    }
+
+    pub fn set_read_only(&mut self, id: VolumeId) -> Result<(), Error> {
+        let info = self.info(id)?;
+        self.still(id)?;
+        self.change(vec![Record::Volume(id, Info { read_only: true, ..info })])
+    }
+
+    /// Deletes volumes, none of which may have I/O under way. A snapshot's clones keep their data
+    /// and become clones of its parent. It needs no free space.
+    pub fn delete(&mut self, ids: &[VolumeId]) -> Result<(), Error> {
+        ids.iter().try_for_each(|&id| self.volume(id).map(drop))?;
+        self.change(ids.iter().map(|&id| Record::Delete(id)).collect())
+    }
+
+    pub fn rename(&mut self, name: &str) -> Result<(), Error> {
+        check_name(name)?;
+        self.change(vec![Record::Name(name.into())])
+    }
+}

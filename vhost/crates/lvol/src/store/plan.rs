@@ -1,0 +1,206 @@
+//! Bringing granules into clusters that their volume owns. Many are planned together, so that
+//! they share one flush and one commit.
+//!
+//! The order is the whole of the safety argument: data, flush, commit. A map that survives a
+//! power cut therefore never points at bytes that did not.
+
+use super::{SCRATCH_BYTES, Store};
+use crate::entry::Entry;
+use crate::format::record::{MIXED_BYTES, Record};
+use crate::geometry::{Cluster, Index, Mask};
+use crate::map::LEAF_ENTRIES;
+use crate::{Error, Host, Place, Transfer, VolumeId};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use uuid::Uuid;
+
+/// What is to become of one cluster of a volume.
+pub(super) struct Plan {
+    pub entry: Entry,
+    /// The granules that are new in the top piece and must be written before it is committed.
+    pub fill: Mask,
+    /// The bytes of the cluster that requests supply. The rest of `fill` is copied.
+    pub supplied: Vec<Range<u64>>,
+    /// Whether the top cluster is known to be all zeroes.
+    is_zeroed: bool,
+}
+
+enum Source {
+    Device(u64),
+    External(Uuid, u64),
+    Zeroes,
+}
+
+/// Bytes that pass through the scratch buffer on their way to `to`.
+struct Copy {
+    source: Source,
+    to: u64,
+    len: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Round {
+    pub plans: BTreeMap<(VolumeId, Index), Plan>,
+    copies: Vec<Copy>,
+    taken: Vec<Cluster>,
+    /// What the plans will use up once they are committed.
+    thin_clusters: u64,
+    metadata_bytes: u64,
+    leaves: BTreeSet<(VolumeId, usize)>,
+}
+
+impl Round {
+    /// Has zeroes written to a range of the device.
+    pub fn zero(&mut self, to: u64, len: u64) {
+        self.copy(to, len, |_| Source::Zeroes);
+    }
+
+    fn copy(&mut self, to: u64, len: u64, source: impl Fn(u64) -> Source) {
+        for done in (0..len).step_by(SCRATCH_BYTES) {
+            let len = SCRATCH_BYTES.min((len - done) as usize);
+            self.copies.push(Copy { source: source(done), to: to + done, len });
+        }
+    }
+}
+
+/// The parts of `range` that are in none of `sorted`.
+fn gaps(range: Range<u64>, sorted: &[Range<u64>]) -> Vec<Range<u64>> {
+    let (mut from, mut gaps) = (range.start, Vec::new());
+    for hole in sorted.iter().chain([&(range.end..range.end)]) {
+        gaps.push(from..hole.start.min(range.end));
+        from = from.max(hole.end);
+    }
+    gaps.retain(|gap| !gap.is_empty());
+    gaps
+}
+
+impl<H: Host> Store<H> {
+    /// Plans for these granules of a volume's clusters to be its own: all of them, or, if there
+    /// is no room, none.
+    pub(super) fn plan(&mut self, round: &mut Round, id: VolumeId, wanted: &[(Index, Mask)]) -> Result<(), Error> {
+        if self.admit(round, id, wanted).is_err() {
+            // A cluster that is only held may turn out to be the volume's own already.
+            self.settle()?;
+            self.admit(round, id, wanted)?;
+        }
+        for &(index, mask) in wanted {
+            if !round.plans.contains_key(&(id, index)) {
+                let plan = self.first_plan(round, id, index)?;
+                round.plans.insert((id, index), plan);
+            }
+            let plan = round.plans.get_mut(&(id, index)).expect("just made");
+            plan.fill |= mask & !plan.entry.top.mask;
+            plan.entry = plan.entry.raised(mask);
+        }
+        Ok(())
+    }
+
+    /// Counts what `wanted` will cost against the round, if the store can afford it.
+    fn admit(&self, round: &mut Round, id: VolumeId, wanted: &[(Index, Mask)]) -> Result<(), Error> {
+        let volume = self.volume(id)?;
+        let (mut clusters, mut bytes, mut leaves) = (0, 0, BTreeSet::new());
+        for &(index, _) in wanted.iter().filter(|(index, _)| !round.plans.contains_key(&(id, *index))) {
+            // An entry of the volume's own can only fill up, which never takes more metadata.
+            if !self.state.owns(&volume.map, index) {
+                let leaf = (id, index as usize / LEAF_ENTRIES);
+                if !round.leaves.contains(&leaf) && leaves.insert(leaf) {
+                    bytes += self.state.leaf_cost(&volume.map, index);
+                }
+                bytes += MIXED_BYTES;
+                clusters += u64::from(volume.info.thin);
+            }
+        }
+        if clusters > 0 {
+            self.check_free(round.thin_clusters + clusters)?;
+            self.check_metadata_room(round.metadata_bytes + bytes)?;
+        } else if !self.has_metadata_margin(round.metadata_bytes + bytes) {
+            return Err(Error::MetadataFull);
+        }
+        round.thin_clusters += clusters;
+        round.metadata_bytes += bytes;
+        round.leaves.append(&mut leaves);
+        Ok(())
+    }
+
+    fn first_plan(&mut self, round: &mut Round, id: VolumeId, index: Index) -> Result<Plan, Error> {
+        let map = &self.volume(id)?.map;
+        let (old, supplied) = (map.entry(index), Vec::new());
+        if self.state.owns(map, index) {
+            return Ok(Plan { entry: old, fill: 0, supplied, is_zeroed: false });
+        }
+        let reads_as_zeroes = !old.is_mapped() && map.rest_is_zeroes(index);
+        let (cluster, is_zeroed) = (self.take_cluster()?, self.host.zeroes_are_cheap());
+        round.taken.push(cluster);
+        if reads_as_zeroes && is_zeroed {
+            // It already holds what the volume should show, so it needs no fill and no flush.
+            let entry = Entry::whole(cluster, self.geometry().full_mask());
+            return Ok(Plan { entry, fill: 0, supplied, is_zeroed });
+        }
+        let entry = old.covered_by(cluster);
+        Ok(Plan { entry, fill: entry.top.mask, supplied, is_zeroed })
+    }
+
+    /// Writes `payloads` and whatever else the plans need, and commits them.
+    pub(super) fn carry_out(&mut self, mut round: Round, payloads: Vec<Transfer<'_, H::Payload>>) -> Result<(), Error> {
+        let plans = std::mem::take(&mut round.plans);
+        let needs_flush = plans.values().any(|plan| plan.fill != 0);
+        let (mut records, mut keys) = (Vec::new(), Vec::new());
+        for ((id, index), plan) in plans {
+            if plan.entry != self.volume(id)?.map.entry(index) {
+                records.push(Record::Set(id, index, plan.entry));
+            }
+            keys.push((id, index));
+            self.plan_copies(&mut round, id, index, plan);
+        }
+        let written = self.heal().and_then(|()| self.write_data(&round.copies, payloads));
+        if let Err(error) = written.and_then(|()| if needs_flush { self.flush() } else { Ok(()) }) {
+            round.taken.into_iter().for_each(|cluster| self.state.clusters.give_back(cluster));
+            return Err(error);
+        }
+        self.commit(records)?;
+        keys.into_iter().for_each(|(id, index)| self.state.grant(id, index));
+        Ok(())
+    }
+
+    /// Has the old bytes copied to wherever the plan's new granules get none from a request.
+    fn plan_copies(&self, round: &mut Round, id: VolumeId, index: Index, mut plan: Plan) {
+        let (geometry, volume) = (self.geometry(), &self.state.volumes[&id]);
+        let (start, top_start) = (geometry.start(index), geometry.start(plan.entry.top.cluster));
+        plan.supplied.sort_by_key(|range| range.start);
+        for gap in geometry.runs(plan.fill).flat_map(|run| gaps(run, &plan.supplied)) {
+            for (place, at, len) in volume.map.extents(start + gap.start, gap.end - gap.start) {
+                let to = top_start + (at - start);
+                match (place, volume.info.external) {
+                    (Place::Device { offset, .. }, _) => round.copy(to, len, |done| Source::Device(offset + done)),
+                    (Place::External, Some(external)) => round.copy(to, len, |done| Source::External(external.uuid, at + done)),
+                    _ if plan.is_zeroed => {}
+                    _ => round.zero(to, len),
+                }
+            }
+        }
+    }
+
+    /// Copies in waves that fit the scratch buffer. The payloads go with the first.
+    fn write_data(&mut self, mut copies: &[Copy], mut payloads: Vec<Transfer<'_, H::Payload>>) -> Result<(), Error> {
+        while !copies.is_empty() || !payloads.is_empty() {
+            let (mut reads, mut count, mut rest) = (Vec::new(), 0, &mut self.scratch[..]);
+            for copy in copies {
+                let Some(into) = rest.split_off_mut(..copy.len) else { break };
+                match copy.source {
+                    Source::Device(offset) => reads.push(Transfer::Read { offset, into }),
+                    Source::External(source, offset) => reads.push(Transfer::ReadExternal { source, offset, into }),
+                    Source::Zeroes => into.fill(0),
+                }
+                count += 1;
+            }
+            self.host.run(reads)?;
+            let (mut writes, mut rest) = (std::mem::take(&mut payloads), &self.scratch[..]);
+            for copy in copies.split_off(..count).expect("they were counted") {
+                let from = rest.split_off(..copy.len).expect("it fitted for the read");
+                writes.push(Transfer::Write { offset: copy.to, from });
+            }
+            self.host.run(writes)?;
+        }
+        Ok(())
+    }
+}
