@@ -105,6 +105,18 @@ impl Backend for Aio {
         Ok(Route::to(bdev::polled(waker, KernelQueue::new(submitter, port))))
     }
 
+    fn zeroes_are_cheap(&self) -> bool {
+        self.lane.disk().zeroes_are_cheap()
+    }
+
+    fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
+        self.lane.disk().may_have_data(offset_bytes, len_bytes)
+    }
+
+    fn measure(&self) -> Option<io::Result<u64>> {
+        Some(self.lane.disk().size_bytes())
+    }
+
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
         let mut params = self.lane.disk().config(bdev);
         params["readonly"] = bdev.read_only().into();

@@ -91,7 +91,7 @@ struct Holder {
 }
 
 impl Engine for Holder {
-    fn accept(&mut self, batch: IoList) {
+    fn accept(&mut self, batch: IoList) -> bool {
         for io in batch {
             let kind = [Op::Read, Op::Write].iter().position(|op| *op == io.op());
             let line = kind.map_or(4, |kind| {
@@ -100,6 +100,7 @@ impl Engine for Holder {
             });
             self.lines[line].1.push(io);
         }
+        true
     }
 }
 

@@ -1,7 +1,9 @@
 //! A file or block device, opened for direct I/O and locked against other writers.
 
 use bdev::{Bdev, Error, Io, Spec};
-use rustix::fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags, StatxFlags};
+use rustix::fs::{
+    self, AtFlags, FallocateFlags, FileType, FlockOperation, Mode, OFlags, StatxFlags,
+};
 use rustix::io::Errno;
 use serde_json::{Value, json};
 use std::fs::File;
@@ -110,6 +112,34 @@ impl Disk {
         let uuid = uuid.or_else(|| Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_bytes())));
         let spec = Spec { name, uuid, block_bytes, size_blocks, read_only };
         Ok((Self { file, filename, is_device, address_mask, len_mask }, spec))
+    }
+
+    pub fn size_bytes(&self) -> std::io::Result<u64> {
+        (&self.file).seek(SeekFrom::End(0))
+    }
+
+    pub fn zeroes_are_cheap(&self) -> bool {
+        let Ok(stat) = fs::fstat(&self.file) else { return false };
+        if !self.is_device {
+            // A hole beyond the end changes nothing, and shows whether holes can be made.
+            let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            return fs::fallocate(&self.file, mode, stat.st_size as u64, 1).is_ok();
+        }
+        let device =
+            format!("/sys/dev/block/{}:{}", fs::major(stat.st_rdev), fs::minor(stat.st_rdev));
+        // A partition has its disk's limits.
+        let limit = |name| {
+            let read = |dir| std::fs::read_to_string(format!("{device}/{dir}/{name}")).ok();
+            read("queue").or_else(|| read("../queue")).is_some_and(|bytes| bytes.trim() != "0")
+        };
+        limit("write_zeroes_max_bytes") && limit("discard_max_bytes")
+    }
+
+    pub fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
+        match fs::seek(&self.file, fs::SeekFrom::Data(offset_bytes)) {
+            Ok(data_at) => data_at < offset_bytes + len_bytes,
+            Err(errno) => errno != Errno::NXIO,
+        }
     }
 
     /// The parameters that open it again as `bdev`.

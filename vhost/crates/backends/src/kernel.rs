@@ -46,8 +46,9 @@ fn may_retry(io: &Io, result: i64) -> bool {
 }
 
 impl<I: Interface> Engine for KernelQueue<I> {
-    fn accept(&mut self, batch: IoList) {
+    fn accept(&mut self, batch: IoList) -> bool {
         self.waiting.append(batch);
+        true
     }
 }
 

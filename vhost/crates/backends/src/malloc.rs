@@ -61,8 +61,9 @@ impl Copier {
 }
 
 impl Engine for Copier {
-    fn accept(&mut self, batch: IoList) {
+    fn accept(&mut self, batch: IoList) -> bool {
         self.waiting.append(batch);
+        true
     }
 }
 

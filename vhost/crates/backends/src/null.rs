@@ -20,6 +20,10 @@ impl Backend for Null {
         Ok(Route::to(Rc::new(Null)))
     }
 
+    fn zeroes_are_cheap(&self) -> bool {
+        true
+    }
+
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
         Some(("bdev_null_create", crate::sized_config(bdev)))
     }

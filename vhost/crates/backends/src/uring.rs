@@ -50,6 +50,18 @@ impl Backend for Uring {
         open().map(Route::to).map_err(setup_error)
     }
 
+    fn zeroes_are_cheap(&self) -> bool {
+        self.0.disk().zeroes_are_cheap()
+    }
+
+    fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
+        self.0.disk().may_have_data(offset_bytes, len_bytes)
+    }
+
+    fn measure(&self) -> Option<io::Result<u64>> {
+        Some(self.0.disk().size_bytes())
+    }
+
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
         let mut params = self.0.disk().config(bdev);
         // SPDK has no such parameter, so it appears only when it matters.

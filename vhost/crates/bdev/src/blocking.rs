@@ -1,70 +1,125 @@
-//! I/O for control threads: one request at a time, carried out by a reactor while the caller waits.
+//! I/O for control threads: a reactor carries out a batch of requests while the caller waits.
 
-use crate::{Bdev, Channel, Command, Error, IoPool, Status};
-use dma::{Buffer, Scatter, Segment};
-use reactor::{Handle, Poll, Poller, Ticks, Waker, clock};
+use crate::{Bdev, Channel, Command, Error, IoPool, Op, Status};
+use dma::{Scatter, Segment};
+use reactor::{Address, Handle, Mailbox, Poll, Poller, Ticks, Waker};
 use std::sync::{Arc, mpsc};
 
+const DEPTH: u16 = 256;
+
+/// A command and its data.
+pub type Job = (Command, Vec<Segment>);
+
+/// Keeps a channel open. Dropping it waits until the reactor has let the device go.
 pub struct Blocking {
     bdev: Arc<Bdev>,
-    reactor: Handle,
+    /// `None` ends the executor.
+    batches: Address<Option<Vec<Job>>>,
+    results: mpsc::Receiver<Status>,
+    _reactor: Handle,
 }
 
-struct Request {
-    /// `None` once the request is answered.
-    path: Option<(Channel, IoPool)>,
-    answer: mpsc::Sender<Status>,
+struct Executor {
+    channel: Channel,
+    pool: IoPool,
+    batches: Mailbox<Option<Vec<Job>>>,
+    jobs: std::vec::IntoIter<Job>,
+    /// The first error of the batch that is under way.
+    status: Status,
+    /// Last, so that it closes after the channel has.
+    results: mpsc::Sender<Status>,
 }
 
-impl Poller for Request {
+impl Poller for Executor {
     fn poll(&mut self, now: Ticks) -> Poll {
-        let (channel, pool) = self.path.as_mut().expect("not polled once finished");
-        let mut status = None;
-        channel.reap(now, |io| {
-            status = Some(io.status());
-            pool.put(io);
+        match self.batches.receive() {
+            Some(Some(jobs)) => (self.jobs, self.status) = (jobs.into_iter(), Status::Ok),
+            Some(None) => return Poll::Finished,
+            None => {}
+        }
+        let mut worked = false;
+        for (command, mut data) in self.jobs.by_ref().take(self.pool.available()) {
+            self.channel.push(self.pool.get(command, &Scatter::new(&mut data)), now);
+            worked = true;
+        }
+        self.channel.submit();
+        self.channel.reap(now, |io| {
+            if self.status == Status::Ok {
+                self.status = io.status();
+            }
+            self.pool.put(io);
+            worked = true;
         });
-        let Some(status) = status else { return Poll::Idle };
-        // The device is let go first, so that the caller may close it at once.
-        self.path = None;
-        let _ = self.answer.send(status);
-        Poll::Finished
+        if worked && self.pool.in_flight() == 0 && self.jobs.len() == 0 {
+            let _ = self.results.send(self.status);
+        }
+        Poll::busy_if(worked)
     }
 }
 
 impl Blocking {
-    pub fn new(bdev: Arc<Bdev>, reactor: Handle) -> Self {
-        Self { bdev, reactor }
-    }
-
-    /// Carries out a command. A read or write uses the first bytes of `buffer`.
-    pub fn execute(&self, command: Command, buffer: Option<&mut Buffer>) -> Result<Status, Error> {
-        // SAFETY: the buffer stays borrowed until the request has completed.
-        let data = buffer.map_or(Segment::EMPTY, |buffer| unsafe { buffer.segment() });
-        let (answer, status) = mpsc::channel();
-        let bdev = self.bdev.clone();
-        self.reactor.call(move || {
+    pub fn open(bdev: &Arc<Bdev>, reactor: &Handle) -> Result<Self, Error> {
+        let (sender, results) = mpsc::channel();
+        let device = bdev.clone();
+        let batches = reactor.call(move || {
             let waker = Waker::new();
-            let mut channel = Channel::open(&bdev, false, &waker)?;
-            let mut pool = IoPool::new(1).map_err(|cause| Error::os(bdev.name(), cause))?;
-            let mut list = [data];
-            let mut data = Scatter::new(&mut list);
-            data.truncate(command.len_bytes as usize);
-            channel.push(pool.get(command, &data), clock::now());
-            channel.submit();
-            reactor::spawn(&waker, Request { path: Some((channel, pool)), answer });
-            Ok::<_, Error>(())
+            let failed = |cause| Error::os(format!("cannot open {}", device.name()), cause);
+            let (channel, pool) =
+                (Channel::open(&device, false, &waker)?, IoPool::new(DEPTH).map_err(failed)?);
+            let (batches, address) = Mailbox::new(&waker).map_err(failed)?;
+            let (jobs, status) = (Default::default(), Status::Ok);
+            reactor::spawn(
+                &waker,
+                Executor { channel, pool, batches, jobs, status, results: sender },
+            );
+            Ok::<_, Error>(address)
         })?;
-        Ok(status.recv().expect("every request is answered"))
+        Ok(Self { bdev: bdev.clone(), batches, results, _reactor: reactor.clone() })
     }
 
-    pub fn flush(&self) -> Result<(), Error> {
-        match self.execute(Command::FLUSH, None)? {
-            Status::Ok => Ok(()),
-            status => {
-                let what = format!("cannot flush {}", self.bdev.name());
-                Err(Error::os(what, std::io::Error::other(status)))
-            }
+    pub fn bdev(&self) -> &Arc<Bdev> {
+        &self.bdev
+    }
+
+    /// Carries out all jobs, in any order, and returns the first error once all have ended.
+    pub fn run(&mut self, jobs: Vec<Job>) -> Result<(), Status> {
+        if jobs.is_empty() {
+            return Ok(());
         }
+        self.batches.send(Some(jobs));
+        match self.results.recv().expect("every batch is answered") {
+            Status::Ok => Ok(()),
+            status => Err(status),
+        }
+    }
+
+    /// Carries out one command that has no data.
+    pub fn execute(&mut self, command: Command) -> Result<(), Error> {
+        self.run_one(command, Vec::new())
+    }
+
+    pub fn read(&mut self, offset_bytes: u64, into: &mut [u8]) -> Result<(), Error> {
+        // SAFETY: the slice stays borrowed until the request has completed.
+        let data = unsafe { Segment::new(into.as_mut_ptr(), into.len()) };
+        self.run_one(Command::new(Op::Read, offset_bytes, into.len() as u64), vec![data])
+    }
+
+    fn run_one(&mut self, command: Command, data: Vec<Segment>) -> Result<(), Error> {
+        self.run(vec![(command, data)]).map_err(|status| self.error(command.op, status))
+    }
+
+    pub fn error(&self, op: Op, status: Status) -> Error {
+        let what = format!("{op:?} on {} failed", self.bdev.name());
+        match status {
+            Status::NoSpace => Error::os(what, std::io::Error::from_raw_os_error(libc::ENOSPC)),
+            _ => Error::os(what, std::io::Error::other(status)),
+        }
+    }
+}
+
+impl Drop for Blocking {
+    fn drop(&mut self) {
+        self.batches.send(None);
+        let _ = self.results.recv();
     }
 }

@@ -1,27 +1,12 @@
 //! The user's side of the I/O path. Every request is checked here against its own bdev before
 //! its offset is mapped, so none can reach a neighbour's blocks.
 
+use crate::inbox::Inbox;
 use crate::stats::Meter;
 use crate::{Bdev, Error, Io, IoList, Op, Route, Status};
 use reactor::{Ticks, Waker};
-use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-
-/// Where completed requests wait for their channel.
-pub(crate) struct Inbox {
-    done: Cell<IoList>,
-    waker: Waker,
-}
-
-impl Inbox {
-    #[inline]
-    pub fn deliver(&self, io: Io) {
-        // SAFETY: the inbox is on one thread, and no other access to the cell overlaps this one.
-        unsafe { &mut *self.done.as_ptr() }.push(io);
-        self.waker.wake();
-    }
-}
 
 /// One poller's way to one bdev.
 pub struct Channel {
@@ -41,7 +26,7 @@ impl Channel {
         Ok(Self {
             route: bdev.route()?,
             batch: IoList::default(),
-            inbox: Rc::new(Inbox { done: Cell::default(), waker: waker.clone() }),
+            inbox: Inbox::new(waker),
             in_flight: 0,
             size_bytes: bdev.size_bytes(),
             block_mask: u64::from(bdev.block_bytes()) - 1,
@@ -50,13 +35,28 @@ impl Channel {
         })
     }
 
+    /// Leaves the channel's requests out of the statistics, for parts of requests that are in them.
+    pub fn uncounted(mut self) -> Self {
+        self.meter.retire();
+        self
+    }
+
+    /// A bdev may grow under a channel, but it shrinks only while nobody uses it.
+    #[inline]
+    fn reaches(&mut self, end_bytes: u64) -> bool {
+        end_bytes <= self.size_bytes || {
+            self.size_bytes = self.meter.bdev().size_bytes();
+            end_bytes <= self.size_bytes
+        }
+    }
+
     /// Adds a request to the batch. A bad one completes with its error and goes no further.
     #[inline]
     pub fn push(&mut self, mut io: Io, now: Ticks) {
         io.stamp(Rc::as_ptr(&self.inbox), now);
         self.in_flight += 1;
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
-        if (offset | len) & self.block_mask != 0 || offset.saturating_add(len) > self.size_bytes {
+        if (offset | len) & self.block_mask != 0 || !self.reaches(offset.saturating_add(len)) {
             io.complete(Status::OutOfRange);
         } else if self.read_only && io.op().modifies() {
             io.complete(Status::ReadOnly);
@@ -79,7 +79,7 @@ impl Channel {
     /// Passes each completed request to `finish`.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
-        for io in self.inbox.done.take() {
+        for io in self.inbox.take() {
             self.in_flight -= 1;
             self.meter.record(&io, now);
             finish(io);

@@ -8,7 +8,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::{Rc, Weak};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use uuid::Uuid;
 
@@ -33,6 +33,21 @@ pub trait Backend: Any + Send + Sync {
 
     /// The bdev that this one is built on.
     fn base(&self) -> Option<&Arc<Bdev>> {
+        None
+    }
+
+    /// Whether [`Op::UnmapZeroes`](crate::Op) changes only the device's own metadata.
+    fn zeroes_are_cheap(&self) -> bool {
+        self.base().is_some_and(|base| base.backend.zeroes_are_cheap())
+    }
+
+    /// False only if the range is known to read as zeroes.
+    fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
+        true
+    }
+
+    /// The size of what holds the data, if that can change behind the bdev.
+    fn measure(&self) -> Option<std::io::Result<u64>> {
         None
     }
 }
@@ -91,8 +106,9 @@ pub struct Bdev {
     name: String,
     uuid: Uuid,
     block_bytes: u32,
-    size_bytes: u64,
-    read_only: bool,
+    size_bytes: AtomicU64,
+    read_only: AtomicBool,
+    alias: Mutex<Option<String>>,
     backend: Box<dyn Backend>,
     claims: Mutex<Claims>,
     ledger: Mutex<Ledger>,
@@ -111,11 +127,12 @@ impl Bdev {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
-            size_bytes: spec.size_bytes()?,
+            size_bytes: spec.size_bytes()?.into(),
             name: spec.name,
             uuid: spec.uuid.filter(|uuid| !uuid.is_nil()).unwrap_or_else(Uuid::new_v4),
             block_bytes: spec.block_bytes,
-            read_only: spec.read_only,
+            read_only: spec.read_only.into(),
+            alias: Mutex::default(),
             backend: Box::new(backend),
             claims: Mutex::default(),
             ledger: Mutex::default(),
@@ -136,7 +153,12 @@ impl Bdev {
     }
 
     pub fn size_bytes(&self) -> u64 {
-        self.size_bytes
+        self.size_bytes.load(Relaxed)
+    }
+
+    /// Whole blocks. A bdev must not shrink while it has channels.
+    pub fn set_size_bytes(&self, size_bytes: u64) {
+        self.size_bytes.store(size_bytes, Relaxed);
     }
 
     pub fn size_blocks(&self) -> u64 {
@@ -144,7 +166,24 @@ impl Bdev {
     }
 
     pub fn read_only(&self) -> bool {
-        self.read_only
+        self.read_only.load(Relaxed)
+    }
+
+    /// Open channels do not notice, so the backend must refuse writes itself.
+    pub fn set_read_only(&self) {
+        self.read_only.store(true, Relaxed);
+    }
+
+    pub fn alias(&self) -> Option<String> {
+        self.alias.lock().unwrap().clone()
+    }
+
+    pub(crate) fn replace_alias(&self, alias: Option<String>) -> Option<String> {
+        std::mem::replace(&mut self.alias.lock().unwrap(), alias)
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -236,6 +275,13 @@ impl Claim {
 
     pub fn read_only(&self) -> bool {
         self.access == Access::Read
+    }
+
+    pub fn rename(&mut self, holder: String) {
+        let holders = &mut self.bdev.claims.lock().unwrap().holders;
+        let listed = holders.iter_mut().find(|(listed, _)| *listed == self.holder);
+        listed.expect("a claim is listed").0.clone_from(&holder);
+        self.holder = holder;
     }
 }
 

@@ -3,7 +3,7 @@
 //!
 //! An [`Io`] has one owner at a time. It cannot be copied, and dropping it is a panic.
 
-use crate::channel::Inbox;
+use crate::inbox::Inbox;
 use dma::{Mapping, Scatter, Segment};
 use reactor::Ticks;
 use std::mem::{self, ManuallyDrop};
@@ -133,6 +133,11 @@ impl Io {
         self.slot().durable
     }
 
+    pub fn command(&self) -> Command {
+        let Slot { op, offset_bytes, len_bytes, durable, .. } = *self.slot();
+        Command { op, offset_bytes, len_bytes, durable }
+    }
+
     #[inline]
     pub fn status(&self) -> Status {
         self.slot().status
@@ -166,7 +171,7 @@ impl Io {
     #[inline]
     pub fn complete(mut self, status: Status) {
         self.set_status(status);
-        // SAFETY: a channel keeps its inbox alive while it has requests out, and an `Io` is only
+        // SAFETY: a channel or tap keeps its inbox alive while it has requests out, and an `Io` is only
         // ever on its channel's thread.
         let inbox = unsafe { self.slot().inbox.as_ref() };
         inbox.expect("the request came through a channel").deliver(self);
@@ -181,6 +186,16 @@ impl Io {
     pub(crate) fn stamp(&mut self, inbox: *const Inbox, now: Ticks) {
         let slot = self.slot_mut();
         (slot.inbox, slot.started) = (inbox, now);
+    }
+
+    #[inline]
+    pub(crate) fn inbox(&self) -> *const Inbox {
+        self.slot().inbox
+    }
+
+    #[inline]
+    pub(crate) fn set_inbox(&mut self, inbox: *const Inbox) {
+        self.slot_mut().inbox = inbox;
     }
 
     /// Turns the request into a number for a device to carry.

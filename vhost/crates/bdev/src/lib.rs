@@ -3,16 +3,20 @@
 
 mod blocking;
 mod channel;
+mod copy;
 mod device;
+mod inbox;
 mod io;
 mod queue;
 mod registry;
 pub mod split;
 pub mod stats;
 
-pub use blocking::Blocking;
+pub use blocking::{Blocking, Job};
 pub use channel::Channel;
+pub use copy::copy;
 pub use device::{Access, Backend, Bdev, Claim, Spec};
+pub use inbox::Tap;
 pub use io::{Command, Io, IoList, IoPool, MAX_SEGMENTS, Op, Parcel, Status};
 pub use queue::{Engine, Queue, Route, polled};
 pub use registry::Registry;

@@ -33,7 +33,8 @@ impl Route {
 /// A queue that works in the background. It starts what it was given when it is next polled, so
 /// that all the guests on a reactor share one doorbell or system call.
 pub trait Engine: Poller + 'static {
-    fn accept(&mut self, batch: IoList);
+    /// Returns whether there is now something to poll for.
+    fn accept(&mut self, batch: IoList) -> bool;
 }
 
 /// Runs an engine on this reactor for as long as the returned queue is used.
@@ -50,8 +51,9 @@ struct Polled<E> {
 
 impl<E: Engine> Queue for Polled<E> {
     fn submit(&self, batch: IoList) {
-        self.engine.borrow_mut().accept(batch);
-        self.waker.wake();
+        if self.engine.borrow_mut().accept(batch) {
+            self.waker.wake();
+        }
     }
 }
 

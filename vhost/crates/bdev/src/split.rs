@@ -49,6 +49,10 @@ impl Backend for Part {
     }
 }
 
+pub fn is_part(bdev: &Bdev) -> bool {
+    bdev.backend_as::<Part>().is_some()
+}
+
 /// The parts' size, and how many fit. The layout is SPDK's, so that data stays where it was.
 fn layout(base: &Bdev, count: u32, size_mib: u64) -> Result<(u64, u64), Error> {
     let name = base.name();

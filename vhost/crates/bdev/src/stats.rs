@@ -109,6 +109,23 @@ impl Meter {
         Self { counters, bdev: bdev.clone() }
     }
 
+    pub fn bdev(&self) -> &Bdev {
+        &self.bdev
+    }
+
+    /// Hands the counts over to the bdevs. Later ones are not seen.
+    pub fn retire(&mut self) {
+        for layer in self.bdev.stack() {
+            let mut ledger = layer.ledger();
+            if let Some(place) =
+                ledger.open.iter().position(|open| Arc::ptr_eq(open, &self.counters))
+            {
+                ledger.open.swap_remove(place);
+                ledger.closed = ledger.closed.plus(&self.counters);
+            }
+        }
+    }
+
     #[inline]
     pub fn record(&self, io: &Io, now: Ticks) {
         if io.status() != Status::Ok {
@@ -126,10 +143,6 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        for layer in self.bdev.stack() {
-            let mut ledger = layer.ledger();
-            ledger.open.retain(|counters| !Arc::ptr_eq(counters, &self.counters));
-            ledger.closed = ledger.closed.plus(&self.counters);
-        }
+        self.retire();
     }
 }

@@ -1,0 +1,61 @@
+//! Runs lvol stores on bdevs, and shows their volumes as bdevs.
+//!
+//! A request to a mapped range is translated on its reactor (`queue`) and goes straight to the
+//! device. The rest goes to the store's own thread (`worker`), which also makes all changes to
+//! volumes (`handle`), so no reactor ever waits for metadata.
+
+mod catalog;
+mod handle;
+mod host;
+mod queue;
+mod signature;
+mod splitter;
+mod stores;
+mod volume;
+mod worker;
+
+pub use catalog::Listing;
+pub use handle::{StoreHandle, VolumeHandle};
+pub use lvol::{Absorb, Options, Report, Space};
+pub use stores::Stores;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Bdev(#[from] bdev::Error),
+    /// `on` names the store, or the bdev of one that is not open.
+    #[error("{on}: {cause}")]
+    Store { on: String, cause: lvol::Error },
+    #[error("there is no lvol store {0:?}; bdev_lvol_get_lvstores lists them")]
+    NoStore(String),
+    #[error("there is no lvol {0:?}; bdev_lvol_get_lvols lists them")]
+    NoVolume(String),
+    #[error("{0:?} already names an lvol store; delete that one or choose another name")]
+    NameInUse(String),
+    #[error(
+        "{bdev} holds {found}, which a new store would destroy; choose another bdev, or force it"
+    )]
+    Signature { bdev: String, found: &'static str },
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Bdev(error) => error.errno(),
+            Self::NoStore(_) | Self::NoVolume(_) => libc::ENODEV,
+            Self::NameInUse(_) | Self::Signature { .. } => libc::EEXIST,
+            Self::Invalid(_) => libc::EINVAL,
+            Self::Store { cause, .. } => match cause {
+                lvol::Error::Invalid(_) => libc::EINVAL,
+                lvol::Error::NameInUse(_) => libc::EEXIST,
+                lvol::Error::NoVolume | lvol::Error::NoStore => libc::ENODEV,
+                lvol::Error::NoSpace { .. } | lvol::Error::MetadataFull => libc::ENOSPC,
+                lvol::Error::Version(_) | lvol::Error::Damaged(_) => libc::EILSEQ,
+                lvol::Error::Device(_) => libc::EIO,
+                lvol::Error::Memory(_) => libc::ENOMEM,
+            },
+        }
+    }
+}

@@ -49,7 +49,10 @@ impl Entry {
     }
 
     pub fn clusters(self) -> impl Iterator<Item = Cluster> {
-        [self.top, self.base].into_iter().filter(|piece| !piece.is_none()).map(|piece| piece.cluster)
+        [self.top, self.base]
+            .into_iter()
+            .filter(|piece| !piece.is_none())
+            .map(|piece| piece.cluster)
     }
 
     pub fn has(&self, cluster: Cluster) -> bool {

@@ -40,7 +40,9 @@ impl Geometry {
             && CLUSTER_BYTES.contains(&cluster_bytes);
         valid.then(|| {
             let cluster_shift = cluster_bytes.ilog2();
-            let granule_shift = (cluster_shift - Mask::BITS.ilog2()).max(block_bytes.ilog2() + 1).min(cluster_shift);
+            let granule_shift = (cluster_shift - Mask::BITS.ilog2())
+                .max(block_bytes.ilog2() + 1)
+                .min(cluster_shift);
             Self { cluster_shift, granule_shift, block_bytes }
         })
     }
@@ -79,7 +81,8 @@ impl Geometry {
         if within.is_empty() {
             return 0;
         }
-        Mask::MAX << self.granule_of(within.start) & Mask::MAX >> (63 - self.granule_of(within.end - 1))
+        Mask::MAX << self.granule_of(within.start)
+            & Mask::MAX >> (63 - self.granule_of(within.end - 1))
     }
 
     /// The part of a range of a cluster that is whole granules. It may be empty.
@@ -101,10 +104,14 @@ impl Geometry {
     /// Cuts a non-empty range of a volume at its clusters' borders.
     pub(crate) fn spans(self, offset: u64, len: u64) -> impl Iterator<Item = Span> {
         let end = offset + len;
-        let indexes = (offset >> self.cluster_shift) as Index..=((end - 1) >> self.cluster_shift) as Index;
+        let indexes =
+            (offset >> self.cluster_shift) as Index..=((end - 1) >> self.cluster_shift) as Index;
         indexes.map(move |index| {
             let start = self.start(index);
-            Span { index, within: offset.saturating_sub(start)..(end - start).min(self.cluster_bytes()) }
+            Span {
+                index,
+                within: offset.saturating_sub(start)..(end - start).min(self.cluster_bytes()),
+            }
         })
     }
 }

@@ -6,16 +6,37 @@ use uuid::Uuid;
 
 /// One request to a device. Offsets and lengths are whole blocks of the store's device.
 pub enum Transfer<'a, P> {
-    Read { offset: u64, into: &'a mut [u8] },
+    Read {
+        offset: u64,
+        into: &'a mut [u8],
+    },
     /// From the outside bdev that a volume is a clone of.
-    ReadExternal { source: Uuid, offset: u64, into: &'a mut [u8] },
-    Write { offset: u64, from: &'a [u8] },
+    ReadExternal {
+        source: Uuid,
+        offset: u64,
+        into: &'a mut [u8],
+    },
+    Write {
+        offset: u64,
+        from: &'a [u8],
+    },
     /// `len` bytes of a request's data, from `skip` on.
-    WritePayload { offset: u64, payload: &'a P, skip: u64, len: u64 },
+    WritePayload {
+        offset: u64,
+        payload: &'a P,
+        skip: u64,
+        len: u64,
+    },
     /// The range must read as zeroes afterwards.
-    Zero { offset: u64, len: u64 },
+    Zero {
+        offset: u64,
+        len: u64,
+    },
     /// The range may read as anything afterwards.
-    Discard { offset: u64, len: u64 },
+    Discard {
+        offset: u64,
+        len: u64,
+    },
     Flush,
 }
 

@@ -61,7 +61,9 @@ impl Error {
     /// How a request that met this error ends.
     fn status(&self) -> Status {
         match self {
-            Self::NoSpace { .. } | Self::MetadataFull | Self::Device(Status::NoSpace) => Status::NoSpace,
+            Self::NoSpace { .. } | Self::MetadataFull | Self::Device(Status::NoSpace) => {
+                Status::NoSpace
+            }
             _ => Status::Failed,
         }
     }

@@ -92,7 +92,10 @@ impl Leaf {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     /// At this offset of the store's device.
-    Device { offset: u64, writable: bool },
+    Device {
+        offset: u64,
+        writable: bool,
+    },
     /// At the same offset of the outside bdev.
     External,
     Zeroes,
@@ -154,7 +157,10 @@ impl Map {
             own = leaf.words[slot] & OWN != 0 && leaf.epoch == self.epoch;
         }
         let granule = geometry.granule_of(within);
-        let on_device = |cluster, writable| Place::Device { offset: geometry.start(cluster) + within, writable };
+        let on_device = |cluster, writable| Place::Device {
+            offset: geometry.start(cluster) + within,
+            writable,
+        };
         let (place, mask, limit) = if entry.top.mask >> granule & 1 != 0 {
             (on_device(entry.top.cluster, own), entry.top.mask, len)
         } else if entry.base.mask >> granule & 1 != 0 {
@@ -180,16 +186,8 @@ impl Map {
 
     /// Whether all of a range may be written in place.
     pub fn is_writable(&self, offset: u64, len: u64) -> bool {
-        self.extents(offset, len).all(|(place, ..)| matches!(place, Place::Device { writable: true, .. }))
-    }
-
-    /// The byte ranges that may hold anything but zeroes, cluster by cluster and in order.
-    pub fn data_ranges(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
-        let geometry = self.geometry;
-        let end = (self.leaves.len() * LEAF_ENTRIES) as u64;
-        let end = end.max(self.external_bytes.div_ceil(geometry.cluster_bytes())) as Index;
-        let has_data = move |&index: &Index| self.entry(index).is_mapped() || !self.rest_is_zeroes(index);
-        (0..end).filter(has_data).map(move |index| geometry.start(index)..geometry.start(index + 1))
+        self.extents(offset, len)
+            .all(|(place, ..)| matches!(place, Place::Device { writable: true, .. }))
     }
 
     /// Whether the granules of a cluster that the store does not hold read as zeroes.
@@ -202,7 +200,10 @@ impl Map {
         let mut count = 0;
         for (leaf, first) in self.leaves.iter().zip((0..).step_by(LEAF_ENTRIES)) {
             let other = parent.and_then(|parent| parent.leaf(first));
-            let Some(leaf) = leaf.as_deref().filter(|leaf| !other.is_some_and(|other| std::ptr::eq(*leaf, other))) else {
+            let Some(leaf) = leaf
+                .as_deref()
+                .filter(|leaf| !other.is_some_and(|other| std::ptr::eq(*leaf, other)))
+            else {
                 continue;
             };
             for (slot, entry) in leaf.entries(1) {

@@ -41,7 +41,8 @@ pub struct Info {
 }
 
 pub(crate) fn is_valid_name(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_control())
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && !name.contains(|c: char| c == '/' || c.is_control())
 }
 
 #[derive(Debug)]
@@ -165,7 +166,9 @@ impl State {
             return;
         }
         let (epoch, slot) = (volume.map.epoch, index as usize % LEAF_ENTRIES);
-        let leaf = Arc::make_mut(volume.link_mut(index as usize / LEAF_ENTRIES).as_mut().expect("just seen"));
+        let leaf = Arc::make_mut(
+            volume.link_mut(index as usize / LEAF_ENTRIES).as_mut().expect("just seen"),
+        );
         let slots = if leaf.epoch == epoch { slot..slot + 1 } else { 0..LEAF_ENTRIES };
         slots.for_each(|slot| leaf.set_own(slot, |cluster| clusters.is_exclusive(cluster)));
         leaf.epoch = epoch;
@@ -189,8 +192,12 @@ impl State {
             Record::Volume(id, info) => self.put_volume(id, info)?,
             Record::Delete(id) => self.delete(id)?,
             Record::Share(from, to) => {
-                let leaves = self.volumes.get(&from).ok_or("shares a missing volume")?.map.leaves.clone();
-                let links = leaves.iter().enumerate().filter_map(|(place, leaf)| Some((place, leaf.clone()?)));
+                let leaves =
+                    self.volumes.get(&from).ok_or("shares a missing volume")?.map.leaves.clone();
+                let links = leaves
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(place, leaf)| Some((place, leaf.clone()?)));
                 self.link(to, links)?;
                 // Until one of the two changes, they share the list of leaves too.
                 self.volumes.get_mut(&to).expect("it was linked").map.leaves = leaves;
@@ -198,14 +205,17 @@ impl State {
             }
             Record::Set(id, index, entry) => {
                 self.check_entry(entry)?;
-                self.change(id, |state, volume| match index < volume.info.size_clusters {
-                    true => Ok(state.set(volume, index, entry)),
-                    false => Err("maps a cluster beyond its volume's end"),
+                self.change(id, |state, volume| {
+                    let fits = index < volume.info.size_clusters;
+                    fits.then(|| state.set(volume, index, entry))
+                        .ok_or("maps a cluster beyond its volume's end")
                 })?;
             }
             Record::Leaf(whole, mixed) => self.load_leaf(whole, mixed)?,
             Record::Links(id, links) => {
-                let find = |&(place, number): &(u32, u32)| Some((place as usize, self.loading.get(number as usize)?.clone()));
+                let find = |&(place, number): &(u32, u32)| {
+                    Some((place as usize, self.loading.get(number as usize)?.clone()))
+                };
                 let links: Option<Vec<_>> = links.iter().map(find).collect();
                 self.link(id, links.ok_or("links a missing leaf")?)?;
             }
@@ -214,7 +224,11 @@ impl State {
     }
 
     /// Changes a volume, and keeps the count of reserved clusters right.
-    fn change(&mut self, id: VolumeId, change: impl FnOnce(&mut Self, &mut Volume) -> Applied) -> Applied {
+    fn change(
+        &mut self,
+        id: VolumeId,
+        change: impl FnOnce(&mut Self, &mut Volume) -> Applied,
+    ) -> Applied {
         let mut volume = self.volumes.remove(&id).ok_or("names a missing volume")?;
         self.reserved -= volume.reserved();
         let result = change(self, &mut volume);
@@ -235,8 +249,15 @@ impl State {
             return Err("describes a volume that cannot be");
         }
         if !self.volumes.contains_key(&id) {
-            let map = Map { leaves: Arc::new([]), geometry: self.geometry, epoch: 0, external_bytes, settled: true };
-            self.volumes.insert(id, Volume { info: Info { thin: true, ..info.clone() }, map, mapped: 0 });
+            let map = Map {
+                leaves: Arc::new([]),
+                geometry: self.geometry,
+                epoch: 0,
+                external_bytes,
+                settled: true,
+            };
+            self.volumes
+                .insert(id, Volume { info: Info { thin: true, ..info.clone() }, map, mapped: 0 });
             self.freeze(id);
             self.last_volume = self.last_volume.max(id.0);
             self.metadata_bytes += record::VOLUME_BYTES;
@@ -259,7 +280,9 @@ impl State {
         let gone = self.volumes.remove(&id).expect("it was just changed").info;
         self.metadata_bytes -= record::VOLUME_BYTES;
         if gone.snapshot {
-            for (child, volume) in self.volumes.iter_mut().filter(|(_, volume)| volume.info.parent == Some(id)) {
+            for (child, volume) in
+                self.volumes.iter_mut().filter(|(_, volume)| volume.info.parent == Some(id))
+            {
                 volume.info.parent = gone.parent;
                 self.changed.insert(*child);
             }
@@ -278,11 +301,20 @@ impl State {
         }
     }
 
-    fn link(&mut self, id: VolumeId, links: impl IntoIterator<Item = (usize, Arc<Leaf>)>) -> Applied {
+    fn link(
+        &mut self,
+        id: VolumeId,
+        links: impl IntoIterator<Item = (usize, Arc<Leaf>)>,
+    ) -> Applied {
         self.change(id, |state, volume| {
+            if !volume.map.leaves.is_empty() {
+                return Err("gives a volume a second map");
+            }
             for (place, leaf) in links {
-                let room = (volume.info.size_clusters as usize).saturating_sub(place * LEAF_ENTRIES);
-                let fits = room >= LEAF_ENTRIES || room > 0 && leaf.entries(1).all(|(slot, _)| slot < room);
+                let room =
+                    (volume.info.size_clusters as usize).saturating_sub(place * LEAF_ENTRIES);
+                let fits = room >= LEAF_ENTRIES
+                    || room > 0 && leaf.entries(1).all(|(slot, _)| slot < room);
                 if !fits || volume.link_mut(place).is_some() {
                     return Err("puts a leaf where none can be");
                 }
@@ -330,13 +362,17 @@ impl State {
         let Entry { top, base, .. } = entry;
         let is_sane = entry.clusters().all(|cluster| self.clusters.is_data(cluster))
             && entry.mask() & !self.geometry.full_mask() == 0
-            && (base.is_none() || !top.is_none() && top.mask & base.mask == 0 && { top.cluster } != { base.cluster });
+            && (base.is_none()
+                || !top.is_none() && top.mask & base.mask == 0 && { top.cluster } != {
+                    base.cluster
+                });
         if is_sane { Ok(()) } else { Err("maps a cluster that is not one for data") }
     }
 
     fn load_leaf(&mut self, whole: Vec<(u16, u32)>, mixed: Vec<(u16, Entry)>) -> Applied {
         let (mut leaf, full_mask) = (Leaf::new(0), self.geometry.full_mask());
-        let whole = whole.into_iter().map(|(slot, cluster)| (slot, Entry::whole(cluster, full_mask)));
+        let whole =
+            whole.into_iter().map(|(slot, cluster)| (slot, Entry::whole(cluster, full_mask)));
         for (slot, entry) in whole.chain(mixed) {
             self.check_entry(entry)?;
             if usize::from(slot) >= LEAF_ENTRIES {
@@ -372,8 +408,13 @@ impl State {
         leaf.set(index as usize % LEAF_ENTRIES, entry, self.geometry.full_mask());
         self.metadata_bytes += leaf_bytes(leaf);
         let is_empty = leaf.counts() == (0, 0);
-        entry.clusters().filter(|&new| !old.has(new)).for_each(|new| self.clusters.add_reference(new));
-        old.clusters().filter(|&gone| !entry.has(gone)).for_each(|gone| self.clusters.drop_reference(gone));
+        entry
+            .clusters()
+            .filter(|&new| !old.has(new))
+            .for_each(|new| self.clusters.add_reference(new));
+        old.clusters()
+            .filter(|&gone| !entry.has(gone))
+            .for_each(|gone| self.clusters.drop_reference(gone));
         volume.mapped = volume.mapped + u32::from(entry.is_mapped()) - u32::from(old.is_mapped());
         if is_empty {
             self.unlink(volume, place);

@@ -26,6 +26,11 @@ pub struct Flags {
     #[arg(short = 'c', long, visible_alias = "config", value_name = "FILE")]
     pub json: Option<PathBuf>,
 
+    /// Keep the configuration here on every change, and restore it at start; --json then only
+    /// seeds an empty folder
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
     /// Hugepage memory to reserve, in MiB or with a unit; fails if the host has less
     #[arg(short = 's', long, value_name = "SIZE", value_parser = parse_mib)]
     pub mem_size: Option<u64>,

@@ -31,24 +31,25 @@ struct Call {
     params: Value,
 }
 
-struct Step {
+#[derive(Clone)]
+pub struct Step {
     /// Where it stands in the file, for messages.
     place: String,
-    method: &'static Method,
-    params: Value,
+    pub method: &'static Method,
+    pub params: Value,
 }
 
 /// A file whose shape and method names are checked.
 pub struct File {
     path: PathBuf,
-    steps: Vec<Step>,
+    pub steps: Vec<Step>,
 }
 
 impl File {
     pub fn read(path: &Path) -> Result<Self, String> {
         let name = path.display();
         let bytes = std::fs::read(path).map_err(|cause| {
-            format!("cannot read {name}: {cause}; check the path given to --json")
+            format!("cannot read {name}: {cause}; check the path and its permissions")
         })?;
         let text = std::str::from_utf8(&bytes)
             .map_err(|_| format!("{name} is not UTF-8 text; save it as UTF-8"))?;

@@ -7,6 +7,7 @@ mod client;
 mod config;
 mod methods;
 mod paths;
+mod state;
 mod target;
 
 use clap::Parser;
@@ -16,10 +17,11 @@ use reactor::{CpuSet, Pool};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
+use state::State;
 use std::error::Error;
 use std::process::ExitCode;
 use std::sync::Arc;
-use target::Target;
+use target::{Start, Target};
 
 /// Whoever can call RPC can read and write any file that we can.
 const RPC_MODE: u32 = 0o600;
@@ -56,13 +58,15 @@ fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
 fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
     // Caught from here on, so that a signal during start-up also leaves no socket behind.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
-    let start_config = flags.json.as_deref().map(config::File::read).transpose()?;
+    let given = flags.json.as_deref().map(config::File::read).transpose()?;
     let paths = paths::choose(flags)?;
+    let (state, saved) = flags.state_dir.as_deref().map(State::open).transpose()?.unzip();
+    let start = saved.flatten().map_or(Start::Given(given), Start::Saved);
     // Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let target = Arc::new(Target::new(start_reactors(flags)?, paths.socket_dir, start_config));
+    let target = Arc::new(Target::new(start_reactors(flags)?, paths.socket_dir, start, state));
     let served = (|| -> Result<(), Box<dyn Error>> {
         if !flags.wait_for_rpc {
             target.initialise()?;
@@ -78,5 +82,5 @@ fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
         Ok(starter.start_failure().map_or(Ok(()), Err)?)
     })();
     let flushed = target.shut_down();
-    served.and(flushed.map_err(Into::into))
+    served.and(flushed)
 }

@@ -1,21 +1,32 @@
 //! The daemon's state. Its locks are held only to look things up, never across a wait for I/O.
 
 use crate::config;
-use bdev::{Bdev, Blocking, Registry};
-use reactor::Pool;
+use crate::state::State;
+use bdev::{Bdev, Blocking, Command, Registry};
+use lvol_bdev::Stores;
+use reactor::{Handle, Pool};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 use vhost::{Controller, Disks, Settings};
 
+/// The configuration to start with.
+pub enum Start {
+    /// From `--json`: all of it or nothing.
+    Given(Option<config::File>),
+    /// From `--state-dir`: as much of it as can be made.
+    Saved(config::File),
+}
+
 pub struct Target {
     pub reactors: Pool,
     pub socket_dir: PathBuf,
-    pub bdevs: Registry,
+    pub bdevs: Arc<Registry>,
+    pub stores: Stores,
+    pub state: Option<State>,
     controllers: Mutex<Vec<Arc<Controller>>>,
-    /// What `--json` gave.
-    start_config: Option<config::File>,
+    start: Start,
     /// How loading it went.
     started: OnceLock<Result<(), rpc::Error>>,
     stopping: AtomicBool,
@@ -24,13 +35,16 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(reactors: Pool, socket_dir: PathBuf, start_config: Option<config::File>) -> Self {
+    pub fn new(reactors: Pool, socket_dir: PathBuf, start: Start, state: Option<State>) -> Self {
+        let bdevs = Arc::<Registry>::default();
         Self {
+            stores: Stores::new(bdevs.clone(), reactors.reactors()[0].clone()),
             reactors,
             socket_dir,
-            bdevs: Registry::default(),
+            bdevs,
+            state,
             controllers: Mutex::default(),
-            start_config,
+            start,
             started: OnceLock::new(),
             stopping: false.into(),
             calls: RwLock::default(),
@@ -39,7 +53,16 @@ impl Target {
 
     /// Loads the start-up configuration, and opens all methods to clients.
     pub fn initialise(self: &Arc<Self>) -> Result<(), rpc::Error> {
-        let load = || self.start_config.as_ref().map_or(Ok(()), |file| file.load(self));
+        let load = || match &self.start {
+            Start::Given(file) => {
+                file.iter().try_for_each(|file| file.load(self))?;
+                self.state.iter().try_for_each(|state| state.save(self))
+            }
+            Start::Saved(file) => {
+                self.state.iter().for_each(|state| state.restore(self, file.steps.clone()));
+                Ok(())
+            }
+        };
         self.started.get_or_init(load).clone()
     }
 
@@ -114,23 +137,34 @@ impl Target {
         Ok(())
     }
 
+    /// The reactor that carries out the control threads' own I/O.
+    pub fn reactor(&self) -> &Handle {
+        &self.reactors.reactors()[0]
+    }
+
+    pub fn serve_new_size(&self, bdev: &Arc<Bdev>) {
+        self.controllers().iter().for_each(|controller| controller.refresh(bdev));
+    }
+
     /// Flushes a bdev that holds data itself. Others have nothing of their own to flush.
     pub fn flush(&self, bdev: &Arc<Bdev>) -> Result<(), bdev::Error> {
         if bdev.read_only() || bdev.backend().base().is_some() {
             return Ok(());
         }
-        Blocking::new(bdev.clone(), self.reactors.reactors()[0].clone()).flush()
+        Blocking::open(bdev, self.reactor())?.execute(Command::FLUSH)
     }
 
     /// Lets all requests finish, removes the vhost sockets and flushes every device.
-    pub fn shut_down(&self) -> Result<(), bdev::Error> {
+    pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
         self.stopping.store(true, Ordering::Release);
         drop(self.calls.write().unwrap());
         for controller in self.controllers() {
             controller.stop(true).expect("a forced stop cannot be refused");
         }
+        let finished = self.stores.finish();
         // One failure does not keep the other devices from their flush.
         let results: Vec<_> = self.bdevs.list().iter().map(|bdev| self.flush(bdev)).collect();
-        results.into_iter().collect()
+        results.into_iter().collect::<Result<(), _>>()?;
+        Ok(finished?)
     }
 }

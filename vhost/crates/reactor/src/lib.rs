@@ -6,12 +6,14 @@
 pub mod clock;
 mod cpuset;
 mod event_loop;
+mod mailbox;
 mod pool;
 mod task;
 mod timer;
 
 pub use clock::Ticks;
 pub use cpuset::CpuSet;
+pub use mailbox::{Address, Mailbox};
 pub use pool::{Handle, Placement, Pool, Stats};
 pub use task::{Poll, Poller, TaskId, Waker, Watch, spawn};
 pub use timer::Timer;

@@ -3,6 +3,7 @@
 
 use crate::socket::{Order, Remote, Server, Status};
 use crate::{Disk, Disks, Error};
+use bdev::Bdev;
 use reactor::{CpuSet, Pool};
 use rpc::socket::SocketFile;
 use std::os::unix::fs::{PermissionsExt, lchown};
@@ -140,6 +141,17 @@ impl Controller {
             self.server.order(Order::Listen);
             Ok(())
         })
+    }
+
+    /// If the controller serves `bdev`, makes it serve its new size.
+    pub fn refresh(&self, bdev: &Arc<Bdev>) {
+        let serves = |disk: &Arc<Disk>| Arc::ptr_eq(disk.bdev(), bdev);
+        // virtio-blk's configuration is read from the bdev each time.
+        if matches!(self.disks(), Some(Disks::Scsi(targets)) if targets.iter().flatten().any(serves))
+        {
+            // A controller that is gone has nothing to refresh.
+            let _ = self.change(|| Ok(self.server.order(Order::Refresh)));
+        }
     }
 
     /// Puts `disk` at a target number, or at the first free one. Returns the number.

@@ -52,7 +52,14 @@ impl Log {
     /// A log with nothing in it, for a first checkpoint to start.
     pub fn new(superblock: Superblock, good_copy: usize) -> Result<Self, Error> {
         let buffer = Buffer::zeroed(2 * CHUNK_BYTES)?;
-        Ok(Self { superblock, good_copy, superblock_is_due: false, next_page: 0, durable_pages: 0, buffer })
+        Ok(Self {
+            superblock,
+            good_copy,
+            superblock_is_due: false,
+            next_page: 0,
+            durable_pages: 0,
+            buffer,
+        })
     }
 
     pub fn superblock(&self) -> &Superblock {
@@ -73,7 +80,8 @@ impl Log {
     pub fn takes(&self, commit: &[u8]) -> bool {
         let checkpoint_pages = u64::from(self.superblock.durable_pages);
         let limit = checkpoint_pages + checkpoint_pages.max(MIN_TAIL_PAGES.into());
-        u64::from(self.next_page) + pages_for(commit) <= limit.min(self.superblock.area_pages.into())
+        u64::from(self.next_page) + pages_for(commit)
+            <= limit.min(self.superblock.area_pages.into())
     }
 
     /// After an error the commit may or may not be there, and only a checkpoint may follow.
@@ -95,10 +103,14 @@ impl Log {
         assert!(end <= log.area_pages.into(), "room is checked before the state grows");
         for chunk in commit.chunks(CHUNK_PAGES * PAYLOAD_BYTES) {
             let offsets = log.page_offsets(number);
-            for (payload, page) in chunk.chunks(PAYLOAD_BYTES).zip(self.buffer.chunks_mut(PAGE_BYTES)) {
-                let (payload_bytes, ends_commit) = (payload.len() as u16, u64::from(number) + 1 == end);
+            for (payload, page) in
+                chunk.chunks(PAYLOAD_BYTES).zip(self.buffer.chunks_mut(PAGE_BYTES))
+            {
+                let (payload_bytes, ends_commit) =
+                    (payload.len() as u16, u64::from(number) + 1 == end);
                 let mut bytes = Vec::with_capacity(PAGE_BYTES);
-                Header { nonce: log.nonce, number, durable_pages, payload_bytes, ends_commit }.put(&mut bytes);
+                Header { nonce: log.nonce, number, durable_pages, payload_bytes, ends_commit }
+                    .put(&mut bytes);
                 bytes.extend_from_slice(payload);
                 bytes.resize(PAGE_BYTES, 0);
                 page.copy_from_slice(&bytes);
@@ -113,7 +125,12 @@ impl Log {
 
     /// Starts a new log with `state`, in areas that the current one does not use. `layout` is the
     /// current superblock, or one for a grown store.
-    pub fn checkpoint(&mut self, host: &mut impl Host, layout: Superblock, state: &[u8]) -> Result<(), Status> {
+    pub fn checkpoint(
+        &mut self,
+        host: &mut impl Host,
+        layout: Superblock,
+        state: &[u8],
+    ) -> Result<(), Status> {
         if self.superblock_is_due {
             self.write_superblocks(host)?;
         } else {
@@ -131,7 +148,8 @@ impl Log {
         self.write_pages(host, next, 0, 0, state)?;
         // The log must be whole before a superblock names it.
         self.flush(host)?;
-        (self.superblock, self.next_page, self.durable_pages) = (next, next.durable_pages, next.durable_pages);
+        (self.superblock, self.next_page, self.durable_pages) =
+            (next, next.durable_pages, next.durable_pages);
         self.write_superblocks(host)
     }
 
@@ -149,7 +167,10 @@ impl Log {
         self.superblock.encode(&mut self.buffer[..PAGE_BYTES]);
         for _ in COPIES {
             let copy = 1 - self.good_copy;
-            host.run(vec![Transfer::Write { offset: COPIES[copy], from: &self.buffer[..PAGE_BYTES] }])?;
+            host.run(vec![Transfer::Write {
+                offset: COPIES[copy],
+                from: &self.buffer[..PAGE_BYTES],
+            }])?;
             // One copy must be safe before the other is touched.
             self.flush(host)?;
             self.good_copy = copy;
@@ -174,7 +195,9 @@ impl Log {
         for first in (0..superblock.area_pages).step_by(CHUNK_PAGES) {
             let count = CHUNK_PAGES.min((superblock.area_pages - first) as usize);
             let (one, other) = log.buffer.split_at_mut(CHUNK_BYTES);
-            let read = |host: &mut _, mirror, into| read_pages(host, &superblock, mirror, first, count, into);
+            let read = |host: &mut _, mirror, into| {
+                read_pages(host, &superblock, mirror, first, count, into)
+            };
             let pages = read(host, 0, one);
             let is_enough = !thorough && pages.iter().all(|page| matches!(page, Ok(Some(_))));
             let mut mirrored = (!is_enough).then(|| read(host, 1, other).into_iter());
@@ -197,7 +220,11 @@ impl Log {
                 if missing.is_none() {
                     commit.extend_from_slice(payload);
                     if header.ends_commit {
-                        let located = |text| Error::Damaged(format!("the commit that ends at log page {number} {text}"));
+                        let located = |text| {
+                            Error::Damaged(format!(
+                                "the commit that ends at log page {number} {text}"
+                            ))
+                        };
                         apply(&std::mem::take(&mut commit)).map_err(located)?;
                         (log.next_page, log.durable_pages) = (number + 1, number + 1);
                     }
@@ -239,10 +266,13 @@ fn read_pages<'a>(
     let page = |(page, number): (&'a mut [u8], u32)| {
         // One bad sector must not cost its neighbours.
         all.or_else(|_| read(number, page))?;
-        let header = Header::get(&mut &*page)
-            .filter(|header| (header.nonce, header.number) == (log.nonce, number) && is_sealed(page));
+        let header = Header::get(&mut &*page).filter(|header| {
+            (header.nonce, header.number) == (log.nonce, number) && is_sealed(page)
+        });
         let payload = &page[HEADER_BYTES..CHECKSUM_AT];
-        Ok(header.and_then(|header| payload.get(..header.payload_bytes.into()).map(|bytes| (header, bytes))))
+        Ok(header.and_then(|header| {
+            payload.get(..header.payload_bytes.into()).map(|bytes| (header, bytes))
+        }))
     };
     buffer.chunks_mut(PAGE_BYTES).zip(first..).map(page).collect()
 }

@@ -49,7 +49,14 @@ pub struct Superblock {
 
 struct_field!(Label { uuid, block_bytes, cluster_bytes, metadata_percent, on_part });
 struct_field!(Superblock {
-    label, sequence, total_clusters, areas_at_bytes, area_pages, second_pair, nonce, durable_pages
+    label,
+    sequence,
+    total_clusters,
+    areas_at_bytes,
+    area_pages,
+    second_pair,
+    nonce,
+    durable_pages
 });
 
 impl Superblock {
@@ -76,7 +83,10 @@ impl Superblock {
         let cluster_bytes = self.label.cluster_bytes;
         let header_end = HEADER_BYTES.div_ceil(cluster_bytes) as Cluster;
         let start = ((self.areas_at_bytes / cluster_bytes) as Cluster).max(header_end);
-        [0..header_end, start..(self.areas_end_bytes().div_ceil(cluster_bytes) as Cluster).max(start)]
+        [
+            0..header_end,
+            start..(self.areas_end_bytes().div_ceil(cluster_bytes) as Cluster).max(start),
+        ]
     }
 
     fn is_sane(&self) -> bool {
@@ -102,7 +112,9 @@ impl Superblock {
         let mut rest = page.strip_prefix(MAGIC).ok_or(Error::NoStore)?;
         let damaged = || Error::Damaged("no copy of the superblock is whole".into());
         match u32::get(&mut rest) {
-            Some(VERSION) if is_sealed(page) => Self::get(&mut rest).filter(Self::is_sane).ok_or_else(damaged),
+            Some(VERSION) if is_sealed(page) => {
+                Self::get(&mut rest).filter(Self::is_sane).ok_or_else(damaged)
+            }
             Some(version) if is_sealed(page) => Err(Error::Version(version)),
             _ => Err(damaged()),
         }
@@ -136,7 +148,9 @@ pub fn probe(host: &mut impl Host) -> Result<Probe, Error> {
         Superblock::decode(&page)
     });
     let (superblock, copy, other_is_bad) = match copies {
-        [Err(error @ Error::Version(_)), _] | [_, Err(error @ Error::Version(_))] => return Err(error),
+        [Err(error @ Error::Version(_)), _] | [_, Err(error @ Error::Version(_))] => {
+            return Err(error);
+        }
         [Ok(first), Ok(second)] if first.label != second.label => {
             return Err(Error::Damaged("the two superblocks are of different stores".into()));
         }

@@ -36,16 +36,24 @@ impl<H: Host> Store<H> {
     /// The granules that a cluster's top piece is to have, if that changes anything.
     fn to_absorb(&self, volume: &Volume, what: Absorb, index: Index) -> Option<Mask> {
         let (map, entry) = (&volume.map, volume.map.entry(index));
-        if Self::leaves_external(volume, what) && !map.rest_is_zeroes(index) && entry.mask() != self.geometry().full_mask() {
+        if Self::leaves_external(volume, what)
+            && !map.rest_is_zeroes(index)
+            && entry.mask() != self.geometry().full_mask()
+        {
             return Some(self.geometry().full_mask());
         }
         let owns = self.state.owns(map, index);
         let is_due = match what {
             Absorb::Everything => entry.is_mapped() && !(owns && entry.base.is_none()),
-            Absorb::OwnPieces => owns && !entry.base.is_none() && self.state.clusters.is_exclusive(entry.base.cluster),
+            Absorb::OwnPieces => {
+                owns && !entry.base.is_none()
+                    && self.state.clusters.is_exclusive(entry.base.cluster)
+            }
             Absorb::Parent => {
                 let parent = self.parent_of(volume);
-                let has = |volume: Option<&Volume>, cluster| volume.is_some_and(|it| it.map.entry(index).has(cluster));
+                let has = |volume: Option<&Volume>, cluster| {
+                    volume.is_some_and(|it| it.map.entry(index).has(cluster))
+                };
                 let grandparent = parent.and_then(|parent| self.parent_of(parent));
                 entry.clusters().any(|cluster| has(parent, cluster) && !has(grandparent, cluster))
             }
@@ -54,8 +62,14 @@ impl<H: Host> Store<H> {
     }
 
     /// The clusters from `from` on that are still to be absorbed.
-    fn due(&self, volume: &Volume, what: Absorb, from: Index) -> impl Iterator<Item = (Index, Mask)> {
-        let external_clusters = volume.map.external_bytes.div_ceil(self.geometry().cluster_bytes()) as Index;
+    fn due(
+        &self,
+        volume: &Volume,
+        what: Absorb,
+        from: Index,
+    ) -> impl Iterator<Item = (Index, Mask)> {
+        let external_clusters =
+            volume.map.external_bytes.div_ceil(self.geometry().cluster_bytes()) as Index;
         let end = external_clusters.max((volume.map.leaves.len() * LEAF_ENTRIES) as Index);
         (from..end).filter_map(move |index| Some((index, self.to_absorb(volume, what, index)?)))
     }
@@ -105,7 +119,9 @@ impl<H: Host> Store<H> {
         }
         match what {
             Absorb::OwnPieces => return self.settle(),
-            Absorb::Parent => info.parent = self.parent_of(volume).and_then(|parent| parent.info.parent),
+            Absorb::Parent => {
+                info.parent = self.parent_of(volume).and_then(|parent| parent.info.parent)
+            }
             Absorb::Everything => {
                 // A snapshot is never written, and its clones share with it, so it stays thin.
                 if info.thin && !info.snapshot {

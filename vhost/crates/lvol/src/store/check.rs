@@ -23,13 +23,21 @@ impl<H: Host> Store<H> {
         let (store, notes) = Self::read(host, true)?;
         store.recount().map_err(Error::Damaged)?;
         let volumes = store.state.volumes.values().map(|volume| volume.info.clone()).collect();
-        Ok(Report { name: store.name().into(), label: store.label(), space: store.space(), volumes, notes })
+        Ok(Report {
+            name: store.name().into(),
+            label: store.label(),
+            space: store.space(),
+            volumes,
+            notes,
+        })
     }
 
     /// What no single record can show to be wrong.
     pub(super) fn verify(&self) -> Result<(), String> {
         let state = &self.state;
-        if state.name.is_empty() || state.metadata_bytes > log::capacity_bytes(self.log.superblock()) {
+        if state.name.is_empty()
+            || state.metadata_bytes > log::capacity_bytes(self.log.superblock())
+        {
             return Err("its log does not describe a store".into());
         }
         let (mut names, mut uuids) = (HashSet::new(), HashSet::new());
@@ -60,7 +68,8 @@ impl<H: Host> Store<H> {
                     for cluster in entry.clusters() {
                         let (place, count) = users.entry(cluster).or_insert((index, 0));
                         *count += u32::from(is_new);
-                        let is_shared = state.is_shared(leaf) || state.clusters.references(cluster) > 1;
+                        let is_shared =
+                            state.is_shared(leaf) || state.clusters.references(cluster) > 1;
                         if *place != index || is_shared && !volume.info.thin {
                             return Err(format!("cluster {cluster} of {name:?} is owned twice"));
                         }
@@ -70,14 +79,16 @@ impl<H: Host> Store<H> {
             if mapped != volume.mapped {
                 return Err(format!("{name:?} has {mapped} clusters, not {}", volume.mapped));
             }
-            reserved += if volume.info.thin { 0 } else { u64::from(volume.info.size_clusters - mapped) };
+            reserved +=
+                if volume.info.thin { 0 } else { u64::from(volume.info.size_clusters - mapped) };
         }
-        let counts_agree = users.iter().all(|(&cluster, &(_, count))| state.clusters.references(cluster) == count)
-            && state.clusters.used_count() == users.len() as u64
-            && state.clusters.taken_count() == self.ready.len()
-            && state.reserved == reserved
-            && users.len() as u64 + reserved <= state.clusters.data_count()
-            && state.checkpoint().len() as u64 <= state.metadata_bytes;
+        let counts_agree =
+            users.iter().all(|(&cluster, &(_, count))| state.clusters.references(cluster) == count)
+                && state.clusters.used_count() == users.len() as u64
+                && state.clusters.taken_count() == self.ready.len()
+                && state.reserved == reserved
+                && users.len() as u64 + reserved <= state.clusters.data_count()
+                && state.checkpoint().len() as u64 <= state.metadata_bytes;
         if counts_agree { Ok(()) } else { Err("the count of its clusters does not add up".into()) }
     }
 }

@@ -31,7 +31,9 @@ impl<H: Host> Store<H> {
         let info = self.info(id)?;
         if info.read_only {
             let name = info.name;
-            return Err(Error::Invalid(format!("{name} is read-only and cannot be {what}; use a clone of it")));
+            return Err(Error::Invalid(format!(
+                "{name} is read-only and cannot be {what}; use a clone of it"
+            )));
         }
         Ok(info)
     }
@@ -48,29 +50,54 @@ impl<H: Host> Store<H> {
         let clusters = u32::try_from(size_bytes.div_ceil(self.geometry().cluster_bytes())).ok();
         clusters.filter(|clusters| (1..=MAX_VOLUME_CLUSTERS).contains(clusters)).ok_or_else(|| {
             let max_mib = self.geometry().start(MAX_VOLUME_CLUSTERS) >> 20;
-            Error::Invalid(format!("a volume cannot have {size_bytes} bytes; give from 1 to {max_mib} MiB"))
+            Error::Invalid(format!(
+                "a volume cannot have {size_bytes} bytes; give from 1 to {max_mib} MiB"
+            ))
         })
     }
 
     /// Describes a new thin volume, which is to share the map of `source` if there is one.
-    fn new_info(&mut self, name: &str, size_clusters: u32, source: Option<VolumeId>) -> Result<Info, Error> {
+    fn new_info(
+        &mut self,
+        name: &str,
+        size_clusters: u32,
+        source: Option<VolumeId>,
+    ) -> Result<Info, Error> {
         self.check_unused(name)?;
         let source = source.map(|id| self.volume(id)).transpose()?;
         let links = source.map_or(0, |source| source.map.leaves.iter().flatten().count() as u64);
         let external = source.and_then(|source| source.info.external);
         self.check_metadata_room(VOLUME_BYTES + links * LINK_BYTES)?;
         let (uuid, name) = (random_uuid(&mut self.host), name.into());
-        Ok(Info { uuid, name, size_clusters, thin: true, read_only: false, snapshot: false, parent: None, external })
+        Ok(Info {
+            uuid,
+            name,
+            size_clusters,
+            thin: true,
+            read_only: false,
+            snapshot: false,
+            parent: None,
+            external,
+        })
     }
 
-    fn add(&mut self, info: Info, more: impl FnOnce(VolumeId) -> Vec<Record>) -> Result<VolumeId, Error> {
+    fn add(
+        &mut self,
+        info: Info,
+        more: impl FnOnce(VolumeId) -> Vec<Record>,
+    ) -> Result<VolumeId, Error> {
         let id = self.state.next_id();
         self.change([Record::Volume(id, info)].into_iter().chain(more(id)).collect())?;
         Ok(id)
     }
 
     /// The size is rounded up to whole clusters. A thick volume reserves them, and writes none.
-    pub fn create_volume(&mut self, name: &str, size_bytes: u64, thin: bool) -> Result<VolumeId, Error> {
+    pub fn create_volume(
+        &mut self,
+        name: &str,
+        size_bytes: u64,
+        thin: bool,
+    ) -> Result<VolumeId, Error> {
         let info = Info { thin, ..self.new_info(name, self.clusters_for(size_bytes)?, None)? };
         self.check_free(if thin { 0 } else { info.size_clusters.into() })?;
         self.add(info, |_| Vec::new())
@@ -90,10 +117,13 @@ impl<H: Host> Store<H> {
         let origin = self.writable_info(id, "snapshotted")?;
         let new = self.new_info(name, origin.size_clusters, Some(id))?;
         self.still(id)?;
-        self.add(Info { read_only: true, snapshot: true, parent: origin.parent, ..new }, |snapshot| {
-            let origin = Info { thin: true, parent: Some(snapshot), ..origin };
-            vec![Record::Share(id, snapshot), Record::Volume(id, origin)]
-        })
+        self.add(
+            Info { read_only: true, snapshot: true, parent: origin.parent, ..new },
+            |snapshot| {
+                let origin = Info { thin: true, parent: Some(snapshot), ..origin };
+                vec![Record::Share(id, snapshot), Record::Volume(id, origin)]
+            },
+        )
     }
 
     /// A volume that was only made read-only becomes a snapshot by being cloned.
@@ -109,10 +139,17 @@ impl<H: Host> Store<H> {
     }
 
     /// The outside bdev must never change, and must be whole blocks of the store.
-    pub fn clone_external(&mut self, uuid: Uuid, size_bytes: u64, name: &str) -> Result<VolumeId, Error> {
+    pub fn clone_external(
+        &mut self,
+        uuid: Uuid,
+        size_bytes: u64,
+        name: &str,
+    ) -> Result<VolumeId, Error> {
         let block_bytes = self.geometry().block_bytes();
         if !size_bytes.is_multiple_of(block_bytes.into()) {
-            let text = format!("the bdev's {size_bytes} bytes are not whole blocks of {block_bytes}; pad it");
+            let text = format!(
+                "the bdev's {size_bytes} bytes are not whole blocks of {block_bytes}; pad it"
+            );
             return Err(Error::Invalid(text));
         }
         let new = self.new_info(name, self.clusters_for(size_bytes)?, None)?;
@@ -124,7 +161,9 @@ impl<H: Host> Store<H> {
         let (old, source) = (self.writable_info(id, "rolled back")?, self.volume(snapshot)?);
         let Info { ref name, size_clusters, snapshot: is_snapshot, external, .. } = source.info;
         if !is_snapshot {
-            return Err(Error::Invalid(format!("{name} is not a snapshot; name one to go back to")));
+            return Err(Error::Invalid(format!(
+                "{name} is not a snapshot; name one to go back to"
+            )));
         }
         if !self.has_metadata_margin(source.map.leaves.len() as u64 * LINK_BYTES) {
             return Err(Error::MetadataFull);
@@ -136,7 +175,8 @@ impl<H: Host> Store<H> {
     /// What is cut off is gone, and what is added reads as zeroes. No I/O to a volume that
     /// shrinks may be under way.
     pub fn resize(&mut self, id: VolumeId, size_bytes: u64) -> Result<(), Error> {
-        let (mut info, size_clusters) = (self.writable_info(id, "resized")?, self.clusters_for(size_bytes)?);
+        let (mut info, size_clusters) =
+            (self.writable_info(id, "resized")?, self.clusters_for(size_bytes)?);
         if !info.thin {
             self.check_free(size_clusters.saturating_sub(info.size_clusters).into())?;
         }

@@ -91,7 +91,10 @@ fn random_uuid(host: &mut impl Host) -> Uuid {
 }
 
 fn empty_state(superblock: &Superblock) -> State {
-    State::new(superblock.geometry(), Clusters::new(superblock.total_clusters, superblock.metadata_clusters()))
+    State::new(
+        superblock.geometry(),
+        Clusters::new(superblock.total_clusters, superblock.metadata_clusters()),
+    )
 }
 
 impl<H: Host> Store<H> {
@@ -108,7 +111,13 @@ impl<H: Host> Store<H> {
                 CLUSTER_BYTES.end()
             )));
         }
-        let label = Label { uuid: random_uuid(&mut host), block_bytes, cluster_bytes, metadata_percent, on_part };
+        let label = Label {
+            uuid: random_uuid(&mut host),
+            block_bytes,
+            cluster_bytes,
+            metadata_percent,
+            on_part,
+        };
         let total_clusters = clusters_on(&host, &label);
         let layout = Superblock {
             label,
@@ -145,7 +154,10 @@ impl<H: Host> Store<H> {
         let probe = superblock::probe(&mut host)?;
         let (found, label) = (probe.superblock, probe.label());
         if host.block_bytes() > label.block_bytes {
-            let text = format!("its store has blocks of {0} bytes; give the bdev a block size of {0}", label.block_bytes);
+            let text = format!(
+                "its store has blocks of {0} bytes; give the bdev a block size of {0}",
+                label.block_bytes
+            );
             return Err(Error::Invalid(text));
         }
         if clusters_on(&host, &label) < found.total_clusters {
@@ -153,9 +165,13 @@ impl<H: Host> Store<H> {
             return Err(Error::Damaged(format!("the device has {has} bytes, and the store {had}")));
         }
         let mut state = empty_state(&found);
-        let (log, mut notes) = Log::read(&mut host, &probe, thorough, |commit| state.replay(commit))?;
+        let (log, mut notes) =
+            Log::read(&mut host, &probe, thorough, |commit| state.replay(commit))?;
         if probe.other_is_bad {
-            notes.push(format!("the superblock at byte {} is bad", superblock::COPIES[1 - probe.copy]));
+            notes.push(format!(
+                "the superblock at byte {} is bad",
+                superblock::COPIES[1 - probe.copy]
+            ));
         }
         // No cluster is given out before the next checkpoint, which makes all of this durable.
         state.clusters.release();
@@ -203,9 +219,11 @@ impl<H: Host> Store<H> {
         let total_clusters = clusters_on(&self.host, &old.label).max(old.total_clusters);
         let mut layout = Superblock { total_clusters, ..old };
         // The areas move to the new space if they are due to grow and leave most of it for data.
-        let (pages, old_end) = (area_pages(&old.label, total_clusters), self.geometry().start(old.total_clusters));
+        let (pages, old_end) =
+            (area_pages(&old.label, total_clusters), self.geometry().start(old.total_clusters));
         let gained_bytes = self.geometry().start(total_clusters) - old_end;
-        let moved_bytes = AREA_COUNT * u64::from(pages) * PAGE_BYTES as u64 + old.label.cluster_bytes;
+        let moved_bytes =
+            AREA_COUNT * u64::from(pages) * PAGE_BYTES as u64 + old.label.cluster_bytes;
         if pages > old.area_pages && 2 * moved_bytes <= gained_bytes {
             (layout.areas_at_bytes, layout.area_pages) = (old_end, pages);
         }
@@ -237,7 +255,9 @@ impl<H: Host> Store<H> {
 
     /// Whether [`tidy`](Self::tidy) has anything to do.
     pub fn is_untidy(&self) -> bool {
-        let has_work = !self.unsettled.is_empty() || self.state.clusters.has_held() || !self.to_discard.is_empty();
+        let has_work = !self.unsettled.is_empty()
+            || self.state.clusters.has_held()
+            || !self.to_discard.is_empty();
         has_work && !self.needs_checkpoint
     }
 
@@ -249,7 +269,10 @@ impl<H: Host> Store<H> {
         let mut clusters = self.to_discard.split_off(self.to_discard.len().saturating_sub(count));
         clusters.retain(|&cluster| self.state.clusters.is_free(cluster));
         clusters.reverse();
-        let discard = |range: Range<u64>| Transfer::Discard { offset: range.start, len: range.end - range.start };
+        let discard = |range: Range<u64>| Transfer::Discard {
+            offset: range.start,
+            len: range.end - range.start,
+        };
         Ok(self.host.run(ranges(self.geometry(), &clusters).map(discard).collect())?)
     }
 
@@ -269,7 +292,10 @@ impl<H: Host> Store<H> {
 
     /// Runs a step that writes the log. If it fails, the device may hold either the old state or
     /// the new, so no write in place can be trusted to land where both would look for it.
-    fn guarded(&mut self, step: impl FnOnce(&mut Self) -> Result<(), bdev::Status>) -> Result<(), Error> {
+    fn guarded(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<(), bdev::Status>,
+    ) -> Result<(), Error> {
         let result = step(self);
         if result.is_err() && !std::mem::replace(&mut self.needs_checkpoint, true) {
             let ids: Vec<_> = self.state.volumes.keys().copied().collect();
@@ -281,7 +307,9 @@ impl<H: Host> Store<H> {
     }
 
     fn checkpoint(&mut self, layout: Superblock) -> Result<(), Error> {
-        self.guarded(|store| store.log.checkpoint(&mut store.host, layout, &store.state.checkpoint()))?;
+        self.guarded(|store| {
+            store.log.checkpoint(&mut store.host, layout, &store.state.checkpoint())
+        })?;
         self.state.clusters.reshape(layout.total_clusters, layout.metadata_clusters());
         self.needs_checkpoint = false;
         self.note_flush();
@@ -307,7 +335,9 @@ impl<H: Host> Store<H> {
         }
         match commit.is_empty() {
             true => Ok(()),
-            false if self.log.takes(&commit) => self.guarded(|store| store.log.append(&mut store.host, &commit)),
+            false if self.log.takes(&commit) => {
+                self.guarded(|store| store.log.append(&mut store.host, &commit))
+            }
             false => self.checkpoint(*self.log.superblock()),
         }
     }
@@ -359,7 +389,10 @@ impl<H: Host> Store<H> {
     }
 
     fn zero(&mut self, clusters: &[Cluster]) -> Result<(), Error> {
-        let zero = |range: Range<u64>| Transfer::Zero { offset: range.start, len: range.end - range.start };
+        let zero = |range: Range<u64>| Transfer::Zero {
+            offset: range.start,
+            len: range.end - range.start,
+        };
         self.host.run(ranges(self.geometry(), clusters).map(zero).collect())?;
         // A power cut must not bring the last owner's bytes back under a new owner's map.
         self.flush()
@@ -368,7 +401,11 @@ impl<H: Host> Store<H> {
     /// Fails unless the metadata may grow by this much.
     fn check_metadata_room(&self, more_bytes: u64) -> Result<(), Error> {
         let Space { metadata_bytes, metadata_limit_bytes, .. } = self.space();
-        if more_bytes > 0 && metadata_bytes + more_bytes > metadata_limit_bytes { Err(Error::MetadataFull) } else { Ok(()) }
+        if more_bytes > 0 && metadata_bytes + more_bytes > metadata_limit_bytes {
+            Err(Error::MetadataFull)
+        } else {
+            Ok(())
+        }
     }
 
     /// The same for a change that gives space back, which may use the margin.

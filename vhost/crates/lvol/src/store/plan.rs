@@ -77,7 +77,12 @@ fn gaps(range: Range<u64>, sorted: &[Range<u64>]) -> Vec<Range<u64>> {
 impl<H: Host> Store<H> {
     /// Plans for these granules of a volume's clusters to be its own: all of them, or, if there
     /// is no room, none.
-    pub(super) fn plan(&mut self, round: &mut Round, id: VolumeId, wanted: &[(Index, Mask)]) -> Result<(), Error> {
+    pub(super) fn plan(
+        &mut self,
+        round: &mut Round,
+        id: VolumeId,
+        wanted: &[(Index, Mask)],
+    ) -> Result<(), Error> {
         if self.admit(round, id, wanted).is_err() {
             // A cluster that is only held may turn out to be the volume's own already.
             self.settle()?;
@@ -96,10 +101,17 @@ impl<H: Host> Store<H> {
     }
 
     /// Counts what `wanted` will cost against the round, if the store can afford it.
-    fn admit(&self, round: &mut Round, id: VolumeId, wanted: &[(Index, Mask)]) -> Result<(), Error> {
+    fn admit(
+        &self,
+        round: &mut Round,
+        id: VolumeId,
+        wanted: &[(Index, Mask)],
+    ) -> Result<(), Error> {
         let volume = self.volume(id)?;
         let (mut clusters, mut bytes, mut leaves) = (0, 0, BTreeSet::new());
-        for &(index, _) in wanted.iter().filter(|(index, _)| !round.plans.contains_key(&(id, *index))) {
+        for &(index, _) in
+            wanted.iter().filter(|(index, _)| !round.plans.contains_key(&(id, *index)))
+        {
             // An entry of the volume's own can only fill up, which never takes more metadata.
             if !self.state.owns(&volume.map, index) {
                 let leaf = (id, index as usize / LEAF_ENTRIES);
@@ -141,7 +153,11 @@ impl<H: Host> Store<H> {
     }
 
     /// Writes `payloads` and whatever else the plans need, and commits them.
-    pub(super) fn carry_out(&mut self, mut round: Round, payloads: Vec<Transfer<'_, H::Payload>>) -> Result<(), Error> {
+    pub(super) fn carry_out(
+        &mut self,
+        mut round: Round,
+        payloads: Vec<Transfer<'_, H::Payload>>,
+    ) -> Result<(), Error> {
         let plans = std::mem::take(&mut round.plans);
         let needs_flush = plans.values().any(|plan| plan.fill != 0);
         let (mut records, mut keys) = (Vec::new(), Vec::new());
@@ -171,8 +187,12 @@ impl<H: Host> Store<H> {
             for (place, at, len) in volume.map.extents(start + gap.start, gap.end - gap.start) {
                 let to = top_start + (at - start);
                 match (place, volume.info.external) {
-                    (Place::Device { offset, .. }, _) => round.copy(to, len, |done| Source::Device(offset + done)),
-                    (Place::External, Some(external)) => round.copy(to, len, |done| Source::External(external.uuid, at + done)),
+                    (Place::Device { offset, .. }, _) => {
+                        round.copy(to, len, |done| Source::Device(offset + done))
+                    }
+                    (Place::External, Some(external)) => {
+                        round.copy(to, len, |done| Source::External(external.uuid, at + done))
+                    }
                     _ if plan.is_zeroed => {}
                     _ => round.zero(to, len),
                 }
@@ -181,14 +201,20 @@ impl<H: Host> Store<H> {
     }
 
     /// Copies in waves that fit the scratch buffer. The payloads go with the first.
-    fn write_data(&mut self, mut copies: &[Copy], mut payloads: Vec<Transfer<'_, H::Payload>>) -> Result<(), Error> {
+    fn write_data(
+        &mut self,
+        mut copies: &[Copy],
+        mut payloads: Vec<Transfer<'_, H::Payload>>,
+    ) -> Result<(), Error> {
         while !copies.is_empty() || !payloads.is_empty() {
             let (mut reads, mut count, mut rest) = (Vec::new(), 0, &mut self.scratch[..]);
             for copy in copies {
                 let Some(into) = rest.split_off_mut(..copy.len) else { break };
                 match copy.source {
                     Source::Device(offset) => reads.push(Transfer::Read { offset, into }),
-                    Source::External(source, offset) => reads.push(Transfer::ReadExternal { source, offset, into }),
+                    Source::External(source, offset) => {
+                        reads.push(Transfer::ReadExternal { source, offset, into })
+                    }
                     Source::Zeroes => into.fill(0),
                 }
                 count += 1;

@@ -41,10 +41,12 @@ fn spans_to_write(map: &Map, command: Command) -> Vec<Span> {
         Op::WriteZeroes | Op::UnmapZeroes => {
             let edges = spans.flat_map(|span| {
                 let (erased, index) = (erasable(map, &span), span.index);
-                [span.within.start..erased.start, erased.end..span.within.end].map(|within| Span { index, within })
+                [span.within.start..erased.start, erased.end..span.within.end]
+                    .map(|within| Span { index, within })
             });
             let has_data = |Span { index, within }: &Span| {
-                let mut extents = map.extents(map.geometry.start(*index) + within.start, within.end - within.start);
+                let mut extents = map
+                    .extents(map.geometry.start(*index) + within.start, within.end - within.start);
                 extents.any(|(place, ..)| place != Place::Zeroes)
             };
             edges.filter(has_data).collect()
@@ -57,13 +59,16 @@ impl<H: Host> Store<H> {
     /// Serves requests together. Whatever is `Done` without an error survives the death of the
     /// process, and if it is durable, power loss.
     pub fn serve(&mut self, requests: &[Request<'_, H::Payload>]) -> Vec<Outcome> {
-        let mut outcomes: Vec<_> = requests.iter().map(|request| Outcome::Done(self.vet(request))).collect();
+        let mut outcomes: Vec<_> =
+            requests.iter().map(|request| Outcome::Done(self.vet(request))).collect();
         let served = self.serve_together(requests, &mut outcomes);
         self.publish();
         match served {
             Ok(()) => outcomes,
             // One request's bad sector must not fail the others.
-            Err(_) if requests.len() > 1 => requests.chunks(1).flat_map(|one| self.serve(one)).collect(),
+            Err(_) if requests.len() > 1 => {
+                requests.chunks(1).flat_map(|one| self.serve(one)).collect()
+            }
             Err(error) => vec![Outcome::Done(error.status()); requests.len()],
         }
     }
@@ -73,29 +78,49 @@ impl<H: Host> Store<H> {
         match self.volume(request.volume) {
             Err(_) => Status::Failed,
             Ok(volume) if volume.info.read_only => Status::ReadOnly,
-            Ok(volume) if offset_bytes + len_bytes > self.geometry().start(volume.info.size_clusters) => Status::OutOfRange,
+            Ok(volume)
+                if offset_bytes + len_bytes > self.geometry().start(volume.info.size_clusters) =>
+            {
+                Status::OutOfRange
+            }
             Ok(_) => Status::Ok,
         }
     }
 
-    fn serve_together(&mut self, requests: &[Request<'_, H::Payload>], outcomes: &mut [Outcome]) -> Result<(), Error> {
+    fn serve_together(
+        &mut self,
+        requests: &[Request<'_, H::Payload>],
+        outcomes: &mut [Outcome],
+    ) -> Result<(), Error> {
         const GOING: Outcome = Outcome::Done(Status::Ok);
         self.heal()?;
         let (mut round, mut payloads) = (Round::default(), Vec::new());
-        for (request, outcome) in requests.iter().zip(&mut *outcomes).filter(|(_, outcome)| **outcome == GOING) {
-            *outcome = self.plan_request(&mut round, request, &mut payloads).unwrap_or_else(|error| Outcome::Done(error.status()));
+        for (request, outcome) in
+            requests.iter().zip(&mut *outcomes).filter(|(_, outcome)| **outcome == GOING)
+        {
+            *outcome = self
+                .plan_request(&mut round, request, &mut payloads)
+                .unwrap_or_else(|error| Outcome::Done(error.status()));
         }
         self.carry_out(round, payloads)?;
 
         let mut erasure = Erasure::default();
         let mut is_durable = false;
-        for (request, outcome) in requests.iter().zip(outcomes).filter(|(_, outcome)| **outcome == GOING) {
+        for (request, outcome) in
+            requests.iter().zip(outcomes).filter(|(_, outcome)| **outcome == GOING)
+        {
             is_durable |= request.command.durable;
             if request.command.op != Op::Write && !self.plan_erasure(&mut erasure, request) {
                 *outcome = Outcome::Done(Status::NoSpace);
             }
         }
-        self.commit(erasure.entries.into_iter().map(|((id, index), entry)| Record::Set(id, index, entry)).collect())?;
+        self.commit(
+            erasure
+                .entries
+                .into_iter()
+                .map(|((id, index), entry)| Record::Set(id, index, entry))
+                .collect(),
+        )?;
         if is_durable { self.flush() } else { Ok(()) }
     }
 
@@ -108,8 +133,14 @@ impl<H: Host> Store<H> {
         let Request { volume: id, command, payload } = *request;
         let geometry = self.geometry();
         let spans = spans_to_write(&self.volume(id)?.map, command);
-        let mut wanted: Vec<(Index, Mask)> = spans.iter().map(|span| (span.index, geometry.touched(&span.within))).collect();
-        wanted.dedup_by(|next, first| next.0 == first.0 && { first.1 |= next.1; true });
+        let mut wanted: Vec<(Index, Mask)> =
+            spans.iter().map(|span| (span.index, geometry.touched(&span.within))).collect();
+        wanted.dedup_by(|next, first| {
+            next.0 == first.0 && {
+                first.1 |= next.1;
+                true
+            }
+        });
         self.plan(round, id, &wanted)?;
 
         let fills = wanted.iter().any(|&(index, mask)| round.plans[&(id, index)].fill & mask != 0);
@@ -118,7 +149,8 @@ impl<H: Host> Store<H> {
         }
         for Span { index, within } in spans {
             let plan = round.plans.get_mut(&(id, index)).expect("it was planned");
-            let (offset, len) = (geometry.start(plan.entry.top.cluster) + within.start, within.end - within.start);
+            let (offset, len) =
+                (geometry.start(plan.entry.top.cluster) + within.start, within.end - within.start);
             let skip = geometry.start(index) + within.start - command.offset_bytes;
             plan.supplied.push(within);
             match command.op {
@@ -136,9 +168,11 @@ impl<H: Host> Store<H> {
         let map = &self.state.volumes[&id].map;
         for span in geometry.spans(request.command.offset_bytes, request.command.len_bytes) {
             let (index, mask) = (span.index, geometry.touched(&erasable(map, &span)));
-            let old = erasure.entries.get(&(id, index)).copied().unwrap_or_else(|| map.entry(index));
+            let old =
+                erasure.entries.get(&(id, index)).copied().unwrap_or_else(|| map.entry(index));
             let mut new = old.without(mask);
-            new.zeroed |= mask == geometry.full_mask() && geometry.start(index) < map.external_bytes;
+            new.zeroed |=
+                mask == geometry.full_mask() && geometry.start(index) < map.external_bytes;
             if new == old {
                 continue;
             }

@@ -1,5 +1,6 @@
 //! Methods that make and delete bdevs.
 
+use super::lvols::lvol_error;
 use super::{Method, Reply, bdev_error, params};
 use crate::target::Target;
 use backends::delay::{self, Latency};
@@ -39,15 +40,22 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_malloc_delete", delete::<malloc::Malloc>).alias("delete_malloc_bdev"),
     Method::change("bdev_aio_create", |target, params| on_file(target, params, aio::create))
         .alias("construct_aio_bdev")
-        .hints(&["fallocate", "nowait"]),
+        .hints(&["fallocate", "nowait"])
+        .shows_old_data(),
     Method::change("bdev_aio_delete", delete::<aio::Aio>).alias("delete_aio_bdev"),
-    Method::change("bdev_uring_create", |target, params| on_file(target, params, uring::create)),
+    Method::change("bdev_uring_create", |target, params| on_file(target, params, uring::create))
+        .shows_old_data(),
     Method::change("bdev_uring_delete", delete::<uring::Uring>),
+    Method::change("bdev_aio_rescan", rescan),
+    Method::change("bdev_uring_rescan", rescan),
+    Method::change("bdev_null_resize", resize_null),
+    Method::query("penstock_bdev_copy", copy),
     Method::change("bdev_delay_create", create_delay).on_base("base_bdev_name"),
     Method::change("bdev_delay_delete", delete::<delay::Delay>),
     Method::change("bdev_split_create", create_split)
         .alias("construct_split_vbdev")
-        .on_base("base_bdev"),
+        .on_base("base_bdev")
+        .shows_old_data(),
     Method::change("bdev_split_delete", delete_split).alias("destruct_split_vbdev"),
 ];
 
@@ -119,13 +127,74 @@ fn create_delay(target: &Arc<Target>, params: Value) -> Reply {
     })
 }
 
-fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
-    params!(params => { name: String });
-    let bdev = target.bdevs.get(&name).map_err(bdev_error)?;
+fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> {
+    let bdev = target.bdevs.get(name).map_err(bdev_error)?;
     if bdev.backend_as::<B>().is_none() {
         let kind = bdev.backend().product_name();
-        let text = format!("{name} is of another kind ({kind}); use that kind's delete method");
+        let text = format!("{name} is of another kind ({kind}); use that kind's method");
         return Err(Error::new(-libc::ENODEV, text));
+    }
+    Ok(bdev)
+}
+
+fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
+    let size_bytes = size_bytes - size_bytes % u64::from(bdev.block_bytes());
+    if !(bdev.size_bytes()..=i64::MAX as u64).contains(&size_bytes) {
+        let (name, has) = (bdev.name(), bdev.size_bytes());
+        let text = format!(
+            "{name} has {has} bytes and cannot have {size_bytes}; it can only grow, up to 8 EiB"
+        );
+        return Err(Error::new(-libc::EINVAL, text));
+    }
+    // A split's parts are placed by their base's size, so they would move at the next start.
+    let is_own_part = |part: &Arc<Bdev>| {
+        split::is_part(part) && part.backend().base().is_some_and(|base| Arc::ptr_eq(base, bdev))
+    };
+    if target.bdevs.list().iter().any(is_own_part) {
+        return Err(Error::new(
+            -libc::EBUSY,
+            format!("{} is split; delete the split first", bdev.name()),
+        ));
+    }
+    bdev.set_size_bytes(size_bytes);
+    target.serve_new_size(bdev);
+    Ok(true.into())
+}
+
+fn rescan(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String });
+    let bdev = target.bdevs.get(&name).map_err(bdev_error)?;
+    let not_a_file = || Error::new(-libc::ENODEV, format!("{name} is not an aio or uring bdev"));
+    let measured = bdev.backend().measure().ok_or_else(not_a_file)?;
+    grow(target, &bdev, measured.map_err(|cause| bdev_error(bdev::Error::os(&name, cause)))?)
+}
+
+fn resize_null(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String, new_size: u64 });
+    grow(target, &of_kind::<null::Null>(target, &name)?, new_size.saturating_mul(1 << 20))
+}
+
+/// Returns how many of the bytes were not zeroes.
+fn copy(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { src_name: String, dst_name: String, offset_bytes: u64, length_bytes: u64 });
+    let range = offset_bytes..offset_bytes.saturating_add(length_bytes);
+    let copy = || {
+        bdev::copy(
+            &target.bdevs.get(&src_name)?,
+            &target.bdevs.get(&dst_name)?,
+            range,
+            target.reactor(),
+        )
+    };
+    copy().map(Into::into).map_err(bdev_error)
+}
+
+fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String });
+    let bdev = of_kind::<B>(target, &name)?;
+    // The store stays on the device, and is found again when the bdev is.
+    if let Some(store) = target.stores.on_bdev(&bdev) {
+        target.stores.close(&store, false).map_err(lvol_error)?;
     }
     target.bdevs.remove(std::slice::from_ref(&bdev)).map_err(bdev_error)?;
     // A failed device must still be deletable, so this is no error of the call.

@@ -1,6 +1,7 @@
 //! Methods about the daemon itself: its start and end, its reactors, and its configuration.
 
-use super::{Method, Reply, controllers, params, saved_call};
+use super::{Method, Reply, controllers, lvols, params, saved_call};
+use crate::client::{CLOSING, OPENING};
 use crate::target::Target;
 use reactor::{CpuSet, clock};
 use rpc::Error;
@@ -37,9 +38,28 @@ const SUBSYSTEMS: [Subsystem; 3] = [
 ];
 
 fn bdev_config(target: &Target) -> Vec<Value> {
-    let bdevs = target.bdevs.list();
-    let calls = bdevs.iter().filter_map(|bdev| bdev.backend().config(bdev));
-    calls.map(|(method, params)| saved_call(method, params)).collect()
+    let (mut calls, stores) = (Vec::new(), target.stores.list());
+    for bdev in target.bdevs.list() {
+        calls.extend(
+            bdev.backend().config(&bdev).map(|(method, params)| saved_call(method, params)),
+        );
+        if stores.iter().any(|store| Arc::ptr_eq(store.device(), &bdev)) {
+            calls.push(saved_call(lvols::EXAMINE, json!({"name": bdev.name()})));
+        }
+    }
+    if !calls.is_empty() {
+        calls.insert(0, saved_call(OPENING, json!({"bdev_auto_examine": false})));
+        calls.push(json!({"method": CLOSING}));
+    }
+    calls
+}
+
+/// The whole configuration, as `save_config` gathers it.
+pub fn saved_subsystems(target: &Target) -> Vec<Value> {
+    SUBSYSTEMS
+        .iter()
+        .map(|it| json!({"subsystem": it.name, "config": (it.config)(target)}))
+        .collect()
 }
 
 fn get_methods(target: &Arc<Target>, params: Value) -> Reply {

@@ -37,7 +37,7 @@ fn describe(bdev: &Bdev) -> Value {
     let (writable, holders) = (!bdev.read_only(), bdev.holders());
     let mut info = json!({
         "name": bdev.name(),
-        "aliases": [bdev.uuid()],
+        "aliases": [bdev.alias().unwrap_or_else(|| bdev.uuid().to_string())],
         "product_name": bdev.backend().product_name(),
         "block_size": bdev.block_bytes(),
         "num_blocks": bdev.size_blocks(),

@@ -4,7 +4,11 @@ mod bdevs;
 mod controllers;
 mod framework;
 mod inspect;
+mod lvols;
+mod pending;
 mod tuning;
+
+pub use framework::saved_subsystems;
 
 use crate::target::Target;
 use rpc::Error;
@@ -26,6 +30,8 @@ pub struct Method {
     pub configures: bool,
     /// The parameter that names the bdev it builds on.
     pub base_param: Option<&'static str>,
+    /// It returns the names of new bdevs that may have a store on them.
+    pub shows_old_data: bool,
     /// SPDK's hints that change neither what a guest sees nor where data goes.
     hints: &'static [&'static str],
     /// SPDK's options that we lack. They are accepted only when off.
@@ -42,6 +48,7 @@ impl Method {
             early: true,
             configures: true,
             base_param,
+            shows_old_data: false,
             hints: &[],
             lacking: &[],
         }
@@ -65,6 +72,10 @@ impl Method {
 
     const fn on_base(self, param: &'static str) -> Self {
         Self { base_param: Some(param), ..self }
+    }
+
+    const fn shows_old_data(self) -> Self {
+        Self { shows_old_data: true, ..self }
     }
 
     const fn hints(self, hints: &'static [&'static str]) -> Self {
@@ -97,9 +108,17 @@ impl Method {
 }
 
 fn all() -> impl Iterator<Item = &'static Method> {
-    [framework::METHODS, bdevs::METHODS, inspect::METHODS, controllers::METHODS, tuning::METHODS]
-        .into_iter()
-        .flatten()
+    [
+        framework::METHODS,
+        bdevs::METHODS,
+        inspect::METHODS,
+        lvols::METHODS,
+        controllers::METHODS,
+        pending::METHODS,
+        tuning::METHODS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 pub fn find(name: &str) -> Result<&'static Method, Error> {

@@ -2,6 +2,7 @@
 //! not have, so they are accepted and ignored. Any option that would add a device is refused.
 
 use super::Method;
+use crate::client::{CLOSING, OPENING};
 
 pub const METHODS: &[Method] = &[
     Method::tuning("accel_set_options"),
@@ -9,8 +10,9 @@ pub const METHODS: &[Method] = &[
     Method::tuning("bdev_nvme_set_hotplug").lacking(&["enable"]),
     Method::tuning("bdev_nvme_set_options"),
     Method::tuning("bdev_raid_set_options"),
-    Method::tuning("bdev_set_options").alias("set_bdev_options"),
-    Method::change("bdev_wait_for_examine", |_, _| Ok(true.into())),
+    // These two bracket a configuration, which the client that sends them deals with.
+    Method::change(OPENING, |_, _| Ok(true.into())).alias("set_bdev_options").early(),
+    Method::change(CLOSING, |_, _| Ok(true.into())),
     Method::tuning("framework_set_scheduler"),
     Method::tuning("fsdev_set_opts"),
     Method::tuning("iobuf_set_options"),

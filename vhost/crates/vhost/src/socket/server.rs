@@ -45,6 +45,8 @@ pub(crate) enum Order {
         disks: Disks,
         number: usize,
     },
+    /// A disk's size has changed.
+    Refresh,
     Stop {
         force: bool,
     },
@@ -125,6 +127,7 @@ impl Server {
                         }
                         self.disks = disks;
                     }
+                    Order::Refresh => self.session.iter_mut().for_each(Session::refresh),
                     Order::Stop { force: false } if self.is_occupied() => done = false,
                     Order::Stop { .. } => return answer,
                 }

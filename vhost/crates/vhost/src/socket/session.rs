@@ -253,6 +253,12 @@ impl Session {
         self.tend();
     }
 
+    /// Starts the queues anew, so that they see their disks' sizes.
+    pub fn refresh(&mut self) {
+        self.stop_all();
+        self.tend();
+    }
+
     fn stopped(&mut self, queue: u16) -> &mut QueueState {
         let index = usize::from(queue);
         self.stop(index..index + 1, Drain::InFlight);

@@ -1,0 +1,90 @@
+//! Where completed requests go: to their channel's inbox, through any taps on the way.
+
+use crate::{Io, IoList};
+use reactor::Waker;
+use std::cell::Cell;
+use std::rc::Rc;
+
+pub(crate) struct Inbox {
+    done: Cell<IoList>,
+    /// For a tap, where it passes requests on to. Null for a channel's inbox.
+    upstream: *const Inbox,
+    /// For a tap, how many requests have yet to pass.
+    expected: Cell<usize>,
+    /// For a tap, whether the last one is to wake its owner.
+    watched: Cell<bool>,
+    waker: Waker,
+}
+
+impl Inbox {
+    pub fn new(waker: &Waker) -> Rc<Self> {
+        Self::before(std::ptr::null(), waker)
+    }
+
+    fn before(upstream: *const Self, waker: &Waker) -> Rc<Self> {
+        let (done, expected, watched) = Default::default();
+        Rc::new(Self { done, upstream, expected, watched, waker: waker.clone() })
+    }
+
+    #[inline]
+    pub fn deliver(&self, io: Io) {
+        let mut inbox = self;
+        // SAFETY: the request came from upstream, which is kept alive while it has requests out.
+        while let Some(upstream) = unsafe { inbox.upstream.as_ref() } {
+            inbox.expected.set(inbox.expected.get() - 1);
+            if inbox.watched.get() {
+                inbox.waker.wake();
+            }
+            inbox = upstream;
+        }
+        // SAFETY: the inbox is on one thread, and no other access to the cell overlaps this one.
+        unsafe { &mut *inbox.done.as_ptr() }.push(io);
+        inbox.waker.wake();
+    }
+
+    #[inline]
+    pub fn take(&self) -> IoList {
+        self.done.take()
+    }
+}
+
+/// Counts requests from one sender until they complete. With it, a queue that passes requests on
+/// can tell when they are done, without getting them back.
+pub struct Tap(Rc<Inbox>);
+
+impl Tap {
+    /// A tap for requests from the sender of `io`.
+    pub fn new(io: &Io, waker: &Waker) -> Self {
+        Self(Inbox::before(io.inbox(), waker))
+    }
+
+    /// Counts a request, unless it is from another sender.
+    #[inline]
+    pub fn attach(&self, io: &mut Io) -> bool {
+        let fits = io.inbox() == self.0.upstream;
+        if fits {
+            io.set_inbox(Rc::as_ptr(&self.0));
+            self.0.expected.set(self.0.expected.get() + 1);
+        }
+        fits
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.expected.get() == 0
+    }
+
+    /// Has completions wake the tap's owner from now on.
+    pub fn watch(&self) {
+        self.0.watched.set(true);
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        if !self.is_idle() {
+            // Those requests point at it.
+            std::mem::forget(self.0.clone());
+            assert!(std::thread::panicking(), "a tap was dropped with requests out");
+        }
+    }
+}

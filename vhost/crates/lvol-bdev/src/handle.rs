@@ -1,0 +1,415 @@
+//! An open store as RPC sees it. Changes to one store happen one at a time, on its thread, and
+//! after each the bdevs are brought in line with what the store has published.
+
+use crate::Error;
+use crate::catalog::{Catalog, Listing};
+use crate::host::BdevHost;
+use crate::volume::Volume;
+use crate::worker::{self, Message};
+use bdev::{Access, Bdev, Claim, Registry, Spec};
+use lvol::{Absorb, Geometry, Info, Space, Store, VolumeId};
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use uuid::Uuid;
+
+/// What exists only while the store is open. Holding it is the right to change the store.
+struct Open {
+    bdevs: BTreeMap<VolumeId, Arc<Bdev>>,
+    thread: JoinHandle<()>,
+    _claim: Claim,
+}
+
+pub struct StoreHandle {
+    uuid: Uuid,
+    geometry: Geometry,
+    device: Arc<Bdev>,
+    catalog: Arc<Catalog>,
+    messages: mpsc::Sender<Message>,
+    registry: Arc<Registry>,
+    open: Mutex<Option<Open>>,
+}
+
+impl StoreHandle {
+    pub(crate) fn start(
+        mut store: Store<BdevHost>,
+        claim: Claim,
+        registry: Arc<Registry>,
+    ) -> Result<Arc<Self>, Error> {
+        worker::show(&mut store);
+        let (uuid, geometry, catalog) =
+            (store.label().uuid, store.geometry(), store.host().catalog.clone());
+        let (messages, inbox) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("lvol_store".into());
+        let thread = thread.spawn(move || worker::run(store, &inbox));
+        let thread = thread.map_err(|cause| bdev::Error::os("cannot start a thread", cause))?;
+        let device = claim.bdev().clone();
+        let open = Mutex::new(Some(Open { bdevs: BTreeMap::new(), thread, _claim: claim }));
+        Ok(Arc::new(Self { uuid, geometry, device, catalog, messages, registry, open }))
+    }
+
+    pub fn uuid(&self) -> Uuid {
+        self.uuid
+    }
+
+    pub fn name(&self) -> String {
+        self.catalog.lock().name.clone()
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    pub fn device(&self) -> &Arc<Bdev> {
+        &self.device
+    }
+
+    pub fn space(&self) -> Space {
+        self.catalog.lock().space
+    }
+
+    pub fn listings(&self) -> Vec<Listing> {
+        let ids: Vec<_> = self.catalog.lock().volumes.keys().copied().collect();
+        ids.into_iter().filter_map(|id| self.catalog.listing(id)).collect()
+    }
+
+    pub(crate) fn find(self: &Arc<Self>, matches: impl Fn(&Info) -> bool) -> Option<VolumeHandle> {
+        let tables = self.catalog.lock();
+        let (&id, _) = tables.volumes.iter().find(|(_, (info, _))| matches(info))?;
+        Some(VolumeHandle { store: self.clone(), id })
+    }
+
+    /// Whether an outside bdev that a volume is waiting for has appeared.
+    pub(crate) fn can_recover(&self) -> bool {
+        let tables = self.catalog.lock();
+        let needed = tables.volumes.values().filter_map(|(info, _)| info.external);
+        let mut missing = needed.filter(|external| !tables.externals.contains_key(&external.uuid));
+        missing.any(|external| self.registry.get(&external.uuid.to_string()).is_ok())
+    }
+
+    /// Runs a step on the store's thread, between rounds of requests.
+    fn call<T: Send + 'static>(
+        &self,
+        step: impl FnOnce(&mut Store<BdevHost>) -> Result<T, lvol::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (answer, result) = mpsc::channel();
+        let call = move |store: &mut Store<BdevHost>| {
+            let result = step(store);
+            worker::show(store);
+            drop(answer.send(result));
+        };
+        self.messages
+            .send(Message::Call(Box::new(call)))
+            .expect("the thread runs while it is open");
+        let on = || format!("lvol store {:?}", self.name());
+        result
+            .recv()
+            .expect("every call is answered")
+            .map_err(|cause| Error::Store { on: on(), cause })
+    }
+
+    /// Makes a change, after any other, and updates the bdevs whether it succeeds or not.
+    fn change<T>(&self, change: impl FnOnce(&mut Open) -> Result<T, Error>) -> Result<T, Error> {
+        let mut open = self.open.lock().unwrap();
+        let open = open.as_mut().ok_or_else(|| Error::NoStore(self.name()))?;
+        let result = change(open);
+        self.update_bdevs(open);
+        result
+    }
+
+    /// Makes a bdev for each volume that has none and can be read.
+    pub(crate) fn refresh(&self) {
+        // A store that has just been closed needs no bdevs.
+        let _ = self.change(|_| {
+            self.mark_all_stale();
+            Ok(())
+        });
+    }
+
+    fn mark_all_stale(&self) {
+        let tables = &mut *self.catalog.lock();
+        tables.stale.extend(tables.volumes.keys());
+    }
+
+    fn update_bdevs(&self, open: &mut Open) {
+        let stale = std::mem::take(&mut self.catalog.lock().stale);
+        for id in stale {
+            if let Err(error) = self.update_bdev(open, id) {
+                tracing::warn!("lvol store {:?}: {error}", self.name());
+            }
+        }
+        let tables = &mut *self.catalog.lock();
+        let is_needed = |uuid: &Uuid| {
+            tables
+                .volumes
+                .values()
+                .any(|(info, _)| info.external.is_some_and(|external| external.uuid == *uuid))
+        };
+        tables.externals.retain(|uuid, _| is_needed(uuid));
+    }
+
+    fn update_bdev(&self, open: &mut Open, id: VolumeId) -> Result<(), Error> {
+        let Some((info, slot)) = self.catalog.lock().volumes.get(&id).cloned() else {
+            return Ok(());
+        };
+        if let Some(external) = info.external {
+            let missing = |cause| {
+                Error::Invalid(format!(
+                    "{} is unusable until the bdev that it is a clone of is back: {cause}",
+                    info.name
+                ))
+            };
+            self.claim_external(&external.uuid.to_string(), external.size_bytes)
+                .map_err(missing)?;
+        }
+        let size_bytes = u64::from(info.size_clusters) * self.geometry.cluster_bytes();
+        let bdev = match open.bdevs.get(&id) {
+            Some(bdev) => bdev,
+            None => {
+                let block_bytes = self.geometry.block_bytes();
+                let (name, size_blocks) =
+                    (info.uuid.to_string(), size_bytes / u64::from(block_bytes));
+                let read_only = info.read_only || self.device.read_only();
+                let (store, catalog, device) =
+                    (self.messages.clone(), self.catalog.clone(), self.device.clone());
+                let volume = Volume { id, slot, store_uuid: self.uuid, store, catalog, device };
+                let bdev = Bdev::new(
+                    Spec { name, uuid: Some(info.uuid), block_bytes, size_blocks, read_only },
+                    volume,
+                )?;
+                self.registry.add(std::slice::from_ref(&bdev))?;
+                open.bdevs.entry(id).or_insert(bdev)
+            }
+        };
+        bdev.set_size_bytes(size_bytes);
+        if info.read_only {
+            bdev.set_read_only();
+        }
+        Ok(self.registry.set_alias(bdev, self.alias(&info.name))?)
+    }
+
+    /// Claims an outside bdev for reading, which keeps all writers from it.
+    fn claim_external(&self, name: &str, needed_bytes: u64) -> Result<Arc<Bdev>, Error> {
+        let bdev = self.registry.get(name)?;
+        let block_bytes = self.geometry.block_bytes();
+        let is_own = |layer: &Bdev| {
+            layer.backend_as::<Volume>().is_some_and(|it| it.store_uuid == self.uuid)
+        };
+        if bdev.stack().any(is_own) {
+            return Err(Error::Invalid(format!(
+                "{name} is in the store itself; use bdev_lvol_clone"
+            )));
+        }
+        if bdev.block_bytes() > block_bytes || bdev.size_bytes() < needed_bytes {
+            return Err(Error::Invalid(format!(
+                "{name} must have blocks of at most {block_bytes} bytes, and {needed_bytes} bytes or more"
+            )));
+        }
+        let holder = format!("clones in lvol store {}", self.uuid);
+        let externals = &mut self.catalog.lock().externals;
+        if let Entry::Vacant(place) = externals.entry(bdev.uuid()) {
+            place.insert(bdev.claim(holder, Access::Read)?);
+        }
+        Ok(bdev)
+    }
+
+    fn alias(&self, name: &str) -> String {
+        format!("{}/{name}", self.name())
+    }
+
+    /// Refuses a volume's new name if its alias names a bdev outside the store.
+    fn check_alias(&self, name: &str) -> Result<(), Error> {
+        match self.registry.get(&self.alias(name)) {
+            Ok(other) if other.backend_as::<Volume>().is_none() => {
+                Err(bdev::Error::NameInUse(self.alias(name)).into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn info(&self, id: VolumeId) -> Result<Info, Error> {
+        let info = self.catalog.lock().volumes.get(&id).map(|(info, _)| info.clone());
+        info.ok_or_else(|| Error::Store { on: self.name(), cause: lvol::Error::NoVolume })
+    }
+
+    /// Makes a volume, and returns its UUID.
+    fn add(
+        &self,
+        name: &str,
+        make: impl FnOnce(&mut Store<BdevHost>, &str) -> Result<VolumeId, lvol::Error> + Send + 'static,
+    ) -> Result<Uuid, Error> {
+        self.check_alias(name)?;
+        let name = name.to_owned();
+        Ok(self.info(self.call(move |store| make(store, &name))?)?.uuid)
+    }
+
+    pub fn create_volume(&self, name: &str, size_bytes: u64, thin: bool) -> Result<Uuid, Error> {
+        self.change(|_| {
+            self.add(name, move |store, name| store.create_volume(name, size_bytes, thin))
+        })
+    }
+
+    pub fn clone_external(&self, bdev: &str, name: &str) -> Result<Uuid, Error> {
+        self.change(|_| {
+            let bdev = self.claim_external(bdev, 0)?;
+            self.add(name, move |store, name| {
+                store.clone_external(bdev.uuid(), bdev.size_bytes(), name)
+            })
+        })
+    }
+
+    pub fn grow(&self) -> Result<(), Error> {
+        self.change(|_| self.call(Store::grow))
+    }
+
+    pub(crate) fn rename(&self, name: String) -> Result<(), Error> {
+        self.change(|_| {
+            self.mark_all_stale();
+            self.call(move |store| store.rename(&name))
+        })
+    }
+
+    /// Removes the volumes' bdevs, unless one is in use, and lets go of the device. `erase`
+    /// destroys the store on it; otherwise it can be opened again.
+    pub(crate) fn close(&self, erase: bool) -> Result<(), Error> {
+        let mut slot = self.open.lock().unwrap();
+        let open = slot.as_mut().ok_or_else(|| Error::NoStore(self.name()))?;
+        self.registry.remove(&open.bdevs.values().cloned().collect::<Vec<_>>())?;
+        open.bdevs.clear();
+        if !erase {
+            // A store on a failed device must still be closable.
+            self.finish().unwrap_or_else(|error| tracing::error!("{error}"));
+        } else {
+            let ids: Vec<_> = self.catalog.lock().volumes.keys().copied().collect();
+            if let Err(error) =
+                self.call(move |store| store.delete(&ids).and_then(|()| store.destroy()))
+            {
+                self.mark_all_stale();
+                self.update_bdevs(open);
+                return Err(error);
+            }
+        }
+        self.messages.send(Message::End).expect("the thread runs while it is open");
+        let _ = slot.take().expect("it was open").thread.join();
+        self.catalog.lock().externals.clear();
+        Ok(())
+    }
+
+    /// Makes all durable, and notes on the device where the log ends.
+    pub(crate) fn finish(&self) -> Result<(), Error> {
+        if self.device.read_only() { Ok(()) } else { self.call(Store::close) }
+    }
+
+    fn absorb(&self, id: VolumeId, what: Absorb) -> Result<(), Error> {
+        let mut next = Some(0);
+        while let Some(from) = next {
+            next = self.call(move |store| {
+                let next = store.absorb(id, what, from);
+                if !matches!(next, Ok(Some(_))) {
+                    store.host().close_externals();
+                }
+                next
+            })?;
+        }
+        Ok(())
+    }
+}
+
+pub struct VolumeHandle {
+    store: Arc<StoreHandle>,
+    id: VolumeId,
+}
+
+impl VolumeHandle {
+    /// Keeps all others from the volume, for a change that cannot be made under I/O.
+    fn seize(&self, open: &Open, why: &str) -> Result<Option<Claim>, Error> {
+        Ok(open
+            .bdevs
+            .get(&self.id)
+            .map(|bdev| bdev.claim(why.into(), Access::Write))
+            .transpose()?)
+    }
+
+    pub fn snapshot(&self, name: &str) -> Result<Uuid, Error> {
+        let Self { ref store, id } = *self;
+        store.change(|_| store.add(name, move |store, name| store.snapshot(id, name)))
+    }
+
+    pub fn clone_as(&self, name: &str) -> Result<Uuid, Error> {
+        let Self { ref store, id } = *self;
+        store.change(|_| store.add(name, move |store, name| store.clone_volume(id, name)))
+    }
+
+    pub fn rename(&self, name: String) -> Result<(), Error> {
+        let Self { ref store, id } = *self;
+        store.check_alias(&name)?;
+        store.change(|_| store.call(move |store| store.rename_volume(id, &name)))
+    }
+
+    pub fn set_read_only(&self) -> Result<(), Error> {
+        let Self { ref store, id } = *self;
+        store.change(|_| store.call(move |store| store.set_read_only(id)))
+    }
+
+    /// A volume grows online, and shrinks only while nobody uses it.
+    pub fn resize(&self, size_bytes: u64) -> Result<(), Error> {
+        let Self { ref store, id } = *self;
+        let _claim = store.change(|open| {
+            let shrinks = size_bytes.div_ceil(store.geometry.cluster_bytes())
+                < store.info(id)?.size_clusters.into();
+            let claim = if shrinks { self.seize(open, "a resize")? } else { None };
+            store.call(move |store| store.resize(id, size_bytes)).map(|()| claim)
+        })?;
+        Ok(())
+    }
+
+    pub fn roll_back(&self, snapshot: &Self) -> Result<(), Error> {
+        let (Self { store, id }, to) = (self, snapshot.id);
+        let id = *id;
+        if !Arc::ptr_eq(store, &snapshot.store) {
+            return Err(Error::Invalid(
+                "the snapshot is in another store; name one of the volume's own".into(),
+            ));
+        }
+        let _claim = store.change(|open| {
+            if store.catalog.listing(to).is_some_and(|listing| listing.is_degraded) {
+                return Err(Error::Invalid(
+                    "the snapshot's outside bdev is missing; add it first".into(),
+                ));
+            }
+            let claim = self.seize(open, "a rollback")?;
+            store.call(move |store| store.roll_back(id, to)).map(|()| claim)
+        })?;
+        Ok(())
+    }
+
+    /// Guests' requests are served between its steps.
+    pub fn absorb(&self, what: Absorb) -> Result<(), Error> {
+        self.store.change(|_| self.store.absorb(self.id, what))
+    }
+
+    pub fn delete(&self) -> Result<(), Error> {
+        let Self { ref store, id } = *self;
+        store.change(|open| {
+            store.registry.remove(&Vec::from_iter(open.bdevs.get(&id).cloned()))?;
+            open.bdevs.remove(&id);
+            let clones: Vec<_> = {
+                let mut tables = store.catalog.lock();
+                tables.stale.insert(id);
+                tables.clones(id).collect()
+            };
+            store.call(move |store| {
+                store.host().close_externals();
+                store.delete(&[id])
+            })?;
+            // An only clone now has to itself what it shared, and can give the spare pieces back.
+            if let [clone] = clones[..]
+                && let Err(error) = store.absorb(clone, Absorb::OwnPieces)
+            {
+                tracing::warn!("some space of a deleted snapshot is still in use: {error}");
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! A store's world in the daemon: its device through a reactor, and its volumes' queues.
+
+use crate::catalog::Catalog;
+use crate::queue::Notice;
+use bdev::{Blocking, Command, Job, Op, Status};
+use dma::Segment;
+use lvol::{Host, Info, Map, Transfer, VolumeId};
+use reactor::Handle;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, mpsc};
+use uuid::Uuid;
+
+pub struct BdevHost {
+    pub catalog: Arc<Catalog>,
+    device: Blocking,
+    zeroes_are_cheap: bool,
+    reactor: Handle,
+    /// Opened when a volume first copies from one.
+    externals: HashMap<Uuid, Blocking>,
+}
+
+impl BdevHost {
+    pub fn new(device: Blocking, reactor: &Handle) -> Self {
+        let zeroes_are_cheap =
+            !device.bdev().read_only() && device.bdev().backend().zeroes_are_cheap();
+        let (catalog, externals) = Default::default();
+        Self { catalog, device, zeroes_are_cheap, reactor: reactor.clone(), externals }
+    }
+
+    /// Lets go of the outside bdevs, so that one which is no longer needed can be deleted.
+    pub fn close_externals(&mut self) {
+        self.externals.clear();
+    }
+
+    fn external(&mut self, uuid: Uuid) -> Option<&mut Blocking> {
+        Some(match self.externals.entry(uuid) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => {
+                let bdev = self.catalog.lock().externals.get(&uuid)?.bdev().clone();
+                place.insert(Blocking::open(&bdev, &self.reactor).ok()?)
+            }
+        })
+    }
+}
+
+/// # Safety
+/// The bytes must stay borrowed, and for a read exclusively, until the job has ended.
+unsafe fn job(op: Op, offset: u64, bytes: *const [u8]) -> Job {
+    // SAFETY: the caller keeps the bytes, and a write only reads them.
+    let data = unsafe { Segment::new(bytes.cast::<u8>().cast_mut(), bytes.len()) };
+    (Command::new(op, offset, bytes.len() as u64), vec![data])
+}
+
+impl Host for BdevHost {
+    type Payload = Vec<Segment>;
+
+    fn size_bytes(&self) -> u64 {
+        self.device.bdev().size_bytes()
+    }
+
+    fn block_bytes(&self) -> u32 {
+        self.device.bdev().block_bytes()
+    }
+
+    fn zeroes_are_cheap(&self) -> bool {
+        self.zeroes_are_cheap
+    }
+
+    fn run(&mut self, transfers: Vec<Transfer<'_, Self::Payload>>) -> Result<(), Status> {
+        let (mut jobs, mut outside) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let bare = |op, offset, len| (Command::new(op, offset, len), Vec::new());
+        for transfer in transfers {
+            match transfer {
+                Transfer::Read { offset, into } => {
+                    // SAFETY: the transfer's borrow lasts for this call, and the job ends within it.
+                    jobs.push(unsafe { job(Op::Read, offset, &raw mut *into) });
+                }
+                Transfer::ReadExternal { source, offset, into } => {
+                    // SAFETY: as above.
+                    let read = unsafe { job(Op::Read, offset, &raw mut *into) };
+                    outside.entry(source).or_default().push(read);
+                }
+                Transfer::Write { offset, from } => {
+                    // SAFETY: as above.
+                    jobs.push(unsafe { job(Op::Write, offset, from) });
+                }
+                Transfer::WritePayload { offset, payload, skip, len } => {
+                    let data = dma::window(payload, skip as usize, len as usize).collect();
+                    jobs.push((Command::new(Op::Write, offset, len), data));
+                }
+                Transfer::Zero { offset, len } => jobs.push(bare(Op::UnmapZeroes, offset, len)),
+                Transfer::Discard { offset, len } => jobs.push(bare(Op::Unmap, offset, len)),
+                Transfer::Flush => jobs.push(bare(Op::Flush, 0, 0)),
+            }
+        }
+        for (source, jobs) in outside {
+            self.external(source).ok_or(Status::Failed)?.run(jobs)?;
+        }
+        self.device.run(jobs)
+    }
+
+    fn publish(&mut self, id: VolumeId, volume: Option<(&Info, &Map)>) {
+        self.catalog.publish(id, volume);
+    }
+
+    fn quiesce(&mut self) {
+        // Nothing is sent on it. The wait ends when every queue has dropped its copy.
+        let (token, all_dropped) = mpsc::channel();
+        let queues = self.catalog.lock().queues.clone();
+        queues.iter().for_each(|queue| queue.send(Notice::Fence(token.clone())));
+        drop(token);
+        let _ = all_dropped.recv();
+    }
+
+    fn random(&mut self) -> u64 {
+        // Each half has a few fixed bits, in places where the other has none.
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        high ^ low
+    }
+}

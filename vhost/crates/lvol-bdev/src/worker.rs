@@ -1,0 +1,113 @@
+//! A store's thread. It serves in one round all the requests that came in during the last, so
+//! the busier a store is, the more of them share a flush and a commit.
+
+use crate::host::BdevHost;
+use crate::queue::Notice;
+use bdev::{Command, Status};
+use dma::Segment;
+use lvol::{Outcome, Request, Store, VolumeId};
+use reactor::Address;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+/// How long a change may stay unsettled, and freed space unreturned, if nothing asks for it.
+const TIDY_PERIOD: Duration = Duration::from_millis(500);
+/// A round stops taking requests once it has this many.
+const ROUND_REQUESTS: usize = 1024;
+const LOG_PERIOD: Duration = Duration::from_secs(10);
+
+/// A request that stays on its reactor while the store works on it.
+pub struct Ticket {
+    pub number: usize,
+    pub command: Command,
+    pub data: Vec<Segment>,
+}
+
+/// One queue's requests, and where their outcomes go.
+pub struct Bundle {
+    pub volume: VolumeId,
+    pub tickets: Vec<Ticket>,
+    pub queue: Address<Notice>,
+}
+
+pub type Call = Box<dyn FnOnce(&mut Store<BdevHost>) + Send>;
+
+pub enum Message {
+    Requests(Bundle),
+    Call(Call),
+    End,
+}
+
+/// Copies what RPC shows of the store as a whole.
+pub fn show(store: &mut Store<BdevHost>) {
+    let (name, space) = (store.name().to_owned(), store.space());
+    let mut tables = store.host().catalog.lock();
+    (tables.name, tables.space) = (name, space);
+}
+
+pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
+    let (mut tidy_at, mut last_logged) = (None::<Instant>, None::<Instant>);
+    loop {
+        let first = match tidy_at {
+            Some(time) => messages.recv_timeout(time.saturating_duration_since(Instant::now())),
+            None => messages.recv().map_err(RecvTimeoutError::from),
+        };
+        let (mut bundles, mut count, mut other) = (Vec::new(), 0, None);
+        for message in first.into_iter().chain(messages.try_iter()) {
+            let Message::Requests(bundle) = message else {
+                other = Some(message);
+                break;
+            };
+            count += bundle.tickets.len();
+            bundles.push(bundle);
+            if count >= ROUND_REQUESTS {
+                break;
+            }
+        }
+        if !bundles.is_empty()
+            && serve(&mut store, bundles)
+            && last_logged.is_none_or(|time| time.elapsed() > LOG_PERIOD)
+        {
+            last_logged = Some(Instant::now());
+            tracing::warn!(
+                "lvol store {:?} is full, and writes that need space fail",
+                store.name()
+            );
+        }
+        match other {
+            Some(Message::Call(call)) => call(&mut store),
+            Some(_) => return,
+            None => {}
+        }
+        if tidy_at.take_if(|time| *time <= Instant::now()).is_some() {
+            match store.tidy() {
+                // More of the same follows as soon as waiting requests are served.
+                Ok(()) if store.is_untidy() => tidy_at = Some(Instant::now()),
+                Ok(()) => {}
+                Err(error) => tracing::error!("lvol store {:?}: {error}", store.name()),
+            }
+        }
+        tidy_at = tidy_at.or_else(|| store.is_untidy().then(|| Instant::now() + TIDY_PERIOD));
+    }
+}
+
+/// Returns whether any request found the store full.
+fn serve(store: &mut Store<BdevHost>, bundles: Vec<Bundle>) -> bool {
+    let requests = bundles.iter().flat_map(|Bundle { volume, tickets, .. }| {
+        tickets.iter().map(|ticket| Request {
+            volume: *volume,
+            command: ticket.command,
+            payload: &ticket.data,
+        })
+    });
+    let outcomes = store.serve(&requests.collect::<Vec<_>>());
+    show(store);
+    let is_full = outcomes.contains(&Outcome::Done(Status::NoSpace));
+    let mut outcomes = outcomes.into_iter();
+    for Bundle { tickets, queue, .. } in bundles {
+        queue.send(Notice::Outcomes(
+            tickets.iter().map(|ticket| ticket.number).zip(&mut outcomes).collect(),
+        ));
+    }
+    is_full
+}

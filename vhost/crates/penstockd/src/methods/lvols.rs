@@ -1,0 +1,258 @@
+//! Methods for lvol stores and their volumes.
+
+use super::{Method, Reply, bdev_error, params};
+use crate::target::Target;
+use lvol_bdev::{Absorb, Options, Space, StoreHandle, VolumeHandle};
+use rpc::Error;
+use serde_json::{Value, json};
+use std::sync::Arc;
+
+/// A volume never shows old bytes, so there is nothing to clear.
+const CLEARING: &[&str] = &["clear_method", "md_page_size"];
+const DEFAULT_CLUSTER_BYTES: u64 = 1 << 20;
+pub const EXAMINE: &str = "bdev_examine";
+
+pub const METHODS: &[Method] = &[
+    Method::change(EXAMINE, examine).on_base("name"),
+    Method::change("bdev_lvol_create_lvstore", create_store)
+        .alias("construct_lvol_store")
+        .hints(CLEARING),
+    Method::change("bdev_lvol_delete_lvstore", delete_store).alias("destroy_lvol_store"),
+    Method::change("bdev_lvol_rename_lvstore", rename_store).alias("rename_lvol_store"),
+    Method::change("bdev_lvol_grow_lvstore", grow_store),
+    Method::query("bdev_lvol_get_lvstores", list_stores).alias("get_lvol_stores"),
+    Method::change("bdev_lvol_create", create).alias("construct_lvol_bdev").hints(CLEARING),
+    Method::change("bdev_lvol_snapshot", snapshot).alias("snapshot_lvol_bdev"),
+    Method::change("bdev_lvol_clone", clone).alias("clone_lvol_bdev"),
+    Method::change("bdev_lvol_clone_bdev", clone_bdev),
+    Method::change("bdev_lvol_rename", rename).alias("rename_lvol_bdev"),
+    Method::change("bdev_lvol_resize", resize).alias("resize_lvol_bdev"),
+    Method::change("bdev_lvol_set_read_only", |target, params| {
+        on_volume(target, params, VolumeHandle::set_read_only)
+    })
+    .alias("set_read_only_lvol_bdev"),
+    Method::change("bdev_lvol_inflate", |target, params| {
+        on_volume(target, params, |it| it.absorb(Absorb::Everything))
+    })
+    .alias("inflate_lvol_bdev"),
+    Method::change("bdev_lvol_decouple_parent", |target, params| {
+        on_volume(target, params, |it| it.absorb(Absorb::Parent))
+    })
+    .alias("decouple_parent_lvol_bdev"),
+    Method::change("bdev_lvol_delete", |target, params| {
+        on_volume(target, params, VolumeHandle::delete)
+    })
+    .alias("destroy_lvol_bdev"),
+    Method::query("bdev_lvol_get_lvols", list),
+    Method::change("penstock_lvol_rollback", roll_back),
+    Method::query("penstock_lvol_check", check),
+];
+
+pub fn lvol_error(error: lvol_bdev::Error) -> Error {
+    Error::new(-error.errno(), error)
+}
+
+fn reply<T: serde::Serialize>(result: Result<T, lvol_bdev::Error>) -> Reply {
+    // SPDK's methods that return nothing say true.
+    result
+        .map(|value| json!(value))
+        .map(|value| if value.is_null() { true.into() } else { value })
+        .map_err(lvol_error)
+}
+
+fn store(
+    target: &Target,
+    uuid: Option<String>,
+    name: Option<String>,
+) -> Result<Arc<StoreHandle>, Error> {
+    let name = uuid
+        .xor(name)
+        .ok_or_else(|| Error::invalid_params("give either the store's UUID or lvs_name"))?;
+    target.stores.get(&name).map_err(lvol_error)
+}
+
+/// The named store, or all if none is named.
+fn stores(
+    target: &Target,
+    uuid: Option<String>,
+    name: Option<String>,
+) -> Result<Vec<Arc<StoreHandle>>, Error> {
+    if uuid.is_none() && name.is_none() {
+        Ok(target.stores.list())
+    } else {
+        Ok(vec![store(target, uuid, name)?])
+    }
+}
+
+/// SPDK 19.x gave `size` in bytes.
+fn size_bytes(size_in_mib: Option<u64>, size: Option<u64>) -> Result<u64, Error> {
+    let bytes = size_in_mib.map(|mib| mib.saturating_mul(1 << 20)).xor(size);
+    bytes.ok_or_else(|| Error::invalid_params("give the size once, as size_in_mib"))
+}
+
+fn examine(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String });
+    reply(target.stores.open(&target.bdevs.get(&name).map_err(bdev_error)?))
+}
+
+fn create_store(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {
+        bdev_name: String,
+        lvs_name: String,
+        cluster_sz: Option<u64>,
+        num_md_pages_per_cluster_ratio: Option<u32>,
+        #[serde(default)] force: bool,
+    });
+    let options = Options {
+        name: lvs_name,
+        cluster_bytes: cluster_sz.filter(|&bytes| bytes != 0).unwrap_or(DEFAULT_CLUSTER_BYTES),
+        metadata_percent: num_md_pages_per_cluster_ratio
+            .filter(|&percent| percent != 0)
+            .unwrap_or(100),
+        on_part: false,
+    };
+    let bdev = target.bdevs.get(&bdev_name).map_err(bdev_error)?;
+    reply(target.stores.create(&bdev, options, force).map(|store| store.uuid()))
+}
+
+fn delete_store(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { uuid: Option<String>, lvs_name: Option<String> });
+    reply(target.stores.close(&store(target, uuid, lvs_name)?, true))
+}
+
+fn rename_store(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { old_name: String, new_name: String });
+    reply(target.stores.get(&old_name).and_then(|store| target.stores.rename(&store, new_name)))
+}
+
+fn grow_store(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { uuid: Option<String>, lvs_name: Option<String> });
+    reply(store(target, uuid, lvs_name)?.grow())
+}
+
+fn describe_store(
+    mut identity: Value,
+    block_bytes: u32,
+    cluster_bytes: u64,
+    space: Space,
+) -> Value {
+    identity["total_data_clusters"] = space.data_clusters.into();
+    identity["free_clusters"] = space.free_clusters.into();
+    identity["block_size"] = block_bytes.into();
+    identity["cluster_size"] = cluster_bytes.into();
+    identity["metadata_bytes"] = space.metadata_bytes.into();
+    identity["metadata_limit_bytes"] = space.metadata_limit_bytes.into();
+    identity
+}
+
+fn list_stores(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { uuid: Option<String>, lvs_name: Option<String> });
+    let describe = |store: &Arc<StoreHandle>| {
+        let identity =
+            json!({"uuid": store.uuid(), "name": store.name(), "base_bdev": store.device().name()});
+        describe_store(
+            identity,
+            store.geometry().block_bytes(),
+            store.geometry().cluster_bytes(),
+            store.space(),
+        )
+    };
+    Ok(stores(target, uuid, lvs_name)?.iter().map(describe).collect())
+}
+
+fn check(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { bdev_name: String });
+    let report = target
+        .stores
+        .check(&target.bdevs.get(&bdev_name).map_err(bdev_error)?)
+        .map_err(lvol_error)?;
+    let volumes: Vec<_> = report.volumes.iter().map(|volume| &volume.name).collect();
+    let identity = json!({"uuid": report.label.uuid, "name": report.name, "lvols": volumes, "notes": report.notes});
+    Ok(describe_store(identity, report.label.block_bytes, report.label.cluster_bytes, report.space))
+}
+
+fn create(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {
+        lvol_name: String,
+        size_in_mib: Option<u64>,
+        size: Option<u64>,
+        uuid: Option<String>,
+        lvs_name: Option<String>,
+        #[serde(default)] thin_provision: bool,
+    });
+    reply(store(target, uuid, lvs_name)?.create_volume(
+        &lvol_name,
+        size_bytes(size_in_mib, size)?,
+        thin_provision,
+    ))
+}
+
+fn snapshot(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { lvol_name: String, snapshot_name: String });
+    reply(target.stores.volume(&lvol_name).and_then(|volume| volume.snapshot(&snapshot_name)))
+}
+
+fn clone(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { snapshot_name: String, clone_name: String });
+    reply(target.stores.volume(&snapshot_name).and_then(|volume| volume.clone_as(&clone_name)))
+}
+
+fn clone_bdev(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { bdev: String, lvs_name: String, clone_name: String });
+    reply(target.stores.get(&lvs_name).and_then(|store| store.clone_external(&bdev, &clone_name)))
+}
+
+fn rename(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { old_name: String, new_name: String });
+    reply(target.stores.volume(&old_name).and_then(|volume| volume.rename(new_name)))
+}
+
+fn resize(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String, size_in_mib: Option<u64>, size: Option<u64> });
+    let size_bytes = size_bytes(size_in_mib, size)?;
+    let resized = reply(target.stores.volume(&name).and_then(|volume| volume.resize(size_bytes)));
+    target.bdevs.get(&name).iter().for_each(|bdev| target.serve_new_size(bdev));
+    resized
+}
+
+fn roll_back(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { lvol_name: String, snapshot_name: String });
+    let volume = |name| target.stores.volume(name);
+    reply(volume(&lvol_name).and_then(|it| it.roll_back(&volume(&snapshot_name)?)))
+}
+
+fn on_volume(
+    target: &Target,
+    params: Value,
+    change: fn(&VolumeHandle) -> Result<(), lvol_bdev::Error>,
+) -> Reply {
+    params!(params => { name: String });
+    reply(target.stores.volume(&name).and_then(|volume| change(&volume)))
+}
+
+fn list(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { lvs_uuid: Option<String>, lvs_name: Option<String> });
+    let mut volumes = Vec::new();
+    for store in stores(target, lvs_uuid, lvs_name)? {
+        let store_name = store.name();
+        volumes.extend(store.listings().into_iter().map(|listing| {
+            let info = listing.info;
+            json!({
+                "alias": format!("{store_name}/{}", info.name),
+                "uuid": info.uuid,
+                "name": info.name,
+                "is_thin_provisioned": info.thin,
+                "is_snapshot": info.snapshot,
+                "is_clone": info.parent.is_some(),
+                "is_esnap_clone": info.parent.is_none() && info.external.is_some(),
+                "is_degraded": listing.is_degraded,
+                "num_allocated_clusters": listing.allocated_clusters,
+                "lvs": {"name": store_name, "uuid": store.uuid()},
+                "size_bytes": u64::from(info.size_clusters) * store.geometry().cluster_bytes(),
+                "base_snapshot": listing.parent_name,
+                "external_snapshot_name": info.external.map(|external| external.uuid),
+            })
+        }));
+    }
+    Ok(volumes.into())
+}

@@ -1,0 +1,157 @@
+//! `--state-dir`: the configuration on disk, replaced atomically after each change.
+//!
+//! A call that cannot be restored at start, as for a missing device, stays in the file as pending.
+//! Its names stay reserved, so that no other data can take its place under a waiting VM.
+
+use crate::client::Client;
+use crate::config::{self, Step};
+use crate::methods;
+use crate::target::Target;
+use rpc::Error;
+use serde_json::{Value, json};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+const FILE_NAME: &str = "config.json";
+const NEW_FILE_NAME: &str = "config.json.new";
+
+pub struct State {
+    dir: PathBuf,
+    /// The folder, open and locked against a second daemon.
+    lock: File,
+    /// The calls that could not be restored, each with its error.
+    pending: Mutex<Vec<(Step, Error)>>,
+    /// What the file holds. It is locked across a save or a retry.
+    saved: Mutex<String>,
+}
+
+/// The name of the bdev or controller that a call makes, if it makes one.
+fn made_name<'a>(method: &str, params: &'a Value) -> Option<(&'static str, &'a str)> {
+    let key = if method.starts_with("vhost_create_") { "ctrlr" } else { "name" };
+    method.contains("_create").then_some((key, params.get(key)?.as_str()?))
+}
+
+impl State {
+    /// Makes and locks the folder. Returns it with the configuration in it, if there is one.
+    pub fn open(dir: &Path) -> Result<(Self, Option<config::File>), String> {
+        let open = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            // So that the folder itself survives power loss.
+            File::open(dir.join(".."))?.sync_all()?;
+            File::open(dir)
+        };
+        let lock =
+            open().map_err(|cause| format!("cannot use {dir:?}: {cause}; change --state-dir"))?;
+        rustix::fs::flock(&lock, rustix::fs::FlockOperation::NonBlockingLockExclusive).map_err(
+            |_| format!("another penstockd uses {dir:?}; stop it or change --state-dir"),
+        )?;
+        let path = dir.join(FILE_NAME);
+        let file =
+            path.try_exists().unwrap_or(true).then(|| config::File::read(&path)).transpose()?;
+        Ok((
+            Self { dir: dir.into(), lock, pending: Mutex::default(), saved: Mutex::default() },
+            file,
+        ))
+    }
+
+    /// Makes what it can of `steps`, and keeps the rest as pending.
+    pub fn restore(&self, target: &Arc<Target>, steps: Vec<Step>) {
+        let mut client = Client::restoring(target.clone());
+        let mut failed: Vec<_> =
+            steps.into_iter().map(|step| (step, Error::invalid_params(""))).collect();
+        // Again while that helps, since a call may need one that stands later.
+        loop {
+            let count = failed.len();
+            failed.retain_mut(|(step, error)| {
+                client.run(step.method, step.params.clone()).map_err(|new| *error = new).is_err()
+            });
+            if failed.len() == count {
+                break;
+            }
+        }
+        for (step, error) in &failed {
+            tracing::error!(
+                "{} is kept in the configuration but not served: {error}",
+                step.method.name
+            );
+        }
+        *self.pending.lock().unwrap() = failed;
+    }
+
+    pub fn retry(&self, target: &Arc<Target>) {
+        // No save may see a call both as pending and as done.
+        let _saved = self.saved.lock().unwrap();
+        let steps = self.pending.lock().unwrap().iter().map(|(step, _)| step.clone()).collect();
+        self.restore(target, steps);
+    }
+
+    pub fn pending(&self) -> Vec<(Step, Error)> {
+        self.pending.lock().unwrap().clone()
+    }
+
+    /// Drops the pending calls that have `name` as a parameter. Returns how many.
+    pub fn forget(&self, name: &str) -> usize {
+        let _saved = self.saved.lock().unwrap();
+        let mentions = |(step, _): &mut (Step, Error)| {
+            step.params.as_object().is_some_and(|params| params.values().any(|value| value == name))
+        };
+        self.pending.lock().unwrap().extract_if(.., mentions).count()
+    }
+
+    /// Refuses a call that would take a name which a pending call is to have.
+    pub fn check_unreserved(&self, method: &str, params: &Value) -> Result<(), Error> {
+        let Some(made @ (_, name)) = made_name(method, params) else { return Ok(()) };
+        if !self
+            .pending()
+            .iter()
+            .any(|(step, _)| made_name(step.method.name, &step.params) == Some(made))
+        {
+            return Ok(());
+        }
+        Err(Error::new(
+            -libc::EEXIST,
+            format!(
+                "{name:?} is in the saved configuration but could not be restored; call \
+                 penstock_state_retry once it is back, or penstock_state_forget"
+            ),
+        ))
+    }
+
+    /// Makes the present configuration durable.
+    pub fn save(&self, target: &Target) -> Result<(), Error> {
+        let mut saved = self.saved.lock().unwrap();
+        let pending = self
+            .pending()
+            .into_iter()
+            .map(|(step, _)| json!({"method": step.method.name, "params": step.params}));
+        let mut subsystems = methods::saved_subsystems(target);
+        subsystems.push(json!({"subsystem": "pending", "config": pending.collect::<Value>()}));
+        let text = format!("{:#}\n", json!({"subsystems": subsystems}));
+        if text != *saved {
+            saved.clear();
+            self.replace_file(&text).map_err(|cause| {
+                let text = format!(
+                    "the change is made but will not survive a restart, since {:?} cannot be written: \
+                     {cause}; mend that and call penstock_state_retry",
+                    self.dir
+                );
+                Error::new(-cause.raw_os_error().unwrap_or(libc::EIO), text)
+            })?;
+            *saved = text;
+        }
+        Ok(())
+    }
+
+    fn replace_file(&self, text: &str) -> io::Result<()> {
+        let new = self.dir.join(NEW_FILE_NAME);
+        let mut file =
+            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(new, self.dir.join(FILE_NAME))?;
+        self.lock.sync_all()
+    }
+}
