@@ -14,6 +14,7 @@ pub(crate) type Mask = u64;
 
 pub(crate) const MAX_STORE_CLUSTERS: u32 = 1 << 30;
 pub(crate) const MAX_VOLUME_CLUSTERS: u32 = 1 << 26;
+const MIN_GRANULE_BYTES: u32 = 1024;
 pub(crate) const CLUSTER_BYTES: std::ops::RangeInclusive<u64> = 4096..=1 << 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,8 +42,7 @@ impl Geometry {
         valid.then(|| {
             let cluster_shift = cluster_bytes.ilog2();
             let granule_shift = (cluster_shift - Mask::BITS.ilog2())
-                .max(block_bytes.ilog2() + 1)
-                .min(cluster_shift);
+                .max(block_bytes.max(MIN_GRANULE_BYTES).ilog2());
             Self { cluster_shift, granule_shift, block_bytes }
         })
     }

@@ -1,0 +1,94 @@
+//! A hostile device. Until a flush succeeds, each sector that was written may end up with any of
+//! the contents that it has had, so writes are lost, reordered and torn.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+pub const SECTOR: u64 = 512;
+
+/// `None` is zeroes.
+type Content = Option<Rc<[u8]>>;
+
+pub struct Disk {
+    pub size_bytes: u64,
+    current: BTreeMap<u64, Rc<[u8]>>,
+    /// By sector, what else a power cut could leave there.
+    earlier: BTreeMap<u64, Vec<Content>>,
+}
+
+impl Disk {
+    /// It starts full of somebody else's bytes.
+    pub fn new(size_bytes: u64) -> Self {
+        let junk: Rc<[u8]> = [0xee; SECTOR as usize].into();
+        let current = (0..size_bytes / SECTOR).map(|sector| (sector, junk.clone())).collect();
+        Self { size_bytes, current, earlier: BTreeMap::new() }
+    }
+
+    fn sectors(&self, offset: u64, len: u64) -> std::ops::Range<u64> {
+        assert!((offset | len).is_multiple_of(SECTOR) && offset + len <= self.size_bytes);
+        offset / SECTOR..(offset + len) / SECTOR
+    }
+
+    fn replace(&mut self, sector: u64, content: Content) -> Content {
+        match content {
+            Some(bytes) => self.current.insert(sector, bytes),
+            None => self.current.remove(&sector),
+        }
+    }
+
+    fn set(&mut self, sector: u64, content: Content) {
+        let old = self.replace(sector, content);
+        self.earlier.entry(sector).or_default().push(old);
+    }
+
+    pub fn read(&self, offset: u64, into: &mut [u8]) {
+        for (sector, part) in
+            self.sectors(offset, into.len() as u64).zip(into.chunks_mut(SECTOR as usize))
+        {
+            match self.current.get(&sector) {
+                Some(bytes) => part.copy_from_slice(bytes),
+                None => part.fill(0),
+            }
+        }
+    }
+
+    /// Writes the sectors for which `lands` is true.
+    pub fn write(&mut self, offset: u64, from: &[u8], mut lands: impl FnMut() -> bool) {
+        for (sector, part) in
+            self.sectors(offset, from.len() as u64).zip(from.chunks(SECTOR as usize))
+        {
+            if lands() {
+                self.set(sector, Some(part.into()));
+            }
+        }
+    }
+
+    pub fn zero(&mut self, offset: u64, len: u64, mut lands: impl FnMut() -> bool) {
+        let written: Vec<_> =
+            self.current.range(self.sectors(offset, len)).map(|(&sector, _)| sector).collect();
+        written.into_iter().filter(|_| lands()).for_each(|sector| self.set(sector, None));
+    }
+
+    pub fn flush(&mut self) {
+        self.earlier.clear();
+    }
+
+    /// What a FUA write does.
+    pub fn flush_range(&mut self, offset: u64, len: u64) {
+        self.sectors(offset, len).for_each(|sector| drop(self.earlier.remove(&sector)));
+    }
+
+    pub fn cut_power(&mut self, rng: &mut fastrand::Rng) {
+        // Often whole pages share a fate, or no page of metadata would ever survive.
+        let (percent_kept, sectors_together) = (rng.u8(..=100), if rng.bool() { 8 } else { 1 });
+        let mut fates = BTreeMap::new();
+        for (sector, mut contents) in std::mem::take(&mut self.earlier) {
+            let fate = fates
+                .entry(sector / sectors_together)
+                .or_insert_with(|| (rng.u8(..100), rng.usize(..)));
+            if fate.0 >= percent_kept {
+                self.replace(sector, contents.swap_remove(fate.1 % contents.len()));
+            }
+        }
+    }
+}

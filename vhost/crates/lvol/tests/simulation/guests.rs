@@ -1,0 +1,175 @@
+//! Random guest I/O, routed as a reactor routes it.
+
+use crate::Run;
+use crate::disk::SECTOR;
+use crate::model::{Tag, sector_of};
+use crate::world::InFlight;
+use bdev::{Command, Op, Status};
+use lvol::{Outcome, Place, Request, Transfer};
+
+struct Change {
+    volume: String,
+    first: usize,
+    tags: Vec<Tag>,
+    command: Command,
+    data: Vec<u8>,
+    /// Whether another change of the same batch has one of its sectors.
+    overlaps: bool,
+}
+
+impl Run {
+    /// Notes that `tag` is on its way to a sector.
+    fn send(&self, volume: &str, sector: usize, tag: Tag) {
+        let mut world = self.world();
+        let allowed = &mut world.model.get_mut(volume).unwrap().sectors[sector];
+        allowed.now.push(tag);
+        allowed.after_power_cut.push(tag);
+        for io in world.in_flight.iter_mut().filter(|io| io.volume == volume && io.sector == sector)
+        {
+            io.seen.push(tag);
+            io.raced = true;
+        }
+    }
+
+    fn new_tag(&mut self) -> Tag {
+        self.last_tag += 1;
+        self.last_tag
+    }
+
+    fn random_change(&mut self) -> Option<Change> {
+        let volume = self.pick(|volume| !volume.read_only)?;
+        let (size, cluster) = (self.world().model[&volume].sectors.len(), self.cluster_sectors());
+        let op =
+            *self.rng.choice(&[Op::Write, Op::Write, Op::Write, Op::Unmap, Op::WriteZeroes])?;
+        let unit = if self.rng.u8(..4) == 0 { cluster } else { 1 };
+        let first = self.rng.usize(..size) / unit * unit;
+        let most = if self.rng.bool() { 3 } else { 3 * cluster };
+        let count = self.rng.usize(1..=most).next_multiple_of(unit).min(size - first);
+        let tags: Vec<_> =
+            (0..count).map(|_| if op == Op::Write { self.new_tag() } else { 0 }).collect();
+        let command = Command::new(op, self.offset_of(first), count as u64 * SECTOR);
+        let command = Command { durable: self.rng.u8(..8) == 0, ..command };
+        let data = tags.iter().flat_map(|&tag| sector_of(tag)).collect();
+        Some(Change { volume, first, tags, command, data, overlaps: false })
+    }
+
+    /// Writes in place, if the published map allows it.
+    fn try_in_place(&self, change: &Change) -> Option<Status> {
+        let mut world = self.world();
+        let Command { op, offset_bytes, len_bytes, durable } = change.command;
+        let map = world.find(&change.volume).1;
+        if op != Op::Write
+            || durable && !map.is_settled()
+            || !map.is_writable(offset_bytes, len_bytes)
+        {
+            return None;
+        }
+        let written = map.extents(offset_bytes, len_bytes).try_for_each(|(place, at, len)| {
+            let Place::Device { offset, .. } = place else { unreachable!() };
+            let from = &change.data[(at - offset_bytes) as usize..][..len as usize];
+            world.transfer(Transfer::Write { offset, from })?;
+            if durable {
+                world.disk.flush_range(offset, len);
+            }
+            Ok(())
+        });
+        Some(written.err().unwrap_or(Status::Ok))
+    }
+
+    fn complete(&mut self, change: &Change, status: Status) {
+        assert!(matches!(status, Status::Ok | Status::NoSpace | Status::Failed));
+        assert!(status != Status::Failed || self.has_faults());
+        self.tally.no_space += u64::from(status == Status::NoSpace);
+        let world = &mut *self.host.0.borrow_mut();
+        if status != Status::Ok
+            || world.is_dead()
+            || change.overlaps
+            || change.command.op == Op::Unmap
+        {
+            return;
+        }
+        self.tally.writes += 1;
+        for (&tag, sector) in change.tags.iter().zip(change.first..) {
+            let allowed = &mut world.model.get_mut(&change.volume).unwrap().sectors[sector];
+            allowed.now = vec![tag];
+            if change.command.durable {
+                allowed.after_power_cut = vec![tag];
+            }
+        }
+    }
+
+    /// A batch of writes, unmaps and write-zeroes that are all outstanding at once.
+    pub fn change_data(&mut self) {
+        let mut changes: Vec<_> =
+            (0..self.rng.usize(1..5)).filter_map(|_| self.random_change()).collect();
+        let ranges: Vec<_> = changes
+            .iter()
+            .map(|it| (it.volume.clone(), it.first..it.first + it.tags.len()))
+            .collect();
+        for (change, (_, own)) in changes.iter_mut().zip(&ranges) {
+            let meets = |(volume, other): &&(String, std::ops::Range<usize>)| {
+                *volume == change.volume && other.start < own.end && own.start < other.end
+            };
+            let is_racing = |io: &InFlight| {
+                io.volume == change.volume && io.writes.is_some() && own.contains(&io.sector)
+            };
+            change.overlaps = ranges.iter().filter(meets).count() > 1
+                || self.world().in_flight.iter().any(is_racing);
+            change
+                .tags
+                .iter()
+                .zip(own.clone())
+                .for_each(|(&tag, sector)| self.send(&change.volume, sector, tag));
+        }
+        for _ in 0..20 {
+            changes.retain(|change| {
+                self.try_in_place(change).map(|status| self.complete(change, status)).is_none()
+            });
+            if changes.is_empty() {
+                return;
+            }
+            let id = |change: &Change| self.world().find(&change.volume).0;
+            let requests: Vec<_> = changes
+                .iter()
+                .map(|it| Request { volume: id(it), command: it.command, payload: &it.data })
+                .collect();
+            let mut outcomes = self.store.serve(&requests).into_iter();
+            changes.retain(|change| match outcomes.next().unwrap() {
+                Outcome::Done(status) => {
+                    self.complete(change, status);
+                    false
+                }
+                Outcome::Retry => true,
+            });
+        }
+        panic!("a write is sent back to be retried for ever");
+    }
+
+    /// Translates a read or write now, and leaves it to land later.
+    pub fn start_slow_io(&mut self) {
+        let Some(volume) = self.pick(|_| true) else { return };
+        let (map, size) = {
+            let world = self.world();
+            (world.find(&volume).1, world.model[&volume].sectors.len())
+        };
+        let sector = self.rng.usize(..size);
+        let (Place::Device { offset, writable }, _) = map.extent(self.offset_of(sector), SECTOR)
+        else {
+            return;
+        };
+        let writes = (writable && self.rng.bool()).then(|| self.new_tag());
+        let raced =
+            self.world().in_flight.iter().any(|io| io.volume == volume && io.sector == sector);
+        writes.into_iter().for_each(|tag| self.send(&volume, sector, tag));
+        let seen = self.world().model[&volume].sectors[sector].now.clone();
+        self.world().in_flight.push(InFlight { volume, sector, offset, writes, seen, raced });
+    }
+
+    /// A guest's flush goes straight to the device.
+    pub fn flush(&mut self) {
+        let mut world = self.world();
+        if world.transfer(Transfer::Flush).is_ok() {
+            world.model.values_mut().for_each(|volume| volume.flush());
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! All that is outside the store: the device, its faults, and reactors that use published maps.
+//! Their I/O stays in flight across the store's work, and lands at any moment.
+
+use crate::disk::{Disk, SECTOR};
+use crate::model::{Model, Tag, external_tag, sector_of, tag_of};
+use bdev::Status;
+use lvol::{Host, Info, Map, Place, Transfer, VolumeId};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+/// One sector's I/O, translated and not yet at the device.
+pub struct InFlight {
+    pub volume: String,
+    pub sector: usize,
+    pub offset: u64,
+    /// `None` for a read.
+    pub writes: Option<Tag>,
+    /// What the sector could hold when it started, and all that was sent to it since.
+    pub seen: Vec<Tag>,
+    pub raced: bool,
+}
+
+pub struct World {
+    pub rng: fastrand::Rng,
+    pub disk: Disk,
+    pub zeroes_are_cheap: bool,
+    pub errors_in_1000: u32,
+    /// The process dies when this reaches zero.
+    pub transfers_left: u32,
+    pub published: BTreeMap<VolumeId, (Info, Map)>,
+    pub in_flight: Vec<InFlight>,
+    pub model: Model,
+}
+
+impl World {
+    pub fn is_dead(&self) -> bool {
+        self.transfers_left == 0
+    }
+
+    pub fn find(&self, name: &str) -> (VolumeId, Map) {
+        let (&id, (_, map)) =
+            self.published.iter().find(|(_, (info, _))| info.name == name).unwrap();
+        (id, map.clone())
+    }
+
+    fn tag_at(&self, offset: u64) -> Tag {
+        let mut sector = [0; SECTOR as usize];
+        self.disk.read(offset, &mut sector);
+        tag_of(&sector)
+    }
+
+    /// Reads through a map as a reactor does, and holds its two ways of looking up to each other.
+    pub fn read(&self, map: &Map, offset: u64, len: u64) -> Vec<Tag> {
+        let mut tags = Vec::new();
+        for (place, at, len) in map.extents(offset, len) {
+            for (write, located) in [false, true].map(|write| (write, map.locate(at, len, write))) {
+                let agrees = |found| matches!(place, Place::Device { offset, writable } if offset == found && (writable || !write));
+                assert!(located.is_none_or(agrees));
+            }
+            tags.extend((0..len).step_by(SECTOR as usize).map(|step| match place {
+                Place::Device { offset, .. } => self.tag_at(offset + step),
+                Place::External => external_tag(at + step),
+                Place::Zeroes => 0,
+            }));
+        }
+        tags
+    }
+
+    /// Lets the I/O for which `lands` is true reach the device.
+    pub fn land(&mut self, mut lands: impl FnMut(&mut fastrand::Rng, &InFlight) -> bool) {
+        let rng = &mut self.rng;
+        for io in self.in_flight.extract_if(.., |io| lands(rng, io)).collect::<Vec<_>>() {
+            let Some(tag) = io.writes else {
+                let tag = self.tag_at(io.offset);
+                assert!(io.seen.contains(&tag), "a slow read of {} got {tag:#x}", io.volume);
+                continue;
+            };
+            self.disk.write(io.offset, &sector_of(tag), || true);
+            if !io.raced {
+                self.model.get_mut(&io.volume).unwrap().sectors[io.sector].now = vec![tag];
+            }
+        }
+    }
+
+    /// Carries out one transfer. One that fails, or that the process dies in, may land in part.
+    pub fn transfer(&mut self, transfer: Transfer<'_, Vec<u8>>) -> Result<(), Status> {
+        if self.is_dead() {
+            return Err(Status::Failed);
+        }
+        self.land(|rng, _| rng.u8(..20) == 0);
+        self.transfers_left -= 1;
+        let fails = self.is_dead() || self.rng.u32(..1000) < self.errors_in_1000;
+        let percent_landing = if fails { [0, 50, 100][self.rng.usize(..3)] } else { 100 };
+        let mut lands = || self.rng.u8(..100) < percent_landing;
+        match transfer {
+            Transfer::Read { into, .. } | Transfer::ReadExternal { into, .. } if fails => {
+                into.fill(0xbd)
+            }
+            Transfer::Read { offset, into } => self.disk.read(offset, into),
+            Transfer::ReadExternal { offset, into, .. } => {
+                for (part, at) in
+                    into.chunks_mut(SECTOR as usize).zip((offset..).step_by(SECTOR as usize))
+                {
+                    part.copy_from_slice(&sector_of(external_tag(at)));
+                }
+            }
+            Transfer::Write { offset, from } => self.disk.write(offset, from, lands),
+            Transfer::WritePayload { offset, payload, skip, len } => {
+                self.disk.write(offset, &payload[skip as usize..][..len as usize], lands);
+            }
+            Transfer::Zero { offset, len } => self.disk.zero(offset, len, lands),
+            Transfer::Discard { offset, len } => {
+                self.disk.write(offset, &vec![0xdd; len as usize], lands)
+            }
+            Transfer::Flush if lands() => self.disk.flush(),
+            Transfer::Flush => {}
+        }
+        if fails { Err(Status::Failed) } else { Ok(()) }
+    }
+}
+
+#[derive(Clone)]
+pub struct SimHost(pub Rc<RefCell<World>>);
+
+impl Host for SimHost {
+    type Payload = Vec<u8>;
+
+    fn size_bytes(&self) -> u64 {
+        self.0.borrow().disk.size_bytes
+    }
+
+    fn block_bytes(&self) -> u32 {
+        SECTOR as u32
+    }
+
+    fn zeroes_are_cheap(&self) -> bool {
+        self.0.borrow().zeroes_are_cheap
+    }
+
+    fn run(&mut self, mut transfers: Vec<Transfer<'_, Vec<u8>>>) -> Result<(), Status> {
+        let mut world = self.0.borrow_mut();
+        world.rng.shuffle(&mut transfers);
+        let results: Vec<_> =
+            transfers.into_iter().map(|transfer| world.transfer(transfer)).collect();
+        results.into_iter().collect()
+    }
+
+    fn publish(&mut self, id: VolumeId, volume: Option<(&Info, &Map)>) {
+        let published = &mut self.0.borrow_mut().published;
+        match volume {
+            Some((info, map)) => published.insert(id, (info.clone(), map.clone())),
+            None => published.remove(&id),
+        };
+    }
+
+    fn quiesce(&mut self) {
+        let mut world = self.0.borrow_mut();
+        if !world.is_dead() {
+            world.land(|_, _| true);
+        }
+    }
+
+    fn random(&mut self) -> u64 {
+        self.0.borrow_mut().rng.u64(..)
+    }
+}
