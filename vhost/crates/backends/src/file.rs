@@ -53,7 +53,7 @@ fn open_locked(filename: &str, read_only: bool) -> Result<(File, bool), Error> {
     };
     let mut flags = OFlags::CLOEXEC | if read_only { OFlags::RDONLY } else { OFlags::RDWR };
     // On a block device this excludes mounts and other exclusive users.
-    flags.set(OFlags::EXCL, is_device && !read_only);
+    flags.set(OFlags::EXCL, is_device);
     let fd = fs::open(filename, flags, Mode::empty()).map_err(fail)?;
     if !is_device {
         let lock = match read_only {

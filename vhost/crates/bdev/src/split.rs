@@ -10,8 +10,7 @@ const MIB: u64 = 1 << 20;
 
 struct Split {
     claim: Claim,
-    count: u32,
-    size_mib: u64,
+    count: u64,
 }
 
 struct Part {
@@ -30,10 +29,14 @@ impl Backend for Part {
         Ok(route)
     }
 
-    fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
-        let Split { claim, count, size_mib } = &*self.split;
-        let base = claim.bdev().name();
-        let params = json!({"base_bdev": base, "split_count": count, "split_size_mb": size_mib});
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
+        let Split { claim, count } = &*self.split;
+        let mut params = json!({"base_bdev": claim.bdev().name(), "split_count": count});
+        // The size is always given, so that the parts stay where they are if the base grows.
+        match bdev.size_bytes() {
+            bytes if bytes.is_multiple_of(MIB) => params["split_size_mb"] = (bytes / MIB).into(),
+            bytes => params["part_bytes"] = bytes.into(),
+        }
         // The first part speaks for all.
         (self.offset_bytes == 0).then_some(("bdev_split_create", params))
     }
@@ -54,16 +57,16 @@ pub fn is_part(bdev: &Bdev) -> bool {
 }
 
 /// The parts' size, and how many fit. The layout is SPDK's, so that data stays where it was.
-fn layout(base: &Bdev, count: u32, size_mib: u64) -> Result<(u64, u64), Error> {
+fn layout(base: &Bdev, count: u32, part_bytes: u64) -> Result<(u64, u64), Error> {
     let name = base.name();
     if !(1..=MAX_PARTS).contains(&count) {
         return Err(Error::Invalid(format!(
             "{name} cannot be split in {count}; give a split_count from 1 to {MAX_PARTS}"
         )));
     }
-    let part_blocks = match size_mib {
+    let part_blocks = match part_bytes {
         0 => base.size_blocks() / u64::from(count),
-        _ => size_mib.saturating_mul(MIB) / u64::from(base.block_bytes()),
+        _ => part_bytes / u64::from(base.block_bytes()),
     };
     match base.size_blocks().checked_div(part_blocks) {
         Some(fit @ 1..) => Ok((part_blocks, fit.min(count.into()))),
@@ -74,18 +77,18 @@ fn layout(base: &Bdev, count: u32, size_mib: u64) -> Result<(u64, u64), Error> {
     }
 }
 
-/// Makes `<base>p0`, `<base>p1` and so on: `count` parts, or as many of `size_mib` as fit.
-/// A `size_mib` of 0 shares out the whole base.
+/// Makes `<base>p0`, `<base>p1` and so on: `count` parts, or as many of `part_bytes` as fit.
+/// A `part_bytes` of 0 shares out the whole base.
 pub fn create(
     registry: &Registry,
     base: &str,
     count: u32,
-    size_mib: u64,
+    part_bytes: u64,
 ) -> Result<Vec<Arc<Bdev>>, Error> {
     let base = registry.get(base)?;
-    let (size_blocks, fit) = layout(&base, count, size_mib)?;
+    let (size_blocks, fit) = layout(&base, count, part_bytes)?;
     let claim = base.claim(format!("the split of {}", base.name()), Access::Write)?;
-    let split = Arc::new(Split { claim, count, size_mib });
+    let split = Arc::new(Split { claim, count: fit });
     let part = |index: u64| {
         let offset_bytes = index * size_blocks * u64::from(base.block_bytes());
         // Derived, so that a guest sees the same identifier after a restart.
@@ -104,16 +107,8 @@ pub fn create(
     Ok(parts)
 }
 
-/// Removes the parts of `base`, unless one is in use.
-pub fn delete(registry: &Registry, base: &str) -> Result<(), Error> {
-    let base = registry.get(base)?;
-    let mut parts = registry.list();
-    parts.retain(|bdev| {
-        bdev.backend_as::<Part>().is_some_and(|part| Arc::ptr_eq(part.split.claim.bdev(), &base))
-    });
-    if parts.is_empty() {
-        let name = base.name();
-        return Err(Error::Invalid(format!("{name} is not split; name the parts' base bdev")));
-    }
-    registry.remove(&parts)
+/// The parts that `base` is split into.
+pub fn parts(registry: &Registry, base: &Arc<Bdev>) -> Vec<Arc<Bdev>> {
+    let is_of_base = |part: &Part| Arc::ptr_eq(part.split.claim.bdev(), base);
+    registry.list().into_iter().filter(|bdev| bdev.backend_as().is_some_and(is_of_base)).collect()
 }

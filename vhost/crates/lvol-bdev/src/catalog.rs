@@ -67,6 +67,11 @@ impl Tables {
         from_first.take_while(move |(parent, _)| *parent == id).filter_map(|(_, clone)| *clone)
     }
 
+    /// Whether any volume is a clone of this outside bdev.
+    pub fn needs(&self, uuid: Uuid) -> bool {
+        self.volumes.values().any(|(info, _)| info.external.is_some_and(|it| it.uuid == uuid))
+    }
+
     pub fn external_of(&self, id: VolumeId) -> Option<Arc<Bdev>> {
         let external = self.volumes.get(&id)?.0.external?;
         self.externals.get(&external.uuid).map(|claim| claim.bdev().clone())

@@ -96,6 +96,7 @@ impl StoreHandle {
         let (answer, result) = mpsc::channel();
         let call = move |store: &mut Store<BdevHost>| {
             let result = step(store);
+            store.host().close_unneeded_externals();
             worker::show(store);
             drop(answer.send(result));
         };
@@ -140,13 +141,9 @@ impl StoreHandle {
             }
         }
         let tables = &mut *self.catalog.lock();
-        let is_needed = |uuid: &Uuid| {
-            tables
-                .volumes
-                .values()
-                .any(|(info, _)| info.external.is_some_and(|external| external.uuid == *uuid))
-        };
-        tables.externals.retain(|uuid, _| is_needed(uuid));
+        let unneeded: Vec<_> =
+            tables.externals.keys().copied().filter(|&uuid| !tables.needs(uuid)).collect();
+        unneeded.iter().for_each(|uuid| drop(tables.externals.remove(uuid)));
     }
 
     fn update_bdev(&self, open: &mut Open, id: VolumeId) -> Result<(), Error> {
@@ -304,13 +301,7 @@ impl StoreHandle {
     fn absorb(&self, id: VolumeId, what: Absorb) -> Result<(), Error> {
         let mut next = Some(0);
         while let Some(from) = next {
-            next = self.call(move |store| {
-                let next = store.absorb(id, what, from);
-                if !matches!(next, Ok(Some(_))) {
-                    store.host().close_externals();
-                }
-                next
-            })?;
+            next = self.call(move |store| store.absorb(id, what, from))?;
         }
         Ok(())
     }
@@ -329,6 +320,10 @@ impl VolumeHandle {
             .get(&self.id)
             .map(|bdev| bdev.claim(why.into(), Access::Write))
             .transpose()?)
+    }
+
+    pub fn uuid(&self) -> Result<Uuid, Error> {
+        Ok(self.store.info(self.id)?.uuid)
     }
 
     pub fn snapshot(&self, name: &str) -> Result<Uuid, Error> {
@@ -399,10 +394,7 @@ impl VolumeHandle {
                 tables.stale.insert(id);
                 tables.clones(id).collect()
             };
-            store.call(move |store| {
-                store.host().close_externals();
-                store.delete(&[id])
-            })?;
+            store.call(move |store| store.delete(&[id]))?;
             // An only clone now has to itself what it shared, and can give the spare pieces back.
             if let [clone] = clones[..]
                 && let Err(error) = store.absorb(clone, Absorb::OwnPieces)

@@ -28,9 +28,10 @@ impl BdevHost {
         Self { catalog, device, zeroes_are_cheap, reactor: reactor.clone(), externals }
     }
 
-    /// Lets go of the outside bdevs, so that one which is no longer needed can be deleted.
-    pub fn close_externals(&mut self) {
-        self.externals.clear();
+    /// Lets go of the outside bdevs that no volume is a clone of any more.
+    pub fn close_unneeded_externals(&mut self) {
+        // Closing waits for a reactor, so it happens after the catalog's lock is released.
+        self.externals.retain(|&uuid, _| self.catalog.lock().needs(uuid));
     }
 
     fn external(&mut self, uuid: Uuid) -> Option<&mut Blocking> {

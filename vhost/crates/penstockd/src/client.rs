@@ -112,9 +112,6 @@ impl rpc::Handler for Client {
         else {
             return self.run(method, params);
         };
-        state.check_unreserved(method.name, &params)?;
-        // Saved after an error too: a waiting call's may come after this one's change is made.
-        let (result, saved) = (self.run(method, params), state.save(&target));
-        result.and_then(|value| saved.map(|()| value))
+        state.change(&target, method.name, params, |params| self.run(method, params))
     }
 }

@@ -28,10 +28,27 @@ pub struct State {
     saved: Mutex<String>,
 }
 
-/// The name of the bdev or controller that a call makes, if it makes one.
-fn made_name<'a>(method: &str, params: &'a Value) -> Option<(&'static str, &'a str)> {
-    let key = if method.starts_with("vhost_create_") { "ctrlr" } else { "name" };
-    method.contains("_create").then_some((key, params.get(key)?.as_str()?))
+/// The name that a call takes, if `other` would take it too or might.
+fn clash<'a>(method: &str, params: &'a Value, other: &Step) -> Option<&'a str> {
+    let same =
+        |key| params.get(key).filter(|&value| other.params.get(key) == Some(value))?.as_str();
+    let both = |part| method.contains(part) && other.method.name.contains(part);
+    if both("_add_target") {
+        let number = &params["scsi_target_num"];
+        let takes_any = number.as_i64().is_some_and(i64::is_negative);
+        same("ctrlr").filter(|_| takes_any || *number == other.params["scsi_target_num"])
+    } else if both("vhost_create_") {
+        same("ctrlr")
+    } else {
+        same("name").filter(|_| both("_create"))
+    }
+}
+
+/// Whether the controller or base bdev that a call builds on exists.
+fn has_footing(target: &Target, step: &Step) -> bool {
+    let param = |key| step.params.get(key)?.as_str();
+    param("ctrlr").is_some_and(|name| target.controller(name).is_ok())
+        || step.method.base_param.and_then(param).is_some_and(|name| target.bdevs.get(name).is_ok())
 }
 
 impl State {
@@ -101,23 +118,33 @@ impl State {
         self.pending.lock().unwrap().extract_if(.., mentions).count()
     }
 
-    /// Refuses a call that would take a name which a pending call is to have.
-    pub fn check_unreserved(&self, method: &str, params: &Value) -> Result<(), Error> {
-        let Some(made @ (_, name)) = made_name(method, params) else { return Ok(()) };
-        if !self
-            .pending()
-            .iter()
-            .any(|(step, _)| made_name(step.method.name, &step.params) == Some(made))
-        {
-            return Ok(());
+    /// Makes a change and saves it. It is refused if it would take a pending call's name, and if
+    /// it deletes what a pending call builds on, that call goes too.
+    pub fn change(
+        &self,
+        target: &Target,
+        method: &str,
+        params: Value,
+        change: impl FnOnce(Value) -> Result<Value, Error>,
+    ) -> Result<Value, Error> {
+        let mut pending = self.pending();
+        if let Some(name) = pending.iter().find_map(|(step, _)| clash(method, &params, step)) {
+            let text = format!(
+                "this would take a place of {name:?}, which is in the saved configuration but could \
+                 not be restored; call penstock_state_retry once it is back, or penstock_state_forget"
+            );
+            return Err(Error::new(-libc::EEXIST, text));
         }
-        Err(Error::new(
-            -libc::EEXIST,
-            format!(
-                "{name:?} is in the saved configuration but could not be restored; call \
-                 penstock_state_retry once it is back, or penstock_state_forget"
-            ),
-        ))
+        pending.retain(|(step, _)| has_footing(target, step));
+        let result = change(params);
+        for (gone, _) in pending.iter().filter(|(step, _)| !has_footing(target, step)) {
+            let is_gone =
+                |step: &Step| step.method.name == gone.method.name && step.params == gone.params;
+            self.pending.lock().unwrap().retain(|(step, _)| !is_gone(step));
+        }
+        // Saved after an error too: a waiting call's may come after this one's change is made.
+        let saved = self.save(target);
+        result.and_then(|value| saved.map(|()| value))
     }
 
     /// Makes the present configuration durable.

@@ -158,9 +158,13 @@ impl Target {
     pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
         self.stopping.store(true, Ordering::Release);
         drop(self.calls.write().unwrap());
-        for controller in self.controllers() {
-            controller.stop(true).expect("a forced stop cannot be refused");
-        }
+        // All at once, so that slow drains do not add up.
+        std::thread::scope(|scope| {
+            for controller in self.controllers() {
+                scope
+                    .spawn(move || controller.stop(true).expect("a forced stop cannot be refused"));
+            }
+        });
         let finished = self.stores.finish();
         // One failure does not keep the other devices from their flush.
         let results: Vec<_> = self.bdevs.list().iter().map(|bdev| self.flush(bdev)).collect();

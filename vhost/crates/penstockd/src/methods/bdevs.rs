@@ -137,6 +137,30 @@ fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> 
     Ok(bdev)
 }
 
+/// A split's parts may be placed by their base's size, and would then move at the next start.
+pub fn check_not_split(target: &Target, bdev: &Arc<Bdev>) -> Result<(), Error> {
+    if split::parts(&target.bdevs, bdev).is_empty() {
+        return Ok(());
+    }
+    Err(Error::new(-libc::EBUSY, format!("{} is split; delete the split first", bdev.name())))
+}
+
+/// Removes all of `bdevs`, or none. A store on one is closed: it stays on the device, and is found
+/// again when the bdev is.
+fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
+    let stores: Vec<_> = bdevs.iter().filter_map(|bdev| target.stores.on_bdev(bdev)).collect();
+    let closed = stores.iter().try_for_each(|store| target.stores.close(store, false));
+    let removed =
+        closed.map_err(lvol_error).and_then(|()| target.bdevs.remove(bdevs).map_err(bdev_error));
+    if removed.is_err() {
+        stores
+            .iter()
+            .try_for_each(|store| target.stores.open(store.device()))
+            .map_err(lvol_error)?;
+    }
+    removed
+}
+
 fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
     let size_bytes = size_bytes - size_bytes % u64::from(bdev.block_bytes());
     if !(bdev.size_bytes()..=i64::MAX as u64).contains(&size_bytes) {
@@ -146,16 +170,7 @@ fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
         );
         return Err(Error::new(-libc::EINVAL, text));
     }
-    // A split's parts are placed by their base's size, so they would move at the next start.
-    let is_own_part = |part: &Arc<Bdev>| {
-        split::is_part(part) && part.backend().base().is_some_and(|base| Arc::ptr_eq(base, bdev))
-    };
-    if target.bdevs.list().iter().any(is_own_part) {
-        return Err(Error::new(
-            -libc::EBUSY,
-            format!("{} is split; delete the split first", bdev.name()),
-        ));
-    }
+    check_not_split(target, bdev)?;
     bdev.set_size_bytes(size_bytes);
     target.serve_new_size(bdev);
     Ok(true.into())
@@ -192,11 +207,7 @@ fn copy(target: &Arc<Target>, params: Value) -> Reply {
 fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String });
     let bdev = of_kind::<B>(target, &name)?;
-    // The store stays on the device, and is found again when the bdev is.
-    if let Some(store) = target.stores.on_bdev(&bdev) {
-        target.stores.close(&store, false).map_err(lvol_error)?;
-    }
-    target.bdevs.remove(std::slice::from_ref(&bdev)).map_err(bdev_error)?;
+    remove(target, std::slice::from_ref(&bdev))?;
     // A failed device must still be deletable, so this is no error of the call.
     if let Err(error) = target.flush(&bdev) {
         tracing::error!("{error}");
@@ -205,13 +216,25 @@ fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
 }
 
 fn create_split(target: &Arc<Target>, params: Value) -> Reply {
-    params!(params => { base_bdev: String, split_count: u32, split_size_mb: Option<u64> });
-    let parts = split::create(&target.bdevs, &base_bdev, split_count, split_size_mb.unwrap_or(0));
+    params!(params => { base_bdev: String, split_count: u32, split_size_mb: Option<u64>, part_bytes: Option<u64> });
+    let parts = split::create(
+        &target.bdevs,
+        &base_bdev,
+        split_count,
+        part_bytes.unwrap_or(split_size_mb.unwrap_or(0).saturating_mul(1 << 20)),
+    );
     Ok(parts.map_err(Error::invalid_params)?.iter().map(|part| part.name()).collect())
 }
 
 fn delete_split(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { base_bdev: String });
-    split::delete(&target.bdevs, &base_bdev).map_err(Error::invalid_params)?;
+    let parts =
+        split::parts(&target.bdevs, &target.bdevs.get(&base_bdev).map_err(Error::invalid_params)?);
+    if parts.is_empty() {
+        return Err(Error::invalid_params(format!(
+            "{base_bdev} is not split; name the parts' base bdev"
+        )));
+    }
+    remove(target, &parts).map_err(Error::invalid_params)?;
     Ok(true.into())
 }

@@ -43,7 +43,9 @@ fn bdev_config(target: &Target) -> Vec<Value> {
         calls.extend(
             bdev.backend().config(&bdev).map(|(method, params)| saved_call(method, params)),
         );
-        if stores.iter().any(|store| Arc::ptr_eq(store.device(), &bdev)) {
+        // A store in memory is gone at the next start.
+        let is_on_a_file = || bdev.stack().any(|layer| layer.backend().measure().is_some());
+        if stores.iter().any(|store| Arc::ptr_eq(store.device(), &bdev)) && is_on_a_file() {
             calls.push(saved_call(lvols::EXAMINE, json!({"name": bdev.name()})));
         }
     }

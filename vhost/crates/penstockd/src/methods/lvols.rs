@@ -1,5 +1,6 @@
 //! Methods for lvol stores and their volumes.
 
+use super::bdevs::check_not_split;
 use super::{Method, Reply, bdev_error, params};
 use crate::target::Target;
 use lvol_bdev::{Absorb, Options, Space, StoreHandle, VolumeHandle};
@@ -210,8 +211,12 @@ fn rename(target: &Arc<Target>, params: Value) -> Reply {
 fn resize(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, size_in_mib: Option<u64>, size: Option<u64> });
     let size_bytes = size_bytes(size_in_mib, size)?;
-    let resized = reply(target.stores.volume(&name).and_then(|volume| volume.resize(size_bytes)));
-    target.bdevs.get(&name).iter().for_each(|bdev| target.serve_new_size(bdev));
+    let volume = target.stores.volume(&name).map_err(lvol_error)?;
+    // A degraded volume has none.
+    let bdev = target.bdevs.get(&volume.uuid().map_err(lvol_error)?.to_string()).ok();
+    bdev.iter().try_for_each(|bdev| check_not_split(target, bdev))?;
+    let resized = reply(volume.resize(size_bytes));
+    bdev.iter().for_each(|bdev| target.serve_new_size(bdev));
     resized
 }
 
