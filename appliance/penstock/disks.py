@@ -31,6 +31,9 @@ class Disk:
     readonly: bool
     socket: Path
     connected: bool
+    pool: str | None = None
+    volume: str | None = None
+    thin: bool = False
 
 
 def list_disks(target: Target) -> list[Disk]:
@@ -47,11 +50,20 @@ def list_disks(target: Target) -> list[Disk]:
             readonly=details.get("readonly", False),
             socket=Path(controller["socket"]),
             connected=bool(controller.get("sessions")),
+            **_place_in_pool(bdevs[bdev]),
         )
         for name, controller in sorted(target.controllers().items())
         for bus, bdev, details in _units_of(controller["backend_specific"])
         if bdev in bdevs
     ]
+
+
+def _place_in_pool(bdev: dict[str, Any]) -> dict[str, Any]:
+    lvol = bdev.get("driver_specific", {}).get("lvol")
+    if not lvol or not bdev["aliases"]:
+        return {}
+    pool, _, volume = bdev["aliases"][0].partition("/")
+    return {"pool": pool, "volume": volume, "thin": lvol["thin_provision"]}
 
 
 def _units_of(backend: dict[str, Any]) -> list[tuple[Bus, str, dict[str, Any]]]:
@@ -78,7 +90,7 @@ def export(
     readonly: bool = False,
 ) -> Disk:
     """Make a disk of an existing bdev. Its serial number defaults to its name."""
-    _check_new_name(target, name)
+    check_new_name(target, name)
     options = {"serial": serial or name, "readonly": readonly}
     if bus == "blk":
         target.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev, **options)
@@ -110,7 +122,7 @@ def create(
     readonly: bool = False,
 ) -> Disk:
     """Make a disk with a bdev of its own. A `path` that does not exist becomes a sparse file."""
-    _check_new_name(target, name)
+    check_new_name(target, name)
     source = _check_source(name, path, size_bytes, backend, block_size)
     bdev = _OWN_BDEV_PREFIX + name
     with ExitStack() as undo:
@@ -125,15 +137,21 @@ def create(
 
 
 def delete(target: Target, name: str) -> None:
-    """Remove a disk, and its bdev if `create` made it. Files are never deleted."""
+    """Remove a disk, and its bdev if `create` made it. Files and volumes are never deleted."""
     disk = find(target, name)
-    if disk.connected:
-        raise PenstockError(
-            f"a running guest uses disk {name}; run `penstock disk detach {name} DOMAIN` first"
-        )
+    check_unused(disk)
     target.call("vhost_delete_controller", ctrlr=name)
     if disk.bdev == _OWN_BDEV_PREFIX + name:
         storage.delete_bdev(target, disk.bdev)
+
+
+def check_unused(disk: Disk) -> None:
+    """Refuse a disk that a guest is connected to."""
+    if disk.connected:
+        raise PenstockError(
+            f"a running guest uses disk {disk.name}; "
+            f"run `penstock disk detach {disk.name} DOMAIN` first"
+        )
 
 
 def grant(target: Target, disk: Disk, uid: int) -> None:
@@ -150,7 +168,8 @@ def grant(target: Target, disk: Disk, uid: int) -> None:
         processes.run("setfacl", "-m", f"user:{uid}:rw", disk.socket)
 
 
-def _check_new_name(target: Target, name: str) -> None:
+def check_new_name(target: Target, name: str) -> None:
+    """Refuse a name that is malformed or taken."""
     try:
         check_name(name)
     except ValueError as error:
@@ -173,7 +192,7 @@ def _check_source(
             raise PenstockError(f"disk {name}: the {backend} backend takes --size and no --path")
         return size_bytes
     if path is None:
-        raise PenstockError(f"disk {name}: say where its data lives, with --path or --bdev")
+        raise PenstockError(f"disk {name}: say where its data lives, with --path, --pool or --bdev")
     if path.exists():
         actual = storage.size_of(path)
         if size_bytes not in (None, actual):

@@ -40,9 +40,15 @@ class DomainSpec:
     memory_bytes: int
     cpus: Sequence[int]
     agent_socket: Path | None = None
+    boot_socket: Path | None = None
+    """The blk controller that serves its root. Without one, the root is an overlay file."""
 
     @property
     def kernel_command_line(self) -> str:
+        if self.accel == "tcg" and self.boot_socket:
+            # TCG misses the target's writes over code that it has translated. It does see the
+            # guest clear a page, and then drops what it had translated from it.
+            return f"{images.EMULATED_COMMAND_LINE} init_on_alloc=1"
         return images.EMULATED_COMMAND_LINE if self.accel == "tcg" else images.KERNEL_COMMAND_LINE
 
     @property
@@ -62,12 +68,15 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
     """Make a guest's overlay, seed and console log, for QEMU's user alone."""
     spec.folder.mkdir()
     spec.folder.chmod(0o711)
-    processes.run(
-        "qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", spec.image.root, spec.overlay
-    )
+    files = [spec.seed, spec.console_log]
+    if not spec.boot_socket:
+        processes.run(
+            "qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", spec.image.root, spec.overlay
+        )
+        files.append(spec.overlay)
     seeds.write_seed(spec.seed, spec.name)
     spec.console_log.touch()
-    for file in (spec.overlay, spec.seed, spec.console_log):
+    for file in files:
         file.chmod(0o600)
         # For other users, the system's libvirt changes the owner itself.
         if os.geteuid() == 0:
@@ -76,7 +85,10 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
 
 def render(spec: DomainSpec) -> ET.Element:
     """A guest with its root and seed, but no network and no disk of the target's yet."""
-    return _element("domain", spec=spec, namespace=NAMESPACE)
+    domain = _element("domain", spec=spec, namespace=NAMESPACE)
+    if spec.boot_socket:
+        _child(domain, "devices").insert(0, blk_disk(spec.boot_socket, "vda"))
+    return domain
 
 
 def to_text(element: ET.Element) -> str:

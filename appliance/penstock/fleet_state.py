@@ -25,6 +25,8 @@ class Member(BaseModel):
     """The name of its disk in the target, which is also the serial number."""
     cpus: list[int]
     fio_port: int
+    boot_disk: str | None = None
+    """The name of its root disk in the target, if that is a clone of the image."""
 
 
 class FleetState(BaseModel):
@@ -44,6 +46,8 @@ class FleetState(BaseModel):
     libvirtd: Daemon | None = None
     penstockd: Daemon | None = None
     split_bdev: str | None = None
+    pool: str | None = None
+    image_bdev: str | None = None
 
     def save(self) -> None:
         draft = self.folder / f"{_FILE}.new"

@@ -6,14 +6,12 @@ All checks come before the first change, and a failed or interrupted `up` leaves
 import os
 import shutil
 import socket
-import time
 import uuid
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import libvirt
 
@@ -21,6 +19,7 @@ from penstock import (
     disks,
     domains,
     fleet_state,
+    fleet_storage,
     guests,
     host,
     hypervisor,
@@ -34,7 +33,7 @@ from penstock.daemons import Daemon
 from penstock.errors import PenstockError
 from penstock.fleet_state import FleetState, Member
 from penstock.progress import Progress, silent
-from penstock.specs import Bus, FleetSpec, TargetSpec, check_name
+from penstock.specs import FleetSpec, TargetSpec, check_name
 from penstock.target import LOG_NAME, Target, start_target
 
 _TARGET_MEMORY_BYTES = 256 * units.MIB
@@ -83,12 +82,16 @@ def up(
         state.folder.chmod(0o711)
         state.save()
         progress("Setting up the target")
-        target = _serve_disks(state, spec, target_spec)
+        image = image.share(state.folder / "image")
+        target = Target(state.rpc_socket)
+        if not target_spec.bdev:
+            _start_penstockd(state, spec, target_spec, keep=keep)
+        fleet_storage.serve(state, spec, target_spec.bdev or _BASE_BDEV, image.root, force=force)
         progress("Defining the domains")
         if state.uri == hypervisor.private_uri(state.folder):
             _start_libvirtd(state)
         connection = hypervisor.connect(state.uri)
-        defined = _define(state, spec, target, connection, image.share(state.folder / "image"))
+        defined = _define(state, spec, target, connection, image)
         at_once = 2 * len(host.usable_cores())
         guests.boot(defined, at_once=at_once, timeout_s=spec.boot_timeout, progress=progress)
         if keep:
@@ -133,9 +136,14 @@ def down(state: FleetState) -> None:
         if state.libvirtd:
             state.libvirtd.stop()
         if state.penstockd:
+            if state.pool and state.penstockd.is_running():
+                with suppress(
+                    PenstockError
+                ):  # A pool left on a drive makes the next run refuse it.
+                    fleet_storage.remove(state)
             state.penstockd.stop()
-        elif state.split_bdev and processes.accepts_connections(state.rpc_socket):
-            _remove_disks(state, state.split_bdev)
+        elif (state.split_bdev or state.pool) and processes.accepts_connections(state.rpc_socket):
+            fleet_storage.remove(state)
         shutil.rmtree(state.folder)
 
 
@@ -189,6 +197,7 @@ def _lay_out(name: str, spec: FleetSpec, target_spec: TargetSpec, uri: str | Non
             disk=f"vm{index}-{fleet_id[:8]}",
             cpus=pins[index],
             fio_port=port,
+            boot_disk=f"boot{index}-{fleet_id[:8]}" if spec.boot == "clone" else None,
         )
         for index, port in enumerate(_free_ports(spec.vms))
     ]
@@ -232,6 +241,8 @@ def _check_storage(
     state: FleetState, spec: FleetSpec, target_spec: TargetSpec, *, force: bool
 ) -> None:
     path = target_spec.path
+    if spec.boot == "clone" and target_spec.backend == "null":
+        raise PenstockError("the null backend keeps no data for a clone to boot from; use another")
     if target_spec.bdev:
         target = Target(state.rpc_socket)
         bdev = target.call("bdev_get_bdevs", name=target_spec.bdev)[0]
@@ -242,36 +253,20 @@ def _check_storage(
         storage.check_not_in_use(path)
     else:
         return
-    if size_bytes < spec.vms * spec.disk_size:
+    if size_bytes < (needed_bytes := fleet_storage.needed_bytes(spec)):
         raise PenstockError(
             f"{target_spec.bdev or path} is {units.format_size(size_bytes)}, too small for "
-            f"{spec.vms} disks of {units.format_size(spec.disk_size)}; lower disk_size"
+            f"{spec.vms} disks of {units.format_size(spec.disk_size)}; lower disk_size "
+            f"(this fleet needs {units.format_size(needed_bytes)})"
         )
     if path and not force:
         storage.check_holds_no_data(path)
 
 
-def _serve_disks(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> Target:
-    target = Target(state.rpc_socket)
-    if not target_spec.bdev:
-        _start_penstockd(state, spec, target_spec)
-    base = target_spec.bdev or _BASE_BDEV
-    with processes.uninterrupted():
-        splits = target.call(
-            "bdev_split_create",
-            base_bdev=base,
-            split_count=spec.vms,
-            split_size_mb=spec.disk_size // units.MIB,
-        )
-        state.split_bdev = base
-        state.save()
-    for member, split in zip(state.members, splits, strict=True):
-        disks.export(target, member.disk, split, bus=cast(Bus, member.stack.partition("/")[0]))
-    return target
-
-
-def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
-    size_bytes = spec.vms * spec.disk_size
+def _start_penstockd(
+    state: FleetState, spec: FleetSpec, target_spec: TargetSpec, *, keep: bool
+) -> None:
+    size_bytes = fleet_storage.needed_bytes(spec)
     memory_bytes = _TARGET_MEMORY_BYTES + (size_bytes if target_spec.backend == "malloc" else 0)
     # The guests have first call on the pool.
     spare_bytes = host.free_hugepage_bytes() - spec.vms * spec.memory
@@ -281,6 +276,7 @@ def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec
             cores=state.target_cores,
             hugepages=state.hugepages and spare_bytes >= memory_bytes,
             memory_mib=memory_bytes // units.MIB,
+            extra_args=["--state-dir", str(state.folder / "target")] if keep else [],
         )
         state.penstockd = Daemon.of(running.process.pid)
         state.save()
@@ -312,6 +308,9 @@ def _define(
     home = hypervisor.private_home(state.folder)
     defined = []
     for member in state.members:
+        boot_disk = disks.find(target, member.boot_disk) if member.boot_disk else None
+        if boot_disk:
+            disks.grant(target, boot_disk, qemu_uid)
         domain_spec = domains.DomainSpec(
             name=member.name,
             fleet_id=state.id,
@@ -323,6 +322,7 @@ def _define(
             cpus=member.cpus,
             # The path that a private libvirtd would choose is too long for a socket.
             agent_socket=home / f"{member.name}.agent" if state.libvirtd else None,
+            boot_socket=boot_disk.socket if boot_disk else None,
         )
         domains.write_files(domain_spec, qemu_uid)
         disk = disks.find(target, member.disk)
@@ -354,19 +354,3 @@ def _remove_domains(state: FleetState) -> None:
             if domain.isActive():
                 domain.destroy()
             domain.undefine()
-
-
-def _remove_disks(state: FleetState, base: str) -> None:
-    """Give a target that is not ours its bdev back."""
-    target = Target(state.rpc_socket)
-    ours = {member.disk for member in state.members} & target.controllers().keys()
-    # The target sees a guest's end a moment after libvirt does.
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline and any(
-        disk.connected for disk in disks.list_disks(target) if disk.name in ours
-    ):
-        time.sleep(0.05)
-    for name in ours:
-        target.call("vhost_delete_controller", ctrlr=name)
-    if f"{base}p0" in target.bdevs():
-        target.call("bdev_split_delete", base_bdev=base)

@@ -12,8 +12,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from penstock import units
 
 Bus = Literal["blk", "scsi"]
-Stack = Literal["blk/split", "scsi/split"]
+Stack = Literal["blk/split", "scsi/split", "blk/lvol", "scsi/lvol"]
 Backend = Literal["aio", "uring", "null", "malloc"]
+FileBackend = Literal["aio", "uring"]
 Pattern = Literal["randread", "randwrite", "randrw", "read", "write", "rw"]
 
 MAX_NAME_LENGTH = 20
@@ -112,6 +113,8 @@ class FleetSpec(Spec):
     vcpus: Annotated[int, Field(gt=0, le=64), BeforeValidator(units.parse_count)] = 1
     memory: Annotated[Size, AfterValidator(_guest_memory)] = 320 * units.MIB
     disk_size: Annotated[Size, AfterValidator(_whole_mebibytes)] = 256 * units.MIB
+    thin: bool = False
+    boot: Literal["overlay", "clone"] = "overlay"
     accel: Literal["auto", "kvm", "tcg"] = "auto"
     memory_backing: Literal["auto", "hugepages", "memfd"] = "auto"
     boot_timeout: Annotated[Seconds, Field(gt=0)] = 300
@@ -120,6 +123,10 @@ class FleetSpec(Spec):
     def _has_stack_or_mix(self) -> Self:
         if self.mix and self.stack:
             raise Conflict("mix", "give `stack` or `mix`, not both")
+        if self.thin and not any(
+            stack.endswith("/lvol") for stack in (self.stack or "", *self.mix)
+        ):
+            raise Conflict("thin", "only an lvol disk can be thin; choose blk/lvol or scsi/lvol")
         return self
 
     def stack_of(self, index: int) -> Stack:

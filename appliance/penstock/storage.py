@@ -4,6 +4,7 @@ Nothing that carries a known signature is overwritten unless forced, and nothing
 """
 
 import errno
+import fcntl
 import os
 import stat
 from pathlib import Path
@@ -14,7 +15,11 @@ from penstock.specs import Backend
 from penstock.target import Target
 
 # wipefs knows file systems, partition tables, LVM, RAID and LUKS, but not these.
-_OTHER_SIGNATURES = {b"SPDKBLOB": "SPDK blobstore", b"QFI\xfb": "qcow2"}
+_OTHER_SIGNATURES = {
+    b"PENSLVOL": "Penstock pool",
+    b"SPDKBLOB": "SPDK blobstore",
+    b"QFI\xfb": "qcow2",
+}
 
 
 def size_of(path: Path) -> int:
@@ -50,7 +55,17 @@ def check_not_in_use(path: Path) -> None:
         raise PenstockError(f"{path} is in use by the host; unmount or release it") from error
 
 
-def check_holds_no_data(path: Path) -> None:
+def is_locked(path: Path, *, by_writer: bool = False) -> bool:
+    """Whether a target has a file or device open: at all, or for writing."""
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if by_writer else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def check_holds_no_data(path: Path, writer: str = "the guests") -> None:
     """Refuse a file or device with a known signature."""
     found = processes.run("wipefs", "--no-act", "--noheadings", "--output=TYPE", "--", path).split()
     with path.open("rb") as file:
@@ -58,7 +73,7 @@ def check_holds_no_data(path: Path) -> None:
     found += [name for magic, name in _OTHER_SIGNATURES.items() if start.startswith(magic)]
     if found:
         raise PenstockError(
-            f"{path} holds data ({', '.join(dict.fromkeys(found))}) that the guests would "
+            f"{path} holds data ({', '.join(dict.fromkeys(found))}) that {writer} would "
             "overwrite; choose another path, or pass --force"
         )
 
@@ -70,7 +85,18 @@ def create_bdev(
     where = (
         {"filename": source} if isinstance(source, Path) else {"num_blocks": source // block_size}
     )
-    target.call(f"bdev_{backend}_create", name=name, block_size=block_size, **where)
+    target.call_unexamined(f"bdev_{backend}_create", name=name, block_size=block_size, **where)
+
+
+def open_file(target: Target, name: str, path: Path, *, readonly: bool) -> None:
+    """Make a bdev that shows a file or device as plain bytes, in the smallest blocks it can."""
+    target.call_unexamined(
+        "bdev_aio_create",
+        name=name,
+        filename=path.absolute(),
+        block_size=None if path.is_block_device() else 512,
+        readonly=readonly,
+    )
 
 
 def delete_bdev(target: Target, name: str) -> None:

@@ -45,16 +45,30 @@ class Target:
 
     def request(self, method: str, params: Mapping[str, object]) -> Any:
         """Call a method with exactly these parameters."""
-        request: dict[str, object] = {"jsonrpc": "2.0", "id": 1, "method": method}
-        if params:
-            request["params"] = params
+        return self._exchange(method, [(method, params)])[0]
+
+    def call_unexamined(self, method: str, /, **params: object) -> Any:
+        """`call` a method that makes bdevs, and keep the target from opening pools found on them.
+
+        What a guest or a stranger wrote may look like a pool. Only `penstockd` can do this.
+        """
+        calls: list[tuple[str, Mapping[str, object]]] = [
+            ("bdev_set_options", {"bdev_auto_examine": False}),
+            (method, {k: v for k, v in params.items() if v is not None}),
+            ("bdev_wait_for_examine", {}),
+        ]
+        return self._exchange(method, calls)[1]
+
+    def _exchange(
+        self, method: str, calls: Sequence[tuple[str, Mapping[str, object]]]
+    ) -> list[Any]:
+        """Make calls on one connection, up to the first that fails."""
         check_socket_path(self.rpc_socket)
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(self.timeout_s)
                 connection.connect(str(self.rpc_socket))
-                connection.sendall(json.dumps(request, default=os.fspath).encode())
-                reply = _read_reply(connection)
+                return [_ask(connection, *call) for call in calls]
         except (FileNotFoundError, ConnectionRefusedError) as error:
             raise PenstockError(
                 f"no target listens on {self.rpc_socket}; start penstockd, "
@@ -64,9 +78,6 @@ class Target:
             raise PenstockError(
                 f"{method}: no answer from {self.rpc_socket}: {error.strerror or error}"
             ) from error
-        if "error" in reply:
-            raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
-        return reply["result"]
 
     def bdevs(self) -> dict[str, dict[str, Any]]:
         """Every bdev, by name."""
@@ -79,6 +90,17 @@ class Target:
     def version(self) -> str:
         """The target's name and version, as it reports them."""
         return str(self.call("spdk_get_version")["version"])
+
+
+def _ask(connection: socket.socket, method: str, params: Mapping[str, object]) -> Any:
+    request: dict[str, object] = {"jsonrpc": "2.0", "id": 1, "method": method}
+    if params:
+        request["params"] = params
+    connection.sendall(json.dumps(request, default=os.fspath).encode())
+    reply = _read_reply(connection)
+    if "error" in reply:
+        raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
+    return reply["result"]
 
 
 def _read_reply(connection: socket.socket) -> Any:

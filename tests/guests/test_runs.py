@@ -17,7 +17,12 @@ def test_demo_holds_four_guests_to_their_limits_and_leaves_nothing(penstock, tmp
     done = penstock("demo", "--output", tmp_path)
 
     (case,) = json.loads((tmp_path / "results.json").read_text())["cases"]
-    assert [sample["stack"] for sample in case["samples"]] == ["blk/split", "scsi/split"] * 2
+    assert [sample["stack"] for sample in case["samples"]] == [
+        "blk/split",
+        "scsi/split",
+        "blk/lvol",
+        "scsi/lvol",
+    ]
     for sample, control in zip(case["samples"], case["control"], strict=True):
         assert sample["read"]["iops"] == pytest.approx(case["limit_iops"], rel=0.05)
         assert control["read"]["iops"] > 1.25 * case["limit_iops"]

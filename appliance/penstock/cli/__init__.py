@@ -12,7 +12,7 @@ import libvirt
 import typer
 
 from penstock import processes
-from penstock.cli import disk, fleet, run, tools
+from penstock.cli import fleet, pool, pool_disk, run, tools
 from penstock.errors import PenstockError
 
 app = typer.Typer(
@@ -30,7 +30,8 @@ app.command()(tools.doctor)
 app.command()(tools.image)
 app.command()(tools.rpc)
 app.add_typer(fleet.app, name="fleet")
-app.add_typer(disk.app, name="disk")
+app.add_typer(pool.app, name="pool")
+app.add_typer(pool_disk.app, name="disk")
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from penstock import attachments, disks, hypervisor, units
+from penstock import attachments, disks, hypervisor, snapshots, units, volumes
 from penstock.cli import options, output
 from penstock.errors import PenstockError
 from penstock.specs import Backend, Bus
@@ -19,7 +19,14 @@ app = typer.Typer(help="Disks of a running target, for any libvirt domain.", no_
 def create(
     name: str,
     path: Annotated[Path | None, typer.Option(help="The file or block device behind it.")] = None,
-    size: Annotated[str | None, typer.Option(help="Of a new file, or of null or malloc.")] = None,
+    pool: Annotated[str | None, typer.Option(help="Make it in this pool instead.")] = None,
+    size: Annotated[
+        str | None, typer.Option(help="Of a pool's disk, a new file, null or malloc.")
+    ] = None,
+    thin: Annotated[
+        bool | None,
+        typer.Option("--thin/--thick", help="Thick reserves its space [default: thin]."),
+    ] = None,
     backend: Annotated[Backend | None, typer.Option(help="[default: aio]")] = None,
     block_size: Annotated[str | None, typer.Option(help="512 (default) or 4096.")] = None,
     bdev: Annotated[str | None, typer.Option(help="Serve this existing bdev instead.")] = None,
@@ -32,31 +39,57 @@ def create(
     target = Target(rpc_socket)
     if bdev and (path or size or backend or block_size):
         raise PenstockError("--bdev settles --path, --size, --backend and --block-size; omit them")
-    if bdev:
+    if pool and (path or backend or block_size or bdev):
+        raise PenstockError("--pool settles --path, --backend, --block-size and --bdev; omit them")
+    if thin is not None and not pool:
+        raise PenstockError("--thin and --thick are for a pool's disk; add --pool")
+    if pool:
+        if size is None:
+            raise PenstockError(f"disk {name}: say how large it is, with --size")
+        disk = volumes.create(
+            target,
+            name,
+            pool,
+            options.size("--size", size),
+            thin=thin is not False,
+            bus=bus,
+            serial=serial,
+            readonly=readonly,
+        )
+    elif bdev:
         disk = disks.export(target, name, bdev, bus=bus, serial=serial, readonly=readonly)
     else:
         disk = disks.create(
             target,
             name,
             path=path,
-            size_bytes=None if size is None else _size("--size", size),
+            size_bytes=None if size is None else options.size("--size", size),
             backend=backend or "aio",
-            block_size=_size("--block-size", block_size or "512"),
+            block_size=options.size("--block-size", block_size or "512"),
             bus=bus,
             serial=serial,
             readonly=readonly,
         )
-    _print_disks([disk])
+    print_disks([disk])
 
 
 @app.command("list")
-def list_(rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET, json: options.Json = False) -> None:
+def list_(
+    of_snapshots: Annotated[
+        bool, typer.Option("--snapshots", help="List their snapshots instead.")
+    ] = False,
+    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    json: options.Json = False,
+) -> None:
     """List the target's disks."""
+    if of_snapshots:
+        _print_snapshots(snapshots.list_snapshots(Target(rpc_socket)), json=json)
+        return
     found = disks.list_disks(Target(rpc_socket))
     if json:
         output.print_json(found)
     elif found:
-        _print_disks(found)
+        print_disks(found)
     else:
         print("The target has no disks.")
 
@@ -93,20 +126,37 @@ def detach(
 
 
 @app.command()
-def delete(name: str, rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET) -> None:
-    """Stop serving a disk. Its file or device keeps its data."""
-    disks.delete(Target(rpc_socket), name)
-    print(f"Disk {name} is deleted.")
+def delete(
+    name: Annotated[str, typer.Argument(metavar="NAME[@SNAPSHOT]")],
+    with_snapshots: Annotated[
+        bool, typer.Option("--snapshots", help="Delete the disk's snapshots too.")
+    ] = False,
+    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+) -> None:
+    """Delete a disk or a snapshot. A pool's disk loses its data; a file or device keeps it."""
+    if "@" in name:
+        snapshots.delete(Target(rpc_socket), name)
+        print(f"Snapshot {name} is deleted.")
+        return
+    erased = volumes.delete(Target(rpc_socket), name, with_snapshots=with_snapshots)
+    print(f"Disk {name} is deleted" + (", with its data." if erased else "."))
 
 
-def _size(flag: str, text: str) -> int:
-    try:
-        return units.parse_size(text)
-    except ValueError as error:
-        raise PenstockError(f"{flag}: {error}") from error
+def _print_snapshots(found: list[snapshots.Snapshot], *, json: bool) -> None:
+    if json:
+        output.print_json(found)
+    elif found:
+        rows = [
+            [each.name, each.pool, *map(units.format_size, (each.size_bytes, each.used_bytes))]
+            for each in found
+        ]
+        output.print_table(["Snapshot", "Pool", "Size", "Used"], rows, figures_from=2)
+    else:
+        print("The target has no snapshots.")
 
 
-def _print_disks(found: list[disks.Disk]) -> None:
+def print_disks(found: list[disks.Disk]) -> None:
+    """Print a table of disks."""
     output.print_table(
         ["Disk", "Bus", "Size", "Access", "In use", "Serial", "Bdev", "Socket"],
         [
@@ -117,7 +167,7 @@ def _print_disks(found: list[disks.Disk]) -> None:
                 "ro" if disk.readonly else "rw",
                 "yes" if disk.connected else "no",
                 disk.serial,
-                disk.bdev,
+                f"{disk.pool}/{disk.volume}" if disk.pool else disk.bdev,
                 str(disk.socket),
             ]
             for disk in found

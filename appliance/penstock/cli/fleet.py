@@ -25,7 +25,14 @@ def up(
     name: Name = "fleet",
     vms: Annotated[int | None, typer.Option("--vms", "-n", help="Guests [default: 1].")] = None,
     stack: Annotated[
-        list[str] | None, typer.Option(help="blk/split (default) or scsi/split. Repeat for a mix.")
+        list[str] | None,
+        typer.Option(help="blk/split (default), scsi/split, blk/lvol, scsi/lvol. Repeat to mix."),
+    ] = None,
+    thin: Annotated[
+        bool | None, typer.Option("--thin/--thick", help="For lvol disks [default: thick].")
+    ] = None,
+    boot: Annotated[
+        str | None, typer.Option(help="overlay (default), or clone: served by the target.")
     ] = None,
     vcpus: Annotated[int | None, typer.Option(help="For each guest [default: 1].")] = None,
     memory: Annotated[str | None, typer.Option(help="For each guest [default: 320MiB].")] = None,
@@ -53,6 +60,8 @@ def up(
         FleetSpec,
         vms=vms,
         mix=stack,
+        thin=thin,
+        boot=boot,
         vcpus=vcpus,
         memory=memory,
         disk_size=disk_size,

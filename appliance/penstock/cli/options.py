@@ -1,9 +1,12 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and the reading of their values."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from penstock import units
+from penstock.errors import PenstockError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Connect = Annotated[
@@ -17,3 +20,11 @@ RpcSocket = Annotated[
 Force = Annotated[
     bool, typer.Option("--force", help="Overwrite storage that holds a file system or the like.")
 ]
+
+
+def size(flag: str, text: str) -> int:
+    """The bytes that a flag's value stands for."""
+    try:
+        return units.parse_size(text)
+    except ValueError as error:
+        raise PenstockError(f"{flag}: {error}") from error

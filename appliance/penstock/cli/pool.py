@@ -1,0 +1,104 @@
+"""`penstock pool create`, `list` and `check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from penstock import pools, units
+from penstock.cli import options, output
+from penstock.specs import FileBackend
+from penstock.target import DEFAULT_RPC_SOCKET, Target
+
+app = typer.Typer(help="Pools, for thin disks, snapshots and clones.", no_args_is_help=True)
+
+_RECOVERABLE = 3
+
+
+@app.command()
+def create(
+    name: str,
+    path: Annotated[Path, typer.Option(help="The file or block device to format.")],
+    size: Annotated[str | None, typer.Option(help="Of a new file.")] = None,
+    backend: Annotated[FileBackend, typer.Option(help="How the target reaches it.")] = "aio",
+    block_size: Annotated[
+        str | None, typer.Option(help="512 or 4096 [default: 512, or the device's].")
+    ] = None,
+    cluster_size: Annotated[
+        str | None, typer.Option(help="The unit of allocation [default: 1MiB].")
+    ] = None,
+    force: options.Force = False,
+    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+) -> None:
+    """Make a pool."""
+    pool = pools.create(
+        Target(rpc_socket),
+        name,
+        path,
+        size_bytes=None if size is None else options.size("--size", size),
+        backend=backend,
+        block_size=None if block_size is None else options.size("--block-size", block_size),
+        cluster_bytes=(
+            None if cluster_size is None else options.size("--cluster-size", cluster_size)
+        ),
+        force=force,
+    )
+    _print_pools([pool])
+
+
+@app.command("list")
+def list_(rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET, json: options.Json = False) -> None:
+    """List the target's pools."""
+    found = pools.list_pools(Target(rpc_socket))
+    if json:
+        output.print_json(found)
+    elif found:
+        _print_pools(found)
+    else:
+        print("The target has no pools.")
+
+
+@app.command()
+def check(
+    path: Annotated[Path, typer.Argument(help="The pool's file or block device.")],
+    json: options.Json = False,
+) -> None:
+    """Check a pool that no target has open. Writes nothing.
+
+    The status is 0 if it is sound, 3 if a copy makes up for damage, and 1 if it cannot be opened.
+    """
+    found = pools.check(path)
+    if json:
+        output.print_json(found)
+    else:
+        free, size = map(units.format_size, (found.free_bytes, found.size_bytes))
+        verdict = "is damaged, but has lost nothing" if found.damage else "is sound"
+        print(
+            f"Pool {found.name} {verdict}. Volumes: {len(found.volumes)}. Free: {free} of {size}."
+        )
+        for note in found.damage:
+            print(f"  {note}")
+        if found.damage:
+            print("The target uses the other copy, and repairs this one at the pool's next change.")
+    if found.damage:
+        raise typer.Exit(_RECOVERABLE)
+
+
+def _print_pools(found: list[pools.Pool]) -> None:
+    output.print_table(
+        ["Pool", "On", "Size", "Free", "Promised", "Cluster", "Volumes", "Snapshots"],
+        [
+            [
+                pool.name,
+                str(pool.path or pool.bdev),
+                units.format_size(pool.size_bytes),
+                units.format_size(pool.free_bytes),
+                units.format_size(pool.promised_bytes),
+                units.format_size(pool.cluster_bytes),
+                str(pool.volumes),
+                str(pool.snapshots),
+            ]
+            for pool in found
+        ],
+        figures_from=2,
+    )

@@ -1,0 +1,69 @@
+"""A fleet's disks fit the size that it asks for, and its bdev is given back as it was."""
+
+import pytest
+
+from penstock import disks, fleet_storage, pools, storage
+from penstock.fleet_state import FleetState, Member
+from penstock.specs import FleetSpec
+from penstock.target import running_target
+from penstock.units import MIB
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"stack": "blk/lvol", "disk_size": "1M"},
+        {"stack": "scsi/lvol", "disk_size": "100G"},
+        {"stack": "scsi/lvol", "thin": True},
+        {"mix": ["blk/split", "scsi/lvol", "scsi/split"]},
+        {"stack": "blk/split", "boot": "clone"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", ["aio", "null"])
+def test_disks_are_served_as_asked_and_removed_without_trace(state_dir, keys, backend):
+    spec = FleetSpec(vms=3, **keys)
+    members = [
+        Member(
+            name=f"vm{index}",
+            stack=spec.stack_of(index),
+            disk=f"vm{index}",
+            boot_disk=f"boot{index}" if spec.boot == "clone" else None,
+            cpus=[0],
+            fio_port=0,
+        )
+        for index in range(spec.vms)
+    ]
+    state = FleetState(
+        name="lab",
+        id="12345678",
+        folder=state_dir,
+        uri="",
+        rpc_socket=state_dir / "rpc.sock",
+        accel="tcg",
+        hugepages=False,
+        target_cores=[0],
+        members=members,
+    )
+    drive, image = state_dir / "drive", state_dir / "image"
+    storage.create_file(drive, fleet_storage.needed_bytes(spec))
+    storage.create_file(image, 8 * MIB)
+    with running_target(state_dir) as running:
+        target = running.client
+        source = drive if backend == "aio" else storage.size_of(drive)
+        storage.create_bdev(target, "drive", backend, 512, source)
+
+        fleet_storage.serve(state, spec, "drive", image, force=False)
+
+        for member in members:
+            disk = disks.find(target, member.disk)
+            assert f"{disk.bus}/{'lvol' if disk.pool else 'split'}" == member.stack
+            assert (disk.size_bytes, disk.thin) == (spec.disk_size, spec.thin)
+            if member.boot_disk:
+                assert disks.find(target, member.boot_disk).size_bytes == 8 * MIB
+
+        fleet_storage.remove(state)
+
+        assert (list(target.bdevs()), target.controllers()) == (["drive"], {})
+        assert pools.list_pools(target) == []
+    storage.check_holds_no_data(drive)

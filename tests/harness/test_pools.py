@@ -1,0 +1,371 @@
+"""`penstock pool`, and the disks of a pool, against a real target."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from penstock import disks, pools, snapshots, storage, transfers, volumes
+from penstock.errors import PenstockError
+from penstock.target import running_target
+from penstock.units import GIB, KIB, MIB
+
+SECOND_SUPERBLOCK = 96 * KIB
+
+
+@pytest.fixture
+def target(state_dir):
+    with running_target(state_dir) as running:
+        yield running.client
+
+
+@pytest.fixture
+def pool(target, state_dir):
+    return pools.create(target, "tank", state_dir / "tank.raw", size_bytes=64 * MIB)
+
+
+@pytest.fixture
+def closed_pool(state_dir):
+    """The file of a pool with one disk, whose target has stopped."""
+    with running_target(state_dir) as running:
+        pools.create(running.client, "old", state_dir / "old.raw", size_bytes=16 * MIB)
+        volumes.create(running.client, "data", "old", 4 * MIB, thin=False)
+    return state_dir / "old.raw"
+
+
+@pytest.fixture
+def content(target, state_dir):
+    """Reads a whole disk or snapshot."""
+
+    def read(name):
+        transfers.export_image(target, name, state_dir / "content", overwrite=True)
+        return (state_dir / "content").read_bytes()
+
+    return read
+
+
+@pytest.fixture
+def write(target, state_dir):
+    """Overwrites the start of a disk."""
+
+    def run(name, data):
+        (state_dir / "data").write_bytes(data)
+        storage.open_file(target, "source", state_dir / "data", readonly=True)
+        disk = disks.find(target, name)
+        with volumes.released(target, disk):
+            where = {"offset_bytes": 0, "length_bytes": len(data)}
+            target.call("penstock_bdev_copy", src_name="source", dst_name=disk.bdev, **where)
+        storage.delete_bdev(target, "source")
+
+    return run
+
+
+def noise(size_bytes, seed=0):
+    return random.Random(seed).randbytes(size_bytes)
+
+
+def everything(target):
+    return target.bdevs(), target.controllers(), pools.list_pools(target)
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def qemu_img(*arguments, cwd):
+    subprocess.run(["qemu-img", *arguments], cwd=cwd, check=True, capture_output=True)
+
+
+@contextmanager
+def in_use(target, name):
+    with socket.socket(socket.AF_UNIX) as guest:
+        guest.connect(str(disks.find(target, name).socket))
+        deadline = time.monotonic() + 10
+        while not disks.find(target, name).connected:
+            assert time.monotonic() < deadline
+        yield
+
+
+def test_thick_disks_take_a_pools_space_and_thin_ones_only_promise_it(penstock, target, tmp_path):
+    flags = ["--backend", "uring", "--block-size", "4k", "--cluster-size", "64k"]
+    penstock("pool", "create", "tank", "--path", "my pool.raw", "--size", "64M", *flags)
+    penstock("disk", "create", "thin", "--pool", "tank", "--size", "1G")
+    penstock("disk", "create", "thick", "--pool", "tank", "--size", "8M", "--thick", "--bus=scsi")
+
+    (pool,) = json.loads(penstock("pool", "list", "--json").stdout)
+    assert (pool["path"], pool["cluster_bytes"]) == (str(tmp_path / "my pool.raw"), 64 * KIB)
+    assert pool["size_bytes"] - pool["free_bytes"] == 8 * MIB
+    assert pool["promised_bytes"] == GIB + 8 * MIB
+    listed = json.loads(penstock("disk", "list", "--json").stdout)
+    assert [(d["name"], d["pool"], d["thin"], d["bus"], d["block_size"]) for d in listed] == [
+        ("thick", "tank", False, "scsi", 4096),
+        ("thin", "tank", True, "blk", 4096),
+    ]
+
+    assert "with its data" in penstock("disk", "delete", "thick").stdout
+    assert pools.find(target, "tank").free_bytes == pool["size_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("pool create tank --path new.raw --size 16M", "exists already"),
+        ("pool create a/b --path new.raw --size 16M", "not a valid name"),
+        ("pool create new --path new.raw", "give --size"),
+        ("pool create new --path new.raw --size 64k", "use a larger one"),
+        ("pool create new --path new.raw --size 16M --cluster-size 3M", "power of two"),
+        ("pool create new --path {state}/tank.raw --force", "is open in a target"),
+        ("pool check {state}/tank.raw", "only a closed pool"),
+        ("disk create new --pool absent --size 1M", "no pool named absent"),
+        ("disk create new --pool tank", "with --size"),
+        ("disk create new --pool tank --size 1G --thick", "too little to reserve 1 GiB"),
+        ("disk create new --pool tank --size 1M --serial " + "x" * 21, "serial"),
+        ("disk create new --path new.raw --size 1M --thick", "add --pool"),
+        ("disk snapshot plain", "not in a pool"),
+        ("disk snapshot data one", "data@one exists already"),
+        ("disk snapshot data a/b", "not a valid name"),
+        ("disk rollback data", "name the snapshot"),
+        ("disk rollback data two", "no snapshot data@two"),
+        ("disk clone data new", "write DISK@SNAPSHOT"),
+        ("disk clone data@one plain", "exists already"),
+        ("disk resize data 1M", "pass --shrink"),
+        ("disk delete data", "has snapshots (data@one)"),
+        ("disk export data {state}/tank.raw --force", "is open in a target"),
+        ("disk export data no/folder.raw", "no folder"),
+        ("disk import new {state}/tank.raw --pool tank", "open for writing"),
+    ],
+)
+def test_refused_command_changes_nothing(
+    penstock, target, pool, state_dir, tmp_path, command, expected
+):
+    disks.create(target, "plain", backend="null", size_bytes=MIB)
+    volumes.create(target, "data", "tank", 4 * MIB)
+    snapshots.take(target, "data", "one")
+    before = everything(target)
+
+    assert expected in penstock(*command.format(state=state_dir).split(), status=1).stderr
+
+    assert everything(target) == before
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_pool_overwrites_an_older_one_only_if_forced(penstock, closed_pool, target):
+    before = closed_pool.read_bytes()
+    refused = penstock("pool", "create", "new", "--path", closed_pool, status=1)
+    assert "Penstock pool" in refused.stderr
+    assert (closed_pool.read_bytes(), target.bdevs()) == (before, {})
+
+    penstock("pool", "create", "new", "--path", closed_pool, "--force")
+
+    assert [(each.name, each.volumes) for each in pools.list_pools(target)] == [("new", 0)]
+
+
+def test_check_tells_sound_from_recoverable_from_lost_and_never_writes(penstock, closed_pool):
+    def check(*flags, status):
+        before = closed_pool.read_bytes()
+        done = penstock("pool", "check", closed_pool, *flags, status=status)
+        assert closed_pool.read_bytes() == before
+        return done
+
+    report = json.loads(check("--json", status=0).stdout)
+    assert (report["name"], report["volumes"], report["damage"]) == ("old", ["disk-data"], [])
+    overwrite(closed_pool, 100, b"damage")
+    assert "superblock" in check(status=3).stdout
+    overwrite(closed_pool, SECOND_SUPERBLOCK + 100, b"damage")
+    assert "superblock" in check(status=1).stderr
+
+
+@pytest.mark.parametrize("bus", ["blk", "scsi"])
+def test_rollback_restores_the_data_and_keeps_the_disk_as_it_was_served(
+    penstock, target, pool, content, write, bus
+):
+    disk = volumes.create(target, "data", "tank", 2 * MIB, bus=bus, serial="S 1")
+    disks.grant(target, disk, 65534)
+    access = disk.socket.stat().st_uid, disk.socket.stat().st_mode
+    write("data", noise(2 * MIB, 1))
+    penstock("disk", "snapshot", "data", "one")
+    write("data", noise(2 * MIB, 2))
+    penstock("disk", "snapshot", "data@two")
+
+    penstock("disk", "rollback", "data", "one")
+
+    assert (content("data"), content("data@two")) == (noise(2 * MIB, 1), noise(2 * MIB, 2))
+    assert disks.find(target, "data") == disk
+    assert (disk.socket.stat().st_uid, disk.socket.stat().st_mode) == access
+
+
+def test_clone_is_independent_and_outlives_its_origin(penstock, target, pool, content, write):
+    volumes.create(target, "data", "tank", 2 * MIB)
+    write("data", noise(2 * MIB))
+    penstock("disk", "snapshot", "data")
+    (snapshot,) = json.loads(penstock("disk", "list", "--snapshots", "--json").stdout)
+    assert snapshot["used_bytes"] == 2 * MIB
+
+    penstock("disk", "clone", snapshot["name"], "copy")
+    write("copy", b"x" * 4096)
+    assert content("data") == noise(2 * MIB)
+    penstock("disk", "delete", "data", "--snapshots")
+
+    assert content("copy") == b"x" * 4096 + noise(2 * MIB)[4096:]
+    assert [each.name for each in pools.list_volumes(target)] == ["disk-copy"]
+
+
+def test_deleting_a_disk_keeps_a_volume_that_the_user_made(penstock, target, pool):
+    target.call("bdev_lvol_create", lvs_name="tank", lvol_name="mine", size_in_mib=1)
+    penstock("disk", "create", "data", "--bdev", "tank/mine")
+    penstock("disk", "snapshot", "data", "one")
+
+    penstock("disk", "delete", "data@one")
+    penstock("disk", "delete", "data")
+
+    assert [each.name for each in pools.list_volumes(target)] == ["mine"]
+
+
+def test_resize_keeps_what_stays_and_adds_zeroes(penstock, target, pool, content, write):
+    volumes.create(target, "data", "tank", 2 * MIB)
+    write("data", noise(2 * MIB))
+
+    penstock("disk", "resize", "data", "1M", "--shrink")
+    penstock("disk", "resize", "data", "+2M")
+
+    assert content("data") == noise(2 * MIB)[:MIB] + bytes(2 * MIB)
+
+
+def test_disk_in_use_grows_but_is_never_pulled_from_under_its_guest(penstock, target, pool):
+    volumes.create(target, "data", "tank", 2 * MIB)
+    snapshots.take(target, "data", "one")
+
+    with in_use(target, "data"):
+        for command in ("rollback data one", "resize data 1M --shrink", "delete data --snapshots"):
+            assert "disk detach data" in penstock("disk", *command.split(), status=1).stderr
+        unknown = penstock("disk", "snapshot", "data", "two", "-c", "test:///default", status=1)
+        unfrozen = penstock("disk", "snapshot", "data", "three", "--no-freeze")
+        penstock("disk", "resize", "data", "4M")
+
+    assert "--no-freeze" in unknown.stderr
+    assert "was not frozen" in unfrozen.stderr
+    assert [each.name for each in snapshots.list_snapshots(target)] == ["data@one", "data@three"]
+    assert disks.find(target, "data").size_bytes == 4 * MIB
+
+
+@pytest.mark.parametrize("kind", ["raw", "qcow2"])
+def test_image_larger_than_the_pool_goes_in_and_out_sparse(penstock, target, pool, tmp_path, kind):
+    storage.create_file(tmp_path / "original", GIB)
+    for offset in (0, 300 * MIB + 512, GIB - 4096):
+        overwrite(tmp_path / "original", offset, noise(4096, offset))
+    qemu_img("convert", "-f", "raw", "-O", kind, "original", f"./in:,.{kind}", cwd=tmp_path)
+
+    imported = penstock("disk", "import", "data", f"in:,.{kind}", "--pool", "tank")
+    exported = penstock("disk", "export", "data", f"out.{kind}")
+
+    qemu_img("compare", "-f", "raw", "-F", kind, "original", f"out.{kind}", cwd=tmp_path)
+    assert "Copying 1 GiB: 50%" in imported.stderr
+    assert "Copying 1 GiB: 100%" in exported.stderr
+    assert pool.free_bytes - pools.find(target, "tank").free_bytes == 3 * MIB
+    assert (tmp_path / f"out.{kind}").stat().st_blocks * 512 < MIB
+    assert (len(target.bdevs()), len(os.listdir(tmp_path))) == (2, 3)
+
+
+def test_image_of_an_odd_size_loses_no_byte(target, pool, content, tmp_path):
+    (tmp_path / "odd").write_bytes(noise(5001))
+
+    transfers.import_image(target, "data", tmp_path / "odd", "tank")
+
+    assert content("data") == noise(5001).ljust(MIB, b"\0")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("backing_file=private,backing_fmt=raw", "a backing file"),
+        ("data_file=private", "an external data file"),
+    ],
+)
+def test_qcow2_that_names_another_file_is_refused(
+    penstock, target, pool, tmp_path, options, expected
+):
+    (tmp_path / "private").write_bytes(noise(MIB))
+    qemu_img("create", "-f", "qcow2", "-o", options, "in.qcow2", "1M", cwd=tmp_path)
+
+    failed = penstock("disk", "import", "data", "in.qcow2", "--pool", "tank", status=1)
+
+    assert expected in failed.stderr
+    assert pools.list_volumes(target) == []
+
+
+def test_raw_image_is_never_taken_for_what_it_looks_like(
+    penstock, closed_pool, pool, content, tmp_path
+):
+    qemu_img("create", "-f", "qcow2", "guest.img", "1G", cwd=tmp_path)
+    doubtful = penstock("disk", "import", "one", "guest.img", "--pool", "tank", status=1)
+    assert "--format qcow2" in doubtful.stderr
+
+    penstock("disk", "import", "one", "guest.img", "--pool", "tank", "--format", "raw")
+    penstock("disk", "import", "two", closed_pool, "--pool", "tank")
+    penstock("disk", "export", "one", "out.qcow2")
+
+    assert content("one") == (tmp_path / "guest.img").read_bytes().ljust(MIB, b"\0")
+    assert content("two") == closed_pool.read_bytes()
+    qemu_img("compare", "-f", "raw", "-F", "qcow2", "guest.img", "out.qcow2", cwd=tmp_path)
+
+
+def test_import_that_does_not_fit_leaves_nothing(target, pool, tmp_path):
+    (tmp_path / "large").write_bytes(noise(MIB) * 70)
+    before = everything(target)
+
+    with pytest.raises(PenstockError, match=r"into pool tank, which has \d+ MiB free"):
+        transfers.import_image(target, "data", tmp_path / "large", "tank")
+
+    assert everything(target) == before
+
+
+def test_interrupted_export_keeps_the_old_file_and_the_disk_thick(target, pool, tmp_path):
+    volumes.create(target, "data", "tank", 4 * MIB, thin=False)
+    (tmp_path / "out").write_text("old")
+    before = everything(target)
+
+    def interrupt(step):
+        if step.endswith("%"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        transfers.export_image(target, "data", tmp_path / "out", overwrite=True, progress=interrupt)
+
+    assert everything(target) == before
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_export_replaces_a_file_only_if_forced(penstock, target, pool, tmp_path):
+    volumes.create(target, "data", "tank", MIB)
+    (tmp_path / "out").write_text("old")
+
+    assert "--force" in penstock("disk", "export", "data", "out", status=1).stderr
+    assert (tmp_path / "out").read_text() == "old"
+    penstock("disk", "export", "data", "out", "--force")
+    assert (tmp_path / "out").read_bytes() == bytes(MIB)
+
+
+def test_pools_disks_and_snapshots_are_back_after_a_kill(state_dir, tmp_path):
+    (tmp_path / "in").write_bytes(noise(MIB))
+    flags = ["--state-dir", str(state_dir / "target")]
+    with running_target(state_dir, extra_args=flags) as first:
+        pools.create(first.client, "tank", tmp_path / "tank.raw", size_bytes=16 * MIB)
+        transfers.import_image(first.client, "data", tmp_path / "in", "tank", bus="scsi")
+        snapshots.take(first.client, "data", "one")
+        snapshots.clone(first.client, "data@one", "copy")
+        snapshots.roll_back(first.client, "data", "one")
+        before = disks.list_disks(first.client), snapshots.list_snapshots(first.client)
+        first.process.kill()
+        first.process.wait()
+
+    with running_target(state_dir, extra_args=flags) as second:
+        assert (disks.list_disks(second.client), snapshots.list_snapshots(second.client)) == before
+        transfers.export_image(second.client, "copy", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == noise(MIB)
