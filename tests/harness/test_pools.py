@@ -1,7 +1,6 @@
 """`penstock pool`, and the disks of a pool, against a real target."""
 
 import json
-import os
 import random
 import socket
 import subprocess
@@ -270,7 +269,7 @@ def test_image_larger_than_the_pool_goes_in_and_out_sparse(penstock, target, poo
     assert "Copying 1 GiB: 100%" in exported.stderr
     assert pool.free_bytes - pools.find(target, "tank").free_bytes == 3 * MIB
     assert (tmp_path / f"out.{kind}").stat().st_blocks * 512 < MIB
-    assert (len(target.bdevs()), len(os.listdir(tmp_path))) == (2, 3)
+    assert (len(target.bdevs()), len(list(tmp_path.iterdir()))) == (2, 3)
 
 
 def test_image_of_an_odd_size_loses_no_byte(target, pool, content, tmp_path):

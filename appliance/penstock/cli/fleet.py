@@ -45,13 +45,13 @@ def up(
     cores: Annotated[int | None, typer.Option(help="For the target [default: 1].")] = None,
     backend: Annotated[str | None, typer.Option(help="aio (default), uring, null, malloc.")] = None,
     path: Annotated[
-        Path | None, typer.Option(help="File or device to split [default: a scratch file].")
+        Path | None, typer.Option(help="File or device to use [default: a scratch file].")
     ] = None,
     block_size: Annotated[str | None, typer.Option(help="512 (default) or 4096.")] = None,
     rpc_socket: Annotated[
         Path | None, typer.Option("--rpc-socket", "-r", help="Use this target; start none.")
     ] = None,
-    bdev: Annotated[str | None, typer.Option(help="That target's bdev to split.")] = None,
+    bdev: Annotated[str | None, typer.Option(help="That target's bdev to use.")] = None,
     connect: options.Connect = None,
     force: options.Force = False,
 ) -> None:
