@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -67,6 +68,16 @@ def round_trips(guest, offset=0, size=4096, **how):
     return guest.read(offset, size, **how) == data
 
 
+def spdk_rpc(rig, *words, **options):
+    program = Path(sys.executable).with_name("spdk-rpc")
+    return run(program, "-s", rig.client.rpc_socket, *words, **options).stdout
+
+
+def script(rig, commands):
+    """Without a command, the client takes one from each line of its input."""
+    return spdk_rpc(rig, input="".join(f"{command}\n" for command in commands))
+
+
 class Rig(ExitStack):
     """On exit the guests leave, and the daemon must still be there to shut down cleanly."""
 
@@ -104,7 +115,11 @@ class Rig(ExitStack):
         return make_file(self.folder / f"{name}.img", size)
 
     def bdev(self, kind="malloc", block_bytes=512, size=DISK_BYTES):
-        """Make a bdev and return its name. "split-aio" is the middle third of an aio bdev."""
+        """Make a bdev and return its name. "split-aio" is the middle third of an aio bdev, and
+        "thin-aio", "thick-aio" and "clone-aio" are logical volumes in a store on one."""
+        layer, _, below = kind.partition("-")
+        if layer in ("thin", "thick", "clone"):
+            return self._volume(layer, self.bdev(below, block_bytes, 3 * size + 4 * MIB), size)
         if kind.startswith("split-"):
             base = self.bdev(kind.removeprefix("split-"), block_bytes, 3 * size)
             return self.call("bdev_split_create", base_bdev=base, split_count=3)[1]
@@ -114,6 +129,19 @@ class Rig(ExitStack):
         else:
             extent = {"num_blocks": size // block_bytes}
         return self.call(f"bdev_{kind}_create", name=name, block_size=block_bytes, **extent)
+
+    def _volume(self, layer, base, size):
+        store = f"on-{base}"
+        self.call("bdev_lvol_create_lvstore", bdev_name=base, lvs_name=store)
+        shape = {"size_in_mib": size // MIB, "thin_provision": layer != "thick"}
+        volume = self.call("bdev_lvol_create", lvs_name=store, lvol_name="disk", **shape)
+        if layer != "clone":
+            return volume
+        guest = self.guest("blk", volume)
+        guest.write(0, noise(size))
+        self.detach(guest)
+        snapshot = self.call("bdev_lvol_snapshot", lvol_name=volume, snapshot_name="image")
+        return self.call("bdev_lvol_clone", snapshot_name=snapshot, clone_name="clone")
 
     def delayed(self, base, *, read_s=0, write_s=0):
         latencies = {
@@ -177,7 +205,7 @@ class Rig(ExitStack):
     def save_config(self):
         calls = itertools.chain.from_iterable(self.config().values())
         return write_config(
-            self.folder / "saved.json", *((c["method"], c["params"]) for c in calls)
+            self.folder / "saved.json", *((c["method"], c.get("params", {})) for c in calls)
         )
 
     def guest_mappings(self):

@@ -12,7 +12,8 @@ from .mock_guest.ring import Framing
 from .rig import DISK_BYTES, DRIVERS, noise, round_trips
 
 LEAVES = ["malloc", "aio", "uring"]
-STACKS = LEAVES + [f"split-{leaf}" for leaf in LEAVES]
+VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring"]
+STACKS = LEAVES + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES
 FRAMINGS = [
     Framing(),
     Framing(merged=True),
@@ -107,10 +108,12 @@ def test_write_zeroes_clears_exactly_its_range(guest, disk, unmap):
 
 
 def test_discard_drops_exactly_its_range(guest, disk):
+    """A logical volume drops only whole granules, which are 16 KiB here."""
     edge, data = disk.block_bytes, noise(64 * KIB)
+    kept = 16 * KIB if disk.stack in VOLUMES else edge
     guest.write(0, data)
     guest.discard(edge, len(data) - 2 * edge, framing=Framing(piece_bytes=7))
-    assert guest.read(0, len(data)) == data[:edge] + bytes(len(data) - 2 * edge) + data[-edge:]
+    assert guest.read(0, len(data)) == data[:kept] + bytes(len(data) - 2 * kept) + data[-kept:]
 
 
 def test_unknown_request_fails_alone(guest, disk):

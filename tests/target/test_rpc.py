@@ -101,6 +101,8 @@ def test_bdev_opened_read_only_makes_its_parts_read_only(shared_rig, kind):
 
 def test_iostat_counts_a_part_and_its_base_and_outlives_the_guest(rig, kind):
     part = rig.bdev("split-aio")
+    # Looking for a store on each new bdev has read from it.
+    before = {bdev: rig.iostat(bdev) for bdev in rig.client.bdevs()}
     guest = rig.guest(kind, part, queues=2)
     for queue in (0, 1, 1):
         guest.read(0, 4096, queue=queue)
@@ -121,7 +123,7 @@ def test_iostat_counts_a_part_and_its_base_and_outlives_the_guest(rig, kind):
     }
 
     def counts(bdev):
-        return {key: value for key, value in rig.iostat(bdev).items() if key in expected}
+        return {key: rig.iostat(bdev)[key] - before[bdev][key] for key in expected}
 
     assert counts(part) == counts("aio0") == expected
     assert not any(counts("aio0p0").values())

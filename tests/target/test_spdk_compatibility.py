@@ -2,25 +2,14 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from string import Template
 
 import pytest
 
-from .rig import make_file, round_trips, run
+from .rig import make_file, round_trips, script, spdk_rpc
 
 WAYS_TO_LOAD = ["--json", "load_config", "load_config-before-init", "--json-after-init"]
-
-
-def spdk_rpc(rig, *words, **options):
-    program = Path(sys.executable).with_name("spdk-rpc")
-    return run(program, "-s", rig.client.rpc_socket, *words, **options).stdout
-
-
-def script(rig, commands):
-    """Without a command, the client takes one from each line of its input."""
-    return spdk_rpc(rig, input="".join(f"{command}\n" for command in commands))
 
 
 def load(start, config, way):
