@@ -46,6 +46,11 @@ def test_ratio_is_taken_within_each_round():
     assert "1.5: MISSED" in summary.table([theirs])
 
 
+@pytest.mark.parametrize(("count", "interval"), [(5, None), (6, (1, 6)), (100, (40, 61))])
+def test_interval_of_the_median_is_the_sign_test_s(count, interval):
+    assert summary.median_interval(range(count, 0, -1)) == interval
+
+
 def test_device_that_a_peer_never_serves_fails_the_run():
     with pytest.raises(PenstockError, match="disk1 starved"):
         rounds.check_fairness(report_with(100, 0, 100), cases.SPDK)
@@ -66,6 +71,7 @@ def test_uneven_service_is_reported_for_a_peer_and_fails_penstockd():
         (["--spdk-dir", "absent"], "name a built SPDK tree"),
         (["--runs", "0"], "more than zero"),
         (["--json", "absent/out.json"], "cannot write"),
+        (["--file-dir", "absent"], "cannot write in"),
     ],
 )
 def test_bad_arguments_are_refused_before_measuring(folder, flags, message):

@@ -9,11 +9,13 @@ import math
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from penstock import processes
-from penstock.bench import cases, machine, rounds, summary
+from penstock.bench import cases, first_writes, machine, reads, rounds, scale, summary
 from penstock.bench.targets import Contender, Penstockd, Spdk, StorageDaemon
 from penstock.errors import PenstockError
 
@@ -52,6 +54,13 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="CASE",
         help="a name or shell pattern, repeatable: " + ", ".join(c.name for c in cases.CASES),
     )
+    add(
+        "--file-dir",
+        type=Path,
+        default=Path("/var/tmp"),
+        metavar="DIR",
+        help="where stores on files go; needs about 6 GiB (default: %(default)s)",
+    )
     add("--json", type=Path, metavar="FILE", help="save the results and every sample")
     arguments = parser.parse_args()
     if arguments.runs < 1 or not 0 < arguments.seconds < math.inf:
@@ -60,24 +69,51 @@ def _parse_arguments() -> argparse.Namespace:
         arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)
     ):
         parser.error(f"--json: cannot write {arguments.json}")
+    if not (arguments.file_dir.is_dir() and os.access(arguments.file_dir, os.W_OK)):
+        parser.error(f"--file-dir: cannot write in {arguments.file_dir}")
     return arguments
 
 
 def _run(arguments: argparse.Namespace) -> None:
     selected = cases.select(arguments.only)
     host = machine.probe()
-    contenders: list[Contender] = [Penstockd(), StorageDaemon()]
-    if arguments.spdk_dir:
-        contenders.insert(1, Spdk(arguments.spdk_dir))
+    spdk = Spdk(arguments.spdk_dir) if arguments.spdk_dir else None
+    contenders: list[Contender] = [Penstockd(), *([spdk] if spdk else [])]
+    splits = [case for case in selected if isinstance(case, cases.Case)]
+    if splits:
+        contenders.append(StorageDaemon())
     versions = {contender.name: contender.version() for contender in contenders}
 
-    runs, seconds = arguments.runs, arguments.seconds
-    samples = rounds.measure(selected, contenders, host, runs=runs, seconds=seconds, progress=_say)
-    results = summary.summarise(selected, samples)
+    runs, seconds, file_dir = arguments.runs, arguments.seconds, arguments.file_dir.absolute()
+    samples = rounds.measure(splits, contenders, host, runs=runs, seconds=seconds, progress=_say)
+    figures: list[scale.Figure] = []
+    for case in selected:
+        with _naming(case):
+            if isinstance(case, cases.ReadCase):
+                samples += reads.measure(
+                    case, spdk, host, runs=runs, seconds=seconds, progress=_say
+                )
+            elif isinstance(case, cases.FirstWriteCase):
+                samples += first_writes.measure(
+                    case, spdk, host, file_dir, runs=runs, seconds=seconds, progress=_say
+                )
+            elif isinstance(case, cases.ScaleCase):
+                figures += scale.measure(case, host, file_dir, progress=_say)
+
+    results, tables = [], []
+    for kind in (cases.Case, cases.ReadCase, cases.FirstWriteCase):
+        of_kind = [case for case in selected if isinstance(case, kind)]
+        if rows := summary.summarise(of_kind, samples):
+            results += rows
+            tables.append(summary.table(rows))
+    if results:
+        tables.append(summary.LEGEND)
+    if figures:
+        tables.append(scale.table(figures))
 
     print(f"{host.processor}, Linux {host.kernel}", *versions.values(), sep="\n")
     print(f"Target on core {host.target_core}, generator on core {host.generator_core}")
-    print(f"{runs} rounds of {seconds:g} s", summary.table(results), summary.LEGEND, sep="\n\n")
+    print(f"{runs} rounds of {seconds:g} s", *tables, sep="\n\n")
     if not arguments.spdk_dir:
         print("\nSPDK was not measured: name a built tree with SPDK_DIR= or --spdk-dir.")
     if arguments.json:
@@ -87,12 +123,21 @@ def _run(arguments: argparse.Namespace) -> None:
             "runs": runs,
             "seconds": seconds,
             "results": [asdict(result) for result in results],
+            "scale": [asdict(figure) for figure in figures],
             "samples": [asdict(sample) for sample in samples],
         }
         try:
             arguments.json.write_text(json.dumps(document, indent=2) + "\n")
         except OSError as error:
             raise PenstockError(f"cannot write {arguments.json}: {error.strerror}") from error
+
+
+@contextmanager
+def _naming(case: cases.AnyCase) -> Iterator[None]:
+    try:
+        yield
+    except PenstockError as error:
+        raise PenstockError(f"{case.name}: {error}") from error
 
 
 def _say(line: str) -> None:

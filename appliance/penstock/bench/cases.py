@@ -6,6 +6,7 @@ Every target serves the same stack and takes the same load.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Literal
 
 from penstock.errors import PenstockError
@@ -14,11 +15,17 @@ from penstock.target import Target
 PENSTOCKD = "penstockd"
 SPDK = "SPDK"
 STORAGE_DAEMON = "qemu-storage-daemon"
+# Other set-ups of penstockd, against which its logical volumes are measured.
+OUR_SPLIT = "penstockd, split"
+OUR_FLAT = "penstockd, flat"
 
+MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 BLOCK_BYTES = 512
-DEVICE_BYTES = 1 << 30
+DEVICES = 6
+DEVICE_BYTES = GIB
 
 Blockdev = dict[str, object]
+Transport = Literal["blk", "scsi"]
 
 
 @dataclass(frozen=True)
@@ -56,33 +63,103 @@ SPLIT_NULL = Stack(_create_split_null, _split_null_blockdevs)
 
 
 @dataclass(frozen=True)
-class Case:
-    """One row of the results."""
+class Load:
+    """What the generator does to each device."""
 
-    name: str
-    protocol: Literal["blk", "scsi"]
-    stack: Stack
-    poll: bool
-    # By peer: how many times its IOPS penstockd must reach.
-    goals: Mapping[str, float] = field(default_factory=dict)
-    devices: int = 6
+    protocol: Transport = "blk"
+    poll: bool = False
     workload: str = "randread"
     io_bytes: int = 4096
     queue_depth: int = 32
 
 
+@dataclass(frozen=True)
+class Case:
+    """A stack that every target serves afresh for each run."""
+
+    name: str
+    load: Load
+    stack: Stack
+    # By peer: how many times its IOPS penstockd must reach.
+    goals: Mapping[str, float] = field(default_factory=dict)
+    devices: int = DEVICES
+
+
+@dataclass(frozen=True)
+class ReadCase:
+    """Reads of fully written volumes in a store on a null or malloc bdev."""
+
+    name: str
+    load: Load
+    # What to compare with, and the goal if there is one.
+    goals: Mapping[str, float | None]
+    # SPDK reads its metadata back, so it cannot make a store on a null bdev.
+    base: Literal["null", "malloc"] = "null"
+    # What each generation rewrote before its snapshot. Flat volumes have no generations.
+    history: Literal["flat", "parts", "scattered"] = "flat"
+    store_bytes: int = 64 * GIB
+    volume_bytes: int = DEVICE_BYTES
+    devices: int = DEVICES
+    generations: int = 100
+    scattered_writes: int = 16
+    # Short rounds for each of --runs. It is even, so that both orders count the same.
+    pairs: int = 10
+
+
+@dataclass(frozen=True)
+class FirstWriteCase:
+    """Writes to clusters that a volume does not own yet, in a store on a sparse file."""
+
+    name: str
+    volumes: Literal["thin", "clone"]
+    volume_bytes: int
+    store_bytes: int
+    goals: Mapping[str, float]
+    load: Load = Load(workload="randwrite")
+    devices: int = DEVICES
+
+
+@dataclass(frozen=True)
+class ScaleCase:
+    """The cost of managing a large store, and a tenth of it."""
+
+    name: str
+    volumes: int = 10_000
+    # A file on ext4 must be smaller than 16 TiB.
+    store_bytes: int = 16 * TIB - GIB
+    mapped_bytes: int = TIB
+    format_goal_ms: float = 1000
+    change_goal_ms: float = 20
+    open_goal_ms: float = 2000
+    memory_goal_mib: float = 64
+
+
+RatioCase = Case | ReadCase | FirstWriteCase
+AnyCase = RatioCase | ScaleCase
+
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
+_BLK_POLL, _SCSI_POLL = Load("blk", poll=True), Load("scsi", poll=True)
+_on_malloc = partial(ReadCase, base="malloc", store_bytes=512 * MIB, volume_bytes=64 * MIB, pairs=2)
 
-CASES = (
-    Case("blk-split-poll", "blk", SPLIT_NULL, poll=True, goals=_BLK_GOALS),
-    Case("blk-split-calls", "blk", SPLIT_NULL, poll=False, goals=_BLK_GOALS),
-    Case("scsi-split-poll", "scsi", SPLIT_NULL, poll=True, goals=_SCSI_GOALS),
-    Case("scsi-split-calls", "scsi", SPLIT_NULL, poll=False, goals=_SCSI_GOALS),
+CASES: tuple[AnyCase, ...] = (
+    Case("blk-split-poll", _BLK_POLL, SPLIT_NULL, _BLK_GOALS),
+    Case("blk-split-calls", Load("blk"), SPLIT_NULL, _BLK_GOALS),
+    Case("scsi-split-poll", _SCSI_POLL, SPLIT_NULL, _SCSI_GOALS),
+    Case("scsi-split-calls", Load("scsi"), SPLIT_NULL, _SCSI_GOALS),
+    ReadCase("blk-lvol-poll", _BLK_POLL, {OUR_SPLIT: 0.97}),
+    ReadCase("scsi-lvol-poll", _SCSI_POLL, {OUR_SPLIT: 0.97}),
+    _on_malloc("blk-lvol-malloc", _BLK_POLL, {SPDK: 1.2}),
+    _on_malloc("scsi-lvol-malloc", _SCSI_POLL, {SPDK: 1.2}),
+    ReadCase("lvol-deep", _BLK_POLL, {OUR_FLAT: 0.95}, history="parts"),
+    ReadCase("lvol-deep-scattered", _BLK_POLL, {OUR_FLAT: None}, history="scattered", pairs=4),
+    FirstWriteCase("lvol-first-thin", "thin", 256 * GIB, 512 * GIB, {SPDK: 2.0}),
+    FirstWriteCase("lvol-first-clone", "clone", 2 * GIB, 32 * GIB, {SPDK: 2.0}),
+    ScaleCase("lvol-scale"),
 )
 
 
-def select(patterns: Sequence[str]) -> list[Case]:
+def select(patterns: Sequence[str]) -> list[AnyCase]:
     """The cases that match any of these shell patterns, or all of them if there is none."""
     for pattern in patterns:
         if not any(fnmatchcase(case.name, pattern) for case in CASES):

@@ -1,25 +1,20 @@
-"""Takes the samples: in each round, every case on every target, one target alive at a time.
+"""Samples the split cases: in each round, every case on every target, one target alive at a time.
 
 A machine's speed drifts, so the targets of a case run back to back and take turns to go first.
 """
 
-import json
-import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from penstock import processes
+from penstock.bench import generator
 from penstock.bench.cases import PENSTOCKD, Case
 from penstock.bench.machine import Machine
-from penstock.bench.targets import Contender
+from penstock.bench.targets import Contender, scratch
 from penstock.errors import PenstockError
 from penstock.progress import Progress, silent
 
 RAMP_S = 0.3
-STALL_TIMEOUT_S = 10
 # A device is starved if it gets no more than this share of the mean of all devices. A peer need
 # only serve each one: qemu-storage-daemon stays with a queue for as long as it is refilled.
 OUR_STARVED_SHARE = 0.5
@@ -35,9 +30,11 @@ class Sample:
     target: str
     iops: float
     # The I/Os of the least served device, as a share of the mean.
-    least_share: float
+    least_share: float | None
     # Everything that `penstock-perf` reported.
     report: Mapping[str, Any]
+    # In a first-write case, the share of the writes that took a new cluster.
+    first_share: float | None = None
 
 
 def measure(
@@ -79,20 +76,5 @@ def check_fairness(report: Mapping[str, Any], target: str) -> float:
 
 
 def _run_once(case: Case, contender: Contender, machine: Machine, seconds: float) -> Any:
-    command: list[str | Path] = [processes.find_own_program("penstock-perf"), "vhost"]
-    command += ["-w", case.workload, "-o", str(case.io_bytes), "-q", str(case.queue_depth)]
-    command += ["-t", str(seconds), "--ramp", str(RAMP_S), "--timeout", str(STALL_TIMEOUT_S)]
-    command += ["-m", f"[{machine.generator_core}]", "--format", "json"]
-    if case.poll:
-        command.append("--poll")
-    with (
-        tempfile.TemporaryDirectory(prefix="penstock-bench-") as folder,
-        contender.serve(case, machine.target_core, Path(folder)) as sockets,
-    ):
-        command += [f"--{case.protocol}", *sockets]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise PenstockError(
-            f"penstock-perf failed with status {done.returncode}:\n{processes.tail(done.stderr)}"
-        )
-    return json.loads(done.stdout)
+    with scratch() as folder, contender.serve(case, machine.target_core, folder) as sockets:
+        return generator.run(case.load, sockets, machine.generator_core, seconds, RAMP_S)

@@ -5,21 +5,25 @@ All of a target's threads are confined to that core, so none can borrow the gene
 
 import json
 import os
+import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
 from penstock import processes
-from penstock.bench.cases import PENSTOCKD, SPDK, STORAGE_DAEMON, Case
+from penstock.bench.cases import PENSTOCKD, SPDK, STORAGE_DAEMON, Case, Transport
 from penstock.errors import PenstockError
-from penstock.target import Target, check_socket_path, running_target
+from penstock.target import RpcError, Target, check_socket_path, running_target
 
 START_TIMEOUT_S = 60
+DETACH_TIMEOUT_S = 10
 MEMORY_MIB = 1024
 
 
@@ -40,6 +44,70 @@ class Contender(Protocol):
 
 
 @dataclass(frozen=True)
+class Server:
+    """A running penstockd or SPDK."""
+
+    name: str
+    client: Target
+    process: subprocess.Popen[bytes]
+    socket_dir: Path
+    core: int
+    _numbers: Iterator[int] = field(default_factory=count)
+
+    def attach(self, protocol: Transport, bdevs: Sequence[str]) -> list[Path]:
+        """Give each bdev a controller of its own, and return their sockets."""
+        call, sockets = self.client.call, []
+        for bdev in bdevs:
+            name = f"vhost.{next(self._numbers)}"
+            if protocol == "blk":
+                call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
+            else:
+                call("vhost_create_scsi_controller", ctrlr=name)
+                call(
+                    "vhost_scsi_controller_add_target",
+                    ctrlr=name,
+                    scsi_target_num=0,
+                    bdev_name=bdev,
+                )
+            sockets.append(self.socket_dir / name)
+        # Controllers and stores may have brought new threads.
+        _confine(self.process, self.core)
+        return sockets
+
+    def detach(self, sockets: Sequence[Path]) -> None:
+        """Delete blk controllers, waiting for the target to notice that the generator has left."""
+        deadline = time.monotonic() + DETACH_TIMEOUT_S
+        for socket in sockets:
+            while True:
+                try:
+                    self.client.call("vhost_delete_controller", ctrlr=socket.name)
+                    break
+                except RpcError:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.01)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep it off its core for the length of the block."""
+        try:
+            self.process.send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def alone(server: Server, servers: Sequence[Server]) -> Iterator[None]:
+    """Pause all servers but one, because an idle target may still poll."""
+    with ExitStack() as stack:
+        for other in servers:
+            if other is not server:
+                stack.enter_context(other.paused())
+        yield
+
+
+@dataclass(frozen=True)
 class Penstockd:
     """Our target, with its default settings."""
 
@@ -53,10 +121,17 @@ class Penstockd:
 
     @contextmanager
     def serve(self, case: Case, core: int, folder: Path) -> Iterator[list[Path]]:
-        with running_target(folder, cores=[core], memory_mib=MEMORY_MIB, extra_args=["-u"]) as ours:
-            sockets = _create_controllers(ours.client, case, ours.socket_dir)
+        with self.start(core, folder) as server:
+            yield _serve_stack(server, case)
+
+    @contextmanager
+    def start(self, core: int, folder: Path, *flags: str) -> Iterator[Server]:
+        """Run it with no devices."""
+        with running_target(
+            folder, cores=[core], memory_mib=MEMORY_MIB, extra_args=["-u", *flags]
+        ) as ours:
             _confine(ours.process, core)
-            yield sockets
+            yield Server(self.name, ours.client, ours.process, ours.socket_dir, core)
 
 
 @dataclass(frozen=True)
@@ -80,6 +155,12 @@ class Spdk:
 
     @contextmanager
     def serve(self, case: Case, core: int, folder: Path) -> Iterator[list[Path]]:
+        with self.start(core, folder, case.devices) as server:
+            yield _serve_stack(server, case)
+
+    @contextmanager
+    def start(self, core: int, folder: Path, devices: int) -> Iterator[Server]:
+        """Run it with no devices, and with buffers for this many."""
         client, log = Target(folder / "rpc.sock"), folder / "spdk.log"
         check_socket_path(client.rpc_socket)
         command: list[str | Path] = [self.program, "-m", f"[{core}]", "-r", client.rpc_socket]
@@ -90,11 +171,10 @@ class Spdk:
         with processes.background(command, log, env=environment) as process:
             listens = partial(processes.accepts_connections, client.rpc_socket)
             _await_start(self.name, process, log, listens)
-            _size_spdk_pools(client, case)
+            _size_spdk_pools(client, devices)
             client.call("framework_start_init")
-            sockets = _create_controllers(client, case, folder)
             _confine(process, core)
-            yield sockets
+            yield Server(self.name, client, process, folder, core)
 
 
 @dataclass(frozen=True)
@@ -107,13 +187,13 @@ class StorageDaemon:
         return _version_of(processes.require_program(STORAGE_DAEMON))
 
     def supports(self, case: Case) -> bool:
-        return case.protocol == "blk" and case.stack.blockdevs is not None
+        return case.load.protocol == "blk" and case.stack.blockdevs is not None
 
     @contextmanager
     def serve(self, case: Case, core: int, folder: Path) -> Iterator[list[Path]]:
         assert case.stack.blockdevs is not None
         blockdevs = case.stack.blockdevs(case.devices)
-        sockets = [folder / name for name in _controller_names(case)]
+        sockets = [folder / f"vhost.{index}" for index in range(case.devices)]
         pid_file, log = folder / "pid", folder / "storage-daemon.log"
         command: list[str | Path] = [processes.require_program(STORAGE_DAEMON)]
         command += ["--pidfile", pid_file, "--object", "iothread,id=io"]
@@ -138,32 +218,40 @@ class StorageDaemon:
             yield sockets
 
 
+@contextmanager
+def side_by_side(spdk: Spdk | None, core: int, devices: int) -> Iterator[list[Server]]:
+    """penstockd, then SPDK if it is given, on one core. Use each of them `alone`."""
+    with ExitStack() as stack:
+
+        def folder() -> Path:
+            return stack.enter_context(scratch())
+
+        servers = [stack.enter_context(Penstockd().start(core, folder()))]
+        if spdk:
+            servers.append(stack.enter_context(spdk.start(core, folder(), devices)))
+        yield servers
+
+
+@contextmanager
+def scratch(parent: Path | None = None) -> Iterator[Path]:
+    """A folder for the length of the block."""
+    with tempfile.TemporaryDirectory(prefix="penstock-bench-", dir=parent) as folder:
+        yield Path(folder)
+
+
 def _version_of(program: Path) -> str:
     return processes.run(str(program), "--version").partition("\n")[0]
 
 
-def _controller_names(case: Case) -> list[str]:
-    return [f"vhost.{index}" for index in range(case.devices)]
+def _serve_stack(server: Server, case: Case) -> list[Path]:
+    return server.attach(case.load.protocol, case.stack.create_bdevs(server.client, case.devices))
 
 
-def _create_controllers(client: Target, case: Case, socket_dir: Path) -> list[Path]:
-    names = _controller_names(case)
-    for name, bdev in zip(names, case.stack.create_bdevs(client, case.devices), strict=True):
-        if case.protocol == "blk":
-            client.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
-        else:
-            client.call("vhost_create_scsi_controller", ctrlr=name)
-            client.call(
-                "vhost_scsi_controller_add_target", ctrlr=name, scsi_target_num=0, bdev_name=bdev
-            )
-    return [socket_dir / name for name in names]
-
-
-def _size_spdk_pools(client: Target, case: Case) -> None:
+def _size_spdk_pools(client: Target, devices: int) -> None:
     # SPDK gives each controller a thread, whose bdev and accel channels each fill a cache of 128
     # small and 16 large buffers from the pools. A thread that cannot fill its caches serves
     # nothing, so add what they take to the default sizes.
-    caches = 2 * case.devices
+    caches = 2 * devices
     client.call(
         "iobuf_set_options",
         small_pool_count=8192 + 128 * caches,
