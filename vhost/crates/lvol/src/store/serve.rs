@@ -27,7 +27,9 @@ pub enum Outcome {
 /// The granules of a span that can be made to read as zeroes by changing the map alone.
 fn erasable(map: &Map, span: &Span) -> std::ops::Range<u64> {
     let whole = span.within == (0..map.geometry.cluster_bytes());
-    match whole || map.rest_is_zeroes(span.index) {
+    // Writes keep this true, so what was left to the map before a round can still be erased after.
+    let hides_outside = map.entry(span.index).mask() == map.geometry.full_mask();
+    match whole || hides_outside || map.rest_is_zeroes(span.index) {
         true => map.geometry.inner(&span.within),
         false => span.within.end..span.within.end,
     }
@@ -171,8 +173,7 @@ impl<H: Host> Store<H> {
             let old =
                 erasure.entries.get(&(id, index)).copied().unwrap_or_else(|| map.entry(index));
             let mut new = old.without(mask);
-            new.zeroed |=
-                mask == geometry.full_mask() && geometry.start(index) < map.external_bytes;
+            new.zeroed |= mask != 0 && geometry.start(index) < map.external_bytes;
             if new == old {
                 continue;
             }
