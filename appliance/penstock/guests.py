@@ -87,9 +87,7 @@ class Guest:
     def reboot(self, timeout_s: float = 300) -> None:
         """Restart the guest's system inside the same QEMU, and wait for it."""
         self.run("rm", seeds.READY_FILE)
-        self._exec(
-            ["systemctl", "--no-wall", "start", "--no-block", "reboot.target"], capture=False
-        )
+        self._exec(["shutdown", "-r"], capture=False)
         deadline = time.monotonic() + timeout_s
         while not self._answers() or not self._is_set_up():
             if time.monotonic() > deadline:

@@ -218,6 +218,11 @@ def test_fleet_stays_up_in_the_users_libvirt_and_removes_only_its_own(penstock, 
         (listed,) = json.loads(penstock("fleet", "list", "--json").stdout)
         assert listed["status"] == {"lab-0": "running"}
         assert "is up already" in penstock("fleet", "up", "lab", status=1).stderr
+
+        virsh("shutdown", "lab-0")
+        deadline = time.monotonic() + 120
+        while "stopped" not in penstock("fleet", "list").stdout:
+            assert time.monotonic() < deadline, "the guest ignored virsh shutdown"
     finally:
         penstock("fleet", "down", "lab")
 

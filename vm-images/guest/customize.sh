@@ -6,6 +6,7 @@ set -eu
 rm -rf /etc/cloud/cloud.cfg.d/*
 cp -r --no-preserve=all /recipe/rootfs/. /
 chmod 755 /usr/local/bin/*
+ln -sf /usr/local/bin/shutdown-now /sbin/shutdown
 
 # udev does not run, so the initrd loads every driver. A guest's devices are all virtio.
 version=$(ls /lib/modules)

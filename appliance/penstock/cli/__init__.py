@@ -43,7 +43,8 @@ def _unwind(number: int, _frame: FrameType | None) -> None:
 def main() -> None:
     """The entry point."""
     for number in processes.STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+        if not under_nohup:
             signal.signal(number, _unwind)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For locales without "µ".
