@@ -4,7 +4,7 @@ VENV := build/venv
 CARGO := cd vhost && cargo
 export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build deps packages demo test lint format bench clean
+.PHONY: build deps packages demo test soak lint format bench clean
 .NOTPARALLEL:
 
 build: deps
@@ -32,6 +32,11 @@ demo: build
 test: build
 	$(CARGO) test --locked --quiet
 	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+soak: build
+	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
+	scripts/lvol-mutants
+	PENSTOCK_KILL_ROUNDS=200 $(VENV)/bin/pytest tests/target/test_lvol_kill.py
 
 lint: deps
 	$(CARGO) fmt --check
