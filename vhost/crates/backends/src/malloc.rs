@@ -12,7 +12,7 @@ const BUDGET_BYTES: usize = 1 << 20;
 pub struct Malloc(Arc<Buffer>);
 
 pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
-    let buffer = Buffer::zeroed(spec.size_bytes()? as usize)?;
+    let buffer = Buffer::zeroed_strictly(spec.size_bytes()? as usize)?;
     Bdev::new(spec, Malloc(Arc::new(buffer)))
 }
 

@@ -20,12 +20,22 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// Working memory. It falls back to ordinary pages once guests have taken all the hugepages.
     pub fn zeroed(len_bytes: usize) -> Result<Self, Error> {
+        Self::zeroed_strictly(len_bytes).or_else(|_| Self::ordinary(len_bytes))
+    }
+
+    fn ordinary(len_bytes: usize) -> Result<Self, Error> {
+        let mib = len_bytes.div_ceil(1 << 20) as u64;
+        let mapping =
+            Mapping::anonymous(len_bytes).map_err(|cause| Error::NoMemory { mib, cause })?;
+        Ok(Self { base: mapping.as_ptr(), len_bytes, mapping: Some(mapping) })
+    }
+
+    /// Fails if the EAL is on hugepages and there are too few.
+    pub fn zeroed_strictly(len_bytes: usize) -> Result<Self, Error> {
         if eal::memory() == Memory::Ordinary {
-            let mib = len_bytes.div_ceil(1 << 20) as u64;
-            let mapping =
-                Mapping::anonymous(len_bytes).map_err(|cause| Error::NoMemory { mib, cause })?;
-            return Ok(Self { base: mapping.as_ptr(), len_bytes, mapping: Some(mapping) });
+            return Self::ordinary(len_bytes);
         }
         // SAFETY: the EAL runs, and a null tag is allowed.
         let base = unsafe { dpdk_sys::rte_zmalloc(std::ptr::null(), len_bytes, ALIGN_BYTES) };

@@ -1,6 +1,10 @@
 //! An open store as RPC sees it. Changes to one store happen one at a time, on its thread, and
 //! after each the bdevs are brought in line with what the store has published.
 
+mod volume;
+
+pub use volume::VolumeHandle;
+
 use crate::Error;
 use crate::catalog::{Catalog, Listing};
 use crate::host::BdevHost;
@@ -304,104 +308,5 @@ impl StoreHandle {
             next = self.call(move |store| store.absorb(id, what, from))?;
         }
         Ok(())
-    }
-}
-
-pub struct VolumeHandle {
-    store: Arc<StoreHandle>,
-    id: VolumeId,
-}
-
-impl VolumeHandle {
-    /// Keeps all others from the volume, for a change that cannot be made under I/O.
-    fn seize(&self, open: &Open, why: &str) -> Result<Option<Claim>, Error> {
-        Ok(open
-            .bdevs
-            .get(&self.id)
-            .map(|bdev| bdev.claim(why.into(), Access::Write))
-            .transpose()?)
-    }
-
-    pub fn uuid(&self) -> Result<Uuid, Error> {
-        Ok(self.store.info(self.id)?.uuid)
-    }
-
-    pub fn snapshot(&self, name: &str) -> Result<Uuid, Error> {
-        let Self { ref store, id } = *self;
-        store.change(|_| store.add(name, move |store, name| store.snapshot(id, name)))
-    }
-
-    pub fn clone_as(&self, name: &str) -> Result<Uuid, Error> {
-        let Self { ref store, id } = *self;
-        store.change(|_| store.add(name, move |store, name| store.clone_volume(id, name)))
-    }
-
-    pub fn rename(&self, name: String) -> Result<(), Error> {
-        let Self { ref store, id } = *self;
-        store.check_alias(&name)?;
-        store.change(|_| store.call(move |store| store.rename_volume(id, &name)))
-    }
-
-    pub fn set_read_only(&self) -> Result<(), Error> {
-        let Self { ref store, id } = *self;
-        store.change(|_| store.call(move |store| store.set_read_only(id)))
-    }
-
-    /// A volume grows online, and shrinks only while nobody uses it.
-    pub fn resize(&self, size_bytes: u64) -> Result<(), Error> {
-        let Self { ref store, id } = *self;
-        let _claim = store.change(|open| {
-            let shrinks = size_bytes.div_ceil(store.geometry.cluster_bytes())
-                < store.info(id)?.size_clusters.into();
-            let claim = if shrinks { self.seize(open, "a resize")? } else { None };
-            store.call(move |store| store.resize(id, size_bytes)).map(|()| claim)
-        })?;
-        Ok(())
-    }
-
-    pub fn roll_back(&self, snapshot: &Self) -> Result<(), Error> {
-        let (Self { store, id }, to) = (self, snapshot.id);
-        let id = *id;
-        if !Arc::ptr_eq(store, &snapshot.store) {
-            return Err(Error::Invalid(
-                "the snapshot is in another store; name one of the volume's own".into(),
-            ));
-        }
-        let _claim = store.change(|open| {
-            if store.catalog.listing(to).is_some_and(|listing| listing.is_degraded) {
-                return Err(Error::Invalid(
-                    "the snapshot's outside bdev is missing; add it first".into(),
-                ));
-            }
-            let claim = self.seize(open, "a rollback")?;
-            store.call(move |store| store.roll_back(id, to)).map(|()| claim)
-        })?;
-        Ok(())
-    }
-
-    /// Guests' requests are served between its steps.
-    pub fn absorb(&self, what: Absorb) -> Result<(), Error> {
-        self.store.change(|_| self.store.absorb(self.id, what))
-    }
-
-    pub fn delete(&self) -> Result<(), Error> {
-        let Self { ref store, id } = *self;
-        store.change(|open| {
-            store.registry.remove(&Vec::from_iter(open.bdevs.get(&id).cloned()))?;
-            open.bdevs.remove(&id);
-            let clones: Vec<_> = {
-                let mut tables = store.catalog.lock();
-                tables.stale.insert(id);
-                tables.clones(id).collect()
-            };
-            store.call(move |store| store.delete(&[id]))?;
-            // An only clone now has to itself what it shared, and can give the spare pieces back.
-            if let [clone] = clones[..]
-                && let Err(error) = store.absorb(clone, Absorb::OwnPieces)
-            {
-                tracing::warn!("some space of a deleted snapshot is still in use: {error}");
-            }
-            Ok(())
-        })
     }
 }
