@@ -19,6 +19,7 @@ _QCOW2_MAGIC = b"QFI\xfb"
 # Magic, version, backing file's offset, size, encryption and, from version 3, required features.
 _QCOW2_HEADER = struct.Struct(">4sIQ8xQI36xQ")
 _EXTERNAL_DATA_FILE = 1 << 2
+_ONLY_LEAKS = 3  # A status of `qemu-img check`.
 _NOT_RAW = {
     _QCOW2_MAGIC: "a qcow2 image",
     b"KDMV": "a VMDK image",
@@ -53,7 +54,7 @@ def format_to_read(path: Path, given: Format | None) -> Format:
 
 
 def vet_qcow2(path: Path) -> int:
-    """The size of the disk in a qcow2 file. One that would make us read other files is refused."""
+    """The size of the disk in a qcow2 file. It must be whole, and name no other file."""
     with path.open("rb") as file:
         header = file.read(_QCOW2_HEADER.size).ljust(_QCOW2_HEADER.size, b"\0")
     magic, version, backing_at, size_bytes, encryption, features = _QCOW2_HEADER.unpack(header)
@@ -67,7 +68,25 @@ def vet_qcow2(path: Path) -> int:
         )
     if encryption:
         raise PenstockError(f"{path} is encrypted; decrypt it with `qemu-img convert` first")
+    _check_whole(path)
     return int(size_bytes)
+
+
+def _check_whole(path: Path) -> None:
+    # `qemu-img convert` reads whatever is missing from a qcow2 file as zeroes.
+    done = subprocess.run(
+        [processes.require_program("qemu-img"), "check", "-f", "qcow2", path.absolute()],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode not in (0, _ONLY_LEAKS):
+        raise PenstockError(
+            f"{path} is cut short, damaged or in use; get a whole copy, or stop its guest. "
+            f"qemu-img check says:\n{processes.tail(done.stderr or done.stdout, 3)}"
+        )
 
 
 def convert(source: Path, source_format: Format, to: Path, to_format: Format, meter: Meter) -> None:

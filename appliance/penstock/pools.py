@@ -162,7 +162,8 @@ def check(path: Path) -> Check:
     path = path.absolute()
     if not path.exists():
         raise PenstockError(f"{path} does not exist; give the file or device that holds the pool")
-    storage.size_of(path)
+    if not storage.size_of(path):
+        raise PenstockError(f"{path} is empty; give the file or device that holds the pool")
     if storage.is_locked(path, by_writer=True):
         raise PenstockError(
             f"{path} is open in a target, and only a closed pool can be checked; "

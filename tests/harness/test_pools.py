@@ -299,6 +299,19 @@ def test_qcow2_that_names_another_file_is_refused(
     assert pools.list_volumes(target) == []
 
 
+@pytest.mark.parametrize("missing_bytes", [64 * KIB, MIB])
+def test_qcow2_that_is_cut_short_is_refused(target, pool, tmp_path, missing_bytes):
+    (tmp_path / "original").write_bytes(noise(2 * MIB))
+    qemu_img("convert", "-f", "raw", "-O", "qcow2", "original", "in.qcow2", cwd=tmp_path)
+    image = tmp_path / "in.qcow2"
+    image.write_bytes(image.read_bytes()[:-missing_bytes])
+
+    with pytest.raises(PenstockError, match="cut short"):
+        transfers.import_image(target, "data", image, "tank")
+
+    assert pools.list_volumes(target) == []
+
+
 def test_raw_image_is_never_taken_for_what_it_looks_like(
     penstock, closed_pool, pool, content, tmp_path
 ):
