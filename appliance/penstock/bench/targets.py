@@ -235,8 +235,13 @@ def side_by_side(spdk: Spdk | None, core: int, devices: int) -> Iterator[list[Se
 @contextmanager
 def scratch(parent: Path | None = None) -> Iterator[Path]:
     """A folder for the length of the block."""
-    with tempfile.TemporaryDirectory(prefix="penstock-bench-", dir=parent) as folder:
-        yield Path(folder)
+    folder = tempfile.TemporaryDirectory(prefix="penstock-bench-", dir=parent)
+    try:
+        yield Path(folder.name)
+    finally:
+        # Removing a store's file can take seconds.
+        with processes.uninterrupted():
+            folder.cleanup()
 
 
 def _version_of(program: Path) -> str:
