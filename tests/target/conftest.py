@@ -85,3 +85,12 @@ def loop(request, folder):
     finally:
         run(*AS_ROOT, "chown", owner, path)
         run(*losetup, "--detach", path)
+
+
+@pytest.fixture
+def small_file_system(folder):
+    mount = folder / "small"
+    mount.mkdir()
+    run(*AS_ROOT, "mount", "-t", "tmpfs", "-o", "size=1M", "tmpfs", mount)
+    yield mount
+    run(*AS_ROOT, "umount", mount)

@@ -10,7 +10,7 @@ from .mock_guest import blk, scsi
 from .mock_guest.device import DiskError
 from .mock_guest.memory import KIB, MIB
 from .mock_guest.ring import Framing
-from .rig import AS_ROOT, DISK_BYTES, make_file, noise, round_trips, run
+from .rig import DISK_BYTES, make_file, noise, round_trips
 
 either_leaf = pytest.mark.parametrize("leaf", ["aio", "uring"])
 
@@ -120,15 +120,6 @@ def test_read_beyond_a_shrunken_file_fails_and_the_rest_is_served(rig, kind, lea
     assert guest.read(0, MIB) == data[:MIB]
     assert f"{bdev}.img" in rig.log()
     assert rig.iostat(bdev)["io_error"] == {"failed": 2}
-
-
-@pytest.fixture
-def small_file_system(folder):
-    mount = folder / "small"
-    mount.mkdir()
-    run(*AS_ROOT, "mount", "-t", "tmpfs", "-o", "size=1M", "tmpfs", mount)
-    yield mount
-    run(*AS_ROOT, "umount", mount)
 
 
 @either_leaf

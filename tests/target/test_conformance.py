@@ -80,6 +80,15 @@ def test_any_descriptor_framing_moves_the_same_bytes(guest):
         assert moves_data_both_ways(guest, framing), framing
 
 
+def test_any_framing_serves_a_first_write_across_a_clusters_border(guest):
+    for number, framing in enumerate([*FRAMINGS, Framing(skew=1)]):
+        border = (number % 3 + 5) * MIB
+        guest.write_zeroes(border - MIB, 2 * MIB, unmap=True)
+        guest.write(border - 4 * KIB, data := noise(8 * KIB), framing=framing)
+        assert guest.read(border - 4 * KIB, 8 * KIB, framing=framing) == data, framing
+        assert guest.read(border - 8 * KIB, 16 * KIB) == data.center(16 * KIB, b"\0"), framing
+
+
 def test_unaligned_buffers_are_served(guest):
     for skew, size in [(1, 4 * KIB), (8, 4 * KIB), (511, 600 * KIB)]:
         assert moves_data_both_ways(guest, Framing(skew=skew), size), skew

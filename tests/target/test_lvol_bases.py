@@ -62,6 +62,9 @@ def test_stores_on_a_splits_parts_are_found_with_the_parts_and_not_with_the_whol
 
 def test_deleting_a_split_closes_the_stores_on_its_parts(rig):
     base, stores = split_file_with_stores(rig)
+    with attached(rig, stores[1]["disk"]) as guest, refused(guest.path.name):
+        rig.call("bdev_split_delete", base_bdev=base)
+    stores[0].verify()
     rig.call("bdev_split_delete", base_bdev=base)
     assert list(rig.client.bdevs()) == [base]
     split(rig, base)

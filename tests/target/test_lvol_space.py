@@ -2,11 +2,11 @@
 
 import pytest
 
-from .lvols import CLUSTER, Store, assert_same, attached, read_all, refused
+from .lvols import CLUSTER, Store, assert_same, attached, check_file, read_all, refused
 from .mock_guest import blk, scsi
 from .mock_guest.device import DiskError
 from .mock_guest.memory import GIB, KIB, MIB
-from .rig import noise, wait_until
+from .rig import make_file, noise, wait_until
 
 # A file is zeroed by punching holes. Memory has to be written, which is a different path.
 either_leaf = pytest.mark.parametrize("leaf", ["uring", "malloc"])
@@ -207,3 +207,21 @@ def test_snapshots_and_clones_take_no_clusters(rig):
         store.clone(f"snapshot{number}", f"clone{number}")
     assert store.used() == 1
     assert_same(read_all(rig, store["clone19"]), store.images["disk"])
+
+
+def test_store_on_a_full_file_system_loses_nothing_and_recovers(small_file_system, rig, kind):
+    file = make_file(small_file_system / "pool.img", 16 * MIB)
+    store = Store(rig, rig.call("bdev_uring_create", name="base", filename=file, block_size=512))
+    store.create("disk")
+    ballast = small_file_system / "ballast"
+    with attached(rig, store["disk"], kind) as guest:
+        store.write_through(guest, "disk", 0, 64 * KIB)
+        with pytest.raises(OSError, match="No space"):
+            ballast.write_bytes(bytes(16 * MIB))
+        assert_no_space(guest, kind, CLUSTER)
+        assert_same(guest.read(0, 4 * MIB), store.images["disk"])
+        ballast.unlink()
+        store.write_through(guest, "disk", CLUSTER, 4 * KIB)
+    store.verify()
+    store.close()
+    assert check_file(rig, file)["notes"] == []

@@ -1,5 +1,6 @@
 """`--state-dir`: each change is durable when its call returns, and is restored at start."""
 
+import os
 import re
 import signal
 
@@ -108,6 +109,17 @@ def test_missing_device_is_reported_and_kept_while_the_rest_is_served(boot, kind
         assert_same(rig.connect(lost).read(0, 4 * MIB), store.images["disk"])
         rig = boot(rig)
         assert pending(rig) == []
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_parts_of_a_split_stay_in_place_when_their_file_grows_between_starts(boot, count):
+    rig = boot()
+    base, data = rig.bdev("aio"), noise(4 * KIB)
+    parts = rig.call("bdev_split_create", base_bdev=base, split_count=count)
+    controller = rig.serve("blk", parts[1])
+    rig.connect(controller).write(0, data)
+    os.truncate(rig.folder / f"{base}.img", 64 * MIB)
+    assert_same(boot(rig).connect(controller).read(0, len(data)), data)
 
 
 def boot_without_a_disk(boot, kind):
