@@ -32,7 +32,7 @@ impl Inbox {
         // SAFETY: the request came from upstream, which is kept alive while it has requests out.
         while let Some(upstream) = unsafe { inbox.upstream.as_ref() } {
             inbox.expected.set(inbox.expected.get() - 1);
-            if inbox.watched.get() {
+            if inbox.expected.get() == 0 && inbox.watched.get() {
                 inbox.waker.wake();
             }
             inbox = upstream;
@@ -69,11 +69,28 @@ impl Tap {
         fits
     }
 
+    /// Counts and removes the requests at the front of a batch for which `map` gives a new offset.
+    #[inline]
+    pub fn attach_mapped(&self, batch: &mut IoList, map: impl Fn(&Io) -> Option<u64>) -> IoList {
+        let (upstream, own, mut count) = (self.0.upstream, Rc::as_ptr(&self.0), 0);
+        let mapped = batch.split_while(|io| {
+            let Some(offset_bytes) = map(io).filter(|_| io.inbox() == upstream) else {
+                return false;
+            };
+            io.set_offset_bytes(offset_bytes);
+            io.set_inbox(own);
+            count += 1;
+            true
+        });
+        self.0.expected.set(self.0.expected.get() + count);
+        mapped
+    }
+
     pub fn is_idle(&self) -> bool {
         self.0.expected.get() == 0
     }
 
-    /// Has completions wake the tap's owner from now on.
+    /// Has the last completion wake the tap's owner.
     pub fn watch(&self) {
         self.0.watched.set(true);
     }

@@ -265,6 +265,24 @@ impl IoList {
         mem::take(self)
     }
 
+    /// Removes the requests at the front that `accept` takes, without linking them anew.
+    #[inline]
+    pub(crate) fn split_while(&mut self, mut accept: impl FnMut(&mut Io) -> bool) -> Self {
+        let (head, mut tail) = (self.head, None);
+        while let Some(slot) = self.head {
+            // The list still owns the request, so this handle must not be dropped.
+            let mut io = ManuallyDrop::new(Io(slot));
+            if !accept(&mut io) {
+                break;
+            }
+            (self.head, tail) = (io.slot().next, Some(slot));
+        }
+        let Some(mut last) = tail else { return Self::default() };
+        // SAFETY: the slot is in the part that has just left this list.
+        unsafe { last.as_mut().next = None };
+        Self { head, tail }
+    }
+
     /// When the oldest request was submitted.
     pub fn first_started(&self) -> Option<Ticks> {
         // SAFETY: the list owns its slots.

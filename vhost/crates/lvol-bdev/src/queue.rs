@@ -102,8 +102,8 @@ impl VolumeQueue {
         direct.push(io);
     }
 
-    /// Any request but a read or write within one whole cluster. Returns whether the queue now
-    /// has something to poll for.
+    /// Any request that does not lie in one piece of the device, or is the first of its channel.
+    /// Returns whether the queue now has something to poll for.
     #[inline(never)]
     fn accept_other(&mut self, mut io: Io, direct: &mut IoList) -> bool {
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
@@ -177,24 +177,25 @@ impl VolumeQueue {
 }
 
 impl Engine for VolumeQueue {
-    fn accept(&mut self, batch: IoList) -> bool {
+    fn accept(&mut self, mut batch: IoList) -> bool {
         let version = self.slot.version();
         if version != self.version {
             (self.version, self.map) = (version, self.slot.map());
         }
         let (mut direct, mut needs_poll) = (IoList::default(), false);
-        for io in batch {
-            let located = match io.op() {
-                Op::Read => self.map.locate(io.offset_bytes(), io.len_bytes(), false),
-                Op::Write if !io.durable() => {
-                    self.map.locate(io.offset_bytes(), io.len_bytes(), true)
-                }
-                _ => None,
-            };
-            match located {
-                Some(offset) => self.forward(io, offset, &mut direct),
-                None => needs_poll |= self.accept_other(io, &mut direct),
+        loop {
+            if let Some(tap) = self.taps.first() {
+                let (locate, device_offset) = (self.map.locator(), self.device.offset_bytes);
+                direct.append(tap.attach_mapped(&mut batch, |io| {
+                    let write = io.op() != Op::Read;
+                    let is_plain = !write || io.op() == Op::Write && !io.durable();
+                    let offset =
+                        is_plain.then(|| locate(io.offset_bytes(), io.len_bytes(), write))??;
+                    Some(offset + device_offset)
+                }));
             }
+            let Some(io) = batch.pop() else { break };
+            needs_poll |= self.accept_other(io, &mut direct);
         }
         if !direct.is_empty() {
             self.device.queue.submit(direct);

@@ -77,6 +77,7 @@ impl Geometry {
     }
 
     /// The granules that a range of a cluster has any byte of.
+    #[inline]
     pub(crate) fn touched(self, within: &Range<u64>) -> Mask {
         if within.is_empty() {
             return 0;

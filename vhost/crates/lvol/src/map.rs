@@ -132,16 +132,35 @@ impl Map {
         self.settled
     }
 
-    /// The device offset of a range that lies in one whole cluster, which is the usual case.
+    /// Gives a function of offset, length and whether it is a write, which returns the device
+    /// offset of a range that lies in one piece. That is the usual case.
     #[inline]
-    pub fn locate(&self, offset: u64, len: u64, write: bool) -> Option<u64> {
-        let shift = self.geometry.cluster_shift;
-        let index = offset >> shift;
-        let leaf = self.leaves.get(index as usize / LEAF_ENTRIES)?.as_deref()?;
-        let word = leaf.words[index as usize % LEAF_ENTRIES];
-        let allowed = word & WHOLE != 0 && (!write || word & OWN != 0 && leaf.epoch == self.epoch);
-        let moved = u64::from(word >> FLAG_BITS).wrapping_sub(index) << shift;
-        (allowed && (offset + len - 1) >> shift == index).then(|| offset.wrapping_add(moved))
+    pub fn locator(&self) -> impl Fn(u64, u64, bool) -> Option<u64> {
+        // Copied out, so that they stay in registers across a batch.
+        let (leaves, geometry, epoch) = (&*self.leaves, self.geometry, self.epoch);
+        let (shift, cluster_bytes) = (geometry.cluster_shift, geometry.cluster_bytes());
+        move |offset, len, write| {
+            let (index, within) = ((offset >> shift) as usize, offset & (cluster_bytes - 1));
+            let leaf = leaves.get(index / LEAF_ENTRIES)?.as_deref()?;
+            let word = leaf.words[index % LEAF_ENTRIES];
+            if within + len > cluster_bytes || write && (word & OWN == 0 || leaf.epoch != epoch) {
+                return None;
+            }
+            let mut cluster = word >> FLAG_BITS;
+            if word & WHOLE == 0 {
+                let (_, Entry { top, base, .. }) =
+                    leaf.mixed.get((cluster as usize).wrapping_sub(1))?;
+                let wanted = geometry.touched(&(within..within + len));
+                let (in_top, in_base) =
+                    (wanted & !top.mask == 0, !write && wanted & !base.mask == 0);
+                cluster = (in_top | in_base).then_some(if in_top {
+                    top.cluster
+                } else {
+                    base.cluster
+                })?;
+            }
+            Some(u64::from(cluster) << shift | within)
+        }
     }
 
     /// Where the bytes from `offset` on are, and for how many of `len` that holds.

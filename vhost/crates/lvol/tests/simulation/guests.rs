@@ -58,6 +58,9 @@ impl Run {
         let mut world = self.world();
         let Command { op, offset_bytes, len_bytes, durable } = change.command;
         let map = world.find(&change.volume).1;
+        // The quick lookup may refuse more than the full one, and never less.
+        let is_located = map.locator()(offset_bytes, len_bytes, true).is_some();
+        assert!(!is_located || map.is_writable(offset_bytes, len_bytes));
         if op != Op::Write
             || durable && !map.is_settled()
             || !map.is_writable(offset_bytes, len_bytes)

@@ -53,8 +53,12 @@ impl World {
     /// Reads through a map as a reactor does, and holds its two ways of looking up to each other.
     pub fn read(&self, map: &Map, offset: u64, len: u64) -> Vec<Tag> {
         let mut tags = Vec::new();
+        let in_one_piece = map.extent(offset, len).1 == len;
+        assert!(in_one_piece || map.locator()(offset, len, false).is_none());
         for (place, at, len) in map.extents(offset, len) {
-            for (write, located) in [false, true].map(|write| (write, map.locate(at, len, write))) {
+            for (write, located) in
+                [false, true].map(|write| (write, map.locator()(at, len, write)))
+            {
                 let agrees = |found| matches!(place, Place::Device { offset, writable } if offset == found && (writable || !write));
                 assert!(located.is_none_or(agrees));
             }
