@@ -3,6 +3,7 @@
 
 use crate::entry::Entry;
 use crate::geometry::{Cluster, Geometry, Index, Mask};
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) const LEAF_ENTRIES: usize = 512;
@@ -45,6 +46,22 @@ impl Leaf {
             word if word & WHOLE != 0 => Entry::whole(word >> FLAG_BITS, full_mask),
             word => self.mixed[(word >> FLAG_BITS) as usize - 1].1,
         }
+    }
+
+    /// The cluster that has all of a range of a mixed or empty entry. It is kept out of line, which
+    /// leaves the registers to the loop over whole clusters.
+    #[inline(never)]
+    fn piece_with(
+        &self,
+        number: u32,
+        geometry: Geometry,
+        within: Range<u64>,
+        write: bool,
+    ) -> Option<Cluster> {
+        let (_, Entry { top, base, .. }) = self.mixed.get((number as usize).wrapping_sub(1))?;
+        let wanted = geometry.touched(&within);
+        let (in_top, in_base) = (wanted & !top.mask == 0, !write & (wanted & !base.mask == 0));
+        (in_top | in_base).then_some(if in_top { top.cluster } else { base.cluster })
     }
 
     /// The entries that are not empty.
@@ -137,8 +154,8 @@ impl Map {
     #[inline]
     pub fn locator(&self) -> impl Fn(u64, u64, bool) -> Option<u64> {
         // Copied out, so that they stay in registers across a batch.
-        let (leaves, geometry, epoch) = (&*self.leaves, self.geometry, self.epoch);
-        let (shift, cluster_bytes) = (geometry.cluster_shift, geometry.cluster_bytes());
+        let (leaves, epoch) = (&*self.leaves, self.epoch);
+        let (shift, cluster_bytes) = (self.geometry.cluster_shift, self.geometry.cluster_bytes());
         move |offset, len, write| {
             let (index, within) = ((offset >> shift) as usize, offset & (cluster_bytes - 1));
             let leaf = leaves.get(index / LEAF_ENTRIES)?.as_deref()?;
@@ -148,16 +165,7 @@ impl Map {
             }
             let mut cluster = word >> FLAG_BITS;
             if word & WHOLE == 0 {
-                let (_, Entry { top, base, .. }) =
-                    leaf.mixed.get((cluster as usize).wrapping_sub(1))?;
-                let wanted = geometry.touched(&(within..within + len));
-                let (in_top, in_base) =
-                    (wanted & !top.mask == 0, !write && wanted & !base.mask == 0);
-                cluster = (in_top | in_base).then_some(if in_top {
-                    top.cluster
-                } else {
-                    base.cluster
-                })?;
+                cluster = leaf.piece_with(cluster, self.geometry, within..within + len, write)?;
             }
             Some(u64::from(cluster) << shift | within)
         }

@@ -99,10 +99,18 @@ impl Waker {
 
     #[inline]
     pub fn wake(&self) {
-        if self.0.asleep.replace(false) {
-            self.0.local.woken.borrow_mut().push(self.0.id);
-            self.0.local.changed.set(true);
+        if self.0.asleep.get() {
+            self.wake_sleeper();
         }
+    }
+
+    /// Apart, so that each completion carries only the test for it.
+    #[cold]
+    #[inline(never)]
+    fn wake_sleeper(&self) {
+        self.0.asleep.set(false);
+        self.0.local.woken.borrow_mut().push(self.0.id);
+        self.0.local.changed.set(true);
     }
 
     /// Wakes the poller each time `fd` is signalled. The watch is edge-triggered, so an eventfd

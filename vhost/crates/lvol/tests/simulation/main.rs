@@ -136,6 +136,17 @@ impl Run {
         self.store.recount().unwrap();
     }
 
+    /// Now and then, makes the process die within the next step, just after some writes. A crash
+    /// at a random transfer seldom meets the short windows of a rare step.
+    fn aim_crash(&mut self) -> &mut Self {
+        if self.rng.u8(..4) == 0 {
+            (0..3).for_each(|_| self.start_slow_io());
+            let transfers = self.rng.u32(1..6);
+            self.world().transfers_left = transfers;
+        }
+        self
+    }
+
     /// Works until the process dies. Returns the other model of a change that is in doubt.
     fn work(&mut self) -> Option<Model> {
         let errors_in_1000 = [0, 0, 10, 60][self.rng.usize(..4)];
@@ -148,11 +159,12 @@ impl Run {
                 65..73 => self.flush(),
                 73..77 => drop(self.store.tidy()),
                 77..80 => self.verify(None, false),
-                80 => {
+                80 | 81 => {
+                    self.aim_crash();
                     let _ = self.store.close();
                     return None;
                 }
-                _ => match self.operate() {
+                _ => match self.aim_crash().operate() {
                     Some(other) if self.world().is_dead() || self.rng.bool() => return Some(other),
                     Some(other) => {
                         // The device recovers, and the store with it.
