@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
+use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 #[derive(Debug, Clone)]
@@ -42,6 +43,22 @@ fn open_error(filename: &str, errno: Errno) -> Error {
     Error::Os { what: format!("cannot open {filename:?}"), cause: errno.into(), fix }
 }
 
+/// Tries for a while if the file is busy. The kernel tears a killed daemon's io_uring down after
+/// the process is gone, and the file stays locked until its last request has ended.
+fn once_released<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    const PAUSE: Duration = Duration::from_millis(10);
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(Errno::BUSY | Errno::WOULDBLOCK) if start.elapsed() < PATIENCE => {
+                std::thread::sleep(PAUSE)
+            }
+            result => return result,
+        }
+    }
+}
+
 /// Opens and locks the file. Returns it and whether it is a block device.
 fn open_locked(filename: &str, read_only: bool) -> Result<(File, bool), Error> {
     let fail = |errno| open_error(filename, errno);
@@ -54,13 +71,13 @@ fn open_locked(filename: &str, read_only: bool) -> Result<(File, bool), Error> {
     let mut flags = OFlags::CLOEXEC | if read_only { OFlags::RDONLY } else { OFlags::RDWR };
     // On a block device this excludes mounts and other exclusive users.
     flags.set(OFlags::EXCL, is_device);
-    let fd = fs::open(filename, flags, Mode::empty()).map_err(fail)?;
+    let fd = once_released(|| fs::open(filename, flags, Mode::empty())).map_err(fail)?;
     if !is_device {
         let lock = match read_only {
             true => FlockOperation::NonBlockingLockShared,
             false => FlockOperation::NonBlockingLockExclusive,
         };
-        fs::flock(&fd, lock).map_err(fail)?;
+        once_released(|| fs::flock(&fd, lock)).map_err(fail)?;
     }
     Ok((fd.into(), is_device))
 }
