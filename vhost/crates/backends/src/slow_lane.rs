@@ -4,13 +4,12 @@
 use crate::file::Disk;
 use bdev::{Error, Io, Op, Parcel, Status};
 use dma::Buffer;
-use reactor::{Waker, Watch};
-use rustix::event::{EventfdFlags, eventfd};
+use reactor::{Signal, Waker, Watch};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -28,7 +27,7 @@ const LOG_PERIOD: Duration = Duration::from_secs(5);
 struct Return {
     done: Mutex<Parcel>,
     ready: AtomicBool,
-    signal: Arc<OwnedFd>,
+    signal: Arc<Signal>,
 }
 
 #[derive(Default)]
@@ -67,7 +66,7 @@ impl SlowLane {
 
     /// The calling reactor's way in and out.
     pub fn port(&self, waker: &Waker) -> io::Result<Port> {
-        let signal = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let signal = Arc::new(Signal::new()?);
         let watch = waker.watch(signal.clone())?;
         let back = Arc::new(Return { done: Mutex::default(), ready: false.into(), signal });
         // Room for every port's requests, counting the lane's other owners as ports too.
@@ -89,7 +88,7 @@ pub(crate) struct Port {
     shared: Arc<Shared>,
     back: Arc<Return>,
     out: usize,
-    watch: Watch<Arc<OwnedFd>>,
+    watch: Watch<Arc<Signal>>,
 }
 
 impl Port {
@@ -99,8 +98,8 @@ impl Port {
     }
 
     /// An eventfd that wakes this port's poller.
-    pub fn signal(&self) -> &OwnedFd {
-        self.watch.fd()
+    pub fn signal(&self) -> BorrowedFd<'_> {
+        self.watch.fd().as_fd()
     }
 
     pub fn has_room(&self) -> bool {
@@ -159,7 +158,7 @@ impl Shared {
             });
             back.done.lock().unwrap().append(parcel);
             back.ready.store(true, Ordering::Release);
-            let _ = rustix::io::write(&back.signal, &1u64.to_ne_bytes());
+            back.signal.signal();
         }
     }
 

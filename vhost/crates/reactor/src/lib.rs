@@ -8,6 +8,7 @@ mod cpuset;
 mod event_loop;
 mod mailbox;
 mod pool;
+mod signal;
 mod task;
 mod timer;
 
@@ -15,6 +16,7 @@ pub use clock::Ticks;
 pub use cpuset::CpuSet;
 pub use mailbox::{Address, Mailbox};
 pub use pool::{Handle, Placement, Pool, Stats};
+pub use signal::{Signal, signal};
 pub use task::{Poll, Poller, TaskId, Waker, Watch, spawn};
 pub use timer::Timer;
 

@@ -1,19 +1,17 @@
 //! Messages from any thread to one poller.
 
-use crate::{Waker, Watch};
-use rustix::event::{EventfdFlags, eventfd};
+use crate::{Signal, Waker, Watch};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak, mpsc};
 
 pub struct Mailbox<T> {
     messages: mpsc::Receiver<T>,
-    _watch: Watch<Arc<OwnedFd>>,
+    _watch: Watch<Arc<Signal>>,
 }
 
 pub struct Address<T> {
     messages: mpsc::Sender<T>,
-    signal: Weak<OwnedFd>,
+    signal: Weak<Signal>,
 }
 
 impl<T> Clone for Address<T> {
@@ -25,7 +23,7 @@ impl<T> Clone for Address<T> {
 impl<T> Mailbox<T> {
     /// Each message wakes `waker`.
     pub fn new(waker: &Waker) -> io::Result<(Self, Address<T>)> {
-        let fd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let fd = Arc::new(Signal::new()?);
         let (sender, messages) = mpsc::channel();
         let address = Address { messages: sender, signal: Arc::downgrade(&fd) };
         Ok((Self { messages, _watch: waker.watch(fd)? }, address))
@@ -41,7 +39,7 @@ impl<T> Address<T> {
     /// A message that the poller will never see is dropped.
     pub fn send(&self, message: T) {
         if let (Ok(()), Some(fd)) = (self.messages.send(message), self.signal.upgrade()) {
-            rustix::io::write(fd, &1u64.to_ne_bytes()).expect("an eventfd takes a write");
+            fd.signal();
         }
     }
 

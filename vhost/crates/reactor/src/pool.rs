@@ -2,10 +2,9 @@
 
 use crate::event_loop::{EventLoop, MAILBOX};
 use crate::task::Local;
-use crate::{CpuSet, Error, TaskId, Ticks, clock};
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use crate::{CpuSet, Error, Signal, TaskId, Ticks, clock};
+use rustix::event::epoll;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 
@@ -28,7 +27,7 @@ struct Remote {
     tid: i32,
     started: Ticks,
     jobs: mpsc::Sender<Mail>,
-    doorbell: Arc<OwnedFd>,
+    doorbell: Arc<Signal>,
     shared: Arc<Shared>,
     /// The names of the queues placed here.
     residents: Mutex<Vec<String>>,
@@ -37,7 +36,7 @@ struct Remote {
 impl Remote {
     fn send(&self, mail: Mail) {
         self.jobs.send(mail).expect("a reactor outlives its handles");
-        rustix::io::write(&self.doorbell, &1u64.to_ne_bytes()).expect("an eventfd takes a write");
+        self.doorbell.signal();
     }
 }
 
@@ -64,7 +63,7 @@ pub struct Handle(Arc<Remote>);
 impl Handle {
     fn start(core: usize, on_start: fn()) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let doorbell = Arc::new(Signal::new()?);
         let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
         epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(MAILBOX), flags)?;
         let (jobs, mailbox) = mpsc::channel();
@@ -184,7 +183,7 @@ mod tests {
     const PATIENCE: Duration = Duration::from_secs(30);
 
     struct Sleeper {
-        _watch: Watch<Arc<OwnedFd>>,
+        _watch: Watch<Arc<Signal>>,
         log: mpsc::Sender<&'static str>,
     }
 
@@ -205,7 +204,7 @@ mod tests {
     #[test]
     fn idle_poller_sleeps_until_each_signal_and_ends_with_its_reactor() {
         let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
-        let kick = Arc::new(eventfd(0, EventfdFlags::empty()).unwrap());
+        let kick = Arc::new(Signal::new().unwrap());
         let (log, seen) = mpsc::channel();
         let fd = kick.clone();
         pool.reactors()[0].call(move || {
@@ -215,7 +214,7 @@ mod tests {
         for _ in 0..3 {
             assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));
             assert!(seen.recv_timeout(Duration::from_millis(20)).is_err());
-            rustix::io::write(&kick, &1u64.to_ne_bytes()).unwrap();
+            kick.signal();
             assert_eq!(seen.recv_timeout(PATIENCE), Ok("wake"));
         }
         assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));

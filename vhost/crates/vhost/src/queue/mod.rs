@@ -7,7 +7,7 @@ mod scsi;
 mod worker;
 
 pub use blk::config as blk_config;
-pub use running::{Drain, Gauge, Outcome, Running, Setup, Signal, signal};
+pub use running::{Drain, Gauge, Outcome, Running, Setup};
 pub use scsi::target as scsi_target;
 
 use crate::Disks;

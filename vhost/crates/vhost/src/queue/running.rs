@@ -4,38 +4,12 @@ use super::blk::Blk;
 use super::scsi::Scsi;
 use super::worker::Worker;
 use crate::Disks;
-use reactor::{Placement, TaskId};
-use rustix::event::{EventfdFlags, eventfd};
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use reactor::{Placement, Signal, TaskId};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtqueue::{GuestMemory, Layout, Ring};
-
-/// Signals an eventfd. One that is full has been signalled already.
-pub fn signal(fd: impl AsFd) {
-    let _ = rustix::io::write(fd, &1u64.to_ne_bytes());
-}
-
-/// An eventfd of our own.
-pub struct Signal(OwnedFd);
-
-impl Signal {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    pub fn signal(&self) {
-        signal(self);
-    }
-}
-
-impl AsFd for Signal {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 /// All that the front end said about a queue.
 pub struct Setup {

@@ -3,11 +3,11 @@
 //! A request is fetched only when there is a slot for it, so under load requests wait in the ring
 //! and none fails. The worker ends only with nothing in flight.
 
-use super::running::{Drain, Link, Outcome, Setup, signal};
+use super::running::{Drain, Link, Outcome, Setup};
 use crate::Disk;
 use bdev::{Channel, Command, IoPool, Op, Status};
 use dma::Scatter;
-use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch};
+use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch, signal};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

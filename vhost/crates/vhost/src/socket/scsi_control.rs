@@ -3,7 +3,8 @@
 
 use super::session::Context;
 use crate::Disks;
-use crate::queue::{Outcome, Setup, scsi_target, signal};
+use crate::queue::{Outcome, Setup, scsi_target};
+use reactor::signal;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;

@@ -1,8 +1,9 @@
 //! A controller's thread. It serves one VM at a time, because a second would be a second writer.
 
 use super::session::{Context, Session};
-use crate::queue::{Gauge, Signal};
+use crate::queue::Gauge;
 use crate::{Disks, Settings};
+use reactor::Signal;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io;

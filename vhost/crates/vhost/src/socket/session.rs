@@ -6,10 +6,11 @@
 use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message, RegionSpec};
 use super::scsi_control::{self, ControlQueue};
 use super::wire::{self, Frame, Framer};
-use crate::queue::{self, Drain, Outcome, Running, Setup, Signal};
+use crate::queue::{self, Drain, Outcome, Running, Setup};
 use crate::{Disks, Settings, Status};
 use dma::Mapping;
 use libvhost_user_sys::{Device, Forward, PROTOCOL_FEATURES};
+use reactor::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -303,7 +304,7 @@ impl Session {
         self.broken = true;
         self.report(format!("stopped until the guest resets it: queue {index}: {fault}"));
         if let Some(fd) = self.device.queue(index as u16).error {
-            queue::signal(fd);
+            reactor::signal(fd);
         }
     }
 
