@@ -84,10 +84,10 @@ impl Running {
         place: Placement,
         setup: Setup,
         disks: Disks,
+        gauge: Arc<Gauge>,
         bell: Arc<Signal>,
     ) -> Result<Self, String> {
         let (sender, outcome) = mpsc::channel();
-        let gauge = Arc::<Gauge>::default();
         let link = Link { gauge: gauge.clone(), bell, outcome: sender };
         let task = place.reactor.call(move || {
             let started = match &disks {
@@ -101,10 +101,6 @@ impl Running {
             started.map_err(|error| error.to_string())
         })?;
         Ok(Self { place, task, gauge, outcome })
-    }
-
-    pub fn gauge(&self) -> Arc<Gauge> {
-        self.gauge.clone()
     }
 
     pub fn has_failed(&self) -> bool {

@@ -6,6 +6,7 @@ use crate::{Disks, Settings};
 use reactor::Signal;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -25,7 +26,8 @@ pub struct Status {
     pub broken: bool,
     /// Why the device was last stopped or disconnected.
     pub last_error: Option<String>,
-    pub(super) queues: Vec<Arc<Gauge>>,
+    /// By queue index. A queue is listed before it serves its first request.
+    pub(super) queues: BTreeMap<usize, Arc<Gauge>>,
 }
 
 impl Status {
@@ -35,7 +37,7 @@ impl Status {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.queues.iter().map(|gauge| gauge.in_flight()).sum()
+        self.queues.values().map(|gauge| gauge.in_flight()).sum()
     }
 }
 

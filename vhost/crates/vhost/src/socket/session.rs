@@ -6,7 +6,7 @@
 use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message, RegionSpec};
 use super::scsi_control::{self, ControlQueue};
 use super::wire::{self, Frame, Framer};
-use crate::queue::{self, Drain, Outcome, Running, Setup};
+use crate::queue::{self, Drain, Gauge, Outcome, Running, Setup};
 use crate::{Disks, Settings, Status};
 use dma::Mapping;
 use libvhost_user_sys::{Device, Forward, PROTOCOL_FEATURES};
@@ -318,12 +318,9 @@ impl Session {
         self.start_ready();
         self.serve_scsi_control();
         self.stop_failed();
-        let gauges = self.queues.iter().filter_map(|state| match &state.served {
-            Some(Served::OnReactor(running)) => Some(running.gauge()),
-            _ => None,
-        });
         let mut status = self.context.status.lock().unwrap();
-        (status.broken, status.queues) = (self.broken, gauges.collect());
+        status.broken = self.broken;
+        status.queues.retain(|&index, _| self.queues[index].served.is_some());
     }
 
     fn stop_failed(&mut self) {
@@ -374,10 +371,18 @@ impl Session {
         state.served = Some(if index < first_request_queue(&self.disks) {
             Served::Here(Box::new(ControlQueue::start(setup, self.context.clone())?))
         } else {
-            let Context { settings, bell, .. } = &*self.context;
+            let Context { settings, bell, status, .. } = &*self.context;
+            let gauge = Arc::<Gauge>::default();
+            status.lock().unwrap().queues.insert(index, gauge.clone());
             let place =
                 settings.reactors.place(settings.cores(), format!("{}.{index}", settings.name));
-            Served::OnReactor(Running::start(place, setup, self.disks.clone(), bell.clone())?)
+            Served::OnReactor(Running::start(
+                place,
+                setup,
+                self.disks.clone(),
+                gauge,
+                bell.clone(),
+            )?)
         });
         Ok(())
     }
@@ -409,7 +414,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.stop_all();
         let mut status = self.context.status.lock().unwrap();
-        (status.connected, status.broken, status.queues) = (false, false, Vec::new());
+        (status.connected, status.broken) = (false, false);
+        status.queues.clear();
         tracing::info!("{}: disconnected", self.context.settings.name);
     }
 }
