@@ -3,25 +3,18 @@
 #![forbid(unsafe_code)]
 
 mod cli;
-mod client;
-mod config;
-mod methods;
 mod paths;
-mod state;
-mod target;
 
 use clap::Parser;
-use client::Client;
+use control::{Client, Start, State, Target, config};
 use dma::eal::{self, Memory};
 use reactor::{CpuSet, Pool};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use state::State;
 use std::error::Error;
 use std::process::ExitCode;
 use std::sync::Arc;
-use target::{Start, Target};
 
 /// Whoever can call RPC can read and write any file that we can.
 const RPC_MODE: u32 = 0o600;
