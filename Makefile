@@ -4,7 +4,7 @@ VENV := build/venv
 CARGO := cd vhost && cargo
 export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build deps packages demo test soak lint format bench clean
+.PHONY: build deb deps packages demo test soak lint format bench clean
 .NOTPARALLEL:
 
 build: deps
@@ -26,6 +26,9 @@ $(VENV)/.installed: requirements.lock pyproject.toml
 	$(VENV)/bin/pip install --quiet --no-deps --no-build-isolation -e .
 	touch $@
 
+deb: build
+	appliance/debian/build-deb
+
 demo: build
 	build/bin/penstock demo
 
@@ -44,7 +47,7 @@ lint: deps
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy --strict appliance/penstock
-	grep -rlE '^#!.*\b(ba)?sh\b' .ci scripts vm-images | xargs shellcheck
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian scripts vm-images | xargs shellcheck
 
 format: deps
 	$(CARGO) fmt

@@ -14,9 +14,10 @@ from penstock.errors import PenstockError
 from penstock.specs import Backend
 from penstock.target import Target
 
+POOL_SIGNATURE = "Penstock pool"
 # wipefs knows file systems, partition tables, LVM, RAID and LUKS, but not these.
 _OTHER_SIGNATURES = {
-    b"PENSLVOL": "Penstock pool",
+    b"PENSLVOL": POOL_SIGNATURE,
     b"SPDKBLOB": "SPDK blobstore",
     b"QFI\xfb": "qcow2",
 }
@@ -65,15 +66,20 @@ def is_locked(path: Path, *, by_writer: bool = False) -> bool:
     return False
 
 
-def check_holds_no_data(path: Path, writer: str = "the guests") -> None:
-    """Refuse a file or device with a known signature."""
+def signatures(path: Path) -> list[str]:
+    """The kinds of data that a file or device is known to hold."""
     found = processes.run("wipefs", "--no-act", "--noheadings", "--output=TYPE", "--", path).split()
     with path.open("rb") as file:
         start = file.read(8)
     found += [name for magic, name in _OTHER_SIGNATURES.items() if start.startswith(magic)]
-    if found:
+    return list(dict.fromkeys(found))
+
+
+def check_holds_no_data(path: Path, writer: str = "the guests") -> None:
+    """Refuse a file or device with a known signature."""
+    if found := signatures(path):
         raise PenstockError(
-            f"{path} holds data ({', '.join(dict.fromkeys(found))}) that {writer} would "
+            f"{path} holds data ({', '.join(found)}) that {writer} would "
             "overwrite; choose another path, or pass --force"
         )
 
