@@ -57,11 +57,15 @@ def _draw_bars(axes: Axes, series: Sequence[tuple[str, Sequence[float]]]) -> Non
         offset = (index - (len(series) - 1) / 2) * height
         rows = [row + offset for row in range(len(values))]
         bars = axes.barh(rows, values, height, label=label, color=colour)
-        axes.bar_label(bars, fmt="{:,.0f}", padding=4, fontsize=8, bbox=_LABEL_BOX)
+        figures = [f"{value:,.0f}" for value in values]
+        axes.bar_label(bars, figures, padding=4, fontsize=8, bbox=_LABEL_BOX)
 
 
 def _finish(figure: Figure) -> str:
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    # Debian 12's matplotlib has no "outside" places for a legend.
+    figure.axes[0].legend(
+        loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize=9
+    )
     svg = io.StringIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()

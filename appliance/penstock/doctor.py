@@ -1,17 +1,19 @@
 """Checks whether this host can run a fleet, and says how to fix what it cannot.
 
-A "fail" stops the demo. A "warn" only costs speed or a feature. Nothing is changed.
+A "fail" stops the demo. A "warn" only costs speed or a feature. Only `reserve_hugepages`
+changes anything.
 """
 
 import os
 import pwd
+import resource
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from penstock import host, hypervisor, images, paths, plans, processes, units
+from penstock import host, hugepages, hypervisor, images, nvme, paths, pci, plans, processes, units
 from penstock.errors import PenstockError
 
 # Programs, by the Debian package that has them.
@@ -34,7 +36,7 @@ def examine(uri: str | None = None) -> list[Check]:
     return [
         _kvm(),
         _hugepages(),
-        _iommu(),
+        check_iommu(),
         _penstockd(),
         _libvirt(hypervisor.users_uri(uri)),
         _program("QEMU", "qemu-system-x86_64", "qemu-system-x86"),
@@ -43,6 +45,26 @@ def examine(uri: str | None = None) -> list[Check]:
         _image(),
         _permissions(),
     ]
+
+
+def reserve_hugepages(node_bytes: int | None = None, *, root: Path = nvme.ROOT) -> list[Check]:
+    """Grow each NUMA node's pool, and say what it got. Getting less than was asked is a "fail"."""
+    checks = []
+    for each in hugepages.reserve(node_bytes, root=root):
+        name = f"node {each.node}"
+        before, wanted, got = map(
+            units.format_size, (each.before_bytes, each.wanted_bytes, each.reserved_bytes)
+        )
+        if each.reserved_bytes < each.wanted_bytes:
+            fix = "free some memory, or reserve them at boot with hugepages=COUNT"
+            checks.append(Check(name, "fail", f"got {got} of {wanted} of hugepages", fix))
+        elif each.reserved_bytes == each.before_bytes:
+            checks.append(Check(name, "ok", f"has {got} of hugepages already"))
+        else:
+            checks.append(
+                Check(name, "ok", f"has {got} of hugepages until reboot, up from {before}")
+            )
+    return checks
 
 
 def _kvm() -> Check:
@@ -61,15 +83,42 @@ def _hugepages() -> Check:
     return Check("hugepages", "warn", detail, host.hugepage_fix(needed_bytes))
 
 
-def _iommu() -> Check:
-    if groups := list(Path("/sys/kernel/iommu_groups").glob("*")):
-        return Check("IOMMU", "ok", f"{len(groups)} groups")
-    return Check(
-        "IOMMU",
-        "warn",
-        "off; only drives handed to VFIO need it",
-        "turn on VT-d or AMD-Vi in the firmware, and boot with intel_iommu=on iommu=pt",
-    )
+def check_iommu(root: Path = nvme.ROOT) -> Check:
+    """Whether drives can be handed to VFIO."""
+    # VFIO's no-IOMMU mode makes up groups that protect nothing.
+    groups = [
+        group
+        for group in root.glob("sys/kernel/iommu_groups/*")
+        if pci.read_attribute(group / "name") != "vfio-noiommu"
+    ]
+    if not groups:
+        return Check("IOMMU", "warn", "off; only drives handed to VFIO need it", nvme.IOMMU_FIX)
+    for cause, fix in _vfio_problems(root):
+        return Check("IOMMU", "warn", f"on, but {cause}", fix)
+    return Check("IOMMU", "ok", f"{len(groups)} groups, ready for VFIO")
+
+
+def _vfio_problems(root: Path) -> Iterator[tuple[str, str]]:
+    modules = pci.read_attribute(root / "lib/modules" / os.uname().release / "modules.dep")
+    if not pci.has_driver(pci.VFIO_DRIVER, root) and "/vfio-pci.ko" not in modules:
+        yield "this kernel has no vfio-pci", "boot a kernel with CONFIG_VFIO_PCI"
+    # x86 names its interrupt chips IR-IO-APIC, IR-PCI-MSI and so on when it remaps.
+    interrupts = pci.read_attribute(root / "proc/interrupts")
+    waived = root / "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts"
+    if "IO-APIC" in interrupts and " IR-" not in interrupts and pci.read_attribute(waived) != "Y":
+        yield (
+            "interrupts are not remapped, which VFIO demands",
+            "turn on interrupt remapping in the firmware, or intremap=on for QEMU's IOMMU",
+        )
+    for group in sorted(root.glob("dev/vfio/[0-9]*")):
+        if not os.access(group, os.R_OK | os.W_OK):
+            yield f"you may not open {group}", f"run as root, or sudo chown $USER {group}"
+    limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if os.geteuid() != 0 and limit_bytes != resource.RLIM_INFINITY:
+        yield (
+            f"you may lock only {units.format_size(limit_bytes)}, and VFIO locks guests' memory",
+            "run as root, or set memlock to unlimited in /etc/security/limits.conf",
+        )
 
 
 def _penstockd() -> Check:

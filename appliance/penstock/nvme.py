@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from penstock import device_users, pci, processes, storage
@@ -26,6 +27,8 @@ _START_TIMEOUT_S = 60
 _SCAN_TIMEOUT_S = 5
 # sysfs cannot name a drive that VFIO has, so `bind` leaves a note of what it was.
 _NOTES = "run/penstock-nvme"
+# A file for each drive to bind at boot, named after its address and holding its serial number.
+_KEPT = "etc/penstock/nvme"
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,46 @@ def bind(address: str, force: bool = False, *, root: Path = ROOT) -> Drive:
     return _describe(device)
 
 
+def keep(drive: Drive, *, root: Path = ROOT) -> None:
+    """Have `restore` bind this drive, until it is released."""
+    if not drive.serial:
+        raise PenstockError(
+            f"the serial number of {drive.address} is unknown, so it could not be recognised at "
+            "boot; release it, then bind it again"
+        )
+    (root / _KEPT).mkdir(parents=True, exist_ok=True)
+    with (root / _KEPT / drive.address).open("w") as file:
+        print(drive.serial, file=file, flush=True)
+        os.fsync(file)
+
+
+def restore(*, root: Path = ROOT) -> list[str]:
+    """Bind each kept drive, but never another drive in its slot. Returns what went wrong."""
+    failures = []
+    for file in sorted((root / _KEPT).glob("*")):
+        try:
+            device, serial = _device(file.name, root), file.read_text().strip()
+            if not device.driver():  # At boot, udev may not have got to it yet.
+                _load_driver(KERNEL_DRIVER, root)
+                _wait(partial(_controller, device), _SCAN_TIMEOUT_S)
+            drive = find(device.address, root=root)
+            if drive.serial != serial:
+                raise PenstockError(
+                    f"{drive.address} is drive {drive.serial or 'unknown'}, not {serial}; "
+                    "bind it with --keep if it is meant for the target, or else release it"
+                )
+            bind(drive.address, force=True, root=root)
+        except (PenstockError, OSError) as error:
+            failures.append(f"{file}: {error}")
+    return failures
+
+
 def release(address: str, *, root: Path = ROOT) -> Drive:
     """Give a drive back to the kernel's driver. One that is there already is left alone."""
     drive = find(address, root=root)
+    kept = root / _KEPT / drive.address
     if drive.driver == KERNEL_DRIVER:
+        kept.unlink(missing_ok=True)
         return drive
     device = pci.Device(drive.address, root)
     _require_root("release", device)
@@ -103,6 +142,7 @@ def release(address: str, *, root: Path = ROOT) -> Drive:
     with processes.uninterrupted():
         device.move_to(None)
         _note(device).unlink(missing_ok=True)
+        kept.unlink(missing_ok=True)
     if device.driver() != KERNEL_DRIVER:
         raise PenstockError(f"the nvme driver did not take {drive.address}; `dmesg` says why")
     return find(drive.address, root=root)
@@ -227,7 +267,7 @@ def _await_start(device: pci.Device) -> None:
     )
 
 
-def _wait(is_done: Callable[[], bool], timeout_s: float) -> bool:
+def _wait(is_done: Callable[[], object], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while not is_done():
         if time.monotonic() > deadline:

@@ -1,12 +1,15 @@
 """`penstock.nvme` on a made-up sysfs, whose attributes act as the kernel's do."""
 
+import json
 import os
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
-from penstock import nvme, pci
+from penstock import cli, nvme, pci, preconditioning
 from penstock.errors import PenstockError
 from penstock.units import MIB
 
@@ -238,3 +241,99 @@ def test_only_an_nvme_drive_changes_driver(host, change, address, message):
     with pytest.raises(PenstockError, match=message):
         change(address, root=host.root)
     assert not host.writes
+
+
+def reboot(host):
+    host.write_attribute(host.drive / "driver/unbind", ADDRESS)
+    host.attach(host.drive, "nvme")
+    shutil.rmtree(host.root / "run")
+
+
+def test_kept_drive_is_bound_at_boot_whatever_guests_wrote_until_it_is_released(host):
+    nvme.keep(nvme.bind(ADDRESS, root=host.root), root=host.root)
+    subprocess.run(["/sbin/mke2fs", "-q", host.disk], check=True)
+    reboot(host)
+    assert nvme.restore(root=host.root) == []
+    assert nvme.find(ADDRESS, root=host.root).driver == "vfio-pci"
+
+    nvme.release(ADDRESS, root=host.root)
+    assert nvme.restore(root=host.root) == []
+    assert nvme.find(ADDRESS, root=host.root).driver == "nvme"
+
+
+def test_another_drive_in_a_kept_slot_is_left_to_the_host(host):
+    nvme.keep(nvme.bind(ADDRESS, root=host.root), root=host.root)
+    reboot(host)
+    host.write(host.drive / "nvme/nvme0/serial", "S2")
+    host.write("etc/penstock/nvme/0000:00:01.0", "S0")
+    gone, swapped = nvme.restore(root=host.root)
+    assert "no NVMe drive at 0000:00:01.0" in gone
+    assert "is drive S2, not S1" in swapped
+    assert nvme.find(ADDRESS, root=host.root).driver == "nvme"
+
+
+def test_precondition_writes_every_block_of_every_namespace(host):
+    (host.drive / "nvme/nvme0/nvme0n2").mkdir()
+    host.add_disk("nvme0n2", "259:2")
+    os.truncate(host.disk, SIZE + 12288)
+    steps = []
+
+    assert not preconditioning.run(ADDRESS, progress=steps.append, root=host.root)
+
+    for disk, size in ((host.disk, SIZE + 12288), (host.disk.with_name("nvme0n2"), SIZE)):
+        data = disk.read_bytes()
+        assert len({data[at : at + 4096] for at in range(0, len(data), 4096)}) == size // 4096
+        assert bytes(4096) not in data
+        assert f"Fill 2 of 2 on {disk.name}: 100%" in steps
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "limit_s", "steady"), [("1000%", 600, True), ("0", 3, False)]
+)
+def test_random_writes_end_when_steady_or_at_the_limit(
+    host, monkeypatch, tolerance, limit_s, steady
+):
+    monkeypatch.setattr(preconditioning, "STEADY_WINDOW_S", 2)
+    monkeypatch.setattr(preconditioning, "STEADY_TOLERANCE", tolerance)
+    assert preconditioning.run(ADDRESS, random_s=limit_s, root=host.root) == steady
+
+
+@pytest.mark.parametrize("use", USES)
+def test_precondition_refuses_a_drive_in_use_even_when_forced(host, use):
+    USES[use](host)
+    with pytest.raises(PenstockError, match=use):
+        preconditioning.run(ADDRESS, force=True, root=host.root)
+    assert host.disk.read_bytes() == bytes(SIZE)
+
+
+def test_precondition_destroys_a_pool_only_when_forced(host):
+    pool = b"PENSLVOL".ljust(SIZE, b"\0")
+    host.disk.write_bytes(pool)
+    with pytest.raises(PenstockError, match=r"Penstock pool.*--force"):
+        preconditioning.run(ADDRESS, root=host.root)
+    assert host.disk.read_bytes() == pool
+    preconditioning.run(ADDRESS, force=True, root=host.root)
+    assert not host.disk.read_bytes().startswith(b"PENSLVOL")
+
+
+def test_precondition_of_a_bound_drive_says_to_release_it(host):
+    nvme.bind(ADDRESS, root=host.root)
+    with pytest.raises(PenstockError, match="penstock nvme release"):
+        preconditioning.run(ADDRESS, root=host.root)
+
+
+def test_precondition_reports_what_fio_said(host):
+    os.truncate(host.disk, SIZE + 1)  # Direct I/O cannot write the last byte.
+    with pytest.raises(PenstockError, match=r"(?s)fio failed on nvme0n1.*Invalid argument"):
+        preconditioning.run(ADDRESS, root=host.root)
+
+
+def test_command_prints_drives_as_a_table_and_as_json(host, monkeypatch):
+    host.mount("259:1", "/", "/dev/root")
+    monkeypatch.setattr(nvme, "list_drives", partial(nvme.list_drives, root=host.root))
+    row = CliRunner().invoke(cli.app, ["nvme", "list"]).stdout.splitlines()[-1]
+    assert " ".join(row.split()) == (
+        f"{ADDRESS} Fast 9 S1 4 MiB 1 nvme 7 nvme0n1p1 holds the root file system"
+    )
+    [drive] = json.loads(CliRunner().invoke(cli.app, ["nvme", "list", "--json"]).stdout)
+    assert (drive["address"], drive["size_bytes"], drive["iommu_group"]) == (ADDRESS, SIZE, 7)

@@ -8,14 +8,32 @@ import signal
 import sys
 from types import FrameType
 
-import libvirt
 import typer
 
 from penstock import processes
-from penstock.cli import fleet, pool, pool_disk, run, tools
+from penstock.cli.lazy import LazyGroup
 from penstock.errors import PenstockError
 
+_COMMANDS = {
+    "demo": ("run:demo", "Boot four guests and show that their IOPS limits hold."),
+    "run": ("run:run", "Run a test plan on a fleet of its own, and report."),
+    "report": ("run:report", "Print a saved run's table and write its HTML page again."),
+    "doctor": ("tools:doctor", "Check this host, and print the fix for each problem."),
+    "image": ("tools:image", "Build the guest image if need be, and print its folder."),
+    "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),
+    "fleet": ("fleet:app", "Guests that stay up, each with a disk from the target."),
+    "nvme": ("nvme:app", "The host's NVMe drives, and handing them to the target."),
+    "pool": ("pool:app", "Pools, for thin disks, snapshots and clones."),
+    "disk": ("pool_disk:app", "Disks of a running target, for any libvirt domain."),
+}
+
+
+class _Commands(LazyGroup):
+    package, table = __name__, _COMMANDS
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Serve QEMU/KVM guests from a polled storage target, and measure what they get.",
     no_args_is_help=True,
     add_completion=False,
@@ -23,15 +41,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.demo)
-app.command()(run.run)
-app.command()(run.report)
-app.command()(tools.doctor)
-app.command()(tools.image)
-app.command()(tools.rpc)
-app.add_typer(fleet.app, name="fleet")
-app.add_typer(pool.app, name="pool")
-app.add_typer(pool_disk.app, name="disk")
+
+
+@app.callback()
+def _group() -> None:
+    """Makes `app` a group, though no command is registered yet."""
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:
@@ -39,6 +53,11 @@ def _unwind(number: int, _frame: FrameType | None) -> None:
     for each in processes.STOP_SIGNALS:
         signal.signal(each, lambda _number, _frame: None)
     raise SystemExit(128 + number)
+
+
+def _expected_errors() -> tuple[type[Exception], ...]:
+    libvirt = sys.modules.get("libvirt")
+    return (PenstockError, libvirt.libvirtError) if libvirt else (PenstockError,)
 
 
 def main() -> None:
@@ -51,7 +70,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # For locales without "µ".
     try:
         app()
-    except (PenstockError, libvirt.libvirtError) as error:
+    except _expected_errors() as error:
         sys.exit(f"penstock: {error}")
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""

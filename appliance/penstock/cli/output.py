@@ -1,6 +1,7 @@
 """What the commands print: tables and JSON on stdout, progress on stderr.
 
-Every value is shown as it is, never read as markup, and never cut short.
+Every value is shown as it is, never read as markup, and never cut short. rich is slow to
+load, so a command that prints only JSON does without it.
 """
 
 import json
@@ -9,11 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import pydantic_core
-from rich import box
-from rich.console import Console
-from rich.progress import Progress as Display
-from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
 from penstock.progress import Progress
 
@@ -27,6 +23,10 @@ def print_table(
     columns: Sequence[str], rows: Sequence[Sequence[str]], *, figures_from: int | None = None
 ) -> None:
     """Print rows, with the columns from `figures_from` on set to the right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, column in enumerate(columns):
         is_figure = figures_from is not None and index >= figures_from
@@ -39,6 +39,10 @@ def print_table(
 @contextmanager
 def steps() -> Iterator[Progress]:
     """Log each step with the time since the first. A terminal also shows a running clock."""
+    from rich.console import Console
+    from rich.progress import Progress as Display
+    from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     display = Display(
         SpinnerColumn(),

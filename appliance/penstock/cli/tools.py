@@ -5,16 +5,33 @@ from typing import Annotated
 
 import typer
 
-from penstock import doctor as checks
 from penstock import images
 from penstock.cli import options, output
 from penstock.errors import PenstockError
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 
 
-def doctor(connect: options.Connect = None, json: options.Json = False) -> None:
+def doctor(
+    connect: options.Connect = None,
+    json: options.Json = False,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="First reserve hugepages on each NUMA node.")
+    ] = False,
+    hugepages: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="For --fix, on each node [default: 2GiB, at most a quarter of it]."
+        ),
+    ] = None,
+) -> None:
     """Check this host, and print the fix for each problem."""
-    findings = checks.examine(connect)
+    from penstock import doctor as checks  # It loads libvirt, which `rpc` should not wait for.
+
+    if hugepages is not None and not fix:
+        raise PenstockError("--hugepages says how much --fix reserves; add --fix")
+    node_bytes = None if hugepages is None else options.size("--hugepages", hugepages)
+    findings = checks.reserve_hugepages(node_bytes) if fix else []
+    findings += checks.examine(connect)
     if json:
         output.print_json(findings)
     else:

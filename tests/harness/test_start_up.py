@@ -1,0 +1,27 @@
+"""The command line loads only what the chosen command needs."""
+
+import pytest
+import typer
+
+from penstock import cli
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"), [(["--help"], 0), (["rpc", "x"], 1), (["nvme", "list", "--json"], 0)]
+)
+def test_quick_commands_leave_the_slow_libraries_alone(penstock, arguments, status):
+    done = penstock(*arguments, status=status, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"libvirt", "matplotlib", "jinja2", "rich.console"}
+
+
+def test_help_sums_up_each_command_in_its_own_words():
+    group = typer.main.get_command(cli.app)
+    for name, (_, summary) in group.table.items():
+        group.load(name)
+        assert group.commands[name].help.startswith(summary)
+
+
+def test_mistyped_command_gets_a_suggestion(penstock):
+    assert "Did you mean 'pool'" in penstock("pol", status=2).stderr
