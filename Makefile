@@ -4,7 +4,7 @@ VENV := build/venv
 CARGO := cd vhost && cargo
 export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build deb deps packages demo test soak lint format bench clean
+.PHONY: build deb wheel test-packages deps packages demo test soak lint format bench clean
 .NOTPARALLEL:
 
 build: deps
@@ -29,12 +29,19 @@ $(VENV)/.installed: requirements.lock pyproject.toml
 deb: build
 	appliance/debian/build-deb
 
+wheel: build
+	PENSTOCK_PROGRAMS=$(CURDIR)/build/cargo/release $(VENV)/bin/hatchling build -t wheel -d build/dist
+
 demo: build
 	build/bin/penstock demo
 
 test: build
 	$(CARGO) test --locked --quiet
 	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+test-packages: build
+	scripts/install-deps tests/packages/debian-packages.txt
+	$(VENV)/bin/pytest tests/packages/installs.py $(PYTEST_ARGS)
 
 soak: build
 	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
@@ -46,7 +53,7 @@ lint: deps
 	$(CARGO) clippy --locked --quiet --all-targets -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy --strict appliance/penstock
+	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/penstock
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian scripts vm-images | xargs shellcheck
 
 format: deps

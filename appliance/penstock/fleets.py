@@ -18,6 +18,7 @@ import libvirt
 from penstock import (
     disks,
     domains,
+    drives,
     fleet_state,
     fleet_storage,
     guests,
@@ -84,9 +85,10 @@ def up(
         progress("Setting up the target")
         image = image.share(state.folder / "image")
         target = Target(state.rpc_socket)
-        if not target_spec.bdev:
-            _start_penstockd(state, spec, target_spec, keep=keep)
-        fleet_storage.serve(state, spec, target_spec.bdev or _BASE_BDEV, image.root, force=force)
+        base = target_spec.bdev or _start_penstockd(state, spec, target_spec, keep=keep)
+        if target_spec.nvme:
+            _check_bdev(target, base, spec, force=force)
+        fleet_storage.serve(state, spec, base, image.root, force=force)
         progress("Defining the domains")
         if state.uri == hypervisor.private_uri(state.folder):
             _start_libvirtd(state)
@@ -244,28 +246,41 @@ def _check_storage(
     if spec.boot == "clone" and target_spec.backend == "null":
         raise PenstockError("the null backend keeps no data for a clone to boot from; use another")
     if target_spec.bdev:
-        target = Target(state.rpc_socket)
-        bdev = target.call("bdev_get_bdevs", name=target_spec.bdev)[0]
-        size_bytes = bdev["num_blocks"] * bdev["block_size"]
-        path = storage.backing_path(target, target_spec.bdev)
+        _check_bdev(Target(state.rpc_socket), target_spec.bdev, spec, force=force)
+    elif target_spec.nvme:
+        drives.check_bound(target_spec.nvme)  # Only the target can see the rest.
     elif path:
         size_bytes = storage.size_of(path)
         storage.check_not_in_use(path)
-    else:
+        _check_size(str(path), size_bytes, spec)
+        if not force:
+            storage.check_holds_no_data(path)
+
+
+def _check_bdev(target: Target, name: str, spec: FleetSpec, *, force: bool) -> None:
+    bdev = target.call("bdev_get_bdevs", name=name)[0]
+    _check_size(name, bdev["num_blocks"] * bdev["block_size"], spec)
+    if force:
         return
+    if path := storage.backing_path(target, name):
+        storage.check_holds_no_data(path)
+    elif drives.is_on_drive(target, name):
+        drives.check_holds_no_data(target, name, "the guests")
+
+
+def _check_size(name: str, size_bytes: int, spec: FleetSpec) -> None:
     if size_bytes < (needed_bytes := fleet_storage.needed_bytes(spec)):
         raise PenstockError(
-            f"{target_spec.bdev or path} is {units.format_size(size_bytes)}, too small for "
+            f"{name} is {units.format_size(size_bytes)}, too small for "
             f"{spec.vms} disks of {units.format_size(spec.disk_size)}; lower disk_size "
             f"(this fleet needs {units.format_size(needed_bytes)})"
         )
-    if path and not force:
-        storage.check_holds_no_data(path)
 
 
 def _start_penstockd(
     state: FleetState, spec: FleetSpec, target_spec: TargetSpec, *, keep: bool
-) -> None:
+) -> str:
+    """Returns the bdev to cut the disks from."""
     size_bytes = fleet_storage.needed_bytes(spec)
     memory_bytes = _TARGET_MEMORY_BYTES + (size_bytes if target_spec.backend == "malloc" else 0)
     # The guests have first call on the pool.
@@ -280,6 +295,9 @@ def _start_penstockd(
         )
         state.penstockd = Daemon.of(running.process.pid)
         state.save()
+    if target_spec.nvme:
+        with drives.attaching(running.client, target_spec.nvme, target_spec.namespace) as bdev:
+            return bdev
     source: Path | int = size_bytes
     if target_spec.path:
         source = target_spec.path.absolute()
@@ -289,6 +307,7 @@ def _start_penstockd(
     storage.create_bdev(
         running.client, _BASE_BDEV, target_spec.backend, target_spec.block_size, source
     )
+    return _BASE_BDEV
 
 
 def _start_libvirtd(state: FleetState) -> None:

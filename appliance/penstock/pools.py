@@ -1,4 +1,4 @@
-"""Pools: lvol stores on files and block devices, and the volumes in them.
+"""Pools: lvol stores on files, block devices and NVMe drives, and the volumes in them.
 
 A failed `create` leaves no file and no bdev behind, and `check` never writes.
 """
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import processes, storage, units
+from penstock import drives, processes, storage, units
 from penstock.errors import PenstockError
 from penstock.specs import FileBackend, check_block_size, check_name
 from penstock.target import RpcError, Target, running_target
@@ -143,15 +143,39 @@ def create(
             f"bdev_{backend}_create", name=bdev, filename=path, block_size=block_size
         )
         undo.callback(storage.delete_bdev, target, bdev)
-        target.call(
-            "bdev_lvol_create_lvstore",
-            bdev_name=bdev,
-            lvs_name=name,
-            cluster_sz=cluster_bytes,
-            force=force,
-        )
+        _format(target, name, bdev, cluster_bytes, force=force)
         undo.pop_all()
     return find(target, name)
+
+
+def create_on_drive(
+    target: Target,
+    name: str,
+    address: str,
+    *,
+    namespace: int | None = None,
+    cluster_bytes: int | None = None,
+    force: bool = False,
+) -> Pool:
+    """Format a namespace of an NVMe drive that is bound to VFIO."""
+    _check_request(target, name, None, cluster_bytes)
+    with processes.uninterrupted(), drives.attaching(target, address, namespace) as bdev:
+        if not force:
+            drives.check_holds_no_data(target, bdev, "a new pool")
+        _format(target, name, bdev, cluster_bytes, force=force)
+    return find(target, name)
+
+
+def _format(
+    target: Target, name: str, bdev: str, cluster_bytes: int | None, *, force: bool
+) -> None:
+    target.call(
+        "bdev_lvol_create_lvstore",
+        bdev_name=bdev,
+        lvs_name=name,
+        cluster_sz=cluster_bytes,
+        force=force,
+    )
 
 
 def check(path: Path) -> Check:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from penstock import units
+from penstock import pci, units
 
 Bus = Literal["blk", "scsi"]
 Stack = Literal["blk/split", "scsi/split", "blk/lvol", "scsi/lvol"]
@@ -53,6 +53,11 @@ def check_block_size(size_bytes: int) -> int:
     return size_bytes
 
 
+def check_drive(text: str) -> str:
+    """Accept an NVMe drive's PCI address, or "memory:SETTINGS" for the target's stand-in."""
+    return text if text.partition(":")[0] == "memory" else pci.parse_address(text)
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -86,6 +91,8 @@ class TargetSpec(Spec):
     backend: Backend = "aio"
     path: Path | None = None
     block_size: Annotated[Size, AfterValidator(check_block_size)] = 512
+    nvme: Annotated[str, AfterValidator(check_drive)] | None = None
+    namespace: Count | None = None
     rpc_socket: Path | None = None
     bdev: str | None = None
 
@@ -96,12 +103,19 @@ class TargetSpec(Spec):
         if self.bdev and not self.rpc_socket:
             raise Conflict("bdev", "this also needs `rpc_socket`, the socket of its target")
         if self.bdev:
-            for key in ("cores", "backend", "path", "block_size"):
-                if getattr(self, key) != TargetSpec.model_fields[key].default:
-                    raise Conflict(key, "a running target has settled this already; remove it")
+            self._leaves_out("a running target", "cores", "backend", "path", "block_size", "nvme")
+        if self.nvme:
+            self._leaves_out("an NVMe drive", "backend", "path", "block_size")
+        elif self.namespace:
+            raise Conflict("namespace", "this also needs `nvme`, the drive's PCI address")
         if self.path and self.backend not in ("aio", "uring"):
             raise Conflict("path", f"the {self.backend} backend has no file; use aio or uring")
         return self
+
+    def _leaves_out(self, settler: str, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) != TargetSpec.model_fields[key].default:
+                raise Conflict(key, f"{settler} has settled this already; remove it")
 
 
 class FleetSpec(Spec):

@@ -48,6 +48,8 @@ def up(
         Path | None, typer.Option(help="File or device to use [default: a scratch file].")
     ] = None,
     block_size: Annotated[str | None, typer.Option(help="512 (default) or 4096.")] = None,
+    nvme: options.Nvme = None,
+    namespace: options.Namespace = None,
     rpc_socket: Annotated[
         Path | None, typer.Option("--rpc-socket", "-r", help="Use this target; start none.")
     ] = None,
@@ -75,6 +77,8 @@ def up(
         backend=backend,
         path=path,
         block_size=block_size,
+        nvme=nvme,
+        namespace=namespace,
         rpc_socket=rpc_socket,
         bdev=bdev,
     )

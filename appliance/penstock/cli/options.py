@@ -17,6 +17,10 @@ RpcSocket = Annotated[
     Path,
     typer.Option("--rpc-socket", "-r", envvar="PENSTOCK_RPC_SOCKET", help="The target's socket."),
 ]
+Nvme = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Use this NVMe drive, bound to VFIO, instead.")
+]
+Namespace = Annotated[int | None, typer.Option(min=1, help="Of a drive that has several.")]
 Force = Annotated[
     bool, typer.Option("--force", help="Overwrite storage that holds a file system or the like.")
 ]

@@ -7,6 +7,7 @@ import typer
 
 from penstock import pools, units
 from penstock.cli import options, output
+from penstock.errors import PenstockError
 from penstock.specs import FileBackend
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 
@@ -18,7 +19,9 @@ _RECOVERABLE = 3
 @app.command()
 def create(
     name: str,
-    path: Annotated[Path, typer.Option(help="The file or block device to format.")],
+    path: Annotated[Path | None, typer.Option(help="The file or block device to format.")] = None,
+    nvme: options.Nvme = None,
+    namespace: options.Namespace = None,
     size: Annotated[str | None, typer.Option(help="Of a new file.")] = None,
     backend: Annotated[FileBackend, typer.Option(help="How the target reaches it.")] = "aio",
     block_size: Annotated[
@@ -31,6 +34,26 @@ def create(
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
 ) -> None:
     """Make a pool."""
+    cluster_bytes = None if cluster_size is None else options.size("--cluster-size", cluster_size)
+    if nvme is not None:
+        if path or size or block_size or backend != "aio":
+            raise PenstockError(
+                "--nvme settles --path, --size, --backend and --block-size; omit them"
+            )
+        pool = pools.create_on_drive(
+            Target(rpc_socket),
+            name,
+            nvme,
+            namespace=namespace,
+            cluster_bytes=cluster_bytes,
+            force=force,
+        )
+        _print_pools([pool])
+        return
+    if namespace:
+        raise PenstockError("--namespace is for an NVMe drive; add --nvme")
+    if path is None:
+        raise typer.BadParameter("say where the pool goes, with --path or --nvme")
     pool = pools.create(
         Target(rpc_socket),
         name,
@@ -38,9 +61,7 @@ def create(
         size_bytes=None if size is None else options.size("--size", size),
         backend=backend,
         block_size=None if block_size is None else options.size("--block-size", block_size),
-        cluster_bytes=(
-            None if cluster_size is None else options.size("--cluster-size", cluster_size)
-        ),
+        cluster_bytes=cluster_bytes,
         force=force,
     )
     _print_pools([pool])

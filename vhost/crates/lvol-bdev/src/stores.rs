@@ -90,6 +90,11 @@ impl Stores {
         )
     }
 
+    /// The known data, if any, for which `create` would refuse a bdev.
+    pub fn signature(&self, bdev: &Arc<Bdev>) -> Result<Option<&'static str>, Error> {
+        Ok(signature::find(&mut Blocking::open(bdev, &self.reactor)?)?)
+    }
+
     fn host(&self, bdev: &Arc<Bdev>) -> Result<BdevHost, Error> {
         Ok(BdevHost::new(Blocking::open(bdev, &self.reactor)?, &self.reactor))
     }

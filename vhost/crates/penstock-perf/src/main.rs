@@ -39,7 +39,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Command::Vhost(flags) = Cli::parse().command;
+    let Command::Vhost(flags) = manual::parse::<Cli>().command;
     if let Err(message) = flags.check() {
         eprintln!("penstock-perf: {message}");
         return ExitCode::from(EXIT_USAGE);

@@ -5,7 +5,6 @@
 mod cli;
 mod paths;
 
-use clap::Parser;
 use control::{Client, Start, State, Target, config};
 use dma::eal::{self, Memory};
 use reactor::{CpuSet, Pool};
@@ -20,7 +19,7 @@ use std::sync::Arc;
 const RPC_MODE: u32 = 0o600;
 
 fn main() -> ExitCode {
-    let flags = cli::Flags::parse();
+    let flags: cli::Flags = manual::parse();
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)

@@ -47,6 +47,7 @@ pub const METHODS: &[Method] = &[
     Method::query("bdev_lvol_get_lvols", list),
     Method::change("penstock_lvol_rollback", roll_back),
     Method::query("penstock_lvol_check", check),
+    Method::query("penstock_bdev_get_signature", signature),
 ];
 
 pub fn lvol_error(error: lvol_bdev::Error) -> Error {
@@ -170,6 +171,12 @@ fn check(target: &Arc<Target>, params: Value) -> Reply {
     let volumes: Vec<_> = report.volumes.iter().map(|volume| &volume.name).collect();
     let identity = json!({"uuid": report.label.uuid, "name": report.name, "lvols": volumes, "notes": report.notes});
     Ok(describe_store(identity, report.label.block_bytes, report.label.cluster_bytes, report.space))
+}
+
+fn signature(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { bdev_name: String });
+    let bdev = target.bdevs.get(&bdev_name).map_err(bdev_error)?;
+    Ok(json!({"signature": target.stores.signature(&bdev).map_err(lvol_error)?}))
 }
 
 fn create(target: &Arc<Target>, params: Value) -> Reply {

@@ -1,0 +1,134 @@
+"""The .deb, unpacked, and the wheel: their commands start, and manuals and units are sound."""
+
+import json
+import re
+import sys
+import zipfile
+
+import pytest
+
+PROGRAMS = ["penstock", "penstockd", "penstock-perf"]
+COMPLETIONS = [
+    ("penstock nvme pre", "precondition"),
+    ("penstock disk create --thic", "--thick"),
+    ("penstock disk create --bus s", "scsi"),
+    ("penstockd --state", "--state-dir"),
+    ("penstock-perf vhost --hel", "--help"),
+]
+
+
+@pytest.fixture(scope="module")
+def root(run, deb, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("root")
+    run("dpkg-deb", "--extract", deb, folder)
+    return folder
+
+
+def check_commands(run, folder):
+    for program in PROGRAMS:
+        assert f"Usage: {program}" in run(folder / program, "--help").stdout
+    checks = json.loads(run(folder / "penstock", "doctor", "--json").stdout)
+    assert str(folder / "penstockd") in [check["detail"] for check in checks]
+
+
+def test_debs_commands_run_on_debians_python(run, root):
+    check_commands(run, root / "usr/bin")
+
+
+def test_wheels_commands_run_once_installed(run, wheel, tmp_path):
+    assert re.search(r"-py3-none-linux_\w+\.whl$", wheel.name)
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    [packages] = tmp_path.glob("lib/*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
+    run(*pip, "install", "--no-deps", "--no-index", "--no-compile", wheel)
+    # Dependencies are borrowed. Those folders' own .pth files, and so the checkout, are not read.
+    borrowed = [folder for folder in sys.path if folder.endswith("site-packages")]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    check_commands(run, tmp_path / "bin")
+
+
+def test_both_hold_every_file_of_the_python_package(root, wheel, checkout):
+    source = checkout / "appliance/penstock"
+    # A glob enters a link only where it names it.
+    files = {*source.rglob("*"), *source.glob("data/*/**/*")}
+    names = {
+        str(file.relative_to(source.parent))
+        for file in files
+        if file.is_file() and "__pycache__" not in file.parts
+    }
+    assert "penstock/data/plans/demo.toml" in names
+    assert names <= set(zipfile.ZipFile(wheel).namelist())
+    assert [n for n in names if not (root / "usr/lib/penstock/python" / n).is_file()] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("penstock", "penstock-nvme(1)"),
+        ("penstock-nvme-bind", "--force"),
+        ("penstockd", "--state-dir"),
+        ("penstock-perf", "penstock-perf-vhost(1)"),
+    ],
+)
+def test_man_page_renders(run, root, page, words):
+    shown = run("man", "--warnings", "-M", root / "usr/share/man", page, LC_ALL="C", MANWIDTH=200)
+    assert words in shown.stdout
+    assert not shown.stderr
+
+
+@pytest.mark.parametrize(("typed", "offered"), COMPLETIONS)
+def test_bash_completes(run, root, typed, offered):
+    script = """
+        . "$0/$1"
+        COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+        $(complete -p "$1" | grep -o ' _[^ ]*') "$1" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
+        echo "${COMPREPLY[@]}"
+    """
+    folder = root / "usr/share/bash-completion/completions"
+    assert run("bash", "-c", script, folder, *typed.split()).stdout.split() == [offered]
+
+
+@pytest.mark.parametrize(("typed", "offered"), COMPLETIONS)
+def test_fish_completes(run, root, tmp_path, typed, offered):
+    file = root / f"usr/share/fish/vendor_completions.d/{typed.split()[0]}.fish"
+    script = "source $argv[1]; complete --do-complete $argv[2]"
+    assert run("fish", "-N", "-c", script, file, typed, HOME=tmp_path).stdout.split()[0] == offered
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_zsh_finds_and_loads_the_completion(run, root, program):
+    script = """
+        fpath=($1 $fpath); autoload compinit; compinit -u -D
+        autoload +X $_comps[$2] && functions $_comps[$2]
+    """
+    folder = root / "usr/share/zsh/vendor-completions"
+    assert "--help[" in run("zsh", "-fc", script, "zsh", folder, program).stdout
+
+
+def test_units_are_valid_and_the_targets_is_confined(run, root, tmp_path):
+    for unit in (root / "lib/systemd/system").iterdir():
+        (tmp_path / unit.name).write_text(unit.read_text().replace("=/usr/", f"={root}/usr/"))
+    units = sorted(tmp_path.iterdir())
+    found = run("systemd-analyze", "verify", *units, MANPATH=f"{root}/usr/share/man:").stderr
+    assert "penstock" not in found
+    # Exposure runs from 0 to 100, and a service with no sandbox has 96.
+    run(
+        "systemd-analyze",
+        "security",
+        "--offline=yes",
+        "--threshold=40",
+        tmp_path / "penstockd.service",
+    )
+
+
+def test_wheel_build_names_each_missing_tool(hatchling, tmp_path):
+    failed = hatchling("wheel", tmp_path, status=1, PATH=tmp_path, PENSTOCK_PROGRAMS="").stderr
+    assert "cargo is missing; install Rust" in failed
+    assert "DPDK 22.11 or later is missing; sudo apt-get install libdpdk-dev" in failed
+    assert "Traceback" not in failed
+
+
+def test_editable_install_needs_no_rust(hatchling, tmp_path):
+    hatchling("wheel:editable", tmp_path, PATH=tmp_path)
+    [built] = tmp_path.iterdir()
+    assert not any("penstockd" in name for name in zipfile.ZipFile(built).namelist())
