@@ -22,6 +22,7 @@ from .mock_guest.scsi import Scsi
 
 DRIVERS = {"blk": Blk, "scsi": Scsi}
 DISK_BYTES = 8 * MIB
+DRIVE_SHAPES = {"nvme": "", "nvme_prp": "sgl=off,mdts_kib=16,entries=32"}
 AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "-n"]
 NOBODY = 65534
 AS_NOBODY = [*AS_ROOT, "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
@@ -123,12 +124,20 @@ class Rig(ExitStack):
         if kind.startswith("split-"):
             base = self.bdev(kind.removeprefix("split-"), block_bytes, 3 * size)
             return self.call("bdev_split_create", base_bdev=base, split_count=3)[1]
+        if kind in DRIVE_SHAPES:
+            shape = f"size_mib={size // MIB},block={block_bytes},namespaces=2,{DRIVE_SHAPES[kind]}"
+            return self.drive(shape)[1]
         name = f"{kind}{next(self._numbers)}"
         if kind in ("aio", "uring"):
             extent = {"filename": self.file(name, size)}
         else:
             extent = {"num_blocks": size // block_bytes}
         return self.call(f"bdev_{kind}_create", name=name, block_size=block_bytes, **extent)
+
+    def drive(self, shape="", name=None):
+        """Attach an NVMe controller in memory, and return the names of its bdevs."""
+        name = name or f"Nvme{next(self._numbers)}"
+        return self.call("bdev_nvme_attach_controller", name=name, trtype="memory", traddr=shape)
 
     def _volume(self, layer, base, size):
         store = f"on-{base}"

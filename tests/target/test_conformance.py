@@ -11,9 +11,9 @@ from .mock_guest.memory import KIB, MIB
 from .mock_guest.ring import Framing
 from .rig import DISK_BYTES, DRIVERS, noise, round_trips
 
-LEAVES = ["malloc", "aio", "uring"]
-VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring"]
-STACKS = LEAVES + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES
+LEAVES = ["malloc", "aio", "uring", "nvme"]
+VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring", "clone-nvme_prp"]
+STACKS = [*LEAVES, "nvme_prp"] + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES
 FRAMINGS = [
     Framing(),
     Framing(merged=True),

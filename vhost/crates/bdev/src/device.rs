@@ -3,6 +3,7 @@
 
 use crate::stats::{Ledger, Stats};
 use crate::{Error, Queue, Route};
+use reactor::CpuSet;
 use serde_json::Value;
 use std::any::Any;
 use std::cell::RefCell;
@@ -44,6 +45,21 @@ pub trait Backend: Any + Send + Sync {
     /// False only if the range is known to read as zeroes.
     fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
         true
+    }
+
+    /// Whether the data outlives the process.
+    fn is_persistent(&self) -> bool {
+        self.measure().is_some() || self.base().is_some_and(|base| base.backend.is_persistent())
+    }
+
+    /// Whether requests are copied unless their memory is [exposed](dma::Mapping::expose).
+    fn wants_exposed_memory(&self) -> bool {
+        self.base().is_some_and(|base| base.backend.wants_exposed_memory())
+    }
+
+    /// The cores of the device's NUMA node.
+    fn local_cores(&self) -> Option<&CpuSet> {
+        self.base()?.backend.local_cores()
     }
 
     /// The size of what holds the data, if that can change behind the bdev.

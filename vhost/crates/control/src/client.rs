@@ -108,7 +108,8 @@ impl rpc::Handler for Client {
                 format!("penstockd has --wait-for-rpc; call framework_start_init before {name}");
             return Err(Error::new(Error::INVALID_STATE, text));
         }
-        let Some(state) = target.state.as_ref().filter(|_| method.configures && !method.early)
+        let Some(state) =
+            target.state.as_ref().filter(|_| method.configures && target.is_initialised())
         else {
             return self.run(method, params);
         };

@@ -5,6 +5,7 @@
 
 mod client;
 pub mod config;
+mod drives;
 mod methods;
 mod state;
 mod target;

@@ -40,7 +40,7 @@ fn clash<'a>(method: &str, params: &'a Value, other: &Step) -> Option<&'a str> {
     } else if both("vhost_create_") {
         same("ctrlr")
     } else {
-        same("name").filter(|_| both("_create"))
+        same("name").filter(|_| both("_create") || both("_attach_"))
     }
 }
 

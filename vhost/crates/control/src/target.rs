@@ -1,6 +1,7 @@
 //! The daemon's state. Its locks are held only to look things up, never across a wait for I/O.
 
 use crate::config;
+use crate::drives::Drives;
 use crate::state::State;
 use bdev::{Bdev, Blocking, Command, Registry};
 use lvol_bdev::Stores;
@@ -24,6 +25,7 @@ pub struct Target {
     pub socket_dir: PathBuf,
     pub bdevs: Arc<Registry>,
     pub stores: Stores,
+    pub drives: Drives,
     pub state: Option<State>,
     controllers: Mutex<Vec<Arc<Controller>>>,
     start: Start,
@@ -42,6 +44,7 @@ impl Target {
             reactors,
             socket_dir,
             bdevs,
+            drives: Drives::default(),
             state,
             controllers: Mutex::default(),
             start,
@@ -154,7 +157,8 @@ impl Target {
         Blocking::open(bdev, self.reactor())?.execute(Command::FLUSH)
     }
 
-    /// Lets all requests finish, removes the vhost sockets and flushes every device.
+    /// Lets all requests finish, removes the vhost sockets, flushes every device and shuts the
+    /// drives down.
     pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
         self.stopping.store(true, Ordering::Release);
         drop(self.calls.write().unwrap());
@@ -168,7 +172,9 @@ impl Target {
         let finished = self.stores.finish();
         // One failure does not keep the other devices from their flush.
         let results: Vec<_> = self.bdevs.list().iter().map(|bdev| self.flush(bdev)).collect();
+        let saved = self.drives.shut_down();
         results.into_iter().collect::<Result<(), _>>()?;
+        saved?;
         Ok(finished?)
     }
 }

@@ -1,8 +1,10 @@
 //! The target's own DMA memory: zeroed, page-aligned, and on hugepages if the EAL is.
 
 use crate::eal::{self, Memory};
+use crate::iommu::{Exposure, Iova};
 use crate::{Error, Mapping, Segment};
 use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
 
 const ALIGN_BYTES: u32 = 4096;
 
@@ -12,6 +14,7 @@ pub struct Buffer {
     len_bytes: usize,
     /// `None` if the EAL's allocator owns the memory.
     mapping: Option<Mapping>,
+    exposure: OnceLock<Exposure>,
 }
 
 // SAFETY: the buffer owns its bytes, like a `Vec`, and the EAL frees from any thread.
@@ -29,7 +32,12 @@ impl Buffer {
         let mib = len_bytes.div_ceil(1 << 20) as u64;
         let mapping =
             Mapping::anonymous(len_bytes).map_err(|cause| Error::NoMemory { mib, cause })?;
-        Ok(Self { base: mapping.as_ptr(), len_bytes, mapping: Some(mapping) })
+        Ok(Self {
+            base: mapping.as_ptr(),
+            len_bytes,
+            mapping: Some(mapping),
+            exposure: OnceLock::new(),
+        })
     }
 
     /// Fails if the EAL is on hugepages and there are too few.
@@ -42,7 +50,13 @@ impl Buffer {
         if base.is_null() {
             return Err(eal::too_few_hugepages(len_bytes as u64));
         }
-        Ok(Self { base: base.cast(), len_bytes, mapping: None })
+        Ok(Self { base: base.cast(), len_bytes, mapping: None, exposure: OnceLock::new() })
+    }
+
+    /// Lets drives reach the buffer until it is dropped. Never call it on a reactor.
+    pub fn expose(&self) -> Result<Iova, Error> {
+        // SAFETY: the exposure ends before the memory is freed.
+        Exposure::once(&self.exposure, unsafe { self.segment() })
     }
 
     /// # Safety
@@ -72,6 +86,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.exposure.take();
         if self.mapping.is_none() {
             // SAFETY: the pointer came from `rte_zmalloc` and is not used again.
             unsafe { dpdk_sys::rte_free(self.base.cast()) }

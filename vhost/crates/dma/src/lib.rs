@@ -1,10 +1,13 @@
-//! Memory that devices read and write: the EAL's hugepages, mappings of guest memory, and the
-//! scatter lists that point into them.
+//! Memory that devices read and write: the EAL's hugepages, mappings of guest memory, the
+//! scatter lists that point into them, and the IOMMU that lets drives reach them.
 
 mod buffer;
 pub mod eal;
+mod fault;
+pub mod iommu;
 mod mapping;
 mod segment;
+pub mod vfio;
 
 pub use buffer::Buffer;
 pub use mapping::Mapping;
@@ -19,6 +22,11 @@ pub enum Error {
     TooFewHugepages { needed_mib: u64, free_mib: u64 },
     #[error("cannot allocate {mib} MiB of memory ({cause}); ask for less")]
     NoMemory { mib: u64, cause: std::io::Error },
+    #[error(
+        "cannot map {mib} MiB for DMA ({cause}); raise the locked-memory limit, as with \
+         LimitMEMLOCK=infinity"
+    )]
+    Expose { mib: u64, cause: std::io::Error },
     #[error("DPDK's EAL did not start; its own lines above give the cause; try --no-huge")]
     Eal,
 }

@@ -1,12 +1,15 @@
 //! An owned range of address space, unmapped on drop.
 
-use crate::Segment;
+use crate::fault::Guard;
+use crate::iommu::Exposure;
+use crate::{Error, Segment};
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -17,6 +20,9 @@ pub struct Mapping {
     /// Where the range that was asked for starts within the mapping.
     skip_bytes: usize,
     len_bytes: usize,
+    /// For memory that another can take away.
+    guard: Option<Guard>,
+    exposure: OnceLock<Exposure>,
 }
 
 // SAFETY: a mapping belongs to the process, and it hands out only raw pointers.
@@ -29,7 +35,8 @@ impl Mapping {
     pub fn anonymous(len_bytes: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks an unused address.
         let base = unsafe { mmap_anonymous(null_mut(), len_bytes, READ_WRITE, MapFlags::PRIVATE) }?;
-        Ok(Self { base, mapped_bytes: len_bytes, skip_bytes: 0, len_bytes })
+        let (guard, exposure) = Default::default();
+        Ok(Self { base, mapped_bytes: len_bytes, skip_bytes: 0, len_bytes, guard, exposure })
     }
 
     /// Part of a peer's memory file, at any alignment. No page is touched, so the size is free.
@@ -52,6 +59,23 @@ impl Mapping {
         } else {
             rustix::param::page_size() as u64
         };
+        Self::of_file(fd, offset_bytes, len_bytes, page_bytes)
+    }
+
+    pub(crate) fn of_device(
+        fd: BorrowedFd<'_>,
+        offset_bytes: u64,
+        len_bytes: u64,
+    ) -> io::Result<Self> {
+        Self::of_file(fd, offset_bytes, len_bytes, rustix::param::page_size() as u64)
+    }
+
+    fn of_file(
+        fd: BorrowedFd<'_>,
+        offset_bytes: u64,
+        len_bytes: u64,
+        page_bytes: u64,
+    ) -> io::Result<Self> {
         let skip_bytes = offset_bytes % page_bytes;
         let mapped_bytes = (skip_bytes + len_bytes).next_multiple_of(page_bytes) as usize;
         let (flags, start) = (MapFlags::SHARED | MapFlags::NORESERVE, offset_bytes - skip_bytes);
@@ -60,7 +84,28 @@ impl Mapping {
         // SAFETY: the range is the one just mapped. The advice keeps guest data out of core dumps.
         let _ = unsafe { madvise(base, mapped_bytes, Advice::LinuxDontDump) };
         let (skip_bytes, len_bytes) = (skip_bytes as usize, len_bytes as usize);
-        Ok(Self { base, mapped_bytes, skip_bytes, len_bytes })
+        let guard = Some(Guard::new(base.addr(), mapped_bytes, page_bytes as usize));
+        Ok(Self { base, mapped_bytes, skip_bytes, len_bytes, guard, exposure: OnceLock::new() })
+    }
+
+    /// Lets drives reach the mapping until it is dropped. With a drive open this pins every page,
+    /// which takes its time: never call it on a reactor.
+    pub fn expose(&self) -> Result<(), Error> {
+        // SAFETY: the exposure ends before the range is unmapped.
+        let whole = unsafe { Segment::new(self.base.cast(), self.mapped_bytes) };
+        Exposure::once(&self.exposure, whole).map(drop)
+    }
+
+    /// Whether a page was found to be gone from the file. It reads as zeroes since.
+    pub fn has_faulted(&self) -> bool {
+        self.guard.as_ref().is_some_and(Guard::has_faulted)
+    }
+
+    /// Has a non-blocking eventfd signalled when that happens.
+    pub fn ring_on_fault(&self, bell: OwnedFd) {
+        if let Some(guard) = &self.guard {
+            guard.ring_on_fault(bell);
+        }
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -81,6 +126,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        drop((self.exposure.take(), self.guard.take()));
         // SAFETY: this is exactly the range that was mapped, and its users are gone.
         unsafe { munmap(self.base, self.mapped_bytes) }.expect("a whole mapping unmaps");
     }

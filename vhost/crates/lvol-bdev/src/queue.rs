@@ -110,6 +110,7 @@ impl VolumeQueue {
         let in_place = match io.op() {
             // A completed write's commit is on the device already, so one flush covers both.
             Op::Flush => {
+                io.set_offset_bytes(self.device.offset_bytes);
                 direct.push(io);
                 return false;
             }

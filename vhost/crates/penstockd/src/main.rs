@@ -9,11 +9,13 @@ use control::{Client, Start, State, Target, config};
 use dma::eal::{self, Memory};
 use reactor::{CpuSet, Pool};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use std::error::Error;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// Whoever can call RPC can read and write any file that we can.
 const RPC_MODE: u32 = 0o600;
@@ -31,6 +33,13 @@ fn main() -> ExitCode {
             eprintln!("penstockd: {error}");
             ExitCode::FAILURE
         }
+    }
+}
+
+/// Tells the service manager, if there is one.
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!("cannot notify the service manager: {error}");
     }
 }
 
@@ -59,6 +68,7 @@ fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     let target = Arc::new(Target::new(start_reactors(flags)?, paths.socket_dir, start, state));
+    target.drives.no_pci.store(flags.no_pci, Ordering::Relaxed);
     let served = (|| -> Result<(), Box<dyn Error>> {
         if !flags.wait_for_rpc {
             target.initialise()?;
@@ -69,7 +79,9 @@ fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
         let (starter, target) = (&target, target.clone());
         let serve = move || rpc::serve(&listener, || Client::new(target.clone()));
         std::thread::Builder::new().name("rpc".into()).spawn(serve)?;
+        notify(&[NotifyState::Ready]);
         signals.forever().next();
+        notify(&[NotifyState::Stopping]);
         tracing::info!("shutting down");
         Ok(starter.start_failure().map_or(Ok(()), Err)?)
     })();

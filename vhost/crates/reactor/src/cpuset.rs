@@ -34,6 +34,12 @@ impl CpuSet {
         self.0.iter().copied()
     }
 
+    /// The cores that are also in `preferred`, or all if there are none.
+    pub fn preferring(&self, preferred: &Self) -> Self {
+        let both = &self.0 & &preferred.0;
+        Self(if both.is_empty() { self.0.clone() } else { both })
+    }
+
     /// Fails with the first core that is not in `allowed`.
     pub fn check_within(&self, allowed: &Self) -> Result<(), Error> {
         match self.0.difference(&allowed.0).next() {

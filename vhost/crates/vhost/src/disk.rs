@@ -66,3 +66,13 @@ pub enum Disks {
     /// By target number.
     Scsi([Option<Arc<Disk>>; crate::MAX_TARGETS]),
 }
+
+impl Disks {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Disk>> {
+        let (one, many) = match self {
+            Self::Blk(disk) => (Some(disk), &[][..]),
+            Self::Scsi(targets) => (None, &targets[..]),
+        };
+        one.into_iter().chain(many.iter().flatten())
+    }
+}

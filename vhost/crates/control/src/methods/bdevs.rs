@@ -147,7 +147,7 @@ pub fn check_not_split(target: &Target, bdev: &Arc<Bdev>) -> Result<(), Error> {
 
 /// Removes all of `bdevs`, or none. A store on one is closed: it stays on the device, and is found
 /// again when the bdev is.
-fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
+pub fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
     let stores: Vec<_> = bdevs.iter().filter_map(|bdev| target.stores.on_bdev(bdev)).collect();
     let closed = stores.iter().try_for_each(|store| target.stores.close(store, false));
     let removed =

@@ -1,6 +1,6 @@
 //! Methods about the daemon itself: its start and end, its reactors, and its configuration.
 
-use super::{Method, Reply, controllers, lvols, params, saved_call};
+use super::{Method, Reply, controllers, lvols, nvme, params, saved_call};
 use crate::client::{CLOSING, OPENING};
 use crate::target::Target;
 use reactor::{CpuSet, clock};
@@ -38,14 +38,15 @@ const SUBSYSTEMS: [Subsystem; 3] = [
 ];
 
 fn bdev_config(target: &Target) -> Vec<Value> {
-    let (mut calls, stores) = (Vec::new(), target.stores.list());
+    let (mut calls, stores) = (Vec::from_iter(nvme::options_config(target)), target.stores.list());
     for bdev in target.bdevs.list() {
         calls.extend(
             bdev.backend().config(&bdev).map(|(method, params)| saved_call(method, params)),
         );
         // A store in memory is gone at the next start.
-        let is_on_a_file = || bdev.stack().any(|layer| layer.backend().measure().is_some());
-        if stores.iter().any(|store| Arc::ptr_eq(store.device(), &bdev)) && is_on_a_file() {
+        if stores.iter().any(|store| Arc::ptr_eq(store.device(), &bdev))
+            && bdev.backend().is_persistent()
+        {
             calls.push(saved_call(lvols::EXAMINE, json!({"name": bdev.name()})));
         }
     }

@@ -5,6 +5,7 @@ mod controllers;
 mod framework;
 mod inspect;
 mod lvols;
+mod nvme;
 mod pending;
 mod tuning;
 
@@ -113,6 +114,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
         bdevs::METHODS,
         inspect::METHODS,
         lvols::METHODS,
+        nvme::METHODS,
         controllers::METHODS,
         pending::METHODS,
         tuning::METHODS,

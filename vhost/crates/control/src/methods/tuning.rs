@@ -8,7 +8,6 @@ pub const METHODS: &[Method] = &[
     Method::tuning("accel_set_options"),
     Method::tuning("bdev_iscsi_set_options"),
     Method::tuning("bdev_nvme_set_hotplug").lacking(&["enable"]),
-    Method::tuning("bdev_nvme_set_options"),
     Method::tuning("bdev_raid_set_options"),
     // These two bracket a configuration, which the client that sends them deals with.
     Method::change(OPENING, |_, _| Ok(true.into())).alias("set_bdev_options").early(),

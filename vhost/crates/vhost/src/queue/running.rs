@@ -92,10 +92,10 @@ impl Running {
         let task = place.reactor.call(move || {
             let started = match &disks {
                 Disks::Blk(disk) => {
-                    Worker::spawn(Blk::new(disk, setup.features), [disk], setup, link)
+                    Worker::spawn(Blk::new(disk, setup.features), disks.iter(), setup, link)
                 }
                 Disks::Scsi(targets) => {
-                    Worker::spawn(Scsi::new(targets), targets.iter().flatten(), setup, link)
+                    Worker::spawn(Scsi::new(targets), disks.iter(), setup, link)
                 }
             };
             started.map_err(|error| error.to_string())

@@ -239,6 +239,7 @@ impl Session {
             return Err(Error::TooManyRegions);
         }
         let memory = Arc::new(GuestMemory::new(regions)?);
+        self.expose(&memory, &self.disks);
         self.stop_all();
         // The old map's last owner, so a large unmap happens here and not on a reactor.
         self.memory = memory;
@@ -246,8 +247,19 @@ impl Session {
         Ok(())
     }
 
+    /// Lets drives reach the guest's pages. It is slow, so it is done while the queues still run.
+    fn expose(&self, memory: &GuestMemory, disks: &Disks) {
+        if disks.iter().any(|disk| disk.bdev().backend().wants_exposed_memory())
+            && let Err(error) =
+                memory.regions().iter().try_for_each(|region| region.mapping.expose())
+        {
+            tracing::warn!("{}: its data will be copied: {error}", self.context.settings.name);
+        }
+    }
+
     /// Serves a new set of scsi targets, in which `number` has come or gone.
     pub fn retarget(&mut self, disks: Disks, number: usize) {
+        self.expose(&self.memory, &disks);
         self.stop_all();
         self.disks = disks;
         self.events.note(self.features, &self.disks, number);
@@ -374,8 +386,10 @@ impl Session {
             let Context { settings, bell, status, .. } = &*self.context;
             let gauge = Arc::<Gauge>::default();
             status.lock().unwrap().queues.insert(index, gauge.clone());
-            let place =
-                settings.reactors.place(settings.cores(), format!("{}.{index}", settings.name));
+            // The first disk that has a NUMA node chooses it.
+            let local = self.disks.iter().find_map(|disk| disk.bdev().backend().local_cores());
+            let cores = settings.cores().preferring(local.unwrap_or(settings.cores()));
+            let place = settings.reactors.place(&cores, format!("{}.{index}", settings.name));
             Served::OnReactor(Running::start(
                 place,
                 setup,

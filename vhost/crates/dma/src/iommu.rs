@@ -1,0 +1,212 @@
+//! The one address space that all of this process's drives see. Memory is in it for as long as it
+//! is exposed, and a drive can reach nothing else.
+//!
+//! Addresses are handed out from the bottom and are not the host's own, which an IOMMU with 39
+//! address bits could not hold.
+
+use crate::vfio::Container;
+use crate::{Error, Segment};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+
+const PAGE_BYTES: usize = 4096;
+/// An address keeps its offset within this, so that hugepages stay large in the IOMMU.
+const LARGE_PAGE_BYTES: u64 = 2 << 20;
+/// Below it lie the interrupt window and what firmware reserves.
+const LOWEST: u64 = 4 << 30;
+/// AMD reserves it.
+const HOLE: Range<u64> = 0xfd_0000_0000..0x100_0000_0000;
+
+/// An address as a drive uses it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Iova(pub u64);
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Region {
+    pub host: Segment,
+    pub iova: u64,
+}
+
+impl Region {
+    #[inline]
+    fn translate(self, segment: Segment) -> Option<Iova> {
+        let offset = segment.as_ptr().addr().wrapping_sub(self.host.as_ptr().addr());
+        self.host.get(offset, segment.len()).map(|_| Iova(self.iova + offset as u64))
+    }
+}
+
+struct Table {
+    /// By IOVA: each region that has an address, and whether drives can reach it.
+    regions: BTreeMap<u64, (Region, bool)>,
+    /// The reachable ones by host address.
+    published: Option<Arc<[Region]>>,
+}
+
+/// Never held across a system call, so that a reactor may take it.
+static TABLE: Mutex<Table> = Mutex::new(Table { regions: BTreeMap::new(), published: None });
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+/// Held for reading across a map or unmap. `None` while no drive is open.
+pub(crate) static CONTAINER: RwLock<Option<Container>> = RwLock::new(None);
+
+impl Table {
+    fn reserve(&mut self, host: Segment) -> Region {
+        let len = host.len() as u64;
+        let skew = host.as_ptr().addr() as u64 % LARGE_PAGE_BYTES;
+        let from = |free: u64| {
+            let start = free.next_multiple_of(LARGE_PAGE_BYTES) + skew;
+            if start < HOLE.end && start + len > HOLE.start { HOLE.end + skew } else { start }
+        };
+        let mut iova = from(LOWEST);
+        for (taken, _) in self.regions.values() {
+            if iova + len <= taken.iova {
+                break;
+            }
+            iova = iova.max(from(taken.iova + taken.host.len() as u64));
+        }
+        self.regions.insert(iova, (Region { host, iova }, false));
+        Region { host, iova }
+    }
+
+    fn set_reachable(&mut self, region: Region, reachable: bool) {
+        self.regions.insert(region.iova, (region, reachable));
+        let mut regions: Vec<_> = self.reachable().collect();
+        regions.sort_by_key(|region| region.host.as_ptr());
+        self.published = Some(regions.into());
+        GENERATION.fetch_add(1, Ordering::Release);
+    }
+
+    fn reachable(&self) -> impl Iterator<Item = Region> {
+        self.regions.values().filter(|(_, reachable)| *reachable).map(|(region, _)| *region)
+    }
+}
+
+/// Gives a new container what was exposed before it.
+pub(crate) fn fill(container: &Container) {
+    let regions: Vec<_> = TABLE.lock().unwrap().reachable().collect();
+    for region in regions.into_iter().filter(|region| container.map(*region).is_err()) {
+        TABLE.lock().unwrap().set_reachable(region, false);
+    }
+}
+
+/// A range's place in the address space. It must be dropped before the memory is freed.
+#[derive(Debug)]
+pub(crate) struct Exposure(Region);
+
+impl Exposure {
+    /// Exposes `host`, which starts on a page, unless `place` shows that it is exposed already.
+    pub fn once(place: &OnceLock<Self>, host: Segment) -> Result<Iova, Error> {
+        if place.get().is_none() {
+            let mib = host.len().div_ceil(1 << 20) as u64;
+            let _ = place.set(Self::new(host).map_err(|cause| Error::Expose { mib, cause })?);
+        }
+        Ok(Iova(place.get().expect("just set").0.iova))
+    }
+
+    fn new(host: Segment) -> std::io::Result<Self> {
+        // SAFETY: the rest of the last page is mapped as long as its start is.
+        let host = unsafe { Segment::new(host.as_ptr(), host.len().next_multiple_of(PAGE_BYTES)) };
+        let container = CONTAINER.read().unwrap();
+        let region = TABLE.lock().unwrap().reserve(host);
+        if let Some(Err(error)) = container.as_ref().map(|container| container.map(region)) {
+            TABLE.lock().unwrap().regions.remove(&region.iova);
+            return Err(error);
+        }
+        TABLE.lock().unwrap().set_reachable(region, true);
+        Ok(Self(region))
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        let container = CONTAINER.read().unwrap();
+        TABLE.lock().unwrap().set_reachable(self.0, false);
+        container.iter().for_each(|container| container.unmap(self.0));
+        TABLE.lock().unwrap().regions.remove(&self.0.iova);
+    }
+}
+
+/// One thread's copy of the table.
+#[derive(Default)]
+pub struct View {
+    generation: u64,
+    regions: Arc<[Region]>,
+    /// The region of the last translation, which is nearly always that of the next.
+    last: Region,
+}
+
+impl View {
+    /// Call it before each batch: an address that was withdrawn may since be other memory's.
+    #[inline]
+    pub fn refresh(&mut self) {
+        if GENERATION.load(Ordering::Acquire) != self.generation {
+            self.reload();
+        }
+    }
+
+    #[cold]
+    fn reload(&mut self) {
+        let table = TABLE.lock().unwrap();
+        let (generation, regions) = (GENERATION.load(Ordering::Acquire), table.published.clone());
+        *self = Self { generation, regions: regions.unwrap_or_default(), last: Region::default() };
+    }
+
+    /// `None` unless all of the segment is exposed.
+    #[inline]
+    pub fn translate(&mut self, segment: Segment) -> Option<Iova> {
+        self.last.translate(segment).or_else(|| self.search(segment))
+    }
+
+    #[inline(never)]
+    fn search(&mut self, segment: Segment) -> Option<Iova> {
+        let after = self.regions.partition_point(|region| region.host.as_ptr() <= segment.as_ptr());
+        self.last = self.regions[after.checked_sub(1)?];
+        self.last.translate(segment)
+    }
+
+    /// What a drive would reach at an address.
+    ///
+    /// # Safety
+    /// The memory must stay exposed for as long as the segment is used.
+    pub unsafe fn locate(&self, iova: Iova, len: usize) -> Option<Segment> {
+        let within =
+            |region: &Region| region.host.get(iova.0.checked_sub(region.iova)? as usize, len);
+        self.regions.iter().find_map(within)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Mapping;
+
+    #[test]
+    fn memory_is_reachable_only_while_it_is_exposed() {
+        let mut view = View::default();
+        let [first, second] = [(); 2].map(|()| Mapping::anonymous(8192).unwrap());
+        // SAFETY: the segments are only looked up.
+        let [one, other] = [&first, &second].map(|mapping| unsafe { mapping.segment() });
+        first.expose().unwrap();
+        view.refresh();
+        let iova = view.translate(one.split_at(100).1).unwrap();
+        // SAFETY: as above.
+        assert_eq!(unsafe { view.locate(iova, 8092) }, Some(one.split_at(100).1));
+        assert_eq!(view.translate(other), None);
+        drop(first);
+        view.refresh();
+        assert_eq!(view.translate(one), None);
+    }
+
+    #[test]
+    fn addresses_never_overlap_or_enter_the_hole_and_are_used_again() {
+        let mut table = Table { regions: BTreeMap::new(), published: None };
+        // SAFETY: the segment is only measured.
+        let huge = unsafe { Segment::new(std::ptr::without_provenance_mut(0x5000), 400 << 30) };
+        let starts = [(); 3].map(|()| table.reserve(huge).iova);
+        assert!(starts[0] + (400 << 30) <= starts[1] && starts[1] + (400 << 30) <= HOLE.start);
+        assert_eq!(starts[2], HOLE.end + 0x5000);
+        table.regions.remove(&starts[1]);
+        assert_eq!(table.reserve(huge).iova, starts[1]);
+    }
+}

@@ -1,0 +1,223 @@
+//! A drive's life: start, reset, removal and shutdown. None of it runs on a reactor.
+
+use crate::board::Board;
+use crate::command::{Command, opcode};
+use crate::transport::Wire;
+use crate::{Error, Health, Identity, Pcie, QueuePair, SharedOptions, State, Stats, Transport};
+use dma::Buffer;
+use rustix::event::{PollFd, PollFlags, poll};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+const RESET_ATTEMPTS: usize = 3;
+/// A multiple of every block size.
+const ZEROES_BYTES: usize = 128 << 10;
+
+/// Dropping it shuts the drive down.
+pub struct Controller<T: Transport = Pcie>(Arc<Core<T>>);
+
+struct Core<T: Transport> {
+    name: String,
+    board: Arc<Board<T::Wire>>,
+    /// Held across each use. `None` once the controller has failed, which lets the device go.
+    transport: Mutex<Option<T>>,
+}
+
+/// Starts the drive and makes `count` queue pairs. After an error the drive is halted.
+fn start<T: Transport>(
+    transport: &mut T,
+    count: u16,
+    options: &SharedOptions,
+) -> Result<(Identity, Vec<T::Wire>), Error> {
+    const NUMBER_OF_QUEUES: u32 = 7;
+    let mut wires = Vec::new();
+    let mut attempt = || {
+        transport.start()?;
+        let identity = Identity::read(transport)?;
+        let wanted = u32::from(count - 1) * 0x1_0001;
+        let granted = transport
+            .admin(Command::new(opcode::SET_FEATURES, 0, NUMBER_OF_QUEUES, wanted), &mut [])?;
+        let granted = (granted & 0xffff).min(granted >> 16) + 1;
+        if granted < count.into() {
+            return Err(Error::Invalid(format!(
+                "the drive has {granted} queues, and each of {count} cores needs one; use fewer cores"
+            )));
+        }
+        for id in 1..=count {
+            wires.push(transport.connect(id, &identity, &options.get())?);
+        }
+        Ok(identity)
+    };
+    let identity = attempt().inspect_err(|_| transport.halt())?;
+    Ok((identity, wires))
+}
+
+impl<T: Transport> Controller<T> {
+    /// Starts a drive for `threads` threads, at least one. `name` is for the log.
+    pub fn attach(
+        name: &str,
+        mut transport: T,
+        threads: u16,
+        options: SharedOptions,
+    ) -> Result<Self, Error> {
+        let zeroes = Buffer::zeroed(ZEROES_BYTES)?;
+        zeroes.expose()?;
+        let unplugged = transport.unplugged().try_clone_to_owned()?;
+        let (identity, wires) = start(&mut transport, threads, &options)?;
+        let board = Arc::new(Board::new(identity, options, zeroes, wires[0].capacity(), wires)?);
+        let core =
+            Arc::new(Core { name: name.into(), board, transport: Mutex::new(Some(transport)) });
+        let controller = Self(core.clone());
+        std::thread::Builder::new().name("nvme".into()).spawn(move || core.watch(&unplugged))?;
+        Ok(controller)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.0.board.identity
+    }
+
+    pub fn state(&self) -> State {
+        self.0.board.state()
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.0.board.stats()
+    }
+
+    /// A queue pair for the calling thread. It never waits for the drive.
+    pub fn queue_pair(&self) -> Result<QueuePair<T>, Error> {
+        QueuePair::new(self.0.board.clone())
+    }
+
+    /// Uses the transport, unless the controller has failed.
+    pub fn with_transport<R>(
+        &self,
+        work: impl FnOnce(&mut T) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        self.0.transport.lock().unwrap().as_mut().map_or_else(|| Err(self.0.failure()), work)
+    }
+
+    pub fn health(&self) -> Result<Health, Error> {
+        self.with_transport(Health::read).inspect_err(|error| {
+            if !matches!(error, Error::Refused { .. }) {
+                self.0.board.ask_for_reset();
+            }
+        })
+    }
+
+    /// Requests wait meanwhile, and those that were in the drive are sent again.
+    pub fn reset(&self) -> Result<(), Error> {
+        self.0.reset()
+    }
+
+    /// Has the drive save its cache, and lets it go. Later requests fail.
+    pub fn shut_down(&self) -> Result<(), Error> {
+        self.0.end("it was detached")
+    }
+}
+
+impl<T: Transport> Drop for Controller<T> {
+    fn drop(&mut self) {
+        if let Err(error) = self.shut_down() {
+            tracing::error!("{}: {error}", self.name());
+        }
+    }
+}
+
+impl<T: Transport> Core<T> {
+    fn failure(&self) -> Error {
+        match self.board.state() {
+            State::Failed(reason) => Error::Failed(reason),
+            _ => unreachable!("the state is failed before the transport's lock is released"),
+        }
+    }
+
+    fn reset(&self) -> Result<(), Error> {
+        let mut held = self.transport.lock().unwrap();
+        let Some(transport) = &mut *held else { return Err(self.failure()) };
+        let old = self.board.call_in();
+        self.board.wants_reset.store(false, Ordering::Release);
+        self.board.resets.add(1);
+        let mut attempts =
+            (1..=RESET_ATTEMPTS).map(|_| start(transport, old.len() as u16, &self.board.options));
+        let mut started = attempts.next().expect("there is one");
+        while started.as_ref().is_err_and(|error| !matches!(error, Error::Removed))
+            && let Some(next) = attempts.next()
+        {
+            started = next;
+        }
+        let was = &self.board.identity;
+        // A reset may activate new firmware, but the data must be the same.
+        let is_same = |now: &Identity, wire: &T::Wire| {
+            now.namespaces == was.namespaces
+                && now.max_transfer_bytes >= was.max_transfer_bytes
+                && wire.capacity() == self.board.capacity
+        };
+        let error = match started {
+            Ok((identity, wires)) if is_same(&identity, &wires[0]) => {
+                self.board.put_out(wires);
+                tracing::warn!("{}: the drive was reset", self.name);
+                return Ok(());
+            }
+            Ok(_) => Error::Changed,
+            Err(error) => error,
+        };
+        tracing::error!("{}: {error}; its disks now fail every request", self.name);
+        self.release(&mut held, old, &error.to_string());
+        Err(error)
+    }
+
+    fn end(&self, reason: &str) -> Result<(), Error> {
+        let mut held = self.transport.lock().unwrap();
+        let Some(transport) = &mut *held else { return Ok(()) };
+        let wires = self.board.call_in();
+        let saved = transport.shut_down();
+        self.release(&mut held, wires, reason);
+        saved
+    }
+
+    /// In this order: the drive stops, its memory is freed, and only then do requests fail.
+    fn release(&self, transport: &mut Option<T>, wires: Vec<T::Wire>, reason: &str) {
+        transport.iter_mut().for_each(T::halt);
+        drop((wires, transport.take()));
+        self.board.fail(reason.into());
+        self.board.attention.signal();
+    }
+
+    /// Acts on what queue pairs and the kernel report, until the controller has failed.
+    fn watch(&self, unplugged: &OwnedFd) {
+        let attention = &self.board.attention;
+        loop {
+            let mut fds =
+                [PollFd::new(unplugged, PollFlags::IN), PollFd::new(attention, PollFlags::IN)];
+            let _ = poll(&mut fds, None);
+            let _ = rustix::io::read(attention, &mut [0; 8]);
+            let Some(checked) = self.transport.lock().unwrap().as_mut().map(T::check) else {
+                return;
+            };
+            // Each failure is logged where it is found, and the next turn ends the loop.
+            if !fds[0].revents().is_empty() || matches!(checked, Err(Error::Removed)) {
+                tracing::error!(
+                    "{}: {}; its disks now fail every request",
+                    self.name,
+                    Error::Removed
+                );
+                let _ = self.end(&Error::Removed.to_string());
+            } else if checked.is_err() || self.board.wants_reset.load(Ordering::Acquire) {
+                self.board.crashes.add(checked.is_err().into());
+                let why = checked
+                    .err()
+                    .map_or("a command timed out or was answered wrongly".into(), |it| {
+                        it.to_string()
+                    });
+                tracing::error!("{}: {why}", self.name);
+                let _ = self.reset();
+            }
+        }
+    }
+}

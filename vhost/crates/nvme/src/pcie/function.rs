@@ -1,0 +1,56 @@
+//! A drive's registers, whether it is on the bus or in memory.
+
+use dma::vfio;
+use std::any::Any;
+use std::io;
+
+pub mod register {
+    pub const CAP: usize = 0x00;
+    pub const INTMS: usize = 0x0c;
+    pub const CC: usize = 0x14;
+    pub const CSTS: usize = 0x1c;
+    pub const AQA: usize = 0x24;
+    pub const ASQ: usize = 0x28;
+    pub const ACQ: usize = 0x30;
+    pub const DOORBELLS: usize = 0x1000;
+
+    pub const CC_ENABLE: u32 = 1;
+    pub const CC_SHUTDOWN: u32 = 1 << 14;
+    pub const CSTS_READY: u32 = 1;
+    pub const CSTS_FATAL: u32 = 1 << 1;
+    pub const CSTS_SHUTDOWN: u32 = 3 << 2;
+    pub const CSTS_SHUTDOWN_DONE: u32 = 2 << 2;
+}
+
+/// A register that does not exist, or whose drive is gone, reads as all ones.
+pub trait Function: Any + Send + Sync {
+    fn read(&self, offset: usize) -> u32;
+    fn write(&self, offset: usize, value: u32);
+    fn set_bus_master(&self, on: bool) -> io::Result<()>;
+}
+
+/// The drive chooses where its doorbells are, so the offset is checked.
+fn locate(device: &vfio::Device, offset: usize) -> Option<*mut u32> {
+    let registers = device.registers();
+    (offset.is_multiple_of(4) && offset + 4 <= registers.len_bytes())
+        .then(|| registers.as_ptr().wrapping_add(offset).cast())
+}
+
+impl Function for vfio::Device {
+    fn read(&self, offset: usize) -> u32 {
+        // SAFETY: the place is aligned and within the mapping.
+        let value = locate(self, offset).map(|place| unsafe { place.read_volatile() });
+        value.filter(|_| !self.registers().has_faulted()).map_or(u32::MAX, u32::from_le)
+    }
+
+    fn write(&self, offset: usize, value: u32) {
+        if let Some(place) = locate(self, offset) {
+            // SAFETY: as in `read`.
+            unsafe { place.write_volatile(value.to_le()) }
+        }
+    }
+
+    fn set_bus_master(&self, on: bool) -> io::Result<()> {
+        Self::set_bus_master(self, on)
+    }
+}

@@ -1,0 +1,250 @@
+//! A controller in memory, which carries commands out within the write to their doorbell. It shows
+//! the driver's own CPU cost, and misbehaves on request. It is strict about the specification's
+//! rules, and reaches memory only by addresses that the IOMMU would let through.
+
+mod admin;
+mod media;
+mod shape;
+
+pub use shape::Shape;
+
+use super::function::{Function, register};
+use super::rings::{COMMAND_BYTES, COMPLETION_BYTES};
+use crate::Error;
+use crate::command::Outcome;
+use dma::Segment;
+use dma::iommu::{Iova, View};
+use media::{Media, Seen};
+use serde::Deserialize;
+use std::io;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+const MAX_QUEUES: usize = 64;
+const INVALID_FIELD: u16 = 0x002 | Outcome::DO_NOT_RETRY;
+const INTERNAL_ERROR: u16 = 0x006;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    /// Leaves I/O commands unanswered until it is reset.
+    Stall = 1,
+    /// The same, and after resets too.
+    Hang,
+    /// The same as a stall, and it reports a fatal error.
+    Crash,
+    /// The same as a crash, and it never starts again.
+    Die,
+    /// Its registers read as all ones.
+    Remove,
+    /// Fails the next command, and allows a retry.
+    Hiccup,
+    /// Fails the next command for good.
+    Fail,
+    /// Answers the next command under an identifier that is not in use.
+    Babble,
+}
+
+/// A command, as eight numbers.
+#[derive(Clone, Copy)]
+struct Entry([u64; 8]);
+
+impl Entry {
+    fn opcode(self) -> u8 {
+        self.0[0] as u8
+    }
+
+    fn word(self, index: usize) -> u32 {
+        (self.0[index / 2] >> (index % 2 * 32)) as u32
+    }
+}
+
+/// A ring in the host's memory.
+#[derive(Clone, Copy, Default)]
+struct Ring {
+    memory: Segment,
+    entries: usize,
+    head: usize,
+    tail: usize,
+}
+
+impl Ring {
+    fn new(address: u64, entries: usize, entry_bytes: usize) -> Option<Self> {
+        let mut view = View::default();
+        view.refresh();
+        // SAFETY: the driver keeps a queue's memory until it has disabled the controller.
+        let memory = unsafe { view.locate(Iova(address), entries * entry_bytes) }?;
+        Some(Self { memory, entries, head: 0, tail: 0 })
+    }
+
+    fn after(&self, index: usize) -> usize {
+        if index + 1 == self.entries { 0 } else { index + 1 }
+    }
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Queue {
+    submissions: Ring,
+    completions: Ring,
+    /// Whether the completions have wrapped an odd number of times.
+    wrapped: bool,
+    view: View,
+    seen: Seen,
+}
+
+pub struct Drive {
+    shape: Shape,
+    serial: String,
+    media: Media,
+    /// The registers below the doorbells, by word.
+    registers: Mutex<[u32; 16]>,
+    queues: [Mutex<Queue>; MAX_QUEUES + 1],
+    /// Zero, or a `Fault`.
+    fault: AtomicU8,
+}
+
+impl Drive {
+    pub fn new(shape: Shape, name: &str) -> Result<Self, Error> {
+        let (registers, queues) = (Mutex::default(), std::array::from_fn(|_| Mutex::default()));
+        Ok(Self {
+            shape,
+            serial: name.into(),
+            media: Media::new(shape)?,
+            registers,
+            queues,
+            fault: 0.into(),
+        })
+    }
+
+    pub fn inject(&self, fault: Fault) {
+        self.fault.store(fault as u8, Relaxed);
+    }
+
+    pub fn seen(&self) -> serde_json::Value {
+        Seen::total(self.queues.iter().map(|queue| queue.lock().unwrap().seen))
+    }
+
+    fn has(&self, faults: &[Fault]) -> bool {
+        faults.iter().any(|&fault| self.fault.load(Relaxed) == fault as u8)
+    }
+
+    fn configure(&self, registers: &[u32; 16], value: u32) {
+        if value & register::CC_ENABLE == 0 {
+            for queue in &self.queues {
+                let queue = &mut *queue.lock().unwrap();
+                *queue = Queue { seen: queue.seen, ..Queue::default() };
+            }
+            if self.has(&[Fault::Stall, Fault::Crash]) {
+                self.fault.store(0, Relaxed);
+            }
+        } else if registers[register::CC / 4] & register::CC_ENABLE == 0 {
+            let address =
+                |at: usize| u64::from(registers[at / 4]) | u64::from(registers[at / 4 + 1]) << 32;
+            let entries = |shift: u32| (registers[register::AQA / 4] >> shift & 0xfff) as usize + 1;
+            let queue = &mut *self.queues[0].lock().unwrap();
+            queue.submissions =
+                Ring::new(address(register::ASQ), entries(0), COMMAND_BYTES).unwrap_or_default();
+            queue.completions = Ring::new(address(register::ACQ), entries(16), COMPLETION_BYTES)
+                .unwrap_or_default();
+        }
+    }
+
+    /// The fault that meets the next I/O command: its identifier's offset and its status.
+    #[cold]
+    fn misbehave(&self) -> Option<(u16, u16)> {
+        let once = [
+            (Fault::Hiccup, (0, INTERNAL_ERROR)),
+            (Fault::Fail, (0, INTERNAL_ERROR | Outcome::DO_NOT_RETRY)),
+            (Fault::Babble, (0x8000, 0)),
+        ];
+        let take =
+            |fault: Fault| self.fault.compare_exchange(fault as u8, 0, Relaxed, Relaxed).is_ok();
+        once.into_iter().find(|&(fault, _)| take(fault)).map(|(_, answer)| answer)
+    }
+
+    fn serve(&self, id: usize, queue: &mut Queue) {
+        let Queue { submissions, completions, wrapped, view, seen } = queue;
+        view.refresh();
+        while submissions.head != submissions.tail
+            && completions.after(completions.tail) != completions.head
+        {
+            let mut bytes = [[0; 8]; 8];
+            submissions
+                .memory
+                .split_at(submissions.head * COMMAND_BYTES)
+                .1
+                .read(bytes.as_flattened_mut());
+            let entry = Entry(bytes.map(u64::from_le_bytes));
+            let mut command_id = (entry.word(0) >> 16) as u16;
+            let result = match id {
+                0 => self.administer(entry, view),
+                _ if self.fault.load(Relaxed) == 0 => {
+                    self.media.execute(entry, view, seen).map(|()| 0)
+                }
+                _ => {
+                    let Some((offset, status)) = self.misbehave() else { return };
+                    command_id += offset;
+                    Err(status)
+                }
+            };
+            submissions.head = submissions.after(submissions.head);
+            let last = u32::from(command_id)
+                | u32::from(!*wrapped) << 16
+                | u32::from(result.err().unwrap_or(0)) << 17;
+            let words = [result.unwrap_or(0), 0, (submissions.head | id << 16) as u32, last]
+                .map(u32::to_le_bytes);
+            completions
+                .memory
+                .split_at(completions.tail * COMPLETION_BYTES)
+                .1
+                .write(words.as_flattened());
+            completions.tail = completions.after(completions.tail);
+            *wrapped ^= completions.tail == 0;
+        }
+    }
+}
+
+impl Function for Drive {
+    fn read(&self, offset: usize) -> u32 {
+        const NVM_COMMAND_SET: u32 = 1 << 5;
+        let registers = self.registers.lock().unwrap();
+        let configuration = registers[register::CC / 4];
+        match offset {
+            _ if self.has(&[Fault::Remove]) => u32::MAX,
+            register::CAP => self.shape.entries as u32 - 1,
+            4 => NVM_COMMAND_SET,
+            register::CSTS if self.has(&[Fault::Crash, Fault::Die]) => register::CSTS_FATAL,
+            register::CSTS if configuration & register::CC_SHUTDOWN != 0 => {
+                register::CSTS_READY | register::CSTS_SHUTDOWN_DONE
+            }
+            register::CSTS => configuration & register::CC_ENABLE,
+            _ => registers.get(offset / 4).copied().unwrap_or(u32::MAX),
+        }
+    }
+
+    fn write(&self, offset: usize, value: u32) {
+        let Some(doorbell) = offset.checked_sub(register::DOORBELLS).map(|offset| offset / 4)
+        else {
+            let mut registers = self.registers.lock().unwrap();
+            if offset == register::CC {
+                self.configure(&registers, value);
+                if value & register::CC_SHUTDOWN != 0 {
+                    tracing::info!("drive {} in memory was told to shut down", self.serial);
+                }
+            }
+            return registers[offset / 4] = value;
+        };
+        let queue = &mut *self.queues[doorbell / 2].lock().unwrap();
+        match (doorbell % 2, value as usize) {
+            (0, tail) if tail < queue.submissions.entries => queue.submissions.tail = tail,
+            (1, head) if head < queue.completions.entries => queue.completions.head = head,
+            _ => panic!("the driver wrote {value} to doorbell {doorbell}"),
+        }
+        self.serve(doorbell / 2, queue);
+    }
+
+    fn set_bus_master(&self, _on: bool) -> io::Result<()> {
+        Ok(())
+    }
+}
