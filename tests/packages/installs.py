@@ -15,6 +15,7 @@ INSTALL_RUN_AND_PURGE = """
     mount -t tmpfs none "$layers"
     for folder in /etc /usr /var/lib /var/log /var/cache/man; do
         mkdir -p "$layers$folder/upper" "$layers$folder/work"
+        chown --reference="$folder" "$layers$folder/upper"
         mount -t overlay none "$folder" \\
             -o "lowerdir=$folder,upperdir=$layers$folder/upper,workdir=$layers$folder/work"
     done
