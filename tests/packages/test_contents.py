@@ -35,6 +35,12 @@ def test_debs_commands_run_on_debians_python(run, root):
     check_commands(run, root / "usr/bin")
 
 
+def test_debs_python_package_knows_its_version(run, root, deb):
+    script = "from importlib.metadata import version; print(version('penstock'))"
+    found = run("/usr/bin/python3", "-c", script, PYTHONPATH=root / "usr/lib/penstock/python")
+    assert found.stdout == run("dpkg-deb", "--field", deb, "Version").stdout
+
+
 def test_wheels_commands_run_once_installed(run, wheel, tmp_path):
     assert re.search(r"-py3-none-linux_\w+\.whl$", wheel.name)
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
