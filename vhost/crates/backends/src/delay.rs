@@ -1,9 +1,9 @@
 //! Holds reads and writes back before it passes them to its base, to stand in for a slow device.
 
 use bdev::{Access, Backend, Bdev, Claim, Engine, Error, IoList, Op, Route, Spec};
-use reactor::{Poll, Poller, Ticks, Timer, Waker, clock};
+use reactor::{Address, Mailbox, Poll, Poller, Ticks, Timer, Waker, clock};
 use serde_json::{Value, json};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use uuid::Uuid;
 
@@ -16,10 +16,34 @@ pub struct Latency {
     pub p99_us: u64,
 }
 
+impl Latency {
+    /// The p99 rises to it if need be, so that the pair can always be saved and loaded.
+    pub fn set_avg(&mut self, us: u64) {
+        *self = Self { avg_us: us, p99_us: self.p99_us.max(us) };
+    }
+
+    /// The average falls to it if need be.
+    pub fn set_p99(&mut self, us: u64) {
+        *self = Self { avg_us: self.avg_us.min(us), p99_us: us };
+    }
+}
+
+/// For reads, and for writes.
+type Latencies = [Latency; 2];
+
 pub struct Delay {
     claim: Claim,
-    read: Latency,
-    write: Latency,
+    /// With each reactor's queue, to tell of a change.
+    latencies: Mutex<(Latencies, Vec<Address<Latencies>>)>,
+}
+
+fn check(name: &str, latencies: Latencies) -> Result<Latencies, Error> {
+    if latencies.iter().any(|kind| kind.p99_us < kind.avg_us || kind.p99_us > MAX_LATENCY_US) {
+        return Err(Error::Invalid(format!(
+            "{name}: each p99 latency must lie between its average and an hour, in microseconds"
+        )));
+    }
+    Ok(latencies)
 }
 
 pub fn create(
@@ -29,27 +53,34 @@ pub fn create(
     read: Latency,
     write: Latency,
 ) -> Result<Arc<Bdev>, Error> {
-    if [read, write].iter().any(|kind| kind.p99_us < kind.avg_us || kind.p99_us > MAX_LATENCY_US) {
-        return Err(Error::Invalid(format!(
-            "{name}: each p99 latency must lie between its average and an hour, in microseconds"
-        )));
-    }
+    let latencies = Mutex::new((check(&name, [read, write])?, Vec::new()));
     let claim = base.claim(format!("delay bdev {name:?}"), Access::Write)?;
     let (block_bytes, size_blocks) = (base.block_bytes(), base.size_blocks());
     let spec = Spec { name, uuid, block_bytes, size_blocks, read_only: base.read_only() };
-    Bdev::new(spec, Delay { claim, read, write })
+    Bdev::new(spec, Delay { claim, latencies })
 }
 
 impl Delay {
+    /// The change also applies to the requests that are held now.
+    pub fn update(&self, name: &str, change: impl FnOnce(&mut Latencies)) -> Result<(), Error> {
+        let (latencies, queues) = &mut *self.latencies.lock().unwrap();
+        let mut new = *latencies;
+        change(&mut new);
+        *latencies = check(name, new)?;
+        queues.iter().for_each(|queue| queue.send(new));
+        Ok(())
+    }
+
     fn params(&self, bdev: &Bdev) -> Value {
+        let [read, write] = self.latencies.lock().unwrap().0;
         json!({
             "name": bdev.name(),
             "base_bdev_name": self.claim.bdev().name(),
             "uuid": bdev.uuid(),
-            "avg_read_latency": self.read.avg_us,
-            "p99_read_latency": self.read.p99_us,
-            "avg_write_latency": self.write.avg_us,
-            "p99_write_latency": self.write.p99_us,
+            "avg_read_latency": read.avg_us,
+            "p99_read_latency": read.p99_us,
+            "avg_write_latency": write.avg_us,
+            "p99_write_latency": write.p99_us,
         })
     }
 }
@@ -61,10 +92,14 @@ impl Backend for Delay {
 
     fn open(&self) -> Result<Route, Error> {
         let waker = Waker::new();
-        let timer = Timer::new(&waker).map_err(|cause| Error::os("cannot make a timer", cause))?;
-        let lines = [self.read.avg_us, self.read.p99_us, self.write.avg_us, self.write.p99_us, 0]
-            .map(|us| (clock::ticks(Duration::from_micros(us)), IoList::default()));
-        let holder = Holder { base: self.claim.bdev().route()?, lines, counts: [0; 2], timer };
+        let failed = |cause| Error::os("cannot open a queue", cause);
+        let (base, timer) = (self.claim.bdev().route()?, Timer::new(&waker).map_err(failed)?);
+        let (updates, address) = Mailbox::new(&waker).map_err(failed)?;
+        let mut holder = Holder { base, lines: Default::default(), counts: [0; 2], timer, updates };
+        let (latencies, queues) = &mut *self.latencies.lock().unwrap();
+        holder.set_waits(*latencies);
+        queues.retain(Address::is_open);
+        queues.push(address);
         Ok(Route::to(bdev::polled(waker, holder)))
     }
 
@@ -88,6 +123,16 @@ struct Holder {
     lines: [(Ticks, IoList); 5],
     counts: [u64; 2],
     timer: Timer,
+    updates: Mailbox<Latencies>,
+}
+
+impl Holder {
+    fn set_waits(&mut self, latencies: Latencies) {
+        let waits = latencies.iter().flat_map(|kind| [kind.avg_us, kind.p99_us]);
+        for ((wait, _), us) in self.lines.iter_mut().zip(waits) {
+            *wait = clock::ticks(Duration::from_micros(us));
+        }
+    }
 }
 
 impl Engine for Holder {
@@ -106,6 +151,9 @@ impl Engine for Holder {
 
 impl Poller for Holder {
     fn poll(&mut self, now: Ticks) -> Poll {
+        while let Some(latencies) = self.updates.receive() {
+            self.set_waits(latencies);
+        }
         let mut due = IoList::default();
         for (wait, line) in &mut self.lines {
             while line.first_started().is_some_and(|started| started + *wait <= now) {

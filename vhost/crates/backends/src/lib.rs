@@ -1,7 +1,8 @@
-//! The bdevs that hold data, and one that holds requests back. Each module has a `create`.
+//! The bdevs that hold data, and two that delay or fail requests. Each module has a `create`.
 
 pub mod aio;
 pub mod delay;
+pub mod error;
 pub mod file;
 mod kernel;
 pub mod malloc;

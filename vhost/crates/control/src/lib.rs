@@ -13,3 +13,4 @@ mod target;
 pub use client::Client;
 pub use state::State;
 pub use target::{Start, Target};
+pub use vhost::SocketAccess;

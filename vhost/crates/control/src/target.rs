@@ -3,6 +3,7 @@
 use crate::config;
 use crate::drives::Drives;
 use crate::state::State;
+use backends::error::Injector;
 use bdev::{Bdev, Blocking, Command, Registry};
 use lvol_bdev::Stores;
 use reactor::{Handle, Pool};
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
-use vhost::{Controller, Disks, Settings};
+use vhost::{Controller, Disks, Settings, SocketAccess};
 
 /// The configuration to start with.
 pub enum Start {
@@ -23,6 +24,8 @@ pub enum Start {
 pub struct Target {
     pub reactors: Pool,
     pub socket_dir: PathBuf,
+    /// What each new controller's socket starts with.
+    pub socket_access: Mutex<SocketAccess>,
     pub bdevs: Arc<Registry>,
     pub stores: Stores,
     pub drives: Drives,
@@ -43,6 +46,7 @@ impl Target {
             stores: Stores::new(bdevs.clone(), reactors.reactors()[0].clone()),
             reactors,
             socket_dir,
+            socket_access: Mutex::default(),
             bdevs,
             drives: Drives::default(),
             state,
@@ -161,6 +165,9 @@ impl Target {
     /// drives down.
     pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
         self.stopping.store(true, Ordering::Release);
+        for bdev in self.bdevs.list() {
+            bdev.backend_as().into_iter().for_each(Injector::give_up);
+        }
         drop(self.calls.write().unwrap());
         // All at once, so that slow drains do not add up.
         std::thread::scope(|scope| {

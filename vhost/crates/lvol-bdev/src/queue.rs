@@ -4,7 +4,7 @@
 //! Taps count those requests, so that the store can wait out all that an old map translated.
 
 use crate::catalog::MapSlot;
-use crate::splitter::Splitter;
+use crate::splitter::{Splitter, ZEROED_AT_ONCE_BYTES};
 use crate::volume::Volume;
 use crate::worker::{Bundle, Message, Ticket};
 use bdev::{Engine, Error, Io, IoList, Op, Route, Tap};
@@ -137,7 +137,7 @@ impl VolumeQueue {
             (Place::Device { offset, .. }, whole) if whole == len => {
                 self.forward(io, offset, direct)
             }
-            (Place::Zeroes, whole) if whole == len => {
+            (Place::Zeroes, whole) if whole == len && len <= ZEROED_AT_ONCE_BYTES => {
                 io.segments().iter().for_each(|segment| segment.zero());
                 io.complete(bdev::Status::Ok);
             }

@@ -10,6 +10,10 @@ use std::sync::Arc;
 
 /// The most parts in flight, and so the most requests that can have one.
 const DEPTH: u16 = 128;
+/// How much one poll clears, so that a huge read of unmapped space cannot hold up a reactor.
+const BUDGET_BYTES: u64 = 1 << 20;
+/// The longest such read that needs no splitter: a batch of them stays within the budget.
+pub const ZEROED_AT_ONCE_BYTES: u64 = BUDGET_BYTES / 32;
 
 /// A request whose parts have started.
 struct Whole {
@@ -72,8 +76,9 @@ impl Splitter {
     pub fn poll(&mut self, now: Ticks) -> bool {
         let mut worked = false;
         // Bounded, since parts that read as zeroes use up nothing.
+        let mut budget = BUDGET_BYTES;
         for _ in 0..DEPTH {
-            if self.pool.available() == 0 || !self.start_part(now) {
+            if self.pool.available() == 0 || budget == 0 || !self.start_part(&mut budget, now) {
                 break;
             }
             worked = true;
@@ -96,8 +101,8 @@ impl Splitter {
         worked
     }
 
-    /// Returns false if there is none to start.
-    fn start_part(&mut self, now: Ticks) -> bool {
+    /// Returns false if there is none to start. What it clears comes out of `budget`.
+    fn start_part(&mut self, budget: &mut u64, now: Ticks) -> bool {
         let Some((place, map, done)) = self.current.take().or_else(|| {
             let (io, map) = self.waiting.pop_front()?;
             let place = self.spare_places.pop().expect("each other whole has a part in flight");
@@ -108,7 +113,11 @@ impl Splitter {
         };
         let Whole { io, unfinished } = self.wholes[place].as_mut().expect("it is current");
         let (at, total) = (io.offset_bytes() + done, io.len_bytes());
-        let (source, len) = map.extent(at, total - done);
+        let (source, mut len) = map.extent(at, total - done);
+        if let Place::Zeroes = source {
+            len = len.min(*budget);
+            *budget -= len;
+        }
         self.scratch.clear();
         self.scratch.extend(dma::window(io.segments(), done as usize, len as usize));
         let target = match source {

@@ -1,5 +1,6 @@
 //! The command line. Flags that SPDK has keep SPDK's meanings.
 
+use crate::{sandbox, seccomp};
 use reactor::CpuSet;
 use std::path::PathBuf;
 
@@ -46,6 +47,33 @@ pub struct Flags {
     /// Make no bdev or controller until framework_start_init is called
     #[arg(long)]
     pub wait_for_rpc: bool,
+
+    /// Become this user before anything is opened
+    #[arg(long, value_name = "USER", value_parser = sandbox::parse_user)]
+    pub user: Option<nix::unistd::User>,
+
+    /// Owner of new vhost sockets [default: the daemon's user]
+    #[arg(long, value_name = "USER", value_parser = sandbox::parse_uid)]
+    pub socket_owner: Option<u32>,
+
+    /// Group of new vhost sockets [default: the daemon's group]
+    #[arg(long, value_name = "GROUP", value_parser = sandbox::parse_gid)]
+    pub socket_group: Option<u32>,
+
+    /// Mode of new vhost sockets, in octal [default: 660]
+    #[arg(long, value_name = "MODE", value_parser = sandbox::parse_mode)]
+    pub socket_mode: Option<u32>,
+
+    /// The system call filter [default: on, where the host allows one]
+    #[arg(long, value_name = "MODE")]
+    pub seccomp: Option<seccomp::Mode>,
+}
+
+impl Flags {
+    pub fn socket_access(&self) -> control::SocketAccess {
+        let (uid, gid, mode) = (self.socket_owner, self.socket_group, self.socket_mode);
+        control::SocketAccess { uid, gid, mode }
+    }
 }
 
 fn parse_mib(text: &str) -> Result<u64, &'static str> {

@@ -4,6 +4,8 @@
 
 mod cli;
 mod paths;
+mod sandbox;
+mod seccomp;
 
 use control::{Client, Start, State, Target, config};
 use dma::eal::{self, Memory};
@@ -27,7 +29,7 @@ fn main() -> ExitCode {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    match run(&flags) {
+    match sandbox::enter(&flags).and_then(|()| run(&flags)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("penstockd: {error}");
@@ -69,6 +71,7 @@ fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
 
     let target = Arc::new(Target::new(start_reactors(flags)?, paths.socket_dir, start, state));
     target.drives.no_pci.store(flags.no_pci, Ordering::Relaxed);
+    *target.socket_access.lock().unwrap() = flags.socket_access();
     let served = (|| -> Result<(), Box<dyn Error>> {
         if !flags.wait_for_rpc {
             target.initialise()?;

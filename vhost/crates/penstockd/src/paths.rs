@@ -20,6 +20,14 @@ fn own_dir(dir: &Path) -> bool {
     dir.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == uid)
 }
 
+/// For a user who could not make it. One that is there already is left as it is.
+pub fn make_system_dir_for(uid: u32, gid: u32) -> std::io::Result<()> {
+    match DirBuilder::new().mode(0o755).create(SYSTEM_DIR) {
+        Ok(()) => std::os::unix::fs::lchown(SYSTEM_DIR, Some(uid), Some(gid)),
+        Err(_) => Ok(()),
+    }
+}
+
 fn default_rpc_socket() -> Result<PathBuf, String> {
     if own_dir(SYSTEM_DIR.as_ref()) {
         return Ok(Path::new(SYSTEM_DIR).join(RPC_NAME));

@@ -6,7 +6,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
@@ -70,6 +70,16 @@ pub fn check(path: &Path) -> Result<bool, Error> {
 
 /// Listens on `path`, which has `mode` before anyone can connect.
 pub fn listen(path: &Path, mode: u32) -> Result<(UnixListener, SocketFile), Error> {
+    listen_as(path, mode, None, None)
+}
+
+/// As [`listen`], with an owner and a group too.
+pub fn listen_as(
+    path: &Path,
+    mode: u32,
+    uid: Option<u32>,
+    gid: Option<u32>,
+) -> Result<(UnixListener, SocketFile), Error> {
     let stale = check(path)?;
     let open = || {
         if stale {
@@ -79,6 +89,9 @@ pub fn listen(path: &Path, mode: u32) -> Result<(UnixListener, SocketFile), Erro
         net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         let file = SocketFile(path.into());
         fs::set_permissions(path, Permissions::from_mode(mode))?;
+        if uid.or(gid).is_some() {
+            lchown(path, uid, gid)?;
+        }
         net::listen(&socket, BACKLOG)?;
         Ok((socket.into(), file))
     };

@@ -18,6 +18,8 @@ const DEFAULT_MODE: u32 = 0o660;
 pub struct Settings {
     pub name: String,
     pub socket_dir: PathBuf,
+    /// In force before anyone can connect.
+    pub access: SocketAccess,
     pub reactors: Pool,
     /// The reactors that may serve its queues. `None` allows all.
     pub cores: Option<CpuSet>,
@@ -67,7 +69,9 @@ impl Controller {
             )));
         }
         let path = settings.socket_dir.join(name);
-        let (listener, socket) = rpc::socket::listen(&path, DEFAULT_MODE)?;
+        let SocketAccess { uid, gid, mode } = settings.access;
+        let (listener, socket) =
+            rpc::socket::listen_as(&path, mode.unwrap_or(DEFAULT_MODE), uid, gid)?;
         let server = Server::spawn(settings.clone(), listener, disks.clone())
             .map_err(|cause| Error::Os(name.clone(), cause))?;
         let (disks, socket) = (Mutex::new(Some(disks)), Mutex::new(Some(socket)));

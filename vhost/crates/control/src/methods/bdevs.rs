@@ -3,7 +3,6 @@
 use super::lvols::lvol_error;
 use super::{Method, Reply, bdev_error, params};
 use crate::target::Target;
-use backends::delay::{self, Latency};
 use backends::{aio, file, malloc, null, uring};
 use bdev::{Backend, Bdev, Spec, split};
 use rpc::Error;
@@ -50,8 +49,6 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_uring_rescan", rescan),
     Method::change("bdev_null_resize", resize_null),
     Method::query("penstock_bdev_copy", copy),
-    Method::change("bdev_delay_create", create_delay).on_base("base_bdev_name"),
-    Method::change("bdev_delay_delete", delete::<delay::Delay>),
     Method::change("bdev_split_create", create_split)
         .alias("construct_split_vbdev")
         .on_base("base_bdev")
@@ -59,10 +56,10 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_split_delete", delete_split).alias("destruct_split_vbdev"),
 ];
 
-type Made = Result<Arc<Bdev>, bdev::Error>;
+pub type Made = Result<Arc<Bdev>, bdev::Error>;
 
 /// Makes and registers a bdev. A name in use is refused before anything is opened or allocated.
-fn add(target: &Target, name: String, make: impl FnOnce(String) -> Made) -> Reply {
+pub fn add(target: &Target, name: String, make: impl FnOnce(String) -> Made) -> Reply {
     if target.bdevs.get(&name).is_ok() {
         return Err(bdev_error(bdev::Error::NameInUse(name)));
     }
@@ -110,24 +107,7 @@ fn on_file(target: &Target, params: Value, create: fn(file::Options) -> Made) ->
     })
 }
 
-fn create_delay(target: &Arc<Target>, params: Value) -> Reply {
-    params!(params => {
-        name: String,
-        uuid: Option<Uuid>,
-        base_bdev_name: String,
-        avg_read_latency: u64,
-        p99_read_latency: u64,
-        avg_write_latency: u64,
-        p99_write_latency: u64,
-    });
-    let read = Latency { avg_us: avg_read_latency, p99_us: p99_read_latency };
-    let write = Latency { avg_us: avg_write_latency, p99_us: p99_write_latency };
-    add(target, name, |name| {
-        delay::create(name, uuid, &target.bdevs.get(&base_bdev_name)?, read, write)
-    })
-}
-
-fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> {
+pub fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> {
     let bdev = target.bdevs.get(name).map_err(bdev_error)?;
     if bdev.backend_as::<B>().is_none() {
         let kind = bdev.backend().product_name();
@@ -204,7 +184,7 @@ fn copy(target: &Arc<Target>, params: Value) -> Reply {
     copy().map(Into::into).map_err(bdev_error)
 }
 
-fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
+pub fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String });
     let bdev = of_kind::<B>(target, &name)?;
     remove(target, std::slice::from_ref(&bdev))?;

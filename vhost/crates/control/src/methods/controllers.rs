@@ -45,7 +45,8 @@ fn settings(
 ) -> Result<Settings, Error> {
     let cores = cpumask.map(|mask| mask.parse()).transpose().map_err(Error::invalid_params)?;
     let (socket_dir, reactors) = (target.socket_dir.clone(), target.reactors.clone());
-    Ok(Settings { name: name.into(), socket_dir, reactors, cores, delay })
+    let access = *target.socket_access.lock().unwrap();
+    Ok(Settings { name: name.into(), socket_dir, access, reactors, cores, delay })
 }
 
 fn create_blk(target: &Arc<Target>, params: Value) -> Reply {

@@ -2,6 +2,7 @@
 
 mod bdevs;
 mod controllers;
+mod faults;
 mod framework;
 mod inspect;
 mod lvols;
@@ -112,6 +113,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
     [
         framework::METHODS,
         bdevs::METHODS,
+        faults::METHODS,
         inspect::METHODS,
         lvols::METHODS,
         nvme::METHODS,
