@@ -1,10 +1,12 @@
 """Attaches disks to libvirt domains, ours or the user's, and detaches them.
 
-Only the disk's own XML is added or removed. A blk disk is hot-plugged; scsi waits for a start.
+Only the disk's own XML is added or removed. A blk disk is hot-plugged. A scsi controller cannot be,
+so a scsi disk joins one that the running domain has already, or else waits for its next start.
 """
 
 import time
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import libvirt
 
@@ -25,7 +27,8 @@ def attach(
 ) -> bool:
     """Give a domain a disk. Returns whether it has the disk now, and not only from its next start.
 
-    For a disk that the domain has already, this only opens the socket to its QEMU again.
+    For a disk that the domain has already, this opens the socket to its QEMU again, and lets
+    scsi reconnect if the domain's QEMU has learnt to.
     """
     disk = disks.find(target, disk_name)
     with hypervisor.explained(f"cannot attach {disk_name} to {domain_name}"):
@@ -39,6 +42,11 @@ def attach(
                 "<access mode='shared'/></memoryBacking>, and start it anew"
             )
         _check_unshared(connection, disk, domain_name)
+        if disk.bus == "scsi" and not any(domains.uses_socket(d, disk.socket) for d in definitions):
+            disk = _alone(target, disk)
+            if live is not None and not queues and (host := _host_in(target, definitions)):
+                disks.move(target, disk, host)
+                return True
         disks.grant(target, disk, _qemu_uid(connection, definitions[0]))
         in_live = live is not None and domains.uses_socket(live, disk.socket)
         add_live = live is not None and not in_live
@@ -50,10 +58,15 @@ def attach(
             return live is not None
         if stored is None and add_live:
             raise PenstockError(
-                f"{domain_name} is transient, and scsi cannot be hot-plugged; use a blk disk"
+                f"{domain_name} is transient, and a scsi controller cannot be hot-plugged; "
+                "use a blk disk"
             )
-        if stored is not None and add_stored:
-            domains.add_disk(stored, "scsi", disk.socket, queues)
+        if stored is not None:
+            qemu = hypervisor.qemu_of(connection, stored.findtext("devices/emulator"))
+            if add_stored:
+                domains.add_disk(stored, "scsi", disk.socket, queues, qemu=qemu)
+            else:
+                domains.renew_scsi_reconnect(stored, disk.socket, qemu)
             connection.defineXML(domains.to_text(stored))
         return in_live
 
@@ -76,7 +89,11 @@ def detach(
         )
         if not in_live and not in_stored:
             raise PenstockError(f"disk {disk_name} is not attached to {domain_name}")
+        if disk.controller != disk.name:
+            disks.move(target, disk, disk.name)
+            return True
         if disk.bus == "scsi":
+            disks.check_no_riders(target, disk)
             if stored is not None and in_stored:
                 domains.remove_scsi_disk(stored, disk.socket)
                 connection.defineXML(domains.to_text(stored))
@@ -90,6 +107,27 @@ def detach(
         ):
             domain.detachDeviceFlags(domains.to_text(element), libvirt.VIR_DOMAIN_AFFECT_CONFIG)
         return True
+
+
+def _alone(target: Target, disk: disks.Disk) -> disks.Disk:
+    """Part a scsi disk from those that it shared a controller with in a domain that is gone."""
+    disks.check_unused(disk)
+    for rider in disks.riders(target, disk) if disk.controller == disk.name else [disk]:
+        disks.move(target, rider, rider.name)
+    return disks.find(target, disk.name)
+
+
+def _host_in(target: Target, definitions: list[ET.Element]) -> str | None:
+    """A scsi controller with room for a target, which the domain has now and will keep."""
+    for name, controller in sorted(target.controllers().items()):
+        targets = controller["backend_specific"].get("scsi")
+        if (
+            targets is not None
+            and len(targets) < disks.MAX_SCSI_TARGETS
+            and all(domains.uses_socket(each, Path(controller["socket"])) for each in definitions)
+        ):
+            return name
+    return None
 
 
 def _definitions(domain: libvirt.virDomain) -> tuple[ET.Element | None, ET.Element | None]:

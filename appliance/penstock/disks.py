@@ -1,6 +1,8 @@
 """Disks: a bdev behind a vhost controller of the same name as the disk.
 
-The target is the only record of them. A failed `create` undoes what it had done.
+A scsi disk that was plugged into a running guest rides on that guest's controller, labelled with
+its name, and its own stays empty meanwhile. The target is the only record of them.
+A failed `create` undoes what it had done.
 """
 
 import os
@@ -16,6 +18,8 @@ from penstock.target import RpcError, Target
 
 # A bdev named so was made for its disk, and goes when the disk goes.
 _OWN_BDEV_PREFIX = "disk-"
+_ANY_TARGET = -1
+MAX_SCSI_TARGETS = 8
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,17 @@ class Disk:
     pool: str | None = None
     volume: str | None = None
     thin: bool = False
+    controller: str = ""
+    """The one that serves it now, whose socket `socket` is."""
+    scsi_target: int | None = None
 
 
 def list_disks(target: Target) -> list[Disk]:
-    """Every disk. A scsi controller with several targets appears once for each."""
+    """Every disk. A scsi target without a label has its controller's name."""
     bdevs = target.bdevs()
     return [
         Disk(
-            name=name,
+            name=details.get("label") or name,
             bus=bus,
             bdev=bdev,
             size_bytes=bdevs[bdev]["num_blocks"] * bdevs[bdev]["block_size"],
@@ -50,6 +57,8 @@ def list_disks(target: Target) -> list[Disk]:
             readonly=details.get("readonly", False),
             socket=Path(controller["socket"]),
             connected=bool(controller.get("sessions")),
+            controller=name,
+            scsi_target=details.get("scsi_dev_num"),
             **_place_in_pool(bdevs[bdev]),
         )
         for name, controller in sorted(target.controllers().items())
@@ -69,7 +78,11 @@ def _place_in_pool(bdev: dict[str, Any]) -> dict[str, Any]:
 def _units_of(backend: dict[str, Any]) -> list[tuple[Bus, str, dict[str, Any]]]:
     if "block" in backend:
         return [("blk", backend["block"]["bdev"], backend["block"])]
-    return [("scsi", lun["bdev_name"], lun) for entry in backend["scsi"] for lun in entry["luns"]]
+    return [
+        ("scsi", lun["bdev_name"], entry | lun)
+        for entry in backend["scsi"]
+        for lun in entry["luns"]
+    ]
 
 
 def find(target: Target, name: str) -> Disk:
@@ -120,16 +133,22 @@ def create(
     bus: Bus = "blk",
     serial: str | None = None,
     readonly: bool = False,
+    shared: bool = False,
 ) -> Disk:
-    """Make a disk with a bdev of its own. A `path` that does not exist becomes a sparse file."""
+    """Make a disk with a bdev of its own. A `path` that does not exist becomes a sparse file.
+
+    `shared` lets another target serve the same path, so that a guest can migrate between them.
+    """
     check_new_name(target, name)
+    if shared and (path is None or backend != "aio"):
+        raise PenstockError(f"disk {name}: --shared needs --path and the aio backend")
     source = _check_source(name, path, size_bytes, backend, block_size)
     bdev = _OWN_BDEV_PREFIX + name
     with ExitStack() as undo:
         if isinstance(source, Path) and size_bytes and not source.exists():
             storage.create_file(source, size_bytes)
             undo.callback(source.unlink)
-        storage.create_bdev(target, bdev, backend, block_size, source)
+        storage.create_bdev(target, bdev, backend, block_size, source, shared=shared)
         undo.callback(storage.delete_bdev, target, bdev)
         disk = export(target, name, bdev, bus=bus, serial=serial, readonly=readonly)
         undo.pop_all()
@@ -140,9 +159,55 @@ def delete(target: Target, name: str) -> None:
     """Remove a disk, and its bdev if `create` made it. Files and volumes are never deleted."""
     disk = find(target, name)
     check_unused(disk)
+    check_no_riders(target, disk)
+    if disk.controller != name:
+        move(target, disk, name)
     target.call("vhost_delete_controller", ctrlr=name)
     if disk.bdev == _OWN_BDEV_PREFIX + name:
         storage.delete_bdev(target, disk.bdev)
+
+
+def move(target: Target, disk: Disk, controller: str) -> None:
+    """Make a scsi disk a target of another controller. A guest on either is told."""
+
+    def add(to: str, number: int | None) -> None:
+        target.call(
+            "vhost_scsi_controller_add_target",
+            ctrlr=to,
+            scsi_target_num=number,
+            bdev_name=disk.bdev,
+            serial=disk.serial,
+            readonly=disk.readonly,
+            label=None if to == disk.name else disk.name,
+        )
+
+    with processes.uninterrupted():
+        if controller not in target.controllers():
+            target.call("vhost_create_scsi_controller", ctrlr=controller)
+        target.call(
+            "vhost_scsi_controller_remove_target",
+            ctrlr=disk.controller,
+            scsi_target_num=disk.scsi_target,
+        )
+        try:
+            add(controller, _ANY_TARGET)
+        except RpcError:
+            add(disk.controller, disk.scsi_target)
+            raise
+
+
+def riders(target: Target, disk: Disk) -> list[Disk]:
+    """The other disks on a disk's own controller."""
+    return [each for each in list_disks(target) if each.controller == disk.name != each.name]
+
+
+def check_no_riders(target: Target, disk: Disk) -> None:
+    """Refuse a disk whose controller others need."""
+    if names := [each.name for each in riders(target, disk)]:
+        raise PenstockError(
+            f"the controller of disk {disk.name} also serves {', '.join(names)}; "
+            "detach or delete those first"
+        )
 
 
 def check_unused(disk: Disk) -> None:
@@ -160,7 +225,7 @@ def grant(target: Target, disk: Disk, uid: int) -> None:
     if uid in (0, owner):
         return
     try:
-        target.call("penstock_vhost_set_socket_access", ctrlr=disk.name, uid=uid)
+        target.call("penstock_vhost_set_socket_access", ctrlr=disk.controller, uid=uid)
     except RpcError:
         # An unprivileged target cannot give its socket away, but the owner can add to its ACL.
         if os.geteuid() not in (0, owner):

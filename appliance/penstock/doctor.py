@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from penstock import host, hugepages, hypervisor, images, nvme, paths, pci, plans, processes, units
+from penstock.emulators import FIRST_TO_RECONNECT_SCSI, Qemu
 from penstock.errors import PenstockError
 
 # Programs, by the Debian package that has them.
@@ -33,13 +34,15 @@ class Check:
 
 def examine(uri: str | None = None) -> list[Check]:
     """Run every check."""
+    qemu = _program("QEMU", "qemu-system-x86_64", "qemu-system-x86")
     return [
         _kvm(),
         _hugepages(),
         check_iommu(),
         _penstockd(),
         _libvirt(hypervisor.users_uri(uri)),
-        _program("QEMU", "qemu-system-x86_64", "qemu-system-x86"),
+        qemu,
+        *([check_reconnect(qemu.detail)] if qemu.status == "ok" else []),
         _program("fio", "fio", "fio"),
         _tools("fleet tools", _FLEET_TOOLS),
         _image(),
@@ -139,6 +142,20 @@ def _libvirt(uri: str | None) -> Check:
         fix = "start libvirtd and join the libvirt group, or name no URI to get a private libvirtd"
         return Check("libvirt", "fail", str(error), fix)
     return Check("libvirt", "ok", f"{version} at {uri}")
+
+
+def check_reconnect(version_line: str) -> Check:
+    """Which of this QEMU's disks outlive a crash of the target. All outlive an upgrade."""
+    qemu = Qemu.named_in(version_line)
+    if qemu and qemu.reconnects_scsi:
+        return Check("reconnect", "ok", "blk and scsi disks outlive a restart of the target")
+    return Check(
+        "reconnect",
+        "warn",
+        "blk disks outlive a restart of the target, but scsi disks only `penstock upgrade`",
+        f"use blk disks, or install QEMU {FIRST_TO_RECONNECT_SCSI} or later (on Debian 12, from "
+        "bookworm-backports) and run `penstock disk attach` again",
+    )
 
 
 def _program(name: str, program: str, packages: str) -> Check:

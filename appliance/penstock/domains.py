@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock import images, processes, seeds, templates
+from penstock.emulators import Qemu
 from penstock.errors import PenstockError
 from penstock.host import Accel
 from penstock.specs import Bus
@@ -42,6 +43,7 @@ class DomainSpec:
     agent_socket: Path | None = None
     boot_socket: Path | None = None
     """The blk controller that serves its root. Without one, the root is an overlay file."""
+    emulator: Path | None = None
 
     @property
     def kernel_command_line(self) -> str:
@@ -116,16 +118,31 @@ def add_fio_port(domain: ET.Element, host_port: int) -> None:
     _add_arguments(domain, _element("network", **values, **_free_address(domain)))
 
 
-def add_disk(domain: ET.Element, bus: Bus, socket: Path, queues: int | None = None) -> None:
-    """Connect the domain to a controller's socket."""
+def add_disk(
+    domain: ET.Element,
+    bus: Bus,
+    socket: Path,
+    queues: int | None = None,
+    *,
+    qemu: Qemu | None = None,
+) -> None:
+    """Connect the domain to a controller's socket. scsi reconnects only if `qemu` can."""
     if bus == "blk":
         _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues))
         return
     address = _free_address(domain)
     chardev = f"penstock-scsi{address['slot']}"
-    _add_arguments(
-        domain, _element("disk-scsi", id=chardev, socket=socket, queues=queues, **address)
-    )
+    values = {"id": chardev, "socket": socket, "queues": queues}
+    reconnect = qemu.scsi_reconnect_option if qemu else None
+    _add_arguments(domain, _element("disk-scsi", reconnect=reconnect, **values, **address))
+
+
+def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
+    """Make a scsi controller that was added for another QEMU reconnect as this one can."""
+    chardev = _scsi_arguments(domain, socket)[1]
+    options = re.findall(r"(?:[^,]|,,)+", chardev.attrib["value"])
+    kept = [option for option in options if not option.startswith("reconnect")]
+    chardev.set("value", ",".join(filter(None, (*kept, qemu.scsi_reconnect_option))))
 
 
 def blk_disk(socket: Path, dev: str, queues: int | None = None) -> ET.Element:

@@ -87,6 +87,9 @@ def remove(state: FleetState) -> None:
     names = {member.disk for member in state.members}
     if state.pool:
         names |= {disk.name for disk in disks.list_disks(target) if disk.pool == state.pool}
+    for disk in disks.list_disks(target):
+        if disk.name != disk.controller and names & {disk.name, disk.controller}:
+            disks.move(target, disk, disk.name)
     ours = names & target.controllers().keys()
     # The target sees a guest's end a moment after libvirt does.
     deadline = time.monotonic() + 30

@@ -52,7 +52,7 @@ class Fleet:
 
     def check_alive(self) -> None:
         """Fail if the target or a guest has ended. Either leaves I/O waiting for ever."""
-        if self.state.penstockd and not self.state.penstockd.is_running():
+        if self.state.penstockd and not follow_penstockd(self.state):
             log = processes.tail_of_file(self.state.folder / LOG_NAME)
             raise PenstockError(f"penstockd has ended. Its log ends:\n{log}")
         for guest in self.guests:
@@ -138,15 +138,28 @@ def down(state: FleetState) -> None:
         if state.libvirtd:
             state.libvirtd.stop()
         if state.penstockd:
-            if state.pool and state.penstockd.is_running():
+            if state.pool and follow_penstockd(state):
                 with suppress(
                     PenstockError
                 ):  # A pool left on a drive makes the next run refuse it.
                     fleet_storage.remove(state)
             state.penstockd.stop()
+            Target(state.rpc_socket).stop()  # An upgrade may have replaced it.
         elif (state.split_bdev or state.pool) and processes.accepts_connections(state.rpc_socket):
             fleet_storage.remove(state)
         shutil.rmtree(state.folder)
+
+
+def follow_penstockd(state: FleetState) -> bool:
+    """Whether the fleet's own target runs. After an upgrade, the record gets its new process."""
+    if state.penstockd is None:
+        return False
+    if state.penstockd.is_running():
+        return True
+    if current := Target(state.rpc_socket).daemon():
+        state.penstockd = current
+        state.save()
+    return current is not None
 
 
 def sweep(progress: Progress = silent) -> None:
@@ -182,6 +195,11 @@ def _lay_out(name: str, spec: FleetSpec, target_spec: TargetSpec, uri: str | Non
             "or choose another name"
         )
     folder = paths.state_dir() / name
+    if spec.emulator and not shutil.which(spec.emulator.absolute()):
+        raise PenstockError(
+            f"emulator {spec.emulator} is not an executable file; give the path of a "
+            "qemu-system-x86_64, or leave it out"
+        )
     accel = host.choose_accel(spec.accel)
     hugepages = host.choose_hugepages(spec.memory_backing, spec.vms * spec.memory)
     if target_spec.rpc_socket:
@@ -325,6 +343,8 @@ def _define(
 ) -> list[guests.Guest]:
     qemu_uid = hypervisor.qemu_uid(connection)
     home = hypervisor.private_home(state.folder)
+    emulator = spec.emulator.absolute() if spec.emulator else None
+    qemu = hypervisor.qemu_of(connection, emulator)
     defined = []
     for member in state.members:
         boot_disk = disks.find(target, member.boot_disk) if member.boot_disk else None
@@ -342,13 +362,14 @@ def _define(
             # The path that a private libvirtd would choose is too long for a socket.
             agent_socket=home / f"{member.name}.agent" if state.libvirtd else None,
             boot_socket=boot_disk.socket if boot_disk else None,
+            emulator=emulator,
         )
         domains.write_files(domain_spec, qemu_uid)
         disk = disks.find(target, member.disk)
         disks.grant(target, disk, qemu_uid)
         definition = domains.render(domain_spec)
         domains.add_fio_port(definition, member.fio_port)
-        domains.add_disk(definition, disk.bus, disk.socket)
+        domains.add_disk(definition, disk.bus, disk.socket, qemu=qemu)
         with hypervisor.explained(f"cannot define {member.name}"):
             domain = connection.defineXML(domains.to_text(definition))
         defined.append(guests.Guest(domain, domain_spec.console_log))

@@ -7,6 +7,7 @@ import os
 import pwd
 import subprocess
 import urllib.parse
+import uuid
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from pathlib import Path
 import libvirt
 
 from penstock import host, paths, processes
+from penstock.emulators import Qemu
 from penstock.errors import PenstockError
 from penstock.target import check_socket_path
 
@@ -52,6 +54,19 @@ def qemu_uid(connection: libvirt.virConnect) -> int:
         sockets = urllib.parse.parse_qs(uri.query).get("socket")
         return Path(sockets[0]).stat().st_uid if sockets else os.geteuid()
     return uid_of_label(capabilities.findtext("host/secmodel[model='dac']/baselabel") or "+0")
+
+
+def qemu_of(connection: libvirt.virConnect, emulator: str | Path | None) -> Qemu:
+    """The release of an emulator, or of libvirt's default one.
+
+    We ask libvirt and never run it: whoever may define a domain chooses its path.
+    """
+    with explained(f"libvirt cannot use {emulator or 'its QEMU'}"):
+        found = connection.getDomainCapabilities(emulator and str(emulator), "x86_64", "q35", None)
+        # "q35" stands for the newest machine type, which some distributions name their own way.
+        if qemu := Qemu.named_in(ET.fromstring(found).findtext("machine", "")):
+            return qemu
+        return Qemu(*divmod(connection.getVersion() // 1000, 1000))
 
 
 def uid_of_label(label: str) -> int:
@@ -92,8 +107,10 @@ def start_private(folder: Path) -> subprocess.Popen[bytes]:
     if not home.exists():
         home.mkdir(mode=0o700)
         (home / "qemu.conf").write_text(_PRIVATE_QEMU_CONF)
+        # libvirt refuses to migrate a guest between two daemons with the same id.
+        (home / "libvirtd.conf").write_text(f'host_uuid = "{uuid.uuid4()}"\n')
         if user:
-            for path in (home / "qemu.conf", home):
+            for path in (*home.iterdir(), home):
                 os.chown(path, user.pw_uid, user.pw_gid)
     env = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"), str(folder))
     env |= {"HOME": str(home), "PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}

@@ -113,11 +113,10 @@ def _read_text(file: Path) -> str:
 
 
 def _resolve_paths(document: dict[str, Any], folder: Path) -> None:
-    target = document.get("target")
-    if isinstance(target, dict):
-        for key in ("path", "rpc_socket"):
-            if isinstance(target.get(key), str):
-                target[key] = folder / Path(target[key]).expanduser()
+    for name, key in (("target", "path"), ("target", "rpc_socket"), ("fleet", "emulator")):
+        table = document.get(name)
+        if isinstance(table, dict) and isinstance(table.get(key), str):
+            table[key] = folder / Path(table[key]).expanduser()
 
 
 def _syntax_message(file: Path, text: str, error: str) -> str:

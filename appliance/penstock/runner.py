@@ -8,6 +8,7 @@ import platform
 from collections.abc import Sequence
 from datetime import datetime
 from importlib import metadata
+from pathlib import Path
 
 from penstock import cgroups, disks, fio, fleets, host, hypervisor
 from penstock.fleets import Fleet
@@ -27,7 +28,7 @@ def run(
         plan.name, plan.fleet, plan.target, uri=uri, force=force, progress=progress
     ) as fleet:
         progress("Starting the fio servers")
-        environment = _environment(fleet)
+        environment = _environment(fleet, plan.fleet.emulator)
         servers = [
             fio.start_server(guest, member.fio_port, member.disk)
             for guest, member in zip(fleet.guests, fleet.state.members, strict=True)
@@ -96,8 +97,9 @@ def _target_ios(fleet: Fleet) -> dict[str, int]:
     return {disk.name: counts.get(disk.bdev, 0) for disk in disks.list_disks(fleet.target)}
 
 
-def _environment(fleet: Fleet) -> Environment:
+def _environment(fleet: Fleet, emulator: Path | None) -> Environment:
     state = fleet.state
+    default_qemu = hypervisor.format_version(fleet.connection.getVersion())
     return Environment(
         cpu=host.cpu_model(),
         cores=len(host.usable_cores()),
@@ -109,7 +111,9 @@ def _environment(fleet: Fleet) -> Environment:
         versions={
             "penstock": metadata.version("penstock"),
             "target": fleet.target.version(),
-            "QEMU": hypervisor.format_version(fleet.connection.getVersion()),
+            "QEMU": str(hypervisor.qemu_of(fleet.connection, emulator))
+            if emulator
+            else default_qemu,
             "libvirt": hypervisor.format_version(fleet.connection.getLibVersion()),
             "fio": fio.check_version(fleet.guests[0]).removeprefix("fio-"),
             "guest kernel": fleet.guests[0].run("uname", "-r").strip(),

@@ -131,6 +131,7 @@ class FleetSpec(Spec):
     boot: Literal["overlay", "clone"] = "overlay"
     accel: Literal["auto", "kvm", "tcg"] = "auto"
     memory_backing: Literal["auto", "hugepages", "memfd"] = "auto"
+    emulator: Path | None = None
     boot_timeout: Annotated[Seconds, Field(gt=0)] = 300
 
     @model_validator(mode="after")

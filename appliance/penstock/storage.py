@@ -85,13 +85,21 @@ def check_holds_no_data(path: Path, writer: str = "the guests") -> None:
 
 
 def create_bdev(
-    target: Target, name: str, backend: Backend, block_size: int, source: Path | int
+    target: Target,
+    name: str,
+    backend: Backend,
+    block_size: int,
+    source: Path | int,
+    *,
+    shared: bool = False,
 ) -> None:
     """Make a bdev on a path (aio, uring) or of a size in bytes (null, malloc)."""
     where = (
         {"filename": source} if isinstance(source, Path) else {"num_blocks": source // block_size}
     )
-    target.call_unexamined(f"bdev_{backend}_create", name=name, block_size=block_size, **where)
+    target.call_unexamined(
+        f"bdev_{backend}_create", name=name, block_size=block_size, shared=shared or None, **where
+    )
 
 
 def open_file(target: Target, name: str, path: Path, *, readonly: bool) -> None:

@@ -9,11 +9,12 @@ import socket
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from penstock import processes
+from penstock.daemons import Daemon
 from penstock.errors import PenstockError
 from penstock.processes import accepts_connections as accepts_connections
 
@@ -30,6 +31,15 @@ class RpcError(PenstockError):
         self.method = method
         self.code = code
         self.message = message
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """The process that has taken a target over."""
+
+    pid: int
+    version: str
+    paused_us: int
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,34 @@ class Target:
         """The target's name and version, as it reports them."""
         return str(self.call("spdk_get_version")["version"])
 
+    def upgrade(self, binary: Path | None = None, *, timeout_s: float | None = None) -> Upgrade:
+        """Hand everything to a new `penstockd`. If that fails, the old one goes on.
+
+        `binary` defaults to the path that the target was started from.
+        """
+        done = replace(self, timeout_s=self.timeout_s + (timeout_s or 0)).call(
+            "penstock_upgrade",
+            binary=binary and binary.absolute(),
+            timeout_ms=timeout_s and round(timeout_s * 1000),
+        )
+        return Upgrade(done["pid"], done["version"], done["paused_us"])
+
+    def daemon(self) -> Daemon | None:
+        """The process that answers on the socket, if any. An upgrade changes it."""
+        try:
+            current = Daemon.of(self.call("framework_get_reactors")["pid"])
+        except PenstockError as error:
+            if isinstance(error.__cause__, FileNotFoundError | ConnectionError):
+                return None
+            raise
+        return current if current.is_running() else None
+
+    def stop(self) -> None:
+        """Stop whichever process answers on the socket, and any that it hands over to meanwhile."""
+        with processes.uninterrupted():
+            while current := self.daemon():
+                current.stop()
+
 
 def _ask(connection: socket.socket, method: str, params: Mapping[str, object]) -> Any:
     request: dict[str, object] = {"jsonrpc": "2.0", "id": 1, "method": method}
@@ -127,12 +165,25 @@ def check_socket_path(path: Path) -> None:
 
 @dataclass(frozen=True)
 class RunningTarget:
-    """A `penstockd` that we started."""
+    """A `penstockd` that we started. `process` is its first, which an upgrade ends."""
 
     client: Target
     process: subprocess.Popen[bytes]
     socket_dir: Path
     log: Path
+
+    @property
+    def pid(self) -> int:
+        """Of the process that serves now."""
+        return int(self.client.call("framework_get_reactors")["pid"])
+
+    def stop(self) -> None:
+        """Stop it, upgraded or not."""
+        with processes.uninterrupted():
+            processes.stop(self.process)
+            # One that has handed over ends well. After any other end, the socket is not its own.
+            if self.process.returncode == 0:
+                self.client.stop()
 
 
 def start_target(
@@ -188,4 +239,4 @@ def running_target(
     try:
         yield target
     finally:
-        processes.stop(target.process)
+        target.stop()

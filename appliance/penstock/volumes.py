@@ -158,13 +158,13 @@ def released(target: Target, disk: Disk) -> Iterator[None]:
     calls = [
         call
         for call in target.call("framework_get_config", name=f"vhost_{disk.bus}")
-        if call["params"].get("ctrlr") == disk.name
+        if call["params"].get("ctrlr") == disk.controller
     ]
     acl = None
     with suppress(OSError):  # Only `disks.grant` on an unprivileged target leaves one.
         acl = os.getxattr(disk.socket, _ACL)
     with processes.uninterrupted():
-        target.call("vhost_delete_controller", ctrlr=disk.name)
+        target.call("vhost_delete_controller", ctrlr=disk.controller)
         try:
             yield
         finally:

@@ -53,6 +53,8 @@ def test_deleting_a_disk_keeps_a_bdev_that_the_user_made(penstock, target):
         (["data", "--path", "no/folder.raw", "--size", "1M"], "No such file"),
         (["data", "--path", ".", "--size", "1M"], "neither a file nor a block device"),
         (["data", "--path", "new.raw", "--size", "1M", "--serial", "x" * 21], "serial"),
+        (["data", "--backend", "null", "--size", "1M", "--shared"], "add --path"),
+        (["data", "--path", "new.raw", "--size", "1M", "--shared", "--backend", "uring"], "aio"),
         (["data", "--bus", "scsi", "--bdev", "absent"], "absent"),
     ],
 )

@@ -84,3 +84,15 @@ def test_iommu_check_names_each_thing_that_vfio_lacks(tmp_path, monkeypatch):
     assert "lock only 8 MiB" in detail()
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     assert doctor.check_iommu(tmp_path).status == "ok"
+
+
+@pytest.mark.parametrize(("version", "status"), [("7.2.22", "warn"), ("10.0.2", "ok")])
+def test_doctor_says_whether_the_qemu_on_the_path_reconnects_scsi(
+    penstock, tmp_path, version, status
+):
+    write(tmp_path / "qemu-system-x86_64", f"#!/bin/sh\necho QEMU emulator version {version}\n")
+    (tmp_path / "qemu-system-x86_64").chmod(0o755)
+
+    said = penstock("doctor", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}).stdout
+
+    assert f"{status:<5} reconnect " in said

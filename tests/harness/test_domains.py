@@ -7,6 +7,7 @@ import libvirt
 import pytest
 
 from penstock import domains, host, images
+from penstock.emulators import Qemu
 
 AWKWARD = Path("/srv/a <b> & 'c', \"d\"/socket")
 
@@ -106,3 +107,27 @@ def test_blk_disks_are_named_past_vdz():
 )
 def test_guests_share_the_targets_core_only_on_the_smallest_hosts(cores, vms, vcpus, expected):
     assert host.pin_vcpus(cores, [0], vms, vcpus) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        ("pc-q35-7.2", ""),
+        ("pc-q35-8.1", ""),
+        ("pc-i440fx-8.2", ",reconnect=1"),
+        ("QEMU emulator version 9.1.3 (Debian 1:9.1.3+ds-2)", ",reconnect=1"),
+        ("pc-q35-9.2", ",reconnect-ms=250"),
+        ("pc-q35-10.0", ",reconnect-ms=250"),
+    ],
+)
+def test_scsi_reconnects_as_each_qemu_spells_it(text, option):
+    qemu, socket = Qemu.named_in(text), Path("/run/a,reconnect=1")
+    fresh, renewed = render(), render()
+    domains.add_disk(fresh, "scsi", socket, qemu=qemu)
+    domains.add_disk(renewed, "scsi", socket, qemu=Qemu(9, 0))
+
+    domains.renew_scsi_reconnect(renewed, socket, qemu)
+
+    assert arguments(fresh)[1].endswith(f"path=/run/a,,reconnect=1{option}")
+    assert arguments(renewed) == arguments(fresh)
+    assert domains.uses_socket(fresh, socket)

@@ -41,6 +41,10 @@ def test_more_target_cores_than_the_host_has_is_refused(refused):
     assert "lower `cores`" in refused("[target]\ncores = 9999")
 
 
+def test_missing_emulator_is_named_from_the_plans_folder(refused, tmp_path):
+    assert f"{tmp_path}/qemu is not an executable" in refused('[fleet]\nemulator = "qemu"')
+
+
 def test_state_folder_too_long_for_sockets_is_refused(refused, state_dir):
     deep = state_dir / ("x" * 60)
 

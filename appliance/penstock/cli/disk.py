@@ -33,6 +33,9 @@ def create(
     bus: Annotated[Bus, typer.Option(help="How the guest sees it.")] = "blk",
     serial: Annotated[str | None, typer.Option(help="Up to 20 characters [default: NAME].")] = None,
     readonly: Annotated[bool, typer.Option("--readonly", help="Refuse writes.")] = False,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Let another target open --path, for migration.")
+    ] = False,
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
 ) -> None:
     """Make a disk."""
@@ -41,6 +44,8 @@ def create(
         raise PenstockError("--bdev settles --path, --size, --backend and --block-size; omit them")
     if pool and (path or backend or block_size or bdev):
         raise PenstockError("--pool settles --path, --backend, --block-size and --bdev; omit them")
+    if shared and not path:
+        raise PenstockError("--shared is for a file or block device; add --path")
     if thin is not None and not pool:
         raise PenstockError("--thin and --thick are for a pool's disk; add --pool")
     if pool:
@@ -69,6 +74,7 @@ def create(
             bus=bus,
             serial=serial,
             readonly=readonly,
+            shared=shared,
         )
     print_disks([disk])
 

@@ -41,6 +41,7 @@ def up(
     memory_backing: Annotated[
         str | None, typer.Option(help="auto (default), hugepages or memfd.")
     ] = None,
+    emulator: Annotated[Path | None, typer.Option(help="QEMU's path [default: libvirt's].")] = None,
     boot_timeout: Annotated[str | None, typer.Option(help="For each guest [default: 5m].")] = None,
     cores: Annotated[int | None, typer.Option(help="For the target [default: 1].")] = None,
     backend: Annotated[str | None, typer.Option(help="aio (default), uring, null, malloc.")] = None,
@@ -69,6 +70,7 @@ def up(
         disk_size=disk_size,
         accel=accel,
         memory_backing=memory_backing,
+        emulator=emulator,
         boot_timeout=boot_timeout,
     )
     target_spec = _from_flags(
@@ -96,6 +98,8 @@ def list_(json: options.Json = False) -> None:
     """List your fleets' guests."""
     states = list(fleet_state.load_all().values())
     if json:
+        for state in states:
+            fleets.follow_penstockd(state)
         output.print_json(
             [state.model_dump() | {"status": fleets.statuses(state)} for state in states]
         )

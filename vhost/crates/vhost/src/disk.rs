@@ -11,6 +11,7 @@ pub(crate) const MAX_SERIAL_BYTES: usize = 20;
 pub struct Disk {
     claim: Claim,
     serial: Option<String>,
+    label: Option<String>,
 }
 
 impl Disk {
@@ -19,6 +20,7 @@ impl Disk {
         controller: &str,
         read_only: bool,
         serial: Option<String>,
+        label: Option<String>,
     ) -> Result<Arc<Self>, Error> {
         if let Some(serial) = &serial
             && !((1..=MAX_SERIAL_BYTES).contains(&serial.len()) && serial.chars().all(is_printable))
@@ -30,7 +32,7 @@ impl Disk {
         }
         let access = if read_only { Access::Read } else { Access::Write };
         let claim = bdev.claim(format!("vhost controller {controller:?}"), access)?;
-        Ok(Arc::new(Self { claim, serial }))
+        Ok(Arc::new(Self { claim, serial, label }))
     }
 
     pub fn bdev(&self) -> &Arc<Bdev> {
@@ -39,6 +41,11 @@ impl Disk {
 
     pub fn read_only(&self) -> bool {
         self.claim.read_only()
+    }
+
+    /// A name for the operator's tools, which the guest does not see.
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref()
     }
 
     /// The serial number that was asked for, if any.

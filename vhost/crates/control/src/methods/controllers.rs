@@ -63,7 +63,7 @@ fn create_blk(target: &Arc<Target>, params: Value) -> Reply {
             "there is no transport {other:?}; use {BLK_TRANSPORT}"
         )));
     }
-    let disk = || Disk::claim(&target.bdevs.get(&dev_name)?, &ctrlr, readonly, serial);
+    let disk = || Disk::claim(&target.bdevs.get(&dev_name)?, &ctrlr, readonly, serial, None);
     done(
         target.add_controller(settings(target, &ctrlr, cpumask, false)?, || disk().map(Disks::Blk)),
     )
@@ -85,13 +85,19 @@ fn add_target(target: &Arc<Target>, params: Value) -> Reply {
         ctrlr: String,
         scsi_target_num: i32,
         bdev_name: String,
+        label: Option<String>,
         serial: Option<String>,
         #[serde(default)] readonly: bool,
     });
     let controller = find(target, &ctrlr)?;
     let add = || {
-        let disk =
-            Disk::claim(&target.bdevs.get(&bdev_name)?, controller.name(), readonly, serial)?;
+        let disk = Disk::claim(
+            &target.bdevs.get(&bdev_name)?,
+            controller.name(),
+            readonly,
+            serial,
+            label,
+        )?;
         // A negative number asks for the first free one.
         controller.add_target(scsi_target_num.try_into().ok(), disk)
     };
@@ -143,6 +149,7 @@ fn describe(controller: &Controller) -> Option<Value> {
                     "id": number,
                     "target_name": format!("Target {number}"),
                     "luns": [{"id": 0, "bdev_name": name, "serial": serial, "readonly": readonly}],
+                    "label": disk.label(),
                 })
             });
             json!({"scsi": targets.collect::<Value>()})
@@ -222,6 +229,7 @@ pub fn scsi_config(target: &Target) -> Vec<Value> {
                 "bdev_name": disk.bdev().name(),
                 "readonly": disk.read_only(),
                 "serial": disk.given_serial(),
+                "label": disk.label(),
             });
             call_on(&controller, ADD_TARGET, params)
         }));
