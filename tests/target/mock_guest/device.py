@@ -1,15 +1,18 @@
 """What QEMU does for any vhost-user device: negotiate, share memory, start and stop rings."""
 
+import os
+import socket
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import protocol
-from .memory import USER_BASE, Memory
+from .memory import PAGE, USER_BASE, Memory, Region
 from .protocol import Connection, Message, state, u64
 from .ring import PLAIN, Chain, Ring
 
 PROTOCOL_FEATURES = protocol.P_MQ | protocol.P_REPLY_ACK | protocol.P_CONFIG | protocol.P_MEM_SLOTS
+PROTOCOL_FEATURES |= protocol.P_LOG | protocol.P_BACKEND_REQ | protocol.P_INFLIGHT
 
 
 class DiskError(Exception):
@@ -41,12 +44,13 @@ class Device:
         self.path, self.queue_count, self.ring_size = path, queues, ring_size
         self.memory = memory or Memory()
         self.rings = {}
-        self._without = without
+        self.inflight = self.log = None
+        self._without = without | protocol.F_LOG_ALL
         self.connect()
         if start:
             self.start()
 
-    def connect(self):
+    def connect(self, *, keep_inflight=False):
         link = self.link = Connection(self.path)
         self.features = link.ask_number(Message.GET_FEATURES) & ~self._without
         if self.features & protocol.F_PROTOCOL:
@@ -57,6 +61,48 @@ class Device:
         link.tell(Message.SET_OWNER)
         link.tell(Message.SET_FEATURES, u64(self.features))
         self.send_memory_table()
+        self.share_inflight(keep=keep_inflight)
+
+    def share_inflight(self, *, keep):
+        """Give the target the in-flight region, which is a new one after a reset."""
+        if not self.features & protocol.F_PROTOCOL:
+            return
+        if not keep:
+            self._drop_inflight()
+            queues = self.first_request_queue + self.queue_count
+            request = struct.pack("=QQHH4x", 0, 0, queues, self.ring_size)
+            self.inflight = self.link.ask_descriptor(Message.GET_INFLIGHT_FD, request)
+        description, fd = self.inflight
+        self.link.tell(Message.SET_INFLIGHT_FD, description, [fd])
+
+    def _drop_inflight(self):
+        if self.inflight:
+            os.close(self.inflight[1])
+        self.inflight = None
+
+    def start_logging(self):
+        """Begin a migration."""
+        size = -(-max(region.end for region in self.memory.regions) // (64 * PAGE)) * 8
+        self.log = Region(0, size)
+        self.link.ask(Message.SET_LOG_BASE, u64(size) + u64(0), [self.log.fd])
+        self.link.tell(Message.SET_FEATURES, u64(self.features | protocol.F_LOG_ALL))
+
+    def take_dirty_pages(self):
+        """The addresses of the logged pages. The target must be at rest."""
+        bits, pages = int.from_bytes(self.log.map, "little"), set()
+        self.log.map[:] = bytes(self.log.size)
+        while bits:
+            pages.add((bits.bit_length() - 1) * PAGE)
+            bits ^= 1 << bits.bit_length() - 1
+        return pages
+
+    def open_channel(self):
+        """The socket on which the target sends its own requests."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.link.tell(Message.SET_BACKEND_REQ_FD, fds=[theirs.fileno()])
+        ours.settimeout(protocol.DEADLINE_S)
+        return ours
 
     def send_memory_table(self):
         regions = self.memory.regions
@@ -108,12 +154,20 @@ class Device:
         for index in self.rings:
             self.stop_ring(index)
         self.link.tell(Message.SET_FEATURES, u64(self.features))
+        self.share_inflight(keep=False)
         self.start()
 
     def reconnect(self):
         self.link.close()
         self.connect()
         self.start()
+
+    def recover(self):
+        """Connect to a dead target's successor. Like QEMU, it knows only the used indexes."""
+        self.link.close()
+        self.connect(keep_inflight=True)
+        for index, ring in self.rings.items():
+            self.resume_ring(index, ring.used_index)
 
     @property
     def ring(self):
@@ -132,6 +186,10 @@ class Device:
 
     def close(self):
         self.link.close()
+        self._drop_inflight()
+        if self.log:
+            self.log.close()
+            self.log = None
         if self.memory:
             for ring in self.rings.values():
                 ring.close()

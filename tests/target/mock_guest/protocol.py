@@ -10,7 +10,9 @@ VERSION, REPLY, NEED_REPLY = 1, 1 << 2, 1 << 3
 NO_FD = 1 << 8
 
 F_INDIRECT, F_EVENT_IDX, F_PROTOCOL, F_VERSION_1, F_PACKED = (1 << n for n in (28, 29, 30, 32, 34))
+F_LOG_ALL = 1 << 26
 P_MQ, P_REPLY_ACK, P_CONFIG, P_MEM_SLOTS = (1 << n for n in (0, 3, 9, 15))
+P_LOG, P_BACKEND_REQ, P_INFLIGHT = (1 << n for n in (1, 5, 12))
 
 
 class Message(IntEnum):
@@ -18,6 +20,7 @@ class Message(IntEnum):
     SET_FEATURES = 2
     SET_OWNER = 3
     SET_MEM_TABLE = 5
+    SET_LOG_BASE = 6
     SET_VRING_NUM = 8
     SET_VRING_ADDR = 9
     SET_VRING_BASE = 10
@@ -29,7 +32,10 @@ class Message(IntEnum):
     SET_PROTOCOL_FEATURES = 16
     GET_QUEUE_NUM = 17
     SET_VRING_ENABLE = 18
+    SET_BACKEND_REQ_FD = 21
     GET_CONFIG = 24
+    GET_INFLIGHT_FD = 31
+    SET_INFLIGHT_FD = 32
     ADD_MEM_REG = 37
     REM_MEM_REG = 38
 
@@ -69,9 +75,15 @@ class Connection:
         assert (got, flags & (3 | REPLY)) == (code, VERSION | REPLY)
         return self._receive(size)
 
-    def ask(self, code, payload=b""):
-        self.send(frame(code, payload))
+    def ask(self, code, payload=b"", fds=()):
+        self.send(frame(code, payload), fds)
         return self.reply(code)
+
+    def ask_descriptor(self, code, payload):
+        """The reply, and the descriptor that comes with its header."""
+        self.send(frame(code, payload))
+        header, (fd,), _, _ = socket.recv_fds(self.socket, 12, 1)
+        return self._receive(struct.unpack("=III", header)[2]), fd
 
     def ask_number(self, code):
         return struct.unpack("=Q", self.ask(code))[0]

@@ -113,6 +113,14 @@ impl Backend for Aio {
         self.lane.disk().may_have_data(offset_bytes, len_bytes)
     }
 
+    fn is_shared(&self) -> bool {
+        self.lane.disk().shared
+    }
+
+    fn check_reopening(&self, bdev: &Bdev) -> Result<(), Error> {
+        self.lane.disk().check_reopening(bdev.read_only())
+    }
+
     fn measure(&self) -> Option<io::Result<u64>> {
         Some(self.lane.disk().size_bytes())
     }
@@ -120,6 +128,9 @@ impl Backend for Aio {
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
         let mut params = self.lane.disk().config(bdev);
         params["readonly"] = bdev.read_only().into();
+        if self.is_shared() {
+            params["shared"] = true.into();
+        }
         Some(("bdev_aio_create", params))
     }
 

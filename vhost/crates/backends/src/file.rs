@@ -2,12 +2,13 @@
 
 use bdev::{Bdev, Error, Io, Spec};
 use rustix::fs::{
-    self, AtFlags, FallocateFlags, FileType, FlockOperation, Mode, OFlags, StatxFlags,
+    self, Access, AtFlags, FallocateFlags, FileType, FlockOperation, Mode, OFlags, StatxFlags,
 };
 use rustix::io::Errno;
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
@@ -19,12 +20,15 @@ pub struct Options {
     /// `None` takes the smallest that the file allows.
     pub block_bytes: Option<u32>,
     pub read_only: bool,
+    /// Other targets may write to it too, as during a live migration.
+    pub shared: bool,
 }
 
 pub(crate) struct Disk {
     pub file: File,
     pub filename: String,
     pub is_device: bool,
+    pub shared: bool,
     /// What direct I/O needs of a segment's address and of its length, each less one.
     address_mask: usize,
     len_mask: usize,
@@ -59,8 +63,29 @@ fn once_released<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> 
     }
 }
 
+/// Marks the file as shared among writers or as not, and fails if another holder says otherwise.
+/// A shared `flock` could not tell those writers from readers, who count on the data staying put.
+fn mark(fd: &OwnedFd, shared: bool) -> Result<(), Errno> {
+    /// Far from the bytes that QEMU locks.
+    const FIRST_BYTE: i64 = 0x5045_4e53;
+    let ask = |command, kind: i32, shared: bool| {
+        let (l_type, l_start) = (kind as i16, FIRST_BYTE + i64::from(shared));
+        let mut lock =
+            libc::flock { l_type, l_whence: libc::SEEK_SET as i16, l_start, l_len: 1, l_pid: 0 };
+        // SAFETY: both commands take a `flock`.
+        match unsafe { libc::fcntl(fd.as_raw_fd(), command, &raw mut lock) } {
+            0 => Ok(lock.l_type),
+            _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        }
+    };
+    // Each sets its own mark before it looks for the other, so two cannot both miss.
+    ask(libc::F_OFD_SETLK, libc::F_RDLCK, shared)?;
+    let is_alone = ask(libc::F_OFD_GETLK, libc::F_WRLCK, !shared)? == libc::F_UNLCK as i16;
+    if is_alone { Ok(()) } else { Err(Errno::BUSY) }
+}
+
 /// Opens and locks the file. Returns it and whether it is a block device.
-fn open_locked(filename: &str, read_only: bool) -> Result<(File, bool), Error> {
+fn open_locked(filename: &str, read_only: bool, shared: bool) -> Result<(File, bool), Error> {
     let fail = |errno| open_error(filename, errno);
     // Looked at first, because opening a FIFO or a character device can block or act.
     let is_device = match FileType::from_raw_mode(fs::stat(filename).map_err(fail)?.st_mode) {
@@ -71,9 +96,14 @@ fn open_locked(filename: &str, read_only: bool) -> Result<(File, bool), Error> {
     let mut flags = OFlags::CLOEXEC | if read_only { OFlags::RDONLY } else { OFlags::RDWR };
     // On a block device this excludes mounts and other exclusive users.
     flags.set(OFlags::EXCL, is_device);
-    let fd = once_released(|| fs::open(filename, flags, Mode::empty())).map_err(fail)?;
+    let mut fd = once_released(|| fs::open(filename, flags, Mode::empty())).map_err(fail)?;
+    if is_device && shared {
+        // That showed that it is not mounted. The other target must be able to do the same.
+        fd = fs::open(filename, flags - OFlags::EXCL, Mode::empty()).map_err(fail)?;
+    }
+    once_released(|| mark(&fd, shared)).map_err(fail)?;
     if !is_device {
-        let lock = match read_only {
+        let lock = match read_only || shared {
             true => FlockOperation::NonBlockingLockShared,
             false => FlockOperation::NonBlockingLockExclusive,
         };
@@ -97,8 +127,8 @@ fn alignment(file: &File, is_device: bool) -> (u32, u32) {
 
 impl Disk {
     pub fn open(options: Options) -> Result<(Self, Spec), Error> {
-        let Options { name, uuid, filename, block_bytes, read_only } = options;
-        let (mut file, is_device) = open_locked(&filename, read_only)?;
+        let Options { name, uuid, filename, block_bytes, read_only, shared } = options;
+        let (mut file, is_device) = open_locked(&filename, read_only, shared)?;
         let (address_bytes, unit_bytes) = match fs::fcntl_setfl(&file, OFlags::DIRECT) {
             Ok(()) => alignment(&file, is_device),
             Err(_) => {
@@ -128,11 +158,29 @@ impl Disk {
         let place = format!("{name}:{filename}");
         let uuid = uuid.or_else(|| Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_bytes())));
         let spec = Spec { name, uuid, block_bytes, size_blocks, read_only };
-        Ok((Self { file, filename, is_device, address_mask, len_mask }, spec))
+        Ok((Self { file, filename, is_device, shared, address_mask, len_mask }, spec))
     }
 
     pub fn size_bytes(&self) -> std::io::Result<u64> {
         (&self.file).seek(SeekFrom::End(0))
+    }
+
+    /// Fails unless the name still leads to this file, and we may still open it.
+    pub fn check_reopening(&self, read_only: bool) -> Result<(), Error> {
+        let access = if read_only { Access::READ_OK } else { Access::READ_OK | Access::WRITE_OK };
+        let identity = |stat: fs::Stat| {
+            if self.is_device { (stat.st_rdev, 0) } else { (stat.st_dev, stat.st_ino) }
+        };
+        let check = || {
+            fs::accessat(fs::CWD, &self.filename, access, AtFlags::EACCESS)?;
+            let is_same = identity(fs::stat(&self.filename)?) == identity(fs::fstat(&self.file)?);
+            if is_same { Ok(()) } else { Err(Errno::STALE) }
+        };
+        let (what, fix) = (
+            format!("{:?} cannot be opened again", self.filename),
+            "; put it back, or delete its bdev",
+        );
+        check().map_err(|errno| Error::Os { what, cause: errno.into(), fix })
     }
 
     pub fn zeroes_are_cheap(&self) -> bool {

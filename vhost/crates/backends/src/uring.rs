@@ -58,6 +58,10 @@ impl Backend for Uring {
         self.0.disk().may_have_data(offset_bytes, len_bytes)
     }
 
+    fn check_reopening(&self, bdev: &Bdev) -> Result<(), Error> {
+        self.0.disk().check_reopening(bdev.read_only())
+    }
+
     fn measure(&self) -> Option<io::Result<u64>> {
         Some(self.0.disk().size_bytes())
     }

@@ -52,6 +52,16 @@ pub trait Backend: Any + Send + Sync {
         self.measure().is_some() || self.base().is_some_and(|base| base.backend.is_persistent())
     }
 
+    /// Whether another target may write to the data too.
+    fn is_shared(&self) -> bool {
+        self.base().is_some_and(|base| base.backend.is_shared())
+    }
+
+    /// Fails if it is known that, once closed, the bdev could not be made again with its data.
+    fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Whether requests are copied unless their memory is [exposed](dma::Mapping::expose).
     fn wants_exposed_memory(&self) -> bool {
         self.base().is_some_and(|base| base.backend.wants_exposed_memory())

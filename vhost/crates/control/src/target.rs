@@ -134,7 +134,7 @@ impl Target {
                 format!("{name:?} already names a controller; delete that one or choose another");
             return Err(vhost::Error::Invalid(text));
         }
-        controllers.push(Arc::new(Controller::create(settings, disks()?)?));
+        controllers.push(Arc::new(Controller::create(settings, disks()?, None)?));
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 /// After this many faults the whole range is replaced, since each page costs a kernel mapping.
 const SINGLE_PAGES: usize = 16;
@@ -89,7 +89,7 @@ fn install() -> libc::sigaction {
 #[derive(Debug)]
 pub(crate) struct Guard {
     entry: &'static Entry,
-    bell: OnceLock<OwnedFd>,
+    bell: OnceLock<Arc<OwnedFd>>,
 }
 
 impl Guard {
@@ -109,7 +109,7 @@ impl Guard {
         Self { entry, bell: OnceLock::new() }
     }
 
-    pub fn ring_on_fault(&self, bell: OwnedFd) {
+    pub fn ring_on_fault(&self, bell: Arc<OwnedFd>) {
         self.entry.bell.store(self.bell.get_or_init(|| bell).as_raw_fd(), Relaxed);
     }
 

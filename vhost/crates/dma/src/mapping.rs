@@ -9,7 +9,7 @@ use std::ffi::c_void;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -102,7 +102,7 @@ impl Mapping {
     }
 
     /// Has a non-blocking eventfd signalled when that happens.
-    pub fn ring_on_fault(&self, bell: OwnedFd) {
+    pub fn ring_on_fault(&self, bell: Arc<OwnedFd>) {
         if let Some(guard) = &self.guard {
             guard.ring_on_fault(bell);
         }

@@ -4,7 +4,7 @@
 //! safely, and every queue index is bounded here before the library sees it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::ptr::NonNull;
 
 #[repr(C)]
@@ -17,6 +17,7 @@ struct ShimMessage {
     answer: u32,
     reply_size: u32,
     reply: *const u8,
+    reply_fd: c_int,
 }
 
 #[repr(C)]
@@ -45,6 +46,8 @@ pub mod request {
     pub const SET_OWNER: u32 = 3;
     pub const RESET_OWNER: u32 = 4;
     pub const SET_MEM_TABLE: u32 = 5;
+    pub const SET_LOG_BASE: u32 = 6;
+    pub const SET_LOG_FD: u32 = 7;
     pub const SET_VRING_NUM: u32 = 8;
     pub const SET_VRING_ADDR: u32 = 9;
     pub const SET_VRING_BASE: u32 = 10;
@@ -56,8 +59,11 @@ pub mod request {
     pub const SET_PROTOCOL_FEATURES: u32 = 16;
     pub const GET_QUEUE_NUM: u32 = 17;
     pub const SET_VRING_ENABLE: u32 = 18;
+    pub const SET_BACKEND_REQ_FD: u32 = 21;
     pub const GET_CONFIG: u32 = 24;
     pub const SET_CONFIG: u32 = 25;
+    pub const GET_INFLIGHT_FD: u32 = 31;
+    pub const SET_INFLIGHT_FD: u32 = 32;
     pub const GET_MAX_MEM_SLOTS: u32 = 36;
     pub const ADD_MEM_REG: u32 = 37;
     pub const REM_MEM_REG: u32 = 38;
@@ -65,7 +71,7 @@ pub mod request {
 
 /// The protocol features that the library may be told of: MQ, REPLY_ACK, CONFIG and
 /// CONFIGURE_MEM_SLOTS. Others would make it touch memory that it was never given.
-pub const PROTOCOL_FEATURES: u64 = 1 << 0 | 1 << 3 | 1 << 9 | 1 << 15;
+const PROTOCOL_FEATURES: u64 = 1 << 0 | 1 << 3 | 1 << 9 | 1 << 15;
 /// In the payload of a kick, call or error message: no descriptor comes with it.
 pub const NO_FD: u64 = 1 << 8;
 
@@ -168,17 +174,22 @@ impl Device {
         let (code, payload, fd) = message.encode();
         let payload = payload.map(u64::to_ne_bytes);
         let payload = payload.as_ref().map_or(&[][..], |bytes| bytes);
-        self.dispatch(code, need_reply, payload, fd, ANSWER_LIBRARY, &[])
+        self.dispatch(code, need_reply, payload, fd, ANSWER_LIBRARY, (&[], None))
     }
 
     /// Ends a message that the caller has acted on, with an acknowledgement if one was asked for.
     pub fn acknowledge(&mut self, code: u32, need_reply: bool) -> Result<(), String> {
-        self.dispatch(code, need_reply, &[], None, ANSWER_DONE, &[])
+        self.dispatch(code, need_reply, &[], None, ANSWER_DONE, (&[], None))
     }
 
     /// Ends a message with the caller's own reply.
-    pub fn reply(&mut self, code: u32, payload: &[u8]) -> Result<(), String> {
-        self.dispatch(code, false, &[], None, ANSWER_REPLY, payload)
+    pub fn reply(
+        &mut self,
+        code: u32,
+        payload: &[u8],
+        fd: Option<BorrowedFd<'_>>,
+    ) -> Result<(), String> {
+        self.dispatch(code, false, &[], None, ANSWER_REPLY, (payload, fd))
     }
 
     fn dispatch(
@@ -188,7 +199,7 @@ impl Device {
         payload: &[u8],
         fd: Option<OwnedFd>,
         answer: u32,
-        reply: &[u8],
+        (reply, reply_fd): (&[u8], Option<BorrowedFd<'_>>),
     ) -> Result<(), String> {
         let message = ShimMessage {
             request,
@@ -199,6 +210,7 @@ impl Device {
             answer,
             reply_size: reply.len() as u32,
             reply: reply.as_ptr(),
+            reply_fd: reply_fd.map_or(-1, |fd| fd.as_raw_fd()),
         };
         // SAFETY: both slices outlive the call and the shim bounds their sizes. The library acts
         // only on a `Forward`, whose queue index was checked.

@@ -18,6 +18,7 @@ struct shim_message {
     uint32_t answer;
     uint32_t reply_size;
     const uint8_t *reply;
+    int reply_fd;
 };
 
 struct shim_queue {
@@ -66,6 +67,8 @@ static int process_msg(VuDev *dev, VhostUserMsg *vmsg, int *do_reply)
         vmsg->flags = 0;
         vmsg->size = message->reply_size;
         memcpy(&vmsg->payload, message->reply, message->reply_size);
+        vmsg->fds[0] = message->reply_fd;
+        vmsg->fd_num = message->reply_fd >= 0;
         *do_reply = 1;
     }
     return message->answer != ANSWER_LIBRARY;

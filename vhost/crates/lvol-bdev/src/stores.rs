@@ -21,6 +21,17 @@ fn on(bdev: &Bdev) -> impl Fn(lvol::Error) -> Error {
     |cause| Error::Store { on: bdev.name().into(), cause }
 }
 
+/// A store keeps its allocations in memory, so a second writer would hand them out again.
+fn check_not_shared(bdev: &Bdev) -> Result<(), Error> {
+    match bdev.backend().is_shared() {
+        false => Ok(()),
+        true => Err(Error::Invalid(format!(
+            "{} is shared with other targets, and an lvol store can have only one; make the bdev without `shared`",
+            bdev.name()
+        ))),
+    }
+}
+
 impl Stores {
     pub fn new(registry: Arc<Registry>, reactor: Handle) -> Self {
         Self { registry, reactor, open: Mutex::default(), naming: Mutex::default() }
@@ -78,6 +89,7 @@ impl Stores {
     ) -> Result<Arc<StoreHandle>, Error> {
         let _naming = self.naming.lock().unwrap();
         self.check_unused(&options.name)?;
+        check_not_shared(bdev)?;
         let claim = bdev.claim(format!("lvol store {:?}", options.name), Access::Write)?;
         let mut device = Blocking::open(bdev, &self.reactor)?;
         if !force && let Some(found) = signature::find(&mut device)? {
@@ -105,6 +117,7 @@ impl Stores {
         if self.on_bdev(bdev).is_some() {
             return Ok(());
         }
+        check_not_shared(bdev)?;
         let mut claim = bdev.claim("an lvol store".into(), Access::Write)?;
         let (store, notes) = Store::open(self.host(bdev)?).map_err(on(bdev))?;
         if let Ok(other) =

@@ -11,6 +11,7 @@ mod pool;
 mod signal;
 mod task;
 mod timer;
+mod watchdog;
 
 pub use clock::Ticks;
 pub use cpuset::CpuSet;
@@ -19,6 +20,7 @@ pub use pool::{Handle, Placement, Pool, Stats};
 pub use signal::{Signal, signal};
 pub use task::{Poll, Poller, TaskId, Waker, Watch, spawn};
 pub use timer::Timer;
+pub use watchdog::interruptible;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -79,6 +79,8 @@ impl Handle {
             let _ = report.send(pinned.map(|()| rustix::thread::gettid().as_raw_nonzero().get()));
             if pinned.is_ok() {
                 on_start();
+                // A thread's first such call allocates.
+                crate::interruptible(|| ());
                 EventLoop::new(Local::install(epoll)).run(&shared, &mailbox);
             }
         })?;
@@ -147,6 +149,7 @@ impl Pool {
     /// `on_start` runs first on each reactor, once it is pinned.
     pub fn start(cores: &CpuSet, on_start: fn()) -> Result<Self, Error> {
         cores.check_within(&CpuSet::allowed())?;
+        crate::watchdog::start();
         let reactors = cores.iter().map(|core| Handle::start(core, on_start));
         Ok(Self { cores: cores.clone(), reactors: reactors.collect::<io::Result<_>>()? })
     }

@@ -4,9 +4,14 @@ use rustix::event::{EventfdFlags, eventfd};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// Signals an eventfd. One that is full has been signalled already.
-pub fn signal(fd: impl AsFd) {
-    let _ = rustix::io::write(fd, &1u64.to_ne_bytes());
+/// An eventfd that is full has been signalled already, so only blocking is a failure.
+fn write(fd: impl AsFd) -> bool {
+    rustix::io::write(fd, &1u64.to_ne_bytes()) != Err(rustix::io::Errno::INTR)
+}
+
+/// Signals a peer's eventfd. Returns false if the peer has made that block.
+pub fn signal(fd: impl AsFd) -> bool {
+    crate::interruptible(|| write(fd))
 }
 
 /// An eventfd of our own.
@@ -18,7 +23,7 @@ impl Signal {
     }
 
     pub fn signal(&self) {
-        signal(self);
+        write(self);
     }
 }
 

@@ -30,19 +30,25 @@ pub enum Error {
     Os(PathBuf, io::Error),
 }
 
-/// Removes the socket's file when it is dropped.
+/// Removes the socket's file when it is dropped, if it is this process's.
 #[derive(Debug)]
-pub struct SocketFile(PathBuf);
+pub struct SocketFile {
+    path: PathBuf,
+    pub is_ours: bool,
+}
 
 impl SocketFile {
-    pub fn path(&self) -> &Path {
-        &self.0
+    /// The file of a socket that another process has passed on, and may yet take back.
+    pub fn borrowed(path: &Path) -> Self {
+        Self { path: path.into(), is_ours: false }
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        if self.is_ours {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 
@@ -87,7 +93,7 @@ pub fn listen_as(
         }
         let socket = new_socket(SocketFlags::empty())?;
         net::bind(&socket, &SocketAddrUnix::new(path)?)?;
-        let file = SocketFile(path.into());
+        let file = SocketFile { path: path.into(), is_ours: true };
         fs::set_permissions(path, Permissions::from_mode(mode))?;
         if uid.or(gid).is_some() {
             lchown(path, uid, gid)?;

@@ -1,14 +1,15 @@
 //! A controller as the RPC side sees it. Whatever concerns a connected VM is passed to the
 //! controller's thread, so looking at a controller never waits for its I/O.
 
-use crate::socket::{Order, Remote, Server, Status};
+use crate::socket::{Order, Packet, Remote, Server, Status, Suspended};
 use crate::{Disk, Disks, Error};
 use bdev::Bdev;
 use reactor::{CpuSet, Pool};
 use rpc::socket::SocketFile;
 use std::os::unix::fs::{PermissionsExt, lchown};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 /// As in SPDK.
 pub const MAX_TARGETS: usize = 8;
@@ -53,7 +54,12 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn create(settings: Settings, disks: Disks) -> Result<Self, Error> {
+    /// With an `inherited` socket it starts suspended.
+    pub fn create(
+        settings: Settings,
+        disks: Disks,
+        inherited: Option<UnixListener>,
+    ) -> Result<Self, Error> {
         let name = &settings.name;
         if ["", ".", ".."].contains(&name.as_str())
             || name.contains(|c: char| c == '/' || c.is_control())
@@ -70,9 +76,11 @@ impl Controller {
         }
         let path = settings.socket_dir.join(name);
         let SocketAccess { uid, gid, mode } = settings.access;
-        let (listener, socket) =
-            rpc::socket::listen_as(&path, mode.unwrap_or(DEFAULT_MODE), uid, gid)?;
-        let server = Server::spawn(settings.clone(), listener, disks.clone())
+        let (listener, socket) = match inherited {
+            Some(listener) => (listener, SocketFile::borrowed(&path)),
+            None => rpc::socket::listen_as(&path, mode.unwrap_or(DEFAULT_MODE), uid, gid)?,
+        };
+        let server = Server::spawn(settings.clone(), listener, disks.clone(), !socket.is_ours)
             .map_err(|cause| Error::Os(name.clone(), cause))?;
         let (disks, socket) = (Mutex::new(Some(disks)), Mutex::new(Some(socket)));
         Ok(Self { settings, path, access: Mutex::default(), disks, socket, server })
@@ -149,9 +157,7 @@ impl Controller {
 
     /// If the controller serves `bdev`, makes it serve its new size.
     pub fn refresh(&self, bdev: &Arc<Bdev>) {
-        let serves = |disk: &Arc<Disk>| Arc::ptr_eq(disk.bdev(), bdev);
-        // virtio-blk's configuration is read from the bdev each time.
-        if matches!(self.disks(), Some(Disks::Scsi(targets)) if targets.iter().flatten().any(serves))
+        if self.disks().is_some_and(|disks| disks.iter().any(|disk| Arc::ptr_eq(disk.bdev(), bdev)))
         {
             // A controller that is gone has nothing to refresh.
             let _ = self.change(|| Ok(self.server.order(Order::Refresh)));
@@ -201,6 +207,29 @@ impl Controller {
             *self.disks.lock().unwrap() = Some(Disks::Scsi(targets));
             Ok(number)
         })
+    }
+
+    /// Waits for all requests and gives the sockets up. The VM stays connected, and its requests
+    /// wait in their rings. After an error too, the controller is to be resumed or stopped.
+    pub fn suspend(&self) -> Result<Suspended, Error> {
+        let (reply, suspended) = mpsc::channel();
+        self.pass(false, Order::Suspend(reply))?;
+        suspended
+            .recv()
+            .expect("the order was answered")
+            .map_err(|cause| Error::Os(self.name().into(), cause))
+    }
+
+    /// Takes the sockets up. `session` is what follows the listener in [`Suspended::packets`].
+    pub fn resume(&self, session: Vec<Packet>) -> Result<(), Error> {
+        self.pass(true, Order::Resume(session))
+    }
+
+    fn pass(&self, is_ours: bool, order: Order) -> Result<(), Error> {
+        let mut socket = self.socket.lock().unwrap();
+        socket.as_mut().ok_or_else(|| Error::Deleted(self.name().into()))?.is_ours = is_ours;
+        self.server.order(order);
+        Ok(())
     }
 
     /// Waits for all requests, removes the socket and releases the disks. With a VM connected

@@ -10,7 +10,7 @@ mod socket;
 
 pub use controller::{Controller, MAX_TARGETS, Settings, SocketAccess};
 pub use disk::{Disk, Disks};
-pub use socket::Status;
+pub use socket::{Packet, Status, Suspended};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

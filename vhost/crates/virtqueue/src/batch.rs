@@ -94,11 +94,6 @@ impl Batch {
     }
 
     #[inline]
-    pub(crate) fn len(&self) -> usize {
-        self.count
-    }
-
-    #[inline]
     pub(crate) fn chains(&mut self) -> impl Iterator<Item = Chain<'_>> {
         let mut rest = &mut self.segments[..];
         self.extents[..self.count].iter().map(move |extent| {

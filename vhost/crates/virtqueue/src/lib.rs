@@ -4,10 +4,13 @@
 //! copy is checked; every loop has a bound; nothing outside the guest's regions is touched.
 
 mod batch;
+mod dirty;
+mod inflight;
 mod memory;
 mod ring;
 
 pub use batch::{Chain, MAX_CHAIN};
+pub use inflight::Inflight;
 pub use memory::{GuestAddr, GuestMemory, Region, UserAddr};
 pub use ring::{Layout, MAX_SIZE, Ring, Used};
 
@@ -34,6 +37,10 @@ pub enum Error {
     Order,
     #[error("a request has no room for its {0}")]
     TooShort(&'static str),
+    #[error("the {0} is misaligned or too small for the ring")]
+    Record(&'static str),
+    #[error("its call descriptor is full and blocks")]
+    CallBlocks,
     #[error("memory region at {0:#x} overlaps another or wraps around")]
     Overlap(u64),
 }

@@ -76,6 +76,18 @@ impl GuestMemory {
         window.get(address, 1).map(|_| window)
     }
 
+    /// Where the guest has a range of one region.
+    pub(crate) fn guest_address(&self, host: Segment) -> Option<GuestAddr> {
+        self.regions.iter().find_map(|region| {
+            let offset = host.as_ptr().addr().wrapping_sub(region.mapping.as_ptr().addr());
+            region
+                .window()
+                .host
+                .get(offset, host.len().max(1))
+                .map(|_| GuestAddr(region.guest.0 + offset as u64))
+        })
+    }
+
     /// A range that lies within one region, by the front end's address.
     pub(crate) fn by_user_address(&self, address: UserAddr, len: usize) -> Option<Segment> {
         self.regions.iter().find_map(|region| {

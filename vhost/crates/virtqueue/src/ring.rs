@@ -2,8 +2,9 @@
 //! and calls.
 
 use crate::batch::{Batch, DESCRIPTOR_BYTES, MAX_BATCH};
-use crate::{Chain, Error, GuestMemory, UserAddr};
-use dma::{Segment, prefetch};
+use crate::dirty::DirtyLog;
+use crate::{Chain, Error, GuestMemory, Inflight, UserAddr};
+use dma::{Mapping, Segment, prefetch};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
@@ -57,24 +58,44 @@ impl Area {
 pub struct Used {
     area: Area,
     mask: u16,
-    next: u16,
+    /// The count of entries, whose low bits are the ring's index.
+    next: u64,
+    inflight: Option<Inflight>,
+    log: Option<Box<DirtyLog>>,
 }
 
 impl Used {
-    /// Returns a chain to the guest, which sees it after [`Ring::publish`].
+    /// Returns a chain to the guest, which sees it after [`Ring::publish`]. Nothing may be written
+    /// to its buffers afterwards.
     #[inline]
     pub fn push(&mut self, head: u16, written_bytes: u32) {
-        let entry = ENTRIES + usize::from(self.next & self.mask) * USED_ENTRY_BYTES;
+        let entry = ENTRIES + usize::from(self.next as u16 & self.mask) * USED_ENTRY_BYTES;
         self.area.u32_at(entry).store(u32::from(head).to_le(), Relaxed);
         self.area.u32_at(entry + 4).store(written_bytes.to_le(), Relaxed);
-        self.next = self.next.wrapping_add(1);
+        self.next += 1;
+        if let Some(inflight) = &self.inflight {
+            inflight.used(head, self.next);
+        }
+        if let Some(log) = &mut self.log {
+            log.used(head);
+        }
+    }
+
+    /// Call it after any store to the ring.
+    #[inline]
+    fn log_changes(&self) {
+        if let Some(log) = &self.log {
+            log.mark(self.area.0);
+        }
     }
 }
 
 pub struct Ring {
     avail: Area,
     next_avail: u16,
-    published: u16,
+    published: u64,
+    /// Heads that a predecessor left unfinished. They stand for the next entries of the ring.
+    unfinished: Vec<u16>,
     event_idx: bool,
     pub used: Used,
     descriptors: Segment,
@@ -109,10 +130,47 @@ impl Ring {
             locate("descriptor table", layout.descriptors, entries * DESCRIPTOR_BYTES, 1)?;
         let avail = Area(locate("available ring", layout.avail, ring_bytes(AVAIL_ENTRY_BYTES), 2)?);
         let area = Area(locate("used ring", layout.used, ring_bytes(USED_ENTRY_BYTES), 4)?);
-        let published = u16::from_le(area.u16_at(INDEX).load(Relaxed));
-        let used = Used { area, mask: size - 1, next: published };
-        let batch = Batch::new();
-        Ok(Self { avail, next_avail: base, published, event_idx, used, descriptors, batch, memory })
+        let published = u16::from_le(area.u16_at(INDEX).load(Relaxed)).into();
+        let used = Used { area, mask: size - 1, next: published, inflight: None, log: None };
+        let (batch, unfinished) = (Batch::new(), Vec::new());
+        Ok(Self {
+            avail,
+            next_avail: base,
+            published,
+            unfinished,
+            event_idx,
+            used,
+            descriptors,
+            batch,
+            memory,
+        })
+    }
+
+    /// Keeps a record from which a successor can go on, and goes on from a predecessor's. Call it
+    /// before the first fetch.
+    pub fn track(&mut self, inflight: Inflight) -> Result<(), Error> {
+        if !inflight.fits(self.size()) {
+            return Err(Error::Record("in-flight region"));
+        }
+        let avail_index = self.next_avail.wrapping_add(self.pending());
+        let from = inflight.open(self.size(), self.next_avail, self.published as u16, avail_index);
+        (self.next_avail, self.unfinished) = (from.base, from.unfinished);
+        (self.published, self.used.next) = (from.published, from.published);
+        self.used.inflight = Some(inflight);
+        Ok(())
+    }
+
+    /// Notes each page that is written in a dirty log. Call it before the first fetch.
+    pub fn log_to(&mut self, bits: Arc<Mapping>) -> Result<(), Error> {
+        let log = DirtyLog::new(bits, self.memory.clone(), self.size());
+        self.used.log = Some(Box::new(log.ok_or(Error::Record("dirty log"))?));
+        Ok(())
+    }
+
+    /// How many of a predecessor's requests are still to be fetched. They come first, and until
+    /// they are fetched the base does not say which requests are done.
+    pub fn unfinished(&self) -> usize {
+        self.unfinished.len()
     }
 
     pub fn size(&self) -> u16 {
@@ -159,6 +217,9 @@ impl Ring {
             *head = u16::from_le(place.load(Relaxed));
             prefetch(self.descriptors.as_ptr().wrapping_add(usize::from(*head) * DESCRIPTOR_BYTES));
         }
+        if !self.unfinished.is_empty() {
+            heads.iter_mut().zip(&self.unfinished).for_each(|(head, old)| *head = *old);
+        }
         heads.iter().for_each(|&head| self.batch.prefetch_behind(self.descriptors, head));
 
         self.batch.clear();
@@ -169,24 +230,46 @@ impl Ring {
                 break;
             }
         }
+        let mut served = 0;
         for chain in self.batch.chains() {
-            serve(chain, &mut self.used)?;
-            self.next_avail = self.next_avail.wrapping_add(1);
+            let head = chain.head;
+            // Recorded before it can have any effect.
+            if let Some(inflight) = &self.used.inflight {
+                inflight.fetched(head);
+            }
+            if let Some(log) = &mut self.used.log {
+                log.fetched(&chain);
+            }
+            if let Err(error) = serve(chain, &mut self.used) {
+                let is_new = served >= self.unfinished.len();
+                self.used.inflight.iter().filter(|_| is_new).for_each(|it| it.forget(head));
+                walked = Err(error);
+                break;
+            }
+            served += 1;
         }
-        walked.map(|()| self.batch.len())
+        self.next_avail = self.next_avail.wrapping_add(served as u16);
+        if !self.unfinished.is_empty() {
+            self.unfinished.drain(..served.min(self.unfinished.len()));
+        }
+        walked.map(|()| served)
     }
 
     /// Shows the guest what was pushed since the last time. Returns `None` if that is nothing,
     /// and else whether the guest wants a call.
     #[inline]
     pub fn publish(&mut self) -> Option<bool> {
-        let (old, new) = (self.published, self.used.next);
-        if old == new {
+        if self.published == self.used.next {
             return None;
         }
+        let (old, new) = (self.published as u16, self.used.next as u16);
         // Pairs with the guest's barrier between reading the index and reading the entries.
         self.used.area.u16_at(INDEX).store(new.to_le(), Release);
-        self.published = new;
+        self.published = self.used.next;
+        if let Some(inflight) = &self.used.inflight {
+            inflight.published(self.published);
+        }
+        self.used.log_changes();
         // Pairs with the guest's barrier between asking for a call and reading the index again.
         fence(SeqCst);
         Some(if self.event_idx {
@@ -203,6 +286,7 @@ impl Ring {
         if self.event_idx {
             self.used.area.event().store(self.next_avail.to_le(), Relaxed);
         }
+        self.used.log_changes();
         // Pairs with the guest's barrier between raising the index and deciding whether to kick.
         fence(SeqCst);
         self.pending() == 0
@@ -215,6 +299,15 @@ impl Ring {
             self.used.area.event().store(self.next_avail.wrapping_sub(1).to_le(), Relaxed);
         } else {
             self.used.area.u16_at(FLAGS).store(USED_F_NO_NOTIFY.to_le(), Relaxed);
+        }
+        self.used.log_changes();
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        if let Some(inflight) = self.used.inflight.as_ref().filter(|_| self.unfinished.is_empty()) {
+            inflight.close_if_settled(self.next_avail, self.published as u16);
         }
     }
 }

@@ -4,7 +4,7 @@ use dma::Mapping;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::sync::Arc;
-use virtqueue::{Chain, GuestAddr, GuestMemory, Layout, Region, Ring, UserAddr};
+use virtqueue::{Chain, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, UserAddr};
 
 const SIZE: u16 = 8;
 const REGION_BYTES: usize = 4096;
@@ -38,6 +38,16 @@ impl Guest {
     fn ring(&self, base: u16) -> Ring {
         self.write(AVAIL + 2, &base.wrapping_add(1).to_le_bytes());
         self.write(USED + 2, &base.to_le_bytes());
+        self.take_up(base)
+    }
+
+    fn number(&self, address: usize) -> u16 {
+        let mut bytes = [0; 2];
+        dma::copy_out(&self.segments(), address, &mut bytes);
+        u16::from_le_bytes(bytes)
+    }
+
+    fn take_up(&self, base: u16) -> Ring {
         let region = |index: usize| {
             let start = (index * REGION_BYTES) as u64;
             Region {
@@ -123,6 +133,64 @@ proptest! {
             Ok(())
         });
         prop_assert_eq!(ring.base(), u16::from(fetched.is_ok()));
+    }
+
+    #[test]
+    fn each_request_comes_back_once_wherever_the_device_dies(
+        steps in prop::collection::vec((0..6u8, 0..usize::from(SIZE)), 0..80),
+        base in prop_oneof![any::<u16>(), 65500..=u16::MAX],
+    ) {
+        let guest = Guest::new();
+        (0..SIZE.into()).for_each(|head| guest.descriptor(16 * head, 2048, 1, 0, 0));
+        [AVAIL, USED].into_iter().for_each(|ring| guest.write(ring + 2, &base.to_le_bytes()));
+        let region = Arc::new(Mapping::anonymous(Inflight::bytes(SIZE)).unwrap());
+        // SAFETY: the region lives to the end of the test.
+        let header = unsafe { region.segment() }.get(0, 64).unwrap();
+        let start = || {
+            let mut ring = guest.take_up(guest.number(USED + 2));
+            ring.track(Inflight::new(&region, 0, SIZE).unwrap()).unwrap();
+            ring
+        };
+        let (mut ring, mut held) = (start(), Vec::new());
+        let (mut free, mut offered, mut reaped) = (Vec::from_iter(0..SIZE), base, base);
+        let to_the_end = [(1, 7)].into_iter().chain([(2, 0); SIZE as usize]).chain([(3, 0)]);
+        for (step, pick) in steps.into_iter().chain(to_the_end) {
+            match step {
+                0 if !free.is_empty() => {
+                    let head = free.remove(pick % free.len());
+                    guest.write(AVAIL + 4 + 2 * usize::from(offered % SIZE), &head.to_le_bytes());
+                    offered = offered.wrapping_add(1);
+                    guest.write(AVAIL + 2, &offered.to_le_bytes());
+                }
+                1 => {
+                    ring.fetch(pick + 1, |chain, _| {
+                        held.push(chain.head);
+                        Ok(())
+                    })?;
+                }
+                2 if !held.is_empty() => ring.used.push(held.remove(pick % held.len()), 0),
+                3 => drop(ring.publish()),
+                4 | 5 => {
+                    let mut before = [0; 64];
+                    header.read(&mut before);
+                    if step == 5 {
+                        // It dies between storing the used index and noting that.
+                        ring.publish();
+                    }
+                    drop(ring);
+                    header.write(&before);
+                    (ring, held) = (start(), Vec::new());
+                }
+                _ => {}
+            }
+            while reaped != guest.number(USED + 2) {
+                let head = guest.number(USED + 4 + 8 * usize::from(reaped % SIZE));
+                prop_assert!(!free.contains(&head), "{head} came back twice");
+                free.push(head);
+                reaped = reaped.wrapping_add(1);
+            }
+        }
+        prop_assert_eq!(free.len(), usize::from(SIZE));
     }
 
     #[test]

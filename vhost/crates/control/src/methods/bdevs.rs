@@ -43,6 +43,8 @@ pub const METHODS: &[Method] = &[
         .shows_old_data(),
     Method::change("bdev_aio_delete", delete::<aio::Aio>).alias("delete_aio_bdev"),
     Method::change("bdev_uring_create", |target, params| on_file(target, params, uring::create))
+        // A killed target's writes can outlive it in io_uring, and only a lock of its own waits for them.
+        .lacking(&["shared"])
         .shows_old_data(),
     Method::change("bdev_uring_delete", delete::<uring::Uring>),
     Method::change("bdev_aio_rescan", rescan),
@@ -100,10 +102,11 @@ fn on_file(target: &Target, params: Value, create: fn(file::Options) -> Made) ->
         filename: String,
         block_size: Option<u32>,
         #[serde(default)] readonly: bool,
+        #[serde(default)] shared: bool,
     });
     let block_bytes = block_size.filter(|&size| size != 0);
     add(target, name, |name| {
-        create(file::Options { name, uuid, filename, block_bytes, read_only: readonly })
+        create(file::Options { name, uuid, filename, block_bytes, read_only: readonly, shared })
     })
 }
 

@@ -4,12 +4,13 @@ use super::blk::Blk;
 use super::scsi::Scsi;
 use super::worker::Worker;
 use crate::Disks;
+use dma::Mapping;
 use reactor::{Placement, Signal, TaskId};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
-use virtqueue::{GuestMemory, Layout, Ring};
+use virtqueue::{GuestMemory, Inflight, Layout, Ring};
 
 /// All that the front end said about a queue.
 pub struct Setup {
@@ -18,6 +19,9 @@ pub struct Setup {
     pub size: u16,
     pub base: u16,
     pub features: u64,
+    pub inflight: Option<Inflight>,
+    /// The dirty log, during a migration.
+    pub log: Option<Arc<Mapping>>,
     /// Without one, the ring is always polled.
     pub kick: Option<OwnedFd>,
     pub call: Option<OwnedFd>,
@@ -29,14 +33,19 @@ impl Setup {
     pub unsafe fn ring(&self) -> Result<Ring, virtqueue::Error> {
         let event_idx = self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
         // SAFETY: the caller takes the duty on.
-        unsafe { Ring::new(self.memory.clone(), self.layout, self.size, self.base, event_idx) }
+        let mut ring = unsafe {
+            Ring::new(self.memory.clone(), self.layout, self.size, self.base, event_idx)
+        }?;
+        self.inflight.iter().try_for_each(|inflight| ring.track(inflight.clone()))?;
+        self.log.iter().try_for_each(|log| ring.log_to(log.clone()))?;
+        Ok(ring)
     }
 }
 
 /// What a stop waits for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Drain {
-    /// The requests that were fetched.
+    /// The requests that were fetched, here or by a process that died.
     InFlight = 1,
     /// Those, and the ones that are in the ring now.
     Available = 2,

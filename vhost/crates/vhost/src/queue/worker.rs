@@ -51,6 +51,7 @@ struct Path<P: Protocol> {
     ring: Ring,
     kick: Option<Watch<OwnedFd>>,
     call: Option<OwnedFd>,
+    call_blocks: bool,
 }
 
 pub struct Worker<P: Protocol> {
@@ -81,7 +82,16 @@ impl<P: Protocol> Worker<P> {
         let pending = (0..depth).map(|_| Default::default()).collect();
         let kick = setup.kick.map(|fd| waker.watch(fd)).transpose()?;
         ring.disable_kicks();
-        let path = Path { protocol, channels, pool, pending, ring, kick, call: setup.call };
+        let path = Path {
+            protocol,
+            channels,
+            pool,
+            pending,
+            ring,
+            kick,
+            call: setup.call,
+            call_blocks: false,
+        };
         reactor::spawn(&waker, Self { path: Some(path), quota: None, fault: None, link });
         Ok(waker.id())
     }
@@ -141,8 +151,8 @@ impl<P: Protocol> Path<P> {
             }
         }
         let published = ring.publish();
-        if let (Some(true), Some(call)) = (published, call) {
-            signal(call);
+        if published == Some(true) && call.take_if(|call| !signal(call)).is_some() {
+            self.call_blocks = true;
         }
         published.is_some()
     }
@@ -154,7 +164,8 @@ impl<P: Protocol> Poller for Worker<P> {
         let stop = self.link.gauge.stop.load(Ordering::Acquire);
         if stop != 0 && self.quota.is_none() {
             let waiting = path.ring.pending().into();
-            self.quota = Some(if stop == Drain::Available as u8 { waiting } else { 0 });
+            self.quota =
+                Some(if stop == Drain::Available as u8 { waiting } else { path.ring.unfinished() });
         }
         let fetched = match self.quota {
             Some(0) => Ok(0),
@@ -165,6 +176,8 @@ impl<P: Protocol> Poller for Worker<P> {
         if busy {
             self.link.gauge.in_flight.store(in_flight, Ordering::Relaxed);
         }
+        let fetched =
+            if std::mem::take(&mut path.call_blocks) { Err(Error::CallBlocks) } else { fetched };
         match (fetched, &mut self.quota) {
             (Err(fault), _) => self.fail(fault),
             (Ok(_), None) => {}

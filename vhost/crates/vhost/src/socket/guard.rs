@@ -2,8 +2,8 @@
 //! here, and a request for anything that we do not advertise is refused.
 
 use super::wire::{Frame, MAX_FDS};
-use libvhost_user_sys::{Event, Forward, NO_FD, PROTOCOL_FEATURES, request};
-use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use libvhost_user_sys::{Event, Forward, NO_FD, request};
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat, fstatfs};
 use std::os::fd::OwnedFd;
 use virtio_bindings::virtio_config::{
     VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1,
@@ -13,13 +13,15 @@ use virtqueue::{GuestAddr, Layout, UserAddr};
 pub const CONFIG_HEADER_BYTES: usize = 12;
 pub const MAX_CONFIG_BYTES: usize = 256;
 const REGION_BYTES: usize = 32;
-const VHOST_F_LOG_ALL: u32 = 26;
+/// MQ, LOG_SHMFD, REPLY_ACK, INFLIGHT_SHMFD and CONFIGURE_MEM_SLOTS.
+pub const PROTOCOL_FEATURES: u64 = 1 << 0 | 1 << 1 | 1 << 3 | 1 << 12 | 1 << 15;
+/// BACKEND_REQ and CONFIG. QEMU keeps virtio-scsi's configuration itself.
+pub const BLK_PROTOCOL_FEATURES: u64 = PROTOCOL_FEATURES | 1 << 5 | 1 << 9;
+const ANON_INODE_FS_MAGIC: u64 = 0x0904_1934;
 /// Features that change what we must do. QEMU passes on others that it emulates itself, such as
 /// `VIRTIO_SCSI_F_CHANGE`, whether we offered them or not, and those are harmless.
-const BINDING_FEATURES: u64 = 1 << VHOST_F_LOG_ALL
-    | 1 << VIRTIO_F_ACCESS_PLATFORM
-    | 1 << VIRTIO_F_RING_PACKED
-    | 1 << VIRTIO_F_IN_ORDER;
+const BINDING_FEATURES: u64 =
+    1 << VIRTIO_F_ACCESS_PLATFORM | 1 << VIRTIO_F_RING_PACKED | 1 << VIRTIO_F_IN_ORDER;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,16 +39,39 @@ pub enum Error {
     Features(u64),
     #[error("the driver is a legacy one; use a guest driver for virtio 1.0 or later")]
     Legacy,
+    #[error("its descriptor is not an eventfd, a pipe or a socket")]
+    FdKind,
     #[error("its descriptor cannot be made non-blocking: {0}")]
     Fd(#[from] rustix::io::Errno),
+}
+
+/// A part of a file.
+#[derive(Debug, Clone, Copy)]
+pub struct Span {
+    pub size_bytes: u64,
+    pub offset_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct RegionSpec {
     pub guest: GuestAddr,
-    pub size_bytes: u64,
     pub user: UserAddr,
-    pub offset_bytes: u64,
+    pub span: Span,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct InflightSpec {
+    pub span: Span,
+    pub queue_count: u16,
+    pub queue_size: u16,
+}
+
+impl InflightSpec {
+    /// As a payload.
+    pub fn words(self) -> [u64; 3] {
+        let queues = u64::from(self.queue_count) | u64::from(self.queue_size) << 16;
+        [self.span.size_bytes, self.span.offset_bytes, queues]
+    }
 }
 
 #[derive(Debug)]
@@ -60,11 +85,17 @@ pub enum Message {
         offset: usize,
         size: usize,
     },
-    SetConfig,
+    /// It asks for something that changes nothing here.
+    Harmless,
     ResetOwner,
     SetMemTable(Vec<(RegionSpec, OwnedFd)>),
     AddMemReg(RegionSpec, OwnedFd),
     RemMemReg(RegionSpec),
+    SetLog(Span, OwnedFd),
+    GetInflight(InflightSpec),
+    SetInflight(InflightSpec, OwnedFd),
+    /// A socket for our own requests.
+    SetChannel(OwnedFd),
     SetVringAddr {
         queue: u16,
         layout: Layout,
@@ -126,7 +157,27 @@ impl Checker {
     fn region(&self, index: usize) -> RegionSpec {
         let [guest, size_bytes, user, offset_bytes] =
             [0, 8, 16, 24].map(|offset| self.u64(8 + index * REGION_BYTES + offset));
-        RegionSpec { guest: GuestAddr(guest), size_bytes, user: UserAddr(user), offset_bytes }
+        RegionSpec {
+            guest: GuestAddr(guest),
+            user: UserAddr(user),
+            span: Span { size_bytes, offset_bytes },
+        }
+    }
+
+    fn span(&self) -> Span {
+        Span { size_bytes: self.u64(0), offset_bytes: self.u64(8) }
+    }
+
+    fn inflight(&self, fd_count: usize) -> Result<InflightSpec, Error> {
+        // With or without the padding of the C structure.
+        self.expect(if self.frame.payload.len() == 20 { 20 } else { 24 }, fd_count)?;
+        let [queue_count, queue_size] =
+            [16, 18].map(|offset| u16::from_ne_bytes(self.bytes(offset)));
+        self.queue(queue_count.checked_sub(1).ok_or(Error::Value(0, "number of queues"))?.into())?;
+        if !(1..=virtqueue::MAX_SIZE).contains(&queue_size) {
+            return Err(Error::Value(queue_size.into(), "ring size"));
+        }
+        Ok(InflightSpec { span: self.span(), queue_count, queue_size })
     }
 
     fn memory_table(mut self) -> Result<Message, Error> {
@@ -155,6 +206,14 @@ impl Checker {
         self.expect(8, usize::from(value & NO_FD == 0))?;
         let (queue, fd) = (self.queue(value & !NO_FD)?, self.frame.fds.pop());
         if let Some(fd) = &fd {
+            // A write to a file on a slow file system could not even be interrupted.
+            let is_stream = matches!(
+                FileType::from_raw_mode(fstat(fd)?.st_mode),
+                FileType::Fifo | FileType::Socket
+            );
+            if !is_stream && fstatfs(fd)?.f_type as u64 != ANON_INODE_FS_MAGIC {
+                return Err(Error::FdKind);
+            }
             fcntl_setfl(fd, fcntl_getfl(fd)? | OFlags::NONBLOCK)?;
         }
         Ok(Message::Forward(Forward::SetVringFd { queue, event, fd }))
@@ -177,15 +236,30 @@ pub fn check(frame: Frame, queue_count: u16) -> Result<Message, Error> {
             bits => forward(Forward::SetFeatures(bits)),
         },
         request::SET_PROTOCOL_FEATURES => match it.number()? {
-            bits if bits & !PROTOCOL_FEATURES != 0 => {
-                Err(Error::Features(bits & !PROTOCOL_FEATURES))
+            bits if bits & !BLK_PROTOCOL_FEATURES != 0 => {
+                Err(Error::Features(bits & !BLK_PROTOCOL_FEATURES))
             }
             bits => forward(Forward::SetProtocolFeatures(bits)),
         },
         request::GET_CONFIG => {
             it.config_range().map(|(offset, size)| Message::GetConfig { offset, size })
         }
-        request::SET_CONFIG => it.config_range().map(|_| Message::SetConfig),
+        // The front end reads the log when it chooses, and needs no signal.
+        request::SET_LOG_FD => it.expect(0, 1).map(|()| Message::Harmless),
+        request::SET_LOG_BASE => {
+            it.expect(16, 1)?;
+            Ok(Message::SetLog(it.span(), it.frame.fds.remove(0)))
+        }
+        request::GET_INFLIGHT_FD => it.inflight(0).map(Message::GetInflight),
+        request::SET_INFLIGHT_FD => {
+            Ok(Message::SetInflight(it.inflight(1)?, it.frame.fds.remove(0)))
+        }
+        request::SET_BACKEND_REQ_FD => {
+            it.expect(0, 1)?;
+            Ok(Message::SetChannel(it.frame.fds.remove(0)))
+        }
+        // No field that we offer is writable.
+        request::SET_CONFIG => it.config_range().map(|_| Message::Harmless),
         request::SET_MEM_TABLE => it.memory_table(),
         request::ADD_MEM_REG => {
             it.expect(8 + REGION_BYTES, 1)?;

@@ -5,7 +5,9 @@ mod guard;
 mod scsi_control;
 mod server;
 mod session;
+mod shared;
 mod wire;
 
-pub use server::Status;
 pub(crate) use server::{Order, Remote, Server};
+pub use server::{Status, Suspended};
+pub use wire::Packet;

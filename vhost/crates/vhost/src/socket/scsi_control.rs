@@ -95,8 +95,10 @@ impl ControlQueue {
                 Err(error) => self.fault = Some(error),
             }
         }
-        if let (Some(true), Some(call)) = (self.ring.publish(), &self.call) {
-            signal(call);
+        if let (Some(true), Some(call)) = (self.ring.publish(), &self.call)
+            && !signal(call)
+        {
+            self.fault = Some(Error::CallBlocks);
         }
     }
 

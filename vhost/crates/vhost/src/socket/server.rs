@@ -1,6 +1,7 @@
 //! A controller's thread. It serves one VM at a time, because a second would be a second writer.
 
 use super::session::{Context, Session};
+use super::wire::Packet;
 use crate::queue::Gauge;
 use crate::{Disks, Settings};
 use reactor::Signal;
@@ -41,8 +42,19 @@ impl Status {
     }
 }
 
+/// A controller on its way to another process, or back.
+pub struct Suspended {
+    /// The listening socket, and then the session if there is one.
+    pub packets: Vec<Packet>,
+    _memory: Option<Arc<virtqueue::GuestMemory>>,
+}
+
 pub(crate) enum Order {
     Listen,
+    /// Stops all I/O and lets nobody in, until `Resume` or `Stop`.
+    Suspend(mpsc::Sender<io::Result<Suspended>>),
+    /// Goes on, with the session that these packets make if there are any.
+    Resume(Vec<Packet>),
     /// Target `number` has come or gone.
     Retarget {
         disks: Disks,
@@ -79,19 +91,31 @@ pub(crate) struct Server {
     context: Arc<Context>,
     listener: UnixListener,
     listening: bool,
+    is_suspended: bool,
     disks: Disks,
     session: Option<Session>,
 }
 
 impl Server {
-    pub fn spawn(settings: Settings, listener: UnixListener, disks: Disks) -> io::Result<Remote> {
+    pub fn spawn(
+        settings: Settings,
+        listener: UnixListener,
+        disks: Disks,
+        is_suspended: bool,
+    ) -> io::Result<Remote> {
         listener.set_nonblocking(true)?;
         let epoll: OwnedFd = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let bell = Arc::new(Signal::new()?);
         epoll::add(&epoll, &bell, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
         let context = Arc::new(Context { settings, epoll, bell, status: Mutex::default() });
-        let mut server =
-            Self { context: context.clone(), listener, listening: false, disks, session: None };
+        let mut server = Self {
+            context: context.clone(),
+            listener,
+            listening: false,
+            is_suspended,
+            disks,
+            session: None,
+        };
         if !context.settings.delay {
             server.listen();
         }
@@ -116,6 +140,7 @@ impl Server {
             let knocked = self.wait();
             // The session goes first, so that a VM that has just left no longer counts.
             if let Some(session) = &mut self.session
+                && !self.is_suspended
                 && !session.step()
             {
                 self.session = None;
@@ -124,6 +149,11 @@ impl Server {
                 let mut done = true;
                 match order {
                     Order::Listen => self.listen(),
+                    Order::Suspend(reply) => drop(reply.send(self.suspend())),
+                    Order::Resume(packets) => self.resume(packets),
+                    Order::Refresh if matches!(self.disks, Disks::Blk(_)) => {
+                        self.session.iter().for_each(Session::announce_config)
+                    }
                     Order::Retarget { disks, number } => {
                         if let Some(session) = &mut self.session {
                             session.retarget(disks.clone(), number);
@@ -136,9 +166,34 @@ impl Server {
                 }
                 let _ = answer.send(done);
             }
-            if knocked {
+            if knocked && !self.is_suspended {
                 self.accept();
             }
+        }
+    }
+
+    fn suspend(&mut self) -> io::Result<Suspended> {
+        self.is_suspended = true;
+        let listener = Packet { bytes: Vec::new(), fds: vec![self.listener.try_clone()?.into()] };
+        let (packets, _memory) = self.session.as_mut().map(Session::suspend).transpose()?.unzip();
+        self.session = None;
+        Ok(Suspended {
+            packets: [listener].into_iter().chain(packets.into_iter().flatten()).collect(),
+            _memory,
+        })
+    }
+
+    fn resume(&mut self, packets: Vec<Packet>) {
+        self.is_suspended = false;
+        // A session that could not be suspended is still here, and its next step starts its queues.
+        self.context.bell.signal();
+        if !packets.is_empty() {
+            let resumed = Session::resume(self.context.clone(), self.disks.clone(), packets);
+            self.session = resumed
+                .inspect_err(|error| {
+                    self.context.report(format!("disconnected in an upgrade: {error}"))
+                })
+                .ok();
         }
     }
 
@@ -148,13 +203,15 @@ impl Server {
 
     /// Waits for anything to do. Returns whether a VM is at the door.
     fn wait(&self) -> bool {
-        let door = if self.listening { PollFlags::IN } else { PollFlags::empty() };
+        let door =
+            if self.listening && !self.is_suspended { PollFlags::IN } else { PollFlags::empty() };
         let mut fds = vec![
             PollFd::new(&self.listener, door),
             PollFd::new(&self.context.epoll, PollFlags::IN),
         ];
-        fds.extend(self.session.iter().map(|session| PollFd::new(session.socket(), PollFlags::IN)));
-        let timeout = self.session.as_ref().and_then(Session::timeout);
+        let session = self.session.as_ref().filter(|_| !self.is_suspended);
+        fds.extend(session.map(|session| PollFd::new(session.socket(), PollFlags::IN)));
+        let timeout = session.and_then(Session::timeout);
         let timeout = timeout.map(|time| Timespec::try_from(time).expect("a short time"));
         let _ = poll(&mut fds, timeout.as_ref());
         // The events are edges that only end the wait: each step looks at everything.
@@ -173,6 +230,7 @@ impl Server {
             // The last VM's requests end before the next one's begin.
             self.session = None;
             self.session = Some(Session::new(self.context.clone(), socket, self.disks.clone())?);
+            tracing::info!("{name}: connected");
             Ok(())
         });
         if let Err(error) = accepted {

@@ -3,15 +3,18 @@
 //! A running queue's set-up never changes. A message that concerns a queue first stops it, which
 //! waits for its requests; afterwards every queue that is ready is started.
 
-use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message, RegionSpec};
+mod handover;
+
+use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message};
 use super::scsi_control::{self, ControlQueue};
-use super::wire::{self, Frame, Framer};
+use super::shared::{self, Shared, Table};
+use super::wire::{self, Frame, Framer, Packet};
 use crate::queue::{self, Drain, Gauge, Outcome, Running, Setup};
 use crate::{Disks, Settings, Status};
-use dma::Mapping;
-use libvhost_user_sys::{Device, Forward, PROTOCOL_FEATURES};
+use libvhost_user_sys::{Device, Forward};
 use reactor::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{SendFlags, send};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -19,20 +22,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtqueue::{GuestMemory, Layout, Region};
+use virtqueue::{GuestMemory, Layout};
 
 const VHOST_USER_F_PROTOCOL_FEATURES: u64 = 1 << 30;
-const PROTOCOL_F_CONFIG: u64 = 1 << 9;
+const VHOST_F_LOG_ALL: u64 = 1 << 26;
+const BACKEND_CONFIG_CHANGE: u32 = 2;
 const RING_FEATURES: u64 = VHOST_USER_F_PROTOCOL_FEATURES
+    | VHOST_F_LOG_ALL
     | 1 << VIRTIO_F_VERSION_1
     | 1 << VIRTIO_RING_F_INDIRECT_DESC
     | 1 << VIRTIO_RING_F_EVENT_IDX;
-const MAX_REGIONS: usize = 256;
 /// QEMU reshapes a region by removing it and then adding the new ones. For this long after a
 /// removal, a queue that meets the gap is parked and tried again with each new map.
 const MEMORY_SETTLE: Duration = Duration::from_secs(3);
-/// How long a peer may leave our replies unread.
-const REPLY_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
@@ -41,14 +43,8 @@ enum Error {
     Wire(#[from] wire::Error),
     #[error("vhost-user message {0} is refused: {1}")]
     Guard(u32, guard::Error),
-    #[error("cannot map the memory region at {0:#x}: {1}")]
-    Map(u64, io::Error),
-    #[error("there is no memory region at {0:#x} to remove")]
-    NoRegion(u64),
-    #[error("the guest has more than {MAX_REGIONS} memory regions")]
-    TooManyRegions,
     #[error(transparent)]
-    Memory(#[from] virtqueue::Error),
+    Shared(#[from] shared::Error),
     #[error("the peer does not read its replies")]
     NotReading,
     #[error("libvhost-user: {0}")]
@@ -62,6 +58,20 @@ pub(super) struct Context {
     pub epoll: OwnedFd,
     pub bell: Arc<Signal>,
     pub status: Mutex<Status>,
+}
+
+impl Context {
+    pub fn report(&self, reason: String) {
+        tracing::error!("{}: {reason}", self.settings.name);
+        self.status.lock().unwrap().last_error = Some(reason);
+    }
+}
+
+/// What a message that was acted on is still owed.
+enum Answer {
+    Given,
+    Done,
+    Reply(Vec<u8>, Option<OwnedFd>),
 }
 
 enum Served {
@@ -85,8 +95,12 @@ pub(super) struct Session {
     device: Device,
     disks: Disks,
     features: u64,
-    /// Mapped by us: libvhost-user unmaps at once, and cannot unmap part of a hugepage.
-    memory: Arc<GuestMemory>,
+    protocol_features: u64,
+    shared: Shared,
+    /// A socket for our own requests to the front end.
+    channel: Option<OwnedFd>,
+    /// Whether another process has the connection now.
+    has_moved: bool,
     queues: Vec<QueueState>,
     settle_until: Option<Instant>,
     broken: bool,
@@ -97,7 +111,7 @@ impl Session {
     pub fn new(context: Arc<Context>, socket: UnixStream, disks: Disks) -> io::Result<Self> {
         let queue_count = queue::MAX_REQUEST_QUEUES + first_request_queue(&disks) as u16;
         let device = Device::new(socket.try_clone()?.into(), queue_count);
-        tracing::info!("{}: connected", context.settings.name);
+        let shared = Shared::new(context.bell.as_fd().try_clone_to_owned()?);
         context.status.lock().unwrap().connected = true;
         Ok(Self {
             context,
@@ -106,7 +120,10 @@ impl Session {
             device,
             disks,
             features: 0,
-            memory: Arc::default(),
+            protocol_features: 0,
+            shared,
+            channel: None,
+            has_moved: false,
             queues: (0..queue_count).map(|_| QueueState::default()).collect(),
             settle_until: None,
             broken: false,
@@ -118,14 +135,14 @@ impl Session {
         &self.socket
     }
 
-    fn socket_events(&self, wanted: PollFlags, timeout: Timespec) -> PollFlags {
+    fn socket_events(&self, wanted: PollFlags) -> PollFlags {
         let mut fds = [PollFd::new(&self.socket, wanted)];
-        let _ = rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)));
+        let _ = rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())));
         fds[0].revents()
     }
 
     pub fn peer_has_left(&self) -> bool {
-        self.socket_events(PollFlags::empty(), Timespec::default()).contains(PollFlags::HUP)
+        self.socket_events(PollFlags::empty()).contains(PollFlags::HUP)
     }
 
     /// How soon the next step is due even if nothing happens.
@@ -136,7 +153,8 @@ impl Session {
     /// Handles one message, if there is one, and tends the queues. Returns false at the end.
     pub fn step(&mut self) -> bool {
         let read = self.framer.read(&self.socket).map_err(Error::from);
-        match read.and_then(|frame| frame.map_or(Ok(()), |frame| self.handle(frame))) {
+        let handled = read.and_then(|frame| frame.map_or(Ok(()), |frame| self.handle(frame)));
+        match handled.and_then(|()| Ok(self.shared.check()?)) {
             Ok(()) => {
                 self.tend();
                 true
@@ -144,69 +162,90 @@ impl Session {
             Err(Error::Wire(wire::Error::Closed)) => false,
             Err(Error::Library(_)) if self.peer_has_left() => false,
             Err(error) => {
-                self.report(format!("disconnected: {error}"));
+                self.context.report(format!("disconnected: {error}"));
                 false
             }
         }
-    }
-
-    fn report(&self, reason: String) {
-        tracing::error!("{}: {reason}", self.context.settings.name);
-        self.context.status.lock().unwrap().last_error = Some(reason);
     }
 
     fn handle(&mut self, frame: Frame) -> Result<(), Error> {
         let (code, need_reply) = (frame.code, frame.need_reply);
         let message = guard::check(frame, self.queues.len() as u16);
         let message = message.map_err(|error| Error::Guard(code, error))?;
-        // libvhost-user writes blindly. A socket that is writable has room for any reply.
-        if self.socket_events(PollFlags::OUT, REPLY_TIMEOUT).is_empty() {
+        // libvhost-user writes blindly. A socket that is writable has room for any reply, and one
+        // that is not has dozens of replies unread.
+        if self.socket_events(PollFlags::OUT).is_empty() {
             return Err(Error::NotReading);
         }
-        let mut reply = None;
-        let number = |value: u64| Some(value.to_ne_bytes().to_vec());
-        match message {
-            Message::Forward(message) => return self.forward(message, need_reply),
-            Message::GetFeatures => reply = number(RING_FEATURES | queue::features(&self.disks)),
-            Message::GetProtocolFeatures => {
-                // QEMU keeps virtio-scsi's configuration itself.
-                let unused = if let Disks::Scsi(_) = self.disks { PROTOCOL_F_CONFIG } else { 0 };
-                reply = number(PROTOCOL_FEATURES & !unused);
+        match self.act(message, need_reply)? {
+            Answer::Given => Ok(()),
+            Answer::Done => self.device.acknowledge(code, need_reply),
+            Answer::Reply(payload, fd) => {
+                self.device.reply(code, &payload, fd.as_ref().map(AsFd::as_fd))
             }
-            Message::GetMaxMemSlots => reply = number(MAX_REGIONS as u64),
-            Message::GetConfig { offset, size } => reply = Some(self.config(offset, size)),
-            // No field that we offer is writable.
-            Message::SetConfig => {}
+        }
+        .map_err(Error::Library)
+    }
+
+    fn act(&mut self, message: Message, need_reply: bool) -> Result<Answer, Error> {
+        let reply = |words: &[u64], fd| {
+            Ok(Answer::Reply(words.iter().flat_map(|word| word.to_ne_bytes()).collect(), fd))
+        };
+        match message {
+            Message::Forward(message) => {
+                return self.forward(message, need_reply).map(|()| Answer::Given);
+            }
+            Message::GetFeatures => {
+                return reply(&[RING_FEATURES | queue::features(&self.disks)], None);
+            }
+            Message::GetProtocolFeatures => {
+                let is_blk = matches!(self.disks, Disks::Blk(_));
+                return reply(
+                    &[if is_blk { guard::BLK_PROTOCOL_FEATURES } else { guard::PROTOCOL_FEATURES }],
+                    None,
+                );
+            }
+            Message::GetMaxMemSlots => return reply(&[shared::MAX_REGIONS as u64], None),
+            Message::GetConfig { offset, size } => {
+                return Ok(Answer::Reply(self.config(offset, size), None));
+            }
+            Message::Harmless => {}
             Message::ResetOwner => {
                 self.stop_all();
                 self.queues.fill_with(QueueState::default);
             }
-            Message::SetMemTable(table) => {
-                let regions = table.iter().map(|(spec, fd)| map(spec, fd.as_fd()));
-                self.set_memory(regions.collect::<Result<_, _>>()?)?;
-            }
+            Message::SetMemTable(regions) => self.set_memory(self.shared.with(false, regions)?),
             Message::AddMemReg(spec, fd) => {
-                self.set_memory([self.memory.regions(), &[map(&spec, fd.as_fd())?]].concat())?;
+                self.set_memory(self.shared.with(true, vec![(spec, fd)])?);
                 self.settle_until = self.settle_until.map(|_| Instant::now() + MEMORY_SETTLE);
             }
             Message::RemMemReg(spec) => {
-                let mut regions = self.memory.regions().to_vec();
-                let found = regions.iter().position(|region| {
-                    let size_bytes = region.mapping.len_bytes() as u64;
-                    (region.guest, size_bytes) == (spec.guest, spec.size_bytes)
-                });
-                regions.remove(found.ok_or(Error::NoRegion(spec.guest.0))?);
-                self.set_memory(regions)?;
+                self.set_memory(self.shared.without(spec)?);
                 self.settle_until = Some(Instant::now() + MEMORY_SETTLE);
             }
+            Message::SetLog(span, fd) => {
+                // The front end reads the old log a last time once it has the reply.
+                self.stop_all();
+                // A log of no size is one that is no longer needed.
+                let file =
+                    (span.size_bytes > 0).then(|| self.shared.map("the dirty log", span, fd));
+                self.shared.log = file.transpose()?.map(|file| (span, file));
+                return reply(&[0], None);
+            }
+            Message::GetInflight(spec) => {
+                let (spec, fd) = shared::new_inflight(spec)?;
+                return reply(&spec.words(), Some(fd));
+            }
+            Message::SetInflight(spec, fd) => {
+                self.stop_all();
+                self.shared.inflight =
+                    Some((spec, self.shared.map("the in-flight region", spec.span, fd)?));
+            }
+            Message::SetChannel(fd) => self.channel = Some(fd),
             Message::SetVringAddr { queue, layout } => self.stopped(queue).layout = Some(layout),
             Message::SetVringEnable { queue, enabled } => self.stopped(queue).enabled = enabled,
         }
-        match reply {
-            Some(payload) => self.device.reply(code, &payload),
-            None => self.device.acknowledge(code, need_reply),
-        }
-        .map_err(Error::Library)
+        Ok(Answer::Done)
     }
 
     fn forward(&mut self, message: Forward, need_reply: bool) -> Result<(), Error> {
@@ -217,7 +256,12 @@ impl Session {
             self.stop_all();
             self.features = features;
         }
-        self.device.forward(message, need_reply).map_err(Error::Library)?;
+        if let Forward::SetProtocolFeatures(features) = message {
+            self.protocol_features = features;
+        }
+        // The library signals a new call descriptor, in case a call was lost with a predecessor.
+        reactor::interruptible(|| self.device.forward(message, need_reply))
+            .map_err(Error::Library)?;
         // A reset stops every ring, and gives a broken device a fresh start.
         self.broken &= (0..self.queues.len()).any(|index| self.device.queue(index as u16).started);
         Ok(())
@@ -234,17 +278,12 @@ impl Session {
         reply
     }
 
-    fn set_memory(&mut self, regions: Vec<Region>) -> Result<(), Error> {
-        if regions.len() > MAX_REGIONS {
-            return Err(Error::TooManyRegions);
-        }
-        let memory = Arc::new(GuestMemory::new(regions)?);
-        self.expose(&memory, &self.disks);
+    fn set_memory(&mut self, table: Table) {
+        self.expose(&table.memory, &self.disks);
         self.stop_all();
         // The old map's last owner, so a large unmap happens here and not on a reactor.
-        self.memory = memory;
+        self.shared.table = table;
         self.unpark();
-        Ok(())
     }
 
     /// Lets drives reach the guest's pages. It is slow, so it is done while the queues still run.
@@ -259,11 +298,20 @@ impl Session {
 
     /// Serves a new set of scsi targets, in which `number` has come or gone.
     pub fn retarget(&mut self, disks: Disks, number: usize) {
-        self.expose(&self.memory, &disks);
+        self.expose(&self.shared.table.memory, &disks);
         self.stop_all();
         self.disks = disks;
         self.events.note(self.features, &self.disks, number);
         self.tend();
+    }
+
+    /// Has the front end read virtio-blk's configuration again, and tell the guest.
+    pub fn announce_config(&self) {
+        let request = Packet::message(BACKEND_CONFIG_CHANGE, &[], Vec::new());
+        if let Some(channel) = &self.channel {
+            // A channel that is full has such a request in it already.
+            let _ = send(channel, &request.bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
     }
 
     /// Starts the queues anew, so that they see their disks' sizes.
@@ -314,7 +362,7 @@ impl Session {
             return;
         }
         self.broken = true;
-        self.report(format!("stopped until the guest resets it: queue {index}: {fault}"));
+        self.context.report(format!("stopped until the guest resets it: queue {index}: {fault}"));
         if let Some(fd) = self.device.queue(index as u16).error {
             reactor::signal(fd);
         }
@@ -372,7 +420,14 @@ impl Session {
         let Some(layout) = state.layout else { return Ok(()) };
         let own = |fd: Option<BorrowedFd<'_>>| fd.map(|fd| fd.try_clone_to_owned()).transpose();
         let setup = Setup {
-            memory: self.memory.clone(),
+            memory: self.shared.table.memory.clone(),
+            inflight: self.shared.inflight_of(index),
+            log: self
+                .shared
+                .log
+                .as_ref()
+                .filter(|_| self.features & VHOST_F_LOG_ALL != 0)
+                .map(|(_, file)| file.mapping.clone()),
             layout,
             size: ring.size,
             base: ring.base,
@@ -430,7 +485,9 @@ impl Drop for Session {
         let mut status = self.context.status.lock().unwrap();
         (status.connected, status.broken) = (false, false);
         status.queues.clear();
-        tracing::info!("{}: disconnected", self.context.settings.name);
+        if !self.has_moved {
+            tracing::info!("{}: disconnected", self.context.settings.name);
+        }
     }
 }
 
@@ -439,10 +496,4 @@ fn first_request_queue(disks: &Disks) -> usize {
         Disks::Blk(_) => 0,
         Disks::Scsi(_) => scsi_control::EVENT_QUEUE + 1,
     }
-}
-
-fn map(spec: &RegionSpec, fd: BorrowedFd<'_>) -> Result<Region, Error> {
-    let mapping = Mapping::shared(fd, spec.offset_bytes, spec.size_bytes);
-    let mapping = Arc::new(mapping.map_err(|cause| Error::Map(spec.guest.0, cause))?);
-    Ok(Region { guest: spec.guest, user: spec.user, mapping })
 }

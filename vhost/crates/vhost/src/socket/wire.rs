@@ -40,14 +40,38 @@ pub struct Frame {
     pub fds: Vec<OwnedFd>,
 }
 
-/// The part of a message that has come so far.
-#[derive(Default)]
-pub struct Framer {
-    bytes: Vec<u8>,
-    fds: Vec<OwnedFd>,
+/// Bytes, and the descriptors that go with them.
+#[derive(Debug, Default)]
+pub struct Packet {
+    pub bytes: Vec<u8>,
+    pub fds: Vec<OwnedFd>,
 }
 
-impl Framer {
+impl Packet {
+    /// A request that needs no reply.
+    pub(super) fn message(code: u32, words: &[u64], fds: Vec<OwnedFd>) -> Self {
+        let header = [code, VERSION, size_of_val(words) as u32].map(u32::to_ne_bytes).concat();
+        Self {
+            bytes: header
+                .into_iter()
+                .chain(words.iter().flat_map(|word| word.to_ne_bytes()))
+                .collect(),
+            fds,
+        }
+    }
+
+    pub(super) fn try_clone(&self) -> std::io::Result<Self> {
+        let fds = self.fds.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
+        Ok(Self { bytes: self.bytes.clone(), fds })
+    }
+
+    /// `None` unless it is one whole message.
+    pub(super) fn into_frame(mut self) -> Option<Frame> {
+        self.missing_bytes().ok().filter(|&missing| missing == 0)?;
+        let (code, need_reply) = (self.word(0), self.word(1) & NEED_REPLY != 0);
+        Some(Frame { code, need_reply, payload: self.bytes.split_off(HEADER_BYTES), fds: self.fds })
+    }
+
     fn word(&self, index: usize) -> u32 {
         u32::from_ne_bytes(self.bytes[index * 4..][..4].try_into().expect("four bytes"))
     }
@@ -59,14 +83,23 @@ impl Framer {
         match (self.word(1), self.word(2) as usize) {
             (flags, _) if flags & VERSION_AND_REPLY != VERSION => Err(Error::Flags(flags)),
             (_, size) if size > MAX_PAYLOAD_BYTES => Err(Error::TooLong(size)),
-            (_, size) => Ok(HEADER_BYTES + size - self.bytes.len()),
+            (_, size) => Ok((HEADER_BYTES + size).saturating_sub(self.bytes.len())),
         }
     }
+}
 
+#[derive(Default)]
+pub struct Framer {
+    /// The part of a message that has come so far.
+    pub partial: Packet,
+}
+
+impl Framer {
     /// Returns the next message, or `None` if it has not all come yet.
     pub fn read(&mut self, socket: &UnixStream) -> Result<Option<Frame>, Error> {
+        let partial = &mut self.partial;
         // Never more than this message, so that descriptors stay with the one they came with.
-        while let missing @ 1.. = self.missing_bytes()? {
+        while let missing @ 1.. = partial.missing_bytes()? {
             let mut bytes = [0; MAX_PAYLOAD_BYTES];
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -80,19 +113,21 @@ impl Framer {
             };
             for message in control.drain() {
                 if let RecvAncillaryMessage::ScmRights(fds) = message {
-                    self.fds.extend(fds);
+                    partial.fds.extend(fds);
                 }
             }
-            if self.fds.len() > MAX_FDS || received.flags.contains(ReturnFlags::CTRUNC) {
+            if partial.fds.len() > MAX_FDS || received.flags.contains(ReturnFlags::CTRUNC) {
                 return Err(Error::TooManyFds);
             }
             if received.bytes == 0 {
-                return Err(if self.bytes.is_empty() { Error::Closed } else { Error::Truncated });
+                return Err(if partial.bytes.is_empty() {
+                    Error::Closed
+                } else {
+                    Error::Truncated
+                });
             }
-            self.bytes.extend_from_slice(&bytes[..received.bytes]);
+            partial.bytes.extend_from_slice(&bytes[..received.bytes]);
         }
-        let (code, need_reply) = (self.word(0), self.word(1) & NEED_REPLY != 0);
-        let Self { mut bytes, fds } = std::mem::take(self);
-        Ok(Some(Frame { code, need_reply, payload: bytes.split_off(HEADER_BYTES), fds }))
+        Ok(std::mem::take(partial).into_frame())
     }
 }

@@ -1,0 +1,82 @@
+"""A guest outlives the daemon: each unfinished request completes once, and no other does."""
+
+import signal
+
+import pytest
+
+from .mock_guest.memory import KIB
+from .rig import noise, round_trips, wait_until
+
+
+def slow_writer(rig, kind, **options):
+    """A guest whose reads overtake its writes, which take an hour."""
+    return rig.guest(kind, rig.delayed(rig.bdev("aio"), write_s=3600), **options)
+
+
+def killed_and_restarted(rig, start):
+    """The same target, without the delay."""
+    config = rig.save_config()
+    config.write_text(config.read_text().replace("3600000000", "0"))
+    rig.stop(signal.SIGKILL)
+    return start(config=config)
+
+
+def test_requests_that_were_overtaken_are_done_again_and_no_others(start, kind):
+    rig = start()
+    guest, blocks = slow_writer(rig, kind, queues=2), [noise(4 * KIB) for _ in range(40)]
+    writes = []
+    for n, block in enumerate(blocks):
+        writes.append(guest.begin_write(n * 4 * KIB, block, queue=n % 2))
+        guest.read(0, 512, queue=n % 2)
+    rig = killed_and_restarted(rig, start)
+    meanwhile = guest.begin_write(200 * KIB, late := noise(512))
+    guest.recover()
+    for write in [*writes, meanwhile]:
+        write.result()
+    (stats,) = (it for it in rig.call("bdev_get_iostat")["bdevs"] if it["name"].startswith("slow"))
+    assert (stats["num_write_ops"], stats["num_read_ops"]) == (41, 0)
+    assert guest.read(0, 160 * KIB) == b"".join(blocks)
+    assert guest.read(200 * KIB, 512) == late
+
+
+def test_death_during_recovery_loses_nothing(start, kind):
+    rig = start()
+    guest = slow_writer(rig, kind)
+    write = guest.begin_write(0, data := noise(512))
+    guest.read(512, 512)
+    config = rig.save_config()
+    rig.stop(signal.SIGKILL)
+    rig = start(config=config)
+    guest.recover()
+    guest.read(512, 512)
+    killed_and_restarted(rig, start)
+    guest.recover()
+    write.result()
+    assert guest.read(0, 512) == data
+
+
+def test_ring_with_a_history_meets_a_fresh_region_and_nothing_is_repeated(rig, kind):
+    guest = rig.guest(kind)
+    assert all(round_trips(guest) for _ in range(70))
+    bases = {index: guest.stop_ring(index) for index in guest.rings}
+    waiting = guest.begin_write(0, data := noise(512))
+    guest.link.close()
+    guest.connect()
+    for index, base in bases.items():
+        guest.resume_ring(index, base)
+    waiting.result()
+    assert guest.read(0, 512) == data
+    assert rig.call("bdev_get_iostat")["bdevs"][0]["num_write_ops"] == 71
+
+
+@pytest.mark.parametrize("stack", ["thin-malloc", "null"])
+def test_blk_guest_is_told_of_a_resize(rig, stack):
+    bdev = rig.bdev(stack)
+    guest = rig.guest("blk", bdev)
+    with guest.open_channel() as channel:
+        if stack == "null":
+            rig.call("bdev_null_resize", name=bdev, new_size=12)
+        else:
+            rig.call("bdev_lvol_resize", name=bdev, size_in_mib=12)
+        assert channel.recv(100) == b"\2\0\0\0\1\0\0\0\0\0\0\0"
+    wait_until(lambda: guest.geometry()[0] == 12 << 20)

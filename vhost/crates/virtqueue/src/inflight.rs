@@ -1,0 +1,144 @@
+//! Which of a ring's requests are unfinished, in memory that outlives this process.
+//!
+//! The front end only keeps the region, so the layout is ours. All words are 64 bits. A queue's
+//! part is a header of eight, then one for each descriptor: zero if it was never a head,
+//! `IN_FLIGHT` once fetched, and after that its place in the used ring, counted without wrapping.
+//! So a request is unfinished exactly when its word is above the count of published entries, and
+//! the one store of the used index finishes a whole batch for the guest and for a successor alike.
+
+use dma::{Mapping, Segment};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+const HEADER_WORDS: usize = 8;
+/// `MAGIC` plus the ring's size while the ring is served. Anything else means that nothing is out.
+const STATE: usize = 0;
+/// The count of published entries, or less by one batch.
+const PUBLISHED: usize = 1;
+/// How far the available index was ahead of the used one at the start, which is normally zero.
+const GAP: usize = 2;
+/// Its last letter is the layout's version.
+const MAGIC: u64 = u64::from_be_bytes(*b"PNSTK1\0\0");
+const IN_FLIGHT: u64 = u64::MAX;
+
+/// One queue's part of an in-flight region.
+#[derive(Clone)]
+pub struct Inflight {
+    words: Segment,
+    _mapping: Arc<Mapping>,
+}
+
+/// Where a ring goes on.
+pub(crate) struct Resumption {
+    pub published: u64,
+    /// The index of the next request, counting those to be done again.
+    pub base: u16,
+    pub unfinished: Vec<u16>,
+}
+
+impl Inflight {
+    /// The room that each queue takes.
+    pub fn bytes(queue_size: u16) -> usize {
+        (HEADER_WORDS + usize::from(queue_size)).next_multiple_of(HEADER_WORDS) * 8
+    }
+
+    /// `None` if the region has no aligned part for that queue.
+    pub fn new(mapping: &Arc<Mapping>, queue: usize, queue_size: u16) -> Option<Self> {
+        let bytes = Self::bytes(queue_size);
+        // SAFETY: the mapping is kept beside the segment.
+        let words = unsafe { mapping.segment() }.get(queue * bytes, bytes)?;
+        words.as_ptr().addr().is_multiple_of(8).then(|| Self { words, _mapping: mapping.clone() })
+    }
+
+    pub(crate) fn fits(&self, size: u16) -> bool {
+        Self::bytes(size) <= self.words.len()
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index < self.words.len() / 8);
+        // SAFETY: the word is within the segment, which is aligned and mapped.
+        unsafe { AtomicU64::from_ptr(self.words.as_ptr().cast::<u64>().add(index)) }
+    }
+
+    /// We can die between any two stores, so they must stay in the order written.
+    #[inline]
+    fn set(&self, index: usize, value: u64) {
+        self.word(index).store(value, Ordering::Release);
+    }
+
+    fn get(&self, index: usize) -> u64 {
+        self.word(index).load(Ordering::Acquire)
+    }
+
+    /// Takes the queue up: where a predecessor died, if one did, and else at `base`.
+    pub(crate) fn open(
+        &self,
+        size: u16,
+        base: u16,
+        used_index: u16,
+        avail_index: u16,
+    ) -> Resumption {
+        self.recover(size, used_index, avail_index).unwrap_or_else(|| {
+            self.close();
+            (0..size).for_each(|head| self.forget(head));
+            self.set(PUBLISHED, used_index.into());
+            self.set(GAP, base.wrapping_sub(used_index).into());
+            self.set(STATE, MAGIC + u64::from(size));
+            Resumption { published: used_index.into(), base, unfinished: Vec::new() }
+        })
+    }
+
+    /// `None` if nothing was out, or if the record cannot be this ring's.
+    fn recover(&self, size: u16, used_index: u16, avail_index: u16) -> Option<Resumption> {
+        let noted = self.get(PUBLISHED);
+        let last_batch = used_index.wrapping_sub(noted as u16);
+        if self.get(STATE) != MAGIC + u64::from(size) || last_batch > size || noted > IN_FLIGHT / 2
+        {
+            return None;
+        }
+        let published = noted + u64::from(last_batch);
+        let is_unfinished = |&head: &u16| self.get(HEADER_WORDS + usize::from(head)) > published;
+        let unfinished: Vec<_> = (0..size).filter(is_unfinished).collect();
+        let base = used_index.wrapping_add(self.get(GAP) as u16);
+        if !(unfinished.len()..=size.into()).contains(&avail_index.wrapping_sub(base).into()) {
+            return None;
+        }
+        // A place that was never published is about to be given to another request.
+        unfinished.iter().for_each(|&head| self.fetched(head));
+        self.published(published);
+        Some(Resumption { published, base, unfinished })
+    }
+
+    #[inline]
+    pub(crate) fn fetched(&self, head: u16) {
+        self.set(HEADER_WORDS + usize::from(head), IN_FLIGHT);
+    }
+
+    /// `count` is the number of used entries with this one.
+    #[inline]
+    pub(crate) fn used(&self, head: u16, count: u64) {
+        self.set(HEADER_WORDS + usize::from(head), count);
+    }
+
+    pub(crate) fn forget(&self, head: u16) {
+        self.used(head, 0);
+    }
+
+    /// Call it after the used index is stored.
+    #[inline]
+    pub(crate) fn published(&self, count: u64) {
+        self.set(PUBLISHED, count);
+    }
+
+    /// Leaves the next start to the front end's word, if all that was fetched is published.
+    pub(crate) fn close_if_settled(&self, next_avail: u16, used_index: u16) {
+        if next_avail.wrapping_sub(used_index) == self.get(GAP) as u16 {
+            self.close();
+        }
+    }
+
+    fn close(&self) {
+        self.set(STATE, 0);
+    }
+}
