@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -79,6 +80,29 @@ def script(rig, commands):
     return spdk_rpc(rig, input="".join(f"{command}\n" for command in commands))
 
 
+class Successor:
+    """A daemon that an upgrade started. It is not our child, so its exit status is unknown."""
+
+    def __init__(self, pid):
+        self.pid, self._fd = pid, os.pidfd_open(pid)
+
+    def send_signal(self, number):
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._fd, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def wait(self, timeout=DEADLINE_S):
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        assert poller.poll(timeout * 1000), "it never ended"
+        return 0
+
+    def __del__(self):
+        os.close(self._fd)
+
+
 class Rig(ExitStack):
     """On exit the guests leave, and the daemon must still be there to shut down cleanly."""
 
@@ -104,6 +128,12 @@ class Rig(ExitStack):
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
         return self.await_exit()
+
+    def upgrade(self, **params):
+        reply, old = self.call("penstock_upgrade", **params), self.process
+        self.process, self.proc = Successor(reply["pid"]), Path(f"/proc/{reply['pid']}")
+        assert old.wait(DEADLINE_S) == 0
+        return reply
 
     def await_exit(self):
         self._stopped = True

@@ -60,8 +60,13 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        let context = self.0;
         // SAFETY: the context is ours and is not used again.
-        unsafe { io_destroy(self.0) };
+        let destroy = move || unsafe { io_destroy(context) };
+        // It takes tens of milliseconds, which an upgrade's guests would wait for each file.
+        if std::thread::Builder::new().spawn(destroy).is_err() {
+            destroy();
+        }
     }
 }
 

@@ -24,6 +24,10 @@ impl Backend for Null {
         true
     }
 
+    fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
+        false
+    }
+
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
         Some(("bdev_null_create", crate::sized_config(bdev)))
     }

@@ -104,6 +104,12 @@ impl Blocking {
         self.run_one(Command::new(Op::Read, offset_bytes, into.len() as u64), vec![data])
     }
 
+    pub fn write(&mut self, offset_bytes: u64, from: &[u8]) -> Result<(), Error> {
+        // SAFETY: as in `read`, and a write only reads it.
+        let data = unsafe { Segment::new(from.as_ptr().cast_mut(), from.len()) };
+        self.run_one(Command::new(Op::Write, offset_bytes, from.len() as u64), vec![data])
+    }
+
     fn run_one(&mut self, command: Command, data: Vec<Segment>) -> Result<(), Error> {
         self.run(vec![(command, data)]).map_err(|status| self.error(command.op, status))
     }

@@ -39,6 +39,12 @@ pub struct Step {
     pub params: Value,
 }
 
+impl Step {
+    pub fn new(method: &str, params: Value) -> Result<Self, Error> {
+        Ok(Self { place: String::new(), method: methods::find(method)?, params })
+    }
+}
+
 /// A file whose shape and method names are checked.
 pub struct File {
     path: PathBuf,

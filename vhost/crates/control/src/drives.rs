@@ -1,5 +1,6 @@
 //! The NVMe controllers that are attached.
 
+use crate::all_at_once;
 use bdev::Bdev;
 use nvme::{Address, Controller, SharedOptions};
 use std::sync::atomic::AtomicBool;
@@ -33,15 +34,19 @@ impl Drives {
         })
     }
 
+    /// Lets the drives on the bus go. Their bdevs must be removed already.
+    pub(crate) fn release(&self) {
+        let mut attached = self.attached.lock().unwrap();
+        let released: Vec<_> =
+            attached.extract_if(.., |drive| matches!(drive.address, Address::Pci(_))).collect();
+        // Each shuts down as it is dropped.
+        all_at_once(released, drop);
+    }
+
     /// Has every drive save its cache, all at once.
     pub fn shut_down(&self) -> Result<(), String> {
-        let drives = self.list();
-        std::thread::scope(|scope| {
-            let end =
-                |it: &Controller| it.shut_down().map_err(|error| format!("{}: {error}", it.name()));
-            let threads: Vec<_> =
-                drives.iter().map(|drive| scope.spawn(move || end(&drive.controller))).collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("a panic aborts"))
-        })
+        let end =
+            |it: &Controller| it.shut_down().map_err(|error| format!("{}: {error}", it.name()));
+        all_at_once(self.list(), |drive| end(&drive.controller)).into_iter().collect()
     }
 }

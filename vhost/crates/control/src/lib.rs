@@ -6,11 +6,22 @@
 mod client;
 pub mod config;
 mod drives;
+mod handover;
 mod methods;
 mod state;
 mod target;
 
 pub use client::Client;
+pub use handover::Handover;
+pub use methods::UPGRADE;
 pub use state::State;
 pub use target::{Start, Target};
-pub use vhost::SocketAccess;
+pub use vhost::{Packet, SocketAccess};
+
+/// Runs `work` on each item at once, so that slow ones do not add up.
+fn all_at_once<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect()
+    })
+}

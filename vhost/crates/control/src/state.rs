@@ -11,6 +11,7 @@ use rpc::Error;
 use serde_json::{Value, json};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -51,6 +52,32 @@ fn has_footing(target: &Target, step: &Step) -> bool {
         || step.method.base_param.and_then(param).is_some_and(|name| target.bdevs.get(name).is_ok())
 }
 
+/// Makes what it can of `steps`, and returns the rest.
+pub fn run_all(
+    target: &Arc<Target>,
+    steps: Vec<Step>,
+    mut after_each: impl FnMut(),
+) -> Vec<(Step, Error)> {
+    let mut client = Client::restoring(target.clone());
+    let mut failed: Vec<_> =
+        steps.into_iter().map(|step| (step, Error::invalid_params(""))).collect();
+    // Again while that helps, since a call may need one that stands later.
+    loop {
+        let count = failed.len();
+        failed.retain_mut(|(step, error)| {
+            client
+                .run(step.method, step.params.clone())
+                .map(|_| after_each())
+                .map_err(|new| *error = new)
+                .is_err()
+        });
+        if failed.len() == count {
+            break;
+        }
+    }
+    failed
+}
+
 impl State {
     /// Makes and locks the folder. Returns it with the configuration in it, if there is one.
     pub fn open(dir: &Path) -> Result<(Self, Option<config::File>), String> {
@@ -68,27 +95,30 @@ impl State {
         let path = dir.join(FILE_NAME);
         let file =
             path.try_exists().unwrap_or(true).then(|| config::File::read(&path)).transpose()?;
-        Ok((
-            Self { dir: dir.into(), lock, pending: Mutex::default(), saved: Mutex::default() },
-            file,
-        ))
+        Ok((Self::inherit(dir, lock.into()), file))
+    }
+
+    /// The folder whose `lock` is held already.
+    pub fn inherit(dir: &Path, lock: OwnedFd) -> Self {
+        Self {
+            dir: dir.into(),
+            lock: lock.into(),
+            pending: Mutex::default(),
+            saved: Mutex::default(),
+        }
+    }
+
+    /// The lock, for a successor. It holds until both have closed it.
+    pub fn share_lock(&self) -> io::Result<OwnedFd> {
+        self.lock.try_clone().map(Into::into)
     }
 
     /// Makes what it can of `steps`, and keeps the rest as pending.
     pub fn restore(&self, target: &Arc<Target>, steps: Vec<Step>) {
-        let mut client = Client::restoring(target.clone());
-        let mut failed: Vec<_> =
-            steps.into_iter().map(|step| (step, Error::invalid_params(""))).collect();
-        // Again while that helps, since a call may need one that stands later.
-        loop {
-            let count = failed.len();
-            failed.retain_mut(|(step, error)| {
-                client.run(step.method, step.params.clone()).map_err(|new| *error = new).is_err()
-            });
-            if failed.len() == count {
-                break;
-            }
-        }
+        self.set_pending(run_all(target, steps, || ()));
+    }
+
+    pub(crate) fn set_pending(&self, failed: Vec<(Step, Error)>) {
         for (step, error) in &failed {
             tracing::error!(
                 "{} is kept in the configuration but not served: {error}",

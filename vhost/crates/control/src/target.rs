@@ -7,6 +7,8 @@ use backends::error::Injector;
 use bdev::{Bdev, Blocking, Command, Registry};
 use lvol_bdev::Stores;
 use reactor::{Handle, Pool};
+use std::collections::HashMap;
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
@@ -19,6 +21,8 @@ pub enum Start {
     Given(Option<config::File>),
     /// From `--state-dir`: as much of it as can be made.
     Saved(config::File),
+    /// From the process that this one replaces.
+    Inherited,
 }
 
 pub struct Target {
@@ -31,6 +35,8 @@ pub struct Target {
     pub drives: Drives,
     pub state: Option<State>,
     controllers: Mutex<Vec<Arc<Controller>>>,
+    /// By name, the sockets of controllers that are about to be made again.
+    pub(crate) inherited: Mutex<HashMap<String, UnixListener>>,
     start: Start,
     /// How loading it went.
     started: OnceLock<Result<(), rpc::Error>>,
@@ -51,6 +57,7 @@ impl Target {
             drives: Drives::default(),
             state,
             controllers: Mutex::default(),
+            inherited: Mutex::default(),
             start,
             started: OnceLock::new(),
             stopping: false.into(),
@@ -65,6 +72,7 @@ impl Target {
                 file.iter().try_for_each(|file| file.load(self))?;
                 self.state.iter().try_for_each(|state| state.save(self))
             }
+            Start::Inherited => Ok(()),
             Start::Saved(file) => {
                 self.state.iter().for_each(|state| state.restore(self, file.steps.clone()));
                 Ok(())
@@ -134,7 +142,8 @@ impl Target {
                 format!("{name:?} already names a controller; delete that one or choose another");
             return Err(vhost::Error::Invalid(text));
         }
-        controllers.push(Arc::new(Controller::create(settings, disks()?, None)?));
+        let (disks, inherited) = (disks()?, self.inherited.lock().unwrap().remove(&settings.name));
+        controllers.push(Arc::new(Controller::create(settings, disks, inherited)?));
         Ok(())
     }
 
@@ -161,20 +170,26 @@ impl Target {
         Blocking::open(bdev, self.reactor())?.execute(Command::FLUSH)
     }
 
-    /// Lets all requests finish, removes the vhost sockets, flushes every device and shuts the
-    /// drives down.
-    pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
+    /// Refuses further calls.
+    pub fn begin_stopping(&self) {
         self.stopping.store(true, Ordering::Release);
+    }
+
+    /// Fails what error bdevs hold back, which no drain could wait for.
+    pub(crate) fn release_held_requests(&self) {
         for bdev in self.bdevs.list() {
             bdev.backend_as().into_iter().for_each(Injector::give_up);
         }
+    }
+
+    /// Lets all requests finish, removes the vhost sockets, flushes every device and shuts the
+    /// drives down.
+    pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
+        self.begin_stopping();
+        self.release_held_requests();
         drop(self.calls.write().unwrap());
-        // All at once, so that slow drains do not add up.
-        std::thread::scope(|scope| {
-            for controller in self.controllers() {
-                scope
-                    .spawn(move || controller.stop(true).expect("a forced stop cannot be refused"));
-            }
+        crate::all_at_once(self.controllers(), |it| {
+            it.stop(true).expect("a forced stop cannot be refused")
         });
         let finished = self.stores.finish();
         // One failure does not keep the other devices from their flush.

@@ -88,6 +88,12 @@ pub fn init(options: Options) -> Result<Memory, Error> {
     Ok(*MEMORY.get_or_init(|| memory))
 }
 
+/// Keeps the EAL's descriptors, and with them its hugepages, from a program that we start.
+pub fn close_on_exec() {
+    // SAFETY: with this flag nothing is closed now. Kernels before 5.11 refuse the call.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
 /// Makes the calling thread, already pinned, an lcore, so that the EAL knows its NUMA node.
 pub fn register_thread() {
     if MEMORY.get().is_some() {

@@ -1,7 +1,7 @@
 //! Namespaces as bdevs. Like the parts of a split they are offsets on one queue, so all of a
 //! drive's disks on a reactor share a queue pair and its doorbell.
 
-use crate::{Address, Controller, Namespace, QueuePair};
+use crate::{Address, Controller, Namespace, QueuePair, State};
 use bdev::{Backend, Bdev, Engine, Error, Io, IoList, Route, Spec};
 use reactor::{CpuSet, Poll, Poller, Signal, Ticks, Waker, Watch};
 use serde_json::{Value, json};
@@ -103,6 +103,18 @@ impl Backend for Disk {
 
     fn is_persistent(&self) -> bool {
         matches!(self.address, Address::Pci(_))
+    }
+
+    fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
+        !matches!(self.address, Address::Memory(shape) if !shape.data)
+    }
+
+    fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
+        let State::Failed(reason) = self.controller.state() else { return Ok(()) };
+        Err(Error::Invalid(format!(
+            "NVMe controller {} has failed ({reason}); detach it first",
+            self.controller.name()
+        )))
     }
 
     fn wants_exposed_memory(&self) -> bool {

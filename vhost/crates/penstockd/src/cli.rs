@@ -48,6 +48,10 @@ pub struct Flags {
     #[arg(long)]
     pub wait_for_rpc: bool,
 
+    /// Given by the old process in an upgrade
+    #[arg(long, hide = true)]
+    pub take_over: bool,
+
     /// Become this user before anything is opened
     #[arg(long, value_name = "USER", value_parser = sandbox::parse_user)]
     pub user: Option<nix::unistd::User>,

@@ -6,18 +6,25 @@ mod cli;
 mod paths;
 mod sandbox;
 mod seccomp;
+mod service;
+mod upgrade;
 
-use control::{Client, Start, State, Target, config};
+use control::{Start, State, Target, config};
 use dma::eal::{self, Memory};
 use reactor::{CpuSet, Pool};
+use rpc::socket::SocketFile;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
+use service::Service;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use std::error::Error;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use upgrade::{Inheritance, Predecessor};
 
 /// Whoever can call RPC can read and write any file that we can.
 const RPC_MODE: u32 = 0o600;
@@ -49,7 +56,10 @@ fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
     let allowed = CpuSet::allowed();
     let cores = flags.cpumask.clone().unwrap_or_else(|| CpuSet::single(allowed.first()));
     cores.check_within(&allowed)?;
-    let (main_core, mem_size_mib, no_huge) = (cores.first(), flags.mem_size, flags.no_huge);
+    // In an upgrade the old process still has its reserve.
+    let mem_size_mib =
+        flags.mem_size.filter(|&mib| !flags.take_over || mib <= eal::free_hugepages_mib());
+    let (main_core, no_huge) = (cores.first(), flags.no_huge);
     match eal::init(eal::Options { main_core, mem_size_mib, no_huge })? {
         Memory::Hugepages => tracing::info!("DMA memory is on hugepages"),
         Memory::Ordinary if no_huge => tracing::info!("DMA memory is on ordinary pages"),
@@ -58,36 +68,81 @@ fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
     Ok(Pool::start(&cores, eal::register_thread)?)
 }
 
-fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
-    // Caught from here on, so that a signal during start-up also leaves no socket behind.
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
+fn new_target(
+    flags: &cli::Flags,
+    socket_dir: PathBuf,
+    start: Start,
+    state: Option<State>,
+) -> Result<Arc<Target>, Box<dyn Error>> {
+    // Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let target = Target::new(start_reactors(flags)?, socket_dir, start, state);
+    target.drives.no_pci.store(flags.no_pci, Ordering::Relaxed);
+    *target.socket_access.lock().unwrap() = flags.socket_access();
+    Ok(Arc::new(target))
+}
+
+/// A target that serves its guests, and its RPC socket.
+type Started = (Arc<Target>, PathBuf, UnixListener, SocketFile);
+
+fn start_afresh(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
     let given = flags.json.as_deref().map(config::File::read).transpose()?;
     let paths = paths::choose(flags)?;
     let (state, saved) = flags.state_dir.as_deref().map(State::open).transpose()?.unzip();
     let start = saved.flatten().map_or(Start::Given(given), Start::Saved);
-    // Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-
-    let target = Arc::new(Target::new(start_reactors(flags)?, paths.socket_dir, start, state));
-    target.drives.no_pci.store(flags.no_pci, Ordering::Relaxed);
-    *target.socket_access.lock().unwrap() = flags.socket_access();
-    let served = (|| -> Result<(), Box<dyn Error>> {
+    let target = new_target(flags, paths.socket_dir, start, state)?;
+    let open = || -> Result<_, Box<dyn Error>> {
         if !flags.wait_for_rpc {
             target.initialise()?;
         }
-        let (listener, _socket) = rpc::socket::listen(&paths.rpc_socket, RPC_MODE)?;
-        let cores = target.reactors.cores();
-        tracing::info!("ready: reactors on {cores}, RPC on {}", paths.rpc_socket.display());
-        let (starter, target) = (&target, target.clone());
-        let serve = move || rpc::serve(&listener, || Client::new(target.clone()));
-        std::thread::Builder::new().name("rpc".into()).spawn(serve)?;
-        notify(&[NotifyState::Ready]);
+        Ok(rpc::socket::listen(&paths.rpc_socket, RPC_MODE)?)
+    };
+    let (listener, file) = open().inspect_err(|_| drop(target.shut_down()))?;
+    notify(&[NotifyState::Ready]);
+    Ok((target, paths.rpc_socket, listener, file))
+}
+
+fn take_over(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
+    let (predecessor, Inheritance { paths, listener, state_lock }) = Predecessor::meet()?;
+    let state =
+        flags.state_dir.as_deref().zip(state_lock).map(|(dir, lock)| State::inherit(dir, lock));
+    let target = new_target(flags, paths.socket_dir, Start::Inherited, state)?;
+    predecessor.relieve(&target, || {
+        notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready])
+    })?;
+    let mut file = SocketFile::borrowed(&paths.rpc_socket);
+    file.is_ours = true;
+    Ok((target, paths.rpc_socket, listener, file))
+}
+
+fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
+    // Caught from here on, so that a signal during start-up also leaves no socket behind.
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
+    let program = std::env::current_exe().unwrap_or_else(|_| "penstockd".into());
+    let (target, rpc_socket, listener, mut file) =
+        if flags.take_over { take_over(flags) } else { start_afresh(flags) }?;
+    tracing::info!(
+        "ready: reactors on {}, RPC on {}",
+        target.reactors.cores(),
+        rpc_socket.display()
+    );
+    let service = Service::new(target.clone(), listener, rpc_socket, program, signals.handle());
+    let server = service.clone();
+    let spawned = std::thread::Builder::new().name("rpc".into()).spawn(move || server.serve());
+    if spawned.is_ok() {
         signals.forever().next();
-        notify(&[NotifyState::Stopping]);
-        tracing::info!("shutting down");
-        Ok(starter.start_failure().map_or(Ok(()), Err)?)
-    })();
+    }
+    if service.stop_upgrades() {
+        file.is_ours = false;
+        service.linger();
+        let is_served = service.outcome.get() == Some(&true);
+        return if is_served { Ok(()) } else { Err("its successor was not heard from".into()) };
+    }
+    notify(&[NotifyState::Stopping]);
+    tracing::info!("shutting down");
+    drop(file);
     let flushed = target.shut_down();
-    served.and(flushed)
+    spawned?;
+    target.start_failure().map_or(flushed, |error| Err(error.into()))
 }

@@ -2,10 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+mod client;
 mod framing;
 mod server;
 pub mod socket;
 
+pub use client::call;
 pub use server::{Handler, serve};
 
 use serde::de::DeserializeOwned;

@@ -1,6 +1,7 @@
 //! Serves each client on a thread of its own, so that a slow call or client holds up no other.
 
 use crate::{Error, framing};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
 use std::io::{self, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -19,10 +20,19 @@ pub trait Handler: Send + 'static {
     fn call(&mut self, method: &str, params: Value) -> Result<Value, Error>;
 }
 
-/// Accepts clients for as long as the process lives.
-pub fn serve<H: Handler>(listener: &UnixListener, new_handler: impl Fn() -> H) -> ! {
+/// Accepts clients until `admit` gives `None`. What it gives is held across each accept, so that a
+/// process that passes the socket on can be sure to take no later client.
+pub fn serve<H: Handler, G>(
+    listener: &UnixListener,
+    admit: impl Fn() -> Option<G>,
+    new_handler: impl Fn() -> H,
+) {
     let clients = Arc::new(());
     loop {
+        if poll(&mut [PollFd::new(listener, PollFlags::IN)], None).is_err() {
+            continue;
+        }
+        let Some(_admitted) = admit() else { return };
         let started = listener.accept().and_then(|(stream, _)| {
             stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
             if Arc::strong_count(&clients) > MAX_CLIENTS {

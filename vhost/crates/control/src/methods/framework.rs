@@ -21,8 +21,13 @@ pub const METHODS: &[Method] = &[
         .alias("get_subsystem_config")
         .hints(&["with_batches"]),
     Method::query("framework_get_reactors", get_reactors),
+    // The daemon takes this call itself, since it concerns the process.
+    Method::query(UPGRADE, |_, _| {
+        Err(Error::new(Error::INVALID_STATE, "only penstockd can be upgraded"))
+    }),
 ];
 
+pub const UPGRADE: &str = "penstock_upgrade";
 const START_INIT: &str = "framework_start_init";
 
 struct Subsystem {
@@ -32,12 +37,12 @@ struct Subsystem {
 }
 
 const SUBSYSTEMS: [Subsystem; 3] = [
-    Subsystem { name: "bdev", depends_on: &[], config: bdev_config },
+    Subsystem { name: "bdev", depends_on: &[], config: |target| bdev_config(target, false) },
     Subsystem { name: "vhost_blk", depends_on: &["bdev"], config: controllers::blk_config },
     Subsystem { name: "vhost_scsi", depends_on: &["bdev"], config: controllers::scsi_config },
 ];
 
-fn bdev_config(target: &Target) -> Vec<Value> {
+fn bdev_config(target: &Target, keeps_memory: bool) -> Vec<Value> {
     let (mut calls, stores) = (Vec::from_iter(nvme::options_config(target)), target.stores.list());
     for bdev in target.bdevs.list() {
         calls.extend(
@@ -45,7 +50,7 @@ fn bdev_config(target: &Target) -> Vec<Value> {
         );
         // A store in memory is gone at the next start.
         if stores.iter().any(|store| Arc::ptr_eq(store.device(), &bdev))
-            && bdev.backend().is_persistent()
+            && (keeps_memory || bdev.backend().is_persistent())
         {
             calls.push(saved_call(lvols::EXAMINE, json!({"name": bdev.name()})));
         }
@@ -63,6 +68,15 @@ pub fn saved_subsystems(target: &Target) -> Vec<Value> {
         .iter()
         .map(|it| json!({"subsystem": it.name, "config": (it.config)(target)}))
         .collect()
+}
+
+/// The methods and parameters that make all again in a process that gets our memory too.
+pub fn live_calls(target: &Target) -> Vec<(String, Value)> {
+    let others = SUBSYSTEMS[1..].iter().flat_map(|it| (it.config)(target));
+    let split = |mut call: Value| {
+        (call["method"].as_str().expect("a call has one").into(), call["params"].take())
+    };
+    bdev_config(target, true).into_iter().chain(others).map(split).collect()
 }
 
 fn get_methods(target: &Arc<Target>, params: Value) -> Reply {

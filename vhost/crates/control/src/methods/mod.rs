@@ -10,7 +10,7 @@ mod nvme;
 mod pending;
 mod tuning;
 
-pub use framework::saved_subsystems;
+pub use framework::{UPGRADE, live_calls, saved_subsystems};
 
 use crate::target::Target;
 use rpc::Error;

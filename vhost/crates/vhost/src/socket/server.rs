@@ -49,6 +49,12 @@ pub struct Suspended {
     _memory: Option<Arc<virtqueue::GuestMemory>>,
 }
 
+impl From<Vec<Packet>> for Suspended {
+    fn from(packets: Vec<Packet>) -> Self {
+        Self { packets, _memory: None }
+    }
+}
+
 pub(crate) enum Order {
     Listen,
     /// Stops all I/O and lets nobody in, until `Resume` or `Stop`.

@@ -1,0 +1,218 @@
+"""Upgrade in place: guests stay connected, and nothing is lost whether or not it succeeds."""
+
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from penstock.processes import find_own_program
+from penstock.target import RpcError
+
+from .mock_guest.memory import GIB, KIB, MIB, PAGE, Region
+from .mock_guest.protocol import DEADLINE_S, Message, frame
+from .mock_guest.ring import Framing
+from .rig import noise, round_trips, sockets_in, wait_until
+
+STACKS = ["malloc", "split-aio", "clone-uring", "thin-malloc", "nvme", "thin-nvme"]
+
+
+def program(folder, body):
+    path = folder / "next"
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def guests_with_data(rig, kind):
+    guests = {rig.guest(kind, rig.bdev(stack), queues=2): noise(300 * KIB) for stack in STACKS}
+    for guest, data in guests.items():
+        guest.write(MIB - 4 * KIB, data)
+    return guests
+
+
+def all_is_well(guests):
+    return all(
+        guest.read(MIB - 4 * KIB, len(data), queue=1) == data and round_trips(guest, 4 * MIB)
+        for guest, data in guests.items()
+    )
+
+
+def calls(rig):
+    """The configuration, in no order."""
+    return sorted(str(call) for part in rig.config().values() for call in part)
+
+
+def test_guests_keep_their_connections_and_data_on_every_stack(rig, kind):
+    guests, idle = guests_with_data(rig, kind), rig.serve(kind)
+    before, descriptors = calls(rig), []
+    for _ in range(3):
+        old = rig.process.pid
+        assert rig.upgrade()["pid"] == rig.call("framework_get_reactors")["pid"] != old
+        assert all_is_well(guests)
+        descriptors.append(rig.descriptor_count())
+    assert max(descriptors) - min(descriptors) < 5
+    assert calls(rig) == before
+    assert round_trips(rig.connect(idle))
+    rig.stop()
+    assert sockets_in(rig.folder) == []
+
+
+def test_requests_in_flight_end_first_and_waiting_ones_afterwards(rig, kind):
+    guest = rig.guest(kind, rig.delayed(rig.bdev("aio"), write_s=0.3), ring_size=1024)
+    blocks = [noise(512) for _ in range(300)]
+    writes = [guest.begin_write(512 * n, block) for n, block in enumerate(blocks)]
+    rig.upgrade()
+    for write in writes:
+        write.result()
+    assert guest.read(0, 512 * 300) == b"".join(blocks)
+
+
+def test_session_is_carried_over_in_every_detail(rig):
+    bdev = rig.bdev("thin-aio")
+    guest, region = rig.guest("blk", bdev, queues=2), Region(8 * GIB, MIB, PAGE)
+    guest.memory.regions.append(region)
+    guest.plug(region)
+    guest.start_logging()
+    guest.enable_ring(1, False)
+    held = guest.begin_read(0, 512, queue=1)
+    with guest.open_channel() as channel:
+        message = frame(Message.GET_QUEUE_NUM)
+        guest.link.send(message[:5])
+        rig.call("vhost_get_controllers")
+        rig.upgrade()
+        guest.link.send(message[5:])
+        assert guest.link.reply(Message.GET_QUEUE_NUM)
+        rig.call("bdev_lvol_resize", name=bdev, size_in_mib=12)
+        assert channel.recv(100)
+    assert round_trips(guest, framing=Framing(data_at=region.address))
+    assert region.address in guest.take_dirty_pages()
+    assert not held.is_done()
+    guest.enable_ring(1)
+    held.result()
+
+
+def test_successor_can_crash_and_be_restarted_from_the_state(start, folder):
+    flags = {"extra_args": ["--state-dir", str(folder / "state")]}
+    rig = start(**flags)
+    gone = rig.bdev("aio")
+    guest = rig.guest("blk", rig.delayed(rig.bdev("thin-aio"), write_s=0.5))
+    rig.stop(signal.SIGKILL)
+    (folder / f"{gone}.img").unlink()
+    rig = start(**flags)
+    guest.recover()
+    pending = rig.call("penstock_state_get_pending")
+    rig.upgrade()
+    rig.bdev("null")
+    write = guest.begin_write(0, data := noise(512))
+    rig.await_taken(guest, write)
+    guest.read(4096, 512)
+    rig.stop(signal.SIGKILL)
+    rig = start(**flags)
+    guest.recover()
+    write.result()
+    assert guest.read(0, 512) == data
+    assert rig.call("penstock_state_get_pending") == pending != []
+
+
+# Speaks as far as `Started`, takes the target's first packet, and then does as it is told.
+IMPOSTOR = """exec python3 -c '
+import socket, time
+link = socket.socket(fileno=0)
+link.recv(9999)
+link.send(b"\\1{\\"started\\":{\\"version\\":\\"9\\"}}")
+link.recv(9999)
+%s'"""
+BAD_SUCCESSORS = {
+    "exits at once": ("exit 1", "it ended"),
+    "never starts": ("exec sleep 600", "did not answer"),
+    "dies with the guests in hand": (IMPOSTOR % "", "it ended"),
+    "hangs with the guests in hand": (IMPOSTOR % "time.sleep(600)", "did not answer"),
+}
+
+
+@pytest.mark.parametrize(("body", "message"), BAD_SUCCESSORS.values(), ids=BAD_SUCCESSORS)
+def test_old_process_goes_on_if_the_new_one_fails(rig, folder, body, message):
+    guests = guests_with_data(rig, "blk") | {rig.guest("scsi", queues=2): bytes(512)}
+    before, timeout_ms = calls(rig), 1500 if "answer" in message else None
+    with pytest.raises(RpcError, match=f"the old process goes on: .*{message}"):
+        rig.upgrade(binary=program(folder, body), timeout_ms=timeout_ms)
+    assert all_is_well(guests)
+    assert calls(rig) == before
+    rig.upgrade()
+    assert all_is_well(guests)
+
+
+def test_new_process_that_cannot_open_everything_says_why_and_removes_nothing(rig, folder):
+    guests, idle = guests_with_data(rig, "blk"), rig.serve("blk", rig.bdev("malloc", size=GIB))
+    real = shlex.quote(str(find_own_program("penstockd")))
+    # The limit on private memory leaves room to start, but not for the large bdev.
+    cramped = program(folder, f'ulimit -d 900000; exec {real} "$@"')
+    with pytest.raises(RpcError, match="goes on: bdev_malloc_create: cannot allocate"):
+        rig.upgrade(binary=cramped)
+    assert all_is_well(guests)
+    assert round_trips(rig.connect(idle))
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_upgrade_is_refused_if_a_file_could_not_be_opened_again(rig, replace):
+    bdev = rig.bdev("uring")
+    guest = rig.guest("blk", bdev)
+    guest.write(0, data := noise(512))
+    (rig.folder / f"{bdev}.img").unlink()
+    if replace:
+        rig.file(bdev)
+    with pytest.raises(RpcError, match="cannot be opened again"):
+        rig.upgrade()
+    assert guest.read(0, 512) == data
+
+
+def test_missing_binary_is_named(rig):
+    with pytest.raises(RpcError, match=r"/nowhere.*No such file"):
+        rig.upgrade(binary="/nowhere")
+
+
+def test_default_binary_is_the_one_that_is_now_at_the_first_ones_path(rig, folder):
+    path = folder / "installed"
+    shutil.copy(find_own_program("penstockd"), path)
+    rig.upgrade(binary=path)
+    shutil.copy(path, folder / "new")
+    (folder / "new").rename(path)
+    rig.upgrade()
+    assert (rig.proc / "exe").readlink() == path
+
+
+def test_verified_load_and_rpc_clients_notice_nothing(rig):
+    sockets = [
+        f"--{kind}={rig.socket(rig.serve(kind, rig.bdev(stack)))}"
+        for kind, stack in [("blk", "thin-uring"), ("scsi", "split-aio"), ("scsi", "nvme")]
+    ]
+    command = ["penstock-perf", "vhost", *sockets, "-w", "verify", "-t", "2"]
+    with subprocess.Popen(command) as load, ThreadPoolExecutor() as pool:
+
+        def keep_asking():
+            while load.poll() is None:
+                assert len(rig.client.controllers()) == 3
+
+        wait_until(lambda: all(it["sessions"] for it in rig.client.controllers().values()))
+        asking = pool.submit(keep_asking)
+        while not asking.done():
+            rig.upgrade()
+        asking.result()
+        assert load.wait(DEADLINE_S) == 0
+
+
+def test_service_manager_is_told_of_the_new_process(start, folder, monkeypatch):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(folder / "notify"))
+        manager.settimeout(DEADLINE_S)
+        monkeypatch.setenv("NOTIFY_SOCKET", str(folder / "notify"))
+        rig = start()
+        assert manager.recv(100) == b"READY=1\n"
+        pid = rig.upgrade()["pid"]
+        assert manager.recv(100).split() == [b"MAINPID=%d" % pid, b"READY=1"]
+        rig.stop()
+        assert manager.recv(100) == b"STOPPING=1\n"

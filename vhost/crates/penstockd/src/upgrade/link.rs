@@ -1,0 +1,111 @@
+//! The socket between the old and the new process. It carries packets of bytes and descriptors.
+
+use control::Packet;
+use rustix::io::retry_on_intr;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::{Deserialize, Serialize};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+const MAX_BYTES: usize = 16 << 10;
+const MAX_FDS: usize = 8;
+/// Each packet starts with it, so that none is empty. A change that an older release would
+/// misread needs a new one.
+const VERSION: u8 = 1;
+
+/// The steps of an upgrade, in their order. The target's own packets follow `Started`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    /// With the RPC socket and, if there is one, the state folder's lock.
+    Begin {
+        rpc_socket: PathBuf,
+        socket_dir: PathBuf,
+    },
+    /// The new process has its reactors.
+    Started {
+        version: String,
+    },
+    /// It has made the configuration, and has touched no ring.
+    Loaded,
+    /// The old process will not go on.
+    Commit,
+    Serving,
+    /// In place of any of the new process's steps.
+    Failed(String),
+}
+
+pub struct Link(pub OwnedFd);
+
+impl Link {
+    /// Our end, on which each wait ends after `timeout`, and the other.
+    pub fn pair(timeout: Duration) -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        [Timeout::Recv, Timeout::Send]
+            .into_iter()
+            .try_for_each(|way| set_socket_timeout(&ours, way, Some(timeout)))?;
+        Ok((Self(ours), theirs))
+    }
+
+    pub fn send(&self, packet: &Packet) -> io::Result<()> {
+        let fds: Vec<_> = packet.fds.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(&fds)));
+        let parts = [IoSlice::new(&[VERSION]), IoSlice::new(&packet.bytes)];
+        retry_on_intr(|| net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+
+    pub fn receive(&self) -> io::Result<Packet> {
+        let mut bytes = [0; MAX_BYTES];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let got = retry_on_intr(|| {
+            net::recvmsg(
+                &self.0,
+                &mut [IoSliceMut::new(&mut bytes)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        })?;
+        let mut fds = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(more) = message {
+                fds.extend(more);
+            }
+        }
+        match &bytes[..got.bytes] {
+            [] => Err(io::ErrorKind::UnexpectedEof.into()),
+            _ if got.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) => {
+                Err(io::Error::other("a packet was cut short; raise the limit on descriptors"))
+            }
+            [VERSION, bytes @ ..] => Ok(Packet { bytes: bytes.into(), fds }),
+            _ => Err(io::Error::other("the two programs do not share a way to hand over")),
+        }
+    }
+
+    pub fn tell(&self, step: &Step, fds: Vec<OwnedFd>) -> io::Result<()> {
+        self.send(&Packet { bytes: serde_json::to_vec(step)?, fds })
+    }
+
+    pub fn hear(&self) -> io::Result<(Step, Vec<OwnedFd>)> {
+        let Packet { bytes, fds } = self.receive()?;
+        match serde_json::from_slice(&bytes)? {
+            Step::Failed(reason) => Err(io::Error::other(reason)),
+            step => Ok((step, fds)),
+        }
+    }
+}

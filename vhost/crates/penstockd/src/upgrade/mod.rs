@@ -1,0 +1,12 @@
+//! Upgrade in place. Until the old process commits, the new one has touched no ring and removes no
+//! socket, so it can be killed and the old one can go on.
+
+mod link;
+mod new;
+mod old;
+
+pub use new::{Inheritance, Predecessor};
+pub use old::hand_over;
+
+/// The flag by which a new process is told that its standard input leads to the old one.
+pub const FLAG: &str = "--take-over";
