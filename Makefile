@@ -9,16 +9,17 @@ export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
 build: deps
 	$(CARGO) build --release --locked
-	mkdir -p build/bin
+	mkdir -p build/bin build/lib
+	ln -sf ../cargo/release/libpenstock_fio.so build/lib/
 	ln -sf ../cargo/release/penstockd ../cargo/release/penstock-perf ../venv/bin/penstock build/bin/
 
-deps: packages build/libvhost-user $(VENV)/.installed
+deps: packages build/libvhost-user build/fio-headers $(VENV)/.installed
 
 packages:
 	scripts/install-deps
 
-build/libvhost-user:
-	scripts/fetch-libvhost-user $@
+build/libvhost-user build/fio-headers:
+	scripts/fetch-source $(@F) $@
 
 $(VENV)/.installed: requirements.lock pyproject.toml
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)

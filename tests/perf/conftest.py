@@ -16,13 +16,13 @@ DEADLINE_S = 60
 
 
 class Generator:
-    """Runs `penstock-perf vhost`."""
+    """Runs a subcommand of `penstock-perf`."""
 
-    def __init__(self, stack):
-        self._stack = stack
+    def __init__(self, stack, *words):
+        self._stack, self._words = stack, words
 
     def start(self, *flags):
-        command = [processes.find_own_program("penstock-perf"), "vhost", *map(str, flags)]
+        command = [processes.find_own_program("penstock-perf"), *self._words, *map(str, flags)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = self._stack.enter_context(subprocess.Popen(command, text=True, **pipes))
         self._stack.callback(process.kill)
@@ -77,7 +77,52 @@ def folder():
 @pytest.fixture
 def perf():
     with ExitStack() as stack:
-        yield Generator(stack)
+        yield Generator(stack, "vhost")
+
+
+@pytest.fixture
+def perf_bdev():
+    with ExitStack() as stack:
+        yield Generator(stack, "bdev", "--no-huge")
+
+
+@pytest.fixture
+def perf_nvme():
+    with ExitStack() as stack:
+        yield Generator(stack, "nvme", "--no-huge")
+
+
+@dataclass
+class Bdevs:
+    """A configuration with a bdev of each kind, and the file beneath the one named `file`."""
+
+    config: Path
+    image: Path
+
+    def add(self, method, **params):
+        document = json.loads(self.config.read_text())
+        document["subsystems"][0]["config"].append({"method": method, "params": params})
+        self.config.write_text(json.dumps(document))
+
+
+@pytest.fixture
+def bdevs(folder):
+    """`ram`, `file`, `basep0`, `basep1`, `pool/volume` and `driven1`, of 4 MiB each."""
+    made = Bdevs(folder / "config.json", folder / "file.img")
+    made.config.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": []}]}))
+    with made.image.open("wb") as file:
+        file.truncate(4 << 20)
+    for name, mib in (("ram", 4), ("base", 8), ("store", 16)):
+        made.add("bdev_malloc_create", name=name, block_size=4096, num_blocks=mib << 8)
+    made.add("bdev_uring_create", name="file", filename=str(made.image))
+    made.add("bdev_split_create", base_bdev="base", split_count=2)
+    made.add("bdev_lvol_create_lvstore", bdev_name="store", lvs_name="pool")
+    volume = {"lvol_name": "volume", "size_in_mib": 4, "thin_provision": True}
+    made.add("bdev_lvol_create", lvs_name="pool", **volume)
+    made.add("bdev_nvme_attach_controller", name="drive", trtype="memory", traddr="size_mib=4")
+    # Tools skip it. Otherwise it would claim its bdev.
+    made.add("vhost_create_blk_controller", ctrlr="vhost.0", dev_name="ram")
+    return made
 
 
 @pytest.fixture

@@ -147,7 +147,8 @@ class Rig(ExitStack):
 
     def bdev(self, kind="malloc", block_bytes=512, size=DISK_BYTES):
         """Make a bdev and return its name. "split-aio" is the middle third of an aio bdev, and
-        "thin-aio", "thick-aio" and "clone-aio" are logical volumes in a store on one."""
+        "thin-aio", "thick-aio" and "clone-aio" are logical volumes in a store on one.
+        "uring+sqpoll" has that option set."""
         layer, _, below = kind.partition("-")
         if layer in ("thin", "thick", "clone"):
             return self._volume(layer, self.bdev(below, block_bytes, 3 * size + 4 * MIB), size)
@@ -157,9 +158,10 @@ class Rig(ExitStack):
         if kind in DRIVE_SHAPES:
             shape = f"size_mib={size // MIB},block={block_bytes},namespaces=2,{DRIVE_SHAPES[kind]}"
             return self.drive(shape)[1]
+        kind, *options = kind.split("+")
         name = f"{kind}{next(self._numbers)}"
         if kind in ("aio", "uring"):
-            extent = {"filename": self.file(name, size)}
+            extent = {"filename": self.file(name, size), **dict.fromkeys(options, True)}
         else:
             extent = {"num_blocks": size // block_bytes}
         return self.call(f"bdev_{kind}_create", name=name, block_size=block_bytes, **extent)

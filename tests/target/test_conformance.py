@@ -13,7 +13,8 @@ from .rig import DISK_BYTES, DRIVERS, noise, round_trips
 
 LEAVES = ["malloc", "aio", "uring", "nvme"]
 VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring", "clone-nvme_prp"]
-STACKS = [*LEAVES, "nvme_prp"] + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES
+TUNED = ["uring+registered_files+registered_buffers", "uring+sqpoll+registered_buffers"]
+STACKS = [*LEAVES, "nvme_prp"] + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES + TUNED
 FRAMINGS = [
     Framing(),
     Framing(merged=True),

@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from penstock import processes
-from penstock.bench import cases, first_writes, machine, reads, rounds, scale, summary
+from penstock.bench import cases, costs, first_writes, machine, reads, rounds, scale, summary
 from penstock.bench.targets import Contender, Penstockd, Spdk, StorageDaemon
 from penstock.errors import PenstockError
 
@@ -87,6 +87,7 @@ def _run(arguments: argparse.Namespace) -> None:
     runs, seconds, file_dir = arguments.runs, arguments.seconds, arguments.file_dir.absolute()
     samples = rounds.measure(splits, contenders, host, runs=runs, seconds=seconds, progress=_say)
     figures: list[scale.Figure] = []
+    cpu_costs: list[costs.Result] = []
     for case in selected:
         with _naming(case):
             if isinstance(case, cases.ReadCase):
@@ -99,6 +100,10 @@ def _run(arguments: argparse.Namespace) -> None:
                 )
             elif isinstance(case, cases.ScaleCase):
                 figures += scale.measure(case, host, file_dir, progress=_say)
+            elif isinstance(case, cases.CostCase):
+                cpu_costs.append(
+                    costs.measure(case, host, file_dir, runs=runs, seconds=seconds, progress=_say)
+                )
 
     results, tables = [], []
     for kind in (cases.Case, cases.ReadCase, cases.FirstWriteCase):
@@ -110,6 +115,8 @@ def _run(arguments: argparse.Namespace) -> None:
         tables.append(summary.LEGEND)
     if figures:
         tables.append(scale.table(figures))
+    if cpu_costs:
+        tables += [costs.table(cpu_costs), costs.LEGEND]
 
     print(f"{host.processor}, Linux {host.kernel}", *versions.values(), sep="\n")
     print(f"Target on core {host.target_core}, generator on core {host.generator_core}")
@@ -124,6 +131,7 @@ def _run(arguments: argparse.Namespace) -> None:
             "seconds": seconds,
             "results": [asdict(result) for result in results],
             "scale": [asdict(figure) for figure in figures],
+            "costs": [asdict(cost) for cost in cpu_costs],
             "samples": [asdict(sample) for sample in samples],
         }
         try:

@@ -134,8 +134,31 @@ class ScaleCase:
     memory_goal_mib: float = 64
 
 
+@dataclass(frozen=True)
+class LayerCase:
+    """The block layer over the bare NVMe driver, on a controller in memory that moves no data."""
+
+    name: str
+    queue_depth: int
+    # The most CPU time that a request may take, as a multiple of the baseline's.
+    goal: float = 1.04
+
+
+@dataclass(frozen=True)
+class EngineCase:
+    """One fio job on a file, through our engine and a uring bdev, over fio's io_uring engine."""
+
+    name: str
+    queue_depth: int
+    # How many requests fio submits and reaps at once.
+    batch: int = 1
+    file_bytes: int = 256 * MIB
+    goal: float = 1.0
+
+
+CostCase = LayerCase | EngineCase
 RatioCase = Case | ReadCase | FirstWriteCase
-AnyCase = RatioCase | ScaleCase
+AnyCase = RatioCase | ScaleCase | CostCase
 
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
@@ -156,6 +179,10 @@ CASES: tuple[AnyCase, ...] = (
     FirstWriteCase("lvol-first-thin", "thin", 256 * GIB, 512 * GIB, {SPDK: 2.0}),
     FirstWriteCase("lvol-first-clone", "clone", 2 * GIB, 32 * GIB, {SPDK: 2.0}),
     ScaleCase("lvol-scale"),
+    LayerCase("block-layer", 128),
+    EngineCase("fio-uring", 32),
+    EngineCase("fio-uring-batched", 32, batch=32),
+    EngineCase("fio-uring-qd1", 1),
 )
 
 

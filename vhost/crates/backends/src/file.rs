@@ -12,7 +12,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Options {
     pub name: String,
     pub uuid: Option<Uuid>,
@@ -190,14 +190,17 @@ impl Disk {
             let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             return fs::fallocate(&self.file, mode, stat.st_size as u64, 1).is_ok();
         }
-        let device =
-            format!("/sys/dev/block/{}:{}", fs::major(stat.st_rdev), fs::minor(stat.st_rdev));
-        // A partition has its disk's limits.
-        let limit = |name| {
-            let read = |dir| std::fs::read_to_string(format!("{device}/{dir}/{name}")).ok();
-            read("queue").or_else(|| read("../queue")).is_some_and(|bytes| bytes.trim() != "0")
-        };
-        limit("write_zeroes_max_bytes") && limit("discard_max_bytes")
+        self.drive_has("write_zeroes_max_bytes") && self.drive_has("discard_max_bytes")
+    }
+
+    /// Whether a sysfs attribute of the block device, or of the one under the file, is not zero.
+    pub fn drive_has(&self, name: &str) -> bool {
+        let Ok(stat) = fs::fstat(&self.file) else { return false };
+        let number = if self.is_device { stat.st_rdev } else { stat.st_dev };
+        let device = format!("/sys/dev/block/{}:{}", fs::major(number), fs::minor(number));
+        // A partition has its disk's attributes.
+        let read = |dir| std::fs::read_to_string(format!("{device}/{dir}/{name}")).ok();
+        read("queue").or_else(|| read("../queue")).is_some_and(|value| value.trim() != "0")
     }
 
     pub fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {

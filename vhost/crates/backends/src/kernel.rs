@@ -10,18 +10,21 @@ pub(crate) const DEPTH: usize = 512;
 
 /// An asynchronous kernel interface, bound to one file.
 pub(crate) trait Interface: 'static {
+    /// Called at the start of each poll.
+    fn begin(&mut self) {}
+
     /// Prepares a read, write or flush. Fewer than `DEPTH` are prepared or in the kernel.
     fn prepare(&mut self, io: Io);
 
     /// Submits what is prepared, and passes on what has finished with its byte count or negated
-    /// errno. Returns false if something prepared is still to be submitted.
+    /// errno. Returns false if it must be called again though nothing is signalled.
     fn drive(&mut self, finish: impl FnMut(Io, i64)) -> bool;
 }
 
 pub(crate) struct KernelQueue<I> {
     interface: I,
     in_kernel: usize,
-    all_submitted: bool,
+    may_sleep: bool,
     waiting: IoList,
     slow: IoList,
     port: Port,
@@ -30,7 +33,7 @@ pub(crate) struct KernelQueue<I> {
 impl<I> KernelQueue<I> {
     pub fn new(interface: I, port: Port) -> Self {
         let (waiting, slow) = Default::default();
-        Self { interface, in_kernel: 0, all_submitted: true, waiting, slow, port }
+        Self { interface, in_kernel: 0, may_sleep: true, waiting, slow, port }
     }
 }
 
@@ -54,6 +57,7 @@ impl<I: Interface> Engine for KernelQueue<I> {
 
 impl<I: Interface> Poller for KernelQueue<I> {
     fn poll(&mut self, _now: Ticks) -> Poll {
+        self.interface.begin();
         let mut worked = self.port.reap();
         while self.in_kernel < DEPTH
             && let Some(io) = self.waiting.pop()
@@ -68,7 +72,7 @@ impl<I: Interface> Poller for KernelQueue<I> {
             }
         }
         if self.in_kernel > 0 {
-            self.all_submitted = self.interface.drive(|mut io, result| {
+            self.may_sleep = self.interface.drive(|mut io, result| {
                 worked = true;
                 self.in_kernel -= 1;
                 if result == io.len_bytes() as i64 {
@@ -89,6 +93,6 @@ impl<I: Interface> Poller for KernelQueue<I> {
     }
 
     fn sleep(&mut self) -> bool {
-        self.all_submitted
+        self.may_sleep
     }
 }

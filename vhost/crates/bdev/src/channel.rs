@@ -2,7 +2,7 @@
 //! its offset is mapped, so none can reach a neighbour's blocks.
 
 use crate::inbox::Inbox;
-use crate::stats::Meter;
+use crate::stats::{Meter, Run};
 use crate::{Bdev, Error, Io, IoList, Op, Route, Status};
 use reactor::{Ticks, Waker};
 use std::rc::Rc;
@@ -56,6 +56,23 @@ impl Channel {
         io.stamp(Rc::as_ptr(&self.inbox), now);
         self.in_flight += 1;
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
+        // An end that wraps or an empty range is not above the offset.
+        let end = offset.wrapping_add(len);
+        if (offset | len) & self.block_mask != 0
+            || end <= offset
+            || end > self.size_bytes
+            || self.read_only && io.op() != Op::Read
+        {
+            return self.push_unusual(io);
+        }
+        self.route.map(&mut io);
+        self.batch.push(io);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_unusual(&mut self, mut io: Io) {
+        let (offset, len) = (io.offset_bytes(), io.len_bytes());
         if (offset | len) & self.block_mask != 0 || !self.reaches(offset.saturating_add(len)) {
             io.complete(Status::OutOfRange);
         } else if self.read_only && io.op().modifies() {
@@ -79,11 +96,13 @@ impl Channel {
     /// Passes each completed request to `finish`.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
+        let mut run = Run::EMPTY;
         for io in self.inbox.take() {
             self.in_flight -= 1;
-            self.meter.record(&io, now);
+            self.meter.record(&mut run, &io, now);
             finish(io);
         }
+        self.meter.count(run, now);
     }
 }
 

@@ -126,23 +126,102 @@ impl Meter {
         }
     }
 
+    /// Adds a request to the run, after counting the run if the request does not fit it.
     #[inline]
-    pub fn record(&self, io: &Io, now: Ticks) {
-        if io.status() != Status::Ok {
-            return update(&self.counters.errors, |errors| errors + 1);
+    pub fn record(&self, run: &mut Run, io: &Io, now: Ticks) {
+        if (io.started(), io.op(), io.status()) != (run.started, run.op, run.status) {
+            self.count(*run, now);
+            *run = Run { started: io.started(), op: io.op(), status: io.status(), ..Run::EMPTY };
         }
-        let counters = &self.counters.by_op[io.op() as usize];
-        let ticks = now.saturating_sub(io.started());
-        update(&counters.ops, |ops| ops + 1);
-        update(&counters.bytes, |bytes| bytes.wrapping_add(io.len_bytes()));
-        update(&counters.ticks, |sum| sum.wrapping_add(ticks));
-        update(&counters.inverted_min_ticks, |min| min.max(!ticks));
-        update(&counters.max_ticks, |max| max.max(ticks));
+        run.ops += 1;
+        run.bytes = run.bytes.wrapping_add(io.len_bytes());
     }
+
+    #[inline]
+    pub fn count(&self, run: Run, now: Ticks) {
+        if run.status != Status::Ok {
+            update(&self.counters.errors, |errors| errors + run.ops);
+        } else if run.ops > 0 {
+            let counters = &self.counters.by_op[run.op as usize];
+            let ticks = now.saturating_sub(run.started);
+            update(&counters.ops, |ops| ops + run.ops);
+            update(&counters.bytes, |bytes| bytes.wrapping_add(run.bytes));
+            update(&counters.ticks, |sum| sum.wrapping_add(ticks.wrapping_mul(run.ops)));
+            update(&counters.inverted_min_ticks, |min| min.max(!ticks));
+            update(&counters.max_ticks, |max| max.max(ticks));
+        }
+    }
+}
+
+/// Requests of one kind that started together and ended alike, and so are counted together.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    started: Ticks,
+    op: Op,
+    status: Status,
+    ops: u64,
+    bytes: u64,
+}
+
+impl Run {
+    pub const EMPTY: Self = Self { started: 0, op: Op::Read, status: Status::Ok, ops: 0, bytes: 0 };
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
         self.retire();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Backend, Channel, Command, Error, IoList, IoPool, Queue, Route, Spec};
+    use reactor::{Inline, Waker};
+    use serde_json::Value;
+
+    use super::*;
+
+    struct Instant;
+
+    impl Backend for Instant {
+        fn product_name(&self) -> &'static str {
+            "test"
+        }
+
+        fn open(&self) -> Result<Route, Error> {
+            Ok(Route::to(std::rc::Rc::new(Self)))
+        }
+
+        fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
+            None
+        }
+    }
+
+    impl Queue for Instant {
+        fn submit(&self, batch: IoList) {
+            batch.for_each(|io| io.complete(Status::Ok));
+        }
+    }
+
+    #[test]
+    fn batch_of_mixed_kinds_ages_and_results_is_counted_request_by_request() {
+        let _reactor = Inline::new(Default::default()).unwrap();
+        let name = "disk".into();
+        let spec = Spec { name, uuid: None, block_bytes: 512, size_blocks: 8, read_only: false };
+        let bdev = Bdev::new(spec, Instant).unwrap();
+        let mut channel = Channel::open(&bdev, false, &Waker::new()).unwrap();
+        let mut pool = IoPool::new(8).unwrap();
+        let (unmap, zero) = (Op::Unmap, Op::WriteZeroes);
+        let good = [(unmap, 1, 10), (unmap, 2, 10), (unmap, 4, 30), (zero, 8, 30), (unmap, 1, 30)];
+        for (op, blocks, started) in good.into_iter().chain([(unmap, 9, 30), (unmap, 9, 30)]) {
+            channel.push(pool.get(Command::new(op, 0, blocks * 512), &Default::default()), started);
+            channel.submit();
+        }
+        channel.reap(100, |io| pool.put(io));
+        let stats = bdev.stats();
+        let unmaps = OpStats { ops: 4, bytes: 4096, ticks: 320, min_ticks: 70, max_ticks: 90 };
+        let zeroes = OpStats { ops: 1, bytes: 4096, ticks: 70, min_ticks: 70, max_ticks: 70 };
+        assert_eq!((stats.of(unmap), stats.of(zero), stats.errors), (unmaps, zeroes, 2));
+        assert_eq!(stats.of(Op::Read), OpStats::default());
     }
 }

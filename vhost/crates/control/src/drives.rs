@@ -3,7 +3,7 @@
 use crate::all_at_once;
 use bdev::Bdev;
 use nvme::{Address, Controller, SharedOptions};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 pub struct Drive {
@@ -17,6 +17,8 @@ pub struct Drives {
     pub options: SharedOptions,
     /// Set by `--no-pci`.
     pub no_pci: AtomicBool,
+    /// Threads beside the reactors that need a queue pair.
+    pub(crate) tool_threads: AtomicUsize,
     pub(crate) attached: Mutex<Vec<Arc<Drive>>>,
 }
 

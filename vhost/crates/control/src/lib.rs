@@ -10,6 +10,7 @@ mod handover;
 mod methods;
 mod state;
 mod target;
+pub mod tool;
 
 pub use client::Client;
 pub use handover::Handover;

@@ -9,7 +9,7 @@ use crate::{Error, Segment};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
 const PAGE_BYTES: usize = 4096;
 /// An address keeps its offset within this, so that hugepages stay large in the IOMMU.
@@ -27,6 +27,8 @@ pub struct Iova(pub u64);
 pub(crate) struct Region {
     pub host: Segment,
     pub iova: u64,
+    /// Unlike both addresses, never used twice.
+    serial: u64,
 }
 
 impl Region {
@@ -65,8 +67,10 @@ impl Table {
             }
             iova = iova.max(from(taken.iova + taken.host.len() as u64));
         }
-        self.regions.insert(iova, (Region { host, iova }, false));
-        Region { host, iova }
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+        let region = Region { host, iova, serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed) };
+        self.regions.insert(iova, (region, false));
+        region
     }
 
     fn set_reachable(&mut self, region: Region, reachable: bool) {
@@ -124,7 +128,19 @@ impl Drop for Exposure {
         TABLE.lock().unwrap().set_reachable(self.0, false);
         container.iter().for_each(|container| container.unmap(self.0));
         TABLE.lock().unwrap().regions.remove(&self.0.iova);
+        LISTENERS.lock().unwrap().iter().filter_map(Weak::upgrade).for_each(|call| call());
     }
+}
+
+pub type Listener = dyn Fn() + Send + Sync;
+
+static LISTENERS: Mutex<Vec<Weak<Listener>>> = Mutex::new(Vec::new());
+
+/// Has `listener` called after each withdrawal of memory, until it is dropped. It must not block.
+pub fn on_withdrawal(listener: &Arc<Listener>) {
+    let mut listeners = LISTENERS.lock().unwrap();
+    listeners.retain(|other| other.strong_count() > 0);
+    listeners.push(Arc::downgrade(listener));
 }
 
 /// One thread's copy of the table.
@@ -163,6 +179,17 @@ impl View {
         let after = self.regions.partition_point(|region| region.host.as_ptr() <= segment.as_ptr());
         self.last = self.regions[after.checked_sub(1)?];
         self.last.translate(segment)
+    }
+
+    /// Changes whenever a refresh finds that regions have come or gone.
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Each region, with a number that no other has had, in the order of their host addresses.
+    pub fn regions(&self) -> impl Iterator<Item = (u64, Segment)> {
+        self.regions.iter().map(|region| (region.serial, region.host))
     }
 
     /// What a drive would reach at an address.

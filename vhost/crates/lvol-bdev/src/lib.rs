@@ -8,7 +8,7 @@ mod catalog;
 mod handle;
 mod host;
 mod queue;
-mod signature;
+pub mod signature;
 mod splitter;
 mod stores;
 mod volume;

@@ -1,5 +1,4 @@
 //! The flags that describe a load, whatever carries it. The short ones are bdevperf's.
-//! `--json` is left free, because bdevperf uses it for a bdev configuration.
 
 use std::time::Duration;
 
@@ -50,6 +49,10 @@ pub struct Load {
     #[arg(long, value_name = "SECONDS", default_value = "30")]
     #[arg(value_parser = parse_positive_seconds)]
     pub timeout: Duration,
+
+    /// Also show how many requests took how long
+    #[arg(long)]
+    pub histogram: bool,
 
     /// How to print the results
     #[arg(long, default_value = "table")]

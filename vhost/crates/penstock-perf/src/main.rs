@@ -4,8 +4,11 @@
 mod clock;
 mod cpus;
 mod flags;
+mod local;
 mod pattern;
 mod report;
+mod schedule;
+mod source;
 mod stats;
 mod verify;
 mod vhost;
@@ -36,21 +39,42 @@ struct Cli {
 enum Command {
     /// Drive vhost-user-blk and vhost-user-scsi sockets as a guest would, without a VM
     Vhost(vhost::Flags),
+    /// Drive the bdevs of a configuration file in this process, through the block layer
+    Bdev(local::bdev::Flags),
+    /// Drive NVMe drives in this process, with the bare driver
+    Nvme(local::nvme::Flags),
+}
+
+impl Command {
+    fn load(&self) -> &flags::Load {
+        match self {
+            Self::Vhost(flags) => &flags.load,
+            Self::Bdev(flags) => &flags.common.load,
+            Self::Nvme(flags) => &flags.common.load,
+        }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        match self {
+            Self::Vhost(flags) => flags.check(),
+            _ => self.load().check(),
+        }
+    }
 }
 
 fn main() -> ExitCode {
-    let Command::Vhost(flags) = manual::parse::<Cli>().command;
-    if let Err(message) = flags.check() {
+    let command = manual::parse::<Cli>().command;
+    if let Err(message) = command.check() {
         eprintln!("penstock-perf: {message}");
         return ExitCode::from(EXIT_USAGE);
     }
-    run(&flags).unwrap_or_else(|error| {
+    run(&command).unwrap_or_else(|error| {
         eprintln!("penstock-perf: {error}");
         ExitCode::FAILURE
     })
 }
 
-fn run(flags: &vhost::Flags) -> Result<ExitCode, Box<dyn std::error::Error>> {
+fn run(command: &Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         // The first signal drains and reports. The second finds the flag set and exits at once.
@@ -59,8 +83,13 @@ fn run(flags: &vhost::Flags) -> Result<ExitCode, Box<dyn std::error::Error>> {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
 
-    let report = vhost::run(flags, &interrupted)?;
-    writeln!(std::io::stdout(), "{}", report.render(flags.load.format))?;
+    raise_descriptor_limit();
+    let report = match command {
+        Command::Vhost(flags) => vhost::run(flags, &interrupted)?,
+        Command::Bdev(flags) => local::bdev::run(flags, &interrupted)?,
+        Command::Nvme(flags) => local::nvme::run(flags, &interrupted)?,
+    };
+    writeln!(std::io::stdout(), "{}", report.render(command.load().format))?;
     for failure in report.failures() {
         eprintln!("penstock-perf: {failure}");
     }
@@ -71,4 +100,12 @@ fn run(flags: &vhost::Flags) -> Result<ExitCode, Box<dyn std::error::Error>> {
     } else {
         ExitCode::SUCCESS
     })
+}
+
+/// A device takes at least three descriptors, so a few hundred exceed the usual soft limit.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails and it matters, the call that runs out of descriptors says so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

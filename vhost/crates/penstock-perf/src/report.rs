@@ -23,6 +23,34 @@ pub struct Report {
     queue_depth: u16,
     devices: Vec<Device>,
     total: Figures,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_ns: Option<CpuNs>,
+}
+
+/// The time that this process's own threads spend on one request.
+#[derive(Serialize)]
+pub struct CpuNs {
+    pub submit: f64,
+    pub complete: f64,
+    /// With the polls that found nothing, by the kernel's account.
+    pub total: f64,
+}
+
+#[derive(Serialize)]
+struct Bucket {
+    up_to_us: f64,
+    ios: u64,
+}
+
+/// The buckets that hold requests, four for each doubling.
+fn histogram(stats: &Stats, clock: Clock) -> Vec<Bucket> {
+    let mut buckets = std::collections::BTreeMap::new();
+    for value in stats.latency_ticks.iter_recorded() {
+        let us = value.value_iterated_to().max(1) as f64 * (clock.seconds(1) * 1e6);
+        *buckets.entry((us.log2() * 4.0).ceil() as i32).or_default() += value.count_at_value();
+    }
+    let bucket = |(step, ios)| Bucket { up_to_us: (f64::from(step) / 4.0).exp2(), ios };
+    buckets.into_iter().map(bucket).collect()
 }
 
 #[derive(Serialize)]
@@ -46,6 +74,8 @@ struct Figures {
     iops: f64,
     mib_per_second: f64,
     latency_us: Latency,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    histogram: Option<Vec<Bucket>>,
 }
 
 #[derive(Serialize)]
@@ -85,6 +115,7 @@ impl Figures {
                 p99_99: quantile(0.9999),
                 max: quantile(1.0),
             },
+            histogram: None,
         }
     }
 
@@ -100,11 +131,15 @@ impl Report {
     pub fn new(load: &Load, clock: Clock, outcomes: Vec<Outcome>) -> Self {
         let (mut stats, mut errors) = (Stats::new(), Errors::default());
         let mut devices = Vec::new();
+        let figures = |stats: &Stats, errors: &Errors| Figures {
+            histogram: load.histogram.then(|| histogram(stats, clock)),
+            ..Figures::new(stats, errors, load.io_size, clock)
+        };
         for outcome in outcomes {
             stats.merge(&outcome.stats);
             errors.merge(&outcome.errors);
             devices.push(Device {
-                figures: Figures::new(&outcome.stats, &outcome.errors, load.io_size, clock),
+                figures: figures(&outcome.stats, &outcome.errors),
                 name: outcome.name,
                 protocol: outcome.protocol,
                 first_error: outcome.errors.first,
@@ -116,7 +151,8 @@ impl Report {
             io_size: load.io_size,
             queue_depth: load.queue_depth,
             devices,
-            total: Figures::new(&stats, &errors, load.io_size, clock),
+            total: figures(&stats, &errors),
+            cpu_ns: None,
         }
     }
 
@@ -151,6 +187,21 @@ impl Report {
                 *line += &format!("  {:>width$}", cells[column]);
             }
         }
+        if let Some(CpuNs { submit, complete, total }) = self.cpu_ns {
+            lines.push(format!(
+                "\nCPU time of a request: {submit:.1} ns to submit, {complete:.1} ns to complete, \
+                 {total:.1} ns in all"
+            ));
+        }
+        if let Some(buckets) = &self.total.histogram {
+            lines.push(format!("\n{:>12}  {:>12}  {:>9}", "up to us", "requests", "so far"));
+            let mut so_far = 0;
+            for Bucket { up_to_us, ios } in buckets {
+                so_far += ios;
+                let percent = 100.0 * so_far as f64 / self.total.ios as f64;
+                lines.push(format!("{up_to_us:>12.2}  {ios:>12}  {percent:>8.4}%"));
+            }
+        }
         lines.join("\n")
     }
 }
@@ -173,6 +224,16 @@ mod tests {
             figures.cells(),
             ["500", "250.0", "0", "12.0", "10.0", "110.0", "110.0", "110.0"]
         );
+    }
+
+    #[test]
+    fn histogram_puts_each_request_under_the_next_bound() {
+        let mut stats = Stats::new();
+        [(7, 1), (8, 2), (9, 4), (128, 8)].iter().for_each(|&(us, ios)| stats.record(us, ios));
+        let buckets = histogram(&stats, MEGAHERTZ);
+        let rows: Vec<_> =
+            buckets.iter().map(|it| format!("{:.1} {}", it.up_to_us, it.ios)).collect();
+        assert_eq!(rows, ["8.0 3", "9.5 4", "128.0 8"]);
     }
 
     #[test]

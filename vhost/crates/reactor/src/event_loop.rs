@@ -12,13 +12,21 @@ use std::time::Duration;
 
 /// How long a poller stays awake without work. It covers the gap between a guest's completion
 /// and its next request, which would otherwise cost that guest a VM exit.
-const LINGER: Duration = Duration::from_micros(100);
+pub const LINGER: Duration = Duration::from_micros(100);
 /// How often a busy reactor looks at its sleepers' descriptors, which costs a system call.
-const BUSY_EVENT_PERIOD: Duration = Duration::from_micros(25);
+pub(crate) const BUSY_EVENT_PERIOD: Duration = Duration::from_micros(25);
 /// The same for a reactor whose last turn found no work.
-const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
+pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
+
+#[derive(PartialEq)]
+pub(crate) enum Woken {
+    ByMail,
+    /// For a signal, or for work that io_uring left to this thread.
+    ByKernel,
+    Otherwise,
+}
 
 struct Entry {
     poller: Box<dyn Poller>,
@@ -36,8 +44,8 @@ pub(crate) struct EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(local: Rc<Local>) -> Self {
-        let (events, linger) = (Vec::with_capacity(256), clock::ticks(LINGER));
+    pub fn new(local: Rc<Local>, linger: Duration) -> Self {
+        let (events, linger) = (Vec::with_capacity(256), clock::ticks(linger));
         Self { local, awake: Vec::new(), asleep: Vec::new(), events, linger }
     }
 
@@ -46,19 +54,16 @@ impl EventLoop {
         let periods = [IDLE_EVENT_PERIOD, BUSY_EVENT_PERIOD].map(clock::ticks);
         let (mut now, mut last_events, mut busy_ticks) = (clock::now(), 0, 0);
         loop {
-            if self.local.changed.replace(false) {
-                self.admit(now);
-            }
             let start = now;
             let busy = self.turn(&mut now);
             if busy {
                 busy_ticks += now.saturating_sub(start);
                 shared.busy_ticks.store(busy_ticks, Relaxed);
             }
-            let block = self.awake.is_empty() && !self.local.changed.get();
+            let block = self.all_sleep();
             if block || now.wrapping_sub(last_events) >= periods[usize::from(busy)] {
                 shared.sleeping.store(block, Relaxed);
-                let has_mail = self.wait(block);
+                let has_mail = self.wait((!block).then_some(Duration::ZERO)) == Woken::ByMail;
                 shared.sleeping.store(false, Relaxed);
                 if has_mail && !self.read_mail(mailbox) {
                     return;
@@ -67,6 +72,15 @@ impl EventLoop {
                 last_events = now;
             }
         }
+    }
+
+    #[inline]
+    pub fn all_sleep(&self) -> bool {
+        self.awake.is_empty() && !self.local.changed.get()
+    }
+
+    pub fn sleepers(&self) -> impl Iterator<Item = &Waker> {
+        self.asleep.iter().flatten().map(|entry| &entry.waker)
     }
 
     fn admit(&mut self, now: Ticks) {
@@ -87,7 +101,11 @@ impl EventLoop {
     }
 
     /// Polls each awake poller once. Returns whether any had work.
-    fn turn(&mut self, now: &mut Ticks) -> bool {
+    #[inline]
+    pub fn turn(&mut self, now: &mut Ticks) -> bool {
+        if self.local.changed.replace(false) {
+            self.admit(*now);
+        }
         let (mut index, mut busy) = (0, false);
         while let Some(entry) = self.awake.get_mut(index) {
             match entry.poller.poll(*now) {
@@ -118,11 +136,12 @@ impl EventLoop {
         busy
     }
 
-    /// Wakes the pollers whose descriptors fired. Returns whether the mailbox did.
-    fn wait(&mut self, block: bool) -> bool {
-        let timeout = (!block).then_some(Timespec { tv_sec: 0, tv_nsec: 0 });
+    /// Wakes the pollers whose descriptors fired.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Woken {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         match epoll::wait(&self.local.epoll, spare_capacity(&mut self.events), timeout.as_ref()) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Ok(_) => {}
+            Err(rustix::io::Errno::INTR) => return Woken::ByKernel,
             Err(error) => panic!("epoll_wait on a reactor's own descriptor failed: {error}"),
         }
         let mut has_mail = false;
@@ -131,7 +150,7 @@ impl EventLoop {
             self.wake(key as usize);
         }
         self.events.clear();
-        has_mail
+        if has_mail { Woken::ByMail } else { Woken::Otherwise }
     }
 
     /// An awake poller needs no wake: it is polled again before it can sleep.

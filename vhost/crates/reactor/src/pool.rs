@@ -1,6 +1,6 @@
 //! What control threads see: starting reactors, sending them jobs, and choosing one for a queue.
 
-use crate::event_loop::{EventLoop, MAILBOX};
+use crate::event_loop::{EventLoop, LINGER, MAILBOX};
 use crate::task::Local;
 use crate::{CpuSet, Error, Signal, TaskId, Ticks, clock};
 use rustix::event::epoll;
@@ -81,7 +81,7 @@ impl Handle {
                 on_start();
                 // A thread's first such call allocates.
                 crate::interruptible(|| ());
-                EventLoop::new(Local::install(epoll)).run(&shared, &mailbox);
+                EventLoop::new(Local::install(epoll), LINGER).run(&shared, &mailbox);
             }
         })?;
         let tid = started.recv().expect("the thread reports")?;

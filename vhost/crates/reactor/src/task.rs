@@ -62,7 +62,8 @@ impl Local {
             free_ids: RefCell::default(),
             id_count: Cell::new(0),
         });
-        LOCAL.with(|cell| cell.get_or_init(|| local).clone())
+        assert!(LOCAL.with(|cell| cell.set(local.clone()).is_ok()), "a thread has one reactor");
+        local
     }
 }
 

@@ -42,7 +42,7 @@ pub const METHODS: &[Method] = &[
         .hints(&["fallocate", "nowait"])
         .shows_old_data(),
     Method::change("bdev_aio_delete", delete::<aio::Aio>).alias("delete_aio_bdev"),
-    Method::change("bdev_uring_create", |target, params| on_file(target, params, uring::create))
+    Method::change("bdev_uring_create", create_uring)
         // A killed target's writes can outlive it in io_uring, and only a lock of its own waits for them.
         .lacking(&["shared"])
         .shows_old_data(),
@@ -95,7 +95,7 @@ fn in_memory(target: &Target, params: Value, prefix: &str, create: fn(Spec) -> M
     })
 }
 
-fn on_file(target: &Target, params: Value, create: fn(file::Options) -> Made) -> Reply {
+fn on_file(target: &Target, params: Value, create: impl FnOnce(file::Options) -> Made) -> Reply {
     params!(params => {
         name: String,
         uuid: Option<Uuid>,
@@ -108,6 +108,14 @@ fn on_file(target: &Target, params: Value, create: fn(file::Options) -> Made) ->
     add(target, name, |name| {
         create(file::Options { name, uuid, filename, block_bytes, read_only: readonly, shared })
     })
+}
+
+fn create_uring(target: &Arc<Target>, mut params: Value) -> Reply {
+    let take =
+        |key: &str| params.as_object_mut()?.remove_entry(key).filter(|(_, it)| !it.is_null());
+    let tuning =
+        rpc::decode(Value::Object(uring::Tuning::KEYS.into_iter().filter_map(take).collect()))?;
+    on_file(target, params, |options| uring::create(options, tuning))
 }
 
 pub fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> {

@@ -67,6 +67,7 @@ fn attach(target: &Arc<Target>, params: Value) -> Reply {
     }
     let (transport, threads) =
         (Pcie::open(&address, &name).map_err(&failed)?, target.reactors.reactors().len());
+    let threads = threads + drives.tool_threads.load(Ordering::Relaxed);
     let controller = Controller::attach(&name, transport, threads as u16, drives.options.clone());
     let controller = Arc::new(controller.map_err(&failed)?);
     let found = &controller.identity().serial;

@@ -9,16 +9,11 @@ use super::memory::prefetch_for_write;
 use super::protocol::Protocol;
 use super::queue::Queue;
 use crate::clock::now_ticks;
-use crate::flags::{Load, Workload};
-use crate::pattern::{Direction, Geometry, Pattern, Random, Request, Share};
+use crate::flags::Load;
+use crate::pattern::{Direction, Geometry, Random, Request, Share};
+use crate::source::Source;
 use crate::stats::{Errors, Stats};
-use crate::verify::{Verifier, Writer};
-
-enum Source {
-    Pattern(Pattern),
-    /// One verifier for each slot.
-    Verify(Vec<Verifier>),
-}
+use crate::verify::Writer;
 
 #[derive(Clone, Copy)]
 struct Slot {
@@ -55,32 +50,13 @@ impl Job {
         load: &Load,
     ) -> Result<Vec<Self>, Fault> {
         let (geometry, count) = (device.geometry, queues.len() as u64);
-        let depth = u64::from(load.queue_depth);
-        if load.workload == Workload::Verify && geometry.chunks < count * depth {
-            return Err(Fault::Unsuitable(format!(
-                "verify needs room for {} requests side by side, but the device holds {}; \
-                 lower -q or -o",
-                count * depth,
-                geometry.chunks
-            )));
-        }
         let make = |(index, queue)| {
-            // The same flags give the same requests, whichever target is under test.
-            let seed = Random(writer.device << 32 | index).next();
-            let reads = load.read_percent();
-            let source = if load.workload == Workload::Verify {
-                let share = |slot| Share { index: index * depth + slot, count: count * depth };
-                let verifier = |slot| Verifier::new(writer, geometry, share(slot));
-                Source::Verify((0..depth).map(verifier).collect())
-            } else if load.workload.is_random() {
-                Source::Pattern(Pattern::random(geometry, reads, seed))
-            } else {
-                Source::Pattern(Pattern::sequential(geometry, reads, seed, Share { index, count }))
-            };
-            let protocol = device.address.protocol;
-            Self::new(writer.device as usize, queue, protocol, geometry, source, depth as usize)
+            let source = Source::new(load, geometry, writer, Share { index, count });
+            let (protocol, depth) = (device.address.protocol, load.queue_depth.into());
+            let source = source.map_err(Fault::Unsuitable)?;
+            Ok(Self::new(writer.device as usize, queue, protocol, geometry, source, depth))
         };
-        Ok((0..).zip(queues).map(make).collect())
+        (0..).zip(queues).map(make).collect()
     }
 
     fn new(
@@ -223,6 +199,7 @@ mod tests {
     use super::super::memory::GuestMemory;
     use super::super::queue::Shape;
     use super::*;
+    use crate::pattern::Pattern;
 
     /// A job with two requests in flight, at heads 0 and 4, after the target completed `ids`.
     fn after_completing(ids: &[u32]) -> Result<Job, Fault> {

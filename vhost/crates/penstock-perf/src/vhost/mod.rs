@@ -21,15 +21,15 @@ use self::device::Device;
 use self::error::Error;
 pub use self::flags::Flags;
 use self::job::Job;
-use self::worker::{Schedule, Worker};
+use self::worker::Worker;
 use crate::clock::Clock;
 use crate::report::{Outcome, Report};
+use crate::schedule::{Schedule, on_threads};
 use crate::stats::{Errors, Stats};
 use crate::verify::Writer;
 
 /// Runs the load until its time is up or `interrupted` is set.
 pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Error> {
-    raise_descriptor_limit();
     let clock = Clock::calibrate();
     let run = RandomState::new().hash_one(());
 
@@ -65,35 +65,9 @@ fn run_workers(
     devices: &[Device],
     jobs: Vec<Job>,
 ) -> Result<Vec<Job>, Error> {
-    let cores = match &flags.load.cpumask {
-        Some(mask) => mask.cores().iter().copied().map(Some).take(jobs.len()).collect(),
-        None => vec![None],
-    };
-    let mut hands: Vec<Vec<Job>> = cores.iter().map(|_| Vec::new()).collect();
-    for (index, job) in jobs.into_iter().enumerate() {
-        hands[index % cores.len()].push(job);
-    }
-
     let failed = AtomicBool::new(false);
-    let schedule = Schedule::starting_now(&flags.load, clock, interrupted, &failed);
-    std::thread::scope(|scope| {
-        let spawn = |(core, jobs)| {
-            let worker = Worker { devices, jobs, core, poll: flags.poll, schedule: &schedule };
-            scope.spawn(|| worker.run())
-        };
-        let threads: Vec<_> = cores.into_iter().zip(hands).map(spawn).collect();
-        let mut finished = Vec::new();
-        for thread in threads {
-            finished.extend(thread.join().expect("a worker panicked")?);
-        }
-        Ok(finished)
-    })
-}
-
-/// A device takes at least three descriptors, so a few hundred exceed the usual soft limit.
-fn raise_descriptor_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this fails and it matters, the call that runs out of descriptors says so.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let schedule = &Schedule::starting_now(&flags.load, clock, interrupted, &failed);
+    let work = |core, jobs| Worker { devices, jobs, core, poll: flags.poll, schedule }.run();
+    let finished: Result<Vec<_>, _> = on_threads(&flags.load, jobs, work).into_iter().collect();
+    Ok(finished?.into_iter().flatten().collect())
 }

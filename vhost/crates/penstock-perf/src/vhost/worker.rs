@@ -3,7 +3,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::event::Timespec;
@@ -13,48 +13,13 @@ use rustix::io::Errno;
 use super::device::Device;
 use super::error::{Error, Fault};
 use super::job::Job;
-use crate::clock::{Clock, now_ticks};
+use crate::clock::now_ticks;
 use crate::cpus::pin_this_thread;
-use crate::flags::Load;
+use crate::schedule::{CHECK_INTERVAL, Schedule};
 
-/// How often to look for signals, stalls and closed sockets.
-const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// Marks an event from a device's socket. Without it, the event is a call and names a job.
 const SOCKET_EVENT: u64 = 1 << 63;
 const EVENTS_PER_WAIT: usize = 256;
-
-/// What the workers of a run share.
-pub struct Schedule<'a> {
-    clock: Clock,
-    ramp_end_ticks: u64,
-    measure_ticks: u64,
-    timeout_ticks: u64,
-    interrupted: &'a AtomicBool,
-    /// Set by a worker that fails, so that the others stop.
-    failed: &'a AtomicBool,
-}
-
-impl<'a> Schedule<'a> {
-    pub fn starting_now(
-        load: &Load,
-        clock: Clock,
-        interrupted: &'a AtomicBool,
-        failed: &'a AtomicBool,
-    ) -> Self {
-        Self {
-            clock,
-            ramp_end_ticks: now_ticks() + clock.ticks(load.ramp),
-            measure_ticks: clock.ticks(load.time),
-            timeout_ticks: clock.ticks(load.timeout),
-            interrupted,
-            failed,
-        }
-    }
-
-    fn is_cut_short(&self) -> bool {
-        self.interrupted.load(Relaxed) || self.failed.load(Relaxed)
-    }
-}
 
 pub struct Worker<'a> {
     pub devices: &'a [Device],

@@ -1,0 +1,29 @@
+"""The benchmark's cases of CPU time, made short. No speed is judged."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from penstock.bench import cases, costs
+from penstock.bench.machine import Machine
+
+CORE = max(os.sched_getaffinity(0))
+MACHINE = Machine("any", "any", CORE, CORE)
+
+
+def test_block_layer_takes_more_instructions_than_the_driver_beneath_it(folder, monkeypatch):
+    monkeypatch.setattr(costs, "PAIRS", 1)
+    [case] = cases.select(["block-layer"])
+    result = costs.measure(case, MACHINE, folder, runs=1, seconds=0.2)
+    ours, bare = result.instructions
+    assert ours > bare > 0
+    assert result.goal_met == (result.our_ns.median <= 1.04 * result.baseline_ns.median)
+
+
+def test_engine_case_runs_both_engines_and_leaves_no_file(folder):
+    [case] = cases.select(["fio-uring"])
+    result = costs.measure(replace(case, file_bytes=4 << 20), MACHINE, folder, runs=1, seconds=0.2)
+    assert result.ratio.median == pytest.approx(result.our_ns.median / result.baseline_ns.median)
+    assert "| fio-uring | fio's io_uring |" in costs.table([result])
+    assert list(folder.iterdir()) == []

@@ -1,0 +1,145 @@
+//! A bdev on a file or block device, through io_uring.
+
+mod registered;
+mod ring;
+
+use crate::file::{Disk, Options};
+use crate::kernel::KernelQueue;
+use crate::slow_lane::SlowLane;
+use bdev::{Backend, Bdev, Error, Route};
+use reactor::Waker;
+use ring::{Ring, Rings};
+use serde_json::{Value, json};
+use std::io;
+use std::sync::Arc;
+
+/// Ways to spend less on each request. A request that cannot take one goes the ordinary way.
+#[derive(Debug, Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Tuning {
+    pub registered_files: bool,
+    pub registered_buffers: bool,
+    pub sqpoll: bool,
+    pub iopoll: bool,
+}
+
+impl Tuning {
+    pub const KEYS: [&str; 4] = ["registered_files", "registered_buffers", "sqpoll", "iopoll"];
+
+    /// Adds the options that are set to an object.
+    fn add_to(self, mut object: Value) -> Value {
+        let all = json!(self);
+        Self::KEYS
+            .iter()
+            .filter(|&&key| all[key] == true)
+            .for_each(|&key| object[key] = true.into());
+        object
+    }
+}
+
+pub struct Uring(SlowLane, Tuning);
+
+pub fn create(options: Options, tuning: Tuning) -> Result<Arc<Bdev>, Error> {
+    let (disk, spec) = Disk::open(options)?;
+    // Found out now, and not when a guest starts.
+    if tuning.iopoll && !disk.drive_has("io_poll") {
+        return Err(Error::Invalid(format!(
+            "iopoll: the drive of {:?} has no poll queues; give it some, for example with \
+             nvme.poll_queues=2 on the kernel's command line, or leave iopoll out",
+            disk.filename
+        )));
+    }
+    Ring::new(&disk, tuning)?.probe(&disk, spec.block_bytes)?;
+    Bdev::new(spec, Uring(SlowLane::start(disk)?, tuning))
+}
+
+impl Backend for Uring {
+    fn product_name(&self) -> &'static str {
+        "URING bdev"
+    }
+
+    fn open(&self) -> Result<Route, Error> {
+        let waker = Waker::new();
+        let port = self.0.port(&waker).map_err(ring::setup_error)?;
+        let rings = Rings::new(&port, self.1, &waker)?;
+        Ok(Route::to(bdev::polled(waker, KernelQueue::new(rings, port))))
+    }
+
+    fn wants_exposed_memory(&self) -> bool {
+        self.1.registered_buffers
+    }
+
+    fn zeroes_are_cheap(&self) -> bool {
+        self.0.disk().zeroes_are_cheap()
+    }
+
+    fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
+        self.0.disk().may_have_data(offset_bytes, len_bytes)
+    }
+
+    fn check_reopening(&self, bdev: &Bdev) -> Result<(), Error> {
+        self.0.disk().check_reopening(bdev.read_only())
+    }
+
+    fn measure(&self) -> Option<io::Result<u64>> {
+        Some(self.0.disk().size_bytes())
+    }
+
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
+        let mut params = self.1.add_to(self.0.disk().config(bdev));
+        // SPDK has no such parameter, so it appears only when it matters.
+        if bdev.read_only() {
+            params["readonly"] = true.into();
+        }
+        Some(("bdev_uring_create", params))
+    }
+
+    fn describe(&self, _bdev: &Bdev) -> Value {
+        json!({"uring": self.1.add_to(json!({"filename": self.0.disk().filename}))})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use bdev::{Blocking, Command, Op};
+    use dma::Buffer;
+    use reactor::{CpuSet, Pool};
+
+    /// `create` refuses this where the drive cannot poll, but a drive may also stop being able to.
+    #[test]
+    fn polled_ring_serves_every_request_whether_or_not_the_drive_polls() {
+        let file = tempfile::NamedTempFile::new_in("/var/tmp").unwrap();
+        file.as_file().set_len(1 << 20).unwrap();
+        let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+        for (byte, others) in [(1, false), (2, true)] {
+            let (name, filename) = ("disk".into(), file.path().display().to_string());
+            let (uuid, block_bytes) = (None, Some(4096));
+            let options = Options { name, uuid, filename, block_bytes, ..Default::default() };
+            let (disk, spec) = Disk::open(options).unwrap();
+            let tuning = Tuning {
+                iopoll: true,
+                sqpoll: others,
+                registered_files: others,
+                registered_buffers: others,
+            };
+            let bdev = Bdev::new(spec, Uring(SlowLane::start(disk).unwrap(), tuning)).unwrap();
+            let mut device = Blocking::open(&bdev, &pool.reactors()[0]).unwrap();
+
+            let mut data = Buffer::zeroed(4096).unwrap();
+            data.expose().unwrap();
+            data.fill(byte);
+            let write = |block: u64| {
+                let command = Command::new(Op::Write, block * 4096, 4096);
+                // SAFETY: the buffer outlives the batch.
+                (Command { durable: block < 2, ..command }, vec![unsafe { data.segment() }])
+            };
+            device.run((0..64).map(write).collect()).unwrap();
+            device.execute(Command::FLUSH).unwrap();
+            let mut read = Buffer::zeroed(65 * 4096).unwrap();
+            read.expose().unwrap();
+            device.read(0, &mut read).unwrap();
+            assert!(read[..] == [vec![byte; 64 * 4096], vec![0; 4096]].concat());
+        }
+    }
+}
