@@ -186,7 +186,7 @@ impl Rings {
         let mut _listener = None;
         if tuning.registered_buffers {
             let signal = port.signal().try_clone_to_owned().map_err(setup_error)?;
-            let listener: Arc<Listener> = Arc::new(move || reactor::signal(&signal));
+            let listener: Arc<Listener> = Arc::new(move || _ = reactor::signal(&signal));
             iommu::on_withdrawal(_listener.insert(listener));
         }
         Ok(Self { _watch: _watch.map_err(setup_error)?, _listener, ordinary, polled })
