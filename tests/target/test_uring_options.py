@@ -1,8 +1,8 @@
 """The options of a uring bdev: the kernel shows each in use, and none costs a request."""
 
 import json
-import os
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -14,8 +14,13 @@ from .rig import AS_ROOT, make_file, round_trips, run, wait_until, write_config
 
 def rings(rig):
     """What the kernel says of the daemon's rings. It says less of one that is in use just then."""
-    fds = [fd for fd in (rig.proc / "fd").iterdir() if "io_uring" in os.path.realpath(fd)]
-    return "".join((rig.proc / "fdinfo" / fd.name).read_text() for fd in fds)
+    text = ""
+    for fd in (rig.proc / "fd").iterdir():
+        # A leaving guest's descriptors may close meanwhile.
+        with suppress(FileNotFoundError):
+            if "io_uring" in fd.readlink().name:
+                text += (rig.proc / "fdinfo" / fd.name).read_text()
+    return text
 
 
 def registered(rig):
