@@ -41,6 +41,8 @@ pub trait Port: Sized {
     fn reap(&mut self, now: Ticks, finish: impl FnMut(Io, Status));
 }
 
+type Device<P> = (Arc<Bdev>, <P as Port>::Key);
+
 #[derive(Args)]
 pub struct Common {
     /// Queues on each device, which are dealt out to the cores of -m
@@ -111,7 +113,7 @@ enum Failure {
 fn run<P: Port>(
     flags: &Common,
     tool: &Tool,
-    devices: Result<Vec<(Arc<Bdev>, P::Key)>, String>,
+    devices: Result<Vec<Device<P>>, String>,
     interrupted: &AtomicBool,
 ) -> Result<Report, Box<dyn Error>> {
     let report = devices.map_err(Failure::Drained);
@@ -126,7 +128,7 @@ fn run<P: Port>(
 
 fn measure<P: Port>(
     flags: &Common,
-    devices: &[(Arc<Bdev>, P::Key)],
+    devices: &[Device<P>],
     interrupted: &AtomicBool,
 ) -> Result<Report, Failure> {
     let (load, run, count) = (&flags.load, RandomState::new().hash_one(()), flags.queues.into());
