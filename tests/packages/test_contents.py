@@ -41,6 +41,17 @@ def test_debs_python_package_knows_its_version(run, root, deb):
     assert found.stdout == run("dpkg-deb", "--field", deb, "Version").stdout
 
 
+def test_debs_fio_engine_verifies_data(run, root, tmp_path):
+    disk = {"name": "disk", "num_blocks": 1024, "block_size": 4096}
+    calls = [{"method": "bdev_malloc_create", "params": disk}]
+    config = tmp_path / "bdevs.json"
+    config.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]}))
+    engine = [f"--ioengine={root}/usr/lib/penstock/libpenstock_fio.so", "--thread"]
+    engine += [f"--penstock_config={config}", "--penstock_no_huge=1"]
+    job = ["--name=check", "--filename=disk", "--rw=randwrite", "--verify=crc32c"]
+    assert "issued rwts: total=1024,1024," in run("fio", *engine, *job).stdout
+
+
 def test_wheels_commands_run_once_installed(run, wheel, tmp_path):
     assert re.search(r"-py3-none-linux_\w+\.whl$", wheel.name)
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
