@@ -130,7 +130,12 @@ fn start_queues(
 
     let framing = address.protocol.framing();
     let bytes = shapes.iter().map(|shape| shape.footprint_bytes(framing)).sum();
-    let mut memory = GuestMemory::new(bytes).map_err(Fault::system("create guest memory"))?;
+    let mut memory = if flags.hugepages {
+        GuestMemory::on_hugepages(bytes)
+            .map_err(Fault::system("get hugepages (raise vm.nr_hugepages)"))?
+    } else {
+        GuestMemory::new(bytes).map_err(Fault::system("create guest memory"))?
+    };
     let event_idx = terms.features & F_EVENT_IDX != 0;
     let make = |shape| Queue::new(&mut memory, shape, framing, event_idx);
     let mut queues = shapes.into_iter().map(make).collect::<Result<Vec<_>, _>>()?;

@@ -34,6 +34,9 @@ pub struct Flags {
     /// Put each request in an indirect descriptor table
     #[arg(long)]
     pub indirect: bool,
+    /// Put rings and buffers on 2 MiB hugepages
+    #[arg(long)]
+    pub hugepages: bool,
 
     /// Decline EVENT_IDX, so that ring flags govern kicks and calls
     #[arg(long)]

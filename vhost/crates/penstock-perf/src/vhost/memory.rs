@@ -58,8 +58,17 @@ pub struct GuestMemory {
 
 impl GuestMemory {
     pub fn new(min_bytes: usize) -> std::io::Result<Self> {
+        Self::create(min_bytes, MemfdFlags::empty())
+    }
+
+    pub fn on_hugepages(min_bytes: usize) -> std::io::Result<Self> {
+        Self::create(min_bytes, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
+    }
+
+    fn create(min_bytes: usize, pages: MemfdFlags) -> std::io::Result<Self> {
         let size_bytes = min_bytes.next_multiple_of(REGION_UNIT_BYTES);
-        let file = memfd_create("penstock-perf", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file =
+            memfd_create("penstock-perf", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | pages)?;
         ftruncate(&file, size_bytes as u64)?;
         // Otherwise the target could truncate the file and kill us with SIGBUS.
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
