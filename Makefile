@@ -33,6 +33,16 @@ deb: build
 wheel: build
 	PENSTOCK_PROGRAMS=$(CURDIR)/build/cargo/release $(VENV)/bin/hatchling build -t wheel -d build/dist
 
+.PHONY: appliance test-appliance test-appliance-long
+appliance: deb
+	$(VENV)/bin/python appliance/image/build.py "$$(ls -t build/dist/penstock_*.deb | head -n1)" build/appliance
+
+test-appliance: appliance
+	$(VENV)/bin/pytest tests/appliance/test_appliance.py $(APPLIANCE_PYTEST_ARGS)
+
+test-appliance-long: appliance
+	$(VENV)/bin/pytest tests/appliance/test_long.py $(APPLIANCE_PYTEST_ARGS)
+
 demo: build
 	build/bin/penstock demo
 
@@ -54,8 +64,8 @@ lint: deps
 	$(CARGO) clippy --locked --quiet --all-targets -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/penstock
-	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian scripts vm-images | xargs shellcheck
+	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/image/build.py appliance/penstock
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian appliance/image scripts vm-images | xargs shellcheck
 
 format: deps
 	$(CARGO) fmt

@@ -8,6 +8,7 @@ import hashlib
 import os
 import shlex
 import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,11 +65,17 @@ class Image:
 def cached() -> Image:
     """Where the image for today's recipe is, or will be once built."""
     # The guest's fio must be the host's version, so a new one needs a new image.
-    digest = hashlib.sha256(processes.run("fio", "--version").encode())
-    for file in sorted(RECIPE.rglob("*")):
+    digest = recipe_hash(RECIPE, processes.run("fio", "--version"))
+    return Image(paths.cache_dir() / f"guest-{digest}")
+
+
+def recipe_hash(recipe: Path, salt: str = "") -> str:
+    """A short name for the contents of a recipe's folder."""
+    digest = hashlib.sha256(salt.encode())
+    for file in sorted(recipe.rglob("*")):
         if file.is_file():
-            digest.update(f"\0{file.relative_to(RECIPE)}\0".encode() + file.read_bytes())
-    return Image(paths.cache_dir() / f"guest-{digest.hexdigest()[:16]}")
+            digest.update(f"\0{file.relative_to(recipe)}\0".encode() + file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def ensure(*, rebuild: bool = False, progress: Progress = silent) -> Image:
@@ -77,23 +84,34 @@ def ensure(*, rebuild: bool = False, progress: Progress = silent) -> Image:
     if image.exists() and not rebuild:
         return image
     progress("Building the guest image (once; a few minutes)")
-    cache = image.folder.parent
+    build_once(image.folder, _build, "build", done=lambda: image.exists() and not rebuild)
+    return image
+
+
+def build_once(
+    folder: Path, build: Callable[[Path, Path], None], name: str, *, done: Callable[[], bool]
+) -> None:
+    """Fill a folder of the cache with `build(scratch, log)`, unless another process has by then.
+
+    Builds of one `name` take turns, and log to NAME.log.
+    """
+    cache = folder.parent
     cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "build.lock").open("w") as lock:
+    with (cache / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if image.exists() and not rebuild:
-            return image
-        scratch = cache / "building"
+        if done():
+            return
+        scratch, log = cache / f"{name}ing", cache / f"{name}.log"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
+        log.unlink(missing_ok=True)
         try:
-            _build(scratch, cache / "build.log")
-            shutil.rmtree(image.folder, ignore_errors=True)
-            scratch.rename(image.folder)
+            build(scratch, log)
+            shutil.rmtree(folder, ignore_errors=True)
+            scratch.rename(folder)
         finally:
             with processes.uninterrupted():
                 shutil.rmtree(scratch, ignore_errors=True)
-    return image
 
 
 def debian_sources() -> str:
@@ -119,6 +137,16 @@ def debian_sources() -> str:
 
 
 def _build(folder: Path, log: Path) -> None:
+    bootstrap(RECIPE, folder, log)
+    run_step(
+        [processes.require_program("fakeroot"), "sh", RECIPE / "pack.sh", folder, ROOT_UUID], log
+    )
+
+
+def bootstrap(
+    recipe: Path, folder: Path, log: Path, *, left_out: Sequence[str] = _LEFT_OUT
+) -> None:
+    """Make FOLDER/root.tar: Debian with a recipe's packages.txt, after its customize.sh."""
     sources = folder / "sources.list"
     sources.write_text(debian_sources())
     settings = folder / "apt.conf"
@@ -129,15 +157,15 @@ def _build(folder: Path, log: Path) -> None:
             if line.startswith(_APT_SETTINGS)
         )
     )
-    bootstrap: list[str | Path] = [
+    command: list[str | Path] = [
         processes.require_program("mmdebstrap"),
         "--variant=essential",
         "--architectures=amd64",
-        "--include=" + ",".join((RECIPE / "packages.txt").read_text().split()),
+        "--include=" + ",".join((recipe / "packages.txt").read_text().split()),
         f"--aptopt={settings}",
-        *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT),
+        *(f"--dpkgopt=path-exclude={pattern}" for pattern in left_out),
         '--customize-hook=mkdir "$1/recipe"',
-        f"--customize-hook=sync-in {shlex.quote(str(RECIPE.resolve()))} /recipe",
+        f"--customize-hook=sync-in {shlex.quote(str(recipe.resolve()))} /recipe",
         '--customize-hook=chroot "$1" sh /recipe/customize.sh',
         # The apt settings may hold the password of a proxy.
         '--customize-hook=truncate -s 0 "$1/etc/apt/apt.conf.d/99mmdebstrap"',
@@ -147,15 +175,17 @@ def _build(folder: Path, log: Path) -> None:
     ]
     if os.geteuid() == 0:
         # Keep the chroot's mounts out of the host's sight, however the build ends.
-        bootstrap = [processes.require_program("unshare"), "--mount", *bootstrap]
-    pack: list[str | Path] = [processes.require_program("fakeroot"), "sh", RECIPE / "pack.sh"]
-    env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"}
-    log.unlink(missing_ok=True)
-    for command in (bootstrap, [*pack, folder, ROOT_UUID]):
-        with processes.background(command, log, env=env) as process:
-            if process.wait() != 0:
-                raise PenstockError(
-                    f"the guest image did not build; {log} ends:\n{processes.tail_of_file(log)}"
-                )
+        command = [processes.require_program("unshare"), "--mount", *command]
+    run_step(command, log)
     sources.unlink()
     settings.unlink()
+
+
+def run_step(command: processes.Command, log: Path) -> None:
+    """Run one step of an image's build. A failure shows the end of the log."""
+    env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"}
+    with processes.background(command, log, env=env) as process:
+        if process.wait() != 0:
+            raise PenstockError(
+                f"the image did not build; {log} ends:\n{processes.tail_of_file(log)}"
+            )

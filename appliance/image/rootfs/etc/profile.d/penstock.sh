@@ -1,0 +1,2 @@
+# shellcheck shell=sh
+export LIBVIRT_DEFAULT_URI=qemu:///system

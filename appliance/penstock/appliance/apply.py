@@ -1,0 +1,62 @@
+"""Applies user data to a running target: drives, then what lies on them, then the fleet."""
+
+import pwd
+
+from penstock.appliance import drives, layout
+from penstock.appliance.config import Config, DriveSpec, namespace_of
+from penstock.appliance.problems import Problems
+from penstock.appliance.record import Record
+from penstock.errors import PenstockError
+from penstock.progress import Progress
+from penstock.target import Target
+
+QEMU_USER = "libvirt-qemu"
+
+
+def apply(
+    target: Target, config: Config, record: Record, problems: Problems, progress: Progress
+) -> None:
+    """Make whatever of `config` is missing. The fleet is defined, but may not be running."""
+    namespaces: dict[str, str] = {}
+    for drive in config.drives:
+        progress(f"Setting up drive {drive.name}")
+        with problems.noting(f"drive {drive.name}"):
+            namespaces |= _attach(target, config, drive, record)
+    usable = layout.build(target, config, namespaces, pwd.getpwnam(QEMU_USER).pw_uid, problems)
+    if config.fleet and config.fleet.bdev in usable:
+        from penstock.appliance import fleet
+
+        with problems.noting("fleet"):
+            layout.check_empty(config.fleet.bdev, usable)
+            fleet.make(target, config.fleet, progress)
+            record.fleet = config.fleet.name
+            record.iops = config.limits.iops if config.limits else None
+            record.save()
+
+
+def _attach(target: Target, config: Config, spec: DriveSpec, record: Record) -> dict[str, str]:
+    """Attach a drive unless it is. Returns what each of its bdevs held when it was checked."""
+    used = [namespace_of(bdev) for _, bdev in config.users()]
+    wanted = {number for name, number in used if name == spec.name}
+    saved = [
+        call["params"]
+        for call in target.call("framework_get_config", name="bdev")
+        if call["method"] == drives.ATTACH and call["params"]["name"] == spec.name
+    ]
+    if saved:
+        serial = saved[0].get("serial")
+        # A drive that is given by its address alone may have been moved since.
+        if spec.serial not in (None, serial) or serial not in record.checked:
+            raise PenstockError(f"the target has another drive of this name, {serial}; rename one")
+    else:
+        drive = drives.find(spec.serial, spec.address)
+        with_pool = {pool.bdev for pool in config.pools}
+        drives.take(drive, wanted, {n for n in wanted if f"{spec.name}n{n}" in with_pool}, record)
+        serial = drive.serial
+        target.call_unexamined(
+            drives.ATTACH, name=spec.name, trtype="PCIe", traddr=drive.address, serial=serial
+        )
+    checked = record.checked[serial]
+    if unchecked := sorted(number for number in wanted if str(number) not in checked):
+        raise PenstockError(f"it had no namespace n{unchecked[0]} when it was checked for data")
+    return {f"{spec.name}n{number}": held for number, held in checked.items()}

@@ -1,0 +1,120 @@
+"""One boot of the appliance, in two halves: before the target starts, and after.
+
+User data is applied until that has worked once, and again when it changes. No failure stops a boot.
+"""
+
+import fcntl
+import hashlib
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from penstock import host, pci, processes, units
+from penstock.appliance import drives
+from penstock.appliance.problems import Problems
+from penstock.appliance.record import Record
+from penstock.errors import PenstockError
+from penstock.progress import Progress
+from penstock.target import Target
+
+if TYPE_CHECKING:
+    from penstock.appliance.config import Config
+
+INSTANCE = Path("/var/lib/cloud/instance")
+
+_LOCK = Path("/run/penstock-appliance.lock")
+_TARGET_TIMEOUT_S = 600
+
+
+def read_user_data() -> bytes | None:
+    """The user data that cloud-init last found, if it is or holds a cloud-config."""
+    if not INSTANCE.exists():
+        return None
+    raw = (INSTANCE / "user-data.txt").read_bytes()
+    is_packed = raw.startswith((b"\x1f\x8b", b"Content-Type:", b"MIME-Version:", b"## template:"))
+    if is_packed or raw.startswith((b"#!", b"#include", b"#cloud-config-archive")):
+        return (INSTANCE / "cloud-config.txt").read_bytes() or b"#cloud-config"
+    return raw if raw.strip() else b"#cloud-config"
+
+
+@dataclass
+class Setup:
+    """The steps of a boot, which `penstock appliance apply` also takes."""
+
+    progress: Progress
+    target: Target = field(default_factory=Target)
+    problems: Problems = field(default_factory=Problems)
+    config: "Config | None" = None
+    digest: str | None = None
+
+    def prepare(self) -> None:
+        """All that the target needs at its start: hugepages, and the drives that it had."""
+        with self.problems.noting():
+            user_data = read_user_data()
+            if user_data is None:
+                raise PenstockError(
+                    "no user data was found; plug in a disk labelled CIDATA that holds "
+                    "user-data and meta-data, and reboot"
+                )
+            digest = hashlib.sha256(user_data).hexdigest()
+            if digest != Record.load().applied:
+                self.load(user_data)
+                self.digest = digest
+        self.reserve_hugepages()
+        with self.problems.noting():
+            if not processes.accepts_connections(self.target.rpc_socket):
+                drives.rebind(self.problems)
+
+    def load(self, user_data: bytes, source: str = "user-data") -> None:
+        """Choose user data for `finish` to apply."""
+        from penstock.appliance import config
+
+        self.config = config.parse(user_data, source)
+
+    def reserve_hugepages(self) -> None:
+        """Size the pool as the user data says, or else to half of the memory."""
+        with self.problems.noting("hugepages"):
+            record = Record.load()
+            if self.config and self.config.hugepages != record.hugepage_bytes:
+                record.hugepage_bytes = self.config.hugepages
+                record.save()
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            wanted = memory // 2 if record.hugepage_bytes is None else record.hugepage_bytes
+            if wanted > (most := max(memory - 512 * units.MIB, memory // 2)):
+                self.problems.append(
+                    f"hugepages: {units.format_size(wanted)} would leave the host too little "
+                    f"memory, so half was reserved; ask for at most {most // units.MIB}MiB"
+                )
+                wanted = memory // 2
+            file, pages = host.HUGEPAGE_POOL / "nr_hugepages", wanted // host.HUGEPAGE_BYTES
+            pci.write_attribute(file, str(pages))
+            if (got := int(file.read_text())) < pages:
+                raise PenstockError(f"only {got} of {pages} pages could be had; ask for less")
+
+    def finish(self) -> None:
+        """Wait for the target, apply what is new, and start the fleet."""
+        with self.problems.noting(), _LOCK.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._await_target()
+            record = Record.load()
+            if self.config:
+                from penstock.appliance.apply import apply
+
+                apply(self.target, self.config, record, self.problems, self.progress)
+                if self.digest and not self.problems:
+                    record.applied = self.digest
+                    record.save()
+            if record.fleet:
+                from penstock.appliance import fleet
+
+                with self.problems.noting("fleet"):
+                    fleet.resume(record.fleet, record.iops, self.progress)
+
+    def _await_target(self) -> None:
+        deadline = time.monotonic() + _TARGET_TIMEOUT_S
+        while not processes.accepts_connections(self.target.rpc_socket):
+            if time.monotonic() > deadline:
+                raise PenstockError("penstockd did not start; `journalctl -u penstockd` says why")
+            time.sleep(0.2)

@@ -1,0 +1,279 @@
+"""The `penstock:` section of cloud-init user data.
+
+Every mistake is reported at once, each with the line, the key, the cause and the fix.
+"""
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from penstock import pci, plans, units
+from penstock.errors import PenstockError
+from penstock.specs import Bus, Conflict, Count, FleetSpec, Name, Size, Spec
+
+SECTION = "penstock"
+HEADER = "#cloud-config"
+
+Key = Sequence[str | int]
+
+
+def _drive_name(name: str) -> str:
+    if re.search(r"n\d+(p\d+)*$", name):
+        raise ValueError(f"{name!r} would be taken for a namespace; write it like nvme0")
+    return name
+
+
+class DriveSpec(Spec):
+    """An NVMe drive. Its namespaces become the bdevs NAMEn1, NAMEn2 and so on."""
+
+    name: Annotated[Name, AfterValidator(_drive_name)]
+    address: Annotated[str, AfterValidator(pci.parse_address)] | None = None
+    serial: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_found(self) -> Self:
+        if not (self.address or self.serial):
+            raise Conflict("serial", "say which drive this is, with `serial` or `address`")
+        return self
+
+
+class SplitSpec(Spec):
+    """Equal parts of a bdev, BDEVp0, BDEVp1 and so on."""
+
+    bdev: str
+    parts: Count
+    size: Size | None = None
+
+    @model_validator(mode="after")
+    def _is_in_mebibytes(self) -> Self:
+        if self.size and self.size % units.MIB:
+            raise Conflict("size", "a part is a whole number of MiB; write it like 256MiB")
+        return self
+
+
+class PoolSpec(Spec):
+    """An lvol store."""
+
+    name: Name
+    bdev: str
+    cluster_size: Size | None = None
+
+
+class DiskSpec(Spec):
+    """A vhost socket, for a whole bdev or for a new volume of a pool."""
+
+    name: Name
+    bdev: str | None = None
+    pool: Name | None = None
+    size: Size | None = None
+    thin: bool = True
+    bus: Bus = "blk"
+    serial: str | None = None
+    readonly: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.bdev is None) == (self.pool is None):
+            raise Conflict("pool", "give either `pool` and `size`, or `bdev`")
+        if self.pool and not self.size:
+            raise Conflict("size", "a disk in a pool needs a size; write it like 20GiB")
+        for key in {"size", "thin"} & self.model_fields_set if self.bdev else ():
+            raise Conflict(key, "this disk is the whole of its bdev; remove this key")
+        return self
+
+
+class ApplianceFleetSpec(FleetSpec):
+    """A fleet as in a plan, with its disks cut from a bdev that it has to itself."""
+
+    name: Name = "fleet"
+    bdev: str
+
+
+class LimitsSpec(Spec):
+    """The cgroup limit on each fleet guest's disk."""
+
+    iops: Count
+
+
+class Config(Spec):
+    """The whole section."""
+
+    hugepages: Annotated[int, BeforeValidator(units.parse_size)] | None = None
+    drives: tuple[DriveSpec, ...] = ()
+    splits: tuple[SplitSpec, ...] = ()
+    pools: tuple[PoolSpec, ...] = ()
+    disks: tuple[DiskSpec, ...] = ()
+    fleet: ApplianceFleetSpec | None = None
+    limits: LimitsSpec | None = None
+
+    def users(self) -> list[tuple[str, str]]:
+        """Each key that names a bdev, with that bdev."""
+        found = [
+            (f"{kind}.{index}.bdev", entry.bdev)
+            for kind in ("splits", "pools", "disks")
+            for index, entry in enumerate(getattr(self, kind))
+            if entry.bdev is not None
+        ]
+        return found + ([("fleet.bdev", self.fleet.bdev)] if self.fleet else [])
+
+    @model_validator(mode="after")
+    def _has_no_twins(self) -> Self:
+        unique = ("drives.name", "drives.serial", "drives.address", "pools.name", "disks.name")
+        for kind, field in (each.split(".") for each in unique):
+            values = [getattr(entry, field) for entry in getattr(self, kind)]
+            for index, value in enumerate(values):
+                if value is not None and value in values[:index]:
+                    raise Conflict(f"{kind}.{index}.{field}", f"{value} is given twice; change one")
+        return self
+
+    @model_validator(mode="after")
+    def _names_only_what_it_makes(self) -> Self:
+        taken: dict[str, str] = {}
+        for key, bdev in self.users():
+            if bdev in taken:
+                raise Conflict(key, f"{taken[bdev]} has {bdev} already; split it to share it")
+            self._check_bdev(key, bdev, taken)
+            taken[bdev] = key
+        for index, disk in enumerate(self.disks):
+            if disk.pool and disk.pool not in (pool.name for pool in self.pools):
+                raise Conflict(f"disks.{index}.pool", f"no pool is named {disk.pool}; add it")
+        if self.limits and not self.fleet:
+            raise Conflict("limits", "limits are set inside a fleet's guests; add `fleet`")
+        return self
+
+    def _check_bdev(self, key: str, bdev: str, taken: dict[str, str]) -> None:
+        if part := re.fullmatch(r"(.+n\d+(?:p\d+)*)p(0|[1-9]\d*)", bdev):
+            split = next((each for each in self.splits if each.bdev == part[1]), None)
+            if not split or split.bdev not in taken:
+                raise Conflict(key, f"nothing makes {bdev}; put a split of {part[1]} before it")
+            if int(part[2]) >= split.parts:
+                raise Conflict(key, f"the parts of {part[1]} are p0 to p{split.parts - 1}")
+        elif namespace_of(bdev)[0] not in (drive.name for drive in self.drives):
+            example = self.drives[0].name if self.drives else "nvme0"
+            raise Conflict(
+                key, f"{bdev!r} is no namespace of a drive in `drives`; write it like {example}n1"
+            )
+
+
+_TABLES: dict[str, type[Spec]] = {
+    SECTION: Config,
+    "drives": DriveSpec,
+    "splits": SplitSpec,
+    "pools": PoolSpec,
+    "disks": DiskSpec,
+    "fleet": ApplianceFleetSpec,
+    "limits": LimitsSpec,
+}
+
+
+def namespace_of(bdev: str) -> tuple[str, int]:
+    """The drive and the namespace that a bdev lies on: ("nvme0", 2) for nvme0n2p5."""
+    match = re.fullmatch(r"(.+)n([1-9]\d*)(?:p\d+)*", bdev)
+    return (match[1], int(match[2])) if match else ("", 0)
+
+
+def parse(user_data: bytes, source: str = "user-data") -> Config:
+    """Read user data. Without a `penstock:` section it asks for nothing."""
+    try:
+        # Every value stays text: YAML's own rules make a number of 0000:00:04.0, and 83 of 0123.
+        loader = yaml.BaseLoader(user_data)
+        root = loader.get_single_node()
+        document = loader.construct_document(root) if root else None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PenstockError(f"{source}:{line}: this is not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise PenstockError(f"{source}: this is not UTF-8 text; save it as UTF-8") from error
+    if not user_data.lstrip().startswith(HEADER.encode()):
+        raise PenstockError(
+            f"{source}:1: cloud-init ignores this file; make {HEADER} its first line, "
+            "and save it as UTF-8 without a byte order mark"
+        )
+    if root is None:
+        return Config()
+    if not isinstance(document, dict):
+        raise PenstockError(f"{source}: this holds no keys; start with `{SECTION}:`")
+    problems = _misplaced(document) + _repeated(root, [])
+    try:
+        config = Config.model_validate(document.get(SECTION) or {})
+    except ValidationError as error:
+        problems += [_explain(detail) for detail in error.errors()]
+    if problems:
+        raise PenstockError(
+            "\n".join(
+                f"{source}:{_line(root, key)}: {_dotted(key)}: {why}" for key, why in problems
+            )
+        )
+    return config
+
+
+def _misplaced(document: dict[str, object]) -> list[tuple[Key, str]]:
+    found: list[tuple[Key, str]] = []
+    for key in document.keys() - {SECTION}:
+        if key in Config.model_fields:
+            found.append(([key], f"this belongs under `{SECTION}:`; indent it"))
+        elif difflib.get_close_matches(key.lower(), [SECTION], cutoff=0.8):
+            found.append(([key], f"unknown key; did you mean `{SECTION}`?"))
+    return sorted(found)
+
+
+def _children(node: yaml.Node) -> list[tuple[str | int, yaml.Node, yaml.Node]]:
+    """Each child's key or index, the node where it starts, and its value."""
+    if isinstance(node, yaml.MappingNode):
+        return [(key.value, key, value) for key, value in node.value]
+    if isinstance(node, yaml.SequenceNode):
+        return [(index, item, item) for index, item in enumerate(node.value)]
+    return []
+
+
+def _repeated(node: yaml.Node, path: Key) -> list[tuple[Key, str]]:
+    """YAML would let the last of two equal keys win in silence."""
+    found: list[tuple[Key, str]] = []
+    seen = set()
+    for name, _, value in _children(node):
+        if path or name == SECTION:
+            if name in seen:
+                found.append(([*path, name], "this is given twice; remove or merge one"))
+            seen.add(name)
+            found += _repeated(value, [*path, name])
+    return found
+
+
+def _explain(detail: ErrorDetails) -> tuple[Key, str]:
+    key: list[str | int] = [SECTION, *detail["loc"]]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, Conflict):
+        inner = [int(part) if part.isdigit() else part for part in cause.key.split(".")]
+        return key + inner, str(cause)
+    match detail["type"]:
+        case "extra_forbidden":
+            table = [part for part in key[:-1] if isinstance(part, str)][-1]
+            known = list(_TABLES[table].model_fields)
+            close = difflib.get_close_matches(str(key[-1]).lower(), known, n=1)
+            hint = f"did you mean `{close[0]}`?" if close else "use " + ", ".join(known)
+            return key, f"unknown key; {hint}"
+        case "model_type":
+            return key, "this needs keys of its own, each written `key: value` and indented below"
+        case "tuple_type":
+            return key, "this is a list; start each entry with `- `"
+    return key, plans.explain(detail)[1]
+
+
+def _line(node: yaml.Node, key: Key) -> int:
+    """The line of the longest start of the key that the text has."""
+    place = node
+    for part in key:
+        matches = [(start, value) for name, start, value in _children(node) if name == part]
+        if not matches:
+            break
+        place, node = matches[-1]
+    return int(place.start_mark.line) + 1
+
+
+def _dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]

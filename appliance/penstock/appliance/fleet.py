@@ -1,0 +1,44 @@
+"""The user data's fleet: made once, then started and limited again at each boot."""
+
+import os
+import shutil
+
+from penstock import cgroups, fleet_state, fleets, guests, host, hypervisor, paths
+from penstock.appliance.config import ApplianceFleetSpec
+from penstock.progress import Progress
+from penstock.specs import TargetSpec
+from penstock.target import Target
+
+URI = "qemu:///system"
+_BOOT_TIMEOUT_S = 1800
+
+
+def make(target: Target, spec: ApplianceFleetSpec, progress: Progress) -> None:
+    """Bring the fleet up, unless it exists. What a power cut left of an earlier try goes first."""
+    fleets.sweep(progress)
+    if spec.name in fleet_state.load_all():
+        return
+    shutil.rmtree(paths.state_dir() / spec.name, ignore_errors=True)
+    target_spec = TargetSpec(rpc_socket=target.rpc_socket, bdev=spec.bdev)
+    fleets.up(spec.name, spec, target_spec, uri=URI, progress=progress).connection.close()
+    os.sync()
+
+
+def resume(name: str, iops: int | None, progress: Progress) -> None:
+    """Start the guests that are off, and set each one's limit. A fleet that is gone stays gone."""
+    if not (state := fleet_state.load_all().get(name)):
+        return
+    with hypervisor.explained("cannot start its guests"):
+        connection = hypervisor.connect(state.uri)
+        members = [
+            guests.Guest(
+                connection.lookupByName(each.name), state.folder / each.name / "console.log"
+            )
+            for each in state.members
+        ]
+        if off := [guest for guest in members if not guest.domain.isActive()]:
+            at_once = 2 * len(host.usable_cores())
+            guests.boot(off, at_once=at_once, timeout_s=_BOOT_TIMEOUT_S, progress=progress)
+        for guest, member in zip(members, state.members, strict=True):
+            cgroups.create(guest)
+            cgroups.set_iops_limit(guest, guest.find_disk(member.disk), iops)

@@ -1,0 +1,111 @@
+"""Makes the user data's splits, pools and disks on drives that the target has attached.
+
+It adds only what is missing, so it may be cut short and run again. It never deletes or resizes.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from penstock import disks, pools, units, volumes
+from penstock.appliance.config import Config, DiskSpec, PoolSpec, SplitSpec
+from penstock.appliance.drives import EMPTY, POOL
+from penstock.appliance.problems import Problems
+from penstock.errors import PenstockError
+from penstock.target import RpcError, Target
+
+
+def build(
+    target: Target, config: Config, namespaces: Mapping[str, str], qemu_uid: int, problems: Problems
+) -> dict[str, str]:
+    """Build on `namespaces`, each EMPTY or POOL. Returns them with the parts that were cut.
+
+    What rests on a missing drive or a failed step is left out; that failure is the one to show.
+    """
+    usable = dict(namespaces)
+    open_pools = set()
+    for split in config.splits:
+        with problems.noting(f"split of {split.bdev}"):
+            if split.bdev in usable:
+                check_empty(split.bdev, usable)
+                usable |= dict.fromkeys(_split(target, split), EMPTY)
+    for pool in config.pools:
+        with problems.noting(f"pool {pool.name}"):
+            if pool.bdev in usable:
+                _open_or_make_pool(target, pool, may_format=usable[pool.bdev] != POOL)
+                open_pools.add(pool.name)
+    for disk in config.disks:
+        with problems.noting(f"disk {disk.name}"):
+            if disk.bdev in usable:
+                check_empty(disk.bdev, usable)
+            elif disk.pool not in open_pools:
+                continue
+            disks.grant(target, _serve(target, disk), qemu_uid)
+    return usable
+
+
+def check_empty(bdev: str, usable: Mapping[str, str]) -> None:
+    """Refuse a namespace that came with a pool on it."""
+    if usable[bdev] != EMPTY:
+        raise PenstockError(f"{bdev} holds a pool; list it under `pools`, or choose another bdev")
+
+
+def _split(target: Target, split: SplitSpec) -> list[str]:
+    parts = [f"{split.bdev}p{index}" for index in range(split.parts)]
+    bdevs = target.bdevs()
+    if first := bdevs.get(parts[0]):
+        size = first["num_blocks"] * first["block_size"]
+        other_count = parts[-1] not in bdevs or f"{split.bdev}p{split.parts}" in bdevs
+        if other_count or split.size not in (None, size):
+            raise PenstockError("it is split in another way already; restore `parts` and `size`")
+    else:
+        target.call_unexamined(
+            "bdev_split_create",
+            base_bdev=split.bdev,
+            split_count=split.parts,
+            split_size_mb=split.size and split.size // units.MIB,
+        )
+    return parts
+
+
+def _open_or_make_pool(target: Target, pool: PoolSpec, *, may_format: bool) -> None:
+    def name_there() -> str | None:
+        stores = target.call("bdev_lvol_get_lvstores")
+        return next((each["name"] for each in stores if each["base_bdev"] == pool.bdev), None)
+
+    if not name_there():
+        # The power may have failed between formatting it and saving that. If a store is there
+        # and does not open, the target refuses to format over it.
+        with suppress(*([RpcError] if may_format else [])):
+            target.call("bdev_examine", name=pool.bdev)
+    if (name := name_there()) is None and may_format:
+        target.call(
+            "bdev_lvol_create_lvstore",
+            bdev_name=pool.bdev,
+            lvs_name=pool.name,
+            cluster_sz=pool.cluster_size,
+        )
+    elif name != pool.name:
+        raise PenstockError(f"{pool.bdev} holds the pool {name}; use that name")
+
+
+def _serve(target: Target, spec: DiskSpec) -> disks.Disk:
+    volume = volumes.name_for(spec.name)
+    for disk in disks.list_disks(target):
+        if disk.name == spec.name:
+            same_data = disk.bdev == spec.bdev or (disk.pool, disk.volume) == (spec.pool, volume)
+            if not same_data or disk.bus != spec.bus:
+                raise PenstockError("another disk has this name; choose a new one")
+            return disk
+    if target.controllers().get(spec.name, {}).get("backend_specific") == {"scsi": []}:
+        target.call("vhost_delete_controller", ctrlr=spec.name)  # It was cut short.
+    disks.check_new_name(target, spec.name)
+    bdev = spec.bdev
+    if bdev is None:
+        assert spec.pool and spec.size
+        made = {each.name: each.uuid for each in pools.list_volumes(target, spec.pool)}
+        bdev = made.get(volume) or volumes.allocate(
+            target, pools.find(target, spec.pool), volume, spec.size, thin=spec.thin
+        )
+    return disks.export(
+        target, spec.name, bdev, bus=spec.bus, serial=spec.serial, readonly=spec.readonly
+    )
