@@ -19,7 +19,10 @@ DEADLINE_S = 600
 DISK_GIB = 5
 # These spare TCG from translating code again for each address, and from reading an emulated clock.
 EMULATED = "norandmaps mitigations=off tsc=reliable init_on_alloc=0"
-NETWORK = [f"systemd-{name}.service" for name in ("networkd", "resolved", "timesyncd")]
+NETWORK = [
+    "systemd-networkd.socket",
+    *(f"systemd-{name}.service" for name in ("networkd", "resolved", "timesyncd")),
+]
 
 START_AGENT = """\
 #cloud-config
