@@ -11,6 +11,7 @@ from .mock_guest.scsi import Answer, cdb10, cdb16, inquiry, sense
 from .rig import DISK_BYTES, noise
 
 BLOCKS = DISK_BYTES // 512
+MISCOMPARE, MAPPED, DEALLOCATED = 0x0E, 0, 1
 REPORT_LUNS = struct.pack(">B5xIxx", 0xA0, 256)
 INVALID_OPCODE, OUT_OF_RANGE, INVALID_FIELD, NO_SUCH_LUN, INVALID_PARAMETER = (
     sense(0x05, code) for code in (0x20, 0x21, 0x24, 0x25, 0x26)
@@ -70,12 +71,52 @@ def test_mode_sense_6_tells_of_the_write_cache_and_fua(guest):
 def test_mode_sense_10_lists_all_pages_without_a_block_descriptor(guest):
     data = guest.command(struct.pack(">BBB4xHx", 0x5A, 0x08, 0x3F, 255), room=255)
     assert struct.unpack_from(">HxB2xH", data) == (len(data) - 2, 0x10, 0)
-    assert (data[8:10], data[28:30], len(data)) == (bytes([0x08, 18]), bytes([0x0A, 10]), 40)
+    heads = [tuple(data[at : at + 2]) for at in (8, 20, 40, 52)]
+    assert (heads, len(data)) == ([(0x01, 10), (0x08, 18), (0x0A, 10), (0x1C, 10)], 64)
 
 
-def test_no_mode_value_is_changeable(guest):
-    data = guest.command(bytes([0x1A, 0x08, 0x48, 0, 255]), room=255)
-    assert data[4:] == bytes([0x08, 18]) + bytes(18)
+def test_mode_sense_10_gives_a_large_disk_a_long_block_descriptor(shared_rig):
+    huge = shared_rig.guest("scsi", shared_rig.bdev("null", size=4 << 40))
+    data = huge.command(struct.pack(">BBB4xHx", 0x5A, 0x10, 0x08, 255), room=255)
+    assert struct.unpack_from(">4xBxHQ4xI", data) == (1, 16, 8 << 30, 512)
+
+
+def mode_page(guest, code, values=0):
+    return bytearray(guest.command(bytes([0x1A, 0x08, values << 6 | code, 0, 255]), room=255)[4:])
+
+
+def test_only_the_write_cache_and_write_protection_are_changeable(guest):
+    bits = {at: byte for at, byte in enumerate(mode_page(guest, 0x3F, values=1)) if byte}
+    heads = {0: 0x01, 1: 10, 12: 0x08, 13: 18, 32: 0x0A, 33: 10, 44: 0x1C, 45: 10}
+    assert bits == heads | {12 + 2: 0x04, 32 + 4: 0x08}
+
+
+def test_without_its_write_cache_the_disk_makes_each_write_durable(loop, rig):
+    guest = rig.guest("scsi", rig.call("bdev_aio_create", name="loop", filename=loop.path))
+    page = mode_page(guest, 0x08)
+    page[2] &= ~0x04
+
+    def flushes(action, *arguments):
+        before = loop.flushes()
+        action(*arguments)
+        return loop.flushes() - before
+
+    assert not flushes(guest.write, 0, noise(512))
+    assert flushes(guest.command, *scsi.mode_select(page))
+    assert mode_page(guest, 0x08) == page != mode_page(guest, 0x08, values=2)
+    assert flushes(guest.write, 0, noise(512))
+    assert flushes(guest.command, cdb16(0x93, 0, 4), noise(512))
+
+
+def test_software_write_protection_comes_and_goes(shared_rig):
+    guest = shared_rig.guest("scsi")
+    page = mode_page(guest, 0x0A)
+    for protected in (True, False):
+        page[4] ^= 0x08
+        guest.command(*scsi.mode_select(page))
+        assert guest.is_read_only() == protected
+        expected = sense(0x07, 0x27) if protected else b""
+        assert guest.attempt(cdb10(0x2A, 0, 1), bytes(512)).sense == expected
 
 
 def test_read_capacity_10_gives_the_last_block_or_says_to_use_16(shared_rig, guest):
@@ -130,6 +171,82 @@ def test_verify_within_the_disk_succeeds(guest, cdb):
     assert guest.attempt(cdb).status == scsi.GOOD
 
 
+@pytest.mark.parametrize("kind", ["aio", "thin-uring", "nvme"])
+@pytest.mark.parametrize("block_bytes", [512, 4096])
+def test_write_same_repeats_a_pattern_that_verify_then_finds(shared_rig, kind, block_bytes):
+    guest = shared_rig.guest("scsi", shared_rig.bdev(kind, block_bytes))
+    block, count = noise(block_bytes), MIB // block_bytes + 3
+    guest.command(cdb16(0x93, 1, count, flags=0x08), block)
+    edge = bytes(block_bytes)
+    assert guest.read(0, (count + 2) * block_bytes) == edge + block * count + edge
+    guest.command(cdb16(0x8F, 1, count, flags=0x06), block)
+    assert guest.attempt(cdb16(0x8F, 1, count + 1, flags=0x06), block).sense[2] == MISCOMPARE
+
+
+@pytest.mark.parametrize("at", [0, 511, 600_000])
+def test_verify_tells_where_the_first_difference_is(guest, at):
+    data = bytearray(noise(MIB))
+    guest.command(cdb10(0x2E, 8, 2048, flags=0x02), data)
+    guest.command(cdb10(0x2F, 8, 2048, flags=0x02), data)
+    data[at] ^= 1
+    data[-1] ^= 1
+    expected = struct.pack(">BxBIB4xB5x", 0xF0, MISCOMPARE, at, 10, 0x1D)
+    assert guest.attempt(cdb10(0x2F, 8, 2048, flags=0x02), data).sense == expected
+
+
+def test_verify_reads_the_medium(shared_rig):
+    base = shared_rig.bdev()
+    shared_rig.call("bdev_error_create", base_name=base)
+    guest = shared_rig.guest("scsi", f"EE_{base}")
+    fault = {"io_type": "read", "error_type": "failure"}
+    shared_rig.call("bdev_error_inject_error", name=f"EE_{base}", **fault)
+    assert [guest.attempt(cdb10(0x2F, 0, 8)).sense for _ in "12"] == [sense(0x03, 0x11), b""]
+
+
+def test_compare_and_write_writes_only_over_what_it_expects(guest):
+    old, new = noise(1024), noise(1024)
+    guest.write(512, old)
+    assert guest.attempt(*scsi.compare_and_write(1, new, new)).sense[2] == MISCOMPARE
+    assert guest.read(512, 1024) == old
+    guest.command(*scsi.compare_and_write(1, old, new))
+    assert guest.read(512, 1024) == new
+
+
+def test_unmap_of_many_ranges_spares_what_lies_between(guest):
+    before = noise(512 * 512)
+    guest.write(0, before)
+    guest.command(*scsi.unmap(*((lba, 1) for lba in range(0, 512, 2))))
+    kept = (before[at : at + 512] for at in range(512, len(before), 1024))
+    assert guest.read(0, len(before)) == b"".join(bytes(512) + block for block in kept)
+
+
+@pytest.mark.parametrize("kind", ["aio", "thin-malloc"])
+def test_get_lba_status_finds_the_holes(shared_rig, kind):
+    guest, part = shared_rig.guest("scsi", shared_rig.bdev(kind, size=16 * MIB)), 4 * MIB // 512
+
+    def runs(lba):
+        data = guest.command(cdb16(0x9E, lba, 1024, 0x12), room=1024)
+        assert struct.unpack_from(">I", data) == (len(data) - 4,)
+        return list(struct.iter_unpack(">QIB3x", data[8:]))
+
+    assert runs(3) == [(3, 4 * part - 3, DEALLOCATED)]
+    guest.write(12 * MIB, noise(4 * MIB))
+    assert runs(0) == [(0, 3 * part, DEALLOCATED), (3 * part, part, MAPPED)]
+    guest.discard(12 * MIB, 4 * MIB)
+    assert runs(0) == [(0, 4 * part, DEALLOCATED)]
+
+
+def test_exactly_the_reported_operation_codes_exist(shared_rig):
+    for options in ({}, {"readonly": True}):
+        guest = shared_rig.connect(shared_rig.serve("scsi", **options))
+        listed = guest.command(struct.pack(">BB4xIxx", 0xA3, 0x0C, 4096), room=4096)[4::8]
+        known = {
+            code for code in range(256) if guest.attempt(bytes([code])).sense != INVALID_OPCODE
+        }
+        assert set(listed) == known
+        assert (0x5F in known) == (not options)
+
+
 def test_unmap_with_an_empty_list_is_no_error(guest):
     assert guest.attempt(*scsi.unmap()).status == scsi.GOOD
     assert guest.attempt(cdb10(0x42, 0, 0)).status == scsi.GOOD
@@ -153,13 +270,16 @@ ERRORS = {
     "read past the end": (OUT_OF_RANGE, cdb10(0x28, BLOCKS - 1, 2), b"", 1024),
     "write that wraps": (OUT_OF_RANGE, cdb16(0x8A, 2**64 - 1, 2), bytes(1024)),
     "verify past the end": (OUT_OF_RANGE, cdb16(0x8F, BLOCKS, 1)),
-    "verify against data": (INVALID_FIELD, cdb10(0x2F, 0, 1, 0x02), bytes(512)),
+    "verify against too little": (INVALID_FIELD, cdb10(0x2F, 0, 2, 0x02), bytes(512)),
+    "compare without new data": (INVALID_FIELD, cdb16(0x89, 0, 1), bytes(512)),
+    "mode value that is fixed": (INVALID_PARAMETER, *scsi.mode_select(b"\x01\x0a" + bytes(10))),
+    "mode page cut short": (sense(0x05, 0x1A), *scsi.mode_select(b"\x08\x12\x04")),
     "sync past the end": (OUT_OF_RANGE, cdb16(0x91, BLOCKS, 1)),
-    "unmap past the end": (OUT_OF_RANGE, *scsi.unmap((BLOCKS, 1))),
-    "unmap of too many ranges": (INVALID_PARAMETER, *scsi.unmap((0, 1), (1, 1))),
+    "unmap past the end": (OUT_OF_RANGE, *scsi.unmap((0, 1), (BLOCKS, 1))),
+    "unmap of too many ranges": (INVALID_PARAMETER, *scsi.unmap(*[(0, 1)] * 257)),
     "unmap list cut short": (sense(0x05, 0x1A), cdb10(0x42, 0, 4), bytes(4)),
     "write same of no blocks": (INVALID_FIELD, cdb16(0x93, 0, 0), bytes(512)),
-    "write same of a pattern": (INVALID_PARAMETER, cdb16(0x93, 0, 1), bytes(511) + b"x"),
+    "write same of half a block": (INVALID_FIELD, cdb16(0x93, 0, 1), bytes(256)),
 }
 
 

@@ -5,11 +5,15 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from .mock_guest import scsi
-from .mock_guest.scsi import inquiry
-from .rig import noise, round_trips
+from .mock_guest.memory import MIB
+from .mock_guest.protocol import Message
+from .mock_guest.ring import Framing
+from .mock_guest.scsi import inquiry, sense
+from .rig import DISK_BYTES, noise, round_trips
 
 TRANSPORT_RESET, RESCAN, REMOVED, EVENTS_MISSED = 1, 1, 2, 1 << 31
-ABORT_TASK, CLEAR_ACA, LUN_RESET, QUERY_TASK = 0, 2, 5, 6
+PARAM_CHANGE = 3
+ABORT_TASK, CLEAR_ACA, CLEAR_TASK_SET, NEXUS_RESET, LUN_RESET, QUERY_TASK = 0, 2, 3, 4, 5, 6
 
 
 @pytest.fixture
@@ -40,6 +44,7 @@ def test_target_comes_and_goes_with_an_event(rig):
     assert added.result() == (TRANSPORT_RESET, 5, RESCAN)
     assert round_trips(guest, target=5)
     assert not removed.is_done()
+    assert guest.attentions() == []
 
     remove_target(rig, guest, 5)
     assert removed.result() == (TRANSPORT_RESET, 5, REMOVED)
@@ -62,6 +67,7 @@ def test_guest_is_told_when_events_were_dropped(rig):
         rig.add_target(guest.path.name, 1, bdev)
         remove_target(rig, guest, 1)
     assert any(guest.offer_event_buffer().result()[0] & EVENTS_MISSED for _ in range(64))
+    assert guest.attentions() == [scsi.LUNS_CHANGED]
 
 
 def test_no_kick_is_lost_when_buffers_come_as_fast_as_events_go(rig):
@@ -74,12 +80,27 @@ def test_no_kick_is_lost_when_buffers_come_as_fast_as_events_go(rig):
         assert reasons == [RESCAN, REMOVED] * 16
 
 
-def test_driver_without_hotplug_gets_no_event(rig):
+def test_driver_without_hotplug_gets_an_attention_and_no_event(rig):
     guest = rig.guest("scsi", without=scsi.F_HOTPLUG)
     event = guest.offer_event_buffer()
     rig.add_target(guest.path.name, 1, rig.bdev())
+    assert guest.attentions() == [scsi.LUNS_CHANGED]
     assert round_trips(guest, target=1)
     assert not event.is_done()
+
+
+@pytest.mark.parametrize("without", [0, scsi.F_CHANGE])
+def test_resize_is_told_once_and_only_for_its_own_target(rig, without):
+    guest, bdev = rig.guest("scsi", queues=2, without=without), rig.bdev("null")
+    rig.add_target(guest.path.name, 1, bdev)
+    guest.offer_event_buffer().result()
+    event, read = guest.offer_event_buffer(), (scsi.cdb10(0x28, DISK_BYTES // 512, 1), b"", 512)
+    rig.call("bdev_null_resize", name=bdev, new_size=2 * DISK_BYTES // MIB)
+    guest.command(inquiry(), room=255, target=1)
+    assert guest.attempt(*read, target=1).sense == sense(6, *scsi.CAPACITY_CHANGED)
+    assert [guest.attempt(*read, target=1, queue=n).status for n in (1, 0)] == [scsi.GOOD] * 2
+    assert guest.attentions() == []
+    assert not event.is_done() if without else event.result() == (PARAM_CHANGE, 1, 0x092A)
 
 
 def test_removal_waits_for_the_targets_request(rig):
@@ -93,13 +114,38 @@ def test_removal_waits_for_the_targets_request(rig):
     assert (rig.folder / f"{base}.img").read_bytes()[:4096] == data
 
 
-@pytest.mark.parametrize("function", [ABORT_TASK, LUN_RESET])
-def test_abort_and_reset_are_answered_only_after_earlier_commands(rig, function):
+@pytest.mark.parametrize(
+    ("function", "attentions"),
+    [
+        (ABORT_TASK, []),
+        (CLEAR_TASK_SET, []),
+        (NEXUS_RESET, [scsi.NEXUS_RESET]),
+        (LUN_RESET, [scsi.UNIT_RESET]),
+    ],
+)
+def test_abort_and_reset_are_answered_only_after_earlier_commands(rig, function, attentions):
     guest = rig.guest("scsi", rig.delayed(rig.bdev(), write_s=0.2), queues=2)
     writes = [guest.begin_write(512 * n, noise(512), queue=n % 2) for n in range(6)]
+    writes.append(guest.begin(scsi.cdb16(0x93, 8, 8), noise(512)))
     assert guest.begin_task_management(function).result() == scsi.OK
     assert all(write.is_done() for write in writes)
+    assert guest.attentions() == attentions
     assert guest.read(0, 512, queue=1) == guest.read(0, 512)
+
+
+def test_abort_waits_for_a_queue_that_is_parked_while_memory_is_reshaped(rig):
+    guest = rig.guest("scsi")
+    region = guest.memory.regions[1]
+    guest.unplug(region)
+    write = guest.begin_write(0, noise(512), framing=Framing(data_at=region.address))
+    abort = guest.begin_task_management(ABORT_TASK)
+    # The second reply shows that the target has had a look at its control queue.
+    for _ in "12":
+        guest.link.ask_number(Message.GET_FEATURES)
+    assert not abort.is_done()
+    guest.plug(region)
+    assert abort.result() == scsi.OK
+    assert write.is_done()
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,17 @@ from functools import cached_property
 from .device import Device, DiskError, Pending
 
 CONTROL_QUEUE, EVENT_QUEUE = 0, 1
-F_HOTPLUG = 1 << 1
+F_HOTPLUG, F_CHANGE = 1 << 1, 1 << 2
 RESPONSE_BYTES = 108
 OK, OVERRUN, BAD_TARGET, FAILURE, FUNCTION_REJECTED, INCORRECT_LUN = 0, 1, 3, 9, 11, 12
-GOOD, CHECK_CONDITION = 0, 2
+GOOD, CHECK_CONDITION, BUSY, CONFLICT = 0, 2, 8, 0x18
+UNIT_ATTENTION = 6
+UNIT_RESET, NEXUS_RESET, LUNS_CHANGED = (0x29, 0x03), (0x29, 0x07), (0x3F, 0x0E)
+MODE_CHANGED, CAPACITY_CHANGED = (0x2A, 0x01), (0x2A, 0x09)
+RESERVATIONS_PREEMPTED, RESERVATIONS_RELEASED, REGISTRATIONS_PREEMPTED = (
+    (0x2A, qualifier) for qualifier in (3, 4, 5)
+)
+REGISTER, RESERVE, RELEASE, CLEAR, PREEMPT, PREEMPT_AND_ABORT, REGISTER_ANYWAY, MOVE = range(8)
 
 
 @dataclass
@@ -50,6 +57,19 @@ def unmap(*ranges):
     return cdb10(0x42, 0, len(data)), data
 
 
+def compare_and_write(lba, old, new, block_bytes=512):
+    return cdb16(0x89, lba, len(old) // block_bytes), old + new
+
+
+def mode_select(page):
+    return bytes([0x15, 0x10, 0, 0, 4 + len(page)]), bytes(4) + page
+
+
+def reserve_out(action, key=0, other_key=0, kind=0, rest=bytes(8)):
+    data = struct.pack(">QQ", key, other_key) + rest
+    return struct.pack(">BBBxxIx", 0x5F, action, kind, len(data)), data
+
+
 def _answer(written, used_bytes):
     sense_bytes, residual, _, status, response = struct.unpack_from("<IIHBB", written)
     assert RESPONSE_BYTES <= used_bytes <= len(written)
@@ -77,7 +97,7 @@ class Scsi(Device):
 
     def attempt(self, cdb, data=b"", room=0, **how):
         """The whole answer to a command, however it ends."""
-        return self.begin(cdb, data, room, decode=_answer, **how).result()
+        return self.begin_attempt(cdb, data, room, **how).result()
 
     def geometry(self):
         """The size and the block size, in bytes."""
@@ -124,3 +144,29 @@ class Scsi(Device):
         ring = self.rings[EVENT_QUEUE]
         chain = ring.submit([], [16])
         return Pending(ring, chain, lambda written, _: struct.unpack("<IxB6xI", written))
+
+    def take_attention(self, **how):
+        """The code and qualifier of the next unit attention, or None."""
+        data = self.command(bytes([0x03, 0, 0, 0, 18]), room=18, **how)
+        return tuple(data[12:14]) if data[2] == UNIT_ATTENTION else None
+
+    def attentions(self, **how):
+        return list(iter(lambda: self.take_attention(**how), None))
+
+    def begin_attempt(self, cdb, data=b"", room=0, **how):
+        return self.begin(cdb, data, room, decode=_answer, **how)
+
+    def reserve_in(self, action):
+        """The generation, and the rest of a PERSISTENT RESERVE IN reply."""
+        data = self.command(cdb10(0x5E, 0, 4096, action), room=4096)
+        generation, size = struct.unpack_from(">II", data)
+        assert size == len(data) - 8
+        return generation, data[8:]
+
+    def keys(self):
+        return sorted(key for (key,) in struct.iter_unpack(">Q", self.reserve_in(0)[1]))
+
+    def reservation(self):
+        """Its key and type, or None."""
+        data = self.reserve_in(1)[1]
+        return struct.unpack(">Q5xB2x", data) if data else None

@@ -85,6 +85,11 @@ impl Channel {
         }
     }
 
+    /// Whether every request has been reaped.
+    pub fn is_idle(&self) -> bool {
+        self.in_flight == 0
+    }
+
     /// Hands the batch to the device.
     #[inline]
     pub fn submit(&mut self) {

@@ -14,7 +14,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 
 const FILE_NAME: &str = "config.json";
 const NEW_FILE_NAME: &str = "config.json.new";
@@ -27,6 +27,8 @@ pub struct State {
     pending: Mutex<Vec<(Step, Error)>>,
     /// What the file holds. It is locked across a save or a retry.
     saved: Mutex<String>,
+    /// Written across a retry, which may wait for a guest's commands.
+    retrying: RwLock<()>,
 }
 
 /// The name that a call takes, if `other` would take it too or might.
@@ -105,6 +107,7 @@ impl State {
             lock: lock.into(),
             pending: Mutex::default(),
             saved: Mutex::default(),
+            retrying: RwLock::default(),
         }
     }
 
@@ -129,6 +132,7 @@ impl State {
     }
 
     pub fn retry(&self, target: &Arc<Target>) {
+        let _retrying = self.retrying.write().unwrap();
         // No save may see a call both as pending and as done.
         let _saved = self.saved.lock().unwrap();
         let steps = self.pending.lock().unwrap().iter().map(|(step, _)| step.clone()).collect();
@@ -175,6 +179,13 @@ impl State {
         // Saved after an error too: a waiting call's may come after this one's change is made.
         let saved = self.save(target);
         result.and_then(|value| saved.map(|()| value))
+    }
+
+    /// Makes and saves a change that a guest's command waits for, or during a retry does neither.
+    pub fn change_now(&self, target: &Target, change: impl FnOnce()) -> Option<Result<(), Error>> {
+        let _no_retry = self.retrying.try_read().ok()?;
+        change();
+        Some(self.save(target))
     }
 
     /// Makes the present configuration durable.

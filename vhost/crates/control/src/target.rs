@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 use vhost::{Controller, Disks, Settings, SocketAccess};
 
@@ -33,6 +33,7 @@ pub struct Target {
     pub bdevs: Arc<Registry>,
     pub stores: Stores,
     pub drives: Drives,
+    pub units: vhost::Units,
     pub state: Option<State>,
     controllers: Mutex<Vec<Arc<Controller>>>,
     /// By name, the sockets of controllers that are about to be made again.
@@ -55,6 +56,7 @@ impl Target {
             socket_access: Mutex::default(),
             bdevs,
             drives: Drives::default(),
+            units: Default::default(),
             state,
             controllers: Mutex::default(),
             inherited: Mutex::default(),
@@ -113,6 +115,17 @@ impl Target {
             return Err(rpc::Error::new(rpc::Error::INVALID_STATE, "penstockd is shutting down"));
         }
         Ok(guard)
+    }
+
+    /// Like `enter`, and keeps guests from having the configuration saved while it is not whole.
+    pub fn enter_alone(&self) -> Result<RwLockWriteGuard<'_, ()>, rpc::Error> {
+        drop(self.enter()?);
+        Ok(self.calls.write().unwrap())
+    }
+
+    /// Like `enter`, for a thread that a call may be waiting for.
+    pub fn try_enter(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.calls.try_read().ok().filter(|_| !self.is_stopping())
     }
 
     pub fn controllers(&self) -> Vec<Arc<Controller>> {

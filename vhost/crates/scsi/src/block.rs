@@ -1,49 +1,76 @@
 //! The commands that name blocks (SBC-3, clause 5). Every range leaves here within the disk.
 
-use crate::{Action, Cdb, DataOut, Disk, Range, Reply, Sense, field, opcode};
+use crate::task::{Expected, Steps};
+use crate::{Action, Cdb, DataOut, Disk, Pass, Range, Reply, Request, Sense, field, opcode};
 
 const PROTECT: u8 = 0xe0;
 const FUA: u8 = 0x08;
-const READ_CAPACITY_16: u8 = 0x10;
-/// The most that one UNMAP or WRITE SAME covers.
-const MAX_ERASE_BYTES: u64 = 1 << 30;
+/// The most that one command reads, writes or verifies. Any 10-byte command fits.
+pub(crate) const MAX_TRANSFER_BLOCKS: u64 = 1 << 16;
 
-/// The address and length of a 10- or 16-byte command.
+/// The address and length of a 10-, 12- or 16-byte command.
 #[inline]
-fn extent(cdb: &Cdb) -> (u64, u64) {
+pub(crate) fn extent(cdb: &Cdb) -> (u64, u64) {
     match cdb[0] >> 5 {
         4 => (field::<8>(cdb, 2), field::<4>(cdb, 10)),
+        5 => (field::<4>(cdb, 2), field::<4>(cdb, 6)),
         _ => (field::<4>(cdb, 2), field::<2>(cdb, 7)),
     }
 }
 
 impl Disk {
-    pub(crate) fn max_erase_blocks(&self) -> u64 {
-        MAX_ERASE_BYTES / u64::from(self.block_bytes)
-    }
-
     #[inline]
-    fn range(&self, lba: u64, blocks: u64) -> Result<Range, Sense> {
+    pub(crate) fn range(&self, (lba, blocks): (u64, u64)) -> Result<Range, Sense> {
         if lba.saturating_add(blocks) > self.size_blocks {
             return Err(Sense::LBA_OUT_OF_RANGE);
         }
         Ok(Range { lba, blocks: blocks as u32 })
     }
 
+    /// The range of a command that moves its blocks, and has these `flags`.
     #[inline]
-    fn writable(&self) -> Result<(), Sense> {
-        if self.read_only { Err(Sense::WRITE_PROTECTED) } else { Ok(()) }
+    fn moved(&self, extent: (u64, u64), flags: u8) -> Result<Range, Sense> {
+        let range = self.range(extent)?;
+        if flags & PROTECT != 0 || extent.1 > MAX_TRANSFER_BLOCKS {
+            return Err(Sense::INVALID_FIELD_IN_CDB);
+        }
+        Ok(range)
+    }
+
+    /// Fails unless the initiator sent exactly this many blocks.
+    pub(crate) fn check_sent(&self, data: &dyn DataOut, blocks: u32) -> Result<(), Sense> {
+        let matches = data.len_bytes() as u64 == u64::from(blocks) * u64::from(self.block_bytes);
+        if matches { Ok(()) } else { Err(Sense::INVALID_FIELD_IN_CDB) }
+    }
+
+    /// Decodes a good READ, WRITE or SYNCHRONIZE CACHE that `pass` allows, with no look at the
+    /// unit. Anything else is left for [`execute`](Self::execute).
+    #[inline]
+    pub fn execute_quickly(&self, pass: Pass, cdb: &Cdb) -> Option<Request> {
+        match self.transfer(cdb, pass.write_through) {
+            Some(Ok(request @ Request::Read(_))) if pass.read => Some(request),
+            Some(Ok(request @ Request::Write { .. })) if pass.write => Some(request),
+            None if pass.write
+                && matches!(
+                    cdb[0],
+                    opcode::SYNCHRONIZE_CACHE_10 | opcode::SYNCHRONIZE_CACHE_16
+                ) =>
+            {
+                self.sync(cdb).ok()
+            }
+            _ => None,
+        }
     }
 
     /// Decodes a READ or WRITE, or returns `None` for any other command.
     #[inline]
-    pub(crate) fn transfer(&self, cdb: &Cdb) -> Option<Result<Action, Sense>> {
-        let ((lba, blocks), flags) = match cdb[0] {
-            opcode::READ_10 | opcode::WRITE_10 | opcode::READ_16 | opcode::WRITE_16 => {
-                (extent(cdb), cdb[1])
+    pub(crate) fn transfer(&self, cdb: &Cdb, durable: bool) -> Option<Result<Request, Sense>> {
+        let (extent, flags) = match cdb[0] {
+            opcode::READ_10 | opcode::WRITE_10 => {
+                ((field::<4>(cdb, 2), field::<2>(cdb, 7)), cdb[1])
             }
-            opcode::READ_12 | opcode::WRITE_12 => {
-                ((field::<4>(cdb, 2), field::<4>(cdb, 6)), cdb[1])
+            opcode::READ_16 | opcode::WRITE_16 | opcode::READ_12 | opcode::WRITE_12 => {
+                (extent(cdb), cdb[1])
             }
             opcode::READ_6 | opcode::WRITE_6 => {
                 let blocks = if cdb[4] == 0 { 256 } else { cdb[4].into() };
@@ -52,78 +79,64 @@ impl Disk {
             _ => return None,
         };
         // Each WRITE's code is its READ's with this bit set.
-        let is_write = cdb[0] & 0x02 != 0;
-        Some(if flags & PROTECT != 0 {
-            Err(Sense::INVALID_FIELD_IN_CDB)
-        } else if is_write {
-            let range = self.writable().and_then(|()| self.range(lba, blocks));
-            range.map(|range| Action::Write { range, fua: flags & FUA != 0 })
-        } else {
-            self.range(lba, blocks).map(Action::Read)
-        })
+        Some(self.moved(extent, flags).map(|range| match cdb[0] & 0x02 {
+            0 => Request::Read(range),
+            _ => Request::Write { range, durable: durable || flags & FUA != 0 },
+        }))
     }
 
-    pub(crate) fn sync(&self, cdb: &Cdb) -> Result<Action, Sense> {
-        let (lba, blocks) = extent(cdb);
-        self.range(lba, blocks).map(|_| Action::Flush)
+    pub(crate) fn sync(&self, cdb: &Cdb) -> Result<Request, Sense> {
+        self.range(extent(cdb)).map(|_| Request::Flush)
     }
 
-    /// Checks the range only. Comparing bytes is not offered.
-    pub(crate) fn verify(&self, cdb: &Cdb) -> Result<(), Sense> {
-        const BYTCHK: u8 = 0x06;
-        if cdb[1] & (PROTECT | BYTCHK) != 0 {
-            return Err(Sense::INVALID_FIELD_IN_CDB);
-        }
-        let (lba, blocks) = extent(cdb);
-        self.range(lba, blocks).map(drop)
+    /// There is no read cache, and GOOD is the status for blocks that do not fit in it.
+    pub(crate) fn pre_fetch(&self, cdb: &Cdb) -> Result<(), Sense> {
+        self.range(extent(cdb)).map(drop)
     }
 
-    pub(crate) fn unmap(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
-        const HEADER: usize = 8;
-        const DESCRIPTOR: usize = 16;
-        let anchor = cdb[1] & 1 != 0;
-        if anchor {
-            return Err(Sense::INVALID_FIELD_IN_CDB);
-        }
-        self.writable()?;
-        let list_bytes = field::<2>(cdb, 7) as usize;
-        if list_bytes == 0 {
-            return Ok(Action::Done);
-        }
-        let mut list = [0; HEADER + DESCRIPTOR];
-        let sent = data.copy_to(0, &mut list);
-        if list_bytes < HEADER || sent < list_bytes.min(list.len()) {
-            return Err(Sense::PARAMETER_LIST_LENGTH);
-        }
-        let descriptor_bytes = (field::<2>(&list, 2) as usize).min(list_bytes - HEADER);
-        let (lba, blocks) = (field::<8>(&list, HEADER), field::<4>(&list, HEADER + 8));
-        // The Block Limits page allows one descriptor.
-        match descriptor_bytes / DESCRIPTOR {
-            0 => Ok(Action::Done),
-            1 if blocks <= self.max_erase_blocks() => self.range(lba, blocks).map(Action::Unmap),
-            _ => Err(Sense::INVALID_PARAMETER),
-        }
-    }
-
-    /// Takes a block of zeroes only, which is what Linux sends.
-    pub(crate) fn write_same(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
-        const UNMAP: u8 = 0x08;
-        let no_data_out = u8::from(cdb[0] == opcode::WRITE_SAME_16);
-        let (lba, blocks) = extent(cdb);
-        if cdb[1] & !(UNMAP | no_data_out) != 0 || !(1..=self.max_erase_blocks()).contains(&blocks)
-        {
-            return Err(Sense::INVALID_FIELD_IN_CDB);
-        }
-        self.writable()?;
-        let range = self.range(lba, blocks)?;
-        let is_zero = |offset| {
-            let mut part = [0; 512];
-            data.copy_to(offset, &mut part) == part.len() && part == [0; 512]
+    pub(crate) fn verify(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
+        let range = self.moved(extent(cdb), cdb[1])?;
+        let expected = match cdb[1] >> 1 & 0x03 {
+            2 => return Err(Sense::INVALID_FIELD_IN_CDB),
+            _ if range.blocks == 0 => return Ok(Action::Done),
+            0 => Expected::Anything,
+            1 => self.check_sent(data, range.blocks).map(|()| Expected::Sent)?,
+            _ => self.check_sent(data, 1).map(|()| Expected::Repeated)?,
         };
-        if cdb[1] & no_data_out == 0 && !(0..self.block_bytes as usize).step_by(512).all(is_zero) {
-            return Err(Sense::INVALID_PARAMETER);
-        }
-        Ok(Action::WriteZeroes { range, unmap: cdb[1] & UNMAP != 0 })
+        Ok(self.task(Steps::Verify(range, expected)))
+    }
+
+    pub(crate) fn write_and_verify(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
+        let range = self.moved(extent(cdb), cdb[1])?;
+        let expected = match cdb[1] >> 1 & 0x03 {
+            0 => Expected::Anything,
+            1 => Expected::Sent,
+            _ => return Err(Sense::INVALID_FIELD_IN_CDB),
+        };
+        self.check_sent(data, range.blocks)?;
+        Ok(self.task(Steps::WriteAndVerify(range, expected)))
+    }
+
+    pub(crate) fn compare_and_write(
+        &self,
+        cdb: &Cdb,
+        data: &dyn DataOut,
+        durable: bool,
+    ) -> Result<Action, Sense> {
+        let range = self.moved((field::<8>(cdb, 2), cdb[13].into()), cdb[1])?;
+        self.check_sent(data, 2 * range.blocks)?;
+        Ok(self.task(Steps::CompareAndWrite { range, durable: durable || cdb[1] & FUA != 0 }))
+    }
+
+    pub(crate) fn or_write(
+        &self,
+        cdb: &Cdb,
+        data: &dyn DataOut,
+        durable: bool,
+    ) -> Result<Action, Sense> {
+        let range = self.moved(extent(cdb), cdb[1])?;
+        self.check_sent(data, range.blocks)?;
+        Ok(self.task(Steps::OrWrite { range, durable: durable || cdb[1] & FUA != 0 }))
     }
 
     pub(crate) fn read_capacity_10(&self, reply: &mut Reply) {
@@ -131,16 +144,23 @@ impl Disk {
         reply.put_be::<4>(self.block_bytes.into());
     }
 
-    pub(crate) fn read_capacity_16(&self, cdb: &Cdb, reply: &mut Reply) -> Result<(), Sense> {
+    pub(crate) fn read_capacity_16(&self, cdb: &Cdb, reply: &mut Reply) {
         const LBPME: u8 = 0x80;
-        if cdb[1] & 0x1f != READ_CAPACITY_16 {
-            return Err(Sense::INVALID_FIELD_IN_CDB);
-        }
         reply.put_be::<8>(self.size_blocks - 1);
         reply.put_be::<4>(self.block_bytes.into());
         reply.put(&[0, 0, LBPME]);
         reply.pad_to(32);
         reply.limit(field::<4>(cdb, 10));
-        Ok(())
+    }
+}
+
+/// READ DEFECT DATA: whichever lists are asked for are empty.
+pub(crate) fn defects(cdb: &Cdb, reply: &mut Reply) {
+    if cdb[0] == opcode::READ_DEFECT_DATA_10 {
+        reply.put(&[0, cdb[2] & 0x1f, 0, 0]);
+        reply.limit(field::<2>(cdb, 7));
+    } else {
+        reply.put(&[0, cdb[1] & 0x1f, 0, 0, 0, 0, 0, 0]);
+        reply.limit(field::<4>(cdb, 6));
     }
 }

@@ -1,5 +1,7 @@
 //! How an initiator finds and identifies a disk: INQUIRY, its VPD pages, and REPORT LUNS.
 
+use crate::block::MAX_TRANSFER_BLOCKS;
+use crate::provisioning::{MAX_UNMAP_RANGES, granule_blocks};
 use crate::{Cdb, Disk, Reply, Sense, field};
 
 const VENDOR: &[u8; 8] = b"PENSTOCK";
@@ -8,6 +10,8 @@ const PRODUCT_AND_REVISION: &[u8; 20] = b"vhost disk      0001";
 const SUPPORTED_PAGES: u8 = 0x00;
 const SERIAL_NUMBER: u8 = 0x80;
 const IDENTIFICATION: u8 = 0x83;
+const EXTENDED: u8 = 0x86;
+const MODE_PAGE_POLICY: u8 = 0x87;
 const BLOCK_LIMITS: u8 = 0xb0;
 const CHARACTERISTICS: u8 = 0xb1;
 const PROVISIONING: u8 = 0xb2;
@@ -46,6 +50,8 @@ fn vital_product_data(disk: &Disk, page: u8, reply: &mut Reply) -> Result<(), Se
             SUPPORTED_PAGES,
             SERIAL_NUMBER,
             IDENTIFICATION,
+            EXTENDED,
+            MODE_PAGE_POLICY,
             BLOCK_LIMITS,
             CHARACTERISTICS,
             PROVISIONING,
@@ -61,18 +67,26 @@ fn vital_product_data(disk: &Disk, page: u8, reply: &mut Reply) -> Result<(), Se
             reply.put(VENDOR);
             reply.put(disk.serial.as_bytes());
         }
+        EXTENDED => {
+            const SIMPLE_TASKS: u8 = 0x01;
+            const VOLATILE_CACHE: u8 = 0x01;
+            reply.put(&[0, SIMPLE_TASKS, VOLATILE_CACHE]);
+            reply.pad_to(64);
+        }
+        // Every page and subpage is shared by all initiators.
+        MODE_PAGE_POLICY => reply.put(&[0x3f, 0xff, 0, 0]),
         // SBC-3, 6.6.3.
         BLOCK_LIMITS => {
             const WSNZ: u8 = 1;
-            reply.put(&[WSNZ]);
+            let max_compare_and_write_blocks = u8::MAX;
+            reply.put(&[WSNZ, max_compare_and_write_blocks, 0, 0]);
+            reply.put_be::<4>(MAX_TRANSFER_BLOCKS);
             reply.pad_to(20);
-            reply.put_be::<4>(disk.max_erase_blocks());
-            let unmap_descriptors = 1;
-            reply.put_be::<4>(unmap_descriptors);
-            let unmap_granularity_blocks = 4096u32.div_ceil(disk.block_bytes);
-            reply.put_be::<4>(unmap_granularity_blocks.into());
+            reply.put_be::<4>(disk.max_unmap_blocks());
+            reply.put_be::<4>(MAX_UNMAP_RANGES as u64);
+            reply.put_be::<4>(granule_blocks(disk.block_bytes));
             reply.pad_to(36);
-            reply.put_be::<8>(disk.max_erase_blocks());
+            reply.put_be::<8>(disk.max_write_same_blocks());
             reply.pad_to(64);
         }
         CHARACTERISTICS => {

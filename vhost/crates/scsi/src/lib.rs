@@ -1,27 +1,43 @@
 //! The SCSI commands of a disk (SPC-4 and SBC-3), apart from any transport or device: a command
-//! goes in, and out comes a reply, a checked [`Action`] on blocks, or [`Sense`].
+//! goes in, and out comes a reply, a checked [`Action`], or a [`Failure`].
+//!
+//! A [`Disk`] is what one initiator sees and never changes. A [`Unit`] is the state that commands
+//! change, and that all initiators of the disk share.
 
 #![forbid(unsafe_code)]
 
 mod block;
+mod commands;
 mod inquiry;
 mod mode;
+mod provisioning;
 mod reply;
+mod reservation;
 mod sense;
+mod task;
+mod unit;
 
 pub use reply::Reply;
-pub use sense::Sense;
+pub use reservation::MAX_REGISTRATIONS;
+pub use sense::{Failure, Sense};
+pub use task::{Medium, Task};
+pub use unit::{Attention, Change, Pass, Unit};
+
+use commands::opcode;
 
 pub const CDB_BYTES: usize = 16;
 pub type Cdb = [u8; CDB_BYTES];
 
-/// A logical unit.
+/// A logical unit, as one initiator sees it.
 #[derive(Debug, Clone)]
 pub struct Disk {
+    /// A power of two from 512 to 65,536.
     pub block_bytes: u32,
     /// At least one.
     pub size_blocks: u64,
     pub read_only: bool,
+    /// Whether it has reservations and MODE SELECT.
+    pub changeable: bool,
     /// Printable ASCII, at most 20 bytes.
     pub serial: String,
     /// Unique to the disk. Its NAA identifier is made from this.
@@ -35,55 +51,47 @@ pub struct Range {
     pub blocks: u32,
 }
 
+/// One request to the device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Action {
-    /// The command is done, and the [`Reply`] has any data for the initiator.
-    Done,
+pub enum Request {
     Read(Range),
-    Write {
-        range: Range,
-        fua: bool,
-    },
+    Write { range: Range, durable: bool },
     Flush,
     Unmap(Range),
-    WriteZeroes {
-        range: Range,
-        unmap: bool,
-    },
+    WriteZeroes { range: Range, unmap: bool, durable: bool },
+}
+
+/// What is left to do for a command.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Action {
+    /// Nothing, and the [`Reply`] has any data for the initiator.
+    Done,
+    Request(Request),
+    /// Several steps, for [`Task::run`].
+    Task(Task),
+    /// For [`Unit::apply`], once no command of any initiator is under way.
+    Change(Change),
 }
 
 /// The data that the initiator sent with a command.
 pub trait DataOut {
+    fn len_bytes(&self) -> usize;
+
     /// Copies bytes from `offset` on. Returns how many there were.
     fn copy_to(&self, offset: usize, to: &mut [u8]) -> usize;
 }
 
-mod opcode {
-    pub const TEST_UNIT_READY: u8 = 0x00;
-    pub const REQUEST_SENSE: u8 = 0x03;
-    pub const READ_6: u8 = 0x08;
-    pub const WRITE_6: u8 = 0x0a;
-    pub const INQUIRY: u8 = 0x12;
-    pub const MODE_SENSE_6: u8 = 0x1a;
-    pub const START_STOP_UNIT: u8 = 0x1b;
-    pub const PREVENT_ALLOW_MEDIUM_REMOVAL: u8 = 0x1e;
-    pub const READ_CAPACITY_10: u8 = 0x25;
-    pub const READ_10: u8 = 0x28;
-    pub const WRITE_10: u8 = 0x2a;
-    pub const VERIFY_10: u8 = 0x2f;
-    pub const SYNCHRONIZE_CACHE_10: u8 = 0x35;
-    pub const WRITE_SAME_10: u8 = 0x41;
-    pub const UNMAP: u8 = 0x42;
-    pub const MODE_SENSE_10: u8 = 0x5a;
-    pub const READ_16: u8 = 0x88;
-    pub const WRITE_16: u8 = 0x8a;
-    pub const VERIFY_16: u8 = 0x8f;
-    pub const SYNCHRONIZE_CACHE_16: u8 = 0x91;
-    pub const WRITE_SAME_16: u8 = 0x93;
-    pub const SERVICE_ACTION_IN_16: u8 = 0x9e;
-    pub const REPORT_LUNS: u8 = 0xa0;
-    pub const READ_12: u8 = 0xa8;
-    pub const WRITE_12: u8 = 0xaa;
+impl DataOut for Vec<u8> {
+    fn len_bytes(&self) -> usize {
+        self.len()
+    }
+
+    fn copy_to(&self, offset: usize, to: &mut [u8]) -> usize {
+        let rest = self.get(offset..).unwrap_or_default();
+        let count = rest.len().min(to.len());
+        to[..count].copy_from_slice(&rest[..count]);
+        count
+    }
 }
 
 /// The big-endian field of `N` bytes at `offset`.
@@ -94,56 +102,108 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> u64 {
     u64::from_be_bytes(wide)
 }
 
+/// Copies a parameter list of `len_bytes` to the start of `room`.
+fn parameters<'a>(
+    data: &dyn DataOut,
+    len_bytes: u64,
+    room: &'a mut [u8],
+) -> Result<&'a [u8], Sense> {
+    let list = room.get_mut(..len_bytes as usize).ok_or(Sense::PARAMETER_LIST_LENGTH)?;
+    if data.copy_to(0, list) < list.len() {
+        return Err(Sense::PARAMETER_LIST_LENGTH);
+    }
+    Ok(list)
+}
+
 impl Disk {
-    /// Decodes a command for this disk.
-    #[inline]
+    /// Decodes any command from `initiator`. All it changes in `unit` is to take an attention.
     pub fn execute(
         &self,
-        cdb: &Cdb,
-        data: &impl DataOut,
-        reply: &mut Reply,
-    ) -> Result<Action, Sense> {
-        self.transfer(cdb).unwrap_or_else(|| self.execute_other(cdb, data, reply))
-    }
-
-    #[cold]
-    fn execute_other(
-        &self,
+        unit: &mut Unit,
+        initiator: &str,
         cdb: &Cdb,
         data: &dyn DataOut,
         reply: &mut Reply,
-    ) -> Result<Action, Sense> {
+    ) -> Result<Action, Failure> {
         reply.clear();
-        match cdb[0] {
-            opcode::SYNCHRONIZE_CACHE_10 | opcode::SYNCHRONIZE_CACHE_16 => return self.sync(cdb),
-            opcode::UNMAP => return self.unmap(cdb, data),
-            opcode::WRITE_SAME_10 | opcode::WRITE_SAME_16 => return self.write_same(cdb, data),
+        self.admit(unit, initiator, cdb)?;
+        let durable = unit.write_through;
+        if let Some(request) = self.transfer(cdb, durable) {
+            return Ok(Action::Request(request?));
+        }
+        Ok(match cdb[0] {
+            opcode::SYNCHRONIZE_CACHE_10 | opcode::SYNCHRONIZE_CACHE_16 => {
+                Action::Request(self.sync(cdb)?)
+            }
             // Stopping a disk writes its cache out. Nothing else about it changes.
-            opcode::START_STOP_UNIT if cdb[4] & 1 == 0 => return Ok(Action::Flush),
+            opcode::START_STOP_UNIT if cdb[4] & 1 == 0 => Action::Request(Request::Flush),
+            opcode::UNMAP => self.unmap(cdb, data)?,
+            opcode::WRITE_SAME_10 | opcode::WRITE_SAME_16 => self.write_same(cdb, data, durable)?,
+            opcode::VERIFY_10 | opcode::VERIFY_12 | opcode::VERIFY_16 => self.verify(cdb, data)?,
+            opcode::WRITE_AND_VERIFY_10
+            | opcode::WRITE_AND_VERIFY_12
+            | opcode::WRITE_AND_VERIFY_16 => self.write_and_verify(cdb, data)?,
+            opcode::COMPARE_AND_WRITE => self.compare_and_write(cdb, data, durable)?,
+            opcode::ORWRITE_16 => self.or_write(cdb, data, durable)?,
+            opcode::SERVICE_ACTION_IN_16 if cdb[1] & 0x1f == commands::GET_LBA_STATUS => {
+                self.get_lba_status(cdb)?
+            }
+            opcode::MODE_SELECT_6 | opcode::MODE_SELECT_10 => self.mode_select(cdb, data)?,
+            opcode::PERSISTENT_RESERVE_OUT => Action::Change(reservation::decode(cdb, data)?),
+            opcode::RESERVE_6 | opcode::RESERVE_10 | opcode::RELEASE_6 | opcode::RELEASE_10 => {
+                Action::Change(reservation::decode_legacy(cdb)?)
+            }
+            _ => self.answer(unit, initiator, cdb, reply).map(|()| Action::Done)?,
+        })
+    }
+
+    /// The commands that need neither the medium nor a change.
+    fn answer(
+        &self,
+        unit: &mut Unit,
+        initiator: &str,
+        cdb: &Cdb,
+        reply: &mut Reply,
+    ) -> Result<(), Sense> {
+        const SELFTEST_PF_DEVOFFL_UNITOFFL: u8 = 0x17;
+        const PROTECTION_AND_FMTDATA: u8 = 0xd0;
+        match cdb[0] {
             opcode::TEST_UNIT_READY
             | opcode::START_STOP_UNIT
             | opcode::PREVENT_ALLOW_MEDIUM_REMOVAL => {}
-            opcode::VERIFY_10 | opcode::VERIFY_16 => self.verify(cdb)?,
-            opcode::REQUEST_SENSE => Sense::NONE.report(cdb, reply),
+            // The only format is the present one, and the only self-test is to answer.
+            opcode::FORMAT_UNIT if cdb[1] & PROTECTION_AND_FMTDATA == 0 => {}
+            opcode::SEND_DIAGNOSTIC
+                if cdb[1] & !SELFTEST_PF_DEVOFFL_UNITOFFL == 0 && field::<2>(cdb, 3) == 0 => {}
+            opcode::PRE_FETCH_10 | opcode::PRE_FETCH_16 => self.pre_fetch(cdb)?,
+            opcode::REQUEST_SENSE => {
+                unit.take_attention(initiator).unwrap_or(Sense::NONE).report(cdb, reply);
+            }
             opcode::INQUIRY => inquiry::inquiry(Some(self), cdb, reply)?,
-            opcode::REPORT_LUNS => inquiry::report_luns(cdb, reply)?,
-            opcode::MODE_SENSE_6 | opcode::MODE_SENSE_10 => self.mode_sense(cdb, reply)?,
+            opcode::REPORT_LUNS => {
+                inquiry::report_luns(cdb, reply)?;
+                unit.clear_attention(initiator, Attention::LunsChanged);
+            }
+            opcode::MODE_SENSE_6 | opcode::MODE_SENSE_10 => self.mode_sense(unit, cdb, reply)?,
             opcode::READ_CAPACITY_10 => self.read_capacity_10(reply),
-            opcode::SERVICE_ACTION_IN_16 => self.read_capacity_16(cdb, reply)?,
-            _ => return Err(Sense::INVALID_OPCODE),
+            opcode::SERVICE_ACTION_IN_16 => self.read_capacity_16(cdb, reply),
+            opcode::READ_DEFECT_DATA_10 | opcode::READ_DEFECT_DATA_12 => block::defects(cdb, reply),
+            opcode::PERSISTENT_RESERVE_IN => unit.report_reservations(cdb, reply),
+            opcode::MAINTENANCE_IN => self.report_supported(cdb, reply)?,
+            _ => return Err(Sense::INVALID_FIELD_IN_CDB),
         }
-        Ok(Action::Done)
+        Ok(())
     }
 }
 
 /// Answers a command to a LUN that the target does not have (SAM-5, 5.11).
-pub fn execute_absent(cdb: &Cdb, reply: &mut Reply) -> Result<Action, Sense> {
+pub fn execute_absent(cdb: &Cdb, reply: &mut Reply) -> Result<Action, Failure> {
     reply.clear();
     match cdb[0] {
         opcode::INQUIRY => inquiry::inquiry(None, cdb, reply)?,
         opcode::REPORT_LUNS => inquiry::report_luns(cdb, reply)?,
         opcode::REQUEST_SENSE => Sense::LUN_NOT_SUPPORTED.report(cdb, reply),
-        _ => return Err(Sense::LUN_NOT_SUPPORTED),
+        _ => return Err(Sense::LUN_NOT_SUPPORTED.into()),
     }
     Ok(Action::Done)
 }

@@ -1,6 +1,6 @@
 //! The data of a command that the target answers itself.
 
-/// Larger than any reply, so that building one never allocates.
+/// Larger than any reply but the lists of commands, runs of blocks and registrations.
 const CAPACITY: usize = 256;
 
 #[derive(Debug)]

@@ -165,7 +165,11 @@ impl Controller {
     }
 
     /// Puts `disk` at a target number, or at the first free one. Returns the number.
-    pub fn add_target(&self, number: Option<usize>, disk: Arc<Disk>) -> Result<usize, Error> {
+    pub(crate) fn add_target(
+        &self,
+        number: Option<usize>,
+        disk: Arc<Disk>,
+    ) -> Result<usize, Error> {
         self.change_target(Some(disk), |targets| match number {
             None => targets.iter().position(Option::is_none).ok_or_else(|| {
                 format!(

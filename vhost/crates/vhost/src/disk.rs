@@ -1,6 +1,7 @@
 //! A bdev as a guest is to see it.
 
 use crate::Error;
+use crate::unit::Nexus;
 use bdev::{Access, Bdev, Claim};
 use std::sync::Arc;
 
@@ -9,18 +10,47 @@ pub(crate) const MAX_SERIAL_BYTES: usize = 20;
 
 /// Holds its claim for as long as a controller or a running queue has it.
 pub struct Disk {
-    claim: Claim,
+    /// `None` for virtio-blk.
+    nexus: Option<Nexus>,
+    claim: Arc<Claim>,
+    read_only: bool,
     serial: Option<String>,
     label: Option<String>,
 }
 
 impl Disk {
+    /// A disk for virtio-blk. [`Units`](crate::Units) makes those for virtio-scsi.
     pub fn claim(
         bdev: &Arc<Bdev>,
         controller: &str,
         read_only: bool,
         serial: Option<String>,
         label: Option<String>,
+    ) -> Result<Arc<Self>, Error> {
+        Self::new(
+            Self::sole_claim(bdev, controller, read_only)?.into(),
+            read_only,
+            serial,
+            label,
+            None,
+        )
+    }
+
+    pub(crate) fn sole_claim(
+        bdev: &Arc<Bdev>,
+        controller: &str,
+        read_only: bool,
+    ) -> Result<Claim, Error> {
+        let access = if read_only { Access::Read } else { Access::Write };
+        Ok(bdev.claim(format!("vhost controller {controller:?}"), access)?)
+    }
+
+    pub(crate) fn new(
+        claim: Arc<Claim>,
+        read_only: bool,
+        serial: Option<String>,
+        label: Option<String>,
+        nexus: Option<Nexus>,
     ) -> Result<Arc<Self>, Error> {
         if let Some(serial) = &serial
             && !((1..=MAX_SERIAL_BYTES).contains(&serial.len()) && serial.chars().all(is_printable))
@@ -30,9 +60,22 @@ impl Disk {
                  characters"
             )));
         }
-        let access = if read_only { Access::Read } else { Access::Write };
-        let claim = bdev.claim(format!("vhost controller {controller:?}"), access)?;
-        Ok(Arc::new(Self { claim, serial, label }))
+        Ok(Arc::new(Self {
+            nexus,
+            read_only: read_only || claim.read_only(),
+            claim,
+            serial,
+            label,
+        }))
+    }
+
+    pub(crate) fn nexus(&self) -> &Nexus {
+        self.nexus.as_ref().expect("a scsi target has a unit")
+    }
+
+    /// Whether other scsi controllers may serve its bdev too.
+    pub fn is_shared(&self) -> bool {
+        self.nexus.as_ref().is_some_and(Nexus::is_shared)
     }
 
     pub fn bdev(&self) -> &Arc<Bdev> {
@@ -40,7 +83,7 @@ impl Disk {
     }
 
     pub fn read_only(&self) -> bool {
-        self.claim.read_only()
+        self.read_only
     }
 
     /// A name for the operator's tools, which the guest does not see.
@@ -75,6 +118,12 @@ pub enum Disks {
 }
 
 impl Disks {
+    /// The scsi target with this number.
+    pub(crate) fn target(&self, number: usize) -> Option<&Disk> {
+        let Self::Scsi(targets) = self else { return None };
+        targets.get(number)?.as_deref()
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Disk>> {
         let (one, many) = match self {
             Self::Blk(disk) => (Some(disk), &[][..]),

@@ -7,10 +7,12 @@ mod controller;
 mod disk;
 mod queue;
 mod socket;
+mod unit;
 
 pub use controller::{Controller, MAX_TARGETS, Settings, SocketAccess};
 pub use disk::{Disk, Disks};
 pub use socket::{Packet, Status, Suspended};
+pub use unit::{Keeper, Terms, Units};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

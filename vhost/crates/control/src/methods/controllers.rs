@@ -1,11 +1,12 @@
 //! Methods for vhost controllers, and their part of the saved configuration.
 
+use super::scsi_units::{self, Keeper};
 use super::{Method, Reply, params, saved_call};
 use crate::target::Target;
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
-use vhost::{Controller, Disk, Disks, Settings, SocketAccess};
+use vhost::{Controller, Disk, Disks, Settings, SocketAccess, Terms};
 
 pub const METHODS: &[Method] = &[
     Method::change(CREATE_BLK, create_blk)
@@ -88,18 +89,14 @@ fn add_target(target: &Arc<Target>, params: Value) -> Reply {
         label: Option<String>,
         serial: Option<String>,
         #[serde(default)] readonly: bool,
+        #[serde(default)] shared: bool,
     });
     let controller = find(target, &ctrlr)?;
+    let terms = Terms { read_only: readonly, shared, serial, label };
+    // A negative number asks for the first free one.
+    let (number, keeper) = (scsi_target_num.try_into().ok(), Keeper(Arc::downgrade(target)));
     let add = || {
-        let disk = Disk::claim(
-            &target.bdevs.get(&bdev_name)?,
-            controller.name(),
-            readonly,
-            serial,
-            label,
-        )?;
-        // A negative number asks for the first free one.
-        controller.add_target(scsi_target_num.try_into().ok(), disk)
+        target.units.add_target(&controller, number, &target.bdevs.get(&bdev_name)?, terms, keeper)
     };
     add().map(Into::into).map_err(Error::invalid_params)
 }
@@ -142,13 +139,17 @@ fn describe(controller: &Controller) -> Option<Value> {
         }}),
         Disks::Scsi(targets) => {
             let targets = numbered(&targets).map(|(number, disk)| {
-                let (name, serial, readonly) =
-                    (disk.bdev().name(), disk.serial(), disk.read_only());
                 json!({
                     "scsi_dev_num": number,
                     "id": number,
                     "target_name": format!("Target {number}"),
-                    "luns": [{"id": 0, "bdev_name": name, "serial": serial, "readonly": readonly}],
+                    "luns": [{
+                        "id": 0,
+                        "bdev_name": disk.bdev().name(),
+                        "serial": disk.serial(),
+                        "readonly": disk.read_only(),
+                        "shared": disk.is_shared(),
+                    }],
                     "label": disk.label(),
                 })
             });
@@ -218,7 +219,7 @@ pub fn blk_config(target: &Target) -> Vec<Value> {
 }
 
 pub fn scsi_config(target: &Target) -> Vec<Value> {
-    let mut calls = Vec::new();
+    let mut calls = scsi_units::config(target);
     for controller in target.controllers() {
         let Some(Disks::Scsi(targets)) = controller.disks() else { continue };
         // Delayed, so that a VM which is waiting to connect finds all of its targets.
@@ -230,6 +231,7 @@ pub fn scsi_config(target: &Target) -> Vec<Value> {
                 "readonly": disk.read_only(),
                 "serial": disk.given_serial(),
                 "label": disk.label(),
+                "shared": disk.is_shared(),
             });
             call_on(&controller, ADD_TARGET, params)
         }));

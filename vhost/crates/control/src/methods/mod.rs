@@ -8,6 +8,7 @@ mod inspect;
 mod lvols;
 mod nvme;
 mod pending;
+mod scsi_units;
 mod tuning;
 
 pub use framework::{UPGRADE, live_calls, saved_subsystems};
@@ -118,6 +119,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
         lvols::METHODS,
         nvme::METHODS,
         controllers::METHODS,
+        scsi_units::METHODS,
         pending::METHODS,
         tuning::METHODS,
     ]

@@ -76,7 +76,7 @@ pub fn hand_over(service: &Service, params: Value) -> Result<Value, rpc::Error> 
         drop(is_replaced);
         return Err(failed("another upgrade came first".into()));
     }
-    let _call = target.enter()?;
+    let _call = target.enter_alone()?;
     let start = || -> Result<_, Box<dyn Error>> {
         if !target.is_initialised() {
             return Err("it has not been initialised; call framework_start_init".into());
@@ -112,6 +112,7 @@ pub fn hand_over(service: &Service, params: Value) -> Result<Value, rpc::Error> 
     let served = successor.hear();
     let paused_us = paused.elapsed().as_micros() as u64;
     *is_replaced = true;
+    target.begin_stopping();
     service.retire(served.is_ok());
     served.map_err(|cause| {
         rpc::Error::new(

@@ -98,14 +98,19 @@ impl Running {
     ) -> Result<Self, String> {
         let (sender, outcome) = mpsc::channel();
         let link = Link { gauge: gauge.clone(), bell, outcome: sender };
+        let reactor = place.reactor.clone();
         let task = place.reactor.call(move || {
             let started = match &disks {
                 Disks::Blk(disk) => {
-                    Worker::spawn(Blk::new(disk, setup.features), disks.iter(), setup, link)
+                    let blk = Blk::new(disk, setup.features);
+                    Worker::spawn(|_| blk, disks.iter(), setup, link)
                 }
-                Disks::Scsi(targets) => {
-                    Worker::spawn(Scsi::new(targets), disks.iter(), setup, link)
-                }
+                Disks::Scsi(targets) => Worker::spawn(
+                    |task| Scsi::new(targets, reactor, task),
+                    disks.iter(),
+                    setup,
+                    link,
+                ),
             };
             started.map_err(|error| error.to_string())
         })?;

@@ -1,36 +1,32 @@
 //! virtio-scsi's request queues (virtio 1.2, 5.6.6.1): the transport around the `scsi` crate.
+//!
+//! A read, write or flush that the queue's pass allows goes straight to the bdev. Any other
+//! command is set aside until its unit's gate is open, and then decided with the unit's state.
 
-use super::worker::{Protocol, Request};
+use super::worker::{Desk, Protocol, Request};
+use crate::unit::{self, DataOut, Steward, Tie};
 use crate::{Disk, MAX_TARGETS};
-use bdev::{Command, Op, Status};
+use bdev::{Op, Status};
 use dma::{Scatter, Segment};
-use scsi::{Action, Range, Reply, Sense};
+use reactor::{Handle, TaskId};
+use scsi::{Action, Cdb, Failure, Pass, Reply};
 use std::sync::Arc;
 use virtio_bindings::virtio_scsi::*;
 use virtqueue::{Chain, Error};
 
-pub const FEATURES: u64 = 1 << VIRTIO_SCSI_F_HOTPLUG;
+pub const FEATURES: u64 = 1 << VIRTIO_SCSI_F_HOTPLUG | 1 << VIRTIO_SCSI_F_CHANGE;
 
 // QEMU allows only the default CDB and sense sizes on a vhost device.
 const REQUEST_BYTES: usize = size_of::<virtio_scsi_cmd_req>();
 const CDB_OFFSET: usize = std::mem::offset_of!(virtio_scsi_cmd_req, cdb);
 const RESPONSE_BYTES: usize = size_of::<virtio_scsi_cmd_resp>();
 const SENSE_OFFSET: usize = std::mem::offset_of!(virtio_scsi_cmd_resp, sense);
-const CHECK_CONDITION: u8 = 0x02;
 
 /// The target and LUN that a request's address names, if it is well formed.
 #[inline]
 pub fn target(address: [u8; 8]) -> Option<(usize, u16)> {
     let lun = u16::from_be_bytes([address[2], address[3]]) & 0x3fff;
     (address[0] == 1).then_some((address[1].into(), lun))
-}
-
-struct DataOut<'a>(&'a [Segment]);
-
-impl scsi::DataOut for DataOut<'_> {
-    fn copy_to(&self, offset: usize, to: &mut [u8]) -> usize {
-        dma::copy_out(self.0, offset, to)
-    }
 }
 
 #[derive(Default)]
@@ -89,10 +85,11 @@ impl Pending {
     }
 
     #[cold]
-    fn check_condition(&self, sense: Sense) -> u32 {
-        let sense = sense.fixed();
-        self.write(SENSE_OFFSET, &sense);
-        self.respond(VIRTIO_SCSI_S_OK, CHECK_CONDITION, sense.len(), 0)
+    fn fail(&self, failure: Failure) -> u32 {
+        let sense = failure.sense_data();
+        let sense = sense.as_ref().map_or(&[][..], |data| data);
+        self.write(SENSE_OFFSET, sense);
+        self.respond(VIRTIO_SCSI_S_OK, failure.status(), sense.len(), 0)
     }
 
     /// Ends a command that did not reach a logical unit.
@@ -100,29 +97,179 @@ impl Pending {
     fn reject<'a>(&self, response: u32) -> Request<'a> {
         Request::Answered(self.respond(response, 0, 0, 0))
     }
+
+    /// Ends a command that the target has answered itself.
+    fn conclude<'a>(&mut self, end: Result<&Reply, Failure>, data_in: &[Segment]) -> Request<'a> {
+        let reply = match end {
+            Ok(reply) => reply.bytes(),
+            Err(failure) => return Request::Answered(self.fail(failure)),
+        };
+        if reply.len() > data_in.iter().map(|segment| segment.len()).sum() {
+            return self.reject(VIRTIO_SCSI_S_OVERRUN);
+        }
+        self.read_bytes = dma::copy_in(data_in, 0, reply) as u32;
+        self.moved_bytes += self.read_bytes;
+        Request::Answered(self.succeed())
+    }
+}
+
+/// A command that is set aside.
+struct Aside {
+    slot: usize,
+    number: usize,
+    lun: u16,
+    cdb: Cdb,
+    data_out: Vec<Segment>,
+    data_in: Vec<Segment>,
+}
+
+struct Target {
+    /// The disk's place in the worker's list.
+    place: usize,
+    disk: scsi::Disk,
+    /// It allows nothing while the gate is closed.
+    pass: Pass,
+    /// Whether the gate was closed at the last look, and whether requests were in flight then.
+    is_closed: bool,
+    is_draining: bool,
+    initiator: Arc<str>,
+    steward: Arc<Steward>,
+}
+
+impl Target {
+    #[inline]
+    fn submit<'a>(
+        &self,
+        request: scsi::Request,
+        readable: Scatter<'a>,
+        writable: Scatter<'a>,
+        pending: &mut Pending,
+    ) -> Request<'a> {
+        let command = unit::command(request, self.disk.block_bytes);
+        let mut data = match command.op {
+            Op::Read => writable,
+            Op::Write => readable,
+            _ => {
+                (pending.moved_bytes, pending.read_bytes) = (readable.len() as u32, 0);
+                return Request::Submit { disk: self.place, command, data: Scatter::default() };
+            }
+        };
+        if command.len_bytes > data.len() as u64 {
+            return pending.reject(VIRTIO_SCSI_S_OVERRUN);
+        }
+        data.truncate(command.len_bytes as usize);
+        pending.moved_bytes = command.len_bytes as u32;
+        pending.read_bytes = if command.op == Op::Read { pending.moved_bytes } else { 0 };
+        Request::Submit { disk: self.place, command, data }
+    }
+
+    fn look(&mut self, tie: &Arc<Tie>, is_idle: bool) {
+        let pass = |state: &_| self.disk.pass(state, &self.initiator);
+        let seen = self.steward.gate.look(tie, is_idle, pass);
+        (self.pass, self.is_closed) = (seen.unwrap_or_default(), seen.is_none());
+        self.is_draining = self.is_closed && !is_idle;
+    }
+
+    fn execute(&mut self, aside: &Aside, reply: &mut Reply) -> Result<Action, Failure> {
+        if aside.lun != 0 {
+            return scsi::execute_absent(&aside.cdb, reply);
+        }
+        let Self { disk, pass, initiator, steward, .. } = self;
+        steward.consult(initiator, |state| {
+            let action =
+                disk.execute(state, initiator, &aside.cdb, &DataOut(&aside.data_out), reply);
+            *pass = disk.pass(state, initiator);
+            action
+        })
+    }
 }
 
 pub struct Scsi {
-    /// By target number: the disk's place in the worker's list, and its logical unit.
-    targets: [Option<(usize, scsi::Disk)>; MAX_TARGETS],
+    tie: Arc<Tie>,
+    /// Whether there is something to attend to that the tie does not tell of.
+    has_work: bool,
+    targets: [Option<Target>; MAX_TARGETS],
+    /// The commands that wait for a look at their unit, oldest first.
+    held: Vec<Aside>,
+    /// The slots of the commands that a steward has, and where their replies go.
+    posted: Vec<(usize, Vec<Segment>)>,
     reply: Reply,
 }
 
 impl Scsi {
-    pub fn new(disks: &[Option<Arc<Disk>>; MAX_TARGETS]) -> Self {
-        let mut places = 0..;
+    /// For the worker that will be `task` on `reactor`.
+    pub fn new(disks: &[Option<Arc<Disk>>; MAX_TARGETS], reactor: Handle, task: TaskId) -> Self {
+        let (tie, mut places) = (Tie::new(reactor, task), 0..);
         let targets = disks.each_ref().map(|disk| {
-            let disk = disk.as_ref()?;
-            let unit = scsi::Disk {
-                block_bytes: disk.bdev().block_bytes(),
-                size_blocks: disk.bdev().size_blocks(),
-                read_only: disk.read_only(),
-                serial: disk.serial(),
-                id: disk.bdev().uuid().into_bytes(),
-            };
-            Some((places.next()?, unit))
+            let (disk, nexus) = (disk.as_ref()?, disk.as_ref()?.nexus());
+            nexus.steward().gate.add_queue(&tie);
+            Some(Target {
+                place: places.next()?,
+                disk: scsi::Disk {
+                    block_bytes: disk.bdev().block_bytes(),
+                    size_blocks: disk.bdev().size_blocks(),
+                    read_only: disk.read_only(),
+                    changeable: nexus.is_changeable(),
+                    serial: disk.serial(),
+                    id: disk.bdev().uuid().into_bytes(),
+                },
+                pass: Pass::default(),
+                is_closed: true,
+                is_draining: false,
+                initiator: nexus.initiator.clone(),
+                steward: nexus.steward().clone(),
+            })
         });
-        Self { targets, reply: Reply::default() }
+        let (held, posted, reply) = Default::default();
+        Self { tie, has_work: false, targets, held, posted, reply }
+    }
+
+    #[cold]
+    fn hold(&mut self, (number, lun): (usize, u16), cdb: Cdb, out: &[Segment], into: &[Segment]) {
+        let (data_out, data_in) = (out.to_vec(), into.to_vec());
+        self.held.push(Aside { slot: 0, number, lun, cdb, data_out, data_in });
+        self.has_work = true;
+    }
+
+    fn take_up(&mut self, mut aside: Aside, desk: &mut Desk<'_, Pending>) {
+        let target = self.targets[aside.number].as_mut().expect("it was found before");
+        if target.is_closed {
+            return self.held.push(aside);
+        }
+        let (slot, pending) = (aside.slot, desk.notes(aside.slot));
+        pending.moved_bytes = if aside.data_out.is_empty() { 0 } else { pending.buffer_bytes };
+        let request = match target.execute(&aside, &mut self.reply) {
+            Ok(Action::Request(request)) => {
+                let (out, into) =
+                    (Scatter::new(&mut aside.data_out), Scatter::new(&mut aside.data_in));
+                target.submit(request, out, into, pending)
+            }
+            Ok(Action::Done) => pending.conclude(Ok(&self.reply), &aside.data_in),
+            Err(failure) => pending.conclude(Err(failure), &[]),
+            Ok(action) => {
+                let Aside { cdb, data_out, data_in, .. } = aside;
+                let (disk, initiator) = (target.disk.clone(), target.initiator.clone());
+                let tie = self.tie.clone();
+                self.posted.push((slot, data_in));
+                // The slot stays taken until the answer, so guest memory stays mapped.
+                return target.steward.post(initiator.clone(), move |steward| {
+                    tie.answer((
+                        slot,
+                        steward.perform(&disk, &initiator, &cdb, &action, &data_out),
+                    ));
+                });
+            }
+        };
+        desk.settle(slot, request);
+    }
+}
+
+impl Drop for Scsi {
+    fn drop(&mut self) {
+        self.targets
+            .iter()
+            .flatten()
+            .for_each(|target| target.steward.gate.remove_queue(&self.tie));
     }
 }
 
@@ -141,64 +288,58 @@ impl Protocol for Scsi {
             return Ok(pending.reject(VIRTIO_SCSI_S_FAILURE));
         }
         let address = target(*request.first_chunk().expect("a request starts with its address"));
-        let found =
-            address.and_then(|(number, lun)| Some((self.targets.get(number)?.as_ref()?, lun)));
-        let Some((&(disk, ref unit), lun)) = found else {
+        let found = address.and_then(|it| Some((self.targets.get(it.0)?.as_ref()?, it)));
+        let Some((target, address @ (_, lun))) = found else {
             return Ok(pending.reject(VIRTIO_SCSI_S_BAD_TARGET));
         };
 
         let cdb = request[CDB_OFFSET..].first_chunk().expect("a request ends with its CDB");
-        let action = match lun {
-            0 => unit.execute(cdb, &DataOut(readable.segments()), &mut self.reply),
-            _ => scsi::execute_absent(cdb, &mut self.reply),
-        };
-        let block_bytes = u64::from(unit.block_bytes);
-        let on = |op, Range { lba, blocks }| {
-            Command::new(op, lba * block_bytes, u64::from(blocks) * block_bytes)
-        };
-        (pending.moved_bytes, pending.read_bytes) = (readable.len() as u32, 0);
-        let (command, mut data) = match action {
-            Ok(Action::Read(range)) => (on(Op::Read, range), writable),
-            Ok(Action::Write { range, fua }) => {
-                (Command { durable: fua, ..on(Op::Write, range) }, readable)
-            }
-            Ok(Action::Flush) => (Command::FLUSH, Scatter::default()),
-            Ok(Action::Unmap(range)) => (on(Op::Unmap, range), Scatter::default()),
-            Ok(Action::WriteZeroes { range, unmap }) => {
-                let op = if unmap { Op::UnmapZeroes } else { Op::WriteZeroes };
-                (on(op, range), Scatter::default())
-            }
-            Ok(Action::Done) if self.reply.bytes().len() > writable.len() => {
-                return Ok(pending.reject(VIRTIO_SCSI_S_OVERRUN));
-            }
-            Ok(Action::Done) => {
-                pending.read_bytes =
-                    dma::copy_in(writable.segments(), 0, self.reply.bytes()) as u32;
-                pending.moved_bytes += pending.read_bytes;
-                return Ok(Request::Answered(pending.succeed()));
-            }
-            Err(sense) => return Ok(Request::Answered(pending.check_condition(sense))),
-        };
-        if let Op::Read | Op::Write = command.op {
-            if command.len_bytes > data.len() as u64 {
-                return Ok(pending.reject(VIRTIO_SCSI_S_OVERRUN));
-            }
-            data.truncate(command.len_bytes as usize);
-            pending.moved_bytes = command.len_bytes as u32;
-            pending.read_bytes = if command.op == Op::Read { pending.moved_bytes } else { 0 };
+        if lun == 0
+            && let Some(request) = target.disk.execute_quickly(target.pass, cdb)
+        {
+            return Ok(target.submit(request, readable, writable, pending));
         }
-        Ok(Request::Submit { disk, command, data })
+        self.hold(address, *cdb, readable.segments(), writable.segments());
+        Ok(Request::Later)
     }
 
     #[inline]
     fn finish(pending: &Pending, op: Op, status: Status) -> u32 {
-        pending.check_condition(match status {
-            Status::Ok => return pending.succeed(),
-            Status::OutOfRange => Sense::LBA_OUT_OF_RANGE,
-            Status::ReadOnly => Sense::WRITE_PROTECTED,
-            Status::NoSpace => Sense::NO_SPACE,
-            Status::Failed if op == Op::Read => Sense::READ_ERROR,
-            Status::Failed => Sense::WRITE_ERROR,
-        })
+        match status {
+            Status::Ok => pending.succeed(),
+            _ => pending.fail(unit::sense(op, status).into()),
+        }
+    }
+
+    fn set_aside(&mut self, slot: usize) {
+        self.held.last_mut().expect("`start` has just held it").slot = slot;
+    }
+
+    #[inline]
+    fn needs_attention(&self) -> bool {
+        self.has_work || self.tie.has_news()
+    }
+
+    fn attend(&mut self, desk: &mut Desk<'_, Pending>) {
+        let has_news = self.tie.take_news();
+        let answers = if has_news { self.tie.take_answers() } else { Vec::new() };
+        self.has_work = false;
+        for target in self.targets.iter_mut().flatten() {
+            let is_idle = desk.is_idle(target.place);
+            if has_news || target.is_draining && is_idle {
+                target.look(&self.tie, is_idle);
+            }
+            self.has_work |= target.is_draining;
+        }
+        for (slot, end) in answers {
+            let index = self.posted.iter().position(|&(posted, _)| posted == slot);
+            let (_, data_in) = self.posted.swap_remove(index.expect("it was posted"));
+            let request = desk.notes(slot).conclude(end.as_ref().map_err(|&it| it), &data_in);
+            desk.settle(slot, request);
+        }
+        let is_open = |aside: &Aside| self.targets[aside.number].iter().any(|it| !it.is_closed);
+        if self.held.iter().any(is_open) {
+            std::mem::take(&mut self.held).into_iter().for_each(|aside| self.take_up(aside, desk));
+        }
     }
 }

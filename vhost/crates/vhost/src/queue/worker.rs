@@ -5,13 +5,13 @@
 
 use super::running::{Drain, Link, Outcome, Setup};
 use crate::Disk;
-use bdev::{Channel, Command, IoPool, Op, Status};
+use bdev::{Channel, Command, Io, IoPool, Op, Status};
 use dma::Scatter;
 use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch, signal};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use virtqueue::{Chain, Error, Ring};
+use virtqueue::{Chain, Error, Ring, Used};
 
 /// The most requests that one queue has in flight.
 const MAX_DEPTH: u16 = 256;
@@ -24,6 +24,8 @@ pub enum Request<'a> {
     Answered(u32),
     /// A command for the disk at this place in the worker's list.
     Submit { disk: usize, command: Command, data: Scatter<'a> },
+    /// It keeps its slot until the protocol [settles](Desk::settle) it.
+    Later,
 }
 
 pub trait Protocol: 'static {
@@ -39,6 +41,54 @@ pub trait Protocol: 'static {
 
     /// Writes the answer. Returns how many bytes of the chain were written.
     fn finish(pending: &Self::Pending, op: Op, status: Status) -> u32;
+
+    /// Gives the slot of the request that `start` has just put off.
+    fn set_aside(&mut self, _slot: usize) {}
+
+    /// Whether to call `attend`. It is asked on every poll.
+    #[inline]
+    fn needs_attention(&self) -> bool {
+        false
+    }
+
+    fn attend(&mut self, _desk: &mut Desk<'_, Self::Pending>) {}
+}
+
+/// A protocol's hold on the requests that it has put off.
+pub struct Desk<'a, N> {
+    channels: &'a mut [Channel],
+    pool: &'a mut IoPool,
+    pending: &'a mut [(u16, N)],
+    aside: &'a mut [Option<Io>],
+    used: &'a mut Used,
+    now: Ticks,
+}
+
+impl<N> Desk<'_, N> {
+    /// Whether the disk at this place in the worker's list has none of our requests.
+    pub fn is_idle(&self, disk: usize) -> bool {
+        self.channels[disk].is_idle()
+    }
+
+    pub fn notes(&mut self, slot: usize) -> &mut N {
+        &mut self.pending[slot].1
+    }
+
+    pub fn settle(&mut self, slot: usize, request: Request<'_>) {
+        let mut free = || self.pool.put(self.aside[slot].take().expect("it was put off"));
+        match request {
+            Request::Answered(written_bytes) => {
+                free();
+                self.used.push(self.pending[slot].0, written_bytes);
+            }
+            Request::Submit { disk, command, data } => {
+                free();
+                assert_eq!(self.pool.next_index(), slot, "the pool is a stack");
+                self.channels[disk].push(self.pool.get(command, &data), self.now);
+            }
+            Request::Later => {}
+        }
+    }
 }
 
 /// Everything that refers to guest memory or a device.
@@ -48,6 +98,8 @@ struct Path<P: Protocol> {
     pool: IoPool,
     /// Each request's head and notes, by its index in the pool.
     pending: Box<[(u16, P::Pending)]>,
+    /// What holds the slot of each request that is put off.
+    aside: Box<[Option<Io>]>,
     ring: Ring,
     kick: Option<Watch<OwnedFd>>,
     call: Option<OwnedFd>,
@@ -66,7 +118,7 @@ pub struct Worker<P: Protocol> {
 impl<P: Protocol> Worker<P> {
     /// Starts serving a queue on the calling reactor, without waiting for a kick.
     pub(super) fn spawn<'a>(
-        protocol: P,
+        protocol: impl FnOnce(TaskId) -> P,
         disks: impl IntoIterator<Item = &'a Arc<Disk>>,
         setup: Setup,
         link: Link,
@@ -80,13 +132,15 @@ impl<P: Protocol> Worker<P> {
         let depth = ring.size().min(MAX_DEPTH);
         let pool = IoPool::new(depth)?;
         let pending = (0..depth).map(|_| Default::default()).collect();
+        let aside = (0..depth).map(|_| None).collect();
         let kick = setup.kick.map(|fd| waker.watch(fd)).transpose()?;
         ring.disable_kicks();
         let path = Path {
-            protocol,
+            protocol: protocol(waker.id()),
             channels,
             pool,
             pending,
+            aside,
             ring,
             kick,
             call: setup.call,
@@ -116,10 +170,17 @@ impl<P: Protocol> Worker<P> {
     }
 }
 
+#[cold]
+fn put_off(protocol: &mut impl Protocol, pool: &mut IoPool, aside: &mut [Option<Io>]) {
+    let slot = pool.next_index();
+    aside[slot] = Some(pool.get(Command::FLUSH, &Scatter::default()));
+    protocol.set_aside(slot);
+}
+
 impl<P: Protocol> Path<P> {
     #[inline]
     fn fetch(&mut self, max: usize, now: Ticks) -> Result<usize, Error> {
-        let Self { protocol, channels, pool, pending, ring, .. } = self;
+        let Self { protocol, channels, pool, pending, aside, ring, .. } = self;
         let fetched = ring.fetch(max.min(pool.available()), |chain, used| {
             let (head, notes) = &mut pending[pool.next_index()];
             *head = chain.head;
@@ -128,6 +189,7 @@ impl<P: Protocol> Path<P> {
                 Request::Submit { disk, command, data } => {
                     channels[disk].push(pool.get(command, &data), now);
                 }
+                Request::Later => put_off(protocol, pool, aside),
             }
             Ok(())
         });
@@ -135,6 +197,13 @@ impl<P: Protocol> Path<P> {
             channels.iter_mut().for_each(Channel::submit);
         }
         fetched
+    }
+
+    #[cold]
+    fn attend(&mut self, now: Ticks) {
+        let Self { protocol, channels, pool, pending, aside, ring, .. } = self;
+        protocol.attend(&mut Desk { channels, pool, pending, aside, used: &mut ring.used, now });
+        channels.iter_mut().for_each(Channel::submit);
     }
 
     /// Returns whether anything was given back to the guest.
@@ -171,6 +240,9 @@ impl<P: Protocol> Poller for Worker<P> {
             Some(0) => Ok(0),
             quota => path.fetch(quota.unwrap_or(usize::MAX), now),
         };
+        if path.protocol.needs_attention() {
+            path.attend(now);
+        }
         let busy = path.complete(now) || fetched != Ok(0);
         let in_flight = path.pool.in_flight();
         if busy {

@@ -2,10 +2,11 @@
 //! that may have to wait, so the controller's thread serves them.
 
 use super::session::Context;
-use crate::Disks;
 use crate::queue::{Outcome, Setup, scsi_target};
+use crate::{Disk, Disks, MAX_TARGETS};
 use reactor::signal;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use scsi::Attention;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -17,32 +18,97 @@ pub const EVENT_QUEUE: usize = 1;
 const MAX_EVENTS: usize = 64;
 const EVENT_BYTES: usize = 16;
 
-/// Events that wait for the guest to offer a buffer.
-#[derive(Default)]
-pub struct Events(VecDeque<[u8; EVENT_BYTES]>);
+/// What a guest is to be told of its targets.
+pub struct Events {
+    /// They wait for the guest to offer a buffer.
+    waiting: VecDeque<[u8; EVENT_BYTES]>,
+    /// Each target's size in blocks, as the guest knows it.
+    sizes: [Option<u64>; MAX_TARGETS],
+}
+
+fn size_blocks(disks: &Disks, number: usize) -> Option<u64> {
+    disks.target(number).map(|disk| disk.bdev().size_blocks())
+}
+
+fn raise(disk: &Disk, attention: Attention) {
+    disk.nexus().amend(|state, initiator| state.raise(initiator, attention));
+}
 
 impl Events {
-    /// Notes that target `number` has come or gone, if the guest wants to know.
-    pub fn note(&mut self, features: u64, disks: &Disks, number: usize) {
-        if features & 1 << VIRTIO_SCSI_F_HOTPLUG == 0 {
-            return;
-        }
-        let mut kind = VIRTIO_SCSI_T_TRANSPORT_RESET;
-        if self.0.len() == MAX_EVENTS {
-            self.0.pop_front();
+    pub fn new(disks: &Disks) -> Self {
+        Self { waiting: VecDeque::new(), sizes: std::array::from_fn(|it| size_blocks(disks, it)) }
+    }
+
+    /// Returns false if an older event had to make room.
+    fn push(&mut self, mut kind: u32, number: usize, reason: u32) -> bool {
+        let has_room = self.waiting.len() < MAX_EVENTS;
+        if !has_room {
+            self.waiting.pop_front();
             kind |= VIRTIO_SCSI_T_EVENTS_MISSED;
         }
-        let reason = match has_target(disks, number) {
-            true => VIRTIO_SCSI_EVT_RESET_RESCAN,
-            false => VIRTIO_SCSI_EVT_RESET_REMOVED,
-        };
         let parts = [kind.to_le_bytes(), [1, number as u8, 0, 0], [0; 4], reason.to_le_bytes()];
-        self.0.push_back(parts.as_flattened().try_into().expect("four words"));
+        self.waiting.push_back(parts.as_flattened().try_into().expect("four words"));
+        has_room
+    }
+
+    /// Notes that target `number` has come or gone. A guest that takes no events, or has missed
+    /// one, hears it from its other targets.
+    pub fn note(&mut self, features: u64, disks: &Disks, number: usize) {
+        self.sizes[number] = size_blocks(disks, number);
+        let reason = match disks.target(number) {
+            Some(_) => VIRTIO_SCSI_EVT_RESET_RESCAN,
+            None => VIRTIO_SCSI_EVT_RESET_REMOVED,
+        };
+        if features & 1 << VIRTIO_SCSI_F_HOTPLUG == 0
+            || !self.push(VIRTIO_SCSI_T_TRANSPORT_RESET, number, reason)
+        {
+            let others = (0..MAX_TARGETS).filter(|&other| other != number);
+            others
+                .filter_map(|it| disks.target(it))
+                .for_each(|it| raise(it, Attention::LunsChanged));
+        }
+    }
+
+    /// Notes the targets that have a new size. The request queues must be stopped.
+    pub fn note_sizes(&mut self, features: u64, disks: &Disks) {
+        for number in 0..MAX_TARGETS {
+            let size = size_blocks(disks, number);
+            let changed = std::mem::replace(&mut self.sizes[number], size) != size;
+            let Some(disk) = disks.target(number).filter(|_| changed) else { continue };
+            raise(disk, Attention::CapacityChanged);
+            if features & 1 << VIRTIO_SCSI_F_CHANGE != 0 {
+                let reason = u16::from_le_bytes(Attention::CapacityChanged.codes());
+                self.push(VIRTIO_SCSI_T_PARAM_CHANGE, number, reason.into());
+            }
+        }
     }
 }
 
-fn has_target(disks: &Disks, number: usize) -> bool {
-    matches!(disks, Disks::Scsi(targets) if matches!(targets.get(number), Some(Some(_))))
+/// The VM has left: what it held by RESERVE is free, and the next has no use for its attentions.
+pub fn lose_nexus(disks: &Disks) {
+    let targets = (0..MAX_TARGETS).filter_map(|number| disks.target(number));
+    targets.for_each(|disk| disk.nexus().amend(scsi::Unit::lose_nexus));
+}
+
+/// Carries out a task management function for an initiator that has no task left.
+fn manage(disk: &Disk, function: u32) -> u32 {
+    let nexus = disk.nexus();
+    match function {
+        VIRTIO_SCSI_T_TMF_LOGICAL_UNIT_RESET => {
+            nexus.steward().edit_at_rest(nexus.initiator.clone(), scsi::Unit::reset);
+        }
+        VIRTIO_SCSI_T_TMF_CLEAR_TASK_SET => {
+            nexus.steward().edit_at_rest(nexus.initiator.clone(), |_| ());
+        }
+        VIRTIO_SCSI_T_TMF_I_T_NEXUS_RESET => nexus.amend(scsi::Unit::reset_nexus),
+        // To a query, "function complete" says that there is no such task.
+        VIRTIO_SCSI_T_TMF_ABORT_TASK
+        | VIRTIO_SCSI_T_TMF_ABORT_TASK_SET
+        | VIRTIO_SCSI_T_TMF_QUERY_TASK
+        | VIRTIO_SCSI_T_TMF_QUERY_TASK_SET => {}
+        _ => return VIRTIO_SCSI_S_FUNCTION_REJECTED,
+    }
+    VIRTIO_SCSI_S_OK
 }
 
 pub struct ControlQueue {
@@ -104,12 +170,12 @@ impl ControlQueue {
 
     pub fn send_events(&mut self, events: &mut Events) {
         // It ends with a look at the ring, which turns kicks on again.
-        while let count @ 1.. = self.waiting().min(events.0.len())
+        while let count @ 1.. = self.waiting().min(events.waiting.len())
             && self.fault.is_none()
         {
             self.serve(count, |chain| {
                 let event =
-                    events.0.pop_front().expect("no more are fetched than there are events");
+                    events.waiting.pop_front().expect("no more are fetched than there are events");
                 Ok(dma::copy_in(chain.writable.segments(), 0, &event))
             });
         }
@@ -124,16 +190,11 @@ impl ControlQueue {
             let reply = if kind == VIRTIO_SCSI_T_TMF {
                 let function = u32::from_le_bytes(chain.readable.take().ok_or(too_short)?);
                 let lun = chain.readable.take().ok_or(too_short)?;
-                reply[0] = match scsi_target(lun).filter(|&(number, _)| has_target(disks, number)) {
+                let found = scsi_target(lun).and_then(|(it, lun)| Some((disks.target(it)?, lun)));
+                reply[0] = match found {
                     None => VIRTIO_SCSI_S_BAD_TARGET,
                     Some((_, 1..)) => VIRTIO_SCSI_S_INCORRECT_LUN,
-                    _ if function == VIRTIO_SCSI_T_TMF_CLEAR_ACA
-                        || function > VIRTIO_SCSI_T_TMF_QUERY_TASK_SET =>
-                    {
-                        VIRTIO_SCSI_S_FUNCTION_REJECTED
-                    }
-                    // Function complete. To a query it says that there is no such task.
-                    _ => VIRTIO_SCSI_S_OK,
+                    Some((disk, 0)) => manage(disk, function),
                 } as u8;
                 &reply[..1]
             } else {

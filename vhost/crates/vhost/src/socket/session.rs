@@ -112,6 +112,7 @@ impl Session {
         let queue_count = queue::MAX_REQUEST_QUEUES + first_request_queue(&disks) as u16;
         let device = Device::new(socket.try_clone()?.into(), queue_count);
         let shared = Shared::new(context.bell.as_fd().try_clone_to_owned()?);
+        let events = scsi_control::Events::new(&disks);
         context.status.lock().unwrap().connected = true;
         Ok(Self {
             context,
@@ -127,7 +128,7 @@ impl Session {
             queues: (0..queue_count).map(|_| QueueState::default()).collect(),
             settle_until: None,
             broken: false,
-            events: Default::default(),
+            events,
         })
     }
 
@@ -317,6 +318,7 @@ impl Session {
     /// Starts the queues anew, so that they see their disks' sizes.
     pub fn refresh(&mut self) {
         self.stop_all();
+        self.events.note_sizes(self.features, &self.disks);
         self.tend();
     }
 
@@ -472,7 +474,10 @@ impl Session {
         // An abort or reset may be answered only when the tasks that it names are gone. Letting
         // all that were sent before it finish serves every such function.
         self.stop(first_request_queue(&self.disks)..self.queues.len(), Drain::Available);
-        if let Some(queue) = Self::control_queue(&mut self.queues, scsi_control::CONTROL_QUEUE) {
+        // A parked queue still has such tasks. The answer waits for the step that unparks it.
+        if !self.queues.iter().any(|state| state.parked)
+            && let Some(queue) = Self::control_queue(&mut self.queues, scsi_control::CONTROL_QUEUE)
+        {
             queue.answer(count, &self.disks);
         }
         self.start_ready();
@@ -482,6 +487,9 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.stop_all();
+        if !self.has_moved {
+            scsi_control::lose_nexus(&self.disks);
+        }
         let mut status = self.context.status.lock().unwrap();
         (status.connected, status.broken) = (false, false);
         status.queues.clear();
