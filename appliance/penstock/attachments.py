@@ -45,8 +45,10 @@ def attach(
         if disk.bus == "scsi" and not any(domains.uses_socket(d, disk.socket) for d in definitions):
             disk = _alone(target, disk)
             if live is not None and not queues and (host := _host_in(target, definitions)):
+                _protect_from_balloon(target, host, definitions)
                 disks.move(target, disk, host)
                 return True
+        _protect_from_balloon(target, disk.controller, definitions)
         disks.grant(target, disk, _qemu_uid(connection, definitions[0]))
         in_live = live is not None and domains.uses_socket(live, disk.socket)
         add_live = live is not None and not in_live
@@ -107,6 +109,15 @@ def detach(
         ):
             domain.detachDeviceFlags(domains.to_text(element), libvirt.VIR_DOMAIN_AFFECT_CONFIG)
         return True
+
+
+def _protect_from_balloon(target: Target, controller: str, definitions: list[ET.Element]) -> None:
+    """A drive would go on using pinned pages that the domain has given back to the host."""
+    for definition in definitions:
+        balloon = definition.find("devices/memballoon")
+        has_balloon = balloon is not None and balloon.get("model") != "none"
+        if has_balloon or definition.find("devices/memory[@model='virtio-mem']") is not None:
+            target.call("penstock_vhost_set_copying", ctrlr=controller, enable=True)
 
 
 def _alone(target: Target, disk: disks.Disk) -> disks.Disk:

@@ -7,7 +7,7 @@ from penstock.target import RpcError
 from .mock_guest.memory import KIB, MIB, PAGE
 from .mock_guest.protocol import Message, u64
 from .mock_guest.ring import Framing
-from .rig import Rig, noise
+from .rig import Rig, noise, wait_until
 
 
 def pages_of(*ranges):
@@ -55,6 +55,20 @@ def test_log_starts_after_earlier_requests_have_ended_and_ends_on_request(rig):
     guest.take_dirty_pages()
     guest.read(0, 64 * KIB)
     assert dirty_pages(guest) == set()
+
+
+def test_requests_come_back_in_order_while_logging(rig):
+    bdev = rig.delayed(rig.bdev(), write_s=3600)
+    guest = rig.guest("blk", bdev)
+    guest.start_logging()
+    write, read = guest.begin_write(0, noise(512)), guest.begin_read(512, 512)
+    wait_until(lambda: rig.iostat(bdev)["num_read_ops"])
+    assert not read.is_done()
+    rig.call(
+        "bdev_delay_update_latency", delay_bdev_name=bdev, latency_type="p99_write", latency_us=0
+    )
+    read.result()
+    assert write.is_done()
 
 
 @pytest.fixture

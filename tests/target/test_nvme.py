@@ -11,7 +11,7 @@ from penstock.target import RpcError
 
 from .mock_guest import blk
 from .mock_guest.device import DiskError
-from .mock_guest.memory import GIB, KIB, MIB, Region
+from .mock_guest.memory import GIB, KIB, MIB, Memory, Region
 from .mock_guest.protocol import DEADLINE_S
 from .mock_guest.ring import Framing
 from .rig import noise, round_trips, script, spdk_rpc, wait_until
@@ -81,6 +81,18 @@ def test_drive_reaches_guest_pages_directly_unless_it_cannot(rig, sgl):
     assert (stats(rig)["seen"]["sgl"], stats(rig)["bounced_commands"] - own) == (
         (2, 0) if sgl else (0, 2)
     )
+
+
+def test_guest_that_gives_pages_back_or_is_too_large_to_pin_is_copied(rig):
+    ballooning, huge = (rig.serve("blk", bdev) for bdev in rig.drive("namespaces=2", "D"))
+    rig.call("penstock_vhost_set_copying", ctrlr=ballooning, enable=True)
+    rig.upgrade()
+    for guest in (rig.connect(ballooning), rig.connect(huge, memory=Memory([Region(0, 1 << 44)]))):
+        before = stats(rig)["bounced_commands"]
+        assert round_trips(guest)
+        assert stats(rig)["bounced_commands"] == before + 2
+    with pytest.raises(RpcError, match="a VM is connected"):
+        rig.call("penstock_vhost_set_copying", ctrlr=huge, enable=True)
 
 
 def test_hot_plugged_memory_is_reached_directly(rig):

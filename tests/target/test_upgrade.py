@@ -216,3 +216,26 @@ def test_service_manager_is_told_of_the_new_process(start, folder, monkeypatch):
         assert manager.recv(100).split() == [b"MAINPID=%d" % pid, b"READY=1"]
         rig.stop()
         assert manager.recv(100) == b"STOPPING=1\n"
+
+
+def test_stuck_request_calls_the_upgrade_off_and_holds_nobody_else(rig):
+    stuck, other = rig.guest("blk", rig.drive(name="D")[0]), rig.guest("scsi")
+    rig.call("penstock_nvme_inject", name="D", fault="stall")
+    read = stuck.begin_read(0, 512)
+    rig.await_taken(stuck, read)
+    with pytest.raises(RpcError, match=r"goes on: .*did not end within"):
+        rig.upgrade(drain_timeout_ms=200)
+    assert round_trips(other)
+    rig.call("bdev_nvme_reset_controller", name="D")
+    read.result()
+    assert round_trips(stuck)
+    rig.upgrade()
+    assert round_trips(stuck)
+
+
+def test_upgrade_does_not_hide_a_drive_that_died_while_idle(rig):
+    rig.drive(name="D")
+    rig.call("penstock_nvme_inject", name="D", fault="die")
+    with pytest.raises(RpcError, match="goes on: D: the drive reports a fatal error"):
+        rig.upgrade()
+    rig.call("bdev_nvme_detach_controller", name="D")

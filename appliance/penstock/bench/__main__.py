@@ -15,7 +15,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from penstock import processes
-from penstock.bench import cases, costs, first_writes, machine, reads, rounds, scale, summary
+from penstock.bench import (
+    cases,
+    costs,
+    first_writes,
+    machine,
+    reads,
+    rounds,
+    scale,
+    summary,
+    upgrades,
+)
 from penstock.bench.targets import Contender, Penstockd, Spdk, StorageDaemon
 from penstock.errors import PenstockError
 
@@ -88,6 +98,7 @@ def _run(arguments: argparse.Namespace) -> None:
     samples = rounds.measure(splits, contenders, host, runs=runs, seconds=seconds, progress=_say)
     figures: list[scale.Figure] = []
     cpu_costs: list[costs.Result] = []
+    pauses: list[upgrades.Pause] = []
     for case in selected:
         with _naming(case):
             if isinstance(case, cases.ReadCase):
@@ -100,6 +111,8 @@ def _run(arguments: argparse.Namespace) -> None:
                 )
             elif isinstance(case, cases.ScaleCase):
                 figures += scale.measure(case, host, file_dir, progress=_say)
+            elif isinstance(case, cases.UpgradeCase):
+                pauses.append(upgrades.measure(case, host, file_dir, runs=runs, progress=_say))
             elif isinstance(case, cases.CostCase):
                 cpu_costs.append(
                     costs.measure(case, host, file_dir, runs=runs, seconds=seconds, progress=_say)
@@ -115,6 +128,8 @@ def _run(arguments: argparse.Namespace) -> None:
         tables.append(summary.LEGEND)
     if figures:
         tables.append(scale.table(figures))
+    if pauses:
+        tables.append(upgrades.table(pauses))
     if cpu_costs:
         tables += [costs.table(cpu_costs), costs.LEGEND]
 
@@ -132,6 +147,7 @@ def _run(arguments: argparse.Namespace) -> None:
             "results": [asdict(result) for result in results],
             "scale": [asdict(figure) for figure in figures],
             "costs": [asdict(cost) for cost in cpu_costs],
+            "upgrades": [asdict(pause) for pause in pauses],
             "samples": [asdict(sample) for sample in samples],
         }
         try:

@@ -156,9 +156,20 @@ class EngineCase:
     goal: float = 1.0
 
 
+@dataclass(frozen=True)
+class UpgradeCase:
+    """An upgrade in place under load, on splits of a null bdev or on volumes in a file."""
+
+    name: str
+    on_lvols: bool
+    devices: int = 72
+    load: Load = Load(queue_depth=8)
+    goal_ms: float = 100
+
+
 CostCase = LayerCase | EngineCase
 RatioCase = Case | ReadCase | FirstWriteCase
-AnyCase = RatioCase | ScaleCase | CostCase
+AnyCase = RatioCase | ScaleCase | CostCase | UpgradeCase
 
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
@@ -183,6 +194,8 @@ CASES: tuple[AnyCase, ...] = (
     EngineCase("fio-uring", 32),
     EngineCase("fio-uring-batched", 32, batch=32),
     EngineCase("fio-uring-qd1", 1),
+    UpgradeCase("upgrade-split", on_lvols=False),
+    UpgradeCase("upgrade-lvol", on_lvols=True),
 )
 
 

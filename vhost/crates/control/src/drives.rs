@@ -36,13 +36,19 @@ impl Drives {
         })
     }
 
-    /// Lets the drives on the bus go. Their bdevs must be removed already.
-    pub(crate) fn release(&self) {
+    /// Lets the drives on the bus go. Their bdevs must be removed already. An error has the names
+    /// of those that may not have saved their caches, and the first reason.
+    pub(crate) fn release(&self) -> Result<(), (Vec<String>, String)> {
         let mut attached = self.attached.lock().unwrap();
         let released: Vec<_> =
             attached.extract_if(.., |drive| matches!(drive.address, Address::Pci(_))).collect();
-        // Each shuts down as it is dropped.
-        all_at_once(released, drop);
+        let failures = all_at_once(released, |drive| {
+            let it = &drive.controller;
+            let error = it.check().and_then(|()| it.shut_down()).err()?;
+            Some((it.name().to_owned(), format!("{} was not shut down: {error}", it.name())))
+        });
+        let (names, reasons): (Vec<_>, Vec<_>) = failures.into_iter().flatten().unzip();
+        reasons.into_iter().next().map_or(Ok(()), |reason| Err((names, reason)))
     }
 
     /// Has every drive save its cache, all at once.

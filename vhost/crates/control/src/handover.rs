@@ -5,6 +5,7 @@
 //! stay connected throughout, and their requests wait in their rings.
 
 use crate::config::Step;
+use crate::state::run_all;
 use crate::target::Target;
 use crate::{all_at_once, methods};
 use bdev::{Bdev, Blocking};
@@ -16,6 +17,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 use vhost::{Controller, Packet, Suspended};
 
 /// A multiple of every block size.
@@ -91,11 +93,11 @@ impl Target {
 
     /// Stops all I/O and lets go of all that a successor must open. No call may run meanwhile.
     /// After an error too, `handover` has what [`take_over`](Self::take_over) needs to go on.
-    pub fn give_up(&self, handover: &mut Handover) -> Result<(), Failure> {
+    pub fn give_up(&self, handover: &mut Handover, drain: Duration) -> Result<(), Failure> {
         let Handover { manifest, memories, controllers } = handover;
         self.release_held_requests();
         let suspended =
-            all_at_once(self.controllers(), |it| it.suspend().map(|packets| (it, packets)));
+            all_at_once(self.controllers(), |it| it.suspend(drain).map(|packets| (it, packets)));
         // Only now, since a guest's last request may have changed it.
         manifest.calls = methods::live_calls(self);
         let pending = self.state.iter().flat_map(|state| state.pending());
@@ -113,8 +115,21 @@ impl Target {
             }
         }
         failure.map_or(Ok(()), Err)?;
+        // A drive may have failed meanwhile.
+        self.check_handover()?;
         self.controllers().iter().try_for_each(|controller| self.remove_controller(controller))?;
         self.close_storage()?;
+        if let Err((names, reason)) = self.drives.release() {
+            // Attached again, such a drive would answer flushes for writes that it may have lost.
+            let is_lost = |(method, params): &mut (String, Value)| {
+                method == methods::ATTACH && names.iter().any(|name| params["name"] == **name)
+            };
+            let lost = manifest.calls.extract_if(.., is_lost);
+            manifest
+                .pending
+                .extend(lost.map(|(method, params)| (method, params, -libc::EIO, reason.clone())));
+            return Err(reason.into());
+        }
         for bdev in
             self.bdevs.list().iter().filter(|it| it.backend().may_have_data(0, it.size_bytes()))
         {
@@ -143,7 +158,6 @@ impl Target {
                 return Err("some bdevs could not be closed".into());
             }
         }
-        self.drives.release();
         Ok(())
     }
 
@@ -181,7 +195,7 @@ impl Target {
         let step = |method: &str, params: &Value| Step::new(method, params.clone());
         let present = methods::live_calls(self);
         let missing = manifest.calls.iter().filter(|call| !present.contains(call));
-        let steps =
+        let mut steps: Vec<_> =
             missing.map(|(method, params)| step(method, params)).collect::<Result<_, _>>()?;
         for ((name, _), suspended) in manifest.controllers.iter().zip(controllers) {
             let listener = file_of(suspended.packets.first().ok_or("a socket is missing")?)?;
@@ -197,13 +211,25 @@ impl Target {
             .filter(|(name, _)| self.bdevs.get(name).is_err())
             .collect();
         let mut filled = Ok(());
-        let mut failed = crate::state::run_all(self, steps, || {
+        // A drive takes up to seconds to start, so all start at once, as soon as they have their options.
+        let mut take = |wanted: fn(&Step) -> bool| {
+            steps.extract_if(.., |step| wanted(step)).collect::<Vec<_>>()
+        };
+        let options = take(|step| step.method.early);
+        let drives =
+            take(|step| step.method.name == methods::ATTACH && step.params["trtype"] == "PCIe");
+        let mut failed = run_all(self, options, || ());
+        failed.extend(
+            all_at_once(drives, |step| run_all(self, vec![step], || ())).into_iter().flatten(),
+        );
+        let rest = run_all(self, steps, || {
             // Before any later call can look for a store on it.
             for (name, packet) in empty.extract_if(.., |(name, _)| self.bdevs.get(name).is_ok()) {
                 let copy = || self.copy_in(&self.bdevs.get(name)?, &file_of(packet)?);
                 filled = std::mem::replace(&mut filled, Ok(())).and_then(|()| copy());
             }
         });
+        failed.extend(rest);
         self.inherited.lock().unwrap().clear();
         let first = failed.first().map(|(step, error)| format!("{}: {error}", step.method.name));
         for (method, params, code, message) in &manifest.pending {
@@ -220,10 +246,10 @@ impl Target {
         let names = handover.manifest.controllers.into_iter().map(|(name, _)| name);
         let mut suspended: HashMap<_, _> = names.zip(handover.controllers).collect();
         let with_session = |controller: Arc<Controller>| {
-            let session = suspended.get_mut(controller.name()).map(|it| it.packets.split_off(1));
-            (controller, session.unwrap_or_default())
+            let session = suspended.get_mut(controller.name())?.packets.split_off(1);
+            Some((controller, session))
         };
-        let work = self.controllers().into_iter().map(with_session).collect();
+        let work = self.controllers().into_iter().filter_map(with_session).collect();
         all_at_once(work, |(controller, session)| {
             controller.resume(session).expect("no call can have deleted it")
         });

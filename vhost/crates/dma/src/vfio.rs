@@ -20,6 +20,7 @@ const GROUP_SET_CONTAINER: u32 = 4;
 const GROUP_GET_DEVICE_FD: u32 = 6;
 const DEVICE_GET_REGION_INFO: u32 = 8;
 const DEVICE_SET_IRQS: u32 = 10;
+const DEVICE_RESET: u32 = 11;
 const IOMMU_MAP_DMA: u32 = 13;
 const IOMMU_UNMAP_DMA: u32 = 14;
 
@@ -212,6 +213,12 @@ impl Device {
     /// The first BAR. Once it has faulted, the device is gone.
     pub fn registers(&self) -> &Mapping {
         &self.registers
+    }
+
+    /// A function-level reset, across which the kernel keeps the configuration space.
+    pub fn reset(&self) -> io::Result<()> {
+        // SAFETY: the request takes no argument.
+        unsafe { ioctl(&self.file, DEVICE_RESET, std::ptr::null::<()>()) }.map(drop)
     }
 
     /// Allows or stops all of the function's DMA.

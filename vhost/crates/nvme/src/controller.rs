@@ -9,8 +9,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 const RESET_ATTEMPTS: usize = 3;
+const RESET_PAUSE: Duration = Duration::from_millis(200);
 /// A multiple of every block size.
 const ZEROES_BYTES: usize = 128 << 10;
 
@@ -102,6 +104,11 @@ impl<T: Transport> Controller<T> {
         self.0.transport.lock().unwrap().as_mut().map_or_else(|| Err(self.0.failure()), work)
     }
 
+    /// Fails if the controller has failed, or is about to.
+    pub fn check(&self) -> Result<(), Error> {
+        self.with_transport(T::check).inspect_err(|_| self.0.board.attention.signal())
+    }
+
     pub fn health(&self) -> Result<Health, Error> {
         self.with_transport(Health::read).inspect_err(|error| {
             if !matches!(error, Error::Refused { .. }) {
@@ -143,29 +150,28 @@ impl<T: Transport> Core<T> {
         let old = self.board.call_in();
         self.board.wants_reset.store(false, Ordering::Release);
         self.board.resets.add(1);
-        let mut attempts =
-            (1..=RESET_ATTEMPTS).map(|_| start(transport, old.len() as u16, &self.board.options));
-        let mut started = attempts.next().expect("there is one");
-        while started.as_ref().is_err_and(|error| !matches!(error, Error::Removed))
-            && let Some(next) = attempts.next()
-        {
-            started = next;
-        }
-        let was = &self.board.identity;
-        // A reset may activate new firmware, but the data must be the same.
-        let is_same = |now: &Identity, wire: &T::Wire| {
-            now.namespaces == was.namespaces
-                && now.max_transfer_bytes >= was.max_transfer_bytes
-                && wire.capacity() == self.board.capacity
-        };
-        let error = match started {
-            Ok((identity, wires)) if is_same(&identity, &wires[0]) => {
-                self.board.put_out(wires);
-                tracing::warn!("{}: the drive was reset", self.name);
-                return Ok(());
+        let mut attempt = || {
+            let (identity, wires) = start(transport, old.len() as u16, &self.board.options)?;
+            if identity.covers(&self.board.identity) && wires[0].capacity() == self.board.capacity {
+                return Ok(wires);
             }
-            Ok(_) => Error::Changed,
-            Err(error) => error,
+            transport.halt();
+            Err(Error::Changed)
+        };
+        let mut attempts = 0;
+        let error = loop {
+            attempts += 1;
+            match attempt() {
+                Ok(wires) => {
+                    self.board.put_out(wires);
+                    tracing::warn!("{}: the drive was reset", self.name);
+                    return Ok(());
+                }
+                Err(error) if attempts == RESET_ATTEMPTS || matches!(error, Error::Removed) => {
+                    break error;
+                }
+                Err(_) => std::thread::sleep(RESET_PAUSE),
+            }
         };
         tracing::error!("{}: {error}; its disks now fail every request", self.name);
         self.release(&mut held, old, &error.to_string());

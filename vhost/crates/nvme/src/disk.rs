@@ -1,7 +1,7 @@
 //! Namespaces as bdevs. Like the parts of a split they are offsets on one queue, so all of a
 //! drive's disks on a reactor share a queue pair and its doorbell.
 
-use crate::{Address, Controller, Namespace, QueuePair, State};
+use crate::{Address, Controller, Namespace, QueuePair};
 use bdev::{Backend, Bdev, Engine, Error, Io, IoList, Route, Spec};
 use reactor::{CpuSet, Poll, Poller, Signal, Ticks, Waker, Watch};
 use serde_json::{Value, json};
@@ -110,11 +110,9 @@ impl Backend for Disk {
     }
 
     fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
-        let State::Failed(reason) = self.controller.state() else { return Ok(()) };
-        Err(Error::Invalid(format!(
-            "NVMe controller {} has failed ({reason}); detach it first",
-            self.controller.name()
-        )))
+        self.controller
+            .check()
+            .map_err(|error| Error::Invalid(format!("{}: {error}", self.controller.name())))
     }
 
     fn wants_exposed_memory(&self) -> bool {

@@ -122,7 +122,11 @@ impl Identity {
             else {
                 continue;
             };
-            let descriptors = unless_refused(Page::identify(transport, cns::DESCRIPTORS, id))?;
+            // Some older drives mishandle this question, and none of them has other namespaces.
+            let descriptors = match transport.has_other_command_sets() {
+                true => unless_refused(Page::identify(transport, cns::DESCRIPTORS, id))?,
+                false => None,
+            };
             let namespace = match descriptors {
                 Some(list) if list.names_another_command_set() => {
                     Err("is zoned or holds no blocks")
@@ -140,6 +144,20 @@ impl Identity {
             }
         }
         Ok(identity)
+    }
+
+    /// Whether a drive that is now like this can go on serving as `old`. A reset may bring new
+    /// firmware, and namespaces that were added or grown.
+    pub(crate) fn covers(&self, old: &Self) -> bool {
+        let covers = |now: &Namespace, was: &Namespace| {
+            (now.id, now.uuid, now.block_shift) == (was.id, was.uuid, was.block_shift)
+                && now.size_blocks >= was.size_blocks
+                && now.has_write_zeroes >= was.has_write_zeroes
+                && now.deallocates >= was.deallocates
+                && now.zeroes_deallocate >= was.zeroes_deallocate
+        };
+        self.max_transfer_bytes >= old.max_transfer_bytes
+            && old.namespaces.iter().all(|was| self.namespaces.iter().any(|now| covers(now, was)))
     }
 
     /// `optional` has a bit for each optional command.

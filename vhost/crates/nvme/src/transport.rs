@@ -12,6 +12,9 @@ pub trait Transport: Send + 'static {
     /// Resets the controller and enables it with only its admin queue.
     fn start(&mut self) -> Result<(), Error>;
 
+    /// Whether a namespace may be of another kind than plain blocks.
+    fn has_other_command_sets(&self) -> bool;
+
     /// Carries out an admin command that reads at most a page. Returns the completion's first word.
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error>;
 

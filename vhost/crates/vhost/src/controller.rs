@@ -9,7 +9,9 @@ use rpc::socket::SocketFile;
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 /// As in SPDK.
 pub const MAX_TARGETS: usize = 8;
@@ -26,6 +28,9 @@ pub struct Settings {
     pub cores: Option<CpuSet>,
     /// Leaves VMs waiting until [`Controller::start`], so that none sees it half set up.
     pub delay: bool,
+    /// Data for NVMe drives is copied. A VM needs that if it can give pages back to the host, since
+    /// a drive would go on using the pages that were pinned.
+    pub copies: Arc<AtomicBool>,
 }
 
 impl Settings {
@@ -214,26 +219,44 @@ impl Controller {
     }
 
     /// Waits for all requests and gives the sockets up. The VM stays connected, and its requests
-    /// wait in their rings. After an error too, the controller is to be resumed or stopped.
-    pub fn suspend(&self) -> Result<Suspended, Error> {
-        let (reply, suspended) = mpsc::channel();
-        self.pass(false, Order::Suspend(reply))?;
+    /// wait in their rings. After an error the controller goes on as before.
+    pub fn suspend(&self, timeout: Duration) -> Result<Suspended, Error> {
+        let (reply, answer) = mpsc::sync_channel(0);
+        self.change(|| Ok(self.server.send(Order::Suspend(reply))))?;
+        let late = |_| {
+            Error::Invalid(format!(
+                "controller {:?} has requests that did not end within {timeout:?}",
+                self.name()
+            ))
+        };
+        let suspended = answer.recv_timeout(timeout).map_err(late)?;
         suspended
-            .recv()
-            .expect("the order was answered")
+            .inspect(|_| self.own_socket(false))
             .map_err(|cause| Error::Os(self.name().into(), cause))
     }
 
     /// Takes the sockets up. `session` is what follows the listener in [`Suspended::packets`].
     pub fn resume(&self, session: Vec<Packet>) -> Result<(), Error> {
-        self.pass(true, Order::Resume(session))
+        self.own_socket(true);
+        self.change(|| Ok(self.server.order(Order::Resume(session)))).map(drop)
     }
 
-    fn pass(&self, is_ours: bool, order: Order) -> Result<(), Error> {
-        let mut socket = self.socket.lock().unwrap();
-        socket.as_mut().ok_or_else(|| Error::Deleted(self.name().into()))?.is_ours = is_ours;
-        self.server.order(order);
+    fn own_socket(&self, is_ours: bool) {
+        self.socket.lock().unwrap().iter_mut().for_each(|file| file.is_ours = is_ours);
+    }
+
+    /// Keeps drives away from the memory of this controller's VMs, or lets them at it again.
+    pub fn set_copying(&self, on: bool) -> Result<(), Error> {
+        let pins = |disks: Disks| disks.iter().any(|it| it.bdev().backend().wants_exposed_memory());
+        if on && !self.is_copying() && self.status().connected && self.disks().is_some_and(pins) {
+            return Err(Error::Connected(self.name().into()));
+        }
+        self.settings.copies.store(on, Ordering::Relaxed);
         Ok(())
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.settings.copies.load(Ordering::Relaxed)
     }
 
     /// Waits for all requests, removes the socket and releases the disks. With a VM connected

@@ -2,9 +2,13 @@
 //!
 //! A bit is set after its page is written. The front end clears it before it copies the page, so
 //! it copies each page at least once after its last change.
+//!
+//! While it logs, requests are returned in the order of their fetching. The in-flight region does
+//! not migrate, so if we die now, the used index alone must say which requests are done.
 
 use crate::{Chain, GuestMemory};
 use dma::{Mapping, Segment};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,32 +17,46 @@ const PAGE_SHIFT: u32 = 12;
 pub(crate) struct DirtyLog {
     bits: Arc<Mapping>,
     memory: Arc<GuestMemory>,
-    /// By head: the writable buffers of each request that is out. Only a migration allocates them.
-    buffers: Vec<Vec<Segment>>,
+    /// Oldest first. Only a migration allocates them.
+    requests: VecDeque<Request>,
+    size: usize,
+}
+
+struct Request {
+    head: u16,
+    writable: Vec<Segment>,
+    /// `None` until it has finished.
+    written_bytes: Option<u32>,
 }
 
 impl DirtyLog {
     /// `None` if the log is misaligned.
     pub fn new(bits: Arc<Mapping>, memory: Arc<GuestMemory>, size: u16) -> Option<Self> {
-        let buffers = vec![Vec::new(); size.into()];
-        bits.as_ptr().addr().is_multiple_of(8).then_some(Self { bits, memory, buffers })
+        let (requests, size) = (VecDeque::new(), size.into());
+        bits.as_ptr().addr().is_multiple_of(8).then_some(Self { bits, memory, requests, size })
     }
 
     #[cold]
     pub fn fetched(&mut self, chain: &Chain<'_>) {
-        // A guest that offers one head twice only adds to what is logged, up to a bound.
-        let buffers = &mut self.buffers[usize::from(chain.head)];
-        if buffers.len() < crate::MAX_CHAIN {
-            buffers.extend(chain.writable.segments());
-        }
+        let writable = chain.writable.segments().to_vec();
+        self.requests.push_back(Request { head: chain.head, writable, written_bytes: None });
     }
 
     /// All of the buffers count, since a request that failed may have written to any.
-    #[cold]
-    pub fn used(&mut self, head: u16) {
-        std::mem::take(&mut self.buffers[usize::from(head)])
-            .into_iter()
-            .for_each(|it| self.mark(it));
+    pub fn finished(&mut self, head: u16, written_bytes: u32) {
+        let is_it = |it: &&mut Request| it.head == head && it.written_bytes.is_none();
+        let request = self.requests.iter_mut().find(is_it).expect("it was fetched");
+        request.written_bytes = Some(written_bytes);
+        std::mem::take(&mut request.writable).into_iter().for_each(|buffer| self.mark(buffer));
+    }
+
+    /// The head and length of the next request to return.
+    pub fn next_due(&mut self) -> Option<(u16, u32)> {
+        // Only a guest that offers heads twice has more out than its ring holds, and gets no order.
+        let looked_at = if self.requests.len() > self.size { self.requests.len() } else { 1 };
+        let index =
+            self.requests.iter().take(looked_at).position(|it| it.written_bytes.is_some())?;
+        self.requests.remove(index).and_then(|it| Some((it.head, it.written_bytes?)))
     }
 
     /// Pages beyond the log are the front end's mistake, and are left out.

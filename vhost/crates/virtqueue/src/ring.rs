@@ -69,15 +69,29 @@ impl Used {
     /// to its buffers afterwards.
     #[inline]
     pub fn push(&mut self, head: u16, written_bytes: u32) {
+        match self.log {
+            None => self.write(head, written_bytes),
+            Some(_) => self.push_logged(head, written_bytes),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_logged(&mut self, head: u16, written_bytes: u32) {
+        self.log.iter_mut().for_each(|log| log.finished(head, written_bytes));
+        while let Some((head, written_bytes)) = self.log.as_mut().and_then(|log| log.next_due()) {
+            self.write(head, written_bytes);
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, head: u16, written_bytes: u32) {
         let entry = ENTRIES + usize::from(self.next as u16 & self.mask) * USED_ENTRY_BYTES;
         self.area.u32_at(entry).store(u32::from(head).to_le(), Relaxed);
         self.area.u32_at(entry + 4).store(written_bytes.to_le(), Relaxed);
         self.next += 1;
         if let Some(inflight) = &self.inflight {
             inflight.used(head, self.next);
-        }
-        if let Some(log) = &mut self.log {
-            log.used(head);
         }
     }
 

@@ -20,6 +20,7 @@ pub const METHODS: &[Method] = &[
     Method::change("vhost_delete_controller", delete).alias("remove_vhost_controller"),
     Method::query("vhost_get_controllers", list).alias("get_vhost_controllers"),
     Method::change(SET_ACCESS, set_access),
+    Method::change(SET_COPYING, set_copying),
 ];
 
 const CREATE_BLK: &str = "vhost_create_blk_controller";
@@ -27,6 +28,7 @@ const CREATE_SCSI: &str = "vhost_create_scsi_controller";
 const START_SCSI: &str = "vhost_start_scsi_controller";
 const ADD_TARGET: &str = "vhost_scsi_controller_add_target";
 const SET_ACCESS: &str = "penstock_vhost_set_socket_access";
+const SET_COPYING: &str = "penstock_vhost_set_copying";
 const BLK_TRANSPORT: &str = "vhost_user_blk";
 
 /// SPDK gives every failure of these methods the same code.
@@ -47,7 +49,15 @@ fn settings(
     let cores = cpumask.map(|mask| mask.parse()).transpose().map_err(Error::invalid_params)?;
     let (socket_dir, reactors) = (target.socket_dir.clone(), target.reactors.clone());
     let access = *target.socket_access.lock().unwrap();
-    Ok(Settings { name: name.into(), socket_dir, access, reactors, cores, delay })
+    Ok(Settings {
+        name: name.into(),
+        socket_dir,
+        access,
+        reactors,
+        cores,
+        copies: Arc::default(),
+        delay,
+    })
 }
 
 fn create_blk(target: &Arc<Target>, params: Value) -> Reply {
@@ -114,6 +124,11 @@ fn delete(target: &Arc<Target>, params: Value) -> Reply {
 fn set_access(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { ctrlr: String, uid: Option<u32>, gid: Option<u32>, mode: Option<u32> });
     done(find(target, &ctrlr)?.set_access(SocketAccess { uid, gid, mode }))
+}
+
+fn set_copying(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { ctrlr: String, enable: bool });
+    done(find(target, &ctrlr)?.set_copying(enable))
 }
 
 fn list(target: &Arc<Target>, params: Value) -> Reply {
@@ -197,6 +212,9 @@ fn creation(controller: &Controller, method: &str, mut params: Value) -> Vec<Val
     params["cpumask"] =
         controller.settings().cores.as_ref().map(|cores| format!("0x{}", cores.hex())).into();
     let mut calls = vec![call_on(controller, method, params)];
+    if controller.is_copying() {
+        calls.push(call_on(controller, SET_COPYING, json!({"enable": true})));
+    }
     let access @ SocketAccess { uid, gid, mode } = controller.access();
     if access != SocketAccess::default() {
         calls.push(call_on(controller, SET_ACCESS, json!({"uid": uid, "gid": gid, "mode": mode})));

@@ -12,6 +12,7 @@ mod scsi_units;
 mod tuning;
 
 pub use framework::{UPGRADE, live_calls, saved_subsystems};
+pub use nvme::ATTACH;
 
 use crate::target::Target;
 use rpc::Error;

@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+pub const ATTACH: &str = "bdev_nvme_attach_controller";
 const SET_OPTIONS: &str = "bdev_nvme_set_options";
 
 pub const METHODS: &[Method] = &[
-    Method::change("bdev_nvme_attach_controller", attach)
+    Method::change(ATTACH, attach)
         .alias("construct_nvme_bdev")
         .hints(&[
             "ctrlr_loss_timeout_sec",

@@ -27,6 +27,8 @@ pub trait Function: Any + Send + Sync {
     fn read(&self, offset: usize) -> u32;
     fn write(&self, offset: usize, value: u32);
     fn set_bus_master(&self, on: bool) -> io::Result<()>;
+    /// Resets the whole function, for a controller that does not heed its registers.
+    fn reset(&self) -> io::Result<()>;
 }
 
 /// The drive chooses where its doorbells are, so the offset is checked.
@@ -52,5 +54,9 @@ impl Function for vfio::Device {
 
     fn set_bus_master(&self, on: bool) -> io::Result<()> {
         Self::set_bus_master(self, on)
+    }
+
+    fn reset(&self) -> io::Result<()> {
+        Self::reset(self)
     }
 }

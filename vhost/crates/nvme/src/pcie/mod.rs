@@ -197,6 +197,9 @@ impl Transport for Pcie {
         let [low, high] =
             [0, 4].map(|offset| u64::from(self.function.read(register::CAP + offset)));
         self.capabilities = Capabilities(low | high << 32).check()?;
+        if let Err(Error::Timeout(_)) = self.disable() {
+            self.function.reset()?;
+        }
         self.disable()?;
         let rings = self.rings(0, ADMIN_ENTRIES, ADMIN_ENTRIES)?;
         self.function.write(register::AQA, u32::from(ADMIN_ENTRIES - 1) * 0x1_0001);
@@ -211,6 +214,10 @@ impl Transport for Pcie {
         // The admin queue cannot be made without an interrupt.
         self.function.write(register::INTMS, u32::MAX);
         self.check()
+    }
+
+    fn has_other_command_sets(&self) -> bool {
+        self.capabilities.0 >> 43 & 1 == 1
     }
 
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {

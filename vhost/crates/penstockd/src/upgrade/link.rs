@@ -53,10 +53,15 @@ impl Link {
             SocketFlags::CLOEXEC,
             None,
         )?;
-        [Timeout::Recv, Timeout::Send]
+        let ours = Self(ours);
+        ours.set_timeout(Some(timeout))?;
+        Ok((ours, theirs))
+    }
+
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        Ok([Timeout::Recv, Timeout::Send]
             .into_iter()
-            .try_for_each(|way| set_socket_timeout(&ours, way, Some(timeout)))?;
-        Ok((Self(ours), theirs))
+            .try_for_each(|way| set_socket_timeout(&self.0, way, timeout))?)
     }
 
     pub fn send(&self, packet: &Packet) -> io::Result<()> {

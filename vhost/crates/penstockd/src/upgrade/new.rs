@@ -4,7 +4,6 @@ use super::link::{Link, Step};
 use crate::paths::Paths;
 use control::{Handover, Target};
 use std::error::Error;
-use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
@@ -46,18 +45,12 @@ impl Predecessor {
         };
         let handover = load()
             .inspect_err(|error| drop(link.tell(&Step::Failed(error.to_string()), Vec::new())))?;
-        // An old process that goes on kills this one first. If it is gone, the guests have only us.
-        match link.tell(&Step::Loaded, Vec::new()).and_then(|()| link.hear()) {
-            Ok((Step::Commit, _)) => {}
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-                ) => {}
-            other => return Err(format!("the old process did not commit: {other:?}").into()),
-        }
-        target.resume(handover);
+        link.tell(&Step::Loaded, Vec::new())?;
+        let (Step::Commit, _) = link.hear()? else {
+            return Err("the old process did not commit".into());
+        };
         announce();
+        target.resume(handover);
         let _ = link.tell(&Step::Serving, Vec::new());
         Ok(())
     }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use std::error::Error;
 use std::io::{self, ErrorKind};
+use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::{Child, Command};
@@ -15,11 +16,15 @@ use std::time::{Duration, Instant};
 /// Within the 30 s after which a Linux guest gives a SCSI command up.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// All guests wait for the slowest request of any.
+const DEFAULT_DRAIN: Duration = Duration::from_secs(5);
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Params {
     binary: Option<PathBuf>,
-    timeout_ms: Option<std::num::NonZeroU32>,
+    timeout_ms: Option<NonZeroU32>,
+    drain_timeout_ms: Option<NonZeroU32>,
 }
 
 /// The new process, which is killed unless it is let go.
@@ -62,8 +67,10 @@ impl Successor {
 
 /// Replaces this process, or leaves it serving as before.
 pub fn hand_over(service: &Service, params: Value) -> Result<Value, rpc::Error> {
-    let Params { binary, timeout_ms } = rpc::decode(params)?;
-    let timeout = timeout_ms.map_or(DEFAULT_TIMEOUT, |ms| Duration::from_millis(ms.get().into()));
+    let Params { binary, timeout_ms, drain_timeout_ms } = rpc::decode(params)?;
+    let duration = |ms: NonZeroU32| Duration::from_millis(ms.get().into());
+    let timeout = timeout_ms.map_or(DEFAULT_TIMEOUT, duration);
+    let drain = drain_timeout_ms.map_or(DEFAULT_DRAIN, duration);
     let (binary, target) = (binary.unwrap_or_else(|| service.program.clone()), &service.target);
     let failed = |cause: Box<dyn Error>| {
         let text =
@@ -91,7 +98,7 @@ pub fn hand_over(service: &Service, params: Value) -> Result<Value, rpc::Error> 
     let (mut successor, version) = start().map_err(failed)?;
 
     let (paused, mut handover) = (Instant::now(), Handover::default());
-    let committed = target.give_up(&mut handover).and_then(|()| {
+    let committed = target.give_up(&mut handover, drain).and_then(|()| {
         // If it has stopped listening, its last word says why.
         let sent = handover.send(|packet| successor.link.send(packet));
         let Step::Loaded = successor.hear()? else { return Err("it answered out of turn".into()) };
@@ -109,7 +116,8 @@ pub fn hand_over(service: &Service, params: Value) -> Result<Value, rpc::Error> 
     }
 
     let pid = successor.child.take().expect("it was started").id();
-    let served = successor.hear();
+    // There is no way back now, and pinning large guests takes its time.
+    let served = successor.link.set_timeout(None).and_then(|()| successor.hear());
     let paused_us = paused.elapsed().as_micros() as u64;
     *is_replaced = true;
     target.begin_stopping();

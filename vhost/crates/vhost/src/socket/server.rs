@@ -57,8 +57,9 @@ impl From<Vec<Packet>> for Suspended {
 
 pub(crate) enum Order {
     Listen,
-    /// Stops all I/O and lets nobody in, until `Resume` or `Stop`.
-    Suspend(mpsc::Sender<io::Result<Suspended>>),
+    /// Stops all I/O and lets nobody in, until `Resume` or `Stop`. The channel has no buffer, so
+    /// the thread knows whether the sender was still waiting, and otherwise goes on by itself.
+    Suspend(mpsc::SyncSender<io::Result<Suspended>>),
     /// Goes on, with the session that these packets make if there are any.
     Resume(Vec<Packet>),
     /// Target `number` has come or gone.
@@ -82,10 +83,14 @@ pub(crate) struct Remote {
 impl Remote {
     /// Waits until the order is carried out. Returns false if it was refused.
     pub fn order(&self, order: Order) -> bool {
+        self.send(order).recv().expect("the thread answers every order")
+    }
+
+    pub fn send(&self, order: Order) -> mpsc::Receiver<bool> {
         let (answer, done) = mpsc::channel();
         self.orders.send((order, answer)).expect("the thread runs until it is stopped");
         self.context.bell.signal();
-        done.recv().expect("the thread answers every order")
+        done
     }
 
     pub fn status(&self) -> Status {
@@ -146,7 +151,6 @@ impl Server {
             let knocked = self.wait();
             // The session goes first, so that a VM that has just left no longer counts.
             if let Some(session) = &mut self.session
-                && !self.is_suspended
                 && !session.step()
             {
                 self.session = None;
@@ -155,7 +159,13 @@ impl Server {
                 let mut done = true;
                 match order {
                     Order::Listen => self.listen(),
-                    Order::Suspend(reply) => drop(reply.send(self.suspend())),
+                    Order::Suspend(reply) => match reply.send(self.suspend()) {
+                        Err(mpsc::SendError(Ok(mut late))) => {
+                            self.resume(late.packets.split_off(1))
+                        }
+                        // After an error the session is still here, and its next step starts its queues.
+                        _ => self.context.bell.signal(),
+                    },
                     Order::Resume(packets) => self.resume(packets),
                     Order::Refresh if matches!(self.disks, Disks::Blk(_)) => {
                         self.session.iter().for_each(Session::announce_config)
@@ -179,10 +189,9 @@ impl Server {
     }
 
     fn suspend(&mut self) -> io::Result<Suspended> {
-        self.is_suspended = true;
         let listener = Packet { bytes: Vec::new(), fds: vec![self.listener.try_clone()?.into()] };
         let (packets, _memory) = self.session.as_mut().map(Session::suspend).transpose()?.unzip();
-        self.session = None;
+        (self.session, self.is_suspended) = (None, true);
         Ok(Suspended {
             packets: [listener].into_iter().chain(packets.into_iter().flatten()).collect(),
             _memory,
@@ -191,8 +200,6 @@ impl Server {
 
     fn resume(&mut self, packets: Vec<Packet>) {
         self.is_suspended = false;
-        // A session that could not be suspended is still here, and its next step starts its queues.
-        self.context.bell.signal();
         if !packets.is_empty() {
             let resumed = Session::resume(self.context.clone(), self.disks.clone(), packets);
             self.session = resumed
@@ -215,9 +222,8 @@ impl Server {
             PollFd::new(&self.listener, door),
             PollFd::new(&self.context.epoll, PollFlags::IN),
         ];
-        let session = self.session.as_ref().filter(|_| !self.is_suspended);
-        fds.extend(session.map(|session| PollFd::new(session.socket(), PollFlags::IN)));
-        let timeout = session.and_then(Session::timeout);
+        fds.extend(self.session.iter().map(|session| PollFd::new(session.socket(), PollFlags::IN)));
+        let timeout = self.session.as_ref().and_then(Session::timeout);
         let timeout = timeout.map(|time| Timespec::try_from(time).expect("a short time"));
         let _ = poll(&mut fds, timeout.as_ref());
         // The events are edges that only end the wait: each step looks at everything.

@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtqueue::{GuestMemory, Layout};
+use virtqueue::Layout;
 
 const VHOST_USER_F_PROTOCOL_FEATURES: u64 = 1 << 30;
 const VHOST_F_LOG_ALL: u64 = 1 << 26;
@@ -280,7 +280,7 @@ impl Session {
     }
 
     fn set_memory(&mut self, table: Table) {
-        self.expose(&table.memory, &self.disks);
+        self.expose(&table, &self.disks);
         self.stop_all();
         // The old map's last owner, so a large unmap happens here and not on a reactor.
         self.shared.table = table;
@@ -288,18 +288,19 @@ impl Session {
     }
 
     /// Lets drives reach the guest's pages. It is slow, so it is done while the queues still run.
-    fn expose(&self, memory: &GuestMemory, disks: &Disks) {
+    fn expose(&self, table: &Table, disks: &Disks) {
+        let settings = &self.context.settings;
         if disks.iter().any(|disk| disk.bdev().backend().wants_exposed_memory())
-            && let Err(error) =
-                memory.regions().iter().try_for_each(|region| region.mapping.expose())
+            && !settings.copies.load(std::sync::atomic::Ordering::Relaxed)
+            && let Err(error) = table.files.iter().try_for_each(|(_, file)| file.expose())
         {
-            tracing::warn!("{}: its data will be copied: {error}", self.context.settings.name);
+            tracing::warn!("{}: its data will be copied: {error}", settings.name);
         }
     }
 
     /// Serves a new set of scsi targets, in which `number` has come or gone.
     pub fn retarget(&mut self, disks: Disks, number: usize) {
-        self.expose(&self.shared.table.memory, &disks);
+        self.expose(&self.shared.table, &disks);
         self.stop_all();
         self.disks = disks;
         self.events.note(self.features, &self.disks, number);

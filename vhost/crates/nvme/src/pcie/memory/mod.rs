@@ -244,6 +244,11 @@ impl Function for Drive {
         self.serve(doorbell / 2, queue);
     }
 
+    fn reset(&self) -> io::Result<()> {
+        self.write(register::CC, 0);
+        Ok(())
+    }
+
     fn set_bus_master(&self, _on: bool) -> io::Result<()> {
         Ok(())
     }

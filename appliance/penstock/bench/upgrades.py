@@ -1,0 +1,103 @@
+"""Measures how long an upgrade in place pauses busy devices, as their generator sees it."""
+
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from time import sleep
+
+from penstock.bench import generator, summary
+from penstock.bench.cases import MIB, Load, UpgradeCase
+from penstock.bench.machine import Machine
+from penstock.bench.targets import scratch
+from penstock.errors import PenstockError
+from penstock.progress import Progress, silent
+from penstock.target import RunningTarget, running_target
+
+DISK_MIB = 16
+LOAD_S = 1.5
+_FILLING = Load(workload="write", io_bytes=MIB, queue_depth=1)
+
+
+@dataclass(frozen=True)
+class Pause:
+    """The slowest request of each run, in milliseconds, with an upgrade and without."""
+
+    case: str
+    upgraded_ms: list[float]
+    undisturbed_ms: list[float]
+    goal_ms: float
+    goal_met: bool
+
+
+def measure(
+    case: UpgradeCase, machine: Machine, file_dir: Path, *, runs: int, progress: Progress = silent
+) -> Pause:
+    """Alternate runs with and without an upgrade. The goal holds for the worst of them."""
+    slowest: dict[bool, list[float]] = {True: [], False: []}
+    with (
+        scratch(file_dir) as files,
+        scratch() as folder,
+        running_target(folder, cores=[machine.target_core]) as target,
+    ):
+        sockets = _serve(case, target, files)
+        # So that reads of volumes reach the file.
+        generator.run(_FILLING, sockets, machine.generator_core, LOAD_S)
+        for number in range(runs):
+            for upgrade, figures in slowest.items():
+                figures.append(_slowest_ms(case.load, target, sockets, machine, upgrade=upgrade))
+            progress(f"round {number + 1}/{runs}  {case.name}  {slowest[True][-1]:.1f} ms")
+    met = max(slowest[True]) < case.goal_ms
+    return Pause(case.name, slowest[True], slowest[False], case.goal_ms, met)
+
+
+def table(pauses: Sequence[Pause]) -> str:
+    """The pauses as a Markdown table."""
+    rows = [["Slowest request, ms", "Median", "Worst", "Median with no upgrade", "Under"]]
+    for pause in pauses:
+        upgraded, undisturbed = pause.upgraded_ms, pause.undisturbed_ms
+        figures = statistics.median(upgraded), max(upgraded), statistics.median(undisturbed)
+        verdict = summary.verdict(pause.goal_ms, pause.goal_met)
+        rows.append([pause.case, *(f"{figure:.1f}" for figure in figures), verdict])
+    return summary.markdown(rows)
+
+
+def _serve(case: UpgradeCase, target: RunningTarget, files: Path) -> list[Path]:
+    call, size_bytes = target.client.call, (case.devices + 8) * DISK_MIB * MIB
+    if case.on_lvols:
+        with (files / "store").open("wb") as file:
+            file.truncate(size_bytes)
+        call("bdev_uring_create", name="base", filename=files / "store")
+        call("bdev_lvol_create_lvstore", bdev_name="base", lvs_name="pool")
+        bdevs = [
+            call("bdev_lvol_create", lvs_name="pool", lvol_name=f"v{n}", size_in_mib=DISK_MIB)
+            for n in range(case.devices)
+        ]
+    else:
+        call("bdev_null_create", name="base", block_size=512, num_blocks=size_bytes // 512)
+        bdevs = call("bdev_split_create", base_bdev="base", split_count=case.devices)
+    for number, bdev in enumerate(bdevs):
+        call("vhost_create_blk_controller", ctrlr=f"d{number}", dev_name=bdev)
+    return [target.socket_dir / f"d{number}" for number in range(case.devices)]
+
+
+def _slowest_ms(
+    load: Load, target: RunningTarget, sockets: Sequence[Path], machine: Machine, *, upgrade: bool
+) -> float:
+    def is_busy() -> bool:
+        sessions = [it["sessions"] for it in target.client.controllers().values()]
+        return all(session and session[0]["started"] for session in sessions)
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(generator.run, load, sockets, machine.generator_core, LOAD_S)
+        while not (is_busy() or running.done()):
+            sleep(0.02)
+        sleep(LOAD_S / 5)
+        if upgrade:
+            target.client.call("penstock_upgrade")
+        covered = is_busy()
+        report = running.result()
+    if not covered:
+        raise PenstockError("the load ended before the upgrade did; try again on a quieter host")
+    return float(report["total"]["latency_us"]["max"]) / 1000
