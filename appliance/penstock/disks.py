@@ -169,30 +169,22 @@ def delete(target: Target, name: str) -> None:
 
 def move(target: Target, disk: Disk, controller: str) -> None:
     """Make a scsi disk a target of another controller. A guest on either is told."""
-
-    def add(to: str, number: int | None) -> None:
-        target.call(
-            "vhost_scsi_controller_add_target",
-            ctrlr=to,
-            scsi_target_num=number,
-            bdev_name=disk.bdev,
-            serial=disk.serial,
-            readonly=disk.readonly,
-            label=None if to == disk.name else disk.name,
-        )
-
+    place = {"ctrlr": disk.controller, "scsi_target_num": disk.scsi_target}
+    saved = next(
+        call["params"]
+        for call in target.call("framework_get_config", name="vhost_scsi")
+        if place.items() <= call["params"].items()
+    )
+    label = None if controller == disk.name else disk.name
+    moved = saved | {"ctrlr": controller, "scsi_target_num": _ANY_TARGET, "label": label}
     with processes.uninterrupted():
         if controller not in target.controllers():
             target.call("vhost_create_scsi_controller", ctrlr=controller)
-        target.call(
-            "vhost_scsi_controller_remove_target",
-            ctrlr=disk.controller,
-            scsi_target_num=disk.scsi_target,
-        )
+        target.call("vhost_scsi_controller_remove_target", **place)
         try:
-            add(controller, _ANY_TARGET)
+            target.call("vhost_scsi_controller_add_target", **moved)
         except RpcError:
-            add(disk.controller, disk.scsi_target)
+            target.call("vhost_scsi_controller_add_target", **saved)
             raise
 
 

@@ -13,6 +13,7 @@ from penstock.guests import GuestError
 from penstock.specs import FleetSpec, TargetSpec
 
 
+@pytest.mark.quiet
 def test_demo_holds_four_guests_to_their_limits_and_leaves_nothing(penstock, tmp_path, leftovers):
     done = penstock("demo", "--output", tmp_path)
 

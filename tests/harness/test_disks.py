@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from penstock import disks
 from penstock.daemons import Daemon
 from penstock.errors import PenstockError
 from penstock.target import running_target, start_target
@@ -94,3 +95,21 @@ def test_process_that_reuses_a_daemons_id_is_left_alone():
         daemon = Daemon.of(process.pid)
         daemon.stop()
         assert not daemon.is_running()
+
+
+def test_scsi_disk_that_cannot_move_stays_where_it_was(target):
+    null = {"backend": "null", "size_bytes": MIB}
+    disk = disks.create(target, "data", bus="scsi", serial="S", readonly=True, **null)
+    disks.create(target, "blk", **null)
+    disks.create(target, "host", bus="scsi", **null)
+
+    with pytest.raises(PenstockError, match="only a scsi one has targets"):
+        disks.move(target, disk, "blk")
+
+    assert disks.find(target, "data") == disk
+    disks.move(target, disk, "host")
+    moved = disks.find(target, "data")
+    assert (moved.controller, moved.serial, moved.readonly) == ("host", "S", True)
+    disks.delete(target, "data")
+    assert target.controllers().keys() == {"blk", "host"}
+    assert target.bdevs().keys() == {"disk-blk", "disk-host"}

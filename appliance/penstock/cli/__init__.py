@@ -22,6 +22,7 @@ _COMMANDS = {
     "image": ("tools:image", "Build the guest image if need be, and print its folder."),
     "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),
     "appliance": ("appliance:app", "The appliance image's user data and state."),
+    "upgrade": ("upgrade:upgrade", "Replace the running target, and keep its guests connected."),
     "fleet": ("fleet:app", "Guests that stay up, each with a disk from the target."),
     "nvme": ("nvme:app", "The host's NVMe drives, and handing them to the target."),
     "pool": ("pool:app", "Pools, for thin disks, snapshots and clones."),

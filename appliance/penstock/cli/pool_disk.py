@@ -86,9 +86,6 @@ def resize(
         size_bytes += volumes.find(target, name)[1].size_bytes
     disk = volumes.resize(target, name, size_bytes, shrink=shrink)
     print(f"Disk {name} is {units.format_size(disk.size_bytes)}.")
-    if disk.connected:
-        step = "rescans the disk" if disk.bus == "scsi" else "gets the disk anew"
-        print(f"Its guest sees that once it {step}.")
 
 
 @app.command("import")
