@@ -1,9 +1,11 @@
-"""Guests inside the appliance. They are emulated twice over, so this takes a long time."""
+"""What takes too long for CI: logging in, and guests inside the appliance, emulated twice over."""
 
 import json
 import shlex
 
 import pytest
+
+from penstock import processes
 
 from .machine import Drive, wait_for
 
@@ -54,6 +56,20 @@ def fleet_disk(machine):
     (fleet,) = json.loads(machine.penstock("fleet", "list", "--json"))
     assert fleet["hugepages"] and fleet["status"] == {"fleet-0": "running"}
     return fleet["members"][0]["disk"]
+
+
+def test_user_data_can_open_ssh_and_run_commands(new_machine, tmp_path):
+    processes.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "key")
+    machine = new_machine([])
+    public = (tmp_path / "key.pub").read_text().strip()
+    machine.write_seed(f"ssh_authorized_keys: [{json.dumps(public)}]\nruncmd: [touch /run/ran]\n")
+    assert machine.boot() == []
+    assert machine.sh("systemctl is-system-running --wait").strip() == "running"
+    assert machine.call("exists", "/run/ran")
+    machine.sh(f"umask 077; printf %s {shlex.quote((tmp_path / 'key').read_text())} >/run/key")
+    ssh = "ssh -q -o StrictHostKeyChecking=no -i /run/key admin@127.0.0.1"
+    assert "ready" in machine.sh(f"{ssh} sudo penstock appliance status")
+    machine.cut_power()
 
 
 def test_fleet_guest_is_limited_and_verifies_its_lvol(machine):
