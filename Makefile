@@ -4,7 +4,7 @@ VENV := build/venv
 CARGO := cd vhost && cargo
 export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build deb wheel test-packages deps packages demo test soak lint format bench clean
+.PHONY: build deb wheel test-packages deps packages demo test soak fuzz lint format bench clean
 .NOTPARALLEL:
 
 build: deps
@@ -58,10 +58,16 @@ soak: build
 	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
 	scripts/lvol-mutants
 	PENSTOCK_KILL_ROUNDS=200 $(VENV)/bin/pytest tests/target/test_lvol_kill.py
+	PENSTOCK_VISITS=10000 $(VENV)/bin/pytest -s tests/target/test_leaks.py
+
+fuzz: deps
+	scripts/fuzz
 
 lint: deps
 	$(CARGO) fmt --check
+	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
 	$(CARGO) clippy --locked --quiet --all-targets -- -D warnings
+	$(CARGO) clippy --quiet --manifest-path fuzz/Cargo.toml -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/image/build.py appliance/penstock
@@ -69,6 +75,7 @@ lint: deps
 
 format: deps
 	$(CARGO) fmt
+	$(CARGO) fmt --manifest-path fuzz/Cargo.toml
 	$(VENV)/bin/ruff format
 
 bench: build

@@ -117,6 +117,10 @@ def region(address, size, offset=0):
     return u64(0) + struct.pack("=4Q", address, size, USER_BASE + address, offset)
 
 
+def inflight(size, queues, ring_size):
+    return struct.pack("=QQHH4x", size, 0, queues, ring_size)
+
+
 # The bytes, how many descriptors of a one-page memory file go with them, and the reason.
 BAD_MESSAGES = {
     "unknown request": (frame(999), 0, "message 999"),
@@ -142,6 +146,29 @@ BAD_MESSAGES = {
     "region beyond its file": (frame(Message.ADD_MEM_REG, region(HOLE, MIB)), 1, "its file"),
     "empty region": (frame(Message.ADD_MEM_REG, region(HOLE, 0)), 1, "its file"),
     "overlapping region": (frame(Message.ADD_MEM_REG, region(PAGE, PAGE)), 1, "overlaps"),
+    "log without a descriptor": (frame(Message.SET_LOG_BASE, u64(8) + u64(0)), 0, "0 descriptors"),
+    "log beyond its file": (frame(Message.SET_LOG_BASE, u64(MIB) + u64(0)), 1, "its file"),
+    "huge log": (frame(Message.SET_LOG_BASE, u64(1 << 40) + u64(0)), 1, "4 GiB"),
+    "log that wraps": (frame(Message.SET_LOG_BASE, u64(16) + u64(2**64 - 8)), 1, "its file"),
+    "in-flight of no queue": (frame(Message.GET_INFLIGHT_FD, inflight(0, 0, 8)), 0, "of queues"),
+    "in-flight of far queues": (
+        frame(Message.GET_INFLIGHT_FD, inflight(0, 999, 8)),
+        0,
+        "queue 998",
+    ),
+    "in-flight of a long ring": (frame(Message.GET_INFLIGHT_FD, inflight(0, 1, 65535)), 0, "ring"),
+    "in-flight beyond its file": (
+        frame(Message.SET_INFLIGHT_FD, inflight(MIB, 1, 8)),
+        1,
+        "its file",
+    ),
+    "two in-flight files": (
+        frame(Message.SET_INFLIGHT_FD, inflight(PAGE, 1, 8)),
+        2,
+        "2 descriptors",
+    ),
+    "channel without a descriptor": (frame(Message.SET_BACKEND_REQ_FD), 0, "0 descriptors"),
+    "call that is a file": (frame(Message.SET_VRING_CALL, u64(0)), 1, "not an eventfd"),
     "removal of no region": (frame(Message.REM_MEM_REG, region(HOLE, PAGE)), 0, "no memory region"),
 }
 

@@ -47,7 +47,18 @@ impl DirtyLog {
         let is_it = |it: &&mut Request| it.head == head && it.written_bytes.is_none();
         let request = self.requests.iter_mut().find(is_it).expect("it was fetched");
         request.written_bytes = Some(written_bytes);
-        std::mem::take(&mut request.writable).into_iter().for_each(|buffer| self.mark(buffer));
+        let mut buffers = std::mem::take(&mut request.writable);
+        // Each byte once, or a chain of the same huge buffer over and over would hold the reactor.
+        buffers.sort_unstable_by_key(|buffer| buffer.as_ptr());
+        let mut marked_to = 0usize;
+        for buffer in buffers {
+            let start = buffer.as_ptr().addr();
+            let (_, rest) = buffer.split_at(marked_to.saturating_sub(start).min(buffer.len()));
+            if !rest.is_empty() {
+                self.mark(rest);
+                marked_to = start + buffer.len();
+            }
+        }
     }
 
     /// The head and length of the next request to return.

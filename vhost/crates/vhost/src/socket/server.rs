@@ -118,7 +118,13 @@ impl Server {
         let epoll: OwnedFd = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let bell = Arc::new(Signal::new()?);
         epoll::add(&epoll, &bell, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
-        let context = Arc::new(Context { settings, epoll, bell, status: Mutex::default() });
+        let context = Arc::new(Context {
+            settings,
+            epoll,
+            bell,
+            status: Mutex::default(),
+            ration: Mutex::default(),
+        });
         let mut server = Self {
             context: context.clone(),
             listener,
@@ -236,13 +242,17 @@ impl Server {
         let name = self.context.settings.name.clone();
         let accepted = self.listener.accept().and_then(|(socket, _)| {
             if self.is_occupied() {
-                tracing::warn!("{name}: refused a second VM, since one is connected");
+                if self.context.may_log() {
+                    tracing::warn!("{name}: refused a second VM, since one is connected");
+                }
                 return Ok(());
             }
             // The last VM's requests end before the next one's begin.
             self.session = None;
             self.session = Some(Session::new(self.context.clone(), socket, self.disks.clone())?);
-            tracing::info!("{name}: connected");
+            if self.context.may_log() {
+                tracing::info!("{name}: connected");
+            }
             Ok(())
         });
         if let Err(error) = accepted {

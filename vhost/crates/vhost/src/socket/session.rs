@@ -6,6 +6,7 @@
 mod handover;
 
 use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message};
+use super::ration::Ration;
 use super::scsi_control::{self, ControlQueue};
 use super::shared::{self, Shared, Table};
 use super::wire::{self, Frame, Framer, Packet};
@@ -58,11 +59,19 @@ pub(super) struct Context {
     pub epoll: OwnedFd,
     pub bell: Arc<Signal>,
     pub status: Mutex<Status>,
+    pub ration: Mutex<Ration>,
 }
 
 impl Context {
+    /// Ask before each line that a peer can cause.
+    pub fn may_log(&self) -> bool {
+        self.ration.lock().unwrap().take(&self.settings.name)
+    }
+
     pub fn report(&self, reason: String) {
-        tracing::error!("{}: {reason}", self.settings.name);
+        if self.may_log() {
+            tracing::error!("{}: {reason}", self.settings.name);
+        }
         self.status.lock().unwrap().last_error = Some(reason);
     }
 }
@@ -293,6 +302,7 @@ impl Session {
         if disks.iter().any(|disk| disk.bdev().backend().wants_exposed_memory())
             && !settings.copies.load(std::sync::atomic::Ordering::Relaxed)
             && let Err(error) = table.files.iter().try_for_each(|(_, file)| file.expose())
+            && self.context.may_log()
         {
             tracing::warn!("{}: its data will be copied: {error}", settings.name);
         }
@@ -494,7 +504,7 @@ impl Drop for Session {
         let mut status = self.context.status.lock().unwrap();
         (status.connected, status.broken) = (false, false);
         status.queues.clear();
-        if !self.has_moved {
+        if !self.has_moved && self.context.may_log() {
             tracing::info!("{}: disconnected", self.context.settings.name);
         }
     }

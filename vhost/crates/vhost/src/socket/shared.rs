@@ -12,6 +12,10 @@ use std::sync::Arc;
 use virtqueue::{GuestMemory, Inflight, Region};
 
 pub const MAX_REGIONS: usize = 256;
+/// A sparse file costs its maker nothing, and all guests share our address space of 128 TiB.
+const MAX_MEMORY_TIB: u64 = 8;
+/// For the in-flight region, and for the log. A log of this size covers 128 TiB.
+const MAX_RECORD_GIB: u64 = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -21,6 +25,10 @@ pub enum Error {
     NoRegion(u64),
     #[error("the guest has more than {MAX_REGIONS} memory regions")]
     TooManyRegions,
+    #[error("the guest has more than {MAX_MEMORY_TIB} TiB of memory")]
+    TooMuchMemory,
+    #[error("{0} is larger than {MAX_RECORD_GIB} GiB")]
+    RecordTooLarge(String),
     #[error(transparent)]
     Memory(#[from] virtqueue::Error),
     #[error("a file that it shares has shrunk, or the host has no page to back it")]
@@ -92,7 +100,15 @@ impl Shared {
         Self { table: Table::default(), inflight: None, log: None, bell: Arc::new(bell) }
     }
 
+    /// Maps an in-flight region or a log.
     pub fn map(&self, what: &str, span: Span, fd: OwnedFd) -> Result<File, Error> {
+        if span.size_bytes > MAX_RECORD_GIB << 30 {
+            return Err(Error::RecordTooLarge(what.into()));
+        }
+        self.map_any(what, span, fd)
+    }
+
+    fn map_any(&self, what: &str, span: Span, fd: OwnedFd) -> Result<File, Error> {
         let mapping = Mapping::shared(fd.as_fd(), span.offset_bytes, span.size_bytes);
         let mapping = mapping.map_err(|cause| Error::Map(what.into(), cause))?;
         mapping.ring_on_fault(self.bell.clone());
@@ -102,10 +118,16 @@ impl Shared {
     /// A table of `new` regions, with the present ones if they are to be kept.
     pub fn with(&self, keep: bool, new: Vec<(RegionSpec, OwnedFd)>) -> Result<Table, Error> {
         let mut files = if keep { self.table.files.clone() } else { Vec::new() };
+        let specs = files.iter().map(|(spec, _)| spec).chain(new.iter().map(|(spec, _)| spec));
+        if specs.map(|spec| spec.span.size_bytes).fold(0, u64::saturating_add)
+            > MAX_MEMORY_TIB << 40
+        {
+            return Err(Error::TooMuchMemory);
+        }
         for (spec, fd) in new {
             files.push((
                 spec,
-                self.map(&format!("the memory region at {:#x}", spec.guest.0), spec.span, fd)?,
+                self.map_any(&format!("the memory region at {:#x}", spec.guest.0), spec.span, fd)?,
             ));
         }
         Table::new(files)

@@ -1,0 +1,222 @@
+//! Plays a front end to a real controller, on a socket in a temporary folder. The input puts
+//! requests in guest memory, and then mixes a correct set-up with any other messages.
+//!
+//! The session must end when the front end leaves, and keep none of its descriptors.
+
+#![no_main]
+
+use bdev::Spec;
+use libfuzzer_sys::arbitrary::{Result, Unstructured};
+use reactor::{CpuSet, Pool};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use std::fs::File;
+use std::io::{IoSlice, Read};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
+use tempfile::TempDir;
+use vhost::{Controller, Disk, Disks, Settings};
+
+const MEMORY_BYTES: u64 = 64 << 10;
+const RING_SIZE: u64 = 16;
+const QUEUES: u64 = 3;
+/// Each queue has a page: its table, then these two rings, then its requests' headers.
+const AVAIL: u64 = 256;
+const USED: u64 = 512;
+const HEADERS: u64 = 1024;
+const DATA: u64 = 16 << 10;
+/// VERSION_1, PROTOCOL_FEATURES, EVENT_IDX and INDIRECT_DESC.
+const FEATURES: u64 = 1 << 32 | 7 << 28;
+const LOG_ALL: u64 = 1 << 26;
+const LIKELY: &[u64] =
+    &[0, 1, 2, 8, 16, 256, 4096, MEMORY_BYTES, 1 << 32, 16 << 32, FEATURES, 1 << 63, u64::MAX];
+/// Far more than one session that is still closing can have.
+const MAX_DESCRIPTORS: usize = 200;
+
+/// A blk and a scsi one.
+static CONTROLLERS: LazyLock<([Controller; 2], TempDir)> = LazyLock::new(|| {
+    let folder = TempDir::new().unwrap();
+    let reactors = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap();
+    let controllers = ["blk", "scsi"].map(|name| {
+        let spec = Spec {
+            name: name.into(),
+            uuid: None,
+            block_bytes: 512,
+            size_blocks: 256,
+            read_only: false,
+        };
+        let disk =
+            Disk::claim(&backends::malloc::create(spec).unwrap(), name, false, None, None).unwrap();
+        let settings = Settings {
+            name: name.into(),
+            socket_dir: folder.path().into(),
+            access: Default::default(),
+            reactors: reactors.clone(),
+            cores: None,
+            delay: false,
+        };
+        if name == "blk" {
+            return Controller::create(settings, Disks::Blk(disk), None).unwrap();
+        }
+        let controller =
+            Controller::create(settings, Disks::Scsi(Default::default()), None).unwrap();
+        controller.add_target(None, disk).unwrap();
+        controller
+    });
+    (controllers, folder)
+});
+
+struct FrontEnd {
+    socket: UnixStream,
+    /// Guest memory, the in-flight region, the log, an eventfd and a socket.
+    files: [File; 5],
+}
+
+fn bytes_of(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+impl FrontEnd {
+    fn send(&self, bytes: &[u8], files: &[usize]) {
+        let fds: Vec<BorrowedFd<'_>> = files.iter().map(|&file| self.files[file].as_fd()).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+        // The controller may have hung up.
+        let _ = sendmsg(
+            &self.socket,
+            &[IoSlice::new(bytes)],
+            &mut control,
+            SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+        );
+    }
+
+    fn tell(&self, code: u32, flags: u32, payload: &[u8], files: &[usize]) {
+        let header = [code, flags, payload.len() as u32].map(u32::to_le_bytes).concat();
+        self.send(&[&header, payload].concat(), files);
+    }
+
+    /// A header, data in either direction, and room for the answer.
+    fn offer(
+        &self,
+        queue: u64,
+        number: u64,
+        is_scsi: bool,
+        input: &mut Unstructured<'_>,
+    ) -> Result<()> {
+        let write =
+            |at, bytes: &[u8]| self.files[0].write_all_at(bytes, queue * 4096 + at).unwrap();
+        let (header_bytes, answer_bytes) = if is_scsi { (51, 108) } else { (16, 1) };
+        let mut header = [0; 64];
+        header[0] = u8::from(is_scsi && queue == 2);
+        for _ in 0..input.int_in_range(0..=4)? {
+            header[input.choose_index(35)?] = input.arbitrary()?;
+        }
+        write(HEADERS + 64 * number, &header);
+        let (header, data) =
+            ((queue * 4096 + HEADERS + 64 * number, header_bytes, 0), DATA + 4096 * number);
+        let (len, answer) =
+            (*input.choose(&[0, 16, 24, 512, 4096])?, (DATA - 256, answer_bytes, 2));
+        let parts = match (input.arbitrary()?, is_scsi) {
+            (true, _) => [header, (data, len, 0), answer],
+            (false, true) => [header, answer, (data, len, 2)],
+            (false, false) => [header, (data, len, 2), answer],
+        };
+        for ((address, len, flags), index) in parts.into_iter().zip(3 * number..) {
+            let link = if index % 3 == 2 { 0 } else { 1 | (index + 1) << 16 };
+            write(16 * index, &bytes_of(&[address, len | (flags | link) << 32]));
+        }
+        write(AVAIL + 4 + 2 * number, &[3 * number as u8]);
+        write(AVAIL + 2, &[number as u8 + 1]);
+        Ok(())
+    }
+
+    fn step(&self, input: &mut Unstructured<'_>) -> Result<()> {
+        let tell =
+            |code, words: &[u64], files: &[usize]| self.tell(code, 1, &bytes_of(words), files);
+        let queue = input.int_in_range(0..=QUEUES - 1)?;
+        match input.int_in_range(0..=9)? {
+            0 => {
+                tell(2, &[FEATURES], &[]);
+                tell(5, &[1, 0, MEMORY_BYTES, 0, 0], &[0]);
+            }
+            1 | 2 => {
+                tell(8, &[queue | RING_SIZE << 32], &[]);
+                tell(9, &[queue, queue * 4096, queue * 4096 + USED, queue * 4096 + AVAIL, 0], &[]);
+                [12, 13, 14].into_iter().for_each(|code| tell(code, &[queue], &[3]));
+                tell(18, &[queue | 1 << 32], &[]);
+            }
+            3 => tell(32, &[MEMORY_BYTES, 0, QUEUES | RING_SIZE << 16], &[1]),
+            4 => {
+                tell(6, &[8, 0], &[2]);
+                tell(2, &[FEATURES | LOG_ALL], &[]);
+            }
+            5 => {
+                let (file, at) = (input.choose(&self.files[..2])?, input.int_in_range(0..=DATA)?);
+                file.write_all_at(&input.arbitrary::<[u8; 4]>()?, at).unwrap();
+            }
+            6 if queue == 0 => {
+                input.choose(&self.files[..3])?.set_len(*input.choose(&[0, 4096, DATA])?).unwrap()
+            }
+            6 => self.send(input.arbitrary()?, &[]),
+            _ => {
+                let (mut words, mut files) = (Vec::new(), Vec::new());
+                for _ in 0..input.int_in_range(0..=9)? {
+                    words.push(if input.arbitrary()? {
+                        input.arbitrary()?
+                    } else {
+                        *input.choose(LIKELY)?
+                    });
+                }
+                for _ in 0..*input.choose(&[0, 1, 2, 9])? {
+                    files.push(input.choose_index(self.files.len())?);
+                }
+                let mut payload = bytes_of(&words);
+                payload.truncate(payload.len().saturating_sub(*input.choose(&[0, 4])?));
+                self.tell(input.int_in_range(0..=45)?, *input.choose(&[1, 9])?, &payload, &files);
+            }
+        }
+        Ok(())
+    }
+
+    fn play(&self, is_scsi: bool, input: &mut Unstructured<'_>) -> Result<()> {
+        for queue in 0..QUEUES {
+            for number in 0..input.int_in_range(0..=4)? {
+                self.offer(queue, number, is_scsi, input)?;
+            }
+        }
+        // Few enough that the replies fit in the socket unread.
+        (0..24).try_for_each(|_| if input.is_empty() { Ok(()) } else { self.step(input) })
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let input = &mut Unstructured::new(bytes);
+    let is_scsi = input.arbitrary().unwrap_or(false);
+    let memory = || {
+        let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(MEMORY_BYTES).unwrap();
+        file
+    };
+    let (channel, _other_end) = UnixStream::pair().unwrap();
+    let event = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
+    let mut front_end = FrontEnd {
+        socket: UnixStream::connect(CONTROLLERS.0[usize::from(is_scsi)].path()).unwrap(),
+        files: [
+            memory(),
+            memory(),
+            memory(),
+            event.into(),
+            std::os::fd::OwnedFd::from(channel).into(),
+        ],
+    };
+    let _ = front_end.play(is_scsi, input);
+    let _ = front_end.socket.shutdown(Shutdown::Write);
+    let _ = front_end.socket.read_to_end(&mut Vec::new());
+    assert!(std::fs::read_dir("/proc/self/fd").unwrap().count() < MAX_DESCRIPTORS);
+});
