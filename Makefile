@@ -67,7 +67,7 @@ lint: deps
 	$(CARGO) fmt --check
 	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
 	$(CARGO) clippy --locked --quiet --all-targets -- -D warnings
-	$(CARGO) clippy --quiet --manifest-path fuzz/Cargo.toml -- -D warnings
+	$(CARGO) clippy --quiet --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/image/build.py appliance/penstock

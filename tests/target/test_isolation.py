@@ -71,7 +71,6 @@ def is_replaceable(rig, guest):
 
 
 def is_dropped_for_shrinking(rig, guest):
-    """The zeroes that stand in for a lost page may first show as a broken ring."""
     return guest.link.await_hang_up() and "shrunk" in await_error(rig, guest.path.name)
 
 

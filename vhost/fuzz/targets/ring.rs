@@ -154,7 +154,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
             6 if !out.is_empty() => {
                 ring.used.push(out.swap_remove(input.choose_index(out.len())?), 1)
             }
-            7 => drop(ring.publish()),
+            7 => _ = ring.publish(),
             8 if ring.enable_kicks() => ring.disable_kicks(),
             9 => {
                 // The new ring comes first, so it finds the record as a crash would leave it.

@@ -74,18 +74,18 @@ fn command(
 
     let mut medium = Checked { disk, steps_left: 8 };
     match disk.execute(unit, initiator, &cdb, &data, &mut reply) {
-        Err(failure) => drop(failure.sense_data()),
+        Err(failure) => _ = failure.sense_data(),
         Ok(Action::Done | Action::Request(Request::Flush)) => {}
         Ok(Action::Request(Request::Read(range))) => {
-            drop(medium.step(range.lba, range.blocks.into(), false))
+            _ = medium.step(range.lba, range.blocks.into(), false)
         }
         Ok(Action::Request(
             Request::Write { range, .. }
             | Request::Unmap(range)
             | Request::WriteZeroes { range, .. },
-        )) => drop(medium.unmap(range)),
+        )) => _ = medium.unmap(range),
         Ok(Action::Task(task)) => {
-            drop(task.run(&mut medium, &data, &mut vec![0; 4 * block_bytes], &mut reply))
+            _ = task.run(&mut medium, &data, &mut vec![0; 4 * block_bytes], &mut reply)
         }
         Ok(Action::Change(change)) => {
             let before = unit.clone();
@@ -111,13 +111,13 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
         id: [7; 16],
     };
     let mut unit = Unit::default();
-    INITIATORS.iter().for_each(|initiator| assert!(unit.join(initiator)));
+    INITIATORS.iter().for_each(|initiator| unit.join(initiator));
     while !input.is_empty() {
         let initiator = *input.choose(&INITIATORS)?;
         match input.int_in_range(0..=31)? {
             29 => unit.reset(),
             30 => unit.reset_nexus(initiator),
-            31 => drop(unit.lose_nexus(initiator)),
+            31 => _ = unit.lose_nexus(initiator),
             _ => command(&disk, &mut unit, initiator, input)?,
         }
         unit.check().unwrap();

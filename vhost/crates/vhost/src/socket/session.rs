@@ -375,6 +375,10 @@ impl Session {
             return;
         }
         self.broken = true;
+        // The zeroes in place of a lost page break any ring. The next step reports the cause.
+        if self.shared.check().is_err() {
+            return;
+        }
         self.context.report(format!("stopped until the guest resets it: queue {index}: {fault}"));
         if let Some(fd) = self.device.queue(index as u16).error {
             reactor::signal(fd);
