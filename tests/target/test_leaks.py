@@ -2,14 +2,58 @@
 
 import os
 import re
+import struct
+
+import pytest
 
 from .mock_guest.memory import KIB, MIB, Memory, Region
-from .rig import DRIVERS, noise, round_trips, wait_until
+from .rig import DRIVERS, make_file, noise, round_trips, run, wait_until
 
 VISITS = int(os.environ.get("PENSTOCK_VISITS", "200"))
 WARM_UP_VISITS = 60
-# What the allocator may hold on to. Over 10,000 visits it is 26 bytes for each.
-SLACK_KIB = 256
+# Lists grow to their longest use, and the allocator keeps pages and mappings that it has freed.
+SLACK = {"heap_bytes": 16 * KIB, "resident_kib": 2048, "mappings": 8}
+
+# Preloaded, it keeps a count of its rounds and of the bytes that are allocated in a file.
+HEAP_GAUGE = """
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+static void *report(void *unused) {
+    volatile size_t *out = mmap(0, 16, PROT_WRITE, MAP_SHARED, open(FILE_NAME, O_RDWR), 0);
+    for (;; usleep(50000)) {
+        struct mallinfo2 heap = mallinfo2();
+        out[1] = heap.uordblks + heap.hblkhd;
+        out[0]++;
+    }
+}
+__attribute__((constructor)) static void start(void) {
+    pthread_t thread;
+    pthread_create(&thread, 0, report, 0);
+}
+"""
+
+
+@pytest.fixture
+def rig(start, folder, monkeypatch):
+    library, name = folder / "gauge.so", f'-DFILE_NAME="{make_file(folder / "heap", 16)}"'
+    run("cc", "-shared", "-fPIC", name, "-o", library, "-xc", "-", input=HEAP_GAUGE)
+    with monkeypatch.context() as patch:
+        patch.setenv("LD_PRELOAD", str(library))
+        # What a thread's cache holds would count as allocated.
+        patch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+        return start()
+
+
+def heap_bytes(rig):
+    def reading():
+        return struct.unpack("2N", (rig.folder / "heap").read_bytes())
+
+    rounds, _ = reading()
+    wait_until(lambda: reading()[0] > rounds + 1)
+    return reading()[1]
 
 
 def visit(path, number):
@@ -32,6 +76,7 @@ def visit(path, number):
 
 
 def level(rig):
+    heap = heap_bytes(rig)
     status = (rig.proc / "status").read_text()
     threads, resident = (
         int(re.search(rf"{key}:\s+(\d+)", status)[1]) for key in ("Threads", "RssAnon")
@@ -41,7 +86,8 @@ def level(rig):
         "descriptors": rig.descriptor_count(),
         "mappings": mappings,
         "threads": threads,
-        "memory_kib": resident,
+        "heap_bytes": heap,
+        "resident_kib": resident,
     }
 
 
@@ -58,11 +104,7 @@ def test_visits_leave_descriptors_mappings_threads_and_memory_as_they_were(rig):
     make_visits(WARM_UP_VISITS)
     before = level(rig)
     make_visits(VISITS)
-    # Whether two neighbouring mappings of the allocator merge depends on where they landed.
-    allowed = before | {
-        "memory_kib": before["memory_kib"] + SLACK_KIB,
-        "mappings": before["mappings"] + 8,
-    }
+    allowed = {key: count + SLACK.get(key, 0) for key, count in before.items()}
     try:
         wait_until(lambda: all(count <= allowed[key] for key, count in level(rig).items()))
     finally:

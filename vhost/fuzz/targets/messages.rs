@@ -5,12 +5,14 @@
 
 #![no_main]
 
-use bdev::Spec;
+use control::{Client, Start, Target};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use reactor::{CpuSet, Pool};
+use rpc::Handler;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde_json::json;
 use std::fs::File;
 use std::io::{IoSlice, Read};
 use std::mem::MaybeUninit;
@@ -18,9 +20,8 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use tempfile::TempDir;
-use vhost::{Controller, Disk, Disks, Settings};
 
 const MEMORY_BYTES: u64 = 64 << 10;
 const RING_SIZE: u64 = 16;
@@ -38,37 +39,24 @@ const LIKELY: &[u64] =
 /// Far more than one session that is still closing can have.
 const MAX_DESCRIPTORS: usize = 200;
 
-/// A blk and a scsi one.
-static CONTROLLERS: LazyLock<([Controller; 2], TempDir)> = LazyLock::new(|| {
+/// Its folder has the sockets "blk" and "scsi".
+static TARGET: LazyLock<(Arc<Target>, TempDir)> = LazyLock::new(|| {
     let folder = TempDir::new().unwrap();
     let reactors = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap();
-    let controllers = ["blk", "scsi"].map(|name| {
-        let spec = Spec {
-            name: name.into(),
-            uuid: None,
-            block_bytes: 512,
-            size_blocks: 256,
-            read_only: false,
-        };
-        let disk =
-            Disk::claim(&backends::malloc::create(spec).unwrap(), name, false, None, None).unwrap();
-        let settings = Settings {
-            name: name.into(),
-            socket_dir: folder.path().into(),
-            access: Default::default(),
-            reactors: reactors.clone(),
-            cores: None,
-            delay: false,
-        };
-        if name == "blk" {
-            return Controller::create(settings, Disks::Blk(disk), None).unwrap();
-        }
-        let controller =
-            Controller::create(settings, Disks::Scsi(Default::default()), None).unwrap();
-        controller.add_target(None, disk).unwrap();
-        controller
-    });
-    (controllers, folder)
+    let target = Arc::new(Target::new(reactors, folder.path().into(), Start::Given(None), None));
+    target.initialise().unwrap();
+    let disk = |name| json!({"name": name, "num_blocks": 256, "block_size": 512});
+    let lun = json!({"ctrlr": "scsi", "scsi_target_num": 0, "bdev_name": "b"});
+    for (method, params) in [
+        ("bdev_malloc_create", disk("a")),
+        ("bdev_malloc_create", disk("b")),
+        ("vhost_create_blk_controller", json!({"ctrlr": "blk", "dev_name": "a"})),
+        ("vhost_create_scsi_controller", json!({"ctrlr": "scsi"})),
+        ("vhost_scsi_controller_add_target", lun),
+    ] {
+        Client::new(target.clone()).call(method, params).unwrap();
+    }
+    (target, folder)
 });
 
 struct FrontEnd {
@@ -206,7 +194,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (channel, _other_end) = UnixStream::pair().unwrap();
     let event = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
     let mut front_end = FrontEnd {
-        socket: UnixStream::connect(CONTROLLERS.0[usize::from(is_scsi)].path()).unwrap(),
+        socket: UnixStream::connect(TARGET.1.path().join(if is_scsi { "scsi" } else { "blk" }))
+            .unwrap(),
         files: [
             memory(),
             memory(),

@@ -86,12 +86,13 @@ fn assert_logged(segment: Segment) {
     }
 }
 
+/// Returns whether the ring is broken, after which a worker fetches no more.
 fn fetch(
     ring: &mut Ring,
     logs: bool,
     out: &mut Vec<u16>,
     input: &mut Unstructured<'_>,
-) -> Result<()> {
+) -> Result<bool> {
     let (max, size, mut fates) =
         (input.int_in_range(0..=40)?, ring.size(), input.arbitrary::<u64>()?);
     let fetched = ring.fetch(max, |chain, used| {
@@ -110,22 +111,19 @@ fn fetch(
                     writable.iter().copied().for_each(assert_logged);
                 }
             }
-            _ => {
-                out.push(chain.head);
-                return Err(Error::TooShort("header"));
-            }
+            _ => return Err(Error::TooShort("header")),
         }
         Ok(())
     });
     assert!(fetched.unwrap_or(0) <= max);
-    Ok(())
+    Ok(fetched.is_err())
 }
 
 fn run(input: &mut Unstructured<'_>) -> Result<()> {
     (0..MAPPINGS.len()).for_each(|index| whole(index).zero());
     let size = 1 << input.int_in_range(0..=MAX_SIZE.ilog2())?;
     let (mut ring, mut logs) = start(input, size)?;
-    let (mut out, mut offered) = (Vec::new(), 0u16);
+    let (mut out, mut offered, mut is_broken) = (Vec::new(), 0u16, false);
     while !input.is_empty() {
         match input.int_in_range(0..=9)? {
             0 | 1 => {
@@ -150,7 +148,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
                 write(index, offset, &input.arbitrary::<[u8; 2]>()?);
             }
             4 => write(INFLIGHT, 8 * input.int_in_range(0..=71)?, &input.arbitrary::<[u8; 8]>()?),
-            5 => fetch(&mut ring, logs, &mut out, input)?,
+            5 if !is_broken => is_broken = fetch(&mut ring, logs, &mut out, input)?,
             6 if !out.is_empty() => {
                 ring.used.push(out.swap_remove(input.choose_index(out.len())?), 1)
             }
@@ -159,7 +157,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
             9 => {
                 // The new ring comes first, so it finds the record as a crash would leave it.
                 (ring, logs) = start(input, size)?;
-                out.clear();
+                (out, is_broken) = (Vec::new(), false);
             }
             _ => {}
         }

@@ -69,7 +69,7 @@ static SERVER: LazyLock<(TempDir, Pool)> = LazyLock::new(|| {
     let folder = TempDir::new().unwrap();
     let listener = UnixListener::bind(folder.path().join("rpc")).unwrap();
     let client = || Confined(Client::new(TARGET.lock().unwrap().take().unwrap()));
-    std::thread::spawn(move || rpc::serve(&listener, client));
+    std::thread::spawn(move || rpc::serve(&listener, || Some(()), client));
     (folder, Pool::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap())
 });
 

@@ -39,8 +39,8 @@ impl Medium for Checked<'_> {
         self.step(lba, self.blocks(from), true)
     }
 
-    fn unmap(&mut self, range: Range) -> std::result::Result<(), Sense> {
-        self.step(range.lba, range.blocks.into(), true)
+    fn unmap(&mut self, ranges: &[Range]) -> std::result::Result<(), Sense> {
+        ranges.iter().try_for_each(|range| self.step(range.lba, range.blocks.into(), true))
     }
 
     fn may_have_data(&mut self, range: Range) -> bool {
@@ -83,7 +83,7 @@ fn command(
             Request::Write { range, .. }
             | Request::Unmap(range)
             | Request::WriteZeroes { range, .. },
-        )) => _ = medium.unmap(range),
+        )) => _ = medium.unmap(&[range]),
         Ok(Action::Task(task)) => {
             _ = task.run(&mut medium, &data, &mut vec![0; 4 * block_bytes], &mut reply)
         }
@@ -117,7 +117,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
         match input.int_in_range(0..=31)? {
             29 => unit.reset(),
             30 => unit.reset_nexus(initiator),
-            31 => _ = unit.lose_nexus(initiator),
+            31 => unit.lose_nexus(initiator),
             _ => command(&disk, &mut unit, initiator, input)?,
         }
         unit.check().unwrap();
