@@ -57,6 +57,7 @@ test-packages: build
 soak: build
 	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
 	scripts/lvol-mutants
+	PENSTOCK_SCSI_ALL=1 $(VENV)/bin/pytest tests/guests/test_scsi_conformance.py
 	PENSTOCK_KILL_ROUNDS=200 $(VENV)/bin/pytest tests/target/test_lvol_kill.py
 	PENSTOCK_VISITS=10000 $(VENV)/bin/pytest -s tests/target/test_leaks.py
 
