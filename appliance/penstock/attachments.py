@@ -73,6 +73,18 @@ def attach(
         return in_live
 
 
+def hot_plug_caveat(connection: libvirt.virConnect, domain_name: str) -> str | None:
+    """What to tell a user who has plugged a blk disk into a running domain, if anything."""
+    # libvirt 9.0 loses the reconnect time of a Unix socket that it hot-plugs. 11.3 does not.
+    if (version := connection.getLibVersion()) >= 11_003_000:
+        return None
+    return (
+        f"With libvirt {hypervisor.format_version(version)}, a hot-plugged blk disk may hang if "
+        "the target crashes or restarts. That ends with the domain's next start, or with "
+        f"`virsh managedsave {domain_name} && virsh start {domain_name}`."
+    )
+
+
 def detach(
     target: Target,
     connection: libvirt.virConnect,

@@ -1,5 +1,6 @@
 """`penstock disk create`, `list`, `attach`, `detach` and `delete`."""
 
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -111,8 +112,12 @@ def attach(
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
 ) -> None:
     """Give a disk to a domain."""
+    target = Target(rpc_socket)
+    plugs_blk = (disk := disks.find(target, name)).bus == "blk" and not disk.connected
     with closing(hypervisor.connect(connect)) as connection:
-        now = attachments.attach(Target(rpc_socket), connection, name, domain, queues=queues)
+        now = attachments.attach(target, connection, name, domain, queues=queues)
+        if now and plugs_blk and (caveat := attachments.hot_plug_caveat(connection, domain)):
+            print(caveat, file=sys.stderr)
     print(f"{domain} has disk {name}" + ("." if now else " from its next start."))
 
 
