@@ -21,6 +21,9 @@ packages:
 build/libvhost-user build/fio-headers:
 	scripts/fetch-source $(@F) $@
 
+build/qemu-backports:
+	scripts/fetch-qemu $@
+
 $(VENV)/.installed: requirements.lock pyproject.toml
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r requirements.lock
@@ -46,7 +49,7 @@ test-appliance-long: appliance
 demo: build
 	build/bin/penstock demo
 
-test: build
+test: build build/qemu-backports
 	$(CARGO) test --locked --quiet
 	$(VENV)/bin/pytest $(PYTEST_ARGS)
 
@@ -54,12 +57,15 @@ test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt
 	$(VENV)/bin/pytest tests/packages/installs.py $(PYTEST_ARGS)
 
-soak: build
+soak: build build/qemu-backports
 	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
 	scripts/lvol-mutants
 	PENSTOCK_SCSI_ALL=1 $(VENV)/bin/pytest tests/guests/test_scsi_conformance.py
 	PENSTOCK_KILL_ROUNDS=200 $(VENV)/bin/pytest tests/target/test_lvol_kill.py
 	PENSTOCK_VISITS=10000 $(VENV)/bin/pytest -s tests/target/test_leaks.py
+	PENSTOCK_GUEST_RESTARTS=50 PENSTOCK_GUEST_MIGRATIONS=10 $(VENV)/bin/pytest \
+		tests/guests/test_under_load.py -k 'target_is or migrates'
+	scripts/migration-mutant
 
 fuzz: deps
 	scripts/fuzz

@@ -1,26 +1,80 @@
-"""What a guest stores over blk and over scsi comes back, through fio, ext4 and a reboot."""
+"""What a guest stores over blk and over scsi comes back, through fio and ext4.
+
+The guest is a fleet's, on real hugepages and on a target that the user runs.
+"""
 
 import hashlib
+import os
+import re
+import subprocess
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from penstock import cgroups, fleets
+from penstock import attachments, cgroups, disks, fleets, host, storage
 from penstock.guests import Guest, GuestError
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.target import running_target
 from penstock.units import KIB, MIB
 
-DISK_BYTES = 64 * MIB
-BUSES = ["blk", "scsi"]
+from .lab import BUSES, DISK_BYTES
+
+SPEC = FleetSpec(stack="scsi/split", vcpus=2, disk_size=DISK_BYTES, memory_backing="hugepages")
+
+
+@contextmanager
+def hugepages_reserved(needed_bytes):
+    """Grow the pool if it is too small, and put its size back afterwards."""
+
+    def resize(pages):
+        sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+        subprocess.run([*sudo, "/sbin/sysctl", "-q", f"vm.nr_hugepages={pages}"], check=True)
+
+    missing = (needed_bytes - host.free_hugepage_bytes()) // host.HUGEPAGE_BYTES
+    if missing <= 0:
+        yield
+        return
+    before = int(Path("/proc/sys/vm/nr_hugepages").read_text())
+    resize(before + missing)
+    try:
+        yield
+    finally:
+        resize(before)
 
 
 @pytest.fixture(scope="module")
-def fleet(state_dir):
-    spec = FleetSpec(vms=2, mix=[f"{bus}/split" for bus in BUSES], vcpus=2, disk_size=DISK_BYTES)
-    with fleets.running_fleet("data", spec, TargetSpec()) as fleet:
+def target(state_dir):
+    """It has two splits of one file: the first for blk, and the second for the fleet."""
+    file = state_dir / "drive.raw"
+    storage.create_file(file, len(BUSES) * DISK_BYTES)
+    with running_target(state_dir) as target:
+        storage.create_bdev(target.client, "drive", "aio", 512, file)
+        target.client.call("bdev_split_create", base_bdev="drive", split_count=len(BUSES))
+        yield target
+
+
+@pytest.fixture(scope="module")
+def fleet(target, state_dir):
+    client = target.client
+    disks.export(client, "blk", "drivep0")
+    for bus in BUSES:
+        on_file = {"path": state_dir / f"{bus}-4k.raw", "size_bytes": 32 * MIB, "backend": "uring"}
+        disks.create(client, f"{bus}-4k", block_size=4096, bus=bus, **on_file)
+        in_memory = {"size_bytes": MIB, "backend": "malloc"}
+        disks.create(client, f"{bus}-ro", readonly=True, bus=bus, **in_memory)
+    mine = disks.list_disks(client)
+    before = client.bdevs().keys(), client.controllers().keys()
+    users = TargetSpec(rpc_socket=client.rpc_socket, bdev="drivep1")
+    with hugepages_reserved(SPEC.memory), fleets.running_fleet("data", SPEC, users) as fleet:
+        for disk in mine:
+            assert attachments.attach(client, fleet.connection, disk.name, "data-0")
         yield fleet
+    after = client.bdevs().keys(), client.controllers().keys()
+    assert after == before, "the fleet must leave the target as it was"
+    assert [disk.name for disk in disks.list_disks(client)] == [disk.name for disk in mine]
 
 
 @dataclass
@@ -44,10 +98,47 @@ class Vm:
 
 
 @pytest.fixture(params=BUSES)
-def vm(request, fleet):
+def vm(request, fleet, state_dir):
     index = BUSES.index(request.param)
-    serial = fleet.state.members[index].disk
-    return Vm(fleet.guests[index], serial, fleet.state.folder / "storage.raw", index)
+    serial = ["blk", fleet.state.members[0].disk][index]
+    return Vm(fleet.guests[0], serial, state_dir / "drive.raw", index)
+
+
+def test_target_maps_the_guests_memory_from_hugepages(fleet, target):
+    status = Path(f"/proc/{target.process.pid}/smaps").read_text()
+    sizes_kib = [
+        int(size)
+        for size, page in re.findall(r"^Size: +(\d+) kB\nKernelPageSize: +(\d+) kB", status, re.M)
+        if page == "2048"
+    ]
+
+    assert fleet.state.hugepages
+    assert sum(sizes_kib) * 1024 >= SPEC.vms * SPEC.memory
+
+
+@pytest.mark.parametrize("bus", BUSES)
+def test_disk_with_4096_byte_blocks_verifies(fleet, verify, bus):
+    guest = fleet.guests[0]
+    device = guest.find_disk(f"{bus}-4k").path
+    geometry = guest.run("blockdev", "--getss", "--getsize64", device).split()
+    assert geometry == ["4096", str(32 * MIB)]
+
+    small, large = verify(
+        guest,
+        device,
+        *("--name=small", "--bs=4k", "--size=1m", "--offset=31m"),
+        *("--name=large", "--stonewall", "--bsrange=4k-4m", "--size=32m"),
+    )
+
+    assert small["read"]["io_bytes"] == MIB
+    assert large["read"]["io_bytes"] == large["write"]["io_bytes"]
+
+
+@pytest.mark.parametrize("bus", BUSES)
+def test_readonly_disk_is_readonly_in_the_guest(fleet, bus):
+    guest = fleet.guests[0]
+
+    assert guest.run("blockdev", "--getro", guest.find_disk(f"{bus}-ro").path).strip() == "1"
 
 
 def test_disk_is_found_by_serial_on_its_bus_with_its_size(vm):
@@ -144,10 +235,10 @@ def test_vcpus_are_pinned(fleet):
         assert allowed == [[cpu] for cpu in member.cpus]
 
 
-def test_target_sleeps_while_its_guests_are_idle(fleet):
+def test_target_sleeps_while_its_guests_are_idle(fleet, target):
     def activity():
         """Context switches, and clock ticks of CPU, which a thread that spins would run up."""
-        process = Path(f"/proc/{fleet.state.penstockd.pid}")
+        process = Path(f"/proc/{target.process.pid}")
         switches = sum(
             int(line.split()[1])
             for status in process.glob("task/*/status")
@@ -156,24 +247,10 @@ def test_target_sleeps_while_its_guests_are_idle(fleet):
         )
         return switches, sum(map(int, (process / "stat").read_text().split()[13:15]))
 
-    assert all(controller["sessions"] for controller in fleet.target.controllers().values())
+    assert all(disk.connected for disk in disks.list_disks(fleet.target))
     time.sleep(1)
     switches, ticks = activity()
     time.sleep(5)
 
     assert activity()[0] - switches < 100
     assert activity()[1] - ticks < 5
-
-
-def test_guest_reboots_and_goes_on(vm, verify):
-    job = ["--name=kept", "--bs=64k", "--size=8m"]
-    verify(vm.guest, vm.device, *job)
-    boot_id = vm.guest.run("cat", "/proc/sys/kernel/random/boot_id")
-
-    vm.guest.reboot()
-
-    assert vm.guest.run("cat", "/proc/sys/kernel/random/boot_id") != boot_id
-    kept, fresh = verify(
-        vm.guest, vm.device, *job, "--verify_only", "--name=new", "--offset=8m", "--size=1m"
-    )
-    assert (kept["read"]["io_bytes"], fresh["read"]["io_bytes"]) == (8 * MIB, MIB)

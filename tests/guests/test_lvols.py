@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import time
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -11,6 +10,8 @@ from penstock import disks, fleets, freezing, guests, pools, snapshots
 from penstock.guests import GuestError
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.units import MIB
+
+from .lab import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +28,6 @@ def cli(penstock, fleet):
         "LIBVIRT_DEFAULT_URI": fleet.state.uri,
     }
     return lambda *arguments, status=0: penstock(*arguments, status=status, env=env)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_guest_is_thawed_when_the_snapshot_fails(fleet):

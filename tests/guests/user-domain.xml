@@ -7,7 +7,7 @@
     <source type="memfd"/>
     <access mode="shared"/>
   </memoryBacking>
-  <vcpu>1</vcpu>
+  <vcpu>2</vcpu>
   <os>
     <type arch="x86_64" machine="pc">hvm</type>
   </os>
@@ -16,7 +16,7 @@
   </features>
   <cpu>
     <numa>
-      <cell id="0" cpus="0" memory="320" unit="MiB"/>
+      <cell id="0" cpus="0-1" memory="320" unit="MiB"/>
     </numa>
   </cpu>
   <devices>
