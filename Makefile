@@ -36,7 +36,10 @@ deb: build
 wheel: build
 	PENSTOCK_PROGRAMS=$(CURDIR)/build/cargo/release $(VENV)/bin/hatchling build -t wheel -d build/dist
 
-.PHONY: appliance test-appliance test-appliance-long
+.PHONY: images appliance test-appliance test-appliance-long
+images: deps
+	$(VENV)/bin/python appliance/image/build.py
+
 appliance: deb
 	$(VENV)/bin/python appliance/image/build.py "$$(ls -t build/dist/penstock_*.deb | head -n1)" build/appliance
 
@@ -50,8 +53,7 @@ demo: build
 	build/bin/penstock demo
 
 test: build build/qemu-backports
-	$(CARGO) test --locked --quiet
-	$(VENV)/bin/pytest $(PYTEST_ARGS)
+	$(if $(PYTEST_ARGS),$(VENV)/bin/pytest $(PYTEST_ARGS),scripts/run-tests)
 
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt

@@ -31,11 +31,16 @@ def ensure_base() -> Path:
     return tar
 
 
-def build_image(deb: Path, output: Path) -> list[Path]:
-    """Make the raw and the qcow2 image in `output`. Each appears whole or not at all."""
+def ensure_cached() -> tuple[Path, Path]:
+    """The base and the guest image's folder, which need no program of ours."""
     with ThreadPoolExecutor() as pool:
         guest = pool.submit(images.ensure, progress=print)
-        base = ensure_base()
+        return ensure_base(), guest.result().folder
+
+
+def build_image(deb: Path, output: Path) -> list[Path]:
+    """Make the raw and the qcow2 image in `output`. Each appears whole or not at all."""
+    base, guest = ensure_cached()
     output.mkdir(parents=True, exist_ok=True)
     # The scripts own every file of the new root, as root or as root of a user namespace.
     user = ["--map-auto", "--map-root-user"] if os.geteuid() else []
@@ -44,7 +49,7 @@ def build_image(deb: Path, output: Path) -> list[Path]:
     log.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(dir=output) as scratch:
         raw, qcow2 = (Path(scratch, f"{NAME}.{kind}") for kind in ("raw", "qcow2"))
-        inputs = (base, deb, guest.result().folder)
+        inputs = (base, deb, guest)
         images.run_step([*unshare, "sh", RECIPE / "assemble.sh", *inputs, raw], log)
         processes.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, qcow2)
         for file in (raw, qcow2):
@@ -55,13 +60,20 @@ def build_image(deb: Path, output: Path) -> list[Path]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build the appliance's disk image.")
-    parser.add_argument("deb", type=Path, help="the package that `make deb` built")
-    parser.add_argument("output", type=Path, help="the folder for the images")
+    parser.add_argument(
+        "deb", type=Path, nargs="?", help="from `make deb`; else only fill the cache"
+    )
+    parser.add_argument(
+        "output", type=Path, nargs="?", default=Path(), help="the folder for the images"
+    )
     arguments = parser.parse_args()
-    if not arguments.deb.is_file():
+    if arguments.deb and not arguments.deb.is_file():
         sys.exit(f"{arguments.deb} does not exist; run `make deb`")
     try:
-        print(*build_image(arguments.deb.absolute(), arguments.output.absolute()), sep="\n")
+        if arguments.deb:
+            print(*build_image(arguments.deb.absolute(), arguments.output.absolute()), sep="\n")
+        else:
+            ensure_cached()
     except PenstockError as error:
         sys.exit(f"appliance: {error}")
 

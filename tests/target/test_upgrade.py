@@ -239,3 +239,10 @@ def test_upgrade_does_not_hide_a_drive_that_died_while_idle(rig):
     with pytest.raises(RpcError, match="goes on: D: the drive reports a fatal error"):
         rig.upgrade()
     rig.call("bdev_nvme_detach_controller", name="D")
+
+
+def test_scsi_event_that_waits_for_a_buffer_is_carried_over(rig):
+    guest = rig.guest("scsi")
+    rig.add_target(guest.path.name, 3, rig.bdev())
+    rig.upgrade()
+    assert guest.offer_event_buffer().result()[1] == 3

@@ -21,7 +21,7 @@ const EVENT_BYTES: usize = 16;
 /// What a guest is to be told of its targets.
 pub struct Events {
     /// They wait for the guest to offer a buffer.
-    waiting: VecDeque<[u8; EVENT_BYTES]>,
+    pub waiting: VecDeque<[u8; EVENT_BYTES]>,
     /// Each target's size in blocks, as the guest knows it.
     sizes: [Option<u64>; MAX_TARGETS],
 }

@@ -14,12 +14,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 impl Session {
-    /// Stops all queues. The packets are the socket, what has come of the peer's next message, and
+    /// Stops all queues. The packets are the socket with the scsi events that wait, what has come of the peer's next message, and
     /// the messages. The caller may keep the memory, so as not to wait while it is unmapped.
     pub fn suspend(&mut self) -> io::Result<(Vec<Packet>, Arc<virtqueue::GuestMemory>)> {
         self.stop_all();
+        let events = self.events.waiting.iter().flatten().copied();
         let socket = Packet {
-            bytes: vec![self.settle_until.is_some().into()],
+            bytes: [self.settle_until.is_some().into()].into_iter().chain(events).collect(),
             fds: vec![self.socket.try_clone()?.into()],
         };
         let mut packets = vec![socket, self.framer.partial.try_clone()?];
@@ -100,7 +101,9 @@ impl Session {
             // The peer has had its replies already.
             session.act(message.map_err(|error| Error::Guard(code, error))?, false)?;
         }
-        session.settle_until = (first.bytes == [1]).then(|| Instant::now() + MEMORY_SETTLE);
+        let (&is_settling, events) = first.bytes.split_first().ok_or("its state is missing")?;
+        session.settle_until = (is_settling == 1).then(|| Instant::now() + MEMORY_SETTLE);
+        session.events.waiting.extend(events.as_chunks().0);
         session.tend();
         Ok(session)
     }
