@@ -363,6 +363,21 @@ def test_precondition_fills_every_namespace_and_bind_and_release_move_the_drive(
     assert " nvme " in machine.penstock("nvme", "release", address)
 
 
+def test_uring_bdev_polls_a_device_that_has_poll_queues(machine):
+    params = {"name": "u", "filename": "/dev/nullb0", "iopoll": True}
+    machine.sh("modprobe null_blk poll_queues=2 memory_backed=1 gb=1 && udevadm settle")
+    machine.rpc("bdev_uring_create", **params)
+    machine.rpc("vhost_create_blk_controller", ctrlr="polled-blk", dev_name="u")
+    steps = [write(index * MIB, 64 * KIB, index) for index in range(4)]
+    got = machine.call("through_vhost", "polled-blk", [*steps, {"do": "flush"}, *reads(steps)])
+    assert got == hashes(steps)
+    wait_for(
+        "it", lambda: not machine.rpc("vhost_get_controllers", name="polled-blk")[0]["sessions"]
+    )
+    machine.rpc("vhost_delete_controller", ctrlr="polled-blk")
+    machine.rpc("bdev_uring_delete", name="u")
+
+
 def store(machine, seed, offset):
     for disk in DISKS:
         machine.call(
@@ -414,6 +429,16 @@ def test_resets_under_load_lose_nothing(machine):
             machine.rpc("bdev_nvme_reset_controller", name=name)
             assert stats(machine, name)["resets"] == before + 1
             await_io(machine, DISKS)
+    assert_stopped_without_errors(ended)
+
+
+def test_upgrade_under_load_passes_the_drives_on_and_systemd_follows(machine):
+    main_pid = "systemctl show --value -p MainPID penstockd"
+    with under_load(machine, DISKS) as (ended, _):
+        before = int(machine.sh(main_pid))
+        reply = machine.rpc("penstock_upgrade", timeout_ms=200_000, drain_timeout_ms=200_000)
+        await_io(machine, DISKS)
+        assert int(machine.sh(main_pid)) == reply["pid"] != before
     assert_stopped_without_errors(ended)
 
 

@@ -72,6 +72,27 @@ def test_user_data_can_open_ssh_and_run_commands(new_machine, tmp_path):
     machine.cut_power()
 
 
+def test_systemctl_reload_upgrades_and_a_crash_restarts(new_machine):
+    machine = new_machine([DRIVE])
+    machine.write_seed(USER_DATA.split("  fleet:")[0])
+    assert machine.boot() == []
+    pids = set()
+    for command in ("true", "systemctl reload penstockd", "systemctl kill -s KILL penstockd"):
+        machine.sh(command)
+        show = "systemctl show --value -p MainPID -p SubState penstockd"
+        wait_for(
+            command,
+            lambda s=show: (
+                (now := machine.sh(s).split())[1] == "running" and int(now[0]) not in pids
+            ),
+        )
+        pids.add(machine.rpc("framework_get_reactors")["pid"])
+        machine.sh("penstock-perf vhost --blk /run/penstock/data -w verify -q 4 --timeout 300 -t 1")
+        restarts = machine.sh("systemctl show --value -p NRestarts penstockd")
+        assert int(restarts) == ("KILL" in command)
+    machine.cut_power()
+
+
 def test_fleet_guest_is_limited_and_verifies_its_lvol(machine):
     assert "riops=50 wiops=50" in in_guest(machine, "cat /sys/fs/cgroup/penstock/io.max")
     verify(machine, fleet_disk(machine))
