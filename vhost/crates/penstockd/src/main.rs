@@ -68,15 +68,22 @@ fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
     Ok(Pool::start(&cores, eal::register_thread)?)
 }
 
+/// Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
+fn make_room_for_descriptors() {
+    const TABLE: u64 = 16384;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    // Once there are threads, each doubling of the kernel's table stalls for many milliseconds.
+    let last = maximum.unwrap_or(TABLE).min(TABLE) - 1;
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), last as i32);
+}
+
 fn new_target(
     flags: &cli::Flags,
     socket_dir: PathBuf,
     start: Start,
     state: Option<State>,
 ) -> Result<Arc<Target>, Box<dyn Error>> {
-    // Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let target = Target::new(start_reactors(flags)?, socket_dir, start, state);
     target.drives.no_pci.store(flags.no_pci, Ordering::Relaxed);
     *target.socket_access.lock().unwrap() = flags.socket_access();
@@ -119,6 +126,7 @@ fn take_over(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
 fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
     // Caught from here on, so that a signal during start-up also leaves no socket behind.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
+    make_room_for_descriptors();
     let program = std::env::current_exe().unwrap_or_else(|_| "penstockd".into());
     let (target, rpc_socket, listener, mut file) =
         if flags.take_over { take_over(flags) } else { start_afresh(flags) }?;
