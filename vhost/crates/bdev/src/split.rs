@@ -47,6 +47,10 @@ impl Backend for Part {
         json!({"split": {"base_bdev": base, "offset_blocks": offset_blocks}})
     }
 
+    fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
+        self.split.claim.bdev().backend().may_have_data(self.offset_bytes + offset_bytes, len_bytes)
+    }
+
     fn base(&self) -> Option<&Arc<Bdev>> {
         Some(self.split.claim.bdev())
     }
