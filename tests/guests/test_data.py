@@ -22,6 +22,8 @@ from penstock.units import KIB, MIB
 
 from .lab import BUSES, DISK_BYTES
 
+pytestmark = pytest.mark.hugepage_pool
+
 SPEC = FleetSpec(stack="scsi/split", vcpus=2, disk_size=DISK_BYTES, memory_backing="hugepages")
 
 
