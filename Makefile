@@ -65,8 +65,8 @@ soak: build build/qemu-backports
 	PENSTOCK_SCSI_ALL=1 $(VENV)/bin/pytest tests/guests/test_scsi_conformance.py
 	PENSTOCK_KILL_ROUNDS=200 $(VENV)/bin/pytest tests/target/test_lvol_kill.py
 	PENSTOCK_VISITS=10000 $(VENV)/bin/pytest -s tests/target/test_leaks.py
-	PENSTOCK_GUEST_RESTARTS=50 PENSTOCK_GUEST_MIGRATIONS=10 $(VENV)/bin/pytest \
-		tests/guests/test_under_load.py -k 'target_is or migrates'
+	PENSTOCK_GUEST_ALL=1 PENSTOCK_GUEST_RESTARTS=50 PENSTOCK_GUEST_MIGRATIONS=10 \
+		$(VENV)/bin/pytest tests/guests/test_under_load.py
 	scripts/migration-mutant
 
 fuzz: deps

@@ -31,6 +31,7 @@ def on(*qemus):
 
 
 on_both = on("system", "backported")
+on_one_or_in_a_soak_both = on_both if os.environ.get("PENSTOCK_GUEST_ALL") else on("system")
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +117,7 @@ def test_the_load_notices_a_lost_write(machine):
         assert "verify: bad header" in wait_until(noticed)
 
 
-@on_both
+@on_one_or_in_a_soak_both
 def test_disks_come_grow_and_go(machine, cli, verify):
     guest, site = machine.guest, machine.site
     stored = site.virsh("dumpxml", "--inactive", guest.name)
@@ -151,7 +152,7 @@ def test_disks_come_grow_and_go(machine, cli, verify):
     assert not serials.keys() & site.target.controllers().keys()
 
 
-@on_both
+@on_one_or_in_a_soak_both
 def test_guest_is_paused_and_resumed_then_saved_and_restored(machine):
     site = machine.site
 
@@ -164,7 +165,7 @@ def test_guest_is_paused_and_resumed_then_saved_and_restored(machine):
         machine.save_and_restore()
 
 
-@on_both
+@on_one_or_in_a_soak_both
 def test_guest_migrates_there_and_back(machine):
     here = machine.site
     with Site(here.folder.with_name(f"{machine.name}b")) as there:
@@ -185,7 +186,7 @@ def test_guest_migrates_there_and_back(machine):
 
 
 # After the migration: under TCG, QEMU itself misses the vCPUs' writes to a DIMM while it migrates.
-@on_both
+@on_one_or_in_a_soak_both
 def test_memory_is_plugged_in(machine, verify):
     guest = machine.guest
 
