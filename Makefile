@@ -4,7 +4,7 @@ VENV := build/venv
 CARGO := cd vhost && cargo
 export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build deb wheel test-packages deps packages demo test soak fuzz lint format bench clean
+.PHONY: build deb wheel test-packages deps packages demo test test-slow soak fuzz lint format bench clean
 .NOTPARALLEL:
 
 build: deps
@@ -54,6 +54,9 @@ demo: build
 
 test: build build/qemu-backports
 	$(if $(PYTEST_ARGS),$(VENV)/bin/pytest $(PYTEST_ARGS),scripts/run-tests)
+
+test-slow: build build/qemu-backports
+	$(VENV)/bin/pytest -m slow $(PYTEST_ARGS)
 
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt

@@ -17,9 +17,10 @@ def _identity(pid: int) -> str | None:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    state, start_ticks = fields[0], fields[19]
+    state, threads, start_ticks = fields[0], fields[17], fields[19]
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return None if state == "Z" else f"{boot}+{start_ticks}"
+    # The first thread can end before the others, which then still hold the sockets.
+    return None if (state, threads) == ("Z", "1") else f"{boot}+{start_ticks}"
 
 
 @dataclass(frozen=True)

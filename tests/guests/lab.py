@@ -167,7 +167,16 @@ class Machine(ExitStack):
         target.call("bdev_delay_create", name="slow-pool", base_bdev_name="pool", **UNEVEN_US)
         target.call("bdev_lvol_create_lvstore", bdev_name="slow-pool", lvs_name="tank")
         self.now_at(self.site)
-        guests.boot([self.guest], at_once=1, timeout_s=400)
+        for attempts_left in (2, 1, 0):
+            log = self.site.home / f"qemu/log/{self.name}.log"
+            log.unlink(missing_ok=True)
+            try:
+                return guests.boot([self.guest], at_once=1, timeout_s=400)
+            except guests.GuestError:
+                # Under TCG, QEMU 10.0 now and then aborts on this while firmware maps its devices.
+                if not attempts_left or "iotlb_to_section: Assertion" not in log.read_text():
+                    raise
+        return None
 
     def serve(self, site):
         """Give a site this machine's disks and definition."""

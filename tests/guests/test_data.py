@@ -22,7 +22,7 @@ from penstock.units import KIB, MIB
 
 from .lab import BUSES, DISK_BYTES
 
-pytestmark = pytest.mark.hugepage_pool
+pytestmark = pytest.mark.slow
 
 SPEC = FleetSpec(stack="scsi/split", vcpus=2, disk_size=DISK_BYTES, memory_backing="hugepages")
 

@@ -13,6 +13,8 @@ from penstock.units import MIB
 
 from .lab import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def fleet(state_dir):

@@ -34,6 +34,7 @@ def test_demo_holds_four_guests_to_their_limits_and_leaves_nothing(penstock, tmp
     assert leftovers() == []
 
 
+@pytest.mark.slow
 def test_guest_whose_kernel_panics_is_named_with_its_console(monkeypatch, leftovers):
     for name in ("KERNEL_COMMAND_LINE", "EMULATED_COMMAND_LINE"):
         monkeypatch.setattr(images, name, f"{getattr(images, name)} rdinit=/missing root=/dev/none")
@@ -46,6 +47,7 @@ def test_guest_whose_kernel_panics_is_named_with_its_console(monkeypatch, leftov
     assert leftovers() == []
 
 
+@pytest.mark.slow
 def test_guest_that_is_too_slow_is_named(penstock, leftovers):
     failed = penstock("fleet", "up", "slow", "--accel", "tcg", "--boot-timeout", "1s", status=1)
 
@@ -69,6 +71,7 @@ def booting(penstock_command, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+@pytest.mark.slow
 def test_interrupted_run_leaves_nothing_even_if_interrupted_again(booting, leftovers, number):
     for _ in range(3):
         booting.send_signal(number)
@@ -79,6 +82,7 @@ def test_interrupted_run_leaves_nothing_even_if_interrupted_again(booting, lefto
     assert leftovers() == []
 
 
+@pytest.mark.slow
 def test_what_a_killed_run_left_goes_with_the_next_command(booting, leftovers):
     booting.kill()
     booting.wait()
@@ -89,6 +93,7 @@ def test_what_a_killed_run_left_goes_with_the_next_command(booting, leftovers):
     assert leftovers() == []
 
 
+@pytest.mark.slow
 def test_run_whose_target_dies_ends_with_its_log(booting, leftovers):
     assert any("Running randread" in line for line in booting.stderr)
 

@@ -13,6 +13,8 @@ from penstock import disks, domains, guests, hypervisor, images, processes, seed
 from penstock.target import running_target
 from penstock.units import MIB
 
+pytestmark = pytest.mark.slow
+
 PATHS = ["left", "right"]
 DISK_BYTES = 64 * MIB
 FLAGS = re.MULTILINE | re.DOTALL

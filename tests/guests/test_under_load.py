@@ -118,6 +118,7 @@ def test_the_load_notices_a_lost_write(machine):
 
 
 @on_one_or_in_a_soak_both
+@pytest.mark.slow
 def test_disks_come_grow_and_go(machine, cli, verify):
     guest, site = machine.guest, machine.site
     stored = site.virsh("dumpxml", "--inactive", guest.name)
@@ -153,6 +154,7 @@ def test_disks_come_grow_and_go(machine, cli, verify):
 
 
 @on_one_or_in_a_soak_both
+@pytest.mark.slow
 def test_guest_is_paused_and_resumed_then_saved_and_restored(machine):
     site = machine.site
 
@@ -187,6 +189,7 @@ def test_guest_migrates_there_and_back(machine):
 
 # After the migration: under TCG, QEMU itself misses the vCPUs' writes to a DIMM while it migrates.
 @on_one_or_in_a_soak_both
+@pytest.mark.slow
 def test_memory_is_plugged_in(machine, verify):
     guest = machine.guest
 
@@ -206,6 +209,7 @@ def test_memory_is_plugged_in(machine, verify):
 @pytest.mark.parametrize(
     ("machine", "how"), [("system", "reboot"), ("backported", "reset")], indirect=["machine"]
 )
+@pytest.mark.slow
 def test_guest_starts_anew_with_requests_in_flight_and_finds_its_data(machine, verify, how):
     guest = machine.guest
 

@@ -10,6 +10,8 @@ from penstock.target import Target
 
 from .lab import BUSES, Site, backported_qemu, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(state_dir):

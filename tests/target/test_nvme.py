@@ -87,7 +87,7 @@ def test_guest_that_gives_pages_back_or_is_too_large_to_pin_is_copied(rig):
     ballooning, huge = (rig.serve("blk", bdev) for bdev in rig.drive("namespaces=2", "D"))
     rig.call("penstock_vhost_set_copying", ctrlr=ballooning, enable=True)
     rig.upgrade()
-    for guest in (rig.connect(ballooning), rig.connect(huge, memory=Memory([Region(0, 1 << 44)]))):
+    for guest in (rig.connect(ballooning), rig.connect(huge, memory=Memory([Region(0, 1 << 42)]))):
         before = stats(rig)["bounced_commands"]
         assert round_trips(guest)
         assert stats(rig)["bounced_commands"] == before + 2

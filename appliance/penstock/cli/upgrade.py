@@ -20,7 +20,7 @@ def upgrade(
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
     json: options.Json = False,
 ) -> None:
-    """Replace the running target with a new process, without disconnecting its guests.
+    """Replace the running target, and keep its guests connected.
 
     If the new one fails, the old one goes on.
     """
