@@ -73,7 +73,7 @@ def test_user_data_can_open_ssh_and_run_commands(new_machine, tmp_path):
 
 
 def test_systemctl_reload_upgrades_and_a_crash_restarts(new_machine):
-    machine = new_machine([DRIVE])
+    machine = new_machine([DRIVE], memory_mib=2048)
     machine.write_seed(USER_DATA.split("  fleet:")[0])
     assert machine.boot() == []
     pids = set()
