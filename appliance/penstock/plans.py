@@ -17,7 +17,18 @@ from pydantic_core import ErrorDetails
 
 from penstock import paths
 from penstock.errors import PenstockError
-from penstock.specs import Conflict, FleetSpec, LimitSpec, LoadSpec, Plan, Spec, TargetSpec
+from penstock.specs import (
+    CapacitySpec,
+    Conflict,
+    CriteriaSpec,
+    FleetSpec,
+    LimitSpec,
+    LoadSpec,
+    MatrixSpec,
+    Plan,
+    Spec,
+    TargetSpec,
+)
 
 DEMO = paths.DATA / "plans" / "demo.toml"
 
@@ -27,7 +38,17 @@ _TABLES: dict[str, type[Spec]] = {
     "fleet": FleetSpec,
     "limit": LimitSpec,
     "load": LoadSpec,
+    "matrix": MatrixSpec,
+    "criteria": CriteriaSpec,
+    "capacity": CapacitySpec,
 }
+_PATH_KEYS = (
+    ("target", "path"),
+    ("target", "rpc_socket"),
+    ("target", "spdk_dir"),
+    ("fleet", "emulator"),
+    ("load", "job_file"),
+)
 # What people who know fio or libvirt will try first.
 _SYNONYMS = {
     "bs": "block_size",
@@ -113,7 +134,13 @@ def _read_text(file: Path) -> str:
 
 
 def _resolve_paths(document: dict[str, Any], folder: Path) -> None:
-    for name, key in (("target", "path"), ("target", "rpc_socket"), ("fleet", "emulator")):
+    for name, key in (
+        ("target", "path"),
+        ("target", "rpc_socket"),
+        ("target", "spdk_dir"),
+        ("fleet", "emulator"),
+        ("load", "job_file"),
+    ):
         table = document.get(name)
         if isinstance(table, dict) and isinstance(table.get(key), str):
             table[key] = folder / Path(table[key]).expanduser()

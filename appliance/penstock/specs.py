@@ -7,17 +7,38 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
 
 from penstock import pci, units
 
 Bus = Literal["blk", "scsi"]
-Stack = Literal["blk/split", "scsi/split", "blk/lvol", "scsi/lvol"]
+Stack = Literal[
+    "blk/split",
+    "scsi/split",
+    "blk/lvol",
+    "scsi/lvol",
+    "kernel/vhost-scsi",
+    "qsd/blk",
+    "qemu/virtio-blk",
+    "spdk/blk/split",
+    "spdk/scsi/split",
+    "spdk/blk/lvol",
+    "spdk/scsi/lvol",
+]
 Backend = Literal["aio", "uring", "null", "malloc"]
 FileBackend = Literal["aio", "uring"]
 Pattern = Literal["randread", "randwrite", "randrw", "read", "write", "rw"]
 
 MAX_NAME_LENGTH = 20
+RATES = ("iops", "read_iops", "write_iops", "bandwidth", "read_bandwidth", "write_bandwidth")
 
 
 def check_name(name: str) -> str:
@@ -67,6 +88,10 @@ Size = Annotated[int, Field(gt=0), BeforeValidator(units.parse_size)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count)]
 Seconds = Annotated[int, BeforeValidator(units.parse_duration)]
 Percent = Annotated[float, Field(le=100), BeforeValidator(units.parse_percent)]
+Bandwidth = Annotated[int, Field(gt=0), BeforeValidator(units.parse_bandwidth)]
+Microseconds = Annotated[
+    int, Field(gt=0), BeforeValidator(units.parse_latency), PlainSerializer(lambda us: f"{us}us")
+]
 OneOrMore = BeforeValidator(_as_list)
 
 
@@ -95,6 +120,9 @@ class TargetSpec(Spec):
     namespace: Count | None = None
     rpc_socket: Path | None = None
     bdev: str | None = None
+    spdk_dir: Path | None = None
+    cpu_limit: Annotated[float, Field(gt=0), BeforeValidator(units.parse_percent)] | None = None
+    """Percent of one core."""
 
     @model_validator(mode="after")
     def _names_one_kind_of_storage(self) -> Self:
@@ -132,6 +160,7 @@ class FleetSpec(Spec):
     accel: Literal["auto", "kvm", "tcg"] = "auto"
     memory_backing: Literal["auto", "hugepages", "memfd"] = "auto"
     emulator: Path | None = None
+    cgroup: Literal["v2", "v1"] = "v2"
     boot_timeout: Annotated[Seconds, Field(gt=0)] = 300
 
     @model_validator(mode="after")
@@ -153,9 +182,26 @@ class FleetSpec(Spec):
 class LimitSpec(Spec):
     """The limit on each guest's disk."""
 
-    iops: Count
+    where: Literal["guest", "target"] = "guest"
+    iops: Count | None = None
+    read_iops: Count | None = None
+    write_iops: Count | None = None
+    bandwidth: Bandwidth | None = None
+    read_bandwidth: Bandwidth | None = None
+    write_bandwidth: Bandwidth | None = None
     tolerance: Percent | None = None
     control: bool = True
+
+    @model_validator(mode="after")
+    def _has_a_rate(self) -> Self:
+        if not self.rates():
+            others = ", ".join(RATES[1:])
+            raise Conflict("iops", f"this key is required, unless there is one of {others}")
+        return self
+
+    def rates(self) -> dict[str, int]:
+        """The rates that are given, by key. Bandwidths are in bytes a second."""
+        return {key: rate for key in RATES if (rate := getattr(self, key))}
 
 
 class LoadSpec(Spec):
@@ -168,18 +214,73 @@ class LoadSpec(Spec):
     ramp: Seconds = 2
     runtime: Annotated[Seconds, Field(gt=0)] = 20
     direct: bool = True
-    precondition: bool = False
+    precondition: bool | Literal["steady"] = False
+    settle: Annotated[Seconds, Field(gt=0)] = 1800
+    """The longest that random writes may take to become steady."""
+    job_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _is_described_once(self) -> Self:
+        for key in ("pattern", "queue_depth", "block_size", "read_percent", "direct"):
+            if self.job_file and getattr(self, key) != LoadSpec.model_fields[key].default:
+                raise Conflict(key, "the job file settles this; remove it here")
+        return self
+
+
+class MatrixSpec(Spec):
+    """What varies from one fleet to the next, and how often each load is run."""
+
+    stack: Annotated[tuple[Stack, ...], OneOrMore] = ()
+    cores: Annotated[tuple[Count, ...], OneOrMore] = ()
+    vms: Annotated[tuple[Count, ...], OneOrMore] = ()
+    vms_per_core: Count | None = None
+    max_vms: Count | None = None
+    repeats: Count = 1
+
+    @model_validator(mode="after")
+    def _counts_vms_one_way(self) -> Self:
+        if self.vms and self.vms_per_core:
+            raise Conflict("vms_per_core", "give `vms` or `vms_per_core`, not both")
+        if self.max_vms and not self.vms_per_core:
+            raise Conflict("max_vms", "this caps `vms_per_core`; add that, or remove this")
+        return self
+
+
+class CriteriaSpec(Spec):
+    """What every case must meet for the run to pass, besides the limit's tolerance."""
+
+    p99: Microseconds | None = None
+    fairness: Percent | None = None
+    """The slowest VM's IOPS, as a share of the fastest's."""
+    min_iops: Count | None = None
+
+
+class CapacitySpec(Spec):
+    """The range in which to search for the most VMs that meet the criteria."""
+
+    min_vms: Count = 1
+    max_vms: Count
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min_vms > self.max_vms:
+            raise Conflict("min_vms", f"this is more than max_vms, {self.max_vms}; lower it")
+        return self
 
 
 class Plan(Spec):
     """A whole test."""
 
+    kind: Literal["vhost"] = "vhost"
     name: Name = "plan"
     description: str = ""
     target: TargetSpec = TargetSpec()
     fleet: FleetSpec = FleetSpec()
     limit: LimitSpec | None = None
     load: LoadSpec = LoadSpec()
+    matrix: MatrixSpec = MatrixSpec()
+    criteria: CriteriaSpec = CriteriaSpec()
+    capacity: CapacitySpec | None = None
 
     @model_validator(mode="after")
     def _load_suits_disks(self) -> Self:

@@ -20,6 +20,7 @@ _DURATIONS = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
+_LATENCIES = {"us": 1, "usec": 1, "ms": 1000, "msec": 1000, "s": 1000_000}
 _QUANTITY = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)\s*([a-z%]*)")
 
 
@@ -50,6 +51,20 @@ def parse_duration(value: object) -> int:
     """Seconds."""
     amount = _parse(value, _DURATIONS, "a duration", '"30s", "5m" or "1h"')
     return _whole(amount, value, " of seconds")
+
+
+def parse_bandwidth(value: object) -> int:
+    """Bytes a second, with or without the "/s"."""
+    size = re.sub(r"\s*/\s*s(ec)?\s*$", "", str(value), flags=re.IGNORECASE)
+    amount = _parse(size, _SIZES, "a bandwidth", '"100MiB/s" or "512k"')
+    return _whole(amount, value, " of bytes")
+
+
+def parse_latency(value: object) -> int:
+    """Microseconds. A bare number could mean any of three units, and is refused."""
+    plain = re.sub("[\u00b5\u03bc]", "u", value) if isinstance(value, str) else value
+    amount = _parse(plain, _LATENCIES, "a latency", '"500us" or "2ms", with its unit')
+    return _whole(amount, value, " of microseconds")
 
 
 def parse_percent(value: object) -> float:

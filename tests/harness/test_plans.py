@@ -59,7 +59,7 @@ def test_doubtful_size_is_refused(text):
         ("fleet.vms = 0", ":1: fleet.vms: 0 is not allowed; it should be greater than 0"),
         ("fleet = 4", ":1: fleet: this is a table"),
         ("[fleet]\nvms = true", ":2: fleet.vms: True is not a count"),
-        ('[fleet]\nstack = "nvme"', "it should be 'blk/split', 'scsi/split', 'blk/lvol' or"),
+        ('[fleet]\nstack = "nvme"', "it should be 'blk/split', 'scsi/split', 'blk/lvol', "),
         ("[fleet]\nmemory = 512", ":2: fleet.memory: a guest needs an even number of MiB"),
         ("\n[limit]\ntolerance = 5", ":2: limit.iops: this key is required"),
         ("[load]\nruntime = 5m", 'need quotes; write runtime = "5m"'),
