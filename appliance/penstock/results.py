@@ -5,13 +5,15 @@ The file holds everything that the table and the HTML page show, so both can be 
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from penstock import histograms
 from penstock.errors import PenstockError
+from penstock.histograms import Histogram
 from penstock.host import Accel
-from penstock.specs import Pattern, Plan, Stack
+from penstock.specs import LimitSpec, Plan, Stack
 
 FILE_NAME = "results.json"
 
@@ -26,6 +28,22 @@ class Flow(BaseModel):
     p50_us: float
     p99_us: float
     p99_9_us: float
+    histogram: Histogram = {}
+    iops_over_time: list[tuple[float, float]] = []
+    """Seconds since the ramp ended, and the mean IOPS since the point before."""
+
+
+class Allowance(BaseModel):
+    """One rate of a limit, and what a guest got of it."""
+
+    directions: tuple[Literal["read", "write"], ...]
+    unit: Literal["IOPS", "B/s"]
+    allowed: int
+    got: float
+
+    @property
+    def deviation_percent(self) -> float:
+        return 100 * (self.got / self.allowed - 1)
 
 
 class Sample(BaseModel):
@@ -35,53 +53,176 @@ class Sample(BaseModel):
     stack: Stack
     read: Flow | None
     write: Flow | None
-    target_ios: int
+    target_ios: int | None = None
     """Reads and writes that the target counted on this guest's disk, ramp included."""
+    dropped: str | None = None
+    """Why the guest has no figures, if it dropped out."""
 
     @property
     def flows(self) -> list[Flow]:
         return [flow for flow in (self.read, self.write) if flow]
 
     @property
+    def iops(self) -> float:
+        return sum(flow.iops for flow in self.flows)
+
+    @property
+    def histogram(self) -> Histogram:
+        return histograms.merge(flow.histogram for flow in self.flows)
+
+    @property
     def busier(self) -> Flow:
-        """Reads and writes are limited apart, so this is the direction that meets the limit."""
+        """A guest limits reads and writes apart, so this is the direction that meets the limit."""
         return max(self.flows, key=lambda flow: flow.iops)
 
     def deviation_percent(self, limit_iops: int) -> float:
         return 100 * (self.busier.iops / limit_iops - 1)
 
 
-class Case(BaseModel):
-    """One load, run on all guests at once."""
+class CpuUse(BaseModel):
+    """CPU seconds a second. A polling target counts as busy."""
 
-    pattern: Pattern
+    host_cores: float
+    target_cores: float | None = None
+
+
+class Case(BaseModel):
+    """One load, run once on all guests at the same time."""
+
+    pattern: str
+    """A fio pattern, or the name of the user's job file."""
     queue_depth: int
     block_size: int
-    limit_iops: int | None
+    limit_iops: int | None = None
     samples: list[Sample]
     control: list[Sample] | None = None
     """The same load with the limit lifted."""
+    limit: LimitSpec | None = None
+    """The whole limit. Without it, `limit_iops` is a limit in the guest."""
+    target_cores: int | None = None
+    repeat: int = 1
+    cpu: CpuUse | None = None
+
+    @property
+    def stack(self) -> str:
+        """The guests' stack, or all those of a mix."""
+        return " + ".join(dict.fromkeys(sample.stack for sample in self.samples))
+
+    @property
+    def vms(self) -> int:
+        return len(self.samples)
+
+    @property
+    def iops(self) -> float:
+        return sum(sample.iops for sample in self.samples)
+
+    @property
+    def histogram(self) -> Histogram:
+        return histograms.merge(sample.histogram for sample in self.samples)
+
+    @property
+    def dropped(self) -> list[Sample]:
+        """The guests that dropped out, of the control too."""
+        return [sample for sample in (*self.samples, *(self.control or [])) if sample.dropped]
 
     def with_control(self) -> list[tuple[Sample, Sample | None]]:
         """Each guest's sample beside its control."""
         controls = {sample.vm: sample for sample in self.control or []}
         return [(sample, controls.get(sample.vm)) for sample in self.samples]
 
+    def allowance(self, sample: Sample) -> Allowance | None:
+        """The rate of the limit that the guest used most of, which is the one that held it."""
+        rates = self.limit.model_dump() if self.limit else {"iops": self.limit_iops}
+        found = []
+        for key, unit, field in (("iops", "IOPS", "iops"), ("bandwidth", "B/s", "bytes_per_s")):
+            got = {
+                "read": getattr(sample.read, field, 0.0),
+                "write": getattr(sample.write, field, 0.0),
+            }
+            # The target's plain rate covers both directions together, and a cgroup's each apart.
+            together = rates.get("where") == "target"
+            for directions, allowed in {
+                ("read",): rates.get(f"read_{key}") or (None if together else rates.get(key)),
+                ("write",): rates.get(f"write_{key}") or (None if together else rates.get(key)),
+                ("read", "write"): rates.get(key) if together else None,
+            }.items():
+                if allowed and (total := sum(got[each] for each in directions)):
+                    found.append(
+                        Allowance(directions=directions, unit=unit, allowed=allowed, got=total)
+                    )
+        return max(found, key=lambda each: each.deviation_percent, default=None)
+
+
+class BdevCase(BaseModel):
+    """One load, run once without guests. The report draws a curve against whatever varies."""
+
+    engine: str
+    """What is compared, such as "bdev", "bare driver", "libaio" or "io_uring + SQPOLL"."""
+    pattern: str
+    queue_depth: int
+    block_size: int
+    cores: int = 1
+    drives: int = 1
+    repeat: int = 1
+    iops: float
+    bytes_per_s: float
+    mean_us: float
+    histogram: Histogram = {}
+    submit_ns: float | None = None
+    """The CPU time of one submission."""
+    complete_ns: float | None = None
+    cpu_ns: float | None = None
+    """All the CPU time of one request."""
+    cpu: CpuUse | None = None
+
+
+class Check(BaseModel):
+    """One criterion, judged on one case."""
+
+    name: str
+    passed: bool
+    detail: str = ""
+    case: str = ""
+    """The case in words, if the name does not say it."""
+
+
+class Trial(BaseModel):
+    """One fleet size that a capacity search tried."""
+
+    vms: int
+    passed: bool
+    detail: str = ""
+
+
+class Capacity(BaseModel):
+    """The most VMs that met the criteria on one stack."""
+
+    label: str = ""
+    """What was searched, such as the stack, if a run has several searches."""
+    vms: int
+    """0 if not even the fewest did."""
+    bounded_by: str = ""
+    """What kept it from being more, in words."""
+    trials: list[Trial] = []
+
 
 class Environment(BaseModel):
-    """What the run got from the host."""
+    """What the run got from the host. One without guests has no acceleration."""
 
     cpu: str
     cores: int
     kernel: str
-    accel: Accel
-    memory_backing: Literal["hugepages", "memfd"]
-    target_cores: list[int]
-    guest_cores: list[int]
+    accel: Accel | None = None
+    memory_backing: Literal["hugepages", "memfd"] | None = None
+    target_cores: list[int] = []
+    guest_cores: list[int] = []
     versions: dict[str, str]
+    memory_bytes: int | None = None
 
     def summary(self) -> str:
         """The conditions that must be read beside any figure."""
+        if self.accel is None:
+            return "The load ran on the host, without guests."
         accel = "KVM" if self.accel == "kvm" else "TCG (emulated CPUs, which bound the speed)"
         memory = "hugepages" if self.memory_backing == "hugepages" else "shared memfd memory"
         shared = set(self.target_cores) & set(self.guest_cores)
@@ -92,38 +233,70 @@ class Environment(BaseModel):
 class Results(BaseModel):
     """One run of one plan."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     started: datetime
     plan: Plan
+    """As it ran, after scaling. Of a plan without guests, only the name and the description."""
     environment: Environment
     cases: list[Case]
+    bdev_cases: list[BdevCase] = []
+    bdev_plan: dict[str, Any] | None = None
+    """The whole of a plan without guests, as it ran."""
+    scale: list[str] = []
+    """Each change that `--scale` made to the plan."""
+    overrides: list[str] = []
+    """Each change that the command line made."""
+    checks: list[Check] | None = None
+    """If given, these decide the verdict, in place of the limit's tolerance."""
+    capacity: list[Capacity] = []
+    method: dict[str, str] = {}
+    """Further lines for the report's Method section, by heading."""
 
     @property
     def tolerance(self) -> float | None:
         return self.plan.limit.tolerance if self.plan.limit else None
 
     def failures(self) -> list[str]:
-        """Each way in which the run missed its plan's tolerance. Without one, there are none."""
-        failures = []
-        for case in self.cases:
-            if self.tolerance is None or case.limit_iops is None:
+        """Each guest that dropped out, and each way in which the run missed its criteria."""
+        failures = [
+            f"{_who(case, sample)}: dropped out: {sample.dropped}"
+            for case in self.cases
+            for sample in case.dropped
+        ]
+        if self.checks is None:
+            return failures + [miss for case in self.cases for miss in self._misses(case)]
+        return failures + [
+            ": ".join(filter(None, (check.case, check.name, check.detail)))
+            for check in self.checks
+            if not check.passed
+        ]
+
+    def _misses(self, case: Case) -> list[str]:
+        misses = []
+        for sample, control in case.with_control():
+            if self.tolerance is None or not (held := case.allowance(sample)):
                 continue
-            for sample, control in case.with_control():
-                who = f"{sample.vm}, {case.pattern} at depth {case.queue_depth}"
-                if abs(off := sample.deviation_percent(case.limit_iops)) > self.tolerance:
-                    failures.append(
-                        f"{who}: {sample.busier.iops:,.0f} IOPS is {off:+.1f}% from its limit "
-                        f"of {case.limit_iops:,}"
-                    )
-                if control and control.deviation_percent(case.limit_iops) <= self.tolerance:
-                    failures.append(
-                        f"{who}: only {control.busier.iops:,.0f} IOPS without the limit, so the "
-                        "limit is not what held it; lower the limit"
-                    )
-        return failures
+            if abs(off := held.deviation_percent) > self.tolerance:
+                misses.append(
+                    f"{_who(case, sample)}: {held.got:,.0f} {held.unit} is {off:+.1f}% from its "
+                    f"limit of {held.allowed:,}"
+                )
+            free = case.allowance(control) if control else None
+            if free and free.deviation_percent <= self.tolerance:
+                misses.append(
+                    f"{_who(case, sample)}: only {free.got:,.0f} {free.unit} without the limit, so "
+                    "the limit is not what held it; lower the limit"
+                )
+        return misses
 
     def verdict(self) -> str | None:
-        """One line on whether the limits held, if the plan gave a tolerance."""
+        """One line on whether the run passed, if there was anything to pass."""
+        if dropped := {sample.vm for case in self.cases for sample in case.dropped}:
+            return f"Failed: {len(dropped)} VM{'s' if len(dropped) > 1 else ''} dropped out."
+        if self.checks is not None:
+            if failed := len(self.failures()):
+                return f"Failed: {failed} of {len(self.checks)} checks did not hold."
+            return f"Passed: every check held, of {len(self.checks)}." if self.checks else None
         if self.tolerance is None:
             return None
         if self.failures():
@@ -133,9 +306,15 @@ class Results(BaseModel):
         return f"Passed: every VM was within {self.tolerance:g}% of its limit{control}."
 
 
+def _who(case: Case, sample: Sample) -> str:
+    return f"{sample.vm}, {case.pattern} at depth {case.queue_depth}"
+
+
 def save(results: Results, file: Path) -> None:
-    """Write the JSON file."""
-    file.write_text(results.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    """Write the JSON file. An interruption leaves the old one whole."""
+    partial = file.with_name(f".{file.name}.partial")
+    partial.write_text(results.model_dump_json() + "\n", encoding="utf-8")
+    partial.replace(file)
 
 
 def load(file: Path) -> Results:

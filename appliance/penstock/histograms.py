@@ -1,0 +1,38 @@
+"""Latency histograms: how many requests took each number of nanoseconds.
+
+Percentiles of several VMs or repeats come from the merged counts. An average of percentiles is
+not a percentile of anything, and hides the one VM that is slow.
+"""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+Histogram = dict[int, int]
+
+
+def merge(histograms: Iterable[Histogram]) -> Histogram:
+    """All their requests in one."""
+    merged: Counter[int] = Counter()
+    for histogram in histograms:
+        merged.update(histogram)
+    return dict(merged)
+
+
+def percentiles_us(histogram: Histogram, percents: Sequence[float]) -> list[float | None]:
+    """For each percent, the least latency that so many requests stayed within. None if empty."""
+    latencies_ns = sorted(ns for ns, count in histogram.items() if count > 0)
+    if not latencies_ns:
+        return [None] * len(percents)
+    within = list(itertools.accumulate(histogram[ns] for ns in latencies_ns))
+    # In floating point, 99.9% of 1,000 is more than 999.
+    ranks = (math.ceil(Fraction(str(percent)) * within[-1] / 100) for percent in percents)
+    return [latencies_ns[bisect_left(within, rank)] / 1000 for rank in ranks]
+
+
+def percentile_us(histogram: Histogram, percent: float) -> float | None:
+    """One of `percentiles_us`."""
+    return percentiles_us(histogram, [percent])[0]
