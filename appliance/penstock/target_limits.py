@@ -1,0 +1,134 @@
+"""Limits in the target, where no guest can lift them: on a disk, and on a group of disks.
+
+The target keeps a limit with the bdev and is the only record of it. The group `pool:NAME` stands
+for a pool: each disk that is made there joins it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from penstock import disks, pools, processes
+from penstock.disks import Disk
+from penstock.errors import PenstockError
+from penstock.target import Target
+
+Changes = Mapping[str, int | str | None]
+"""New values by key. None clears one, and a key that is left out stays as it is."""
+
+_RATES = {
+    "iops": "rw_ios_per_sec",
+    "read_iops": "r_ios_per_sec",
+    "write_iops": "w_ios_per_sec",
+    "bandwidth": "rw_bytes_per_sec",
+    "read_bandwidth": "r_bytes_per_sec",
+    "write_bandwidth": "w_bytes_per_sec",
+    "burst_ms": "burst_ms",
+}
+DISK_KEYS = _RATES | {"group": "group", "min_iops": "min_ios_per_sec", "weight": "weight"}
+GROUP_KEYS = _RATES | {"queue_depth": "queue_depth"}
+POOL_PREFIX = "pool:"
+
+
+def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
+    """Change a disk's limits. `iops` and `bandwidth` count reads and writes together."""
+    set_bdev(target, disk.bdev, changes)
+
+
+def set_bdev(target: Target, bdev: str, changes: Changes) -> None:
+    """Change the limits of a bdev, which need not be a disk's."""
+    target.call("penstock_qos_set", name=bdev, **_parameters(changes, DISK_KEYS))
+
+
+def clear_disk(target: Target, disk: Disk) -> None:
+    """Lift a disk's own limits. It stays in its pool's group, and leaves any other."""
+    has_group = disk.pool and POOL_PREFIX + disk.pool in _groups(target)
+    group = f"{POOL_PREFIX}{disk.pool}" if has_group else None
+    set_disk(target, disk, dict.fromkeys(DISK_KEYS) | {"group": group})
+
+
+def set_group(target: Target, name: str, changes: Changes) -> None:
+    """Make a group, or change the limits that its disks share."""
+    target.call("penstock_qos_set_group", name=name, **_parameters(changes, GROUP_KEYS))
+
+
+def delete_group(target: Target, name: str) -> None:
+    """Remove a group, and with it its disks' minimums and weights. They keep their own limits."""
+    if (group := _groups(target).get(name)) is None:
+        what = f"pool {name.removeprefix(POOL_PREFIX)} has no limit"
+        what = what if name.startswith(POOL_PREFIX) else f"there is no group named {name}"
+        raise PenstockError(f"{what}; `penstock limit show` lists the limits")
+    with processes.uninterrupted():
+        for bdev in group["bdevs"]:
+            set_bdev(target, bdev, dict.fromkeys(("group", "min_iops", "weight")))
+        target.call("penstock_qos_delete_group", name=name)
+
+
+def set_pool(target: Target, pool: str, changes: Changes) -> None:
+    """Limit a pool's disks together. A disk can be in only one group, so none may be in another."""
+    name = POOL_PREFIX + pools.find(target, pool).name
+    members = [disk for disk in disks.list_disks(target) if disk.pool == pool]
+    for limits in of_disks(target, members):
+        if limits["group"] not in (None, name):
+            raise PenstockError(
+                f"disk {limits['disk']} of pool {pool} is in group {limits['group']}; run "
+                f"`penstock limit set disk {limits['disk']} --group none` first"
+            )
+    with processes.uninterrupted():
+        set_group(target, name, changes)
+        for disk in members:
+            set_disk(target, disk, {"group": name})
+
+
+def join_pool(target: Target, disk: Disk) -> None:
+    """Put a new disk under its pool's limit, if that has one."""
+    if disk.pool and POOL_PREFIX + disk.pool in _groups(target):
+        set_disk(target, disk, {"group": POOL_PREFIX + disk.pool})
+
+
+def of_disks(target: Target, chosen: Sequence[Disk] | None = None) -> list[dict[str, Any]]:
+    """The limits of these disks, or of every bdev that has any. None is no limit."""
+    entries = {entry["name"]: entry for entry in target.call("penstock_qos_get")["bdevs"]}
+    if chosen is None:
+        names = _disk_names(target)
+        wanted = [(names.get(bdev), bdev) for bdev in entries]
+    else:
+        wanted = [(disk.name, disk.bdev) for disk in chosen]
+    return [
+        {"disk": name, "bdev": bdev}
+        | _values(entries.get(bdev, {}), DISK_KEYS)
+        | {key: entries.get(bdev, {}).get(key, 0) for key in ("throttled_ios", "throttled_us")}
+        for name, bdev in wanted
+    ]
+
+
+def of_groups(target: Target) -> list[dict[str, Any]]:
+    """Each group's limits and disks. A member that is no disk goes by its bdev's name."""
+    names = _disk_names(target)
+    return [
+        {"group": name}
+        | _values(group, GROUP_KEYS)
+        | {"disks": sorted(names.get(bdev, bdev) for bdev in group["bdevs"])}
+        for name, group in sorted(_groups(target).items())
+    ]
+
+
+def is_supported(target: Target) -> bool:
+    """False for SPDK, and for a `penstockd` that is older than limits."""
+    return "penstock_qos_get" in target.call("rpc_get_methods")
+
+
+def _groups(target: Target) -> dict[str, Any]:
+    groups = target.call("penstock_qos_get")["groups"] if is_supported(target) else []
+    return {group["name"]: group for group in groups}
+
+
+def _disk_names(target: Target) -> dict[str, str]:
+    return {disk.bdev: disk.name for disk in disks.list_disks(target)}
+
+
+def _parameters(changes: Changes, keys: Mapping[str, str]) -> dict[str, int | str]:
+    return {keys[key]: value or ("" if key == "group" else 0) for key, value in changes.items()}
+
+
+def _values(entry: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    return {key: entry.get(parameter) or None for key, parameter in keys.items()}
