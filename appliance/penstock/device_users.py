@@ -32,7 +32,19 @@ def with_partitions(name: str, root: Path) -> list[str]:
 
 def processes_with(names: Collection[str], root: Path) -> list[str]:
     """The processes that have one of these files of /dev open. Only root sees them all."""
-    wanted = {f"/dev/{name}" for name in names}
+    return _processes_with({f"/dev/{name}" for name in names}, root)
+
+
+def of_path(path: Path, root: Path) -> list[str]:
+    """What uses a block device or a file, given by its real path."""
+    if path.is_block_device():
+        number = path.stat().st_rdev
+        name = (root / f"sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve().name
+        return of_disk(name, root) + processes_with(with_partitions(name, root), root)
+    return [*_loops_on({str(path)}, path.name, root), *_processes_with({str(path)}, root)]
+
+
+def _processes_with(wanted: set[str], root: Path) -> list[str]:
     found = []
     for process in root.glob("proc/[0-9]*") if wanted else ():
         for path in sorted(wanted.intersection(_open_files(process))):
@@ -64,13 +76,17 @@ def _kernel_uses(name: str, root: Path) -> Iterator[str]:
             )
     if paths.intersection(read_attribute(root / "proc/swaps").split()):
         yield f"{name} is swap space"
-    for file in root.glob("sys/class/block/loop*/loop/backing_file"):
-        if read_attribute(file) in paths:
-            yield f"{name} is behind {file.parents[1].name}"
+    yield from _loops_on(paths, name, root)
     for holder in sorted(folder.glob("holders/*")):
         yield f"{name} is part of {holder.name}"
         for part in with_partitions(holder.name, root):
             yield from _kernel_uses(part, root)
+
+
+def _loops_on(paths: set[str], name: str, root: Path) -> Iterator[str]:
+    for file in root.glob("sys/class/block/loop*/loop/backing_file"):
+        if read_attribute(file) in paths:
+            yield f"{name} is behind {file.parents[1].name}"
 
 
 def _is_claimed(path: Path) -> bool:

@@ -16,8 +16,8 @@ from penstock.target import Target
 
 def check_bound(address: str) -> None:
     """Refuse a drive that the target could not attach."""
-    transport, address = _transport(address)
-    if transport == "PCIe" and nvme.find(address).driver != pci.VFIO_DRIVER:
+    kind, address = transport(address)
+    if kind == "PCIe" and nvme.find(address).driver != pci.VFIO_DRIVER:
         raise PenstockError(
             f"{address} is not bound to VFIO; run `penstock nvme bind --keep {address}` first"
         )
@@ -29,7 +29,7 @@ def attaching(target: Target, address: str, namespace: int | None = None) -> Ite
 
     A drive that the target lacks is attached, and stays so unless the block fails.
     """
-    transport, where = _transport(address)
+    kind, where = transport(address)
     controllers = {
         entry["name"]: entry["ctrlrs"][0]["trid"]["traddr"]
         for entry in target.call("bdev_nvme_get_controllers")
@@ -40,7 +40,7 @@ def attaching(target: Target, address: str, namespace: int | None = None) -> Ite
             check_bound(address)
             name = _free_name(target, set(controllers))
             target.call_unexamined(
-                "bdev_nvme_attach_controller", name=name, trtype=transport, traddr=where
+                "bdev_nvme_attach_controller", name=name, trtype=kind, traddr=where
             )
             undo.callback(target.call, "bdev_nvme_detach_controller", name=name)
         yield _namespace(target, name, address, namespace)
@@ -64,7 +64,8 @@ def check_holds_no_data(target: Target, bdev: str, writer: str) -> None:
         )
 
 
-def _transport(address: str) -> tuple[str, str]:
+def transport(address: str) -> tuple[str, str]:
+    """The `trtype` and `traddr` of a drive."""
     try:
         address = check_drive(address)
     except ValueError as error:

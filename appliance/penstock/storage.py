@@ -46,6 +46,16 @@ def create_file(path: Path, size_bytes: int) -> None:
         os.close(descriptor)
 
 
+def write_random_file(path: Path, size_bytes: int) -> None:
+    """Make a new file of whole MiB without holes, so that every read reaches the drive."""
+    create_file(path, size_bytes)
+    with path.open("r+b") as file:
+        for _ in range(size_bytes // units.MIB):
+            file.write(os.urandom(units.MIB))
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def check_not_in_use(path: Path) -> None:
     """Refuse a block device that is mounted or held by the kernel."""
     try:

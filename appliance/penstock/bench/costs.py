@@ -4,7 +4,6 @@ CPU time leaves out what other programs take of the core, though not what they d
 """
 
 import json
-import os
 import re
 import resource
 import statistics
@@ -12,11 +11,12 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from penstock import processes
+from penstock import processes, storage
+from penstock.bdev_plans import commands
+from penstock.bdev_plans.commands import Command
 from penstock.bench import summary
-from penstock.bench.cases import MIB, CostCase, EngineCase
+from penstock.bench.cases import CostCase, EngineCase
 from penstock.bench.machine import Machine
 from penstock.bench.summary import Spread
 from penstock.bench.targets import scratch
@@ -29,10 +29,6 @@ same round. Instructions are callgrind's count for each request, ours and the ba
 
 # A block-layer run's share of --seconds, and its pairs for each of --runs.
 SLICE, PAIRS = 0.1, 6
-MEMORY_DRIVE = "size_mib=1024,data=off"
-ENGINE_NAME = "libpenstock_fio.so"
-
-Command = list[str | Path]
 
 
 @dataclass(frozen=True)
@@ -129,24 +125,11 @@ def _run(command: Command) -> str:
     return done.stdout
 
 
-def _write_config(folder: Path, method: str, **params: Any) -> Path:
-    config = [{"method": method, "params": params}]
-    path = folder / "config.json"
-    path.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": config}]}))
-    return path
-
-
 def _perf_commands(queue_depth: int, folder: Path, core: int) -> tuple[Command, Command]:
-    perf = processes.find_own_program("penstock-perf")
-    config = _write_config(
-        folder, "bdev_nvme_attach_controller", name="Nvme0", trtype="memory", traddr=MEMORY_DRIVE
-    )
-    load = ["-w", "randread", "-o", "4096", "-q", str(queue_depth), "-m", f"[{core}]"]
-    load += ["--no-huge", "--format", "json"]
-    return (
-        [perf, "bdev", "--json", config, *load],
-        [perf, "nvme", "-r", f"trtype:memory traddr:{MEMORY_DRIVE}", *load],
-    )
+    drive = ("memory", commands.MEMORY_DRIVE)
+    config = commands.write_config(folder, [commands.attach_call("Nvme0", drive)])
+    load = [*commands.perf_load("randread", 4096, queue_depth, [core]), "--no-huge"]
+    return [*commands.perf_on_bdevs(config), *load], [*commands.perf_on_drives([drive]), *load]
 
 
 def _instructions(command: Command, folder: Path, seconds: float) -> float:
@@ -163,16 +146,10 @@ def _instructions(command: Command, folder: Path, seconds: float) -> float:
 def _fio_commands(
     case: EngineCase, folder: Path, core: int, seconds: float
 ) -> tuple[Command, Command]:
-    engine = processes.find_own_program("penstock-perf").resolve().with_name(ENGINE_NAME)
-    if not engine.exists():
-        raise PenstockError(f"{engine} is missing; run `make build`")
-    image = folder / "disk.img"
-    with image.open("wb") as file:
-        for _ in range(case.file_bytes // MIB):
-            file.write(os.urandom(MIB))
-        file.flush()
-        os.fsync(file.fileno())
-    config = _write_config(folder, "bdev_uring_create", name="disk", filename=str(image))
+    engine, image = commands.find_fio_engine(), folder / "disk.img"
+    storage.write_random_file(image, case.file_bytes)
+    disk = {"name": "disk", "filename": str(image)}
+    config = commands.write_config(folder, [("bdev_uring_create", disk)])
     job: Command = [processes.require_program("fio"), "--output-format=json", "--name=job"]
     job += ["--thread", "--direct=1", "--rw=randread", "--bs=4k", "--norandommap"]
     job += [f"--cpus_allowed={core}", f"--iodepth={case.queue_depth}", "--time_based"]
@@ -191,7 +168,7 @@ def _process_ns(command: Command) -> float:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         output = _run([*command, *more])
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        [job] = json.loads(output[output.index("{") :])["jobs"]
+        [job] = commands.report_in(output)["jobs"]
         spent = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
         return spent, job["read"]["total_ios"]
 
