@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,15 @@ class Daemon:
     def is_running(self) -> bool:
         return _identity(self.pid) == self.started
 
+    def cpu_s(self, *, thread: bool = False) -> float:
+        """The CPU time of the process so far, or of just the thread with its id. 0 once gone."""
+        folder = f"/proc/{self.pid}/task/{self.pid}" if thread else f"/proc/{self.pid}"
+        try:
+            fields = Path(folder, "stat").read_text().rpartition(")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return 0
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def stop(self, grace_s: float = 30) -> None:
         """Ask it to end, kill it if it has not in time, and wait until it is gone."""
         try:
@@ -63,3 +73,14 @@ class Daemon:
             deadline = time.monotonic() + 3
             while Path(f"/proc/{self.pid}").exists() and time.monotonic() < deadline:
                 time.sleep(0.05)
+
+
+def writing_to(logs: Sequence[Path]) -> list[Daemon]:
+    """The processes that were spawned with one of these files as their output and their errors."""
+    names, found = {str(log.resolve()) for log in logs}, []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            daemon = Daemon.of(int(process.name))
+            if all(str((process / "fd" / fd).readlink()) in names for fd in "12"):
+                found.append(daemon)
+    return found

@@ -12,14 +12,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import images, processes, seeds, templates
+from penstock import host, images, processes, seeds, templates, units
 from penstock.emulators import Qemu
 from penstock.errors import PenstockError
+from penstock.fleet_state import Slice
 from penstock.host import Accel
 from penstock.specs import Bus
 
 NAMESPACE = "urn:penstock:fleet:1"
 FIO_PORT = 8765
+QEMU_DISK_ALIAS = "ua-penstock-disk"
+# The cache of translated code in a lean guest's QEMU. By default it grows to 1 GiB.
+LEAN_CODE_MIB = 64
 
 _QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
 _COMMAND_LINE = f"{{{_QEMU}}}commandline"
@@ -44,14 +48,34 @@ class DomainSpec:
     boot_socket: Path | None = None
     """The blk controller that serves its root. Without one, the root is an overlay file."""
     emulator: Path | None = None
+    cgroup: str = "v2"
+    cloud_init: bool = True
+    """Without it there is no seed, and `guests.boot` sets the guest up through its agent."""
 
     @property
     def kernel_command_line(self) -> str:
-        if self.accel == "tcg" and self.boot_socket:
+        emulated = self.accel == "tcg"
+        words = [images.EMULATED_COMMAND_LINE if emulated else images.KERNEL_COMMAND_LINE]
+        if emulated and self.boot_socket:
             # TCG misses the target's writes over code that it has translated. It does see the
             # guest clear a page, and then drops what it had translated from it.
-            return f"{images.EMULATED_COMMAND_LINE} init_on_alloc=1"
-        return images.EMULATED_COMMAND_LINE if self.accel == "tcg" else images.KERNEL_COMMAND_LINE
+            words.append("init_on_alloc=1")
+        elif self.is_lean:
+            words.append("init_on_alloc=0")
+        if self.cgroup == "v1":
+            words.append("systemd.unified_cgroup_hierarchy=0")
+        if not self.cloud_init:
+            words += [seeds.NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
+        if self.is_lean and (khz := host.tsc_khz()):
+            # A guest that waits for a core measures its clock wrongly, or gives it up for a slow
+            # emulated one. Under TCG it is the host's.
+            words += [f"tsc_early_khz={khz}", "tsc=reliable", "nowatchdog"]
+        return " ".join(words)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether it is made to be one of dozens that are emulated."""
+        return self.accel == "tcg" and not self.cloud_init
 
     @property
     def overlay(self) -> Path:
@@ -66,17 +90,25 @@ class DomainSpec:
         return self.folder / "console.log"
 
 
+def overhead_bytes(accel: Accel, *, cloud_init: bool) -> int:
+    """About how much memory a guest's QEMU takes, besides the guest's own."""
+    code_mib = 0 if accel == "kvm" else 160 if cloud_init else LEAN_CODE_MIB
+    return (40 + code_mib) * units.MIB
+
+
 def write_files(spec: DomainSpec, qemu_uid: int) -> None:
     """Make a guest's overlay, seed and console log, for QEMU's user alone."""
     spec.folder.mkdir()
     spec.folder.chmod(0o711)
-    files = [spec.seed, spec.console_log]
+    files = [spec.console_log]
     if not spec.boot_socket:
         processes.run(
             "qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", spec.image.root, spec.overlay
         )
         files.append(spec.overlay)
-    seeds.write_seed(spec.seed, spec.name)
+    if spec.cloud_init:
+        seeds.write_seed(spec.seed, spec.name)
+        files.append(spec.seed)
     spec.console_log.touch()
     for file in files:
         file.chmod(0o600)
@@ -87,7 +119,7 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
 
 def render(spec: DomainSpec) -> ET.Element:
     """A guest with its root and seed, but no network and no disk of the target's yet."""
-    domain = _element("domain", spec=spec, namespace=NAMESPACE)
+    domain = _element("domain", spec=spec, namespace=NAMESPACE, code_mib=LEAN_CODE_MIB)
     if spec.boot_socket:
         _child(domain, "devices").insert(0, blk_disk(spec.boot_socket, "vda"))
     return domain
@@ -135,6 +167,23 @@ def add_disk(
     values = {"id": chardev, "socket": socket, "queues": queues}
     reconnect = qemu.scsi_reconnect_option if qemu else None
     _add_arguments(domain, _element("disk-scsi", reconnect=reconnect, **values, **address))
+
+
+def add_kernel_disk(domain: ET.Element, wwpn: str) -> None:
+    """Connect the domain to a vhost-scsi target of the host's kernel."""
+    _child(domain, "devices").append(_element("disk-kernel", wwpn=wwpn))
+
+
+def add_qemu_disk(domain: ET.Element, part: Slice, serial: str, cores: Sequence[int]) -> None:
+    """Give the domain a disk that its own QEMU serves, from an I/O thread on these cores."""
+    ET.SubElement(domain, "iothreads").text = "1"
+    pin = {"iothread": "1", "cpuset": ",".join(map(str, cores))}
+    ET.SubElement(_child(domain, "cputune"), "iothreadpin", pin)
+    values = {"part": part, "serial": serial, "alias": QEMU_DISK_ALIAS}
+    if part.source:
+        _child(domain, "devices").append(_element("disk-qemu", dev=free_dev(domain), **values))
+    else:
+        _add_arguments(domain, _element("disk-qemu-null", **values, **_free_address(domain)))
 
 
 def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:

@@ -11,7 +11,7 @@ from penstock import paths
 from penstock.daemons import Daemon
 from penstock.errors import PenstockError
 from penstock.host import Accel
-from penstock.specs import Stack
+from penstock.specs import Backend, Stack
 
 _FILE = "fleet.json"
 
@@ -27,6 +27,26 @@ class Member(BaseModel):
     fio_port: int
     boot_disk: str | None = None
     """The name of its root disk in the target, if that is a clone of the image."""
+    given_serial: str | None = None
+    """The serial number that a baseline shows in place of `disk`."""
+
+    @property
+    def serial(self) -> str:
+        """What the guest finds its disk by."""
+        return self.given_serial or self.disk
+
+
+class Slice(BaseModel):
+    """The part of a file or device that is one guest's disk on a baseline."""
+
+    source: Path | None
+    """None for a disk that keeps no data."""
+    offset_bytes: int
+    size_bytes: int
+    block_size: int
+    backend: Backend
+    loop: Path | None = None
+    partition: int | None = None
 
 
 class FleetState(BaseModel):
@@ -48,6 +68,22 @@ class FleetState(BaseModel):
     split_bdev: str | None = None
     pool: str | None = None
     image_bdev: str | None = None
+    baseline: Daemon | None = None
+    """qemu-storage-daemon or SPDK."""
+    workers: list[Daemon] = []
+    """The threads that serve the disks, on a baseline without a daemon."""
+    slices: dict[str, Slice] = {}
+    """By disk."""
+    made_lio_fabric: bool = False
+
+    @property
+    def baseline_log(self) -> Path:
+        return self.folder / "baseline.log"
+
+    @property
+    def cgroup(self) -> str:
+        """The name that `host_cgroups` has the fleet's limits under."""
+        return f"{self.name}-{self.id[:8]}"
 
     def save(self) -> None:
         draft = self.folder / f"{_FILE}.new"

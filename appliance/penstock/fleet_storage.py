@@ -9,21 +9,23 @@ from typing import cast
 
 from penstock import disks, pools, processes, storage, units, volumes
 from penstock.fleet_state import FleetState
-from penstock.specs import Bus, FleetSpec
+from penstock.specs import Bus, FleetSpec, TargetSpec
 from penstock.target import Target
 
 # Room for a guest to overwrite the whole of its image.
 _BOOT_DISK_BYTES = units.GIB
+_BASE_BDEV = "storage"
 
 
 def needed_bytes(spec: FleetSpec) -> int:
     """The smallest bdev that holds a fleet's disks when all are full."""
-    split_bytes, pool_bytes = _shares(spec)
+    split_bytes, pool_bytes = shares(spec)
     return max(split_bytes, pool_bytes) * (2 if split_bytes and pool_bytes else 1)
 
 
-def _shares(spec: FleetSpec) -> tuple[int, int]:
-    splits = sum(spec.stack_of(index).endswith("/split") for index in range(spec.vms))
+def shares(spec: FleetSpec) -> tuple[int, int]:
+    """The bytes that the splits need, and those that the pool needs."""
+    splits = sum(not spec.stack_of(index).endswith("/lvol") for index in range(spec.vms))
     data_bytes = (spec.vms - splits) * spec.disk_size
     if spec.boot == "clone":
         data_bytes += spec.vms * _BOOT_DISK_BYTES
@@ -32,10 +34,42 @@ def _shares(spec: FleetSpec) -> tuple[int, int]:
     return splits * spec.disk_size, data_bytes + metadata_bytes
 
 
+def source(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> Path | int:
+    """The user's path, a new scratch file, or for a backend without a file its size in bytes."""
+    if target_spec.path:
+        return target_spec.path.absolute()
+    if target_spec.backend not in ("aio", "uring"):
+        return needed_bytes(spec)
+    storage.create_file(state.folder / "storage.raw", needed_bytes(spec))
+    return state.folder / "storage.raw"
+
+
+def create_base(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> str:
+    """Make the bdev to cut the disks from, in a penstockd of the fleet's own."""
+    storage.create_bdev(
+        Target(state.rpc_socket),
+        _BASE_BDEV,
+        target_spec.backend,
+        target_spec.block_size,
+        source(state, spec, target_spec),
+    )
+    return _BASE_BDEV
+
+
+def served_ios(state: FleetState) -> dict[str, int]:
+    """The reads and writes that penstockd or SPDK has served, by disk."""
+    target = Target(state.rpc_socket)
+    counts = {
+        bdev["name"]: bdev["num_read_ops"] + bdev["num_write_ops"]
+        for bdev in target.call("bdev_get_iostat")["bdevs"]
+    }
+    return {disk.name: counts.get(disk.bdev, 0) for disk in disks.list_disks(target)}
+
+
 def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: bool) -> None:
     """Make every disk of a fleet on `base`. Boot disks are clones of the raw file `image`."""
     target = Target(state.rpc_socket)
-    split_bytes, pool_bytes = _shares(spec)
+    split_bytes, pool_bytes = shares(spec)
     split_base = pool_base = base
     if split_bytes and pool_bytes:
         half_mib = max(split_bytes, pool_bytes) // units.MIB

@@ -3,47 +3,46 @@
 All checks come before the first change, and a failed or interrupted `up` leaves nothing behind.
 """
 
-import os
+import resource
 import shutil
-import socket
-import uuid
-import xml.etree.ElementTree as ET
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import libvirt
 
 from penstock import (
-    disks,
-    domains,
+    baselines,
+    daemons,
     drives,
+    fleet_domains,
+    fleet_layout,
     fleet_state,
     fleet_storage,
     guests,
     host,
+    host_cgroups,
     hypervisor,
     images,
-    paths,
     processes,
-    storage,
     units,
 )
 from penstock.daemons import Daemon
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState, Member
+from penstock.fleet_state import FleetState
 from penstock.progress import Progress, silent
-from penstock.specs import FleetSpec, TargetSpec, check_name
+from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import LOG_NAME, Target, start_target
 
 _TARGET_MEMORY_BYTES = 256 * units.MIB
-_BASE_BDEV = "storage"
 
 
 @dataclass(frozen=True)
 class Fleet:
-    """A fleet that is up. `guests` is in the order of `state.members`."""
+    """A fleet that is up. `guests` is in the order of `state.members`.
+
+    On a baseline other than SPDK, nothing answers `target`.
+    """
 
     state: FleetState
     target: Target
@@ -52,12 +51,39 @@ class Fleet:
 
     def check_alive(self) -> None:
         """Fail if the target or a guest has ended. Either leaves I/O waiting for ever."""
-        if self.state.penstockd and not follow_penstockd(self.state):
-            log = processes.tail_of_file(self.state.folder / LOG_NAME)
-            raise PenstockError(f"penstockd has ended. Its log ends:\n{log}")
+        self.check_target_alive()
         for guest in self.guests:
             if not guest.domain.isActive():
                 raise guest.failure("has stopped")
+
+    def check_target_alive(self) -> None:
+        """Fail if the process that the fleet started to serve its disks has ended."""
+        state = self.state
+        if state.penstockd and not follow_penstockd(state):
+            log = processes.tail_of_file(state.folder / LOG_NAME)
+            raise PenstockError(f"penstockd has ended. Its log ends:\n{log}")
+        if state.baseline and not state.baseline.is_running():
+            log = processes.tail_of_file(state.baseline_log)
+            raise PenstockError(f"the baseline has ended. Its log ends:\n{log}")
+
+    def served_ios(self) -> dict[str, int] | None:
+        """The requests that the host's side has served so far, by disk, if it counts them."""
+        if baseline := baselines.of(self.state):
+            return baseline.served_ios(self.state, self.guests)
+        return fleet_storage.served_ios(self.state)
+
+    def target_cpu_s(self) -> float | None:
+        """The CPU time that serving the disks has taken so far, if that can be told."""
+        if self.state.workers:
+            return sum(worker.cpu_s(thread=True) for worker in self.state.workers)
+        server = server_of(self.state)
+        return server.cpu_s() if server else None
+
+    def versions(self) -> dict[str, str]:
+        """The version of what serves the disks, under a name for it."""
+        if baseline := baselines.of(self.state):
+            return baseline.versions(self.state)
+        return {"target": self.target.version()}
 
 
 def up(
@@ -72,37 +98,51 @@ def up(
 ) -> Fleet:
     """Start a fleet. It stays until `down`; without `keep`, at most as long as this process."""
     sweep(progress)
-    state = _lay_out(name, spec, target_spec, hypervisor.users_uri(uri))
-    _check_storage(state, spec, target_spec, force=force)
-    image = images.ensure(progress=progress)
-    try:
-        state.folder.mkdir()
-    except FileExistsError as error:
-        raise PenstockError(f"{state.folder} exists already; choose another name") from error
-    try:
-        state.folder.chmod(0o711)
-        state.save()
-        progress("Setting up the target")
-        image = image.share(state.folder / "image")
-        target = Target(state.rpc_socket)
-        base = target_spec.bdev or _start_penstockd(state, spec, target_spec, keep=keep)
-        if target_spec.nvme:
-            _check_bdev(target, base, spec, force=force)
-        fleet_storage.serve(state, spec, base, image.root, force=force)
-        progress("Defining the domains")
-        if state.uri == hypervisor.private_uri(state.folder):
-            _start_libvirtd(state)
-        connection = hypervisor.connect(state.uri)
-        defined = _define(state, spec, target, connection, image)
-        at_once = 2 * len(host.usable_cores())
-        guests.boot(defined, at_once=at_once, timeout_s=spec.boot_timeout, progress=progress)
-        if keep:
-            state.owner = None
+    # The daemons inherit this limit, and each guest costs them up to a dozen descriptors.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with fleet_layout.reserved_ports(spec.vms) as ports:
+        state = fleet_layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri), ports)
+        fleet_layout.check_storage(state, spec, target_spec, force=force)
+        image = images.ensure(progress=progress)
+        try:
+            state.folder.mkdir()
+        except FileExistsError as error:
+            raise PenstockError(f"{state.folder} exists already; choose another name") from error
+        try:
+            state.folder.chmod(0o711)
             state.save()
-    except BaseException:
-        down(state)
-        raise
-    return Fleet(state, target, connection, defined)
+            progress("Setting up the target")
+            image = image.share(state.folder / "image")
+            _serve(state, spec, target_spec, image, force=force, keep=keep)
+            progress("Defining the domains")
+            if state.uri == hypervisor.private_uri(state.folder):
+                _start_libvirtd(state)
+            connection = hypervisor.connect(state.uri)
+            defined = fleet_domains.define(state, spec, connection, image)
+            at_once = 2 * len(host.usable_cores())
+            guests.boot(defined, at_once=at_once, timeout_s=spec.boot_timeout, progress=progress)
+            _confine(state, defined, target_spec.cpu_limit)
+            if keep:
+                state.owner = None
+                state.save()
+        except BaseException:
+            down(state)
+            raise
+    return Fleet(state, Target(state.rpc_socket), connection, defined)
+
+
+def attach(state: FleetState) -> Fleet:
+    """A fleet that another command brought up."""
+    connection = hypervisor.connect(state.uri)
+    with hypervisor.explained(f"cannot find the guests of fleet {state.name}"):
+        found = [
+            guests.Guest(
+                connection.lookupByName(each.name), state.folder / each.name / "console.log"
+            )
+            for each in state.members
+        ]
+    return Fleet(state, Target(state.rpc_socket), connection, found)
 
 
 @contextmanager
@@ -134,10 +174,12 @@ def down(state: FleetState) -> None:
         if state.libvirtd and not state.libvirtd.is_running():
             _start_libvirtd(state)  # Its guests may have outlived it.
         if state.libvirtd or state.uri != hypervisor.private_uri(state.folder):
-            _remove_domains(state)
+            fleet_domains.remove(state)
         if state.libvirtd:
             state.libvirtd.stop()
-        if state.penstockd:
+        if baseline := baselines.of(state):
+            baseline.remove(state)
+        elif state.penstockd:
             if state.pool and follow_penstockd(state):
                 with suppress(
                     PenstockError
@@ -147,7 +189,22 @@ def down(state: FleetState) -> None:
             Target(state.rpc_socket).stop()  # An upgrade may have replaced it.
         elif (state.split_bdev or state.pool) and processes.accepts_connections(state.rpc_socket):
             fleet_storage.remove(state)
+        # A daemon that was still starting when its command was killed is known by its log alone.
+        for daemon in daemons.writing_to(list(state.folder.glob("*.log"))):
+            daemon.stop()
+        host_cgroups.release(state.cgroup)
+        host_cgroups.sweep()
         shutil.rmtree(state.folder)
+
+
+def server_of(state: FleetState) -> Daemon | None:
+    """The process that serves a fleet's disks. The kernel's and QEMU's own stacks have none."""
+    if baselines.of(state):
+        return state.baseline
+    if state.penstockd:
+        return state.penstockd if follow_penstockd(state) else None
+    pid = Target(state.rpc_socket).call("framework_get_reactors").get("pid")
+    return Daemon.of(pid) if pid else None
 
 
 def follow_penstockd(state: FleetState) -> bool:
@@ -171,128 +228,49 @@ def sweep(progress: Progress = silent) -> None:
                 down(state)
             except PenstockError as error:
                 progress(f"Fleet {state.name} stays for now: {error}")
+    host_cgroups.sweep()
 
 
 def statuses(state: FleetState) -> dict[str, str]:
     """Each guest's "running" or "stopped", by name; "unknown" if its libvirt does not answer."""
     try:
         with closing(hypervisor.connect(state.uri)) as connection:
-            running = {each.name() for each in _own_domains(state, connection) if each.isActive()}
+            running = {
+                each.name() for each in fleet_domains.own(state, connection) if each.isActive()
+            }
     except PenstockError:
         return {member.name: "unknown" for member in state.members}
     return {each.name: "running" if each.name in running else "stopped" for each in state.members}
 
 
-def _lay_out(name: str, spec: FleetSpec, target_spec: TargetSpec, uri: str | None) -> FleetState:
-    """Make every choice about the fleet, and change nothing."""
-    try:
-        check_name(name)
-    except ValueError as error:
-        raise PenstockError(f"fleet: {error}") from error
-    if name in fleet_state.load_all():
-        raise PenstockError(
-            f"a fleet named {name} is up already; run `penstock fleet down {name}`, "
-            "or choose another name"
-        )
-    folder = paths.state_dir() / name
-    if spec.emulator and not shutil.which(spec.emulator.absolute()):
-        raise PenstockError(
-            f"emulator {spec.emulator} is not an executable file; give the path of a "
-            "qemu-system-x86_64, or leave it out"
-        )
-    accel = host.choose_accel(spec.accel)
-    hugepages = host.choose_hugepages(spec.memory_backing, spec.vms * spec.memory)
-    if target_spec.rpc_socket:
-        reactors = Target(target_spec.rpc_socket).call("framework_get_reactors")["reactors"]
-        target_cores = [reactor["lcore"] for reactor in reactors]
-    else:
-        target_cores = host.choose_target_cores(target_spec.cores)
-        processes.find_own_program("penstockd")
-    pins = host.pin_vcpus(host.usable_cores(), target_cores, spec.vms, spec.vcpus)
-    fleet_id = uuid.uuid4().hex
-    members = [
-        Member(
-            name=f"{name}-{index}",
-            stack=spec.stack_of(index),
-            disk=f"vm{index}-{fleet_id[:8]}",
-            cpus=pins[index],
-            fio_port=port,
-            boot_disk=f"boot{index}-{fleet_id[:8]}" if spec.boot == "clone" else None,
-        )
-        for index, port in enumerate(_free_ports(spec.vms))
-    ]
-    if uri:
-        _check_domain_names(uri, members)
-    else:
-        hypervisor.check_private_folder(folder)
-    return FleetState(
-        name=name,
-        id=fleet_id,
-        folder=folder,
-        uri=uri or hypervisor.private_uri(folder),
-        rpc_socket=(target_spec.rpc_socket or folder / "rpc.sock").absolute(),
-        accel=accel,
-        hugepages=hugepages,
-        target_cores=target_cores,
-        members=members,
-        owner=Daemon.of(os.getpid()),
-    )
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for _ in range(count)
-        ]
-
-
-def _check_domain_names(uri: str, members: list[Member]) -> None:
-    with closing(hypervisor.connect(uri)) as connection:
-        taken = {domain.name() for domain in connection.listAllDomains()}
-    for member in members:
-        if member.name in taken:
-            raise PenstockError(
-                f"{uri} has a domain named {member.name} already; give the fleet another name"
-            )
-
-
-def _check_storage(
-    state: FleetState, spec: FleetSpec, target_spec: TargetSpec, *, force: bool
+def _serve(
+    state: FleetState,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    image: images.Image,
+    *,
+    force: bool,
+    keep: bool,
 ) -> None:
-    path = target_spec.path
-    if spec.boot == "clone" and target_spec.backend == "null":
-        raise PenstockError("the null backend keeps no data for a clone to boot from; use another")
-    if target_spec.bdev:
-        _check_bdev(Target(state.rpc_socket), target_spec.bdev, spec, force=force)
-    elif target_spec.nvme:
-        drives.check_bound(target_spec.nvme)  # Only the target can see the rest.
-    elif path:
-        size_bytes = storage.size_of(path)
-        storage.check_not_in_use(path)
-        _check_size(str(path), size_bytes, spec)
-        if not force:
-            storage.check_holds_no_data(path)
-
-
-def _check_bdev(target: Target, name: str, spec: FleetSpec, *, force: bool) -> None:
-    bdev = target.call("bdev_get_bdevs", name=name)[0]
-    _check_size(name, bdev["num_blocks"] * bdev["block_size"], spec)
-    if force:
+    if baseline := baselines.of(state):
+        baseline.serve(state, spec, target_spec)
+        state.save()
         return
-    if path := storage.backing_path(target, name):
-        storage.check_holds_no_data(path)
-    elif drives.is_on_drive(target, name):
-        drives.check_holds_no_data(target, name, "the guests")
+    base = target_spec.bdev or _start_penstockd(state, spec, target_spec, keep=keep)
+    if target_spec.nvme:
+        fleet_layout.check_bdev(Target(state.rpc_socket), base, spec, force=force)
+    fleet_storage.serve(state, spec, base, image.root, force=force)
 
 
-def _check_size(name: str, size_bytes: int, spec: FleetSpec) -> None:
-    if size_bytes < (needed_bytes := fleet_storage.needed_bytes(spec)):
-        raise PenstockError(
-            f"{name} is {units.format_size(size_bytes)}, too small for "
-            f"{spec.vms} disks of {units.format_size(spec.disk_size)}; lower disk_size "
-            f"(this fleet needs {units.format_size(needed_bytes)})"
-        )
+def _confine(state: FleetState, booted: list[guests.Guest], cpu_percent: float | None) -> None:
+    if baseline := baselines.of(state):
+        baseline.confine(state, booted, cpu_percent)
+    elif cpu_percent:
+        if not (server := server_of(state)):
+            raise PenstockError(
+                f"the target on {state.rpc_socket} does not tell its process; remove cpu_limit"
+            )
+        host_cgroups.confine(state.cgroup, server.pid, None, cpu_percent)
 
 
 def _start_penstockd(
@@ -316,81 +294,10 @@ def _start_penstockd(
     if target_spec.nvme:
         with drives.attaching(running.client, target_spec.nvme, target_spec.namespace) as bdev:
             return bdev
-    source: Path | int = size_bytes
-    if target_spec.path:
-        source = target_spec.path.absolute()
-    elif target_spec.backend in ("aio", "uring"):
-        source = state.folder / "storage.raw"
-        storage.create_file(source, size_bytes)
-    storage.create_bdev(
-        running.client, _BASE_BDEV, target_spec.backend, target_spec.block_size, source
-    )
-    return _BASE_BDEV
+    return fleet_storage.create_base(state, spec, target_spec)
 
 
 def _start_libvirtd(state: FleetState) -> None:
     with processes.uninterrupted():
         state.libvirtd = Daemon.of(hypervisor.start_private(state.folder).pid)
         state.save()
-
-
-def _define(
-    state: FleetState,
-    spec: FleetSpec,
-    target: Target,
-    connection: libvirt.virConnect,
-    image: images.Image,
-) -> list[guests.Guest]:
-    qemu_uid = hypervisor.qemu_uid(connection)
-    home = hypervisor.private_home(state.folder)
-    emulator = spec.emulator.absolute() if spec.emulator else None
-    qemu = hypervisor.qemu_of(connection, emulator)
-    defined = []
-    for member in state.members:
-        boot_disk = disks.find(target, member.boot_disk) if member.boot_disk else None
-        if boot_disk:
-            disks.grant(target, boot_disk, qemu_uid)
-        domain_spec = domains.DomainSpec(
-            name=member.name,
-            fleet_id=state.id,
-            folder=state.folder / member.name,
-            image=image,
-            accel=state.accel,
-            hugepages=state.hugepages,
-            memory_bytes=spec.memory,
-            cpus=member.cpus,
-            # The path that a private libvirtd would choose is too long for a socket.
-            agent_socket=home / f"{member.name}.agent" if state.libvirtd else None,
-            boot_socket=boot_disk.socket if boot_disk else None,
-            emulator=emulator,
-        )
-        domains.write_files(domain_spec, qemu_uid)
-        disk = disks.find(target, member.disk)
-        disks.grant(target, disk, qemu_uid)
-        definition = domains.render(domain_spec)
-        domains.add_fio_port(definition, member.fio_port)
-        domains.add_disk(definition, disk.bus, disk.socket, qemu=qemu)
-        with hypervisor.explained(f"cannot define {member.name}"):
-            domain = connection.defineXML(domains.to_text(definition))
-        defined.append(guests.Guest(domain, domain_spec.console_log))
-    return defined
-
-
-def _own_domains(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDomain]:
-    names = {member.name for member in state.members}
-    return [
-        domain
-        for domain in connection.listAllDomains()
-        if domain.name() in names and domains.fleet_id(ET.fromstring(domain.XMLDesc())) == state.id
-    ]
-
-
-def _remove_domains(state: FleetState) -> None:
-    with (
-        closing(hypervisor.connect(state.uri)) as connection,
-        hypervisor.explained(f"cannot take fleet {state.name} down"),
-    ):
-        for domain in _own_domains(state, connection):
-            if domain.isActive():
-                domain.destroy()
-            domain.undefine()

@@ -24,6 +24,7 @@ _AGENT_TIMEOUT_S = 60
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-9;?=!]*[A-Za-z]|.)|[\x00-\x08\x0b-\x1f]")
 # With panic=-1 a guest that cannot boot restarts for ever, so the log is the only sign.
 _PANIC = "Kernel panic - not syncing"
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 class GuestError(PenstockError):
@@ -87,9 +88,10 @@ class Guest:
     def reboot(self, timeout_s: float = 300) -> None:
         """Restart the guest's system inside the same QEMU, and wait for it."""
         self.run("rm", seeds.READY_FILE)
+        boot = self.run("cat", _BOOT_ID)
         self._exec(["shutdown", "-r"], capture=False)
         deadline = time.monotonic() + timeout_s
-        while not self._answers() or not self._is_set_up():
+        while not self._is_back(boot):
             if time.monotonic() > deadline:
                 raise self.failure(f"did not come back in {timeout_s:g} s")
             time.sleep(0.5)
@@ -102,9 +104,14 @@ class Guest:
             raise self.failure("did not come up: its kernel panicked", until=_PANIC)
         if not self._answers():
             return False
-        if not self._is_set_up():
+        if not self._finish_set_up():
             raise self.failure("did not come up: cloud-init did not finish")
         return True
+
+    def crashed_in_firmware(self) -> bool:
+        """Whether QEMU ended by itself before the guest had printed anything."""
+        crashed = [libvirt.VIR_DOMAIN_SHUTOFF, libvirt.VIR_DOMAIN_SHUTOFF_CRASHED]
+        return bool(self.domain.state() == crashed) and not self._console()
 
     def failure(self, what: str, until: str | None = None) -> GuestError:
         """An error that names the guest and shows its console, up to the line with `until`."""
@@ -129,6 +136,25 @@ class Guest:
             self._ask("guest-ping", timeout_s=2)
         except GuestError:
             return False
+        return True
+
+    def _is_back(self, earlier_boot: str) -> bool:
+        try:
+            return (
+                self._answers()
+                and self.run("cat", _BOOT_ID) != earlier_boot
+                and self._finish_set_up()
+            )
+        except GuestError:
+            return False
+
+    def _finish_set_up(self) -> bool:
+        if self._is_set_up():
+            return True
+        command_line = ET.fromstring(self.domain.XMLDesc()).findtext("os/cmdline", "")
+        if seeds.NO_CLOUD_INIT not in command_line.split():
+            return False
+        self.shell(f"systemctl --no-block start console-shell.service\n{seeds.setup_script()}")
         return True
 
     def _is_set_up(self) -> bool:
@@ -158,6 +184,7 @@ def boot(
 ) -> None:
     """Start guests, `at_once` at a time, and wait until each is set up."""
     waiting = list(guests)
+    retried: set[str] = set()
     booting: list[tuple[Guest, float]] = []
     progress(f"Booting {len(guests)} guest{'s' if len(guests) > 1 else ''}")
     while waiting or booting:
@@ -168,7 +195,18 @@ def boot(
             booting.append((guest, time.monotonic() + timeout_s))
         time.sleep(0.5)
         for guest, deadline in list(booting):
-            if guest.is_up():
+            try:
+                is_up = guest.is_up()
+            except GuestError:
+                # Under TCG, QEMU 10.0 now and then aborts while firmware maps its devices.
+                if guest.name in retried or not guest.crashed_in_firmware():
+                    raise
+                progress(f"The QEMU of {guest.name} crashed as it started; trying once more")
+                retried.add(guest.name)
+                booting.remove((guest, deadline))
+                waiting.append(guest)
+                continue
+            if is_up:
                 booting.remove((guest, deadline))
                 if left := len(waiting) + len(booting):
                     progress(f"{guest.name} is up; waiting for {left} more")

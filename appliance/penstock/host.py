@@ -30,6 +30,14 @@ def cpu_model() -> str:
     return _proc_field("cpuinfo", "model name")
 
 
+def tsc_khz() -> int | None:
+    """The rate of the processor's time stamp counter, if it has a constant one."""
+    if "constant_tsc" not in _proc_field("cpuinfo", "flags").split():
+        return None
+    # Linux derives BogoMIPS from that rate, and shows it nowhere else.
+    return round(float(_proc_field("cpuinfo", "bogomips") or 0) * 500) or None
+
+
 def available_memory_bytes() -> int:
     """Memory that can be had without swapping."""
     return int(_proc_field("meminfo", "MemAvailable").split()[0]) * units.KIB

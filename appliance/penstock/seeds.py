@@ -10,11 +10,20 @@ from penstock import processes, templates
 
 GUEST_ADDRESS = "10.0.2.15"
 READY_FILE = "/run/penstock-ready"
+NO_CLOUD_INIT = "systemd.unit=qemu-guest-agent.service"
+"""On a guest's kernel command line. Its agent is then given `setup_script`."""
+
+
+def setup_script() -> str:
+    """What makes a guest ready, at each boot."""
+    return templates.render(
+        "vm-images/cloud-init/setup.sh.j2", address=GUEST_ADDRESS, ready_file=READY_FILE
+    )
 
 
 def seed_files(hostname: str) -> dict[str, str]:
     """The text of each file of a seed, by name."""
-    values = {"hostname": hostname, "address": GUEST_ADDRESS, "ready_file": READY_FILE}
+    values = {"hostname": hostname, "script": setup_script()}
     return {
         name: templates.render(f"vm-images/cloud-init/{name}.j2", **values)
         for name in ("meta-data", "user-data")

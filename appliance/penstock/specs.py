@@ -161,6 +161,7 @@ class FleetSpec(Spec):
     memory_backing: Literal["auto", "hugepages", "memfd"] = "auto"
     emulator: Path | None = None
     cgroup: Literal["v2", "v1"] = "v2"
+    setup: Literal["auto", "cloud-init", "agent"] = "auto"
     boot_timeout: Annotated[Seconds, Field(gt=0)] = 300
 
     @model_validator(mode="after")

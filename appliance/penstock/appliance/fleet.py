@@ -29,13 +29,7 @@ def resume(name: str, iops: int | None, progress: Progress) -> None:
     if not (state := fleet_state.load_all().get(name)):
         return
     with hypervisor.explained("cannot start its guests"):
-        connection = hypervisor.connect(state.uri)
-        members = [
-            guests.Guest(
-                connection.lookupByName(each.name), state.folder / each.name / "console.log"
-            )
-            for each in state.members
-        ]
+        members = fleets.attach(state).guests
         if off := [guest for guest in members if not guest.domain.isActive()]:
             at_once = 2 * len(host.usable_cores())
             guests.boot(off, at_once=at_once, timeout_s=_BOOT_TIMEOUT_S, progress=progress)

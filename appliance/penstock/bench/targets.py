@@ -3,26 +3,25 @@
 All of a target's threads are confined to that core, so none can borrow the generator's.
 """
 
-import json
 import os
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Protocol
 
 from penstock import processes
+from penstock.baselines import spdk, storage_daemon
+from penstock.baselines.common import await_start, set_affinity
 from penstock.bench.cases import PENSTOCKD, SPDK, STORAGE_DAEMON, Case, Transport
 from penstock.errors import PenstockError
-from penstock.target import RpcError, Target, check_socket_path, running_target
+from penstock.target import RpcError, Target, running_target
 
-START_TIMEOUT_S = 60
 DETACH_TIMEOUT_S = 10
 MEMORY_MIB = 1024
 
@@ -56,19 +55,10 @@ class Server:
 
     def attach(self, protocol: Transport, bdevs: Sequence[str]) -> list[Path]:
         """Give each bdev a controller of its own, and return their sockets."""
-        call, sockets = self.client.call, []
+        sockets = []
         for bdev in bdevs:
             name = f"vhost.{next(self._numbers)}"
-            if protocol == "blk":
-                call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
-            else:
-                call("vhost_create_scsi_controller", ctrlr=name)
-                call(
-                    "vhost_scsi_controller_add_target",
-                    ctrlr=name,
-                    scsi_target_num=0,
-                    bdev_name=bdev,
-                )
+            spdk.export(self.client, name, bdev, scsi=protocol == "scsi")
             sockets.append(self.socket_dir / name)
         # Controllers and stores may have brought new threads.
         _confine(self.process, self.core)
@@ -143,7 +133,7 @@ class Spdk:
 
     @property
     def program(self) -> Path:
-        return self.tree.absolute() / "build" / "bin" / "vhost"
+        return spdk.program_of(self.tree)
 
     def version(self) -> str:
         if not os.access(self.program, os.X_OK):
@@ -162,17 +152,9 @@ class Spdk:
     def start(self, core: int, folder: Path, devices: int) -> Iterator[Server]:
         """Run it with no devices, and with buffers for this many."""
         client, log = Target(folder / "rpc.sock"), folder / "spdk.log"
-        check_socket_path(client.rpc_socket)
-        command: list[str | Path] = [self.program, "-m", f"[{core}]", "-r", client.rpc_socket]
-        command += ["-S", folder, "--no-huge", "-s", str(MEMORY_MIB), "-u", "--wait-for-rpc"]
-        command += ["--num-trace-entries", "0", "--disable-cpumask-locks", "--limit-coredump"]
-        # DPDK would leave its run-time files in /var/run.
-        environment = {**os.environ, "RUNTIME_DIRECTORY": str(folder)}
-        with processes.background(command, log, env=environment) as process:
-            listens = partial(processes.accepts_connections, client.rpc_socket)
-            _await_start(self.name, process, log, listens)
-            _size_spdk_pools(client, devices)
-            client.call("framework_start_init")
+        command = spdk.command(self.tree, [core], client.rpc_socket, folder, MEMORY_MIB)
+        with processes.background(command, log, env=spdk.environment(folder)) as process:
+            spdk.initialise(process, log, client, devices)
             _confine(process, core)
             yield Server(self.name, client, process, folder, core)
 
@@ -195,25 +177,11 @@ class StorageDaemon:
         blockdevs = case.stack.blockdevs(case.devices)
         sockets = [folder / f"vhost.{index}" for index in range(case.devices)]
         pid_file, log = folder / "pid", folder / "storage-daemon.log"
-        command: list[str | Path] = [processes.require_program(STORAGE_DAEMON)]
-        command += ["--pidfile", pid_file, "--object", "iothread,id=io"]
-        for blockdev in blockdevs:
-            command += ["--blockdev", json.dumps(blockdev)]
-        for blockdev, socket in zip(blockdevs[-case.devices :], sockets, strict=True):
-            check_socket_path(socket)
-            export = {
-                "type": "vhost-user-blk",
-                "id": socket.name,
-                "node-name": blockdev["node-name"],
-                "addr": {"type": "unix", "path": str(socket)},
-                "writable": True,
-                "iothread": "io",
-                "fixed-iothread": True,
-            }
-            command += ["--export", json.dumps(export)]
+        nodes = [str(blockdev["node-name"]) for blockdev in blockdevs[-case.devices :]]
+        exports = [storage_daemon.Export(*pair) for pair in zip(nodes, sockets, strict=True)]
+        command = storage_daemon.command(blockdevs, exports, pid_file)
         with processes.background(command, log) as process:
-            # It writes the file once its exports listen.
-            _await_start(self.name, process, log, pid_file.exists)
+            await_start(self.name, process, log, pid_file.exists)
             _confine(process, core)
             yield sockets
 
@@ -252,29 +220,5 @@ def _serve_stack(server: Server, case: Case) -> list[Path]:
     return server.attach(case.load.protocol, case.stack.create_bdevs(server.client, case.devices))
 
 
-def _size_spdk_pools(client: Target, devices: int) -> None:
-    # SPDK gives each controller a thread, whose bdev and accel channels each fill a cache of 128
-    # small and 16 large buffers from the pools. A thread that cannot fill its caches serves
-    # nothing, so add what they take to the default sizes.
-    caches = 2 * devices
-    client.call(
-        "iobuf_set_options",
-        small_pool_count=8192 + 128 * caches,
-        large_pool_count=1024 + 16 * caches,
-    )
-
-
-def _await_start(
-    name: str, process: subprocess.Popen[bytes], log: Path, is_ready: Callable[[], bool]
-) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while not is_ready():
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise PenstockError(f"{name} did not start:\n{processes.tail_of_file(log)}")
-        time.sleep(0.02)
-
-
 def _confine(process: subprocess.Popen[bytes], core: int) -> None:
-    for thread in Path(f"/proc/{process.pid}/task").iterdir():
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread.name), {core})
+    set_affinity(process.pid, [core])

@@ -26,7 +26,10 @@ def up(
     vms: Annotated[int | None, typer.Option("--vms", "-n", help="Guests [default: 1].")] = None,
     stack: Annotated[
         list[str] | None,
-        typer.Option(help="blk/split (default), scsi/split, blk/lvol, scsi/lvol. Repeat to mix."),
+        typer.Option(
+            help="blk/split (default), scsi/split, blk/lvol, scsi/lvol; repeat to mix. "
+            "Baselines: kernel/vhost-scsi, qsd/blk, qemu/virtio-blk, spdk/blk/split and so on."
+        ),
     ] = None,
     thin: Annotated[
         bool | None, typer.Option("--thin/--thick", help="For lvol disks [default: thick].")
@@ -42,8 +45,14 @@ def up(
         str | None, typer.Option(help="auto (default), hugepages or memfd.")
     ] = None,
     emulator: Annotated[Path | None, typer.Option(help="QEMU's path [default: libvirt's].")] = None,
+    cgroup: Annotated[str | None, typer.Option(help="In the guests: v2 (default) or v1.")] = None,
+    setup: Annotated[str | None, typer.Option(help="auto (default), cloud-init or agent.")] = None,
     boot_timeout: Annotated[str | None, typer.Option(help="For each guest [default: 5m].")] = None,
     cores: Annotated[int | None, typer.Option(help="For the target [default: 1].")] = None,
+    cpu_limit: Annotated[
+        str | None, typer.Option(help="For the target, in percent of one core.")
+    ] = None,
+    spdk_dir: Annotated[Path | None, typer.Option(help="A built SPDK, for its stacks.")] = None,
     backend: Annotated[str | None, typer.Option(help="aio (default), uring, null, malloc.")] = None,
     path: Annotated[
         Path | None, typer.Option(help="File or device to use [default: a scratch file].")
@@ -71,11 +80,15 @@ def up(
         accel=accel,
         memory_backing=memory_backing,
         emulator=emulator,
+        cgroup=cgroup,
+        setup=setup,
         boot_timeout=boot_timeout,
     )
     target_spec = _from_flags(
         TargetSpec,
         cores=cores,
+        cpu_limit=cpu_limit,
+        spdk_dir=spdk_dir,
         backend=backend,
         path=path,
         block_size=block_size,
@@ -90,7 +103,8 @@ def up(
         ).state
     _print_fleets([state])
     print(f"\nexport LIBVIRT_DEFAULT_URI={shlex.quote(state.uri)}")
-    print(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(state.rpc_socket))}")
+    if state.rpc_socket.exists():
+        print(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(state.rpc_socket))}")
 
 
 @app.command("list")

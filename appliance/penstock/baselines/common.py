@@ -1,0 +1,147 @@
+"""What a baseline does for a fleet, and the parts that several of them share."""
+
+import json
+import os
+import subprocess
+import time
+import xml.etree.ElementTree as ET
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import libvirt_qemu
+
+from penstock import domains, fleet_storage, host_cgroups, hypervisor, processes
+from penstock.daemons import Daemon
+from penstock.emulators import Qemu
+from penstock.errors import PenstockError
+from penstock.fleet_state import FleetState, Member, Slice
+from penstock.guests import Guest
+from penstock.host import Obstacle
+from penstock.specs import FleetSpec, TargetSpec
+
+START_TIMEOUT_S = 60
+NO_MALLOC = Obstacle("QEMU has no malloc backend", "use null, or a `path` in /dev/shm")
+
+
+class Baseline(ABC):
+    """A fleet calls these in order. Whatever they make is in the fleet's record first."""
+
+    default_uri: str | None = None
+    """The libvirt to use if the user names none. None is a private one."""
+
+    @abstractmethod
+    def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
+        """Why it cannot run here."""
+
+    @abstractmethod
+    def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
+        """Make every guest's disk."""
+
+    @abstractmethod
+    def add_disk(
+        self, domain: ET.Element, state: FleetState, member: Member, qemu_uid: int, qemu: Qemu
+    ) -> None:
+        """Put a guest's disk in its definition, and let its QEMU reach it."""
+
+    @abstractmethod
+    def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
+        """Keep it to the target's cores and CPU limit, now that the guests run."""
+
+    @abstractmethod
+    def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int] | None:
+        """The requests served so far, by disk, if it counts them."""
+
+    @abstractmethod
+    def versions(self, state: FleetState) -> dict[str, str]:
+        """Its version, under its name."""
+
+    def remove(self, state: FleetState) -> None:
+        """Undo as much of `serve` as was done. The guests are gone."""
+        if state.baseline:
+            state.baseline.stop()
+
+
+class VhostUserBaseline(Baseline):
+    """One daemon, with a socket for each disk."""
+
+    def add_disk(
+        self, domain: ET.Element, state: FleetState, member: Member, qemu_uid: int, qemu: Qemu
+    ) -> None:
+        socket = socket_dir(state) / member.disk
+        grant(socket, qemu_uid)
+        domains.add_disk(domain, "scsi" if "scsi" in member.stack else "blk", socket, qemu=qemu)
+
+    def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
+        assert state.baseline
+        if percent:
+            host_cgroups.confine(state.cgroup, state.baseline.pid, state.target_cores, percent)
+
+    def spawn(
+        self, state: FleetState, command: processes.Command, env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Start the daemon, and write it down."""
+        socket_dir(state).mkdir()
+        socket_dir(state).chmod(0o755)
+        with processes.uninterrupted():
+            process = processes.spawn(command, state.baseline_log, env=env)
+            state.baseline = Daemon.of(process.pid)
+            state.save()
+        return process
+
+
+def socket_dir(state: FleetState) -> Path:
+    """The folder of a daemon's vhost-user sockets."""
+    return state.folder / "vhost"
+
+
+def grant(file: Path, uid: int) -> None:
+    """Let QEMU's user open a file or socket that we made, and nobody else but us."""
+    file.chmod(0o600)
+    if os.geteuid() == 0:
+        os.chown(file, uid, -1)
+    elif uid not in (0, os.geteuid()):
+        processes.run("setfacl", "-m", f"user:{uid}:rw", file)
+
+
+def cut_slices(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
+    """Give each guest its part of the storage, in the record."""
+    source = fleet_storage.source(state, spec, target_spec)
+    state.slices = {
+        member.disk: Slice(
+            source=source.resolve() if isinstance(source, Path) else None,
+            offset_bytes=index * spec.disk_size,
+            size_bytes=spec.disk_size,
+            block_size=target_spec.block_size,
+            backend=target_spec.backend,
+        )
+        for index, member in enumerate(state.members)
+    }
+    state.save()
+
+
+def await_start(
+    name: str, process: subprocess.Popen[bytes], log: Path, is_ready: Callable[[], bool]
+) -> None:
+    """Wait for a daemon. If it ends or takes too long, fail with its log."""
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while not is_ready():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise PenstockError(f"{name} did not start:\n{processes.tail_of_file(log)}")
+        time.sleep(0.02)
+
+
+def set_affinity(pid: int, cores: Sequence[int]) -> None:
+    """Keep every thread of a process on these cores. It needs no privilege."""
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
+def ask_qemu(guest: Guest, command: str) -> Any:
+    """The answer of a guest's QEMU to a QMP query."""
+    with hypervisor.explained(f"the QEMU of {guest.name} failed {command}"):
+        reply = libvirt_qemu.qemuMonitorCommand(guest.domain, json.dumps({"execute": command}), 0)
+    return json.loads(reply)["return"]

@@ -1,0 +1,151 @@
+"""The `vhost` application of an SPDK tree that the user has built."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from penstock import fleet_storage, processes, units
+from penstock.baselines import common
+from penstock.errors import PenstockError
+from penstock.fleet_state import FleetState
+from penstock.guests import Guest
+from penstock.host import Obstacle
+from penstock.specs import FleetSpec, TargetSpec
+from penstock.target import Target, check_socket_path
+
+_MEMORY_MIB = 1024
+_BUFFERS_MIB_PER_DISK = 8
+_BASE, _POOL = "storage", "pool"
+_BLK_SERIAL_BYTES = 20
+
+
+def program_of(tree: Path) -> Path:
+    """Where a built tree has the application."""
+    return tree.absolute() / "build" / "bin" / "vhost"
+
+
+def command(
+    tree: Path, cores: Sequence[int], rpc_socket: Path, socket_dir: Path, memory_mib: int
+) -> list[str | Path]:
+    """The command line of a target that takes no hugepages and no PCI device."""
+    check_socket_path(rpc_socket)
+    words: list[str | Path] = [program_of(tree), "-m", f"[{','.join(map(str, cores))}]"]
+    words += ["-r", rpc_socket, "-S", socket_dir, "--no-huge", "-s", str(memory_mib), "-u"]
+    words += ["--num-trace-entries", "0", "--disable-cpumask-locks", "--limit-coredump"]
+    return [*words, "--wait-for-rpc"]
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """Keeps DPDK's run-time files in `folder`, and out of /var/run."""
+    return {**os.environ, "RUNTIME_DIRECTORY": str(folder)}
+
+
+def initialise(
+    process: subprocess.Popen[bytes], log: Path, client: Target, devices: int, examine: bool = True
+) -> None:
+    """Wait for a process of `command`, and start it with buffers for this many devices."""
+    listens = partial(processes.accepts_connections, client.rpc_socket)
+    common.await_start("SPDK", process, log, listens)
+    # SPDK gives each controller a thread, whose bdev and accel channels each fill a cache of 128
+    # small and 16 large buffers from the pools. A thread that cannot fill its caches serves
+    # nothing, so add what they take to the default sizes.
+    caches = 2 * devices
+    client.call(
+        "iobuf_set_options",
+        small_pool_count=8192 + 128 * caches,
+        large_pool_count=1024 + 16 * caches,
+    )
+    if not examine:
+        client.call("bdev_set_options", bdev_auto_examine=False)
+    client.call("framework_start_init")
+
+
+class Spdk(common.VhostUserBaseline):
+    """The stacks spdk/BUS/split and spdk/BUS/lvol. Its reactors pin themselves."""
+
+    def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
+        if not target_spec.spdk_dir:
+            return Obstacle("no SPDK is named", "set spdk_dir to a built SPDK tree")
+        if not os.access(program := program_of(target_spec.spdk_dir), os.X_OK):
+            return Obstacle(f"{program} does not exist", "set spdk_dir to a built SPDK tree")
+        return None
+
+    def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
+        assert target_spec.spdk_dir
+        client, source = Target(state.rpc_socket), fleet_storage.source(state, spec, target_spec)
+        memory_mib = _MEMORY_MIB + _BUFFERS_MIB_PER_DISK * spec.vms
+        if target_spec.backend == "malloc":
+            memory_mib += fleet_storage.needed_bytes(spec) // units.MIB
+        sockets = common.socket_dir(state)
+        words = command(
+            target_spec.spdk_dir, state.target_cores, state.rpc_socket, sockets, memory_mib
+        )
+        process = self.spawn(state, words, environment(state.folder))
+        # What a guest wrote in an earlier run may look like a partition table or a pool.
+        initialise(process, state.baseline_log, client, spec.vms, examine=False)
+        block_size = target_spec.block_size
+        client.call(
+            f"bdev_{target_spec.backend}_create",
+            name=_BASE,
+            block_size=block_size,
+            filename=source if isinstance(source, Path) else None,
+            num_blocks=None if isinstance(source, Path) else source // block_size,
+        )
+        for member, bdev in zip(state.members, _cut(client, state, spec), strict=True):
+            check_socket_path(sockets / member.disk)
+            export(client, member.disk, bdev, scsi="scsi" in member.stack)
+            # A disk's serial number is the name of its bdev.
+            member.given_serial = bdev if "scsi" in member.stack else bdev[:_BLK_SERIAL_BYTES]
+
+    def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
+        return fleet_storage.served_ios(state)
+
+    def versions(self, state: FleetState) -> dict[str, str]:
+        return {"SPDK": Target(state.rpc_socket).version().removeprefix("SPDK ")}
+
+    def remove(self, state: FleetState) -> None:
+        if state.pool and state.baseline and state.baseline.is_running():
+            # A pool left on a drive makes the next run refuse it.
+            with suppress(PenstockError):
+                Target(state.rpc_socket).call("bdev_lvol_delete_lvstore", lvs_name=state.pool)
+        super().remove(state)
+
+
+def export(client: Target, name: str, bdev: str, *, scsi: bool) -> None:
+    """Give a bdev a controller of its own, with SPDK's parameters alone."""
+    if scsi:
+        client.call("vhost_create_scsi_controller", ctrlr=name)
+        client.call(
+            "vhost_scsi_controller_add_target", ctrlr=name, scsi_target_num=0, bdev_name=bdev
+        )
+    else:
+        client.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
+
+
+def _cut(client: Target, state: FleetState, spec: FleetSpec) -> list[str]:
+    """A bdev for each guest, laid out as `fleet_storage` does for penstockd."""
+
+    def split(base: str, count: int, size_bytes: int) -> list[str]:
+        sizes = {"split_count": count, "split_size_mb": size_bytes // units.MIB}
+        return list(client.call("bdev_split_create", base_bdev=base, **sizes))
+
+    split_bytes, pool_bytes = fleet_storage.shares(spec)
+    split_base = pool_base = _BASE
+    if split_bytes and pool_bytes:
+        split_base, pool_base = split(_BASE, 2, max(split_bytes, pool_bytes))
+    parts = split(split_base, split_bytes // spec.disk_size, spec.disk_size) if split_bytes else []
+    if pool_bytes:
+        state.pool = _POOL
+        state.save()
+        options = {"cluster_sz": units.MIB, "clear_method": "none"}
+        client.call("bdev_lvol_create_lvstore", bdev_name=pool_base, lvs_name=_POOL, **options)
+    volume = {"lvs_name": _POOL, "size_in_mib": spec.disk_size // units.MIB, "clear_method": "none"}
+    return [
+        client.call("bdev_lvol_create", lvol_name=member.disk, thin_provision=spec.thin, **volume)
+        if member.stack.endswith("/lvol")
+        else parts.pop(0)
+        for member in state.members
+    ]

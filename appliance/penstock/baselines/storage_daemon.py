@@ -1,0 +1,99 @@
+"""qemu-storage-daemon: vhost-user-blk exports of raw slices, with an I/O thread for each core."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from penstock import processes
+from penstock.baselines import common
+from penstock.fleet_state import FleetState, Slice
+from penstock.guests import Guest
+from penstock.host import Obstacle
+from penstock.specs import FleetSpec, TargetSpec
+from penstock.target import check_socket_path
+
+PROGRAM = "qemu-storage-daemon"
+# It gives every export this one.
+_SERIAL = "vhost_user_blk"
+
+
+@dataclass(frozen=True)
+class Export:
+    """A block node behind a socket."""
+
+    node: str
+    socket: Path
+    thread: int = 0
+    queues: int = 1
+    block_size: int = 512
+
+
+def command(
+    blockdevs: Sequence[Mapping[str, object]], exports: Sequence[Export], pid_file: Path
+) -> list[str | Path]:
+    """The command line of a daemon, which writes `pid_file` once its exports listen."""
+    words: list[str | Path] = [processes.require_program(PROGRAM), "--pidfile", pid_file]
+    for thread in sorted({export.thread for export in exports}):
+        words += ["--object", f"iothread,id=io{thread}"]
+    for blockdev in blockdevs:
+        words += ["--blockdev", json.dumps(blockdev)]
+    for export in exports:
+        check_socket_path(export.socket)
+        options = {
+            "type": "vhost-user-blk",
+            "id": export.socket.name,
+            "node-name": export.node,
+            "addr": {"type": "unix", "path": str(export.socket)},
+            "writable": True,
+            "iothread": f"io{export.thread}",
+            "fixed-iothread": True,
+            "num-queues": export.queues,
+            "logical-block-size": export.block_size,
+        }
+        words += ["--export", json.dumps(options)]
+    return words
+
+
+class StorageDaemon(common.VhostUserBaseline):
+    """The stack qsd/blk."""
+
+    def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
+        if not processes.find_program(PROGRAM):
+            return Obstacle(f"{PROGRAM} is not installed", "sudo apt install qemu-system-common")
+        return common.NO_MALLOC if target_spec.backend == "malloc" else None
+
+    def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
+        common.cut_slices(state, spec, target_spec)
+        blockdevs, exports = [], []
+        for index, member in enumerate(state.members):
+            part, socket = state.slices[member.disk], common.socket_dir(state) / member.disk
+            thread = index % len(state.target_cores)
+            blockdevs.append(_blockdev(member.disk, part))
+            exports.append(Export(member.disk, socket, thread, spec.vcpus, part.block_size))
+            member.given_serial = _SERIAL
+        pid_file = state.folder / "baseline.pid"
+        process = self.spawn(state, command(blockdevs, exports, pid_file))
+        common.await_start(PROGRAM, process, state.baseline_log, pid_file.exists)
+        common.set_affinity(process.pid, state.target_cores)
+
+    def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> None:
+        return None
+
+    def versions(self, state: FleetState) -> dict[str, str]:
+        line = processes.run(PROGRAM, "--version").partition("\n")[0]
+        return {PROGRAM: line.partition("version ")[2]}
+
+
+def _blockdev(name: str, part: Slice) -> dict[str, object]:
+    # A node belongs to one I/O thread, so each slice opens the file for itself.
+    file: dict[str, object] = {"driver": "null-co", "size": part.offset_bytes + part.size_bytes}
+    if part.source:
+        file = {
+            "driver": "host_device" if part.source.is_block_device() else "file",
+            "filename": str(part.source),
+            "aio": "io_uring" if part.backend == "uring" else "native",
+            "cache": {"direct": True},
+        }
+    place = {"offset": part.offset_bytes, "size": part.size_bytes}
+    return {"driver": "raw", "node-name": name, "file": file, **place}
