@@ -86,6 +86,19 @@ class Fleet:
         return {"target": self.target.version()}
 
 
+def check(
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    *,
+    uri: str | None = None,
+    force: bool = False,
+) -> None:
+    """Fail as `up` would before its first change, and change nothing."""
+    state = fleet_layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri), [0] * spec.vms)
+    fleet_layout.check_storage(state, spec, target_spec, force=force)
+
+
 def up(
     name: str,
     spec: FleetSpec,

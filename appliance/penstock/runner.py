@@ -30,7 +30,7 @@ def run(
         progress("Starting the fio servers")
         environment = _environment(fleet, plan.fleet.emulator)
         servers = [
-            fio.start_server(guest, member.fio_port, member.disk)
+            fio.start_server(guest, member.fio_port, member.serial)
             for guest, member in zip(fleet.guests, fleet.state.members, strict=True)
         ]
         if plan.load.precondition:
