@@ -53,6 +53,7 @@ demo: build
 	build/bin/penstock demo
 
 test: build build/qemu-backports
+	scripts/install-deps tests/harness/debian-packages.txt
 	$(if $(PYTEST_ARGS),$(VENV)/bin/pytest $(PYTEST_ARGS),scripts/run-tests)
 
 test-slow: build build/qemu-backports

@@ -1,71 +1,80 @@
-"""The report's charts, drawn by matplotlib as SVG.
+"""The charts of one case: each VM's IOPS and latency, and how they went over time."""
 
-They use no global state, no display and no font or script from elsewhere.
-"""
+from collections.abc import Callable, Sequence
+from statistics import median
 
-import io
-from collections.abc import Sequence
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-
-from penstock.results import Case
-
-_STRONG, _FAINT, _LIMIT = "#1f6fb2", "#b9c7d4", "#c2410c"
-_LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+from penstock import points, timelines
+from penstock.plots import COLOURS, FAINT, LIMIT, Axis, Plot, Series, Xy
+from penstock.results import Case, Sample
 
 
 def iops_chart(case: Case) -> str:
-    """Each VM's IOPS against its limit, and against its control run."""
-    figure, axes = _new_chart(case, "IOPS")
-    series = [("Limited" if case.limit_iops else "IOPS", [s.busier.iops for s in case.samples])]
-    if case.control:
-        series.append(("Limit lifted", [sample.busier.iops for sample in case.control]))
-    _draw_bars(axes, series)
-    if case.limit_iops:
-        label = f"Limit of {case.limit_iops:,}"
-        axes.axvline(case.limit_iops, color=_LIMIT, linestyle="--", linewidth=1, label=label)
-    return _finish(figure)
+    """`iops_plot` as an SVG file."""
+    return iops_plot(case).svg()
 
 
 def latency_chart(case: Case) -> str:
+    """`latency_plot` as an SVG file."""
+    return latency_plot(case).svg()
+
+
+def iops_plot(case: Case) -> Plot:
+    """Each VM's IOPS against its limit, and against its control run."""
+    by_stack = points.gather(case.samples, lambda sample: sample.stack)
+    series = [
+        Series(stack, _by_vm(case, samples, lambda s: timelines.iops(case, s)), colour, "dots")
+        for (stack, samples), colour in zip(by_stack.items(), COLOURS * 2, strict=False)
+    ]
+    control = _by_vm(case, case.control or [], lambda sample: timelines.iops(case, sample))
+    lost = [(index, 0) for index, sample in enumerate(case.samples) if sample.dropped]
+    series += [
+        Series("limit lifted", control, FAINT, "dots"),
+        Series("dropped out", lost, LIMIT, "dots"),
+        _limit_line(case, -0.5, case.vms - 0.5),
+    ]
+    return Plot(series, _vm_axis(case), Axis("IOPS"))
+
+
+def latency_plot(case: Case) -> Plot:
     """Each VM's mean and 99th percentile latency."""
-    figure, axes = _new_chart(case, "Latency (µs)" + (", limited" if case.limit_iops else ""))
-    flows = [sample.busier for sample in case.samples]
-    _draw_bars(axes, [("Mean", [f.mean_us for f in flows]), ("p99", [f.p99_us for f in flows])])
-    return _finish(figure)
+    mean = _by_vm(case, case.samples, lambda sample: sample.busier.mean_us)
+    p99 = _by_vm(case, case.samples, lambda sample: sample.busier.p99_us)
+    series = [Series("mean", mean, COLOURS[0], "dots"), Series("p99", p99, COLOURS[1], "dots")]
+    return Plot(series, _vm_axis(case), Axis("Latency (µs)", logarithmic=True))
 
 
-def _new_chart(case: Case, quantity: str) -> tuple[Figure, Axes]:
-    count = len(case.samples)
-    figure = Figure(figsize=(5.6, 1.2 + 0.5 * count), layout="constrained")
-    axes = figure.add_subplot()
-    labels = [f"{sample.vm}\n{sample.stack}" for sample in case.samples]
-    axes.set_yticks(range(count), labels, fontsize=9, parse_math=False)
-    axes.set_ylim(count - 0.5, -0.5)
-    axes.set_xlabel(quantity)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.locator_params(axis="x", nbins=5)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(x=0.15)
-    return figure, axes
+def time_plot(case: Case) -> Plot:
+    """The fastest, the median and the slowest VM of each moment, if the run recorded that."""
+    every = (value for sample in case.samples for value in timelines.over_time(case, sample))
+    moments = points.gather(sorted(every), lambda value: value[0])
+
+    def line(name: str, pick: Callable[[list[float]], float], colour: str) -> Series:
+        values = [(at, pick([iops for _, iops in each])) for at, each in moments.items()]
+        return Series(name, values, colour, "line")
+
+    series = [
+        line("fastest", max, COLOURS[4]),
+        line("slowest", min, COLOURS[1]),
+        line("median", median, COLOURS[0]),
+        _limit_line(case, 0, max(moments, default=0)),
+    ]
+    end_s = max(moments, default=0)
+    ticks = {float(at): f"{at:g}" for at in range(0, int(end_s), -(-int(end_s) // 6) or 1)}
+    across = Axis("Seconds", ticks=ticks | {end_s: f"{end_s:g}" if end_s % 6 == 0 else " "})
+    return Plot(series if len(moments) > 1 else [], across, Axis("IOPS of one VM"))
 
 
-def _draw_bars(axes: Axes, series: Sequence[tuple[str, Sequence[float]]]) -> None:
-    height = 0.76 / len(series)
-    for index, ((label, values), colour) in enumerate(zip(series, (_STRONG, _FAINT), strict=False)):
-        offset = (index - (len(series) - 1) / 2) * height
-        rows = [row + offset for row in range(len(values))]
-        bars = axes.barh(rows, values, height, label=label, color=colour)
-        figures = [f"{value:,.0f}" for value in values]
-        axes.bar_label(bars, figures, padding=4, fontsize=8, bbox=_LABEL_BOX)
+def _by_vm(case: Case, samples: Sequence[Sample], figure: Callable[[Sample], float]) -> list[Xy]:
+    places = {sample.vm: index for index, sample in enumerate(case.samples)}
+    return [(places[s.vm], figure(s)) for s in samples if s.flows and s.vm in places]
 
 
-def _finish(figure: Figure) -> str:
-    # Debian 12's matplotlib has no "outside" places for a legend.
-    figure.axes[0].legend(
-        loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize=9
-    )
-    svg = io.StringIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+def _limit_line(case: Case, start: float, end: float) -> Series:
+    limits = [limit for sample in case.samples if (limit := timelines.limit_iops(case, sample))]
+    values = [(start, median(limits)), (end, median(limits))] if limits else []
+    return Series("limit", values, LIMIT, "dashes")
+
+
+def _vm_axis(case: Case) -> Axis:
+    numbers = range(0, case.vms, -(-case.vms // 12) or 1)
+    return Axis("VM", ticks={-0.5: " ", **{n: str(n) for n in numbers}, case.vms - 0.5: " "})

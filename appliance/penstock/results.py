@@ -117,6 +117,15 @@ class Case(BaseModel):
         return sum(sample.iops for sample in self.samples)
 
     @property
+    def bytes_per_s(self) -> float:
+        return sum(flow.bytes_per_s for sample in self.samples for flow in sample.flows)
+
+    @property
+    def mean_us(self) -> float:
+        flows = [flow for sample in self.samples for flow in sample.flows]
+        return sum(flow.mean_us * flow.ios for flow in flows) / (sum(f.ios for f in flows) or 1)
+
+    @property
     def histogram(self) -> Histogram:
         return histograms.merge(sample.histogram for sample in self.samples)
 

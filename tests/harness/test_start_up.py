@@ -13,7 +13,7 @@ def test_quick_commands_leave_the_slow_libraries_alone(penstock, arguments, stat
     done = penstock(*arguments, status=status, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"libvirt", "matplotlib", "jinja2", "rich.console"}
+    assert not imported & {"libvirt", "pygal", "jinja2", "rich.console"}
 
 
 def test_help_sums_up_each_command_in_its_own_words():

@@ -1,0 +1,67 @@
+"""The hardware, the versions and the method of a run, in words, which its figures depend on."""
+
+from collections.abc import Iterable
+
+from penstock import points, units
+from penstock.results import Results
+
+
+def of(results: Results) -> dict[str, str]:
+    """Sentences by heading."""
+    env = results.environment
+    memory = f", {units.format_size(env.memory_bytes)} of memory" if env.memory_bytes else ""
+    lines = {
+        "Host": f"{env.cpu}, {points.counted(env.cores, 'core')}{memory}, Linux {env.kernel}",
+        "Acceleration": env.summary(),
+        **(_of_guests(results) if results.cases else {}),
+        **results.method,
+        "Scaled down": "; ".join(results.scale),
+        "Overridden": "; ".join(results.overrides),
+        "Versions": "; ".join(
+            version if version.startswith(name) else f"{name} {version}"
+            for name, version in env.versions.items()
+        ),
+    }
+    return {heading: line for heading, line in lines.items() if line}
+
+
+def _of_guests(results: Results) -> dict[str, str]:
+    plan, env = results.plan, results.environment
+    fleet, load = plan.fleet, plan.load
+    cap = f", held to {plan.target.cpu_limit:g}% of one" if plan.target.cpu_limit else ""
+    steady = ", and written until steady" if load.precondition == "steady" else ""
+    job = f"libaio, {'direct' if load.direct else 'buffered'}"
+    return {
+        "Target": f"On cores {_listed(env.target_cores)}{cap}, serving {_storage(results)}",
+        "Guests": f"{_listed(sorted({case.vms for case in results.cases}))}, each with "
+        f"{points.counted(fleet.vcpus, 'vCPU')}, {units.format_size(fleet.memory)} of memory and a "
+        f"{units.format_size(fleet.disk_size)} disk; pinned to cores {_listed(env.guest_cores)}",
+        "Load": f"One fio job in each guest ({load.job_file or job}), all started by one client: "
+        f"{load.ramp} s of ramp, then {load.runtime} s measured. The disks were "
+        f"{'' if load.precondition else 'not '}filled first{steady}.",
+        "Limit": _limit(results),
+    }
+
+
+def _storage(results: Results) -> str:
+    target = results.plan.target
+    if target.bdev:
+        return f"bdev {target.bdev}"
+    if target.nvme:
+        return f"the NVMe drive {target.nvme}"
+    if target.backend in ("null", "malloc"):
+        return f"a {target.backend} bdev"
+    return f"{target.path or 'a scratch file'} through {target.backend}"
+
+
+def _limit(results: Results) -> str:
+    if not (limit := results.plan.limit):
+        return ""
+    cgroup = "cgroup v2 io.max" if results.plan.fleet.cgroup == "v2" else "cgroup v1 blkio"
+    how = "in the target" if limit.where == "target" else f"by {cgroup} in its guest"
+    rates = points.setup_of(results.cases[0], results).limit
+    return f"{rates} on each disk, {how}. Latency includes the wait that the limit imposes."
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))

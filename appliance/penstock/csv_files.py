@@ -1,0 +1,75 @@
+"""A run's figures as CSV, unrounded. Text that a spreadsheet would take for a formula is quoted."""
+
+import csv
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from penstock import points
+from penstock.points import Point
+from penstock.results import Results
+
+Row = Mapping[str, str | float | None]
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_FLOW_FIELDS = ("ios", "iops", "bytes_per_s", "mean_us", "p50_us", "p99_us", "p99_9_us")
+
+
+def write(rows: Sequence[Row], file: Path) -> None:
+    """Write rows that all have the same keys."""
+    with file.open("w", encoding="utf-8", newline="") as stream:
+        writer = csv.writer(stream)
+        writer.writerows(rows[:1])
+        writer.writerows([_as_text(cell) for cell in row.values()] for row in rows)
+
+
+def _as_text(cell: str | float | None) -> str | float | None:
+    if isinstance(cell, str) and (cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in _FORMULA_STARTS):
+        return f"'{cell}"
+    return cell
+
+
+def point_row(point: Point) -> Row:
+    """A case's figures over all its VMs and repeats."""
+    low, high = point.iops_range or (point.iops, point.iops)
+    return {
+        **point.setup._asdict(),
+        "repeats": len(point.repeats),
+        "whole_repeats": len(point.whole),
+        "dropped": " ".join(point.dropped),
+        "iops": point.iops,
+        "min_iops": low,
+        "max_iops": high,
+        "bytes_per_s": point.bytes_per_s,
+        "worst_off_percent": point.worst_deviation_percent,
+        "mean_us": point.mean_us,
+        **{
+            f"p{percent:g}_us".replace(".", "_"): point.percentile_us(percent)
+            for percent in (50, 90, 99, 99.9, 99.99)
+        },
+        "host_cpu_cores": point.host_cpu,
+        "target_cpu_cores": point.target_cpu,
+        **{field: point.cost_ns(field) for field in ("submit_ns", "complete_ns", "cpu_ns")},
+    }
+
+
+def vm_rows(results: Results) -> Iterator[Row]:
+    """One for each direction of each VM in each repeat, and one for a VM that dropped out."""
+    for case in results.cases:
+        setup = points.setup_of(case, results)._asdict()
+        for run, samples in (("measured", case.samples), ("control", case.control or [])):
+            for sample in samples:
+                held = case.allowance(sample) if run == "measured" else None
+                for direction in [way for way in ("read", "write") if getattr(sample, way)] or [""]:
+                    flow = getattr(sample, direction, None)
+                    judged = held if held and direction in held.directions else None
+                    yield {
+                        **setup,
+                        "stack": sample.stack,
+                        "repeat": case.repeat,
+                        "run": run,
+                        "vm": sample.vm,
+                        "direction": direction,
+                        "dropped": sample.dropped,
+                        **{field: getattr(flow, field, None) for field in _FLOW_FIELDS},
+                        "off_percent": judged.deviation_percent if judged else None,
+                    }
