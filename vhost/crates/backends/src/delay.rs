@@ -1,7 +1,7 @@
 //! Holds reads and writes back before it passes them to its base, to stand in for a slow device.
 
 use bdev::{Access, Backend, Bdev, Claim, Engine, Error, IoList, Op, Route, Spec};
-use reactor::{Address, Mailbox, Poll, Poller, Ticks, Timer, Waker, clock};
+use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, clock};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -93,9 +93,10 @@ impl Backend for Delay {
     fn open(&self) -> Result<Route, Error> {
         let waker = Waker::new();
         let failed = |cause| Error::os("cannot open a queue", cause);
-        let (base, timer) = (self.claim.bdev().route()?, Timer::new(&waker).map_err(failed)?);
+        let base = self.claim.bdev().route()?;
         let (updates, address) = Mailbox::new(&waker).map_err(failed)?;
-        let mut holder = Holder { base, lines: Default::default(), counts: [0; 2], timer, updates };
+        let (lines, counts) = Default::default();
+        let mut holder = Holder { base, lines, counts, waker: waker.clone(), updates };
         let (latencies, queues) = &mut *self.latencies.lock().unwrap();
         holder.set_waits(*latencies);
         queues.retain(Address::is_open);
@@ -122,7 +123,7 @@ struct Holder {
     /// for writes, and none for the rest.
     lines: [(Ticks, IoList); 5],
     counts: [u64; 2],
-    timer: Timer,
+    waker: Waker,
     updates: Mailbox<Latencies>,
 }
 
@@ -173,7 +174,7 @@ impl Poller for Holder {
         let deadlines =
             self.lines.iter().filter_map(|(wait, line)| Some(line.first_started()? + wait));
         if let Some(deadline) = deadlines.min() {
-            self.timer.set(deadline);
+            self.waker.wake_at(deadline);
         }
         true
     }

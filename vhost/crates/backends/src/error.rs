@@ -7,7 +7,7 @@ use bdev::{
     Route, Spec, Status,
 };
 use dma::{Mapping, Scatter, Segment};
-use reactor::{Address, Mailbox, Poll, Poller, Ticks, Timer, Waker, clock};
+use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, clock};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -116,7 +116,7 @@ impl Backend for Injector {
             held: Vec::new(),
             resumed: IoList::default(),
             releases,
-            timer: Timer::new(&waker).map_err(failed)?,
+            waker: waker.clone(),
         };
         let queues = &mut self.plan.lock().unwrap().queues;
         queues.retain(Address::is_open);
@@ -153,7 +153,7 @@ struct Relay {
     held: Vec<(Io, Ticks)>,
     resumed: IoList,
     releases: Mailbox<bool>,
-    timer: Timer,
+    waker: Waker,
 }
 
 impl Flip {
@@ -248,7 +248,7 @@ impl Poller for Relay {
 
     fn sleep(&mut self) -> bool {
         if let Some(deadline) = self.held.iter().map(|(_, deadline)| *deadline).min() {
-            self.timer.set(deadline);
+            self.waker.wake_at(deadline);
         }
         true
     }

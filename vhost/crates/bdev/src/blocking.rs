@@ -58,14 +58,28 @@ impl Poller for Executor {
 }
 
 impl Blocking {
+    /// For the target's own work, which no rate limit holds back.
     pub fn open(bdev: &Arc<Bdev>, reactor: &Handle) -> Result<Self, Error> {
+        Self::open_with(bdev, reactor, Channel::exempt)
+    }
+
+    /// For work on a guest's behalf.
+    pub fn open_limited(bdev: &Arc<Bdev>, reactor: &Handle) -> Result<Self, Error> {
+        Self::open_with(bdev, reactor, |channel| channel)
+    }
+
+    fn open_with(
+        bdev: &Arc<Bdev>,
+        reactor: &Handle,
+        prepare: fn(Channel) -> Channel,
+    ) -> Result<Self, Error> {
         let (sender, results) = mpsc::channel();
         let device = bdev.clone();
         let batches = reactor.call(move || {
             let waker = Waker::new();
             let failed = |cause| Error::os(format!("cannot open {}", device.name()), cause);
-            let (channel, pool) =
-                (Channel::open(&device, false, &waker)?, IoPool::new(DEPTH).map_err(failed)?);
+            let channel = prepare(Channel::open(&device, false, &waker)?);
+            let pool = IoPool::new(DEPTH).map_err(failed)?;
             let (batches, address) = Mailbox::new(&waker).map_err(failed)?;
             let (jobs, status) = (Default::default(), Status::Ok);
             reactor::spawn(

@@ -3,7 +3,8 @@
 
 use crate::inbox::Inbox;
 use crate::stats::{Meter, Run};
-use crate::{Bdev, Error, Io, IoList, Op, Route, Status};
+use crate::throttle::Throttle;
+use crate::{Bdev, Error, Io, IoList, Op, Route, Status, limits};
 use reactor::{Ticks, Waker};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,6 +19,13 @@ pub struct Channel {
     block_mask: u64,
     read_only: bool,
     meter: Meter,
+    /// The generation of the limits that `throttle` was made for.
+    generation: u64,
+    throttle: Option<Box<Throttle>>,
+    /// `in_flight` before the batch, unless the batch has had an unusual request.
+    before_batch: Option<usize>,
+    is_exempt: bool,
+    is_stopping: bool,
 }
 
 impl Channel {
@@ -32,13 +40,31 @@ impl Channel {
             block_mask: u64::from(bdev.block_bytes()) - 1,
             read_only: read_only || bdev.read_only(),
             meter: Meter::new(bdev),
+            generation: 0,
+            throttle: None,
+            before_batch: None,
+            is_exempt: false,
+            is_stopping: false,
         })
     }
 
-    /// Leaves the channel's requests out of the statistics, for parts of requests that are in them.
+    /// Leaves the channel's requests out of statistics and limits, for parts of requests that are
+    /// in them.
     pub fn uncounted(mut self) -> Self {
         self.meter.retire();
+        self.exempt()
+    }
+
+    /// Leaves its requests out of the limits, for the target's own work.
+    pub(crate) fn exempt(mut self) -> Self {
+        self.is_exempt = true;
         self
+    }
+
+    /// For a channel that is to close: requests that a limit holds start early, and later ones to
+    /// the bdev wait for longer.
+    pub fn hurry(&mut self) {
+        self.is_stopping = true;
     }
 
     /// A bdev may grow under a channel, but it shrinks only while nobody uses it.
@@ -72,6 +98,7 @@ impl Channel {
     #[cold]
     #[inline(never)]
     fn push_unusual(&mut self, mut io: Io) {
+        self.before_batch = None;
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         if (offset | len) & self.block_mask != 0 || !self.reaches(offset.saturating_add(len)) {
             io.complete(Status::OutOfRange);
@@ -93,12 +120,65 @@ impl Channel {
     /// Hands the batch to the device.
     #[inline]
     pub fn submit(&mut self) {
-        if !self.batch.is_empty() {
-            self.route.queue.submit(self.batch.drain());
+        if self.batch.is_empty() {
+            return;
+        }
+        if self.throttle.is_some() || self.generation != limits::generation() {
+            return self.submit_limited();
+        }
+        self.route.queue.submit(self.batch.drain());
+    }
+
+    #[inline(never)]
+    fn submit_limited(&mut self) {
+        let now = self.batch.first_started().expect("the batch is not empty");
+        let count = self.before_batch.replace(self.in_flight).map(|it| self.in_flight - it);
+        let batch = self.batch.drain();
+        self.release(batch, count, now);
+    }
+
+    /// Submits what the limits allow, of `batch` and of the requests that they hold.
+    #[inline]
+    fn release(&mut self, mut batch: IoList, mut count: Option<usize>, now: Ticks) {
+        if self.generation != limits::generation() {
+            (batch, count) = (self.renew_throttle(batch), None);
+        }
+        if let Some(throttle) = &mut self.throttle {
+            batch = throttle.pass(batch, count, self.is_stopping, now);
+        }
+        if !batch.is_empty() {
+            self.route.queue.submit(batch);
         }
     }
 
-    /// Passes each completed request to `finish`.
+    /// Returns the batch, behind any requests that earlier limits held.
+    #[cold]
+    #[inline(never)]
+    fn renew_throttle(&mut self, batch: IoList) -> IoList {
+        (self.generation, self.before_batch) = (limits::generation(), None);
+        let bdev = self.meter.bdev();
+        let duties = if self.is_exempt { Vec::new() } else { limits::duties(bdev) };
+        let old = self.throttle.take_if(|throttle| !throttle.has_duties(&duties));
+        let mut held = old.map(|throttle| throttle.into_held()).unwrap_or_default();
+        if self.throttle.is_none() && !duties.is_empty() {
+            let waker = self.inbox.waker.clone();
+            self.throttle = Some(Box::new(Throttle::new(duties, bdev.clone(), waker)));
+        }
+        held.append(batch);
+        held
+    }
+
+    /// Follows a reaping, under limits.
+    #[inline(never)]
+    fn resume(&mut self, now: Ticks) {
+        self.before_batch = self.batch.is_empty().then_some(self.in_flight);
+        if self.throttle.as_mut().is_some_and(|throttle| throttle.settle(self.in_flight)) {
+            self.release(IoList::default(), None, now);
+        }
+    }
+
+    /// Passes each completed request to `finish`, and starts those that have waited long enough
+    /// for a limit. Call it on every poll while any request is out.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
         let mut run = Run::EMPTY;
@@ -108,6 +188,9 @@ impl Channel {
             finish(io);
         }
         self.meter.count(run, now);
+        if self.throttle.is_some() {
+            self.resume(now);
+        }
     }
 }
 

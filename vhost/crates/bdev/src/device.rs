@@ -1,6 +1,7 @@
 //! A block device as all threads see it, and the claims that keep its users apart: a bdev has
 //! one writer, or any number of readers.
 
+use crate::limits::Limits;
 use crate::stats::{Ledger, Stats};
 use crate::{Error, Queue, Route};
 use reactor::CpuSet;
@@ -88,16 +89,21 @@ pub struct Spec {
     pub read_only: bool,
 }
 
+pub(crate) fn check_name(name: &str, kind: &str) -> Result<(), Error> {
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        return Err(Error::Invalid(format!(
+            "{name:?} cannot name a {kind}; use 1 to {MAX_NAME_BYTES} bytes of printable text"
+        )));
+    }
+    Ok(())
+}
+
 impl Spec {
     /// Checks the spec and returns the size in bytes.
     pub fn size_bytes(&self) -> Result<u64, Error> {
         let Self { name, block_bytes, size_blocks, .. } = self;
         let invalid = |text| Err(Error::Invalid(text));
-        if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-            return invalid(format!(
-                "{name:?} cannot name a bdev; use 1 to {MAX_NAME_BYTES} bytes of printable text"
-            ));
-        }
+        check_name(name, "bdev")?;
         if !block_bytes.is_power_of_two() || !(512..=MAX_BLOCK_BYTES).contains(block_bytes) {
             return invalid(format!(
                 "{name}: a block size of {block_bytes} is not supported; use a power of two from \
@@ -138,6 +144,7 @@ pub struct Bdev {
     backend: Box<dyn Backend>,
     claims: Mutex<Claims>,
     ledger: Mutex<Ledger>,
+    limits: Limits,
 }
 
 /// A [`Route`] that does not keep its queue open.
@@ -162,6 +169,7 @@ impl Bdev {
             backend: Box::new(backend),
             claims: Mutex::default(),
             ledger: Mutex::default(),
+            limits: Limits::default(),
         }))
     }
 
@@ -229,6 +237,10 @@ impl Bdev {
     /// Includes the requests to bdevs built on this one.
     pub fn stats(&self) -> Stats {
         self.ledger().total()
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {

@@ -13,7 +13,7 @@ pub(crate) struct Inbox {
     expected: Cell<usize>,
     /// For a tap, whether the last one is to wake its owner.
     watched: Cell<bool>,
-    waker: Waker,
+    pub waker: Waker,
 }
 
 impl Inbox {

@@ -283,6 +283,17 @@ impl IoList {
         Self { head, tail }
     }
 
+    #[inline]
+    pub(crate) fn inspect_all(&self, mut look: impl FnMut(&Io)) {
+        let mut next = self.head;
+        while let Some(slot) = next {
+            // The list still owns the request, so this handle must not be dropped.
+            let io = ManuallyDrop::new(Io(slot));
+            look(&io);
+            next = io.slot().next;
+        }
+    }
+
     /// When the oldest request was submitted.
     pub fn first_started(&self) -> Option<Ticks> {
         // SAFETY: the list owns its slots.

@@ -7,10 +7,12 @@ mod copy;
 mod device;
 mod inbox;
 mod io;
+pub mod limits;
 mod queue;
 mod registry;
 pub mod split;
 pub mod stats;
+mod throttle;
 
 pub use blocking::{Blocking, Job};
 pub use channel::Channel;

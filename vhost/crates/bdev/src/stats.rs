@@ -109,7 +109,7 @@ impl Meter {
         Self { counters, bdev: bdev.clone() }
     }
 
-    pub fn bdev(&self) -> &Bdev {
+    pub fn bdev(&self) -> &Arc<Bdev> {
         &self.bdev
     }
 

@@ -96,8 +96,9 @@ impl Target {
     pub fn give_up(&self, handover: &mut Handover, drain: Duration) -> Result<(), Failure> {
         let Handover { manifest, memories, controllers } = handover;
         self.release_held_requests();
-        let suspended =
-            all_at_once(self.controllers(), |it| it.suspend(drain).map(|packets| (it, packets)));
+        let suspended = bdev::limits::suspended(|| {
+            all_at_once(self.controllers(), |it| it.suspend(drain).map(|packets| (it, packets)))
+        });
         // Only now, since a guest's last request may have changed it.
         manifest.calls = methods::live_calls(self);
         let pending = self.state.iter().flat_map(|state| state.pending());

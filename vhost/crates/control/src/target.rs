@@ -31,6 +31,7 @@ pub struct Target {
     /// What each new controller's socket starts with.
     pub socket_access: Mutex<SocketAccess>,
     pub bdevs: Arc<Registry>,
+    pub groups: bdev::limits::Groups,
     pub stores: Stores,
     pub drives: Drives,
     pub units: vhost::Units,
@@ -55,6 +56,7 @@ impl Target {
             socket_dir,
             socket_access: Mutex::default(),
             bdevs,
+            groups: Default::default(),
             drives: Drives::default(),
             units: Default::default(),
             state,
@@ -200,9 +202,11 @@ impl Target {
     pub fn shut_down(&self) -> Result<(), Box<dyn std::error::Error>> {
         self.begin_stopping();
         self.release_held_requests();
-        drop(self.calls.write().unwrap());
-        crate::all_at_once(self.controllers(), |it| {
-            it.stop(true).expect("a forced stop cannot be refused")
+        bdev::limits::suspended(|| {
+            drop(self.calls.write().unwrap());
+            crate::all_at_once(self.controllers(), |it| {
+                it.stop(true).expect("a forced stop cannot be refused")
+            });
         });
         let finished = self.stores.finish();
         // One failure does not keep the other devices from their flush.

@@ -121,7 +121,7 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, such as 10 or 0.5")
 }
 
-fn parse_positive_seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_positive_seconds(text: &str) -> Result<Duration, &'static str> {
     let duration = parse_seconds(text)?;
     if duration.is_zero() { Err("expected more than zero seconds") } else { Ok(duration) }
 }

@@ -76,6 +76,8 @@ struct Figures {
     latency_us: Latency,
     #[serde(skip_serializing_if = "Option::is_none")]
     histogram: Option<Vec<Bucket>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    interval_iops: Vec<f64>,
 }
 
 #[derive(Serialize)]
@@ -116,6 +118,7 @@ impl Figures {
                 max: quantile(1.0),
             },
             histogram: None,
+            interval_iops: stats.interval_rates.iter().map(|it| it / clock.seconds(1)).collect(),
         }
     }
 

@@ -15,6 +15,8 @@ pub struct Stats {
     pub calls: u64,
     /// How long counting went on.
     pub elapsed_ticks: u64,
+    /// The requests completed in each tick of each interval.
+    pub interval_rates: Vec<f64>,
 }
 
 impl Stats {
@@ -26,6 +28,7 @@ impl Stats {
             kicks: 0,
             calls: 0,
             elapsed_ticks: 0,
+            interval_rates: Vec::new(),
         }
     }
 
@@ -40,6 +43,9 @@ impl Stats {
     pub fn merge(&mut self, other: &Self) {
         self.latency_ticks.add(&other.latency_ticks).expect("all histograms have the same bounds");
         self.latency_sum_ticks += other.latency_sum_ticks;
+        let intervals = self.interval_rates.len().max(other.interval_rates.len());
+        self.interval_rates.resize(intervals, 0.0);
+        self.interval_rates.iter_mut().zip(&other.interval_rates).for_each(|(sum, it)| *sum += it);
         self.writes += other.writes;
         self.kicks += other.kicks;
         self.calls += other.calls;

@@ -19,6 +19,7 @@ pub(crate) const BUSY_EVENT_PERIOD: Duration = Duration::from_micros(25);
 pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
+pub(crate) const TIMER: u64 = u64::MAX - 1;
 
 #[derive(PartialEq)]
 pub(crate) enum Woken {
@@ -103,6 +104,9 @@ impl EventLoop {
     /// Polls each awake poller once. Returns whether any had work.
     #[inline]
     pub fn turn(&mut self, now: &mut Ticks) -> bool {
+        if self.local.timers.is_due(*now) {
+            self.local.timers.expire(*now, |id| self.wake(id));
+        }
         if self.local.changed.replace(false) {
             self.admit(*now);
         }
@@ -138,6 +142,9 @@ impl EventLoop {
 
     /// Wakes the pollers whose descriptors fired.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Woken {
+        if timeout != Some(Duration::ZERO) {
+            self.local.timers.arm();
+        }
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         match epoll::wait(&self.local.epoll, spare_capacity(&mut self.events), timeout.as_ref()) {
             Ok(_) => {}

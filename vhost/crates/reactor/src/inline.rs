@@ -22,7 +22,7 @@ pub struct Inline {
 impl Inline {
     /// A poller stays awake for `linger` without work. A thread can do this once.
     pub fn new(linger: Duration) -> io::Result<Self> {
-        let local = Local::install(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let local = Local::install(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
         Ok(Self {
             event_loop: EventLoop::new(local, linger),
             last_events: 0,

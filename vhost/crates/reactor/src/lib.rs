@@ -22,7 +22,6 @@ pub use mailbox::{Address, Mailbox};
 pub use pool::{Handle, Placement, Pool, Stats};
 pub use signal::{Signal, signal};
 pub use task::{Poll, Poller, TaskId, Waker, Watch, spawn};
-pub use timer::Timer;
 pub use watchdog::interruptible;
 
 #[derive(Debug, thiserror::Error)]

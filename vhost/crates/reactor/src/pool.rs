@@ -75,13 +75,16 @@ impl Handle {
             let (shared, _doorbell) = held;
             let mut set = rustix::thread::CpuSet::new();
             set.set(core);
-            let pinned = rustix::thread::sched_setaffinity(None, &set);
-            let _ = report.send(pinned.map(|()| rustix::thread::gettid().as_raw_nonzero().get()));
-            if pinned.is_ok() {
-                on_start();
-                // A thread's first such call allocates.
-                crate::interruptible(|| ());
-                EventLoop::new(Local::install(epoll), LINGER).run(&shared, &mailbox);
+            let pinned = rustix::thread::sched_setaffinity(None, &set).map_err(io::Error::from);
+            match pinned.and_then(|()| Local::install(epoll)) {
+                Err(error) => drop(report.send(Err(error))),
+                Ok(local) => {
+                    let _ = report.send(Ok(rustix::thread::gettid().as_raw_nonzero().get()));
+                    on_start();
+                    // A thread's first such call allocates.
+                    crate::interruptible(|| ());
+                    EventLoop::new(local, LINGER).run(&shared, &mailbox);
+                }
             }
         })?;
         let tid = started.recv().expect("the thread reports")?;

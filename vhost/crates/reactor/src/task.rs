@@ -1,6 +1,8 @@
 //! What code on a reactor sees: pollers, the wakers that bring them back, and descriptor watches.
 
 use crate::Ticks;
+use crate::event_loop::TIMER;
+use crate::timer::Timers;
 use rustix::event::epoll;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
@@ -44,6 +46,7 @@ pub(crate) struct Local {
     pub spawned: RefCell<Vec<(Waker, Box<dyn Poller>)>>,
     /// Whether `woken` or `spawned` has entries.
     pub changed: Cell<bool>,
+    pub timers: Timers,
     free_ids: RefCell<Vec<usize>>,
     id_count: Cell<usize>,
 }
@@ -53,17 +56,20 @@ thread_local! {
 }
 
 impl Local {
-    pub fn install(epoll: OwnedFd) -> Rc<Self> {
+    pub fn install(epoll: OwnedFd) -> io::Result<Rc<Self>> {
+        let (timers, flags) = (Timers::new()?, epoll::EventFlags::IN | epoll::EventFlags::ET);
+        epoll::add(&epoll, &timers.fd, epoll::EventData::new_u64(TIMER), flags)?;
         let local = Rc::new(Self {
             epoll,
             woken: RefCell::default(),
             spawned: RefCell::default(),
             changed: Cell::new(false),
+            timers,
             free_ids: RefCell::default(),
             id_count: Cell::new(0),
         });
         assert!(LOCAL.with(|cell| cell.set(local.clone()).is_ok()), "a thread has one reactor");
-        local
+        Ok(local)
     }
 }
 
@@ -95,6 +101,7 @@ impl Waker {
         let reused = local.free_ids.borrow_mut().pop();
         let id = reused.unwrap_or_else(|| local.id_count.replace(local.id_count.get() + 1));
         local.woken.borrow_mut().reserve(local.id_count.get());
+        local.timers.make_room(local.id_count.get());
         Self(Rc::new(Task { id, asleep: Cell::new(false), local }))
     }
 
@@ -112,6 +119,13 @@ impl Waker {
         self.0.asleep.set(false);
         self.0.local.woken.borrow_mut().push(self.0.id);
         self.0.local.changed.set(true);
+    }
+
+    /// Wakes the poller at this time, or at an earlier one that it has asked for. It may then ask
+    /// again.
+    #[inline]
+    pub fn wake_at(&self, deadline: Ticks) {
+        self.0.local.timers.set(self.0.id, deadline);
     }
 
     /// Wakes the poller each time `fd` is signalled. The watch is edge-triggered, so an eventfd

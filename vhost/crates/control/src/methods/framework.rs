@@ -1,6 +1,6 @@
 //! Methods about the daemon itself: its start and end, its reactors, and its configuration.
 
-use super::{Method, Reply, controllers, lvols, nvme, params, saved_call};
+use super::{Method, Reply, controllers, limits, lvols, nvme, params, saved_call};
 use crate::client::{CLOSING, OPENING};
 use crate::target::Target;
 use reactor::{CpuSet, clock};
@@ -55,6 +55,7 @@ fn bdev_config(target: &Target, keeps_memory: bool) -> Vec<Value> {
             calls.push(saved_call(lvols::EXAMINE, json!({"name": bdev.name()})));
         }
     }
+    calls.extend(limits::config(target));
     if !calls.is_empty() {
         calls.insert(0, saved_call(OPENING, json!({"bdev_auto_examine": false})));
         calls.push(json!({"method": CLOSING}));

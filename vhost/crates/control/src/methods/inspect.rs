@@ -1,6 +1,6 @@
 //! Methods that describe bdevs.
 
-use super::{Method, Reply, bdev_error, params};
+use super::{Method, Reply, bdev_error, limits, params};
 use crate::target::Target;
 use bdev::{Access, Bdev, Op};
 use reactor::clock;
@@ -42,9 +42,7 @@ fn describe(bdev: &Bdev) -> Value {
         "block_size": bdev.block_bytes(),
         "num_blocks": bdev.size_blocks(),
         "uuid": bdev.uuid(),
-        "assigned_rate_limits": {
-            "rw_ios_per_sec": 0, "rw_mbytes_per_sec": 0, "r_mbytes_per_sec": 0, "w_mbytes_per_sec": 0,
-        },
+        "assigned_rate_limits": limits::assigned(bdev),
         "claimed": !holders.is_empty(),
         "claimed_by": holders.iter().map(|(holder, _)| holder.as_str()).collect::<Value>(),
         "zoned": false,

@@ -5,6 +5,7 @@ mod controllers;
 mod faults;
 mod framework;
 mod inspect;
+mod limits;
 mod lvols;
 mod nvme;
 mod pending;
@@ -117,6 +118,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
         bdevs::METHODS,
         faults::METHODS,
         inspect::METHODS,
+        limits::METHODS,
         lvols::METHODS,
         nvme::METHODS,
         controllers::METHODS,

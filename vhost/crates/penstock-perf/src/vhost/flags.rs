@@ -3,12 +3,15 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ArgGroup, Args, value_parser};
 
 use super::protocol::Protocol;
 use super::queue::Shape;
-use crate::flags::Load;
+use crate::flags::{Load, parse_positive_seconds};
+
+const MAX_INTERVALS: f64 = 1e5;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("sockets").required(true).multiple(true)))]
@@ -42,6 +45,10 @@ pub struct Flags {
     #[arg(long)]
     pub no_event_idx: bool,
 
+    /// Also report each device's IOPS in every interval of this length, in JSON
+    #[arg(long, value_name = "SECONDS", value_parser = parse_positive_seconds)]
+    interval: Option<Duration>,
+
     #[command(flatten)]
     pub load: Load,
 }
@@ -72,6 +79,12 @@ impl Flags {
     pub fn shape(&self) -> Shape {
         let (slots, io_bytes) = (self.load.queue_depth.into(), self.load.io_size);
         Shape { slots, io_bytes, indirect: self.indirect }
+    }
+
+    /// Into how many equal intervals the measured time is cut, if at all.
+    pub fn intervals(&self) -> Option<u64> {
+        let count = |interval| self.load.time.div_duration_f64(interval).round();
+        self.interval.map(|interval| count(interval).clamp(1.0, MAX_INTERVALS) as u64)
     }
 
     /// Refuses combinations of flags that no target could serve.

@@ -34,6 +34,8 @@ pub struct Job {
     pub measured: Stats,
     pub errors: Errors,
     counting: Stats,
+    /// The requests that earlier intervals have counted.
+    in_intervals: u64,
     protocol: Protocol,
     geometry: Geometry,
     source: Source,
@@ -82,6 +84,7 @@ impl Job {
             measured: Stats::new(),
             errors: Errors::default(),
             counting: Stats::new(),
+            in_intervals: 0,
             protocol,
             geometry,
             source,
@@ -144,6 +147,12 @@ impl Job {
     pub fn start_measuring(&mut self) {
         self.counting = Stats::new();
         self.queue.take_calls();
+    }
+
+    pub fn end_interval(&mut self, ticks: u64) {
+        let ios = self.counting.latency_ticks.len();
+        self.counting.interval_rates.push((ios - self.in_intervals) as f64 / ticks.max(1) as f64);
+        self.in_intervals = ios;
     }
 
     pub fn stop_measuring(&mut self, elapsed_ticks: u64) {

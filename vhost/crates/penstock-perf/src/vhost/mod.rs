@@ -67,7 +67,8 @@ fn run_workers(
 ) -> Result<Vec<Job>, Error> {
     let failed = AtomicBool::new(false);
     let schedule = &Schedule::starting_now(&flags.load, clock, interrupted, &failed);
-    let work = |core, jobs| Worker { devices, jobs, core, poll: flags.poll, schedule }.run();
+    let (poll, intervals) = (flags.poll, flags.intervals());
+    let work = |core, jobs| Worker { devices, jobs, core, poll, intervals, schedule }.run();
     let finished: Result<Vec<_>, _> = on_threads(&flags.load, jobs, work).into_iter().collect();
     Ok(finished?.into_iter().flatten().collect())
 }

@@ -26,6 +26,7 @@ pub struct Worker<'a> {
     pub jobs: Vec<Job>,
     pub core: Option<usize>,
     pub poll: bool,
+    pub intervals: Option<u64>,
     pub schedule: &'a Schedule<'a>,
 }
 
@@ -71,8 +72,16 @@ impl Worker<'_> {
         self.jobs.iter_mut().for_each(Job::start_measuring);
         events.assume_all_called();
         let start = now_ticks();
-        self.serve_until(events, start + schedule.measure_ticks, |_| schedule.is_cut_short())?;
-        let elapsed_ticks = now_ticks() - start;
+        let (count, mut end) = (self.intervals.unwrap_or(1), start);
+        for number in (1..=count).take_while(|_| !schedule.is_cut_short()) {
+            let due = start + schedule.measure_ticks / count * number;
+            self.serve_until(events, due, |_| schedule.is_cut_short())?;
+            let begin = std::mem::replace(&mut end, now_ticks());
+            if self.intervals.is_some() {
+                self.jobs.iter_mut().for_each(|job| job.end_interval(end - begin));
+            }
+        }
+        let elapsed_ticks = end - start;
         for job in &mut self.jobs {
             job.stop_measuring(elapsed_ticks);
             job.draining = true;

@@ -232,6 +232,7 @@ impl<P: Protocol> Poller for Worker<P> {
         let path = self.path.as_mut().expect("not polled once finished");
         let stop = self.link.gauge.stop.load(Ordering::Acquire);
         if stop != 0 && self.quota.is_none() {
+            path.channels.iter_mut().for_each(Channel::hurry);
             let waiting = path.ring.pending().into();
             self.quota =
                 Some(if stop == Drain::Available as u8 { waiting } else { path.ring.unfinished() });

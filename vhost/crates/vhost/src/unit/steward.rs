@@ -143,7 +143,10 @@ impl Steward {
         if tools.is_none() {
             let bdev = self.bdev.upgrade().expect("a command's disk is claimed");
             let open = || -> Result<_, bdev::Error> {
-                Ok((Medium(Blocking::open(&bdev, &self.reactor)?), Buffer::zeroed(SCRATCH_BYTES)?))
+                Ok((
+                    Medium(Blocking::open_limited(&bdev, &self.reactor)?),
+                    Buffer::zeroed(SCRATCH_BYTES)?,
+                ))
             };
             *tools = Some(open().map_err(|error| {
                 tracing::error!("a SCSI command on {} fails: {error}", bdev.name());

@@ -1,0 +1,225 @@
+//! A channel's side of its limits. A request that has to wait stays on its own reactor, and passes
+//! one stage for each limit. A flush passes them all at once, since it covers only what has
+//! completed.
+
+use crate::limits::{Budget, Duty};
+use crate::{Bdev, Io, IoList, Op};
+use qos::{Direction, Load, Rate, Request, Seat, Wait};
+use reactor::{Ticks, Waker, clock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// How often in a second a channel with held requests looks for a change of its limits.
+const LOOKS_PER_SECOND: u64 = 50;
+
+/// What has no data counts as a write of no bytes.
+#[inline]
+fn request(io: &Io) -> Option<Request> {
+    let (direction, bytes) = match io.op() {
+        Op::Read => (Direction::Read, io.len_bytes()),
+        Op::Write => (Direction::Write, io.len_bytes()),
+        Op::Flush => return None,
+        _ => (Direction::Write, 0),
+    };
+    Some(Request { direction, bytes, since: io.started() })
+}
+
+#[inline]
+fn load_of(batch: &IoList) -> Load {
+    let mut load = Load::default();
+    batch.inspect_all(|io| request(io).into_iter().for_each(|it| load.add(it.direction, it.bytes)));
+    load
+}
+
+struct Stage {
+    duty: Duty,
+    seat: Seat,
+    /// Whether only the number of requests matters.
+    counts_only: bool,
+    /// By direction.
+    held: [IoList; 2],
+    not_before: [Ticks; 2],
+    held_count: usize,
+    /// When to look again at the latest.
+    deadline: Ticks,
+    /// Our part of the budget's `in_flight`.
+    counted: usize,
+}
+
+impl Stage {
+    fn new(duty: Duty) -> Self {
+        let (budget, account, share) = &duty;
+        let seat = budget.limiter.lock().unwrap().join(*account, *share);
+        let counts_only = budget.spec.rates.iter().all(|(rate, _)| rate == Rate::Ios);
+        let (held, not_before) = Default::default();
+        Self { duty, seat, counts_only, held, not_before, held_count: 0, deadline: 0, counted: 0 }
+    }
+
+    #[inline]
+    fn budget(&self) -> &Budget {
+        &self.duty.0
+    }
+
+    #[inline]
+    fn count_in_flight(&mut self, count: usize) {
+        if self.budget().spec.depth > 0 && count != self.counted {
+            let change = (count as u64).wrapping_sub(self.counted as u64);
+            self.budget().in_flight.fetch_add(change, Relaxed);
+            self.counted = count;
+        }
+    }
+
+    #[inline]
+    fn admit_all(&mut self, batch: &IoList, count: Option<usize>, now: Ticks) -> bool {
+        let load = match count.filter(|_| self.counts_only) {
+            Some(count) => Load { ios: [count as u64, 0], ..Load::default() },
+            None => load_of(batch),
+        };
+        let (budget, Ok(mut limiter)) = (&*self.duty.0, self.duty.0.limiter.try_lock()) else {
+            return false;
+        };
+        if !limiter.admit_all(&load, budget.in_flight.load(Relaxed), now) {
+            return false;
+        }
+        if budget.spec.depth > 0 {
+            budget.in_flight.fetch_add(Rate::Ios.cost(&load), Relaxed);
+            self.counted += Rate::Ios.cost(&load) as usize;
+        }
+        true
+    }
+
+    /// Holds the batch, and returns what may go on.
+    #[inline(never)]
+    fn admit_some(&mut self, batch: IoList, is_stopping: bool, now: Ticks) -> IoList {
+        let mut passed = IoList::default();
+        for io in batch {
+            match request(&io) {
+                None => passed.push(io),
+                Some(Request { direction, .. }) => {
+                    self.held[direction as usize].push(io);
+                    self.held_count += 1;
+                }
+            }
+        }
+        let is_ready = |way: usize| !self.held[way].is_empty() && self.not_before[way] <= now;
+        if !(is_ready(0) || is_ready(1) || is_stopping) {
+            return passed;
+        }
+        let (budget, Ok(mut limiter)) = (&*self.duty.0, self.duty.0.limiter.try_lock()) else {
+            self.deadline = now;
+            return passed;
+        };
+        let mut session = limiter.session(self.seat, budget.in_flight.load(Relaxed), now);
+        if is_stopping {
+            session.hurry();
+        }
+        let before = self.held_count;
+        (self.not_before, self.deadline) = ([0; 2], Ticks::MAX);
+        let first = usize::from(self.held[1].first_started() < self.held[0].first_started());
+        for way in [first, 1 - first] {
+            let oldest = self.held[way].split_while(|io| {
+                let result = session.admit(request(io).expect("no flush is held"));
+                match result {
+                    Ok(()) => self.held_count -= 1,
+                    Err(Wait::Until(time)) => {
+                        (self.not_before[way], self.deadline) = (time, self.deadline.min(time));
+                    }
+                    Err(Wait::Others(time)) => self.deadline = self.deadline.min(time),
+                }
+                result.is_ok()
+            });
+            passed.append(oldest);
+        }
+        if budget.spec.depth > 0 {
+            budget.in_flight.fetch_add((before - self.held_count) as u64, Relaxed);
+            self.counted += before - self.held_count;
+        }
+        passed
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        self.count_in_flight(0);
+        self.budget().limiter.lock().unwrap().leave(self.seat);
+    }
+}
+
+pub(crate) struct Throttle {
+    stages: Vec<Stage>,
+    bdev: Arc<Bdev>,
+    waker: Waker,
+    look_ticks: Ticks,
+}
+
+impl Throttle {
+    pub fn new(duties: Vec<Duty>, bdev: Arc<Bdev>, waker: Waker) -> Self {
+        let stages = duties.into_iter().map(Stage::new).collect();
+        Self { stages, bdev, waker, look_ticks: clock::rate() / LOOKS_PER_SECOND }
+    }
+
+    pub fn has_duties(&self, duties: &[Duty]) -> bool {
+        let same = |(stage, (budget, account, share)): (&Stage, &Duty)| {
+            Arc::ptr_eq(&stage.duty.0, budget) && (stage.duty.1, stage.duty.2) == (*account, *share)
+        };
+        self.stages.len() == duties.len() && self.stages.iter().zip(duties).all(same)
+    }
+
+    /// Ends it, and returns what it held.
+    pub fn into_held(mut self) -> IoList {
+        let mut all = IoList::default();
+        let lists = self.stages.iter_mut().rev().flat_map(|stage| &mut stage.held);
+        lists.for_each(|list| all.append(list.drain()));
+        all
+    }
+
+    /// Gives places in flight back. The channel has `in_flight` requests, held ones included.
+    /// Returns whether any is held.
+    #[inline]
+    pub fn settle(&mut self, in_flight: usize) -> bool {
+        let mut beyond = in_flight;
+        for stage in &mut self.stages {
+            beyond -= stage.held_count;
+            stage.count_in_flight(beyond.min(stage.counted));
+        }
+        beyond != in_flight
+    }
+
+    /// Takes new requests, and returns those that may start now, new or held. `count` is the
+    /// length of a batch that is known to have no flush.
+    #[inline]
+    pub fn pass(
+        &mut self,
+        mut batch: IoList,
+        mut count: Option<usize>,
+        is_stopping: bool,
+        now: Ticks,
+    ) -> IoList {
+        let mut may_have_waited = false;
+        for stage in &mut self.stages {
+            if stage.held_count > 0 || !batch.is_empty() && !stage.admit_all(&batch, count, now) {
+                (batch, count) = (stage.admit_some(batch, is_stopping, now), None);
+                may_have_waited = true;
+                if stage.held_count > 0 {
+                    self.waker.wake_at(stage.deadline.min(now + self.look_ticks));
+                }
+            }
+        }
+        if may_have_waited && !batch.is_empty() {
+            self.count_waits(&batch, now);
+        }
+        batch
+    }
+
+    fn count_waits(&self, batch: &IoList, now: Ticks) {
+        let (mut ios, mut ticks) = (0, 0);
+        batch.inspect_all(|io| {
+            ios += u64::from(io.started() < now);
+            ticks += now.saturating_sub(io.started());
+        });
+        if ios > 0 {
+            self.bdev.limits().throttled_ios.fetch_add(ios, Relaxed);
+            self.bdev.limits().throttled_ticks.fetch_add(ticks, Relaxed);
+        }
+    }
+}

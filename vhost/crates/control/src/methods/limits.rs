@@ -1,0 +1,184 @@
+//! Methods for rate limits, and for the groups that share one.
+
+use super::{Method, Reply, bdev_error, params, saved_call};
+use crate::target::Target;
+use bdev::Bdev;
+use bdev::limits::{Policy, members};
+use qos::{Rate, Share, Spec};
+use reactor::clock;
+use rpc::Error;
+use serde_json::{Map, Value, json};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub const METHODS: &[Method] = &[
+    Method::change("bdev_set_qos_limit", set_as_spdk).alias("set_bdev_qos_limit").on_base("name"),
+    Method::change(SET, set).on_base("name"),
+    Method::change(SET_GROUP, set_group),
+    Method::change("penstock_qos_delete_group", delete_group),
+    Method::query("penstock_qos_get", get),
+];
+
+const SET: &str = "penstock_qos_set";
+const SET_GROUP: &str = "penstock_qos_set_group";
+const MIB: u64 = 1 << 20;
+/// SPDK's parameters, and the size of each one's unit.
+const SPDK_RATES: [(&str, Rate, u64); 4] = [
+    ("rw_ios_per_sec", Rate::Ios, 1),
+    ("rw_mbytes_per_sec", Rate::Bytes, MIB),
+    ("r_mbytes_per_sec", Rate::ReadBytes, MIB),
+    ("w_mbytes_per_sec", Rate::WriteBytes, MIB),
+];
+
+/// Takes the rates that are given out of the parameters.
+fn take_rates(
+    params: &mut Value,
+    keys: impl IntoIterator<Item = (&'static str, Rate, u64)>,
+) -> Result<Vec<(Rate, u64)>, Error> {
+    let mut rates = Vec::new();
+    for (key, rate, unit) in keys {
+        let given = params.as_object_mut().and_then(|params| params.remove(key));
+        if let Some(value) = given.filter(|value| !value.is_null()) {
+            let count = value.as_u64().ok_or_else(|| {
+                Error::invalid_params(format!(
+                    "{key} = {value}: give a whole number, or 0 for none"
+                ))
+            })?;
+            rates.push((rate, count.saturating_mul(unit)));
+        }
+    }
+    Ok(rates)
+}
+
+fn our_rates() -> impl Iterator<Item = (&'static str, Rate, u64)> {
+    Rate::ALL.into_iter().map(|rate| (rate.key(), rate, 1))
+}
+
+fn amend(spec: &mut Spec, rates: &[(Rate, u64)], burst_ms: Option<u32>) {
+    rates.iter().for_each(|&(rate, per_second)| spec.rates[rate] = per_second);
+    spec.burst_ms = burst_ms.unwrap_or(spec.burst_ms);
+}
+
+fn apply(target: &Target, name: &str, change: impl FnOnce(&mut Policy)) -> Reply {
+    let bdev = target.bdevs.get(name).map_err(bdev_error)?;
+    target.groups.apply(&target.bdevs, &bdev, change).map_err(bdev_error)?;
+    Ok(true.into())
+}
+
+fn set_as_spdk(target: &Arc<Target>, mut params: Value) -> Reply {
+    let rates = take_rates(&mut params, SPDK_RATES)?;
+    params!(params => { name: String });
+    if rates.is_empty() {
+        let keys = SPDK_RATES.map(|(key, ..)| key).join(", ");
+        return Err(Error::invalid_params(format!("no limit is given; give any of {keys}")));
+    }
+    apply(target, &name, |policy| amend(&mut policy.own, &rates, None))
+}
+
+fn set(target: &Arc<Target>, mut params: Value) -> Reply {
+    let rates = take_rates(&mut params, our_rates())?;
+    params!(params => {
+        name: String,
+        burst_ms: Option<u32>,
+        group: Option<String>,
+        min_ios_per_sec: Option<u64>,
+        weight: Option<u32>,
+    });
+    apply(target, &name, |policy| {
+        amend(&mut policy.own, &rates, burst_ms);
+        match group {
+            Some(group) if group.is_empty() => (policy.group, policy.share) = Default::default(),
+            Some(group) => policy.group = Some(group),
+            None => {}
+        }
+        let share = &mut policy.share;
+        share.min_ios_per_sec = min_ios_per_sec.unwrap_or(share.min_ios_per_sec);
+        share.weight = match weight {
+            Some(0) => Share::default().weight,
+            weight => weight.unwrap_or(share.weight),
+        };
+    })
+}
+
+fn set_group(target: &Arc<Target>, mut params: Value) -> Reply {
+    let rates = take_rates(&mut params, our_rates())?;
+    params!(params => { name: String, burst_ms: Option<u32>, queue_depth: Option<u32> });
+    let change = |spec: &mut Spec| {
+        amend(spec, &rates, burst_ms);
+        spec.depth = queue_depth.unwrap_or(spec.depth);
+    };
+    target.groups.set(&target.bdevs, &name, change).map_err(bdev_error)?;
+    Ok(true.into())
+}
+
+fn delete_group(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { name: String });
+    let mut pending = target.state.iter().flat_map(|state| state.pending());
+    if let Some((step, _)) = pending.find(|(step, _)| step.params["group"] == name) {
+        return Err(Error::invalid_params(format!(
+            "{}, which could not be restored, is in group {name:?}; call penstock_state_retry or \
+             penstock_state_forget first",
+            step.params["name"]
+        )));
+    }
+    target.groups.delete(&target.bdevs, &name).map_err(bdev_error)?;
+    Ok(true.into())
+}
+
+fn describe(name: &str, spec: &Spec) -> Value {
+    let mut info = json!({"name": name});
+    Rate::ALL.into_iter().for_each(|rate| info[rate.key()] = spec.rates[rate].into());
+    info["burst_ms"] = spec.burst_ms.into();
+    info
+}
+
+fn describe_bdev(bdev: &Bdev) -> Option<Value> {
+    let policy = Some(bdev.limits().policy()).filter(|it| *it != Policy::default())?;
+    let mut info = describe(bdev.name(), &policy.own);
+    info["group"] = policy.group.into();
+    info["min_ios_per_sec"] = policy.share.min_ios_per_sec.into();
+    info["weight"] = policy.share.weight.into();
+    Some(info)
+}
+
+fn get(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {});
+    let bdevs = target.bdevs.list().into_iter().filter_map(|bdev| {
+        let (mut info, limits) = (describe_bdev(&bdev)?, bdev.limits());
+        let seconds = limits.throttled_ticks.load(Relaxed) as f64 / clock::rate() as f64;
+        info["throttled_ios"] = limits.throttled_ios.load(Relaxed).into();
+        info["throttled_us"] = ((seconds * 1e6) as u64).into();
+        Some(info)
+    });
+    let groups = target.groups.list().into_iter().map(|(name, spec, depth)| {
+        let mut info = describe(&name, &spec);
+        info["queue_depth"] = depth.into();
+        info["bdevs"] = members(&target.bdevs, &name).iter().map(|it| it.name()).collect();
+        info
+    });
+    Ok(json!({"bdevs": bdevs.collect::<Value>(), "groups": groups.collect::<Value>()}))
+}
+
+/// The `assigned_rate_limits` of `bdev_get_bdevs`.
+pub fn assigned(bdev: &Bdev) -> Value {
+    let rates = bdev.limits().policy().own.rates;
+    let entry =
+        |(key, rate, unit): (&str, Rate, u64)| (key.into(), rates[rate].div_ceil(unit).into());
+    Map::from_iter(SPDK_RATES.map(entry)).into()
+}
+
+/// These calls must stand before the controllers', so that no guest is served without its limit.
+pub fn config(target: &Target) -> Vec<Value> {
+    let groups = target.groups.list().into_iter().map(|(name, spec, _)| {
+        let mut params = describe(&name, &spec);
+        params["queue_depth"] = spec.depth.into();
+        (SET_GROUP, params)
+    });
+    let bdevs =
+        target.bdevs.list().into_iter().filter_map(|bdev| Some((SET, describe_bdev(&bdev)?)));
+    let call = |(method, mut params): (&str, Value)| {
+        params.as_object_mut().expect("it is one").retain(|_, it| !it.is_null() && *it != 0);
+        saved_call(method, params)
+    };
+    groups.chain(bdevs).map(call).collect()
+}
