@@ -97,8 +97,9 @@ class Spdk(common.VhostUserBaseline):
         for member, bdev in zip(state.members, _cut(client, state, spec), strict=True):
             check_socket_path(sockets / member.disk)
             export(client, member.disk, bdev, scsi="scsi" in member.stack)
-            # A disk's serial number is the name of its bdev.
-            member.given_serial = bdev if "scsi" in member.stack else bdev[:_BLK_SERIAL_BYTES]
+            # A disk's serial number is the name of its bdev, which blk pads with spaces.
+            padded = bdev[:_BLK_SERIAL_BYTES].ljust(_BLK_SERIAL_BYTES)
+            member.given_serial = bdev if "scsi" in member.stack else padded
 
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
         return fleet_storage.served_ios(state)
