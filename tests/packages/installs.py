@@ -22,6 +22,7 @@ INSTALL_RUN_AND_PURGE = """
     if [ -d /run/systemd ]; then mount -t tmpfs none /run/systemd; fi
     dpkg --install "$deb"
     test -L /etc/systemd/system/multi-user.target.wants/penstockd.service
+    test ! -L /etc/systemd/system/multi-user.target.wants/penstock-metrics.service
     ls /usr/lib/penstock/python/penstock/__pycache__/runner.*.pyc
     penstock demo --output "$results" || status=$?
     dpkg --purge penstock

@@ -18,6 +18,8 @@ _COMMANDS = {
     "demo": ("run:demo", "Boot four guests and show that their IOPS limits hold."),
     "run": ("run:run", "Run a test plan on a fleet of its own, and report."),
     "report": ("report:report", "Report on a saved run again, or compare two."),
+    "top": ("top:top", "Watch the target's disks, VMs, reactors, latency and throttling."),
+    "metrics": ("metrics:metrics", "Print the target's Prometheus metrics, or serve them."),
     "doctor": ("tools:doctor", "Check this host, and print the fix for each problem."),
     "image": ("tools:image", "Build the guest image if need be, and print its folder."),
     "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),

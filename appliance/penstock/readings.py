@@ -1,0 +1,87 @@
+"""The target's counters at one moment, which `top` and the metrics are both made from.
+
+Only queries are sent, so watching changes nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from penstock import disks, target_limits
+from penstock.disks import Disk
+from penstock.target import Target
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The successful requests of one direction so far."""
+
+    ios: int
+    bytes: int
+    latency_s: float
+
+
+@dataclass(frozen=True)
+class DiskReading:
+    disk: Disk
+    read: Traffic
+    write: Traffic
+    errors: int
+    in_flight: int
+    """On the disk's controller, which scsi disks may share."""
+    limits: dict[str, Any]
+    """As `target_limits.of_disks` gives them. Empty if the target has no limits."""
+
+
+@dataclass(frozen=True)
+class ReactorReading:
+    core: int
+    busy_s: float
+    idle_s: float
+    queues: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    at_s: float
+    """By the target's clock."""
+    pid: int | None
+    version: str
+    disks: list[DiskReading]
+    reactors: list[ReactorReading]
+    groups: list[dict[str, Any]]
+    """As `target_limits.of_groups` gives them."""
+
+
+def take(target: Target) -> Reading:
+    """A disk that comes or goes meanwhile may be left out."""
+    every = disks.list_disks(target)
+    limited = target_limits.is_supported(target)
+    groups = target_limits.of_groups(target) if limited else []
+    sessions = {name: each.get("sessions", []) for name, each in target.controllers().items()}
+    version = target.version()
+    # The counters come last and together, so that they are of one moment.
+    limits = target_limits.of_disks(target, every) if limited else [{} for _ in every]
+    stats, framework = target.call("bdev_get_iostat"), target.call("framework_get_reactors")
+    rate, counters = stats["tick_rate"], {bdev["name"]: bdev for bdev in stats["bdevs"]}
+    return Reading(
+        at_s=stats["ticks"] / rate,
+        pid=framework.get("pid"),
+        version=version,
+        disks=[
+            DiskReading(
+                disk,
+                Traffic(of["num_read_ops"], of["bytes_read"], of["read_latency_ticks"] / rate),
+                Traffic(of["num_write_ops"], of["bytes_written"], of["write_latency_ticks"] / rate),
+                errors=sum(of.get("io_error", {}).values()),
+                in_flight=sum(s["inflight_task_cnt"] for s in sessions.get(disk.controller, [])),
+                limits=own,
+            )
+            for disk, own in zip(every, limits, strict=True)
+            if (of := counters.get(disk.bdev))
+        ],
+        reactors=[
+            ReactorReading(of["lcore"], of["busy"] / rate, of["idle"] / rate, len(of["lw_threads"]))
+            for of in framework["reactors"]
+        ],
+        groups=groups,
+    )
