@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from penstock import host
 from penstock.processes import find_own_program
 from penstock.target import RpcError
 
@@ -57,7 +58,7 @@ def test_limit_holds_across_the_queues_of_a_disk(shared_rig, kind, stack):
 
 
 def test_limit_holds_across_reactors(start):
-    rig = start(cores=[0, 1])
+    rig = start(cores=host.usable_cores()[:2])
     bdev = rig.bdev("null")
     limit(rig, bdev, rw_ios_per_sec=200)
     guest = rig.guest("blk", bdev, queues=2)
@@ -141,17 +142,25 @@ def test_group_keeps_its_depth_and_a_minimum_goes_past_it(rig):
 
 
 def test_weights_divide_a_group_under_the_generator(start):
-    rig = start(cores=[0, 1])
+    rig = start(cores=host.usable_cores()[:2])
     parts = rig.call("bdev_split_create", base_bdev=rig.bdev("null"), split_count=2)
     rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=400)
     for part, weight in zip(parts, (100, 300), strict=True):
         limit(rig, part, group="pool", weight=weight)
     sockets = [rig.socket(rig.serve("blk", part)) for part in parts]
-    load = ["-q", 128, "-t", 0.6, "--ramp", 0.2, "--interval", 0.2, "--format", "json"]
+    load = ["-q", 128, "-t", 1.5, "--ramp", 0.2, "--interval", 0.5, "--format", "json"]
     done = run(find_own_program("penstock-perf"), "vhost", *load, "--blk", *sockets)
     light, heavy = json.loads(done.stdout)["devices"]
     assert heavy["ios"] > 2 * light["ios"] > 0
     assert len(heavy["interval_iops"]) == 3
+
+
+def test_no_request_is_forgotten_when_dozens_of_disks_are_held(rig):
+    parts = rig.call("bdev_split_create", base_bdev=rig.bdev("null"), split_count=48)
+    for part in parts:
+        limit(rig, part, rw_ios_per_sec=10_000)
+    sockets = [rig.socket(rig.serve("blk", part)) for part in parts]
+    run(find_own_program("penstock-perf"), "vhost", "-t", 1, "--timeout", 20, "--blk", *sockets)
 
 
 def test_write_same_does_not_get_round_a_limit(shared_rig):

@@ -19,6 +19,7 @@ from penstock.bench import (
     cases,
     costs,
     first_writes,
+    limits,
     machine,
     reads,
     rounds,
@@ -99,6 +100,7 @@ def _run(arguments: argparse.Namespace) -> None:
     figures: list[scale.Figure] = []
     cpu_costs: list[costs.Result] = []
     pauses: list[upgrades.Pause] = []
+    limit_figures: list[limits.Figure] = []
     for case in selected:
         with _naming(case):
             if isinstance(case, cases.ReadCase):
@@ -113,6 +115,10 @@ def _run(arguments: argparse.Namespace) -> None:
                 figures += scale.measure(case, host, file_dir, progress=_say)
             elif isinstance(case, cases.UpgradeCase):
                 pauses.append(upgrades.measure(case, host, file_dir, runs=runs, progress=_say))
+            elif isinstance(case, cases.LimitCase):
+                limit_figures += limits.measure(
+                    case, host, file_dir, runs=runs, seconds=seconds, progress=_say
+                )
             elif isinstance(case, cases.CostCase):
                 cpu_costs.append(
                     costs.measure(case, host, file_dir, runs=runs, seconds=seconds, progress=_say)
@@ -130,6 +136,8 @@ def _run(arguments: argparse.Namespace) -> None:
         tables.append(scale.table(figures))
     if pauses:
         tables.append(upgrades.table(pauses))
+    if limit_figures:
+        tables.append(limits.table(limit_figures))
     if cpu_costs:
         tables += [costs.table(cpu_costs), costs.LEGEND]
 
@@ -148,6 +156,7 @@ def _run(arguments: argparse.Namespace) -> None:
             "scale": [asdict(figure) for figure in figures],
             "costs": [asdict(cost) for cost in cpu_costs],
             "upgrades": [asdict(pause) for pause in pauses],
+            "limits": [asdict(figure) for figure in limit_figures],
             "samples": [asdict(sample) for sample in samples],
         }
         try:

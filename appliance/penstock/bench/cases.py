@@ -167,9 +167,40 @@ class UpgradeCase:
     goal_ms: float = 100
 
 
+@dataclass(frozen=True)
+class PaceCase:
+    """Devices that each have a limit in the target, and ask for more."""
+
+    name: str
+    iops: int
+    devices: int = 72
+    load: Load = Load()
+    # One request more or less in it must be well under 5%.
+    window_s: float = 0.1
+
+
+@dataclass(frozen=True)
+class UnreachedCase:
+    """The same devices with and without limits that they cannot reach."""
+
+    name: str
+    rates: Sequence[str]
+    load: Load = Load(poll=True)
+
+
+@dataclass(frozen=True)
+class SharingCase:
+    """Minimums and weights in a group with these settings, on a null bdev or on a file."""
+
+    name: str
+    group: Mapping[str, int]
+    on_file: bool = False
+
+
+LimitCase = PaceCase | UnreachedCase | SharingCase
 CostCase = LayerCase | EngineCase
 RatioCase = Case | ReadCase | FirstWriteCase
-AnyCase = RatioCase | ScaleCase | CostCase | UpgradeCase
+AnyCase = RatioCase | ScaleCase | CostCase | UpgradeCase | LimitCase
 
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
@@ -196,6 +227,13 @@ CASES: tuple[AnyCase, ...] = (
     EngineCase("fio-uring-qd1", 1),
     UpgradeCase("upgrade-split", on_lvols=False),
     UpgradeCase("upgrade-lvol", on_lvols=True),
+    PaceCase("limit-10000", 10_000),
+    PaceCase("limit-1500", 1500),
+    PaceCase("limit-50", 50, window_s=1),
+    UnreachedCase("limit-unreached", ["rw_ios_per_sec"]),
+    UnreachedCase("limit-unreached-bytes", ["rw_ios_per_sec", "r_bytes_per_sec"]),
+    SharingCase("limit-pool-rate", {"rw_ios_per_sec": 200_000}),
+    SharingCase("limit-pool-file", {"queue_depth": 64}, on_file=True),
 )
 
 

@@ -13,12 +13,19 @@ from penstock.errors import PenstockError
 STALL_TIMEOUT_S = 30
 
 
-def run(load: Load, sockets: Sequence[Path], core: int, seconds: float, ramp_s: float = 0) -> Any:
+def run(
+    load: Load,
+    sockets: Sequence[Path],
+    core: int,
+    seconds: float,
+    ramp_s: float = 0,
+    flags: Sequence[str] = (),
+) -> Any:
     """Put the load on every socket. A failed or stalled request is an error."""
     command: list[str | Path] = [processes.find_own_program("penstock-perf"), "vhost"]
     command += ["-w", load.workload, "-o", str(load.io_bytes), "-q", str(load.queue_depth)]
     command += ["-t", str(seconds), "--ramp", str(ramp_s), "--timeout", str(STALL_TIMEOUT_S)]
-    command += ["-m", f"[{core}]", "--format", "json", f"--{load.protocol}", *sockets]
+    command += ["-m", f"[{core}]", "--format", "json", *flags, f"--{load.protocol}", *sockets]
     if load.poll:
         command.append("--poll")
     done = subprocess.run(command, capture_output=True, text=True, check=False)

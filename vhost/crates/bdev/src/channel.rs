@@ -168,19 +168,19 @@ impl Channel {
         held
     }
 
-    /// Follows a reaping, under limits.
     #[inline(never)]
-    fn resume(&mut self, now: Ticks) {
-        self.before_batch = self.batch.is_empty().then_some(self.in_flight);
-        if self.throttle.as_mut().is_some_and(|throttle| throttle.settle(self.in_flight)) {
-            self.release(IoList::default(), None, now);
-        }
+    fn release_held(&mut self, now: Ticks) {
+        self.release(IoList::default(), None, now);
     }
 
     /// Passes each completed request to `finish`, and starts those that have waited long enough
     /// for a limit. Call it on every poll while any request is out.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
+        // First, since a device may complete them at once, and that wakes no poller that is awake.
+        if self.throttle.as_ref().is_some_and(|throttle| throttle.holds_any()) {
+            self.release_held(now);
+        }
         let mut run = Run::EMPTY;
         for io in self.inbox.take() {
             self.in_flight -= 1;
@@ -188,8 +188,9 @@ impl Channel {
             finish(io);
         }
         self.meter.count(run, now);
-        if self.throttle.is_some() {
-            self.resume(now);
+        if let Some(throttle) = &mut self.throttle {
+            self.before_batch = self.batch.is_empty().then_some(self.in_flight);
+            throttle.settle(self.in_flight);
         }
     }
 }

@@ -173,16 +173,19 @@ impl Throttle {
         all
     }
 
-    /// Gives places in flight back. The channel has `in_flight` requests, held ones included.
-    /// Returns whether any is held.
     #[inline]
-    pub fn settle(&mut self, in_flight: usize) -> bool {
+    pub fn holds_any(&self) -> bool {
+        self.stages.iter().any(|stage| stage.held_count > 0)
+    }
+
+    /// Gives places in flight back. The channel has `in_flight` requests, held ones included.
+    #[inline]
+    pub fn settle(&mut self, in_flight: usize) {
         let mut beyond = in_flight;
         for stage in &mut self.stages {
             beyond -= stage.held_count;
             stage.count_in_flight(beyond.min(stage.counted));
         }
-        beyond != in_flight
     }
 
     /// Takes new requests, and returns those that may start now, new or held. `count` is the

@@ -84,6 +84,8 @@ pub struct Limiter {
     accounts: Vec<Account>,
     places: Vec<Option<Place>>,
     waiting: usize,
+    /// Time that was lost is made up only with even weights, as it goes to whoever asks first.
+    has_even_weights: bool,
     tick_rate: u64,
 }
 
@@ -99,7 +101,8 @@ impl Limiter {
             .chain((depth > 0).then_some((Supply::Depth(depth), depth / 4)))
             .map(|(supply, lead_units)| Resource { supply, lead_units, clock: 0 })
             .collect();
-        Self { resources, accounts: Vec::new(), places: Vec::new(), waiting: 0, tick_rate }
+        let (accounts, places) = Default::default();
+        Self { resources, accounts, places, waiting: 0, has_even_weights: true, tick_rate }
     }
 
     /// Seats with the same `key` share an account, which takes the latest `share`.
@@ -118,6 +121,7 @@ impl Limiter {
         }
         let index = known.or_else(|| self.accounts.iter().position(|it| it.seats == 0));
         let account = put(&mut self.accounts, index, account);
+        self.compare_weights();
         let free = self.places.iter().position(Option::is_none);
         Seat(put(&mut self.places, free, Some(Place { account, waiting: [None; 2] })))
     }
@@ -126,6 +130,13 @@ impl Limiter {
         let place = self.places[seat.0].take().expect("a seat is left once");
         self.waiting -= place.waiting.iter().flatten().count();
         self.accounts[place.account].seats -= 1;
+        self.compare_weights();
+    }
+
+    fn compare_weights(&mut self) {
+        let mut strides = self.accounts.iter().filter(|it| it.seats > 0).map(|it| it.stride);
+        let first = strides.next();
+        self.has_even_weights = strides.all(|stride| Some(stride) == first);
     }
 
     /// Admits a whole batch, or none of it, if nobody waits and there is enough of everything.
@@ -268,7 +279,9 @@ impl Session<'_> {
                 let step = bucket.ticks_for(units).saturating_mul(PACE_IOS).min(pace);
                 let due = bucket.due().saturating_sub(overdraft);
                 if due > now {
-                    bucket.fall_short(now);
+                    if self.limiter.has_even_weights {
+                        bucket.fall_short(now);
+                    }
                     return Err(Wait::Until(next_step(due, step)));
                 }
                 step
