@@ -55,7 +55,7 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print one interval, and end.")] = False,
     fleet: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Watch this fleet's or running plan's target."),
+        typer.Option(metavar="NAME", help="Watch this fleet's target."),
     ] = None,
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
     connect: options.Connect = None,
