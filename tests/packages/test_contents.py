@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,16 @@ def check_commands(run, folder):
 
 def test_debs_commands_run_on_debians_python(run, root):
     check_commands(run, root / "usr/bin")
+
+
+def test_deb_draws_a_report_with_the_packages_that_it_carries(run, root, tmp_path):
+    saved = Path(__file__).parents[1] / "harness/fixtures/results-v1.json"
+    run(root / "usr/bin/penstock", "report", saved, "-o", tmp_path / "page.html")
+    assert "data:image/svg+xml" in (tmp_path / "page.html").read_text()
+    assert (
+        "penstock_up"
+        in run(root / "usr/bin/penstock", "metrics", "-r", tmp_path / "none", status=1).stdout
+    )
 
 
 def test_debs_python_package_knows_its_version(run, root, deb):
