@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from penstock import points, timelines
+from penstock import plots, points, timelines
 from penstock.plots import COLOURS, FAINT, LIMIT, Axis, Plot, Series, Xy
 from penstock.results import Case, Sample
 
@@ -26,11 +26,11 @@ def iops_plot(case: Case) -> Plot:
         for (stack, samples), colour in zip(by_stack.items(), COLOURS * 2, strict=False)
     ]
     control = _by_vm(case, case.control or [], lambda sample: timelines.iops(case, sample))
-    lost = [(index, 0) for index, sample in enumerate(case.samples) if sample.dropped]
+    lost = [(index + 0.5, 0) for index, sample in enumerate(case.samples) if sample.dropped]
     series += [
         Series("limit lifted", control, FAINT, "dots"),
         Series("dropped out", lost, LIMIT, "dots"),
-        _limit_line(case, -0.5, case.vms - 0.5),
+        _limit_line(case, 0, case.vms),
     ]
     return Plot(series, _vm_axis(case), Axis("IOPS"))
 
@@ -40,7 +40,7 @@ def latency_plot(case: Case) -> Plot:
     mean = _by_vm(case, case.samples, lambda sample: sample.busier.mean_us)
     p99 = _by_vm(case, case.samples, lambda sample: sample.busier.p99_us)
     series = [Series("mean", mean, COLOURS[0], "dots"), Series("p99", p99, COLOURS[1], "dots")]
-    return Plot(series, _vm_axis(case), Axis("Latency (µs)", logarithmic=True))
+    return Plot(series, _vm_axis(case), plots.latency_axis("Latency"))
 
 
 def time_plot(case: Case) -> Plot:
@@ -65,7 +65,7 @@ def time_plot(case: Case) -> Plot:
 
 
 def _by_vm(case: Case, samples: Sequence[Sample], figure: Callable[[Sample], float]) -> list[Xy]:
-    places = {sample.vm: index for index, sample in enumerate(case.samples)}
+    places = {sample.vm: index + 0.5 for index, sample in enumerate(case.samples)}
     return [(places[s.vm], figure(s)) for s in samples if s.flows and s.vm in places]
 
 
@@ -77,4 +77,4 @@ def _limit_line(case: Case, start: float, end: float) -> Series:
 
 def _vm_axis(case: Case) -> Axis:
     numbers = range(0, case.vms, -(-case.vms // 12) or 1)
-    return Axis("VM", ticks={-0.5: " ", **{n: str(n) for n in numbers}, case.vms - 0.5: " "})
+    return Axis("VM", ticks={0: " ", **{n + 0.5: str(n) for n in numbers}, case.vms: " "})

@@ -7,7 +7,7 @@ from penstock.results import Results
 
 
 def of(results: Results) -> dict[str, str]:
-    """Sentences by heading."""
+    """Lines of text by heading."""
     env = results.environment
     memory = f", {units.format_size(env.memory_bytes)} of memory" if env.memory_bytes else ""
     lines = {
@@ -15,8 +15,8 @@ def of(results: Results) -> dict[str, str]:
         "Acceleration": env.summary(),
         **(_of_guests(results) if results.cases else {}),
         **results.method,
-        "Scaled down": "; ".join(results.scale),
-        "Overridden": "; ".join(results.overrides),
+        "Scaled down": "\n".join(results.scale),
+        "Overridden": "\n".join(results.overrides),
         "Versions": "; ".join(
             version if version.startswith(name) else f"{name} {version}"
             for name, version in env.versions.items()

@@ -29,8 +29,8 @@ class _Figure:
 
 
 _IOPS = _Figure("IOPS", Axis("IOPS"), lambda point: point.iops)
-_MEAN = _Figure("Mean latency", Axis("Mean (µs)", logarithmic=True), lambda point: point.mean_us)
-_P99 = _Figure("p99 latency", Axis("p99 (µs)", logarithmic=True), lambda p: p.percentile_us(99))
+_MEAN = _Figure("Mean latency", plots.latency_axis("Mean"), lambda point: point.mean_us)
+_P99 = _Figure("p99 latency", plots.latency_axis("p99"), lambda p: p.percentile_us(99))
 _CPU = _Figure("Host CPU", Axis("Cores busy"), lambda point: point.host_cpu)
 
 
@@ -113,12 +113,11 @@ def _percentiles(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Ch
     for family in points.gather(every, lambda point: _without(point, ["stack"])).values():
         series = []
         for stack, histogram in _histograms(family).items():
-            # A line ends where its requests are too few to tell the percentile from the maximum.
-            known = [each for each in _PERCENTS if 10 ** nines(each) <= sum(histogram.values())]
+            known = [each for each in _PERCENTS if histograms.can_tell(histogram, each)]
             latencies = histograms.percentiles_us(histogram, known)
             values = [(nines(each), us or 0) for each, us in zip(known, latencies, strict=True)]
             series.append(Series(points.short_stack(stack), values, colours[stack]))
-        plot = Plot(series, across, Axis("Latency (µs)", logarithmic=True))
+        plot = Plot(series, across, plots.latency_axis("Latency"))
         yield Chart("Latency", points.describe(family[0], ["stack"]), plot)
 
 

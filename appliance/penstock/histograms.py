@@ -36,3 +36,8 @@ def percentiles_us(histogram: Histogram, percents: Sequence[float]) -> list[floa
 def percentile_us(histogram: Histogram, percent: float) -> float | None:
     """One of `percentiles_us`."""
     return percentiles_us(histogram, [percent])[0]
+
+
+def can_tell(histogram: Histogram, percent: float) -> bool:
+    """Whether there are enough requests for the percentile to differ from the maximum."""
+    return sum(histogram.values()) * (100 - Fraction(str(percent))) >= 100

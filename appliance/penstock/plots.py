@@ -6,12 +6,14 @@ logarithmic axes.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import pygal
 from pygal.style import Style
+
+from penstock import units
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then some.
 COLOURS = (
@@ -40,6 +42,14 @@ class Series:
     shape: Literal["line", "dots", "both", "dashes"] = "both"
 
 
+def short(value: float) -> str:
+    """Such as "1.5M", "20k" or "0.25"."""
+    for suffix, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= factor:
+            return f"{value / factor:.4g}{suffix}"
+    return f"{value:.4g}"
+
+
 @dataclass(frozen=True)
 class Axis:
     """Without `ticks`, a linear axis starts at 0 and either kind ends at a round number."""
@@ -47,17 +57,15 @@ class Axis:
     title: str
     logarithmic: bool = False
     ticks: Mapping[float, str] | None = None
+    label: Callable[[float], str] = short
 
     def place(self, value: float) -> float:
         return math.log10(max(value, 1e-3)) if self.logarithmic else value
 
 
-def short(value: float) -> str:
-    """Such as "1.5M", "20k" or "0.25"."""
-    for suffix, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if abs(value) >= factor:
-            return f"{value / factor:.4g}{suffix}"
-    return f"{value:.4g}"
+def latency_axis(title: str) -> Axis:
+    """For values in microseconds."""
+    return Axis(title, logarithmic=True, label=units.format_latency)
 
 
 @dataclass(frozen=True)
@@ -143,8 +151,8 @@ def _ticks(axis: Axis, values: Sequence[float]) -> dict[float, str]:
         every = [step * 10.0**power for power in range(-3, 16) for step in steps]
         first = max(each for each in every if each <= low)
         last = next((each for each in every if each >= high and each > first), every[-1])
-        return {axis.place(each): short(each) for each in every if first <= each <= last}
+        return {axis.place(each): axis.label(each) for each in every if first <= each <= last}
     power = 10.0 ** math.floor(math.log10(high / 6))
     step = next(factor * power for factor in (1, 2, 2.5, 5, 10) if factor * power * 6 >= high)
     marks = itertools.takewhile(lambda at: at < high + step * 0.999, itertools.count(0, step))
-    return {at: short(at) for at in marks}
+    return {at: axis.label(at) for at in marks}

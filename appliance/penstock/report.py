@@ -15,6 +15,7 @@ from penstock import (
     summary,
     templates,
     timelines,
+    units,
 )
 from penstock.curves import Chart
 from penstock.points import Point
@@ -108,10 +109,9 @@ def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str,
         name = "Most IOPS" if len(every) > 1 else "IOPS in all"
         lines.append((name, summary.figure(best.iops), points.describe(best)))
         if (p99 := best.percentile_us(99)) is not None:
-            latency = (
-                f"{summary.figure(p99 / 1000)} ms" if p99 >= 1000 else f"{summary.figure(p99)} µs"
+            lines.append(
+                ("p99 latency", units.format_latency(p99), "over every request of that case")
             )
-            lines.append(("p99 latency", latency, "over every request of that case"))
         if best.host_cpu is not None:
             target = "" if best.target_cpu is None else f"; the target took {best.target_cpu:.2f}"
             remark = f"of {results.environment.cores}{target}"

@@ -305,7 +305,11 @@ class Results(BaseModel):
         if self.checks is not None:
             if failed := len(self.failures()):
                 return f"Failed: {failed} of {len(self.checks)} checks did not hold."
-            return f"Passed: every check held, of {len(self.checks)}." if self.checks else None
+            return (
+                f"Passed: {len(self.checks)} of {len(self.checks)} checks held."
+                if self.checks
+                else None
+            )
         if self.tolerance is None:
             return None
         if self.failures():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from penstock import points, units
+from penstock import histograms, points, units
 from penstock.points import Point
 from penstock.results import Case, Sample
 
@@ -64,7 +64,12 @@ def _figure_cells(point: Point) -> dict[str, str]:
         "Dropped out": points.counted(len(point.dropped), "VM") if point.dropped else "",
         "Worst VM": percent(point.worst_deviation_percent),
         "Mean µs": figure(point.mean_us),
-        **{f"p{each:g} µs": figure(point.percentile_us(each)) for each in (50, 90, 99, 99.99)},
+        **{
+            f"p{each:g} µs": figure(point.percentile_us(each))
+            if histograms.can_tell(point.histogram, each)
+            else ""
+            for each in (50, 90, 99, 99.99)
+        },
         "Host CPU": figure(point.host_cpu),
         "Target CPU": figure(point.target_cpu),
         "Submit ns": figure(point.cost_ns("submit_ns")),

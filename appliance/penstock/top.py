@@ -76,9 +76,7 @@ def _meter(reactor: ReactorActivity) -> Text:
 
 
 def _latency(us: float | None) -> str:
-    if us is None:
-        return "-"
-    return f"{us / 1000:,.1f} ms" if us >= 1000 else f"{us:.{0 if us >= 10 else 1}f} µs"
+    return "-" if us is None else units.format_latency(us)
 
 
 def _limit(limits: Mapping[str, Any]) -> str:

@@ -72,6 +72,14 @@ def parse_percent(value: object) -> float:
     return float(_parse(value, {"": 1, "%": 1}, "a percentage", '5 or "5%"'))
 
 
+def format_latency(us: float) -> str:
+    """Three digits at most, such as "7.5 µs" or "100 ms"."""
+    for unit, factor in (("s", 1e6), ("ms", 1e3)):
+        if us >= 0.9995 * factor:
+            return f"{us / factor:.3g} {unit}"
+    return f"{us:.3g} µs"
+
+
 def format_size(size_bytes: int) -> str:
     """A size in the largest unit that it reaches, such as "4 KiB" or "1.5 GiB"."""
     for unit, factor in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):

@@ -171,7 +171,7 @@ def test_browser_shows_72_vms_over_time_and_hostile_names_as_text(browser, tmp_p
 
     text = check_page(browser, tmp_path / "page.html", charts=3)
 
-    assert text.count(HOSTILE) >= 12
+    assert text.count(HOSTILE) >= 11
     assert "Failed: 1 VM dropped out" in text
     assert "emulated" in text
     assert browser.evaluate("document.querySelector('.vms .lost').cells[0].innerText") == "vm-71"

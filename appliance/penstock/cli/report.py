@@ -80,7 +80,12 @@ def _compare(first: Path, second: Path, page: Path | None, *, json: bool) -> Non
         _print_verdict(run)
     _print("A against B", comparisons.table(pairs))
     for heading, (old, new) in differences.items():
-        print(f"\n{heading}\n  A: {old}\n  B: {new}")
+        lines = [
+            f"{name}: {line}"
+            for name, text in (("A", old), ("B", new))
+            for line in text.splitlines()
+        ]
+        print(f"\n{heading}", *lines, sep="\n  ")
     print(f"\nCSV:    {page.with_suffix('.csv')}\nReport: {page}")
 
 
