@@ -5,6 +5,8 @@ load, so a command that prints only JSON does without it.
 """
 
 import json
+import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -43,7 +45,13 @@ def steps() -> Iterator[Progress]:
     from rich.progress import Progress as Display
     from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    class Unpiped(Console):
+        def on_broken_pipe(self) -> None:
+            # rich would exit. Ctrl-C ends `tee` too, just before the clean-up is announced.
+            self.quiet = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+    console = Unpiped(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     display = Display(
         SpinnerColumn(),
         TextColumn("elapsed"),
