@@ -20,13 +20,18 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "penstock"
 
 
+def state_dir_name() -> Path:
+    """Where `state_dir` is, or would be made."""
+    default = f"/var/tmp/penstock-{os.geteuid()}"
+    return Path(os.environ.get("PENSTOCK_STATE_DIR") or default).absolute()
+
+
 def state_dir() -> Path:
     """The folder with one subfolder for each fleet, made on first use.
 
     QEMU may run as another user, so this is not under a home folder and others may cross it.
     """
-    default = f"/var/tmp/penstock-{os.geteuid()}"
-    folder = Path(os.environ.get("PENSTOCK_STATE_DIR") or default).absolute()
+    folder = state_dir_name()
     try:
         folder.mkdir(parents=True)
         folder.chmod(0o711)

@@ -10,7 +10,7 @@ from types import FrameType
 
 import typer
 
-from penstock import processes
+from penstock import leftovers, processes
 from penstock.cli.lazy import LazyGroup
 from penstock.errors import PenstockError
 
@@ -48,8 +48,8 @@ app = typer.Typer(
 
 
 @app.callback()
-def _group() -> None:
-    """Makes `app` a group, though no command is registered yet."""
+def _before_any_command() -> None:
+    leftovers.sweep(lambda step: print(step, file=sys.stderr))
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:
