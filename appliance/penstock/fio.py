@@ -128,6 +128,7 @@ def measure(
     *,
     timeout_s: float = math.inf,
     watch: Callable[[], None] = lambda: None,
+    scratch: Path | None = None,
 ) -> list[Outcome]:
     """Like `run`, with histograms and IOPS over time, and a lost guest is not an error.
 
@@ -137,7 +138,7 @@ def measure(
     step_s = fio_logs.interval_s(int(runtime) if runtime.isdigit() else 0)
     logged = {**options, **_MEASURING_OPTIONS, "log_avg_msec": 1000 * step_s}
     outcomes = []
-    for job in _run_jobs(servers, logged, timeout_s, watch)[0]:
+    for job in _run_jobs(servers, logged, timeout_s, watch, scratch)[0]:
         if job.problem:
             outcomes.append(Outcome(dropped=job.problem))
             continue
@@ -158,12 +159,14 @@ def run(
     *,
     timeout_s: float = math.inf,
     watch: Callable[[], None] = lambda: None,
+    scratch: Path | None = None,
 ) -> list[Any]:
     """Run one job on every server at once. Returns fio's report of each, in the same order.
 
-    `watch` is called every second, and ends the job by raising.
+    `watch` is called every second, and ends the job by raising. The client's files and sockets go
+    below `scratch`: in a fleet's folder, they are removed with it even after kill -9.
     """
-    jobs, messages = _run_jobs(servers, options, timeout_s, watch)
+    jobs, messages = _run_jobs(servers, options, timeout_s, watch, scratch)
     for server, job in zip(servers, jobs, strict=True):
         if job.problem:
             raise server.guest.failure(
@@ -181,12 +184,16 @@ class _Job:
 
 
 def _run_jobs(
-    servers: Sequence[Server], options: Options, timeout_s: float, watch: Callable[[], None]
+    servers: Sequence[Server],
+    options: Options,
+    timeout_s: float,
+    watch: Callable[[], None],
+    scratch: Path | None,
 ) -> tuple[list[_Job], str]:
     if not servers:
         return [], ""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="penstock-fio-")))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fio-", dir=scratch)))
         log = folder / "fio.log"
         command: list[str | Path] = [processes.require_program("fio"), *_CLIENT_FLAGS]
         links = []

@@ -3,51 +3,33 @@
 Every mistake is reported at once, each with the file, the line, the key, the cause and the fix.
 """
 
-import codecs
 import difflib
 import re
 import tomllib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from penstock import paths
+from penstock import job_files, overrides, paths, text_files
 from penstock.errors import PenstockError
-from penstock.specs import (
-    CapacitySpec,
-    Conflict,
-    CriteriaSpec,
-    FleetSpec,
-    LimitSpec,
-    LoadSpec,
-    MatrixSpec,
-    Plan,
-    Spec,
-    TargetSpec,
-)
+from penstock.specs import Conflict, Plan, Spec
 
-DEMO = paths.DATA / "plans" / "demo.toml"
+SpecT = TypeVar("SpecT", bound=Spec)
 
-_TABLES: dict[str, type[Spec]] = {
-    "": Plan,
-    "target": TargetSpec,
-    "fleet": FleetSpec,
-    "limit": LimitSpec,
-    "load": LoadSpec,
-    "matrix": MatrixSpec,
-    "criteria": CriteriaSpec,
-    "capacity": CapacitySpec,
-}
+SHIPPED = paths.DATA / "plans"
+DEMO = SHIPPED / "demo.toml"
+
 _PATH_KEYS = (
     ("target", "path"),
     ("target", "rpc_socket"),
     ("target", "spdk_dir"),
     ("fleet", "emulator"),
     ("load", "job_file"),
+    ("storage", "paths"),
 )
 # What people who know fio or libvirt will try first.
 _SYNONYMS = {
@@ -60,33 +42,83 @@ _SYNONYMS = {
     "filename": "path",
     "guests": "vms",
     "hugepages": "memory_backing",
+    "stacks": "stack",
+    "runs": "repeats",
+    "bw": "bandwidth",
+    "latency": "p99",
 }
 
 
-def load(file: Path) -> Plan:
-    """Read a plan. Its relative paths start from its own folder."""
-    text = _read_text(file)
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise PenstockError(_syntax_message(file, text, str(error))) from error
-    if not document:
-        raise PenstockError(f"{file}: the plan is empty; {DEMO} is an example")
-    _resolve_paths(document, file.absolute().parent)
-    try:
-        plan = Plan.model_validate(document)
-    except ValidationError as error:
-        problems = [explain(detail) for detail in error.errors()]
-        raise PenstockError(
-            "\n".join(_locate(file, text, key, cause) for key, cause in problems)
-        ) from error
+def shipped() -> dict[str, Path]:
+    """The plans that come with Penstock, by name."""
+    return {file.stem: file for file in sorted(SHIPPED.glob("*.toml"))}
+
+
+def find(name: str) -> Path:
+    """The user's file of this name, or else the shipped plan."""
+    if Path(name).is_file() or not re.fullmatch(r"[\w-]+", name):
+        return Path(name)
+    if file := shipped().get(name):
+        return file
+    close = difflib.get_close_matches(name, shipped(), n=1)
+    fix = f"did you mean {close[0]}?" if close else "`penstock run --list` shows the shipped ones"
+    raise PenstockError(f"there is no plan named {name}; {fix}")
+
+
+class Source:
+    """A plan's file with the command line's changes, not yet checked.
+
+    Relative paths start from the file's folder, and those of the changes from the current one.
+    """
+
+    def __init__(self, file: Path, changes: Mapping[str, Any] | None = None) -> None:
+        self._file, self._changes = file, changes or {}
+        self._text = text_files.read(file, "the plan")
+        try:
+            self.document = tomllib.loads(self._text)
+        except tomllib.TOMLDecodeError as error:
+            raise PenstockError(_syntax_message(file, self._text, str(error))) from error
+        if not self.document:
+            raise PenstockError(f"{file}: the plan is empty; {DEMO} is an example")
+        _resolve_paths(self.document, file.absolute().parent)
+        overrides.apply(self.document, self._changes)
+        _resolve_paths(self.document, Path.cwd())
+
+    def validate(self, model: type[SpecT]) -> SpecT:
+        """The plan, or every mistake in it."""
+        try:
+            return model.model_validate(self.document)
+        except ValidationError as error:
+            problems = (self.mistake(*explain(detail, model)) for detail in error.errors())
+            raise PenstockError("\n".join(dict.fromkeys(problems))) from error
+
+    def mistake(self, key: Sequence[str], cause: str) -> str:
+        """A message that starts with where the key was given."""
+        dotted = ".".join(key)
+        if any(dotted in (each, each.partition(".")[0]) for each in self._changes):
+            return f"--set {dotted}: {cause}"
+        return _locate(self._file, self._text, key, cause)
+
+
+def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
+    """Read a plan with guests. `changes` are values by dotted key, as `--set` gives them."""
+    source = Source(file, changes)
+    plan = source.validate(Plan)
     if plan.target.path and not plan.target.path.exists():
         cause = f"{plan.target.path} does not exist; create it, or remove `path` for a scratch file"
-        raise PenstockError(_locate(file, text, ["target", "path"], cause))
-    return plan
+        raise PenstockError(source.mistake(["target", "path"], cause))
+    if not (job_file := plan.load.job_file):
+        return plan
+    if not job_file.is_file():
+        raise PenstockError(source.mistake(["load", "job_file"], f"{job_file} is not a file"))
+    jobs = job_files.read(job_file, limited=plan.limit is not None)
+    for key in {"ramp", "runtime"} - plan.load.model_fields_set:
+        if times := [time for job in jobs if (time := getattr(job, key)) is not None]:
+            source.document["load"][key] = max(times)
+    return source.validate(Plan)
 
 
-def explain(detail: ErrorDetails) -> tuple[list[str], str]:
+def explain(detail: ErrorDetails, model: type[Spec] = Plan) -> tuple[list[str], str]:
     """Turn one of pydantic's findings into the key's path and a cause with its fix."""
     key = [part for part in detail["loc"] if isinstance(part, str)]
     cause = detail.get("ctx", {}).get("error")
@@ -96,7 +128,7 @@ def explain(detail: ErrorDetails) -> tuple[list[str], str]:
         return key, str(cause)
     match detail["type"]:
         case "extra_forbidden":
-            return key, f"unknown key; {_suggest(key)}"
+            return key, f"unknown key; {_suggest(key, _tables(model))}"
         case "missing":
             return key, "this key is required; add it"
         case "model_type":
@@ -107,11 +139,20 @@ def explain(detail: ErrorDetails) -> tuple[list[str], str]:
     return key, f"{detail['input']!r} is not allowed; {expected}"
 
 
-def _suggest(key: Sequence[str]) -> str:
+def _tables(model: type[Spec]) -> dict[str, type[Spec]]:
+    return {"": model} | {
+        name: table
+        for name, field in model.model_fields.items()
+        for table in (field.annotation, *get_args(field.annotation))
+        if isinstance(table, type) and issubclass(table, Spec)
+    }
+
+
+def _suggest(key: Sequence[str], tables: Mapping[str, type[Spec]]) -> str:
     table, name = ".".join(key[:-1]), key[-1].lower()
-    known = list(_TABLES[table].model_fields)
-    name = _SYNONYMS.get(name, name)
-    homes = [other for other, model in _TABLES.items() if name in model.model_fields]
+    known = list(tables[table].model_fields)
+    name = name if name in known else _SYNONYMS.get(name, name)
+    homes = [other for other, model in tables.items() if name in model.model_fields]
     if homes and table not in homes:
         return f"`{name}` belongs " + (f"under [{homes[0]}]" if homes[0] else "above all tables")
     if close := difflib.get_close_matches(name, known, n=1):
@@ -119,31 +160,16 @@ def _suggest(key: Sequence[str]) -> str:
     return "the keys here are " + ", ".join(known)
 
 
-def _read_text(file: Path) -> str:
-    try:
-        raw = file.read_bytes()
-    except OSError as error:
-        raise PenstockError(f"cannot read the plan {file}: {error.strerror}") from error
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise PenstockError(f"{file}:{line}: this is not UTF-8 text; save it as UTF-8") from error
-    return re.sub(r"\r\n?", "\n", text)
-
-
 def _resolve_paths(document: dict[str, Any], folder: Path) -> None:
-    for name, key in (
-        ("target", "path"),
-        ("target", "rpc_socket"),
-        ("target", "spdk_dir"),
-        ("fleet", "emulator"),
-        ("load", "job_file"),
-    ):
+    def resolved(value: object) -> object:
+        if isinstance(value, list):
+            return [resolved(each) for each in value]
+        return folder / Path(value).expanduser() if isinstance(value, str) else value
+
+    for name, key in _PATH_KEYS:
         table = document.get(name)
-        if isinstance(table, dict) and isinstance(table.get(key), str):
-            table[key] = folder / Path(table[key]).expanduser()
+        if isinstance(table, dict) and key in table:
+            table[key] = resolved(table[key])
 
 
 def _syntax_message(file: Path, text: str, error: str) -> str:

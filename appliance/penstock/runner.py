@@ -1,121 +1,198 @@
-"""Runs a plan: fleet up, limits on, fio, limits off for the control, fleet down.
+"""Runs a plan: each fleet up, its loads measured and judged, and the fleet down again.
 
-It returns figures for every guest in every case, or fails.
+The order of cases follows from the plan and from earlier cases alone. So a run resumes by going
+through the same steps with the saved cases, and boots nothing until it has run out of them.
 """
 
-import itertools
-import platform
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from datetime import datetime
-from importlib import metadata
-from pathlib import Path
 
-from penstock import cgroups, disks, fio, fleets, host, hypervisor
-from penstock.fleets import Fleet
+from penstock import capacity, criteria, fleets, images, matrix, preflight, units
+from penstock.errors import PenstockError
+from penstock.matrix import Load, Setup
 from penstock.progress import Progress, silent
-from penstock.results import Case, Environment, Results, Sample
-from penstock.specs import Pattern, Plan
+from penstock.results import Capacity, Case, Check, Environment, Results, Trial
+from penstock.rigs import Rig
+from penstock.specs import Plan
 
-_FIO_SLACK_S = 120
+_BOUND = "Range of the search"
+_UNSETTLED = "Not steady before the write tests"
 
 
 def run(
-    plan: Plan, *, uri: str | None = None, force: bool = False, progress: Progress = silent
-) -> Results:
-    """Run a plan on a fleet of its own, named after it."""
-    started = datetime.now().astimezone().replace(microsecond=0)
-    with fleets.running_fleet(
-        plan.name, plan.fleet, plan.target, uri=uri, force=force, progress=progress
-    ) as fleet:
-        progress("Starting the fio servers")
-        environment = _environment(fleet, plan.fleet.emulator)
-        servers = [
-            fio.start_server(guest, member.fio_port, member.serial)
-            for guest, member in zip(fleet.guests, fleet.state.members, strict=True)
-        ]
-        if plan.load.precondition:
-            progress("Filling the disks")
-            fio.run(servers, fio.FILL_OPTIONS, watch=fleet.check_alive)
-        cases = [
-            _run_case(plan, fleet, servers, pattern, depth, progress)
-            for pattern, depth in itertools.product(plan.load.pattern, plan.load.queue_depth)
-        ]
-    return Results(started=started, plan=plan, environment=environment, cases=cases)
-
-
-def _run_case(
     plan: Plan,
-    fleet: Fleet,
-    servers: Sequence[fio.Server],
-    pattern: Pattern,
-    queue_depth: int,
-    progress: Progress,
-) -> Case:
-    options = fio.load_options(plan.load, pattern, queue_depth)
-    duration_s = plan.load.ramp + plan.load.runtime
+    *,
+    uri: str | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+    scale: Sequence[str] = (),
+    earlier: Results | None = None,
+    save: Callable[[Results], None] = lambda _results: None,
+) -> Results:
+    """Run a plan on fleets of its own, named after it.
 
-    def measure(limit_iops: int | None) -> list[Sample]:
-        limit = f"limited to {limit_iops:,} IOPS" if limit_iops else "without a limit"
-        progress(f"Running {pattern} at depth {queue_depth} for {duration_s} s, {limit}")
-        for server in servers:
-            cgroups.set_iops_limit(server.guest, server.disk, limit_iops)
-        before = _target_ios(fleet)
-        reports = fio.run(
-            servers, options, timeout_s=duration_s + _FIO_SLACK_S, watch=fleet.check_alive
+    `save` gets the results so far after each case. Given back as `earlier`, they are carried on,
+    under the plan that they hold. `scale` lists the changes that were made to fit this host.
+    """
+    plan = earlier.plan if earlier else plan
+    fleets.sweep(progress)
+    if obstacles := preflight.obstacles(plan, uri=uri, force=force):
+        raise PenstockError(obstacles[0])
+    preflight.check_fio(images.ensure(progress=progress))
+    results = earlier or _begin(plan, scale, uri, force)
+    with ExitStack() as held:
+        return _Run(results, held, uri, force, progress, save).finish()
+
+
+def _begin(plan: Plan, scale: Sequence[str], uri: str | None, force: bool) -> Results:
+    method = {}
+    if plan.capacity:
+        most, refusal = preflight.most_vms(plan, uri=uri, force=force)
+        if refusal:
+            method[_BOUND] = f"Up to {most}, not {plan.capacity.max_vms}: {refusal}"
+            bounded = plan.capacity.model_copy(update={"max_vms": most})
+            plan = plan.model_copy(update={"capacity": bounded})
+    if plan.load.job_file:
+        jobs = {load.name: load.options for load in matrix.loads(plan)}
+        for name, options in jobs.items():
+            method[f"Job {name}"] = " ".join(f"{key}={value}" for key, value in options.items())
+    return Results(
+        started=datetime.now().astimezone().replace(microsecond=0),
+        plan=plan,
+        environment=Environment(cpu="", cores=0, kernel="", versions={}),
+        cases=[],
+        scale=list(scale),
+        method=method,
+    )
+
+
+class _Run:
+    """One pass through a plan, which keeps at most one fleet up, in `held`."""
+
+    def __init__(
+        self,
+        start: Results,
+        held: ExitStack,
+        uri: str | None,
+        force: bool,
+        progress: Progress,
+        save: Callable[[Results], None],
+    ) -> None:
+        self._plan, self._loads = start.plan, matrix.loads(start.plan)
+        self._saved = deque(start.cases)
+        self._results = start.model_copy(update={"cases": [], "capacity": []})
+        self._checks: list[Check] = []
+        self._held, self._uri, self._force = held, uri, force
+        self._progress, self._save = progress, save
+        self._rig: Rig | None = None
+
+    def finish(self) -> Results:
+        if self._saved:
+            self._progress(f"Resuming after {units.plural(len(self._saved), 'finished case')}")
+        for setup in matrix.setups(self._plan):
+            if self._plan.capacity:
+                self._search(setup, self._plan.capacity.min_vms)
+            else:
+                for load in self._loads:
+                    self._checks += self._case(setup, load)
+        return self._so_far()
+
+    def _so_far(self) -> Results:
+        return self._results.model_copy(
+            update={"cases": list(self._results.cases), "checks": list(self._checks)}
         )
-        after = _target_ios(fleet)
-        return [
-            Sample(
-                vm=member.name,
-                stack=member.stack,
-                read=read,
-                write=write,
-                target_ios=after[member.disk] - before[member.disk],
+
+    def _search(self, largest: Setup, fewest: int) -> None:
+        trials: dict[int, Trial] = {}
+
+        def passes(vms: int) -> bool:
+            checks = (c for load in self._loads for c in self._case(largest.with_vms(vms), load))
+            miss = next((check for check in checks if not check.passed), None)
+            detail = f"not {miss.name}: {miss.detail}" if miss else ""
+            if miss and miss.name == criteria.PRESENCE:
+                self._checks.append(miss)
+            trials[vms] = Trial(vms=vms, passed=not miss, detail=detail)
+            self._progress(f"{largest.with_vms(vms)}: {detail or 'the criteria are met'}")
+            return not miss
+
+        most = capacity.search(fewest, largest.fleet.vms, passes)
+        bound = self._results.method.get(_BOUND, "the end of the plan's range")
+        if failed := trials.get(most + 1 if most else fewest):
+            bound = f"with {failed.vms}, {failed.detail}"
+        self._results.capacity.append(
+            Capacity(label=largest.series, vms=most, bounded_by=bound, trials=[*trials.values()])
+        )
+        name = f"carries at least {units.plural(fewest, 'VM')}"
+        detail = f"{most}; {bound}"
+        self._checks.append(Check(case=largest.series, name=name, passed=most > 0, detail=detail))
+
+    def _case(self, setup: Setup, load: Load) -> list[Check]:
+        is_new = not self._saved
+        case = self._measure(setup, load) if is_new else self._saved.popleft()
+        self._results.cases.append(case)
+        if is_new:
+            self._save(self._so_far())
+        if case.dropped:
+            self._take_down()  # The cases to come get a whole fleet.
+        return criteria.judge(self._plan, case, f"{setup}, {load}")
+
+    def _measure(self, setup: Setup, load: Load) -> Case:
+        rig = self._rig if self._rig and self._serves(self._rig.setup, setup) else self._boot(setup)
+        case = rig.measure(load, setup.fleet.vms)
+        unsettled = self._results.method.get(_UNSETTLED, "")
+        if rig.steady is False and f"{setup};" not in unsettled:
+            self._results.method[_UNSETTLED] = f"{unsettled} {setup};".lstrip()
+        return case
+
+    def _serves(self, running: Setup, wanted: Setup) -> bool:
+        """A search tries fewer VMs on a part of the fleet that is up, and the rest idle."""
+        spare = self._plan.capacity and running.fleet.vms > wanted.fleet.vms
+        return (running.with_vms(wanted.fleet.vms) if spare else running) == wanted
+
+    def _boot(self, setup: Setup) -> Rig:
+        self._take_down()
+        self._progress(f"Fleet: {setup}")
+        if shortage := preflight.memory_shortage(self._plan, setup):
+            self._progress(f"Warning: {shortage}")
+        fleet = self._held.enter_context(
+            fleets.running_fleet(
+                self._plan.name,
+                setup.fleet,
+                setup.target,
+                uri=self._uri,
+                force=self._force,
+                progress=self._progress,
             )
-            for member, (read, write) in zip(
-                fleet.state.members, map(fio.flows_of, reports), strict=True
-            )
-        ]
+        )
+        self._force = True  # Whatever looks like a signature from now on, our guests wrote.
+        self._rig = Rig(self._plan, setup, fleet, self._progress)
+        self._results.environment = self._joined(self._rig.environment)
+        return self._rig
 
-    limit_iops = plan.limit.iops if plan.limit else None
-    return Case(
-        pattern=pattern,
-        queue_depth=queue_depth,
-        block_size=plan.load.block_size,
-        limit_iops=limit_iops,
-        samples=measure(limit_iops),
-        control=measure(None) if plan.limit and plan.limit.control else None,
-    )
+    def _take_down(self) -> None:
+        self._rig = None
+        self._held.close()
 
-
-def _target_ios(fleet: Fleet) -> dict[str, int]:
-    """Reads and writes so far, by disk."""
-    counts = {
-        bdev["name"]: bdev["num_read_ops"] + bdev["num_write_ops"]
-        for bdev in fleet.target.call("bdev_get_iostat")["bdevs"]
-    }
-    return {disk.name: counts.get(disk.bdev, 0) for disk in disks.list_disks(fleet.target)}
-
-
-def _environment(fleet: Fleet, emulator: Path | None) -> Environment:
-    state = fleet.state
-    default_qemu = hypervisor.format_version(fleet.connection.getVersion())
-    return Environment(
-        cpu=host.cpu_model(),
-        cores=len(host.usable_cores()),
-        kernel=platform.release(),
-        accel=state.accel,
-        memory_backing="hugepages" if state.hugepages else "memfd",
-        target_cores=state.target_cores,
-        guest_cores=sorted({cpu for member in state.members for cpu in member.cpus}),
-        versions={
-            "penstock": metadata.version("penstock"),
-            "target": fleet.target.version(),
-            "QEMU": str(hypervisor.qemu_of(fleet.connection, emulator))
-            if emulator
-            else default_qemu,
-            "libvirt": hypervisor.format_version(fleet.connection.getLibVersion()),
-            "fio": fio.check_version(fleet.guests[0]).removeprefix("fio-"),
-            "guest kernel": fleet.guests[0].run("uname", "-r").strip(),
-        },
-    )
+    def _joined(self, now: Environment) -> Environment:
+        """One description for all fleets, which must have run under the same conditions."""
+        if not self._results.cases:
+            return now
+        then = self._results.environment
+        before, after = ({"the CPU": e.cpu, "accel": e.accel, **e.versions} for e in (then, now))
+        for key in before.keys() & after.keys():
+            if before[key] != after[key]:
+                raise PenstockError(
+                    f"{key} was {before[key]} for the earlier cases and is now {after[key]}, so "
+                    "the figures would not compare; start again without --resume"
+                )
+        if now.memory_backing != then.memory_backing:
+            self._results.method["Guest memory"] = "Only some fleets found enough hugepages."
+        return then.model_copy(
+            update={
+                "versions": then.versions | now.versions,
+                "target_cores": sorted({*then.target_cores, *now.target_cores}),
+                "guest_cores": sorted({*then.guest_cores, *now.guest_cores}),
+            }
+        )

@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    TypeAdapter,
     model_validator,
 )
 
@@ -77,6 +78,15 @@ def check_block_size(size_bytes: int) -> int:
 def check_drive(text: str) -> str:
     """Accept an NVMe drive's PCI address, or "memory:SETTINGS" for the target's stand-in."""
     return text if text.partition(":")[0] == "memory" else pci.parse_address(text)
+
+
+def _preconditioning(value: object) -> object:
+    if value == "steady":
+        return value
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError(f'{value!r} is not allowed; write true, false or "steady"') from None
 
 
 def _as_list(value: object) -> object:
@@ -215,7 +225,7 @@ class LoadSpec(Spec):
     ramp: Seconds = 2
     runtime: Annotated[Seconds, Field(gt=0)] = 20
     direct: bool = True
-    precondition: bool | Literal["steady"] = False
+    precondition: Annotated[bool | Literal["steady"], BeforeValidator(_preconditioning)] = False
     settle: Annotated[Seconds, Field(gt=0)] = 1800
     """The longest that random writes may take to become steady."""
     job_file: Path | None = None
@@ -236,6 +246,8 @@ class MatrixSpec(Spec):
     vms: Annotated[tuple[Count, ...], OneOrMore] = ()
     vms_per_core: Count | None = None
     max_vms: Count | None = None
+    divide: bool = False
+    """Whether the disks share all of `target.path`, where there is one, whatever `disk_size` is."""
     repeats: Count = 1
 
     @model_validator(mode="after")
@@ -282,6 +294,38 @@ class Plan(Spec):
     matrix: MatrixSpec = MatrixSpec()
     criteria: CriteriaSpec = CriteriaSpec()
     capacity: CapacitySpec | None = None
+
+    @model_validator(mode="after")
+    def _says_each_thing_once(self) -> Self:
+        matrix, fleet = self.matrix, self.fleet
+        counted = "vms" if matrix.vms else "vms_per_core" if matrix.vms_per_core else None
+        for clash, key, other in (
+            (matrix.stack and fleet.stack, "matrix.stack", "fleet.stack"),
+            (matrix.stack and fleet.mix, "matrix.stack", "fleet.mix"),
+            (matrix.cores and self.target.cores != 1, "matrix.cores", "target.cores"),
+            (matrix.cores and self.target.bdev, "matrix.cores", "a running target"),
+            (counted and fleet.vms != 1, f"matrix.{counted}", "fleet.vms"),
+            (counted and self.capacity, f"matrix.{counted}", "[capacity]"),
+            (self.capacity and fleet.vms != 1, "fleet.vms", "[capacity]"),
+        ):
+            if clash:
+                raise Conflict(key, f"{other} settles this too; remove one of the two")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        tolerant = self.limit and self.limit.tolerance is not None
+        if self.capacity and not tolerant and self.criteria == CriteriaSpec():
+            raise Conflict(
+                "capacity", "a search needs something to meet; add [criteria] or limit.tolerance"
+            )
+        stacks = (*self.matrix.stack, *self.fleet.mix, self.fleet.stack_of(0))
+        others = [stack for stack in stacks if not stack.startswith(("blk/", "scsi/"))]
+        if others and self.limit and self.limit.where == "target":
+            raise Conflict(
+                "limit.where", f'{others[0]} takes no limit in the target; use "guest", or drop it'
+            )
+        return self
 
     @model_validator(mode="after")
     def _load_suits_disks(self) -> Self:

@@ -86,3 +86,16 @@ def format_size(size_bytes: int) -> str:
         if size_bytes >= factor:
             return f"{size_bytes / factor:.4g} {unit}"
     return f"{size_bytes} B"
+
+
+def format_duration(seconds: float) -> str:
+    """A rough length of time, such as "40 s", "12 min" or "3 h 5 min"."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def plural(count: int, noun: str) -> str:
+    """Such as "1 core" or "4 cores"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

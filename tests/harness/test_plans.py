@@ -43,6 +43,15 @@ def test_counts_are_decimal_and_durations_take_units(load):
     assert plan.load.queue_depth == (1, 8)
 
 
+@pytest.mark.parametrize("latency", ["1.5ms", "1500us", "1500 µs", "1.5 MS"])
+@pytest.mark.parametrize("bandwidth", ["2m", "2MiB/s", "2 MB / s"])
+def test_latencies_and_bandwidths_take_units_and_survive_saving(load, latency, bandwidth):
+    plan = load(f'[criteria]\np99 = "{latency}"\n[limit]\nbandwidth = "{bandwidth}"')
+
+    assert (plan.criteria.p99, plan.limit.bandwidth) == (1500, 2 << 20)
+    assert plan.model_validate_json(plan.model_dump_json()) == plan
+
+
 @pytest.mark.parametrize("text", ["", "k", "-4k", "4x", "1,5k", "1e3", "0.3k", "True", "4k4"])
 def test_doubtful_size_is_refused(text):
     with pytest.raises(ValueError, match="is not a"):
@@ -69,6 +78,19 @@ def test_doubtful_size_is_refused(text):
         ('[target]\npath = "nowhere.raw"', "nowhere.raw does not exist"),
         ('[target]\nbdev = "Nvme0n1"', ":2: target.bdev: this also needs `rpc_socket`"),
         ('[fleet]\nstack = "blk/split"\nmix = ["scsi/split"]', ":3: fleet.mix: give `stack` or"),
+        ("[matrix]\nrepeat = 3", ":2: matrix.repeat: unknown key; did you mean `repeats`?"),
+        ("[matrix]\nvms = [1]\n[fleet]\nvms = 2", ":2: matrix.vms: fleet.vms settles this too"),
+        ("[matrix]\nmax_vms = 36", ":2: matrix.max_vms: this caps `vms_per_core`"),
+        ("[criteria]\np99 = 5", ':2: criteria.p99: 5 is not a latency; write it like "500us"'),
+        ("[criteria]\ntolerance = 5", ":2: criteria.tolerance: unknown key; `tolerance` belongs"),
+        ("[capacity]\nmax_vms = 8", ":1: capacity: a search needs something to meet"),
+        ('[load]\nprecondition = "stedy"', ":2: load.precondition: 'stedy' is not allowed; write"),
+        ('[load]\njob_file = "no.fio"', ":2: load.job_file: "),
+        ('[load]\njob_file = "a"\nqueue_depth = 8', ":3: load.queue_depth: the job file settles"),
+        (
+            '[limit]\nwhere = "target"\niops = 1\n[matrix]\nstack = "qsd/blk"',
+            ":2: limit.where: qsd/blk takes no limit in the target",
+        ),
         ("# nothing\n", "the plan is empty"),
         (b'\ndescription = "caf\xe9"', ":2: this is not UTF-8"),
     ],

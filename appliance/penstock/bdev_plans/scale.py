@@ -3,7 +3,7 @@
 It never picks a drive itself. Those that the plan lacks become controllers in memory, or files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from penstock import host, units
@@ -16,14 +16,14 @@ _SCRATCH_BYTES = 128 * units.MIB
 _RAMP_S, _RUNTIME_S = 1, 2
 
 
-def shrink(plan: BdevPlan) -> tuple[BdevPlan, list[str]]:
-    """The plan that fits, and each change in words."""
+def shrink(plan: BdevPlan, pinned: Collection[str] = ()) -> tuple[BdevPlan, list[str]]:
+    """The plan that fits, and each change in words. The dotted keys in `pinned` stay."""
     tables = plan.model_dump()
     changes: list[str] = []
 
     def change(key: str, value: Any, why: str) -> None:
         table, _, name = key.partition(".")
-        if (before := tables[table][name]) != value:
+        if key not in pinned and (before := tables[table][name]) != value:
             tables[table][name] = value
             changes.append(f"{key}: {_words(before)} -> {_words(value)} ({why})")
 

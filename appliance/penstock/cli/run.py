@@ -1,32 +1,39 @@
-"""`penstock demo`, `run` and `report`."""
+"""`penstock demo` and `run`."""
 
 import os
+import sys
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from penstock import plans, results, runner, summary
-from penstock import report as reports
+from penstock import host, journal, junit, overrides, plan_kinds, plans, results, units
 from penstock.cli import options, output
+from penstock.cli.report import present
 from penstock.errors import PenstockError
+from penstock.plan_kinds import Runnable, Setting
 
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", help="Folder for the results [default: results/NAME-TIME]."),
 ]
 
+_RESULTS = Path("results")
+
 
 def demo(
     folder: Output = None, connect: options.Connect = None, json: options.Json = False
 ) -> None:
     """Boot four guests and show that their IOPS limits hold."""
-    run(plans.DEMO, folder, connect, json=json)
+    run(str(plans.DEMO), folder, connect, json=json)
 
 
 def run(
-    plan_file: Annotated[Path, typer.Argument(metavar="PLAN.toml")],
+    plan_file: Annotated[
+        str | None, typer.Argument(metavar="PLAN", help="A TOML file, or a shipped plan's name.")
+    ] = None,
     folder: Output = None,
     connect: options.Connect = None,
     force: options.Force = False,
@@ -34,52 +41,130 @@ def run(
     check: Annotated[
         bool, typer.Option("--check", help="Only read the plan, and print it with its defaults.")
     ] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change one key, such as fleet.vms=24."),
+    ] = None,
+    scale: Annotated[
+        bool, typer.Option("--scale", help="Shrink the plan to this host, except what is --set.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only estimate time and memory, and check the host.")
+    ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Carry on the run in --output, or else the latest.")
+    ] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Name the shipped plans.")] = False,
 ) -> None:
     """Run a test plan on a fleet of its own, and report."""
-    plan = plans.load(plan_file)
-    if check:
-        output.print_json(plan)
+    if listing:
+        _print_shipped(json=json)
         return
-    folder = (folder or Path("results", f"{plan.name}-{datetime.now():%Y%m%d-%H%M%S}")).absolute()
-    _check_output_folder(folder)
-    with output.steps() as progress:
-        measured = runner.run(plan, uri=connect, force=force, progress=progress)
-    folder.mkdir(parents=True, exist_ok=True)
-    results.save(measured, folder / results.FILE_NAME)
-    _present(measured, folder / results.FILE_NAME, folder / reports.FILE_NAME, json=json)
-    if measured.failures():
-        raise typer.Exit(1)
+    if plan_file is None:
+        raise typer.BadParameter("give a plan; --list names the shipped ones", param_hint="PLAN")
+    changes = overrides.parse(settings or [])
+    plan = plan_kinds.load(plans.find(str(plan_file)), changes)
+    request = plan.identity() | {"--scale": scale}
+    if scale:
+        plan.shrink(changes)
+    if scale and not resume:
+        lines = ["Scaled to this host:", *plan.scale] if plan.scale else ["Nothing to scale."]
+        print(*lines, sep="\n  ", file=sys.stderr)
+    if check:
+        output.print_json(plan.plan)
+    elif dry_run:
+        _print_estimate(plan, Setting(connect, force), json=json)
+    else:
+        folder = (folder or _default_folder(plan.name, resume=resume)).absolute()
+        _check_output_folder(folder, resume=resume)
+        record = journal.Journal(folder, request)
+        measured = _measure(plan, Setting(connect, force), record, resume=resume)
+        measured.overrides = settings or []
+        folder.mkdir(parents=True, exist_ok=True)
+        results.save(measured, folder / results.FILE_NAME)
+        record.file.unlink(missing_ok=True)
+        junit.write(folder / junit.FILE_NAME, plan.name, measured.checks or [])
+        present(measured, folder / results.FILE_NAME, json=json)
+        if measured.failures():
+            raise typer.Exit(1)
 
 
-def report(
-    source: Annotated[Path, typer.Argument(metavar="RESULTS", help="A run's folder or JSON file.")],
-    page: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The HTML file [default: beside RESULTS].")
-    ] = None,
-) -> None:
-    """Print a saved run's table and write its HTML page again."""
-    file = source / results.FILE_NAME if source.is_dir() else source
-    _present(results.load(file), file, page or file.with_name(reports.FILE_NAME), json=False)
+def _measure(
+    plan: Runnable, setting: Setting, record: journal.Journal, *, resume: bool
+) -> results.Results:
+    earlier = record.resume() if resume else None
+    try:
+        with output.steps() as progress:
+            return plan.run(setting, progress, earlier, record.save)
+    except BaseException as error:
+        folder, so_far = record.file.parent, record.latest
+        if folder.is_dir():
+            cause = str(error) if isinstance(error, Exception) else "interrupted"
+            checks = so_far.checks if so_far else None
+            junit.write(folder / junit.FILE_NAME, plan.name, checks or [], cause)
+        if so_far:
+            kept = f"The finished cases are kept in {folder}; add --resume to carry on."
+            with suppress(OSError):
+                print(kept, file=sys.stderr)
+        raise
 
 
-def _check_output_folder(folder: Path) -> None:
+def _default_folder(name: str, *, resume: bool) -> Path:
+    if not resume:
+        return _RESULTS / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    stamp = f"{'[0-9]' * 8}-{'[0-9]' * 6}"
+    if unfinished := sorted(_RESULTS.glob(f"{name}-{stamp}/{journal.FILE_NAME}")):
+        return unfinished[-1].parent
+    raise PenstockError(
+        f"{_RESULTS}/ has no unfinished run of {name}; name its folder with --output"
+    )
+
+
+def _check_output_folder(folder: Path, *, resume: bool) -> None:
     # Find out now, not after an hour of measuring.
     if (folder / results.FILE_NAME).exists():
         raise PenstockError(f"{folder} holds an earlier run; choose another --output")
+    if (folder / journal.FILE_NAME).exists() and not resume:
+        raise PenstockError(
+            f"{folder} holds an unfinished run; add --resume, or choose another --output"
+        )
     nearest = next(each for each in (folder, *folder.parents) if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise PenstockError(f"cannot write to {folder}; choose another --output")
 
 
-def _present(measured: results.Results, file: Path, page: Path, *, json: bool) -> None:
-    reports.write(measured, page)
+def _print_shipped(*, json: bool) -> None:
+    shipped = [
+        {"name": name, "description": plans.Source(file).document["description"], "file": file}
+        for name, file in plans.shipped().items()
+    ]
     if json:
-        output.print_json(measured)
+        output.print_json(shipped)
         return
-    for table in map(summary.summarise, measured.cases):
-        print(f"\n{table.title}\n")
-        output.print_table(table.columns, table.rows, figures_from=2)
-    print(f"\n{measured.environment.summary()}")
-    if verdict := measured.verdict():
-        print(verdict, *measured.failures(), sep="\n  ")
-    print(f"Results: {file}\nReport:  {page}")
+    output.print_table(["Plan", "Measures"], [[p["name"], p["description"]] for p in shipped])
+    print(f"\nThe files are in {plans.SHIPPED.resolve()}.")
+
+
+def _print_estimate(plan: Runnable, setting: Setting, *, json: bool) -> None:
+    costs, obstacles = plan.costs(), plan.obstacles(setting)
+    cases, seconds = sum(cost.cases for cost in costs), sum(cost.seconds for cost in costs)
+    memory_bytes = max(cost.memory_bytes for cost in costs)
+    if json:
+        totals = {"cases": cases, "seconds": round(seconds), "memory_bytes": memory_bytes}
+        output.print_json(totals | {"fleets": costs, "scale": plan.scale, "obstacles": obstacles})
+    else:
+        size, time = units.format_size, units.format_duration
+        rows = [
+            [c.fleet, str(c.cases), time(c.seconds), size(c.memory_bytes), size(c.storage_bytes)]
+            for c in costs
+        ]
+        output.print_table(["Set-up", "Cases", "Time", "Memory", "Storage"], rows, figures_from=1)
+        available = host.available_memory_bytes() + host.free_hugepage_bytes()
+        print(
+            f"\n{units.plural(cases, 'case')} in about {time(seconds)}, with up to "
+            f"{size(memory_bytes)} of memory; {size(available)} are available."
+        )
+        if obstacles:
+            print("This host cannot run it; --scale may help.", *obstacles, sep="\n  ")
+    if obstacles:
+        raise typer.Exit(1)

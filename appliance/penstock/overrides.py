@@ -1,0 +1,68 @@
+"""`--set KEY=VALUE`: changes to a plan's keys, made before the plan is checked."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from penstock.errors import PenstockError
+
+# Whoever sets one of these means it in place of the others.
+_RIVALS = (
+    ("fleet.vms", "matrix.vms", "matrix.vms_per_core"),
+    ("fleet.stack", "fleet.mix", "matrix.stack"),
+    ("target.cores", "matrix.cores"),
+    ("matrix.drives", "matrix.drives_per_core"),
+    ("storage.paths", "storage.scratch"),
+)
+_FOLLOWERS = {
+    "fleet.vms": ("matrix.max_vms",),
+    "matrix.vms": ("matrix.max_vms",),
+    "fleet.disk_size": ("matrix.divide",),
+    "load.job_file": ("load.pattern", "load.queue_depth", "load.block_size", "load.read_percent"),
+}
+
+
+def parse(settings: Sequence[str]) -> dict[str, Any]:
+    """Values by dotted key. Text needs no quotes, commas make a list, and nothing is None."""
+    parsed = {}
+    for setting in settings:
+        if not (match := re.fullmatch(r"\s*(\w+(?:\.\w+)?)\s*=(.*)", setting, re.DOTALL)):
+            raise PenstockError(f"--set {setting}: write it like --set fleet.vms=4")
+        parsed[match[1]] = _value(match[2].strip())
+    return parsed
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if re.fullmatch(r"\d{1,3}(,\d{3})*,0\d\d", text):
+            return text  # Thousands, which the key's own check refuses with the fix.
+        if "," in text or text.startswith("["):
+            return [_value(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
+        return text or None
+
+
+def apply(document: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Put the values into a plan's tables. None removes a key or a table."""
+    for dotted, value in values.items():
+        if value is not None:
+            rivals = next((group for group in _RIVALS if dotted in group), ())
+            for rival in (*rivals, *_FOLLOWERS.get(dotted, ())):
+                if rival not in values:
+                    _put(document, rival, None)
+        _put(document, dotted, value)
+
+
+def _put(document: dict[str, Any], dotted: str, value: Any) -> None:
+    name, _, key = dotted.rpartition(".")
+    table = document.get(name, {}) if name else document
+    if not isinstance(table, dict):
+        raise PenstockError(f"--set {dotted}: `{name}` is not a table")
+    if value is None:
+        table.pop(key, None)
+        return
+    table[key] = value
+    if name:
+        document[name] = table

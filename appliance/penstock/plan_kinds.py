@@ -1,0 +1,160 @@
+"""What `penstock run` does with a plan, whichever `kind` it is."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import ValidationError
+
+from penstock import estimates, matrix, plans, preflight, runner, scaling
+from penstock.bdev_plans import runner as bdev_runner
+from penstock.bdev_plans import scale as bdev_scale
+from penstock.bdev_plans.specs import BdevPlan
+from penstock.errors import PenstockError
+from penstock.estimates import FleetCost
+from penstock.progress import Progress
+from penstock.results import Results
+from penstock.specs import Plan, Spec
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how to run."""
+
+    uri: str | None
+    force: bool
+
+
+class Runnable(Protocol):
+    """A plan that has been read."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def plan(self) -> Spec: ...
+
+    @property
+    def scale(self) -> list[str]:
+        """The changes that `shrink` has made."""
+
+    def identity(self) -> dict[str, Any]:
+        """All that must be the same for a run to be resumed."""
+
+    def shrink(self, pinned: Collection[str]) -> None:
+        """Fit the plan to this host, but for the dotted keys in `pinned`."""
+
+    def costs(self) -> list[FleetCost]: ...
+
+    def obstacles(self, setting: Setting) -> list[str]: ...
+
+    def run(
+        self,
+        setting: Setting,
+        progress: Progress,
+        earlier: Results | None,
+        save: Callable[[Results], None],
+    ) -> Results: ...
+
+
+def load(file: Path, changes: Mapping[str, Any]) -> Runnable:
+    """Read a plan of any kind."""
+    source = plans.Source(file, changes)
+    if (kind := source.document.get("kind", "vhost")) == "bdev":
+        return _WithoutGuests(source.validate(BdevPlan))
+    if kind != "vhost":
+        cause = f'{kind!r} is not allowed; write "vhost" for a plan with guests, or "bdev"'
+        raise PenstockError(source.mistake(["kind"], cause))
+    return _WithGuests(plans.load(file, changes))
+
+
+@dataclass
+class _WithGuests:
+    plan: Plan
+    scale: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    def identity(self) -> dict[str, Any]:
+        loads = matrix.loads(self.plan) if self.plan.load.job_file else []
+        jobs = [[load.name, dict(load.options)] for load in loads]
+        return self.plan.model_dump(mode="json", exclude={"description"}) | {"the job file": jobs}
+
+    def shrink(self, pinned: Collection[str]) -> None:
+        self.plan, self.scale = scaling.shrink(self.plan, pinned)
+
+    def costs(self) -> list[FleetCost]:
+        return estimates.costs(self.plan)
+
+    def obstacles(self, setting: Setting) -> list[str]:
+        return preflight.obstacles(self.plan, uri=setting.uri, force=setting.force)
+
+    def run(
+        self,
+        setting: Setting,
+        progress: Progress,
+        earlier: Results | None,
+        save: Callable[[Results], None],
+    ) -> Results:
+        return runner.run(
+            self.plan,
+            uri=setting.uri,
+            force=setting.force,
+            progress=progress,
+            scale=self.scale,
+            earlier=earlier,
+            save=save,
+        )
+
+
+@dataclass
+class _WithoutGuests:
+    plan: BdevPlan
+    scale: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    def identity(self) -> dict[str, Any]:
+        return self.plan.model_dump(mode="json", exclude={"description"})
+
+    def shrink(self, pinned: Collection[str]) -> None:
+        try:
+            self.plan, self.scale = bdev_scale.shrink(self.plan, pinned)
+        except ValidationError as error:
+            key, cause = plans.explain(error.errors()[0], BdevPlan)
+            raise PenstockError(f"once the plan is scaled, {'.'.join(key)}: {cause}") from error
+
+    def costs(self) -> list[FleetCost]:
+        runs, seconds, memory_bytes = bdev_runner.estimate(self.plan)
+        scratch_bytes = (self.plan.storage.scratch or 0) * self.plan.matrix.most_drives()
+        return [
+            FleetCost("no guests; fills not counted", runs, seconds, memory_bytes, scratch_bytes)
+        ]
+
+    def obstacles(self, setting: Setting) -> list[str]:
+        try:
+            bdev_runner.check(self.plan, force=setting.force)
+        except PenstockError as error:
+            return [str(error)]
+        return []
+
+    def run(
+        self,
+        setting: Setting,
+        progress: Progress,
+        earlier: Results | None,
+        save: Callable[[Results], None],
+    ) -> Results:
+        return bdev_runner.run(
+            BdevPlan.model_validate(earlier.bdev_plan) if earlier else self.plan,
+            force=setting.force,
+            progress=progress,
+            scale=self.scale,
+            earlier=earlier,
+            save=save,
+        )
