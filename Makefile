@@ -59,6 +59,10 @@ test: build build/qemu-backports
 test-slow: build build/qemu-backports
 	$(VENV)/bin/pytest -m slow $(PYTEST_ARGS)
 
+.PHONY: test-spdk
+test-spdk: build
+	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest tests/guests/spdk_stacks.py $(PYTEST_ARGS)
+
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt
 	$(VENV)/bin/pytest tests/packages/installs.py $(PYTEST_ARGS)

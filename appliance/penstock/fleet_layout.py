@@ -50,7 +50,7 @@ def lay_out(
     if baseline:
         uri = uri or baseline.default_uri
     if target_spec.cpu_limit:
-        host_cgroups.check()
+        host_cgroups.check(cpu_percent=target_spec.cpu_limit)
     accel = host.choose_accel(spec.accel)
     hugepages = host.choose_hugepages(spec.memory_backing, spec.vms * spec.memory)
     if target_spec.rpc_socket:

@@ -82,8 +82,9 @@ def obstacle() -> host.Obstacle | None:
     return None
 
 
-def check() -> None:
-    """Fail if there is an `obstacle`."""
+def check(cpus: Sequence[int] | None = None, cpu_percent: float | None = None) -> None:
+    """Fail if this host cannot set such a limit."""
+    _check_values(cpus, cpu_percent)
     if found := obstacle():
         raise PenstockError(f"cannot limit the host's CPU: {found.cause}; {found.fix}")
 
@@ -100,8 +101,7 @@ def confine(
     """
     pids = [pid] if isinstance(pid, int) else list(pid)
     group = _group(name)
-    check()
-    _check_values(cpus, cpu_percent)
+    check(cpus, cpu_percent)
     record = _load(name)
     is_new = record is None
     if is_new and any((each.root / group).exists() for each in _hierarchies()):

@@ -3,13 +3,19 @@
 The kernel's stack is in tests/appliance/test_long.py, and SPDK's are in spdk_stacks.py.
 """
 
+import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
+import libvirt
+import libvirt_qemu
 import pytest
 
-from penstock import fleet_state, fleets, host_cgroups
+from penstock import fleet_state, fleets, guests, host_cgroups
+from penstock.baselines.common import ask_qemu
+from penstock.domains import QEMU_DISK_ALIAS
 from penstock.specs import FleetSpec, TargetSpec
 
 from .stack_checks import check_stack
@@ -26,6 +32,42 @@ def test_storage_daemon_serves_a_guest_under_a_cpu_limit(verify, leftovers):
 @pytest.mark.parametrize("backend", ["aio", "null"])
 def test_qemu_serves_its_own_guest(verify, leftovers, backend):
     check_stack("qemu/virtio-blk", TargetSpec(backend=backend), verify, leftovers)
+
+
+def test_two_qemus_open_their_slices_of_one_file(monkeypatch, leftovers):
+    def start_paused(defined, **_):
+        for guest in defined:
+            guest.domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+
+    monkeypatch.setattr(guests, "boot", start_paused)
+    spec = FleetSpec(stack="qemu/virtio-blk", vms=2, disk_size="8MiB", setup="agent")
+    with fleets.running_fleet("two", spec, TargetSpec()) as fleet:
+        for index, guest in enumerate(fleet.guests):
+            write = f'qemu-io -d {QEMU_DISK_ALIAS}/virtio-backend "write -P {index + 1} 0 8M"'
+            libvirt_qemu.qemuMonitorCommand(guest.domain, write, 1)
+        data = (fleet.state.folder / "storage.raw").read_bytes()
+        assert (data.count(1, 0, 8 << 20), data.count(2, 8 << 20)) == (8 << 20, 8 << 20)
+    assert leftovers() == []
+
+
+def test_qemu_that_crashes_in_firmware_is_started_once_more_and_no_more(monkeypatch, leftovers):
+    crashes, is_up = [], guests.Guest.is_up
+
+    def crash(guest):
+        crashes.append(ask_qemu(guest, "query-cpus-fast")[0]["thread-id"])
+        os.kill(crashes[-1], signal.SIGABRT)
+        while guest.domain.isActive():
+            time.sleep(0.1)
+        return is_up(guest)
+
+    create = libvirt.virDomain.createWithFlags
+    monkeypatch.setattr(
+        libvirt.virDomain, "create", lambda domain: create(domain, libvirt.VIR_DOMAIN_START_PAUSED)
+    )
+    monkeypatch.setattr(guests.Guest, "is_up", crash)
+    with pytest.raises(guests.GuestError, match="stopped while it was booting"):
+        fleets.up("crash", FleetSpec(setup="agent"), TargetSpec(backend="null"))
+    assert len(crashes) == 2 and leftovers() == []
 
 
 def test_guest_without_cloud_init_has_cgroup_v1_and_is_set_up_again_after_a_reboot(leftovers):

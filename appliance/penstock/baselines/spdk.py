@@ -19,7 +19,6 @@ from penstock.target import Target, check_socket_path
 _MEMORY_MIB = 1024
 _BUFFERS_MIB_PER_DISK = 8
 _BASE, _POOL = "storage", "pool"
-_BLK_SERIAL_BYTES = 20
 
 
 def program_of(tree: Path) -> Path:
@@ -97,9 +96,7 @@ class Spdk(common.VhostUserBaseline):
         for member, bdev in zip(state.members, _cut(client, state, spec), strict=True):
             check_socket_path(sockets / member.disk)
             export(client, member.disk, bdev, scsi="scsi" in member.stack)
-            # A disk's serial number is the name of its bdev, which blk pads with spaces.
-            padded = bdev[:_BLK_SERIAL_BYTES].ljust(_BLK_SERIAL_BYTES)
-            member.given_serial = bdev if "scsi" in member.stack else padded
+            member.given_serial = _serial(bdev, scsi="scsi" in member.stack)
 
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
         return fleet_storage.served_ios(state)
@@ -124,6 +121,11 @@ def export(client: Target, name: str, bdev: str, *, scsi: bool) -> None:
         )
     else:
         client.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
+
+
+def _serial(bdev: str, *, scsi: bool) -> str:
+    """SPDK shows a bdev's name, cut to fit, and for blk padded with spaces."""
+    return bdev[:31] if scsi else bdev[:20].ljust(20)
 
 
 def _cut(client: Target, state: FleetState, spec: FleetSpec) -> list[str]:
