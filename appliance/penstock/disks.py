@@ -20,6 +20,9 @@ from penstock.target import RpcError, Target
 _OWN_BDEV_PREFIX = "disk-"
 _ANY_TARGET = -1
 MAX_SCSI_TARGETS = 8
+# The group of limits that is named so holds all disks of a pool.
+POOL_GROUP_PREFIX = "pool:"
+_METHOD_NOT_FOUND = -32601
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ def export(
 ) -> Disk:
     """Make a disk of an existing bdev. Its serial number defaults to its name."""
     check_new_name(target, name)
+    _join_pools_limit(target, bdev)
     options = {"serial": serial or name, "readonly": readonly}
     if bus == "blk":
         target.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev, **options)
@@ -120,6 +124,21 @@ def export(
             )
             undo.pop_all()
     return find(target, name)
+
+
+def _join_pools_limit(target: Target, name: str) -> None:
+    try:
+        limits = target.call("penstock_qos_get")
+    except RpcError as error:
+        if error.code == _METHOD_NOT_FOUND:  # SPDK has no groups.
+            return
+        raise
+    if groups := {group["name"]: group["bdevs"] for group in limits["groups"]}:
+        [bdev] = target.call("bdev_get_bdevs", name=name)
+        pool = _place_in_pool(bdev).get("pool")
+        is_free = not any(bdev["name"] in members for members in groups.values())
+        if pool and is_free and POOL_GROUP_PREFIX + pool in groups:
+            target.call("penstock_qos_set", name=bdev["name"], group=POOL_GROUP_PREFIX + pool)
 
 
 def create(

@@ -1,14 +1,14 @@
 """Limits in the target, where no guest can lift them: on a disk, and on a group of disks.
 
 The target keeps a limit with the bdev and is the only record of it. The group `pool:NAME` stands
-for a pool: each disk that is made there joins it.
+for a pool: `disks.export` puts each new disk of the pool in it.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from penstock import disks, pools, processes
-from penstock.disks import Disk
+from penstock.disks import POOL_GROUP_PREFIX, Disk
 from penstock.errors import PenstockError
 from penstock.target import Target
 
@@ -26,7 +26,6 @@ _RATES = {
 }
 DISK_KEYS = _RATES | {"group": "group", "min_iops": "min_ios_per_sec", "weight": "weight"}
 GROUP_KEYS = _RATES | {"queue_depth": "queue_depth"}
-POOL_PREFIX = "pool:"
 
 
 def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
@@ -41,8 +40,8 @@ def set_bdev(target: Target, bdev: str, changes: Changes) -> None:
 
 def clear_disk(target: Target, disk: Disk) -> None:
     """Lift a disk's own limits. It stays in its pool's group, and leaves any other."""
-    has_group = disk.pool and POOL_PREFIX + disk.pool in _groups(target)
-    group = f"{POOL_PREFIX}{disk.pool}" if has_group else None
+    has_group = disk.pool and POOL_GROUP_PREFIX + disk.pool in _groups(target)
+    group = f"{POOL_GROUP_PREFIX}{disk.pool}" if has_group else None
     set_disk(target, disk, dict.fromkeys(DISK_KEYS) | {"group": group})
 
 
@@ -53,10 +52,7 @@ def set_group(target: Target, name: str, changes: Changes) -> None:
 
 def delete_group(target: Target, name: str) -> None:
     """Remove a group, and with it its disks' minimums and weights. They keep their own limits."""
-    if (group := _groups(target).get(name)) is None:
-        what = f"pool {name.removeprefix(POOL_PREFIX)} has no limit"
-        what = what if name.startswith(POOL_PREFIX) else f"there is no group named {name}"
-        raise PenstockError(f"{what}; `penstock limit show` lists the limits")
+    group = _find_group(_groups(target), name)
     with processes.uninterrupted():
         for bdev in group["bdevs"]:
             set_bdev(target, bdev, dict.fromkeys(("group", "min_iops", "weight")))
@@ -65,7 +61,7 @@ def delete_group(target: Target, name: str) -> None:
 
 def set_pool(target: Target, pool: str, changes: Changes) -> None:
     """Limit a pool's disks together. A disk can be in only one group, so none may be in another."""
-    name = POOL_PREFIX + pools.find(target, pool).name
+    name = POOL_GROUP_PREFIX + pools.find(target, pool).name
     members = [disk for disk in disks.list_disks(target) if disk.pool == pool]
     for limits in of_disks(target, members):
         if limits["group"] not in (None, name):
@@ -77,12 +73,6 @@ def set_pool(target: Target, pool: str, changes: Changes) -> None:
         set_group(target, name, changes)
         for disk in members:
             set_disk(target, disk, {"group": name})
-
-
-def join_pool(target: Target, disk: Disk) -> None:
-    """Put a new disk under its pool's limit, if that has one."""
-    if disk.pool and POOL_PREFIX + disk.pool in _groups(target):
-        set_disk(target, disk, {"group": POOL_PREFIX + disk.pool})
 
 
 def of_disks(target: Target, chosen: Sequence[Disk] | None = None) -> list[dict[str, Any]]:
@@ -101,14 +91,15 @@ def of_disks(target: Target, chosen: Sequence[Disk] | None = None) -> list[dict[
     ]
 
 
-def of_groups(target: Target) -> list[dict[str, Any]]:
-    """Each group's limits and disks. A member that is no disk goes by its bdev's name."""
-    names = _disk_names(target)
+def of_groups(target: Target, chosen: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """The limits and disks of these groups, or of all. A bdev that is no disk has its own name."""
+    names, groups = _disk_names(target), _groups(target)
+    found = [_find_group(groups, name) for name in chosen or sorted(groups)]
     return [
-        {"group": name}
+        {"group": group["name"]}
         | _values(group, GROUP_KEYS)
         | {"disks": sorted(names.get(bdev, bdev) for bdev in group["bdevs"])}
-        for name, group in sorted(_groups(target).items())
+        for group in found
     ]
 
 
@@ -120,6 +111,14 @@ def is_supported(target: Target) -> bool:
 def _groups(target: Target) -> dict[str, Any]:
     groups = target.call("penstock_qos_get")["groups"] if is_supported(target) else []
     return {group["name"]: group for group in groups}
+
+
+def _find_group(groups: Mapping[str, Any], name: str) -> Any:
+    if name in groups:
+        return groups[name]
+    pool = name.removeprefix(POOL_GROUP_PREFIX)
+    cause = f"there is no group named {name}" if pool == name else f"pool {pool} has no limit"
+    raise PenstockError(f"{cause}; `penstock limit show` lists the limits")
 
 
 def _disk_names(target: Target) -> dict[str, str]:

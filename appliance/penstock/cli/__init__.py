@@ -28,6 +28,7 @@ _COMMANDS = {
     "fleet": ("fleet:app", "Guests that stay up, each with a disk from the target."),
     "nvme": ("nvme:app", "The host's NVMe drives, and handing them to the target."),
     "pool": ("pool:app", "Pools, for thin disks, snapshots and clones."),
+    "limit": ("limit:app", "Limits in a guest, in the target and on the host."),
     "disk": ("pool_disk:app", "Disks of a running target, for any libvirt domain."),
 }
 
