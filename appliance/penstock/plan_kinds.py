@@ -1,6 +1,7 @@
 """What `penstock run` does with a plan, whichever `kind` it is."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -69,6 +70,16 @@ def load(file: Path, changes: Mapping[str, Any]) -> Runnable:
     return _WithGuests(plans.load(file, changes))
 
 
+@contextmanager
+def _explained(model: type[Spec]) -> Iterator[None]:
+    """A key that `--set` pinned may not go with what scaling made of the others."""
+    try:
+        yield
+    except ValidationError as error:
+        key, cause = plans.explain(error.errors()[0], model)
+        raise PenstockError(f"once the plan is scaled, {'.'.join(key)}: {cause}") from error
+
+
 @dataclass
 class _WithGuests:
     plan: Plan
@@ -84,7 +95,8 @@ class _WithGuests:
         return self.plan.model_dump(mode="json", exclude={"description"}) | {"the job file": jobs}
 
     def shrink(self, pinned: Collection[str]) -> None:
-        self.plan, self.scale = scaling.shrink(self.plan, pinned)
+        with _explained(Plan):
+            self.plan, self.scale = scaling.shrink(self.plan, pinned)
 
     def costs(self) -> list[FleetCost]:
         return estimates.costs(self.plan)
@@ -123,11 +135,8 @@ class _WithoutGuests:
         return self.plan.model_dump(mode="json", exclude={"description"})
 
     def shrink(self, pinned: Collection[str]) -> None:
-        try:
+        with _explained(BdevPlan):
             self.plan, self.scale = bdev_scale.shrink(self.plan, pinned)
-        except ValidationError as error:
-            key, cause = plans.explain(error.errors()[0], BdevPlan)
-            raise PenstockError(f"once the plan is scaled, {'.'.join(key)}: {cause}") from error
 
     def costs(self) -> list[FleetCost]:
         runs, seconds, memory_bytes = bdev_runner.estimate(self.plan)

@@ -73,6 +73,10 @@ class Source:
 
     def __init__(self, file: Path, changes: Mapping[str, Any] | None = None) -> None:
         self._file, self._changes = file, changes or {}
+        if file.suffix.lower() == ".fio":
+            raise PenstockError(
+                f"{file} is a fio job, not a plan; name it in a plan's load.job_file"
+            )
         self._text = text_files.read(file, "the plan")
         try:
             self.document = tomllib.loads(self._text)

@@ -1,11 +1,12 @@
 """Judging cases, writing the verdict as JUnit XML, and keeping cases for a resumed run."""
 
 import xml.etree.ElementTree as ET
+from contextlib import nullcontext
 from datetime import datetime
 
 import pytest
 
-from penstock import criteria, journal, junit
+from penstock import criteria, fleets, images, journal, junit, preflight, runner
 from penstock.errors import PenstockError
 from penstock.results import Case, Environment, Flow, Results, Sample
 from penstock.specs import Plan
@@ -108,3 +109,38 @@ def test_changed_plan_is_not_resumed_and_loses_nothing(tmp_path):
         journal.Journal(tmp_path, {"load": {"runtime": 6}}).resume()
 
     assert (tmp_path / journal.FILE_NAME).read_bytes() == before
+
+
+def test_search_bisects_on_its_last_fleet_and_resumes_to_the_same_answer(monkeypatch):
+    booted = []
+
+    class SharedPool:
+        """Stands in for a fleet whose guests share 5,500 IOPS, as no real host does on demand."""
+
+        steady, environment = None, results_of(0).environment
+
+        def __init__(self, _plan, setup, _fleet, _progress):
+            self.setup = setup
+            booted.append(setup.fleet.vms)
+
+        def measure(self, _load, vms):
+            return case_of([sample(f"vm{n}", min(1000, 5500 / vms)) for n in range(vms)])
+
+    monkeypatch.setattr(runner, "Rig", SharedPool)
+    monkeypatch.setattr(fleets, "running_fleet", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(images, "ensure", lambda **_: None)
+    monkeypatch.setattr(preflight, "check_fio", lambda _: None)
+    monkeypatch.setattr(preflight, "memory_shortage", lambda *_: None)
+    search = {"capacity": {"max_vms": 8}, "fleet": {"memory": "192M"}}
+    plan, saved = Plan.model_validate(PLAN.model_dump() | search), []
+
+    whole = runner.run(plan, save=saved.append)
+
+    (found,) = whole.capacity
+    assert (found.vms, [trial.vms for trial in found.trials]) == (5, [1, 2, 4, 8, 6, 5])
+    assert found.bounded_by.startswith("with 6, not within 5% of the limit")
+    assert (booted, whole.failures()) == ([1, 2, 4, 8], [])
+
+    booted.clear()
+    assert runner.run(plan, earlier=saved[3]) == whole
+    assert booted == [6]

@@ -173,3 +173,19 @@ def test_shipped_plans_are_listed(penstock):
     listed = json.loads(penstock("run", "--list", "--json").stdout)
 
     assert {plan["name"] for plan in listed} >= set(WITH_GUESTS)
+
+
+def test_setting_that_the_scaled_plan_cannot_keep_is_named(penstock):
+    failed = penstock("run", "capacity", "--scale", "--set", "load.block_size=2G", status=1)
+
+    assert "once the plan is scaled, load.block_size: 2 GiB is more than a disk" in failed.stderr
+
+
+def test_plan_without_guests_takes_the_same_flags(penstock):
+    flags = ["--scale", "--set", "load.runtime=1m", "--check"]
+
+    plan = json.loads(penstock("run", "kernel-io", *flags).stdout)
+
+    assert (plan["kind"], plan["load"]["runtime"], plan["matrix"]["repeats"]) == ("bdev", 60, 1)
+    failed = penstock("run", "kernel-io", "--set", "matrix.engines=libaio", status=1)
+    assert "did you mean `engine`?" in failed.stderr
