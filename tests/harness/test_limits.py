@@ -147,6 +147,14 @@ def test_what_libvirt_rejects_on_a_vhost_user_disk_is_set_in_the_target(penstock
     assert is_held(client, "db")
 
 
+def test_load_without_direct_io_is_refused_as_a_test_of_a_limit(penstock, tmp_path):
+    (tmp_path / "job.fio").write_text("[job]\nrw=randread\nioengine=libaio\n")
+    for load in ("direct = false", 'job_file = "job.fio"'):
+        (tmp_path / "plan.toml").write_text(f"[limit]\niops = 100\n[load]\n{load}\n")
+        refused = penstock("run", "plan.toml", "--check", status=1)
+        assert "page cache would hide the limit" in refused.stderr
+
+
 def test_limit_follows_its_disk(client, tank):
     volumes.create(client, "db", "tank", 16 * MIB, bus="scsi")
     in_target.set_group(client, "gold", {"iops": 100_000})

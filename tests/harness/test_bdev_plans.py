@@ -1,0 +1,204 @@
+"""Plans without guests, on controllers in memory, files and loop devices. No speed is judged."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from penstock import paths, results, storage
+from penstock.bdev_plans import commands, devices, engines, runner, scale, workspace
+from penstock.bdev_plans.specs import BdevPlan
+from penstock.daemons import Daemon
+from penstock.errors import PenstockError
+from penstock.units import MIB
+
+SHIPPED = ["bdev-iops-per-core", "bdev-core-scaling", "bdev-latency", "bdev-iops-vs-latency"]
+SHIPPED += ["kernel-io"]
+BRIEF = {"ramp": 0, "runtime": 1}
+
+
+def shipped(name):
+    return BdevPlan(**tomllib.loads((paths.DATA / "plans" / f"{name}.toml").read_text()))
+
+
+def plan_on(path, engine="libaio", **load):
+    return BdevPlan(storage={"paths": path}, matrix={"engine": engine}, load=BRIEF | load)
+
+
+@pytest.fixture
+def file(tmp_path):
+    """Its name is one that fio would split, expand or cut short."""
+    path = tmp_path / "my: ${HOME} #1;.raw"
+    storage.create_file(path, 4 * MIB)
+    return path
+
+
+@contextmanager
+def loop_on(file):
+    loop = subprocess.check_output(["/sbin/losetup", "-f", "--show", file], text=True).strip()
+    try:
+        yield Path(loop)
+    finally:
+        subprocess.run(["/sbin/losetup", "-d", loop], check=True)
+
+
+def tuning_of(loop):
+    queue = Path("/sys/block", loop.name, "queue")
+    return {name: (queue / name).read_text().strip() for name in devices.TUNING}
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_plan_needs_drives_and_fits_this_host_once_scaled(name):
+    plan = shipped(name)
+    with pytest.raises(PenstockError, match="pass --scale"):
+        runner.check(plan)
+    small, changes = scale.shrink(plan)
+    runner.check(small)
+    assert any(change.startswith("storage.") for change in changes)
+    assert scale.shrink(small) == (small, [])
+
+
+def test_scaling_keeps_to_the_drives_that_are_listed(file):
+    plan = BdevPlan(**shipped("kernel-io").model_dump() | {"storage": {"paths": file}})
+    small, changes = scale.shrink(plan)
+    assert (small.storage, small.matrix.drives) == (plan.storage, (1,))
+    assert "io_uring+iopoll" not in small.matrix.engine
+    assert any("poll queues" in change for change in changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_plan_runs_scaled_down(penstock, tmp_path, state_dir, name):
+    penstock("run", name, "--scale", "--set=load.runtime=1", "--set=load.ramp=0", "-o", "out")
+    measured = results.load(tmp_path / "out" / results.FILE_NAME)
+    assert len(measured.bdev_cases) == len(BdevPlan(**measured.bdev_plan).points()) > 5
+    assert all(case.iops > 0 and case.histogram for case in measured.bdev_cases)
+    assert measured.scale
+    assert list(state_dir.iterdir()) == []
+
+
+def test_each_kind_of_engine_is_measured_and_reported(penstock, tmp_path, state_dir):
+    (tmp_path / "plan.toml").write_text(
+        'kind = "bdev"\n[storage]\nscratch = "4M"\n'
+        '[matrix]\nengine = ["bdev", "nvme", "fio-bdev", "io_uring+fixedbufs"]\ndrives = 2\n'
+        '[load]\npattern = "randrw"\nqueue_depth = 4\nramp = 0\nruntime = "1s"\n'
+    )
+    penstock("run", "plan.toml", "--scale", "-o", "out")
+    measured = results.load(tmp_path / "out" / results.FILE_NAME)
+    assert [case.engine for case in measured.bdev_cases] == measured.bdev_plan["matrix"]["engine"]
+    for case in measured.bdev_cases:
+        assert sum(case.histogram.values()) > 0 and case.cpu_ns > 0
+        assert case.bytes_per_s == pytest.approx(case.iops * 4096, rel=0.01)
+        # Little's law: no more can have been in flight than two drives at depth 4.
+        assert 0 < case.iops * case.mean_us / 1e6 <= 8 * 1.5
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "Simulated NVMe controllers" in page and "no drive is listed" in page
+    assert list(state_dir.iterdir()) == []
+
+
+def test_mistakes_are_named_with_line_and_fix(penstock, tmp_path):
+    (tmp_path / "plan.toml").write_bytes(
+        b'\xef\xbb\xbfkind = "bdev"\r\n[matrix]\r\nengines = "bdev"\r\n[load]\r\niodepth = 4\r\n'
+    )
+    errors = penstock("run", "plan.toml", status=1).stderr
+    assert "plan.toml:3: matrix.engines: unknown key; did you mean `engine`?" in errors
+    assert "plan.toml:5: load.iodepth: unknown key; did you mean `queue_depth`?" in errors
+
+
+def test_dry_run_finds_the_plans_files_and_writes_nothing(penstock, tmp_path):
+    (tmp_path / "plans").mkdir()
+    storage.create_file(tmp_path / "plans" / "disk.raw", MIB)
+    (tmp_path / "plans" / "p.toml").write_text(
+        'kind = "bdev"\n[storage]\npaths = "disk.raw"\n[load]\nprecondition = true\n'
+    )
+    penstock("run", "plans/p.toml", "--dry-run")
+    assert (tmp_path / "plans" / "disk.raw").read_bytes() == bytes(MIB)
+    assert [each.name for each in tmp_path.iterdir()] == ["plans"]
+
+
+def test_data_is_only_read_unless_forced(file):
+    subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext2", file], check=True)
+    before = file.read_bytes()
+    for load in ({"pattern": ["randread", "randrw"]}, {"precondition": True}):
+        with pytest.raises(PenstockError, match=r"holds data \(ext2\).*--force"):
+            runner.run(plan_on(file, **load))
+    runner.run(plan_on(file, engine=["bdev", "libaio"]))
+    assert file.read_bytes() == before
+    runner.run(plan_on(file, precondition=True), force=True)
+    assert bytes(512) not in file.read_bytes()
+
+
+def test_drive_in_use_is_refused_even_when_forced(file):
+    with file.open("rb"), pytest.raises(PenstockError, match=f"pid {os.getpid()}"):
+        runner.run(plan_on(file, pattern="write"), force=True)
+    with loop_on(file) as loop:
+        with pytest.raises(PenstockError, match=f"is behind {loop.name}"):
+            runner.run(plan_on(file, pattern="write"), force=True)
+        claim = os.open(loop, os.O_RDONLY | os.O_EXCL)
+        try:
+            with pytest.raises(PenstockError, match="open exclusively"):
+                runner.run(plan_on(loop, pattern="write"), force=True)
+        finally:
+            os.close(claim)
+    assert file.read_bytes() == bytes(4 * MIB)
+
+
+def test_interrupted_run_puts_the_tuning_back_and_resumes(file):
+    saved, steps = [], []
+
+    def interrupt(so_far):
+        saved.append((so_far.model_copy(deep=True), tuning_of(loop)))
+        raise KeyboardInterrupt
+
+    with loop_on(file) as loop:
+        plan, before = plan_on(loop, queue_depth=[1, 2]), tuning_of(loop)
+        with pytest.raises(KeyboardInterrupt):
+            runner.run(plan, save=interrupt)
+        [(earlier, during)] = saved
+        assert during == devices.TUNING != before == tuning_of(loop)
+        with pytest.raises(PenstockError, match="another plan"):
+            runner.run(plan_on(loop), earlier=earlier)
+        whole = runner.run(plan, earlier=earlier, progress=steps.append)
+    assert steps == ["Run 2 of 2: libaio, randread at depth 2, 1 drive on 1 core"]
+    assert whole.bdev_cases[:1] == earlier.bdev_cases and len(whole.bdev_cases) == 2
+
+
+def test_next_command_undoes_a_killed_run(penstock, file, tmp_path, state_dir):
+    with loop_on(file) as loop:
+        before = tuning_of(loop)
+        (tmp_path / "plan.toml").write_text(
+            f'kind = "bdev"\n[storage]\npaths = "{loop}"\n[matrix]\nengine = "libaio"\n'
+        )
+        command = [Path(sys.executable).with_name("penstock"), "run", "plan.toml"]
+        with subprocess.Popen(command, cwd=tmp_path) as run:
+            child: Daemon | None = None
+            while child is None:
+                assert run.poll() is None
+                time.sleep(0.05)
+                for record in state_dir.glob(".bdev-*/run.json"):
+                    child = workspace.Workspace.model_validate_json(record.read_text()).child
+            run.send_signal(signal.SIGKILL)
+        assert tuning_of(loop) == devices.TUNING
+        penstock("fleet", "list")
+        assert tuning_of(loop) == before
+    assert not child.is_running()
+    assert list(state_dir.iterdir()) == []
+
+
+def test_writes_that_do_not_settle_are_not_called_steady(file):
+    plan = plan_on(file)
+    with workspace.opened() as space:
+        ready = devices.prepare(plan, space, force=False)
+        assert not engines.settle(ready.on_paths, space, limit_s=1)
+    assert file.read_bytes() != bytes(4 * MIB)
+
+
+def test_report_is_found_among_warnings():
+    output = 'note: {\nbad\nfio: warning\n{\n  "jobs": [1]\n}\nfio: late warning\n'
+    assert commands.report_in(output) == {"jobs": [1]}
