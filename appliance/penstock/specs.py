@@ -215,8 +215,8 @@ class LimitSpec(Spec):
         return {key: rate for key in RATES if (rate := getattr(self, key))}
 
 
-class LoadSpec(Spec):
-    """What fio does. Each pattern runs at each queue depth."""
+class BaseLoadSpec(Spec):
+    """A load, with guests or without. Each pattern runs at each queue depth."""
 
     pattern: Annotated[tuple[Pattern, ...], Field(min_length=1), OneOrMore] = ("randread",)
     queue_depth: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore] = (1,)
@@ -224,10 +224,15 @@ class LoadSpec(Spec):
     read_percent: Annotated[int, Field(le=100), BeforeValidator(units.parse_percent)] = 70
     ramp: Seconds = 2
     runtime: Annotated[Seconds, Field(gt=0)] = 20
-    direct: bool = True
     precondition: Annotated[bool | Literal["steady"], BeforeValidator(_preconditioning)] = False
     settle: Annotated[Seconds, Field(gt=0)] = 1800
     """The longest that random writes may take to become steady."""
+
+
+class LoadSpec(BaseLoadSpec):
+    """What fio does in each guest."""
+
+    direct: bool = True
     job_file: Path | None = None
 
     @model_validator(mode="after")

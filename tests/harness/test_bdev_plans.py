@@ -72,6 +72,12 @@ def test_scaling_keeps_to_the_drives_that_are_listed(file):
     assert any("poll queues" in change for change in changes)
 
 
+def test_scaling_refuses_more_chosen_cores_than_drives():
+    plan = BdevPlan(matrix={"cores": 8, "drives_per_core": 2})
+    with pytest.raises(PenstockError, match="each core needs a drive"):
+        scale.shrink(plan, pinned=["matrix.cores"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_plan_runs_scaled_down(penstock, tmp_path, state_dir, name):

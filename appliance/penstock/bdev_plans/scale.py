@@ -57,6 +57,10 @@ def shrink(plan: BdevPlan, pinned: Collection[str] = ()) -> tuple[BdevPlan, list
     at_hand = f"drives at hand: {most}"
     change("matrix.cores", _up_to(matrix.cores, cores), f"cores of this host: {cores}")
     change("matrix.cores", _up_to(tables["matrix"]["cores"], most), at_hand)
+    if max(tables["matrix"]["cores"]) > most and "matrix.drives" not in pinned:
+        raise PenstockError(
+            f"each core needs a drive of its own, and there are {most}; lower matrix.cores"
+        )
     change("matrix.drives", _up_to(matrix.drives, most), at_hand)
     if matrix.drives_per_core:
         each = min(matrix.drives_per_core, most // max(tables["matrix"]["cores"]))

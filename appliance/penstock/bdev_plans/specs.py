@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from penstock import units
 from penstock.specs import (
+    BaseLoadSpec,
     Conflict,
     Count,
     Name,
     OneOrMore,
     Pattern,
-    Seconds,
     Size,
     Spec,
     check_drive,
@@ -105,18 +105,8 @@ class MatrixSpec(Spec):
         return max(drives for _, drives in self.layouts())
 
 
-class LoadSpec(Spec):
-    """Each pattern runs at each queue depth, which is that of each drive."""
-
-    pattern: Annotated[tuple[Pattern, ...], Field(min_length=1), OneOrMore] = ("randread",)
-    queue_depth: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore] = (1,)
-    block_size: Size = 4096
-    read_percent: Annotated[int, Field(le=100), BeforeValidator(units.parse_percent)] = 70
-    ramp: Seconds = 2
-    runtime: Annotated[Seconds, Field(gt=0)] = 20
-    precondition: bool | Literal["steady"] = False
-    settle: Annotated[Seconds, Field(gt=0)] = 1800
-    """The longest that random writes may take to become steady."""
+class LoadSpec(BaseLoadSpec):
+    """The queue depth is that of each drive."""
 
     @model_validator(mode="after")
     def _is_of_whole_sectors(self) -> Self:
