@@ -11,8 +11,8 @@ def of(results: Results) -> dict[str, str]:
     env = results.environment
     memory = f", {units.format_size(env.memory_bytes)} of memory" if env.memory_bytes else ""
     lines = {
-        "Host": f"{env.cpu}, {points.counted(env.cores, 'core')}{memory}, Linux {env.kernel}",
-        "Acceleration": env.summary(),
+        "Host": f"{env.cpu}, {units.plural(env.cores, 'core')}{memory}, Linux {env.kernel}",
+        "Acceleration": env.summary() if env.accel else "",
         **(_of_guests(results) if results.cases else {}),
         **results.method,
         "Scaled down": "\n".join(results.scale),
@@ -34,7 +34,7 @@ def _of_guests(results: Results) -> dict[str, str]:
     return {
         "Target": f"On cores {_listed(env.target_cores)}{cap}, serving {_storage(results)}",
         "Guests": f"{_listed(sorted({case.vms for case in results.cases}))}, each with "
-        f"{points.counted(fleet.vcpus, 'vCPU')}, {units.format_size(fleet.memory)} of memory and a "
+        f"{units.plural(fleet.vcpus, 'vCPU')}, {units.format_size(fleet.memory)} of memory and a "
         f"{units.format_size(fleet.disk_size)} disk; pinned to cores {_listed(env.guest_cores)}",
         "Load": f"One fio job in each guest ({load.job_file or job}), all started by one client: "
         f"{load.ramp} s of ramp, then {load.runtime} s measured. The disks were "

@@ -133,8 +133,8 @@ def describe(point: Point, leave_out: Iterable[str] = ()) -> str:
     setup = point.setup
     words = {
         "stack": short_stack(setup.stack),
-        "cores": counted(setup.cores, "core"),
-        "disks": counted(setup.disks, "VM" if point.cases else "drive"),
+        "cores": units.plural(setup.cores, "core"),
+        "disks": units.plural(setup.disks, "VM" if point.cases else "drive"),
         "pattern": setup.pattern,
         "block_size": units.format_size(setup.block_size),
         "depth": f"depth {setup.depth}",
@@ -146,11 +146,6 @@ def short_stack(stack: str) -> str:
     """A mix of many stacks is too long for a table or a legend."""
     count = stack.count(" + ") + 1
     return f"mix of {count}" if count > 2 else stack
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 core" or "2 cores"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _limit_in_words(case: Case) -> str:

@@ -51,6 +51,7 @@ def write(results: Results, file: Path) -> None:
         results=results,
         headlines=_headlines(results, every),
         overview=summary.overview(every),
+        costs=summary.costs(every),
         bars=[100 * (point.iops or 0) / fastest for point in every],
         sections=curves.sections(every),
         details=[
@@ -102,7 +103,7 @@ def _one_name(point: Point) -> str:
 def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str, str]]:
     """What a reader wants first: each a name, a figure and a remark."""
     lines = [
-        ("Capacity", points.counted(each.vms, "VM"), each.label or "met the criteria")
+        ("Capacity", units.plural(each.vms, "VM"), each.label or "met the criteria")
         for each in results.capacity
     ]
     if best := max((p for p in every if p.iops), key=lambda point: point.iops or 0, default=None):

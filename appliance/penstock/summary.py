@@ -61,7 +61,7 @@ def _figure_cells(point: Point) -> dict[str, str]:
     return {
         "IOPS": figure(point.iops),
         "Spread": spread,
-        "Dropped out": points.counted(len(point.dropped), "VM") if point.dropped else "",
+        "Dropped out": units.plural(len(point.dropped), "VM") if point.dropped else "",
         "Worst VM": percent(point.worst_deviation_percent),
         "Mean µs": figure(point.mean_us),
         **{
@@ -72,10 +72,18 @@ def _figure_cells(point: Point) -> dict[str, str]:
         },
         "Host CPU": figure(point.host_cpu),
         "Target CPU": figure(point.target_cpu),
-        "Submit ns": figure(point.cost_ns("submit_ns")),
-        "Complete ns": figure(point.cost_ns("complete_ns")),
-        "CPU ns": figure(point.cost_ns("cpu_ns")),
     }
+
+
+def costs(every: Sequence[Point]) -> Summary:
+    """One row for each point whose CPU time was measured request by request."""
+    fields = {"Submit ns": "submit_ns", "Complete ns": "complete_ns", "In all ns": "cpu_ns"}
+    rows = []
+    for point in every:
+        cells = {column: figure(point.cost_ns(field)) for column, field in fields.items()}
+        if any(cells.values()):
+            rows.append(setup_cells(point) | cells)
+    return tabulate("CPU time of one request", rows)
 
 
 def summarise(case: Case) -> Summary:

@@ -37,7 +37,9 @@ def screen(activity: Activity, order: Order, width: int, height: int | None = No
     """With a `height`, as many disks as fit in it, and the keys."""
     disks = sorted(activity.disks, key=lambda disk: (-_RANKS[order](disk), disk.disk))
     iops, moved = sum(d.iops for d in disks), sum(d.bytes_per_s for d in disks)
-    counts = f"{len(disks)} disks, {sum(disk.connected for disk in disks)} connected"
+    counts = (
+        f"{units.plural(len(disks), 'disk')}, {sum(disk.connected for disk in disks)} connected"
+    )
     parts: list[Text | Table] = [
         _text(activity.version, "bold")
         + f"   {counts}   "
@@ -70,7 +72,7 @@ def _text(text: str, style: str = "") -> Text:
 def _meter(reactor: ReactorActivity) -> Text:
     filled = round(reactor.busy_percent * 16 / 100)
     colour = "red" if reactor.busy_percent >= 90 else "green"
-    after = f"{reactor.busy_percent:4.0f}% busy {reactor.queues:3} queues  "
+    after = f"{reactor.busy_percent:4.0f}% busy {units.plural(reactor.queues, 'queue'):>10}  "
     meter = _text(f"core {reactor.core:<3}") + _text("|" * filled, colour)
     return meter + _text("." * (16 - filled), "dim") + after
 

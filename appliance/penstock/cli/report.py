@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from penstock import comparisons, csv_files, points, results, summary
+from penstock import comparisons, csv_files, points, results, summary, units
 from penstock import report as reports
 from penstock.cli import options, output
 from penstock.errors import PenstockError
@@ -50,12 +50,14 @@ def present(
     if sum(case.vms for _, case in shown) <= _MOST_VM_ROWS:
         for point, case in shown:
             _print(summary.repeat_title(point, case), summary.summarise(case))
-    _print("All cases", summary.overview(every))
+    for table in (summary.overview(every), summary.costs(every)):
+        if table.rows:
+            _print(table.title, table)
     print(f"\n{measured.environment.summary()}")
     if measured.scale:
         print("Scaled down:", *measured.scale, sep="\n  ")
     for found in measured.capacity:
-        parts = found.label, points.counted(found.vms, "VM"), found.bounded_by
+        parts = found.label, units.plural(found.vms, "VM"), found.bounded_by
         print("Capacity:", ", ".join(filter(None, parts)))
     _print_verdict(measured)
     print(f"Results: {file}\nCSV:     {', '.join(map(str, tables))}\nReport:  {page}")
