@@ -208,3 +208,8 @@ def test_writes_that_do_not_settle_are_not_called_steady(file):
 def test_report_is_found_among_warnings():
     output = 'note: {\nbad\nfio: warning\n{\n  "jobs": [1]\n}\nfio: late warning\n'
     assert commands.report_in(output) == {"jobs": [1]}
+
+
+def test_time_spent_waiting_for_a_core_is_not_reported_as_a_submits():
+    assert engines.cpu_shares(50, 35, 16) == {"submit_ns": 35, "complete_ns": 16}
+    assert engines.cpu_shares(123, 452, 28) == engines.cpu_shares(100, 130, -30) == {}

@@ -23,6 +23,7 @@ from penstock.results import BdevCase, CpuUse
 
 _SLACK_S = 120
 _SAMPLE_S = 0.2
+_CLOCK_MARGIN = 1.05
 _URING_OPTIONS = {"fixedbufs": "fixedbufs", "sqpoll": "sqthread_poll", "iopoll": "hipri"}
 # Fresh data for every write, or a drive that compresses or deduplicates would stay empty.
 _PRECONDITION: fio.Options = {"refill_buffers": 1, "randrepeat": 0}
@@ -60,6 +61,12 @@ def settle(devices: Sequence[Device], workspace: Workspace, limit_s: int) -> boo
     return all(report["steadystate"]["attained"] for report in reports)
 
 
+def cpu_shares(cpu_ns: float, submit_ns: float, complete_ns: float) -> dict[str, float]:
+    """Times read from the clock, or nothing if they exceed the CPU time: the thread had to wait."""
+    fits = complete_ns >= 0 and submit_ns + complete_ns <= cpu_ns * _CLOCK_MARGIN
+    return {"submit_ns": submit_ns, "complete_ns": complete_ns} if fits else {}
+
+
 def _precondition(devices: Sequence[Device], workspace: Workspace, options: fio.Options) -> Any:
     engine: Engine = "fio-bdev" if devices[0].nvme else "libaio"
     shared = {**_fio_engine(engine, devices, workspace, writing=True), **_PRECONDITION, **options}
@@ -93,8 +100,7 @@ def _perf(
         "bytes_per_s": total["iops"] * load.block_size,
         "mean_us": total["latency_us"]["mean"],
         "histogram": histogram,
-        "submit_ns": spent["submit"],
-        "complete_ns": spent["complete"],
+        **cpu_shares(spent["total"], spent["submit"], spent["complete"]),
         "cpu_ns": spent["total"],
         "cpu": cpu,
     }
@@ -148,8 +154,7 @@ def _fio(
     if point.engine != "fio-bdev" and "sqpoll" not in point.engine:
         sides = (total["read"], total["write"])
         submit_ns = sum(side["slat_ns"]["mean"] * side["total_ios"] for side in sides) / ios
-        figures["submit_ns"] = submit_ns
-        figures["complete_ns"] = cpu_ns - submit_ns if cpu_ns and cpu_ns > submit_ns else None
+        figures |= cpu_shares(cpu_ns or 0, submit_ns, (cpu_ns or 0) - submit_ns)
     return figures
 
 

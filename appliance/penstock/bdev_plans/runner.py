@@ -120,6 +120,8 @@ def _begin(plan: BdevPlan, scale: Sequence[str], overrides: Sequence[str]) -> Re
         "Load": f"One pinned thread on each core. {load.ramp} s of ramp, then {load.runtime} s "
         f"measured. A mixed load reads {load.read_percent}%. The depth is that of each drive.",
         "Preconditioning": "None.",
+        "Submit and complete": "They are read from the clock, so they need a core to themselves. "
+        "They are left out where they exceed the request's CPU time.",
     }
     if used & {"bdev", "nvme"}:
         method["penstock-perf"] = (
