@@ -1,6 +1,6 @@
 //! A bdev that completes every request at once and touches no data, for measuring all else.
 
-use bdev::{Backend, Bdev, Error, IoList, Queue, Route, Spec, Status};
+use bdev::{Backend, Bdev, Error, IoList, Queue, Route, Spec};
 use serde_json::Value;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -35,6 +35,6 @@ impl Backend for Null {
 
 impl Queue for Null {
     fn submit(&self, batch: IoList) {
-        batch.for_each(|io| io.complete(Status::Ok));
+        batch.complete_all();
     }
 }

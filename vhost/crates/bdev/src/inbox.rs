@@ -28,17 +28,24 @@ impl Inbox {
 
     #[inline]
     pub fn deliver(&self, io: Io) {
+        let mut list = IoList::default();
+        list.push(io);
+        self.deliver_all(list, 1);
+    }
+
+    #[inline]
+    pub fn deliver_all(&self, list: IoList, count: usize) {
         let mut inbox = self;
         // SAFETY: the request came from upstream, which is kept alive while it has requests out.
         while let Some(upstream) = unsafe { inbox.upstream.as_ref() } {
-            inbox.expected.set(inbox.expected.get() - 1);
+            inbox.expected.set(inbox.expected.get() - count);
             if inbox.expected.get() == 0 && inbox.watched.get() {
                 inbox.waker.wake();
             }
             inbox = upstream;
         }
         // SAFETY: the inbox is on one thread, and no other access to the cell overlaps this one.
-        unsafe { &mut *inbox.done.as_ptr() }.push(io);
+        unsafe { &mut *inbox.done.as_ptr() }.append(list);
         inbox.waker.wake();
     }
 

@@ -283,6 +283,22 @@ impl IoList {
         Self { head, tail }
     }
 
+    /// Completes every request with the status that it has, which is `Ok` unless it was set.
+    /// Neighbours from one sender go back together.
+    #[inline]
+    pub fn complete_all(mut self) {
+        while let Some(head) = self.head {
+            // SAFETY: the list owns its slots.
+            let (inbox, mut count) = (unsafe { head.as_ref().inbox }, 0);
+            let run = self.split_while(|io| {
+                count += usize::from(io.inbox() == inbox);
+                io.inbox() == inbox
+            });
+            // SAFETY: as in `Io::complete`.
+            unsafe { inbox.as_ref() }.expect("it came through a channel").deliver_all(run, count);
+        }
+    }
+
     #[inline]
     pub(crate) fn inspect_all(&self, mut look: impl FnMut(&Io)) {
         let mut next = self.head;
@@ -393,15 +409,26 @@ impl IoPool {
     /// come with exactly its length in `data`.
     #[inline]
     pub fn get(&mut self, command: Command, data: &Scatter<'_>) -> Io {
-        let Command { op, offset_bytes, len_bytes, durable } = command;
-        let has_data = matches!(op, Op::Read | Op::Write);
-        assert!(!has_data || data.len() as u64 == len_bytes);
-        let index = self.free.pop().expect("room was checked before the request was fetched");
+        let has_data = matches!(command.op, Op::Read | Op::Write);
+        assert!(!has_data || data.len() as u64 == command.len_bytes);
         let segments = if has_data { data.segments() } else { &[] };
         let data = match segments {
             [only] => *only,
-            _ => self.write_list(index, segments),
+            _ => self.write_list(self.next_index(), segments),
         };
+        self.make(command, data, segments.len() as u16)
+    }
+
+    /// The same for a read or write of one whole segment.
+    #[inline(always)]
+    pub fn get_plain(&mut self, command: Command, data: Segment) -> Io {
+        self.make(Command { len_bytes: data.len() as u64, ..command }, data, 1)
+    }
+
+    #[inline(always)]
+    fn make(&mut self, command: Command, data: Segment, segment_count: u16) -> Io {
+        let Command { op, offset_bytes, len_bytes, durable } = command;
+        let index = self.free.pop().expect("room was checked before the request was fetched");
         let slot = Slot {
             offset_bytes,
             len_bytes,
@@ -409,7 +436,7 @@ impl IoPool {
             inbox: ptr::null(),
             started: 0,
             data,
-            segment_count: segments.len() as u16,
+            segment_count,
             index,
             op,
             durable,
@@ -423,12 +450,12 @@ impl IoPool {
         }
     }
 
-    fn write_list(&mut self, index: u16, segments: &[Segment]) -> Segment {
+    fn write_list(&mut self, index: usize, segments: &[Segment]) -> Segment {
         assert!(segments.len() <= MAX_SEGMENTS);
         // SAFETY: this part of the mapping is the free slot's own, is large enough, and stays
         // mapped while the request is out.
         unsafe {
-            let list = self.lists.as_ptr().add(usize::from(index) * Self::LIST_BYTES);
+            let list = self.lists.as_ptr().add(index * Self::LIST_BYTES);
             ptr::copy_nonoverlapping(segments.as_ptr(), list.cast(), segments.len());
             Segment::new(list, size_of_val(segments))
         }

@@ -11,7 +11,7 @@ pub mod vfio;
 
 pub use buffer::Buffer;
 pub use mapping::Mapping;
-pub use segment::{Scatter, Segment, copy_in, copy_out, prefetch, window};
+pub use segment::{Scatter, Segment, copy_in, copy_out, prefetch, prefetch_for_write, window};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -75,6 +75,18 @@ impl Segment {
         compiler_fence(Ordering::SeqCst);
     }
 
+    /// Copies `N` little-endian words out, if they lie within the segment. Unlike after `read`, the
+    /// compiler may keep all else in registers.
+    #[inline(always)]
+    pub fn words<const N: usize>(self, offset: usize) -> Option<[u64; N]> {
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+        let first = self.base.wrapping_add(offset).cast::<Unaligned>();
+        // SAFETY: the word is within the segment, which is valid by the contract of `new`.
+        let word = |index| u64::from_le(unsafe { first.add(index).read_volatile() }.0);
+        (offset.checked_add(N * 8)? <= self.len).then(|| std::array::from_fn(word))
+    }
+
     /// Overwrites the first bytes.
     #[inline]
     pub fn write(self, from: &[u8]) {
@@ -105,6 +117,20 @@ pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has SSE.
     unsafe {
         std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Starts taking a cache line from the core that has it. Any address is allowed.
+#[inline]
+pub fn prefetch_for_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint that never faults, and a processor that lacks it does nothing.
+    unsafe {
+        std::arch::asm!(
+            "prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags)
+        );
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

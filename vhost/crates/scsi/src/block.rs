@@ -62,6 +62,26 @@ impl Disk {
         }
     }
 
+    /// The same for a READ or else a WRITE of 10 or 16 bytes, given as two little-endian words.
+    /// Returns its range and whether it must be durable. It has no branch on the direction.
+    #[inline(always)]
+    pub fn plain_transfer(
+        &self,
+        pass: Pass,
+        cdb: [u64; 2],
+        is_read: bool,
+    ) -> Option<(Range, bool)> {
+        let cdb = (u128::from(cdb[1]) << 64 | u128::from(cdb[0])).to_le_bytes();
+        let extent = match cdb[0] ^ u8::from(!is_read) << 1 {
+            opcode::READ_10 => (field::<4>(&cdb, 2), field::<2>(&cdb, 7)),
+            opcode::READ_16 => (field::<8>(&cdb, 2), field::<4>(&cdb, 10)),
+            _ => return None,
+        };
+        let is_allowed = std::hint::select_unpredictable(is_read, pass.read, pass.write);
+        let range = self.moved(extent, cdb[1]).ok().filter(|_| is_allowed)?;
+        Some((range, !is_read & (pass.write_through | (cdb[1] & FUA != 0))))
+    }
+
     /// Decodes a READ or WRITE, or returns `None` for any other command.
     #[inline]
     pub(crate) fn transfer(&self, cdb: &Cdb, durable: bool) -> Option<Result<Request, Sense>> {

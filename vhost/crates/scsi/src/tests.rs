@@ -149,6 +149,24 @@ proptest! {
     }
 
     #[test]
+    fn plain_transfer_decodes_as_the_general_way_does(
+        code in prop::sample::select(vec![0x28u8, 0x2a, 0x88, 0x8a, 0x08, 0xaa, 0x35]),
+        rest in prop::collection::vec(prop_oneof![6 => Just(0), 1 => Just(8), 1 => any::<u8>()], 15),
+        (read, write, write_through, is_read) in any::<(bool, bool, bool, bool)>(),
+    ) {
+        let (disk, pass) = (disk(1 << 30, false), Pass { read, write, write_through });
+        let cdb = padded(&[&[code], &rest[..]].concat());
+        let words = [0, 8].map(|at| field::<8>(&cdb, at).swap_bytes());
+        let general = match disk.execute_quickly(pass, &cdb) {
+            _ if ![0x20, 0x80].contains(&(code & 0xf0)) => None,
+            Some(Request::Read(range)) if is_read => Some((range, false)),
+            Some(Request::Write { range, durable }) if !is_read => Some((range, durable)),
+            _ => None,
+        };
+        prop_assert_eq!(disk.plain_transfer(pass, words, is_read), general);
+    }
+
+    #[test]
     fn reservations_stay_valid_and_a_pass_allows_only_what_the_unit_would(
         steps in prop::collection::vec((0..3usize, 0..9u8, 0..9u8, 0..3u8, 0..3u8), 0..200),
     ) {

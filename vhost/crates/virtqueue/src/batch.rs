@@ -13,9 +13,9 @@ pub(crate) const MAX_BATCH: usize = 32;
 const CAPACITY: usize = MAX_CHAIN + MAX_BATCH * 8;
 
 pub(crate) const DESCRIPTOR_BYTES: usize = 16;
-const NEXT: u16 = 1;
-const WRITE: u16 = 2;
-const INDIRECT: u16 = 4;
+pub(crate) const NEXT: u16 = 1;
+pub(crate) const WRITE: u16 = 2;
+pub(crate) const INDIRECT: u16 = 4;
 
 #[derive(Clone, Copy)]
 struct Descriptor {

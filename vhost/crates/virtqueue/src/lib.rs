@@ -7,12 +7,14 @@ mod batch;
 mod dirty;
 mod inflight;
 mod memory;
+mod plain;
 mod ring;
 
 pub use batch::{Chain, MAX_CHAIN};
 pub use inflight::Inflight;
 pub use memory::{GuestAddr, GuestMemory, Region, UserAddr};
-pub use ring::{Layout, MAX_SIZE, Ring, Used};
+pub use plain::Plain;
+pub use ring::{Layout, MAX_SIZE, Ring, Server, Used};
 
 /// Why a ring cannot be served.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -41,6 +41,16 @@ impl Window {
         self.host.get(address.0.wrapping_sub(self.start) as usize, len)
     }
 
+    /// The same for a range that must not be empty.
+    #[inline(always)]
+    pub fn get_some(self, address: GuestAddr, len: usize) -> Option<Segment> {
+        let offset = address.0.wrapping_sub(self.start) as usize;
+        let room = self.host.len().checked_sub(offset)?;
+        // SAFETY: the range is part of a segment.
+        let part = || unsafe { Segment::new(self.host.as_ptr().wrapping_add(offset), len) };
+        (len.wrapping_sub(1) < room).then(part)
+    }
+
     /// As much of the range as lies in the window, which has `address`.
     pub fn prefix(self, address: GuestAddr, len: usize) -> Segment {
         let (_, rest) = self.host.split_at((address.0 - self.start) as usize);
@@ -67,6 +77,11 @@ impl GuestMemory {
 
     pub fn regions(&self) -> &[Region] {
         &self.regions
+    }
+
+    pub(crate) fn largest(&self) -> Window {
+        let windows = self.regions.iter().map(Region::window);
+        windows.max_by_key(|window| window.host.len()).unwrap_or_default()
     }
 
     /// The region that has `address`.

@@ -3,8 +3,10 @@
 
 use crate::batch::{Batch, DESCRIPTOR_BYTES, MAX_BATCH};
 use crate::dirty::DirtyLog;
-use crate::{Chain, Error, GuestMemory, Inflight, UserAddr};
-use dma::{Mapping, Segment, prefetch};
+use crate::memory::Window;
+use crate::plain::Translator;
+use crate::{Chain, Error, GuestMemory, Inflight, Plain, UserAddr};
+use dma::{Mapping, Segment, prefetch, prefetch_for_write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
@@ -54,8 +56,27 @@ impl Area {
     }
 }
 
-/// The used ring, on its own so that it can be written while fetched chains are borrowed.
+/// Takes fetched chains.
+pub trait Server {
+    /// A short cut. If it returns false, with nothing changed, the chain goes to `serve`.
+    #[inline]
+    fn serve_plain(&mut self, _chain: &Plain) -> bool {
+        false
+    }
+
+    fn serve(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error>;
+}
+
+impl<F: FnMut(Chain<'_>, &mut Used) -> Result<(), Error>> Server for F {
+    fn serve(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error> {
+        self(chain, used)
+    }
+}
+
+/// The used ring, on its own so that it can be added to while fetched chains are borrowed.
 pub struct Used {
+    /// Heads and lengths. They are written at once, since a polling guest takes the line back.
+    finished: Vec<(u16, u32)>,
     area: Area,
     mask: u16,
     /// The count of entries, whose low bits are the ring's index.
@@ -69,30 +90,37 @@ impl Used {
     /// to its buffers afterwards.
     #[inline]
     pub fn push(&mut self, head: u16, written_bytes: u32) {
-        match self.log {
-            None => self.write(head, written_bytes),
-            Some(_) => self.push_logged(head, written_bytes),
-        }
+        self.finished.push((head, written_bytes));
     }
 
+    /// Puts what has finished in the order that the log needs, and keeps back what is not due.
     #[cold]
     #[inline(never)]
-    fn push_logged(&mut self, head: u16, written_bytes: u32) {
-        self.log.iter_mut().for_each(|log| log.finished(head, written_bytes));
-        while let Some((head, written_bytes)) = self.log.as_mut().and_then(|log| log.next_due()) {
-            self.write(head, written_bytes);
-        }
+    fn log_finished(&mut self) {
+        let Some(log) = &mut self.log else { return };
+        self.finished.drain(..).for_each(|(head, written_bytes)| log.finished(head, written_bytes));
+        self.finished.extend(std::iter::from_fn(|| log.next_due()));
     }
 
     #[inline]
-    fn write(&mut self, head: u16, written_bytes: u32) {
-        let entry = ENTRIES + usize::from(self.next as u16 & self.mask) * USED_ENTRY_BYTES;
-        self.area.u32_at(entry).store(u32::from(head).to_le(), Relaxed);
-        self.area.u32_at(entry + 4).store(written_bytes.to_le(), Relaxed);
-        self.next += 1;
-        if let Some(inflight) = &self.inflight {
-            inflight.used(head, self.next);
+    fn entry(&self, count: u64) -> usize {
+        ENTRIES + usize::from(count as u16 & self.mask) * USED_ENTRY_BYTES
+    }
+
+    #[inline]
+    fn write_finished(&mut self) {
+        let (area, mask, first) = (self.area, self.mask, self.next);
+        for (&(head, written_bytes), count) in self.finished.iter().zip(first..) {
+            let entry = ENTRIES + usize::from(count as u16 & mask) * USED_ENTRY_BYTES;
+            area.u32_at(entry).store(u32::from(head).to_le(), Relaxed);
+            area.u32_at(entry + 4).store(written_bytes.to_le(), Relaxed);
         }
+        if let Some(inflight) = &self.inflight {
+            (self.finished.iter().zip(first + 1..))
+                .for_each(|(it, count)| inflight.used(it.0, count));
+        }
+        self.next += self.finished.len() as u64;
+        self.finished.clear();
     }
 
     /// Call it after any store to the ring.
@@ -107,13 +135,16 @@ impl Used {
 pub struct Ring {
     avail: Area,
     next_avail: u16,
-    published: u64,
     /// Heads that a predecessor left unfinished. They stand for the next entries of the ring.
     unfinished: Vec<u16>,
     event_idx: bool,
     pub used: Used,
     descriptors: Segment,
     batch: Batch,
+    plains: Box<[Plain; MAX_BATCH]>,
+    /// Whether the last batch had indirect chains.
+    was_indirect: bool,
+    largest: Window,
     memory: Arc<GuestMemory>,
 }
 
@@ -144,18 +175,21 @@ impl Ring {
             locate("descriptor table", layout.descriptors, entries * DESCRIPTOR_BYTES, 1)?;
         let avail = Area(locate("available ring", layout.avail, ring_bytes(AVAIL_ENTRY_BYTES), 2)?);
         let area = Area(locate("used ring", layout.used, ring_bytes(USED_ENTRY_BYTES), 4)?);
-        let published = u16::from_le(area.u16_at(INDEX).load(Relaxed)).into();
-        let used = Used { area, mask: size - 1, next: published, inflight: None, log: None };
+        let next = u16::from_le(area.u16_at(INDEX).load(Relaxed)).into();
+        let finished = Vec::with_capacity(entries.min(1024) + MAX_BATCH);
+        let used = Used { finished, area, mask: size - 1, next, inflight: None, log: None };
         let (batch, unfinished) = (Batch::new(), Vec::new());
         Ok(Self {
             avail,
             next_avail: base,
-            published,
             unfinished,
             event_idx,
             used,
             descriptors,
             batch,
+            plains: Box::default(),
+            was_indirect: false,
+            largest: memory.largest(),
             memory,
         })
     }
@@ -167,9 +201,9 @@ impl Ring {
             return Err(Error::Record("in-flight region"));
         }
         let avail_index = self.next_avail.wrapping_add(self.pending());
-        let from = inflight.open(self.size(), self.next_avail, self.published as u16, avail_index);
+        let from = inflight.open(self.size(), self.next_avail, self.used.next as u16, avail_index);
         (self.next_avail, self.unfinished) = (from.base, from.unfinished);
-        (self.published, self.used.next) = (from.published, from.published);
+        self.used.next = from.published;
         self.used.inflight = Some(inflight);
         Ok(())
     }
@@ -203,17 +237,22 @@ impl Ring {
         u16::from_le(self.avail.u16_at(INDEX).load(Acquire)).wrapping_sub(self.next_avail)
     }
 
-    /// Passes up to `max` waiting chains to `serve`, and returns how many. After an error the
-    /// base is at the bad chain, and those before it have been served.
-    ///
-    /// The guest has just written all of it on another core, so each step starts the loads of
-    /// the whole batch before the next step waits for any.
-    #[inline]
+    /// [`fetch_for`](Self::fetch_for), with no short cut.
     pub fn fetch(
         &mut self,
         max: usize,
         mut serve: impl FnMut(Chain<'_>, &mut Used) -> Result<(), Error>,
     ) -> Result<usize, Error> {
+        self.fetch_for(max, &mut serve)
+    }
+
+    /// Passes up to `max` waiting chains to `server`, and returns how many. After an error the
+    /// base is at the bad chain, and those before it have been served.
+    ///
+    /// The guest has just written all of it on another core, so each step starts the loads of
+    /// the whole batch before the next step waits for any.
+    #[inline]
+    pub fn fetch_for(&mut self, max: usize, server: &mut impl Server) -> Result<usize, Error> {
         let pending = self.pending();
         if pending > self.size() {
             let (from, to) = (self.next_avail, self.next_avail.wrapping_add(pending));
@@ -225,20 +264,68 @@ impl Ring {
         }
         let mut heads = [0; MAX_BATCH];
         let heads = &mut heads[..count];
-        for (head, step) in heads.iter_mut().zip(0..) {
-            let entry = usize::from(self.next_avail.wrapping_add(step) & self.used.mask);
-            let place = self.avail.u16_at(ENTRIES + entry * AVAIL_ENTRY_BYTES);
+        let (avail, mask, descriptors) = (self.avail, self.used.mask, self.descriptors);
+        for (head, index) in heads.iter_mut().zip(usize::from(self.next_avail)..) {
+            let place = avail.u16_at(ENTRIES + (index & usize::from(mask)) * AVAIL_ENTRY_BYTES);
             *head = u16::from_le(place.load(Relaxed));
-            prefetch(self.descriptors.as_ptr().wrapping_add(usize::from(*head) * DESCRIPTOR_BYTES));
+            prefetch(descriptors.as_ptr().wrapping_add(usize::from(*head) * DESCRIPTOR_BYTES));
         }
+        let mut plain = 0;
         if !self.unfinished.is_empty() {
             heads.iter_mut().zip(&self.unfinished).for_each(|(head, old)| *head = *old);
+        } else if self.used.log.is_none() {
+            plain = self.fetch_plain(heads, server)?;
         }
-        heads.iter().for_each(|&head| self.batch.prefetch_behind(self.descriptors, head));
+        if plain == count {
+            Ok(count)
+        } else {
+            Ok(plain + self.fetch_any(&heads[plain..], server)?)
+        }
+    }
 
+    /// Serves the plain chains at the start of `heads`.
+    #[inline]
+    fn fetch_plain(&mut self, heads: &[u16], server: &mut impl Server) -> Result<usize, Error> {
+        let (table, translator) =
+            (self.descriptors, Translator { largest: self.largest, memory: &self.memory });
+        if std::mem::take(&mut self.was_indirect) {
+            heads.iter().for_each(|&head| translator.prefetch_table(table, head));
+        }
+        let mut count = 0;
+        for (&head, place) in heads.iter().zip(&mut *self.plains) {
+            let Some(plain) = translator.plain(table, head, &mut self.was_indirect) else { break };
+            plain.prefetch();
+            (*place, count) = (plain, count + 1);
+        }
+        for ahead in (0..count as u64).step_by(8) {
+            let entry = self.used.entry(self.used.next + ahead + 7);
+            prefetch_for_write(self.used.area.0.as_ptr().wrapping_add(entry));
+        }
+        // Recorded before they can have any effect.
+        if let Some(inflight) = &self.used.inflight {
+            heads[..count].iter().for_each(|&head| inflight.fetched(head));
+        }
+        for (served, plain) in self.plains[..count].iter_mut().enumerate() {
+            if !server.serve_plain(plain)
+                && let Err(error) = server.serve(plain.as_chain(), &mut self.used)
+            {
+                if let Some(inflight) = &self.used.inflight {
+                    heads[served..count].iter().for_each(|&head| inflight.forget(head));
+                }
+                self.next_avail = self.next_avail.wrapping_add(served as u16);
+                return Err(error);
+            }
+        }
+        self.next_avail = self.next_avail.wrapping_add(count as u16);
+        Ok(count)
+    }
+
+    #[inline(never)]
+    fn fetch_any(&mut self, heads: &[u16], server: &mut impl Server) -> Result<usize, Error> {
+        heads.iter().for_each(|&head| self.batch.prefetch_behind(self.descriptors, head));
         self.batch.clear();
         let mut walked = Ok(());
-        for &head in &*heads {
+        for &head in heads {
             walked = self.batch.walk(&self.memory, self.descriptors, head);
             if walked.is_err() || !self.batch.has_room() {
                 break;
@@ -254,7 +341,7 @@ impl Ring {
             if let Some(log) = &mut self.used.log {
                 log.fetched(&chain);
             }
-            if let Err(error) = serve(chain, &mut self.used) {
+            if let Err(error) = server.serve(chain, &mut self.used) {
                 let is_new = served >= self.unfinished.len();
                 self.used.inflight.iter().filter(|_| is_new).for_each(|it| it.forget(head));
                 walked = Err(error);
@@ -273,15 +360,19 @@ impl Ring {
     /// and else whether the guest wants a call.
     #[inline]
     pub fn publish(&mut self) -> Option<bool> {
-        if self.published == self.used.next {
+        if self.used.log.is_some() {
+            self.used.log_finished();
+        }
+        if self.used.finished.is_empty() {
             return None;
         }
-        let (old, new) = (self.published as u16, self.used.next as u16);
+        let old = self.used.next as u16;
+        self.used.write_finished();
+        let new = self.used.next as u16;
         // Pairs with the guest's barrier between reading the index and reading the entries.
         self.used.area.u16_at(INDEX).store(new.to_le(), Release);
-        self.published = self.used.next;
         if let Some(inflight) = &self.used.inflight {
-            inflight.published(self.published);
+            inflight.published(self.used.next);
         }
         self.used.log_changes();
         // Pairs with the guest's barrier between asking for a call and reading the index again.
@@ -321,7 +412,7 @@ impl Ring {
 impl Drop for Ring {
     fn drop(&mut self) {
         if let Some(inflight) = self.used.inflight.as_ref().filter(|_| self.unfinished.is_empty()) {
-            inflight.close_if_settled(self.next_avail, self.published as u16);
+            inflight.close_if_settled(self.next_avail, self.used.next as u16);
         }
     }
 }

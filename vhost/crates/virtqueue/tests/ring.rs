@@ -136,6 +136,42 @@ proptest! {
     }
 
     #[test]
+    fn short_cut_gives_what_the_full_walk_gives(
+        descriptors in prop::collection::vec(
+            (
+                prop_oneof![9 => 2048..8200u64, 1 => u64::MAX - 99..=u64::MAX],
+                prop_oneof![9 => 0..200u32, 1 => Just(u32::MAX)],
+                prop_oneof![12 => Just(0), 1 => 0..16u16],
+                prop_oneof![12 => Just(0), 1 => 0..10u16],
+            ),
+            3,
+        ),
+        is_read: bool,
+        table_len in prop::option::of(prop_oneof![6 => Just(48), 1 => 0..70u32]),
+    ) {
+        let guest = Guest::new();
+        let usual = [(1, 1), (1 + 2 * u16::from(is_read), 2), (2, 0)];
+        for (index, (&(address, len, flags, next), usual)) in descriptors.iter().zip(usual).enumerate() {
+            let at = table_len.map_or(0, |_| 1024) + 16 * index;
+            guest.descriptor(at, address, len, usual.0 ^ flags, usual.1 ^ next);
+        }
+        table_len.into_iter().for_each(|len| guest.descriptor(0, 1024, len, 4, 0));
+        let [short, full] = [false, true].map(|logs| {
+            let (mut ring, mut seen) = (guest.ring(0), Vec::new());
+            if logs {
+                // A ring that logs takes no short cut.
+                ring.log_to(Arc::new(Mapping::anonymous(8).unwrap())).unwrap();
+            }
+            let fetched = ring.fetch(usize::MAX, |chain, _| {
+                seen.extend([chain.readable, chain.writable].map(|it| it.segments().to_vec()));
+                Ok(())
+            });
+            (fetched, seen)
+        });
+        prop_assert_eq!(short, full);
+    }
+
+    #[test]
     fn each_request_comes_back_once_wherever_the_device_dies(
         steps in prop::collection::vec((0..6u8, 0..usize::from(SIZE)), 0..80),
         base in prop_oneof![any::<u16>(), 65500..=u16::MAX],

@@ -8,7 +8,7 @@ use crate::disk::MAX_SERIAL_BYTES;
 use bdev::{Command, Op, Status};
 use dma::{Scatter, Segment};
 use virtio_bindings::virtio_blk::*;
-use virtqueue::{Chain, Error};
+use virtqueue::{Chain, Error, Plain};
 
 const SECTOR_BYTES: u64 = 512;
 /// With the header and the status, this fills QEMU's default ring of 128.
@@ -122,6 +122,24 @@ impl Blk {
 
 impl Protocol for Blk {
     type Pending = Pending;
+
+    #[inline(always)]
+    fn start_plain(
+        &self,
+        chain: &Plain,
+        pending: &mut Pending,
+    ) -> Option<(usize, Command, Segment)> {
+        let ([header, data, status], is_read) = (chain.parts, chain.middle_is_writable);
+        let [kind, sector] = header.words(0).filter(|_| header.len() == 16 && status.len() == 1)?;
+        // Without branches, which a mix of reads and writes would defeat.
+        let (wanted, op, read_bytes) = std::hint::select_unpredictable(
+            is_read,
+            (VIRTIO_BLK_T_IN, Op::Read, data.len() as u32),
+            (VIRTIO_BLK_T_OUT, Op::Write, 0),
+        );
+        *pending = Pending { status, written_bytes: read_bytes.checked_add(1)? };
+        (kind as u32 == wanted).then(|| (0, self.command(op, sector, data.len() as u64), data))
+    }
 
     #[inline]
     fn start<'a>(

@@ -6,13 +6,14 @@
 use super::worker::{Desk, Protocol, Request};
 use crate::unit::{self, DataOut, Steward, Tie};
 use crate::{Disk, MAX_TARGETS};
-use bdev::{Op, Status};
+use bdev::{Command, Op, Status};
 use dma::{Scatter, Segment};
 use reactor::{Handle, TaskId};
-use scsi::{Action, Cdb, Failure, Pass, Reply};
+use scsi::{Action, Cdb, Failure, Pass, Range, Reply};
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 use virtio_bindings::virtio_scsi::*;
-use virtqueue::{Chain, Error};
+use virtqueue::{Chain, Error, Plain};
 
 pub const FEATURES: u64 = 1 << VIRTIO_SCSI_F_HOTPLUG | 1 << VIRTIO_SCSI_F_CHANGE;
 
@@ -275,6 +276,32 @@ impl Drop for Scsi {
 
 impl Protocol for Scsi {
     type Pending = Pending;
+
+    #[inline(always)]
+    fn start_plain(
+        &self,
+        chain: &Plain,
+        pending: &mut Pending,
+    ) -> Option<(usize, Command, Segment)> {
+        let ([header, middle, last], is_read) = (chain.parts, chain.middle_is_writable);
+        let (response, data) = select_unpredictable(is_read, (middle, last), (last, middle));
+        if header.len() != REQUEST_BYTES || response.len() != RESPONSE_BYTES {
+            return None;
+        }
+        let ([address], cdb) = (header.words(0)?, header.words(CDB_OFFSET)?);
+        let (number, _) = target(address.to_le_bytes()).filter(|&(_, lun)| lun == 0)?;
+        let Target { place, disk, pass, .. } = self.targets.get(number)?.as_ref()?;
+        let (Range { lba, blocks }, durable) = disk.plain_transfer(*pass, cdb, is_read)?;
+        let [offset_bytes, len_bytes] =
+            [lba, blocks.into()].map(|it| it * u64::from(disk.block_bytes));
+        if len_bytes != data.len() as u64 || len_bytes > i32::MAX as u64 {
+            return None;
+        }
+        let (op, read_bytes) = select_unpredictable(is_read, (Op::Read, len_bytes), (Op::Write, 0));
+        (pending.response, pending.read_bytes) = (response, read_bytes as u32);
+        (pending.buffer_bytes, pending.moved_bytes) = (len_bytes as u32, len_bytes as u32);
+        Some((*place, Command { op, offset_bytes, len_bytes, durable }, data))
+    }
 
     #[inline]
     fn start<'a>(&mut self, chain: Chain<'a>, pending: &mut Pending) -> Result<Request<'a>, Error> {

@@ -6,12 +6,12 @@
 use super::running::{Drain, Link, Outcome, Setup};
 use crate::Disk;
 use bdev::{Channel, Command, Io, IoPool, Op, Status};
-use dma::Scatter;
+use dma::{Scatter, Segment};
 use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch, signal};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use virtqueue::{Chain, Error, Ring, Used};
+use virtqueue::{Chain, Error, Plain, Ring, Server, Used};
 
 /// The most requests that one queue has in flight.
 const MAX_DEPTH: u16 = 256;
@@ -31,6 +31,13 @@ pub enum Request<'a> {
 pub trait Protocol: 'static {
     /// What must be remembered to answer a request.
     type Pending: Default;
+
+    /// The disk, command and data of a good read or write. Anything else is left to `start`.
+    fn start_plain(
+        &self,
+        chain: &Plain,
+        pending: &mut Self::Pending,
+    ) -> Option<(usize, Command, Segment)>;
 
     /// An error means that there is nowhere to put an answer, and stops the device.
     fn start<'a>(
@@ -170,29 +177,54 @@ impl<P: Protocol> Worker<P> {
     }
 }
 
-#[cold]
-fn put_off(protocol: &mut impl Protocol, pool: &mut IoPool, aside: &mut [Option<Io>]) {
-    let slot = pool.next_index();
-    aside[slot] = Some(pool.get(Command::FLUSH, &Scatter::default()));
-    protocol.set_aside(slot);
+/// Turns chains into requests.
+struct Intake<'a, P: Protocol> {
+    protocol: &'a mut P,
+    channels: &'a mut [Channel],
+    pool: &'a mut IoPool,
+    pending: &'a mut [(u16, P::Pending)],
+    aside: &'a mut [Option<Io>],
+    now: Ticks,
+}
+
+impl<P: Protocol> Server for Intake<'_, P> {
+    #[inline(always)]
+    fn serve_plain(&mut self, chain: &Plain) -> bool {
+        let (head, notes) = &mut self.pending[self.pool.next_index()];
+        let Some((disk, command, data)) = self.protocol.start_plain(chain, notes) else {
+            return false;
+        };
+        *head = chain.head;
+        self.channels[disk].push(self.pool.get_plain(command, data), self.now);
+        true
+    }
+
+    #[inline(never)]
+    fn serve(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error> {
+        let slot = self.pool.next_index();
+        let (head, notes) = &mut self.pending[slot];
+        *head = chain.head;
+        match self.protocol.start(chain, notes)? {
+            Request::Answered(written_bytes) => used.push(*head, written_bytes),
+            Request::Submit { disk, command, data } => {
+                self.channels[disk].push(self.pool.get(command, &data), self.now);
+            }
+            Request::Later => {
+                self.aside[slot] = Some(self.pool.get(Command::FLUSH, &Scatter::default()));
+                self.protocol.set_aside(slot);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl<P: Protocol> Path<P> {
     #[inline]
     fn fetch(&mut self, max: usize, now: Ticks) -> Result<usize, Error> {
         let Self { protocol, channels, pool, pending, aside, ring, .. } = self;
-        let fetched = ring.fetch(max.min(pool.available()), |chain, used| {
-            let (head, notes) = &mut pending[pool.next_index()];
-            *head = chain.head;
-            match protocol.start(chain, notes)? {
-                Request::Answered(written_bytes) => used.push(*head, written_bytes),
-                Request::Submit { disk, command, data } => {
-                    channels[disk].push(pool.get(command, &data), now);
-                }
-                Request::Later => put_off(protocol, pool, aside),
-            }
-            Ok(())
-        });
+        let max = max.min(pool.available());
+        let fetched =
+            ring.fetch_for(max, &mut Intake { protocol, channels, pool, pending, aside, now });
         if fetched != Ok(0) {
             channels.iter_mut().for_each(Channel::submit);
         }
