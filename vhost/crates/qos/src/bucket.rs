@@ -18,6 +18,9 @@ pub struct Bucket {
     saved_ticks: Ticks,
     catch_up_ticks: Ticks,
     catches_up_until: Ticks,
+    /// Whether it catches up at no more than twice its rate, and how far that is paid for.
+    pub is_paced: bool,
+    paced_until: i128,
 }
 
 #[inline]
@@ -39,12 +42,14 @@ impl Bucket {
             saved_ticks: ticks(SLACK_MS),
             catch_up_ticks: ticks(CATCH_UP_MS),
             catches_up_until: 0,
+            is_paced: false,
+            paced_until: i128::MIN >> 1,
         }
     }
 
     /// When the next request may start.
     pub fn due(&self) -> Ticks {
-        whole(self.paid_until)
+        whole(self.paid_until.max(self.paced_until))
     }
 
     pub fn ticks_for(&self, units: u64) -> Ticks {
@@ -58,15 +63,24 @@ impl Bucket {
         self.paid_until.max(fine(now) - fine(saved)) + self.unit_cost * i128::from(units)
     }
 
+    fn paced_after(&self, units: u64, now: Ticks) -> i128 {
+        self.paced_until.max(fine(now) - fine(self.saved_ticks))
+            + self.unit_cost * i128::from(units) / 2
+    }
+
     /// Whether so much has been saved.
     #[inline]
     pub fn covers(&self, units: u64, now: Ticks) -> bool {
         self.paid_after(units, now) <= fine(now)
+            && (!self.is_paced || self.paced_after(units, now) <= fine(now))
     }
 
     #[inline]
     pub fn charge(&mut self, units: u64, now: Ticks) {
         self.paid_until = self.paid_after(units, now);
+        if self.is_paced {
+            self.paced_until = self.paced_after(units, now);
+        }
     }
 
     /// Notes that a request has to wait for it.

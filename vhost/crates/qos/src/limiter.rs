@@ -84,8 +84,6 @@ pub struct Limiter {
     accounts: Vec<Account>,
     places: Vec<Option<Place>>,
     waiting: usize,
-    /// Time that was lost is made up only with even weights, as it goes to whoever asks first.
-    has_even_weights: bool,
     tick_rate: u64,
 }
 
@@ -102,7 +100,7 @@ impl Limiter {
             .map(|(supply, lead_units)| Resource { supply, lead_units, clock: 0 })
             .collect();
         let (accounts, places) = Default::default();
-        Self { resources, accounts, places, waiting: 0, has_even_weights: true, tick_rate }
+        Self { resources, accounts, places, waiting: 0, tick_rate }
     }
 
     /// Seats with the same `key` share an account, which takes the latest `share`.
@@ -133,10 +131,16 @@ impl Limiter {
         self.compare_weights();
     }
 
+    /// Lost time that is made up all at once goes to whoever asks first, whatever the weights.
     fn compare_weights(&mut self) {
         let mut strides = self.accounts.iter().filter(|it| it.seats > 0).map(|it| it.stride);
         let first = strides.next();
-        self.has_even_weights = strides.all(|stride| Some(stride) == first);
+        let is_uneven = strides.any(|stride| Some(stride) != first);
+        for resource in &mut self.resources {
+            if let Supply::Rate(_, bucket) = &mut resource.supply {
+                bucket.is_paced = is_uneven;
+            }
+        }
     }
 
     /// Admits a whole batch, or none of it, if nobody waits and there is enough of everything.
@@ -279,9 +283,7 @@ impl Session<'_> {
                 let step = bucket.ticks_for(units).saturating_mul(PACE_IOS).min(pace);
                 let due = bucket.due().saturating_sub(overdraft);
                 if due > now {
-                    if self.limiter.has_even_weights {
-                        bucket.fall_short(now);
-                    }
+                    bucket.fall_short(now);
                     return Err(Wait::Until(next_step(due, step)));
                 }
                 step

@@ -132,6 +132,16 @@ fn short_stall_is_made_up_and_a_long_rest_is_not() {
 }
 
 #[test]
+fn stall_is_made_up_by_weight() {
+    let mut world = World::new(spec(&[(Rate::Ios, 100_000)]), US);
+    (0..).zip([100, 300]).for_each(|(key, it)| world.add_reader(key, weight(it), 128));
+    world.run(100 * MS);
+    world.now += 40 * MS;
+    let got = world.run(60 * MS);
+    [2500.0, 7500.0].into_iter().zip(got).for_each(|(wanted, got)| assert_near(got, wanted, 5.0));
+}
+
+#[test]
 fn queues_of_one_disk_share_its_limit_and_none_starves() {
     let mut world = World::new(spec(&[(Rate::Ios, 2000)]), US);
     (0..4).for_each(|_| world.add_reader(7, Share::default(), 8));
