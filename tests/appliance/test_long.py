@@ -25,6 +25,35 @@ penstock:
 FIO = "fio --name=verify --direct=1 --ioengine=libaio --iodepth=8 --rw=randwrite --bs=16k \
 --size=4m --verify=crc32c --verify_state_save=0 --output-format=json"
 
+KERNEL_PLAN = """
+name = "lio"
+[target]
+path = "/dev/nvme0n1"
+cpu_limit = "80%"
+[fleet]
+stack = "kernel/vhost-scsi"
+disk_size = "64MiB"
+setup = "agent"
+boot_timeout = "1h"
+[load]
+pattern = "randrw"
+queue_depth = 4
+runtime = "20s"
+"""
+# All that a fleet on the kernel's stack makes, beside things of the same kinds that are not its.
+HOLDINGS = f"""
+cd /sys/kernel/config/target; ls -d core/*/* vhost/*
+losetup -n -O NAME,BACK-FILE; cat /proc/partitions; ls -d /sys/fs/cgroup/penstock*
+{VIRSH} list --all --name; ls /var/tmp/penstock-0
+"""
+USERS_OWN = """
+set -e; modprobe -a vhost_scsi loop
+mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config
+cd /sys/kernel/config/target; mkdir -p core/rd_mcp_0/mine vhost/naa.5001405000000001
+truncate -s 1M /root/mine; losetup -f /root/mine
+mkdir -p /sys/fs/cgroup/penstock-mine; mkdir -p -m 711 /var/tmp/penstock-0
+"""
+
 
 @pytest.fixture(scope="module")
 def machine(new_machine):
@@ -91,6 +120,68 @@ def test_systemctl_reload_upgrades_and_a_crash_restarts(new_machine):
         restarts = machine.sh("systemctl show --value -p NRestarts penstockd")
         assert int(restarts) == ("KILL" in command)
     machine.cut_power()
+
+
+@pytest.fixture(scope="class")
+def host(new_machine):
+    """A machine that leaves its drive to the kernel."""
+    machine = new_machine([DRIVE], memory_mib=2048, timeout_s=TIMEOUT_S)
+    machine.cores = 2
+    machine.write_seed("penstock: {hugepages: 256MiB}\n")
+    assert machine.boot(network=False) == []
+    yield machine
+    machine.cut_power()
+
+
+class TestKernelVhostScsi:
+    def test_plan_runs_on_a_partition_with_its_worker_confined(self, host):
+        partitions = host.sh("cat /proc/partitions")
+        host.sh(f"printf %s {shlex.quote(KERNEL_PLAN)} >/root/plan.toml")
+        run = host.call("start", "sh", "penstock run /root/plan.toml -o /root/out")
+        limit = "cd /sys/fs/cgroup/penstock-lio-* && grep . cgroup.procs && cat cpu.max"
+
+        def is_confined():
+            assert not host.call("is_done", run), host.call("finish", run)[1]
+            return host.call("sh", f"sleep 5; {limit}")[0] == 0
+
+        wait_for("the worker's cgroup", is_confined, TIMEOUT_S)
+        worker, *quota = host.sh(limit).split()
+        status = host.sh(f"cat /proc/{worker}/status")
+        assert quota == ["80000", "100000"]
+        assert "Name:\tvhost-" in status and "Cpus_allowed_list:\t0\n" in status
+        assert "nvme0n1p1" in host.sh("cat /proc/partitions")
+        exit_status, output = host.call("finish", run)
+        print(output)
+
+        assert exit_status == 0
+        results = json.loads(host.call("read", "/root/out/results.json"))
+        ((sample,),) = (case["samples"] for case in results["cases"])
+        assert sample["stack"] == "kernel/vhost-scsi"
+        assert sample["target_ios"] >= sample["read"]["ios"] + sample["write"]["ios"]
+        assert "<svg" in (page := host.call("read", "/root/out/report.html")) or "svg+xml" in page
+        with host.file(DRIVE).open("rb") as drive:
+            assert drive.read(64 << 20).strip(b"\0") and not drive.read().strip(b"\0")
+        assert host.sh("cat /proc/partitions") == partitions
+        assert host.sh("ls /sys/kernel/config/target/core").split() == ["alua"]
+        assert host.call("sh", "ls -d /sys/fs/cgroup/penstock-*")[0] != 0
+
+    @pytest.mark.parametrize("backend", ["aio", "null"])
+    def test_killed_fleet_goes_with_the_next_command_and_nothing_else_does(self, host, backend):
+        host.sh(USERS_OWN)
+        before = host.sh(HOLDINGS)
+        flags = f"--stack kernel/vhost-scsi -n 2 --backend {backend} --setup agent"
+        host.sh(
+            f"penstock fleet up cut {flags} >/root/log 2>&1 & "
+            f"until {VIRSH} list --name | grep -q cut-1; do "
+            "kill -0 $! || { cat /root/log; exit 1; }; sleep 3; done; kill -9 $!; wait $! || true"
+        )
+        during = host.sh(HOLDINGS)
+        assert during.count("vhost/naa.") == 3
+        assert during.count("storage.raw") == (2 if backend == "aio" else 0)
+
+        host.penstock("fleet", "list")
+
+        assert host.sh(HOLDINGS) == before
 
 
 def test_fleet_guest_is_limited_and_verifies_its_lvol(machine):
