@@ -37,7 +37,7 @@ def find(rpc_socket: Path, disks: Sequence[Disk], uri: str | None) -> dict[str, 
 
 
 def _among_domains(connection: libvirt.virConnect, disks: Sequence[Disk]) -> dict[str, str]:
-    owners = {}
+    owners: dict[str, str] = {}
     for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
         with suppress(libvirt.libvirtError):  # It may have ended since.
             definition = ET.fromstring(domain.XMLDesc())

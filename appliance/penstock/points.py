@@ -13,7 +13,8 @@ from penstock import histograms, units
 from penstock.histograms import Histogram
 from penstock.results import BdevCase, Case, Results
 
-_Item, _Key = TypeVar("_Item"), TypeVar("_Key")
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 
 class Setup(NamedTuple):
