@@ -29,6 +29,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 calls = {
     "unix": lambda: libc.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0),
     "inet": lambda: libc.socket(socket.AF_INET, socket.SOCK_STREAM, 0),
+    "packet": lambda: libc.socket(socket.AF_PACKET, socket.SOCK_DGRAM, 0),
     "ptrace": lambda: libc.ptrace(2, 0, 0, 0),
     "mount": lambda: libc.mount(None, b"", None, 0, None),
     "unshare": lambda: libc.unshare(0),
@@ -101,7 +102,12 @@ def test_every_thread_is_filtered_and_can_gain_nothing(rig):
 
 @pytest.mark.parametrize(
     ("flags", "refused"),
-    [([], "inet ptrace mount unshare TIOCSTI"), (["--seccomp=log"], ""), (["--seccomp=off"], "")],
+    [
+        ([], "packet ptrace mount unshare TIOCSTI"),
+        (["--no-network"], "inet packet ptrace mount unshare TIOCSTI"),
+        (["--seccomp=log"], ""),
+        (["--seccomp=off"], ""),
+    ],
 )
 def test_unlisted_system_calls_fail(start, flags, refused):
     """An upgrade is the one way to run a program of ours under the daemon's filter."""

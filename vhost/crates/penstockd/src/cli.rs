@@ -71,6 +71,10 @@ pub struct Flags {
     /// The system call filter [default: on, where the host allows one]
     #[arg(long, value_name = "MODE")]
     pub seccomp: Option<seccomp::Mode>,
+
+    /// Have the filter refuse all but Unix sockets, which rules out NVMe over Fabrics and Ceph
+    #[arg(long)]
+    pub no_network: bool,
 }
 
 impl Flags {

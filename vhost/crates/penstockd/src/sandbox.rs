@@ -66,7 +66,7 @@ pub fn enter(flags: &Flags) -> Result<(), Box<dyn Error>> {
             .into());
     }
     thread::set_no_new_privs(true).map_err(failed)?;
-    seccomp::install(flags.seccomp)
+    seccomp::install(flags.seccomp, !flags.no_network)
 }
 
 fn final_uid(flags: &Flags) -> Uid {

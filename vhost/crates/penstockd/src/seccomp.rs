@@ -34,7 +34,7 @@ const ALLOWED: &[c_long] = &[
     SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_faccessat, SYS_faccessat2,
     SYS_getdents64, SYS_getcwd, SYS_readlinkat, SYS_mkdirat, SYS_unlinkat, SYS_renameat2,
     SYS_fchmod, SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_umask,
-    // Sockets. Only Unix ones can be made.
+    // Sockets. Which ones can be made is checked below.
     SYS_bind, SYS_listen, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername,
     SYS_getsockopt, SYS_setsockopt, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg,
     // Memory.
@@ -72,10 +72,11 @@ const NAMESPACES: c_int = CLONE_NEWNS
     | CLONE_NEWUSER
     | CLONE_NEWPID
     | CLONE_NEWNET;
-/// The byte of an ioctl's number that names its driver, and its value for two of them.
+/// The byte of an ioctl's number that names its driver, and its value for three of them.
 const IOCTL_KIND: SeccompCmpOp = MaskedEq(0xff00);
 const BLOCK_IOCTLS: u64 = 0x12 << 8;
 const VFIO_IOCTLS: u64 = (b';' as u64) << 8;
+const RDMA_IOCTLS: u64 = 0x1b << 8;
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
@@ -84,12 +85,18 @@ fn argument(index: u8, test: SeccompCmpOp, value: u64) -> SeccompRule {
     SeccompRule::new(vec![condition.expect("a call has that argument")]).expect("it is not empty")
 }
 
-fn allowed() -> Rules {
+fn allowed(has_network: bool) -> Rules {
     let unix = || vec![argument(0, Eq, AF_UNIX as u64)];
+    let mut sockets = unix();
     let mut ioctls = [BLOCK_IOCTLS, VFIO_IOCTLS].map(|kind| argument(1, IOCTL_KIND, kind)).to_vec();
     ioctls.extend([FIONBIO, FIONREAD, FIOCLEX, TCGETS].map(|code| argument(1, Eq, code)));
+    if has_network {
+        // Netlink is how libc and rdma-core list addresses and devices.
+        sockets.extend([AF_INET, AF_INET6, AF_NETLINK].map(|it| argument(0, Eq, it as u64)));
+        ioctls.push(argument(1, IOCTL_KIND, RDMA_IOCTLS));
+    }
     let checked = [
-        (SYS_socket, unix()),
+        (SYS_socket, sockets),
         (SYS_socketpair, unix()),
         (SYS_ioctl, ioctls),
         // clone3 is left out, since a filter cannot see its flags.
@@ -104,7 +111,12 @@ fn apply(rules: Rules, listed: SeccompAction, other: SeccompAction) -> seccompil
 }
 
 /// With no `mode` it is on where the host allows that. Giving one makes it a demand.
-pub fn install(mode: Option<Mode>) -> Result<(), Box<dyn Error>> {
+pub fn install(mode: Option<Mode>, has_network: bool) -> Result<(), Box<dyn Error>> {
+    // Only the filter keeps the network away.
+    let mode = mode.or((!has_network).then_some(Mode::On));
+    if !has_network && mode != Some(Mode::On) {
+        return Err("--no-network needs the seccomp filter; leave --seccomp out".into());
+    }
     let unlisted = match mode.unwrap_or(Mode::On) {
         Mode::On => SeccompAction::Errno(ENOSYS as u32),
         Mode::Log => SeccompAction::Log,
@@ -112,7 +124,7 @@ pub fn install(mode: Option<Mode>) -> Result<(), Box<dyn Error>> {
     };
     // The second filter refuses further ones, in a way that tells an upgraded process that it has
     // inherited ours. Otherwise each upgrade would add to the cost of every call.
-    let installed = apply(allowed(), SeccompAction::Allow, unlisted).and_then(|()| {
+    let installed = apply(allowed(has_network), SeccompAction::Allow, unlisted).and_then(|()| {
         let again = [(SYS_seccomp, Vec::new())].into();
         apply(again, SeccompAction::Errno(EALREADY as u32), SeccompAction::Allow)
     });
