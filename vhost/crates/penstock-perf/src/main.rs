@@ -5,6 +5,7 @@ mod clock;
 mod cpus;
 mod flags;
 mod local;
+mod memcpy;
 mod pattern;
 mod report;
 mod schedule;
@@ -43,21 +44,20 @@ enum Command {
     Bdev(local::bdev::Flags),
     /// Drive NVMe drives in this process, with the bare driver
     Nvme(local::nvme::Flags),
+    /// Copy requests' data in a bare loop: the ceiling of a malloc bdev
+    Memcpy(memcpy::Flags),
+    /// Serve vhost-user sockets by answering the ring and no more: the ceiling of the generator
+    Respond(vhost::responder::Flags),
 }
 
 impl Command {
-    fn load(&self) -> &flags::Load {
-        match self {
-            Self::Vhost(flags) => &flags.load,
-            Self::Bdev(flags) => &flags.common.load,
-            Self::Nvme(flags) => &flags.common.load,
-        }
-    }
-
     fn check(&self) -> Result<(), String> {
         match self {
             Self::Vhost(flags) => flags.check(),
-            _ => self.load().check(),
+            Self::Bdev(flags) => flags.common.load.check(),
+            Self::Nvme(flags) => flags.common.load.check(),
+            Self::Memcpy(flags) => flags.check(),
+            Self::Respond(_) => Ok(()),
         }
     }
 }
@@ -84,12 +84,17 @@ fn run(command: &Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
     }
 
     raise_descriptor_limit();
-    let report = match command {
-        Command::Vhost(flags) => vhost::run(flags, &interrupted)?,
-        Command::Bdev(flags) => local::bdev::run(flags, &interrupted)?,
-        Command::Nvme(flags) => local::nvme::run(flags, &interrupted)?,
+    let (report, load) = match command {
+        Command::Vhost(flags) => (vhost::run(flags, &interrupted)?, &flags.load),
+        Command::Bdev(flags) => (local::bdev::run(flags, &interrupted)?, &flags.common.load),
+        Command::Nvme(flags) => (local::nvme::run(flags, &interrupted)?, &flags.common.load),
+        Command::Memcpy(flags) => (memcpy::run(flags, &interrupted)?, &flags.load),
+        Command::Respond(flags) => {
+            vhost::responder::run(flags, &interrupted)?;
+            return Ok(ExitCode::SUCCESS);
+        }
     };
-    writeln!(std::io::stdout(), "{}", report.render(command.load().format))?;
+    writeln!(std::io::stdout(), "{}", report.render(load.format))?;
     for failure in report.failures() {
         eprintln!("penstock-perf: {failure}");
     }

@@ -1,22 +1,22 @@
 //! The front end's side of the vhost-user socket: framing, descriptors, replies and time limits.
 //! A reply is checked against its request before any of it is used.
 
-use std::io::{self, ErrorKind, IoSlice, Read};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use rustix::net::{
-    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
-    SocketFlags, SocketType,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 use super::error::Fault;
 
-const VERSION: u32 = 1;
-const REPLY: u32 = 1 << 2;
+pub const VERSION: u32 = 1;
+pub const REPLY: u32 = 1 << 2;
 const NEED_REPLY: u32 = 1 << 3;
 
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +36,8 @@ pub enum Message {
     GetQueueNum = 17,
     SetVringEnable = 18,
     GetConfig = 24,
+    GetInflightFd = 31,
+    SetInflightFd = 32,
 }
 
 impl Message {
@@ -109,6 +111,18 @@ impl Connection {
         Ok(*payload.last_chunk().expect("the payload ends with the space"))
     }
 
+    /// Asks the target for an in-flight region and hands it back, as a front end does at first.
+    pub fn share_inflight(&self, rings: u16, ring_size: u16) -> Result<(), Fault> {
+        let (message, shape) =
+            (Message::GetInflightFd, u64::from(rings) | u64::from(ring_size) << 16);
+        let mut payload = [0, 0, shape].map(u64::to_ne_bytes);
+        self.send(message, 0, payload.as_flattened(), None)?;
+        let file = self.receive(message, payload.as_flattened_mut())?;
+        let file = file.ok_or_else(|| message.failed("the reply has no descriptor"))?;
+        let [size_bytes, offset_bytes, _] = payload.map(u64::from_ne_bytes);
+        self.set(Message::SetInflightFd, &[size_bytes, offset_bytes, shape], Some(file.as_fd()))
+    }
+
     fn send(
         &self,
         message: Message,
@@ -137,19 +151,33 @@ impl Connection {
         Ok(u64::from_ne_bytes(word))
     }
 
-    fn receive(&self, message: Message, payload: &mut [u8]) -> Result<(), Fault> {
-        let read = |into: &mut [u8]| {
-            (&self.stream).read_exact(into).map_err(|error| message.transport_failed(error))
-        };
-        let mut header = [[0; 4]; 3];
-        read(header.as_flattened_mut())?;
-        let [request, flags, size] = header.map(u32::from_ne_bytes);
+    fn receive(&self, message: Message, payload: &mut [u8]) -> Result<Option<OwnedFd>, Fault> {
+        let failed = |error| message.transport_failed(error);
+        let ([request, flags, size], file) = receive_header(&self.stream).map_err(failed)?;
         if request != message as u32 || flags & REPLY == 0 || size as usize != payload.len() {
             let reply = format!("request {request}, flags {flags:#x}, {size} bytes");
             return Err(message.failed(format!("malformed reply ({reply})")));
         }
-        read(payload)
+        (&self.stream).read_exact(payload).map_err(failed)?;
+        Ok(file)
     }
+}
+
+/// A message's request, flags and size, and the descriptor that came with it.
+pub fn receive_header(mut stream: &UnixStream) -> io::Result<([u32; 3], Option<OwnedFd>)> {
+    let mut header = [[0; 4]; 3];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    let received = rustix::io::retry_on_intr(|| {
+        let parts = &mut [IoSliceMut::new(header.as_flattened_mut())];
+        rustix::net::recvmsg(stream, parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let file = ancillary.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    stream.read_exact(&mut header.as_flattened_mut()[received.bytes..])?;
+    Ok((header.map(u32::from_ne_bytes), file))
 }
 
 impl AsFd for Connection {

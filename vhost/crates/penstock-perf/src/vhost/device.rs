@@ -18,11 +18,12 @@ use crate::pattern::{Direction, Geometry};
 
 const F_INDIRECT: u64 = 1 << VIRTIO_RING_F_INDIRECT_DESC;
 const F_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
-const F_PROTOCOL_FEATURES: u64 = 1 << 30;
-const F_VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+pub const F_PROTOCOL_FEATURES: u64 = 1 << 30;
+pub const F_VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const PROTOCOL_F_MQ: u64 = 1 << 0;
 const PROTOCOL_F_REPLY_ACK: u64 = 1 << 3;
-const PROTOCOL_F_CONFIG: u64 = 1 << 9;
+pub const PROTOCOL_F_CONFIG: u64 = 1 << 9;
+const PROTOCOL_F_INFLIGHT_SHMFD: u64 = 1 << 12;
 
 const MAX_UNIT_ATTENTIONS: usize = 8;
 const PROBE_INTERVAL: Duration = Duration::from_micros(200);
@@ -90,6 +91,9 @@ fn negotiate(
     if flags.indirect {
         wanted |= F_INDIRECT;
     }
+    if flags.inflight {
+        wanted_protocol |= PROTOCOL_F_INFLIGHT_SHMFD;
+    }
     if !flags.no_event_idx {
         wanted |= F_EVENT_IDX;
     }
@@ -106,6 +110,10 @@ fn negotiate(
         connection.set(Message::SetProtocolFeatures, &[protocol_features], None)?;
         connection.acknowledged = protocol_features & PROTOCOL_F_REPLY_ACK != 0;
     }
+    require(
+        !flags.inflight || protocol_features & PROTOCOL_F_INFLIGHT_SHMFD != 0,
+        "the target does not offer an in-flight region; leave out --inflight",
+    )?;
     connection.set(Message::SetOwner, &[], None)?;
     Ok(Terms { features, protocol_features })
 }
@@ -145,6 +153,10 @@ fn start_queues(
         connection.set(Message::SetVringCall, &[ring], Some(queue.call.as_fd()))?;
     }
     connection.set(Message::SetFeatures, &[terms.features], None)?;
+    if flags.inflight {
+        let largest = queues.iter().map(|queue| queue.ring.descriptors.len()).max().unwrap_or(0);
+        connection.share_inflight(queues.len() as u16, largest as u16)?;
+    }
     let (regions, file_offset) = (1, 0);
     let table =
         [regions, GUEST_BASE, memory.size_bytes() as u64, memory.host_address(), file_offset];

@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args, value_parser};
 
 use super::protocol::Protocol;
 use super::queue::Shape;
-use crate::flags::{Load, parse_positive_seconds};
+use crate::flags::{Load, Workload, parse_positive_seconds};
 
 const MAX_INTERVALS: f64 = 1e5;
 
@@ -44,6 +44,27 @@ pub struct Flags {
     /// Decline EVENT_IDX, so that ring flags govern kicks and calls
     #[arg(long)]
     pub no_event_idx: bool,
+
+    /// Have the target track requests in an in-flight region, as QEMU does
+    #[arg(long)]
+    pub inflight: bool,
+
+    /// Start this many requests a second on each device, evenly spaced
+    #[arg(long, value_name = "IOPS", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub rate: Option<u32>,
+
+    /// Fill each queue this many times, each time once it is empty, and end there
+    #[arg(long, value_name = "N", conflicts_with_all = ["rate", "ramp"])]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    pub batches: Option<u64>,
+
+    /// Connect the last N devices, but send them nothing and leave them out of the results
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub idle: usize,
+
+    /// Print "connected" on standard error when the load starts
+    #[arg(long)]
+    pub announce: bool,
 
     /// Also report each device's IOPS in every interval of this length, in JSON
     #[arg(long, value_name = "SECONDS", value_parser = parse_positive_seconds)]
@@ -93,6 +114,13 @@ impl Flags {
         if self.shape().slots > Shape::max_slots(self.indirect) {
             let [direct, indirect] = [false, true].map(Shape::max_slots);
             return Err(format!("-q can be at most {direct}, or {indirect} with --indirect"));
+        }
+        if self.idle >= self.addresses().count() {
+            return Err("--idle leaves no device to load; lower it or name more sockets".into());
+        }
+        if self.load.workload == Workload::Verify && (self.rate.is_some() || self.batches.is_some())
+        {
+            return Err("-w verify sets its own pace; leave out --rate and --batches".into());
         }
         let mut seen = HashSet::new();
         match self.addresses().find(|address| !seen.insert(address.socket.clone())) {

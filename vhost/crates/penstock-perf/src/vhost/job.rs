@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::device::Device;
 use super::error::Fault;
 use super::memory::prefetch_for_write;
+use super::pace::Pace;
 use super::protocol::Protocol;
 use super::queue::Queue;
 use crate::clock::now_ticks;
@@ -29,6 +30,8 @@ pub struct Job {
     pub queue: Queue,
     /// Set once the time is up: no new work starts.
     pub draining: bool,
+    /// If there is one, only [`Self::release`] starts requests.
+    pub pace: Option<Pace>,
     /// When the latest batch was taken.
     pub progress_ticks: u64,
     pub measured: Stats,
@@ -80,6 +83,7 @@ impl Job {
             device,
             queue,
             draining: false,
+            pace: None,
             progress_ticks: 0,
             measured: Stats::new(),
             errors: Errors::default(),
@@ -143,6 +147,28 @@ impl Job {
         Ok(())
     }
 
+    /// Starts and submits the requests that the pace allows by `now`.
+    pub fn release(&mut self, now: u64) -> Result<(), Fault> {
+        let Some(pace) = self.pace.as_mut().filter(|_| !self.draining) else { return Ok(()) };
+        let count = pace.take(now, self.slots.len(), self.queue.ring.in_flight().into());
+        let mut slot = 0;
+        for _ in 0..count {
+            let Source::Pattern(pattern) = &mut self.source else { break };
+            let request = pattern.next();
+            while self.slots[slot].in_flight {
+                slot += 1;
+            }
+            self.progress_ticks = now;
+            self.start(slot, request);
+        }
+        if count > 0 { self.submit() } else { Ok(()) }
+    }
+
+    /// Whether all the batches that were asked for are complete.
+    pub fn is_spent(&self) -> bool {
+        self.pace.as_ref().is_some_and(Pace::is_spent) && self.queue.ring.in_flight() == 0
+    }
+
     /// Discards what was counted so far.
     pub fn start_measuring(&mut self) {
         self.counting = Stats::new();
@@ -187,13 +213,19 @@ impl Job {
     #[inline(always)]
     fn refill(&mut self, slot: usize) {
         let next = match &mut self.source {
-            Source::Pattern(_) if self.draining => None,
+            Source::Pattern(_) if self.draining || self.pace.is_some() => None,
             Source::Pattern(pattern) => Some(pattern.next()),
             Source::Verify(verifiers) => {
                 verifiers[slot].next(self.queue.buffer(slot), self.draining)
             }
         };
-        let Some(request) = next else { return };
+        if let Some(request) = next {
+            self.start(slot, request);
+        }
+    }
+
+    #[inline(always)]
+    fn start(&mut self, slot: usize, request: Request) {
         if request.direction != self.slots[slot].request.direction {
             self.queue.build_chain(slot, request.direction, self.geometry.chunk_bytes());
         }

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
@@ -23,6 +23,8 @@ const REGION_UNIT_BYTES: usize = 2 << 20;
 /// # Safety
 /// It must be valid for every bit pattern and be accessed only atomically.
 pub unsafe trait Atomic: Sync {}
+// SAFETY: an atomic integer.
+unsafe impl Atomic for AtomicU8 {}
 // SAFETY: an atomic integer.
 unsafe impl Atomic for AtomicU16 {}
 // SAFETY: an atomic integer.
@@ -105,7 +107,7 @@ impl GuestMemory {
     }
 
     pub fn host_address(&self) -> u64 {
-        self.mapping.base.addr().get() as u64
+        self.mapping.base.as_ptr().expose_provenance() as u64
     }
 }
 

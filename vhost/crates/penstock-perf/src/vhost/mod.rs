@@ -7,9 +7,11 @@ mod device;
 mod error;
 mod flags;
 mod job;
-mod memory;
+pub mod memory;
+mod pace;
 mod protocol;
 mod queue;
+pub mod responder;
 mod ring;
 mod scsi;
 mod worker;
@@ -21,6 +23,7 @@ use self::device::Device;
 use self::error::Error;
 pub use self::flags::Flags;
 use self::job::Job;
+use self::pace::Pace;
 use self::worker::Worker;
 use crate::clock::Clock;
 use crate::report::{Outcome, Report};
@@ -42,11 +45,24 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Error> {
         devices.push(device);
     }
 
+    let loaded = devices.len() - flags.idle;
+    // Their rings and eventfds must last until the devices are stopped.
+    let _idle_jobs = jobs.split_off(jobs.partition_point(|job| job.device < loaded));
+    if flags.announce {
+        eprintln!("connected");
+    }
+    let count = jobs.len();
+    for (index, job) in jobs.iter_mut().enumerate() {
+        job.pace = Pace::of(flags, clock, index as f64 / count as f64);
+    }
     let jobs = run_workers(flags, clock, interrupted, &devices, jobs)?;
 
     let mut outcomes = Vec::new();
     for (index, device) in devices.iter().enumerate() {
         device.stop().map_err(|fault| fault.on(&device.address))?;
+        if index >= loaded {
+            continue;
+        }
         let (mut stats, mut errors) = (Stats::new(), Errors::default());
         for job in jobs.iter().filter(|job| job.device == index) {
             stats.merge(&job.measured);

@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use super::device::Device;
@@ -75,7 +75,9 @@ impl Worker<'_> {
         let (count, mut end) = (self.intervals.unwrap_or(1), start);
         for number in (1..=count).take_while(|_| !schedule.is_cut_short()) {
             let due = start + schedule.measure_ticks / count * number;
-            self.serve_until(events, due, |_| schedule.is_cut_short())?;
+            self.serve_until(events, due, |jobs| {
+                schedule.is_cut_short() || jobs.iter().all(Job::is_spent)
+            })?;
             let begin = std::mem::replace(&mut end, now_ticks());
             if self.intervals.is_some() {
                 self.jobs.iter_mut().for_each(|job| job.end_interval(end - begin));
@@ -122,7 +124,7 @@ impl Worker<'_> {
             if now >= end_ticks || is_done(&self.jobs) {
                 return Ok(());
             }
-            let check_ticks = end_ticks.min(now + interval_ticks);
+            let check_ticks = end_ticks.min(now + interval_ticks).min(self.release(now)?);
             if self.poll {
                 self.poll_until(check_ticks)?;
                 self.wait(events, Duration::ZERO)?;
@@ -132,6 +134,18 @@ impl Worker<'_> {
             // Judged at `now`, so each queue has had a look since, even if we were suspended.
             self.check_for_stalls(now)?;
         }
+    }
+
+    /// Starts what paced queues are due for, and returns when the next of them is.
+    fn release(&mut self, now: u64) -> Result<u64, Error> {
+        let mut next_ticks = u64::MAX;
+        for job in &mut self.jobs {
+            job.release(now).map_err(|fault| fault.on(&self.devices[job.device].address))?;
+            if let Some(pace) = job.pace.as_ref().filter(|_| !job.draining) {
+                next_ticks = next_ticks.min(pace.due_ticks);
+            }
+        }
+        Ok(next_ticks)
     }
 
     fn poll_until(&mut self, end_ticks: u64) -> Result<(), Error> {
@@ -173,7 +187,13 @@ impl Worker<'_> {
     }
 
     fn wait(&self, events: &mut Events, patience: Duration) -> Result<(), Error> {
-        let timeout = Timespec { tv_sec: 0, tv_nsec: patience.subsec_nanos().into() };
+        let mut timeout = Timespec { tv_sec: 0, tv_nsec: patience.subsec_nanos().into() };
+        if self.jobs[0].pace.is_some() {
+            // epoll counts whole milliseconds, which would bunch the requests of many devices.
+            // A signal only ends the wait early.
+            let _ = poll(&mut [PollFd::new(&events.epoll, PollFlags::IN)], Some(&timeout));
+            timeout.tv_nsec = 0;
+        }
         let mut space = [MaybeUninit::<Event>::uninit(); EVENTS_PER_WAIT];
         let ready = loop {
             match epoll::wait(&events.epoll, &mut space, Some(&timeout)) {
