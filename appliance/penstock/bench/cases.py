@@ -4,7 +4,7 @@ Every target serves the same stack and takes the same load.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Literal
@@ -71,6 +71,10 @@ class Load:
     workload: str = "randread"
     io_bytes: int = 4096
     queue_depth: int = 32
+    # The share of reads in a mixed workload.
+    read_percent: int | None = None
+    # Requests a second on each device, if not as many as it takes.
+    rate: int | None = None
 
 
 @dataclass(frozen=True)
@@ -197,15 +201,88 @@ class SharingCase:
     on_file: bool = False
 
 
+@dataclass(frozen=True)
+class Disks:
+    """The devices of a row. Neighbouring rows that have the same ones share running targets."""
+
+    kind: Literal["null", "split", "lvol", "malloc", "file"]
+    # With None there are no controllers, and the load runs in the process that has the bdevs.
+    protocol: Transport | None = "blk"
+    count: int = DEVICES
+    # How many of them are connected and get no request.
+    idle: int = 0
+    size_bytes: int = DEVICE_BYTES
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A goal for the geometric mean of several rows' ratios, and perhaps for the lowest."""
+
+    name: str
+    rows: int
+    goal: float
+    least_goal: float | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row of the comparison with SPDK. `goal` is the least ratio, or the most of a core."""
+
+    name: str
+    disks: Disks
+    load: Load
+    goal: float | None
+    figure: Literal["iops", "latency", "core"] = "iops"
+    # This ratio to a bare memcpy loop meets the goal too.
+    memcpy_goal: float | None = None
+    mean: Mean | None = None
+
+
 LimitCase = PaceCase | UnreachedCase | SharingCase
 CostCase = LayerCase | EngineCase
 RatioCase = Case | ReadCase | FirstWriteCase
-AnyCase = RatioCase | ScaleCase | CostCase | UpgradeCase | LimitCase
+AnyCase = RatioCase | ScaleCase | CostCase | UpgradeCase | LimitCase | Row
 
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
 _BLK_POLL, _SCSI_POLL = Load("blk", poll=True), Load("scsi", poll=True)
 _on_malloc = partial(ReadCase, base="malloc", store_bytes=512 * MIB, volume_bytes=64 * MIB, pairs=2)
+
+_MIXES = {
+    "read": Load(),
+    "write": Load(workload="randwrite"),
+    "mixed": Load(workload="randrw", read_percent=70),
+}
+_POLLING, _CALLS = Mean("null, polling", 12, 4, 3), Mean("null, with calls", 12, 2, None)
+_MALLOC, _FILE = Disks("malloc", size_bytes=64 * MIB), Disks("file", size_bytes=64 * MIB)
+_ONE, _QD1 = Disks("split", count=1), Load(queue_depth=1)
+_NULL_DISKS = (Disks("split"), Disks("lvol"), Disks("split", "scsi"), Disks("lvol", "scsi"))
+
+TABLE = "table-*"
+ROWS = (
+    *(
+        Row(
+            f"table-{disks.protocol}-{disks.kind}-{mix}-{wait}",
+            disks,
+            replace(load, protocol=disks.protocol or "blk", poll=mean is _POLLING),
+            mean.least_goal,
+            mean=mean,
+        )
+        for disks in _NULL_DISKS
+        for wait, mean in (("poll", _POLLING), ("calls", _CALLS))
+        for mix, load in _MIXES.items()
+    ),
+    Row("table-72-qd1", Disks("split", count=72), _QD1, 1.5),
+    Row("table-malloc-read", _MALLOC, _BLK_POLL, 1.2, memcpy_goal=0.9),
+    Row("table-malloc-write", _MALLOC, replace(_MIXES["write"], poll=True), 1.2, memcpy_goal=0.9),
+    Row("table-file", _FILE, _BLK_POLL, 1.1),
+    Row("table-qd1-poll", _ONE, replace(_QD1, poll=True), 1, "latency"),
+    Row("table-qd1-calls", _ONE, _QD1, 1, "latency"),
+    Row("table-beside-idle", Disks("split", count=256, idle=255), _BLK_POLL, 0.95),
+    Row("table-light", Disks("split", count=24), Load(rate=100), 0.15, "core"),
+    Row("table-bdev-null", Disks("null", None, count=1), Load(), 1.5),
+    Row("table-bdev-split", Disks("split", None), Load(), 1.5),
+)
 
 CASES: tuple[AnyCase, ...] = (
     Case("blk-split-poll", _BLK_POLL, SPLIT_NULL, _BLK_GOALS),
@@ -234,6 +311,7 @@ CASES: tuple[AnyCase, ...] = (
     UnreachedCase("limit-unreached-bytes", ["rw_ios_per_sec", "r_bytes_per_sec"]),
     SharingCase("limit-pool-rate", {"rw_ios_per_sec": 200_000}),
     SharingCase("limit-pool-file", {"queue_depth": 64}, on_file=True),
+    *ROWS,
 )
 
 

@@ -117,13 +117,14 @@ def _cells(result: Result, unit: float) -> list[str]:
     return [
         result.case,
         result.target,
-        _figure(result.iops, unit),
+        figure(result.iops, unit),
         f"{result.first_share or result.least_share:.0%}",
-        _figure(result.ratio, 1) if result.ratio else "",
+        figure(result.ratio, 1) if result.ratio else "",
         "{:.3f}-{:.3f}".format(*result.ratio_interval) if result.ratio_interval else "",
         verdict(result.goal, result.goal_met),
     ]
 
 
-def _figure(spread: Spread, unit: float) -> str:
+def figure(spread: Spread, unit: float) -> str:
+    """The cell for a median and its range."""
     return f"{spread.median / unit:.2f} ({spread.min / unit:.2f}-{spread.max / unit:.2f})"

@@ -24,6 +24,7 @@ from penstock.target import RpcError, Target, running_target
 
 DETACH_TIMEOUT_S = 10
 MEMORY_MIB = 1024
+SPDK_BUFFERS_MIB_PER_DEVICE = 8
 
 
 class Contender(Protocol):
@@ -77,14 +78,15 @@ class Server:
                         raise
                     time.sleep(0.01)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keep it off its core for the length of the block."""
-        try:
-            self.process.send_signal(signal.SIGSTOP)
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+
+@contextmanager
+def paused(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Keep a process off its core for the length of the block."""
+    try:
+        process.send_signal(signal.SIGSTOP)
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 @contextmanager
@@ -93,7 +95,7 @@ def alone(server: Server, servers: Sequence[Server]) -> Iterator[None]:
     with ExitStack() as stack:
         for other in servers:
             if other is not server:
-                stack.enter_context(other.paused())
+                stack.enter_context(paused(other.process))
         yield
 
 
@@ -135,6 +137,12 @@ class Spdk:
     def program(self) -> Path:
         return spdk.program_of(self.tree)
 
+    @property
+    def bdevperf(self) -> Path | None:
+        """None if the tree was built without its examples."""
+        program = self.tree.absolute() / "build" / "examples" / "bdevperf"
+        return program if os.access(program, os.X_OK) else None
+
     def version(self) -> str:
         if not os.access(self.program, os.X_OK):
             raise PenstockError(f"{self.program} does not exist; name a built SPDK tree")
@@ -152,7 +160,8 @@ class Spdk:
     def start(self, core: int, folder: Path, devices: int) -> Iterator[Server]:
         """Run it with no devices, and with buffers for this many."""
         client, log = Target(folder / "rpc.sock"), folder / "spdk.log"
-        command = spdk.command(self.tree, [core], client.rpc_socket, folder, MEMORY_MIB)
+        memory_mib = MEMORY_MIB + SPDK_BUFFERS_MIB_PER_DEVICE * devices
+        command = spdk.command(self.tree, [core], client.rpc_socket, folder, memory_mib)
         with processes.background(command, log, env=spdk.environment(folder)) as process:
             spdk.initialise(process, log, client, devices)
             _confine(process, core)

@@ -20,6 +20,7 @@ _COMMANDS = {
     "report": ("report:report", "Report on a saved run again, or compare two."),
     "top": ("top:top", "Watch the target's disks, VMs, reactors, latency and throttling."),
     "metrics": ("metrics:metrics", "Print the target's Prometheus metrics, or serve them."),
+    "bench": ("bench:bench", "Compare the target's speed on one core with SPDK's, on this host."),
     "doctor": ("tools:doctor", "Check this host, and print the fix for each problem."),
     "image": ("tools:image", "Build the guest image if need be, and print its folder."),
     "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),

@@ -1,0 +1,265 @@
+"""Sets up all that a row of the table is measured on: penstockd, its peers and its ceilings.
+
+Each is started once and then kept stopped but for its own runs, because an idle target may poll.
+"""
+
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from penstock import processes, storage
+from penstock.baselines import spdk as spdk_app
+from penstock.baselines.common import await_start, set_affinity
+from penstock.bdev_plans import commands
+from penstock.bench import generator, volumes
+from penstock.bench.cases import BLOCK_BYTES, GIB, MIB, PENSTOCKD, SPDK, Disks, Load, Row
+from penstock.bench.machine import Machine
+from penstock.bench.targets import MEMORY_MIB, Penstockd, Server, Spdk, paused, scratch
+from penstock.errors import PenstockError
+
+# SPDK holds a queue's calls back by this delay for each multiple of this rate that it exceeds.
+COALESCING = {"delay_base_us": 8, "iops_threshold": 100_000}
+# The part of a run over which a target's time is read. The rest allows for a late start.
+WINDOW = 0.8
+
+Role = Literal["ours", "peer", "responder", "memcpy"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one load on one side gave."""
+
+    # `penstock-perf`'s. For bdevperf it has the same shape, and only the IOPS.
+    report: Any
+    # The share of the time in which the reactor had work, by its own account.
+    busy_share: float | None = None
+    # The CPU time of all the target's threads, as a share of one core, by the kernel's.
+    core_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    """One contender. Of several peers, the best counts."""
+
+    name: str
+    role: Role
+    # Takes the load, the seconds to measure and the seconds to ramp.
+    run: Callable[[Load, float, float], Run]
+    needs_calls: bool = False
+
+
+@contextmanager
+def set_up(
+    rows: list[Row], spdk: Spdk | None, machine: Machine, file_dir: Path
+) -> Iterator[list[Side]]:
+    """The sides of rows that have the same disks, ours first."""
+    with ExitStack() as stack:
+        maker = _Maker(stack, rows[0].disks, machine)
+        if maker.disks.protocol is None:
+            yield maker.in_process(spdk)
+        else:
+            yield maker.targets(rows, spdk, file_dir)
+
+
+@dataclass(frozen=True)
+class _Maker:
+    stack: ExitStack
+    disks: Disks
+    machine: Machine
+
+    def targets(self, rows: list[Row], spdk: Spdk | None, file_dir: Path) -> list[Side]:
+        disks, core, file = self.disks, self.machine.target_core, None
+        if disks.kind == "file":
+            file = self.stack.enter_context(scratch(file_dir)) / "disk.img"
+            storage.write_random_file(file, disks.count * disks.size_bytes)
+
+        ours, sockets = self._serve(Penstockd().start(core, self._folder()), file, "uring")
+        load_ours = partial(self._load, ours)
+        sides = [Side(PENSTOCKD, "ours", partial(load_ours, sockets, disks.idle))]
+        if disks.idle:
+            busy = sockets[: -disks.idle]
+            return [*sides, Side("itself alone", "peer", partial(load_ours, busy, 0))]
+
+        def add_spdk(name: str, backend: str = "", *, coalesce: bool = False) -> None:
+            if spdk:
+                start = spdk.start(core, self._folder(), disks.count)
+                server, sockets = self._serve(start, file, backend, coalesce=coalesce)
+                sides.append(Side(name, "peer", partial(self._load, server, sockets, 0), coalesce))
+
+        if file:
+            add_spdk(f"{SPDK}, aio", "aio")
+            add_spdk(f"{SPDK}, uring", "uring")
+        else:
+            add_spdk(SPDK)
+        # With one request in flight there is one call for each, however long it is held back.
+        if any(not r.load.poll and r.load.queue_depth > 1 and not r.load.rate for r in rows):
+            add_spdk(f"{SPDK}, coalescing", coalesce=True)
+        if disks.kind == "malloc":
+            sides.append(Side("memcpy", "memcpy", self._memcpy))
+        elif not file and rows[0].figure == "iops":
+            sides.append(self._responder())
+        return sides
+
+    def in_process(self, spdk: Spdk | None) -> list[Side]:
+        folder, core = self._folder(), self.machine.target_core
+        config = commands.write_config(folder, _null_calls(self.disks))
+
+        def ours(load: Load, seconds: float, ramp_s: float) -> Run:
+            words = ["bdev", "--no-huge", "--json", str(config)]
+            return Run(generator.perf(words, load, core, seconds, ramp_s))
+
+        sides = [Side(PENSTOCKD, "ours", ours)]
+        if spdk and spdk.bdevperf:
+            theirs = partial(_bdevperf, spdk.bdevperf, config, core)
+            sides.append(Side("bdevperf", "peer", partial(theirs, [])))
+            if self.disks.count > 1:
+                sides.append(Side("bdevperf -E", "peer", partial(theirs, ["-E"])))
+        return sides
+
+    def _folder(self) -> Path:
+        return self.stack.enter_context(scratch())
+
+    def _serve(
+        self,
+        start: AbstractContextManager[Server],
+        file: Path | None,
+        backend: str,
+        *,
+        coalesce: bool = False,
+    ) -> tuple[Server, list[Path]]:
+        assert self.disks.protocol
+        server = self.stack.enter_context(start)
+        bdevs = create_bdevs(server, self.disks, self.machine.generator_core, file, backend)
+        sockets = server.attach(self.disks.protocol, bdevs)
+        for socket in sockets if coalesce else ():
+            server.client.call("vhost_controller_set_coalescing", ctrlr=socket.name, **COALESCING)
+        self.stack.enter_context(paused(server.process))
+        return server, sockets
+
+    def _load(
+        self,
+        server: Server,
+        sockets: list[Path],
+        idle: int,
+        load: Load,
+        seconds: float,
+        ramp_s: float,
+    ) -> Run:
+        shares: list[float] = []
+
+        def watch() -> None:
+            time.sleep(ramp_s)
+            shares.extend(_shares(server, seconds * WINDOW))
+
+        core, flags = self.machine.generator_core, ["--inflight", "--idle", str(idle)]
+        with _resumed(server.process):
+            report = generator.run(load, sockets, core, seconds, ramp_s, flags, watch)
+        return Run(report, *shares)
+
+    def _responder(self) -> Side:
+        folder = self._folder()
+        sockets, log = [folder / f"bare.{n}" for n in range(self.disks.count)], folder / "log"
+        program = processes.find_own_program("penstock-perf")
+        command: commands.Command = [program, "respond", f"--{self.disks.protocol}", *sockets]
+        process = self.stack.enter_context(processes.background(command, log))
+        await_start(
+            "the responder", process, log, partial(processes.accepts_connections, sockets[-1])
+        )
+        set_affinity(process.pid, [self.machine.target_core])
+        self.stack.enter_context(paused(process))
+
+        def run(load: Load, seconds: float, ramp_s: float) -> Run:
+            with _resumed(process):
+                return Run(
+                    generator.run(load, sockets, self.machine.generator_core, seconds, ramp_s)
+                )
+
+        return Side("responder", "responder", run)
+
+    def _memcpy(self, load: Load, seconds: float, ramp_s: float) -> Run:
+        words = ["memcpy", "--devices", str(self.disks.count)]
+        words += ["--size-mib", str(self.disks.size_bytes // MIB)]
+        return Run(generator.perf(words, load, self.machine.target_core, seconds, ramp_s))
+
+
+def create_bdevs(
+    server: Server, disks: Disks, core: int, file: Path | None = None, backend: str = ""
+) -> list[str]:
+    """Make a row's bdevs. Those that hold data are written in full, from `core`."""
+    names = [f"disk{index}" for index in range(disks.count)]
+    if disks.kind == "malloc":
+        bdevs = [volumes.add_malloc(server, name, disks.size_bytes) for name in names]
+        volumes.fill(server, bdevs, disks.size_bytes, core)
+        return bdevs
+    # SPDK cannot make a store on a null bdev, so it serves splits, which cost it less.
+    if disks.kind == "lvol" and server.name == PENSTOCKD:
+        base = volumes.add_null(server, "Base", disks.count * disks.size_bytes + GIB)
+        return volumes.Store.on(server, base).create_written(names, disks.size_bytes, core)
+    calls = _null_calls(disks)
+    if file:
+        options = {"name": "Base0", "filename": file, "block_size": volumes.FILE_BLOCK_BYTES}
+        calls[0] = f"bdev_{backend}_create", options
+    return list([server.client.call(method, **params) for method, params in calls][-1])
+
+
+def _null_calls(disks: Disks) -> list[commands.Call]:
+    """A null bdev, and then its splits unless it is the device itself."""
+    blocks = disks.count * disks.size_bytes // BLOCK_BYTES
+    null = "bdev_null_create", {"name": "Base0", "block_size": BLOCK_BYTES, "num_blocks": blocks}
+    split = "bdev_split_create", {"base_bdev": "Base0", "split_count": disks.count}
+    return [null] if disks.kind == "null" else [null, split]
+
+
+@contextmanager
+def _resumed(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    try:
+        process.send_signal(signal.SIGCONT)
+        yield
+    finally:
+        process.send_signal(signal.SIGSTOP)
+
+
+def _shares(server: Server, seconds: float) -> tuple[float, float]:
+    """Watch a target for this long, and give the two shares of `Run`."""
+
+    def ticks() -> tuple[int, int]:
+        [reactor] = server.client.call("framework_get_reactors")["reactors"]
+        return reactor["busy"], reactor["busy"] + reactor["idle"]
+
+    # What clock_getcpuclockid(3) gives on Linux. Python does not have it.
+    cpu_clock = ~server.process.pid << 3 | 2
+    first_busy, first_all = ticks()
+    cpu_s, wall_s = time.clock_gettime(cpu_clock), time.monotonic()
+    time.sleep(seconds)
+    core_share = (time.clock_gettime(cpu_clock) - cpu_s) / (time.monotonic() - wall_s)
+    last_busy, last_all = ticks()
+    return (last_busy - first_busy) / (last_all - first_all), core_share
+
+
+def _bdevperf(
+    program: Path, config: Path, core: int, flags: list[str], load: Load, seconds: float, _: float
+) -> Run:
+    folder = config.parent
+    command: commands.Command = [program, "--json", config, *generator.load_flags(load, core)]
+    # It counts whole seconds, and has no ramp.
+    command += ["-t", str(max(1, round(seconds))), "-r", folder / "rpc.sock", *flags]
+    command += ["--no-huge", "-s", str(MEMORY_MIB // 2), "-u", "--num-trace-entries", "0"]
+    command += ["--disable-cpumask-locks", "--limit-coredump"]
+    environment = spdk_app.environment(folder)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    jobs = re.findall(r"^\s+(Base0\S*)\s*: +(\S+) +(\S+) +\S+ +(\S+) ", done.stdout, re.MULTILINE)
+    if done.returncode != 0 or not jobs or any(float(failed) for *_, failed in jobs):
+        raise PenstockError(f"bdevperf failed:\n{processes.tail(done.stdout + done.stderr)}")
+    devices: list[dict[str, Any]] = [
+        {"name": name, "iops": float(iops), "ios": round(float(iops) * float(runtime_s))}
+        for name, runtime_s, iops, _failed in jobs
+    ]
+    total = {key: sum(device[key] for device in devices) for key in ("iops", "ios")}
+    return Run({"devices": devices, "total": total})

@@ -1,0 +1,177 @@
+"""From the readings of the table's rows to one line for each goal.
+
+A ratio is taken within a round and only then summarised. Above 1, penstockd is the better.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from penstock.bench import summary
+from penstock.bench.cases import Mean, Row
+from penstock.bench.comparison import Reading
+from penstock.bench.sides import Role
+from penstock.bench.summary import Spread
+
+LEGEND = """\
+Figures are median (min-max). Ratio is taken within each round, and above 1 penstockd is the better.
+Against is the peer's best set-up. Busy is the reactor's busy time for each request, ours and the
+peer's, and then their ratio. Ceiling is the bare responder's M IOPS under the same load. A * marks
+a row in which the generator may be the limit, so that Busy says more than Ratio."""
+
+# The generator is taken to limit a target that gets this near the responder, or is this idle.
+NEAR_CEILING, LEAST_BUSY = 0.8, 0.8
+_SCALES = {"M IOPS": 1e6, "k IOPS": 1e3, "us": 1.0, "% of a core": 0.01}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One figure of one row, or a mean over rows. Without its peer it has no ratio or verdict."""
+
+    case: str
+    unit: str = ""
+    ours: Spread | None = None
+    against: str = ""
+    theirs: Spread | None = None
+    ratio: Spread | None = None
+    goal: str = ""
+    goal_met: bool | None = None
+    busy_ns: tuple[float, float] | None = None
+    busy_ratio: float | None = None
+    ceiling_iops: float | None = None
+    generator_bound: bool = False
+
+
+def judge(rows: Sequence[Row], readings: Sequence[Reading]) -> list[Line]:
+    """The lines of each row, and then those of each mean."""
+    by_row = {row: list(_lines(row, [r for r in readings if r.case == row.name])) for row in rows}
+    lines = [line for own in by_row.values() for line in own]
+    for mean in dict.fromkeys(row.mean for row in rows if row.mean):
+        lines += _mean_lines(mean, [own[0] for row, own in by_row.items() if row.mean == mean])
+    return lines
+
+
+def table(lines: Sequence[Line]) -> str:
+    """The lines as Markdown."""
+    titles = ["Case", "Unit", "penstockd", "Against", "Its figure", "Ratio", "Goal"]
+    return summary.markdown([[*titles, "Busy, ns", "Ceiling"], *map(_cells, lines)])
+
+
+def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
+    if row.figure == "core":
+        assert row.goal
+        line = _compare(row.name, "% of a core", readings, lambda it: it.core_share or 0)
+        assert line.ours
+        met = line.ours.median < row.goal
+        yield replace(line, ratio=None, goal=f"under {row.goal:.0%}", goal_met=met)
+    elif row.figure == "latency":
+        for key in ("mean", "p99"):
+            line = _compare(f"{row.name}, {key}", "us", readings, _latency(key))
+            yield _with_goal(line, row.goal)
+    else:
+        unit = "k IOPS" if row.disks.kind == "file" else "M IOPS"
+        line = _with_goal(_compare(row.name, unit, readings, _iops), row.goal)
+        if row.memcpy_goal is None:
+            yield line
+            return
+        bare = _with_goal(_compare(row.name, unit, readings, _iops, "memcpy"), row.memcpy_goal)
+        goal = f"{row.goal:g}, or {row.memcpy_goal:g} of memcpy"
+        yield replace(line, goal=goal, goal_met=bare.goal_met or line.goal_met)
+        yield replace(bare, goal="", goal_met=None)
+
+
+def _iops(reading: Reading) -> float:
+    return reading.iops
+
+
+def _latency(key: str) -> Callable[[Reading], float]:
+    return lambda reading: float(reading.total["latency_us"][key])
+
+
+def _compare(
+    name: str,
+    unit: str,
+    readings: Sequence[Reading],
+    figure: Callable[[Reading], float],
+    role: Role = "peer",
+) -> Line:
+    """Ours against the side in that role over which we have the lowest ratio."""
+    ours = [it for it in readings if it.role == "ours"]
+    bare = [it.iops for it in readings if it.role == "responder"]
+    line = Line(name, unit, Spread.of([figure(it) for it in ours]))
+    if bare:
+        ceiling = statistics.median(bare)
+        near = statistics.median(it.iops for it in ours) >= NEAR_CEILING * ceiling
+        idle = statistics.median(it.busy_share or 0 for it in ours) < LEAST_BUSY
+        line = replace(line, ceiling_iops=ceiling, generator_bound=near or idle)
+
+    def against(side: str) -> Line:
+        pairs = list(zip(ours, (it for it in readings if it.side == side), strict=True))
+        power = 1 if figure is _iops else -1
+        ratio = Spread.of([(figure(we) / figure(they)) ** power for we, they in pairs])
+        theirs = Spread.of([figure(they) for _, they in pairs])
+        result = replace(line, against=side, theirs=theirs, ratio=ratio)
+        busy = [
+            (1e9 * we.busy_share / we.iops, 1e9 * they.busy_share / they.iops)
+            for we, they in pairs
+            if we.busy_share and they.busy_share
+        ]
+        if not busy:
+            return result
+        our_ns, their_ns = map(statistics.median, zip(*busy, strict=True))
+        busy_ratio = statistics.median(they / we for we, they in busy)
+        return replace(result, busy_ns=(our_ns, their_ns), busy_ratio=busy_ratio)
+
+    candidates = map(against, dict.fromkeys(it.side for it in readings if it.role == role))
+    return min(candidates, key=lambda it: it.ratio.median if it.ratio else 0, default=line)
+
+
+def _with_goal(line: Line, goal: float | None) -> Line:
+    if goal is None:
+        return line
+    met = line.ratio.median >= goal if line.ratio else None
+    return replace(line, goal=f"{goal:g}", goal_met=met)
+
+
+def _mean_lines(mean: Mean, lines: Sequence[Line]) -> Iterator[Line]:
+    ratios = [line.ratio.median for line in lines if line.ratio]
+    busy = [line.busy_ratio for line in lines if line.busy_ratio]
+    if not ratios:
+        return
+    # The goals are for all of the rows, so some of them get a figure and no verdict.
+    whole = len(ratios) == mean.rows
+    count = f"{mean.rows}" if whole else f"{len(ratios)} of {mean.rows}"
+    summaries: list[tuple[str, Callable[[list[float]], float], float | None]] = [
+        ("geometric mean", statistics.geometric_mean, mean.goal),
+        ("least", min, mean.least_goal),
+    ]
+    for title, summarise, goal in summaries:
+        line = Line(
+            f"{mean.name}: {title} of {count}",
+            ratio=Spread.of([summarise(ratios)]),
+            busy_ratio=summarise(busy) if busy else None,
+        )
+        yield _with_goal(line, goal if whole else None)
+
+
+def _cells(line: Line) -> list[str]:
+    def figure(spread: Spread | None, unit: float) -> str:
+        if spread and not line.unit:
+            return f"{spread.median:.2f}"
+        return summary.figure(spread, unit) if spread else ""
+
+    scale = _SCALES.get(line.unit, 1)
+    verdict = {True: "met", False: "MISSED", None: "not measured"}[line.goal_met]
+    busy = "{:.0f}, {:.0f}: ".format(*line.busy_ns) if line.busy_ns else ""
+    ceiling = f"{line.ceiling_iops / 1e6:.1f}" if line.ceiling_iops else ""
+    return [
+        line.case,
+        line.unit,
+        figure(line.ours, scale),
+        line.against,
+        figure(line.theirs, scale),
+        figure(line.ratio, 1),
+        f"{line.goal}: {verdict}" if line.goal else "",
+        f"{busy}{line.busy_ratio:.2f}" if line.busy_ratio else "",
+        f"{ceiling} *" if line.generator_bound else ceiling,
+    ]
