@@ -379,8 +379,8 @@ impl IoPool {
     const LIST_BYTES: usize = MAX_SEGMENTS * size_of::<Segment>();
 
     pub fn new(capacity: u16) -> std::io::Result<Self> {
-        let slots = Mapping::anonymous(usize::from(capacity) * size_of::<Slot>())?;
-        let lists = Mapping::anonymous(usize::from(capacity) * Self::LIST_BYTES)?;
+        let slots = Mapping::sparse(usize::from(capacity) * size_of::<Slot>())?;
+        let lists = Mapping::sparse(usize::from(capacity) * Self::LIST_BYTES)?;
         Ok(Self {
             slots: ManuallyDrop::new(slots),
             lists: ManuallyDrop::new(lists),

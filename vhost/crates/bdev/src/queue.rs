@@ -80,4 +80,8 @@ impl<E: Engine> Poller for Driver<E> {
             queue.engine.borrow_mut().wake();
         }
     }
+
+    fn is_helper(&self) -> bool {
+        true
+    }
 }

@@ -39,6 +39,15 @@ impl Mapping {
         Ok(Self { base, mapped_bytes: len_bytes, skip_bytes: 0, len_bytes, guard, exposure })
     }
 
+    /// The same for memory of which little is used. Where transparent hugepages are always on, one
+    /// touch would otherwise make 2 MiB resident.
+    pub fn sparse(len_bytes: usize) -> io::Result<Self> {
+        let mapping = Self::anonymous(len_bytes)?;
+        // SAFETY: the range is the one just mapped, and the advice changes none of its contents.
+        let _ = unsafe { madvise(mapping.base, len_bytes, Advice::LinuxNoHugepage) };
+        Ok(mapping)
+    }
+
     /// Part of a peer's memory file, at any alignment. No page is touched, so the size is free.
     pub fn shared(fd: BorrowedFd<'_>, offset_bytes: u64, len_bytes: u64) -> io::Result<Self> {
         let stat = fstat(fd)?;

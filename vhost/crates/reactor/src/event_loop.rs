@@ -1,7 +1,8 @@
 //! A reactor's loop. Each poller is either awake and polled on every turn, or asleep and free.
 
+use crate::linger::{Habit, Spans};
 use crate::pool::{Mail, Shared};
-use crate::task::{Local, Poll, Poller, Waker};
+use crate::task::{Local, Poll, Poller, TaskId, Waker};
 use crate::{Ticks, clock};
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
@@ -10,13 +11,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-/// How long a poller stays awake without work. It covers the gap between a guest's completion
-/// and its next request, which would otherwise cost that guest a VM exit.
-pub const LINGER: Duration = Duration::from_micros(100);
 /// How often a busy reactor looks at its sleepers' descriptors, which costs a system call.
 pub(crate) const BUSY_EVENT_PERIOD: Duration = Duration::from_micros(25);
 /// The same for a reactor whose last turn found no work.
 pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
+/// Once its looks have found nothing for this long, a reactor looks less often.
+const CALM_AFTER: Duration = Duration::from_millis(20);
+const CALM_BUSY_EVENT_PERIOD: Duration = Duration::from_micros(50);
+const CALM_IDLE_EVENT_PERIOD: Duration = Duration::from_micros(20);
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
 pub(crate) const TIMER: u64 = u64::MAX - 1;
@@ -31,8 +33,47 @@ pub(crate) enum Woken {
 
 struct Entry {
     poller: Box<dyn Poller>,
+    /// Until when an idle poll needs no thought.
+    awake_until: Ticks,
+    /// Whether it has been idle since it last had work.
+    is_in_gap: bool,
+    habit: Habit,
     last_busy: Ticks,
+    /// The loop's `busy_polls` at that time.
+    last_busy_poll: u64,
+    last_woken: Ticks,
+    /// Since the last report.
+    busy_ticks: Ticks,
     waker: Waker,
+}
+
+impl Entry {
+    /// Notes a poll that found work. It is the loop's `poll`th, and ran from `start` to `end`.
+    #[inline]
+    fn worked(&mut self, spans: &Spans, poll: u64, start: Ticks, end: Ticks) {
+        if std::mem::take(&mut self.is_in_gap) {
+            let gap = start.saturating_sub(self.last_busy);
+            self.habit.note(spans.is_short(gap, poll - self.last_busy_poll));
+        }
+        (self.last_busy, self.last_busy_poll) = (end, poll);
+        self.busy_ticks += end.saturating_sub(start);
+        self.awake_until =
+            end + if self.habit.expects_short_gap() { spans.full } else { spans.brief };
+    }
+
+    /// For an idle poller whose time is up. Puts it to sleep, or gives it more time.
+    #[inline(never)]
+    fn falls_asleep(&mut self, spans: &Spans, polls: u64, has_deadline: bool, now: Ticks) -> bool {
+        // One that waits for a limit gets its turn by asking again, which no habit can foresee.
+        let full_until = self.last_busy.max(self.last_woken) + spans.full;
+        if has_deadline && now < full_until {
+            self.awake_until = full_until;
+            return false;
+        }
+        let (gap, others) = (now.saturating_sub(self.last_busy), polls - self.last_busy_poll);
+        self.awake_until = now + spans.full;
+        !(self.habit.expects_short_gap() && spans.is_crowded(gap, others)) && self.poller.sleep()
+    }
 }
 
 pub(crate) struct EventLoop {
@@ -41,18 +82,32 @@ pub(crate) struct EventLoop {
     /// Indexed by task id.
     asleep: Vec<Option<Entry>>,
     events: Vec<epoll::Event>,
-    linger: Ticks,
+    spans: Spans,
+    /// How many polls have found work.
+    busy_polls: u64,
+    /// The time of looks between busy turns, since the last report of loads.
+    look_ticks: Ticks,
 }
 
 impl EventLoop {
     pub fn new(local: Rc<Local>, linger: Duration) -> Self {
-        let (events, linger) = (Vec::with_capacity(256), clock::ticks(linger));
-        Self { local, awake: Vec::new(), asleep: Vec::new(), events, linger }
+        let (events, spans) = (Vec::with_capacity(256), Spans::new(linger));
+        Self {
+            local,
+            awake: Vec::new(),
+            asleep: Vec::new(),
+            events,
+            spans,
+            busy_polls: 0,
+            look_ticks: 0,
+        }
     }
 
     /// Runs until every handle to the reactor is gone.
     pub fn run(mut self, shared: &Shared, mailbox: &Receiver<Mail>) {
-        let periods = [IDLE_EVENT_PERIOD, BUSY_EVENT_PERIOD].map(clock::ticks);
+        let alert = [IDLE_EVENT_PERIOD, BUSY_EVENT_PERIOD].map(clock::ticks);
+        let calm = [CALM_IDLE_EVENT_PERIOD, CALM_BUSY_EVENT_PERIOD].map(clock::ticks);
+        let (mut periods, calm_after, mut last_found) = (alert, clock::ticks(CALM_AFTER), 0);
         let (mut now, mut last_events, mut busy_ticks) = (clock::now(), 0, 0);
         loop {
             let start = now;
@@ -69,8 +124,17 @@ impl EventLoop {
                 if has_mail && !self.read_mail(mailbox) {
                     return;
                 }
-                now = clock::now();
+                let before = std::mem::replace(&mut now, clock::now());
+                if busy && !block && !has_mail {
+                    // io_uring does its part of the work in this call.
+                    busy_ticks += now.saturating_sub(before);
+                    self.look_ticks += now.saturating_sub(before);
+                }
                 last_events = now;
+                if has_mail || self.local.changed.get() || self.local.close_watches.get() > 0 {
+                    last_found = now;
+                }
+                periods = if now.wrapping_sub(last_found) < calm_after { alert } else { calm };
             }
         }
     }
@@ -90,13 +154,23 @@ impl EventLoop {
                 self.asleep.resize_with(waker.id().0 + 1, || None);
             }
             self.awake.reserve(self.asleep.len());
-            self.awake.push(Entry { poller, last_busy: now, waker });
+            self.awake.push(Entry {
+                poller,
+                awake_until: now + self.spans.full,
+                is_in_gap: false,
+                habit: Habit::NEW,
+                last_busy: now,
+                last_busy_poll: self.busy_polls,
+                last_woken: now,
+                busy_ticks: 0,
+                waker,
+            });
         }
         // A poller's `wake` may wake others, so the list is not borrowed across the call.
         while let Some(id) = { self.local.woken.borrow_mut().pop() } {
             let mut entry = self.asleep[id].take().expect("only sleepers are woken");
             entry.poller.wake();
-            entry.last_busy = now;
+            (entry.last_woken, entry.awake_until) = (now, now + self.spans.brief);
             self.awake.push(entry);
         }
     }
@@ -115,17 +189,21 @@ impl EventLoop {
             match entry.poller.poll(*now) {
                 Poll::Busy => {
                     busy = true;
-                    *now = clock::now();
-                    entry.last_busy = *now;
+                    self.busy_polls += 1;
+                    // The one reading is the next poller's clock, and this one's load.
+                    let start = std::mem::replace(now, clock::now());
+                    entry.worked(&self.spans, self.busy_polls, start, *now);
                 }
-                Poll::Idle if now.wrapping_sub(entry.last_busy) < self.linger => {}
-                Poll::Idle if !entry.poller.sleep() => entry.last_busy = *now,
+                Poll::Idle if *now < entry.awake_until => entry.is_in_gap = true,
                 Poll::Idle => {
-                    let entry = self.awake.swap_remove(index);
-                    entry.waker.mark_asleep();
+                    entry.is_in_gap = true;
                     let id = entry.waker.id().0;
-                    self.asleep[id] = Some(entry);
-                    continue;
+                    let has_deadline = self.local.timers.is_set(id);
+                    if entry.falls_asleep(&self.spans, self.busy_polls, has_deadline, *now) {
+                        entry.waker.mark_asleep();
+                        self.asleep[id] = Some(self.awake.swap_remove(index));
+                        continue;
+                    }
                 }
                 Poll::Finished => {
                     self.awake.swap_remove(index);
@@ -167,12 +245,30 @@ impl EventLoop {
         }
     }
 
+    /// Each poller's time since the last call, with that of the helpers shared out among the rest.
+    fn take_loads(&mut self) -> Vec<(TaskId, Ticks)> {
+        let (mut loads, mut helped) = (Vec::new(), std::mem::take(&mut self.look_ticks));
+        for entry in self.awake.iter_mut().chain(self.asleep.iter_mut().flatten()) {
+            match std::mem::take(&mut entry.busy_ticks) {
+                0 => {}
+                ticks if entry.poller.is_helper() => helped += ticks,
+                ticks => loads.push((entry.waker.id(), ticks)),
+            }
+        }
+        let own: Ticks = loads.iter().map(|&(_, ticks)| ticks).sum();
+        for (_, ticks) in &mut loads {
+            *ticks += (u128::from(helped) * u128::from(*ticks) / u128::from(own)) as Ticks;
+        }
+        loads
+    }
+
     /// Returns false when the reactor is to end.
-    fn read_mail(&self, mailbox: &Receiver<Mail>) -> bool {
+    fn read_mail(&mut self, mailbox: &Receiver<Mail>) -> bool {
         for mail in mailbox.try_iter() {
             match mail {
                 Mail::Job(job) => job(),
                 Mail::Wake(task) => self.wake(task.0),
+                Mail::TakeLoads(reply) => drop(reply.send(self.take_loads())),
                 Mail::End => return false,
             }
         }

@@ -20,7 +20,7 @@ pub struct Inline {
 }
 
 impl Inline {
-    /// A poller stays awake for `linger` without work. A thread can do this once.
+    /// A poller that expects work stays awake for `linger`. A thread can do this once.
     pub fn new(linger: Duration) -> io::Result<Self> {
         let local = Local::install(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
         Ok(Self {

@@ -7,6 +7,7 @@ pub mod clock;
 mod cpuset;
 mod event_loop;
 mod inline;
+mod linger;
 mod mailbox;
 mod pool;
 mod signal;
@@ -16,8 +17,8 @@ mod watchdog;
 
 pub use clock::Ticks;
 pub use cpuset::CpuSet;
-pub use event_loop::LINGER;
 pub use inline::Inline;
+pub use linger::LINGER;
 pub use mailbox::{Address, Mailbox};
 pub use pool::{Handle, Placement, Pool, Stats};
 pub use signal::{Signal, signal};

@@ -1,8 +1,8 @@
 //! What control threads see: starting reactors, sending them jobs, and choosing one for a queue.
 
-use crate::event_loop::{EventLoop, LINGER, MAILBOX};
+use crate::event_loop::{EventLoop, MAILBOX};
 use crate::task::Local;
-use crate::{CpuSet, Error, Signal, TaskId, Ticks, clock};
+use crate::{CpuSet, Error, LINGER, Signal, TaskId, Ticks, clock};
 use rustix::event::epoll;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, mpsc};
 pub(crate) enum Mail {
     Job(Box<dyn FnOnce() + Send>),
     Wake(TaskId),
+    TakeLoads(mpsc::Sender<Vec<(TaskId, Ticks)>>),
     End,
 }
 
@@ -113,6 +114,13 @@ impl Handle {
         result.recv().expect("a reactor runs every job")
     }
 
+    /// The pollers that had work since the last call, and for how long. Never call it on a reactor.
+    pub fn take_loads(&self) -> Vec<(TaskId, Ticks)> {
+        let (reply, loads) = mpsc::channel();
+        self.0.send(Mail::TakeLoads(reply));
+        loads.recv().expect("a reactor reads all its mail")
+    }
+
     pub fn stats(&self) -> Stats {
         let Remote { core, tid, started, shared, residents, .. } = &*self.0;
         let busy_ticks = shared.busy_ticks.load(Relaxed);
@@ -163,6 +171,10 @@ impl Pool {
 
     pub fn reactors(&self) -> &[Handle] {
         &self.reactors
+    }
+
+    pub fn on_core(&self, core: usize) -> Option<&Handle> {
+        self.reactors.iter().find(|reactor| reactor.core() == core)
     }
 
     /// Places a queue on the reactor of `cores`, a subset of the pool's, that has the fewest.
@@ -226,6 +238,46 @@ mod tests {
         assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));
         drop(pool);
         assert_eq!(seen.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    }
+
+    /// Has work once, for this long.
+    struct Once {
+        work: Option<Duration>,
+        is_helper: bool,
+        done: mpsc::Sender<()>,
+    }
+
+    impl Poller for Once {
+        fn poll(&mut self, _now: Ticks) -> Poll {
+            let Some(work) = self.work.take() else { return Poll::Idle };
+            std::thread::sleep(work);
+            self.done.send(()).unwrap();
+            Poll::Busy
+        }
+
+        fn is_helper(&self) -> bool {
+            self.is_helper
+        }
+    }
+
+    #[test]
+    fn load_includes_the_time_of_helpers_and_is_reported_once() {
+        let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+        let (reactor, (done, seen)) = (&pool.reactors()[0], mpsc::channel());
+        let [task, ..] =
+            [(Some(1), false), (Some(20), true), (None, false)].map(|(ms, is_helper)| {
+                let once =
+                    Once { work: ms.map(Duration::from_millis), is_helper, done: done.clone() };
+                reactor.call(|| {
+                    let waker = Waker::new();
+                    spawn(&waker, once);
+                    waker.id()
+                })
+            });
+        (0..2).for_each(|_| seen.recv_timeout(PATIENCE).unwrap());
+        let [(busy, ticks)] = reactor.take_loads()[..] else { panic!("one poller has load") };
+        assert!(busy == task && ticks > clock::ticks(Duration::from_millis(20)));
+        assert_eq!(reactor.take_loads(), []);
     }
 
     #[test]

@@ -36,6 +36,11 @@ pub trait Poller {
 
     /// Called before the first poll after a sleep.
     fn wake(&mut self) {}
+
+    /// Whether it works for the other pollers, as a device's queue does. Its time is then their load.
+    fn is_helper(&self) -> bool {
+        false
+    }
 }
 
 /// The part of a reactor that its pollers share with its loop.
@@ -47,6 +52,8 @@ pub(crate) struct Local {
     /// Whether `woken` or `spawned` has entries.
     pub changed: Cell<bool>,
     pub timers: Timers,
+    /// How many watches are [close](Watch::closely).
+    pub close_watches: Cell<usize>,
     free_ids: RefCell<Vec<usize>>,
     id_count: Cell<usize>,
 }
@@ -65,6 +72,7 @@ impl Local {
             spawned: RefCell::default(),
             changed: Cell::new(false),
             timers,
+            close_watches: Cell::new(0),
             free_ids: RefCell::default(),
             id_count: Cell::new(0),
         });
@@ -86,7 +94,7 @@ impl Drop for Task {
 }
 
 /// Names a poller to [`Handle::wake`](crate::Handle::wake), from any thread.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct TaskId(pub(crate) usize);
 
 /// Names a poller, and wakes it from the same reactor.
@@ -133,7 +141,7 @@ impl Waker {
     pub fn watch<F: AsFd>(&self, fd: F) -> io::Result<Watch<F>> {
         let data = epoll::EventData::new_u64(self.0.id as u64);
         epoll::add(&self.0.local.epoll, &fd, data, epoll::EventFlags::IN | epoll::EventFlags::ET)?;
-        Ok(Watch { fd, local: self.0.local.clone() })
+        Ok(Watch { fd, is_close: false, local: self.0.local.clone() })
     }
 
     pub fn id(&self) -> TaskId {
@@ -148,10 +156,19 @@ impl Waker {
 /// Owns a watched descriptor. Closing alone would not end a watch that a peer's copy keeps alive.
 pub struct Watch<F: AsFd> {
     fd: F,
+    is_close: bool,
     local: Rc<Local>,
 }
 
 impl<F: AsFd> Watch<F> {
+    /// Keeps the reactor's looks at its descriptors frequent, for one that the kernel brings up to
+    /// date only when the thread makes a system call.
+    pub fn closely(mut self) -> Self {
+        let is_new = !std::mem::replace(&mut self.is_close, true);
+        self.local.close_watches.update(|count| count + usize::from(is_new));
+        self
+    }
+
     pub fn fd(&self) -> &F {
         &self.fd
     }
@@ -159,6 +176,7 @@ impl<F: AsFd> Watch<F> {
 
 impl<F: AsFd> Drop for Watch<F> {
     fn drop(&mut self) {
+        self.local.close_watches.update(|count| count - usize::from(self.is_close));
         let _ = epoll::delete(&self.local.epoll, &self.fd);
     }
 }

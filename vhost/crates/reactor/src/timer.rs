@@ -37,6 +37,10 @@ impl Timers {
         self.earliest.set(deadline.min(self.earliest.get()));
     }
 
+    pub fn is_set(&self, id: usize) -> bool {
+        self.deadlines.borrow()[id] != NEVER
+    }
+
     #[inline]
     pub fn is_due(&self, now: Ticks) -> bool {
         self.earliest.get() <= now

@@ -189,7 +189,7 @@ impl Rings {
             let listener: Arc<Listener> = Arc::new(move || _ = reactor::signal(&signal));
             iommu::on_withdrawal(_listener.insert(listener));
         }
-        Ok(Self { _watch: _watch.map_err(setup_error)?, _listener, ordinary, polled })
+        Ok(Self { _watch: _watch.map_err(setup_error)?.closely(), _listener, ordinary, polled })
     }
 }
 
