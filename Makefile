@@ -69,6 +69,8 @@ test-packages: build
 
 soak: build build/qemu-backports
 	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
+	cd vhost && PENSTOCK_BALANCE_SEEDS=100 cargo test --locked --quiet -p balance
+	PENSTOCK_MOVES=10000 $(VENV)/bin/pytest -s tests/target/test_balance.py -k verified
 	scripts/lvol-mutants
 	PENSTOCK_SCSI_ALL=1 $(VENV)/bin/pytest tests/guests/test_scsi_conformance.py
 	PENSTOCK_KILL_ROUNDS=200 $(VENV)/bin/pytest tests/target/test_lvol_kill.py

@@ -8,6 +8,7 @@ pub mod config;
 mod drives;
 mod handover;
 mod methods;
+mod scheduler;
 mod state;
 mod target;
 pub mod tool;

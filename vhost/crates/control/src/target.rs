@@ -2,6 +2,7 @@
 
 use crate::config;
 use crate::drives::Drives;
+use crate::scheduler::Scheduler;
 use crate::state::State;
 use backends::error::Injector;
 use bdev::{Bdev, Blocking, Command, Registry};
@@ -27,6 +28,7 @@ pub enum Start {
 
 pub struct Target {
     pub reactors: Pool,
+    pub(crate) scheduler: Scheduler,
     pub socket_dir: PathBuf,
     /// What each new controller's socket starts with.
     pub socket_access: Mutex<SocketAccess>,
@@ -53,6 +55,7 @@ impl Target {
         Self {
             stores: Stores::new(bdevs.clone(), reactors.reactors()[0].clone()),
             reactors,
+            scheduler: Scheduler::default(),
             socket_dir,
             socket_access: Mutex::default(),
             bdevs,

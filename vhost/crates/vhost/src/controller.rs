@@ -47,6 +47,30 @@ pub struct SocketAccess {
     pub mode: Option<u32>,
 }
 
+/// A move that a controller has been asked for.
+pub struct Moving {
+    what: String,
+    result: mpsc::Receiver<Result<(), String>>,
+}
+
+impl Moving {
+    pub fn wait(self) -> Result<(), Error> {
+        self.explain(self.result.recv().ok())
+    }
+
+    pub fn try_result(&self) -> Option<Result<(), Error>> {
+        match self.result.try_recv() {
+            Err(mpsc::TryRecvError::Empty) => None,
+            result => Some(self.explain(result.ok())),
+        }
+    }
+
+    fn explain(&self, result: Option<Result<(), String>>) -> Result<(), Error> {
+        let result = result.unwrap_or_else(|| Err("the controller has been deleted".into()));
+        result.map_err(|cause| Error::Invalid(format!("cannot move {}: {cause}", self.what)))
+    }
+}
+
 pub struct Controller {
     settings: Settings,
     path: PathBuf,
@@ -150,6 +174,22 @@ impl Controller {
             };
             Ok(())
         })
+    }
+
+    /// The cores of its disks' NUMA node.
+    pub fn local_cores(&self) -> Option<CpuSet> {
+        self.disks.lock().unwrap().as_ref()?.local_cores().cloned()
+    }
+
+    /// Begins to move a request queue to another reactor. The queue pauses until its requests have
+    /// ended, and stays where it is if that takes longer than `patience`.
+    pub fn move_queue(&self, queue: usize, core: usize, patience: Duration) -> Moving {
+        let (reply, result) = mpsc::channel();
+        self.server.post(Order::Move { queue, core, patience, reply });
+        Moving {
+            what: format!("queue {queue} of controller {:?} to core {core}", self.name()),
+            result,
+        }
     }
 
     /// Lets VMs in to a controller that was made with `delay`.

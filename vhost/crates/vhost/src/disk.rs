@@ -3,6 +3,7 @@
 use crate::Error;
 use crate::unit::Nexus;
 use bdev::{Access, Bdev, Claim};
+use reactor::CpuSet;
 use std::sync::Arc;
 
 /// The room that virtio-blk has for one.
@@ -122,6 +123,11 @@ impl Disks {
     pub(crate) fn target(&self, number: usize) -> Option<&Disk> {
         let Self::Scsi(targets) = self else { return None };
         targets.get(number)?.as_deref()
+    }
+
+    /// The first disk that has a NUMA node chooses it.
+    pub(crate) fn local_cores(&self) -> Option<&CpuSet> {
+        self.iter().find_map(|disk| disk.bdev().backend().local_cores())
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Disk>> {

@@ -9,7 +9,7 @@ mod queue;
 mod socket;
 mod unit;
 
-pub use controller::{Controller, MAX_TARGETS, Settings, SocketAccess};
+pub use controller::{Controller, MAX_TARGETS, Moving, Settings, SocketAccess};
 pub use disk::{Disk, Disks};
 pub use socket::{Packet, Status, Suspended};
 pub use unit::{Keeper, Terms, Units};

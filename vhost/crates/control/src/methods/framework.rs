@@ -36,8 +36,9 @@ struct Subsystem {
     config: fn(&Target) -> Vec<Value>,
 }
 
-const SUBSYSTEMS: [Subsystem; 3] = [
+const SUBSYSTEMS: [Subsystem; 4] = [
     Subsystem { name: "bdev", depends_on: &[], config: |target| bdev_config(target, false) },
+    Subsystem { name: "scheduler", depends_on: &[], config: super::scheduler::config },
     Subsystem { name: "vhost_blk", depends_on: &["bdev"], config: controllers::blk_config },
     Subsystem { name: "vhost_scsi", depends_on: &["bdev"], config: controllers::scsi_config },
 ];

@@ -9,6 +9,7 @@ mod limits;
 mod lvols;
 mod nvme;
 mod pending;
+mod scheduler;
 mod scsi_units;
 mod tuning;
 
@@ -122,6 +123,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
         lvols::METHODS,
         nvme::METHODS,
         controllers::METHODS,
+        scheduler::METHODS,
         scsi_units::METHODS,
         pending::METHODS,
         tuning::METHODS,

@@ -12,7 +12,6 @@ pub const METHODS: &[Method] = &[
     // These two bracket a configuration, which the client that sends them deals with.
     Method::change(OPENING, |_, _| Ok(true.into())).alias("set_bdev_options").early(),
     Method::change(CLOSING, |_, _| Ok(true.into())),
-    Method::tuning("framework_set_scheduler"),
     Method::tuning("fsdev_set_opts"),
     Method::tuning("iobuf_set_options"),
     Method::tuning("iscsi_set_options"),

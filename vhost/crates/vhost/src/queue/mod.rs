@@ -2,11 +2,13 @@
 //! bdevs, `blk` and `scsi` say what they mean, and `running` is the control thread's hold on it.
 
 mod blk;
+mod routes;
 mod running;
 mod scsi;
 mod worker;
 
 pub use blk::config as blk_config;
+pub use routes::HeldRoutes;
 pub use running::{Drain, Gauge, Outcome, Running, Setup};
 pub use scsi::target as scsi_target;
 

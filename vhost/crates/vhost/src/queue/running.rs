@@ -5,10 +5,11 @@ use super::scsi::Scsi;
 use super::worker::Worker;
 use crate::Disks;
 use dma::Mapping;
-use reactor::{Placement, Signal, TaskId};
+use reactor::{Handle, Placement, Signal, TaskId};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtqueue::{GuestMemory, Inflight, Layout, Ring};
 
@@ -51,6 +52,11 @@ pub enum Drain {
     Available = 2,
 }
 
+/// Like [`Drain::InFlight`], but a limit holds its requests for as long as ever.
+pub(super) const PAUSE: u8 = 3;
+/// Calls a pause off. The worker goes on, and answers with no outcome.
+pub(super) const GO_ON: u8 = 4;
+
 /// How a queue ended. None of its requests is in flight.
 pub struct Outcome {
     pub base: u16,
@@ -61,10 +67,12 @@ pub struct Outcome {
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Gauge {
-    /// Zero, or a [`Drain`].
+    /// Zero, a [`Drain`], [`PAUSE`] or [`GO_ON`].
     pub(super) stop: AtomicU8,
     pub(super) failed: AtomicBool,
     pub(super) in_flight: AtomicUsize,
+    /// The worker's core and name, once it has started.
+    pub seat: OnceLock<(usize, TaskId)>,
 }
 
 impl Gauge {
@@ -78,14 +86,14 @@ pub(super) struct Link {
     pub gauge: Arc<Gauge>,
     /// Rung when the ring turns out to be broken.
     pub bell: Arc<Signal>,
-    pub outcome: mpsc::Sender<Outcome>,
+    pub outcome: mpsc::Sender<Option<Outcome>>,
 }
 
 pub struct Running {
     place: Placement,
     task: TaskId,
     gauge: Arc<Gauge>,
-    outcome: mpsc::Receiver<Outcome>,
+    outcome: mpsc::Receiver<Option<Outcome>>,
 }
 
 impl Running {
@@ -114,7 +122,12 @@ impl Running {
             };
             started.map_err(|error| error.to_string())
         })?;
+        gauge.seat.get_or_init(|| (place.reactor.core(), task));
         Ok(Self { place, task, gauge, outcome })
+    }
+
+    pub fn reactor(&self) -> &Handle {
+        &self.place.reactor
     }
 
     pub fn has_failed(&self) -> bool {
@@ -122,12 +135,26 @@ impl Running {
     }
 
     pub fn ask_to_stop(&self, drain: Drain) {
-        self.gauge.stop.store(drain as u8, Ordering::Release);
+        self.ask(drain as u8);
+    }
+
+    fn ask(&self, request: u8) {
+        self.gauge.stop.store(request, Ordering::Release);
         self.place.reactor.wake(self.task);
+    }
+
+    /// Stops the queue if its requests end within `patience`. Otherwise it runs on.
+    pub fn stop_within(&self, patience: Duration) -> Option<Outcome> {
+        self.ask(PAUSE);
+        self.outcome.recv_timeout(patience).unwrap_or_else(|_| {
+            // The worker answers once: it may still end before it sees this.
+            self.ask(GO_ON);
+            self.outcome.recv().expect("a worker reports before it ends")
+        })
     }
 
     /// Waits, however long the device takes, for a queue that was asked to stop.
     pub fn wait(self) -> Outcome {
-        self.outcome.recv().expect("a worker reports before it ends")
+        self.outcome.recv().ok().flatten().expect("a worker reports before it ends")
     }
 }

@@ -3,7 +3,7 @@
 //! A request is fetched only when there is a slot for it, so under load requests wait in the ring
 //! and none fails. The worker ends only with nothing in flight.
 
-use super::running::{Drain, Link, Outcome, Setup};
+use super::running::{Drain, GO_ON, Link, Outcome, PAUSE, Setup};
 use crate::Disk;
 use bdev::{Channel, Command, Io, IoPool, Op, Status};
 use dma::{Scatter, Segment};
@@ -158,6 +158,23 @@ impl<P: Protocol> Worker<P> {
     }
 
     #[cold]
+    fn heed(&mut self, stop: u8) {
+        let path = self.path.as_mut().expect("not polled once finished");
+        if stop == GO_ON {
+            self.quota = self.fault.map(|_| 0);
+            self.link.gauge.stop.store(0, Ordering::Relaxed);
+            let _ = self.link.outcome.send(None);
+        } else if self.quota.is_none() {
+            if stop != PAUSE {
+                path.channels.iter_mut().for_each(Channel::hurry);
+            }
+            let waiting = path.ring.pending().into();
+            self.quota =
+                Some(if stop == Drain::Available as u8 { waiting } else { path.ring.unfinished() });
+        }
+    }
+
+    #[cold]
     fn fail(&mut self, fault: Error) {
         (self.fault, self.quota) = (Some(fault), Some(0));
         self.link.gauge.failed.store(true, Ordering::Release);
@@ -172,7 +189,7 @@ impl<P: Protocol> Worker<P> {
         let base = path.ring.base();
         // Memory and devices are let go before the control thread hears, so that it frees them.
         drop(path);
-        let _ = self.link.outcome.send(Outcome { base, fault: self.fault });
+        let _ = self.link.outcome.send(Some(Outcome { base, fault: self.fault }));
         Poll::Finished
     }
 }
@@ -261,14 +278,10 @@ impl<P: Protocol> Path<P> {
 
 impl<P: Protocol> Poller for Worker<P> {
     fn poll(&mut self, now: Ticks) -> Poll {
-        let path = self.path.as_mut().expect("not polled once finished");
-        let stop = self.link.gauge.stop.load(Ordering::Acquire);
-        if stop != 0 && self.quota.is_none() {
-            path.channels.iter_mut().for_each(Channel::hurry);
-            let waiting = path.ring.pending().into();
-            self.quota =
-                Some(if stop == Drain::Available as u8 { waiting } else { path.ring.unfinished() });
+        if let stop @ 1.. = self.link.gauge.stop.load(Ordering::Acquire) {
+            self.heed(stop);
         }
+        let path = self.path.as_mut().expect("not polled once finished");
         let fetched = match self.quota {
             Some(0) => Ok(0),
             quota => path.fetch(quota.unwrap_or(usize::MAX), now),

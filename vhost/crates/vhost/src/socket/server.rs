@@ -4,7 +4,7 @@ use super::session::{Context, Session};
 use super::wire::Packet;
 use crate::queue::Gauge;
 use crate::{Disks, Settings};
-use reactor::Signal;
+use reactor::{Signal, TaskId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::BTreeMap;
@@ -16,6 +16,8 @@ use std::time::Duration;
 
 /// The pause after a failed accept, which out of descriptors would otherwise spin.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// Under 2 MiB, so that the kernel cannot back it with a hugepage.
+const STACK_BYTES: usize = 1 << 20;
 
 /// What RPC shows of a controller.
 #[derive(Clone, Default)]
@@ -35,6 +37,13 @@ impl Status {
     /// Request queues that are being served.
     pub fn queue_count(&self) -> usize {
         self.queues.len()
+    }
+
+    /// The index, core and poller of each of them.
+    pub fn seats(&self) -> impl Iterator<Item = (usize, usize, TaskId)> {
+        let seat =
+            |(&index, gauge): (_, &Arc<Gauge>)| gauge.seat.get().map(|it| (index, it.0, it.1));
+        self.queues.iter().filter_map(seat)
     }
 
     pub fn in_flight(&self) -> usize {
@@ -69,6 +78,12 @@ pub(crate) enum Order {
     },
     /// A disk's size has changed.
     Refresh,
+    Move {
+        queue: usize,
+        core: usize,
+        patience: Duration,
+        reply: mpsc::Sender<Result<(), String>>,
+    },
     Stop {
         force: bool,
     },
@@ -91,6 +106,12 @@ impl Remote {
         self.orders.send((order, answer)).expect("the thread runs until it is stopped");
         self.context.bell.signal();
         done
+    }
+
+    /// For an order that is simply dropped if the controller has stopped.
+    pub fn post(&self, order: Order) {
+        let _ = self.orders.send((order, mpsc::channel().0));
+        self.context.bell.signal();
     }
 
     pub fn status(&self) -> Status {
@@ -137,12 +158,14 @@ impl Server {
             server.listen();
         }
         let (orders, inbox) = mpsc::channel();
-        std::thread::Builder::new().name("vhost".into()).spawn(move || {
-            let answer = server.run(&inbox);
-            // The disks are released before the order is answered.
-            drop(server);
-            let _ = answer.send(true);
-        })?;
+        std::thread::Builder::new().name("vhost".into()).stack_size(STACK_BYTES).spawn(
+            move || {
+                let answer = server.run(&inbox);
+                // The disks are released before the order is answered.
+                drop(server);
+                let _ = answer.send(true);
+            },
+        )?;
         Ok(Remote { orders, context })
     }
 
@@ -183,6 +206,11 @@ impl Server {
                         self.disks = disks;
                     }
                     Order::Refresh => self.session.iter_mut().for_each(Session::refresh),
+                    Order::Move { queue, core, patience, reply } => {
+                        let session = self.session.as_mut().ok_or("no VM is connected".into());
+                        let _ =
+                            reply.send(session.and_then(|it| it.move_queue(queue, core, patience)));
+                    }
                     Order::Stop { force: false } if self.is_occupied() => done = false,
                     Order::Stop { .. } => return answer,
                 }

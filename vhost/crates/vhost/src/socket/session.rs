@@ -4,6 +4,7 @@
 //! waits for its requests; afterwards every queue that is ready is started.
 
 mod handover;
+mod moving;
 
 use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message};
 use super::ration::Ration;
@@ -13,7 +14,7 @@ use super::wire::{self, Frame, Framer, Packet};
 use crate::queue::{self, Drain, Gauge, Outcome, Running, Setup};
 use crate::{Disks, Settings, Status};
 use libvhost_user_sys::{Device, Forward};
-use reactor::Signal;
+use reactor::{CpuSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, send};
 use std::io;
@@ -94,6 +95,8 @@ struct QueueState {
     layout: Option<Layout>,
     enabled: bool,
     parked: bool,
+    /// Where it was last moved to.
+    core: Option<usize>,
     served: Option<Served>,
 }
 
@@ -458,9 +461,9 @@ impl Session {
             let Context { settings, bell, status, .. } = &*self.context;
             let gauge = Arc::<Gauge>::default();
             status.lock().unwrap().queues.insert(index, gauge.clone());
-            // The first disk that has a NUMA node chooses it.
-            let local = self.disks.iter().find_map(|disk| disk.bdev().backend().local_cores());
-            let cores = settings.cores().preferring(local.unwrap_or(settings.cores()));
+            let local = self.disks.local_cores().unwrap_or(settings.cores());
+            let cores =
+                state.core.map_or_else(|| settings.cores().preferring(local), CpuSet::single);
             let place = settings.reactors.place(&cores, format!("{}.{index}", settings.name));
             Served::OnReactor(Running::start(
                 place,
