@@ -22,6 +22,7 @@ _NEEDS = {
     "pkg-config": (["pkg-config", "--version"], "pkg-config"),
     "DPDK 22.11 or later": (["pkg-config", "--atleast-version=22.11", "libdpdk"], "libdpdk-dev"),
     "libaio": (["cc", "-E", "-include", "libaio.h", "-xc", os.devnull], "libaio-dev"),
+    "rdma-core": (["pkg-config", "librdmacm"], "librdmacm-dev"),
 }
 
 

@@ -8,6 +8,7 @@ mod connect;
 pub mod discovery;
 pub mod field;
 pub mod nqn;
+pub mod rdma;
 pub mod tcp;
 
 pub use command::{Command, Completion, Direction, Sgl, Status, opcode};

@@ -1,0 +1,86 @@
+//! A completion queue, with a descriptor to sleep on.
+
+use crate::sys::{self, BATCH, Handle, checked, made};
+use crate::{Domain, Error, cannot};
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Completion {
+    pub tag: u64,
+    status: u32,
+    /// Of a message that was received.
+    pub len_bytes: u32,
+    /// See [`Pair::number`](crate::Pair::number).
+    pub pair: u32,
+}
+
+impl Completion {
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        self.status == 0
+    }
+
+    /// Whether it failed only because its pair had been closed.
+    pub fn is_flushed(&self) -> bool {
+        self.status == 5
+    }
+
+    pub fn status_text(&self) -> String {
+        // SAFETY: only a loaded library makes a failed completion, and it gives a static string.
+        let text = || unsafe { CStr::from_ptr(sys::shim_rdma_status_text(self.status)) };
+        if self.is_success() { "success".into() } else { text().to_string_lossy().into_owned() }
+    }
+}
+
+/// Room for the results of one poll.
+pub type Batch = [Completion; BATCH];
+
+/// It must have room for all the work of its pairs, since an overrun breaks them all.
+pub struct Completions {
+    pub(crate) handle: Handle,
+    pub(crate) domain: Arc<Domain>,
+    fd: RawFd,
+}
+
+impl Completions {
+    /// Queues with different `vector`s get different interrupts, as far as the device has them.
+    pub fn new(domain: &Arc<Domain>, entries: u32, vector: u32) -> Result<Arc<Self>, Error> {
+        let (device, mut fd) = (domain.device.0, -1);
+        // SAFETY: the domain keeps the device open.
+        let handle =
+            made(unsafe { sys::shim_rdma_cq_new(device, entries as i32, vector, &mut fd) })
+                .map_err(cannot("make a completion queue"))?;
+        Ok(Arc::new(Self { handle, domain: domain.clone(), fd }))
+    }
+
+    #[inline]
+    pub fn poll<'a>(&self, batch: &'a mut Batch) -> io::Result<&'a [Completion]> {
+        // SAFETY: the queue is alive.
+        let count = checked(unsafe { sys::shim_rdma_cq_poll(self.handle, batch) })?;
+        Ok(&batch[..count])
+    }
+
+    /// Has the next completion signal the descriptor. Poll once more before sleeping.
+    pub fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is alive.
+        checked(unsafe { sys::shim_rdma_cq_arm(self.handle) }).map(drop)
+    }
+}
+
+impl AsFd for Completions {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the queue's channel keeps it open.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+}
+
+impl Drop for Completions {
+    fn drop(&mut self) {
+        // SAFETY: its pairs held it, so they are gone. Each event was acknowledged as it was read.
+        unsafe { sys::shim_rdma_cq_free(self.handle) }
+    }
+}

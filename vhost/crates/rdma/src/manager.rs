@@ -1,0 +1,214 @@
+//! The connection manager: addresses, and the events that make and end connections.
+
+use crate::sys::{self, Handle, checked, made};
+use crate::{Error, cannot};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Names an [`Id`] for as long as it lives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key(Handle);
+
+/// Names a device for as long as an [`Id`] on it lives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Device(pub(crate) Handle);
+
+/// A peer asks a listener for a connection.
+pub struct Request {
+    pub id: Arc<Id>,
+    pub private: Vec<u8>,
+    /// How many RDMA reads the peer answers at once.
+    pub reads: u8,
+}
+
+pub enum Event {
+    /// The address or the route is known.
+    Resolved,
+    Request(Request),
+    /// With the peer's private data, if we asked for the connection.
+    Established(Vec<u8>),
+    /// With private data that is empty or zeroes if nothing listens.
+    Rejected(Vec<u8>),
+    Disconnected,
+    DeviceRemoved,
+    Failed(io::Error),
+}
+
+/// Where the events of some [`Id`]s arrive. It is readable while it has one.
+pub struct Events {
+    handle: Handle,
+    fd: RawFd,
+}
+
+impl Events {
+    pub fn new() -> Result<Arc<Self>, Error> {
+        crate::check_host()?;
+        let mut fd = -1;
+        // SAFETY: the libraries are loaded.
+        match made(unsafe { sys::shim_rdma_events_new(&mut fd) }) {
+            Ok(handle) => Ok(Arc::new(Self { handle, fd })),
+            Err(cause) if cause.raw_os_error() == Some(libc::ENODEV) => Err(Error::NoDevice),
+            Err(cause) => Err(Error::Os("open /dev/infiniband/rdma_cm", cause)),
+        }
+    }
+
+    /// The next event and whom it concerns. It never waits.
+    pub fn next(self: &Arc<Self>) -> Result<Option<(Key, Event)>, Error> {
+        loop {
+            let private = [0; 255];
+            let mut raw =
+                sys::Event { id: None, kind: 0, status: 0, reads: 0, private_bytes: 0, private };
+            // SAFETY: the channel is alive.
+            match checked(unsafe { sys::shim_rdma_events_next(self.handle, &mut raw) }) {
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
+                other => other.map_err(cannot("read an event"))?,
+            };
+            let handle = raw.id.expect("an event has an identifier");
+            let private = raw.private[..raw.private_bytes.into()].to_vec();
+            let event = match raw.kind {
+                0 | 2 => Event::Resolved,
+                4 => {
+                    let id = Arc::new(Id { handle, _events: self.clone() });
+                    Event::Request(Request { id, private, reads: raw.reads })
+                }
+                1 | 3 | 6 | 7 => Event::Failed(io::Error::from_raw_os_error(match raw.status {
+                    ..0 => -raw.status,
+                    _ => libc::EHOSTUNREACH,
+                })),
+                8 => Event::Rejected(private),
+                9 => Event::Established(private),
+                10 => Event::Disconnected,
+                11 => Event::DeviceRemoved,
+                14 => Event::Failed(ErrorKind::AddrNotAvailable.into()),
+                _ => continue,
+            };
+            return Ok(Some((Key(handle), event)));
+        }
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps it open.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        // SAFETY: each of its identifiers held it, so none is left.
+        unsafe { sys::shim_rdma_events_free(self.handle) }
+    }
+}
+
+/// What a socket is to TCP: a listener, or one end of a connection.
+pub struct Id {
+    pub(crate) handle: Handle,
+    _events: Arc<Events>,
+}
+
+impl Id {
+    fn new(events: &Arc<Events>) -> Result<Arc<Self>, Error> {
+        // SAFETY: the channel is alive.
+        let handle = made(unsafe { sys::shim_rdma_id_new(events.handle) });
+        let handle = handle.map_err(cannot("make an identifier"))?;
+        Ok(Arc::new(Self { handle, _events: events.clone() }))
+    }
+
+    pub fn listen(events: &Arc<Events>, address: SocketAddr) -> Result<Arc<Self>, Error> {
+        const BACKLOG: i32 = 256;
+        let id = Self::new(events)?;
+        // SAFETY: the identifier is alive.
+        match checked(unsafe { sys::shim_rdma_listen(id.handle, &flat(address), BACKLOG) }) {
+            Ok(_) => Ok(id),
+            Err(cause) => Err(match cause.raw_os_error() {
+                Some(libc::ENODEV | libc::EADDRNOTAVAIL) => Error::NotLocal(address),
+                _ => Error::Os("listen", cause),
+            }),
+        }
+    }
+
+    /// Starts to look for the device that leads to `peer`. After [`Event::Resolved`], call
+    /// [`resolve_route`](Self::resolve_route) and wait for another.
+    pub fn resolve(
+        events: &Arc<Events>,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        timeout: Duration,
+    ) -> Result<Arc<Self>, Error> {
+        let id = Self::new(events)?;
+        let (from, to) = (source.map(|ip| flat((ip, 0).into())), flat(peer));
+        // SAFETY: the identifier is alive.
+        checked(unsafe {
+            sys::shim_rdma_resolve_address(id.handle, from.as_ref(), &to, ms(timeout))
+        })
+        .map_err(|cause| Error::NoRoute(peer, cause))?;
+        Ok(id)
+    }
+
+    pub fn resolve_route(&self, timeout: Duration) -> Result<(), Error> {
+        // SAFETY: the identifier is alive.
+        let result = checked(unsafe { sys::shim_rdma_resolve_route(self.handle, ms(timeout)) });
+        result.map(drop).map_err(|cause| Error::NoRoute(self.peer_address(), cause))
+    }
+
+    /// Turns a [`Request`] down. If the peer has gone, there is nobody to tell.
+    pub fn reject(&self, private: &[u8]) {
+        // SAFETY: the identifier is alive, and no more than the slice is read.
+        unsafe { sys::shim_rdma_reject(self.handle, private.as_ptr(), private.len() as u8) };
+    }
+
+    pub fn key(&self) -> Key {
+        Key(self.handle)
+    }
+
+    /// `None` until it is resolved, and for a listener on every address.
+    pub fn device(&self) -> Option<Device> {
+        // SAFETY: the identifier is alive.
+        unsafe { sys::shim_rdma_device(self.handle) }.map(Device)
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        self.address(false)
+    }
+
+    pub fn peer_address(&self) -> SocketAddr {
+        self.address(true)
+    }
+
+    fn address(&self, of_peer: bool) -> SocketAddr {
+        let mut flat = sys::Address::default();
+        // SAFETY: the identifier is alive.
+        unsafe { sys::shim_rdma_address(self.handle, of_peer.into(), &mut flat) };
+        match flat.ip {
+            ip if flat.is_v6 => SocketAddrV6::new(ip.into(), flat.port, 0, flat.scope).into(),
+            [a, b, c, d, ..] => ([a, b, c, d], flat.port).into(),
+        }
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: its pair held it, so that is gone. Each event was acknowledged as it was read.
+        unsafe { sys::shim_rdma_id_free(self.handle) }
+    }
+}
+
+fn ms(duration: Duration) -> i32 {
+    duration.as_millis().try_into().unwrap_or(i32::MAX)
+}
+
+fn flat(address: SocketAddr) -> sys::Address {
+    let mut flat = sys::Address { port: address.port(), ..Default::default() };
+    match address.ip() {
+        IpAddr::V4(ip) => flat.ip[..4].copy_from_slice(&ip.octets()),
+        IpAddr::V6(ip) => flat.ip = ip.octets(),
+    }
+    if let SocketAddr::V6(address) = address {
+        (flat.is_v6, flat.scope) = (true, address.scope_id());
+    }
+    flat
+}

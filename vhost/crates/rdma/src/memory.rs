@@ -1,0 +1,151 @@
+//! Protection domains, and memory that a device may reach.
+
+use crate::sys::{self, Handle, checked, made};
+use crate::{Device, Error, Id, cannot};
+use dma::{Buffer, Segment};
+use std::sync::Arc;
+
+/// What a device can do.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Limits {
+    pub completions: u32,
+    pub work_requests: u32,
+    /// Zero if it has no shared receive queues.
+    pub shared_receives: u32,
+    pub reads_in: u8,
+    pub reads_out: u8,
+    /// Whether a send can end a key of the peer's.
+    pub invalidates: bool,
+    /// There, the memory that a read fills must be open to the peer.
+    pub is_iwarp: bool,
+}
+
+/// A region's keys work only on the pairs of its own domain.
+pub struct Domain {
+    pub(crate) handle: Handle,
+    pub(crate) device: Device,
+    limits: Limits,
+    /// librdmacm closes a removed device with its last identifier.
+    _id: Arc<Id>,
+}
+
+impl Domain {
+    /// A new domain on the device of `id`.
+    pub fn new(id: &Arc<Id>) -> Result<Arc<Self>, Error> {
+        let (device, mut limits) = (id.device().ok_or(Error::NoDevice)?, Limits::default());
+        // SAFETY: `id` keeps the device open.
+        checked(unsafe { sys::shim_rdma_limits(device.0, &mut limits) })
+            .map_err(cannot("query the device"))?;
+        // SAFETY: as above.
+        let handle = made(unsafe { sys::shim_rdma_domain_new(device.0) })
+            .map_err(cannot("make a protection domain"))?;
+        Ok(Arc::new(Self { handle, device, limits, _id: id.clone() }))
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: all that was made in it held it, and so is gone.
+        unsafe { sys::shim_rdma_domain_free(self.handle) }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Only our own work reaches it.
+    Local,
+    /// Every peer in the domain may read and write all of it, at any time.
+    Peer,
+}
+
+/// Part of a region, as work names it.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Span {
+    address: u64,
+    pub(crate) len_bytes: u32,
+    key: u32,
+}
+
+/// A place in the other end's memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// Zeroed, pinned memory.
+pub struct Region {
+    handle: Handle,
+    local_key: u32,
+    remote_key: u32,
+    buffer: Buffer,
+    _domain: Arc<Domain>,
+}
+
+impl Region {
+    pub fn new(domain: &Arc<Domain>, len_bytes: usize, access: Access) -> Result<Self, Error> {
+        let buffer = Buffer::zeroed(len_bytes)?;
+        let (mut local_key, mut remote_key) = (0, 0);
+        // SAFETY: the buffer outlives the registration, and is never borrowed as a slice.
+        let handle = made(unsafe {
+            sys::shim_rdma_region_new(
+                domain.handle,
+                buffer.segment().as_ptr(),
+                len_bytes,
+                (access == Access::Peer).into(),
+                &mut local_key,
+                &mut remote_key,
+            )
+        })
+        .map_err(|cause| Error::Register { mib: len_bytes.div_ceil(1 << 20), cause })?;
+        Ok(Self { handle, local_key, remote_key, buffer, _domain: domain.clone() })
+    }
+
+    /// Panics if the range is not within the region.
+    ///
+    /// # Safety
+    /// The region must outlive every use of the segment.
+    #[inline]
+    pub unsafe fn segment(&self, offset_bytes: usize, len_bytes: usize) -> Segment {
+        // SAFETY: the caller keeps the buffer, which is never borrowed as a slice.
+        unsafe { self.buffer.segment() }.get(offset_bytes, len_bytes).expect("within the region")
+    }
+
+    #[inline]
+    pub fn read(&self, offset_bytes: usize, to: &mut [u8]) {
+        // SAFETY: the segment ends here.
+        unsafe { self.segment(offset_bytes, to.len()) }.read(to)
+    }
+
+    #[inline]
+    pub fn write(&self, offset_bytes: usize, from: &[u8]) {
+        // SAFETY: the segment ends here.
+        unsafe { self.segment(offset_bytes, from.len()) }.write(from)
+    }
+
+    #[inline]
+    pub fn span(&self, offset_bytes: usize, len_bytes: usize) -> Span {
+        // SAFETY: only the address is taken.
+        let address = unsafe { self.segment(offset_bytes, len_bytes) }.as_ptr() as u64;
+        Span { address, len_bytes: len_bytes as u32, key: self.local_key }
+    }
+
+    /// What a peer needs to reach an offset, if the region is open to it.
+    #[inline]
+    pub fn remote(&self, offset_bytes: usize) -> Remote {
+        Remote { address: self.span(offset_bytes, 0).address, key: self.remote_key }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: it is registered. Work that still names it fails.
+        unsafe { sys::shim_rdma_region_free(self.handle) }
+    }
+}

@@ -1,0 +1,198 @@
+//! A reliable connection's queue pair, and the work that is posted on it.
+
+use crate::sys::{self, BATCH, Handle, checked, made};
+use crate::{Completions, Domain, Error, Id, Remote, Span, cannot};
+use std::io;
+use std::sync::Arc;
+
+const WRITE: u8 = 0;
+const SEND: u8 = 2;
+const READ: u8 = 4;
+const SEND_WITH_INVALIDATE: u8 = 9;
+const SIGNALLED: u8 = 2;
+const INLINE: u8 = 8;
+
+/// Something to send. It completes under its `tag`.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct Work {
+    tag: u64,
+    local: Span,
+    remote_address: u64,
+    remote_key: u32,
+    opcode: u8,
+    flags: u8,
+    small: [u8; 16],
+}
+
+impl Work {
+    #[inline]
+    fn new(opcode: u8, tag: u64, local: Span, remote: Remote) -> Self {
+        let Remote { address: remote_address, key: remote_key } = remote;
+        Self { tag, local, remote_address, remote_key, opcode, flags: SIGNALLED, small: [0; 16] }
+    }
+
+    #[inline]
+    pub fn send(tag: u64, message: Span) -> Self {
+        Self::new(SEND, tag, message, Remote::default())
+    }
+
+    /// Sends a copy of `message`. Its arrival ends the peer's key `invalidate`.
+    #[inline]
+    pub fn send_small(tag: u64, message: [u8; 16], invalidate: Option<u32>) -> Self {
+        let opcode = if invalidate.is_some() { SEND_WITH_INVALIDATE } else { SEND };
+        let remote = Remote { address: 0, key: invalidate.unwrap_or(0) };
+        let mut work = Self::new(opcode, tag, Span::default(), remote);
+        work.local.len_bytes = message.len() as u32;
+        Self { flags: SIGNALLED | INLINE, small: message, ..work }
+    }
+
+    #[inline]
+    pub fn read(tag: u64, from: Remote, to: Span) -> Self {
+        Self::new(READ, tag, to, from)
+    }
+
+    /// It completes only if it fails. The completion of later work shows that it is done.
+    #[inline]
+    pub fn write(tag: u64, from: Span, to: Remote) -> Self {
+        Self { flags: 0, ..Self::new(WRITE, tag, from, to) }
+    }
+
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+}
+
+/// Buffers for the messages of many pairs.
+pub struct SharedReceives {
+    handle: Handle,
+    _domain: Arc<Domain>,
+}
+
+impl SharedReceives {
+    pub fn new(domain: &Arc<Domain>, entries: u32) -> Result<Arc<Self>, Error> {
+        // SAFETY: the domain is alive.
+        let handle = made(unsafe { sys::shim_rdma_srq_new(domain.handle, entries) })
+            .map_err(cannot("make a shared receive queue"))?;
+        Ok(Arc::new(Self { handle, _domain: domain.clone() }))
+    }
+
+    #[inline]
+    pub fn receive(&self, tag: u64, to: Span) -> io::Result<()> {
+        // SAFETY: the queue is alive.
+        checked(unsafe { sys::shim_rdma_receive(Some(self.handle), None, tag, to) }).map(drop)
+    }
+}
+
+impl Drop for SharedReceives {
+    fn drop(&mut self) {
+        // SAFETY: its pairs held it, so they are gone.
+        unsafe { sys::shim_rdma_srq_free(self.handle) }
+    }
+}
+
+pub enum Receives {
+    /// A queue of the pair's own, with so many entries.
+    Own(u32),
+    Shared(Arc<SharedReceives>),
+}
+
+/// Making and dropping one are slow. Keep them off reactors.
+pub struct Pair {
+    id: Arc<Id>,
+    number: u32,
+    completions: Arc<Completions>,
+    receives: Receives,
+}
+
+impl Pair {
+    /// The one pair of `id`, in the domain of `completions`.
+    pub fn new(
+        id: &Arc<Id>,
+        completions: &Arc<Completions>,
+        sends: u32,
+        receives: Receives,
+    ) -> Result<Self, Error> {
+        let (shared, own) = match &receives {
+            Receives::Own(entries) => (None, *entries),
+            Receives::Shared(queue) => (Some(queue.handle), 0),
+        };
+        let (domain, cq, mut number) = (completions.domain.handle, completions.handle, 0);
+        // SAFETY: all are alive, and the pair keeps them so. A second pair is refused.
+        checked(unsafe {
+            sys::shim_rdma_qp_new(id.handle, domain, cq, shared, sends, own, &mut number)
+        })
+        .map_err(cannot("make a queue pair"))?;
+        Ok(Self { id: id.clone(), number, completions: completions.clone(), receives })
+    }
+
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    /// Tells its completions from those of the device's other pairs.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Asks the peer for a connection on which only the peer reads. An event gives the answer.
+    pub fn connect(&self, private: &[u8]) -> Result<(), Error> {
+        let reads_in = self.completions.domain.limits().reads_in;
+        self.join(false, private, reads_in, 0).map_err(cannot("connect"))
+    }
+
+    /// Grants a [`Request`](crate::Request), for a connection on which only we read.
+    pub fn accept(&self, private: &[u8], peers_reads: u8) -> Result<(), Error> {
+        let reads_out = self.completions.domain.limits().reads_out.min(peers_reads);
+        self.join(true, private, 0, reads_out).map_err(cannot("accept a connection"))
+    }
+
+    fn join(&self, accept: bool, private: &[u8], reads_in: u8, reads_out: u8) -> io::Result<()> {
+        let (id, bytes, len) = (self.id.handle, private.as_ptr(), private.len() as u8);
+        // SAFETY: the identifier is alive, and no more than the slice is read.
+        checked(unsafe { sys::shim_rdma_join(id, accept.into(), bytes, len, reads_in, reads_out) })
+            .map(drop)
+    }
+
+    /// Tells the peer, and fails all work. The peer reaches no memory through the pair after it.
+    pub fn disconnect(&self) {
+        // SAFETY: the identifier is alive and has a pair.
+        unsafe { sys::shim_rdma_disconnect(self.id.handle) }
+    }
+
+    #[inline]
+    pub fn receive(&self, tag: u64, to: Span) -> io::Result<()> {
+        match &self.receives {
+            Receives::Shared(queue) => queue.receive(tag, to),
+            Receives::Own(_) => {
+                // SAFETY: the identifier is alive and has a pair with a receive queue.
+                checked(unsafe { sys::shim_rdma_receive(None, Some(self.id.handle), tag, to) })
+                    .map(drop)
+            }
+        }
+    }
+
+    /// Posts `work` in order, and takes out what was posted: all of it, unless this fails.
+    #[inline]
+    pub fn post(&self, work: &mut Vec<Work>) -> io::Result<()> {
+        let mut total = 0;
+        let result = work.chunks_mut(BATCH).try_for_each(|list| {
+            let mut posted = 0;
+            // SAFETY: the pair is alive, and the list is not empty and no longer than the shim's.
+            let result = unsafe {
+                sys::shim_rdma_post(self.id.handle, list.as_mut_ptr(), list.len(), &mut posted)
+            };
+            total += posted;
+            checked(result).map(drop)
+        });
+        work.drain(..total);
+        result
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        // SAFETY: the identifier is alive and has a pair.
+        unsafe { sys::shim_rdma_qp_free(self.id.handle) }
+    }
+}
