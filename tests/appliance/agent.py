@@ -146,7 +146,9 @@ def serve():
             unsent = json.dumps(answer).encode() + b"\n"
             while unsent:
                 unsent = unsent[port.write(unsent) :]
-            name, *arguments = json.loads(lines.readline())
+            if not (line := lines.readline()):
+                return
+            name, *arguments = json.loads(line)
             try:
                 answer = {"result": globals()[name](*arguments)}
             except Exception:

@@ -1,5 +1,6 @@
 """Fixtures for the tests of the appliance image. `make test-appliance` builds it first."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from penstock import processes
 
+from .linux import Linux
 from .machine import Machine
 
 _machines = []
@@ -26,15 +28,31 @@ def new_machine():
             _machines.pop().cut_power()
 
 
+@pytest.fixture(scope="module")
+def linux():
+    """A `Linux`. With $PENSTOCK_TEST_LINUX it is the one in that folder, and is left running."""
+    kept = os.environ.get("PENSTOCK_TEST_LINUX")
+    with tempfile.TemporaryDirectory(prefix="linux-", dir="/var/tmp") as folder:
+        machine = Linux(Path(kept or folder))
+        _machines.append(machine)
+        try:
+            machine.attach() if kept else machine.power_on()
+            machine.install_programs()
+            yield machine
+        finally:
+            _machines.remove(machine)
+            machine.cut_power()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """Show the console and the journal with each failure."""
     report = yield
-    if report.failed and _machines and _machines[-1].process:
+    if report.failed and _machines and (_machines[-1].process or _machines[-1].links):
         machine = _machines[-1]
         report.sections.append(("QEMU", processes.tail_of_file(machine.folder / "qemu.log")))
         report.sections.append(("console", processes.tail(machine.console(), 40)))
-        if machine.process.poll() is None:
-            _, journal = machine.call("sh", "journalctl -n 40 -o short-monotonic")
+        if machine.process is None or machine.process.poll() is None:
+            _, journal = machine.call("sh", machine.SHOW_LOGS)
             report.sections.append(("journal", journal))
     return report

@@ -23,6 +23,10 @@ NETWORK = [
     "systemd-networkd.socket",
     *(f"systemd-{name}.service" for name in ("networkd", "resolved", "timesyncd")),
 ]
+AGENT_PORT = [
+    ("-device", "virtio-serial-pci"),
+    ("-device", "virtserialport,chardev=agent,name=test"),
+]
 
 START_AGENT = """\
 #cloud-config
@@ -85,111 +89,38 @@ class Lines:
         self.socket.close()
 
 
-class Machine:
-    """A root disk, drives and a seed, which last across boots."""
+class Vm:
+    """A QEMU in which agent.py runs."""
 
-    def __init__(self, folder, drives, *, memory_mib=1024, timeout_s=DEADLINE_S):
-        self.folder, self.drives = folder, list(drives)
-        self.memory_mib, self.timeout_s = memory_mib, timeout_s
-        self.root, self.seed = folder / "root.qcow2", folder / "seed.raw"
+    def __init__(self, folder, timeout_s):
+        self.folder, self.timeout_s = folder, timeout_s
         self.console_log = folder / "console.log"
-        self.cores = 1
         self.process = None
         self.links = []
-        image = IMAGES / "penstock-appliance.qcow2"
-        assert image.exists(), "run `make appliance` first"
-        overlay = ["-f", "qcow2", "-F", "qcow2", "-b", image, self.root, f"{DISK_GIB}G"]
-        processes.run("qemu-img", "create", *overlay)
-        for drive in drives:
-            for number, (size_mib, _) in enumerate(drive.namespaces, 1):
-                with self.file(drive, number).open("wb") as file:
-                    file.truncate(size_mib * MIB)
 
-    def file(self, drive, number=1):
-        """What holds a namespace's data."""
-        return self.folder / f"{drive.backend(number)}.raw"
-
-    def address(self, drive):
-        return f"0000:{self.drives.index(drive) + 1:02x}:00.0"
-
-    def write_seed(self, more_user_data):
-        self.seed.unlink(missing_ok=True)
-        (self.folder / "user-data").write_text(START_AGENT + more_user_data)
-        (self.folder / "meta-data").write_text("instance-id: test\nlocal-hostname: under-test\n")
-        processes.run("mkfs.vfat", "-n", "CIDATA", "-C", self.seed, "2048")
-        files = [self.folder / "user-data", self.folder / "meta-data", HERE / "agent.py"]
-        processes.run(
-            "mcopy", "-s", "-i", self.seed, *files, HERE.parent / "target/mock_guest", "::"
-        )
-
-    def _command(self, uefi, network):
-        arguments = [EMULATED, *(f"systemd.mask={unit}" for unit in ([] if network else NETWORK))]
+    def start(self, options):
+        """Start QEMU with these options, which include AGENT_PORT, and wait for the agent."""
         options = [
-            ("-machine", "q35,accel=tcg,kernel-irqchip=split,sata=off,smbus=off"),
             ("-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"),
-            ("-smp", str(self.cores)),
-            ("-m", str(self.memory_mib)),
-            ("-smbios", f"type=11,value=penstock.cmdline={' '.join(arguments)}"),
-            ("-device", "intel-iommu,intremap=on,caching-mode=on"),
             ("-display", "none"),
-            ("-device", "VGA"),
             ("-serial", f"file:{self.console_log}"),
             ("-qmp", f"unix:{self.folder}/qmp,server=on,wait=off"),
             ("-chardev", f"socket,id=agent,path={self.folder}/agent,server=on,wait=off"),
-            ("-device", "virtio-serial-pci"),
-            ("-device", "virtserialport,chardev=agent,name=test"),
-            ("-drive", f"if=none,id=root,format=qcow2,cache=unsafe,file={self.root}"),
-            ("-device", "virtio-blk-pci,drive=root,bootindex=0"),
+            *options,
         ]
-        if network:
-            options.append(("-netdev", "user,id=net,restrict=on"))
-            options.append(("-device", "virtio-net-pci,netdev=net,romfile="))
-        if uefi:
-            options.append(("-bios", UEFI))
-        if self.seed.exists():
-            options.append(("-drive", f"if=virtio,format=raw,readonly=on,file={self.seed}"))
-        for slot, drive in enumerate(self.drives, 1):
-            name = drive.serial
-            options += [
-                ("-device", f"pcie-root-port,id=port{slot},chassis={slot},addr={slot + 15:x}"),
-                ("-device", f"nvme,id={name},serial={name},bus=port{slot}"),
-            ]
-            for number, (_, block) in enumerate(drive.namespaces, 1):
-                backend, file = drive.backend(number), self.file(drive, number)
-                sizes = f"logical_block_size={block},physical_block_size={block}"
-                options += [
-                    ("-drive", f"if=none,id={backend},format=raw,discard=unmap,file={file}"),
-                    ("-device", f"nvme-ns,bus={name},drive={backend},nsid={number},{sizes}"),
-                ]
-        flat = [word for option in options for word in option]
-        return [processes.require_program("qemu-system-x86_64"), "-nodefaults", "-no-reboot", *flat]
-
-    def power_on(self, *, uefi=False, network=True):
-        """Start QEMU, and wait for the agent."""
+        command = [processes.require_program("qemu-system-x86_64"), "-nodefaults", "-no-reboot"]
+        command += [word for option in options for word in option]
         self.console_log.write_text("")
         log = self.folder / "qemu.log"
-        self.process = processes.start_server(
-            self._command(uefi, network), log, self.folder / "qmp"
-        )
+        self.process = processes.start_server(command, log, self.folder / "qmp")
+        self.attach()
+
+    def attach(self):
         self.links = [Lines(self.folder / name, self.timeout_s) for name in ("qmp", "agent")]
         self.monitor, self.agent = self.links
         self.monitor.receive()
         self.qmp("qmp_capabilities")
         assert self.agent.receive() == {"result": "hello"}
-
-    def boot(self, *, uefi=False, network=True):
-        """Power on, and wait for the set-up to end. Returns its problems."""
-        self.power_on(uefi=uefi, network=network)
-        wait_for("the set-up", lambda: self.setup().get("step") == "", self.timeout_s)
-        return self.setup()["problems"]
-
-    def setup(self):
-        return json.loads(self.call("read", "/run/penstock-appliance.json") or "{}")
-
-    def shut_down(self, verb):
-        self.agent.send(["sh", f"systemctl {verb}"])
-        assert self.process.wait(self.timeout_s) == 0
-        self.cut_power()
 
     def cut_power(self):
         if self.process:
@@ -232,3 +163,92 @@ class Machine:
         got, output = self.call("penstock", *arguments)
         assert got == status and "Traceback" not in output, output
         return output
+
+
+class Machine(Vm):
+    """A root disk, drives and a seed, which last across boots."""
+
+    SHOW_LOGS = "journalctl -n 40 -o short-monotonic"
+
+    def __init__(self, folder, drives, *, memory_mib=1024, timeout_s=DEADLINE_S):
+        super().__init__(folder, timeout_s)
+        self.drives, self.memory_mib = list(drives), memory_mib
+        self.root, self.seed = folder / "root.qcow2", folder / "seed.raw"
+        self.cores = 1
+        image = IMAGES / "penstock-appliance.qcow2"
+        assert image.exists(), "run `make appliance` first"
+        overlay = ["-f", "qcow2", "-F", "qcow2", "-b", image, self.root, f"{DISK_GIB}G"]
+        processes.run("qemu-img", "create", *overlay)
+        for drive in drives:
+            for number, (size_mib, _) in enumerate(drive.namespaces, 1):
+                with self.file(drive, number).open("wb") as file:
+                    file.truncate(size_mib * MIB)
+
+    def file(self, drive, number=1):
+        """What holds a namespace's data."""
+        return self.folder / f"{drive.backend(number)}.raw"
+
+    def address(self, drive):
+        return f"0000:{self.drives.index(drive) + 1:02x}:00.0"
+
+    def write_seed(self, more_user_data):
+        self.seed.unlink(missing_ok=True)
+        (self.folder / "user-data").write_text(START_AGENT + more_user_data)
+        (self.folder / "meta-data").write_text("instance-id: test\nlocal-hostname: under-test\n")
+        processes.run("mkfs.vfat", "-n", "CIDATA", "-C", self.seed, "2048")
+        files = [self.folder / "user-data", self.folder / "meta-data", HERE / "agent.py"]
+        processes.run(
+            "mcopy", "-s", "-i", self.seed, *files, HERE.parent / "target/mock_guest", "::"
+        )
+
+    def _options(self, uefi, network):
+        arguments = [EMULATED, *(f"systemd.mask={unit}" for unit in ([] if network else NETWORK))]
+        options = [
+            ("-machine", "q35,accel=tcg,kernel-irqchip=split,sata=off,smbus=off"),
+            ("-smp", str(self.cores)),
+            ("-m", str(self.memory_mib)),
+            ("-smbios", f"type=11,value=penstock.cmdline={' '.join(arguments)}"),
+            ("-device", "intel-iommu,intremap=on,caching-mode=on"),
+            ("-device", "VGA"),
+            *AGENT_PORT,
+            ("-drive", f"if=none,id=root,format=qcow2,cache=unsafe,file={self.root}"),
+            ("-device", "virtio-blk-pci,drive=root,bootindex=0"),
+        ]
+        if network:
+            options.append(("-netdev", "user,id=net,restrict=on"))
+            options.append(("-device", "virtio-net-pci,netdev=net,romfile="))
+        if uefi:
+            options.append(("-bios", UEFI))
+        if self.seed.exists():
+            options.append(("-drive", f"if=virtio,format=raw,readonly=on,file={self.seed}"))
+        for slot, drive in enumerate(self.drives, 1):
+            name = drive.serial
+            options += [
+                ("-device", f"pcie-root-port,id=port{slot},chassis={slot},addr={slot + 15:x}"),
+                ("-device", f"nvme,id={name},serial={name},bus=port{slot}"),
+            ]
+            for number, (_, block) in enumerate(drive.namespaces, 1):
+                backend, file = drive.backend(number), self.file(drive, number)
+                sizes = f"logical_block_size={block},physical_block_size={block}"
+                options += [
+                    ("-drive", f"if=none,id={backend},format=raw,discard=unmap,file={file}"),
+                    ("-device", f"nvme-ns,bus={name},drive={backend},nsid={number},{sizes}"),
+                ]
+        return options
+
+    def power_on(self, *, uefi=False, network=True):
+        self.start(self._options(uefi, network))
+
+    def boot(self, *, uefi=False, network=True):
+        """Power on, and wait for the set-up to end. Returns its problems."""
+        self.power_on(uefi=uefi, network=network)
+        wait_for("the set-up", lambda: self.setup().get("step") == "", self.timeout_s)
+        return self.setup()["problems"]
+
+    def setup(self):
+        return json.loads(self.call("read", "/run/penstock-appliance.json") or "{}")
+
+    def shut_down(self, verb):
+        self.agent.send(["sh", f"systemctl {verb}"])
+        assert self.process.wait(self.timeout_s) == 0
+        self.cut_power()
