@@ -11,14 +11,14 @@ def target(folder):
         yield running
 
 
-def serve_blk(target, bdev):
-    target.client.call("vhost_create_blk_controller", ctrlr="blk", dev_name=bdev)
+def serve_blk(target, bdev, **options):
+    target.client.call("vhost_create_blk_controller", ctrlr="blk", dev_name=bdev, **options)
     return target.socket_dir / "blk"
 
 
-def serve_scsi(target, bdev, number=0):
+def serve_scsi(target, bdev, number=0, **options):
     call = target.client.call
-    call("vhost_create_scsi_controller", ctrlr="scsi")
+    call("vhost_create_scsi_controller", ctrlr="scsi", **options)
     call("vhost_scsi_controller_add_target", ctrlr="scsi", scsi_target_num=number, bdev_name=bdev)
     return f"{target.socket_dir / 'scsi'}:{number}"
 
@@ -34,6 +34,24 @@ def test_verify_passes_over_blk_and_scsi_at_once(perf, target, block_bytes, flag
     sockets = ["--blk", serve_blk(target, first), "--scsi", serve_scsi(target, second, 3)]
     devices = perf.report(*sockets, "-w", "verify", *flags.split())["devices"]
     assert [(d["protocol"], d["ios"] > 0) for d in devices] == [("blk", True), ("scsi", True)]
+
+
+@pytest.mark.parametrize("flags", ["", "--poll --indirect -q 128", "--no-event-idx -q 1"])
+def test_verify_passes_on_packed_rings(perf, target, flags):
+    call = target.client.call
+    call("bdev_malloc_create", name="M", block_size=512, num_blocks=2**15)
+    first, second = call("bdev_split_create", base_bdev="M", split_count=2)
+    sockets = ["--blk", serve_blk(target, first, packed_ring=True)]
+    sockets += ["--scsi", serve_scsi(target, second, packed_ring=True)]
+    devices = perf.report(*sockets, "--packed", "-w", "verify", *flags.split())["devices"]
+    assert [device["ios"] > 0 for device in devices] == [True, True]
+
+
+def test_packed_rings_that_are_not_offered_are_named(perf, target):
+    target.client.call("bdev_null_create", name="N", block_size=512, num_blocks=1 << 20)
+    done = perf.run("--blk", serve_blk(target, "N"), "--packed")
+    assert done.returncode == 1
+    assert "make the controller with packed_ring" in done.stderr
 
 
 def test_generator_and_target_count_the_same_reads(perf, target):

@@ -49,6 +49,12 @@ def kind(request):
     return request.param
 
 
+@pytest.fixture(params=["split", "packed"])
+def ring_format(request, monkeypatch):
+    monkeypatch.setattr(Rig, "offers_packed", request.param == "packed")
+    return request.param
+
+
 @pytest.fixture
 def hugepages():
     """Adds 32 MiB to the pool of 2 MiB pages. Name it before the fixtures that use them."""

@@ -13,6 +13,8 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 from penstock import processes
 from penstock.target import start_target
 
@@ -29,6 +31,7 @@ NOBODY = 65534
 AS_NOBODY = [*AS_ROOT, "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 noise = random.Random(0).randbytes
+either_format = pytest.mark.usefixtures("ring_format")
 
 
 def wait_until(condition):
@@ -105,6 +108,9 @@ class Successor:
 
 class Rig(ExitStack):
     """On exit the guests leave, and the daemon must still be there to shut down cleanly."""
+
+    # Whether `serve` offers packed rings, which a mock guest then takes.
+    offers_packed = False
 
     def __init__(self, folder, **options):
         super().__init__()
@@ -195,12 +201,11 @@ class Rig(ExitStack):
     def serve(self, kind="blk", bdev=None, cpumask=None, **disk):
         """Make a controller for a bdev, by default a new malloc one, and return its name."""
         name, bdev = f"{kind}.{next(self._numbers)}", bdev or self.bdev()
+        controller = {"ctrlr": name, "cpumask": cpumask, "packed_ring": self.offers_packed}
         if kind == "blk":
-            self.call(
-                "vhost_create_blk_controller", ctrlr=name, dev_name=bdev, cpumask=cpumask, **disk
-            )
+            self.call("vhost_create_blk_controller", dev_name=bdev, **controller, **disk)
         else:
-            self.call("vhost_create_scsi_controller", ctrlr=name, cpumask=cpumask)
+            self.call("vhost_create_scsi_controller", **controller)
             self.add_target(name, 0, bdev, **disk)
         return name
 

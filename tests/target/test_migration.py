@@ -7,7 +7,7 @@ from penstock.target import RpcError
 from .mock_guest.memory import KIB, MIB, PAGE
 from .mock_guest.protocol import Message, u64
 from .mock_guest.ring import Framing
-from .rig import Rig, noise, wait_until
+from .rig import Rig, either_format, noise, wait_until
 
 
 def pages_of(*ranges):
@@ -24,12 +24,14 @@ def dirty_pages(guest):
 
 
 def used_pages(*rings):
-    return pages_of(*((ring.used, 6 + 8 * ring.size) for ring in rings))
+    return pages_of(*(part for ring in rings for part in ring.written_by_device))
 
 
+@either_format
 @pytest.mark.parametrize("stack", ["uring", "nvme", "thin-malloc"])
 def test_log_has_every_page_that_the_target_wrote_and_none_that_it_only_read(rig, kind, stack):
-    guest = rig.guest(kind, rig.bdev(stack))
+    # So long that no buffer shares a page with the middle of the ring.
+    guest = rig.guest(kind, rig.bdev(stack), ring_size=1024)
     guest.start_logging()
     across = Framing(data_at=guest.memory.seams[0] - 5000)
     requests = [
@@ -57,6 +59,7 @@ def test_log_starts_after_earlier_requests_have_ended_and_ends_on_request(rig):
     assert dirty_pages(guest) == set()
 
 
+@either_format
 def test_requests_come_back_in_order_while_logging(rig):
     bdev = rig.delayed(rig.bdev(), write_s=3600)
     guest = rig.guest("blk", bdev)
@@ -78,6 +81,7 @@ def other(folder):
         yield rig
 
 
+@either_format
 def test_guest_moves_between_targets_that_share_its_file(rig, other, kind):
     file = rig.file("shared")
     for target in (rig, other):

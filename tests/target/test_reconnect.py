@@ -1,11 +1,15 @@
 """A guest outlives the daemon: each unfinished request completes once, and no other does."""
 
+import os
 import signal
+import struct
+from pathlib import Path
 
 import pytest
 
-from .mock_guest.memory import KIB
-from .rig import noise, round_trips, wait_until
+from .mock_guest.memory import GIB, KIB
+from .mock_guest.ring import Framing
+from .rig import either_format, noise, round_trips, wait_until
 
 
 def slow_writer(rig, kind, **options):
@@ -21,6 +25,7 @@ def killed_and_restarted(rig, start):
     return start(config=config)
 
 
+@either_format
 def test_requests_that_were_overtaken_are_done_again_and_no_others(start, kind):
     rig = start()
     guest, blocks = slow_writer(rig, kind, queues=2), [noise(4 * KIB) for _ in range(40)]
@@ -39,6 +44,7 @@ def test_requests_that_were_overtaken_are_done_again_and_no_others(start, kind):
     assert guest.read(200 * KIB, 512) == late
 
 
+@either_format
 def test_death_during_recovery_loses_nothing(start, kind):
     rig = start()
     guest = slow_writer(rig, kind)
@@ -55,6 +61,7 @@ def test_death_during_recovery_loses_nothing(start, kind):
     assert guest.read(0, 512) == data
 
 
+@either_format
 def test_ring_with_a_history_meets_a_fresh_region_and_nothing_is_repeated(rig, kind):
     guest = rig.guest(kind)
     assert all(round_trips(guest) for _ in range(70))
@@ -67,6 +74,46 @@ def test_ring_with_a_history_meets_a_fresh_region_and_nothing_is_repeated(rig, k
     waiting.result()
     assert guest.read(0, 512) == data
     assert rig.call("bdev_get_iostat")["bdevs"][0]["num_write_ops"] == 71
+
+
+@either_format
+def test_target_that_left_in_good_order_is_followed_too(start, kind):
+    rig = start()
+    guest = rig.guest(kind, rig.bdev("aio"), ring_size=8)
+    assert all(round_trips(guest) for _ in range(5))
+    config = rig.save_config()
+    rig.stop()
+    waiting = guest.begin_write(0, data := noise(512))
+    rig = start(config=config)
+    guest.recover()
+    waiting.result()
+    assert guest.read(0, 512) == data
+    assert rig.call("bdev_get_iostat")["bdevs"][0]["num_write_ops"] == 1
+
+
+def test_region_of_the_first_layout_is_understood(rig, ring_format):
+    guest = rig.guest(queues=2, ring_size=8, start=False)
+    ring = guest.start_ring(1, base=5, enable=False)
+    blocks = [noise(512) for _ in range(3)]
+    tables = [Framing(direct=0, table_at=4 * GIB + 256 * n) for n in range(3)]
+    writes = [guest.begin_write(512 * n, blocks[n], framing=tables[n], queue=1) for n in range(3)]
+    # The second overtook the others, though here it has written nothing.
+    if ring_format == "packed":
+        guest.memory.write(ring.slot(5), struct.pack("<QIHH", 0, 1, 6, 0x8082))
+    else:
+        guest.memory.write(ring.used + 4 + 8 * 5, struct.pack("<II", 6, 1))
+        guest.memory.store16(ring.used + 2, 6)
+    lines = (Path(__file__).parent / f"fixtures/inflight-{ring_format}-v1.txt").read_text()
+    words = [int(it, 16) for line in lines.splitlines() if line[0] != "#" for it in line.split()]
+    description, fd = guest.inflight
+    assert struct.unpack_from("=Q", description) == (8 * len(words),)
+    os.pwrite(fd, struct.pack(f"={len(words)}Q", *words), 0)
+
+    guest.recover()
+
+    writes[0].result()
+    writes[2].result()
+    assert guest.read(0, 3 * 512, queue=1) == blocks[0] + bytes(512) + blocks[2]
 
 
 @pytest.mark.parametrize("stack", ["thin-malloc", "null"])

@@ -8,7 +8,7 @@ import pytest
 from .mock_guest.memory import MIB
 from .mock_guest.protocol import F_EVENT_IDX, F_PROTOCOL, NO_FD, Message, frame, state, u64
 from .mock_guest.ring import NO_INTERRUPT, Framing, is_signalled
-from .rig import noise, round_trips, wait_until
+from .rig import either_format, noise, round_trips, wait_until
 
 either_notification = pytest.mark.parametrize(
     "without", [0, F_EVENT_IDX], ids=["event-idx", "flags"]
@@ -25,12 +25,14 @@ def await_sleep(ring):
     wait_until(lambda: ring.wants_kick_for(ring.next_avail))
 
 
+@either_format
 def test_firmware_that_starts_one_queue_of_four_is_served(rig, kind):
     guest = rig.guest(kind, queues=4, start=False)
     guest.start_ring(guest.first_request_queue)
     assert round_trips(guest)
 
 
+@either_format
 def test_requests_kicked_before_enable_are_served_with_no_second_kick(rig, kind):
     guest, data = rig.guest(kind), noise(4096)
     guest.write(0, data)
@@ -47,6 +49,7 @@ def test_requests_kicked_before_enable_are_served_with_no_second_kick(rig, kind)
     assert [read.result() for read in reads] == [data] * 5
 
 
+@either_format
 def test_ring_needs_no_enable_without_protocol_features(rig, kind):
     assert round_trips(rig.guest(kind, without=F_PROTOCOL))
 
@@ -59,12 +62,14 @@ def test_ring_without_a_kick_descriptor_is_polled(rig):
     guest.close()
 
 
+@either_format
 def test_header_at_an_odd_address_is_served(rig, kind):
     guest = rig.guest(kind)
     assert round_trips(guest, framing=Framing(header_at=guest.memory.allocate(128) + 1))
 
 
 @pytest.mark.parametrize("leaf", ["malloc", "aio", "uring"])
+@either_format
 def test_indirect_chain_of_515_is_served_on_a_ring_of_4(rig, kind, leaf):
     guest, data = rig.guest(kind, rig.bdev(leaf), ring_size=4), noise(513 * 4096)
     pages = Framing(direct=0, piece_bytes=4096)
@@ -73,6 +78,7 @@ def test_indirect_chain_of_515_is_served_on_a_ring_of_4(rig, kind, leaf):
     assert guest.read(0, len(data), framing=pages) == data
 
 
+@either_format
 def test_batch_of_long_chains_is_served(rig, kind):
     guest, data = rig.guest(kind, rig.bdev("uring")), noise(513 * 512)
     guest.write(0, data)
@@ -108,6 +114,7 @@ def test_ring_starts_at_any_index_and_wraps(rig, kind, base, without):
 
 
 @pytest.mark.parametrize("base", [7, 0xFFFD])
+@either_format
 def test_migrated_ring_replays_and_skips_nothing(rig, base):
     source, destination = rig.bdev(), rig.bdev()
     guest = rig.guest("blk", source, start=False)
@@ -146,15 +153,17 @@ def test_stop_waits_for_a_ten_second_request_while_all_else_goes_on(rig):
     assert guest.read(0, 4096) == data
 
 
+@either_format
 def test_stopped_ring_is_left_alone(rig):
     guest = rig.guest()
-    assert guest.stop_ring(0) == 0
+    assert guest.stop_ring(0) == guest.ring.base_at(0)
     read = guest.begin_read(0, 512)
     guest.ring.kick()
     assert round_trips(rig.guest())
     assert not read.is_done()
 
 
+@either_format
 def test_ring_deeper_than_the_targets_own_queue_is_served(rig, kind):
     guest = rig.guest(kind, rig.delayed(rig.bdev(), read_s=0.05), ring_size=1024)
     data = noise(1024 * 512)
@@ -214,6 +223,7 @@ def test_no_interrupt_flag_holds_calls_back(rig):
 
 
 @either_notification
+@either_format
 def test_sleeping_target_asks_for_a_kick_and_wakes_on_it(rig, kind, without):
     guest = rig.guest(kind, without=without)
     assert round_trips(guest)
@@ -226,6 +236,7 @@ def test_sleeping_target_asks_for_a_kick_and_wakes_on_it(rig, kind, without):
 
 
 @either_notification
+@either_format
 def test_polling_target_asks_for_no_kicks(rig, without):
     guest = rig.guest(without=without)
     guest.link.tell(Message.SET_VRING_KICK, u64(NO_FD))
@@ -237,9 +248,13 @@ def test_polling_target_asks_for_no_kicks(rig, without):
     guest.close()
 
 
-@pytest.mark.parametrize("leaf", ["null", "aio", "uring"])
+@pytest.mark.parametrize(
+    ("leaf", "ring_format"),
+    [("null", "split"), ("aio", "split"), ("uring", "split"), ("null", "packed")],
+    indirect=["ring_format"],
+)
 @either_notification
-def test_no_wake_up_is_lost_while_the_target_falls_asleep(rig, leaf, without):
+def test_no_wake_up_is_lost_while_the_target_falls_asleep(rig, leaf, ring_format, without):
     guest = rig.guest("blk", rig.bdev(leaf), without=without)
     pauses = random.Random(1)
     for _ in range(1500):
@@ -248,4 +263,6 @@ def test_no_wake_up_is_lost_while_the_target_falls_asleep(rig, leaf, without):
         until = time.perf_counter() + pauses.uniform(0, 120e-6)
         while time.perf_counter() < until:
             pass
-    assert guest.stop_ring(0) == guest.ring.used_index == 1500
+    places = 1500 * (3 if ring_format == "packed" else 1)
+    assert guest.ring.next_used == places
+    assert guest.stop_ring(0) == guest.ring.base_at(places)

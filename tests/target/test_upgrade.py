@@ -15,7 +15,7 @@ from penstock.target import RpcError
 from .mock_guest.memory import GIB, KIB, MIB, PAGE, Region
 from .mock_guest.protocol import DEADLINE_S, Message, frame
 from .mock_guest.ring import Framing
-from .rig import noise, round_trips, sockets_in, wait_until
+from .rig import either_format, noise, round_trips, sockets_in, wait_until
 
 STACKS = ["malloc", "split-aio", "clone-uring", "thin-malloc", "nvme", "thin-nvme"]
 
@@ -61,6 +61,7 @@ def test_guests_keep_their_connections_and_data_on_every_stack(rig, kind):
     assert sockets_in(rig.folder) == []
 
 
+@either_format
 def test_requests_in_flight_end_first_and_waiting_ones_afterwards(rig, kind):
     guest = rig.guest(kind, rig.delayed(rig.bdev("aio"), write_s=0.3), ring_size=1024)
     blocks = [noise(512) for _ in range(300)]
@@ -71,6 +72,7 @@ def test_requests_in_flight_end_first_and_waiting_ones_afterwards(rig, kind):
     assert guest.read(0, 512 * 300) == b"".join(blocks)
 
 
+@either_format
 def test_session_is_carried_over_in_every_detail(rig):
     bdev = rig.bdev("thin-aio")
     guest, region = rig.guest("blk", bdev, queues=2), Region(8 * GIB, MIB, PAGE)
@@ -95,6 +97,7 @@ def test_session_is_carried_over_in_every_detail(rig):
     held.result()
 
 
+@either_format
 def test_successor_can_crash_and_be_restarted_from_the_state(start, folder):
     flags = {"extra_args": ["--state-dir", str(folder / "state")]}
     rig = start(**flags)
@@ -185,12 +188,16 @@ def test_default_binary_is_the_one_that_is_now_at_the_first_ones_path(rig, folde
     assert (rig.proc / "exe").readlink() == path
 
 
-def test_verified_load_and_rpc_clients_notice_nothing(rig):
+@pytest.mark.parametrize(
+    "ring_format", ["split", pytest.param("packed", marks=pytest.mark.slow)], indirect=True
+)
+def test_verified_load_and_rpc_clients_notice_nothing(rig, ring_format):
     sockets = [
         f"--{kind}={rig.socket(rig.serve(kind, rig.bdev(stack)))}"
         for kind, stack in [("blk", "thin-uring"), ("scsi", "split-aio"), ("scsi", "nvme")]
     ]
     command = ["penstock-perf", "vhost", *sockets, "-w", "verify", "-t", "2"]
+    command += ["--packed"] * (ring_format == "packed")
     with subprocess.Popen(command) as load, ThreadPoolExecutor() as pool:
 
         def keep_asking():
@@ -241,6 +248,7 @@ def test_upgrade_does_not_hide_a_drive_that_died_while_idle(rig):
     rig.call("bdev_nvme_detach_controller", name="D")
 
 
+@either_format
 def test_scsi_event_that_waits_for_a_buffer_is_carried_over(rig):
     guest = rig.guest("scsi")
     rig.add_target(guest.path.name, 3, rig.bdev())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from . import protocol
 from .memory import PAGE, USER_BASE, Memory, Region
+from .packed_ring import PackedRing
 from .protocol import Connection, Message, state, u64
 from .ring import PLAIN, Chain, Ring
 
@@ -124,13 +125,15 @@ class Device:
         if index in self.rings:
             self.rings[index].close()
         event_idx = bool(self.features & protocol.F_EVENT_IDX)
-        ring = self.rings[index] = Ring(self.memory, self.ring_size, event_idx, base)
-        self.resume_ring(index, base, enable=enable)
+        driver = PackedRing if self.features & protocol.F_PACKED else Ring
+        ring = self.rings[index] = driver(self.memory, self.ring_size, event_idx, base)
+        self.resume_ring(index, ring.base_at(base), enable=enable)
         return ring
 
     def resume_ring(self, index, base, *, enable=True):
         """Hand over a ring as it stands in memory."""
         ring, tell = self.rings[index], self.link.tell
+        ring.told_base = base
         places = (USER_BASE + address for address in (ring.table, ring.used, ring.avail))
         tell(Message.SET_VRING_NUM, state(index, ring.size))
         tell(Message.SET_VRING_BASE, state(index, base))
@@ -148,6 +151,8 @@ class Device:
         """Returns the index of the first request that the target has not taken."""
         got, base = struct.unpack("=II", self.link.ask(Message.GET_VRING_BASE, state(index, 0)))
         assert got == index
+        if index in self.rings:
+            self.rings[index].told_base = base
         return base
 
     def reset(self):
@@ -162,12 +167,12 @@ class Device:
         self.connect()
         self.start()
 
-    def recover(self):
-        """Connect to a dead target's successor. Like QEMU, it knows only the used indexes."""
+    def recover(self, *, keep_inflight=True):
+        """Connect to a dead target's successor. It knows no more of the rings than QEMU."""
         self.link.close()
-        self.connect(keep_inflight=True)
+        self.connect(keep_inflight=keep_inflight)
         for index, ring in self.rings.items():
-            self.resume_ring(index, ring.used_index)
+            self.resume_ring(index, ring.base_after_crash)
 
     @property
     def ring(self):

@@ -72,13 +72,16 @@ class Memory:
             map_[at : at + count] = data[done : done + count]
             done += count
 
-    def _word(self, address):
-        # A typed view moves both bytes at once, which a ring index needs and `struct` does not do.
+    def _word(self, address, code="H"):
+        # A typed view moves all bytes at once, which a ring index needs and `struct` does not do.
         region, at = self._locate(address)
-        return memoryview(region.map)[at : at + 2].cast("H")
+        return memoryview(region.map)[at : at + struct.calcsize(code)].cast(code)
 
     def load16(self, address):
         return self._word(address)[0]
+
+    def load32(self, address):
+        return self._word(address, "I")[0]
 
     def store16(self, address, value):
         self._word(address)[0] = value & 0xFFFF

@@ -55,17 +55,35 @@ class Ring:
     def __init__(self, memory, size, event_idx, base=0):
         self.memory, self.size, self.event_idx = memory, size, event_idx
         self.table = memory.allocate(16 * size)
-        self.avail = memory.allocate(6 + 2 * size)
-        self.used = memory.allocate(6 + 8 * size)
-        self.used_event = self.avail + 4 + 2 * size
-        self.avail_event = self.used + 4 + 8 * size
         self.kick_fd, self.call_fd, self.error_fd = (os.eventfd(0, os.EFD_NONBLOCK) for _ in "kce")
         self.next_avail = self.next_used = base
-        for address in (self.avail + 2, self.used + 2, self.used_event, self.avail_event):
-            memory.store16(address, base)
+        # The base that was last sent to a target or came from one.
+        self.told_base = None
         self.kicks = 0
         self._free = list(range(size))
         self._out = {}
+        self._lay_out(base)
+
+    def _lay_out(self, base):
+        self.avail = self.memory.allocate(6 + 2 * self.size)
+        self.used = self.memory.allocate(6 + 8 * self.size)
+        self.used_event = self.avail + 4 + 2 * self.size
+        self.avail_event = self.used + 4 + 8 * self.size
+        for address in (self.avail + 2, self.used + 2, self.used_event, self.avail_event):
+            self.memory.store16(address, base)
+
+    def base_at(self, index):
+        """As vhost-user has it."""
+        return index
+
+    @property
+    def base_after_crash(self):
+        """All that QEMU knows."""
+        return self.used_index
+
+    @property
+    def written_by_device(self):
+        return [(self.used, 6 + 8 * self.size)]
 
     def _place(self, parts, flags, framing):
         """Copy one direction's parts to guest memory, and list their buffers."""
@@ -91,10 +109,14 @@ class Ring:
             link = (flags, 0) if following is None else (flags | NEXT, following)
             self.memory.write(table + 16 * slot, descriptor(address, size, *link))
 
+    def _buffers(self, readable, writable_sizes, framing):
+        """All of a chain's buffers, and the ranges of the writable ones."""
+        writable = self._place([POISON * size for size in writable_sizes], WRITE, framing)
+        return self._place(readable, 0, framing) + writable, [buffer[:2] for buffer in writable]
+
     def submit(self, readable, writable_sizes, framing=PLAIN):
         """Offer a chain of these byte strings, then room of these sizes."""
-        writable = self._place([POISON * size for size in writable_sizes], WRITE, framing)
-        buffers = self._place(readable, 0, framing) + writable
+        buffers, writable = self._buffers(readable, writable_sizes, framing)
         if framing.direct is not None:
             buffers, rest = buffers[: framing.direct], buffers[framing.direct :]
             table = framing.table_at or self.memory.allocate(16 * len(rest))
@@ -103,7 +125,7 @@ class Ring:
             buffers.append((table, 16 * len(rest), INDIRECT))
         slots = [self._free.pop() for _ in buffers]
         self._link(self.table, slots, buffers)
-        chain = self._out[slots[0]] = Chain(slots, [buffer[:2] for buffer in writable])
+        chain = self._out[slots[0]] = Chain(slots, writable)
         self.offer(slots[0])
         return chain
 
@@ -135,13 +157,19 @@ class Ring:
         start = self.next_used
         while self.next_used != self.used_index:
             entry = self.memory.read(self.used + 4 + 8 * (self.next_used % self.size), 8)
-            head, used_bytes = struct.unpack("<II", entry)
-            assert head in self._out, f"descriptor {head} came back but was not out"
-            chain = self._out.pop(head)
-            chain.used_bytes = used_bytes
-            self._free += chain.slots
+            self._take_back(*struct.unpack("<II", entry))
             self.next_used = (self.next_used + 1) & 0xFFFF
         return self.next_used != start
+
+    def _take_back(self, head, used_bytes):
+        assert head in self._out, f"descriptor {head} came back but was not out"
+        chain = self._out.pop(head)
+        chain.used_bytes = used_bytes
+        self._free += chain.slots
+        return chain
+
+    def ask_for_call(self):
+        self.memory.store16(self.used_event, self.next_used)
 
     def is_done(self, chain):
         self.reap()
@@ -150,7 +178,7 @@ class Ring:
     def wait(self, chain):
         """Sleep until the chain is used. Returns the contents of its writable buffers."""
         while not self.is_done(chain):
-            self.memory.store16(self.used_event, self.next_used)
+            self.ask_for_call()
             fence()
             if not self.reap():
                 assert is_signalled(self.call_fd, DEADLINE_S), "the device never called"

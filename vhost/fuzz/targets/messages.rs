@@ -33,6 +33,7 @@ const HEADERS: u64 = 1024;
 const DATA: u64 = 16 << 10;
 /// VERSION_1, PROTOCOL_FEATURES, EVENT_IDX and INDIRECT_DESC.
 const FEATURES: u64 = 1 << 32 | 7 << 28;
+const PACKED: u64 = 1 << 34;
 const LOG_ALL: u64 = 1 << 26;
 const LIKELY: &[u64] =
     &[0, 1, 2, 8, 16, 256, 4096, MEMORY_BYTES, 1 << 32, 16 << 32, FEATURES, 1 << 63, u64::MAX];
@@ -51,7 +52,7 @@ static TARGET: LazyLock<(Arc<Target>, TempDir)> = LazyLock::new(|| {
         ("bdev_malloc_create", disk("a")),
         ("bdev_malloc_create", disk("b")),
         ("vhost_create_blk_controller", json!({"ctrlr": "blk", "dev_name": "a"})),
-        ("vhost_create_scsi_controller", json!({"ctrlr": "scsi"})),
+        ("vhost_create_scsi_controller", json!({"ctrlr": "scsi", "packed_ring": true})),
         ("vhost_scsi_controller_add_target", lun),
     ] {
         Client::new(target.clone()).call(method, params).unwrap();
@@ -130,7 +131,7 @@ impl FrontEnd {
         let queue = input.int_in_range(0..=QUEUES - 1)?;
         match input.int_in_range(0..=9)? {
             0 => {
-                tell(2, &[FEATURES], &[]);
+                tell(2, &[FEATURES | if input.ratio(1, 4)? { PACKED } else { 0 }], &[]);
                 tell(5, &[1, 0, MEMORY_BYTES, 0, 0], &[0]);
             }
             1 | 2 => {

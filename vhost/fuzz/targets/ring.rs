@@ -1,4 +1,4 @@
-//! Walks a ring whose memory, in-flight region and dirty log the input writes at any time.
+//! Walks a split or packed ring whose memory, in-flight region and dirty log the input writes at any time.
 //!
 //! Each segment must lie in guest memory, and each one that may be written must be logged.
 
@@ -8,7 +8,8 @@ use dma::{Mapping, Segment};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use std::sync::{Arc, LazyLock};
 use virtqueue::{
-    Error, GuestAddr, GuestMemory, Inflight, Layout, MAX_CHAIN, Region, Ring, UserAddr,
+    Error, Format, GuestAddr, GuestMemory, Inflight, Layout, MAX_CHAIN, Region, Ring, Terms,
+    UserAddr,
 };
 
 const REGION_BYTES: u64 = 8192;
@@ -44,7 +45,7 @@ fn address(input: &mut Unstructured<'_>) -> Result<u64> {
     }
 }
 
-fn start(input: &mut Unstructured<'_>, size: u16) -> Result<(Ring, bool)> {
+fn start(input: &mut Unstructured<'_>, format: Format, size: u16) -> Result<(Ring, bool)> {
     let region = |(&start, mapping): (&u64, &Arc<Mapping>)| Region {
         guest: GuestAddr(start),
         user: UserAddr(start),
@@ -53,13 +54,14 @@ fn start(input: &mut Unstructured<'_>, size: u16) -> Result<(Ring, bool)> {
     let memory = GuestMemory::new(STARTS.iter().zip(&*MAPPINGS).map(region).collect()).unwrap();
     let mut place = |usual| Ok(UserAddr(if input.ratio(7, 8)? { usual } else { address(input)? }));
     let layout = Layout { descriptors: place(TABLE)?, avail: place(AVAIL)?, used: place(USED)? };
-    let base = if input.ratio(3, 4)? { 0 } else { input.arbitrary()? };
+    let new = if format == Format::Packed { 1 << 15 } else { 0 };
+    let base = if input.ratio(3, 4)? { new } else { input.arbitrary()? };
+    let terms = Terms { format, layout, size, base, event_idx: input.arbitrary()? };
+    let tracks: bool = input.arbitrary()?;
+    let inflight = tracks.then(|| Inflight::new(&MAPPINGS[INFLIGHT], format, 0, MAX_SIZE).unwrap());
     // SAFETY: the mappings are never dropped.
-    let ring = unsafe { Ring::new(Arc::new(memory), layout, size, base, input.arbitrary()?) };
+    let ring = unsafe { Ring::new(Arc::new(memory), terms, inflight) };
     let mut ring = ring.or(Err(libfuzzer_sys::arbitrary::Error::IncorrectFormat))?;
-    if input.arbitrary()? {
-        ring.track(Inflight::new(&MAPPINGS[INFLIGHT], 0, MAX_SIZE).unwrap()).unwrap();
-    }
     let logs = input.arbitrary()?;
     if logs {
         ring.log_to(MAPPINGS[LOG].clone()).unwrap();
@@ -121,8 +123,11 @@ fn fetch(
 
 fn run(input: &mut Unstructured<'_>) -> Result<()> {
     (0..MAPPINGS.len()).for_each(|index| whole(index).zero());
-    let size = 1 << input.int_in_range(0..=MAX_SIZE.ilog2())?;
-    let (mut ring, mut logs) = start(input, size)?;
+    let (format, size) = match input.arbitrary()? {
+        false => (Format::Split, 1 << input.int_in_range(0..=MAX_SIZE.ilog2())?),
+        true => (Format::Packed, input.int_in_range(1..=MAX_SIZE)?),
+    };
+    let (mut ring, mut logs) = start(input, format, size)?;
     let (mut out, mut offered, mut is_broken) = (Vec::new(), 0u16, false);
     while !input.is_empty() {
         match input.int_in_range(0..=9)? {
@@ -133,10 +138,20 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
                     _ => input.arbitrary()?,
                 };
                 let (flags, next): (u8, u8) = (input.int_in_range(0..=7)?, input.arbitrary()?);
-                let parts =
-                    [&address(input)?.to_le_bytes()[..], &len.to_le_bytes(), &[flags, 0, next, 0]];
-                write(0, TABLE + 16 * input.int_in_range(0..=127)?, &parts.concat());
+                let (mut slot, mut rest) = (input.int_in_range(0..=127)?, [flags, 0, next, 0]);
+                if format == Format::Packed {
+                    rest = [next, 0, flags, 0];
+                    if input.ratio(3, 4)? {
+                        // It is made available, in the next slot.
+                        let wrap = (offered / size).is_multiple_of(2);
+                        rest[if wrap { 2 } else { 3 }] |= 0x80;
+                        (slot, offered) = ((offered % size).into(), offered.wrapping_add(1));
+                    }
+                }
+                let parts = [&address(input)?.to_le_bytes()[..], &len.to_le_bytes(), &rest];
+                write(0, TABLE + 16 * slot, &parts.concat());
             }
+            2 if format == Format::Packed => assert!(ring.pending() <= size),
             2 => {
                 write(0, AVAIL + 4 + 2 * u64::from(offered % size), &[input.arbitrary()?, 0]);
                 offered = offered.wrapping_add(1);
@@ -147,7 +162,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
                     (input.choose_index(MAPPINGS.len())?, input.int_in_range(0..=4095)?);
                 write(index, offset, &input.arbitrary::<[u8; 2]>()?);
             }
-            4 => write(INFLIGHT, 8 * input.int_in_range(0..=71)?, &input.arbitrary::<[u8; 8]>()?),
+            4 => write(INFLIGHT, 8 * input.int_in_range(0..=199)?, &input.arbitrary::<[u8; 8]>()?),
             5 if !is_broken => is_broken = fetch(&mut ring, logs, &mut out, input)?,
             6 if !out.is_empty() => {
                 ring.used.push(out.swap_remove(input.choose_index(out.len())?), 1)
@@ -156,7 +171,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
             8 if ring.enable_kicks() => ring.disable_kicks(),
             9 => {
                 // The new ring comes first, so it finds the record as a crash would leave it.
-                (ring, logs) = start(input, size)?;
+                (ring, logs) = start(input, format, size)?;
                 (out, is_broken) = (Vec::new(), false);
             }
             _ => {}

@@ -1,7 +1,8 @@
 //! QEMU's libvhost-user, driven one message at a time.
 //!
 //! The library trusts its peer, so [`Forward`] can express only the messages that it handles
-//! safely, and every queue index is bounded here before the library sees it.
+//! safely, and every queue index is bounded here before the library sees it. It is never told
+//! where a ring is, so it touches none, and it does not matter that it knows only split ones.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
@@ -37,6 +38,7 @@ unsafe extern "C" {
     fn shim_dispatch(shim: *mut c_void, message: *const ShimMessage) -> *const c_char;
     fn shim_get_queue(shim: *mut c_void, index: u16, out: *mut ShimQueue);
     fn shim_set_base(shim: *mut c_void, index: u16, base: u16);
+    fn shim_stop(shim: *mut c_void, index: u16);
 }
 
 /// Request codes of the vhost-user protocol ("Front-end message types").
@@ -237,6 +239,13 @@ impl Device {
             call: borrow(raw.call_fd),
             error: borrow(raw.err_fd),
         }
+    }
+
+    /// Does what `GET_VRING_BASE` does, and leaves the reply to the caller.
+    pub fn stop(&mut self, index: u16) {
+        assert!(index < self.max_queues);
+        // SAFETY: the index is in range, and no descriptor is borrowed while `self` is.
+        unsafe { shim_stop(self.shim.as_ptr(), index) }
     }
 
     /// Records how far a ring has been served, for the next `GET_VRING_BASE`.

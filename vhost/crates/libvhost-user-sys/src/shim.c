@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "libvhost-user.h"
 
@@ -128,6 +129,20 @@ void shim_get_queue(struct shim *shim, uint16_t index, struct shim_queue *out)
         .call_fd = vq->call_fd,
         .err_fd = vq->err_fd,
     };
+}
+
+void shim_stop(struct shim *shim, uint16_t index)
+{
+    VuVirtq *vq = vu_get_queue(&shim->dev, index);
+
+    vq->started = false;
+    if (vq->kick_fd != -1) {
+        close(vq->kick_fd);
+    }
+    if (vq->call_fd != -1) {
+        close(vq->call_fd);
+    }
+    vq->kick_fd = vq->call_fd = -1;
 }
 
 void shim_set_base(struct shim *shim, uint16_t index, uint16_t base)

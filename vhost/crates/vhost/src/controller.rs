@@ -28,6 +28,8 @@ pub struct Settings {
     pub cores: Option<CpuSet>,
     /// Leaves VMs waiting until [`Controller::start`], so that none sees it half set up.
     pub delay: bool,
+    /// Offers packed rings beside split ones.
+    pub packed_ring: bool,
     /// Data for NVMe drives is copied. A VM needs that if it can give pages back to the host, since
     /// a drive would go on using the pages that were pinned.
     pub copies: Arc<AtomicBool>,

@@ -43,6 +43,15 @@ impl Descriptor {
         place.read(&mut bytes);
         Ok(Self::parse(bytes))
     }
+
+    /// A packed ring's indirect table is a list without links. Its flags are where a split
+    /// descriptor has its link, and only `WRITE` counts (2.8.7).
+    #[inline]
+    fn listed(self, table: Segment, index: u16) -> Self {
+        let next = index + 1;
+        let more = if usize::from(next) * DESCRIPTOR_BYTES < table.len() { NEXT } else { 0 };
+        Self { flags: self.next & WRITE | more, next, ..self }
+    }
 }
 
 /// One request's buffers.
@@ -119,9 +128,9 @@ impl Batch {
         }
     }
 
-    /// Adds the chain at `head`. There must be room.
+    /// Adds the chain at `head`. There must be room. `PACKED` is the form of an indirect table.
     #[inline]
-    pub(crate) fn walk(
+    pub(crate) fn walk<const PACKED: bool>(
         &mut self,
         memory: &GuestMemory,
         mut table: Segment,
@@ -131,7 +140,10 @@ impl Batch {
         let (mut end, mut readable_end) = (start, start);
         let (mut index, mut indirect, mut writing) = (head, false, false);
         for _ in 0..=MAX_CHAIN {
-            let descriptor = Descriptor::read(table, index)?;
+            let mut descriptor = Descriptor::read(table, index)?;
+            if PACKED && indirect {
+                descriptor = descriptor.listed(table, index);
+            }
             if descriptor.flags & INDIRECT != 0 {
                 if indirect || descriptor.flags & NEXT != 0 {
                     return Err(Error::IndirectUse);

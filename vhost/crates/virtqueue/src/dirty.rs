@@ -4,7 +4,7 @@
 //! it copies each page at least once after its last change.
 //!
 //! While it logs, requests are returned in the order of their fetching. The in-flight region does
-//! not migrate, so if we die now, the used index alone must say which requests are done.
+//! not migrate, so if we die now, the ring alone must say which requests are done.
 
 use crate::{Chain, GuestMemory};
 use dma::{Mapping, Segment};

@@ -5,16 +5,19 @@
 //! `IN_FLIGHT` once fetched, and after that its place in the used ring, counted without wrapping.
 //! So a request is unfinished exactly when its word is above the count of published entries, and
 //! the one store of the used index finishes a whole batch for the guest and for a successor alike.
+//!
+//! That is a split ring's record. A packed ring's is in `packed::shelf`.
 
+use crate::Format;
 use dma::{Mapping, Segment};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-const HEADER_WORDS: usize = 8;
+pub(crate) const HEADER_WORDS: usize = 8;
 /// `MAGIC` plus the ring's size while the ring is served. Anything else means that nothing is out.
-const STATE: usize = 0;
+pub(crate) const STATE: usize = 0;
 /// The count of published entries, or less by one batch.
-const PUBLISHED: usize = 1;
+pub(crate) const PUBLISHED: usize = 1;
 /// How far the available index was ahead of the used one at the start, which is normally zero.
 const GAP: usize = 2;
 /// Its last letter is the layout's version.
@@ -25,7 +28,7 @@ const IN_FLIGHT: u64 = u64::MAX;
 #[derive(Clone)]
 pub struct Inflight {
     words: Segment,
-    _mapping: Arc<Mapping>,
+    _keeper: Arc<dyn Send + Sync>,
 }
 
 /// Where a ring goes on.
@@ -38,20 +41,38 @@ pub(crate) struct Resumption {
 
 impl Inflight {
     /// The room that each queue takes.
-    pub fn bytes(queue_size: u16) -> usize {
-        (HEADER_WORDS + usize::from(queue_size)).next_multiple_of(HEADER_WORDS) * 8
+    pub fn bytes(format: Format, queue_size: u16) -> usize {
+        let words_each = if format == Format::Packed { 3 } else { 1 };
+        (HEADER_WORDS + words_each * usize::from(queue_size)).next_multiple_of(HEADER_WORDS) * 8
     }
 
     /// `None` if the region has no aligned part for that queue.
-    pub fn new(mapping: &Arc<Mapping>, queue: usize, queue_size: u16) -> Option<Self> {
-        let bytes = Self::bytes(queue_size);
+    pub fn new(
+        mapping: &Arc<Mapping>,
+        format: Format,
+        queue: usize,
+        queue_size: u16,
+    ) -> Option<Self> {
+        let bytes = Self::bytes(format, queue_size);
         // SAFETY: the mapping is kept beside the segment.
         let words = unsafe { mapping.segment() }.get(queue * bytes, bytes)?;
-        words.as_ptr().addr().is_multiple_of(8).then(|| Self { words, _mapping: mapping.clone() })
+        words.as_ptr().addr().is_multiple_of(8).then(|| Self { words, _keeper: mapping.clone() })
     }
 
-    pub(crate) fn fits(&self, size: u16) -> bool {
-        Self::bytes(size) <= self.words.len()
+    /// A part that ends with this process.
+    pub(crate) fn private(bytes: usize) -> Self {
+        let keeper: Arc<Vec<_>> = Arc::new((0..bytes / 8).map(|_| AtomicU64::new(0)).collect());
+        // SAFETY: the words are kept beside the segment, and atomics may be written while shared.
+        let words = unsafe { Segment::new(keeper.as_ptr().cast_mut().cast(), bytes) };
+        Self { words, _keeper: keeper }
+    }
+
+    pub(crate) fn words(&self) -> Segment {
+        self.words
+    }
+
+    pub(crate) fn fits(&self, format: Format, size: u16) -> bool {
+        Self::bytes(format, size) <= self.words.len()
     }
 
     #[inline]
@@ -63,11 +84,15 @@ impl Inflight {
 
     /// We can die between any two stores, so they must stay in the order written.
     #[inline]
-    fn set(&self, index: usize, value: u64) {
+    pub(crate) fn set(&self, index: usize, value: u64) {
+        #[cfg(test)]
+        if crate::packed::tests::is_dead() {
+            return;
+        }
         self.word(index).store(value, Ordering::Release);
     }
 
-    fn get(&self, index: usize) -> u64 {
+    pub(crate) fn get(&self, index: usize) -> u64 {
         self.word(index).load(Ordering::Acquire)
     }
 
@@ -138,7 +163,7 @@ impl Inflight {
         }
     }
 
-    fn close(&self) {
+    pub(crate) fn close(&self) {
         self.set(STATE, 0);
     }
 }

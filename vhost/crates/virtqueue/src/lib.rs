@@ -1,4 +1,4 @@
-//! The device side of a split virtqueue (virtio 1.2, section 2.7), over guest memory.
+//! The device side of a virtqueue, split or packed (virtio 1.2, 2.7 and 2.8), over guest memory.
 //!
 //! The guest may change anything at any time. Each index and descriptor is copied once and the
 //! copy is checked; every loop has a bound; nothing outside the guest's regions is touched.
@@ -7,20 +7,27 @@ mod batch;
 mod dirty;
 mod inflight;
 mod memory;
+mod packed;
 mod plain;
 mod ring;
+mod split;
+mod walker;
 
 pub use batch::{Chain, MAX_CHAIN};
 pub use inflight::Inflight;
 pub use memory::{GuestAddr, GuestMemory, Region, UserAddr};
 pub use plain::Plain;
-pub use ring::{Layout, MAX_SIZE, Ring, Server, Used};
+pub use ring::{Format, Layout, MAX_SIZE, Ring, Server, Terms, Used};
 
 /// Why a ring cannot be served.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("a ring size of {0} is not a power of two up to {MAX_SIZE}")]
     Size(u32),
+    #[error("a packed ring of {size} has no descriptor {index} to start at")]
+    Base { index: u16, size: u16 },
+    #[error("a chain runs on into descriptors that have not been returned")]
+    Overrun,
     #[error("the {part} at {address:#x} is misaligned or outside guest memory")]
     Placement { part: &'static str, address: u64 },
     #[error("the available index went from {from} to {to}, further than the ring is long")]

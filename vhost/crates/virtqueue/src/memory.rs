@@ -103,10 +103,19 @@ impl GuestMemory {
         })
     }
 
-    /// A range that lies within one region, by the front end's address.
-    pub(crate) fn by_user_address(&self, address: UserAddr, len: usize) -> Option<Segment> {
-        self.regions.iter().find_map(|region| {
+    /// A part of a ring, by the front end's address. It must lie within one region.
+    pub(crate) fn locate(
+        &self,
+        part: &'static str,
+        address: UserAddr,
+        len: usize,
+        align: usize,
+    ) -> Result<Segment, Error> {
+        let found = self.regions.iter().find_map(|region| {
             region.window().host.get(address.0.checked_sub(region.user.0)? as usize, len)
-        })
+        });
+        found
+            .filter(|segment| segment.as_ptr().addr().is_multiple_of(align))
+            .ok_or(Error::Placement { part, address: address.0 })
     }
 }

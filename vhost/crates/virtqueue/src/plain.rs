@@ -82,16 +82,34 @@ impl Translator<'_> {
         }
     }
 
+    /// The same as `plain` for a packed ring's indirect table, which has flags in place of links.
+    #[inline(always)]
+    fn listed(self, table: Segment, head: u16) -> Option<Plain> {
+        let read = |index| Words::read(table, index);
+        let (first, second, third) = (read(0)?, read(1)?, read(2)?);
+        let parts = [self.buffer(first)?, self.buffer(second)?, self.buffer(third)?];
+        let plain = Plain { head, middle_is_writable: second.next() & WRITE != 0, parts };
+        (!first.next() & third.next() & WRITE != 0).then_some(plain)
+    }
+
     /// Sets `was_indirect` if the chain is.
     #[inline(always)]
-    pub fn plain(self, mut table: Segment, head: u16, was_indirect: &mut bool) -> Option<Plain> {
+    pub fn plain<const PACKED: bool>(
+        self,
+        mut table: Segment,
+        head: u16,
+        was_indirect: &mut bool,
+    ) -> Option<Plain> {
         let mut first = Words::read(table, head)?;
         if first.flags() != NEXT {
             table = self
                 .buffer(first)
                 .filter(|table| first.flags() == INDIRECT && table.len() == 3 * DESCRIPTOR_BYTES)?;
-            first = Words::read(table, 0).filter(|it| it.flags() == NEXT)?;
             *was_indirect = true;
+            if PACKED {
+                return self.listed(table, head);
+            }
+            first = Words::read(table, 0).filter(|it| it.flags() == NEXT)?;
         }
         let header = self.buffer(first)?;
         let second = Words::read(table, first.next()).filter(|it| it.flags() & !WRITE == NEXT)?;

@@ -1,10 +1,12 @@
-//! The ring's rules as properties, against a guest that is honest and one that is not.
+//! The split ring's rules as properties, against a guest that is honest and one that is not.
 
 use dma::Mapping;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::sync::Arc;
-use virtqueue::{Chain, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, UserAddr};
+use virtqueue::{
+    Chain, Format, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, Terms, UserAddr,
+};
 
 const SIZE: u16 = 8;
 const REGION_BYTES: usize = 4096;
@@ -38,7 +40,7 @@ impl Guest {
     fn ring(&self, base: u16) -> Ring {
         self.write(AVAIL + 2, &base.wrapping_add(1).to_le_bytes());
         self.write(USED + 2, &base.to_le_bytes());
-        self.take_up(base)
+        self.take_up(base, None)
     }
 
     fn number(&self, address: usize) -> u16 {
@@ -47,7 +49,7 @@ impl Guest {
         u16::from_le_bytes(bytes)
     }
 
-    fn take_up(&self, base: u16) -> Ring {
+    fn take_up(&self, base: u16, inflight: Option<Inflight>) -> Ring {
         let region = |index: usize| {
             let start = (index * REGION_BYTES) as u64;
             Region {
@@ -58,8 +60,10 @@ impl Guest {
         };
         let memory = Arc::new(GuestMemory::new(vec![region(1), region(0)]).unwrap());
         let [descriptors, avail, used] = [0, AVAIL, USED].map(|offset| UserAddr(offset as u64));
+        let layout = Layout { descriptors, avail, used };
+        let terms = Terms { format: Format::Split, layout, size: SIZE, base, event_idx: true };
         // SAFETY: no test keeps a segment beyond the fetch that gave it.
-        unsafe { Ring::new(memory, Layout { descriptors, avail, used }, SIZE, base, true) }.unwrap()
+        unsafe { Ring::new(memory, terms, inflight) }.unwrap()
     }
 
     fn owns(&self, chain: &Chain<'_>) -> bool {
@@ -179,13 +183,12 @@ proptest! {
         let guest = Guest::new();
         (0..SIZE.into()).for_each(|head| guest.descriptor(16 * head, 2048, 1, 0, 0));
         [AVAIL, USED].into_iter().for_each(|ring| guest.write(ring + 2, &base.to_le_bytes()));
-        let region = Arc::new(Mapping::anonymous(Inflight::bytes(SIZE)).unwrap());
+        let region = Arc::new(Mapping::anonymous(Inflight::bytes(Format::Split, SIZE)).unwrap());
         // SAFETY: the region lives to the end of the test.
         let header = unsafe { region.segment() }.get(0, 64).unwrap();
         let start = || {
-            let mut ring = guest.take_up(guest.number(USED + 2));
-            ring.track(Inflight::new(&region, 0, SIZE).unwrap()).unwrap();
-            ring
+            let inflight = Inflight::new(&region, Format::Split, 0, SIZE).unwrap();
+            guest.take_up(guest.number(USED + 2), Some(inflight))
         };
         let (mut ring, mut held) = (start(), Vec::new());
         let (mut free, mut offered, mut reaped) = (Vec::from_iter(0..SIZE), base, base);

@@ -9,9 +9,7 @@ use std::sync::Arc;
 use vhost::{Controller, Disk, Disks, Settings, SocketAccess, Terms};
 
 pub const METHODS: &[Method] = &[
-    Method::change(CREATE_BLK, create_blk)
-        .alias("construct_vhost_blk_controller")
-        .lacking(&["packed_ring"]),
+    Method::change(CREATE_BLK, create_blk).alias("construct_vhost_blk_controller"),
     Method::change(CREATE_SCSI, create_scsi).alias("construct_vhost_scsi_controller"),
     Method::change(START_SCSI, start_scsi),
     Method::change(ADD_TARGET, add_target).alias("add_vhost_scsi_lun"),
@@ -45,6 +43,7 @@ fn settings(
     name: &str,
     cpumask: Option<String>,
     delay: bool,
+    packed_ring: Option<bool>,
 ) -> Result<Settings, Error> {
     let cores = cpumask.map(|mask| mask.parse()).transpose().map_err(Error::invalid_params)?;
     let (socket_dir, reactors) = (target.socket_dir.clone(), target.reactors.clone());
@@ -57,6 +56,7 @@ fn settings(
         cores,
         copies: Arc::default(),
         delay,
+        packed_ring: packed_ring == Some(true),
     })
 }
 
@@ -68,6 +68,7 @@ fn create_blk(target: &Arc<Target>, params: Value) -> Reply {
         transport: Option<String>,
         serial: Option<String>,
         #[serde(default)] readonly: bool,
+        packed_ring: Option<bool>,
     });
     if let Some(other) = transport.filter(|transport| transport != BLK_TRANSPORT) {
         return Err(Error::invalid_params(format!(
@@ -75,14 +76,18 @@ fn create_blk(target: &Arc<Target>, params: Value) -> Reply {
         )));
     }
     let disk = || Disk::claim(&target.bdevs.get(&dev_name)?, &ctrlr, readonly, serial, None);
-    done(
-        target.add_controller(settings(target, &ctrlr, cpumask, false)?, || disk().map(Disks::Blk)),
-    )
+    let settings = settings(target, &ctrlr, cpumask, false, packed_ring)?;
+    done(target.add_controller(settings, || disk().map(Disks::Blk)))
 }
 
 fn create_scsi(target: &Arc<Target>, params: Value) -> Reply {
-    params!(params => { ctrlr: String, cpumask: Option<String>, #[serde(default)] delay: bool });
-    let settings = settings(target, &ctrlr, cpumask, delay)?;
+    params!(params => {
+        ctrlr: String,
+        cpumask: Option<String>,
+        #[serde(default)] delay: bool,
+        packed_ring: Option<bool>,
+    });
+    let settings = settings(target, &ctrlr, cpumask, delay, packed_ring)?;
     done(target.add_controller(settings, || Ok(Disks::Scsi(Default::default()))))
 }
 
@@ -186,6 +191,7 @@ fn describe(controller: &Controller) -> Option<Value> {
     Some(json!({
         "ctrlr": controller.name(),
         "cpumask": format!("0x{}", controller.settings().cores().hex()),
+        "packed_ring": controller.settings().packed_ring,
         "delay_base_us": 0,
         "iops_threshold": 0,
         "socket": controller.path().to_string_lossy(),
@@ -211,6 +217,7 @@ fn call_on(controller: &Controller, method: &str, params: Value) -> Value {
 fn creation(controller: &Controller, method: &str, mut params: Value) -> Vec<Value> {
     params["cpumask"] =
         controller.settings().cores.as_ref().map(|cores| format!("0x{}", cores.hex())).into();
+    params["packed_ring"] = controller.settings().packed_ring.into();
     let mut calls = vec![call_on(controller, method, params)];
     if controller.is_copying() {
         calls.push(call_on(controller, SET_COPYING, json!({"enable": true})));

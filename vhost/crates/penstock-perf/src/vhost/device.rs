@@ -4,7 +4,7 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_config::{VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 use super::connection::{Connection, Message};
@@ -20,6 +20,7 @@ const F_INDIRECT: u64 = 1 << VIRTIO_RING_F_INDIRECT_DESC;
 const F_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 pub const F_PROTOCOL_FEATURES: u64 = 1 << 30;
 pub const F_VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+const F_PACKED: u64 = 1 << VIRTIO_F_RING_PACKED;
 const PROTOCOL_F_MQ: u64 = 1 << 0;
 const PROTOCOL_F_REPLY_ACK: u64 = 1 << 3;
 pub const PROTOCOL_F_CONFIG: u64 = 1 << 9;
@@ -94,6 +95,9 @@ fn negotiate(
     if flags.inflight {
         wanted_protocol |= PROTOCOL_F_INFLIGHT_SHMFD;
     }
+    if flags.packed {
+        wanted |= F_PACKED;
+    }
     if !flags.no_event_idx {
         wanted |= F_EVENT_IDX;
     }
@@ -103,6 +107,10 @@ fn negotiate(
     require(
         features & F_INDIRECT == wanted & F_INDIRECT,
         "the target does not offer indirect descriptors; leave out --indirect",
+    )?;
+    require(
+        features & F_PACKED == wanted & F_PACKED,
+        "the target does not offer packed rings; make the controller with packed_ring",
     )?;
     let mut protocol_features = 0;
     if features & F_PROTOCOL_FEATURES != 0 {
@@ -126,7 +134,7 @@ fn start_queues(
     flags: &Flags,
     service_queues: usize,
 ) -> Result<Vec<Queue>, Fault> {
-    let mut shapes = vec![Shape::UNUSED; service_queues];
+    let mut shapes = vec![Shape { packed: flags.packed, ..Shape::UNUSED }; service_queues];
     shapes.extend(vec![flags.shape(); flags.queues.into()]);
     let limit = match terms.protocol_features & PROTOCOL_F_MQ {
         0 => service_queues as u64 + 1,
@@ -154,7 +162,7 @@ fn start_queues(
     }
     connection.set(Message::SetFeatures, &[terms.features], None)?;
     if flags.inflight {
-        let largest = queues.iter().map(|queue| queue.ring.descriptors.len()).max().unwrap_or(0);
+        let largest = queues.iter().map(|queue| queue.ring.descriptors().len()).max().unwrap_or(0);
         connection.share_inflight(queues.len() as u16, largest as u16)?;
     }
     let (regions, file_offset) = (1, 0);
@@ -162,11 +170,11 @@ fn start_queues(
         [regions, GUEST_BASE, memory.size_bytes() as u64, memory.host_address(), file_offset];
     connection.set(Message::SetMemTable, &table, Some(memory.file()))?;
     for (ring, queue) in (0..).zip(&queues) {
-        let size = queue.ring.descriptors.len() as u64;
+        let size = queue.ring.descriptors().len() as u64;
         let [descriptors, used, avail] = queue.ring.host_addresses();
         let log = 0;
         connection.set(Message::SetVringNum, &[pair(ring, size)], None)?;
-        connection.set(Message::SetVringBase, &[pair(ring, 0)], None)?;
+        connection.set(Message::SetVringBase, &[pair(ring, queue.ring.base())], None)?;
         connection.set(Message::SetVringAddr, &[ring, descriptors, used, avail, log], None)?;
         connection.set(Message::SetVringKick, &[ring], Some(queue.kick.as_fd()))?;
     }

@@ -37,6 +37,11 @@ pub struct Flags {
     /// Put each request in an indirect descriptor table
     #[arg(long)]
     pub indirect: bool,
+
+    /// Use packed rings, which the controller must offer
+    #[arg(long)]
+    pub packed: bool,
+
     /// Put rings and buffers on 2 MiB hugepages
     #[arg(long)]
     pub hugepages: bool,
@@ -99,7 +104,7 @@ impl Flags {
 
     pub fn shape(&self) -> Shape {
         let (slots, io_bytes) = (self.load.queue_depth.into(), self.load.io_size);
-        Shape { slots, io_bytes, indirect: self.indirect }
+        Shape { slots, io_bytes, indirect: self.indirect, packed: self.packed }
     }
 
     /// Into how many equal intervals the measured time is cut, if at all.

@@ -244,7 +244,7 @@ mod tests {
 
     /// A job with two requests in flight, at heads 0 and 4, after the target completed `ids`.
     fn after_completing(ids: &[u32]) -> Result<Job, Fault> {
-        let shape = Shape { slots: 2, io_bytes: 512, indirect: false };
+        let shape = Shape { slots: 2, io_bytes: 512, ..Shape::UNUSED };
         let geometry = Geometry { block_bytes: 512, chunk_blocks: 1, chunks: 8 };
         let framing = Protocol::Blk.framing();
         let mut memory = GuestMemory::new(shape.footprint_bytes(framing)).unwrap();

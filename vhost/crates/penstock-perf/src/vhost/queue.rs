@@ -17,7 +17,8 @@ use crate::pattern::Direction;
 /// QEMU's default and its limit, which targets are built for.
 const MIN_RING_SIZE: usize = 128;
 const MAX_RING_SIZE: usize = 1024;
-/// A chain has three descriptors. Four places give each chain a cache line.
+const CHAIN_PARTS: usize = 3;
+/// Four places give each chain a cache line.
 const CHAIN_SHIFT: u32 = 2;
 
 #[derive(Clone, Copy)]
@@ -25,11 +26,12 @@ pub struct Shape {
     pub slots: usize,
     pub io_bytes: u32,
     pub indirect: bool,
+    pub packed: bool,
 }
 
 impl Shape {
     /// For a queue that the target expects to exist but that carries nothing.
-    pub const UNUSED: Self = Self { slots: 0, io_bytes: 0, indirect: false };
+    pub const UNUSED: Self = Self { slots: 0, io_bytes: 0, indirect: false, packed: false };
 
     pub fn max_slots(indirect: bool) -> usize {
         MAX_RING_SIZE >> Self { indirect, ..Self::UNUSED }.head_shift()
@@ -76,8 +78,14 @@ impl Queue {
                 .map_err(Fault::system("create an eventfd"))
         };
         let table_descriptors = if shape.indirect { shape.slots << CHAIN_SHIFT } else { 0 };
+        let ring = if shape.packed {
+            let chain_slots = if shape.indirect { 1 } else { CHAIN_PARTS };
+            Ring::packed(memory, shape.ring_size(), chain_slots, event_idx)
+        } else {
+            Ring::split(memory, shape.ring_size(), event_idx)
+        };
         Ok(Self {
-            ring: Ring::new(memory, shape.ring_size(), event_idx),
+            ring,
             kick: notifier()?,
             call: notifier()?,
             shape,
@@ -107,7 +115,7 @@ impl Queue {
         let response =
             (control + framing.response_offset_bytes, framing.response_bytes, VRING_DESC_F_WRITE);
         let read_data = (buffer, data_bytes, VRING_DESC_F_WRITE);
-        let parts = match direction {
+        let parts: [_; CHAIN_PARTS] = match direction {
             Direction::Write => [header, (buffer, data_bytes, 0), response],
             Direction::Read if framing.response_precedes_read_data => [header, response, read_data],
             Direction::Read => [header, read_data, response],
@@ -117,16 +125,19 @@ impl Queue {
         let (table, first) = if self.shape.indirect {
             let address = self.indirect_tables.guest_address(first);
             let bytes = (parts.len() * size_of::<Descriptor>()) as u32;
-            let head = &self.ring.descriptors[slot];
+            let head = &self.ring.descriptors()[slot];
             write_descriptor(head, address, bytes, VRING_DESC_F_INDIRECT, 0);
             (&self.indirect_tables[first..], 0)
         } else {
-            (&self.ring.descriptors[..], first)
+            (&self.ring.descriptors()[..], first)
         };
         let last = first + parts.len() - 1;
         for (index, (address, bytes, access)) in (first..).zip(parts) {
             let (link, next) = if index == last { (0, 0) } else { (VRING_DESC_F_NEXT, index + 1) };
-            write_descriptor(&table[index], address, bytes, access | link, next);
+            // A packed ring's indirect table has no links, and has its flags in their place.
+            let is_list = self.shape.packed && self.shape.indirect;
+            let (flags, next) = if is_list { (0, access as usize) } else { (access | link, next) };
+            write_descriptor(&table[index], address, bytes, flags, next);
         }
     }
 

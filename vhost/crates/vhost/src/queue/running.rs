@@ -10,8 +10,9 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
+use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
-use virtqueue::{GuestMemory, Inflight, Layout, Ring};
+use virtqueue::{Format, GuestMemory, Inflight, Layout, Ring, Terms};
 
 /// All that the front end said about a queue.
 pub struct Setup {
@@ -29,15 +30,18 @@ pub struct Setup {
 }
 
 impl Setup {
+    pub fn format(features: u64) -> Format {
+        if features & 1 << VIRTIO_F_RING_PACKED == 0 { Format::Split } else { Format::Packed }
+    }
+
     /// # Safety
     /// As for [`Ring::new`].
     pub unsafe fn ring(&self) -> Result<Ring, virtqueue::Error> {
         let event_idx = self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+        let Self { layout, size, base, .. } = *self;
+        let terms = Terms { format: Self::format(self.features), layout, size, base, event_idx };
         // SAFETY: the caller takes the duty on.
-        let mut ring = unsafe {
-            Ring::new(self.memory.clone(), self.layout, self.size, self.base, event_idx)
-        }?;
-        self.inflight.iter().try_for_each(|inflight| ring.track(inflight.clone()))?;
+        let mut ring = unsafe { Ring::new(self.memory.clone(), terms, self.inflight.clone()) }?;
         self.log.iter().try_for_each(|log| ring.log_to(log.clone()))?;
         Ok(ring)
     }

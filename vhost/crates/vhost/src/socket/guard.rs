@@ -20,8 +20,7 @@ pub const BLK_PROTOCOL_FEATURES: u64 = PROTOCOL_FEATURES | 1 << 5 | 1 << 9;
 const ANON_INODE_FS_MAGIC: u64 = 0x0904_1934;
 /// Features that change what we must do. QEMU passes on others that it emulates itself, such as
 /// `VIRTIO_SCSI_F_CHANGE`, whether we offered them or not, and those are harmless.
-const BINDING_FEATURES: u64 =
-    1 << VIRTIO_F_ACCESS_PLATFORM | 1 << VIRTIO_F_RING_PACKED | 1 << VIRTIO_F_IN_ORDER;
+const BINDING_FEATURES: u64 = 1 << VIRTIO_F_ACCESS_PLATFORM | 1 << VIRTIO_F_IN_ORDER;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,6 +36,11 @@ pub enum Error {
     Value(u64, &'static str),
     #[error("it accepts features {0:#x}, which were not offered")]
     Features(u64),
+    #[error(
+        "it accepts packed rings, which were not offered; \
+         make the controller with packed_ring, or take packed=on from the VM's device"
+    )]
+    Packed,
     #[error("the driver is a legacy one; use a guest driver for virtio 1.0 or later")]
     Legacy,
     #[error("its descriptor is not an eventfd, a pipe or a socket")]
@@ -148,7 +152,7 @@ impl Checker {
     }
 
     /// A queue and a value for it.
-    fn state(&self, what: &'static str, valid: fn(u32) -> bool) -> Result<(u16, u16), Error> {
+    fn state(&self, what: &'static str, valid: impl Fn(u32) -> bool) -> Result<(u16, u16), Error> {
         self.expect(8, 0)?;
         let (queue, value) = (self.queue(self.u32(0).into())?, self.u32(4));
         if valid(value) { Ok((queue, value as u16)) } else { Err(Error::Value(value.into(), what)) }
@@ -220,7 +224,14 @@ impl Checker {
     }
 }
 
-pub fn check(frame: Frame, queue_count: u16) -> Result<Message, Error> {
+/// A packed ring's base is two positions, of the next available descriptor and of the next used one.
+/// They differ only if requests are out, which nobody could finish. Some peers leave the second out.
+fn is_packed_base(base: u32) -> bool {
+    [0, base & 0xffff].contains(&(base >> 16))
+}
+
+/// With `offers_packed`, sizes and bases pass if they suit either format; the ring checks again.
+pub fn check(frame: Frame, queue_count: u16, offers_packed: bool) -> Result<Message, Error> {
     let mut it = Checker { frame, queue_count };
     let forward = |message| Ok(Message::Forward(message));
     match it.frame.code {
@@ -232,6 +243,7 @@ pub fn check(frame: Frame, queue_count: u16) -> Result<Message, Error> {
         request::RESET_OWNER => it.bare(Message::ResetOwner),
         request::SET_FEATURES => match it.number()? {
             bits if bits & BINDING_FEATURES != 0 => Err(Error::Features(bits & BINDING_FEATURES)),
+            bits if bits & 1 << VIRTIO_F_RING_PACKED != 0 && !offers_packed => Err(Error::Packed),
             bits if bits & 1 << VIRTIO_F_VERSION_1 == 0 => Err(Error::Legacy),
             bits => forward(Forward::SetFeatures(bits)),
         },
@@ -271,12 +283,16 @@ pub fn check(frame: Frame, queue_count: u16) -> Result<Message, Error> {
             Ok(Message::RemMemReg(it.region(0)))
         }
         request::SET_VRING_NUM => {
-            let valid = |size: u32| size.is_power_of_two() && size <= virtqueue::MAX_SIZE.into();
+            let valid = |size: u32| {
+                (offers_packed || size.is_power_of_two())
+                    && (1..=virtqueue::MAX_SIZE.into()).contains(&size)
+            };
             let (queue, size) = it.state("ring size", valid)?;
             forward(Forward::SetVringNum { queue, size })
         }
         request::SET_VRING_BASE => {
-            let (queue, base) = it.state("ring index", |base| base <= u16::MAX.into())?;
+            let valid = |base| base <= u16::MAX.into() || offers_packed && is_packed_base(base);
+            let (queue, base) = it.state("ring index", valid)?;
             forward(Forward::SetVringBase { queue, base })
         }
         request::GET_VRING_BASE => {

@@ -22,9 +22,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_config::{VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtqueue::Layout;
+use virtqueue::{Format, Layout};
 
 const VHOST_USER_F_PROTOCOL_FEATURES: u64 = 1 << 30;
 const VHOST_F_LOG_ALL: u64 = 1 << 26;
@@ -181,10 +181,20 @@ impl Session {
         }
     }
 
+    fn check(&self, frame: Frame) -> Result<Message, Error> {
+        let code = frame.code;
+        guard::check(frame, self.queues.len() as u16, self.context.settings.packed_ring)
+            .map_err(|error| Error::Guard(code, error))
+    }
+
+    fn offered_features(&self) -> u64 {
+        let packed = u64::from(self.context.settings.packed_ring) << VIRTIO_F_RING_PACKED;
+        RING_FEATURES | packed | queue::features(&self.disks)
+    }
+
     fn handle(&mut self, frame: Frame) -> Result<(), Error> {
         let (code, need_reply) = (frame.code, frame.need_reply);
-        let message = guard::check(frame, self.queues.len() as u16);
-        let message = message.map_err(|error| Error::Guard(code, error))?;
+        let message = self.check(frame)?;
         // libvhost-user writes blindly. A socket that is writable has room for any reply, and one
         // that is not has dozens of replies unread.
         if self.socket_events(PollFlags::OUT).is_empty() {
@@ -205,12 +215,21 @@ impl Session {
             Ok(Answer::Reply(words.iter().flat_map(|word| word.to_ne_bytes()).collect(), fd))
         };
         match message {
+            // The library's reply has no room for a packed ring's second position.
+            Message::Forward(Forward::GetVringBase { queue })
+                if Setup::format(self.features) == Format::Packed =>
+            {
+                self.stopped(queue);
+                self.device.stop(queue);
+                self.forgive_if_reset();
+                let base = u32::from(self.device.queue(queue).base);
+                let state = [queue.into(), base | base << 16].map(u32::to_ne_bytes);
+                return Ok(Answer::Reply(state.concat(), None));
+            }
             Message::Forward(message) => {
                 return self.forward(message, need_reply).map(|()| Answer::Given);
             }
-            Message::GetFeatures => {
-                return reply(&[RING_FEATURES | queue::features(&self.disks)], None);
-            }
+            Message::GetFeatures => return reply(&[self.offered_features()], None),
             Message::GetProtocolFeatures => {
                 let is_blk = matches!(self.disks, Disks::Blk(_));
                 return reply(
@@ -246,7 +265,9 @@ impl Session {
                 return reply(&[0], None);
             }
             Message::GetInflight(spec) => {
-                let (spec, fd) = shared::new_inflight(spec)?;
+                // QEMU 7.2 asks for scsi's before it says which format the guest has chosen.
+                let (spec, fd) =
+                    shared::new_inflight(spec, Setup::format(self.offered_features()))?;
                 return reply(&spec.words(), Some(fd));
             }
             Message::SetInflight(spec, fd) => {
@@ -275,9 +296,13 @@ impl Session {
         // The library signals a new call descriptor, in case a call was lost with a predecessor.
         reactor::interruptible(|| self.device.forward(message, need_reply))
             .map_err(Error::Library)?;
-        // A reset stops every ring, and gives a broken device a fresh start.
-        self.broken &= (0..self.queues.len()).any(|index| self.device.queue(index as u16).started);
+        self.forgive_if_reset();
         Ok(())
+    }
+
+    /// A reset stops every ring, and gives a broken device a fresh start.
+    fn forgive_if_reset(&mut self) {
+        self.broken &= (0..self.queues.len()).any(|index| self.device.queue(index as u16).started);
     }
 
     fn config(&self, offset: usize, size: usize) -> Vec<u8> {
@@ -441,7 +466,7 @@ impl Session {
         let own = |fd: Option<BorrowedFd<'_>>| fd.map(|fd| fd.try_clone_to_owned()).transpose();
         let setup = Setup {
             memory: self.shared.table.memory.clone(),
-            inflight: self.shared.inflight_of(index),
+            inflight: self.shared.inflight_of(index, Setup::format(self.features)),
             log: self
                 .shared
                 .log

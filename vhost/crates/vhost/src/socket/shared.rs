@@ -9,7 +9,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, fstatfs, ftrunca
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use virtqueue::{GuestMemory, Inflight, Region};
+use virtqueue::{Format, GuestMemory, Inflight, Region};
 
 pub const MAX_REGIONS: usize = 256;
 /// A sparse file costs its maker nothing, and all guests share our address space of 128 TiB.
@@ -144,10 +144,10 @@ impl Shared {
         Table::new(files)
     }
 
-    pub fn inflight_of(&self, queue: usize) -> Option<Inflight> {
+    pub fn inflight_of(&self, queue: usize, format: Format) -> Option<Inflight> {
         let (spec, file) =
             self.inflight.as_ref().filter(|(spec, _)| queue < spec.queue_count.into())?;
-        Inflight::new(&file.mapping, queue, spec.queue_size)
+        Inflight::new(&file.mapping, format, queue, spec.queue_size)
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -159,9 +159,10 @@ impl Shared {
     }
 }
 
-/// Makes an empty in-flight region for the queues of `spec`.
-pub fn new_inflight(spec: InflightSpec) -> Result<(InflightSpec, OwnedFd), Error> {
-    let size_bytes = (usize::from(spec.queue_count) * Inflight::bytes(spec.queue_size)) as u64;
+/// Makes an empty in-flight region for the queues of `spec`. One for packed rings fits split ones.
+pub fn new_inflight(spec: InflightSpec, format: Format) -> Result<(InflightSpec, OwnedFd), Error> {
+    let size_bytes =
+        (usize::from(spec.queue_count) * Inflight::bytes(format, spec.queue_size)) as u64;
     let make = || {
         let fd =
             memfd_create("penstock-inflight", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

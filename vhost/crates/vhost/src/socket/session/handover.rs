@@ -3,9 +3,8 @@
 //! It travels as the vhost-user messages that would set it up, so that any two releases understand
 //! each other, and the receiver checks it as it checks any peer.
 
-use super::{Context, Error, MEMORY_SETTLE, Session};
+use super::{Context, MEMORY_SETTLE, Session};
 use crate::Disks;
-use crate::socket::guard;
 use crate::socket::wire::{Framer, Packet};
 use libvhost_user_sys::{NO_FD, request};
 use std::io;
@@ -96,10 +95,9 @@ impl Session {
         session.framer = Framer { partial };
         for packet in packets {
             let frame = packet.into_frame().ok_or("a message is cut short")?;
-            let code = frame.code;
-            let message = guard::check(frame, session.queues.len() as u16);
+            let message = session.check(frame);
             // The peer has had its replies already.
-            session.act(message.map_err(|error| Error::Guard(code, error))?, false)?;
+            session.act(message?, false)?;
         }
         let (&is_settling, events) = first.bytes.split_first().ok_or("its state is missing")?;
         session.settle_until = (is_settling == 1).then(|| Instant::now() + MEMORY_SETTLE);

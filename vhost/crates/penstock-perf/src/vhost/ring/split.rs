@@ -2,36 +2,20 @@
 //! suppressing notifications. It keeps its own indices and trusts none that the target writes.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 
-use super::memory::{GuestMemory, Shared, prefetch, prefetch_for_write};
+use super::super::memory::{GuestMemory, Shared, prefetch, prefetch_for_write};
+use super::{ALIGN_BYTES, Descriptor, RingError};
 
-/// A pair of cache lines, which processors fetch together. The parts of a ring never share one.
-pub const ALIGN_BYTES: usize = 128;
 const LINE_BYTES: usize = 64;
 const FLAGS: usize = 0;
 const INDEX: usize = 1;
 /// How many completions a polling driver lets pass before it moves `used_event` away again.
 const REPARK_INTERVAL: u16 = 1 << 14;
 
-/// The address, then length, flags and next packed into a word.
-pub type Descriptor = [AtomicU64; 2];
-
-pub fn write_descriptor(to: &Descriptor, address: u64, bytes: u32, flags: u32, next: usize) {
-    to[0].store(address, Relaxed);
-    to[1].store(u64::from(bytes) | u64::from(flags) << 32 | (next as u64) << 48, Relaxed);
-}
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("the target moved the used index by {completed} with {in_flight} requests in flight")]
-pub struct RingError {
-    completed: u16,
-    in_flight: u16,
-}
-
-pub struct Ring {
+pub struct Split {
     pub descriptors: Shared<Descriptor>,
     avail_header: Shared<AtomicU16>,
     avail: Shared<AtomicU16>,
@@ -48,8 +32,7 @@ pub struct Ring {
     suppressed_at: Option<u16>,
 }
 
-impl Ring {
-    /// An upper bound on the guest memory that [`Self::new`] takes.
+impl Split {
     pub fn footprint_bytes(size: usize) -> usize {
         size * (16 + 2 + 8) + 4 * ALIGN_BYTES
     }
@@ -73,20 +56,17 @@ impl Ring {
         }
     }
 
-    /// The descriptor table, the used ring and the avail ring, as SET_VRING_ADDR orders them.
     pub fn host_addresses(&self) -> [u64; 3] {
         let table = self.descriptors.host_address();
         [table, self.used_header.host_address(), self.avail_header.host_address()]
     }
 
-    /// Adds a chain, which the target sees after the next [`Self::publish`].
     #[inline]
     pub fn push(&mut self, head: u16) {
         self.avail[usize::from(self.next_avail) & (self.avail.len() - 1)].store(head, Relaxed);
         self.next_avail = self.next_avail.wrapping_add(1);
     }
 
-    /// Shows the pushed chains to the target and returns whether it wants a kick.
     #[inline]
     pub fn publish(&mut self) -> bool {
         let (old, new) = (self.published, self.next_avail);
@@ -109,7 +89,6 @@ impl Ring {
         self.published.wrapping_sub(self.next_used)
     }
 
-    /// How many used entries are waiting.
     #[inline]
     pub fn completed(&self) -> Result<u16, RingError> {
         // Pairs with the target's releasing store of the index.
@@ -118,7 +97,6 @@ impl Ring {
         if completed > in_flight { Err(RingError { completed, in_flight }) } else { Ok(completed) }
     }
 
-    /// Starts to fetch the lines that `count` pops and as many pushes will touch.
     #[inline]
     pub fn prefetch_batch(&self, count: usize) {
         let mask = self.used.len() - 1;
@@ -130,7 +108,6 @@ impl Ring {
         lines(self.next_avail, 2).for_each(|index| prefetch_for_write(&self.avail[index]));
     }
 
-    /// Takes one of the entries that [`Self::completed`] counted. Its id is unchecked.
     #[inline]
     pub fn pop(&mut self) -> u32 {
         let [id, _length] = &self.used[usize::from(self.next_used) & (self.used.len() - 1)];
@@ -138,8 +115,6 @@ impl Ring {
         id.load(Relaxed)
     }
 
-    /// Asks for a call on the next completion. One may have slipped in before the target saw
-    /// this, so [`Self::publish`] and look at [`Self::completed`] once more before sleeping.
     #[inline]
     pub fn request_call(&mut self) {
         self.suppressed_at = None;
@@ -150,7 +125,6 @@ impl Ring {
         }
     }
 
-    /// Asks for no calls. With EVENT_IDX that wears off, so repeat it for each batch.
     #[inline]
     pub fn suppress_calls(&mut self) {
         if self.suppressed_at.is_some_and(|at| self.next_used.wrapping_sub(at) < REPARK_INTERVAL) {
@@ -177,11 +151,11 @@ impl Ring {
 mod tests {
     use super::*;
 
-    fn ring(event_idx: bool) -> Ring {
-        Ring::new(&mut GuestMemory::new(Ring::footprint_bytes(8)).unwrap(), 8, event_idx)
+    fn ring(event_idx: bool) -> Split {
+        Split::new(&mut GuestMemory::new(Split::footprint_bytes(8)).unwrap(), 8, event_idx)
     }
 
-    fn submit(ring: &mut Ring) -> bool {
+    fn submit(ring: &mut Split) -> bool {
         ring.push(0);
         ring.publish()
     }

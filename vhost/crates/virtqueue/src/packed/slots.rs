@@ -1,0 +1,180 @@
+//! The descriptor ring, and places in it.
+//!
+//! A descriptor's length, id and flags are one aligned word, which is read and written whole.
+//!
+//! We mark every slot of a returned chain as used, though the driver looks only at the first. A
+//! driver never changes a slot's `USED` bit, so those bits then say how far the ring is served.
+//! That matters because a front end cannot learn it from a device that has died.
+
+use crate::batch::{DESCRIPTOR_BYTES, NEXT};
+use dma::{Segment, prefetch};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+const AVAIL: u16 = 1 << 7;
+const USED: u16 = 1 << 15;
+const WRAP: u16 = 1 << 15;
+const SLOTS_IN_A_LINE: usize = 4;
+
+/// A slot's index, under its wrap counter. Event structures and vhost-user have this form.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Position(pub u16);
+
+impl Position {
+    /// The place after `count` slots of a new ring.
+    pub fn after(count: u64, size: u16) -> Self {
+        let (lap, index) = (count / u64::from(size), count % u64::from(size));
+        Self(index as u16 | if lap.is_multiple_of(2) { WRAP } else { 0 })
+    }
+
+    /// The least count that `after` turns into this place.
+    #[inline]
+    pub fn count(self, size: u16) -> u32 {
+        u32::from(self.index()) + if self.0 & WRAP == 0 { size.into() } else { 0 }
+    }
+
+    #[inline]
+    pub fn index(self) -> u16 {
+        self.0 & !WRAP
+    }
+
+    /// `slots` is at most `size`.
+    #[inline]
+    pub fn plus(self, slots: u16, size: u16) -> Self {
+        let (index, wrap) = (self.index() + slots, self.0 & WRAP);
+        Self(if index < size { index | wrap } else { (index - size) | (wrap ^ WRAP) })
+    }
+
+    #[inline]
+    fn used_flags(self) -> u16 {
+        if self.0 & WRAP == 0 { 0 } else { AVAIL | USED }
+    }
+}
+
+/// The length, id and flags of a descriptor.
+#[derive(Clone, Copy)]
+pub(super) struct Word(u64);
+
+impl Word {
+    #[inline]
+    pub fn new(len: u32, id: u16, flags: u16) -> Self {
+        Self(u64::from(len) | u64::from(id) << 32 | u64::from(flags) << 48)
+    }
+
+    #[inline]
+    pub fn len_bytes(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    pub fn id(self) -> u16 {
+        (self.0 >> 32) as u16
+    }
+
+    #[inline]
+    pub fn flags(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline]
+    pub fn is_available(self, at: Position) -> bool {
+        self.flags() & (AVAIL | USED) == at.used_flags() ^ USED
+    }
+
+    fn is_used(self, at: Position) -> bool {
+        self.flags() & (AVAIL | USED) == at.used_flags()
+    }
+
+    #[inline]
+    pub fn used(self, at: Position) -> Self {
+        Self(self.0 & !Self::new(0, 0, AVAIL | USED).0 | Self::new(0, 0, at.used_flags()).0)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Slots {
+    /// Aligned, and kept mapped by the ring.
+    pub area: Segment,
+    pub size: u16,
+}
+
+impl Slots {
+    #[inline]
+    fn words(&self, at: Position) -> &[AtomicU64; 2] {
+        let offset = usize::from(at.index()) * DESCRIPTOR_BYTES;
+        let slot = self.area.get(offset, DESCRIPTOR_BYTES).expect("a position is in the ring");
+        // SAFETY: the slot is aligned and mapped, and atomics bear whatever the guest writes.
+        unsafe { &*slot.as_ptr().cast() }
+    }
+
+    #[inline]
+    pub fn next(self, at: Position) -> Position {
+        at.plus(1, self.size)
+    }
+
+    #[inline]
+    pub fn address(self, at: Position) -> u64 {
+        u64::from_le(self.words(at)[0].load(Acquire))
+    }
+
+    /// Pairs with the guest's barrier before it writes the flags of a chain's first descriptor.
+    #[inline]
+    pub fn load(self, at: Position) -> Word {
+        Word(u64::from_le(self.words(at)[1].load(Acquire)))
+    }
+
+    /// Pairs with the guest's barrier after it reads the flags. We can also die between any two
+    /// stores, so they must stay in the order written.
+    #[inline]
+    pub fn store(self, at: Position, word: Word) {
+        #[cfg(test)]
+        if super::tests::is_dead() {
+            return;
+        }
+        self.words(at)[1].store(word.0.to_le(), Release);
+    }
+
+    /// Starts loading the lines after that of `at`, as far as `slots` reach.
+    #[inline]
+    pub fn prefetch(self, at: Position, slots: u16) {
+        for ahead in (SLOTS_IN_A_LINE as u16..slots).step_by(SLOTS_IN_A_LINE) {
+            let index = usize::from(at.plus(ahead, self.size).index());
+            prefetch(self.area.as_ptr().wrapping_add(index * DESCRIPTOR_BYTES));
+        }
+    }
+
+    /// Whether the slot has been returned in this lap, even if the driver has filled it again.
+    pub fn is_past(self, at: Position) -> bool {
+        (self.load(at).flags() ^ at.used_flags()) & USED == 0
+    }
+
+    /// Where the next used descriptor goes, if the flags say so. They do not if another make of
+    /// device has skipped slots in the last lap.
+    pub fn read_position(self) -> Option<Position> {
+        // Each slot in the lap that it is yet to be returned in.
+        let due = |index| Position(index | !self.load(Position(index)).flags() & WRAP);
+        let places = || (0..self.size).map(due);
+        // A device died here after it had marked a chain's later slots and before its first.
+        let is_torn = |&at: &Position| {
+            let (word, next) = (self.load(at), self.next(at));
+            word.is_available(at) && word.flags() & NEXT != 0 && self.load(next).is_used(next)
+        };
+        places().find(is_torn).or_else(|| {
+            // The due places run on for one lap, and the slot after the last is the first.
+            let mut ends = places().map(|at| self.next(at)).filter(|&at| due(at.index()) != at);
+            ends.next().filter(|_| ends.next().is_none()).map(|at| due(at.index()))
+        })
+    }
+
+    /// Undoes what a predecessor wrote of a batch that would have begun at `first`. The guest has
+    /// seen none of it, but would once a shorter batch had taken its place.
+    pub fn take_back(self, first: Position) {
+        let place = |ahead| first.plus(ahead, self.size);
+        let marked =
+            (1..self.size).take_while(|&ahead| self.load(place(ahead)).is_used(place(ahead)));
+        // From the end, so that what is left if we die is a run again.
+        for at in (1..=marked.count() as u16).rev().map(place) {
+            self.store(at, Word(self.load(at).0 ^ Word::new(0, 0, USED).0));
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! The available and used rings of a split virtqueue (virtio 1.2, section 2.7).
+
+use crate::batch::{DESCRIPTOR_BYTES, MAX_BATCH};
+use crate::walker::Walker;
+use crate::{Error, Format, GuestMemory, Inflight, Layout, Server, Used};
+use dma::{Segment, prefetch, prefetch_for_write};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicU32, fence};
+
+const AVAIL_F_NO_INTERRUPT: u16 = 1;
+const USED_F_NO_NOTIFY: u16 = 1;
+// Both rings start with these two 16-bit fields, and end with the other side's event index.
+const FLAGS: usize = 0;
+const INDEX: usize = 2;
+const ENTRIES: usize = 4;
+const AVAIL_ENTRY_BYTES: usize = 2;
+const USED_ENTRY_BYTES: usize = 8;
+
+/// The available or the used ring, aligned for its widest field.
+#[derive(Clone, Copy)]
+struct Area(Segment);
+
+impl Area {
+    #[inline]
+    fn u16_at(&self, offset: usize) -> &AtomicU16 {
+        debug_assert!(offset + 2 <= self.0.len() && offset.is_multiple_of(2));
+        // SAFETY: callers pass the offset of a field, with any ring index masked. `Split::new`
+        // checked the area's length and alignment, and the ring keeps it mapped.
+        unsafe { AtomicU16::from_ptr(self.0.as_ptr().add(offset).cast()) }
+    }
+
+    #[inline]
+    fn u32_at(&self, offset: usize) -> &AtomicU32 {
+        debug_assert!(offset + 4 <= self.0.len() && offset.is_multiple_of(4));
+        // SAFETY: as in `u16_at`; only the used ring, aligned to 4, has such fields.
+        unsafe { AtomicU32::from_ptr(self.0.as_ptr().add(offset).cast()) }
+    }
+
+    #[inline]
+    fn event(&self) -> &AtomicU16 {
+        self.u16_at(self.0.len() - 2)
+    }
+}
+
+pub(crate) struct Split {
+    descriptors: Segment,
+    avail: Area,
+    used: Area,
+    mask: u16,
+    next_avail: u16,
+    /// The count of used entries, whose low bits are the ring's index.
+    next_used: u64,
+    /// Heads that a predecessor left unfinished. They stand for the next entries of the ring.
+    unfinished: Vec<u16>,
+    event_idx: bool,
+    inflight: Option<Inflight>,
+}
+
+impl Split {
+    pub fn new(
+        memory: &GuestMemory,
+        layout: Layout,
+        size: u16,
+        base: u16,
+        event_idx: bool,
+    ) -> Result<Self, Error> {
+        if !size.is_power_of_two() {
+            return Err(Error::Size(size.into()));
+        }
+        let entries = usize::from(size);
+        let area = |part, address, entry_bytes: usize, align| {
+            memory.locate(part, address, ENTRIES + entries * entry_bytes + 2, align).map(Area)
+        };
+        let descriptors =
+            memory.locate("descriptor table", layout.descriptors, entries * DESCRIPTOR_BYTES, 1)?;
+        let avail = area("available ring", layout.avail, AVAIL_ENTRY_BYTES, 2)?;
+        let used = area("used ring", layout.used, USED_ENTRY_BYTES, 4)?;
+        Ok(Self {
+            descriptors,
+            avail,
+            used,
+            mask: size - 1,
+            next_avail: base,
+            next_used: u16::from_le(used.u16_at(INDEX).load(Relaxed)).into(),
+            unfinished: Vec::new(),
+            event_idx,
+            inflight: None,
+        })
+    }
+
+    /// Keeps a record from which a successor can go on, and goes on from a predecessor's.
+    pub fn track(&mut self, inflight: Inflight) -> Result<(), Error> {
+        if !inflight.fits(Format::Split, self.size()) {
+            return Err(Error::Record("in-flight region"));
+        }
+        let avail_index = self.next_avail.wrapping_add(self.pending());
+        let from = inflight.open(self.size(), self.next_avail, self.next_used as u16, avail_index);
+        (self.next_avail, self.unfinished) = (from.base, from.unfinished);
+        (self.next_used, self.inflight) = (from.published, Some(inflight));
+        Ok(())
+    }
+
+    fn size(&self) -> u16 {
+        self.mask + 1
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.unfinished.len()
+    }
+
+    pub fn base(&self) -> u16 {
+        self.next_avail
+    }
+
+    /// What we write of the ring.
+    pub fn written(&self) -> Segment {
+        self.used.0
+    }
+
+    #[inline]
+    pub fn pending(&self) -> u16 {
+        // Pairs with the guest's barrier between filling an entry and raising the index.
+        u16::from_le(self.avail.u16_at(INDEX).load(Acquire)).wrapping_sub(self.next_avail)
+    }
+
+    /// The guest has just written all of it on another core, so each step starts the loads of
+    /// the whole batch before the next step waits for any.
+    #[inline]
+    pub fn fetch(
+        &mut self,
+        max: usize,
+        walker: &mut Walker,
+        used: &mut Used,
+        server: &mut impl Server,
+    ) -> Result<usize, Error> {
+        let pending = self.pending();
+        if pending > self.size() {
+            let (from, to) = (self.next_avail, self.next_avail.wrapping_add(pending));
+            return Err(Error::AvailIndex { from, to });
+        }
+        let count = usize::from(pending).min(max).min(MAX_BATCH);
+        if count == 0 {
+            return Ok(0);
+        }
+        let mut heads = [0; MAX_BATCH];
+        let heads = &mut heads[..count];
+        let (avail, mask, descriptors) = (self.avail, self.mask, self.descriptors);
+        for (head, index) in heads.iter_mut().zip(usize::from(self.next_avail)..) {
+            let place = avail.u16_at(ENTRIES + (index & usize::from(mask)) * AVAIL_ENTRY_BYTES);
+            *head = u16::from_le(place.load(Relaxed));
+            prefetch(descriptors.as_ptr().wrapping_add(usize::from(*head) * DESCRIPTOR_BYTES));
+        }
+        let mut plain = 0;
+        if !self.unfinished.is_empty() {
+            heads.iter_mut().zip(&self.unfinished).for_each(|(head, old)| *head = *old);
+        } else if used.log.is_none() {
+            plain = self.fetch_plain(heads, walker, used, server)?;
+        }
+        if plain == count {
+            Ok(count)
+        } else {
+            Ok(plain + self.fetch_any(&heads[plain..], walker, used, server)?)
+        }
+    }
+
+    /// Serves the plain chains at the start of `heads`.
+    #[inline]
+    fn fetch_plain(
+        &mut self,
+        heads: &[u16],
+        walker: &mut Walker,
+        used: &mut Used,
+        server: &mut impl Server,
+    ) -> Result<usize, Error> {
+        let count = walker.find_plain::<false>(self.descriptors, heads);
+        for ahead in (0..count as u64).step_by(8) {
+            let entry = used_entry(self.next_used + ahead + 7, self.mask);
+            prefetch_for_write(self.used.0.as_ptr().wrapping_add(entry));
+        }
+        // Recorded before they can have any effect.
+        if let Some(inflight) = &self.inflight {
+            heads[..count].iter().for_each(|&head| inflight.fetched(head));
+        }
+        if let Err((served, error)) = walker.serve_plain(count, used, server) {
+            if let Some(inflight) = &self.inflight {
+                heads[served..count].iter().for_each(|&head| inflight.forget(head));
+            }
+            self.next_avail = self.next_avail.wrapping_add(served as u16);
+            return Err(error);
+        }
+        self.next_avail = self.next_avail.wrapping_add(count as u16);
+        Ok(count)
+    }
+
+    #[inline(never)]
+    fn fetch_any(
+        &mut self,
+        heads: &[u16],
+        walker: &mut Walker,
+        used: &mut Used,
+        server: &mut impl Server,
+    ) -> Result<usize, Error> {
+        let (mut served, inflight, inherited) = (0, &self.inflight, self.unfinished.len());
+        let walked = walker.serve_any::<false>(self.descriptors, heads, used, |chain, used| {
+            let head = chain.head;
+            // Recorded before it can have any effect.
+            inflight.iter().for_each(|it| it.fetched(head));
+            server.serve(chain, used).inspect_err(|_| {
+                inflight.iter().filter(|_| served >= inherited).for_each(|it| it.forget(head));
+            })?;
+            served += 1;
+            Ok(())
+        });
+        self.next_avail = self.next_avail.wrapping_add(served as u16);
+        if inherited > 0 {
+            self.unfinished.drain(..served.min(inherited));
+        }
+        walked.map(|()| served)
+    }
+
+    /// Returns whether the guest wants a call.
+    #[inline]
+    pub fn publish(&mut self, finished: &[(u16, u32)]) -> bool {
+        let (area, mask, first) = (self.used, self.mask, self.next_used);
+        for (&(head, written_bytes), count) in finished.iter().zip(first..) {
+            let entry = used_entry(count, mask);
+            area.u32_at(entry).store(u32::from(head).to_le(), Relaxed);
+            area.u32_at(entry + 4).store(written_bytes.to_le(), Relaxed);
+        }
+        if let Some(inflight) = &self.inflight {
+            finished.iter().zip(first + 1..).for_each(|(it, count)| inflight.used(it.0, count));
+        }
+        self.next_used += finished.len() as u64;
+        let (old, new) = (first as u16, self.next_used as u16);
+        // Pairs with the guest's barrier between reading the index and reading the entries.
+        area.u16_at(INDEX).store(new.to_le(), Release);
+        if let Some(inflight) = &self.inflight {
+            inflight.published(self.next_used);
+        }
+        // Pairs with the guest's barrier between asking for a call and reading the index again.
+        fence(SeqCst);
+        if self.event_idx {
+            let event = u16::from_le(self.avail.event().load(Relaxed));
+            event.wrapping_sub(old) < new.wrapping_sub(old)
+        } else {
+            u16::from_le(self.avail.u16_at(FLAGS).load(Relaxed)) & AVAIL_F_NO_INTERRUPT == 0
+        }
+    }
+
+    pub fn enable_kicks(&mut self) {
+        self.used.u16_at(FLAGS).store(0, Relaxed);
+        if self.event_idx {
+            self.used.event().store(self.next_avail.to_le(), Relaxed);
+        }
+    }
+
+    pub fn disable_kicks(&mut self) {
+        if self.event_idx {
+            // An index that the guest has just passed, so it kicks once in 65,536 requests.
+            self.used.event().store(self.next_avail.wrapping_sub(1).to_le(), Relaxed);
+        } else {
+            self.used.u16_at(FLAGS).store(USED_F_NO_NOTIFY.to_le(), Relaxed);
+        }
+    }
+}
+
+#[inline]
+fn used_entry(count: u64, mask: u16) -> usize {
+    ENTRIES + usize::from(count as u16 & mask) * USED_ENTRY_BYTES
+}
+
+impl Drop for Split {
+    fn drop(&mut self) {
+        if let Some(inflight) = self.inflight.as_ref().filter(|_| self.unfinished.is_empty()) {
+            inflight.close_if_settled(self.next_avail, self.next_used as u16);
+        }
+    }
+}
