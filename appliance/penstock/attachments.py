@@ -54,7 +54,9 @@ def attach(
         add_live = live is not None and not in_live
         add_stored = stored is not None and not domains.uses_socket(stored, disk.socket)
         if disk.bus == "blk":
-            element = domains.blk_disk(disk.socket, domains.free_dev(*definitions), queues)
+            element = domains.blk_disk(
+                disk.socket, domains.free_dev(*definitions), queues, packed=disk.packed
+            )
             if flags := _flags(live=add_live, stored=add_stored):
                 domain.attachDeviceFlags(domains.to_text(element), flags)
             return live is not None
@@ -66,7 +68,7 @@ def attach(
         if stored is not None:
             qemu = hypervisor.qemu_of(connection, stored.findtext("devices/emulator"))
             if add_stored:
-                domains.add_disk(stored, "scsi", disk.socket, queues, qemu=qemu)
+                domains.add_disk(stored, "scsi", disk.socket, queues, qemu=qemu, packed=disk.packed)
             else:
                 domains.renew_scsi_reconnect(stored, disk.socket, qemu)
             connection.defineXML(domains.to_text(stored))

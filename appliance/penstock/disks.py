@@ -44,6 +44,8 @@ class Disk:
     controller: str = ""
     """The one that serves it now, whose socket `socket` is."""
     scsi_target: int | None = None
+    packed: bool = False
+    """Whether that controller offers packed virtqueues."""
 
 
 def list_disks(target: Target) -> list[Disk]:
@@ -62,6 +64,7 @@ def list_disks(target: Target) -> list[Disk]:
             connected=bool(controller.get("sessions")),
             controller=name,
             scsi_target=details.get("scsi_dev_num"),
+            packed=controller.get("packed_ring", False),
             **_place_in_pool(bdevs[bdev]),
         )
         for name, controller in sorted(target.controllers().items())
@@ -104,16 +107,18 @@ def export(
     bus: Bus = "blk",
     serial: str | None = None,
     readonly: bool = False,
+    packed: bool = False,
 ) -> Disk:
     """Make a disk of an existing bdev. Its serial number defaults to its name."""
     check_new_name(target, name)
     _join_pools_limit(target, bdev)
     options = {"serial": serial or name, "readonly": readonly}
+    rings = {"packed_ring": True} if packed else {}
     if bus == "blk":
-        target.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev, **options)
+        target.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev, **options, **rings)
     else:
         with ExitStack() as undo:
-            target.call("vhost_create_scsi_controller", ctrlr=name)
+            target.call("vhost_create_scsi_controller", ctrlr=name, **rings)
             undo.callback(target.call, "vhost_delete_controller", ctrlr=name)
             target.call(
                 "vhost_scsi_controller_add_target",
@@ -153,6 +158,7 @@ def create(
     serial: str | None = None,
     readonly: bool = False,
     shared: bool = False,
+    packed: bool = False,
 ) -> Disk:
     """Make a disk with a bdev of its own. A `path` that does not exist becomes a sparse file.
 
@@ -169,7 +175,7 @@ def create(
             undo.callback(source.unlink)
         storage.create_bdev(target, bdev, backend, block_size, source, shared=shared)
         undo.callback(storage.delete_bdev, target, bdev)
-        disk = export(target, name, bdev, bus=bus, serial=serial, readonly=readonly)
+        disk = export(target, name, bdev, bus=bus, serial=serial, readonly=readonly, packed=packed)
         undo.pop_all()
     return disk
 

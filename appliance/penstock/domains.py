@@ -157,14 +157,15 @@ def add_disk(
     queues: int | None = None,
     *,
     qemu: Qemu | None = None,
+    packed: bool = False,
 ) -> None:
     """Connect the domain to a controller's socket. scsi reconnects only if `qemu` can."""
     if bus == "blk":
-        _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues))
+        _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues, packed=packed))
         return
     address = _free_address(domain)
     chardev = f"penstock-scsi{address['slot']}"
-    values = {"id": chardev, "socket": socket, "queues": queues}
+    values = {"id": chardev, "socket": socket, "queues": queues, "packed": packed}
     reconnect = qemu.scsi_reconnect_option if qemu else None
     _add_arguments(domain, _element("disk-scsi", reconnect=reconnect, **values, **address))
 
@@ -194,9 +195,11 @@ def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
     chardev.set("value", ",".join(filter(None, (*kept, qemu.scsi_reconnect_option))))
 
 
-def blk_disk(socket: Path, dev: str, queues: int | None = None) -> ET.Element:
+def blk_disk(
+    socket: Path, dev: str, queues: int | None = None, *, packed: bool = False
+) -> ET.Element:
     """The <disk> element for a blk controller."""
-    return _element("disk-blk", socket=socket, dev=dev, queues=queues)
+    return _element("disk-blk", socket=socket, dev=dev, queues=queues, packed=packed)
 
 
 def free_dev(*definitions: ET.Element) -> str:

@@ -61,10 +61,9 @@ def define(
         if baseline:
             baseline.add_disk(definition, state, member, qemu_uid, qemu)
         else:
-            disks.grant(target, served[member.disk], qemu_uid)
-            domains.add_disk(
-                definition, served[member.disk].bus, served[member.disk].socket, qemu=qemu
-            )
+            disk = served[member.disk]
+            disks.grant(target, disk, qemu_uid)
+            domains.add_disk(definition, disk.bus, disk.socket, qemu=qemu, packed=disk.packed)
         with hypervisor.explained(f"cannot define {member.name}"):
             domain = connection.defineXML(domains.to_text(definition))
         defined.append(guests.Guest(domain, domain_spec.console_log))

@@ -90,10 +90,16 @@ def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: 
     for member in state.members:
         bus, _, kind = member.stack.partition("/")
         if kind == "split":
-            disks.export(target, member.disk, parts.pop(0), bus=cast(Bus, bus))
+            disks.export(target, member.disk, parts.pop(0), bus=cast(Bus, bus), packed=spec.packed)
         else:
             volumes.create(
-                target, member.disk, pool, spec.disk_size, thin=spec.thin, bus=cast(Bus, bus)
+                target,
+                member.disk,
+                pool,
+                spec.disk_size,
+                thin=spec.thin,
+                bus=cast(Bus, bus),
+                packed=spec.packed,
             )
         if member.boot_disk:
             clone = target.call(

@@ -166,6 +166,7 @@ class FleetSpec(Spec):
     memory: Annotated[Size, AfterValidator(_guest_memory)] = 320 * units.MIB
     disk_size: Annotated[Size, AfterValidator(_whole_mebibytes)] = 256 * units.MIB
     thin: bool = False
+    packed: bool = False
     boot: Literal["overlay", "clone"] = "overlay"
     accel: Literal["auto", "kvm", "tcg"] = "auto"
     memory_backing: Literal["auto", "hugepages", "memfd"] = "auto"

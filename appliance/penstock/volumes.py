@@ -71,12 +71,21 @@ def discard(target: Target, uuid: str) -> None:
 
 
 def serve_new(
-    target: Target, name: str, uuid: str, *, bus: Bus, serial: str | None, readonly: bool
+    target: Target,
+    name: str,
+    uuid: str,
+    *,
+    bus: Bus,
+    serial: str | None,
+    readonly: bool,
+    packed: bool = False,
 ) -> Disk:
     """Make the disk of a volume that was just made for it. On failure the volume goes."""
     with ExitStack() as undo:
         undo.callback(discard, target, uuid)
-        disk = disks.export(target, name, uuid, bus=bus, serial=serial, readonly=readonly)
+        disk = disks.export(
+            target, name, uuid, bus=bus, serial=serial, readonly=readonly, packed=packed
+        )
         undo.pop_all()
     return disk
 
@@ -91,13 +100,16 @@ def create(
     bus: Bus = "blk",
     serial: str | None = None,
     readonly: bool = False,
+    packed: bool = False,
 ) -> Disk:
     """Make an empty disk in a pool. A thick one reserves all of its space now."""
     _check_size(name, size_bytes)
     found = check_new(target, name, pool)
     with processes.uninterrupted():
         uuid = allocate(target, found, name_for(name), size_bytes, thin=thin)
-        return serve_new(target, name, uuid, bus=bus, serial=serial, readonly=readonly)
+        return serve_new(
+            target, name, uuid, bus=bus, serial=serial, readonly=readonly, packed=packed
+        )
 
 
 def resize(target: Target, name: str, size_bytes: int, *, shrink: bool = False) -> Disk:

@@ -54,6 +54,8 @@ def choose(spec: FleetSpec, target_spec: TargetSpec) -> Baseline | None:
         raise PenstockError(
             f'{stacks[0]} cannot serve a root that is a clone; use boot = "overlay"'
         )
+    if spec.packed:
+        raise PenstockError(f"{stacks[0]} is run on split virtqueues only; leave out `packed`")
     if found := obstacle(stacks[0], target_spec):
         raise PenstockError(f"cannot run {stacks[0]}: {found.cause}; {found.fix}")
     return baseline

@@ -37,6 +37,7 @@ def create(
     shared: Annotated[
         bool, typer.Option("--shared", help="Let another target open --path, for migration.")
     ] = False,
+    packed: Annotated[bool, typer.Option("--packed", help="Use packed virtqueues.")] = False,
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
 ) -> None:
     """Make a disk."""
@@ -61,9 +62,12 @@ def create(
             bus=bus,
             serial=serial,
             readonly=readonly,
+            packed=packed,
         )
     elif bdev:
-        disk = disks.export(target, name, bdev, bus=bus, serial=serial, readonly=readonly)
+        disk = disks.export(
+            target, name, bdev, bus=bus, serial=serial, readonly=readonly, packed=packed
+        )
     else:
         disk = disks.create(
             target,
@@ -76,6 +80,7 @@ def create(
             serial=serial,
             readonly=readonly,
             shared=shared,
+            packed=packed,
         )
     print_disks([disk])
 

@@ -34,6 +34,9 @@ def up(
     thin: Annotated[
         bool | None, typer.Option("--thin/--thick", help="For lvol disks [default: thick].")
     ] = None,
+    packed: Annotated[
+        bool | None, typer.Option("--packed", help="Use packed virtqueues for the disks.")
+    ] = None,
     boot: Annotated[
         str | None, typer.Option(help="overlay (default), or clone: served by the target.")
     ] = None,
@@ -73,6 +76,7 @@ def up(
         vms=vms,
         mix=stack,
         thin=thin,
+        packed=packed,
         boot=boot,
         vcpus=vcpus,
         memory=memory,
