@@ -100,5 +100,15 @@ format: deps
 bench: build
 	$(VENV)/bin/python -m penstock.bench $(if $(SPDK_DIR),--spdk-dir '$(SPDK_DIR)') $(BENCH_ARGS)
 
+# One baseline for the profile of .ci/run, and one for that of `make build`.
+.PHONY: instruction-baseline
+instruction-baseline:
+	CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 $(MAKE) instructions
+	$(MAKE) instructions
+
+.PHONY: instructions
+instructions: build
+	$(VENV)/bin/python -m penstock.bench.instructions tests/perf/instructions.json
+
 clean:
 	rm -rf build
