@@ -2,6 +2,7 @@
 //! bdevs, `blk` and `scsi` say what they mean, and `running` is the control thread's hold on it.
 
 mod blk;
+mod calls;
 mod routes;
 mod running;
 mod scsi;

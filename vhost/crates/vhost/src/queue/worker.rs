@@ -3,11 +3,12 @@
 //! A request is fetched only when there is a slot for it, so under load requests wait in the ring
 //! and none fails. The worker ends only with nothing in flight.
 
+use super::calls::Calls;
 use super::running::{Drain, GO_ON, Link, Outcome, PAUSE, Setup};
 use crate::Disk;
 use bdev::{Channel, Command, Io, IoPool, Op, Status};
 use dma::{Scatter, Segment};
-use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch, signal};
+use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -109,8 +110,7 @@ struct Path<P: Protocol> {
     aside: Box<[Option<Io>]>,
     ring: Ring,
     kick: Option<Watch<OwnedFd>>,
-    call: Option<OwnedFd>,
-    call_blocks: bool,
+    calls: Calls,
 }
 
 pub struct Worker<P: Protocol> {
@@ -150,8 +150,7 @@ impl<P: Protocol> Worker<P> {
             aside,
             ring,
             kick,
-            call: setup.call,
-            call_blocks: false,
+            calls: Calls::new(setup.call),
         };
         reactor::spawn(&waker, Self { path: Some(path), quota: None, fault: None, link });
         Ok(waker.id())
@@ -258,8 +257,9 @@ impl<P: Protocol> Path<P> {
     /// Returns whether anything was given back to the guest.
     #[inline]
     fn complete(&mut self, now: Ticks) -> bool {
-        let Self { channels, pool, pending, ring, call, .. } = self;
-        if pool.in_flight() > 0 {
+        let Self { channels, pool, pending, ring, calls, .. } = self;
+        let in_flight_before = pool.in_flight();
+        if in_flight_before > 0 {
             for channel in channels {
                 channel.reap(now, |io| {
                     let (head, notes) = &pending[io.index()];
@@ -269,9 +269,10 @@ impl<P: Protocol> Path<P> {
             }
         }
         let published = ring.publish();
-        if published == Some(true) && call.take_if(|call| !signal(call)).is_some() {
-            self.call_blocks = true;
+        if published == Some(true) {
+            calls.owe(in_flight_before);
         }
+        calls.call_if_due(pool.in_flight(), now);
         published.is_some()
     }
 }
@@ -295,7 +296,7 @@ impl<P: Protocol> Poller for Worker<P> {
             self.link.gauge.in_flight.store(in_flight, Ordering::Relaxed);
         }
         let fetched =
-            if std::mem::take(&mut path.call_blocks) { Err(Error::CallBlocks) } else { fetched };
+            if path.calls.take_blocked() { Err(Error::CallBlocks) } else { fetched };
         match (fetched, &mut self.quota) {
             (Err(fault), _) => self.fail(fault),
             (Ok(_), None) => {}
@@ -308,6 +309,9 @@ impl<P: Protocol> Poller for Worker<P> {
 
     fn sleep(&mut self) -> bool {
         let path = self.path.as_mut().expect("not polled once finished");
+        if path.calls.is_owed() {
+            return false;
+        }
         if self.quota.is_some() || path.pool.available() == 0 {
             // Only a completion can bring work, and it wakes us.
             return true;
