@@ -20,8 +20,11 @@ def over_time(case: Case, sample: Sample) -> list[tuple[float, float]]:
     """Seconds and IOPS."""
     total: dict[float, float] = {}
     for flow in _held_flows(case, sample):
+        # fio's log rounds down to whole IOPS, which shows at a low limit. Its total does not.
+        values = [value for _, value in flow.iops_over_time]
+        lost = min(max(flow.iops - sum(values) / max(len(values), 1), 0), 1)
         for at_s, value in flow.iops_over_time:
-            total[at_s] = total.get(at_s, 0) + value
+            total[at_s] = total.get(at_s, 0) + (value and value + lost)
     return sorted(total.items())
 
 
@@ -31,6 +34,8 @@ def strip(case: Case, sample: Sample, tolerance: float) -> list[tuple[str, int]]
     A VM without a limit is graded against the mean of the case's VMs.
     """
     aim = limit_iops(case, sample) or case.iops / max(case.vms, 1)
+    # One request more or less in a second is no deviation.
+    tolerance = max(tolerance, 100 / aim) if aim else tolerance
     grades = (_grade(100 * (value / aim - 1), tolerance) for _, value in over_time(case, sample))
     return [(grade, len(list(steps))) for grade, steps in itertools.groupby(grades)] if aim else []
 
