@@ -5,6 +5,7 @@ use crate::inbox::Inbox;
 use crate::stats::{Meter, Run};
 use crate::throttle::Throttle;
 use crate::{Bdev, Error, Io, IoList, Op, Route, Status, limits};
+use qos::{Direction, Load, Rate};
 use reactor::{Ticks, Waker};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,7 +15,11 @@ pub struct Channel {
     route: Route,
     batch: IoList,
     inbox: Rc<Inbox>,
-    in_flight: usize,
+    /// The ordinary reads and writes so far, how many other requests there were, and how many of
+    /// either have come back.
+    pushed: Load,
+    unusual: u64,
+    reaped: u64,
     size_bytes: u64,
     block_mask: u64,
     read_only: bool,
@@ -22,8 +27,10 @@ pub struct Channel {
     /// The generation of the limits that `throttle` was made for.
     generation: u64,
     throttle: Option<Box<Throttle>>,
-    /// `in_flight` before the batch, unless the batch has had an unusual request.
-    before_batch: Option<usize>,
+    /// `pushed` before the batch, if there is a throttle and the batch has nothing unusual.
+    before_batch: Option<Load>,
+    /// Whether the throttle holds requests, or counts those in flight.
+    needs_tending: bool,
     is_exempt: bool,
     is_stopping: bool,
 }
@@ -35,7 +42,9 @@ impl Channel {
             route: bdev.route()?,
             batch: IoList::default(),
             inbox: Inbox::new(waker),
-            in_flight: 0,
+            pushed: Load::default(),
+            unusual: 0,
+            reaped: 0,
             size_bytes: bdev.size_bytes(),
             block_mask: u64::from(bdev.block_bytes()) - 1,
             read_only: read_only || bdev.read_only(),
@@ -43,6 +52,7 @@ impl Channel {
             generation: 0,
             throttle: None,
             before_batch: None,
+            needs_tending: false,
             is_exempt: false,
             is_stopping: false,
         })
@@ -80,17 +90,17 @@ impl Channel {
     #[inline]
     pub fn push(&mut self, mut io: Io, now: Ticks) {
         io.stamp(Rc::as_ptr(&self.inbox), now);
-        self.in_flight += 1;
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         // An end that wraps or an empty range is not above the offset.
         let end = offset.wrapping_add(len);
         if (offset | len) & self.block_mask != 0
             || end <= offset
             || end > self.size_bytes
-            || self.read_only && io.op() != Op::Read
+            || io.op() as u8 + u8::from(self.read_only) > Op::Write as u8
         {
             return self.push_unusual(io);
         }
+        self.pushed.add(if io.op() == Op::Read { Direction::Read } else { Direction::Write }, len);
         self.route.map(&mut io);
         self.batch.push(io);
     }
@@ -98,7 +108,7 @@ impl Channel {
     #[cold]
     #[inline(never)]
     fn push_unusual(&mut self, mut io: Io) {
-        self.before_batch = None;
+        (self.before_batch, self.unusual) = (None, self.unusual + 1);
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         if (offset | len) & self.block_mask != 0 || !self.reaches(offset.saturating_add(len)) {
             io.complete(Status::OutOfRange);
@@ -112,9 +122,14 @@ impl Channel {
         }
     }
 
+    #[inline]
+    fn in_flight(&self) -> usize {
+        (Rate::Ios.cost(&self.pushed) + self.unusual - self.reaped) as usize
+    }
+
     /// Whether every request has been reaped.
     pub fn is_idle(&self) -> bool {
-        self.in_flight == 0
+        self.in_flight() == 0
     }
 
     /// Hands the batch to the device.
@@ -132,20 +147,27 @@ impl Channel {
     #[inline(never)]
     fn submit_limited(&mut self) {
         let now = self.batch.first_started().expect("the batch is not empty");
-        let count = self.before_batch.replace(self.in_flight).map(|it| self.in_flight - it);
+        let load = self.before_batch.replace(self.pushed).map(|before| self.pushed.since(&before));
         let batch = self.batch.drain();
-        self.release(batch, count, now);
+        if let (Some(throttle), Some(load)) = (&mut self.throttle, &load)
+            && self.generation == limits::generation()
+            && throttle.pay_from_leases(load)
+        {
+            return self.route.queue.submit(batch);
+        }
+        self.release(batch, load, now);
     }
 
     /// Submits what the limits allow, of `batch` and of the requests that they hold.
-    #[inline]
-    fn release(&mut self, mut batch: IoList, mut count: Option<usize>, now: Ticks) {
+    #[inline(never)]
+    fn release(&mut self, mut batch: IoList, mut load: Option<Load>, now: Ticks) {
         if self.generation != limits::generation() {
-            (batch, count) = (self.renew_throttle(batch), None);
+            (batch, load) = (self.renew_throttle(batch), None);
         }
         if let Some(throttle) = &mut self.throttle {
-            batch = throttle.pass(batch, count, self.is_stopping, now);
+            batch = throttle.pass(batch, load, self.is_stopping, now);
         }
+        self.needs_tending = self.throttle.as_ref().is_some_and(|it| it.needs_tending());
         if !batch.is_empty() {
             self.route.queue.submit(batch);
         }
@@ -168,36 +190,31 @@ impl Channel {
         held
     }
 
-    #[inline(never)]
-    fn release_held(&mut self, now: Ticks) {
-        self.release(IoList::default(), None, now);
-    }
-
     /// Passes each completed request to `finish`, and starts those that have waited long enough
     /// for a limit. Call it on every poll while any request is out.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
         // First, since a device may complete them at once, and that wakes no poller that is awake.
-        if self.throttle.as_ref().is_some_and(|throttle| throttle.holds_any()) {
-            self.release_held(now);
+        if self.needs_tending {
+            self.release(IoList::default(), None, now);
         }
         let mut run = Run::EMPTY;
         for io in self.inbox.take() {
-            self.in_flight -= 1;
+            self.reaped += 1;
             self.meter.record(&mut run, &io, now);
             finish(io);
         }
         self.meter.count(run, now);
-        if let Some(throttle) = &mut self.throttle {
-            self.before_batch = self.batch.is_empty().then_some(self.in_flight);
-            throttle.settle(self.in_flight);
+        if self.needs_tending {
+            let in_flight = self.in_flight();
+            self.throttle.iter_mut().for_each(|throttle| throttle.settle(in_flight));
         }
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        if self.in_flight > 0 {
+        if self.in_flight() > 0 {
             // Those requests point at the inbox.
             std::mem::forget(self.inbox.clone());
             assert!(std::thread::panicking(), "a channel was dropped with requests out");

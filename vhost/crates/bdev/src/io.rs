@@ -14,6 +14,7 @@ pub const MAX_SEGMENTS: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Op {
+    // A channel relies on these two coming first.
     Read,
     Write,
     /// Makes every write that completed before it survive power loss.

@@ -4,7 +4,7 @@
 
 use crate::limits::{Budget, Duty};
 use crate::{Bdev, Io, IoList, Op};
-use qos::{Direction, Load, Rate, Request, Seat, Wait};
+use qos::{Direction, Lease, Load, Rate, Request, Seat, Wait};
 use reactor::{Ticks, Waker, clock};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,8 +34,7 @@ fn load_of(batch: &IoList) -> Load {
 struct Stage {
     duty: Duty,
     seat: Seat,
-    /// Whether only the number of requests matters.
-    counts_only: bool,
+    lease: Lease,
     /// By direction.
     held: [IoList; 2],
     not_before: [Ticks; 2],
@@ -50,9 +49,9 @@ impl Stage {
     fn new(duty: Duty) -> Self {
         let (budget, account, share) = &duty;
         let seat = budget.limiter.lock().unwrap().join(*account, *share);
-        let counts_only = budget.spec.rates.iter().all(|(rate, _)| rate == Rate::Ios);
+        let lease = Lease::new(&budget.spec);
         let (held, not_before) = Default::default();
-        Self { duty, seat, counts_only, held, not_before, held_count: 0, deadline: 0, counted: 0 }
+        Self { duty, seat, lease, held, not_before, held_count: 0, deadline: 0, counted: 0 }
     }
 
     #[inline]
@@ -70,17 +69,15 @@ impl Stage {
     }
 
     #[inline]
-    fn admit_all(&mut self, batch: &IoList, count: Option<usize>, now: Ticks) -> bool {
-        let load = match count.filter(|_| self.counts_only) {
-            Some(count) => Load { ios: [count as u64, 0], ..Load::default() },
-            None => load_of(batch),
-        };
+    fn admit_all(&mut self, batch: &IoList, load: Option<Load>, now: Ticks) -> bool {
+        let load = load.unwrap_or_else(|| load_of(batch));
         let (budget, Ok(mut limiter)) = (&*self.duty.0, self.duty.0.limiter.try_lock()) else {
             return false;
         };
         if !limiter.admit_all(&load, budget.in_flight.load(Relaxed), now) {
             return false;
         }
+        limiter.renew(&mut self.lease, now);
         if budget.spec.depth > 0 {
             budget.in_flight.fetch_add(Rate::Ios.cost(&load), Relaxed);
             self.counted += Rate::Ios.cost(&load) as usize;
@@ -173,9 +170,18 @@ impl Throttle {
         all
     }
 
+    pub fn needs_tending(&self) -> bool {
+        self.stages.iter().any(|stage| stage.held_count > 0 || stage.budget().spec.depth > 0)
+    }
+
+    /// Lets a batch pass without a look at anything shared, if the leases cover it.
     #[inline]
-    pub fn holds_any(&self) -> bool {
-        self.stages.iter().any(|stage| stage.held_count > 0)
+    pub fn pay_from_leases(&mut self, load: &Load) -> bool {
+        let covered = self.stages.iter().all(|it| it.held_count == 0 && it.lease.covers(load));
+        if covered {
+            self.stages.iter_mut().for_each(|stage| stage.lease.pay(load));
+        }
+        covered
     }
 
     /// Gives places in flight back. The channel has `in_flight` requests, held ones included.
@@ -188,20 +194,20 @@ impl Throttle {
         }
     }
 
-    /// Takes new requests, and returns those that may start now, new or held. `count` is the
-    /// length of a batch that is known to have no flush.
+    /// Takes new requests, and returns those that may start now, new or held. `load` is that
+    /// of the batch, if it is known.
     #[inline]
     pub fn pass(
         &mut self,
         mut batch: IoList,
-        mut count: Option<usize>,
+        mut load: Option<Load>,
         is_stopping: bool,
         now: Ticks,
     ) -> IoList {
         let mut may_have_waited = false;
         for stage in &mut self.stages {
-            if stage.held_count > 0 || !batch.is_empty() && !stage.admit_all(&batch, count, now) {
-                (batch, count) = (stage.admit_some(batch, is_stopping, now), None);
+            if stage.held_count > 0 || !batch.is_empty() && !stage.admit_all(&batch, load, now) {
+                (batch, load) = (stage.admit_some(batch, is_stopping, now), None);
                 may_have_waited = true;
                 if stage.held_count > 0 {
                     self.waker.wake_at(stage.deadline.min(now + self.look_ticks));

@@ -7,9 +7,11 @@
 #![forbid(unsafe_code)]
 
 mod bucket;
+mod lease;
 mod limiter;
 mod spec;
 
+pub use lease::Lease;
 pub use limiter::{Limiter, Request, Seat, Session, Wait};
 pub use spec::{Direction, Load, Rate, Rates, Share, Spec};
 

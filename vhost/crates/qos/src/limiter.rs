@@ -6,7 +6,7 @@
 //! A request within its account's minimum goes before them all.
 
 use crate::bucket::{Bucket, CATCH_UP_MS};
-use crate::{Direction, Load, Rate, Share, Spec, Ticks};
+use crate::{Direction, Lease, Load, Rate, Share, Spec, Ticks};
 
 const MAX_RESOURCES: usize = Rate::ALL.len() + 1;
 /// Towards a depth or a minimum, a request counts once for each such part.
@@ -155,6 +155,17 @@ impl Limiter {
         }
         self.charge(load, now);
         true
+    }
+
+    /// Fills a lease up, from rates that have plenty saved.
+    pub fn renew(&mut self, lease: &mut Lease, now: Ticks) {
+        for (term, resource) in lease.0.iter_mut().zip(&mut self.resources) {
+            if let Supply::Rate(_, bucket) = &mut resource.supply
+                && bucket.covers(4 * term.full, now)
+            {
+                bucket.charge(term.full - std::mem::replace(&mut term.left, term.full), now);
+            }
+        }
     }
 
     #[inline]

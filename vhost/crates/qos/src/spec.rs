@@ -19,7 +19,15 @@ impl Load {
     #[inline]
     pub fn add(&mut self, direction: Direction, bytes: u64) {
         self.ios[direction as usize] += 1;
-        self.bytes[direction as usize] += bytes;
+        self.bytes[direction as usize] = self.bytes[direction as usize].wrapping_add(bytes);
+    }
+
+    /// What was added to `earlier` to make this.
+    #[inline]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let less =
+            |now: [u64; 2], then: [u64; 2]| [0, 1].map(|way| now[way].wrapping_sub(then[way]));
+        Self { ios: less(self.ios, earlier.ios), bytes: less(self.bytes, earlier.bytes) }
     }
 }
 

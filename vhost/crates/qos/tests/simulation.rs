@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use qos::{Direction, Limiter, Load, Rate, Rates, Request, Seat, Share, Spec, Ticks, Wait};
+use qos::{Direction, Lease, Limiter, Load, Rate, Rates, Request, Seat, Share, Spec, Ticks, Wait};
 use std::collections::VecDeque;
 
 const US: Ticks = 1000;
@@ -230,6 +230,24 @@ fn batch_passes_whole_only_below_the_limit_and_with_nobody_waiting() {
     assert!(!limiter.admit_all(&load, 0, 2 * SECOND));
     limiter.leave(seat);
     assert!(limiter.admit_all(&load, 0, 2 * SECOND));
+}
+
+#[test]
+fn what_a_lease_covers_was_paid_for() {
+    let spec = spec(&[(Rate::Ios, 1_000_000), (Rate::ReadBytes, 1 << 40)]);
+    let (mut limiter, mut lease) = (Limiter::new(&spec, SECOND), Lease::new(&spec));
+    let (load, mut leased, mut direct) = (Load { ios: [10, 0], bytes: [40_960, 0] }, 0, 0);
+    for now in (SECOND..SECOND + 100 * MS).step_by(2000) {
+        if lease.covers(&load) {
+            lease.pay(&load);
+            leased += 10;
+        } else if limiter.admit_all(&load, 0, now) {
+            limiter.renew(&mut lease, now);
+            direct += 10;
+        }
+    }
+    assert!(leased > 0);
+    assert_near(f64::from(leased + direct), 102_000.0, 0.1);
 }
 
 proptest! {

@@ -295,8 +295,7 @@ impl<P: Protocol> Poller for Worker<P> {
         if busy {
             self.link.gauge.in_flight.store(in_flight, Ordering::Relaxed);
         }
-        let fetched =
-            if path.calls.take_blocked() { Err(Error::CallBlocks) } else { fetched };
+        let fetched = if path.calls.take_blocked() { Err(Error::CallBlocks) } else { fetched };
         match (fetched, &mut self.quota) {
             (Err(fault), _) => self.fail(fault),
             (Ok(_), None) => {}
