@@ -61,7 +61,7 @@ test-slow: build build/qemu-backports
 
 .PHONY: test-spdk
 test-spdk: build
-	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest tests/guests/spdk_stacks.py $(PYTEST_ARGS)
+	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest tests/guests/spdk_stacks.py tests/target/spdk_remote.py $(PYTEST_ARGS)
 
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt

@@ -226,7 +226,7 @@ def test_options_and_drives_are_restored_and_shut_down(start, folder):
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"trtype": "tcp", "traddr": "x"}, "use PCIe"),
+        ({"trtype": "fc", "traddr": "x"}, "use PCIe"),
         ({"trtype": "PCIe", "traddr": "/dev/nvme0n1"}, "write it as 0000:5e:00.0"),
         ({"trtype": "PCIe", "traddr": "fffe:ff:1f.7"}, "no such PCI device"),
         ({"trtype": "memory", "traddr": "block=520"}, "power of two"),

@@ -2,14 +2,44 @@
 
 use crate::all_at_once;
 use bdev::Bdev;
-use nvme::{Address, Controller, SharedOptions};
+use nvme::fabrics::Remote;
+use nvme::{Address, Controller, Identity, SharedOptions};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+pub enum Kind {
+    Local(Arc<Controller>, Address),
+    Remote(Arc<Remote>),
+}
+
 pub struct Drive {
-    pub controller: Arc<Controller>,
-    pub address: Address,
+    pub kind: Kind,
     pub bdevs: Vec<Arc<Bdev>>,
+}
+
+/// Calls a method that both kinds of controller have.
+macro_rules! either {
+    ($drive:expr, $method:ident) => {
+        match &$drive.kind {
+            $crate::drives::Kind::Local(it, _) => it.$method(),
+            $crate::drives::Kind::Remote(it) => it.$method(),
+        }
+    };
+}
+pub(crate) use either;
+
+impl Drive {
+    pub fn name(&self) -> &str {
+        either!(self, name)
+    }
+
+    pub fn identity(&self) -> &Identity {
+        either!(self, identity)
+    }
+
+    pub fn remote(&self) -> Option<&Arc<Remote>> {
+        if let Kind::Remote(remote) = &self.kind { Some(remote) } else { None }
+    }
 }
 
 #[derive(Default)]
@@ -28,7 +58,7 @@ impl Drives {
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Drive>, rpc::Error> {
-        self.list().into_iter().find(|drive| drive.controller.name() == name).ok_or_else(|| {
+        self.list().into_iter().find(|drive| drive.name() == name).ok_or_else(|| {
             let text = format!(
                 "there is no NVMe controller {name:?}; bdev_nvme_get_controllers lists them"
             );
@@ -36,15 +66,17 @@ impl Drives {
         })
     }
 
-    /// Lets the drives on the bus go. Their bdevs must be removed already. An error has the names
+    /// Lets all drives go but those in memory. Their bdevs must be removed already. An error has the names
     /// of those that may not have saved their caches, and the first reason.
     pub(crate) fn release(&self) -> Result<(), (Vec<String>, String)> {
         let mut attached = self.attached.lock().unwrap();
-        let released: Vec<_> =
-            attached.extract_if(.., |drive| matches!(drive.address, Address::Pci(_))).collect();
-        let failures = all_at_once(released, |drive| {
-            let it = &drive.controller;
-            let error = it.check().and_then(|()| it.shut_down()).err()?;
+        let released: Vec<_> = attached
+            .extract_if(.., |drive| !matches!(drive.kind, Kind::Local(_, Address::Memory(_))))
+            .collect();
+        let failures = all_at_once(released, |it| {
+            let may_cache = it.remote().is_none_or(|remote| remote.settings().write_back);
+            let checked = if may_cache { either!(it, check) } else { Ok(()) };
+            let error = checked.and_then(|()| either!(it, shut_down)).err()?;
             Some((it.name().to_owned(), format!("{} was not shut down: {error}", it.name())))
         });
         let (names, reasons): (Vec<_>, Vec<_>) = failures.into_iter().flatten().unzip();
@@ -53,8 +85,23 @@ impl Drives {
 
     /// Has every drive save its cache, all at once.
     pub fn shut_down(&self) -> Result<(), String> {
-        let end =
-            |it: &Controller| it.shut_down().map_err(|error| format!("{}: {error}", it.name()));
-        all_at_once(self.list(), |drive| end(&drive.controller)).into_iter().collect()
+        let end = |it: Arc<Drive>| {
+            either!(it, shut_down).map_err(|error| format!("{}: {error}", it.name()))
+        };
+        all_at_once(self.list(), end).into_iter().collect()
+    }
+
+    /// Ends the wait for remote drives that are down. Returns the bdevs of those to which every
+    /// write went through, and whose flush may therefore fail with nothing lost.
+    pub(crate) fn stop_waiting(&self) -> Vec<Arc<Bdev>> {
+        let mut written_through = Vec::new();
+        for drive in self.list() {
+            let Some(remote) = drive.remote() else { continue };
+            remote.stop_waiting();
+            if !remote.settings().write_back {
+                written_through.extend_from_slice(&drive.bdevs);
+            }
+        }
+        written_through
     }
 }

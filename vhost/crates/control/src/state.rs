@@ -7,6 +7,7 @@ use crate::client::Client;
 use crate::config::{self, Step};
 use crate::methods;
 use crate::target::Target;
+use nvme::fabrics::Endpoint;
 use rpc::Error;
 use serde_json::{Value, json};
 use std::fs::{self, File, OpenOptions};
@@ -15,6 +16,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, RwLock};
+use std::time::{Duration, Instant};
 
 const FILE_NAME: &str = "config.json";
 const NEW_FILE_NAME: &str = "config.json.new";
@@ -61,11 +63,16 @@ pub fn run_all(
     mut after_each: impl FnMut(),
 ) -> Vec<(Step, Error)> {
     let mut client = Client::restoring(target.clone());
-    let mut failed: Vec<_> =
-        steps.into_iter().map(|step| (step, Error::invalid_params(""))).collect();
+    let is_remote = |(step, _): &(Step, Error)| {
+        step.method.name == methods::ATTACH
+            && step.params["trtype"].as_str().is_some_and(Endpoint::is_fabric)
+    };
+    let (mut remotes, mut failed): (Vec<_>, Vec<_>) =
+        steps.into_iter().map(|step| (step, Error::invalid_params(""))).partition(is_remote);
+    let mut silent = Vec::new();
     // Again while that helps, since a call may need one that stands later.
     loop {
-        let count = failed.len();
+        let count = failed.len() + remotes.len() + silent.len();
         failed.retain_mut(|(step, error)| {
             client
                 .run(step.method, step.params.clone())
@@ -73,11 +80,35 @@ pub fn run_all(
                 .map_err(|new| *error = new)
                 .is_err()
         });
-        if failed.len() == count {
+        if failed.len() + remotes.len() + silent.len() == count {
+            // Last, since this daemon may be their target.
+            attach_remotes(target, &mut remotes, &mut silent);
+        }
+        if failed.len() + remotes.len() + silent.len() == count {
             break;
         }
     }
-    failed
+    silent.into_iter().chain(remotes).chain(failed).collect()
+}
+
+/// Tries all at once, and moves those that are slow to fail to `silent`, so that targets which do
+/// not answer cost one time-out together.
+fn attach_remotes(
+    target: &Arc<Target>,
+    remotes: &mut Vec<(Step, Error)>,
+    silent: &mut Vec<(Step, Error)>,
+) {
+    const SLOW: Duration = Duration::from_millis(500);
+    let failures = crate::all_at_once(std::mem::take(remotes), |(step, _)| {
+        let began = Instant::now();
+        let error =
+            Client::restoring(target.clone()).run(step.method, step.params.clone()).err()?;
+        Some((step, error, began.elapsed() > SLOW))
+    });
+    for (step, error, is_slow) in failures.into_iter().flatten() {
+        let list = if is_slow { &mut *silent } else { &mut *remotes };
+        list.push((step, error));
+    }
 }
 
 impl State {

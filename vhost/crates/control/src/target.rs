@@ -1,7 +1,7 @@
 //! The daemon's state. Its locks are held only to look things up, never across a wait for I/O.
 
 use crate::config;
-use crate::drives::Drives;
+use crate::drives::{Drive, Drives};
 use crate::scheduler::Scheduler;
 use crate::state::State;
 use backends::error::Injector;
@@ -171,6 +171,19 @@ impl Target {
         Ok(())
     }
 
+    /// How many a new NVMe controller needs.
+    pub(crate) fn queue_pairs(&self) -> u16 {
+        (self.reactors.reactors().len() + self.drives.tool_threads.load(Ordering::Relaxed)) as u16
+    }
+
+    /// Returns the names of its bdevs.
+    pub(crate) fn add_drive(&self, drive: Drive) -> Result<serde_json::Value, rpc::Error> {
+        self.bdevs.add(&drive.bdevs).map_err(|error| rpc::Error::new(-error.errno(), error))?;
+        let names = drive.bdevs.iter().map(|bdev| bdev.name()).collect();
+        self.drives.attached.lock().unwrap().push(Arc::new(drive));
+        Ok(names)
+    }
+
     /// The reactor that carries out the control threads' own I/O.
     pub fn reactor(&self) -> &Handle {
         &self.reactors.reactors()[0]
@@ -211,9 +224,14 @@ impl Target {
                 it.stop(true).expect("a forced stop cannot be refused")
             });
         });
+        let written_through = self.drives.stop_waiting();
         let finished = self.stores.finish();
         // One failure does not keep the other devices from their flush.
-        let results: Vec<_> = self.bdevs.list().iter().map(|bdev| self.flush(bdev)).collect();
+        let flush = |bdev: &Arc<Bdev>| match self.flush(bdev) {
+            Err(_) if written_through.iter().any(|it| Arc::ptr_eq(it, bdev)) => Ok(()),
+            result => result,
+        };
+        let results: Vec<_> = self.bdevs.list().iter().map(flush).collect();
         let saved = self.drives.shut_down();
         results.into_iter().collect::<Result<(), _>>()?;
         saved?;

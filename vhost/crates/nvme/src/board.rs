@@ -9,11 +9,16 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 
+/// A multiple of every block size.
+pub(crate) const ZEROES_BYTES: usize = 128 << 10;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum State {
     Enabled,
     /// Requests wait.
     Resetting,
+    /// Requests fail until a remote drive is back.
+    Unreachable,
     /// Requests fail, for this reason. It is final, since the drive may have lost its cache.
     Failed(String),
 }
@@ -169,6 +174,11 @@ impl<W> Board<W> {
         self.announce(&mut self.seats.lock().unwrap(), State::Failed(reason));
     }
 
+    /// The wires must be gone, as for `fail`.
+    pub fn stop_holding(&self) {
+        self.announce(&mut self.seats.lock().unwrap(), State::Unreachable);
+    }
+
     pub fn take_seat(&self, bell: Arc<Signal>) -> Option<usize> {
         let seats = &mut self.seats.lock().unwrap().seats;
         let index = seats.iter().position(|seat| seat.bell.is_none())?;
@@ -176,8 +186,8 @@ impl<W> Board<W> {
         Some(index)
     }
 
-    /// Brings a queue pair's `wire` in line with the state. Returns the epoch, and whether the
-    /// controller has failed.
+    /// Brings a queue pair's `wire` in line with the state. Returns the epoch, and whether
+    /// requests are to fail.
     pub fn exchange(&self, index: usize, wire: &mut Option<W>, leaving: bool) -> (u64, bool) {
         let Seats { state, seats } = &mut *self.seats.lock().unwrap();
         let seat = &mut seats[index];
@@ -186,6 +196,6 @@ impl<W> Board<W> {
         seat.lent = wire.is_some();
         seat.bell.take_if(|_| leaving);
         self.returned.notify_all();
-        (self.epoch(), matches!(state, State::Failed(_)))
+        (self.epoch(), matches!(state, State::Unreachable | State::Failed(_)))
     }
 }

@@ -80,6 +80,12 @@ impl Outcome {
         self.0 & Self::DO_NOT_RETRY == 0
     }
 
+    /// Whether it says that the queue is going or the path is bad, so that another may serve.
+    #[inline]
+    pub fn blames_path(self) -> bool {
+        matches!(self.code(), 0x008 | 0x300..=0x3ff)
+    }
+
     pub fn failure(self) -> Status {
         match self.code() {
             0x081 => Status::NoSpace,

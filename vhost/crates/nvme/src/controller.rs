@@ -1,7 +1,6 @@
 //! A drive's life: start, reset, removal and shutdown. None of it runs on a reactor.
 
-use crate::board::Board;
-use crate::command::{Command, opcode};
+use crate::board::{Board, ZEROES_BYTES};
 use crate::transport::Wire;
 use crate::{Error, Health, Identity, Pcie, QueuePair, SharedOptions, State, Stats, Transport};
 use dma::Buffer;
@@ -13,8 +12,6 @@ use std::time::Duration;
 
 const RESET_ATTEMPTS: usize = 3;
 const RESET_PAUSE: Duration = Duration::from_millis(200);
-/// A multiple of every block size.
-const ZEROES_BYTES: usize = 128 << 10;
 
 /// Dropping it shuts the drive down.
 pub struct Controller<T: Transport = Pcie>(Arc<Core<T>>);
@@ -32,24 +29,15 @@ fn start<T: Transport>(
     count: u16,
     options: &SharedOptions,
 ) -> Result<(Identity, Vec<T::Wire>), Error> {
-    const NUMBER_OF_QUEUES: u32 = 7;
     let mut wires = Vec::new();
     let mut attempt = || {
         transport.start()?;
         let identity = Identity::read(transport)?;
-        let wanted = u32::from(count - 1) * 0x1_0001;
-        let granted = transport
-            .admin(Command::new(opcode::SET_FEATURES, 0, NUMBER_OF_QUEUES, wanted), &mut [])?;
-        let granted = (granted & 0xffff).min(granted >> 16) + 1;
-        if granted < count.into() {
-            return Err(Error::Invalid(format!(
-                "the drive has {granted} queues, and each of {count} cores needs one; use fewer cores"
-            )));
-        }
+        transport.ask_for_queues(count)?;
         for id in 1..=count {
             wires.push(transport.connect(id, &identity, &options.get())?);
         }
-        Ok(identity)
+        Ok::<_, Error>(identity)
     };
     let identity = attempt().inspect_err(|_| transport.halt())?;
     Ok((identity, wires))
@@ -92,7 +80,7 @@ impl<T: Transport> Controller<T> {
     }
 
     /// A queue pair for the calling thread. It never waits for the drive.
-    pub fn queue_pair(&self) -> Result<QueuePair<T>, Error> {
+    pub fn queue_pair(&self) -> Result<QueuePair<T::Wire>, Error> {
         QueuePair::new(self.0.board.clone())
     }
 

@@ -1,29 +1,34 @@
 //! Namespaces as bdevs. Like the parts of a split they are offsets on one queue, so all of a
 //! drive's disks on a reactor share a queue pair and its doorbell.
 
-use crate::{Address, Controller, Namespace, QueuePair};
+use crate::{Address, Controller, Identity, Namespace, QueuePair, Wire};
 use bdev::{Backend, Bdev, Engine, Error, Io, IoList, Route, Spec};
 use reactor::{CpuSet, Poll, Poller, Signal, Ticks, Waker, Watch};
 use serde_json::{Value, json};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-const PRODUCT: &str = "NVMe disk";
+pub(crate) const PRODUCT: &str = "NVMe disk";
 
 /// All of a controller's offsets. It is not registered: it is there for its one route on each reactor.
-struct Drive(Arc<Controller>);
+struct Drive<F>(String, F);
 
-impl Backend for Drive {
+impl<W: Wire, F> Backend for Drive<F>
+where
+    F: Fn() -> Result<QueuePair<W>, crate::Error> + Send + Sync + 'static,
+{
     fn product_name(&self) -> &'static str {
         PRODUCT
     }
 
     fn open(&self) -> Result<Route, Error> {
         let open = || {
-            let (waker, pair) = (Waker::new(), self.0.queue_pair()?);
-            let _watch = waker.watch(pair.bell().clone())?;
-            Ok::<_, crate::Error>(Route::to(bdev::polled(waker, Pump { pair, _watch })))
+            let (waker, pair) = (Waker::new(), self.1()?);
+            let _bell = waker.watch(pair.bell().clone())?;
+            let pump = Pump { pair, waker: waker.clone(), answers: None, _bell };
+            Ok::<_, crate::Error>(Route::to(bdev::polled(waker, pump)))
         };
-        open().map_err(|error| Error::Invalid(format!("{}: {error}", self.0.name())))
+        open().map_err(|error| Error::Invalid(format!("{}: {error}", self.0)))
     }
 
     fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
@@ -31,27 +36,79 @@ impl Backend for Drive {
     }
 }
 
-struct Pump {
-    pair: QueuePair,
-    _watch: Watch<Arc<Signal>>,
+struct Pump<W: Wire> {
+    pair: QueuePair<W>,
+    waker: Waker,
+    answers: Option<Watch<Arc<OwnedFd>>>,
+    _bell: Watch<Arc<Signal>>,
 }
 
-impl Engine for Pump {
+impl<W: Wire> Engine for Pump<W> {
     fn accept(&mut self, batch: IoList) -> bool {
         self.pair.submit(batch);
         true
     }
 }
 
-impl Poller for Pump {
+impl<W: Wire> Poller for Pump<W> {
     fn poll(&mut self, now: Ticks) -> Poll {
         self.pair.ring();
-        Poll::busy_if(self.pair.reap(now, Io::complete))
+        let worked = self.pair.reap(now, Io::complete);
+        // At once, since the watch keeps an old connection open.
+        let signal = self.pair.signal();
+        self.answers.take_if(|watch| !signal.is_some_and(|it| Arc::ptr_eq(it, watch.fd())));
+        Poll::busy_if(worked)
     }
 
     fn sleep(&mut self) -> bool {
-        !self.pair.needs_polling()
+        if let (None, Some(signal)) = (&self.answers, self.pair.signal()) {
+            self.answers = self.waker.watch_both_ways(signal.clone()).ok();
+            if self.answers.is_none() {
+                self.pair.ask_for_reset();
+            }
+        }
+        let may_sleep = self.pair.may_sleep();
+        if let (true, Some(deadline)) = (may_sleep, self.pair.deadline()) {
+            self.waker.wake_at(deadline);
+        }
+        may_sleep
     }
+}
+
+/// Makes `<name>n<id>` for each namespace. `backend` gets the bdev whose route they all share.
+pub(crate) fn make<W: Wire, B: Backend>(
+    name: &str,
+    identity: &Identity,
+    queue_pair: impl Fn() -> Result<QueuePair<W>, crate::Error> + Send + Sync + 'static,
+    backend: impl Fn(Arc<Bdev>, Namespace) -> B,
+) -> Result<Vec<Arc<Bdev>>, Error> {
+    let spec =
+        Spec { name: name.into(), uuid: None, block_bytes: 512, size_blocks: 1, read_only: false };
+    let drive = Bdev::new(spec, Drive(name.into(), queue_pair))?;
+    let disk = |&namespace: &Namespace| {
+        let spec = Spec {
+            name: format!("{name}n{}", namespace.id),
+            uuid: Some(namespace.uuid),
+            block_bytes: namespace.block_bytes(),
+            size_blocks: namespace.size_blocks,
+            read_only: namespace.read_only,
+        };
+        Bdev::new(spec, backend(drive.clone(), namespace))
+    };
+    identity.namespaces.iter().map(disk).collect()
+}
+
+/// A namespace's entry in `driver_specific`, for one way to it.
+pub(crate) fn describe(trid: Value, identity: &Identity, namespace: &Namespace) -> Value {
+    json!({
+        "trid": trid,
+        "ctrlr_data": {
+            "model_number": identity.model,
+            "serial_number": identity.serial,
+            "firmware_revision": identity.firmware,
+        },
+        "ns_data": {"id": namespace.id},
+    })
 }
 
 struct Disk {
@@ -84,17 +141,10 @@ impl Backend for Disk {
     }
 
     fn describe(&self, _bdev: &Bdev) -> Value {
-        let (identity, address) = (self.controller.identity(), self.address.to_string());
-        json!({"nvme": [{
-            "pci_address": address,
-            "trid": {"trtype": self.address.kind(), "traddr": address},
-            "ctrlr_data": {
-                "model_number": identity.model,
-                "serial_number": identity.serial,
-                "firmware_revision": identity.firmware,
-            },
-            "ns_data": {"id": self.namespace.id},
-        }]})
+        let trid = json!({"trtype": self.address.kind(), "traddr": self.address.to_string()});
+        let mut entry = describe(trid, self.controller.identity(), &self.namespace);
+        entry["pci_address"] = self.address.to_string().into();
+        json!({"nvme": [entry]})
     }
 
     fn zeroes_are_cheap(&self) -> bool {
@@ -126,24 +176,13 @@ impl Backend for Disk {
 
 /// Makes `<name>n<id>` for each namespace. The controller needs a queue pair for each reactor.
 pub fn bdevs(controller: &Arc<Controller>, address: &Address) -> Result<Vec<Arc<Bdev>>, Error> {
-    let name = controller.name();
-    let spec =
-        Spec { name: name.into(), uuid: None, block_bytes: 512, size_blocks: 1, read_only: false };
-    let drive = Bdev::new(spec, Drive(controller.clone()))?;
-    let disk = |&namespace: &Namespace| {
-        let spec = Spec {
-            name: format!("{name}n{}", namespace.id),
-            uuid: Some(namespace.uuid),
-            block_bytes: namespace.block_bytes(),
-            size_blocks: namespace.size_blocks,
-            read_only: namespace.read_only,
-        };
-        let (drive, controller, local_cores) =
-            (drive.clone(), controller.clone(), address.local_cores());
-        Bdev::new(
-            spec,
-            Disk { drive, controller, address: address.clone(), namespace, local_cores },
-        )
+    let owner = controller.clone();
+    let disk = |drive, namespace| Disk {
+        drive,
+        controller: controller.clone(),
+        address: address.clone(),
+        namespace,
+        local_cores: address.local_cores(),
     };
-    controller.identity().namespaces.iter().map(disk).collect()
+    make(controller.name(), controller.identity(), move || owner.queue_pair(), disk)
 }

@@ -1,7 +1,8 @@
 //! What a drive says of itself (5.15) and of its health (5.14.1.2). None of it is trusted.
 
+use crate::Error;
 use crate::command::{ALL_NAMESPACES, Command, opcode};
-use crate::{Error, Transport};
+use crate::transport::Admin;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -54,7 +55,7 @@ impl Namespace {
 struct Page([u8; PAGE_BYTES]);
 
 impl Page {
-    fn identify(transport: &mut impl Transport, cns: u32, nsid: u32) -> Result<Self, Error> {
+    fn identify(transport: &mut impl Admin, cns: u32, nsid: u32) -> Result<Self, Error> {
         let mut page = Self([0; PAGE_BYTES]);
         transport.admin(Command::new(opcode::IDENTIFY, nsid, cns, 0), &mut page.0)?;
         Ok(page)
@@ -70,22 +71,26 @@ impl Page {
         self.0[offset..offset + len].iter().map(printable).collect::<String>().trim().into()
     }
 
-    /// In a list of namespace descriptors, whether one names a command set other than blocks.
-    fn names_another_command_set(&self) -> bool {
-        const COMMAND_SET: u8 = 4;
+    /// In a list of namespace descriptors, the one of a kind.
+    fn descriptor(&self, wanted: u8) -> Option<&[u8]> {
         let mut rest = &self.0[..];
         while let [kind, len @ 1..=u8::MAX, _, _, value @ ..] = rest {
-            if *kind == COMMAND_SET {
-                return value.first().is_some_and(|&set| set != 0);
+            if *kind == wanted {
+                return value.get(..usize::from(*len));
             }
             rest = value.get(usize::from(*len)..).unwrap_or_default();
         }
-        false
+        None
+    }
+
+    fn names_another_command_set(&self) -> bool {
+        const COMMAND_SET: u8 = 4;
+        self.descriptor(COMMAND_SET).is_some_and(|set| set[0] != 0)
     }
 }
 
 /// An older drive may refuse a question, which is no error.
-fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(crate) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Err(Error::Refused { .. }) => Ok(None),
         other => other.map(Some),
@@ -93,7 +98,7 @@ fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 }
 
 impl Identity {
-    pub(crate) fn read(transport: &mut impl Transport) -> Result<Self, Error> {
+    pub(crate) fn read(transport: &mut impl Admin) -> Result<Self, Error> {
         let page = Page::identify(transport, cns::CONTROLLER, 0)?;
         let transfer_shift = match page.0[77] {
             0 => MAX_TRANSFER_SHIFT,
@@ -127,14 +132,17 @@ impl Identity {
                 true => unless_refused(Page::identify(transport, cns::DESCRIPTORS, id))?,
                 false => None,
             };
-            let namespace = match descriptors {
+            let namespace = match &descriptors {
                 Some(list) if list.names_another_command_set() => {
                     Err("is zoned or holds no blocks")
                 }
                 _ => identity.namespace(id, &description, page.0[520]),
             };
             match namespace {
-                Ok(namespace) => {
+                Ok(mut namespace) => {
+                    if let Some(nqn) = transport.subsystem() {
+                        namespace.uuid = identity.remote_uuid(nqn, id, &description, descriptors);
+                    }
                     identity.namespaces.extend(Some(namespace).filter(|it| it.size_blocks > 0))
                 }
                 Err(why) => tracing::warn!(
@@ -144,6 +152,18 @@ impl Identity {
             }
         }
         Ok(identity)
+    }
+
+    /// A target may make its serial number up at each start, so that counts only for a namespace
+    /// that has no name of its own.
+    fn remote_uuid(&self, nqn: &str, id: u32, page: &Page, descriptors: Option<Page>) -> Uuid {
+        const UUID: u8 = 3;
+        let names =
+            [descriptors.as_ref().and_then(|it| it.descriptor(UUID)), Some(&page.0[104..128])];
+        let name = names.into_iter().flatten().find(|name| name.iter().any(|&byte| byte != 0));
+        let name =
+            [format!("{nqn} {id}").as_bytes(), name.unwrap_or(self.serial.as_bytes())].concat();
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, &name)
     }
 
     /// Whether a drive that is now like this can go on serving as `old`. A reset may bring new
@@ -217,7 +237,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub(crate) fn read(transport: &mut impl Transport) -> Result<Self, Error> {
+    pub(crate) fn read(transport: &mut impl Admin) -> Result<Self, Error> {
         const LOG: u32 = 2;
         const WORDS: u32 = 128;
         let mut page = Page([0; PAGE_BYTES]);

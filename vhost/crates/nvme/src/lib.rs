@@ -2,7 +2,8 @@
 //!
 //! A [`Controller`] starts, resets and ends a drive. Each thread that does I/O takes a
 //! [`QueuePair`] of its own, and calls `submit`, `ring` and `reap` on it; [`bdevs`] does that on the
-//! reactors. Neither knows how commands travel: that is a [`Transport`], of which [`Pcie`] is one.
+//! reactors. A queue pair does not know how commands travel: that is its [`Wire`]. A drive on
+//! another host has the same queue pairs, and a [`fabrics::Remote`] in place of the controller.
 //!
 //! A controller is one range of offsets, in which each [`Namespace`] starts at its `base_bytes`.
 
@@ -10,6 +11,7 @@ mod board;
 mod command;
 mod controller;
 mod disk;
+pub mod fabrics;
 mod identify;
 mod options;
 mod pair;
@@ -23,8 +25,8 @@ pub use disk::bdevs;
 pub use identify::{Health, Identity, Namespace};
 pub use options::{OnTimeout, Options, SharedOptions};
 pub use pair::QueuePair;
-pub use pcie::{Address, Fault, Pcie};
-pub use transport::Transport;
+pub use pcie::{Address, Fault, Pcie, PcieWire};
+pub use transport::{Transport, Wire};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -48,6 +50,10 @@ pub enum Error {
     Changed,
     #[error("the controller has failed ({0}); detach it and attach it again")]
     Failed(String),
+    #[error("{0}")]
+    Remote(String),
+    #[error(transparent)]
+    Link(#[from] crate::fabrics::Broken),
     #[error(transparent)]
     Os(#[from] std::io::Error),
 }

@@ -23,6 +23,12 @@ pub struct Options {
     /// Takes effect at a controller's next attach or reset.
     #[serde(rename = "penstock_use_sgl")]
     pub use_sgl: bool,
+    /// For remote drives, from their next connection on.
+    pub keep_alive_timeout_ms: u32,
+    /// For remote drives that are attached without their own.
+    pub ctrlr_loss_timeout_sec: i32,
+    pub reconnect_delay_sec: u32,
+    pub fast_io_fail_timeout_sec: u32,
 }
 
 impl Default for Options {
@@ -32,6 +38,10 @@ impl Default for Options {
             action_on_timeout: OnTimeout::Reset,
             bdev_retry_count: 3,
             use_sgl: true,
+            keep_alive_timeout_ms: 5000,
+            ctrlr_loss_timeout_sec: 600,
+            reconnect_delay_sec: 1,
+            fast_io_fail_timeout_sec: 0,
         }
     }
 }

@@ -9,10 +9,11 @@ use crate::command::Outcome;
 use crate::identify::NAMESPACE_SHIFT;
 use crate::part::{Part, transfer};
 use crate::transport::Wire;
-use crate::{Error, Namespace, OnTimeout, Pcie, Transport};
+use crate::{Error, Namespace, OnTimeout, PcieWire};
 use bdev::{Io, IoList, Op, Status};
 use reactor::{Signal, Ticks, clock};
 use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,9 +49,9 @@ struct Slot {
     era: u32,
 }
 
-pub struct QueuePair<T: Transport = Pcie> {
+pub struct QueuePair<W: Wire = PcieWire> {
     /// `None` during a reset and after a failure.
-    wire: Option<T::Wire>,
+    wire: Option<W>,
     namespaces: Box<[Namespace]>,
     max_transfer_bytes: u64,
     slots: Box<[Slot]>,
@@ -72,13 +73,13 @@ pub struct QueuePair<T: Transport = Pcie> {
     crashes: Option<u64>,
     era: u32,
     era_end: Ticks,
-    board: Arc<Board<T::Wire>>,
+    board: Arc<Board<W>>,
     seat: usize,
     bell: Arc<Signal>,
 }
 
-impl<T: Transport> QueuePair<T> {
-    pub(crate) fn new(board: Arc<Board<T::Wire>>) -> Result<Self, Error> {
+impl<W: Wire> QueuePair<W> {
+    pub(crate) fn new(board: Arc<Board<W>>) -> Result<Self, Error> {
         let bell = Arc::new(Signal::new()?);
         let seat = board.take_seat(bell.clone());
         let seat =
@@ -116,12 +117,32 @@ impl<T: Transport> QueuePair<T> {
         &self.bell
     }
 
-    /// Whether an answer can come with no signal, so that `reap` must be called again and again.
-    pub fn needs_polling(&self) -> bool {
+    /// What tells of answers, if anything does. It changes with the wire.
+    #[inline]
+    pub(crate) fn signal(&self) -> Option<&Arc<OwnedFd>> {
+        self.wire.as_ref()?.signal()
+    }
+
+    /// Whether nothing can happen without a signal or the `deadline`.
+    pub(crate) fn may_sleep(&mut self) -> bool {
         let is_idle = self.free_jobs.len() == self.jobs.len() && self.waiting.is_empty();
-        self.epoch != self.board.epoch()
-            || !self.answered.is_empty()
-            || !is_idle && (self.wire.is_some() || self.failed)
+        self.epoch == self.board.epoch()
+            && self.answered.is_empty()
+            && match &mut self.wire {
+                Some(wire) if wire.signal().is_some() => wire.arm(),
+                Some(_) => is_idle,
+                None => is_idle || !self.failed,
+            }
+    }
+
+    /// When `reap` must next look for commands that are late.
+    pub(crate) fn deadline(&self) -> Option<Ticks> {
+        (self.wire.is_some() && self.free_jobs.len() < self.jobs.len()).then_some(self.era_end)
+    }
+
+    /// For a wire whose signal cannot be watched.
+    pub(crate) fn ask_for_reset(&self) {
+        self.board.ask_for_reset();
     }
 
     fn counters(&self) -> &Counters {
@@ -180,11 +201,12 @@ impl<T: Transport> QueuePair<T> {
     /// Passes each finished request to `finish`. Returns whether anything happened.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io, Status)) -> bool {
-        if self.epoch != self.board.epoch() {
+        let has_changed = self.epoch != self.board.epoch();
+        if has_changed {
             self.follow_state();
         }
-        let mut worked =
-            (self.failed || !self.answered.is_empty()) && self.answer_rest(&mut finish);
+        let mut worked = has_changed;
+        worked |= (self.failed || !self.answered.is_empty()) && self.answer_rest(&mut finish);
         while let Some((id, outcome)) = self.wire.as_mut().and_then(Wire::next) {
             worked = true;
             let Some(slot) = self.slots.get_mut(usize::from(id)).filter(|slot| slot.job != IDLE)
@@ -314,10 +336,10 @@ impl<T: Transport> QueuePair<T> {
         self.unsent.clear();
         self.free_parts.clear();
         self.free_parts.extend(self.jobs.len() as u16..self.slots.len() as u16);
-        for job in (0..self.jobs.len() as u16)
-            .filter(|&job| self.jobs[usize::from(job)].is_some())
-            .collect::<Vec<_>>()
-        {
+        for job in 0..self.jobs.len() as u16 {
+            if self.jobs[usize::from(job)].is_none() {
+                continue;
+            }
             // So that a command which brings the drive down each time is not sent for ever.
             let is_suspect =
                 self.slots.iter().any(|slot| slot.job == job && (slot.timed_out || crashed));
@@ -388,7 +410,7 @@ impl<T: Transport> QueuePair<T> {
     }
 }
 
-impl<T: Transport> Drop for QueuePair<T> {
+impl<W: Wire> Drop for QueuePair<W> {
     fn drop(&mut self) {
         self.board.exchange(self.seat, &mut self.wire, true);
     }

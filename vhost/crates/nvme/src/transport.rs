@@ -1,22 +1,47 @@
 //! What the command layer needs of a way to a drive.
 
-use crate::command::{Command, Outcome};
+use crate::command::{Command, Outcome, opcode};
 use crate::{Error, Identity, Options};
 use dma::Segment;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-/// The control side. One thread at a time uses it, and may wait.
-pub trait Transport: Send + 'static {
+/// An admin queue. One thread at a time uses it, and may wait.
+pub trait Admin {
+    /// Whether a namespace may be of another kind than plain blocks.
+    fn has_other_command_sets(&self) -> bool;
+
+    /// The NQN of a subsystem on a fabric.
+    fn subsystem(&self) -> Option<&str> {
+        None
+    }
+
+    /// Carries out an admin command that reads at most a page. Returns the completion's first word.
+    fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error>;
+
+    /// Asks for `count` I/O queues, at least one.
+    fn ask_for_queues(&mut self, count: u16) -> Result<(), Error> {
+        const NUMBER_OF_QUEUES: u32 = 7;
+        let wanted = u32::from(count - 1) * 0x1_0001;
+        let granted =
+            self.admin(Command::new(opcode::SET_FEATURES, 0, NUMBER_OF_QUEUES, wanted), &mut [])?;
+        let granted = (granted & 0xffff).min(granted >> 16) + 1;
+        if granted < count.into() {
+            return Err(Error::Invalid(format!(
+                "the drive has {granted} queues, and each of {count} cores needs one; use fewer cores"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The control side of a drive on this host.
+pub trait Transport: Admin + Send + 'static {
     type Wire: Wire;
 
     /// Resets the controller and enables it with only its admin queue.
     fn start(&mut self) -> Result<(), Error>;
-
-    /// Whether a namespace may be of another kind than plain blocks.
-    fn has_other_command_sets(&self) -> bool;
-
-    /// Carries out an admin command that reads at most a page. Returns the completion's first word.
-    fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error>;
 
     /// Makes I/O queue pair `id`, which counts from 1.
     fn connect(
@@ -82,4 +107,32 @@ pub trait Wire: Send + 'static {
 
     /// How many parts were copied since the last call.
     fn take_bounces(&mut self) -> u64;
+
+    /// What signals an answer, unless the wire must be polled.
+    fn signal(&self) -> Option<&Arc<OwnedFd>> {
+        None
+    }
+
+    /// Called before a sleep. Returns whether `signal` will tell of the next answer.
+    fn arm(&mut self) -> bool {
+        false
+    }
+}
+
+/// Asks, at growing intervals, until there is an answer.
+pub fn wait<T>(
+    what: &'static str,
+    timeout: Duration,
+    mut ask: impl FnMut() -> Result<Option<T>, Error>,
+) -> Result<T, Error> {
+    let start = Instant::now();
+    loop {
+        // Read first, so that a thread that was kept off its core still asks once more.
+        let waited = start.elapsed();
+        match ask()? {
+            Some(answer) => return Ok(answer),
+            None if waited > timeout => return Err(Error::Timeout(what)),
+            None => std::thread::sleep((waited / 8).min(Duration::from_millis(10))),
+        }
+    }
 }

@@ -148,6 +148,14 @@ impl Waker {
         TaskId(self.0.id)
     }
 
+    /// Like `watch`, and also when a socket that was full has room again.
+    pub fn watch_both_ways<F: AsFd>(&self, fd: F) -> io::Result<Watch<F>> {
+        let (watch, data) = (self.watch(fd)?, epoll::EventData::new_u64(self.0.id as u64));
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
+        epoll::modify(&self.0.local.epoll, &watch.fd, data, flags)?;
+        Ok(watch)
+    }
+
     pub(crate) fn mark_asleep(&self) {
         self.0.asleep.set(true);
     }

@@ -152,7 +152,7 @@ pub fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
     removed
 }
 
-fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
+pub fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
     let size_bytes = size_bytes - size_bytes % u64::from(bdev.block_bytes());
     if !(bdev.size_bytes()..=i64::MAX as u64).contains(&size_bytes) {
         let (name, has) = (bdev.name(), bdev.size_bytes());

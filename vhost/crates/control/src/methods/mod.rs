@@ -9,6 +9,7 @@ mod limits;
 mod lvols;
 mod nvme;
 mod pending;
+mod remotes;
 mod scheduler;
 mod scsi_units;
 mod tuning;

@@ -32,7 +32,7 @@ impl Address {
                 format!("{traddr:?} is not a PCI address; write it as 0000:5e:00.0")
             }),
             "memory" => traddr.parse().map(Self::Memory),
-            _ => Err(format!("trtype {trtype:?} is not supported; use PCIe")),
+            _ => Err(format!("trtype {trtype:?} is not supported; use PCIe, TCP or RDMA")),
         }
         .map_err(Error::Invalid)
     }

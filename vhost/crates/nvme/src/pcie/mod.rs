@@ -9,9 +9,11 @@ mod wire;
 
 pub use address::Address;
 pub use memory::Fault;
+pub use wire::PcieWire;
 
 use crate::command::{Command, opcode};
 use crate::identify::PAGE_BYTES;
+use crate::transport::{Admin, wait};
 use crate::{Error, Identity, Options, Transport};
 use dma::{Buffer, vfio};
 use function::{Function, register};
@@ -19,8 +21,7 @@ use reactor::Signal;
 use rings::Rings;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use wire::PcieWire;
+use std::time::Duration;
 
 const ADMIN_ENTRIES: u16 = 32;
 const MAX_ENTRIES: u16 = 512;
@@ -171,21 +172,15 @@ impl Pcie {
     }
 }
 
-/// Asks, at growing intervals, until there is an answer.
-fn wait<T>(
-    what: &'static str,
-    timeout: Duration,
-    mut ask: impl FnMut() -> Result<Option<T>, Error>,
-) -> Result<T, Error> {
-    let start = Instant::now();
-    loop {
-        // Read first, so that a thread that was kept off its core still asks once more.
-        let waited = start.elapsed();
-        match ask()? {
-            Some(answer) => return Ok(answer),
-            None if waited > timeout => return Err(Error::Timeout(what)),
-            None => std::thread::sleep((waited / 8).min(Duration::from_millis(10))),
-        }
+impl Admin for Pcie {
+    fn has_other_command_sets(&self) -> bool {
+        self.capabilities.0 >> 43 & 1 == 1
+    }
+
+    fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {
+        let pointer = [if into.is_empty() { 0 } else { self.page.expose()?.0 }, 0];
+        self.page.fill(0);
+        self.admin_at(command, pointer).inspect(|_| into.copy_from_slice(&self.page[..into.len()]))
     }
 }
 
@@ -214,16 +209,6 @@ impl Transport for Pcie {
         // The admin queue cannot be made without an interrupt.
         self.function.write(register::INTMS, u32::MAX);
         self.check()
-    }
-
-    fn has_other_command_sets(&self) -> bool {
-        self.capabilities.0 >> 43 & 1 == 1
-    }
-
-    fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {
-        let pointer = [if into.is_empty() { 0 } else { self.page.expose()?.0 }, 0];
-        self.page.fill(0);
-        self.admin_at(command, pointer).inspect(|_| into.copy_from_slice(&self.page[..into.len()]))
     }
 
     fn connect(

@@ -8,7 +8,8 @@ use std::sync::atomic::AtomicBool;
 use bdev::{Bdev, Io, IoList, Status};
 use clap::Args;
 use control::tool::Tool;
-use nvme::{Address, Controller, Pcie, QueuePair};
+use nvme::fabrics::{Endpoint, FabricWire, PathParams, Remote, Settings};
+use nvme::{Address, Controller, Identity, Options, Pcie, PcieWire, QueuePair, Wire};
 use reactor::Ticks;
 
 use super::{Common, Port};
@@ -16,43 +17,144 @@ use crate::report::Report;
 
 #[derive(Args)]
 pub struct Flags {
-    /// Drives, as 0000:5e:00.0 or 'trtype:PCIe traddr:0000:5e:00.0'. They are named Nvme0, Nvme1
-    /// and so on, and each of their namespaces is a device
+    /// Drives, as 0000:5e:00.0 or 'trtype:PCIe traddr:0000:5e:00.0', or else remote ones, as
+    /// 'trtype:TCP traddr:192.0.2.1 trsvcid:4420 subnqn:NQN', which may have adrfam, hostnqn,
+    /// hostaddr, hdgst:1, ddgst:1 and write_back:1 too. They are named Nvme0, Nvme1 and so on, and
+    /// each of their namespaces is a device
     #[arg(short = 'r', long, value_name = "DRIVE", required = true, num_args = 1..)]
     #[arg(value_parser = parse_drive)]
-    transport: Vec<Address>,
+    transport: Vec<Place>,
 
     #[command(flatten)]
     pub common: Common,
 }
 
-fn parse_drive(text: &str) -> Result<Address, String> {
-    let (mut trtype, mut traddr) = ("PCIe", "");
+#[derive(Clone)]
+enum Place {
+    Local(Address),
+    Remote(Endpoint, Settings),
+}
+
+fn parse_drive(text: &str) -> Result<Place, String> {
+    let mut path = PathParams { trtype: "PCIe".into(), ..Default::default() };
+    let mut settings = Settings::new(String::new(), &Options::default());
     for word in text.split_whitespace() {
         match word.split_once(':') {
-            Some(("trtype", value)) => trtype = value,
-            Some(("traddr", value)) => traddr = value,
-            _ if word == text => traddr = word,
-            _ => return Err(format!("{word:?} is neither trtype:TYPE nor traddr:ADDRESS")),
+            Some(("trtype", value)) => path.trtype = value.into(),
+            Some(("traddr", value)) => path.traddr = value.into(),
+            Some(("adrfam", value)) => path.adrfam = Some(value.into()),
+            Some(("trsvcid", value)) => path.trsvcid = Some(value.into()),
+            Some(("hostaddr", value)) => path.hostaddr = Some(value.into()),
+            Some(("subnqn", value)) => settings.subnqn = value.into(),
+            Some(("hostnqn", value)) => settings.hostnqn = value.into(),
+            Some(("hdgst", value @ ("0" | "1"))) => path.hdgst = value == "1",
+            Some(("ddgst", value @ ("0" | "1"))) => path.ddgst = value == "1",
+            Some(("write_back", value @ ("0" | "1"))) => settings.write_back = value == "1",
+            _ if word == text => path.traddr = word.into(),
+            _ => {
+                return Err(format!(
+                    "{word:?} is neither trtype:TYPE nor traddr:ADDRESS, nor another part that --help lists"
+                ));
+            }
         }
     }
-    Address::parse(trtype, traddr).map_err(|error| error.to_string())
+    let place = match Endpoint::is_fabric(&path.trtype) {
+        true => Endpoint::parse(&path).map(|endpoint| Place::Remote(endpoint, settings)),
+        false => Address::parse(&path.trtype, &path.traddr).map(Place::Local),
+    };
+    place.map_err(|error| error.to_string())
+}
+
+/// A local controller or a remote one.
+trait Drive: Sized + Send + Sync {
+    type Wire: Wire;
+
+    fn attach(name: &str, place: &Place, pairs: u16) -> Result<Self, nvme::Error>;
+    fn identity(&self) -> &Identity;
+    fn bdevs(self: &Arc<Self>, place: &Place) -> Result<Vec<Arc<Bdev>>, bdev::Error>;
+    fn queue_pair(&self) -> Result<QueuePair<Self::Wire>, nvme::Error>;
+    fn shut_down(&self) -> Result<(), nvme::Error>;
+}
+
+const MIXED: &str = "a run takes local drives or remote ones; give only one kind";
+
+impl Drive for Controller {
+    type Wire = PcieWire;
+
+    fn attach(name: &str, place: &Place, pairs: u16) -> Result<Self, nvme::Error> {
+        let Place::Local(address) = place else { return Err(nvme::Error::Invalid(MIXED.into())) };
+        Self::attach(name, Pcie::open(address, name)?, pairs, Default::default())
+    }
+
+    fn identity(&self) -> &Identity {
+        self.identity()
+    }
+
+    fn bdevs(self: &Arc<Self>, place: &Place) -> Result<Vec<Arc<Bdev>>, bdev::Error> {
+        let Place::Local(address) = place else { unreachable!("it was attached there") };
+        nvme::bdevs(self, address)
+    }
+
+    fn queue_pair(&self) -> Result<QueuePair, nvme::Error> {
+        self.queue_pair()
+    }
+
+    fn shut_down(&self) -> Result<(), nvme::Error> {
+        self.shut_down()
+    }
+}
+
+impl Drive for Remote {
+    type Wire = FabricWire;
+
+    fn attach(name: &str, place: &Place, pairs: u16) -> Result<Self, nvme::Error> {
+        let Place::Remote(endpoint, settings) = place else {
+            return Err(nvme::Error::Invalid(MIXED.into()));
+        };
+        Self::attach(name, &[*endpoint], settings.clone(), pairs, Default::default())
+    }
+
+    fn identity(&self) -> &Identity {
+        self.identity()
+    }
+
+    fn bdevs(self: &Arc<Self>, _place: &Place) -> Result<Vec<Arc<Bdev>>, bdev::Error> {
+        nvme::fabrics::bdevs(self)
+    }
+
+    fn queue_pair(&self) -> Result<QueuePair<FabricWire>, nvme::Error> {
+        self.queue_pair()
+    }
+
+    fn shut_down(&self) -> Result<(), nvme::Error> {
+        self.shut_down()
+    }
 }
 
 /// A controller, and where a namespace starts among its offsets.
-type Key = (Arc<Controller>, u64);
+type Key<D> = (Arc<D>, u64);
 
 pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Error>> {
+    match flags.transport[0] {
+        Place::Local(_) => run_on::<Controller>(flags, interrupted),
+        Place::Remote(..) => run_on::<Remote>(flags, interrupted),
+    }
+}
+
+fn run_on<D: Drive>(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Error>> {
     let (tool, mut controllers) = (flags.common.open_tool(None)?, Vec::new());
     let mut devices = Vec::new();
-    let found = flags.transport.iter().enumerate().try_for_each(|(number, address)| {
-        let name = format!("Nvme{number}");
-        let controller = attach(&name, address, flags.common.queues.into());
+    let found = flags.transport.iter().enumerate().try_for_each(|(number, place)| {
+        let address = match place {
+            Place::Local(address) => address.to_string(),
+            Place::Remote(endpoint, _) => endpoint.to_string(),
+        };
+        let controller = attach::<D>(&format!("Nvme{number}"), place, flags.common.queues.into());
         controllers.push(controller.map_err(|error| format!("cannot attach {address}: {error}"))?);
-        devices.extend(namespaces(flags, &tool, &controllers[number], address)?);
+        devices.extend(namespaces(flags, &tool, &controllers[number], place)?);
         Ok(())
     });
-    let report = super::run::<Bare>(&flags.common, &tool, found.map(|()| devices), interrupted);
+    let report = super::run::<Bare<D>>(&flags.common, &tool, found.map(|()| devices), interrupted);
     let closed: Vec<_> = controllers.iter().map(|controller| controller.shut_down()).collect();
     let report = report?;
     closed.into_iter().collect::<Result<(), _>>()?;
@@ -60,10 +162,9 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Er
 }
 
 /// Each queue of each namespace gets a queue pair, and the tool's own reactor one more.
-fn attach(name: &str, address: &Address, queues: usize) -> Result<Arc<Controller>, nvme::Error> {
+fn attach<D: Drive>(name: &str, place: &Place, queues: usize) -> Result<Arc<D>, nvme::Error> {
     let start = |namespaces: usize| {
-        let pairs = u16::try_from(namespaces * queues + 1).unwrap_or(u16::MAX);
-        Controller::attach(name, Pcie::open(address, name)?, pairs, Default::default())
+        D::attach(name, place, u16::try_from(namespaces * queues + 1).unwrap_or(u16::MAX))
     };
     let first = start(1)?;
     match first.identity().namespaces.len() {
@@ -73,13 +174,13 @@ fn attach(name: &str, address: &Address, queues: usize) -> Result<Arc<Controller
     }
 }
 
-fn namespaces(
+fn namespaces<D: Drive>(
     flags: &Flags,
     tool: &Tool,
-    controller: &Arc<Controller>,
-    address: &Address,
-) -> Result<Vec<(Arc<Bdev>, Key)>, String> {
-    let bdevs = nvme::bdevs(controller, address).map_err(|error| error.to_string())?;
+    controller: &Arc<D>,
+    place: &Place,
+) -> Result<Vec<super::Device<Bare<D>>>, String> {
+    let bdevs = controller.bdevs(place).map_err(|error| error.to_string())?;
     tool.target.bdevs.add(&bdevs).map_err(|error| error.to_string())?;
     let device = |(bdev, namespace): (&Arc<Bdev>, &nvme::Namespace)| {
         let bdev = tool.bdev(bdev.name(), flags.common.purpose())?;
@@ -88,18 +189,18 @@ fn namespaces(
     bdevs.iter().zip(&controller.identity().namespaces).map(device).collect()
 }
 
-struct Bare {
-    pair: QueuePair,
+struct Bare<D: Drive> {
+    pair: QueuePair<D::Wire>,
     base_bytes: u64,
     batch: IoList,
 }
 
-impl Port for Bare {
-    type Key = Key;
+impl<D: Drive> Port for Bare<D> {
+    type Key = Key<D>;
     const PROTOCOL: &str = "nvme";
     const NEEDS_REACTOR: bool = false;
 
-    fn open(_bdev: &Arc<Bdev>, (controller, base_bytes): &Key) -> Result<Self, String> {
+    fn open(_bdev: &Arc<Bdev>, (controller, base_bytes): &Key<D>) -> Result<Self, String> {
         let pair = controller.queue_pair().map_err(|error| error.to_string())?;
         Ok(Self { pair, base_bytes: *base_bytes, batch: IoList::default() })
     }

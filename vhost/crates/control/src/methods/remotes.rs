@@ -1,0 +1,161 @@
+//! What the NVMe methods do for a drive on another host.
+
+use super::bdevs::grow;
+use super::nvme::{about, check_unused, state_name};
+use super::{Reply, bdev_error, params};
+use crate::drives::{Drive, Kind};
+use crate::target::Target;
+use nvme::fabrics::{Endpoint, PathParams, PathReport, Remote, Settings};
+use nvme::{Namespace, State};
+use rpc::Error;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use uuid::Uuid;
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum PathMode {
+    Disable,
+    Failover,
+    /// As SPDK's default policy, this uses one path at a time too.
+    Multipath,
+}
+
+pub fn attach(target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => {
+        name: String,
+        trtype: String,
+        traddr: String,
+        adrfam: Option<String>,
+        trsvcid: Option<String>,
+        hostaddr: Option<String>,
+        #[serde(default)] hdgst: bool,
+        #[serde(default)] ddgst: bool,
+        subnqn: String,
+        hostnqn: Option<String>,
+        multipath: Option<PathMode>,
+        ctrlr_loss_timeout_sec: Option<i32>,
+        reconnect_delay_sec: Option<u32>,
+        fast_io_fail_timeout_sec: Option<u32>,
+        fabrics_connect_timeout_us: Option<u64>,
+        shared: Option<bool>,
+        penstock_write_back: Option<bool>,
+        #[serde(default)] penstock_namespaces: BTreeMap<u32, Uuid>,
+        #[serde(default)] penstock_other_paths: Vec<PathParams>,
+    });
+    let first = PathParams { trtype, traddr, adrfam, trsvcid, hostaddr, hdgst, ddgst };
+    let endpoints = std::iter::once(&first).chain(&penstock_other_paths).map(Endpoint::parse);
+    let endpoints: Vec<_> = endpoints.collect::<Result<_, _>>().map_err(Error::invalid_params)?;
+    let (drives, failed) = (&target.drives, about(format!("cannot attach {}", endpoints[0])));
+
+    let drive = drives.get(&name).ok().filter(|_| multipath != Some(PathMode::Disable));
+    let known = drive.as_ref().and_then(|drive| drive.remote());
+    let base = known.map_or_else(
+        || Settings::new(subnqn.clone(), &drives.options.get()),
+        |remote| remote.settings().clone(),
+    );
+    let settings = Settings {
+        subnqn,
+        hostnqn: hostnqn.unwrap_or(base.hostnqn),
+        instance: if drives.tool_threads.load(Relaxed) > 0 { base.instance } else { name.clone() },
+        ctrlr_loss_timeout_sec: ctrlr_loss_timeout_sec.unwrap_or(base.ctrlr_loss_timeout_sec),
+        reconnect_delay_sec: reconnect_delay_sec.unwrap_or(base.reconnect_delay_sec),
+        fast_io_fail_timeout_sec: fast_io_fail_timeout_sec.unwrap_or(base.fast_io_fail_timeout_sec),
+        connect_timeout: fabrics_connect_timeout_us
+            .filter(|&it| it > 0)
+            .map_or(base.connect_timeout, Duration::from_micros),
+        write_back: penstock_write_back.unwrap_or(base.write_back),
+        shared: shared.unwrap_or(base.shared),
+        namespaces: if known.is_some() { base.namespaces } else { penstock_namespaces },
+    };
+    if let (Some(drive), Some(remote)) = (&drive, known) {
+        if settings != *remote.settings() {
+            let text = format!(
+                "{name:?} has another subnqn, hostnqn or option, which all its paths share; give the \
+                 same, or choose another name"
+            );
+            return Err(Error::new(-libc::EEXIST, text));
+        }
+        endpoints.into_iter().try_for_each(|endpoint| remote.add_path(endpoint)).map_err(failed)?;
+        return Ok(drive.bdevs.iter().map(|bdev| bdev.name()).collect());
+    }
+
+    check_unused(target, &name)?;
+    let remote =
+        Remote::attach(&name, &endpoints, settings, target.queue_pairs(), drives.options.clone());
+    let remote = Arc::new(remote.map_err(failed)?);
+    let bdevs = nvme::fabrics::bdevs(&remote).map_err(bdev_error)?;
+    let names = target.add_drive(Drive { kind: Kind::Remote(remote.clone()), bdevs })?;
+    let target = Arc::downgrade(target);
+    remote.on_growth(move |&namespace| {
+        let (target, name) = (target.clone(), name.clone());
+        // Telling guests may wait for their requests, which may need the caller's thread.
+        let follow =
+            move || target.upgrade().inspect(|it| follow_growth(it, &name, namespace)).is_some();
+        if let Err(error) = std::thread::Builder::new().spawn(follow) {
+            tracing::error!("cannot follow a namespace's new size: {error}");
+        }
+    });
+    Ok(names)
+}
+
+fn follow_growth(target: &Target, name: &str, namespace: Namespace) {
+    let (Ok(_call), Ok(drive)) = (target.enter(), target.drives.get(name)) else { return };
+    for bdev in drive.bdevs.iter().filter(|bdev| bdev.uuid() == namespace.uuid) {
+        match grow(target, bdev, namespace.size_blocks << namespace.block_shift) {
+            Ok(_) => tracing::info!("{} has grown to {} bytes", bdev.name(), bdev.size_bytes()),
+            Err(error) => tracing::warn!("{} keeps its size: {error}", bdev.name()),
+        }
+    }
+}
+
+/// The paths that have all of the given parts of an address.
+pub fn matching(remote: &Remote, parts: &Value) -> Result<Vec<Endpoint>, Error> {
+    let fits = |endpoint: &Endpoint| {
+        let mut params = json!(endpoint.params());
+        let mut parts =
+            parts.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let is_ours = parts.all(|(key, value)| match key.as_str() {
+            "subnqn" => *value == remote.settings().subnqn,
+            _ => {
+                params[key] = value.clone();
+                true
+            }
+        });
+        // Parsed, so that any spelling of an address finds it.
+        let named = serde_json::from_value(params).ok().and_then(|it| Endpoint::parse(&it).ok());
+        is_ours && named == Some(*endpoint)
+    };
+    let found: Vec<_> = remote.paths().iter().map(|path| path.endpoint).filter(fits).collect();
+    if found.is_empty() {
+        let text =
+            format!("{} has no such path; bdev_nvme_get_controllers lists them", remote.name());
+        return Err(Error::new(-libc::ENODEV, text));
+    }
+    Ok(found)
+}
+
+pub fn describe_paths(remote: &Remote) -> Value {
+    let (settings, state) = (remote.settings(), remote.state());
+    let describe = |path: PathReport| {
+        let (state, last_error) = match (&state, path.controller_id) {
+            (State::Failed(reason), _) => (state_name(&state), Some(reason.clone())),
+            (_, Some(_)) => (state_name(&State::Enabled), path.last_error),
+            (_, None) => (state_name(&State::Resetting), path.last_error),
+        };
+        json!({
+            "state": state,
+            "trid": path.endpoint.trid(&settings.subnqn),
+            "cntlid": path.controller_id,
+            "host": {"nqn": settings.hostnqn, "addr": path.endpoint.params().hostaddr},
+            "current": path.is_current,
+            "serial": remote.identity().serial,
+            "last_error": last_error,
+        })
+    };
+    remote.paths().into_iter().map(describe).collect()
+}

@@ -1,0 +1,148 @@
+//! Commands that a control thread sends over a link and waits for.
+
+use super::link::{Broken, Link, Payload};
+use crate::Error;
+use crate::command::Command;
+use dma::Segment;
+use fabrics::{Completion, opcode};
+use reactor::Signal;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+const COMMAND_ID: u16 = 0;
+const EVENT_ID: u16 = 1;
+
+/// A flag that is set once, and that `poll` can wait for.
+pub(super) struct Latch(AtomicBool, Signal);
+
+impl Latch {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Self(false.into(), Signal::new()?))
+    }
+
+    pub fn set(&self) {
+        self.0.store(true, Ordering::Release);
+        self.1.signal();
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
+
+    pub fn signal(&self) -> &Signal {
+        &self.1
+    }
+
+    pub fn wait(&self, timeout: Duration) {
+        wait_for_any(&mut [PollFd::new(&self.1, PollFlags::IN)], Some(timeout));
+    }
+}
+
+/// It may return early.
+pub(super) fn wait_for_any(fds: &mut [PollFd<'_>], timeout: Option<Duration>) {
+    let _ = poll(fds, timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref());
+}
+
+/// Waits until a link may have work, but not beyond `deadline` or the setting of `stop`.
+pub(super) fn rest(link: &mut dyn Link, stop: &Latch, deadline: Instant) {
+    if let Some(events) = link.arm() {
+        let mut fds =
+            [PollFd::from_borrowed_fd(link.fd(), events), PollFd::new(&stop.1, PollFlags::IN)];
+        wait_for_any(&mut fds, Some(deadline.saturating_duration_since(Instant::now())));
+    }
+}
+
+#[inline]
+pub(super) fn capsule(command: Command) -> fabrics::Command {
+    let [ten, eleven, twelve] = command.words;
+    let capsule = fabrics::Command::new(command.opcode, command.nsid);
+    capsule.with_word(10, ten).with_word(11, eleven).with_word(12, twelve)
+}
+
+/// A link with one command out at a time, beside a request for an event.
+pub(super) struct Queue {
+    /// It goes at the first error, since a command may then be out whose data is borrowed no more.
+    pub link: Option<Box<dyn Link>>,
+    /// The answer to the request for an event.
+    pub event: Option<Completion>,
+}
+
+impl Queue {
+    pub fn new(link: Box<dyn Link>) -> Self {
+        Self { link: Some(link), event: None }
+    }
+
+    fn using<T>(
+        &mut self,
+        work: impl FnOnce(&mut dyn Link, &mut Option<Completion>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let link = self.link.as_deref_mut().ok_or(Broken::Closed)?;
+        work(link, &mut self.event).inspect_err(|_| self.link = None)
+    }
+
+    /// `data` has at most a page. A command that the target refuses is no error.
+    pub fn execute(
+        &mut self,
+        command: fabrics::Command,
+        data: &mut [u8],
+        stop: &Latch,
+        timeout: Duration,
+    ) -> Result<Completion, Error> {
+        let is_read = command.direction() == fabrics::Direction::ToHost;
+        // SAFETY: the slice stays borrowed until the command has completed or the link is dropped.
+        let payload = unsafe {
+            Payload::new(&[Segment::new(data.as_mut_ptr(), data.len())], 0, data.len(), is_read)
+        };
+        let deadline = Instant::now() + timeout;
+        self.using(|link, event| {
+            send(link, COMMAND_ID, command, payload);
+            loop {
+                // Read first, so that a thread that was kept off its core still looks once more.
+                let is_late = Instant::now() > deadline;
+                if let Some(done) = receive(link, event)? {
+                    return Ok(done);
+                }
+                if is_late || stop.is_set() {
+                    return Err(Error::Timeout("answer"));
+                }
+                rest(link, stop, deadline);
+            }
+        })
+    }
+
+    pub fn ask_for_event(&mut self) -> Result<(), Error> {
+        self.using(|link, _| {
+            send(link, EVENT_ID, fabrics::Command::new(opcode::ASYNC_EVENT, 0), Payload::NONE);
+            Ok(())
+        })
+    }
+
+    /// Takes what has come. Returns what to wait for, unless there is more.
+    pub fn listen(&mut self) -> Result<Option<(OwnedFd, PollFlags)>, Error> {
+        self.using(|link, event| {
+            receive(link, event)?;
+            let events = link.arm();
+            Ok(Some(link.fd().try_clone_to_owned()?).zip(events))
+        })
+    }
+}
+
+fn send(link: &mut dyn Link, id: u16, command: fabrics::Command, payload: Payload) {
+    assert!(link.send(id, command.with_id(id).0, payload), "a link has room for a page");
+    link.ring();
+}
+
+fn receive(
+    link: &mut dyn Link,
+    event: &mut Option<Completion>,
+) -> Result<Option<Completion>, Broken> {
+    while let Some(done) = link.receive()?.as_ref().map(Completion::decode) {
+        if done.id != EVENT_ID {
+            return Ok(Some(done));
+        }
+        *event = Some(done);
+    }
+    Ok(None)
+}

@@ -1,0 +1,138 @@
+//! What the fabrics layer needs of a transport: one connection for each queue.
+//!
+//! Connect, keep-alive, time-outs, reconnecting and paths are all above it. The peer is untrusted:
+//! it must reach no memory but a command's payload, and only while that command is out.
+
+use dma::{Segment, copy_in, copy_out};
+use rustix::event::PollFlags;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+/// No payload is longer.
+pub const MAX_PAYLOAD_BYTES: usize = 128 << 10;
+
+/// A connection to make. A transport's `connect(&Dial)` runs on a control thread, and may wait.
+#[derive(Debug, Clone, Copy)]
+pub struct Dial {
+    pub target: SocketAddr,
+    pub source: Option<IpAddr>,
+    /// 0 for the admin queue, whose payloads have at most 4 KiB.
+    pub queue_id: u16,
+    /// From the admin queue's Connect. It is 0xffff for the admin queue itself.
+    pub controller_id: u16,
+    /// One more than Connect's SQSIZE. Identifiers are below it, and fewer commands are out.
+    pub entries: u16,
+    /// How much data the controller takes in a capsule. It is 0 for the admin queue.
+    pub in_capsule_bytes: usize,
+    pub header_digest: bool,
+    pub data_digest: bool,
+    pub timeout: Duration,
+}
+
+/// Why a link is of no more use. Making one does not allocate.
+#[derive(Debug, thiserror::Error)]
+pub enum Broken {
+    #[error("the target closed the connection")]
+    Closed,
+    /// The text follows "the target".
+    #[error("the target {0}")]
+    Protocol(&'static str),
+    #[error(transparent)]
+    Os(#[from] io::Error),
+}
+
+/// One queue's connection. No method waits or allocates, since a reactor calls them. Once it is
+/// dropped, which happens on a control thread, it touches no payload and sends nothing more.
+pub trait Link: Send {
+    /// Queues a command, which is whole but for its data pointer in bytes 24 to 39. False means
+    /// that there is no room until another has ended, and is allowed only for a payload of over
+    /// 4 KiB. An error is kept for `receive`.
+    fn send(&mut self, id: u16, command: [u8; 64], payload: Payload) -> bool;
+
+    /// Called after each run of sends.
+    fn ring(&mut self);
+
+    /// Does a bounded amount of work in both directions, and returns the next completion. That is
+    /// for a command that is out, and if it reports success, all of the payload has been moved.
+    /// After an error no method is called again.
+    fn receive(&mut self) -> Result<Option<[u8; 16]>, Broken>;
+
+    /// Called before a sleep. Returns the events on `fd` that end it, or `None` if `receive` has
+    /// work now. A reactor's watch is edge-triggered and a control thread's is not, so old events
+    /// must be consumed here.
+    fn arm(&mut self) -> Option<PollFlags>;
+
+    /// It is the same for the link's whole life.
+    fn fd(&self) -> BorrowedFd<'_>;
+}
+
+/// A command's data. A guest may change it at any time.
+#[derive(Debug, Clone, Copy)]
+pub struct Payload {
+    list: List,
+    offset_bytes: usize,
+    len_bytes: usize,
+    is_read: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum List {
+    One(Segment),
+    Many(NonNull<[Segment]>),
+}
+
+// SAFETY: it is only addresses, and `new` makes its maker answer for their lifetime.
+unsafe impl Send for Payload {}
+
+impl Payload {
+    pub const NONE: Self =
+        Self { list: List::One(Segment::EMPTY), offset_bytes: 0, len_bytes: 0, is_read: false };
+
+    /// `len_bytes` of `segments`, from `offset_bytes` on.
+    ///
+    /// # Safety
+    /// A list of more than one segment must stay where it is, unchanged, until the command has
+    /// completed or its link is dropped. So must the memory of any.
+    pub(super) unsafe fn new(
+        segments: &[Segment],
+        offset_bytes: usize,
+        len_bytes: usize,
+        is_read: bool,
+    ) -> Self {
+        let list =
+            if let [only] = segments { List::One(*only) } else { List::Many(segments.into()) };
+        Self { list, offset_bytes, len_bytes, is_read }
+    }
+
+    pub fn len_bytes(&self) -> usize {
+        self.len_bytes
+    }
+
+    /// Whether the data comes from the target.
+    pub fn is_read(&self) -> bool {
+        self.is_read
+    }
+
+    fn segments(&self) -> &[Segment] {
+        match &self.list {
+            List::One(only) => std::slice::from_ref(only),
+            // SAFETY: the contract of `new`.
+            List::Many(list) => unsafe { list.as_ref() },
+        }
+    }
+
+    /// Fills `to` with the bytes from `at` on, which must be within the payload.
+    pub fn copy_out(&self, at: usize, to: &mut [u8]) {
+        assert!(at + to.len() <= self.len_bytes);
+        copy_out(self.segments(), self.offset_bytes + at, to);
+    }
+
+    /// Overwrites the bytes from `at` on, which must be within a read's payload.
+    pub fn copy_in(&self, at: usize, from: &[u8]) {
+        assert!(self.is_read && at + from.len() <= self.len_bytes);
+        copy_in(self.segments(), self.offset_bytes + at, from);
+    }
+}

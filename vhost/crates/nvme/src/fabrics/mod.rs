@@ -1,0 +1,25 @@
+//! Drives on other hosts: NVMe over Fabrics, with the queue pairs of any other drive.
+//!
+//! A [`Remote`] has paths. Each path's thread keeps an association with the target, which is an
+//! admin queue and its keep-alives. One association at a time also has the I/O queues, and the
+//! remote's own thread moves those when it ends. Each queue is a [`link::Link`] of a transport.
+
+mod admin;
+mod association;
+mod disk;
+mod endpoint;
+pub mod link;
+mod path;
+mod remote;
+mod settings;
+mod supervisor;
+mod tcp;
+mod wire;
+
+pub use disk::bdevs;
+pub use endpoint::{Endpoint, PathParams};
+pub use link::Broken;
+pub use path::PathReport;
+pub use remote::Remote;
+pub use settings::{Settings, default_host_nqn};
+pub use wire::FabricWire;

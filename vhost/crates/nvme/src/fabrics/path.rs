@@ -1,0 +1,214 @@
+//! One way to a subsystem. Its thread keeps an association there, so that a target which is slow
+//! on one path delays no keep-alive on another.
+
+use super::admin::Latch;
+use super::association::Association;
+use super::{Endpoint, Settings};
+use crate::{Error, Identity, SharedOptions};
+use reactor::Signal;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+/// What the paths of a remote share.
+pub(super) struct Subsystem {
+    pub name: String,
+    pub settings: Settings,
+    pub options: SharedOptions,
+    pub queues: u16,
+    /// Signalled when a path comes or goes, or a namespace grows.
+    pub news: Signal,
+    /// From the first association on.
+    pub known: Mutex<Option<Known>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Known {
+    /// The namespaces have their latest sizes.
+    pub identity: Identity,
+    pub entries: u16,
+    /// The target has run without a break from the first association until then: each in a chain
+    /// of associations answered after the next was made.
+    unbroken_until: Instant,
+}
+
+impl Known {
+    fn follow_sizes(&mut self, now: &Identity) {
+        for known in &mut self.identity.namespaces {
+            let same = now.namespaces.iter().find(|it| (it.id, it.uuid) == (known.id, known.uuid));
+            known.size_blocks = same.map_or(0, |it| it.size_blocks).max(known.size_blocks);
+        }
+    }
+}
+
+impl Subsystem {
+    /// Fails unless a new association leads to the same data as all before it.
+    fn admit(&self, association: &Association, identity: Identity) -> Result<(), Error> {
+        let mut known = self.known.lock().unwrap();
+        let earlier =
+            known.iter().flat_map(|it| &it.identity.namespaces).map(|it| (it.id, it.uuid));
+        for (id, uuid) in self.settings.namespaces.clone().into_iter().chain(earlier) {
+            let why = match identity.namespaces.iter().find(|it| it.id == id) {
+                None => "is missing; add it to the subsystem again",
+                Some(now) if now.uuid != uuid => "is another one than before; give it its old UUID",
+                Some(_) => continue,
+            };
+            return Err(Error::Remote(format!("namespace {id} {why}, or attach anew")));
+        }
+        match &mut *known {
+            Some(known) if identity.covers(&known.identity) => known.follow_sizes(&identity),
+            Some(_) => return Err(Error::Changed),
+            None if identity.namespaces.is_empty() => {
+                return Err(Error::Remote("it has no namespace that can be used".into()));
+            }
+            None => {
+                let (entries, unbroken_until) = (association.entries, association.since);
+                *known = Some(Known { identity, entries, unbroken_until });
+            }
+        }
+        match known.as_ref().is_some_and(|known| association.entries < known.entries) {
+            true => Err(Error::Remote("its queues are shorter than before; attach anew".into())),
+            false => Ok(()),
+        }
+    }
+
+    /// Follows a change that the target has announced. A namespace that is gone fails by itself.
+    fn review(&self, now: &Identity) -> Result<(), Error> {
+        let mut known = self.known.lock().unwrap();
+        let known = known.as_mut().expect("the association was admitted");
+        let mut remaining = known.identity.clone();
+        remaining.namespaces.retain(|was| now.namespaces.iter().any(|it| it.id == was.id));
+        if !now.covers(&remaining) {
+            return Err(Error::Changed);
+        }
+        known.follow_sizes(now);
+        self.news.signal();
+        Ok(())
+    }
+
+    /// Whether the target cannot have restarted between the first association and this one.
+    pub fn is_unbroken(&self, association: &Association) -> bool {
+        self.known.lock().unwrap().as_ref().is_some_and(|it| association.since <= it.unbroken_until)
+    }
+
+    pub fn keep_alive(&self, association: &Association) -> Result<(), Error> {
+        let asked = Instant::now();
+        association.keep_alive()?;
+        let mut known = self.known.lock().unwrap();
+        if let Some(known) = known.as_mut().filter(|it| association.since <= it.unbroken_until) {
+            known.unbroken_until = known.unbroken_until.max(asked);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Status {
+    association: Option<Arc<Association>>,
+    last_error: Option<String>,
+    /// When the last attempt that failed began.
+    failed_attempt: Option<Instant>,
+}
+
+pub(super) struct Path {
+    pub endpoint: Endpoint,
+    status: Mutex<Status>,
+    ended: Latch,
+}
+
+pub struct PathReport {
+    pub endpoint: Endpoint,
+    /// The target's number for the controller, while there is one.
+    pub controller_id: Option<u16>,
+    /// Whether I/O goes this way.
+    pub is_current: bool,
+    pub last_error: Option<String>,
+}
+
+impl Path {
+    /// The thread runs until `end`.
+    pub fn start(endpoint: Endpoint, subsystem: Arc<Subsystem>) -> Result<Arc<Self>, Error> {
+        let path = Arc::new(Self { endpoint, status: Mutex::default(), ended: Latch::new()? });
+        let own = path.clone();
+        std::thread::Builder::new().name("nvme-path".into()).spawn(move || own.run(&subsystem))?;
+        Ok(path)
+    }
+
+    pub fn association(&self) -> Option<Arc<Association>> {
+        self.status.lock().unwrap().association.clone().filter(|it| !it.closed.is_set())
+    }
+
+    pub fn last_error(&self) -> Option<String> {
+        self.status.lock().unwrap().last_error.clone()
+    }
+
+    /// Whether an attempt that began after `time` has failed.
+    pub fn has_failed_since(&self, time: Instant) -> bool {
+        self.status.lock().unwrap().failed_attempt.is_some_and(|began| began >= time)
+    }
+
+    pub fn report(&self, current: Option<&Arc<Association>>) -> PathReport {
+        let association = self.association();
+        PathReport {
+            endpoint: self.endpoint,
+            controller_id: association.as_ref().map(|it| it.controller_id),
+            is_current: association.as_ref().zip(current).is_some_and(|(a, b)| Arc::ptr_eq(a, b)),
+            last_error: self.last_error(),
+        }
+    }
+
+    /// Records an error, and logs it unless it is the last one again.
+    pub fn note(&self, name: &str, error: &dyn std::fmt::Display) {
+        let error = Some(error.to_string());
+        let mut status = self.status.lock().unwrap();
+        if status.last_error != error && !self.ended.is_set() {
+            tracing::warn!("{name}: {}: {}", self.endpoint, error.as_deref().unwrap_or_default());
+            status.last_error = error;
+        }
+    }
+
+    pub fn end(&self) {
+        self.ended.set();
+        self.association().inspect(|it| it.closed.set());
+    }
+
+    fn run(&self, subsystem: &Subsystem) {
+        while !self.ended.is_set() {
+            let began = Instant::now();
+            match self.connect(subsystem) {
+                Ok(association) => {
+                    let failure = self.tend(&association, subsystem).err();
+                    if let Some(error) = failure.filter(|_| !association.closed.is_set()) {
+                        self.note(&subsystem.name, &error);
+                    }
+                    association.close();
+                    self.status.lock().unwrap().association = None;
+                }
+                Err(error) => {
+                    self.note(&subsystem.name, &error);
+                    self.status.lock().unwrap().failed_attempt = Some(began);
+                }
+            }
+            subsystem.news.signal();
+            self.ended.wait(subsystem.settings.reconnect_delay().saturating_sub(began.elapsed()));
+        }
+    }
+
+    fn connect(&self, subsystem: &Subsystem) -> Result<Arc<Association>, Error> {
+        let association = Association::open(self.endpoint, subsystem)?;
+        subsystem.admit(&association, association.identify()?)?;
+        let association = Arc::new(association);
+        self.status.lock().unwrap().association = Some(association.clone());
+        subsystem.news.signal();
+        Ok(association)
+    }
+
+    fn tend(&self, association: &Association, subsystem: &Subsystem) -> Result<(), Error> {
+        while !self.ended.is_set() {
+            subsystem.keep_alive(association)?;
+            if association.wait_for_change(association.keep_alive_timeout / 4)? {
+                subsystem.review(&association.identify()?)?;
+            }
+        }
+        Ok(())
+    }
+}

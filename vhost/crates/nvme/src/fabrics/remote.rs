@@ -1,0 +1,260 @@
+//! A subsystem on another host, as control threads see it. No call here waits for a reconnect
+//! that it did not ask for.
+
+use super::admin::Latch;
+use super::association::Association;
+use super::path::{Path, PathReport, Subsystem};
+use super::supervisor::{Current, Supervisor, connect};
+use super::{Endpoint, FabricWire, Settings};
+use crate::board::{Board, ZEROES_BYTES};
+use crate::transport::wait;
+use crate::{Error, Health, Identity, Namespace, QueuePair, SharedOptions, State, Stats};
+use dma::Buffer;
+use reactor::Signal;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+const MAX_PATHS: usize = 16;
+/// How long the first path may take before another that is up gets the I/O.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Dropping it disconnects.
+pub struct Remote {
+    core: Arc<Supervisor>,
+    thread: Mutex<Option<JoinHandle<Result<(), Error>>>>,
+}
+
+/// Waits for one of some paths that were started after `began`, until each has had an attempt.
+fn first_up(paths: &[Arc<Path>], began: Instant, settings: &Settings) -> Result<Current, Error> {
+    wait("answer", 2 * settings.connect_timeout, || {
+        let up = paths.iter().position(|path| path.association().is_some());
+        let have_failed = |paths: &[Arc<Path>]| paths.iter().all(|it| it.has_failed_since(began));
+        match up {
+            Some(at) if have_failed(&paths[..at]) || began.elapsed() > HEAD_START => {
+                Ok(paths[at].association().map(|association| (paths[at].clone(), association)))
+            }
+            None if have_failed(paths) => {
+                Err(Error::Remote(paths[0].last_error().unwrap_or_default()))
+            }
+            _ => Ok(None),
+        }
+    })
+}
+
+fn check_new(endpoint: &Endpoint, others: &[Arc<Path>]) -> Result<(), Error> {
+    if others.iter().any(|other| other.endpoint.is_same_way(endpoint)) {
+        return Err(Error::Invalid("it has that path already; give another address".into()));
+    }
+    if others.len() == MAX_PATHS {
+        return Err(Error::Invalid(format!("it has {MAX_PATHS} paths already; detach one")));
+    }
+    Ok(())
+}
+
+impl Remote {
+    /// Connects for `threads` threads, at least one. One of `endpoints` must be up, and the others
+    /// join when they are. `name` is for the log.
+    pub fn attach(
+        name: &str,
+        endpoints: &[Endpoint],
+        settings: Settings,
+        threads: u16,
+        options: SharedOptions,
+    ) -> Result<Self, Error> {
+        settings.check()?;
+        let subsystem = Arc::new(Subsystem {
+            name: name.into(),
+            settings,
+            options: options.clone(),
+            queues: threads,
+            news: Signal::new()?,
+            known: Mutex::default(),
+        });
+        let (began, mut paths) = (Instant::now(), Vec::new());
+        let attach = || {
+            for endpoint in endpoints {
+                check_new(endpoint, &paths)?;
+                paths.push(Path::start(*endpoint, subsystem.clone())?);
+            }
+            let current = first_up(&paths, began, &subsystem.settings)?;
+            let wires = connect(&subsystem, &current)?;
+            let known = subsystem.known.lock().unwrap().clone().expect("a path was admitted");
+            let zeroes = Buffer::zeroed(ZEROES_BYTES)?;
+            let core = Arc::new(Supervisor {
+                subsystem,
+                board: Arc::new(Board::new(
+                    known.identity,
+                    options,
+                    zeroes,
+                    known.entries - 1,
+                    wires,
+                )?),
+                paths: Mutex::new(paths.clone()),
+                current: Mutex::new(Some(current)),
+                wants_move: false.into(),
+                is_impatient: false.into(),
+                ended: Latch::new()?,
+                on_growth: Mutex::default(),
+            });
+            let own = core.clone();
+            let thread =
+                std::thread::Builder::new().name("nvme".into()).spawn(move || own.run())?;
+            Ok(Self { core, thread: Mutex::new(Some(thread)) })
+        };
+        attach().inspect_err(|_| paths.iter().for_each(|path| path.end()))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.core.subsystem.name
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.core.subsystem.settings
+    }
+
+    /// As it was at the attach.
+    pub fn identity(&self) -> &Identity {
+        &self.core.board.identity
+    }
+
+    pub fn state(&self) -> State {
+        self.core.board.state()
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.core.board.stats()
+    }
+
+    /// A queue pair for the calling thread. It never waits for the target.
+    pub fn queue_pair(&self) -> Result<QueuePair<FabricWire>, Error> {
+        QueuePair::new(self.core.board.clone())
+    }
+
+    /// `report` is called with each namespace that has grown. It must not wait for I/O.
+    pub fn on_growth(&self, report: impl Fn(&Namespace) + Send + 'static) {
+        *self.core.on_growth.lock().unwrap() = Some(Box::new(report));
+        self.core.subsystem.news.signal();
+    }
+
+    pub fn paths(&self) -> Vec<PathReport> {
+        let current = self.current().ok().map(|(_, association)| association);
+        self.core.paths.lock().unwrap().iter().map(|path| path.report(current.as_ref())).collect()
+    }
+
+    fn current(&self) -> Result<Current, Error> {
+        let current = self.core.current.lock().unwrap().clone();
+        current.filter(|(_, it)| !it.closed.is_set()).ok_or_else(|| match self.state() {
+            State::Failed(reason) => Error::Failed(reason),
+            _ => Error::Remote("it is reconnecting; try again once a path is up".into()),
+        })
+    }
+
+    /// Fails unless the target answers now.
+    pub fn check(&self) -> Result<(), Error> {
+        self.core.subsystem.keep_alive(&self.current()?.1)
+    }
+
+    pub fn health(&self) -> Result<Health, Error> {
+        self.current()?.1.health()
+    }
+
+    /// Adds a path, if it is up and leads to the same namespaces.
+    pub fn add_path(&self, endpoint: Endpoint) -> Result<(), Error> {
+        check_new(&endpoint, &self.core.paths.lock().unwrap())?;
+        let began = Instant::now();
+        let path = Path::start(endpoint, self.core.subsystem.clone())?;
+        let add = || {
+            first_up(std::slice::from_ref(&path), began, self.settings())?;
+            let mut paths = self.core.paths.lock().unwrap();
+            check_new(&endpoint, &paths)?;
+            paths.push(path.clone());
+            drop(paths);
+            self.core.subsystem.news.signal();
+            // An answer shows that the target has not restarted, so the new path can take over.
+            match self.check() {
+                Err(error @ Error::Failed(_)) => Err(error),
+                _ => Ok(()),
+            }
+        };
+        add().inspect_err(|_| self.forget(&path))
+    }
+
+    fn forget(&self, path: &Arc<Path>) {
+        self.core.paths.lock().unwrap().retain(|other| !Arc::ptr_eq(other, path));
+        path.end();
+    }
+
+    /// Removes a path other than the last. I/O that goes by it moves to another.
+    pub fn remove_path(&self, endpoint: &Endpoint) -> Result<(), Error> {
+        let current = self.current().ok().filter(|(path, _)| path.endpoint == *endpoint);
+        current.iter().try_for_each(|current| self.check_movable(current))?;
+        let path = {
+            let mut paths = self.core.paths.lock().unwrap();
+            let at =
+                paths.iter().position(|it| it.endpoint == *endpoint).filter(|_| paths.len() > 1);
+            paths.remove(at.ok_or_else(|| Error::Invalid("its paths changed; try again".into()))?)
+        };
+        if let Some((_, association)) = current {
+            // However that goes, the path ends below.
+            let _ = self.leave(&association);
+        }
+        path.end();
+        Ok(())
+    }
+
+    fn check_movable(&self, (current, association): &Current) -> Result<(), Error> {
+        let is_heir = |path: &Arc<Path>| {
+            !Arc::ptr_eq(path, current)
+                && path.association().is_some_and(|it| self.core.subsystem.is_unbroken(&it))
+        };
+        let has_cache = self.settings().write_back && association.has_cache;
+        if has_cache && !self.core.paths.lock().unwrap().iter().any(is_heir) {
+            let text = "with penstock_write_back it must stay connected; add another path first";
+            return Err(Error::Invalid(text.into()));
+        }
+        Ok(())
+    }
+
+    /// Has I/O leave an association in good order, and waits a while for it to go on.
+    fn leave(&self, association: &Association) -> Result<(), Error> {
+        let resets = self.stats().resets;
+        self.core.wants_move.store(true, Ordering::Release);
+        self.core.subsystem.news.signal();
+        let settings = self.settings();
+        let timeout =
+            association.keep_alive_timeout + settings.reconnect_delay() + settings.connect_timeout;
+        wait("come back", timeout, || match self.state() {
+            State::Failed(reason) => Err(Error::Failed(reason)),
+            _ => Ok((self.stats().resets > resets).then_some(())),
+        })
+    }
+
+    /// Connects anew, by the next path that is up. Requests wait meanwhile.
+    pub fn reset(&self) -> Result<(), Error> {
+        let current = self.current()?;
+        self.check_movable(&current)?;
+        self.leave(&current.1)
+    }
+
+    /// From now on requests do not wait for a path to come back.
+    pub fn stop_waiting(&self) {
+        self.core.is_impatient.store(true, Ordering::Release);
+    }
+
+    /// Has the target save its cache, and disconnects. Later requests fail.
+    pub fn shut_down(&self) -> Result<(), Error> {
+        self.core.ended.set();
+        let mut thread = self.thread.lock().unwrap();
+        thread.take().map_or(Ok(()), |thread| thread.join().expect("a panic aborts"))
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        if let Err(error) = self.shut_down() {
+            tracing::error!("{}: {error}", self.name());
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! What all paths to a subsystem have in common.
+
+use crate::{Error, Options};
+use fabrics::nqn;
+use std::collections::BTreeMap;
+use std::time::Duration;
+use uuid::Uuid;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    pub subnqn: String,
+    pub hostnqn: String,
+    /// It goes into the host ID. A target may end an association when the same ID connects again,
+    /// which is right after a restart of ours, and wrong for a tool that runs beside the daemon.
+    pub instance: String,
+    /// How long requests wait for a path before the remote fails for good. -1 has no limit.
+    pub ctrlr_loss_timeout_sec: i32,
+    pub reconnect_delay_sec: u32,
+    /// How long they wait before they fail while reconnecting goes on. Zero has no limit.
+    pub fast_io_fail_timeout_sec: u32,
+    /// For each step of making a connection.
+    pub connect_timeout: Duration,
+    /// Whether writes may stay in the target's volatile cache.
+    pub write_back: bool,
+    /// Whether other hosts write to the namespaces too.
+    pub shared: bool,
+    /// By their numbers, namespaces that the subsystem must have.
+    pub namespaces: BTreeMap<u32, Uuid>,
+}
+
+impl Settings {
+    pub fn new(subnqn: String, options: &Options) -> Self {
+        Self {
+            subnqn,
+            hostnqn: default_host_nqn(),
+            instance: Uuid::new_v4().to_string(),
+            ctrlr_loss_timeout_sec: options.ctrlr_loss_timeout_sec,
+            reconnect_delay_sec: options.reconnect_delay_sec,
+            fast_io_fail_timeout_sec: options.fast_io_fail_timeout_sec,
+            connect_timeout: Duration::from_secs(5),
+            write_back: false,
+            shared: false,
+            namespaces: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let invalid = |text| Err(Error::Invalid(text));
+        for (key, name) in [("subnqn", &self.subnqn), ("hostnqn", &self.hostnqn)] {
+            nqn::check(name).map_err(|error| Error::Invalid(format!("{key}: {error}")))?;
+        }
+        if self.subnqn == nqn::DISCOVERY {
+            return invalid(
+                "a discovery subsystem has no namespaces; give one that it lists".into(),
+            );
+        }
+        if self.ctrlr_loss_timeout_sec < -1 {
+            return invalid("ctrlr_loss_timeout_sec is a time, or -1 for no limit".into());
+        }
+        if self.fast_fail().zip(self.loss()).is_some_and(|(fast, loss)| fast > loss) {
+            return invalid(
+                "fast_io_fail_timeout_sec is above ctrlr_loss_timeout_sec; lower it".into(),
+            );
+        }
+        if !(1..=600_000).contains(&self.connect_timeout.as_millis()) {
+            return invalid("fabrics_connect_timeout_us must be from 1 ms to 10 minutes".into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn loss(&self) -> Option<Duration> {
+        self.ctrlr_loss_timeout_sec.try_into().ok().map(Duration::from_secs)
+    }
+
+    pub(super) fn fast_fail(&self) -> Option<Duration> {
+        Some(Duration::from_secs(self.fast_io_fail_timeout_sec.into())).filter(|it| !it.is_zero())
+    }
+
+    pub(super) fn reconnect_delay(&self) -> Duration {
+        Duration::from_secs(self.reconnect_delay_sec.max(1).into())
+    }
+
+    pub(super) fn host_id(&self) -> Uuid {
+        let name = format!("{} {}", self.hostnqn, self.instance);
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes())
+    }
+}
+
+/// The NQN that nvme-cli uses on this host, or else one that follows from the host's identity.
+pub fn default_host_nqn() -> String {
+    let read = |path| {
+        let text = std::fs::read_to_string(path).ok()?;
+        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    };
+    read("/etc/nvme/hostnqn").filter(|text| nqn::check(text).is_ok()).unwrap_or_else(|| {
+        // Hashed, since a machine's ID is not for the network.
+        let seed = read("/etc/machine-id").or_else(|| read("/proc/sys/kernel/hostname"));
+        let seed = format!("penstock host {}", seed.unwrap_or_default());
+        let uuid = Uuid::new_v5(&Uuid::NAMESPACE_OID, seed.as_bytes());
+        format!("{}{uuid}", nqn::UUID_PREFIX)
+    })
+}
