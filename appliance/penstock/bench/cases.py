@@ -139,6 +139,15 @@ class ScaleCase:
 
 
 @dataclass(frozen=True)
+class IdleCase:
+    """The memory of connected devices that do nothing, and of a tenth as many."""
+
+    name: str
+    devices: int = 1000
+    goal_kib: float = 1024
+
+
+@dataclass(frozen=True)
 class LayerCase:
     """The block layer over the bare NVMe driver, on a controller in memory that moves no data."""
 
@@ -241,7 +250,7 @@ class Row:
 LimitCase = PaceCase | UnreachedCase | SharingCase
 CostCase = LayerCase | EngineCase
 RatioCase = Case | ReadCase | FirstWriteCase
-AnyCase = RatioCase | ScaleCase | CostCase | UpgradeCase | LimitCase | Row
+AnyCase = RatioCase | ScaleCase | IdleCase | CostCase | UpgradeCase | LimitCase | Row
 
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
@@ -298,6 +307,7 @@ CASES: tuple[AnyCase, ...] = (
     FirstWriteCase("lvol-first-thin", "thin", 256 * GIB, 512 * GIB, {SPDK: 2.0}),
     FirstWriteCase("lvol-first-clone", "clone", 2 * GIB, 32 * GIB, {SPDK: 2.0}),
     ScaleCase("lvol-scale"),
+    IdleCase("idle-memory"),
     LayerCase("block-layer", 128),
     EngineCase("fio-uring", 32),
     EngineCase("fio-uring-batched", 32, batch=32),

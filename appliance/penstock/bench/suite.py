@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
 
 from penstock.bench import (
@@ -14,6 +15,7 @@ from penstock.bench import (
     comparison,
     costs,
     first_writes,
+    idle_memory,
     limits,
     machine,
     reads,
@@ -76,6 +78,8 @@ def run(options: Options) -> None:
                 )
             elif isinstance(case, cases.ScaleCase):
                 figures += scale.measure(case, host, file_dir, progress=say)
+            elif isinstance(case, cases.IdleCase):
+                figures += idle_memory.measure(case, host, file_dir, progress=say)
             elif isinstance(case, cases.UpgradeCase):
                 pauses.append(upgrades.measure(case, host, file_dir, runs=runs, progress=say))
             elif isinstance(case, cases.LimitCase):
@@ -100,8 +104,7 @@ def run(options: Options) -> None:
             tables.append(summary.table(rows))
     if results:
         tables.append(summary.LEGEND)
-    if figures:
-        tables.append(scale.table(figures))
+    tables += [scale.table(list(of_case)) for _, of_case in groupby(figures, lambda it: it.case)]
     if pauses:
         tables.append(upgrades.table(pauses))
     if limit_figures:
