@@ -7,6 +7,7 @@ pub mod file;
 mod kernel;
 pub mod malloc;
 pub mod null;
+pub mod rbd;
 mod slow_lane;
 pub mod uring;
 

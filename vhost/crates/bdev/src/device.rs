@@ -58,6 +58,11 @@ pub trait Backend: Any + Send + Sync {
         self.base().is_some_and(|base| base.backend.is_shared())
     }
 
+    /// Shuts other targets out until the bdev is deleted, where opening it has not done so.
+    fn exclude_others(&self) -> Result<(), Error> {
+        self.base().map_or(Ok(()), |base| base.backend.exclude_others())
+    }
+
     /// Fails if it is known that, once closed, the bdev could not be made again with its data.
     fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
         Ok(())

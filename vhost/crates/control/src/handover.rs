@@ -120,6 +120,7 @@ impl Target {
         self.check_handover()?;
         self.controllers().iter().try_for_each(|controller| self.remove_controller(controller))?;
         self.close_storage()?;
+        self.clusters.release();
         if let Err((names, reason)) = self.drives.release() {
             // Attached again, such a drive would answer flushes for writes that it may have lost.
             let is_lost = |(method, params): &mut (String, Value)| {

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod clusters;
 pub mod config;
 mod drives;
 mod handover;

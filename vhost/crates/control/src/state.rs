@@ -44,6 +44,8 @@ fn clash<'a>(method: &str, params: &'a Value, other: &Step) -> Option<&'a str> {
         same("ctrlr").filter(|_| takes_any || *number == other.params["scsi_target_num"])
     } else if both("vhost_create_") {
         same("ctrlr")
+    } else if both("_register_cluster") {
+        same("name")
     } else {
         same("name").filter(|_| both("_create") || both("_attach_"))
     }

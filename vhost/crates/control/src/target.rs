@@ -1,10 +1,12 @@
 //! The daemon's state. Its locks are held only to look things up, never across a wait for I/O.
 
+use crate::clusters::Clusters;
 use crate::config;
 use crate::drives::{Drive, Drives};
 use crate::scheduler::Scheduler;
 use crate::state::State;
 use backends::error::Injector;
+use backends::rbd::Rbd;
 use bdev::{Bdev, Blocking, Command, Registry};
 use lvol_bdev::Stores;
 use reactor::{Handle, Pool};
@@ -36,6 +38,7 @@ pub struct Target {
     pub groups: bdev::limits::Groups,
     pub stores: Stores,
     pub drives: Drives,
+    pub clusters: Clusters,
     pub units: vhost::Units,
     pub state: Option<State>,
     controllers: Mutex<Vec<Arc<Controller>>>,
@@ -61,6 +64,7 @@ impl Target {
             bdevs,
             groups: Default::default(),
             drives: Drives::default(),
+            clusters: Clusters::default(),
             units: Default::default(),
             state,
             controllers: Mutex::default(),
@@ -233,6 +237,10 @@ impl Target {
         };
         let results: Vec<_> = self.bdevs.list().iter().map(flush).collect();
         let saved = self.drives.shut_down();
+        let mut images = self.bdevs.list();
+        images.retain(|bdev| bdev.backend_as::<Rbd>().is_some());
+        crate::all_at_once(images, |bdev| bdev.backend_as().map(Rbd::close));
+        self.clusters.release();
         results.into_iter().collect::<Result<(), _>>()?;
         saved?;
         Ok(finished?)

@@ -95,6 +95,7 @@ impl Stores {
         if !force && let Some(found) = signature::find(&mut device)? {
             return Err(Error::Signature { bdev: bdev.name().into(), found });
         }
+        bdev.backend().exclude_others()?;
         let options = Options { on_part: split::is_part(bdev), ..options };
         self.add(
             Store::create(BdevHost::new(device, &self.reactor), options).map_err(on(bdev))?,
@@ -119,6 +120,7 @@ impl Stores {
         }
         check_not_shared(bdev)?;
         let mut claim = bdev.claim("an lvol store".into(), Access::Write)?;
+        bdev.backend().exclude_others()?;
         let (store, notes) = Store::open(self.host(bdev)?).map_err(on(bdev))?;
         if let Ok(other) =
             self.get(store.name()).or_else(|_| self.get(&store.label().uuid.to_string()))

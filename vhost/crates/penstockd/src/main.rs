@@ -21,7 +21,6 @@ use signal_hook::iterator::Signals;
 use std::error::Error;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use upgrade::{Inheritance, Predecessor};
@@ -29,20 +28,19 @@ use upgrade::{Inheritance, Predecessor};
 /// Whoever can call RPC can read and write any file that we can.
 const RPC_MODE: u32 = 0o600;
 
-fn main() -> ExitCode {
+fn main() {
     let flags: cli::Flags = manual::parse();
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    match sandbox::enter(&flags).and_then(|()| run(&flags)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("penstockd: {error}");
-            ExitCode::FAILURE
-        }
+    let result = sandbox::enter(&flags).and_then(|()| run(&flags));
+    if let Err(error) = &result {
+        eprintln!("penstockd: {error}");
     }
+    // Without the libraries' destructors: a call to Ceph that was given up on may still be running.
+    signal_hook::low_level::exit(result.is_err().into())
 }
 
 /// Tells the service manager, if there is one.

@@ -37,6 +37,8 @@ const ALLOWED: &[c_long] = &[
     // Sockets. Which ones can be made is checked below.
     SYS_bind, SYS_listen, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername,
     SYS_getsockopt, SYS_setsockopt, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg,
+    // libc's resolver, for the names of Ceph's monitors.
+    SYS_sendmmsg,
     // Memory.
     SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mlock,
     SYS_munlock, SYS_memfd_create, SYS_mbind, SYS_get_mempolicy, SYS_set_mempolicy, SYS_membarrier,

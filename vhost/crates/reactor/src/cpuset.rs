@@ -40,6 +40,12 @@ impl CpuSet {
         Self(if both.is_empty() { self.0.clone() } else { both })
     }
 
+    /// The cores that are not in `avoided`, or all if there are none.
+    pub fn avoiding(&self, avoided: &Self) -> Self {
+        let rest = &self.0 - &avoided.0;
+        Self(if rest.is_empty() { self.0.clone() } else { rest })
+    }
+
     /// Fails with the first core that is not in `allowed`.
     pub fn check_within(&self, allowed: &Self) -> Result<(), Error> {
         match self.0.difference(&allowed.0).next() {

@@ -70,6 +70,11 @@ pub fn add(target: &Target, name: String, make: impl FnOnce(String) -> Made) -> 
     Ok(name.into())
 }
 
+pub fn free_name(target: &Target, prefix: &str) -> String {
+    let mut numbered = (0..).map(|number| format!("{prefix}{number}"));
+    numbered.find(|name| target.bdevs.get(name).is_err()).expect("some number is free")
+}
+
 fn in_memory(target: &Target, params: Value, prefix: &str, create: fn(Spec) -> Made) -> Reply {
     params!(params => {
         name: Option<String>,
@@ -82,9 +87,7 @@ fn in_memory(target: &Target, params: Value, prefix: &str, create: fn(Spec) -> M
         let text = format!("physical_block_size = {size} differs from block_size; leave it out");
         return Err(Error::invalid_params(text));
     }
-    let mut numbered = (0..).map(|number| format!("{prefix}{number}"));
-    let name = name.or_else(|| numbered.find(|name| target.bdevs.get(name).is_err()));
-    add(target, name.expect("some number is free"), |name| {
+    add(target, name.unwrap_or_else(|| free_name(target, prefix)), |name| {
         create(Spec {
             name,
             uuid,
@@ -152,7 +155,8 @@ pub fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
     removed
 }
 
-pub fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
+/// Returns the size in whole blocks.
+pub fn check_growth(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Result<u64, Error> {
     let size_bytes = size_bytes - size_bytes % u64::from(bdev.block_bytes());
     if !(bdev.size_bytes()..=i64::MAX as u64).contains(&size_bytes) {
         let (name, has) = (bdev.name(), bdev.size_bytes());
@@ -161,8 +165,11 @@ pub fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
         );
         return Err(Error::new(-libc::EINVAL, text));
     }
-    check_not_split(target, bdev)?;
-    bdev.set_size_bytes(size_bytes);
+    check_not_split(target, bdev).map(|()| size_bytes)
+}
+
+pub fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
+    bdev.set_size_bytes(check_growth(target, bdev, size_bytes)?);
     target.serve_new_size(bdev);
     Ok(true.into())
 }

@@ -45,6 +45,7 @@ const SUBSYSTEMS: [Subsystem; 4] = [
 
 fn bdev_config(target: &Target, keeps_memory: bool) -> Vec<Value> {
     let (mut calls, stores) = (Vec::from_iter(nvme::options_config(target)), target.stores.list());
+    calls.extend(super::rbd::clusters_config(target));
     for bdev in target.bdevs.list() {
         calls.extend(
             bdev.backend().config(&bdev).map(|(method, params)| saved_call(method, params)),

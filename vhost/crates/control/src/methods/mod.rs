@@ -9,6 +9,7 @@ mod limits;
 mod lvols;
 mod nvme;
 mod pending;
+mod rbd;
 mod remotes;
 mod scheduler;
 mod scsi_units;
@@ -123,6 +124,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
         limits::METHODS,
         lvols::METHODS,
         nvme::METHODS,
+        rbd::METHODS,
         controllers::METHODS,
         scheduler::METHODS,
         scsi_units::METHODS,

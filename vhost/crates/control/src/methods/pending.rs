@@ -3,6 +3,7 @@
 use super::{Method, Reply, params};
 use crate::state::State;
 use crate::target::Target;
+use backends::rbd::without_keys;
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ fn state(target: &Target) -> Result<&State, Error> {
 fn list(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => {});
     let pending = target.state.iter().flat_map(State::pending);
-    Ok(pending.map(|(step, error)| json!({"method": step.method.name, "params": step.params, "error": error.message})).collect())
+    Ok(pending.map(|(step, error)| json!({"method": step.method.name, "params": without_keys(step.params), "error": error.message})).collect())
 }
 
 /// Returns what is still pending.

@@ -1,0 +1,110 @@
+//! Fences off targets that were killed on this host. Ceph takes 30 s to give a silent client up,
+//! and until then its lock stands and its last writes may still arrive.
+//!
+//! Each writer leaves a mark on the image's header, with the name of an abstract socket that lives
+//! as long as its process. A client is fenced only when that socket is gone: never for being slow.
+
+use super::api::{self, c_text, check};
+use super::image::{Image, Pool};
+use std::ffi::{CStr, CString};
+use std::io::{self, ErrorKind};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, OnceLock};
+use uuid::Uuid;
+
+/// A mark is an extended attribute, named so and after its client's number.
+const PREFIX: &str = "penstock.client.";
+
+/// How the names of the sockets that we can see begin: with this boot and network namespace.
+fn scope() -> io::Result<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let namespace = std::fs::read_link("/proc/self/ns/net")?;
+    Ok(format!("penstock/{}/{}/", boot.trim(), namespace.display()))
+}
+
+/// The name of this process's socket.
+fn own_socket(scope: &str) -> io::Result<&'static str> {
+    static SOCKET: OnceLock<(String, UnixDatagram)> = OnceLock::new();
+    let name = format!("{scope}{}", Uuid::new_v4().simple());
+    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+    Ok(&SOCKET.get_or_init(|| (name, socket)).0)
+}
+
+fn is_gone(socket: &str) -> bool {
+    let connect =
+        || UnixDatagram::unbound()?.connect_addr(&SocketAddr::from_abstract_name(socket)?);
+    connect().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+}
+
+/// Each mark's client and socket.
+fn marks(pool: &Pool, header: &CStr) -> io::Result<Vec<(u64, String)>> {
+    let (api, mut list, mut marks) = (pool.connection.api, null_mut(), Vec::new());
+    let (mut name, mut value, mut len) = (null(), null(), 0);
+    // SAFETY: the pool is open. Each name is a C string and each value has `len` bytes, until the
+    // next call on the list.
+    unsafe {
+        check((api.rados_getxattrs)(pool.handle, header.as_ptr(), &mut list))?;
+        while (api.rados_getxattrs_next)(list, &mut name, &mut value, &mut len) == 0
+            && !name.is_null()
+        {
+            if let Some(Ok(client)) = api::owned(name).strip_prefix(PREFIX).map(str::parse)
+                && len > 0
+            {
+                let socket = std::slice::from_raw_parts(value.cast(), len);
+                marks.push((client, String::from_utf8_lossy(socket).into_owned()));
+            }
+        }
+        (api.rados_getxattrs_end)(list);
+    }
+    Ok(marks)
+}
+
+/// Dropping it takes it off the image.
+pub struct Mark {
+    pool: Arc<Pool>,
+    header: CString,
+    name: CString,
+}
+
+impl Mark {
+    fn of(image: &Image, header: &CStr, client: u64) -> io::Result<Self> {
+        let name = c_text(&format!("{PREFIX}{client}"))?;
+        Ok(Self { pool: image.pool.clone(), header: header.into(), name })
+    }
+
+    /// Fences the image's dead clients, clears the marks of those that have left, and sets ours.
+    pub fn succeed(image: &Image) -> io::Result<Self> {
+        let (pool, header, scope) = (&image.pool, image.header()?, scope()?);
+        // In this order, since a client watches before it marks.
+        let (marks, watchers) = (marks(pool, &header)?, image.watchers()?);
+        for (client, socket) in marks {
+            if let Some((_, address)) = watchers.iter().find(|(watcher, _)| *watcher == client) {
+                if !(socket.starts_with(&scope) && is_gone(&socket)) {
+                    continue;
+                }
+                pool.connection.blocklist(address)?;
+                tracing::info!("fenced the dead client {address} off {:?}", image.place);
+            }
+            drop(Self::of(image, &header, client)?);
+        }
+        let (socket, mark) =
+            (own_socket(&scope)?, Self::of(image, &header, pool.connection.client())?);
+        let (set, name) = (image.api.rados_setxattr, mark.name.as_ptr());
+        // SAFETY: the pool is open, the names are C strings, and the value has that length.
+        check(unsafe {
+            set(pool.handle, header.as_ptr(), name, socket.as_ptr().cast(), socket.len())
+        })?;
+        Ok(mark)
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        let Self { pool, header, name } = self;
+        // SAFETY: the pool is open, and the names are C strings. If it fails, the next client to
+        // open the image clears the mark.
+        unsafe { (pool.connection.api.rados_rmxattr)(pool.handle, header.as_ptr(), name.as_ptr()) };
+    }
+}

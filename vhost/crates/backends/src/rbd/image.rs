@@ -1,0 +1,218 @@
+//! An open image, and the blocking calls on it.
+
+use super::api::{self, Api, Handle, Setting, Watcher, c_text, check};
+use super::cluster::{Connection, FORCED, failure};
+use super::fence::Mark;
+use bdev::Error;
+use std::ffi::{CStr, CString, c_int};
+use std::io;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+const FEATURE_EXCLUSIVE_LOCK: u64 = 1 << 2;
+const LOCK_MODE_EXCLUSIVE: c_int = 0;
+
+pub struct Pool {
+    pub connection: Arc<Connection>,
+    pub handle: Handle,
+}
+
+// SAFETY: librados takes calls on a pool from any threads at once.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+impl Pool {
+    fn open(connection: Arc<Connection>, name: &str) -> io::Result<Self> {
+        let (create, name, mut handle) =
+            (connection.api.rados_ioctx_create, c_text(name)?, null_mut());
+        // SAFETY: the connection is open, and the name is a C string.
+        check(unsafe { create(connection.handle, name.as_ptr(), &mut handle) })?;
+        Ok(Self { connection, handle })
+    }
+
+    fn open_image(&self, name: &str, read_only: bool) -> io::Result<Handle> {
+        let (api, name, mut handle) = (self.connection.api, c_text(name)?, null_mut());
+        let open = if read_only { api.rbd_open_read_only } else { api.rbd_open };
+        // SAFETY: the pool is open, and the name is a C string.
+        check(unsafe { open(self.handle, name.as_ptr(), &mut handle, null()) })?;
+        Ok(handle)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: whatever uses the pool holds it.
+        unsafe { (self.connection.api.rados_ioctx_destroy)(self.handle) }
+    }
+}
+
+pub struct Image {
+    pub api: &'static Api,
+    pub handle: Handle,
+    pub pool: Arc<Pool>,
+    /// `POOL/IMAGE`, for messages.
+    pub place: String,
+    mark: Option<Mark>,
+}
+
+// SAFETY: librbd takes calls on an image from any threads at once.
+unsafe impl Send for Image {}
+// SAFETY: as above.
+unsafe impl Sync for Image {}
+
+impl Image {
+    pub fn open(
+        connection: Arc<Connection>,
+        pool: &str,
+        name: &str,
+        read_only: bool,
+    ) -> Result<Self, Error> {
+        let (api, place) = (connection.api, format!("{pool}/{name}"));
+        let pool = Pool::open(connection, pool).map_err(|cause| {
+            failure(format!("cannot open pool {pool:?}"), cause, "; `ceph osd pool ls` lists them")
+        })?;
+        let handle = pool.open_image(name, read_only).map_err(|cause| {
+            failure(format!("cannot open image {place:?}"), cause, "; make it with `rbd create`")
+        })?;
+        let mut image = Self { api, handle, pool: Arc::new(pool), place, mark: None };
+        image.check_uncached()?;
+        if !read_only {
+            match Mark::succeed(&image) {
+                Ok(mark) => image.mark = Some(mark),
+                Err(cause) => tracing::warn!(
+                    "cannot fence killed targets off {:?}, so writes may wait for Ceph to: {cause}",
+                    image.place
+                ),
+            }
+        }
+        Ok(image)
+    }
+
+    fn failed(&self, doing: &str) -> impl Fn(io::Error) -> Error {
+        move |cause| failure(format!("cannot {doing} {:?}", self.place), cause, "")
+    }
+
+    /// What is stored with an image or its pool overrides a client's options.
+    fn check_uncached(&self) -> Result<(), Error> {
+        let settings = self.settings().map_err(self.failed("read the settings of"))?;
+        let differs = |&&(name, value): &&(&str, &str)| {
+            let is_same = |its: &str| {
+                its.eq_ignore_ascii_case(value)
+                    || matches!((its, value), ("0", "false") | ("1", "true"))
+            };
+            settings.iter().any(|(its_name, its_value)| its_name == name && !is_same(its_value))
+        };
+        match FORCED.iter().find(differs) {
+            None => Ok(()),
+            Some((name, value)) => Err(Error::Invalid(format!(
+                "{place:?} or its pool sets {name}, with which a completed write could be lost; run \
+                 `rbd config image set {place} {name} {value}`",
+                place = self.place
+            ))),
+        }
+    }
+
+    fn settings(&self) -> io::Result<Vec<(String, String)>> {
+        let mut count = 0;
+        loop {
+            let mut list = vec![Setting { name: null(), value: null(), source: 0 }; count as usize];
+            // SAFETY: the list has room for `count`. On success that many are filled in with C
+            // strings, which are copied before they are freed.
+            unsafe {
+                match (self.api.rbd_config_image_list)(self.handle, list.as_mut_ptr(), &mut count) {
+                    result if result == -libc::ERANGE => continue,
+                    result => check(result)?,
+                }
+                let copy = |it: &Setting| (api::owned(it.name), api::owned(it.value));
+                let settings = list[..count as usize].iter().map(copy).collect();
+                (self.api.rbd_config_image_list_cleanup)(list.as_mut_ptr(), count);
+                return Ok(settings);
+            }
+        }
+    }
+
+    /// The number and address of each client that has the image open for writing.
+    pub fn watchers(&self) -> io::Result<Vec<(u64, String)>> {
+        let mut count = 8;
+        loop {
+            let mut list = vec![Watcher { address: null(), client: 0, cookie: 0 }; count];
+            // SAFETY: as in `settings`.
+            unsafe {
+                match (self.api.rbd_watchers_list)(self.handle, list.as_mut_ptr(), &mut count) {
+                    result if result == -libc::ERANGE => continue,
+                    result => check(result)?,
+                }
+                let copy = |it: &Watcher| (it.client, api::owned(it.address));
+                let watchers = list[..count].iter().map(copy).collect();
+                (self.api.rbd_watchers_list_cleanup)(list.as_mut_ptr(), count);
+                return Ok(watchers);
+            }
+        }
+    }
+
+    /// The name of the object that describes the image.
+    pub fn header(&self) -> io::Result<CString> {
+        let mut id = [0u8; 256];
+        // SAFETY: the call writes no more than the length that it is given.
+        check(unsafe { (self.api.rbd_get_id)(self.handle, id.as_mut_ptr().cast(), id.len()) })?;
+        let id = CStr::from_bytes_until_nul(&id).map_err(io::Error::other)?;
+        c_text(&format!("rbd_header.{}", id.to_string_lossy()))
+    }
+
+    pub fn size_bytes(&self) -> Result<u64, Error> {
+        let mut size_bytes = 0;
+        // SAFETY: the image is open.
+        check(unsafe { (self.api.rbd_get_size)(self.handle, &mut size_bytes) })
+            .map_err(self.failed("measure"))?;
+        Ok(size_bytes)
+    }
+
+    /// Makes it at least that large, and returns its size.
+    pub fn grow(&self, size_bytes: u64) -> Result<u64, Error> {
+        extern "C" fn go_on(_done: u64, _total: u64, _argument: Handle) -> c_int {
+            0
+        }
+        if self.size_bytes()? < size_bytes {
+            let (resize, may_shrink) = (self.api.rbd_resize2, false);
+            // SAFETY: the image is open, and `go_on` ignores its argument.
+            check(unsafe { resize(self.handle, size_bytes, may_shrink, go_on, null_mut()) })
+                .map_err(self.failed("resize"))?;
+        }
+        self.size_bytes()
+    }
+
+    /// Takes the exclusive lock, and refuses it to every client that asks until the image is closed.
+    pub fn lock(&self) -> Result<(), Error> {
+        let (failed, place, mut features) = (self.failed("lock"), &self.place, 0);
+        // SAFETY: the image is open.
+        check(unsafe { (self.api.rbd_get_features)(self.handle, &mut features) })
+            .map_err(&failed)?;
+        if features & FEATURE_EXCLUSIVE_LOCK == 0 {
+            return Err(Error::Invalid(format!(
+                "{place:?} cannot be locked against other targets; run `rbd feature enable {place} \
+                 exclusive-lock`"
+            )));
+        }
+        // Another client would hand the lock over, and then fail its guest's writes.
+        if self.watchers().map_err(&failed)?.len() > 1 {
+            return Err(Error::Os {
+                what: format!("cannot lock {place:?}, which another client has open"),
+                cause: io::Error::from_raw_os_error(libc::EBUSY),
+                fix: "; `rbd status` lists them, and one that has died goes after 30 s",
+            });
+        }
+        // SAFETY: the image is open.
+        check(unsafe { (self.api.rbd_lock_acquire)(self.handle, LOCK_MODE_EXCLUSIVE) })
+            .map_err(&failed)
+    }
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        // SAFETY: nobody else has the image. The call waits for requests that are in flight.
+        if let Err(cause) = check(unsafe { (self.api.rbd_close)(self.handle) }) {
+            tracing::warn!("{}", self.failed("close")(cause));
+        }
+    }
+}
