@@ -6,6 +6,7 @@ A failed `create` undoes what it had done.
 """
 
 import os
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -176,6 +177,42 @@ def create(
         storage.create_bdev(target, bdev, backend, block_size, source, shared=shared)
         undo.callback(storage.delete_bdev, target, bdev)
         disk = export(target, name, bdev, bus=bus, serial=serial, readonly=readonly, packed=packed)
+        undo.pop_all()
+    return disk
+
+
+def create_on_rbd(
+    target: Target,
+    name: str,
+    image: str,
+    *,
+    ceph_conf: Path | None = None,
+    ceph_user: str | None = None,
+    block_size: int = 512,
+    bus: Bus = "blk",
+    serial: str | None = None,
+    readonly: bool = False,
+) -> Disk:
+    """Make a disk on a Ceph image, `POOL/IMAGE`, which other targets may serve too."""
+    check_new_name(target, name)
+    place = re.fullmatch(r"([^/]+)/([^/@]+)", image)
+    if not place:
+        raise PenstockError(f"disk {name}: {image!r} is not POOL/IMAGE; write it as in rbd/vm1")
+    bdev = _OWN_BDEV_PREFIX + name
+    with ExitStack() as undo:
+        target.call_unexamined(
+            "bdev_rbd_create",
+            name=bdev,
+            pool_name=place[1],
+            rbd_name=place[2],
+            block_size=block_size,
+            config_file=ceph_conf and ceph_conf.absolute(),
+            user_id=ceph_user and ceph_user.removeprefix("client."),
+            read_only=readonly,
+            shared=True,
+        )
+        undo.callback(storage.delete_bdev, target, bdev)
+        disk = export(target, name, bdev, bus=bus, serial=serial, readonly=readonly)
         undo.pop_all()
     return disk
 

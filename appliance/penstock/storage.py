@@ -126,8 +126,8 @@ def open_file(target: Target, name: str, path: Path, *, readonly: bool) -> None:
 def delete_bdev(target: Target, name: str) -> None:
     """Undo `create_bdev`. A file behind the bdev stays."""
     product = target.bdevs()[name]["product_name"]
-    # SPDK's product names: "AIO disk", "URING bdev", "Null disk" and "Malloc disk".
-    target.call(f"bdev_{product.split()[0].lower()}_delete", name=name)
+    # SPDK's names: "AIO disk", "URING bdev", "Null disk", "Malloc disk" and "Ceph Rbd Disk".
+    target.call(f"bdev_{product.split()[-2].lower()}_delete", name=name)
 
 
 def backing_path(target: Target, name: str) -> Path | None:

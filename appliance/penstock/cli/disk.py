@@ -31,6 +31,13 @@ def create(
     backend: Annotated[Backend | None, typer.Option(help="[default: aio]")] = None,
     block_size: Annotated[str | None, typer.Option(help="512 (default) or 4096.")] = None,
     bdev: Annotated[str | None, typer.Option(help="Serve this existing bdev instead.")] = None,
+    rbd: Annotated[
+        str | None, typer.Option(metavar="POOL/IMAGE", help="Serve this Ceph image instead.")
+    ] = None,
+    ceph_conf: Annotated[
+        Path | None, typer.Option(help="For --rbd [default: /etc/ceph/ceph.conf].")
+    ] = None,
+    ceph_user: Annotated[str | None, typer.Option(help="For --rbd [default: admin].")] = None,
     bus: Annotated[Bus, typer.Option(help="How the guest sees it.")] = "blk",
     serial: Annotated[str | None, typer.Option(help="Up to 20 characters [default: NAME].")] = None,
     readonly: Annotated[bool, typer.Option("--readonly", help="Refuse writes.")] = False,
@@ -46,7 +53,11 @@ def create(
         raise PenstockError("--bdev settles --path, --size, --backend and --block-size; omit them")
     if pool and (path or backend or block_size or bdev):
         raise PenstockError("--pool settles --path, --backend, --block-size and --bdev; omit them")
-    if shared and not path:
+    if rbd is not None and (path or size or backend or bdev or pool):
+        raise PenstockError("--rbd settles --path, --size, --backend, --bdev and --pool; omit them")
+    if (ceph_conf or ceph_user) and rbd is None:
+        raise PenstockError("--ceph-conf and --ceph-user are for a Ceph image; add --rbd")
+    if shared and not (path or rbd):
         raise PenstockError("--shared is for a file or block device; add --path")
     if thin is not None and not pool:
         raise PenstockError("--thin and --thick are for a pool's disk; add --pool")
@@ -63,6 +74,18 @@ def create(
             serial=serial,
             readonly=readonly,
             packed=packed,
+        )
+    elif rbd is not None:
+        disk = disks.create_on_rbd(
+            target,
+            name,
+            rbd,
+            ceph_conf=ceph_conf,
+            ceph_user=ceph_user,
+            block_size=options.size("--block-size", block_size or "512"),
+            bus=bus,
+            serial=serial,
+            readonly=readonly,
         )
     elif bdev:
         disk = disks.export(
@@ -149,7 +172,7 @@ def delete(
     ] = False,
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
 ) -> None:
-    """Delete a disk or a snapshot. A pool's disk loses its data; a file or device keeps it."""
+    """Delete a disk or a snapshot. A pool's disk loses its data; any other keeps it."""
     if "@" in name:
         snapshots.delete(Target(rpc_socket), name)
         print(f"Snapshot {name} is deleted.")
