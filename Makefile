@@ -63,6 +63,11 @@ test-slow: build build/qemu-backports
 test-spdk: build
 	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest tests/guests/spdk_stacks.py tests/target/spdk_remote.py $(PYTEST_ARGS)
 
+.PHONY: test-ceph
+test-ceph: build
+	scripts/install-deps tests/ceph/debian-packages.txt
+	$(VENV)/bin/pytest tests/target/ceph_*.py tests/guests/ceph_migration.py $(PYTEST_ARGS)
+
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt
 	$(VENV)/bin/pytest tests/packages/installs.py $(PYTEST_ARGS)

@@ -120,7 +120,7 @@ def test_write_zeroes_clears_exactly_its_range(guest, disk, unmap):
 def test_discard_drops_exactly_its_range(guest, disk):
     """A logical volume drops only whole granules, which are 16 KiB here."""
     edge, data = disk.block_bytes, noise(64 * KIB)
-    kept = 16 * KIB if disk.stack in VOLUMES else edge
+    kept = 16 * KIB if disk.stack.startswith(("thin-", "thick-", "clone-")) else edge
     guest.write(0, data)
     guest.discard(edge, len(data) - 2 * edge, framing=Framing(piece_bytes=7))
     assert guest.read(0, len(data)) == data[:kept] + bytes(len(data) - 2 * kept) + data[-kept:]

@@ -1,0 +1,375 @@
+"""RBD bdevs on a real Ceph cluster. `make test-ceph` runs them; pytest does not."""
+
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from penstock.target import RpcError
+
+from ..ceph.cluster import POOL, USER, Cluster, new_key
+from .mock_guest.device import DiskError
+from .mock_guest.memory import KIB, MIB
+from .mock_guest.ring import Framing
+from .rig import DISK_BYTES, Rig, noise, round_trips, run, script, wait_until
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def image(cluster):
+    return cluster.new_image(DISK_BYTES)
+
+
+@pytest.fixture
+def create(cluster, image):
+    """Opens the image on a target."""
+    place = cluster.access() | {"rbd_name": image}
+    return lambda rig, **params: rig.call("bdev_rbd_create", **place | params)
+
+
+@pytest.fixture
+def other(folder):
+    (folder / "other").mkdir()
+    with Rig(folder / "other") as rig:
+        yield rig
+
+
+@pytest.fixture
+def start_saving(start, folder):
+    return lambda: start(extra_args=["--state-dir", folder / "state"])
+
+
+def watchers(cluster, image):
+    with cluster.open(image) as opened:
+        return [watcher["addr"] for watcher in opened.watchers_list()]
+
+
+def blocklist(cluster):
+    return cluster.command("osd blocklist ls").decode()
+
+
+def test_spdks_client_registers_a_cluster_and_makes_grows_and_deletes_a_bdev(rig, cluster, image):
+    files = f"--config-file {cluster.conf} --key-file {cluster.keyring}"
+    script(
+        rig,
+        [
+            f"bdev_rbd_register_cluster ceph --user {USER} {files}",
+            f"bdev_rbd_create {POOL} {image} 4096 -c ceph",
+            "bdev_rbd_resize Ceph0 12",
+        ],
+    )
+    bdev = rig.client.bdevs()["Ceph0"]
+    assert (bdev["product_name"], bdev["num_blocks"]) == ("Ceph Rbd Disk", 12 * MIB // 4096)
+    [info] = rig.call("bdev_rbd_get_clusters_info")
+    assert info == rig.call("bdev_rbd_get_clusters_info", name="ceph")
+    assert (info["cluster_name"], info["key_file"]) == ("ceph", str(cluster.keyring))
+    with pytest.raises(RpcError, match="already names a cluster"):
+        rig.call("bdev_rbd_register_cluster", name="ceph", config_file=cluster.conf)
+    with pytest.raises(RpcError, match="in use"):
+        rig.call("bdev_rbd_unregister_cluster", name="ceph")
+
+    script(rig, ["bdev_rbd_delete Ceph0", "bdev_rbd_unregister_cluster ceph"])
+
+    assert rig.call("bdev_rbd_get_clusters_info") == watchers(cluster, image) == []
+
+
+def test_old_names_work_and_the_key_is_shown_nowhere(rig, cluster, image):
+    place = {"pool_name": POOL, "rbd_name": image, "user_id": USER, "block_size": 512}
+    bdev = rig.call("construct_rbd_bdev", config=cluster.options(), **place)
+    rig.call("bdev_rbd_register_cluster", name="c", user_id=USER, config_param=cluster.options())
+    shown = json.dumps([rig.client.bdevs(), rig.call("bdev_rbd_get_clusters_info")])
+    assert shown.count(cluster.mon_host) == 2
+    for key in (new_key(), cluster.key[1:]):
+        with pytest.raises(RpcError, match=r"cannot connect to Ceph.*key") as refusal:
+            rig.call("bdev_rbd_create", config=cluster.options() | {"key": key}, **place)
+        assert key not in refusal.value.message + rig.log()
+    assert cluster.key not in shown + rig.log()
+    assert rig.call("delete_rbd_bdev", name=bdev)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"pool_name": "none"}, 'pool "none".*ceph osd pool ls'),
+        ({"rbd_name": "none"}, 'image "vms/none".*rbd create'),
+        ({"rbd_name": "a\0b"}, "cannot open image"),
+        ({"config_file": "/nonexistent/ceph.conf"}, "cannot read.*nonexistent"),
+        ({"config": {"no_such": "1"}}, 'no such option: "no_such"'),
+        ({"block_size": 1000}, "block size of 1000"),
+    ],
+)
+def test_mistake_is_named_and_leaves_nothing_open(rig, cluster, image, create, params, message):
+    with pytest.raises(RpcError, match=message):
+        create(rig, **params)
+    assert not rig.client.bdevs()
+    assert watchers(cluster, image) == []
+
+
+def test_image_that_turns_the_cache_on_is_refused(rig, cluster, image, create):
+    with cluster.open(image, read_only=False) as opened:
+        opened.config_set("rbd_cache", "true")
+    with pytest.raises(RpcError, match=f"rbd config image set vms/{image} rbd_cache false"):
+        create(rig)
+
+
+def test_read_only_bdev_reads_what_another_target_writes(rig, other, create):
+    writer, reader = (
+        rig.guest("blk", create(rig)),
+        other.guest("blk", create(other, read_only=True)),
+    )
+    for data in (noise(4096), noise(4096)):
+        writer.write(0, data)
+        assert reader.read(0, 4096) == data
+    with pytest.raises(DiskError):
+        reader.write(0, data)
+
+
+def test_guest_sees_a_resize_and_the_image_never_shrinks(rig, other, cluster, image, create):
+    bdev, far_bdev = create(rig), create(other)
+    guest = rig.guest("blk", bdev)
+    with guest.open_channel() as channel:
+        rig.call("bdev_rbd_resize", name=bdev, new_size=16)
+        assert channel.recv(12), "it is told that its configuration has changed"
+    assert guest.geometry() == (16 * MIB, 512)
+    assert round_trips(guest, 16 * MIB - 4096)
+
+    with pytest.raises(RpcError, match="can only grow"):
+        rig.call("bdev_rbd_resize", name=bdev, new_size=8)
+    other.call("bdev_rbd_resize", name=far_bdev, new_size=12)
+
+    assert other.client.bdevs()[far_bdev]["num_blocks"] == 16 * MIB // 512
+    with cluster.open(image) as opened:
+        assert opened.size() == 16 * MIB
+
+
+def test_discard_gives_objects_back(rig, cluster, image, create):
+    def objects():
+        with cluster.open(image) as opened:
+            prefix = opened.block_name_prefix()
+        return sum(each.key.startswith(prefix) for each in cluster.pool.list_objects())
+
+    guest = rig.guest("blk", create(rig))
+    guest.write(4 * MIB - 4096, noise(8192))
+    assert objects() == 2
+    guest.discard(0, DISK_BYTES)
+    assert objects() == 0
+
+
+def test_requests_larger_than_a_step_and_more_than_the_depth_are_served(rig, cluster, create):
+    image = cluster.new_image(300 * MIB)
+    guest = rig.guest("blk", create(rig, rbd_name=image), ring_size=1024)
+    guest.write(512, data := noise(4 * MIB + 8 * KIB), framing=Framing(piece_bytes=100_000))
+    with cluster.open(image) as opened:
+        assert opened.read(512, len(data)) == data
+    assert guest.read(512, len(data), framing=Framing(piece_bytes=70_000)) == data
+
+    blocks = {at * 512: noise(512) for at in range(200)}
+    for request in [guest.begin_write(*block) for block in blocks.items()]:
+        request.result()
+    assert guest.read(0, 200 * 512) == b"".join(blocks.values())
+    rig.detach(guest)
+
+    guest = rig.guest("scsi", "Ceph0")
+    guest.write(299 * MIB, data[:4096])
+    guest.discard(0, 300 * MIB)
+    assert guest.read(299 * MIB, 4096) == guest.read(0, 4096) == bytes(4096)
+
+
+def test_completed_writes_survive_kill_9_and_the_dead_client_is_fenced_at_once(
+    start_saving, cluster, image, create
+):
+    rig, data = start_saving(), noise(8192)
+    guest = rig.guest("blk", create(rig, config={"rbd_cache": "true"}))
+    guest.flush()
+    guest.write(0, data)
+    [dead] = watchers(cluster, image)
+
+    rig.stop(signal.SIGKILL)
+
+    with cluster.open(image) as opened:
+        assert opened.read(0, len(data)) == data
+    request = guest.begin_write(MIB, data)
+    start_saving()
+    # Left alone, Ceph would list it for 30 s more and blocklist it only for the next write.
+    assert dead not in watchers(cluster, image)
+    assert dead in blocklist(cluster)
+    guest.recover()
+    request.result()
+    assert guest.read(MIB, len(data)) == guest.read(0, len(data)) == data
+
+
+def test_two_targets_write_in_turn_and_a_slow_one_is_not_fenced(rig, other, cluster, image, create):
+    here = rig.guest("blk", create(rig))
+    assert round_trips(here)
+    [slow] = watchers(cluster, image)
+    rig.process.send_signal(signal.SIGSTOP)
+    try:
+        there = other.guest("scsi", create(other))
+    finally:
+        rig.process.send_signal(signal.SIGCONT)
+
+    for writer, reader in [(there, here), (here, there)] * 2:
+        writer.write(4 * MIB, data := noise(4096))
+        assert reader.read(4 * MIB, 4096) == data
+    assert slow not in blocklist(cluster)
+    assert rig.client.bdevs()["Ceph0"]["uuid"] == other.client.bdevs()["Ceph0"]["uuid"]
+
+
+def test_shutdown_gives_the_image_up(rig, cluster, image, create):
+    assert round_trips(rig.guest("blk", create(rig)))
+    assert rig.stop() == 0
+    with cluster.open(image) as opened:
+        assert list(opened.watchers_list()) == []
+        marks = [name for name, _ in cluster.pool.get_xattrs(f"rbd_header.{opened.id()}")]
+    assert not [name for name in marks if "penstock" in name]
+
+
+def test_store_needs_an_image_without_data_or_other_clients(rig, other, cluster, image, create):
+    def make_store(**params):
+        rig.call("bdev_lvol_create_lvstore", bdev_name="Ceph0", lvs_name="tank", **params)
+
+    guest = rig.guest("blk", create(rig))
+    guest.write(0, b"XFSB".ljust(512, b"\0"))
+    rig.detach(guest)
+    with pytest.raises(RpcError, match="XFS"):
+        make_store()
+    guest = other.guest("blk", create(other))
+    assert round_trips(guest, MIB)
+    with pytest.raises(RpcError, match="another client has open"):
+        make_store(force=True)
+    assert round_trips(guest, MIB)
+    other.detach(guest)
+    other.call("bdev_rbd_delete", name="Ceph0")
+
+    make_store(force=True)
+
+    guest = other.guest("blk", create(other))
+    assert other.call("bdev_lvol_get_lvstores") == []
+    with pytest.raises(DiskError):
+        guest.write(0, bytes(512))
+    assert f'"vms/{image}" failed' in other.log()
+
+
+@pytest.mark.parametrize(
+    ("features", "shared", "message"), [(1, False, "exclusive-lock"), (None, True, "is shared")]
+)
+def test_store_is_refused_where_it_cannot_lock(rig, cluster, create, features, shared, message):
+    bdev = create(rig, rbd_name=cluster.new_image(DISK_BYTES, features=features), shared=shared)
+    with pytest.raises(RpcError, match=message):
+        rig.call("bdev_lvol_create_lvstore", bdev_name=bdev, lvs_name="tank")
+    assert round_trips(rig.guest("blk", bdev))
+
+
+def test_images_and_a_store_last_through_upgrades_and_a_crash(start_saving, cluster, create):
+    rig, data = start_saving(), noise(4096)
+    rig.call("bdev_rbd_register_cluster", name="c", user_id=USER, config_param=cluster.options())
+    place = {"pool_name": POOL, "rbd_name": cluster.new_image(32 * MIB)}
+    base = rig.call("bdev_rbd_create", cluster_name="c", **place)
+    rig.call("bdev_lvol_create_lvstore", bdev_name=base, lvs_name="tank")
+    volume = rig.call("bdev_lvol_create", lvs_name="tank", lvol_name="disk", size_in_mib=4)
+    guests, config = [rig.guest("blk", bdev) for bdev in (volume, create(rig))], rig.config()
+
+    for offset in (0, 4096):
+        requests = [guest.begin_write(offset, data) for guest in guests]
+        rig.upgrade()
+        assert [request.result() for request in requests] == [b"", b""]
+    assert rig.config() == config
+    rig.stop(signal.SIGKILL)
+    rig = start_saving()
+
+    assert rig.config() == config
+    for guest in guests:
+        guest.recover()
+        assert guest.read(0, 8192) == 2 * data
+        assert round_trips(guest)
+
+
+def test_cephs_threads_keep_off_the_reactors_core_unless_told(rig, cluster, create):
+    def cores_of_threads():
+        tasks = (rig.proc / "task").iterdir()
+        ours = [task for task in tasks if (task / "comm").read_text().startswith(("msgr", "rbd"))]
+        return {frozenset(os.sched_getaffinity(int(task.name))) for task in ours}
+
+    allowed = frozenset(os.sched_getaffinity(0))
+    reactor = min(allowed)
+    assert round_trips(rig.guest("blk", create(rig)))
+    assert cores_of_threads() == {allowed - {reactor} or allowed}
+    create(rig, core_mask=f"[{reactor}]")
+    assert {reactor} in cores_of_threads()
+
+
+@pytest.mark.parametrize("monitor", [True, False], ids=["all", "osd"])
+def test_stopped_cluster_holds_only_its_own_disks(rig, cluster, create, monitor):
+    impatient = {"penstock_timeout_ms": 3000}
+    guest, local = rig.guest("blk", create(rig, **impatient)), rig.guest()
+    assert round_trips(guest)
+
+    with cluster.stopped(monitor=monitor), ThreadPoolExecutor() as threads:
+        held = guest.begin_write(0, data := noise(4096))
+        creation = threads.submit(create, rig, name="late", **impatient)
+        assert round_trips(local)
+        assert round_trips(rig.guest())
+        with pytest.raises(RpcError, match=r"within 3s.*ceph status"):
+            creation.result()
+        with pytest.raises(RpcError, match="old process goes on: cannot reach"):
+            rig.upgrade()
+        assert round_trips(local)
+        assert not held.is_done()
+
+    held.result()
+    assert guest.read(0, 4096) == data
+    assert "late" not in rig.client.bdevs()
+
+
+def test_absent_cluster_stays_pending_until_it_is_back(start_saving, cluster, image):
+    rig, access = start_saving(), {"user_id": USER, "penstock_timeout_ms": 3000}
+    rig.call("bdev_rbd_register_cluster", name="c", config_param=cluster.options(), **access)
+    bdev = rig.call("bdev_rbd_create", cluster_name="c", pool_name=POOL, rbd_name=image)
+    on_ceph, local, config = rig.serve("blk", bdev), rig.serve(), rig.config()
+    with cluster.stopped():
+        assert rig.stop() == 0
+        rig = start_saving()
+
+        assert round_trips(rig.connect(local))
+        pending = rig.call("penstock_state_get_pending")
+        assert [call["method"] for call in pending] == [
+            "bdev_rbd_register_cluster",
+            "bdev_rbd_create",
+            "vhost_create_blk_controller",
+        ]
+        assert cluster.key not in json.dumps(pending) + rig.log()
+        with pytest.raises(RpcError, match="could not be restored"):
+            rig.call("bdev_rbd_register_cluster", name="c", config_file=cluster.conf)
+
+    wait_until(lambda: rig.call("penstock_state_retry") == [])
+
+    assert round_trips(rig.connect(on_ceph))
+    assert all(call in rig.config()["bdev"] for call in config["bdev"])
+
+
+def test_disk_command_serves_an_image_and_leaves_it_when_deleted(rig, cluster, image):
+    def disk(*words):
+        program = Path(sys.executable).with_name("penstock")
+        return run(program, "disk", *words, "--rpc-socket", rig.client.rpc_socket).stdout
+
+    access = ["--ceph-conf", cluster.conf, "--ceph-user", USER]
+    assert "disk-blk.vm" in disk("create", "blk.vm", "--rbd", f"{POOL}/{image}", *access)
+    guest = rig.connect("blk.vm")
+    guest.write(0, data := noise(4096))
+    guest.close()
+    wait_until(lambda: not rig.status(guest)["sessions"])
+
+    disk("delete", "blk.vm")
+
+    assert not rig.client.bdevs()
+    with cluster.open(image) as opened:
+        assert opened.read(0, 4096) == data
