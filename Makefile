@@ -57,6 +57,7 @@ test: build build/qemu-backports
 	$(if $(PYTEST_ARGS),$(VENV)/bin/pytest $(PYTEST_ARGS),scripts/run-tests)
 
 test-slow: build build/qemu-backports
+	scripts/install-deps tests/harness/debian-packages.txt
 	$(VENV)/bin/pytest -m slow $(PYTEST_ARGS)
 
 .PHONY: test-spdk

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 
 from penstock import points, units
-from penstock.results import Results
+from penstock.results import Environment, Results
 
 
 def of(results: Results) -> dict[str, str]:
     """Lines of text by heading."""
     env = results.environment
-    memory = f", {units.format_size(env.memory_bytes)} of memory" if env.memory_bytes else ""
     lines = {
-        "Host": f"{env.cpu}, {units.plural(env.cores, 'core')}{memory}, Linux {env.kernel}",
+        **(_of_hosts(results) if env.hosts else {"Host": hardware(env)}),
         "Acceleration": env.summary() if env.accel else "",
         **(_of_guests(results) if results.cases else {}),
         **results.method,
@@ -23,6 +22,21 @@ def of(results: Results) -> dict[str, str]:
         ),
     }
     return {heading: line for heading, line in lines.items() if line}
+
+
+def hardware(env: Environment) -> str:
+    """One host in a line."""
+    memory = f", {units.format_size(env.memory_bytes)} of memory" if env.memory_bytes else ""
+    return f"{env.cpu}, {units.plural(env.cores, 'core')}{memory}, Linux {env.kernel}"
+
+
+def _of_hosts(results: Results) -> dict[str, str]:
+    lines = {}
+    for name, env in results.environment.hosts.items():
+        samples = (sample for case in results.cases for sample in case.samples)
+        vms = dict.fromkeys(sample.vm for sample in samples if sample.host == name)
+        lines[f"Host {name}"] = f"{hardware(env)}. {env.summary()} It ran {', '.join(vms)}."
+    return lines
 
 
 def _of_guests(results: Results) -> dict[str, str]:

@@ -72,4 +72,5 @@ def vm_rows(results: Results) -> Iterator[Row]:
                         "dropped": sample.dropped,
                         **{field: getattr(flow, field, None) for field in _FLOW_FIELDS},
                         "off_percent": judged.deviation_percent if judged else None,
+                        **({"host": sample.host} if results.plan.hosts else {}),
                     }

@@ -19,6 +19,8 @@ from penstock.target import RpcError, Target
 
 # A bdev named so was made for its disk, and goes when the disk goes.
 _OWN_BDEV_PREFIX = "disk-"
+# The NVMe controller that is named so reaches a disk that is shared over NVMe-oF.
+SHARE_PREFIX = "share-"
 _ANY_TARGET = -1
 MAX_SCSI_TARGETS = 8
 # The group of limits that is named so holds all disks of a pool.
@@ -98,6 +100,11 @@ def find(target: Target, name: str) -> Disk:
         if disk.name == name:
             return disk
     raise PenstockError(f"there is no disk named {name}; `penstock disk list` shows them")
+
+
+def is_shared(disk: Disk) -> bool:
+    """Whether `penstock.shares` made it, on this host or on another."""
+    return disk.bdev == f"{SHARE_PREFIX}{disk.name}n1"
 
 
 def export(

@@ -44,7 +44,10 @@ def memory_bytes(setup: Setup, accel: Accel) -> int:
 
 
 def costs(plan: Plan) -> list[FleetCost]:
-    """Each fleet's cost. A search is taken to last as long as it can, and so is settling."""
+    """Each fleet's cost. A search is taken to last as long as it can, and so is settling.
+
+    On several hosts, it is the cost to the one with the largest share.
+    """
     setups = matrix.setups(plan)
     if plan.capacity:
         counts = capacity.longest_search(plan.capacity.min_vms, plan.capacity.max_vms)
@@ -56,7 +59,8 @@ def costs(plan: Plan) -> list[FleetCost]:
     fixed_s += load.settle if steady and any(each.writes for each in loads) else 0
     found = []
     for setup in setups:
-        fleet = setup.fleet
+        share = matrix.shares(setup, len(plan.hosts))[0][0] if plan.hosts else setup
+        fleet = share.fleet
         boot_s = math.ceil(fleet.vms / len(host.usable_cores())) * _BOOT_CPU_S[accel]
         filled = (2 if steady else bool(load.precondition)) * fleet.vms * fleet.disk_size
         found.append(
@@ -64,7 +68,7 @@ def costs(plan: Plan) -> list[FleetCost]:
                 fleet=str(setup),
                 cases=len(loads),
                 seconds=fixed_s + boot_s + filled / _FILL_BYTES_PER_S[accel],
-                memory_bytes=memory_bytes(setup, accel),
+                memory_bytes=memory_bytes(share, accel),
                 storage_bytes=fleet_storage.needed_bytes(fleet),
             )
         )

@@ -42,6 +42,29 @@ class Server:
     disk: GuestDisk
 
 
+@dataclass(frozen=True)
+class FarGuest:
+    """A guest on another host."""
+
+    name: str
+    host: str
+
+    def failure(self, what: str) -> PenstockError:
+        return PenstockError(f"{self.name} on {self.host} {what}")
+
+
+@dataclass(frozen=True)
+class FarServer:
+    """Its fio server, which SSH has brought to a Unix socket of this host."""
+
+    guest: FarGuest
+    host_port: int | Path
+    disk: GuestDisk
+
+
+AnyServer = Server | FarServer
+
+
 def start_server(guest: Guest, host_port: int, serial: str) -> Server:
     """Start a fio server in the guest, inside the cgroup that limits apply to."""
     disk = guest.find_disk(serial)
@@ -123,7 +146,7 @@ class Outcome:
 
 
 def measure(
-    servers: Sequence[Server],
+    servers: Sequence[AnyServer],
     options: Options,
     *,
     timeout_s: float = math.inf,
@@ -154,7 +177,7 @@ def measure(
 
 
 def run(
-    servers: Sequence[Server],
+    servers: Sequence[AnyServer],
     options: Options,
     *,
     timeout_s: float = math.inf,
@@ -184,7 +207,7 @@ class _Job:
 
 
 def _run_jobs(
-    servers: Sequence[Server],
+    servers: Sequence[AnyServer],
     options: Options,
     timeout_s: float,
     watch: Callable[[], None],

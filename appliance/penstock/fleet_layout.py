@@ -28,9 +28,14 @@ from penstock.target import Target
 
 
 def lay_out(
-    name: str, spec: FleetSpec, target_spec: TargetSpec, uri: str | None, ports: Sequence[int]
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    uri: str | None,
+    ports: Sequence[int],
+    numbers: Sequence[int] = (),
 ) -> FleetState:
-    """Make every choice about the fleet, and change nothing."""
+    """Make every choice about the fleet, and change nothing. `numbers` go in its guests' names."""
     try:
         check_name(name)
     except ValueError as error:
@@ -64,14 +69,16 @@ def lay_out(
     fleet_id = uuid.uuid4().hex
     members = [
         Member(
-            name=f"{name}-{index}",
+            name=f"{name}-{number}",
             stack=spec.stack_of(index),
-            disk=f"vm{index}-{fleet_id[:8]}",
+            disk=f"vm{number}-{fleet_id[:8]}",
             cpus=pins[index],
             fio_port=port,
-            boot_disk=f"boot{index}-{fleet_id[:8]}" if spec.boot == "clone" else None,
+            boot_disk=f"boot{number}-{fleet_id[:8]}" if spec.boot == "clone" else None,
         )
-        for index, port in enumerate(ports)
+        for index, (number, port) in enumerate(
+            zip(numbers or range(len(ports)), ports, strict=True)
+        )
     ]
     if uri:
         _check_domain_names(uri, members)

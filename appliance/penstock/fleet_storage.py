@@ -9,6 +9,7 @@ from typing import cast
 
 from penstock import disks, pools, processes, storage, units, volumes
 from penstock.fleet_state import FleetState
+from penstock.shares import Share, dissolve
 from penstock.specs import Bus, FleetSpec, TargetSpec
 from penstock.target import Target
 
@@ -125,6 +126,16 @@ def remove(state: FleetState) -> None:
     """Undo as much of `serve` as was done. Disks that were added to the fleet's pool go with it."""
     target = Target(state.rpc_socket)
     names = {member.disk for member in state.members}
+    names |= {member.boot_disk for member in state.members if member.boot_disk}
+
+    def is_going(disk: disks.Disk, share: Share | None) -> bool:
+        if not share:
+            return disk.name in names
+        aliases = target.bdevs()[share.bdev].get("aliases", [])
+        in_pool = any(alias.startswith(f"{state.pool}/") for alias in aliases)
+        return in_pool or share.bdev.startswith(f"{state.split_bdev}p")
+
+    dissolve(target, is_going)
     if state.pool:
         names |= {disk.name for disk in disks.list_disks(target) if disk.pool == state.pool}
     for disk in disks.list_disks(target):

@@ -5,7 +5,7 @@ All checks come before the first change, and a failed or interrupted `up` leaves
 
 import resource
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -108,14 +108,20 @@ def up(
     force: bool = False,
     keep: bool = True,
     progress: Progress = silent,
+    numbers: Sequence[int] = (),
 ) -> Fleet:
-    """Start a fleet. It stays until `down`; without `keep`, at most as long as this process."""
+    """Start a fleet. It stays until `down`; without `keep`, at most as long as this process.
+
+    `numbers` are those of its guests, if it is one host's share of a larger fleet.
+    """
     sweep(progress)
     # The daemons inherit this limit, and each guest costs them up to a dozen descriptors.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with fleet_layout.reserved_ports(spec.vms) as ports:
-        state = fleet_layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri), ports)
+        state = fleet_layout.lay_out(
+            name, spec, target_spec, hypervisor.users_uri(uri), ports, numbers
+        )
         fleet_layout.check_storage(state, spec, target_spec, force=force)
         image = images.ensure(progress=progress)
         try:
@@ -167,9 +173,19 @@ def running_fleet(
     uri: str | None = None,
     force: bool = False,
     progress: Progress = silent,
+    numbers: Sequence[int] = (),
 ) -> Iterator[Fleet]:
     """A fleet for the length of the block."""
-    fleet = up(name, spec, target_spec, uri=uri, force=force, keep=False, progress=progress)
+    fleet = up(
+        name,
+        spec,
+        target_spec,
+        uri=uri,
+        force=force,
+        keep=False,
+        progress=progress,
+        numbers=numbers,
+    )
     try:
         yield fleet
     except PenstockError:

@@ -67,9 +67,27 @@ def setups(plan: Plan) -> list[Setup]:
         target = plan.target.model_copy(update={"cores": cores})
         for vms in dict.fromkeys(_vm_counts(plan, cores)):
             fleet = plan.fleet.model_copy(update={"stack": stack, "vms": vms})
-            if plan.matrix.divide and target.path:
-                fleet = _dividing(fleet, storage.size_of(target.path))
-            found.append(Setup(fleet, target))
+            setup = Setup(fleet, target)
+            found.append(setup if plan.hosts else divided(plan, setup))
+    return found
+
+
+def divided(plan: Plan, setup: Setup) -> Setup:
+    """With `matrix.divide`, the setup whose disks share all of this host's path."""
+    if not (plan.matrix.divide and setup.target.path):
+        return setup
+    return Setup(_dividing(setup.fleet, storage.size_of(setup.target.path)), setup.target)
+
+
+def shares(setup: Setup, hosts: int) -> list[tuple[Setup, list[int]]]:
+    """Deal the guests out in turn: each host's part and its guests' numbers, while they last."""
+    fleet, found = setup.fleet, []
+    for first in range(min(hosts, fleet.vms)):
+        numbers = list(range(first, fleet.vms, hosts))
+        stacks = tuple(map(fleet.stack_of, numbers))
+        thin = fleet.thin and any(stack.endswith("/lvol") for stack in stacks)
+        own = {"vms": len(numbers), "stack": None, "mix": stacks, "thin": thin}
+        found.append((Setup(fleet.model_copy(update=own), setup.target), numbers))
     return found
 
 
@@ -77,7 +95,8 @@ def _vm_counts(plan: Plan, cores: int) -> tuple[int, ...]:
     if plan.capacity:
         return (plan.capacity.max_vms,)
     if per_core := plan.matrix.vms_per_core:
-        return (min(per_core * cores, plan.matrix.max_vms or per_core * cores),)
+        vms = per_core * cores * max(1, len(plan.hosts))
+        return (min(vms, plan.matrix.max_vms or vms),)
     return plan.matrix.vms or (plan.fleet.vms,)
 
 

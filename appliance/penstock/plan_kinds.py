@@ -8,12 +8,13 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
-from penstock import estimates, matrix, plans, preflight, runner, scaling
+from penstock import estimates, matrix, plans, runner, scaling
 from penstock.bdev_plans import runner as bdev_runner
 from penstock.bdev_plans import scale as bdev_scale
 from penstock.bdev_plans.specs import BdevPlan
 from penstock.errors import PenstockError
 from penstock.estimates import FleetCost
+from penstock.hosts import spread
 from penstock.progress import Progress
 from penstock.results import Results
 from penstock.specs import Plan, Spec
@@ -96,13 +97,14 @@ class _WithGuests:
 
     def shrink(self, pinned: Collection[str]) -> None:
         with _explained(Plan):
-            self.plan, self.scale = scaling.shrink(self.plan, pinned)
+            means = spread.means(self.plan) if self.plan.hosts else None
+            self.plan, self.scale = scaling.shrink(self.plan, pinned, means)
 
     def costs(self) -> list[FleetCost]:
         return estimates.costs(self.plan)
 
     def obstacles(self, setting: Setting) -> list[str]:
-        return preflight.obstacles(self.plan, uri=setting.uri, force=setting.force)
+        return runner.obstacles(self.plan, uri=setting.uri, force=setting.force)
 
     def run(
         self,

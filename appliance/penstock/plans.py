@@ -30,6 +30,7 @@ _PATH_KEYS = (
     ("fleet", "emulator"),
     ("load", "job_file"),
     ("storage", "paths"),
+    ("fabric", "spdk_dir"),
 )
 # What people who know fio or libvirt will try first.
 _SYNONYMS = {
@@ -41,6 +42,7 @@ _SYNONYMS = {
     "ramp_time": "ramp",
     "filename": "path",
     "guests": "vms",
+    "host": "hosts",
     "hugepages": "memory_backing",
     "stacks": "stack",
     "runs": "repeats",
@@ -108,7 +110,7 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
     """Read a plan with guests. `changes` are values by dotted key, as `--set` gives them."""
     source = Source(file, changes)
     plan = source.validate(Plan)
-    if plan.target.path and not plan.target.path.exists():
+    if plan.target.path and not plan.hosts and not plan.target.path.exists():
         cause = f"{plan.target.path} does not exist; create it, or remove `path` for a scratch file"
         raise PenstockError(source.mistake(["target", "path"], cause))
     if not (job_file := plan.load.job_file):

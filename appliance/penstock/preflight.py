@@ -3,6 +3,7 @@
 import bisect
 import re
 import shutil
+from collections.abc import Callable
 
 from penstock import (
     estimates,
@@ -25,11 +26,12 @@ def obstacles(plan: Plan, *, uri: str | None = None, force: bool = False) -> lis
     setups = matrix.setups(plan)
     if plan.capacity:
         setups = [setup.with_vms(plan.capacity.min_vms) for setup in setups]
-    found = (_obstacle(plan, setup, uri, force) for setup in setups)
+    found = (obstacle(plan, setup, uri, force) for setup in setups)
     return list(dict.fromkeys(filter(None, found)))
 
 
-def _obstacle(plan: Plan, setup: Setup, uri: str | None, force: bool) -> str | None:
+def obstacle(plan: Plan, setup: Setup, uri: str | None, force: bool) -> str | None:
+    """Why this host would refuse one fleet."""
     try:
         fleets.check(plan.name, setup.fleet, setup.target, uri=uri, force=force)
     except PenstockError as error:
@@ -58,13 +60,18 @@ def memory_shortage(plan: Plan, setup: Setup) -> str | None:
 
 def most_vms(plan: Plan, *, uri: str | None, force: bool) -> tuple[int, str | None]:
     """How far a search can go on this host, and why, if that is short of the plan's range."""
+    return most_that_fit(
+        plan, lambda setup: obstacle(plan, setup, uri, force) or memory_shortage(plan, setup)
+    )
+
+
+def most_that_fit(plan: Plan, refuses: Callable[[Setup], str | None]) -> tuple[int, str | None]:
+    """The most VMs of a search that are not refused, and why one more is."""
     assert plan.capacity
     setups = matrix.setups(plan)
 
     def refusal(vms: int) -> str | None:
-        sized = [setup.with_vms(vms) for setup in setups]
-        found = (_obstacle(plan, each, uri, force) or memory_shortage(plan, each) for each in sized)
-        return next(filter(None, found), None)
+        return next(filter(None, (refuses(setup.with_vms(vms)) for setup in setups)), None)
 
     counts = range(plan.capacity.min_vms + 1, plan.capacity.max_vms + 1)
     fit = bisect.bisect(counts, False, key=lambda vms: refusal(vms) is not None)

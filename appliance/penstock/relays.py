@@ -15,11 +15,11 @@ _CONNECT_TIMEOUT_S = 10
 
 
 class Relay:
-    """Carries one connection to `listener` on to a port of the loopback interface."""
+    """Carries one connection to `listener` on to a loopback port or a Unix socket."""
 
-    def __init__(self, listener: socket.socket, port: int) -> None:
+    def __init__(self, listener: socket.socket, port: int | Path) -> None:
         self._listener, self._port = listener, port
-        self._server = socket.socket()
+        self._server = socket.socket(socket.AF_INET if isinstance(port, int) else socket.AF_UNIX)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
         self.was_cut = False
@@ -42,9 +42,12 @@ class Relay:
         with suppress(OSError), self._listener.accept()[0] as client:
             with suppress(OSError):
                 self._server.settimeout(_CONNECT_TIMEOUT_S)
-                self._server.connect(("127.0.0.1", self._port))
+                if isinstance(self._port, int):
+                    self._server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._server.connect(("127.0.0.1", self._port))
+                else:
+                    self._server.connect(str(self._port))
                 self._server.settimeout(None)
-                self._server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 _carry(client, self._server)
             # A failed write would end the client, while the end of its input only drops one server.
             client.shutdown(socket.SHUT_WR)
@@ -66,7 +69,7 @@ def _carry(one: socket.socket, other: socket.socket) -> None:
 
 
 @contextmanager
-def relay(path: Path, port: int) -> Iterator[Relay]:
+def relay(path: Path, port: int | Path) -> Iterator[Relay]:
     """Listen on a Unix socket for the length of the block."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from penstock import histograms
+from penstock import histograms, units
 from penstock.errors import PenstockError
 from penstock.histograms import Histogram
 from penstock.host import Accel
@@ -57,6 +57,8 @@ class Sample(BaseModel):
     """Reads and writes that the target counted on this guest's disk, ramp included."""
     dropped: str | None = None
     """Why the guest has no figures, if it dropped out."""
+    host: str | None = None
+    """Where it ran, in a plan with `hosts`."""
 
     @property
     def flows(self) -> list[Flow]:
@@ -102,6 +104,8 @@ class Case(BaseModel):
     target_cores: int | None = None
     repeat: int = 1
     cpu: CpuUse | None = None
+    """With several hosts, the sum over them."""
+    cpu_by_host: dict[str, CpuUse] = {}
 
     @property
     def stack(self) -> str:
@@ -172,6 +176,8 @@ class BdevCase(BaseModel):
     block_size: int
     cores: int = 1
     drives: int = 1
+    connections: int | None = None
+    """Over a fabric: those of all subsystems together. `drives` then counts the subsystems."""
     repeat: int = 1
     iops: float
     bytes_per_s: float
@@ -227,6 +233,8 @@ class Environment(BaseModel):
     guest_cores: list[int] = []
     versions: dict[str, str]
     memory_bytes: int | None = None
+    hosts: dict[str, "Environment"] = {}
+    """Each host's own, in a plan with `hosts`."""
 
     def summary(self) -> str:
         """The conditions that must be read beside any figure."""
@@ -236,7 +244,8 @@ class Environment(BaseModel):
         memory = "hugepages" if self.memory_backing == "hugepages" else "shared memfd memory"
         shared = set(self.target_cores) & set(self.guest_cores)
         sharing = ", sharing a core with the target" if shared else ""
-        return f"Guests ran under {accel}, on {memory}{sharing}."
+        where = f" on {units.plural(len(self.hosts), 'host')}" if self.hosts else ""
+        return f"Guests ran{where} under {accel}, on {memory}{sharing}."
 
 
 class Results(BaseModel):
@@ -320,7 +329,8 @@ class Results(BaseModel):
 
 
 def _who(case: Case, sample: Sample) -> str:
-    return f"{sample.vm}, {case.pattern} at depth {case.queue_depth}"
+    where = f" on {sample.host}" if sample.host else ""
+    return f"{sample.vm}{where}, {case.pattern} at depth {case.queue_depth}"
 
 
 def save(results: Results, file: Path) -> None:

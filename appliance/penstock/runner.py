@@ -11,11 +11,14 @@ from datetime import datetime
 
 from penstock import capacity, criteria, fleets, images, matrix, preflight, units
 from penstock.errors import PenstockError
+from penstock.hosts import spread
+from penstock.hosts.remote import HostLost
 from penstock.matrix import Load, Setup
 from penstock.progress import Progress, silent
 from penstock.results import Capacity, Case, Check, Environment, Results, Trial
 from penstock.rigs import Rig
 from penstock.specs import Plan
+from penstock.stations import Ground
 
 _BOUND = "Range of the search"
 _UNSETTLED = "Not steady before the write tests"
@@ -38,18 +41,29 @@ def run(
     """
     plan = earlier.plan if earlier else plan
     fleets.sweep(progress)
-    if obstacles := preflight.obstacles(plan, uri=uri, force=force):
-        raise PenstockError(obstacles[0])
-    preflight.check_fio(images.ensure(progress=progress))
+    if found := obstacles(plan, uri=uri, force=force):
+        raise PenstockError(found[0])
+    if not plan.hosts:
+        preflight.check_fio(images.ensure(progress=progress))
     results = earlier or _begin(plan, scale, uri, force)
     with ExitStack() as held:
         return _Run(results, held, uri, force, progress, save).finish()
 
 
+def obstacles(plan: Plan, *, uri: str | None = None, force: bool = False) -> list[str]:
+    """Why this host, or one of the plan's own, would refuse it."""
+    check = spread.obstacles if plan.hosts else preflight.obstacles
+    return check(plan, uri=uri, force=force)
+
+
 def _begin(plan: Plan, scale: Sequence[str], uri: str | None, force: bool) -> Results:
     method = {}
     if plan.capacity:
-        most, refusal = preflight.most_vms(plan, uri=uri, force=force)
+        most, refusal = (
+            spread.most_vms(plan, force=force)
+            if plan.hosts
+            else preflight.most_vms(plan, uri=uri, force=force)
+        )
         if refusal:
             method[_BOUND] = f"Up to {most}, not {plan.capacity.max_vms}: {refusal}"
             bounded = plan.capacity.model_copy(update={"max_vms": most})
@@ -87,16 +101,24 @@ class _Run:
         self._held, self._uri, self._force = held, uri, force
         self._progress, self._save = progress, save
         self._rig: Rig | None = None
+        self._used = 0
+        """The most VMs of any fleet so far."""
 
     def finish(self) -> Results:
         if self._saved:
             self._progress(f"Resuming after {units.plural(len(self._saved), 'finished case')}")
-        for setup in matrix.setups(self._plan):
-            if self._plan.capacity:
-                self._search(setup, self._plan.capacity.min_vms)
-            else:
-                for load in self._loads:
-                    self._checks += self._case(setup, load)
+        try:
+            for setup in matrix.setups(self._plan):
+                if self._plan.capacity:
+                    self._search(setup, self._plan.capacity.min_vms)
+                else:
+                    for load in self._loads:
+                        self._checks += self._case(setup, load)
+        except HostLost as error:
+            if not (self._results.cases and self._results.cases[-1].dropped):
+                raise
+            # It dropped out of the last case and is not back. The report must show that.
+            self._checks.append(Check(name="every case ran", passed=False, detail=str(error)))
         return self._so_far()
 
     def _so_far(self) -> Results:
@@ -154,22 +176,32 @@ class _Run:
     def _boot(self, setup: Setup) -> Rig:
         self._take_down()
         self._progress(f"Fleet: {setup}")
+        fleet = self._bring_up(setup)
+        self._used = max(self._used, setup.fleet.vms)
+        self._rig = Rig(self._plan, setup, fleet, self._progress)
+        self._results.environment = self._joined(self._rig.environment)
+        return self._rig
+
+    def _bring_up(self, setup: Setup) -> fleets.Fleet | Ground:
+        if self._plan.hosts:
+            return self._held.enter_context(
+                spread.running(
+                    self._plan, setup, used=self._used, force=self._force, progress=self._progress
+                )
+            )
         if shortage := preflight.memory_shortage(self._plan, setup):
             self._progress(f"Warning: {shortage}")
-        fleet = self._held.enter_context(
+        return self._held.enter_context(
             fleets.running_fleet(
                 self._plan.name,
                 setup.fleet,
                 setup.target,
                 uri=self._uri,
-                force=self._force,
+                # Whatever looks like a signature after the first fleet, our guests wrote.
+                force=self._force or self._used > 0,
                 progress=self._progress,
             )
         )
-        self._force = True  # Whatever looks like a signature from now on, our guests wrote.
-        self._rig = Rig(self._plan, setup, fleet, self._progress)
-        self._results.environment = self._joined(self._rig.environment)
-        return self._rig
 
     def _take_down(self) -> None:
         self._rig = None
@@ -180,7 +212,7 @@ class _Run:
         if not self._results.cases:
             return now
         then = self._results.environment
-        before, after = ({"the CPU": e.cpu, "accel": e.accel, **e.versions} for e in (then, now))
+        before, after = _facts(then), _facts(now)
         for key in before.keys() & after.keys():
             if before[key] != after[key]:
                 raise PenstockError(
@@ -189,10 +221,19 @@ class _Run:
                 )
         if now.memory_backing != then.memory_backing:
             self._results.method["Guest memory"] = "Only some fleets found enough hugepages."
-        return then.model_copy(
+        return (now if len(now.hosts) > len(then.hosts) else then).model_copy(
             update={
                 "versions": then.versions | now.versions,
                 "target_cores": sorted({*then.target_cores, *now.target_cores}),
                 "guest_cores": sorted({*then.guest_cores, *now.guest_cores}),
             }
         )
+
+
+def _facts(environment: Environment) -> dict[str, str | None]:
+    """What must not change within a run, host by host."""
+    return {
+        f"{name} of {host}" if host else name: value
+        for host, each in (environment.hosts or {"": environment}).items()
+        for name, value in {"the CPU": each.cpu, "accel": each.accel, **each.versions}.items()
+    }

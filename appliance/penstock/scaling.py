@@ -36,6 +36,8 @@ class Means:
     hugepage_bytes: int
     scratch_bytes: int
     obstacle: Callable[[Stack, TargetSpec], Obstacle | None]
+    path_bytes: int | None = None
+    """The size of `target.path`, if that is on other hosts."""
 
     @classmethod
     def here(cls) -> "Means":
@@ -73,7 +75,12 @@ class _Draft:
 
     @property
     def most_vms(self) -> int:
-        return max(setup.fleet.vms for setup in matrix.setups(self.plan))
+        """On one host."""
+        return math.ceil(max(setup.fleet.vms for setup in matrix.setups(self.plan)) / self.hosts)
+
+    @property
+    def hosts(self) -> int:
+        return max(1, len(self.plan.hosts))
 
 
 def shrink(
@@ -132,9 +139,10 @@ def _fit_cores(draft: _Draft, means: Means, accel: Accel) -> None:
 
 
 def _fit_vms(draft: _Draft, most: int, target_cores: int, why: str) -> None:
+    draft.lower("matrix.vms_per_core", max(1, most // target_cores), why)
+    most *= draft.hosts
     draft.lower("fleet.vms", max(most, len(draft.plan.fleet.mix)), why)
     draft.lower("capacity.max_vms", most, why)
-    draft.lower("matrix.vms_per_core", max(1, most // target_cores), why)
     draft.lower("matrix.max_vms", most, why)
     if (counts := draft.plan.matrix.vms) and max(counts) > most:
         steps = dict.fromkeys(math.ceil(each * most / max(counts)) for each in counts)
@@ -164,7 +172,7 @@ def _fit_disks(draft: _Draft, means: Means, accel: Accel) -> None:
     target, why = draft.plan.target, "to fill the disks quickly"
     room = means.memory_bytes // 8 if target.backend == "malloc" else means.scratch_bytes
     if target.path:
-        room = storage.size_of(target.path)
+        room = means.path_bytes or storage.size_of(target.path)
         draft.change("matrix.divide", False, why)
     # A mix of splits and volumes takes up to twice its disks' size, and a pool a little more.
     share = room // 3 // draft.most_vms // units.MIB * units.MIB

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from penstock import pci, units
+from penstock.hosts import names as host_names
 
 Bus = Literal["blk", "scsi"]
 Stack = Literal[
@@ -87,6 +88,11 @@ def _preconditioning(value: object) -> object:
         return TypeAdapter(bool).validate_python(value)
     except ValueError:
         raise ValueError(f'{value!r} is not allowed; write true, false or "steady"') from None
+
+
+def _hosts(texts: tuple[str, ...]) -> tuple[str, ...]:
+    host_names.parse_all(texts)
+    return texts
 
 
 def _as_list(value: object) -> object:
@@ -293,6 +299,8 @@ class Plan(Spec):
     kind: Literal["vhost"] = "vhost"
     name: Name = "plan"
     description: str = ""
+    hosts: Annotated[tuple[str, ...], AfterValidator(_hosts), OneOrMore] = ()
+    """Each runs a target and a share of the guests. With none, this host runs all."""
     target: TargetSpec = TargetSpec()
     fleet: FleetSpec = FleetSpec()
     limit: LimitSpec | None = None

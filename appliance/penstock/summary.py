@@ -112,6 +112,7 @@ def vm_rows(case: Case, sample: Sample, control: Sample | None) -> list[dict[str
             {
                 "VM": f"{sample.vm} {direction}" if len(directions) > 1 else sample.vm,
                 "Stack": sample.stack,
+                "Host": sample.host or "",
                 "IOPS": f"{flow.iops:,.0f}" if flow else DROPPED,
                 "Limit": limit if plain or direction == judged else "",
                 "Off by": percent(held.deviation_percent) if held and direction == judged else "",

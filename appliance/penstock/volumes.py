@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from penstock import disks, pools, processes, units
 from penstock.disks import Disk
@@ -29,6 +30,8 @@ def find(target: Target, name: str) -> tuple[Disk, Volume]:
     for volume in pools.list_volumes(target, disk.pool) if disk.pool else []:
         if volume.uuid == disk.bdev:
             return disk, volume
+    if disks.is_shared(disk):
+        raise PenstockError(f"disk {name} is shared; run `penstock disk unshare` on its host first")
     raise PenstockError(
         f"disk {name} is not in a pool; `penstock disk import` copies a file into one"
     )
@@ -164,8 +167,11 @@ def check_unserved(target: Target, volumes: list[Volume], *, but: str | None = N
 
 
 @contextmanager
-def released(target: Target, disk: Disk) -> Iterator[None]:
-    """Stop serving an unused disk for the length of the block, then serve it just as before."""
+def released(target: Target, disk: Disk) -> Iterator[list[dict[str, Any]]]:
+    """Stop serving an unused disk for the length of the block, then serve it just as before.
+
+    The block gets the calls that will do so, and may change them.
+    """
     disks.check_unused(disk)
     calls = [
         call
@@ -178,7 +184,7 @@ def released(target: Target, disk: Disk) -> Iterator[None]:
     with processes.uninterrupted():
         target.call("vhost_delete_controller", ctrlr=disk.controller)
         try:
-            yield
+            yield calls
         finally:
             for call in calls:
                 target.request(call["method"], call["params"])

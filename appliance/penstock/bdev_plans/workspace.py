@@ -85,7 +85,7 @@ def sweep(progress: Progress = silent) -> None:
         try:
             left = Workspace.model_validate_json(file.read_bytes())
             if not left.owner.is_running():
-                progress("Removing a run without guests, left by a command that was killed")
+                progress("Removing the rest of a run, left by a command that was killed")
                 left.remove()
         except FileNotFoundError:
             continue  # Its own command, or another, has just removed it.

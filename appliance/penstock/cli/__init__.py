@@ -26,11 +26,12 @@ _COMMANDS = {
     "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),
     "appliance": ("appliance:app", "The appliance image's user data and state."),
     "upgrade": ("upgrade:upgrade", "Replace the running target, and keep its guests connected."),
+    "agent": ("agent:agent", "Work for a penstock command on another host, which starts this."),
     "fleet": ("fleet:app", "Guests that stay up, each with a disk from the target."),
     "nvme": ("nvme:app", "The host's NVMe drives, and handing them to the target."),
     "pool": ("pool:app", "Pools, for thin disks, snapshots and clones."),
     "limit": ("limit:app", "Limits in a guest, in the target and on the host."),
-    "disk": ("pool_disk:app", "Disks of a running target, for any libvirt domain."),
+    "disk": ("shared_disk:app", "Disks of a running target, for any libvirt domain."),
 }
 
 

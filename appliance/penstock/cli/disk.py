@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from penstock import attachments, disks, hypervisor, snapshots, units, volumes
+from penstock import attachments, disks, hypervisor, shares, snapshots, units, volumes
 from penstock.cli import options, output
 from penstock.errors import PenstockError
 from penstock.specs import Backend, Bus
@@ -176,6 +176,10 @@ def delete(
     if "@" in name:
         snapshots.delete(Target(rpc_socket), name)
         print(f"Snapshot {name} is deleted.")
+        return
+    if disks.is_shared(disk := disks.find(Target(rpc_socket), name)):
+        shares.delete_import(Target(rpc_socket), disk)
+        print(f"Disk {name} is deleted here. Its own host keeps the data.")
         return
     erased = volumes.delete(Target(rpc_socket), name, with_snapshots=with_snapshots)
     print(f"Disk {name} is deleted" + (", with its data." if erased else "."))

@@ -1,16 +1,21 @@
-"""`penstock fleet up`, `list` and `down`. The flags of `up` are a plan's keys."""
+"""`penstock fleet up`, `list`, `migrate` and `down`. The flags of `up` are a plan's keys."""
 
 import shlex
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 from pydantic import ValidationError
 
-from penstock import fleet_state, fleets, plans
+from penstock import fleet_state, fleets, migration, plans, subsystems, units
 from penstock.cli import options, output
 from penstock.errors import PenstockError
+from penstock.hosts import kept
+from penstock.hosts.kept import Share
 from penstock.specs import FleetSpec, Spec, TargetSpec
+from penstock.target import DEFAULT_RPC_SOCKET, Target
 
 app = typer.Typer(
     help="Guests that stay up, each with a disk from the target.", no_args_is_help=True
@@ -18,6 +23,7 @@ app = typer.Typer(
 
 Name = Annotated[str, typer.Argument(help="The fleet's name.")]
 SpecT = TypeVar("SpecT", bound=Spec)
+ValueT = TypeVar("ValueT")
 
 
 @app.command()
@@ -67,6 +73,10 @@ def up(
         Path | None, typer.Option("--rpc-socket", "-r", help="Use this target; start none.")
     ] = None,
     bdev: Annotated[str | None, typer.Option(help="That target's bdev to use.")] = None,
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--host", metavar="HOST", help="Deal the guests out to hosts; repeat it."),
+    ] = None,
     connect: options.Connect = None,
     force: options.Force = False,
 ) -> None:
@@ -101,11 +111,18 @@ def up(
         rpc_socket=rpc_socket,
         bdev=bdev,
     )
+    if hosts:
+        if connect:
+            raise PenstockError("--connect is for this host alone; give --host as a libvirt URI")
+        with output.steps() as progress:
+            shares = kept.up(name, spec, target_spec, hosts, force=force, progress=progress)
+        _print_fleets(shares)
+        return
     with output.steps() as progress:
         state = fleets.up(
             name, spec, target_spec, uri=connect, force=force, progress=progress
         ).state
-    _print_fleets([state])
+    _print_fleets([Share(state=state, statuses=fleets.statuses(state))])
     print(f"\nexport LIBVIRT_DEFAULT_URI={shlex.quote(state.uri)}")
     if state.rpc_socket.exists():
         print(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(state.rpc_socket))}")
@@ -114,24 +131,71 @@ def up(
 @app.command("list")
 def list_(json: options.Json = False) -> None:
     """List your fleets' guests."""
-    states = list(fleet_state.load_all().values())
+    shares = [
+        share
+        for name in kept.recorded()
+        for share in kept.shares(name, lambda problem: print(problem, file=sys.stderr))
+    ]
+    for state in fleet_state.load_all().values():
+        if all(share.state.id != state.id for share in shares):
+            if json:
+                fleets.follow_penstockd(state)
+            shares.append(Share(state=state, statuses=fleets.statuses(state)))
     if json:
-        for state in states:
-            fleets.follow_penstockd(state)
         output.print_json(
-            [state.model_dump() | {"status": fleets.statuses(state)} for state in states]
+            [
+                each.state.model_dump() | {"status": each.statuses, "host": each.host}
+                for each in shares
+            ]
         )
-    elif states:
-        _print_fleets(states)
+    elif shares:
+        _print_fleets(shares)
     else:
         print("No fleet is up.")
 
 
 @app.command()
+def migrate(
+    vm: Annotated[str, typer.Argument(help="A fleet's guest, or any domain, on this host.")],
+    host: Annotated[str, typer.Argument(help="Where it goes: [USER@]HOST or a libvirt URI.")],
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="IP", help="Send its memory there unencrypted, not through SSH."),
+    ] = None,
+    max_downtime: Annotated[str, typer.Option(help="How long it may be paused.")] = "300ms",
+    timeout: Annotated[str, typer.Option(help="After this it stays where it is.")] = "10m",
+    connect: options.Connect = None,
+    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+) -> None:
+    """Move a running guest to another host, with its disks and their limits."""
+    terms = migration.Terms(
+        address=address and _parsed("--address", subsystems.check_address, address),
+        max_downtime_ms=max(
+            1, _parsed("--max-downtime", units.parse_latency, max_downtime) // 1000
+        ),
+        timeout_s=_parsed("--timeout", units.parse_duration, timeout),
+    )
+    with output.steps() as progress:
+        migration.migrate(vm, host, Target(rpc_socket), uri=connect, terms=terms, progress=progress)
+    print(f"{vm} runs on {host}.")
+
+
+@app.command()
 def down(name: Name = "fleet") -> None:
     """Stop a fleet and remove all that `up` made."""
-    fleets.down(fleet_state.load(name))
+    if name in kept.recorded():
+        with output.steps() as progress:
+            kept.down(name, progress)
+    else:
+        fleets.down(fleet_state.load(name))
     print(f"Fleet {name} is down.")
+
+
+def _parsed(flag: str, parse: Callable[[str], ValueT], text: str) -> ValueT:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise PenstockError(f"{flag}: {error}") from error
 
 
 def _from_flags(model: type[SpecT], **flags: object) -> SpecT:
@@ -143,10 +207,10 @@ def _from_flags(model: type[SpecT], **flags: object) -> SpecT:
         raise PenstockError(f"--{flag}: {cause}") from error
 
 
-def _print_fleets(states: list[fleet_state.FleetState]) -> None:
-    rows = []
-    for state in states:
-        statuses = fleets.statuses(state)
+def _print_fleets(shares: list[Share]) -> None:
+    rows, spans = [], any(share.host for share in shares)
+    for share in shares:
+        state, statuses = share.state, share.statuses
         memory = "hugepages" if state.hugepages else "memfd"
         for member in state.members:
             cores = ",".join(map(str, member.cpus))
@@ -161,6 +225,8 @@ def _print_fleets(states: list[fleet_state.FleetState]) -> None:
                     cores,
                     state.accel,
                     memory,
+                    *([share.host or "local"] if spans else []),
                 ]
             )
-    output.print_table(["Fleet", "VM", "State", "Stack", "Disk", "Cores", "Accel", "Memory"], rows)
+    columns = ["Fleet", "VM", "State", "Stack", "Disk", "Cores", "Accel", "Memory"]
+    output.print_table(columns + (["Host"] if spans else []), rows)

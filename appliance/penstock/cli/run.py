@@ -160,11 +160,14 @@ def _print_estimate(plan: Runnable, setting: Setting, *, json: bool) -> None:
         ]
         output.print_table(["Set-up", "Cases", "Time", "Memory", "Storage"], rows, figures_from=1)
         available = host.available_memory_bytes() + host.free_hugepage_bytes()
+        spans = getattr(plan.plan, "hosts", ())
+        where = " on each host" if spans else f"; {size(available)} are available"
         print(
             f"\n{units.plural(cases, 'case')} in about {time(seconds)}, with up to "
-            f"{size(memory_bytes)} of memory; {size(available)} are available."
+            f"{size(memory_bytes)} of memory{where}."
         )
         if obstacles:
-            print("This host cannot run it; --scale may help.", *obstacles, sep="\n  ")
+            who = "The hosts" if spans else "This host"
+            print(f"{who} cannot run it; --scale may help.", *obstacles, sep="\n  ")
     if obstacles:
         raise typer.Exit(1)

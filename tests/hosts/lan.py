@@ -1,0 +1,182 @@
+"""Hosts that are network namespaces on one bridge, each with an sshd, a name and a state folder.
+
+The bridge is in a namespace too, in which the command under test runs. Nothing leaves them, and
+the keys and both SSH configurations exist only for the test.
+"""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from penstock import processes
+from penstock.target import Target
+
+PENSTOCK = str(Path(sys.executable).with_name("penstock"))
+# Reserved for documentation, so no real host has one.
+NETWORK = "192.0.2"
+
+
+def wait_until(condition, what, timeout_s=180):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.1)
+    return result
+
+
+class Host:
+    def __init__(self, lan, name, number):
+        self.lan, self.name, self.address = lan, name, f"{NETWORK}.{number}"
+        self.folder = lan.folder / name
+        self.folder.mkdir(mode=0o711)
+        self.state = self.folder / "s"
+        self.target = Target(self.folder / "rpc.sock")
+        self.env = {
+            "PATH": f"{Path(PENSTOCK).parent}:{os.environ['PATH']}",
+            "PENSTOCK_STATE_DIR": str(self.state),
+            "PENSTOCK_RPC_SOCKET": str(self.target.rpc_socket),
+            "PENSTOCK_SSH": shlex.join(["ssh", "-F", str(lan.folder / "ssh_config")]),
+            "PENSTOCKD": str(processes.find_own_program("penstockd")),
+        }
+        if cache := os.environ.get("PENSTOCK_CACHE_DIR"):
+            self.env["PENSTOCK_CACHE_DIR"] = cache
+        # The namespaces last as long as this process, which ends with its input.
+        script = 'hostname "$0"; ip link set lo up; echo; exec cat'
+        self.holder = subprocess.Popen(
+            ["unshare", "--net", "--uts", "sh", "-ec", script, name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"},
+        )
+        lan.callback(self.holder.communicate)
+        assert self.holder.stdout.readline(), "network namespaces need root"
+        self.namespace = Path(f"/proc/{self.holder.pid}/ns/net").readlink()
+        lan.callback(self._end_processes)
+
+    def inside(self, *command):
+        return ["nsenter", f"--target={self.holder.pid}", "--net", "--uts", *map(str, command)]
+
+    def ip(self, *lines):
+        batch = self.inside(processes.require_program("ip"), "-batch", "-")
+        subprocess.run(batch, input="\n".join(lines), text=True, check=True)
+
+    def start_sshd(self):
+        config, keys = self.folder / "sshd_config", self.lan.folder
+        settings = " ".join(f'"{key}={value}"' for key, value in self.env.items())
+        config.write_text(
+            f"ListenAddress {self.address}\nHostKey {keys}/host\nPidFile none\nUsePAM no\n"
+            f"AuthorizedKeysFile {keys}/user.pub\nStrictModes no\nPermitUserRC no\n"
+            f"AuthenticationMethods publickey\nKexAlgorithms curve25519-sha256\nSetEnv {settings}\n"
+        )
+        log = self.folder / "sshd.log"
+        # Its privilege separation needs /run/sshd, which only its service makes.
+        script = 'mount -t tmpfs run /run; mkdir /run/sshd; exec "$@"'
+        sshd = [processes.require_program("sshd"), "-D", "-e", "-f", config]
+        command = self.inside("unshare", "--mount", "sh", "-ec", script, "sh", *sshd)
+        self.sshd = self.lan.enter_context(processes.background(command, log))
+        wait_until(lambda: "listening" in log.read_text() or self.sshd.poll(), "sshd")
+        assert self.sshd.poll() is None, log.read_text()
+
+    def start_target(self):
+        """The target that `penstock disk` uses there."""
+        flags = ["--no-huge", "-u", "-r", self.target.rpc_socket, "-S", self.folder / "vhost"]
+        flags += ["-m", f"[{min(os.sched_getaffinity(0))}]"]
+        command = self.inside(self.env["PENSTOCKD"], *flags)
+        log = self.folder / "penstockd.log"
+        process = processes.start_server(command, log, self.target.rpc_socket)
+        self.lan.callback(processes.stop, process)
+        return self.target
+
+    def start(self, *arguments, env=None):
+        return subprocess.Popen(
+            self.inside(PENSTOCK, *arguments),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            cwd=self.folder,
+            env=os.environ | self.env | (env or {}),
+        )
+
+    def penstock(self, *arguments, status=0, env=None):
+        """Run the command there, and return all that it printed."""
+        process = self.start(*arguments, env=env)
+        output, errors = process.communicate()
+        assert process.returncode == status and "Traceback" not in errors, output + errors
+        return output if "--json" in arguments else output + errors
+
+    def processes(self):
+        """The command line of each process in its namespace, by id."""
+        found = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if (folder / "ns/net").readlink() == self.namespace:
+                    words = (folder / "cmdline").read_bytes().replace(b"\0", b" ")
+                    found[int(folder.name)] = words.decode()
+        return found
+
+    def leftovers(self):
+        """Its files and processes, but for those that it always has."""
+        own = {self.holder.pid, getattr(self, "sshd", self.holder).pid}
+        running = [words for pid, words in self.processes().items() if pid not in own]
+        return running + [str(each) for each in self.state.glob("*")]
+
+    def unplug(self):
+        """Lose every packet, so that neither end is told."""
+        self.lan.desk.ip(f"link set to-{self.name} nomaster")
+
+    def plug_in(self):
+        self.lan.desk.ip(f"link set to-{self.name} master lan")
+
+    def _end_processes(self):
+        for pid in self.processes().keys() - {self.holder.pid}:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+class Lan(ExitStack):
+    """The hosts `a` and `b`, and `desk`, which has only the command."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp(prefix="ps-", dir="/var/tmp"))
+        self.folder.chmod(0o711)
+        self.callback(shutil.rmtree, self.folder)
+        try:
+            self._build()
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self):
+        for key in ("host", "user"):
+            processes.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.folder / key)
+        (self.folder / "known_hosts").write_text(f"* {(self.folder / 'host.pub').read_text()}")
+        self.desk, self.a, self.b = (
+            Host(self, name, number) for number, name in enumerate(("desk", "a", "b"), 1)
+        )
+        self.hosts = [self.a, self.b]
+        (self.folder / "ssh_config").write_text(
+            "".join(f"Host {each.name}\nHostName {each.address}\n" for each in self.hosts)
+            + f"Host *\nIdentityFile {self.folder}/user\nIdentitiesOnly yes\nIdentityAgent none\n"
+            f"UserKnownHostsFile {self.folder}/known_hosts\nStrictHostKeyChecking yes\n"
+            "UpdateHostKeys no\n"
+        )
+        self.desk.ip(
+            "link add lan type bridge",
+            f"addr add {self.desk.address}/24 dev lan",
+            "link set lan up",
+        )
+        for each in self.hosts:
+            self.desk.ip(
+                f"link add to-{each.name} type veth peer name eth0 netns {each.holder.pid}",
+                f"link set to-{each.name} master lan up",
+            )
+            each.ip(f"addr add {each.address}/24 dev eth0", "link set eth0 up")
+            each.start_sshd()
