@@ -48,6 +48,7 @@ class Blueprint(BaseModel):
     bus: Bus
     serial: str
     readonly: bool
+    packed: bool
     size_bytes: int
     block_size: int
     source: Source
@@ -103,6 +104,7 @@ def describe(target: Target, disk: Disk) -> Blueprint:
         bus=disk.bus,
         serial=disk.serial,
         readonly=disk.readonly,
+        packed=disk.packed,
         size_bytes=disk.size_bytes,
         block_size=disk.block_size,
         source=source_of(target, disk),
@@ -208,7 +210,13 @@ def _make(target: Target, plan: Blueprint, undo: ExitStack) -> Disk:
             target.request(method, params)
             undo.callback(target.call, "bdev_rbd_unregister_cluster", name=params["name"])
     disk = disks.export(
-        target, plan.name, source.bdev, bus=plan.bus, serial=plan.serial, readonly=plan.readonly
+        target,
+        plan.name,
+        source.bdev,
+        bus=plan.bus,
+        serial=plan.serial,
+        readonly=plan.readonly,
+        packed=plan.packed,
     )
     undo.callback(_unserve, target, plan.name)
     _check_alike(disk, plan)
@@ -216,7 +224,7 @@ def _make(target: Target, plan: Blueprint, undo: ExitStack) -> Disk:
 
 
 def _check_alike(disk: Disk, plan: Blueprint) -> None:
-    for key in ("bus", "serial", "readonly", "size_bytes", "block_size"):
+    for key in ("bus", "serial", "readonly", "packed", "size_bytes", "block_size"):
         if (here := getattr(disk, key)) != (there := getattr(plan, key)):
             raise PenstockError(
                 f"disk {plan.name} has the {key} {here} here and {there} at its source; "

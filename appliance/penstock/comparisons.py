@@ -79,8 +79,8 @@ def table(matched: Sequence[Pair]) -> summary.Summary:
             }
         a, b = pair.a, pair.b
         for name, (old, new) in {
-            "IOPS": (a and a.iops, b and b.iops),
-            "p99 µs": (a and a.percentile_us(99), b and b.percentile_us(99)),
+            "IOPS": (a.iops if a else None, b.iops if b else None),
+            "p99 µs": (a.percentile_us(99) if a else None, b.percentile_us(99) if b else None),
         }.items():
             cells |= {f"A {name}": summary.figure(old), f"B {name}": summary.figure(new)}
             cells[f"{name.split()[0]} change"] = summary.percent(_change(old, new))

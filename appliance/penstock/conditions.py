@@ -12,6 +12,7 @@ def of(results: Results) -> dict[str, str]:
     lines = {
         **(_of_hosts(results) if env.hosts else {"Host": hardware(env)}),
         "Acceleration": env.summary() if env.accel else "",
+        "Fabric": env.fabric or "",
         **(_of_guests(results) if results.cases else {}),
         **results.method,
         "Scaled down": "\n".join(results.scale),

@@ -32,18 +32,19 @@ _IOPS = _Figure("IOPS", Axis("IOPS"), lambda point: point.iops)
 _MEAN = _Figure("Mean latency", plots.latency_axis("Mean"), lambda point: point.mean_us)
 _P99 = _Figure("p99 latency", plots.latency_axis("p99"), lambda p: p.percentile_us(99))
 _CPU = _Figure("Host CPU", Axis("Cores busy"), lambda point: point.host_cpu)
+_PER_CORE = _Figure("IOPS a busy core", Axis("IOPS"), lambda point: point.iops_per_core)
 
 
 def sections(every: Sequence[Point]) -> dict[str, list[Chart]]:
     """The charts by heading. A heading without any is left out."""
-    disks = "VMs" if any(point.cases for point in every) else "drives"
+    disks = f"{every[0].noun}s" if every else "VMs"
     stacks = [each for p in every for each in (p.setup.stack, *p.setup.stack.split(" + "))]
     # The names that have lines of their own come first, for the best colours.
     names = dict.fromkeys(sorted(stacks, key=lambda stack: " + " in stack))
     colours = dict(zip(names, itertools.cycle(plots.COLOURS), strict=False))
     found = {
         "Against cores": _curves(every, "cores", "cores", [_IOPS], colours),
-        f"Against {disks}": _curves(every, "disks", disks, [_IOPS, _P99, _CPU], colours),
+        f"Against {disks}": _curves(every, "disks", disks, [_IOPS, _P99, _CPU, _PER_CORE], colours),
         "Against depth": _curves(every, "depth", "queue depth", [_IOPS, _MEAN, _P99], colours),
         "Latency against IOPS": _latency_against_iops(every, colours),
         "Latency percentiles": _percentiles(every, colours),

@@ -15,6 +15,10 @@ from penstock.bdev_plans.specs import BdevPlan
 from penstock.errors import PenstockError
 from penstock.estimates import FleetCost
 from penstock.hosts import spread
+from penstock.nvmf_plans import runner as nvmf_runner
+from penstock.nvmf_plans import scale as nvmf_scale
+from penstock.nvmf_plans.specs import NvmfPlan
+from penstock.nvmf_plans.targets import why_not
 from penstock.progress import Progress
 from penstock.results import Results
 from penstock.specs import Plan, Spec
@@ -65,8 +69,10 @@ def load(file: Path, changes: Mapping[str, Any]) -> Runnable:
     source = plans.Source(file, changes)
     if (kind := source.document.get("kind", "vhost")) == "bdev":
         return _WithoutGuests(source.validate(BdevPlan))
+    if kind == "nvmf":
+        return _OverFabric(source.validate(NvmfPlan))
     if kind != "vhost":
-        cause = f'{kind!r} is not allowed; write "vhost" for a plan with guests, or "bdev"'
+        cause = f'{kind!r} is not allowed; write "vhost" for a plan with guests, "bdev" or "nvmf"'
         raise PenstockError(source.mistake(["kind"], cause))
     return _WithGuests(plans.load(file, changes))
 
@@ -163,6 +169,48 @@ class _WithoutGuests:
     ) -> Results:
         return bdev_runner.run(
             BdevPlan.model_validate(earlier.bdev_plan) if earlier else self.plan,
+            force=setting.force,
+            progress=progress,
+            scale=self.scale,
+            earlier=earlier,
+            save=save,
+        )
+
+
+@dataclass
+class _OverFabric:
+    plan: NvmfPlan
+    scale: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    def identity(self) -> dict[str, Any]:
+        return self.plan.model_dump(mode="json", exclude={"description"})
+
+    def shrink(self, pinned: Collection[str]) -> None:
+        with _explained(NvmfPlan):
+            self.plan, self.scale = nvmf_scale.shrink(self.plan, pinned)
+
+    def costs(self) -> list[FleetCost]:
+        scratch_bytes = (self.plan.storage.scratch or 0) * self.plan.matrix.subsystems
+        title = "over a fabric; fills not counted"
+        return [FleetCost(title, *nvmf_runner.estimate(self.plan), scratch_bytes)]
+
+    def obstacles(self, setting: Setting) -> list[str]:
+        found = why_not(lambda: nvmf_runner.check(self.plan, force=setting.force))
+        return [found] if found else []
+
+    def run(
+        self,
+        setting: Setting,
+        progress: Progress,
+        earlier: Results | None,
+        save: Callable[[Results], None],
+    ) -> Results:
+        return nvmf_runner.run(
+            NvmfPlan.model_validate(earlier.bdev_plan) if earlier else self.plan,
             force=setting.force,
             progress=progress,
             scale=self.scale,

@@ -23,7 +23,7 @@ class Setup(NamedTuple):
     stack: str
     cores: int
     disks: int
-    """VMs, or the drives of a case without them."""
+    """VMs, or the drives or connections of a case without them."""
     pattern: str
     block_size: int
     depth: int
@@ -41,6 +41,18 @@ class Point:
     def cases(self) -> list[Case]:
         """The repeats, if they have guests."""
         return [each for each in self.repeats if isinstance(each, Case)]
+
+    @property
+    def noun(self) -> str:
+        """What `setup.disks` counts."""
+        first = self.repeats[0]
+        return "VM" if isinstance(first, Case) else "connection" if first.connections else "drive"
+
+    @property
+    def iops_per_core(self) -> float | None:
+        """Over a fabric: for each busy core of the target's host."""
+        iops, cores = self.iops, self.host_cpu
+        return iops / cores if self.noun == "connection" and iops and cores else None
 
     @property
     def whole(self) -> list[Case | BdevCase]:
@@ -116,7 +128,7 @@ def setup_of(case: Case | BdevCase, results: Results) -> Setup:
     """What the case was run with."""
     load = case.pattern, case.block_size, case.queue_depth
     if isinstance(case, BdevCase):
-        return Setup(case.engine, case.cores, case.drives, *load, "")
+        return Setup(case.engine, case.cores, case.connections or case.drives, *load, "")
     cores = case.target_cores or len(results.environment.target_cores)
     return Setup(case.stack, cores, case.vms, *load, _limit_in_words(case))
 
@@ -135,7 +147,7 @@ def describe(point: Point, leave_out: Iterable[str] = ()) -> str:
     words = {
         "stack": short_stack(setup.stack),
         "cores": units.plural(setup.cores, "core"),
-        "disks": units.plural(setup.disks, "VM" if point.cases else "drive"),
+        "disks": units.plural(setup.disks, point.noun),
         "pattern": setup.pattern,
         "block_size": units.format_size(setup.block_size),
         "depth": f"depth {setup.depth}",

@@ -5,15 +5,15 @@ The file holds everything that the table and the HTML page show, so both can be 
 
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from penstock import histograms, units
 from penstock.errors import PenstockError
 from penstock.histograms import Histogram
 from penstock.host import Accel
-from penstock.specs import LimitSpec, Plan, Stack
+from penstock.specs import LimitSpec, Plan, PlanName, Stack
 
 FILE_NAME = "results.json"
 
@@ -235,11 +235,13 @@ class Environment(BaseModel):
     memory_bytes: int | None = None
     hosts: dict[str, "Environment"] = {}
     """Each host's own, in a plan with `hosts`."""
+    fabric: str | None = None
+    """What was between the initiator and the target, in a plan over a fabric."""
 
     def summary(self) -> str:
         """The conditions that must be read beside any figure."""
         if self.accel is None:
-            return "The load ran on the host, without guests."
+            return self.fabric or "The load ran on the host, without guests."
         accel = "KVM" if self.accel == "kvm" else "TCG (emulated CPUs, which bound the speed)"
         memory = "hugepages" if self.memory_backing == "hugepages" else "shared memfd memory"
         shared = set(self.target_cores) & set(self.guest_cores)
@@ -248,12 +250,18 @@ class Environment(BaseModel):
         return f"Guests ran{where} under {accel}, on {memory}{sharing}."
 
 
+class Title(Plan):
+    """What the results keep of a plan without guests."""
+
+    name: PlanName = "plan"
+
+
 class Results(BaseModel):
     """One run of one plan."""
 
     format: Literal[1, 2] = 2
     started: datetime
-    plan: Plan
+    plan: Annotated[Plan | Title, Field(union_mode="left_to_right")]
     """As it ran, after scaling. Of a plan without guests, only the name and the description."""
     environment: Environment
     cases: list[Case]

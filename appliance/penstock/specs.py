@@ -43,11 +43,11 @@ MAX_NAME_LENGTH = 20
 RATES = ("iops", "read_iops", "write_iops", "bandwidth", "read_bandwidth", "write_bandwidth")
 
 
-def check_name(name: str) -> str:
+def check_name(name: str, longest: int = MAX_NAME_LENGTH) -> str:
     """Accept a name that is safe in paths, host names, serial numbers and QEMU options."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) or len(name) > MAX_NAME_LENGTH:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) or len(name) > longest:
         raise ValueError(
-            f"{name!r} is not a valid name; use up to {MAX_NAME_LENGTH} letters, digits, "
+            f"{name!r} is not a valid name; use up to {longest} letters, digits, "
             "'-', '_' and '.', starting with a letter or digit"
         )
     return name
@@ -100,6 +100,8 @@ def _as_list(value: object) -> object:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+PlanName = Annotated[str, AfterValidator(lambda name: check_name(name, 40))]
+"""Of a plan that has no fleet to name."""
 Size = Annotated[int, Field(gt=0), BeforeValidator(units.parse_size)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count)]
 Seconds = Annotated[int, BeforeValidator(units.parse_duration)]

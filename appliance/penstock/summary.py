@@ -45,7 +45,7 @@ def setup_cells(point: Point) -> dict[str, str]:
         "Load": f"{setup.pattern}, {units.format_size(setup.block_size)}",
         "Depth": str(setup.depth),
         "Cores": str(setup.cores),
-        "VMs" if point.cases else "Drives": str(setup.disks),
+        f"{point.noun[0].upper()}{point.noun[1:]}s": str(setup.disks),
     }
 
 
@@ -72,6 +72,8 @@ def _figure_cells(point: Point) -> dict[str, str]:
         },
         "Host CPU": figure(point.host_cpu),
         "Target CPU": figure(point.target_cpu),
+        "IOPS a core": figure(point.iops_per_core),
+        "MiB/s": figure((point.bytes_per_s or 0) / units.MIB) if point.noun == "connection" else "",
     }
 
 

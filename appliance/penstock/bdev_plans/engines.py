@@ -7,7 +7,7 @@ import math
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -33,9 +33,9 @@ def measure(
     point: Point, load: LoadSpec, devices: Sequence[Device], workspace: Workspace
 ) -> BdevCase:
     """Run one case once."""
-    run = _perf if point.engine in ("bdev", "nvme") else _fio
+    engine = _perf if point.engine in ("bdev", "nvme") else run_fio
     try:
-        figures = run(point, load, devices, workspace)
+        figures = engine(point, load, devices, workspace)
     except PenstockError as error:
         raise PenstockError(f"{point}: {error}") from error
     return BdevCase(**asdict(point), block_size=load.block_size, **figures)
@@ -71,7 +71,8 @@ def _precondition(devices: Sequence[Device], workspace: Workspace, options: fio.
     engine: Engine = "fio-bdev" if devices[0].nvme else "libaio"
     shared = {**_fio_engine(engine, devices, workspace, writing=True), **_PRECONDITION, **options}
     jobs = [{**shared, "filename": device.bdev, "iodepth": 32} for device in devices]
-    return _run(_fio_command(jobs, workspace, writing=True), workspace)[0]["jobs"]
+    output, _ = run(_fio_command(jobs, workspace, writing=True), workspace)
+    return commands.report_in(output)["jobs"]
 
 
 def _perf(
@@ -81,16 +82,24 @@ def _perf(
         command = commands.perf_on_drives([device.transport for device in devices])
     else:
         command = commands.perf_on_bdevs(_config(devices, workspace, writing=writes(point.pattern)))
+    return run_perf(command, point, load, workspace, hugepages=has_hardware(devices))
+
+
+def run_perf(
+    start: commands.Command, point: Point, load: LoadSpec, workspace: Workspace, *, hugepages: bool
+) -> dict[str, Any]:
+    """The figures of `penstock-perf`, given the start of its command, which names the drives."""
     cores = host.choose_target_cores(point.cores)
-    command += commands.perf_load(point.pattern, load.block_size, point.queue_depth, cores)
+    command = start + commands.perf_load(point.pattern, load.block_size, point.queue_depth, cores)
     command += ["-t", str(load.runtime), "--ramp", str(load.ramp), "--histogram"]
     if point.pattern in ("rw", "randrw"):
         command += ["-M", str(load.read_percent)]
     if writes(point.pattern):
         command.append("--force")  # They were checked before the first write.
-    if not _has_hardware(devices):
+    if not hugepages:
         command.append("--no-huge")
-    report, cpu = _run(command, workspace, load)
+    output, cpu = run(command, workspace, load)
+    report = commands.report_in(output)
     total, spent = report["total"], report["cpu_ns"]
     histogram: Counter[int] = Counter()
     for bucket in total["histogram"]:
@@ -106,9 +115,10 @@ def _perf(
     }
 
 
-def _fio(
+def run_fio(
     point: Point, load: LoadSpec, devices: Sequence[Device], workspace: Workspace
 ) -> dict[str, Any]:
+    """The figures of one of fio's engines."""
     writing = writes(point.pattern)
     shared: fio.Options = {
         **_fio_engine(point.engine, devices, workspace, writing=writing),
@@ -135,8 +145,8 @@ def _fio(
         if "sqpoll" in point.engine and index < len(spare):
             job["sqthread_poll_cpu"] = spare[index]
         jobs.append({**shared, "cpus_allowed": core, **job})
-    report, cpu = _run(_fio_command(jobs, workspace, writing=writing), workspace, load)
-    [total] = report["jobs"]
+    output, cpu = run(_fio_command(jobs, workspace, writing=writing), workspace, load)
+    [total] = commands.report_in(output)["jobs"]
     flows = [flow for flow in fio.flows_of(total) if flow]
     if not (iops := sum(flow.iops for flow in flows)):
         raise PenstockError("fio completed no request; raise load.runtime")
@@ -174,7 +184,7 @@ def _fio_engine(
         "ioengine": f"./{link.name}",
         "penstock_config": _config(devices, workspace, writing=writing).name,
         "penstock_force": int(writing),
-        "penstock_no_huge": int(not _has_hardware(devices)),
+        "penstock_no_huge": int(not has_hardware(devices)),
     }
 
 
@@ -199,19 +209,24 @@ def _config(devices: Sequence[Device], workspace: Workspace, *, writing: bool) -
     return commands.write_config(workspace.folder, calls)
 
 
-def _has_hardware(devices: Sequence[Device]) -> bool:
+def has_hardware(devices: Sequence[Device]) -> bool:
+    """Whether any is a real drive that is bound to VFIO."""
     return any(device.nvme and not is_in_memory(device.nvme) for device in devices)
 
 
-def _run(
-    command: commands.Command, workspace: Workspace, load: LoadSpec | None = None
-) -> tuple[Any, CpuUse]:
-    """Its report, and the CPU time of all its threads, among them the kernel's for io_uring."""
+def run(
+    command: commands.Command,
+    workspace: Workspace,
+    load: LoadSpec | None = None,
+    *,
+    env: Mapping[str, str] | None = None,
+) -> tuple[str, CpuUse]:
+    """Its output, and the CPU time of all its threads, among them the kernel's for io_uring."""
     name, log = Path(command[0]).name, workspace.folder / "output.log"
     ramp_s, runtime_s = (load.ramp, load.runtime) if load else (0, math.inf)
     deadline = time.monotonic() + ramp_s + runtime_s + _SLACK_S
     log.unlink(missing_ok=True)
-    with processes.background(command, log, cwd=workspace.folder) as child:
+    with processes.background(command, log, env=env, cwd=workspace.folder) as child:
         workspace.adopt(child.pid)
         sampler = cpu_use.Sampler(_CpuClock(child), ramp_s=ramp_s, runtime_s=runtime_s)
         while child.poll() is None:
@@ -227,7 +242,7 @@ def _run(
         raise PenstockError(
             f"{name} failed with status {child.returncode}:\n{processes.tail(messages)}"
         )
-    return commands.report_in(output), cpu
+    return output, cpu
 
 
 class _CpuClock:

@@ -73,12 +73,12 @@ def run(
         return results
     with workspace.opened() as space:
         ready = devices.prepare(plan, space, force=force)
-        lasting = _lasting(ready) if plan.load.precondition else []
-        for group in lasting:
+        kept = lasting(ready) if plan.load.precondition else []
+        for group in kept:
             progress("Filling the drives twice")
             engines.fill(group, space)
             results.method["Preconditioning"] = "Two sequential fills in 128 KiB writes."
-        unsettled = lasting if _settles(plan) else []
+        unsettled = kept if _settles(plan) else []
         for number, point in enumerate(points, start=1):
             if point in done:
                 continue
@@ -103,11 +103,11 @@ def _real(addresses: Sequence[str]) -> bool:
 
 
 def _settles(plan: BdevPlan) -> bool:
-    lasting = _real(plan.storage.nvme) or bool(plan.storage.paths or plan.storage.scratch)
-    return plan.load.precondition == "steady" and lasting and any(map(writes, plan.load.pattern))
+    keeps = _real(plan.storage.nvme) or bool(plan.storage.paths or plan.storage.scratch)
+    return plan.load.precondition == "steady" and keeps and any(map(writes, plan.load.pattern))
 
 
-def _lasting(ready: Devices) -> list[list[Device]]:
+def lasting(ready: Devices) -> list[list[Device]]:
     """The drives whose data outlives a process, by the way that they are reached."""
     bound = [device for device in ready.on_nvme if not is_in_memory(device.nvme or "")]
     return [group for group in (bound, ready.on_paths) if group]

@@ -8,24 +8,42 @@ from typing import Any
 
 from penstock import host, units
 from penstock.bdev_plans import commands, devices
-from penstock.bdev_plans.specs import OWN_ENGINES, BdevPlan
+from penstock.bdev_plans.specs import OWN_ENGINES, BdevPlan, LoadSpec
 from penstock.errors import PenstockError
+from penstock.specs import Spec
 
 _MOST_STAND_INS = _MOST_DEPTHS = 4
 _SCRATCH_BYTES = 128 * units.MIB
 _RAMP_S, _RUNTIME_S = 1, 2
 
 
+class Draft:
+    """A plan's tables on their way down, with each change in words. The keys in `pinned` stay."""
+
+    def __init__(self, plan: Spec, pinned: Collection[str]) -> None:
+        self.tables, self._pinned = plan.model_dump(), pinned
+        self.changes: list[str] = []
+
+    def change(self, key: str, value: Any, why: str) -> None:
+        table, _, name = key.partition(".")
+        if key not in self._pinned and (before := self.tables[table][name]) != value:
+            self.tables[table][name] = value
+            self.changes.append(f"{key}: {_words(before)} -> {_words(value)} ({why})")
+
+    def shorten(self, load: LoadSpec) -> None:
+        """Make the run one of minutes."""
+        quick = "for a quick run"
+        self.change("matrix.repeats", 1, quick)
+        self.change("load.queue_depth", _thinned(load.queue_depth), quick)
+        self.change("load.ramp", min(load.ramp, _RAMP_S), quick)
+        self.change("load.runtime", min(load.runtime, _RUNTIME_S), quick)
+        self.change("load.precondition", False, quick)
+
+
 def shrink(plan: BdevPlan, pinned: Collection[str] = ()) -> tuple[BdevPlan, list[str]]:
     """The plan that fits, and each change in words. The dotted keys in `pinned` stay."""
-    tables = plan.model_dump()
-    changes: list[str] = []
-
-    def change(key: str, value: Any, why: str) -> None:
-        table, _, name = key.partition(".")
-        if key not in pinned and (before := tables[table][name]) != value:
-            tables[table][name] = value
-            changes.append(f"{key}: {_words(before)} -> {_words(value)} ({why})")
+    draft = Draft(plan, pinned)
+    tables, change = draft.tables, draft.change
 
     def current() -> BdevPlan:
         return BdevPlan.model_validate(tables)
@@ -55,13 +73,13 @@ def shrink(plan: BdevPlan, pinned: Collection[str] = ()) -> tuple[BdevPlan, list
     )
     cores = len(host.usable_cores())
     at_hand = f"drives at hand: {most}"
-    change("matrix.cores", _up_to(matrix.cores, cores), f"cores of this host: {cores}")
-    change("matrix.cores", _up_to(tables["matrix"]["cores"], most), at_hand)
+    change("matrix.cores", up_to(matrix.cores, cores), f"cores of this host: {cores}")
+    change("matrix.cores", up_to(tables["matrix"]["cores"], most), at_hand)
     if max(tables["matrix"]["cores"]) > most and "matrix.drives" not in pinned:
         raise PenstockError(
             f"each core needs a drive of its own, and there are {most}; lower matrix.cores"
         )
-    change("matrix.drives", _up_to(matrix.drives, most), at_hand)
+    change("matrix.drives", up_to(matrix.drives, most), at_hand)
     if matrix.drives_per_core:
         each = min(matrix.drives_per_core, most // max(tables["matrix"]["cores"]))
         change("matrix.drives_per_core", each, at_hand)
@@ -73,16 +91,12 @@ def shrink(plan: BdevPlan, pinned: Collection[str] = ()) -> tuple[BdevPlan, list
         size_bytes = max(_SCRATCH_BYTES, -(-load.block_size // units.MIB) * units.MIB)
         change("storage.scratch", f"{size_bytes // units.MIB}MiB", "no path is listed")
 
-    quick = "for a quick run"
-    change("matrix.repeats", 1, quick)
-    change("load.queue_depth", _thinned(load.queue_depth), quick)
-    change("load.ramp", min(load.ramp, _RAMP_S), quick)
-    change("load.runtime", min(load.runtime, _RUNTIME_S), quick)
-    change("load.precondition", False, quick)
-    return current(), changes
+    draft.shorten(load)
+    return current(), draft.changes
 
 
-def _up_to(counts: Sequence[int], most: int) -> tuple[int, ...]:
+def up_to(counts: Sequence[int], most: int) -> tuple[int, ...]:
+    """Each lowered to `most`, and none twice."""
     return tuple(dict.fromkeys(min(count, most) for count in counts))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from penstock import paths, processes
+from penstock import kernel_nvmf, paths, processes
 from penstock.daemons import Daemon
 from penstock.errors import PenstockError
 from penstock.progress import Progress, silent
@@ -30,6 +30,8 @@ class Workspace(BaseModel):
     child: Daemon | None = None
     settings: dict[Path, str] = {}
     """Files of sysfs, and what each held before."""
+    fabric: str | None = None
+    """The `kernel_nvmf.Tag` of whatever it has made of the kernel's NVMe-oF."""
 
     def save(self) -> None:
         draft = self.folder / f"{_FILE}.new"
@@ -39,6 +41,11 @@ class Workspace(BaseModel):
     def adopt(self, pid: int) -> None:
         """Note the process that has the drives open now."""
         self.child = Daemon.of(pid)
+        self.save()
+
+    def claim_fabric(self, tag: str) -> None:
+        """Note the tag, before anything is made under it."""
+        self.fabric = tag
         self.save()
 
     def change(self, setting: Path, value: str) -> None:
@@ -58,6 +65,8 @@ class Workspace(BaseModel):
         with processes.uninterrupted():
             if self.child:
                 self.child.stop()
+            if self.fabric:
+                kernel_nvmf.remove(kernel_nvmf.Tag(self.fabric))
             # After a reboot the settings are gone, and the names may be other drives'.
             if self.owner.started.split("+")[0] == Daemon.of(os.getpid()).started.split("+")[0]:
                 for setting, value in self.settings.items():
@@ -89,5 +98,5 @@ def sweep(progress: Progress = silent) -> None:
                 left.remove()
         except FileNotFoundError:
             continue  # Its own command, or another, has just removed it.
-        except (OSError, ValidationError) as error:
+        except (OSError, ValidationError, PenstockError) as error:
             progress(f"{file.parent} stays for now: {error}")
