@@ -17,8 +17,7 @@ pub(crate) const BUSY_EVENT_PERIOD: Duration = Duration::from_micros(25);
 pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
 /// Once its looks have found nothing for this long, a reactor looks less often.
 const CALM_AFTER: Duration = Duration::from_millis(20);
-const CALM_BUSY_EVENT_PERIOD: Duration = Duration::from_micros(50);
-const CALM_IDLE_EVENT_PERIOD: Duration = Duration::from_micros(20);
+const CALM_EVENT_PERIOD: Duration = Duration::from_micros(60);
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
 pub(crate) const TIMER: u64 = u64::MAX - 1;
@@ -106,7 +105,7 @@ impl EventLoop {
     /// Runs until every handle to the reactor is gone.
     pub fn run(mut self, shared: &Shared, mailbox: &Receiver<Mail>) {
         let alert = [IDLE_EVENT_PERIOD, BUSY_EVENT_PERIOD].map(clock::ticks);
-        let calm = [CALM_IDLE_EVENT_PERIOD, CALM_BUSY_EVENT_PERIOD].map(clock::ticks);
+        let calm = [clock::ticks(CALM_EVENT_PERIOD); 2];
         let (mut periods, calm_after, mut last_found) = (alert, clock::ticks(CALM_AFTER), 0);
         let (mut now, mut last_events, mut busy_ticks) = (clock::now(), 0, 0);
         loop {
@@ -192,6 +191,9 @@ impl EventLoop {
                     self.busy_polls += 1;
                     // The one reading is the next poller's clock, and this one's load.
                     let start = std::mem::replace(now, clock::now());
+                    if self.local.calls.flush_if_due(*now) {
+                        *now = clock::now();
+                    }
                     entry.worked(&self.spans, self.busy_polls, start, *now);
                 }
                 Poll::Idle if *now < entry.awake_until => entry.is_in_gap = true,
@@ -212,7 +214,7 @@ impl EventLoop {
             }
             index += 1;
         }
-        if !busy {
+        if self.local.calls.end_turn() || !busy {
             *now = clock::now();
         }
         busy

@@ -3,6 +3,7 @@
 //! A poller belongs to one reactor and shares nothing with the others. It is polled while it has
 //! work and sleeps on its descriptors when it has none, so an idle one costs nothing.
 
+mod calls;
 pub mod clock;
 mod cpuset;
 mod event_loop;
@@ -15,6 +16,7 @@ mod task;
 mod timer;
 mod watchdog;
 
+pub use calls::Call;
 pub use clock::Ticks;
 pub use cpuset::CpuSet;
 pub use inline::Inline;

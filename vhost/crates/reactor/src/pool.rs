@@ -80,6 +80,7 @@ impl Handle {
             match pinned.and_then(|()| Local::install(epoll)) {
                 Err(error) => drop(report.send(Err(error))),
                 Ok(local) => {
+                    local.calls.open_ring();
                     let _ = report.send(Ok(rustix::thread::gettid().as_raw_nonzero().get()));
                     on_start();
                     // A thread's first such call allocates.

@@ -1,6 +1,7 @@
 //! What code on a reactor sees: pollers, the wakers that bring them back, and descriptor watches.
 
 use crate::Ticks;
+use crate::calls::Calls;
 use crate::event_loop::TIMER;
 use crate::timer::Timers;
 use rustix::event::epoll;
@@ -52,6 +53,7 @@ pub(crate) struct Local {
     /// Whether `woken` or `spawned` has entries.
     pub changed: Cell<bool>,
     pub timers: Timers,
+    pub calls: Calls,
     /// How many watches are [close](Watch::closely).
     pub close_watches: Cell<usize>,
     free_ids: RefCell<Vec<usize>>,
@@ -72,6 +74,7 @@ impl Local {
             spawned: RefCell::default(),
             changed: Cell::new(false),
             timers,
+            calls: Calls::new(),
             close_watches: Cell::new(0),
             free_ids: RefCell::default(),
             id_count: Cell::new(0),
@@ -154,6 +157,11 @@ impl Waker {
         let flags = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         epoll::modify(&self.0.local.epoll, &watch.fd, data, flags)?;
         Ok(watch)
+    }
+
+    #[inline]
+    pub(crate) fn local(&self) -> &Local {
+        &self.0.local
     }
 
     pub(crate) fn mark_asleep(&self) {

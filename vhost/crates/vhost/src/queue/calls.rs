@@ -4,25 +4,24 @@
 //! It waits only while the device still has most of the queue's requests. So a queue with one
 //! request is never delayed, and a deep one never runs dry for it.
 
-use reactor::{Ticks, clock, signal};
-use std::os::fd::OwnedFd;
+use reactor::{Call, Ticks, clock};
+use std::rc::Rc;
 use std::time::Duration;
 
 /// The longest that a call waits.
 const GAP: Duration = Duration::from_micros(30);
 
 pub struct Calls {
-    fd: Option<OwnedFd>,
+    call: Option<Rc<Call>>,
     gap_ticks: Ticks,
     last: Ticks,
     /// While a call waits, how few requests in flight end the wait.
     owed_at_depth: Option<usize>,
-    blocked: bool,
 }
 
 impl Calls {
-    pub fn new(fd: Option<OwnedFd>) -> Self {
-        Self { fd, gap_ticks: clock::ticks(GAP), last: 0, owed_at_depth: None, blocked: false }
+    pub fn new(call: Option<Rc<Call>>) -> Self {
+        Self { call, gap_ticks: clock::ticks(GAP), last: 0, owed_at_depth: None }
     }
 
     /// The guest wants a call, for requests that were among `in_flight_before`.
@@ -43,14 +42,14 @@ impl Calls {
         };
         if self.owed_at_depth.take_if(is_due).is_some() {
             self.last = now;
-            self.blocked |= self.fd.take_if(|fd| !signal(fd)).is_some();
+            self.call.iter().for_each(|call| call.make(now));
         }
     }
 
     /// Whether the peer has made a call block since this was last asked. No more are made then.
     #[inline]
     pub fn take_blocked(&mut self) -> bool {
-        std::mem::take(&mut self.blocked)
+        self.call.take_if(|call| call.blocks()).is_some()
     }
 }
 

@@ -8,7 +8,7 @@ use super::running::{Drain, GO_ON, Link, Outcome, PAUSE, Setup};
 use crate::Disk;
 use bdev::{Channel, Command, Io, IoPool, Op, Status};
 use dma::{Scatter, Segment};
-use reactor::{Poll, Poller, TaskId, Ticks, Waker, Watch};
+use reactor::{Call, Poll, Poller, TaskId, Ticks, Waker, Watch};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -150,7 +150,7 @@ impl<P: Protocol> Worker<P> {
             aside,
             ring,
             kick,
-            calls: Calls::new(setup.call),
+            calls: Calls::new(setup.call.map(|fd| Call::new(fd, &waker))),
         };
         reactor::spawn(&waker, Self { path: Some(path), quota: None, fault: None, link });
         Ok(waker.id())
