@@ -82,9 +82,15 @@ impl Segment {
         #[repr(C, packed)]
         struct Unaligned(u64);
         let first = self.base.wrapping_add(offset).cast::<Unaligned>();
-        // SAFETY: the word is within the segment, which is valid by the contract of `new`.
-        let word = |index| u64::from_le(unsafe { first.add(index).read_volatile() }.0);
-        (offset.checked_add(N * 8)? <= self.len).then(|| std::array::from_fn(word))
+        if offset.checked_add(N * 8)? > self.len {
+            return None;
+        }
+        let mut words = [0; N];
+        for (index, word) in words.iter_mut().enumerate() {
+            // SAFETY: the word is within the segment, which is valid by the contract of `new`.
+            *word = u64::from_le(unsafe { first.add(index).read_volatile() }.0);
+        }
+        Some(words)
     }
 
     /// Overwrites the first bytes.

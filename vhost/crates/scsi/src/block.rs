@@ -71,15 +71,16 @@ impl Disk {
         cdb: [u64; 2],
         is_read: bool,
     ) -> Option<(Range, bool)> {
-        let cdb = (u128::from(cdb[1]) << 64 | u128::from(cdb[0])).to_le_bytes();
-        let extent = match cdb[0] ^ u8::from(!is_read) << 1 {
-            opcode::READ_10 => (field::<4>(&cdb, 2), field::<2>(&cdb, 7)),
-            opcode::READ_16 => (field::<8>(&cdb, 2), field::<4>(&cdb, 10)),
+        let (high, low) = (cdb[0].swap_bytes(), cdb[1].swap_bytes());
+        let (code, flags) = (cdb[0] as u8, (cdb[0] >> 8) as u8);
+        let extent = match code ^ u8::from(!is_read) << 1 {
+            opcode::READ_10 => (high << 16 >> 32, (high & 0xff) << 8 | low >> 56),
+            opcode::READ_16 => (high << 16 | low >> 48, low << 16 >> 32),
             _ => return None,
         };
         let is_allowed = std::hint::select_unpredictable(is_read, pass.read, pass.write);
-        let range = self.moved(extent, cdb[1]).ok().filter(|_| is_allowed)?;
-        Some((range, !is_read & (pass.write_through | (cdb[1] & FUA != 0))))
+        let range = self.moved(extent, flags).ok().filter(|_| is_allowed)?;
+        Some((range, !is_read & (pass.write_through | (flags & FUA != 0))))
     }
 
     /// Decodes a READ or WRITE, or returns `None` for any other command.

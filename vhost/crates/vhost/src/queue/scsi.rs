@@ -61,7 +61,7 @@ impl Pending {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, offset: usize, bytes: &[u8]) {
         if self.response.len() == RESPONSE_BYTES {
             self.response.split_at(offset).1.write(bytes);
@@ -72,11 +72,10 @@ impl Pending {
 
     #[inline]
     fn respond(&self, response: u32, status: u8, sense_bytes: usize, moved_bytes: u32) -> u32 {
-        let mut header = [0; SENSE_OFFSET];
-        header[..4].copy_from_slice(&(sense_bytes as u32).to_le_bytes());
-        header[4..8].copy_from_slice(&(self.buffer_bytes - moved_bytes).to_le_bytes());
-        (header[10], header[11]) = (status, response as u8);
-        self.write(0, &header);
+        // As whole words: loading one that was stored in parts stalls the processor.
+        let lengths = sense_bytes as u64 | u64::from(self.buffer_bytes - moved_bytes) << 32;
+        self.write(0, &lengths.to_le_bytes());
+        self.write(8, &(u32::from(status) << 16 | response << 24).to_le_bytes());
         RESPONSE_BYTES as u32
     }
 
@@ -292,8 +291,8 @@ impl Protocol for Scsi {
         let (number, _) = target(address.to_le_bytes()).filter(|&(_, lun)| lun == 0)?;
         let Target { place, disk, pass, .. } = self.targets.get(number)?.as_ref()?;
         let (Range { lba, blocks }, durable) = disk.plain_transfer(*pass, cdb, is_read)?;
-        let [offset_bytes, len_bytes] =
-            [lba, blocks.into()].map(|it| it * u64::from(disk.block_bytes));
+        let block_bytes = u64::from(disk.block_bytes);
+let (offset_bytes, len_bytes) = (lba * block_bytes, u64::from(blocks) * block_bytes);
         if len_bytes != data.len() as u64 || len_bytes > i32::MAX as u64 {
             return None;
         }
