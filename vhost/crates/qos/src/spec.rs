@@ -25,8 +25,9 @@ impl Load {
     /// What was added to `earlier` to make this.
     #[inline]
     pub fn since(&self, earlier: &Self) -> Self {
-        let less =
-            |now: [u64; 2], then: [u64; 2]| [now[0].wrapping_sub(then[0]), now[1].wrapping_sub(then[1])];
+        let less = |now: [u64; 2], then: [u64; 2]| {
+            [now[0].wrapping_sub(then[0]), now[1].wrapping_sub(then[1])]
+        };
         Self { ios: less(self.ios, earlier.ios), bytes: less(self.bytes, earlier.bytes) }
     }
 }

@@ -292,7 +292,7 @@ impl Protocol for Scsi {
         let Target { place, disk, pass, .. } = self.targets.get(number)?.as_ref()?;
         let (Range { lba, blocks }, durable) = disk.plain_transfer(*pass, cdb, is_read)?;
         let block_bytes = u64::from(disk.block_bytes);
-let (offset_bytes, len_bytes) = (lba * block_bytes, u64::from(blocks) * block_bytes);
+        let (offset_bytes, len_bytes) = (lba * block_bytes, u64::from(blocks) * block_bytes);
         if len_bytes != data.len() as u64 || len_bytes > i32::MAX as u64 {
             return None;
         }
