@@ -148,13 +148,13 @@ class Machine(ExitStack):
     Firmware boots it from `boot_bus`. Its disks "blk" and "scsi" are splits of a delay bdev.
     """
 
-    def __init__(self, folder, boot_bus, emulator=None):
+    def __init__(self, folder, boot_bus, emulator=None, *, packed=False):
         super().__init__()
         self.name, self.boot_bus, self.emulator = folder.name, boot_bus, emulator
         self.site = self.enter_context(Site(folder))
         self.drive = folder / "drive.raw"
         self.uuid = uuid.uuid4()
-        self.spent = False
+        self.spent, self.packed = False, packed
 
     def boot(self):
         folder, target = self.site.folder, self.site.target
@@ -185,12 +185,15 @@ class Machine(ExitStack):
         own = f"<uuid>{self.uuid}</uuid><devices>{emulator}"
         site.define(self.name, lambda xml: xml.replace("<devices>", own))
         for name in ("boot", "root"):
-            disks.create(target, name, path=files / f"{name}.raw", bus=self.boot_bus, shared=True)
+            path = files / f"{name}.raw"
+            disks.create(
+                target, name, path=path, bus=self.boot_bus, shared=True, packed=self.packed
+            )
         storage.create_bdev(target, "drive", "aio", 512, self.drive, shared=True)
         target.call("bdev_delay_create", name="slow", base_bdev_name="drive", **UNEVEN_US)
         parts = target.call("bdev_split_create", base_bdev="slow", split_count=len(BUSES))
         for bus, part in zip(BUSES, parts, strict=True):
-            disks.export(target, bus, part, bus=bus)
+            disks.export(target, bus, part, bus=bus, packed=self.packed)
         attachments.attach(target, site.connection, "boot", self.name, queues=4)
         if self.boot_bus == "scsi":
             disks.move(target, disks.find(target, "root"), "boot")
