@@ -97,6 +97,7 @@ fn fetch(
 ) -> Result<bool> {
     let (max, size, mut fates) =
         (input.int_in_range(0..=40)?, ring.size(), input.arbitrary::<u64>()?);
+    let mut written = Vec::new();
     let fetched = ring.fetch(max, |chain, used| {
         let (readable, writable) = (chain.readable.segments(), chain.writable.segments());
         assert!(chain.head < size && readable.len() + writable.len() <= MAX_CHAIN);
@@ -110,13 +111,17 @@ fn fetch(
             2 => {
                 used.push(chain.head, 0);
                 if logs && !out.contains(&chain.head) {
-                    writable.iter().copied().for_each(assert_logged);
+                    written.extend_from_slice(writable);
                 }
             }
             _ => return Err(Error::TooShort("header")),
         }
         Ok(())
     });
+    if !written.is_empty() {
+        ring.publish();
+        written.into_iter().for_each(assert_logged);
+    }
     assert!(fetched.unwrap_or(0) <= max);
     Ok(fetched.is_err())
 }
