@@ -24,6 +24,16 @@ const GAP: usize = 2;
 const MAGIC: u64 = u64::from_be_bytes(*b"PNSTK1\0\0");
 const IN_FLIGHT: u64 = u64::MAX;
 
+/// We can die between any two stores, so they must stay in the order written.
+#[inline(always)]
+pub(crate) fn store(word: &AtomicU64, value: u64) {
+    #[cfg(test)]
+    if crate::packed::tests::is_dead() {
+        return;
+    }
+    word.store(value, Ordering::Release);
+}
+
 /// One queue's part of an in-flight region.
 #[derive(Clone)]
 pub struct Inflight {
@@ -75,25 +85,20 @@ impl Inflight {
         Self::bytes(format, size) <= self.words.len()
     }
 
+    /// A loop should ask once, since each store makes the compiler read `self` again.
     #[inline]
-    fn word(&self, index: usize) -> &AtomicU64 {
-        assert!(index < self.words.len() / 8);
-        // SAFETY: the word is within the segment, which is aligned and mapped.
-        unsafe { AtomicU64::from_ptr(self.words.as_ptr().cast::<u64>().add(index)) }
+    pub(crate) fn atomics(&self) -> &[AtomicU64] {
+        // SAFETY: the segment is aligned and mapped, and atomics bear whatever else writes to it.
+        unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), self.words.len() / 8) }
     }
 
-    /// We can die between any two stores, so they must stay in the order written.
     #[inline]
     pub(crate) fn set(&self, index: usize, value: u64) {
-        #[cfg(test)]
-        if crate::packed::tests::is_dead() {
-            return;
-        }
-        self.word(index).store(value, Ordering::Release);
+        store(&self.atomics()[index], value);
     }
 
     pub(crate) fn get(&self, index: usize) -> u64 {
-        self.word(index).load(Ordering::Acquire)
+        self.atomics()[index].load(Ordering::Acquire)
     }
 
     /// Takes the queue up: where a predecessor died, if one did, and else at `base`.
@@ -130,24 +135,28 @@ impl Inflight {
             return None;
         }
         // A place that was never published is about to be given to another request.
-        unfinished.iter().for_each(|&head| self.fetched(head));
+        self.fetched(&unfinished);
         self.published(published);
         Some(Resumption { published, base, unfinished })
     }
 
     #[inline]
-    pub(crate) fn fetched(&self, head: u16) {
-        self.set(HEADER_WORDS + usize::from(head), IN_FLIGHT);
+    pub(crate) fn fetched(&self, heads: &[u16]) {
+        let states = &self.atomics()[HEADER_WORDS..];
+        heads.iter().for_each(|&head| store(&states[usize::from(head)], IN_FLIGHT));
     }
 
-    /// `count` is the number of used entries with this one.
+    /// `before` is the number of used entries without these.
     #[inline]
-    pub(crate) fn used(&self, head: u16, count: u64) {
-        self.set(HEADER_WORDS + usize::from(head), count);
+    pub(crate) fn used(&self, finished: &[(u16, u32)], before: u64) {
+        let states = &self.atomics()[HEADER_WORDS..];
+        for (&(head, _), count) in finished.iter().zip(before + 1..) {
+            store(&states[usize::from(head)], count);
+        }
     }
 
     pub(crate) fn forget(&self, head: u16) {
-        self.used(head, 0);
+        self.set(HEADER_WORDS + usize::from(head), 0);
     }
 
     /// Call it after the used index is stored.

@@ -179,7 +179,7 @@ impl Split {
         }
         // Recorded before they can have any effect.
         if let Some(inflight) = &self.inflight {
-            heads[..count].iter().for_each(|&head| inflight.fetched(head));
+            inflight.fetched(&heads[..count]);
         }
         if let Err((served, error)) = walker.serve_plain(count, used, server) {
             if let Some(inflight) = &self.inflight {
@@ -204,7 +204,7 @@ impl Split {
         let walked = walker.serve_any::<false>(self.descriptors, heads, used, |chain, used| {
             let head = chain.head;
             // Recorded before it can have any effect.
-            inflight.iter().for_each(|it| it.fetched(head));
+            inflight.iter().for_each(|it| it.fetched(&[head]));
             server.serve(chain, used).inspect_err(|_| {
                 inflight.iter().filter(|_| served >= inherited).for_each(|it| it.forget(head));
             })?;
@@ -228,7 +228,7 @@ impl Split {
             area.u32_at(entry + 4).store(written_bytes.to_le(), Relaxed);
         }
         if let Some(inflight) = &self.inflight {
-            finished.iter().zip(first + 1..).for_each(|(it, count)| inflight.used(it.0, count));
+            inflight.used(finished, first);
         }
         self.next_used += finished.len() as u64;
         let (old, new) = (first as u16, self.next_used as u16);

@@ -181,11 +181,7 @@ impl Packed {
     fn shelve(&mut self, count: usize) -> Result<(), Error> {
         let (ring, room) = (self.ring, self.shelf.room);
         ring.prefetch(self.next_avail, self.batch_slots);
-        while self.waiting.len() < count
-            && let Some(head) = self.shelf.take(ring, &mut self.next_avail)?
-        {
-            self.waiting.push(head);
-        }
+        self.shelf.take(ring, &mut self.next_avail, &mut self.waiting, count)?;
         self.batch_slots = room - self.shelf.room;
         Ok(())
     }

@@ -11,9 +11,10 @@
 
 use super::slots::{Position, Slots, Word};
 use crate::batch::{DESCRIPTOR_BYTES, INDIRECT, NEXT, WRITE};
-use crate::inflight::{HEADER_WORDS, PUBLISHED, STATE};
+use crate::inflight::{HEADER_WORDS, PUBLISHED, STATE, store};
 use crate::{Error, Inflight};
 use dma::Segment;
+use std::sync::atomic::AtomicU64;
 
 /// Its last letter is the layout's version.
 const MAGIC: u64 = u64::from_be_bytes(*b"PNSTP1\0\0");
@@ -135,35 +136,61 @@ impl Shelf {
         Some(heads)
     }
 
-    /// Copies the chain at `next`, if one is available, and moves `next` past it.
+    /// The table, the heads' words and the entries, all of one length so that one check of an
+    /// index does for the three.
     #[inline(always)]
-    pub fn take(&mut self, ring: Slots, next: &mut Position) -> Result<Option<u16>, Error> {
-        let (mut at, head) = (*next, self.first_free);
-        let (mut word, mut last) = (ring.load(at), head);
-        if self.room == 0 || !word.is_available(at) {
-            return Ok(None);
-        }
-        for before in 0..self.room {
-            let flags = word.flags() & (NEXT | WRITE | INDIRECT);
-            let link = self.entries[usize::from(last)].link;
-            let tail = if flags & NEXT == 0 { word.id() } else { link };
-            let rest = u64::from(word.len_bytes()) | u64::from(flags) << 32 | u64::from(tail) << 48;
-            let place = HEADER_WORDS + 2 * usize::from(last);
-            self.record.set(place, ring.address(at).to_le());
-            self.record.set(place + 1, rest.to_le());
-            at = ring.next(at);
-            if flags & NEXT == 0 {
-                let order = self.published + u64::from(self.size() - self.room);
-                // After the copy is whole, and before the request can have any effect.
-                self.record.set(self.state_of(head), IN_FLIGHT | order);
-                let entry = &mut self.entries[usize::from(head)];
-                *entry = Entry { last, slots: before + 1, id: word.id(), ..*entry };
-                (self.first_free, self.room, *next) = (link, self.room - before - 1, at);
-                return Ok(Some(head));
+    fn parts(&mut self) -> (&[[AtomicU64; 2]], &[AtomicU64], &mut [Entry]) {
+        let size = self.entries.len();
+        let (table, states) = self.record.atomics()[HEADER_WORDS..].split_at(2 * size);
+        (&table.as_chunks().0[..size], &states[..size], &mut self.entries)
+    }
+
+    /// Copies available chains from `next` on, and moves `next` past them, until `heads` has
+    /// `count`.
+    #[inline(never)]
+    pub fn take(
+        &mut self,
+        ring: Slots,
+        next: &mut Position,
+        heads: &mut Vec<u16>,
+        count: usize,
+    ) -> Result<(), Error> {
+        let (mut at, mut free, mut room) = (*next, self.first_free, self.room);
+        let last_place = IN_FLIGHT | (self.published + u64::from(self.size()));
+        let (table, states, entries) = self.parts();
+        let mut result = Ok(());
+        'chains: while heads.len() < count && room > 0 {
+            let (start, mut word) = (at, ring.load(at));
+            if !word.is_available(at) {
+                break;
             }
-            (word, last) = (ring.load(at), link);
+            let (mut last, mut slots) = (free, 1);
+            let after = loop {
+                let flags = word.flags() & (NEXT | WRITE | INDIRECT);
+                let rest = u64::from(word.len_bytes()) | u64::from(flags) << 32;
+                let (link, copy) = (entries[usize::from(last)].link, &table[usize::from(last)]);
+                store(&copy[0], ring.address(at).to_le());
+                at = ring.next(at);
+                if flags & NEXT == 0 {
+                    store(&copy[1], (rest | u64::from(word.id()) << 48).to_le());
+                    break link;
+                }
+                if slots == room {
+                    (at, result) = (start, Err(Error::Overrun));
+                    break 'chains;
+                }
+                store(&copy[1], (rest | u64::from(link) << 48).to_le());
+                (word, last, slots) = (ring.load(at), link, slots + 1);
+            };
+            // After the copy is whole, and before the request can have any effect.
+            store(&states[usize::from(free)], last_place - u64::from(room));
+            let entry = &mut entries[usize::from(free)];
+            (entry.last, entry.slots, entry.id) = (last, slots, word.id());
+            heads.push(free);
+            (free, room) = (after, room - slots);
         }
-        Err(Error::Overrun)
+        (*next, self.first_free, self.room) = (at, free, room);
+        result
     }
 
     /// Returns chains to the guest from `next` on, and moves `next` past them. One store, the
@@ -171,11 +198,12 @@ impl Shelf {
     #[inline]
     pub fn give_back(&mut self, ring: Slots, next: &mut Position, finished: &[(u16, u32)]) {
         let (first, mut first_word) = (*next, None);
-        let mut at = first;
+        let (mut at, mut free, mut published) = (first, self.first_free, self.published);
+        let (_, states, entries) = self.parts();
         for &(head, written_bytes) in finished {
-            let Entry { last, slots, id, .. } = self.entries[usize::from(head)];
-            self.published += u64::from(slots);
-            self.record.set(self.state_of(head), self.published);
+            let Entry { last, slots, id, .. } = entries[usize::from(head)];
+            published += u64::from(slots);
+            store(&states[usize::from(head)], published);
             // Without `WRITE` the length means nothing (2.8.3).
             let word = Word::new(written_bytes, id, if written_bytes > 0 { WRITE } else { 0 });
             match first_word {
@@ -187,11 +215,11 @@ impl Shelf {
                 ring.store(at, ring.load(at).used(at));
                 at = ring.next(at);
             }
-            self.entries[usize::from(last)].link = self.first_free;
-            (self.first_free, self.room) = (head, self.room + slots);
+            (entries[usize::from(last)].link, free) = (free, head);
         }
         first_word.into_iter().for_each(|word| ring.store(first, word));
-        self.record.set(PUBLISHED, self.published);
-        *next = at;
+        self.record.set(PUBLISHED, published);
+        self.room += (published - self.published) as u16;
+        (*next, self.first_free, self.published) = (at, free, published);
     }
 }

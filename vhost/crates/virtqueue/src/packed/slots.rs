@@ -7,9 +7,10 @@
 //! That matters because a front end cannot learn it from a device that has died.
 
 use crate::batch::{DESCRIPTOR_BYTES, NEXT};
+use crate::inflight::store;
 use dma::{Segment, prefetch};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 
 const AVAIL: u16 = 1 << 7;
 const USED: u16 = 1 << 15;
@@ -101,15 +102,18 @@ pub(super) struct Slots {
 impl Slots {
     #[inline]
     fn words(&self, at: Position) -> &[AtomicU64; 2] {
-        let offset = usize::from(at.index()) * DESCRIPTOR_BYTES;
-        let slot = self.area.get(offset, DESCRIPTOR_BYTES).expect("a position is in the ring");
-        // SAFETY: the slot is aligned and mapped, and atomics bear whatever the guest writes.
-        unsafe { &*slot.as_ptr().cast() }
+        let count = self.area.len() / DESCRIPTOR_BYTES;
+        // SAFETY: the area is aligned and mapped, and atomics bear whatever the guest writes.
+        let slots = unsafe { std::slice::from_raw_parts(self.area.as_ptr().cast(), count) };
+        &slots[usize::from(at.index())]
     }
 
     #[inline]
     pub fn next(self, at: Position) -> Position {
-        at.plus(1, self.size)
+        if at.index() == self.size - 1 {
+            return Position(!at.0 & WRAP);
+        }
+        Position(at.0 + 1)
     }
 
     #[inline]
@@ -123,15 +127,10 @@ impl Slots {
         Word(u64::from_le(self.words(at)[1].load(Acquire)))
     }
 
-    /// Pairs with the guest's barrier after it reads the flags. We can also die between any two
-    /// stores, so they must stay in the order written.
+    /// Pairs with the guest's barrier after it reads the flags.
     #[inline]
     pub fn store(self, at: Position, word: Word) {
-        #[cfg(test)]
-        if super::tests::is_dead() {
-            return;
-        }
-        self.words(at)[1].store(word.0.to_le(), Release);
+        store(&self.words(at)[1], word.0.to_le());
     }
 
     /// Starts loading the lines after that of `at`, as far as `slots` reach.
