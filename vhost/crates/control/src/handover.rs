@@ -2,7 +2,7 @@
 //!
 //! Stores, files and drives can have one holder only, so the old process closes them and the new
 //! one makes them again from the configuration. If that fails, the old one does the same. Guests
-//! stay connected throughout, and their requests wait in their rings.
+//! stay connected throughout, and their requests wait in their rings. NVMe-oF hosts connect again.
 
 use crate::config::Step;
 use crate::state::run_all;
@@ -96,8 +96,9 @@ impl Target {
     pub fn give_up(&self, handover: &mut Handover, drain: Duration) -> Result<(), Failure> {
         let Handover { manifest, memories, controllers } = handover;
         self.release_held_requests();
-        let suspended = bdev::limits::suspended(|| {
-            all_at_once(self.controllers(), |it| it.suspend(drain).map(|packets| (it, packets)))
+        let (is_drained, suspended) = bdev::limits::suspended(|| {
+            let suspend = |it: Arc<Controller>| it.suspend(drain).map(|packets| (it, packets));
+            (self.nvmf.suspend(Some(drain)), all_at_once(self.controllers(), suspend))
         });
         // Only now, since a guest's last request may have changed it.
         manifest.calls = methods::live_calls(self);
@@ -116,9 +117,17 @@ impl Target {
             }
         }
         failure.map_or(Ok(()), Err)?;
+        if !is_drained {
+            return Err(
+                "an NVMe-oF host's request is still in flight; raise drain_timeout_ms".into()
+            );
+        }
         // A drive may have failed meanwhile.
         self.check_handover()?;
         self.controllers().iter().try_for_each(|controller| self.remove_controller(controller))?;
+        // What is exported stays open at first, for any store that reaches it by our own initiator.
+        let _ = self.close_storage();
+        self.nvmf.clear();
         self.close_storage()?;
         self.clusters.release();
         if let Err((names, reason)) = self.drives.release() {
@@ -255,5 +264,6 @@ impl Target {
         all_at_once(work, |(controller, session)| {
             controller.resume(session).expect("no call can have deleted it")
         });
+        self.nvmf.resume();
     }
 }

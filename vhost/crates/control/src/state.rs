@@ -42,6 +42,11 @@ fn clash<'a>(method: &str, params: &'a Value, other: &Step) -> Option<&'a str> {
         let number = &params["scsi_target_num"];
         let takes_any = number.as_i64().is_some_and(i64::is_negative);
         same("ctrlr").filter(|_| takes_any || *number == other.params["scsi_target_num"])
+    } else if both(methods::ADD_NAMESPACE) {
+        let nsid = |params: &Value| params["namespace"]["nsid"].as_u64();
+        same("nqn").filter(|_| nsid(params) == nsid(&other.params))
+    } else if both("nvmf_create_subsystem") {
+        same("nqn")
     } else if both("vhost_create_") {
         same("ctrlr")
     } else if both("_register_cluster") {
@@ -51,11 +56,17 @@ fn clash<'a>(method: &str, params: &'a Value, other: &Step) -> Option<&'a str> {
     }
 }
 
-/// Whether the controller or base bdev that a call builds on exists.
+/// Whether the controller, subsystem or base bdev that a call builds on exists.
 fn has_footing(target: &Target, step: &Step) -> bool {
     let param = |key| step.params.get(key)?.as_str();
     param("ctrlr").is_some_and(|name| target.controller(name).is_ok())
+        || param("nqn").is_some_and(|name| target.nvmf.subsystem(name).is_ok())
         || step.method.base_param.and_then(param).is_some_and(|name| target.bdevs.get(name).is_ok())
+}
+
+fn mentions(params: &Value, name: &str) -> bool {
+    let mut values = params.as_object().into_iter().flat_map(|params| params.values());
+    values.any(|value| value == name || mentions(value, name))
 }
 
 /// Makes what it can of `steps`, and returns the rest.
@@ -179,10 +190,11 @@ impl State {
     /// Drops the pending calls that have `name` as a parameter. Returns how many.
     pub fn forget(&self, name: &str) -> usize {
         let _saved = self.saved.lock().unwrap();
-        let mentions = |(step, _): &mut (Step, Error)| {
-            step.params.as_object().is_some_and(|params| params.values().any(|value| value == name))
-        };
-        self.pending.lock().unwrap().extract_if(.., mentions).count()
+        self.pending
+            .lock()
+            .unwrap()
+            .extract_if(.., |(step, _)| mentions(&step.params, name))
+            .count()
     }
 
     /// Makes a change and saves it. It is refused if it would take a pending call's name, and if

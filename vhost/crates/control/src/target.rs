@@ -40,6 +40,7 @@ pub struct Target {
     pub drives: Drives,
     pub clusters: Clusters,
     pub units: vhost::Units,
+    pub nvmf: nvmf::Target,
     pub state: Option<State>,
     controllers: Mutex<Vec<Arc<Controller>>>,
     /// By name, the sockets of controllers that are about to be made again.
@@ -57,6 +58,7 @@ impl Target {
         let bdevs = Arc::<Registry>::default();
         Self {
             stores: Stores::new(bdevs.clone(), reactors.reactors()[0].clone()),
+            nvmf: nvmf::Target::new(reactors.clone()),
             reactors,
             scheduler: Scheduler::default(),
             socket_dir,
@@ -89,7 +91,13 @@ impl Target {
                 Ok(())
             }
         };
-        self.started.get_or_init(load).clone()
+        // An upgrade serves once it is sure to go through.
+        let serve = |_: &()| {
+            if !matches!(self.start, Start::Inherited) {
+                self.nvmf.resume();
+            }
+        };
+        self.started.get_or_init(|| load().inspect(serve)).clone()
     }
 
     pub fn is_initialised(&self) -> bool {
@@ -195,6 +203,7 @@ impl Target {
 
     pub fn serve_new_size(&self, bdev: &Arc<Bdev>) {
         self.controllers().iter().for_each(|controller| controller.refresh(bdev));
+        self.nvmf.refresh(bdev);
     }
 
     /// Flushes a bdev that holds data itself. Others have nothing of their own to flush.
@@ -227,6 +236,7 @@ impl Target {
             crate::all_at_once(self.controllers(), |it| {
                 it.stop(true).expect("a forced stop cannot be refused")
             });
+            self.nvmf.suspend(None);
         });
         let written_through = self.drives.stop_waiting();
         let finished = self.stores.finish();

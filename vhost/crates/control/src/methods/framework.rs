@@ -1,6 +1,6 @@
 //! Methods about the daemon itself: its start and end, its reactors, and its configuration.
 
-use super::{Method, Reply, controllers, limits, lvols, nvme, params, saved_call};
+use super::{Method, Reply, controllers, limits, lvols, nvme, nvmf, params, saved_call};
 use crate::client::{CLOSING, OPENING};
 use crate::target::Target;
 use reactor::{CpuSet, clock};
@@ -36,11 +36,12 @@ struct Subsystem {
     config: fn(&Target) -> Vec<Value>,
 }
 
-const SUBSYSTEMS: [Subsystem; 4] = [
+const SUBSYSTEMS: [Subsystem; 5] = [
     Subsystem { name: "bdev", depends_on: &[], config: |target| bdev_config(target, false) },
     Subsystem { name: "scheduler", depends_on: &[], config: super::scheduler::config },
     Subsystem { name: "vhost_blk", depends_on: &["bdev"], config: controllers::blk_config },
     Subsystem { name: "vhost_scsi", depends_on: &["bdev"], config: controllers::scsi_config },
+    Subsystem { name: "nvmf", depends_on: &["bdev"], config: nvmf::config },
 ];
 
 fn bdev_config(target: &Target, keeps_memory: bool) -> Vec<Value> {

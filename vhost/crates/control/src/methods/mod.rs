@@ -8,6 +8,7 @@ mod inspect;
 mod limits;
 mod lvols;
 mod nvme;
+mod nvmf;
 mod pending;
 mod rbd;
 mod remotes;
@@ -17,6 +18,7 @@ mod tuning;
 
 pub use framework::{UPGRADE, live_calls, saved_subsystems};
 pub use nvme::ATTACH;
+pub use nvmf::ADD_NAMESPACE;
 
 use crate::target::Target;
 use rpc::Error;
@@ -128,6 +130,7 @@ fn all() -> impl Iterator<Item = &'static Method> {
         controllers::METHODS,
         scheduler::METHODS,
         scsi_units::METHODS,
+        nvmf::METHODS,
         pending::METHODS,
         tuning::METHODS,
     ]

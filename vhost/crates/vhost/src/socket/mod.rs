@@ -2,7 +2,6 @@
 //! (`guard`), and only then acted on (`session`), mostly by libvhost-user.
 
 mod guard;
-mod ration;
 mod scsi_control;
 mod server;
 mod session;

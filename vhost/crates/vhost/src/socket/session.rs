@@ -7,13 +7,13 @@ mod handover;
 mod moving;
 
 use super::guard::{self, CONFIG_HEADER_BYTES, MAX_CONFIG_BYTES, Message};
-use super::ration::Ration;
 use super::scsi_control::{self, ControlQueue};
 use super::shared::{self, Shared, Table};
 use super::wire::{self, Frame, Framer, Packet};
 use crate::queue::{self, Drain, Gauge, Outcome, Running, Setup};
 use crate::{Disks, Settings, Status};
 use libvhost_user_sys::{Device, Forward};
+use reactor::Ration;
 use reactor::{CpuSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, send};

@@ -1,5 +1,5 @@
-//! Limits how often a peer can make us log, so that it neither fills a disk nor pushes the other
-//! controllers' lines out of a journal.
+//! Limits how often a peer can make us log, so that it neither fills a disk nor pushes other
+//! lines out of a journal.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ pub struct Ration {
 }
 
 impl Ration {
-    /// Whether a line about controller `name` may be logged now.
+    /// Whether a line about `name` may be logged now.
     pub fn take(&mut self, name: &str) -> bool {
         let now = Instant::now();
         let owed_until = self.paid_at.filter(|time| *time > now);

@@ -1,0 +1,287 @@
+//! An I/O queue's commands, as requests to its namespaces' bdevs. Once a namespace has been used,
+//! they take no lock and allocate nothing.
+
+use super::{ABORTED, Answer, Ticket};
+use crate::association::Seat;
+use crate::subsystem::Namespace;
+use crate::tables::{Shared, Tables};
+use bdev::{Channel, IoPool, Op};
+use dma::{Scatter, Segment};
+use fabrics::{Command, Status, opcode};
+use reactor::{Ticks, Waker};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+/// In the twelfth word.
+const FUA: u32 = 1 << 30;
+const MAY_DEALLOCATE: u32 = 1 << 25;
+/// In the eleventh word of Dataset Management.
+const DEALLOCATE: u32 = 1 << 2;
+const RANGE_BYTES: usize = 16;
+
+struct Disk {
+    channel: Channel,
+    block_shift: u32,
+    /// Whether it is among the busy ones.
+    is_listed: bool,
+    is_removed: bool,
+    /// After the channel, which must close first.
+    namespace: Arc<Namespace>,
+}
+
+impl Disk {
+    /// A range that would overflow comes out as one that the channel refuses.
+    #[inline]
+    fn command(&self, op: Op, first: u64, blocks: u64, durable: bool) -> bdev::Command {
+        let offset_bytes = first.saturating_mul(1 << self.block_shift);
+        bdev::Command { op, offset_bytes, len_bytes: blocks << self.block_shift, durable }
+    }
+
+    /// Takes the first of a deallocation's ranges.
+    fn unmap(&self, ranges: &mut Segment, durable: bool) -> Option<bdev::Command> {
+        let [length, first] = ranges.words(0)?;
+        *ranges = ranges.split_at(RANGE_BYTES).1;
+        Some(self.command(Op::Unmap, first, length >> 32, durable))
+    }
+}
+
+/// What a request is for.
+#[derive(Clone, Copy, Default)]
+struct Note {
+    ticket: Ticket,
+    /// Those of a deallocation that are still to do. They go one at a time.
+    ranges: Segment,
+}
+
+pub struct Io {
+    pool: IoPool,
+    /// By the index of the request.
+    notes: Box<[Note]>,
+    /// By namespace id, those that have been used.
+    disks: Vec<Option<Box<Disk>>>,
+    /// The ids of those that have requests out.
+    busy: Vec<u32>,
+    /// Commands that wait behind the host's fence.
+    held: VecDeque<(Ticket, Command, Segment)>,
+    /// Requests out that change data.
+    writes: usize,
+    writes_through: bool,
+    is_stopping: bool,
+    has_stopped_writing: bool,
+    /// Deallocations between two of their ranges.
+    between: Vec<Note>,
+    seat: Seat,
+    shared: Arc<Shared>,
+    waker: Waker,
+}
+
+#[cold]
+fn failure(op: Op, status: bdev::Status) -> Status {
+    match status {
+        bdev::Status::Ok => Status::SUCCESS,
+        bdev::Status::OutOfRange => Status::LBA_OUT_OF_RANGE,
+        bdev::Status::ReadOnly => Status::WRITE_PROTECTED,
+        bdev::Status::NoSpace => Status::CAPACITY_EXCEEDED,
+        bdev::Status::Failed if op == Op::Read => Status::READ_ERROR,
+        bdev::Status::Failed => Status::WRITE_FAULT,
+    }
+}
+
+impl Io {
+    pub fn new(seat: Seat, pool: IoPool, shared: Arc<Shared>, waker: Waker) -> Self {
+        Self {
+            notes: vec![Note::default(); pool.available()].into(),
+            between: Vec::with_capacity(pool.available()),
+            pool,
+            disks: Vec::new(),
+            busy: Vec::new(),
+            held: VecDeque::new(),
+            writes: 0,
+            writes_through: false,
+            is_stopping: false,
+            has_stopped_writing: false,
+            seat,
+            shared,
+            waker,
+        }
+    }
+
+    #[inline]
+    fn is_fenced(&self) -> bool {
+        self.seat.fence.load(Ordering::Acquire) > 0
+    }
+
+    /// Returns the command's status if it is over already.
+    #[inline]
+    pub fn start(
+        &mut self,
+        ticket: Ticket,
+        command: &Command,
+        data: Segment,
+        now: Ticks,
+    ) -> Option<Status> {
+        if self.is_fenced() || !self.held.is_empty() {
+            self.held.push_back((ticket, *command, data));
+            return None;
+        }
+        self.push(ticket, command, data, now).err()
+    }
+
+    /// Fails with the status of a command that needs no request, which may be success.
+    #[inline]
+    fn push(
+        &mut self,
+        ticket: Ticket,
+        command: &Command,
+        data: Segment,
+        now: Ticks,
+    ) -> Result<(), Status> {
+        let op = match command.opcode() {
+            opcode::READ => Op::Read,
+            opcode::WRITE => Op::Write,
+            opcode::FLUSH => Op::Flush,
+            opcode::WRITE_ZEROES if command.word(12) & MAY_DEALLOCATE != 0 => Op::UnmapZeroes,
+            opcode::WRITE_ZEROES => Op::WriteZeroes,
+            opcode::DATASET_MANAGEMENT => Op::Unmap,
+            opcode::FABRICS => return Err(Status::SEQUENCE_ERROR),
+            _ => return Err(Status::INVALID_OPCODE),
+        };
+        let nsid = command.nsid();
+        let disk = match self.disks.get_mut(nsid as usize) {
+            Some(Some(disk)) if !disk.is_removed => disk,
+            // The host asks again, and by then the id is free or names another namespace.
+            Some(Some(_)) => return Err(Status::NAMESPACE_NOT_READY),
+            _ => {
+                self.open(nsid)?;
+                self.disks[nsid as usize].as_mut().expect("it was just opened")
+            }
+        };
+        let durable = op.modifies() && (self.writes_through || command.word(12) & FUA != 0);
+        let blocks = u64::from(command.word(12) & 0xffff) + 1;
+        let (request, mut ranges) =
+            (disk.command(op, command.long(10), blocks, durable), Segment::EMPTY);
+        let io = match op {
+            Op::Read | Op::Write if request.len_bytes != data.len() as u64 => {
+                return Err(Status::SGL_LENGTH_INVALID);
+            }
+            Op::Read | Op::Write => self.pool.get_plain(request, data),
+            Op::Flush => self.pool.get(bdev::Command::FLUSH, &Scatter::default()),
+            Op::WriteZeroes | Op::UnmapZeroes => self.pool.get(request, &Scatter::default()),
+            Op::Unmap => {
+                let count = (command.word(10) & 0xff) as usize + 1;
+                // Linux may send room for more ranges than it names.
+                ranges = data.get(0, count * RANGE_BYTES).ok_or(Status::SGL_LENGTH_INVALID)?;
+                if command.word(11) & DEALLOCATE == 0 {
+                    return Err(Status::SUCCESS);
+                }
+                let first = disk.unmap(&mut ranges, durable).expect("there is at least one");
+                self.pool.get(first, &Scatter::default())
+            }
+        };
+        self.notes[io.index()] = Note { ticket, ranges };
+        self.writes += usize::from(op.modifies());
+        disk.channel.push(io, now);
+        if !std::mem::replace(&mut disk.is_listed, true) {
+            self.busy.push(nsid);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn open(&mut self, nsid: u32) -> Result<(), Status> {
+        let tables = self.shared.lock();
+        let found = tables.subsystems.get(&self.seat.nqn).and_then(|it| it.namespaces.get(&nsid));
+        let namespace = found.ok_or(Status::INVALID_NAMESPACE)?.clone();
+        drop(tables);
+        let bdev = &namespace.spec.bdev;
+        let channel = Channel::open(bdev, namespace.is_read_only(), &self.waker);
+        let channel = channel.map_err(|_| Status::INTERNAL_ERROR)?;
+        let block_shift = bdev.block_bytes().ilog2();
+        let disk = Disk { channel, block_shift, is_listed: false, is_removed: false, namespace };
+        self.disks.resize_with(self.disks.len().max(nsid as usize + 1), || None);
+        self.disks[nsid as usize] = Some(Box::new(disk));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn poll(&mut self, now: Ticks, mut finish: impl FnMut(Ticket, Status)) {
+        while !self.held.is_empty() && !self.is_fenced() {
+            let (ticket, command, data) = self.held.pop_front().expect("it is not empty");
+            if let Err(status) = self.push(ticket, &command, data, now) {
+                finish(ticket, status);
+            }
+        }
+        let Self { pool, notes, disks, busy, writes, between, .. } = self;
+        busy.retain(|&nsid| {
+            let place = &mut disks[nsid as usize];
+            let disk = place.as_mut().expect("a busy disk stays");
+            disk.channel.submit();
+            loop {
+                disk.channel.reap(now, |io| {
+                    let (note, op, status) = (notes[io.index()], io.op(), io.status());
+                    *writes -= usize::from(op.modifies());
+                    pool.put(io);
+                    match status {
+                        bdev::Status::Ok if note.ranges.is_empty() => {
+                            finish(note.ticket, Status::SUCCESS);
+                        }
+                        bdev::Status::Ok if self.is_stopping => finish(note.ticket, ABORTED),
+                        bdev::Status::Ok => between.push(note),
+                        _ => finish(note.ticket, failure(op, status)),
+                    }
+                });
+                if between.is_empty() {
+                    break;
+                }
+                for mut note in between.drain(..) {
+                    let next = disk.unmap(&mut note.ranges, self.writes_through);
+                    let io = pool.get(next.expect("ranges are whole"), &Scatter::default());
+                    (notes[io.index()], *writes) = (note, *writes + 1);
+                    disk.channel.push(io, now);
+                }
+                // A device may finish them at once, which would wake nobody.
+                disk.channel.submit();
+            }
+            let is_busy = !disk.channel.is_idle();
+            disk.is_listed = is_busy;
+            if disk.is_removed && !is_busy {
+                *place = None;
+            }
+            is_busy
+        });
+    }
+
+    /// Lets go of namespaces that were removed.
+    pub fn read_news(&mut self, tables: &mut Tables, member: u64) {
+        self.writes_through = tables.controller(member).is_some_and(|it| it.writes_through);
+        let subsystem = tables.subsystems.get(&self.seat.nqn);
+        for (nsid, disk) in (0..).zip(&mut self.disks) {
+            let Some(disk) = disk else { continue };
+            let current = subsystem.and_then(|it| it.namespaces.get(&nsid));
+            if !current.is_some_and(|it| Arc::ptr_eq(it, &disk.namespace)) {
+                disk.is_removed = true;
+                disk.channel.hurry();
+                if !std::mem::replace(&mut disk.is_listed, true) {
+                    self.busy.push(nsid);
+                }
+            }
+        }
+    }
+
+    pub fn stop(&mut self, answers: &mut Vec<(Ticket, Answer)>) {
+        self.is_stopping = true;
+        answers.extend(self.held.drain(..).map(|(ticket, ..)| (ticket, (ABORTED, 0))));
+        self.disks.iter_mut().flatten().for_each(|disk| disk.channel.hurry());
+    }
+
+    /// True once, when a queue that is stopping can change no more data.
+    pub fn has_just_stopped_writing(&mut self) -> bool {
+        self.writes == 0 && !std::mem::replace(&mut self.has_stopped_writing, true)
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.busy.is_empty() || !self.held.is_empty()
+    }
+}

@@ -1,0 +1,180 @@
+//! A subsystem: the namespaces that it offers, to which hosts, through which listeners.
+
+use crate::association::Controller;
+use crate::{Address, Error};
+use bdev::{Bdev, Claim};
+use fabrics::nqn;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
+use uuid::Uuid;
+
+/// As many as one list of namespaces can name.
+const MAX_NAMESPACES: u32 = 1024;
+/// Those above it are reserved.
+const MAX_CONTROLLER_ID: u16 = 0xffef;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    pub nqn: String,
+    pub serial: String,
+    pub model: String,
+    pub allows_any_host: bool,
+    pub max_namespaces: u32,
+    pub min_controller_id: u16,
+    pub max_controller_id: u16,
+}
+
+impl Settings {
+    /// Closed to all hosts. The serial number follows from the name, so all targets agree on it.
+    pub fn new(nqn: String) -> Self {
+        let digits = Uuid::new_v5(&Uuid::NAMESPACE_OID, nqn.as_bytes()).simple().to_string();
+        Self {
+            nqn,
+            serial: digits[..20].into(),
+            model: "Penstock".into(),
+            allows_any_host: false,
+            max_namespaces: MAX_NAMESPACES,
+            min_controller_id: 1,
+            max_controller_id: MAX_CONTROLLER_ID,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        nqn::check(&self.nqn)?;
+        let invalid = |text| Err(Error::Invalid(text));
+        for (name, text, most) in
+            [("serial_number", &self.serial, 20), ("model_number", &self.model, 40)]
+        {
+            if text.len() > most || !text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+                return invalid(format!("{name} is {text:?}; give up to {most} ASCII characters"));
+            }
+        }
+        let Self { max_namespaces, min_controller_id: least, max_controller_id: most, .. } = *self;
+        if !(1..=MAX_NAMESPACES).contains(&max_namespaces) {
+            return invalid(format!(
+                "max_namespaces is {max_namespaces}; give 1 to {MAX_NAMESPACES}"
+            ));
+        }
+        if least == 0 || least > most || most > MAX_CONTROLLER_ID {
+            return invalid(format!(
+                "min_cntlid is {least} and max_cntlid {most}; give a range within 1 to \
+                 {MAX_CONTROLLER_ID}"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// What hosts see of a bdev. They know it again, on any path and after a restart, by its ids.
+#[derive(Clone)]
+pub struct NamespaceSpec {
+    pub bdev: Arc<Bdev>,
+    pub uuid: Uuid,
+    pub nguid: [u8; 16],
+    /// Zeroes for none.
+    pub eui64: [u8; 8],
+    pub read_only: bool,
+}
+
+/// Each queue with a channel to the bdev holds it, so the claim outlasts all requests.
+pub(crate) struct Namespace {
+    pub spec: NamespaceSpec,
+    pub claim: Claim,
+}
+
+impl Namespace {
+    pub fn is_read_only(&self) -> bool {
+        self.claim.read_only() || self.spec.bdev.read_only()
+    }
+}
+
+pub(crate) struct Subsystem {
+    pub settings: Settings,
+    pub hosts: BTreeSet<String>,
+    pub ports: BTreeSet<u64>,
+    pub namespaces: BTreeMap<u32, Arc<Namespace>>,
+    pub controllers: BTreeMap<u16, Controller>,
+    /// By host NQN. See [`Seat`](crate::association::Seat).
+    pub fences: HashMap<String, Weak<AtomicUsize>>,
+    /// It starts anywhere, so that a restart seldom gives out an id that a host still remembers.
+    next_controller: u32,
+}
+
+impl Subsystem {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            hosts: BTreeSet::new(),
+            ports: BTreeSet::new(),
+            namespaces: BTreeMap::new(),
+            controllers: BTreeMap::new(),
+            fences: HashMap::new(),
+            next_controller: Uuid::new_v4().as_fields().0,
+        }
+    }
+
+    pub fn is_discovery(&self) -> bool {
+        self.settings.nqn == nqn::DISCOVERY
+    }
+
+    pub fn allows(&self, host: &str) -> bool {
+        self.settings.allows_any_host || self.hosts.contains(host)
+    }
+
+    pub fn free_controller_id(&mut self) -> Option<u16> {
+        let least = self.settings.min_controller_id;
+        let count = u32::from(self.settings.max_controller_id - least) + 1;
+        (0..count).find_map(|_| {
+            self.next_controller = self.next_controller % count + 1;
+            let id = least + (self.next_controller - 1) as u16;
+            (!self.controllers.contains_key(&id)).then_some(id)
+        })
+    }
+
+    pub fn check_room(&self, nsid: u32, new: &NamespaceSpec) -> Result<(), Error> {
+        let Settings { nqn, max_namespaces, .. } = &self.settings;
+        let shares_id = |old: &NamespaceSpec| {
+            old.uuid == new.uuid
+                || old.nguid == new.nguid
+                || old.eui64 == new.eui64 && new.eui64 != [0; 8]
+        };
+        if let Some((nsid, _)) = self.namespaces.iter().find(|(_, old)| shares_id(&old.spec)) {
+            return Err(Error::Exists(format!(
+                "namespace {nsid} of {nqn} has the same uuid, nguid or eui64; give other ones"
+            )));
+        }
+        match nsid {
+            nsid if self.namespaces.contains_key(&nsid) => Err(Error::Exists(format!(
+                "{nqn} has a namespace {nsid} already; remove it or choose another nsid"
+            ))),
+            nsid if (1..=*max_namespaces).contains(&nsid) => Ok(()),
+            nsid => Err(Error::Invalid(format!(
+                "{nqn} has no room for namespace {nsid}; its ids end at {max_namespaces}"
+            ))),
+        }
+    }
+}
+
+/// A copy of a subsystem's state.
+pub struct SubsystemView {
+    pub settings: Settings,
+    pub hosts: Vec<String>,
+    pub listeners: Vec<Address>,
+    pub namespaces: Vec<(u32, NamespaceSpec)>,
+    pub controllers: Vec<ControllerView>,
+}
+
+pub struct ControllerView {
+    pub id: u16,
+    pub host_nqn: String,
+    pub host_id: Uuid,
+    pub listener: Address,
+    pub queues: Vec<QueueView>,
+}
+
+pub struct QueueView {
+    pub id: u16,
+    pub peer: SocketAddr,
+}

@@ -1,0 +1,135 @@
+//! What all threads share, under one lock. It is never held across a wait, and a reactor takes it
+//! only for an admin command, for news, and for a queue's first use of a namespace.
+
+use crate::association::Member;
+use crate::subsystem::{ControllerView, QueueView, Settings, Subsystem, SubsystemView};
+use crate::transport::ADMIN_ENTRIES;
+use crate::{Address, Error, Kind};
+use fabrics::{discovery, nqn};
+use reactor::Ration;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Mutex, MutexGuard};
+use uuid::Uuid;
+
+pub(crate) struct Tables {
+    /// By NQN. The discovery subsystem is always there.
+    pub subsystems: BTreeMap<String, Subsystem>,
+    pub ports: BTreeMap<u64, Address>,
+    /// The connections.
+    pub members: HashMap<u64, Member>,
+    /// For ports and members.
+    pub last_id: u64,
+    /// Of the discovery log.
+    pub generation: u64,
+    pub is_serving: bool,
+}
+
+pub(crate) struct Shared {
+    tables: Mutex<Tables>,
+    ration: Mutex<Ration>,
+}
+
+impl Shared {
+    pub fn new() -> Self {
+        let discovery = Settings { allows_any_host: true, ..Settings::new(nqn::DISCOVERY.into()) };
+        let tables = Tables {
+            subsystems: [(discovery.nqn.clone(), Subsystem::new(discovery))].into(),
+            ports: BTreeMap::new(),
+            members: HashMap::new(),
+            last_id: 0,
+            generation: 0,
+            is_serving: false,
+        };
+        Self { tables: tables.into(), ration: Mutex::default() }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Tables> {
+        self.tables.lock().unwrap()
+    }
+
+    /// Logs what a peer did, unless peers have filled the log enough.
+    pub fn complain(&self, peer: SocketAddr, reason: &dyn Display) {
+        if self.ration.lock().unwrap().take("NVMe-oF") {
+            tracing::warn!("NVMe-oF host {peer}: {reason}");
+        }
+    }
+}
+
+impl Tables {
+    pub fn subsystem(&mut self, name: &str) -> Result<&mut Subsystem, Error> {
+        self.subsystems.get_mut(name).ok_or_else(|| {
+            Error::NotFound(format!(
+                "there is no subsystem {name:?}; nvmf_get_subsystems lists them"
+            ))
+        })
+    }
+
+    /// Like `subsystem`, for what the discovery subsystem cannot do.
+    pub fn nvm_subsystem(&mut self, name: &str) -> Result<&mut Subsystem, Error> {
+        if name == nqn::DISCOVERY {
+            let text = "only the listeners of the discovery subsystem can change; name another";
+            return Err(Error::Invalid(text.into()));
+        }
+        self.subsystem(name)
+    }
+
+    /// Has a subsystem's hosts told that a namespace came, went or changed.
+    pub fn announce_namespace(&mut self, name: &str, nsid: u32) {
+        let subsystem = self.subsystems.get_mut(name);
+        for controller in subsystem.into_iter().flat_map(|it| it.controllers.values_mut()) {
+            controller.changed.insert(nsid);
+        }
+        self.notify(|seat| seat.nqn == name);
+    }
+
+    pub fn announce_discovery(&mut self) {
+        self.generation += 1;
+        self.notify(|seat| seat.nqn == nqn::DISCOVERY);
+    }
+
+    /// The ways to the subsystems that `host` may use. It reached us at `local`, which stands in
+    /// for the address of a listener that takes any.
+    pub fn discover(&self, host: &str, local: IpAddr) -> Vec<discovery::Entry> {
+        let open = self.subsystems.values().filter(|it| !it.is_discovery() && it.allows(host));
+        let ways = open.flat_map(|it| it.ports.iter().map(move |port| (it, *port)));
+        let entry = |(subsystem, port): (&Subsystem, u64)| {
+            let Address { kind, socket } = self.ports[&port];
+            let ip = if socket.ip().is_unspecified() { local } else { socket.ip() };
+            (ip.is_ipv4() == socket.is_ipv4()).then(|| discovery::Entry {
+                transport: if kind == Kind::Tcp { discovery::TCP } else { discovery::RDMA },
+                family: if ip.is_ipv4() { discovery::IPV4 } else { discovery::IPV6 },
+                subtype: discovery::NVM_SUBSYSTEM,
+                port_id: port as u16,
+                admin_queue_entries: ADMIN_ENTRIES,
+                service: socket.port().to_string(),
+                nqn: subsystem.settings.nqn.clone(),
+                address: ip.to_string(),
+            })
+        };
+        ways.filter_map(entry).collect()
+    }
+
+    pub fn view(&self, subsystem: &Subsystem) -> SubsystemView {
+        let queue = |(&id, member)| QueueView { id, peer: self.members[member].peer };
+        let controllers = subsystem.controllers.iter().map(|(&id, it)| ControllerView {
+            id,
+            host_nqn: it.host_nqn.clone(),
+            host_id: Uuid::from_bytes(it.host_id),
+            listener: self.ports[&it.port],
+            queues: it.queues.iter().map(queue).collect(),
+        });
+        SubsystemView {
+            settings: subsystem.settings.clone(),
+            hosts: subsystem.hosts.iter().cloned().collect(),
+            listeners: subsystem.ports.iter().map(|port| self.ports[port]).collect(),
+            namespaces: subsystem
+                .namespaces
+                .iter()
+                .map(|(&id, it)| (id, it.spec.clone()))
+                .collect(),
+            controllers: controllers.collect(),
+        }
+    }
+}

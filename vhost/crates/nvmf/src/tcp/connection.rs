@@ -1,0 +1,396 @@
+//! One TCP connection: PDUs in, commands to its queue, and replies out.
+//!
+//! Whatever is received is used at once, so it needs no buffer of its own, and a command that waits
+//! for memory never holds up the data of those that have it.
+
+use super::buffers::{Lease, Own, Pools};
+use super::outbox::{Draft, Message, Outbox};
+use crate::{Options, Queue};
+use dma::Segment;
+use fabrics::tcp::{Event, Fault, Framing, Greeting, MAX_HEADER_BYTES, Pdu, Reader, Transfer};
+use fabrics::{Command, Direction, Sgl, Status};
+use reactor::Ticks;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::time::Duration;
+
+/// With this much of a PDU's data to come, a system call costs less than copying it.
+const DIRECT_BYTES: usize = 32 << 10;
+
+/// What the connections on a reactor share.
+pub struct Commons {
+    pub options: Options,
+    pub pools: Pools,
+    pub draft: Draft,
+}
+
+/// A command, from its capsule until its reply is sent.
+#[derive(Clone, Copy)]
+struct Slot {
+    command: Command,
+    lease: Option<Lease>,
+    /// The part of the lease that the command uses.
+    data: Segment,
+    received_bytes: usize,
+    /// Its R2T is sent, and not all of its data has been announced.
+    is_invited: bool,
+}
+
+/// Notices when something that should move does not.
+#[derive(Default)]
+struct Progress {
+    has_moved: bool,
+    stuck_since: Option<Ticks>,
+}
+
+impl Progress {
+    fn has_stalled(&mut self, should_move: bool, now: Ticks, patience: Ticks) -> bool {
+        if std::mem::take(&mut self.has_moved) || !should_move {
+            self.stuck_since = None;
+            return false;
+        }
+        now.saturating_sub(*self.stuck_since.get_or_insert(now)) >= patience
+    }
+}
+
+/// Why a connection ends.
+enum End {
+    ByPeer,
+    Fault(Fault),
+}
+
+impl From<Fault> for End {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl From<Errno> for End {
+    fn from(_: Errno) -> Self {
+        Self::ByPeer
+    }
+}
+
+pub struct Connection {
+    pub queue: Queue,
+    /// The socket may have bytes, or room. Its events are edge-triggered.
+    pub is_readable: bool,
+    pub is_writable: bool,
+    /// No event will follow, so the socket is read to its end.
+    pub is_hung_up: bool,
+    is_greeted: bool,
+    reader: Reader,
+    /// The slot whose data is arriving.
+    filling: u16,
+    outbox: Outbox,
+    /// By tag.
+    slots: Box<[Slot]>,
+    free: Vec<u16>,
+    /// Commands that wait for a large buffer, and the length of each.
+    waiting: VecDeque<(u16, usize)>,
+    invited: usize,
+    own: Own,
+    receiving: Progress,
+    sending: Progress,
+}
+
+impl Connection {
+    pub fn new(queue: Queue, own: Own, options: &Options) -> Self {
+        let count = usize::from(options.slots());
+        let (command, data) = (Command::new(0, 0), Segment::EMPTY);
+        let slot = Slot { command, lease: None, data, received_bytes: 0, is_invited: false };
+        Self {
+            queue,
+            is_readable: false,
+            is_writable: true,
+            is_hung_up: false,
+            is_greeted: false,
+            reader: Reader::of_host(),
+            filling: 0,
+            outbox: Outbox::new(count, options.c2h_success),
+            slots: vec![slot; count].into(),
+            free: (0..options.slots()).rev().collect(),
+            waiting: VecDeque::with_capacity(count),
+            invited: 0,
+            own,
+            receiving: Progress::default(),
+            sending: Progress::default(),
+        }
+    }
+
+    /// Whether it has something to do that no event will announce.
+    #[inline]
+    pub fn wants_poll(&self) -> bool {
+        self.is_readable || self.is_writable && !self.outbox.is_empty() || self.queue.is_busy()
+    }
+
+    /// Receives once and sends once, at most. Returns whether there was any work.
+    #[inline]
+    pub fn serve(
+        &mut self,
+        socket: &TcpStream,
+        inbox: &mut [u8],
+        commons: &mut Commons,
+        now: Ticks,
+    ) -> bool {
+        let mut exchange = || -> Result<bool, End> {
+            let received = self.is_readable && self.receive(socket, inbox, commons, now)?;
+            let Self { queue, slots, outbox, .. } = self;
+            let mut finished = false;
+            queue.poll(now, |tag, completion| {
+                let Slot { command, data, .. } = &slots[usize::from(tag)];
+                let has_data =
+                    completion.status.is_success() && command.direction() == Direction::ToHost;
+                let data = if has_data { *data } else { Segment::EMPTY };
+                outbox.push(tag, Message::Reply(completion, data));
+                finished = true;
+            });
+            let sends = self.is_writable && !self.outbox.is_empty() && !self.queue.is_closed();
+            if sends {
+                self.send(socket, commons, now)?;
+            }
+            Ok(received || finished || sends)
+        };
+        exchange().unwrap_or_else(|end| {
+            self.end(socket, end);
+            true
+        })
+    }
+
+    #[cold]
+    fn end(&mut self, socket: &TcpStream, end: End) {
+        let End::Fault(fault) = end else { return self.queue.close(None) };
+        if let Some(termination) = fault.termination().filter(|_| self.outbox.is_between_pdus()) {
+            // It is a courtesy, for which nothing waits.
+            let _ = send_bare(socket, &Pdu::C2hTerm(termination));
+        }
+        self.queue.close(Some(&fault));
+    }
+
+    /// Closes the queue if the peer has left a transfer at a standstill for too long.
+    pub fn check_progress(&mut self, socket: &TcpStream, now: Ticks, patience: Ticks) {
+        let owes_data = self.invited > 0 || !self.reader.is_between_pdus();
+        if self.receiving.has_stalled(owes_data && !self.is_readable, now, patience) {
+            self.queue.close(Some(&"it stopped sending in the middle of a transfer"));
+        } else if self.sending.has_stalled(!self.is_writable, now, patience) {
+            // Or the kernel would go on holding what we have sent.
+            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+            self.queue.close(Some(&"it stopped reading"));
+        }
+    }
+
+    /// For a closed queue. Returns true, having given all buffers back, once no device has any.
+    pub fn drain(&mut self, pools: &mut Pools, now: Ticks) -> bool {
+        self.outbox.clear();
+        self.queue.poll(now, |_, _| ());
+        if self.queue.is_drained() {
+            let leases = self.slots.iter_mut().filter_map(|slot| slot.lease.take());
+            leases.for_each(|lease| self.own.put(lease, pools));
+        }
+        self.queue.is_drained()
+    }
+
+    /// Returns whether any bytes came.
+    #[inline]
+    fn receive(
+        &mut self,
+        socket: &TcpStream,
+        inbox: &mut [u8],
+        commons: &mut Commons,
+        now: Ticks,
+    ) -> Result<bool, End> {
+        let is_direct = self.reader.data_wanted() >= DIRECT_BYTES;
+        let room = if is_direct {
+            let place = self.place_for(self.reader.data_wanted());
+            // SAFETY: the command has not started, so nothing else uses its buffer, and it starts
+            // only after the reader is done with these bytes.
+            unsafe { std::slice::from_raw_parts_mut(place.as_ptr(), place.len()) }
+        } else {
+            inbox
+        };
+        let count = match recv(socket, &mut *room, RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(End::ByPeer),
+            Err(Errno::AGAIN) => 0,
+            other => other?.0,
+        };
+        self.is_readable = count == room.len() || self.is_hung_up && count > 0;
+        self.receiving.has_moved |= count > 0;
+        let mut input = &room[..count];
+        while let Some(event) = self.reader.next(&mut input)? {
+            match event {
+                Event::Header(Pdu::Command(command), data_bytes) if self.is_greeted => {
+                    self.take_command(&command, data_bytes as usize, commons, now)?;
+                }
+                Event::Header(Pdu::H2cData { transfer, .. }, _) => self.expect_data(transfer)?,
+                Event::Header(Pdu::IcReq(greeting), _) if !self.is_greeted => {
+                    self.greet(socket, greeting, &commons.options)?;
+                }
+                Event::Header(Pdu::H2cTerm(_), _) => return Err(End::ByPeer),
+                Event::Header(..) => return Err(Fault::Sequence.into()),
+                Event::Data(data) => {
+                    if !is_direct {
+                        self.place_for(data.len()).write(data);
+                    }
+                    self.slots[usize::from(self.filling)].received_bytes += data.len();
+                }
+                Event::End => self.end_data(now),
+            }
+        }
+        Ok(count > 0)
+    }
+
+    /// Where the next bytes of data go.
+    #[inline]
+    fn place_for(&self, len: usize) -> Segment {
+        let slot = &self.slots[usize::from(self.filling)];
+        slot.data.get(slot.received_bytes, len).expect("the PDU's length was checked")
+    }
+
+    #[cold]
+    fn greet(&mut self, socket: &TcpStream, host: Greeting, options: &Options) -> Result<(), End> {
+        let Greeting { digests, alignment, .. } = host;
+        self.outbox.framing = Framing { digests, alignment };
+        (self.reader.digests, self.is_greeted) = (digests, true);
+        let ours = Greeting { version: 0, alignment: 0, digests, limit: options.max_io_bytes };
+        send_bare(socket, &Pdu::IcResp(ours))
+    }
+
+    #[inline]
+    fn take_command(
+        &mut self,
+        command: &Command,
+        capsule_bytes: usize,
+        commons: &mut Commons,
+        now: Ticks,
+    ) -> Result<(), Fault> {
+        if capsule_bytes > self.own.small_bytes() {
+            return Err(Fault::TooLong);
+        }
+        // With none free, the host has overrun its queue.
+        let tag = self.free.pop().ok_or(Fault::Sequence)?;
+        let slot = &mut self.slots[usize::from(tag)];
+        (slot.command, slot.data, slot.received_bytes) = (*command, Segment::EMPTY, 0);
+        if capsule_bytes > 0 {
+            self.filling = tag;
+            assert!(self.lease(tag, capsule_bytes, &mut commons.pools), "each slot has a buffer");
+            return Ok(());
+        }
+        match (command.direction(), command.sgl()) {
+            (Direction::None, _)
+            | (_, Sgl::Transport { len: 0 } | Sgl::InCapsule { len: 0, .. }) => {
+                self.queue.start(tag, command, Segment::EMPTY, now);
+            }
+            (Direction::Both, _) => self.queue.fail(tag, command, Status::INVALID_OPCODE),
+            (_, Sgl::Transport { len }) if len <= commons.options.max_io_bytes => {
+                let len = len as usize;
+                let must_queue = len > self.own.small_bytes() && !self.waiting.is_empty();
+                if must_queue || !self.begin(tag, len, &mut commons.pools, now) {
+                    self.waiting.push_back((tag, len));
+                }
+            }
+            (_, Sgl::Transport { .. } | Sgl::InCapsule { .. }) => {
+                self.queue.fail(tag, command, Status::SGL_LENGTH_INVALID);
+            }
+            _ => self.queue.fail(tag, command, Status::SGL_TYPE_INVALID),
+        }
+        Ok(())
+    }
+
+    /// Returns whether the slot got a buffer. The pools are for allowed hosts that are reading.
+    #[inline]
+    fn lease(&mut self, tag: u16, len: usize, pools: &mut Pools) -> bool {
+        let may_borrow = self.queue.is_io() && self.is_writable;
+        let Some(lease) = self.own.take(len, pools, may_borrow) else { return false };
+        let slot = &mut self.slots[usize::from(tag)];
+        (slot.lease, slot.data) = (Some(lease), lease.buffer.split_at(len).0);
+        true
+    }
+
+    /// Starts a read, or asks for a write's data. Returns false if there is no buffer for it.
+    #[inline]
+    fn begin(&mut self, tag: u16, len: usize, pools: &mut Pools, now: Ticks) -> bool {
+        if !self.lease(tag, len, pools) {
+            return false;
+        }
+        let Slot { command, data, .. } = &self.slots[usize::from(tag)];
+        if command.direction() == Direction::ToHost {
+            self.queue.start(tag, command, *data, now);
+        } else {
+            let transfer = Transfer { command_id: command.id(), tag, offset: 0, len: len as u32 };
+            self.outbox.push(tag, Message::Ready(transfer));
+        }
+        true
+    }
+
+    fn expect_data(
+        &mut self,
+        Transfer { command_id, tag, offset, len }: Transfer,
+    ) -> Result<(), Fault> {
+        let slot = self.slots.get_mut(usize::from(tag));
+        let slot = slot.filter(|it| it.is_invited && it.command.id() == command_id);
+        let slot = slot.ok_or(Fault::Sequence)?;
+        let left = slot.data.len() - slot.received_bytes;
+        if offset as usize != slot.received_bytes || len as usize > left {
+            return Err(Fault::OutOfRange);
+        }
+        if len as usize == left {
+            slot.is_invited = false;
+            self.invited -= 1;
+        }
+        self.filling = tag;
+        Ok(())
+    }
+
+    /// Starts the command if that was the last of its data.
+    #[inline]
+    fn end_data(&mut self, now: Ticks) {
+        let tag = self.filling;
+        let Slot { command, data, is_invited: false, .. } = &self.slots[usize::from(tag)] else {
+            return;
+        };
+        let status = match command.sgl() {
+            _ if command.direction() != Direction::ToTarget => Status::INVALID_FIELD,
+            Sgl::InCapsule { offset: 1.., .. } => Status::SGL_OFFSET_INVALID,
+            Sgl::InCapsule { len, .. } | Sgl::Transport { len } if len as usize == data.len() => {
+                return self.queue.start(tag, command, *data, now);
+            }
+            Sgl::InCapsule { .. } | Sgl::Transport { .. } => Status::SGL_LENGTH_INVALID,
+            _ => Status::SGL_TYPE_INVALID,
+        };
+        self.queue.fail(tag, command, status);
+    }
+
+    #[inline]
+    fn send(&mut self, socket: &TcpStream, commons: &mut Commons, now: Ticks) -> Result<(), End> {
+        let Self { outbox, slots, free, own, invited, .. } = self;
+        let Commons { pools, draft, .. } = commons;
+        let took_all = outbox.flush(socket, draft, |tag, message| {
+            let slot = &mut slots[usize::from(tag)];
+            if let Message::Ready(_) = message {
+                slot.is_invited = true;
+                *invited += 1;
+            } else {
+                slot.lease.take().into_iter().for_each(|lease| own.put(lease, pools));
+                free.push(tag);
+            }
+        })?;
+        self.sending.has_moved |= took_all.is_some();
+        self.is_writable = took_all == Some(true);
+        while let Some(&(tag, len)) = self.waiting.front()
+            && self.begin(tag, len, pools, now)
+        {
+            self.waiting.pop_front();
+        }
+        Ok(())
+    }
+}
+
+/// Sends a PDU that begins or ends the connection.
+fn send_bare(socket: &TcpStream, pdu: &Pdu) -> Result<(), End> {
+    let mut bytes = [0; MAX_HEADER_BYTES];
+    let len = Framing::default().encode(pdu, 0, &mut bytes);
+    let taken = send(socket, &bytes[..len], SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+    if taken == len { Ok(()) } else { Err(End::ByPeer) }
+}

@@ -1,0 +1,178 @@
+//! What a connection has to send. A batch goes out in one system call, with its data straight from
+//! the commands' buffers. Nothing is kept in its encoded form: after a short write, the message
+//! that was cut is encoded again.
+
+use dma::{Scatter, Segment};
+use fabrics::Completion;
+use fabrics::tcp::{DIGEST_BYTES, Framing, MAX_HEADER_BYTES, Pdu, Transfer, digest};
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::net::TcpStream;
+
+/// The most in one batch, which bounds how long the reactor's other work waits.
+const BATCH_MESSAGES: usize = 256;
+const BATCH_BYTES: usize = 256 << 10;
+/// What a message has beside its data: two headers and a digest.
+const FRAME_BYTES: usize = 2 * MAX_HEADER_BYTES + DIGEST_BYTES;
+
+#[derive(Clone, Copy)]
+pub enum Message {
+    /// Asks for a write's data.
+    Ready(Transfer),
+    /// Ends a command, after its data if there is any.
+    Reply(Completion, Segment),
+}
+
+struct Entry {
+    tag: u16,
+    message: Message,
+    /// Of the data, if digests are on.
+    sum: u32,
+    /// Set when it is encoded.
+    wire_bytes: usize,
+}
+
+/// Room to put a batch together, which a reactor's connections share.
+pub struct Draft {
+    frames: Box<[u8]>,
+    /// In turn, where a run of `frames` ends and the data that follows it.
+    cuts: Vec<(usize, Segment)>,
+    parts: Vec<Segment>,
+}
+
+impl Draft {
+    pub fn new() -> Self {
+        Self {
+            frames: vec![0; BATCH_MESSAGES * FRAME_BYTES].into(),
+            cuts: Vec::with_capacity(BATCH_MESSAGES + 1),
+            parts: Vec::with_capacity(2 * BATCH_MESSAGES + 1),
+        }
+    }
+
+    /// Sends all but the first `skip` bytes. Returns how many the socket took, and was offered.
+    fn send(&mut self, socket: &TcpStream, mut skip: usize) -> (Result<usize, Errno>, usize) {
+        // SAFETY: the frames stay where they are, and unchanged, until the call below returns.
+        let frames = unsafe { Segment::new(self.frames.as_mut_ptr(), self.frames.len()) };
+        let mut start = 0;
+        self.parts.clear();
+        for (end, data) in self.cuts.drain(..) {
+            let run = frames.get(start, end - start).expect("the cuts are in order");
+            self.parts.extend([run, data].into_iter().filter(|part| !part.is_empty()));
+            start = end;
+        }
+        let mut rest = Scatter::new(&mut self.parts);
+        while skip > 0 {
+            skip -= rest.pop_front(skip).expect("part of the first message is left").len();
+        }
+        let parts = rest.segments();
+        // SAFETY: both types are laid out as `struct iovec`, and no device has these buffers now.
+        let slices =
+            unsafe { std::slice::from_raw_parts(parts.as_ptr().cast::<IoSlice>(), parts.len()) };
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        (sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags), rest.len())
+    }
+}
+
+pub struct Outbox {
+    pub framing: Framing,
+    ends_reads_with_data: bool,
+    entries: VecDeque<Entry>,
+    /// Of the first entry.
+    sent_bytes: usize,
+}
+
+impl Outbox {
+    pub fn new(slots: usize, ends_reads_with_data: bool) -> Self {
+        let entries = VecDeque::with_capacity(slots);
+        Self { framing: Framing::default(), ends_reads_with_data, entries, sent_bytes: 0 }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn is_between_pdus(&self) -> bool {
+        self.sent_bytes == 0
+    }
+
+    #[inline]
+    pub fn push(&mut self, tag: u16, message: Message) {
+        let sum = match message {
+            Message::Reply(_, data) if self.framing.digests.data => {
+                // SAFETY: the command is over, so nothing writes to its buffer.
+                digest(0, unsafe { std::slice::from_raw_parts(data.as_ptr(), data.len()) })
+            }
+            _ => 0,
+        };
+        self.entries.push_back(Entry { tag, message, sum, wire_bytes: 0 });
+    }
+
+    pub fn clear(&mut self) {
+        self.entries.clear();
+    }
+
+    /// Sends one batch, and passes each message that has gone whole to `sent`. Returns whether the
+    /// socket took all of the batch, or `None` if it took nothing.
+    pub fn flush(
+        &mut self,
+        socket: &TcpStream,
+        draft: &mut Draft,
+        mut sent: impl FnMut(u16, &Message),
+    ) -> Result<Option<bool>, Errno> {
+        self.encode(draft);
+        let (result, offered) = draft.send(socket, self.sent_bytes);
+        let taken = match result {
+            Err(Errno::AGAIN) => return Ok(None),
+            other => other?,
+        };
+        self.sent_bytes += taken;
+        // An entry that was never encoded has no length yet.
+        while let Some(entry) = self.entries.front()
+            && (1..=self.sent_bytes).contains(&entry.wire_bytes)
+        {
+            self.sent_bytes -= entry.wire_bytes;
+            sent(entry.tag, &entry.message);
+            self.entries.pop_front();
+        }
+        Ok(Some(taken == offered))
+    }
+
+    fn encode(&mut self, Draft { frames, cuts, .. }: &mut Draft) {
+        let (framing, mut end, mut total_bytes) = (self.framing, 0, 0);
+        for entry in self.entries.iter_mut().take(BATCH_MESSAGES) {
+            let (start, mut data_bytes) = (end, 0);
+            match entry.message {
+                Message::Ready(transfer) => {
+                    end += framing.encode(&Pdu::R2t(transfer), 0, &mut frames[end..]);
+                }
+                Message::Reply(completion, data) => {
+                    data_bytes = data.len();
+                    let success = data_bytes > 0 && self.ends_reads_with_data;
+                    if data_bytes > 0 {
+                        let (command_id, len) = (completion.id, data_bytes as u32);
+                        let transfer = Transfer { command_id, tag: 0, offset: 0, len };
+                        let pdu = Pdu::C2hData { transfer, last: true, success };
+                        end += framing.encode(&pdu, len, &mut frames[end..]);
+                        cuts.push((end, data));
+                        if framing.digests.data {
+                            fabrics::field::put(frames, end, entry.sum.to_le_bytes());
+                            end += DIGEST_BYTES;
+                        }
+                    }
+                    if !success {
+                        end += framing.encode(&Pdu::Response(completion), 0, &mut frames[end..]);
+                    }
+                }
+            }
+            entry.wire_bytes = end - start + data_bytes;
+            total_bytes += entry.wire_bytes;
+            if total_bytes >= BATCH_BYTES {
+                break;
+            }
+        }
+        cuts.push((end, Segment::EMPTY));
+    }
+}

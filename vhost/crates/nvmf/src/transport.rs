@@ -1,0 +1,226 @@
+//! What a transport provides and is given. It listens, has each connection [admitted](Port::admit),
+//! and drives a [`Queue`](crate::Queue) for it on the reactor that the admission names.
+
+use crate::Error;
+use crate::tables::Shared;
+use reactor::{Handle, Placement, Signal, Ticks, Waker, Watch, clock};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fmt, io};
+
+/// The entries that an admin queue may always have.
+pub const ADMIN_ENTRIES: u16 = 32;
+pub(crate) const PAGE_BYTES: u32 = 4096;
+/// The grain of all timeouts.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Tcp,
+    Rdma,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Rdma => "RDMA",
+        }
+    }
+
+    pub(crate) fn start(self, options: &Options) -> Result<Box<dyn Transport>, Error> {
+        match self {
+            Self::Tcp => Ok(Box::new(crate::tcp::Tcp::new(*options))),
+            Self::Rdma => Err(Error::Invalid("this build has no RDMA transport; use TCP".into())),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Address {
+    pub kind: Kind,
+    pub socket: SocketAddr,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.kind.name(), self.socket)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Options {
+    pub max_queue_depth: u16,
+    /// Of one controller.
+    pub max_io_queues: u16,
+    pub in_capsule_bytes: u32,
+    /// A power of two.
+    pub max_io_bytes: u32,
+    /// For TCP: a good read ends with its data, and has no response.
+    pub c2h_success: bool,
+    /// For RDMA: the receives that a reactor's connections share.
+    pub max_srq_depth: u32,
+    pub max_connections: u32,
+    /// How long a peer may take to connect, or leave a transfer at a standstill.
+    pub stall_timeout_ms: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            max_queue_depth: 128,
+            max_io_queues: 127,
+            in_capsule_bytes: 4096,
+            max_io_bytes: 128 << 10,
+            c2h_success: true,
+            max_srq_depth: 4096,
+            max_connections: 2048,
+            stall_timeout_ms: 30_000,
+        }
+    }
+}
+
+impl Options {
+    /// The most commands that a queue can hold. Its tags are below this.
+    pub fn slots(&self) -> u16 {
+        self.max_queue_depth.max(ADMIN_ENTRIES)
+    }
+
+    pub fn stall_ticks(&self) -> Ticks {
+        clock::ticks(Duration::from_millis(self.stall_timeout_ms.into()))
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let within = |name: &str, value: u32, least: u32, most: u32| {
+            let text = || format!("{name} is {value}; give {least} to {most}");
+            (least..=most).contains(&value).then_some(()).ok_or_else(|| Error::Invalid(text()))
+        };
+        within("max_queue_depth", self.max_queue_depth.into(), 2, 1024)?;
+        within("max_io_qpairs_per_ctrlr", self.max_io_queues.into(), 1, 4096)?;
+        within("max_io_size", self.max_io_bytes, 2 * PAGE_BYTES, 1 << 20)?;
+        within("in_capsule_data_size", self.in_capsule_bytes, 0, self.max_io_bytes.min(128 << 10))?;
+        within("max_srq_depth", self.max_srq_depth, 1, 1 << 16)?;
+        within("penstock_max_connections", self.max_connections, 2, 1 << 16)?;
+        within("penstock_stall_timeout_ms", self.stall_timeout_ms, 100, 3_600_000)?;
+        if !self.max_io_bytes.is_power_of_two() || !self.in_capsule_bytes.is_multiple_of(16) {
+            let text = "give a power of two as max_io_size, and a multiple of 16 as \
+                        in_capsule_data_size";
+            return Err(Error::Invalid(text.into()));
+        }
+        Ok(())
+    }
+}
+
+pub trait Transport: Send {
+    /// Starts to accept connections at `address`, whose port may be 0 for any.
+    fn listen(&self, address: SocketAddr, port: Port) -> Result<Box<dyn Listener>, Error>;
+}
+
+/// Dropping it frees the address. The target itself closes the connections that came through it.
+pub trait Listener: Send {
+    fn address(&self) -> SocketAddr;
+}
+
+/// A listener's way into the target.
+#[derive(Clone)]
+pub struct Port {
+    pub(crate) id: u64,
+    pub(crate) kind: Kind,
+    pub(crate) options: Options,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) reactors: reactor::Pool,
+}
+
+impl Port {
+    /// `None` if the connection must be refused: there are too many, or the target is not serving.
+    pub fn admit(&self, local: SocketAddr, peer: SocketAddr) -> Option<Admission> {
+        let Self { id: port, kind, options, shared, reactors } = self;
+        let may_be_own = !shared.lock().is_serving && local.ip() == peer.ip();
+        let is_own = may_be_own && crate::own::connections().contains(&(peer, local));
+        let admitted = shared.lock().admit(*port, *kind, (local, peer), is_own, options);
+        let refuse = |reason: &&str| shared.complain(peer, reason);
+        let id = admitted.inspect_err(refuse).ok()?;
+        let placement = Some(reactors.place(reactors.cores(), format!("nvmf {peer}")));
+        let (kind, options, shared) = (*kind, *options, shared.clone());
+        Some(Admission { id, kind, options, local, peer, shared, placement })
+    }
+}
+
+/// A connection's place among those that the target allows, until it is dropped.
+pub struct Admission {
+    pub(crate) id: u64,
+    pub(crate) kind: Kind,
+    pub(crate) options: Options,
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(crate) shared: Arc<Shared>,
+    /// An admin queue gives it up, since it is no load.
+    pub(crate) placement: Option<Placement>,
+}
+
+impl Admission {
+    /// Where its queue is to run.
+    pub fn reactor(&self) -> &Handle {
+        &self.placement.as_ref().expect("only a queue gives it up").reactor
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.shared.lock().depart(self.id);
+    }
+}
+
+pub(crate) struct Ringer {
+    has_rung: AtomicBool,
+    signal: Arc<Signal>,
+}
+
+impl Ringer {
+    pub fn ring(&self) {
+        if !self.has_rung.swap(true, Ordering::AcqRel) {
+            self.signal.signal();
+        }
+    }
+}
+
+/// Tells a transport's poller when even its idle queues must be polled: for news from another
+/// thread, and for their timeouts.
+pub struct Bell {
+    /// Each queue holds it too.
+    pub(crate) ringer: Arc<Ringer>,
+    pub(crate) waker: Waker,
+    next_tick: Ticks,
+    period: Ticks,
+    _watch: Watch<Arc<Signal>>,
+}
+
+impl Bell {
+    /// `waker` is that of the poller.
+    pub fn new(waker: &Waker) -> io::Result<Self> {
+        let signal = Arc::new(Signal::new()?);
+        Ok(Self {
+            _watch: waker.watch(signal.clone())?,
+            ringer: Arc::new(Ringer { has_rung: false.into(), signal }),
+            waker: waker.clone(),
+            next_tick: 0,
+            period: clock::ticks(TICK),
+        })
+    }
+
+    /// Whether to poll every queue now. Call it on each poll, after making any new queues.
+    #[inline]
+    pub fn take(&mut self, now: Ticks) -> bool {
+        let is_due = now >= self.next_tick;
+        if is_due {
+            self.next_tick = now + self.period;
+        }
+        if Arc::strong_count(&self.ringer) > 1 {
+            self.waker.wake_at(self.next_tick);
+        }
+        let has_rung = &self.ringer.has_rung;
+        has_rung.load(Ordering::Relaxed) && has_rung.swap(false, Ordering::AcqRel) || is_due
+    }
+}
