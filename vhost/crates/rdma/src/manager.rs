@@ -55,12 +55,19 @@ impl Events {
         }
     }
 
-    /// The next event and whom it concerns. It never waits.
+    /// The next event and whom it concerns, which for a request is its listener. It never waits.
     pub fn next(self: &Arc<Self>) -> Result<Option<(Key, Event)>, Error> {
         loop {
             let private = [0; 255];
-            let mut raw =
-                sys::Event { id: None, kind: 0, status: 0, reads: 0, private_bytes: 0, private };
+            let mut raw = sys::Event {
+                id: None,
+                listener: None,
+                kind: 0,
+                status: 0,
+                reads: 0,
+                private_bytes: 0,
+                private,
+            };
             // SAFETY: the channel is alive.
             match checked(unsafe { sys::shim_rdma_events_next(self.handle, &mut raw) }) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
@@ -85,7 +92,10 @@ impl Events {
                 14 => Event::Failed(ErrorKind::AddrNotAvailable.into()),
                 _ => continue,
             };
-            return Ok(Some((Key(handle), event)));
+            return Ok(Some((
+                Key(raw.listener.filter(|_| raw.kind == 4).unwrap_or(handle)),
+                event,
+            )));
         }
     }
 }

@@ -107,6 +107,11 @@ impl Region {
         Ok(Self { handle, local_key, remote_key, buffer, _domain: domain.clone() })
     }
 
+    /// Lets NVMe drives reach it too, so that they need no copy.
+    pub fn expose(&self) -> Result<(), dma::Error> {
+        self.buffer.expose().map(drop)
+    }
+
     /// Panics if the range is not within the region.
     ///
     /// # Safety

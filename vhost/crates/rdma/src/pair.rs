@@ -57,10 +57,6 @@ impl Work {
     pub fn write(tag: u64, from: Span, to: Remote) -> Self {
         Self { flags: 0, ..Self::new(WRITE, tag, from, to) }
     }
-
-    pub fn tag(&self) -> u64 {
-        self.tag
-    }
 }
 
 /// Buffers for the messages of many pairs.

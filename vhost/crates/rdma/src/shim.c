@@ -67,7 +67,7 @@ void shim_rdma_events_free(struct rdma_event_channel *events)
 }
 
 struct event {
-    struct rdma_cm_id *id;
+    struct rdma_cm_id *id, *listener;
     uint32_t kind;
     int32_t status;
     uint8_t reads;
@@ -81,7 +81,9 @@ int shim_rdma_events_next(struct rdma_event_channel *events, struct event *to)
     if (lib.rdma_get_cm_event(events, &event))
         return -errno;
     const struct rdma_conn_param *peer = &event->param.conn;
-    *to = (struct event){ event->id, event->event, event->status, peer->initiator_depth, 0, {} };
+    *to = (struct event){
+        event->id, event->listen_id, event->event, event->status, peer->initiator_depth, 0, {}
+    };
     if (peer->private_data)
         memcpy(to->private, peer->private_data, to->private_bytes = peer->private_data_len);
     lib.rdma_ack_cm_event(event);

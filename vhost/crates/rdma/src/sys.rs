@@ -29,6 +29,7 @@ pub fn checked(result: c_int) -> io::Result<usize> {
 #[repr(C)]
 pub struct Event {
     pub id: Option<Handle>,
+    pub listener: Option<Handle>,
     pub kind: u32,
     pub status: i32,
     pub reads: u8,

@@ -1,7 +1,7 @@
 //! Where one path to a subsystem leads, and by which transport.
 
 use super::link::{Dial, Link};
-use super::tcp;
+use super::{rdma, tcp};
 use crate::Error;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -137,7 +137,7 @@ impl Endpoint {
         };
         match kind {
             Kind::Tcp => Ok(Box::new(tcp::connect(&dial)?)),
-            Kind::Rdma => Err(Error::Invalid("this build has no RDMA transport; use TCP".into())),
+            Kind::Rdma => Ok(Box::new(rdma::connect(&dial)?)),
         }
     }
 }

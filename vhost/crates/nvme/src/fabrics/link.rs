@@ -1,9 +1,9 @@
 //! What the fabrics layer needs of a transport: one connection for each queue.
 //!
 //! Connect, keep-alive, time-outs, reconnecting and paths are all above it. The peer is untrusted:
-//! it must reach no memory but a command's payload, and only while that command is out.
+//! it must reach no memory of a guest's but a command's payload, and only while that command is out.
 
-use dma::{Segment, copy_in, copy_out};
+use dma::{Segment, copy_in, copy_out, window};
 use rustix::event::PollFlags;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -134,5 +134,25 @@ impl Payload {
     pub fn copy_in(&self, at: usize, from: &[u8]) {
         assert!(self.is_read && at + from.len() <= self.len_bytes);
         copy_in(self.segments(), self.offset_bytes + at, from);
+    }
+
+    /// Copies all of it to `flat`, which is as long.
+    pub fn copy_to(&self, flat: Segment) {
+        self.beside(flat).for_each(|(ours, theirs)| theirs.copy_from(ours));
+    }
+
+    /// Overwrites all of a read's payload with `flat`, which is as long.
+    pub fn fill_from(&self, flat: Segment) {
+        assert!(self.is_read);
+        self.beside(flat).for_each(|(ours, theirs)| ours.copy_from(theirs));
+    }
+
+    /// Each of its parts, with the same part of `flat`.
+    fn beside(&self, mut flat: Segment) -> impl Iterator<Item = (Segment, Segment)> {
+        window(self.segments(), self.offset_bytes, self.len_bytes).map(move |ours| {
+            let theirs;
+            (theirs, flat) = flat.split_at(ours.len());
+            (ours, theirs)
+        })
     }
 }

@@ -10,6 +10,7 @@ mod disk;
 mod endpoint;
 pub mod link;
 mod path;
+mod rdma;
 mod remote;
 mod settings;
 mod supervisor;
