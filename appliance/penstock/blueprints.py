@@ -20,7 +20,7 @@ from penstock.target import Target
 _ATTACH = "bdev_nvme_attach_controller"
 _CLUSTER = "bdev_rbd_register_cluster"
 # These describe the host that connects, not the storage.
-_OF_THE_HOST = ("hostnqn", "hostid", "hostaddr", "hostsvcid", "penstock_hostid")
+_OF_THE_HOST = ("hostnqn", "hostaddr", "hostsvcid")
 _RELEASE_S = 30
 
 
@@ -62,7 +62,7 @@ def source_of(target: Target, disk: Disk) -> Source:
     saved = _saved(target)
     controller, _, namespace = disk.bdev.rpartition("n")
     paths = [
-        (method, {key: value for key, value in params.items() if key not in _OF_THE_HOST})
+        (method, _for_any_host(params))
         for method, params in saved
         if method == _ATTACH and params["name"] == controller and params.get("subnqn")
     ]
@@ -249,6 +249,14 @@ def _close(target: Target, source: Source) -> None:
         for name, bdev in target.bdevs().items()
     ):
         target.call("bdev_nvme_detach_controller", name=source.owner)
+
+
+def _for_any_host(params: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: list(map(_for_any_host, value)) if key == "penstock_other_paths" else value
+        for key, value in params.items()
+        if key not in _OF_THE_HOST
+    }
 
 
 def _saved(target: Target) -> list[tuple[str, dict[str, Any]]]:

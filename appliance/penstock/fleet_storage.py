@@ -127,6 +127,8 @@ def remove(state: FleetState) -> None:
     target = Target(state.rpc_socket)
     names = {member.disk for member in state.members}
     names |= {member.boot_disk for member in state.members if member.boot_disk}
+    # A guest that has migrated away may have left one.
+    names |= {name for name in target.controllers() if name.endswith(f"-{state.id[:8]}")}
 
     def is_going(disk: disks.Disk, share: Share | None) -> bool:
         if not share:

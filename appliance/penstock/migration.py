@@ -81,7 +81,7 @@ def migrate(
         with ExitStack() as undo, remote.connected([host], progress) as (there,):
             there.call(arrivals.check, guest)
             for nqn in filter(None, (plan.source.subsystem for plan in guest.disks)):
-                subsystems.allow(target, nqn, there.call(shares.host_nqn, guest.fleet), undo)
+                subsystems.allow(target, nqn, shares.nqn_of(there, guest.fleet, target), undo)
             progress(f"Preparing the disks on {there.label}")
             berth = there.call(arrivals.prepare, guest)
             changes = _changes(guest, own, state, berth)

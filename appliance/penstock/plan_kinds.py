@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import ValidationError
 
@@ -130,9 +130,12 @@ class _WithGuests:
         )
 
 
+_GuestlessPlan = TypeVar("_GuestlessPlan", BdevPlan, NvmfPlan)
+
+
 @dataclass
-class _WithoutGuests:
-    plan: BdevPlan
+class _Guestless(Generic[_GuestlessPlan]):
+    plan: _GuestlessPlan
     scale: list[str] = field(default_factory=list)
 
     @property
@@ -142,6 +145,11 @@ class _WithoutGuests:
     def identity(self) -> dict[str, Any]:
         return self.plan.model_dump(mode="json", exclude={"description"})
 
+    def _as_begun(self, earlier: Results | None) -> _GuestlessPlan:
+        return self.plan.model_validate(earlier.bdev_plan) if earlier else self.plan
+
+
+class _WithoutGuests(_Guestless[BdevPlan]):
     def shrink(self, pinned: Collection[str]) -> None:
         with _explained(BdevPlan):
             self.plan, self.scale = bdev_scale.shrink(self.plan, pinned)
@@ -168,7 +176,7 @@ class _WithoutGuests:
         save: Callable[[Results], None],
     ) -> Results:
         return bdev_runner.run(
-            BdevPlan.model_validate(earlier.bdev_plan) if earlier else self.plan,
+            self._as_begun(earlier),
             force=setting.force,
             progress=progress,
             scale=self.scale,
@@ -177,18 +185,7 @@ class _WithoutGuests:
         )
 
 
-@dataclass
-class _OverFabric:
-    plan: NvmfPlan
-    scale: list[str] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.plan.name
-
-    def identity(self) -> dict[str, Any]:
-        return self.plan.model_dump(mode="json", exclude={"description"})
-
+class _OverFabric(_Guestless[NvmfPlan]):
     def shrink(self, pinned: Collection[str]) -> None:
         with _explained(NvmfPlan):
             self.plan, self.scale = nvmf_scale.shrink(self.plan, pinned)
@@ -210,7 +207,7 @@ class _OverFabric:
         save: Callable[[Results], None],
     ) -> Results:
         return nvmf_runner.run(
-            NvmfPlan.model_validate(earlier.bdev_plan) if earlier else self.plan,
+            self._as_begun(earlier),
             force=setting.force,
             progress=progress,
             scale=self.scale,

@@ -17,6 +17,7 @@ from penstock.disks import SHARE_PREFIX, Disk, is_shared
 from penstock.errors import PenstockError
 from penstock.hosts import agent, remote, targets
 from penstock.hosts.agent import Session, operation
+from penstock.hosts.remote import Host
 from penstock.progress import Progress, silent
 from penstock.subsystems import Endpoint
 from penstock.target import Target
@@ -70,7 +71,7 @@ def share(
         _check_can_share(target, disk)
     fleet = targets.fleet_of(target)
     with remote.connected(hosts, progress) as team, ExitStack() as undo:
-        allowed = [*remote.gather([each.start(host_nqn, fleet) for each in team]), *nqns]
+        allowed = [*(nqn_of(each, fleet, target) for each in team), *nqns]
         with processes.uninterrupted():
             if not existing:
                 progress(f"Exporting disk {name}")
@@ -115,6 +116,16 @@ def unshare(
         with processes.uninterrupted():
             remote.gather([each.start(_remove, fleet, plan) for each in team])
             _withdraw(target, name)
+
+
+def nqn_of(host: Host, fleet: str | None, target: Target) -> str:
+    """What another host's target calls itself on a fabric, which must not be what ours does."""
+    if (nqn := host.call(_host_nqn, fleet)) == target.call("penstock_nvme_get_host_nqn"):
+        raise PenstockError(
+            f"{host.label} has this host's NQN, {nqn}; if it is another host, write a new one to "
+            "its /etc/nvme/hostnqn"
+        )
+    return nqn
 
 
 def delete_import(target: Target, disk: Disk) -> None:
@@ -190,8 +201,7 @@ def _point_at(calls: Sequence[dict[str, Any]], bdev: str) -> None:
 
 
 @operation
-def host_nqn(_session: Session, fleet: str | None) -> str:
-    """What this host's target calls itself on a fabric."""
+def _host_nqn(_session: Session, fleet: str | None) -> str:
     return str(targets.here(fleet).call("penstock_nvme_get_host_nqn"))
 
 
@@ -206,7 +216,7 @@ def _check_idle(session: Session, fleet: str | None, plan: Blueprint) -> str:
     if disk := _copy_of(targets.here(fleet), plan):
         disks.check_unused(disk)
         disks.check_no_riders(targets.here(fleet), disk)
-    return host_nqn(session, fleet)
+    return _host_nqn(session, fleet)
 
 
 @operation

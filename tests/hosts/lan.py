@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -21,6 +22,19 @@ from penstock.target import Target
 PENSTOCK = str(Path(sys.executable).with_name("penstock"))
 # Reserved for documentation, so no real host has one.
 NETWORK = "192.0.2"
+NAMESPACES = ["--net", "--uts", "--mount"]
+# A host's NQN comes from /etc/nvme or its machine id, and sshd needs a folder that only its service
+# makes. The namespaces last as long as `cat`, which ends with its input.
+BECOME_A_HOST = """
+hostname "$0"
+ip link set lo up
+[ ! -e /etc/machine-id ] || mount --bind "$1" /etc/machine-id
+[ ! -d /etc/nvme ] || mount -t tmpfs nvme /etc/nvme
+mount -t tmpfs -o mode=755 run /run
+mkdir /run/sshd
+echo
+exec cat
+"""
 
 
 def wait_until(condition, what, timeout_s=180):
@@ -47,10 +61,9 @@ class Host:
         }
         if cache := os.environ.get("PENSTOCK_CACHE_DIR"):
             self.env["PENSTOCK_CACHE_DIR"] = cache
-        # The namespaces last as long as this process, which ends with its input.
-        script = 'hostname "$0"; ip link set lo up; echo; exec cat'
+        (self.folder / "machine-id").write_text(uuid.uuid4().hex)
         self.holder = subprocess.Popen(
-            ["unshare", "--net", "--uts", "sh", "-ec", script, name],
+            ["unshare", *NAMESPACES, "sh", "-ec", BECOME_A_HOST, name, self.folder / "machine-id"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"},
@@ -61,7 +74,8 @@ class Host:
         lan.callback(self._end_processes)
 
     def inside(self, *command):
-        return ["nsenter", f"--target={self.holder.pid}", "--net", "--uts", *map(str, command)]
+        where = [f"--target={self.holder.pid}", *NAMESPACES, f"--wd={self.folder}"]
+        return ["nsenter", *where, *map(str, command)]
 
     def ip(self, *lines):
         batch = self.inside(processes.require_program("ip"), "-batch", "-")
@@ -76,10 +90,7 @@ class Host:
             f"AuthenticationMethods publickey\nKexAlgorithms curve25519-sha256\nSetEnv {settings}\n"
         )
         log = self.folder / "sshd.log"
-        # Its privilege separation needs /run/sshd, which only its service makes.
-        script = 'mount -t tmpfs run /run; mkdir /run/sshd; exec "$@"'
-        sshd = [processes.require_program("sshd"), "-D", "-e", "-f", config]
-        command = self.inside("unshare", "--mount", "sh", "-ec", script, "sh", *sshd)
+        command = self.inside(processes.require_program("sshd"), "-D", "-e", "-f", config)
         self.sshd = self.lan.enter_context(processes.background(command, log))
         wait_until(lambda: "listening" in log.read_text() or self.sshd.poll(), "sshd")
         assert self.sshd.poll() is None, log.read_text()
@@ -100,7 +111,6 @@ class Host:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            cwd=self.folder,
             env=os.environ | self.env | (env or {}),
         )
 
