@@ -10,6 +10,7 @@ import time
 import urllib.parse
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import libvirt
 from pydantic import BaseModel
@@ -24,12 +25,14 @@ from penstock import (
     images,
     processes,
     units,
+    volumes,
 )
 from penstock.blueprints import Blueprint
 from penstock.errors import PenstockError
 from penstock.fleet_state import FleetState, Member
 from penstock.hosts import targets
 from penstock.hosts.agent import Session, operation
+from penstock.target import Target
 
 _SETTLE_S = 120
 
@@ -90,6 +93,7 @@ def prepare(session: Session, guest: Traveller) -> Berth:
         memory_port, disk_port, fio_port = undo.enter_context(fleet_layout.reserved_ports(3))
         made = [blueprints.build(target, plan, undo) for plan in guest.disks]
         for disk in made:
+            undo.callback(_revoke, target, disk.name, volumes.controller_calls(target, disk))
             disks.grant(target, disk, qemu_uid)
         state = fleet_state.load(guest.fleet) if guest.fleet else None
         if state and guest.member:
@@ -115,6 +119,14 @@ def strike_off(fleet: str, name: str) -> None:
     state.members = [member for member in state.members if member.name != name]
     state.save()
     shutil.rmtree(state.folder / name, ignore_errors=True)
+
+
+def _revoke(target: Target, name: str, before: list[dict[str, Any]]) -> None:
+    """Only a new socket forgets a user that it was opened to."""
+    blueprints.await_release(target, name)
+    if volumes.controller_calls(target, disk := disks.find(target, name)) != before:
+        with volumes.released(target, disk) as calls:
+            calls[:] = before
 
 
 def _enrol(

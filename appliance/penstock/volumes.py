@@ -166,6 +166,12 @@ def check_unserved(target: Target, volumes: list[Volume], *, but: str | None = N
             )
 
 
+def controller_calls(target: Target, disk: Disk) -> list[dict[str, Any]]:
+    """The calls that make a disk's controller as it is now."""
+    saved = target.call("framework_get_config", name=f"vhost_{disk.bus}")
+    return [call for call in saved if call["params"].get("ctrlr") == disk.controller]
+
+
 @contextmanager
 def released(target: Target, disk: Disk) -> Iterator[list[dict[str, Any]]]:
     """Stop serving an unused disk for the length of the block, then serve it just as before.
@@ -173,11 +179,7 @@ def released(target: Target, disk: Disk) -> Iterator[list[dict[str, Any]]]:
     The block gets the calls that will do so, and may change them.
     """
     disks.check_unused(disk)
-    calls = [
-        call
-        for call in target.call("framework_get_config", name=f"vhost_{disk.bus}")
-        if call["params"].get("ctrlr") == disk.controller
-    ]
+    calls = controller_calls(target, disk)
     acl = None
     with suppress(OSError):  # Only `disks.grant` on an unprivileged target leaves one.
         acl = os.getxattr(disk.socket, _ACL)

@@ -97,7 +97,7 @@ class Host:
 
     def start_target(self):
         """The target that `penstock disk` uses there."""
-        flags = ["--no-huge", "-u", "-r", self.target.rpc_socket, "-S", self.folder / "vhost"]
+        flags = ["--no-huge", "-u", "-r", self.target.rpc_socket, "-S", self.folder]
         flags += ["-m", f"[{min(os.sched_getaffinity(0))}]"]
         command = self.inside(self.env["PENSTOCKD"], *flags)
         log = self.folder / "penstockd.log"
