@@ -1,0 +1,142 @@
+"""Plans over a fabric, on loopback with Penstock at both ends. No speed is judged."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from penstock import plan_kinds, plans, results
+from penstock.errors import PenstockError
+from penstock.nvmf_plans import initiators
+from penstock.nvmf_plans.specs import NvmfPlan
+
+SHIPPED = ["nvmf-target-scaling", "nvmf-initiator-scaling", "nvmf-latency", "nvmf-connections"]
+OURS = ["--set=matrix.target=penstock", "--set=matrix.initiator=penstock"]
+BRIEF = ["--scale", "--set=load.ramp=0", "--set=load.runtime=1", *OURS]
+
+
+def run(penstock, tmp_path, name, *flags):
+    printed = penstock("run", name, *BRIEF, *flags, "-o", "out").stdout
+    measured = results.load(tmp_path / "out/results.json")
+    for case in measured.bdev_cases:
+        assert case.iops > 0 < case.mean_us and sum(case.histogram.values()) > 0
+        assert case.cpu.target_cores > 0
+    return measured, printed
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_plan_is_for_rdma_and_names_no_address(name):
+    plan = plan_kinds.load(plans.find(name), {}).plan
+
+    assert (plan.name, plan.fabric.transport, plan.fabric.address) == (name, "rdma", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_plan_runs_on_loopback_once_scaled(penstock, tmp_path, state_dir, name):
+    measured, printed = run(penstock, tmp_path, name)
+
+    plan = NvmfPlan.model_validate(measured.bdev_plan)
+    assert [(case.pattern, case.block_size) for case in measured.bdev_cases] == [
+        (point.pattern, 4096 if "rand" in point.pattern else 131072) for point in plan.points()
+    ]
+    assert "NVMe/TCP to 127.0.0.1. Both ends ran on this host" in printed
+    assert not list(state_dir.iterdir())
+
+
+def test_report_sets_iops_a_core_against_connections(penstock, tmp_path):
+    flags = [
+        "--set=load.pattern=randwrite",
+        "--set=matrix.connections=1,4",
+        "--set=storage.scratch=4M",
+    ]
+
+    measured, printed = run(
+        penstock,
+        tmp_path,
+        "nvmf-connections",
+        *flags,
+        "--set=matrix.initiator_cores=1",
+        "--set=matrix.target_cores=1",
+    )
+
+    assert [(case.drives, case.connections) for case in measured.bdev_cases] == [(2, 2), (2, 8)]
+    assert "Connections" in printed and "penstock to penstock" in printed
+    assert "IOPS a busy core against connections" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_dry_run_says_what_is_missing(penstock):
+    def obstacle(*flags):
+        done = penstock("run", "nvmf-latency", "--dry-run", "--json", *OURS, *flags, status=1)
+        return json.loads(done.stdout)["obstacles"][0]
+
+    assert "set fabric.address" in obstacle()
+    on_loopback = ["--set=fabric.address=127.0.0.1", "--set=fabric.transport=tcp"]
+    assert "no SPDK is named" in obstacle(*on_loopback, "--set=matrix.target=spdk")
+
+
+@pytest.mark.slow
+def test_killed_run_leaves_no_target(penstock, tmp_path, state_dir):
+    command = [Path(sys.executable).with_name("penstock"), "run", "nvmf-latency", *BRIEF]
+    process = subprocess.Popen([*command, "--set=load.runtime=5m"], cwd=tmp_path)
+
+    def running():
+        found = subprocess.run(["pgrep", "-f", str(state_dir)], capture_output=True, check=False)
+        return found.stdout.split()
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    wait_until(lambda: running() and list(state_dir.glob("*/output.log")))
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+
+    wait_until(lambda: not running() and len(list(state_dir.iterdir())) == 2)
+    penstock("run", "--list")
+    assert not list(state_dir.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"fabric": {"address": "0.0.0.0"}}, "one interface"),
+        ({"fabric": {"target_host": "-oProxyCommand=x"}}, "is not a host"),
+        ({"matrix": {"initiator_cores": 2}}, "needs a connection"),
+        ({"matrix": {"initiator": "kernel", "connections": 2}}, "for each core"),
+        ({"matrix": {"target": "kernel"}, "storage": {"nvme": "0000:5e:00.0"}}, "list its own"),
+    ],
+)
+def test_plan_that_cannot_mean_what_it_says_is_refused(tables, cause):
+    with pytest.raises(ValueError, match=cause):
+        NvmfPlan(**tables)
+
+
+def test_kernels_target_runs_once_whatever_the_cores():
+    plan = NvmfPlan(matrix={"target": ["penstock", "kernel"], "target_cores": [1, 2]})
+
+    found = [(point.target, point.target_cores) for point in plan.points()]
+
+    assert found == [("penstock", 1), ("penstock", 2), ("kernel", 2)]
+
+
+def test_spdks_report_is_read():
+    output = (
+        "Total                        :   25000.50      97.66      39.90      20.10     900.00\n"
+        "   20.000 -    20.500:    1.0000%  (        7)\n"
+        " 1000.000 -  1024.000:  100.0000%  (123456789)\n"
+    )
+
+    figures = initiators.read_spdk_report(output, 4096)
+
+    assert (figures["iops"], figures["mean_us"]) == (25000.5, 39.9)
+    assert figures["histogram"] == {20500: 7, 1024000: 123456789}
+    with pytest.raises(PenstockError, match="no total"):
+        initiators.read_spdk_report("No valid NVMe controllers found", 4096)
