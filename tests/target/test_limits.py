@@ -186,6 +186,31 @@ def test_stopping_a_queue_starts_what_is_held_and_the_disk_still_pays(rig):
     assert not later.is_done()
 
 
+def test_stopping_a_queue_borrows_nothing_from_its_group(rig):
+    rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=100)
+    limit(rig, bdev := rig.bdev("null"), group="pool")
+    guest, start = rig.guest("blk", bdev), time.monotonic()
+    held = reads(guest, 40)
+    wait_until(lambda: held[0].is_done())
+    guest.stop_ring(0)
+    done = sum(request.is_done() for request in held)
+    assert time.monotonic() - start > (done - 1) / 100 - SLACK_S
+
+
+def test_absent_member_keeps_its_minimum_and_its_group(start, folder):
+    options = {"extra_args": ["--state-dir", str(folder / "state")]}
+    rig = start(**options)
+    rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=100)
+    limit(rig, bdev := rig.bdev("aio"), group="pool", min_ios_per_sec=80)
+    rig.stop()
+    (folder / f"{bdev}.img").unlink()
+    rig = start(**options)
+    with pytest.raises(RpcError, match="80 IOPS"):
+        rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=50)
+    with pytest.raises(RpcError, match="could not be restored"):
+        rig.call("penstock_qos_delete_group", name="pool")
+
+
 @pytest.mark.parametrize("end", ["upgrade", "stop"])
 def test_held_request_holds_up_neither_an_upgrade_nor_a_shutdown(rig, end):
     bdev = rig.bdev("aio")

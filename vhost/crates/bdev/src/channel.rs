@@ -71,8 +71,8 @@ impl Channel {
         self
     }
 
-    /// For a channel that is to close: requests that a limit holds start early, and later ones to
-    /// the bdev wait for longer.
+    /// For a channel that is to close: requests that the bdev's own limit holds start early, and
+    /// later ones wait for longer.
     pub fn hurry(&mut self) {
         self.is_stopping = true;
     }

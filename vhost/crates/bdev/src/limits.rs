@@ -88,19 +88,39 @@ impl Limits {
     }
 }
 
-/// A budget, the account that pays from it, and that account's share.
-pub(crate) type Duty = (Arc<Budget>, u64, Share);
+pub(crate) struct Duty {
+    pub budget: Arc<Budget>,
+    /// Who pays.
+    pub account: u64,
+    pub share: Share,
+    /// Whether no other bdev pays from the budget.
+    pub is_own: bool,
+}
+
+impl PartialEq for Duty {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.budget, &other.budget)
+            && (self.account, self.share) == (other.account, other.share)
+    }
+}
 
 /// What a request to a bdev passes, in order. A base's limits hold for all that is built on it.
 pub(crate) fn duties(bdev: &Bdev) -> Vec<Duty> {
     let mut duties: Vec<Duty> = Vec::new();
     for layer in bdev.stack().take_while(|_| CHANGES.suspensions.load(Ordering::Relaxed) == 0) {
         let Applied { policy, own, group } = &*layer.limits().applied.lock().unwrap();
-        duties.extend(own.clone().map(|own| (own, bdev.id(), Share::default())));
-        let is_new = |group: &Arc<Budget>| !duties.iter().any(|it| Arc::ptr_eq(&it.0, group));
-        let group = group.clone().filter(is_new);
-        duties.extend(group.map(|group| (group, layer.id(), policy.share)));
+        if let Some(budget) = own.clone() {
+            let (account, is_own) = (bdev.id(), layer.id() == bdev.id());
+            duties.push(Duty { budget, account, share: Share::default(), is_own });
+        }
+        if let Some(budget) = group.clone()
+            && !duties.iter().any(|it| Arc::ptr_eq(&it.budget, &budget))
+        {
+            duties.push(Duty { budget, account: layer.id(), share: policy.share, is_own: false });
+        }
     }
+    // A request keeps its place in one depth while it waits for the next, so all go in one order.
+    duties.sort_by_key(|it| (it.budget.spec.depth > 0).then_some(Arc::as_ptr(&it.budget)));
     duties
 }
 
@@ -145,11 +165,12 @@ impl Groups {
         groups.iter().map(|(name, (spec, it))| (name.clone(), *spec, it.spec.depth)).collect()
     }
 
-    /// Makes or changes a group.
+    /// Makes or changes a group. `absent` gives the minimums in a group of bdevs that will be back.
     pub fn set(
         &self,
         bdevs: &Registry,
         name: &str,
+        absent: impl Fn(&str) -> u128,
         change: impl FnOnce(&mut Spec),
     ) -> Result<(), Error> {
         crate::device::check_name(name, "group")?;
@@ -157,7 +178,7 @@ impl Groups {
         let old = groups.get(name).map(|&(spec, _)| spec);
         let (mut spec, members) = (old.unwrap_or_default(), members(bdevs, name));
         change(&mut spec);
-        check_minimums(name, &spec, members.iter().map(minimum_of).sum())?;
+        check_minimums(name, &spec, members.iter().map(minimum_of).sum::<u128>() + absent(name))?;
         if old != Some(spec) {
             let is_open = spec.depth == 0 && spec.rates.is_empty();
             let budget =
@@ -187,6 +208,7 @@ impl Groups {
         &self,
         bdevs: &Registry,
         bdev: &Arc<Bdev>,
+        absent: impl Fn(&str) -> u128,
         change: impl FnOnce(&mut Policy),
     ) -> Result<(), Error> {
         let groups = self.0.lock().unwrap();
@@ -209,7 +231,7 @@ impl Groups {
                 let (spec, budget) = groups.get(group).ok_or_else(|| no_group(group))?;
                 let others = members(bdevs, group).into_iter().filter(|it| !Arc::ptr_eq(it, bdev));
                 let sum: u128 = others.map(|it| minimum_of(&it)).sum();
-                check_minimums(group, spec, sum + u128::from(min_ios_per_sec))?;
+                check_minimums(group, spec, sum + absent(group) + u128::from(min_ios_per_sec))?;
                 Some(budget.clone())
             }
         };

@@ -47,7 +47,7 @@ struct Stage {
 
 impl Stage {
     fn new(duty: Duty) -> Self {
-        let (budget, account, share) = &duty;
+        let Duty { budget, account, share, .. } = &duty;
         let seat = budget.limiter.lock().unwrap().join(*account, *share);
         let lease = Lease::new(&budget.spec);
         let (held, not_before) = Default::default();
@@ -56,7 +56,7 @@ impl Stage {
 
     #[inline]
     fn budget(&self) -> &Budget {
-        &self.duty.0
+        &self.duty.budget
     }
 
     #[inline]
@@ -71,7 +71,8 @@ impl Stage {
     #[inline]
     fn admit_all(&mut self, batch: &IoList, load: Option<Load>, now: Ticks) -> bool {
         let load = load.unwrap_or_else(|| load_of(batch));
-        let (budget, Ok(mut limiter)) = (&*self.duty.0, self.duty.0.limiter.try_lock()) else {
+        let (budget, Ok(mut limiter)) = (&*self.duty.budget, self.duty.budget.limiter.try_lock())
+        else {
             return false;
         };
         if !limiter.admit_all(&load, budget.in_flight.load(Relaxed), now) {
@@ -88,6 +89,8 @@ impl Stage {
     /// Holds the batch, and returns what may go on.
     #[inline(never)]
     fn admit_some(&mut self, batch: IoList, is_stopping: bool, now: Ticks) -> IoList {
+        // Others must not pay for it.
+        let is_stopping = is_stopping && self.duty.is_own;
         let mut passed = IoList::default();
         for io in batch {
             match request(&io) {
@@ -102,7 +105,8 @@ impl Stage {
         if !(is_ready(0) || is_ready(1) || is_stopping) {
             return passed;
         }
-        let (budget, Ok(mut limiter)) = (&*self.duty.0, self.duty.0.limiter.try_lock()) else {
+        let (budget, Ok(mut limiter)) = (&*self.duty.budget, self.duty.budget.limiter.try_lock())
+        else {
             self.deadline = now;
             return passed;
         };
@@ -156,10 +160,7 @@ impl Throttle {
     }
 
     pub fn has_duties(&self, duties: &[Duty]) -> bool {
-        let same = |(stage, (budget, account, share)): (&Stage, &Duty)| {
-            Arc::ptr_eq(&stage.duty.0, budget) && (stage.duty.1, stage.duty.2) == (*account, *share)
-        };
-        self.stages.len() == duties.len() && self.stages.iter().zip(duties).all(same)
+        self.stages.iter().map(|stage| &stage.duty).eq(duties)
     }
 
     /// Ends it, and returns what it held.

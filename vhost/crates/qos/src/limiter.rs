@@ -23,6 +23,12 @@ const LAG_LEADS: i128 = 4;
 const MINIMUM_OVERDRAFT_US: u64 = 10_000;
 /// The same for a queue that is stopping. Without a bound, resetting a device would lift a limit.
 const STOP_OVERDRAFT_US: u64 = 60_000_000;
+/// Among several accounts, a request pays for its bytes in parts of this much of a rate before it
+/// starts, so that others get their turns in between.
+const INSTALMENT_US: u64 = 10_000;
+const LEAST_INSTALMENT_BYTES: u64 = 128 << 10;
+/// Beyond so many, accounts without seats are forgotten.
+const KEPT_ACCOUNTS: usize = 4096;
 /// How soon to look again for a place in flight. It is within a reactor's linger.
 const DEPTH_RETRY_US: u64 = 60;
 
@@ -57,11 +63,13 @@ struct Resource {
     clock: i128,
 }
 
+#[derive(Default)]
 struct Account {
     key: u64,
     seats: usize,
     /// What a unit of any resource adds to a tag.
     stride: i128,
+    min_ios_per_sec: u64,
     minimum: Option<Bucket>,
     /// For each resource, the service that it had under contention.
     tags: [i128; MAX_RESOURCES],
@@ -77,6 +85,8 @@ struct Place {
     account: usize,
     /// By direction.
     waiting: [Option<Waiting>; 2],
+    /// What the oldest request of each direction has paid.
+    paid_bytes: [u64; 2],
 }
 
 pub struct Limiter {
@@ -84,6 +94,7 @@ pub struct Limiter {
     accounts: Vec<Account>,
     places: Vec<Option<Place>>,
     waiting: usize,
+    instalment_bytes: u64,
     tick_rate: u64,
 }
 
@@ -99,29 +110,35 @@ impl Limiter {
             .chain((depth > 0).then_some((Supply::Depth(depth), depth / 4)))
             .map(|(supply, lead_units)| Resource { supply, lead_units, clock: 0 })
             .collect();
+        let bandwidths = [Rate::Bytes, Rate::ReadBytes, Rate::WriteBytes].map(|it| spec.rates[it]);
+        let lowest = bandwidths.into_iter().filter(|&it| it > 0).min().unwrap_or(u64::MAX);
+        let instalment_bytes = LEAST_INSTALMENT_BYTES.max(lowest / (1_000_000 / INSTALMENT_US));
         let (accounts, places) = Default::default();
-        Self { resources, accounts, places, waiting: 0, tick_rate }
+        Self { resources, accounts, places, waiting: 0, instalment_bytes, tick_rate }
     }
 
-    /// Seats with the same `key` share an account, which takes the latest `share`.
+    /// Seats with the same `key` share an account, which takes the latest `share`. It outlives
+    /// them, so that a guest gains nothing by restarting a queue.
     pub fn join(&mut self, key: u64, share: Share) -> Seat {
-        let Share { weight, min_ios_per_sec: min } = share;
-        let mut account = Account {
-            key,
-            seats: 1,
-            stride: (1 << 24) / i128::from(weight),
-            minimum: (min > 0).then(|| Bucket::new(min, CATCH_UP_MS, self.tick_rate)),
-            tags: [0; MAX_RESOURCES],
-        };
-        let known = self.accounts.iter().position(|it| it.seats > 0 && it.key == key);
-        if let Some(old) = known.map(|index| &self.accounts[index]) {
-            (account.seats, account.tags) = (old.seats + 1, old.tags);
+        let known = self.accounts.iter().position(|it| it.key == key);
+        let account = known.unwrap_or_else(|| {
+            let is_full = self.accounts.len() >= KEPT_ACCOUNTS;
+            let spare = self.accounts.iter().position(|it| is_full && it.seats == 0);
+            put(&mut self.accounts, spare, Account { key, ..Account::default() })
+        });
+        let Account { seats, stride, minimum, min_ios_per_sec: min, .. } =
+            &mut self.accounts[account];
+        (*seats, *stride) = (*seats + 1, (1 << 24) / i128::from(share.weight));
+        if std::mem::replace(min, share.min_ios_per_sec) != *min {
+            *minimum = (*min > 0).then(|| Bucket::new(*min, CATCH_UP_MS, self.tick_rate));
         }
-        let index = known.or_else(|| self.accounts.iter().position(|it| it.seats == 0));
-        let account = put(&mut self.accounts, index, account);
         self.compare_weights();
         let free = self.places.iter().position(Option::is_none);
-        Seat(put(&mut self.places, free, Some(Place { account, waiting: [None; 2] })))
+        Seat(put(
+            &mut self.places,
+            free,
+            Some(Place { account, waiting: [None; 2], paid_bytes: [0; 2] }),
+        ))
     }
 
     pub fn leave(&mut self, seat: Seat) {
@@ -190,6 +207,10 @@ impl Limiter {
     }
 }
 
+fn parts(bytes: u64) -> u64 {
+    bytes.div_ceil(PART_BYTES).max(1)
+}
+
 fn put<T>(list: &mut Vec<T>, index: Option<usize>, item: T) -> usize {
     match index {
         Some(index) => list[index] = item,
@@ -225,18 +246,39 @@ pub struct Session<'a> {
 }
 
 impl Session<'_> {
-    /// Lets requests start early and out of turn. Later ones wait for what these have used.
+    /// Lets requests start early and out of turn. Later ones wait for what these have used, so it
+    /// is only for a limiter with one account.
     pub fn hurry(&mut self) {
         self.is_stopping = true;
     }
 
     pub fn admit(&mut self, request: Request) -> Result<(), Wait> {
-        let (mut load, now) = (Load::default(), self.now);
-        load.add(request.direction, request.bytes);
-        let parts = request.bytes.div_ceil(PART_BYTES).max(1);
+        let (way, instalment) = (request.direction as usize, self.limiter.instalment_bytes);
+        loop {
+            let left = request.bytes - self.place().paid_bytes[way];
+            let is_last = left <= instalment || self.limiter.accounts.len() == 1;
+            let mut load = Load::default();
+            (load.ios[way], load.bytes[way]) = if is_last { (1, left) } else { (0, instalment) };
+            self.pay(request, &load)?;
+            if is_last {
+                self.place().paid_bytes[way] = 0;
+                self.in_flight += 1;
+                return Ok(());
+            }
+            self.place().paid_bytes[way] += instalment;
+        }
+    }
+
+    fn place(&mut self) -> &mut Place {
+        self.limiter.places[self.seat.0].as_mut().expect("the seat is taken")
+    }
+
+    /// Charges all of a request or a part of it, if each resource allows that.
+    fn pay(&mut self, request: Request, load: &Load) -> Result<(), Wait> {
+        let (now, ios) = (self.now, Rate::Ios.cost(load));
         let cost = |resource: &Resource| match resource.supply {
-            Supply::Rate(rate, _) => rate.cost(&load),
-            Supply::Depth(_) => parts,
+            Supply::Rate(rate, _) => rate.cost(load),
+            Supply::Depth(_) => ios * parts(request.bytes),
         };
         let minimum_due = self.limiter.accounts[self.account].minimum.as_ref().map(Bucket::due);
         let is_reserved = minimum_due.is_some_and(|due| due <= now);
@@ -246,9 +288,8 @@ impl Session<'_> {
             if units > 0
                 && let Err(wait) = self.check(resource, units, request.since, is_reserved)
             {
-                let place = self.limiter.places[self.seat.0].as_mut().expect("the seat is taken");
                 let waiting = Waiting { resource, since: request.since };
-                let old = place.waiting[request.direction as usize].replace(waiting);
+                let old = self.place().waiting[request.direction as usize].replace(waiting);
                 self.limiter.waiting += usize::from(old.is_none());
                 return Err(match (wait, minimum_due.filter(|_| !is_reserved)) {
                     (Wait::Until(time), Some(due)) => Wait::Until(time.min(due + 1)),
@@ -262,12 +303,11 @@ impl Session<'_> {
                 self.advance(resource, units);
             }
         }
-        self.limiter.charge(&load, now);
+        self.limiter.charge(load, now);
         if is_reserved {
             let minimum = &mut self.limiter.accounts[self.account].minimum;
-            minimum.iter_mut().for_each(|bucket| bucket.charge(parts, now));
+            minimum.iter_mut().for_each(|bucket| bucket.charge(parts(Rate::Bytes.cost(load)), now));
         }
-        self.in_flight += 1;
         Ok(())
     }
 

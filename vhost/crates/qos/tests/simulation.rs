@@ -206,6 +206,30 @@ fn minimum_with_huge_requests_cannot_lift_the_bandwidth_of_its_group() {
 }
 
 #[test]
+fn enormous_request_holds_no_neighbour_up() {
+    let mut world = World::new(spec(&[(Rate::Bytes, 100 << 20)]), US);
+    world.add(0, Share::default(), 4, Direction::Read, 4 << 30);
+    world.add_reader(1, Share::default(), 32);
+    let got = world.run(2 * SECOND);
+    assert_eq!(got[0], 0.0);
+    assert_near(got[1], 25_600.0, 5.0);
+}
+
+#[test]
+fn restarting_a_queue_does_not_refill_its_minimum() {
+    let mut limiter = Limiter::new(&Spec { depth: 1, ..Spec::default() }, SECOND);
+    let request = Request { direction: Direction::Read, bytes: 512, since: 0 };
+    let mut admitted = 0;
+    for _ in 0..100 {
+        let seat = limiter.join(0, Share { weight: 1, min_ios_per_sec: 1000 });
+        let mut session = limiter.session(seat, 1, SECOND);
+        admitted += (0..128).take_while(|_| session.admit(request).is_ok()).count();
+        limiter.leave(seat);
+    }
+    assert_eq!(admitted, 51);
+}
+
+#[test]
 fn stopping_again_and_again_borrows_a_minute_at_most() {
     let mut limiter = Limiter::new(&spec(&[(Rate::Ios, 10)]), SECOND);
     let request = Request { direction: Direction::Write, bytes: 512, since: 0 };

@@ -130,7 +130,11 @@ impl EventLoop {
                     self.look_ticks += now.saturating_sub(before);
                 }
                 last_events = now;
-                if has_mail || self.local.changed.get() || self.local.close_watches.get() > 0 {
+                // What ends a sleep says nothing of what looks would find.
+                if has_mail
+                    || !block && self.local.changed.get()
+                    || self.local.close_watches.get() > 0
+                {
                     last_found = now;
                 }
                 periods = if now.wrapping_sub(last_found) < calm_after { alert } else { calm };

@@ -59,9 +59,27 @@ fn amend(spec: &mut Spec, rates: &[(Rate, u64)], burst_ms: Option<u32>) {
     spec.burst_ms = burst_ms.unwrap_or(spec.burst_ms);
 }
 
+/// The saved settings of a group's members that could not be restored.
+fn absent_members(target: &Target, group: &str) -> Vec<Value> {
+    let pending = target.state.iter().flat_map(|state| state.pending());
+    let is_absent = |params: &Value| {
+        params["group"] == group
+            && params["name"].as_str().is_some_and(|it| target.bdevs.get(it).is_err())
+    };
+    pending.map(|(step, _)| step.params).filter(is_absent).collect()
+}
+
+fn absent_minimums(target: &Target) -> impl Fn(&str) -> u128 {
+    let minimum = |params: Value| params["min_ios_per_sec"].as_u64().map(u128::from);
+    move |group| absent_members(target, group).into_iter().filter_map(minimum).sum()
+}
+
 fn apply(target: &Target, name: &str, change: impl FnOnce(&mut Policy)) -> Reply {
     let bdev = target.bdevs.get(name).map_err(bdev_error)?;
-    target.groups.apply(&target.bdevs, &bdev, change).map_err(bdev_error)?;
+    target
+        .groups
+        .apply(&target.bdevs, &bdev, absent_minimums(target), change)
+        .map_err(bdev_error)?;
     Ok(true.into())
 }
 
@@ -107,18 +125,17 @@ fn set_group(target: &Arc<Target>, mut params: Value) -> Reply {
         amend(spec, &rates, burst_ms);
         spec.depth = queue_depth.unwrap_or(spec.depth);
     };
-    target.groups.set(&target.bdevs, &name, change).map_err(bdev_error)?;
+    target.groups.set(&target.bdevs, &name, absent_minimums(target), change).map_err(bdev_error)?;
     Ok(true.into())
 }
 
 fn delete_group(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String });
-    let mut pending = target.state.iter().flat_map(|state| state.pending());
-    if let Some((step, _)) = pending.find(|(step, _)| step.params["group"] == name) {
+    if let Some(member) = absent_members(target, &name).first() {
         return Err(Error::invalid_params(format!(
             "{}, which could not be restored, is in group {name:?}; call penstock_state_retry or \
              penstock_state_forget first",
-            step.params["name"]
+            member["name"]
         )));
     }
     target.groups.delete(&target.bdevs, &name).map_err(bdev_error)?;

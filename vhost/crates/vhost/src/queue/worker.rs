@@ -159,14 +159,14 @@ impl<P: Protocol> Worker<P> {
     #[cold]
     fn heed(&mut self, stop: u8) {
         let path = self.path.as_mut().expect("not polled once finished");
+        if stop != GO_ON && stop != PAUSE {
+            path.channels.iter_mut().for_each(Channel::hurry);
+        }
         if stop == GO_ON {
             self.quota = self.fault.map(|_| 0);
             self.link.gauge.stop.store(0, Ordering::Relaxed);
             let _ = self.link.outcome.send(None);
         } else if self.quota.is_none() {
-            if stop != PAUSE {
-                path.channels.iter_mut().for_each(Channel::hurry);
-            }
             let waiting = path.ring.pending().into();
             self.quota =
                 Some(if stop == Drain::Available as u8 { waiting } else { path.ring.unfinished() });
