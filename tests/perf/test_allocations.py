@@ -1,11 +1,14 @@
 """The real daemon allocates nothing while it serves I/O."""
 
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from penstock.target import running_target
+
+from ..target.remotes import Far, attach
 
 REQUESTS = 5000
 
@@ -23,18 +26,22 @@ def allocations(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("generator", [["--poll"], ["--indirect", "-q", 1]], ids=["busy", "light"])
-@pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring"])
+@pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring", "remote"])
 def test_io_allocates_nothing(kind, generator, allocations, folder, perf, wait_until, monkeypatch):
-    with running_target(folder) as target:
+    with ExitStack() as stack, running_target(folder) as target:
         monkeypatch.delenv("LD_PRELOAD")
         call = target.client.call
-        if kind in ("aio", "uring"):
+        base = "base"
+        if kind == "remote":
+            far = stack.enter_context(Far(folder / "far"))
+            (base,) = attach(target.client, far.ports[0], hdgst=True, ddgst=True)
+        elif kind in ("aio", "uring"):
             with (folder / "disk").open("wb") as file:
                 file.truncate(8 << 20)
             call(f"bdev_{kind}_create", name="base", filename=str(folder / "disk"))
         else:
             call(f"bdev_{kind}_create", name="base", num_blocks=2048, block_size=4096)
-        first, second = call("bdev_split_create", base_bdev="base", split_count=2)
+        first, second = call("bdev_split_create", base_bdev=base, split_count=2)
         call("vhost_create_blk_controller", ctrlr="b", dev_name=first)
         call("vhost_create_scsi_controller", ctrlr="s")
         call("vhost_scsi_controller_add_target", ctrlr="s", scsi_target_num=0, bdev_name=second)

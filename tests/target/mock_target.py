@@ -109,7 +109,7 @@ class Connection:
             case 0x7F, 1:
                 self.queue, result = command.words[10] >> 16, 1
             case 0x7F, 4:
-                result = 31 if command.words[11] == 0 else 1 | 2 << 2
+                result = 255 if command.words[11] == 0 else 1 | 2 << 2
             case 0x06, 0:
                 data = page({0: struct.pack("<Q", len(target.disk) // 512), 130: b"\x09"})
             case 0x06, 1:

@@ -17,7 +17,7 @@ from .remotes import LOOPBACK, attach, check_every_size, controller, current_por
 from .rig import noise, round_trips, wait_until
 
 DIGESTS = {"hdgst": True, "ddgst": True}
-KEEP_ALIVE_S = 0.5
+KEEP_ALIVE_S = 1
 
 
 @pytest.fixture
@@ -34,7 +34,9 @@ def near(mock, shared_rig):
     with ExitStack() as guests:
 
         def serve(bdev):
-            guests.callback(shared_rig.detach, guest := shared_rig.guest("blk", bdev))
+            guests.callback(
+                shared_rig.detach, guest := shared_rig.guest("blk", bdev, ring_size=256)
+            )
             return guest
 
         shared_rig.serve_guest = serve
@@ -108,7 +110,7 @@ BAD_WRITES = {
 @pytest.mark.parametrize("case", BAD_WRITES)
 def test_wrong_answer_to_a_write_holds_it_for_twice_the_keep_alive(near, mock, case):
     complaint, answer = BAD_WRITES[case]
-    near.call("bdev_nvme_set_options", keep_alive_timeout_ms=int(KEEP_ALIVE_S * 1000))
+    near.call("bdev_nvme_set_options", keep_alive_timeout_ms=KEEP_ALIVE_S * 1000)
     guest, data = guest_on(near, mock), noise(16 * KIB)
     mock.mischief.append(lambda connection, command: answer(connection, command.id))
     logged, began = len(near.log()), time.monotonic()
@@ -167,8 +169,8 @@ def test_peer_that_stops_reading_leaves_other_disks_and_rpc_alone_and_the_reacto
     mock.capsule_bytes = 128 * KIB
     stalled, local, resume = guest_on(near, mock), near.serve_guest(near.bdev()), threading.Event()
     mock.mischief.append(lambda c, command: resume.wait(DEADLINE_S) and c._io(command))
-    blocks = [noise(512 * KIB) for _ in range(16)]
-    writes = [stalled.begin_write(n * 512 * KIB, data) for n, data in enumerate(blocks)]
+    blocks = [noise(128 * KIB) for _ in range(64)]
+    writes = [stalled.begin_write(n * 128 * KIB, data) for n, data in enumerate(blocks)]
 
     def is_asleep():
         return near.call("framework_get_reactors")["reactors"][0]["in_interrupt"]

@@ -43,7 +43,9 @@ pub(super) fn connect(
         let link = association.connect(id, entries, &subsystem.settings)?;
         FabricWire::new(link, association.clone(), entries - 1, writes_through)
     };
-    (1..=subsystem.queues).map(wire).collect::<Result<_, _>>().inspect_err(|error| {
+    let wires = (1..=subsystem.queues).map(wire).collect::<Result<_, _>>();
+    // A target that has restarted unnoticed may have given the controller's number to another.
+    wires.and_then(|wires| association.keep_alive().map(|()| wires)).inspect_err(|error| {
         path.note(&subsystem.name, error);
         association.closed.set();
     })
