@@ -148,21 +148,32 @@ def test_write_that_lingers_on_a_cut_path_never_lands_on_a_newer_one(far, relay,
     assert guest.read(0, 4096) == new
 
 
-def test_requests_fail_fast_until_the_target_is_back_and_for_good_after_the_limit(far, near):
+def test_requests_fail_fast_until_the_target_is_back(far, near):
     limits = {"fast_io_fail_timeout_sec": 1, "ctrlr_loss_timeout_sec": -1}
     patient = near.guest("blk", *attach(near, far.ports[0], **limits))
-    attach(near, far.ports[1], name="S", ctrlr_loss_timeout_sec=1)
     far.kill()
 
     with pytest.raises(DiskError):
         patient.read(0, 512)
     assert controller(near)["state"] == "unreachable"
-    wait_until(lambda: controller(near, "S")["state"] == "failed")
     far.start()
 
     wait_until(lambda: controller(near)["state"] == "enabled")
     assert round_trips(patient)
-    assert "no path came back" in controller(near, "S")["ctrlrs"][0]["last_error"]
+
+
+def test_requests_fail_for_good_after_the_limit_until_a_new_attach(far, near):
+    guest = near.guest("blk", *attach(near, far.ports[0], ctrlr_loss_timeout_sec=1))
+    far.kill()
+    with pytest.raises(DiskError):
+        guest.read(0, 512)
+    far.start()
+
+    assert controller(near)["state"] == "failed"
+    assert "no path came back" in controller(near)["ctrlrs"][0]["last_error"]
+    near.detach(guest)
+    near.call("bdev_nvme_detach_controller", name="R")
+    assert round_trips(near.guest("blk", *attach(near, far.ports[0])))
 
 
 def test_namespace_that_grows_is_followed(far, near):
@@ -171,6 +182,20 @@ def test_namespace_that_grows_is_followed(far, near):
     far.rig.call("bdev_aio_rescan", name="disk")
     wait_until(lambda: guest.geometry()[0] == 24 * MIB)
     assert round_trips(guest, 23 * MIB)
+
+
+def test_number_of_a_removed_namespace_never_reaches_the_volume_that_gets_it(far, near):
+    call, other = far.rig.call, far.rig.bdev()
+    call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": far.rig.bdev()})
+    removed, kept = (near.guest("blk", bdev) for bdev in attach(near, far.ports[0]))
+    call("nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
+    wait_until(lambda: "namespaces [1] are gone" in near.log())
+    call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": other, "nsid": 1})
+
+    with pytest.raises(DiskError):
+        removed.write(0, noise(512))
+    assert far.rig.iostat(other)["num_write_ops"] == 0
+    assert round_trips(kept)
 
 
 def test_upgrade_and_restart_keep_volumes_and_paths_though_one_is_down(

@@ -269,6 +269,8 @@ def test_second_path_must_be_new_and_agree_with_the_first(near, mock):
         attach(near, mock.port)
     with pytest.raises(RpcError, match="already names"):
         attach(near, mock.listen(), multipath="disable")
+    with pytest.raises(RpcError, match="Rn1 is that namespace already"):
+        attach(near, mock.listen(), name="S")
     with pytest.raises(RpcError, match="all its paths share"):
         attach(near, mock.listen(), hostnqn="nqn.2025-01.org.example:other")
     with pytest.raises(RpcError, match="no such path"):

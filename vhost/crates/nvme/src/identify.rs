@@ -50,6 +50,15 @@ impl Namespace {
     pub fn block_bytes(&self) -> u32 {
         1 << self.block_shift
     }
+
+    /// Whether it can go on serving as `was`.
+    pub(crate) fn covers(&self, was: &Self) -> bool {
+        (self.id, self.uuid, self.block_shift) == (was.id, was.uuid, was.block_shift)
+            && self.size_blocks >= was.size_blocks
+            && self.has_write_zeroes >= was.has_write_zeroes
+            && self.deallocates >= was.deallocates
+            && self.zeroes_deallocate >= was.zeroes_deallocate
+    }
 }
 
 struct Page([u8; PAGE_BYTES]);
@@ -169,15 +178,8 @@ impl Identity {
     /// Whether a drive that is now like this can go on serving as `old`. A reset may bring new
     /// firmware, and namespaces that were added or grown.
     pub(crate) fn covers(&self, old: &Self) -> bool {
-        let covers = |now: &Namespace, was: &Namespace| {
-            (now.id, now.uuid, now.block_shift) == (was.id, was.uuid, was.block_shift)
-                && now.size_blocks >= was.size_blocks
-                && now.has_write_zeroes >= was.has_write_zeroes
-                && now.deallocates >= was.deallocates
-                && now.zeroes_deallocate >= was.zeroes_deallocate
-        };
         self.max_transfer_bytes >= old.max_transfer_bytes
-            && old.namespaces.iter().all(|was| self.namespaces.iter().any(|now| covers(now, was)))
+            && old.namespaces.iter().all(|was| self.namespaces.iter().any(|now| now.covers(was)))
     }
 
     /// `optional` has a bit for each optional command.

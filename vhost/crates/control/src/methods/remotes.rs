@@ -89,6 +89,13 @@ pub fn attach(target: &Arc<Target>, params: Value) -> Reply {
         Remote::attach(&name, &endpoints, settings, target.queue_pairs(), drives.options.clone());
     let remote = Arc::new(remote.map_err(failed)?);
     let bdevs = nvme::fabrics::bdevs(&remote).map_err(bdev_error)?;
+    if let Some(twin) = bdevs.iter().find_map(|it| target.bdevs.get(&it.uuid().to_string()).ok()) {
+        let text = format!(
+            "{} is that namespace already; to add a path, give its controller's name",
+            twin.name()
+        );
+        return Err(Error::new(-libc::EEXIST, text));
+    }
     let names = target.add_drive(Drive { kind: Kind::Remote(remote.clone()), bdevs })?;
     let target = Arc::downgrade(target);
     remote.on_growth(move |&namespace| {

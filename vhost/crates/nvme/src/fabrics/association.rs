@@ -12,7 +12,8 @@ use crate::{Error, Health, Identity, Options};
 use fabrics::field::{text, u16_at, u32_at};
 use fabrics::{ANY_CONTROLLER, Connect, ConnectData, Property, Status, opcode, register};
 use rustix::event::{PollFd, PollFlags};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, RwLock};
 use std::time::{Duration, Instant};
 
 const ADMIN_ENTRIES: u16 = 32;
@@ -36,6 +37,8 @@ pub(super) struct Association {
     /// For admin commands other than keep-alives.
     timeout: Duration,
     in_capsule_bytes: usize,
+    /// The numbers that no longer name our namespaces, and whether there are any.
+    gone: (RwLock<Vec<u32>>, AtomicBool),
     pub controller_id: u16,
     /// The most that an I/O queue may have.
     pub entries: u16,
@@ -110,6 +113,7 @@ impl Association {
             admin: Mutex::new(admin),
             timeout: settings.connect_timeout,
             in_capsule_bytes: 0,
+            gone: Default::default(),
             controller_id,
             entries: 0,
             has_cache: true,
@@ -212,6 +216,17 @@ impl Association {
         Health::read(&mut self)
     }
 
+    pub fn set_gone(&self, ids: Vec<u32>) {
+        let has_any = !ids.is_empty();
+        let _old = std::mem::replace(&mut *self.gone.0.write().unwrap(), ids);
+        self.gone.1.store(has_any, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn is_gone(&self, nsid: u32) -> bool {
+        self.gone.1.load(Ordering::Acquire) && self.gone.0.read().unwrap().contains(&nsid)
+    }
+
     /// Makes I/O queue `id`, which counts from 1.
     pub fn connect(
         &self,
@@ -239,12 +254,17 @@ impl Association {
     /// Watches the admin queue for a while. Returns whether the target has announced a change.
     pub fn wait_for_change(mut self: &Self, period: Duration) -> Result<bool, Error> {
         const CHANGED_NAMESPACES: u32 = 4;
+        /// So that a target cannot keep the thread busy with events.
+        const PAUSE: Duration = Duration::from_millis(10);
         let deadline = Instant::now() + period;
-        // The whole period even after an event, so that a target cannot keep the thread busy.
+        self.closed.wait(PAUSE);
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             let listening = self.admin.lock().unwrap().listen()?;
             if self.closed.is_set() {
                 return Err(super::Broken::Closed.into());
+            }
+            if self.admin.lock().unwrap().event.is_some() {
+                break;
             }
             if let Some((fd, events)) = &listening {
                 let closed = PollFd::new(self.closed.signal(), PollFlags::IN);

@@ -4,7 +4,7 @@
 use super::admin::Latch;
 use super::association::Association;
 use super::{Endpoint, Settings};
-use crate::{Error, Identity, SharedOptions};
+use crate::{Error, Identity, Namespace, SharedOptions};
 use reactor::Signal;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -34,7 +34,7 @@ pub(super) struct Known {
 impl Known {
     fn follow_sizes(&mut self, now: &Identity) {
         for known in &mut self.identity.namespaces {
-            let same = now.namespaces.iter().find(|it| (it.id, it.uuid) == (known.id, known.uuid));
+            let same = now.namespaces.iter().find(|it| it.covers(known));
             known.size_blocks = same.map_or(0, |it| it.size_blocks).max(known.size_blocks);
         }
     }
@@ -71,16 +71,22 @@ impl Subsystem {
         }
     }
 
-    /// Follows a change that the target has announced. A namespace that is gone fails by itself.
-    fn review(&self, now: &Identity) -> Result<(), Error> {
+    /// Follows a change that the target has announced.
+    fn review(&self, association: &Association) -> Result<(), Error> {
+        let now = association.identify()?;
         let mut known = self.known.lock().unwrap();
         let known = known.as_mut().expect("the association was admitted");
-        let mut remaining = known.identity.clone();
-        remaining.namespaces.retain(|was| now.namespaces.iter().any(|it| it.id == was.id));
-        if !now.covers(&remaining) {
-            return Err(Error::Changed);
+        let is_gone = |was: &&Namespace| !now.namespaces.iter().any(|it| it.covers(was));
+        let gone: Vec<_> =
+            known.identity.namespaces.iter().filter(is_gone).map(|it| it.id).collect();
+        if !gone.is_empty() {
+            tracing::warn!(
+                "{}: namespaces {gone:?} are gone or changed; their requests fail",
+                self.name
+            );
         }
-        known.follow_sizes(now);
+        association.set_gone(gone);
+        known.follow_sizes(&now);
         self.news.signal();
         Ok(())
     }
@@ -206,7 +212,7 @@ impl Path {
         while !self.ended.is_set() {
             subsystem.keep_alive(association)?;
             if association.wait_for_change(association.keep_alive_timeout / 4)? {
-                subsystem.review(&association.identify()?)?;
+                subsystem.review(association)?;
             }
         }
         Ok(())

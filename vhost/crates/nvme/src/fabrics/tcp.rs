@@ -77,10 +77,15 @@ fn wait(fd: BorrowedFd<'_>, events: PollFlags, deadline: Instant) -> Result<bool
 fn open_socket(dial: &Dial) -> io::Result<OwnedFd> {
     let family = if dial.target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None).map_err(|error| match error {
-        Errno::NOSYS => io::Error::other("the network is forbidden; restart penstockd, without --no-network"),
-        _ => error.into(),
-    })?;
+    let socket =
+        rustix::net::socket_with(family, SocketType::STREAM, flags, None).map_err(|error| {
+            match error {
+                Errno::NOSYS => io::Error::other(
+                    "the network is forbidden; restart penstockd, without --no-network",
+                ),
+                _ => error.into(),
+            }
+        })?;
     sockopt::set_tcp_nodelay(&socket, true)?;
     // Otherwise the kernel would go on sending old writes after the close, or after our death.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;

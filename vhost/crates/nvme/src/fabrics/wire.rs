@@ -86,6 +86,10 @@ impl FabricWire {
         if self.broken.is_some() {
             return true;
         }
+        // The number may be given to another's volume at any time. No namespace has 0, so it fails.
+        if self.association.is_gone(command.nsid) {
+            command.nsid = 0;
+        }
         if matches!(command.opcode, opcode::WRITE | opcode::WRITE_ZEROES) {
             command.words[2] |= self.write_flags;
         }
