@@ -59,3 +59,31 @@ def test_io_allocates_nothing(kind, generator, allocations, folder, perf, wait_u
 
         assert connected > at_start, "connecting allocates, so the counter must have moved"
         assert allocations() == connected
+
+
+def test_io_over_nvme_tcp_allocates_nothing(
+    allocations, folder, perf_nvme, wait_until, monkeypatch
+):
+    nqn = "nqn.2025-01.org.example:disk"
+    with running_target(folder) as target:
+        monkeypatch.delenv("LD_PRELOAD")
+        call = target.client.call
+        call("bdev_malloc_create", name="disk", num_blocks=2048, block_size=4096)
+        call("nvmf_create_transport", trtype="tcp")
+        call("nvmf_create_subsystem", nqn=nqn, allow_any_host=True)
+        call("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": "disk"})
+        address = {"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": "0"}
+        call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address)
+        port = call("nvmf_subsystem_get_listeners", nqn=nqn)[0]["address"]["trsvcid"]
+
+        def writes():
+            return call("bdev_get_iostat")["bdevs"][0]["num_write_ops"]
+
+        at_start, where = allocations(), f"trtype:tcp traddr:127.0.0.1 trsvcid:{port} subnqn:{nqn}"
+        perf_nvme.start("-w", "randrw", "-t", 120, "-r", where)
+        wait_until(lambda: writes() > 100)
+        connected, goal = allocations(), writes() + REQUESTS // 2
+        wait_until(lambda: writes() > goal)
+
+        assert connected > at_start, "connecting allocates, so the counter must have moved"
+        assert allocations() == connected

@@ -4,6 +4,7 @@ import json
 import signal
 import struct
 import uuid
+from contextlib import suppress
 
 import pytest
 
@@ -243,7 +244,8 @@ def test_write_left_in_the_network_is_never_served_after_a_reconnect(rig):
     old.send(capsule[:-1])
     new = export.host().queue()
     new.write(0, data := noise(4096))
-    old.send(capsule[-1:])
+    with suppress(ConnectionError):
+        old.send(capsule[-1:])
     old.await_end()
     assert new.read(0, 4096) == data
 

@@ -78,8 +78,6 @@ pub struct Connection {
     /// The socket may have bytes, or room. Its events are edge-triggered.
     pub is_readable: bool,
     pub is_writable: bool,
-    /// No event will follow, so the socket is read to its end.
-    pub is_hung_up: bool,
     is_greeted: bool,
     reader: Reader,
     /// The slot whose data is arriving.
@@ -105,7 +103,6 @@ impl Connection {
             queue,
             is_readable: false,
             is_writable: true,
-            is_hung_up: false,
             is_greeted: false,
             reader: Reader::of_host(),
             filling: 0,
@@ -136,7 +133,8 @@ impl Connection {
         now: Ticks,
     ) -> bool {
         let mut exchange = || -> Result<bool, End> {
-            let received = self.is_readable && self.receive(socket, inbox, commons, now)?;
+            let receives = self.is_readable && !self.queue.is_closed();
+            let received = receives && self.receive(socket, inbox, commons, now)?;
             let Self { queue, slots, outbox, .. } = self;
             let mut finished = false;
             queue.poll(now, |tag, completion| {
@@ -215,7 +213,7 @@ impl Connection {
             Err(Errno::AGAIN) => 0,
             other => other?.0,
         };
-        self.is_readable = count == room.len() || self.is_hung_up && count > 0;
+        self.is_readable = count == room.len();
         self.receiving.has_moved |= count > 0;
         let mut input = &room[..count];
         while let Some(event) = self.reader.next(&mut input)? {

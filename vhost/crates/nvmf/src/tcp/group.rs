@@ -96,8 +96,11 @@ impl Group {
             let (key, flags) = (event.data.u64() as usize, event.flags);
             let member = self.members[key].as_mut().expect("a socket leaves the epoll first");
             let connection = &mut member.connection;
-            connection.is_hung_up |= flags.intersects(ENDS);
-            connection.is_readable |= flags.intersects(ENDS | EventFlags::IN);
+            // What it has left unread is not served: it may be sending that elsewhere by now.
+            if flags.intersects(ENDS) {
+                connection.queue.close(None);
+            }
+            connection.is_readable |= flags.contains(EventFlags::IN);
             connection.is_writable |= flags.contains(EventFlags::OUT);
             if !std::mem::replace(&mut member.is_active, true) {
                 self.active.push_back(key);
