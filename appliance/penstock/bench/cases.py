@@ -148,6 +148,16 @@ class IdleCase:
 
 
 @dataclass(frozen=True)
+class FabricsCase:
+    """Our NVMe/TCP target over SPDK's, and with many connections over its own peak."""
+
+    name: str
+    iops_goal: float = 1.2
+    latency_goal: float = 1.0
+    crowd_goal: float = 0.9
+
+
+@dataclass(frozen=True)
 class LayerCase:
     """The block layer over the bare NVMe driver, on a controller in memory that moves no data."""
 
@@ -250,7 +260,7 @@ class Row:
 LimitCase = PaceCase | UnreachedCase | SharingCase
 CostCase = LayerCase | EngineCase
 RatioCase = Case | ReadCase | FirstWriteCase
-AnyCase = RatioCase | ScaleCase | IdleCase | CostCase | UpgradeCase | LimitCase | Row
+AnyCase = RatioCase | ScaleCase | IdleCase | FabricsCase | CostCase | UpgradeCase | LimitCase | Row
 
 _BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
 _SCSI_GOALS = {SPDK: 1.5}
@@ -308,6 +318,7 @@ CASES: tuple[AnyCase, ...] = (
     FirstWriteCase("lvol-first-clone", "clone", 2 * GIB, 32 * GIB, {SPDK: 2.0}),
     ScaleCase("lvol-scale"),
     IdleCase("idle-memory"),
+    FabricsCase("nvmf-tcp"),
     LayerCase("block-layer", 128),
     EngineCase("fio-uring", 32),
     EngineCase("fio-uring-batched", 32, batch=32),

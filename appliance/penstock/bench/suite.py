@@ -14,6 +14,7 @@ from penstock.bench import (
     cases,
     comparison,
     costs,
+    fabrics,
     first_writes,
     idle_memory,
     limits,
@@ -68,6 +69,7 @@ def run(options: Options) -> None:
     cpu_costs: list[costs.Result] = []
     pauses: list[upgrades.Pause] = []
     limit_figures: list[limits.Figure] = []
+    over_tcp: list[fabrics.Result] = []
     for case in selected:
         with _naming(case):
             if isinstance(case, cases.ReadCase):
@@ -80,6 +82,8 @@ def run(options: Options) -> None:
                 figures += scale.measure(case, host, file_dir, progress=say)
             elif isinstance(case, cases.IdleCase):
                 figures += idle_memory.measure(case, host, file_dir, progress=say)
+            elif isinstance(case, cases.FabricsCase) and spdk and fabrics.is_built(spdk):
+                over_tcp = fabrics.measure(spdk, host, runs=runs, seconds=seconds, progress=say)
             elif isinstance(case, cases.UpgradeCase):
                 pauses.append(upgrades.measure(case, host, file_dir, runs=runs, progress=say))
             elif isinstance(case, cases.LimitCase):
@@ -111,6 +115,9 @@ def run(options: Options) -> None:
         tables.append(limits.table(limit_figures))
     if cpu_costs:
         tables += [costs.table(cpu_costs), costs.LEGEND]
+    for case in selected:
+        if isinstance(case, cases.FabricsCase):
+            tables += fabrics.tables(case, over_tcp) if over_tcp else [fabrics.NOT_MEASURED]
     lines = verdicts.judge(table_rows, readings)
     if lines:
         tables += [verdicts.table(lines), verdicts.LEGEND]
@@ -133,6 +140,7 @@ def run(options: Options) -> None:
             "costs": [asdict(cost) for cost in cpu_costs],
             "upgrades": [asdict(pause) for pause in pauses],
             "limits": [asdict(figure) for figure in limit_figures],
+            "fabrics": [asdict(result) for result in over_tcp],
             "samples": [asdict(sample) for sample in samples],
             "table": [asdict(line) for line in lines],
             "table_samples": [asdict(reading) for reading in readings],
