@@ -47,7 +47,7 @@ test-appliance: appliance
 	$(VENV)/bin/pytest tests/appliance/test_appliance.py $(APPLIANCE_PYTEST_ARGS)
 
 test-appliance-long: appliance
-	$(VENV)/bin/pytest tests/appliance/test_long.py $(APPLIANCE_PYTEST_ARGS)
+	$(VENV)/bin/pytest tests/appliance/test_long.py tests/appliance/test_nvmf_plans.py $(APPLIANCE_PYTEST_ARGS)
 
 demo: build
 	build/bin/penstock demo
