@@ -10,28 +10,22 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from .mock_guest.memory import MIB
+from .mock_host import (
+    C2H_DATA,
+    COMMAND,
+    FABRICS,
+    H2C_DATA,
+    IC_REQ,
+    IC_RESP,
+    R2T,
+    READ,
+    RESPONSE,
+    WRITE,
+    digest,
+)
 from .remotes import LOOPBACK, NQN
 
-IC_REQ, IC_RESP, TERMINATE, COMMAND, RESPONSE, H2C_DATA, C2H_DATA, R2T = 0, 1, 3, 4, 5, 6, 7, 9
-FLUSH, WRITE, READ, FABRICS = 0, 1, 2, 0x7F
 LAST, SUCCESS = 4, 8
-FUA = 1 << 30
-
-
-def _crc_of_byte(value):
-    for _ in range(8):
-        value = value >> 1 ^ (0x82F63B78 if value & 1 else 0)
-    return value
-
-
-_CRC_TABLE = [_crc_of_byte(value) for value in range(256)]
-
-
-def digest(data):
-    value = 0xFFFFFFFF
-    for byte in data:
-        value = value >> 8 ^ _CRC_TABLE[(value ^ byte) & 0xFF]
-    return struct.pack("<I", value ^ 0xFFFFFFFF)
 
 
 def page(fields):

@@ -12,7 +12,8 @@ from penstock.target import RpcError
 from .mock_guest.device import DiskError
 from .mock_guest.memory import KIB, MIB
 from .mock_guest.protocol import DEADLINE_S
-from .mock_target import FLUSH, FUA, IC_RESP, LAST, SUCCESS, TERMINATE, WRITE, MockTarget
+from .mock_host import C2H_TERM, FLUSH, FUA, IC_RESP, WRITE
+from .mock_target import LAST, SUCCESS, MockTarget
 from .remotes import LOOPBACK, attach, check_every_size, controller, current_port, reserve_port
 from .rig import noise, round_trips, wait_until
 
@@ -83,7 +84,7 @@ BAD_READS = {
     "data digest": ("data digest", lambda c, id: flipped(c.data(id, 0, JUNK, LAST | SUCCESS), 99)),
     "noise": ("malformed", lambda c, id: JUNK),
     "greeting": ("out of turn", lambda c, id: bytes([IC_RESP, 0, 128, 0, 128]) + bytes(123)),
-    "termination": ("ended", lambda c, id: bytes([TERMINATE, 0, 24, 0, 24]) + bytes(19)),
+    "termination": ("ended", lambda c, id: bytes([C2H_TERM, 0, 24, 0, 24]) + bytes(19)),
     "path error": ("by this path", lambda c, id: c.response(id, 0x302)),
 }
 
