@@ -14,6 +14,7 @@ from . import mock_host as nvme
 from .exports import OTHER_HOST, Export, works
 from .mock_guest.memory import KIB, MIB
 from .mock_host import blocks
+from .remotes import NQN
 from .rig import Rig, noise, round_trips, wait_until
 
 FIELD, SEQUENCE, HEADER_DIGEST, OUT_OF_RANGE, TOO_LONG = 1, 2, 3, 4, 5
@@ -125,26 +126,30 @@ def test_peers_that_hoard_buffers_stay_bounded_and_stop_nobody(rig):
     assert resident_kib < 160 * KIB
 
 
-def test_connections_are_bounded_and_one_stranger_cannot_take_them_all(rig):
-    export = Export(rig, rig.bdev(), penstock_max_connections=8)
-    descriptors = rig.descriptor_count()
+def test_connections_are_bounded_and_strangers_cannot_take_them_all(rig):
+    export = Export(rig, rig.bdev(), penstock_max_connections=16)
+    descriptors, patient = rig.descriptor_count(), export.dial(source="127.0.0.9")
+    strangers = []
+    for number in range(20):
+        strangers.append(export.host(nqn=nvme.DISCOVERY, source="127.0.0.2").admin)
+        if number >= 3:
+            strangers[number - 3].await_end()
+    patient.connect(NQN, OTHER_HOST)
+    host = export.host()
+    queues = []
+    with pytest.raises(ConnectionError):
+        for _ in range(16):
+            queues.append(host.queue())
+    assert 10 <= len(queues) <= 11 and works(queues[-1])
 
-    def admitted(count, source):
-        queues = []
-        for _ in range(count):
-            with suppress(ConnectionError):
-                queues.append(export.dial(source=source))
-        return queues
-
-    strangers = admitted(8, "127.0.0.2")
-    assert len(strangers) == 4
-    queue = export.host().queue()
-    assert len(admitted(8, "127.0.0.3")) == 2 and works(queue)
-    for stranger in strangers:
-        stranger.close()
-    wait_until(lambda: admitted(1, "127.0.0.2"))
     export.call("nvmf_delete_subsystem")
     wait_until(lambda: rig.descriptor_count() <= descriptors + 3)
+
+
+def test_stranger_may_have_only_an_admin_queues_commands_out(rig):
+    queue = Export(rig).dial()
+    queue.send(b"".join(queue.prepare(nvme.WRITE, 1, length=4096)[1] for _ in range(33)))
+    assert queue.await_end() == SEQUENCE
 
 
 def test_random_commands_are_each_answered(rig):

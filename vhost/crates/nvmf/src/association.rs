@@ -8,6 +8,7 @@ use crate::tables::Tables;
 use crate::transport::Ringer;
 use crate::{Kind, Options};
 use fabrics::{ANY_CONTROLLER, Connect, ConnectData, Status, nqn};
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -89,25 +90,36 @@ impl Tables {
         is_own: bool,
         options: &Options,
     ) -> Result<u64, &'static str> {
-        let most = options.max_connections;
-        let alike = || self.members.values().filter(|it| it.kind == kind);
-        // Anyone can be one of those, so one address must not be able to take every place.
-        let is_stranger = |it: &&Member| {
-            it.peer.ip() == peer.ip() && it.seat.as_ref().is_none_or(|it| it.nqn == nqn::DISCOVERY)
-        };
+        let most = options.max_connections as usize;
         if !self.is_serving && !is_own {
             return Err("refused, since the target is starting or stopping");
-        } else if alike().count() >= most as usize {
+        } else if self.members.values().filter(|it| it.kind == kind).count() >= most {
             return Err("refused, since penstock_max_connections is reached");
-        } else if alike().filter(is_stranger).count() >= most as usize / 2 {
-            return Err("refused, since too many of its connections have joined no subsystem");
         }
+        self.make_room_for_stranger(kind, most.div_ceil(4));
         self.last_id += 1;
         let (link, seat) = (None, None);
         let member =
             Member { port, kind, local, peer, link, seat, is_dismissed: false, holds_fence: false };
         self.members.insert(self.last_id, member);
         Ok(self.last_id)
+    }
+
+    /// Anyone can be a stranger, so together they have few places. To refuse one more would shut
+    /// out allowed hosts, which also begin so: the address with the most loses its oldest.
+    fn make_room_for_stranger(&mut self, kind: Kind, most: usize) {
+        let is_stranger = |it: &Member| {
+            let has_joined = it.seat.as_ref().is_some_and(|seat| seat.nqn != nqn::DISCOVERY);
+            it.kind == kind && !it.is_dismissed && !has_joined
+        };
+        let strangers = || self.members.iter().filter(|(_, member)| is_stranger(member));
+        if strangers().count() < most {
+            return;
+        }
+        let mut counts = BTreeMap::<IpAddr, usize>::new();
+        strangers().for_each(|(_, it)| *counts.entry(it.peer.ip()).or_default() += 1);
+        let loser = strangers().max_by_key(|(id, it)| (counts[&it.peer.ip()], Reverse(**id)));
+        self.dismiss(*loser.expect("they were counted").0);
     }
 
     pub fn member(&mut self, id: u64) -> &mut Member {

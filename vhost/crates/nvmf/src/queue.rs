@@ -250,6 +250,16 @@ impl Queue {
         matches!(self.role, Role::Io(_))
     }
 
+    /// Whether its peer could be anyone: it has yet to connect, or is for discovery.
+    #[inline]
+    pub fn is_stranger(&self) -> bool {
+        match &self.role {
+            Role::Stranger => true,
+            Role::Admin(admin) => admin.is_discovery,
+            Role::Io(_) => false,
+        }
+    }
+
     #[inline]
     pub fn is_busy(&self) -> bool {
         !self.answers.is_empty() || matches!(&self.role, Role::Io(io) if io.is_busy())

@@ -11,7 +11,7 @@ use fabrics::{Command, Property, Status, discovery, nqn, opcode, register};
 use reactor::{Ticks, clock};
 use std::time::Duration;
 
-/// For a discovery controller whose host asked for none. Anyone may make one, so none may stay.
+/// The most for a discovery controller. Anyone may make one, so none may stay in silence.
 const DISCOVERY_KEEP_ALIVE_MS: u32 = 120_000;
 
 /// In the registers CC and CSTS.
@@ -38,7 +38,7 @@ mod feature {
 
 pub struct Admin {
     seat: Seat,
-    is_discovery: bool,
+    pub is_discovery: bool,
     configuration: u32,
     keep_alive_ms: u32,
     /// The events that the host has turned on.
@@ -75,7 +75,7 @@ impl Admin {
     /// When the controller ends, if no command comes.
     pub fn deadline(&self, now: Ticks) -> Ticks {
         let ms = match self.keep_alive_ms {
-            0 if self.is_discovery => DISCOVERY_KEEP_ALIVE_MS,
+            0 | DISCOVERY_KEEP_ALIVE_MS.. if self.is_discovery => DISCOVERY_KEEP_ALIVE_MS,
             0 => return Ticks::MAX,
             ms => ms,
         };

@@ -5,6 +5,7 @@
 
 use super::buffers::{Lease, Own, Pools};
 use super::outbox::{Draft, Message, Outbox};
+use crate::transport::ADMIN_ENTRIES;
 use crate::{Options, Queue};
 use dma::Segment;
 use fabrics::tcp::{Event, Fault, Framing, Greeting, MAX_HEADER_BYTES, Pdu, Reader, Transfer};
@@ -266,8 +267,9 @@ impl Connection {
         if capsule_bytes > self.own.small_bytes() {
             return Err(Fault::TooLong);
         }
-        // With none free, the host has overrun its queue.
-        let tag = self.free.pop().ok_or(Fault::Sequence)?;
+        // With none free, the host has overrun its queue. A stranger gets only an admin queue's worth.
+        let is_allowed = |&tag: &u16| tag < ADMIN_ENTRIES || !self.queue.is_stranger();
+        let tag = self.free.pop().filter(is_allowed).ok_or(Fault::Sequence)?;
         let slot = &mut self.slots[usize::from(tag)];
         (slot.command, slot.data, slot.received_bytes) = (*command, Segment::EMPTY, 0);
         if capsule_bytes > 0 {
