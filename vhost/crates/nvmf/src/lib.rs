@@ -7,6 +7,7 @@ mod association;
 mod identify;
 mod own;
 mod queue;
+mod rdma;
 mod subsystem;
 mod tables;
 mod target;

@@ -33,7 +33,7 @@ impl Kind {
     pub(crate) fn start(self, options: &Options) -> Result<Box<dyn Transport>, Error> {
         match self {
             Self::Tcp => Ok(Box::new(crate::tcp::Tcp::new(*options))),
-            Self::Rdma => Err(Error::Invalid("this build has no RDMA transport; use TCP".into())),
+            Self::Rdma => Ok(Box::new(crate::rdma::Rdma::new(*options)?)),
         }
     }
 }
