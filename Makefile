@@ -36,7 +36,7 @@ deb: build
 wheel: build
 	PENSTOCK_PROGRAMS=$(CURDIR)/build/cargo/release $(VENV)/bin/hatchling build -t wheel -d build/dist
 
-.PHONY: images appliance test-appliance test-appliance-long
+.PHONY: images appliance test-appliance test-appliance-long test-fabrics
 images: deps
 	$(VENV)/bin/python appliance/image/build.py
 
@@ -46,8 +46,12 @@ appliance: deb
 test-appliance: appliance
 	$(VENV)/bin/pytest tests/appliance/test_appliance.py $(APPLIANCE_PYTEST_ARGS)
 
-test-appliance-long: appliance
+test-appliance-long: appliance test-fabrics
 	$(VENV)/bin/pytest tests/appliance/test_long.py tests/appliance/test_nvmf_plans.py $(APPLIANCE_PYTEST_ARGS)
+
+test-fabrics: build
+	scripts/install-deps tests/appliance/debian-packages.txt
+	$(VENV)/bin/pytest tests/appliance/test_fabrics.py $(PYTEST_ARGS)
 
 demo: build
 	build/bin/penstock demo
@@ -96,7 +100,7 @@ lint: deps
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/image/build.py appliance/penstock
-	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian appliance/image scripts vm-images | xargs shellcheck
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian appliance/image scripts tests/appliance vm-images | xargs shellcheck
 
 format: deps
 	$(CARGO) fmt

@@ -147,7 +147,7 @@ def serve():
             while unsent:
                 unsent = unsent[port.write(unsent) :]
             if not (line := lines.readline()):
-                return
+                os._exit(0)  # Without waiting for calls in the background.
             name, *arguments = json.loads(line)
             try:
                 answer = {"result": globals()[name](*arguments)}

@@ -23,6 +23,9 @@ ENGINE = "/run/bin/libpenstock_fio.so"
 PROGRAMS = ["bin/penstockd", "bin/penstock-perf", "lib/libpenstock_fio.so"]
 FROM_BASE = ["./boot/vmlinuz-*", "./usr/lib/modules", "./usr/sbin/nvme"]
 FROM_BASE += [f"./usr/lib/*/{library}*.so.*" for library in ("libnvme", "libjson-c")]
+# On loopback, nvme-tcp can put two huge pages in one fragment, and Linux 6.1's hardened usercopy
+# then stops the receiver with a BUG.
+KERNEL_ARGUMENTS = "loglevel=5 oops=panic panic=-1 transparent_hugepage=never"
 EARLY_MODULES = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"]
 
 
@@ -80,7 +83,7 @@ class Linux(Vm):
                 ("-m", str(self.memory_mib)),
                 ("-kernel", kernel),
                 ("-initrd", self._initrd(debian)),
-                ("-append", f"console=ttyS0 loglevel=5 panic=-1 {EMULATED} {told}"),
+                ("-append", f"console=ttyS0 {KERNEL_ARGUMENTS} {EMULATED} {told}"),
                 *AGENT_PORT,
                 *(("-virtfs", f"local,mount_tag={t},{how},path={p}") for t, p in shares.items()),
             ]
