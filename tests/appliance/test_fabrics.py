@@ -180,6 +180,18 @@ class TestOurTarget:
         status, output = machine.call("finish", job)
         assert status == 0, output
 
+    @over_both
+    def test_daemon_that_is_its_own_host_keeps_its_disk_through_an_upgrade(self, host, way):
+        machine, read = host.machine, [{"do": "read", "offset": 0, "size": MIB}]
+        names = {"name": "far", "subnqn": way.nqn, "hostnqn": HOST}
+        machine.rpc("bdev_nvme_attach_controller", **names, **way.address)
+        machine.rpc("vhost_create_blk_controller", ctrlr="far", dev_name="farn1")
+        machine.sh(f"echo {machine.rpc('penstock_upgrade')['pid']} >/run/pid")
+        assert machine.rpc("bdev_nvme_get_controllers")[0]["ctrlrs"][0]["state"] == "enabled"
+        steps = [read[0] | {"do": "write", "seed": 1}, *read]
+        hashes = machine.call("through_vhost", "far", steps, False)
+        assert hashes == machine.call("through_kernel", DISK, read)
+
     @over_rdma
     def test_connections_that_end_leave_no_queue_pair_or_memory_region(self, host):
         def held():

@@ -1,4 +1,4 @@
-//! Tells this process's own TCP connections from other hosts'. A guest reaches a volume that its
+//! Tells this process's own connections from other hosts'. A guest reaches a volume that its
 //! own target exports through the initiator, whose stores and drives must open before other hosts
 //! are let in, and close after they have left.
 
@@ -7,7 +7,8 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-/// The local and remote address of each IP socket that is connected.
+/// The local and remote address of each IP socket that is connected, and of each RDMA queue pair
+/// of the initiator.
 pub fn connections() -> HashSet<(SocketAddr, SocketAddr)> {
     let ends = |entry: std::fs::DirEntry| {
         let number = entry.file_name().to_str()?.parse().ok()?;
@@ -15,5 +16,11 @@ pub fn connections() -> HashSet<(SocketAddr, SocketAddr)> {
         let fd = unsafe { BorrowedFd::borrow_raw(number) };
         Some((getsockname(fd).ok()?.try_into().ok()?, getpeername(fd).ok()??.try_into().ok()?))
     };
-    std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().filter_map(ends).collect()
+    std::fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(ends)
+        .chain(rdma::outgoing())
+        .collect()
 }

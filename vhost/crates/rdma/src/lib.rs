@@ -16,7 +16,7 @@ pub use completions::{Batch, Completion, Completions};
 pub use manager::{Device, Event, Events, Id, Key, Request};
 pub use memory::{Access, Domain, Limits, Region, Remote, Span};
 pub use pages::{Pages, Run};
-pub use pair::{Pair, Receives, SharedReceives, Work};
+pub use pair::{Pair, Receives, SharedReceives, Work, outgoing};
 
 use std::ffi::CStr;
 use std::io;

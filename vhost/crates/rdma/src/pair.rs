@@ -1,9 +1,10 @@
 //! A reliable connection's queue pair, and the work that is posted on it.
 
 use crate::sys::{self, BATCH, Handle, checked, made};
-use crate::{Completions, Domain, Error, Id, Remote, Span, cannot};
+use crate::{Completions, Domain, Error, Id, Key, Remote, Span, cannot};
 use std::io;
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 
 const WRITE: u8 = 0;
 const SEND: u8 = 2;
@@ -11,6 +12,13 @@ const READ: u8 = 4;
 const SEND_WITH_INVALIDATE: u8 = 9;
 const SIGNALLED: u8 = 2;
 const INLINE: u8 = 8;
+
+static OUTGOING: Mutex<Vec<(Key, (SocketAddr, SocketAddr))>> = Mutex::new(Vec::new());
+
+/// The local and the remote address of each connection that this process has asked for.
+pub fn outgoing() -> Vec<(SocketAddr, SocketAddr)> {
+    OUTGOING.lock().unwrap().iter().map(|&(_, ends)| ends).collect()
+}
 
 /// Something to send. It completes under its `tag`.
 #[repr(C)]
@@ -134,6 +142,8 @@ impl Pair {
     /// Asks the peer for a connection on which only the peer reads. An event gives the answer.
     pub fn connect(&self, private: &[u8]) -> Result<(), Error> {
         let reads_in = self.completions.domain.limits().reads_in;
+        let ends = (self.id.local_address(), self.id.peer_address());
+        OUTGOING.lock().unwrap().push((self.id.key(), ends));
         self.join(false, private, reads_in, 0).map_err(cannot("connect"))
     }
 
@@ -188,6 +198,7 @@ impl Pair {
 
 impl Drop for Pair {
     fn drop(&mut self) {
+        OUTGOING.lock().unwrap().retain(|&(key, _)| key != self.id.key());
         // SAFETY: the identifier is alive and has a pair.
         unsafe { sys::shim_rdma_qp_free(self.id.handle) }
     }

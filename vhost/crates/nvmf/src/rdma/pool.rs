@@ -1,5 +1,6 @@
 //! Registered buffers for commands' data, which a group's connections share.
 
+use crate::transport::PAGE_BYTES;
 use dma::Segment;
 use rdma::{Pages, Region, Run, Span};
 
@@ -13,15 +14,18 @@ pub enum Class {
     #[default]
     Open,
     Io,
+    /// One page for each of the others, so that a full pool keeps no host from connecting.
+    Reserve,
 }
 
 impl Class {
     /// Where in the region its pool starts, and its length.
     const fn bytes(self) -> (usize, usize) {
-        const OPEN_BYTES: usize = 4 << 20;
+        const MIB: usize = 1 << 20;
         match self {
-            Self::Open => (0, OPEN_BYTES),
-            Self::Io => (OPEN_BYTES, 32 << 20),
+            Self::Open => (0, 2 * MIB),
+            Self::Reserve => (2 * MIB, 4 * MIB),
+            Self::Io => (6 * MIB, 32 * MIB),
         }
     }
 }
@@ -57,16 +61,23 @@ impl Loan {
 }
 
 /// For each class, its pages and how many bytes of them are free.
-pub struct Pool([(Pages, usize); 2]);
+pub struct Pool([(Pages, usize); 3]);
 
 impl Pool {
     pub fn new() -> Self {
-        Self([Class::Open, Class::Io].map(|it| (Pages::new(it.bytes().1), it.bytes().1)))
+        Self(
+            [Class::Open, Class::Io, Class::Reserve]
+                .map(|it| (Pages::new(it.bytes().1), it.bytes().1)),
+        )
     }
 
     /// `held_bytes` is the borrower's account.
     #[inline]
     pub fn lend(&mut self, class: Class, len_bytes: usize, held_bytes: &mut usize) -> Option<Loan> {
+        let class = match class {
+            Class::Open if *held_bytes == 0 && len_bytes <= PAGE_BYTES as usize => Class::Reserve,
+            other => other,
+        };
         let (pages, free_bytes) = &mut self.0[class as usize];
         if *held_bytes * SHARE > *free_bytes {
             return None;
@@ -101,5 +112,6 @@ mod tests {
         while hoard(Class::Open) > 0 {}
         assert!(hoard(Class::Io) >= 4 << 20);
         assert!((0..16).all(|_| hoard(Class::Io) > 0));
+        assert!((0..1000).all(|_| pool.lend(Class::Open, 4096, &mut 0).is_some()));
     }
 }
