@@ -162,11 +162,8 @@ class _WithoutGuests(_Guestless[BdevPlan]):
         ]
 
     def obstacles(self, setting: Setting) -> list[str]:
-        try:
-            bdev_runner.check(self.plan, force=setting.force)
-        except PenstockError as error:
-            return [str(error)]
-        return []
+        found = why_not(lambda: bdev_runner.check(self.plan, force=setting.force))
+        return [found] if found else []
 
     def run(
         self,

@@ -34,6 +34,7 @@ pub enum Job {
 
 pub struct Request {
     parcel: Parcel,
+    status: Status,
     command: Command,
     segments: Vec<Segment>,
     done_bytes: u64,
@@ -99,23 +100,19 @@ impl Request {
 
     fn send(self: Box<Self>, job: impl FnOnce(Box<Self>) -> Job) {
         let jobs = self.jobs.clone();
-        if let Err(refused) = jobs.send(job(self)) {
-            refused.0.abandon();
-        }
+        drop(jobs.send(job(self)));
     }
 
     fn finish(mut self, status: Status) {
-        self.parcel.execute(|_| status);
-        self.home.send(self.parcel);
+        self.status = status;
     }
 }
 
-impl Job {
-    /// For an image that is closed.
-    fn abandon(self) {
-        if let Self::Step(request) | Self::Fail(request, _) = self {
-            request.finish(Status::Failed);
-        }
+/// It goes home however it ends, so one that meets a closing image fails and is not lost.
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.parcel.execute(|_| self.status);
+        self.home.send(std::mem::take(&mut self.parcel));
     }
 }
 
@@ -152,7 +149,6 @@ pub fn serve(image: &Image, jobs: Receiver<Job>) {
             Job::End => break,
         }
     }
-    jobs.try_iter().for_each(Job::abandon);
 }
 
 /// One reactor's way to the image.
@@ -174,6 +170,7 @@ impl Port {
     fn send(&mut self, io: Io) {
         let mut request = Box::new(Request {
             parcel: Parcel::default(),
+            status: Status::Failed,
             command: io.command(),
             segments: io.segments().into(),
             done_bytes: 0,
