@@ -108,10 +108,13 @@ def unshare(
         leaving = remote.gather([each.start(_check_idle, fleet, plan) for each in team])
         leaving.append(target.call("penstock_nvme_get_host_nqn"))
         controllers = target.call("nvmf_subsystem_get_controllers", nqn=existing.nqn)
-        if others := sorted({each["hostnqn"] for each in controllers} - set(leaving)):
+        # A host that is between two attempts to reconnect may have a guest on it too.
+        users = {*existing.hosts, *(each["hostnqn"] for each in controllers)}
+        if others := sorted(users - set(leaving)):
             raise PenstockError(
-                f"disk {name} is still connected to {', '.join(others)}; name each such host "
-                "with --from, or disconnect it there"
+                f"disk {name} is still shared with {', '.join(others)}; name each such host "
+                "with --from, or shut it out with `penstock rpc nvmf_subsystem_remove_host "
+                f"nqn={existing.nqn} host=HOST_NQN`"
             )
         with processes.uninterrupted():
             remote.gather([each.start(_remove, fleet, plan) for each in team])

@@ -79,6 +79,10 @@ def test_volume_is_shared_with_the_named_host_alone_and_comes_back(lan):
             **Endpoint.parse(a.address).parameters,
         )
     assert "name each such host with --from" in a.penstock("disk", "unshare", "data", status=1)
+    away = {"nqn": subsystem["nqn"], "host": "nqn.2014-08.org.example:away"}
+    here.call("nvmf_subsystem_add_host", **away)
+    assert away["host"] in a.penstock("disk", "unshare", "data", "--from", "b", status=1)
+    here.call("nvmf_subsystem_remove_host", **away)
 
     a.penstock("disk", "unshare", "data", "--from", "b")
 
