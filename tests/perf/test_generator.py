@@ -91,7 +91,10 @@ def test_workload_reads_and_writes_as_its_name_says(perf, export, workload):
     total = perf.report("--blk", disk.socket, "-w", workload)["total"]
     reads, writes = not workload.endswith("write"), not workload.endswith("read")
     assert (total["reads"] > 0, total["writes"] > 0) == (reads, writes)
-    assert any(disk.image.read_bytes()) == writes
+    assert (disk.image.stat().st_blocks > 0) == writes
+    # A mixed load writes back the zeroes that it has read, and may cover all else with them.
+    if reads != writes:
+        assert any(disk.image.read_bytes()) == writes
 
 
 def test_total_adds_up_the_devices_of_all_threads(perf, export):
