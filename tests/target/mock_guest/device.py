@@ -143,6 +143,11 @@ class Device:
         tell(Message.SET_VRING_CALL, u64(index), [ring.call_fd])
         if enable and self.features & protocol.F_PROTOCOL:
             self.enable_ring(index)
+        self.await_queues()
+
+    def await_queues(self):
+        """The target starts queues after it has answered a message, and before it reads another."""
+        self.link.ask_number(Message.GET_FEATURES)
 
     def enable_ring(self, index, enabled=True):
         self.link.tell(Message.SET_VRING_ENABLE, state(index, enabled))
