@@ -136,6 +136,7 @@ class Rig(ExitStack):
         return self.await_exit()
 
     def upgrade(self, **params):
+        params.setdefault("drain_timeout_ms", DEADLINE_S * 1000 // 2)
         reply, old = self.call("penstock_upgrade", **params), self.process
         self.process, self.proc = Successor(reply["pid"]), Path(f"/proc/{reply['pid']}")
         assert old.wait(DEADLINE_S) == 0
@@ -238,8 +239,17 @@ class Rig(ExitStack):
         return self.status(guest)["sessions"][0]["inflight_task_cnt"]
 
     def await_taken(self, guest, request):
-        """Wait until the target has fetched a guest's only request."""
+        """Wait until the target has fetched a guest's only request. After earlier ones, call
+        `await_idle` before making it."""
         wait_until(lambda: self.in_flight(guest) or request.is_done())
+
+    def await_idle(self, guest):
+        """A request is counted as in flight until just after the guest has its answer."""
+        wait_until(lambda: not self.in_flight(guest))
+
+    def await_sleep(self):
+        """Wait until the first reactor has stopped polling."""
+        wait_until(lambda: self.call("framework_get_reactors")["reactors"][0]["in_interrupt"])
 
     def iostat(self, bdev):
         return self.call("bdev_get_iostat", name=bdev)["bdevs"][0]

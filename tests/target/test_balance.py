@@ -4,15 +4,14 @@ import itertools
 import json
 import os
 import resource
-import subprocess
 import time
-from contextlib import contextmanager
 
 import pytest
 
-from penstock import host, processes
+from penstock import host
 from penstock.target import RpcError
 
+from .loads import load
 from .mock_guest.memory import KIB, PAGE
 from .mock_guest.protocol import DEADLINE_S
 from .mock_guest.scsi import GOOD, compare_and_write
@@ -57,21 +56,6 @@ def move_over(rig, cores, guest, **options):
     assert places(rig)[queue] == other
 
 
-@contextmanager
-def load(rig, controllers, *flags):
-    """`penstock-perf` must find nothing wrong for the length of the block."""
-    sockets = [f"--{name.split('.')[0]}={rig.socket(name)}" for name in controllers]
-    command = [processes.find_own_program("penstock-perf"), "vhost", *sockets, *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                process.kill()
-            else:
-                assert process.returncode == 0, process.stderr.read()
-
-
 def test_moves_under_verified_load_lose_and_repeat_no_request(rig, cores):
     stacks = itertools.product(["blk", "scsi"], ["split-uring", "thin-malloc"])
     bdevs = {}
@@ -108,6 +92,7 @@ def test_queue_stays_and_goes_on_when_a_request_is_slow(rig, cores, kind):
     rig.call("bdev_error_create", base_name=base)
     guest, bdev = rig.guest(kind, f"EE_{base}"), f"EE_{base}"
     guest.read(0, 512)
+    rig.await_idle(guest)
     fault = {"io_type": "read", "error_type": "pending", "penstock_timeout_ms": 600_000}
     rig.call("bdev_error_inject_error", name=bdev, **fault)
     held, before = guest.begin_read(0, 512), places(rig)
@@ -127,6 +112,7 @@ def test_move_does_not_hurry_what_a_limit_holds(rig, cores):
     # A stop would start the second read at once, since its wait is under a minute.
     rig.call("penstock_qos_set", name=bdev, r_bytes_per_sec=10)
     guest.read(0, 512)
+    rig.await_idle(guest)
     held = guest.begin_read(0, 512)
     rig.await_taken(guest, held)
     with pytest.raises(RpcError, match="did not end"):

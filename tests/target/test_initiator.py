@@ -44,8 +44,14 @@ def start_near(far, start, folder):
 @pytest.fixture
 def near(start_near):
     near = start_near()
-    near.call("bdev_nvme_set_options", keep_alive_timeout_ms=2000)
+    near.call("bdev_nvme_set_options", keep_alive_timeout_ms=30_000)
     return near
+
+
+@pytest.fixture
+def short_keep_alive(near):
+    """For tests that wait it out. A busy host could end other tests' connections with it."""
+    near.call("bdev_nvme_set_options", keep_alive_timeout_ms=2000)
 
 
 def volume_on(near, bdev):
@@ -102,9 +108,12 @@ def test_refusals_name_the_host_or_the_subsystem(far, near):
         attach(near, far.ports[0], subnqn=f"{NQN}2")
 
 
+@pytest.mark.usefixtures("short_keep_alive")
 def test_volume_holds_its_requests_while_the_target_is_killed_and_restarted(far, near):
     guest = near.guest("blk", volume_on(near, *attach(near, far.ports[0])))
     far.rig.process.send_signal(signal.SIGSTOP)
+    # Its threads go on until one of them has taken the signal.
+    os.waitid(os.P_PID, far.rig.process.pid, os.WSTOPPED)
     blocks, writes = begin_writes(guest)
     wait_until(lambda: near.in_flight(guest) == len(writes))
     far.kill()
@@ -120,6 +129,7 @@ def test_volume_holds_its_requests_while_the_target_is_killed_and_restarted(far,
     guest.flush()
 
 
+@pytest.mark.usefixtures("short_keep_alive")
 def test_io_moves_off_a_path_that_falls_silent_and_the_path_comes_back(far, relay, near):
     guest = near.guest("blk", *attach(near, relay.port))
     attach(near, far.ports[1])
@@ -133,6 +143,7 @@ def test_io_moves_off_a_path_that_falls_silent_and_the_path_comes_back(far, rela
     await_all_paths(near)
 
 
+@pytest.mark.usefixtures("short_keep_alive")
 def test_write_that_lingers_on_a_cut_path_never_lands_on_a_newer_one(far, relay, near):
     guest, old, new = near.guest("blk", *attach(near, relay.port)), noise(4096), noise(4096)
     attach(near, far.ports[1])
@@ -185,11 +196,15 @@ def test_namespace_that_grows_is_followed(far, near):
 
 
 def test_number_of_a_removed_namespace_never_reaches_the_volume_that_gets_it(far, near):
-    call, other = far.rig.call, far.rig.bdev()
-    call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": far.rig.bdev()})
+    call, other, second = far.rig.call, far.rig.bdev(), far.rig.bdev("aio")
+    call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": second})
     removed, kept = (near.guest("blk", bdev) for bdev in attach(near, far.ports[0]))
     call("nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
     wait_until(lambda: "namespaces [1] are gone" in near.log())
+    # The line comes before the deed. One thread follows all changes, so wait for a later one.
+    far.rig.file(second, 12 * MIB)
+    call("bdev_aio_rescan", name=second)
+    wait_until(lambda: kept.geometry()[0] == 12 * MIB)
     call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": other, "nsid": 1})
 
     with pytest.raises(DiskError):
@@ -253,6 +268,10 @@ def test_daemon_that_is_its_own_target_upgrades_restarts_and_stops(far):
 def test_load_generator_verifies_a_remote_drive(far):
     drive = f"trtype:tcp traddr:127.0.0.1 trsvcid:{far.ports[0]} subnqn:{NQN} hdgst:1 ddgst:1"
     load = ["-w", "verify", "-o", 16384, "-t", 0.3, "--format", "json"]
+    earlier_reads = far.rig.iostat("disk")["num_read_ops"]
     done = run(processes.find_own_program("penstock-perf"), "nvme", "--no-huge", "-r", drive, *load)
-    assert json.loads(done.stdout)["total"]["ios"] > 0
+    assert json.loads(done.stdout)["total"]["errors"] == 0
+    # Unlike the report, these counts include the requests that ended after the time was up.
+    served = far.rig.iostat("disk")
+    assert served["num_read_ops"] - earlier_reads >= served["num_write_ops"] > 0
     assert any(far.file.read_bytes())

@@ -133,8 +133,8 @@ def test_read_that_breaks_every_connection_fails_alone(near, mock):
 
 
 def test_command_that_is_never_answered_times_out_while_the_reactor_sleeps(near, mock):
-    near.call("bdev_nvme_set_options", timeout_us=300_000)
     guest = guest_on(near, mock, spare_path=True)
+    near.call("bdev_nvme_set_options", timeout_us=300_000)
     mock.mischief.append(lambda connection, command: b"")
     assert guest.read(0, 512) == bytes(512)
     assert "timed out" in first_error(near)
@@ -172,12 +172,8 @@ def test_peer_that_stops_reading_leaves_other_disks_and_rpc_alone_and_the_reacto
     mock.mischief.append(lambda c, command: resume.wait(DEADLINE_S) and c._io(command))
     blocks = [noise(128 * KIB) for _ in range(64)]
     writes = [stalled.begin_write(n * 128 * KIB, data) for n, data in enumerate(blocks)]
-
-    def is_asleep():
-        return near.call("framework_get_reactors")["reactors"][0]["in_interrupt"]
-
     wait_until(lambda: near.in_flight(stalled) == len(writes))
-    wait_until(is_asleep)
+    near.await_sleep()
     assert round_trips(local)
     assert near.config() and near.call("bdev_get_bdevs") and controller(near)["state"] == "enabled"
     assert not any(write.is_done() for write in writes)
@@ -259,9 +255,10 @@ def test_bad_parameters_are_refused_with_the_fix(near, mock, params, complaint):
 
 def test_port_that_refuses_or_is_silent_fails_the_attach(near):
     with reserve_port() as closed, socket.create_server((LOOPBACK, 0)) as silent:
-        for server, complaint in ((closed, "refused"), (silent, "timed out|in time")):
-            with pytest.raises(RpcError, match=complaint):
-                attach(near, server.getsockname()[1], fabrics_connect_timeout_us=300_000)
+        with pytest.raises(RpcError, match="refused"):
+            attach(near, closed.getsockname()[1])
+        with pytest.raises(RpcError, match=r"timed out|in time"):
+            attach(near, silent.getsockname()[1], fabrics_connect_timeout_us=300_000)
 
 
 def test_second_path_must_be_new_and_agree_with_the_first(near, mock):

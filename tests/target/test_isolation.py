@@ -169,7 +169,9 @@ def test_data_in_a_memory_file_that_shrinks_stops_its_device(rig, op, leaf):
     assert is_replaceable(rig, guest)
 
 
-@pytest.mark.parametrize("pages", ["ordinary", "huge"])
+@pytest.mark.parametrize(
+    "pages", ["ordinary", pytest.param("huge", marks=pytest.mark.hugepage_pool)]
+)
 def test_rings_in_a_memory_file_that_shrinks_stop_their_device(request, rig, kind, pages):
     if pages == "huge":
         request.getfixturevalue("hugepages")
@@ -204,10 +206,10 @@ def test_record_that_shrinks_stops_its_device(rig, kind, file):
 def test_scribbled_in_flight_region_harms_only_its_owner(rig, kind):
     guest = rig.guest(kind)
     assert round_trips(guest)
-    size = os.fstat(guest.inflight[1]).st_size
+    size, dice = os.fstat(guest.inflight[1]).st_size, random.Random(1)
     for keep in (0, 8, 64):
         guest.link.close()
-        os.pwrite(guest.inflight[1], noise(size - keep), keep)
+        os.pwrite(guest.inflight[1], dice.randbytes(size - keep), keep)
         guest.recover()
     assert is_replaceable(rig, guest)
 

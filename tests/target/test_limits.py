@@ -1,7 +1,7 @@
 """Rate limits in the target. A busy host can only slow a guest, so these tests check that no limit
 is exceeded, and the order of requests. How closely a limit is met is for `make bench`."""
 
-import json
+import operator
 import signal
 import struct
 import time
@@ -12,6 +12,7 @@ from penstock import host
 from penstock.processes import find_own_program
 from penstock.target import RpcError
 
+from .loads import steady_load
 from .mock_guest.memory import KIB, MIB
 from .rig import noise, round_trips, run, spdk_rpc, wait_until
 
@@ -34,9 +35,10 @@ def reads(guest, count, size=512, **how):
     return [guest.begin_read(0, size, **how) for _ in range(count)]
 
 
-def stuck_read(guest):
+def stuck_read(rig, guest):
     """For a disk with one byte a second: a read that would wait for over an hour."""
     guest.read(0, 4 * KIB)
+    rig.await_idle(guest)
     return guest.begin_read(0, 4 * KIB)
 
 
@@ -71,6 +73,8 @@ def test_bandwidth_is_limited_and_data_stays_whole(shared_rig, kind):
     bdev = shared_rig.bdev()
     guest, data = shared_rig.guest(kind, bdev), noise(64 * KIB)
     shared_rig.call("bdev_set_qos_limit", name=bdev, w_mbytes_per_sec=1)
+    # One that lost its core while polling would charge the first write to an earlier time.
+    shared_rig.await_sleep()
     elapsed = seconds_for(lambda: [guest.begin_write(n * 64 * KIB, data) for n in range(6)])
     assert elapsed > 5 / 16 - SLACK_S
     assert guest.read(0, 6 * 64 * KIB) == data * 6
@@ -80,7 +84,7 @@ def test_held_read_delays_neither_writes_nor_flushes_and_a_lifted_limit_frees_it
     bdev = shared_rig.bdev()
     guest = shared_rig.guest(kind, bdev)
     limit(shared_rig, bdev, r_bytes_per_sec=1)
-    held = stuck_read(guest)
+    held = stuck_read(shared_rig, guest)
     guest.write(MIB, noise(4096))
     guest.flush()
     assert not held.is_done()
@@ -147,12 +151,20 @@ def test_weights_divide_a_group_under_the_generator(start):
     rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=400)
     for part, weight in zip(parts, (100, 300), strict=True):
         limit(rig, part, group="pool", weight=weight)
-    sockets = [rig.socket(rig.serve("blk", part)) for part in parts]
-    load = ["-q", 128, "-t", 1.5, "--ramp", 0.2, "--interval", 0.5, "--format", "json"]
-    done = run(find_own_program("penstock-perf"), "vhost", *load, "--blk", *sockets)
-    light, heavy = json.loads(done.stdout)["devices"]
-    assert heavy["ios"] > 2 * light["ios"] > 0
-    assert len(heavy["interval_iops"]) == 3
+    controllers = [rig.serve("blk", part) for part in parts]
+
+    def served():
+        return [it["num_read_ops"] for it in rig.call("bdev_get_iostat", names=parts)["bdevs"]]
+
+    # So deep that neither disk runs dry while the generator is off its core.
+    at_rest = served()
+    with steady_load(rig, controllers, "--indirect", "-q", 1024):
+        wait_until(lambda: all(map(operator.gt, served(), at_rest)))
+        before = served()
+        wait_until(lambda: sum(served()) > sum(before) + 400)
+        light, heavy = map(operator.sub, served(), before)
+        rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=0)
+    assert heavy > 2 * light > 0
 
 
 def test_no_request_is_forgotten_when_dozens_of_disks_are_held(rig):
@@ -178,7 +190,9 @@ def test_stopping_a_queue_starts_what_is_held_and_the_disk_still_pays(rig):
     guest = rig.guest("blk", bdev)
     limit(rig, bdev, rw_ios_per_sec=1)
     held = reads(guest, 40)
-    wait_until(lambda: rig.in_flight(guest) > 30)
+    # A queue takes its requests in order, and no limit holds a flush.
+    guest.flush()
+    assert not held[-1].is_done()
     guest.resume_ring(0, guest.stop_ring(0))
     assert all(request.is_done() for request in held)
     later = guest.begin_read(0, 512)
@@ -216,13 +230,13 @@ def test_held_request_holds_up_neither_an_upgrade_nor_a_shutdown(rig, end):
     bdev = rig.bdev("aio")
     guest = rig.guest("blk", bdev)
     limit(rig, bdev, r_bytes_per_sec=1)
-    held, before = stuck_read(guest), settings(rig)
+    held, before = stuck_read(rig, guest), settings(rig)
     rig.await_taken(guest, held)
     getattr(rig, end)()
     assert held.result() == bytes(4 * KIB)
     if end == "upgrade":
         assert settings(rig) == before
-        held = stuck_read(guest)
+        held = stuck_read(rig, guest)
         guest.flush()
         assert not held.is_done()
 
@@ -231,8 +245,8 @@ def test_reactor_sleeps_while_a_request_is_held(rig):
     bdev = rig.bdev("null")
     guest = rig.guest("blk", bdev)
     limit(rig, bdev, r_bytes_per_sec=1)
-    rig.await_taken(guest, stuck_read(guest))
-    wait_until(lambda: rig.call("framework_get_reactors")["reactors"][0]["in_interrupt"])
+    rig.await_taken(guest, stuck_read(rig, guest))
+    rig.await_sleep()
 
 
 def test_limits_and_groups_come_back_after_a_kill(start, folder):

@@ -3,12 +3,14 @@
 `PENSTOCK_KILL_ROUNDS` sets the number of rounds.
 """
 
+import fcntl
 import itertools
 import os
 import random
 import signal
 import threading
 import time
+from contextlib import suppress
 
 from penstock.errors import PenstockError
 from penstock.target import RpcError
@@ -17,7 +19,7 @@ from .lvols import assert_same, check_file, read_all
 from .mock_guest.blk import WRITE_ZEROES, extent
 from .mock_guest.memory import KIB, MIB
 from .mock_guest.protocol import DEADLINE_S
-from .rig import Rig, make_file, noise
+from .rig import Rig, make_file, noise, wait_until
 
 ROUNDS = int(os.environ.get("PENSTOCK_KILL_ROUNDS", "15"))
 DISK_BYTES = 4 * MIB
@@ -94,6 +96,12 @@ class Snapshotter(threading.Thread):
             self.ending = error
 
 
+def is_unlocked(file):
+    with file.open("rb") as opened, suppress(BlockingIOError):
+        fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+
+
 def test_completed_writes_and_snapshots_survive_kill_9(folder, rig):
     home, file = folder / "victim", make_file(folder / "pool.img", 64 * MIB)
     home.mkdir()
@@ -148,5 +156,7 @@ def test_completed_writes_and_snapshots_survive_kill_9(folder, rig):
             assert not isinstance(snapshotter.ending, RpcError), snapshotter.ending
             snapshotter.kept += frozen
             interrupted += bool(writer.out)
+        # The dead daemon's last writes hold the file, for as long as a busy disk takes.
+        wait_until(lambda: is_unlocked(file))
         assert check_file(rig, file)["notes"] == []
     assert interrupted, "no kill met a request in flight"

@@ -3,16 +3,15 @@
 import json
 import os
 import signal
-import subprocess
 
 import pytest
 
 from penstock.target import RpcError
 
+from .loads import repeat_for, steady_load
 from .mock_guest import blk
 from .mock_guest.device import DiskError
 from .mock_guest.memory import GIB, KIB, MIB, Memory, Region
-from .mock_guest.protocol import DEADLINE_S
 from .mock_guest.ring import Framing
 from .rig import noise, round_trips, script, spdk_rpc, wait_until
 
@@ -191,13 +190,11 @@ def test_lost_drive_fails_its_own_disks_only(rig, fault):
 
 def test_resets_under_verified_load_on_every_reactor_lose_nothing(start):
     rig = start(cores=sorted(os.sched_getaffinity(0))[:2])
-    sockets = [rig.socket(rig.serve("blk", bdev)) for bdev in rig.drive("namespaces=2", "D")]
-    command = ["penstock-perf", "vhost", *(f"--blk={path}" for path in sockets), "-w", "verify"]
-    with subprocess.Popen([*command, "-o", "192k", "-q", "8", "-t", "2"]) as load:
-        wait_until(lambda: stats(rig)["commands"])
-        while load.poll() is None:
-            rig.call("bdev_nvme_reset_controller", name="D")
-        assert load.wait(DEADLINE_S) == 0
+    controllers = [rig.serve("blk", bdev) for bdev in rig.drive("namespaces=2", "D")]
+    at_rest = stats(rig)["commands"]
+    with steady_load(rig, controllers, "-w", "verify", "-o", "192k", "-q", 8):
+        wait_until(lambda: stats(rig)["commands"] > at_rest)
+        repeat_for(2, lambda: rig.call("bdev_nvme_reset_controller", name="D"))
     assert stats(rig)["resets"] > 0
 
 

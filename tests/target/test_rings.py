@@ -1,6 +1,7 @@
 """Starting, stopping and resuming rings, long chains, and the rules for kicks and calls."""
 
 import random
+import select
 import time
 
 import pytest
@@ -135,8 +136,8 @@ def test_migrated_ring_replays_and_skips_nothing(rig, base):
 
 
 def test_stop_waits_for_a_ten_second_request_while_all_else_goes_on(rig):
-    base, data = rig.bdev(), noise(4096)
-    guest, neighbour = rig.guest("blk", rig.delayed(base, write_s=10)), rig.guest()
+    slow, data = rig.delayed(rig.bdev(), write_s=3600), noise(4096)
+    guest, neighbour = rig.guest("blk", slow), rig.guest()
     write = guest.begin_write(0, data)
     rig.await_taken(guest, write)
     guest.link.send(frame(Message.GET_VRING_BASE, state(0, 0)))
@@ -145,8 +146,11 @@ def test_stop_waits_for_a_ten_second_request_while_all_else_goes_on(rig):
         assert round_trips(neighbour)
         assert rig.in_flight(guest) == 1
     assert round_trips(rig.guest("scsi"))
+    assert select.select([guest.link.socket], [], [], 10)[0] == []
     assert not write.is_done()
 
+    update = {"delay_bdev_name": slow, "latency_type": "p99_write", "latency_us": 0}
+    rig.call("bdev_delay_update_latency", **update)
     assert guest.link.reply(Message.GET_VRING_BASE) == state(0, 1)
     assert write.is_done()
     guest.resume_ring(0, 1)
@@ -229,7 +233,7 @@ def test_sleeping_target_asks_for_a_kick_and_wakes_on_it(rig, kind, without):
     assert round_trips(guest)
     for _ in range(3):
         await_sleep(guest.ring)
-        wait_until(lambda: rig.call("framework_get_reactors")["reactors"][0]["in_interrupt"])
+        rig.await_sleep()
         kicks = guest.ring.kicks
         guest.read(0, 512)
         assert guest.ring.kicks == kicks + 1

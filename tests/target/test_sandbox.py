@@ -8,12 +8,13 @@ import shutil
 import stat
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from penstock import processes
+from penstock.errors import PenstockError
 from penstock.target import RpcError, Target
 
 from .rig import AS_NOBODY, AS_ROOT, NOBODY, make_file, round_trips, run, wait_until
@@ -72,8 +73,13 @@ def started_as_root(folder, *flags):
             run(*AS_ROOT, sys.executable, "-c", script, rpc, method, json.dumps(params)).stdout
         )
 
+    def answers():
+        # The socket's file is there before the daemon listens on it.
+        with suppress(PenstockError, AssertionError):
+            return call("spdk_get_version")
+
     try:
-        wait_until(lambda: rpc.exists() or launcher.poll() is not None)
+        wait_until(lambda: (rpc.exists() and answers()) or launcher.poll() is not None)
         yield call
     finally:
         if rpc.exists():

@@ -107,8 +107,9 @@ def await_closed_gate(guest, **how):
 
     def held_read():
         read = guest.begin_attempt(cdb10(0x28, 0, 1), room=512, **how)
-        # A queue takes its requests in order, and answers this one itself.
-        for _ in "12":
+        # A queue takes its requests in order, and answers this one itself. Each costs the reactor
+        # a turn, and a read that is let through an error bdev needs three.
+        for _ in range(8):
             assert guest.attempt(b"\0", target=7, **how).response == scsi.BAD_TARGET
         return not read.is_done() and read
 

@@ -13,8 +13,9 @@ import pytest
 
 from penstock import host, processes
 
+from .loads import load
 from .rig import run, wait_until
-from .test_balance import load, places
+from .test_balance import places
 
 pytestmark = pytest.mark.slow
 

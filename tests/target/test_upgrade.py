@@ -4,7 +4,6 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,10 +11,11 @@ import pytest
 from penstock.processes import find_own_program
 from penstock.target import RpcError
 
+from .loads import repeat_for, steady_load
 from .mock_guest.memory import GIB, KIB, MIB, PAGE, Region
 from .mock_guest.protocol import DEADLINE_S, Message, frame
 from .mock_guest.ring import Framing
-from .rig import either_format, noise, round_trips, sockets_in, wait_until
+from .rig import either_format, noise, round_trips, sockets_in
 
 STACKS = ["malloc", "split-aio", "clone-uring", "thin-malloc", "nvme", "thin-nvme"]
 
@@ -192,24 +192,14 @@ def test_default_binary_is_the_one_that_is_now_at_the_first_ones_path(rig, folde
     "ring_format", ["split", pytest.param("packed", marks=pytest.mark.slow)], indirect=True
 )
 def test_verified_load_and_rpc_clients_notice_nothing(rig, ring_format):
-    sockets = [
-        f"--{kind}={rig.socket(rig.serve(kind, rig.bdev(stack)))}"
-        for kind, stack in [("blk", "thin-uring"), ("scsi", "split-aio"), ("scsi", "nvme")]
-    ]
-    command = ["penstock-perf", "vhost", *sockets, "-w", "verify", "-t", "2"]
-    command += ["--packed"] * (ring_format == "packed")
-    with subprocess.Popen(command) as load, ThreadPoolExecutor() as pool:
-
-        def keep_asking():
-            while load.poll() is None:
-                assert len(rig.client.controllers()) == 3
-
-        wait_until(lambda: all(it["sessions"] for it in rig.client.controllers().values()))
-        asking = pool.submit(keep_asking)
-        while not asking.done():
-            rig.upgrade()
-        asking.result()
-        assert load.wait(DEADLINE_S) == 0
+    stacks = [("blk", "thin-uring"), ("scsi", "split-aio"), ("scsi", "nvme")]
+    controllers = [rig.serve(kind, rig.bdev(stack)) for kind, stack in stacks]
+    flags = ["-w", "verify", *["--packed"] * (ring_format == "packed")]
+    with steady_load(rig, controllers, *flags), ThreadPoolExecutor() as pool:
+        upgrading = pool.submit(repeat_for, 2, rig.upgrade)
+        while not upgrading.done():
+            assert len(rig.client.controllers()) == 3
+        upgrading.result()
 
 
 def test_service_manager_is_told_of_the_new_process(start, folder, monkeypatch):

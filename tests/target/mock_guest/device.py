@@ -87,6 +87,7 @@ class Device:
         self.log = Region(0, size)
         self.link.ask(Message.SET_LOG_BASE, u64(size) + u64(0), [self.log.fd])
         self.link.tell(Message.SET_FEATURES, u64(self.features | protocol.F_LOG_ALL))
+        self.await_queues()
 
     def take_dirty_pages(self):
         """The addresses of the logged pages. The target must be at rest."""
