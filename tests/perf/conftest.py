@@ -36,10 +36,22 @@ class Generator:
         """A short run, however it ends."""
         return self.finish(self.start("-t", 0.2, *flags))
 
-    def report(self, *flags):
-        """The JSON report of a short run that must succeed."""
-        done = self.run("--format", "json", *flags)
-        assert (done.returncode, done.stderr) == (0, "")
+    def measure(self, *flags, least=1, status=0):
+        """A run that is long enough for each device to complete `least` requests.
+
+        A busy host may give a short one no time at all. Every run must end with `status`.
+        """
+        for seconds in (0.2, 0.8, 3.2, 12.8):
+            done = self.finish(self.start("-t", seconds, "--format", "json", *flags))
+            assert done.returncode == status, done.stderr
+            if all(device["ios"] >= least for device in json.loads(done.stdout)["devices"]):
+                return done
+        pytest.fail(f"a device completed fewer than {least} requests: {done.stdout}")
+
+    def report(self, *flags, least=1):
+        """The JSON report of a run that must succeed."""
+        done = self.measure(*flags, least=least)
+        assert done.stderr == ""
         return json.loads(done.stdout)
 
 

@@ -34,6 +34,8 @@ def test_io_allocates_nothing(kind, generator, allocations, folder, perf, wait_u
         base = "base"
         if kind == "remote":
             far = stack.enter_context(Far(folder / "far"))
+            # Reconnecting allocates, and a busy host could bring it about.
+            call("bdev_nvme_set_options", keep_alive_timeout_ms=30_000)
             (base,) = attach(target.client, far.ports[0], hdgst=True, ddgst=True)
         elif kind in ("aio", "uring"):
             with (folder / "disk").open("wb") as file:

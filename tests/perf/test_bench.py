@@ -81,6 +81,7 @@ def test_bad_arguments_are_refused_before_measuring(folder, flags, message):
     assert "round 1/" not in done.stderr
 
 
+@pytest.mark.quiet
 @needs_two_cores
 def test_targets_take_turns_and_each_gets_a_row(folder):
     flags = ["--runs", "2", "--seconds", "0.2", "--only", "*-split-calls", "--json", folder / "out"]

@@ -8,6 +8,9 @@ import pytest
 from penstock.bench import cases, costs
 from penstock.bench.machine import Machine
 
+# They divide by the requests of a short run.
+pytestmark = pytest.mark.quiet
+
 CORE = max(os.sched_getaffinity(0))
 MACHINE = Machine("any", "any", CORE, CORE)
 

@@ -23,6 +23,7 @@ def small(name, **changes):
     return replace(case, **changes)
 
 
+@pytest.mark.quiet
 def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
     flags = ["--runs", "1", "--only", "scsi-lvol-poll", "--json", folder / "out"]
     command = [sys.executable, "-m", "penstock.bench", *flags]
@@ -37,6 +38,7 @@ def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
     ]
 
 
+@pytest.mark.quiet
 @pytest.mark.parametrize(
     ("name", "rivals"),
     [
@@ -52,6 +54,7 @@ def test_read_case_runs(name, rivals):
     assert [result.target for result in results] == [cases.PENSTOCKD, *rivals]
 
 
+@pytest.mark.quiet
 @pytest.mark.parametrize(
     ("name", "size"), [("lvol-first-thin", GIB), ("lvol-first-clone", 64 * MIB)]
 )
@@ -65,6 +68,7 @@ def test_first_writes_take_new_clusters_and_leave_no_file(monkeypatch, folder, n
     assert list(folder.iterdir()) == []
 
 
+@pytest.mark.quiet
 def test_rewrites_do_not_pass_for_first_writes(monkeypatch, folder):
     monkeypatch.setattr(first_writes, "SHORTEST_BURST_S", 0.25)
     case = small("lvol-first-thin", volume_bytes=MIB)

@@ -93,6 +93,7 @@ def test_device_that_starves_or_falls_behind_its_rate_fails_the_run(ios, message
         comparison._read(row, Side("SPDK", "peer", lambda *_: run), 0, 1)
 
 
+@pytest.mark.quiet
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_command_measures_rows_and_says_what_it_could_not_judge(folder):
     command = [processes.find_own_program("penstock"), "bench", "--runs", "1"]

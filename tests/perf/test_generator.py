@@ -77,9 +77,8 @@ def test_verify_stops_at_an_io_error(perf, export):
 
 def test_io_errors_are_counted_on_their_device_and_fail_the_run(perf, export):
     sound, broken = export("sound"), export("broken", node=failing_reads)
-    done = perf.run("--blk", sound.socket, broken.socket, "--format", "json")
+    done = perf.measure("--blk", sound.socket, broken.socket, status=1)
     first, second = json.loads(done.stdout)["devices"]
-    assert done.returncode == 1
     assert first["errors"] == 0
     assert second["errors"] >= second["ios"] > 0
     assert done.stderr.startswith(f"penstock-perf: {broken.socket}: {second['errors']} requests")
@@ -88,7 +87,7 @@ def test_io_errors_are_counted_on_their_device_and_fail_the_run(perf, export):
 @pytest.mark.parametrize("workload", ["read", "randread", "write", "randwrite", "rw", "randrw"])
 def test_workload_reads_and_writes_as_its_name_says(perf, export, workload):
     disk = export()
-    total = perf.report("--blk", disk.socket, "-w", workload)["total"]
+    total = perf.report("--blk", disk.socket, "-w", workload, least=64)["total"]
     reads, writes = not workload.endswith("write"), not workload.endswith("read")
     assert (total["reads"] > 0, total["writes"] > 0) == (reads, writes)
     assert (disk.image.stat().st_blocks > 0) == writes
@@ -115,8 +114,8 @@ def test_table_has_a_row_for_each_device_and_a_total(perf, export):
 
 @pytest.mark.parametrize("ring", [[], ["--no-event-idx"]], ids=["event-idx", "flags"])
 def test_calls_arrive_unless_polling(perf, export, ring):
-    waiting = perf.report("--blk", export("a").socket, "-q", 1, *ring)["total"]
-    polling = perf.report("--blk", export("b").socket, "--poll", *ring)["total"]
+    waiting = perf.report("--blk", export("a").socket, "-q", 1, *ring, least=8)["total"]
+    polling = perf.report("--blk", export("b").socket, "--poll", *ring, least=64)["total"]
     assert waiting["calls"] > 1
     # With EVENT_IDX a target signals its first completion whatever the driver asks.
     assert polling["calls"] <= 1 < polling["ios"]
@@ -130,7 +129,8 @@ def test_calls_arrive_unless_polling(perf, export, ring):
 )
 def test_target_that_stops_serving_ends_the_run(perf, export, mode, blow, message):
     disk = export()
-    run = perf.start("--blk", disk.socket, "-w", "write", "-t", 600, "--timeout", 2, *mode)
+    patience = ["--timeout", 2] if blow == signal.SIGSTOP else []
+    run = perf.start("--blk", disk.socket, "-w", "write", "-t", 600, *patience, *mode)
     disk.await_first_write()
     disk.process.send_signal(blow)
     done = perf.finish(run)
@@ -159,9 +159,10 @@ def test_bad_answer_to_the_first_message_is_an_error(perf, folder, reply, messag
         listener.bind(str(folder / "odd"))
         listener.listen()
         listener.settimeout(60)
-        run = perf.start("--blk", folder / "odd", "--timeout", 1)
+        run = perf.start("--blk", folder / "odd", "--timeout", 30 if reply else 1)
         with listener.accept()[0] as connection:
-            connection.sendall(reply)
+            if reply:
+                connection.sendall(reply)
             done = perf.finish(run)
     assert done.returncode == 1
     assert f"GetFeatures: {message}" in done.stderr

@@ -55,6 +55,11 @@ def test_rate_is_for_the_whole_device(target, perf):
     assert reads(target)[0] > 0
 
 
+def test_each_interval_gets_a_rate(target, perf):
+    done = perf.run("--blk", target.socket_dir / "a", "--interval", 0.05, "--format", "json")
+    assert len(json.loads(done.stdout)["devices"][0]["interval_iops"]) == 4
+
+
 def test_target_maps_the_inflight_region_that_it_is_handed(target, perf, wait_until):
     perf.start("--blk", target.socket_dir / "a", "--inflight", "--rate", 100, "-t", 600)
     before = reads(target)[0]

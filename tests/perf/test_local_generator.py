@@ -22,7 +22,8 @@ def test_verify_passes_on_every_free_bdev_with_several_queues_and_cores(perf_bde
 
 @pytest.mark.parametrize("workload", ["read", "randread", "write", "randwrite", "rw", "randrw"])
 def test_workload_reads_and_writes_as_it_says(perf_bdev, bdevs, workload):
-    total = perf_bdev.report("--json", bdevs.config, "-T", "ram", "-w", workload)["total"]
+    flags = ["--json", bdevs.config, "-T", "ram", "-w", workload]
+    total = perf_bdev.report(*flags, least=64)["total"]
     assert (total["reads"] > 0, total["writes"] > 0) == (
         "write" not in workload,
         "read" not in workload,
@@ -108,7 +109,8 @@ def test_bare_driver_verifies_several_drives_and_namespaces_beyond_mdts(perf_nvm
 
 
 def test_bare_driver_serves_a_queue_deeper_than_the_drives(perf_nvme):
-    report = perf_nvme.report("-r", memory("data=off"), "-q", 5000, "-o", 512, "-w", "randrw")
+    flags = ["-q", 5000, "-o", 512, "-w", "randrw"]
+    report = perf_nvme.report("-r", memory("data=off"), *flags, least=64)
     assert min(report["total"]["reads"], report["total"]["writes"]) > 0
 
 

@@ -1,5 +1,7 @@
 """`penstock-perf vhost` against penstockd, which adds scsi to what the other tests cover."""
 
+import json
+
 import pytest
 
 from penstock.target import running_target
@@ -56,7 +58,9 @@ def test_packed_rings_that_are_not_offered_are_named(perf, target):
 
 def test_generator_and_target_count_the_same_reads(perf, target):
     target.client.call("bdev_null_create", name="N", block_size=512, num_blocks=1 << 20)
-    counted = perf.report("--blk", serve_blk(target, "N"), "-q", 8)["total"]["reads"]
+    done = perf.run("--blk", serve_blk(target, "N"), "-q", 8, "--format", "json")
+    assert (done.returncode, done.stderr) == (0, "")
+    counted = json.loads(done.stdout)["total"]["reads"]
     served = target.client.call("bdev_get_iostat", name="N")["bdevs"][0]["num_read_ops"]
     # The requests in flight when the time is up are served but not measured.
     assert served == counted + 8
@@ -64,7 +68,7 @@ def test_generator_and_target_count_the_same_reads(perf, target):
 
 def test_scsi_reaches_blocks_beyond_32_bits(perf, target):
     target.client.call("bdev_null_create", name="N", block_size=512, num_blocks=1 << 36)
-    total = perf.report("--scsi", serve_scsi(target, "N"), "-w", "randrw")["total"]
+    total = perf.report("--scsi", serve_scsi(target, "N"), "-w", "randrw", least=64)["total"]
     assert total["reads"] > 0
     assert total["writes"] > 0
 
