@@ -7,13 +7,13 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from penstock import processes, units
-from penstock.errors import PenstockError
+from penstock.errors import PenstockError, kernel_refusal
 from penstock.pci import read_attribute
 from penstock.subsystems import UUID_NQN, Endpoint
 
@@ -74,7 +74,7 @@ def null_devices(tag: Tag, count: int, size_bytes: int) -> list[Path]:
         "power": 1,
     }
     devices = []
-    with _explained("cannot make a null device"):
+    with kernel_refusal("cannot make a null device"):
         for index in range(count):
             _make(folder := _NULLB / f"penstock{tag.text[:8]}n{index}", **settings)
             # Older kernels name it by its number.
@@ -89,7 +89,7 @@ def serve(tag: Tag, devices: Sequence[Path], where: Endpoint) -> None:
     """Give each device a subsystem, open to the run's host NQN alone."""
     _load(f"nvmet_{where.transport}")
     host, port = _NVMET / "hosts" / tag.host, _NVMET / "ports" / str(tag.port)
-    with _explained(f"nvmet cannot serve on {where}"):
+    with kernel_refusal(f"nvmet cannot serve on {where}"):
         host.mkdir()
         _make(
             port,
@@ -132,7 +132,7 @@ def disconnect(tag: Tag) -> None:
 def remove(tag: Tag) -> None:
     """Undo as much of everything here as was done."""
     host, port = _NVMET / "hosts" / tag.host, _NVMET / "ports" / str(tag.port)
-    with _explained("cannot remove the kernel's end"):
+    with kernel_refusal("cannot remove the kernel's end"):
         disconnect(tag)
         for subsystem in list(_NVMET.glob(f"subsystems/*{tag.text}*")):
             (port / "subsystems" / subsystem.name).unlink(missing_ok=True)
@@ -173,11 +173,3 @@ def _load(module: str, *options: str) -> None:
         processes.run("modprobe", module, *options)
     if not os.path.ismount(_CONFIGFS) and _CONFIGFS.exists():
         processes.run("mount", "-t", "configfs", "configfs", _CONFIGFS)
-
-
-@contextmanager
-def _explained(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise PenstockError(f"{doing}: {error}; `dmesg` may say why") from error

@@ -1,6 +1,6 @@
 """What `penstock run` does with a plan, whichever `kind` it is."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,9 +68,9 @@ def load(file: Path, changes: Mapping[str, Any]) -> Runnable:
     """Read a plan of any kind."""
     source = plans.Source(file, changes)
     if (kind := source.document.get("kind", "vhost")) == "bdev":
-        return _WithoutGuests(source.validate(BdevPlan))
+        return _Guestless(source.validate(BdevPlan), bdev_runner, bdev_scale.shrink, _bdev_cost)
     if kind == "nvmf":
-        return _OverFabric(source.validate(NvmfPlan))
+        return _Guestless(source.validate(NvmfPlan), nvmf_runner, nvmf_scale.shrink, _nvmf_cost)
     if kind != "vhost":
         cause = f'{kind!r} is not allowed; write "vhost" for a plan with guests, "bdev" or "nvmf"'
         raise PenstockError(source.mistake(["kind"], cause))
@@ -130,12 +130,33 @@ class _WithGuests:
         )
 
 
-_GuestlessPlan = TypeVar("_GuestlessPlan", BdevPlan, NvmfPlan)
+_PlanT = TypeVar("_PlanT", BdevPlan, NvmfPlan)
+_RunT = TypeVar("_RunT", contravariant=True)
+
+
+class _Runner(Protocol[_RunT]):
+    """The `runner` module of a kind without guests."""
+
+    def check(self, plan: _RunT, *, force: bool) -> None: ...
+
+    def run(
+        self,
+        plan: _RunT,
+        *,
+        force: bool,
+        progress: Progress,
+        scale: Sequence[str],
+        earlier: Results | None,
+        save: Callable[[Results], None],
+    ) -> Results: ...
 
 
 @dataclass
-class _Guestless(Generic[_GuestlessPlan]):
-    plan: _GuestlessPlan
+class _Guestless(Generic[_PlanT]):
+    plan: _PlanT
+    runner: _Runner[_PlanT]
+    shrunk: Callable[[_PlanT, Collection[str]], tuple[_PlanT, list[str]]]
+    cost: Callable[[_PlanT], FleetCost]
     scale: list[str] = field(default_factory=list)
 
     @property
@@ -145,24 +166,15 @@ class _Guestless(Generic[_GuestlessPlan]):
     def identity(self) -> dict[str, Any]:
         return self.plan.model_dump(mode="json", exclude={"description"})
 
-    def _as_begun(self, earlier: Results | None) -> _GuestlessPlan:
-        return self.plan.model_validate(earlier.bdev_plan) if earlier else self.plan
-
-
-class _WithoutGuests(_Guestless[BdevPlan]):
     def shrink(self, pinned: Collection[str]) -> None:
-        with _explained(BdevPlan):
-            self.plan, self.scale = bdev_scale.shrink(self.plan, pinned)
+        with _explained(type(self.plan)):
+            self.plan, self.scale = self.shrunk(self.plan, pinned)
 
     def costs(self) -> list[FleetCost]:
-        runs, seconds, memory_bytes = bdev_runner.estimate(self.plan)
-        scratch_bytes = (self.plan.storage.scratch or 0) * self.plan.matrix.most_drives()
-        return [
-            FleetCost("no guests; fills not counted", runs, seconds, memory_bytes, scratch_bytes)
-        ]
+        return [self.cost(self.plan)]
 
     def obstacles(self, setting: Setting) -> list[str]:
-        found = why_not(lambda: bdev_runner.check(self.plan, force=setting.force))
+        found = why_not(lambda: self.runner.check(self.plan, force=setting.force))
         return [found] if found else []
 
     def run(
@@ -172,8 +184,9 @@ class _WithoutGuests(_Guestless[BdevPlan]):
         earlier: Results | None,
         save: Callable[[Results], None],
     ) -> Results:
-        return bdev_runner.run(
-            self._as_begun(earlier),
+        as_begun = self.plan.model_validate(earlier.bdev_plan) if earlier else self.plan
+        return self.runner.run(
+            as_begun,
             force=setting.force,
             progress=progress,
             scale=self.scale,
@@ -182,32 +195,11 @@ class _WithoutGuests(_Guestless[BdevPlan]):
         )
 
 
-class _OverFabric(_Guestless[NvmfPlan]):
-    def shrink(self, pinned: Collection[str]) -> None:
-        with _explained(NvmfPlan):
-            self.plan, self.scale = nvmf_scale.shrink(self.plan, pinned)
+def _bdev_cost(plan: BdevPlan) -> FleetCost:
+    scratch_bytes = (plan.storage.scratch or 0) * plan.matrix.most_drives()
+    return FleetCost("no guests; fills not counted", *bdev_runner.estimate(plan), scratch_bytes)
 
-    def costs(self) -> list[FleetCost]:
-        scratch_bytes = (self.plan.storage.scratch or 0) * self.plan.matrix.subsystems
-        title = "over a fabric; fills not counted"
-        return [FleetCost(title, *nvmf_runner.estimate(self.plan), scratch_bytes)]
 
-    def obstacles(self, setting: Setting) -> list[str]:
-        found = why_not(lambda: nvmf_runner.check(self.plan, force=setting.force))
-        return [found] if found else []
-
-    def run(
-        self,
-        setting: Setting,
-        progress: Progress,
-        earlier: Results | None,
-        save: Callable[[Results], None],
-    ) -> Results:
-        return nvmf_runner.run(
-            self._as_begun(earlier),
-            force=setting.force,
-            progress=progress,
-            scale=self.scale,
-            earlier=earlier,
-            save=save,
-        )
+def _nvmf_cost(plan: NvmfPlan) -> FleetCost:
+    scratch_bytes = (plan.storage.scratch or 0) * plan.matrix.subsystems
+    return FleetCost("over a fabric; fills not counted", *nvmf_runner.estimate(plan), scratch_bytes)

@@ -5,13 +5,12 @@ host's saved LIO configuration is neither read nor written.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from penstock import processes
-from penstock.errors import PenstockError
+from penstock.errors import kernel_refusal
 from penstock.fleet_state import Slice
 
 MODULES = ("vhost_scsi", "target_core_iblock")
@@ -54,7 +53,7 @@ class Export:
         """Serve a block device, or without one a RAM disk or a null disk."""
         store, lun = self._store, self._lun
         pages, is_null = self.part.size_bytes // _PAGE_BYTES, self.part.backend == "null"
-        with _explained(f"cannot set up {self.wwpn}"):
+        with kernel_refusal(f"LIO: cannot set up {self.wwpn}"):
             store.mkdir(parents=True)
             (store / "control").write_text(
                 f"udev_path={device}" if device else f"rd_pages={pages},rd_nullio={int(is_null)}"
@@ -76,7 +75,7 @@ class Export:
     def remove(self) -> None:
         """Undo as much of `create` as was done."""
         lun = self._lun
-        with _explained(f"cannot remove {self.wwpn}"):
+        with kernel_refusal(f"LIO: cannot remove {self.wwpn}"):
             (lun / "disk").unlink(missing_ok=True)
             for folder in (lun, lun.parents[1], lun.parents[2], self._store):
                 with suppress(FileNotFoundError):
@@ -88,11 +87,3 @@ def remove_if_empty(folder: Path) -> None:
     """Remove an object, unless it holds others."""
     with suppress(OSError):
         folder.rmdir()
-
-
-@contextmanager
-def _explained(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise PenstockError(f"LIO: {doing}: {error}; `dmesg` may say why") from error

@@ -18,6 +18,7 @@ from penstock.progress import Progress, silent
 from penstock.results import Environment, Results
 from penstock.specs import Plan
 
+FILLED = "Two sequential fills in 128 KiB writes."
 _START_S = 1
 _PROGRAM_BYTES = 256 * units.MIB
 
@@ -77,7 +78,7 @@ def run(
         for group in kept:
             progress("Filling the drives twice")
             engines.fill(group, space)
-            results.method["Preconditioning"] = "Two sequential fills in 128 KiB writes."
+            results.method["Preconditioning"] = FILLED
         unsettled = kept if _settles(plan) else []
         for number, point in enumerate(points, start=1):
             if point in done:
@@ -85,17 +86,20 @@ def run(
             if unsettled and writes(point.pattern):
                 progress(f"Writing at random until steady, for up to {plan.load.settle} s")
                 steady = [engines.settle(group, space, plan.load.settle) for group in unsettled]
-                results.method["Preconditioning"] += (
-                    " Before the first write test, random writes until IOPS were steady."
-                    if all(steady)
-                    else f" IOPS were NOT steady after {plan.load.settle} s of random writes."
-                )
+                results.method["Preconditioning"] += settled_in_words(all(steady), plan.load.settle)
                 unsettled = []
             progress(f"Run {number} of {len(points)}: {point}")
             chosen = ready.of(point.engine, point.drives)
             results.bdev_cases.append(engines.measure(point, plan.load, chosen, space))
             save(results)
     return results
+
+
+def settled_in_words(steady: bool, limit_s: int) -> str:
+    """What follows `FILLED` in the report."""
+    if steady:
+        return " Before the first write test, random writes until IOPS were steady."
+    return f" IOPS were NOT steady after {limit_s} s of random writes."
 
 
 def _real(addresses: Sequence[str]) -> bool:

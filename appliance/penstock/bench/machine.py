@@ -5,6 +5,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from penstock import host
 from penstock.errors import PenstockError
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -36,7 +37,8 @@ def probe() -> Machine:
         twins = shares("topology/thread_siblings_list")
         return not twins, shares("cache/index3/shared_cpu_list"), core
 
-    return Machine(_processor(), platform.release(), target_core, max(others, key=preference))
+    processor = host.cpu_model() or platform.machine()
+    return Machine(processor, platform.release(), target_core, max(others, key=preference))
 
 
 def _attribute(core: int, name: str) -> str | None:
@@ -44,11 +46,3 @@ def _attribute(core: int, name: str) -> str | None:
         return (_CPUS / f"cpu{core}" / name).read_text()
     except OSError:
         return None
-
-
-def _processor() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() == "model name":
-            return value.strip()
-    return platform.machine()

@@ -9,6 +9,7 @@ from importlib import metadata
 
 from penstock import conditions, units
 from penstock.bdev_plans import workspace
+from penstock.bdev_plans.runner import FILLED, settled_in_words
 from penstock.bdev_plans.specs import writes
 from penstock.errors import PenstockError
 from penstock.hosts import remote
@@ -62,17 +63,14 @@ def run(
         results = earlier.model_copy(deep=True) if earlier else fresh
         space.claim_fabric(tag.text)
         if filled := far.call(targets.prepare, plan, tag, force):
-            results.method["Preconditioning"] = "Two sequential fills in 128 KiB writes."
+            results.method["Preconditioning"] = FILLED
         unsettled = filled and plan.load.precondition == "steady"
         done = len(results.bdev_cases)
         for number, point in enumerate(points[done:], start=done + 1):
             if unsettled and writes(point.pattern):
                 progress(f"Writing at random until steady, for up to {plan.load.settle} s")
-                results.method["Preconditioning"] += (
-                    " Before the first write test, random writes until IOPS were steady."
-                    if far.call(targets.settle)
-                    else f" IOPS were NOT steady after {plan.load.settle} s of random writes."
-                )
+                steady = far.call(targets.settle)
+                results.method["Preconditioning"] += settled_in_words(steady, plan.load.settle)
                 unsettled = False
             progress(f"Run {number} of {len(points)}: {point}")
             try:
