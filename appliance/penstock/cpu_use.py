@@ -11,6 +11,7 @@ from pathlib import Path
 from penstock.results import CpuUse
 
 _STAT = Path("/proc/stat")
+_LEAST_SPAN_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Sampler:
     """Make one just before a measurement, call `sample` about once a second, then take `use`.
 
     `target_cpu_s` gives the target's CPU time so far. The ramp is left out, and so is whatever
-    follows `runtime_s`, while fio's clients only report.
+    follows `runtime_s`, while fio's clients only report. With `has_begun`, both are counted from
+    the load's first request, however long its program takes to start.
     """
 
     def __init__(
@@ -35,30 +37,51 @@ class Sampler:
         *,
         ramp_s: float = 0,
         runtime_s: float = float("inf"),
+        has_begun: Callable[[], bool] = lambda: True,
     ) -> None:
         self._target_cpu_s, self._ramp_s, self._runtime_s = target_cpu_s, ramp_s, runtime_s
+        self._has_begun = has_begun
+        self._seen_begun_s: float | None = None
         self._readings: list[_Reading] = []
         self.sample()
 
     def sample(self) -> None:
         """Take a reading."""
-        lines = [line.split() for line in _STAT.read_text().splitlines() if line.startswith("cpu")]
-        # The fields after these, which are guests' time, are counted in user and nice already.
-        user, nice, system, idle, iowait, irq, softirq, steal = map(int, lines[0][1:9])
-        busy = user + nice + system + irq + softirq
-        everything = busy + idle + iowait + steal
-        self._readings.append(
-            _Reading(time.monotonic(), len(lines) - 1, busy, everything, self._target_cpu_s())
-        )
+        reading = self._read()
+        if self._seen_begun_s is None:
+            if self._has_begun():
+                self._seen_begun_s = reading.at_s
+            else:
+                self._readings.clear()
+        self._readings.append(reading)
 
     def use(self) -> CpuUse:
-        """The mean over the measured time, or over all of it if that holds too few readings."""
-        self.sample()
-        start_s = self._readings[0].at_s + self._ramp_s
-        measured = [each for each in self._readings if 0 <= each.at_s - start_s <= self._runtime_s]
-        first, *_, last = measured if len(measured) > 1 else self._readings
+        """The mean over the measured time, or over all of it if its readings tell too little."""
+        self._readings.append(self._read())
+        first, *_, last = self._measured() or self._readings
         share = (last.busy_ticks - first.busy_ticks) / max(last.all_ticks - first.all_ticks, 1)
         target = None
         if first.target_s is not None and last.target_s is not None:
             target = (last.target_s - first.target_s) / (last.at_s - first.at_s)
         return CpuUse(host_cores=share * last.cores, target_cores=target)
+
+    def _measured(self) -> list[_Reading]:
+        if self._seen_begun_s is None:
+            return []
+        # The load began between the first reading that was kept and the one that saw it.
+        start_s = self._seen_begun_s + self._ramp_s
+        end_s = self._readings[0].at_s + self._ramp_s + self._runtime_s
+        inside = [each for each in self._readings if start_s <= each.at_s <= end_s]
+        if not inside or inside[-1].at_s - inside[0].at_s < _LEAST_SPAN_S:
+            return []
+        # A target that did not run at all between them served the load at another time.
+        stood_still = inside[0].target_s is not None and inside[0].target_s == inside[-1].target_s
+        return [] if stood_still else inside
+
+    def _read(self) -> _Reading:
+        lines = [line.split() for line in _STAT.read_text().splitlines() if line.startswith("cpu")]
+        # The fields after these, which are guests' time, are counted in user and nice already.
+        user, nice, system, idle, iowait, irq, softirq, steal = map(int, lines[0][1:9])
+        busy = user + nice + system + irq + softirq
+        everything = busy + idle + iowait + steal
+        return _Reading(time.monotonic(), len(lines) - 1, busy, everything, self._target_cpu_s())

@@ -40,11 +40,14 @@ class Daemon:
 
     def cpu_s(self, *, thread: bool = False) -> float:
         """The CPU time of the process so far, or of just the thread with its id. 0 once gone."""
-        folder = f"/proc/{self.pid}/task/{self.pid}" if thread else f"/proc/{self.pid}"
         try:
-            fields = Path(folder, "stat").read_text().rpartition(")")[2].split()
-        except (FileNotFoundError, ProcessLookupError):
+            if not thread:
+                # The id that clock_getcpuclockid(3) gives. /proc counts only in steps of 10 ms.
+                return time.clock_gettime(~self.pid << 3 | 2)
+            stat = Path(f"/proc/{self.pid}/task/{self.pid}/stat").read_text()
+        except OSError:
             return 0
+        fields = stat.rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def stop(self, grace_s: float = 30) -> None:

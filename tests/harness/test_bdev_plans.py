@@ -205,6 +205,16 @@ def test_writes_that_do_not_settle_are_not_called_steady(file):
     assert file.read_bytes() != bytes(4 * MIB)
 
 
+def test_cpu_time_of_an_engine_that_ended_before_we_looked_is_counted(monkeypatch):
+    def stall(_space, pid):
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+
+    monkeypatch.setattr(workspace.Workspace, "adopt", stall)
+    with workspace.opened() as space:
+        _, cpu = engines.run(["true"], space)
+    assert cpu.target_cores > 0
+
+
 def test_report_is_found_among_warnings():
     output = 'note: {\nbad\nfio: warning\n{\n  "jobs": [1]\n}\nfio: late warning\n'
     assert commands.report_in(output) == {"jobs": [1]}

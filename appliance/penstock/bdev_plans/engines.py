@@ -4,11 +4,11 @@ Each core gets one thread, and the drives are dealt out to them. A failed reques
 """
 
 import math
-import subprocess
+import os
+import select
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from penstock.bdev_plans import commands
 from penstock.bdev_plans.devices import Device
 from penstock.bdev_plans.specs import Engine, LoadSpec, Point, is_in_memory, writes
 from penstock.bdev_plans.workspace import Workspace
+from penstock.daemons import Daemon
 from penstock.errors import PenstockError
 from penstock.results import BdevCase, CpuUse
 
@@ -226,15 +227,22 @@ def run(
     ramp_s, runtime_s = (load.ramp, load.runtime) if load else (0, math.inf)
     deadline = time.monotonic() + ramp_s + runtime_s + _SLACK_S
     log.unlink(missing_ok=True)
-    with processes.background(command, log, env=env, cwd=workspace.folder) as child:
+    # The first reading comes before the child starts and the last before it is reaped, so they
+    # hold all its time even if we get no turn in between.
+    started: list[Daemon] = []
+    sampler = cpu_use.Sampler(
+        lambda: sum(each.cpu_s() for each in started), ramp_s=ramp_s, runtime_s=runtime_s
+    )
+    with (
+        processes.background(command, log, env=env, cwd=workspace.folder) as child,
+        os.fdopen(os.pidfd_open(child.pid), "rb", buffering=0) as ending,
+    ):
         workspace.adopt(child.pid)
-        sampler = cpu_use.Sampler(_CpuClock(child), ramp_s=ramp_s, runtime_s=runtime_s)
-        while child.poll() is None:
+        started.append(Daemon.of(child.pid))
+        while not select.select([ending], [], [], _SAMPLE_S)[0]:
             if time.monotonic() > deadline:
                 raise PenstockError(f"{name} did not finish:\n{processes.tail_of_file(log)}")
             sampler.sample()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_SAMPLE_S)
         cpu = sampler.use()
     output = log.read_text(errors="replace")
     if child.returncode:
@@ -243,17 +251,3 @@ def run(
             f"{name} failed with status {child.returncode}:\n{processes.tail(messages)}"
         )
     return output, cpu
-
-
-class _CpuClock:
-    """A child's CPU seconds so far. Once it has ended, the last that were seen."""
-
-    def __init__(self, child: subprocess.Popen[bytes]) -> None:
-        self._child, self._seconds = child, 0.0
-
-    def __call__(self) -> float:
-        if self._child.returncode is None:
-            with suppress(OSError):
-                # The id that clock_getcpuclockid(3) gives. /proc counts only in steps of 10 ms.
-                self._seconds = time.clock_gettime(~self._child.pid << 3 | 2)
-        return self._seconds

@@ -7,7 +7,7 @@ import os
 import platform
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -87,6 +87,7 @@ class _Bench:
     drives: Devices | None
     case: ExitStack = field(default_factory=ExitStack)
     server: Daemon | None = None
+    client: Target | None = None
     sampler: cpu_use.Sampler | None = None
 
 
@@ -142,9 +143,11 @@ def serve(session: Session, point: Point) -> tuple[Endpoint, str]:
     """Start the case's target. Returns where it listens, and its version."""
     bench = session.held(_Bench)
     fabric, count, tag = bench.plan.fabric, bench.plan.matrix.subsystems, bench.tag
-    where = Endpoint(fabric.transport, fabric.address or "", _free_port(fabric))
+    # Ours picks a port as it listens, so nobody can take it first. The others must be told one.
+    port = fabric.port if point.target == "penstock" else _free_port(fabric)
+    where = Endpoint(fabric.transport, fabric.address or "", port)
     drives = bench.drives.of(engine_of(point.target), count) if bench.drives else []
-    bench.server = None
+    bench.server = bench.client = None
     if point.target == "kernel":
         bench.case.callback(kernel_nvmf.remove, tag)
         paths = [drive.path for drive in drives if drive.path]
@@ -155,21 +158,25 @@ def serve(session: Session, point: Point) -> tuple[Endpoint, str]:
     start = _start_spdk if point.target == "spdk" else _start_penstockd
     client, pid = start(bench, cores, engines.has_hardware(drives))
     bench.space.adopt(pid)
-    bench.server = Daemon.of(pid)
+    bench.server, bench.client = Daemon.of(pid), client
     for index in range(count):
         bdev = _open(client, point.target, index, drives[index] if drives else None)
-        subsystems.create(client, tag.subsystem(index), bdev, where, [tag.host])
+        where = subsystems.create(client, tag.subsystem(index), bdev, where, [tag.host])
     common.set_affinity(pid, cores)
     return where, client.version()
 
 
 @operation
 def begin(session: Session) -> None:
-    """The load starts now."""
+    """The initiator starts now."""
     bench = session.held(_Bench)
-    load, server = bench.plan.load, bench.server
+    load, server, client = bench.plan.load, bench.server, bench.client
+    before = _served_ios(client)
     bench.sampler = cpu_use.Sampler(
-        lambda: server.cpu_s() if server else None, ramp_s=load.ramp, runtime_s=load.runtime
+        lambda: server.cpu_s() if server else None,
+        ramp_s=load.ramp,
+        runtime_s=load.runtime,
+        has_begun=lambda: before is None or _served_ios(client) != before,
     )
     session.tick = bench.sampler.sample
 
@@ -183,6 +190,15 @@ def end(session: Session) -> CpuUse:
     with processes.uninterrupted():
         bench.case.close()
     return use
+
+
+def _served_ios(client: Target | None) -> int | None:
+    """None for the kernel's target, and for one that has ended, which its initiator will report."""
+    if client:
+        with suppress(PenstockError):
+            bdevs = client.call("bdev_get_iostat")["bdevs"]
+            return sum(each["num_read_ops"] + each["num_write_ops"] for each in bdevs)
+    return None
 
 
 def _start_penstockd(bench: _Bench, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
