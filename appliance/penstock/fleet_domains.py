@@ -81,12 +81,15 @@ def own(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDo
 
 
 def remove(state: FleetState) -> None:
-    """Stop and undefine them."""
+    """Stop and undefine them, side by side: most of the time goes in waiting for QEMU to end."""
     with (
         closing(hypervisor.connect(state.uri)) as connection,
         hypervisor.explained(f"cannot take fleet {state.name} down"),
     ):
-        for domain in own(state, connection):
-            if domain.isActive():
-                domain.destroy()
-            domain.undefine()
+        guests.in_parallel(_remove, own(state, connection))
+
+
+def _remove(domain: libvirt.virDomain) -> None:
+    if domain.isActive():
+        domain.destroy()
+    domain.undefine()

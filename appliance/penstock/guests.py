@@ -8,17 +8,21 @@ import json
 import re
 import time
 import xml.etree.ElementTree as ET
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import libvirt
 import libvirt_qemu
 
-from penstock import hypervisor, processes, seeds
+from penstock import host, hypervisor, processes, seeds
 from penstock.errors import PenstockError
 from penstock.progress import Progress, silent
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 
 _AGENT_TIMEOUT_S = 60
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-9;?=!]*[A-Za-z]|.)|[\x00-\x08\x0b-\x1f]")
@@ -177,6 +181,16 @@ class Guest:
         except libvirt.libvirtError as error:
             raise self.failure(f"failed {command} ({error})") from error
         return json.loads(reply)["return"]
+
+
+def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
+    """Work on guests side by side. The first failure is raised once those begun have ended."""
+    # With more, emulated guests would starve each other until their agents timed out.
+    pool = ThreadPoolExecutor(4 * len(host.usable_cores()))
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def boot(

@@ -4,21 +4,17 @@
 because a cgroup has no limit on their sum. A limit counts as set only once it has been read back.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
-from penstock import cgroups, disks, host, target_limits
+from penstock import cgroups, disks, target_limits
 from penstock.cgroups import Rates
 from penstock.errors import PenstockError
 from penstock.fio import Server
 from penstock.fleet_state import FleetState
 from penstock.fleets import Fleet
+from penstock.guests import in_parallel as in_parallel
 from penstock.specs import RATES, LimitSpec
 from penstock.target import Target
-
-ItemT = TypeVar("ItemT")
-ResultT = TypeVar("ResultT")
 
 
 def apply(fleet: Fleet, servers: Sequence[Server], limit: LimitSpec | None) -> None:
@@ -56,16 +52,6 @@ def check_has_target(state: FleetState) -> None:
             f"fleet {state.name} is served by {state.members[0].stack}, and only penstockd takes "
             "limits in the target; set them in the guests"
         )
-
-
-def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
-    """Work on guests side by side. The first failure is raised once those begun have ended."""
-    # With more, emulated guests would starve each other until their agents timed out.
-    pool = ThreadPoolExecutor(4 * len(host.usable_cores()))
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _set_in_target(state: FleetState, wanted: Mapping[str, int | None]) -> None:
