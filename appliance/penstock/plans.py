@@ -188,6 +188,8 @@ def _syntax_message(file: Path, text: str, error: str) -> str:
     cause = f"this is not valid TOML ({match[1].lower()})"
     if "overwrite" in error or "twice" in error:
         cause = "this is given twice; remove one"
+    elif line.startswith("```"):
+        cause = "this is Markdown, copied along with the plan; remove each such line"
     elif pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line):
         cause = f"this holds a {unicodedata.name(pasted[0]).lower()}; type a plain one instead"
     elif bare := re.fullmatch(r"([\w.]+)\s*=\s*([\w/][\w/.% -]*?)\s*(#.*)?", line):

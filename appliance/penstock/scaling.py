@@ -17,9 +17,13 @@ from penstock.specs import RATES, Plan, Stack, TargetSpec
 _GUEST_BYTES = {"kvm": 512 * units.MIB, "tcg": 256 * units.MIB}
 _LEAST_GUEST_BYTES = 192 * units.MIB
 _DISK_BYTES = {"kvm": units.GIB, "tcg": 32 * units.MIB}
-# The IOPS that one guest, and all those on one core, keep up with ease.
+# The IOPS that one guest, and all those on one core, keep up. Two cores held 24 emulated guests at
+# 480 in all, and were full with 72 at as few as 490.
 _GUEST_IOPS = {"kvm": 10_000, "tcg": 100}
-_CORE_IOPS = {"kvm": 20_000, "tcg": 500}
+_CORE_IOPS = {"kvm": 20_000, "tcg": 240}
+# A cgroup deals out whole requests ten times a second, and loses the fractions: 5 IOPS become 3.3.
+_CGROUP_STEP_IOPS = 10
+_LOW_IOPS = (5, 2, 1)
 _RUNTIME_S = 10
 # With fewer in a case, the requests at its two ends would count for over half a percent.
 _LEAST_IOS = 400
@@ -185,12 +189,18 @@ def _fit_limit(draft: _Draft, means: Means, accel: Accel) -> int | None:
     if not (limit := draft.plan.limit):
         return None
     most = min(_GUEST_IOPS[accel], _CORE_IOPS[accel] * means.cores // draft.most_vms)
-    # A cgroup deals out whole requests ten times a second.
-    most = max(10, most - most % 10)
+    most = most - most % _CGROUP_STEP_IOPS or next((low for low in _LOW_IOPS if low <= most), 1)
+    why = f"what {units.plural(draft.most_vms, 'VM')} can sustain under {accel.upper()}"
+    lowers = any(f"limit.{key}" not in draft.pinned for key in limit.rates())
+    if most < _CGROUP_STEP_IOPS and limit.where == "guest" and lowers:
+        least = f"a cgroup holds no rate under {_CGROUP_STEP_IOPS} IOPS"
+        if "limit.where" in draft.pinned or draft.plan.baseline_stacks():
+            most, why = _CGROUP_STEP_IOPS, f"{least}, but {why} is {most}"
+        else:
+            draft.change("limit.where", "target", least)
     block_size = min(int(load.options["bs"]) for load in matrix.loads(draft.plan))
     per_io = {key: 1 if key.endswith("iops") else block_size for key in RATES}
     before = min(rate / per_io[key] for key, rate in limit.rates().items())
-    why = f"what {units.plural(draft.most_vms, 'VM')} can sustain under {accel.upper()}"
     for key in RATES:
         show = "{:,}".format if per_io[key] == 1 else lambda rate: f"{units.format_size(rate)}/s"
         draft.lower(f"limit.{key}", most * per_io[key], why, show)

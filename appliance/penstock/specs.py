@@ -91,6 +91,9 @@ def _preconditioning(value: object) -> object:
 
 
 def _hosts(texts: tuple[str, ...]) -> tuple[str, ...]:
+    for text in texts:
+        if "," in text.partition("?")[0]:
+            raise ValueError(f'{text!r} is several hosts; write a list like ["node1", "node2"]')
     host_names.parse_all(texts)
     return texts
 
@@ -311,6 +314,11 @@ class Plan(Spec):
     criteria: CriteriaSpec = CriteriaSpec()
     capacity: CapacitySpec | None = None
 
+    def baseline_stacks(self) -> list[Stack]:
+        """Its stacks that `penstockd` does not serve."""
+        stacks = (*self.matrix.stack, *self.fleet.mix, self.fleet.stack_of(0))
+        return [stack for stack in stacks if not stack.startswith(("blk/", "scsi/"))]
+
     @model_validator(mode="after")
     def _says_each_thing_once(self) -> Self:
         matrix, fleet = self.matrix, self.fleet
@@ -335,8 +343,7 @@ class Plan(Spec):
             raise Conflict(
                 "capacity", "a search needs something to meet; add [criteria] or limit.tolerance"
             )
-        stacks = (*self.matrix.stack, *self.fleet.mix, self.fleet.stack_of(0))
-        others = [stack for stack in stacks if not stack.startswith(("blk/", "scsi/"))]
+        others = self.baseline_stacks()
         if others and self.limit and self.limit.where == "target":
             raise Conflict(
                 "limit.where", f'{others[0]} takes no limit in the target; use "guest", or drop it'

@@ -121,8 +121,28 @@ def test_stack_that_the_host_cannot_run_is_dropped_with_the_reason():
 def test_scale_fits_the_rest_around_what_was_set():
     small, _ = scaling.shrink(shipped("rate-limit", "fleet.vms=72"), ["fleet.vms"], LAPTOP)
 
-    assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 10)
+    assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 5)
     assert small.load.runtime * small.limit.iops >= 400
+
+
+@pytest.mark.parametrize(
+    ("settings", "iops", "where"),
+    [
+        (["fleet.vms=4"], 100, "guest"),
+        (["fleet.vms=24"], 20, "guest"),
+        (["fleet.vms=48"], 10, "guest"),
+        (["fleet.vms=72"], 5, "target"),
+        (["fleet.vms=200"], 2, "target"),
+        (["fleet.vms=72", "limit.iops=10"], 10, "guest"),
+        (["fleet.vms=72", "limit.where=guest"], 10, "guest"),
+        (["fleet.vms=72", "matrix.stack=blk/lvol,qsd/blk"], 10, "guest"),
+    ],
+    ids=str,
+)
+def test_scaled_limit_falls_with_the_guests_but_in_a_cgroup_not_under_ten(settings, iops, where):
+    small, _ = scaling.shrink(shipped("rate-limit", *settings), overrides.parse(settings), LAPTOP)
+
+    assert (small.limit.iops, small.limit.where) == (iops, where)
 
 
 def test_large_host_keeps_the_published_fleet():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from penstock import subsystems, units
 from penstock.bdev_plans import specs as bdev
@@ -39,7 +39,7 @@ class FabricSpec(Spec):
     transport: subsystems.Transport = "tcp"
     address: Annotated[str, AfterValidator(subsystems.check_address)] | None = None
     """The target listens here and nowhere else."""
-    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(units.parse_count)] = 0
     target_host: Annotated[str, AfterValidator(_host)] = names.LOCAL
     spdk_dir: Path | None = None
 
