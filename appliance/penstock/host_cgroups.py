@@ -6,6 +6,7 @@ made, counts as set once the kernel has shown it back, and `release` puts each p
 
 import os
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from penstock.errors import PenstockError
 _PREFIX = "penstock-"
 _CONTROLLERS = ("cpu", "cpuset")
 _PERIOD_US = 100_000
+_EMPTYING_S = 5
 _LEAST_PERCENT = 1
 """The kernel takes no quota below a millisecond."""
 
@@ -164,11 +166,7 @@ def release(name: str) -> None:
                 # cgclassify refuses a v2 group in which our controllers are not enabled.
                 with suppress(ProcessLookupError):
                     ((home if home.exists() else each.root) / "cgroup.procs").write_text(str(pid))
-            if (each.root / group).exists():
-                with suppress(PenstockError):  # Another command may have been quicker.
-                    processes.run("cgdelete", "-g", f"{each.controllers[0]}:{group}")
-            if (each.root / group).exists():
-                raise PenstockError(f"cannot remove {each.root / group}; remove what is in it")
+            _delete(each, group)
         for origin in record.origins:
             _pin_again(origin)
         _file(name).unlink(missing_ok=True)
@@ -300,6 +298,19 @@ def _create(group: str) -> None:
         for key in ("cpuset.mems", "cpuset.cpus"):
             if not (_hierarchy_of("cpuset").root / group / key).read_text().strip():
                 _put(group, key, _get("/", key))
+
+
+def _delete(hierarchy: _Hierarchy, group: str) -> None:
+    # A thread that is ending cannot be moved, and keeps the group until it is gone.
+    folder, deadline = hierarchy.root / group, time.monotonic() + _EMPTYING_S
+    while folder.exists():
+        is_last_try = time.monotonic() > deadline
+        with suppress(PenstockError):  # Another command may have been quicker.
+            processes.run("cgdelete", "-g", f"{hierarchy.controllers[0]}:{group}")
+        if folder.exists():
+            if is_last_try:
+                raise PenstockError(f"cannot remove {folder}; remove what is in it")
+            time.sleep(0.2)
 
 
 def _set(group: str, cpus: Sequence[int] | None, cpu_percent: float | None) -> None:

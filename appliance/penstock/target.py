@@ -101,15 +101,24 @@ class Target:
         """The target's name and version, as it reports them."""
         return str(self.call("spdk_get_version")["version"])
 
-    def upgrade(self, binary: Path | None = None, *, timeout_s: float | None = None) -> Upgrade:
+    def upgrade(
+        self,
+        binary: Path | None = None,
+        *,
+        timeout_s: float | None = None,
+        drain_timeout_s: float | None = None,
+    ) -> Upgrade:
         """Hand everything to a new `penstockd`. If that fails, the old one goes on.
 
-        `binary` defaults to the path that the target was started from.
+        `binary` defaults to the path that the target was started from. `drain_timeout_s` is how
+        long the requests in flight may take.
         """
-        done = replace(self, timeout_s=self.timeout_s + (timeout_s or 0)).call(
+        patience_s = self.timeout_s + (timeout_s or 0) + (drain_timeout_s or 0)
+        done = replace(self, timeout_s=patience_s).call(
             "penstock_upgrade",
             binary=binary and binary.absolute(),
             timeout_ms=timeout_s and round(timeout_s * 1000),
+            drain_timeout_ms=drain_timeout_s and round(drain_timeout_s * 1000),
         )
         return Upgrade(done["pid"], done["version"], done["paused_us"])
 

@@ -179,6 +179,9 @@ def spare_in_target(machine, **options):
         machine.rpc("bdev_nvme_detach_controller", name="s")
         machine.rpc("bdev_nvme_set_options", penstock_use_sgl=True, timeout_us=300_000_000)
         machine.call("nvme", "release", address)
+        # The kernel finds the namespaces in the background, and the next test needs them all.
+        for number in BLOCKS:
+            kernel_device(machine, number)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ Run as root, the target is root's and QEMU is nobody's, as under a system libvir
 
 import os
 import signal
-import time
 import uuid
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -26,6 +25,8 @@ from penstock.guests import Guest
 from penstock.target import start_target
 from penstock.units import MIB
 
+from ..harness.waiting import wait_until
+
 BUSES = ["blk", "scsi"]
 DISK_BYTES = 64 * MIB
 BACKPORTED_QEMU = Path(__file__).parents[2] / "build/qemu-backports"
@@ -38,12 +39,8 @@ UNEVEN_US = {
 }
 
 
-def wait_until(condition, what="", timeout_s=120):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what or condition}"
-        time.sleep(0.1)
-    return result
+def await_hang_ups(target):
+    wait_until(lambda: not any(disk.connected for disk in disks.list_disks(target)), "hang-ups")
 
 
 def backported_qemu(folder):
@@ -132,6 +129,10 @@ class Site(ExitStack):
         self.running.process.wait()
         self._start_target()
 
+    def upgrade_target(self):
+        """Other suites can hold up the host's disk for longer than an upgrade waits by default."""
+        return self.target.upgrade(timeout_s=120, drain_timeout_s=25)
+
     def in_flight(self, name):
         """The requests under way on a disk's controller."""
         controller = self.target.controllers()[disks.find(self.target, name).controller]
@@ -216,7 +217,7 @@ class Machine(ExitStack):
     def save_and_restore(self):
         site, saved = self.site, self.site.home / "saved"
         site.virsh("save", self.name, saved)
-        wait_until(lambda: not any(disk.connected for disk in disks.list_disks(site.target)))
+        await_hang_ups(site.target)
         site.virsh("restore", saved)
         saved.unlink()
         self.await_agent()

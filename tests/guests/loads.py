@@ -13,6 +13,7 @@ from .lab import BUSES, DISK_BYTES, wait_until
 
 # Each job checks what it has written after this many writes.
 BACKLOG = 16
+BLOCK_BYTES = 8192
 _KERNEL_COMPLAINTS = re.compile(r".*(I/O error|is not a head|out of range|blocked for|Oops).*")
 
 
@@ -50,12 +51,12 @@ class Fio(Background):
     def __init__(self, machine, names):
         self.names = names
         options = ["--output-format=json", "--ioengine=libaio", "--direct=1", "--thread"]
-        options += ["--rw=randrw", "--rwmixread=25", "--bs=8k", "--iodepth=4"]
+        options += ["--rw=randrw", "--rwmixread=25", f"--bs={BLOCK_BYTES}", "--iodepth=4"]
         options += ["--size=512k", "--loops=10000000", "--disk_util=0"]
         options += ["--verify=crc32c", "--verify_fatal=1", "--verify_state_save=0"]
         options += [f"--verify_backlog={BACKLOG}", "--exitall_on_error"]
         for name in names:
-            device = machine.guest.find_disk(name).path
+            device = machine.guest.find_disk(name, timeout_s=120).path
             for cpu in (0, 1):
                 options += [f"--name={name}-{cpu}", f"--filename={device}"]
                 options += [f"--cpus_allowed={cpu}", f"--offset={cpu}m"]

@@ -37,7 +37,7 @@ def test_verified_load_goes_through_an_upgrade_a_migration_and_kills(state_dir):
             there.learn_from(here)
             machine.serve(there)
             with reading_pages(machine) as finishes_a_lap, verifying(machine) as fio:
-                here.target.upgrade()
+                here.upgrade_target()
                 fio.goes_on(writes=16)
                 machine.migrate_to(there)
                 finishes_a_lap()

@@ -18,8 +18,8 @@ from penstock.guests import GuestError
 from penstock.target import RpcError
 from penstock.units import MIB
 
-from .lab import BUSES, UNEVEN_US, Machine, Site, backported_qemu, wait_until
-from .loads import Fio, reading_pages, verifying
+from .lab import BUSES, UNEVEN_US, Machine, Site, await_hang_ups, backported_qemu, wait_until
+from .loads import BLOCK_BYTES, Fio, reading_pages, verifying
 
 RESTARTS = int(os.environ.get("PENSTOCK_GUEST_RESTARTS", "3"))
 MIGRATIONS = int(os.environ.get("PENSTOCK_GUEST_MIGRATIONS", "1"))
@@ -107,11 +107,14 @@ def test_the_load_notices_a_lost_write(machine):
     fio.goes_on()
 
     with machine.drive.open("r+b", buffering=0) as drive:
-        old = drive.read(2 * MIB)
+        # Only what fio has written by now. It would reject zeroes for having no header at all.
+        blocks = {at: drive.read(BLOCK_BYTES) for at in range(0, 2 * MIB, BLOCK_BYTES)}
+        old = {at: block for at, block in blocks.items() if any(block[:2])}
         fio.goes_on()
 
         def noticed():
-            os.pwrite(drive.fileno(), old, 0)
+            for at, block in old.items():
+                os.pwrite(drive.fileno(), block, at)
             return fio.ending()
 
         assert "verify: bad header" in wait_until(noticed)
@@ -182,7 +185,7 @@ def test_guest_migrates_there_and_back(machine):
 
                     finishes_a_lap()
                     fio.goes_on(writes=16)
-                    assert not any(disk.connected for disk in disks.list_disks(left.target))
+                    await_hang_ups(left.target)
         finally:
             print(there.logs())
 
@@ -246,7 +249,7 @@ def test_target_is_upgraded(machine):
         for _ in range(RESTARTS):
             fio.goes_on(writes=16)
 
-            pids.append(site.target.upgrade().pid)
+            pids.append(site.upgrade_target().pid)
 
             assert site.running.pid == pids[-1] != pids[-2]
 
@@ -297,7 +300,7 @@ def test_disks_in_use_are_not_deleted_and_qemu_is_killed_with_requests_in_flight
 
     os.kill(int((site.home / f"qemu/run/{machine.name}.pid").read_text()), signal.SIGKILL)
 
-    wait_until(lambda: not any(disk.connected for disk in disks.list_disks(target)))
+    await_hang_ups(target)
     for name in names:
         disks.delete(target, name)
         target.call("bdev_delay_delete", name=name)

@@ -26,15 +26,16 @@ class Browser:
         self._session = self._call("Target.attachToTarget", flatten=True, **tab)
         for domain in ("Page", "Network", "Log", "Runtime"):
             self._call(f"{domain}.enable")
+        self._call("Page.setLifecycleEventsEnabled", enabled=True)
 
     def open(self, file, width=1280):
         size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **size)
         self.events.clear()
-        self._call("Page.navigate", url=file.as_uri())
-        self.evaluate(
-            "new Promise(end => document.readyState == 'complete' ? end() : onload = () => end())"
-        )
+        # A script might still reach the page before, which is loaded too.
+        loaded = "load", self._call("Page.navigate", url=file.as_uri())["loaderId"]
+        while loaded not in ((e["name"], e["loaderId"]) for e in self.seen("Page.lifecycleEvent")):
+            self.events.append(self._receive())
         assert self.evaluate("location.href") == file.as_uri()
 
     def evaluate(self, script):

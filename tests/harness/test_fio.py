@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -12,9 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from penstock import cpu_use, fio, fio_logs, histograms, processes
+from penstock import cpu_use, fio, fio_logs, fleet_layout, histograms, processes
 from penstock.errors import PenstockError
 from penstock.specs import LoadSpec
+
+from .waiting import wait_until
 
 
 def load(runtime=2, pattern="randread", **more):
@@ -22,17 +23,10 @@ def load(runtime=2, pattern="randread", **more):
     return options | {"ioengine": "psync", "direct": 0, "size": "1m", "rate_iops": 100} | more
 
 
-def family(pid):
-    """A process and its descendants. A fio server forks for each job."""
-    tasks = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for task in tasks for child in task.read_text().split()]
-    return [pid, *(each for child in children for each in family(child))]
-
-
 def send(server, number):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        for pid in family(server.guest.pid):
-            os.kill(pid, number)
+    """To the server and, in the same instant, to all that it has forked for jobs."""
+    with suppress(ProcessLookupError):
+        os.killpg(server.guest.pid, number)
 
 
 def listens(port):
@@ -44,24 +38,24 @@ def servers(tmp_path):
     """Three of them."""
     with ExitStack() as stack:
         started = []
-        for name in ("vm-0", "vm-1", "vm-10"):
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
+        # They stay reserved, or another suite could listen on that of a server that was killed.
+        ports = stack.enter_context(fleet_layout.reserved_ports(3))
+        for name, port in zip(("vm-0", "vm-1", "vm-10"), ports, strict=True):
             command = ["fio", f"--server=127.0.0.1,{port}"]
             process = stack.enter_context(processes.background(command, tmp_path / "log"))
             guest = SimpleNamespace(name=name, pid=process.pid, failure=PenstockError)
             (disk := tmp_path / name).write_bytes(bytes(1 << 20))
             started.append(fio.Server(guest, port, SimpleNamespace(path=str(disk))))
             stack.callback(send, started[-1], signal.SIGKILL)
-            deadline = time.monotonic() + 60
-            while not listens(port):
-                assert time.monotonic() < deadline
-                time.sleep(0.05)
+        wait_until(lambda: all(map(listens, ports)))
         yield started
 
 
 def test_each_guest_has_a_histogram_and_a_series_of_all_its_threads(servers):
-    outcomes = fio.measure(servers, load(3, "randrw", numjobs=2), timeout_s=120)
+    # fio logs no line for its last second. At a set rate, a burst there would make up for a stall.
+    paced = load(8, "randrw", numjobs=2, rate_iops=0, thinktime="10ms")
+
+    outcomes = fio.measure(servers, paced, timeout_s=120)
 
     assert [outcome.dropped for outcome in outcomes] == [None] * 3
     for flow in (flow for outcome in outcomes for flow in (outcome.read, outcome.write)):
@@ -92,8 +86,8 @@ def test_frozen_guest_is_given_up_and_one_that_answers_late_is_not(servers, monk
             send(servers[1], signal.SIGCONT)
 
     # Time runs out once the frozen guest's relay is the only one left.
-    threads = threading.active_count() + 1
-    late = (21 * (threading.active_count() <= threads) for _ in range(120))
+    others = set(threading.enumerate())
+    late = (21 * (len(set(threading.enumerate()) - others) <= 1) for _ in range(120))
     clock = itertools.chain([0], late)
     monkeypatch.setattr(fio, "time", SimpleNamespace(monotonic=lambda: next(clock)))
 
@@ -133,14 +127,37 @@ def test_report_is_found_after_a_warning_without_a_line_end():
     assert list(fio.parse_output(output)[0]) == ["a"]
 
 
-def test_cpu_use_is_the_targets_share_of_the_time_after_the_ramp(monkeypatch):
-    clock = iter([0, 1, 2, 4, 9])
-    monkeypatch.setattr(cpu_use, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    sampler = cpu_use.Sampler(iter([0, 1, 2, 3, 3]).__next__, ramp_s=2, runtime_s=3)
-    for _ in range(3):
+def cpu_use_of(monkeypatch, cpu_s_at, begins_s=0, **times):
+    """With a reading at each time of `cpu_s_at`."""
+    now_s, *later, last_s = cpu_s_at
+    monkeypatch.setattr(cpu_use, "time", SimpleNamespace(monotonic=lambda: now_s))
+    sampler = cpu_use.Sampler(lambda: cpu_s_at[now_s], has_begun=lambda: now_s >= begins_s, **times)
+    for each in later:
+        now_s = each
         sampler.sample()
+    now_s = last_s
+    return sampler.use()
 
-    use = sampler.use()
+
+def test_cpu_use_is_the_targets_share_of_the_time_after_the_ramp(monkeypatch):
+    use = cpu_use_of(monkeypatch, {0: 0, 1: 1, 2: 2, 4: 3, 9: 3}, ramp_s=2, runtime_s=3)
 
     assert use.target_cores == 0.5
     assert 0 <= use.host_cores <= os.cpu_count()
+
+
+@pytest.mark.parametrize(
+    ("cpu_s_at", "begins_s", "runtime_s", "cores"),
+    [
+        ({0: 0, 1: 0, 2: 0, 3: 0.4, 4: 1.2, 5: 2, 6: 2.4}, 2.5, 3, 0.8),
+        ({0: 0, 0.6: 0, 1.2: 0, 1.8: 0.3, 2.4: 0.9, 2.7: 0.9}, 1.4, 1, 0.6),
+        ({0: 0, 2: 0, 4: 1}, 2.5, 1, 0.5),
+        ({0: 0, 0.001: 0.001, 4: 1}, 0, 1, 0.25),
+        ({0: 0, 1: 0, 4: 1}, 0, 1, 0.25),
+    ],
+    ids=["late load", "short load", "load between readings", "stalled reader", "unseen late load"],
+)
+def test_cpu_use_without_a_ramp_is_of_the_load(monkeypatch, cpu_s_at, begins_s, runtime_s, cores):
+    use = cpu_use_of(monkeypatch, cpu_s_at, begins_s, runtime_s=runtime_s)
+
+    assert use.target_cores == pytest.approx(cores)

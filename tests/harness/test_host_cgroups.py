@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
@@ -11,6 +10,8 @@ import pytest
 
 from penstock import fleets, host_cgroups, processes
 from penstock.errors import PenstockError
+
+from .waiting import wait_until
 
 CORES = sorted(os.sched_getaffinity(0))
 TWO_THREADS = """
@@ -76,10 +77,7 @@ def test_cpu_limit_throttles_keeps_the_pinning_and_can_be_changed(name, child):
     assert os.sched_getaffinity(child.pid) == {CORES[0]}
     child.stdin.write(b"\n")
     child.stdin.flush()
-    deadline = time.monotonic() + 60
-    while not host_cgroups.show(name).throttled_s:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_until(lambda: host_cgroups.show(name).throttled_s)
 
     assert host_cgroups.confine(name, child.pid, CORES).cpu_percent == 1
     assert host_cgroups.confine(name, child.pid, cpu_percent=20).cpus == CORES

@@ -12,6 +12,8 @@ from penstock import target_limits as in_target
 from penstock.target import running_target
 from penstock.units import MIB
 
+from .waiting import wait_until
+
 # Far below what any disk here does without one, even on a busy host.
 IOPS = 50
 
@@ -32,15 +34,19 @@ def tank(client, tmp_path):
     return pools.create(client, "tank", tmp_path / "pool.raw", size_bytes=128 * MIB)
 
 
-def perf(disk, *flags):
+def perf(client, name, *flags):
+    """Returns once the target has seen it hang up, since a disk in use cannot be changed."""
+    disk = disks.find(client, name)
     unit = f":{disk.scsi_target}" if disk.bus == "scsi" else ""
     command = [processes.find_own_program("penstock-perf"), "vhost", "--format", "json", "-q", "2"]
     command += ["-t", "0.3", f"--{disk.bus}", f"{disk.socket}{unit}", *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
+    wait_until(lambda: not disks.find(client, name).connected)
+    return done
 
 
 def is_held(client, name):
-    total = json.loads(perf(disks.find(client, name)).stdout)["total"]
+    total = json.loads(perf(client, name).stdout)["total"]
     return total["ios"] <= IOPS * (total["seconds"] + 1)
 
 
@@ -138,10 +144,9 @@ def test_mistake_is_named_and_changes_nothing(penstock, client, arguments, messa
 def test_what_libvirt_rejects_on_a_vhost_user_disk_is_set_in_the_target(penstock, client):
     flags = "--backend null --size 1M --serial WD-42 --readonly --block-size 4096"
     penstock("disk", "create", "db", *flags.split())
-    disk = disks.find(client, "db")
-    assert disk.serial == "WD-42"
-    assert perf(disk, "-w", "randwrite").returncode == 1
-    assert "4096" in perf(disk, "-o", "512").stderr
+    assert disks.find(client, "db").serial == "WD-42"
+    assert perf(client, "db", "-w", "randwrite").returncode == 1
+    assert "4096" in perf(client, "db", "-o", "512").stderr
     assert is_free(client, "db")
     penstock("limit", "set", "disk", "db", "--iops", IOPS)
     assert is_held(client, "db")

@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import termios
-import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,8 @@ from penstock import activity, disk_owners, disks, metrics, processes, readings,
 from penstock.errors import PenstockError
 from penstock.readings import Traffic
 from penstock.target import running_target
+
+from .waiting import wait_until
 
 PENSTOCK = Path(sys.executable).with_name("penstock")
 HOSTILE = '[bold]"a\\\n\x1b[2J'
@@ -45,16 +46,8 @@ def loaded(target, tmp_path):
     with processes.background(
         [*perf, "--blk", disks.find(target, "held").socket], tmp_path / "log"
     ):
-        wait_for(lambda: readings.take(target).disks[0].read.ios > 50)
+        wait_until(lambda: readings.take(target).disks[0].read.ios > 50)
         yield target
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
 
 
 def add_hostile_disk(target):
@@ -77,7 +70,7 @@ def test_top_shows_which_disk_a_limit_holds_back(penstock, loaded):
         seen = json.loads(penstock("top", "--json").stdout)
         return seen["disks"][0]["throttled_wait_us"] and seen["disks"][0]["read_iops"] and seen
 
-    seen = wait_for(look)
+    seen = wait_until(look)
 
     held, idle = seen["disks"]
     assert (held["connected"], held["limits"]["iops"], held["write_iops"]) == (True, 200, 0)
@@ -149,11 +142,11 @@ def test_live_screen_outlasts_its_target_and_gives_the_terminal_back(target):
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "30"}
     with subprocess.Popen([PENSTOCK, "top"], stdin=theirs, stdout=theirs, env=env) as process:
         try:
-            wait_for(lambda: shows(b"held"))
+            wait_until(lambda: shows(b"held"))
             target.stop()
-            wait_for(lambda: shows(b"Still watching"))
+            wait_until(lambda: shows(b"Still watching"))
             os.write(ours, b"q")
-            wait_for(lambda: shows(b"\x1b[?1049l"))
+            wait_until(lambda: shows(b"\x1b[?1049l"))
             assert process.wait(120) == 0
         finally:
             process.kill()
@@ -172,7 +165,7 @@ def test_exporter_serves_on_loopback_and_says_when_the_target_is_down(loaded, tm
             return series_of(connection.getresponse().read().decode())
 
     with processes.background([PENSTOCK, "metrics", "--listen", "0"], log):
-        port = int(wait_for(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/", log.read_text()))[1])
+        port = int(wait_until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/", log.read_text()))[1])
         before = readings.take(loaded).disks[0].read.ios
         series = scrape()
         after = readings.take(loaded).disks[0].read.ios

@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,8 @@ from penstock import plan_kinds, plans, results
 from penstock.errors import PenstockError
 from penstock.nvmf_plans import initiators
 from penstock.nvmf_plans.specs import NvmfPlan
+
+from .waiting import wait_until
 
 SHIPPED = ["nvmf-target-scaling", "nvmf-initiator-scaling", "nvmf-latency", "nvmf-connections"]
 OURS = ["--set=matrix.target=penstock", "--set=matrix.initiator=penstock"]
@@ -24,7 +25,7 @@ def run(penstock, tmp_path, name, *flags):
     measured = results.load(tmp_path / "out/results.json")
     for case in measured.bdev_cases:
         assert case.iops > 0 < case.mean_us and sum(case.histogram.values()) > 0
-        assert case.cpu.target_cores > 0
+        assert case.cpu.target_cores > 0 < case.cpu.host_cores
     return measured, printed
 
 
@@ -53,6 +54,7 @@ def test_report_sets_iops_a_core_against_connections(penstock, tmp_path):
         "--set=load.pattern=randwrite",
         "--set=matrix.connections=1,4",
         "--set=storage.scratch=4M",
+        "--set=load.runtime=4",  # Other suites can keep every write waiting for a second.
     ]
 
     measured, printed = run(
@@ -89,12 +91,6 @@ def test_killed_run_leaves_no_target(penstock, tmp_path, state_dir):
         found = subprocess.run(["pgrep", "-f", str(state_dir)], capture_output=True, check=False)
         return found.stdout.split()
 
-    def wait_until(condition):
-        deadline = time.monotonic() + 120
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-
     wait_until(lambda: running() and list(state_dir.glob("*/output.log")))
     process.send_signal(signal.SIGKILL)
     process.wait()
@@ -108,6 +104,7 @@ def test_killed_run_leaves_no_target(penstock, tmp_path, state_dir):
     ("tables", "cause"),
     [
         ({"fabric": {"address": "0.0.0.0"}}, "one interface"),
+        ({"fabric": {"port": True}}, "True is not a count"),
         ({"fabric": {"target_host": "-oProxyCommand=x"}}, "is not a host"),
         ({"matrix": {"initiator_cores": 2}}, "needs a connection"),
         ({"matrix": {"initiator": "kernel", "connections": 2}}, "for each core"),

@@ -4,7 +4,6 @@ import json
 import random
 import socket
 import subprocess
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -13,6 +12,8 @@ from penstock import disks, pools, snapshots, storage, transfers, volumes
 from penstock.errors import PenstockError
 from penstock.target import running_target
 from penstock.units import GIB, KIB, MIB
+
+from .waiting import wait_until
 
 SECOND_SUPERBLOCK = 96 * KIB
 
@@ -86,9 +87,7 @@ def qemu_img(*arguments, cwd):
 def in_use(target, name):
     with socket.socket(socket.AF_UNIX) as guest:
         guest.connect(str(disks.find(target, name).socket))
-        deadline = time.monotonic() + 10
-        while not disks.find(target, name).connected:
-            assert time.monotonic() < deadline
+        wait_until(lambda: disks.find(target, name).connected)
         yield
 
 

@@ -24,7 +24,9 @@ def example():
 
 @pytest.mark.quiet
 def test_example_with_a_target_passes_and_leaves_nothing(tmp_path, state_dir):
-    output = run_pytest(tmp_path, example(), "-m", "not penstock_fleet")
+    # In the manual's 2 s, the host would only have to stall for 0.15 s to miss the tolerance.
+    source = re.sub(r'runtime="\w+"', 'runtime="7s"', example())
+    output = run_pytest(tmp_path, source, "-m", "not penstock_fleet")
     assert "1 passed, 2 deselected" in output, output
     assert list(state_dir.iterdir()) == []
 
