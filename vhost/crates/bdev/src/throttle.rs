@@ -31,6 +31,17 @@ fn load_of(batch: &IoList) -> Load {
     load
 }
 
+impl Budget {
+    /// Changes the requests in flight, and a stage's `part` of them, if their number is limited.
+    #[inline]
+    fn count_in_flight(&self, part: &mut usize, change: isize) {
+        if self.spec.depth > 0 && change != 0 {
+            self.in_flight.fetch_add(change as u64, Relaxed);
+            *part = part.wrapping_add_signed(change);
+        }
+    }
+}
+
 struct Stage {
     duty: Duty,
     seat: Seat,
@@ -60,12 +71,9 @@ impl Stage {
     }
 
     #[inline]
-    fn count_in_flight(&mut self, count: usize) {
-        if self.budget().spec.depth > 0 && count != self.counted {
-            let change = (count as u64).wrapping_sub(self.counted as u64);
-            self.budget().in_flight.fetch_add(change, Relaxed);
-            self.counted = count;
-        }
+    fn keep_places(&mut self, most: usize) {
+        let surplus = self.counted.saturating_sub(most);
+        self.duty.budget.count_in_flight(&mut self.counted, -(surplus as isize));
     }
 
     #[inline]
@@ -79,10 +87,7 @@ impl Stage {
             return false;
         }
         limiter.renew(&mut self.lease, now);
-        if budget.spec.depth > 0 {
-            budget.in_flight.fetch_add(Rate::Ios.cost(&load), Relaxed);
-            self.counted += Rate::Ios.cost(&load) as usize;
-        }
+        budget.count_in_flight(&mut self.counted, Rate::Ios.cost(&load) as isize);
         true
     }
 
@@ -131,17 +136,14 @@ impl Stage {
             });
             passed.append(oldest);
         }
-        if budget.spec.depth > 0 {
-            budget.in_flight.fetch_add((before - self.held_count) as u64, Relaxed);
-            self.counted += before - self.held_count;
-        }
+        budget.count_in_flight(&mut self.counted, (before - self.held_count) as isize);
         passed
     }
 }
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        self.count_in_flight(0);
+        self.keep_places(0);
         self.budget().limiter.lock().unwrap().leave(self.seat);
     }
 }
@@ -191,7 +193,7 @@ impl Throttle {
         let mut beyond = in_flight;
         for stage in &mut self.stages {
             beyond -= stage.held_count;
-            stage.count_in_flight(beyond.min(stage.counted));
+            stage.keep_places(beyond);
         }
     }
 

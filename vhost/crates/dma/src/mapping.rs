@@ -20,6 +20,7 @@ pub struct Mapping {
     /// Where the range that was asked for starts within the mapping.
     skip_bytes: usize,
     len_bytes: usize,
+    has_hugepages: bool,
     /// For memory that another can take away.
     guard: Option<Guard>,
     exposure: OnceLock<Exposure>,
@@ -36,7 +37,8 @@ impl Mapping {
         // SAFETY: the kernel picks an unused address.
         let base = unsafe { mmap_anonymous(null_mut(), len_bytes, READ_WRITE, MapFlags::PRIVATE) }?;
         let (guard, exposure) = Default::default();
-        Ok(Self { base, mapped_bytes: len_bytes, skip_bytes: 0, len_bytes, guard, exposure })
+        let (mapped_bytes, skip_bytes, has_hugepages) = (len_bytes, 0, false);
+        Ok(Self { base, mapped_bytes, skip_bytes, len_bytes, has_hugepages, guard, exposure })
     }
 
     /// The same for memory of which little is used. Where transparent hugepages are always on, one
@@ -94,7 +96,9 @@ impl Mapping {
         let _ = unsafe { madvise(base, mapped_bytes, Advice::LinuxDontDump) };
         let (skip_bytes, len_bytes) = (skip_bytes as usize, len_bytes as usize);
         let guard = Some(Guard::new(base.addr(), mapped_bytes, page_bytes as usize));
-        Ok(Self { base, mapped_bytes, skip_bytes, len_bytes, guard, exposure: OnceLock::new() })
+        let (has_hugepages, exposure) =
+            (page_bytes > rustix::param::page_size() as u64, OnceLock::new());
+        Ok(Self { base, mapped_bytes, skip_bytes, len_bytes, has_hugepages, guard, exposure })
     }
 
     /// Lets drives reach the mapping until it is dropped. With a drive open this pins every page,
@@ -103,6 +107,11 @@ impl Mapping {
         // SAFETY: the exposure ends before the range is unmapped.
         let whole = unsafe { Segment::new(self.base.cast(), self.mapped_bytes) };
         Exposure::once(&self.exposure, whole).map(drop)
+    }
+
+    /// Whether its file is on hugetlbfs.
+    pub fn has_hugepages(&self) -> bool {
+        self.has_hugepages
     }
 
     /// Whether a page was found to be gone from the file. It reads as zeroes since.

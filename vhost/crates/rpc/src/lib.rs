@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+pub mod descriptors;
 mod framing;
 mod server;
 pub mod socket;

@@ -1,21 +1,21 @@
 //! The socket between the old and the new process. It carries packets of bytes and descriptors.
 
 use control::Packet;
+use rpc::descriptors::{MAX_FDS, receive};
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    self, AddressFamily, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, SocketType,
 };
 use serde::{Deserialize, Serialize};
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
 const MAX_BYTES: usize = 16 << 10;
-const MAX_FDS: usize = 8;
 /// Each packet starts with it, so that none is empty. A change that an older release would
 /// misread needs a new one.
 const VERSION: u8 = 1;
@@ -75,23 +75,8 @@ impl Link {
     }
 
     pub fn receive(&self) -> io::Result<Packet> {
-        let mut bytes = [0; MAX_BYTES];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let got = retry_on_intr(|| {
-            net::recvmsg(
-                &self.0,
-                &mut [IoSliceMut::new(&mut bytes)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )
-        })?;
-        let mut fds = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(more) = message {
-                fds.extend(more);
-            }
-        }
+        let (mut bytes, mut fds) = ([0; MAX_BYTES], Vec::new());
+        let got = retry_on_intr(|| receive(&self.0, &mut bytes, &mut fds, RecvFlags::empty()))?;
         match &bytes[..got.bytes] {
             [] => Err(io::ErrorKind::UnexpectedEof.into()),
             _ if got.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) => {

@@ -1,8 +1,9 @@
 //! Turns a framed message into a typed one. Each size, count, index and descriptor is checked
 //! here, and a request for anything that we do not advertise is refused.
 
-use super::wire::{Frame, MAX_FDS};
+use super::wire::Frame;
 use libvhost_user_sys::{Event, Forward, NO_FD, request};
+use rpc::descriptors::MAX_FDS;
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat, fstatfs};
 use std::os::fd::OwnedFd;
 use virtio_bindings::virtio_config::{

@@ -5,7 +5,7 @@
 
 use super::guard::{InflightSpec, RegionSpec, Span};
 use dma::Mapping;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, fstatfs, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -45,7 +45,6 @@ impl File {
     /// Lets drives reach it, unless pinning would fill a sparse file with more than half of the
     /// memory that the host has left. Hugepages come from a pool of their own.
     pub fn expose(&self) -> Result<(), Box<dyn std::error::Error>> {
-        const HUGETLBFS_MAGIC: u32 = 0x9584_58f6;
         let stat = fstat(&self.fd)?;
         let missing_bytes =
             (stat.st_size - stat.st_blocks * 512).clamp(0, self.mapping.len_bytes() as i64);
@@ -53,9 +52,7 @@ impl File {
         let available =
             meminfo.split_whitespace().skip_while(|word| *word != "MemAvailable:").nth(1);
         let available_kib: i64 = available.unwrap_or_default().parse()?;
-        if missing_bytes / 1024 > available_kib / 2
-            && fstatfs(&self.fd)?.f_type as u32 != HUGETLBFS_MAGIC
-        {
+        if missing_bytes / 1024 > available_kib / 2 && !self.mapping.has_hugepages() {
             return Err(format!(
                 "the host has too little memory to pin {} MiB more",
                 missing_bytes >> 20

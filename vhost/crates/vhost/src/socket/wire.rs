@@ -1,16 +1,14 @@
 //! Frames vhost-user messages. It never blocks, so a peer that stops halfway stalls only itself.
 
+use rpc::descriptors::{MAX_FDS, receive};
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
+use rustix::net::{RecvFlags, ReturnFlags};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 const HEADER_BYTES: usize = 12;
 /// The largest message that we take is a configuration access of 256 bytes.
 const MAX_PAYLOAD_BYTES: usize = 12 + 256;
-pub const MAX_FDS: usize = 8;
 
 const VERSION_AND_REPLY: u32 = 0x7;
 const VERSION: u32 = 1;
@@ -101,21 +99,13 @@ impl Framer {
         // Never more than this message, so that descriptors stay with the one they came with.
         while let missing @ 1.. = partial.missing_bytes()? {
             let mut bytes = [0; MAX_PAYLOAD_BYTES];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-            let into = &mut [IoSliceMut::new(&mut bytes[..missing])];
-            let received = match recvmsg(socket, into, &mut control, flags) {
+            let into = &mut bytes[..missing];
+            let received = match receive(socket, into, &mut partial.fds, RecvFlags::DONTWAIT) {
                 Ok(received) => received,
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(Errno::CONNRESET) => return Err(Error::Closed),
                 Err(errno) => return Err(Error::Os(errno)),
             };
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(fds) = message {
-                    partial.fds.extend(fds);
-                }
-            }
             if partial.fds.len() > MAX_FDS || received.flags.contains(ReturnFlags::CTRUNC) {
                 return Err(Error::TooManyFds);
             }
