@@ -15,6 +15,9 @@ pub mod register {
     pub const VS: u32 = 0x08;
     pub const CC: u32 = 0x14;
     pub const CSTS: u32 = 0x1c;
+
+    /// For `CC`: commands of 64 bytes, completions of 16, pages of 4 KiB and the NVM command set.
+    pub const ENABLED: u32 = 6 << 16 | 4 << 20 | 1;
 }
 
 /// The controller id with which an admin queue asks for a new controller.

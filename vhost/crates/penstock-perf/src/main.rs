@@ -6,6 +6,7 @@ mod cpus;
 mod flags;
 mod local;
 mod memcpy;
+mod nvmf;
 mod pattern;
 mod report;
 mod schedule;
@@ -44,6 +45,8 @@ enum Command {
     Bdev(local::bdev::Flags),
     /// Drive NVMe drives in this process, with the bare driver
     Nvme(local::nvme::Flags),
+    /// Drive an NVMe/TCP target as a host that keeps no data
+    Nvmf(nvmf::Flags),
     /// Copy requests' data in a bare loop: the ceiling of a malloc bdev
     Memcpy(memcpy::Flags),
     /// Serve vhost-user sockets by answering the ring and no more: the ceiling of the generator
@@ -56,6 +59,7 @@ impl Command {
             Self::Vhost(flags) => flags.check(),
             Self::Bdev(flags) => flags.common.load.check(),
             Self::Nvme(flags) => flags.common.load.check(),
+            Self::Nvmf(flags) => flags.check(),
             Self::Memcpy(flags) => flags.check(),
             Self::Respond(_) => Ok(()),
         }
@@ -88,6 +92,7 @@ fn run(command: &Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
         Command::Vhost(flags) => (vhost::run(flags, &interrupted)?, &flags.load),
         Command::Bdev(flags) => (local::bdev::run(flags, &interrupted)?, &flags.common.load),
         Command::Nvme(flags) => (local::nvme::run(flags, &interrupted)?, &flags.common.load),
+        Command::Nvmf(flags) => (nvmf::run(flags, &interrupted)?, &flags.load),
         Command::Memcpy(flags) => (memcpy::run(flags, &interrupted)?, &flags.load),
         Command::Respond(flags) => {
             vhost::responder::run(flags, &interrupted)?;

@@ -18,8 +18,6 @@ use std::time::{Duration, Instant};
 
 const ADMIN_ENTRIES: u16 = 32;
 const MAX_ENTRIES: u16 = 256;
-/// Commands of 64 bytes, completions of 16, pages of 4 KiB, the NVM command set, and enabled.
-const CONFIGURATION: u32 = 6 << 16 | 4 << 20 | 1;
 /// A target's claim to a longer keep-alive time-out than this and ours is not believed.
 const MAX_CLAIMED_MS: u32 = 60_000;
 /// The bit for changed namespaces, among the events that a controller can report.
@@ -153,7 +151,7 @@ impl Association {
         is_done: fn(u64) -> bool,
     ) -> Result<(), Error> {
         const FATAL: u64 = 2;
-        self.property(Property::set(register::CC, CONFIGURATION | bits))?;
+        self.property(Property::set(register::CC, register::ENABLED | bits))?;
         wait(what, self.timeout, || match self.property(Property::get(register::CSTS))? {
             status if status & FATAL != 0 => Err(Error::Fatal),
             status => Ok(is_done(status).then_some(())),

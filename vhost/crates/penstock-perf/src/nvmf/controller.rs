@@ -1,0 +1,173 @@
+//! What comes before the load: a controller is made, asked about its namespace, and given queues.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use fabrics::field::{u16_at, u32_at, u64_at};
+use fabrics::tcp::{Event, Framing, Greeting, MAX_HEADER_BYTES, Pdu, Reader};
+use fabrics::{ANY_CONTROLLER, Command, Completion, Connect, ConnectData, Property, Sgl, Status};
+use fabrics::{opcode, register};
+
+use super::Flags;
+use crate::pattern::Geometry;
+
+const ADMIN_DEPTH: u16 = 31;
+const PAGE_BYTES: usize = 4096;
+const NUMBER_OF_QUEUES: u32 = 7;
+
+/// A connection with one command out at a time.
+struct Line(TcpStream);
+
+impl Line {
+    fn open(flags: &Flags) -> io::Result<Self> {
+        let line = Self(TcpStream::connect_timeout(&flags.address, flags.load.timeout)?);
+        line.0.set_nodelay(true)?;
+        line.0.set_read_timeout(Some(flags.load.timeout))?;
+        line.exchange(&Pdu::IcReq(Greeting::default()), &[])?;
+        Ok(line)
+    }
+
+    /// Returns the answer and its data.
+    fn exchange(&self, pdu: &Pdu, data: &[u8]) -> io::Result<(Completion, Vec<u8>)> {
+        let mut header = [0; MAX_HEADER_BYTES];
+        let len = Framing::default().encode(pdu, data.len() as u32, &mut header);
+        (&self.0).write_all(&[&header[..len], data].concat())?;
+        let (mut reader, mut fetched, mut ends_with_data) =
+            (Reader::of_target(), Vec::new(), false);
+        let mut bytes = [0; PAGE_BYTES];
+        loop {
+            let count = match (&self.0).read(&mut bytes) {
+                Ok(0) => return Err(io::Error::other("the target closed the connection")),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                    return Err(io::Error::other("the target did not answer within --timeout"));
+                }
+                other => other?,
+            };
+            let mut input = &bytes[..count];
+            while let Some(event) = reader.next(&mut input).map_err(io::Error::other)? {
+                match event {
+                    Event::Header(Pdu::Response(done), _) => return Ok((done, fetched)),
+                    Event::Header(Pdu::IcResp(Greeting { alignment: 0, .. }), _) => {
+                        return Ok(Default::default());
+                    }
+                    Event::Header(Pdu::C2hData { success, .. }, len)
+                        if fetched.len() + len as usize <= PAGE_BYTES =>
+                    {
+                        ends_with_data = success;
+                    }
+                    Event::Data(part) => fetched.extend(part),
+                    Event::End if ends_with_data => return Ok((Completion::default(), fetched)),
+                    Event::End => {}
+                    Event::Header(pdu, _) => {
+                        return Err(io::Error::other(format!("the target answered with {pdu:?}")));
+                    }
+                }
+            }
+        }
+    }
+
+    /// `what` follows "the target refused".
+    fn execute(&self, what: &str, command: Command, data: &[u8]) -> io::Result<(u64, Vec<u8>)> {
+        let (Completion { status, result, .. }, fetched) =
+            self.exchange(&Pdu::Command(command), data)?;
+        match status.code() {
+            0 => Ok((result, fetched)),
+            code if code == Status::CONNECT_INVALID_HOST.code() => {
+                Err(io::Error::other("the target does not allow this host; check --hostnqn"))
+            }
+            code => Err(io::Error::other(format!("the target refused {what} ({code:#05x})"))),
+        }
+    }
+
+    fn ask(&self, what: &str, command: Command) -> io::Result<u64> {
+        Ok(self.execute(what, command.with_sgl(Sgl::Transport { len: 0 }), &[])?.0)
+    }
+
+    fn identify(&self, what: &str, nsid: u32, structure: u32) -> io::Result<[u8; PAGE_BYTES]> {
+        let command = Command::new(opcode::IDENTIFY, nsid).with_word(10, structure);
+        let command = command.with_sgl(Sgl::Transport { len: PAGE_BYTES as u32 });
+        let page = self.execute(what, command, &[])?.1.try_into();
+        page.map_err(|_| io::Error::other("the target left out part of an answer"))
+    }
+
+    /// Makes it a queue that has no keep-alive timer. Returns the controller's id.
+    fn connect(&self, flags: &Flags, queue_id: u16, controller_id: u16) -> io::Result<u16> {
+        let (sq_size, what) = match queue_id {
+            0 => (ADMIN_DEPTH, "--subnqn"),
+            _ => (flags.load.queue_depth, "a queue"),
+        };
+        let command = Connect { queue_id, sq_size, ..Default::default() }.encode();
+        let command =
+            command.with_sgl(Sgl::InCapsule { offset: 0, len: ConnectData::BYTES as u32 });
+        let data = ConnectData {
+            host_id: [1; 16],
+            controller_id,
+            subsystem_nqn: flags.subnqn.clone(),
+            host_nqn: flags.hostnqn.clone(),
+        };
+        Ok(self.execute(what, command, &data.encode())?.0 as u16)
+    }
+}
+
+pub struct Controller<'a> {
+    flags: &'a Flags,
+    id: u16,
+    pub geometry: Geometry,
+    /// The target ends the I/O queues with it.
+    _admin: Line,
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> io::Result<()> {
+    if holds { Ok(()) } else { Err(io::Error::other(otherwise())) }
+}
+
+impl<'a> Controller<'a> {
+    pub fn open(flags: &'a Flags) -> io::Result<Self> {
+        let (admin, load) = (Line::open(flags)?, &flags.load);
+        let id = admin.connect(flags, 0, ANY_CONTROLLER)?;
+        let property = |it: Property| admin.ask("to start", it.encode());
+        let depth = property(Property::get(register::CAP))? as u16;
+        require(load.queue_depth <= depth, || format!("a queue holds {depth} commands; lower -q"))?;
+        property(Property::set(register::CC, register::ENABLED))?;
+        let deadline = Instant::now() + load.timeout;
+        while property(Property::get(register::CSTS))? & 1 == 0 {
+            require(Instant::now() < deadline, || "it did not start within --timeout".into())?;
+            std::thread::sleep(Duration::from_millis(1));
+        }
+
+        let wish = Command::new(opcode::SET_FEATURES, 0).with_word(10, NUMBER_OF_QUEUES);
+        let wish = wish.with_word(11, u32::from(flags.connections - 1) * 0x1_0001);
+        let queues = (admin.ask("--connections", wish)? as u16).saturating_add(1);
+        require(flags.connections <= queues, || {
+            format!("it gives a host {queues} queues; lower --connections")
+        })?;
+        let page = admin.identify("to name itself", 0, 1)?;
+        let has_offset = u16_at(&page, 1800) != 0;
+        let room = if has_offset { 0 } else { u32_at(&page, 1792).saturating_sub(4) };
+        let room_bytes = u64::from(room) * 16;
+        require(load.read_percent() == 100 || u64::from(load.io_size) <= room_bytes, || {
+            format!("a write must fit in its capsule, which holds {room_bytes} bytes; lower -o")
+        })?;
+        let geometry = geometry(&admin.identify("--nsid", flags.nsid, 0)?, load.io_size)?;
+        Ok(Self { flags, id, geometry, _admin: admin })
+    }
+
+    pub fn open_queue(&self, queue_id: u16) -> io::Result<TcpStream> {
+        let line = Line::open(self.flags)?;
+        line.connect(self.flags, queue_id, self.id)?;
+        Ok(line.0)
+    }
+}
+
+fn geometry(namespace: &[u8; PAGE_BYTES], io_bytes: u32) -> io::Result<Geometry> {
+    let (blocks, format) = (u64_at(namespace, 0), usize::from(namespace[26] & 0xf));
+    require(blocks > 0, || "it has no such namespace; check --nsid".into())?;
+    let block_bytes = 1 << namespace[130 + 4 * format].clamp(9, 31);
+    let chunk_blocks = io_bytes / block_bytes;
+    let fits = (1..=blocks.min(1 << 16)).contains(&chunk_blocks.into());
+    require(fits && io_bytes.is_multiple_of(block_bytes), || {
+        format!("the namespace has {blocks} blocks of {block_bytes} bytes; change -o")
+    })?;
+    Ok(Geometry { block_bytes, chunk_blocks, chunks: blocks / u64::from(chunk_blocks) })
+}
