@@ -3,12 +3,15 @@
 
 mod admin;
 mod io;
+mod residue;
+
+pub use residue::Residue;
 
 use crate::association::{Link, Refusal};
 use crate::transport::{Admission, Bell};
 use admin::Admin;
 use dma::Segment;
-use fabrics::{Command, Completion, Connect, ConnectData, Direction, Status};
+use fabrics::{Command, Completion, Connect, ConnectData, Status};
 use io::Io;
 use reactor::{Ticks, Waker};
 use std::fmt::Display;
@@ -79,22 +82,37 @@ impl Queue {
     /// holds all of that. For one that fetches data it is filled whole if the command succeeds.
     #[inline]
     pub fn start(&mut self, tag: u16, command: &Command, data: Segment, now: Ticks) {
+        self.start_over(tag, command, data, Residue::ANYTHING, now);
+    }
+
+    /// The same, in a buffer of which it is known what it holds. Returns what it will hold.
+    #[inline]
+    pub fn start_over(
+        &mut self,
+        tag: u16,
+        command: &Command,
+        data: Segment,
+        mut residue: Residue,
+        now: Ticks,
+    ) -> Residue {
         // First, so that a command never overtakes a change that its host has seen made.
         self.look_for_news();
         let ticket = self.accept(tag, command);
-        // Not every device fills a buffer, and it has held other hosts' data.
-        if command.direction() != Direction::ToTarget {
-            data.zero();
-        }
         let answer = match &mut self.role {
             _ if self.is_closed => Some((ABORTED, 0)),
             _ if command.is_fused() => Some((Status::INVALID_FIELD, 0)),
-            Role::Io(io) => io.start(ticket, command, data, now).map(|status| (status, 0)),
-            _ => self.start_slowly(ticket, command, data, now),
+            Role::Io(io) => {
+                io.start(ticket, command, data, &mut residue, now).map(|status| (status, 0))
+            }
+            _ => {
+                residue.prepare(command, data, None);
+                self.start_slowly(ticket, command, data, now)
+            }
         };
         if let Some(answer) = answer {
             self.answers.push((ticket, answer));
         }
+        residue
     }
 
     /// Answers a command whose data the transport cannot move.

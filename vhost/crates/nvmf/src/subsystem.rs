@@ -6,7 +6,7 @@ use bdev::{Bdev, Claim};
 use fabrics::nqn;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use uuid::Uuid;
 
@@ -82,9 +82,16 @@ pub struct NamespaceSpec {
 pub(crate) struct Namespace {
     pub spec: NamespaceSpec,
     pub claim: Claim,
+    /// No other has had it.
+    pub serial: u64,
 }
 
 impl Namespace {
+    pub fn new(spec: NamespaceSpec, claim: Claim) -> Self {
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+        Self { spec, claim, serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed) }
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.claim.read_only() || self.spec.bdev.read_only()
     }

@@ -149,7 +149,7 @@ impl Target {
         let is_free = |it: &u32| !subsystem.namespaces.contains_key(it) && !reserved.contains(it);
         let nsid = nsid.or_else(|| (1..).find(is_free)).expect("not all numbers are taken");
         subsystem.check_room(nsid, &spec)?;
-        subsystem.namespaces.insert(nsid, Arc::new(Namespace { spec, claim }));
+        subsystem.namespaces.insert(nsid, Arc::new(Namespace::new(spec, claim)));
         tables.announce_namespace(name, nsid);
         Ok(nsid)
     }

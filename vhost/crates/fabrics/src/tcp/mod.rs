@@ -1,7 +1,9 @@
 //! NVMe/TCP's PDUs. Each is a header, then perhaps its digest, padding, data and the data's digest.
 
+mod inbox;
 mod reader;
 
+pub use inbox::Inbox;
 pub use reader::{Event, Fault, Reader};
 
 use crate::field::put;

@@ -4,7 +4,7 @@
 use super::admin::wait_for_any;
 use super::link::{Broken, Dial, Link, MAX_PAYLOAD_BYTES, Payload};
 use fabrics::tcp::{
-    DIGEST_BYTES, Digests, Event, Fault, Framing, Greeting, MAX_HEADER_BYTES, Pdu, Reader,
+    DIGEST_BYTES, Digests, Event, Fault, Framing, Greeting, Inbox, MAX_HEADER_BYTES, Pdu, Reader,
     Transfer, digest,
 };
 use fabrics::{Command, Completion, Sgl};
@@ -59,7 +59,7 @@ pub struct TcpLink {
     output: Box<[u8]>,
     unsent: Range<usize>,
     reader: Reader,
-    input: Box<[u8]>,
+    input: Inbox,
     unread: Range<usize>,
     /// Whether the last read, or write, was refused for now.
     is_dry: bool,
@@ -120,7 +120,7 @@ pub fn connect(dial: &Dial) -> Result<TcpLink, Broken> {
         output: vec![0; BUFFER_BYTES].into(),
         unsent: 0..0,
         reader: Reader::of_target(),
-        input: vec![0; BUFFER_BYTES].into(),
+        input: Inbox::new(BUFFER_BYTES),
         unread: 0..0,
         is_dry: false,
         is_full: false,

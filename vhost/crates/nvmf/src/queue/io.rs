@@ -1,7 +1,7 @@
 //! An I/O queue's commands, as requests to its namespaces' bdevs. Once a namespace has been used,
 //! they take no lock and allocate nothing.
 
-use super::{ABORTED, Answer, Ticket};
+use super::{ABORTED, Answer, Residue, Ticket};
 use crate::association::Seat;
 use crate::subsystem::Namespace;
 use crate::tables::{Shared, Tables};
@@ -119,9 +119,15 @@ impl Io {
         ticket: Ticket,
         command: &Command,
         data: Segment,
+        residue: &mut Residue,
         now: Ticks,
     ) -> Option<Status> {
-        if self.is_fenced() || !self.held.is_empty() {
+        let must_wait = self.is_fenced() || !self.held.is_empty();
+        // By the time that one which waits starts, its id may name another namespace.
+        let is_read = command.opcode() == opcode::READ && !must_wait;
+        let disk = self.disks.get(command.nsid() as usize).and_then(Option::as_ref);
+        residue.prepare(command, data, disk.filter(|_| is_read).map(|it| it.namespace.serial));
+        if must_wait {
             self.held.push_back((ticket, *command, data));
             return None;
         }

@@ -3,6 +3,7 @@
 //! that stalls with buffers can slow the others but never stop them.
 
 use crate::Options;
+use crate::queue::Residue;
 use crate::transport::PAGE_BYTES;
 use dma::{Mapping, Segment};
 use std::io;
@@ -21,7 +22,7 @@ pub fn small_bytes(options: &Options) -> usize {
 /// Buffers of one size.
 struct Shelf {
     /// A stack, so that the buffers in use are those that are in the cache.
-    free: Vec<Segment>,
+    free: Vec<(Segment, Residue)>,
     memory: Mapping,
 }
 
@@ -32,7 +33,7 @@ impl Shelf {
         // group only with its reactor, so the mapping outlives every use of a buffer.
         let whole = unsafe { memory.segment() };
         let free = (0..count).rev().filter_map(|index| whole.get(index * each_bytes, each_bytes));
-        Ok(Self { free: free.collect(), memory })
+        Ok(Self { free: free.map(|it| (it, Residue::ANYTHING)).collect(), memory })
     }
 }
 
@@ -57,6 +58,8 @@ impl Pools {
 #[derive(Clone, Copy)]
 pub struct Lease {
     pub buffer: Segment,
+    /// What it will be found to hold next time.
+    pub residue: Residue,
     is_large: bool,
     is_pooled: bool,
 }
@@ -81,22 +84,31 @@ impl Own {
         self.small_bytes
     }
 
-    /// Only a request for a large buffer can fail, and only while the connection holds one.
+    /// Returns a buffer and what it holds now. Only a request for a large one can fail, and only
+    /// while the connection has one.
     #[inline]
-    pub fn take(&mut self, len_bytes: usize, pools: &mut Pools, may_borrow: bool) -> Option<Lease> {
+    pub fn take(
+        &mut self,
+        len_bytes: usize,
+        pools: &mut Pools,
+        may_borrow: bool,
+    ) -> Option<(Lease, Residue)> {
         let is_large = len_bytes > self.small_bytes;
         let size = usize::from(is_large);
         let pool = &mut pools.0[size].free;
         let is_pooled = may_borrow && self.borrowed[size] < pool.len();
         self.borrowed[size] += usize::from(is_pooled);
-        let buffer = if is_pooled { pool.pop() } else { self.shelves[size].free.pop() }?;
-        Some(Lease { buffer, is_large, is_pooled })
+        let (buffer, old) = if is_pooled { pool.pop() } else { self.shelves[size].free.pop() }?;
+        Some((Lease { buffer, residue: Residue::ANYTHING, is_large, is_pooled }, old))
     }
 
     #[inline]
-    pub fn put(&mut self, Lease { buffer, is_large, is_pooled }: Lease, pools: &mut Pools) {
+    pub fn put(&mut self, lease: Lease, pools: &mut Pools) {
+        let Lease { buffer, residue, is_large, is_pooled } = lease;
         let size = usize::from(is_large);
         self.borrowed[size] -= usize::from(is_pooled);
-        if is_pooled { &mut pools.0[size] } else { &mut self.shelves[size] }.free.push(buffer);
+        if is_pooled { &mut pools.0[size] } else { &mut self.shelves[size] }
+            .free
+            .push((buffer, residue));
     }
 }

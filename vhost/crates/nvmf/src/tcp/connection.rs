@@ -5,6 +5,8 @@
 
 use super::buffers::{Lease, Own, Pools};
 use super::outbox::{Draft, Message, Outbox};
+use super::pace::Pace;
+use crate::queue::Residue;
 use crate::transport::ADMIN_ENTRIES;
 use crate::{Options, Queue};
 use dma::Segment;
@@ -79,6 +81,7 @@ pub struct Connection {
     /// The socket may have bytes, or room. Its events are edge-triggered.
     pub is_readable: bool,
     pub is_writable: bool,
+    pub pace: Pace,
     is_greeted: bool,
     reader: Reader,
     /// The slot whose data is arriving.
@@ -104,6 +107,7 @@ impl Connection {
             queue,
             is_readable: false,
             is_writable: true,
+            pace: Pace::default(),
             is_greeted: false,
             reader: Reader::of_host(),
             filling: 0,
@@ -146,7 +150,10 @@ impl Connection {
                 outbox.push(tag, Message::Reply(completion, data));
                 finished = true;
             });
-            let sends = self.is_writable && !self.outbox.is_empty() && !self.queue.is_closed();
+            let may_send = self.is_writable && !self.outbox.is_empty() && !self.queue.is_closed();
+            let bare = self.outbox.bare_responses().filter(|_| may_send).unwrap_or(0);
+            let host_is_sending = self.is_readable || !self.reader.is_between_pdus();
+            let sends = !self.pace.holds(bare, host_is_sending, now) && may_send;
             if sends {
                 self.send(socket, commons, now)?;
             }
@@ -216,7 +223,7 @@ impl Connection {
         };
         self.is_readable = count == room.len();
         self.receiving.has_moved |= count > 0;
-        let mut input = &room[..count];
+        let (mut input, mut had_data) = (&room[..count], false);
         while let Some(event) = self.reader.next(&mut input)? {
             match event {
                 Event::Header(Pdu::Command(command), data_bytes) if self.is_greeted => {
@@ -229,6 +236,7 @@ impl Connection {
                 Event::Header(Pdu::H2cTerm(_), _) => return Err(End::ByPeer),
                 Event::Header(..) => return Err(Fault::Sequence.into()),
                 Event::Data(data) => {
+                    had_data = true;
                     if !is_direct {
                         self.place_for(data.len()).write(data);
                     }
@@ -236,6 +244,9 @@ impl Connection {
                 }
                 Event::End => self.end_data(now),
             }
+        }
+        if had_data {
+            self.pace.note_data();
         }
         Ok(count > 0)
     }
@@ -274,7 +285,7 @@ impl Connection {
         (slot.command, slot.data, slot.received_bytes) = (*command, Segment::EMPTY, 0);
         if capsule_bytes > 0 {
             self.filling = tag;
-            assert!(self.lease(tag, capsule_bytes, &mut commons.pools), "each slot has a buffer");
+            self.lease(tag, capsule_bytes, &mut commons.pools).expect("each slot has a buffer");
             return Ok(());
         }
         match (command.direction(), command.sgl()) {
@@ -298,25 +309,26 @@ impl Connection {
         Ok(())
     }
 
-    /// Returns whether the slot got a buffer. The pools are for allowed hosts that are reading.
+    /// Gives the slot a buffer, and returns what that holds. The pools are for allowed hosts that
+    /// are reading.
     #[inline]
-    fn lease(&mut self, tag: u16, len: usize, pools: &mut Pools) -> bool {
+    fn lease(&mut self, tag: u16, len: usize, pools: &mut Pools) -> Option<Residue> {
         let may_borrow = self.queue.is_io() && self.is_writable;
-        let Some(lease) = self.own.take(len, pools, may_borrow) else { return false };
+        let (lease, old) = self.own.take(len, pools, may_borrow)?;
         let slot = &mut self.slots[usize::from(tag)];
         (slot.lease, slot.data) = (Some(lease), lease.buffer.split_at(len).0);
-        true
+        Some(old)
     }
 
     /// Starts a read, or asks for a write's data. Returns false if there is no buffer for it.
     #[inline]
     fn begin(&mut self, tag: u16, len: usize, pools: &mut Pools, now: Ticks) -> bool {
-        if !self.lease(tag, len, pools) {
-            return false;
-        }
-        let Slot { command, data, .. } = &self.slots[usize::from(tag)];
+        let Some(old) = self.lease(tag, len, pools) else { return false };
+        let Slot { command, data, lease, .. } = &mut self.slots[usize::from(tag)];
         if command.direction() == Direction::ToHost {
-            self.queue.start(tag, command, *data, now);
+            let residue = self.queue.start_over(tag, command, *data, old, now);
+            lease.as_mut().expect("it was just given").residue = residue;
+            self.pace.note_read(len);
         } else {
             let transfer = Transfer { command_id: command.id(), tag, offset: 0, len: len as u32 };
             self.outbox.push(tag, Message::Ready(transfer));

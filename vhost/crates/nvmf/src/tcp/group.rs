@@ -6,6 +6,7 @@ use super::connection::{Commons, Connection};
 use super::outbox::Draft;
 use crate::transport::{Admission, Bell};
 use crate::{Options, Queue};
+use fabrics::tcp::Inbox;
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, Watch};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
@@ -44,7 +45,7 @@ pub struct Group {
     arrivals: Mailbox<Arrival>,
     bell: Bell,
     patience: Ticks,
-    inbox: Box<[u8]>,
+    inbox: Inbox,
     commons: Commons,
 }
 
@@ -61,7 +62,7 @@ impl Group {
             arrivals,
             bell: Bell::new(&waker)?,
             patience: options.stall_ticks(),
-            inbox: vec![0; INBOX_BYTES].into(),
+            inbox: Inbox::new(INBOX_BYTES),
             commons: Commons { options, pools, draft: Draft::new() },
         };
         reactor::spawn(&waker, group);
@@ -126,8 +127,10 @@ impl Group {
     fn serve(&mut self, key: usize, now: Ticks) -> bool {
         let Member { socket, is_active, connection } =
             &mut **self.members[key].as_mut().expect("an active one stays");
-        let mut worked = (socket.as_ref())
-            .is_some_and(|it| connection.serve(it, &mut self.inbox, &mut self.commons, now));
+        let room_bytes = connection.pace.room_bytes(self.active.is_empty()).min(INBOX_BYTES);
+        let inbox = &mut self.inbox[..room_bytes];
+        let mut worked =
+            socket.as_ref().is_some_and(|it| connection.serve(it, inbox, &mut self.commons, now));
         if connection.queue.is_closed() {
             if let Some(socket) = socket.take() {
                 // A child that is about to exec may have it open too.
@@ -165,5 +168,10 @@ impl Poller for Group {
             }
         }
         Poll::busy_if(turns > 0)
+    }
+
+    fn sleep(&mut self) -> bool {
+        let mut active = self.active.iter().filter_map(|&key| self.members[key].as_ref());
+        !active.any(|it| it.socket.is_some() && it.connection.pace.is_holding())
     }
 }

@@ -5,6 +5,7 @@ mod buffers;
 mod connection;
 mod group;
 mod outbox;
+mod pace;
 
 use crate::transport::{Admission, Listener, Port, TICK, Transport};
 use crate::{Error, Options};

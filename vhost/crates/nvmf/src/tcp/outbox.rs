@@ -79,6 +79,8 @@ pub struct Outbox {
     pub framing: Framing,
     ends_reads_with_data: bool,
     entries: VecDeque<Entry>,
+    /// Whether any entry since it was last empty has had more than a response.
+    has_transfer: bool,
     /// Of the first entry.
     sent_bytes: usize,
 }
@@ -86,12 +88,24 @@ pub struct Outbox {
 impl Outbox {
     pub fn new(slots: usize, ends_reads_with_data: bool) -> Self {
         let entries = VecDeque::with_capacity(slots);
-        Self { framing: Framing::default(), ends_reads_with_data, entries, sent_bytes: 0 }
+        Self {
+            framing: Framing::default(),
+            ends_reads_with_data,
+            entries,
+            has_transfer: false,
+            sent_bytes: 0,
+        }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    /// How many messages it has, if all are responses without data.
+    #[inline]
+    pub fn bare_responses(&self) -> Option<usize> {
+        (!self.has_transfer).then_some(self.entries.len())
     }
 
     pub fn is_between_pdus(&self) -> bool {
@@ -107,6 +121,7 @@ impl Outbox {
             }
             _ => 0,
         };
+        self.has_transfer |= !matches!(message, Message::Reply(_, data) if data.is_empty());
         self.entries.push_back(Entry { tag, message, sum, wire_bytes: 0 });
     }
 
@@ -137,6 +152,7 @@ impl Outbox {
             sent(entry.tag, &entry.message);
             self.entries.pop_front();
         }
+        self.has_transfer &= !self.entries.is_empty();
         Ok(Some(taken == offered))
     }
 

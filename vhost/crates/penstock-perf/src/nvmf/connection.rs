@@ -4,7 +4,7 @@
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
 
-use fabrics::tcp::{Event, Framing, MAX_HEADER_BYTES, Pdu, Reader};
+use fabrics::tcp::{Event, Framing, Inbox, MAX_HEADER_BYTES, Pdu, Reader};
 use fabrics::{Command, Sgl, Status, opcode};
 use reactor::Ticks;
 
@@ -18,7 +18,7 @@ pub struct Desk {
     nsid: u32,
     geometry: Geometry,
     payload: Vec<u8>,
-    inbox: Vec<u8>,
+    inbox: Inbox,
     headers: Vec<u8>,
     /// Where in the headers each write's data goes.
     cuts: Vec<usize>,
@@ -33,7 +33,7 @@ impl Desk {
             nsid,
             geometry,
             payload: (0..geometry.chunk_bytes()).map(|_| random.next() as u8).collect(),
-            inbox: vec![0; INBOX_BYTES],
+            inbox: Inbox::new(INBOX_BYTES),
             headers: Vec::new(),
             cuts: Vec::new(),
             stats: Stats::new(),
