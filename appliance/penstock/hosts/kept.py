@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from penstock import fleet_state, fleets, matrix, paths
+from penstock import fleet_state, fleets, paths
 from penstock.errors import PenstockError
 from penstock.fleet_state import FleetState
-from penstock.hosts import agent, names, remote
+from penstock.hosts import agent, names, parts, remote
 from penstock.hosts.agent import Session, operation
+from penstock.hosts.parts import Part
 from penstock.matrix import Setup
 from penstock.progress import Progress, silent
 from penstock.specs import FleetSpec, TargetSpec, check_name
@@ -50,13 +51,12 @@ def up(
     if spec.vms < len(hosts):
         raise PenstockError(f"each of {len(hosts)} hosts needs a guest; raise --vms")
     with remote.connected(hosts, progress) as team:
-        dealt = list(zip(team, matrix.shares(Setup(spec, target_spec), len(team)), strict=True))
-        remote.gather([each.start(_check, name, share, force) for each, (share, _) in dealt])
+        every = parts.deal(name, Setup(spec, target_spec), len(team), force=force)
+        dealt = list(zip(team, every, strict=True))
+        remote.gather([each.start(_check, part) for each, part in dealt])
         record.write_text(_Record(hosts=list(hosts)).model_dump_json())
         try:
-            made = remote.gather(
-                [each.start(_up, name, share, numbers, force) for each, (share, numbers) in dealt]
-            )
+            made = remote.gather([each.start(_up, part) for each, part in dealt])
         except BaseException:
             if not any(each.lost for each in team):
                 record.unlink()
@@ -124,22 +124,13 @@ def _hosts(name: str) -> list[str]:
 
 
 @operation
-def _check(session: Session, name: str, share: Setup, force: bool) -> None:
-    fleets.check(name, share.fleet, share.target, uri=session.uri, force=force)
+def _check(session: Session, part: Part) -> None:
+    fleets.check(part.fleet, part.setup.fleet, part.setup.target, uri=session.uri, force=part.force)
 
 
 @operation
-def _up(session: Session, name: str, share: Setup, numbers: list[int], force: bool) -> Share:
-    state = fleets.up(
-        name,
-        share.fleet,
-        share.target,
-        uri=session.uri,
-        force=force,
-        progress=session.progress,
-        numbers=numbers,
-    ).state
-    session.undo.callback(fleets.down, state)
+def _up(session: Session, part: Part) -> Share:
+    state = part.bring_up(session, keep=True).state
     return Share(state=state, statuses=fleets.statuses(state))
 
 

@@ -11,14 +11,15 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from penstock import baselines, fio, fleets, host, images, matrix, paths, preflight, processes
+from penstock import baselines, fio, host, images, matrix, paths, preflight, processes
 from penstock import storage as files
 from penstock.bdev_plans import workspace
 from penstock.errors import PenstockError
 from penstock.guests import GuestDisk
 from penstock.host import Obstacle
-from penstock.hosts import remote
+from penstock.hosts import parts, remote
 from penstock.hosts.agent import Session, operation
+from penstock.hosts.parts import Part
 from penstock.hosts.remote import Host, HostLost
 from penstock.matrix import Setup
 from penstock.progress import Progress, silent
@@ -113,14 +114,13 @@ def running(
 
     The first `used` hosts had guests earlier in this run, so any signature there is theirs.
     """
-    shares = matrix.shares(setup, len(plan.hosts))
+    dealt = parts.deal(plan.name, setup, len(plan.hosts), force=force, used=used)
     with (
-        remote.connected(plan.hosts[: len(shares)], progress) as hosts,
+        remote.connected(plan.hosts[: len(dealt)], progress) as hosts,
         workspace.opened() as space,
     ):
         started = [
-            each.start(_bring_up, plan, share, numbers, force or numbers[0] < used)
-            for each, (share, numbers) in zip(hosts, shares, strict=True)
+            each.start(_bring_up, plan, part) for each, part in zip(hosts, dealt, strict=True)
         ]
         yield Spread(list(zip(hosts, remote.gather(started), strict=True)), space.folder)
 
@@ -244,24 +244,12 @@ def _offer(_session: Session, plan: Plan) -> _Offer:
 
 
 @operation
-def _bring_up(
-    session: Session, plan: Plan, share: Setup, numbers: list[int], force: bool
-) -> _Ready:
-    share = matrix.divided(plan, share)
+def _bring_up(session: Session, plan: Plan, part: Part) -> _Ready:
+    share = matrix.divided(plan, part.setup)
     preflight.check_fio(images.ensure(progress=session.progress))
     if shortage := preflight.memory_shortage(plan, share):
         session.progress(f"Warning: {shortage}")
-    fleet = session.undo.enter_context(
-        fleets.running_fleet(
-            plan.name,
-            share.fleet,
-            share.target,
-            uri=session.uri,
-            force=force,
-            progress=session.progress,
-            numbers=numbers,
-        )
-    )
+    fleet = replace(part, setup=share).bring_up(session, keep=False)
     try:
         station = session.hold(Station(fleet, share.fleet.emulator))
     except PenstockError:
