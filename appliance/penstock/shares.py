@@ -4,6 +4,7 @@ A bdev has one writer, and a shared one's is its subsystem. So its own host reac
 fabric as well, by the controller `share-NAME`. The targets are the only record of a share.
 """
 
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from penstock.target import Target
 
 # A group's members are bdevs of one target, so the volume stays in its own.
 _OF_A_GROUP = ("group", "min_iops", "weight")
+_HANG_UP_S = 30
 
 
 @dataclass(frozen=True)
@@ -107,9 +109,8 @@ def unshare(
     with remote.connected(hosts, progress) as team:
         leaving = remote.gather([each.start(_check_idle, fleet, plan) for each in team])
         leaving.append(target.call("penstock_nvme_get_host_nqn"))
-        controllers = target.call("nvmf_subsystem_get_controllers", nqn=existing.nqn)
         # A host that is between two attempts to reconnect may have a guest on it too.
-        users = {*existing.hosts, *(each["hostnqn"] for each in controllers)}
+        users = {*existing.hosts, *_visitors(target, existing)}
         if others := sorted(users - set(leaving)):
             raise PenstockError(
                 f"disk {name} is still shared with {', '.join(others)}; name each such host "
@@ -118,6 +119,7 @@ def unshare(
             )
         with processes.uninterrupted():
             remote.gather([each.start(_remove, fleet, plan) for each in team])
+            _await_solitude(target, name, existing)
             _withdraw(target, name)
 
 
@@ -158,6 +160,24 @@ def _check_can_share(target: Target, disk: Disk) -> None:
     disks.check_no_riders(target, disk)
     if disk.controller != disk.name:
         raise PenstockError(f"disk {disk.name} is on the controller of another; detach it first")
+
+
+def _visitors(target: Target, share: Share) -> set[str]:
+    """The other hosts that are connected."""
+    controllers = target.call("nvmf_subsystem_get_controllers", nqn=share.nqn)
+    return {each["hostnqn"] for each in controllers} - {target.call("penstock_nvme_get_host_nqn")}
+
+
+def _await_solitude(target: Target, name: str, share: Share) -> None:
+    """A host's kernel and its other targets have the same NQN as the target that has let go."""
+    deadline = time.monotonic() + _HANG_UP_S
+    while others := _visitors(target, share):
+        if time.monotonic() > deadline:
+            raise PenstockError(
+                f"disk {name} stays shared, because {', '.join(sorted(others))} is still "
+                "connected to it; run `nvme disconnect` or `bdev_nvme_detach_controller` there"
+            )
+        time.sleep(0.05)
 
 
 def _export(target: Target, disk: Disk, where: Endpoint) -> None:

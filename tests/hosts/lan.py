@@ -13,10 +13,10 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from penstock import processes
+from penstock import hypervisor, processes
 from penstock.target import Target
 
 PENSTOCK = str(Path(sys.executable).with_name("penstock"))
@@ -35,6 +35,28 @@ mkdir /run/sshd
 echo
 exec cat
 """
+# A system libvirt that has only the QEMU driver, and none of the machine's files, cgroups or users.
+# It sees no KVM: if only root may use that, libvirt probes QEMU anew for each call.
+BECOME_A_HYPERVISOR = r"""
+for folder in /etc/libvirt /var/lib /var/cache /var/log; do
+    mount -t tmpfs -o mode=755 libvirt $folder
+done
+! mountpoint -q /sys/fs/cgroup || umount -R /sys/fs/cgroup
+{ cat /etc/passwd; echo libvirt-qemu:x:64055:64055::/:/bin/false; } >/run/passwd
+{ cat /etc/group; echo libvirt-qemu:x:64055:; } >/run/group
+mount --bind /run/passwd /etc/passwd
+mount --bind /run/group /etc/group
+printf '%s\n' "host_uuid = '$0'" "auth_unix_rw = 'none'" >/etc/libvirt/libvirtd.conf
+printf '%s\n' "stdio_handler = 'file'" "security_driver = 'none'" "max_core = 0" \
+    "namespaces = []" "hugetlbfs_mount = []" "remember_owner = 0" >/etc/libvirt/qemu.conf
+[ ! -e /dev/kvm ] || { install -m 0 /dev/null /run/no-kvm; mount --bind /run/no-kvm /dev/kvm; }
+mkdir /run/drivers
+ln -s /usr/lib/*/libvirt/connection-driver/libvirt_driver_qemu.so /run/drivers
+LIBVIRT_DRIVER_DIR=/run/drivers "$1" &
+wait
+"""
+# libvirt waits until a QEMU that has ended is reaped, and a container's init may take seconds.
+AS_SUBREAPER = "import ctypes,os,sys; ctypes.CDLL(None).prctl(36, 1); os.execvp('sh', sys.argv[1:])"
 
 
 def wait_until(condition, what, timeout_s=180):
@@ -43,6 +65,11 @@ def wait_until(condition, what, timeout_s=180):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.1)
     return result
+
+
+def configuration(target):
+    saved = [target.call("framework_get_config", name=name) for name in ("bdev", "vhost_blk")]
+    return [*saved, [each for each in target.call("nvmf_get_subsystems") if each.get("namespaces")]]
 
 
 class Host:
@@ -81,6 +108,10 @@ class Host:
         batch = self.inside(processes.require_program("ip"), "-batch", "-")
         subprocess.run(batch, input="\n".join(lines), text=True, check=True)
 
+    def await_link(self, name, state):
+        show = self.inside(processes.require_program("ip"), "-details", "link", "show", name)
+        wait_until(lambda: state in subprocess.check_output(show, text=True), f"link {name}")
+
     def start_sshd(self):
         config, keys = self.folder / "sshd_config", self.lan.folder
         settings = " ".join(f'"{key}={value}"' for key, value in self.env.items())
@@ -95,11 +126,29 @@ class Host:
         wait_until(lambda: "listening" in log.read_text() or self.sshd.poll(), "sshd")
         assert self.sshd.poll() is None, log.read_text()
 
-    def start_target(self):
-        """The target that `penstock disk` uses there."""
+    def start_libvirt(self):
+        """Its qemu:///system."""
+        self.libvirt_socket = Path(f"/proc/{self.holder.pid}/root/run/libvirt/libvirt-sock")
+        daemon = processes.require_program("libvirtd")
+        shell = ["sh", "-ec", BECOME_A_HYPERVISOR, uuid.uuid4(), daemon]
+        command = self.inside(sys.executable, "-c", AS_SUBREAPER, *shell)
+        process = processes.start_server(command, self.folder / "libvirtd.log", self.libvirt_socket)
+        self.lan.callback(processes.stop, process)
+        connection = hypervisor.connect(f"qemu+unix:///system?socket={self.libvirt_socket}")
+        self.libvirt = self.lan.enter_context(closing(connection))
+        self.lan.callback(self._destroy_domains)
+
+    def _destroy_domains(self):
+        for domain in self.libvirt.listAllDomains():
+            if domain.isActive():
+                domain.destroy()
+
+    def start_target(self, *, apart=True):
+        """The target that `penstock disk` uses there. If not `apart`, it is on our loopback."""
         flags = ["--no-huge", "-u", "-r", self.target.rpc_socket, "-S", self.folder]
         flags += ["-m", f"[{min(os.sched_getaffinity(0))}]"]
-        command = self.inside(self.env["PENSTOCKD"], *flags)
+        command = [self.env["PENSTOCKD"], *flags]
+        command = self.inside(*command) if apart else command
         log = self.folder / "penstockd.log"
         process = processes.start_server(command, log, self.target.rpc_socket)
         self.lan.callback(processes.stop, process)
@@ -131,6 +180,9 @@ class Host:
                     found[int(folder.name)] = words.decode()
         return found
 
+    def agents(self):
+        return [pid for pid, words in self.processes().items() if "penstock agent" in words]
+
     def leftovers(self):
         """Its files and processes, but for those that it always has."""
         own = {self.holder.pid, getattr(self, "sshd", self.holder).pid}
@@ -145,9 +197,15 @@ class Host:
         self.lan.desk.ip(f"link set to-{self.name} master lan")
 
     def _end_processes(self):
-        for pid in self.processes().keys() - {self.holder.pid}:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        """Its folder cannot be deleted while any of them, or a late child, may write to it."""
+
+        def none_left():
+            for pid in (left := self.processes().keys() - {self.holder.pid}):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return not left
+
+        wait_until(none_left, f"the processes of {self.name} to end")
 
 
 class Lan(ExitStack):
@@ -190,3 +248,8 @@ class Lan(ExitStack):
             )
             each.ip(f"addr add {each.address}/24 dev eth0", "link set eth0 up")
             each.start_sshd()
+        # The kernel turns a link on a moment after it is told to.
+        for each, link in ((self.a, "eth0"), (self.b, "eth0"), (self.desk, "lan")):
+            each.await_link(link, "state UP")
+        for each in self.hosts:
+            self.desk.await_link(f"to-{each.name}", "state forwarding")

@@ -167,7 +167,7 @@ def test_interrupted_run_leaves_nothing_on_any_host(lan, victim):
     wait_until(lambda: "qemu-system" in str(lan.b.processes()), "the guest")
 
     if victim == "an agent":
-        [pid] = [pid for pid, words in lan.b.processes().items() if "penstock agent" in words]
+        [pid] = lan.b.agents()
         os.kill(pid, signal.SIGKILL)
     else:
         run.send_signal(signal.SIGINT if victim == "Ctrl-C" else signal.SIGKILL)

@@ -12,7 +12,7 @@ from penstock.subsystems import Endpoint
 from penstock.target import Target
 from penstock.units import MIB
 
-from .lan import wait_until
+from .lan import configuration, wait_until
 
 # fio tells a block from an older version of itself only if it runs by loops, not by time.
 VERIFY = """
@@ -21,12 +21,6 @@ VERIFY = """
   --verify_state_save=0 --output-format=json --output=/run/fio.json & echo $! >/run/fio.pid
  wait $! || true; : >/run/fio.ended) >/dev/null 2>&1 &
 """
-
-
-def configuration(target):
-    return [target.call("framework_get_config", name=name) for name in ("bdev", "vhost_blk")] + [
-        [each for each in target.call("nvmf_get_subsystems") if each.get("namespaces")]
-    ]
 
 
 def iops_limit(target, name):
@@ -68,6 +62,7 @@ def test_volume_is_shared_with_the_named_host_alone_and_comes_back(lan):
     assert iops_limit(here, "data") == iops_limit(there, "data") == 5000
     perf = processes.find_own_program("penstock-perf")
     processes.run(str(perf), "vhost", "--blk", copy.socket, "-w", "verify", "-t", "1", "-q", "4")
+    wait_until(lambda: not disks.find(there, "data").connected, "the disk's release")
     assert pools.list_volumes(here, "tank")[0].clusters > 0
     [subsystem] = configuration(here)[2]
     with pytest.raises(PenstockError):
@@ -87,6 +82,25 @@ def test_volume_is_shared_with_the_named_host_alone_and_comes_back(lan):
     a.penstock("disk", "unshare", "data", "--from", "b")
 
     assert (configuration(here), configuration(there)) == before
+
+
+@pytest.mark.slow
+def test_unshare_does_not_cut_off_another_user_on_a_host_that_it_names(lan):
+    a = lan.a
+    here, there = a.start_target(), lan.b.start_target()
+    disks.create(here, "data", backend="malloc", size_bytes=MIB)
+    a.penstock("disk", "share", "data", "--address", a.address, "--to", "b")
+    [subsystem] = configuration(here)[2]
+    where = Endpoint.parse(a.address).parameters
+    lan.b.penstock("disk", "delete", "data")
+    there.call("bdev_nvme_attach_controller", name="own", subnqn=subsystem["nqn"], **where)
+
+    assert "is still connected" in a.penstock("disk", "unshare", "data", "--from", "b", status=1)
+    assert configuration(here)[2] == [subsystem]
+
+    there.call("bdev_nvme_detach_controller", name="own")
+    a.penstock("disk", "unshare", "data", "--from", "b")
+    assert not configuration(here)[2]
 
 
 @contextmanager
