@@ -71,7 +71,7 @@ test-spdk: build
 .PHONY: test-ceph
 test-ceph: build
 	scripts/install-deps tests/ceph/debian-packages.txt
-	$(VENV)/bin/pytest tests/target/ceph_*.py tests/guests/ceph_migration.py $(PYTEST_ARGS)
+	$(VENV)/bin/pytest tests/target/ceph_*.py tests/guests/ceph_migration.py tests/hosts/ceph_migration.py $(PYTEST_ARGS)
 
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt

@@ -1,6 +1,7 @@
 """The destination's part in a live migration: disks, a fleet guest's files, and ports.
 
-All of it is taken back when the session ends, unless the guest has arrived by then.
+All of it is taken back when the session ends, unless libvirt has the guest by then. A copy
+that is paused may be stale or the only one, so only its source may have it resumed or evicted.
 """
 
 import hashlib
@@ -8,7 +9,9 @@ import os
 import shutil
 import time
 import urllib.parse
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -24,35 +27,68 @@ from penstock import (
     hypervisor,
     images,
     processes,
+    target_limits,
     units,
     volumes,
 )
 from penstock.blueprints import Blueprint
 from penstock.errors import PenstockError
 from penstock.fleet_state import FleetState, Member
-from penstock.hosts import targets
+from penstock.hosts import locks, targets
 from penstock.hosts.agent import Session, operation
 from penstock.target import Target
 
 _SETTLE_S = 120
+# They may be on storage that the other host's copy uses too. Older libvirts lack the second flag.
+_KEEP_FILES = libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | getattr(
+    libvirt, "VIR_DOMAIN_UNDEFINE_KEEP_TPM", 0
+)
+
+
+class Standing(Enum):
+    """What one host's libvirt has of a guest."""
+
+    ABSENT = "absent"
+    STRANGER = "another domain"
+    LEFT = "shut off by a migration"
+    OFF = "shut off"
+    MIGRATING = "paused by a migration"
+    """It is still coming in, or has stopped for the switch-over."""
+    PAUSED = "paused"
+    """As by `virsh suspend`. A copy that has come in whole is so too."""
+    RUNNING = "running"
+    """Or in a state that only running leads to."""
 
 
 class Traveller(BaseModel):
     """The guest that is to come."""
 
     name: str
+    uuid: str
     disks: list[Blueprint]
+    qemu_label: str | None = None
+    """The user that its definition runs QEMU as."""
     fleet: str | None = None
     member: Member | None = None
     has_seed: bool = False
+
+
+class Ticket(BaseModel):
+    """What a later session needs to find the guest, or take back what was made. It has no keys."""
+
+    name: str
+    uuid: str
+    fleet: str | None
+    new_disks: dict[str, str]
+    """The identity of each that this host lacked, by name."""
+    new_groups: list[str]
 
 
 class Berth(BaseModel):
     """What was made ready for it."""
 
     libvirt_socket: Path
-    libvirt_path: str
-    """/system or /session"""
+    libvirt_uri: str
     sockets: dict[str, Path]
     """By disk."""
     memory_port: int
@@ -69,27 +105,41 @@ def image_id(state: FleetState) -> str:
 
 
 @operation
-def check(session: Session, guest: Traveller) -> None:
+def check(session: Session, guest: Traveller) -> Ticket:
     """Refuse a guest that this host cannot take. This changes nothing."""
-    with closing(hypervisor.connect(_uri(session, guest))) as connection:
-        if _state_of(connection, guest.name):
-            raise PenstockError(
-                f"it has a domain named {guest.name} already; undefine that one there"
-            )
-    for plan in guest.disks:
-        blueprints.check(targets.here(guest.fleet), plan)
+    with closing(hypervisor.connect(_uri(session, guest.fleet))) as connection:
+        for domain in connection.listAllDomains():
+            if domain.name() == guest.name or domain.UUIDString() == guest.uuid:
+                raise PenstockError(
+                    f"it has a domain named {domain.name()} already; undefine that one there"
+                )
+        _qemu_uid(connection, guest)
+    if guest.fleet and (folder := fleet_state.load(guest.fleet).folder / guest.name).exists():
+        raise PenstockError(f"{folder} exists already; delete it")
+    target = targets.here(guest.fleet)
+    new = [plan for plan in guest.disks if not blueprints.check(target, plan)]
+    groups = {str(plan.limits["group"]) for plan in guest.disks if plan.group}
+    known = {each["group"] for each in target_limits.of_groups(target)} if groups else set()
+    return Ticket(
+        name=guest.name,
+        uuid=guest.uuid,
+        fleet=guest.fleet,
+        new_disks={plan.name: plan.source.identity for plan in new},
+        new_groups=sorted(groups - known),
+    )
 
 
 @operation
 def prepare(session: Session, guest: Traveller) -> Berth:
     """Serve the guest's disks, and for a fleet's guest make its files and its record."""
-    target, uri = targets.here(guest.fleet), _uri(session, guest)
+    target, uri = targets.here(guest.fleet), _uri(session, guest.fleet)
+    session.undo.enter_context(_turn(guest.name))
     with (
         processes.uninterrupted(),
         closing(hypervisor.connect(uri)) as connection,
         ExitStack() as undo,
     ):
-        qemu_uid, address = hypervisor.qemu_uid(connection), connection.getURI()
+        qemu_uid, address = _qemu_uid(connection, guest), connection.getURI()
         memory_port, disk_port, fio_port = undo.enter_context(fleet_layout.reserved_ports(3))
         made = [blueprints.build(target, plan, undo) for plan in guest.disks]
         for disk in made:
@@ -101,7 +151,7 @@ def prepare(session: Session, guest: Traveller) -> Berth:
             _enrol(state, member, qemu_uid, undo, has_seed=guest.has_seed)
         berth = Berth(
             libvirt_socket=_socket_of(address),
-            libvirt_path=urllib.parse.urlsplit(address).path,
+            libvirt_uri=address,
             sockets={disk.name: disk.socket for disk in made},
             memory_port=memory_port,
             disk_port=disk_port,
@@ -109,16 +159,111 @@ def prepare(session: Session, guest: Traveller) -> Berth:
             fleet=state,
             image=image_id(state) if state else None,
         )
-        session.undo.callback(_undo_unless_arrived, uri, guest.name, undo.pop_all())
+        session.undo.callback(_undo_unless_arrived, uri, guest, undo.pop_all())
     return berth
+
+
+@operation
+def look(session: Session, ticket: Ticket) -> Standing:
+    with closing(hypervisor.connect(_uri(session, ticket.fleet))) as connection:
+        return standing(connection, ticket)
+
+
+@operation
+def resume(session: Session, ticket: Ticket) -> None:
+    """The source says that it no longer has the guest."""
+    with closing(hypervisor.connect(_uri(session, ticket.fleet))) as connection:
+        connection.lookupByUUIDString(ticket.uuid).resume()
+
+
+@operation
+def evict(session: Session, ticket: Ticket, is_at_source: bool) -> list[str]:
+    """The guest will not come. Returns the disks that this host serves afterwards."""
+    target = targets.here(ticket.fleet)
+    with closing(hypervisor.connect(_uri(session, ticket.fleet))) as connection:
+        if is_at_source:
+            remove(connection, ticket)
+        with _turn(ticket.name), processes.uninterrupted():
+            if standing(connection, ticket) is Standing.ABSENT:
+                if ticket.fleet:
+                    strike_off(ticket.fleet, ticket.name)
+                for name, identity in ticket.new_disks.items():
+                    blueprints.retire(target, name, identity)
+                for group in target_limits.of_groups(target) if ticket.new_groups else []:
+                    if group["group"] in ticket.new_groups and not group["disks"]:
+                        target_limits.delete_group(target, group["group"])
+    return [disk.name for disk in disks.list_disks(target)]
+
+
+def standing(connection: libvirt.virConnect, guest: Ticket | Traveller) -> Standing:
+    """On either host."""
+    try:
+        domain = connection.lookupByName(guest.name)
+        state, reason = domain.state()
+    except libvirt.libvirtError as error:
+        if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
+            return Standing.ABSENT
+        raise PenstockError(f"cannot ask libvirt about {guest.name}: {error}") from error
+    if domain.UUIDString() != guest.uuid:
+        return Standing.STRANGER
+    if state == libvirt.VIR_DOMAIN_SHUTOFF:
+        return Standing.LEFT if reason == libvirt.VIR_DOMAIN_SHUTOFF_MIGRATED else Standing.OFF
+    return {
+        (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_STARTING_UP): Standing.MIGRATING,
+        (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_MIGRATION): Standing.MIGRATING,
+        (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_USER): Standing.PAUSED,
+    }.get((state, reason), Standing.RUNNING)
+
+
+def remove(connection: libvirt.virConnect, ticket: Ticket) -> None:
+    """Destroy and undefine the copy that is not the guest. One that runs is refused."""
+    deadline = time.monotonic() + _SETTLE_S
+    while (now := standing(connection, ticket)) not in (Standing.ABSENT, Standing.STRANGER):
+        if now is Standing.RUNNING:
+            raise PenstockError(f"{ticket.name} has been resumed; see that only one host runs it")
+        try:
+            domain = connection.lookupByUUIDString(ticket.uuid)
+            if domain.isActive():
+                domain.destroy()
+            else:
+                domain.undefineFlags(_KEEP_FILES)
+        except libvirt.libvirtError:  # libvirt may be removing it too.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
 
 
 def strike_off(fleet: str, name: str) -> None:
     """Take a guest that is not here out of a fleet's record, and delete its files."""
-    state = fleet_state.load(fleet)
-    state.members = [member for member in state.members if member.name != name]
-    state.save()
+    with _editing(fleet) as state:
+        state.members = [member for member in state.members if member.name != name]
     shutil.rmtree(state.folder / name, ignore_errors=True)
+
+
+@contextmanager
+def _editing(fleet: str) -> Iterator[FleetState]:
+    """Several guests may come and go at once."""
+    with locks.held(f"members@{fleet}", f"fleet {fleet} is busy; try again", _SETTLE_S):
+        state = fleet_state.load(fleet)
+        yield state
+        state.save()
+
+
+def _turn(name: str) -> AbstractContextManager[None]:
+    """An agent whose link broke takes a while to notice, and then undoes its part."""
+    refusal = f"another command still prepares for {name}; try again once it has ended"
+    return locks.held(f"arrival@{urllib.parse.quote(name)}", refusal, _SETTLE_S)
+
+
+def _qemu_uid(connection: libvirt.virConnect, guest: Traveller) -> int:
+    if not guest.qemu_label:
+        return hypervisor.qemu_uid(connection)
+    try:
+        return hypervisor.uid_of_label(guest.qemu_label)
+    except KeyError:
+        raise PenstockError(
+            f"{guest.name} runs as {guest.qemu_label}, and there is no such user here; add it"
+        ) from None
 
 
 def _revoke(target: Target, name: str, before: list[dict[str, Any]]) -> None:
@@ -134,8 +279,8 @@ def _enrol(
 ) -> None:
     if (folder := state.folder / member.name).exists():
         raise PenstockError(f"{folder} exists already; delete it")
-    state.members.append(member)
-    state.save()
+    with _editing(state.name) as now:
+        now.members = [*(each for each in now.members if each.name != member.name), member]
     undo.callback(strike_off, state.name, member.name)
     spec = domains.DomainSpec(
         name=member.name,
@@ -152,35 +297,33 @@ def _enrol(
     domains.write_files(spec, qemu_uid)
 
 
-def _undo_unless_arrived(uri: str | None, name: str, undo: ExitStack) -> None:
-    """Only libvirt knows how it ended: the command that asked may have been killed."""
+def _undo_unless_arrived(uri: str | None, guest: Traveller, undo: ExitStack) -> None:
+    """The command may have been killed. libvirt then drops a copy that has not come in whole."""
     deadline = time.monotonic() + _SETTLE_S
-    incoming = [libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_MIGRATION]
-    starting = [libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_STARTING_UP]
     with closing(hypervisor.connect(uri)) as connection:
-        while (state := _state_of(connection, name)) and time.monotonic() < deadline:
-            if state[0] != libvirt.VIR_DOMAIN_SHUTOFF and state not in (incoming, starting):
+        while (now := standing(connection, guest)) is Standing.MIGRATING or (
+            now is Standing.OFF and not _is_defined(connection, guest.name)
+        ):
+            if time.monotonic() > deadline:
                 return
             time.sleep(0.2)
-    if not state:
+    if now is Standing.ABSENT:
         undo.close()
 
 
-def _state_of(connection: libvirt.virConnect, name: str) -> list[int] | None:
+def _is_defined(connection: libvirt.virConnect, name: str) -> bool:
     try:
-        return list(connection.lookupByName(name).state())
-    except libvirt.libvirtError as error:
-        if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
-            return None
-        raise PenstockError(f"cannot ask libvirt about {name}: {error}") from error
+        return bool(connection.lookupByName(name).isPersistent())
+    except libvirt.libvirtError:
+        return False
 
 
 def _image(state: FleetState) -> images.Image:
     return images.Image(state.folder / "image")
 
 
-def _uri(session: Session, guest: Traveller) -> str | None:
-    return fleet_state.load(guest.fleet).uri if guest.fleet else session.uri
+def _uri(session: Session, fleet: str | None) -> str | None:
+    return fleet_state.load(fleet).uri if fleet else session.uri
 
 
 def _socket_of(uri: str) -> Path:

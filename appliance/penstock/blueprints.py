@@ -6,18 +6,20 @@ that is marked as shared. A blueprint can hold a Ceph key, so it is never printe
 
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from penstock import disks, subsystems, target_limits
+from penstock import disks, subsystems, target_limits, volumes
 from penstock.disks import Disk
 from penstock.errors import PenstockError
 from penstock.specs import Bus
 from penstock.target import Target
 
 _ATTACH = "bdev_nvme_attach_controller"
+_COPYING = "penstock_vhost_set_copying"
 _CLUSTER = "bdev_rbd_register_cluster"
 # These describe the host that connects, not the storage.
 _OF_THE_HOST = ("hostnqn", "hostaddr", "hostsvcid")
@@ -55,6 +57,10 @@ class Blueprint(BaseModel):
     limits: dict[str, int | str | None]
     group: dict[str, int | None] | None
     """The limits of the group that it is in."""
+    copying: bool = False
+    """Whether its guest's memory must stay unpinned, as that of one with a balloon must."""
+    inode: int | None = None
+    """Of a regular file. A shared file system shows every host the same."""
 
 
 def source_of(target: Target, disk: Disk) -> Source:
@@ -92,13 +98,10 @@ def source_of(target: Target, disk: Disk) -> Source:
 
 def describe(target: Target, disk: Disk) -> Blueprint:
     """Of a disk that has its controller to itself."""
-    if disk.controller != disk.name or disks.riders(target, disk):
-        raise PenstockError(
-            f"disk {disk.name} shares a scsi controller with another; detach them, and attach "
-            "each while the domain is off"
-        )
+    _check_alone(target, disk)
     limits = limits_of(target, disk)
     [group] = target_limits.of_groups(target, [limits["group"]]) if limits["group"] else [{}]
+    source = source_of(target, disk)
     return Blueprint(
         name=disk.name,
         bus=disk.bus,
@@ -107,9 +110,11 @@ def describe(target: Target, disk: Disk) -> Blueprint:
         packed=disk.packed,
         size_bytes=disk.size_bytes,
         block_size=disk.block_size,
-        source=source_of(target, disk),
+        source=source,
         limits=limits,
         group={key: group[key] for key in target_limits.GROUP_KEYS} if group else None,
+        copying=_is_copying(target, disk),
+        inode=_inode(source),
     )
 
 
@@ -121,8 +126,7 @@ def limits_of(target: Target, disk: Disk) -> dict[str, Any]:
 
 def check(target: Target, plan: Blueprint) -> Disk | None:
     """The disk, if this target has it already. Another under its name is refused."""
-    found = next((each for each in disks.list_disks(target) if each.name == plan.name), None)
-    if found is None:
+    if (found := _named(target, plan.name)) is None:
         if plan.source.kind == "file":
             # The same path may well be another file here. Only the user knows.
             raise PenstockError(
@@ -131,16 +135,18 @@ def check(target: Target, plan: Blueprint) -> Disk | None:
             )
         disks.check_new_name(target, plan.name)
         return None
-    try:
-        is_same = source_of(target, found).identity == plan.source.identity
-    except PenstockError:
-        is_same = False
-    if not is_same:
+    if not _is_on(target, found, plan.source.identity):
         raise PenstockError(
             f"its disk {plan.name} is not {plan.source.identity}; delete that disk, or use "
             "another name"
         )
+    if plan.inode and _inode(plan.source) not in (None, plan.inode):
+        raise PenstockError(
+            f"{plan.source.identity} is another file here than at its source; keep it on a "
+            f"file system that both hosts mount, and make disk {plan.name} here anew"
+        )
     disks.check_unused(found)
+    _check_alone(target, found)
     _check_alike(found, plan)
     return found
 
@@ -156,6 +162,9 @@ def build(target: Target, plan: Blueprint, undo: ExitStack) -> Disk:
     if (before := limits_of(target, disk)) != plan.limits:
         target_limits.set_disk(target, disk, plan.limits)
         undo.callback(target_limits.set_disk, target, disk, before)
+    if plan.copying and not _is_copying(target, disk):
+        target.call(_COPYING, ctrlr=disk.controller, enable=True)
+        undo.callback(target.call, _COPYING, ctrlr=disk.controller, enable=False)
     return disk
 
 
@@ -171,11 +180,55 @@ def dismantle(target: Target, name: str) -> None:
     _close(target, source)
 
 
-def await_release(target: Target, name: str) -> None:
+def retire(target: Target, name: str, identity: str) -> None:
+    """`dismantle` a disk, unless it is gone, has become another, or has found a new guest."""
+    disk = await_release(target, name)
+    if disk and not disk.connected and _is_on(target, disk, identity):
+        _check_alone(target, disk)
+        calls = source_of(target, disk).calls
+        dismantle(target, name)
+        for cluster in (params["name"] for method, params in calls if method == _CLUSTER):
+            # Its key would stay in the saved state of a host that has no more need of it.
+            if all(params.get("cluster_name") != cluster for _, params in _saved(target)):
+                target.call("bdev_rbd_unregister_cluster", name=cluster)
+
+
+def await_release(target: Target, name: str) -> Disk | None:
     """The target sees a guest's end a moment after libvirt does."""
     deadline = time.monotonic() + _RELEASE_S
-    while disks.find(target, name).connected and time.monotonic() < deadline:
+    while (disk := _named(target, name)) and disk.connected and time.monotonic() < deadline:
         time.sleep(0.05)
+    return disk
+
+
+def _named(target: Target, name: str) -> Disk | None:
+    return next((each for each in disks.list_disks(target) if each.name == name), None)
+
+
+def _is_on(target: Target, disk: Disk, identity: str) -> bool:
+    try:
+        return source_of(target, disk).identity == identity
+    except PenstockError:
+        return False
+
+
+def _is_copying(target: Target, disk: Disk) -> bool:
+    return any(call["method"] == _COPYING for call in volumes.controller_calls(target, disk))
+
+
+def _inode(source: Source) -> int | None:
+    with suppress(OSError):  # Only the target need be able to reach it.
+        if source.kind == "file" and (path := Path(source.calls[0][1]["filename"])).is_file():
+            return path.stat().st_ino
+    return None
+
+
+def _check_alone(target: Target, disk: Disk) -> None:
+    if disk.controller != disk.name or disks.riders(target, disk):
+        raise PenstockError(
+            f"disk {disk.name} shares a scsi controller with another; detach them, and attach "
+            "each while the domain is off"
+        )
 
 
 def _make(target: Target, plan: Blueprint, undo: ExitStack) -> Disk:

@@ -1,15 +1,17 @@
 """Moves a running guest of this host to another, whose target is first given the same disks.
 
-Until libvirt says that the guest has arrived, any failure leaves both hosts as they were.
+libvirt resumes the source whenever it does not hear that the destination has the guest. So the
+destination gets it paused, and `departures` has the rules by which one of the two goes on.
 """
 
+import copy
 import re
 import time
 import urllib.parse
 import xml.etree.ElementTree as ET
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,7 @@ import libvirt
 from penstock import (
     arrivals,
     blueprints,
+    departures,
     disks,
     domains,
     fleet_state,
@@ -27,11 +30,12 @@ from penstock import (
     shares,
     subsystems,
 )
-from penstock.arrivals import Berth, Traveller
+from penstock.arrivals import Berth, Standing, Traveller
+from penstock.departures import Departure
 from penstock.disks import Disk
 from penstock.errors import PenstockError
 from penstock.fleet_state import FleetState
-from penstock.hosts import remote
+from penstock.hosts import locks, remote
 from penstock.hosts.remote import Host
 from penstock.progress import Meter, Progress, silent
 from penstock.target import Target
@@ -58,7 +62,35 @@ def migrate(
     terms: Terms | None = None,
     progress: Progress = silent,
 ) -> None:
-    """Migrate a domain. A fleet's guest brings its own target and libvirt, and needs neither."""
+    """Migrate a domain. A fleet's guest brings its own target and libvirt, and needs neither.
+
+    An earlier migration of it that was cut short is settled first.
+    """
+    with locks.held(departures.stem(name), f"{name} is being migrated already; let that end"):
+        if earlier := departures.load(name):
+            progress(f"Settling the earlier migration to {earlier.label}")
+            if departures.settle(earlier, progress) and uri in (None, earlier.uri):
+                if host == earlier.host:
+                    return
+                raise PenstockError(f"{name} has migrated to {earlier.label}; run this there")
+        cause = ""
+        try:
+            _depart(name, host, target, uri, terms or Terms(), progress)
+        except PenstockError as error:
+            if not departures.load(name):
+                raise
+            cause = f"{error}\n"
+        finally:
+            record = departures.load(name)
+            has_moved = record is not None and departures.settle(record, progress, cause)
+        if not has_moved:
+            raise PenstockError(f"{cause}{name} stays here, and has no copy on {host}")
+
+
+def _depart(
+    name: str, host: str, target: Target, uri: str | None, terms: Terms, progress: Progress
+) -> None:
+    """Whatever this changes is in the guest's `Departure`, which the caller must settle."""
     state = _fleet_with(name, uri)
     if state:
         target, uri = Target(state.rpc_socket), state.uri
@@ -67,33 +99,59 @@ def migrate(
             domain = connection.lookupByName(name)
             if not domain.isActive():
                 raise PenstockError(f"{name} is not running; start it first")
-            definitions = _definitions(domain)
+            definitions, uri = _definitions(domain), uri or connection.getURI()
         own = [
             disk
             for disk in disks.list_disks(target)
             if any(domains.uses_socket(each, disk.socket) for each in definitions)
         ]
-        _check_all_known(name, definitions[0], own, target)
-        guest = Traveller(name=name, disks=[blueprints.describe(target, disk) for disk in own])
+        for each in definitions:
+            _check_all_known(name, each, own, target)
+        guest = Traveller(
+            name=name,
+            uuid=domain.UUIDString(),
+            disks=[blueprints.describe(target, disk) for disk in own],
+            qemu_label=definitions[0].findtext("seclabel[@model='dac'][@type='static']/label"),
+        )
         if state:
             guest.fleet, guest.has_seed = state.name, (state.folder / name / "seed.raw").exists()
             guest.member = next(member for member in state.members if member.name == name)
-        with ExitStack() as undo, remote.connected([host], progress) as (there,):
-            there.call(arrivals.check, guest)
-            for nqn in filter(None, (plan.source.subsystem for plan in guest.disks)):
-                subsystems.allow(target, nqn, shares.nqn_of(there, guest.fleet, target), undo)
+        with remote.connected([host], progress) as (there,):
+            record = _announce(guest, there, host, uri, target)
             progress(f"Preparing the disks on {there.label}")
             berth = there.call(arrivals.prepare, guest)
             changes = _changes(guest, own, state, berth)
             texts = [domains.to_text(_moved(each, changes)) for each in definitions]
-            request = _request(there, berth, texts, terms or Terms(), state, guest)
+            request = _request(there, berth, texts, terms, state, guest)
+            _travel(domain, there, berth, request, terms, progress, record)
 
-            def arrived() -> None:
-                undo.pop_all()
-                progress("Tidying up")
-                _tidy(target, guest)
 
-            _travel(domain, there, berth, request, terms or Terms(), progress, arrived)
+def _announce(guest: Traveller, there: Host, host: str, uri: str, target: Target) -> Departure:
+    """Have the destination check the guest, save the record, and open our subsystems to it."""
+    staying = [
+        plan.name
+        for plan in guest.disks
+        if plan.source.kind == "file" or blueprints.is_at_home(target, plan.source)
+    ]
+    record = Departure(
+        ticket=there.call(arrivals.check, guest),
+        host=host,
+        uri=uri,
+        rpc_socket=target.rpc_socket.absolute(),
+        leaving={
+            plan.name: plan.source.identity for plan in guest.disks if plan.name not in staying
+        },
+        staying=staying,
+    )
+    for plan in guest.disks:
+        if nqn := plan.source.subsystem:
+            record.host_nqn = record.host_nqn or shares.nqn_of(there, guest.fleet, target)
+            if subsystems.shuts_out(target, nqn, record.host_nqn):
+                record.admitted[plan.name] = nqn
+    record.save()
+    for nqn in record.admitted.values():
+        subsystems.allow(target, nqn, record.host_nqn or "")
+    return record
 
 
 def _fleet_with(name: str, uri: str | None) -> FleetState | None:
@@ -115,13 +173,19 @@ def _definitions(domain: libvirt.virDomain) -> list[ET.Element]:
 
 
 def _check_all_known(name: str, definition: ET.Element, own: list[Disk], target: Target) -> None:
-    known = {str(disk.socket) for disk in own}
-    for source in definition.iterfind("devices/disk[@type='vhostuser']/source"):
-        if source.get("path") not in known:
-            raise PenstockError(
-                f"{name} has a disk on {source.get('path')}, which the target on "
-                f"{target.rpc_socket} does not serve; name its target with --rpc-socket"
-            )
+    """The destination may well have another disk on a socket of the same path."""
+    known, rest = {str(disk.socket) for disk in own}, copy.deepcopy(definition)
+    for disk in own:
+        domains.remove_scsi_disk(rest, disk.socket)
+    sources = rest.iterfind("devices/disk[@type='vhostuser']/source")
+    others = [each.get("path") for each in sources if each.get("path") not in known]
+    arguments = (each.get("value", "") for each in rest.iterfind("{*}commandline/{*}arg"))
+    others += [each for each in arguments if re.search("vhost-user-(scsi|blk)", each)]
+    if others:
+        raise PenstockError(
+            f"{name} has a disk on {others[0]}, which the target on {target.rpc_socket} does "
+            "not serve; name its target with --rpc-socket"
+        )
 
 
 def _changes(
@@ -141,7 +205,12 @@ def _changes(
 
 
 def _moved(definition: ET.Element, changes: Mapping[str, str]) -> ET.Element:
-    pattern = re.compile("|".join(map(re.escape, sorted(changes, key=len, reverse=True))))
+    # Each is a whole value, or a whole option of QEMU's, unless it ends like a prefix.
+    olds = [
+        re.escape(old) + ("" if old.endswith(("/", "-")) else "(?![^,])")
+        for old in sorted(changes, key=len, reverse=True)
+    ]
+    pattern = re.compile(f"(?<![^=,])(?:{'|'.join(olds)})")
     for element in definition.iter() if changes else ():
         element.text = element.text and pattern.sub(lambda old: changes[old[0]], element.text)
         for key, value in element.items():
@@ -172,7 +241,9 @@ def _request(
         libvirt.VIR_MIGRATE_PARAM_LISTEN_ADDRESS: address,
         libvirt.VIR_MIGRATE_PARAM_DEST_XML: texts[0],
     }
-    flags = libvirt.VIR_MIGRATE_LIVE | libvirt.VIR_MIGRATE_AUTO_CONVERGE
+    flags = (
+        libvirt.VIR_MIGRATE_LIVE | libvirt.VIR_MIGRATE_AUTO_CONVERGE | libvirt.VIR_MIGRATE_PAUSED
+    )
     if len(texts) > 1:
         parameters[libvirt.VIR_MIGRATE_PARAM_PERSIST_XML] = texts[1]
         flags |= libvirt.VIR_MIGRATE_PERSIST_DEST | libvirt.VIR_MIGRATE_UNDEFINE_SOURCE
@@ -192,12 +263,13 @@ def _travel(
     request: _Request,
     terms: Terms,
     progress: Progress,
-    arrived: Callable[[], None],
+    record: Departure,
 ) -> None:
     """libvirt's call cannot be interrupted, so it runs in a thread while this one watches."""
     name = domain.name()
     [socket] = there.reach([berth.libvirt_socket])
-    uri = f"qemu+unix://{berth.libvirt_path}?socket={urllib.parse.quote(str(socket))}"
+    path = urllib.parse.urlsplit(berth.libvirt_uri).path
+    uri = f"qemu+unix://{path}?socket={urllib.parse.quote(str(socket))}"
     meter, deadline = Meter(progress, f"Migrating {name}"), time.monotonic() + terms.timeout_s
     with (
         closing(hypervisor.connect(uri)) as destination,
@@ -205,9 +277,13 @@ def _travel(
         ThreadPoolExecutor(1) as pool,
     ):
         domain.migrateSetMaxDowntime(terms.max_downtime_ms)
-        job = pool.submit(domain.migrate3, destination, request.parameters, request.flags)
+        record.far_uri = berth.libvirt_uri
+        record.was_running = domain.state()[0] != libvirt.VIR_DOMAIN_PAUSED
+        record.save()
+        job = pool.submit(_switch_over, domain, destination, request, record)
         try:
             while not wait([job], timeout=0.5).done and time.monotonic() < deadline:
+                there.check_alive()
                 with suppress(libvirt.libvirtError):
                     figures = domain.jobStats()
                     if total := figures.get("data_total"):
@@ -219,26 +295,23 @@ def _travel(
                     with suppress(libvirt.libvirtError):  # It may not have begun yet.
                         domain.abortJob()
                     wait([job], timeout=0.5)
-                if not job.exception():
-                    arrived()
         if called_off and job.exception():
             raise PenstockError(
-                f"{name} had not migrated after {terms.timeout_s} s, and stays here; raise "
-                "--timeout or --max-downtime, or send its memory by --address"
+                f"{name} had not migrated after {terms.timeout_s} s; raise --timeout or "
+                "--max-downtime, or send its memory by --address"
             )
         job.result()
+    if not record.was_running:
+        progress(f"{name} was paused, and stays so")
 
 
-def _tidy(target: Target, guest: Traveller) -> None:
-    if guest.fleet:
-        arrivals.strike_off(guest.fleet, guest.name)
-    for plan in guest.disks:
-        if plan.source.kind != "file" and not blueprints.is_at_home(target, plan.source):
-            try:
-                blueprints.dismantle(target, plan.name)
-            except PenstockError as error:
-                raise PenstockError(
-                    f"{guest.name} has migrated, but its disk {plan.name} is still here: {error}"
-                ) from error
-        else:
-            blueprints.await_release(target, plan.name)
+def _switch_over(
+    domain: libvirt.virDomain, destination: libvirt.virConnect, request: _Request, record: Departure
+) -> None:
+    """The guest stands still until this resumes it, so nothing slow may come before that."""
+    arrived = domain.migrate3(destination, request.parameters, request.flags)
+    # libvirt reports success even if it could not end the source.
+    if arrivals.standing(domain.connect(), record.ticket) is Standing.ABSENT:
+        if record.was_running:
+            arrived.resume()
+        record.conclude("arrived")

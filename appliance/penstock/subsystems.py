@@ -95,8 +95,21 @@ def endpoint_of(subsystem: Any) -> Endpoint:
     return Endpoint(first["trtype"].lower(), first["traddr"], int(first["trsvcid"]))
 
 
-def allow(target: Target, nqn: str, host: str, undo: ExitStack) -> None:
+def shuts_out(target: Target, nqn: str, host: str) -> bool:
+    """Whether the subsystem is this target's, and does not name that host."""
+    subsystem = find(target, nqn)
+    return bool(subsystem) and all(each["nqn"] != host for each in subsystem["hosts"])
+
+
+def allow(target: Target, nqn: str, host: str, undo: ExitStack | None = None) -> None:
     """Let one more host in, if the subsystem is this target's. `undo` shuts it out again."""
-    if (subsystem := find(target, nqn)) and all(each["nqn"] != host for each in subsystem["hosts"]):
+    if shuts_out(target, nqn, host):
         target.call("nvmf_subsystem_add_host", nqn=nqn, host=host)
-        undo.callback(target.call, "nvmf_subsystem_remove_host", nqn=nqn, host=host)
+        if undo:
+            undo.callback(shut_out, target, nqn, host)
+
+
+def shut_out(target: Target, nqn: str, host: str) -> None:
+    """Undo `allow`, if there is anything to undo."""
+    if find(target, nqn) and not shuts_out(target, nqn, host):
+        target.call("nvmf_subsystem_remove_host", nqn=nqn, host=host)

@@ -138,7 +138,8 @@ class Host:
 
     def mirror(self, ports: Sequence[int]) -> None:
         """Make these ports of our loopback lead to the same ports of its own."""
-        self._forward([f"127.0.0.1:{port}:127.0.0.1:{port}" for port in ports])
+        if self.name.ssh_arguments:
+            self._forward([f"127.0.0.1:{port}:127.0.0.1:{port}" for port in ports])
 
     def hang_up(self) -> None:
         """Tell it to undo what it has made, and to end."""

@@ -1,0 +1,56 @@
+"""`fleet migrate` on an RBD image of a real cluster. `make test-ceph` runs it; pytest does not."""
+
+from penstock import disks
+from penstock.units import MIB
+
+from ..ceph.cluster import POOL, USER, Cluster
+from .lan import configuration
+from .travel import FINISH, NAME, REPLY, Tap, boot_sector, counts_on, start_guest, state_on
+
+
+def test_guest_takes_its_images_along_and_no_key_is_left_or_shown(lan):
+    a, b = lan.a, lan.b
+    cluster = lan.enter_context(Cluster())
+    for host in lan.hosts:
+        host.start_target(apart=False)
+        host.start_libvirt()
+    empty = configuration(b.target)
+    boot, other = cluster.new_image(4 * MIB), cluster.new_image(4 * MIB)
+    with cluster.open(boot, read_only=False) as image:
+        image.write(boot_sector(lan.folder), 0)
+    disks.create_on_rbd(a.target, "boot", f"{POOL}/{boot}", ceph_conf=cluster.conf, ceph_user=USER)
+    a.target.call(
+        "bdev_rbd_register_cluster", name="ceph", user_id=USER, config_param=cluster.options()
+    )
+    a.target.call(
+        "bdev_rbd_create", name="other", cluster_name="ceph", pool_name=POOL, rbd_name=other
+    )
+    disks.export(a.target, "other", "other")
+    start_guest(a, "boot")
+    a.penstock("disk", "attach", "other", NAME)
+    tap, records = lan.enter_context(Tap(b)), []
+    tap.lose(FINISH, REPLY, lambda: records.extend(map(read, a.state.glob("*.json"))))
+    migrate = ["fleet", "migrate", NAME]
+
+    def check(*states):
+        assert (state_on(a), state_on(b)) == states
+        with cluster.open(boot) as image:
+            counts_on(image.read)
+
+    check("running", None)
+    said = a.penstock(*migrate, f"qemu+ssh://b/system?socket={tap.path}", status=1)
+    check("running", None)
+    assert configuration(b.target) == empty
+
+    said += a.penstock(*migrate, "b")
+    check(None, "running")
+    assert not a.target.bdevs() and len(disks.list_disks(b.target)) == 2
+
+    said += b.penstock(*migrate, "a")
+    check("running", None)
+    assert configuration(b.target) == empty
+    assert records and cluster.key not in said + "".join(records)
+
+
+def read(file):
+    return file.read_text()

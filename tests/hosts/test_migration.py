@@ -1,0 +1,249 @@
+"""`fleet migrate` on a user's own domain between two system libvirts, whole and cut short."""
+
+import itertools
+import os
+import subprocess
+
+import pytest
+
+from penstock import departures, disks, processes, target_limits, volumes
+from penstock.arrivals import Standing
+from penstock.units import MIB
+
+from .lan import configuration, wait_until
+from .travel import (
+    CALL,
+    CONFIRM,
+    DOMAIN,
+    FINISH,
+    NAME,
+    PREPARE,
+    REPLY,
+    RESUME,
+    Tap,
+    boot_sector,
+    counts_on,
+    start_guest,
+    state_on,
+)
+
+MIGRATE = ["fleet", "migrate", NAME]
+
+
+class Scene:
+    """Two hosts, and a file that the guest boots from and counts in."""
+
+    def __init__(self, lan):
+        self.a, self.b, self.file = lan.a, lan.b, lan.folder / "data.raw"
+        for host in lan.hosts:
+            host.start_target()
+            host.start_libvirt()
+        self.file.write_bytes(boot_sector(lan.folder).ljust(MIB, b"\0"))
+        self.tap = lan.enter_context(Tap(self.b))
+        self.tapped = f"qemu+ssh://root@b/system?socket={self.tap.path}"
+
+    def start_on_a_share(self, bus="blk"):
+        """It is not shared with b, so `migrate` must admit b and make the disk there."""
+        disks.create(self.a.target, "data", path=self.file, bus=bus)
+        where = ["--address", self.a.address, "--allow", "nqn.2014-08.org.example:other"]
+        self.a.penstock("disk", "share", "data", *where)
+        target_limits.set_group(self.a.target, "gold", {"iops": 9000})
+        target_limits.set_disk(self.a.target, disks.find(self.a.target, "data"), {"group": "gold"})
+        self.domain = start_guest(self.a, "data")
+        self.counts_on()
+        self.before = self.configurations()
+
+    def counts_on(self):
+        with self.file.open("rb") as file:
+            counts_on(lambda offset, length: os.pread(file.fileno(), length, offset))
+
+    def configurations(self):
+        targets = self.a.target, self.b.target
+        return [(configuration(each), target_limits.of_groups(each)) for each in targets]
+
+    def states(self):
+        return state_on(self.a), state_on(self.b)
+
+    def writes_on_b(self):
+        return sum(each["num_write_ops"] for each in self.b.target.call("bdev_get_iostat")["bdevs"])
+
+    def check_arrived(self):
+        assert self.states() == (None, "running")
+        assert self.b.libvirt.lookupByName(NAME).isPersistent()
+        self.counts_on()
+        assert not list(self.a.state.glob("departure*"))
+
+
+@pytest.fixture
+def scene(lan):
+    return Scene(lan)
+
+
+@pytest.mark.parametrize("has_stayed", [False, True])
+def test_no_verdict_runs_a_stale_copy_or_ends_the_only_one(has_stayed):
+    for here, there in itertools.product(Standing, repeat=2):
+        outcome = departures.verdict(here, there, has_stayed=has_stayed)
+        if outcome == "arrived":
+            assert here in (Standing.ABSENT, Standing.LEFT, Standing.MIGRATING)
+            assert there not in (Standing.ABSENT, Standing.STRANGER, Standing.MIGRATING)
+            assert not has_stayed or there is Standing.RUNNING
+        if outcome == "stayed" and there not in (Standing.ABSENT, Standing.STRANGER):
+            assert here in (Standing.RUNNING, Standing.PAUSED, Standing.MIGRATING)
+            assert there is not Standing.RUNNING
+
+
+@pytest.mark.slow
+def test_guest_runs_only_at_its_source_if_the_reply_to_finish_is_lost(scene):
+    scene.start_on_a_share()
+    rivals = []
+    scene.tap.lose(FINISH, REPLY, lambda: rivals.append(scene.a.start(*MIGRATE, "b").communicate()))
+
+    said = scene.a.penstock(*MIGRATE, scene.tapped, status=1)
+
+    assert scene.states() == ("running", None)
+    assert f"{NAME} stays here" in said and "is being migrated already" in rivals[0][1]
+    assert scene.configurations() == scene.before
+    scene.counts_on()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("message", "states", "advice"),
+    [
+        ((FINISH, REPLY), ("running", "paused"), "has not left this host. Never resume"),
+        ((RESUME, CALL), (None, "paused"), f"resume '{NAME}'` there"),
+    ],
+    ids=["finish", "resume"],
+)
+def test_network_that_fails_at_the_switch_over_leaves_a_paused_copy(scene, message, states, advice):
+    a, b = scene.a, scene.b
+    scene.start_on_a_share()
+    scene.tap.lose(*message, lambda: a.ip(f"route add unreachable {b.address}"))
+
+    said = a.penstock(*MIGRATE, scene.tapped, status=1, env={"PENSTOCK_HOST_TIMEOUT": "15s"})
+
+    wait_until(lambda: not b.agents(), "the agent to give up")
+    assert scene.states() == states and scene.writes_on_b() == 0
+    assert advice in said and f"Run `penstock fleet migrate '{NAME}' " in said
+    a.ip(f"route del unreachable {b.address}")
+    a.penstock(*MIGRATE, scene.tapped)
+    scene.check_arrived()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("message", "states"),
+    [
+        ((PREPARE, REPLY), ("running", None)),
+        ((FINISH, CALL), ("paused", None)),
+        ((FINISH, REPLY), ("paused", "paused")),
+        ((RESUME, CALL), (None, "paused")),
+    ],
+    ids=["prepared", "copied", "finished", "confirmed"],
+)
+def test_killed_command_leaves_one_guest_that_the_next_one_moves(scene, message, states):
+    command = kill_at(scene, message)
+
+    assert command.returncode == -9 and scene.states() == states
+    assert scene.writes_on_b() == 0
+    assert (scene.configurations()[1] == scene.before[1]) == (states[1] is None)
+    scene.a.penstock(*MIGRATE, scene.tapped)
+    scene.check_arrived()
+
+
+def kill_at(scene, message):
+    scene.start_on_a_share()
+    scene.tap.lose(*message, lambda: (command.kill(), command.wait()))
+    command = scene.a.start(*MIGRATE, scene.tapped)
+    command.communicate()
+    wait_until(lambda: not scene.b.agents(), "the agent to end")
+    return command
+
+
+@pytest.mark.slow
+def test_copy_is_left_alone_while_only_the_user_can_tell_whether_it_is_stale(scene):
+    kill_at(scene, (FINISH, REPLY))
+    scene.domain.resume()
+    scene.counts_on()
+    scene.domain.destroy()
+
+    said = scene.a.penstock(*MIGRATE, scene.tapped, status=1)
+
+    assert "is shut off on this host and paused on b. Keep the one that ran last" in said
+    assert scene.states() == ("off", "paused") and scene.writes_on_b() == 0
+
+
+@pytest.mark.slow
+def test_source_that_libvirt_failed_to_end_is_ended_before_the_copy_runs(scene, lan):
+    scene.start_on_a_share()
+    tap = lan.enter_context(Tap(scene.a))
+    tap.lose(CONFIRM, CALL)
+
+    scene.a.penstock(*MIGRATE, "b", "--connect", f"qemu+unix:///system?socket={tap.path}")
+
+    assert tap.has_sprung
+    scene.check_arrived()
+
+
+@pytest.mark.slow
+def test_paused_guest_stays_paused_whether_or_not_it_moves(scene, lan):
+    scene.start_on_a_share()
+    scene.domain.suspend()
+    tap = lan.enter_context(Tap(scene.a))
+    tap.lose(FINISH, REPLY)
+
+    assert "was paused, and stays so" in scene.a.penstock(*MIGRATE, "b")
+    assert scene.states() == (None, "paused")
+    scene.b.penstock(*MIGRATE, f"qemu+ssh://a/system?socket={tap.path}", status=1)
+    assert scene.states() == (None, "paused") and tap.has_sprung and scene.writes_on_b() == 0
+
+    scene.b.libvirt.lookupByName(NAME).resume()
+    scene.check_arrived()
+
+
+@pytest.mark.slow
+def test_scsi_disk_goes_there_and_back_and_stays_safe_from_the_balloon(scene):
+    a, b = scene.a, scene.b
+    scene.start_on_a_share("scsi")
+    stranger = ["--rpc-socket", b.target.rpc_socket]
+    assert "has a disk on vhost-user-scsi" in a.penstock(*MIGRATE, "b", *stranger, status=1)
+
+    a.penstock(*MIGRATE, "qemu+ssh://b/system", "--connect", "qemu:///system")
+
+    scene.check_arrived()
+    calls = volumes.controller_calls(b.target, disks.find(b.target, "data"))
+    assert "penstock_vhost_set_copying" in [each["method"] for each in calls]
+    assert [each["disks"] for each in target_limits.of_groups(b.target)] == [["data"]]
+
+    b.penstock(*MIGRATE, "a", "--address", a.address)
+
+    assert scene.states() == ("running", None) and not b.target.bdevs()
+    scene.counts_on()
+
+
+@pytest.mark.slow
+def test_transient_guest_on_a_shared_file_moves_only_to_that_same_file(scene):
+    a, b = scene.a, scene.b
+    create = ["disk", "create", "data", "--path", scene.file, "--shared"]
+    a.penstock(*create)
+    # Its description begins as its socket's path does, and its QEMU has a user of its own.
+    note = f"<description>{disks.find(a.target, 'data').socket}.txt</description>"
+    label = "<seclabel type='static' model='dac' relabel='yes'><label>+1:+1</label></seclabel>"
+    start_guest(a, "data", DOMAIN.replace("</domain>", f"{note}{label}</domain>")).undefine()
+    scene.counts_on()
+    assert "b: there is no disk named data" in a.penstock(*MIGRATE, "b", status=1)
+    (other := b.folder / "other.raw").write_bytes(bytes(MIB))
+    subprocess.run(b.inside("mount", "--bind", other, scene.file), check=True)
+    b.penstock(*create)
+    assert "is another file here than at its source" in a.penstock(*MIGRATE, "b", status=1)
+    disks.delete(b.target, "data")
+    subprocess.run(b.inside(processes.require_program("umount"), "-l", scene.file), check=True)
+    b.penstock(*create)
+
+    a.penstock(*MIGRATE, "b")
+
+    assert scene.states() == (None, "running")
+    scene.counts_on()
+    domain = b.libvirt.lookupByName(NAME)
+    assert note in domain.XMLDesc() and not domain.isPersistent()
+    assert not disks.find(a.target, "data").connected
