@@ -1,8 +1,10 @@
 """`--state-dir`: each change is durable when its call returns, and is restored at start."""
 
+import fcntl
 import os
 import re
 import signal
+import threading
 
 import pytest
 
@@ -85,6 +87,17 @@ def test_volumes_are_served_again_after_renames_and_with_their_outside_bdev(boot
     guest = boot(rig).connect(controller)
     assert guest.serial() == "boot"
     assert_same(guest.read(0, MIB), expected)
+
+
+def test_file_that_is_still_locked_at_a_restart_is_waited_for(boot, folder):
+    rig = boot()
+    file = folder / f"{rig.bdev('aio')}.img"
+    assert rig.stop() == 0
+    holder = file.open("rb")
+    fcntl.flock(holder, fcntl.LOCK_EX)
+    # Longer than a call waits.
+    threading.Timer(5, holder.close).start()
+    assert pending(boot()) == []
 
 
 def test_missing_device_is_reported_and_kept_while_the_rest_is_served(boot, kind):

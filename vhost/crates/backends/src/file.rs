@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
@@ -47,15 +48,24 @@ fn open_error(filename: &str, errno: Errno) -> Error {
     Error::Os { what: format!("cannot open {filename:?}"), cause: errno.into(), fix }
 }
 
+static PATIENT_UNTIL: OnceLock<Instant> = OnceLock::new();
+
+/// Has busy files waited for longer while this process is new. It may follow one that was killed
+/// with much I/O in flight, and guests would hang on a file that it gave up on.
+pub fn expect_predecessor() {
+    PATIENT_UNTIL.get_or_init(|| Instant::now() + Duration::from_secs(15));
+}
+
 /// Tries for a while if the file is busy. The kernel tears a killed daemon's io_uring down after
 /// the process is gone, and the file stays locked until its last request has ended.
 fn once_released<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
     const PATIENCE: Duration = Duration::from_secs(2);
     const PAUSE: Duration = Duration::from_millis(10);
-    let start = Instant::now();
+    let usual = Instant::now() + PATIENCE;
+    let deadline = PATIENT_UNTIL.get().map_or(usual, |&until| until.max(usual));
     loop {
         match attempt() {
-            Err(Errno::BUSY | Errno::WOULDBLOCK) if start.elapsed() < PATIENCE => {
+            Err(Errno::BUSY | Errno::WOULDBLOCK) if Instant::now() < deadline => {
                 std::thread::sleep(PAUSE)
             }
             result => return result,

@@ -87,6 +87,7 @@ impl Target {
             }
             Start::Inherited => Ok(()),
             Start::Saved(file) => {
+                backends::file::expect_predecessor();
                 self.state.iter().for_each(|state| state.restore(self, file.steps.clone()));
                 Ok(())
             }
