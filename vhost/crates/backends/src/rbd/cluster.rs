@@ -275,7 +275,10 @@ impl Cluster {
         drop(shunned);
         self.run(what, work).inspect_err(|error| {
             if error.errno() == libc::ETIMEDOUT {
-                SHUNNED.lock().unwrap().push((self.settings.clone(), Instant::now()));
+                // The others' time must not run out during this one's wait.
+                let (mut shunned, now) = (SHUNNED.lock().unwrap(), Instant::now());
+                shunned.iter_mut().for_each(|(_, since)| *since = now);
+                shunned.push((self.settings.clone(), now));
             }
         })
     }

@@ -127,7 +127,7 @@ fn kill_instance(_target: &Arc<Target>, params: Value) -> Reply {
 }
 
 fn raise_after_reply(signal: i32) -> Reply {
-    const GRACE: Duration = Duration::from_millis(50);
+    const GRACE: Duration = Duration::from_millis(500);
     let raise = move || {
         std::thread::sleep(GRACE);
         signal_hook::low_level::raise(signal)
