@@ -21,6 +21,7 @@ from .mock_host import (
     READ,
     RESPONSE,
     WRITE,
+    WRITE_ZEROES,
     digest,
 )
 from .remotes import LOOPBACK, NQN
@@ -109,7 +110,8 @@ class Connection:
             case 0x06, 1:
                 capsule = struct.pack("<I", 4 + target.capsule_bytes // 16)
                 cache = bytes([target.has_cache])
-                data = page({4: b"mock", 525: cache, 768: target.nqn.encode(), 1792: capsule})
+                names = {4: b"mock", 768: target.nqn.encode()}
+                data = page({**names, 520: b"\x08", 525: cache, 1792: capsule})
             case 0x06, 2:
                 data = page({0: b"\x01"})
             case 0x06, 3:
@@ -134,6 +136,9 @@ class Connection:
             assert len(command.data) <= target.capsule_bytes
             data = command.data or self._fetch(command)
             target.disk[command.offset : command.offset + command.size] = data
+        if command.opcode == WRITE_ZEROES:
+            size = ((command.words[12] & 0xFFFF) + 1) * 512
+            target.disk[command.offset : command.offset + size] = bytes(size)
         return self.response(id)
 
     def _fetch(self, command):

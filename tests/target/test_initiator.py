@@ -79,6 +79,14 @@ def test_guest_on_a_split_reaches_the_remote_file(far, near, kind, digests):
     assert far.file.read_bytes()[8 * MIB :][:512] == guest.read(0, 512) != bytes(512)
 
 
+def test_discard_gives_space_back_at_the_target(far, near):
+    guest = near.guest("blk", *attach(near, far.ports[0]))
+    guest.write(0, noise(256 * KIB))
+    before = far.file.stat().st_blocks
+    guest.discard(0, 256 * KIB)
+    assert far.file.stat().st_blocks < before
+
+
 def test_stock_client_adds_lists_and_removes_paths_under_load(far, near):
     ways = [f"-t tcp -a 127.0.0.1 -f ipv4 -s {port} -n {NQN}" for port in far.ports]
     options = "-x failover -l 30 -o 1 -u 20 -e -d"

@@ -12,7 +12,7 @@ from penstock.target import RpcError
 from .mock_guest.device import DiskError
 from .mock_guest.memory import KIB, MIB
 from .mock_guest.protocol import DEADLINE_S
-from .mock_host import C2H_TERM, FLUSH, FUA, IC_RESP, WRITE
+from .mock_host import C2H_TERM, FLUSH, FUA, IC_RESP, WRITE, WRITE_ZEROES
 from .mock_target import LAST, SUCCESS, MockTarget
 from .remotes import LOOPBACK, attach, check_every_size, controller, current_port, reserve_port
 from .rig import noise, round_trips, wait_until
@@ -193,6 +193,25 @@ def test_writes_go_through_a_volatile_cache_unless_told(near, mock, has_cache, w
     guest.flush()
     assert [it.words[12] & FUA for it in mock.seen if it.opcode == WRITE] == [fua]
     assert mock.seen[-1].opcode == FLUSH
+
+
+@pytest.mark.parametrize(("has_cache", "sent"), [(True, (WRITE, FUA)), (False, (WRITE_ZEROES, 0))])
+def test_zeroes_are_written_as_data_where_a_cache_could_lose_them(near, mock, has_cache, sent):
+    mock.has_cache = has_cache
+    guest_on(near, mock).write_zeroes(0, 4 * KIB)
+    assert (mock.seen[-1].opcode, mock.seen[-1].words[12] & FUA) == sent
+
+
+@pytest.mark.parametrize("leave", ["detach", "upgrade"])
+def test_write_back_cache_is_flushed_before_the_controller_is_left(mock, rig, leave):
+    guest = rig.guest("blk", *attach(rig, mock.port, penstock_write_back=True))
+    guest.write(0, noise(512))
+    if leave == "upgrade":
+        rig.upgrade()
+    else:
+        rig.detach(guest)
+        rig.call("bdev_nvme_detach_controller", name="R")
+    assert FLUSH in [it.opcode for it in mock.seen]
 
 
 def test_write_back_survives_the_loss_of_one_path_and_never_flushes_after_that_of_all(near, mock):

@@ -89,9 +89,38 @@ def test_flush_fua_and_a_cache_that_is_off_reach_the_device(rig, loop):
 
 
 def test_read_of_a_null_bdev_shows_no_earlier_data(rig):
-    queue = Export(rig, rig.bdev(), rig.bdev("null")).host().queue()
+    export = Export(rig, rig.bdev(), rig.bdev("null"))
+    queue = export.host().queue()
+
+    def read_all(size, nsid):
+        """So many at once that they reach every buffer that was used before."""
+        reads = [queue.begin_read(0, size, nsid) for _ in range(32)]
+        return {bytes(queue.finish(read).incoming) for read in reads}
+
     for size in (4 * KIB, 64 * KIB):
         assert works(queue, size) and queue.read(0, size, nsid=2) == bytes(size)
+        assert read_all(size, 1) != {bytes(size)}
+        for length in (512, 512, size, size):
+            assert read_all(length, 2) == {bytes(length)}
+        queue.write(0, noise(size), 2)
+        assert read_all(size, 2) == {bytes(size)}
+
+    assert works(queue) and read_all(4 * KIB, 1) != {bytes(4 * KIB)}
+    export.call("nvmf_subsystem_remove_ns", nsid=1)
+    export.add(rig.bdev("null"), nsid=1)
+    assert read_all(4 * KIB, 1) == {bytes(4 * KIB)}
+
+
+def test_write_is_answered_though_the_host_stops_in_the_middle_of_the_next(rig):
+    queue, data = Export(rig, rig.bdev()).host().queue(), noise(4096)
+    (first, whole), (second, cut) = (
+        queue.prepare(nvme.WRITE, 1, blocks(at, 4096), data) for at in (0, 4096)
+    )
+    queue.send(whole + cut[:1000])
+    queue.finish(first)
+    queue.send(cut[1000:])
+    queue.finish(second)
+    assert queue.read(0, 8192) == 2 * data
 
 
 def test_bad_commands_fail_and_the_queue_goes_on(rig):
@@ -283,11 +312,16 @@ def test_shutdown_lets_a_write_in_a_device_finish(rig):
     assert (rig.folder / f"{bdev}.img").read_bytes()[:4096] == data
 
 
-def test_daemon_that_is_its_own_host_upgrades_and_restarts(start, folder):
+@pytest.mark.parametrize(
+    "params",
+    [{"hdgst": True, "ddgst": True}, {"hostaddr": "127.0.0.2"}, {"penstock_write_back": True}],
+    ids=["digests", "second address", "write-back"],
+)
+def test_daemon_that_is_its_own_host_upgrades_and_restarts(start, folder, params):
     export, holder = restartable(start, folder)
     with holder:
         rig = export.rig
-        (remote,) = attach(rig.client, export.port, hostnqn=HOST, hdgst=True, ddgst=True)
+        (remote,) = attach(rig.client, export.port, hostnqn=HOST, **params)
         rig.call("bdev_lvol_create_lvstore", bdev_name=remote, lvs_name="pool", cluster_sz=1 << 17)
         shape = {"size_in_mib": 8, "thin_provision": True}
         volume = rig.call("bdev_lvol_create", lvs_name="pool", lvol_name="disk", **shape)

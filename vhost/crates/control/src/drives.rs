@@ -1,7 +1,7 @@
 //! The NVMe controllers that are attached.
 
 use crate::all_at_once;
-use bdev::Bdev;
+use bdev::{Bdev, Registry};
 use nvme::fabrics::Remote;
 use nvme::{Address, Controller, Identity, SharedOptions};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -66,13 +66,15 @@ impl Drives {
         })
     }
 
-    /// Lets all drives go but those in memory. Their bdevs must be removed already. An error has the names
-    /// of those that may not have saved their caches, and the first reason.
-    pub(crate) fn release(&self) -> Result<(), (Vec<String>, String)> {
+    /// Lets the drives go whose bdevs have left `bdevs`, but not those in memory. An error has the
+    /// names of those that may not have saved their caches, and the first reason.
+    pub(crate) fn release(&self, bdevs: &Registry) -> Result<(), (Vec<String>, String)> {
         let mut attached = self.attached.lock().unwrap();
-        let released: Vec<_> = attached
-            .extract_if(.., |drive| !matches!(drive.kind, Kind::Local(_, Address::Memory(_))))
-            .collect();
+        let is_free = |drive: &mut Arc<Drive>| {
+            !matches!(drive.kind, Kind::Local(_, Address::Memory(_)))
+                && drive.bdevs.iter().all(|it| bdevs.get(it.name()).is_err())
+        };
+        let released: Vec<_> = attached.extract_if(.., is_free).collect();
         let failures = all_at_once(released, |it| {
             let may_cache = it.remote().is_none_or(|remote| remote.settings().write_back);
             let checked = if may_cache { either!(it, check) } else { Ok(()) };

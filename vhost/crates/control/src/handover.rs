@@ -125,22 +125,13 @@ impl Target {
         // A drive may have failed meanwhile.
         self.check_handover()?;
         self.controllers().iter().try_for_each(|controller| self.remove_controller(controller))?;
-        // What is exported stays open at first, for any store that reaches it by our own initiator.
+        // What is exported stays open at first, for whatever reaches it by our own initiator.
         let _ = self.close_storage();
+        self.release_drives(manifest)?;
         self.nvmf.clear();
         self.close_storage()?;
         self.clusters.release();
-        if let Err((names, reason)) = self.drives.release() {
-            // Attached again, such a drive would answer flushes for writes that it may have lost.
-            let is_lost = |(method, params): &mut (String, Value)| {
-                method == methods::ATTACH && names.iter().any(|name| params["name"] == **name)
-            };
-            let lost = manifest.calls.extract_if(.., is_lost);
-            manifest
-                .pending
-                .extend(lost.map(|(method, params)| (method, params, -libc::EIO, reason.clone())));
-            return Err(reason.into());
-        }
+        self.release_drives(manifest)?;
         for bdev in
             self.bdevs.list().iter().filter(|it| it.backend().may_have_data(0, it.size_bytes()))
         {
@@ -148,6 +139,20 @@ impl Target {
             manifest.memories.push(bdev.name().into());
         }
         Ok(())
+    }
+
+    /// A drive that may have lost writes becomes pending. Attached again, it would answer flushes
+    /// for them.
+    fn release_drives(&self, manifest: &mut Manifest) -> Result<(), Failure> {
+        let Err((names, reason)) = self.drives.release(&self.bdevs) else { return Ok(()) };
+        let is_lost = |(method, params): &mut (String, Value)| {
+            method == methods::ATTACH && names.iter().any(|name| params["name"] == **name)
+        };
+        let lost = manifest.calls.extract_if(.., is_lost);
+        manifest
+            .pending
+            .extend(lost.map(|(method, params)| (method, params, -libc::EIO, reason.clone())));
+        Err(reason.into())
     }
 
     /// Closes all but the bdevs in memory, from the top of each stack down.

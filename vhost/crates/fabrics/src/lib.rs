@@ -13,3 +13,8 @@ pub mod tcp;
 
 pub use command::{Command, Completion, Direction, Sgl, Status, opcode};
 pub use connect::{ANY_CONTROLLER, Connect, ConnectData, Property, fctype, register};
+
+/// What Penstock's target puts at [`MARK_AT`], in the vendor's part of Identify Controller. It
+/// promises that Write Zeroes heeds FUA, and that a deallocated block reads as zeroes or as before.
+pub const MARK: [u8; 8] = *b"Penstock";
+pub const MARK_AT: usize = 3072;

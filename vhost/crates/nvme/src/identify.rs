@@ -40,7 +40,7 @@ pub struct Namespace {
     pub read_only: bool,
     pub uuid: Uuid,
     pub has_write_zeroes: bool,
-    /// It can deallocate, and deallocated blocks read as zeroes.
+    /// It can deallocate, and deallocated blocks read as zeroes or as before.
     pub deallocates: bool,
     /// A write-zeroes can deallocate.
     pub zeroes_deallocate: bool,

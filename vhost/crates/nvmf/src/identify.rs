@@ -89,6 +89,7 @@ fn controller(page: &mut Page, subsystem: &Subsystem, id: u16, kind: Kind, optio
     let capsule_bytes = Command::BYTES as u32 + options.in_capsule_bytes;
     put(page, 1792, (capsule_bytes / 16).to_le_bytes()); // IOCCSZ
     put(page, 1796, (Completion::BYTES as u32 / 16).to_le_bytes()); // IORCSZ
+    put(page, fabrics::MARK_AT, fabrics::MARK);
 }
 
 fn namespace(page: &mut Page, namespace: &Namespace) {

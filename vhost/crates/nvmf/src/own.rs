@@ -2,10 +2,20 @@
 //! own target exports through the initiator, whose stores and drives must open before other hosts
 //! are let in, and close after they have left.
 
-use rustix::net::{getpeername, getsockname};
+use rustix::net::{
+    AddressFamily, SocketFlags, SocketType, bind, getpeername, getsockname, socket_with,
+};
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+
+/// Whether the IP address is one of this host's. It costs far less than [`connections`].
+pub fn is_local(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+        .is_ok_and(|probe| bind(probe, &address).is_ok())
+}
 
 /// The local and remote address of each IP socket that is connected, and of each RDMA queue pair
 /// of the initiator.

@@ -137,7 +137,7 @@ impl Port {
     /// `None` if the connection must be refused: there are too many, or the target is not serving.
     pub fn admit(&self, local: SocketAddr, peer: SocketAddr) -> Option<Admission> {
         let Self { id: port, kind, options, shared, reactors } = self;
-        let may_be_own = !shared.lock().is_serving && local.ip() == peer.ip();
+        let may_be_own = !shared.lock().is_serving && crate::own::is_local(peer);
         let is_own = may_be_own && crate::own::connections().contains(&(peer, local));
         let admitted = shared.lock().admit(*port, *kind, (local, peer), is_own, options);
         let refuse = |reason: &&str| shared.complain(peer, reason);

@@ -21,7 +21,7 @@
     X(rdma_create_event_channel) X(rdma_create_id) X(rdma_create_qp)                            \
     X(rdma_destroy_event_channel) X(rdma_destroy_id) X(rdma_destroy_qp) X(rdma_disconnect)      \
     X(rdma_get_cm_event) X(rdma_listen) X(rdma_reject) X(rdma_resolve_addr)                     \
-    X(rdma_resolve_route)
+    X(rdma_resolve_route) X(rdma_set_option)
 
 #define DECLARE(name) __typeof__(name) *name;
 static struct { CALLS(DECLARE) } lib;
@@ -143,6 +143,10 @@ void shim_rdma_address(struct rdma_cm_id *id, int of_peer, struct address *to)
 int shim_rdma_listen(struct rdma_cm_id *id, const struct address *address, int backlog)
 {
     union socket_address at = to_socket(address);
+    int only = 1; /* Or a listener on :: would take IPv4 too. */
+    if (address->is_v6 &&
+        lib.rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &only, sizeof only))
+        return -errno;
     return from_errno(lib.rdma_bind_addr(id, &at.any) || lib.rdma_listen(id, backlog));
 }
 

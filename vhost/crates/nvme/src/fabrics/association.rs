@@ -9,7 +9,7 @@ use crate::command::{ALL_NAMESPACES, Command};
 use crate::identify::{PAGE_BYTES, cns, unless_refused};
 use crate::transport::{Admin, wait};
 use crate::{Error, Health, Identity, Options};
-use fabrics::field::{text, u16_at, u32_at};
+use fabrics::field::{array, text, u16_at, u32_at};
 use fabrics::{ANY_CONTROLLER, Connect, ConnectData, Property, Status, opcode, register};
 use rustix::event::{PollFd, PollFlags};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -42,6 +42,8 @@ pub(super) struct Association {
     pub entries: u16,
     /// Whether writes may stay in a volatile cache.
     pub has_cache: bool,
+    /// Whether the target bears [`fabrics::MARK`].
+    is_penstock: bool,
     pub keep_alive_timeout: Duration,
     /// How long after we fall silent the target may still carry out a command.
     pub time_to_stop: Duration,
@@ -115,6 +117,7 @@ impl Association {
             controller_id,
             entries: 0,
             has_cache: true,
+            is_penstock: false,
             keep_alive_timeout: Duration::from_millis(keep_alive_ms.into()),
             time_to_stop: Duration::ZERO,
             since: Instant::now(),
@@ -178,6 +181,7 @@ impl Association {
             return Err(Error::Remote("the target has queues of under 4 entries".into()));
         }
         self.has_cache = page[525] & 1 != 0;
+        self.is_penstock = array(&page, fabrics::MARK_AT) == fabrics::MARK;
         // Data at an offset in the capsule is not worth its padding.
         if u16_at(&page, 1800) == 0 {
             let capsule_bytes = u32_at(&page, 1792) as usize * 16;
@@ -205,7 +209,15 @@ impl Association {
     }
 
     pub fn identify(mut self: &Self) -> Result<Identity, Error> {
-        let identity = Identity::read(&mut self)?;
+        let mut identity = Identity::read(&mut self)?;
+        for namespace in &mut identity.namespaces {
+            if self.is_penstock {
+                namespace.deallocates = true;
+            } else if self.has_cache {
+                // Linux's target ignores FUA on Write Zeroes, so a power cut would undo it.
+                (namespace.has_write_zeroes, namespace.zeroes_deallocate) = (false, false);
+            }
+        }
         let max_transfer_bytes = identity.max_transfer_bytes.min(MAX_PAYLOAD_BYTES);
         Ok(Identity { max_transfer_bytes, ..identity })
     }

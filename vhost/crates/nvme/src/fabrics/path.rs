@@ -79,13 +79,13 @@ impl Subsystem {
         let is_gone = |was: &&Namespace| !now.namespaces.iter().any(|it| it.covers(was));
         let gone: Vec<_> =
             known.identity.namespaces.iter().filter(is_gone).map(|it| it.id).collect();
+        association.set_gone(gone.clone());
         if !gone.is_empty() {
             tracing::warn!(
                 "{}: namespaces {gone:?} are gone or changed; their requests fail",
                 self.name
             );
         }
-        association.set_gone(gone);
         known.follow_sizes(&now);
         self.news.signal();
         Ok(())

@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 
 /// The longest wait between two looks at the time limits.
 const TICK: Duration = Duration::from_millis(100);
+/// The longest wait for a target to save its cache.
+const SAVING: Duration = Duration::from_secs(30);
 
 type OnGrowth = Box<dyn Fn(&Namespace) + Send>;
 pub(super) type Current = (Arc<Path>, Arc<Association>);
@@ -60,10 +62,10 @@ impl Supervisor {
         let (reason, result) = loop {
             let (path, association) = self.current.lock().unwrap().clone().expect("it is serving");
             if self.ended.is_set() {
-                drop(self.board.call_in());
+                let wires = self.board.call_in();
                 // Otherwise there is nothing to save, and no reason to wait for a silent target.
                 let has_cache = self.subsystem.settings.write_back && association.has_cache;
-                let saved = if has_cache { association.shut_down() } else { Ok(()) };
+                let saved = if has_cache { self.save_cache(&association, wires) } else { Ok(()) };
                 break ("it was detached".into(), saved);
             }
             let is_lost =
@@ -87,6 +89,23 @@ impl Supervisor {
         self.current.lock().unwrap().take();
         self.board.fail(reason);
         result
+    }
+
+    /// A shutdown alone would not do: neither Linux's target nor ours flushes for one.
+    fn save_cache(
+        &self,
+        association: &Association,
+        mut wires: Vec<FabricWire>,
+    ) -> Result<(), Error> {
+        let deadline = Instant::now() + SAVING;
+        let wire = wires.iter_mut().find(|it| it.broken().is_none());
+        let wire = wire.ok_or_else(|| Error::Remote("no connection is left to flush by".into()))?;
+        let namespaces = self.board.identity.namespaces.iter();
+        for namespace in namespaces.filter(|it| !it.read_only && !association.is_gone(it.id)) {
+            wire.flush(namespace.id, deadline)?;
+        }
+        drop(wires);
+        association.shut_down()
     }
 
     fn name(&self) -> &str {

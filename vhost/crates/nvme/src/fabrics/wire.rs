@@ -80,6 +80,24 @@ impl FabricWire {
         }
     }
 
+    /// Has the target save a namespace's cache. Answers to other commands are dropped.
+    pub(super) fn flush(&mut self, nsid: u32, deadline: Instant) -> Result<(), Error> {
+        let failure = || Error::Remote(format!("the target did not flush namespace {nsid}"));
+        let id = self.out.iter().position(Option::is_none).ok_or_else(failure)? as u16;
+        self.send_small(id, Command::new(opcode::FLUSH, nsid, 0, 0), &[]);
+        self.ring();
+        while !self.association.closed.is_set() && Instant::now() < deadline {
+            match self.receive() {
+                Some((done, outcome, _)) if done == id => {
+                    return outcome.is_success().then_some(()).ok_or_else(failure);
+                }
+                Some(_) => {}
+                None => admin::rest(&mut *self.link, &self.association.closed, deadline),
+            }
+        }
+        Err(failure())
+    }
+
     #[inline]
     fn send(&mut self, id: u16, mut command: Command, payload: Payload) -> bool {
         // The queue pair holds the request until it has a new wire.
