@@ -82,6 +82,8 @@ class Ticket(BaseModel):
     new_disks: dict[str, str]
     """The identity of each that this host lacked, by name."""
     new_groups: list[str]
+    old_connections: list[str]
+    """The NVMe controllers and Ceph clusters that this host had already."""
 
 
 class Berth(BaseModel):
@@ -126,6 +128,7 @@ def check(session: Session, guest: Traveller) -> Ticket:
         fleet=guest.fleet,
         new_disks={plan.name: plan.source.identity for plan in new},
         new_groups=sorted(groups - known),
+        old_connections=blueprints.connections(target),
     )
 
 
@@ -188,7 +191,7 @@ def evict(session: Session, ticket: Ticket, is_at_source: bool) -> list[str]:
                 if ticket.fleet:
                     strike_off(ticket.fleet, ticket.name)
                 for name, identity in ticket.new_disks.items():
-                    blueprints.retire(target, name, identity)
+                    blueprints.retire(target, name, identity, ticket.old_connections)
                 for group in target_limits.of_groups(target) if ticket.new_groups else []:
                     if group["group"] in ticket.new_groups and not group["disks"]:
                         target_limits.delete_group(target, group["group"])

@@ -6,6 +6,7 @@ that is marked as shared. A blueprint can hold a Ceph key, so it is never printe
 
 import re
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -173,21 +174,31 @@ def is_at_home(target: Target, source: Source) -> bool:
     return bool(source.subsystem and subsystems.find(target, source.subsystem))
 
 
-def dismantle(target: Target, name: str) -> None:
-    """Stop serving a disk, and let go of its storage. The data stays where it is."""
+def connections(target: Target) -> list[str]:
+    """The names of its NVMe controllers and registered Ceph clusters."""
+    return [params["name"] for method, params in _saved(target) if method in (_ATTACH, _CLUSTER)]
+
+
+def dismantle(target: Target, name: str, keep: Collection[str] = ()) -> None:
+    """Stop serving a disk, and let go of its storage but for the `connections` in `keep`.
+
+    The data stays where it is.
+    """
     source = source_of(target, disks.find(target, name))
     _unserve(target, name)
-    _close(target, source)
+    if source.kind != "nvmf" or source.owner not in keep:
+        _close(target, source)
 
 
-def retire(target: Target, name: str, identity: str) -> None:
+def retire(target: Target, name: str, identity: str, keep: Collection[str] = ()) -> None:
     """`dismantle` a disk, unless it is gone, has become another, or has found a new guest."""
     disk = await_release(target, name)
     if disk and not disk.connected and _is_on(target, disk, identity):
         _check_alone(target, disk)
         calls = source_of(target, disk).calls
-        dismantle(target, name)
-        for cluster in (params["name"] for method, params in calls if method == _CLUSTER):
+        dismantle(target, name, keep)
+        clusters = {params["name"] for method, params in calls if method == _CLUSTER}
+        for cluster in clusters.difference(keep):
             # Its key would stay in the saved state of a host that has no more need of it.
             if all(params.get("cluster_name") != cluster for _, params in _saved(target)):
                 target.call("bdev_rbd_unregister_cluster", name=cluster)

@@ -49,6 +49,8 @@ class Departure(BaseModel):
     far_uri: str | None = None
     """The destination's libvirt, as it is reached there."""
     was_running: bool = False
+    has_left: bool = False
+    """Whether this migration was seen to end the guest's QEMU here."""
     outcome: Outcome | None = None
 
     @property
@@ -64,6 +66,10 @@ class Departure(BaseModel):
         draft.touch(0o600)
         draft.write_text(self.model_dump_json(indent=2))
         draft.replace(self.file)
+
+    def note_leaving(self) -> None:
+        self.has_left = True
+        self.save()
 
     def conclude(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -102,6 +108,8 @@ def verdict(here: Standing, there: Standing, *, has_stayed: bool) -> Outcome | N
         if there is Standing.OFF:
             return None
         return "stayed" if there is Standing.MIGRATING else "arrived"
+    if here is Standing.PAUSED and there in (Standing.OFF, Standing.LEFT):
+        return None  # It may have run there while this one stood still.
     return "stayed" if here in _ALIVE and there is not Standing.RUNNING else None
 
 
@@ -159,7 +167,15 @@ def _decide(
 ) -> None:
     ticket = record.ticket
     there = host.call(arrivals.look, ticket)
-    outcome = verdict(here, there, has_stayed=record.outcome == "stayed")
+    # The user may have resumed it here, and then ended it or moved it to a third host.
+    is_unexplained = here in _GONE and not record.has_left
+    outcome = verdict(here, there, has_stayed=record.outcome == "stayed" or is_unexplained)
+    if outcome is None and is_unexplained and there is Standing.PAUSED:
+        raise _Unclear(
+            f"{ticket.name} is gone from this host, and paused on {host.label}. Resume that copy "
+            "only if the guest has run nowhere since the migration; otherwise remove it with "
+            "`virsh destroy` and `virsh undefine`. Then run this again"
+        )
     if outcome is None:
         raise _Unclear(
             f"{ticket.name} is {here.value} on this host and {there.value} on {host.label}. Keep "
@@ -169,6 +185,7 @@ def _decide(
     if outcome == "arrived":
         with processes.uninterrupted():
             arrivals.remove(connection, ticket)
+            record.note_leaving()
             if record.was_running and there is Standing.PAUSED:
                 host.call(arrivals.resume, ticket)
             record.conclude("arrived")
@@ -206,7 +223,7 @@ def _advice(record: Departure, here: Standing | None) -> str:
         where = f"{name} is on {label}, but this host still has its disks."
     elif record.outcome == "stayed":
         where = f"{name} has not left this host. Never resume a paused copy of it on {label}."
-    elif here in _GONE:
+    elif here in _GONE and record.has_left:
         where = f"{name} has left this host, and may be paused on {label}."
         if record.was_running:
             where += f" To let it go on at once, run `{resume(record.far_uri)}` there."

@@ -173,19 +173,9 @@ def running_fleet(
     uri: str | None = None,
     force: bool = False,
     progress: Progress = silent,
-    numbers: Sequence[int] = (),
 ) -> Iterator[Fleet]:
     """A fleet for the length of the block."""
-    fleet = up(
-        name,
-        spec,
-        target_spec,
-        uri=uri,
-        force=force,
-        keep=False,
-        progress=progress,
-        numbers=numbers,
-    )
+    fleet = up(name, spec, target_spec, uri=uri, force=force, keep=False, progress=progress)
     try:
         yield fleet
     except PenstockError:

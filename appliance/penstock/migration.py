@@ -312,6 +312,7 @@ def _switch_over(
     arrived = domain.migrate3(destination, request.parameters, request.flags)
     # libvirt reports success even if it could not end the source.
     if arrivals.standing(domain.connect(), record.ticket) is Standing.ABSENT:
+        record.note_leaving()
         if record.was_running:
             arrived.resume()
         record.conclude("arrived")

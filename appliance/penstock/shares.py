@@ -163,9 +163,12 @@ def _check_can_share(target: Target, disk: Disk) -> None:
 
 
 def _visitors(target: Target, share: Share) -> set[str]:
-    """The other hosts that are connected."""
+    """The hosts that are connected, but for this target's own one connection."""
     controllers = target.call("nvmf_subsystem_get_controllers", nqn=share.nqn)
-    return {each["hostnqn"] for each in controllers} - {target.call("penstock_nvme_get_host_nqn")}
+    found = [each["hostnqn"] for each in controllers]
+    if (own := target.call("penstock_nvme_get_host_nqn")) in found:
+        found.remove(own)
+    return set(found)
 
 
 def _await_solitude(target: Target, name: str, share: Share) -> None:

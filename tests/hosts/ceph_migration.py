@@ -19,9 +19,12 @@ def test_guest_takes_its_images_along_and_no_key_is_left_or_shown(lan):
     with cluster.open(boot, read_only=False) as image:
         image.write(boot_sector(lan.folder), 0)
     disks.create_on_rbd(a.target, "boot", f"{POOL}/{boot}", ceph_conf=cluster.conf, ceph_user=USER)
-    a.target.call(
-        "bdev_rbd_register_cluster", name="ceph", user_id=USER, config_param=cluster.options()
-    )
+
+    def register(host):
+        access = {"user_id": USER, "config_param": cluster.options()}
+        host.target.call("bdev_rbd_register_cluster", name="ceph", **access)
+
+    register(a)
     a.target.call(
         "bdev_rbd_create", name="other", cluster_name="ceph", pool_name=POOL, rbd_name=other
     )
@@ -38,9 +41,12 @@ def test_guest_takes_its_images_along_and_no_key_is_left_or_shown(lan):
             counts_on(image.read)
 
     check("running", None)
+    register(b)
+    own = configuration(b.target)
     said = a.penstock(*migrate, f"qemu+ssh://b/system?socket={tap.path}", status=1)
     check("running", None)
-    assert configuration(b.target) == empty
+    assert configuration(b.target) == own != empty
+    b.target.call("bdev_rbd_unregister_cluster", name="ceph")
 
     said += a.penstock(*migrate, "b")
     check(None, "running")

@@ -90,6 +90,7 @@ def test_no_verdict_runs_a_stale_copy_or_ends_the_only_one(has_stayed):
         if outcome == "stayed" and there not in (Standing.ABSENT, Standing.STRANGER):
             assert here in (Standing.RUNNING, Standing.PAUSED, Standing.MIGRATING)
             assert there is not Standing.RUNNING
+            assert (here, there) != (Standing.PAUSED, Standing.OFF)
 
 
 @pytest.mark.slow
@@ -161,16 +162,28 @@ def kill_at(scene, message):
 
 
 @pytest.mark.slow
-def test_copy_is_left_alone_while_only_the_user_can_tell_whether_it_is_stale(scene):
+@pytest.mark.parametrize(
+    ("state", "complaint"),
+    [
+        ("off", "is shut off on this host and paused on b. Keep the one that ran last"),
+        (None, "only if the guest has run nowhere since"),
+    ],
+    ids=["shut off", "undefined"],
+)
+def test_copy_is_left_alone_while_only_the_user_can_tell_whether_it_is_stale(
+    scene, state, complaint
+):
     kill_at(scene, (FINISH, REPLY))
     scene.domain.resume()
     scene.counts_on()
     scene.domain.destroy()
+    if state is None:
+        scene.domain.undefine()
 
     said = scene.a.penstock(*MIGRATE, scene.tapped, status=1)
 
-    assert "is shut off on this host and paused on b. Keep the one that ran last" in said
-    assert scene.states() == ("off", "paused") and scene.writes_on_b() == 0
+    assert complaint in said
+    assert scene.states() == (state, "paused") and scene.writes_on_b() == 0
 
 
 @pytest.mark.slow

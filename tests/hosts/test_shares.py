@@ -99,6 +99,12 @@ def test_unshare_does_not_cut_off_another_user_on_a_host_that_it_names(lan):
     assert configuration(here)[2] == [subsystem]
 
     there.call("bdev_nvme_detach_controller", name="own")
+    nqn = here.call("penstock_nvme_get_host_nqn")
+    neighbour = {"name": "own", "subnqn": subsystem["nqn"], "hostnqn": nqn, **where}
+    there.call("bdev_nvme_attach_controller", **neighbour)
+    assert "is still connected" in a.penstock("disk", "unshare", "data", "--from", "b", status=1)
+
+    there.call("bdev_nvme_detach_controller", name="own")
     a.penstock("disk", "unshare", "data", "--from", "b")
     assert not configuration(here)[2]
 

@@ -177,7 +177,7 @@ def migrate(
     )
     with output.steps() as progress:
         migration.migrate(vm, host, Target(rpc_socket), uri=connect, terms=terms, progress=progress)
-    print(f"{vm} runs on {host}.")
+    print(f"{vm} is on {host}.")
 
 
 @app.command()
