@@ -9,6 +9,7 @@ import pytest
 
 from penstock.target import RpcError
 
+from .exports import Export
 from .mock_guest.device import DiskError
 from .mock_guest.memory import KIB, MIB
 from .mock_guest.protocol import DEADLINE_S
@@ -212,6 +213,18 @@ def test_write_back_cache_is_flushed_before_the_controller_is_left(mock, rig, le
         rig.detach(guest)
         rig.call("bdev_nvme_detach_controller", name="R")
     assert FLUSH in [it.opcode for it in mock.seen]
+
+
+def test_failed_flush_calls_an_upgrade_off_and_a_partly_exported_split_is_served_on(mock, rig):
+    attach(rig, mock.port, penstock_write_back=True)
+    own, exported = rig.call("bdev_split_create", base_bdev=rig.bdev("aio"), split_count=2)
+    guest, export = rig.guest("blk", own), Export(rig, exported)
+    mock.mischief.append(lambda connection, command: connection.response(command.id, status=6))
+
+    with pytest.raises(RpcError, match="did not flush"):
+        rig.upgrade()
+
+    assert round_trips(guest) and export.call("nvmf_get_subsystems")[0]["namespaces"]
 
 
 def test_write_back_survives_the_loss_of_one_path_and_never_flushes_after_that_of_all(near, mock):

@@ -127,11 +127,12 @@ impl Target {
         self.controllers().iter().try_for_each(|controller| self.remove_controller(controller))?;
         // What is exported stays open at first, for whatever reaches it by our own initiator.
         let _ = self.close_storage();
-        self.release_drives(manifest)?;
+        // Its error waits: a split or a drive that is partly closed could not be made again.
+        let early = self.release_drives(manifest);
         self.nvmf.clear();
         self.close_storage()?;
         self.clusters.release();
-        self.release_drives(manifest)?;
+        self.release_drives(manifest).and(early)?;
         for bdev in
             self.bdevs.list().iter().filter(|it| it.backend().may_have_data(0, it.size_bytes()))
         {

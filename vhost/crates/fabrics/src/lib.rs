@@ -15,6 +15,6 @@ pub use command::{Command, Completion, Direction, Sgl, Status, opcode};
 pub use connect::{ANY_CONTROLLER, Connect, ConnectData, Property, fctype, register};
 
 /// What Penstock's target puts at [`MARK_AT`], in the vendor's part of Identify Controller. It
-/// promises that Write Zeroes heeds FUA, and that a deallocated block reads as zeroes or as before.
+/// promises that Write Zeroes heeds FUA, and that a deallocation is its bdev's own unmap.
 pub const MARK: [u8; 8] = *b"Penstock";
 pub const MARK_AT: usize = 3072;

@@ -101,11 +101,11 @@ impl Supervisor {
         let wire = wires.iter_mut().find(|it| it.broken().is_none());
         let wire = wire.ok_or_else(|| Error::Remote("no connection is left to flush by".into()))?;
         let namespaces = self.board.identity.namespaces.iter();
-        for namespace in namespaces.filter(|it| !it.read_only && !association.is_gone(it.id)) {
-            wire.flush(namespace.id, deadline)?;
-        }
+        let written = namespaces.filter(|it| !it.read_only && !association.is_gone(it.id));
+        // One failure does not keep the others from their flush.
+        let results: Vec<_> = written.map(|it| wire.flush(it.id, deadline)).collect();
         drop(wires);
-        association.shut_down()
+        results.into_iter().chain([association.shut_down()]).collect()
     }
 
     fn name(&self) -> &str {
