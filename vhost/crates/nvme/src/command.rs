@@ -3,17 +3,10 @@
 use bdev::Status;
 
 pub mod opcode {
-    pub const FLUSH: u8 = 0x00;
-    pub const WRITE: u8 = 0x01;
-    pub const READ: u8 = 0x02;
-    pub const WRITE_ZEROES: u8 = 0x08;
-    pub const DATASET_MANAGEMENT: u8 = 0x09;
+    pub use fabrics::opcode::*;
 
     pub const CREATE_SQ: u8 = 0x01;
-    pub const GET_LOG_PAGE: u8 = 0x02;
     pub const CREATE_CQ: u8 = 0x05;
-    pub const IDENTIFY: u8 = 0x06;
-    pub const SET_FEATURES: u8 = 0x09;
 }
 
 /// In the twelfth word of a write or write-zeroes.
