@@ -12,11 +12,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+_PF_EXITING = 0x4
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields that follow a process's name, or none once it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
 
 def _identity(pid: int) -> str | None:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    if not (fields := _stat(pid)):
         return None
     state, threads, start_ticks = fields[0], fields[17], fields[19]
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -37,6 +45,11 @@ class Daemon:
 
     def is_running(self) -> bool:
         return _identity(self.pid) == self.started
+
+    def is_serving(self) -> bool:
+        """Whether it runs and has not begun to end. Its peers are cut off before it is gone."""
+        fields = _stat(self.pid)
+        return bool(fields) and not int(fields[6]) & _PF_EXITING and self.is_running()
 
     def cpu_s(self, *, thread: bool = False) -> float:
         """The CPU time of the process so far, or of just the thread with its id. 0 once gone."""

@@ -62,7 +62,7 @@ class Fleet:
         if state.penstockd and not follow_penstockd(state):
             log = processes.tail_of_file(state.folder / LOG_NAME)
             raise PenstockError(f"penstockd has ended. Its log ends:\n{log}")
-        if state.baseline and not state.baseline.is_running():
+        if state.baseline and not state.baseline.is_serving():
             log = processes.tail_of_file(state.baseline_log)
             raise PenstockError(f"the baseline has ended. Its log ends:\n{log}")
 
@@ -230,7 +230,7 @@ def follow_penstockd(state: FleetState) -> bool:
     """Whether the fleet's own target runs. After an upgrade, the record gets its new process."""
     if state.penstockd is None:
         return False
-    if state.penstockd.is_running():
+    if state.penstockd.is_serving():
         return True
     if current := Target(state.rpc_socket).daemon():
         state.penstockd = current
