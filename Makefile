@@ -73,6 +73,10 @@ test-ceph: build
 	scripts/install-deps tests/ceph/debian-packages.txt
 	$(VENV)/bin/pytest tests/target/ceph_*.py tests/guests/ceph_migration.py tests/hosts/ceph_migration.py $(PYTEST_ARGS)
 
+.PHONY: test-release
+test-release: build
+	scripts/test-release '$(RELEASE)'
+
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt
 	$(VENV)/bin/pytest tests/packages/installs.py $(PYTEST_ARGS)

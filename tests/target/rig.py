@@ -202,7 +202,7 @@ class Rig(ExitStack):
     def serve(self, kind="blk", bdev=None, cpumask=None, **disk):
         """Make a controller for a bdev, by default a new malloc one, and return its name."""
         name, bdev = f"{kind}.{next(self._numbers)}", bdev or self.bdev()
-        controller = {"ctrlr": name, "cpumask": cpumask, "packed_ring": self.offers_packed}
+        controller = {"ctrlr": name, "cpumask": cpumask, "packed_ring": self.offers_packed or None}
         if kind == "blk":
             self.call("vhost_create_blk_controller", dev_name=bdev, **controller, **disk)
         else:

@@ -1,0 +1,56 @@
+"""This daemon takes over from the one in $PENSTOCK_EARLIER. `make test-release` builds that."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from penstock.processes import find_own_program
+
+from .loads import steady_load
+from .rig import noise
+from .test_upgrade import all_is_well, guests_with_data
+
+
+@pytest.fixture
+def start_earlier(start, monkeypatch):
+    earlier = Path(os.environ["PENSTOCK_EARLIER"]).resolve()
+    assert earlier != find_own_program("penstockd").resolve()
+
+    def starter(**options):
+        with monkeypatch.context() as patch:
+            patch.setenv("PENSTOCKD", str(earlier))
+            rig = start(**options)
+        assert (rig.proc / "exe").resolve() == earlier
+        return rig
+
+    return starter
+
+
+def test_upgrade_in_place_keeps_guests_and_their_data(start_earlier, kind):
+    rig = start_earlier()
+    guests, idle = guests_with_data(rig, kind), rig.serve(kind)
+    busy = rig.serve(kind, rig.bdev("thin-aio"))
+    with steady_load(rig, [busy], "-w", "verify"):
+        rig.upgrade(binary=find_own_program("penstockd"))
+        assert all_is_well(guests)
+    assert (rig.proc / "exe").resolve() == find_own_program("penstockd").resolve()
+    assert rig.connect(idle).read(0, 512) == bytes(512)
+
+
+@pytest.mark.parametrize("stack", ["split-aio", "thin-aio", "clone-uring"])
+def test_state_and_requests_in_flight_survive_a_crash(start_earlier, start, folder, kind, stack):
+    flags = {"extra_args": ["--state-dir", str(folder / "state")]}
+    rig = start_earlier(**flags)
+    guest = rig.guest(kind, rig.delayed(rig.bdev(stack), write_s=0.5))
+    guest.write(0, finished := noise(4096))
+    rig.await_idle(guest)
+    write = guest.begin_write(4096, cut_short := noise(4096))
+    rig.await_taken(guest, write)
+    rig.stop(signal.SIGKILL)
+    rig = start(**flags)
+    guest.recover()
+    write.result()
+    assert guest.read(0, 8192) == finished + cut_short
+    assert rig.call("penstock_state_get_pending") == []
