@@ -17,11 +17,10 @@ from penstock.specs import RATES, Plan, Stack, TargetSpec
 _GUEST_BYTES = {"kvm": 512 * units.MIB, "tcg": 256 * units.MIB}
 _LEAST_GUEST_BYTES = 192 * units.MIB
 _DISK_BYTES = {"kvm": units.GIB, "tcg": 32 * units.MIB}
-# The IOPS that one guest, and all those on one core, keep up. An emulated guest that runs fio costs
-# CPU whatever its rate: two cores held 24 of them at 20 IOPS each, but not 72 at 5.
+# The IOPS that one guest, and all those on one core, keep up. Two cores held 24 emulated guests at
+# 480 in all, and were full with 72 at as few as 490.
 _GUEST_IOPS = {"kvm": 10_000, "tcg": 100}
-_CORE_IOPS = {"kvm": 20_000, "tcg": 290}
-_UPKEEP_IOPS = {"kvm": 0, "tcg": 4}
+_CORE_IOPS = {"kvm": 20_000, "tcg": 240}
 # A cgroup deals out whole requests ten times a second, and loses the fractions: 5 IOPS become 3.3.
 _CGROUP_STEP_IOPS = 10
 _LOW_IOPS = (5, 2, 1)
@@ -189,9 +188,8 @@ def _fit_limit(draft: _Draft, means: Means, accel: Accel) -> int | None:
     """Returns the lowest rate that a guest is held to, in IOPS."""
     if not (limit := draft.plan.limit):
         return None
-    share = _CORE_IOPS[accel] * means.cores // draft.most_vms - _UPKEEP_IOPS[accel]
-    most = max(1, min(_GUEST_IOPS[accel], share))
-    most = most - most % _CGROUP_STEP_IOPS or next(low for low in _LOW_IOPS if low <= most)
+    most = min(_GUEST_IOPS[accel], _CORE_IOPS[accel] * means.cores // draft.most_vms)
+    most = most - most % _CGROUP_STEP_IOPS or next((low for low in _LOW_IOPS if low <= most), 1)
     why = f"what {units.plural(draft.most_vms, 'VM')} can sustain under {accel.upper()}"
     lowers = any(f"limit.{key}" not in draft.pinned for key in limit.rates())
     if most < _CGROUP_STEP_IOPS and limit.where == "guest" and lowers:

@@ -121,7 +121,7 @@ def test_stack_that_the_host_cannot_run_is_dropped_with_the_reason():
 def test_scale_fits_the_rest_around_what_was_set():
     small, _ = scaling.shrink(shipped("rate-limit", "fleet.vms=72"), ["fleet.vms"], LAPTOP)
 
-    assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 2)
+    assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 5)
     assert small.load.runtime * small.limit.iops >= 400
 
 
@@ -130,9 +130,9 @@ def test_scale_fits_the_rest_around_what_was_set():
     [
         (["fleet.vms=4"], 100, "guest"),
         (["fleet.vms=24"], 20, "guest"),
-        (["fleet.vms=48"], 5, "target"),
-        (["fleet.vms=72"], 2, "target"),
-        (["fleet.vms=200"], 1, "target"),
+        (["fleet.vms=48"], 10, "guest"),
+        (["fleet.vms=72"], 5, "target"),
+        (["fleet.vms=200"], 2, "target"),
         (["fleet.vms=72", "limit.iops=10"], 10, "guest"),
         (["fleet.vms=72", "limit.where=guest"], 10, "guest"),
         (["fleet.vms=72", "matrix.stack=blk/lvol,qsd/blk"], 10, "guest"),
