@@ -16,6 +16,7 @@ from penstock.target import start_target
 from ..harness.mock_libvirt import MockLibvirt, definition
 from ..target.mock_guest.blk import Blk
 from ..target.mock_guest.memory import MIB
+from ..target.mock_guest.ring import Framing
 from ..target.rig import DRIVERS, Successor, make_file, run, wait_until
 from .model import BUSY, DOMAIN, GROUP, POOL, ZEROES, Disk, State
 
@@ -43,6 +44,11 @@ class Load:
     def __init__(self, socket, seed):
         self.guest, self._random = Blk(socket), random.Random(seed)
         self._tags, self._out, self.verified = {}, {}, 0
+        self._buffers = self.guest.memory.allocate(self.BLOCKS * BLOCK, BLOCK)
+
+    def _framing(self, block):
+        """Each block has one buffer, since a soak would use up the guest's memory on new ones."""
+        return Framing(data_at=self._buffers + block * BLOCK)
 
     def step(self):
         for block in [block for block, (request, _) in self._out.items() if request.is_done()]:
@@ -52,14 +58,15 @@ class Load:
                 return
             if self._random.random() < 0.5:
                 self._tags[block] = self._random.getrandbits(63)
-                write = self.guest.begin_write(block * BLOCK, bytes_of(self._tags[block]))
-                self._out[block] = write, b""
+                data, framing = bytes_of(self._tags[block]), self._framing(block)
+                self._out[block] = self.guest.begin_write(block * BLOCK, data, framing=framing), b""
             else:
                 self._read(block)
 
     def _read(self, block):
         expected = bytes_of(self._tags.get(block, ZEROES))
-        self._out[block] = self.guest.begin_read(block * BLOCK, BLOCK), expected
+        read = self.guest.begin_read(block * BLOCK, BLOCK, framing=self._framing(block))
+        self._out[block] = read, expected
 
     def _finish(self, block):
         request, expected = self._out.pop(block)
