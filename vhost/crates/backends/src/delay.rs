@@ -1,6 +1,6 @@
 //! Holds reads and writes back before it passes them to its base, to stand in for a slow device.
 
-use bdev::{Access, Backend, Bdev, Claim, Engine, Error, IoList, Op, Route, Spec};
+use bdev::{Access, Backend, Bdev, Capabilities, Claim, Engine, Error, IoList, Op, Route, Spec};
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, clock};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
@@ -112,8 +112,12 @@ impl Backend for Delay {
         json!({"delay": self.params(bdev)})
     }
 
-    fn base(&self) -> Option<&Arc<Bdev>> {
-        Some(self.claim.bdev())
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::inherited(self.bases())
+    }
+
+    fn bases(&self) -> &[Arc<Bdev>] {
+        std::slice::from_ref(self.claim.bdev())
     }
 }
 

@@ -3,8 +3,8 @@
 //! A held request fails after its time-out, as on a drive, so nothing waits for one for ever.
 
 use bdev::{
-    Access, Backend, Bdev, Channel, Claim, Engine, Error, Io, IoList, IoPool, MAX_SEGMENTS, Op,
-    Route, Spec, Status,
+    Access, Backend, Bdev, Capabilities, Channel, Claim, Engine, Error, Io, IoList, IoPool,
+    MAX_SEGMENTS, Op, Route, Spec, Status,
 };
 use dma::{Mapping, Scatter, Segment};
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, clock};
@@ -135,12 +135,20 @@ impl Backend for Injector {
         json!({"error_disk": {"base_bdev": self.claim.bdev().name()}})
     }
 
+    fn release_held_requests(&self) {
+        self.give_up();
+    }
+
     fn cache_losses(&self) -> u64 {
         self.plan.lock().unwrap().failed_syncs + self.claim.bdev().backend().cache_losses()
     }
 
-    fn base(&self) -> Option<&Arc<Bdev>> {
-        Some(self.claim.bdev())
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::inherited(self.bases())
+    }
+
+    fn bases(&self) -> &[Arc<Bdev>] {
+        std::slice::from_ref(self.claim.bdev())
     }
 }
 

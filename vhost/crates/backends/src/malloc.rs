@@ -1,6 +1,9 @@
 //! A bdev in DMA memory. Its data ends with the process.
 
-use bdev::{Backend, Bdev, Engine, Error, Io, IoList, Op, Route, Spec, Status};
+use bdev::{
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList, Op, Route,
+    Spec, Status,
+};
 use dma::{Buffer, Segment};
 use reactor::{Poll, Poller, Ticks, Waker};
 use serde_json::Value;
@@ -19,6 +22,15 @@ pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
 impl Backend for Malloc {
     fn product_name(&self) -> &'static str {
         "Malloc disk"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            location: DataLocation::Memory,
+            data_path: DataPath::ZeroCopy,
+            is_shared: false,
+            unmap_granularity_bytes: 0,
+        }
     }
 
     fn open(&self) -> Result<Route, Error> {

@@ -1,6 +1,8 @@
 //! A bdev that completes every request at once and touches no data, for measuring all else.
 
-use bdev::{Backend, Bdev, Error, IoList, Queue, Route, Spec};
+use bdev::{
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, IoList, Queue, Route, Spec,
+};
 use serde_json::Value;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,6 +16,15 @@ pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
 impl Backend for Null {
     fn product_name(&self) -> &'static str {
         "Null disk"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            location: DataLocation::Nowhere,
+            data_path: DataPath::ZeroCopy,
+            is_shared: false,
+            unmap_granularity_bytes: 0,
+        }
     }
 
     fn open(&self) -> Result<Route, Error> {

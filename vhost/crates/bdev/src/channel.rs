@@ -74,7 +74,7 @@ impl Channel {
 
     /// For a front end that passes writes which find no room to [`HeldWrites`](crate::HeldWrites).
     pub fn holding_writes(mut self) -> Self {
-        self.meter.holds_writes = self.bdev().backend().waiting().is_some();
+        self.meter.holds_writes = self.bdev().backend().space_wait().is_some();
         self
     }
 

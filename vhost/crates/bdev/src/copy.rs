@@ -31,9 +31,7 @@ pub fn copy_in_steps(
     let block_bytes = u64::from(from.block_bytes().max(to.block_bytes()));
     let size_bytes = from.size_bytes().min(to.size_bytes());
     if range.end > size_bytes || !(range.start | range.end).is_multiple_of(block_bytes) {
-        return Err(Error::Invalid(format!(
-            "bytes {range:?} cannot be copied; give whole blocks of {block_bytes} within the first {size_bytes}"
-        )));
+        return Err(Error::BadCopyRange { range_bytes: range, block_bytes, size_bytes });
     }
     let _claims =
         (from.claim("a copy".into(), Access::Read)?, to.claim("a copy".into(), Access::Write)?);

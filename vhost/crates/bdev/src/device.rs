@@ -3,155 +3,17 @@
 
 use crate::limits::Limits;
 use crate::stats::{Ledger, Stats};
-use crate::{Error, Queue, Route, Waiting};
-use reactor::CpuSet;
-use serde_json::Value;
+use crate::{Backend, Capabilities, DataLocation, DataPath, Error, Queue, Route};
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use uuid::Uuid;
 
-const MAX_NAME_BYTES: usize = 255;
-const MAX_BLOCK_BYTES: u32 = 65536;
-
-/// The right to write to shared storage. Dropping it gives the right back.
-pub type WriterLock = Box<dyn Any + Send + Sync>;
-
-/// What a kind of bdev provides.
-pub trait Backend: Any + Send + Sync {
-    /// SPDK's name for the kind.
-    fn product_name(&self) -> &'static str;
-
-    /// Makes the calling reactor's way to the device. All channels on that reactor share it.
-    fn open(&self) -> Result<Route, Error>;
-
-    /// The RPC method and parameters that make this bdev again.
-    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)>;
-
-    /// The `driver_specific` part of `bdev_get_bdevs`.
-    fn describe(&self, _bdev: &Bdev) -> Value {
-        Value::Object(Default::default())
-    }
-
-    /// The bdev that this one is built on.
-    fn base(&self) -> Option<&Arc<Bdev>> {
-        None
-    }
-
-    /// Whether [`Op::UnmapZeroes`](crate::Op) changes only the device's own metadata.
-    fn zeroes_are_cheap(&self) -> bool {
-        self.base().is_some_and(|base| base.backend.zeroes_are_cheap())
-    }
-
-    /// False only if the range is known to read as zeroes.
-    fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
-        true
-    }
-
-    /// Whether the data outlives the process.
-    fn is_persistent(&self) -> bool {
-        self.measure().is_some() || self.base().is_some_and(|base| base.backend.is_persistent())
-    }
-
-    /// Whether another target may write to the data too.
-    fn is_shared(&self) -> bool {
-        self.base().is_some_and(|base| base.backend.is_shared())
-    }
-
-    /// Shuts other targets out until the bdev is deleted, where opening it has not done so.
-    fn exclude_others(&self) -> Result<(), Error> {
-        self.base().map_or(Ok(()), |base| base.backend.exclude_others())
-    }
-
-    /// Takes a drive's reservation from whoever has it. The caller knows that it is this host's own
-    /// from before a reboot, after which the drive may see another host in it. That is never known
-    /// of a part of a drive, so the call is not passed on to the base.
-    fn retake_reservation(&self) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// Takes the right to write a range of shared storage, which one guest on one target has at a
-    /// time. The error names who has it. Storage that is not shared needs no lock.
-    fn lock_writer(&self, range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
-        self.base().map_or(Ok(None), |base| base.backend.lock_writer(range_bytes))
-    }
-
-    /// Makes sure that no other host's write can land any more. Returns false if the storage has
-    /// no way to do that.
-    fn fence_others(&self) -> Result<bool, Error> {
-        self.base().map_or(Ok(false), |base| base.backend.fence_others())
-    }
-
-    /// Gives up the reservation that `exclude_others` or `fence_others` made on a drive or a remote
-    /// namespace, which would outlive the process. It is not passed on to the base, since other
-    /// parts of that may still need it.
-    fn admit_others(&self) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// Why it cannot serve I/O now, if that is known. It must answer without waiting for I/O.
-    fn fault(&self) -> Option<String> {
-        self.base()?.backend.fault()
-    }
-
-    /// How often the device may have lost completed writes that were not flushed, as in a reset.
-    fn cache_losses(&self) -> u64 {
-        self.base().map_or(0, |base| base.backend.cache_losses())
-    }
-
-    /// The bytes that can still be allocated beneath a sparse device. `None` if it is not sparse.
-    fn room_bytes(&self) -> Option<u64> {
-        self.base()?.backend.room_bytes()
-    }
-
-    /// Allocates a range of a sparse device, so that writes to it cannot run out of space until
-    /// it is unmapped. The data stays as it is. It may block, so it is not for a reactor.
-    fn reserve(&self, range_bytes: Range<u64>) -> Result<(), Error> {
-        self.base().map_or(Ok(()), |base| base.backend.reserve(range_bytes))
-    }
-
-    /// The terms on which a guest's write waits for room, if the bdev is in a pool.
-    fn waiting(&self) -> Option<&Waiting> {
-        self.base()?.backend.waiting()
-    }
-
-    /// The unit in which an unmap gives space back. 0 stands for one block.
-    fn unmap_granularity_bytes(&self) -> u32 {
-        0
-    }
-
-    /// Fails if it is known that, once closed, the bdev could not be made again with its data.
-    fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// Whether requests are copied unless their memory is [exposed](dma::Mapping::expose).
-    fn wants_exposed_memory(&self) -> bool {
-        self.base().is_some_and(|base| base.backend.wants_exposed_memory())
-    }
-
-    /// Whether requests' data is copied on its way, for memory that is exposed or is not.
-    fn copies_data(&self, is_exposed: bool) -> bool {
-        match self.base() {
-            Some(base) => base.backend.copies_data(is_exposed),
-            None => !is_exposed && self.wants_exposed_memory(),
-        }
-    }
-
-    /// The cores of the device's NUMA node.
-    fn local_cores(&self) -> Option<&CpuSet> {
-        self.base()?.backend.local_cores()
-    }
-
-    /// The size of what holds the data, if that can change behind the bdev.
-    fn measure(&self) -> Option<std::io::Result<u64>> {
-        None
-    }
-}
+pub(crate) const MAX_NAME_BYTES: usize = 255;
+pub(crate) const MAX_BLOCK_BYTES: u32 = 65536;
 
 #[derive(Debug, Clone)]
 pub struct Spec {
@@ -163,11 +25,9 @@ pub struct Spec {
     pub read_only: bool,
 }
 
-pub(crate) fn check_name(name: &str, kind: &str) -> Result<(), Error> {
+pub(crate) fn check_name(name: &str, kind: &'static str) -> Result<(), Error> {
     if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-        return Err(Error::Invalid(format!(
-            "{name:?} cannot name a {kind}; use 1 to {MAX_NAME_BYTES} bytes of printable text"
-        )));
+        return Err(Error::BadName { name: name.into(), kind });
     }
     Ok(())
 }
@@ -176,19 +36,13 @@ impl Spec {
     /// Checks the spec and returns the size in bytes.
     pub fn size_bytes(&self) -> Result<u64, Error> {
         let Self { name, block_bytes, size_blocks, .. } = self;
-        let invalid = |text| Err(Error::Invalid(text));
         check_name(name, "bdev")?;
         if !block_bytes.is_power_of_two() || !(512..=MAX_BLOCK_BYTES).contains(block_bytes) {
-            return invalid(format!(
-                "{name}: a block size of {block_bytes} is not supported; use a power of two from \
-                 512 to {MAX_BLOCK_BYTES}, such as 512 or 4096"
-            ));
+            return Err(Error::BadBlockSize { bdev: name.clone(), block_bytes: *block_bytes });
         }
         match size_blocks.checked_mul(u64::from(*block_bytes)) {
             Some(bytes) if bytes > 0 && bytes <= i64::MAX as u64 => Ok(bytes),
-            _ => invalid(format!(
-                "{name}: {size_blocks} blocks is not a usable size; give from one block to 8 EiB"
-            )),
+            _ => Err(Error::BadSize { bdev: name.clone(), size_blocks: *size_blocks }),
         }
     }
 }
@@ -232,6 +86,11 @@ thread_local! {
 impl Bdev {
     pub fn new(spec: Spec, backend: impl Backend) -> Result<Arc<Self>, Error> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        assert_eq!(
+            backend.capabilities().location == DataLocation::Bases,
+            !backend.bases().is_empty(),
+            "a bdev has bases exactly if its data is on them"
+        );
         Ok(Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             size_bytes: spec.size_bytes()?.into(),
@@ -267,6 +126,7 @@ impl Bdev {
     /// Whole blocks. A bdev must not shrink while it has channels.
     pub fn set_size_bytes(&self, size_bytes: u64) {
         self.size_bytes.store(size_bytes, Relaxed);
+        self.backend.resized(size_bytes);
     }
 
     pub fn size_blocks(&self) -> u64 {
@@ -303,9 +163,51 @@ impl Bdev {
         (&*self.backend as &dyn Any).downcast_ref()
     }
 
-    /// This bdev, then each that it is built on.
+    pub fn capabilities(&self) -> Capabilities {
+        // TEMPORARY
+        let (backend, stated) = (&self.backend, self.backend.capabilities());
+        if !self.bases().is_empty() {
+            return stated;
+        }
+        let is_persistent = backend.is_persistent();
+        let data_path = match (backend.copies_data(true), backend.copies_data(false)) {
+            (true, _) => DataPath::Copied,
+            (_, true) => DataPath::CopiedUnlessExposed,
+            _ if backend.wants_exposed_memory() => DataPath::FasterIfExposed,
+            _ => DataPath::ZeroCopy,
+        };
+        Capabilities {
+            location: if is_persistent { DataLocation::Persistent } else { stated.location },
+            data_path,
+            is_shared: backend.is_shared(),
+            ..stated
+        }
+    }
+
+    /// Whether the data outlives the process, here or on every base.
+    pub fn is_persistent(&self) -> bool {
+        match self.capabilities().location {
+            DataLocation::Memory | DataLocation::Nowhere => false,
+            DataLocation::Persistent => true,
+            DataLocation::Bases => self.bases().iter().all(|base| base.is_persistent()),
+        }
+    }
+
+    /// The bdevs that this one is built on directly.
+    pub fn bases(&self) -> &[Arc<Self>] {
+        self.backend.bases()
+    }
+
+    /// This bdev, then all that it is built on, depth first. Each comes once.
     pub fn stack(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |bdev| bdev.backend.base().map(|base| &**base))
+        let (mut found, mut to_visit) = (Vec::<&Self>::new(), vec![self]);
+        while let Some(bdev) = to_visit.pop() {
+            if found.iter().all(|earlier| earlier.id != bdev.id) {
+                found.push(bdev);
+                to_visit.extend(bdev.bases().iter().rev().map(|base| &**base));
+            }
+        }
+        found.into_iter()
     }
 
     /// Includes the requests to bdevs built on this one.

@@ -20,7 +20,7 @@ const RETRY_PERIOD: Duration = Duration::from_millis(200);
 const RESTART_TIME: Duration = Duration::from_secs(5);
 
 /// A pool's setting for writes that find no room, and its counts of them.
-pub struct Waiting {
+pub struct SpaceWait {
     /// How long a write waits before it fails. With 0 it fails at once.
     pub timeout_ms: AtomicU64,
     /// The writes that wait now.
@@ -29,7 +29,7 @@ pub struct Waiting {
     pub failed_writes: AtomicU64,
 }
 
-impl Default for Waiting {
+impl Default for SpaceWait {
     fn default() -> Self {
         Self { timeout_ms: DEFAULT_FULL_WAIT_MS.into(), writes: 0.into(), failed_writes: 0.into() }
     }
@@ -51,7 +51,7 @@ pub enum Verdict {
 #[derive(Default)]
 pub struct WaitTimes(Vec<(Range<u64>, Ticks)>);
 
-/// It is counted in its pool's [`Waiting::writes`] for as long as it exists.
+/// It is counted in its pool's [`SpaceWait::writes`] for as long as it exists.
 struct Held<T> {
     request: T,
     bdev: Arc<Bdev>,
@@ -61,8 +61,8 @@ struct Held<T> {
 }
 
 impl<T> Held<T> {
-    fn waiting(&self) -> &Waiting {
-        self.bdev.backend().waiting().expect("only a pool's writes are held")
+    fn waiting(&self) -> &SpaceWait {
+        self.bdev.backend().space_wait().expect("only a pool's writes are held")
     }
 
     fn is_overdue(&self, now: Ticks) -> bool {
@@ -133,7 +133,7 @@ impl<T: Copy> HeldWrites<T> {
         now: Ticks,
     ) -> Verdict {
         let bdev = channel.bdev();
-        let Some(waiting) = bdev.backend().waiting() else { return Verdict::Fail };
+        let Some(waiting) = bdev.backend().space_wait() else { return Verdict::Fail };
         let was_tried = self.trying.take_if(|tried| *tried == index).is_some();
         if !was_tried {
             if self.writes.is_empty() {

@@ -1,12 +1,12 @@
 //! Cuts a bdev into equal parts. A part has no queue of its own: it is an offset on its base's.
 
-use crate::{Access, Backend, Bdev, Claim, Error, Registry, Route, Spec, WriterLock};
+use crate::{Access, Backend, Bdev, Capabilities, Claim, Error, Registry, Route, Spec};
 use serde_json::{Value, json};
 use std::ops::Range;
 use std::sync::Arc;
 use uuid::Uuid;
 
-const MAX_PARTS: u32 = 4096;
+pub(crate) const MAX_PARTS: u32 = 4096;
 const MIB: u64 = 1 << 20;
 
 struct Split {
@@ -19,15 +19,14 @@ struct Part {
     offset_bytes: u64,
 }
 
-impl Part {
-    fn in_base(&self, range_bytes: Range<u64>) -> Range<u64> {
-        self.offset_bytes + range_bytes.start..self.offset_bytes + range_bytes.end
-    }
-}
-
 impl Backend for Part {
     fn product_name(&self) -> &'static str {
         "Split Disk"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        // A part need not begin at a multiple of its base's granularity.
+        Capabilities { unmap_granularity_bytes: 0, ..Capabilities::inherited(self.bases()) }
     }
 
     fn open(&self) -> Result<Route, Error> {
@@ -44,7 +43,7 @@ impl Backend for Part {
             bytes if bytes.is_multiple_of(MIB) => params["split_size_mb"] = (bytes / MIB).into(),
             bytes => params["part_bytes"] = bytes.into(),
         }
-        // The first part speaks for all.
+        // One call makes all the parts, so only the first part gives it.
         (self.offset_bytes == 0).then_some(("bdev_split_create", params))
     }
 
@@ -58,16 +57,12 @@ impl Backend for Part {
         self.split.claim.bdev().backend().may_have_data(self.offset_bytes + offset_bytes, len_bytes)
     }
 
-    fn lock_writer(&self, range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
-        self.split.claim.bdev().backend().lock_writer(self.in_base(range_bytes))
+    fn bases(&self) -> &[Arc<Bdev>] {
+        std::slice::from_ref(self.split.claim.bdev())
     }
 
-    fn reserve(&self, range_bytes: Range<u64>) -> Result<(), Error> {
-        self.split.claim.bdev().backend().reserve(self.in_base(range_bytes))
-    }
-
-    fn base(&self) -> Option<&Arc<Bdev>> {
-        Some(self.split.claim.bdev())
+    fn range_on_base(&self, _base: usize, range_bytes: Range<u64>) -> Option<Range<u64>> {
+        Some(self.offset_bytes + range_bytes.start..self.offset_bytes + range_bytes.end)
     }
 }
 
@@ -79,9 +74,7 @@ pub fn is_part(bdev: &Bdev) -> bool {
 fn layout(base: &Bdev, count: u32, part_bytes: u64) -> Result<(u64, u64), Error> {
     let name = base.name();
     if !(1..=MAX_PARTS).contains(&count) {
-        return Err(Error::Invalid(format!(
-            "{name} cannot be split in {count}; give a split_count from 1 to {MAX_PARTS}"
-        )));
+        return Err(Error::BadSplitCount { bdev: name.into(), count });
     }
     let part_blocks = match part_bytes {
         0 => base.size_blocks() / u64::from(count),
@@ -89,10 +82,7 @@ fn layout(base: &Bdev, count: u32, part_bytes: u64) -> Result<(u64, u64), Error>
     };
     match base.size_blocks().checked_div(part_blocks) {
         Some(fit @ 1..) => Ok((part_blocks, fit.min(count.into()))),
-        _ => Err(Error::Invalid(format!(
-            "{name} has {} bytes, too few for that split; ask for fewer or smaller parts",
-            base.size_bytes()
-        ))),
+        _ => Err(Error::TooSmallToSplit { bdev: name.into(), size_bytes: base.size_bytes() }),
     }
 }
 

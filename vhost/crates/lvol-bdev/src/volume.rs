@@ -3,7 +3,7 @@
 use crate::catalog::{Catalog, MapSlot};
 use crate::queue::VolumeQueue;
 use crate::worker::Message;
-use bdev::{Backend, Bdev, Error, Route, Waiting, WriterLock};
+use bdev::{Backend, Bdev, Capabilities, Error, Route, SpaceWait};
 use lvol::{Place, VolumeId};
 use reactor::Waker;
 use serde_json::{Value, json};
@@ -58,30 +58,27 @@ impl Backend for Volume {
         json!({"lvol": lvol})
     }
 
-    fn base(&self) -> Option<&Arc<Bdev>> {
-        Some(&self.device)
+    fn capabilities(&self) -> Capabilities {
+        let unmap_granularity_bytes = self.slot.map().cluster_bytes() as u32;
+        Capabilities { unmap_granularity_bytes, ..Capabilities::inherited(self.bases()) }
     }
 
-    /// A store has one owner, so no other target can write to its volumes.
-    fn lock_writer(&self, _range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
-        Ok(None)
+    fn bases(&self) -> &[Arc<Bdev>] {
+        std::slice::from_ref(&self.device)
     }
 
-    /// The store accounts for the room under it, and a volume's ranges are not its device's.
+    /// A volume's clusters move. It needs no writer's lock either, because its store has one owner.
+    fn range_on_base(&self, _base: usize, _range_bytes: Range<u64>) -> Option<Range<u64>> {
+        None
+    }
+
+    /// The store accounts for the free space of its device.
     fn room_bytes(&self) -> Option<u64> {
         None
     }
 
-    fn reserve(&self, _range_bytes: Range<u64>) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn waiting(&self) -> Option<&Waiting> {
+    fn space_wait(&self) -> Option<&SpaceWait> {
         Some(&self.catalog.waiting)
-    }
-
-    fn unmap_granularity_bytes(&self) -> u32 {
-        self.slot.map().cluster_bytes() as u32
     }
 
     fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {

@@ -1,6 +1,8 @@
 //! When opening a store reserves its drive, and when it takes the reservation by force.
 
-use bdev::{Backend, Bdev, Blocking, Error, Registry, Route, Spec};
+use bdev::{
+    Backend, Bdev, Blocking, Capabilities, DataLocation, DataPath, Error, Registry, Route, Spec,
+};
 use dma::Buffer;
 use lvol_bdev::{Options, Stores};
 use reactor::{CpuSet, Pool};
@@ -30,16 +32,21 @@ impl Backend for Drive {
         "Drive"
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            location: DataLocation::Persistent,
+            data_path: DataPath::ZeroCopy,
+            is_shared: false,
+            unmap_granularity_bytes: 0,
+        }
+    }
+
     fn open(&self) -> Result<Route, Error> {
         self.media.route()
     }
 
     fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
         None
-    }
-
-    fn is_persistent(&self) -> bool {
-        true
     }
 
     fn exclude_others(&self) -> Result<(), Error> {

@@ -1,0 +1,197 @@
+//! The trait that each kind of bdev implements. Four methods are required. The others have
+//! defaults that ask the bdev's bases, and that claim nothing if it has none.
+
+use crate::{Bdev, Capabilities, DataLocation, DataPath, Error, Route, SpaceWait};
+use reactor::CpuSet;
+use serde_json::Value;
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// The right to write to shared storage. Dropping it gives the right back.
+pub type WriterLock = Box<dyn Any + Send + Sync>;
+
+pub trait Backend: Any + Send + Sync {
+    /// SPDK's name for the kind.
+    fn product_name(&self) -> &'static str;
+
+    /// It must answer without waiting for I/O.
+    fn capabilities(&self) -> Capabilities {
+        // TEMPORARY
+        Capabilities {
+            location: DataLocation::Memory,
+            data_path: DataPath::ZeroCopy,
+            is_shared: false,
+            unmap_granularity_bytes: 0,
+        }
+    }
+
+    /// Opens the calling reactor's queue to the device. All channels on that reactor share it.
+    fn open(&self) -> Result<Route, Error>;
+
+    /// The RPC method and parameters that make this bdev again, or `None` if another call does.
+    fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)>;
+
+    /// The `driver_specific` part of `bdev_get_bdevs`.
+    fn describe(&self, _bdev: &Bdev) -> Value {
+        Value::Object(Default::default())
+    }
+
+    // What it is built on.
+
+    /// The bdevs that hold this one's data, if that is on [`DataLocation::Bases`].
+    fn bases(&self) -> &[Arc<Bdev>] {
+        &[]
+    }
+
+    /// The range of base number `base` that holds a range of this bdev. `None` if there is no fixed
+    /// one, and then locks and reservations of ranges do not reach that base.
+    fn range_on_base(&self, _base: usize, range_bytes: Range<u64>) -> Option<Range<u64>> {
+        Some(range_bytes)
+    }
+
+    /// The cores of the device's NUMA node.
+    fn local_cores(&self) -> Option<&CpuSet> {
+        self.bases().iter().find_map(|base| base.backend().local_cores())
+    }
+
+    // Space.
+
+    /// False only if the range is known to read as zeroes. The bases are not asked, because a
+    /// layer may turn their zeroes into something else.
+    fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
+        true
+    }
+
+    /// Whether [`Op::UnmapZeroes`](crate::Op) changes only the device's own metadata. It may probe
+    /// the device, so it is not for a reactor.
+    fn zeroes_are_cheap(&self) -> bool {
+        let bases = self.bases();
+        !bases.is_empty() && bases.iter().all(|base| base.backend().zeroes_are_cheap())
+    }
+
+    /// The bytes that can still be allocated beneath a sparse device. `None` if it is not sparse.
+    fn room_bytes(&self) -> Option<u64> {
+        self.bases().iter().filter_map(|base| base.backend().room_bytes()).min()
+    }
+
+    /// Allocates a range of a sparse device, so that writes to it cannot run out of space until
+    /// it is unmapped. The data stays as it is. It may block, so it is not for a reactor.
+    fn reserve(&self, range_bytes: Range<u64>) -> Result<(), Error> {
+        base_ranges(self, range_bytes).try_for_each(|(base, range)| base.reserve(range))
+    }
+
+    /// How long a guest's write waits for free space, if the bdev is in a pool.
+    fn space_wait(&self) -> Option<&SpaceWait> {
+        self.waiting().or_else(|| self.bases().iter().find_map(|base| base.backend().space_wait()))
+    }
+
+    /// The size of what holds the data, if that can change behind the bdev.
+    fn measure(&self) -> Option<std::io::Result<u64>> {
+        None
+    }
+
+    /// Called when the bdev's size has been changed.
+    fn resized(&self, _size_bytes: u64) {}
+
+    // Other hosts.
+
+    /// Shuts other targets out until the bdev is deleted, where opening it has not done so.
+    fn exclude_others(&self) -> Result<(), Error> {
+        self.bases().iter().try_for_each(|base| base.backend().exclude_others())
+    }
+
+    /// Makes sure that no other host's write can land any more. Returns false if the storage has
+    /// no way to do that.
+    fn fence_others(&self) -> Result<bool, Error> {
+        let mut all_are_fenced = !self.bases().is_empty();
+        for base in self.bases() {
+            all_are_fenced &= base.backend().fence_others()?;
+        }
+        Ok(all_are_fenced)
+    }
+
+    /// Gives up the reservation that `exclude_others` or `fence_others` made on a drive or a remote
+    /// namespace, which would outlive the process. It is not passed on to the bases, since other
+    /// parts of them may still need it.
+    fn admit_others(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Takes a drive's reservation from whoever has it. The caller knows that the reservation is
+    /// this host's own from before a reboot, after which the drive may see the host as a stranger.
+    /// That is never known of a part of a drive, so the call is not passed on to the bases.
+    fn retake_reservation(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Takes the right to write a range of shared storage, which one guest on one target has at a
+    /// time. The error names who has it. Storage that is not shared needs no lock.
+    fn lock_writer(&self, range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
+        let locks: Vec<WriterLock> = base_ranges(self, range_bytes)
+            .filter_map(|(base, range)| base.lock_writer(range).transpose())
+            .collect::<Result<_, _>>()?;
+        Ok((!locks.is_empty()).then(|| Box::new(locks) as WriterLock))
+    }
+
+    // Health, and the end of the process.
+
+    /// Why it cannot serve I/O now, if that is known. It must answer without waiting for I/O.
+    fn fault(&self) -> Option<String> {
+        self.bases().iter().find_map(|base| base.backend().fault())
+    }
+
+    /// How often the device may have lost completed writes that were not flushed, as in a reset.
+    fn cache_losses(&self) -> u64 {
+        self.bases().iter().map(|base| base.backend().cache_losses()).sum()
+    }
+
+    /// Fails if it is known that, once closed, the bdev could not be made again with its data.
+    fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Fails the requests that it holds back on purpose, so that a stop or an upgrade can drain.
+    fn release_held_requests(&self) {}
+
+    /// Gives up what would outlive the process, such as a lock in a cluster. It is called once the
+    /// last request has ended, when the process is about to exit. It may block.
+    fn shut_down(&self) {}
+
+    // TEMPORARY
+    fn waiting(&self) -> Option<&SpaceWait> {
+        None
+    }
+    fn base(&self) -> Option<&Arc<Bdev>> {
+        self.bases().first()
+    }
+    fn is_persistent(&self) -> bool {
+        self.measure().is_some()
+            || self.capabilities().location == DataLocation::Persistent
+            || self.base().is_some_and(|base| base.is_persistent())
+    }
+    fn is_shared(&self) -> bool {
+        self.capabilities().is_shared
+    }
+    fn unmap_granularity_bytes(&self) -> u32 {
+        self.capabilities().unmap_granularity_bytes
+    }
+    fn wants_exposed_memory(&self) -> bool {
+        self.capabilities().wants_exposed_memory()
+    }
+    fn copies_data(&self, is_exposed: bool) -> bool {
+        let stated = self.capabilities();
+        stated.copies_data(is_exposed)
+            || !is_exposed && self.wants_exposed_memory() && !stated.wants_exposed_memory()
+    }
+}
+
+/// Each base that holds part of a range, and where.
+fn base_ranges<B: Backend + ?Sized>(
+    backend: &B,
+    range_bytes: Range<u64>,
+) -> impl Iterator<Item = (&dyn Backend, Range<u64>)> {
+    backend.bases().iter().enumerate().filter_map(move |(index, base)| {
+        Some((base.backend(), backend.range_on_base(index, range_bytes.clone())?))
+    })
+}
