@@ -4,7 +4,7 @@
 //! An [`Io`] has one owner at a time. It cannot be copied, and dropping it is a panic.
 
 use crate::inbox::Inbox;
-use dma::{Mapping, Scatter, Segment};
+use dma::{Mapping, Scatter, Segment, SegmentMut, SegmentRef};
 use reactor::Ticks;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::{self, NonNull};
@@ -77,7 +77,7 @@ struct Slot {
     inbox: *const Inbox,
     started: Ticks,
     /// The only segment, or if there are more, the memory that lists them.
-    data: Segment,
+    data: SegmentRef<'static>,
     segment_count: u16,
     index: u16,
     op: Op,
@@ -155,17 +155,59 @@ impl Io {
         self.slot().index.into()
     }
 
-    /// The data of a read or write, `len_bytes` in all. The list stays where it is until the
-    /// request completes, so the kernel may be given its address.
+    /// The data of a read or write, `len_bytes` in all. The list stays at the same address until
+    /// the request completes, so it can be passed to the kernel as an array of `iovec`.
+    ///
+    /// ```
+    /// fn first_byte(io: bdev::Io) -> u8 {
+    ///     let mut byte = [0];
+    ///     io.data()[0].read(&mut byte);
+    ///     io.complete(bdev::Status::Ok);
+    ///     byte[0]
+    /// }
+    /// ```
+    ///
+    /// A segment cannot outlive its request:
+    ///
+    /// ```compile_fail,E0505
+    /// fn too_late(io: bdev::Io) {
+    ///     let segment = io.data()[0];
+    ///     io.complete(bdev::Status::Ok);
+    ///     segment.read(&mut [0]);
+    /// }
+    /// ```
+    ///
+    /// It cannot be written either, since the data of a write may come from a `&[u8]`:
+    ///
+    /// ```compile_fail,E0599
+    /// fn overwrite(io: &bdev::Io) {
+    ///     io.data()[0].zero();
+    /// }
+    /// ```
     #[inline]
-    pub fn segments(&self) -> &[Segment] {
+    pub fn data(&self) -> &[SegmentRef<'_>] {
         let slot = self.slot();
         match slot.segment_count {
             0 => &[],
             1 => std::slice::from_ref(&slot.data),
-            // SAFETY: `IoPool::get` wrote that many segments to this slot's own list.
+            // SAFETY: the pool wrote that many segments to this slot's own list.
             count => unsafe { std::slice::from_raw_parts(slot.data.as_ptr().cast(), count.into()) },
         }
+    }
+
+    /// The buffers that a read fills. For any other request the list is empty.
+    #[inline]
+    pub fn data_mut(&self) -> &[SegmentMut<'_>] {
+        let list = if self.op() == Op::Read { self.data() } else { &[] };
+        // SAFETY: the types have one layout, and the pool makes a read only from writable segments.
+        unsafe { std::slice::from_raw_parts(list.as_ptr().cast(), list.len()) }
+    }
+
+    /// To be removed: use `data` or `data_mut`.
+    #[inline]
+    pub fn segments(&self) -> &[Segment] {
+        // SAFETY: the types have one layout.
+        unsafe { std::slice::from_raw_parts(self.data().as_ptr().cast(), self.data().len()) }
     }
 
     /// Sends the request back to the channel that it came from.
@@ -411,28 +453,101 @@ impl IoPool {
         usize::from(*self.free.last().expect("room was checked before the request was fetched"))
     }
 
-    /// Makes a request. One must be [`available`](Self::available), and a read or write must
-    /// come with exactly its length in `data`.
+    /// Makes a request that has no data: a flush, an unmap or a write of zeroes. For this and the
+    /// other `alloc` functions, a request must be [`available`](Self::available).
+    #[inline]
+    pub fn alloc(&mut self, command: Command) -> Io {
+        // SAFETY: the request refers to no memory.
+        unsafe { self.alloc_with_data(command, &[]) }
+    }
+
+    /// Makes a request of any kind. A read or write must come with exactly its length in `data`,
+    /// and other requests ignore `data`.
+    ///
+    /// # Safety
+    /// The memory must stay valid, and not be borrowed as a slice, until the request is
+    /// [`put`](Self::put) back. A lifetime cannot express that, since a device holds the request.
+    #[inline]
+    pub unsafe fn alloc_with_data(&mut self, command: Command, data: &[SegmentMut<'_>]) -> Io {
+        self.alloc_from_list(command, SegmentMut::read_only_list(data).iter().copied())
+    }
+
+    /// The fast path of [`alloc_with_data`](Self::alloc_with_data): a read or write of one whole
+    /// segment, whose length replaces that of the command.
+    ///
+    /// # Safety
+    /// As for `alloc_with_data`.
+    #[inline(always)]
+    pub unsafe fn alloc_contiguous(&mut self, command: Command, data: SegmentMut<'_>) -> Io {
+        self.fill_slot(Command { len_bytes: data.len() as u64, ..command }, data.read_only(), 1)
+    }
+
+    /// Makes a write of read-only memory.
+    ///
+    /// # Safety
+    /// The memory must stay valid until the request is [`put`](Self::put) back.
+    pub unsafe fn alloc_write(
+        &mut self,
+        offset_bytes: u64,
+        durable: bool,
+        data: &[SegmentRef<'_>],
+    ) -> Io {
+        let len_bytes = data.iter().map(|segment| segment.len() as u64).sum();
+        let command = Command { op: Op::Write, offset_bytes, len_bytes, durable };
+        self.alloc_from_list(command, data.iter().copied())
+    }
+
+    /// Makes a request that shares the data of `parent`, from `skip_bytes` on. The child of a write
+    /// cannot be a read, since the data of a write may be read-only.
+    ///
+    /// # Safety
+    /// The parent must not complete until the child is [`put`](Self::put) back.
+    #[inline]
+    pub unsafe fn alloc_child(&mut self, command: Command, parent: &Io, skip_bytes: u64) -> Io {
+        assert!(command.op != Op::Read || parent.op() == Op::Read);
+        let data = dma::window(parent.data(), skip_bytes as usize, command.len_bytes as usize);
+        self.alloc_from_list(command, data)
+    }
+
+    /// To be removed: use `alloc` or `alloc_with_data`.
     #[inline]
     pub fn get(&mut self, command: Command, data: &Scatter<'_>) -> Io {
-        let has_data = matches!(command.op, Op::Read | Op::Write);
-        assert!(!has_data || data.len() as u64 == command.len_bytes);
-        let segments = if has_data { data.segments() } else { &[] };
-        let data = match segments {
-            [only] => *only,
-            _ => self.write_list(self.next_index(), segments),
-        };
-        self.make(command, data, segments.len() as u16)
+        // SAFETY: whoever made the segments keeps their memory valid.
+        unsafe { self.alloc_with_data(command, data.segments()) }
     }
 
-    /// The same for a read or write of one whole segment.
+    /// To be removed: use `alloc_contiguous`.
     #[inline(always)]
     pub fn get_plain(&mut self, command: Command, data: Segment) -> Io {
-        self.make(Command { len_bytes: data.len() as u64, ..command }, data, 1)
+        // SAFETY: whoever made the segment keeps its memory valid.
+        unsafe { self.alloc_contiguous(command, data) }
+    }
+
+    #[inline]
+    fn alloc_from_list<'a>(
+        &mut self,
+        command: Command,
+        mut segments: impl Iterator<Item = SegmentRef<'a>>,
+    ) -> Io {
+        if !matches!(command.op, Op::Read | Op::Write) {
+            return self.fill_slot(command, SegmentRef::EMPTY, 0);
+        }
+        let (data, count, len_bytes) = match (segments.next(), segments.next()) {
+            (None, _) => (SegmentRef::EMPTY, 0, 0),
+            (Some(only), None) => (only, 1, only.len()),
+            (Some(first), Some(second)) => {
+                self.write_list([first, second].into_iter().chain(segments))
+            }
+        };
+        assert!(len_bytes as u64 == command.len_bytes);
+        self.fill_slot(command, data, count)
     }
 
     #[inline(always)]
-    fn make(&mut self, command: Command, data: Segment, segment_count: u16) -> Io {
+    fn fill_slot(&mut self, command: Command, data: SegmentRef<'_>, segment_count: u16) -> Io {
+        // SAFETY: only `Io::data` lends the segment out, and the caller of the `alloc` function keeps
+        // the memory valid for as long as the `Io` exists.
+        let data = unsafe { data.detach() };
         let Command { op, offset_bytes, len_bytes, durable } = command;
         let index = self.free.pop().expect("room was checked before the request was fetched");
         let slot = Slot {
@@ -456,15 +571,22 @@ impl IoPool {
         }
     }
 
-    fn write_list(&mut self, index: usize, segments: &[Segment]) -> Segment {
-        assert!(segments.len() <= MAX_SEGMENTS);
-        // SAFETY: this part of the mapping is the free slot's own, is large enough, and stays
-        // mapped while the request is out.
-        unsafe {
-            let list = self.lists.as_ptr().add(index * Self::LIST_BYTES);
-            ptr::copy_nonoverlapping(segments.as_ptr(), list.cast(), segments.len());
-            Segment::new(list, size_of_val(segments))
-        }
+    /// Copies segments to the list of the next free slot. Returns the memory of that list, the
+    /// number of segments and their total length.
+    fn write_list<'a>(
+        &mut self,
+        segments: impl Iterator<Item = SegmentRef<'a>>,
+    ) -> (SegmentRef<'a>, u16, usize) {
+        let list = self.lists.as_ptr().wrapping_add(self.next_index() * Self::LIST_BYTES);
+        let (mut count, mut len_bytes) = (0, 0);
+        segments.for_each(|segment| {
+            assert!(count < MAX_SEGMENTS);
+            // SAFETY: the slot is free, so nobody uses its list, which has room for this entry.
+            unsafe { list.cast::<SegmentRef<'a>>().add(count).write(segment) };
+            (count, len_bytes) = (count + 1, len_bytes + segment.len());
+        });
+        // SAFETY: the list stays mapped while the request is in flight.
+        (unsafe { SegmentRef::new(list, Self::LIST_BYTES) }, count as u16, len_bytes)
     }
 
     /// Takes a finished request back.

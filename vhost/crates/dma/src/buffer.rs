@@ -2,7 +2,7 @@
 
 use crate::eal::{self, Memory};
 use crate::iommu::{Exposure, Iova};
-use crate::{Error, Mapping, Segment};
+use crate::{Error, Mapping, Segment, SegmentMut};
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
@@ -59,6 +59,18 @@ impl Buffer {
         Exposure::once(&self.exposure, unsafe { self.segment() })
     }
 
+    /// A writable segment of a buffer that is shared. With exclusive access, the safe way is
+    /// `SegmentMut::from(&mut buffer[..])`.
+    ///
+    /// # Safety
+    /// The buffer must not be borrowed as a slice while the segment is written.
+    pub unsafe fn as_segment(&self) -> SegmentMut<'_> {
+        // SAFETY: the range stays allocated while `self` is borrowed, and the caller makes no slice.
+        unsafe { SegmentMut::new(self.base, self.len_bytes) }
+    }
+
+    /// To be removed: use `as_segment`.
+    ///
     /// # Safety
     /// The buffer must outlive every use of the segment, and must not be borrowed as a slice
     /// while the segment is written through.

@@ -5,7 +5,7 @@
 //! address bits could not hold.
 
 use crate::vfio::Container;
-use crate::{Error, Segment};
+use crate::{Error, Segment, segment};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -33,7 +33,7 @@ pub(crate) struct Region {
 
 impl Region {
     #[inline]
-    fn translate(self, segment: Segment) -> Option<Iova> {
+    fn translate<A: Copy>(self, segment: segment::Segment<'_, A>) -> Option<Iova> {
         let offset = segment.as_ptr().addr().wrapping_sub(self.host.as_ptr().addr());
         self.host.get(offset, segment.len()).map(|_| Iova(self.iova + offset as u64))
     }
@@ -170,12 +170,12 @@ impl View {
 
     /// `None` unless all of the segment is exposed.
     #[inline]
-    pub fn translate(&mut self, segment: Segment) -> Option<Iova> {
-        self.last.translate(segment).or_else(|| self.search(segment))
+    pub fn translate<A: Copy>(&mut self, segment: segment::Segment<'_, A>) -> Option<Iova> {
+        self.last.translate(segment).or_else(|| self.search(segment.read_only()))
     }
 
     #[inline(never)]
-    fn search(&mut self, segment: Segment) -> Option<Iova> {
+    fn search(&mut self, segment: crate::SegmentRef<'_>) -> Option<Iova> {
         let after = self.regions.partition_point(|region| region.host.as_ptr() <= segment.as_ptr());
         self.last = self.regions[after.checked_sub(1)?];
         self.last.translate(segment)

@@ -7,13 +7,20 @@ pub mod eal;
 mod fault;
 pub mod iommu;
 mod mapping;
+mod prefetch;
+mod scatter;
 mod segment;
 pub mod vfio;
 
 pub use buffer::Buffer;
 pub use canary::Canary;
 pub use mapping::Mapping;
-pub use segment::{Scatter, Segment, copy_in, copy_out, prefetch, prefetch_for_write, window};
+pub use prefetch::{prefetch, prefetch_for_write};
+pub use scatter::{Scatter, copy_in, copy_out, window};
+pub use segment::{SegmentMut, SegmentRef};
+
+/// To be removed: use [`SegmentRef`] or [`SegmentMut`].
+pub type Segment = SegmentMut<'static>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
