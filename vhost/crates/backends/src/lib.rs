@@ -12,8 +12,11 @@ pub mod rbd;
 mod slow_lane;
 pub mod uring;
 
-use bdev::Bdev;
+use bdev::{Bdev, Kind};
 use serde_json::{Value, json};
+
+/// The kinds whose RPC methods the control plane generates.
+pub const KINDS: &[Kind] = &[];
 
 /// The parameters that make a bdev with no backing store again.
 fn sized_config(bdev: &Bdev) -> Value {

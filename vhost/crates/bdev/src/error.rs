@@ -33,6 +33,9 @@ pub enum Error {
          first {size_bytes}"
     )]
     BadCopyRange { range_bytes: Range<u64>, block_bytes: u64, size_bytes: u64 },
+    /// The parameters of a [`Kind`](crate::Kind)'s method do not decode.
+    #[error(transparent)]
+    BadParams(#[from] serde_json::Error),
     // TEMPORARY
     #[error("{0}")]
     Invalid(String),
@@ -72,6 +75,7 @@ impl Error {
             | Self::BadSplitCount { .. }
             | Self::TooSmallToSplit { .. }
             | Self::BadCopyRange { .. }
+            | Self::BadParams(_)
             | Self::Invalid(_) => libc::EINVAL,
             Self::Backend { errno, .. } => *errno,
             Self::Os { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),

@@ -11,6 +11,7 @@ mod error;
 mod full;
 mod inbox;
 mod io;
+mod kind;
 pub mod limits;
 mod queue;
 mod registry;
@@ -30,5 +31,6 @@ pub use full::{
 };
 pub use inbox::Tap;
 pub use io::*;
+pub use kind::Kind;
 pub use queue::{Engine, Queue, Route, polled};
 pub use registry::Registry;
