@@ -22,6 +22,13 @@ impl CpuSet {
         Self((0..MAX_CORES).filter(|&core| set.is_set(core)).collect())
     }
 
+    /// Confines the calling thread, and the threads that it starts from now on, to these cores.
+    pub fn pin_current_thread(&self) -> std::io::Result<()> {
+        let mut set = rustix::thread::CpuSet::new();
+        self.iter().for_each(|core| set.set(core));
+        Ok(rustix::thread::sched_setaffinity(None, &set)?)
+    }
+
     pub fn first(&self) -> usize {
         *self.0.first().expect("never empty")
     }

@@ -3,6 +3,7 @@
 //! A poller belongs to one reactor and shares nothing with the others. It is polled while it has
 //! work and sleeps on its descriptors when it has none, so an idle one costs nothing.
 
+pub mod blocking;
 mod calls;
 pub mod clock;
 mod cpuset;

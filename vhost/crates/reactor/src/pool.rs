@@ -74,9 +74,7 @@ impl Handle {
         let held = (shared.clone(), doorbell.clone());
         std::thread::Builder::new().name(format!("reactor_{core}")).spawn(move || {
             let (shared, _doorbell) = held;
-            let mut set = rustix::thread::CpuSet::new();
-            set.set(core);
-            let pinned = rustix::thread::sched_setaffinity(None, &set).map_err(io::Error::from);
+            let pinned = CpuSet::single(core).pin_current_thread();
             match pinned.and_then(|()| Local::install(epoll)) {
                 Err(error) => drop(report.send(Err(error))),
                 Ok(local) => {
@@ -162,6 +160,7 @@ impl Pool {
     pub fn start(cores: &CpuSet, on_start: fn()) -> Result<Self, Error> {
         cores.check_within(&CpuSet::allowed())?;
         crate::watchdog::start();
+        crate::blocking::start(Some(cores));
         let reactors = cores.iter().map(|core| Handle::start(core, on_start));
         Ok(Self { cores: cores.clone(), reactors: reactors.collect::<io::Result<_>>()? })
     }
