@@ -10,8 +10,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from penstock import images, paths, processes
 from penstock.errors import PenstockError
+from penstock.util import paths, processes
+from penstock.vm import guest_image
 
 RECIPE = Path(__file__).resolve().parent
 BASE = RECIPE / "base"
@@ -20,21 +21,23 @@ NAME = "penstock-appliance"
 
 def ensure_base() -> Path:
     """The tar file of Debian with the appliance's packages, built first if need be."""
-    folder = paths.cache_dir() / f"appliance-{images.recipe_hash(BASE)}"
+    folder = paths.cache_dir() / f"appliance-{guest_image.recipe_hash(BASE)}"
     tar = folder / "root.tar"
 
     def build(scratch: Path, log: Path) -> None:
         print("Building the appliance's Debian base (once; a few minutes)", flush=True)
-        images.bootstrap(BASE, scratch, log, left_out=(BASE / "left-out.txt").read_text().split())
+        guest_image.bootstrap(
+            BASE, scratch, log, left_out=(BASE / "left-out.txt").read_text().split()
+        )
 
-    images.build_once(folder, build, "appliance-build", done=tar.exists)
+    guest_image.build_once(folder, build, "appliance-build", done=tar.exists)
     return tar
 
 
 def ensure_cached() -> tuple[Path, Path]:
     """The base and the guest image's folder, which need no program of ours."""
     with ThreadPoolExecutor() as pool:
-        guest = pool.submit(images.ensure, progress=print)
+        guest = pool.submit(guest_image.ensure, progress=print)
         return ensure_base(), guest.result().folder
 
 
@@ -50,7 +53,7 @@ def build_image(deb: Path, output: Path) -> list[Path]:
     with tempfile.TemporaryDirectory(dir=output) as scratch:
         raw, qcow2 = (Path(scratch, f"{NAME}.{kind}") for kind in ("raw", "qcow2"))
         inputs = (base, deb, guest)
-        images.run_step([*unshare, "sh", RECIPE / "assemble.sh", *inputs, raw], log)
+        guest_image.run_step([*unshare, "sh", RECIPE / "assemble.sh", *inputs, raw], log)
         processes.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, qcow2)
         for file in (raw, qcow2):
             # ext4 writes a file out at once if it is renamed over another.

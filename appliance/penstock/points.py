@@ -9,9 +9,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from penstock import histograms, units
-from penstock.histograms import Histogram
 from penstock.results import BdevCase, Case, Results
+from penstock.util import histograms, units
+from penstock.util.histograms import Histogram
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")

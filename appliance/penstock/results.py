@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from penstock import histograms, units
 from penstock.errors import PenstockError
-from penstock.histograms import Histogram
-from penstock.host import Accel
+from penstock.host.facts import Accel
 from penstock.specs import LimitSpec, Plan, PlanName, Stack
+from penstock.util import histograms, units
+from penstock.util.histograms import Histogram
 
 FILE_NAME = "results.json"
 

@@ -18,8 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from penstock import pci, units
-from penstock.hosts import names as host_names
+from penstock.host import pci
+from penstock.util import host_names, units
 
 Bus = Literal["blk", "scsi"]
 Stack = Literal[

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from penstock import processes
-from penstock.daemons import Daemon
 from penstock.errors import PenstockError
-from penstock.processes import accepts_connections as accepts_connections
+from penstock.util import processes
+from penstock.util.daemons import Daemon
+from penstock.util.processes import accepts_connections as accepts_connections
 
 DEFAULT_RPC_SOCKET = Path("/run/penstock/rpc.sock")
 LOG_NAME = "penstockd.log"

@@ -12,26 +12,18 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from penstock import (
-    disks,
-    fio,
-    fleets,
-    histograms,
-    host,
-    limit_values,
-    limits,
-    plans,
-    processes,
-    target_limits,
-    units,
-)
-from penstock.bdev_plans import commands, workspace
-from penstock.disks import Disk
 from penstock.errors import PenstockError
-from penstock.fleets import Fleet
+from penstock.fleets import lifecycle, limits
+from penstock.fleets.lifecycle import Fleet
+from penstock.host import facts, workspace
+from penstock.load import commands, fio
+from penstock.plans import loader
 from penstock.results import Sample
 from penstock.specs import Backend, Bus, FleetSpec, LimitSpec, LoadSpec, Spec, TargetSpec
+from penstock.storage import disks, limit_values, qos
+from penstock.storage.disks import Disk
 from penstock.target import RunningTarget, running_target
+from penstock.util import histograms, processes, units
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
@@ -80,12 +72,12 @@ class TargetUnderTest:
 
     def limit(self, disk: str, **limit: object) -> None:
         """Change a disk's limits. The keys are the flags of `penstock limit set disk`."""
-        changes = _changes(limit, target_limits.DISK_KEYS)
-        target_limits.set_disk(self.client, disks.find(self.client, disk), changes)
+        changes = _changes(limit, qos.DISK_KEYS)
+        qos.set_disk(self.client, disks.find(self.client, disk), changes)
 
     def group(self, name: str, **limit: object) -> None:
         """Make or change a group. The keys are the flags of `penstock limit set group`."""
-        target_limits.set_group(self.client, name, _changes(limit, target_limits.GROUP_KEYS))
+        qos.set_group(self.client, name, _changes(limit, qos.GROUP_KEYS))
 
     def load(self, *names: str, **keys: object) -> dict[str, Figures]:
         """Load these disks, or all, at once with `penstock-perf`. The keys are those of [load]."""
@@ -95,7 +87,7 @@ class TargetUnderTest:
             raise PenstockError("the target has no disk to load; make one with target.disk(NAME)")
         chosen.sort(key=lambda disk: disk.bus)  # The report has blk before scsi.
         flags = commands.perf_load(
-            load.pattern[0], load.block_size, load.queue_depth[0], host.usable_cores()[-1:]
+            load.pattern[0], load.block_size, load.queue_depth[0], facts.usable_cores()[-1:]
         )
         flags += ["-t", str(load.runtime), "--ramp", str(load.ramp)]
         if load.pattern[0] in ("rw", "randrw"):
@@ -123,7 +115,7 @@ def own_target(cores: int = 1) -> Iterator[TargetUnderTest]:
     with (
         workspace.opened() as space,
         running_target(
-            space.folder, cores=host.choose_target_cores(cores), extra_args=["--no-pci"]
+            space.folder, cores=facts.choose_target_cores(cores), extra_args=["--no-pci"]
         ) as running,
     ):
         space.adopt(running.process.pid)
@@ -193,7 +185,7 @@ class SharedFleet:
         else:
             self.close()
             name = f"test-{secrets.token_hex(3)}"
-            fleet = self._held.enter_context(fleets.running_fleet(name, *wanted))
+            fleet = self._held.enter_context(lifecycle.running_fleet(name, *wanted))
             self._current = wanted, FleetUnderTest(fleet)
         return self._current[1]
 
@@ -208,7 +200,7 @@ def _spec(model: type[SpecT], keys: Mapping[str, object]) -> SpecT:
     try:
         return model.model_validate(keys)
     except ValidationError as error:
-        key, cause = plans.explain(error.errors()[0])
+        key, cause = loader.explain(error.errors()[0])
         raise PenstockError(f"{'.'.join(key)}: {cause}") from error
 
 

@@ -103,7 +103,7 @@ def through_kernel(path, steps):
 
 def in_guest(domain, script):
     """Run a script in one of the appliance's own guests."""
-    from penstock import guests, hypervisor
+    from penstock.vm import guests, hypervisor
 
     found = hypervisor.connect("qemu:///system").lookupByName(domain)
     return guests.Guest(found, Path(os.devnull)).shell(script, timeout_s=3000)
@@ -125,7 +125,7 @@ def is_done(job):
 
 def nvme(verb, address):
     """What `penstock nvme bind` or `release` calls, without the command's start-up."""
-    from penstock import nvme
+    from penstock.host import nvme
 
     getattr(nvme, verb)(address)
 

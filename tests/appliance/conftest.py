@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .linux import Linux
 from .machine import Machine

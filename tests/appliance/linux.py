@@ -12,7 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from penstock import images, processes
+from penstock.util import processes
+from penstock.vm import guest_image
 
 from .machine import AGENT_PORT, DEADLINE_S, EMULATED, HERE, Vm
 
@@ -40,7 +41,7 @@ def debians_files():
     def unpack(scratch, _log):
         processes.run("tar", "-xf", base, "-C", scratch, "--wildcards", *FROM_BASE)
 
-    images.build_once(folder, unpack, "linux-build", done=folder.exists)
+    guest_image.build_once(folder, unpack, "linux-build", done=folder.exists)
     return folder
 
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import processes
+from penstock.util import processes
 
 HERE = Path(__file__).resolve().parent
 IMAGES = HERE.parents[1] / "build/appliance"

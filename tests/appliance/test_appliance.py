@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .machine import DISK_GIB, IMAGES, MIB, AgentError, Drive, wait_for
 

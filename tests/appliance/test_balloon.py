@@ -13,7 +13,7 @@ from xml.sax.saxutils import escape
 
 import pytest
 
-from penstock import images
+from penstock.vm import guest_image
 
 from .machine import Drive, wait_for
 
@@ -135,8 +135,10 @@ def test_guest_without_a_balloon_is_not_copied_before_or_after_an_upgrade(machin
 
 
 def test_guest_that_gained_a_balloon_verifies_its_data_unless_pinning_is_forced(machine):
-    image = images.Image(Path(machine.sh("ls -d /var/cache/penstock/guest-*").strip()))
-    words = f'{images.EMULATED_COMMAND_LINE.replace(" rw ", " ro ")} init=/bin/sh -- -c "{SCRIPT}"'
+    image = guest_image.Image(Path(machine.sh("ls -d /var/cache/penstock/guest-*").strip()))
+    words = (
+        f'{guest_image.EMULATED_COMMAND_LINE.replace(" rw ", " ro ")} init=/bin/sh -- -c "{SCRIPT}"'
+    )
     start_guest(
         machine,
         "<memballoon model='virtio' freePageReporting='on'/>",

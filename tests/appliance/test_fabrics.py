@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .linux import ADDRESS, ENGINE
 from .machine import HERE, MIB, AgentError, wait_for

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .machine import Drive, wait_for
 

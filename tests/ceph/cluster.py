@@ -13,7 +13,7 @@ import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from penstock import processes
+from penstock.util import processes
 
 # Ceph's bindings come only as the distribution's packages, which a virtual environment hides.
 sys.path.append("/usr/lib/python3/dist-packages")

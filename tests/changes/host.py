@@ -9,9 +9,9 @@ import xml.etree.ElementTree as ET
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from penstock import domains
 from penstock.errors import PenstockError
 from penstock.target import start_target
+from penstock.vm import domains
 
 from ..harness.mock_libvirt import MockLibvirt, definition
 from ..target.mock_guest.blk import Blk

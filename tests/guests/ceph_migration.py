@@ -1,7 +1,8 @@
 """A real guest on a real Ceph cluster. `make test-ceph` runs it; pytest does not."""
 
-from penstock import attachments, disks
-from penstock.units import MIB
+from penstock.storage import disks
+from penstock.util.units import MIB
+from penstock.vm import attachments
 
 from ..ceph.cluster import POOL, USER, Cluster
 from .lab import Machine, Site, wait_until

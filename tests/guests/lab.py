@@ -9,21 +9,14 @@ import uuid
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from penstock import (
-    attachments,
-    disks,
-    guests,
-    hypervisor,
-    images,
-    processes,
-    seeds,
-    storage,
-    volumes,
-)
-from penstock.daemons import Daemon
-from penstock.guests import Guest
+from penstock.storage import disks, volumes
+from penstock.storage import files as storage
 from penstock.target import start_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.daemons import Daemon
+from penstock.util.units import MIB
+from penstock.vm import attachments, guest_image, guests, hypervisor, seeds
+from penstock.vm.guests import Guest
 
 from ..harness.waiting import wait_until
 
@@ -58,9 +51,9 @@ def write_boot_disk(disk):
     It has no partition table. An MBR reads the next boot sector over its own code, and TCG
     goes on running the old code, since it cannot see another process write to guest memory.
     """
-    image, menu = images.ensure(), disk.with_name("syslinux.cfg")
+    image, menu = guest_image.ensure(), disk.with_name("syslinux.cfg")
     menu.write_text(
-        f"DEFAULT kernel initrd=initrd {images.EMULATED_COMMAND_LINE} init_on_alloc=1\n"
+        f"DEFAULT kernel initrd=initrd {guest_image.EMULATED_COMMAND_LINE} init_on_alloc=1\n"
     )
     processes.run("mkfs.vfat", "-C", disk, "32768")
     processes.run("mcopy", "-i", disk, image.kernel, image.initrd, menu, "::")
@@ -73,7 +66,7 @@ def write_root_disk(disk):
     stand_in.write_text(f"#!/bin/sh\n: >{seeds.READY_FILE}\n")
     stand_in.chmod(0o755)
     commands.write_text(f"cd /usr/bin\nrm cloud-init\nwrite {stand_in} cloud-init\n")
-    processes.run("cp", "--sparse=always", images.ensure().root, disk)
+    processes.run("cp", "--sparse=always", guest_image.ensure().root, disk)
     processes.run("debugfs", "-w", "-f", commands, disk)
 
 

@@ -5,8 +5,8 @@ import re
 from contextlib import contextmanager
 from pathlib import Path
 
-from penstock import disks
-from penstock.units import MIB
+from penstock.storage import disks
+from penstock.util.units import MIB
 
 from . import page_reader
 from .lab import BUSES, DISK_BYTES, wait_until

@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from penstock import signatures, storage
+from penstock.host import signatures
 from penstock.specs import TargetSpec
+from penstock.storage import files
 
 from .stack_checks import DISK_BYTES, check_stack
 
@@ -14,7 +15,7 @@ from .stack_checks import DISK_BYTES, check_stack
 @pytest.mark.parametrize("bus", ["blk", "scsi"])
 def test_spdk_serves_a_guest_and_leaves_no_pool_behind(verify, leftovers, tmp_path, bus, kind):
     assert os.environ.get("SPDK_DIR"), "name a built SPDK tree with SPDK_DIR="
-    storage.create_file(drive := tmp_path / "drive", 2 * DISK_BYTES)
+    files.create_file(drive := tmp_path / "drive", 2 * DISK_BYTES)
     target_spec = TargetSpec(spdk_dir=os.environ["SPDK_DIR"], path=drive)
 
     assert "SPDK" in check_stack(f"spdk/{bus}/{kind}", target_spec, verify, leftovers)

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from penstock import fleets, host_cgroups
+from penstock.fleets import lifecycle
+from penstock.host import cgroups
 from penstock.specs import FleetSpec
 
 DISK_BYTES = 32 << 20
@@ -12,7 +13,7 @@ DISK_BYTES = 32 << 20
 def check_stack(stack, target_spec, verify, leftovers, *, counts=True, **keys):
     """One guest writes its disk and reads it back, and nothing is left. Returns the versions."""
     spec = FleetSpec(stack=stack, disk_size=DISK_BYTES, **{"setup": "agent"} | keys)
-    with fleets.running_fleet("stack", spec, target_spec) as fleet:
+    with lifecycle.running_fleet("stack", spec, target_spec) as fleet:
         state, (guest,), (member,) = fleet.state, fleet.guests, fleet.state.members
         disk = guest.find_disk(member.serial)
         assert disk.path.startswith("/dev/sd" if "scsi" in stack else "/dev/vd")
@@ -31,10 +32,10 @@ def check_stack(stack, target_spec, verify, leftovers, *, counts=True, **keys):
             assert before is None
         assert fleet.target_cpu_s() > before_s
         threads = [worker.pid for worker in state.workers]
-        if server := fleets.server_of(state):
+        if server := lifecycle.server_of(state):
             threads = [int(task.name) for task in Path(f"/proc/{server.pid}/task").iterdir()]
         assert set(state.target_cores) in [os.sched_getaffinity(thread) for thread in threads]
-        limit = host_cgroups.show(state.cgroup)
+        limit = cgroups.show(state.cgroup)
         assert (limit and limit.cpu_percent) == target_spec.cpu_limit
         fleet.check_alive()
         versions = fleet.versions()

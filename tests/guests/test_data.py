@@ -14,11 +14,14 @@ from pathlib import Path
 
 import pytest
 
-from penstock import attachments, cgroups, disks, fleets, host, storage
-from penstock.guests import Guest, GuestError
+from penstock.fleets import lifecycle
+from penstock.host import facts
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.storage import disks, files
 from penstock.target import running_target
-from penstock.units import KIB, MIB
+from penstock.util.units import KIB, MIB
+from penstock.vm import attachments, guest_limits
+from penstock.vm.guests import Guest, GuestError
 
 from .lab import BUSES, DISK_BYTES
 
@@ -35,7 +38,7 @@ def hugepages_reserved(needed_bytes):
         sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
         subprocess.run([*sudo, "/sbin/sysctl", "-q", f"vm.nr_hugepages={pages}"], check=True)
 
-    missing = (needed_bytes - host.free_hugepage_bytes()) // host.HUGEPAGE_BYTES
+    missing = (needed_bytes - facts.free_hugepage_bytes()) // facts.HUGEPAGE_BYTES
     if missing <= 0:
         yield
         return
@@ -51,9 +54,9 @@ def hugepages_reserved(needed_bytes):
 def target(state_dir):
     """It has two splits of one file: the first for blk, and the second for the fleet."""
     file = state_dir / "drive.raw"
-    storage.create_file(file, len(BUSES) * DISK_BYTES)
+    files.create_file(file, len(BUSES) * DISK_BYTES)
     with running_target(state_dir) as target:
-        storage.create_bdev(target.client, "drive", "aio", 512, file)
+        files.create_bdev(target.client, "drive", "aio", 512, file)
         target.client.call("bdev_split_create", base_bdev="drive", split_count=len(BUSES))
         yield target
 
@@ -70,7 +73,7 @@ def fleet(target, state_dir):
     mine = disks.list_disks(client)
     before = client.bdevs().keys(), client.controllers().keys()
     users = TargetSpec(rpc_socket=client.rpc_socket, bdev="drivep1")
-    with hugepages_reserved(SPEC.memory), fleets.running_fleet("data", SPEC, users) as fleet:
+    with hugepages_reserved(SPEC.memory), lifecycle.running_fleet("data", SPEC, users) as fleet:
         for disk in mine:
             assert attachments.attach(client, fleet.connection, disk.name, "data-0")
         yield fleet
@@ -217,13 +220,15 @@ def test_ext4_is_filled_trimmed_remounted_and_checks_clean(vm):
 def test_limit_reads_back_and_can_be_lifted(fleet):
     guest = fleet.guests[0]
     disk = guest.find_disk(fleet.state.members[0].disk)
-    cgroups.create(guest)
+    guest_limits.create(guest)
 
-    cgroups.set_iops_limit(guest, disk, 1234)
-    assert "riops=1234 wiops=1234" in guest.run("cat", f"/sys/fs/cgroup/{cgroups.GROUP}/io.max")
+    guest_limits.set_iops_limit(guest, disk, 1234)
+    assert "riops=1234 wiops=1234" in guest.run(
+        "cat", f"/sys/fs/cgroup/{guest_limits.GROUP}/io.max"
+    )
 
-    cgroups.set_iops_limit(guest, disk, None)
-    assert cgroups.iops_limits(guest, disk) == (None, None)
+    guest_limits.set_iops_limit(guest, disk, None)
+    assert guest_limits.iops_limits(guest, disk) == (None, None)
 
 
 def test_failed_command_names_the_guest_and_shows_its_output(fleet):

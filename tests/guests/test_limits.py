@@ -5,10 +5,12 @@ import time
 
 import pytest
 
-from penstock import cgroups, fio, fleets, limits
-from penstock.guests import GuestError
+from penstock.fleets import lifecycle, limits
+from penstock.load import fio
 from penstock.specs import FleetSpec, LimitSpec, LoadSpec, TargetSpec
-from penstock.units import KIB, MIB
+from penstock.util.units import KIB, MIB
+from penstock.vm import guest_limits
+from penstock.vm.guests import GuestError
 
 pytestmark = pytest.mark.slow
 
@@ -16,8 +18,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module", params=["v2", "v1"])
 def fleet(request, state_dir):
     spec = FleetSpec(cgroup=request.param, disk_size=64 * MIB)
-    with fleets.running_fleet("lab", spec, TargetSpec(backend="null")) as started:
-        assert cgroups.version(started.guests[0]) == request.param
+    with lifecycle.running_fleet("lab", spec, TargetSpec(backend="null")) as started:
+        assert guest_limits.version(started.guests[0]) == request.param
         yield started
 
 
@@ -63,7 +65,7 @@ def test_change_takes_effect_while_fio_runs(fleet, server, penstock):
     job = f"--name=long --filename={server.disk.path} --ioengine=libaio --direct=1 --thread"
     job += " --rw=randread --iodepth=16 --time_based --runtime=600"
     start = '"$@" >/dev/null 2>&1 & echo $!'
-    pid = server.guest.shell(start, *cgroups.inside("fio", *job.split())).strip()
+    pid = server.guest.shell(start, *guest_limits.inside("fio", *job.split())).strip()
     try:
         penstock("limit", "set", "vm", "lab-0", "--iops", "50")
         await_iops(fleet, 45, 55)
@@ -82,7 +84,7 @@ def test_change_takes_effect_while_fio_runs(fleet, server, penstock):
 
 
 def test_limit_that_the_kernel_cannot_hold_is_refused(server):
-    cgroups.set_iops_limit(server.guest, server.disk, 70)
+    guest_limits.set_iops_limit(server.guest, server.disk, 70)
     with pytest.raises(GuestError, match="choose from 2"):
-        cgroups.set_iops_limit(server.guest, server.disk, 1)
-    assert cgroups.iops_limits(server.guest, server.disk) == (70, 70)
+        guest_limits.set_iops_limit(server.guest, server.disk, 1)
+    assert guest_limits.iops_limits(server.guest, server.disk) == (70, 70)

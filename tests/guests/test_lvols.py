@@ -6,10 +6,12 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from penstock import disks, fleets, freezing, guests, pools, snapshots
-from penstock.guests import GuestError
+from penstock.fleets import lifecycle
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.units import MIB
+from penstock.storage import disks, pools, snapshots
+from penstock.util.units import MIB
+from penstock.vm import freezing, guests
+from penstock.vm.guests import GuestError
 
 from .lab import wait_until
 
@@ -19,10 +21,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def fleet(state_dir):
     spec = FleetSpec(stack="scsi/lvol", thin=True, boot="clone", disk_size="64MiB")
-    running = fleets.up("lvol", spec, TargetSpec(), keep=False)
+    running = lifecycle.up("lvol", spec, TargetSpec(), keep=False)
     yield running
     # The tests leave disks and snapshots of their own in the fleet's pool.
-    fleets.down(running.state, force=True)
+    lifecycle.down(running.state, force=True)
 
 
 @pytest.fixture

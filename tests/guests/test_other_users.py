@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from penstock import fleets, testing
+from penstock import testing
+from penstock.fleets import lifecycle
 from penstock.specs import FleetSpec, TargetSpec
 
 pytestmark = pytest.mark.slow
@@ -46,7 +47,7 @@ def reached_by(user, places):
 def test_no_other_user_reaches_fio_or_any_other_listener_of_a_fleet():
     assert os.geteuid() == 0, "this test changes user, so run it as root"
     spec = FleetSpec(setup="agent")
-    with fleets.running_fleet("own", spec, TargetSpec(backend="null")) as fleet:
+    with lifecycle.running_fleet("own", spec, TargetSpec(backend="null")) as fleet:
         loaded = testing.FleetUnderTest(fleet)
         assert loaded.load(runtime=1)["own-0"].iops > 0
         places = listeners_of(fleet.state)

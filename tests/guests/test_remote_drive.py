@@ -4,8 +4,9 @@ import signal
 
 import pytest
 
-from penstock import attachments, volumes
-from penstock.units import MIB
+from penstock.storage import volumes
+from penstock.util.units import MIB
+from penstock.vm import attachments
 
 from ..target.remotes import Far, Relay, attach, await_all_paths, controller, current_port
 from .lab import Machine, wait_until

@@ -14,9 +14,11 @@ from pathlib import Path
 import libvirt
 import pytest
 
-from penstock import fleet_state, fleets, hypervisor, images, processes
-from penstock.guests import GuestError
+from penstock.fleets import lifecycle
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.util import processes
+from penstock.vm import fleet_state, guest_image, hypervisor
+from penstock.vm.guests import GuestError
 
 
 @pytest.mark.quiet
@@ -46,12 +48,12 @@ def test_demo_holds_four_guests_to_their_limits_and_leaves_nothing(penstock, tmp
 
 
 def test_fio_of_another_version_is_named_before_any_guest_boots(penstock, tmp_path, leftovers):
-    image = images.ensure()
+    image = guest_image.ensure()
     fio = tmp_path / "fio"
     fio.write_text("#!/bin/sh\necho fio-9.99\n")
     fio.chmod(0o755)
     # This is the image that a host with that fio would build from the same Debian.
-    digest = images.recipe_hash(images.RECIPE, "fio-9.99\n")
+    digest = guest_image.recipe_hash(guest_image.RECIPE, "fio-9.99\n")
     (tmp_path / f"guest-{digest}").symlink_to(image.folder)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PENSTOCK_CACHE_DIR": str(tmp_path)}
 
@@ -67,10 +69,12 @@ def test_fio_of_another_version_is_named_before_any_guest_boots(penstock, tmp_pa
 @pytest.mark.slow
 def test_guest_whose_kernel_panics_is_named_with_its_console(monkeypatch, leftovers):
     for name in ("KERNEL_COMMAND_LINE", "EMULATED_COMMAND_LINE"):
-        monkeypatch.setattr(images, name, f"{getattr(images, name)} rdinit=/missing root=/dev/none")
+        monkeypatch.setattr(
+            guest_image, name, f"{getattr(guest_image, name)} rdinit=/missing root=/dev/none"
+        )
 
     with pytest.raises(GuestError) as failure:
-        fleets.up("broken", FleetSpec(), TargetSpec())
+        lifecycle.up("broken", FleetSpec(), TargetSpec())
 
     assert str(failure.value).startswith("broken-0 did not come up")
     assert "Unable to mount root" in str(failure.value).splitlines()[-1]
@@ -93,7 +97,7 @@ def booting(penstock_command, tmp_path):
     command = [penstock_command, "run", plan, "--output", tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         assert any("Booting" in line for line in run.stderr)
-        while fleets.statuses(fleet_state.load("cut")) != {"cut-0": "running"}:
+        while lifecycle.statuses(fleet_state.load("cut")) != {"cut-0": "running"}:
             assert run.poll() is None
             time.sleep(0.1)
         yield run

@@ -9,9 +9,11 @@ import time
 
 import pytest
 
-from penstock import disks, domains, guests, hypervisor, images, processes, seeds
+from penstock.storage import disks
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
+from penstock.vm import domains, guest_image, guests, hypervisor, seeds
 
 pytestmark = pytest.mark.slow
 
@@ -22,10 +24,10 @@ FLAGS = re.MULTILINE | re.DOTALL
 
 def quick_image(folder):
     """The image without cloud-init, which is most of its boot and has nothing to set up here."""
-    image, stand_in = images.ensure().share(folder), folder / "cloud-init"
+    image, stand_in = guest_image.ensure().share(folder), folder / "cloud-init"
     # It is a link to the cached file, which must not change.
     image.root.unlink()
-    processes.run("cp", "--sparse=always", "--preserve=mode", images.ensure().root, image.root)
+    processes.run("cp", "--sparse=always", "--preserve=mode", guest_image.ensure().root, image.root)
     stand_in.write_text(f"#!/bin/sh\n: >{seeds.READY_FILE}\n")
     stand_in.chmod(0o755)
     (folder / "edits").write_text(f"cd /usr/bin\nrm cloud-init\nwrite {stand_in} cloud-init\n")

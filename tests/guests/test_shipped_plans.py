@@ -6,7 +6,9 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from penstock import fleet_state, fleets, results
+from penstock import results
+from penstock.fleets import lifecycle
+from penstock.vm import fleet_state
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +105,7 @@ def test_vm_that_drops_out_fails_the_run_and_the_next_case_gets_a_new_fleet(
     command = [penstock_command, "run", plan, "--output", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
         assert any(b"Running randread" in line for line in run.stderr)
-        fleets.attach(fleet_state.load("drop")).guests[1].domain.destroy()
+        lifecycle.attach(fleet_state.load("drop")).guests[1].domain.destroy()
         rest = run.stderr.read().decode()
 
     assert run.returncode == 1

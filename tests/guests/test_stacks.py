@@ -13,10 +13,12 @@ import libvirt
 import libvirt_qemu
 import pytest
 
-from penstock import fleet_state, fleets, guests, host_cgroups
 from penstock.baselines.common import ask_qemu
-from penstock.domains import QEMU_DISK_ALIAS
+from penstock.fleets import lifecycle
+from penstock.host import cgroups
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.vm import fleet_state, guests
+from penstock.vm.domains import QEMU_DISK_ALIAS
 
 from .stack_checks import check_stack
 
@@ -41,7 +43,7 @@ def test_two_qemus_open_their_slices_of_one_file(monkeypatch, leftovers):
 
     monkeypatch.setattr(guests, "boot", start_paused)
     spec = FleetSpec(stack="qemu/virtio-blk", vms=2, disk_size="8MiB", setup="agent")
-    with fleets.running_fleet("two", spec, TargetSpec()) as fleet:
+    with lifecycle.running_fleet("two", spec, TargetSpec()) as fleet:
         for index, guest in enumerate(fleet.guests):
             write = f'qemu-io -d {QEMU_DISK_ALIAS}/virtio-backend "write -P {index + 1} 0 8M"'
             libvirt_qemu.qemuMonitorCommand(guest.domain, write, 1)
@@ -66,15 +68,15 @@ def test_qemu_that_crashes_in_firmware_is_started_once_more_and_no_more(monkeypa
     )
     monkeypatch.setattr(guests.Guest, "is_up", crash)
     with pytest.raises(guests.GuestError, match="stopped while it was booting"):
-        fleets.up("crash", FleetSpec(setup="agent"), TargetSpec(backend="null"))
+        lifecycle.up("crash", FleetSpec(setup="agent"), TargetSpec(backend="null"))
     assert len(crashes) == 2 and leftovers() == []
 
 
 def test_guest_without_cloud_init_has_cgroup_v1_and_is_set_up_again_after_a_reboot(leftovers):
     spec = FleetSpec(setup="agent", cgroup="v1")
-    with fleets.running_fleet("lean", spec, TargetSpec(backend="null", cpu_limit=30)) as fleet:
-        assert host_cgroups.show(fleet.state.cgroup).pids == [fleet.state.penstockd.pid]
-        (guest,) = fleets.attach(fleet.state).guests
+    with lifecycle.running_fleet("lean", spec, TargetSpec(backend="null", cpu_limit=30)) as fleet:
+        assert cgroups.show(fleet.state.cgroup).pids == [fleet.state.penstockd.pid]
+        (guest,) = lifecycle.attach(fleet.state).guests
         guest.reboot()
         assert guest.run("hostname") == "lean-0\n"
         assert guest.run("ls", "/sys/class/net") == "lo\n"
@@ -90,11 +92,11 @@ def test_killed_run_on_a_baseline_goes_with_the_next_command(penstock_command, l
         assert any("Booting" in line for line in run.stderr)
         run.send_signal(signal.SIGKILL)
     state = fleet_state.load("cut")
-    host_cgroups.confine(state.cgroup, state.baseline.pid, cpu_percent=50)
+    cgroups.confine(state.cgroup, state.baseline.pid, cpu_percent=50)
     # As if the kill had come between the daemon's start and the record of it.
     state.model_copy(update={"baseline": None}).save()
 
-    fleets.sweep()
+    lifecycle.sweep()
 
     assert not state.baseline.is_running() and leftovers() == []
     assert list(Path("/sys/fs/cgroup").glob(f"**/penstock-{state.cgroup}")) == []

@@ -12,11 +12,12 @@ from pathlib import Path
 import libvirt
 import pytest
 
-from penstock import attachments, disks, hypervisor, storage, volumes
 from penstock.errors import PenstockError
-from penstock.guests import GuestError
+from penstock.storage import disks, files, volumes
 from penstock.target import RpcError
-from penstock.units import MIB
+from penstock.util.units import MIB
+from penstock.vm import attachments, hypervisor
+from penstock.vm.guests import GuestError
 
 from .lab import BUSES, UNEVEN_US, Machine, Site, await_hang_ups, backported_qemu, wait_until
 from .loads import BLOCK_BYTES, Fio, reading_pages, verifying
@@ -280,7 +281,7 @@ def test_disks_in_use_are_not_deleted_and_qemu_is_killed_with_requests_in_flight
     slow_writes = dict.fromkeys(UNEVEN_US, 0)
     slow_writes |= dict.fromkeys(("avg_write_latency", "p99_write_latency"), 4_000_000)
     for bus, name in zip(BUSES, names, strict=True):
-        storage.create_bdev(target, f"under-{name}", "malloc", 512, 4 * MIB)
+        files.create_bdev(target, f"under-{name}", "malloc", 512, 4 * MIB)
         target.call("bdev_delay_create", name=name, base_bdev_name=f"under-{name}", **slow_writes)
         disks.export(target, name, name, bus=bus)
         attachments.attach(target, site.connection, name, machine.name)

@@ -6,9 +6,10 @@ import re
 import libvirt
 import pytest
 
-from penstock import disks, fleet_state
-from penstock.daemons import Daemon
+from penstock.storage import disks
 from penstock.target import Target
+from penstock.util.daemons import Daemon
+from penstock.vm import fleet_state
 
 from ..harness.mock_libvirt import definition
 from .lab import BUSES, Site, backported_qemu, wait_until

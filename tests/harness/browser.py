@@ -4,7 +4,7 @@ import json
 import subprocess
 from contextlib import contextmanager
 
-from penstock import processes
+from penstock.util import processes
 
 _FLAGS = (
     "--headless",

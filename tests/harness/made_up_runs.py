@@ -4,7 +4,6 @@ import itertools
 import random
 from datetime import UTC, datetime
 
-from penstock import histograms
 from penstock.results import (
     BdevCase,
     Capacity,
@@ -18,6 +17,7 @@ from penstock.results import (
     Trial,
 )
 from penstock.specs import LimitSpec, Plan
+from penstock.util import histograms
 
 
 def spread(mean_us):

@@ -7,7 +7,8 @@
 from contextlib import ExitStack, closing
 from xml.sax.saxutils import quoteattr
 
-from penstock import hypervisor, processes
+from penstock.util import processes
+from penstock.vm import hypervisor
 
 SHARED = "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>"
 AGENT = """<channel type='unix'><source mode='bind' path='/run/agent'/>

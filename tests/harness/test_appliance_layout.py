@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from penstock import disks, pools, storage, target
+from penstock import target
 from penstock.appliance import config, layout
 from penstock.appliance.drives import EMPTY, POOL
 from penstock.appliance.problems import Problems
+from penstock.storage import disks, files, pools
 
 USER_DATA = """#cloud-config
 penstock:
@@ -28,8 +29,8 @@ def booted(folder, state="state"):
     with target.running_target(folder, extra_args=flags) as running:
         for name in BOTH_EMPTY.keys() - running.client.bdevs().keys():
             if not (folder / name).exists():
-                storage.create_file(folder / name, 64 << 20)
-            storage.open_file(running.client, name, folder / name, readonly=False)
+                files.create_file(folder / name, 64 << 20)
+            files.open_file(running.client, name, folder / name, readonly=False)
         yield running
 
 

@@ -15,10 +15,11 @@ from pathlib import Path
 import libvirt
 import pytest
 
-from penstock import attachments, disks, freezing, pools, snapshots, volumes
 from penstock.errors import PenstockError
+from penstock.storage import disks, pools, snapshots, volumes
 from penstock.target import start_target
-from penstock.units import MIB
+from penstock.util.units import MIB
+from penstock.vm import attachments, freezing
 
 from ..target.rig import wait_until
 from .mock_libvirt import MockLibvirt, definition, is_frozen
@@ -27,7 +28,8 @@ from .mock_libvirt import MockLibvirt, definition, is_frozen
 SNAPSHOT_THAT_HANGS = """
 import sys
 from pathlib import Path
-from penstock import disks, freezing
+from penstock.storage import disks
+from penstock.vm import freezing
 from penstock.target import Target
 target, freezing.LIMIT_S = Target(Path(sys.argv[1])), float(sys.argv[4])
 with freezing.frozen(target, disks.find(target, sys.argv[2]), sys.argv[3]):

@@ -5,13 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from penstock import baselines, fleet_layout, fleets, processes, storage
+from penstock import baselines
 from penstock.baselines import slices
 from penstock.errors import PenstockError
-from penstock.fleet_state import Slice
+from penstock.fleets import layout, lifecycle
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.storage import files
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
+from penstock.vm.fleet_state import Slice
 
 
 @pytest.mark.parametrize(
@@ -30,30 +33,30 @@ from penstock.units import MIB
 )
 def test_fleet_that_cannot_run_is_refused_before_any_change(state_dir, fleet, target, message):
     with pytest.raises(PenstockError, match=message):
-        fleets.up("lab", FleetSpec(**fleet), TargetSpec(**target))
+        lifecycle.up("lab", FleetSpec(**fleet), TargetSpec(**target))
     assert list(state_dir.iterdir()) == []
 
 
 def test_baseline_refuses_a_path_that_holds_data(tmp_path):
-    storage.create_file(drive := tmp_path / "drive", 8 * MIB)
+    files.create_file(drive := tmp_path / "drive", 8 * MIB)
     processes.run("mkfs.vfat", drive)
     with pytest.raises(PenstockError, match=r"holds data \(vfat\)"):
-        fleets.check("lab", FleetSpec(stack="qsd/blk", disk_size="8M"), TargetSpec(path=drive))
+        lifecycle.check("lab", FleetSpec(stack="qsd/blk", disk_size="8M"), TargetSpec(path=drive))
 
 
 def test_baseline_refuses_a_path_that_a_target_serves_even_by_force(state_dir, tmp_path):
-    storage.create_file(drive := tmp_path / "drive", 8 * MIB)
+    files.create_file(drive := tmp_path / "drive", 8 * MIB)
     spec = FleetSpec(stack="qsd/blk", disk_size="8M")
     with running_target(state_dir) as running:
         running.client.call("bdev_aio_create", name="drive", filename=drive, block_size=512)
         with pytest.raises(PenstockError, match="is open in a target"):
-            fleets.check("lab", spec, TargetSpec(path=drive), force=True)
+            lifecycle.check("lab", spec, TargetSpec(path=drive), force=True)
 
 
 def test_storage_daemon_serves_slices_of_one_file_side_by_side(tmp_path):
-    storage.create_file(drive := tmp_path / "a, b", 3 * MIB)
+    files.create_file(drive := tmp_path / "a, b", 3 * MIB)
     spec, target_spec = FleetSpec(stack="qsd/blk", vms=2, disk_size="1M"), TargetSpec(path=drive)
-    state = fleet_layout.lay_out("lab", spec, target_spec, None)
+    state = layout.lay_out("lab", spec, target_spec, None)
     state.folder.mkdir()
     try:
         baselines.of(state).serve(state, spec, target_spec)
@@ -61,7 +64,7 @@ def test_storage_daemon_serves_slices_of_one_file_side_by_side(tmp_path):
         perf = str(processes.find_own_program("penstock-perf"))
         processes.run(perf, "vhost", "--blk", second, "-w", "verify", "-q", "4", "-t", "1")
     finally:
-        fleets.down(state)
+        lifecycle.down(state)
 
     data = drive.read_bytes()
     assert [any(data[n * MIB : (n + 1) * MIB]) for n in range(3)] == [False, True, False]
@@ -70,7 +73,7 @@ def test_storage_daemon_serves_slices_of_one_file_side_by_side(tmp_path):
 
 @pytest.fixture
 def file(tmp_path):
-    storage.create_file(tmp_path / "drive", 4 * MIB)
+    files.create_file(tmp_path / "drive", 4 * MIB)
     return tmp_path / "drive"
 
 
@@ -97,7 +100,7 @@ def test_slices_are_recorded_first_and_removed_from_the_record_alone(request, fi
     try:
         devices = slices.make_all(parts, save)
         for number, device in enumerate(devices, 1):
-            assert storage.size_of(device) == MIB
+            assert files.size_of(device) == MIB
             device.write_bytes(bytes([number]) * MIB)
     finally:
         for part in record:
@@ -117,11 +120,11 @@ def test_someone_elses_loop_device_is_neither_shared_nor_detached(file, whole_di
     parts[0].loop = whole_disk  # As if it had been free when we wrote it down.
     slices.remove(parts[0])
 
-    assert storage.size_of(whole_disk) == 4 * MIB
+    assert files.size_of(whole_disk) == 4 * MIB
 
 
 def test_reserved_port_is_kept_from_others_but_not_from_qemu():
-    with fleet_layout.reserved_ports(1) as (port,):
+    with layout.reserved_ports(1) as (port,):
         with socket.socket() as other, pytest.raises(OSError, match="in use"):
             other.bind(("127.0.0.1", port))
         socket.create_server(("127.0.0.1", port)).close()  # Like QEMU, it sets SO_REUSEADDR.

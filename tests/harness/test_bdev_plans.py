@@ -11,12 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from penstock import paths, results, storage
-from penstock.bdev_plans import commands, devices, engines, runner, scale, workspace
-from penstock.bdev_plans.specs import BdevPlan
-from penstock.daemons import Daemon
+from penstock import results
 from penstock.errors import PenstockError
-from penstock.units import MIB
+from penstock.host import workspace
+from penstock.load import commands
+from penstock.plans.bdev import devices, engines, runner, scale
+from penstock.plans.bdev.specs import BdevPlan
+from penstock.storage import files
+from penstock.util import paths
+from penstock.util.daemons import Daemon
+from penstock.util.units import MIB
 
 SHIPPED = ["bdev-iops-per-core", "bdev-core-scaling", "bdev-latency", "bdev-iops-vs-latency"]
 SHIPPED += ["kernel-io"]
@@ -35,7 +39,7 @@ def plan_on(path, engine="libaio", **load):
 def file(tmp_path):
     """Its name is one that fio would split, expand or cut short."""
     path = tmp_path / "my: ${HOME} #1;.raw"
-    storage.create_file(path, 4 * MIB)
+    files.create_file(path, 4 * MIB)
     return path
 
 
@@ -119,7 +123,7 @@ def test_mistakes_are_named_with_line_and_fix(penstock, tmp_path):
 
 def test_dry_run_finds_the_plans_files_and_writes_nothing(penstock, tmp_path):
     (tmp_path / "plans").mkdir()
-    storage.create_file(tmp_path / "plans" / "disk.raw", MIB)
+    files.create_file(tmp_path / "plans" / "disk.raw", MIB)
     (tmp_path / "plans" / "p.toml").write_text(
         'kind = "bdev"\n[storage]\npaths = "disk.raw"\n[load]\nprecondition = true\n'
     )

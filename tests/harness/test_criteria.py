@@ -6,10 +6,14 @@ from datetime import datetime
 
 import pytest
 
-from penstock import criteria, fleets, images, journal, junit, preflight, runner
 from penstock.errors import PenstockError
+from penstock.fleets import lifecycle
+from penstock.plans import criteria, journal
+from penstock.plans.vhost import preflight, runner
+from penstock.report import junit
 from penstock.results import Case, Environment, Flow, Results, Sample
 from penstock.specs import Plan
+from penstock.vm import guest_image
 
 PLAN = Plan.model_validate(
     {
@@ -127,8 +131,8 @@ def test_search_bisects_on_its_last_fleet_and_resumes_to_the_same_answer(monkeyp
             return case_of([sample(f"vm{n}", min(1000, 5500 / vms)) for n in range(vms)])
 
     monkeypatch.setattr(runner, "Rig", SharedPool)
-    monkeypatch.setattr(fleets, "running_fleet", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(images, "ensure", lambda **_: None)
+    monkeypatch.setattr(lifecycle, "running_fleet", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(guest_image, "ensure", lambda **_: None)
     monkeypatch.setattr(preflight, "check_fio", lambda _: None)
     monkeypatch.setattr(preflight, "memory_shortage", lambda *_: None)
     search = {"capacity": {"max_vms": 8}, "fleet": {"memory": "192M"}}

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from penstock.daemons import Daemon
 from penstock.errors import PenstockError
-from penstock.fleets import Fleet
+from penstock.fleets.lifecycle import Fleet
 from penstock.target import LOG_NAME
+from penstock.util.daemons import Daemon
 
 from .waiting import wait_until
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from penstock import disks, pools, snapshots, transfers, volumes
 from penstock.errors import PenstockError
+from penstock.storage import disks, pools, snapshots, transfers, volumes
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util.units import MIB
 
 from .commands import finish, paused
 from .waiting import wait_until

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from penstock import disks
-from penstock.daemons import Daemon
 from penstock.errors import PenstockError
+from penstock.storage import disks
 from penstock.target import running_target, start_target
-from penstock.units import MIB
+from penstock.util.daemons import Daemon
+from penstock.util.units import MIB
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from pathlib import Path
 import libvirt
 import pytest
 
-from penstock import domains, fio_channel, host, images
-from penstock.emulators import Qemu
+from penstock.host import facts
+from penstock.vm import domains, fio_channel, guest_image
+from penstock.vm.emulators import Qemu
 
 from .mock_libvirt import definition
 
@@ -19,7 +20,7 @@ def render(**changes):
         "name": "vm",
         "fleet_id": "1234",
         "folder": Path("/srv/a & b"),
-        "image": images.Image(Path("/srv/image")),
+        "image": guest_image.Image(Path("/srv/image")),
         "accel": "tcg",
         "hugepages": False,
         "memory_bytes": 1 << 28,
@@ -97,7 +98,7 @@ def test_blk_disks_are_named_past_vdz():
     ],
 )
 def test_guests_share_the_targets_core_only_on_the_smallest_hosts(cores, vms, vcpus, expected):
-    assert host.pin_vcpus(cores, [0], vms, vcpus) == expected
+    assert facts.pin_vcpus(cores, [0], vms, vcpus) == expected
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from penstock import drives, pools, volumes
 from penstock.errors import PenstockError
 from penstock.specs import TargetSpec
+from penstock.storage import drives, pools, volumes
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util.units import MIB
 
 DRIVE = "memory:size_mib=64"
 TWO_NAMESPACES = "memory:size_mib=64,namespaces=2,block=4096"

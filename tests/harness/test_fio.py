@@ -15,9 +15,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from penstock import cpu_use, fio, fio_bridge, fio_logs, histograms, processes, relays
 from penstock.errors import PenstockError
+from penstock.load import cpu_use, fio, fio_bridge, fio_logs, relays
 from penstock.specs import LoadSpec
+from penstock.util import histograms, processes
 
 from .waiting import wait_until
 

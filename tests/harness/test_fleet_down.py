@@ -5,23 +5,15 @@ import uuid
 
 import pytest
 
-from penstock import (
-    disks,
-    fleet_state,
-    fleet_storage,
-    hypervisor,
-    pools,
-    processes,
-    snapshots,
-    storage,
-    volumes,
-)
 from penstock.baselines import spdk
-from penstock.daemons import Daemon
-from penstock.fleet_state import FleetState, Member
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.storage import disks, files, pools, snapshots, volumes
 from penstock.target import Target, running_target, start_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.daemons import Daemon
+from penstock.util.units import MIB
+from penstock.vm import fleet_state, fleet_storage, hypervisor
+from penstock.vm.fleet_state import FleetState, Member
 
 from .waiting import wait_until
 
@@ -49,8 +41,8 @@ def new_state(state_dir, rpc_socket=None):
 def shared(state_dir):
     """A fleet on the bdev `drive` of the user's target."""
     with running_target(state_dir) as running:
-        storage.create_file(state_dir / "drive", fleet_storage.needed_bytes(SPEC))
-        storage.create_bdev(running.client, "drive", "aio", 512, state_dir / "drive")
+        files.create_file(state_dir / "drive", fleet_storage.needed_bytes(SPEC))
+        files.create_bdev(running.client, "drive", "aio", 512, state_dir / "drive")
         state = new_state(state_dir, running.client.rpc_socket)
         fleet_storage.serve(state, SPEC, "drive", state_dir, force=False)
         yield state
@@ -150,7 +142,7 @@ def test_clean_up_after_a_killed_command_keeps_the_users_disk(penstock, own):
 def test_fleet_of_the_first_release_is_known_by_its_record(penstock, state_dir):
     with running_target(state_dir) as running:
         target, state = running.client, new_state(state_dir, running.client.rpc_socket)
-        storage.create_bdev(target, "drive", "malloc", 512, 64 * MIB)
+        files.create_bdev(target, "drive", "malloc", 512, 64 * MIB)
         first, second = target.call("bdev_split_create", base_bdev="drive", split_count=2)
         target.call("bdev_lvol_create_lvstore", bdev_name=second, lvs_name="old")
         volume = target.call("bdev_lvol_create", lvs_name="old", lvol_name="v", size_in_mib=1)

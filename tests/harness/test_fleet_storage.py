@@ -4,11 +4,13 @@ import itertools
 
 import pytest
 
-from penstock import disks, fleet_removal, fleet_storage, pools, storage
-from penstock.fleet_state import FleetState, Member
+from penstock.fleets import removal
 from penstock.specs import FleetSpec
+from penstock.storage import disks, files, pools
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util.units import MIB
+from penstock.vm import fleet_storage
+from penstock.vm.fleet_state import FleetState, Member
 
 KEYS = [
     {"stack": "blk/lvol", "disk_size": "1M"},
@@ -47,12 +49,12 @@ def test_disks_are_served_as_asked_and_removed_without_trace(state_dir, keys, ba
         members=members,
     )
     drive, image = state_dir / "drive", state_dir / "image"
-    storage.create_file(drive, fleet_storage.needed_bytes(spec))
-    storage.create_file(image, 8 * MIB)
+    files.create_file(drive, fleet_storage.needed_bytes(spec))
+    files.create_file(image, 8 * MIB)
     with running_target(state_dir) as running:
         target = running.client
-        source = drive if backend == "aio" else storage.size_of(drive)
-        storage.create_bdev(target, "drive", backend, 512, source)
+        source = drive if backend == "aio" else files.size_of(drive)
+        files.create_bdev(target, "drive", backend, 512, source)
 
         fleet_storage.serve(state, spec, "drive", image, force=False)
 
@@ -63,9 +65,9 @@ def test_disks_are_served_as_asked_and_removed_without_trace(state_dir, keys, ba
             if member.boot_disk:
                 assert disks.find(target, member.boot_disk).size_bytes == 8 * MIB
 
-        fleet_removal.check(state)
-        fleet_removal.remove(state)
+        removal.check(state)
+        removal.remove(state)
 
         assert (list(target.bdevs()), target.controllers()) == (["drive"], {})
         assert pools.list_pools(target) == []
-    storage.check_holds_no_data(drive)
+    files.check_holds_no_data(drive)

@@ -10,10 +10,13 @@ from pathlib import Path
 import prometheus_client
 import yaml
 
-from penstock import disks, doctor_target, metrics, pools, processes, target_limits, volumes
+from penstock.doctor import target_checks
 from penstock.errors import PenstockError
+from penstock.monitor import metrics
+from penstock.storage import disks, pools, qos, volumes
 from penstock.target import Target, running_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
 
 from .waiting import wait_until
 
@@ -31,7 +34,7 @@ def scrape():
 
 
 def findings():
-    return {check.name: check for check in doctor_target.examine(our_target())}
+    return {check.name: check for check in target_checks.examine(our_target())}
 
 
 def series_of(text):
@@ -114,7 +117,7 @@ def test_thin_pool_is_announced_as_it_fills(penstock, state_dir, tmp_path):
         call, socket = running.client.call, running.socket_dir / "db"
         pools.create(running.client, "tank", tmp_path / "pool.raw", size_bytes=32 * MIB)
         volumes.create(running.client, "db", "tank", 64 * MIB)
-        target_limits.set_pool(running.client, "tank", {"iops": 9000})
+        qos.set_pool(running.client, "tank", {"iops": 9000})
         empty = scrape()
         size_mib = int(series_of(empty)['penstock_pool_size_bytes{pool="tank"}']) >> 20
         assert series_of(empty)['penstock_pool_limit_iops{direction="both",pool="tank"}'] == 9000

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from penstock import fleets, host_cgroups, processes
 from penstock.errors import PenstockError
+from penstock.fleets import lifecycle
+from penstock.host import cgroups as host_cgroups
+from penstock.util import processes
 
 from .waiting import wait_until
 
@@ -85,12 +87,12 @@ def test_cpu_limit_throttles_keeps_the_pinning_and_can_be_changed(name, child):
 
 def test_sweep_removes_a_group_only_once_its_process_has_ended(name, child, state_dir):
     host_cgroups.confine(name, child.pid, cpu_percent=50)
-    fleets.sweep()
+    lifecycle.sweep()
     assert host_cgroups.show(name).pids == [child.pid]
 
     child.kill()
     child.wait()
-    fleets.sweep()
+    lifecycle.sweep()
 
     assert groups(name) == [] and list(state_dir.iterdir()) == []
 

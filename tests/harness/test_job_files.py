@@ -4,8 +4,11 @@ import codecs
 
 import pytest
 
-from penstock import fio, matrix, plans, processes
 from penstock.errors import PenstockError
+from penstock.load import fio
+from penstock.plans import loader
+from penstock.plans.vhost import matrix
+from penstock.util import processes
 
 JOBS = """\
 ; What our database does.
@@ -37,7 +40,7 @@ def load(tmp_path):
     def load(jobs, plan=""):
         (tmp_path / "my.fio").write_bytes(jobs if isinstance(jobs, bytes) else jobs.encode())
         (tmp_path / "plan.toml").write_text(f'[load]\njob_file = "my.fio"\n{plan}')
-        return matrix.loads(plans.load(tmp_path / "plan.toml"))
+        return matrix.loads(loader.load(tmp_path / "plan.toml"))
 
     return load
 

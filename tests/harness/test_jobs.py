@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from penstock import disks, jobs, pools, snapshots, storage, transfers
+from penstock.storage import disks, files, jobs, pools, snapshots, transfers
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util.units import MIB
 
 from .commands import finish, paused, started
 from .waiting import wait_until
@@ -23,8 +23,8 @@ DATA = random.Random(0).randbytes(MIB) * 96
 def target(state_dir):
     """Has the pool `tank` on a bdev that `delay` slows down."""
     with running_target(state_dir) as running:
-        storage.create_file(state_dir / "tank.raw", 128 * MIB)
-        storage.open_file(running.client, "file", state_dir / "tank.raw", readonly=False)
+        files.create_file(state_dir / "tank.raw", 128 * MIB)
+        files.open_file(running.client, "file", state_dir / "tank.raw", readonly=False)
         none = {f"{k}_{op}_latency": 0 for k in ("avg", "p99") for op in ("read", "write")}
         running.client.call("bdev_delay_create", name="slow", base_bdev_name="file", **none)
         pools.create_on_bdev(running.client, "tank", "slow")

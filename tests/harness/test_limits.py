@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from penstock import cgroups, disks, limit_values, limits, pools, processes, snapshots, volumes
-from penstock import target_limits as in_target
+from penstock.fleets import limits
+from penstock.storage import disks, limit_values, pools, qos, snapshots, volumes
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
+from penstock.vm import guest_limits
 
 from .commands import finish, paused
 from .waiting import wait_until
@@ -57,8 +59,8 @@ def is_free(client, name):
 
 
 def limits_of(client, name):
-    [row] = in_target.of_disks(client, [disks.find(client, name)])
-    return {key: row[key] for key in in_target.DISK_KEYS if row[key] and row[key] != 100}
+    [row] = qos.of_disks(client, [disks.find(client, name)])
+    return {key: row[key] for key in qos.DISK_KEYS if row[key] and row[key] != 100}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,7 @@ def test_direction_with_its_own_rate_keeps_it_in_a_guest():
     ],
 )
 def test_only_the_disks_own_limits_are_read_from_a_cgroup(output):
-    assert cgroups.parse(output, "8:16") == cgroups.Rates(read_iops=7, write_bandwidth=9)
+    assert guest_limits.parse(output, "8:16") == guest_limits.Rates(read_iops=7, write_bandwidth=9)
 
 
 def test_set_changes_only_what_it_names_and_clear_lifts_all(penstock, client):
@@ -164,9 +166,9 @@ def test_load_without_direct_io_is_refused_as_a_test_of_a_limit(penstock, tmp_pa
 def test_limit_follows_its_disk(client, tank):
     volumes.create(client, "db", "tank", 16 * MIB, bus="scsi")
     client.call("vhost_create_scsi_controller", ctrlr="other")
-    in_target.set_group(client, "gold", {"iops": 100_000})
+    qos.set_group(client, "gold", {"iops": 100_000})
     wanted = {"iops": IOPS, "group": "gold", "min_iops": 10, "weight": 300}
-    in_target.set_disk(client, disks.find(client, "db"), wanted)
+    qos.set_disk(client, disks.find(client, "db"), wanted)
     steps = {
         "snapshot": lambda: snapshots.take(client, "db", "a"),
         "grow": lambda: volumes.resize(client, "db", 32 * MIB),
@@ -182,7 +184,7 @@ def test_limit_follows_its_disk(client, tank):
     disks.delete(client, "db")
     volumes.create(client, "db", "tank", 16 * MIB)
     assert limits_of(client, "db") == {}
-    assert in_target.of_groups(client)[0]["disks"] == []
+    assert qos.of_groups(client)[0]["disks"] == []
 
 
 def test_pools_limit_takes_in_later_disks_and_goes_without_their_own(penstock, client, tank):
@@ -192,15 +194,15 @@ def test_pools_limit_takes_in_later_disks_and_goes_without_their_own(penstock, c
     snapshots.take(client, "first", "a")
     snapshots.clone(client, "first@a", "copy")
     volumes.create(client, "later", "tank", 16 * MIB)
-    assert in_target.of_groups(client)[0]["disks"] == ["copy", "first", "later"]
+    assert qos.of_groups(client)[0]["disks"] == ["copy", "first", "later"]
     assert is_held(client, "copy")
     for name in ("first", "later"):
-        in_target.set_disk(client, disks.find(client, name), {"write_iops": 7, "weight": 5})
-    in_target.clear_disk(client, disks.find(client, "later"))
+        qos.set_disk(client, disks.find(client, name), {"write_iops": 7, "weight": 5})
+    qos.clear_disk(client, disks.find(client, "later"))
     assert limits_of(client, "later") == {}
     assert is_held(client, "later")
     penstock("limit", "clear", "pool", "tank")
-    assert in_target.of_groups(client) == []
+    assert qos.of_groups(client) == []
     assert limits_of(client, "first") == {"write_iops": 7}
     assert is_free(client, "copy")
 
@@ -208,13 +210,13 @@ def test_pools_limit_takes_in_later_disks_and_goes_without_their_own(penstock, c
 @pytest.mark.parametrize("pool_first", [True, False])
 def test_disk_in_a_group_is_still_held_to_its_pools_limit(penstock, client, tank, pool_first):
     volumes.create(client, "db", "tank", 16 * MIB)
-    in_target.set_group(client, "gold", {"iops": 100_000})
+    qos.set_group(client, "gold", {"iops": 100_000})
     steps = [("pool", "tank", "--iops", IOPS), ("disk", "db", "--group", "gold")]
     for step in steps if pool_first else reversed(steps):
         penstock("limit", "set", *step)
 
     assert is_held(client, "db")
-    shown = {each["group"]: each["disks"] for each in in_target.of_groups(client)}
+    shown = {each["group"]: each["disks"] for each in qos.of_groups(client)}
     assert shown == {"gold": ["db"], "pool:tank": ["db"]}
 
 
@@ -224,7 +226,7 @@ def test_limit_that_is_cleared_before_it_is_read_back_was_still_set(client, tank
 
     command = ["limit", "set", "pool", "tank", "--iops", IOPS]
     with paused(client, *command, cwd=tmp_path, before=reads_back) as (process, resume):
-        in_target.delete_group(client, "pool:tank")
+        qos.delete_group(client, "pool:tank")
         resume()
         status, printed = finish(process)
 
@@ -233,7 +235,7 @@ def test_limit_that_is_cleared_before_it_is_read_back_was_still_set(client, tank
 
 def test_renamed_pool_keeps_its_limit_for_old_and_new_disks(penstock, client, tank):
     volumes.create(client, "old", "tank", 16 * MIB)
-    in_target.set_pool(client, "tank", {"iops": IOPS})
+    qos.set_pool(client, "tank", {"iops": IOPS})
 
     client.call("bdev_lvol_rename_lvstore", old_name="tank", new_name="vat")
     penstock("disk", "create", "new", "--pool", "vat", "--size", "16M")

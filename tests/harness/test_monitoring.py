@@ -18,10 +18,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from penstock import activity, disk_owners, disks, metrics, processes, readings, target_limits, top
 from penstock.errors import PenstockError
-from penstock.readings import Traffic
+from penstock.monitor import activity, metrics, readings, top
+from penstock.monitor.readings import Traffic
+from penstock.storage import disks, qos
 from penstock.target import running_target
+from penstock.util import processes
+from penstock.vm import disk_owners
 
 from .waiting import wait_until
 
@@ -35,8 +38,8 @@ def target(state_dir):
     with running_target(state_dir) as running:
         for name in ("held", "idle"):
             disks.create(running.client, name, backend="null", size_bytes=1 << 20)
-        target_limits.set_group(running.client, "gold", {"iops": 5000})
-        target_limits.set_bdev(running.client, "disk-held", {"iops": 200, "group": "gold"})
+        qos.set_group(running.client, "gold", {"iops": 5000})
+        qos.set_bdev(running.client, "disk-held", {"iops": 200, "group": "gold"})
         yield running.client
 
 

@@ -9,9 +9,11 @@ from functools import partial
 import pytest
 from typer.testing import CliRunner
 
-from penstock import cli, nvme, pci, preconditioning
+from penstock import cli
 from penstock.errors import PenstockError
-from penstock.units import MIB
+from penstock.host import nvme, pci
+from penstock.storage import preconditioning
+from penstock.util.units import MIB
 
 ADDRESS = "0000:5e:00.0"
 SIZE = 4 * MIB

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from penstock import plan_kinds, plans, results
+from penstock import results
 from penstock.errors import PenstockError
-from penstock.nvmf_plans import initiators
-from penstock.nvmf_plans.specs import NvmfPlan
+from penstock.plans import kinds, loader
+from penstock.plans.nvmf import initiators
+from penstock.plans.nvmf.specs import NvmfPlan
 
 from .waiting import wait_until
 
@@ -31,7 +32,7 @@ def run(penstock, tmp_path, name, *flags):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_plan_is_for_rdma_and_names_no_address(name):
-    plan = plan_kinds.load(plans.find(name), {}).plan
+    plan = kinds.load(loader.find(name), {}).plan
 
     assert (plan.name, plan.fabric.transport, plan.fabric.address) == (name, "rdma", None)
 

@@ -5,10 +5,13 @@ import json
 
 import pytest
 
-from penstock import capacity, estimates, fleet_storage, matrix, overrides, plans, scaling, storage
 from penstock.errors import PenstockError
-from penstock.host import Obstacle
-from penstock.units import GIB, MIB
+from penstock.host.facts import Obstacle
+from penstock.plans import capacity, loader, overrides
+from penstock.plans.vhost import estimates, matrix, scaling
+from penstock.storage import files
+from penstock.util.units import GIB, MIB
+from penstock.vm import fleet_storage
 
 LAPTOP = scaling.Means(
     cores=2,
@@ -23,7 +26,7 @@ WITH_GUESTS = ["core-scaling", "rate-limit", "per-drive", "capacity", "demo"]
 
 
 def shipped(name, *settings):
-    return plans.load(plans.find(name), overrides.parse(settings))
+    return loader.load(loader.find(name), overrides.parse(settings))
 
 
 def shapes(plan):
@@ -40,7 +43,7 @@ def test_core_scaling_has_six_vms_a_core_and_36_at_most():
 
 
 def test_divided_drive_gives_each_vm_the_most_that_fits(tmp_path):
-    storage.create_file(tmp_path / "drive", 1000 * MIB)
+    files.create_file(tmp_path / "drive", 1000 * MIB)
 
     split, lvol, *_ = matrix.setups(shipped("per-drive", f"target.path={tmp_path}/drive"))
 
@@ -83,7 +86,7 @@ def test_bad_setting_is_named_as_the_flag(setting, expected):
 
 def test_misspelt_plan_name_gets_a_suggestion():
     with pytest.raises(PenstockError, match="did you mean rate-limit"):
-        plans.find("rate_limit")
+        loader.find("rate_limit")
 
 
 @pytest.mark.parametrize("name", WITH_GUESTS)

@@ -4,8 +4,9 @@ import codecs
 
 import pytest
 
-from penstock import plans, units
 from penstock.errors import PenstockError
+from penstock.plans import loader
+from penstock.util import units
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def load(tmp_path):
     def load(content):
         file = tmp_path / "plan.toml"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return plans.load(file)
+        return loader.load(file)
 
     return load
 
@@ -28,7 +29,7 @@ def load(tmp_path):
     ids=["crlf", "bom", "utf-16"],
 )
 def test_plan_saved_on_windows_reads_the_same(load, save):
-    assert load(save(plans.DEMO.read_text())) == plans.load(plans.DEMO)
+    assert load(save(loader.DEMO.read_text())) == loader.load(loader.DEMO)
 
 
 @pytest.mark.parametrize("spelling", ['"4k"', '"4K"', '"4KiB"', '"4 kB"', '"4096"', "4096"])

@@ -12,10 +12,11 @@ from dataclasses import replace
 
 import pytest
 
-from penstock import disks, freezing, pools, snapshots, storage, target_limits, transfers, volumes
 from penstock.errors import PenstockError
+from penstock.storage import disks, files, pools, qos, snapshots, transfers, volumes
 from penstock.target import running_target
-from penstock.units import GIB, KIB, MIB
+from penstock.util.units import GIB, KIB, MIB
+from penstock.vm import freezing
 
 from ..target.mock_guest.blk import Blk
 from ..target.mock_guest.scsi import Scsi
@@ -298,10 +299,10 @@ def test_older_copy_of_a_pool_brings_back_its_snapshots(penstock, state_dir, tmp
 
     with running_target(state_dir, extra_args=flags) as third:
         with pytest.raises(PenstockError, match="pool tank is down"):
-            target_limits.delete_group(third.client, "pool:tank")
+            qos.delete_group(third.client, "pool:tank")
         with pytest.raises(PenstockError, match="pool tank is down"):
-            target_limits.set_pool(third.client, "tank", {"iops": 100})
-        storage.accept_file(third.client, "pool-tank", None)
+            qos.set_pool(third.client, "tank", {"iops": 100})
+        files.accept_file(third.client, "pool-tank", None)
         found = [(each.name, each.disk) for each in snapshots.list_snapshots(third.client)]
         assert found == [("data@kept", "data"), ("data@old", "data")]
         assert "does not hold its volume" in disks.find(third.client, "young").reason
@@ -320,7 +321,7 @@ def test_deleted_pool_file_is_rescued_from_where_its_reason_says(state_dir, tmp_
         [source] = re.findall(r"/proc/\d+/fd/\d+", pools.find(first.client, "tank").reason)
         shutil.copyfile(source, file)
     with running_target(state_dir, extra_args=flags) as second:
-        storage.accept_file(second.client, "pool-tank", None)
+        files.accept_file(second.client, "pool-tank", None)
         assert disks.find(second.client, "data").state == "up"
 
 
@@ -414,7 +415,7 @@ def test_disk_in_use_grows_but_is_never_pulled_from_under_its_guest(penstock, ta
 
 @pytest.mark.parametrize("kind", ["raw", "qcow2"])
 def test_image_larger_than_the_pool_goes_in_and_out_sparse(penstock, target, pool, tmp_path, kind):
-    storage.create_file(tmp_path / "original", GIB)
+    files.create_file(tmp_path / "original", GIB)
     for offset in (0, 300 * MIB + 512, GIB - 4096):
         overwrite(tmp_path / "original", offset, noise(4096, offset))
     qemu_img("convert", "-f", "raw", "-O", kind, "original", f"./in:,.{kind}", cwd=tmp_path)

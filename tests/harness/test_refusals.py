@@ -5,11 +5,14 @@ import os
 
 import pytest
 
-from penstock import fleets, host, processes, storage
 from penstock.errors import PenstockError
+from penstock.fleets import lifecycle
+from penstock.host import facts
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.storage import files
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
 
 
 @pytest.fixture
@@ -55,7 +58,7 @@ def test_state_folder_too_long_for_sockets_is_refused(refused, state_dir):
 
 def test_file_with_a_file_system_is_not_overwritten(refused, tmp_path):
     file = tmp_path / "precious.raw"
-    storage.create_file(file, 4 * MIB)
+    files.create_file(file, 4 * MIB)
     processes.run("mkfs.ext4", "-q", file)
     before = file.read_bytes()
 
@@ -69,7 +72,7 @@ def test_file_with_a_file_system_is_not_overwritten(refused, tmp_path):
 @pytest.mark.parametrize("kind", ["volume", "split"])
 def test_bdev_with_a_file_system_is_not_overwritten(penstock, tmp_path, state_dir, kind):
     file = tmp_path / "precious.raw"
-    storage.create_file(file, 4 * MIB)
+    files.create_file(file, 4 * MIB)
     processes.run("mkfs.ext4", "-q", file)
     with running_target(state_dir) as running:
         call = running.client.call
@@ -85,14 +88,14 @@ def test_bdev_with_a_file_system_is_not_overwritten(penstock, tmp_path, state_di
         where = TargetSpec(rpc_socket=running.client.rpc_socket, bdev=bdev)
 
         with pytest.raises(PenstockError, match=r"holds data .*ext4.*--force"):
-            fleets.check("lab", FleetSpec(disk_size=MIB), where)
-        fleets.check("lab", FleetSpec(disk_size=MIB), where, force=True)
+            lifecycle.check("lab", FleetSpec(disk_size=MIB), where)
+        lifecycle.check("lab", FleetSpec(disk_size=MIB), where, force=True)
         flags = ("--rpc-socket", where.rpc_socket, "--bdev", bdev, "--disk-size", "1M")
         assert "ext4" in penstock("fleet", "up", *flags, status=1).stderr
 
 
 def test_file_too_small_for_the_disks_is_refused(refused, tmp_path):
-    storage.create_file(tmp_path / "small.raw", MIB)
+    files.create_file(tmp_path / "small.raw", MIB)
 
     assert "too small for 1 disks" in refused('[target]\npath = "small.raw"')
 
@@ -128,11 +131,11 @@ def test_unknown_fleet_is_named(penstock):
 
 
 def test_demanded_kvm_is_never_quietly_emulated(monkeypatch):
-    monkeypatch.setattr(host, "kvm_obstacle", lambda: host.Obstacle("no vmx", "turn it on"))
+    monkeypatch.setattr(facts, "kvm_obstacle", lambda: facts.Obstacle("no vmx", "turn it on"))
 
-    assert host.choose_accel("auto") == "tcg"
+    assert facts.choose_accel("auto") == "tcg"
     with pytest.raises(PenstockError, match="no vmx; turn it on"):
-        host.choose_accel("kvm")
+        facts.choose_accel("kvm")
 
 
 def test_doctor_gives_a_fix_for_everything_that_is_missing(penstock, tmp_path):

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from penstock import comparisons, curves, histograms, points, report, results, timelines
+from penstock import points, results
+from penstock.report import comparisons, curves, html, timelines
 from penstock.specs import LimitSpec
+from penstock.util import histograms
 
 from .browser import running_browser
 from .made_up_runs import case, core_scaling, crowd, engines, lost, run, sample
@@ -53,7 +55,7 @@ def test_run_from_which_every_vm_dropped_out_has_a_report(tmp_path):
         case([lost("a")], queue_depth=depth, limit_iops=5, control=[lost("a")]) for depth in (1, 2)
     ]
 
-    report.write(run(gone), tmp_path / "page.html")
+    html.write(run(gone), tmp_path / "page.html")
 
     assert "dropped out" in (tmp_path / "page.html").read_text()
 
@@ -73,7 +75,7 @@ def test_spreadsheet_gets_text_for_a_formula_and_a_number_for_a_negative(tmp_pat
     names = ["=cmd()", "+1", "-1", "@x", " =1", "\t1", 'a,"b"\n']
     measured = run([case([sample(name, 90) for name in names], limit_iops=100)])
 
-    _, by_vm = report.write_csv(measured, tmp_path / "page.html")
+    _, by_vm = html.write_csv(measured, tmp_path / "page.html")
 
     assert [row["vm"] for row in rows_of(by_vm)] == [f"'{each}" for each in names[:-1]] + names[-1:]
     assert float(rows_of(by_vm)[0]["off_percent"]) == pytest.approx(-10)
@@ -167,7 +169,7 @@ def check_page(browser, page, charts, width=1280):
 
 
 def test_browser_shows_72_vms_over_time_and_hostile_names_as_text(browser, tmp_path):
-    report.write(crowd(HOSTILE), tmp_path / "page.html")
+    html.write(crowd(HOSTILE), tmp_path / "page.html")
 
     text = check_page(browser, tmp_path / "page.html", charts=3)
 
@@ -184,7 +186,7 @@ def test_browser_shows_72_vms_over_time_and_hostile_names_as_text(browser, tmp_p
 
 
 def test_browser_fits_a_plan_without_guests_on_a_phone(browser, tmp_path):
-    report.write(engines(HOSTILE), tmp_path / "page.html")
+    html.write(engines(HOSTILE), tmp_path / "page.html")
 
     text = check_page(browser, tmp_path / "page.html", charts=7, width=400)
 
@@ -195,7 +197,7 @@ def test_browser_fits_a_plan_without_guests_on_a_phone(browser, tmp_path):
 def test_browser_shows_a_comparison(browser, tmp_path):
     other = core_scaling(1.2)
     other.environment.cpu = HOSTILE
-    report.write_comparison(core_scaling(), other, tmp_path / "page.html")
+    html.write_comparison(core_scaling(), other, tmp_path / "page.html")
 
     text = check_page(browser, tmp_path / "page.html", charts=20)
 

@@ -6,10 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from penstock import fio, processes, results, summary
+from penstock import results
 from penstock.errors import PenstockError
+from penstock.load import fio
+from penstock.report import tables
 from penstock.results import Case, Environment, Flow, Results, Sample
 from penstock.specs import LimitSpec, LoadSpec, Plan
+from penstock.util import processes
 
 
 def flow(iops):
@@ -68,7 +71,7 @@ def test_run_passes_only_if_the_limit_is_met_and_is_the_cause(limited, control, 
 def test_mixed_load_is_judged_by_its_busier_direction():
     run = run_of(sample(430, 1000), sample(1300, 3000))
 
-    read, write = summary.summarise(run.cases[0]).rows
+    read, write = tables.summarise(run.cases[0]).rows
 
     assert run.failures() == []
     assert read[:6] == ["vm-0 read", "blk/split", "430", "1,000", "", "1,300"]

@@ -4,9 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
-from penstock import disks, processes
-from penstock.daemons import Daemon
+from penstock.storage import disks
 from penstock.target import running_target
+from penstock.util import processes
+from penstock.util.daemons import Daemon
 
 
 def test_named_binary_takes_over_and_is_stopped_with_the_block(penstock, state_dir, tmp_path):

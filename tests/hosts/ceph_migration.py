@@ -1,7 +1,7 @@
 """`fleet migrate` on an RBD image of a real cluster. `make test-ceph` runs it; pytest does not."""
 
-from penstock import disks
-from penstock.units import MIB
+from penstock.storage import disks
+from penstock.util.units import MIB
 
 from ..ceph.cluster import POOL, USER, Cluster
 from .lan import configuration

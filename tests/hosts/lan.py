@@ -16,8 +16,9 @@ import uuid
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from penstock import hypervisor, processes
 from penstock.target import Target
+from penstock.util import processes
+from penstock.vm import hypervisor
 
 PENSTOCK = str(Path(sys.executable).with_name("penstock"))
 # Reserved for documentation, so no real host has one.

@@ -9,9 +9,11 @@ import sys
 
 import pytest
 
-from penstock import departures, disks, processes, target_limits
-from penstock.arrivals import Standing
-from penstock.units import MIB
+from penstock.multihost.migrate import source
+from penstock.multihost.migrate.destination import Standing
+from penstock.storage import disks, qos
+from penstock.util import processes
+from penstock.util.units import MIB
 
 from .lan import configuration, wait_until
 from .travel import (
@@ -67,8 +69,8 @@ class Scene:
         disks.create(self.a.target, "data", path=self.file, bus=bus)
         where = ["--address", self.a.address, "--allow", "nqn.2014-08.org.example:other"]
         self.a.penstock("disk", "share", "data", *where, *(["--to", to] if to else []))
-        target_limits.set_group(self.a.target, "gold", {"iops": 9000})
-        target_limits.set_disk(self.a.target, disks.find(self.a.target, "data"), {"group": "gold"})
+        qos.set_group(self.a.target, "gold", {"iops": 9000})
+        qos.set_disk(self.a.target, disks.find(self.a.target, "data"), {"group": "gold"})
         self.domain = start_guest(self.a, "data")
         self.counts_on()
         self.before = self.configurations()
@@ -79,7 +81,7 @@ class Scene:
 
     def configurations(self):
         targets = self.a.target, self.b.target
-        return [(configuration(each), target_limits.of_groups(each)) for each in targets]
+        return [(configuration(each), qos.of_groups(each)) for each in targets]
 
     def states(self):
         return state_on(self.a), state_on(self.b)
@@ -110,7 +112,7 @@ def scene(lan):
 @pytest.mark.parametrize("has_stayed", [False, True])
 def test_no_verdict_runs_a_stale_copy_or_ends_the_only_one(has_stayed):
     for here, there in itertools.product(Standing, repeat=2):
-        outcome = departures.verdict(here, there, has_stayed=has_stayed)
+        outcome = source.verdict(here, there, has_stayed=has_stayed)
         if outcome == "arrived":
             assert here in (Standing.ABSENT, Standing.LEFT, Standing.MIGRATING)
             assert there not in (Standing.ABSENT, Standing.STRANGER, Standing.MIGRATING)
@@ -287,7 +289,7 @@ def test_scsi_disk_goes_there_and_back_with_its_settings(scene):
     assert b.target.controllers()["data"]["pinning"] == "never"
     state = b.target.call("penstock_scsi_get_state", bdev_name="share-datan1")
     assert state.items() >= WRITE_THROUGH.items()
-    assert [each["disks"] for each in target_limits.of_groups(b.target)] == [["data"]]
+    assert [each["disks"] for each in qos.of_groups(b.target)] == [["data"]]
 
     b.penstock(*MIGRATE, "a", "--address", a.address)
 
@@ -344,7 +346,7 @@ def test_disk_that_the_destination_had_gets_its_own_settings_back(scene):
 
     def settings():
         disk = disks.find(b.target, "data")
-        limits = target_limits.of_disks(b.target)
+        limits = qos.of_disks(b.target)
         return scene.configurations()[1], limits, disk, disk.socket.stat().st_uid
 
     before = settings()

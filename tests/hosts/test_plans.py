@@ -7,10 +7,12 @@ import signal
 
 import pytest
 
-from penstock import matrix, results, scaling
-from penstock.hosts import names
+from penstock import results
+from penstock.fleets.setups import per_host
+from penstock.plans.vhost import matrix, scaling
 from penstock.specs import Plan
-from penstock.units import GIB
+from penstock.util import host_names
+from penstock.util.units import GIB
 
 from .lan import wait_until
 
@@ -58,7 +60,7 @@ def read_up_to(process, text):
     ],
 )
 def test_host_is_named_as_for_ssh_or_libvirt(text, label, arguments, uri):
-    assert names.parse(text) == names.HostName(label, tuple(arguments.split()), uri)
+    assert host_names.parse(text) == host_names.HostName(label, tuple(arguments.split()), uri)
 
 
 @pytest.mark.parametrize(
@@ -74,11 +76,11 @@ def test_guests_are_dealt_out_in_turn_with_their_stacks():
     fleet = {"vms": 5, "mix": ["blk/split", "scsi/lvol"], "thin": True}
     [setup] = matrix.setups(Plan(hosts=["a", "b"], fleet=fleet))
 
-    (first, even), (second, odd) = matrix.shares(setup, 2)
+    (first, even), (second, odd) = per_host(setup, 2)
 
     assert (even, first.fleet.mix, first.fleet.thin) == ([0, 2, 4], ("blk/split",) * 3, False)
     assert (odd, second.fleet.mix, second.fleet.thin) == ([1, 3], ("scsi/lvol",) * 2, True)
-    assert len(matrix.shares(setup.with_vms(1), 2)) == 1
+    assert len(per_host(setup.with_vms(1), 2)) == 1
 
 
 def test_scaling_fills_every_host():

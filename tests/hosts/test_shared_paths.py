@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock import shared_paths
+from penstock.host import shared_paths
 
 
 def device(folder, **attributes):

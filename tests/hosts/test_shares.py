@@ -5,12 +5,14 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from penstock import disks, fleets, pools, processes, target_limits, volumes
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState
-from penstock.subsystems import Endpoint
+from penstock.fleets import lifecycle
+from penstock.host.endpoints import Endpoint
+from penstock.storage import disks, pools, qos, volumes
 from penstock.target import Target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
+from penstock.vm.fleet_state import FleetState
 
 from .lan import configuration, wait_until
 
@@ -24,7 +26,7 @@ VERIFY = """
 
 
 def iops_limit(target, name):
-    return target_limits.of_disks(target, [disks.find(target, name)])[0]["iops"]
+    return qos.of_disks(target, [disks.find(target, name)])[0]["iops"]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_volume_is_shared_with_the_named_host_alone_and_comes_back(lan):
     here, there = a.start_target(), b.start_target()
     a.penstock("pool", "create", "tank", "--path", a.folder / "pool.raw", "--size", "64M")
     disk = volumes.create(here, "data", "tank", 8 * MIB, serial="mine")
-    target_limits.set_disk(here, disk, {"iops": 5000})
+    qos.set_disk(here, disk, {"iops": 5000})
     before = configuration(here), configuration(there)
     share = ["disk", "share", "data", "--address", a.address, "--to", "b"]
 
@@ -114,7 +116,7 @@ def test_unshare_does_not_cut_off_another_user_on_a_host_that_it_names(lan):
 @contextmanager
 def guest_on(host, name):
     state = FleetState.model_validate_json((host.state / "lab/fleet.json").read_bytes())
-    fleet = fleets.attach(state)
+    fleet = lifecycle.attach(state)
     with closing(fleet.connection):
         [guest] = [each for each in fleet.guests if each.name == name]
         wait_until(guest.is_up, "the guest agent")
@@ -153,7 +155,7 @@ def test_guest_under_verifying_fio_migrates_on_a_shared_volume(lan):
     wait_until(lambda: not disks.find(here, name).connected, "the disk's release")
     a.penstock("disk", "share", name, "--address", a.address, "--to", "b", env=env)
     a.penstock("disk", "attach", name, "lab-0", env=env)
-    target_limits.set_disk(here, disks.find(here, name), {"iops": 300})
+    qos.set_disk(here, disks.find(here, name), {"iops": 300})
     with guest_on(a, "lab-0") as guest:
         guest.shell(VERIFY, guest.find_disk(name).path)
     goes_on(here)

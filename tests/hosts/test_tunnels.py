@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.hosts import tunnels
-from penstock.units import MIB
+from penstock.ssh import tunnels
+from penstock.util.units import MIB
 
 KEY = tunnels.new_key()
 DEADLINE_S = 60

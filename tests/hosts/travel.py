@@ -8,7 +8,8 @@ from pathlib import Path
 
 import libvirt
 
-from penstock import attachments, processes
+from penstock.util import processes
+from penstock.vm import attachments
 
 from .lan import wait_until
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 DEADLINE_S = 60
 

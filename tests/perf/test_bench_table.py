@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from penstock import processes
 from penstock.bench import cases, comparison, verdicts
 from penstock.bench.comparison import Reading
 from penstock.bench.sides import Run, Side
 from penstock.errors import PenstockError
+from penstock.util import processes
 
 
 def reading(row, side, role, iops, *, busy=None, core=None, latency=None):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 ENGINE = processes.find_own_program("penstock-perf").resolve().with_name("libpenstock_fio.so")
 MIB = 1 << 20

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from penstock import processes
 from penstock.target import running_target
+from penstock.util import processes
 
 PERF = "penstock-perf"
 

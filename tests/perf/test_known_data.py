@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from penstock import processes, storage
+from penstock.storage import files
 from penstock.target import running_target
-from penstock.units import MIB
+from penstock.util import processes
+from penstock.util.units import MIB
 
 
 def put(file, offset, data):
@@ -35,7 +36,7 @@ CONTENTS = {
 
 
 def file_with(content, file):
-    storage.create_file(file, 16 * MIB)
+    files.create_file(file, 16 * MIB)
     if content:
         CONTENTS[content](file)
     return file

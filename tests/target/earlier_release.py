@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock.processes import find_own_program
+from penstock.util.processes import find_own_program
 
 from . import first_release
 from .loads import steady_load

@@ -5,7 +5,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-from penstock import processes
+from penstock.util import processes
 
 from .mock_guest.protocol import DEADLINE_S
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from penstock import processes
 from penstock.target import start_target
+from penstock.util import processes
 
 from .mock_guest.blk import Blk
 from .mock_guest.memory import MEMFD_NAME, MIB

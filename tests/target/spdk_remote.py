@@ -4,8 +4,8 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
-from penstock import processes
 from penstock.target import Target
+from penstock.util import processes
 
 from .mock_guest.memory import MIB
 from .remotes import NQN, address, attach, check_every_size, controller, current_port, reserve_port

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from penstock import host
+from penstock.host import facts
 from penstock.target import RpcError
 
 from .loads import load
@@ -24,7 +24,7 @@ PATIENT_MS = 10_000
 
 @pytest.fixture
 def cores():
-    cores = list(host.usable_cores()[:2])
+    cores = list(facts.usable_cores()[:2])
     assert len(cores) == 2, "these tests need two cores"
     return cores
 

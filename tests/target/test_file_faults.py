@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from penstock import processes
 from penstock.target import RpcError
+from penstock.util import processes
 
 from .lvols import Store, assert_same
 from .mock_guest import blk

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .lvols import refused
 from .mock_guest.protocol import DEADLINE_S

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from penstock import processes
 from penstock.target import RpcError
+from penstock.util import processes
 
 from .mock_guest.device import DiskError
 from .mock_guest.memory import KIB, MIB

@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from penstock import processes
 from penstock.target import RpcError
+from penstock.util import processes
 
 from .mock_guest.blk import Blk
 from .mock_guest.memory import MIB

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from penstock import host
-from penstock.processes import find_own_program
+from penstock.host import facts
 from penstock.target import RpcError
+from penstock.util.processes import find_own_program
 
 from .loads import steady_load
 from .mock_guest.memory import KIB, MIB
@@ -60,7 +60,7 @@ def test_limit_holds_across_the_queues_of_a_disk(shared_rig, kind, stack):
 
 
 def test_limit_holds_across_reactors(start):
-    rig = start(cores=host.usable_cores()[:2])
+    rig = start(cores=facts.usable_cores()[:2])
     bdev = rig.bdev("null")
     limit(rig, bdev, rw_ios_per_sec=200)
     guest = rig.guest("blk", bdev, queues=2)
@@ -146,7 +146,7 @@ def test_group_keeps_its_depth_and_a_minimum_goes_past_it(rig):
 
 
 def test_weights_divide_a_group_under_the_generator(start):
-    rig = start(cores=host.usable_cores()[:2])
+    rig = start(cores=facts.usable_cores()[:2])
     parts = rig.call("bdev_split_create", base_bdev=rig.bdev("null"), split_count=2)
     rig.call("penstock_qos_set_group", name="pool", rw_ios_per_sec=400)
     for part, weight in zip(parts, (100, 300), strict=True):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .lvols import CLUSTER, Store, assert_same, attached, check_file, read_all
 from .mock_guest import blk

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from penstock.processes import find_own_program
 from penstock.target import RpcError
+from penstock.util.processes import find_own_program
 
 from . import mock_host as nvme
 from .exports import HOST, OTHER_HOST, Export, fails_with, works

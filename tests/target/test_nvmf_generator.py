@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .exports import HOST, Export
 from .remotes import LOOPBACK, NQN

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from penstock import processes
 from penstock.target import RpcError, Target
+from penstock.util import processes
 
 from . import first_release
 from .lvols import refused

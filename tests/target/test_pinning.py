@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from penstock import processes
 from penstock.target import RpcError
+from penstock.util import processes
 
 from .mock_guest import protocol
 from .mock_guest.memory import MIB, PAGE, Memory, Region

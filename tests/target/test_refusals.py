@@ -5,9 +5,9 @@ from errno import EBUSY, EEXIST, EINVAL, ENODEV, ENOENT, ENOMEM
 
 import pytest
 
-from penstock import processes
 from penstock.errors import PenstockError
 from penstock.target import RpcError
+from penstock.util import processes
 
 from .rig import round_trips, run, sockets_in, write_config
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from penstock import processes
 from penstock.errors import PenstockError
 from penstock.target import RpcError, Target
+from penstock.util import processes
 
 from .rig import AS_NOBODY, AS_ROOT, NOBODY, make_file, round_trips, run, wait_until
 from .test_sockets import nobody_can_connect

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from penstock import host, processes
+from penstock.host import facts
+from penstock.util import processes
 
 from .loads import load
 from .rig import run, wait_until
@@ -58,7 +59,7 @@ def rig(start, folder, tool, monkeypatch):
     monkeypatch.setenv("PENSTOCKD", str(wrapper))
     monkeypatch.setenv("VALGRIND_LIB", str(tool))
     monkeypatch.setenv("CACHE_LINES", str(folder / "lines"))
-    return start(cores=host.usable_cores()[:2])
+    return start(cores=facts.usable_cores()[:2])
 
 
 def shared_lines(rig, disks):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from penstock import processes
+from penstock.util import processes
 
 from .lvols import STORE_BYTES, Store, assert_same, attached, refused
 from .mock_guest.memory import KIB, MIB

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from penstock.processes import find_own_program
 from penstock.target import RpcError
+from penstock.util.processes import find_own_program
 
 from .loads import repeat_for, steady_load
 from .mock_guest.memory import GIB, KIB, MIB, PAGE, Region

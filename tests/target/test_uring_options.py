@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from penstock import processes
 from penstock.errors import PenstockError
+from penstock.util import processes
 
 from .rig import AS_ROOT, make_file, round_trips, run, wait_until, write_config
 

@@ -5,9 +5,10 @@ import socket
 
 import pytest
 
-from penstock import disks, processes
 from penstock.errors import PenstockError
+from penstock.storage import disks
 from penstock.target import RpcError
+from penstock.util import processes
 
 from .rig import round_trips, run, write_config
 

@@ -7,8 +7,8 @@ from penstock.appliance.config import Config, DriveSpec, namespace_of
 from penstock.appliance.problems import Problems
 from penstock.appliance.record import Record
 from penstock.errors import PenstockError
-from penstock.progress import Progress
 from penstock.target import Target
+from penstock.util.progress import Progress
 
 QEMU_USER = "libvirt-qemu"
 

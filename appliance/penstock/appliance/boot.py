@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from penstock import host, pci, processes, units
 from penstock.appliance import drives
 from penstock.appliance.problems import Problems
 from penstock.appliance.record import Record
 from penstock.errors import PenstockError
-from penstock.progress import Progress
+from penstock.host import facts, pci
 from penstock.target import Target
+from penstock.util import processes, units
+from penstock.util.progress import Progress
 
 if TYPE_CHECKING:
     from penstock.appliance.config import Config
@@ -88,7 +89,7 @@ class Setup:
                     f"memory, so half was reserved; ask for at most {most // units.MIB}MiB"
                 )
                 wanted = memory // 2
-            file, pages = host.HUGEPAGE_POOL / "nr_hugepages", wanted // host.HUGEPAGE_BYTES
+            file, pages = facts.HUGEPAGE_POOL / "nr_hugepages", wanted // facts.HUGEPAGE_BYTES
             pci.write_attribute(file, str(pages))
             if (got := int(file.read_text())) < pages:
                 raise PenstockError(f"only {got} of {pages} pages could be had; ask for less")

@@ -12,9 +12,11 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from penstock import pci, plans, units
 from penstock.errors import PenstockError
+from penstock.host import pci
+from penstock.plans import loader as plans
 from penstock.specs import Bus, Conflict, Count, FleetSpec, Name, ObjectName, Size, Spec
+from penstock.util import units
 
 SECTION = "penstock"
 HEADER = "#cloud-config"

@@ -9,10 +9,11 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from penstock import nvme, pci, signatures, units
 from penstock.appliance.problems import Problems
 from penstock.appliance.record import Record, write_durably
 from penstock.errors import PenstockError
+from penstock.host import nvme, pci, signatures
+from penstock.util import units
 
 TARGET_STATE = Path("/var/lib/penstock/config.json")
 ATTACH = "bdev_nvme_attach_controller"

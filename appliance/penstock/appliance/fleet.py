@@ -3,11 +3,14 @@
 import os
 import shutil
 
-from penstock import cgroups, fleet_state, fleets, guests, host, hypervisor, paths
 from penstock.appliance.config import ApplianceFleetSpec
-from penstock.progress import Progress
+from penstock.fleets import lifecycle
+from penstock.host import facts
 from penstock.specs import TargetSpec
 from penstock.target import Target
+from penstock.util import paths
+from penstock.util.progress import Progress
+from penstock.vm import fleet_state, guest_limits, guests, hypervisor
 
 URI = "qemu:///system"
 _BOOT_TIMEOUT_S = 1800
@@ -15,12 +18,12 @@ _BOOT_TIMEOUT_S = 1800
 
 def make(target: Target, spec: ApplianceFleetSpec, progress: Progress) -> None:
     """Bring the fleet up, unless it exists. What a power cut left of an earlier try goes first."""
-    fleets.sweep(progress)
+    lifecycle.sweep(progress)
     if spec.name in fleet_state.load_all():
         return
     shutil.rmtree(paths.state_dir() / spec.name, ignore_errors=True)
     target_spec = TargetSpec(rpc_socket=target.rpc_socket, bdev=spec.bdev)
-    fleets.up(spec.name, spec, target_spec, uri=URI, progress=progress).connection.close()
+    lifecycle.up(spec.name, spec, target_spec, uri=URI, progress=progress).connection.close()
     os.sync()
 
 
@@ -29,10 +32,10 @@ def resume(name: str, iops: int | None, progress: Progress) -> None:
     if not (state := fleet_state.load_all().get(name)):
         return
     with hypervisor.explained("cannot start its guests"):
-        members = fleets.attach(state).guests
+        members = lifecycle.attach(state).guests
         if off := [guest for guest in members if not guest.domain.isActive()]:
-            at_once = 2 * len(host.usable_cores())
+            at_once = 2 * len(facts.usable_cores())
             guests.boot(off, at_once=at_once, timeout_s=_BOOT_TIMEOUT_S, progress=progress)
         for guest, member in zip(members, state.members, strict=True):
-            cgroups.create(guest)
-            cgroups.set_iops_limit(guest, guest.find_disk(member.disk), iops)
+            guest_limits.create(guest)
+            guest_limits.set_iops_limit(guest, guest.find_disk(member.disk), iops)

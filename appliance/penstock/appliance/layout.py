@@ -6,12 +6,13 @@ It adds only what is missing, so it may be cut short and run again. It never del
 from collections.abc import Mapping
 from contextlib import suppress
 
-from penstock import disks, pools, units, volumes
 from penstock.appliance.config import Config, DiskSpec, PoolSpec, SplitSpec
 from penstock.appliance.drives import EMPTY, POOL
 from penstock.appliance.problems import Problems
 from penstock.errors import PenstockError
+from penstock.storage import disks, pools, volumes
 from penstock.target import RpcError, Target
+from penstock.util import units
 
 
 def build(

@@ -9,9 +9,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from penstock import disks, host, pools, processes, units
 from penstock.errors import PenstockError
+from penstock.host import facts
+from penstock.storage import disks, pools
 from penstock.target import Target
+from penstock.util import processes, units
 
 _FILE = Path("/run/penstock-appliance.json")
 _ISSUE = Path("/run/issue.d/penstock.issue")
@@ -45,8 +47,8 @@ def gather(target: Target) -> Status:
     if not _FILE.exists():
         raise PenstockError("this machine was not booted from the appliance image")
     status = Status(**json.loads(_FILE.read_bytes()))
-    total = int((host.HUGEPAGE_POOL / "nr_hugepages").read_text()) * host.HUGEPAGE_BYTES
-    status.hugepages = _free_of(host.free_hugepage_bytes(), total)
+    total = int((facts.HUGEPAGE_POOL / "nr_hugepages").read_text()) * facts.HUGEPAGE_BYTES
+    status.hugepages = _free_of(facts.free_hugepage_bytes(), total)
     try:
         _ask_target(target, status)
     except PenstockError as error:

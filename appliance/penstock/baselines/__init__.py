@@ -1,12 +1,12 @@
 """The stacks that ours is compared with. Each is one module, and one line of the table below."""
 
-from penstock import host_cgroups
 from penstock.baselines import kernel, qemu, spdk, storage_daemon
 from penstock.baselines.common import Baseline
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState
-from penstock.host import Obstacle
+from penstock.host import cgroups
+from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, Stack, TargetSpec
+from penstock.vm.fleet_state import FleetState
 
 # By the first word of a stack's name.
 _BASELINES: dict[str, Baseline] = {
@@ -37,7 +37,7 @@ def obstacle(stack: Stack, target_spec: TargetSpec) -> Obstacle | None:
             )
         if found := baseline.obstacle(target_spec):
             return found
-    return host_cgroups.obstacle() if target_spec.cpu_limit else None
+    return cgroups.obstacle() if target_spec.cpu_limit else None
 
 
 def choose(spec: FleetSpec, target_spec: TargetSpec) -> Baseline | None:

@@ -13,14 +13,16 @@ from typing import Any
 
 import libvirt_qemu
 
-from penstock import domains, fleet_storage, host_cgroups, hypervisor, processes
-from penstock.daemons import Daemon
-from penstock.emulators import Qemu
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState, Member, Slice
-from penstock.guests import Guest
-from penstock.host import Obstacle
+from penstock.host import cgroups
+from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.util import processes
+from penstock.util.daemons import Daemon
+from penstock.vm import domains, fleet_storage, hypervisor
+from penstock.vm.emulators import Qemu
+from penstock.vm.fleet_state import FleetState, Member, Slice
+from penstock.vm.guests import Guest
 
 START_TIMEOUT_S = 60
 NO_MALLOC = Obstacle("QEMU has no malloc backend", "use null, or a `path` in /dev/shm")
@@ -81,7 +83,7 @@ class VhostUserBaseline(Baseline):
     def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
         assert state.baseline
         if percent:
-            host_cgroups.confine(state.cgroup, state.baseline.pid, state.target_cores, percent)
+            cgroups.confine(state.cgroup, state.baseline.pid, state.target_cores, percent)
 
     def spawn(
         self, state: FleetState, command: processes.Command, env: Mapping[str, str] | None = None

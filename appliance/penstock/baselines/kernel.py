@@ -11,15 +11,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from penstock import domains, host_cgroups, processes
 from penstock.baselines import common, lio, slices
-from penstock.daemons import Daemon
-from penstock.emulators import Qemu
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState, Member
-from penstock.guests import Guest
-from penstock.host import Obstacle
+from penstock.host import cgroups
+from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.util import processes
+from penstock.util.daemons import Daemon
+from penstock.vm import domains
+from penstock.vm.emulators import Qemu
+from penstock.vm.fleet_state import FleetState, Member
+from penstock.vm.guests import Guest
 
 _SYSTEM_SOCKETS = ("/run/libvirt/libvirt-sock", "/run/libvirt/virtqemud-sock")
 _FIRST_WITH_WORKERS_IN_QEMU = (6, 4)
@@ -46,7 +48,7 @@ class KernelVhostScsi(common.Baseline):
                 "sudo apt install libvirt-daemon-system",
             )
         if not _workers_are_in_qemu():
-            return host_cgroups.obstacle()
+            return cgroups.obstacle()
         if target_spec.cpu_limit:
             return Obstacle("since Linux 6.4 its workers are threads of QEMU", "remove cpu_limit")
         return None
@@ -74,7 +76,7 @@ class KernelVhostScsi(common.Baseline):
             for worker in workers:
                 os.sched_setaffinity(worker, state.target_cores)
         else:
-            host_cgroups.confine(state.cgroup, workers, state.target_cores, percent)
+            cgroups.confine(state.cgroup, workers, state.target_cores, percent)
 
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
         return {disk: export.commands() for disk, export in _exports(state).items()}

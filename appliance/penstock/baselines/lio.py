@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import processes
 from penstock.errors import kernel_refusal
-from penstock.fleet_state import Slice
+from penstock.util import processes
+from penstock.vm.fleet_state import Slice
 
 MODULES = ("vhost_scsi", "target_core_iblock")
 _CONFIGFS = Path("/sys/kernel/config")

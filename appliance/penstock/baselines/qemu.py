@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from penstock import domains, hypervisor
 from penstock.baselines import common
-from penstock.daemons import Daemon
-from penstock.emulators import Qemu
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState, Member
-from penstock.guests import Guest
-from penstock.host import Obstacle
+from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.util.daemons import Daemon
+from penstock.vm import domains, hypervisor
+from penstock.vm.emulators import Qemu
+from penstock.vm.fleet_state import FleetState, Member
+from penstock.vm.guests import Guest
 
 _AIO_EVENTS_PER_QEMU = 1024
 

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from penstock import processes
 from penstock.errors import PenstockError
-from penstock.fleet_state import Slice
+from penstock.util import processes
+from penstock.vm.fleet_state import Slice
 
 _SECTOR_BYTES = 512
 _MOST_PARTITIONS = 255

@@ -7,14 +7,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from penstock import fleet_storage, processes, units
 from penstock.baselines import common
 from penstock.errors import PenstockError
-from penstock.fleet_state import FleetState
-from penstock.guests import Guest
-from penstock.host import Obstacle
+from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import Target, check_socket_path
+from penstock.util import processes, units
+from penstock.vm import fleet_storage
+from penstock.vm.fleet_state import FleetState
+from penstock.vm.guests import Guest
 
 _MEMORY_MIB = 1024
 _BUFFERS_MIB_PER_DISK = 8

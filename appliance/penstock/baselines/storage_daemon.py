@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import processes
 from penstock.baselines import common
-from penstock.fleet_state import FleetState, Slice
-from penstock.guests import Guest
-from penstock.host import Obstacle
+from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import check_socket_path
+from penstock.util import processes
+from penstock.vm.fleet_state import FleetState, Slice
+from penstock.vm.guests import Guest
 
 PROGRAM = "qemu-storage-daemon"
 # It gives every export this one.

@@ -8,9 +8,9 @@ import signal
 import sys
 from pathlib import Path
 
-from penstock import processes
 from penstock.bench import cases, suite
 from penstock.errors import PenstockError
+from penstock.util import processes
 
 EXIT_INTERRUPTED = 130
 

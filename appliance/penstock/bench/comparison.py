@@ -16,7 +16,7 @@ from penstock.bench.rounds import check_fairness
 from penstock.bench.sides import Role, Side
 from penstock.bench.targets import Spdk
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.util.progress import Progress, silent
 
 # A run's share of --seconds. A paced load has few requests, and so takes all of it.
 SLICE = 0.2

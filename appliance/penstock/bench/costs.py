@@ -12,16 +12,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import processes, storage
-from penstock.bdev_plans import commands
-from penstock.bdev_plans.commands import Command
 from penstock.bench import summary
 from penstock.bench.cases import CostCase, EngineCase
 from penstock.bench.machine import Machine
 from penstock.bench.summary import Spread
 from penstock.bench.targets import scratch
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.load import commands
+from penstock.load.commands import Command
+from penstock.storage import files
+from penstock.util import processes
+from penstock.util.progress import Progress, silent
 
 LEGEND = """\
 Times are CPU time for each request, as median (min-max). Ratio is ours over the baseline's in the
@@ -147,7 +148,7 @@ def _fio_commands(
     case: EngineCase, folder: Path, core: int, seconds: float
 ) -> tuple[Command, Command]:
     engine, image = commands.find_fio_engine(), folder / "disk.img"
-    storage.write_random_file(image, case.file_bytes)
+    files.write_random_file(image, case.file_bytes)
     disk = {"name": "disk", "filename": str(image)}
     config = commands.write_config(folder, [("bdev_uring_create", disk)])
     job: Command = [processes.require_program("fio"), "--output-format=json", "--name=job"]

@@ -13,7 +13,6 @@ from functools import partial
 from itertools import groupby, product
 from pathlib import Path
 
-from penstock import fleet_layout, processes
 from penstock.baselines import spdk as spdk_tree
 from penstock.baselines.common import await_start, set_affinity
 from penstock.bench import generator, summary
@@ -22,8 +21,10 @@ from penstock.bench.machine import Machine
 from penstock.bench.summary import Spread
 from penstock.bench.targets import Penstockd, Server, Spdk, alone, scratch
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.fleets import layout
 from penstock.target import Target
+from penstock.util import processes
+from penstock.util.progress import Progress, silent
 
 LEGEND = """\
 Figures are median (min-max). Busy is the time that the target's reactor worked for each I/O, and
@@ -178,7 +179,7 @@ def _spdk_target(spdk: Spdk, core: int, folder: Path) -> Iterator[Server]:
 
 def _export(server: Server) -> _Export:
     call = server.client.call
-    with fleet_layout.reserved_ports(1) as ports:
+    with layout.reserved_ports(1) as ports:
         (port,) = ports
     call("bdev_null_create", name="Null", num_blocks=1 << 20, block_size=4096)
     call("nvmf_create_transport", trtype="TCP", max_io_qpairs_per_ctrlr=_MANY, max_queue_depth=256)

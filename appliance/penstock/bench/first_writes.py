@@ -16,7 +16,7 @@ from penstock.bench.rounds import Sample
 from penstock.bench.targets import Server, Spdk, alone, scratch, side_by_side
 from penstock.bench.volumes import Store
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.util.progress import Progress, silent
 
 # The upper bound also bounds the disk space that a burst takes.
 LONGEST_BURST_S = 0.25

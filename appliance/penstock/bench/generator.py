@@ -7,9 +7,9 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
-from penstock import processes
 from penstock.bench.cases import Load
 from penstock.errors import PenstockError
+from penstock.util import processes
 
 STALL_TIMEOUT_S = 30
 

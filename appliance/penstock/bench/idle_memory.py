@@ -11,7 +11,7 @@ from penstock.bench.machine import Machine
 from penstock.bench.scale import Figure
 from penstock.bench.targets import Penstockd, Server, scratch
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.util.progress import Progress, silent
 
 # The kernel shows neither for a process, so these are allowances. A thread has a 16 KiB stack and
 # its task record, and a descriptor has a file and at most a socket or an epoll entry.

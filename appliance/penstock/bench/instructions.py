@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from penstock import processes
 from penstock.bench import generator, sides
 from penstock.bench.cases import MIB, PENSTOCKD, Disks, Load, Transport
 from penstock.bench.targets import Server, scratch
 from penstock.errors import PenstockError
 from penstock.target import Target
+from penstock.util import processes
 
 # How much a count may grow. Another compiler moves it by itself, so that case has more room.
 GROWTH, GROWTH_WITH_ANOTHER_COMPILER = 0.05, 0.15

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from penstock import storage
 from penstock.bench import generator, summary
 from penstock.bench.cases import (
     DEVICES,
@@ -21,7 +20,8 @@ from penstock.bench.cases import (
 from penstock.bench.machine import Machine
 from penstock.bench.summary import Spread
 from penstock.bench.targets import Penstockd, Server, scratch
-from penstock.progress import Progress, silent
+from penstock.storage import files as storage
+from penstock.util.progress import Progress, silent
 
 RAMP_S = 0.5
 # A paced run's and a short run's share of --seconds, and the short pairs for each of --runs.

@@ -5,8 +5,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock import host
 from penstock.errors import PenstockError
+from penstock.host import facts
 
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -37,7 +37,7 @@ def probe() -> Machine:
         twins = shares("topology/thread_siblings_list")
         return not twins, shares("cache/index3/shared_cpu_list"), core
 
-    processor = host.cpu_model() or platform.machine()
+    processor = facts.cpu_model() or platform.machine()
     return Machine(processor, platform.release(), target_core, max(others, key=preference))
 
 

@@ -22,7 +22,7 @@ from penstock.bench.rounds import Sample, check_fairness
 from penstock.bench.targets import Server, Spdk, alone, side_by_side
 from penstock.bench.volumes import Store
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.util.progress import Progress, silent
 
 # A short run's share of --seconds.
 SLICE = 0.1

@@ -12,7 +12,7 @@ from penstock.bench.cases import PENSTOCKD, Case
 from penstock.bench.machine import Machine
 from penstock.bench.targets import Contender, scratch
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.util.progress import Progress, silent
 
 RAMP_S = 0.3
 # A device is starved if it gets no more than this share of the mean of all devices. A peer need

@@ -15,7 +15,7 @@ from penstock.bench.machine import Machine
 from penstock.bench.targets import Penstockd, Server, scratch
 from penstock.bench.volumes import Store
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
+from penstock.util.progress import Progress, silent
 
 VOLUME_BYTES = 16 * GIB
 OPENINGS = 3

@@ -14,15 +14,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from penstock import processes, storage
 from penstock.baselines import spdk as spdk_app
 from penstock.baselines.common import await_start, set_affinity
-from penstock.bdev_plans import commands
 from penstock.bench import generator, volumes
 from penstock.bench.cases import BLOCK_BYTES, GIB, MIB, PENSTOCKD, SPDK, Disks, Load, Row
 from penstock.bench.machine import Machine
 from penstock.bench.targets import MEMORY_MIB, Penstockd, Server, Spdk, paused, scratch
 from penstock.errors import PenstockError
+from penstock.load import commands
+from penstock.storage import files
+from penstock.util import processes
 
 # SPDK holds a queue's calls back by this delay for each multiple of this rate that it exceeds.
 COALESCING = {"delay_base_us": 8, "iops_threshold": 100_000}
@@ -78,7 +79,7 @@ class _Maker:
         disks, core, file = self.disks, self.machine.target_core, None
         if disks.kind == "file":
             file = self.stack.enter_context(scratch(file_dir)) / "disk.img"
-            storage.write_random_file(file, disks.count * disks.size_bytes)
+            files.write_random_file(file, disks.count * disks.size_bytes)
 
         ours, sockets = self._serve(Penstockd().start(core, self._folder()), file, "uring")
         load_ours = partial(self._load, ours)

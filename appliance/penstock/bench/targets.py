@@ -15,12 +15,12 @@ from itertools import count
 from pathlib import Path
 from typing import Protocol
 
-from penstock import processes
 from penstock.baselines import spdk, storage_daemon
 from penstock.baselines.common import await_start, set_affinity
 from penstock.bench.cases import PENSTOCKD, SPDK, STORAGE_DAEMON, Case, Transport
 from penstock.errors import PenstockError
 from penstock.target import RpcError, Target, running_target
+from penstock.util import processes
 
 DETACH_TIMEOUT_S = 10
 MEMORY_MIB = 1024

@@ -12,8 +12,8 @@ from penstock.bench.cases import MIB, Load, UpgradeCase
 from penstock.bench.machine import Machine
 from penstock.bench.targets import scratch
 from penstock.errors import PenstockError
-from penstock.progress import Progress, silent
 from penstock.target import RunningTarget, running_target
+from penstock.util.progress import Progress, silent
 
 DISK_MIB = 16
 LOAD_S = 1.5

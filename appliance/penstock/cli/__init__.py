@@ -11,9 +11,10 @@ from typing import NoReturn
 
 import typer
 
-from penstock import leftovers, processes
+from penstock.cli import leftovers
 from penstock.cli.lazy import LazyGroup
 from penstock.errors import PenstockError
+from penstock.util import processes
 
 _COMMANDS = {
     "demo": ("run:demo", "Boot four guests and show that their IOPS limits hold."),

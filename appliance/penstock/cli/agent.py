@@ -1,6 +1,6 @@
 """`penstock agent`."""
 
-from penstock.hosts import agent as far_end
+from penstock.ssh import agent as far_end
 
 
 def agent() -> None:

@@ -7,11 +7,13 @@ from typing import Annotated
 
 import typer
 
-from penstock import attachments, disks, hypervisor, pools, snapshots, storage, units, volumes
 from penstock.cli import options, output
 from penstock.errors import PenstockError
 from penstock.specs import Backend, Bus
+from penstock.storage import disks, files, pools, snapshots, volumes
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.util import units
+from penstock.vm import attachments, hypervisor
 
 app = typer.Typer(help="Disks of a running target, for any libvirt domain.", no_args_is_help=True)
 
@@ -218,7 +220,7 @@ def accept_file(
         raise PenstockError(
             f"disk {name} is in a pool; run `penstock pool accept-file {disk.pool}`"
         )
-    storage.accept_file(target, disk.share.bdev if disk.share else disk.bdev, path)
+    files.accept_file(target, disk.share.bdev if disk.share else disk.bdev, path)
     print_disks([disk := disks.find(target, name)])
     if disk.state != "up":
         raise typer.Exit(1)

@@ -9,13 +9,18 @@ from typing import Annotated, TypeVar
 import typer
 from pydantic import ValidationError
 
-from penstock import fleet_state, fleets, migration, plans, subsystems, units
 from penstock.cli import options, output
 from penstock.errors import PenstockError
-from penstock.hosts import kept
-from penstock.hosts.kept import Share
+from penstock.fleets import lifecycle
+from penstock.host import endpoints
+from penstock.multihost import kept_fleets
+from penstock.multihost.kept_fleets import Share
+from penstock.multihost.migrate import migration
+from penstock.plans import loader
 from penstock.specs import FleetSpec, Spec, TargetSpec
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.util import units
+from penstock.vm import fleet_state
 
 app = typer.Typer(
     help="Guests that stay up, each with a disk from the target.", no_args_is_help=True
@@ -115,14 +120,14 @@ def up(
         if connect:
             raise PenstockError("--connect is for this host alone; give --host as a libvirt URI")
         with output.steps() as progress:
-            shares = kept.up(name, spec, target_spec, hosts, force=force, progress=progress)
+            shares = kept_fleets.up(name, spec, target_spec, hosts, force=force, progress=progress)
         _print_fleets(shares)
         return
     with output.steps() as progress:
-        state = fleets.up(
+        state = lifecycle.up(
             name, spec, target_spec, uri=connect, force=force, progress=progress
         ).state
-    _print_fleets([Share(state=state, statuses=fleets.statuses(state))])
+    _print_fleets([Share(state=state, statuses=lifecycle.statuses(state))])
     print(f"\nexport LIBVIRT_DEFAULT_URI={shlex.quote(state.uri)}")
     if state.rpc_socket.exists():
         print(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(state.rpc_socket))}")
@@ -133,14 +138,14 @@ def list_(json: options.Json = False) -> None:
     """List your fleets' guests."""
     shares = [
         share
-        for name in kept.recorded()
-        for share in kept.shares(name, lambda problem: print(problem, file=sys.stderr))
+        for name in kept_fleets.recorded()
+        for share in kept_fleets.shares(name, lambda problem: print(problem, file=sys.stderr))
     ]
     for state in fleet_state.load_all().values():
         if all(share.state.id != state.id for share in shares):
             if json:
-                fleets.follow_penstockd(state)
-            shares.append(Share(state=state, statuses=fleets.statuses(state)))
+                lifecycle.follow_penstockd(state)
+            shares.append(Share(state=state, statuses=lifecycle.statuses(state)))
     if json:
         output.print_json(
             [
@@ -169,7 +174,7 @@ def migrate(
 ) -> None:
     """Move a running guest to another host, with its disks and their limits."""
     terms = migration.Terms(
-        address=address and _parsed("--address", subsystems.check_address, address),
+        address=address and _parsed("--address", endpoints.check_address, address),
         max_downtime_ms=max(
             1, _parsed("--max-downtime", units.parse_latency, max_downtime) // 1000
         ),
@@ -189,11 +194,11 @@ def down(
     ] = False,
 ) -> None:
     """Stop a fleet and remove all that `up` made."""
-    if name in kept.recorded():
+    if name in kept_fleets.recorded():
         with output.steps() as progress:
-            kept.down(name, progress, force=force)
+            kept_fleets.down(name, progress, force=force)
     else:
-        fleets.down(fleet_state.load(name), force=force)
+        lifecycle.down(fleet_state.load(name), force=force)
     print(f"Fleet {name} is down.")
 
 
@@ -208,7 +213,7 @@ def _from_flags(model: type[SpecT], **flags: object) -> SpecT:
     try:
         return model.model_validate({k: v for k, v in flags.items() if v is not None})
     except ValidationError as error:
-        (key, *_), cause = plans.explain(error.errors()[0])
+        (key, *_), cause = loader.explain(error.errors()[0])
         flag = "stack" if key == "mix" else key.replace("_", "-")
         raise PenstockError(f"--{flag}: {cause}") from error
 

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
-from penstock import jobs, units
 from penstock.cli import options, output
 from penstock.errors import PenstockError
+from penstock.storage import jobs
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.util import units
 
 app = typer.Typer(help="The target's imports, exports and cleanups.", no_args_is_help=True)
 

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from penstock import disks, fleet_state, host_cgroups, limit_values, processes, target_limits
 from penstock.cli import limit_tables, options, output
 from penstock.cli.limit_tables import Shown
-from penstock.disks import Disk
 from penstock.errors import PenstockError
+from penstock.host import cgroups
 from penstock.specs import RATES
+from penstock.storage import disks, limit_values, qos
+from penstock.storage.disks import Disk
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.util import processes
+from penstock.vm import fleet_state
 
 if TYPE_CHECKING:
-    from penstock.fleet_limits import Chosen
+    from penstock.fleets.named_limits import Chosen
 
 app = typer.Typer(help="Limits in a guest, in the target and on the host.", no_args_is_help=True)
 
@@ -100,18 +103,18 @@ def set_(
     if kind == "disk":
         for served_by, chosen in found:
             for disk in chosen:
-                target_limits.set_disk(served_by, disk, changes)
+                qos.set_disk(served_by, disk, changes)
     elif kind == "host":
         for name, pids in _servers(names, target):
             _confine(name, pids, changes)
     else:
         for name in names:
             if place == "pool":
-                target_limits.set_pool(target, name, changes)
+                qos.set_pool(target, name, changes)
             else:
-                target_limits.set_group(target, _group_name(name), changes)
+                qos.set_group(target, _group_name(name), changes)
     with output.reading_back():
-        rows = [row for each in found for row in target_limits.of_disks(*each)]
+        rows = [row for each in found for row in qos.of_disks(*each)]
         limit_tables.print_limits(Shown(disks=rows) if found else _look(place, names, target))
 
 
@@ -142,15 +145,15 @@ def clear(
     if kind == "disk":
         for served_by, chosen in _disks(place, names, target):
             for disk in chosen:
-                target_limits.clear_disk(served_by, disk)
+                qos.clear_disk(served_by, disk)
     elif kind == "guest":
         _in_guests(_guests(place, names), dict.fromkeys(RATES))
     elif kind == "host":
         for name, _pids in _servers(names, target):
-            host_cgroups.release(name)
+            cgroups.release(name)
     else:
         for group in _look(place, names, target).groups:
-            target_limits.delete_group(target, group["group"])
+            qos.delete_group(target, group["group"])
     side = {"guest": "in the guest", "host": "on the host"}.get(kind, "in the target")
     print(f"{', '.join(names) or 'The target'}: the limits {side} are lifted.")
 
@@ -199,14 +202,14 @@ def _look(place: Place | None, names: Sequence[str], target: Target) -> Shown:
     shown = Shown()
     if place == "disk":
         chosen = [disks.find(target, name) for name in names]
-        shown.disks = target_limits.of_disks(target, chosen or None)
+        shown.disks = qos.of_disks(target, chosen or None)
     elif place in ("group", "pool"):
-        prefix = target_limits.POOL_PREFIX if place == "pool" else ""
-        groups = target_limits.of_groups(target, [prefix + name for name in names])
+        prefix = qos.POOL_PREFIX if place == "pool" else ""
+        groups = qos.of_groups(target, [prefix + name for name in names])
         shown.groups = [group for group in groups if group["group"].startswith(prefix)]
     elif place == "host":
-        limited = [name for name, _ in _servers(names, target)] if names else host_cgroups.names()
-        shown.host = [asdict(each) for each in map(host_cgroups.show, limited) if each]
+        limited = [name for name, _ in _servers(names, target)] if names else cgroups.names()
+        shown.host = [asdict(each) for each in map(cgroups.show, limited) if each]
     elif place:
         _look_at_guests(shown, _guests(place, names))
     else:
@@ -216,31 +219,31 @@ def _look(place: Place | None, names: Sequence[str], target: Target) -> Shown:
             _look_at_guests(shown, _guests("fleet", []))
         if processes.accepts_connections(target.rpc_socket) or not (states or shown.host):
             seen = {each["disk"] for each in shown.disks}
-            shown.disks += [e for e in target_limits.of_disks(target) if e["disk"] not in seen]
-            shown.groups = target_limits.of_groups(target)
+            shown.disks += [e for e in qos.of_disks(target) if e["disk"] not in seen]
+            shown.groups = qos.of_groups(target)
     return shown
 
 
 def _look_at_guests(shown: Shown, chosen: "list[Chosen]") -> None:
-    from penstock import limits
+    from penstock.fleets import limits
 
     shown.guests = _in_guests(chosen, {})
     for each in chosen:
         if limits.has_target(each.state):
-            found = target_limits.of_disks(Target(each.state.rpc_socket), each.disks())
-            shown.disks += [one for one in found if any(map(one.get, target_limits.DISK_KEYS))]
+            found = qos.of_disks(Target(each.state.rpc_socket), each.disks())
+            shown.disks += [one for one in found if any(map(one.get, qos.DISK_KEYS))]
 
 
 def _guests(place: Place, names: Sequence[str]) -> "list[Chosen]":
-    from penstock import fleet_limits
+    from penstock.fleets import named_limits
 
-    return fleet_limits.vms(names) if place == "vm" else fleet_limits.whole_fleets(names)
+    return named_limits.vms(names) if place == "vm" else named_limits.whole_fleets(names)
 
 
 def _in_guests(chosen: "list[Chosen]", rates: Mapping[str, int | None]) -> list[dict[str, Any]]:
-    from penstock import fleet_limits
+    from penstock.fleets import named_limits
 
-    return [row for each in chosen for row in fleet_limits.change_in_guests(each, rates)]
+    return [row for each in chosen for row in named_limits.change_in_guests(each, rates)]
 
 
 def _disks(place: Place, names: Sequence[str], target: Target) -> list[tuple[Target, list[Disk]]]:
@@ -251,12 +254,12 @@ def _disks(place: Place, names: Sequence[str], target: Target) -> list[tuple[Tar
 
 def _servers(fleets: Sequence[str], target: Target) -> list[tuple[str, list[int]]]:
     if fleets:
-        from penstock import fleet_limits
+        from penstock.fleets import named_limits
 
-        return [fleet_limits.server(fleet_state.load(name)) for name in fleets]
+        return [named_limits.server(fleet_state.load(name)) for name in fleets]
     if not (pid := target.call("framework_get_reactors").get("pid")):
         raise PenstockError(f"{target.rpc_socket} is not a penstockd's; name its fleet instead")
-    return [(host_cgroups.name_of(pid), [pid])]
+    return [(cgroups.name_of(pid), [pid])]
 
 
 def _confine(name: str, pids: list[int], changes: Mapping[str, Any]) -> None:
@@ -264,13 +267,13 @@ def _confine(name: str, pids: list[int], changes: Mapping[str, Any]) -> None:
         raise PenstockError(
             "that fleet's disks are served inside its QEMUs, so there is no process to limit"
         )
-    before = host_cgroups.show(name)
+    before = cgroups.show(name)
     cpus = changes.get("cpus", before and before.cpus)
     percent = changes.get("cpu_limit", before and before.cpu_percent)
     if cpus or percent:
-        host_cgroups.confine(name, pids, cpus, percent)
+        cgroups.confine(name, pids, cpus, percent)
     if None in changes.values():
         # A setting is lifted by starting anew, now that the others are known to be good.
-        host_cgroups.release(name)
+        cgroups.release(name)
         if cpus or percent:
-            host_cgroups.confine(name, pids, cpus, percent)
+            cgroups.confine(name, pids, cpus, percent)

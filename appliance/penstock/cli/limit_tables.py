@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from penstock import units
 from penstock.cli import output
+from penstock.util import units
 
 Row = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import prometheus_client
 import typer
 
-from penstock import metrics as exporter
 from penstock.cli import options
 from penstock.errors import PenstockError
+from penstock.monitor import metrics as exporter
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 
 

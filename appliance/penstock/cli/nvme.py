@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from penstock import nvme, preconditioning, units
 from penstock.cli import options, output
 from penstock.errors import PenstockError
+from penstock.host import nvme
+from penstock.storage import preconditioning
+from penstock.util import units
 
 app = typer.Typer(
     help="The host's NVMe drives, and handing them to the target.", no_args_is_help=True

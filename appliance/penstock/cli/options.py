@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from penstock import units
 from penstock.errors import PenstockError
+from penstock.util import units
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Connect = Annotated[

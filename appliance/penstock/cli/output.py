@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 import pydantic_core
 
 from penstock.errors import PenstockError
-from penstock.progress import Progress
+from penstock.util.progress import Progress
 
 
 def print_json(value: object) -> None:

@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
-from penstock import health, pools, storage, units
 from penstock.cli import options, output
 from penstock.errors import PenstockError
+from penstock.monitor import health
 from penstock.specs import FileBackend
+from penstock.storage import files, pools
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.util import units
 
 app = typer.Typer(help="Pools, for thin disks, snapshots and clones.", no_args_is_help=True)
 
@@ -158,7 +160,7 @@ def accept_file(
     target = Target(rpc_socket)
     if (pool := pools.find(target, name)).state != "down":
         raise PenstockError(f"pool {name} is not down; replace its file while penstockd is stopped")
-    storage.accept_file(target, pool.bdev, path)
+    files.accept_file(target, pool.bdev, path)
     _print_pools([pool := pools.find(target, name)])
     if pool.state != "up":
         raise typer.Exit(1)

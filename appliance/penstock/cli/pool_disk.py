@@ -5,14 +5,16 @@ from typing import Annotated
 
 import typer
 
-from penstock import attachments, disks, snapshots, transfers, units, volumes
 from penstock.cli import options, output
 from penstock.cli.disk import app as app
 from penstock.cli.disk import print_disks
 from penstock.errors import PenstockError
-from penstock.image_files import Format
 from penstock.specs import Bus
+from penstock.storage import disks, snapshots, transfers, volumes
+from penstock.storage.image_files import Format
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.util import units
+from penstock.vm import attachments
 
 Label = Annotated[
     str | None, typer.Argument(metavar="[SNAPSHOT]", help="Or write the two as NAME@SNAPSHOT.")

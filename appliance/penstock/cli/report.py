@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
-from penstock import comparisons, csv_files, points, results, summary, units
-from penstock import report as reports
+from penstock import points, results
 from penstock.cli import options, output
 from penstock.errors import PenstockError
+from penstock.report import comparisons, csv_files, html
+from penstock.report import tables as summary
+from penstock.util import units
 
 _MOST_VM_ROWS = 100
 _MOST_FAILURES = 30
@@ -39,9 +41,9 @@ def present(
     measured: results.Results, file: Path, page: Path | None = None, *, json: bool = False
 ) -> None:
     """Write the page and the CSV files of the run saved in `file`, and print its figures."""
-    page = page or file.with_name(reports.FILE_NAME)
-    reports.write(measured, page)
-    tables = reports.write_csv(measured, page)
+    page = page or file.with_name(html.FILE_NAME)
+    html.write(measured, page)
+    tables = html.write_csv(measured, page)
     if json:
         output.print_json(measured)
         return
@@ -70,8 +72,8 @@ def _compare(first: Path, second: Path, page: Path | None, *, json: bool) -> Non
         raise PenstockError(
             f"{first} and {second} have no case in common; compare two runs of the same plan"
         )
-    page = page or second.with_name(reports.COMPARISON_NAME)
-    reports.write_comparison(a, b, page)
+    page = page or second.with_name(html.COMPARISON_NAME)
+    html.write_comparison(a, b, page)
     rows = [pair.row() for pair in pairs]
     csv_files.write(rows, page.with_suffix(".csv"))
     if json:

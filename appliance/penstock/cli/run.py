@@ -9,11 +9,15 @@ from typing import Annotated
 
 import typer
 
-from penstock import host, journal, junit, overrides, plan_kinds, plans, results, units
+from penstock import results
 from penstock.cli import options, output
 from penstock.cli.report import present
 from penstock.errors import PenstockError
-from penstock.plan_kinds import Runnable, Setting
+from penstock.host import facts
+from penstock.plans import journal, kinds, loader, overrides
+from penstock.plans.kinds import Runnable, Setting
+from penstock.report import junit
+from penstock.util import units
 
 Output = Annotated[
     Path | None,
@@ -27,7 +31,7 @@ def demo(
     folder: Output = None, connect: options.Connect = None, json: options.Json = False
 ) -> None:
     """Boot four guests and show that their IOPS limits hold."""
-    run(str(plans.DEMO), folder, connect, json=json)
+    run(str(loader.DEMO), folder, connect, json=json)
 
 
 def run(
@@ -63,7 +67,7 @@ def run(
     if plan_file is None:
         raise typer.BadParameter("give a plan; --list names the shipped ones", param_hint="PLAN")
     changes = overrides.parse(settings or [])
-    plan = plan_kinds.load(plans.find(str(plan_file)), changes)
+    plan = kinds.load(loader.find(str(plan_file)), changes)
     request = plan.identity() | {"--scale": scale}
     if scale:
         plan.shrink(changes)
@@ -135,14 +139,14 @@ def _check_output_folder(folder: Path, *, resume: bool) -> None:
 
 def _print_shipped(*, json: bool) -> None:
     shipped = [
-        {"name": name, "description": plans.Source(file).document["description"], "file": file}
-        for name, file in plans.shipped().items()
+        {"name": name, "description": loader.Source(file).document["description"], "file": file}
+        for name, file in loader.shipped().items()
     ]
     if json:
         output.print_json(shipped)
         return
     output.print_table(["Plan", "Measures"], [[p["name"], p["description"]] for p in shipped])
-    print(f"\nThe files are in {plans.SHIPPED.resolve()}.")
+    print(f"\nThe files are in {loader.SHIPPED.resolve()}.")
 
 
 def _print_estimate(plan: Runnable, setting: Setting, *, json: bool) -> None:
@@ -159,7 +163,7 @@ def _print_estimate(plan: Runnable, setting: Setting, *, json: bool) -> None:
             for c in costs
         ]
         output.print_table(["Set-up", "Cases", "Time", "Memory", "Storage"], rows, figures_from=1)
-        available = host.available_memory_bytes() + host.free_hugepage_bytes()
+        available = facts.available_memory_bytes() + facts.free_hugepage_bytes()
         spans = getattr(plan.plan, "hosts", ())
         where = " on each host" if spans else f"; {size(available)} are available"
         print(

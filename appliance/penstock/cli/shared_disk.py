@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from penstock import shares
 from penstock.cli import options, output
 from penstock.cli.pool_disk import app as app
 from penstock.errors import PenstockError
-from penstock.subsystems import Endpoint, Transport
+from penstock.host.endpoints import Endpoint, Transport
+from penstock.multihost import shares
+from penstock.storage import subsystems
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 
 
@@ -40,7 +41,7 @@ def share(
         made = shares.share(
             target, name, where, hosts or (), nqns=nqns or (), bdev=bdev, progress=progress
         )
-    print(f"Disk {name} is shared on {Endpoint.of(made)}, as {made.nqn}.")
+    print(f"Disk {name} is shared on {subsystems.endpoint_of_share(made)}, as {made.nqn}.")
 
 
 @app.command()

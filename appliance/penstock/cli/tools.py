@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from penstock import images
 from penstock.cli import options, output
 from penstock.errors import PenstockError
 from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.vm import guest_image
 
 
 def doctor(
@@ -26,15 +26,14 @@ def doctor(
     ] = None,
 ) -> None:
     """Check this host and its target, and print the fix for each problem."""
-    from penstock import doctor as checks  # It loads libvirt, which `rpc` should not wait for.
-    from penstock import doctor_target
+    from penstock.doctor import host_checks, target_checks
 
     if hugepages is not None and not fix:
         raise PenstockError("--hugepages says how much --fix reserves; add --fix")
     node_bytes = None if hugepages is None else options.size("--hugepages", hugepages)
-    findings = checks.reserve_hugepages(node_bytes) if fix else []
-    findings += checks.examine(connect)
-    findings += doctor_target.examine(Target(rpc_socket, timeout_s=10))
+    findings = host_checks.reserve_hugepages(node_bytes) if fix else []
+    findings += host_checks.examine(connect)
+    findings += target_checks.examine(Target(rpc_socket, timeout_s=10))
     if json:
         output.print_json(findings)
     else:
@@ -51,7 +50,7 @@ def image(
 ) -> None:
     """Build the guest image if need be, and print its folder."""
     with output.steps() as progress:
-        built = images.ensure(rebuild=rebuild, progress=progress)
+        built = guest_image.ensure(rebuild=rebuild, progress=progress)
     print(built.folder)
 
 

@@ -16,13 +16,14 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from penstock import activity, disk_owners, fleet_state, readings
-from penstock import top as screens
-from penstock.activity import Activity
 from penstock.cli import options, output
 from penstock.errors import PenstockError
+from penstock.monitor import activity, readings
+from penstock.monitor import top as screens
+from penstock.monitor.activity import Activity
+from penstock.monitor.top import Order
 from penstock.target import DEFAULT_RPC_SOCKET, Target
-from penstock.top import Order
+from penstock.vm import disk_owners, fleet_state
 
 _ORDER_OF_KEY = {order.value[0].encode(): order for order in Order}
 

@@ -1,0 +1,227 @@
+"""Checks whether this host can run a fleet, and says how to fix what it cannot.
+
+A "fail" stops the demo or endangers data. A "warn" only costs speed or a feature. Only
+`reserve_hugepages` changes anything.
+"""
+
+import os
+import pwd
+import resource
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from penstock.errors import PenstockError
+from penstock.host import facts, hugepages, nvme, pci
+from penstock.plans import loader
+from penstock.util import paths, processes, units
+from penstock.vm import guest_image, hypervisor
+from penstock.vm.emulators import FIRST_TO_RECONNECT_SCSI, Qemu
+
+# Programs, by the Debian package that has them.
+_FLEET_TOOLS = {"qemu-img": "qemu-utils", "mkfs.vfat": "dosfstools", "mcopy": "mtools"}
+_IMAGE_TOOLS = {"mmdebstrap": "mmdebstrap", "fakeroot": "fakeroot", "mke2fs": "e2fsprogs"}
+
+
+@dataclass(frozen=True)
+class Check:
+    """One finding."""
+
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str = ""
+
+
+def examine(uri: str | None = None) -> list[Check]:
+    """Run every check."""
+    qemu = _program("QEMU", "qemu-system-x86_64", "qemu-system-x86")
+    return [
+        _kvm(),
+        _hugepages(),
+        check_iommu(),
+        *check_drive_power(),
+        _penstockd(),
+        _libvirt(hypervisor.users_uri(uri)),
+        qemu,
+        *([check_reconnect(qemu.detail)] if qemu.status == "ok" else []),
+        _program("fio", "fio", "fio"),
+        _tools("fleet tools", _FLEET_TOOLS),
+        _image(),
+        _permissions(),
+    ]
+
+
+def reserve_hugepages(node_bytes: int | None = None, *, root: Path = nvme.ROOT) -> list[Check]:
+    """Grow each NUMA node's pool, and say what it got. Getting less than was asked is a "fail"."""
+    checks = []
+    for each in hugepages.reserve(node_bytes, root=root):
+        name = f"node {each.node}"
+        before, wanted, got = map(
+            units.format_size, (each.before_bytes, each.wanted_bytes, each.reserved_bytes)
+        )
+        if each.reserved_bytes < each.wanted_bytes:
+            fix = "free some memory, or reserve them at boot with hugepages=COUNT"
+            checks.append(Check(name, "fail", f"got {got} of {wanted} of hugepages", fix))
+        elif each.reserved_bytes == each.before_bytes:
+            checks.append(Check(name, "ok", f"has {got} of hugepages already"))
+        else:
+            checks.append(
+                Check(name, "ok", f"has {got} of hugepages until reboot, up from {before}")
+            )
+    return checks
+
+
+def _kvm() -> Check:
+    if obstacle := facts.kvm_obstacle():
+        return Check("KVM", "warn", f"{obstacle.cause}, so guests are emulated", obstacle.fix)
+    return Check("KVM", "ok", "usable")
+
+
+def _hugepages() -> Check:
+    demo = loader.load(loader.DEMO).fleet
+    needed_bytes, free_bytes = demo.vms * demo.memory, facts.free_hugepage_bytes()
+    free = f"{units.format_size(free_bytes)} free"
+    if free_bytes >= needed_bytes:
+        return Check("hugepages", "ok", free)
+    detail = f"{free} of the demo's {units.format_size(needed_bytes)}, so guests use shared memfd"
+    return Check("hugepages", "warn", detail, facts.hugepage_fix(needed_bytes))
+
+
+def check_iommu(root: Path = nvme.ROOT) -> Check:
+    """Whether drives can be handed to VFIO."""
+    # VFIO's no-IOMMU mode makes up groups that protect nothing.
+    groups = [
+        group
+        for group in root.glob("sys/kernel/iommu_groups/*")
+        if pci.read_attribute(group / "name") != "vfio-noiommu"
+    ]
+    if not groups:
+        return Check("IOMMU", "warn", "off; only drives handed to VFIO need it", nvme.IOMMU_FIX)
+    for cause, fix in _vfio_problems(root):
+        return Check("IOMMU", "warn", f"on, but {cause}", fix)
+    return Check("IOMMU", "ok", f"{len(groups)} groups, ready for VFIO")
+
+
+def check_drive_power(root: Path = nvme.ROOT) -> list[Check]:
+    """The drives on vfio-pci that would lose their caches if the target died."""
+    detail = "may be suspended when penstockd dies, which loses the writes in its cache"
+    return [
+        Check("drive power", "fail", f"{address} {detail}", f"sudo penstock nvme bind {address}")
+        for address in nvme.may_lose_power(root=root)
+    ]
+
+
+def _vfio_problems(root: Path) -> Iterator[tuple[str, str]]:
+    modules = pci.read_attribute(root / "lib/modules" / os.uname().release / "modules.dep")
+    if not pci.has_driver(pci.VFIO_DRIVER, root) and "/vfio-pci.ko" not in modules:
+        yield "this kernel has no vfio-pci", "boot a kernel with CONFIG_VFIO_PCI"
+    # x86 names its interrupt chips IR-IO-APIC, IR-PCI-MSI and so on when it remaps.
+    interrupts = pci.read_attribute(root / "proc/interrupts")
+    waived = root / "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts"
+    if "IO-APIC" in interrupts and " IR-" not in interrupts and pci.read_attribute(waived) != "Y":
+        yield (
+            "interrupts are not remapped, which VFIO demands",
+            "turn on interrupt remapping in the firmware, or intremap=on for QEMU's IOMMU",
+        )
+    for group in sorted(root.glob("dev/vfio/[0-9]*")):
+        if not os.access(group, os.R_OK | os.W_OK):
+            yield f"you may not open {group}", f"run as root, or sudo chown $USER {group}"
+    limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if os.geteuid() != 0 and limit_bytes != resource.RLIM_INFINITY:
+        yield (
+            f"you may lock only {units.format_size(limit_bytes)}, and VFIO locks guests' memory",
+            "run as root, or set memlock to unlimited in /etc/security/limits.conf",
+        )
+
+
+def _penstockd() -> Check:
+    try:
+        return Check("penstockd", "ok", str(processes.find_own_program("penstockd")))
+    except PenstockError as error:
+        cause, _, fix = str(error).partition("; ")
+        return Check("penstockd", "fail", cause, fix or "correct or unset $PENSTOCKD")
+
+
+def _libvirt(uri: str | None) -> Check:
+    if uri is None:
+        return _program("libvirt", "libvirtd", "libvirt-daemon libvirt-daemon-driver-qemu")
+    try:
+        with closing(hypervisor.connect(uri)) as connection:
+            version = hypervisor.format_version(connection.getLibVersion())
+    except PenstockError as error:
+        fix = "start libvirtd and join the libvirt group, or name no URI to get a private libvirtd"
+        return Check("libvirt", "fail", str(error), fix)
+    return Check("libvirt", "ok", f"{version} at {uri}")
+
+
+def check_reconnect(version_line: str) -> Check:
+    """Which of this QEMU's disks outlive a crash of the target. All outlive an upgrade."""
+    qemu = Qemu.named_in(version_line)
+    if qemu and qemu.reconnects_scsi:
+        return Check("reconnect", "ok", "blk and scsi disks outlive a restart of the target")
+    return Check(
+        "reconnect",
+        "warn",
+        "blk disks outlive a restart of the target, but scsi disks only `penstock upgrade`",
+        f"use blk disks, or install QEMU {FIRST_TO_RECONNECT_SCSI} or later (on Debian 12, from "
+        "bookworm-backports) and run `penstock disk attach` again",
+    )
+
+
+def _program(name: str, program: str, packages: str) -> Check:
+    try:
+        return Check(name, "ok", processes.run(program, "--version").partition("\n")[0])
+    except PenstockError:
+        return Check(name, "fail", f"{program} does not run", f"sudo apt-get install {packages}")
+
+
+def _tools(name: str, tools: dict[str, str]) -> Check:
+    if missing := [tool for tool in tools if not processes.find_program(tool)]:
+        fix = "sudo apt-get install " + " ".join(tools[tool] for tool in missing)
+        return Check(name, "fail", "missing " + ", ".join(missing), fix)
+    return Check(name, "ok", ", ".join(tools))
+
+
+def _image() -> Check:
+    name = "guest image"
+    if processes.find_program("fio") and (image := guest_image.cached()).exists():
+        return Check(name, "ok", str(image.folder))
+    if (tools := _tools(name, _IMAGE_TOOLS)).status != "ok":
+        return tools
+    if os.geteuid() != 0 and not _has_subordinate_ids():
+        fix = (
+            "sudo apt-get install uidmap && "
+            "sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER"
+        )
+        return Check(name, "fail", "building it without root needs subordinate user ids", fix)
+    return Check(name, "warn", "not built yet; the first fleet builds it", "penstock image")
+
+
+def _has_subordinate_ids() -> bool:
+    file = Path("/etc/subuid")
+    if not file.exists() or not processes.find_program("newuidmap"):
+        return False
+    owners = {line.partition(":")[0] for line in file.read_text().splitlines()}
+    return bool(owners & {str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name})
+
+
+def _permissions() -> Check:
+    for cause, fix in _permission_problems():
+        return Check("permissions", "fail", cause, fix)
+    return Check("permissions", "ok", f"fleets go in {paths.state_dir()}")
+
+
+def _permission_problems() -> Iterator[tuple[str, str]]:
+    cache = paths.cache_dir()
+    if not os.access(next(each for each in (cache, *cache.parents) if each.exists()), os.W_OK):
+        yield f"you may not write to {cache}", "set $PENSTOCK_CACHE_DIR to a folder of yours"
+    try:
+        state = paths.state_dir()
+    except (PenstockError, OSError) as error:
+        yield str(error), "set $PENSTOCK_STATE_DIR to a folder of yours"
+        return
+    if os.geteuid() == 0 and (closed := paths.closed_to_others(state)):
+        yield f"QEMU's user may not enter {closed}", "set $PENSTOCK_STATE_DIR to a folder elsewhere"

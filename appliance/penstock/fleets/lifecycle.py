@@ -1,0 +1,367 @@
+"""Brings a fleet up and takes it down: target, disks, libvirt and guests, in that order.
+
+All checks come before the first change, and a failed or interrupted `up` leaves nothing behind.
+"""
+
+import resource
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+
+import libvirt
+
+from penstock import baselines
+from penstock.errors import PenstockError
+from penstock.fleets import domains, layout, removal
+from penstock.fleets.removal import UserDataError
+from penstock.host import cgroups, facts
+from penstock.specs import FleetSpec, TargetSpec
+from penstock.storage import drives
+from penstock.target import LOG_NAME, Target, start_target
+from penstock.util import daemons, processes, units
+from penstock.util.daemons import Daemon
+from penstock.util.progress import Progress, silent
+from penstock.vm import fleet_state, fleet_storage, guest_image, guests, hypervisor
+from penstock.vm.fleet_state import FleetState
+
+_TARGET_MEMORY_BYTES = 256 * units.MIB
+_TARGET_STATE = "target"
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A fleet that is up. `guests` is in the order of `state.members`.
+
+    On a baseline other than SPDK, nothing answers `target`.
+    """
+
+    state: FleetState
+    target: Target
+    connection: libvirt.virConnect
+    guests: list[guests.Guest]
+
+    def check_alive(self) -> None:
+        """Fail if the target or a guest has ended. Either leaves I/O waiting for ever."""
+        self.check_target_alive()
+        for guest in self.guests:
+            if not guest.domain.isActive():
+                raise guest.failure("has stopped")
+
+    def check_target_alive(self) -> None:
+        """Fail if the process that the fleet started to serve its disks has ended."""
+        state = self.state
+        if state.penstockd and not follow_penstockd(state):
+            log = processes.tail_of_file(state.folder / LOG_NAME)
+            raise PenstockError(f"penstockd has ended. Its log ends:\n{log}")
+        if state.baseline and not state.baseline.is_serving():
+            log = processes.tail_of_file(state.baseline_log)
+            raise PenstockError(f"the baseline has ended. Its log ends:\n{log}")
+
+    def served_ios(self) -> dict[str, int] | None:
+        """The requests that the host's side has served so far, by disk, if it counts them."""
+        if baseline := baselines.of(self.state):
+            return baseline.served_ios(self.state, self.guests)
+        return fleet_storage.served_ios(self.state)
+
+    def target_cpu_s(self) -> float | None:
+        """The CPU time that serving the disks has taken so far, if that can be told."""
+        if self.state.workers:
+            return sum(worker.cpu_s(thread=True) for worker in self.state.workers)
+        server = server_of(self.state)
+        return server.cpu_s() if server else None
+
+    def versions(self) -> dict[str, str]:
+        """The version of what serves the disks, under a name for it."""
+        if baseline := baselines.of(self.state):
+            return baseline.versions(self.state)
+        return {"target": self.target.version()}
+
+
+def check(
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    *,
+    uri: str | None = None,
+    force: bool = False,
+) -> None:
+    """Fail as `up` would before its first change, and change nothing."""
+    state = layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri))
+    layout.check_storage(state, spec, target_spec, force=force)
+
+
+def up(
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    *,
+    uri: str | None = None,
+    force: bool = False,
+    keep: bool = True,
+    progress: Progress = silent,
+    numbers: Sequence[int] = (),
+) -> Fleet:
+    """Start a fleet. It stays until `down`; without `keep`, at most as long as this process.
+
+    `numbers` are those of its guests, if it is one host's share of a larger fleet.
+    """
+    sweep(progress)
+    # The daemons inherit this limit, and each guest costs them up to a dozen descriptors.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    state = layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri), numbers)
+    layout.check_storage(state, spec, target_spec, force=force)
+    image = guest_image.ensure(progress=progress)
+    try:
+        state.folder.mkdir()
+    except FileExistsError as error:
+        raise PenstockError(f"{state.folder} exists already; choose another name") from error
+    try:
+        state.folder.chmod(0o711)
+        state.save()
+        progress("Setting up the target")
+        image = image.share(state.folder / "image")
+        _serve(state, spec, target_spec, image, force=force)
+        progress("Defining the domains")
+        if state.uri == hypervisor.private_uri(state.folder):
+            _start_libvirtd(state)
+        connection = hypervisor.connect(state.uri)
+        defined = domains.define(state, spec, connection, image)
+        at_once = 2 * len(facts.usable_cores())
+        guests.boot(defined, at_once=at_once, timeout_s=spec.boot_timeout, progress=progress)
+        _confine(state, defined, target_spec.cpu_limit)
+        if keep:
+            state.owner = None
+            state.save()
+    except BaseException:
+        clean_up(state, progress)
+        raise
+    return Fleet(state, Target(state.rpc_socket), connection, defined)
+
+
+def attach(state: FleetState) -> Fleet:
+    """A fleet that another command brought up."""
+    connection = hypervisor.connect(state.uri)
+    with hypervisor.explained(f"cannot find the guests of fleet {state.name}"):
+        found = [
+            guests.Guest(
+                connection.lookupByName(each.name), state.folder / each.name / "console.log"
+            )
+            for each in state.members
+        ]
+    return Fleet(state, Target(state.rpc_socket), connection, found)
+
+
+@contextmanager
+def running_fleet(
+    name: str,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    *,
+    uri: str | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Iterator[Fleet]:
+    """A fleet for the length of the block."""
+    fleet = up(name, spec, target_spec, uri=uri, force=force, keep=False, progress=progress)
+    try:
+        yield fleet
+    except PenstockError:
+        fleet.check_alive()  # If that fails too, it is the cause.
+        raise
+    finally:
+        with processes.uninterrupted():
+            progress("Taking the fleet down")
+            clean_up(fleet.state, progress)
+
+
+def check_down(state: FleetState) -> None:
+    """Fail if `down` would lose disks, snapshots or pools that the user has added."""
+    try:
+        if baseline := baselines.of(state):
+            removal.refuse(state, baseline.additions(state))
+        elif _reach_target(state):
+            removal.check(state)
+        elif state.image_bdev and not state.penstockd:
+            # Clones of the boot disks would need the image in the fleet's folder.
+            raise PenstockError(f"no target listens on {state.rpc_socket}")
+    except UserDataError:
+        raise
+    except PenstockError as error:
+        raise UserDataError(
+            f"cannot tell whether disks of yours would be lost with fleet {state.name}: {error}. "
+            f"To take it down in any case, run `penstock fleet down {state.name} --force`"
+        ) from error
+
+
+def clean_up(state: FleetState, progress: Progress = silent) -> None:
+    """`down`, when nobody has asked for it. Storage that the user has added to stays up."""
+    with processes.uninterrupted():
+        try:
+            down(state)
+        except UserDataError as error:
+            state.owner = None
+            state.save()
+            _remove_guests(state)
+            progress(f"The guests are gone, but the storage stays: {error}")
+
+
+def down(state: FleetState, *, force: bool = False) -> None:
+    """Remove what a fleet made. With `force`, also what the user has added to its storage."""
+    with processes.uninterrupted():
+        if not force:
+            check_down(state)
+        _remove_guests(state)
+        if not force:
+            check_down(state)  # Guests take a while to end, and the user may have been quick.
+        if state.libvirtd:
+            state.libvirtd.stop()
+        if baseline := baselines.of(state):
+            baseline.remove(state)
+        elif state.penstockd:
+            with suppress(PenstockError):
+                # A pool that is left on a drive makes the next run refuse it.
+                if state.pool and _reach_target(state):
+                    removal.remove(state)
+            state.penstockd.stop()
+            Target(state.rpc_socket).stop()  # An upgrade may have replaced it.
+        elif _reach_target(state):
+            removal.remove(state)
+        # A daemon that was still starting when its command was killed is known by its log alone.
+        for daemon in daemons.writing_to(list(state.folder.glob("*.log"))):
+            daemon.stop()
+        cgroups.release(state.cgroup)
+        cgroups.sweep()
+        shutil.rmtree(state.folder)
+
+
+def _remove_guests(state: FleetState) -> None:
+    if state.libvirtd and not state.libvirtd.is_running():
+        _start_libvirtd(state)  # Its guests may have outlived it.
+    if state.libvirtd or state.uri != hypervisor.private_uri(state.folder):
+        domains.remove(state)
+
+
+def _reach_target(state: FleetState) -> bool:
+    """Whether the fleet has made anything in a target that answers.
+
+    Only a target can say what is in the storage. So the fleet's own is started again if it has
+    ended, and upgraded if it is too old to list its disks.
+    """
+    if not (state.split_bdev or state.pool):
+        return False
+    if not state.penstockd:
+        return processes.accepts_connections(state.rpc_socket)
+    target, saved = Target(state.rpc_socket), state.folder / _TARGET_STATE
+    if not follow_penstockd(state):
+        if not saved.exists():
+            return False
+        running = start_target(state.folder, extra_args=["--state-dir", str(saved)])
+        state.penstockd = Daemon.of(running.process.pid)
+        state.save()
+    elif "penstock_disk_list" not in target.call("rpc_get_methods"):
+        target.upgrade(processes.find_own_program("penstockd"))
+        follow_penstockd(state)
+    return True
+
+
+def server_of(state: FleetState) -> Daemon | None:
+    """The process that serves a fleet's disks. The kernel's and QEMU's own stacks have none."""
+    if baselines.of(state):
+        return state.baseline
+    if state.penstockd:
+        return state.penstockd if follow_penstockd(state) else None
+    pid = Target(state.rpc_socket).call("framework_get_reactors").get("pid")
+    return Daemon.of(pid) if pid else None
+
+
+def follow_penstockd(state: FleetState) -> bool:
+    """Whether the fleet's own target runs. After an upgrade, the record gets its new process."""
+    if state.penstockd is None:
+        return False
+    if state.penstockd.is_serving():
+        return True
+    if current := Target(state.rpc_socket).daemon():
+        state.penstockd = current
+        state.save()
+    return current is not None
+
+
+def sweep(progress: Progress = silent) -> None:
+    """Take down the fleets of commands that were killed."""
+    for state in fleet_state.load_all().values():
+        if state.owner and not state.owner.is_running():
+            progress(f"Removing fleet {state.name}, left by a command that was killed")
+            try:
+                clean_up(state, progress)
+            except PenstockError as error:
+                progress(f"Fleet {state.name} stays for now: {error}")
+    cgroups.sweep()
+
+
+def statuses(state: FleetState) -> dict[str, str]:
+    """Each guest's "running" or "stopped", by name; "unknown" if its libvirt does not answer."""
+    try:
+        with closing(hypervisor.connect(state.uri)) as connection:
+            running = {each.name() for each in domains.own(state, connection) if each.isActive()}
+    except PenstockError:
+        return {member.name: "unknown" for member in state.members}
+    return {each.name: "running" if each.name in running else "stopped" for each in state.members}
+
+
+def _serve(
+    state: FleetState,
+    spec: FleetSpec,
+    target_spec: TargetSpec,
+    image: guest_image.Image,
+    *,
+    force: bool,
+) -> None:
+    if baseline := baselines.of(state):
+        baseline.serve(state, spec, target_spec)
+        state.save()
+        return
+    base = target_spec.bdev or _start_penstockd(state, spec, target_spec)
+    if target_spec.nvme:
+        layout.check_bdev(Target(state.rpc_socket), base, spec, force=force)
+    fleet_storage.serve(state, spec, base, image.root, force=force)
+
+
+def _confine(state: FleetState, booted: list[guests.Guest], cpu_percent: float | None) -> None:
+    if baseline := baselines.of(state):
+        baseline.confine(state, booted, cpu_percent)
+    elif cpu_percent:
+        if not (server := server_of(state)):
+            raise PenstockError(
+                f"the target on {state.rpc_socket} does not tell its process; remove cpu_limit"
+            )
+        cgroups.confine(state.cgroup, server.pid, None, cpu_percent)
+
+
+def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> str:
+    """Returns the bdev to cut the disks from."""
+    size_bytes = fleet_storage.needed_bytes(spec)
+    memory_bytes = _TARGET_MEMORY_BYTES + (size_bytes if target_spec.backend == "malloc" else 0)
+    # The guests have first call on the pool.
+    spare_bytes = facts.free_hugepage_bytes() - spec.vms * spec.memory
+    with processes.uninterrupted():
+        running = start_target(
+            state.folder,
+            cores=state.target_cores,
+            hugepages=state.hugepages and spare_bytes >= memory_bytes,
+            memory_mib=memory_bytes // units.MIB,
+            extra_args=["--state-dir", str(state.folder / _TARGET_STATE)],
+        )
+        state.penstockd = Daemon.of(running.process.pid)
+        state.save()
+    if target_spec.nvme:
+        with drives.attaching(running.client, target_spec.nvme, target_spec.namespace) as bdev:
+            return bdev
+    return fleet_storage.create_base(state, spec, target_spec)
+
+
+def _start_libvirtd(state: FleetState) -> None:
+    with processes.uninterrupted():
+        state.libvirtd = Daemon.of(hypervisor.start_private(state.folder).pid)
+        state.save()

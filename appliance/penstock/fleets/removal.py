@@ -1,0 +1,177 @@
+"""Takes a fleet's disks, pool and splits out of its target, and finds what would go with them.
+
+A pool or disk is the fleet's if it has the fleet's tag for its owner. All else is the user's.
+"""
+
+import time
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from penstock.errors import PenstockError
+from penstock.storage import disks, files, pools, snapshots
+from penstock.storage.disks import Disk
+from penstock.storage.pools import Pool
+from penstock.target import Target
+from penstock.vm.fleet_state import FleetState
+
+_DISCONNECT_TIMEOUT_S = 30
+
+
+class UserDataError(PenstockError):
+    """Taking a fleet down would lose, or might lose, what the user has added to it."""
+
+
+@dataclass(frozen=True)
+class _Doomed:
+    """What cannot outlive a fleet, whether it is the fleet's or the user's."""
+
+    pools: list[Pool]
+    """Each comes before any that it is built on."""
+    disks: list[Disk]
+
+
+def check(state: FleetState) -> None:
+    """Refuse, by name, whatever of the user's would be lost with the fleet."""
+    refuse(state, list(_additions(state, Target(state.rpc_socket))))
+
+
+def refuse(state: FleetState, additions: Sequence[str]) -> None:
+    """Raise the error for these, if there are any."""
+    if additions:
+        raise UserDataError(
+            f"fleet {state.name} did not make these, and they would be lost with it: "
+            f"{', '.join(additions)}. Export and delete them first, or run "
+            f"`penstock fleet down {state.name} --force`"
+        )
+
+
+def remove(state: FleetState) -> None:
+    """Undo as much of `fleet_storage.serve` as was done, with all that is built on it."""
+    if state.scratch_file.exists():
+        return  # It all goes with the fleet's own target and folder.
+    target = Target(state.rpc_socket)
+    doomed = _doomed(state, target)
+    names = {disk.name for disk in doomed.disks}
+    _await_disconnection(target, names)
+    _end_shares(target, names)
+    for disk in disks.list_disks(target):
+        if disk.name != disk.controller and names & {disk.name, disk.controller}:
+            disks.move(target, disk, disk.name)
+    for disk in disks.list_disks(target):
+        if disk.name in names:
+            disks.delete(target, disk.name, with_snapshots=True, force=True)
+    for pool in doomed.pools:
+        if pool.state == "up" and pools.list_volumes(target, pool.name):
+            target.change("bdev_lvol_delete_lvstore", lvs_name=pool.name)
+        else:
+            pools.delete(target, pool.name, force=pool.state != "up")
+    bdevs = target.bdevs()
+    if state.image_bdev and state.image_bdev in bdevs:
+        files.delete_bdev(target, state.image_bdev)
+    if state.split_bdev:
+        _delete_splits(target, bdevs, state.split_bdev)
+
+
+def _additions(state: FleetState, target: Target) -> Iterator[str]:
+    doomed = _doomed(state, target)
+    for disk in doomed.disks:
+        if not _made(state, disk):
+            yield f"disk {disk.name}"
+        elif disk.domain and all(disk.domain.name != each.name for each in state.members):
+            yield f"the use of disk {disk.name} by domain {disk.domain.name}"
+    pool_names = {pool.name for pool in doomed.pools}
+    lost = [each for each in snapshots.list_snapshots(target) if each.pool in pool_names]
+    yield from (f"snapshot {each.name}" for each in lost)
+    named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in doomed.disks}
+    for pool in doomed.pools:
+        if not _made(state, pool):
+            yield f"pool {pool.name}"
+        elif pool.state != "down":
+            others = (it for it in pools.list_volumes(target, pool.name) if it.uuid not in named)
+            yield from (f"volume {pool.name}/{volume.name}" for volume in others)
+
+
+def _made(state: FleetState, thing: Disk | Pool) -> bool:
+    if state.tags_objects or thing.owner:
+        return thing.owner == state.tag
+    if isinstance(thing, Pool):
+        return thing.name == state.pool
+    return any(thing.name in (member.disk, member.boot_disk) for member in state.members)
+
+
+def _doomed(state: FleetState, target: Target) -> _Doomed:
+    bdevs, every_pool = target.bdevs(), pools.list_pools(target)
+    by_uuid = {bdev["uuid"]: name for name, bdev in bdevs.items()}
+    own_stores = {pool.uuid for pool in every_pool if _made(state, pool) and pool.uuid}
+
+    def beneath(name: str) -> Iterator[dict[str, Any]]:
+        """A bdev and all that it is built on."""
+        if bdev := bdevs.get(by_uuid.get(name, name)):
+            yield bdev
+            for key in ("base_bdev", "external_snapshot_name"):
+                for base in _details(bdev, key):
+                    yield from beneath(base)
+
+    def is_in_folder(path: Path | str | None) -> bool:
+        return path is not None and Path(path).resolve().is_relative_to(state.folder.resolve())
+
+    def goes(bdev: dict[str, Any]) -> bool:
+        return (
+            state.split_bdev in _details(bdev, "base_bdev", of="split")
+            or not own_stores.isdisjoint(_details(bdev, "lvol_store_uuid"))
+            or any(map(is_in_folder, _details(bdev, "filename")))
+            or (state.penstockd is not None and bdev["product_name"] == "Malloc disk")
+        )
+
+    def is_doomed(thing: Disk | Pool, bdev: str) -> bool:
+        return _made(state, thing) or is_in_folder(thing.path) or any(map(goes, beneath(bdev)))
+
+    lost = [pool for pool in every_pool if is_doomed(pool, pool.bdev)]
+    lost.sort(key=lambda pool: -len(list(beneath(pool.bdev))))
+    lost_names = {pool.name for pool in lost}
+    every_disk = disks.list_disks(target)
+    return _Doomed(
+        lost, [it for it in every_disk if it.pool in lost_names or is_doomed(it, _data_bdev(it))]
+    )
+
+
+def _details(bdev: dict[str, Any], key: str, *, of: str | None = None) -> list[str]:
+    """The values of a key in what a bdev's driver says of it."""
+    return [
+        details[key]
+        for driver, details in bdev.get("driver_specific", {}).items()
+        if of in (None, driver) and isinstance(details, dict) and details.get(key)
+    ]
+
+
+def _data_bdev(disk: Disk) -> str:
+    return disk.share.bdev if disk.share else disk.bdev
+
+
+def _await_disconnection(target: Target, names: set[str]) -> None:
+    """The target sees a guest's end a moment after libvirt does."""
+    deadline = time.monotonic() + _DISCONNECT_TIMEOUT_S
+    while time.monotonic() < deadline and any(
+        disk.connected for disk in disks.list_disks(target) if disk.name in names
+    ):
+        time.sleep(0.05)
+
+
+def _delete_splits(target: Target, bdevs: dict[str, dict[str, Any]], base: str) -> None:
+    parts = [name for name, it in bdevs.items() if base in _details(it, "base_bdev", of="split")]
+    for part in parts:
+        _delete_splits(target, bdevs, part)
+    if parts:
+        target.call("bdev_split_delete", base_bdev=base)
+
+
+def _end_shares(target: Target, names: Container[str]) -> None:
+    """End shares whatever other hosts do, because their storage is about to go."""
+    for disk in disks.list_disks(target):
+        if disks.is_shared(disk) and disk.name in names:
+            disks.await_release(target, disk.name)
+            if disk.share and disk.state == "up":
+                target.change("penstock_disk_unshare", name=disk.name)
+            disks.delete(target, disk.name, with_snapshots=True, force=True)

@@ -1,0 +1,1 @@
+"""This machine: its CPUs, memory, cgroups, PCI devices and block devices."""

@@ -1,0 +1,97 @@
+"""Finds what on the host uses a disk or a device file. It only reads.
+
+Each finding is a phrase for a person, such as "nvme0n1p2 is mounted on /srv".
+"""
+
+import errno
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from penstock.host.pci import read_attribute
+
+# udev opens every disk for a moment whenever it appears or changes.
+_PASSING_READERS = ("systemd-udevd", "(udev-worker)")
+
+
+def of_disk(name: str, root: Path) -> list[str]:
+    """What the kernel has on a disk or its partitions, through any stack of dm and md."""
+    found = [use for part in with_partitions(name, root) for use in _kernel_uses(part, root)]
+    # This also sees mounts in other namespaces, and the members of a btrfs or ZFS pool.
+    if not found and _is_claimed(root / "dev" / name):
+        found.append(f"{name} is open exclusively")
+    return found
+
+
+def with_partitions(name: str, root: Path) -> list[str]:
+    """The names of a disk and of its partitions."""
+    markers = (root / "sys/class/block" / name).glob("*/partition")
+    return [name, *sorted(marker.parent.name for marker in markers)]
+
+
+def processes_with(names: Collection[str], root: Path) -> list[str]:
+    """The processes that have one of these files of /dev open. Only root sees them all."""
+    return _processes_with({f"/dev/{name}" for name in names}, root)
+
+
+def of_path(path: Path, root: Path) -> list[str]:
+    """What uses a block device or a file, given by its real path."""
+    if path.is_block_device():
+        number = path.stat().st_rdev
+        name = (root / f"sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve().name
+        return of_disk(name, root) + processes_with(with_partitions(name, root), root)
+    return [*_loops_on({str(path)}, path.name, root), *_processes_with({str(path)}, root)]
+
+
+def _processes_with(wanted: set[str], root: Path) -> list[str]:
+    found = []
+    for process in root.glob("proc/[0-9]*") if wanted else ():
+        for path in sorted(wanted.intersection(_open_files(process))):
+            if (command := read_attribute(process / "comm")) not in _PASSING_READERS:
+                found.append(f"{command} (pid {process.name}) has {path} open")
+    return found
+
+
+def _open_files(process: Path) -> Iterator[str]:
+    # Processes end, and close files, while we look.
+    with suppress(OSError):
+        for descriptor in (process / "fd").iterdir():
+            with suppress(OSError):
+                yield str(descriptor.readlink())
+
+
+def _kernel_uses(name: str, root: Path) -> Iterator[str]:
+    folder = root / "sys/class/block" / name
+    number = read_attribute(folder / "dev")
+    mapped_name = read_attribute(folder / "dm/name")
+    paths = {f"/dev/{name}", f"/dev/mapper/{mapped_name}"}
+    for line in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
+        mount, _, file_system = (part.split(" ") for part in line.partition(" - "))
+        # btrfs reports a device number of its own, and the root may be called /dev/root.
+        if mount[2] == number or file_system[1] in paths:
+            is_root = mount[4] == "/"
+            yield f"{name} " + (
+                "holds the root file system" if is_root else f"is mounted on {mount[4]}"
+            )
+    if paths.intersection(read_attribute(root / "proc/swaps").split()):
+        yield f"{name} is swap space"
+    yield from _loops_on(paths, name, root)
+    for holder in sorted(folder.glob("holders/*")):
+        yield f"{name} is part of {holder.name}"
+        for part in with_partitions(holder.name, root):
+            yield from _kernel_uses(part, root)
+
+
+def _loops_on(paths: set[str], name: str, root: Path) -> Iterator[str]:
+    for file in root.glob("sys/class/block/loop*/loop/backing_file"):
+        if read_attribute(file) in paths:
+            yield f"{name} is behind {file.parents[1].name}"
+
+
+def _is_claimed(path: Path) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_EXCL))
+    except OSError as error:
+        return error.errno == errno.EBUSY
+    return False

@@ -1,0 +1,139 @@
+"""What this host offers guests, and the choices that follow: KVM or TCG, hugepages, cores.
+
+It only reads. A choice that a plan demands and the host cannot meet is an error with its fix.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from penstock.errors import PenstockError
+from penstock.util import units
+
+Accel = Literal["kvm", "tcg"]
+
+KVM_DEVICE = Path("/dev/kvm")
+HUGEPAGE_BYTES = 2 * units.MIB
+HUGEPAGE_POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
+
+
+def _proc_field(file: str, name: str) -> str:
+    match = re.search(rf"^{name}\s*:\s*(.*)$", Path("/proc", file).read_text(), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def cpu_model() -> str:
+    """The processor's name."""
+    return _proc_field("cpuinfo", "model name")
+
+
+def tsc_khz() -> int | None:
+    """The rate of the processor's time stamp counter, if it has a constant one."""
+    if "constant_tsc" not in _proc_field("cpuinfo", "flags").split():
+        return None
+    # Linux derives BogoMIPS from that rate, and shows it nowhere else.
+    return round(float(_proc_field("cpuinfo", "bogomips") or 0) * 500) or None
+
+
+def available_memory_bytes() -> int:
+    """Memory that can be had without swapping."""
+    return int(_proc_field("meminfo", "MemAvailable").split()[0]) * units.KIB
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why something cannot be used, and what to do about it."""
+
+    cause: str
+    fix: str
+
+
+def kvm_obstacle() -> Obstacle | None:
+    """What keeps us from KVM, if anything."""
+    if not {"vmx", "svm"} & set(_proc_field("cpuinfo", "flags").split()):
+        return Obstacle(
+            "the CPU shows neither vmx nor svm",
+            "turn on VT-x or AMD-V in the firmware, or nested virtualisation in the hypervisor",
+        )
+    if not KVM_DEVICE.exists():
+        return Obstacle(f"{KVM_DEVICE} is missing", "sudo modprobe kvm_intel (or kvm_amd)")
+    if not os.access(KVM_DEVICE, os.R_OK | os.W_OK):
+        return Obstacle(
+            f"you may not open {KVM_DEVICE}", "sudo usermod -aG kvm $USER, then log in again"
+        )
+    return None
+
+
+def choose_accel(wanted: Literal["auto", "kvm", "tcg"]) -> Accel:
+    """KVM where it works and is not declined, else TCG."""
+    obstacle = kvm_obstacle()
+    if wanted == "kvm" and obstacle:
+        raise PenstockError(
+            f'accel is "kvm", but {obstacle.cause}; {obstacle.fix}, or set accel to "auto"'
+        )
+    return "tcg" if obstacle or wanted == "tcg" else "kvm"
+
+
+def _pool_count(name: str) -> int:
+    file = HUGEPAGE_POOL / f"{name}_hugepages"
+    return int(file.read_text()) if file.exists() else 0
+
+
+def free_hugepage_bytes() -> int:
+    """The part of the 2 MiB pool that nobody holds or has been promised."""
+    return (_pool_count("free") - _pool_count("resv")) * HUGEPAGE_BYTES
+
+
+def hugepage_fix(needed_bytes: int) -> str:
+    """The command that grows the pool until this much of it is free."""
+    missing = -((free_hugepage_bytes() - needed_bytes) // HUGEPAGE_BYTES)
+    return f"sudo sysctl vm.nr_hugepages={_pool_count('nr') + missing}"
+
+
+def choose_hugepages(wanted: Literal["auto", "hugepages", "memfd"], needed_bytes: int) -> bool:
+    """Whether guests with this much memory in all get hugepages, or else shared memfd."""
+    free_bytes, needed = free_hugepage_bytes(), units.format_size(needed_bytes)
+    if wanted != "memfd" and free_bytes >= needed_bytes:
+        return True
+    if wanted == "hugepages":
+        raise PenstockError(
+            f"too few hugepages: the guests need {needed} and {units.format_size(free_bytes)} "
+            f'are free; run `{hugepage_fix(needed_bytes)}`, or set memory_backing to "auto"'
+        )
+    if needed_bytes > (available := available_memory_bytes()):
+        raise PenstockError(
+            f"too little memory: the guests need {needed} and {units.format_size(available)} "
+            "are available; use fewer or smaller guests"
+        )
+    return False
+
+
+def usable_cores() -> list[int]:
+    """The cores that this process may run on."""
+    return sorted(os.sched_getaffinity(0))
+
+
+def choose_target_cores(count: int) -> list[int]:
+    """The first cores are the target's."""
+    cores = usable_cores()
+    if count > len(cores):
+        raise PenstockError(
+            f"the target is to have {count} cores, but this host has {len(cores)}; lower `cores`"
+        )
+    return cores[:count]
+
+
+def pin_vcpus(
+    cores: Sequence[int], target_cores: Sequence[int], vms: int, vcpus: int
+) -> list[list[int]]:
+    """A host core for each vCPU of each guest, dealt out in turn.
+
+    Guests keep off the target's cores, unless fewer than two others are left and they need more.
+    """
+    pool = [core for core in cores if core not in target_cores]
+    if len(pool) < min(2, vms * vcpus):
+        pool += [core for core in cores if core in target_cores]
+    return [[pool[(vm * vcpus + n) % len(pool)] for n in range(vcpus)] for vm in range(vms)]

@@ -1,0 +1,1 @@
+"""Load generators: fio and `penstock-perf`, their command lines and their results."""

@@ -1,0 +1,332 @@
+"""fio: a server in each guest's cgroup, and one client on the host that drives them all.
+
+Job files are made only of validated numbers and fixed words. A guest without figures has dropped
+out, and the others keep theirs.
+"""
+
+import inspect
+import json
+import math
+import os
+import re
+import subprocess
+import tempfile
+import time
+import xml.etree.ElementTree as ET
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from penstock.errors import PenstockError
+from penstock.load import fio_bridge, fio_logs, relays
+from penstock.results import Flow
+from penstock.specs import LoadSpec, Pattern
+from penstock.util import processes
+from penstock.vm import fio_channel, guest_limits
+from penstock.vm.guests import Guest, GuestDisk
+
+Options = Mapping[str, str | int]
+
+_PID_FILE = "/run/fio-server.pid"
+_SERVER_SOCKET = "/run/fio-server.sock"
+# Its arguments are the port's name, the bridge's source, fio's socket, and fio's command line.
+_START_SCRIPT = """
+    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3
+    shift 3
+    name=${name%/name}
+    exec >/dev/console 2>&1 3<>"/dev/${name##*/}"
+    "$@" 3>&-
+    setsid python3 -IS -c "$bridge" "$socket" <&3 &
+    until [ -S "$socket" ]; do sleep 0.1; done
+"""
+_REPORTING_S = 60
+# The client gives up on a server that takes 5 s to answer, which one of many emulated guests may.
+# It looks for those once in each ETA interval.
+_CLIENT_FLAGS = ("--output-format=json+", "--eta=never", "--eta-interval=864000s")
+
+
+@dataclass(frozen=True)
+class Server:
+    """A guest's fio server, and the disk that it tests."""
+
+    guest: Guest
+    socket: Path
+    disk: GuestDisk
+
+
+@dataclass(frozen=True)
+class FarGuest:
+    """A guest on another host."""
+
+    name: str
+    host: str
+
+    def failure(self, what: str) -> PenstockError:
+        return PenstockError(f"{self.name} on {self.host} {what}")
+
+
+@dataclass(frozen=True)
+class FarServer:
+    """Its fio server, which SSH has brought to a Unix socket of this host."""
+
+    guest: FarGuest
+    socket: Path
+    disk: GuestDisk
+
+
+AnyServer = Server | FarServer
+
+
+def start_server(guest: Guest, serial: str) -> Server:
+    """Start a fio server in the guest, inside the cgroup that limits apply to."""
+    socket = fio_channel.socket_of(ET.fromstring(guest.domain.XMLDesc()))
+    if socket is None:
+        raise PenstockError(f"{guest.name} has no channel for fio; bring its fleet up again")
+    disk = guest.find_disk(serial)
+    # Linux picks an I/O scheduler by the number of queues, which would skew a comparison.
+    guest.shell('echo none >"/sys/dev/block/$1/queue/scheduler"', disk.number)
+    guest_limits.create(guest)
+    server = guest_limits.inside(
+        "fio", f"--server=sock:{_SERVER_SOCKET}", f"--daemonize={_PID_FILE}"
+    )
+    bridge = inspect.getsource(fio_bridge)
+    guest.shell(_START_SCRIPT, fio_channel.PORT_NAME, bridge, _SERVER_SOCKET, *server)
+    return Server(guest, socket, disk)
+
+
+def check_version(guest: Guest) -> str:
+    """fio's version, which client and server must share."""
+    ours, theirs = processes.run("fio", "--version").strip(), guest.run("fio", "--version").strip()
+    if ours != theirs:
+        raise PenstockError(
+            f"the host has {ours} and {guest.name} has {theirs}, but fio talks only to its own "
+            f"version; put {theirs} first in PATH, or run `penstock image --rebuild`"
+        )
+    return ours
+
+
+def load_options(load: LoadSpec, pattern: Pattern, queue_depth: int) -> Options:
+    """The options of a timed job, as in SPDK's vhost reports."""
+    return {
+        "ioengine": "libaio",
+        "direct": int(load.direct),
+        "thread": 1,
+        "norandommap": 1,
+        "time_based": 1,
+        "rw": pattern,
+        "rwmixread": load.read_percent,
+        "bs": load.block_size,
+        "iodepth": queue_depth,
+        "ramp_time": load.ramp,
+        "runtime": load.runtime,
+        "lat_percentiles": 1,
+        "percentile_list": "50:99:99.9",
+    }
+
+
+_MEASURING_OPTIONS: Options = {
+    "lat_percentiles": 1,
+    "percentile_list": "50:99:99.9",
+    "group_reporting": 1,
+    # These would cost a guest time, and the client memory, for figures that nothing reads.
+    "clat_percentiles": 0,
+    "disk_util": 0,
+}
+
+FILL_OPTIONS: Options = {
+    "ioengine": "libaio",
+    "direct": 1,
+    "thread": 1,
+    "rw": "write",
+    "bs": "128k",
+    "iodepth": 8,
+}
+
+
+def job_file(name: str, options: Options) -> str:
+    """The text of a job file with one job."""
+    lines = [f"[{name}]", *(f"{key}={value}" for key, value in options.items())]
+    for line in lines:
+        # fio expands ${...}, hands arithmetic to a shell, and has no way to quote either.
+        if not re.fullmatch(r"[\w\[\]=/:.,%-]+", line):
+            raise PenstockError(f"{line!r} cannot be written safely in a fio job")
+    return "\n".join(lines) + "\n"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one guest did, or why that is not known."""
+
+    read: Flow | None = None
+    write: Flow | None = None
+    dropped: str | None = None
+
+
+def measure(
+    servers: Sequence[AnyServer],
+    options: Options,
+    *,
+    timeout_s: float = math.inf,
+    watch: Callable[[], None] = lambda: None,
+    scratch: Path | None = None,
+) -> list[Outcome]:
+    """Like `run`, with histograms and IOPS over time, and a lost guest is not an error.
+
+    One that has not finished in `timeout_s` is given up.
+    """
+    runtime = str(options.get("runtime", ""))
+    step_s = fio_logs.interval_s(int(runtime) if runtime.isdigit() else 0)
+    logged = {**options, **_MEASURING_OPTIONS, "log_avg_msec": 1000 * step_s}
+    outcomes = []
+    for job in _run_jobs(servers, logged, timeout_s, watch, scratch)[0]:
+        if job.problem:
+            outcomes.append(Outcome(dropped=job.problem))
+            continue
+        read, write = flows_of(job.report)
+        for direction, flow in (("read", read), ("write", write)):
+            if flow:
+                runtime_s = job.report[direction]["runtime"] / 1000
+                flow.iops_over_time = fio_logs.iops_over_time(
+                    job.logs, direction, ios=flow.ios, runtime_s=runtime_s, step_s=step_s
+                )
+        outcomes.append(Outcome(read, write))
+    return outcomes
+
+
+def run(
+    servers: Sequence[AnyServer],
+    options: Options,
+    *,
+    timeout_s: float = math.inf,
+    watch: Callable[[], None] = lambda: None,
+    scratch: Path | None = None,
+) -> list[Any]:
+    """Run one job on every server at once. Returns fio's report of each, in the same order.
+
+    `watch` is called every second, and ends the job by raising. The client's files and sockets go
+    below `scratch`: in a fleet's folder, they are removed with it even after kill -9.
+    """
+    jobs, messages = _run_jobs(servers, options, timeout_s, watch, scratch)
+    for server, job in zip(servers, jobs, strict=True):
+        if job.problem:
+            raise server.guest.failure(
+                f"did not complete its fio job: {job.problem}. fio said:\n"
+                f"{processes.tail(messages)}\nThe run has no result"
+            )
+    return [job.report for job in jobs]
+
+
+@dataclass(frozen=True)
+class _Job:
+    report: Any
+    logs: list[str]
+    problem: str | None
+
+
+def _run_jobs(
+    servers: Sequence[AnyServer],
+    options: Options,
+    timeout_s: float,
+    watch: Callable[[], None],
+    scratch: Path | None,
+) -> tuple[list[_Job], str]:
+    if not servers:
+        return [], ""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fio-", dir=scratch)))
+        log = folder / "fio.log"
+        command: list[str | Path] = [processes.require_program("fio"), *_CLIENT_FLAGS]
+        links = []
+        for server in servers:
+            name = server.guest.name
+            own = {"write_iops_log": name} if "log_avg_msec" in options else {}
+            job = job_file(name, {**options, **own, "filename": server.disk.path})
+            (folder / f"{name}.fio").write_text(job)
+            links.append(stack.enter_context(relays.relay(folder / name, server.socket)))
+            command += [f"--client=sock:{name}", f"{name}.fio"]
+        with processes.background(command, log, cwd=folder, grace_s=1) as client:
+            if not _ends(client, timeout_s, watch):
+                for link in links:
+                    link.cut()
+                if not _ends(client, _REPORTING_S, watch):
+                    raise PenstockError(
+                        f"fio did not finish in {timeout_s:g} s:\n{processes.tail_of_file(log)}"
+                    )
+        reports, messages = parse_output(log.read_text(errors="replace"))
+        jobs = []
+        for server, link in zip(servers, links, strict=True):
+            name = server.guest.name
+            logs = [each.read_text(errors="replace") for each in folder.glob(f"{name}_iops.*")]
+            problem = _problem(reports.get(name), timeout_s if link.was_cut else None)
+            jobs.append(_Job(reports.get(name), logs, problem))
+    if complaint := re.search(
+        r"^.*(?:Bad option|failed parsing|version mismatch).*", messages, re.M
+    ):
+        raise PenstockError(
+            f"fio cannot run this job:\n{processes.tail(messages[complaint.start() :])}"
+        )
+    return jobs, messages
+
+
+def _ends(client: subprocess.Popen[bytes], timeout_s: float, watch: Callable[[], None]) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while client.poll() is None:
+        if time.monotonic() > deadline:
+            return False
+        with suppress(subprocess.TimeoutExpired):
+            client.wait(1)
+        watch()
+    return True
+
+
+def _problem(report: Any, cut_after_s: float | None) -> str | None:
+    if not report:
+        if cut_after_s is not None:
+            return f"it had not finished after {cut_after_s:g} s"
+        return "its fio server hung up before it reported"
+    if report["error"]:
+        return f"fio stopped at an error: {os.strerror(report['error'])}"
+    if not (report["read"]["total_ios"] or report["write"]["total_ios"]):
+        return "it completed no I/O"
+    return None
+
+
+def parse_output(output: str) -> tuple[dict[str, Any], str]:
+    """Split a client's output into each job's report, by name, and the messages around them."""
+    for start in re.finditer(r'^\{|\{(?=\s*"fio version")', output, re.MULTILINE):
+        try:
+            document, end = json.JSONDecoder().raw_decode(output, start.start())
+        except ValueError:
+            continue
+        if "client_stats" not in document:
+            continue
+        jobs = {job["jobname"]: job for job in document["client_stats"]}
+        return jobs, output[: start.start()] + output[end:]
+    return {}, output
+
+
+def flows_of(job_report: Any) -> tuple[Flow | None, Flow | None]:
+    """The reads and the writes of a job."""
+    return _flow(job_report["read"]), _flow(job_report["write"])
+
+
+def _flow(direction: Any) -> Flow | None:
+    if not direction["total_ios"]:
+        return None
+    latency = direction["lat_ns"]
+    spread = latency if latency.get("percentile") else direction["clat_ns"]
+    # A job may have sent requests of which none completed in its time.
+    percentiles = defaultdict(int, spread.get("percentile", {}))
+    return Flow(
+        ios=direction["total_ios"],
+        iops=direction["iops"],
+        bytes_per_s=direction["bw_bytes"],
+        mean_us=latency["mean"] / 1000,
+        p50_us=percentiles["50.000000"] / 1000,
+        p99_us=percentiles["99.000000"] / 1000,
+        p99_9_us=percentiles["99.900000"] / 1000,
+        histogram=spread.get("bins", {}),
+    )

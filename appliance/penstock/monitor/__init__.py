@@ -1,0 +1,1 @@
+"""The target's counters and health, for `penstock top` and Prometheus."""

@@ -1,0 +1,82 @@
+"""What is wrong in a target, and what to do about it, as `top` and `doctor` say it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from penstock.monitor.readings import Reading
+from penstock.storage.disks import Disk
+from penstock.storage.pools import Pool
+from penstock.util import units
+
+_MAKE_ROOM = "delete snapshots or disks of the pool, or run fstrim in its guests"
+_BRING_BACK = (
+    "bring its device back, which the target notices within seconds; for one that was replaced, "
+    "run `penstock {kind} accept-file {name}`"
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A "fail" keeps data from being served, or soon will."""
+
+    subject: str
+    """Such as "pool fast"."""
+    severity: Literal["warn", "fail"]
+    detail: str
+    fix: str
+
+
+def problems(reading: Reading) -> list[Problem]:
+    """The worst come first, and a pool comes before its disks."""
+    found = [problem for pool in reading.pools for problem in _of_pool(pool)]
+    found += [_fault("disk", each.disk) for each in reading.disks if each.disk.state != "up"]
+    for job in reading.failed_cleanups:
+        detail = f"of {job.disk or job.path or job.id} has failed: {job.error}"
+        found.append(Problem("clean-up", "warn", detail, "remove the cause; it is tried again"))
+    for call in reading.pending:
+        fix = (
+            "remove the cause, delete its pool or disk with --force, or drop the call with "
+            "`penstock rpc penstock_state_forget name=NAME`"
+        )
+        found.append(Problem("call", "warn", f"{call.method} is pending: {call.error}", fix))
+    return sorted(found, key=lambda problem: problem.severity != "fail")
+
+
+def space_of(pool: Pool) -> str:
+    """Such as "3 GiB of 4 GiB used (75%)"."""
+    used, size = map(units.format_size, (pool.used_bytes, pool.size_bytes))
+    return f"{used} of {size} used ({used_percent(pool)}%)"
+
+
+def used_percent(pool: Pool) -> int:
+    """Rounded down, so that it reaches a threshold only once the pool has."""
+    return 100 * pool.used_bytes // max(pool.size_bytes, 1)
+
+
+def _of_pool(pool: Pool) -> Iterator[Problem]:
+    subject = f"pool {pool.name}"
+    if pool.state != "up":
+        yield _fault("pool", pool)
+    elif pool.level == "full" or pool.waiting_writes:
+        waiting = f"{units.plural(pool.waiting_writes, 'write')} waiting"
+        detail = f"is full: {space_of(pool)}, {waiting} for up to {pool.full_wait_s} s"
+        yield Problem(subject, "fail", detail, _MAKE_ROOM)
+    elif pool.level != "ok":
+        is_critical = pool.level == "critical"
+        percent = pool.critical_percent if is_critical else pool.warn_percent
+        detail = f"has reached its {pool.level} level of {percent}%: {space_of(pool)}"
+        yield Problem(subject, "fail" if is_critical else "warn", detail, _MAKE_ROOM)
+    if pool.failed_writes:
+        detail = f"has failed {units.plural(pool.failed_writes, 'write')} for lack of room"
+        yield Problem(subject, "warn", detail, "check the file systems of its guests")
+
+
+def _fault(kind: str, thing: Pool | Disk) -> Problem:
+    subject = f"{kind} {thing.name}"
+    if thing.state == "down":
+        pool = thing.pool if isinstance(thing, Disk) else None
+        fix = _BRING_BACK.format(kind="pool" if pool else kind, name=pool or thing.name)
+        return Problem(subject, "fail", f"is down: {thing.reason}", fix)
+    fix = "copy what can still be read; then repair or restore its device, and restart the target"
+    return Problem(subject, "fail", f"has failed: {thing.reason}", fix)

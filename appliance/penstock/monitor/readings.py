@@ -1,0 +1,108 @@
+"""The target's state and counters at one moment, which `top`, `doctor` and the metrics show.
+
+Only queries are sent, so watching changes nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from penstock.storage import disks, jobs, pools, qos
+from penstock.storage.disks import Disk
+from penstock.storage.jobs import Job
+from penstock.storage.pools import Pool
+from penstock.target import Target
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The successful requests of one direction so far."""
+
+    ios: int
+    bytes: int
+    latency_s: float
+
+
+@dataclass(frozen=True)
+class DiskReading:
+    """The counters of a disk that is down are 0."""
+
+    disk: Disk
+    read: Traffic
+    write: Traffic
+    errors: int
+    in_flight: int
+    """On the disk's controller, which scsi disks may share."""
+    limits: dict[str, Any]
+    """As `target_limits.of_disks` gives them."""
+
+
+@dataclass(frozen=True)
+class ReactorReading:
+    core: int
+    busy_s: float
+    idle_s: float
+    queues: int
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A call of the saved configuration that the target cannot make yet."""
+
+    method: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    at_s: float
+    """By the target's clock."""
+    pid: int | None
+    version: str
+    disks: list[DiskReading]
+    reactors: list[ReactorReading]
+    groups: list[dict[str, Any]]
+    """As `target_limits.of_groups` gives them, with the limits of pools."""
+    pools: list[Pool]
+    failed_cleanups: list[Job]
+    pending: list[PendingCall]
+
+
+def take(target: Target) -> Reading:
+    """A disk that comes or goes meanwhile may be left out."""
+    every = disks.list_disks(target)
+    every_pool, groups = pools.list_pools(target), qos.of_groups(target)
+    cleanups = [job for job in jobs.list_jobs(target) if job.kind == "cleanup"]
+    pending = target.call("penstock_state_get_pending")
+    sessions = {name: each.get("sessions", []) for name, each in target.controllers().items()}
+    version = target.version()
+    # The counters come last and together, so that they are of one moment.
+    limits = qos.of_disks(target, every)
+    stats, framework = target.call("bdev_get_iostat"), target.call("framework_get_reactors")
+    rate, counters = stats["tick_rate"], {bdev["name"]: bdev for bdev in stats["bdevs"]}
+    return Reading(
+        at_s=stats["ticks"] / rate,
+        pid=framework.get("pid"),
+        version=version,
+        disks=[
+            DiskReading(
+                disk,
+                Traffic(of["num_read_ops"], of["bytes_read"], of["read_latency_ticks"] / rate),
+                Traffic(of["num_write_ops"], of["bytes_written"], of["write_latency_ticks"] / rate),
+                errors=sum(of.get("io_error", {}).values()),
+                in_flight=sum(s["inflight_task_cnt"] for s in sessions.get(disk.controller, [])),
+                limits=own,
+            )
+            if disk.state != "down" and (of := counters.get(disk.bdev))
+            else DiskReading(disk, Traffic(0, 0, 0), Traffic(0, 0, 0), 0, 0, own)
+            for disk, own in zip(every, limits, strict=True)
+            if disk.state != "up" or disk.bdev in counters
+        ],
+        reactors=[
+            ReactorReading(of["lcore"], of["busy"] / rate, of["idle"] / rate, len(of["lw_threads"]))
+            for of in framework["reactors"]
+        ],
+        groups=groups,
+        pools=every_pool,
+        failed_cleanups=[job for job in cleanups if job.error and job.state != "done"],
+        pending=[PendingCall(each["method"], each["error"]) for each in pending],
+    )

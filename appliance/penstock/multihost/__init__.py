@@ -1,0 +1,1 @@
+"""Disks, guests and fleets that involve more than one host."""

@@ -1,0 +1,1 @@
+"""Live migration of a guest and its disks to another host."""

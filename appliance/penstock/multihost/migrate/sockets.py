@@ -1,0 +1,114 @@
+"""The Unix sockets that a migration's memory and root disk pass through, in a private folder.
+
+QEMU authenticates nobody, so it is never given a port. It listens in the folder on the destination,
+and connects to the same paths on the source, from where a tunnel leads to the destination.
+"""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from penstock.errors import PenstockError
+from penstock.host import workspace
+from penstock.ssh import tunnels
+from penstock.ssh.connection import Host
+from penstock.util import processes
+
+MEMORY, DISK = "memory", "disk"
+
+# libvirt gives both QEMUs the same path, so it cannot be in a state folder. This one is on every
+# host, is never on a network file system, and is kept in the mount namespace that QEMU is given.
+_PARENT = Path("/dev/shm")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Listener(BaseModel):
+    """How the source reaches the destination's sockets."""
+
+    folder: Path
+    folder_id: str
+    address: tuple[str, int] | Path
+    key: str = Field(repr=False)
+
+
+def new_folder_path() -> Path:
+    """A path that no other user can foresee."""
+    return _PARENT / f"penstock-migration-{secrets.token_hex(12)}"
+
+
+def remove(folder: Path | None) -> None:
+    """Delete the folder, if a command that was killed has left it."""
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def receiving(folder: Path, address: str | None, uid: int, gid: int | None) -> Iterator[Listener]:
+    """On the destination: listen on a free port of `address`, or else on a socket for SSH.
+
+    QEMU runs as `uid`. If `gid` is given, the folder is opened to that group and not to the user.
+    """
+    key = tunnels.new_key()
+    with (
+        workspace.opened() as space,
+        _private(folder),
+        tunnels.far_end(
+            (address, 0) if address else space.folder / "tunnel", key, _channels(folder), uid
+        ) as bound,
+    ):
+        _admit(folder, uid, gid)
+        yield Listener(folder=folder, folder_id=_id_of(folder), address=bound, key=key)
+
+
+@contextmanager
+def sending(host: Host, listener: Listener, uid: int, gid: int | None) -> Iterator[None]:
+    """On the source: make the folder's sockets lead to those on `host`."""
+    folder, far = listener.folder, listener.address
+    if folder.exists() and _id_of(folder) == listener.folder_id:
+        yield  # Both libvirts are on one machine, so the two QEMUs meet in the one folder.
+        return
+    if isinstance(far, Path):
+        [far] = host.reach([far])
+    with _private(folder), tunnels.near_end(far, listener.key, _channels(folder)):
+        _admit(folder, uid, gid)
+        yield
+
+
+@contextmanager
+def _private(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(mode=0o700)
+    except OSError as error:
+        raise PenstockError(f"cannot make {folder}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        remove(folder)
+
+
+def _admit(folder: Path, uid: int, gid: int | None) -> None:
+    us = os.geteuid()
+    if uid == us:
+        return
+    if us != 0:
+        # The default entry lets us connect to the sockets that QEMU makes.
+        processes.run("setfacl", "-m", f"user:{uid}:rwx,default:user:{us}:rw", folder)
+    elif gid is None:
+        os.chown(folder, uid, -1)
+    else:
+        os.chown(folder, -1, gid)
+        folder.chmod(0o770)
+
+
+def _channels(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in (MEMORY, DISK)}
+
+
+def _id_of(folder: Path) -> str:
+    status = folder.lstat()
+    return f"{_BOOT_ID.read_text().strip()} {status.st_dev} {status.st_ino}"

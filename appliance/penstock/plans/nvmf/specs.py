@@ -1,0 +1,190 @@
+"""The tables of a plan over a fabric, and the cases that follow from them."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from penstock.host import endpoints
+from penstock.plans.bdev import specs
+from penstock.plans.bdev.specs import BdevPlan, StorageSpec
+from penstock.specs import (
+    MAX_NAME_LENGTH,
+    Conflict,
+    Count,
+    OneOrMore,
+    Pattern,
+    PlanName,
+    Size,
+    Spec,
+)
+from penstock.util import host_names, units
+
+End = Literal["penstock", "kernel", "spdk"]
+
+_Ends = Annotated[tuple[End, ...], Field(min_length=1), OneOrMore]
+_Counts = Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore]
+
+
+def _host(text: str) -> str:
+    host_names.parse(text)
+    return text
+
+
+class FabricSpec(Spec):
+    """Where the target is, and how it is reached."""
+
+    transport: endpoints.Transport = "tcp"
+    address: Annotated[str, AfterValidator(endpoints.check_address)] | None = None
+    """The target listens here and nowhere else."""
+    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(units.parse_count)] = 0
+    target_host: Annotated[str, AfterValidator(_host)] = host_names.LOCAL
+    spdk_dir: Path | None = None
+
+    @property
+    def is_on_one_host(self) -> bool:
+        return self.target_host == host_names.LOCAL
+
+
+class MatrixSpec(Spec):
+    """What varies besides the load, and how often each case is run."""
+
+    target: _Ends = ("penstock",)
+    initiator: _Ends = ("penstock",)
+    target_cores: _Counts = (1,)
+    initiator_cores: _Counts = (1,)
+    subsystems: Count = 1
+    connections: _Counts = (1,)
+    """To each subsystem."""
+    repeats: Count = 1
+
+    @model_validator(mode="after")
+    def _gives_each_core_its_connections(self) -> Self:
+        for cores, each in itertools.product(self.initiator_cores, self.connections):
+            if (total := each * self.subsystems) < cores:
+                raise Conflict(
+                    "connections", f"each of {cores} initiator cores needs a connection; raise this"
+                )
+            if "kernel" in self.initiator and each > cores:
+                raise Conflict(
+                    "connections",
+                    f"the kernel has one to a subsystem for each core, so {each} need as many "
+                    "initiator_cores; lower this, or choose another initiator",
+                )
+            if "spdk" in self.initiator and total % max(cores, self.subsystems):
+                raise Conflict(
+                    "connections",
+                    f"SPDK cannot deal {total} out evenly to {cores} cores; change this",
+                )
+        return self
+
+
+class LoadSpec(specs.LoadSpec):
+    """The queue depth is that of each connection."""
+
+    sequential_block_size: Size | None = None
+    """For `read`, `write` and `rw`, in place of `block_size`."""
+
+    @model_validator(mode="after")
+    def _is_of_whole_sectors_too(self) -> Self:
+        if (self.sequential_block_size or 0) % 512:
+            raise Conflict(
+                "sequential_block_size", 'this is not a multiple of 512 bytes; write it like "128k"'
+            )
+        return self
+
+    def of(self, pattern: Pattern) -> specs.LoadSpec:
+        """With the block size of this pattern."""
+        values = self.model_dump(exclude={"sequential_block_size"})
+        if self.sequential_block_size and not pattern.startswith("rand"):
+            values["block_size"] = self.sequential_block_size
+        return specs.LoadSpec.model_validate(values)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run of one case."""
+
+    initiator: End
+    target: End
+    initiator_cores: int
+    target_cores: int
+    connections: int
+    pattern: Pattern
+    queue_depth: int
+    repeat: int
+
+    def __str__(self) -> str:
+        cores = "any core" if self.target == "kernel" else units.plural(self.target_cores, "core")
+        return (
+            f"{self.initiator} on {units.plural(self.initiator_cores, 'core')} to {self.target} on "
+            f"{cores}, {self.pattern} at depth {self.queue_depth}, "
+            f"{units.plural(self.connections, 'connection')} a subsystem"
+        )
+
+
+class NvmfPlan(Spec):
+    """A whole test."""
+
+    kind: Literal["nvmf"] = "nvmf"
+    name: PlanName = "plan"
+    description: str = ""
+    fabric: FabricSpec = FabricSpec()
+    storage: StorageSpec = StorageSpec()
+    """On the target's host. With no drives, each subsystem has a null device."""
+    matrix: MatrixSpec = MatrixSpec()
+    load: LoadSpec = LoadSpec()
+
+    @model_validator(mode="after")
+    def _every_target_has_storage(self) -> Self:
+        spec, targets = self.storage, self.matrix.target
+        if "kernel" in targets and spec.nvme and not (spec.paths or spec.scratch):
+            raise Conflict(
+                "storage.nvme", "the kernel's target cannot use these; list its own under `paths`"
+            )
+        if "spdk" in targets and any(map(specs.is_in_memory, spec.nvme)):
+            raise Conflict("storage.nvme", "SPDK has no controller in memory; remove these")
+        self.on_drives()
+        return self
+
+    def on_drives(self) -> BdevPlan | None:
+        """The plan without guests that checks and prepares the same drives, if there are any."""
+        if not (self.storage.nvme or self.storage.paths or self.storage.scratch):
+            return None
+        engines = tuple(dict.fromkeys(map(engine_of, self.matrix.target)))
+        largest = max(map(self.load.of, self.load.pattern), key=lambda load: load.block_size)
+        matrix = specs.MatrixSpec(engine=engines, drives=(self.matrix.subsystems,))
+        return BdevPlan(
+            name=self.name[:MAX_NAME_LENGTH], storage=self.storage, matrix=matrix, load=largest
+        )
+
+    def points(self) -> list[Point]:
+        """Every run, in order: reads before any write, and the ends in turn, so drift hits all.
+
+        The kernel's target cannot be held to some cores, so it runs once, beside the most.
+        """
+        matrix = self.matrix
+        runs = itertools.product(
+            sorted(self.load.pattern, key=specs.writes),
+            range(1, matrix.repeats + 1),
+            matrix.target_cores,
+            matrix.initiator_cores,
+            matrix.connections,
+            self.load.queue_depth,
+            matrix.initiator,
+            matrix.target,
+        )
+        return list(
+            dict.fromkeys(
+                Point(initiator, target, ours, theirs, connections, pattern, depth, repeat)
+                for pattern, repeat, theirs, ours, connections, depth, initiator, target in runs
+                if target != "kernel" or theirs == max(matrix.target_cores)
+            )
+        )
+
+
+def engine_of(target: End) -> specs.Engine:
+    """The engine of `bdev_plans` that reaches drives as this target does."""
+    return "libaio" if target == "kernel" else "bdev"

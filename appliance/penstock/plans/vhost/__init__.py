@@ -1,0 +1,1 @@
+"""Plans with guests: a fleet runs fio on its vhost-user disks."""

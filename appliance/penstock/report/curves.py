@@ -1,0 +1,135 @@
+"""The charts that set cases side by side: a line for each stack, against what the plan varied."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from penstock import points
+from penstock.points import Point
+from penstock.report import plots
+from penstock.report.plots import Axis, Plot, Series
+from penstock.util import histograms
+from penstock.util.histograms import Histogram
+
+_PERCENTS = (50, 75, 90, 95, 99, 99.5, 99.9, 99.95, 99.99)
+_PERCENT_TICKS = (50, 90, 99, 99.9, 99.99)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    subtitle: str
+    plot: Plot
+
+
+@dataclass(frozen=True)
+class _Figure:
+    name: str
+    axis: Axis
+    of: Callable[[Point], float | None]
+
+
+_IOPS = _Figure("IOPS", Axis("IOPS"), lambda point: point.iops)
+_MEAN = _Figure("Mean latency", plots.latency_axis("Mean"), lambda point: point.mean_us)
+_P99 = _Figure("p99 latency", plots.latency_axis("p99"), lambda p: p.percentile_us(99))
+_CPU = _Figure("Host CPU", Axis("Cores busy"), lambda point: point.host_cpu)
+_PER_CORE = _Figure("IOPS a busy core", Axis("IOPS"), lambda point: point.iops_per_core)
+
+
+def sections(every: Sequence[Point]) -> dict[str, list[Chart]]:
+    """The charts by heading. A heading without any is left out."""
+    disks = f"{every[0].noun}s" if every else "VMs"
+    stacks = [each for p in every for each in (p.setup.stack, *p.setup.stack.split(" + "))]
+    # The names that have lines of their own come first, for the best colours.
+    names = dict.fromkeys(sorted(stacks, key=lambda stack: " + " in stack))
+    colours = dict(zip(names, itertools.cycle(plots.COLOURS), strict=False))
+    found = {
+        "Against cores": _curves(every, "cores", "cores", [_IOPS], colours),
+        f"Against {disks}": _curves(every, "disks", disks, [_IOPS, _P99, _CPU, _PER_CORE], colours),
+        "Against depth": _curves(every, "depth", "queue depth", [_IOPS, _MEAN, _P99], colours),
+        "Latency against IOPS": _latency_against_iops(every, colours),
+        "Latency percentiles": _percentiles(every, colours),
+    }
+    drawn = {name: [each for each in found[name] if not each.plot.empty] for name in found}
+    return {heading: charts for heading, charts in drawn.items() if charts}
+
+
+def _families(every: Sequence[Point], field: str) -> Iterator[tuple[str, list[Point]]]:
+    """The sets of points that differ only in stack and `field`, each with its name."""
+    varying = ["stack", field]
+    by_cores = points.gather(every, lambda point: point.setup.cores).values()
+    if field == "cores" and all(len({p.setup.disks for p in each}) == 1 for each in by_cores):
+        varying.append("disks")  # They grow with the cores.
+    for family in points.gather(every, lambda point: _without(point, varying)).values():
+        if len({getattr(point.setup, field) for point in family}) > 1:
+            ordered = sorted(family, key=lambda point: int(getattr(point.setup, field)))
+            yield points.describe(family[0], varying), ordered
+
+
+def _without(point: Point, fields: Sequence[str]) -> tuple[object, ...]:
+    return tuple(value for field, value in point.setup._asdict().items() if field not in fields)
+
+
+def _curves(
+    every: Sequence[Point],
+    field: str,
+    noun: str,
+    figures: Sequence[_Figure],
+    colours: dict[str, str],
+) -> Iterator[Chart]:
+    for (name, family), figure in itertools.product(_families(every, field), figures):
+        series = []
+        for stack, line in points.gather(family, lambda point: point.setup.stack).items():
+            placed = [(getattr(point.setup, field), point) for point in line]
+            values = [(x, y) for x, point in placed if (y := figure.of(point)) is not None]
+            series.append(Series(points.short_stack(stack), values, colours[stack]))
+            series += [
+                Series(None, [(x, end) for end in point.iops_range], colours[stack], "line")
+                for x, point in placed
+                if figure is _IOPS and point.iops_range
+            ]
+        ticks = {(x := getattr(point.setup, field)): str(x) for point in family}
+        across = Axis(noun[0].upper() + noun[1:], logarithmic=field == "depth", ticks=ticks)
+        plot = Plot(series, across, figure.axis)
+        yield Chart(f"{figure.name} against {noun}", name, plot)
+
+
+def _latency_against_iops(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
+    for name, family in _families(every, "depth"):
+        series = [
+            Series(
+                points.short_stack(stack),
+                [(point.iops, point.mean_us) for point in line if point.iops and point.mean_us],
+                colours[stack],
+            )
+            for stack, line in points.gather(family, lambda point: point.setup.stack).items()
+        ]
+        yield Chart("A dot for each depth", name, Plot(series, _IOPS.axis, _MEAN.axis))
+
+
+def _percentiles(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
+    def nines(percent: float) -> float:
+        return -math.log10(1 - percent / 100)
+
+    across = Axis("Percentile", ticks={nines(each): f"p{each:g}" for each in _PERCENT_TICKS})
+    for family in points.gather(every, lambda point: _without(point, ["stack"])).values():
+        series = []
+        for stack, histogram in _histograms(family).items():
+            known = [each for each in _PERCENTS if histograms.can_tell(histogram, each)]
+            latencies = histograms.percentiles_us(histogram, known)
+            values = [(nines(each), us or 0) for each, us in zip(known, latencies, strict=True)]
+            series.append(Series(points.short_stack(stack), values, colours[stack]))
+        plot = Plot(series, across, plots.latency_axis("Latency"))
+        yield Chart("Latency", points.describe(family[0], ["stack"]), plot)
+
+
+def _histograms(family: Sequence[Point]) -> dict[str, Histogram]:
+    """By stack. A lone mix is taken apart into its stacks."""
+    if len(family) > 1 or " + " not in family[0].setup.stack or not family[0].cases:
+        return {point.setup.stack: point.histogram for point in family}
+    samples = (sample for case in family[0].cases if not case.dropped for sample in case.samples)
+    return {
+        stack: histograms.merge(sample.histogram for sample in each)
+        for stack, each in points.gather(samples, lambda sample: sample.stack).items()
+    }

@@ -1,0 +1,145 @@
+"""The HTML report: one file, with its charts inside it, that needs no network and no script."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from penstock import points
+from penstock.points import Point
+from penstock.report import charts, comparisons, conditions, csv_files, curves, timelines
+from penstock.report import tables as summary
+from penstock.report.curves import Chart
+from penstock.results import Case, Results
+from penstock.util import templates, units
+
+FILE_NAME = "report.html"
+COMPARISON_NAME = "comparison.html"
+
+_USUAL_TOLERANCE = 5.0
+# A big matrix has hundreds of cases, and the page must stay small enough to send.
+_MOST_CHARTED_CASES = 48
+
+
+@dataclass(frozen=True)
+class _Detail:
+    """One repeat, VM by VM. Each row of the table has a strip, which may be empty."""
+
+    table: summary.Summary
+    strips: list[list[tuple[str, int]]]
+    charts: list[Chart]
+    limited: bool
+    dropped: bool
+
+
+def write(results: Results, file: Path) -> None:
+    """Write the page."""
+    every = points.of(results)
+    tolerance = results.tolerance or _USUAL_TOLERANCE
+    shown = [(point, case) for point in every for case in summary.telling_repeats(point)]
+    fastest = max((point.iops or 0 for point in every), default=0) or 1
+    page = templates.render(
+        "report.html.j2",
+        results=results,
+        headlines=_headlines(results, every),
+        overview=summary.overview(every),
+        costs=summary.costs(every),
+        bars=[100 * (point.iops or 0) / fastest for point in every],
+        sections=curves.sections(every),
+        details=[
+            _detail(point, case, tolerance, charted=len(shown) <= _MOST_CHARTED_CASES)
+            for point, case in shown
+        ],
+        tolerance=tolerance,
+        conditions=conditions.of(results),
+        data_url=_data_url,
+    )
+    file.write_text(page, encoding="utf-8")
+
+
+def write_csv(results: Results, page: Path) -> list[Path]:
+    """Write the CSV files beside a page, under its name, and return them."""
+    tables = {
+        page.with_suffix(".csv"): [csv_files.point_row(point) for point in points.of(results)],
+        page.with_name(f"{page.stem}-vms.csv"): list(csv_files.vm_rows(results)),
+    }
+    for file, rows in tables.items():
+        if rows:
+            csv_files.write(rows, file)
+    return [file for file, rows in tables.items() if rows]
+
+
+def write_comparison(a: Results, b: Results, file: Path) -> None:
+    """Write the page that compares two runs."""
+    both = [
+        replace(point, setup=point.setup._replace(stack=f"{name}: {_one_name(point)}"))
+        for name, run in (("A", a), ("B", b))
+        for point in points.of(run)
+    ]
+    page = templates.render(
+        "comparison.html.j2",
+        runs={"A": a, "B": b},
+        table=comparisons.table(comparisons.pairs(a, b)),
+        differences=(differences := comparisons.differences(a, b)),
+        conditions={key: line for key, line in conditions.of(a).items() if key not in differences},
+        sections=curves.sections(both),
+        data_url=_data_url,
+    )
+    file.write_text(page, encoding="utf-8")
+
+
+def _one_name(point: Point) -> str:
+    return points.short_stack(point.setup.stack).replace(" + ", ", ")
+
+
+def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str, str]]:
+    """What a reader wants first: each a name, a figure and a remark."""
+    lines = [
+        ("Capacity", units.plural(each.vms, "VM"), each.label or "met the criteria")
+        for each in results.capacity
+    ]
+    if best := max((p for p in every if p.iops), key=lambda point: point.iops or 0, default=None):
+        name = "Most IOPS" if len(every) > 1 else "IOPS in all"
+        lines.append((name, summary.figure(best.iops), points.describe(best)))
+        if (p99 := best.percentile_us(99)) is not None:
+            lines.append(
+                ("p99 latency", units.format_latency(p99), "over every request of that case")
+            )
+        if best.host_cpu is not None:
+            target = "" if best.target_cpu is None else f"; the target took {best.target_cpu:.2f}"
+            remark = f"of {results.environment.cores}{target}"
+            lines.append(("Host CPU", f"{best.host_cpu:.2f} cores", remark))
+    # A capacity search goes on until the limit fails to hold, so its worst VM says nothing.
+    limited = [p for p in every if p.worst_deviation_percent is not None and not results.capacity]
+    if limited:
+        worst = max(limited, key=lambda point: abs(point.worst_deviation_percent or 0))
+        off = summary.percent(worst.worst_deviation_percent)
+        which = "Worst VM that stayed" if any(point.dropped for point in every) else "Worst VM"
+        lines.append((which, off, f"from its limit of {worst.setup.limit}"))
+    return lines
+
+
+def _detail(point: Point, case: Case, tolerance: float, *, charted: bool) -> _Detail:
+    rows, strips = [], []
+    for sample, control in case.with_control():
+        rows += (own := summary.vm_rows(case, sample, control))
+        strip = timelines.strip(case, sample, tolerance) if charted or point.setup.limit else []
+        strips += [strip, *[[]] * (len(own) - 1)]
+    drawn = {}
+    if charted or case.dropped:
+        drawn = {
+            "Each VM's IOPS": charts.iops_plot(case),
+            "IOPS over time": charts.time_plot(case),
+            "Each VM's latency": charts.latency_plot(case),
+        }
+    return _Detail(
+        summary.tabulate(summary.repeat_title(point, case), rows),
+        strips,
+        [Chart(title, "", plot) for title, plot in drawn.items() if not plot.empty],
+        limited=bool(point.setup.limit),
+        dropped=bool(case.dropped),
+    )
+
+
+def _data_url(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

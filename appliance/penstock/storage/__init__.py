@@ -1,0 +1,1 @@
+"""The target's pools, disks, snapshots, jobs and limits, as typed calls to it."""

@@ -1,0 +1,247 @@
+"""Pools: lvol stores on files, block devices and NVMe drives, and the volumes in them.
+
+The target owns their records, and each change here is one call to it. `check` never writes.
+"""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from penstock.errors import PenstockError
+from penstock.host import image_locks
+from penstock.specs import FileBackend, State
+from penstock.storage import drives, files
+from penstock.target import SLOW_CALL_TIMEOUT_S, RpcError, Target, running_target
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A pool. Its sizes leave out its metadata, and are 0 while it is down."""
+
+    id: str
+    name: str
+    uuid: str | None
+    """Its store's, which may be unknown while it is down."""
+    state: State
+    reason: str | None
+    """Why it is not up."""
+    bdev: str
+    path: Path | None
+    size_bytes: int
+    free_bytes: int
+    used_bytes: int
+    promised_bytes: int
+    """The sizes of its volumes, without snapshots. Thin ones can take it past `size_bytes`."""
+    cluster_bytes: int
+    block_size: int
+    volumes: int
+    snapshots: int
+    metadata_bytes: int
+    warn_percent: int
+    critical_percent: int
+    level: Literal["ok", "warning", "critical", "full"]
+    full_wait_s: int
+    """How long a write waits for room before it fails."""
+    waiting_writes: int
+    failed_writes: int
+    owner: str | None
+    """Any text that its creator gave."""
+
+
+_POOL = TypeAdapter(Pool)
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A logical volume, which may be a snapshot."""
+
+    pool: str
+    name: str
+    uuid: str
+    size_bytes: int
+    clusters: int
+    """Those that it holds and its parent does not."""
+    thin: bool
+    is_snapshot: bool
+    parent: str | None
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `check` found in a pool that can be opened."""
+
+    name: str
+    uuid: str
+    size_bytes: int
+    free_bytes: int
+    volumes: list[str]
+    damage: list[str]
+    """Metadata that is damaged in one copy and whole in the other."""
+
+
+def list_volumes(target: Target, pool: str | None = None) -> list[Volume]:
+    """The volumes of one pool or of all, oldest first."""
+    return [
+        Volume(
+            pool=entry["lvs"]["name"],
+            name=entry["name"],
+            uuid=entry["uuid"],
+            size_bytes=entry["size_bytes"],
+            clusters=entry["num_allocated_clusters"],
+            thin=entry["is_thin_provisioned"],
+            is_snapshot=entry["is_snapshot"],
+            parent=entry.get("base_snapshot"),
+        )
+        for entry in target.call("bdev_lvol_get_lvols", lvs_name=pool)
+    ]
+
+
+def list_pools(target: Target) -> list[Pool]:
+    """Every pool, by name, with those that are down."""
+    return [_POOL.validate_python(each) for each in target.query("penstock_pool_list")]
+
+
+def find(target: Target, name: str) -> Pool:
+    """The pool with this name."""
+    return _POOL.validate_python(target.query("penstock_pool_list", name=name)[0])
+
+
+def create(
+    target: Target,
+    name: str,
+    path: Path,
+    *,
+    size_bytes: int | None = None,
+    backend: FileBackend = "aio",
+    block_size: int | None = None,
+    cluster_bytes: int | None = None,
+    force: bool = False,
+) -> Pool:
+    """Format a file or block device. A `path` that does not exist becomes a sparse file."""
+    return _create(
+        target,
+        name=name,
+        path=path.absolute(),
+        size_bytes=size_bytes,
+        backend=backend,
+        block_size=block_size,
+        cluster_bytes=cluster_bytes,
+        force=force,
+    )
+
+
+def create_on_drive(
+    target: Target,
+    name: str,
+    address: str,
+    *,
+    namespace: int | None = None,
+    cluster_bytes: int | None = None,
+    force: bool = False,
+) -> Pool:
+    """Format a namespace of an NVMe drive that is bound to VFIO."""
+    drives.check_bound(address)
+    trtype, traddr = drives.transport(address)
+    return _create(
+        target,
+        name=name,
+        nvme={"trtype": trtype, "traddr": traddr},
+        namespace=namespace,
+        cluster_bytes=cluster_bytes,
+        force=force,
+    )
+
+
+def create_on_bdev(
+    target: Target,
+    name: str,
+    bdev: str,
+    *,
+    cluster_bytes: int | None = None,
+    force: bool = False,
+    owner: str | None = None,
+) -> Pool:
+    """Format a bdev that the target has. The bdev outlives the pool."""
+    return _create(
+        target, name=name, bdev=bdev, cluster_bytes=cluster_bytes, force=force, owner=owner
+    )
+
+
+def _create(target: Target, **params: object) -> Pool:
+    return _POOL.validate_python(target.change("penstock_pool_create", **params))
+
+
+def configure(
+    target: Target,
+    name: str,
+    *,
+    warn_percent: int | None = None,
+    critical_percent: int | None = None,
+    full_wait_s: int | None = None,
+) -> Pool:
+    """Change a pool's thresholds, or how long a write waits for room. None changes nothing."""
+    return _POOL.validate_python(
+        target.change(
+            "penstock_pool_set",
+            name=name,
+            warn_percent=warn_percent,
+            critical_percent=critical_percent,
+            full_wait_s=full_wait_s,
+        )
+    )
+
+
+def delete(target: Target, name: str, *, force: bool = False) -> None:
+    """Remove a pool that has no volumes. Its file stays.
+
+    `force` forgets a pool that is down or has failed, with its disks, and erases nothing.
+    """
+    target.change("penstock_pool_delete", name=name, force=force)
+
+
+def open_on_bdev(target: Target, bdev: str, *, uuid: str | None = None) -> None:
+    """Open the pool on a bdev, whichever host or version closed it. With `uuid`, no other."""
+    target.change("bdev_examine", name=bdev, uuid=uuid)
+
+
+def take_over(target: Target, bdev: str, *, uuid: str | None = None) -> bool:
+    """Open a pool whose host has died. Returns whether the storage now refuses that host."""
+    return bool(target.change("penstock_lvol_take_over", bdev_name=bdev, uuid=uuid)["fenced"])
+
+
+def check(path: Path) -> Check:
+    """Check the pool on a file or device that no target has open, in a target of its own.
+
+    A pool that could not be opened is an error that names the damage.
+    """
+    path = path.absolute()
+    if not path.exists():
+        raise PenstockError(f"{path} does not exist; give the file or device that holds the pool")
+    if not files.size_of(path):
+        raise PenstockError(f"{path} is empty; give the file or device that holds the pool")
+    if image_locks.is_locked(path, by_writer=True):
+        raise PenstockError(
+            f"{path} is open in a target, and only a closed pool can be checked; "
+            "stop that penstockd first"
+        )
+    with (
+        tempfile.TemporaryDirectory(prefix="penstock-", dir="/var/tmp") as folder,
+        running_target(Path(folder), extra_args=["--no-pci"]) as running,
+    ):
+        target = Target(running.client.rpc_socket, SLOW_CALL_TIMEOUT_S)
+        try:
+            files.open_file(target, "pool", path, readonly=True)
+            report = target.call("penstock_lvol_check", bdev_name="pool")
+        except RpcError as error:
+            raise PenstockError(f"{path}: {error.message.removeprefix('pool: ')}") from error
+    return Check(
+        name=report["name"],
+        uuid=report["uuid"],
+        size_bytes=report["total_data_clusters"] * report["cluster_size"],
+        free_bytes=report["free_clusters"] * report["cluster_size"],
+        volumes=report["lvols"],
+        damage=report["notes"],
+    )

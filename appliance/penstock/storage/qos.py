@@ -1,0 +1,140 @@
+"""Limits in the target, where no guest can lift them: on a disk, on a group, and on a pool.
+
+They nest, so a request must pass all three. The target is the only record of them.
+A pool's limit is listed among the groups', as `pool:NAME`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from penstock.errors import PenstockError
+from penstock.storage import disks, pools
+from penstock.storage.disks import Disk
+from penstock.target import Target
+
+POOL_PREFIX = "pool:"
+
+Changes = Mapping[str, int | str | None]
+"""New values by key. None clears one, and a key that is left out stays as it is."""
+
+_RATES = {
+    "iops": "rw_ios_per_sec",
+    "read_iops": "r_ios_per_sec",
+    "write_iops": "w_ios_per_sec",
+    "bandwidth": "rw_bytes_per_sec",
+    "read_bandwidth": "r_bytes_per_sec",
+    "write_bandwidth": "w_bytes_per_sec",
+    "burst_ms": "burst_ms",
+}
+DISK_KEYS = _RATES | {"group": "group", "min_iops": "min_ios_per_sec", "weight": "weight"}
+GROUP_KEYS = _RATES | {"queue_depth": "queue_depth"}
+
+
+def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
+    """Change a disk's limits. `iops` and `bandwidth` count reads and writes together."""
+    target.change("penstock_disk_set_limit", name=disk.name, **_parameters(changes, DISK_KEYS))
+
+
+def set_bdev(target: Target, bdev: str, changes: Changes) -> None:
+    """Change the limits of a bdev, which need not be a disk's."""
+    target.call("penstock_qos_set", name=bdev, **_parameters(changes, DISK_KEYS))
+
+
+def clear_disk(target: Target, disk: Disk) -> None:
+    """Lift a disk's own limits, and take it out of its group. Its pool's limit still holds."""
+    set_disk(target, disk, dict.fromkeys(DISK_KEYS))
+
+
+def set_group(target: Target, name: str, changes: Changes) -> None:
+    """Make a group, or change the limits that its disks share."""
+    target.call("penstock_qos_set_group", name=name, **_parameters(changes, GROUP_KEYS))
+
+
+def delete_group(target: Target, name: str) -> None:
+    """Remove a group, and with it its disks' minimums and weights. They keep their own limits."""
+    _find_group(target, _groups(target), name)
+    if name.startswith(POOL_PREFIX):
+        target.change("penstock_qos_clear_pool", name=name.removeprefix(POOL_PREFIX))
+    else:
+        target.change("penstock_qos_delete_group", name=name, release_members=True)
+
+
+def set_pool(target: Target, pool: str, changes: Changes) -> None:
+    """Limit all volumes of a pool together, whatever groups they are in."""
+    _check_not_down(target, pool)
+    target.change("penstock_qos_set_pool", name=pool, **_parameters(changes, GROUP_KEYS))
+
+
+def of_disks(target: Target, chosen: Sequence[Disk] | None = None) -> list[dict[str, Any]]:
+    """The limits of these disks, or of every bdev that has any. None is no limit."""
+    entries = {entry["name"]: entry for entry in target.call("penstock_qos_get")["bdevs"]}
+    if chosen is None:
+        names = _disk_names(target)
+        wanted = [(names.get(bdev), bdev) for bdev in entries]
+    else:
+        wanted = [(disk.name, disk.bdev) for disk in chosen]
+    return [
+        {"disk": name, "bdev": bdev}
+        | _values(entries.get(bdev, {}), DISK_KEYS)
+        | {key: entries.get(bdev, {}).get(key, 0) for key in ("throttled_ios", "throttled_us")}
+        for name, bdev in wanted
+    ]
+
+
+def of_groups(target: Target, chosen: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """The limits and disks of these groups, or of all. A bdev that is no disk has its own name."""
+    names, groups = _disk_names(target), _groups(target)
+    found = [_find_group(target, groups, name) for name in chosen or sorted(groups)]
+    return [
+        {"group": group["name"]} | _values(group, GROUP_KEYS) | {"disks": _members(group, names)}
+        for group in found
+    ]
+
+
+def _members(group: Mapping[str, Any], disk_names: Mapping[str, str]) -> list[str]:
+    # A pool's limit also holds for its snapshots and unserved volumes, which are not worth listing.
+    is_pool = group["name"].startswith(POOL_PREFIX)
+    bdevs = [bdev for bdev in group["bdevs"] if bdev in disk_names or not is_pool]
+    return sorted({disk_names.get(bdev, bdev) for bdev in bdevs})
+
+
+def is_supported(target: Target) -> bool:
+    """False for SPDK, and for a `penstockd` that is older than limits."""
+    return "penstock_qos_get" in target.call("rpc_get_methods")
+
+
+def _groups(target: Target) -> dict[str, Any]:
+    limits = target.call("penstock_qos_get") if is_supported(target) else {}
+    of_pools = [pool | {"name": POOL_PREFIX + pool["name"]} for pool in limits.get("pools", [])]
+    return {group["name"]: group for group in limits.get("groups", []) + of_pools}
+
+
+def _find_group(target: Target, groups: Mapping[str, Any], name: str) -> Any:
+    if name in groups:
+        return groups[name]
+    pool = name.removeprefix(POOL_PREFIX)
+    if pool != name:
+        _check_not_down(target, pool)
+    cause = f"there is no group named {name}" if pool == name else f"pool {pool} has no limit"
+    raise PenstockError(f"{cause}; `penstock limit show` lists the limits")
+
+
+def _check_not_down(target: Target, pool: str) -> None:
+    """A pool that is down keeps its limit, but the target neither lists nor changes that."""
+    for each in pools.list_pools(target):
+        if (each.name, each.state) == (pool, "down"):
+            raise PenstockError(f"pool {pool} is down: {each.reason}")
+
+
+def _disk_names(target: Target) -> dict[str, str]:
+    found = disks.list_disks(target)
+    exported = {disk.share.bdev: disk.name for disk in found if disk.share}
+    return exported | {disk.bdev: disk.name for disk in found}
+
+
+def _parameters(changes: Changes, keys: Mapping[str, str]) -> dict[str, int | str]:
+    return {keys[key]: value or ("" if key == "group" else 0) for key, value in changes.items()}
+
+
+def _values(entry: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    return {key: entry.get(parameter) or None for key, parameter in keys.items()}

@@ -1,0 +1,66 @@
+"""Scratch folders for imports and exports that do not outlive their command, even if it is killed.
+
+Each folder has a watchdog process, which waits for the command's end of a pipe to close. It then
+cancels the target's exports into the folder, and removes the folder.
+"""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from penstock.errors import PenstockError
+from penstock.target import Target
+from penstock.util import processes
+
+_REMOVAL_ATTEMPTS = 3
+
+
+@contextmanager
+def folder_in(parent: Path, target: Target) -> Iterator[Path]:
+    """A new folder that only we and root can enter, for the length of the block."""
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise PenstockError(f"{parent} is not a folder that you can write to; choose another")
+    folder = parent.absolute() / f".penstock-{secrets.token_hex(8)}"
+    with ExitStack() as held:
+        with processes.uninterrupted():
+            # Its own session keeps it alive when our whole process group is killed.
+            watchdog = subprocess.Popen(
+                [sys.executable, "-m", __name__, folder, target.rpc_socket.absolute()],
+                cwd=Path(__file__).parents[2],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            held.callback(_finish, watchdog, folder)
+            folder.mkdir(mode=0o700)
+        yield folder
+
+
+def _finish(watchdog: subprocess.Popen[bytes], folder: Path) -> None:
+    with processes.uninterrupted():
+        watchdog.communicate()
+        shutil.rmtree(folder, ignore_errors=True)  # In case the watchdog itself was killed.
+
+
+def _watch(folder: Path, target: Target) -> None:
+    sys.stdin.buffer.read()
+    # A call that the command sent just before it died can start an export while we remove.
+    for _ in range(_REMOVAL_ATTEMPTS):
+        with suppress(PenstockError):
+            for job in target.query("penstock_job_list"):
+                is_ours = job["kind"] == "export" and Path(job["path"]).parent == folder
+                if is_ours and job["state"] == "running":
+                    target.change("penstock_job_cancel", id=job["id"])
+        shutil.rmtree(folder, ignore_errors=True)
+        if not folder.exists():
+            return
+
+
+if __name__ == "__main__":
+    _watch(Path(sys.argv[1]), Target(Path(sys.argv[2])))

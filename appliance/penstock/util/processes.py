@@ -1,0 +1,195 @@
+"""Child processes: finding programs, running them to the end, and keeping daemons.
+
+Arguments are always passed as a list, never through a shell.
+"""
+
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from penstock.errors import PenstockError
+
+Command = Sequence[str | Path]
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def find_program(name: str) -> Path | None:
+    """Look in PATH, then in the sbin folders that an ordinary user's PATH leaves out."""
+    found = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    return Path(found) if found else None
+
+
+def require_program(name: str) -> Path:
+    """Like `find_program`, but a missing program is an error."""
+    if found := find_program(name):
+        return found
+    raise PenstockError(f"{name} is not installed; `penstock doctor` prints how to install it")
+
+
+def find_own_program(name: str) -> Path:
+    """Find `penstockd` or `penstock-perf`.
+
+    The order is $PENSTOCKD (or $PENSTOCK_PERF), the folder of the running command, the
+    checkout's build/bin, then PATH.
+    """
+    variable = name.upper().replace("-", "_")
+    if chosen := os.environ.get(variable):
+        if found := shutil.which(chosen):
+            return Path(found).absolute()
+        raise PenstockError(f"${variable} is {chosen}, which is not an executable file")
+    checkout = Path(__file__).resolve().parents[3]
+    for folder in (Path(sys.argv[0]).absolute().parent, checkout / "build" / "bin"):
+        if found := shutil.which(folder / name):
+            return Path(found)
+    if installed := find_program(name):
+        return installed
+    raise PenstockError(f"{name} was not found; run `make build`, or set ${variable} to its path")
+
+
+def tail(text: str, lines: int = 15) -> str:
+    """The last lines of some output, indented to sit under an error message."""
+    kept = [line.rstrip() for line in text.splitlines() if line.strip()][-lines:]
+    return "\n".join(f"    {line}" for line in kept) or "    (empty)"
+
+
+def tail_of_file(path: Path, lines: int = 15) -> str:
+    """`tail` of a log file, or the reason why it cannot be read."""
+    try:
+        return tail(path.read_text(errors="replace"), lines)
+    except OSError as error:
+        return f"    ({path}: {error.strerror})"
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM until the block ends, so that clean-up is never half done."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pending: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _frame: pending.append(number))
+        for number in STOP_SIGNALS
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if pending:
+            signal.raise_signal(pending[0])
+
+
+def stop(process: subprocess.Popen[bytes], grace_s: float = 30) -> None:
+    """Ask a child's process group to end, and kill it if the child has not ended in time."""
+    with uninterrupted():
+        if process.poll() is not None:
+            return
+        os.killpg(process.pid, signal.SIGTERM)
+        try:
+            process.wait(grace_s)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def spawn(
+    command: Command,
+    log: Path,
+    *,
+    env: Mapping[str, str] | None = None,
+    user: pwd.struct_passwd | None = None,
+    groups: Sequence[int] = (),
+    cwd: Path | None = None,
+) -> subprocess.Popen[bytes]:
+    """Start a process with its output appended to `log`. The caller must stop it.
+
+    It gets a session of its own: Ctrl-C reaches only us, and we stop things in order.
+    """
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            env=env,
+            cwd=cwd,
+            user=user.pw_uid if user else None,
+            group=user.pw_gid if user else None,
+            extra_groups=groups if user else None,
+        )
+
+
+@contextmanager
+def background(
+    command: Command,
+    log: Path,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    grace_s: float = 30,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Keep a process for the length of the block, with its output appended to `log`."""
+    process = spawn(command, log, env=env, cwd=cwd)
+    try:
+        yield process
+    finally:
+        stop(process, grace_s)
+
+
+def start_server(
+    command: Command,
+    log: Path,
+    listens_on: Path,
+    *,
+    env: Mapping[str, str] | None = None,
+    user: pwd.struct_passwd | None = None,
+    groups: Sequence[int] = (),
+    timeout_s: float = 60,
+) -> subprocess.Popen[bytes]:
+    """`spawn` a server, and wait until its Unix socket accepts connections."""
+    process = spawn(command, log, env=env, user=user, groups=groups)
+    try:
+        deadline = time.monotonic() + timeout_s
+        while not accepts_connections(listens_on):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise PenstockError(f"{Path(command[0]).name} did not start:\n{tail_of_file(log)}")
+            time.sleep(0.02)
+    except BaseException:
+        stop(process)
+        raise
+    return process
+
+
+def accepts_connections(path: Path) -> bool:
+    """Whether something listens on a Unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+def run(program: str, *arguments: str | Path) -> str:
+    """Run a host tool and return its output. A failure carries the end of what it said."""
+    done = subprocess.run(
+        [require_program(program), *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode != 0:
+        raise PenstockError(
+            f"{program} failed with status {done.returncode}:\n{tail(done.stderr or done.stdout)}"
+        )
+    return done.stdout

@@ -1,0 +1,337 @@
+"""Domain XML: rendered from libvirt-xml/, and edited to add or remove the target's disks.
+
+It works on XML alone, ours or the user's, and never talks to libvirt.
+"""
+
+import itertools
+import os
+import string
+import xml.etree.ElementTree as ET
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from penstock.errors import PenstockError
+from penstock.host import facts
+from penstock.host.facts import Accel
+from penstock.specs import Bus
+from penstock.util import processes, templates, units
+from penstock.vm import fio_channel, guest_image, qemu_arguments, seeds
+from penstock.vm.emulators import Qemu
+from penstock.vm.fleet_state import Slice
+from penstock.vm.qemu_arguments import ARGUMENT, COMMAND_LINE, Option
+
+NAMESPACE = "urn:penstock:fleet:1"
+QEMU_DISK_ALIAS = "ua-penstock-disk"
+# The cache of translated code in a lean guest's QEMU. By default it grows to 1 GiB.
+LEAN_CODE_MIB = 64
+# The kinds of QEMU's memory backends that have a descriptor to pass to the target.
+_MEMORY_FILES = ("memory-backend-file", "memory-backend-memfd", "memory-backend-shm")
+
+ET.register_namespace("qemu", qemu_arguments.NAMESPACE)
+ET.register_namespace("penstock", NAMESPACE)
+
+
+@dataclass(frozen=True)
+class DomainSpec:
+    """One guest of a fleet. Its own files are in `folder`."""
+
+    name: str
+    fleet_id: str
+    folder: Path
+    image: guest_image.Image
+    accel: Accel
+    hugepages: bool
+    memory_bytes: int
+    cpus: Sequence[int]
+    agent_socket: Path | None = None
+    boot_socket: Path | None = None
+    """The blk controller that serves its root. Without one, the root is an overlay file."""
+    emulator: Path | None = None
+    cgroup: str = "v2"
+    cloud_init: bool = True
+    """Without it there is no seed, and `guests.boot` sets the guest up through its agent."""
+
+    @property
+    def kernel_command_line(self) -> str:
+        emulated = self.accel == "tcg"
+        words = [guest_image.EMULATED_COMMAND_LINE if emulated else guest_image.KERNEL_COMMAND_LINE]
+        if emulated and self.boot_socket:
+            # TCG misses the target's writes over code that it has translated. It does see the
+            # guest clear a page, and then drops what it had translated from it.
+            words.append("init_on_alloc=1")
+        elif self.is_lean:
+            words.append("init_on_alloc=0")
+        if self.cgroup == "v1":
+            words.append("systemd.unified_cgroup_hierarchy=0")
+        if not self.cloud_init:
+            words += [seeds.NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
+        if self.is_lean and (khz := facts.tsc_khz()):
+            # A guest that waits for a core measures its clock wrongly, or gives it up for a slow
+            # emulated one. Under TCG it is the host's.
+            words += [f"tsc_early_khz={khz}", "tsc=reliable", "nowatchdog"]
+        return " ".join(words)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether it is made to be one of dozens that are emulated."""
+        return self.accel == "tcg" and not self.cloud_init
+
+    @property
+    def overlay(self) -> Path:
+        return self.folder / "root.qcow2"
+
+    @property
+    def seed(self) -> Path:
+        return self.folder / "seed.raw"
+
+    @property
+    def console_log(self) -> Path:
+        return self.folder / "console.log"
+
+
+def overhead_bytes(accel: Accel, *, cloud_init: bool) -> int:
+    """About how much memory a guest's QEMU takes, besides the guest's own."""
+    code_mib = 0 if accel == "kvm" else 160 if cloud_init else LEAN_CODE_MIB
+    return (40 + code_mib) * units.MIB
+
+
+def write_files(spec: DomainSpec, qemu_uid: int) -> None:
+    """Make a guest's overlay, seed and console log, for QEMU's user alone."""
+    spec.folder.mkdir()
+    spec.folder.chmod(0o711)
+    fio_channel.make_folder(spec.folder, qemu_uid)
+    files = [spec.console_log]
+    if not spec.boot_socket:
+        processes.run(
+            "qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", spec.image.root, spec.overlay
+        )
+        files.append(spec.overlay)
+    if spec.cloud_init:
+        seeds.write_seed(spec.seed, spec.name)
+        files.append(spec.seed)
+    spec.console_log.touch()
+    for file in files:
+        file.chmod(0o600)
+        # For other users, the system's libvirt changes the owner itself.
+        if os.geteuid() == 0:
+            os.chown(file, qemu_uid, -1)
+
+
+def render(spec: DomainSpec) -> ET.Element:
+    """A guest with its root and seed, and no network. It has no disk of the target's yet."""
+    domain = _element("domain", spec=spec, namespace=NAMESPACE, code_mib=LEAN_CODE_MIB)
+    if spec.boot_socket:
+        _child(domain, "devices").insert(0, blk_disk(spec.boot_socket, "vda"))
+    return domain
+
+
+def to_text(element: ET.Element) -> str:
+    """XML as libvirt and virsh take it."""
+    return ET.tostring(element, encoding="unicode")
+
+
+def fleet_id(domain: ET.Element) -> str | None:
+    """The id of the fleet that a domain is tagged with. A user's domain has none."""
+    tag = domain.find(f"metadata/{{{NAMESPACE}}}fleet")
+    return None if tag is None else tag.get("id")
+
+
+def has_shared_memory(domain: ET.Element) -> bool:
+    """Whether another process can map all of the guest's memory."""
+    if not (backends := _memory_arguments(domain)):
+        return libvirt_shares_memory(domain)
+    shared = {
+        each.properties.get("id")
+        for each in qemu_arguments.options(domain, "object")
+        if (kind := each.properties.get("qom-type")) in _MEMORY_FILES
+        and each.is_on("share", default=kind != "memory-backend-file")
+    }
+    return shared.issuperset(backends)
+
+
+def libvirt_shares_memory(domain: ET.Element) -> bool:
+    """Whether libvirt's own elements share it. Otherwise libvirt refuses a vhost-user <disk>."""
+    shared = domain.find("memoryBacking/access[@mode='shared']") is not None
+    default = "shared" if shared else "private"
+    modes = [cell.get("memAccess", default) for cell in domain.iterfind("cpu/numa/cell")]
+    return set(modes or [default]) == {"shared"}
+
+
+def pinning_obstacle(domain: ET.Element) -> str | None:
+    """Why the target will not pin the domain's memory. It judges QEMU's command line likewise."""
+    drivers = [
+        each.properties.get("driver", "") for each in qemu_arguments.options(domain, "device")
+    ]
+    balloons = (each.get("model") != "none" for each in domain.iterfind("devices/memballoon"))
+    if any(balloons) or any("balloon" in driver for driver in drivers):
+        return "the VM has a memory balloon"
+    sizes = qemu_arguments.options(domain, "m")
+    if domain.find("maxMemory") is not None or any("maxmem" in each.properties for each in sizes):
+        return "the VM has room to hot-plug virtio-mem"
+    for name in ("mon", "monitor", "qmp", "qmp-pretty", "readconfig"):
+        if qemu_arguments.options(domain, name):
+            return f"the VM may get a balloon through QEMU's -{name}"
+    return None
+
+
+def add_disk(
+    domain: ET.Element,
+    bus: Bus,
+    socket: Path,
+    queues: int | None = None,
+    *,
+    qemu: Qemu | None = None,
+    packed: bool = False,
+) -> None:
+    """Connect the domain to a controller's socket. scsi reconnects only if `qemu` can."""
+    if bus == "blk" and libvirt_shares_memory(domain):
+        _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues, packed=packed))
+        return
+    address = _free_address(domain)
+    chardev = f"penstock-{bus}{address['slot']}"
+    values = {"id": chardev, "socket": socket, "queues": queues, "packed": packed}
+    reconnect = qemu.scsi_reconnect_option if qemu else None
+    if bus == "blk":
+        # blk could reconnect in every QEMU, and the option is spelt as it is for scsi.
+        template, reconnect = "disk-blk-arguments", reconnect or "reconnect=1"
+    else:
+        template = "disk-scsi"
+    _add_arguments(domain, _element(template, reconnect=reconnect, **values, **address))
+
+
+def add_kernel_disk(domain: ET.Element, wwpn: str) -> None:
+    """Connect the domain to a vhost-scsi target of the host's kernel."""
+    _child(domain, "devices").append(_element("disk-kernel", wwpn=wwpn))
+
+
+def add_qemu_disk(domain: ET.Element, part: Slice, serial: str, cores: Sequence[int]) -> None:
+    """Give the domain a disk that its own QEMU serves, from an I/O thread on these cores."""
+    ET.SubElement(domain, "iothreads").text = "1"
+    pin = {"iothread": "1", "cpuset": ",".join(map(str, cores))}
+    ET.SubElement(_child(domain, "cputune"), "iothreadpin", pin)
+    values = {"part": part, "serial": serial, "alias": QEMU_DISK_ALIAS}
+    if part.source:
+        _child(domain, "devices").append(_element("disk-qemu", dev=free_dev(domain), **values))
+    else:
+        _add_arguments(domain, _element("disk-qemu-null", **values, **_free_address(domain)))
+
+
+def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
+    """Make a scsi controller that was added for another QEMU reconnect as this one can."""
+    for chardev in _chardevs(domain, socket):
+        parts = qemu_arguments.split(chardev.value.attrib["value"])
+        kept = [part for part in parts if not part.startswith("reconnect")]
+        chardev.value.set("value", ",".join(filter(None, (*kept, qemu.scsi_reconnect_option))))
+
+
+def blk_disk(
+    socket: Path, dev: str, queues: int | None = None, *, packed: bool = False
+) -> ET.Element:
+    """The <disk> element for a blk controller."""
+    return _element("disk-blk", socket=socket, dev=dev, queues=queues, packed=packed)
+
+
+def free_dev(*definitions: ET.Element) -> str:
+    """The first of vda, vdb, ... that none of a domain's definitions uses."""
+    used = {t.get("dev") for each in definitions for t in each.iterfind("devices/disk/target")}
+    names = (
+        "vd" + "".join(letters)
+        for length in itertools.count(1)
+        for letters in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    return next(name for name in names if name not in used)
+
+
+def find_blk_disk(domain: ET.Element, socket: Path) -> ET.Element | None:
+    """The <disk> that is connected to this socket."""
+    for disk in domain.iterfind("devices/disk[@type='vhostuser']"):
+        if any(_is_same(source.get("path"), socket) for source in disk.iterfind("source")):
+            return disk
+    return None
+
+
+def sockets(domain: ET.Element) -> set[Path]:
+    """The sockets of its vhost-user disks and of its command line, with links resolved."""
+    paths = [each.get("path") for each in domain.iterfind("devices/disk[@type='vhostuser']/source")]
+    paths += [each.properties.get("path") for each in _socket_chardevs(domain)]
+    return {Path(os.path.realpath(path)) for path in paths if path}
+
+
+def uses_socket(domain: ET.Element, socket: Path) -> bool:
+    """Whether the domain connects to this socket, by a <disk> or by QEMU's command line."""
+    return Path(os.path.realpath(socket)) in sockets(domain)
+
+
+def remove_scsi_disk(domain: ET.Element, socket: Path) -> bool:
+    """Take a socket and its devices off QEMU's command line. Returns whether it was there.
+
+    That is where every scsi controller is, and a blk disk may be there too.
+    """
+    chardevs = _chardevs(domain, socket)
+    ids = {each.properties.get("id", "") for each in chardevs}
+    devices = qemu_arguments.options(domain, "device")
+    for option in chardevs + [each for each in devices if each.properties.get("chardev") in ids]:
+        _child(domain, COMMAND_LINE).remove(option.flag)
+        _child(domain, COMMAND_LINE).remove(option.value)
+    return bool(chardevs)
+
+
+def _is_same(path: str | None, socket: Path) -> bool:
+    return path is not None and os.path.realpath(path) == os.path.realpath(socket)
+
+
+def _socket_chardevs(domain: ET.Element) -> list[Option]:
+    chardevs = qemu_arguments.options(domain, "chardev")
+    return [each for each in chardevs if each.properties.get("backend") == "socket"]
+
+
+def _chardevs(domain: ET.Element, socket: Path) -> list[Option]:
+    return [
+        each for each in _socket_chardevs(domain) if _is_same(each.properties.get("path"), socket)
+    ]
+
+
+def _memory_arguments(domain: ET.Element) -> list[str]:
+    """The ids of the objects that the command line makes the guest's memory."""
+    return [
+        option.properties[key]
+        for name, key in (("numa", "memdev"), ("machine", "memory-backend"))
+        for option in qemu_arguments.options(domain, name)
+        if option.properties.get(key)
+    ]
+
+
+def _element(template: str, **values: object) -> ET.Element:
+    return ET.fromstring(templates.render(f"libvirt-xml/{template}.xml.j2", **values))
+
+
+def _child(parent: ET.Element, tag: str) -> ET.Element:
+    child = parent.find(tag)
+    return ET.SubElement(parent, tag) if child is None else child
+
+
+def _add_arguments(domain: ET.Element, arguments: ET.Element) -> None:
+    command_line = _child(domain, COMMAND_LINE)
+    # libvirt's schema wants every <arg> ahead of the first <env>.
+    end = len(command_line.findall(ARGUMENT))
+    command_line[end:end] = list(arguments)
+
+
+def _free_address(domain: ET.Element) -> dict[str, object]:
+    # libvirt cannot see devices on the command line. It fills the root bus from the bottom,
+    # so we fill it from the top, below the two slots that q35 reserves.
+    used = {
+        int(address.get("slot", "0"), 0)
+        for address in domain.iterfind("devices/*/address[@type='pci']")
+        if int(address.get("bus", "0"), 0) == 0
+    }
+    for device in qemu_arguments.options(domain, "device"):
+        with suppress(ValueError):
+            used.add(int(device.properties.get("addr", "").partition(".")[0], 16))
+    free = [slot for slot in range(0x1C, 0x0F, -1) if slot not in used]
+    if not free:
+        raise PenstockError(f"{domain.findtext('name')} has no free PCI slot; use a blk disk")
+    q35 = any("q35" in kind.get("machine", "") for kind in domain.iterfind("os/type"))
+    return {"bus": "pcie.0" if q35 else "pci.0", "slot": free[0]}

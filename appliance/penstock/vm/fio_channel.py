@@ -1,0 +1,42 @@
+"""The only way to a guest's fio server: a virtio-serial port, whose host end is a Unix socket.
+
+The socket is in a folder that no other user may enter. `relays` speaks on it, and
+`fio_bridge` answers in the guest.
+"""
+
+import os
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+from penstock.util import processes, templates
+
+PORT_NAME = "org.penstock.fio.0"
+
+
+def socket_in(guest_folder: Path) -> Path:
+    """Where libvirt listens for the guest whose files are in this folder."""
+    return guest_folder / "fio" / "sock"
+
+
+def make_folder(guest_folder: Path, qemu_uid: int) -> None:
+    """Make the socket's folder. libvirt makes the socket, as root or as QEMU's user."""
+    folder = socket_in(guest_folder).parent
+    folder.mkdir(mode=0o700)
+    if os.geteuid() == 0:
+        os.chown(folder, qemu_uid, -1)
+    elif qemu_uid != os.geteuid():
+        # The system's libvirt gives the socket to QEMU's user. The ACL that it inherits admits us.
+        processes.run("setfacl", "-m", f"default:user:{os.geteuid()}:rw", folder)
+
+
+def add(domain: ET.Element, guest_folder: Path) -> None:
+    """Give a domain the port. It comes after the guest agent's, which must be the first."""
+    values = {"socket": socket_in(guest_folder), "name": PORT_NAME}
+    (devices,) = domain.iterfind("devices")
+    devices.append(ET.fromstring(templates.render("libvirt-xml/fio-channel.xml.j2", **values)))
+
+
+def socket_of(domain: ET.Element) -> Path | None:
+    """The socket of a domain's port, if it has one."""
+    source = domain.find(f"devices/channel/target[@name='{PORT_NAME}']/../source")
+    return None if source is None else Path(source.attrib["path"])

@@ -1,0 +1,129 @@
+"""Limits on a guest's disk, set inside the guest with cgroup-tools: v2 `io.max`, or v1 blkio.
+
+The guest shows which version it has. A limit counts as set only once its kernel has shown it back.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from penstock.vm.guests import Guest, GuestDisk, GuestError
+
+GROUP = "penstock"
+
+Version = Literal["v2", "v1"]
+
+_CONTROLLER = "if [ -d /sys/fs/cgroup/blkio ]; then controller=blkio; else controller=io; fi"
+_V2_KEYS = {
+    "read_iops": "riops",
+    "write_iops": "wiops",
+    "read_bandwidth": "rbps",
+    "write_bandwidth": "wbps",
+}
+_V1_FILES = {
+    "read_iops": "blkio.throttle.read_iops_device",
+    "write_iops": "blkio.throttle.write_iops_device",
+    "read_bandwidth": "blkio.throttle.read_bps_device",
+    "write_bandwidth": "blkio.throttle.write_bps_device",
+}
+# io.max refuses 1, and both versions take the largest 32-bit count for no limit.
+_LEAST, _MOST_IOPS, _MOST_BYTES = 2, 2**32 - 2, 2**63
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Requests or bytes each second. None is no limit."""
+
+    read_iops: int | None = None
+    write_iops: int | None = None
+    read_bandwidth: int | None = None
+    write_bandwidth: int | None = None
+
+
+def version(guest: Guest) -> Version:
+    """The version of cgroups that has the guest's I/O controller."""
+    return "v1" if guest.shell(f'{_CONTROLLER}; echo "$controller"').strip() == "blkio" else "v2"
+
+
+def create(guest: Guest) -> None:
+    """Make the cgroup that limits apply to, unless it exists."""
+    guest.shell(f'{_CONTROLLER}; cgcreate -g "$controller:{GROUP}"')
+
+
+def inside(*command: str) -> list[str]:
+    """The command line that runs a program in the cgroup."""
+    return ["sh", "-c", f'{_CONTROLLER}; exec cgexec -g "$controller:{GROUP}" "$@"', "sh", *command]
+
+
+def set_limits(guest: Guest, disk: GuestDisk, rates: Rates) -> None:
+    """Replace all four limits. Programs that run in the cgroup feel it at once."""
+    change_limits(guest, disk, asdict(rates))
+
+
+def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | None]) -> Rates:
+    """Change some fields of `Rates`, and return all that are then in force."""
+    for key, value in changes.items():
+        most = _MOST_IOPS if key.endswith("iops") else _MOST_BYTES
+        if value is not None and not _LEAST <= value <= most:
+            raise GuestError(
+                f"{guest.name}: a cgroup cannot hold {key} to {value:,}; choose from {_LEAST} to "
+                f"{most:,}, or set the limit in the target"
+            )
+    v2 = " ".join(f"{_V2_KEYS[key]}={value or 'max'}" for key, value in changes.items())
+    v1 = [f"-r{_V1_FILES[key]}={disk.number} {value or 0}" for key, value in changes.items()]
+    # One call to the agent: under emulation each takes a good part of a second.
+    script = f"""
+        {_CONTROLLER}
+        cgcreate -g "$controller:{GROUP}"
+        [ "$controller" = blkio ] && shift || set -- "$1"
+        cgset "$@" {GROUP}
+    """
+    shown = _read(guest, disk, script if changes else "", f"-rio.max={disk.number} {v2}", *v1)
+    if shown != replace(shown, **changes):
+        raise GuestError(
+            f"{guest.name}: the limits on {disk.path} were set to {dict(changes)}, "
+            f"but read back as {asdict(shown)}"
+        )
+    return shown
+
+
+def get_limits(guest: Guest, disk: GuestDisk) -> Rates:
+    """The limits in force."""
+    return _read(guest, disk, "")
+
+
+def set_iops_limit(guest: Guest, disk: GuestDisk, iops: int | None) -> None:
+    """Limit reads and writes to `iops` each, or lift the limit with None."""
+    change_limits(guest, disk, {"read_iops": iops, "write_iops": iops})
+
+
+def iops_limits(guest: Guest, disk: GuestDisk) -> tuple[int | None, int | None]:
+    """The read and write limits in force. None is no limit."""
+    rates = get_limits(guest, disk)
+    return rates.read_iops, rates.write_iops
+
+
+def _read(guest: Guest, disk: GuestDisk, first: str, *arguments: str) -> Rates:
+    script = f"""
+        {first}
+        if [ -d /sys/fs/cgroup/blkio/{GROUP} ]; then
+            cgget -n -r {" -r ".join(_V1_FILES.values())} {GROUP}
+        elif [ -e /sys/fs/cgroup/{GROUP}/io.max ]; then
+            cgget -n -r io.max {GROUP}
+        fi
+    """
+    return parse(guest.shell(script, *arguments), disk.number)
+
+
+def parse(output: str, number: str) -> Rates:
+    """One device's limits in the output of `cgget -n`, which indents a value's further lines."""
+    found = {}
+    for file, text in re.findall(r"^([a-z_.]+):(.*(?:\n\t.*)*)", output, re.MULTILINE):
+        for device, *fields in filter(None, map(str.split, text.splitlines())):
+            if device == number:
+                for field in fields:
+                    key, _, value = field.rpartition("=")
+                    found[key or file] = value
+    values = {key: found.get(_V2_KEYS[key]) or found.get(_V1_FILES[key], "") for key in _V2_KEYS}
+    return Rates(**{key: int(value) for key, value in values.items() if value.isdecimal()})

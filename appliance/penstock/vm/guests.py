@@ -1,0 +1,230 @@
+"""A running guest, reached through qemu-guest-agent: booting it and running commands in it.
+
+A guest that fails is always named, with the end of its console log.
+"""
+
+import base64
+import json
+import re
+import time
+import xml.etree.ElementTree as ET
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import libvirt
+import libvirt_qemu
+
+from penstock.errors import PenstockError
+from penstock.host import facts
+from penstock.util import processes
+from penstock.util.progress import Progress, silent
+from penstock.vm import hypervisor, seeds
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+
+_AGENT_TIMEOUT_S = 60
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-9;?=!]*[A-Za-z]|.)|[\x00-\x08\x0b-\x1f]")
+# With panic=-1 a guest that cannot boot restarts for ever, so the log is the only sign.
+_PANIC = "Kernel panic - not syncing"
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+
+class GuestError(PenstockError):
+    """A guest did not come up, stopped answering, or failed a command."""
+
+
+@dataclass(frozen=True)
+class GuestDisk:
+    """A disk as its guest sees it."""
+
+    path: str
+    number: str
+    """MAJOR:MINOR"""
+
+
+@dataclass(frozen=True)
+class Guest:
+    """A domain that runs our image."""
+
+    domain: libvirt.virDomain
+    console_log: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.domain.name())
+
+    def run(self, *command: str, timeout_s: float = 120) -> str:
+        """Run a program as root and return its output. Any status but 0 is an error."""
+        pid = self._exec(command, capture=True)
+        deadline = time.monotonic() + timeout_s
+        while not (status := self._ask("guest-exec-status", pid=pid))["exited"]:
+            if time.monotonic() > deadline:
+                raise self.failure(f"did not finish {command[0]} in {timeout_s:g} s")
+            time.sleep(0.1)
+        output, errors = (
+            base64.b64decode(status.get(key, "")).decode(errors="replace")
+            for key in ("out-data", "err-data")
+        )
+        if status.get("exitcode") != 0:
+            ending = status.get("exitcode", f"signal {status.get('signal')}")
+            raise GuestError(
+                f"{self.name}: {command[0]} failed ({ending}):\n{processes.tail(output + errors)}"
+            )
+        return output
+
+    def shell(self, script: str, *arguments: str, timeout_s: float = 120) -> str:
+        """Run a script under `sh -e`. Values go in `arguments`, where they stay text."""
+        return self.run("sh", "-ec", script, "sh", *arguments, timeout_s=timeout_s)
+
+    def find_disk(self, serial: str, timeout_s: float = 30) -> GuestDisk:
+        """The disk with this serial number, waiting for it if it was only just plugged in."""
+        deadline = time.monotonic() + timeout_s
+        while True:
+            try:
+                return GuestDisk(*self.run("disk-by-serial", serial).split())
+            except GuestError as error:
+                if time.monotonic() > deadline:
+                    raise self.failure(f"has no disk with the serial number {serial}") from error
+            time.sleep(0.5)
+
+    def reboot(self, timeout_s: float = 300) -> None:
+        """Restart the guest's system inside the same QEMU, and wait for it."""
+        self.run("rm", seeds.READY_FILE)
+        boot = self.run("cat", _BOOT_ID)
+        self._exec(["shutdown", "-r"], capture=False)
+        deadline = time.monotonic() + timeout_s
+        while not self._is_back(boot):
+            if time.monotonic() > deadline:
+                raise self.failure(f"did not come back in {timeout_s:g} s")
+            time.sleep(0.5)
+
+    def is_up(self) -> bool:
+        """Whether the boot has ended well. One that has ended badly is an error."""
+        if not self.domain.isActive():
+            raise self.failure("stopped while it was booting")
+        if _PANIC in self._console():
+            raise self.failure("did not come up: its kernel panicked", until=_PANIC)
+        if not self._answers():
+            return False
+        if not self._finish_set_up():
+            raise self.failure("did not come up: cloud-init did not finish")
+        return True
+
+    def crashed_in_firmware(self) -> bool:
+        """Whether QEMU ended by itself before the guest had printed anything."""
+        crashed = [libvirt.VIR_DOMAIN_SHUTOFF, libvirt.VIR_DOMAIN_SHUTOFF_CRASHED]
+        return bool(self.domain.state() == crashed) and not self._console()
+
+    def failure(self, what: str, until: str | None = None) -> GuestError:
+        """An error that names the guest and shows its console, up to the line with `until`."""
+        console = self._console()
+        if until:
+            before, found, after = console.partition(until)
+            console = before + found + after.partition("\n")[0]
+        return GuestError(f"{self.name} {what}. Its console log ends:\n{processes.tail(console)}")
+
+    def _console(self) -> str:
+        try:
+            return _TERMINAL_CODES.sub("", self.console_log.read_text(errors="replace"))
+        except OSError as error:
+            return f"({self.console_log}: {error.strerror})"
+
+    def _answers(self) -> bool:
+        # Asking before the agent has opened its port would fill libvirt's log with errors.
+        definition = ET.fromstring(self.domain.XMLDesc())
+        if definition.find("devices/channel/target[@state='connected']") is None:
+            return False
+        try:
+            self._ask("guest-ping", timeout_s=2)
+        except GuestError:
+            return False
+        return True
+
+    def _is_back(self, earlier_boot: str) -> bool:
+        try:
+            return (
+                self._answers()
+                and self.run("cat", _BOOT_ID) != earlier_boot
+                and self._finish_set_up()
+            )
+        except GuestError:
+            return False
+
+    def _finish_set_up(self) -> bool:
+        if self._is_set_up():
+            return True
+        command_line = ET.fromstring(self.domain.XMLDesc()).findtext("os/cmdline", "")
+        if seeds.NO_CLOUD_INIT not in command_line.split():
+            return False
+        self.shell(f"systemctl --no-block start console-shell.service\n{seeds.setup_script()}")
+        return True
+
+    def _is_set_up(self) -> bool:
+        try:
+            self._ask(
+                "guest-file-close", handle=self._ask("guest-file-open", path=seeds.READY_FILE)
+            )
+        except GuestError:
+            return False
+        return True
+
+    def _exec(self, command: Sequence[str], *, capture: bool) -> int:
+        arguments: dict[str, Any] = {"arg": command[1:], "capture-output": capture}
+        return int(self._ask("guest-exec", path=command[0], **arguments)["pid"])
+
+    def _ask(self, command: str, *, timeout_s: int = _AGENT_TIMEOUT_S, **arguments: object) -> Any:
+        request = json.dumps({"execute": command, "arguments": arguments})
+        try:
+            reply = libvirt_qemu.qemuAgentCommand(self.domain, request, timeout_s, 0)
+        except libvirt.libvirtError as error:
+            raise self.failure(f"failed {command} ({error})") from error
+        return json.loads(reply)["return"]
+
+
+def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
+    """Work on guests side by side. The first failure is raised once those begun have ended."""
+    # With more, emulated guests would starve each other until their agents timed out.
+    pool = ThreadPoolExecutor(4 * len(facts.usable_cores()))
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def boot(
+    guests: Sequence[Guest], *, at_once: int, timeout_s: float, progress: Progress = silent
+) -> None:
+    """Start guests, `at_once` at a time, and wait until each is set up."""
+    waiting = list(guests)
+    retried: set[str] = set()
+    booting: list[tuple[Guest, float]] = []
+    progress(f"Booting {len(guests)} guest{'s' if len(guests) > 1 else ''}")
+    while waiting or booting:
+        while waiting and len(booting) < at_once:
+            guest = waiting.pop(0)
+            with hypervisor.explained(f"{guest.name} did not start"):
+                guest.domain.create()
+            booting.append((guest, time.monotonic() + timeout_s))
+        time.sleep(0.5)
+        for guest, deadline in list(booting):
+            try:
+                is_up = guest.is_up()
+            except GuestError:
+                # Under TCG, QEMU 10.0 now and then aborts while firmware maps its devices.
+                if guest.name in retried or not guest.crashed_in_firmware():
+                    raise
+                progress(f"The QEMU of {guest.name} crashed as it started; trying once more")
+                retried.add(guest.name)
+                booting.remove((guest, deadline))
+                waiting.append(guest)
+                continue
+            if is_up:
+                booting.remove((guest, deadline))
+                if left := len(waiting) + len(booting):
+                    progress(f"{guest.name} is up; waiting for {left} more")
+            elif time.monotonic() > deadline:
+                raise guest.failure(f"did not come up in {timeout_s:g} s (see boot_timeout)")
