@@ -73,7 +73,7 @@ test-spdk: build
 
 .PHONY: test-ceph
 test-ceph: build
-	scripts/install-deps tests/ceph/debian-packages.txt
+	scripts/install-deps tests/target/ceph-debian-packages.txt
 	$(VENV)/bin/pytest tests/target/ceph_*.py tests/guests/ceph_migration.py tests/hosts/ceph_migration.py $(PYTEST_ARGS)
 
 .PHONY: test-release

@@ -5,11 +5,12 @@ The image has no way in of its own. The user data that is made here installs age
 
 import json
 import socket
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.util import processes
+
+from ..framework.waiting import wait_until
 
 HERE = Path(__file__).resolve().parent
 IMAGES = HERE.parents[1] / "build/appliance"
@@ -59,21 +60,13 @@ class Drive:
         return f"{self.serial}-n{number}"
 
 
-def wait_for(what, condition, timeout_s=DEADLINE_S):
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.5)
-    return value
-
-
 class Lines:
     """A Unix socket that carries a line of JSON at a time."""
 
     def __init__(self, path, timeout_s):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(timeout_s)
-        wait_for(path, lambda: self.socket.connect_ex(str(path)) == 0)
+        wait_until(lambda: self.socket.connect_ex(str(path)) == 0, path, DEADLINE_S)
         self.file = self.socket.makefile("rb")
 
     def send(self, value):
@@ -242,7 +235,7 @@ class Machine(Vm):
     def boot(self, *, uefi=False, network=True):
         """Power on, and wait for the set-up to end. Returns its problems."""
         self.power_on(uefi=uefi, network=network)
-        wait_for("the set-up", lambda: self.setup().get("step") == "", self.timeout_s)
+        wait_until(lambda: self.setup().get("step") == "", "the set-up", self.timeout_s)
         return self.setup()["problems"]
 
     def setup(self):

@@ -15,7 +15,8 @@ import pytest
 
 from penstock.util import processes
 
-from .machine import DISK_GIB, IMAGES, MIB, AgentError, Drive, wait_for
+from ..framework.waiting import wait_until
+from .machine import DEADLINE_S, DISK_GIB, IMAGES, MIB, AgentError, Drive
 
 KIB = 1 << 10
 MDTS = 512 * KIB
@@ -112,8 +113,10 @@ def await_io(machine, disks):
 
     before = counts()
     assert len(before) == 2 * len(disks)
-    wait_for(
-        "I/O", lambda: all(now > then + 16 for now, then in zip(counts(), before, strict=True))
+    wait_until(
+        lambda: all(now > then + 16 for now, then in zip(counts(), before, strict=True)),
+        "I/O",
+        DEADLINE_S,
     )
 
 
@@ -149,7 +152,7 @@ def drivers(machine):
 def kernel_device(machine, number):
     """Linux's device for a namespace of the spare drive."""
     link = f"/dev/disk/by-path/pci-{machine.address(SPARE_DRIVE)}-nvme-{number}"
-    wait_for(link, lambda: machine.call("exists", link))
+    wait_until(lambda: machine.call("exists", link), link, DEADLINE_S)
     return link
 
 
@@ -173,8 +176,10 @@ def spare_in_target(machine, **options):
         yield disks
     finally:
         for disk in disks.values():
-            wait_for(
-                disk, lambda d=disk: not machine.rpc("vhost_get_controllers", name=d)[0]["sessions"]
+            wait_until(
+                lambda d=disk: not machine.rpc("vhost_get_controllers", name=d)[0]["sessions"],
+                disk,
+                DEADLINE_S,
             )
             machine.rpc("vhost_delete_controller", ctrlr=disk)
         machine.rpc("bdev_nvme_detach_controller", name="s")
@@ -225,7 +230,9 @@ def test_drive_with_a_file_system_is_left_alone_and_both_consoles_say_so(machine
     assert sha(machine.file(USED_DRIVE).read_bytes()) == machine.used_hash
     wanted = ("needs attention", "holds data (ext4)", "lvol-blk, lvol-scsi")
     for screen in (machine.console, lambda: machine.call("read", "/dev/vcs1")):
-        wait_for("the status screen", lambda s=screen: all(text in s() for text in wanted))
+        wait_until(
+            lambda s=screen: all(text in s() for text in wanted), "the status screen", DEADLINE_S
+        )
 
 
 def test_host_is_set_up_and_has_no_password_key_or_open_port(machine):
@@ -236,7 +243,7 @@ def test_host_is_set_up_and_has_no_password_key_or_open_port(machine):
     assert any(line.startswith("admin:") for line in shadow)
     assert [line for line in shadow if not re.match(r"[^:]+:[!*]+:", line)] == []
     assert machine.sh("find /root /home /etc/ssh -name 'authorized_keys*' -size +0") == ""
-    wait_for("DHCP", lambda: "10.0.2.15" in machine.sh("ip address"))
+    wait_until(lambda: "10.0.2.15" in machine.sh("ip address"), "DHCP", DEADLINE_S)
     listening = [line.split() for line in machine.sh("ss -Hlntu").splitlines()]
     dhcp_ports = ("68", "546")
     assert [
@@ -343,7 +350,7 @@ def test_stalled_drive_times_out_is_reset_and_loses_nothing(machine):
         throttle(1)
         job = machine.call("start", "through_vhost", disks[1], steps + reads(steps))
         try:
-            wait_for("a reset", lambda: stats(machine, "s")["resets"])
+            wait_until(lambda: stats(machine, "s")["resets"], "a reset", DEADLINE_S)
         finally:
             throttle(0)
         assert machine.call("finish", job) == hashes(steps)
@@ -379,8 +386,10 @@ def test_uring_bdev_polls_a_device_that_has_poll_queues(machine):
     steps = [write(index * MIB, 64 * KIB, index) for index in range(4)]
     got = machine.call("through_vhost", "polled-blk", [*steps, {"do": "flush"}, *reads(steps)])
     assert got == hashes(steps)
-    wait_for(
-        "it", lambda: not machine.rpc("vhost_get_controllers", name="polled-blk")[0]["sessions"]
+    wait_until(
+        lambda: not machine.rpc("vhost_get_controllers", name="polled-blk")[0]["sessions"],
+        "it",
+        DEADLINE_S,
     )
     machine.rpc("vhost_delete_controller", ctrlr="polled-blk")
     machine.rpc("bdev_uring_delete", name="u")
@@ -426,7 +435,9 @@ def test_power_cut_under_load_keeps_flushed_data_even_if_the_drives_change_slots
     assert machine.boot(network=False) == []
     assert_stored(machine, {"reboot": 6 * MIB, "cut": 7 * MIB})
     assert {pool["name"] for pool in machine.rpc("bdev_lvol_get_lvstores")} == {"fast", "late"}
-    wait_for("the status screen", lambda: re.search(r"Status +ready", machine.console()))
+    wait_until(
+        lambda: re.search(r"Status +ready", machine.console()), "the status screen", DEADLINE_S
+    )
 
 
 def test_resets_under_load_lose_nothing(machine):
@@ -454,10 +465,12 @@ def test_removing_a_drive_under_load_fails_its_disks_and_no_others(machine):
     with under_load(machine, POOL_DISKS) as (survivor, _):
         with under_load(machine, SPLIT_DISKS) as (victim, job):
             machine.qmp("device_del", id=SPLIT_DRIVE.serial)
-            wait_for("the load to fail", lambda: machine.call("is_done", job))
+            wait_until(lambda: machine.call("is_done", job), "the load to fail", DEADLINE_S)
         assert victim[0] == 1 and "failed" in victim[1], victim
         gone = f"/sys/bus/pci/devices/{machine.address(SPLIT_DRIVE)}"
-        wait_for("the kernel to drop the drive", lambda: not machine.call("exists", gone))
+        wait_until(
+            lambda: not machine.call("exists", gone), "the kernel to drop the drive", DEADLINE_S
+        )
         for disk in SPLIT_DISKS:
             with pytest.raises(AgentError, match="DiskError"):
                 machine.call("through_vhost", disk, reads([write(0, 4 * KIB, 0)]))
@@ -465,4 +478,4 @@ def test_removing_a_drive_under_load_fails_its_disks_and_no_others(machine):
     assert_stopped_without_errors(survivor)
     states = {c["name"]: c["ctrlrs"][0]["state"] for c in machine.rpc("bdev_nvme_get_controllers")}
     assert states == {"a": "failed", "b": "enabled", "c": "enabled"}
-    wait_for("the status screen", lambda: "drive a has failed" in machine.console())
+    wait_until(lambda: "drive a has failed" in machine.console(), "the status screen", DEADLINE_S)

@@ -15,7 +15,8 @@ import pytest
 
 from penstock.vm import guest_image
 
-from .machine import Drive, wait_for
+from ..framework.waiting import wait_until
+from .machine import DEADLINE_S, Drive
 
 DRIVE = Drive("NESTED", ((64, 512), (64, 512)))
 VIRSH = "virsh -c qemu:///system"
@@ -100,7 +101,7 @@ def errors(machine, disk):
 
 def await_another_run(machine):
     count = len(errors(machine, "forced"))
-    wait_for("fio", lambda: len(errors(machine, "forced")) > count, TIMEOUT_S)
+    wait_until(lambda: len(errors(machine, "forced")) > count, "fio", TIMEOUT_S)
 
 
 def data_path(machine, disk):
@@ -112,7 +113,7 @@ def data_path(machine, disk):
 def move_balloon(machine, memory_mib):
     machine.sh(f"{VIRSH} setmem nested {memory_mib}M")
     reached, look = f"actual {memory_mib << 10}\n", f"sleep 5; {VIRSH} dommemstat nested"
-    wait_for(reached, lambda: reached in machine.sh(look), TIMEOUT_S)
+    wait_until(lambda: reached in machine.sh(look), reached, TIMEOUT_S)
 
 
 def test_guest_without_a_balloon_is_not_copied_before_or_after_an_upgrade(machine):
@@ -123,7 +124,7 @@ def test_guest_without_a_balloon_is_not_copied_before_or_after_an_upgrade(machin
     commands, copied = counts()
     # Its firmware is guest enough: it starts the disk, and reads the boot sector.
     start_guest(machine, "<memballoon model='none'/>", "<boot dev='hd'/>")
-    wait_for("the firmware's read", lambda: counts()[0] > commands)
+    wait_until(lambda: counts()[0] > commands, "the firmware's read", DEADLINE_S)
     assert counts()[1] == copied
     assert data_path(machine, "default")[0] == "zero-copy"
 
@@ -131,7 +132,9 @@ def test_guest_without_a_balloon_is_not_copied_before_or_after_an_upgrade(machin
     machine.sh("systemctl reload penstockd")
 
     assert machine.rpc("framework_get_reactors")["pid"] != pid
-    assert wait_for("the queue", lambda: data_path(machine, "default")[0]) == "zero-copy"
+    assert (
+        wait_until(lambda: data_path(machine, "default")[0], "the queue", DEADLINE_S) == "zero-copy"
+    )
 
 
 def test_guest_that_gained_a_balloon_verifies_its_data_unless_pinning_is_forced(machine):
@@ -145,7 +148,7 @@ def test_guest_that_gained_a_balloon_verifies_its_data_unless_pinning_is_forced(
         KERNEL.format(image=image, words=escape(words)),
         ROOT.format(image=image),
     )
-    wait_for("the guest", lambda: "started" in console(machine), TIMEOUT_S)
+    wait_until(lambda: "started" in console(machine), "the guest", TIMEOUT_S)
     for memory_mib in (INFLATED_MIB, FULL_MIB) * 2:
         print(time.strftime("%T"), console(machine), flush=True)
         move_balloon(machine, memory_mib)

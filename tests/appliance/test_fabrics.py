@@ -12,8 +12,9 @@ import pytest
 
 from penstock.util import processes
 
+from ..framework.waiting import wait_until
 from .linux import ADDRESS, ENGINE
-from .machine import HERE, MIB, AgentError, wait_for
+from .machine import DEADLINE_S, HERE, MIB, AgentError
 
 DISK, DISK_MIB = "/dev/ram0", 16
 HOST = "nqn.2026-01.example:host"
@@ -77,11 +78,11 @@ def daemon(machine):
     flags = "--no-huge --seccomp on --state-dir $(mktemp -d)"
     start = f"echo $$ >/run/pid; exec penstockd {flags} >{LOG} 2>&1"
     job = machine.call("start", "sh", start)
-    wait_for("penstockd", lambda: machine.call("is_done", job) or answers(machine))
+    wait_until(lambda: machine.call("is_done", job) or answers(machine), "penstockd", DEADLINE_S)
     yield machine
     machine.sh("nvme disconnect-all; kill $(cat /run/pid)")
     assert machine.call("finish", job)[0] == 0, machine.call("read", LOG)
-    wait_for("its end", lambda: machine.call("sh", "kill -0 $(cat /run/pid)")[0])
+    wait_until(lambda: machine.call("sh", "kill -0 $(cat /run/pid)")[0], "its end", DEADLINE_S)
 
 
 def answers(machine):
@@ -167,7 +168,7 @@ class TestOurTarget:
         nsid = rpc("nvmf_subsystem_add_ns", nqn=way.nqn, namespace={"bdev_name": "more"})
         assert host.machine.sh(f"blockdev --getss --getsz {host.disk(nsid)}") == "4096\n2048\n"
         rpc("nvmf_subsystem_remove_ns", nqn=way.nqn, nsid=nsid)
-        wait_for("the namespace to go", lambda: list(host.disks()) == [1])
+        wait_until(lambda: list(host.disks()) == [1], "the namespace to go", DEADLINE_S)
 
     @over_both
     def test_host_that_is_not_allowed_is_refused_and_discovers_nothing(self, host, way):
@@ -188,7 +189,7 @@ class TestOurTarget:
         job = machine.call("start", "sh", f"until [ -e {stop} ]; do {once} || exit; done")
         host.wait_for_writes()
         machine.rpc("nvmf_subsystem_remove_listener", **listener)
-        wait_for("Linux to notice", lambda: host.state() != "live")
+        wait_until(lambda: host.state() != "live", "Linux to notice", DEADLINE_S)
         machine.rpc("nvmf_subsystem_add_listener", **listener)
         host.wait_for_writes()
         machine.sh(f"echo {machine.rpc('penstock_upgrade')['pid']} >/run/pid")
@@ -220,7 +221,7 @@ class TestOurTarget:
             host.connect()
             assert held()[0] > idle[0]
             host.machine.sh("nvme disconnect-all")
-        wait_for("all to be freed", lambda: held() == idle, 120)
+        wait_until(lambda: held() == idle, "all to be freed", 120)
 
     @over_rdma
     def test_listener_needs_an_address_of_an_rdma_device(self, host, way):
@@ -290,14 +291,14 @@ class LinuxHost:
         return {int(row[1]): f"/dev/{row[0]}" for row in rows if row[1:] and row[1].isdigit()}
 
     def disk(self, nsid=1):
-        return wait_for(f"namespace {nsid}", lambda: self.disks().get(nsid), 120)
+        return wait_until(lambda: self.disks().get(nsid), f"namespace {nsid}", 120)
 
     def wait_for_writes(self):
         def written():
             return self.machine.rpc("bdev_get_iostat", name="disk")["bdevs"][0]["num_write_ops"]
 
         before = written()
-        wait_for("writes", lambda: written() > before, 120)
+        wait_until(lambda: written() > before, "writes", 120)
 
 
 class TestOurInitiator:
@@ -325,7 +326,7 @@ class TestOurInitiator:
         read = [{"do": "read", "offset": 4096, "size": MIB}]
         daemon.call("through_vhost", "far", [read[0] | {"do": "write", "seed": 1}], False)
         nvmet.unplug()
-        wait_for("the loss to be seen", lambda: state() != "enabled")
+        wait_until(lambda: state() != "enabled", "the loss to be seen", DEADLINE_S)
         job = daemon.call("start", "through_vhost", "far", read, False)
         nvmet.plug()
         assert daemon.call("finish", job) == daemon.call("through_kernel", DISK, read)

@@ -7,7 +7,8 @@ import pytest
 
 from penstock.util import processes
 
-from .machine import Drive, wait_for
+from ..framework.waiting import wait_until
+from .machine import DEADLINE_S, Drive
 
 DRIVE = Drive("NESTED", ((256, 512), (256, 4096)))
 VIRSH = "virsh -c qemu:///system"
@@ -61,7 +62,11 @@ def machine(new_machine):
     machine = new_machine([DRIVE], memory_mib=2048, timeout_s=TIMEOUT_S)
     machine.write_seed(USER_DATA)
     machine.power_on()
-    wait_for("the fleet's turn", lambda: machine.setup().get("step", "").startswith("Defining"))
+    wait_until(
+        lambda: machine.setup().get("step", "").startswith("Defining"),
+        "the fleet's turn",
+        DEADLINE_S,
+    )
     machine.cut_power()
     assert machine.boot() == []
     return machine
@@ -109,11 +114,12 @@ def test_systemctl_reload_upgrades_and_a_crash_restarts(new_machine):
     for command in ("true", "systemctl reload penstockd", "systemctl kill -s KILL penstockd"):
         machine.sh(command)
         show = "systemctl show --value -p MainPID -p SubState penstockd"
-        wait_for(
-            command,
+        wait_until(
             lambda s=show: (
                 (now := machine.sh(s).split())[1] == "running" and int(now[0]) not in pids
             ),
+            command,
+            DEADLINE_S,
         )
         pids.add(machine.rpc("framework_get_reactors")["pid"])
         machine.sh("penstock-perf vhost --blk /run/penstock/data -w verify -q 4 --timeout 300 -t 1")
@@ -144,7 +150,7 @@ class TestKernelVhostScsi:
             assert not host.call("is_done", run), host.call("finish", run)[1]
             return host.call("sh", f"sleep 5; {limit}")[0] == 0
 
-        wait_for("the worker's cgroup", is_confined, TIMEOUT_S)
+        wait_until(is_confined, "the worker's cgroup", TIMEOUT_S)
         worker, *quota = host.sh(limit).split()
         status = host.sh(f"cat /proc/{worker}/status")
         assert quota == ["80000", "100000"]
@@ -195,7 +201,7 @@ def test_guest_started_by_virsh_verifies_an_lvol_of_the_user_data(machine):
     machine.penstock("disk", "attach", "data", "fleet-0", "--connect", "qemu:///system")
     machine.sh(f"{VIRSH} start fleet-0")
     ping = f"""{VIRSH} qemu-agent-command fleet-0 '{{"execute": "guest-ping"}}' || ! sleep 5"""
-    wait_for("the guest", lambda: machine.call("sh", ping)[0] == 0, TIMEOUT_S)
+    wait_until(lambda: machine.call("sh", ping)[0] == 0, "the guest", TIMEOUT_S)
     verify(machine, "data")
 
 

@@ -6,7 +6,8 @@ mounts apart, so only the server can see a conflict.
 
 import pytest
 
-from .machine import HERE, AgentError, wait_for
+from ..framework.waiting import wait_until
+from .machine import DEADLINE_S, HERE, AgentError
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def daemon(linux):
     flags = "--no-huge --seccomp on --state-dir $(mktemp -d)"
     start = f"echo $$ >/run/pid; exec penstockd {flags} >{LOG} 2>&1"
     job = linux.call("start", "sh", start)
-    wait_for("penstockd", lambda: linux.call("is_done", job) or answers(linux))
+    wait_until(lambda: linux.call("is_done", job) or answers(linux), "penstockd", DEADLINE_S)
     yield linux
     linux.sh("kill $(cat /run/pid)")
     assert linux.call("finish", job)[0] == 0, linux.call("read", LOG)

@@ -13,11 +13,12 @@ from penstock.errors import PenstockError
 from penstock.target import start_target
 from penstock.vm import domains
 
-from ..harness.mock_libvirt import MockLibvirt, definition
-from ..target.mock_guest.blk import Blk
-from ..target.mock_guest.memory import MIB
-from ..target.mock_guest.ring import Framing
-from ..target.rig import DRIVERS, Successor, make_file, run, wait_until
+from ..framework.mock_guest.blk import Blk
+from ..framework.mock_guest.memory import MIB
+from ..framework.mock_guest.ring import Framing
+from ..framework.mock_libvirt import MockLibvirt, definition
+from ..framework.rig import DRIVERS, Successor, make_file, run
+from ..framework.waiting import wait_until
 from .model import BUSY, DOMAIN, GROUP, POOL, ZEROES, Disk, State
 
 BLOCK = 4096

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ..target.mock_guest.memory import MIB
+from ..framework.mock_guest.memory import MIB
 
 POOL, SPARE_POOL, GROUP, DOMAIN = "tank", "spare", "gold", "vm"
 BUSY = "busy"

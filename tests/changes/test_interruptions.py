@@ -17,9 +17,9 @@ from pathlib import Path
 
 import pytest
 
-from ..harness.mock_libvirt import is_frozen
-from ..target.mock_guest.protocol import DEADLINE_S
-from ..target.rig import wait_until
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.mock_libvirt import is_frozen
+from ..framework.waiting import wait_until
 from .host import Host
 from .launcher import Launcher
 from .model import BUSY, HOST_NQN, MOST_BYTES, NAMES, Commands

@@ -18,7 +18,8 @@ import pytest
 
 from penstock.target import running_target
 
-from ..target.rig import noise, wait_until
+from ..framework.rig import noise
+from ..framework.waiting import wait_until
 from .launcher import Launcher
 from .model import HOST_NQN
 

@@ -4,8 +4,9 @@ from penstock.storage import disks
 from penstock.util.units import MIB
 from penstock.vm import attachments
 
-from ..ceph.cluster import POOL, USER, Cluster
-from .lab import Machine, Site, wait_until
+from ..framework.ceph_cluster import POOL, USER, Cluster
+from ..framework.waiting import wait_until
+from .lab import Machine, Site
 from .loads import verifying
 
 

@@ -18,7 +18,7 @@ from penstock.util.units import MIB
 from penstock.vm import attachments, guest_image, guests, hypervisor, seeds
 from penstock.vm.guests import Guest
 
-from ..harness.waiting import wait_until
+from ..framework.waiting import wait_until
 
 BUSES = ["blk", "scsi"]
 DISK_BYTES = 64 * MIB

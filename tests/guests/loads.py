@@ -8,8 +8,9 @@ from pathlib import Path
 from penstock.storage import disks
 from penstock.util.units import MIB
 
+from ..framework.waiting import wait_until
 from . import page_reader
-from .lab import BUSES, DISK_BYTES, wait_until
+from .lab import BUSES, DISK_BYTES
 
 # Each job checks what it has written after this many writes.
 BACKLOG = 16

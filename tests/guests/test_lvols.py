@@ -13,7 +13,7 @@ from penstock.util.units import MIB
 from penstock.vm import freezing, guests
 from penstock.vm.guests import GuestError
 
-from .lab import wait_until
+from ..framework.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 

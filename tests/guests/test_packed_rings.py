@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from .lab import BUSES, Machine, Site, backported_qemu, wait_until
+from ..framework.waiting import wait_until
+from .lab import BUSES, Machine, Site, backported_qemu
 from .loads import reading_pages, verifying
 
 RING_PACKED = 34

@@ -8,8 +8,9 @@ from penstock.storage import volumes
 from penstock.util.units import MIB
 from penstock.vm import attachments
 
-from ..target.remotes import Far, Relay, attach, await_all_paths, controller, current_port
-from .lab import Machine, wait_until
+from ..framework.remotes import Far, Relay, attach, await_all_paths, controller, current_port
+from ..framework.waiting import wait_until
+from .lab import Machine
 from .loads import verifying
 
 

@@ -19,7 +19,8 @@ from penstock.util.units import MIB
 from penstock.vm import attachments, hypervisor
 from penstock.vm.guests import GuestError
 
-from .lab import BUSES, UNEVEN_US, Machine, Site, await_hang_ups, backported_qemu, wait_until
+from ..framework.waiting import wait_until
+from .lab import BUSES, UNEVEN_US, Machine, Site, await_hang_ups, backported_qemu
 from .loads import BLOCK_BYTES, Fio, reading_pages, verifying
 
 RESTARTS = int(os.environ.get("PENSTOCK_GUEST_RESTARTS", "3"))

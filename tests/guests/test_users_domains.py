@@ -11,8 +11,9 @@ from penstock.target import Target
 from penstock.util.daemons import Daemon
 from penstock.vm import fleet_state
 
-from ..harness.mock_libvirt import definition
-from .lab import BUSES, Site, backported_qemu, wait_until
+from ..framework.mock_libvirt import definition
+from ..framework.waiting import wait_until
+from .lab import BUSES, Site, backported_qemu
 
 pytestmark = pytest.mark.slow
 

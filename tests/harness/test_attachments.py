@@ -21,8 +21,8 @@ from penstock.target import start_target
 from penstock.util.units import MIB
 from penstock.vm import attachments, freezing
 
-from ..target.rig import wait_until
-from .mock_libvirt import MockLibvirt, definition, is_frozen
+from ..framework.mock_libvirt import MockLibvirt, definition, is_frozen
+from ..framework.waiting import wait_until
 
 # It freezes the guest as `disk snapshot` does, and then waits as it would for a target that hangs.
 SNAPSHOT_THAT_HANGS = """

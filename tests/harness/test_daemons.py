@@ -12,7 +12,7 @@ from penstock.fleets.lifecycle import Fleet
 from penstock.target import LOG_NAME
 from penstock.util.daemons import Daemon
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 # A killed daemon passes through this state: its first thread has ended, and another has not.
 HALF_ENDS = """

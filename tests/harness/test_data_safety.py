@@ -13,8 +13,8 @@ from penstock.storage import disks, pools, snapshots, transfers, volumes
 from penstock.target import running_target
 from penstock.util.units import MIB
 
-from .commands import finish, paused
-from .waiting import wait_until
+from ..framework.commands import finish, paused
+from ..framework.waiting import wait_until
 
 DATA = random.Random(0).randbytes(MIB)
 

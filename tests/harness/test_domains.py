@@ -10,7 +10,7 @@ from penstock.host import facts
 from penstock.vm import domains, fio_channel, guest_image
 from penstock.vm.emulators import Qemu
 
-from .mock_libvirt import definition
+from ..framework.mock_libvirt import definition
 
 AWKWARD = Path("/srv/a <b> & 'c', \"d\"/socket")
 

@@ -20,7 +20,7 @@ from penstock.load import cpu_use, fio, fio_bridge, fio_logs, relays
 from penstock.specs import LoadSpec
 from penstock.util import histograms, processes
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 
 def load(runtime=2, pattern="randread", **more):

@@ -15,7 +15,7 @@ from penstock.util.units import MIB
 from penstock.vm import fleet_state, fleet_storage, hypervisor
 from penstock.vm.fleet_state import FleetState, Member
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 SPEC = FleetSpec(vms=2, mix=["blk/lvol", "scsi/split"], disk_size="16M", thin=True)
 

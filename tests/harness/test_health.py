@@ -18,7 +18,7 @@ from penstock.target import Target, running_target
 from penstock.util import processes
 from penstock.util.units import MIB
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 RULES = Path(__file__).parents[2] / "appliance/prometheus/penstock-alerts.yml"
 QUIET = {}

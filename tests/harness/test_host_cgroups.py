@@ -13,7 +13,7 @@ from penstock.fleets import lifecycle
 from penstock.host import cgroups as host_cgroups
 from penstock.util import processes
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 CORES = sorted(os.sched_getaffinity(0))
 TWO_THREADS = """

@@ -14,8 +14,8 @@ from penstock.util import processes
 from penstock.util.units import MIB
 from penstock.vm import guest_limits
 
-from .commands import finish, paused
-from .waiting import wait_until
+from ..framework.commands import finish, paused
+from ..framework.waiting import wait_until
 
 # Far below what any disk here does without one, even on a busy host.
 IOPS = 50

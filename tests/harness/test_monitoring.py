@@ -26,7 +26,7 @@ from penstock.target import running_target
 from penstock.util import processes
 from penstock.vm import disk_owners
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 PENSTOCK = Path(sys.executable).with_name("penstock")
 HOSTILE = '[bold]"a\\\n\x1b[2J'

@@ -14,7 +14,7 @@ from penstock.plans import kinds, loader
 from penstock.plans.nvmf import initiators
 from penstock.plans.nvmf.specs import NvmfPlan
 
-from .waiting import wait_until
+from ..framework.waiting import wait_until
 
 SHIPPED = ["nvmf-target-scaling", "nvmf-initiator-scaling", "nvmf-latency", "nvmf-connections"]
 OURS = ["--set=matrix.target=penstock", "--set=matrix.initiator=penstock"]

@@ -18,9 +18,9 @@ from penstock.target import running_target
 from penstock.util.units import GIB, KIB, MIB
 from penstock.vm import freezing
 
-from ..target.mock_guest.blk import Blk
-from ..target.mock_guest.scsi import Scsi
-from .waiting import wait_until
+from ..framework.mock_guest.blk import Blk
+from ..framework.mock_guest.scsi import Scsi
+from ..framework.waiting import wait_until
 
 SECOND_SUPERBLOCK = 96 * KIB
 

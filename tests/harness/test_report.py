@@ -13,7 +13,7 @@ from penstock.report import comparisons, curves, html, timelines
 from penstock.specs import LimitSpec
 from penstock.util import histograms
 
-from .browser import running_browser
+from ..framework.browser import running_browser
 from .made_up_runs import case, core_scaling, crowd, engines, lost, run, sample
 
 HOSTILE = """=1+1"'></td></style><script>x=1</script><img src=x id=made>&amp;{{7*7}}[bold]"""

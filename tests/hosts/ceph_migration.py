@@ -3,7 +3,7 @@
 from penstock.storage import disks
 from penstock.util.units import MIB
 
-from ..ceph.cluster import POOL, USER, Cluster
+from ..framework.ceph_cluster import POOL, USER, Cluster
 from .lan import configuration
 from .travel import FINISH, NAME, REPLY, Tap, boot_sector, counts_on, start_guest, state_on
 

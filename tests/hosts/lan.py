@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -19,6 +18,8 @@ from pathlib import Path
 from penstock.target import Target
 from penstock.util import processes
 from penstock.vm import hypervisor
+
+from ..framework.waiting import wait_until
 
 PENSTOCK = str(Path(sys.executable).with_name("penstock"))
 # Reserved for documentation, so no real host has one.
@@ -59,14 +60,6 @@ wait
 """
 # libvirt waits until a QEMU that has ended is reaped, and a container's init may take seconds.
 AS_SUBREAPER = "import ctypes,os,sys; ctypes.CDLL(None).prctl(36, 1); os.execvp('sh', sys.argv[1:])"
-
-
-def wait_until(condition, what, timeout_s=180):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.1)
-    return result
 
 
 def configuration(target):

@@ -15,7 +15,8 @@ from penstock.storage import qos
 from penstock.target import Target
 from penstock.util.units import MIB
 
-from .lan import configuration, wait_until
+from ..framework.waiting import wait_until
+from .lan import configuration
 
 # These only read, or hold for one connection.
 HARMLESS = re.compile(r"_get|_list|_examine|bdev_set_options")

@@ -15,7 +15,8 @@ from penstock.storage import disks, qos
 from penstock.util import processes
 from penstock.util.units import MIB
 
-from .lan import configuration, wait_until
+from ..framework.waiting import wait_until
+from .lan import configuration
 from .travel import (
     CALL,
     CONFIRM,

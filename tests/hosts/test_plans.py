@@ -14,7 +14,7 @@ from penstock.specs import Plan
 from penstock.util import host_names
 from penstock.util.units import GIB
 
-from .lan import wait_until
+from ..framework.waiting import wait_until
 
 PLAN = """
 name = "two"

@@ -14,7 +14,8 @@ from penstock.util import processes
 from penstock.util.units import MIB
 from penstock.vm.fleet_state import FleetState
 
-from .lan import configuration, wait_until
+from ..framework.waiting import wait_until
+from .lan import configuration
 
 # fio tells a block from an older version of itself only if it runs by loops, not by time.
 VERIFY = """

@@ -11,7 +11,7 @@ import libvirt
 from penstock.util import processes
 from penstock.vm import attachments
 
-from .lan import wait_until
+from ..framework.waiting import wait_until
 
 NAME = "my vm"
 DOMAIN = f"""

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import tempfile
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from penstock.util import processes
+
+from ..framework.waiting import wait_until
 
 DEADLINE_S = 60
 
@@ -65,18 +66,6 @@ class Export:
 
     def await_first_write(self):
         wait_until(lambda: self.image.stat().st_blocks > 0)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-@pytest.fixture(name="wait_until")
-def wait_until_fixture():
-    return wait_until
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 
 from penstock.target import running_target
 
-from ..target.remotes import Far, attach
+from ..framework.remotes import Far, attach
+from ..framework.waiting import wait_until
 
 REQUESTS = 5000
 
@@ -27,7 +28,7 @@ def allocations(folder, monkeypatch):
 
 @pytest.mark.parametrize("generator", [["--poll"], ["--indirect", "-q", 1]], ids=["busy", "light"])
 @pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring", "remote"])
-def test_io_allocates_nothing(kind, generator, allocations, folder, perf, wait_until, monkeypatch):
+def test_io_allocates_nothing(kind, generator, allocations, folder, perf, monkeypatch):
     with ExitStack() as stack, running_target(folder) as target:
         monkeypatch.delenv("LD_PRELOAD")
         call = target.client.call
@@ -63,9 +64,7 @@ def test_io_allocates_nothing(kind, generator, allocations, folder, perf, wait_u
         assert allocations() == connected
 
 
-def test_io_over_nvme_tcp_allocates_nothing(
-    allocations, folder, perf_nvme, wait_until, monkeypatch
-):
+def test_io_over_nvme_tcp_allocates_nothing(allocations, folder, perf_nvme, monkeypatch):
     nqn = "nqn.2025-01.org.example:disk"
     with running_target(folder) as target:
         monkeypatch.delenv("LD_PRELOAD")

@@ -13,6 +13,8 @@ import pytest
 from penstock.bench import cases, rounds, summary
 from penstock.errors import PenstockError
 
+from ..framework.waiting import wait_until
+
 BENCH = [sys.executable, "-m", "penstock.bench"]
 
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
@@ -102,7 +104,7 @@ def test_targets_take_turns_and_each_gets_a_row(folder):
 
 
 @needs_two_cores
-def test_interrupt_leaves_no_process_or_file(folder, wait_until):
+def test_interrupt_leaves_no_process_or_file(folder):
     environment = {**os.environ, "TMPDIR": str(folder)}
     with subprocess.Popen([*BENCH, "--seconds", "60"], env=environment) as bench:
         try:

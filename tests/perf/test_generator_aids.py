@@ -11,6 +11,8 @@ import pytest
 from penstock.target import running_target
 from penstock.util import processes
 
+from ..framework.waiting import wait_until
+
 PERF = "penstock-perf"
 
 
@@ -25,7 +27,7 @@ def target(folder):
 
 
 @pytest.fixture
-def responder(folder, wait_until):
+def responder(folder):
     blk, scsi = folder / "blk", folder / "scsi"
     command = [processes.find_own_program(PERF), "respond", "--blk", blk, "--scsi", scsi]
     with processes.background(command, folder / "log"):
@@ -60,7 +62,7 @@ def test_each_interval_gets_a_rate(target, perf):
     assert len(json.loads(done.stdout)["devices"][0]["interval_iops"]) == 4
 
 
-def test_target_maps_the_inflight_region_that_it_is_handed(target, perf, wait_until):
+def test_target_maps_the_inflight_region_that_it_is_handed(target, perf):
     perf.start("--blk", target.socket_dir / "a", "--inflight", "--rate", 100, "-t", 600)
     before = reads(target)[0]
     wait_until(lambda: reads(target)[0] > before)

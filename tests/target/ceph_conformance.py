@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ..ceph.cluster import POOL, USER, Cluster
-from .rig import DISK_BYTES, Rig
+from ..framework.ceph_cluster import POOL, USER, Cluster
+from ..framework.rig import DISK_BYTES, Rig
 from .test_conformance import *  # noqa: F403
 from .test_conformance import Disk
 

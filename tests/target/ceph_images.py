@@ -13,13 +13,14 @@ import pytest
 
 from penstock.target import RpcError
 
-from ..ceph.cluster import POOL, USER, Cluster, new_key, rbd
-from .exports import Export, works
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.ring import Framing
-from .remotes import check_share_keeps_the_lock, is_refused
-from .rig import DISK_BYTES, Rig, noise, round_trips, run, script, wait_until
+from ..framework.ceph_cluster import POOL, USER, Cluster, new_key, rbd
+from ..framework.exports import Export, works
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.ring import Framing
+from ..framework.remotes import check_share_keeps_the_lock, is_refused
+from ..framework.rig import DISK_BYTES, Rig, noise, round_trips, run, script
+from ..framework.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

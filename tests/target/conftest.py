@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from .rig import AS_ROOT, DRIVERS, Rig, make_file, run
+from ..framework.rig import AS_ROOT, DRIVERS, Rig, make_file, run
 
 pytest.register_assert_rewrite("tests.target.first_release")
 

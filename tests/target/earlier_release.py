@@ -11,9 +11,9 @@ import pytest
 
 from penstock.util.processes import find_own_program
 
+from ..framework.loads import steady_load
+from ..framework.rig import noise, run
 from . import first_release
-from .loads import steady_load
-from .rig import noise, run
 from .test_upgrade import all_is_well, guests_with_data
 
 

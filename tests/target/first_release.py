@@ -9,9 +9,10 @@ import socket
 from contextlib import closing
 from pathlib import Path
 
-from .lvols import refused
-from .mock_guest.memory import KIB, MIB
-from .rig import DRIVERS, wait_until
+from ..framework.lvols import refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import DRIVERS
+from ..framework.waiting import wait_until
 
 FIXTURE = Path(__file__).parent / "fixtures" / "state-v1"
 HOST_NQN = "nqn.2026-01.com.example:other"

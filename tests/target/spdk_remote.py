@@ -7,9 +7,18 @@ from pathlib import Path
 from penstock.target import Target
 from penstock.util import processes
 
-from .mock_guest.memory import MIB
-from .remotes import NQN, address, attach, check_every_size, controller, current_port, reserve_port
-from .rig import make_file, noise, run, wait_until
+from ..framework.mock_guest.memory import MIB
+from ..framework.remotes import (
+    NQN,
+    address,
+    attach,
+    check_every_size,
+    controller,
+    current_port,
+    reserve_port,
+)
+from ..framework.rig import make_file, noise, run
+from ..framework.waiting import wait_until
 
 
 @contextmanager

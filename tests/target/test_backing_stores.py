@@ -6,11 +6,11 @@ import pytest
 
 from penstock.target import RpcError
 
-from .mock_guest import blk, scsi
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.ring import Framing
-from .rig import DISK_BYTES, make_file, noise, round_trips
+from ..framework.mock_guest import blk, scsi
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import DISK_BYTES, make_file, noise, round_trips
 
 either_leaf = pytest.mark.parametrize("leaf", ["aio", "uring"])
 

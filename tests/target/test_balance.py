@@ -11,11 +11,12 @@ import pytest
 from penstock.host import facts
 from penstock.target import RpcError
 
-from .loads import load
-from .mock_guest.memory import KIB, PAGE
-from .mock_guest.protocol import DEADLINE_S
-from .mock_guest.scsi import GOOD, compare_and_write
-from .rig import noise, round_trips, spdk_rpc, wait_until
+from ..framework.loads import load
+from ..framework.mock_guest.memory import KIB, PAGE
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.mock_guest.scsi import GOOD, compare_and_write
+from ..framework.rig import noise, round_trips, spdk_rpc
+from ..framework.waiting import wait_until
 
 MOVES = int(os.environ.get("PENSTOCK_MOVES", "300"))
 # So that a move succeeds however busy the host is.

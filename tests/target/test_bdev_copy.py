@@ -2,9 +2,9 @@
 
 import pytest
 
-from .lvols import Store, assert_same, attached, read_all, refused
-from .mock_guest.memory import KIB, MIB
-from .rig import DISK_BYTES, noise
+from ..framework.lvols import Store, assert_same, attached, read_all, refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import DISK_BYTES, noise
 
 
 def copy(rig, source, target, offset=0, size=DISK_BYTES):

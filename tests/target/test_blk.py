@@ -2,10 +2,10 @@
 
 import pytest
 
-from .mock_guest import blk
-from .mock_guest.device import DiskError
-from .mock_guest.memory import GIB
-from .rig import noise
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import GIB
+from ..framework.rig import noise
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from .mock_guest import blk, scsi
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.ring import Framing
-from .rig import DISK_BYTES, DRIVERS, noise, round_trips
+from ..framework.mock_guest import blk, scsi
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import DISK_BYTES, DRIVERS, noise, round_trips
 
 LEAVES = ["malloc", "aio", "uring", "nvme"]
 VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring", "clone-nvme_prp"]

@@ -8,9 +8,9 @@ import signal
 
 import pytest
 
-from .mock_guest import blk
-from .mock_guest.ring import Framing
-from .rig import noise
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import noise
 
 STACKS = ["aio", "uring", "split-aio", "split-uring"]
 

@@ -6,9 +6,10 @@ import pytest
 
 from penstock.target import RpcError
 
-from .mock_guest.device import DiskError
-from .mock_guest.ring import Framing
-from .rig import noise, round_trips, script, wait_until
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import noise, round_trips, script
+from ..framework.waiting import wait_until
 
 HOUR_S = 3600
 

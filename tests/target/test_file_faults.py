@@ -12,12 +12,13 @@ import pytest
 from penstock.target import RpcError
 from penstock.util import processes
 
-from .lvols import Store, assert_same
-from .mock_guest import blk
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.ring import Framing
-from .rig import AS_ROOT, DISK_BYTES, make_file, noise, round_trips, run, wait_until
+from ..framework.lvols import Store, assert_same
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import AS_ROOT, DISK_BYTES, make_file, noise, round_trips, run
+from ..framework.waiting import wait_until
 
 either_leaf = pytest.mark.parametrize("leaf", ["aio", "uring"])
 

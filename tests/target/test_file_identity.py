@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from .lvols import refused
-from .mock_guest.memory import MIB
-from .rig import AS_ROOT, DISK_BYTES, make_file, noise, run, wait_until, write_config
+from ..framework.lvols import refused
+from ..framework.mock_guest.memory import MIB
+from ..framework.rig import AS_ROOT, DISK_BYTES, make_file, noise, run, write_config
+from ..framework.waiting import wait_until
 
 LOSETUP = [*AS_ROOT, "/sbin/losetup"]
 ACCEPT = "penstock_state_accept_file"

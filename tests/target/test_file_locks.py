@@ -7,9 +7,9 @@ import pytest
 
 from penstock.util import processes
 
-from .lvols import refused
-from .mock_guest.protocol import DEADLINE_S
-from .rig import DISK_BYTES, noise, round_trips, run
+from ..framework.lvols import refused
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.rig import DISK_BYTES, noise, round_trips, run
 
 WRITERS = [("aio", {}), ("uring", {}), ("aio", {"shared": True})]
 

@@ -7,13 +7,14 @@ import time
 
 import pytest
 
-from .exports import HOST, NQN, Export, address, fails_with, works
-from .lvols import CLUSTER, Store, assert_same, attached, read_all, refused
-from .mock_guest import blk, scsi
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB, PAGE
-from .mock_guest.ring import Framing
-from .rig import AS_ROOT, Rig, either_format, make_file, noise, round_trips, run, wait_until
+from ..framework.exports import HOST, NQN, Export, address, fails_with, works
+from ..framework.lvols import CLUSTER, Store, assert_same, attached, read_all, refused
+from ..framework.mock_guest import blk, scsi
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB, PAGE
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import AS_ROOT, Rig, either_format, make_file, noise, round_trips, run
+from ..framework.waiting import wait_until
 
 ABORT_TASK, LOGICAL_UNIT_RESET = 0, 5
 CAPACITY_EXCEEDED = 0x81

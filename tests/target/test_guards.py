@@ -5,11 +5,12 @@ import struct
 
 import pytest
 
-from .mock_guest import protocol
-from .mock_guest.memory import GIB, MIB, PAGE, USER_BASE
-from .mock_guest.protocol import DEADLINE_S, Connection, Message, frame, state, u64
-from .mock_guest.ring import INDIRECT, NEXT, WRITE, descriptor, is_signalled
-from .rig import round_trips, wait_until
+from ..framework.mock_guest import protocol
+from ..framework.mock_guest.memory import GIB, MIB, PAGE, USER_BASE
+from ..framework.mock_guest.protocol import DEADLINE_S, Connection, Message, frame, state, u64
+from ..framework.mock_guest.ring import INDIRECT, NEXT, WRITE, descriptor, is_signalled
+from ..framework.rig import round_trips
+from ..framework.waiting import wait_until
 
 # An address that the mock guest's allocator does not reach, and one with no memory behind it.
 SPARE, HOLE = 512 * MIB, 2 * GIB

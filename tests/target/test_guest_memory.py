@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .mock_guest.memory import GIB, KIB, MIB, PAGE, Memory, Region
-from .mock_guest.ring import Framing
-from .rig import noise, round_trips, wait_until
+from ..framework.mock_guest.memory import GIB, KIB, MIB, PAGE, Memory, Region
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import noise, round_trips
+from ..framework.waiting import wait_until
 
 
 def test_regions_aligned_to_4_kib_are_served(rig, kind):

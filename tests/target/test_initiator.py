@@ -9,9 +9,9 @@ import pytest
 from penstock.target import RpcError
 from penstock.util import processes
 
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .remotes import (
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.remotes import (
     NQN,
     Far,
     Relay,
@@ -21,7 +21,8 @@ from .remotes import (
     controller,
     current_port,
 )
-from .rig import noise, round_trips, run, script, wait_until
+from ..framework.rig import noise, round_trips, run, script
+from ..framework.waiting import wait_until
 
 
 @pytest.fixture

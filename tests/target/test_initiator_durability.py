@@ -8,13 +8,14 @@ import pytest
 
 from penstock.target import RpcError
 
-from .mock_guest import blk
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB
-from .mock_host import FLUSH, WRITE
-from .mock_target import MockTarget
-from .remotes import attach, controller, reserve_port
-from .rig import noise, wait_until
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB
+from ..framework.mock_host import FLUSH, WRITE
+from ..framework.mock_target import MockTarget
+from ..framework.remotes import attach, controller, reserve_port
+from ..framework.rig import noise
+from ..framework.waiting import wait_until
 
 KEEP_ALIVE_S = 1
 

@@ -9,14 +9,22 @@ import pytest
 
 from penstock.target import RpcError
 
-from .exports import Export
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.protocol import DEADLINE_S
-from .mock_host import C2H_TERM, FLUSH, FUA, IC_RESP, WRITE, WRITE_ZEROES
-from .mock_target import LAST, SUCCESS, MockTarget
-from .remotes import LOOPBACK, attach, check_every_size, controller, current_port, reserve_port
-from .rig import noise, round_trips, wait_until
+from ..framework.exports import Export
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.mock_host import C2H_TERM, FLUSH, FUA, IC_RESP, WRITE, WRITE_ZEROES
+from ..framework.mock_target import LAST, SUCCESS, MockTarget
+from ..framework.remotes import (
+    LOOPBACK,
+    attach,
+    check_every_size,
+    controller,
+    current_port,
+    reserve_port,
+)
+from ..framework.rig import noise, round_trips
+from ..framework.waiting import wait_until
 
 DIGESTS = {"hdgst": True, "ddgst": True}
 KEEP_ALIVE_S = 1

@@ -7,13 +7,14 @@ import pytest
 
 from penstock.target import RpcError
 
-from .exports import HOST, OTHER_HOST, Export, fails_with, works
-from .mock_guest import scsi
-from .mock_guest.device import DiskError
-from .mock_host import Host
-from .mock_target import MockTarget
-from .remotes import NQN, Far, attach, controller, current_port, is_refused
-from .rig import Rig, noise, round_trips, wait_until
+from ..framework.exports import HOST, OTHER_HOST, Export, fails_with, works
+from ..framework.mock_guest import scsi
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_host import Host
+from ..framework.mock_target import MockTarget
+from ..framework.remotes import NQN, Far, attach, controller, current_port, is_refused
+from ..framework.rig import Rig, noise, round_trips
+from ..framework.waiting import wait_until
 from .test_scsi_controller import RESCAN, TRANSPORT_RESET
 
 

@@ -15,11 +15,12 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from .mock_guest import blk
-from .mock_guest.memory import GIB, MIB, PAGE, Memory, Region
-from .mock_guest.protocol import DEADLINE_S, Connection, Message, frame, u64
-from .mock_guest.ring import INDIRECT, NEXT, WRITE, Framing, descriptor
-from .rig import noise, round_trips, wait_until
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.memory import GIB, MIB, PAGE, Memory, Region
+from ..framework.mock_guest.protocol import DEADLINE_S, Connection, Message, frame, u64
+from ..framework.mock_guest.ring import INDIRECT, NEXT, WRITE, Framing, descriptor
+from ..framework.rig import noise, round_trips
+from ..framework.waiting import wait_until
 from .test_guards import SPARE, await_error
 from .test_rpc import request as rpc_request
 

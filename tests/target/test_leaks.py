@@ -6,8 +6,9 @@ import struct
 
 import pytest
 
-from .mock_guest.memory import KIB, MIB, Memory, Region
-from .rig import DRIVERS, make_file, noise, round_trips, run, wait_until
+from ..framework.mock_guest.memory import KIB, MIB, Memory, Region
+from ..framework.rig import DRIVERS, make_file, noise, round_trips, run
+from ..framework.waiting import wait_until
 
 VISITS = int(os.environ.get("PENSTOCK_VISITS", "200"))
 WARM_UP_VISITS = 60

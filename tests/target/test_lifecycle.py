@@ -11,18 +11,18 @@ import pytest
 from penstock.target import RpcError
 from penstock.util import processes
 
-from .mock_guest.blk import Blk
-from .mock_guest.memory import MIB
-from .rig import (
+from ..framework.mock_guest.blk import Blk
+from ..framework.mock_guest.memory import MIB
+from ..framework.rig import (
     AS_NOBODY,
     NOBODY,
     make_file,
     noise,
     round_trips,
     sockets_in,
-    wait_until,
     write_config,
 )
+from ..framework.waiting import wait_until
 
 
 def test_wait_for_rpc_holds_everything_back_until_init(start):

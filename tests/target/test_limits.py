@@ -12,9 +12,10 @@ from penstock.host import facts
 from penstock.target import RpcError
 from penstock.util.processes import find_own_program
 
-from .loads import steady_load
-from .mock_guest.memory import KIB, MIB
-from .rig import noise, round_trips, run, spdk_rpc, wait_until
+from ..framework.loads import steady_load
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise, round_trips, run, spdk_rpc
+from ..framework.waiting import wait_until
 
 # What a disk may save up, and what a request of its own may be ahead.
 SLACK_S = 0.06

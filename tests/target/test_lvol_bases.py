@@ -5,11 +5,11 @@ import struct
 
 import pytest
 
-from .lvols import CLUSTER, STORE_BYTES, Store, assert_same, attached, read_all, refused
-from .mock_guest import blk
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .rig import noise, run
+from ..framework.lvols import CLUSTER, STORE_BYTES, Store, assert_same, attached, read_all, refused
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise, run
 
 
 def populate(store):

@@ -7,11 +7,11 @@ import pytest
 
 from penstock.target import RpcError
 
-from .lvols import CLUSTER, Store, attached, check_file
-from .mock_guest import blk
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .rig import noise
+from ..framework.lvols import CLUSTER, Store, attached, check_file
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise
 from .test_lvol_damage import PAGE, log_pages, write_page
 
 

@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
-from .lvols import CLUSTER, Store, attached, refused
-from .mock_guest.memory import KIB, MIB
-from .rig import noise, wait_until
+from ..framework.lvols import CLUSTER, Store, attached, refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise
+from ..framework.waiting import wait_until
 
 
 def is_on_device(file, data):

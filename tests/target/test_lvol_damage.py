@@ -7,9 +7,9 @@ import struct
 
 import pytest
 
-from .lvols import Store, assert_same, check_file, refused
-from .mock_guest.memory import KIB, MIB
-from .rig import noise
+from ..framework.lvols import Store, assert_same, check_file, refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise
 
 PAGE = 4 * KIB
 SUPERBLOCKS = [0, 96 * KIB]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from .lvols import CLUSTER, Store, assert_same, attached, check_file, read_all
-from .mock_guest.memory import KIB, MIB
+from ..framework.lvols import CLUSTER, Store, assert_same, attached, check_file, read_all
+from ..framework.mock_guest.memory import KIB, MIB
 
 FIXTURES = {
     version: Path(__file__).with_name("fixtures") / f"lvol-store-v{version}.img.xz"

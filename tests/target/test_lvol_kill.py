@@ -15,11 +15,12 @@ from contextlib import suppress
 from penstock.errors import PenstockError
 from penstock.target import RpcError
 
-from .lvols import assert_same, check_file, read_all
-from .mock_guest.blk import WRITE_ZEROES, extent
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.protocol import DEADLINE_S
-from .rig import Rig, make_file, noise, wait_until
+from ..framework.lvols import assert_same, check_file, read_all
+from ..framework.mock_guest.blk import WRITE_ZEROES, extent
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.rig import Rig, make_file, noise
+from ..framework.waiting import wait_until
 
 ROUNDS = int(os.environ.get("PENSTOCK_KILL_ROUNDS", "15"))
 DISK_BYTES = 4 * MIB

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from .lvols import (
+from ..framework.lvols import (
     CLUSTER,
     STORE_BYTES,
     VOLUME_BYTES,
@@ -15,9 +15,9 @@ from .lvols import (
     read_all,
     refused,
 )
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .rig import noise, round_trips, script, spdk_rpc
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise, round_trips, script, spdk_rpc
 
 
 @pytest.fixture

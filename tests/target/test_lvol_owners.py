@@ -12,12 +12,13 @@ import pytest
 
 from penstock.target import RpcError
 
-from .exports import HOST, OTHER_HOST, Export
-from .lvols import Store, assert_same, attached, read_all, refused
-from .mock_guest.device import DiskError
-from .mock_guest.memory import KIB, MIB
-from .remotes import NQN, Far, attach
-from .rig import AS_ROOT, Rig, make_file, noise, round_trips, run, wait_until
+from ..framework.exports import HOST, OTHER_HOST, Export
+from ..framework.lvols import Store, assert_same, attached, read_all, refused
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.remotes import NQN, Far, attach
+from ..framework.rig import AS_ROOT, Rig, make_file, noise, round_trips, run
+from ..framework.waiting import wait_until
 from .test_lvol_format import FIXTURES
 
 STORE_BYTES = 16 * MIB

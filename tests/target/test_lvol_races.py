@@ -11,11 +11,12 @@ import pytest
 
 from penstock.util import processes
 
-from .lvols import CLUSTER, Store, assert_same, attached, check_file, read_all
-from .mock_guest import blk
-from .mock_guest.memory import KIB, MIB
-from .mock_guest.protocol import DEADLINE_S
-from .rig import noise, wait_until
+from ..framework.lvols import CLUSTER, Store, assert_same, attached, check_file, read_all
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.rig import noise
+from ..framework.waiting import wait_until
 
 QUEUES = 4
 

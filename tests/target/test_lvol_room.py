@@ -2,9 +2,10 @@
 
 import pytest
 
-from .lvols import CLUSTER, Store, assert_same, attached, check_file, refused
-from .mock_guest.memory import GIB, KIB, MIB
-from .rig import AS_ROOT, make_file, noise, run, wait_until
+from ..framework.lvols import CLUSTER, Store, assert_same, attached, check_file, refused
+from ..framework.mock_guest.memory import GIB, KIB, MIB
+from ..framework.rig import AS_ROOT, make_file, noise, run
+from ..framework.waiting import wait_until
 
 
 def add_snapshots(store, count):

@@ -2,9 +2,10 @@
 
 import pytest
 
-from .lvols import CLUSTER, Store, assert_same, attached, check_file, read_all, refused
-from .mock_guest.memory import KIB, MIB
-from .rig import make_file, noise, wait_until
+from ..framework.lvols import CLUSTER, Store, assert_same, attached, check_file, read_all, refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import make_file, noise
+from ..framework.waiting import wait_until
 
 # A file is zeroed by punching holes. Memory has to be written, which is a different path.
 either_leaf = pytest.mark.parametrize("leaf", ["uring", "malloc"])

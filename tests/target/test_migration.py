@@ -6,10 +6,11 @@ import pytest
 
 from penstock.target import RpcError
 
-from .mock_guest.memory import KIB, MIB, PAGE
-from .mock_guest.protocol import Message, u64
-from .mock_guest.ring import Framing
-from .rig import Rig, either_format, noise, wait_until
+from ..framework.mock_guest.memory import KIB, MIB, PAGE
+from ..framework.mock_guest.protocol import Message, u64
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import Rig, either_format, noise
+from ..framework.waiting import wait_until
 
 
 def pages_of(*ranges):

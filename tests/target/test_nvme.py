@@ -8,12 +8,13 @@ import pytest
 
 from penstock.target import RpcError
 
-from .loads import repeat_for, steady_load
-from .mock_guest import blk
-from .mock_guest.device import DiskError
-from .mock_guest.memory import GIB, KIB, MIB, Memory, Region
-from .mock_guest.ring import Framing
-from .rig import noise, round_trips, script, spdk_rpc, wait_until
+from ..framework.loads import repeat_for, steady_load
+from ..framework.mock_guest import blk
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.memory import GIB, KIB, MIB, Memory, Region
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import noise, round_trips, script, spdk_rpc
+from ..framework.waiting import wait_until
 
 
 def stats(rig, name="D"):

@@ -12,12 +12,13 @@ import pytest
 from penstock.target import RpcError
 from penstock.util.processes import find_own_program
 
-from . import mock_host as nvme
-from .exports import HOST, OTHER_HOST, Export, fails_with, works
-from .mock_guest.memory import KIB, MIB
-from .mock_host import DISCOVERY, blocks
-from .remotes import NQN, address, attach, check_every_size, reserve_port
-from .rig import DISK_BYTES, noise, round_trips, script, spdk_rpc, wait_until
+from ..framework import mock_host as nvme
+from ..framework.exports import HOST, OTHER_HOST, Export, fails_with, works
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_host import DISCOVERY, blocks
+from ..framework.remotes import NQN, address, attach, check_every_size, reserve_port
+from ..framework.rig import DISK_BYTES, noise, round_trips, script, spdk_rpc
+from ..framework.waiting import wait_until
 from .test_upgrade import program
 
 STRANGER = "nqn.2025-01.org.example:stranger"

@@ -6,9 +6,9 @@ import pytest
 
 from penstock.util import processes
 
-from .exports import HOST, Export
-from .remotes import LOOPBACK, NQN
-from .rig import run
+from ..framework.exports import HOST, Export
+from ..framework.remotes import LOOPBACK, NQN
+from ..framework.rig import run
 
 
 def generate(export, *flags, host=HOST):

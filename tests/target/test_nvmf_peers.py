@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from . import mock_host as nvme
-from .exports import OTHER_HOST, Export, works
-from .mock_guest.memory import KIB, MIB
-from .mock_host import blocks
-from .remotes import NQN
-from .rig import Rig, noise, round_trips, wait_until
+from ..framework import mock_host as nvme
+from ..framework.exports import OTHER_HOST, Export, works
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.mock_host import blocks
+from ..framework.remotes import NQN
+from ..framework.rig import Rig, noise, round_trips
+from ..framework.waiting import wait_until
 
 FIELD, SEQUENCE, HEADER_DIGEST, OUT_OF_RANGE, TOO_LONG = 1, 2, 3, 4, 5
 PLACE = 4 * MIB

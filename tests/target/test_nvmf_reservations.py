@@ -5,10 +5,10 @@ import struct
 
 import pytest
 
-from .exports import HOST, OTHER_HOST, Export, fails_with, works
-from .mock_host import WRITE_ZEROES, StatusError, blocks
-from .remotes import reserve_port
-from .rig import noise
+from ..framework.exports import HOST, OTHER_HOST, Export, fails_with, works
+from ..framework.mock_host import WRITE_ZEROES, StatusError, blocks
+from ..framework.remotes import reserve_port
+from ..framework.rig import noise
 
 REGISTER, REPORT, ACQUIRE, RELEASE = 0x0D, 0x0E, 0x11, 0x15
 WRITE_EXCLUSIVE, ALL_REGISTRANTS = 1, 5

@@ -11,10 +11,11 @@ import pytest
 from penstock.target import RpcError, Target
 from penstock.util import processes
 
+from ..framework.lvols import refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise, round_trips
+from ..framework.waiting import wait_until
 from . import first_release
-from .lvols import refused
-from .mock_guest.memory import KIB, MIB
-from .rig import noise, round_trips, wait_until
 from .test_state_dir import hide
 
 DOMAIN = {"name": "vm", "uuid": "0c9a1e4e-52d4-4b6e-9d61-7f3b2a8c5e10", "uri": "qemu:///system"}

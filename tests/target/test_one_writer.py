@@ -6,11 +6,12 @@ import pytest
 
 from penstock.target import RpcError
 
-from .exports import Export, works
-from .mock_guest import scsi
-from .mock_guest.protocol import Message, u64
-from .remotes import check_share_keeps_the_lock
-from .rig import Rig, noise, round_trips, wait_until
+from ..framework.exports import Export, works
+from ..framework.mock_guest import scsi
+from ..framework.mock_guest.protocol import Message, u64
+from ..framework.remotes import check_share_keeps_the_lock
+from ..framework.rig import Rig, noise, round_trips
+from ..framework.waiting import wait_until
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import struct
 
 import pytest
 
-from .mock_guest.packed_ring import DESC, DISABLE, ENABLE
-from .mock_guest.protocol import F_PACKED, Message, frame, state
-from .mock_guest.ring import NEXT, is_signalled
-from .rig import Rig, noise, round_trips, spdk_rpc, wait_until
+from ..framework.mock_guest.packed_ring import DESC, DISABLE, ENABLE
+from ..framework.mock_guest.protocol import F_PACKED, Message, frame, state
+from ..framework.mock_guest.ring import NEXT, is_signalled
+from ..framework.rig import Rig, noise, round_trips, spdk_rpc
+from ..framework.waiting import wait_until
 
 
 @pytest.fixture(autouse=True)

@@ -15,10 +15,11 @@ import pytest
 from penstock.target import RpcError
 from penstock.util import processes
 
-from .mock_guest import protocol
-from .mock_guest.memory import MIB, PAGE, Memory, Region
-from .mock_guest.ring import Framing
-from .rig import round_trips, run, wait_until
+from ..framework.mock_guest import protocol
+from ..framework.mock_guest.memory import MIB, PAGE, Memory, Region
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import round_trips, run
+from ..framework.waiting import wait_until
 
 LIBVIRT = ["-nodefaults", "-mon", "chardev=charmonitor,id=monitor,mode=control"]
 BALLOON = ["-device", '{"driver":"virtio-balloon-pci","id":"balloon0","bus":"pci.0"}']

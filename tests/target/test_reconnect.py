@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from .mock_guest.memory import GIB, KIB
-from .mock_guest.ring import Framing
-from .rig import either_format, noise, round_trips, wait_until
+from ..framework.mock_guest.memory import GIB, KIB
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import either_format, noise, round_trips
+from ..framework.waiting import wait_until
 
 
 def slow_writer(rig, kind, **options):

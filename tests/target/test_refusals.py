@@ -9,7 +9,7 @@ from penstock.errors import PenstockError
 from penstock.target import RpcError
 from penstock.util import processes
 
-from .rig import round_trips, run, sockets_in, write_config
+from ..framework.rig import round_trips, run, sockets_in, write_config
 
 SIZE = {"num_blocks": 2048, "block_size": 512}
 RAM = ("bdev_malloc_create", {"name": "ram", **SIZE})

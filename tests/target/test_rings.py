@@ -6,10 +6,19 @@ import time
 
 import pytest
 
-from .mock_guest.memory import MIB
-from .mock_guest.protocol import F_EVENT_IDX, F_PROTOCOL, NO_FD, Message, frame, state, u64
-from .mock_guest.ring import NO_INTERRUPT, Framing, is_signalled
-from .rig import either_format, noise, round_trips, wait_until
+from ..framework.mock_guest.memory import MIB
+from ..framework.mock_guest.protocol import (
+    F_EVENT_IDX,
+    F_PROTOCOL,
+    NO_FD,
+    Message,
+    frame,
+    state,
+    u64,
+)
+from ..framework.mock_guest.ring import NO_INTERRUPT, Framing, is_signalled
+from ..framework.rig import either_format, noise, round_trips
+from ..framework.waiting import wait_until
 
 either_notification = pytest.mark.parametrize(
     "without", [0, F_EVENT_IDX], ids=["event-idx", "flags"]

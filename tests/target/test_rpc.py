@@ -9,9 +9,9 @@ import pytest
 
 from penstock.target import RpcError
 
-from .mock_guest.device import DiskError
-from .mock_guest.protocol import DEADLINE_S
-from .rig import DISK_BYTES, noise, round_trips
+from ..framework.mock_guest.device import DiskError
+from ..framework.mock_guest.protocol import DEADLINE_S
+from ..framework.rig import DISK_BYTES, noise, round_trips
 
 
 def converse(rig, text):

@@ -17,7 +17,8 @@ from penstock.errors import PenstockError
 from penstock.target import RpcError, Target
 from penstock.util import processes
 
-from .rig import AS_NOBODY, AS_ROOT, NOBODY, make_file, round_trips, run, wait_until
+from ..framework.rig import AS_NOBODY, AS_ROOT, NOBODY, make_file, round_trips, run
+from ..framework.waiting import wait_until
 from .test_sockets import nobody_can_connect
 
 CHOWN, DAC_OVERRIDE, FOWNER, IPC_LOCK, SYS_NICE = (1 << bit for bit in (0, 1, 3, 14, 23))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import pytest
 
-from .mock_guest import scsi
-from .mock_guest.memory import MIB
-from .mock_guest.scsi import Answer, cdb10, cdb16, inquiry, sense
-from .rig import DISK_BYTES, noise
+from ..framework.mock_guest import scsi
+from ..framework.mock_guest.memory import MIB
+from ..framework.mock_guest.scsi import Answer, cdb10, cdb16, inquiry, sense
+from ..framework.rig import DISK_BYTES, noise
 
 BLOCKS = DISK_BYTES // 512
 MISCOMPARE, MAPPED, DEALLOCATED = 0x0E, 0, 1

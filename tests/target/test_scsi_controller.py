@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from .mock_guest import scsi
-from .mock_guest.memory import MIB
-from .mock_guest.protocol import Message
-from .mock_guest.ring import Framing
-from .mock_guest.scsi import inquiry, sense
-from .rig import DISK_BYTES, noise, round_trips
+from ..framework.mock_guest import scsi
+from ..framework.mock_guest.memory import MIB
+from ..framework.mock_guest.protocol import Message
+from ..framework.mock_guest.ring import Framing
+from ..framework.mock_guest.scsi import inquiry, sense
+from ..framework.rig import DISK_BYTES, noise, round_trips
 
 TRANSPORT_RESET, RESCAN, REMOVED, EVENTS_MISSED = 1, 1, 2, 1 << 31
 PARAM_CHANGE = 3

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from .lvols import refused
-from .mock_guest import scsi
-from .mock_guest.scsi import (
+from ..framework.lvols import refused
+from ..framework.mock_guest import scsi
+from ..framework.mock_guest.scsi import (
     CHECK_CONDITION,
     CLEAR,
     CONFLICT,
@@ -31,7 +31,8 @@ from .mock_guest.scsi import (
     reserve_out,
     sense,
 )
-from .rig import noise, round_trips, wait_until
+from ..framework.rig import noise, round_trips
+from ..framework.waiting import wait_until
 
 A, B, C = 0xA, 0xB, 0xFEDC_BA98_7654_3210
 WE, EA, WE_RO, EA_RO, WE_AR, EA_AR = KINDS = 1, 3, 5, 6, 7, 8

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from .exports import HOST, fails_with
-from .mock_host import DATASET_MANAGEMENT, WRITE_ZEROES, Host, blocks
-from .rig import noise, run
+from ..framework.exports import HOST, fails_with
+from ..framework.mock_host import DATASET_MANAGEMENT, WRITE_ZEROES, Host, blocks
+from ..framework.rig import noise, run
 
 PENSTOCK = Path(sys.executable).with_name("penstock")
 WRITE_PROTECTED = 0x20

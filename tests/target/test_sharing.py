@@ -14,8 +14,9 @@ import pytest
 from penstock.host import facts
 from penstock.util import processes
 
-from .loads import load
-from .rig import run, wait_until
+from ..framework.loads import load
+from ..framework.rig import run
+from ..framework.waiting import wait_until
 from .test_balance import places
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,9 @@ import pytest
 
 from penstock.target import RpcError
 
-from .mock_guest.protocol import Connection
-from .rig import AS_NOBODY, NOBODY, noise, round_trips, run, wait_until
+from ..framework.mock_guest.protocol import Connection
+from ..framework.rig import AS_NOBODY, NOBODY, noise, round_trips, run
+from ..framework.waiting import wait_until
 
 
 def nobody_can_connect(path):

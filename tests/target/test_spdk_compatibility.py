@@ -7,7 +7,7 @@ from string import Template
 
 import pytest
 
-from .rig import make_file, round_trips, script, spdk_rpc
+from ..framework.rig import make_file, round_trips, script, spdk_rpc
 
 WAYS_TO_LOAD = ["--json", "load_config", "load_config-before-init", "--json-after-init"]
 

@@ -9,9 +9,9 @@ import pytest
 
 from penstock.util import processes
 
-from .lvols import STORE_BYTES, Store, assert_same, attached, refused
-from .mock_guest.memory import KIB, MIB
-from .rig import noise, round_trips, run, write_config
+from ..framework.lvols import STORE_BYTES, Store, assert_same, attached, refused
+from ..framework.mock_guest.memory import KIB, MIB
+from ..framework.rig import noise, round_trips, run, write_config
 
 
 def pending(rig):

@@ -11,11 +11,11 @@ import pytest
 from penstock.target import RpcError
 from penstock.util.processes import find_own_program
 
-from .loads import repeat_for, steady_load
-from .mock_guest.memory import GIB, KIB, MIB, PAGE, Region
-from .mock_guest.protocol import DEADLINE_S, Message, frame
-from .mock_guest.ring import Framing
-from .rig import either_format, noise, round_trips, sockets_in
+from ..framework.loads import repeat_for, steady_load
+from ..framework.mock_guest.memory import GIB, KIB, MIB, PAGE, Region
+from ..framework.mock_guest.protocol import DEADLINE_S, Message, frame
+from ..framework.mock_guest.ring import Framing
+from ..framework.rig import either_format, noise, round_trips, sockets_in
 
 STACKS = ["malloc", "split-aio", "clone-uring", "thin-malloc", "nvme", "thin-nvme"]
 

@@ -9,7 +9,8 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.util import processes
 
-from .rig import AS_ROOT, make_file, round_trips, run, wait_until, write_config
+from ..framework.rig import AS_ROOT, make_file, round_trips, run, write_config
+from ..framework.waiting import wait_until
 
 
 def rings(rig):

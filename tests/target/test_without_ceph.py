@@ -10,7 +10,7 @@ from penstock.storage import disks
 from penstock.target import RpcError
 from penstock.util import processes
 
-from .rig import round_trips, run, write_config
+from ..framework.rig import round_trips, run, write_config
 
 KEY = "AQD-not-to-be-shown=="
 IMAGE = {"pool_name": "vms", "rbd_name": "vm1"}

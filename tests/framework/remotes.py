@@ -8,7 +8,8 @@ import threading
 from contextlib import ExitStack, closing, suppress
 
 from .mock_guest.memory import KIB, MIB
-from .rig import Rig, make_file, noise, round_trips, wait_until
+from .rig import Rig, make_file, noise, round_trips
+from .waiting import wait_until
 
 NQN = "nqn.2025-01.org.example:far"
 LOOPBACK = "127.0.0.1"

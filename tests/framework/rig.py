@@ -9,7 +9,6 @@ import select
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from .mock_guest.blk import Blk
 from .mock_guest.memory import MEMFD_NAME, MIB
 from .mock_guest.protocol import DEADLINE_S
 from .mock_guest.scsi import Scsi
+from .waiting import wait_until
 
 DRIVERS = {"blk": Blk, "scsi": Scsi}
 DISK_BYTES = 8 * MIB
@@ -32,14 +32,6 @@ AS_NOBODY = [*AS_ROOT, "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--c
 
 noise = random.Random(0).randbytes
 either_format = pytest.mark.usefixtures("ring_format")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.002)
-    return value
 
 
 def run(*command, check=True, **options):
