@@ -5,9 +5,12 @@ import itertools
 import os
 import random
 import signal
+import subprocess
 import xml.etree.ElementTree as ET
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+
+import libvirt
 
 from penstock.errors import PenstockError
 from penstock.target import start_target
@@ -98,9 +101,9 @@ class Host(ExitStack):
         self._start()
         self.call("penstock_pool_create", name=POOL, path=folder / "tank", size_bytes=256 * MIB)
         busy = self.call("penstock_disk_create", name=BUSY, pool=POOL, size_bytes=4 * MIB)
-        self.libvirt = self.enter_context(MockLibvirt(folder / "libvirt"))
+        self._busy_socket, self.libvirt_crashes = busy["socket"], 0
+        self._start_libvirt()
         self.domain = self.libvirt.qemu.defineXML(definition(DOMAIN))
-        self.busy_domain = self.libvirt.start_guest(BUSY, busy["socket"])
         self.load = Load(Path(busy["socket"]), seed)
         self.callback(self.load.guest.close)
         self.environment = {
@@ -112,6 +115,32 @@ class Host(ExitStack):
     def _start(self):
         self.running = start_target(self.folder, extra_args=["--state-dir", self.config.parent])
         self.call, self.daemon = self.running.client.call, Successor(self.running.process.pid)
+
+    def _start_libvirt(self):
+        self.libvirt = self.enter_context(MockLibvirt(self.folder / "libvirt"))
+        self.busy_domain = self.libvirt.start_guest(BUSY, self._busy_socket)
+
+    def ask_libvirt(self, question):
+        """Calls `question`, and again on a new libvirtd if the old one has crashed.
+
+        libvirtd 9.0 dies in `virNetServerClientCloseLocked`, as it frees a client that has gone,
+        about once in a thousand rounds.
+        """
+        try:
+            return question()
+        except libvirt.libvirtError:
+            if not self._has_libvirt_crashed():
+                raise
+        self.libvirt_crashes += 1
+        with suppress(libvirt.libvirtError):
+            self.libvirt.close()
+        self._start_libvirt()
+        self.domain = self.libvirt.qemu.lookupByName(DOMAIN)
+        return question()
+
+    def _has_libvirt_crashed(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.libvirt.process.wait(5) == -signal.SIGSEGV
 
     def _stop(self):
         self.running.stop()
@@ -220,7 +249,7 @@ class Host(ExitStack):
         self._check_nothing_is_unlisted(pools, disks, snapshots)
         own = {each["name"]: each for each in limits["bdevs"]}
         rates = {it["name"]: it["rw_ios_per_sec"] for it in limits["groups"] + limits["pools"]}
-        domain = ET.fromstring(self.domain.XMLDesc())
+        domain = ET.fromstring(self.ask_libvirt(lambda: self.domain.XMLDesc()))
         state = State(
             snapshots={each["name"]: each["size_bytes"] for each in snapshots},
             snapshot_tags={each["name"]: self._tag_of_snapshot(each) for each in snapshots},

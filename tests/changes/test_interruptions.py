@@ -9,6 +9,7 @@ import itertools
 import os
 import random
 import re
+import signal
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -115,7 +116,7 @@ class Rounds:
         for command, outcome in ran:
             if outcome.status == 0:
                 self.seconds[command.kind] = outcome.seconds
-        wait_until(lambda: not is_frozen(self.host.busy_domain))
+        wait_until(lambda: not self.host.ask_libvirt(lambda: is_frozen(self.host.busy_domain)))
         return ran
 
     def last_save(self):
@@ -140,8 +141,9 @@ class Rounds:
             kind = self.random.choice([first.kind, *self.random.sample(self.commands.kinds, 3)])
             if {first.kind, kind} != {"share", "unshare"} and first.kind != "upgrade" != kind:
                 commands.append(self.commands(kind, name))
+        crashes = self.host.libvirt_crashes
         ran = self.run(commands, victim)
-        absent = self.judge(ran, victim == "daemon")
+        absent = self.judge(ran, victim == "daemon" or self.host.libvirt_crashes > crashes)
         if victim and ran[0][1].status != 0:
             self.tally[first.kind][f"{victim} killed"] += 1
             self.tally[first.kind]["absent" if first in absent else "whole"] += 1
@@ -191,9 +193,19 @@ def test_each_change_is_whole_or_absent_and_can_be_repeated(rounds):
     rounds.host.load.verify_all()
     assert BUSY in rounds.state.disks
     print(f"\n{rounds.host.load.verified} requests were verified")
+    print(f"libvirtd crashed {rounds.host.libvirt_crashes} times")
+    assert rounds.host.libvirt_crashes <= 1 + ROUNDS // 100
     for kind, counts in sorted(rounds.tally.items()):
         print(f"{kind:16}", ", ".join(f"{key} {count}" for key, count in sorted(counts.items())))
     if ROUNDS >= 1000:
         for kind in rounds.commands.kinds:
             ways = ("command killed", "daemon killed", "paired")
             assert all(rounds.tally[kind][way] for way in ways if kind != "upgrade"), kind
+
+
+def test_rounds_go_on_after_libvirtd_has_crashed(rounds):
+    rounds.host.libvirt.process.send_signal(signal.SIGSEGV)
+
+    rounds.play()
+
+    assert rounds.host.libvirt_crashes == 1
