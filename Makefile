@@ -4,7 +4,12 @@ VENV := build/venv
 CARGO := cd vhost && cargo
 export PATH := $(CURDIR)/build/bin:$(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build deb wheel test-packages deps packages demo test test-slow soak fuzz lint format bench clean
+# The last release, which `make test-release` upgrades from.
+RELEASE := dd5b2cc
+
+.PHONY: build deb wheel deps packages images appliance demo lint format bench clean
+.PHONY: check test test-all test-slow test-tools test-appliance test-appliance-long test-fabrics
+.PHONY: test-spdk test-ceph test-release test-packages soak fuzz
 .NOTPARALLEL:
 
 build: deps
@@ -39,51 +44,60 @@ deb: build
 wheel: build
 	PENSTOCK_PROGRAMS=$(CURDIR)/build/cargo/release $(VENV)/bin/hatchling build -t wheel -d build/dist
 
-.PHONY: images appliance test-appliance test-appliance-long test-fabrics
 images: deps
 	$(VENV)/bin/python appliance/image/build.py
 
 appliance: deb
 	$(VENV)/bin/python appliance/image/build.py "$$(ls -t build/dist/penstock_*.deb | head -n1)" build/appliance
 
-test-appliance: appliance
-	$(VENV)/bin/pytest tests/appliance/test_appliance.py $(APPLIANCE_PYTEST_ARGS)
-
-test-appliance-long: appliance test-fabrics
-	$(VENV)/bin/pytest tests/appliance/test_long.py tests/appliance/test_balloon.py tests/appliance/test_nvmf_plans.py $(APPLIANCE_PYTEST_ARGS)
-
-test-fabrics: build
-	scripts/install-deps tests/appliance/debian-packages.txt
-	$(VENV)/bin/pytest tests/appliance/test_fabrics.py tests/appliance/test_shared_storage.py $(PYTEST_ARGS)
-
 demo: build
 	build/bin/penstock demo
 
-test: build build/qemu-backports build/bin/promtool
-	scripts/install-deps tests/harness/debian-packages.txt
-	$(if $(PYTEST_ARGS),$(VENV)/bin/pytest $(PYTEST_ARGS),scripts/run-tests)
+# The tiers of tests, which docs/dev/testing.md describes.
+check: deps build/bin/promtool
+	$(CARGO) build --locked --quiet
+	scripts/run-tests check
 
-test-slow: build build/qemu-backports build/bin/promtool
-	scripts/install-deps tests/harness/debian-packages.txt
-	$(VENV)/bin/pytest -m slow $(PYTEST_ARGS)
+test: test-tools
+	$(if $(PYTEST_ARGS),$(VENV)/bin/pytest $(PYTEST_ARGS),scripts/run-tests test)
 
-.PHONY: test-spdk
+test-all: test-slow test-release $(if $(SPDK_DIR),test-spdk)
+	FUZZ_SECONDS=20 scripts/fuzz
+	@$(if $(SPDK_DIR),true,echo 'The tests against SPDK did not run. Name a built tree with SPDK_DIR=.')
+
+test-slow: test-tools appliance
+	scripts/install-deps tests/*/*debian-packages.txt
+	scripts/run-tests slow
+
+test-tools: build build/qemu-backports build/bin/promtool
+	scripts/install-deps tests/harness/debian-packages.txt
+
+test-appliance: appliance
+	$(VENV)/bin/pytest -m 'appliance and not slow' $(PYTEST_ARGS)
+
+test-appliance-long: appliance
+	scripts/install-deps tests/appliance/debian-packages.txt
+	$(VENV)/bin/pytest tests/appliance -m slow $(PYTEST_ARGS)
+
+test-fabrics: build
+	scripts/install-deps tests/appliance/debian-packages.txt
+	$(VENV)/bin/pytest tests/appliance -m 'not appliance' $(PYTEST_ARGS)
+
 test-spdk: build
-	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest tests/guests/spdk_stacks.py tests/target/spdk_remote.py $(PYTEST_ARGS)
+	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest -m spdk $(PYTEST_ARGS)
 
-.PHONY: test-ceph
 test-ceph: build
 	scripts/install-deps tests/target/ceph-debian-packages.txt
-	$(VENV)/bin/pytest tests/target/ceph_*.py tests/guests/ceph_migration.py tests/hosts/ceph_migration.py $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -m ceph $(PYTEST_ARGS)
 
-.PHONY: test-release
 test-release: build
 	scripts/test-release '$(RELEASE)'
 
 test-packages: build
 	scripts/install-deps tests/packages/debian-packages.txt
-	$(VENV)/bin/pytest tests/packages/installs.py $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -m install $(PYTEST_ARGS)
 
+soak: export PYTEST_ADDOPTS := --timeout=0
 soak: build build/qemu-backports
 	cd vhost && PENSTOCK_SIM_CRASHES=100000 cargo test --locked --quiet -p lvol --test simulation -- --nocapture
 	cd vhost && PENSTOCK_BALANCE_SEEDS=100 cargo test --locked --quiet -p balance
@@ -107,6 +121,7 @@ lint: deps
 	$(CARGO) clippy --quiet --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/lint-imports --no-logo
 	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/image/build.py appliance/penstock
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian appliance/image scripts tests/appliance vm-images | xargs shellcheck
 

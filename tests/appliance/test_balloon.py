@@ -18,6 +18,8 @@ from penstock.vm import guest_image
 from ..framework.waiting import wait_until
 from .machine import DEADLINE_S, Drive
 
+pytestmark = pytest.mark.slow
+
 DRIVE = Drive("NESTED", ((64, 512), (64, 512)))
 VIRSH = "virsh -c qemu:///system"
 TIMEOUT_S = 3600

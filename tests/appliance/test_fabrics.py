@@ -16,6 +16,8 @@ from ..framework.waiting import wait_until
 from .linux import ADDRESS, ENGINE
 from .machine import DEADLINE_S, HERE, MIB, AgentError
 
+pytestmark = pytest.mark.slow
+
 DISK, DISK_MIB = "/dev/ram0", 16
 HOST = "nqn.2026-01.example:host"
 NVMET = "/sys/kernel/config/nvmet"

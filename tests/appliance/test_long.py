@@ -10,6 +10,8 @@ from penstock.util import processes
 from ..framework.waiting import wait_until
 from .machine import DEADLINE_S, Drive
 
+pytestmark = pytest.mark.slow
+
 DRIVE = Drive("NESTED", ((256, 512), (256, 4096)))
 VIRSH = "virsh -c qemu:///system"
 TIMEOUT_S = 3600

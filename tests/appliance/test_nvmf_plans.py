@@ -1,8 +1,12 @@
 """`nvmf-latency` with the kernel at each end, in a guest that has Debian's."""
 
+import pytest
+
 from penstock import results
 
 from .linux import ADDRESS
+
+pytestmark = pytest.mark.slow
 
 RUN = "penstock run nvmf-latency --scale --set load.pattern=randrw --set load.ramp=0"
 KERNELS_OBJECTS = (

@@ -25,7 +25,7 @@ from penstock.vm.guests import Guest, GuestError
 
 from .lab import BUSES, DISK_BYTES
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.hugepage_pool
 
 SPEC = FleetSpec(stack="scsi/split", vcpus=2, disk_size=DISK_BYTES, memory_backing="hugepages")
 

@@ -15,8 +15,6 @@ from penstock.vm.guests import GuestError
 
 from ..framework.waiting import wait_until
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def fleet(state_dir):

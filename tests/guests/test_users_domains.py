@@ -15,8 +15,6 @@ from ..framework.mock_libvirt import definition
 from ..framework.waiting import wait_until
 from .lab import BUSES, Site, backported_qemu
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def site(state_dir):
@@ -173,6 +171,7 @@ def test_fleet_never_replaces_a_users_domain_of_the_same_name(penstock, uri, def
     assert virsh("dumpxml", "clash-0") == before
 
 
+@pytest.mark.slow
 def test_fleet_on_another_qemu_stays_up_through_an_upgrade_and_removes_only_its_own(
     penstock, uri, virsh, define, state_dir
 ):

@@ -275,7 +275,6 @@ def test_paused_guest_stays_paused_whether_or_not_it_moves(scene, lan):
     scene.check_arrived()
 
 
-@pytest.mark.slow
 def test_scsi_disk_goes_there_and_back_with_its_settings(scene):
     a, b = scene.a, scene.b
     scene.start_on_a_share("scsi")

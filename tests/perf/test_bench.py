@@ -17,8 +17,6 @@ from ..framework.waiting import wait_until
 
 BENCH = [sys.executable, "-m", "penstock.bench"]
 
-needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-
 
 def report_with(*ios):
     devices = [{"name": f"disk{index}", "ios": count} for index, count in enumerate(ios)]
@@ -65,7 +63,6 @@ def test_uneven_service_is_reported_for_a_peer_and_fails_penstockd():
         rounds.check_fairness(uneven, cases.PENSTOCKD)
 
 
-@needs_two_cores
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -84,7 +81,6 @@ def test_bad_arguments_are_refused_before_measuring(folder, flags, message):
 
 
 @pytest.mark.quiet
-@needs_two_cores
 def test_targets_take_turns_and_each_gets_a_row(folder):
     flags = ["--runs", "2", "--seconds", "0.2", "--only", "*-split-calls", "--json", folder / "out"]
     done = subprocess.run([*BENCH, *flags], capture_output=True, text=True)
@@ -103,7 +99,6 @@ def test_targets_take_turns_and_each_gets_a_row(folder):
     assert f"| {scsi} | {ours}" in done.stdout
 
 
-@needs_two_cores
 def test_interrupt_leaves_no_process_or_file(folder):
     environment = {**os.environ, "TMPDIR": str(folder)}
     with subprocess.Popen([*BENCH, "--seconds", "60"], env=environment) as bench:

@@ -1,7 +1,6 @@
 """The benchmark's logical-volume cases, made small and run without SPDK. No speed is judged."""
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,8 +11,6 @@ from penstock.bench import cases, first_writes, machine, reads, scale, summary, 
 from penstock.bench.cases import GIB, MIB
 from penstock.bench.targets import Penstockd
 from penstock.errors import PenstockError
-
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 LIGHT_WRITES = cases.Load(workload="randwrite", queue_depth=1)
 

@@ -1,7 +1,6 @@
 """The table against SPDK: its verdicts, and short runs of its rows without SPDK."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -94,7 +93,6 @@ def test_device_that_starves_or_falls_behind_its_rate_fails_the_run(ios, message
 
 
 @pytest.mark.quiet
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_command_measures_rows_and_says_what_it_could_not_judge(folder):
     command = [processes.find_own_program("penstock"), "bench", "--runs", "1"]
     command += ["--only", "table-scsi-lvol-mixed-calls", "--only", "table-bdev-split"]

@@ -11,6 +11,7 @@ from penstock.bench.instructions import Counts
 BASELINE = Path(__file__).with_name("instructions.json")
 
 
+@pytest.mark.optimised
 def test_no_request_takes_more_instructions_than_its_baseline_allows():
     now = instructions.measure()
     complaints = instructions.complaints(now, BASELINE)

@@ -1,4 +1,6 @@
-"""A real guest on a real Ceph cluster. `make test-ceph` runs it; pytest does not."""
+"""A real guest on a real Ceph cluster."""
+
+import pytest
 
 from penstock.storage import disks
 from penstock.util.units import MIB
@@ -8,6 +10,8 @@ from ..framework.ceph_cluster import POOL, USER, Cluster
 from ..framework.waiting import wait_until
 from .lab import Machine, Site
 from .loads import verifying
+
+pytestmark = pytest.mark.ceph
 
 
 class MachineOnCeph(Machine):

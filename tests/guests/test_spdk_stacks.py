@@ -1,4 +1,4 @@
-"""A real guest on each of SPDK's stacks. `make test-spdk SPDK_DIR=...` runs it; pytest does not."""
+"""A real guest on each of SPDK's stacks."""
 
 import os
 
@@ -9,6 +9,8 @@ from penstock.specs import TargetSpec
 from penstock.storage import files
 
 from .stack_checks import DISK_BYTES, check_stack
+
+pytestmark = pytest.mark.spdk
 
 
 @pytest.mark.parametrize("kind", ["split", "lvol"])

@@ -1,4 +1,6 @@
-"""`fleet migrate` on an RBD image of a real cluster. `make test-ceph` runs it; pytest does not."""
+"""`fleet migrate` on an RBD image of a real cluster."""
+
+import pytest
 
 from penstock.storage import disks
 from penstock.util.units import MIB
@@ -6,6 +8,8 @@ from penstock.util.units import MIB
 from ..framework.ceph_cluster import POOL, USER, Cluster
 from .lan import configuration
 from .travel import FINISH, NAME, REPLY, Tap, boot_sector, counts_on, start_guest, state_on
+
+pytestmark = pytest.mark.ceph
 
 
 def test_guest_takes_its_images_along_and_no_key_is_left_or_shown(lan):

@@ -1,4 +1,4 @@
-"""RBD bdevs on a real Ceph cluster. `make test-ceph` runs them; pytest does not."""
+"""RBD bdevs on a real Ceph cluster."""
 
 import json
 import os
@@ -21,6 +21,8 @@ from ..framework.mock_guest.ring import Framing
 from ..framework.remotes import check_share_keeps_the_lock, is_refused
 from ..framework.rig import DISK_BYTES, Rig, noise, round_trips, run, script
 from ..framework.waiting import wait_until
+
+pytestmark = pytest.mark.ceph
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,8 @@ from ..framework.rig import noise, run
 from . import first_release
 from .test_upgrade import all_is_well, guests_with_data
 
+pytestmark = pytest.mark.release
+
 
 @pytest.fixture
 def start_earlier(start, monkeypatch):

@@ -1,6 +1,6 @@
 """`make test-packages`: each way to install runs the demo, outside the checkout.
 
-pip fetches dependencies and the git URL is compiled afresh, so `make test` leaves this file out.
+pip fetches the dependencies, and the git URL is compiled afresh.
 """
 
 import json
@@ -8,6 +8,8 @@ import os
 import sys
 
 import pytest
+
+pytestmark = pytest.mark.install
 
 # In a mount namespace of its own, where what dpkg writes goes to memory.
 INSTALL_RUN_AND_PURGE = """
@@ -23,7 +25,7 @@ INSTALL_RUN_AND_PURGE = """
     dpkg --install "$deb"
     test -L /etc/systemd/system/multi-user.target.wants/penstockd.service
     test ! -L /etc/systemd/system/multi-user.target.wants/penstock-metrics.service
-    ls /usr/lib/penstock/python/penstock/__pycache__/runner.*.pyc
+    ls /usr/lib/penstock/python/penstock/__pycache__/target.*.pyc
     penstock demo --output "$results" || status=$?
     dpkg --purge penstock
     test ! -e /usr/lib/penstock

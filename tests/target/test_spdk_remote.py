@@ -1,8 +1,10 @@
-"""The initiator against SPDK's nvmf_tgt. `make test-spdk SPDK_DIR=...` runs it; pytest does not."""
+"""The initiator against SPDK's nvmf_tgt."""
 
 import os
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from penstock.target import Target
 from penstock.util import processes
@@ -19,6 +21,8 @@ from ..framework.remotes import (
 )
 from ..framework.rig import make_file, noise, run
 from ..framework.waiting import wait_until
+
+pytestmark = pytest.mark.spdk
 
 
 @contextmanager

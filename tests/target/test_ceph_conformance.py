@@ -1,4 +1,4 @@
-"""The conformance tests, on a real Ceph cluster. `make test-ceph` runs them; pytest does not."""
+"""The conformance tests, on a real Ceph cluster."""
 
 import tempfile
 from pathlib import Path
@@ -9,6 +9,8 @@ from ..framework.ceph_cluster import POOL, USER, Cluster
 from ..framework.rig import DISK_BYTES, Rig
 from .test_conformance import *  # noqa: F403
 from .test_conformance import Disk
+
+pytestmark = pytest.mark.ceph
 
 
 class CephRig(Rig):
