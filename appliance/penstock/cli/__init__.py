@@ -1,17 +1,21 @@
 """The `penstock` command. It parses flags, calls the package's functions and prints.
 
-A failure is one message and status 1. A signal unwinds like an error, so clean-up always runs.
+A failure is one message and the exit status of its kind. A signal unwinds the stack like an error,
+so clean-up always runs.
 """
 
 import io
+import itertools
+import logging
 import signal
 import sys
+from contextlib import suppress
 from types import FrameType
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from penstock.cli import leftovers
+from penstock.cli import leftovers, output
 from penstock.cli.lazy import LazyGroup
 from penstock.errors import PenstockError
 from penstock.util import processes
@@ -56,28 +60,71 @@ app = typer.Typer(
 )
 
 
+class _LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return output.printable(f"[{record.relativeCreated / 1000:.3f}] {record.getMessage()}")
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib import metadata
+
+        print(f"penstock {metadata.version('penstock')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _before_any_command() -> None:
-    leftovers.sweep(lambda step: print(step, file=sys.stderr))
+def _before_any_command(
+    verbose: Annotated[
+        bool,
+        typer.Option(
+            "--verbose",
+            "-v",
+            help="Log each RPC call, outside command and libvirt change to stderr. "
+            "Put it before the command's name.",
+        ),
+    ] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    if verbose:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_LogFormatter())
+        logging.getLogger("penstock").addHandler(handler)
+        logging.getLogger("penstock").setLevel(logging.DEBUG)
+    leftovers.sweep(lambda step: print(output.printable(step), file=sys.stderr))
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:
-    # An impatient second signal must not cut the clean-up short.
+    # A second signal must not cut the clean-up short.
     for each in processes.STOP_SIGNALS:
         signal.signal(each, lambda _number, _frame: None)
     raise SystemExit(128 + number)
 
 
-def _expected_errors() -> tuple[type[Exception], ...]:
+def _libvirt_errors() -> tuple[type[Exception], ...]:
+    """libvirt is slow to load, and cannot have failed unless the command has loaded it."""
     libvirt = sys.modules.get("libvirt")
-    return (PenstockError, libvirt.libvirtError) if libvirt else (PenstockError,)
+    return (libvirt.libvirtError,) if libvirt else ()
 
 
-def _fail(message: str) -> NoReturn:
-    from penstock.cli.output import printable
+def _print_json_error(kind: str, message: str) -> None:
+    # This reads the raw arguments, since a usage error comes before they are parsed.
+    words = list(itertools.takewhile("--".__ne__, sys.argv[1:]))
+    command = next((word for word in words if not word.startswith("-")), None)
+    # The --json of `bench` names a file.
+    if "--json" in words and command != "bench" and not output.has_printed_json:
+        with suppress(OSError):  # The terminal may have hung up.
+            output.print_json({"error": {"kind": kind, "message": message}})
 
+
+def _fail(error: PenstockError) -> NoReturn:
     # A message may quote a domain's name, a path or a log, and the terminal must not obey those.
-    sys.exit("penstock: " + "\n".join(map(printable, message.expandtabs().split("\n"))))
+    lines = map(output.printable, str(error).expandtabs().split("\n"))
+    print("penstock:", "\n".join(lines), file=sys.stderr)
+    _print_json_error(error.kind, str(error))
+    sys.exit(error.exit_status)
 
 
 def main() -> None:
@@ -90,8 +137,17 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # For locales without "µ".
     try:
         app()
-    except _expected_errors() as error:
-        _fail(str(error))
+    except PenstockError as error:
+        _fail(error)
+    except _libvirt_errors() as error:
+        _fail(PenstockError(str(error)))
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""
-        _fail(f"{subject}{error.strerror or error}")
+        _fail(PenstockError(f"{subject}{error.strerror or error}"))
+    except SystemExit as end:
+        # typer prints a usage error itself, and exits while it handles the exception.
+        if isinstance(end.__context__, typer.TyperException) and end.code == 2:
+            _print_json_error("usage", end.__context__.format_message())
+        elif isinstance(end.code, int) and end.code > 128:
+            _print_json_error("interrupted", f"stopped by {signal.Signals(end.code - 128).name}")
+        raise

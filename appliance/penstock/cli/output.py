@@ -16,10 +16,24 @@ import pydantic_core
 from penstock.errors import PenstockError
 from penstock.util.progress import Progress
 
+has_printed_json = False
+"""A command prints one JSON value at most, so an error after this goes only to stderr."""
+
 
 def print_json(value: object) -> None:
     """Print models, dataclasses and paths as JSON."""
+    global has_printed_json
     print(json.dumps(pydantic_core.to_jsonable_python(value), indent=2))
+    has_printed_json = True
+
+
+def print_result(value: object, *lines: str, json: bool) -> None:
+    """Print what a command has done: `value` with --json, and `lines` without it."""
+    if json:
+        print_json(value)
+    else:
+        for line in lines:
+            print(printable(line))
 
 
 def printable(text: str) -> str:

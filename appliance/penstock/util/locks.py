@@ -1,33 +1,38 @@
-"""Locks that end with their process, and leave no file when they are released."""
+"""Named locks among one user's commands. A lock ends with its process, and leaves no file."""
 
 import fcntl
 import os
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
 
 from penstock.errors import PenstockError
 from penstock.util import paths
+from penstock.util.waiting import wait_until
 
 
 @contextmanager
 def held(name: str, refusal: str, wait_s: float = 0) -> Iterator[None]:
-    """Be the only one of this user's commands to hold `name`, or fail with `refusal`."""
-    path, deadline = paths.state_dir() / f"{name}.lock", time.monotonic() + wait_s
+    """Hold the lock `name` for the length of the block, or fail with the message `refusal`."""
+    path = paths.state_dir() / f"{name}.lock"
+    if not (file := wait_until(lambda: _try_lock(path), wait_s, interval_s=0.1)):
+        raise PenstockError(refusal)
+    with file:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _try_lock(path: Path) -> BinaryIO | None:
     while True:
-        with open(path, "a", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-            is_ours = False
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # Whoever held it last may have deleted it since we opened it.
-                if not (is_ours := os.fstat(file.fileno()).st_nlink > 0):
-                    continue
-            if is_ours:
-                try:
-                    yield
-                finally:
-                    path.unlink(missing_ok=True)
-                return
-        if time.monotonic() >= deadline:
-            raise PenstockError(refusal)
-        time.sleep(0.1)
+        file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        if os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()  # The last holder deleted the file after we opened it.

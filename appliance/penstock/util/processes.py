@@ -1,26 +1,32 @@
 """Child processes: finding programs, running them to the end, and keeping daemons.
 
-Arguments are always passed as a list, never through a shell.
+Every outside command starts here, so that --verbose logs it. Arguments are always passed as a
+list, never through a shell.
 """
 
+import logging
 import os
 import pwd
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 from penstock.errors import PenstockError
+from penstock.util.waiting import wait_until
 
 Command = Sequence[str | Path]
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_log = logging.getLogger(__name__)
 
 
 def find_program(name: str) -> Path | None:
@@ -103,6 +109,35 @@ def stop(process: subprocess.Popen[bytes], grace_s: float = 30) -> None:
             process.wait()
 
 
+def start(command: Command, **options: Any) -> subprocess.Popen[Any]:
+    """`subprocess.Popen`, logged. Unless `options` say otherwise, the child has no input."""
+    _log.debug("run: %s", shlex.join(map(str, command)))
+    return subprocess.Popen(command, **{"stdin": subprocess.DEVNULL, **options})
+
+
+def capture(command: Command, **options: Any) -> subprocess.CompletedProcess[str]:
+    """`subprocess.run`, logged. It collects the output as text, and returns any status."""
+    _log.debug("run: %s", shlex.join(map(str, command)))
+    options = {"stdin": subprocess.DEVNULL, "text": True, "errors": "replace", **options}
+    return subprocess.run(command, capture_output=True, check=False, **options)
+
+
+def start_module(module: str, *arguments: str | Path, **options: Any) -> subprocess.Popen[bytes]:
+    """Run one of our modules as a helper, which cleans up once its input is closed.
+
+    Its own session keeps it alive when our whole process group is killed.
+    """
+    return start(
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        # The .deb keeps the package in a folder that Python does not search by itself.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        **options,
+    )
+
+
 def spawn(
     command: Command,
     log: Path,
@@ -114,12 +149,11 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """Start a process with its output appended to `log`. The caller must stop it.
 
-    It gets a session of its own: Ctrl-C reaches only us, and we stop things in order.
+    It gets a session of its own, so that Ctrl-C reaches only us and we can stop things in order.
     """
     with log.open("ab") as output:
-        return subprocess.Popen(
+        return start(
             command,
-            stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -161,15 +195,24 @@ def start_server(
     """`spawn` a server, and wait until its Unix socket accepts connections."""
     process = spawn(command, log, env=env, user=user, groups=groups)
     try:
-        deadline = time.monotonic() + timeout_s
-        while not accepts_connections(listens_on):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise PenstockError(f"{Path(command[0]).name} did not start:\n{tail_of_file(log)}")
-            time.sleep(0.02)
+        await_ready(process, lambda: accepts_connections(listens_on), log, timeout_s)
     except BaseException:
         stop(process)
         raise
     return process
+
+
+def await_ready(
+    process: subprocess.Popen[bytes], is_ready: Callable[[], object], log: Path, timeout_s: float
+) -> None:
+    """Wait until a child is ready. If it ends first or takes too long, the error quotes its log."""
+
+    def outcome() -> str | None:
+        return "ready" if is_ready() else None if process.poll() is None else "ended"
+
+    if wait_until(outcome, timeout_s, interval_s=0.02) != "ready":
+        program = Path(cast(Command, process.args)[0]).name
+        raise PenstockError(f"{program} did not start:\n{tail_of_file(log)}")
 
 
 def accepts_connections(path: Path) -> bool:
@@ -179,15 +222,8 @@ def accepts_connections(path: Path) -> bool:
 
 
 def run(program: str, *arguments: str | Path) -> str:
-    """Run a host tool and return its output. A failure carries the end of what it said."""
-    done = subprocess.run(
-        [require_program(program), *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
+    """Run a host tool and return its output. If it fails, the error quotes its last lines."""
+    done = capture([require_program(program), *arguments])
     if done.returncode != 0:
         raise PenstockError(
             f"{program} failed with status {done.returncode}:\n{tail(done.stderr or done.stdout)}"

@@ -1,22 +1,16 @@
-"""Reads the files that people type, however their editor saved them."""
+"""Reads the files that users write, such as plans and fio job files."""
 
-import codecs
-import re
 from pathlib import Path
 
 from penstock.errors import PenstockError
 
 
 def read(file: Path, what: str) -> str:
-    """The text, with plain line ends. `what` names the file in an error, such as "the plan"."""
+    """Read UTF-8 text, which may have a BOM or CRLF. `what` is a name such as "the plan"."""
     try:
-        raw = file.read_bytes()
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise PenstockError(f"cannot read {what} {file}: {error.strerror}") from error
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise PenstockError(f"{file}:{line}: this is not UTF-8 text; save it as UTF-8") from error
-    return re.sub(r"\r\n?", "\n", text)
