@@ -4,11 +4,11 @@
 
 #![no_main]
 
-use dma::{Mapping, Segment};
+use dma::{Mapping, SegmentMut};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use std::sync::{Arc, LazyLock};
 use virtqueue::{
-    Error, Format, GuestAddr, GuestMemory, Inflight, Layout, MAX_CHAIN, Region, Ring, Terms,
+    Error, Format, GuestAddr, GuestMemory, Inflight, Layout, MAX_CHAIN, Region, Ring, RingConfig,
     UserAddr,
 };
 
@@ -27,9 +27,8 @@ static MAPPINGS: LazyLock<[Arc<Mapping>; 6]> = LazyLock::new(|| {
 const INFLIGHT: usize = 4;
 const LOG: usize = 5;
 
-fn whole(index: usize) -> Segment {
-    // SAFETY: the mappings are never dropped.
-    unsafe { MAPPINGS[index].segment() }
+fn whole(index: usize) -> SegmentMut<'static> {
+    MAPPINGS[index].as_segment()
 }
 
 fn write(index: usize, offset: u64, bytes: &[u8]) {
@@ -56,11 +55,10 @@ fn start(input: &mut Unstructured<'_>, format: Format, size: u16) -> Result<(Rin
     let layout = Layout { descriptors: place(TABLE)?, avail: place(AVAIL)?, used: place(USED)? };
     let new = if format == Format::Packed { 1 << 15 } else { 0 };
     let base = if input.ratio(3, 4)? { new } else { input.arbitrary()? };
-    let terms = Terms { format, layout, size, base, event_idx: input.arbitrary()? };
+    let config = RingConfig { format, layout, size, base, event_idx: input.arbitrary()? };
     let tracks: bool = input.arbitrary()?;
     let inflight = tracks.then(|| Inflight::new(&MAPPINGS[INFLIGHT], format, 0, MAX_SIZE).unwrap());
-    // SAFETY: the mappings are never dropped.
-    let ring = unsafe { Ring::new(Arc::new(memory), terms, inflight) };
+    let ring = Ring::new(Arc::new(memory), config, inflight);
     let mut ring = ring.or(Err(libfuzzer_sys::arbitrary::Error::IncorrectFormat))?;
     let logs = input.arbitrary()?;
     if logs {
@@ -70,7 +68,7 @@ fn start(input: &mut Unstructured<'_>, format: Format, size: u16) -> Result<(Rin
 }
 
 /// The guest's address of a segment, which must lie within one region.
-fn locate(segment: Segment) -> u64 {
+fn locate(segment: SegmentMut<'_>) -> u64 {
     let found = STARTS.iter().enumerate().find_map(|(index, start)| {
         let offset = segment.as_ptr().addr().wrapping_sub(whole(index).as_ptr().addr());
         whole(index).get(offset, segment.len()).map(|_| start + offset as u64)
@@ -78,9 +76,8 @@ fn locate(segment: Segment) -> u64 {
     found.expect("a segment is in guest memory")
 }
 
-fn assert_logged(segment: Segment) {
-    let start = locate(segment);
-    for page in start >> 12..=(start + segment.len() as u64 - 1) >> 12 {
+fn assert_logged((start, len): (u64, usize)) {
+    for page in start >> 12..=(start + len as u64 - 1) >> 12 {
         // The last region is beyond the log.
         let mut bits = [0xff];
         dma::copy_out(&[whole(LOG)], page as usize / 8, &mut bits);
@@ -95,7 +92,7 @@ fn fetch(
     out: &mut Vec<u16>,
     input: &mut Unstructured<'_>,
 ) -> Result<bool> {
-    let (max, size, mut fates) =
+    let (max, size, mut decisions) =
         (input.int_in_range(0..=40)?, ring.size(), input.arbitrary::<u64>()?);
     let mut written = Vec::new();
     let fetched = ring.fetch(max, |chain, used| {
@@ -105,13 +102,13 @@ fn fetch(
             assert!(!segment.is_empty());
             locate(segment);
         }
-        fates = fates.rotate_right(2);
-        match fates & 3 {
+        decisions = decisions.rotate_right(2);
+        match decisions & 3 {
             0 | 1 => out.push(chain.head),
             2 => {
                 used.push(chain.head, 0);
                 if logs && !out.contains(&chain.head) {
-                    written.extend_from_slice(writable);
+                    written.extend(writable.iter().map(|&it| (locate(it), it.len())));
                 }
             }
             _ => return Err(Error::TooShort("header")),

@@ -64,8 +64,11 @@ fn command(
     input: &mut Unstructured<'_>,
 ) -> Result<()> {
     let (mut cdb, mut reply) = (Cdb::default(), Reply::default());
-    cdb[0] = input.arbitrary()?;
-    sparse(input, &mut cdb[1..])?;
+    cdb.opcode = input.arbitrary()?;
+    let mut bytes = [0; scsi::CDB_BYTES - 1];
+    sparse(input, &mut bytes)?;
+    let [flags, rest @ ..] = bytes;
+    (cdb.flags, cdb.rest) = (flags, rest);
     let block_bytes = disk.block_bytes as usize;
     let len = *input.choose(&[0, 7, 24, 64, 255, block_bytes, 2 * block_bytes, 4 * block_bytes])?;
     let mut data = vec![0; len];

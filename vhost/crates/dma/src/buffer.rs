@@ -1,4 +1,5 @@
-//! The target's own DMA memory: zeroed, page-aligned, and on hugepages if the EAL is.
+//! The daemon's own DMA memory. It is zeroed and page-aligned, and on hugepages if the EAL uses
+//! them.
 
 use crate::eal::{self, Memory};
 use crate::iommu::{Exposure, Iova};
@@ -23,7 +24,7 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    /// Working memory. It falls back to ordinary pages once guests have taken all the hugepages.
+    /// Allocates from hugepages if any are free, and otherwise from ordinary pages.
     pub fn zeroed(len_bytes: usize) -> Result<Self, Error> {
         Self::zeroed_strictly(len_bytes).or_else(|_| Self::ordinary(len_bytes))
     }
@@ -40,7 +41,7 @@ impl Buffer {
         })
     }
 
-    /// Fails if the EAL is on hugepages and there are too few.
+    /// Like [`zeroed`](Self::zeroed), but fails if the EAL uses hugepages and too few are free.
     pub fn zeroed_strictly(len_bytes: usize) -> Result<Self, Error> {
         if eal::memory() == Memory::Ordinary {
             return Self::ordinary(len_bytes);
@@ -53,7 +54,8 @@ impl Buffer {
         Ok(Self { base: base.cast(), len_bytes, mapping: None, exposure: OnceLock::new() })
     }
 
-    /// Lets drives reach the buffer until it is dropped. Never call it on a reactor.
+    /// Maps the buffer in the IOMMU until it is dropped. This can block, so never call it on a
+    /// reactor.
     pub fn expose(&self) -> Result<Iova, Error> {
         // SAFETY: the exposure ends before the memory is freed.
         Exposure::once(&self.exposure, unsafe { self.segment() })

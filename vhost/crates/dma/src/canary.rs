@@ -1,8 +1,9 @@
-//! Shows, without a system call, whether a file has ever been truncated.
+//! Detects, without a system call, whether a file has ever been truncated.
 //!
 //! A write to a private mapping of a file makes a private copy of the page. Linux keeps that copy
 //! through writes and hole punches, and drops it only when the file is truncated below the page. It
-//! does so before the file can grow again, and so before a read can find zeroes in place of data.
+//! drops it before the file can grow again, and so before a read can return zeroes in place of
+//! data.
 
 use crate::fault::Guard;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
@@ -24,8 +25,8 @@ unsafe impl Send for Canary {}
 unsafe impl Sync for Canary {}
 
 impl Canary {
-    /// Watches the page that holds a byte of the file. `mark` must not be zero, and nobody who
-    /// writes to the file may be able to guess it.
+    /// Watches the page that contains `offset_bytes`. `mark` must not be zero, and must be
+    /// unguessable for anyone who writes to the file.
     pub fn new(file: BorrowedFd<'_>, offset_bytes: u64, mark: u64) -> io::Result<Self> {
         let page_bytes = rustix::param::page_size();
         let start = offset_bytes - offset_bytes % page_bytes as u64;
@@ -41,7 +42,7 @@ impl Canary {
             let _ = madvise(page, page_bytes, Advice::LinuxDontDump);
             canary.page.write_volatile(mark);
         }
-        // The mark would then be in the guard's replacement page, which no truncation touches.
+        // After a fault the mark is in the guard's replacement page, which truncation never drops.
         if canary.guard.as_ref().is_some_and(Guard::has_faulted) {
             return Err(io::Error::other("the page cannot be read"));
         }

@@ -1,5 +1,5 @@
-//! Starts DPDK's EAL, on hugepages if the host has them. It runs in memory only: no files, no
-//! sockets and no bus scan.
+//! Starts DPDK's Environment Abstraction Layer (EAL), which allocates our hugepage memory. It runs
+//! in memory only, with no files, sockets or bus scan.
 
 use crate::Error;
 use std::ffi::{CString, c_char};
@@ -18,7 +18,8 @@ pub enum Memory {
 pub struct Options {
     /// A core that this process may run on.
     pub main_core: usize,
-    /// Hugepage memory to reserve at start. Giving it makes hugepages a demand.
+    /// Hugepage memory to reserve at start. If it is given, starting fails without enough
+    /// hugepages.
     pub mem_size_mib: Option<u64>,
     pub no_huge: bool,
 }
@@ -30,7 +31,7 @@ pub fn memory() -> Memory {
     MEMORY.get().copied().unwrap_or(Memory::Ordinary)
 }
 
-/// Hugepage memory of any page size that nobody uses or has reserved.
+/// The hugepage memory, of all page sizes, that is neither in use nor reserved.
 pub fn free_hugepages_mib() -> u64 {
     let pools = std::fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten();
     let free_mib = |pool: std::fs::DirEntry| {
@@ -75,7 +76,8 @@ pub fn init(options: Options) -> Result<Memory, Error> {
         (Memory::Hugepages, None | Some(0)) => args += " --in-memory",
         (Memory::Hugepages, Some(mib)) => args += &format!(" --in-memory -m {mib}"),
     }
-    // The EAL pins the thread that starts it, and threads inherit that, so it gets its own.
+    // The EAL pins the thread that starts it, and new threads would inherit that affinity. So it is
+    // started on a thread of its own.
     let start = move || {
         let own = |arg| CString::new(arg).expect("no NUL in the arguments").into_raw();
         let argv: &mut [*mut c_char] = args.split(' ').map(own).collect::<Vec<_>>().leak();
@@ -88,7 +90,8 @@ pub fn init(options: Options) -> Result<Memory, Error> {
     Ok(*MEMORY.get_or_init(|| memory))
 }
 
-/// Keeps the EAL's descriptors, and with them its hugepages, from a program that we start.
+/// Marks all descriptors close-on-exec, so that a program we start does not keep the EAL's
+/// hugepages.
 pub fn close_on_exec() {
     // SAFETY: with this flag nothing is closed now. Kernels before 5.11 refuse the call.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };

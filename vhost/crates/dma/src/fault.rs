@@ -1,5 +1,6 @@
-//! Survives SIGBUS in memory that someone else can take away: a guest's file that shrinks, or the
-//! registers of a drive that is pulled. The missing page is replaced with zeroes and its owner told.
+//! Survives SIGBUS in memory that can disappear: a guest's memory file that is truncated, or the
+//! registers of an unplugged drive. The missing page is replaced with zeroes, and its owner is
+//! told.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -11,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 /// After this many faults the whole range is replaced, since each page costs a kernel mapping.
 const SINGLE_PAGES: usize = 16;
 
-/// Entries are reused and never freed, so the handler walks them with no lock.
+/// One guarded range. Entries are reused and never freed, so the signal handler needs no lock.
 #[derive(Debug, Default)]
 struct Entry {
     /// Zero while the entry is free.
@@ -19,7 +20,7 @@ struct Entry {
     len_bytes: AtomicUsize,
     page_bytes: AtomicUsize,
     faults: AtomicUsize,
-    bell: AtomicI32,
+    eventfd: AtomicI32,
     next: Option<&'static Entry>,
 }
 
@@ -33,10 +34,11 @@ fn first() -> Option<&'static Entry> {
 }
 
 impl Entry {
-    /// Returns whether `address` is this entry's, and can now be touched.
-    fn mend(&self, address: usize) -> bool {
+    /// Replaces the page at `address` if it is in this range. Returns whether it can now be
+    /// accessed.
+    fn replace_page(&self, address: usize) -> bool {
         let (start, len_bytes) = (self.start.load(Acquire), self.len_bytes.load(Acquire));
-        // The second reading shows that the length is not that of a later user of the entry.
+        // `start` is read again to check that the entry was not reused while the length was read.
         if start == 0
             || address.wrapping_sub(start) >= len_bytes
             || self.start.load(Acquire) != start
@@ -50,11 +52,11 @@ impl Entry {
         };
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let (protection, one) = (libc::PROT_READ | libc::PROT_WRITE, 1u64);
-        // SAFETY: the range is in a mapping that the faulting code holds, to which there are only
-        // raw pointers. Both are bare system calls, and the bell is open or -1.
+        // SAFETY: the faulting code keeps the mapping alive, and only raw pointers refer to it.
+        // Both functions are plain system calls, and the eventfd is open or -1.
         unsafe {
             let mapped = libc::mmap(at as *mut c_void, len, protection, flags, -1, 0);
-            libc::write(self.bell.load(Relaxed), (&raw const one).cast(), size_of::<u64>());
+            libc::write(self.eventfd.load(Relaxed), (&raw const one).cast(), size_of::<u64>());
             mapped != libc::MAP_FAILED
         }
     }
@@ -63,11 +65,11 @@ impl Entry {
 extern "C" fn handle(_signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
     // SAFETY: the kernel passes a valid record, and errno is this thread's own.
     let (address, errno) = unsafe { ((*info).si_addr().addr(), *libc::__errno_location()) };
-    let mended =
-        std::iter::successors(first(), |entry| entry.next).any(|entry| entry.mend(address));
+    let is_replaced =
+        std::iter::successors(first(), |entry| entry.next).any(|entry| entry.replace_page(address));
     // SAFETY: the action is the one that was in place before, and deals with the repeated fault.
     unsafe {
-        if let (false, Some(previous)) = (mended, PREVIOUS.get()) {
+        if let (false, Some(previous)) = (is_replaced, PREVIOUS.get()) {
             libc::sigaction(libc::SIGBUS, previous, null_mut());
         }
         *libc::__errno_location() = errno;
@@ -85,11 +87,11 @@ fn install() -> libc::sigaction {
     }
 }
 
-/// Covers one mapping. It must be dropped before the range is unmapped.
+/// Handles SIGBUS in one mapping. It must be dropped before the range is unmapped.
 #[derive(Debug)]
 pub(crate) struct Guard {
     entry: &'static Entry,
-    bell: OnceLock<Arc<OwnedFd>>,
+    eventfd: OnceLock<Arc<OwnedFd>>,
 }
 
 impl Guard {
@@ -102,15 +104,15 @@ impl Guard {
             entry
         });
         entry.faults.store(0, Relaxed);
-        entry.bell.store(-1, Relaxed);
+        entry.eventfd.store(-1, Relaxed);
         entry.page_bytes.store(page_bytes, Relaxed);
         entry.len_bytes.store(len_bytes, Release);
         entry.start.store(start, Release);
-        Self { entry, bell: OnceLock::new() }
+        Self { entry, eventfd: OnceLock::new() }
     }
 
-    pub fn ring_on_fault(&self, bell: Arc<OwnedFd>) {
-        self.entry.bell.store(self.bell.get_or_init(|| bell).as_raw_fd(), Relaxed);
+    pub fn signal_on_fault(&self, eventfd: Arc<OwnedFd>) {
+        self.entry.eventfd.store(self.eventfd.get_or_init(|| eventfd).as_raw_fd(), Relaxed);
     }
 
     pub fn has_faulted(&self) -> bool {

@@ -1,8 +1,8 @@
-//! The one address space that all of this process's drives see. Memory is in it for as long as it
-//! is exposed, and a drive can reach nothing else.
+//! The I/O address space that all of this process's drives share. Memory is *exposed* while it is
+//! mapped there, and a drive can reach nothing else.
 //!
-//! Addresses are handed out from the bottom and are not the host's own, which an IOMMU with 39
-//! address bits could not hold.
+//! I/O virtual addresses (IOVAs) are allocated from the bottom. They differ from host addresses,
+//! which do not fit an IOMMU with 39 address bits.
 
 use crate::vfio::Container;
 use crate::{Error, Segment, segment};
@@ -12,14 +12,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
 const PAGE_BYTES: usize = 4096;
-/// An address keeps its offset within this, so that hugepages stay large in the IOMMU.
+/// An IOVA has the same offset within a 2 MiB page as its host address, so that the IOMMU can use
+/// large pages.
 const LARGE_PAGE_BYTES: u64 = 2 << 20;
-/// Below it lie the interrupt window and what firmware reserves.
+/// The lowest IOVA. The interrupt window and firmware's reserved ranges lie below it.
 const LOWEST: u64 = 4 << 30;
-/// AMD reserves it.
+/// The HyperTransport range, which AMD's IOMMUs reserve.
 const HOLE: Range<u64> = 0xfd_0000_0000..0x100_0000_0000;
 
-/// An address as a drive uses it.
+/// An I/O virtual address, as a drive uses it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Iova(pub u64);
 
@@ -27,7 +28,7 @@ pub struct Iova(pub u64);
 pub(crate) struct Region {
     pub host: Segment,
     pub iova: u64,
-    /// Unlike both addresses, never used twice.
+    /// Identifies the region. Unlike its addresses, it is never reused.
     serial: u64,
 }
 
@@ -42,7 +43,7 @@ impl Region {
 struct Table {
     /// By IOVA: each region that has an address, and whether drives can reach it.
     regions: BTreeMap<u64, (Region, bool)>,
-    /// The reachable ones by host address.
+    /// The reachable regions, sorted by host address.
     published: Option<Arc<[Region]>>,
 }
 
@@ -86,20 +87,20 @@ impl Table {
     }
 }
 
-/// Gives a new container what was exposed before it.
-pub(crate) fn fill(container: &Container) {
+/// Maps the regions that were exposed before the container was opened.
+pub(crate) fn map_exposed_regions(container: &Container) {
     let regions: Vec<_> = TABLE.lock().unwrap().reachable().collect();
     for region in regions.into_iter().filter(|region| container.map(*region).is_err()) {
         TABLE.lock().unwrap().set_reachable(region, false);
     }
 }
 
-/// A range's place in the address space. It must be dropped before the memory is freed.
+/// Keeps a range mapped in the IOMMU. It must be dropped before the memory is freed.
 #[derive(Debug)]
 pub(crate) struct Exposure(Region);
 
 impl Exposure {
-    /// Exposes `host`, which starts on a page, unless `place` shows that it is exposed already.
+    /// Exposes `host`, which must start on a page boundary, unless `place` is already set.
     pub fn once(place: &OnceLock<Self>, host: Segment) -> Result<Iova, Error> {
         if place.get().is_none() {
             let mib = host.len().div_ceil(1 << 20) as u64;
@@ -136,24 +137,25 @@ pub type Listener = dyn Fn() + Send + Sync;
 
 static LISTENERS: Mutex<Vec<Weak<Listener>>> = Mutex::new(Vec::new());
 
-/// Has `listener` called after each withdrawal of memory, until it is dropped. It must not block.
+/// Calls `listener` whenever memory stops being exposed, until the listener is dropped. It must not
+/// block.
 pub fn on_withdrawal(listener: &Arc<Listener>) {
     let mut listeners = LISTENERS.lock().unwrap();
     listeners.retain(|other| other.strong_count() > 0);
     listeners.push(Arc::downgrade(listener));
 }
 
-/// One thread's copy of the table.
+/// One thread's copy of the table of exposed regions, so that translating takes no lock.
 #[derive(Default)]
 pub struct View {
     generation: u64,
     regions: Arc<[Region]>,
-    /// The region of the last translation, which is nearly always that of the next.
+    /// The region of the last translation. The next one nearly always hits it too.
     last: Region,
 }
 
 impl View {
-    /// Call it before each batch: an address that was withdrawn may since be other memory's.
+    /// Call it before each batch, since an IOVA may have been unmapped and reused for other memory.
     #[inline]
     pub fn refresh(&mut self) {
         if GENERATION.load(Ordering::Acquire) != self.generation {
@@ -187,7 +189,7 @@ impl View {
         self.generation
     }
 
-    /// Each region, with a number that no other has had, in the order of their host addresses.
+    /// Each region's unique number and memory, in the order of host addresses.
     pub fn regions(&self) -> impl Iterator<Item = (u64, Segment)> {
         self.regions.iter().map(|region| (region.serial, region.host))
     }

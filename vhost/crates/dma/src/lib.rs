@@ -1,5 +1,5 @@
-//! Memory that devices read and write: the EAL's hugepages, mappings of guest memory, the
-//! scatter lists that point into them, and the IOMMU that lets drives reach them.
+//! Memory that devices read and write. [`Buffer`] and [`Mapping`] own it, [`SegmentRef`] and
+//! [`SegmentMut`] borrow ranges of it, and [`iommu`] lets drives reach it.
 
 mod buffer;
 mod canary;

@@ -21,7 +21,7 @@ pub struct Mapping {
     skip_bytes: usize,
     len_bytes: usize,
     has_hugepages: bool,
-    /// For memory that another can take away.
+    /// Set for memory that can disappear: a peer's file, or a device's registers.
     guard: Option<Guard>,
     exposure: OnceLock<Exposure>,
 }
@@ -41,8 +41,8 @@ impl Mapping {
         Ok(Self { base, mapped_bytes, skip_bytes, len_bytes, has_hugepages, guard, exposure })
     }
 
-    /// The same for memory of which little is used. Where transparent hugepages are always on, one
-    /// touch would otherwise make 2 MiB resident.
+    /// Like [`anonymous`](Self::anonymous), for memory of which little is used. It turns
+    /// transparent hugepages off, since one touch would otherwise make 2 MiB resident.
     pub fn sparse(len_bytes: usize) -> io::Result<Self> {
         let mapping = Self::anonymous(len_bytes)?;
         // SAFETY: the range is the one just mapped, and the advice changes none of its contents.
@@ -50,7 +50,8 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Part of a peer's memory file, at any alignment. No page is touched, so the size is free.
+    /// Maps part of a peer's memory file, at any alignment. No page is touched, so a large size
+    /// costs nothing.
     pub fn shared(fd: BorrowedFd<'_>, offset_bytes: u64, len_bytes: u64) -> io::Result<Self> {
         let stat = fstat(fd)?;
         let end = offset_bytes.checked_add(len_bytes);
@@ -101,8 +102,8 @@ impl Mapping {
         Ok(Self { base, mapped_bytes, skip_bytes, len_bytes, has_hugepages, guard, exposure })
     }
 
-    /// Lets drives reach the mapping until it is dropped. With a drive open this pins every page,
-    /// which takes its time: never call it on a reactor.
+    /// Maps the memory in the IOMMU until it is dropped. While a drive is open this pins every
+    /// page, which is slow, so never call it on a reactor.
     pub fn expose(&self) -> Result<(), Error> {
         // SAFETY: the exposure ends before the range is unmapped.
         let whole = unsafe { Segment::new(self.base.cast(), self.mapped_bytes) };
@@ -114,16 +115,21 @@ impl Mapping {
         self.has_hugepages
     }
 
-    /// Whether a page was found to be gone from the file. It reads as zeroes since.
+    /// Whether an access has hit a page that is gone from the file. That page now reads as zeroes.
     pub fn has_faulted(&self) -> bool {
         self.guard.as_ref().is_some_and(Guard::has_faulted)
     }
 
-    /// Has a non-blocking eventfd signalled when that happens.
-    pub fn ring_on_fault(&self, bell: Arc<OwnedFd>) {
+    /// Signals a non-blocking eventfd whenever such a fault occurs.
+    pub fn signal_on_fault(&self, eventfd: Arc<OwnedFd>) {
         if let Some(guard) = &self.guard {
-            guard.ring_on_fault(bell);
+            guard.signal_on_fault(eventfd);
         }
+    }
+
+    /// To be removed.
+    pub fn ring_on_fault(&self, eventfd: Arc<OwnedFd>) {
+        self.signal_on_fault(eventfd);
     }
 
     pub fn as_ptr(&self) -> *mut u8 {

@@ -1,6 +1,7 @@
 //! Scatter-gather lists: several segments that are treated as one run of bytes.
 
 use crate::segment::{Segment, SegmentMut};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// The parts of a list that cover `len` bytes from `offset`, or as many of them as the list has.
 #[inline]
@@ -34,16 +35,21 @@ pub fn copy_in(list: &[SegmentMut<'_>], offset: usize, from: &[u8]) -> usize {
     })
 }
 
-/// A list of non-empty segments, seen as one run of bytes that can be trimmed at both ends.
+/// A list of non-empty segments, treated as one run of bytes that can be trimmed at both ends.
 #[derive(Debug, Default)]
 pub struct Scatter<'a> {
+    /// The segments are really valid for `'a`. Naming that here would make the type invariant.
     list: &'a mut [SegmentMut<'static>],
     len: usize,
 }
 
 impl<'a> Scatter<'a> {
     #[inline]
-    pub fn new(list: &'a mut [SegmentMut<'static>]) -> Self {
+    pub fn new(list: &'a mut [SegmentMut<'_>]) -> Self {
+        // SAFETY: only the lifetime changes. Segments are lent out for `'a` at most, and each entry
+        // is only ever replaced with a part of itself.
+        let list: &mut [SegmentMut<'static>] =
+            unsafe { std::slice::from_raw_parts_mut(list.as_mut_ptr().cast(), list.len()) };
         let len = list.iter().map(|segment| segment.len()).sum();
         Self { list, len }
     }
@@ -59,13 +65,13 @@ impl<'a> Scatter<'a> {
     }
 
     #[inline]
-    pub fn segments(&self) -> &[SegmentMut<'static>] {
+    pub fn segments(&self) -> &[SegmentMut<'a>] {
         self.list
     }
 
     /// Removes up to `max` bytes from the front, as far as they are contiguous.
     #[inline]
-    pub fn pop_front(&mut self, max: usize) -> Option<SegmentMut<'static>> {
+    pub fn pop_front(&mut self, max: usize) -> Option<SegmentMut<'a>> {
         let first = self.list.first_mut()?;
         let (taken, rest) = first.split_at(max.min(first.len()));
         if rest.is_empty() {
@@ -79,7 +85,7 @@ impl<'a> Scatter<'a> {
 
     /// Removes up to `max` bytes from the back, as far as they are contiguous.
     #[inline]
-    pub fn pop_back(&mut self, max: usize) -> Option<SegmentMut<'static>> {
+    pub fn pop_back(&mut self, max: usize) -> Option<SegmentMut<'a>> {
         let last = self.list.last_mut()?;
         let (rest, taken) = last.split_at(last.len().saturating_sub(max));
         if rest.is_empty() {
@@ -92,32 +98,32 @@ impl<'a> Scatter<'a> {
         Some(taken)
     }
 
-    /// Removes the first `N` bytes and returns a copy, or `None` if there are fewer.
+    /// Removes a `T` from the front and returns a copy of it, or `None` if too few bytes are left.
     #[inline]
-    pub fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        if self.len < N {
+    pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
+        if self.len < size_of::<T>() {
             return None;
         }
-        let first = self.pop_front(N)?;
-        if first.len() != N {
-            return Some(self.take_fragmented(first));
+        let first = self.pop_front(size_of::<T>())?;
+        let mut value = T::new_zeroed();
+        if first.len() == size_of::<T>() {
+            first.read(value.as_mut_bytes());
+        } else {
+            self.take_fragmented(first, value.as_mut_bytes());
         }
-        let mut bytes = [0; N];
-        first.read(&mut bytes);
-        Some(bytes)
+        Some(value)
     }
 
     #[cold]
-    fn take_fragmented<const N: usize>(&mut self, first: SegmentMut<'_>) -> [u8; N] {
-        let mut bytes = [0; N];
+    fn take_fragmented(&mut self, first: SegmentMut<'a>, bytes: &mut [u8]) {
         let (mut part, mut done) = (first, 0);
         loop {
             part.read(&mut bytes[done..done + part.len()]);
             done += part.len();
-            if done == N {
-                return bytes;
+            if done == bytes.len() {
+                return;
             }
-            part = self.pop_front(N - done).expect("the length was checked");
+            part = self.pop_front(bytes.len() - done).expect("the length was checked");
         }
     }
 
@@ -147,13 +153,12 @@ mod tests {
         ) {
             let mut memory: Vec<u8> = (0..lens.iter().sum::<usize>() as u8).collect();
             let flat = memory.clone();
-            // SAFETY: `memory` lives to the end of the test.
-            let mut rest = unsafe { SegmentMut::new(memory.as_mut_ptr(), memory.len()) };
+            let mut rest = SegmentMut::from(&mut memory[..]);
             let cut = |&len| { let (part, tail) = rest.split_at(len); rest = tail; part };
             let mut list: Vec<_> = lens.iter().map(cut).collect();
             let mut scatter = Scatter::new(&mut list);
 
-            let header = scatter.take::<16>();
+            let header = scatter.take::<[u8; 16]>();
             prop_assert_eq!(header.as_ref().map(|bytes| &bytes[..]), flat.get(..16));
             let body = &flat[if header.is_some() { 16 } else { 0 }..];
             let body = &body[..keep.min(body.len())];

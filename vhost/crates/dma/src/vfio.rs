@@ -1,5 +1,5 @@
-//! A PCI function in this process's hands, through VFIO. All share one container, and so the
-//! address space of [`iommu`](crate::iommu).
+//! Drives a PCI function from this process through VFIO. All functions share one container, and so
+//! the address space of [`iommu`](crate::iommu).
 
 use crate::Mapping;
 use crate::iommu::{self, CONTAINER, Region};
@@ -24,8 +24,8 @@ const DEVICE_RESET: u32 = 11;
 const IOMMU_MAP_DMA: u32 = 13;
 const IOMMU_UNMAP_DMA: u32 = 14;
 
-/// The kernel holds the process's memory map while it pins, so a large guest goes in pieces and
-/// other threads get their turn between them.
+/// The kernel locks the process's memory map while it pins pages. So a large guest is mapped in
+/// pieces of this size, and other threads can run in between.
 const PIECE_BYTES: usize = 128 << 20;
 
 const PCI_COMMAND: u64 = 4;
@@ -61,7 +61,7 @@ fn failed(what: &'static str) -> impl Fn(io::Error) -> Error {
 /// `argument` must be what the kernel expects for that request.
 unsafe fn ioctl<T>(file: &File, request: u32, argument: *const T) -> io::Result<i32> {
     let request = u32::from(VFIO_TYPE) << 8 | (VFIO_BASE + request);
-    // SAFETY: the caller answers for the argument.
+    // SAFETY: the caller guarantees that the argument fits the request.
     match unsafe { libc::ioctl(file.as_raw_fd(), request.into(), argument) } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result),
@@ -74,7 +74,7 @@ fn open(path: &str) -> io::Result<File> {
 
 pub(crate) struct Container {
     file: File,
-    /// By number: each open group, and the addresses of its open devices.
+    /// The open IOMMU groups by number, each with the PCI addresses of its open devices.
     groups: HashMap<String, (File, Vec<String>)>,
 }
 
@@ -88,7 +88,8 @@ impl Container {
                 iova: region.iova + done as u64,
                 size: PIECE_BYTES.min(region.host.len() - done) as u64,
             };
-            // SAFETY: it is the request's structure. The memory's owner has asked for this.
+            // SAFETY: the argument is the structure that this ioctl takes, and the memory's owner
+            // has asked for it to be exposed.
             if let Err(error) = unsafe { ioctl(&self.file, IOMMU_MAP_DMA, &raw const map) } {
                 self.unmap(region);
                 return Err(error);
@@ -104,7 +105,8 @@ impl Container {
             size: region.host.len() as u64,
             ..Default::default()
         };
-        // SAFETY: it is the request's structure. It fails only for a range that was never mapped.
+        // SAFETY: the argument is the structure that this ioctl takes. It fails only for a
+        // range that was never mapped.
         let _ = unsafe { ioctl(&self.file, IOMMU_UNMAP_DMA, &raw mut unmap) };
     }
 
@@ -114,7 +116,7 @@ impl Container {
             let group = open(&format!("/dev/vfio/{number}")).map_err(failed("open its group"))?;
             let (mut status, fd) =
                 (vfio_group_status { argsz: 8, flags: 0 }, self.file.as_raw_fd());
-            // SAFETY: it is the request's structure.
+            // SAFETY: the argument is the structure that this ioctl takes.
             unsafe { ioctl(&group, GROUP_GET_STATUS, &raw mut status) }
                 .map_err(failed("read its group"))?;
             if status.flags & VFIO_GROUP_FLAGS_VIABLE == 0 {
@@ -129,7 +131,7 @@ impl Container {
             let kind = std::ptr::without_provenance::<()>(VFIO_TYPE1v2_IOMMU as usize);
             // SAFETY: the request takes a plain number.
             unsafe { ioctl(&self.file, SET_IOMMU, kind) }.map_err(failed("set the IOMMU up"))?;
-            iommu::fill(self);
+            iommu::map_exposed_regions(self);
         }
         let (group, devices) = self.groups.get_mut(number).expect("it has joined");
         if devices.iter().any(|open| open == address) {
@@ -153,7 +155,7 @@ fn prune(container: &mut Option<Container>) {
     });
 }
 
-/// Takes a device's address off the container's list.
+/// Removes a device from the container's list when it is dropped.
 struct Membership(String);
 
 impl Drop for Membership {
@@ -170,7 +172,7 @@ pub fn sysfs(address: &str) -> PathBuf {
     PathBuf::from("/sys/bus/pci/devices").join(address)
 }
 
-/// When it is dropped the kernel stops the function's DMA.
+/// An open PCI function. When it is dropped, the kernel stops its DMA.
 pub struct Device {
     registers: Mapping,
     file: File,
@@ -228,7 +230,8 @@ impl Device {
         let others = u16::from_le_bytes(bytes) & !COMMAND_BUS_MASTER | COMMAND_MEMORY_NO_INTX;
         let command = others | if on { COMMAND_BUS_MASTER } else { 0 };
         self.file.write_all_at(&command.to_le_bytes(), offset)?;
-        // The reply to a read pushes the function's earlier writes ahead of it.
+        // A read completion flushes the function's earlier posted writes, so none arrives after
+        // this.
         self.file.read_exact_at(&mut bytes, offset)
     }
 }
@@ -238,7 +241,7 @@ fn set_up(file: &File, unplugged: BorrowedFd<'_>) -> io::Result<(Mapping, u64)> 
     let region = |index| {
         let argsz = size_of::<vfio_region_info>() as u32;
         let mut info = vfio_region_info { argsz, index, ..Default::default() };
-        // SAFETY: it is the request's structure.
+        // SAFETY: the argument is the structure that this ioctl takes.
         unsafe { ioctl(file, DEVICE_GET_REGION_INFO, &raw mut info) }.map(|_| info)
     };
     // A `vfio_irq_set` for one vector, and its descriptor.

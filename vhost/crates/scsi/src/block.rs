@@ -1,21 +1,76 @@
-//! The commands that name blocks (SBC-3, clause 5). Every range leaves here within the disk.
+//! The commands that address blocks (SBC-3, clause 5). Every [`Range`] that this module returns has
+//! been checked to lie within the disk.
 
-use crate::task::{Expected, Steps};
-use crate::{Action, Cdb, DataOut, Disk, Pass, Range, Reply, Request, Sense, field, opcode};
+use crate::cdb::{Cdb10, Cdb16};
+use crate::task::{Expected, Operation};
+use crate::wire::{U16, U32, U64, u24, wire_structs, zeroed};
+use crate::{Action, Cdb, DataOut, Disk, Permissions, Range, Reply, Request, Sense, opcode};
 
+/// RDPROTECT, WRPROTECT or VRPROTECT. The disk has no protection information.
 const PROTECT: u8 = 0xe0;
 const FUA: u8 = 0x08;
+/// The operation code of each WRITE is that of its READ with this bit set.
+const WRITE_BIT: u8 = 0x02;
 /// The most that one command reads, writes or verifies. Any 10-byte command fits.
 pub(crate) const MAX_TRANSFER_BLOCKS: u64 = 1 << 16;
 
-/// The address and length of a 10-, 12- or 16-byte command.
-#[inline]
-pub(crate) fn extent(cdb: &Cdb) -> (u64, u64) {
-    match cdb[0] >> 5 {
-        4 => (field::<8>(cdb, 2), field::<4>(cdb, 10)),
-        5 => (field::<4>(cdb, 2), field::<4>(cdb, 6)),
-        _ => (field::<4>(cdb, 2), field::<2>(cdb, 7)),
+wire_structs! {
+    struct ReadWrite6Cdb {
+        opcode: u8,
+        /// The top three bits are reserved.
+        lba: [u8; 3],
+        /// Zero means 256.
+        length: u8,
     }
+
+    struct CompareAndWriteCdb {
+        opcode: u8,
+        flags: u8,
+        lba: U64,
+        reserved: [u8; 3],
+        blocks: u8,
+    }
+
+    struct ReadDefectData10Cdb {
+        opcode: u8,
+        reserved_1: u8,
+        lists_and_format: u8,
+        reserved_3: [u8; 4],
+        allocation_length: U16,
+    }
+
+    struct ReadDefectData12Cdb {
+        opcode: u8,
+        lists_and_format: u8,
+        address_descriptor_index: U32,
+        allocation_length: U32,
+    }
+
+    struct DefectListHeader {
+        reserved: u8,
+        lists_and_format: u8,
+        /// The list's length in the 10-byte command. The 12-byte one has four more bytes for it.
+        length: U16,
+    }
+
+    struct ReadCapacity10Data {
+        last_lba: U32,
+        block_bytes: U32,
+    }
+
+    struct ReadCapacity16Data {
+        last_lba: U64,
+        block_bytes: U32,
+        protection: u8,
+        exponents: u8,
+        provisioning_and_lowest_aligned_lba: U16,
+        reserved: [u8; 16],
+    }
+}
+
+/// The BYTCHK field of VERIFY and of WRITE AND VERIFY.
+fn byte_check(cdb: &Cdb) -> u8 {
+    cdb.flags >> 1 & 0x03
 }
 
 impl Disk {
@@ -27,9 +82,9 @@ impl Disk {
         Ok(Range { lba, blocks: blocks as u32 })
     }
 
-    /// The range of a command that moves its blocks, and has these `flags`.
+    /// Checks the range and the flags of a command that transfers its blocks.
     #[inline]
-    fn moved(&self, extent: (u64, u64), flags: u8) -> Result<Range, Sense> {
+    fn transfer_range(&self, extent: (u64, u64), flags: u8) -> Result<Range, Sense> {
         let range = self.range(extent)?;
         if flags & PROTECT != 0 || extent.1 > MAX_TRANSFER_BLOCKS {
             return Err(Sense::INVALID_FIELD_IN_CDB);
@@ -43,16 +98,16 @@ impl Disk {
         if matches { Ok(()) } else { Err(Sense::INVALID_FIELD_IN_CDB) }
     }
 
-    /// Decodes a good READ, WRITE or SYNCHRONIZE CACHE that `pass` allows, with no look at the
-    /// unit. Anything else is left for [`execute`](Self::execute).
+    /// Decodes a valid READ, WRITE or SYNCHRONIZE CACHE that `permissions` allows, without access to the
+    /// [`Unit`](crate::Unit). Any other command gives `None`, and needs [`execute`](Self::execute).
     #[inline]
-    pub fn execute_quickly(&self, pass: Pass, cdb: &Cdb) -> Option<Request> {
-        match self.transfer(cdb, pass.write_through) {
-            Some(Ok(request @ Request::Read(_))) if pass.read => Some(request),
-            Some(Ok(request @ Request::Write { .. })) if pass.write => Some(request),
-            None if pass.write
+    pub fn decode_permitted_io(&self, permissions: Permissions, cdb: &Cdb) -> Option<Request> {
+        match self.transfer(cdb, permissions.write_through) {
+            Some(Ok(request @ Request::Read(_))) if permissions.read => Some(request),
+            Some(Ok(request @ Request::Write { .. })) if permissions.write => Some(request),
+            None if permissions.write
                 && matches!(
-                    cdb[0],
+                    cdb.opcode,
                     opcode::SYNCHRONIZE_CACHE_10 | opcode::SYNCHRONIZE_CACHE_16
                 ) =>
             {
@@ -62,80 +117,81 @@ impl Disk {
         }
     }
 
-    /// The same for a READ or else a WRITE of 10 or 16 bytes, given as two little-endian words.
-    /// Returns its range and whether it must be durable. It has no branch on the direction.
+    /// The fast path of [`decode_permitted_io`](Self::decode_permitted_io), for a READ (if `is_read`) or
+    /// a WRITE of 10 or 16 bytes. Returns its range and whether it must be durable. It does not
+    /// branch on the direction, which a mix of reads and writes makes unpredictable.
     #[inline(always)]
-    pub fn plain_transfer(
+    pub fn decode_simple_transfer(
         &self,
-        pass: Pass,
-        cdb: [u64; 2],
+        permissions: Permissions,
+        cdb: &Cdb,
         is_read: bool,
     ) -> Option<(Range, bool)> {
-        let (high, low) = (cdb[0].swap_bytes(), cdb[1].swap_bytes());
-        let (code, flags) = (cdb[0] as u8, (cdb[0] >> 8) as u8);
-        let extent = match code ^ u8::from(!is_read) << 1 {
-            opcode::READ_10 => (high << 16 >> 32, (high & 0xff) << 8 | low >> 56),
-            opcode::READ_16 => (high << 16 | low >> 48, low << 16 >> 32),
+        let flags = cdb.flags;
+        let extent = match cdb.opcode ^ (u8::from(!is_read) * WRITE_BIT) {
+            opcode::READ_10 => cdb.parse::<Cdb10>().lba_and_length(),
+            opcode::READ_16 => cdb.parse::<Cdb16>().lba_and_length(),
             _ => return None,
         };
-        let is_allowed = std::hint::select_unpredictable(is_read, pass.read, pass.write);
-        let range = self.moved(extent, flags).ok().filter(|_| is_allowed)?;
-        Some((range, !is_read & (pass.write_through | (flags & FUA != 0))))
+        let is_allowed =
+            std::hint::select_unpredictable(is_read, permissions.read, permissions.write);
+        let range = self.transfer_range(extent, flags).ok().filter(|_| is_allowed)?;
+        Some((range, !is_read & (permissions.write_through | (flags & FUA != 0))))
     }
 
     /// Decodes a READ or WRITE, or returns `None` for any other command.
     #[inline]
     pub(crate) fn transfer(&self, cdb: &Cdb, durable: bool) -> Option<Result<Request, Sense>> {
-        let (extent, flags) = match cdb[0] {
+        let (extent, flags) = match cdb.opcode {
             opcode::READ_10 | opcode::WRITE_10 => {
-                ((field::<4>(cdb, 2), field::<2>(cdb, 7)), cdb[1])
+                (cdb.parse::<Cdb10>().lba_and_length(), cdb.flags)
             }
             opcode::READ_16 | opcode::WRITE_16 | opcode::READ_12 | opcode::WRITE_12 => {
-                (extent(cdb), cdb[1])
+                (cdb.lba_and_length(), cdb.flags)
             }
             opcode::READ_6 | opcode::WRITE_6 => {
-                let blocks = if cdb[4] == 0 { 256 } else { cdb[4].into() };
-                ((field::<3>(cdb, 1) & 0x1f_ffff, blocks), 0)
+                let ReadWrite6Cdb { lba, length, .. } = cdb.parse();
+                let blocks = if length == 0 { 256 } else { length.into() };
+                (((u24(lba) & 0x1f_ffff).into(), blocks), 0)
             }
             _ => return None,
         };
-        // Each WRITE's code is its READ's with this bit set.
-        Some(self.moved(extent, flags).map(|range| match cdb[0] & 0x02 {
+        Some(self.transfer_range(extent, flags).map(|range| match cdb.opcode & WRITE_BIT {
             0 => Request::Read(range),
             _ => Request::Write { range, durable: durable || flags & FUA != 0 },
         }))
     }
 
     pub(crate) fn sync(&self, cdb: &Cdb) -> Result<Request, Sense> {
-        self.range(extent(cdb)).map(|_| Request::Flush)
+        self.range(cdb.lba_and_length()).map(|_| Request::Flush)
     }
 
-    /// There is no read cache, and GOOD is the status for blocks that do not fit in it.
+    /// There is no read cache, and SBC-3 prescribes GOOD when the blocks do not fit in the cache.
     pub(crate) fn pre_fetch(&self, cdb: &Cdb) -> Result<(), Sense> {
-        self.range(extent(cdb)).map(drop)
+        self.range(cdb.lba_and_length()).map(drop)
     }
 
     pub(crate) fn verify(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
-        let range = self.moved(extent(cdb), cdb[1])?;
-        let expected = match cdb[1] >> 1 & 0x03 {
+        let range = self.transfer_range(cdb.lba_and_length(), cdb.flags)?;
+        let expected = match byte_check(cdb) {
             2 => return Err(Sense::INVALID_FIELD_IN_CDB),
             _ if range.blocks == 0 => return Ok(Action::Done),
             0 => Expected::Anything,
             1 => self.check_sent(data, range.blocks).map(|()| Expected::Sent)?,
             _ => self.check_sent(data, 1).map(|()| Expected::Repeated)?,
         };
-        Ok(self.task(Steps::Verify(range, expected)))
+        Ok(self.task(Operation::Verify(range, expected)))
     }
 
     pub(crate) fn write_and_verify(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
-        let range = self.moved(extent(cdb), cdb[1])?;
-        let expected = match cdb[1] >> 1 & 0x03 {
+        let range = self.transfer_range(cdb.lba_and_length(), cdb.flags)?;
+        let expected = match byte_check(cdb) {
             0 => Expected::Anything,
             1 => Expected::Sent,
             _ => return Err(Sense::INVALID_FIELD_IN_CDB),
         };
         self.check_sent(data, range.blocks)?;
-        Ok(self.task(Steps::WriteAndVerify(range, expected)))
+        Ok(self.task(Operation::WriteAndVerify(range, expected)))
     }
 
     pub(crate) fn compare_and_write(
@@ -144,9 +200,11 @@ impl Disk {
         data: &dyn DataOut,
         durable: bool,
     ) -> Result<Action, Sense> {
-        let range = self.moved((field::<8>(cdb, 2), cdb[13].into()), cdb[1])?;
+        let CompareAndWriteCdb { lba, blocks, .. } = cdb.parse();
+        let range = self.transfer_range((lba.get(), blocks.into()), cdb.flags)?;
         self.check_sent(data, 2 * range.blocks)?;
-        Ok(self.task(Steps::CompareAndWrite { range, durable: durable || cdb[1] & FUA != 0 }))
+        Ok(self
+            .task(Operation::CompareAndWrite { range, durable: durable || cdb.flags & FUA != 0 }))
     }
 
     pub(crate) fn or_write(
@@ -155,33 +213,40 @@ impl Disk {
         data: &dyn DataOut,
         durable: bool,
     ) -> Result<Action, Sense> {
-        let range = self.moved(extent(cdb), cdb[1])?;
+        let range = self.transfer_range(cdb.lba_and_length(), cdb.flags)?;
         self.check_sent(data, range.blocks)?;
-        Ok(self.task(Steps::OrWrite { range, durable: durable || cdb[1] & FUA != 0 }))
+        Ok(self.task(Operation::OrWrite { range, durable: durable || cdb.flags & FUA != 0 }))
     }
 
     pub(crate) fn read_capacity_10(&self, reply: &mut Reply) {
-        reply.put_be::<4>((self.size_blocks - 1).min(u32::MAX.into()));
-        reply.put_be::<4>(self.block_bytes.into());
+        // All ones tells the initiator to use READ CAPACITY (16).
+        let last_lba = u32::try_from(self.size_blocks - 1).unwrap_or(u32::MAX).into();
+        reply.put(&ReadCapacity10Data { last_lba, block_bytes: self.block_bytes.into() });
     }
 
     pub(crate) fn read_capacity_16(&self, cdb: &Cdb, reply: &mut Reply) {
-        const LBPME: u8 = 0x80;
-        reply.put_be::<8>(self.size_blocks - 1);
-        reply.put_be::<4>(self.block_bytes.into());
-        reply.put(&[0, 0, LBPME]);
-        reply.pad_to(32);
-        reply.limit(field::<4>(cdb, 10));
+        const LBPME: u16 = 0x8000;
+        reply.put(&ReadCapacity16Data {
+            last_lba: (self.size_blocks - 1).into(),
+            block_bytes: self.block_bytes.into(),
+            provisioning_and_lowest_aligned_lba: LBPME.into(),
+            ..zeroed()
+        });
+        reply.limit(cdb.parse::<Cdb16>().length);
     }
 }
 
-/// READ DEFECT DATA: whichever lists are asked for are empty.
+/// READ DEFECT DATA. The requested lists are always empty.
 pub(crate) fn defects(cdb: &Cdb, reply: &mut Reply) {
-    if cdb[0] == opcode::READ_DEFECT_DATA_10 {
-        reply.put(&[0, cdb[2] & 0x1f, 0, 0]);
-        reply.limit(field::<2>(cdb, 7));
+    let header = |asked: u8| DefectListHeader { lists_and_format: asked & 0x1f, ..zeroed() };
+    if cdb.opcode == opcode::READ_DEFECT_DATA_10 {
+        let cdb: ReadDefectData10Cdb = cdb.parse();
+        reply.put(&header(cdb.lists_and_format));
+        reply.limit(cdb.allocation_length);
     } else {
-        reply.put(&[0, cdb[1] & 0x1f, 0, 0, 0, 0, 0, 0]);
-        reply.limit(field::<4>(cdb, 6));
+        let cdb: ReadDefectData12Cdb = cdb.parse();
+        reply.put(&header(cdb.lists_and_format));
+        reply.put(&U32::ZERO);
+        reply.limit(cdb.allocation_length);
     }
 }

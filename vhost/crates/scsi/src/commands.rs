@@ -1,38 +1,66 @@
-//! The one list of commands. It says which exist, what a reservation does to each, and what
-//! REPORT SUPPORTED OPERATION CODES tells of them.
+//! The table of supported commands. For each, it gives the operation code, how reservations affect
+//! it, and the CDB usage data that REPORT SUPPORTED OPERATION CODES returns.
 
-use crate::{Cdb, Disk, Reply, Sense, field};
+use crate::wire::wire_structs;
+use crate::{Cdb, Disk, Sense};
 
 pub(crate) const GET_LBA_STATUS: u8 = 0x12;
 const READ_CAPACITY_16: u8 = 0x10;
 const REPORT_OPERATION_CODES: u8 = 0x0c;
-const REPORT_TASK_FUNCTIONS: u8 = 0x0d;
+pub(crate) const REPORT_TASK_FUNCTIONS: u8 = 0x0d;
 
-/// What keeps a command from an initiator (SPC-4, 5.13.1, and SBC-3, 4.17).
+wire_structs! {
+    pub(crate) struct StartStopUnitCdb {
+        opcode: u8,
+        immed: u8,
+        reserved: u8,
+        power_condition_modifier: u8,
+        power_condition_and_flags: u8,
+    }
+
+    struct PreventAllowCdb {
+        opcode: u8,
+        reserved: [u8; 3],
+        prevent: u8,
+    }
+}
+
+impl StartStopUnitCdb {
+    pub fn starts(self) -> bool {
+        self.power_condition_and_flags & 0x01 != 0
+    }
+
+    fn has_power_condition(self) -> bool {
+        self.power_condition_and_flags & 0xf0 != 0
+    }
+}
+
+/// The conditions that block a command (SPC-4, 5.13.1, and SBC-3, 4.17).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Class {
-    /// Nothing, not even a unit attention.
+    /// Never blocked, not even by a unit attention.
     Identify,
-    /// No reservation.
+    /// Not blocked by any reservation.
     Free,
-    /// Another's RESERVE, but no persistent reservation.
+    /// Blocked by another initiator's RESERVE, but not by a persistent reservation.
     Probe,
-    /// Also an exclusive-access reservation.
+    /// Blocked by another initiator's RESERVE or exclusive-access reservation.
     Read,
-    /// Any reservation.
+    /// Blocked by any reservation that excludes the initiator.
     Control,
-    /// Any reservation, and write protection.
+    /// Blocked by any reservation that excludes the initiator, and by write protection.
     Write,
-    /// Its own rules.
+    /// A reservation command, which has rules of its own.
     Reservation,
 }
 
 pub(crate) struct Command {
-    opcode: u8,
-    action: Option<u8>,
+    pub opcode: u8,
+    pub action: Option<u8>,
     pub class: Class,
-    /// The bits that count in each byte between the operation code and the control byte.
-    usage: &'static [u8],
+    /// The bits that the target looks at, in each byte between the operation code and the control
+    /// byte.
+    pub usage: &'static [u8],
 }
 
 macro_rules! commands {
@@ -50,6 +78,7 @@ macro_rules! commands {
     };
 }
 
+/// A byte of which every bit is used.
 const X: u8 = 0xff;
 const DPO_FUA: u8 = 0x18;
 
@@ -116,8 +145,8 @@ commands! {
 }
 
 impl Command {
-    fn cdb_bytes(&self) -> u64 {
-        self.usage.len() as u64 + 2
+    pub fn cdb_bytes(&self) -> u16 {
+        self.usage.len() as u16 + 2
     }
 
     fn is_change(&self) -> bool {
@@ -127,91 +156,32 @@ impl Command {
 }
 
 impl Disk {
-    /// The commands that this disk has, by operation code.
-    fn commands(&self) -> impl Iterator<Item = &'static [Command]> {
+    /// The commands that this disk supports, grouped by operation code.
+    pub(crate) fn commands(&self) -> impl Iterator<Item = &'static [Command]> {
         COMMANDS.iter().copied().filter(|family| self.changeable || !family[0].is_change())
     }
 
-    fn family(&self, opcode: u8) -> Option<&'static [Command]> {
+    pub(crate) fn family(&self, opcode: u8) -> Option<&'static [Command]> {
         self.commands().find(|family| family[0].opcode == opcode)
     }
 
     /// Fails for a command that the disk does not have.
     pub(crate) fn classify(&self, cdb: &Cdb) -> Result<Class, Sense> {
-        let family = self.family(cdb[0]).ok_or(Sense::INVALID_OPCODE)?;
-        let found = family.iter().find(|it| it.action.is_none_or(|action| action == cdb[1] & 0x1f));
+        let family = self.family(cdb.opcode).ok_or(Sense::INVALID_OPCODE)?;
+        let found =
+            family.iter().find(|it| it.action.is_none_or(|action| action == cdb.service_action()));
         let command = found.ok_or(Sense::INVALID_FIELD_IN_CDB)?;
-        Ok(match (cdb[0], command.action) {
+        let (start_stop, removal): (StartStopUnitCdb, PreventAllowCdb) = (cdb.parse(), cdb.parse());
+        Ok(match (cdb.opcode, command.action) {
             (opcode::SERVICE_ACTION_IN_16, Some(READ_CAPACITY_16)) => Class::Free,
-            // Starting the disk and allowing removal harm nobody.
-            (opcode::START_STOP_UNIT, _) if cdb[4] & 0xf1 == 1 => Class::Free,
-            (opcode::PREVENT_ALLOW_MEDIUM_REMOVAL, _) if cdb[4] & 0x03 == 0 => Class::Free,
+            // Starting the disk and allowing removal cannot harm the holder of a reservation.
+            (opcode::START_STOP_UNIT, _)
+                if start_stop.starts() && !start_stop.has_power_condition() =>
+            {
+                Class::Free
+            }
+            (opcode::PREVENT_ALLOW_MEDIUM_REMOVAL, _) if removal.prevent & 0x03 == 0 => Class::Free,
             _ => command.class,
         })
-    }
-
-    /// MAINTENANCE IN (SPC-4, 6.35 and 6.36).
-    pub(crate) fn report_supported(&self, cdb: &Cdb, reply: &mut Reply) -> Result<(), Sense> {
-        // RCTD, or for task functions REPD.
-        let timeouts = cdb[2] & 0x80 != 0;
-        match (cdb[1] & 0x1f, cdb[2] & 0x07) {
-            (REPORT_TASK_FUNCTIONS, _) => {
-                // All but CLEAR ACA, and the query for attentions that virtio lacks.
-                reply.put(&[0xdc, 0x03, 0, 0]);
-                reply.pad_to(if timeouts { 16 } else { 4 });
-                reply.set_length::<1>(3);
-            }
-            (_, 0) => self.report_all(timeouts, reply),
-            (_, options) => self.report_one(cdb, options, timeouts, reply)?,
-        }
-        reply.limit(field::<4>(cdb, 6));
-        Ok(())
-    }
-
-    fn report_all(&self, timeouts: bool, reply: &mut Reply) {
-        reply.pad_to(4);
-        for command in self.commands().flatten() {
-            let flags = u8::from(timeouts) << 1 | u8::from(command.action.is_some());
-            reply.put(&[command.opcode, 0, 0, command.action.unwrap_or(0), 0, flags]);
-            reply.put_be::<2>(command.cdb_bytes());
-            put_timeouts(timeouts, reply);
-        }
-        reply.set_length::<4>(0);
-    }
-
-    fn report_one(
-        &self,
-        cdb: &Cdb,
-        options: u8,
-        timeouts: bool,
-        reply: &mut Reply,
-    ) -> Result<(), Sense> {
-        const UNSUPPORTED: u8 = 1;
-        const SUPPORTED: u8 = 3;
-        let family = self.family(cdb[3]).unwrap_or_default();
-        let has_actions = family.first().map(|command| command.action.is_some());
-        if matches!((options, has_actions), (1, Some(true)) | (2, Some(false)) | (4.., _)) {
-            return Err(Sense::INVALID_FIELD_IN_CDB.at_byte(2));
-        }
-        let action = if options == 1 { 0 } else { field::<2>(cdb, 4) };
-        match family.iter().find(|command| u64::from(command.action.unwrap_or(0)) == action) {
-            None => reply.put(&[0, UNSUPPORTED, 0, 0]),
-            Some(command) => {
-                reply.put(&[0, u8::from(timeouts) << 7 | SUPPORTED]);
-                reply.put_be::<2>(command.cdb_bytes());
-                reply.put(&[command.opcode, command.usage[0] | command.action.unwrap_or(0)]);
-                reply.put(&command.usage[1..]);
-                reply.put(&[0]);
-                put_timeouts(timeouts, reply);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// A descriptor that recommends no time-out, since that depends on the bdev.
-fn put_timeouts(wanted: bool, reply: &mut Reply) {
-    if wanted {
-        reply.put(&[0, 10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
     }
 }

@@ -1,14 +1,17 @@
-//! The SCSI commands of a disk (SPC-4 and SBC-3), apart from any transport or device: a command
-//! goes in, and out comes a reply, a checked [`Action`], or a [`Failure`].
+//! The SCSI commands of a disk (SPC-4 and SBC-3), independent of any transport or device. A command
+//! goes in, and the result is a [`Reply`], a checked [`Action`] for the caller to carry out, or a
+//! [`Failure`].
 //!
-//! A [`Disk`] is what one initiator sees and never changes. A [`Unit`] is the state that commands
-//! change, and that all initiators of the disk share.
+//! A [`Disk`] is the fixed description that one initiator sees. A [`Unit`] is the logical unit's
+//! changing state, such as reservations, which all initiators of the disk share.
 
 #![forbid(unsafe_code)]
 
 mod block;
+mod cdb;
 mod commands;
 mod inquiry;
+mod maintenance;
 mod mode;
 mod provisioning;
 mod reply;
@@ -16,17 +19,26 @@ mod reservation;
 mod sense;
 mod task;
 mod unit;
+mod wire;
 
+pub use cdb::{CDB_BYTES, Cdb};
 pub use reply::Reply;
 pub use reservation::MAX_REGISTRATIONS;
 pub use sense::{Failure, Sense};
 pub use task::{Medium, Task};
-pub use unit::{Attention, Change, Pass, Unit};
+pub use unit::{Attention, Change, Permissions, StateError, Unit};
 
-use commands::opcode;
+use commands::{StartStopUnitCdb, opcode};
+use wire::{U16, wire_structs};
 
-pub const CDB_BYTES: usize = 16;
-pub type Cdb = [u8; CDB_BYTES];
+wire_structs! {
+    struct SendDiagnosticCdb {
+        opcode: u8,
+        flags: u8,
+        reserved: u8,
+        parameter_list_length: U16,
+    }
+}
 
 /// A logical unit, as one initiator sees it.
 #[derive(Debug, Clone)]
@@ -35,10 +47,10 @@ pub struct Disk {
     pub block_bytes: u32,
     /// At least one.
     pub size_blocks: u64,
-    /// The unit in which an unmap gives space back, or 0 if that is no more than a page.
+    /// The unit in which an unmap frees space, or 0 if that is a page or less.
     pub unmap_granularity_bytes: u32,
     pub read_only: bool,
-    /// Whether it has reservations and MODE SELECT.
+    /// Whether the disk supports the commands that change a [`Unit`]: reservations and MODE SELECT.
     pub changeable: bool,
     /// Printable ASCII, at most 20 bytes.
     pub serial: String,
@@ -66,12 +78,12 @@ pub enum Request {
 /// What is left to do for a command.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
-    /// Nothing, and the [`Reply`] has any data for the initiator.
+    /// The command is done, and the [`Reply`] holds any data for the initiator.
     Done,
     Request(Request),
-    /// Several steps, for [`Task::run`].
+    /// The command takes several steps. Pass it to [`Task::run`].
     Task(Task),
-    /// For [`Unit::apply`], once no command of any initiator is under way.
+    /// The command changes the unit. Pass it to [`Unit::apply`] once no other command is in flight.
     Change(Change),
 }
 
@@ -96,21 +108,13 @@ impl DataOut for Vec<u8> {
     }
 }
 
-/// The big-endian field of `N` bytes at `offset`.
-#[inline]
-fn field<const N: usize>(bytes: &[u8], offset: usize) -> u64 {
-    let mut wide = [0; 8];
-    wide[8 - N..].copy_from_slice(&bytes[offset..offset + N]);
-    u64::from_be_bytes(wide)
-}
-
-/// Copies a parameter list of `len_bytes` to the start of `room`.
+/// Copies a parameter list of `len_bytes` to the start of `buffer`.
 fn parameters<'a>(
     data: &dyn DataOut,
     len_bytes: u64,
-    room: &'a mut [u8],
+    buffer: &'a mut [u8],
 ) -> Result<&'a [u8], Sense> {
-    let list = room.get_mut(..len_bytes as usize).ok_or(Sense::PARAMETER_LIST_LENGTH)?;
+    let list = buffer.get_mut(..len_bytes as usize).ok_or(Sense::PARAMETER_LIST_LENGTH)?;
     if data.copy_to(0, list) < list.len() {
         return Err(Sense::PARAMETER_LIST_LENGTH);
     }
@@ -118,7 +122,8 @@ fn parameters<'a>(
 }
 
 impl Disk {
-    /// Decodes any command from `initiator`. All it changes in `unit` is to take an attention.
+    /// Decodes any command from `initiator`. Its only effect on `unit` is to consume a unit
+    /// attention.
     pub fn execute(
         &self,
         unit: &mut Unit,
@@ -133,12 +138,14 @@ impl Disk {
         if let Some(request) = self.transfer(cdb, durable) {
             return Ok(Action::Request(request?));
         }
-        Ok(match cdb[0] {
+        Ok(match cdb.opcode {
             opcode::SYNCHRONIZE_CACHE_10 | opcode::SYNCHRONIZE_CACHE_16 => {
                 Action::Request(self.sync(cdb)?)
             }
-            // Stopping a disk writes its cache out. Nothing else about it changes.
-            opcode::START_STOP_UNIT if cdb[4] & 1 == 0 => Action::Request(Request::Flush),
+            // Stopping a disk flushes its cache, and has no other effect.
+            opcode::START_STOP_UNIT if !cdb.parse::<StartStopUnitCdb>().starts() => {
+                Action::Request(Request::Flush)
+            }
             opcode::UNMAP => self.unmap(cdb, data)?,
             opcode::WRITE_SAME_10 | opcode::WRITE_SAME_16 => self.write_same(cdb, data, durable)?,
             opcode::VERIFY_10 | opcode::VERIFY_12 | opcode::VERIFY_16 => self.verify(cdb, data)?,
@@ -147,7 +154,7 @@ impl Disk {
             | opcode::WRITE_AND_VERIFY_16 => self.write_and_verify(cdb, data)?,
             opcode::COMPARE_AND_WRITE => self.compare_and_write(cdb, data, durable)?,
             opcode::ORWRITE_16 => self.or_write(cdb, data, durable)?,
-            opcode::SERVICE_ACTION_IN_16 if cdb[1] & 0x1f == commands::GET_LBA_STATUS => {
+            opcode::SERVICE_ACTION_IN_16 if cdb.service_action() == commands::GET_LBA_STATUS => {
                 self.get_lba_status(cdb)?
             }
             opcode::MODE_SELECT_6 | opcode::MODE_SELECT_10 => self.mode_select(cdb, data)?,
@@ -159,7 +166,7 @@ impl Disk {
         })
     }
 
-    /// The commands that need neither the medium nor a change.
+    /// Answers the commands that neither access the medium nor change the unit.
     fn answer(
         &self,
         unit: &mut Unit,
@@ -169,14 +176,16 @@ impl Disk {
     ) -> Result<(), Sense> {
         const SELFTEST_PF_DEVOFFL_UNITOFFL: u8 = 0x17;
         const PROTECTION_AND_FMTDATA: u8 = 0xd0;
-        match cdb[0] {
+        match cdb.opcode {
             opcode::TEST_UNIT_READY
             | opcode::START_STOP_UNIT
             | opcode::PREVENT_ALLOW_MEDIUM_REMOVAL => {}
-            // The only format is the present one, and the only self-test is to answer.
-            opcode::FORMAT_UNIT if cdb[1] & PROTECTION_AND_FMTDATA == 0 => {}
+            // Formatting to the current format, and the default self-test, succeed without any
+            // work.
+            opcode::FORMAT_UNIT if cdb.flags & PROTECTION_AND_FMTDATA == 0 => {}
             opcode::SEND_DIAGNOSTIC
-                if cdb[1] & !SELFTEST_PF_DEVOFFL_UNITOFFL == 0 && field::<2>(cdb, 3) == 0 => {}
+                if cdb.flags & !SELFTEST_PF_DEVOFFL_UNITOFFL == 0
+                    && cdb.parse::<SendDiagnosticCdb>().parameter_list_length == 0 => {}
             opcode::PRE_FETCH_10 | opcode::PRE_FETCH_16 => self.pre_fetch(cdb)?,
             opcode::REQUEST_SENSE => {
                 unit.take_attention(initiator).unwrap_or(Sense::NONE).report(cdb, reply);
@@ -201,7 +210,7 @@ impl Disk {
 /// Answers a command to a LUN that the target does not have (SAM-5, 5.11).
 pub fn execute_absent(cdb: &Cdb, reply: &mut Reply) -> Result<Action, Failure> {
     reply.clear();
-    match cdb[0] {
+    match cdb.opcode {
         opcode::INQUIRY => inquiry::inquiry(None, cdb, reply)?,
         opcode::REPORT_LUNS => inquiry::report_luns(cdb, reply)?,
         opcode::REQUEST_SENSE => Sense::LUN_NOT_SUPPORTED.report(cdb, reply),

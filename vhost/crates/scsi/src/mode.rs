@@ -1,30 +1,90 @@
-//! MODE SENSE and MODE SELECT (SPC-4, 6.11 to 6.14). Two bits are changeable: the write cache's,
-//! and software write protection.
+//! MODE SENSE and MODE SELECT (SPC-4, 6.11 to 6.14). Only two bits can be changed: write cache
+//! enable (WCE) and software write protect (SWP).
 
-use crate::unit::Edit;
-use crate::{Action, Cdb, Change, DataOut, Disk, Reply, Sense, Unit, field, opcode, parameters};
+use crate::unit::ChangeKind;
+use crate::wire::{U16, U32, U64, u24, wire_structs, zeroed};
+use crate::{Action, Cdb, Change, DataOut, Disk, Reply, Sense, Unit, opcode, parameters};
+use zerocopy::FromBytes;
 
-const ALL_PAGES: u8 = 0x3f;
-const ALL_SUBPAGES: u8 = 0xff;
+pub(crate) const ALL_PAGES: u8 = 0x3f;
+pub(crate) const ALL_SUBPAGES: u8 = 0xff;
 const CACHING: u8 = 0x08;
 const CONTROL: u8 = 0x0a;
 
+wire_structs! {
+    /// MODE SENSE (6) and MODE SELECT (6). The latter has no page fields.
+    struct Mode6Cdb {
+        opcode: u8,
+        flags: u8,
+        page_control_and_code: u8,
+        subpage_code: u8,
+        length: u8,
+    }
+
+    struct Mode10Cdb {
+        opcode: u8,
+        flags: u8,
+        page_control_and_code: u8,
+        subpage_code: u8,
+        reserved: [u8; 3],
+        length: U16,
+    }
+
+    struct Header6 {
+        /// The number of bytes after this field.
+        data_length: u8,
+        medium_type: u8,
+        device_flags: u8,
+        block_descriptor_length: u8,
+    }
+
+    struct Header10 {
+        /// The number of bytes after this field.
+        data_length: U16,
+        medium_type: u8,
+        device_flags: u8,
+        long_lba: u8,
+        reserved: u8,
+        block_descriptor_length: U16,
+    }
+
+    struct ShortBlockDescriptor {
+        blocks: U32,
+        reserved: u8,
+        block_bytes: [u8; 3],
+    }
+
+    struct LongBlockDescriptor {
+        blocks: U64,
+        reserved: U32,
+        block_bytes: U32,
+    }
+}
+
+/// The allocation length of a MODE SENSE, or the parameter list length of a MODE SELECT.
+fn length_field(cdb: &Cdb) -> u64 {
+    match cdb.opcode {
+        opcode::MODE_SENSE_6 | opcode::MODE_SELECT_6 => cdb.parse::<Mode6Cdb>().length.into(),
+        _ => cdb.parse::<Mode10Cdb>().length.into(),
+    }
+}
+
 struct Page {
-    /// The default values, from the page's code and length on.
+    /// The page with its default values, including its code and length.
     bytes: &'static [u8],
-    /// The byte and the bit that may differ from them.
+    /// The offset and mask of the one bit that can be changed.
     changeable: (usize, u8),
 }
 
 const PAGES: [Page; 4] = [
     // Read-write error recovery: AWRE and ARRE.
     Page { bytes: &[0x01, 10, 0xc0, 0, 0, 0, 0, 0, 0, 0, 0, 0], changeable: (2, 0) },
-    // WCE, which is also the changeable bit.
+    // Caching: WCE is set, and changeable.
     Page {
         bytes: &[CACHING, 18, 0x04, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
         changeable: (2, 0x04),
     },
-    // Unrestricted reordering, and no limit on BUSY. SWP is changeable.
+    // Control: unrestricted reordering, and no limit on BUSY. SWP is changeable.
     Page { bytes: &[CONTROL, 10, 0, 0x10, 0, 0, 0, 0, 0xff, 0xff, 0, 0], changeable: (4, 0x08) },
     // Informational exceptions: DEXCPT, as no failure is predicted.
     Page { bytes: &[0x1c, 10, 0x08, 0, 0, 0, 0, 0, 0, 0, 0, 0], changeable: (2, 0) },
@@ -61,30 +121,28 @@ impl Disk {
         const CURRENT: u8 = 0;
         const CHANGEABLE: u8 = 1;
         const SAVED: u8 = 3;
-        let (values, wanted) = (cdb[2] >> 6, cdb[2] & 0x3f);
+        // These fields are at the same place in both sizes of CDB.
+        let Mode6Cdb { page_control_and_code, subpage_code, .. } = cdb.parse();
+        let (values, wanted) = (page_control_and_code >> 6, page_control_and_code & ALL_PAGES);
         if values == SAVED {
             return Err(Sense::SAVING_NOT_SUPPORTED);
         }
         let pages = PAGES.iter().filter(|page| wanted == page.code() || wanted == ALL_PAGES);
-        if pages.clone().next().is_none() || !matches!(cdb[3], 0 | ALL_SUBPAGES) {
+        if pages.clone().next().is_none() || !matches!(subpage_code, 0 | ALL_SUBPAGES) {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
-        let short = cdb[0] == opcode::MODE_SENSE_6;
-        let flags = DPOFUA | if self.is_protected(unit) { WP } else { 0 };
-        let long_lba = !short && cdb[1] & (LLBAA | DBD) == LLBAA;
-        let descriptor_bytes = if cdb[1] & DBD == 0 { 8 << u8::from(long_lba) } else { 0 };
-        if short {
-            reply.put(&[0, 0, flags, descriptor_bytes]);
-        } else {
-            reply.put(&[0, 0, 0, flags, long_lba.into(), 0, 0, descriptor_bytes]);
-        }
+        let short = cdb.opcode == opcode::MODE_SENSE_6;
+        let device_flags = DPOFUA | if self.is_protected(unit) { WP } else { 0 };
+        let long_lba = !short && cdb.flags & (LLBAA | DBD) == LLBAA;
         if long_lba {
-            reply.put_be::<8>(self.size_blocks);
-            reply.put_be::<8>(self.block_bytes.into());
-        } else if descriptor_bytes > 0 {
-            reply.put_be::<4>(self.size_blocks.min(u32::MAX.into()));
-            reply.put_be::<4>(self.block_bytes.into());
+            let (blocks, block_bytes) = (self.size_blocks.into(), self.block_bytes.into());
+            reply.put(&LongBlockDescriptor { blocks, block_bytes, ..zeroed() });
+        } else if cdb.flags & DBD == 0 {
+            let blocks = u32::try_from(self.size_blocks).unwrap_or(u32::MAX).into();
+            let [_, block_bytes @ ..] = self.block_bytes.to_be_bytes();
+            reply.put(&ShortBlockDescriptor { blocks, reserved: 0, block_bytes });
         }
+        let descriptor_bytes = reply.len_bytes();
         for page in pages {
             let flipped = match (values, page.code()) {
                 (CHANGEABLE, _) => self.changeable,
@@ -96,16 +154,27 @@ impl Disk {
                 let byte = if values == CHANGEABLE && index >= 2 { 0 } else { byte };
                 let flip =
                     if flipped && index == page.changeable.0 { page.changeable.1 } else { 0 };
-                reply.put(&[byte ^ flip]);
+                reply.put(&(byte ^ flip));
             }
         }
         if short {
-            reply.set_length::<1>(0);
-            reply.limit(cdb[4].into());
+            reply.prepend(&Header6 {
+                data_length: (size_of::<Header6>() - size_of::<u8>() + reply.len_bytes()) as u8,
+                medium_type: 0,
+                device_flags,
+                block_descriptor_length: descriptor_bytes as u8,
+            });
         } else {
-            reply.set_length::<2>(0);
-            reply.limit(field::<2>(cdb, 7));
+            let data_bytes = size_of::<Header10>() - size_of::<U16>() + reply.len_bytes();
+            reply.prepend(&Header10 {
+                data_length: (data_bytes as u16).into(),
+                device_flags,
+                long_lba: long_lba.into(),
+                block_descriptor_length: (descriptor_bytes as u16).into(),
+                ..zeroed()
+            });
         }
+        reply.limit(length_field(cdb));
         Ok(())
     }
 
@@ -113,49 +182,56 @@ impl Disk {
         const PF: u8 = 0x10;
         const SP: u8 = 0x01;
         const PS: u8 = 0x80;
-        let cut_short = Sense::PARAMETER_LIST_LENGTH;
-        let short = cdb[0] == opcode::MODE_SELECT_6;
-        let mut room = [0; 255];
-        let list_bytes = if short { cdb[4].into() } else { field::<2>(cdb, 7) };
-        let list = parameters(data, list_bytes, &mut room)?;
-        if cdb[1] & SP != 0 {
+        let truncated = Sense::PARAMETER_LIST_LENGTH;
+        let short = cdb.opcode == opcode::MODE_SELECT_6;
+        let mut buffer = [0; 255];
+        let list = parameters(data, length_field(cdb), &mut buffer)?;
+        if cdb.flags & SP != 0 {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         } else if list.is_empty() {
             return Ok(Action::Done);
         }
-        let (header, rest) = list.split_at_checked(if short { 4 } else { 8 }).ok_or(cut_short)?;
-        let descriptor_bytes = if short { header[3].into() } else { field::<2>(header, 6) };
-        let (descriptor, mut rest) =
-            rest.split_at_checked(descriptor_bytes as usize).ok_or(cut_short)?;
+        let (descriptor_bytes, rest) = if short {
+            let (header, rest) = Header6::read_from_prefix(list).or(Err(truncated))?;
+            (header.block_descriptor_length.into(), rest)
+        } else {
+            let (header, rest) = Header10::read_from_prefix(list).or(Err(truncated))?;
+            (header.block_descriptor_length.into(), rest)
+        };
+        let (descriptor, mut rest) = rest.split_at_checked(descriptor_bytes).ok_or(truncated)?;
         self.check_block_descriptor(descriptor)?;
-        if cdb[1] & PF == 0 && !rest.is_empty() {
+        if cdb.flags & PF == 0 && !rest.is_empty() {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
         let (mut write_through, mut write_protected) = (None, None);
         while let Some(&code) = rest.first() {
             let page = PAGES.iter().find(|page| page.code() == code & !PS);
             let page = page.ok_or(Sense::INVALID_PARAMETER)?;
-            let len = 2 + usize::from(*rest.get(1).ok_or(cut_short)?);
-            let flipped = page.is_flipped_in(rest.split_off(..len).ok_or(cut_short)?)?;
+            let len = 2 + usize::from(*rest.get(1).ok_or(truncated)?);
+            let flipped = page.is_flipped_in(rest.split_off(..len).ok_or(truncated)?)?;
             match page.code() {
                 CACHING => write_through = Some(flipped),
                 CONTROL => write_protected = Some(flipped),
                 _ => {}
             }
         }
-        Ok(Action::Change(Change(Edit::Mode { write_through, write_protected })))
+        Ok(Action::Change(Change(ChangeKind::Mode { write_through, write_protected })))
     }
 
-    /// It may only repeat the disk's shape. Zero blocks, or all ones, leave the size alone.
+    /// A block descriptor must repeat the disk's current geometry. A count of zero, or of all ones,
+    /// also means the current size.
     fn check_block_descriptor(&self, descriptor: &[u8]) -> Result<(), Sense> {
-        let (blocks, all_ones, block_bytes) = match descriptor.len() {
-            0 => return Ok(()),
-            8 => (field::<4>(descriptor, 0), u32::MAX.into(), field::<3>(descriptor, 5)),
-            16 => (field::<8>(descriptor, 0), u64::MAX, field::<4>(descriptor, 12)),
-            _ => return Err(Sense::INVALID_PARAMETER),
+        let (blocks, all_ones, block_bytes) = if descriptor.is_empty() {
+            return Ok(());
+        } else if let Ok(short) = ShortBlockDescriptor::read_from_bytes(descriptor) {
+            (short.blocks.into(), u32::MAX.into(), u24(short.block_bytes))
+        } else if let Ok(long) = LongBlockDescriptor::read_from_bytes(descriptor) {
+            (long.blocks.get(), u64::MAX, long.block_bytes.get())
+        } else {
+            return Err(Sense::INVALID_PARAMETER);
         };
-        let is_same = [0, all_ones, self.size_blocks].contains(&blocks)
-            && block_bytes == u64::from(self.block_bytes);
+        let is_same =
+            [0, all_ones, self.size_blocks].contains(&blocks) && block_bytes == self.block_bytes;
         if is_same { Ok(()) } else { Err(Sense::INVALID_PARAMETER) }
     }
 }

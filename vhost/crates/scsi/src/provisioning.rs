@@ -1,20 +1,48 @@
 //! Thin provisioning (SBC-3, 4.7): UNMAP, WRITE SAME and GET LBA STATUS.
 
-use crate::block::extent;
-use crate::task::Steps;
+use crate::cdb::Cdb10;
+use crate::task::Operation;
+use crate::wire::{U16, U32, U64, wire_structs, zeroed};
 use crate::{Action, Cdb, DataOut, Disk, Medium, Range, Reply, Request, Sense};
-use crate::{field, opcode, parameters};
+use crate::{opcode, parameters};
+use zerocopy::FromBytes;
 
 /// The most that one UNMAP or WRITE SAME covers.
 const MAX_ERASE_BYTES: u64 = 1 << 30;
 pub(crate) const MAX_UNMAP_RANGES: usize = 256;
-const HEADER_BYTES: usize = 8;
-const DESCRIPTOR_BYTES: usize = 16;
 /// Bounds on one GET LBA STATUS. The initiator asks again from where the answer ends.
 const MAX_RUNS: u64 = 64;
 const MAX_PROBES: usize = 4096;
 
-/// The blocks in a page, which is the least that any bdev gives back.
+wire_structs! {
+    struct UnmapHeader {
+        data_length: U16,
+        descriptors_length: U16,
+        reserved: U32,
+    }
+
+    struct UnmapDescriptor {
+        lba: U64,
+        blocks: U32,
+        reserved: U32,
+    }
+
+    struct LbaStatusHeader {
+        /// The number of bytes after this field.
+        data_length: U32,
+        reserved: U32,
+    }
+
+    pub(crate) struct LbaStatusDescriptor {
+        pub lba: U64,
+        pub blocks: U32,
+        /// 0 for mapped, and 1 for deallocated.
+        pub provisioning_status: u8,
+        reserved: [u8; 3],
+    }
+}
+
+/// The number of blocks in a page, which is the smallest amount that any bdev frees.
 pub(crate) fn granule_blocks(block_bytes: u32) -> u64 {
     4096u32.div_ceil(block_bytes).into()
 }
@@ -24,7 +52,7 @@ impl Disk {
         MAX_ERASE_BYTES / u64::from(self.block_bytes)
     }
 
-    /// libiscsi takes a larger figure for a broken page.
+    /// libiscsi's tests reject the Block Limits page if this is above 2^20.
     pub(crate) fn max_unmap_blocks(&self) -> u64 {
         self.max_write_same_blocks().min(1 << 20)
     }
@@ -32,21 +60,23 @@ impl Disk {
     /// Every range is checked before any is unmapped.
     pub(crate) fn unmap(&self, cdb: &Cdb, data: &dyn DataOut) -> Result<Action, Sense> {
         const ANCHOR: u8 = 0x01;
-        if cdb[1] & ANCHOR != 0 {
+        if cdb.flags & ANCHOR != 0 {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
-        let list_bytes = field::<2>(cdb, 7);
+        let list_bytes = u64::from(cdb.parse::<Cdb10>().length);
         if list_bytes == 0 {
             return Ok(Action::Done);
         }
-        // With room for one too many, to see it.
-        let mut room = [0; HEADER_BYTES + (MAX_UNMAP_RANGES + 1) * DESCRIPTOR_BYTES];
-        let list = parameters(data, list_bytes.min(room.len() as u64), &mut room)?;
+        // There is room for one descriptor too many, so that an overlong list is detected.
+        let mut buffer =
+            [0; size_of::<UnmapHeader>() + (MAX_UNMAP_RANGES + 1) * size_of::<UnmapDescriptor>()];
+        let list = parameters(data, list_bytes.min(buffer.len() as u64), &mut buffer)?;
         let (header, body) =
-            list.split_at_checked(HEADER_BYTES).ok_or(Sense::PARAMETER_LIST_LENGTH)?;
-        let body = &body[..body.len().min(field::<2>(header, 2) as usize)];
-        let extents =
-            body.chunks_exact(DESCRIPTOR_BYTES).map(|it| (field::<8>(it, 0), field::<4>(it, 8)));
+            UnmapHeader::read_from_prefix(list).or(Err(Sense::PARAMETER_LIST_LENGTH))?;
+        let body = &body[..body.len().min(header.descriptors_length.into())];
+        let (descriptors, _) =
+            <[UnmapDescriptor]>::ref_from_prefix(body).expect("any number of them will do");
+        let extents = descriptors.iter().map(|it| (it.lba.get(), u64::from(it.blocks)));
         let blocks: u64 = extents.clone().map(|(_, blocks)| blocks).sum();
         if extents.len() > MAX_UNMAP_RANGES || blocks > self.max_unmap_blocks() {
             return Err(Sense::INVALID_PARAMETER);
@@ -56,7 +86,7 @@ impl Disk {
         Ok(match count {
             0 => Action::Done,
             1 => Action::Request(Request::Unmap(ranges.next().expect("there is one")?)),
-            _ => self.task(Steps::Unmap(ranges.collect::<Result<_, _>>()?)),
+            _ => self.task(Operation::Unmap(ranges.collect::<Result<_, _>>()?)),
         })
     }
 
@@ -67,14 +97,14 @@ impl Disk {
         durable: bool,
     ) -> Result<Action, Sense> {
         const UNMAP: u8 = 0x08;
-        let no_data_out = u8::from(cdb[0] == opcode::WRITE_SAME_16);
-        let range = self.range(extent(cdb))?;
-        if cdb[1] & !(UNMAP | no_data_out) != 0
+        let no_data_out = u8::from(cdb.opcode == opcode::WRITE_SAME_16);
+        let range = self.range(cdb.lba_and_length())?;
+        if cdb.flags & !(UNMAP | no_data_out) != 0
             || !(1..=self.max_write_same_blocks()).contains(&range.blocks.into())
         {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
-        if cdb[1] & no_data_out == 0 {
+        if cdb.flags & no_data_out == 0 {
             self.check_sent(data, 1)?;
             let is_zero = |offset| {
                 let mut part = [0; 512];
@@ -83,21 +113,22 @@ impl Disk {
             };
             // A pattern is written even with UNMAP, as unmapped blocks would not read as it.
             if !(0..self.block_bytes as usize).step_by(512).all(is_zero) {
-                return Ok(self.task(Steps::WriteSame { range, durable }));
+                return Ok(self.task(Operation::WriteSame { range, durable }));
             }
         }
-        Ok(Action::Request(Request::WriteZeroes { range, unmap: cdb[1] & UNMAP != 0, durable }))
+        Ok(Action::Request(Request::WriteZeroes { range, unmap: cdb.flags & UNMAP != 0, durable }))
     }
 
     pub(crate) fn get_lba_status(&self, cdb: &Cdb) -> Result<Action, Sense> {
-        let (lba, allocation_bytes) = extent(cdb);
+        let (lba, allocation_bytes) = cdb.lba_and_length();
         self.range((lba, 1))?;
-        Ok(self.task(Steps::LbaStatus { lba, end: self.size_blocks, allocation_bytes }))
+        Ok(self.task(Operation::LbaStatus { lba, end: self.size_blocks, allocation_bytes }))
     }
 }
 
-/// Reports the runs of `blocks` from its start. What is called deallocated has no data. A small
-/// hole after a long run of data may be called mapped, which the standard allows.
+/// Answers GET LBA STATUS with the mapped and deallocated runs from the start of `blocks`. A run
+/// reported as deallocated never has data. A small hole after a long run of data may be reported as
+/// mapped, which the standard allows.
 pub(crate) fn lba_status(
     medium: &mut dyn Medium,
     mut blocks: std::ops::Range<u64>,
@@ -105,10 +136,10 @@ pub(crate) fn lba_status(
     allocation_bytes: u64,
     reply: &mut Reply,
 ) {
-    let room = allocation_bytes.saturating_sub(HEADER_BYTES as u64) / DESCRIPTOR_BYTES as u64;
+    let list_bytes = allocation_bytes.saturating_sub(size_of::<LbaStatusHeader>() as u64);
+    let wanted_runs = list_bytes / size_of::<LbaStatusDescriptor>() as u64;
     let mut probes = 0;
-    reply.pad_to(HEADER_BYTES);
-    for _ in 0..room.clamp(1, MAX_RUNS) {
+    for _ in 0..wanted_runs.clamp(1, MAX_RUNS) {
         if blocks.is_empty() || probes >= MAX_PROBES {
             break;
         }
@@ -130,11 +161,15 @@ pub(crate) fn lba_status(
                 _ => max_step = step / 2,
             }
         }
-        reply.put_be::<8>(start);
-        reply.put_be::<4>(end - start);
-        reply.put(&[u8::from(!mapped), 0, 0, 0]);
+        reply.put(&LbaStatusDescriptor {
+            lba: start.into(),
+            blocks: ((end - start) as u32).into(),
+            provisioning_status: u8::from(!mapped),
+            ..zeroed()
+        });
         blocks.start = end;
     }
-    reply.set_length::<4>(0);
+    let data_bytes = size_of::<LbaStatusHeader>() - size_of::<U32>() + reply.len_bytes();
+    reply.prepend(&LbaStatusHeader { data_length: (data_bytes as u32).into(), ..zeroed() });
     reply.limit(allocation_bytes);
 }

@@ -1,4 +1,6 @@
-//! The data of a command that the target answers itself.
+//! The data-in buffer of a command that the target answers without reading the medium.
+
+use zerocopy::{Immutable, IntoBytes};
 
 /// Larger than any reply but the lists of commands, runs of blocks and registrations.
 const CAPACITY: usize = 256;
@@ -21,13 +23,18 @@ impl Reply {
         self.0.clear();
     }
 
-    pub(crate) fn put(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(bytes);
+    pub(crate) fn len_bytes(&self) -> usize {
+        self.0.len()
     }
 
-    /// Adds the low `N` bytes of `value`, big-endian.
-    pub(crate) fn put_be<const N: usize>(&mut self, value: u64) {
-        self.put(&value.to_be_bytes()[8 - N..]);
+    /// Appends a wire struct, or plain bytes.
+    pub(crate) fn put(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) {
+        self.0.extend_from_slice(value.as_bytes());
+    }
+
+    /// Inserts a header at the start. It comes last, since it holds the length of what follows.
+    pub(crate) fn prepend(&mut self, header: &(impl IntoBytes + Immutable)) {
+        self.0.splice(..0, header.as_bytes().iter().copied());
     }
 
     /// Fills the reply with zeroes up to `len` bytes.
@@ -35,14 +42,8 @@ impl Reply {
         self.0.resize(len, 0);
     }
 
-    /// Sets the field of `N` bytes at `offset` to the number of bytes after it.
-    pub(crate) fn set_length<const N: usize>(&mut self, offset: usize) {
-        let following = (self.0.len() - offset - N) as u64;
-        self.0[offset..offset + N].copy_from_slice(&following.to_be_bytes()[8 - N..]);
-    }
-
     /// Cuts the reply to the command's allocation length.
-    pub(crate) fn limit(&mut self, allocation_bytes: u64) {
-        self.0.truncate(allocation_bytes as usize);
+    pub(crate) fn limit(&mut self, allocation_bytes: impl Into<u64>) {
+        self.0.truncate(allocation_bytes.into() as usize);
     }
 }

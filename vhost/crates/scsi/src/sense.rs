@@ -1,7 +1,11 @@
 //! How a command fails: its status (SAM-5, 5.3) and sense data (SPC-4, 4.5).
 
+use crate::wire::{U16, U32, wire_structs, zeroed};
 use crate::{Cdb, Reply};
+use std::mem::offset_of;
+use zerocopy::transmute;
 
+// The sense keys.
 const MEDIUM_ERROR: u8 = 0x3;
 const HARDWARE_ERROR: u8 = 0x4;
 const ILLEGAL_REQUEST: u8 = 0x5;
@@ -9,11 +13,45 @@ const UNIT_ATTENTION: u8 = 0x6;
 const DATA_PROTECT: u8 = 0x7;
 const MISCOMPARE: u8 = 0xe;
 
-/// Any end but GOOD.
+wire_structs! {
+    struct RequestSenseCdb {
+        opcode: u8,
+        flags: u8,
+        reserved: U16,
+        allocation_length: u8,
+    }
+
+    /// SPC-4, 4.5.3.
+    struct FixedFormat {
+        response_code: u8,
+        obsolete: u8,
+        key: u8,
+        information: U32,
+        additional_length: u8,
+        command_specific: U32,
+        asc: u8,
+        ascq: u8,
+        replaceable_unit: u8,
+        field_pointer_flags: u8,
+        field_pointer: U16,
+    }
+
+    /// SPC-4, 4.5.2, with no descriptors.
+    struct DescriptorFormat {
+        response_code: u8,
+        key: u8,
+        asc: u8,
+        ascq: u8,
+        reserved: [u8; 3],
+        additional_length: u8,
+    }
+}
+
+/// Any outcome of a command other than GOOD status.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Failure {
     Check(Sense),
-    /// The first byte that differs is this far into the data.
+    /// A comparison failed at this offset in the data.
     Miscompare {
         offset_bytes: u32,
     },
@@ -31,22 +69,25 @@ impl From<Sense> for Failure {
 
 impl Failure {
     pub fn status(self) -> u8 {
+        const CHECK_CONDITION: u8 = 0x02;
+        const BUSY: u8 = 0x08;
+        const RESERVATION_CONFLICT: u8 = 0x18;
         match self {
-            Self::Check(_) | Self::Miscompare { .. } => 0x02,
-            Self::Busy => 0x08,
-            Self::Conflict => 0x18,
+            Self::Check(_) | Self::Miscompare { .. } => CHECK_CONDITION,
+            Self::Busy => BUSY,
+            Self::Conflict => RESERVATION_CONFLICT,
         }
     }
 
-    pub fn sense_data(self) -> Option<[u8; 18]> {
+    pub fn sense_data(self) -> Option<[u8; size_of::<FixedFormat>()]> {
         const VALID: u8 = 0x80;
         match self {
-            Self::Check(sense) => Some(sense.fixed()),
+            Self::Check(sense) => Some(transmute!(sense.fixed())),
             Self::Miscompare { offset_bytes } => {
                 let mut data = Sense::new(MISCOMPARE, 0x1d, 0x00).fixed();
-                data[0] |= VALID;
-                data[3..7].copy_from_slice(&offset_bytes.to_be_bytes());
-                Some(data)
+                data.response_code |= VALID;
+                data.information = offset_bytes.into();
+                Some(transmute!(data))
             }
             Self::Conflict | Self::Busy => None,
         }
@@ -56,9 +97,10 @@ impl Failure {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sense {
     key: u8,
+    /// The additional sense code, and its qualifier.
     asc: u8,
     ascq: u8,
-    /// The byte of the command that is wrong, or zero if that is not told.
+    /// The offset of the bad byte in the CDB, or zero if it is not reported.
     cdb_byte: u8,
 }
 
@@ -92,23 +134,34 @@ impl Sense {
     }
 
     /// Fixed-format sense data for a current error.
-    pub fn fixed(self) -> [u8; 18] {
-        let mut data = [0; 18];
-        (data[0], data[2], data[7], data[12], data[13]) = (0x70, self.key, 10, self.asc, self.ascq);
-        if self.cdb_byte != 0 {
-            const VALID_AND_IN_CDB: u8 = 0xc0;
-            (data[15], data[17]) = (VALID_AND_IN_CDB, self.cdb_byte);
+    fn fixed(self) -> FixedFormat {
+        const CURRENT_FIXED: u8 = 0x70;
+        const VALID_AND_IN_CDB: u8 = 0xc0;
+        let additional_bytes = size_of::<FixedFormat>() - offset_of!(FixedFormat, command_specific);
+        FixedFormat {
+            response_code: CURRENT_FIXED,
+            key: self.key,
+            additional_length: additional_bytes as u8,
+            asc: self.asc,
+            ascq: self.ascq,
+            field_pointer_flags: if self.cdb_byte == 0 { 0 } else { VALID_AND_IN_CDB },
+            field_pointer: u16::from(self.cdb_byte).into(),
+            ..zeroed()
         }
-        data
     }
 
     /// Answers REQUEST SENSE, in the format that it asks for.
     pub(crate) fn report(self, cdb: &Cdb, reply: &mut Reply) {
-        if cdb[1] & 1 == 0 {
+        const DESC: u8 = 0x01;
+        const CURRENT_DESCRIPTOR: u8 = 0x72;
+        let RequestSenseCdb { flags, allocation_length, .. } = cdb.parse();
+        if flags & DESC == 0 {
             reply.put(&self.fixed());
         } else {
-            reply.put(&[0x72, self.key, self.asc, self.ascq, 0, 0, 0, 0]);
+            let Self { key, asc, ascq, .. } = self;
+            let response_code = CURRENT_DESCRIPTOR;
+            reply.put(&DescriptorFormat { response_code, key, asc, ascq, ..zeroed() });
         }
-        reply.limit(cdb[4].into());
+        reply.limit(allocation_length);
     }
 }

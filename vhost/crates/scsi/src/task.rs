@@ -4,12 +4,12 @@
 use crate::provisioning::{granule_blocks, lba_status};
 use crate::{Action, DataOut, Disk, Failure, Range, Reply, Sense};
 
-/// The blocks of a disk. Each call returns when it is done.
+/// Synchronous access to the blocks of a disk.
 pub trait Medium {
     fn read(&mut self, lba: u64, to: &mut [u8]) -> Result<(), Sense>;
     fn write(&mut self, lba: u64, from: &[u8], durable: bool) -> Result<(), Sense>;
     fn unmap(&mut self, ranges: &[Range]) -> Result<(), Sense>;
-    /// False only if the range is known to have none.
+    /// Returns false only if the range is known to hold no data.
     fn may_have_data(&mut self, range: Range) -> bool;
 }
 
@@ -18,12 +18,12 @@ pub trait Medium {
 pub(crate) enum Expected {
     Anything,
     Sent,
-    /// The one block that was sent.
+    /// Each block must equal the single block that was sent.
     Repeated,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Steps {
+pub(crate) enum Operation {
     Verify(Range, Expected),
     WriteAndVerify(Range, Expected),
     CompareAndWrite { range: Range, durable: bool },
@@ -35,20 +35,20 @@ pub(crate) enum Steps {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Task {
-    steps: Steps,
+    operation: Operation,
     block_bytes: u32,
 }
 
 impl Disk {
-    pub(crate) fn task(&self, steps: Steps) -> Action {
-        Action::Task(Task { steps, block_bytes: self.block_bytes })
+    pub(crate) fn task(&self, operation: Operation) -> Action {
+        Action::Task(Task { operation, block_bytes: self.block_bytes })
     }
 }
 
 impl Task {
-    /// Whether no other command of any initiator may be under way while it runs.
+    /// Whether the task must run with no other command of any initiator in flight.
     pub fn is_exclusive(&self) -> bool {
-        matches!(self.steps, Steps::CompareAndWrite { .. } | Steps::OrWrite { .. })
+        matches!(self.operation, Operation::CompareAndWrite { .. } | Operation::OrWrite { .. })
     }
 
     /// `data` is what the command was decoded with. `scratch` holds at least two blocks.
@@ -61,27 +61,27 @@ impl Task {
     ) -> Result<(), Failure> {
         let block_bytes = self.block_bytes as usize;
         let (stored, sent) = scratch.split_at_mut(scratch.len() / 2 / block_bytes * block_bytes);
-        let mut run = Run { medium, data, stored, sent, block_bytes };
+        let mut run = TaskRunner { medium, data, stored, sent, block_bytes };
         reply.clear();
-        match self.steps {
-            Steps::Verify(range, expected) => run.verify(range, expected)?,
-            Steps::WriteAndVerify(range, expected) => {
+        match self.operation {
+            Operation::Verify(range, expected) => run.verify(range, expected)?,
+            Operation::WriteAndVerify(range, expected) => {
                 run.write(range, 0, true)?;
                 run.verify(range, expected)?;
             }
-            Steps::CompareAndWrite { range, durable } => {
+            Operation::CompareAndWrite { range, durable } => {
                 run.verify(range, Expected::Sent)?;
                 run.write(range, range.blocks as usize * block_bytes, durable)?;
             }
-            Steps::OrWrite { range, durable } => run.or_write(range, durable)?,
-            Steps::WriteSame { range, durable } => {
+            Operation::OrWrite { range, durable } => run.or_write(range, durable)?,
+            Operation::WriteSame { range, durable } => {
                 run.repeat_sent(range);
                 for (lba, _, len) in run.chunks(range) {
                     run.medium.write(lba, &run.sent[..len], durable)?;
                 }
             }
-            Steps::Unmap(ref ranges) => medium.unmap(ranges)?,
-            Steps::LbaStatus { lba, end, allocation_bytes } => {
+            Operation::Unmap(ref ranges) => medium.unmap(ranges)?,
+            Operation::LbaStatus { lba, end, allocation_bytes } => {
                 let granule = granule_blocks(self.block_bytes);
                 lba_status(medium, lba..end, granule, allocation_bytes, reply);
             }
@@ -90,7 +90,7 @@ impl Task {
     }
 }
 
-struct Run<'a> {
+struct TaskRunner<'a> {
     medium: &'a mut dyn Medium,
     data: &'a dyn DataOut,
     /// A chunk from the medium, and one from the initiator.
@@ -99,7 +99,7 @@ struct Run<'a> {
     block_bytes: usize,
 }
 
-impl Run<'_> {
+impl TaskRunner<'_> {
     /// Each chunk's address, its offset in the range, and its length in bytes.
     fn chunks(&self, range: Range) -> impl Iterator<Item = (u64, usize, usize)> + use<> {
         let (block_bytes, step) = (self.block_bytes, self.stored.len());
@@ -135,7 +135,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Writes what was sent from `skip_bytes` on.
+    /// Writes the initiator's data, from `skip_bytes` on.
     fn write(&mut self, range: Range, skip_bytes: usize, durable: bool) -> Result<(), Sense> {
         self.chunks(range).try_for_each(|(lba, offset, len)| {
             self.data.copy_to(skip_bytes + offset, &mut self.sent[..len]);

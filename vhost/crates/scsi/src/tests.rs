@@ -1,6 +1,8 @@
 use super::*;
+use crate::provisioning::LbaStatusDescriptor;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use zerocopy::FromBytes;
 
 fn disk(size_blocks: u64, read_only: bool) -> Disk {
     let (serial, id) = ("s".repeat(20), [7; 16]);
@@ -16,7 +18,8 @@ fn disk(size_blocks: u64, read_only: bool) -> Disk {
 }
 
 fn padded(start: &[u8]) -> Cdb {
-    std::array::from_fn(|index| start.get(index).copied().unwrap_or(0))
+    let bytes: [u8; CDB_BYTES] = std::array::from_fn(|at| start.get(at).copied().unwrap_or(0));
+    zerocopy::transmute!(bytes)
 }
 
 fn run(disk: &Disk, start: &[u8], data: Vec<u8>) -> (Result<Action, Failure>, Vec<u8>) {
@@ -25,14 +28,14 @@ fn run(disk: &Disk, start: &[u8], data: Vec<u8>) -> (Result<Action, Failure>, Ve
     (action, reply.bytes().to_vec())
 }
 
-/// A medium of zeroes that notes each range it is asked for, and whether that was to change it.
+/// A medium of zeroes that records each range that is accessed, and whether it is modified.
 #[derive(Default)]
-struct Witness {
+struct RecordingMedium {
     touched: Vec<(Range, bool)>,
     has_data: Vec<std::ops::Range<u64>>,
 }
 
-impl Witness {
+impl RecordingMedium {
     fn note(&mut self, lba: u64, bytes: usize, changes: bool) -> Result<(), Sense> {
         self.touched.push((Range { lba, blocks: bytes as u32 / 512 }, changes));
         Ok(())
@@ -58,7 +61,7 @@ impl Witness {
     }
 }
 
-impl Medium for Witness {
+impl Medium for RecordingMedium {
     fn read(&mut self, lba: u64, to: &mut [u8]) -> Result<(), Sense> {
         self.note(lba, to.len(), false)
     }
@@ -124,14 +127,14 @@ proptest! {
         size_blocks in 1..70_000u64,
         read_only: bool,
     ) {
-        let mut witness = Witness::default();
+        let mut medium = RecordingMedium::default();
         for code in 0..=u8::MAX {
             cdb[0] = code;
             if let Ok(action) = run(&disk(size_blocks, read_only), &cdb, data.clone()).0 {
-                witness.carry_out(action, &data);
+                medium.carry_out(action, &data);
             }
         }
-        for (range, changes) in witness.touched {
+        for (range, changes) in medium.touched {
             prop_assert!(range.lba + u64::from(range.blocks) <= size_blocks);
             prop_assert!(!(changes && read_only));
         }
@@ -143,39 +146,40 @@ proptest! {
         lba in 0..100u32,
     ) {
         let place = |&(bits, at, len): &(u32, u64, u64)| at % (1 << bits)..at % (1 << bits) + len;
-        let mut witness = Witness { has_data: extents.iter().map(place).collect(), touched: vec![] };
+        let has_data = extents.iter().map(place).collect();
+        let mut medium = RecordingMedium { has_data, touched: vec![] };
         let cdb = [0x9e, 0x12, 0, 0, 0, 0, 0, 0, 0, lba as u8, 0, 1, 0, 0];
-        let reply = witness.carry_out(run(&disk(1 << 40, false), &cdb, vec![]).0.unwrap(), &vec![]);
-        prop_assert!(reply.bytes().len() >= 24 && witness.touched.len() < 6000);
+        let reply = medium.carry_out(run(&disk(1 << 40, false), &cdb, vec![]).0.unwrap(), &vec![]);
+        prop_assert!(reply.bytes().len() >= 24 && medium.touched.len() < 6000);
         let mut next = u64::from(lba);
-        for run in reply.bytes()[8..].chunks(16) {
-            let blocks = field::<4>(run, 8);
-            prop_assert!(field::<8>(run, 0) == next && blocks > 0);
-            prop_assert_eq!(run[12] == 0, witness.overlaps(next, blocks));
+        for run in <[LbaStatusDescriptor]>::ref_from_bytes(&reply.bytes()[8..]).unwrap() {
+            let blocks = u64::from(run.blocks);
+            prop_assert!(run.lba == next && blocks > 0);
+            prop_assert_eq!(run.provisioning_status == 0, medium.overlaps(next, blocks));
             next += blocks;
         }
     }
 
     #[test]
-    fn plain_transfer_decodes_as_the_general_way_does(
+    fn fast_path_decodes_transfers_as_the_general_path_does(
         code in prop::sample::select(vec![0x28u8, 0x2a, 0x88, 0x8a, 0x08, 0xaa, 0x35]),
         rest in prop::collection::vec(prop_oneof![6 => Just(0), 1 => Just(8), 1 => any::<u8>()], 15),
         (read, write, write_through, is_read) in any::<(bool, bool, bool, bool)>(),
     ) {
-        let (disk, pass) = (disk(1 << 30, false), Pass { read, write, write_through });
+        let disk = disk(1 << 30, false);
+        let permissions = Permissions { read, write, write_through };
         let cdb = padded(&[&[code], &rest[..]].concat());
-        let words = [0, 8].map(|at| field::<8>(&cdb, at).swap_bytes());
-        let general = match disk.execute_quickly(pass, &cdb) {
+        let general = match disk.decode_permitted_io(permissions, &cdb) {
             _ if ![0x20, 0x80].contains(&(code & 0xf0)) => None,
             Some(Request::Read(range)) if is_read => Some((range, false)),
             Some(Request::Write { range, durable }) if !is_read => Some((range, durable)),
             _ => None,
         };
-        prop_assert_eq!(disk.plain_transfer(pass, words, is_read), general);
+        prop_assert_eq!(disk.decode_simple_transfer(permissions, &cdb, is_read), general);
     }
 
     #[test]
-    fn reservations_stay_valid_and_a_pass_allows_only_what_the_unit_would(
+    fn reservations_stay_valid_and_permissions_allow_only_what_the_unit_would(
         steps in prop::collection::vec((0..3usize, 0..9u8, 0..9u8, 0..3u8, 0..3u8), 0..200),
     ) {
         const NAMES: [&str; 3] = ["a", "b", "c"];
@@ -197,7 +201,7 @@ proptest! {
             prop_assert_eq!(unit.check(), Ok(()));
             for (name, code) in NAMES.iter().flat_map(|name| [0x28, 0x2a, 0x35].map(|it| (name, it))) {
                 let cdb = padded(&[code]);
-                let quick = disk.execute_quickly(disk.pass(&unit, name), &cdb);
+                let quick = disk.decode_permitted_io(disk.permissions(&unit, name), &cdb);
                 let full = disk.execute(&mut unit.clone(), name, &cdb, &list, &mut reply);
                 prop_assert_eq!(quick.map(Action::Request), full.ok());
             }

@@ -1,12 +1,14 @@
-//! The state of a logical unit, and which commands it lets in. An initiator is known by its name.
+//! The state of a logical unit, and the rules for which commands it admits. Initiators are
+//! identified by name.
 
 use crate::commands::Class;
-use crate::reservation::{Order, Reservations};
+use crate::reservation::{MAX_NAME_BYTES, MAX_REGISTRATIONS, Reservations, ReserveOut};
 use crate::{Cdb, Disk, Failure, Sense, opcode};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// News that ends an initiator's next command (SAM-5, 5.14), most urgent first.
+/// A unit attention condition (SAM-5, 5.14), which fails the initiator's next command to tell it of
+/// a change. The variants are in order of priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Attention {
@@ -41,9 +43,9 @@ impl Attention {
     }
 }
 
-/// What an initiator may do without a look at the [`Unit`], until that next changes.
+/// What an initiator may do without checking the [`Unit`]. It is valid until the unit changes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Pass {
+pub struct Permissions {
     pub(crate) read: bool,
     pub(crate) write: bool,
     pub(crate) write_through: bool,
@@ -51,13 +53,13 @@ pub struct Pass {
 
 /// A checked command that changes the unit.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Change(pub(crate) Edit);
+pub struct Change(pub(crate) ChangeKind);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Edit {
+pub(crate) enum ChangeKind {
     Reserve,
     Release,
-    Persistent(Order),
+    Persistent(ReserveOut),
     /// `None` for a page that was not sent.
     Mode {
         write_through: Option<bool>,
@@ -66,14 +68,35 @@ pub(crate) enum Edit {
 }
 
 impl Change {
-    /// Whether the cache must be written out first, as the initiator will no longer do so.
+    /// Whether the write cache must be flushed first, because the initiator will stop sending
+    /// flushes.
     pub fn needs_flush(&self) -> bool {
-        matches!(self.0, Edit::Mode { write_through, write_protected }
+        matches!(self.0, ChangeKind::Mode { write_through, write_protected }
             if write_through == Some(true) || write_protected == Some(true))
     }
 }
 
-/// All of it is saved but the list of initiators.
+/// Why a saved [`Unit`] is not valid.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum StateError {
+    #[error("an initiator's list of attentions is empty; leave it out")]
+    EmptyAttentions { initiator: String },
+    #[error("reserved_by excludes registrations; leave one out")]
+    ReservedAndRegistered,
+    #[error(
+        "give at most {MAX_REGISTRATIONS} registrations, named in at most {MAX_NAME_BYTES} bytes"
+    )]
+    RegistrationsTooLarge { count: usize, longest_name_bytes: usize },
+    #[error(
+        "a reservation needs a registered holder, or for an all-registrants type a registration \
+         and no holder"
+    )]
+    WrongHolder { holder: Option<String> },
+    #[error("{0:?} is not a reservation key; write 0x1 to 0xffffffffffffffff")]
+    BadKey(String),
+}
+
+/// The state that a logical unit's initiators share. All but the list of initiators is saved.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Unit {
@@ -82,7 +105,7 @@ pub struct Unit {
     pub(crate) reserved_by: Option<String>,
     pub(crate) write_through: bool,
     pub(crate) write_protected: bool,
-    /// No set is empty.
+    /// Each initiator's pending unit attentions. An initiator with none has no entry.
     attentions: BTreeMap<String, BTreeSet<Attention>>,
     #[serde(skip)]
     pub(crate) initiators: BTreeSet<String>,
@@ -90,12 +113,12 @@ pub struct Unit {
 
 impl Unit {
     /// Checks a state that was read from outside.
-    pub fn check(&self) -> Result<(), String> {
-        if self.attentions.values().any(BTreeSet::is_empty) {
-            return Err("an initiator's list of attentions is empty; leave it out".into());
+    pub fn check(&self) -> Result<(), StateError> {
+        if let Some((initiator, _)) = self.attentions.iter().find(|(_, set)| set.is_empty()) {
+            return Err(StateError::EmptyAttentions { initiator: initiator.clone() });
         }
         if self.reserved_by.is_some() && !self.persistent.registrations.is_empty() {
-            return Err("reserved_by excludes registrations; leave one out".into());
+            return Err(StateError::ReservedAndRegistered);
         }
         self.persistent.check()
     }
@@ -105,7 +128,7 @@ impl Unit {
         *self == Self { initiators: self.initiators.clone(), ..Self::default() }
     }
 
-    /// Takes on a saved state, and keeps its initiators.
+    /// Replaces the state with a saved one, but keeps the list of initiators.
     pub fn restore(&mut self, saved: Self) {
         *self = Self { initiators: std::mem::take(&mut self.initiators), ..saved };
     }
@@ -114,13 +137,13 @@ impl Unit {
         self.initiators.insert(initiator.into());
     }
 
-    /// Its registration stays, for when it comes back.
+    /// Removes an initiator. Its registration stays, in case it comes back.
     pub fn leave(&mut self, initiator: &str) {
         self.lose_nexus(initiator);
         self.initiators.remove(initiator);
     }
 
-    /// The initiator is gone for now.
+    /// I_T nexus loss: the initiator has disconnected.
     pub fn lose_nexus(&mut self, initiator: &str) {
         self.reserved_by.take_if(|holder| holder == initiator);
         self.attentions.remove(initiator);
@@ -132,7 +155,8 @@ impl Unit {
         self.raise(initiator, Attention::NexusReset);
     }
 
-    /// LOGICAL UNIT RESET. Mode values stay: Linux would not notice its write cache coming back.
+    /// LOGICAL UNIT RESET. Mode pages keep their values, because Linux would not notice the write
+    /// cache being enabled again.
     pub fn reset(&mut self) {
         self.reserved_by = None;
         self.initiators.clone().iter().for_each(|each| self.raise(each, Attention::UnitReset));
@@ -169,24 +193,25 @@ impl Unit {
     }
 
     fn conflicts(&self, initiator: &str, class: Class) -> bool {
-        let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != initiator);
+        let is_reserved_by_other =
+            self.reserved_by.as_ref().is_some_and(|holder| holder != initiator);
         match class {
             Class::Identify | Class::Free | Class::Reservation => false,
-            Class::Probe => is_anothers,
-            Class::Read => is_anothers || self.persistent.excludes(initiator, false),
+            Class::Probe => is_reserved_by_other,
+            Class::Read => is_reserved_by_other || self.persistent.excludes(initiator, false),
             Class::Control | Class::Write => {
-                is_anothers || self.persistent.excludes(initiator, true)
+                is_reserved_by_other || self.persistent.excludes(initiator, true)
             }
         }
     }
 
-    /// A change that fails changes nothing.
+    /// Applies a change. If it fails, the unit is unchanged.
     pub fn apply(&mut self, initiator: &str, change: &Change) -> Result<(), Failure> {
         match change.0 {
-            Edit::Reserve => self.reserve_legacy(initiator, true),
-            Edit::Release => self.reserve_legacy(initiator, false),
-            Edit::Persistent(ref order) => self.reserve_out(initiator, order),
-            Edit::Mode { write_through, write_protected } => {
+            ChangeKind::Reserve => self.reserve_legacy(initiator, true),
+            ChangeKind::Release => self.reserve_legacy(initiator, false),
+            ChangeKind::Persistent(ref command) => self.reserve_out(initiator, command),
+            ChangeKind::Mode { write_through, write_protected } => {
                 let old = (self.write_through, self.write_protected);
                 let new = (write_through.unwrap_or(old.0), write_protected.unwrap_or(old.1));
                 (self.write_through, self.write_protected) = new;
@@ -202,10 +227,10 @@ impl Unit {
 }
 
 impl Disk {
-    pub fn pass(&self, unit: &Unit, initiator: &str) -> Pass {
+    pub fn permissions(&self, unit: &Unit, initiator: &str) -> Permissions {
         let allows =
             |class| unit.attention_count(initiator) == 0 && !unit.conflicts(initiator, class);
-        Pass {
+        Permissions {
             read: allows(Class::Read),
             write: allows(Class::Write) && !self.is_protected(unit),
             write_through: unit.write_through,
@@ -216,15 +241,16 @@ impl Disk {
         self.read_only || unit.write_protected
     }
 
-    /// Whether a command may run now. [`execute`](Self::execute) asks, and whoever lets a task or
-    /// change wait must ask again. The order of the answers is that of SAM-5, 5.3.3.
+    /// Checks whether a command may run now. [`execute`](Self::execute) calls this, and a caller
+    /// that delays a task or a change must call it again. Failures have the precedence of SAM-5,
+    /// 5.3.3.
     pub fn admit(&self, unit: &mut Unit, initiator: &str, cdb: &Cdb) -> Result<(), Failure> {
         let class = self.classify(cdb)?;
         if class == Class::Identify {
             return Ok(());
         }
         let is_persistent =
-            matches!(cdb[0], opcode::PERSISTENT_RESERVE_IN | opcode::PERSISTENT_RESERVE_OUT);
+            matches!(cdb.opcode, opcode::PERSISTENT_RESERVE_IN | opcode::PERSISTENT_RESERVE_OUT);
         let conflicts =
             unit.conflicts(initiator, class) || is_persistent && unit.reserved_by.is_some();
         match unit.next_attention(initiator) {

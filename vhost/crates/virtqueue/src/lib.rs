@@ -1,23 +1,28 @@
-//! The device side of a virtqueue, split or packed (virtio 1.2, 2.7 and 2.8), over guest memory.
+//! The device side of a virtqueue, split or packed (virtio 1.2, 2.7 and 2.8).
 //!
-//! The guest may change anything at any time. Each index and descriptor is copied once and the
-//! copy is checked; every loop has a bound; nothing outside the guest's regions is touched.
+//! The guest may change its memory at any time. So each index and descriptor is copied once and the
+//! copy is checked, every loop has a bound, and nothing outside the guest's regions is touched.
+//!
+//! A fetch goes downward through these modules: `ring` picks the format, `split` or `packed` finds
+//! the heads of the available chains, and `walker` has `simple_chain` or `chain` turn each head
+//! into host segments, which go to the caller's [`ChainHandler`].
 
-mod batch;
-mod dirty;
+mod chain;
+mod descriptor;
+mod dirty_log;
 mod inflight;
 mod memory;
 mod packed;
-mod plain;
 mod ring;
+mod simple_chain;
 mod split;
 mod walker;
 
-pub use batch::{Chain, MAX_CHAIN};
+pub use chain::{Chain, MAX_CHAIN};
 pub use inflight::Inflight;
 pub use memory::{GuestAddr, GuestMemory, Region, UserAddr};
-pub use plain::Plain;
-pub use ring::{Format, Layout, MAX_SIZE, Ring, Server, Terms, Used};
+pub use ring::{ChainHandler, Format, Layout, MAX_SIZE, Ring, RingConfig, Used};
+pub use simple_chain::SimpleChain;
 
 /// Why a ring cannot be served.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -1,15 +1,19 @@
-//! A guest's memory map. It never changes: a new map replaces it, and a region stays mapped for
-//! as long as any map that has it is in use.
+//! A guest's memory map, which translates guest addresses into host segments. A map is immutable: a
+//! change replaces it, and a region stays mapped while any map that contains it is in use.
 
 use crate::Error;
-use dma::{Mapping, Segment};
+use dma::{Mapping, SegmentMut};
 use std::sync::Arc;
+
+/// Guest memory that stays mapped for as long as its [`GuestMemory`] exists. The lifetime is not
+/// really `'static`, so this type must never leave the crate.
+pub(crate) type GuestSegment = SegmentMut<'static>;
 
 /// A guest-physical address, as descriptors hold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GuestAddr(pub u64);
 
-/// An address in the front end's own process, by which it names the rings.
+/// A virtual address in the front end's process. vhost-user gives the addresses of rings this way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct UserAddr(pub u64);
 
@@ -21,38 +25,34 @@ pub struct Region {
 }
 
 impl Region {
-    fn window(&self) -> Window {
-        // SAFETY: segments leave this crate only through a `Ring`, which holds the map, and whose
-        // constructor makes its caller keep it for as long as they are used.
-        Window { start: self.guest.0, host: unsafe { self.mapping.segment() } }
+    fn view(&self) -> RegionView {
+        // SAFETY: only a `Ring` stores these segments, and it holds the map that keeps them mapped.
+        // It lends them to its handler with the lifetime of one call.
+        RegionView { start: self.guest.0, host: unsafe { self.mapping.as_segment().detach() } }
     }
 }
 
-/// One region, in the form that the I/O path translates by.
+/// A region's start and host memory, small enough to keep in registers while translating.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Window {
+pub(crate) struct RegionView {
     start: u64,
-    host: Segment,
+    host: GuestSegment,
 }
 
-impl Window {
+impl RegionView {
     #[inline]
-    pub fn get(self, address: GuestAddr, len: usize) -> Option<Segment> {
+    pub fn get(self, address: GuestAddr, len: usize) -> Option<GuestSegment> {
         self.host.get(address.0.wrapping_sub(self.start) as usize, len)
     }
 
-    /// The same for a range that must not be empty.
+    /// Like `get`, but also refuses an empty range.
     #[inline(always)]
-    pub fn get_some(self, address: GuestAddr, len: usize) -> Option<Segment> {
-        let offset = address.0.wrapping_sub(self.start) as usize;
-        let room = self.host.len().checked_sub(offset)?;
-        // SAFETY: the range is part of a segment.
-        let part = || unsafe { Segment::new(self.host.as_ptr().wrapping_add(offset), len) };
-        (len.wrapping_sub(1) < room).then(part)
+    pub fn get_non_empty(self, address: GuestAddr, len: usize) -> Option<GuestSegment> {
+        self.host.get_non_empty(address.0.wrapping_sub(self.start) as usize, len)
     }
 
-    /// As much of the range as lies in the window, which has `address`.
-    pub fn prefix(self, address: GuestAddr, len: usize) -> Segment {
+    /// The start of the range, as far as it lies in this region. `address` must be in the region.
+    pub fn prefix(self, address: GuestAddr, len: usize) -> GuestSegment {
         let (_, rest) = self.host.split_at((address.0 - self.start) as usize);
         rest.split_at(len.min(rest.len())).0
     }
@@ -79,40 +79,41 @@ impl GuestMemory {
         &self.regions
     }
 
-    pub(crate) fn largest(&self) -> Window {
-        let windows = self.regions.iter().map(Region::window);
-        windows.max_by_key(|window| window.host.len()).unwrap_or_default()
+    pub(crate) fn largest(&self) -> RegionView {
+        let views = self.regions.iter().map(Region::view);
+        views.max_by_key(|view| view.host.len()).unwrap_or_default()
     }
 
-    /// The region that has `address`.
-    pub(crate) fn find(&self, address: GuestAddr) -> Option<Window> {
+    /// The region that contains `address`.
+    pub(crate) fn find(&self, address: GuestAddr) -> Option<RegionView> {
         let after = self.regions.partition_point(|region| region.guest <= address);
-        let window = self.regions.get(after.checked_sub(1)?)?.window();
-        window.get(address, 1).map(|_| window)
+        let view = self.regions.get(after.checked_sub(1)?)?.view();
+        view.get(address, 1).map(|_| view)
     }
 
-    /// Where the guest has a range of one region.
-    pub(crate) fn guest_address(&self, host: Segment) -> Option<GuestAddr> {
+    /// The guest address of a segment that lies within one region.
+    pub(crate) fn guest_address(&self, host: SegmentMut<'_>) -> Option<GuestAddr> {
         self.regions.iter().find_map(|region| {
             let offset = host.as_ptr().addr().wrapping_sub(region.mapping.as_ptr().addr());
             region
-                .window()
+                .view()
                 .host
                 .get(offset, host.len().max(1))
                 .map(|_| GuestAddr(region.guest.0 + offset as u64))
         })
     }
 
-    /// A part of a ring, by the front end's address. It must lie within one region.
+    /// Finds a part of a ring by the front end's address. It must be aligned and lie within one
+    /// region.
     pub(crate) fn locate(
         &self,
         part: &'static str,
         address: UserAddr,
         len: usize,
         align: usize,
-    ) -> Result<Segment, Error> {
+    ) -> Result<GuestSegment, Error> {
         let found = self.regions.iter().find_map(|region| {
-            region.window().host.get(address.0.checked_sub(region.user.0)? as usize, len)
+            region.view().host.get(address.0.checked_sub(region.user.0)? as usize, len)
         });
         found
             .filter(|segment| segment.as_ptr().addr().is_multiple_of(align))

@@ -1,12 +1,12 @@
-//! A virtqueue of either format: fetching in batches, publishing once, and the rules for kicks
-//! and calls. The format is looked at once for each batch.
+//! A virtqueue of either format. It fetches requests in batches, publishes completions in batches,
+//! and suppresses notifications. The format is checked once for each batch.
 
-use crate::batch::MAX_BATCH;
-use crate::dirty::DirtyLog;
+use crate::chain::MAX_BATCH;
+use crate::dirty_log::DirtyLog;
 use crate::packed::Packed;
 use crate::split::Split;
 use crate::walker::Walker;
-use crate::{Chain, Error, GuestMemory, Inflight, Plain, UserAddr};
+use crate::{Chain, Error, GuestMemory, Inflight, SimpleChain, UserAddr};
 use dma::Mapping;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -19,8 +19,8 @@ pub enum Format {
     Packed,
 }
 
-/// Where the front end put a ring. For a packed one, `avail` is the driver's event suppression
-/// structure and `used` the device's.
+/// The addresses of a ring's three parts. For a packed ring, `avail` is the driver event
+/// suppression structure and `used` is the device's.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Layout {
     pub descriptors: UserAddr,
@@ -28,37 +28,50 @@ pub struct Layout {
     pub used: UserAddr,
 }
 
-/// What was agreed with the front end about a ring.
+/// A ring's parameters, as negotiated with the front end.
 #[derive(Debug, Clone, Copy)]
-pub struct Terms {
+pub struct RingConfig {
     pub format: Format,
     pub layout: Layout,
     pub size: u16,
-    /// Where the next request is. For a packed ring, the top bit is the wrap counter.
+    /// The index of the next request. For a packed ring, the top bit is the wrap counter.
     pub base: u16,
     pub event_idx: bool,
 }
 
-/// Takes fetched chains.
-pub trait Server {
-    /// A short cut. If it returns false, with nothing changed, the chain goes to `serve`.
+/// Receives fetched chains.
+///
+/// A chain's segments are lent only for the call. A handler that needs them until it completes the
+/// request must `detach` them, which is sound for as long as the [`Ring`] exists.
+///
+/// ```compile_fail,E0521
+/// fn keep(ring: &mut virtqueue::Ring) {
+///     let mut kept = Vec::new();
+///     let _ = ring.fetch(1, |chain, _| Ok(kept.push(chain.writable.segments()[0])));
+/// }
+/// ```
+pub trait ChainHandler {
+    /// The fast path. If it returns false, it must have changed nothing, and the chain goes to
+    /// `handle`.
     #[inline]
-    fn serve_plain(&mut self, _chain: &Plain) -> bool {
+    fn handle_simple(&mut self, _chain: &SimpleChain<'_>) -> bool {
         false
     }
 
-    fn serve(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error>;
+    fn handle(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error>;
 }
 
-impl<F: FnMut(Chain<'_>, &mut Used) -> Result<(), Error>> Server for F {
-    fn serve(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error> {
+impl<F: FnMut(Chain<'_>, &mut Used) -> Result<(), Error>> ChainHandler for F {
+    fn handle(&mut self, chain: Chain<'_>, used: &mut Used) -> Result<(), Error> {
         self(chain, used)
     }
 }
 
-/// What has finished, on its own so that it can be added to while fetched chains are borrowed.
+/// The completions that are not yet published. It is separate from the rest of the ring, so that a
+/// handler can add to it during a fetch.
 pub struct Used {
-    /// Heads and lengths. They are written at once, since a polling guest takes the line back.
+    /// Heads and written lengths. They go to the used ring together, since a polling guest pulls
+    /// that cache line back to its core after each write.
     finished: Vec<(u16, u32)>,
     pub(crate) log: Option<Box<DirtyLog>>,
 }
@@ -71,13 +84,14 @@ impl Used {
         self.finished.push((head, written_bytes));
     }
 
-    /// Notes that a chain stays unanswered for long, so that no other may wait for it. It must then
-    /// be passed to [`Ring::serve_again`] or [`Ring::put_back`].
-    pub fn set_aside(&mut self, head: u16) {
-        self.log.iter_mut().for_each(|log| log.set_aside(head));
+    /// Notes that a chain will stay unanswered for a long time, so that during a migration later
+    /// chains do not wait for it. It must later be passed to [`Ring::refetch`] or
+    /// [`Ring::put_back`].
+    pub fn mark_held(&mut self, head: u16) {
+        self.log.iter_mut().for_each(|log| log.mark_held(head));
     }
 
-    /// Puts what has finished in the order that the log needs, and keeps back what is not due.
+    /// Logs the pages of finished requests, and holds back any that finished ahead of an older one.
     #[cold]
     #[inline(never)]
     fn log_finished(&mut self) {
@@ -87,60 +101,59 @@ impl Used {
     }
 }
 
-enum Side {
+enum Inner {
     Split(Split),
     Packed(Box<Packed>),
 }
 
 pub struct Ring {
-    /// It looks at guest memory when it is dropped, so it comes before the walker, which has that.
-    side: Side,
+    /// Declared before `walker`, which keeps guest memory mapped, because its `Drop` reads the
+    /// ring.
+    inner: Inner,
     pub used: Used,
     walker: Walker,
     size: u16,
 }
 
 impl Ring {
-    /// Takes up a ring. With `inflight` it keeps a record from which a successor can go on, and
-    /// goes on from a predecessor's.
-    ///
-    /// # Safety
-    /// The ring must outlive every use of the segments of its chains.
-    pub unsafe fn new(
+    /// Starts serving a ring. With `inflight`, it resumes from the record there, if a crashed
+    /// process left one, and keeps that record from now on.
+    pub fn new(
         memory: Arc<GuestMemory>,
-        terms: Terms,
+        config: RingConfig,
         inflight: Option<Inflight>,
     ) -> Result<Self, Error> {
-        let Terms { format, layout, size, base, event_idx } = terms;
-        let side = match format {
+        let RingConfig { format, layout, size, base, event_idx } = config;
+        let inner = match format {
             Format::Split => {
                 let mut split = Split::new(&memory, layout, size, base, event_idx)?;
                 inflight.into_iter().try_for_each(|inflight| split.track(inflight))?;
-                split.list_unfinished();
-                Side::Split(split)
+                split.repair_available_ring();
+                Inner::Split(split)
             }
-            Format::Packed => Side::Packed(Box::new(Packed::new(&memory, terms, inflight)?)),
+            Format::Packed => Inner::Packed(Box::new(Packed::new(&memory, config, inflight)?)),
         };
         let finished = Vec::with_capacity(usize::from(size).min(1024) + MAX_BATCH);
-        Ok(Self { side, used: Used { finished, log: None }, walker: Walker::new(memory), size })
+        Ok(Self { inner, used: Used { finished, log: None }, walker: Walker::new(memory), size })
     }
 
-    /// Notes each page that is written in a dirty log. Call it before the first fetch.
+    /// Logs each guest page that is written to `bits`, for a live migration. Call it before the
+    /// first fetch.
     pub fn log_to(&mut self, bits: Arc<Mapping>) -> Result<(), Error> {
         let log = DirtyLog::new(bits, self.walker.memory.clone(), self.size);
         self.used.log = Some(Box::new(log.ok_or(Error::Record("dirty log"))?));
-        if let Side::Packed(packed) = &mut self.side {
-            packed.keep_legible();
+        if let Inner::Packed(packed) = &mut self.inner {
+            packed.keep_recoverable();
         }
         Ok(())
     }
 
-    /// How many of a predecessor's requests are still to be fetched. They come first, and until
-    /// they are fetched the base does not say which requests are done.
+    /// How many recovered requests are still to be fetched. They come first, and until they are all
+    /// fetched the base does not show which requests are done.
     pub fn unfinished(&self) -> usize {
-        match &self.side {
-            Side::Split(split) => split.unfinished(),
-            Side::Packed(packed) => packed.unfinished(),
+        match &self.inner {
+            Inner::Split(split) => split.unfinished(),
+            Inner::Packed(packed) => packed.unfinished(),
         }
     }
 
@@ -148,79 +161,87 @@ impl Ring {
         self.size
     }
 
-    /// Where the first request is that has not been fetched, as in [`Terms::base`].
+    /// The index of the first request that has not been fetched, as in [`RingConfig::base`].
     pub fn base(&self) -> u16 {
-        match &self.side {
-            Side::Split(split) => split.base(),
-            Side::Packed(packed) => packed.base(),
+        match &self.inner {
+            Inner::Split(split) => split.base(),
+            Inner::Packed(packed) => packed.base(),
         }
     }
 
-    /// How many requests the guest says are waiting. `fetch` checks the figure. In a packed ring
-    /// they have to be counted, so it is not for the I/O path.
+    /// How many requests the guest says are waiting. The number is unchecked. A packed ring has to
+    /// count them, so do not call this on the I/O path.
     pub fn pending(&self) -> u16 {
-        match &self.side {
-            Side::Split(split) => split.pending(),
-            Side::Packed(packed) => packed.pending(),
+        match &self.inner {
+            Inner::Split(split) => split.pending(),
+            Inner::Packed(packed) => packed.pending(),
         }
     }
 
     /// Whether no request is waiting.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        match &self.side {
-            Side::Split(split) => split.pending() == 0,
-            Side::Packed(packed) => packed.is_empty(),
+        match &self.inner {
+            Inner::Split(split) => split.pending() == 0,
+            Inner::Packed(packed) => packed.is_empty(),
         }
     }
 
-    /// [`fetch_for`](Self::fetch_for), with no short cut.
+    /// [`fetch_for`](Self::fetch_for) with a closure as the handler.
     pub fn fetch(
         &mut self,
         max: usize,
-        mut serve: impl FnMut(Chain<'_>, &mut Used) -> Result<(), Error>,
+        mut handle: impl FnMut(Chain<'_>, &mut Used) -> Result<(), Error>,
     ) -> Result<usize, Error> {
-        self.fetch_for(max, &mut serve)
+        self.fetch_for(max, &mut handle)
     }
 
-    /// Passes up to `max` waiting chains to `server`, and returns how many. After an error the
-    /// base is at the bad chain, and those before it have been served.
+    /// Passes up to `max` available chains to `handler`, and returns how many. After an error, the
+    /// base is at the bad chain, and all chains before it have been handled.
     #[inline]
-    pub fn fetch_for(&mut self, max: usize, server: &mut impl Server) -> Result<usize, Error> {
-        let Self { side, used, walker, .. } = self;
-        match side {
-            Side::Split(split) => split.fetch(max, walker, used, server),
-            Side::Packed(packed) if packed.is_empty() => Ok(0),
-            Side::Packed(packed) => packed.fetch(max, walker, used, server),
+    pub fn fetch_for(
+        &mut self,
+        max: usize,
+        handler: &mut impl ChainHandler,
+    ) -> Result<usize, Error> {
+        let Self { inner, used, walker, .. } = self;
+        match inner {
+            Inner::Split(split) => split.fetch(max, walker, used, handler),
+            Inner::Packed(packed) if packed.is_empty() => Ok(0),
+            Inner::Packed(packed) => packed.fetch(max, walker, used, handler),
         }
     }
 
-    /// Reads a chain that was set aside once more, and passes it to `server`.
-    pub fn serve_again(&mut self, head: u16, server: &mut impl Server) -> Result<(), Error> {
-        let Self { side, used, walker, .. } = self;
-        let serve = |chain: Chain<'_>, used: &mut Used| server.serve(chain, used);
-        match side {
-            Side::Split(split) => walker.serve_any::<false>(split.table(), &[head], used, serve),
-            Side::Packed(packed) => walker.serve_any::<true>(packed.table(), &[head], used, serve),
+    /// Reads a held chain again, and passes it to `handler`.
+    pub fn refetch(&mut self, head: u16, handler: &mut impl ChainHandler) -> Result<(), Error> {
+        let Self { inner, used, walker, .. } = self;
+        let handle = |chain: Chain<'_>, used: &mut Used| handler.handle(chain, used);
+        match inner {
+            Inner::Split(split) => {
+                walker.handle_general::<false>(split.table(), &[head], used, handle)
+            }
+            Inner::Packed(packed) => {
+                walker.handle_general::<true>(packed.table(), &[head], used, handle)
+            }
         }
     }
 
-    /// Makes chains that were set aside available again, in this order and ahead of all others, and
-    /// moves the base back to them. The ring in guest memory then has them, so they go wherever the
-    /// guest goes. Every other chain that was fetched must have been published.
+    /// Makes held chains available again, in this order and ahead of all others, and moves the base
+    /// back to them. They are then in guest memory, and so migrate with the guest. Every other
+    /// fetched chain must have been published.
     pub fn put_back(&mut self, heads: &[u16]) {
         if heads.is_empty() {
             return;
         }
-        match &mut self.side {
-            Side::Split(split) => split.put_back(heads),
-            Side::Packed(packed) => packed.put_back(heads),
+        match &mut self.inner {
+            Inner::Split(split) => split.put_back(heads),
+            Inner::Packed(packed) => packed.put_back(heads),
         }
         self.log_changes();
     }
 
-    /// Shows the guest what was pushed since the last time. Returns `None` if that is nothing,
-    /// and else whether the guest wants a call.
+    /// Publishes the completions that were pushed since the last call. Returns `None` if there were
+    /// none, and otherwise whether the guest wants an interrupt.
     #[inline]
     pub fn publish(&mut self) -> Option<bool> {
         if self.used.log.is_some() {
@@ -229,20 +250,20 @@ impl Ring {
         if self.used.finished.is_empty() {
             return None;
         }
-        let wants_call = match &mut self.side {
-            Side::Split(split) => split.publish(&self.used.finished),
-            Side::Packed(packed) => packed.publish(&self.used.finished),
+        let wants_interrupt = match &mut self.inner {
+            Inner::Split(split) => split.publish(&self.used.finished),
+            Inner::Packed(packed) => packed.publish(&self.used.finished),
         };
         self.used.finished.clear();
         self.log_changes();
-        Some(wants_call)
+        Some(wants_interrupt)
     }
 
-    /// Asks for a kick with the next request. Returns false if one is waiting already.
+    /// Asks the guest to kick for its next request. Returns false if a request is waiting already.
     pub fn enable_kicks(&mut self) -> bool {
-        match &mut self.side {
-            Side::Split(split) => split.enable_kicks(),
-            Side::Packed(packed) => packed.enable_kicks(),
+        match &mut self.inner {
+            Inner::Split(split) => split.enable_kicks(),
+            Inner::Packed(packed) => packed.enable_kicks(),
         }
         self.log_changes();
         // Pairs with the guest's barrier between offering a request and deciding whether to kick.
@@ -250,22 +271,22 @@ impl Ring {
         self.is_empty()
     }
 
-    /// Tells the guest that the ring is polled.
+    /// Tells the guest not to kick, because the ring is being polled.
     pub fn disable_kicks(&mut self) {
-        match &mut self.side {
-            Side::Split(split) => split.disable_kicks(),
-            Side::Packed(packed) => packed.disable_kicks(),
+        match &mut self.inner {
+            Inner::Split(split) => split.disable_kicks(),
+            Inner::Packed(packed) => packed.disable_kicks(),
         }
         self.log_changes();
     }
 
-    /// Call it after any store to the ring.
+    /// Marks the ring's own pages in the dirty log. Call it after any store to the ring.
     #[inline]
     fn log_changes(&self) {
-        match (&self.used.log, &self.side) {
+        match (&self.used.log, &self.inner) {
             (None, _) => {}
-            (Some(log), Side::Split(split)) => split.written().for_each(|part| log.mark(part)),
-            (Some(log), Side::Packed(packed)) => {
+            (Some(log), Inner::Split(split)) => split.written().for_each(|part| log.mark(part)),
+            (Some(log), Inner::Packed(packed)) => {
                 packed.written().into_iter().for_each(|part| log.mark(part));
             }
         }

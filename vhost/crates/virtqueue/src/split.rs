@@ -1,15 +1,17 @@
 //! The available and used rings of a split virtqueue (virtio 1.2, section 2.7).
 //!
-//! The entries of the available ring from the used index on always list exactly the requests that
-//! are unfinished. When one overtakes another, we swap their entries to keep that true. The guest
-//! cannot reuse those entries yet, and has no need to read them. So the ring alone is enough to go
-//! on from wherever we die, as it must be if the guest is migrated or saved before we are back:
-//! QEMU leaves the in-flight region behind, and gives the used index as the base.
+//! From the used index on, the available ring always lists exactly the unfinished requests. When a
+//! request completes out of order, we swap two entries to keep that true, which is safe because the
+//! guest neither reuses nor reads them yet. So the ring alone is enough to resume after a crash.
+//! That matters if the guest is migrated or saved before we restart: QEMU then leaves the in-flight
+//! region behind and gives the used index as the base.
 
-use crate::batch::{DESCRIPTOR_BYTES, MAX_BATCH};
+use crate::chain::MAX_BATCH;
+use crate::descriptor::DESCRIPTOR_BYTES;
+use crate::memory::GuestSegment;
 use crate::walker::Walker;
-use crate::{Error, Format, GuestMemory, Inflight, Layout, Server, Used};
-use dma::{Segment, prefetch, prefetch_for_write};
+use crate::{ChainHandler, Error, Format, GuestMemory, Inflight, Layout, Used};
+use dma::{SegmentRef, prefetch, prefetch_for_write};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
@@ -24,7 +26,7 @@ const USED_ENTRY_BYTES: usize = 8;
 
 /// The available or the used ring, aligned for its widest field.
 #[derive(Clone, Copy)]
-struct Area(Segment);
+struct Area(GuestSegment);
 
 impl Area {
     #[inline]
@@ -49,16 +51,17 @@ impl Area {
 }
 
 pub(crate) struct Split {
-    descriptors: Segment,
+    descriptors: SegmentRef<'static>,
     avail: Area,
     used: Area,
     mask: u16,
     next_avail: u16,
     /// The count of used entries, whose low bits are the ring's index.
     next_used: u64,
-    /// Heads that a predecessor left unfinished. They stand for the next entries of the ring.
+    /// Heads that the previous process left unfinished. They are fetched in place of the next
+    /// entries of the available ring.
     unfinished: Vec<u16>,
-    /// How far the available entries are ahead of their used ones, which is normally zero.
+    /// How far the available index was ahead of the used index at the start. It is normally zero.
     gap: u16,
     /// Whether we have written to the available ring.
     has_reordered: bool,
@@ -81,8 +84,9 @@ impl Split {
         let area = |part, address, entry_bytes: usize, align| {
             memory.locate(part, address, ENTRIES + entries * entry_bytes + 2, align).map(Area)
         };
-        let descriptors =
-            memory.locate("descriptor table", layout.descriptors, entries * DESCRIPTOR_BYTES, 1)?;
+        let descriptors = memory
+            .locate("descriptor table", layout.descriptors, entries * DESCRIPTOR_BYTES, 1)?
+            .read_only();
         let avail = area("available ring", layout.avail, AVAIL_ENTRY_BYTES, 2)?;
         let used = area("used ring", layout.used, USED_ENTRY_BYTES, 4)?;
         Ok(Self {
@@ -100,7 +104,7 @@ impl Split {
         })
     }
 
-    /// Keeps a record from which a successor can go on, and goes on from a predecessor's.
+    /// Resumes from the in-flight record, if it is open, and keeps it from now on.
     pub fn track(&mut self, inflight: Inflight) -> Result<(), Error> {
         if !inflight.fits(Format::Split, self.size()) {
             return Err(Error::Record("in-flight region"));
@@ -112,9 +116,9 @@ impl Split {
         Ok(())
     }
 
-    /// Mends the list of unfinished requests that a predecessor left in the available ring. Call
-    /// it once, after any `track`.
-    pub fn list_unfinished(&mut self) {
+    /// Repairs the list of unfinished requests that the previous process left in the available
+    /// ring. Call it once, after any `track`.
+    pub fn repair_available_ring(&mut self) {
         self.gap = self.next_avail.wrapping_sub(self.next_used as u16);
         let base = self.next_avail;
         let positions = move |count: u16| (0..count).map(move |ahead| base.wrapping_add(ahead));
@@ -123,7 +127,7 @@ impl Split {
             positions(u16::MAX).zip(heads).for_each(|(at, head)| self.set_head(at, head));
             return;
         }
-        // If it died in the middle of a swap, one head is listed twice. The head that belongs in
+        // After a crash in the middle of a swap, one head is listed twice. The head that belongs in
         // the first of those entries is in the used entry that was about to be published.
         let mut first_seen = vec![None; self.size().into()];
         for at in positions(self.pending().min(self.size())) {
@@ -149,12 +153,12 @@ impl Split {
     #[inline]
     fn set_head(&mut self, at: u16, head: u16) {
         self.has_reordered = true;
-        // We can die between any two stores, so they must stay in the order written.
+        // The process can crash between any two stores, so they must not be reordered.
         self.avail_entry(at).store(head.to_le(), Release);
     }
 
-    /// Moves the available entries of `finished` ahead of those of the requests that stay out.
-    /// Their used entries must be written, for `list_unfinished`, and not yet published.
+    /// Moves the available entries of `finished` ahead of those still in flight. Their used entries
+    /// must be written but not yet published, because `repair_available_ring` relies on them.
     #[inline(never)]
     fn move_to_front(&mut self, finished: &[(u16, u32)]) {
         let mut front = (self.next_used as u16).wrapping_add(self.gap);
@@ -173,7 +177,8 @@ impl Split {
         }
     }
 
-    /// `heads` must be all the requests that are out, so this changes only their order.
+    /// Makes chains available again. `heads` must be all the requests in flight, so only their
+    /// order changes.
     pub fn put_back(&mut self, heads: &[u16]) {
         for &head in heads.iter().rev() {
             self.next_avail = self.next_avail.wrapping_sub(1);
@@ -184,7 +189,7 @@ impl Split {
         }
     }
 
-    pub fn table(&self) -> Segment {
+    pub fn table(&self) -> SegmentRef<'_> {
         self.descriptors
     }
 
@@ -200,8 +205,8 @@ impl Split {
         self.next_avail
     }
 
-    /// What we write of the ring.
-    pub fn written(&self) -> impl Iterator<Item = Segment> {
+    /// The parts of the ring that the device writes, for the dirty log.
+    pub fn written(&self) -> impl Iterator<Item = GuestSegment> {
         std::iter::once(self.used.0).chain(self.has_reordered.then_some(self.avail.0))
     }
 
@@ -211,15 +216,15 @@ impl Split {
         u16::from_le(self.avail.u16_at(INDEX).load(Acquire)).wrapping_sub(self.next_avail)
     }
 
-    /// The guest has just written all of it on another core, so each step starts the loads of
-    /// the whole batch before the next step waits for any.
+    /// Fetches one batch. The guest has just written all of it on another core, so each step
+    /// prefetches for the whole batch before the next step reads any of it.
     #[inline]
     pub fn fetch(
         &mut self,
         max: usize,
         walker: &mut Walker,
         used: &mut Used,
-        server: &mut impl Server,
+        handler: &mut impl ChainHandler,
     ) -> Result<usize, Error> {
         let pending = self.pending();
         if pending > self.size() {
@@ -238,42 +243,42 @@ impl Split {
             *head = u16::from_le(place.load(Relaxed));
             prefetch(descriptors.as_ptr().wrapping_add(usize::from(*head) * DESCRIPTOR_BYTES));
         }
-        let mut plain = 0;
+        let mut simple = 0;
         if !self.unfinished.is_empty() {
             heads.iter_mut().zip(&self.unfinished).for_each(|(head, old)| *head = *old);
         } else if used.log.is_none() {
-            plain = self.fetch_plain(heads, walker, used, server)?;
+            simple = self.fetch_simple(heads, walker, used, handler)?;
         }
-        if plain == count {
+        if simple == count {
             Ok(count)
         } else {
-            Ok(plain + self.fetch_any(&heads[plain..], walker, used, server)?)
+            Ok(simple + self.fetch_general(&heads[simple..], walker, used, handler)?)
         }
     }
 
-    /// Serves the plain chains at the start of `heads`.
+    /// Handles the simple chains at the start of `heads`, and returns how many there were.
     #[inline]
-    fn fetch_plain(
+    fn fetch_simple(
         &mut self,
         heads: &[u16],
         walker: &mut Walker,
         used: &mut Used,
-        server: &mut impl Server,
+        handler: &mut impl ChainHandler,
     ) -> Result<usize, Error> {
-        let count = walker.find_plain::<false>(self.descriptors, heads);
+        let count = walker.read_simple::<false>(self.descriptors, heads);
         for ahead in (0..count as u64).step_by(8) {
             let entry = used_entry(self.next_used + ahead + 7, self.mask);
             prefetch_for_write(self.used.0.as_ptr().wrapping_add(entry));
         }
-        // Recorded before they can have any effect.
+        // The requests are recorded before they can have any effect.
         if let Some(inflight) = &self.inflight {
             inflight.fetched(&heads[..count]);
         }
-        if let Err((served, error)) = walker.serve_plain(count, used, server) {
+        if let Err((handled, error)) = walker.handle_simple(count, used, handler) {
             if let Some(inflight) = &self.inflight {
-                heads[served..count].iter().for_each(|&head| inflight.forget(head));
+                heads[handled..count].iter().for_each(|&head| inflight.forget(head));
             }
-            self.next_avail = self.next_avail.wrapping_add(served as u16);
+            self.next_avail = self.next_avail.wrapping_add(handled as u16);
             return Err(error);
         }
         self.next_avail = self.next_avail.wrapping_add(count as u16);
@@ -281,32 +286,33 @@ impl Split {
     }
 
     #[inline(never)]
-    fn fetch_any(
+    fn fetch_general(
         &mut self,
         heads: &[u16],
         walker: &mut Walker,
         used: &mut Used,
-        server: &mut impl Server,
+        handler: &mut impl ChainHandler,
     ) -> Result<usize, Error> {
-        let (mut served, inflight, inherited) = (0, &self.inflight, self.unfinished.len());
-        let walked = walker.serve_any::<false>(self.descriptors, heads, used, |chain, used| {
-            let head = chain.head;
-            // Recorded before it can have any effect.
-            inflight.iter().for_each(|it| it.fetched(&[head]));
-            server.serve(chain, used).inspect_err(|_| {
-                inflight.iter().filter(|_| served >= inherited).for_each(|it| it.forget(head));
-            })?;
-            served += 1;
-            Ok(())
-        });
-        self.next_avail = self.next_avail.wrapping_add(served as u16);
-        if inherited > 0 {
-            self.unfinished.drain(..served.min(inherited));
+        let (mut handled, inflight, recovered) = (0, &self.inflight, self.unfinished.len());
+        let walked =
+            walker.handle_general::<false>(self.descriptors, heads, used, |chain, used| {
+                let head = chain.head;
+                // The request is recorded before it can have any effect.
+                inflight.iter().for_each(|it| it.fetched(&[head]));
+                handler.handle(chain, used).inspect_err(|_| {
+                    inflight.iter().filter(|_| handled >= recovered).for_each(|it| it.forget(head));
+                })?;
+                handled += 1;
+                Ok(())
+            });
+        self.next_avail = self.next_avail.wrapping_add(handled as u16);
+        if recovered > 0 {
+            self.unfinished.drain(..handled.min(recovered));
         }
-        walked.map(|()| served)
+        walked.map(|()| handled)
     }
 
-    /// Returns whether the guest wants a call.
+    /// Writes used entries and the used index. Returns whether the guest wants an interrupt.
     #[inline]
     pub fn publish(&mut self, finished: &[(u16, u32)]) -> bool {
         let (area, mask, first) = (self.used, self.mask, self.next_used);
@@ -319,7 +325,7 @@ impl Split {
             inflight.used(finished, first);
         }
         let (old, new) = (first as u16, (first + finished.len() as u64) as u16);
-        // If no request stays out, their order does not matter.
+        // If nothing remains in flight, the order of the available entries does not matter.
         if new != self.next_avail {
             self.move_to_front(finished);
         }
@@ -329,7 +335,7 @@ impl Split {
         if let Some(inflight) = &self.inflight {
             inflight.published(self.next_used);
         }
-        // Pairs with the guest's barrier between asking for a call and reading the index again.
+        // Pairs with the guest's barrier between enabling interrupts and reading the index again.
         fence(SeqCst);
         if self.event_idx {
             let event = u16::from_le(self.avail.event().load(Relaxed));
@@ -348,7 +354,7 @@ impl Split {
 
     pub fn disable_kicks(&mut self) {
         if self.event_idx {
-            // An index that the guest has just passed, so it kicks once in 65,536 requests.
+            // The guest has just passed this index, so it kicks only once in 65,536 requests.
             self.used.event().store(self.next_avail.wrapping_sub(1).to_le(), Relaxed);
         } else {
             self.used.u16_at(FLAGS).store(USED_F_NO_NOTIFY.to_le(), Relaxed);
@@ -364,7 +370,7 @@ fn used_entry(count: u64, mask: u16) -> usize {
 impl Drop for Split {
     fn drop(&mut self) {
         if let Some(inflight) = self.inflight.as_ref().filter(|_| self.unfinished.is_empty()) {
-            inflight.close_if_settled(self.next_avail, self.next_used as u16);
+            inflight.close_if_idle(self.next_avail, self.next_used as u16);
         }
     }
 }

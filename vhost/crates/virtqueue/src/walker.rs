@@ -1,71 +1,77 @@
-//! Turns the heads of a batch into chains and serves them, for both formats. The table is always
-//! in the split form: a packed ring's chains are walked in the copy that its shelf keeps.
+//! Turns the heads of a batch into chains and passes them to the handler, for both ring formats.
+//! The descriptor table always has the split layout, since a packed ring's chains are read from its
+//! shadow table.
 
-use crate::batch::{Batch, MAX_BATCH};
-use crate::memory::Window;
-use crate::plain::Translator;
-use crate::{Chain, Error, GuestMemory, Plain, Server, Used};
-use dma::Segment;
+use crate::chain::{ChainBatch, MAX_BATCH};
+use crate::memory::RegionView;
+use crate::simple_chain::Translator;
+use crate::{Chain, ChainHandler, Error, GuestMemory, SimpleChain, Used};
+use dma::SegmentRef;
 use std::sync::Arc;
 
 pub(crate) struct Walker {
-    batch: Batch,
-    plains: Box<[Plain; MAX_BATCH]>,
+    batch: ChainBatch,
+    simple_chains: Box<[SimpleChain<'static>; MAX_BATCH]>,
     /// Whether the last batch had indirect chains.
     was_indirect: bool,
-    largest: Window,
+    largest: RegionView,
     pub memory: Arc<GuestMemory>,
 }
 
 impl Walker {
     pub fn new(memory: Arc<GuestMemory>) -> Self {
-        let (batch, largest) = (Batch::new(), memory.largest());
-        Self { batch, plains: Box::default(), was_indirect: false, largest, memory }
+        let (batch, largest) = (ChainBatch::new(), memory.largest());
+        Self { batch, simple_chains: Box::default(), was_indirect: false, largest, memory }
     }
 
-    /// Reads the plain chains at the start of `heads`, and returns how many there are.
+    /// Reads the simple chains at the start of `heads`, and returns how many there are.
     #[inline(always)]
-    pub fn find_plain<const PACKED: bool>(&mut self, table: Segment, heads: &[u16]) -> usize {
+    pub fn read_simple<const PACKED: bool>(
+        &mut self,
+        table: SegmentRef<'_>,
+        heads: &[u16],
+    ) -> usize {
         let translator = Translator { largest: self.largest, memory: &self.memory };
         if std::mem::take(&mut self.was_indirect) {
             heads.iter().for_each(|&head| translator.prefetch_table(table, head));
         }
         let mut count = 0;
-        for (&head, place) in heads.iter().zip(&mut *self.plains) {
-            let found = translator.plain::<PACKED>(table, head, &mut self.was_indirect);
-            let Some(plain) = found else { break };
-            plain.prefetch();
-            (*place, count) = (plain, count + 1);
+        for (&head, place) in heads.iter().zip(&mut *self.simple_chains) {
+            let found = translator.read_chain::<PACKED>(table, head, &mut self.was_indirect);
+            let Some(simple) = found else { break };
+            simple.prefetch();
+            (*place, count) = (simple, count + 1);
         }
         count
     }
 
-    /// Serves what `find_plain` found. An error comes with the count of those before it.
+    /// Passes on the chains that `read_simple` read. An error comes with the number handled before
+    /// it.
     #[inline(always)]
-    pub fn serve_plain(
+    pub fn handle_simple(
         &mut self,
         count: usize,
         used: &mut Used,
-        server: &mut impl Server,
+        handler: &mut impl ChainHandler,
     ) -> Result<(), (usize, Error)> {
-        for (served, plain) in self.plains[..count].iter_mut().enumerate() {
-            if !server.serve_plain(plain) {
-                server.serve(plain.as_chain(), used).map_err(|error| (served, error))?;
+        for (handled, simple) in self.simple_chains[..count].iter_mut().enumerate() {
+            if !handler.handle_simple(simple) {
+                handler.handle(simple.as_chain(), used).map_err(|error| (handled, error))?;
             }
         }
         Ok(())
     }
 
-    /// Serves as many chains of any shape as there is room for, up to the first bad one.
+    /// Passes on as many chains of any shape as fit in the batch, and stops at the first bad one.
     #[inline]
-    pub fn serve_any<const PACKED: bool>(
+    pub fn handle_general<const PACKED: bool>(
         &mut self,
-        table: Segment,
+        table: SegmentRef<'_>,
         heads: &[u16],
         used: &mut Used,
-        mut serve: impl FnMut(Chain<'_>, &mut Used) -> Result<(), Error>,
+        mut handle: impl FnMut(Chain<'_>, &mut Used) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        heads.iter().for_each(|&head| self.batch.prefetch_behind(table, head));
+        heads.iter().for_each(|&head| self.batch.prefetch_target(table, head));
         self.batch.clear();
         let mut walked = Ok(());
         for &head in heads {
@@ -78,7 +84,7 @@ impl Walker {
             if let Some(log) = &mut used.log {
                 log.fetched(&chain);
             }
-            serve(chain, used)?;
+            handle(chain, used)?;
         }
         walked
     }

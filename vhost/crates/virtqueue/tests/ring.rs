@@ -1,11 +1,11 @@
-//! The split ring's rules as properties, against a guest that is honest and one that is not.
+//! Property tests of the split ring, with a well-behaved guest and with a hostile one.
 
 use dma::Mapping;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::sync::Arc;
 use virtqueue::{
-    Chain, Format, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, Terms, UserAddr,
+    Chain, Format, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, RingConfig, UserAddr,
 };
 
 const SIZE: u16 = 8;
@@ -13,7 +13,7 @@ const REGION_BYTES: usize = 4096;
 const AVAIL: usize = 256;
 const USED: usize = 512;
 
-/// Two regions that adjoin in guest memory and not in ours. The rings are in the first.
+/// Two regions that are adjacent in guest memory but not in ours. The rings are in the first.
 struct Guest([Arc<Mapping>; 2]);
 
 impl Guest {
@@ -21,9 +21,8 @@ impl Guest {
         Self([(); 2].map(|()| Arc::new(Mapping::anonymous(REGION_BYTES).unwrap())))
     }
 
-    fn segments(&self) -> [dma::Segment; 2] {
-        // SAFETY: the segments are used only while `self` is borrowed.
-        self.0.each_ref().map(|mapping| unsafe { mapping.segment() })
+    fn segments(&self) -> [dma::SegmentMut<'_>; 2] {
+        self.0.each_ref().map(|mapping| mapping.as_segment())
     }
 
     fn write(&self, address: usize, bytes: &[u8]) {
@@ -40,7 +39,7 @@ impl Guest {
     fn ring(&self, base: u16) -> Ring {
         self.write(AVAIL + 2, &base.wrapping_add(1).to_le_bytes());
         self.write(USED + 2, &base.to_le_bytes());
-        self.take_up(base, None)
+        self.start_device(base, None)
     }
 
     fn number(&self, address: usize) -> u16 {
@@ -49,7 +48,7 @@ impl Guest {
         u16::from_le_bytes(bytes)
     }
 
-    fn take_up(&self, base: u16, inflight: Option<Inflight>) -> Ring {
+    fn start_device(&self, base: u16, inflight: Option<Inflight>) -> Ring {
         let region = |index: usize| {
             let start = (index * REGION_BYTES) as u64;
             Region {
@@ -61,9 +60,9 @@ impl Guest {
         let memory = Arc::new(GuestMemory::new(vec![region(1), region(0)]).unwrap());
         let [descriptors, avail, used] = [0, AVAIL, USED].map(|offset| UserAddr(offset as u64));
         let layout = Layout { descriptors, avail, used };
-        let terms = Terms { format: Format::Split, layout, size: SIZE, base, event_idx: true };
-        // SAFETY: no test keeps a segment beyond the fetch that gave it.
-        unsafe { Ring::new(memory, terms, inflight) }.unwrap()
+        let config =
+            RingConfig { format: Format::Split, layout, size: SIZE, base, event_idx: true };
+        Ring::new(memory, config, inflight).unwrap()
     }
 
     fn owns(&self, chain: &Chain<'_>) -> bool {
@@ -80,11 +79,11 @@ impl Guest {
 fn ring_alone_is_enough_after_a_death_in_the_middle_of_a_swap() {
     let guest = Guest::new();
     (0..SIZE.into()).for_each(|head| guest.descriptor(16 * head, 2048, 1, 0, 0));
-    // Of 5, 6 and 7, the last was overtaking the first, and has lost its entry.
+    // Head 7 was being swapped with head 5, and the crash left 5 in both entries.
     guest.write(AVAIL + 2, &[3u16, 5, 6, 5].map(u16::to_le_bytes).concat());
     guest.write(USED + 4, &7u32.to_le_bytes());
     let mut heads = Vec::new();
-    let fetched = guest.take_up(0, None).fetch(usize::MAX, |chain, _| {
+    let fetched = guest.start_device(0, None).fetch(usize::MAX, |chain, _| {
         heads.push(chain.head);
         Ok(())
     });
@@ -178,11 +177,13 @@ proptest! {
         let [short, full] = [false, true].map(|logs| {
             let (mut ring, mut seen) = (guest.ring(0), Vec::new());
             if logs {
-                // A ring that logs takes no short cut.
+                // A ring with a dirty log does not use the fast path.
                 ring.log_to(Arc::new(Mapping::anonymous(8).unwrap())).unwrap();
             }
             let fetched = ring.fetch(usize::MAX, |chain, _| {
-                seen.extend([chain.readable, chain.writable].map(|it| it.segments().to_vec()));
+                for list in [chain.readable, chain.writable] {
+                    seen.push(Vec::from_iter(list.segments().iter().map(|it| (it.as_ptr(), it.len()))));
+                }
                 Ok(())
             });
             (fetched, seen)
@@ -200,11 +201,10 @@ proptest! {
         (0..SIZE.into()).for_each(|head| guest.descriptor(16 * head, 2048, 1, 0, 0));
         [AVAIL, USED].into_iter().for_each(|ring| guest.write(ring + 2, &base.to_le_bytes()));
         let region = Arc::new(Mapping::anonymous(Inflight::bytes(Format::Split, SIZE)).unwrap());
-        // SAFETY: the region lives to the end of the test.
-        let header = unsafe { region.segment() }.get(0, 64).unwrap();
+        let header = region.as_segment().get(0, 64).unwrap();
         let start = || {
             let inflight = Inflight::new(&region, Format::Split, 0, SIZE).unwrap();
-            guest.take_up(guest.number(USED + 2), keeps_region.then_some(inflight))
+            guest.start_device(guest.number(USED + 2), keeps_region.then_some(inflight))
         };
         let (mut ring, mut held) = (start(), Vec::new());
         let (mut free, mut offered, mut reaped) = (Vec::from_iter(0..SIZE), base, base);
@@ -229,14 +229,15 @@ proptest! {
                     let mut before = [0; 64];
                     header.read(&mut before);
                     if step == 5 {
-                        // It dies between storing the used index and noting that.
+                        // The device crashes between storing the used index and recording that it
+                        // has.
                         ring.publish();
                     }
                     drop(ring);
                     header.write(&before);
                     (ring, held) = (start(), Vec::new());
                 }
-                // It stops in good order, and gives up the requests that it has.
+                // The device stops cleanly, and puts its requests back in the ring.
                 6 if ring.unfinished() == 0 => {
                     ring.publish();
                     ring.put_back(&held);
@@ -257,7 +258,7 @@ proptest! {
     }
 
     #[test]
-    fn call_is_due_exactly_when_the_used_index_passes_the_event(
+    fn interrupt_is_due_exactly_when_the_used_index_passes_the_event(
         base: u16,
         count in 1..=SIZE,
         distance in -10..20i16,

@@ -1,22 +1,23 @@
-//! Persistent reservations (SPC-4, 5.13) on a unit with one target port, and RESERVE and RELEASE
-//! (SPC-2). `wire` has the commands' bytes, and `rules` what they do.
+//! Persistent reservations (SPC-4, 5.13) on a unit with one target port, and the older RESERVE and
+//! RELEASE (SPC-2). This file has the state, `wire` the formats, and `rules` the commands' effects.
 
 mod rules;
 mod wire;
 
 pub(crate) use wire::{decode, decode_legacy};
 
+use crate::StateError;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 pub const MAX_REGISTRATIONS: usize = 64;
 /// The longest name of an initiator that a TransportID holds.
-const MAX_NAME_BYTES: usize = 223;
+pub(crate) const MAX_NAME_BYTES: usize = 223;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum ReservationType {
     WriteExclusive = 1,
     ExclusiveAccess = 3,
     WriteExclusiveRegistrantsOnly = 5,
@@ -25,7 +26,7 @@ pub(crate) enum Kind {
     ExclusiveAccessAllRegistrants = 8,
 }
 
-impl Kind {
+impl ReservationType {
     const ALL: [Self; 6] = [
         Self::WriteExclusive,
         Self::ExclusiveAccess,
@@ -65,13 +66,11 @@ impl From<Key> for String {
 }
 
 impl TryFrom<String> for Key {
-    type Error = String;
+    type Error = StateError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, StateError> {
         let number = text.strip_prefix("0x").and_then(|hex| u64::from_str_radix(hex, 16).ok());
-        number.and_then(Self::new).ok_or_else(|| {
-            format!("{text:?} is not a reservation key; write 0x1 to 0xffffffffffffffff")
-        })
+        number.and_then(Self::new).ok_or(StateError::BadKey(text))
     }
 }
 
@@ -85,7 +84,7 @@ impl Key {
 #[serde(deny_unknown_fields)]
 struct Reservation {
     #[serde(rename = "type")]
-    kind: Kind,
+    kind: ReservationType,
     /// A registered initiator, or `None` for the kinds that all of them hold.
     holder: Option<String>,
 }
@@ -96,49 +95,45 @@ pub(crate) struct Reservations {
     generation: u32,
     pub registrations: BTreeMap<String, Key>,
     reservation: Option<Reservation>,
-    /// What the last registration asked for. All is saved whatever it says.
+    /// The APTPL bit of the last registration. It is only reported, since the state is always
+    /// saved.
     aptpl: bool,
 }
 
 /// A PERSISTENT RESERVE OUT command. A key of zero is `None`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Order {
+pub(crate) struct ReserveOut {
     key: Option<Key>,
-    service: Service,
+    service: ServiceAction,
 }
 
-/// A kind is `None` if the command's scope or type is not one of ours.
+/// The type is `None` if the command gave an unsupported scope or type.
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Service {
+enum ServiceAction {
     Register { new: Option<Key>, ignore_key: bool, aptpl: bool },
-    Reserve(Kind),
-    Release(Option<Kind>),
+    Reserve(ReservationType),
+    Release(Option<ReservationType>),
     Clear,
-    Preempt { victim: Option<Key>, kind: Option<Kind> },
+    Preempt { victim: Option<Key>, kind: Option<ReservationType> },
     Move { to: String, new: Key, unregister: bool, aptpl: bool },
 }
 
 impl Reservations {
-    pub fn check(&self) -> Result<(), String> {
-        if self.registrations.len() > MAX_REGISTRATIONS
-            || self.registrations.keys().any(|name| name.len() > MAX_NAME_BYTES)
-        {
-            return Err(format!(
-                "give at most {MAX_REGISTRATIONS} registrations, named in at most \
-                 {MAX_NAME_BYTES} bytes"
-            ));
+    pub fn check(&self) -> Result<(), StateError> {
+        let count = self.registrations.len();
+        let longest_name_bytes = self.registrations.keys().map(String::len).max().unwrap_or(0);
+        if count > MAX_REGISTRATIONS || longest_name_bytes > MAX_NAME_BYTES {
+            return Err(StateError::RegistrationsTooLarge { count, longest_name_bytes });
         }
         let Some(Reservation { kind, holder }) = &self.reservation else { return Ok(()) };
         match holder {
             None if kind.is_held_by_all() && !self.registrations.is_empty() => Ok(()),
             Some(name) if !kind.is_held_by_all() && self.registrations.contains_key(name) => Ok(()),
-            _ => Err("a reservation needs a registered holder, or for an all-registrants type a \
-                      registration and no holder"
-                .into()),
+            _ => Err(StateError::WrongHolder { holder: holder.clone() }),
         }
     }
 
-    fn kind(&self) -> Option<Kind> {
+    fn kind(&self) -> Option<ReservationType> {
         self.reservation.as_ref().map(|reservation| reservation.kind)
     }
 
@@ -156,10 +151,11 @@ impl Reservations {
     /// Whether there is a reservation that gives `initiator` full access.
     fn admits(&self, initiator: &str) -> bool {
         self.is_holder(initiator)
-            || self.kind().is_some_and(Kind::admits_registrants)
+            || self.kind().is_some_and(ReservationType::admits_registrants)
                 && self.registrations.contains_key(initiator)
     }
 
+    /// Whether a reservation forbids `initiator` to write, or with `writing` false, to read.
     pub fn excludes(&self, initiator: &str, writing: bool) -> bool {
         self.kind().is_some_and(|kind| writing || !kind.lets_anyone_read())
             && !self.admits(initiator)

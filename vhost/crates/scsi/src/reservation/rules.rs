@@ -1,53 +1,60 @@
-//! What each reservation command does. Every check comes before the first change.
+//! The effect of each reservation command. All checks come before the first change, so a command
+//! that fails changes nothing. Section numbers are those of SPC-4.
 
-use super::{Key, Kind, MAX_REGISTRATIONS, Order, Reservation, Service};
+use super::{Key, MAX_REGISTRATIONS, Reservation, ReservationType, ReserveOut, ServiceAction};
 use crate::{Attention, Failure, Sense, Unit};
 
 impl Unit {
-    /// RESERVE, or RELEASE. SPC-4, 5.13.3, says how they meet persistent reservations.
+    /// RESERVE if `take`, and otherwise RELEASE. 5.13.3 says how they interact with persistent
+    /// reservations.
     pub(crate) fn reserve_legacy(&mut self, initiator: &str, take: bool) -> Result<(), Failure> {
-        let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != initiator);
+        let is_reserved_by_other =
+            self.reserved_by.as_ref().is_some_and(|holder| holder != initiator);
         if self.persistent.admits(initiator) {
             return Ok(());
         }
-        if !self.persistent.registrations.is_empty() || take && is_anothers {
+        if !self.persistent.registrations.is_empty() || take && is_reserved_by_other {
             return Err(Failure::Conflict);
         }
-        if !is_anothers {
+        if !is_reserved_by_other {
             self.reserved_by = take.then(|| initiator.into());
         }
         Ok(())
     }
 
-    pub(crate) fn reserve_out(&mut self, initiator: &str, order: &Order) -> Result<(), Failure> {
+    pub(crate) fn reserve_out(
+        &mut self,
+        initiator: &str,
+        command: &ReserveOut,
+    ) -> Result<(), Failure> {
         let own = self.persistent.registrations.get(initiator).copied();
-        let has_key = match order.service {
-            Service::Register { ignore_key, .. } => ignore_key || order.key == own,
-            _ => own.is_some() && order.key == own,
+        let has_key = match command.service {
+            ServiceAction::Register { ignore_key, .. } => ignore_key || command.key == own,
+            _ => own.is_some() && command.key == own,
         };
         if !has_key || self.reserved_by.is_some() {
             return Err(Failure::Conflict);
         }
-        match order.service {
-            // These two do not count as a generation.
-            Service::Reserve(kind) => return self.reserve(initiator, kind),
-            Service::Release(kind) => return self.release(initiator, kind),
-            Service::Register { new: None, .. } if own.is_none() => {}
-            Service::Register { new, aptpl, .. } => {
+        match command.service {
+            // RESERVE and RELEASE do not increment the generation.
+            ServiceAction::Reserve(kind) => return self.reserve(initiator, kind),
+            ServiceAction::Release(kind) => return self.release(initiator, kind),
+            ServiceAction::Register { new: None, .. } if own.is_none() => {}
+            ServiceAction::Register { new, aptpl, .. } => {
                 match new {
                     Some(key) => self.register(initiator, key)?,
                     None => self.unregister(initiator),
                 }
                 self.persistent.aptpl = aptpl;
             }
-            Service::Clear => {
-                self.tell_registrants(initiator, Attention::ReservationsPreempted);
+            ServiceAction::Clear => {
+                self.raise_for_registrants(initiator, Attention::ReservationsPreempted);
                 self.persistent.registrations.clear();
                 self.persistent.reservation = None;
             }
-            Service::Preempt { victim, kind } => self.preempt(initiator, victim, kind)?,
-            Service::Move { ref to, new, unregister, aptpl } => {
-                self.hand_over(initiator, to, new)?;
+            ServiceAction::Preempt { victim, kind } => self.preempt(initiator, victim, kind)?,
+            ServiceAction::Move { ref to, new, unregister, aptpl } => {
+                self.register_and_move(initiator, to, new)?;
                 if unregister {
                     self.unregister(initiator);
                 }
@@ -58,7 +65,7 @@ impl Unit {
         Ok(())
     }
 
-    fn tell_registrants(&mut self, except: &str, attention: Attention) {
+    fn raise_for_registrants(&mut self, except: &str, attention: Attention) {
         for other in self.persistent.registrations.clone().keys().filter(|name| *name != except) {
             self.raise(other, attention);
         }
@@ -73,9 +80,9 @@ impl Unit {
         Ok(())
     }
 
-    /// 5.13.11.3. A reservation goes with its last holder.
+    /// Unregistering (5.13.11.3). A reservation ends when its last holder unregisters.
     fn unregister(&mut self, initiator: &str) {
-        let others_hold = self.persistent.kind().is_some_and(Kind::is_held_by_all)
+        let others_hold = self.persistent.kind().is_some_and(ReservationType::is_held_by_all)
             && self.persistent.registrations.len() > 1;
         if self.persistent.is_holder(initiator) && !others_hold {
             self.end_reservation(initiator);
@@ -83,19 +90,19 @@ impl Unit {
         self.persistent.registrations.remove(initiator);
     }
 
-    fn hold(&mut self, initiator: &str, kind: Kind) {
+    fn hold(&mut self, initiator: &str, kind: ReservationType) {
         let holder = (!kind.is_held_by_all()).then(|| initiator.into());
         self.persistent.reservation = Some(Reservation { kind, holder });
     }
 
     fn end_reservation(&mut self, initiator: &str) {
         if self.persistent.reservation.take().is_some_and(|it| it.kind.admits_registrants()) {
-            self.tell_registrants(initiator, Attention::ReservationsReleased);
+            self.raise_for_registrants(initiator, Attention::ReservationsReleased);
         }
     }
 
-    /// 5.13.9.
-    fn reserve(&mut self, initiator: &str, kind: Kind) -> Result<(), Failure> {
+    /// Reserving (5.13.9).
+    fn reserve(&mut self, initiator: &str, kind: ReservationType) -> Result<(), Failure> {
         match self.persistent.kind() {
             None => self.hold(initiator, kind),
             Some(held) if held == kind && self.persistent.is_holder(initiator) => {}
@@ -104,8 +111,8 @@ impl Unit {
         Ok(())
     }
 
-    /// 5.13.11.2.
-    fn release(&mut self, initiator: &str, kind: Option<Kind>) -> Result<(), Failure> {
+    /// Releasing (5.13.11.2).
+    fn release(&mut self, initiator: &str, kind: Option<ReservationType>) -> Result<(), Failure> {
         if self.persistent.is_holder(initiator) {
             if kind != self.persistent.kind() {
                 return Err(Sense::INVALID_RELEASE.into());
@@ -115,15 +122,16 @@ impl Unit {
         Ok(())
     }
 
-    /// 5.13.11.4. Nothing is under way during a change, so there is never anything to abort.
+    /// Preempting (5.13.11.4). No command is in flight during a change, so PREEMPT AND ABORT has
+    /// nothing to abort.
     fn preempt(
         &mut self,
         initiator: &str,
         victim: Option<Key>,
-        kind: Option<Kind>,
+        kind: Option<ReservationType>,
     ) -> Result<(), Failure> {
         let old_kind = self.persistent.kind();
-        // A reservation that all hold has no key, and is preempted by zero.
+        // An all-registrants reservation has no key, and is preempted with a key of zero.
         let takes_over = old_kind.is_some() && victim == self.persistent.holder_key();
         let new_kind = takes_over.then(|| kind.ok_or(Sense::INVALID_FIELD_IN_CDB)).transpose()?;
         if !takes_over {
@@ -143,7 +151,7 @@ impl Unit {
         if let Some(kind) = new_kind {
             self.hold(initiator, kind);
             if new_kind != old_kind {
-                self.tell_registrants(initiator, Attention::ReservationsReleased);
+                self.raise_for_registrants(initiator, Attention::ReservationsReleased);
             }
         } else if self.persistent.registrations.is_empty() {
             self.persistent.reservation = None;
@@ -152,7 +160,7 @@ impl Unit {
     }
 
     /// REGISTER AND MOVE, 5.13.8.
-    fn hand_over(&mut self, initiator: &str, to: &str, key: Key) -> Result<(), Failure> {
+    fn register_and_move(&mut self, initiator: &str, to: &str, key: Key) -> Result<(), Failure> {
         let held = self.persistent.kind().filter(|_| self.persistent.is_holder(initiator));
         let kind = held.filter(|kind| !kind.is_held_by_all()).ok_or(Failure::Conflict)?;
         if to == initiator || !self.initiators.contains(to) {

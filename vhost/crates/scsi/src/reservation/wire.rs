@@ -1,114 +1,220 @@
-//! The bytes of PERSISTENT RESERVE IN and OUT (SPC-4, 6.15 and 6.16).
+//! The formats of PERSISTENT RESERVE IN and OUT (SPC-4, 6.15 and 6.16).
 //!
-//! virtio has no TransportID of its own. iSCSI's is used, since it is the one that holds a name.
+//! virtio defines no TransportID, so we use iSCSI's, which can hold an initiator's name.
 
-use super::{Key, Kind, MAX_NAME_BYTES, Order, Service};
-use crate::unit::Edit;
-use crate::{Cdb, Change, DataOut, Reply, Sense, Unit, field, opcode, parameters};
+use super::{Key, MAX_NAME_BYTES, ReservationType, ReserveOut, ServiceAction};
+use crate::unit::ChangeKind;
+use crate::wire::{U16, U32, U64, wire_structs, zeroed};
+use crate::{Cdb, Change, DataOut, Reply, Sense, Unit, opcode, parameters};
+use zerocopy::FromBytes;
 
-const BASIC_BYTES: usize = 24;
-const TARGET_PORT: u64 = 1;
+/// The relative identifier of the unit's only target port.
+const TARGET_PORT: u16 = 1;
 const ISCSI: u8 = 0x05;
+/// Activate persist through power loss.
 const APTPL: u8 = 0x01;
 
+wire_structs! {
+    struct ReserveOutCdb {
+        opcode: u8,
+        service_action: u8,
+        scope_and_type: u8,
+        reserved: U16,
+        parameter_list_length: U32,
+    }
+
+    /// The parameter list of every service action but REGISTER AND MOVE.
+    struct BasicParameters {
+        key: U64,
+        service_action_key: U64,
+        obsolete_16: U32,
+        flags: u8,
+        reserved: u8,
+        obsolete_22: U16,
+    }
+
+    /// The parameter list of REGISTER AND MOVE. A TransportID follows it.
+    struct MoveParameters {
+        key: U64,
+        service_action_key: U64,
+        reserved: u8,
+        flags: u8,
+        relative_target_port: U16,
+        transport_id_length: U32,
+    }
+
+    /// The start of an iSCSI TransportID (SPC-4, 7.6.4.6). A name padded with zeroes follows it.
+    struct TransportIdHeader {
+        format_and_protocol: u8,
+        reserved: u8,
+        name_length: U16,
+    }
+
+    struct ReserveInCdb {
+        opcode: u8,
+        service_action: u8,
+        reserved: [u8; 5],
+        allocation_length: U16,
+    }
+
+    struct ReserveInHeader {
+        generation: U32,
+        additional_length: U32,
+    }
+
+    struct ReservationDescriptor {
+        key: U64,
+        obsolete_8: U32,
+        reserved: u8,
+        scope_and_type: u8,
+        obsolete_14: U16,
+    }
+
+    /// One registration in READ FULL STATUS. A TransportID follows it.
+    struct FullStatusDescriptor {
+        key: U64,
+        reserved_8: U32,
+        is_holder: u8,
+        scope_and_type: u8,
+        reserved_14: U32,
+        relative_target_port: U16,
+        transport_id_length: U32,
+    }
+
+    struct Capabilities {
+        length: U16,
+        flags: [u8; 2],
+        /// Bit `n` is set if type `n` is supported, counting from the first byte's lowest bit.
+        type_mask: [u8; 2],
+        reserved: U16,
+    }
+}
+
+/// Decodes RESERVE or RELEASE.
 pub(crate) fn decode_legacy(cdb: &Cdb) -> Result<Change, Sense> {
     const THIRD_PARTY_AND_EXTENT: u8 = 0x13;
-    match cdb[0] {
-        _ if cdb[1] & THIRD_PARTY_AND_EXTENT != 0 => Err(Sense::INVALID_FIELD_IN_CDB),
-        opcode::RESERVE_6 | opcode::RESERVE_10 => Ok(Change(Edit::Reserve)),
-        _ => Ok(Change(Edit::Release)),
+    match cdb.opcode {
+        _ if cdb.flags & THIRD_PARTY_AND_EXTENT != 0 => Err(Sense::INVALID_FIELD_IN_CDB),
+        opcode::RESERVE_6 | opcode::RESERVE_10 => Ok(Change(ChangeKind::Reserve)),
+        _ => Ok(Change(ChangeKind::Release)),
     }
 }
 
+/// Decodes PERSISTENT RESERVE OUT.
 pub(crate) fn decode(cdb: &Cdb, data: &dyn DataOut) -> Result<Change, Sense> {
+    const RESERVE: u8 = 1;
+    const RELEASE: u8 = 2;
+    const CLEAR: u8 = 3;
+    const PREEMPT: u8 = 4;
+    const PREEMPT_AND_ABORT: u8 = 5;
+    const REGISTER_AND_IGNORE_EXISTING_KEY: u8 = 6;
+    const REGISTER_AND_MOVE: u8 = 7;
     const SPEC_I_PT: u8 = 0x08;
-    let mut room = [0; BASIC_BYTES + 4 + MAX_NAME_BYTES + 1];
-    let list = parameters(data, field::<4>(cdb, 5), &mut room)?;
-    if list.len() < BASIC_BYTES {
-        return Err(Sense::PARAMETER_LIST_LENGTH);
-    }
-    let (key, other) = (Key::new(field::<8>(list, 0)), Key::new(field::<8>(list, 8)));
-    // The only scope is the whole unit, which is zero.
-    let kind = Kind::ALL.into_iter().find(|&kind| kind as u8 == cdb[2]);
-    let service = match cdb[1] & 0x1f {
-        7 => decode_move(list, other).ok_or(Sense::INVALID_PARAMETER)?,
-        _ if list[20] & SPEC_I_PT != 0 => return Err(Sense::INVALID_PARAMETER),
-        _ if list.len() != BASIC_BYTES => return Err(Sense::PARAMETER_LIST_LENGTH),
-        1 => Service::Reserve(kind.ok_or(Sense::INVALID_FIELD_IN_CDB)?),
-        2 => Service::Release(kind),
-        3 => Service::Clear,
-        4 | 5 => Service::Preempt { victim: other, kind },
-        action => {
-            Service::Register { new: other, ignore_key: action == 6, aptpl: list[20] & APTPL != 0 }
-        }
+    let ReserveOutCdb { scope_and_type, parameter_list_length, .. } = cdb.parse();
+    let mut buffer =
+        [0; size_of::<MoveParameters>() + size_of::<TransportIdHeader>() + MAX_NAME_BYTES + 1];
+    let list = parameters(data, parameter_list_length.into(), &mut buffer)?;
+    let (basic, rest) =
+        BasicParameters::read_from_prefix(list).or(Err(Sense::PARAMETER_LIST_LENGTH))?;
+    let (key, other) = (Key::new(basic.key.get()), Key::new(basic.service_action_key.get()));
+    // The only scope is the whole unit, whose code is zero.
+    let kind = ReservationType::ALL.into_iter().find(|&kind| kind as u8 == scope_and_type);
+    let service = match cdb.service_action() {
+        REGISTER_AND_MOVE => decode_move(list).ok_or(Sense::INVALID_PARAMETER)?,
+        _ if basic.flags & SPEC_I_PT != 0 => return Err(Sense::INVALID_PARAMETER),
+        _ if !rest.is_empty() => return Err(Sense::PARAMETER_LIST_LENGTH),
+        RESERVE => ServiceAction::Reserve(kind.ok_or(Sense::INVALID_FIELD_IN_CDB)?),
+        RELEASE => ServiceAction::Release(kind),
+        CLEAR => ServiceAction::Clear,
+        PREEMPT | PREEMPT_AND_ABORT => ServiceAction::Preempt { victim: other, kind },
+        action => ServiceAction::Register {
+            new: other,
+            ignore_key: action == REGISTER_AND_IGNORE_EXISTING_KEY,
+            aptpl: basic.flags & APTPL != 0,
+        },
     };
-    Ok(Change(Edit::Persistent(Order { key, service })))
+    Ok(Change(ChangeKind::Persistent(ReserveOut { key, service })))
 }
 
-fn decode_move(list: &[u8], new: Option<Key>) -> Option<Service> {
+fn decode_move(list: &[u8]) -> Option<ServiceAction> {
     const UNREG: u8 = 0x02;
-    let id = list[BASIC_BYTES..].get(..field::<4>(list, 20) as usize)?;
-    let (header, text) = id.split_at_checked(4)?;
-    if field::<2>(list, 18) != TARGET_PORT || header[0] != ISCSI {
+    let (parameters, rest) = MoveParameters::read_from_prefix(list).ok()?;
+    let id = rest.get(..parameters.transport_id_length.get() as usize)?;
+    let (header, text) = TransportIdHeader::read_from_prefix(id).ok()?;
+    if parameters.relative_target_port != TARGET_PORT || header.format_and_protocol != ISCSI {
         return None;
     }
-    let name = text.get(..field::<2>(header, 2) as usize)?.split(|&byte| byte == 0).next()?;
-    Some(Service::Move {
+    let name = text.get(..header.name_length.into())?.split(|&byte| byte == 0).next()?;
+    Some(ServiceAction::Move {
         to: str::from_utf8(name).ok()?.into(),
-        new: new?,
-        unregister: list[17] & UNREG != 0,
-        aptpl: list[17] & APTPL != 0,
+        new: Key::new(parameters.service_action_key.get())?,
+        unregister: parameters.flags & UNREG != 0,
+        aptpl: parameters.flags & APTPL != 0,
     })
 }
 
-/// SPC-4, 7.6.4.6, after its own length.
-fn put_transport_id(name: &str, reply: &mut Reply) {
-    let text_bytes = (name.len() + 1).next_multiple_of(4).max(20);
-    reply.put_be::<4>(4 + text_bytes as u64);
-    reply.put(&[ISCSI, 0]);
-    reply.put_be::<2>(text_bytes as u64);
-    let end = reply.bytes().len() + text_bytes;
+/// `held` is the type of the reservation, if this initiator holds one.
+fn put_full_status(name: &str, key: Key, held: Option<ReservationType>, reply: &mut Reply) {
+    let name_bytes = (name.len() + 1).next_multiple_of(4).max(20);
+    reply.put(&FullStatusDescriptor {
+        key: key.0.get().into(),
+        is_holder: held.is_some().into(),
+        scope_and_type: held.map_or(0, |kind| kind as u8),
+        relative_target_port: TARGET_PORT.into(),
+        transport_id_length: ((size_of::<TransportIdHeader>() + name_bytes) as u32).into(),
+        ..zeroed()
+    });
+    let name_length = (name_bytes as u16).into();
+    reply.put(&TransportIdHeader { format_and_protocol: ISCSI, reserved: 0, name_length });
+    let end = reply.len_bytes() + name_bytes;
     reply.put(name.as_bytes());
     reply.pad_to(end);
 }
 
+fn capabilities(aptpl: bool) -> Capabilities {
+    const CRH_ATP_PTPL: u8 = 0x15;
+    // The type mask is valid, and a write-exclusive reservation allows commands that only query.
+    const TMV_ALLOW_COMMANDS: u8 = 0xb0;
+    let types = ReservationType::ALL.into_iter().fold(0u16, |mask, kind| mask | 1 << kind as u8);
+    Capabilities {
+        length: (size_of::<Capabilities>() as u16).into(),
+        flags: [CRH_ATP_PTPL, TMV_ALLOW_COMMANDS | u8::from(aptpl)],
+        type_mask: types.to_le_bytes(),
+        reserved: U16::ZERO,
+    }
+}
+
 impl Unit {
+    /// Answers PERSISTENT RESERVE IN.
     pub(crate) fn report_reservations(&self, cdb: &Cdb, reply: &mut Reply) {
         const READ_KEYS: u8 = 0;
         const READ_RESERVATION: u8 = 1;
         const REPORT_CAPABILITIES: u8 = 2;
-        let (state, action) = (&self.persistent, cdb[1] & 0x1f);
-        if action == REPORT_CAPABILITIES {
-            const CRH_ATP_PTPL: u8 = 0x15;
-            // The mask is valid, and commands that only ask pass a write-exclusive reservation.
-            const TMV_ALLOW_COMMANDS: u8 = 0xb0;
-            reply.put(&[0, 8, CRH_ATP_PTPL, TMV_ALLOW_COMMANDS | u8::from(state.aptpl)]);
-            let types = Kind::ALL.into_iter().fold(0u32, |mask, kind| mask | 1 << kind as u8);
-            reply.put(&types.to_le_bytes());
-            return reply.limit(field::<2>(cdb, 7));
-        }
-        reply.put_be::<4>(state.generation.into());
-        reply.pad_to(8);
-        match (action, state.kind()) {
+        let (state, ReserveInCdb { allocation_length, .. }) = (&self.persistent, cdb.parse());
+        match (cdb.service_action(), state.kind()) {
+            (REPORT_CAPABILITIES, _) => {
+                reply.put(&capabilities(state.aptpl));
+                return reply.limit(allocation_length);
+            }
             (READ_KEYS, _) => {
-                state.registrations.values().for_each(|key| reply.put_be::<8>(key.0.get()));
+                state.registrations.values().for_each(|key| reply.put(&U64::new(key.0.get())));
             }
             (READ_RESERVATION, None) => {}
             (READ_RESERVATION, Some(kind)) => {
-                reply.put_be::<8>(state.holder_key().map_or(0, |key| key.0.get()));
-                reply.put(&[0, 0, 0, 0, 0, kind as u8, 0, 0]);
+                let key = state.holder_key().map_or(0, |key| key.0.get()).into();
+                reply.put(&ReservationDescriptor { key, scope_and_type: kind as u8, ..zeroed() });
             }
+            // READ FULL STATUS.
             (_, kind) => {
-                for (name, key) in &state.registrations {
-                    let held = kind.filter(|_| state.is_holder(name)).map_or(0, |kind| kind as u8);
-                    reply.put_be::<8>(key.0.get());
-                    reply.put(&[0, 0, 0, 0, u8::from(held != 0), held, 0, 0, 0, 0]);
-                    reply.put_be::<2>(TARGET_PORT);
-                    put_transport_id(name, reply);
+                for (name, &key) in &state.registrations {
+                    put_full_status(name, key, kind.filter(|_| state.is_holder(name)), reply);
                 }
             }
         }
-        reply.set_length::<4>(4);
-        reply.limit(field::<2>(cdb, 7));
+        reply.prepend(&ReserveInHeader {
+            generation: state.generation.into(),
+            additional_length: (reply.len_bytes() as u32).into(),
+        });
+        reply.limit(allocation_length);
     }
 }

@@ -1,5 +1,7 @@
-//! Keeps disks' device queues open on a reactor while no worker of ours is there.
+//! Keeps the device queues of some disks open on a reactor where the virtqueue has no worker. A
+//! move opens them beforehand, so that this slow step is not part of the pause.
 
+use super::StartError;
 use crate::Disks;
 use bdev::Route;
 use reactor::Handle;
@@ -8,30 +10,29 @@ use std::collections::HashMap;
 use std::thread::ThreadId;
 
 thread_local! {
-    /// By the thread that holds them. Routes cannot leave their reactor.
-    static HELD: RefCell<HashMap<ThreadId, Vec<Route>>> = RefCell::default();
+    /// The routes, keyed by the control thread that opened them. They cannot leave their reactor.
+    static OPEN: RefCell<HashMap<ThreadId, Vec<Route>>> = RefCell::default();
 }
 
-/// A thread can have one for each reactor.
-pub struct HeldRoutes(Handle, ThreadId);
+/// The routes stay open until this is dropped. A thread may have only one for each reactor.
+pub struct OpenRoutes(Handle, ThreadId);
 
-impl HeldRoutes {
-    pub fn open(reactor: &Handle, disks: &Disks) -> Result<Self, String> {
-        let (holder, disks) = (std::thread::current().id(), disks.clone());
+impl OpenRoutes {
+    pub fn open(reactor: &Handle, disks: &Disks) -> Result<Self, StartError> {
+        let (owner, disks) = (std::thread::current().id(), disks.clone());
         reactor.call(move || {
-            let routes = disks.iter().map(|disk| disk.bdev().route()).collect::<Result<_, _>>();
-            let routes = routes.map_err(|error| error.to_string())?;
-            HELD.with_borrow_mut(|held| held.insert(holder, routes));
-            Ok::<_, String>(())
+            let routes = disks.iter().map(|disk| disk.bdev().route()).collect::<Result<_, _>>()?;
+            OPEN.with_borrow_mut(|open| open.insert(owner, routes));
+            Ok::<_, StartError>(())
         })?;
-        Ok(Self(reactor.clone(), holder))
+        Ok(Self(reactor.clone(), owner))
     }
 }
 
-impl Drop for HeldRoutes {
-    /// Waits, so that no device is open once its disk is released.
+impl Drop for OpenRoutes {
+    /// Waits for the reactor, so that no device is still open when its disk is released.
     fn drop(&mut self) {
-        let holder = self.1;
-        self.0.call(move || drop(HELD.with_borrow_mut(|held| held.remove(&holder))));
+        let owner = self.1;
+        self.0.call(move || drop(OPEN.with_borrow_mut(|open| open.remove(&owner))));
     }
 }

@@ -1,19 +1,22 @@
 //! A packed virtqueue (virtio 1.2, section 2.8).
 //!
-//! Where a ring goes on is decided by the first of these that knows: a predecessor's record, the
-//! ring's own flags if the device's event structure vouches for them, and the front end. After our
-//! death the front end only repeats what it last heard, which may be many laps old.
+//! The position at which a ring resumes comes from the first of these that is valid: the in-flight
+//! record, the ring's own flags (if the device event structure confirms them), and the front end.
+//! The front end comes last because, after a crash, it repeats a position that may be many laps
+//! old.
 
-mod shelf;
+mod shadow;
 mod slots;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use crate::batch::{DESCRIPTOR_BYTES, MAX_BATCH, NEXT};
+use crate::chain::MAX_BATCH;
+use crate::descriptor::{DESCRIPTOR_BYTES, NEXT};
+use crate::memory::GuestSegment;
 use crate::walker::Walker;
-use crate::{Error, Format, GuestMemory, Inflight, MAX_SIZE, Server, Terms, Used};
-use dma::Segment;
-use shelf::Shelf;
+use crate::{ChainHandler, Error, Format, GuestMemory, Inflight, MAX_SIZE, RingConfig, Used};
+use dma::SegmentRef;
+use shadow::ShadowTable;
 use slots::{Position, Slots};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
@@ -21,12 +24,14 @@ use std::sync::atomic::{AtomicU32, fence};
 const EVENT_ENABLE: u16 = 0;
 const EVENT_DISABLE: u16 = 1;
 const EVENT_DESC: u16 = 2;
-/// In place of the position that only `EVENT_DESC` needs: every returned slot is marked as used.
+/// A marker in the device event structure's position field, which is unused except with
+/// `EVENT_DESC`. It says that every returned slot is marked as used, so the flags give the
+/// position.
 const ALL_MARKED: Position = Position(u16::MAX);
 
 /// An event suppression structure (2.8.10).
 #[derive(Clone, Copy)]
-struct Event(Segment);
+struct Event(GuestSegment);
 
 impl Event {
     #[inline]
@@ -43,14 +48,15 @@ impl Event {
 
     fn set(self, flags: u16, at: Position) {
         #[cfg(test)]
-        if tests::is_dead() {
+        if tests::has_crashed() {
             return;
         }
         self.word().store((u32::from(flags) << 16 | u32::from(at.0)).to_le(), Relaxed);
     }
 
-    /// The ring's own account of its position, if it was we who served it last.
-    fn vouched_position(self, ring: Slots) -> Option<Position> {
+    /// The position that the ring's flags give, if this event structure shows that Penstock was the
+    /// last device to serve the ring.
+    fn trusted_position(self, ring: Slots) -> Option<Position> {
         let event = self.get();
         ring.read_position().filter(|&at| event.1 == ALL_MARKED || event == (EVENT_DESC, at))
     }
@@ -62,27 +68,28 @@ pub(crate) struct Packed {
     device: Event,
     next_avail: Position,
     next_used: Position,
-    shelf: Shelf,
-    /// Heads on the shelf that have not been served, oldest first.
+    shadow: ShadowTable,
+    /// Heads in the shadow table that have not been passed to the handler yet, oldest first.
     waiting: Vec<u16>,
-    /// How many of those a predecessor left.
-    inherited: usize,
-    /// The slots of the last batch, which is the best guess at those of the next.
+    /// How many of the waiting heads were recovered from the previous process.
+    recovered: usize,
+    /// How many slots the last batch took. That many are prefetched for the next.
     batch_slots: u16,
     event_idx: bool,
-    /// Whether the flags gave the position at the start, and so will from now on.
+    /// Whether the flags gave the position at the start. If so, they always will.
     is_all_marked: bool,
-    stays_legible: bool,
+    /// Whether `keep_recoverable` was called.
+    stays_recoverable: bool,
 }
 
 impl Packed {
     pub fn new(
         memory: &GuestMemory,
-        terms: Terms,
+        config: RingConfig,
         inflight: Option<Inflight>,
     ) -> Result<Self, Error> {
-        let Terms { layout, size, event_idx, .. } = terms;
-        let base = Position(terms.base);
+        let RingConfig { layout, size, event_idx, .. } = config;
+        let base = Position(config.base);
         if size > MAX_SIZE {
             return Err(Error::Size(size.into()));
         }
@@ -99,84 +106,84 @@ impl Packed {
             return Err(Error::Record("in-flight region"));
         }
 
-        let (ring, mut shelf) = (Slots { area, size }, Shelf::new(record, size));
-        let mut waiting = match shelf.recover(ring) {
+        let (ring, mut shadow) = (Slots { area, size }, ShadowTable::new(record, size));
+        let mut waiting = match shadow.recover(ring) {
             Some(heads) => {
-                ring.take_back(shelf.next_used());
+                ring.undo_partial_batch(shadow.next_used());
                 heads
             }
             None => {
-                let own = device.vouched_position(ring).inspect(|&at| ring.take_back(at));
-                shelf.begin(own.unwrap_or(base));
+                let own = device.trusted_position(ring).inspect(|&at| ring.undo_partial_batch(at));
+                shadow.begin(own.unwrap_or(base));
                 Vec::new()
             }
         };
         waiting.reserve(MAX_BATCH);
-        let next_used = shelf.next_used();
+        let next_used = shadow.next_used();
         let packed = Self {
             ring,
             driver,
             device,
-            next_avail: next_used.plus(size - shelf.room, size),
+            next_avail: next_used.plus(size - shadow.free_count, size),
             next_used,
-            shelf,
-            inherited: waiting.len(),
+            shadow,
+            recovered: waiting.len(),
             waiting,
             batch_slots: 0,
             event_idx,
             is_all_marked: ring.read_position() == Some(next_used),
-            stays_legible: false,
+            stays_recoverable: false,
         };
         packed.set_kicks(EVENT_ENABLE);
         Ok(packed)
     }
 
-    /// From now on, as long as chains come back in order, a successor can go on from the ring
-    /// alone wherever we die. A migration needs that, since it leaves the in-flight region behind.
-    pub fn keep_legible(&mut self) {
-        self.stays_legible = true;
+    /// Keeps the ring recoverable without the in-flight region, provided that chains complete in
+    /// order. A migration needs this, since the region stays behind.
+    pub fn keep_recoverable(&mut self) {
+        self.stays_recoverable = true;
     }
 
     pub fn unfinished(&self) -> usize {
-        self.inherited
+        self.recovered
     }
 
-    /// The slots of the chains that have been served and not returned.
-    fn slots_out(&self) -> u16 {
-        let waiting: u16 = self.waiting.iter().map(|&head| self.shelf.slots_of(head)).sum();
-        self.ring.size - self.shelf.room - waiting
+    /// The number of slots whose chains the handler has received and not yet returned.
+    fn slots_in_flight(&self) -> u16 {
+        let waiting: u16 = self.waiting.iter().map(|&head| self.shadow.slots_of(head)).sum();
+        self.ring.size - self.shadow.free_count - waiting
     }
 
     pub fn base(&self) -> u16 {
-        self.next_used.plus(self.slots_out(), self.ring.size).0
+        self.next_used.plus(self.slots_in_flight(), self.ring.size).0
     }
 
-    pub fn table(&self) -> Segment {
-        self.shelf.table()
+    pub fn table(&self) -> SegmentRef<'_> {
+        self.shadow.table()
     }
 
-    /// `heads` must be all the chains that are out. Used descriptors may have overwritten them, but
-    /// as many slots as they took are still ours.
+    /// Makes chains available again. `heads` must be all the chains in flight. Used descriptors may
+    /// have overwritten the originals, but the device still owns the same number of slots.
     pub fn put_back(&mut self, heads: &[u16]) {
         self.waiting.splice(..0, heads.iter().copied());
-        self.shelf.offer_again(self.ring, self.next_used, &self.waiting);
+        self.shadow.offer_again(self.ring, self.next_used, &self.waiting);
     }
 
-    /// What we write of the ring.
-    pub fn written(&self) -> [Segment; 2] {
+    /// The parts of the ring that the device writes, for the dirty log.
+    pub fn written(&self) -> [GuestSegment; 2] {
         [self.ring.area, self.device.0]
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
-            && (self.shelf.room == 0
+            && (self.shadow.free_count == 0
                 || !self.ring.load(self.next_avail).is_available(self.next_avail))
     }
 
     pub fn pending(&self) -> u16 {
         let (mut count, mut at, mut is_head) = (self.waiting.len() as u16, self.next_avail, true);
-        for _ in 0..self.shelf.room {
+        for _ in 0..self.shadow.free_count {
             let word = self.ring.load(at);
             if is_head && !word.is_available(at) {
                 break;
@@ -187,13 +194,13 @@ impl Packed {
         count
     }
 
-    /// Puts chains on the shelf until `count` are waiting.
+    /// Copies available chains to the shadow table until `count` are waiting.
     #[inline]
-    fn shelve(&mut self, count: usize) -> Result<(), Error> {
-        let (ring, room) = (self.ring, self.shelf.room);
+    fn copy_chains(&mut self, count: usize) -> Result<(), Error> {
+        let (ring, free_count) = (self.ring, self.shadow.free_count);
         ring.prefetch(self.next_avail, self.batch_slots);
-        self.shelf.take(ring, &mut self.next_avail, &mut self.waiting, count)?;
-        self.batch_slots = room - self.shelf.room;
+        self.shadow.copy_available(ring, &mut self.next_avail, &mut self.waiting, count)?;
+        self.batch_slots = free_count - self.shadow.free_count;
         Ok(())
     }
 
@@ -203,38 +210,41 @@ impl Packed {
         max: usize,
         walker: &mut Walker,
         used: &mut Used,
-        server: &mut impl Server,
+        handler: &mut impl ChainHandler,
     ) -> Result<usize, Error> {
         let max = max.min(MAX_BATCH);
-        let shelved = self.shelve(max);
-        let (table, heads) = (self.shelf.table(), &self.waiting[..max.min(self.waiting.len())]);
-        let plain = if used.log.is_none() { walker.find_plain::<true>(table, heads) } else { 0 };
-        let mut served = plain;
-        let result = match walker.serve_plain(plain, used, server) {
+        let copied = self.copy_chains(max);
+        let (table, heads) = (self.shadow.table(), &self.waiting[..max.min(self.waiting.len())]);
+        let simple = if used.log.is_none() { walker.read_simple::<true>(table, heads) } else { 0 };
+        let mut handled = simple;
+        let result = match walker.handle_simple(simple, used, handler) {
             Err((before, error)) => {
-                served = before;
+                handled = before;
                 Err(error)
             }
-            Ok(()) if plain == heads.len() => Ok(()),
-            Ok(()) => walker.serve_any::<true>(table, &heads[plain..], used, |chain, used| {
-                server.serve(chain, used).map(|()| served += 1)
-            }),
+            Ok(()) if simple == heads.len() => Ok(()),
+            Ok(()) => {
+                walker.handle_general::<true>(table, &heads[simple..], used, |chain, used| {
+                    handler.handle(chain, used).map(|()| handled += 1)
+                })
+            }
         };
-        self.waiting.drain(..served);
-        self.inherited = self.inherited.saturating_sub(served);
-        // A chain that could not be shelved has its turn after all that were.
-        result.and(if self.waiting.is_empty() { shelved } else { Ok(()) }).map(|()| served)
+        self.waiting.drain(..handled);
+        self.recovered = self.recovered.saturating_sub(handled);
+        // An error in copying a chain is reported only after all earlier chains are handled.
+        result.and(if self.waiting.is_empty() { copied } else { Ok(()) }).map(|()| handled)
     }
 
-    /// Returns whether the guest wants a call.
+    /// Writes used descriptors. Returns whether the guest wants an interrupt.
     #[inline(never)]
     pub fn publish(&mut self, finished: &[(u16, u32)]) -> bool {
-        let (size, old, room) = (self.ring.size, self.next_used, self.shelf.room);
-        // A batch overwrites the heads of its later chains before it counts; one chain does not.
-        for batch in finished.chunks(if self.stays_legible { 1 } else { usize::MAX }) {
-            self.shelf.give_back(self.ring, &mut self.next_used, batch);
+        let (size, old, free_count) = (self.ring.size, self.next_used, self.shadow.free_count);
+        // A batch overwrites the heads of its later chains before it takes effect, and only the
+        // in-flight record can undo that. Returning one chain at a time avoids it.
+        for batch in finished.chunks(if self.stays_recoverable { 1 } else { usize::MAX }) {
+            self.shadow.mark_used(self.ring, &mut self.next_used, batch);
         }
-        // Pairs with the guest's barrier between asking for a call and reading the ring again.
+        // Pairs with the guest's barrier between enabling interrupts and reading the ring again.
         fence(SeqCst);
         match self.driver.get() {
             (EVENT_DISABLE, _) => false,
@@ -242,7 +252,7 @@ impl Packed {
                 let (event, old) = (event.count(size), old.count(size));
                 let ahead =
                     if event < old { event + 2 * u32::from(size) - old } else { event - old };
-                ahead < u32::from(self.shelf.room - room)
+                ahead < u32::from(self.shadow.free_count - free_count)
             }
             _ => true,
         }
@@ -253,8 +263,8 @@ impl Packed {
     }
 
     pub fn enable_kicks(&mut self) {
-        // One kick is enough, but naming its slot takes the place of `ALL_MARKED`.
-        if self.event_idx && !self.stays_legible && self.waiting.is_empty() {
+        // `EVENT_DESC` asks for just one kick, but its position overwrites `ALL_MARKED`.
+        if self.event_idx && !self.stays_recoverable && self.waiting.is_empty() {
             self.device.set(EVENT_DESC, self.next_avail);
         } else {
             self.set_kicks(EVENT_ENABLE);
@@ -267,11 +277,12 @@ impl Packed {
 }
 
 impl Drop for Packed {
-    /// The record is closed only if the ring says as much, since the front end may never ask.
+    /// Closes the record only if the ring alone gives the right position, since the front end may
+    /// never ask for the base.
     fn drop(&mut self) {
-        let is_settled = self.inherited == 0 && self.slots_out() == 0;
-        if is_settled && self.device.vouched_position(self.ring) == Some(self.next_used) {
-            self.shelf.close();
+        let is_idle = self.recovered == 0 && self.slots_in_flight() == 0;
+        if is_idle && self.device.trusted_position(self.ring) == Some(self.next_used) {
+            self.shadow.close();
         }
     }
 }

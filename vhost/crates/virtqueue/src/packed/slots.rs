@@ -1,14 +1,13 @@
-//! The descriptor ring, and places in it.
+//! A packed ring's descriptor slots, and positions among them.
 //!
-//! A descriptor's length, id and flags are one aligned word, which is read and written whole.
-//!
-//! We mark every slot of a returned chain as used, though the driver looks only at the first. A
-//! driver never changes a slot's `USED` bit, so those bits then say how far the ring is served.
-//! That matters because a front end cannot learn it from a device that has died.
+//! We mark every slot of a returned chain as used, although the driver checks only the first. A
+//! driver never changes a slot's `USED` bit, so those bits show how far the ring has been served.
+//! Recovery needs that, because a front end cannot ask a crashed device for its position.
 
-use crate::batch::{DESCRIPTOR_BYTES, NEXT};
+use crate::descriptor::{DESCRIPTOR_BYTES, NEXT};
 use crate::inflight::store;
-use dma::{Segment, prefetch};
+use crate::memory::GuestSegment;
+use dma::prefetch;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -17,18 +16,18 @@ const USED: u16 = 1 << 15;
 const WRAP: u16 = 1 << 15;
 const SLOTS_IN_A_LINE: usize = 4;
 
-/// A slot's index, under its wrap counter. Event structures and vhost-user have this form.
+/// A slot's index, with the wrap counter in the top bit, as in event structures and vhost-user.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Position(pub u16);
 
 impl Position {
-    /// The place after `count` slots of a new ring.
+    /// The position after `count` slots of a new ring.
     pub fn after(count: u64, size: u16) -> Self {
         let (lap, index) = (count / u64::from(size), count % u64::from(size));
         Self(index as u16 | if lap.is_multiple_of(2) { WRAP } else { 0 })
     }
 
-    /// The least count that `after` turns into this place.
+    /// The smallest count for which `after` gives this position.
     #[inline]
     pub fn count(self, size: u16) -> u32 {
         u32::from(self.index()) + if self.0 & WRAP == 0 { size.into() } else { 0 }
@@ -52,11 +51,12 @@ impl Position {
     }
 }
 
-/// The length, id and flags of a descriptor.
+/// The second half of a descriptor: its length, id and flags. They are one aligned word, which is
+/// always read and written atomically.
 #[derive(Clone, Copy)]
-pub(super) struct Word(u64);
+pub(super) struct DescriptorTail(u64);
 
-impl Word {
+impl DescriptorTail {
     #[inline]
     pub fn new(len: u32, id: u16, flags: u16) -> Self {
         Self(u64::from(len) | u64::from(id) << 32 | u64::from(flags) << 48)
@@ -99,7 +99,7 @@ impl Word {
 #[derive(Clone, Copy)]
 pub(super) struct Slots {
     /// Aligned, and kept mapped by the ring.
-    pub area: Segment,
+    pub area: GuestSegment,
     pub size: u16,
 }
 
@@ -107,7 +107,7 @@ impl Slots {
     #[inline]
     fn words(&self, at: Position) -> &[AtomicU64; 2] {
         let count = self.area.len() / DESCRIPTOR_BYTES;
-        // SAFETY: the area is aligned and mapped, and atomics bear whatever the guest writes.
+        // SAFETY: the area is aligned and mapped, and atomics tolerate writes by the guest.
         let slots = unsafe { std::slice::from_raw_parts(self.area.as_ptr().cast(), count) };
         &slots[usize::from(at.index())]
     }
@@ -131,17 +131,17 @@ impl Slots {
 
     /// Pairs with the guest's barrier before it writes the flags of a chain's first descriptor.
     #[inline]
-    pub fn load(self, at: Position) -> Word {
-        Word(u64::from_le(self.words(at)[1].load(Acquire)))
+    pub fn load(self, at: Position) -> DescriptorTail {
+        DescriptorTail(u64::from_le(self.words(at)[1].load(Acquire)))
     }
 
     /// Pairs with the guest's barrier after it reads the flags.
     #[inline]
-    pub fn store(self, at: Position, word: Word) {
+    pub fn store(self, at: Position, word: DescriptorTail) {
         store(&self.words(at)[1], word.0.to_le());
     }
 
-    /// Starts loading the lines after that of `at`, as far as `slots` reach.
+    /// Prefetches the cache lines that follow the one of `at`, for the next `slots` slots.
     #[inline]
     pub fn prefetch(self, at: Position, slots: u16) {
         for ahead in (SLOTS_IN_A_LINE as u16..slots).step_by(SLOTS_IN_A_LINE) {
@@ -155,33 +155,34 @@ impl Slots {
         (self.load(at).flags() ^ at.used_flags()) & USED == 0
     }
 
-    /// Where the next used descriptor goes, if the flags say so. They do not if another make of
-    /// device has skipped slots in the last lap.
+    /// The position of the next used descriptor, derived from the flags. `None` if they are
+    /// ambiguous, as they are when another device implementation skipped slots in the last lap.
     pub fn read_position(self) -> Option<Position> {
-        // Each slot in the lap that it is yet to be returned in.
+        // For a slot, the position (index and lap) at which it will next be marked as used.
         let due = |index| Position(index | !self.load(Position(index)).flags() & WRAP);
         let places = || (0..self.size).map(due);
-        // A device died here after it had marked a chain's later slots and before its first.
+        // The device crashed after marking a chain's later slots and before marking its first.
         let is_torn = |&at: &Position| {
             let (word, next) = (self.load(at), self.next(at));
             word.is_available(at) && word.flags() & NEXT != 0 && self.load(next).is_used(next)
         };
         places().find(is_torn).or_else(|| {
-            // The due places run on for one lap, and the slot after the last is the first.
+            // Those positions are consecutive for exactly one lap. The one break in the sequence is
+            // where the next used descriptor goes.
             let mut ends = places().map(|at| self.next(at)).filter(|&at| due(at.index()) != at);
             ends.next().filter(|_| ends.next().is_none()).map(|at| due(at.index()))
         })
     }
 
-    /// Undoes what a predecessor wrote of a batch that would have begun at `first`. The guest has
-    /// seen none of it, but would once a shorter batch had taken its place.
-    pub fn take_back(self, first: Position) {
+    /// Undoes a batch at `first` that a crashed process wrote only in part. The guest has seen none
+    /// of it, but would see the remains once a shorter batch took its place.
+    pub fn undo_partial_batch(self, first: Position) {
         let place = |ahead| first.plus(ahead, self.size);
         let marked =
             (1..self.size).take_while(|&ahead| self.load(place(ahead)).is_used(place(ahead)));
-        // From the end, so that what is left if we die is a run again.
+        // Work backward, so that another crash again leaves one contiguous run.
         for at in (1..=marked.count() as u16).rev().map(place) {
-            self.store(at, Word(self.load(at).0 ^ Word::new(0, 0, USED).0));
+            self.store(at, DescriptorTail(self.load(at).0 ^ DescriptorTail::new(0, 0, USED).0));
         }
     }
 }

@@ -1,8 +1,8 @@
-//! The packed ring's rules as properties. The device can be made to die before any of its stores.
+//! Property tests of the packed ring. They can make the device crash before any of its stores.
 
 use super::slots::Position;
-use crate::{Format, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, Terms, UserAddr};
-use dma::{Mapping, Segment};
+use crate::{Format, GuestAddr, GuestMemory, Inflight, Layout, Region, Ring, RingConfig, UserAddr};
+use dma::{Mapping, SegmentMut};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::cell::Cell;
@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 thread_local!(static STORES_LEFT: Cell<usize> = const { Cell::new(usize::MAX) });
 
-/// Asked before each store that another process could see.
-pub(crate) fn is_dead() -> bool {
+/// Called before each store that another process could see. After a crash, the store is skipped.
+pub(crate) fn has_crashed() -> bool {
     STORES_LEFT.replace(STORES_LEFT.get().saturating_sub(1)) == 0
 }
 
@@ -32,7 +32,7 @@ struct Guest {
     size: u16,
     offered: u64,
     reaped: u64,
-    /// The slots of each buffer id that is out.
+    /// How many slots each buffer id in flight takes.
     out: BTreeMap<u16, u64>,
 }
 
@@ -43,9 +43,8 @@ impl Guest {
         Self { memory, size, offered: 0, reaped: 0, out: BTreeMap::new() }
     }
 
-    fn at(&self, address: usize, len: usize) -> Segment {
-        // SAFETY: the segment is used only while `self` is borrowed.
-        unsafe { self.memory.segment() }.get(address, len).unwrap()
+    fn at(&self, address: usize, len: usize) -> SegmentMut<'_> {
+        self.memory.as_segment().get(address, len).unwrap()
     }
 
     fn descriptor(&self, at: usize, (address, len, flags): (u64, u32, u16), id: u16) {
@@ -83,7 +82,7 @@ impl Guest {
     /// The id and length of the next used descriptor.
     fn reap(&mut self) -> Option<(u16, u32)> {
         let (at, wrap) = self.slot(self.reaped);
-        let [word] = self.at(at + 8, 8).words(0).unwrap();
+        let word = u64::from_le(self.at(at + 8, 8).load(0).unwrap());
         let (len, id, flags) = (word as u32, (word >> 32) as u16, (word >> 48) as u16);
         (flags & 0x8080 == if wrap { 0x8080 } else { 0 }).then(|| {
             self.reaped += self.out.remove(&id).expect("an id comes back once");
@@ -92,23 +91,22 @@ impl Guest {
         })
     }
 
-    fn take_up(&self, base: u16, region: Option<&Arc<Mapping>>, logs: bool) -> Ring {
+    fn start_device(&self, base: u16, region: Option<&Arc<Mapping>>, logs: bool) -> Ring {
         let mapping = self.memory.clone();
         let memory =
             GuestMemory::new(vec![Region { guest: GuestAddr(0), user: UserAddr(0), mapping }]);
         let [descriptors, avail, used] = [0, DRIVER, DEVICE].map(|at| UserAddr(at as u64));
         let (format, layout) = (Format::Packed, Layout { descriptors, avail, used });
-        let terms = Terms { format, layout, size: self.size, base, event_idx: true };
+        let config = RingConfig { format, layout, size: self.size, base, event_idx: true };
         let inflight = region.map(|region| Inflight::new(region, format, 0, self.size).unwrap());
-        // SAFETY: no test touches a chain's segments.
-        let mut ring = unsafe { Ring::new(Arc::new(memory.unwrap()), terms, inflight) }.unwrap();
+        let mut ring = Ring::new(Arc::new(memory.unwrap()), config, inflight).unwrap();
         if logs {
             ring.log_to(Arc::new(Mapping::anonymous(8).unwrap())).unwrap();
         }
         ring
     }
 
-    /// Has a chain of this many slots served, and returns whether a call is due.
+    /// Offers and completes a chain of this many slots. Returns whether an interrupt is due.
     fn round_trip(&mut self, ring: &mut Ring, slots: usize) -> bool {
         self.offer(7, &vec![(DATA, 1, 0); slots]);
         let fetched = ring.fetch(9, |chain, used| {
@@ -121,13 +119,13 @@ impl Guest {
     }
 }
 
-/// Each request's length is its id, and is what the device answers with. So an answer is right
-/// only if the device had the whole of the right chain.
-fn live_and_die(size: u16, steps: Vec<(u8, usize)>, keeps_region: bool, logs: bool) {
+/// Each request's total length equals its id, and the device reports that length. So a completion
+/// is right only if the device saw the whole of the right chain.
+fn run_with_crashes(size: u16, steps: Vec<(u8, usize)>, keeps_region: bool, logs: bool) {
     let mut guest = Guest::new(size);
     let region = Mapping::anonymous(Inflight::bytes(Format::Packed, size)).unwrap();
     let region = Some(Arc::new(region)).filter(|_| keeps_region);
-    let (mut ring, mut held) = (guest.take_up(NEW, region.as_ref(), logs), Vec::new());
+    let (mut ring, mut held) = (guest.start_device(NEW, region.as_ref(), logs), Vec::new());
     let rest = [(1, 31)].into_iter().chain([(2, 0); 12]).chain([(3, 0)]);
     let steps = steps.into_iter().chain([(7, 0)]).chain(rest);
     for ((step, pick), id) in steps.zip(100u16..) {
@@ -152,14 +150,14 @@ fn live_and_die(size: u16, steps: Vec<(u8, usize)>, keeps_region: bool, logs: bo
             6 if pick < 24 => STORES_LEFT.set(pick),
             6 => drop(ring.enable_kicks()),
             7 => {
-                // A crash, or an exit of which the front end learns nothing.
+                // A crash, or a clean exit that the front end does not hear of.
                 STORES_LEFT.set(if pick % 2 == 0 { 0 } else { STORES_LEFT.get() });
                 drop(ring);
-                // A successor that dies while it recovers.
+                // The next process crashes during recovery.
                 STORES_LEFT.set(pick / 2);
-                drop(guest.take_up(NEW, region.as_ref(), logs));
+                drop(guest.start_device(NEW, region.as_ref(), logs));
                 STORES_LEFT.set(usize::MAX);
-                (ring, held) = (guest.take_up(NEW, region.as_ref(), logs), Vec::new());
+                (ring, held) = (guest.start_device(NEW, region.as_ref(), logs), Vec::new());
             }
             _ => {}
         }
@@ -169,7 +167,7 @@ fn live_and_die(size: u16, steps: Vec<(u8, usize)>, keeps_region: bool, logs: bo
             // The guest goes on meanwhile, and may fill the slots that it has just got back.
             std::iter::from_fn(|| guest.reap()).for_each(|(id, len)| assert_eq!(len, id.into()));
             guest.offer(id + 1000, &[(DATA, u32::from(id) + 1000, WRITE)]);
-            (ring, held) = (guest.take_up(NEW, region.as_ref(), logs), Vec::new());
+            (ring, held) = (guest.start_device(NEW, region.as_ref(), logs), Vec::new());
         }
         std::iter::from_fn(|| guest.reap()).for_each(|(id, len)| assert_eq!(len, id.into()));
     }
@@ -194,16 +192,16 @@ proptest! {
         steps in steps(),
         logs in prop::bool::weighted(0.2),
     ) {
-        live_and_die(size, steps, true, logs);
+        run_with_crashes(size, steps, true, logs);
     }
 
     #[test]
     fn ring_that_logs_needs_no_record_to_outlive_the_device(size in 1..=12u16, steps in steps()) {
-        live_and_die(size, steps, false, true);
+        run_with_crashes(size, steps, false, true);
     }
 
     #[test]
-    fn chain_gives_its_buffers_with_or_without_the_short_cut(
+    fn chain_gives_its_buffers_with_or_without_the_fast_path(
         buffers in prop_oneof![3..=3usize, 1..=6usize].prop_flat_map(|count| {
             prop::collection::vec((DATA..8300, 0..200u32, prop::bool::weighted(0.1)), count)
         }),
@@ -213,7 +211,7 @@ proptest! {
         logs: bool,
     ) {
         let mut guest = Guest::new(7);
-        let mut ring = guest.take_up(NEW, None, logs);
+        let mut ring = guest.start_device(NEW, None, logs);
         guest.round_trip(&mut ring, before + 1);
         let buffers: Vec<_> = (buffers.iter().enumerate())
             .map(|(n, &(at, len, odd))| (at, len, WRITE * u16::from((n >= readable) != odd)))
@@ -230,8 +228,8 @@ proptest! {
 
         let mut seen = Vec::new();
         let fetched = ring.fetch(9, |chain, _| {
-            seen.extend(chain.readable.segments().iter().map(|&part| (part, 0)));
-            seen.extend(chain.writable.segments().iter().map(|&part| (part, WRITE)));
+            seen.extend(chain.readable.segments().iter().map(|part| (part.as_ptr(), part.len(), 0)));
+            seen.extend(chain.writable.segments().iter().map(|part| (part.as_ptr(), part.len(), WRITE)));
             Ok(())
         });
         let filled = || buffers.iter().filter(|it| it.1 > 0);
@@ -239,7 +237,9 @@ proptest! {
             && filled().all(|it| it.0 + u64::from(it.1) <= MEMORY_BYTES as u64);
         prop_assert_eq!(fetched.ok(), is_good.then_some(1));
         let expected = filled().filter(|_| is_good);
-        let expected = expected.map(|&(at, len, flags)| (guest.at(at as usize, len as usize), flags));
+        let expected = expected.map(|&(at, len, flags)| {
+            (guest.at(at as usize, len as usize).as_ptr(), len as usize, flags)
+        });
         prop_assert_eq!(seen, expected.collect::<Vec<_>>());
         let next = if is_good { guest.offered } else { guest.reaped };
         prop_assert_eq!(ring.base(), guest.position(next));
@@ -259,13 +259,14 @@ proptest! {
     ) {
         let guest = Guest::new(5);
         let region = Arc::new(Mapping::anonymous(Inflight::bytes(Format::Packed, 5)).unwrap());
-        let _predecessor = guest.take_up(NEW, Some(&region), false);
+        let _predecessor = guest.start_device(NEW, Some(&region), false);
         for (index, &(address, len, flags)) in descriptors.iter().enumerate() {
             guest.descriptor(16 * index, (address, len, flags.0 | flags.1), 0);
         }
         let record = Inflight::new(&region, Format::Packed, 0, 5).unwrap();
         scribbles.iter().for_each(|it| record.set(it.0, it.1 << 32 | it.2 << 48 | it.2));
-        let (mut ring, whole) = (guest.take_up(NEW, Some(&region), false), guest.at(0, MEMORY_BYTES));
+        let mut ring = guest.start_device(NEW, Some(&region), false);
+        let whole = guest.at(0, MEMORY_BYTES);
         let pending = ring.pending();
         let fetched = ring.fetch(usize::MAX, |chain, used| {
             for part in chain.readable.segments().iter().chain(chain.writable.segments()) {
@@ -281,14 +282,14 @@ proptest! {
     }
 
     #[test]
-    fn call_is_due_exactly_when_the_drivers_event_says(
+    fn interrupt_is_due_exactly_when_the_drivers_event_says(
         before in 0..14u64,
         slots in 1..=5u64,
         distance in 0..10u64,
         flags in 0..3u16,
     ) {
         let mut guest = Guest::new(5);
-        let mut ring = guest.take_up(NEW, None, false);
+        let mut ring = guest.start_device(NEW, None, false);
         (0..before).for_each(|_| _ = guest.round_trip(&mut ring, 1));
         let event = [guest.position(before + distance), flags].map(u16::to_le_bytes);
         guest.at(DRIVER, 4).write(event.as_flattened());
@@ -301,7 +302,7 @@ proptest! {
 fn chain_that_never_ends_is_refused() {
     let guest = Guest::new(3);
     (0..3).for_each(|index| guest.descriptor(16 * index, (DATA, 1, 0x80 | NEXT), 0));
-    let mut ring = guest.take_up(NEW, None, false);
+    let mut ring = guest.start_device(NEW, None, false);
     assert_eq!(ring.fetch(9, |_, _| Ok(())), Err(crate::Error::Overrun));
     assert_eq!(ring.base(), NEW);
 }
@@ -314,8 +315,8 @@ fn ring_from_a_device_that_skips_slots_starts_where_the_front_end_says() {
     assert_eq!(guest.reap(), Some((1, 0)));
     let region = Arc::new(Mapping::anonymous(Inflight::bytes(Format::Packed, 8)).unwrap());
     for _ in 0..9 {
-        // After the first time the front end's word is stale.
-        let mut ring = guest.take_up(NEW + 3, Some(&region), false);
+        // After the first round, the base that the front end gives is stale.
+        let mut ring = guest.start_device(NEW + 3, Some(&region), false);
         guest.round_trip(&mut ring, 2);
         ring.enable_kicks();
     }

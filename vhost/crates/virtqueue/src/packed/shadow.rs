@@ -1,22 +1,22 @@
-//! Copies of the chains that are out. Used descriptors overwrite available ones, so this is what a
-//! request is served from, and what a successor serves it from again.
+//! The shadow table: copies of a packed ring's chains in flight. Used descriptors overwrite
+//! available ones in the ring, so requests are served, and after a crash resubmitted, from here.
 //!
-//! It lives in the in-flight region if there is one. After the header come `size` descriptors in
-//! the split form, of which a chain's last has the buffer id in place of a link, and then a word
-//! for each: zero if it was never a head, `IN_FLIGHT` with its place in the order of fetching, and
-//! after that the count of used slots with its own. As for a split ring, a request is unfinished
-//! exactly when its word is above the count of published slots.
+//! The table is in the in-flight region, if there is one. After the header come `size` descriptors
+//! in the split layout. The last descriptor of a chain holds the buffer id in place of a link. Then
+//! comes one state word for each descriptor: zero if it was never a head, `IN_FLIGHT` plus its
+//! position in fetch order, and finally the count of used slots including its own. As for a split
+//! ring, a request is unfinished exactly when its state is above the count of published slots.
 //!
-//! The front end can write the region, so links and lengths are also kept where it cannot.
+//! The front end can write to the region, so links and lengths are also kept in private memory.
 
-use super::slots::{Position, Slots, Word};
-use crate::batch::{DESCRIPTOR_BYTES, INDIRECT, NEXT, WRITE};
+use super::slots::{DescriptorTail, Position, Slots};
+use crate::descriptor::{DESCRIPTOR_BYTES, INDIRECT, NEXT, WRITE};
 use crate::inflight::{HEADER_WORDS, PUBLISHED, STATE, store};
 use crate::{Error, Inflight};
-use dma::Segment;
+use dma::SegmentRef;
 use std::sync::atomic::AtomicU64;
 
-/// Its last letter is the layout's version.
+/// The last character is the layout's version.
 const MAGIC: u64 = u64::from_be_bytes(*b"PNSTP1\0\0");
 const IN_FLIGHT: u64 = 1 << 63;
 
@@ -24,27 +24,27 @@ const IN_FLIGHT: u64 = 1 << 63;
 struct Entry {
     /// The next entry of its chain, or of the free list.
     link: u16,
-    // These are of the chain that it heads.
+    // The remaining fields describe the chain, and are valid only in its head entry.
     last: u16,
     slots: u16,
     id: u16,
 }
 
-pub(super) struct Shelf {
+pub(super) struct ShadowTable {
     record: Inflight,
     entries: Box<[Entry]>,
     first_free: u16,
-    /// How many entries are free. As many slots of the ring are the driver's.
-    pub room: u16,
-    /// The count of used slots, from which [`Position::after`] gives the place of the next.
+    /// How many entries are free. The driver owns the same number of slots in the ring.
+    pub free_count: u16,
+    /// The count of used slots, from which [`Position::after`] gives the position of the next.
     published: u64,
 }
 
-impl Shelf {
+impl ShadowTable {
     /// `record` must fit the size. Either `recover` or `begin` must follow.
     pub fn new(record: Inflight, size: u16) -> Self {
         let entries = (1..=size).map(|link| Entry { link, ..Entry::default() }).collect();
-        Self { record, entries, first_free: 0, room: size, published: 0 }
+        Self { record, entries, first_free: 0, free_count: size, published: 0 }
     }
 
     #[inline]
@@ -53,7 +53,7 @@ impl Shelf {
     }
 
     #[inline]
-    pub fn table(&self) -> Segment {
+    pub fn table(&self) -> SegmentRef<'_> {
         let table =
             self.record.words().get(HEADER_WORDS * 8, self.entries.len() * DESCRIPTOR_BYTES);
         table.expect("the record fits the ring")
@@ -86,21 +86,22 @@ impl Shelf {
         self.record.close();
     }
 
-    /// Goes on from a predecessor's record, and gives its unfinished heads, oldest first. `None`,
-    /// with nothing changed, if it left none or if the record cannot be this ring's.
+    /// Resumes from the previous process's record and returns its unfinished heads, oldest first.
+    /// Returns `None`, and changes nothing, if the record is closed or does not match this ring.
     pub fn recover(&mut self, ring: Slots) -> Option<Vec<u16>> {
-        let (size, noted) = (self.size(), self.record.get(PUBLISHED));
-        if self.record.get(STATE) != MAGIC + u64::from(size) || noted > IN_FLIGHT / 2 {
+        let (size, recorded) = (self.size(), self.record.get(PUBLISHED));
+        if self.record.get(STATE) != MAGIC + u64::from(size) || recorded > IN_FLIGHT / 2 {
             return None;
         }
         let mut states: Vec<_> =
             (0..size).map(|head| (self.record.get(self.state_of(head)), head)).collect();
         states.sort_unstable();
-        // A batch counts as a whole once its first slot is written, which is written last.
-        let last_batch = noted + 1..=noted + u64::from(size);
+        // A batch's first slot is written last, so if that slot is used, the whole batch is
+        // published.
+        let last_batch = recorded + 1..=recorded + u64::from(size);
         let batch_end = states.iter().map(|it| it.0).rfind(|state| last_batch.contains(state));
         let published =
-            batch_end.filter(|_| ring.is_past(Position::after(noted, size))).unwrap_or(noted);
+            batch_end.filter(|_| ring.is_past(Position::after(recorded, size))).unwrap_or(recorded);
         let heads: Vec<_> = states.iter().filter(|it| it.0 > published).map(|it| it.1).collect();
 
         let (mut entries, mut is_free) = (self.entries.clone(), vec![true; size.into()]);
@@ -119,14 +120,14 @@ impl Shelf {
             let entry = &mut entries[usize::from(head)];
             *entry = Entry { last, slots, id, ..*entry };
         }
-        (self.entries, self.published, self.room) = (entries, published, 0);
+        (self.entries, self.published, self.free_count) = (entries, published, 0);
         for free in (0..size).filter(|&entry| is_free[usize::from(entry)]) {
             self.entries[usize::from(free)].link = self.first_free;
-            (self.first_free, self.room) = (free, self.room + 1);
+            (self.first_free, self.free_count) = (free, self.free_count + 1);
         }
         self.record.set(PUBLISHED, published);
-        // A count that was never published is about to be given to another request.
-        let mut place = published + u64::from(size - self.room);
+        // Counts that were recorded but never published will be reused, so reset those states.
+        let mut place = published + u64::from(size - self.free_count);
         for &head in heads.iter().rev() {
             place -= u64::from(self.slots_of(head));
             if self.record.get(self.state_of(head)) < IN_FLIGHT {
@@ -136,8 +137,8 @@ impl Shelf {
         Some(heads)
     }
 
-    /// The table, the heads' words and the entries, all of one length so that one check of an
-    /// index does for the three.
+    /// The descriptors, the state words and the entries. They are cut to one length, so that one
+    /// bounds check covers all three.
     #[inline(always)]
     fn parts(&mut self) -> (&[[AtomicU64; 2]], &[AtomicU64], &mut [Entry]) {
         let size = self.entries.len();
@@ -145,21 +146,20 @@ impl Shelf {
         (&table.as_chunks().0[..size], &states[..size], &mut self.entries)
     }
 
-    /// Copies available chains from `next` on, and moves `next` past them, until `heads` has
-    /// `count`.
+    /// Copies available chains from `next` on, until `heads` holds `count`, and advances `next`.
     #[inline(never)]
-    pub fn take(
+    pub fn copy_available(
         &mut self,
         ring: Slots,
         next: &mut Position,
         heads: &mut Vec<u16>,
         count: usize,
     ) -> Result<(), Error> {
-        let (mut at, mut free, mut room) = (*next, self.first_free, self.room);
+        let (mut at, mut free, mut free_count) = (*next, self.first_free, self.free_count);
         let last_place = IN_FLIGHT | (self.published + u64::from(self.size()));
         let (table, states, entries) = self.parts();
         let mut result = Ok(());
-        'chains: while heads.len() < count && room > 0 {
+        'chains: while heads.len() < count && free_count > 0 {
             let (start, mut word) = (at, ring.load(at));
             if !word.is_available(at) {
                 break;
@@ -175,25 +175,27 @@ impl Shelf {
                     store(&copy[1], (rest | u64::from(word.id()) << 48).to_le());
                     break link;
                 }
-                if slots == room {
+                if slots == free_count {
                     (at, result) = (start, Err(Error::Overrun));
                     break 'chains;
                 }
                 store(&copy[1], (rest | u64::from(link) << 48).to_le());
                 (word, last, slots) = (ring.load(at), link, slots + 1);
             };
-            // After the copy is whole, and before the request can have any effect.
-            store(&states[usize::from(free)], last_place - u64::from(room));
+            // The state is stored after the copy is complete and before the request can have any
+            // effect.
+            store(&states[usize::from(free)], last_place - u64::from(free_count));
             let entry = &mut entries[usize::from(free)];
             (entry.last, entry.slots, entry.id) = (last, slots, word.id());
             heads.push(free);
-            (free, room) = (after, room - slots);
+            (free, free_count) = (after, free_count - slots);
         }
-        (*next, self.first_free, self.room) = (at, free, room);
+        (*next, self.first_free, self.free_count) = (at, free, free_count);
         result
     }
 
-    /// Writes chains to the ring from `at` on, as the driver offered them. They stay on the shelf.
+    /// Rewrites chains to the ring from `at` on, as the driver offered them. Their copies stay
+    /// here.
     pub fn offer_again(&self, ring: Slots, mut at: Position, heads: &[u16]) {
         for &head in heads {
             let (Entry { slots, id, .. }, mut entry) = (self.entries[usize::from(head)], head);
@@ -203,16 +205,16 @@ impl Shelf {
                 let next = if left > 0 { NEXT } else { 0 };
                 let flags = (rest >> 32) as u16 & (WRITE | INDIRECT) | next;
                 ring.set_address(at, address);
-                ring.store(at, Word::new(rest as u32, id, flags).available(at));
+                ring.store(at, DescriptorTail::new(rest as u32, id, flags).available(at));
                 (at, entry) = (ring.next(at), self.entries[usize::from(entry)].link);
             }
         }
     }
 
-    /// Returns chains to the guest from `next` on, and moves `next` past them. One store, the
-    /// last to the ring, finishes them all for the guest and for a successor alike.
+    /// Returns chains to the guest from `next` on, and advances `next`. The first slot is stored
+    /// last, and that one store completes the batch both for the guest and for recovery.
     #[inline]
-    pub fn give_back(&mut self, ring: Slots, next: &mut Position, finished: &[(u16, u32)]) {
+    pub fn mark_used(&mut self, ring: Slots, next: &mut Position, finished: &[(u16, u32)]) {
         let (first, mut first_word) = (*next, None);
         let (mut at, mut free, mut published) = (first, self.first_free, self.published);
         let (_, states, entries) = self.parts();
@@ -220,8 +222,9 @@ impl Shelf {
             let Entry { last, slots, id, .. } = entries[usize::from(head)];
             published += u64::from(slots);
             store(&states[usize::from(head)], published);
-            // Without `WRITE` the length means nothing (2.8.3).
-            let word = Word::new(written_bytes, id, if written_bytes > 0 { WRITE } else { 0 });
+            // The driver ignores the length unless `WRITE` is set (2.8.3).
+            let word =
+                DescriptorTail::new(written_bytes, id, if written_bytes > 0 { WRITE } else { 0 });
             match first_word {
                 None => first_word = Some(word.used(at)),
                 Some(_) => ring.store(at, word.used(at)),
@@ -235,7 +238,7 @@ impl Shelf {
         }
         first_word.into_iter().for_each(|word| ring.store(first, word));
         self.record.set(PUBLISHED, published);
-        self.room += (published - self.published) as u16;
+        self.free_count += (published - self.published) as u16;
         (*next, self.first_free, self.published) = (at, free, published);
     }
 }

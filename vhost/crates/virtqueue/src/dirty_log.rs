@@ -1,13 +1,14 @@
 //! The dirty log of a live migration: one bit for each page of guest memory that we write.
 //!
-//! A bit is set after its page is written. The front end clears it before it copies the page, so
-//! it copies each page at least once after its last change.
+//! We set a bit after writing its page, and the front end clears it before copying the page. So
+//! each page is copied at least once after its last change.
 //!
-//! While it logs, requests are returned in the order of their fetching. The in-flight region does
-//! not migrate, so if we die now, the ring alone must say which requests are done.
+//! While logging is on, requests are returned to the guest in the order they were fetched. The
+//! in-flight region does not migrate, so after a crash the ring alone must show which are done.
 
+use crate::memory::GuestSegment;
 use crate::{Chain, GuestMemory};
-use dma::{Mapping, Segment};
+use dma::{Mapping, SegmentMut};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,15 +18,16 @@ const PAGE_SHIFT: u32 = 12;
 pub(crate) struct DirtyLog {
     bits: Arc<Mapping>,
     memory: Arc<GuestMemory>,
-    /// Oldest first. Only a migration allocates them.
+    /// The requests in flight, oldest first. Allocating is acceptable here, since it happens only
+    /// during a migration.
     requests: VecDeque<Request>,
     size: usize,
 }
 
 struct Request {
     head: u16,
-    writable: Vec<Segment>,
-    /// `None` until it has finished.
+    writable: Vec<GuestSegment>,
+    /// `None` until the request has finished.
     written_bytes: Option<u32>,
 }
 
@@ -38,24 +40,27 @@ impl DirtyLog {
 
     #[cold]
     pub fn fetched(&mut self, chain: &Chain<'_>) {
-        let writable = chain.writable.segments().to_vec();
+        // SAFETY: the segments are in `self.memory`, and only their addresses are used.
+        let writable = chain.writable.segments().iter().map(|it| unsafe { it.detach() }).collect();
         self.requests.push_back(Request { head: chain.head, writable, written_bytes: None });
     }
 
-    /// Takes a request out of the order until it is fetched again. It has written nothing.
-    pub fn set_aside(&mut self, head: u16) {
+    /// Forgets a request until it is fetched again, so that later ones do not wait for it. It must
+    /// not have written to guest memory.
+    pub fn mark_held(&mut self, head: u16) {
         let is_it = |it: &Request| it.head == head && it.written_bytes.is_none();
         let place = self.requests.iter().position(is_it).expect("it was fetched");
         self.requests.remove(place);
     }
 
-    /// All of the buffers count, since a request that failed may have written to any.
+    /// Marks a finished request's writable buffers as dirty. All of them are marked, since a failed
+    /// request may have written to any.
     pub fn finished(&mut self, head: u16, written_bytes: u32) {
         let is_it = |it: &&mut Request| it.head == head && it.written_bytes.is_none();
         let request = self.requests.iter_mut().find(is_it).expect("it was fetched");
         request.written_bytes = Some(written_bytes);
         let mut buffers = std::mem::take(&mut request.writable);
-        // Each byte once, or a chain of the same huge buffer over and over would hold the reactor.
+        // Overlaps are skipped, or a chain that repeats one huge buffer could stall the reactor.
         buffers.sort_unstable_by_key(|buffer| buffer.as_ptr());
         let mut marked_to = 0usize;
         for buffer in buffers {
@@ -68,18 +73,20 @@ impl DirtyLog {
         }
     }
 
-    /// The head and length of the next request to return.
+    /// The head and written length of the oldest request, if that has finished.
     pub fn next_due(&mut self) -> Option<(u16, u32)> {
-        // Only a guest that offers heads twice has more out than its ring holds, and gets no order.
+        // More requests than the ring holds means that the guest offered a head twice. Order is
+        // then given up, so that the list stays bounded.
         let looked_at = if self.requests.len() > self.size { self.requests.len() } else { 1 };
         let index =
             self.requests.iter().take(looked_at).position(|it| it.written_bytes.is_some())?;
         self.requests.remove(index).and_then(|it| Some((it.head, it.written_bytes?)))
     }
 
-    /// Pages beyond the log are the front end's mistake, and are left out.
+    /// Marks the pages of a segment as dirty. Pages beyond the end of the log are skipped: the
+    /// front end has made the log too small.
     #[cold]
-    pub fn mark(&self, written: Segment) {
+    pub fn mark(&self, written: SegmentMut<'_>) {
         let Some(start) = self.memory.guest_address(written) else { return };
         let (first, last) =
             (start.0 >> PAGE_SHIFT, (start.0 + written.len() as u64 - 1) >> PAGE_SHIFT);
