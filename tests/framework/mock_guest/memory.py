@@ -15,14 +15,10 @@ class Region:
     """`size` bytes of guest memory, `offset` bytes into a file of their own."""
 
     def __init__(self, address, size, offset=0, *, file_size=None, flags=0):
-        self.address, self.size, self.offset = address, size, offset
+        self.address, self.size, self.offset, self.end = address, size, offset, address + size
         self.fd = os.memfd_create(MEMFD_NAME, os.MFD_CLOEXEC | flags)
         os.ftruncate(self.fd, file_size or offset + size)
         self.map = mmap.mmap(self.fd, 0)
-
-    @property
-    def end(self):
-        return self.address + self.size
 
     def describe(self):
         return struct.pack("=4Q", self.address, self.size, USER_BASE + self.address, self.offset)
@@ -53,24 +49,27 @@ class Memory:
         return address
 
     def _locate(self, address):
-        region = next(r for r in self.regions if r.address <= address < r.end)
-        return region, region.offset + address - region.address
-
-    def _spans(self, address, size):
-        while size:
-            region, start = self._locate(address)
-            count = min(size, region.end - address)
-            yield region.map, start, count
-            address, size = address + count, size - count
+        for region in self.regions:
+            if region.address <= address < region.end:
+                return region, region.offset + address - region.address
+        raise AssertionError(f"the mock guest has no memory at {address:#x}")
 
     def read(self, address, size):
-        return b"".join(map_[at : at + count] for map_, at, count in self._spans(address, size))
+        if not size:
+            return b""
+        region, at = self._locate(address)
+        count = min(size, region.end - address)
+        return region.map[at : at + count] + self.read(address + count, size - count)
 
     def write(self, address, data):
-        done = 0
-        for map_, at, count in self._spans(address, len(data)):
-            map_[at : at + count] = data[done : done + count]
-            done += count
+        if not data:
+            return
+        region, at = self._locate(address)
+        count = region.end - address
+        if len(data) > count:
+            self.write(region.end, data[count:])
+            data = data[:count]
+        region.map[at : at + len(data)] = data
 
     def _word(self, address, code="H"):
         # A typed view moves all bytes at once, which a ring index needs and `struct` does not do.
