@@ -15,10 +15,14 @@ class Region:
     """`size` bytes of guest memory, `offset` bytes into a file of their own."""
 
     def __init__(self, address, size, offset=0, *, file_size=None, flags=0):
-        self.address, self.size, self.offset, self.end = address, size, offset, address + size
+        self.address, self.size, self.offset = address, size, offset
         self.fd = os.memfd_create(MEMFD_NAME, os.MFD_CLOEXEC | flags)
         os.ftruncate(self.fd, file_size or offset + size)
         self.map = mmap.mmap(self.fd, 0)
+
+    @property
+    def end(self):
+        return self.address + self.size
 
     def describe(self):
         return struct.pack("=4Q", self.address, self.size, USER_BASE + self.address, self.offset)
