@@ -8,7 +8,7 @@
 use bdev::{Command, Op, Status};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use lvol::{
-    Absorb, Error, Host, Info, Map, Options, Place, Process, Request, Store, Transfer, VolumeId,
+    Unshare, Error, Host, Info, Map, Options, Place, Process, Request, Store, Transfer, VolumeId,
 };
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -207,7 +207,7 @@ fn operate(store: &mut Store<Device>, input: &mut Unstructured<'_>) -> Result<()
         2 => drop(store.delete(&[id])),
         3 => drop(store.resize(id, input.int_in_range(1..=8)? * cluster_bytes)),
         4 => drop(store.roll_back(id, input.choose(&volumes)?.0)),
-        5 => drop(store.absorb(id, *input.choose(&[Absorb::Everything, Absorb::Parent])?, 0)),
+        5 => drop(store.unshare(id, *input.choose(&[Unshare::Inflate, Unshare::DecoupleParent])?, 0)),
         6 => drop(store.grow()),
         7 => drop(store.create_volume(&name, cluster_bytes, input.arbitrary()?, None)),
         _ => {
@@ -234,7 +234,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
             break;
         }
     }
-    let _ = store.tidy();
+    let _ = store.do_background_work();
     if was_sound && store.close().is_ok() {
         store.recount().unwrap();
         Store::check(store.host().clone()).unwrap();

@@ -1,24 +1,24 @@
-//! Which clusters of the device are in use. It is never stored: opening a store counts afresh, so
-//! a crash cannot leak a cluster.
+//! Tracks which clusters of the device are in use. This is never stored: opening a store counts the
+//! references again, so a crash cannot leak a cluster.
 //!
-//! A cluster that loses a reference is *held*: a power cut could bring the reference back, and
-//! I/O through it may still be in flight. Until the store has settled, a held cluster is neither
-//! given out nor written in place.
+//! A cluster that loses a reference is *held* until the store next syncs. Until then a power cut
+//! could bring the reference back, and I/O through it may still be in flight. A held cluster is
+//! neither allocated nor written in place.
 //!
-//! A cluster that loses its last reference is *dirty* until it is cleared or used again. On a
-//! sparse device some free clusters are *reserved*: they are allocated, and kept for thick volumes.
+//! A cluster that loses its last reference is *dirty* until it is cleared or reused. On a sparse
+//! device, some free clusters are *reserved*: their space is allocated and kept for thick volumes.
 
 use crate::ClearMethod;
 use crate::geometry::Cluster;
 use std::ops::Range;
 
 const HELD: u32 = 1 << 31;
-/// Set aside for an allocation that is not committed yet.
+/// Taken for an allocation that is not committed yet.
 const TAKEN: u32 = 1 << 30;
 const RESERVED: u32 = 1 << 29;
-/// It is a part of the log's segments.
+/// Part of one of the log's segments.
 const METADATA: u32 = 1 << 28;
-/// The next three say that it is dirty, and how it is to be cleared.
+/// This flag and the next two mark a dirty cluster, and say how to clear it.
 const TO_ZERO: u32 = 1 << 27;
 const TO_UNMAP: u32 = 1 << 26;
 const TO_LEAVE: u32 = 1 << 25;
@@ -36,7 +36,7 @@ fn dirty_flag(method: ClearMethod) -> u32 {
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Counts {
-    /// Those that a volume refers to, and those of the log's segments.
+    /// Clusters that a volume refers to, and those of the log's segments.
     pub used: u64,
     pub reserved: u64,
     /// Dirty, and not reserved.
@@ -61,15 +61,15 @@ impl Counts {
 
 #[derive(Debug)]
 pub(crate) struct Clusters {
-    /// For each cluster, how many leaves refer to it, and the flags. Only as long as the last
-    /// cluster that was ever used needs.
+    /// For each cluster, its flags and the number of leaves that refer to it. The list ends at the
+    /// highest cluster that was ever used.
     words: Vec<u32>,
     total: u32,
     /// The header and the metadata areas.
     metadata: [Range<Cluster>; 2],
     counts: Counts,
     held: Vec<Cluster>,
-    /// No cluster before each of these is of its kind. They spare searches from starting at zero.
+    /// Search hints: no free, reserved or pending cluster lies below the respective one.
     first_free: Cluster,
     first_reserved: Cluster,
     first_pending: Cluster,
@@ -90,7 +90,7 @@ impl Clusters {
         self.words.get(cluster as usize).copied().unwrap_or(0)
     }
 
-    /// The only way in which a word changes, so that the counts and search hints stay right.
+    /// Every change to a word goes through here, so that the counts and search hints stay right.
     fn update(&mut self, cluster: Cluster, change: impl FnOnce(u32) -> u32) {
         let needed = cluster as usize + 1;
         if needed > self.words.len() {
@@ -153,7 +153,7 @@ impl Clusters {
         self.update(cluster, |word| (word & (HELD | COUNT)) + 1);
     }
 
-    /// `method` counts if this was the last reference.
+    /// `method` says how to clear the cluster if this was its last reference.
     pub fn drop_reference(&mut self, cluster: Cluster, method: ClearMethod) {
         if self.word(cluster) & HELD == 0 {
             self.held.push(cluster);
@@ -162,19 +162,19 @@ impl Clusters {
         self.update(cluster, |word| (word - 1) | HELD | dirty);
     }
 
-    /// Ends every hold.
+    /// Releases every held cluster.
     pub fn release(&mut self) {
         for cluster in std::mem::take(&mut self.held) {
             self.update(cluster, |word| word & !HELD);
         }
     }
 
-    /// Sets aside the lowest free cluster, or the lowest reserved one.
+    /// Takes the lowest free cluster, or the lowest reserved one, for an allocation.
     pub fn take(&mut self, reserved: bool) -> Option<Cluster> {
         let cluster = if reserved {
             let is_usable = |&cluster: &Cluster| self.word(cluster) & (HELD | TAKEN) == 0;
             let found = self.flagged(self.first_reserved, RESERVED).find(is_usable);
-            // A held one that this passes over lowers the hint again when it is released.
+            // If this skips a held cluster, releasing that cluster lowers the hint again.
             self.first_reserved = found.unwrap_or(self.total);
             found
         } else {
@@ -186,17 +186,17 @@ impl Clusters {
         Some(cluster)
     }
 
-    /// Frees a cluster that was set aside, unless it has come into use.
+    /// Undoes `take`. It has no effect on a cluster that has since gained a reference.
     pub fn give_back(&mut self, cluster: Cluster) {
         self.update(cluster, |word| word & !TAKEN);
     }
 
-    /// The clusters that are set aside.
+    /// How many clusters are taken and not yet committed.
     pub fn taken_count(&self) -> usize {
         self.flagged(0, TAKEN).count()
     }
 
-    /// Gives a cluster that was set aside to the log's segments, or frees one of theirs.
+    /// Assigns a taken cluster to the log's segments, or frees one of their clusters.
     pub fn set_metadata(&mut self, cluster: Cluster, is_metadata: bool) {
         self.update(cluster, |_| if is_metadata { METADATA } else { TO_UNMAP });
     }
@@ -219,7 +219,7 @@ impl Clusters {
         ClearMethod::ALL.into_iter().find(|&method| self.word(cluster) & dirty_flag(method) != 0)
     }
 
-    /// Makes a cluster that nothing refers to dirty, or with `None`, clean.
+    /// Marks an unreferenced cluster as dirty, or with `None`, as clean.
     pub fn set_clear_method(&mut self, cluster: Cluster, method: Option<ClearMethod>) {
         self.update(cluster, |word| word & !DIRTY | method.map_or(0, dirty_flag));
     }
@@ -228,7 +228,7 @@ impl Clusters {
         self.flagged(0, dirty_flag(method))
     }
 
-    /// Up to `count` of the clusters that are due to be cleared, and may be now.
+    /// Up to `count` clusters that wait to be cleared and are neither held nor taken.
     pub fn pending(&mut self, count: usize) -> Vec<Cluster> {
         let first = self.flagged(self.first_pending, PENDING).next();
         self.first_pending = first.unwrap_or(self.total);
@@ -242,7 +242,7 @@ impl Clusters {
         all.take(count.min(self.counts.dirty as usize)).collect()
     }
 
-    /// Whether the counts are those of the words.
+    /// Whether the running counts match a recount of the words.
     pub fn counts_add_up(&self) -> bool {
         let mut counts = Counts::default();
         self.words.iter().for_each(|&word| counts.add(word, 1));

@@ -1,16 +1,18 @@
-//! The store's way to its device. It keeps two promises for all code above it: nothing is written
-//! unless this process is known to be the owner, and no flush succeeds if writes since the last
-//! one may have been lost with the device's cache.
+//! The store's access to its device, and the protocol by which one process owns it.
+//!
+//! It guarantees two things to the code above. Nothing is written unless this process is known to
+//! be the owner. No flush succeeds if writes since the last one may have been lost with the
+//! device's cache.
 
 use crate::format::PAGE_BYTES;
 use crate::format::owner::{Access, CANDIDATE_AT, Claim, LOCK_AT, OWNER_AT, Process};
 use crate::format::superblock::{HEADER_BYTES, probe};
-use crate::{Error, Host, Transfer};
+use crate::{Damage, Error, Host, Transfer};
 use bdev::Status;
 use dma::Buffer;
 use uuid::Uuid;
 
-/// How long the owner goes on writing after it last saw its own claim on the device.
+/// How long the owner keeps writing after it last saw its own claim on the device.
 pub const LEASE_MS: u64 = 1000;
 /// How long a takeover gives the former owner to notice.
 const TAKEOVER_WAIT_MS: u64 = 3 * LEASE_MS;
@@ -20,16 +22,16 @@ const CLAIM_ATTEMPTS: usize = 4;
 
 pub(crate) struct Device<H> {
     pub host: H,
-    /// The owner's claim from before the log was read. While it is on the device, nobody else has
-    /// changed the store.
+    /// The owner's claim as it was before we read the log. While it is still on the device, nobody
+    /// else has changed the store.
     found: Option<Claim>,
     /// Our claim, once we have tried to write it.
     own: Option<Claim>,
     is_claimed: bool,
     checked_at_ms: u64,
-    /// Why the store has ended for this process, if it has.
+    /// Why this process can no longer use the store, if it cannot.
     ended: Option<Error>,
-    /// The host's count when it was last looked at.
+    /// The value of [`Host::cache_losses`] when it was last checked.
     cache_losses: u64,
     page: Buffer,
 }
@@ -55,7 +57,7 @@ pub fn is_adopted(host: &mut impl Host, store: Uuid) -> Result<bool, Error> {
 /// Who last had a store that this process may open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LastOwner {
-    /// This host went down with the store open.
+    /// This host crashed or rebooted while the store was open.
     EarlierBoot,
     Other,
 }
@@ -71,7 +73,8 @@ pub fn check_available(host: impl Host) -> Result<LastOwner, Error> {
     Ok(if went_down { LastOwner::EarlierBoot } else { LastOwner::Other })
 }
 
-/// Makes this process the owner, whoever was, and gives that one the time to notice and stop.
+/// Forcibly makes this process the owner, and waits long enough for the former owner to notice and
+/// stop.
 pub fn take_over(host: impl Host) -> Result<(), Error> {
     let mut device = Device::open(host)?;
     let store = probe(&mut device.host)?.label().uuid;
@@ -106,7 +109,7 @@ impl<H: Host> Device<H> {
             Access::SameHost => process.host_id != self.host.process().host_id,
             Access::Anyone => false,
         };
-        if is_taken { Err(Error::Owned(process.to_string())) } else { Ok(()) }
+        if is_taken { Err(Error::Owned(process.clone().into())) } else { Ok(()) }
     }
 
     pub fn is_claimed(&self) -> bool {
@@ -121,14 +124,15 @@ impl<H: Host> Device<H> {
         read_claim(&mut self.host, offset, &mut self.page)
     }
 
-    /// The flush also takes the record through any page cache between us and the other process.
+    /// The flush also pushes the record through any page cache between us and another process.
     fn write(&mut self, offset: u64, claim: &Claim) -> Result<(), Status> {
         claim.encode(&mut self.page);
         self.host.run(vec![Transfer::Write { offset, from: &self.page }])?;
         self.flush()
     }
 
-    /// Reads the owner's claim, and ends the store for good if another process has replaced it.
+    /// Reads the owner's claim. If another process has replaced it, this one can never use the
+    /// store again.
     pub fn check_owner(&mut self) -> Result<(), Error> {
         self.ended.clone().map_or(Ok(()), Err)?;
         if !self.host.is_reachable_by_others() {
@@ -143,8 +147,8 @@ impl<H: Host> Device<H> {
             return Ok(());
         }
         let error = match current {
-            Some(claim) => Error::TakenOver(claim.process.to_string()),
-            None => Error::Damaged("its header was overwritten while it was open".into()),
+            Some(claim) => Error::TakenOver(claim.process.into()),
+            None => Error::Damaged(Damage::HeaderOverwritten),
         };
         Err(self.ended.insert(error).clone())
     }
@@ -161,9 +165,9 @@ impl<H: Host> Device<H> {
 
     /// Becomes the owner, unless another process does.
     ///
-    /// The device offers no compare-and-write, so this is Lamport's fast mutual exclusion: of
-    /// those that find the lock open, only one can still be the candidate after closing it. All
-    /// may lose, and then they try again at different times.
+    /// The device has no compare-and-write, so this uses Lamport's fast mutual exclusion. Each
+    /// contender writes itself as the candidate, checks that the lock is open, and closes it. Only
+    /// the one that is then still the candidate wins. If all lose, they retry after random delays.
     pub fn claim(&mut self, store: Uuid) -> Result<(), Error> {
         if self.is_claimed {
             return Ok(());
@@ -173,7 +177,7 @@ impl<H: Host> Device<H> {
             return self.record_owner(claim);
         }
         self.check_owner()?;
-        let (mut abandoned, mut rival) = (0, self.host.process());
+        let (mut abandoned, mut contender) = (0, self.host.process());
         for _ in 0..CLAIM_ATTEMPTS {
             let claim = self.new_claim(store);
             self.write(CANDIDATE_AT, &claim)?;
@@ -190,24 +194,24 @@ impl<H: Host> Device<H> {
                 }
             }
             if let Some(lock) = self.read(LOCK_AT)? {
-                (abandoned, rival) = (lock.token, lock.process);
+                (abandoned, contender) = (lock.token, lock.process);
             }
             let jitter_ms = self.host.random() % LEASE_MS;
             self.host.sleep_ms(CLAIM_WAIT_MS + jitter_ms);
             self.check_owner()?;
         }
-        Err(Error::Owned(rival.to_string()))
+        Err(Error::Owned(contender.into()))
     }
 
     fn record_owner(&mut self, claim: Claim) -> Result<(), Error> {
-        // The token stays that of an earlier try, which may have reached the device.
+        // An earlier attempt may have reached the device, so its token is reused.
         let claim = self.own.get_or_insert(claim).clone();
         self.write(OWNER_AT, &claim)?;
         self.is_claimed = true;
         Ok(())
     }
 
-    /// Ends the store for this process, and says on the device who may have it next.
+    /// Gives up the store, and records on the device who may open it next.
     pub fn release(&mut self, access: Access) -> Result<(), Error> {
         let released = match self.own.clone() {
             Some(own) => self
@@ -234,11 +238,11 @@ impl<H: Host> Device<H> {
         self.host.run(transfers)
     }
 
-    /// Makes durable all that was written since the last call of this or of
+    /// Makes durable everything written since the last call of this or of
     /// [`has_lost_cache`](Self::has_lost_cache), or fails.
     pub fn flush(&mut self) -> Result<(), Status> {
         let flushed = self.host.run(vec![Transfer::Flush]);
-        // A flush that follows a loss succeeds, with nothing left to write.
+        // The device reports success for a flush after a loss, since its cache is then empty.
         if self.has_lost_cache() { flushed.and(Err(Status::Failed)) } else { flushed }
     }
 

@@ -1,9 +1,10 @@
-//! Where one cluster of a volume has its data: in at most two clusters of the device, however
-//! many snapshots lie behind it. That bound is what makes a lookup independent of their number.
+//! A map entry says where one cluster of a volume has its data. That is in at most two clusters of
+//! the device, however many snapshots the volume has, so a lookup takes constant time.
 
 use crate::geometry::{Cluster, Mask};
 
-/// Some granules of a device cluster. Each lies at the same place in it as in the volume's cluster.
+/// Some granules of a device cluster. A granule has the same offset there as in the volume's
+/// cluster.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[repr(Rust, packed(4))]
 pub(crate) struct Piece {
@@ -30,7 +31,7 @@ pub(crate) struct Entry {
     /// The only piece that is ever written in place, and only while nothing else refers to it.
     pub top: Piece,
     pub base: Piece,
-    /// Granules in neither piece read as zeroes even in a clone of an outside bdev.
+    /// If set, granules in neither piece read as zeroes, even in a clone of an external bdev.
     pub zeroed: bool,
 }
 
@@ -67,14 +68,14 @@ impl Entry {
     }
 
     /// The entry once these granules are in its top piece.
-    pub fn raised(self, mask: Mask) -> Self {
+    pub fn with_top_granules(self, mask: Mask) -> Self {
         let top = Piece { cluster: self.top.cluster, mask: self.top.mask | mask };
         Self { top, base: self.base.without(mask), ..self }
     }
 
-    /// The entry with a fresh top cluster. Two old pieces leave room for only the larger, so the
-    /// new top has the granules of the smaller, which must be copied: at most half a cluster.
-    pub fn covered_by(self, cluster: Cluster) -> Self {
+    /// The entry after copy-on-write into a new top cluster. Only the larger old piece can stay as
+    /// the base. The smaller one, at most half a cluster, must be copied into the new top.
+    pub fn with_new_top(self, cluster: Cluster) -> Self {
         let (small, large) = match self.top.mask.count_ones() <= self.base.mask.count_ones() {
             true => (self.top, self.base),
             false => (self.base, self.top),

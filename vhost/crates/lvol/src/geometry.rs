@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-/// A cluster's number on the device. Zero is the header's, and so stands for none.
+/// A cluster's number on the device. Cluster zero holds the header, so zero also means "none".
 pub(crate) type Cluster = u32;
 /// A cluster's number within a volume.
 pub(crate) type Index = u32;
@@ -76,7 +76,7 @@ impl Geometry {
         self.touched(&(0..self.cluster_bytes()))
     }
 
-    /// The granules that a range of a cluster has any byte of.
+    /// The granules that overlap a byte range of a cluster.
     #[inline]
     pub(crate) fn touched(self, within: &Range<u64>) -> Mask {
         if within.is_empty() {

@@ -1,4 +1,5 @@
-//! All that a store needs from the world.
+//! Everything that a store needs from its environment: the device, the reactors, a clock and
+//! randomness. The daemon implements it with a bdev, and the simulation with a model.
 
 use crate::{Error, Info, Map, Process, VolumeId};
 use bdev::Status;
@@ -11,7 +12,7 @@ pub enum Transfer<'a, P> {
         offset: u64,
         into: &'a mut [u8],
     },
-    /// From the outside bdev that a volume is a clone of.
+    /// A read from the external bdev that a volume is a clone of.
     ReadExternal {
         source: Uuid,
         offset: u64,
@@ -59,7 +60,7 @@ pub trait Host {
     /// Whether another process could reach the device without going through this one.
     fn is_reachable_by_others(&self) -> bool;
 
-    /// Whether [`Transfer::Zero`] changes only the device's own metadata.
+    /// Whether [`Transfer::Zero`] is fast because it changes only the device's own metadata.
     fn zeroes_are_cheap(&self) -> bool;
 
     /// Carries out all transfers, in any order, and waits for every one. A write that succeeded
@@ -91,10 +92,11 @@ pub trait Host {
     /// True only if it is certain that the process has ended.
     fn has_ended(&self, process: &Process) -> bool;
 
-    /// A value for this store that only this host can work out.
+    /// A value for this store that only this host can compute. A guest that writes a fake store to
+    /// its disk cannot forge it.
     fn proof(&self, store: Uuid) -> Uuid;
 
-    /// A clock that never goes back, and runs on while the process is stopped.
+    /// A monotonic clock that keeps running while the process is stopped.
     fn now_ms(&self) -> u64;
 
     fn sleep_ms(&mut self, duration_ms: u64);

@@ -1,5 +1,5 @@
-//! A volume's address map: two levels, immutable once published, and shared between a volume and
-//! its snapshots leaf by leaf.
+//! A volume's address map. It has two levels: a list of leaves, each with the entries of 512
+//! clusters. A published map is immutable, and a volume shares its leaves with its snapshots.
 
 use crate::entry::Entry;
 use crate::geometry::{Cluster, Geometry, Index, Mask};
@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 pub(crate) const LEAF_ENTRIES: usize = 512;
 
-// A leaf's word is zero for an empty entry. Otherwise its upper bits are a device cluster if
-// WHOLE is set, and else one more than a place in `mixed`.
+// Each entry of a leaf is one word, which is zero if the entry is empty. If WHOLE is set, the upper
+// bits are a device cluster that holds all the data. Otherwise they are an index into `mixed`, plus
+// one.
 const WHOLE: u32 = 1;
 /// The top piece may be written in place. It is worked out at run time and never stored.
 const OWN: u32 = 2;
@@ -18,14 +19,14 @@ const FLAG_BITS: u32 = 2;
 #[derive(Debug, Clone)]
 #[repr(C)]
 pub(crate) struct Leaf {
-    /// The OWN bits count only in a map of the same epoch.
+    /// The `OWN` bits are valid only in a map of the same epoch.
     pub epoch: u64,
     words: [u32; LEAF_ENTRIES],
     /// The entries that are not one whole cluster, each with its place in the leaf.
     mixed: Vec<(u16, Entry)>,
     /// How many words are not zero.
     used: usize,
-    /// Names the leaf in the store's count of the volumes that share it.
+    /// The leaf's index in the store's table of how many volumes share each leaf.
     pub id: usize,
 }
 
@@ -48,8 +49,8 @@ impl Leaf {
         }
     }
 
-    /// The cluster that has all of a range of a mixed or empty entry. It is kept out of line, which
-    /// leaves the registers to the loop over whole clusters.
+    /// The device cluster that holds all of a range, for an entry that is not one whole cluster.
+    /// This is out of line so that the loop over whole clusters keeps its values in registers.
     #[inline(never)]
     fn piece_with(
         &self,
@@ -86,7 +87,7 @@ impl Leaf {
         } else if entry.top.mask == full_mask {
             entry.top.cluster << FLAG_BITS | WHOLE
         } else {
-            // In small steps: doubling would waste up to half of a store's memory.
+            // Grow in small steps, since doubling could waste half of a store's memory.
             if self.mixed.len() == self.mixed.capacity() {
                 self.mixed.reserve_exact(16);
             }
@@ -105,7 +106,7 @@ impl Leaf {
     }
 }
 
-/// Where a run of a volume's bytes is.
+/// Where a range of a volume's bytes is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     /// At this offset of the store's device.
@@ -113,23 +114,23 @@ pub enum Place {
         offset: u64,
         writable: bool,
     },
-    /// At the same offset of the outside bdev.
+    /// At the same offset of the external bdev.
     External,
     Zeroes,
 }
 
 #[derive(Debug, Clone)]
 pub struct Map {
-    /// Only as long as the last leaf in use needs.
+    /// The list may end after the last leaf that is in use.
     pub(crate) leaves: Arc<[Option<Arc<Leaf>>]>,
     pub(crate) geometry: Geometry,
-    /// A new epoch makes the whole map read-only at a stroke.
+    /// Changing the epoch stops all writes in place, without touching any leaf.
     pub(crate) epoch: u64,
-    /// How much of the volume the outside bdev lies behind.
+    /// How many bytes at the start of the volume are backed by the external bdev.
     pub(crate) external_bytes: u64,
     /// Whether the map would survive power loss as it is.
-    pub(crate) settled: bool,
-    /// The device's count of cache losses at which a flush needs nothing of the store, if any.
+    pub(crate) durable: bool,
+    /// A flush may bypass the store while the device's count of cache losses has this value.
     pub(crate) flushable_at: Option<u64>,
     pub(crate) revoked: bool,
 }
@@ -141,7 +142,7 @@ impl Map {
             geometry,
             epoch: 0,
             external_bytes: 0,
-            settled: true,
+            durable: true,
             flushable_at: None,
             revoked: false,
         }
@@ -151,9 +152,9 @@ impl Map {
         self.geometry.cluster_bytes()
     }
 
-    /// Whether a flush may go straight to a device that has lost its cache this often. If not, the
-    /// store must see it, since the commits behind the map may not be on the device.
-    pub fn takes_flush(&self, cache_losses: u64) -> bool {
+    /// Whether a flush may go straight to the device, given its current count of cache losses. If
+    /// not, the store must handle it, since the commits behind this map may not be durable.
+    pub fn allows_direct_flush(&self, cache_losses: u64) -> bool {
         self.flushable_at == Some(cache_losses)
     }
 
@@ -174,15 +175,16 @@ impl Map {
         self.leaf(index).map(get).unwrap_or_default()
     }
 
-    /// Whether a durable write may go straight to the device. If not, the write would be safe
-    /// from power loss and the way to it would not.
+    /// Whether the map itself would survive power loss. Only then may a durable write bypass the
+    /// store: otherwise its data would survive, and the mapping that leads to it would not.
     #[inline]
-    pub fn is_settled(&self) -> bool {
-        self.settled
+    pub fn is_durable(&self) -> bool {
+        self.durable
     }
 
-    /// Gives a function of offset, length and whether it is a write, which returns the device
-    /// offset of a range that lies in one piece. That is the usual case.
+    /// The fast path of a lookup. The returned function takes an offset, a length and whether the
+    /// request is a write. It gives the device offset if the range is contiguous on the device, and
+    /// for a write, writable in place. For `None`, use [`extent`](Self::extent).
     #[inline]
     pub fn locator(&self) -> impl Fn(u64, u64, bool) -> Option<u64> {
         // Copied out, so that they stay in registers across a batch.
@@ -203,7 +205,7 @@ impl Map {
         }
     }
 
-    /// Where the bytes from `offset` on are, and for how many of `len` that holds.
+    /// Where the byte at `offset` is stored, and how many of the `len` bytes continue from there.
     #[inline]
     pub fn extent(&self, offset: u64, len: u64) -> (Place, u64) {
         let geometry = self.geometry;

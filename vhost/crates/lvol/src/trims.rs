@@ -1,7 +1,7 @@
-//! The parts of granules that guests have trimmed. A map cannot hold them, so they are remembered
-//! here until further trims complete the granule. Forgetting one costs only space.
+//! Remembers trims that cover only part of a granule. A map cannot express those, so they are kept
+//! here until further trims complete the granule. Forgetting one only wastes space.
 //!
-//! A cluster that is listed here is not written in place, so the store sees any write to it.
+//! A cluster that is listed here is not written in place, so the store sees every write to it.
 
 use crate::VolumeId;
 use crate::geometry::Index;

@@ -1,12 +1,12 @@
-//! The log: a checkpoint, then commits. Each page is written once, to two mirrors, and a commit
-//! counts only if it and all before it are whole.
+//! The metadata log: a checkpoint followed by commits. Each page is written once, to two mirrors. A
+//! commit counts only if it and all earlier ones are complete.
 
 use super::bytes::{Field, struct_field};
 use super::layout::{Layout, SEGMENTS_IN_PAGE, Segment, list_pages};
 use super::superblock::{COPIES, Probe, Superblock, VERSION, probe};
-use super::{CHECKSUM_BYTES, PAGE_BYTES, is_sealed, seal};
+use super::{CHECKSUM_BYTES, PAGE_BYTES, has_valid_checksum, set_checksum};
 use crate::device::Device;
-use crate::{Error, Host, Transfer};
+use crate::{BadRecord, Damage, Error, Host, LogPage, Transfer};
 use bdev::Status;
 use dma::Buffer;
 
@@ -15,7 +15,8 @@ pub const PAYLOAD_BYTES: usize = PAGE_BYTES - CHECKSUM_BYTES - HEADER_BYTES;
 /// Pages in one transfer. It is also how far past the log's end we look for signs of damage.
 const CHUNK_PAGES: usize = 64;
 const CHUNK_BYTES: usize = CHUNK_PAGES * PAGE_BYTES;
-/// Commits may outgrow the checkpoint up to this, which bounds the time to open a store.
+/// Commits may take this many pages, or as many as the checkpoint, before a new checkpoint is
+/// written. That bounds the time to open a store.
 const MIN_TAIL_PAGES: u32 = 8192;
 
 struct Header {
@@ -36,10 +37,11 @@ fn pages_for(bytes: &[u8]) -> u64 {
 pub struct Log {
     superblock: Superblock,
     segments: Vec<Segment>,
-    /// A copy that is known to be good. The other is written first.
+    /// The copy of the superblock that is known to be good. The other is written first.
     good_copy: usize,
-    /// Whether `superblock` may not be durable, as after reading it and after an error in writing
-    /// it. Either it or the one before may then be current, so neither pair may be written.
+    /// Set when `superblock` may not be durable: after it is read, and after an error in writing
+    /// it. Either it or its predecessor may then be current, so neither pair of areas may be
+    /// overwritten.
     superblock_is_in_doubt: bool,
     next_page: u32,
     durable_pages: u32,
@@ -90,7 +92,7 @@ impl Log {
         (end <= limit.min(self.layout().pages())).then_some(end)
     }
 
-    /// After an error the commit may or may not be there, and only a checkpoint may follow.
+    /// After an error the commit may or may not be on the device, and only a checkpoint may follow.
     pub fn append(&mut self, device: &mut Device<impl Host>, commit: &[u8]) -> Result<(), Status> {
         let layout = Layout { superblock: &self.superblock, segments: &self.segments };
         let (first, durable_pages) = (self.next_page, self.durable_pages);
@@ -109,7 +111,7 @@ impl Log {
         state: &[u8],
     ) -> Result<(), Status> {
         if self.superblock_is_in_doubt {
-            self.secure_superblock(device)?;
+            self.make_superblock_durable(device)?;
         }
         let next = Superblock {
             version: VERSION,
@@ -135,7 +137,7 @@ impl Log {
     }
 
     /// Makes sure that no power cut brings back the log that is about to be overwritten.
-    fn secure_superblock(&mut self, device: &mut Device<impl Host>) -> Result<(), Status> {
+    fn make_superblock_durable(&mut self, device: &mut Device<impl Host>) -> Result<(), Status> {
         // What is read after this is durable, whatever became of the device's cache before.
         self.flush(device)?;
         let found = probe(&mut device.host).map_err(|_| Status::Failed)?;
@@ -171,19 +173,21 @@ impl Log {
         Ok(())
     }
 
-    /// Reads the log and passes each whole commit to `apply`. Returns it with a note for each
-    /// flushed page that one mirror had lost; only a `thorough` reading looks at both throughout.
-    /// Nothing may be appended before the next checkpoint.
+    /// Reads the log and passes each complete commit to `apply`. Also returns a warning for each
+    /// flushed page that one mirror has lost. Unless `thorough` is set, the second mirror is read
+    /// only where the first has a gap.
+    ///
+    /// Nothing may be appended to the returned log before the next checkpoint.
     pub fn read(
         host: &mut impl Host,
         probe: &Probe,
         thorough: bool,
-        mut apply: impl FnMut(&[u8]) -> Result<(), String>,
+        mut apply: impl FnMut(&[u8]) -> Result<(), BadRecord>,
     ) -> Result<(Self, Vec<String>), Error> {
         let superblock = probe.superblock;
         // The superblock may be from a run that died before flushing it.
         let mut log = Self { superblock_is_in_doubt: true, ..Self::new(superblock)? };
-        let (mut commit, mut missing, mut halves) = (Vec::new(), None, Vec::new());
+        let (mut commit, mut missing, mut single_copy_pages) = (Vec::new(), None, Vec::new());
         let (mut durable_pages, mut first, mut last_found) = (superblock.durable_pages, 0, 0);
         while first - last_found <= CHUNK_PAGES as u32
             && let Some((offsets, adjacent)) = log.layout().locate(first)
@@ -200,7 +204,7 @@ impl Log {
                 let (header, payload) = match (page, mirrored.as_mut().and_then(Iterator::next)) {
                     (Ok(Some(page)), None | Some(Ok(Some(_)))) => page,
                     (Ok(Some(page)), _) | (_, Some(Ok(Some(page)))) => {
-                        halves.push(number);
+                        single_copy_pages.push(number);
                         page
                     }
                     (Err(status), Some(Err(_))) if missing.is_none() => return Err(status.into()),
@@ -219,26 +223,20 @@ impl Log {
                             true => read_segments(&superblock, &commit, &mut log.segments),
                             false => apply(&commit),
                         };
-                        applied.map_err(|text| {
-                            Error::Damaged(format!(
-                                "the commit that ends at log page {number} {text}"
-                            ))
-                        })?;
+                        applied.map_err(|cause| Damage::BadCommit { last_page: number, cause })?;
                         (log.next_page, log.durable_pages) = (number + 1, number + 1);
                     }
                 }
             }
             first += count as u32;
         }
-        let place = |page| match log.layout().locate(page) {
-            Some(([one, other], _)) => format!("log page {page} (at bytes {one} and {other})"),
-            None => format!("log page {page}"),
-        };
+        let place =
+            |number| LogPage { number, offsets: log.layout().locate(number).map(|it| it.0) };
         if log.next_page < durable_pages {
             let page = place(missing.unwrap_or(log.next_page));
-            return Err(Error::Damaged(format!("{page} is bad or out of date in both mirrors")));
+            return Err(Damage::LostPage(page).into());
         }
-        let flushed = halves.into_iter().filter(|&page| page < durable_pages);
+        let flushed = single_copy_pages.into_iter().filter(|&page| page < durable_pages);
         let notes = flushed.map(|page| format!("{} is bad in one mirror", place(page))).collect();
         Ok((log, notes))
     }
@@ -266,7 +264,7 @@ fn write_commit(
             bytes.extend_from_slice(payload);
             bytes.resize(PAGE_BYTES, 0);
             page.copy_from_slice(&bytes);
-            seal(page);
+            set_checksum(page);
             number += 1;
         }
         let from = &buffer[..pages_for(chunk) as usize * PAGE_BYTES];
@@ -280,13 +278,13 @@ fn read_segments(
     superblock: &Superblock,
     mut list: &[u8],
     segments: &mut Vec<Segment>,
-) -> Result<(), String> {
+) -> Result<(), BadRecord> {
     while !list.is_empty() {
         let clusters = Segment::default().map(|_| u32::get(&mut list).unwrap_or(u32::MAX));
         if clusters.iter().any(|&cluster| cluster >= superblock.total_clusters)
             || segments.len() == superblock.segment_count as usize
         {
-            return Err("lists a segment that cannot be".into());
+            return Err(BadRecord::Segment);
         }
         segments.push(clusters);
     }
@@ -312,10 +310,11 @@ fn read_pages<'a>(
     let buffer = &mut buffer[..count * PAGE_BYTES];
     let all = read(first, buffer);
     let page = |(page, number): (&'a mut [u8], u32)| {
-        // One bad sector must not cost its neighbours.
+        // After an error, read page by page, so that one bad sector does not lose its neighbours.
         all.or_else(|_| read(number, page))?;
-        let header = Header::get(&mut &*page)
-            .filter(|header| (header.nonce, header.number) == (nonce, number) && is_sealed(page));
+        let header = Header::get(&mut &*page).filter(|header| {
+            (header.nonce, header.number) == (nonce, number) && has_valid_checksum(page)
+        });
         let payload = &page[HEADER_BYTES..][..PAYLOAD_BYTES];
         Ok(header.and_then(|header| {
             payload.get(..header.payload_bytes.into()).map(|bytes| (header, bytes))

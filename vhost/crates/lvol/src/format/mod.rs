@@ -1,4 +1,5 @@
-//! What is on the device: superblocks, which name a log; the log's pages; and the records in them.
+//! The on-disk format. A superblock points to a log, the log is made of pages, and the pages hold
+//! records. Every page has a checksum.
 
 pub mod bytes;
 pub mod layout;
@@ -12,12 +13,12 @@ pub const PAGE_BYTES: usize = 4096;
 const CHECKSUM_BYTES: usize = 4;
 
 /// Puts the checksum in the last bytes of a page or sector.
-fn seal(page: &mut [u8]) {
+fn set_checksum(page: &mut [u8]) {
     let (body, checksum) = page.split_at_mut(page.len() - CHECKSUM_BYTES);
     checksum.copy_from_slice(&crc32c::crc32c(body).to_le_bytes());
 }
 
-fn is_sealed(page: &[u8]) -> bool {
+fn has_valid_checksum(page: &[u8]) -> bool {
     let (body, checksum) = page.split_at(page.len() - CHECKSUM_BYTES);
     checksum == crc32c::crc32c(body).to_le_bytes()
 }

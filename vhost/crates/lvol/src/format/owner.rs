@@ -1,18 +1,18 @@
-//! The records in the header that say who has the store. Each has a page of its own, and lies
-//! with its checksum in that page's first sector, so that a power cut cannot tear it.
+//! The records in the header that say which process owns the store. Each has a page of its own, and
+//! fits with its checksum in that page's first sector, so that a power cut cannot tear it.
 
 use super::bytes::{Field, struct_field};
-use super::{is_sealed, seal};
+use super::{has_valid_checksum, set_checksum};
 use std::fmt;
 use uuid::Uuid;
 
 const MAGIC: &[u8; 8] = b"PENSOWNR";
 const SECTOR_BYTES: usize = 512;
-/// Who has the store, or had it last.
+/// The offset of the claim of the current or last owner.
 pub const OWNER_AT: u64 = 32 << 10;
-/// The latest process that began a claim.
+/// The offset of the claim of the last process that began to acquire the store.
 pub const CANDIDATE_AT: u64 = 36 << 10;
-/// The process whose claim keeps later ones from beginning.
+/// The offset of the claim that stops later contenders from proceeding.
 pub const LOCK_AT: u64 = 40 << 10;
 
 /// One run of a daemon.
@@ -24,7 +24,7 @@ pub struct Process {
     pub boot_id: Uuid,
     pub pid_namespace: u64,
     pub pid: u32,
-    /// Tells it from a later process with the same id.
+    /// Distinguishes it from a later process with the same id.
     pub start_ticks: u64,
 }
 
@@ -37,7 +37,7 @@ impl fmt::Display for Process {
 /// Who may open the store next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
-    /// Nobody while the owner runs, and after its death only its host.
+    /// Nobody while the owner runs. After the owner has died, only a process on its host.
     Exclusive,
     /// Any process of the owner's host. The store is closed for an upgrade.
     SameHost,
@@ -76,11 +76,11 @@ impl Claim {
         self.put(&mut bytes);
         bytes.resize(page.len(), 0);
         page.copy_from_slice(&bytes);
-        seal(&mut page[..SECTOR_BYTES]);
+        set_checksum(&mut page[..SECTOR_BYTES]);
     }
 
     pub fn decode(page: &[u8]) -> Option<Self> {
-        let sector = Some(&page[..SECTOR_BYTES]).filter(|sector| is_sealed(sector))?;
+        let sector = Some(&page[..SECTOR_BYTES]).filter(|sector| has_valid_checksum(sector))?;
         Self::get(&mut sector.strip_prefix(MAGIC)?)
     }
 }

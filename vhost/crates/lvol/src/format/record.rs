@@ -14,7 +14,7 @@ pub const WHOLE_BYTES: u64 = 6;
 pub const MIXED_BYTES: u64 = 27;
 pub const RESERVED_BYTES: u64 = 8;
 
-/// Runs of adjacent clusters, each as its first and its length.
+/// Runs of adjacent clusters, each as its first cluster and its length.
 pub type Runs = Vec<(Cluster, u32)>;
 
 pub fn runs_of(ascending: impl IntoIterator<Item = Cluster>) -> Runs {
@@ -36,7 +36,7 @@ pub struct InfoV1(pub Info);
 pub enum Record {
     /// Names the store.
     Name(String),
-    /// Makes a volume, or replaces all that is known of it but its map.
+    /// Creates a volume, or replaces all its properties except its map.
     Volume(VolumeId, Info),
     VolumeV1(VolumeId, InfoV1),
     Delete(VolumeId),
@@ -45,7 +45,8 @@ pub enum Record {
     Set(VolumeId, Index, Entry),
     /// In a checkpoint: the next leaf, as its whole and its mixed entries.
     Leaf(Vec<(u16, Cluster)>, Vec<(u16, Entry)>),
-    /// In a checkpoint: a volume's leaves, each as its place in the map and its number.
+    /// In a checkpoint: a volume's leaves, each as its index in the map and its number in the
+    /// checkpoint.
     Links(VolumeId, Vec<(u32, u32)>),
     /// These free clusters are allocated on a sparse device, and kept for thick volumes.
     Reserve(Runs),

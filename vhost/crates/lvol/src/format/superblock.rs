@@ -2,9 +2,9 @@
 //! at the same time.
 
 use super::bytes::{Field, struct_field};
-use super::{PAGE_BYTES, is_sealed, seal};
+use super::{PAGE_BYTES, has_valid_checksum, set_checksum};
 use crate::geometry::{Cluster, Geometry, MAX_STORE_CLUSTERS};
-use crate::{ClearMethod, Error, Host, Transfer};
+use crate::{ClearMethod, Damage, Error, Host, Transfer};
 use dma::Buffer;
 use std::ops::Range;
 use uuid::Uuid;
@@ -25,8 +25,9 @@ pub struct Label {
     pub cluster_bytes: u64,
     /// The metadata areas' size, in percent of the usual.
     pub metadata_percent: u32,
-    /// The store was made on a part of a split. The first part's store also shows at the start of
-    /// the whole device, where it must not be taken for that device's.
+    /// Set if the store was created on one part of a split bdev. The first part's store is also
+    /// visible at the start of the whole device, and must not be mistaken for a store on that
+    /// device.
     pub on_part: bool,
 }
 
@@ -35,7 +36,7 @@ pub struct Superblock {
     /// Version 1 has zeroes in place of the last two fields.
     pub version: u32,
     pub label: Label,
-    /// The higher of two copies is the newer.
+    /// Of two copies, the one with the higher number is newer.
     pub sequence: u64,
     pub total_clusters: u32,
     /// Where the four areas start, one after the other.
@@ -43,13 +44,14 @@ pub struct Superblock {
     pub area_pages: u32,
     /// Whether the current log is in the second pair of areas.
     pub second_pair: bool,
-    /// Random, and in each page of the current log, so that no older page can pass for one.
+    /// A random value that is in each page of the current log, so that a page of an older log
+    /// cannot be mistaken for one.
     pub nonce: u64,
     /// The log has at least this many pages, all flushed.
     pub durable_pages: u32,
     /// How many segments the log has beyond the areas. Its first pages list them.
     pub segment_count: u32,
-    /// For the volumes that are made with none of their own.
+    /// The default for new volumes.
     pub clear_method: ClearMethod,
 }
 
@@ -81,7 +83,7 @@ impl Superblock {
         self.areas_at_bytes.saturating_add(AREA_COUNT * self.area_bytes())
     }
 
-    /// The clusters of the header, and the further ones of the areas.
+    /// The clusters that the header takes, and the further ones that the areas take.
     pub fn metadata_clusters(&self) -> [Range<Cluster>; 2] {
         let cluster_bytes = self.label.cluster_bytes;
         let header_end = HEADER_BYTES.div_ceil(cluster_bytes) as Cluster;
@@ -92,7 +94,7 @@ impl Superblock {
         ]
     }
 
-    fn is_sane(&self) -> bool {
+    fn is_valid(&self) -> bool {
         Geometry::new(self.label.block_bytes, self.label.cluster_bytes).is_some_and(|geometry| {
             self.total_clusters <= MAX_STORE_CLUSTERS
                 && self.sequence < u64::MAX / 2
@@ -112,23 +114,23 @@ impl Superblock {
         self.put(&mut bytes);
         bytes.resize(PAGE_BYTES, 0);
         page.copy_from_slice(&bytes);
-        seal(page);
+        set_checksum(page);
     }
 
     fn decode(page: &[u8]) -> Result<Self, Error> {
         let mut rest = page.strip_prefix(MAGIC).ok_or(Error::NoStore)?;
-        let damaged = || Error::Damaged("no copy of the superblock is whole".into());
+        let damaged = || Error::Damaged(Damage::NoSuperblock);
         match u32::get(&mut &*rest) {
-            Some(1..=VERSION) if is_sealed(page) => {
-                Self::get(&mut rest).filter(Self::is_sane).ok_or_else(damaged)
+            Some(1..=VERSION) if has_valid_checksum(page) => {
+                Self::get(&mut rest).filter(Self::is_valid).ok_or_else(damaged)
             }
-            Some(version) if is_sealed(page) => Err(Error::Version(version)),
+            Some(version) if has_valid_checksum(page) => Err(Error::Version(version)),
             _ => Err(damaged()),
         }
     }
 }
 
-/// What the start of a device says.
+/// The result of reading a device's superblocks.
 #[derive(Debug)]
 pub struct Probe {
     pub(crate) superblock: Superblock,
@@ -159,7 +161,7 @@ pub fn probe(host: &mut impl Host) -> Result<Probe, Error> {
             return Err(error);
         }
         [Ok(first), Ok(second)] if first.label != second.label => {
-            return Err(Error::Damaged("the two superblocks are of different stores".into()));
+            return Err(Error::Damaged(Damage::SuperblocksDiffer));
         }
         [Ok(first), Ok(second)] if second.sequence > first.sequence => (second, 1, false),
         [Ok(first), second] => (first, 0, second.is_err()),

@@ -1,5 +1,6 @@
-//! Giving clusters out. On a sparse device a cluster is allocated before any map has it, so that
-//! a write in place never runs out of space, and thick volumes have theirs reserved beforehand.
+//! Allocates clusters to volumes. On a sparse device, a cluster's space is allocated before any map
+//! refers to it, so that a write in place never runs out of space. Thick volumes have theirs
+//! reserved in advance.
 
 use super::clear::STEP_BYTES;
 use super::{Store, ranges};
@@ -14,7 +15,7 @@ const READY_BYTES: u64 = 1 << 30;
 const MAX_READY_CLUSTERS: u64 = 4096;
 
 impl<H: Host> Store<H> {
-    /// Sets a cluster aside. The caller has checked that one is free or held.
+    /// Takes a cluster for a volume. The caller has checked that one is free or held.
     pub(super) fn take_cluster(&mut self, for_thick: bool) -> Result<Cluster, Error> {
         if for_thick
             && self.state.clusters.counts().reserved > 0
@@ -35,7 +36,7 @@ impl<H: Host> Store<H> {
         if self.ready[usize::from(reserved)].is_empty() {
             let mut taken = self.take_batch(reserved);
             if taken.is_empty() {
-                self.settle()?;
+                self.sync()?;
                 taken = self.take_batch(reserved);
             }
             if let Err(error) = self.prepare(&taken, reserved) {
@@ -47,7 +48,8 @@ impl<H: Host> Store<H> {
         Ok(self.ready[usize::from(reserved)].pop_front())
     }
 
-    /// Zeroing takes time only where space is allocated, so a batch has few such clusters.
+    /// Takes clusters to prepare. Zeroing is slow only where space is allocated, so a batch is
+    /// limited to a few such clusters.
     fn take_batch(&mut self, reserved: bool) -> Vec<Cluster> {
         let cluster_bytes = self.geometry().cluster_bytes();
         let count = (READY_BYTES / cluster_bytes).min(MAX_READY_CLUSTERS) as usize;
@@ -89,7 +91,7 @@ impl<H: Host> Store<H> {
         self.flush()
     }
 
-    /// A file that was given to us with no holes gets back what an unmap has taken from it.
+    /// If the device is a fully allocated file, allocates again the space that an unmap has freed.
     pub(super) fn keep_preallocated(&mut self, clusters: &[Cluster]) {
         for range in ranges(self.geometry(), clusters).filter(|_| !self.is_sparse) {
             // If that fails the file is sparse, and is treated so when it is next opened.
@@ -103,7 +105,7 @@ impl<H: Host> Store<H> {
         ready.for_each(|cluster| self.state.clusters.give_back(cluster));
     }
 
-    /// Frees clusters that were set aside, and may have been allocated or written since.
+    /// Frees clusters that were taken but not committed. They may have been allocated or written.
     pub(super) fn give_back_allocated(&mut self, clusters: Vec<Cluster>) {
         for cluster in clusters {
             self.state.clusters.give_back(cluster);
@@ -135,8 +137,8 @@ impl<H: Host> Store<H> {
         if self.is_sparse { missing } else { 0 }
     }
 
-    /// Prepares for thick volumes to be owed `count` more clusters, and for `more_bytes` of other
-    /// metadata. Returns the records that must be in the same commit.
+    /// Reserves `count` more clusters for thick volumes, and room for `more_bytes` of other
+    /// metadata. Returns the records that must go in the same commit as the change.
     pub(super) fn reserve(&mut self, count: u64, more_bytes: u64) -> Result<Vec<Record>, Error> {
         self.check_free(count)?;
         if !self.is_sparse || count == 0 {
@@ -147,7 +149,7 @@ impl<H: Host> Store<H> {
         self.allocate_reserve(count).map(|record| vec![record])
     }
 
-    /// Refuses what cannot fit, before the attempt fills the file system for everyone.
+    /// Fails early if the clusters cannot fit, so that the attempt does not fill the file system.
     fn check_room(&self, count: u64) -> Result<(), Error> {
         let room_bytes = self.device.host.room_bytes().unwrap_or(u64::MAX);
         let room = room_bytes / self.geometry().cluster_bytes();
@@ -156,7 +158,7 @@ impl<H: Host> Store<H> {
     }
 
     fn allocate_reserve(&mut self, count: u64) -> Result<Record, Error> {
-        self.settle()?;
+        self.sync()?;
         self.drop_ready();
         let taken: Vec<_> = (0..count).map_while(|_| self.state.clusters.take(false)).collect();
         let allocated = ranges(self.geometry(), &taken).try_for_each(|range| self.allocate(range));
@@ -180,8 +182,8 @@ impl<H: Host> Store<H> {
         ranges(self.geometry(), &clusters).try_for_each(|range| self.allocate(range))
     }
 
-    /// Reserves what thick volumes lack, as far as there is room. They lack it if they are from
-    /// format version 1, or from a device that was not sparse.
+    /// Reserves the clusters that thick volumes are missing, if there is room. They can be missing
+    /// in a store of format version 1, or one that was on a device that was not sparse.
     pub(super) fn complete_reserve(&mut self) -> Result<(), Error> {
         let count = self.missing_reserve();
         self.check_room(count)?;
@@ -193,7 +195,7 @@ impl<H: Host> Store<H> {
         self.commit(vec![record])
     }
 
-    /// Frees the reserved clusters that no thick volume is owed any more.
+    /// Frees the reserved clusters that thick volumes no longer need.
     pub(super) fn trim_reserve(&mut self) -> Result<(), Error> {
         let wanted = if self.is_sparse { self.state.reserved } else { 0 };
         if self.state.clusters.counts().reserved <= wanted {

@@ -3,7 +3,7 @@
 use super::{Space, Store};
 use crate::device::Device;
 use crate::map::LEAF_ENTRIES;
-use crate::{Error, Host, Info, Label};
+use crate::{Damage, Error, Host, Info, Label};
 use std::collections::{HashMap, HashSet};
 
 /// What an offline check found. A store that fails it gives an error in place of a report.
@@ -13,7 +13,7 @@ pub struct Report {
     pub label: Label,
     pub space: Space,
     pub volumes: Vec<Info>,
-    /// Damage that a copy made up for.
+    /// Damage that a mirror or a second copy made up for.
     pub notes: Vec<String>,
 }
 
@@ -21,7 +21,7 @@ impl<H: Host> Store<H> {
     /// Reads both copies of all metadata and recounts every cluster. It writes nothing.
     pub fn check(host: H) -> Result<Report, Error> {
         let (store, notes) = Self::read(Device::open(host)?, true)?;
-        store.recount().map_err(Error::Damaged)?;
+        store.recount()?;
         let volumes = store.state.volumes.values().map(|volume| volume.info.clone()).collect();
         Ok(Report {
             name: store.name().into(),
@@ -32,26 +32,26 @@ impl<H: Host> Store<H> {
         })
     }
 
-    /// What no single record can show to be wrong.
-    pub(super) fn verify(&self) -> Result<(), String> {
+    /// Checks the invariants that span several records.
+    pub(super) fn verify(&self) -> Result<(), Damage> {
         let state = &self.state;
         if state.name.is_empty() || state.checkpoint_bytes() > self.metadata_capacity_bytes() {
-            return Err("its log does not describe a store".into());
+            return Err(Damage::NotAStore);
         }
         let (mut names, mut uuids) = (HashSet::new(), HashSet::new());
         for Info { name, uuid, parent, .. } in state.volumes.values().map(|volume| &volume.info) {
             if !names.insert(name) || !uuids.insert(uuid) {
-                return Err(format!("two volumes have the name or UUID of {name:?}"));
+                return Err(Damage::DuplicateVolume(name.clone()));
             }
             if parent.is_some_and(|id| !state.volumes.get(&id).is_some_and(|it| it.info.snapshot)) {
-                return Err(format!("the parent of {name:?} is not a snapshot"));
+                return Err(Damage::ParentNotSnapshot(name.clone()));
             }
         }
         Ok(())
     }
 
-    /// Counts everything again from the maps: no cluster is leaked, and none serves two places.
-    pub fn recount(&self) -> Result<(), String> {
+    /// Recounts everything from the maps, to check that no cluster is leaked or used in two places.
+    pub fn recount(&self) -> Result<(), Damage> {
         let state = &self.state;
         let (mut seen_leaves, mut users) = (HashSet::new(), HashMap::new());
         let mut reserved = 0;
@@ -69,13 +69,14 @@ impl<H: Host> Store<H> {
                         let is_shared =
                             state.is_shared(leaf) || state.clusters.references(cluster) > 1;
                         if *place != index || is_shared && !volume.info.thin {
-                            return Err(format!("cluster {cluster} of {name:?} is owned twice"));
+                            return Err(Damage::ClusterOwnedTwice { cluster, name: name.clone() });
                         }
                     }
                 }
             }
             if mapped != volume.mapped {
-                return Err(format!("{name:?} has {mapped} clusters, not {}", volume.mapped));
+                let (name, recorded) = (name.clone(), volume.mapped);
+                return Err(Damage::MappedCount { name, counted: mapped, recorded });
             }
             reserved +=
                 if volume.info.thin { 0 } else { u64::from(volume.info.size_clusters - mapped) };
@@ -90,6 +91,6 @@ impl<H: Host> Store<H> {
                 && state.reserved == reserved
                 && used + reserved <= state.clusters.data_count()
                 && state.checkpoint().len() as u64 <= state.checkpoint_bytes();
-        if counts_agree { Ok(()) } else { Err("the count of its clusters does not add up".into()) }
+        if counts_agree { Ok(()) } else { Err(Damage::ClusterCounts) }
     }
 }

@@ -1,5 +1,5 @@
-//! Clearing freed clusters as their volumes asked. It goes in small steps, with guests' requests
-//! served in between, and the log remembers what is still to be done.
+//! Clears freed clusters by their volumes' clear methods. It runs in small steps with guests'
+//! requests served in between, and the log records what is still to be cleared.
 
 use super::{Store, ranges};
 use crate::format::bytes::Field;
@@ -11,7 +11,7 @@ use std::ops::Range;
 
 /// How much one step clears, unless a cluster is larger.
 pub(super) const STEP_BYTES: u64 = 16 << 20;
-/// The same for a new store, for which nobody can be waiting.
+/// The step for formatting a new store, which has no guests to delay.
 const FORMAT_STEP_BYTES: u64 = 1 << 30;
 
 fn write_zeroes<'a, P>(range: Range<u64>) -> Transfer<'a, P> {
@@ -62,7 +62,7 @@ impl<H: Host> Store<H> {
         });
         let zeroes = ranges(geometry, &kept).chain(ranges(geometry, &to_zero)).map(write_zeroes);
         match self.device.run(zeroes.collect()) {
-            // What could not be written on a sparse device is a hole, or becomes one next.
+            // On a sparse device, whatever could not be written is a hole, or is made one below.
             Err(Status::NoSpace) if self.is_sparse => {}
             result => result?,
         }
@@ -79,11 +79,11 @@ impl<H: Host> Store<H> {
         Ok(())
     }
 
-    /// Gives freed clusters back to a sparse device, whatever their method, until it has this much
-    /// room or there are no more.
+    /// Returns the space of freed clusters to a sparse device, whatever their clear method, until
+    /// it has `wanted_bytes` free or none are left.
     pub(super) fn reclaim(&mut self, wanted_bytes: u64) -> Result<(), Error> {
         if self.state.clusters.has_held() {
-            self.settle()?;
+            self.sync()?;
         }
         loop {
             let clusters = self.state.clusters.reclaimable(self.step_clusters());

@@ -1,26 +1,23 @@
-//! Changes to the set of volumes. Each is one commit, and is durable when it returns.
+//! Creates, changes and deletes volumes. Each operation is one commit, and is durable when it
+//! returns.
 
 use super::{Store, random_uuid};
 use crate::format::record::{LINK_BYTES, Record, VOLUME_BYTES};
 use crate::geometry::MAX_VOLUME_CLUSTERS;
-use crate::state::{MAX_NAME_BYTES, is_valid_name};
-use crate::{ClearMethod, Error, External, Host, Info, VolumeId};
+use crate::volume::is_valid_name;
+use crate::{ClearMethod, Error, External, Host, Info, InvalidRequest, VolumeId};
 use uuid::Uuid;
 
 pub(super) fn check_name(name: &str) -> Result<(), Error> {
-    if is_valid_name(name) {
-        return Ok(());
-    }
-    let rule = format!("use 1 to {MAX_NAME_BYTES} bytes of printable text with no slash");
-    Err(Error::Invalid(format!("{name:?} cannot name a store or a volume; {rule}")))
+    if is_valid_name(name) { Ok(()) } else { Err(InvalidRequest::Name(name.into()).into()) }
 }
 
 impl<H: Host> Store<H> {
     pub(super) fn change(&mut self, records: Vec<Record>) -> Result<(), Error> {
         self.begin()?;
-        // If the commit fails, a checkpoint is a second way to the same end.
-        self.commit(records).and_then(|()| self.settle()).or_else(|_| self.settle())?;
-        // The change is made. If what it has freed cannot be given back now, a later step does it.
+        // If the commit fails, the second sync writes a checkpoint, which includes the change.
+        self.commit(records).and_then(|()| self.sync()).or_else(|_| self.sync())?;
+        // The change is durable. If freeing space fails now, a later step tries again.
         let _ = self.trim_reserve().and_then(|()| self.shrink_metadata());
         Ok(())
     }
@@ -29,14 +26,11 @@ impl<H: Host> Store<H> {
         Ok(self.volume(id)?.info.clone())
     }
 
-    /// The same, for a change that a read-only volume must not undergo.
-    fn writable_info(&self, id: VolumeId, what: &str) -> Result<Info, Error> {
+    /// Like `info`, but fails for a read-only volume. `operation` names the operation for the message.
+    fn writable_info(&self, id: VolumeId, operation: &'static str) -> Result<Info, Error> {
         let info = self.info(id)?;
         if info.read_only {
-            let name = info.name;
-            return Err(Error::Invalid(format!(
-                "{name} is read-only and cannot be {what}; use a clone of it"
-            )));
+            return Err(InvalidRequest::ReadOnly { name: info.name, operation }.into());
         }
         Ok(info)
     }
@@ -53,9 +47,7 @@ impl<H: Host> Store<H> {
         let clusters = u32::try_from(size_bytes.div_ceil(self.geometry().cluster_bytes())).ok();
         clusters.filter(|clusters| (1..=MAX_VOLUME_CLUSTERS).contains(clusters)).ok_or_else(|| {
             let max_mib = self.geometry().start(MAX_VOLUME_CLUSTERS) >> 20;
-            Error::Invalid(format!(
-                "a volume cannot have {size_bytes} bytes; give from 1 to {max_mib} MiB"
-            ))
+            InvalidRequest::VolumeSize { size_bytes, max_mib }.into()
         })
     }
 
@@ -113,7 +105,7 @@ impl<H: Host> Store<H> {
     }
 
     /// Stops all writes in place to a volume, and makes those that completed durable.
-    fn still(&mut self, id: VolumeId) -> Result<(), Error> {
+    fn quiesce_volume(&mut self, id: VolumeId) -> Result<(), Error> {
         self.begin()?;
         self.state.freeze(id);
         self.publish();
@@ -125,7 +117,7 @@ impl<H: Host> Store<H> {
     pub fn snapshot(&mut self, id: VolumeId, name: &str) -> Result<VolumeId, Error> {
         let origin = self.writable_info(id, "snapshotted")?;
         let new = self.new_info(name, origin.size_clusters, Some(id))?;
-        self.still(id)?;
+        self.quiesce_volume(id)?;
         self.add(
             Info { read_only: true, snapshot: true, parent: origin.parent, ..new },
             |snapshot| {
@@ -139,15 +131,14 @@ impl<H: Host> Store<H> {
     pub fn clone_volume(&mut self, id: VolumeId, name: &str) -> Result<VolumeId, Error> {
         let source = self.info(id)?;
         if !source.read_only {
-            let name = source.name;
-            return Err(Error::Invalid(format!("{name} is writable; clone a snapshot of it")));
+            return Err(InvalidRequest::CloneOfWritable(source.name).into());
         }
         let new = Info { parent: Some(id), ..self.new_info(name, source.size_clusters, Some(id))? };
         let source = Info { thin: true, snapshot: true, ..source };
         self.add(new, |clone| vec![Record::Volume(id, source), Record::Share(id, clone)])
     }
 
-    /// The outside bdev must never change, and must be whole blocks of the store.
+    /// The external bdev must never change, and must be whole blocks of the store.
     pub fn clone_external(
         &mut self,
         uuid: Uuid,
@@ -156,23 +147,18 @@ impl<H: Host> Store<H> {
     ) -> Result<VolumeId, Error> {
         let block_bytes = self.geometry().block_bytes();
         if !size_bytes.is_multiple_of(block_bytes.into()) {
-            let text = format!(
-                "the bdev's {size_bytes} bytes are not whole blocks of {block_bytes}; pad it"
-            );
-            return Err(Error::Invalid(text));
+            return Err(InvalidRequest::ExternalSize { size_bytes, block_bytes }.into());
         }
         let new = self.new_info(name, self.clusters_for(size_bytes)?, None)?;
         self.add(Info { external: Some(External { uuid, size_bytes }), ..new }, |_| Vec::new())
     }
 
-    /// Puts a volume back as it was at a snapshot, any snapshot. No I/O to it may be under way.
+    /// Resets a volume's contents to those of any snapshot. No I/O to the volume may be in flight.
     pub fn roll_back(&mut self, id: VolumeId, snapshot: VolumeId) -> Result<(), Error> {
         let (old, source) = (self.writable_info(id, "rolled back")?, self.volume(snapshot)?);
         let Info { ref name, size_clusters, snapshot: is_snapshot, external, .. } = source.info;
         if !is_snapshot {
-            return Err(Error::Invalid(format!(
-                "{name} is not a snapshot; name one to go back to"
-            )));
+            return Err(InvalidRequest::NotSnapshot(name.clone()).into());
         }
         let links_bytes = source.map.leaves.len() as u64 * LINK_BYTES;
         self.begin()?;
@@ -181,8 +167,8 @@ impl<H: Host> Store<H> {
         self.change(vec![Record::Delete(id), Record::Volume(id, new), Record::Share(snapshot, id)])
     }
 
-    /// What is cut off is gone, and what is added reads as zeroes. No I/O to a volume that
-    /// shrinks may be under way.
+    /// Shrinking discards data, and added space reads as zeroes. No I/O to a shrinking volume may
+    /// be in flight.
     pub fn resize(&mut self, id: VolumeId, size_bytes: u64) -> Result<(), Error> {
         let (mut info, size_clusters) =
             (self.writable_info(id, "resized")?, self.clusters_for(size_bytes)?);
@@ -210,7 +196,7 @@ impl<H: Host> Store<H> {
 
     pub fn set_read_only(&mut self, id: VolumeId) -> Result<(), Error> {
         let info = self.info(id)?;
-        self.still(id)?;
+        self.quiesce_volume(id)?;
         self.change(vec![Record::Volume(id, Info { read_only: true, ..info })])
     }
 

@@ -1,5 +1,5 @@
-//! Room for the metadata. There is always enough set aside for a checkpoint of the whole state, so
-//! a change that adds no metadata, such as a deletion, needs no space of any kind.
+//! Manages the space for metadata. There is always room for a checkpoint of the whole state, so a
+//! change that adds no metadata, such as a deletion, needs no free space.
 
 use super::Store;
 use crate::format::layout::{self, Layout, Segment};
@@ -13,12 +13,12 @@ const ALLOCATION_PAGES: u32 = 32;
 /// Page numbers are 32 bits.
 const MAX_PAGES: u64 = 1 << 31;
 
-/// The pages of a log that this much metadata fills to its limit.
+/// How many pages a log needs for this much metadata to be within its limit.
 fn pages_for(metadata_bytes: u64) -> u64 {
     (metadata_bytes.div_ceil(3) * 4).div_ceil(PAYLOAD_BYTES as u64)
 }
 
-/// The last quarter is a margin, for the changes that give space back.
+/// The last quarter is a margin for changes that free space but need metadata to do so.
 fn limit_of(capacity_bytes: u64) -> u64 {
     capacity_bytes / 4 * 3
 }
@@ -84,8 +84,9 @@ impl<H: Host> Store<H> {
         Ok(())
     }
 
-    /// Allocates what the metadata needs now, before the first checkpoint. An earlier run has
-    /// usually done so, and a full file system may refuse even then, so a refusal stops nothing.
+    /// Allocates the pages that the metadata needs, before the first checkpoint. Errors are
+    /// ignored: an earlier run has usually allocated them, and a full file system may refuse even
+    /// so.
     pub(super) fn restore_allocation(&mut self) {
         let superblock = *self.log.superblock();
         let pages =
@@ -109,7 +110,7 @@ impl<H: Host> Store<H> {
         if more_bytes == 0 || has_room(self) {
             return Ok(());
         }
-        self.heal()?;
+        self.repair_log()?;
         let pages = pages_for(needed_bytes);
         let mut grown = self.extend_allocation(pages + layout::list_pages(self.segments.len()));
         if grown.is_ok() && !has_room(self) {
@@ -121,7 +122,8 @@ impl<H: Host> Store<H> {
         }
     }
 
-    /// The same for a change that gives space back or was promised, which may use the margin.
+    /// Like `make_metadata_room`, but may use the margin. It is for a change that frees space, or a
+    /// write to a thick volume.
     pub(super) fn make_metadata_margin(
         &mut self,
         more_bytes: u64,
@@ -143,8 +145,9 @@ impl<H: Host> Store<H> {
         // Each growth costs a checkpoint, so it is by a quarter unless space is short.
         let generous = segments_for(&superblock, pages + pages / 4) - have;
         let room_bytes = self.device.host.room_bytes().unwrap_or(u64::MAX);
-        let plenty = affordable.min(room_bytes / superblock.label.cluster_bytes / AREA_COUNT) / 2;
-        let count = generous.min(plenty as usize).max(least);
+        let spare_segments =
+            affordable.min(room_bytes / superblock.label.cluster_bytes / AREA_COUNT) / 2;
+        let count = generous.min(spare_segments as usize).max(least);
         let mut taken = Vec::new();
         for _ in 0..count * AREA_COUNT as usize {
             match self.take_cluster(false) {
@@ -173,10 +176,11 @@ impl<H: Host> Store<H> {
     }
 
     /// Whether a commit can be appended to the log, which is allocated as it gets longer.
-    pub(super) fn log_takes(&mut self, commit: &[u8]) -> bool {
+    pub(super) fn can_append(&mut self, commit: &[u8]) -> bool {
         let Some(end) = self.log.end_after(commit) else { return false };
         if end > self.usable_pages() {
-            // Not through `allocate`, which may settle: the commit is applied but not written.
+            // `allocate` may sync, which must not happen while the commit is applied but not
+            // written.
             let superblock = *self.log.superblock();
             let new = end.next_multiple_of(ALLOCATION_PAGES.into());
             let pages = self.allocated_pages..new.min(superblock.area_pages.into()) as u32;

@@ -1,8 +1,8 @@
-//! Bringing granules into clusters that their volume owns. Many are planned together, so that
-//! they share one flush and one commit.
+//! Allocation and copy-on-write: moves granules into clusters that their volume owns. Many are
+//! planned together as one round, so that they share one flush and one commit.
 //!
-//! The order is the whole of the safety argument: data, flush, commit. A map that survives a
-//! power cut therefore never points at bytes that did not.
+//! Safety rests on the order: write the data, flush, then commit. A map that survives a power cut
+//! therefore never points at data that did not.
 
 use super::{SCRATCH_BYTES, Store};
 use crate::entry::Entry;
@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use uuid::Uuid;
 
-/// What is to become of one cluster of a volume.
+/// The planned change to one cluster of a volume.
 pub(super) struct Plan {
     pub entry: Entry,
     /// The granules that are new in the top piece and must be written before it is committed.
@@ -50,7 +50,7 @@ pub(super) struct Round {
 }
 
 impl Round {
-    /// Has zeroes written to a range of the device.
+    /// Plans a write of zeroes to a range of the device.
     pub fn zero(&mut self, to: u64, len: u64) {
         self.copy(to, len, |_| Source::Zeroes);
     }
@@ -75,8 +75,8 @@ fn gaps(range: Range<u64>, sorted: &[Range<u64>]) -> Vec<Range<u64>> {
 }
 
 impl<H: Host> Store<H> {
-    /// Plans for these granules of a volume's clusters to be its own: all of them, or, if there
-    /// is no room, none.
+    /// Plans to make these granules of a volume's clusters its own. Without enough space for all,
+    /// it plans none.
     pub(super) fn plan(
         &mut self,
         round: &mut Round,
@@ -85,8 +85,8 @@ impl<H: Host> Store<H> {
     ) -> Result<(), Error> {
         match self.admit(round, id, wanted) {
             Err(Error::NoSpace { .. } | Error::MetadataFull) => {
-                // A cluster that is only held may turn out to be the volume's own already.
-                self.settle()?;
+                // A held cluster may turn out to belong to this volume alone once it is released.
+                self.sync()?;
                 self.admit(round, id, wanted)?;
             }
             result => result?,
@@ -98,12 +98,12 @@ impl<H: Host> Store<H> {
             }
             let plan = round.plans.get_mut(&(id, index)).expect("just made");
             plan.fill |= mask & !plan.entry.top.mask;
-            plan.entry = plan.entry.raised(mask);
+            plan.entry = plan.entry.with_top_granules(mask);
         }
         Ok(())
     }
 
-    /// Counts what `wanted` will cost against the round, if the store can afford it.
+    /// Adds the clusters and metadata that `wanted` needs to the round, if the store has room.
     fn admit(
         &mut self,
         round: &mut Round,
@@ -115,7 +115,8 @@ impl<H: Host> Store<H> {
         for &(index, _) in
             wanted.iter().filter(|(index, _)| !round.plans.contains_key(&(id, *index)))
         {
-            // An entry of the volume's own can only fill up, which never takes more metadata.
+            // An entry that the volume owns can only gain granules, which never needs more
+            // metadata.
             if !self.state.owns(&volume.map, index) {
                 let leaf = (id, index as usize / LEAF_ENTRIES);
                 if !round.leaves.contains(&leaf) && leaves.insert(leaf) {
@@ -155,12 +156,12 @@ impl<H: Host> Store<H> {
             let entry = Entry::whole(cluster, self.geometry().full_mask());
             return Ok(Plan { entry, fill: 0, supplied, is_zeroed });
         }
-        let entry = old.covered_by(cluster);
+        let entry = old.with_new_top(cluster);
         Ok(Plan { entry, fill: entry.top.mask, supplied, is_zeroed })
     }
 
     /// Writes `payloads` and whatever else the plans need, and commits them.
-    pub(super) fn carry_out(
+    pub(super) fn execute_round(
         &mut self,
         mut round: Round,
         payloads: Vec<Transfer<'_, H::Payload>>,
@@ -175,14 +176,14 @@ impl<H: Host> Store<H> {
             keys.push((id, index));
             self.plan_copies(&mut round, id, index, plan);
         }
-        let written = self.heal().and_then(|()| self.write_data(&round.copies, payloads));
+        let written = self.repair_log().and_then(|()| self.write_data(&round.copies, payloads));
         if let Err(error) = written.and_then(|()| if needs_flush { self.flush() } else { Ok(()) }) {
             self.give_back_allocated(round.taken);
             return Err(error);
         }
         self.commit(records)?;
         for (id, index) in keys {
-            // The store does not see the writes in place that this allows, as after an inflate.
+            // From now on, writes in place can change the volume without the store seeing them.
             if !self.state.volumes[&id].info.read_only {
                 self.written.insert(id);
             }
@@ -191,7 +192,7 @@ impl<H: Host> Store<H> {
         Ok(())
     }
 
-    /// Has the old bytes copied to wherever the plan's new granules get none from a request.
+    /// Plans copies of the old data into the parts of the new granules that no request writes.
     fn plan_copies(&self, round: &mut Round, id: VolumeId, index: Index, mut plan: Plan) {
         let (geometry, volume) = (self.geometry(), &self.state.volumes[&id]);
         let (start, top_start) = (geometry.start(index), geometry.start(plan.entry.top.cluster));
@@ -213,7 +214,8 @@ impl<H: Host> Store<H> {
         }
     }
 
-    /// Copies in waves that fit the scratch buffer. The payloads go with the first.
+    /// Copies in batches that fit the scratch buffer. The payloads are written with the first
+    /// batch.
     fn write_data(
         &mut self,
         mut copies: &[Copy],

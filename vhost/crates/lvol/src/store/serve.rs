@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub struct Request<'a, P> {
     pub volume: VolumeId,
-    /// Not a read, and only a flush is empty.
+    /// It must not be a read, and only a flush may have a length of zero.
     pub command: Command,
     pub payload: &'a P,
 }
@@ -21,16 +21,16 @@ pub struct Request<'a, P> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Done(Status),
-    /// The volume's new map has room for the write, which is still to be done.
+    /// The volume's new map has space for the write. The caller must submit it again.
     Retry,
 }
 
 /// The granules of a span that can be made to read as zeroes by changing the map alone.
 fn erasable(map: &Map, span: &Span) -> std::ops::Range<u64> {
     let whole = span.within == (0..map.geometry.cluster_bytes());
-    // Writes keep this true, so what was left to the map before a round can still be erased after.
-    let hides_outside = map.entry(span.index).mask() == map.geometry.full_mask();
-    match whole || hides_outside || map.rest_is_zeroes(span.index) {
+    // Writes never make this false, so a range that is erasable before a round still is after it.
+    let hides_external = map.entry(span.index).mask() == map.geometry.full_mask();
+    match whole || hides_external || map.rest_is_zeroes(span.index) {
         true => map.geometry.inner(&span.within),
         false => span.within.end..span.within.end,
     }
@@ -59,11 +59,11 @@ fn spans_to_write(map: &Map, command: Command) -> Vec<Span> {
 }
 
 impl<H: Host> Store<H> {
-    /// Serves requests together. Whatever is `Done` without an error survives the death of the
-    /// process, and if it is durable, power loss.
+    /// Serves a batch of requests. One that is `Done` without an error survives a crash of the
+    /// process, and if it is durable, also power loss.
     pub fn serve(&mut self, requests: &[Request<'_, H::Payload>]) -> Vec<Outcome> {
         let mut outcomes: Vec<_> =
-            requests.iter().map(|request| Outcome::Done(self.vet(request))).collect();
+            requests.iter().map(|request| Outcome::Done(self.validate(request))).collect();
         let served = self.serve_together(requests, &mut outcomes);
         self.note_cache_losses();
         let is_flush = |request: &Request<'_, H::Payload>| request.command.op == Op::Flush;
@@ -88,7 +88,7 @@ impl<H: Host> Store<H> {
         outcomes
     }
 
-    fn vet(&self, request: &Request<'_, H::Payload>) -> Status {
+    fn validate(&self, request: &Request<'_, H::Payload>) -> Status {
         let Command { offset_bytes, len_bytes, .. } = request.command;
         match self.volume(request.volume) {
             Err(_) => Status::Failed,
@@ -108,23 +108,23 @@ impl<H: Host> Store<H> {
         requests: &[Request<'_, H::Payload>],
         outcomes: &mut [Outcome],
     ) -> Result<(), Error> {
-        const GOING: Outcome = Outcome::Done(Status::Ok);
-        let is_going = |(request, outcome): &(&Request<'_, H::Payload>, &mut Outcome)| {
-            **outcome == GOING && request.command.op != Op::Flush
+        const IN_PROGRESS: Outcome = Outcome::Done(Status::Ok);
+        let is_in_progress = |(request, outcome): &(&Request<'_, H::Payload>, &mut Outcome)| {
+            **outcome == IN_PROGRESS && request.command.op != Op::Flush
         };
         let has_flush = requests.iter().any(|request| request.command.op == Op::Flush);
         self.begin()?;
         let (mut round, mut payloads) = (Round::default(), Vec::new());
-        for (request, outcome) in requests.iter().zip(&mut *outcomes).filter(is_going) {
+        for (request, outcome) in requests.iter().zip(&mut *outcomes).filter(is_in_progress) {
             self.written.insert(request.volume);
             *outcome = self
                 .plan_request(&mut round, request, &mut payloads)
                 .unwrap_or_else(|error| Outcome::Done(error.status()));
         }
-        self.carry_out(round, payloads)?;
+        self.execute_round(round, payloads)?;
 
         let (mut erasure, mut is_durable) = (Erasure::default(), has_flush);
-        for (request, outcome) in requests.iter().zip(outcomes).filter(is_going) {
+        for (request, outcome) in requests.iter().zip(outcomes).filter(is_in_progress) {
             is_durable |= request.command.durable;
             if request.command.op != Op::Write {
                 match self.plan_erasure(&mut erasure, request) {
@@ -161,7 +161,8 @@ impl<H: Host> Store<H> {
         self.plan(round, id, &wanted)?;
 
         let fills = wanted.iter().any(|&(index, mask)| round.plans[&(id, index)].fill & mask != 0);
-        // A write that is sent back to a cluster that keeps being trimmed might never get through.
+        // A write to a cluster that keeps being trimmed could be retried forever, so it is done
+        // here.
         if command.op == Op::Write && !fills && !command.durable && !was_trimmed {
             return Ok(Outcome::Retry);
         }
@@ -179,8 +180,8 @@ impl<H: Host> Store<H> {
         Ok(Outcome::Done(Status::Ok))
     }
 
-    /// Plans to take out of the map the granules that a request covers, alone or together with
-    /// earlier ones. If the metadata has no room for all of it, a part stays planned.
+    /// Plans to unmap the granules that a request covers, alone or together with earlier trims. If
+    /// the metadata runs out of room, the part that was already planned stays planned.
     fn plan_erasure(
         &mut self,
         erasure: &mut Erasure,
@@ -199,8 +200,8 @@ impl<H: Host> Store<H> {
                 erasure.entries.get(&(id, index)).copied().unwrap_or_else(|| map.entry(index));
             let mut new = old.without(mask);
             new.zeroed |= mask != 0 && geometry.start(index) < map.external_bytes;
-            let shows_outside = !new.zeroed && geometry.start(index) < map.external_bytes;
-            if shows_outside || new.mask() & geometry.touched(&span.within) != 0 {
+            let shows_external = !new.zeroed && geometry.start(index) < map.external_bytes;
+            if shows_external || new.mask() & geometry.touched(&span.within) != 0 {
                 self.state.note_trim(id, index, span.within);
             }
             if new == old {

@@ -15,7 +15,7 @@ type Content = Option<Rc<[u8]>>;
 pub struct Disk {
     pub size_bytes: u64,
     current: BTreeMap<u64, Rc<[u8]>>,
-    /// By sector, what else a power cut could leave there.
+    /// For each sector, the other contents that a power cut could leave there.
     earlier: BTreeMap<u64, Vec<Content>>,
     /// How many more blocks can be allocated. `None` if it is not sparse.
     pub room_blocks: Option<u64>,
@@ -36,7 +36,7 @@ impl Disk {
         }
     }
 
-    /// Returns false, having allocated a part, if the room runs out.
+    /// Returns false if space runs out. Part of the range may then be allocated.
     pub fn allocate(&mut self, offset: u64, len: u64) -> bool {
         let Some(room) = &mut self.room_blocks else { return true };
         for block in offset / BLOCK..(offset + len).div_ceil(BLOCK) {
@@ -112,9 +112,10 @@ impl Disk {
         self.sectors(offset, len).for_each(|sector| drop(self.earlier.remove(&sector)));
     }
 
-    /// What a power cut does, and a reset or a failed flush may.
+    /// Loses the write cache, as a power cut does, and as a reset or a failed flush may.
     pub fn lose_cache(&mut self, rng: &mut fastrand::Rng) {
-        // Often whole pages share a fate, or no page of metadata would ever survive.
+        // Often a page's sectors all survive or are all lost. Otherwise no page of metadata would
+        // survive.
         let (percent_kept, sectors_together) = (rng.u8(..=100), if rng.bool() { 8 } else { 1 });
         let mut fates = BTreeMap::new();
         for (sector, mut contents) in std::mem::take(&mut self.earlier) {

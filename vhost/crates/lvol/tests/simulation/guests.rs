@@ -15,7 +15,7 @@ struct Change {
     data: Vec<u8>,
     /// Whether another change of the same batch has one of its sectors.
     overlaps: bool,
-    /// The device's count when it was sent. If that grows, it may have been lost like any other.
+    /// The device's count of cache losses when it was sent. If that grows, it may have been lost.
     cache_losses: u64,
 }
 
@@ -61,11 +61,11 @@ impl Run {
         let mut world = self.world();
         let Command { op, offset_bytes, len_bytes, durable } = change.command;
         let map = world.find(&change.volume).1;
-        // The quick lookup may refuse more than the full one, and never less.
+        // The fast lookup may refuse a range that the full one accepts, but never the reverse.
         let is_located = map.locator()(offset_bytes, len_bytes, true).is_some();
         assert!(!is_located || map.is_writable(offset_bytes, len_bytes));
         if op != Op::Write
-            || durable && !map.is_settled()
+            || durable && !map.is_durable()
             || !map.is_writable(offset_bytes, len_bytes)
         {
             return None;
@@ -158,7 +158,7 @@ impl Run {
         panic!("a write is sent back to be retried for ever");
     }
 
-    /// Zeroes clusters before the window. In a clone of an outside bdev each takes a mixed entry.
+    /// Zeroes clusters before the window. In a clone of an external bdev each takes a mixed entry.
     pub fn add_metadata(&mut self) {
         let Some(volume) = self.pick(|volume| !volume.read_only) else { return };
         let cluster_bytes = self.store.geometry().cluster_bytes();
@@ -198,7 +198,7 @@ impl Run {
             let world = self.world();
             (world.model[&volume].sectors.clone(), world.cache_losses)
         };
-        let is_done = if map.takes_flush(cache_losses) {
+        let is_done = if map.allows_direct_flush(cache_losses) {
             self.world().transfer(Transfer::Flush).is_ok()
         } else {
             let request = Request { volume: id, command: Command::FLUSH, payload: &Vec::new() };

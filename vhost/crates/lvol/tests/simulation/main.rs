@@ -1,8 +1,9 @@
 //! Drives a store with random work on a hostile device, kills it or cuts its power at a random
-//! transfer, and holds what comes back to a model. Meanwhile the device loses its cache, the file
-//! system under it fills, the metadata grows and shrinks, and other hosts try to open the store.
-//! A failure names its seed, and replays with
-//! `PENSTOCK_SIM_SEED`. `PENSTOCK_SIM_CRASHES` sets the length.
+//! transfer, and checks the reopened store against a model. Meanwhile the device loses its cache,
+//! its file system fills, the metadata grows and shrinks, and other hosts try to open the store.
+//!
+//! A failure prints its seed, which `PENSTOCK_SIM_SEED` replays. `PENSTOCK_SIM_CRASHES` sets the
+//! number of crashes.
 
 mod disk;
 mod guests;
@@ -43,7 +44,7 @@ struct Run {
     options: Options,
     grows_metadata: bool,
     first_metadata_limit_bytes: u64,
-    /// The device's count when the store last made everything durable.
+    /// The device's count of cache losses when the store last made everything durable.
     healed_cache_losses: u64,
     /// Where in each volume the I/O goes. Some runs put it across the border of two leaves.
     window_at_bytes: u64,
@@ -110,9 +111,9 @@ impl Run {
         (world.errors_in_1000, world.transfers_left, world.loses_cache) = (0, u32::MAX, false);
     }
 
-    fn tidy(&mut self) -> bool {
+    fn do_background_work(&mut self) -> bool {
         let cache_losses = self.world().cache_losses;
-        let is_done = self.store.tidy().is_ok();
+        let is_done = self.store.do_background_work().is_ok();
         if is_done {
             self.healed_cache_losses = cache_losses;
         }
@@ -143,8 +144,8 @@ impl Run {
         self.rng.choice(names)
     }
 
-    /// Holds the published volumes to a model, and narrows it to what a snapshot shows: from then
-    /// on it may never show anything else.
+    /// Checks the published volumes against a model. A snapshot's model is then narrowed to what
+    /// was read, since a snapshot must never change.
     fn compare(&self, mut model: Model, after_power_cut: bool) -> Result<Model, String> {
         let world = self.world();
         if world.published.len() != model.len() {
@@ -201,7 +202,8 @@ impl Run {
         self
     }
 
-    /// Works until the process dies. Returns the other model of a change that is in doubt.
+    /// Works until the process dies. If that interrupts a change, returns the model without the
+    /// change, since either outcome is valid.
     fn work(&mut self) -> Option<Model> {
         let errors_in_1000 = [0, 0, 10, 60][self.rng.usize(..4)];
         let faults = (errors_in_1000, self.rng.u32(1..200), self.rng.u8(..3) == 0);
@@ -224,7 +226,7 @@ impl Run {
                 }
                 45..65 => self.start_slow_io(),
                 65..73 => self.flush(),
-                73..77 => drop(self.tidy()),
+                73..77 => drop(self.do_background_work()),
                 77..80 => self.verify(None, false),
                 80 | 81 => {
                     self.aim_crash();
@@ -236,7 +238,7 @@ impl Run {
                     Some(other) => {
                         // The device recovers, and the store with it.
                         self.calm();
-                        assert!(self.tidy());
+                        assert!(self.do_background_work());
                         self.verify(Some(other), false);
                         begin_faults(self);
                     }
@@ -252,7 +254,7 @@ impl Run {
         self.calm();
         let process = {
             let world = &mut *self.world();
-            // What the kernel has of a dead process's I/O ends before its lock is free.
+            // The kernel finishes a dead process's I/O before it releases that process's lock.
             world.land(|rng, _| rng.bool());
             world.in_flight.clear();
             world.published.clear();
@@ -268,15 +270,15 @@ impl Run {
 
     fn crash(&mut self) {
         let other = self.work();
-        // A cache loss that the store has not made up for is as bad as a power cut.
+        // A cache loss that the store has not recovered from has the same effect as a power cut.
         let cache_losses = self.world().cache_losses;
         let has_lost =
             std::mem::replace(&mut self.healed_cache_losses, cache_losses) != cache_losses;
         let power_cut = self.rng.u8(..3) > 0 || has_lost;
         self.reopen(power_cut);
         if other.is_some() && !power_cut {
-            // Whichever way the change went, a power cut could still undo it until this.
-            assert!(self.tidy());
+            // Until this point, a power cut could still have undone the change.
+            assert!(self.do_background_work());
         }
         self.verify(other, power_cut);
         self.store.claim().unwrap();
@@ -377,7 +379,7 @@ fn each_clear_method_is_carried_out_even_after_a_power_cut_and_a_checkpoint() {
         run.reopen(true);
         run.store.rename("other").unwrap();
         run.reopen(true);
-        assert!(run.tidy());
+        assert!(run.do_background_work());
         assert_eq!(run.store.clusters_to_clear(), 0);
         let mut found = [1; 4096];
         run.world().disk.read(offset, &mut found);

@@ -17,14 +17,14 @@ pub fn tag_of(sector: &[u8]) -> Tag {
     tag
 }
 
-/// What the outside bdev holds.
+/// What the external bdev holds.
 pub fn external_tag(offset: u64) -> Tag {
     1 << 62 | offset
 }
 
 #[derive(Debug, Clone)]
 pub struct Allowed {
-    /// While the power stays on.
+    /// The values that the sector may have while the power stays on.
     pub now: Vec<Tag>,
     pub after_power_cut: Vec<Tag>,
 }
@@ -37,7 +37,7 @@ impl Allowed {
 
 #[derive(Debug, Clone)]
 pub struct Volume {
-    /// Of the part that the simulation uses, which ends where the volume does.
+    /// The sectors of the part that the simulation uses, which ends where the volume does.
     pub sectors: Vec<Allowed>,
     pub read_only: bool,
 }

@@ -3,7 +3,7 @@
 use crate::disk::SECTOR;
 use crate::model::{Allowed, Model, Volume, external_tag};
 use crate::{Run, WINDOW_CLUSTERS};
-use lvol::{Absorb, ClearMethod, Error, VolumeId};
+use lvol::{ClearMethod, Error, Unshare, VolumeId};
 
 const MAX_VOLUMES: usize = 7;
 
@@ -34,9 +34,9 @@ impl Run {
         Some((name, id))
     }
 
-    fn absorb(&mut self, id: VolumeId, what: Absorb) -> Result<(), Error> {
+    fn unshare(&mut self, id: VolumeId, what: Unshare) -> Result<(), Error> {
         let mut from = 0;
-        while let Some(next) = self.store.absorb(id, what, from)? {
+        while let Some(next) = self.store.unshare(id, what, from)? {
             self.change_data();
             from = next;
         }
@@ -59,7 +59,7 @@ impl Run {
                 (made(result), Box::new(move |model| drop(model.insert(new, volume))))
             }
             0..=2 => {
-                // The outside bdev may end within a cluster.
+                // The external bdev may end within a cluster.
                 let backed = sectors - self.rng.usize(..self.cluster_sectors());
                 let tag =
                     |sector| if sector < backed { external_tag(self.offset_of(sector)) } else { 0 };
@@ -114,9 +114,12 @@ impl Run {
             }
             16..=18 => {
                 let (_, id) = self.pick_busy(|_| true)?;
-                let what =
-                    self.rng.choice([Absorb::Everything, Absorb::Parent, Absorb::OwnPieces])?;
-                (self.absorb(id, what), Box::new(|_| ()))
+                let what = self.rng.choice([
+                    Unshare::Inflate,
+                    Unshare::DecoupleParent,
+                    Unshare::MergePieces,
+                ])?;
+                (self.unshare(id, what), Box::new(|_| ()))
             }
             _ => {
                 // Now and then by enough for the metadata areas to move.
@@ -132,7 +135,8 @@ impl Run {
         })
     }
 
-    /// Makes a change. If it fails midway, returns the model without it: either may come to be.
+    /// Makes a change. If it fails midway, returns the model without it, since either outcome is
+    /// valid.
     pub fn operate(&mut self) -> Option<Model> {
         let (result, effect) = self.random_operation()?;
         let before = self.world().model.clone();

@@ -20,7 +20,7 @@ impl Run {
             false => Store::create(host.clone(), self.options.clone()).err(),
         };
         match refusal {
-            Some(Error::Owned(owner)) => assert_eq!(owner, self.host.process.to_string()),
+            Some(Error::Owned(owner)) => assert_eq!(*owner, self.host.process),
             Some(Error::Device(_)) => assert!(self.has_faults()),
             other => panic!("a second owner got {other:?}"),
         }
@@ -53,11 +53,11 @@ impl Run {
                     assert_ne!(served, [Outcome::Done(Status::Ok)]);
                 }
                 (1, Some(volume)) => assert!(old.delete(&[volume]).is_err()),
-                (2, _) => drop(old.tidy()),
+                (2, _) => drop(old.do_background_work()),
                 _ => assert!(old.create_volume("late", 4096, true, None).is_err()),
             }
         }
-        let lost = Error::TakenOver(self.host.process.to_string());
+        let lost = Error::TakenOver(self.host.process.clone().into());
         assert_eq!(old.watch(), Err(lost.clone()));
         old.close().unwrap();
         let own = old_host.own.borrow();

@@ -1,5 +1,5 @@
-//! All that is outside the store: the device, its faults, and reactors that use published maps.
-//! Their I/O stays in flight across the store's work, and lands at any moment.
+//! Everything outside the store: the device, its faults, and reactors that use published maps. The
+//! reactors' I/O stays in flight while the store works, and may reach the device at any moment.
 
 use crate::disk::{BLOCK, Disk, SECTOR};
 use crate::model::{Model, Tag, external_tag, sector_of, tag_of};
@@ -18,7 +18,8 @@ pub struct InFlight {
     pub offset: u64,
     /// `None` for a read.
     pub writes: Option<Tag>,
-    /// What the sector could hold when it started, and all that was sent to it since.
+    /// The values that a read may return: what the sector could hold at the start, and each later
+    /// write.
     pub seen: Vec<Tag>,
     pub raced: bool,
 }
@@ -36,7 +37,7 @@ pub struct World {
     pub loses_cache: bool,
     pub cache_losses: u64,
     pub now_ms: u64,
-    /// The process whose guests the model is about. Earlier ones of its host have ended.
+    /// The process whose guests the model describes. Earlier processes on its host have ended.
     pub process: Process,
     pub published: Published,
     pub in_flight: Vec<InFlight>,
@@ -60,7 +61,7 @@ impl World {
         tag_of(&sector)
     }
 
-    /// Reads through a map as a reactor does, and holds its two ways of looking up to each other.
+    /// Reads through a map as a reactor does, and checks that the fast and the full lookup agree.
     pub fn read(&self, map: &Map, offset: u64, len: u64) -> Vec<Tag> {
         let mut tags = Vec::new();
         let in_one_piece = map.extent(offset, len).1 == len;
@@ -165,7 +166,7 @@ impl World {
     }
 }
 
-/// What one process has said and done.
+/// What one process has published and written.
 #[derive(Default)]
 pub struct Account {
     /// Only while it is not [`World::process`].
