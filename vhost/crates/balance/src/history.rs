@@ -1,37 +1,38 @@
-//! What is remembered of a queue from period to period, so that nothing flaps.
+//! Remembers a queue's recent load and moves, so that it does not bounce between cores.
 
 use crate::Demand;
 
-/// The part of its peak that a queue keeps in each period.
+/// The fraction of its peak load that a queue keeps from one period to the next.
 const PEAK_DECAY: f64 = 0.9;
-/// The periods for which a new or moved queue stays. It doubles with each further move.
-const MIN_REST: u32 = 2;
-const MAX_REST: u32 = 128;
-/// A queue that has been free to move for this many periods, and has not, starts afresh.
+/// For how many periods a new or moved queue stays where it is. This doubles with each further
+/// move.
+const MIN_COOLDOWN: u32 = 2;
+const MAX_COOLDOWN: u32 = 128;
+/// The doubling is reset once a queue has been free to move for this many periods and has stayed.
 const FORGET_AFTER: u32 = 64;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct History {
     peak: f64,
-    /// Periods since it came or was last moved.
+    /// Periods since the queue was created or last moved.
     age: u32,
-    /// How many moves, or tries, it has had in a row.
+    /// How many moves, including failed ones, it has had in a row.
     moves: u32,
 }
 
 impl History {
-    fn rest(&self) -> u32 {
-        (MIN_REST << self.moves.saturating_sub(1).min(MAX_REST.ilog2())).min(MAX_REST)
+    fn cooldown(&self) -> u32 {
+        (MIN_COOLDOWN << self.moves.saturating_sub(1).min(MAX_COOLDOWN.ilog2())).min(MAX_COOLDOWN)
     }
 
-    /// Takes the load of a period that has just ended.
+    /// Records the load of the period that has just ended.
     pub fn observe(&mut self, load: f64) -> Demand {
         self.peak = load.max(self.peak * PEAK_DECAY);
         self.age = self.age.saturating_add(1);
-        if self.age > self.rest() + FORGET_AFTER {
+        if self.age > self.cooldown() + FORGET_AFTER {
             self.moves = 0;
         }
-        Demand { load, peak: self.peak, is_resting: self.age <= self.rest() }
+        Demand { load, peak: self.peak, is_resting: self.age <= self.cooldown() }
     }
 
     /// Call it for each move, also one that fails, since that pauses the queue too.

@@ -1,7 +1,7 @@
-//! Which reactor should serve which queue.
+//! Decides which reactor should serve which queue.
 //!
-//! [`plan`] is a pure function from loads to moves, and [`History`] turns readings into its input.
-//! Neither has a clock or a thread. A load is a part of one core's time, from 0 to 1.
+//! [`plan`] is a pure function from loads to moves, and [`History`] turns measurements into its
+//! input. Neither has a clock or a thread. A load is a fraction of one core's time, from 0 to 1.
 
 #![forbid(unsafe_code)]
 
@@ -13,11 +13,11 @@ pub use plan::plan;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Limits {
-    /// Queues under this load are gathered.
+    /// Queues below this load are consolidated onto fewer cores.
     pub light: f64,
-    /// No move fills a core that has work beyond this.
+    /// No move raises the load of a core that already has work above this.
     pub full: f64,
-    /// A core at this load gives queues away.
+    /// A core at or above this load has queues moved off it.
     pub busy: f64,
 }
 
@@ -27,28 +27,29 @@ pub struct Core {
     pub node: usize,
     /// Work that belongs to none of the queues.
     pub fixed_load: f64,
-    /// Its whole load in the period before the last. One busy period alone moves nothing.
+    /// Its total load in the period before the last. A core must be busy in both for queues to
+    /// move.
     pub earlier_load: f64,
 }
 
-/// Cores are named by their place in the list that [`plan`] gets.
+/// Cores are identified by their index in the list that [`plan`] gets.
 #[derive(Debug, Clone, Default)]
 pub struct Queue {
     pub core: usize,
     /// The cores that may serve it.
     pub allowed: Vec<usize>,
-    /// Those of them on its device's node. Empty if none is better than another.
+    /// The allowed cores that are on its device's NUMA node. Empty if there is no preference.
     pub near: Vec<usize>,
     pub demand: Demand,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Demand {
-    /// In the last period.
+    /// The load in the last period.
     pub load: f64,
-    /// The highest of late, which is at least `load`.
+    /// The highest recent load, which is at least `load`.
     pub peak: f64,
-    /// Whether it has to stay where it is for now.
+    /// Whether it was created or moved too recently to be moved now.
     pub is_resting: bool,
 }
 

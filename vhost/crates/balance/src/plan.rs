@@ -1,63 +1,67 @@
-//! The policy: relieve busy cores, bring queues back to their device's node, and gather light ones.
+//! The policy has three steps: offload busy cores, move queues back to their device's NUMA node,
+//! and consolidate light queues so that cores can sleep.
 //!
-//! Relief goes by the last period's load and starts at `busy`. The other two go by peaks and stop at
-//! `full`, so none undoes another. A queue without work costs nothing anywhere and is left alone.
+//! Offloading uses the last period's load and starts at `busy`. The other two use peak loads and
+//! stop at `full`, so no step undoes another. An idle queue costs nothing anywhere and is never
+//! moved.
 
 use crate::{Core, Limits, Move, Queue};
 
-/// Less than this is no work.
+/// A load below this counts as idle.
 const NO_LOAD: f64 = 1e-5;
-/// Less than this of the target's own work does not count as keeping a core awake.
+/// A core's fixed load keeps it awake only if it is at least this.
 const NO_FIXED_LOAD: f64 = 1e-3;
-/// A queue is moved off a busy core only to one that then has this much less.
+/// A queue is moved off a busy core only if the destination's load stays lower by this much.
 const MARGIN: f64 = 0.05;
-/// On a saturated core, queues with this part of the largest share are taken to want more.
-const HUNGRY: f64 = 0.7;
+/// On a saturated core, a queue whose load is at least this fraction of the largest is assumed to
+/// want more time than it gets.
+const STARVED_FRACTION: f64 = 0.7;
 /// Between saturated cores, a queue is moved only if its share grows by this factor.
-const FAIRER: f64 = 1.25;
+const MIN_SHARE_GAIN: f64 = 1.25;
 
 /// The moves to make now. No queue is moved twice.
 pub fn plan(cores: &[Core], queues: &[Queue], limits: Limits) -> Vec<Move> {
-    let mut board = Board::new(cores, queues, limits);
-    let is_busy = |&core: &usize| board.load(core).min(cores[core].earlier_load) >= limits.busy;
+    let mut placement = Placement::new(cores, queues, limits);
+    let is_busy = |&core: &usize| placement.load(core).min(cores[core].earlier_load) >= limits.busy;
     let busy: Vec<_> = (0..cores.len()).filter(is_busy).collect();
     for &core in &busy {
-        if !board.relieve(core) {
-            board.share_fairly(core, &busy);
+        if !placement.offload(core) {
+            placement.share_fairly(core, &busy);
         }
     }
-    board.bring_home();
-    board.gather();
-    board.moves
+    placement.move_to_device_node();
+    placement.consolidate();
+    placement.moves
 }
 
 /// The cores as they will be after the moves so far.
 #[derive(Clone)]
-struct Board<'a> {
+struct Placement<'a> {
     cores: &'a [Core],
     queues: &'a [Queue],
     limits: Limits,
     /// For each core, its queues that have work.
-    residents: Vec<Vec<usize>>,
+    active_queues: Vec<Vec<usize>>,
     loads: Vec<f64>,
     peaks: Vec<f64>,
-    /// Whether each core has given or taken a queue. Its real load is then known only next time.
+    /// Whether each core has gained or lost a queue. Its real load is then unknown until the next
+    /// period.
     is_changed: Vec<bool>,
     moves: Vec<Move>,
 }
 
-impl<'a> Board<'a> {
+impl<'a> Placement<'a> {
     fn new(cores: &'a [Core], queues: &'a [Queue], limits: Limits) -> Self {
-        let mut residents = vec![Vec::new(); cores.len()];
+        let mut active_queues = vec![Vec::new(); cores.len()];
         let mut loads: Vec<_> = cores.iter().map(|core| core.fixed_load).collect();
         let mut peaks = loads.clone();
         for (index, queue) in queues.iter().enumerate().filter(|it| it.1.demand.peak >= NO_LOAD) {
-            residents[queue.core].push(index);
+            active_queues[queue.core].push(index);
             loads[queue.core] += queue.demand.load;
             peaks[queue.core] += queue.demand.peak;
         }
         let (is_changed, moves) = (vec![false; cores.len()], Vec::new());
-        Self { cores, queues, limits, residents, loads, peaks, is_changed, moves }
+        Self { cores, queues, limits, active_queues, loads, peaks, is_changed, moves }
     }
 
     fn load(&self, core: usize) -> f64 {
@@ -65,7 +69,7 @@ impl<'a> Board<'a> {
     }
 
     fn is_asleep(&self, core: usize) -> bool {
-        self.residents[core].is_empty() && self.cores[core].fixed_load < NO_FIXED_LOAD
+        self.active_queues[core].is_empty() && self.cores[core].fixed_load < NO_FIXED_LOAD
     }
 
     /// The queues of a core that may move, the heaviest first.
@@ -73,7 +77,7 @@ impl<'a> Board<'a> {
         let is_free = |&queue: &usize| {
             self.queues[queue].core == core && !self.queues[queue].demand.is_resting
         };
-        let mut free: Vec<_> = self.residents[core].iter().copied().filter(is_free).collect();
+        let mut free: Vec<_> = self.active_queues[core].iter().copied().filter(is_free).collect();
         free.sort_by(|&a, &b| self.queues[b].demand.load.total_cmp(&self.queues[a].demand.load));
         free
     }
@@ -84,7 +88,8 @@ impl<'a> Board<'a> {
         allowed.iter().copied().filter(move |other| other != core)
     }
 
-    /// Whether a core is on the device's node. If that is not known, it is the node that the queue is on.
+    /// Whether a core is on the queue's preferred node: its device's, or if that is unknown, its
+    /// current one.
     fn is_near(&self, queue: usize, to: usize) -> bool {
         let Queue { core, near, .. } = &self.queues[queue];
         if near.is_empty() {
@@ -98,10 +103,10 @@ impl<'a> Board<'a> {
         self.peaks[to] + self.queues[queue].demand.peak <= self.limits.full
     }
 
-    fn shift(&mut self, queue: usize, to: usize) {
+    fn move_queue(&mut self, queue: usize, to: usize) {
         let Queue { core, demand, .. } = self.queues[queue];
-        self.residents[core].retain(|&other| other != queue);
-        self.residents[to].push(queue);
+        self.active_queues[core].retain(|&other| other != queue);
+        self.active_queues[to].push(queue);
         for (core, sign) in [(core, -1.0), (to, 1.0)] {
             self.loads[core] += sign * demand.load;
             self.peaks[core] += sign * demand.peak;
@@ -110,9 +115,9 @@ impl<'a> Board<'a> {
         self.moves.push(Move { queue, to });
     }
 
-    /// Gives up to half of a core's load away, since what a saturated core's queues really want is
-    /// not known. Returns whether any found a place.
-    fn relieve(&mut self, core: usize) -> bool {
+    /// Moves up to half of a core's load away. It is no more than half because the real demand of a
+    /// saturated core's queues is unknown. Returns whether any queue was moved.
+    fn offload(&mut self, core: usize) -> bool {
         let (half, before) = (self.load(core) / 2.0, self.moves.len());
         for queue in self.movable(core) {
             let load = self.queues[queue].demand.load;
@@ -124,46 +129,47 @@ impl<'a> Board<'a> {
                 after + MARGIN <= self.load(core)
                     && (after <= self.limits.full || self.load(to) < MARGIN)
             };
-            // Near before far, and then a core that is awake anyway, and the one with most room.
+            // Prefer a core on the right node, then one that is already awake, then the least
+            // loaded.
             let rank = |to| (!self.is_near(queue, to), self.is_asleep(to));
             let best = self
                 .choices(queue)
                 .filter(fits)
                 .min_by(|&a, &b| rank(a).cmp(&rank(b)).then(self.load(a).total_cmp(&self.load(b))));
             if let Some(to) = best {
-                self.shift(queue, to);
+                self.move_queue(queue, to);
             }
         }
         self.moves.len() > before
     }
 
-    /// With no room anywhere, moves one queue to a busy core where fewer compete.
+    /// When every core is busy, moves one queue to a core where it gets a larger share.
     fn share_fairly(&mut self, core: usize, busy: &[usize]) {
         let shares =
-            |core: usize| self.residents[core].iter().map(|&it| self.queues[it].demand.load);
-        let hungry_from = |core| HUNGRY * shares(core).fold(0.0, f64::max);
+            |core: usize| self.active_queues[core].iter().map(|&it| self.queues[it].demand.load);
+        let starved_from = |core| STARVED_FRACTION * shares(core).fold(0.0, f64::max);
         let share_on = |to| {
-            let least = hungry_from(to);
-            let hungry: Vec<_> = shares(to).filter(|&share| share >= least).collect();
-            hungry.iter().sum::<f64>() / (hungry.len() + 1) as f64
+            let least = starved_from(to);
+            let starved: Vec<_> = shares(to).filter(|&share| share >= least).collect();
+            starved.iter().sum::<f64>() / (starved.len() + 1) as f64
         };
-        let least = hungry_from(core);
+        let least = starved_from(core);
         let fairer = |queue: usize| {
             let load = self.queues[queue].demand.load;
             let open =
                 |&to: &usize| busy.contains(&to) && !self.is_changed[to] && self.is_near(queue, to);
             let offers = self.choices(queue).filter(open).map(|to| (to, share_on(to)));
             let (to, share) = offers.max_by(|a, b| a.1.total_cmp(&b.1))?;
-            (load >= least && share > FAIRER * load).then_some((queue, to))
+            (load >= least && share > MIN_SHARE_GAIN * load).then_some((queue, to))
         };
         if !self.is_changed[core]
             && let Some((queue, to)) = self.movable(core).into_iter().find_map(fairer)
         {
-            self.shift(queue, to);
+            self.move_queue(queue, to);
         }
     }
 
-    fn bring_home(&mut self) {
+    fn move_to_device_node(&mut self) {
         for core in 0..self.cores.len() {
             for queue in self.movable(core) {
                 let near = &self.queues[queue].near;
@@ -173,7 +179,7 @@ impl<'a> Board<'a> {
                 if !near.contains(&core)
                     && let Some(to) = self.fullest(near.iter().copied().filter(fits))
                 {
-                    self.shift(queue, to);
+                    self.move_queue(queue, to);
                 }
             }
         }
@@ -184,39 +190,40 @@ impl<'a> Board<'a> {
     }
 
     /// Empties the lightest cores. Moving only some of a core's queues would not let it sleep.
-    fn gather(&mut self) {
+    fn consolidate(&mut self) {
         let mut order: Vec<_> = (0..self.cores.len()).collect();
         order.sort_by(|&a, &b| self.peaks[a].total_cmp(&self.peaks[b]));
         for core in order {
-            if let Some(emptied) = self.without(core) {
+            if let Some(emptied) = self.with_core_emptied(core) {
                 *self = emptied;
             }
         }
     }
 
-    /// The board once all of a core's queues have gone to others that are awake, if they can.
-    fn without(&self, core: usize) -> Option<Self> {
+    /// The placement after all of a core's queues have moved to other cores that are awake, if they
+    /// fit.
+    fn with_core_emptied(&self, core: usize) -> Option<Self> {
         let queues = self.movable(core);
         if queues.is_empty()
-            || queues.len() < self.residents[core].len()
+            || queues.len() < self.active_queues[core].len()
             || self.is_changed[core]
             || self.cores[core].fixed_load >= NO_FIXED_LOAD
             || queues.iter().any(|&queue| self.queues[queue].demand.peak >= self.limits.light)
         {
             return None;
         }
-        let mut board = self.clone();
+        let mut placement = self.clone();
         for queue in queues {
             let fits = |&to: &usize| {
-                // A core that was just relieved is fuller than it looks.
-                !board.is_asleep(to)
+                // A core that was offloaded in the last period has more demand than its load shows.
+                !placement.is_asleep(to)
                     && self.cores[to].earlier_load < self.limits.busy
-                    && board.is_near(queue, to)
-                    && board.has_room_for_peak(queue, to)
+                    && placement.is_near(queue, to)
+                    && placement.has_room_for_peak(queue, to)
             };
-            let to = board.fullest(board.choices(queue).filter(fits))?;
-            board.shift(queue, to);
+            let to = placement.fullest(placement.choices(queue).filter(fits))?;
+            placement.move_queue(queue, to);
         }
-        Some(board)
+        Some(placement)
     }
 }

@@ -1,5 +1,6 @@
-//! The policy on made-up hosts with many cores and two NUMA nodes. A core shares its time evenly
-//! among the queues that want more, so the policy sees shares and never what a queue wants.
+//! Runs the policy on simulated hosts with many cores and two NUMA nodes. A saturated core divides
+//! its time evenly among its queues, so the policy sees what each queue gets and never what it
+//! wants.
 
 use balance::{Core, History, Limits, Move, Queue, plan};
 use fastrand::Rng;
@@ -17,7 +18,7 @@ struct Host {
     queues: Vec<Queue>,
     wants: Vec<f64>,
     histories: Vec<History>,
-    /// How far a reading may be off, as a part of it.
+    /// The largest relative error of a measurement.
     noise: f64,
     rng: Rng,
 }

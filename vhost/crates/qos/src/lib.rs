@@ -1,8 +1,10 @@
-//! Decides when a request may start. A [`Limiter`] guards up to seven resources: six rates and a
-//! number of requests in flight. Queues take [`Seat`]s at it, and those of one disk share an
-//! account.
+//! Rate limiting and fair sharing: decides when a request may start.
 //!
-//! It has no clock, thread or lock of its own, so a simulation can drive it.
+//! A [`Limiter`] guards up to seven resources: six rates, and the number of requests in flight.
+//! Each queue joins it and gets a [`QueueId`]. The queues of one disk share an account, and accounts
+//! compete for the resources by weight.
+//!
+//! The crate has no clock, thread or lock of its own, so a simulation can drive it.
 
 #![forbid(unsafe_code)]
 
@@ -12,8 +14,11 @@ mod limiter;
 mod spec;
 
 pub use lease::Lease;
-pub use limiter::{Limiter, Request, Seat, Session, Wait};
+pub use limiter::{Limiter, QueueId, Request, Session, Wait};
 pub use spec::{Direction, Load, Rate, Rates, Share, Spec};
+
+/// To be removed.
+pub type Seat = QueueId;
 
 /// A reading of the caller's clock.
 pub type Ticks = u64;

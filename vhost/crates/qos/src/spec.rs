@@ -22,7 +22,7 @@ impl Load {
         self.bytes[direction as usize] = self.bytes[direction as usize].wrapping_add(bytes);
     }
 
-    /// What was added to `earlier` to make this.
+    /// The load that was added since `earlier`.
     #[inline]
     pub fn since(&self, earlier: &Self) -> Self {
         let less = |now: [u64; 2], then: [u64; 2]| {
@@ -32,7 +32,7 @@ impl Load {
     }
 }
 
-/// Something that can be limited to so much a second.
+/// A quantity that can be limited per second.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rate {
     Ios,
@@ -73,12 +73,12 @@ impl Rate {
     }
 }
 
-/// The limit on each [`Rate`]. Zero is none.
+/// The limit on each [`Rate`]. Zero means unlimited.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Rates([u64; Rate::ALL.len()]);
 
 impl Rates {
-    /// Those that are limited.
+    /// The rates that are limited, with their limits.
     pub fn iter(self) -> impl Iterator<Item = (Rate, u64)> {
         Rate::ALL.into_iter().zip(self.0).filter(|&(_, per_second)| per_second > 0)
     }
@@ -105,14 +105,14 @@ impl IndexMut<Rate> for Rates {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Spec {
     pub rates: Rates,
-    /// For how long an allowance that is not used is saved.
+    /// For how long unused allowance accumulates.
     pub burst_ms: u32,
-    /// The most requests in flight. Zero is any number.
+    /// The most requests in flight. Zero means unlimited.
     pub depth: u32,
 }
 
-/// An account's claim on what a limiter has to give. Under contention it gets the greater of its
-/// minimum and its weight's part.
+/// An account's share of a limiter. Under contention it gets its minimum or its weighted part,
+/// whichever is greater.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Share {
     /// From 1 to [`Self::MAX_WEIGHT`].

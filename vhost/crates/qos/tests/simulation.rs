@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use qos::{Direction, Lease, Limiter, Load, Rate, Rates, Request, Seat, Share, Spec, Ticks, Wait};
+use qos::{
+    Direction, Lease, Limiter, Load, QueueId, Rate, Rates, Request, Share, Spec, Ticks, Wait,
+};
 use std::collections::VecDeque;
 
 const US: Ticks = 1000;
@@ -11,7 +13,7 @@ const SECOND: Ticks = 1000 * MS;
 
 /// Replaces each request as it completes.
 struct Queue {
-    seat: Seat,
+    id: QueueId,
     direction: Direction,
     bytes: u64,
     held: VecDeque<Ticks>,
@@ -45,8 +47,8 @@ impl World {
     }
 
     fn add(&mut self, key: u64, share: Share, depth: usize, direction: Direction, bytes: u64) {
-        let (seat, held) = (self.limiter.join(key, share), vec![self.now; depth].into());
-        self.queues.push(Queue { seat, direction, bytes, held, not_before: 0, done: 0 });
+        let (id, held) = (self.limiter.join(key, share), vec![self.now; depth].into());
+        self.queues.push(Queue { id, direction, bytes, held, not_before: 0, done: 0 });
     }
 
     fn add_reader(&mut self, key: u64, share: Share, depth: usize) {
@@ -73,7 +75,7 @@ impl World {
         if queue.held.is_empty() || now < queue.not_before {
             return;
         }
-        let mut session = self.limiter.session(queue.seat, self.device.len() as u64, now);
+        let mut session = self.limiter.session(queue.id, self.device.len() as u64, now);
         while let Some(&since) = queue.held.front() {
             match session.admit(Request { direction: queue.direction, bytes: queue.bytes, since }) {
                 Ok(()) => drop(queue.held.pop_front()),
@@ -221,10 +223,10 @@ fn restarting_a_queue_does_not_refill_its_minimum() {
     let request = Request { direction: Direction::Read, bytes: 512, since: 0 };
     let mut admitted = 0;
     for _ in 0..100 {
-        let seat = limiter.join(0, Share { weight: 1, min_ios_per_sec: 1000 });
-        let mut session = limiter.session(seat, 1, SECOND);
+        let id = limiter.join(0, Share { weight: 1, min_ios_per_sec: 1000 });
+        let mut session = limiter.session(id, 1, SECOND);
         admitted += (0..128).take_while(|_| session.admit(request).is_ok()).count();
-        limiter.leave(seat);
+        limiter.leave(id);
     }
     assert_eq!(admitted, 51);
 }
@@ -235,11 +237,11 @@ fn stopping_again_and_again_borrows_a_minute_at_most() {
     let request = Request { direction: Direction::Write, bytes: 512, since: 0 };
     let mut admitted = 0;
     for _ in 0..100 {
-        let seat = limiter.join(0, Share::default());
-        let mut session = limiter.session(seat, 0, SECOND);
+        let id = limiter.join(0, Share::default());
+        let mut session = limiter.session(id, 0, SECOND);
         session.hurry();
         admitted += (0..128).take_while(|_| session.admit(request).is_ok()).count();
-        limiter.leave(seat);
+        limiter.leave(id);
     }
     assert_eq!(admitted, 601);
 }
@@ -247,12 +249,12 @@ fn stopping_again_and_again_borrows_a_minute_at_most() {
 #[test]
 fn batch_passes_whole_only_below_the_limit_and_with_nobody_waiting() {
     let mut limiter = Limiter::new(&spec(&[(Rate::Ios, 100_000)]), SECOND);
-    let (seat, load) = (limiter.join(0, Share::default()), Load { ios: [90, 0], bytes: [0; 2] });
+    let (id, load) = (limiter.join(0, Share::default()), Load { ios: [90, 0], bytes: [0; 2] });
     assert_eq!([(); 3].map(|()| limiter.admit_all(&load, 0, SECOND)), [true, true, false]);
-    let mut session = limiter.session(seat, 0, SECOND);
+    let mut session = limiter.session(id, 0, SECOND);
     while session.admit(Request { direction: Direction::Read, bytes: 512, since: 0 }).is_ok() {}
     assert!(!limiter.admit_all(&load, 0, 2 * SECOND));
-    limiter.leave(seat);
+    limiter.leave(id);
     assert!(limiter.admit_all(&load, 0, 2 * SECOND));
 }
 
