@@ -58,7 +58,7 @@ impl Buffer {
     /// reactor.
     pub fn expose(&self) -> Result<Iova, Error> {
         // SAFETY: the exposure ends before the memory is freed.
-        Exposure::once(&self.exposure, unsafe { self.segment() })
+        Exposure::once(&self.exposure, unsafe { self.as_segment().detach() })
     }
 
     /// A writable segment of a buffer that is shared. With exclusive access, the safe way is

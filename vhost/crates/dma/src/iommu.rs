@@ -4,8 +4,9 @@
 //! I/O virtual addresses (IOVAs) are allocated from the bottom. They differ from host addresses,
 //! which do not fit an IOMMU with 39 address bits.
 
+use crate::segment::Segment;
 use crate::vfio::Container;
-use crate::{Error, Segment, segment};
+use crate::{Error, SegmentMut, SegmentRef};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,7 +27,8 @@ pub struct Iova(pub u64);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Region {
-    pub host: Segment,
+    /// It is valid until the region's [`Exposure`] is dropped.
+    pub host: SegmentMut<'static>,
     pub iova: u64,
     /// Identifies the region. Unlike its addresses, it is never reused.
     serial: u64,
@@ -34,7 +36,7 @@ pub(crate) struct Region {
 
 impl Region {
     #[inline]
-    fn translate<A: Copy>(self, segment: segment::Segment<'_, A>) -> Option<Iova> {
+    fn translate<A: Copy>(self, segment: Segment<'_, A>) -> Option<Iova> {
         let offset = segment.as_ptr().addr().wrapping_sub(self.host.as_ptr().addr());
         self.host.get(offset, segment.len()).map(|_| Iova(self.iova + offset as u64))
     }
@@ -54,7 +56,7 @@ static GENERATION: AtomicU64 = AtomicU64::new(0);
 pub(crate) static CONTAINER: RwLock<Option<Container>> = RwLock::new(None);
 
 impl Table {
-    fn reserve(&mut self, host: Segment) -> Region {
+    fn reserve(&mut self, host: SegmentMut<'static>) -> Region {
         let len = host.len() as u64;
         let skew = host.as_ptr().addr() as u64 % LARGE_PAGE_BYTES;
         let from = |free: u64| {
@@ -101,7 +103,7 @@ pub(crate) struct Exposure(Region);
 
 impl Exposure {
     /// Exposes `host`, which must start on a page boundary, unless `place` is already set.
-    pub fn once(place: &OnceLock<Self>, host: Segment) -> Result<Iova, Error> {
+    pub fn once(place: &OnceLock<Self>, host: SegmentMut<'static>) -> Result<Iova, Error> {
         if place.get().is_none() {
             let mib = host.len().div_ceil(1 << 20) as u64;
             let _ = place.set(Self::new(host).map_err(|cause| Error::Expose { mib, cause })?);
@@ -109,9 +111,10 @@ impl Exposure {
         Ok(Iova(place.get().expect("just set").0.iova))
     }
 
-    fn new(host: Segment) -> std::io::Result<Self> {
+    fn new(host: SegmentMut<'static>) -> std::io::Result<Self> {
         // SAFETY: the rest of the last page is mapped as long as its start is.
-        let host = unsafe { Segment::new(host.as_ptr(), host.len().next_multiple_of(PAGE_BYTES)) };
+        let host =
+            unsafe { SegmentMut::new(host.as_ptr(), host.len().next_multiple_of(PAGE_BYTES)) };
         let container = CONTAINER.read().unwrap();
         let region = TABLE.lock().unwrap().reserve(host);
         if let Some(Err(error)) = container.as_ref().map(|container| container.map(region)) {
@@ -172,12 +175,12 @@ impl View {
 
     /// `None` unless all of the segment is exposed.
     #[inline]
-    pub fn translate<A: Copy>(&mut self, segment: segment::Segment<'_, A>) -> Option<Iova> {
+    pub fn translate<A: Copy>(&mut self, segment: Segment<'_, A>) -> Option<Iova> {
         self.last.translate(segment).or_else(|| self.search(segment.read_only()))
     }
 
     #[inline(never)]
-    fn search(&mut self, segment: crate::SegmentRef<'_>) -> Option<Iova> {
+    fn search(&mut self, segment: SegmentRef<'_>) -> Option<Iova> {
         let after = self.regions.partition_point(|region| region.host.as_ptr() <= segment.as_ptr());
         self.last = self.regions[after.checked_sub(1)?];
         self.last.translate(segment)
@@ -190,7 +193,7 @@ impl View {
     }
 
     /// Each region's unique number and memory, in the order of host addresses.
-    pub fn regions(&self) -> impl Iterator<Item = (u64, Segment)> {
+    pub fn regions(&self) -> impl Iterator<Item = (u64, SegmentMut<'static>)> {
         self.regions.iter().map(|region| (region.serial, region.host))
     }
 
@@ -198,7 +201,7 @@ impl View {
     ///
     /// # Safety
     /// The memory must stay exposed for as long as the segment is used.
-    pub unsafe fn locate(&self, iova: Iova, len: usize) -> Option<Segment> {
+    pub unsafe fn locate(&self, iova: Iova, len: usize) -> Option<SegmentMut<'static>> {
         let within =
             |region: &Region| region.host.get(iova.0.checked_sub(region.iova)? as usize, len);
         self.regions.iter().find_map(within)
@@ -215,7 +218,8 @@ mod tests {
         let mut view = View::default();
         let [first, second] = [(); 2].map(|()| Mapping::anonymous(8192).unwrap());
         // SAFETY: the segments are only looked up.
-        let [one, other] = [&first, &second].map(|mapping| unsafe { mapping.segment() });
+        let [one, other] =
+            [&first, &second].map(|mapping| unsafe { mapping.as_segment().detach() });
         first.expose().unwrap();
         view.refresh();
         let iova = view.translate(one.split_at(100).1).unwrap();
@@ -231,7 +235,7 @@ mod tests {
     fn addresses_never_overlap_or_enter_the_hole_and_are_used_again() {
         let mut table = Table { regions: BTreeMap::new(), published: None };
         // SAFETY: the segment is only measured.
-        let huge = unsafe { Segment::new(std::ptr::without_provenance_mut(0x5000), 400 << 30) };
+        let huge = unsafe { SegmentMut::new(std::ptr::without_provenance_mut(0x5000), 400 << 30) };
         let starts = [(); 3].map(|()| table.reserve(huge).iova);
         assert!(starts[0] + (400 << 30) <= starts[1] && starts[1] + (400 << 30) <= HOLE.start);
         assert_eq!(starts[2], HOLE.end + 0x5000);

@@ -106,7 +106,7 @@ impl Mapping {
     /// page, which is slow, so never call it on a reactor.
     pub fn expose(&self) -> Result<(), Error> {
         // SAFETY: the exposure ends before the range is unmapped.
-        let whole = unsafe { Segment::new(self.base.cast(), self.mapped_bytes) };
+        let whole = unsafe { SegmentMut::new(self.base.cast(), self.mapped_bytes) };
         Exposure::once(&self.exposure, whole).map(drop)
     }
 

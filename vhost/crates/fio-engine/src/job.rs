@@ -4,7 +4,7 @@
 //! device as one batch when it asks for more, as a guest's do.
 
 use bdev::{Bdev, Channel, Command, IoPool, Status};
-use dma::{Buffer, Scatter, Segment};
+use dma::{Buffer, SegmentMut};
 use reactor::{Inline, Ticks, Waker, clock};
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
@@ -81,9 +81,13 @@ impl Job {
     }
 
     /// fio has no more requests than the pool.
+    ///
+    /// # Safety
+    /// The data must stay valid until the request has been reported as an event.
     #[inline]
-    pub fn queue(&mut self, file: usize, command: Command, data: Segment, io_u: IoU) {
-        let io = self.pool.get(command, &Scatter::new(&mut [data]));
+    pub unsafe fn queue(&mut self, file: usize, command: Command, data: SegmentMut<'_>, io_u: IoU) {
+        // SAFETY: the caller keeps the data valid.
+        let io = unsafe { self.pool.alloc_with_data(command, &[data]) };
         self.in_flight[io.index()] = io_u;
         self.files[file].1.push(io, self.now);
     }

@@ -7,7 +7,7 @@ mod bdevs;
 mod job;
 
 use bdev::{Command, Op};
-use dma::Segment;
+use dma::SegmentMut;
 use job::Job;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::fmt::Display;
@@ -103,7 +103,7 @@ unsafe extern "C" fn penstock_job_queue(
         FioOp::Sync => Command::FLUSH,
     };
     // SAFETY: the caller keeps it valid, and other commands do not use it.
-    job.queue(file as usize, command, unsafe { Segment::new(data, len_bytes as usize) }, io_u);
+    unsafe { job.queue(file as usize, command, SegmentMut::new(data, len_bytes as usize), io_u) };
 }
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,5 @@
-//! The flags that describe a load, whatever carries it. The short ones are bdevperf's.
+//! The flags that describe a load, which all subcommands share. The short ones match SPDK's
+//! bdevperf.
 
 use std::time::Duration;
 
@@ -6,6 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 
 use crate::cpus::CpuMask;
+use crate::usage::UsageError;
 
 const MAX_IO_BYTES: u32 = 64 << 20;
 const MAX_SECONDS: f64 = 1e8;
@@ -85,12 +87,12 @@ impl Workload {
 
 impl Load {
     /// Refuses what the parser cannot: flags that contradict each other or the machine.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), UsageError> {
         if self.rwmixread.is_some() && !matches!(self.workload, Workload::Rw | Workload::Randrw) {
-            return Err("-M applies only to -w rw and -w randrw".into());
+            return Err(UsageError::MixWithoutMixedWorkload);
         }
         match self.cpumask.as_ref().and_then(CpuMask::first_unavailable) {
-            Some(core) => Err(format!("-m names core {core}, which this process cannot use")),
+            Some(core) => Err(UsageError::UnavailableCore(core)),
             None => Ok(()),
         }
     }

@@ -13,6 +13,7 @@ mod schedule;
 mod signature;
 mod source;
 mod stats;
+mod usage;
 mod verify;
 mod vhost;
 
@@ -57,15 +58,16 @@ enum Command {
 }
 
 impl Command {
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), Box<dyn std::error::Error>> {
         match self {
-            Self::Vhost(flags) => flags.check(),
-            Self::Bdev(flags) => flags.common.load.check(),
-            Self::Nvme(flags) => flags.common.load.check(),
-            Self::Nvmf(flags) => flags.check(),
-            Self::Memcpy(flags) => flags.check(),
-            Self::Respond(_) | Self::Signature(_) => Ok(()),
+            Self::Vhost(flags) => flags.check()?,
+            Self::Bdev(flags) => flags.common.load.check()?,
+            Self::Nvme(flags) => flags.common.load.check()?,
+            Self::Nvmf(flags) => flags.check()?,
+            Self::Memcpy(flags) => flags.check()?,
+            Self::Respond(_) | Self::Signature(_) => {}
         }
+        Ok(())
     }
 }
 

@@ -1,11 +1,12 @@
-//! `penstock-perf memcpy`: the copies of a load on malloc bdevs, with no target around them.
-//! The disks are the memory that a malloc bdev has without hugepages, and the buffers a guest's.
+//! `penstock-perf memcpy`: only the memory copies that a load on malloc bdevs causes, as an upper
+//! bound on its speed. The disks are ordinary anonymous memory, and the buffers are in a memfd like
+//! a guest's.
 
 use std::error::Error;
 use std::sync::atomic::AtomicBool;
 
 use clap::{Args, value_parser};
-use dma::{Mapping, Segment};
+use dma::{Mapping, SegmentMut};
 
 use crate::clock::{Clock, now_ticks};
 use crate::cpus::pin_this_thread;
@@ -15,6 +16,7 @@ use crate::report::{Outcome, Report};
 use crate::schedule::Schedule;
 use crate::source::Source;
 use crate::stats::{Errors, Stats};
+use crate::usage::UsageError;
 use crate::verify::Writer;
 use crate::vhost::memory::{GuestMemory, PAGE_BYTES};
 
@@ -34,16 +36,16 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), UsageError> {
         self.load.check()?;
         if self.load.workload == Workload::Verify {
-            return Err("memcpy has nothing to verify; choose another -w".into());
+            return Err(UsageError::MemcpyVerify);
         }
         if self.load.cpumask.as_ref().is_some_and(|mask| mask.cores().len() > 1) {
-            return Err("memcpy runs on one core; name only one in -m".into());
+            return Err(UsageError::MemcpyOnSeveralCores);
         }
         if self.load.io_size as usize > self.disk_bytes() {
-            return Err("-o is larger than a disk; raise --size-mib".into());
+            return Err(UsageError::MemcpyDiskTooSmall);
         }
         Ok(())
     }
@@ -54,8 +56,8 @@ impl Flags {
 }
 
 struct Disk {
-    data: Segment,
-    buffers: Segment,
+    data: SegmentMut<'static>,
+    buffers: SegmentMut<'static>,
     source: Source,
     stats: Stats,
     _memory: (Mapping, GuestMemory),
@@ -70,7 +72,8 @@ impl Disk {
         let guest = GuestMemory::new(buffer_bytes).map_err(no_memory)?;
         let base = std::ptr::with_exposed_provenance_mut(guest.host_address() as usize);
         // SAFETY: both mappings are kept beside the segments, and are reached only through them.
-        let (data, buffers) = unsafe { (mapping.segment(), Segment::new(base, buffer_bytes)) };
+        let (data, buffers) =
+            unsafe { (mapping.as_segment().detach(), SegmentMut::new(base, buffer_bytes)) };
         // Untouched pages would all be the kernel's one page of zeroes.
         for memory in [data, buffers] {
             for offset in (0..memory.len()).step_by(PAGE_BYTES) {

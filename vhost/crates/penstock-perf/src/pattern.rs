@@ -77,7 +77,7 @@ impl Pattern {
         Self { geometry, read_percent, cursor: None, random: Random(seed) }
     }
 
-    /// The queues of one device start evenly spaced, so that they do not shadow each other.
+    /// The queues of one device start evenly spaced, so that they do not access the same blocks.
     pub fn sequential(geometry: Geometry, read_percent: u8, seed: u64, queue: Share) -> Self {
         let cursor = Some(geometry.chunks / queue.count * queue.index);
         Self { cursor, ..Self::random(geometry, read_percent, seed) }

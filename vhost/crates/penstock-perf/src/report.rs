@@ -32,7 +32,7 @@ pub struct Report {
 pub struct CpuNs {
     pub submit: f64,
     pub complete: f64,
-    /// With the polls that found nothing, by the kernel's account.
+    /// All CPU time as the kernel counts it, including polls that found nothing.
     pub total: f64,
 }
 

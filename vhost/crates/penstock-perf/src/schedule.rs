@@ -42,7 +42,7 @@ impl<'a> Schedule<'a> {
     }
 }
 
-/// Deals the queues out to one thread for each core of `-m`, and gathers what the threads return.
+/// Distributes the queues over one thread for each core of `-m`, and returns the threads' results.
 pub fn on_threads<Q: Send, T: Send>(
     load: &Load,
     queues: Vec<Q>,
@@ -52,14 +52,14 @@ pub fn on_threads<Q: Send, T: Send>(
         Some(mask) => mask.cores().iter().copied().map(Some).take(queues.len()).collect(),
         None => vec![None],
     };
-    let mut hands: Vec<Vec<Q>> = cores.iter().map(|_| Vec::new()).collect();
+    let mut assignments: Vec<Vec<Q>> = cores.iter().map(|_| Vec::new()).collect();
     for (index, queue) in queues.into_iter().enumerate() {
-        hands[index % cores.len()].push(queue);
+        assignments[index % cores.len()].push(queue);
     }
     std::thread::scope(|scope| {
         let work = &work;
-        let spawn = |(core, hand)| scope.spawn(move || work(core, hand));
-        let threads: Vec<_> = cores.into_iter().zip(hands).map(spawn).collect();
+        let spawn = |(core, assigned)| scope.spawn(move || work(core, assigned));
+        let threads: Vec<_> = cores.into_iter().zip(assignments).map(spawn).collect();
         threads.into_iter().map(|thread| thread.join().expect("a worker panicked")).collect()
     })
 }

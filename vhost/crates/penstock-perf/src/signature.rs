@@ -1,5 +1,5 @@
-//! `penstock-perf signature`: names the known data in a file or block device. The harness asks
-//! here, so that it refuses whatever the generator and the target refuse.
+//! `penstock-perf signature`: names the known data in a file or block device. The Python package
+//! calls this, so that it refuses the same devices as the generator and the daemon.
 
 use std::error::Error;
 use std::fs::File;

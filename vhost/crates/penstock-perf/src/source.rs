@@ -4,6 +4,16 @@ use crate::flags::{Load, Workload};
 use crate::pattern::{Geometry, Pattern, Random, Share};
 use crate::verify::{Verifier, Writer};
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "verify needs room for {needed} requests side by side, but the device holds {chunks}; \
+     lower -q or -o"
+)]
+pub struct TooSmallToVerify {
+    needed: u64,
+    chunks: u64,
+}
+
 pub enum Source {
     Pattern(Pattern),
     /// One verifier for each slot.
@@ -16,16 +26,12 @@ impl Source {
         geometry: Geometry,
         writer: Writer,
         queue: Share,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, TooSmallToVerify> {
         if load.workload == Workload::Verify {
             let depth = u64::from(load.queue_depth);
             let count = queue.count * depth;
             if geometry.chunks < count {
-                return Err(format!(
-                    "verify needs room for {count} requests side by side, but the device holds {}; \
-                     lower -q or -o",
-                    geometry.chunks
-                ));
+                return Err(TooSmallToVerify { needed: count, chunks: geometry.chunks });
             }
             let share = |slot| Share { index: queue.index * depth + slot, count };
             let verifier = |slot| Verifier::new(writer, geometry, share(slot));

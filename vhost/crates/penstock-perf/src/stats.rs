@@ -15,7 +15,7 @@ pub struct Stats {
     pub calls: u64,
     /// How long counting went on.
     pub elapsed_ticks: u64,
-    /// The requests completed in each tick of each interval.
+    /// For each interval, the requests completed per tick.
     pub interval_rates: Vec<f64>,
 }
 

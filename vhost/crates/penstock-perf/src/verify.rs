@@ -8,7 +8,7 @@ use crate::pattern::{Direction, Geometry, Random, Request, Share};
 /// Chunks written before the first is read back. The gap gives stray writes time to land.
 const BURST_CHUNKS: u64 = 16;
 const MAGIC: u64 = u64::from_le_bytes(*b"PENSTOCK");
-/// Fills a buffer before a read, so that what it held before cannot pass for the device's answer.
+/// Fills a buffer before a read, so that its old contents cannot be mistaken for the device's data.
 const POISON: u64 = 0xdbdb_dbdb_dbdb_dbdb;
 const HEADER_WORDS: usize = 5;
 
@@ -17,7 +17,22 @@ const HEADER_WORDS: usize = 5;
 pub struct Mismatch {
     lba: u64,
     generation: u64,
-    found: String,
+    found: Found,
+}
+
+/// What a block holds in place of the expected data.
+#[derive(Debug, thiserror::Error)]
+pub enum Found {
+    #[error("the target did not fill the buffer")]
+    Poison,
+    #[error("it holds zeroes")]
+    Zeroes,
+    #[error("it differs from byte {first_bad_byte}")]
+    Corruption { first_bad_byte: usize },
+    #[error("it holds a block of another run")]
+    OtherRun,
+    #[error("it holds device {device}, block {lba}, generation {generation}")]
+    OtherBlock { device: u64, lba: u64, generation: u64 },
 }
 
 /// Who wrote a block: which run of the program, and to which of its devices.
@@ -52,20 +67,20 @@ impl Stamp {
     }
 
     #[cold]
-    fn diagnose(self, block: &[AtomicU64], first_bad_byte: usize) -> String {
+    fn diagnose(self, block: &[AtomicU64], first_bad_byte: usize) -> Found {
         let is_all = |value| block.iter().all(|word| word.load(Relaxed) == value);
         let [magic, run, device, lba, generation] =
             std::array::from_fn::<_, HEADER_WORDS, _>(|word| block[word].load(Relaxed));
         if is_all(POISON) {
-            "the target did not fill the buffer".into()
+            Found::Poison
         } else if is_all(0) {
-            "it holds zeroes".into()
+            Found::Zeroes
         } else if magic != MAGIC || first_bad_byte >= HEADER_WORDS * 8 {
-            format!("it differs from byte {first_bad_byte}")
+            Found::Corruption { first_bad_byte }
         } else if run != self.writer.run {
-            "it holds a block of another run".into()
+            Found::OtherRun
         } else {
-            format!("it holds device {device}, block {lba}, generation {generation}")
+            Found::OtherBlock { device, lba, generation }
         }
     }
 }
@@ -175,7 +190,7 @@ mod tests {
     }
 
     /// Runs three passes against a model disk whose writes go through `store`.
-    fn run(store: impl Fn(&mut Disk, u64, Vec<u64>)) -> Result<(), String> {
+    fn run(store: impl Fn(&mut Disk, u64, Vec<u64>)) -> Result<(), Mismatch> {
         let (mut disk, buffer) = (Disk::new(), buffer());
         let mut verifier = Verifier::new(WRITER, GEOMETRY, ONLY_SLOT);
         for _ in 0..6 * GEOMETRY.chunks {
@@ -185,14 +200,14 @@ mod tests {
             } else if let Some(data) = disk.get(&request.lba) {
                 buffer.iter().zip(data).for_each(|(to, word)| to.store(*word, Relaxed));
             }
-            verifier.check(request, &buffer).map_err(|mismatch| mismatch.to_string())?;
+            verifier.check(request, &buffer)?;
         }
         Ok(())
     }
 
     #[test]
     fn faithful_disk_passes() {
-        assert_eq!(run(|disk, lba, data| drop(disk.insert(lba, data))), Ok(()));
+        run(|disk, lba, data| drop(disk.insert(lba, data))).unwrap();
     }
 
     #[test]
@@ -202,24 +217,29 @@ mod tests {
             disk.insert(lba, data);
         });
         let expected = "block 11: expected generation 1, but it differs from byte 511";
-        assert!(error.unwrap_err().ends_with(expected));
+        assert!(error.unwrap_err().to_string().ends_with(expected));
     }
 
     #[test]
     fn lost_overwrite_shows_the_old_generation() {
         let error = run(|disk, lba, data| _ = disk.entry(lba).or_insert(data));
-        assert!(error.unwrap_err().ends_with("2, but it holds device 3, block 0, generation 1"));
+        assert!(
+            error
+                .unwrap_err()
+                .to_string()
+                .ends_with("2, but it holds device 3, block 0, generation 1")
+        );
     }
 
     #[test]
     fn misdirected_write_shows_where_it_belonged() {
         let error = run(|disk, lba, data| drop(disk.insert(if lba == 6 { 2 } else { lba }, data)));
-        assert!(error.unwrap_err().ends_with("holds device 3, block 6, generation 1"));
+        assert!(error.unwrap_err().to_string().ends_with("holds device 3, block 6, generation 1"));
     }
 
     #[test]
     fn read_that_moves_no_data_is_caught() {
-        assert!(run(|_, _, _| ()).unwrap_err().ends_with("did not fill the buffer"));
+        assert!(run(|_, _, _| ()).unwrap_err().to_string().ends_with("did not fill the buffer"));
     }
 
     #[test]

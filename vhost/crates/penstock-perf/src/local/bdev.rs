@@ -11,6 +11,7 @@ use clap::Args;
 use control::tool::{Tool, Use, label};
 use reactor::{Ticks, Waker};
 
+use super::error::Failure;
 use super::{Common, Port};
 use crate::report::Report;
 
@@ -30,10 +31,10 @@ pub struct Flags {
 
 pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Error>> {
     let tool = flags.common.open_tool(Some(&flags.json))?;
-    super::run::<Channel>(&flags.common, &tool, choose(flags, &tool), interrupted)
+    super::run_load::<Channel>(&flags.common, &tool, choose(flags, &tool), interrupted)
 }
 
-fn choose(flags: &Flags, tool: &Tool) -> Result<Vec<(Arc<Bdev>, ())>, String> {
+fn choose(flags: &Flags, tool: &Tool) -> Result<Vec<(Arc<Bdev>, ())>, Failure> {
     let purpose = flags.common.purpose();
     let mut names = flags.bdevs.clone();
     if names.is_empty() {
@@ -43,13 +44,14 @@ fn choose(flags: &Flags, tool: &Tool) -> Result<Vec<(Arc<Bdev>, ())>, String> {
         names.extend(tool.target.bdevs.list().iter().filter(fits).map(|bdev| label(bdev)));
     }
     if names.is_empty() {
-        return Err(format!("{} makes no bdev that can take this load", flags.json.display()));
+        return Err(Failure::NoBdev(flags.json.clone()));
     }
     let mut seen = HashSet::new();
-    let open = |name: &String| match tool.bdev(name, purpose)? {
-        bdev if seen.insert(bdev.uuid()) => Ok((bdev, ())),
-        _ => Err(format!("{name} is given twice; use --queues for more load on it")),
-    };
+    let open =
+        |name: &String| match tool.bdev(name, purpose).map_err(|it| Failure::Open(it.into()))? {
+            bdev if seen.insert(bdev.uuid()) => Ok((bdev, ())),
+            _ => Err(Failure::Duplicate(name.clone())),
+        };
     names.iter().map(open).collect()
 }
 

@@ -1,11 +1,12 @@
-//! The load on one queue. A request's place in the pool is its slot, which names its buffer.
+//! The load on one queue. A request's index in the pool is its slot, and each slot has a buffer.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bdev::{Command, Io, IoList, IoPool, Op, Status};
-use dma::{Buffer, Scatter, Segment};
+use dma::{Buffer, SegmentMut};
 use reactor::Ticks;
 
+use super::error::{Cause, Failure, Fault};
 use super::{Plan, Port};
 use crate::pattern::{Direction, Random, Request};
 use crate::source::Source;
@@ -15,7 +16,7 @@ use crate::stats::{Errors, Stats};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Running,
-    /// Only the reads of what verify has written.
+    /// Only reads that check what the verify workload has written.
     Draining,
     Stopped,
 }
@@ -24,7 +25,8 @@ pub enum Phase {
 pub struct Job<P> {
     port: P,
     pool: IoPool,
-    /// Holds the slots in which verify has finished, so that the pool offers the others.
+    /// Placeholders that occupy the slots in which verify has finished, so that the pool offers
+    /// only the others.
     parked: IoList,
     pub in_flight: usize,
     /// Each slot's latest request, and when it was submitted.
@@ -37,8 +39,8 @@ pub struct Job<P> {
     pub progress_ticks: Ticks,
     pub counting: Stats,
     pub errors: Errors,
-    /// What ended verify.
-    pub fault: Option<String>,
+    /// The error that ended the verify workload.
+    pub fault: Option<Fault>,
 }
 
 struct Buffers {
@@ -50,13 +52,13 @@ struct Buffers {
 
 impl Buffers {
     #[inline]
-    fn segment(&self, slot: usize) -> Segment {
-        // SAFETY: the memory is never borrowed as bytes, and a job with requests out is not dropped.
-        let all = unsafe { self.memory.segment() };
+    fn segment(&self, slot: usize) -> SegmentMut<'_> {
+        // SAFETY: the memory is never borrowed as a slice of bytes.
+        let all = unsafe { self.memory.as_segment() };
         all.get(slot * self.stride_bytes, self.io_bytes).expect("each slot has a buffer")
     }
 
-    /// Only for a slot with no request in flight.
+    /// A slot's buffer. The slot must have no request in flight.
     fn words(&self, slot: usize) -> &[AtomicU64] {
         // SAFETY: the range is allocated and aligned, and no device is using it.
         unsafe { std::slice::from_raw_parts(self.segment(slot).as_ptr().cast(), self.io_bytes / 8) }
@@ -64,15 +66,16 @@ impl Buffers {
 }
 
 impl<P: Port> Job<P> {
-    pub fn open(plan: Plan<P>, depth: u16) -> Result<Self, String> {
+    pub fn open(plan: Plan<P>, depth: u16) -> Result<Self, Failure> {
         let Plan { device, bdev, key, geometry, source } = plan;
         let name = control::tool::label(bdev);
-        let failed = |cause: &dyn std::fmt::Display| format!("{name}: {cause}");
+        let failed = |cause: Cause| Fault::Open(cause).on(&name);
         let io_bytes = geometry.chunk_bytes() as usize;
         let stride_bytes = io_bytes.next_multiple_of(4096);
-        let memory = Buffer::zeroed(stride_bytes * usize::from(depth)).map_err(|e| failed(&e))?;
-        if bdev.backend().wants_exposed_memory() {
-            memory.expose().map_err(|cause| failed(&cause))?;
+        let memory =
+            Buffer::zeroed(stride_bytes * usize::from(depth)).map_err(|it| failed(it.into()))?;
+        if bdev.capabilities().wants_exposed_memory() {
+            memory.expose().map_err(|it| failed(it.into()))?;
         }
         let buffers = Buffers { memory, io_bytes, stride_bytes };
         // Faults the pages in, and gives writes data that no device can treat as a hole.
@@ -81,8 +84,8 @@ impl<P: Port> Job<P> {
             buffers.words(slot).iter().for_each(|word| word.store(random.next(), Relaxed));
         }
         Ok(Self {
-            port: P::open(bdev, key).map_err(|cause| failed(&cause))?,
-            pool: IoPool::new(depth).map_err(|cause| failed(&cause))?,
+            port: P::open(bdev, key).map_err(|it| failed(it.into()))?,
+            pool: IoPool::new(depth).map_err(|it| failed(it.into()))?,
             parked: IoList::default(),
             in_flight: 0,
             slots: vec![(Request { direction: Direction::Read, lba: 0 }, 0); depth.into()].into(),
@@ -114,14 +117,16 @@ impl<P: Port> Job<P> {
                 }
             };
             let Some(request) = next else {
-                self.parked.push(self.pool.get(Command::FLUSH, &Scatter::default()));
+                self.parked.push(self.pool.alloc(Command::FLUSH));
                 continue;
             };
             self.slots[slot] = (request, now);
             let op = if request.direction == Direction::Read { Op::Read } else { Op::Write };
             let data = self.buffers.segment(slot);
             let command = Command::new(op, request.lba * self.block_bytes, data.len() as u64);
-            self.port.push(self.pool.get(command, &Scatter::new(&mut [data])), now);
+            // SAFETY: a job with requests in flight is never dropped, and a slot's buffer is not
+            // touched until its request has completed.
+            self.port.push(unsafe { self.pool.alloc_contiguous(command, data) }, now);
             count += 1;
         }
         if count > 0 {
@@ -149,15 +154,17 @@ impl<P: Port> Job<P> {
             counting.writes += u64::from(request.direction == Direction::Write);
             match (&*source, status) {
                 (Source::Pattern(_), Status::Ok) => {}
-                (Source::Pattern(_), _) => errors.record(|| format!("{request} failed: {status}")),
+                (Source::Pattern(_), _) => {
+                    errors.record(|| Fault::Io { request, status }.to_string())
+                }
                 // After a failed request, verify no longer knows the device's contents.
                 (Source::Verify(verifiers), _) if fault.is_none() => {
                     *fault = match status {
                         Status::Ok => verifiers[slot]
                             .check(request, buffers.words(slot))
                             .err()
-                            .map(|mismatch| mismatch.to_string()),
-                        _ => Some(format!("{request} failed: {status}")),
+                            .map(Fault::Mismatch),
+                        _ => Some(Fault::Io { request, status }),
                     }
                 }
                 (Source::Verify(_), _) => {}

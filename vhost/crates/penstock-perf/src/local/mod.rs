@@ -2,6 +2,7 @@
 //! [`Port`], so the difference between their figures is the cost of the block layer.
 
 pub mod bdev;
+mod error;
 mod job;
 pub mod nvme;
 mod worker;
@@ -17,6 +18,7 @@ use clap::{Args, value_parser};
 use control::tool::{Tool, Use, label};
 use reactor::{CpuSet, Ticks};
 
+use self::error::{Failure, Fault};
 use self::worker::{CpuTime, Worker};
 use crate::clock::Clock;
 use crate::flags::Load;
@@ -27,12 +29,12 @@ use crate::source::Source;
 use crate::stats::{Errors, Stats};
 use crate::verify::Writer;
 
-/// One thread's way to one device.
+/// One thread's connection to one device: a channel, or an NVMe queue pair.
 pub trait Port: Sized {
     /// What a thread needs to open it.
     type Key: Sync;
     const PROTOCOL: &str;
-    /// Whether its requests move only while the thread turns a reactor.
+    /// Whether its requests make progress only while the thread runs a reactor.
     const NEEDS_REACTOR: bool;
 
     fn open(bdev: &Arc<Bdev>, key: &Self::Key) -> Result<Self, String>;
@@ -78,13 +80,13 @@ impl Common {
         }
     }
 
-    fn geometry(&self, bdev: &Bdev) -> Result<Geometry, String> {
+    fn geometry(&self, bdev: &Bdev) -> Result<Geometry, Fault> {
         let (block_bytes, io_bytes) = (bdev.block_bytes(), self.load.io_size);
         if !io_bytes.is_multiple_of(block_bytes) {
-            return Err(format!("its blocks have {block_bytes} bytes; make -o a multiple of that"));
+            return Err(Fault::UnalignedIo { block_bytes });
         }
         match bdev.size_bytes() / u64::from(io_bytes) {
-            0 => Err(format!("it has only {} bytes; lower -o", bdev.size_bytes())),
+            0 => Err(Fault::IoTooLarge { size_bytes: bdev.size_bytes() }),
             chunks => Ok(Geometry { block_bytes, chunk_blocks: io_bytes / block_bytes, chunks }),
         }
     }
@@ -99,25 +101,24 @@ struct Plan<'a, P: Port> {
     source: Source,
 }
 
-/// Why a run ended early.
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("{0}")]
-    Drained(String),
-    /// Requests are still out, so the devices cannot be closed.
-    #[error("{0}: no request has completed within --timeout")]
-    Stalled(String),
-}
-
-/// Runs the load until its time is up or `interrupted` is set, and then shuts the tool down.
+/// To be removed: use `run_load`.
 fn run<P: Port>(
     flags: &Common,
     tool: &Tool,
     devices: Result<Vec<Device<P>>, String>,
     interrupted: &AtomicBool,
 ) -> Result<Report, Box<dyn Error>> {
-    let report = devices.map_err(Failure::Drained);
-    let report = report.and_then(|devices| measure::<P>(flags, &devices, interrupted));
+    run_load::<P>(flags, tool, devices.map_err(|text| Failure::Open(text.into())), interrupted)
+}
+
+/// Runs the load until its time is up or `interrupted` is set, and then shuts the tool down.
+fn run_load<P: Port>(
+    flags: &Common,
+    tool: &Tool,
+    devices: Result<Vec<Device<P>>, Failure>,
+    interrupted: &AtomicBool,
+) -> Result<Report, Box<dyn Error>> {
+    let report = devices.and_then(|devices| measure::<P>(flags, &devices, interrupted));
     let closed = match report {
         Err(Failure::Stalled(_)) => Ok(()),
         _ => tool.target.shut_down(),
@@ -135,8 +136,7 @@ fn measure<P: Port>(
     let (mut plans, mut outcomes) = (Vec::new(), Vec::new());
     for (device, (bdev, key)) in devices.iter().enumerate() {
         let name = label(bdev);
-        let unsuitable = |cause| Failure::Drained(format!("{name}: {cause}"));
-        let geometry = flags.geometry(bdev).map_err(unsuitable)?;
+        let geometry = flags.geometry(bdev).map_err(|fault| fault.on(&name))?;
         for index in 0..count {
             let writer = Writer { run, device: device as u64 };
             let source = Source::new(load, geometry, writer, Share { index, count });
@@ -145,7 +145,7 @@ fn measure<P: Port>(
                 bdev,
                 key,
                 geometry,
-                source: source.map_err(unsuitable)?,
+                source: source.map_err(|cause| Fault::from(cause).on(&name))?,
             });
         }
         let (stats, errors) = (Stats::new(), Errors::default());

@@ -38,7 +38,7 @@ impl CpuTime {
     }
 }
 
-/// Through libc, because rustix's way to the vDSO crashes under callgrind.
+/// This uses libc, because rustix's vDSO call crashes under callgrind.
 fn thread_cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes one `timespec`.
@@ -65,7 +65,7 @@ impl<'a, P: Port> Worker<'a, P> {
         plans: Vec<Plan<P>>,
     ) -> Result<(Vec<Counts>, CpuTime), Failure> {
         let run = || {
-            let mut worker = Self::open(load, schedule, core, plans).map_err(Failure::Drained)?;
+            let mut worker = Self::open(load, schedule, core, plans)?;
             let result = worker.run_phases();
             if let Err(Failure::Stalled(_)) = result {
                 // The device may still use the buffers.
@@ -81,12 +81,11 @@ impl<'a, P: Port> Worker<'a, P> {
         schedule: &'a Schedule<'a>,
         core: Option<usize>,
         plans: Vec<Plan<P>>,
-    ) -> Result<Self, String> {
-        let failed = |cause| format!("cannot start a thread: {cause}");
-        core.map_or(Ok(()), pin_this_thread).map_err(failed)?;
+    ) -> Result<Self, Failure> {
+        core.map_or(Ok(()), pin_this_thread).map_err(Failure::Thread)?;
         dma::eal::register_thread();
         let reactor = P::NEEDS_REACTOR.then(|| Inline::new(reactor::LINGER));
-        let reactor = reactor.transpose().map_err(failed)?;
+        let reactor = reactor.transpose().map_err(Failure::Thread)?;
         let jobs = plans.into_iter().map(|plan| Job::open(plan, load.queue_depth));
         Ok(Self {
             jobs: jobs.collect::<Result<_, _>>()?,
@@ -115,8 +114,8 @@ impl<'a, P: Port> Worker<'a, P> {
                 break;
             }
         }
-        let finish = |(job, stats): (&mut Job<P>, Stats)| match &job.fault {
-            Some(fault) => Err(Failure::Drained(format!("{}: {fault}", job.name))),
+        let finish = |(job, stats): (&mut Job<P>, Stats)| match job.fault.take() {
+            Some(fault) => Err(fault.on(&job.name)),
             None => {
                 Ok((job.device, Stats { elapsed_ticks, ..stats }, std::mem::take(&mut job.errors)))
             }
@@ -135,7 +134,7 @@ impl<'a, P: Port> Worker<'a, P> {
         }
     }
 
-    /// Serves the queues until the next check is due. Returns false if they have run dry.
+    /// Serves the queues until the next check is due. Returns false once no request is left.
     #[inline(never)]
     fn serve(&mut self, phase: Phase, end_ticks: Ticks) -> Result<bool, Failure> {
         let began = now_ticks();
@@ -175,7 +174,8 @@ impl<'a, P: Port> Worker<'a, P> {
             if job.fault.is_some() {
                 self.schedule.failed.store(true, Relaxed);
             }
-            // Judged at `began`, so each queue has had a look since, even if we were suspended.
+            // Compare with `began` and not with the present. Every queue was polled after that, so
+            // a pause of this process is not mistaken for a stall.
             let waited_ticks = began.saturating_sub(job.progress_ticks);
             if job.in_flight > 0 && waited_ticks > self.schedule.timeout_ticks {
                 return Err(Failure::Stalled(job.name.clone()));

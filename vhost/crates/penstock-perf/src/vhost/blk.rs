@@ -11,7 +11,7 @@ use virtio_bindings::virtio_blk::{
 use super::protocol::{Capacity, Framing};
 use crate::pattern::{Direction, Geometry, Request};
 
-/// FLUSH is here because a guest takes it; without it a target makes each write durable.
+/// A real guest negotiates FLUSH. Without it, the target would make each write durable.
 pub const FEATURES: u64 = 1 << VIRTIO_BLK_F_RO
     | 1 << VIRTIO_BLK_F_BLK_SIZE
     | 1 << VIRTIO_BLK_F_FLUSH

@@ -113,14 +113,14 @@ impl Connection {
 
     /// Asks the target for an in-flight region and hands it back, as a front end does at first.
     pub fn share_inflight(&self, rings: u16, ring_size: u16) -> Result<(), Fault> {
-        let (message, shape) =
+        let (message, queues) =
             (Message::GetInflightFd, u64::from(rings) | u64::from(ring_size) << 16);
-        let mut payload = [0, 0, shape].map(u64::to_ne_bytes);
+        let mut payload = [0, 0, queues].map(u64::to_ne_bytes);
         self.send(message, 0, payload.as_flattened(), None)?;
         let file = self.receive(message, payload.as_flattened_mut())?;
         let file = file.ok_or_else(|| message.failed("the reply has no descriptor"))?;
         let [size_bytes, offset_bytes, _] = payload.map(u64::from_ne_bytes);
-        self.set(Message::SetInflightFd, &[size_bytes, offset_bytes, shape], Some(file.as_fd()))
+        self.set(Message::SetInflightFd, &[size_bytes, offset_bytes, queues], Some(file.as_fd()))
     }
 
     fn send(

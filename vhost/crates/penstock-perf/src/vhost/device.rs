@@ -1,5 +1,5 @@
-//! Brings one device up in the order QEMU does: features, memory, rings, then the disk's size.
-//! A device that opens can do what the flags ask, so a run never starts half-suited.
+//! Sets up one device in the order that QEMU does: features, memory, rings, then the disk's size.
+//! Opening fails unless the device can do everything that the flags ask.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
@@ -8,11 +8,11 @@ use virtio_bindings::virtio_config::{VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 use super::connection::{Connection, Message};
-use super::error::Fault;
+use super::error::{Fault, Unsuitable};
 use super::flags::{Address, Flags};
 use super::memory::{GUEST_BASE, GuestMemory, PAGE_BYTES, Shared};
 use super::protocol::{Capacity, Protocol};
-use super::queue::{Queue, Shape};
+use super::queue::{Queue, QueueLayout};
 use super::{blk, probe, scsi};
 use crate::pattern::Geometry;
 
@@ -36,8 +36,8 @@ pub struct Device {
     rings: usize,
 }
 
-/// What both sides agreed on.
-struct Terms {
+/// The features that both sides have agreed on.
+struct Negotiated {
     features: u64,
     protocol_features: u64,
 }
@@ -46,11 +46,11 @@ impl Device {
     /// Returns the running device and its request queues.
     pub fn open(address: &Address, flags: &Flags) -> Result<(Self, Vec<Queue>), Fault> {
         let mut connection = Connection::open(&address.socket, flags.load.timeout)?;
-        let terms = negotiate(&mut connection, address.protocol, flags)?;
+        let negotiated = negotiate(&mut connection, address.protocol, flags)?;
         let start =
-            |service_queues| start_queues(&connection, &terms, address, flags, service_queues);
+            |service_queues| start_queues(&connection, &negotiated, address, flags, service_queues);
         let (capacity, (queues, probe_buffer), service_queues) = match address.protocol {
-            Protocol::Blk => (read_blk_capacity(&connection, &terms, flags)?, start(0)?, 0),
+            Protocol::Blk => (read_blk_capacity(&connection, &negotiated, flags)?, start(0)?, 0),
             Protocol::Scsi { target } => {
                 let (mut queues, probe_buffer) = start(scsi::SERVICE_QUEUES)?;
                 let capacity = probe::scsi_capacity(&mut queues[0], target, flags.load.timeout)?;
@@ -71,8 +71,8 @@ impl Device {
     }
 }
 
-fn require(condition: bool, otherwise: impl Into<String>) -> Result<(), Fault> {
-    if condition { Ok(()) } else { Err(Fault::Unsuitable(otherwise.into())) }
+fn require(condition: bool, otherwise: Unsuitable) -> Result<(), Fault> {
+    if condition { Ok(()) } else { Err(otherwise.into()) }
 }
 
 /// Two 32-bit fields as one word of a message.
@@ -84,7 +84,7 @@ fn negotiate(
     connection: &mut Connection,
     protocol: Protocol,
     flags: &Flags,
-) -> Result<Terms, Fault> {
+) -> Result<Negotiated, Fault> {
     let mut wanted = F_VERSION_1 | F_PROTOCOL_FEATURES;
     let mut wanted_protocol = PROTOCOL_F_MQ | PROTOCOL_F_REPLY_ACK;
     if protocol == Protocol::Blk {
@@ -105,15 +105,9 @@ fn negotiate(
     }
 
     let features = connection.get(Message::GetFeatures, None)? & wanted;
-    require(features & F_VERSION_1 != 0, "the target does not offer virtio 1.0")?;
-    require(
-        features & F_INDIRECT == wanted & F_INDIRECT,
-        "the target does not offer indirect descriptors; leave out --indirect",
-    )?;
-    require(
-        features & F_PACKED == wanted & F_PACKED,
-        "the target does not offer packed rings; make the controller with packed_ring",
-    )?;
+    require(features & F_VERSION_1 != 0, Unsuitable::NoVersion1)?;
+    require(features & F_INDIRECT == wanted & F_INDIRECT, Unsuitable::NoIndirect)?;
+    require(features & F_PACKED == wanted & F_PACKED, Unsuitable::NoPackedRing)?;
     let mut protocol_features = 0;
     if features & F_PROTOCOL_FEATURES != 0 {
         protocol_features = connection.get(Message::GetProtocolFeatures, None)? & wanted_protocol;
@@ -122,32 +116,33 @@ fn negotiate(
     }
     require(
         !flags.inflight || protocol_features & PROTOCOL_F_INFLIGHT_SHMFD != 0,
-        "the target does not offer an in-flight region; leave out --inflight",
+        Unsuitable::NoInflight,
     )?;
     connection.set(Message::SetOwner, &[], None)?;
-    Ok(Terms { features, protocol_features })
+    Ok(Negotiated { features, protocol_features })
 }
 
 /// Shares memory and starts every ring. Returns the request queues alone, and the probe buffer.
 fn start_queues(
     connection: &Connection,
-    terms: &Terms,
+    negotiated: &Negotiated,
     address: &Address,
     flags: &Flags,
     service_queues: usize,
 ) -> Result<(Vec<Queue>, Shared<AtomicU64>), Fault> {
-    let mut shapes = vec![Shape { packed: flags.packed, ..Shape::UNUSED }; service_queues];
-    shapes.extend(vec![flags.shape(); flags.queues.into()]);
-    let limit = match terms.protocol_features & PROTOCOL_F_MQ {
+    let mut layouts =
+        vec![QueueLayout { packed: flags.packed, ..QueueLayout::UNUSED }; service_queues];
+    layouts.extend(vec![flags.layout(); flags.queues.into()]);
+    let limit = match negotiated.protocol_features & PROTOCOL_F_MQ {
         0 => service_queues as u64 + 1,
         _ => connection.get(Message::GetQueueNum, None)?,
     };
     let limit = limit.saturating_sub(service_queues as u64);
-    require(limit > 0, "the target has no request queue; if it is a blk socket, use --blk")?;
+    require(limit > 0, Unsuitable::NoRequestQueue)?;
     require_queues(limit, flags)?;
 
     let framing = address.protocol.framing();
-    let queue_bytes: usize = shapes.iter().map(|shape| shape.footprint_bytes(framing)).sum();
+    let queue_bytes: usize = layouts.iter().map(|layout| layout.footprint_bytes(framing)).sum();
     let bytes = queue_bytes + PAGE_BYTES + probe::BUFFER_BYTES;
     let mut memory = if flags.hugepages {
         GuestMemory::on_hugepages(bytes)
@@ -155,16 +150,16 @@ fn start_queues(
     } else {
         GuestMemory::new(bytes).map_err(Fault::system("create guest memory"))?
     };
-    let event_idx = terms.features & F_EVENT_IDX != 0;
-    let make = |shape| Queue::new(&mut memory, shape, framing, event_idx);
-    let mut queues = shapes.into_iter().map(make).collect::<Result<Vec<_>, _>>()?;
+    let event_idx = negotiated.features & F_EVENT_IDX != 0;
+    let make = |layout| Queue::new(&mut memory, layout, framing, event_idx);
+    let mut queues = layouts.into_iter().map(make).collect::<Result<Vec<_>, _>>()?;
     let probe_buffer = memory.allocate(probe::BUFFER_BYTES / 8, PAGE_BYTES);
 
     // SPDK learns how many rings there are from these, and must know before the first starts.
     for (ring, queue) in (0..).zip(&queues) {
         connection.set(Message::SetVringCall, &[ring], Some(queue.call.as_fd()))?;
     }
-    connection.set(Message::SetFeatures, &[terms.features], None)?;
+    connection.set(Message::SetFeatures, &[negotiated.features], None)?;
     if flags.inflight {
         let largest = queues.iter().map(|queue| queue.ring.descriptors().len()).max().unwrap_or(0);
         connection.share_inflight(queues.len() as u16, largest as u16)?;
@@ -182,7 +177,7 @@ fn start_queues(
         connection.set(Message::SetVringAddr, &[ring, descriptors, used, avail, log], None)?;
         connection.set(Message::SetVringKick, &[ring], Some(queue.kick.as_fd()))?;
     }
-    if terms.features & F_PROTOCOL_FEATURES != 0 {
+    if negotiated.features & F_PROTOCOL_FEATURES != 0 {
         for ring in 0..queues.len() as u64 {
             connection.set(Message::SetVringEnable, &[pair(ring, 1)], None)?;
         }
@@ -194,24 +189,18 @@ fn start_queues(
 
 fn require_queues(limit: u64, flags: &Flags) -> Result<(), Fault> {
     let wanted = flags.queues;
-    require(u64::from(wanted) <= limit, format!("--queues is {wanted}, but the device has {limit}"))
+    require(u64::from(wanted) <= limit, Unsuitable::TooFewQueues { wanted, limit })
 }
 
 fn read_blk_capacity(
     connection: &Connection,
-    terms: &Terms,
+    negotiated: &Negotiated,
     flags: &Flags,
 ) -> Result<Capacity, Fault> {
-    require(
-        terms.protocol_features & PROTOCOL_F_CONFIG != 0,
-        "the target has no configuration space; if it is a scsi socket, use --scsi",
-    )?;
-    let config = blk::Config::parse(&connection.get_config()?, terms.features);
+    require(negotiated.protocol_features & PROTOCOL_F_CONFIG != 0, Unsuitable::NoConfigSpace)?;
+    let config = blk::Config::parse(&connection.get_config()?, negotiated.features);
     require_queues(config.queues.into(), flags)?;
-    require(
-        !config.read_only || flags.load.read_percent() == 100,
-        "the device is read-only; use -w read or -w randread",
-    )?;
+    require(!config.read_only || flags.load.read_percent() == 100, Unsuitable::ReadOnly)?;
     Ok(config.capacity)
 }
 
@@ -219,14 +208,14 @@ fn cut_into_chunks(capacity: Capacity, io_bytes: u32) -> Result<Geometry, Fault>
     let Capacity { block_bytes, blocks } = capacity;
     require(
         (512..=probe::BUFFER_BYTES as u32).contains(&block_bytes) && block_bytes.is_power_of_two(),
-        format!("the target reports an unusable block size of {block_bytes} bytes"),
+        Unsuitable::BlockSize { block_bytes },
     )?;
     require(
         io_bytes.is_multiple_of(block_bytes),
-        format!("-o {io_bytes} is not a multiple of the block size, {block_bytes}"),
+        Unsuitable::UnalignedIo { io_bytes, block_bytes },
     )?;
     let chunk_blocks = io_bytes / block_bytes;
     let chunks = blocks / u64::from(chunk_blocks);
-    require(chunks > 0, format!("-o {io_bytes} is larger than the device"))?;
+    require(chunks > 0, Unsuitable::IoTooLarge { io_bytes })?;
     Ok(Geometry { block_bytes, chunk_blocks, chunks })
 }

@@ -5,6 +5,7 @@ use std::io;
 use super::flags::Address;
 use super::ring::RingError;
 use crate::pattern::Request;
+use crate::source::TooSmallToVerify;
 use crate::verify::Mismatch;
 
 #[derive(Debug, thiserror::Error)]
@@ -23,9 +24,10 @@ pub enum Fault {
     Disconnected,
     #[error("{message}: {problem}")]
     Message { message: String, problem: String },
-    /// The device cannot do what the flags ask of it.
-    #[error("{0}")]
-    Unsuitable(String),
+    #[error(transparent)]
+    Unsuitable(#[from] Unsuitable),
+    #[error(transparent)]
+    TooSmallToVerify(#[from] TooSmallToVerify),
     #[error("it holds {0}, which writing would destroy; choose another disk, or add --force")]
     HoldsData(&'static str),
     #[error("cannot tell whether it holds data ({0}); add --force to write to it in any case")]
@@ -37,11 +39,38 @@ pub enum Fault {
     #[error("stalled: none of {0} requests completed within --timeout")]
     Stalled(usize),
     #[error("the target completed requests but sent no call within --timeout")]
-    MissingCall,
+    MissingInterrupt,
     #[error("{request} failed: {status}")]
     Io { request: Request, status: String },
     #[error(transparent)]
     Mismatch(#[from] Mismatch),
+}
+
+/// Why a device cannot do what the flags ask of it.
+#[derive(Debug, thiserror::Error)]
+pub enum Unsuitable {
+    #[error("the target does not offer virtio 1.0")]
+    NoVersion1,
+    #[error("the target does not offer indirect descriptors; leave out --indirect")]
+    NoIndirect,
+    #[error("the target does not offer packed rings; make the controller with packed_ring")]
+    NoPackedRing,
+    #[error("the target does not offer an in-flight region; leave out --inflight")]
+    NoInflight,
+    #[error("the target has no request queue; if it is a blk socket, use --blk")]
+    NoRequestQueue,
+    #[error("the target has no configuration space; if it is a scsi socket, use --scsi")]
+    NoConfigSpace,
+    #[error("the device is read-only; use -w read or -w randread")]
+    ReadOnly,
+    #[error("--queues is {wanted}, but the device has {limit}")]
+    TooFewQueues { wanted: u8, limit: u64 },
+    #[error("the target reports an unusable block size of {block_bytes} bytes")]
+    BlockSize { block_bytes: u32 },
+    #[error("-o {io_bytes} is not a multiple of the block size, {block_bytes}")]
+    UnalignedIo { io_bytes: u32, block_bytes: u32 },
+    #[error("-o {io_bytes} is larger than the device")]
+    IoTooLarge { io_bytes: u32 },
 }
 
 impl Fault {

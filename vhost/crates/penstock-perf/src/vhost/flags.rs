@@ -8,8 +8,9 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, value_parser};
 
 use super::protocol::Protocol;
-use super::queue::Shape;
+use super::queue::QueueLayout;
 use crate::flags::{Load, Workload, parse_positive_seconds};
+use crate::usage::UsageError;
 
 const MAX_INTERVALS: f64 = 1e5;
 
@@ -106,9 +107,9 @@ impl Flags {
         self.blk.iter().map(blk).chain(self.scsi.iter().cloned())
     }
 
-    pub fn shape(&self) -> Shape {
+    pub fn layout(&self) -> QueueLayout {
         let (slots, io_bytes) = (self.load.queue_depth.into(), self.load.io_size);
-        Shape { slots, io_bytes, indirect: self.indirect, packed: self.packed }
+        QueueLayout { slots, io_bytes, indirect: self.indirect, packed: self.packed }
     }
 
     /// Into how many equal intervals the measured time is cut, if at all.
@@ -118,24 +119,22 @@ impl Flags {
     }
 
     /// Refuses combinations of flags that no target could serve.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), UsageError> {
         self.load.check()?;
-        if self.shape().slots > Shape::max_slots(self.indirect) {
-            let [direct, indirect] = [false, true].map(Shape::max_slots);
-            return Err(format!("-q can be at most {direct}, or {indirect} with --indirect"));
+        if self.layout().slots > QueueLayout::max_slots(self.indirect) {
+            let [direct, indirect] = [false, true].map(QueueLayout::max_slots);
+            return Err(UsageError::QueueTooDeep { direct, indirect });
         }
         if self.idle >= self.addresses().count() {
-            return Err("--idle leaves no device to load; lower it or name more sockets".into());
+            return Err(UsageError::AllIdle);
         }
         if self.load.workload == Workload::Verify && (self.rate.is_some() || self.batches.is_some())
         {
-            return Err("-w verify sets its own pace; leave out --rate and --batches".into());
+            return Err(UsageError::PacedVerify);
         }
         let mut seen = HashSet::new();
         match self.addresses().find(|address| !seen.insert(address.socket.clone())) {
-            Some(Address { socket, .. }) => {
-                Err(format!("{} is given twice; a socket takes one front end", socket.display()))
-            }
+            Some(Address { socket, .. }) => Err(UsageError::DuplicateSocket(socket)),
             None => Ok(()),
         }
     }

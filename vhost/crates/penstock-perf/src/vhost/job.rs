@@ -30,7 +30,7 @@ pub struct Job {
     pub queue: Queue,
     /// Set once the time is up: no new work starts.
     pub draining: bool,
-    /// If there is one, only [`Self::release`] starts requests.
+    /// If set, requests are started only by [`Self::release`].
     pub pace: Option<Pace>,
     /// When the latest batch was taken.
     pub progress_ticks: u64,
@@ -43,7 +43,7 @@ pub struct Job {
     geometry: Geometry,
     source: Source,
     slots: Vec<Slot>,
-    /// The slots of the batch in hand.
+    /// The slots of the batch of completions that is being processed.
     batch: Vec<u16>,
 }
 
@@ -56,9 +56,8 @@ impl Job {
     ) -> Result<Vec<Self>, Fault> {
         let (geometry, count) = (device.geometry, queues.len() as u64);
         let make = |(index, queue)| {
-            let source = Source::new(load, geometry, writer, Share { index, count });
+            let source = Source::new(load, geometry, writer, Share { index, count })?;
             let (protocol, depth) = (device.address.protocol, load.queue_depth.into());
-            let source = source.map_err(Fault::Unsuitable)?;
             Ok(Self::new(writer.device as usize, queue, protocol, geometry, source, depth))
         };
         (0..).zip(queues).map(make).collect()
@@ -105,7 +104,7 @@ impl Job {
 
     /// Takes `count` completions and refills their slots. [`Self::submit`] must follow.
     #[inline]
-    pub fn turn_over(&mut self, count: u16) -> Result<(), Fault> {
+    pub fn complete_and_refill(&mut self, count: u16) -> Result<(), Fault> {
         let count = usize::from(count);
         self.queue.ring.prefetch_batch(count);
         // The target has just written each control block. Fetching them all before reading
@@ -165,14 +164,14 @@ impl Job {
     }
 
     /// Whether all the batches that were asked for are complete.
-    pub fn is_spent(&self) -> bool {
-        self.pace.as_ref().is_some_and(Pace::is_spent) && self.queue.ring.in_flight() == 0
+    pub fn is_finished(&self) -> bool {
+        self.pace.as_ref().is_some_and(Pace::is_finished) && self.queue.ring.in_flight() == 0
     }
 
     /// Discards what was counted so far.
     pub fn start_measuring(&mut self) {
         self.counting = Stats::new();
-        self.queue.take_calls();
+        self.queue.take_interrupt_count();
     }
 
     pub fn end_interval(&mut self, ticks: u64) {
@@ -183,7 +182,7 @@ impl Job {
 
     pub fn stop_measuring(&mut self, elapsed_ticks: u64) {
         std::mem::swap(&mut self.measured, &mut self.counting);
-        self.measured.calls = self.queue.take_calls();
+        self.measured.calls = self.queue.take_interrupt_count();
         self.measured.elapsed_ticks = elapsed_ticks;
     }
 
@@ -238,23 +237,23 @@ impl Job {
 #[cfg(test)]
 mod tests {
     use super::super::memory::GuestMemory;
-    use super::super::queue::Shape;
+    use super::super::queue::QueueLayout;
     use super::*;
     use crate::pattern::Pattern;
 
     /// A job with two requests in flight, at heads 0 and 4, after the target completed `ids`.
     fn after_completing(ids: &[u32]) -> Result<Job, Fault> {
-        let shape = Shape { slots: 2, io_bytes: 512, ..Shape::UNUSED };
+        let layout = QueueLayout { slots: 2, io_bytes: 512, ..QueueLayout::UNUSED };
         let geometry = Geometry { block_bytes: 512, chunk_blocks: 1, chunks: 8 };
         let framing = Protocol::Blk.framing();
-        let mut memory = GuestMemory::new(shape.footprint_bytes(framing)).unwrap();
-        let queue = Queue::new(&mut memory, shape, framing, true)?;
+        let mut memory = GuestMemory::new(layout.footprint_bytes(framing)).unwrap();
+        let queue = Queue::new(&mut memory, layout, framing, true)?;
         let pattern = Pattern::sequential(geometry, 100, 0, Share { index: 0, count: 1 });
         let mut job = Job::new(0, queue, Protocol::Blk, geometry, Source::Pattern(pattern), 2);
         job.fill();
         job.submit()?;
         ids.iter().for_each(|&id| job.queue.ring.complete_as_target(id));
-        job.turn_over(job.queue.ring.completed()?)?;
+        job.complete_and_refill(job.queue.ring.completed()?)?;
         Ok(job)
     }
 

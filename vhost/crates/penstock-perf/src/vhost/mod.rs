@@ -1,5 +1,5 @@
-//! `penstock-perf vhost`: plays both QEMU and the guest driver to vhost-user targets.
-//! This file connects the devices, deals their queues out to threads and gathers the results.
+//! `penstock-perf vhost`: acts as both QEMU and the guest driver toward vhost-user targets. This
+//! file connects the devices, distributes their queues over threads and gathers the results.
 
 mod blk;
 mod connection;

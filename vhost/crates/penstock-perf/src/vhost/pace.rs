@@ -1,4 +1,5 @@
-//! When a queue may start requests, if not as soon as a slot is free: `--rate` and `--batches`.
+//! Paces a queue's requests for `--rate` and `--batches`. Without those, a request starts as soon
+//! as a slot is free.
 
 use std::time::Duration;
 
@@ -30,7 +31,7 @@ impl Pace {
         })
     }
 
-    /// How many requests to start now. A turn that finds no free slot is lost.
+    /// How many requests to start now. One that is due while no slot is free is skipped.
     pub fn take(&mut self, now: u64, slots: usize, in_flight: usize) -> usize {
         let Some(late_ticks) = now.checked_sub(self.due_ticks) else { return 0 };
         let turns = late_ticks / self.period_ticks + 1;
@@ -45,7 +46,7 @@ impl Pace {
         }
     }
 
-    pub fn is_spent(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         self.batches_left == Some(0)
     }
 }
@@ -64,6 +65,6 @@ mod tests {
     fn batch_waits_for_an_empty_queue() {
         let mut pace = Pace { due_ticks: 0, period_ticks: 1, batches_left: Some(2) };
         let taken = [(0, 0), (1, 1), (2, 0), (3, 0)].map(|(now, out)| pace.take(now, 8, out));
-        assert_eq!((taken, pace.is_spent()), ([8, 0, 8, 0], true));
+        assert_eq!((taken, pace.is_finished()), ([8, 0, 8, 0], true));
     }
 }

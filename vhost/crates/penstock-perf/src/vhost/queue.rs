@@ -18,18 +18,18 @@ use crate::pattern::Direction;
 const MIN_RING_SIZE: usize = 128;
 const MAX_RING_SIZE: usize = 1024;
 const CHAIN_PARTS: usize = 3;
-/// Four places give each chain a cache line.
+/// Each chain takes four descriptors, so that it has a cache line of its own.
 const CHAIN_SHIFT: u32 = 2;
 
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct QueueLayout {
     pub slots: usize,
     pub io_bytes: u32,
     pub indirect: bool,
     pub packed: bool,
 }
 
-impl Shape {
+impl QueueLayout {
     /// For a queue that the target expects to exist but that carries nothing.
     pub const UNUSED: Self = Self { slots: 0, io_bytes: 0, indirect: false, packed: false };
 
@@ -59,7 +59,7 @@ pub struct Queue {
     pub ring: Ring,
     pub kick: OwnedFd,
     pub call: OwnedFd,
-    shape: Shape,
+    layout: QueueLayout,
     framing: Framing,
     indirect_tables: Shared<Descriptor>,
     controls: Shared<AtomicU64>,
@@ -69,7 +69,7 @@ pub struct Queue {
 impl Queue {
     pub fn new(
         memory: &mut GuestMemory,
-        shape: Shape,
+        layout: QueueLayout,
         framing: Framing,
         event_idx: bool,
     ) -> Result<Self, Fault> {
@@ -77,22 +77,22 @@ impl Queue {
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
                 .map_err(Fault::system("create an eventfd"))
         };
-        let table_descriptors = if shape.indirect { shape.slots << CHAIN_SHIFT } else { 0 };
-        let ring = if shape.packed {
-            let chain_slots = if shape.indirect { 1 } else { CHAIN_PARTS };
-            Ring::packed(memory, shape.ring_size(), chain_slots, event_idx)
+        let table_descriptors = if layout.indirect { layout.slots << CHAIN_SHIFT } else { 0 };
+        let ring = if layout.packed {
+            let chain_slots = if layout.indirect { 1 } else { CHAIN_PARTS };
+            Ring::packed(memory, layout.ring_size(), chain_slots, event_idx)
         } else {
-            Ring::split(memory, shape.ring_size(), event_idx)
+            Ring::split(memory, layout.ring_size(), event_idx)
         };
         Ok(Self {
             ring,
             kick: notifier()?,
             call: notifier()?,
-            shape,
+            layout,
             framing,
             indirect_tables: memory.allocate(table_descriptors, ALIGN_BYTES),
-            controls: memory.allocate(shape.slots * framing.control_words, ALIGN_BYTES),
-            buffers: memory.allocate(shape.slots * shape.io_bytes as usize / 8, PAGE_BYTES),
+            controls: memory.allocate(layout.slots * framing.control_words, ALIGN_BYTES),
+            buffers: memory.allocate(layout.slots * layout.io_bytes as usize / 8, PAGE_BYTES),
         })
     }
 
@@ -102,13 +102,13 @@ impl Queue {
     }
 
     pub fn buffer(&self, slot: usize) -> &[AtomicU64] {
-        let words = self.shape.io_bytes as usize / 8;
+        let words = self.layout.io_bytes as usize / 8;
         &self.buffers[slot * words..][..words]
     }
 
     /// Describes a transfer of the first `data_bytes` of the slot's buffer.
     pub fn build_chain(&self, slot: usize, direction: Direction, data_bytes: u32) {
-        let buffer = self.buffers.guest_address(slot * self.shape.io_bytes as usize / 8);
+        let buffer = self.buffers.guest_address(slot * self.layout.io_bytes as usize / 8);
         self.build_chain_at(slot, direction, buffer, data_bytes);
     }
 
@@ -128,7 +128,7 @@ impl Queue {
         };
 
         let first = slot << CHAIN_SHIFT;
-        let (table, first) = if self.shape.indirect {
+        let (table, first) = if self.layout.indirect {
             let address = self.indirect_tables.guest_address(first);
             let bytes = (parts.len() * size_of::<Descriptor>()) as u32;
             let head = &self.ring.descriptors()[slot];
@@ -141,7 +141,7 @@ impl Queue {
         for (index, (address, bytes, access)) in (first..).zip(parts) {
             let (link, next) = if index == last { (0, 0) } else { (VRING_DESC_F_NEXT, index + 1) };
             // A packed ring's indirect table has no links, and has its flags in their place.
-            let is_list = self.shape.packed && self.shape.indirect;
+            let is_list = self.layout.packed && self.layout.indirect;
             let (flags, next) = if is_list { (0, access as usize) } else { (access | link, next) };
             write_descriptor(&table[index], address, bytes, flags, next);
         }
@@ -149,14 +149,14 @@ impl Queue {
 
     #[inline]
     pub fn head(&self, slot: usize) -> u16 {
-        (slot << self.shape.head_shift()) as u16
+        (slot << self.layout.head_shift()) as u16
     }
 
     /// The slot whose chain starts at descriptor `id`, if there is one.
     #[inline]
     pub fn slot(&self, id: u32) -> Option<usize> {
-        let slot = (id >> self.shape.head_shift()) as usize;
-        (slot < self.shape.slots && u32::from(self.head(slot)) == id).then_some(slot)
+        let slot = (id >> self.layout.head_shift()) as usize;
+        (slot < self.layout.slots && u32::from(self.head(slot)) == id).then_some(slot)
     }
 
     /// Publishes what was pushed, kicks if the ring asks for it, and returns whether it did.
@@ -166,14 +166,14 @@ impl Queue {
             return Ok(false);
         }
         match rustix::io::write(&self.kick, &1u64.to_ne_bytes()) {
-            // A full counter wakes the target as well as one more kick would.
+            // If the eventfd's counter is full, the target is woken anyway.
             Ok(_) | Err(Errno::AGAIN) => Ok(true),
             Err(errno) => Err(Fault::System("kick the queue", errno.into())),
         }
     }
 
-    /// How many calls the target has sent since this was last asked.
-    pub fn take_calls(&self) -> u64 {
+    /// How many interrupts the target has sent since the last call.
+    pub fn take_interrupt_count(&self) -> u64 {
         let mut count = [0; 8];
         rustix::io::read(&self.call, &mut count).map_or(0, |_| u64::from_ne_bytes(count))
     }

@@ -1,5 +1,5 @@
-//! One thread's share of the queues, taken through the ramp, the measurement and the drain.
-//! It polls them or, like a guest, looks at a queue only when the target has called.
+//! One thread's share of the queues, taken through the ramp, the measurement and the drain. It
+//! either polls them or, like a guest, looks at a queue only after an interrupt.
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -17,7 +17,8 @@ use crate::clock::now_ticks;
 use crate::cpus::pin_this_thread;
 use crate::schedule::{CHECK_INTERVAL, Schedule};
 
-/// Marks an event from a device's socket. Without it, the event is a call and names a job.
+/// Marks an event from a device's socket. Any other event is an interrupt for the job that it
+/// names.
 const SOCKET_EVENT: u64 = 1 << 63;
 const EVENTS_PER_WAIT: usize = 256;
 
@@ -30,17 +31,18 @@ pub struct Worker<'a> {
     pub schedule: &'a Schedule<'a>,
 }
 
-/// The calls and hang-ups that a worker waits for.
+/// The interrupts and disconnections that a worker waits for.
 struct Events {
     epoll: OwnedFd,
-    /// For each job, whether it has been called and not yet run dry.
-    called: Vec<bool>,
+    /// For each job, whether it has had an interrupt and may still have completions.
+    interrupted: Vec<bool>,
 }
 
 impl Events {
-    /// Counting a queue's calls empties its eventfd, which withdraws a call not yet waited for.
-    fn assume_all_called(&mut self) {
-        self.called.fill(true);
+    /// Counting a queue's interrupts empties its eventfd, which cancels one that epoll has not
+    /// reported yet.
+    fn assume_all_interrupted(&mut self) {
+        self.interrupted.fill(true);
     }
 }
 
@@ -61,22 +63,22 @@ impl Worker<'_> {
         for job in &mut self.jobs {
             job.fill();
             if self.poll {
-                job.queue.ring.suppress_calls();
+                job.queue.ring.suppress_interrupts();
             } else {
-                job.queue.ring.request_call();
+                job.queue.ring.enable_interrupts();
             }
             job.submit().map_err(|fault| fault.on(&self.devices[job.device].address))?;
         }
         self.serve_until(events, schedule.ramp_end_ticks, |_| schedule.is_cut_short())?;
 
         self.jobs.iter_mut().for_each(Job::start_measuring);
-        events.assume_all_called();
+        events.assume_all_interrupted();
         let start = now_ticks();
         let (count, mut end) = (self.intervals.unwrap_or(1), start);
         for number in (1..=count).take_while(|_| !schedule.is_cut_short()) {
             let due = start + schedule.measure_ticks / count * number;
             self.serve_until(events, due, |jobs| {
-                schedule.is_cut_short() || jobs.iter().all(Job::is_spent)
+                schedule.is_cut_short() || jobs.iter().all(Job::is_finished)
             })?;
             let begin = std::mem::replace(&mut end, now_ticks());
             if self.intervals.is_some() {
@@ -88,7 +90,7 @@ impl Worker<'_> {
             job.stop_measuring(elapsed_ticks);
             job.draining = true;
         }
-        events.assume_all_called();
+        events.assume_all_interrupted();
 
         self.serve_until(events, u64::MAX, |jobs| {
             schedule.failed.load(Relaxed) || jobs.iter().all(|job| job.queue.ring.in_flight() == 0)
@@ -103,12 +105,13 @@ impl Worker<'_> {
         }
         if !self.poll {
             for (index, job) in (0..).zip(&self.jobs) {
-                // Edge-triggered: each call wakes us with no read, and the counter adds them up.
+                // Edge-triggered, so each interrupt wakes us without a read, and the eventfd counts
+                // them.
                 let flags = EventFlags::IN | EventFlags::ET;
                 epoll::add(&epoll, &job.queue.call, EventData::new_u64(index), flags)?;
             }
         }
-        Ok(Events { epoll, called: vec![false; self.jobs.len()] })
+        Ok(Events { epoll, interrupted: vec![false; self.jobs.len()] })
     }
 
     /// Serves the queues until the clock reaches `end_ticks` or `is_done` says so.
@@ -129,14 +132,15 @@ impl Worker<'_> {
                 self.poll_until(check_ticks)?;
                 self.wait(events, Duration::ZERO)?;
             } else {
-                self.take_calls_until(events, check_ticks)?;
+                self.handle_interrupts_until(events, check_ticks)?;
             }
-            // Judged at `now`, so each queue has had a look since, even if we were suspended.
+            // Every queue was polled after `now`, so a pause of this process is not mistaken for a
+            // stall.
             self.check_for_stalls(now)?;
         }
     }
 
-    /// Starts what paced queues are due for, and returns when the next of them is.
+    /// Starts the requests that paced queues have due, and returns when the next is due.
     fn release(&mut self, now: u64) -> Result<u64, Error> {
         let mut next_ticks = u64::MAX;
         for job in &mut self.jobs {
@@ -164,19 +168,23 @@ impl Worker<'_> {
         }
     }
 
-    fn take_calls_until(&mut self, events: &mut Events, end_ticks: u64) -> Result<(), Error> {
+    fn handle_interrupts_until(
+        &mut self,
+        events: &mut Events,
+        end_ticks: u64,
+    ) -> Result<(), Error> {
         let mut now = now_ticks();
         loop {
-            let patience = if events.called.contains(&true) {
+            let max_wait = if events.interrupted.contains(&true) {
                 Duration::ZERO
             } else {
                 Duration::from_secs_f64(self.schedule.clock.seconds(end_ticks.saturating_sub(now)))
             };
-            self.wait(events, patience)?;
-            for (job, called) in self.jobs.iter_mut().zip(&mut events.called) {
-                if *called {
+            self.wait(events, max_wait)?;
+            for (job, interrupted) in self.jobs.iter_mut().zip(&mut events.interrupted) {
+                if *interrupted {
                     let address = &self.devices[job.device].address;
-                    *called = answer_call(job).map_err(|fault| fault.on(address))?;
+                    *interrupted = handle_interrupt(job).map_err(|fault| fault.on(address))?;
                 }
             }
             now = now_ticks();
@@ -186,8 +194,8 @@ impl Worker<'_> {
         }
     }
 
-    fn wait(&self, events: &mut Events, patience: Duration) -> Result<(), Error> {
-        let mut timeout = Timespec { tv_sec: 0, tv_nsec: patience.subsec_nanos().into() };
+    fn wait(&self, events: &mut Events, max_wait: Duration) -> Result<(), Error> {
+        let mut timeout = Timespec { tv_sec: 0, tv_nsec: max_wait.subsec_nanos().into() };
         if self.jobs[0].pace.is_some() {
             // epoll counts whole milliseconds, which would bunch the requests of many devices.
             // A signal only ends the wait early.
@@ -207,7 +215,7 @@ impl Worker<'_> {
             if token & SOCKET_EVENT != 0 {
                 return Err(Fault::Disconnected.on(&self.devices[index].address));
             }
-            events.called[index] = true;
+            events.interrupted[index] = true;
         }
         Ok(())
     }
@@ -220,7 +228,7 @@ impl Worker<'_> {
         let Some(job) = self.jobs.iter().find(is_stalled) else { return Ok(()) };
         let fault = match job.queue.ring.completed() {
             Err(error) => error.into(),
-            Ok(1..) if !self.poll => Fault::MissingCall,
+            Ok(1..) if !self.poll => Fault::MissingInterrupt,
             Ok(_) => Fault::Stalled(job.queue.ring.in_flight().into()),
         };
         Err(fault.on(&self.devices[job.device].address))
@@ -232,22 +240,23 @@ impl Worker<'_> {
 fn poll_once(job: &mut Job) -> Result<bool, Fault> {
     let count = job.queue.ring.completed()?;
     if count > 0 {
-        job.turn_over(count)?;
-        job.queue.ring.suppress_calls();
+        job.complete_and_refill(count)?;
+        job.queue.ring.suppress_interrupts();
         job.submit()?;
     }
     Ok(count > 0)
 }
 
-/// A guest's interrupt handler. Returns whether more completed meanwhile, perhaps without a call.
-fn answer_call(job: &mut Job) -> Result<bool, Fault> {
+/// A guest's interrupt handler. Returns whether more requests completed meanwhile, since those may
+/// bring no interrupt.
+fn handle_interrupt(job: &mut Job) -> Result<bool, Fault> {
     let count = job.queue.ring.completed()?;
     if count == 0 {
         return Ok(false);
     }
-    job.queue.ring.suppress_calls();
-    job.turn_over(count)?;
-    job.queue.ring.request_call();
+    job.queue.ring.suppress_interrupts();
+    job.complete_and_refill(count)?;
+    job.queue.ring.enable_interrupts();
     job.submit()?;
     Ok(job.queue.ring.completed()? > 0)
 }

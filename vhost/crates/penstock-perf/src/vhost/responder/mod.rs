@@ -66,17 +66,18 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<(), Box<dyn Error>
     while !interrupted.load(Relaxed) {
         let sessions = sockets.iter_mut().filter_map(|socket| socket.session.as_mut());
         let mut rings: Vec<_> = sessions.filter_map(|session| session.ring.as_mut()).collect();
-        let patience = if rings.is_empty() { CHECK_INTERVAL } else { Duration::ZERO };
+        let max_wait = if rings.is_empty() { CHECK_INTERVAL } else { Duration::ZERO };
         let end_ticks = now_ticks() + spin_ticks;
         while !rings.is_empty() && now_ticks() < end_ticks {
             rings.iter_mut().for_each(|ring| ring.answer());
         }
-        let timeout = Timespec::try_from(patience)?;
+        let timeout = Timespec::try_from(max_wait)?;
         match epoll::wait(&epoll, spare_capacity(&mut events), Some(&timeout)) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
-        // A new front end replaces the old one, whose last event must not be taken for its own.
+        // A new front end replaces the old one, so handle the old one's messages before accepting
+        // it.
         events.sort_by_key(|event| { event.data }.u64());
         for token in events.drain(..).map(|event| { event.data }.u64()) {
             let index = token & !LISTENER_EVENT;

@@ -43,7 +43,7 @@ impl Memory {
 pub struct Ring {
     memory: Memory,
     size: usize,
-    /// Of the descriptor table, the used ring and the avail ring.
+    /// The offsets of the descriptor table, the used ring and the available ring.
     offsets: [u64; 3],
     call: OwnedFd,
     is_scsi: bool,
@@ -115,10 +115,10 @@ impl Ring {
         self.next = end;
         // Pairs with the generator's acquiring load of the index.
         used_header[1].store(end, Release);
-        // Pairs with the generator's fence between asking for a call and reading the index again.
+        // Pairs with the generator's fence between enabling interrupts and reading the index again.
         fence(SeqCst);
         if avail_header[0].load(Relaxed) == 0 {
-            // A full counter wakes the generator as well as one more call would.
+            // If the eventfd's counter is full, the generator is woken anyway.
             let _ = rustix::io::write(&self.call, &1u64.to_ne_bytes());
         }
         Some(())

@@ -20,7 +20,7 @@ const CONFIG_OFFSET: usize = 12;
 pub struct Session {
     stream: UnixStream,
     is_scsi: bool,
-    /// What the messages so far have given towards the ring.
+    /// The parts of the ring's set-up that have arrived so far.
     memory: Option<Memory>,
     size: u16,
     addresses: [u64; 3],
@@ -63,7 +63,7 @@ impl Session {
             let base = self.ring.take().map_or(0, |ring| ring.next);
             self.reply(request, &(word(0) & 0xff | u64::from(base) << 32).to_ne_bytes())?;
         } else if is(Message::SetMemTable) {
-            // Unsealed, it could shrink beneath the mapping.
+            // Without the seal, the file could shrink under the mapping.
             let is_sealed = |file: &OwnedFd| {
                 fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
             };

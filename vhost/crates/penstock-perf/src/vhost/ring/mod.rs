@@ -101,7 +101,7 @@ impl Ring {
         either!(self, ring => ring.completed())
     }
 
-    /// Starts to fetch the lines that `count` pops and as many pushes will touch.
+    /// Prefetches the cache lines that `count` pops and as many pushes will touch.
     #[inline]
     pub fn prefetch_batch(&self, count: usize) {
         either!(self, ring => ring.prefetch_batch(count))
@@ -113,17 +113,17 @@ impl Ring {
         either!(self, ring => ring.pop())
     }
 
-    /// Asks for a call on the next completion. One may have slipped in before the target saw
-    /// this, so [`Self::publish`] and look at [`Self::completed`] once more before sleeping.
+    /// Asks for an interrupt on the next completion. A completion may come before the target sees
+    /// this, so call [`Self::publish`] and check [`Self::completed`] once more before sleeping.
     #[inline]
-    pub fn request_call(&mut self) {
-        either!(self, ring => ring.request_call())
+    pub fn enable_interrupts(&mut self) {
+        either!(self, ring => ring.enable_interrupts())
     }
 
-    /// Asks for no calls. With EVENT_IDX that can wear off, so repeat it for each batch.
+    /// Asks for no interrupts. With EVENT_IDX the effect expires, so repeat it for each batch.
     #[inline]
-    pub fn suppress_calls(&mut self) {
-        either!(self, ring => ring.suppress_calls())
+    pub fn suppress_interrupts(&mut self) {
+        either!(self, ring => ring.suppress_interrupts())
     }
 
     /// Plays the target of a split ring: completes the chain with this id.

@@ -1,5 +1,6 @@
 //! The driver's side of a packed virtqueue (virtio 1.2, section 2.8). A chain's buffer id is its
-//! head in the table. All chains are equally long, so no id from the target can misplace us.
+//! head in the table. All chains have the same length, so a bad id from the target cannot corrupt
+//! our position in the ring.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
@@ -17,7 +18,7 @@ const EVENT_DISABLE: u32 = 1 << 16;
 const EVENT_DESC: u32 = 2 << 16;
 
 pub struct Packed {
-    /// The target is never told of these.
+    /// The templates from which chains are copied to the ring. The target never sees them.
     pub descriptors: Shared<Descriptor>,
     slots: Shared<Descriptor>,
     driver_event: Shared<AtomicU32>,
@@ -100,7 +101,7 @@ impl Packed {
         self.published = new;
         self.in_flight += std::mem::take(&mut self.pushed);
         // Pairs with the target's fence between asking for kicks and reading the ring again.
-        // It also orders an earlier `request_call` before a later `completed`.
+        // It also orders an earlier `enable_interrupts` before a later `completed`.
         fence(SeqCst);
         let (event, size) = (self.device_event[0].load(Relaxed), self.slots.len());
         match event & (EVENT_DISABLE | EVENT_DESC) {
@@ -128,7 +129,7 @@ impl Packed {
             self.slot(count)[1].load(Acquire) & (AVAIL | USED) == used
         };
         let in_flight = self.in_flight;
-        // The slot after those in flight is the target's to poll, so it is read only when idle.
+        // The target polls the slot after the last one in flight, so read that only when idle.
         let completed = (0..in_flight.max(1)).take_while(is_used).count() as u16;
         if completed > in_flight { Err(RingError { completed, in_flight }) } else { Ok(completed) }
     }
@@ -148,7 +149,7 @@ impl Packed {
     }
 
     #[inline]
-    pub fn request_call(&mut self) {
+    pub fn enable_interrupts(&mut self) {
         let index = (self.next_used & (self.slots.len() - 1)) as u32;
         let at = index | if self.wrap_counter(self.next_used) { WRAP } else { 0 };
         self.driver_event[0]
@@ -156,8 +157,8 @@ impl Packed {
     }
 
     #[inline]
-    pub fn suppress_calls(&mut self) {
-        // A store would take the line from the target.
+    pub fn suppress_interrupts(&mut self) {
+        // A needless store would take the cache line away from the target.
         if self.driver_event[0].load(Relaxed) != EVENT_DISABLE {
             self.driver_event[0].store(EVENT_DISABLE, Relaxed);
         }

@@ -28,7 +28,7 @@ pub struct Split {
     next_avail: u16,
     published: u16,
     next_used: u16,
-    /// Where `next_used` stood when calls were suppressed; `None` while they are wanted.
+    /// The value of `next_used` when interrupts were suppressed, or `None` while they are enabled.
     suppressed_at: Option<u16>,
 }
 
@@ -74,7 +74,7 @@ impl Split {
         // Pairs with the target's acquiring load of the index.
         self.avail_header[INDEX].store(new, Release);
         // Pairs with the target's fence between asking for kicks and reading the index again.
-        // It also orders an earlier `request_call` before a later `completed`.
+        // It also orders an earlier `enable_interrupts` before a later `completed`.
         fence(SeqCst);
         if self.event_idx {
             let event = self.avail_event[0].load(Relaxed);
@@ -116,7 +116,7 @@ impl Split {
     }
 
     #[inline]
-    pub fn request_call(&mut self) {
+    pub fn enable_interrupts(&mut self) {
         self.suppressed_at = None;
         if self.event_idx {
             self.used_event[0].store(self.next_used, Relaxed);
@@ -126,7 +126,7 @@ impl Split {
     }
 
     #[inline]
-    pub fn suppress_calls(&mut self) {
+    pub fn suppress_interrupts(&mut self) {
         if self.suppressed_at.is_some_and(|at| self.next_used.wrapping_sub(at) < REPARK_INTERVAL) {
             return;
         }
@@ -187,10 +187,10 @@ mod tests {
     }
 
     #[test]
-    fn suppressed_calls_stay_off_while_the_indices_wrap() {
+    fn suppressed_interrupts_stay_off_while_the_indices_wrap() {
         let mut ring = ring(true);
         for id in 0..200_000 {
-            ring.suppress_calls();
+            ring.suppress_interrupts();
             submit(&mut ring);
             assert_ne!(ring.used_event[0].load(Relaxed), ring.next_used);
             ring.complete_as_target(id);

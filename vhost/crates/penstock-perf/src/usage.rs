@@ -1,0 +1,34 @@
+//! Combinations of flags that the parser accepts and that no run could satisfy. They are refused
+//! before any device is opened, with exit status 2.
+
+use std::path::PathBuf;
+
+/// Why the flags cannot be used together.
+#[derive(Debug, thiserror::Error)]
+pub enum UsageError {
+    #[error("-M applies only to -w rw and -w randrw")]
+    MixWithoutMixedWorkload,
+    #[error("-m names core {0}, which this process cannot use")]
+    UnavailableCore(usize),
+    #[error("-q can be at most {direct}, or {indirect} with --indirect")]
+    QueueTooDeep { direct: usize, indirect: usize },
+    #[error("--idle leaves no device to load; lower it or name more sockets")]
+    AllIdle,
+    #[error("-w verify sets its own pace; leave out --rate and --batches")]
+    PacedVerify,
+    #[error("{} is given twice; a socket takes one front end", .0.display())]
+    DuplicateSocket(PathBuf),
+    #[error("memcpy has nothing to verify; choose another -w")]
+    MemcpyVerify,
+    #[error("memcpy runs on one core; name only one in -m")]
+    MemcpyOnSeveralCores,
+    #[error("-o is larger than a disk; raise --size-mib")]
+    MemcpyDiskTooSmall,
+}
+
+/// To be removed.
+impl From<UsageError> for String {
+    fn from(error: UsageError) -> Self {
+        error.to_string()
+    }
+}
