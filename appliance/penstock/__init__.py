@@ -1,4 +1,4 @@
-"""Penstock's harness: sets up the target and a libvirt fleet, runs fio on it and reports.
+"""Manages a Penstock target and its guests, and measures what storage they get.
 
-Each module does one job. `penstock.cli` is a thin layer over their functions.
+The subpackages are layers, listed in pyproject.toml. Each imports only from those below it.
 """

@@ -1,10 +1,13 @@
-"""The target from outside: a JSON-RPC client, and a `penstockd` kept for the length of a block.
+"""A JSON-RPC client for the target, and functions that start and stop a `penstockd`.
 
 Method names, parameters and results are SPDK's, so the client also drives an SPDK target.
 """
 
+import errno
 import json
+import logging
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +16,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, NoTarget, NotFound, PenstockError
 from penstock.util import processes
 from penstock.util.daemons import Daemon
-from penstock.util.processes import accepts_connections as accepts_connections
 
 DEFAULT_RPC_SOCKET = Path("/run/penstock/rpc.sock")
 LOG_NAME = "penstockd.log"
@@ -24,10 +26,14 @@ MAX_SOCKET_PATH_BYTES = 107
 # A change may wait for its turn, and then copy or free many clusters.
 SLOW_CALL_TIMEOUT_S = 3600
 _METHOD_NOT_FOUND = -32601
+# The names of parameters that can hold a secret. Ceph's key is an entry of `config`.
+_SECRET = re.compile(r"key|secret|psk|passw|token|^config(_param)?$", re.IGNORECASE)
+
+_log = logging.getLogger(__name__)
 
 
 class RpcError(PenstockError):
-    """The target refused a call."""
+    """The target refused a call. `code` is a negated errno, or a code of JSON-RPC."""
 
     def __init__(self, method: str, code: int, message: str) -> None:
         super().__init__(f"{method}: {message}")
@@ -36,16 +42,24 @@ class RpcError(PenstockError):
         self.message = message
 
 
-class ObjectError(RpcError):
-    """The target refused a call about a pool, a disk or a job, in words meant for the user."""
+class _RpcNotFound(RpcError, NotFound):
+    pass
 
-    def __str__(self) -> str:
-        return self.message
+
+class _RpcAlreadyExists(RpcError, AlreadyExists):
+    pass
+
+
+_ERRORS_BY_CODE = {
+    -errno.ENODEV: _RpcNotFound,
+    -errno.ENOENT: _RpcNotFound,
+    -errno.EEXIST: _RpcAlreadyExists,
+}
 
 
 @dataclass(frozen=True)
 class Upgrade:
-    """The process that has taken a target over."""
+    """The result of an upgrade: the new process, and how long I/O paused."""
 
     pid: int
     version: str
@@ -68,17 +82,20 @@ class Target:
         return self._exchange(method, [(method, params)])[0]
 
     def query(self, method: str, /, **params: object) -> Any:
-        """`call` a method of the target's pools, disks, snapshots and jobs."""
+        """`call` a method about pools, disks, snapshots or jobs.
+
+        These word their errors for the user, so the error leaves out the method's name.
+        """
         try:
             return self.call(method, **params)
         except RpcError as error:
-            message = error.message
             if error.code == _METHOD_NOT_FOUND:
-                message = (
+                raise PenstockError(
                     f"the target on {self.rpc_socket} has no method {method}; "
                     "if it is an older penstockd, run `penstock upgrade`"
-                )
-            raise ObjectError(method, error.code, message) from error
+                ) from error
+            error.args = (error.message,)
+            raise
 
     def change(self, method: str, /, **params: object) -> Any:
         """Like `query`, for a change: it happens whole or not at all, and may take long."""
@@ -87,7 +104,7 @@ class Target:
     def call_unexamined(self, method: str, /, **params: object) -> Any:
         """`call` a method that makes bdevs, and keep the target from opening pools found on them.
 
-        What a guest or a stranger wrote may look like a pool. Only `penstockd` can do this.
+        Bytes that a guest wrote may look like a pool. This works with `penstockd`, not with SPDK.
         """
         calls: list[tuple[str, Mapping[str, object]]] = [
             ("bdev_set_options", {"bdev_auto_examine": False}),
@@ -107,7 +124,7 @@ class Target:
                 connection.connect(str(self.rpc_socket))
                 return [_ask(connection, *call) for call in calls]
         except (FileNotFoundError, ConnectionRefusedError) as error:
-            raise PenstockError(
+            raise NoTarget(
                 f"no target listens on {self.rpc_socket}; start penstockd, "
                 "or name its socket with --rpc-socket"
             ) from error
@@ -140,8 +157,8 @@ class Target:
         `binary` defaults to the path that the target was started from. `drain_timeout_s` is how
         long the requests in flight may take.
         """
-        patience_s = self.timeout_s + (timeout_s or 0) + (drain_timeout_s or 0)
-        done = replace(self, timeout_s=patience_s).call(
+        total_s = self.timeout_s + (timeout_s or 0) + (drain_timeout_s or 0)
+        done = replace(self, timeout_s=total_s).call(
             "penstock_upgrade",
             binary=binary and binary.absolute(),
             timeout_ms=timeout_s and round(timeout_s * 1000),
@@ -170,15 +187,24 @@ def _ask(connection: socket.socket, method: str, params: Mapping[str, object]) -
     request: dict[str, object] = {"jsonrpc": "2.0", "id": 1, "method": method}
     if params:
         request["params"] = params
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("rpc: %s %s", method, json.dumps(_without_secrets(params), default=os.fspath))
     connection.sendall(json.dumps(request, default=os.fspath).encode())
     reply = _read_reply(connection)
     if "error" in reply:
-        raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
+        code, message = reply["error"]["code"], reply["error"]["message"]
+        raise _ERRORS_BY_CODE.get(code, RpcError)(method, code, message)
     return reply["result"]
 
 
+def _without_secrets(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {k: "***" if _SECRET.search(k) else _without_secrets(v) for k, v in value.items()}
+    return [_without_secrets(each) for each in value] if isinstance(value, list) else value
+
+
 def _read_reply(connection: socket.socket) -> Any:
-    # Replies carry no length: one is complete when it parses.
+    # A reply carries no length, so it is complete when it parses.
     received = bytearray()
     while chunk := connection.recv(1 << 20):
         received += chunk
@@ -201,7 +227,7 @@ def check_socket_path(path: Path) -> None:
 
 @dataclass(frozen=True)
 class RunningTarget:
-    """A `penstockd` that we started. `process` is its first, which an upgrade ends."""
+    """A `penstockd` that we started. `process` is the original one, which ends at an upgrade."""
 
     client: Target
     process: subprocess.Popen[bytes]
@@ -210,14 +236,15 @@ class RunningTarget:
 
     @property
     def pid(self) -> int:
-        """Of the process that serves now."""
+        """The id of the process that serves now."""
         return int(self.client.call("framework_get_reactors")["pid"])
 
     def stop(self) -> None:
         """Stop it, upgraded or not."""
         with processes.uninterrupted():
             processes.stop(self.process)
-            # One that has handed over ends well. After any other end, the socket is not its own.
+            # A process that was upgraded exits with status 0. After any other exit, whatever
+            # answers on the socket is not ours to stop.
             if self.process.returncode == 0:
                 self.client.stop()
 
@@ -233,8 +260,8 @@ def start_target(
 ) -> RunningTarget:
     """Start `penstockd` with its sockets and log in `folder`. The caller must stop it.
 
-    `cores` defaults to the first core that we may use. With `hugepages` the target takes them
-    if the pool has any; without, it leaves the pool alone.
+    `cores` defaults to the first core that we may use. With `hugepages` the target uses the
+    host's free hugepages, if there are any.
     """
     rpc_socket, socket_dir, log = folder / "rpc.sock", folder / "vhost", folder / LOG_NAME
     check_socket_path(rpc_socket)
@@ -254,24 +281,9 @@ def start_target(
 
 
 @contextmanager
-def running_target(
-    folder: Path,
-    *,
-    cores: Sequence[int] | None = None,
-    hugepages: bool = False,
-    memory_mib: int | None = None,
-    config: Path | None = None,
-    extra_args: Sequence[str] = (),
-) -> Iterator[RunningTarget]:
-    """`start_target` for the length of the block."""
-    target = start_target(
-        folder,
-        cores=cores,
-        hugepages=hugepages,
-        memory_mib=memory_mib,
-        config=config,
-        extra_args=extra_args,
-    )
+def running_target(folder: Path, **options: Any) -> Iterator[RunningTarget]:
+    """`start_target`, with the same options, for the length of the block."""
+    target = start_target(folder, **options)
     try:
         yield target
     finally:

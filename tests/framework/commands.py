@@ -1,16 +1,16 @@
-"""Runs `penstock` beside a test, and stops it at a chosen call so that a race has one outcome."""
+"""Runs `penstock` for a test, and can pause it at a chosen call so that a race has one outcome."""
 
 import json
+import os
 import re
 import socket
 import socketserver
 import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
+from .fork_server import Command
 from .waiting import wait_until
 
 _QUERY = re.compile(r"_get_|_get$|_list$|^bdev_set_options$")
@@ -20,28 +20,34 @@ def is_change(method):
     return not _QUERY.search(method)
 
 
+def run(*arguments, cwd, env=None):
+    """Run a command to its end, as `subprocess.run` would."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        with Command(arguments, cwd=cwd, env=env, stdout=out.fileno(), stderr=err.fileno()) as it:
+            status = it.wait()
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(arguments, status, out.read(), err.read())
+
+
 @contextmanager
 def started(*arguments, cwd):
     """The command's process, which leads a process group. It is killed if it outlasts the block."""
-    with subprocess.Popen(
-        [Path(sys.executable).with_name("penstock"), *map(str, arguments)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        cwd=cwd,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    reading, writing = os.pipe()
+    with (
+        os.fdopen(reading) as output,
+        Command(arguments, cwd=cwd, stdout=writing, stderr=writing) as process,
+    ):
+        os.close(writing)
+        process.stdout = output
+        yield process
 
 
 def finish(process):
     """The status and the output of a command, which must have printed no traceback."""
-    output = process.communicate(timeout=120)[0]
+    output = process.stdout.read()
     assert "Traceback" not in output
-    return process.returncode, output
+    return process.wait(), output
 
 
 @contextmanager

@@ -187,7 +187,7 @@ class Machine(ExitStack):
         target.call("bdev_delay_create", name="slow", base_bdev_name="drive", **UNEVEN_US)
         parts = target.call("bdev_split_create", base_bdev="slow", split_count=len(BUSES))
         for bus, part in zip(BUSES, parts, strict=True):
-            disks.export(target, bus, part, bus=bus, packed=self.packed)
+            disks.create_on_bdev(target, bus, part, bus=bus, packed=self.packed)
         attachments.attach(target, site.connection, "boot", self.name, queues=4)
         if self.boot_bus == "scsi":
             disks.move(target, disks.find(target, "root"), "boot")

@@ -64,7 +64,7 @@ def target(state_dir):
 @pytest.fixture(scope="module")
 def fleet(target, state_dir):
     client = target.client
-    disks.export(client, "blk", "drivep0")
+    disks.create_on_bdev(client, "blk", "drivep0")
     for bus in BUSES:
         on_file = {"path": state_dir / f"{bus}-4k.raw", "size_bytes": 32 * MIB, "backend": "uring"}
         disks.create(client, f"{bus}-4k", block_size=4096, bus=bus, **on_file)

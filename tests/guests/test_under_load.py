@@ -284,7 +284,7 @@ def test_disks_in_use_are_not_deleted_and_qemu_is_killed_with_requests_in_flight
     for bus, name in zip(BUSES, names, strict=True):
         files.create_bdev(target, f"under-{name}", "malloc", 512, 4 * MIB)
         target.call("bdev_delay_create", name=name, base_bdev_name=f"under-{name}", **slow_writes)
-        disks.export(target, name, name, bus=bus)
+        disks.create_on_bdev(target, name, name, bus=bus)
         attachments.attach(target, site.connection, name, machine.name)
 
     with verifying(machine):

@@ -74,7 +74,7 @@ def test_domain_that_gains_a_balloon_is_copied_with_no_further_command(site, dis
         return disks.find(site.target, "drive").data_path
 
     (bdev,) = site.target.call("bdev_nvme_attach_controller", name="D", trtype="memory", traddr="")
-    disks.export(site.target, "drive", bdev)
+    disks.create_on_bdev(site.target, "drive", bdev)
     site.define("gains", lambda xml: re.sub("<maxMemory.*", "", xml))
     assert "data path is zero-copy" in disk("attach", "drive", "gains").stdout
     domain = site.connection.lookupByName("gains")
@@ -165,7 +165,7 @@ def test_fleet_never_replaces_a_users_domain_of_the_same_name(penstock, uri, def
     define("clash-0")
     before = virsh("dumpxml", "clash-0")
 
-    refused = penstock("fleet", "up", "clash", "--connect", uri, status=1)
+    refused = penstock("fleet", "up", "clash", "--connect", uri, status=5)
 
     assert "has a domain named clash-0 already" in refused.stderr
     assert virsh("dumpxml", "clash-0") == before
@@ -184,7 +184,7 @@ def test_fleet_on_another_qemu_stays_up_through_an_upgrade_and_removes_only_its_
         assert "lab-0" in virsh("list", "--name").split()
         assert f"<emulator>{emulator}<" in (text := virsh("dumpxml", "lab-0"))
         assert "reconnect-ms=" in text
-        assert "is up already" in penstock("fleet", "up", "lab", status=1).stderr
+        assert "is up already" in penstock("fleet", "up", "lab", status=5).stderr
         state = fleet_state.load("lab")
         target = Target(state.rpc_socket)
         second = target.upgrade().pid

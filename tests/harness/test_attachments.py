@@ -21,7 +21,7 @@ from penstock.target import start_target
 from penstock.util.units import MIB
 from penstock.vm import attachments, freezing
 
-from ..framework.mock_libvirt import MockLibvirt, definition, is_frozen
+from ..framework.mock_libvirt import definition, is_frozen
 from ..framework.waiting import wait_until
 
 # It freezes the guest as `disk snapshot` does, and then waits as it would for a target that hangs.
@@ -43,13 +43,6 @@ def folder():
     with tempfile.TemporaryDirectory(prefix="penstock-", dir="/var/tmp") as made:
         Path(made).chmod(0o711)
         yield Path(made)
-
-
-@pytest.fixture(scope="module")
-def hypervisors(folder):
-    (folder / "l").mkdir(mode=0o711)
-    with MockLibvirt(folder / "l") as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -251,7 +244,7 @@ class TestCommandLine:
 )
 def test_attach_says_which_way_an_nvme_disk_takes(cli, target, hypervisors, name, model, said):
     drive = {"name": name, "trtype": "memory", "traddr": "size_mib=1"}
-    disks.export(target, name, target.call("bdev_nvme_attach_controller", **drive)[0])
+    disks.create_on_bdev(target, name, target.call("bdev_nvme_attach_controller", **drive)[0])
     hypervisors.qemu.defineXML(definition(name, devices=f"<memballoon model='{model}'/>"))
 
     assert f"data path is {said}" in cli("attach", name, name, uri=hypervisors.qemu_uri)

@@ -20,26 +20,9 @@ DATA = random.Random(0).randbytes(MIB)
 
 
 @pytest.fixture
-def target(state_dir):
-    with running_target(state_dir) as running:
-        yield running.client
-
-
-@pytest.fixture
-def tank(target, state_dir):
-    return pools.create(target, "tank", state_dir / "tank.raw", size_bytes=64 * MIB)
-
-
-@pytest.fixture
 def image(tmp_path):
     (tmp_path / "image.raw").write_bytes(DATA)
     return tmp_path / "image.raw"
-
-
-def content(target, name):
-    file = target.rpc_socket.with_name("content")
-    transfers.export_image(target, name, file, overwrite=True)
-    return file.read_bytes()
 
 
 def listed(penstock, kind):
@@ -103,14 +86,16 @@ def test_qcow2_that_qemu_writes_to_is_not_imported(target, tank, tmp_path):
         transfers.import_image(target, "new", file, "tank")
 
 
-def test_image_that_qemu_only_reads_is_shared_with_readers_and_not_replaced(target, tank, image):
+def test_image_that_qemu_only_reads_is_shared_with_readers_and_not_replaced(
+    target, tank, image, content
+):
     with open_in_qemu(image, "-r"):
         transfers.import_image(target, "copy", image, "tank")
         with pytest.raises(PenstockError, match="QEMU"):
             transfers.export_image(target, "copy", image, overwrite=True)
         disks.create(target, "reader", path=image, readonly=True)
 
-    assert content(target, "copy") == DATA
+    assert content("copy") == DATA
 
 
 def test_volume_that_is_only_named_like_a_disks_own_outlives_the_disk(penstock, target, tank):
@@ -133,7 +118,7 @@ def test_loser_of_two_equal_creates_leaves_the_winners_file(penstock, target, tm
         status, output = finish(loser)
 
     assert (tmp_path / "data.raw").stat().st_ino == winners_file
-    assert status == 1 and "exists already" in output
+    assert status == 5 and "exists already" in output
     assert disks.find(target, "data").size_bytes == 8 * MIB
 
 
@@ -149,7 +134,7 @@ def test_two_resizes_by_a_step_both_count(penstock, target, tank, tmp_path):
 
 
 def test_snapshot_beside_a_delete_never_reaches_the_next_disk_of_that_name(
-    penstock, target, tank, image, tmp_path
+    penstock, target, tank, image, content, tmp_path
 ):
     transfers.import_image(target, "data", image, "tank")
     with paused(target, "disk", "delete", "data", "--snapshots", cwd=tmp_path) as (delete, resume):
@@ -158,9 +143,9 @@ def test_snapshot_beside_a_delete_never_reaches_the_next_disk_of_that_name(
         assert finish(delete)[0] == 0
     volumes.create(target, "data", "tank", MIB)
 
-    penstock("disk", "rollback", "data", "late", status=1)
+    penstock("disk", "rollback", "data", "late", status=4)
 
-    assert content(target, "data") == bytes(MIB)
+    assert content("data") == bytes(MIB)
     assert [each.name for each in pools.list_volumes(target)] == ["disk-data"]
 
 
@@ -186,7 +171,8 @@ def test_pool_whose_device_is_missing_is_listed_as_down_and_served_when_it_retur
         assert [(each["state"], each["reason"]) for each in listed(penstock, "pool")] == [
             ("up", None)
         ]
-        assert content(second.client, "data") == DATA
+        transfers.export_image(second.client, "data", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == DATA
 
 
 @pytest.mark.parametrize("harm", ["truncated", "deleted"])
@@ -203,7 +189,7 @@ def test_pool_whose_file_is_harmed_is_shown_as_failed(penstock, target, tank, im
     assert [each["state"] for each in listed(penstock, "disk")] == ["failed"]
 
 
-def test_names_may_be_as_long_as_a_volume_uuid(penstock, target, image):
+def test_names_may_be_as_long_as_a_volume_uuid(penstock, target, image, content):
     pool, disk, label, clone = (
         f"{kind}-3f2b8c1e-7a54-4d09-b6e2-91c0d5a8f347"
         for kind in ("pool", "volume", "snapshot", "clone-of-it")
@@ -215,7 +201,7 @@ def test_names_may_be_as_long_as_a_volume_uuid(penstock, target, image):
     snapshots.take(target, disk, label)
     penstock("disk", "clone", f"{disk}@{label}", clone, "--bus", "scsi")
 
-    assert content(target, clone) == DATA
+    assert content(clone) == DATA
     assert len({each.serial for each in disks.list_disks(target)}) == 2
     with pytest.raises(PenstockError, match="up to 48"):
         volumes.create(target, clone + "x", pool, MIB)

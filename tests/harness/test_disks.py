@@ -7,15 +7,9 @@ import pytest
 
 from penstock.errors import PenstockError
 from penstock.storage import disks
-from penstock.target import running_target, start_target
+from penstock.target import start_target
 from penstock.util.daemons import Daemon
 from penstock.util.units import MIB
-
-
-@pytest.fixture
-def target(state_dir):
-    with running_target(state_dir) as running:
-        yield running.client
 
 
 @pytest.mark.parametrize(("bus", "backend"), [("blk", "aio"), ("scsi", "uring")])
@@ -45,39 +39,39 @@ def test_deleting_a_disk_keeps_a_bdev_that_the_user_made(penstock, target):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "expected", "status"),
     [
-        (["taken", "--path", "new.raw", "--size", "1M"], "exists already"),
-        (["a/b", "--path", "new.raw", "--size", "1M"], "not a valid name"),
-        (["data", "--path", "new.raw"], "give --size"),
-        (["data", "--path", "new.raw", "--size", "1000"], "whole 512 B blocks"),
-        (["data", "--path", "no/folder.raw", "--size", "1M"], "No such file"),
-        (["data", "--path", ".", "--size", "1M"], "neither a file nor a block device"),
-        (["data", "--path", "new.raw", "--size", "1M", "--serial", "x" * 21], "serial"),
-        (["data", "--backend", "null", "--size", "1M", "--shared"], "add --path"),
-        (["data", "--path", "new.raw", "--size", "1M", "--shared", "--backend", "uring"], "aio"),
-        (["data", "--bus", "scsi", "--bdev", "absent"], "absent"),
+        (["taken", "--path", "new.raw", "--size", "1M"], "exists already", 5),
+        (["a/b", "--path", "new.raw", "--size", "1M"], "not a valid name", 1),
+        (["data", "--path", "new.raw"], "give --size", 1),
+        (["data", "--path", "new.raw", "--size", "1000"], "whole 512 B blocks", 1),
+        (["data", "--path", "no/folder.raw", "--size", "1M"], "No such file", 4),
+        (["data", "--path", ".", "--size", "1M"], "neither a file nor a block device", 1),
+        (["data", "--path", "new.raw", "--size", "1M", "--serial", "x" * 21], "serial", 1),
+        (["data", "--backend", "null", "--size", "1M", "--shared"], "add --path", 1),
+        (["data", "--path", "new.raw", "--size", "1M", "--shared", "--backend", "uring"], "aio", 1),
+        (["data", "--bus", "scsi", "--bdev", "absent"], "absent", 4),
     ],
 )
-def test_failed_create_changes_nothing(penstock, target, tmp_path, arguments, expected):
-    penstock("disk", "create", "taken", "--backend", "null", "--size", "1M")
+def test_failed_create_changes_nothing(penstock, target, tmp_path, arguments, expected, status):
+    disks.create(target, "taken", backend="null", size_bytes=MIB)
     before = target.bdevs(), target.controllers()
 
-    assert expected in penstock("disk", "create", *arguments, status=1).stderr
+    assert expected in penstock("disk", "create", *arguments, status=status).stderr
 
     assert (target.bdevs(), target.controllers()) == before
     assert list(tmp_path.iterdir()) == []
 
 
 def test_refused_call_shows_the_targets_message(penstock, target):
-    failed = penstock("rpc", "bdev_null_delete", "name=absent", status=1)
+    failed = penstock("rpc", "bdev_null_delete", "name=absent", status=4)
 
     assert failed.stderr.startswith("penstock: bdev_null_delete: ")
     assert "absent" in failed.stderr
 
 
 def test_missing_target_is_named(penstock, state_dir):
-    failed = penstock("disk", "list", status=1)
+    failed = penstock("disk", "list", status=6)
 
     assert f"no target listens on {state_dir}/rpc.sock" in failed.stderr
 

@@ -7,17 +7,10 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.specs import TargetSpec
 from penstock.storage import drives, pools, volumes
-from penstock.target import running_target
 from penstock.util.units import MIB
 
 DRIVE = "memory:size_mib=64"
 TWO_NAMESPACES = "memory:size_mib=64,namespaces=2,block=4096"
-
-
-@pytest.fixture
-def target(state_dir):
-    with running_target(state_dir) as running:
-        yield running.client
 
 
 def controllers(target):
@@ -76,27 +69,27 @@ def test_drive_with_data_needs_force(penstock, target, state_dir):
     pool = ["pool", "create", "p", "--nvme", attached(target)]
 
     assert "an XFS file system" in penstock(*fleet, status=1).stderr
-    assert "an XFS file system" in penstock(*pool, status=1).stderr
+    assert "an XFS file system" in penstock(*pool, status=5).stderr
     assert controllers(target) == ["Nvme0"]
     penstock(*pool, "--force")
     assert pools.find(target, "p").bdev == bdev
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "message", "status"),
     [
-        (["pool", "create", "p", "--nvme", "/dev/nvme0n1"], "not a PCI address"),
-        (["pool", "create", "p", "--nvme", "ffff:ff:1f.7"], "no NVMe drive at ffff:ff:1f.7"),
-        (["pool", "create", "p", "--nvme", DRIVE, "--size", "1G"], "--nvme settles"),
-        (["pool", "create", "p", "--path", "p", "--namespace", "1"], "add --nvme"),
-        (["fleet", "up", "--nvme", "nvme0"], "--nvme: 'nvme0' is not a PCI address"),
-        (["fleet", "up", "--nvme", "ffff:ff:1f.7"], "no NVMe drive at ffff:ff:1f.7"),
-        (["fleet", "up", "--nvme", DRIVE, "--backend", "null"], "--backend: an NVMe drive"),
-        (["fleet", "up", "--namespace", "1"], "also needs `nvme`"),
+        (["pool", "create", "p", "--nvme", "/dev/nvme0n1"], "not a PCI address", 1),
+        (["pool", "create", "p", "--nvme", "ffff:ff:1f.7"], "no NVMe drive at ffff:ff:1f.7", 4),
+        (["pool", "create", "p", "--nvme", DRIVE, "--size", "1G"], "--nvme settles", 1),
+        (["pool", "create", "p", "--path", "p", "--namespace", "1"], "add --nvme", 1),
+        (["fleet", "up", "--nvme", "nvme0"], "--nvme: 'nvme0' is not a PCI address", 1),
+        (["fleet", "up", "--nvme", "ffff:ff:1f.7"], "no NVMe drive at ffff:ff:1f.7", 4),
+        (["fleet", "up", "--nvme", DRIVE, "--backend", "null"], "--backend: an NVMe drive", 1),
+        (["fleet", "up", "--namespace", "1"], "also needs `nvme`", 1),
     ],
 )
-def test_bad_request_says_what_to_change(penstock, target, arguments, message):
-    assert message in penstock(*arguments, status=1).stderr
+def test_bad_request_says_what_to_change(penstock, target, arguments, message, status):
+    assert message in penstock(*arguments, status=status).stderr
 
 
 def test_plan_takes_an_address_as_lspci_prints_it():

@@ -112,7 +112,7 @@ def test_users_disk_on_a_split_or_in_the_memory_of_the_fleet_is_named(penstock, 
     target = Target(own.rpc_socket)
     part = disks.find(target, "vm1").bdev
     disks.delete(target, "vm1")
-    disks.export(target, "on-split", part)
+    disks.create_on_bdev(target, "on-split", part)
     disks.create(target, "in-memory", backend="malloc", size_bytes=MIB)
     disks.create(target, "outside", path=tmp_path / "outside.raw", size_bytes=MIB)
 

@@ -10,10 +10,12 @@ import pytest
 
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
-from penstock.host import cgroups as host_cgroups
+from penstock.host import cgroups
 from penstock.util import processes
 
 from ..framework.waiting import wait_until
+
+pytestmark = pytest.mark.root
 
 CORES = sorted(os.sched_getaffinity(0))
 TWO_THREADS = """
@@ -42,7 +44,7 @@ def place(pid):
 def name(state_dir):
     name = f"test-{uuid.uuid4().hex[:8]}"
     yield name
-    host_cgroups.release(name)
+    cgroups.release(name)
     assert groups(name) == []
 
 
@@ -60,35 +62,35 @@ def test_every_thread_is_confined_and_then_put_back_as_it_was(name, child):
     os.sched_setaffinity(child.pid, CORES[:1])
     before = place(child.pid)
 
-    shown = host_cgroups.confine(name, child.pid, CORES[-1:], 12.5)
+    shown = cgroups.confine(name, child.pid, CORES[-1:], 12.5)
 
     assert (shown.pids, shown.cpus, shown.cpu_percent) == ([child.pid], CORES[-1:], 12.5)
-    assert len(before) == 2 and host_cgroups.name_of(child.pid) == name
-    for cgroups, cores in place(child.pid).values():
-        assert f"/penstock-{name}\n" in cgroups and cores == {CORES[-1]}
+    assert len(before) == 2 and cgroups.name_of(child.pid) == name
+    for listing, cores in place(child.pid).values():
+        assert f"/penstock-{name}\n" in listing and cores == {CORES[-1]}
 
-    host_cgroups.release(name)
+    cgroups.release(name)
 
     assert place(child.pid) == before
-    assert (host_cgroups.show(name), host_cgroups.names(), groups(name)) == (None, [], [])
+    assert (cgroups.show(name), cgroups.names(), groups(name)) == (None, [], [])
 
 
 def test_cpu_limit_throttles_keeps_the_pinning_and_can_be_changed(name, child):
     os.sched_setaffinity(child.pid, CORES[:1])
-    assert host_cgroups.confine(name, child.pid, cpu_percent=1).cpus is None
+    assert cgroups.confine(name, child.pid, cpu_percent=1).cpus is None
     assert os.sched_getaffinity(child.pid) == {CORES[0]}
     child.stdin.write(b"\n")
     child.stdin.flush()
-    wait_until(lambda: host_cgroups.show(name).throttled_s)
+    wait_until(lambda: cgroups.show(name).throttled_s)
 
-    assert host_cgroups.confine(name, child.pid, CORES).cpu_percent == 1
-    assert host_cgroups.confine(name, child.pid, cpu_percent=20).cpus == CORES
+    assert cgroups.confine(name, child.pid, CORES).cpu_percent == 1
+    assert cgroups.confine(name, child.pid, cpu_percent=20).cpus == CORES
 
 
 def test_sweep_removes_a_group_only_once_its_process_has_ended(name, child, state_dir):
-    host_cgroups.confine(name, child.pid, cpu_percent=50)
+    cgroups.confine(name, child.pid, cpu_percent=50)
     lifecycle.sweep()
-    assert host_cgroups.show(name).pids == [child.pid]
+    assert cgroups.show(name).pids == [child.pid]
 
     child.kill()
     child.wait()
@@ -101,8 +103,8 @@ def test_group_that_we_did_not_make_is_neither_used_nor_removed(name, child):
     processes.run("cgcreate", "-g", f"cpu:penstock-{name}")
     try:
         with pytest.raises(PenstockError, match="exists and is not ours"):
-            host_cgroups.confine(name, child.pid, cpu_percent=50)
-        host_cgroups.release(name)
+            cgroups.confine(name, child.pid, cpu_percent=50)
+        cgroups.release(name)
         assert groups(name)
     finally:
         processes.run("cgdelete", "-g", f"cpu:penstock-{name}")
@@ -121,6 +123,6 @@ def test_group_that_we_did_not_make_is_neither_used_nor_removed(name, child):
 )
 def test_bad_limit_is_refused_and_leaves_nothing(name, child, state_dir, limit, message):
     with pytest.raises(PenstockError, match=message):
-        host_cgroups.confine(**{"name": name, "pid": child.pid} | limit)
+        cgroups.confine(**{"name": name, "pid": child.pid} | limit)
 
     assert groups(name) == [] and list(state_dir.iterdir()) == []

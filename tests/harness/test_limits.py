@@ -128,19 +128,19 @@ def test_set_changes_only_what_it_names_and_clear_lifts_all(penstock, client):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "message", "status"),
     [
-        ("set disk db", "say which limit to set; a disk takes --iops"),
-        ("set disk db typo --iops 5", "there is no disk named typo"),
-        ("set disk db --iops 5 --bandwidth fast", "--bandwidth: 'fast' is not a bandwidth"),
-        ("set disk db --iops 5 --group gold", "gold"),
-        ("set vm lab-0 --burst 1s", "--burst is not for a guest; add --where target"),
-        ("clear group gold", "there is no group named gold"),
+        ("set disk db", "say which limit to set; a disk takes --iops", 1),
+        ("set disk db typo --iops 5", "there is no disk named typo", 4),
+        ("set disk db --iops 5 --bandwidth fast", "--bandwidth: 'fast' is not a bandwidth", 1),
+        ("set disk db --iops 5 --group gold", "gold", 1),
+        ("set vm lab-0 --burst 1s", "--burst is not for a guest; add --where target", 1),
+        ("clear group gold", "there is no group named gold", 4),
     ],
 )
-def test_mistake_is_named_and_changes_nothing(penstock, client, arguments, message):
+def test_mistake_is_named_and_changes_nothing(penstock, client, arguments, message, status):
     disks.create(client, "db", backend="null", size_bytes=MIB)
-    assert message in penstock("limit", *arguments.split(), status=1).stderr
+    assert message in penstock("limit", *arguments.split(), status=status).stderr
     assert client.call("penstock_qos_get") == {"bdevs": [], "groups": [], "pools": []}
 
 
@@ -245,6 +245,7 @@ def test_renamed_pool_keeps_its_limit_for_old_and_new_disks(penstock, client, ta
     assert (shown["group"], shown["iops"], shown["disks"]) == ("pool:vat", IOPS, ["new", "old"])
 
 
+@pytest.mark.root
 def test_target_is_confined_on_the_host_and_put_back(penstock, running):
     groups = Path(f"/proc/{running.pid}/cgroup")
     before, core = groups.read_text(), max(os.sched_getaffinity(0))

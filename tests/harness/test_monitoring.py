@@ -39,7 +39,8 @@ def target(state_dir):
         for name in ("held", "idle"):
             disks.create(running.client, name, backend="null", size_bytes=1 << 20)
         qos.set_group(running.client, "gold", {"iops": 5000})
-        qos.set_bdev(running.client, "disk-held", {"iops": 200, "group": "gold"})
+        held = disks.find(running.client, "held")
+        qos.set_disk(running.client, held, {"iops": 200, "group": "gold"})
         yield running.client
 
 
@@ -70,7 +71,7 @@ def series_of(text):
 
 def test_top_shows_which_disk_a_limit_holds_back(penstock, loaded):
     def look():
-        seen = json.loads(penstock("top", "--json").stdout)
+        seen = json.loads(penstock("top", "--json", "-d", "0.3").stdout)
         return seen["disks"][0]["throttled_wait_us"] and seen["disks"][0]["read_iops"] and seen
 
     seen = wait_until(look)
@@ -187,7 +188,7 @@ def test_exporter_serves_on_loopback_and_says_when_the_target_is_down(loaded, tm
 
 
 def test_missing_target_and_busy_port_are_errors(penstock):
-    assert "no target listens" in penstock("top", "--once", status=1).stderr
+    assert "no target listens" in penstock("top", "--once", status=6).stderr
     assert "penstock_up 0" in penstock("metrics", status=1).stdout
     with socket.create_server(("127.0.0.1", 0)) as taken:
         failed = penstock("metrics", "--listen", taken.getsockname()[1], status=1)

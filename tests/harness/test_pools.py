@@ -16,7 +16,7 @@ from penstock.errors import PenstockError
 from penstock.storage import disks, files, pools, qos, snapshots, transfers, volumes
 from penstock.target import running_target
 from penstock.util.units import GIB, KIB, MIB
-from penstock.vm import freezing
+from penstock.vm import freezing, quiesce
 
 from ..framework.mock_guest.blk import Blk
 from ..framework.mock_guest.scsi import Scsi
@@ -26,34 +26,12 @@ SECOND_SUPERBLOCK = 96 * KIB
 
 
 @pytest.fixture
-def target(state_dir):
-    with running_target(state_dir) as running:
-        yield running.client
-
-
-@pytest.fixture
-def pool(target, state_dir):
-    return pools.create(target, "tank", state_dir / "tank.raw", size_bytes=64 * MIB)
-
-
-@pytest.fixture
 def closed_pool(state_dir):
     """The file of a pool with one disk, whose target has stopped."""
     with running_target(state_dir) as running:
         pools.create(running.client, "old", state_dir / "old.raw", size_bytes=16 * MIB)
         volumes.create(running.client, "data", "old", 4 * MIB, thin=False)
     return state_dir / "old.raw"
-
-
-@pytest.fixture
-def content(target, state_dir):
-    """Reads a whole disk or snapshot."""
-
-    def read(name):
-        transfers.export_image(target, name, state_dir / "content", overwrite=True)
-        return (state_dir / "content").read_bytes()
-
-    return read
 
 
 @pytest.fixture
@@ -117,59 +95,59 @@ def test_thick_disks_take_a_pools_space_and_thin_ones_only_promise_it(penstock, 
 
 
 @pytest.mark.parametrize(
-    ("command", "expected"),
+    ("command", "expected", "status"),
     [
-        ("pool create tank --path new.raw --size 16M", "exists already"),
-        ("pool create a/b --path new.raw --size 16M", "not a valid name"),
-        ("pool create new --path new.raw", "give --size"),
-        ("pool create new --path new.raw --size 64k", "use a larger one"),
-        ("pool create new --path new.raw --size 16M --cluster-size 3M", "power of two"),
-        ("pool create new --path {state}/tank.raw --force", "is in use by pool tank"),
-        ("pool check {state}/tank.raw", "only a closed pool"),
-        ("pool set tank", "say what to change"),
-        ("pool set tank --warn 300", "not a whole percentage"),
-        ("pool set tank --warn 96", "critical"),
-        ("pool set tank --full-wait soon", "not a duration"),
-        ("pool set absent --warn 50", "no pool named absent"),
-        ("pool delete tank --force", "data"),
-        ("job cancel absent", "no job"),
-        ("disk create new --pool absent --size 1M", "no pool named absent"),
-        ("disk create new --pool tank", "with --size"),
-        ("disk create new --pool tank --size 1G --thick", "too little to reserve 1 GiB"),
-        ("disk create new --pool tank --size 1M --serial " + "x" * 21, "serial"),
-        ("disk create new --path new.raw --size 1M --thick", "add --pool"),
-        ("disk snapshot plain", "not in a pool"),
-        ("disk snapshot data one", "data@one exists already"),
-        ("disk snapshot data a/b", "not a valid name"),
-        ("disk rollback data", "name the snapshot"),
-        ("disk rollback data two", "no snapshot data@two"),
-        ("disk clone data new", "write DISK@SNAPSHOT"),
-        ("disk clone data@one plain", "exists already"),
-        ("disk resize data +99999999999T", "more than any storage holds"),
-        ("disk resize data 1M", "pass --shrink"),
-        ("disk delete data", "has snapshots (data@one)"),
-        ("disk export data {state}/tank.raw --force", "is open in a target"),
-        ("disk export data no/folder.raw", "no folder"),
-        ("disk import new {state}/tank.raw --pool tank", "in use by another bdev"),
+        ("pool create tank --path new.raw --size 16M", "exists already", 5),
+        ("pool create a/b --path new.raw --size 16M", "not a valid name", 1),
+        ("pool create new --path new.raw", "give --size", 1),
+        ("pool create new --path new.raw --size 64k", "use a larger one", 1),
+        ("pool create new --path new.raw --size 16M --cluster-size 3M", "power of two", 1),
+        ("pool create new --path {state}/tank.raw --force", "is in use by pool tank", 1),
+        ("pool check {state}/tank.raw", "only a closed pool", 1),
+        ("pool set tank", "say what to change", 1),
+        ("pool set tank --warn 300", "not a whole percentage", 1),
+        ("pool set tank --warn 96", "critical", 1),
+        ("pool set tank --full-wait soon", "not a duration", 1),
+        ("pool set absent --warn 50", "no pool named absent", 4),
+        ("pool delete tank --force", "data", 1),
+        ("job cancel absent", "no job", 4),
+        ("disk create new --pool absent --size 1M", "no pool named absent", 4),
+        ("disk create new --pool tank", "with --size", 1),
+        ("disk create new --pool tank --size 1G --thick", "too little to reserve 1 GiB", 1),
+        ("disk create new --pool tank --size 1M --serial " + "x" * 21, "serial", 1),
+        ("disk create new --path new.raw --size 1M --thick", "add --pool", 1),
+        ("disk snapshot plain", "not in a pool", 1),
+        ("disk snapshot data one", "data@one exists already", 5),
+        ("disk snapshot data a/b", "not a valid name", 1),
+        ("disk rollback data", "name the snapshot", 1),
+        ("disk rollback data two", "no snapshot data@two", 4),
+        ("disk clone data new", "write DISK@SNAPSHOT", 1),
+        ("disk clone data@one plain", "exists already", 5),
+        ("disk resize data +99999999999T", "more than any storage holds", 1),
+        ("disk resize data 1M", "pass --shrink", 1),
+        ("disk delete data", "has snapshots (data@one)", 1),
+        ("disk export data {state}/tank.raw --force", "is open in a target", 1),
+        ("disk export data no/folder.raw", "no folder", 1),
+        ("disk import new {state}/tank.raw --pool tank", "in use by another bdev", 1),
     ],
 )
 def test_refused_command_changes_nothing(
-    penstock, target, pool, state_dir, tmp_path, command, expected
+    penstock, target, tank, state_dir, tmp_path, command, expected, status
 ):
     disks.create(target, "plain", backend="null", size_bytes=MIB)
     volumes.create(target, "data", "tank", 4 * MIB)
     snapshots.take(target, "data", "one")
     before = everything(target)
 
-    assert expected in penstock(*command.format(state=state_dir).split(), status=1).stderr
+    assert expected in penstock(*command.format(state=state_dir).split(), status=status).stderr
 
     assert everything(target) == before
     assert list(tmp_path.iterdir()) == []
 
 
-def test_level_follows_the_thresholds_that_are_set(penstock, target, pool):
+def test_level_follows_the_thresholds_that_are_set(penstock, target, tank):
     volumes.create(target, "data", "tank", 32 * MIB, thin=False)
-    assert (pool.warn_percent, pool.critical_percent, pool.full_wait_s) == (80, 95, 60)
+    assert (tank.warn_percent, tank.critical_percent, tank.full_wait_s) == (80, 95, 60)
     assert pools.find(target, "tank").level == "ok"
 
     shown = penstock("pool", "set", "tank", "--warn", "40%", "--full-wait", "5m").stdout
@@ -179,7 +157,7 @@ def test_level_follows_the_thresholds_that_are_set(penstock, target, pool):
     assert re.search(r"data +up +blk +32 MiB +32 MiB ", penstock("disk", "list").stdout)
 
 
-def test_snapshots_of_one_second_get_a_name_each_and_tell_of_a_lost_reservation(target, pool):
+def test_snapshots_of_one_second_get_a_name_each_and_tell_of_a_lost_reservation(target, tank):
     volumes.create(target, "data", "tank", MIB, thin=False)
     steps = []
 
@@ -189,7 +167,7 @@ def test_snapshots_of_one_second_get_a_name_each_and_tell_of_a_lost_reservation(
     assert ["is thin from now on" in step for step in steps] == [True]
 
 
-def test_copy_is_not_kept_if_its_guest_thawed_too_early(target, pool, tmp_path, monkeypatch):
+def test_copy_is_not_kept_if_its_guest_thawed_too_early(target, tank, tmp_path, monkeypatch):
     @contextmanager
     def thawing_early(*_arguments):
         yield "web"
@@ -200,26 +178,27 @@ def test_copy_is_not_kept_if_its_guest_thawed_too_early(target, pool, tmp_path, 
 
     with in_use(target, "data"):
         with pytest.raises(PenstockError, match="too early"):
-            snapshots.take(target, "data", "one")
+            snapshots.take(target, "data", "one", quiesce=quiesce.guest_of(target, "data"))
         with pytest.raises(PenstockError, match="too early"):
-            transfers.export_image(target, "data", tmp_path / "out.raw")
+            guest = quiesce.guest_of(target, "data")
+            transfers.export_image(target, "data", tmp_path / "out.raw", quiesce=guest)
 
     assert [each.name for each in pools.list_volumes(target)] == ["disk-data"]
     assert list(tmp_path.iterdir()) == []
 
 
-def test_deleted_pool_is_gone_and_its_file_stays(penstock, target, pool):
+def test_deleted_pool_is_gone_and_its_file_stays(penstock, target, tank):
     penstock("pool", "delete", "tank")
 
     assert everything(target) == ({}, {}, [])
-    assert pool.path.stat().st_size == 64 * MIB
+    assert tank.path.stat().st_size == 64 * MIB
 
 
-def test_disk_that_a_domain_refers_to_shows_it_and_goes_only_if_forced(penstock, target, pool):
+def test_disk_that_a_domain_refers_to_shows_it_and_goes_only_if_forced(penstock, target, tank):
     volumes.create(target, "data", "tank", MIB)
     # The libvirt is out of reach, so nothing proves that the domain has let go of the disk.
     domain = disks.Domain(
-        "web\x1b[2J", str(uuid.uuid4()), f"qemu+unix:///system?socket={pool.path}"
+        "web\x1b[2J", str(uuid.uuid4()), f"qemu+unix:///system?socket={tank.path}"
     )
     disks.set_domain(target, "data", domain)
 
@@ -230,7 +209,7 @@ def test_disk_that_a_domain_refers_to_shows_it_and_goes_only_if_forced(penstock,
 
 def test_pool_overwrites_an_older_one_only_if_forced(penstock, closed_pool, target):
     before = closed_pool.read_bytes()
-    refused = penstock("pool", "create", "new", "--path", closed_pool, status=1)
+    refused = penstock("pool", "create", "new", "--path", closed_pool, status=5)
     assert "a Penstock lvol store" in refused.stderr
     assert (closed_pool.read_bytes(), target.bdevs()) == (before, {})
 
@@ -342,7 +321,7 @@ def test_check_tells_sound_from_recoverable_from_lost_and_never_writes(penstock,
 
 @pytest.mark.parametrize("bus", ["blk", "scsi"])
 def test_rollback_restores_the_data_and_keeps_the_disk_as_it_was_served(
-    penstock, target, pool, content, write, bus
+    penstock, target, tank, content, write, bus
 ):
     disk = volumes.create(target, "data", "tank", 2 * MIB, bus=bus, serial="S 1")
     disks.grant(target, disk, 65534)
@@ -359,7 +338,7 @@ def test_rollback_restores_the_data_and_keeps_the_disk_as_it_was_served(
     assert (disk.socket.stat().st_uid, disk.socket.stat().st_mode) == access
 
 
-def test_clone_is_independent_and_outlives_its_origin(penstock, target, pool, content, write):
+def test_clone_is_independent_and_outlives_its_origin(penstock, target, tank, content, write):
     volumes.create(target, "data", "tank", 2 * MIB)
     write("data", noise(2 * MIB))
     penstock("disk", "snapshot", "data")
@@ -375,7 +354,7 @@ def test_clone_is_independent_and_outlives_its_origin(penstock, target, pool, co
     assert [each.name for each in pools.list_volumes(target)] == ["disk-copy"]
 
 
-def test_deleting_a_disk_keeps_a_volume_that_the_user_made(penstock, target, pool):
+def test_deleting_a_disk_keeps_a_volume_that_the_user_made(penstock, target, tank):
     target.call("bdev_lvol_create", lvs_name="tank", lvol_name="mine", size_in_mib=1)
     penstock("disk", "create", "data", "--bdev", "tank/mine")
     penstock("disk", "snapshot", "data", "one")
@@ -386,7 +365,7 @@ def test_deleting_a_disk_keeps_a_volume_that_the_user_made(penstock, target, poo
     assert [each.name for each in pools.list_volumes(target)] == ["mine"]
 
 
-def test_resize_keeps_what_stays_and_adds_zeroes(penstock, target, pool, content, write):
+def test_resize_keeps_what_stays_and_adds_zeroes(penstock, target, tank, content, write):
     volumes.create(target, "data", "tank", 2 * MIB)
     write("data", noise(2 * MIB))
 
@@ -396,7 +375,7 @@ def test_resize_keeps_what_stays_and_adds_zeroes(penstock, target, pool, content
     assert content("data") == noise(2 * MIB)[:MIB] + bytes(2 * MIB)
 
 
-def test_disk_in_use_grows_but_is_never_pulled_from_under_its_guest(penstock, target, pool):
+def test_disk_in_use_grows_but_is_never_pulled_from_under_its_guest(penstock, target, tank):
     volumes.create(target, "data", "tank", 2 * MIB)
     snapshots.take(target, "data", "one")
 
@@ -414,7 +393,7 @@ def test_disk_in_use_grows_but_is_never_pulled_from_under_its_guest(penstock, ta
 
 
 @pytest.mark.parametrize("kind", ["raw", "qcow2"])
-def test_image_larger_than_the_pool_goes_in_and_out_sparse(penstock, target, pool, tmp_path, kind):
+def test_image_larger_than_the_pool_goes_in_and_out_sparse(penstock, target, tank, tmp_path, kind):
     files.create_file(tmp_path / "original", GIB)
     for offset in (0, 300 * MIB + 512, GIB - 4096):
         overwrite(tmp_path / "original", offset, noise(4096, offset))
@@ -426,12 +405,12 @@ def test_image_larger_than_the_pool_goes_in_and_out_sparse(penstock, target, poo
     qemu_img("compare", "-f", "raw", "-F", kind, "original", f"out.{kind}", cwd=tmp_path)
     assert "Copying 1 GiB: 100%" in imported.stderr
     assert "Copying 1 GiB: 100%" in exported.stderr
-    assert pool.free_bytes - pools.find(target, "tank").free_bytes == 3 * MIB
+    assert tank.free_bytes - pools.find(target, "tank").free_bytes == 3 * MIB
     assert (tmp_path / f"out.{kind}").stat().st_blocks * 512 < MIB
     assert (len(target.bdevs()), len(list(tmp_path.iterdir()))) == (2, 3)
 
 
-def test_image_of_an_odd_size_loses_no_byte(target, pool, content, tmp_path):
+def test_image_of_an_odd_size_loses_no_byte(target, tank, content, tmp_path):
     (tmp_path / "odd").write_bytes(noise(5001))
 
     transfers.import_image(target, "data", tmp_path / "odd", "tank")
@@ -447,7 +426,7 @@ def test_image_of_an_odd_size_loses_no_byte(target, pool, content, tmp_path):
     ],
 )
 def test_qcow2_that_names_another_file_is_refused(
-    penstock, target, pool, tmp_path, options, expected
+    penstock, target, tank, tmp_path, options, expected
 ):
     (tmp_path / "private").write_bytes(noise(MIB))
     qemu_img("create", "-f", "qcow2", "-o", options, "in.qcow2", "1M", cwd=tmp_path)
@@ -459,7 +438,7 @@ def test_qcow2_that_names_another_file_is_refused(
 
 
 @pytest.mark.parametrize("missing_bytes", [64 * KIB, MIB])
-def test_qcow2_that_is_cut_short_is_refused(target, pool, tmp_path, missing_bytes):
+def test_qcow2_that_is_cut_short_is_refused(target, tank, tmp_path, missing_bytes):
     (tmp_path / "original").write_bytes(noise(2 * MIB))
     qemu_img("convert", "-f", "raw", "-O", "qcow2", "original", "in.qcow2", cwd=tmp_path)
     image = tmp_path / "in.qcow2"
@@ -472,7 +451,7 @@ def test_qcow2_that_is_cut_short_is_refused(target, pool, tmp_path, missing_byte
 
 
 def test_raw_image_is_never_taken_for_what_it_looks_like(
-    penstock, closed_pool, pool, content, tmp_path
+    penstock, closed_pool, tank, content, tmp_path
 ):
     qemu_img("create", "-f", "qcow2", "guest.img", "1G", cwd=tmp_path)
     doubtful = penstock("disk", "import", "one", "guest.img", "--pool", "tank", status=1)
@@ -487,7 +466,7 @@ def test_raw_image_is_never_taken_for_what_it_looks_like(
     qemu_img("compare", "-f", "raw", "-F", "qcow2", "guest.img", "out.qcow2", cwd=tmp_path)
 
 
-def test_import_that_does_not_fit_leaves_nothing(target, pool, tmp_path):
+def test_import_that_does_not_fit_leaves_nothing(target, tank, tmp_path):
     (tmp_path / "large").write_bytes(noise(MIB) * 70)
     before = everything(target)
 
@@ -497,7 +476,7 @@ def test_import_that_does_not_fit_leaves_nothing(target, pool, tmp_path):
     assert everything(target) == before
 
 
-def test_interrupted_export_keeps_the_old_file_and_the_disk_thick(target, pool, tmp_path):
+def test_interrupted_export_keeps_the_old_file_and_the_disk_thick(target, tank, tmp_path):
     volumes.create(target, "data", "tank", 4 * MIB, thin=False)
     (tmp_path / "out").write_text("old")
     before = everything(target)
@@ -513,11 +492,11 @@ def test_interrupted_export_keeps_the_old_file_and_the_disk_thick(target, pool, 
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-def test_export_replaces_a_file_only_if_forced(penstock, target, pool, tmp_path):
+def test_export_replaces_a_file_only_if_forced(penstock, target, tank, tmp_path):
     volumes.create(target, "data", "tank", MIB)
     (tmp_path / "out").write_text("old")
 
-    assert "--force" in penstock("disk", "export", "data", "out", status=1).stderr
+    assert "--force" in penstock("disk", "export", "data", "out", status=5).stderr
     assert (tmp_path / "out").read_text() == "old"
     penstock("disk", "export", "data", "out", "--force")
     assert (tmp_path / "out").read_bytes() == bytes(MIB)

@@ -127,7 +127,7 @@ def test_bad_flag_value_names_the_flag(penstock):
 
 
 def test_unknown_fleet_is_named(penstock):
-    assert "no fleet named ghost" in penstock("fleet", "down", "ghost", status=1).stderr
+    assert "no fleet named ghost" in penstock("fleet", "down", "ghost", status=4).stderr
 
 
 def test_demanded_kvm_is_never_quietly_emulated(monkeypatch):

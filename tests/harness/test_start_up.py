@@ -4,13 +4,14 @@ import pytest
 import typer
 
 from penstock import cli
+from penstock.cli.commands import COMMANDS
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"), [(["--help"], 0), (["rpc", "x"], 1), (["nvme", "list", "--json"], 0)]
+    ("arguments", "status"), [(["--help"], 0), (["rpc", "x"], 6), (["nvme", "list", "--json"], 0)]
 )
 def test_quick_commands_leave_the_slow_libraries_alone(penstock, arguments, status):
-    done = penstock(*arguments, status=status, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    done = penstock(*arguments, status=status, installed=True, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"libvirt", "pygal", "jinja2", "rich.console"}
@@ -18,8 +19,8 @@ def test_quick_commands_leave_the_slow_libraries_alone(penstock, arguments, stat
 
 def test_help_sums_up_each_command_in_its_own_words():
     group = typer.main.get_command(cli.app)
-    for name, (_, summary) in group.table.items():
-        group.load(name)
+    group.load()
+    for name, (_, summary) in COMMANDS.items():
         assert group.commands[name].help.startswith(summary)
 
 

@@ -32,7 +32,7 @@ def test_guest_takes_its_images_along_and_no_key_is_left_or_shown(lan):
     a.target.call(
         "bdev_rbd_create", name="other", cluster_name="ceph", pool_name=POOL, rbd_name=other
     )
-    disks.export(a.target, "other", "other")
+    disks.create_on_bdev(a.target, "other", "other")
     start_guest(a, "boot")
     a.penstock("disk", "attach", "other", NAME)
     tap, records = lan.enter_context(Tap(b)), []

@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from penstock.storage import qos
 from penstock.target import Target
 from penstock.util.units import MIB
 
@@ -79,7 +78,7 @@ def test_command_that_was_cut_short_works_when_it_is_run_again(lan, victim, mome
         host.start_target()
     here, there = (lan.enter_context(RpcTap(host, trigger)).target for host in lan.hosts)
     here.call("bdev_malloc_create", name="ram", num_blocks=2048, block_size=512)
-    qos.set_bdev(here, "ram", {"iops": 5000})
+    here.call("penstock_qos_set", name="ram", rw_ios_per_sec=5000)
     empty = configuration(there)
     share = ["disk", "share", "data", "--bdev", "ram", "--address", a.address, "--to", "b"]
     unshare = ["disk", "unshare", "data", "--from", "b"]

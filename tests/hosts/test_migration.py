@@ -372,7 +372,7 @@ def test_migration_does_not_begin_while_the_guests_disk_is_not_served(scene):
     before = scene.configurations()[1]
 
     processes.stop(a.penstockd)
-    assert "no target listens" in a.penstock(*MIGRATE, "b", status=1)
+    assert "no target listens" in a.penstock(*MIGRATE, "b", status=6)
     scene.file.rename(away)
     a.start_target()
     said_when_down = a.penstock(*MIGRATE, "b", status=1)

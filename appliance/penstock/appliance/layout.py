@@ -113,6 +113,6 @@ def _serve(target: Target, spec: DiskSpec) -> disks.Disk:
                 serial=spec.serial,
                 readonly=spec.readonly,
             )
-    return disks.export(
+    return disks.create_on_bdev(
         target, spec.name, bdev, bus=spec.bus, serial=spec.serial, readonly=spec.readonly
     )

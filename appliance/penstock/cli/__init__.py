@@ -11,46 +11,18 @@ import signal
 import sys
 from contextlib import suppress
 from types import FrameType
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
 from penstock.cli import leftovers, output
-from penstock.cli.lazy import LazyGroup
+from penstock.cli.commands import LazyGroup
+from penstock.cli.options import option
 from penstock.errors import PenstockError
 from penstock.util import processes
 
-_COMMANDS = {
-    "demo": ("run:demo", "Boot four guests and show that their IOPS limits hold."),
-    "run": ("run:run", "Run a test plan on a fleet of its own, and report."),
-    "report": ("report:report", "Report on a saved run again, or compare two."),
-    "top": ("top:top", "Watch the target's pools, disks, VMs, reactors, latency and throttling."),
-    "metrics": ("metrics:metrics", "Print the target's Prometheus metrics, or serve them."),
-    "bench": ("bench:bench", "Compare the target's speed on one core with SPDK's, on this host."),
-    "doctor": (
-        "tools:doctor",
-        "Check this host and its target, and print the fix for each problem.",
-    ),
-    "image": ("tools:image", "Build the guest image if need be, and print its folder."),
-    "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),
-    "appliance": ("appliance:app", "The appliance image's user data and state."),
-    "upgrade": ("upgrade:upgrade", "Replace the running target, and keep its guests connected."),
-    "agent": ("agent:agent", "Work for a penstock command on another host, which starts this."),
-    "fleet": ("fleet:app", "Guests that stay up, each with a disk from the target."),
-    "nvme": ("nvme:app", "The host's NVMe drives, and handing them to the target."),
-    "pool": ("pool:app", "Pools, for thin disks, snapshots and clones."),
-    "job": ("job:app", "The target's imports, exports and cleanups."),
-    "limit": ("limit:app", "Limits in a guest, in the target and on the host."),
-    "disk": ("shared_disk:app", "Disks of a running target, for any libvirt domain."),
-}
-
-
-class _Commands(LazyGroup):
-    package, table = __name__, _COMMANDS
-
-
 app = typer.Typer(
-    cls=_Commands,
+    cls=LazyGroup,
     help="Serve QEMU/KVM guests from a polled storage target, and measure what they get.",
     no_args_is_help=True,
     add_completion=False,
@@ -75,25 +47,17 @@ def _print_version(is_wanted: bool) -> None:
 
 @app.callback()
 def _before_any_command(
-    verbose: Annotated[
-        bool,
-        typer.Option(
-            "--verbose",
-            "-v",
-            help="Log each RPC call, outside command and libvirt change to stderr. "
-            "Put it before the command's name.",
-        ),
-    ] = False,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
-    ] = False,
+    verbose: bool = option(
+        "--verbose -v", "Log each RPC call, outside command and libvirt change to stderr.", False
+    ),
+    version: bool = option("--version", "Print the version.", False, callback=_print_version),
 ) -> None:
     if verbose:
         handler = logging.StreamHandler()
         handler.setFormatter(_LogFormatter())
         logging.getLogger("penstock").addHandler(handler)
         logging.getLogger("penstock").setLevel(logging.DEBUG)
-    leftovers.sweep(lambda step: print(output.printable(step), file=sys.stderr))
+    leftovers.sweep(lambda step: print(output.printable_lines(step), file=sys.stderr))
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:
@@ -121,8 +85,7 @@ def _print_json_error(kind: str, message: str) -> None:
 
 def _fail(error: PenstockError) -> NoReturn:
     # A message may quote a domain's name, a path or a log, and the terminal must not obey those.
-    lines = map(output.printable, str(error).expandtabs().split("\n"))
-    print("penstock:", "\n".join(lines), file=sys.stderr)
+    print("penstock:", output.printable_lines(str(error)), file=sys.stderr)
     _print_json_error(error.kind, str(error))
     sys.exit(error.exit_status)
 
@@ -140,7 +103,9 @@ def main() -> None:
     except PenstockError as error:
         _fail(error)
     except _libvirt_errors() as error:
-        _fail(PenstockError(str(error)))
+        from penstock.vm import hypervisor
+
+        _fail(hypervisor.error_for(error, str(error)))
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""
         _fail(PenstockError(f"{subject}{error.strerror or error}"))

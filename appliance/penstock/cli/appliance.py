@@ -1,39 +1,35 @@
-"""`penstock appliance check`, `apply` and `status`."""
+"""The `penstock appliance` commands."""
 
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from penstock.appliance import boot, config, status
-from penstock.cli import options, output
+from penstock.cli import output
+from penstock.cli.options import Json, argument
 from penstock.errors import PenstockError
 from penstock.target import Target
 
-app = typer.Typer(help="The appliance image's user data and state.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command()
 def check(
-    file: Annotated[Path, typer.Argument(help="cloud-init user data.")], json: options.Json = False
+    file: Path = argument("FILE", "A file of cloud-init user data."), json: Json = False
 ) -> None:
     """Find the mistakes in user data, on any machine and without applying it."""
     section = config.parse(file.read_bytes(), str(file))
-    if json:
-        output.print_json(section)
-        return
     counts = (f"{kind}: {len(getattr(section, kind))}" for kind in ("drives", "pools", "disks"))
-    print(f"{file} is valid ({', '.join(counts)}).")
+    output.print_result(section, f"{file} is valid ({', '.join(counts)}).", json=json)
 
 
 @app.command()
 def apply(
-    file: Annotated[
-        Path | None, typer.Argument(help="User data [default: what cloud-init last read].")
-    ] = None,
+    file: Path | None = argument("[FILE]", "The user data. [default: cloud-init's latest]", None),
+    json: Json = False,
 ) -> None:
-    """Make the drives, pools, disks and fleet of user data that are missing."""
-    status.gather(Target())  # Refuses any other machine.
+    """Set up whichever of the user data's drives, pools, disks and fleet are missing."""
+    status.gather(Target())  # This fails on a machine that is not the appliance.
     user_data = file.read_bytes() if file else boot.read_user_data()
     if user_data is None:
         raise PenstockError("cloud-init has found no user data; name a file")
@@ -46,12 +42,12 @@ def apply(
     status.report(setup.problems)
     if setup.problems:
         raise PenstockError("\n".join(setup.problems))
-    print(status.render(status.gather(Target())), end="")
+    show_status(json)
 
 
 @app.command("status")
-def show_status(json: options.Json = False) -> None:
-    """Show the console's status screen."""
+def show_status(json: Json = False) -> None:
+    """Print the status screen of the appliance's console."""
     now = status.gather(Target())
     if json:
         output.print_json(now)

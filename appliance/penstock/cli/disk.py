@@ -1,60 +1,71 @@
-"""`penstock disk create`, `list`, `attach`, `detach`, `delete` and `accept-file`."""
+"""The `penstock disk` commands."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from penstock.cli import options, output
+from penstock.cli.options import Connect, Json, RpcSocket, argument, option
+from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
+from penstock.host.endpoints import Endpoint, Transport
+from penstock.multihost import shares
 from penstock.specs import Backend, Bus
-from penstock.storage import disks, files, pools, snapshots, volumes
+from penstock.storage import disks, files, pools, snapshots, subsystems, transfers, volumes
+from penstock.storage.disks import Disk, DiskOptions
+from penstock.storage.image_files import Format
 from penstock.target import DEFAULT_RPC_SOCKET, Target
-from penstock.util import units
-from penstock.vm import attachments, hypervisor
+from penstock.util.units import format_size
+from penstock.vm import attachments, hypervisor, quiesce
 
-app = typer.Typer(help="Disks of a running target, for any libvirt domain.", no_args_is_help=True)
+app = typer.Typer()
+
+NAME = argument("NAME", "The disk's name.")
+NAME_OR_SNAPSHOT = argument("NAME[@SNAPSHOT]", "The name of a disk, or of one of its snapshots.")
+DOMAIN = argument("DOMAIN", "The name of a libvirt domain.")
+LABEL = argument("[SNAPSHOT]", "The snapshot's name. You may also write NAME@SNAPSHOT.", None)
+BUS = option("--bus", "Whether the guest sees a virtio-blk or a virtio-scsi disk.", "blk")
+SERIAL = option("--serial TEXT", "The serial number, of up to 20 characters. [default: NAME]")
+READONLY = option("--readonly", "Refuse all writes to the disk.", False)
+FORMAT = option("--format", "The format of FILE. [default: qcow2 for *.qcow2, otherwise raw]")
+FREEZE = option(
+    "--freeze/--no-freeze", "Briefly freeze a running guest's file systems, by its agent.", True
+)
+_THIN_HELP = "A thin disk takes space in its pool as it is written. A thick one reserves it all."
 
 
 @app.command()
 def create(
-    name: str,
-    path: Annotated[Path | None, typer.Option(help="The file or block device behind it.")] = None,
-    pool: Annotated[str | None, typer.Option(help="Make it in this pool instead.")] = None,
-    size: Annotated[
-        str | None, typer.Option(help="Of a pool's disk, a new file, null or malloc.")
-    ] = None,
-    thin: Annotated[
-        bool | None,
-        typer.Option("--thin/--thick", help="Thick reserves its space [default: thin]."),
-    ] = None,
-    backend: Annotated[Backend | None, typer.Option(help="[default: aio]")] = None,
-    block_size: Annotated[str | None, typer.Option(help="512 (default) or 4096.")] = None,
-    bdev: Annotated[str | None, typer.Option(help="Serve this existing bdev instead.")] = None,
-    rbd: Annotated[
-        str | None, typer.Option(metavar="POOL/IMAGE", help="Serve this Ceph image instead.")
-    ] = None,
-    ceph_conf: Annotated[
-        Path | None, typer.Option(help="For --rbd [default: /etc/ceph/ceph.conf].")
-    ] = None,
-    ceph_user: Annotated[str | None, typer.Option(help="For --rbd [default: admin].")] = None,
-    bus: Annotated[Bus, typer.Option(help="How the guest sees it.")] = "blk",
-    serial: Annotated[str | None, typer.Option(help="Up to 20 characters [default: NAME].")] = None,
-    readonly: Annotated[bool, typer.Option("--readonly", help="Refuse writes.")] = False,
-    shared: Annotated[
-        bool, typer.Option("--shared", help="Let another target open --path, for migration.")
-    ] = False,
-    packed: Annotated[bool, typer.Option("--packed", help="Use packed virtqueues.")] = False,
-    force: Annotated[
-        bool,
-        typer.Option("--force", help="Serve --path as raw bytes even if it looks like qcow2."),
-    ] = False,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    name: str = NAME,
+    path: Path | None = option("--path PATH", "Keep the data in this file or block device."),
+    pool: str | None = option("--pool POOL", "Keep the data in a new volume of this pool."),
+    bdev: str | None = option("--bdev BDEV", "Serve a bdev that the target already has."),
+    rbd: str | None = option("--rbd POOL/IMAGE", "Serve this Ceph image."),
+    size: str | None = option(
+        "--size SIZE", "The size of a new volume, a new sparse file, or a null or malloc disk."
+    ),
+    thin: bool | None = option("--thin/--thick", f"{_THIN_HELP} [default: thin]"),
+    backend: Backend | None = option(
+        "--backend", "aio and uring open --path. malloc uses RAM; null drops writes. [default: aio]"
+    ),
+    block_size: str | None = option("--block-size SIZE", "512 or 4096 bytes. [default: 512]"),
+    ceph_conf: Path | None = option(
+        "--ceph-conf FILE", "Ceph's configuration, for --rbd. [default: /etc/ceph/ceph.conf]"
+    ),
+    ceph_user: str | None = option("--ceph-user NAME", "Ceph's user, for --rbd. [default: admin]"),
+    bus: Bus = BUS,
+    serial: str | None = SERIAL,
+    readonly: bool = READONLY,
+    shared: bool = option("--shared", "Let another target open --path, for live migration.", False),
+    packed: bool = option("--packed", "Offer packed virtqueues to the guest.", False),
+    force: bool = option("--force", "Serve --path even if it holds qcow2 or a pool.", False),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Make a disk."""
-    target = Target(rpc_socket)
+    """Create a disk. Say where its data goes with one of --path, --pool, --bdev and --rbd."""
     if bdev and (path or size or backend or block_size):
         raise PenstockError("--bdev settles --path, --size, --backend and --block-size; omit them")
     if pool and (path or backend or block_size or bdev):
@@ -69,37 +80,20 @@ def create(
         raise PenstockError("--force is for a file or block device; add --path")
     if thin is not None and not pool:
         raise PenstockError("--thin and --thick are for a pool's disk; add --pool")
+    target = Target(rpc_socket)
+    size_bytes = options.parse_optional("--size", options.size, size)
+    block = options.parse("--block-size", options.size, block_size or "512")
+    common = DiskOptions(bus=bus, serial=serial, readonly=readonly, packed=packed)
     if pool:
-        if size is None:
+        if size_bytes is None:
             raise PenstockError(f"disk {name}: say how large it is, with --size")
-        disk = volumes.create(
-            target,
-            name,
-            pool,
-            options.size("--size", size),
-            thin=thin is not False,
-            bus=bus,
-            serial=serial,
-            readonly=readonly,
-            packed=packed,
-        )
+        disk = volumes.create(target, name, pool, size_bytes, thin=thin is not False, **common)
     elif rbd is not None:
         disk = disks.create_on_rbd(
-            target,
-            name,
-            rbd,
-            ceph_conf=ceph_conf,
-            ceph_user=ceph_user,
-            block_size=options.size("--block-size", block_size or "512"),
-            bus=bus,
-            serial=serial,
-            readonly=readonly,
-            packed=packed,
+            target, name, rbd, ceph_conf=ceph_conf, ceph_user=ceph_user, block_size=block, **common
         )
     elif bdev:
-        disk = disks.export(
-            target, name, bdev, bus=bus, serial=serial, readonly=readonly, packed=packed
-        )
+        disk = disks.create_on_bdev(target, name, bdev, **common)
     elif path is None and backend not in ("null", "malloc"):
         raise PenstockError(f"disk {name}: say where its data lives, with --path, --pool or --bdev")
     else:
@@ -107,163 +101,317 @@ def create(
             target,
             name,
             path=path,
-            size_bytes=None if size is None else options.size("--size", size),
+            size_bytes=size_bytes,
             backend=backend or "aio",
-            block_size=options.size("--block-size", block_size or "512"),
-            bus=bus,
-            serial=serial,
-            readonly=readonly,
+            block_size=block,
             shared=shared,
-            packed=packed,
             force=force,
+            **common,
         )
-    print_disks([disk])
+    print_result(disk, *_describe(disk), json=json)
 
 
 @app.command("list")
 def list_(
-    of_snapshots: Annotated[
-        bool, typer.Option("--snapshots", help="List their snapshots instead.")
-    ] = False,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
-    json: options.Json = False,
+    of_snapshots: bool = option("--snapshots", "List the snapshots instead.", False),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
     """List the target's disks."""
-    if of_snapshots:
-        _print_snapshots(snapshots.list_snapshots(Target(rpc_socket)), json=json)
+    if not of_snapshots:
+        found = disks.list_disks(Target(rpc_socket))
+        print_result(found, *_describe(*found), json=json)
         return
-    found = disks.list_disks(Target(rpc_socket))
-    if json:
-        output.print_json(found)
-    elif found:
-        print_disks(found)
-    else:
-        print("The target has no disks.")
+    taken = snapshots.list_snapshots(Target(rpc_socket))
+    rows = [
+        {"Snapshot": each.name, "Pool": each.pool}
+        | {"Size": format_size(each.size_bytes), "Used": format_size(each.used_bytes)}
+        for each in taken
+    ]
+    print_result(taken, Table(rows, "The target has no snapshots.", figures_from=2), json=json)
 
 
 @app.command()
 def attach(
-    name: str,
-    domain: str,
-    queues: Annotated[
-        int | None, typer.Option(min=1, max=64, help="[default: one for each vCPU]")
-    ] = None,
-    connect: options.Connect = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    name: str = NAME,
+    domain: str = DOMAIN,
+    queues: int | None = option(
+        "--queues N", "The number of virtqueues. [default: one for each vCPU]", min=1, max=64
+    ),
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Give a disk to a domain."""
+    """Add a disk to a domain, and hot-plug it if the domain is running."""
     target = Target(rpc_socket)
     plugs_blk = (disk := disks.find(target, name)).bus == "blk" and not disk.connected
     with closing(hypervisor.connect(connect)) as connection:
         now = attachments.attach(target, connection, name, domain, queues=queues)
         if now and plugs_blk and (caveat := attachments.hot_plug_caveat(connection, domain)):
-            print(caveat, file=sys.stderr)
-        with output.reading_back():
-            print(attachments.describe_data_path(target, connection, name, domain))
-    print(f"{domain} has disk {name}" + ("." if now else " from its next start."))
+            print(output.printable(caveat), file=sys.stderr)
+        path = output.read_back(attachments.describe_data_path, target, connection, name, domain)
+    text = f"{domain} has disk {name}" + ("." if now else " from its next start.")
+    print_result({"disk": name, "domain": domain, "in_effect": now}, path, text, json=json)
 
 
 @app.command()
 def detach(
-    name: str,
-    domain: str,
-    connect: options.Connect = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    name: str = NAME,
+    domain: str = DOMAIN,
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Take a disk from a domain."""
+    """Remove a disk from a domain, and unplug it if the domain is running."""
     with closing(hypervisor.connect(connect)) as connection:
         now = attachments.detach(Target(rpc_socket), connection, name, domain)
-    print(
-        f"{domain} no longer has disk {name}." if now else f"{domain} keeps {name} until it stops."
-    )
+    text = f"no longer has disk {name}." if now else f"keeps {name} until it stops."
+    print_result({"disk": name, "domain": domain, "in_effect": now}, f"{domain} {text}", json=json)
 
 
 @app.command()
 def delete(
-    name: Annotated[str, typer.Argument(metavar="NAME[@SNAPSHOT]")],
-    with_snapshots: Annotated[
-        bool, typer.Option("--snapshots", help="Delete the disk's snapshots too.")
-    ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Even if a domain refers to it, or it is down.")
-    ] = False,
-    connect: options.Connect = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    name: str = NAME_OR_SNAPSHOT,
+    with_snapshots: bool = option("--snapshots", "Delete the disk's snapshots too.", False),
+    force: bool = option("--force", "Delete it even if it is down or a domain has it.", False),
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Delete a disk or a snapshot. A disk made in a pool loses its data; any other keeps it."""
+    """Delete a disk or a snapshot. Only a disk that was created in a pool loses its data."""
     target = Target(rpc_socket)
     if "@" in name:
         snapshots.delete(target, name)
-        print(f"Snapshot {name} is deleted.")
+        print_result({"name": name, "erased": True}, f"Snapshot {name} is deleted.", json=json)
         return
     disk = disks.find(target, name)
     attachments.check_unattached(target, disk, connect, force=force)
     must_wait = any(it.name == disk.pool and it.state != "up" for it in pools.list_pools(target))
     erased = disks.delete(target, name, with_snapshots=with_snapshots, force=force)
     if disk.imported:
-        print(f"Disk {name} is deleted here. Its own host keeps the data.")
-    elif erased and must_wait:
-        print(f"Disk {name} is deleted. Its data is erased when its pool is up.")
+        ending = " here. Its own host keeps the data."
+    elif erased:
+        ending = ". Its data is erased when its pool is up." if must_wait else ", with its data."
     else:
-        print(f"Disk {name} is deleted" + (", with its data." if erased else "."))
+        ending = "."
+    print_result({"name": name, "erased": erased}, f"Disk {name} is deleted{ending}", json=json)
 
 
 @app.command("accept-file")
 def accept_file(
-    name: str, path: options.AcceptedPath = None, rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET
+    name: str = NAME,
+    path: Path | None = options.NEW_PATH,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
     """Serve a disk that is down because its file or device was replaced, as by a restored copy."""
     target = Target(rpc_socket)
     if (disk := disks.find(target, name)).state != "down":
         raise PenstockError(f"disk {name} is not down; replace its file while penstockd is stopped")
-    if disk.pool:
-        raise PenstockError(
-            f"disk {name} is in a pool; run `penstock pool accept-file {disk.pool}`"
-        )
+    if pool := disk.pool:
+        raise PenstockError(f"disk {name} is in a pool; run `penstock pool accept-file {pool}`")
     files.accept_file(target, disk.share.bdev if disk.share else disk.bdev, path)
-    print_disks([disk := disks.find(target, name)])
+    print_result(disk := disks.find(target, name), *_describe(disk), json=json)
     if disk.state != "up":
         raise typer.Exit(1)
 
 
-def _print_snapshots(found: list[snapshots.Snapshot], *, json: bool) -> None:
-    if json:
-        output.print_json(found)
-    elif found:
-        rows = [
-            [each.name, each.pool, *map(units.format_size, (each.size_bytes, each.used_bytes))]
-            for each in found
-        ]
-        output.print_table(["Snapshot", "Pool", "Size", "Used"], rows, figures_from=2)
+@app.command()
+def snapshot(
+    name: str = NAME,
+    label: str | None = LABEL,
+    freeze: bool = FREEZE,
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Take a snapshot of a disk in a pool. The snapshot's name defaults to the time."""
+    target, (name, label) = Target(rpc_socket), _disk_and_label(name, label)
+    with output.steps() as progress:
+        guest = quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress)
+        taken = snapshots.take(target, name, label, quiesce=guest, progress=progress)
+    print_result(taken, f"Snapshot {taken.name} is taken.", json=json)
+
+
+@app.command()
+def rollback(
+    name: str = NAME,
+    label: str | None = LABEL,
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Restore a disk that no guest is using to a snapshot. What was written since is lost."""
+    target, (name, label) = Target(rpc_socket), _disk_and_label(name, label)
+    if not label:
+        fix = "`penstock disk list --snapshots` shows them"
+        raise PenstockError(f"name the snapshot that {name} goes back to; {fix}")
+    attachments.check_not_saved(disks.find(target, name), connect)
+    disk = snapshots.roll_back(target, name, label)
+    print_result(disk, f"Disk {name} is back at {name}@{label}.", json=json)
+
+
+@app.command()
+def clone(
+    source: str = argument("DISK@SNAPSHOT", "The snapshot to clone."),
+    name: str = argument("NAME", "The new disk's name."),
+    bus: Bus = BUS,
+    serial: str | None = SERIAL,
+    readonly: bool = READONLY,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Create a thin disk from a snapshot, without copying its data."""
+    target = Target(rpc_socket)
+    disk = snapshots.clone(target, source, name, bus=bus, serial=serial, readonly=readonly)
+    print_result(disk, *_describe(disk), json=json)
+
+
+@app.command()
+def resize(
+    name: str = NAME,
+    size: str = argument("SIZE", "The new size, such as 20G, or +SIZE to add to the size."),
+    shrink: bool = option("--shrink", "Allow a smaller size. The data past it is lost.", False),
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Change the size of a disk in a pool. A disk may grow while a guest uses it."""
+    target = Target(rpc_socket)
+    size_bytes = options.parse("SIZE", options.size, size.removeprefix("+"))
+    if size.startswith("+"):
+        disk = volumes.grow(target, name, size_bytes)
     else:
-        print("The target has no snapshots.")
+        if shrink and size_bytes < (disk := disks.find(target, name)).size_bytes:
+            attachments.check_not_saved(disk, connect)
+        disk = volumes.resize(target, name, size_bytes, shrink=shrink)
+    print_result(disk, f"Disk {name} is {format_size(disk.size_bytes)}.", json=json)
 
 
-def print_disks(found: list[disks.Disk]) -> None:
-    """Print a table of disks, and under it why any of them is not up."""
-    output.print_table(
-        [
-            *("Disk", "State", "Bus", "Size", "Used", "Access", "In use", "VM", "Data path"),
-            *("Serial", "Bdev", "Socket"),
-        ],
-        [
-            [
-                disk.name,
-                disk.state,
-                disk.bus,
-                "-" if disk.state == "down" else units.format_size(disk.size_bytes),
-                "-" if disk.used_bytes is None else units.format_size(disk.used_bytes),
-                "ro" if disk.readonly else "rw",
-                "yes" if disk.connected else "no",
-                disk.domain.name if disk.domain else "-",
-                disk.data_path or "-",
-                disk.serial,
-                f"{disk.pool}/{disk.volume}" if disk.pool and disk.volume else disk.bdev,
-                str(disk.socket),
-            ]
-            for disk in found
-        ],
-    )
-    for disk in found:
-        if disk.state != "up":
-            output.print_fault(f"Disk {disk.name}", disk.state, disk.reason)
+@app.command("import")
+def import_(
+    name: str = argument("NAME", "The new disk's name."),
+    file: Path = argument("FILE", "The image file or block device to copy."),
+    pool: str = option("--pool POOL", "The pool to create the disk in.", ...),
+    image_format: Format | None = FORMAT,
+    thin: bool = option("--thin/--thick", _THIN_HELP, True),
+    bus: Bus = BUS,
+    serial: str | None = SERIAL,
+    readonly: bool = READONLY,
+    scratch: Path | None = option(
+        "--scratch DIR", "The folder to unpack a qcow2 image in. [default: $PENSTOCK_STATE_DIR]"
+    ),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Create a disk in a pool from a raw or qcow2 image."""
+    with output.steps() as progress:
+        transfers.import_image(
+            target := Target(rpc_socket),
+            name,
+            file,
+            pool,
+            image_format=image_format,
+            thin=thin,
+            scratch_dir=scratch,
+            progress=progress,
+            **DiskOptions(bus=bus, serial=serial, readonly=readonly),
+        )
+    disk = output.read_back(disks.find, target, name)
+    print_result(disk, *(_describe(disk) if disk else ()), json=json)
+
+
+@app.command()
+def export(
+    name: str = NAME_OR_SNAPSHOT,
+    file: Path = argument("FILE", "The image file to create."),
+    image_format: Format | None = FORMAT,
+    force: bool = option("--force", "Replace FILE if it exists.", False),
+    freeze: bool = FREEZE,
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Copy a disk in a pool, or a snapshot, to a raw or qcow2 image."""
+    with output.steps() as progress:
+        transfers.export_image(
+            target := Target(rpc_socket),
+            name,
+            file,
+            image_format=image_format,
+            overwrite=force,
+            quiesce=quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress),
+            progress=progress,
+        )
+    print_result({"name": name, "path": file.absolute()}, f"{name} is in {file}.", json=json)
+
+
+@app.command()
+def share(
+    name: str = NAME,
+    address: str = option(
+        "--address IP[:PORT]", "This host's address to listen on. The port defaults to 4420.", ...
+    ),
+    hosts: list[str] | None = option(
+        "--to HOST", "Allow this host, and create the disk there over SSH. May be repeated."
+    ),
+    nqns: list[str] | None = option(
+        "--allow NQN", "Allow a host that connects by itself, as by nvme-cli. May be repeated."
+    ),
+    transport: Transport = option("--transport", "The NVMe-oF transport.", "tcp"),
+    bdev: str | None = option("--bdev BDEV", "Create the disk from this volume or bdev first."),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Share a disk over NVMe-oF, with the hosts that you name and no others."""
+    if not (hosts or nqns):
+        raise PenstockError("say who gets the disk, with --to HOST or --allow NQN")
+    target, where = Target(rpc_socket), Endpoint.parse(address, transport)
+    with output.steps() as progress:
+        made = shares.share(
+            target, name, where, hosts or (), nqns=nqns or (), bdev=bdev, progress=progress
+        )
+    where = subsystems.endpoint_of(made.listen_address)
+    print_result(made, f"Disk {name} is shared on {where}, as {made.nqn}.", json=json)
+
+
+@app.command()
+def unshare(
+    name: str = NAME,
+    hosts: list[str] | None = option("--from HOST", "Delete the disk there. May be repeated."),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Stop sharing a disk over NVMe-oF, and serve it directly again."""
+    with output.steps() as progress:
+        was_shared = shares.unshare(Target(rpc_socket), name, hosts or (), progress=progress)
+    text = f"Disk {name} is this host's alone." if was_shared else f"Disk {name} is not shared."
+    print_result({"name": name, "was_shared": was_shared}, text, json=json)
+
+
+def _disk_and_label(name: str, label: str | None) -> tuple[str, str | None]:
+    if label is None and "@" in name:
+        name, _, label = name.partition("@")
+    return name, label if label is None else label.removeprefix(f"{name}@")
+
+
+def _describe(*found: Disk) -> Iterator[Table | str]:
+    yield Table(list(map(_row, found)), "The target has no disks.")
+    yield from (output.fault("Disk", disk) for disk in found if disk.state != "up")
+
+
+def _row(disk: Disk) -> dict[str, object]:
+    return {
+        "Disk": disk.name,
+        "State": disk.state,
+        "Bus": disk.bus,
+        "Size": None if disk.state == "down" else format_size(disk.size_bytes),
+        "Used": None if disk.used_bytes is None else format_size(disk.used_bytes),
+        "Access": "ro" if disk.readonly else "rw",
+        "In use": "yes" if disk.connected else "no",
+        "VM": disk.domain and disk.domain.name,
+        "Data path": disk.data_path,
+        "Serial": disk.serial,
+        "Bdev": f"{disk.pool}/{disk.volume}" if disk.pool and disk.volume else disk.bdev,
+        "Socket": disk.socket,
+    }

@@ -1,15 +1,17 @@
-"""`penstock fleet up`, `list`, `migrate` and `down`. The flags of `up` are a plan's keys."""
+"""The `penstock fleet` commands. The options of `up` are named after a plan's keys."""
 
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import typer
 from pydantic import ValidationError
 
 from penstock.cli import options, output
+from penstock.cli.options import Connect, Json, RpcSocket, argument, option
+from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
 from penstock.host import endpoints
@@ -22,120 +24,89 @@ from penstock.target import DEFAULT_RPC_SOCKET, Target
 from penstock.util import units
 from penstock.vm import fleet_state
 
-app = typer.Typer(
-    help="Guests that stay up, each with a disk from the target.", no_args_is_help=True
-)
+app = typer.Typer()
 
-Name = Annotated[str, typer.Argument(help="The fleet's name.")]
-SpecT = TypeVar("SpecT", bound=Spec)
-ValueT = TypeVar("ValueT")
+NAME = argument("[NAME]", "The fleet's name.", "fleet")
+_Spec = TypeVar("_Spec", bound=Spec)
 
 
 @app.command()
 def up(
-    name: Name = "fleet",
-    vms: Annotated[int | None, typer.Option("--vms", "-n", help="Guests [default: 1].")] = None,
-    stack: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="blk/split (default), scsi/split, blk/lvol, scsi/lvol; repeat to mix. "
-            "Baselines: kernel/vhost-scsi, qsd/blk, qemu/virtio-blk, spdk/blk/split and so on."
-        ),
-    ] = None,
-    thin: Annotated[
-        bool | None, typer.Option("--thin/--thick", help="For lvol disks [default: thick].")
-    ] = None,
-    packed: Annotated[
-        bool | None, typer.Option("--packed", help="Use packed virtqueues for the disks.")
-    ] = None,
-    boot: Annotated[
-        str | None, typer.Option(help="overlay (default), or clone: served by the target.")
-    ] = None,
-    vcpus: Annotated[int | None, typer.Option(help="For each guest [default: 1].")] = None,
-    memory: Annotated[str | None, typer.Option(help="For each guest [default: 320MiB].")] = None,
-    disk_size: Annotated[str | None, typer.Option(help="For each guest [default: 256MiB].")] = None,
-    accel: Annotated[str | None, typer.Option(help="auto (default), kvm or tcg.")] = None,
-    memory_backing: Annotated[
-        str | None, typer.Option(help="auto (default), hugepages or memfd.")
-    ] = None,
-    emulator: Annotated[Path | None, typer.Option(help="QEMU's path [default: libvirt's].")] = None,
-    cgroup: Annotated[str | None, typer.Option(help="In the guests: v2 (default) or v1.")] = None,
-    setup: Annotated[str | None, typer.Option(help="auto (default), cloud-init or agent.")] = None,
-    boot_timeout: Annotated[str | None, typer.Option(help="For each guest [default: 5m].")] = None,
-    cores: Annotated[int | None, typer.Option(help="For the target [default: 1].")] = None,
-    cpu_limit: Annotated[
-        str | None, typer.Option(help="For the target, in percent of one core.")
-    ] = None,
-    spdk_dir: Annotated[Path | None, typer.Option(help="A built SPDK, for its stacks.")] = None,
-    backend: Annotated[str | None, typer.Option(help="aio (default), uring, null, malloc.")] = None,
-    path: Annotated[
-        Path | None, typer.Option(help="File or device to use [default: a scratch file].")
-    ] = None,
-    block_size: Annotated[str | None, typer.Option(help="512 (default) or 4096.")] = None,
-    nvme: options.Nvme = None,
-    namespace: options.Namespace = None,
-    rpc_socket: Annotated[
-        Path | None, typer.Option("--rpc-socket", "-r", help="Use this target; start none.")
-    ] = None,
-    bdev: Annotated[str | None, typer.Option(help="That target's bdev to use.")] = None,
-    hosts: Annotated[
-        list[str] | None,
-        typer.Option("--host", metavar="HOST", help="Deal the guests out to hosts; repeat it."),
-    ] = None,
-    connect: options.Connect = None,
+    name: str = NAME,
+    vms: int | None = option("--vms -n N", "The number of guests. [default: 1]"),
+    mix: list[str] | None = option(
+        "--stack STACK",
+        "How the disks are served: blk/split, scsi/split, blk/lvol, scsi/lvol, or a baseline such "
+        "as kernel/vhost-scsi, qsd/blk, qemu/virtio-blk or spdk/blk/split. If it is repeated, the "
+        "guests take the stacks in turn. [default: blk/split]",
+    ),
+    thin: bool | None = option("--thin/--thick", "Whether lvol disks are thin. [default: thick]"),
+    packed: bool | None = option("--packed", "Use packed virtqueues for the disks."),
+    boot: str | None = option(
+        "--boot overlay|clone",
+        "Boot from a qcow2 overlay on the image, or from a clone in the target. [default: overlay]",
+    ),
+    vcpus: int | None = option("--vcpus N", "The vCPUs of each guest. [default: 1]"),
+    memory: str | None = option("--memory SIZE", "The memory of each guest. [default: 320MiB]"),
+    disk_size: str | None = option("--disk-size SIZE", "The size of each disk. [default: 256MiB]"),
+    accel: str | None = option("--accel auto|kvm|tcg", "QEMU's accelerator. [default: auto]"),
+    memory_backing: str | None = option(
+        "--memory-backing auto|hugepages|memfd", "What backs the guests' memory. [default: auto]"
+    ),
+    emulator: Path | None = option("--emulator FILE", "The QEMU to run. [default: libvirt's]"),
+    cgroup: str | None = option("--cgroup v1|v2", "The guests' version of cgroups. [default: v2]"),
+    setup: str | None = option(
+        "--setup auto|cloud-init|agent", "What configures each guest at boot. [default: auto]"
+    ),
+    boot_timeout: str | None = option(
+        "--boot-timeout TIME", "How long each guest may take to boot. [default: 5m]"
+    ),
+    cores: int | None = option("--cores N", "The number of the target's cores. [default: 1]"),
+    cpu_limit: str | None = option(
+        "--cpu-limit PERCENT", "Limit the target's CPU time, where 100% is one core."
+    ),
+    spdk_dir: Path | None = option("--spdk-dir DIR", "A built SPDK tree, for the spdk/ stacks."),
+    backend: str | None = option(
+        "--backend aio|uring|null|malloc", "The kind of bdev under the disks. [default: aio]"
+    ),
+    path: Path | None = option(
+        "--path PATH", "The file or block device to put the disks on. [default: a scratch file]"
+    ),
+    block_size: str | None = option("--block-size SIZE", "512 or 4096 bytes. [default: 512]"),
+    nvme: str | None = options.NVME,
+    namespace: int | None = options.NAMESPACE,
+    rpc_socket: Path | None = option("--rpc-socket -r PATH", "Use this target, and start none."),
+    bdev: str | None = option("--bdev BDEV", "With --rpc-socket, the bdev to put the disks on."),
+    hosts: list[str] | None = option(
+        "--host HOST", "Spread the guests over these hosts, by SSH. Repeat it for each host."
+    ),
+    connect: Connect = None,
     force: options.Force = False,
+    json: Json = False,
 ) -> None:
-    """Start a fleet, with a target and a libvirt of its own unless you name yours."""
-    spec = _from_flags(
-        FleetSpec,
-        vms=vms,
-        mix=stack,
-        thin=thin,
-        packed=packed,
-        boot=boot,
-        vcpus=vcpus,
-        memory=memory,
-        disk_size=disk_size,
-        accel=accel,
-        memory_backing=memory_backing,
-        emulator=emulator,
-        cgroup=cgroup,
-        setup=setup,
-        boot_timeout=boot_timeout,
-    )
-    target_spec = _from_flags(
-        TargetSpec,
-        cores=cores,
-        cpu_limit=cpu_limit,
-        spdk_dir=spdk_dir,
-        backend=backend,
-        path=path,
-        block_size=block_size,
-        nvme=nvme,
-        namespace=namespace,
-        rpc_socket=rpc_socket,
-        bdev=bdev,
-    )
-    if hosts:
-        if connect:
-            raise PenstockError("--connect is for this host alone; give --host as a libvirt URI")
-        with output.steps() as progress:
-            shares = kept_fleets.up(name, spec, target_spec, hosts, force=force, progress=progress)
-        _print_fleets(shares)
-        return
+    """Start a fleet. It gets a target and a libvirt of its own, unless you name yours."""
+    given = {key: value for key, value in locals().items() if value is not None}
+    spec, target_spec = _from_options(FleetSpec, given), _from_options(TargetSpec, given)
+    if hosts and connect:
+        raise PenstockError("--connect is for this host alone; give --host as a libvirt URI")
+    exports = []
     with output.steps() as progress:
-        state = lifecycle.up(
-            name, spec, target_spec, uri=connect, force=force, progress=progress
-        ).state
-    _print_fleets([Share(state=state, statuses=lifecycle.statuses(state))])
-    print(f"\nexport LIBVIRT_DEFAULT_URI={shlex.quote(state.uri)}")
-    if state.rpc_socket.exists():
-        print(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(state.rpc_socket))}")
+        if hosts:
+            shares = kept_fleets.up(name, spec, target_spec, hosts, force=force, progress=progress)
+        else:
+            fleet = lifecycle.up(
+                name, spec, target_spec, uri=connect, force=force, progress=progress
+            )
+            shares = [Share(state=fleet.state, statuses=lifecycle.statuses(fleet.state))]
+            exports = ["", f"export LIBVIRT_DEFAULT_URI={shlex.quote(fleet.state.uri)}"]
+            if (socket := fleet.state.rpc_socket).exists():
+                exports.append(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(socket))}")
+    _print_fleets(shares, *exports, json=json)
 
 
 @app.command("list")
-def list_(json: options.Json = False) -> None:
-    """List your fleets' guests."""
+def list_(json: Json = False) -> None:
+    """List the guests of your fleets."""
     shares = [
         share
         for name in kept_fleets.recorded()
@@ -146,98 +117,74 @@ def list_(json: options.Json = False) -> None:
             if json:
                 lifecycle.follow_penstockd(state)
             shares.append(Share(state=state, statuses=lifecycle.statuses(state)))
-    if json:
-        output.print_json(
-            [
-                each.state.model_dump() | {"status": each.statuses, "host": each.host}
-                for each in shares
-            ]
-        )
-    elif shares:
-        _print_fleets(shares)
-    else:
-        print("No fleet is up.")
+    _print_fleets(shares, json=json)
 
 
 @app.command()
 def migrate(
-    vm: Annotated[str, typer.Argument(help="A fleet's guest, or any domain, on this host.")],
-    host: Annotated[str, typer.Argument(help="Where it goes: [USER@]HOST or a libvirt URI.")],
-    address: Annotated[
-        str | None,
-        typer.Option(metavar="IP", help="Send its memory there unencrypted, not through SSH."),
-    ] = None,
-    max_downtime: Annotated[str, typer.Option(help="How long it may be paused.")] = "300ms",
-    timeout: Annotated[str, typer.Option(help="After this it stays where it is.")] = "10m",
-    connect: options.Connect = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    vm: str = argument("VM", "The name of a fleet's guest, or of any domain, on this host."),
+    host: str = argument("HOST", "The destination, as [USER@]HOST[:PORT] or a libvirt URI."),
+    address: str | None = option(
+        "--address IP", "Send memory unencrypted to this address of HOST, and not through SSH."
+    ),
+    max_downtime: str = option("--max-downtime TIME", "The longest pause to aim for.", "300ms"),
+    timeout: str = option("--timeout TIME", "Give up after this, and keep the guest here.", "10m"),
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
     """Move a running guest to another host, with its disks and their limits."""
+    downtime_us = options.parse("--max-downtime", units.parse_latency, max_downtime)
     terms = migration.Terms(
-        address=address and _parsed("--address", endpoints.check_address, address),
-        max_downtime_ms=max(
-            1, _parsed("--max-downtime", units.parse_latency, max_downtime) // 1000
-        ),
-        timeout_s=_parsed("--timeout", units.parse_duration, timeout),
+        address=address and options.parse("--address", endpoints.check_address, address),
+        max_downtime_ms=max(1, downtime_us // 1000),
+        timeout_s=options.parse("--timeout", units.parse_duration, timeout),
     )
     with output.steps() as progress:
         migration.migrate(vm, host, Target(rpc_socket), uri=connect, terms=terms, progress=progress)
-    print(f"{vm} is on {host}.")
+    print_result({"vm": vm, "host": host}, f"{vm} is on {host}.", json=json)
 
 
 @app.command()
 def down(
-    name: Name = "fleet",
-    force: Annotated[
-        bool,
-        typer.Option("--force", help="Also delete disks and snapshots that you added to it."),
-    ] = False,
+    name: str = NAME,
+    force: bool = option("--force", "Also delete the disks and snapshots that you added.", False),
+    json: Json = False,
 ) -> None:
-    """Stop a fleet and remove all that `up` made."""
+    """Stop a fleet, and remove everything that `fleet up` created."""
     if name in kept_fleets.recorded():
         with output.steps() as progress:
             kept_fleets.down(name, progress, force=force)
     else:
         lifecycle.down(fleet_state.load(name), force=force)
-    print(f"Fleet {name} is down.")
+    print_result({"name": name}, f"Fleet {name} is down.", json=json)
 
 
-def _parsed(flag: str, parse: Callable[[str], ValueT], text: str) -> ValueT:
+def _from_options(model: type[_Spec], given: Mapping[str, object]) -> _Spec:
     try:
-        return parse(text)
-    except ValueError as error:
-        raise PenstockError(f"{flag}: {error}") from error
-
-
-def _from_flags(model: type[SpecT], **flags: object) -> SpecT:
-    try:
-        return model.model_validate({k: v for k, v in flags.items() if v is not None})
+        return model.model_validate({key: given[key] for key in model.model_fields if key in given})
     except ValidationError as error:
         (key, *_), cause = loader.explain(error.errors()[0])
         flag = "stack" if key == "mix" else key.replace("_", "-")
         raise PenstockError(f"--{flag}: {cause}") from error
 
 
-def _print_fleets(shares: list[Share]) -> None:
-    rows, spans = [], any(share.host for share in shares)
-    for share in shares:
-        state, statuses = share.state, share.statuses
-        memory = "hugepages" if state.hugepages else "memfd"
-        for member in state.members:
-            cores = ",".join(map(str, member.cpus))
-            status = statuses[member.name]
-            rows.append(
-                [
-                    state.name,
-                    member.name,
-                    status,
-                    member.stack,
-                    member.disk,
-                    cores,
-                    state.accel,
-                    memory,
-                    *([share.host or "local"] if spans else []),
-                ]
-            )
-    columns = ["Fleet", "VM", "State", "Stack", "Disk", "Cores", "Accel", "Memory"]
-    output.print_table(columns + (["Host"] if spans else []), rows)
+def _print_fleets(shares: list[Share], *lines: str, json: bool) -> None:
+    has_hosts = any(share.host for share in shares)
+    rows = [
+        {
+            "Fleet": share.state.name,
+            "VM": member.name,
+            "State": share.statuses[member.name],
+            "Stack": member.stack,
+            "Disk": member.disk,
+            "Cores": ",".join(map(str, member.cpus)),
+            "Accel": share.state.accel,
+            "Memory": "hugepages" if share.state.hugepages else "memfd",
+            **({"Host": share.host or "local"} if has_hosts else {}),
+        }
+        for share in shares
+        for member in share.state.members
+    ]
+    fleets = [it.state.model_dump() | {"status": it.statuses, "host": it.host} for it in shares]
+    print_result(fleets, Table(rows, "No fleet is up."), *lines, json=json)

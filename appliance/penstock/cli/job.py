@@ -1,63 +1,47 @@
-"""`penstock job list` and `cancel`."""
-
-from typing import Annotated
+"""The `penstock job` commands."""
 
 import typer
 
-from penstock.cli import options, output
-from penstock.errors import PenstockError
+from penstock.cli.options import Json, RpcSocket, argument
+from penstock.cli.output import Table, print_result
+from penstock.errors import NotFound, PenstockError
 from penstock.storage import jobs
 from penstock.target import DEFAULT_RPC_SOCKET, Target
-from penstock.util import units
+from penstock.util.units import format_size
 
-app = typer.Typer(help="The target's imports, exports and cleanups.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command("list")
-def list_(rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET, json: options.Json = False) -> None:
-    """List the jobs that run, and the latest that have ended."""
+def list_(rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET, json: Json = False) -> None:
+    """List the jobs that are running, and the latest that have ended."""
     found = jobs.list_jobs(Target(rpc_socket))
-    if json:
-        output.print_json(found)
-    elif found:
-        output.print_table(
-            ["Job", "Kind", "Disk", "State", "Copied", "File", "Error"],
-            [
-                [
-                    job.id,
-                    job.kind,
-                    job.disk or "-",
-                    job.state,
-                    _copied(job),
-                    str(job.path or "-"),
-                    job.error or "-",
-                ]
-                for job in found
-            ],
-        )
-    else:
-        print("The target has no jobs.")
+    print_result(found, Table(list(map(_row, found)), "The target has no jobs."), json=json)
 
 
 @app.command()
 def cancel(
-    job_id: Annotated[str, typer.Argument(metavar="ID")],
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    job_id: str = argument("ID", "The job's id, as `penstock job list` shows it."),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
     """Stop an import or an export and undo it, or give up a cleanup that keeps failing."""
     target = Target(rpc_socket)
     if not any(job.id == job_id for job in jobs.list_jobs(target)):
-        raise PenstockError(f"there is no job {job_id}; `penstock job list` shows them")
+        raise NotFound(f"there is no job {job_id}; `penstock job list` shows them")
     job = jobs.cancel(target, job_id)
     if job.state == "done":
         raise PenstockError(f"job {job_id} was done before it could be cancelled")
-    if job.kind == "cleanup":
-        print(f"Job {job_id} is given up. What it was to remove stays.")
-    else:
-        print(f"Job {job_id} is undone.")
+    outcome = "given up. What it was to remove stays" if job.kind == "cleanup" else "undone"
+    print_result(job, f"Job {job_id} is {outcome}.", json=json)
 
 
-def _copied(job: jobs.Job) -> str:
-    if not job.total_bytes:
-        return "-"
-    return f"{units.format_size(job.done_bytes)} of {units.format_size(job.total_bytes)}"
+def _row(job: jobs.Job) -> dict[str, object]:
+    copied = f"{format_size(job.done_bytes)} of {format_size(job.total_bytes)}"
+    row = {"Job": job.id, "Kind": job.kind, "Disk": job.disk, "State": job.state}
+    return {
+        **row,
+        "Copied": copied if job.total_bytes else None,
+        "File": job.path,
+        "Error": job.error,
+    }

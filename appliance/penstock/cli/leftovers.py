@@ -1,4 +1,4 @@
-"""Lets every command remove what a killed run left, at next to no cost when there is nothing."""
+"""Lets every command undo what a killed one left. It costs almost nothing if none was killed."""
 
 from contextlib import suppress
 
@@ -8,7 +8,7 @@ from penstock.util.progress import Progress
 
 
 def sweep(progress: Progress) -> None:
-    """Undo what killed commands left. A failure is left to the commands that it concerns."""
+    """Undo what killed commands left. A failure here does not stop the current command."""
     # Each of these modules is slow to load, and most commands need none of them.
     folder = paths.state_dir_name()
     with suppress(PenstockError, OSError):

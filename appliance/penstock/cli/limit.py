@@ -1,16 +1,18 @@
-"""`penstock limit set`, `show` and `clear`.
+"""The `penstock limit` commands.
 
-Guests need libvirt, which is slow to load, so `fleet_limits` is imported only for them.
+Only limits in guests need libvirt, which is slow to load, so `fleets` is imported only for them.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import typer
 
 from penstock.cli import limit_tables, options, output
-from penstock.cli.limit_tables import Shown
+from penstock.cli.limit_tables import Limits
+from penstock.cli.options import Json, RpcSocket, argument, option
 from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.specs import RATES
@@ -23,22 +25,18 @@ from penstock.vm import fleet_state
 if TYPE_CHECKING:
     from penstock.fleets.named_limits import Chosen
 
-app = typer.Typer(help="Limits in a guest, in the target and on the host.", no_args_is_help=True)
+app = typer.Typer()
 
 Place = Literal["disk", "group", "pool", "vm", "fleet", "host"]
 Side = Literal["guest", "target"]
 
-_PLACE_HELP = "disk, group or pool in the target; a fleet's vm, or a whole fleet; or host."
-Names = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[NAME]...", help="For host: a fleet, in place of --rpc-socket."),
-]
-Where = Annotated[Side | None, typer.Option(help="For vm and fleet [default: guest].")]
-
-
-def _value(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
-
+_PLACE_HELP = (
+    "What is limited: disk, group or pool (in the target), vm or fleet (a fleet's guests), "
+    "or host (the CPU of the target's process)."
+)
+PLACE = argument("PLACE", _PLACE_HELP)
+NAMES = argument("[NAME]...", "Their names. For host, name a fleet or use --rpc-socket.", None)
+WHERE = option("--where", "Where the limits of a vm or a fleet are enforced. [default: guest]")
 
 _DISK_KEYS = (*RATES, "burst", "group", "min_iops", "weight")
 _GROUP_KEYS = (*RATES, "burst", "queue_depth")
@@ -49,55 +47,50 @@ _KEYS: dict[str, Sequence[str]] = {
     "guest": RATES,
     "host": ("cpus", "cpu_limit"),
 }
+_ALL_KEYS = {key for keys in _KEYS.values() for key in keys}
 
 
 @app.command("set")
 def set_(
-    place: Annotated[Place, typer.Argument(metavar="PLACE", help=_PLACE_HELP)],
-    names: Names = None,
-    iops: Annotated[
-        str | None, _value("N", "Reads and writes: together in the target, each in a guest.")
-    ] = None,
-    read_iops: Annotated[str | None, _value("N", "Such as 500 or 10k.")] = None,
-    write_iops: Annotated[str | None, _value("N", "Such as 500 or 10k.")] = None,
-    bandwidth: Annotated[str | None, _value("SIZE", "Bytes a second, counted like --iops.")] = None,
-    read_bandwidth: Annotated[str | None, _value("SIZE", "Such as 200MiB.")] = None,
-    write_bandwidth: Annotated[str | None, _value("SIZE", "Such as 200MiB.")] = None,
-    burst: Annotated[str | None, _value("TIME", "Save unused allowance for so long: 2s.")] = None,
-    group: Annotated[str | None, _value("NAME", "The group that a disk is in.")] = None,
-    min_iops: Annotated[
-        str | None, _value("N", "What a disk is sure of in its group or pool.")
-    ] = None,
-    weight: Annotated[str | None, _value("N", "Its share of the rest [default: 100].")] = None,
-    queue_depth: Annotated[str | None, _value("N", "Requests in flight for a group.")] = None,
-    cpus: Annotated[str | None, _value("CORES", "The host's cores, such as 0-3,8.")] = None,
-    cpu_limit: Annotated[str | None, _value("PERCENT", "Of one of the host's cores.")] = None,
-    where: Where = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    place: Place = PLACE,
+    names: list[str] | None = NAMES,
+    iops: str | None = option(
+        "--iops N", "Requests a second. Reads and writes count together, but apart in a guest."
+    ),
+    read_iops: str | None = option("--read-iops N", "Reads a second, such as 500 or 10k."),
+    write_iops: str | None = option("--write-iops N", "Writes a second, such as 500 or 10k."),
+    bandwidth: str | None = option("--bandwidth SIZE", "Bytes a second, counted like --iops."),
+    read_bandwidth: str | None = option("--read-bandwidth SIZE", "Bytes read a second."),
+    write_bandwidth: str | None = option("--write-bandwidth SIZE", "Bytes written a second."),
+    burst: str | None = option(
+        "--burst TIME", "Save unused allowance for up to this long, such as 2s, to spend at once."
+    ),
+    group: str | None = option("--group NAME", "Put a disk in this group, to share its limits."),
+    min_iops: str | None = option(
+        "--min-iops N", "The requests a second that a disk is guaranteed in its group or pool."
+    ),
+    weight: str | None = option(
+        "--weight N", "A disk's share of what its group has after the minimums. It starts at 100."
+    ),
+    queue_depth: str | None = option(
+        "--queue-depth N", "The most requests that a group or a pool may have in flight."
+    ),
+    cpus: str | None = option("--cpus CORES", "For host, the cores to run on, such as 0-3,8."),
+    cpu_limit: str | None = option("--cpu-limit PERCENT", "For host, CPU time. 100% is one core."),
+    where: Side | None = WHERE,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
     """Set limits, even under load, and print them as read back.
 
-    A limit that is left out stays as it is. The value `none` lifts one.
+    A limit that is left out stays as it is, and the value `none` lifts one. Setting the limits of
+    a group that does not exist creates it.
     """
-    flags = {
-        "iops": iops,
-        "read_iops": read_iops,
-        "write_iops": write_iops,
-        "bandwidth": bandwidth,
-        "read_bandwidth": read_bandwidth,
-        "write_bandwidth": write_bandwidth,
-        "burst": burst,
-        "group": group,
-        "min_iops": min_iops,
-        "weight": weight,
-        "queue_depth": queue_depth,
-        "cpus": cpus,
-        "cpu_limit": cpu_limit,
-    }
+    given = {key: text for key, text in locals().items() if key in _ALL_KEYS and text is not None}
     kind, names, target = _kind(place, names, where), names or [], Target(rpc_socket)
-    changes = _changes(kind, {key: text for key, text in flags.items() if text is not None})
+    changes = _changes(kind, given)
     if kind == "guest":
-        limit_tables.print_limits(Shown(guests=_in_guests(_guests(place, names), changes)))
+        limit_tables.print_limits(Limits(guests=_in_guests(_guests(place, names), changes)), json)
         return
     found = _disks(place, names, target) if kind == "disk" else []
     if kind == "disk":
@@ -113,34 +106,37 @@ def set_(
                 qos.set_pool(target, name, changes)
             else:
                 qos.set_group(target, _group_name(name), changes)
-    with output.reading_back():
+
+    def read() -> Limits:
         rows = [row for each in found for row in qos.of_disks(*each)]
-        limit_tables.print_limits(Shown(disks=rows) if found else _look(place, names, target))
+        return Limits(disks=rows) if found else _read(place, names, target)
+
+    limit_tables.print_limits(output.read_back(read), json)
 
 
 @app.command()
 def show(
-    place: Annotated[Place | None, typer.Argument(metavar="[PLACE]", help=_PLACE_HELP)] = None,
-    names: Names = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
-    json: options.Json = False,
+    place: Place | None = argument("[PLACE]", _PLACE_HELP, None),
+    names: list[str] | None = NAMES,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Show the limits in force: those of one place, or all."""
-    shown = _look(place, names or [], Target(rpc_socket))
-    if json:
-        output.print_json(shown)
-    else:
-        limit_tables.print_limits(shown)
+    """Show the limits that are in force, in one place or in all."""
+    limit_tables.print_limits(_read(place, names or [], Target(rpc_socket)), json)
 
 
 @app.command()
 def clear(
-    place: Annotated[Place, typer.Argument(metavar="PLACE", help=_PLACE_HELP)],
-    names: Names = None,
-    where: Where = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    place: Place = PLACE,
+    names: list[str] | None = NAMES,
+    where: Side | None = WHERE,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Lift all limits of a place. A group's disks keep their own, and a disk keeps its pool's."""
+    """Lift all limits of a place.
+
+    Clearing a group leaves its disks' own limits, and clearing a disk leaves its pool's.
+    """
     kind, names, target = _kind(place, names, where), names or [], Target(rpc_socket)
     if kind == "disk":
         for served_by, chosen in _disks(place, names, target):
@@ -152,10 +148,11 @@ def clear(
         for name, _pids in _servers(names, target):
             cgroups.release(name)
     else:
-        for group in _look(place, names, target).groups:
+        for group in _read(place, names, target).groups:
             qos.delete_group(target, group["group"])
     side = {"guest": "in the guest", "host": "on the host"}.get(kind, "in the target")
-    print(f"{', '.join(names) or 'The target'}: the limits {side} are lifted.")
+    text = f"{', '.join(names) or 'The target'}: the limits {side} are lifted."
+    output.print_result({"place": place, "names": names}, text, json=json)
 
 
 def _kind(place: Place, names: Sequence[str] | None, where: Side | None) -> str:
@@ -182,56 +179,51 @@ def _changes(kind: str, flags: Mapping[str, str]) -> dict[str, Any]:
             in_target = kind == "guest" and key in _DISK_KEYS
             fix = "add --where target" if in_target else takes
             raise PenstockError(f"{flag(key)} is not for a {kind}; {fix}")
-        try:
-            changes["burst_ms" if key == "burst" else key] = limit_values.parse(key, text)
-        except ValueError as error:
-            raise PenstockError(f"{flag(key)}: {error}") from error
+        value = options.parse(flag(key), partial(limit_values.parse, key), text)
+        changes["burst_ms" if key == "burst" else key] = value
     return changes
 
 
 def _group_name(text: str) -> str:
-    try:
-        if name := limit_values.parse("group", text):
-            return str(name)
-    except ValueError as error:
-        raise PenstockError(f"group: {error}") from error
+    if name := options.parse("group", partial(limit_values.parse, "group"), text):
+        return str(name)
     raise PenstockError(f"group: `--group {text}` stands for no group; choose another name")
 
 
-def _look(place: Place | None, names: Sequence[str], target: Target) -> Shown:
-    shown = Shown()
+def _read(place: Place | None, names: Sequence[str], target: Target) -> Limits:
+    in_force = Limits()
     if place == "disk":
         chosen = [disks.find(target, name) for name in names]
-        shown.disks = qos.of_disks(target, chosen or None)
+        in_force.disks = qos.of_disks(target, chosen or None)
     elif place in ("group", "pool"):
         prefix = qos.POOL_PREFIX if place == "pool" else ""
         groups = qos.of_groups(target, [prefix + name for name in names])
-        shown.groups = [group for group in groups if group["group"].startswith(prefix)]
+        in_force.groups = [group for group in groups if group["group"].startswith(prefix)]
     elif place == "host":
         limited = [name for name, _ in _servers(names, target)] if names else cgroups.names()
-        shown.host = [asdict(each) for each in map(cgroups.show, limited) if each]
+        in_force.host = [asdict(each) for each in map(cgroups.show, limited) if each]
     elif place:
-        _look_at_guests(shown, _guests(place, names))
+        _read_guests(in_force, _guests(place, names))
     else:
-        shown = _look("host", [], target)
+        in_force = _read("host", [], target)
         states = fleet_state.load_all()
         if states:
-            _look_at_guests(shown, _guests("fleet", []))
-        if processes.accepts_connections(target.rpc_socket) or not (states or shown.host):
-            seen = {each["disk"] for each in shown.disks}
-            shown.disks += [e for e in qos.of_disks(target) if e["disk"] not in seen]
-            shown.groups = qos.of_groups(target)
-    return shown
+            _read_guests(in_force, _guests("fleet", []))
+        if processes.accepts_connections(target.rpc_socket) or not (states or in_force.host):
+            seen = {each["disk"] for each in in_force.disks}
+            in_force.disks += [e for e in qos.of_disks(target) if e["disk"] not in seen]
+            in_force.groups = qos.of_groups(target)
+    return in_force
 
 
-def _look_at_guests(shown: Shown, chosen: "list[Chosen]") -> None:
+def _read_guests(in_force: Limits, chosen: "list[Chosen]") -> None:
     from penstock.fleets import limits
 
-    shown.guests = _in_guests(chosen, {})
+    in_force.guests = _in_guests(chosen, {})
     for each in chosen:
         if limits.has_target(each.state):
             found = qos.of_disks(Target(each.state.rpc_socket), each.disks())
-            shown.disks += [one for one in found if any(map(one.get, qos.DISK_KEYS))]
+            in_force.disks += [one for one in found if any(map(one.get, qos.DISK_KEYS))]
 
 
 def _guests(place: Place, names: Sequence[str]) -> "list[Chosen]":
@@ -273,7 +265,7 @@ def _confine(name: str, pids: list[int], changes: Mapping[str, Any]) -> None:
     if cpus or percent:
         cgroups.confine(name, pids, cpus, percent)
     if None in changes.values():
-        # A setting is lifted by starting anew, now that the others are known to be good.
+        # A setting can be lifted only by recreating the cgroup. The others were checked above.
         cgroups.release(name)
         if cpus or percent:
             cgroups.confine(name, pids, cpus, percent)

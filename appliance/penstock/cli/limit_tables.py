@@ -1,6 +1,6 @@
 """What `penstock limit` prints: a table for each place, without the columns that are empty."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Shown:
+class Limits:
     """Limits as read back, which `--json` prints as they are. None is no limit."""
 
     disks: list[Row] = field(default_factory=list)
@@ -49,24 +49,27 @@ _COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def print_limits(shown: Shown) -> None:
-    """Print the tables that have rows."""
-    guests = {row["vm"] + ("" if row["running"] else " (off)"): row for row in shown.guests}
+def print_limits(limits: Limits | None, json: bool) -> None:
+    """Print the tables that have rows. None stands for limits that could not be read back."""
+    output.print_result(limits, *(_tables(limits) if limits else ()), json=json)
+
+
+def _tables(limits: Limits) -> Iterator[output.Table | str]:
     tables = {
-        "Disk": [(row["disk"] or f"bdev {row['bdev']}", row) for row in shown.disks],
-        "Group": [(row["group"], row | {"group": None}) for row in shown.groups],
-        "In guest": list(guests.items()),
-        "On host": [(row["name"], row) for row in shown.host],
+        "Disk": [(row["disk"] or f"bdev {row['bdev']}", row) for row in limits.disks],
+        "Group": [(row["group"], row | {"group": None}) for row in limits.groups],
+        "In guest": [(it["vm"] + ("" if it["running"] else " (off)"), it) for it in limits.guests],
+        "On host": [(row["name"], row) for row in limits.host],
     }
     if not any(tables.values()):
-        print("No limit is set.")
+        yield "No limit is set."
     for number, (title, rows) in enumerate(each for each in tables.items() if each[1]):
         keys = [key for key in _COLUMNS if any(row.get(key) for _, row in rows)]
-        cells = [
-            [name, *([_COLUMNS[key][1](row[key]) if row[key] else "-" for key in keys] or ["none"])]
-            for name, row in rows
-        ]
         if number:
-            print()
-        titles = [_COLUMNS[key][0] for key in keys] or ["Limits"]
-        output.print_table([title, *titles], cells, figures_from=1)
+            yield ""
+        yield output.Table([{title: name} | _cells(row, keys) for name, row in rows], "", 1)
+
+
+def _cells(row: Row, keys: list[str]) -> Row:
+    cells = {_COLUMNS[key][0]: _COLUMNS[key][1](row[key]) if row[key] else None for key in keys}
+    return cells or {"Limits": "none"}

@@ -1,105 +1,86 @@
-"""`penstock nvme list`, `bind`, `release`, `restore` and `precondition`."""
-
-import sys
-from typing import Annotated
+"""The `penstock nvme` commands."""
 
 import typer
 
 from penstock.cli import options, output
+from penstock.cli.options import Json, argument, option
+from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.host import nvme
 from penstock.storage import preconditioning
 from penstock.util import units
 
-app = typer.Typer(
-    help="The host's NVMe drives, and handing them to the target.", no_args_is_help=True
-)
+app = typer.Typer()
 
-Address = Annotated[str, typer.Argument(help="The drive's PCI address, such as 0000:5e:00.0.")]
+ADDRESS = argument("ADDRESS", "The drive's PCI address, such as 0000:5e:00.0.")
 
 
 @app.command("list")
-def list_(json: options.Json = False) -> None:
-    """List the drives, and what uses each."""
+def list_(json: Json = False) -> None:
+    """List the drives, and what uses each. Only root sees other users' processes."""
     found = nvme.list_drives()
-    if json:
-        output.print_json(found)
-    elif found:
-        _print_drives(found)
-    else:
-        print("This host has no NVMe drives.")
+    print_result(found, _table(*found), json=json)
 
 
 @app.command()
 def bind(
-    address: Address,
-    keep: Annotated[bool, typer.Option("--keep", help="Bind it again at every boot.")] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Take it even if it holds a file system or the like.")
-    ] = False,
+    address: str = ADDRESS,
+    keep: bool = option("--keep", "Bind it again at every boot.", False),
+    force: bool = option("--force", "Bind it even if it holds a file system or other data.", False),
+    json: Json = False,
 ) -> None:
-    """Hand a drive to VFIO, for the target. One that is in use is always refused."""
+    """Bind a drive to VFIO, so that the target can use it. A drive in use is always refused."""
     drive = nvme.bind(address, force)
     if keep:
         nvme.keep(drive)
-    _print_drives([drive])
+    print_result(drive, _table(drive), json=json)
 
 
 @app.command()
-def release(address: Address) -> None:
-    """Give a drive back to the kernel, for later boots too."""
-    _print_drives([nvme.release(address)])
+def release(address: str = ADDRESS, json: Json = False) -> None:
+    """Give a drive back to the kernel's driver, now and at later boots."""
+    print_result(drive := nvme.release(address), _table(drive), json=json)
 
 
 @app.command()
-def restore() -> None:
+def restore(json: Json = False) -> None:
     """Bind the drives that were bound with --keep. penstock-nvme.service runs this at boot."""
-    failures = nvme.restore()
-    for failure in failures:
-        print(f"penstock: {failure}", file=sys.stderr)
-    if failures:
-        raise typer.Exit(1)
+    if failures := nvme.restore():
+        raise PenstockError("\n".join(failures))
+    print_result({}, json=json)
 
 
 @app.command()
 def precondition(
-    address: Address,
-    random: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DURATION",
-            help="Then write at random until IOPS are steady, for at most this long.",
-        ),
-    ] = None,
+    address: str = ADDRESS,
+    random: str | None = option(
+        "--random TIME", "Then write at random until IOPS are steady, for at most this long."
+    ),
     force: options.Force = False,
+    json: Json = False,
 ) -> None:
-    """Fill a drive twice, so that it performs as a used one. Destroys all data on it."""
-    try:
-        random_s = 0 if random is None else units.parse_duration(random)
-    except ValueError as error:
-        raise PenstockError(f"--random: {error}") from error
+    """Fill a drive twice, so that it performs like a used one. This destroys all data on it."""
+    random_s = options.parse_optional("--random", units.parse_duration, random) or 0
     with output.steps() as progress:
         steady = preconditioning.run(address, random_s=random_s, force=force, progress=progress)
     if random_s and not steady:
         raise PenstockError(f"{address} is filled, but its IOPS did not settle; raise --random")
-    print(f"{address} is filled" + (", and its IOPS are steady." if steady else "."))
+    text = f"{address} is filled" + (", and its IOPS are steady." if steady else ".")
+    print_result({"address": address, "steady": steady}, text, json=json)
 
 
-def _print_drives(found: list[nvme.Drive]) -> None:
+def _table(*found: nvme.Drive) -> Table:
     rows = [
-        [
-            drive.address,
-            drive.model,
-            drive.serial,
-            None if drive.size_bytes is None else units.format_size(drive.size_bytes),
-            drive.numa_node,
-            drive.driver,
-            drive.iommu_group,
-            "; ".join(drive.used_by) or None,
-        ]
+        {
+            "Address": drive.address,
+            "Model": drive.model,
+            "Serial": drive.serial,
+            "Size": None if drive.size_bytes is None else units.format_size(drive.size_bytes),
+            "Node": drive.numa_node,
+            "Driver": drive.driver,
+            "Group": drive.iommu_group,
+            "In use": "; ".join(drive.used_by) or None,
+        }
         for drive in found
     ]
-    output.print_table(
-        ["Address", "Model", "Serial", "Size", "Node", "Driver", "Group", "In use"],
-        [["-" if cell is None else str(cell) for cell in row] for row in rows],
-    )
+    return Table(rows, "This host has no NVMe drives.")

@@ -1,59 +1,77 @@
-"""Flags that several commands share, and the reading of their values."""
+"""How commands declare their options, the options that several share, and parsers of values.
+
+The CLI reference is generated from the help texts, so each one must make sense by itself.
+"""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from penstock.errors import PenstockError
 from penstock.util import units
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
-Connect = Annotated[
-    str | None,
-    typer.Option("--connect", "-c", metavar="URI", help="libvirt's URI [$LIBVIRT_DEFAULT_URI]."),
-]
+_Value = TypeVar("_Value")
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
+_CONNECT_HELP = "The URI of the libvirt to use. [default: $LIBVIRT_DEFAULT_URI]"
+Connect = Annotated[str | None, typer.Option("--connect", "-c", metavar="URI", help=_CONNECT_HELP)]
+_RPC_HELP = "The target's RPC socket."
 RpcSocket = Annotated[
-    Path,
-    typer.Option("--rpc-socket", "-r", envvar="PENSTOCK_RPC_SOCKET", help="The target's socket."),
+    Path, typer.Option("--rpc-socket", "-r", envvar="PENSTOCK_RPC_SOCKET", help=_RPC_HELP)
 ]
-Nvme = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Use this NVMe drive, bound to VFIO, instead.")
-]
-Namespace = Annotated[int | None, typer.Option(min=1, help="Of a drive that has several.")]
-AcceptedPath = Annotated[
-    Path | None, typer.Option("--path", help="Where it is now [default: where it was].")
-]
-Force = Annotated[
-    bool, typer.Option("--force", help="Overwrite storage that holds a file system or the like.")
-]
+_FORCE_HELP = "Overwrite storage that holds a file system, a partition table or other known data."
+Force = Annotated[bool, typer.Option("--force", help=_FORCE_HELP)]
 
 
-def size(flag: str, text: str) -> int:
-    """The bytes that a flag's value stands for."""
+def argument(metavar: str, text: str, default: object = ...) -> Any:
+    """A positional argument, which is required unless it has a default."""
+    return typer.Argument(default, metavar=metavar, help=text)
+
+
+def option(usage: str, text: str, default: object = None, **settings: Any) -> Any:
+    """An option. `usage` has its flags and then any name for its value, as in "--vms -n N"."""
+    flags = usage.split()
+    metavar = None if flags[-1].startswith("-") else flags.pop()
+    return typer.Option(default, *flags, metavar=metavar, help=text, **settings)
+
+
+NVME = option("--nvme ADDRESS", "Use the NVMe drive at this PCI address. It must be bound to VFIO.")
+NAMESPACE = option("--namespace N", "The namespace to use, if the drive has several.", min=1)
+NEW_PATH = option("--path PATH", "Where the file or device is now. [default: where it was]")
+
+
+def parse(flag: str, parser: Callable[[str], _Value], text: str) -> _Value:
+    """Parse an option's value. The error names the option."""
     try:
-        size_bytes = units.parse_size(text)
+        return parser(text)
     except ValueError as error:
         raise PenstockError(f"{flag}: {error}") from error
-    if size_bytes >= 1 << 63:
-        raise PenstockError(f'{flag}: {text!r} is more than any storage holds; write it like "20G"')
+
+
+def parse_optional(flag: str, parser: Callable[[str], _Value], text: str | None) -> _Value | None:
+    """Like `parse`, for an option that may be left out."""
+    return None if text is None else parse(flag, parser, text)
+
+
+def size(text: str) -> int:
+    """A number of bytes that fits the target's fields."""
+    if (size_bytes := units.parse_size(text)) >= 1 << 63:
+        raise ValueError(f'{text!r} is more than any storage holds; write it like "20G"')
     return size_bytes
 
 
-def percent(flag: str, text: str) -> int:
-    """The whole percentage that a flag's value stands for."""
+def percent(text: str) -> int:
+    """A whole percentage."""
     if not re.fullmatch(r"100|[1-9][0-9]?", digits := text.strip().removesuffix("%")):
-        raise PenstockError(f"{flag}: {text!r} is not a whole percentage from 1 to 100")
+        raise ValueError(f"{text!r} is not a whole percentage from 1 to 100")
     return int(digits)
 
 
-def seconds(flag: str, text: str) -> int:
-    """The seconds that a flag's value stands for."""
-    try:
-        duration_s = units.parse_duration(text)
-    except ValueError as error:
-        raise PenstockError(f"{flag}: {error}") from error
-    if duration_s >= 1 << 32:
-        raise PenstockError(f'{flag}: {text!r} is over a century; write it like "5m"')
+def seconds(text: str) -> int:
+    """A number of seconds that fits the target's fields."""
+    if (duration_s := units.parse_duration(text)) >= 1 << 32:
+        raise ValueError(f'{text!r} is over a century; write it like "5m"')
     return duration_s

@@ -1,23 +1,36 @@
 """What the commands print: tables and JSON on stdout, progress on stderr.
 
 Every value is shown as it is, never read as markup, and never cut short. rich is slow to
-load, so a command that prints only JSON does without it.
+load, so it is imported only when it is used.
 """
 
 import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import pydantic_core
 
 from penstock.errors import PenstockError
 from penstock.util.progress import Progress
 
+_Value = TypeVar("_Value")
+
 has_printed_json = False
 """A command prints one JSON value at most, so an error after this goes only to stderr."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Each row maps the columns' headings to its cells. A cell that is None shows as "-"."""
+
+    rows: Sequence[Mapping[str, object]]
+    if_empty: str = ""
+    figures_from: int | None = None
 
 
 def print_json(value: object) -> None:
@@ -27,13 +40,17 @@ def print_json(value: object) -> None:
     has_printed_json = True
 
 
-def print_result(value: object, *lines: str, json: bool) -> None:
-    """Print what a command has done: `value` with --json, and `lines` without it."""
+def print_result(value: object, *text: Table | str | None, json: bool) -> None:
+    """Print a command's result: `value` with --json, and otherwise the lines and tables."""
     if json:
         print_json(value)
-    else:
-        for line in lines:
-            print(printable(line))
+        return
+    for part in text:
+        if isinstance(part, Table) and part.rows:
+            rows = [["-" if it is None else str(it) for it in row.values()] for row in part.rows]
+            print_table(list(part.rows[0]), rows, figures_from=part.figures_from)
+        elif part is not None:
+            print(printable(part.if_empty if isinstance(part, Table) else part))
 
 
 def printable(text: str) -> str:
@@ -41,10 +58,15 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def printable_lines(text: str) -> str:
+    """Like `printable`, for a message of several lines."""
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
+
+
 def print_table(
     columns: Sequence[str], rows: Sequence[Sequence[str]], *, figures_from: int | None = None
 ) -> None:
-    """Print rows, with the columns from `figures_from` on set to the right."""
+    """Print rows, with the columns from `figures_from` on aligned to the right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -58,18 +80,19 @@ def print_table(
     Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
 
 
-def print_fault(subject: str, state: str, reason: str | None) -> None:
-    """Say why a pool or a disk is down or has failed."""
-    print(printable(f"{subject} {'has failed' if state == 'failed' else 'is down'}: {reason}"))
+def fault(kind: str, subject: Any) -> str:
+    """The line that says why a pool or a disk is down or has failed."""
+    state = "has failed" if subject.state == "failed" else "is down"
+    return f"{kind} {subject.name} {state}: {subject.reason}"
 
 
-@contextmanager
-def reading_back() -> Iterator[None]:
-    """Show the result of a change that was made. Another command may have undone it since."""
+def read_back(read: Callable[..., _Value], *arguments: object) -> _Value | None:
+    """Read the result of a change, or return None if another command has undone it since."""
     try:
-        yield
+        return read(*arguments)
     except PenstockError as error:
-        print(printable(f"The change was made, and cannot be shown any more: {error}"))
+        print(printable(f"The change was made, but cannot be shown: {error}"), file=sys.stderr)
+        return None
 
 
 @contextmanager
@@ -79,13 +102,16 @@ def steps() -> Iterator[Progress]:
     from rich.progress import Progress as Display
     from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    class Unpiped(Console):
+    class PipeSafeConsole(Console):
         def on_broken_pipe(self) -> None:
-            # rich would exit. Ctrl-C ends `tee` too, just before the clean-up is announced.
+            # rich would exit here. Ctrl-C also ends a `tee` that reads our output, and the
+            # clean-up must still run.
             self.quiet = True
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
-    console = Unpiped(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = PipeSafeConsole(
+        stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
+    )
     display = Display(
         SpinnerColumn(),
         TextColumn("elapsed"),
@@ -102,7 +128,7 @@ def steps() -> Iterator[Progress]:
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
         # A terminal that has hung up must not stop the clean-up that is being announced.
         with suppress(OSError):
-            console.print(f"[{minutes}:{seconds:02}] {step}")
+            console.print(f"[{minutes}:{seconds:02}] {printable_lines(step)}")
 
     with display:
         yield log

@@ -1,68 +1,68 @@
-"""`penstock doctor`, `image` and `rpc`."""
+"""The small commands: `doctor`, `image`, `rpc`, `upgrade`, `metrics` and `agent`.
 
-import json as jsonlib
-from typing import Annotated
+Each one imports its own slow modules, so that the others start quickly.
+"""
+
+import sys
+from json import loads
+from pathlib import Path
 
 import typer
 
 from penstock.cli import options, output
+from penstock.cli.options import Connect, Json, RpcSocket, argument, option
+from penstock.cli.output import print_result
 from penstock.errors import PenstockError
 from penstock.target import DEFAULT_RPC_SOCKET, Target
-from penstock.vm import guest_image
 
 
 def doctor(
-    connect: options.Connect = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
-    json: options.Json = False,
-    fix: Annotated[
-        bool, typer.Option("--fix", help="First reserve hugepages on each NUMA node.")
-    ] = False,
-    hugepages: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE", help="For --fix, on each node [default: 2GiB, at most a quarter of it]."
-        ),
-    ] = None,
+    fix: bool = option("--fix", "First reserve hugepages on each NUMA node.", False),
+    hugepages: str | None = option(
+        "--hugepages SIZE", "What --fix reserves on each node. [default: 2GiB, at most 25% of it]"
+    ),
+    connect: Connect = None,
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
 ) -> None:
-    """Check this host and its target, and print the fix for each problem."""
+    """Check this host and its target, and print each problem's fix."""
     from penstock.doctor import host_checks, target_checks
 
     if hugepages is not None and not fix:
         raise PenstockError("--hugepages says how much --fix reserves; add --fix")
-    node_bytes = None if hugepages is None else options.size("--hugepages", hugepages)
-    findings = host_checks.reserve_hugepages(node_bytes) if fix else []
-    findings += host_checks.examine(connect)
-    findings += target_checks.examine(Target(rpc_socket, timeout_s=10))
-    if json:
-        output.print_json(findings)
-    else:
-        for check in findings:
-            print(output.printable(f"{check.status:<5} {check.name:<12} {check.detail}"))
-            if check.fix:
-                print(f"{'':<18} fix: {check.fix}")
-    if any(check.status == "fail" for check in findings):
+    node_bytes = options.parse_optional("--hugepages", options.size, hugepages)
+    checks = host_checks.reserve_hugepages(node_bytes) if fix else []
+    checks += host_checks.examine(connect) + target_checks.examine(Target(rpc_socket, timeout_s=10))
+    lines = []
+    for check in checks:
+        lines.append(f"{check.status:<5} {check.name:<12} {check.detail}")
+        lines.append(check.fix and f"{'':<18} fix: {check.fix}")
+    print_result(checks, *filter(None, lines), json=json)
+    if any(check.status == "fail" for check in checks):
         raise typer.Exit(1)
 
 
 def image(
-    rebuild: Annotated[bool, typer.Option("--rebuild", help="Build it even if cached.")] = False,
+    rebuild: bool = option("--rebuild", "Build it even if it is cached.", False), json: Json = False
 ) -> None:
-    """Build the guest image if need be, and print its folder."""
+    """Build the guest image unless it is cached, and print its folder."""
+    from penstock.vm import guest_image
+
     with output.steps() as progress:
-        built = guest_image.ensure(rebuild=rebuild, progress=progress)
-    print(built.folder)
+        folder = guest_image.ensure(rebuild=rebuild, progress=progress).folder
+    print_result({"folder": folder}, str(folder), json=json)
 
 
 def rpc(
-    method: str,
-    parameters: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    method: str = argument("METHOD", "The method's name. `rpc_get_methods` lists them."),
+    parameters: list[str] | None = argument("[KEY=VALUE]...", "The method's parameters.", None),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: bool = option("--json", "Print an error as JSON too. The result always is.", False),
 ) -> None:
     """Call one of the target's methods and print the result.
 
-    A VALUE that is valid JSON is sent as that, and any other as text. One JSON object may stand
-    in for the pairs.
+    A VALUE that is valid JSON is sent as JSON, and any other as a string. You may give one JSON
+    object in place of the pairs.
     """
     params: dict[str, object] = {}
     for parameter in parameters or []:
@@ -78,6 +78,60 @@ def rpc(
 
 def _json_or_text(text: str) -> object:
     try:
-        return jsonlib.loads(text, parse_constant=str)
+        return loads(text, parse_constant=str)
     except ValueError:
         return text
+
+
+def upgrade(
+    binary: Path | None = option(
+        "--binary FILE", "The new penstockd. [default: the path that the target was started from]"
+    ),
+    timeout: int | None = option(
+        "--timeout SECONDS", "Give up if the new process takes longer than this.", min=1, max=3600
+    ),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    json: Json = False,
+) -> None:
+    """Replace the running target, and keep its guests connected.
+
+    If the new process fails, the old one keeps serving.
+    """
+    done = Target(rpc_socket).upgrade(binary, timeout_s=timeout)
+    pause = f"I/O paused for {done.paused_us / 1000:.1f} ms."
+    print_result(done, f"{done.version} has taken over as process {done.pid}. {pause}", json=json)
+
+
+def metrics(
+    listen: str | None = option(
+        "--listen [HOST:]PORT", "Serve them over HTTP at /metrics. HOST defaults to 127.0.0.1."
+    ),
+    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+) -> None:
+    """Print the target's Prometheus metrics, or serve them."""
+    import prometheus_client
+
+    from penstock.monitor.metrics import parse_address, registry
+
+    collected = registry(Target(rpc_socket, timeout_s=5))
+    if listen is None:
+        sys.stdout.buffer.write(text := prometheus_client.generate_latest(collected))
+        raise typer.Exit(0 if b"\npenstock_up 1" in text else 1)
+    host, port = parse_address(listen)
+    try:
+        server, thread = prometheus_client.start_http_server(port, host, collected)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise PenstockError(
+            f"cannot listen on port {port} of {host}: {cause}; choose another --listen"
+        ) from error
+    shown = f"[{host}]" if ":" in host else host
+    print(f"Serving http://{shown}:{server.server_port}/metrics", flush=True)
+    thread.join()
+
+
+def agent() -> None:
+    """Serve a penstock command on another host. It starts this over SSH."""
+    from penstock.ssh.agent import serve
+
+    serve()

@@ -9,19 +9,17 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from penstock.cli import options, output
-from penstock.errors import PenstockError
+from penstock.cli.options import option
+from penstock.errors import NoTarget, PenstockError
 from penstock.monitor import activity, readings
-from penstock.monitor import top as screens
 from penstock.monitor.activity import Activity
-from penstock.monitor.top import Order
+from penstock.monitor.top import Order, screen
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 from penstock.vm import disk_owners, fleet_state
 
@@ -37,27 +35,26 @@ class _Watcher:
         self._connected: set[str] = set()
         self._vms: dict[str, str] = {}
 
-    def look(self) -> Activity:
+    def read_activity(self) -> Activity:
         old, self._last = self._last, readings.take(self._target)
         disks = [each.disk for each in self._last.disks]
         if (connected := {disk.name for disk in disks if disk.connected}) != self._connected:
             self._vms = disk_owners.find(self._target.rpc_socket, disks, self._uri)
             self._connected = connected
-        if seen := activity.between(old, self._last, self._vms):
-            return seen
+        if latest := activity.between(old, self._last, self._vms):
+            return latest
         raise PenstockError("the target has just been restarted or upgraded; try again")
 
 
 def top(
-    interval: Annotated[
-        float, typer.Option("--interval", "-d", min=0.1, max=3600, help="Seconds between readings.")
-    ] = 1,
-    sort: Annotated[Order, typer.Option(help="What to sort the disks by.")] = Order.IOPS,
-    once: Annotated[bool, typer.Option("--once", help="Print one interval, and end.")] = False,
-    fleet: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Watch this fleet's target."),
-    ] = None,
+    interval: float = option(
+        "--interval -d SECONDS", "The time between two readings.", 1, min=0.1, max=3600
+    ),
+    sort: Order = option(
+        "--sort", "The order of the disks. Press i, l, t or n to change it.", "iops"
+    ),
+    once: bool = option("--once", "Print one interval and exit, as without a terminal.", False),
+    fleet: str | None = option("--fleet NAME", "Watch this fleet's target."),
     rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
     connect: options.Connect = None,
     json: options.Json = False,
@@ -71,15 +68,15 @@ def top(
         return
     time.sleep(interval)
     if json:
-        output.print_json(watcher.look())
+        output.print_json(watcher.read_activity())
     else:
         console = Console(width=None if sys.stdout.isatty() else 1000)
-        console.print(screens.screen(watcher.look(), sort, console.width))
+        console.print(screen(watcher.read_activity(), sort, console.width))
 
 
 def _check_for_fleets(rpc_socket: Path) -> None:
     if not os.path.lexists(rpc_socket) and (names := ", ".join(fleet_state.load_all())):
-        raise PenstockError(
+        raise NoTarget(
             f"no target listens on {rpc_socket}; name a socket with --rpc-socket, or with --fleet "
             f"one of these that runs on penstockd: {names}"
         )
@@ -87,12 +84,12 @@ def _check_for_fleets(rpc_socket: Path) -> None:
 
 def _watch(watcher: _Watcher, interval_s: float, order: Order) -> None:
     console = Console()
-    seen: Activity | Text = Text("Reading...")
+    latest: Activity | Text = Text("Reading...")
     due = time.monotonic() + min(interval_s, 1)
-    with _single_keys(), Live(console=console, screen=True, auto_refresh=False) as live:
+    with _unbuffered_input(), Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             view: RenderableType = (
-                seen if isinstance(seen, Text) else screens.screen(seen, order, *console.size)
+                latest if isinstance(latest, Text) else screen(latest, order, *console.size)
             )
             live.update(view, refresh=True)
             if select.select([sys.stdin], [], [], max(due - time.monotonic(), 0))[0]:
@@ -101,14 +98,14 @@ def _watch(watcher: _Watcher, interval_s: float, order: Order) -> None:
                 order = _ORDER_OF_KEY.get(key, order)
                 continue
             try:
-                seen = watcher.look()
+                latest = watcher.read_activity()
             except PenstockError as error:
-                seen = Text(f"{error}\nStill watching. (q)uit.", "red")
+                latest = Text(f"{error}\nStill watching. (q)uit.", "red")
             due = time.monotonic() + interval_s
 
 
 @contextmanager
-def _single_keys() -> Iterator[None]:
+def _unbuffered_input() -> Iterator[None]:
     saved = termios.tcgetattr(sys.stdin)
     tty.setcbreak(sys.stdin)
     try:

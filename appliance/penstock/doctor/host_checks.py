@@ -55,7 +55,7 @@ def examine(uri: str | None = None) -> list[Check]:
 
 
 def reserve_hugepages(node_bytes: int | None = None, *, root: Path = nvme.ROOT) -> list[Check]:
-    """Grow each NUMA node's pool, and say what it got. Getting less than was asked is a "fail"."""
+    """Reserve hugepages on each NUMA node. Getting less than was asked for is a "fail"."""
     checks = []
     for each in hugepages.reserve(node_bytes, root=root):
         name = f"node {each.node}"
@@ -92,7 +92,7 @@ def _hugepages() -> Check:
 
 def check_iommu(root: Path = nvme.ROOT) -> Check:
     """Whether drives can be handed to VFIO."""
-    # VFIO's no-IOMMU mode makes up groups that protect nothing.
+    # VFIO's no-IOMMU mode creates fake groups, which isolate nothing.
     groups = [
         group
         for group in root.glob("sys/kernel/iommu_groups/*")
@@ -158,7 +158,7 @@ def _libvirt(uri: str | None) -> Check:
 
 
 def check_reconnect(version_line: str) -> Check:
-    """Which of this QEMU's disks outlive a crash of the target. All outlive an upgrade."""
+    """Check which buses this QEMU reconnects after a restart of the target."""
     qemu = Qemu.named_in(version_line)
     if qemu and qemu.reconnects_scsi:
         return Check("reconnect", "ok", "blk and scsi disks outlive a restart of the target")

@@ -14,7 +14,7 @@ from penstock.util import units
 
 
 def examine(target: Target) -> list[Check]:
-    """A host without a target is in order, because a fleet starts its own."""
+    """Check the target. Having none is not a problem, because a fleet starts its own."""
     if not os.path.lexists(target.rpc_socket):
         return [Check("target", "ok", f"none found on {target.rpc_socket}")]
     try:

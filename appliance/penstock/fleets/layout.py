@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from penstock import baselines
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.host import cgroups, facts, image_locks
 from penstock.specs import FleetSpec, TargetSpec, check_name
 from penstock.storage import drives, files
@@ -32,7 +32,7 @@ def lay_out(
     except ValueError as error:
         raise PenstockError(f"fleet: {error}") from error
     if name in fleet_state.load_all():
-        raise PenstockError(
+        raise AlreadyExists(
             f"a fleet named {name} is up already; run `penstock fleet down {name}`, "
             "or choose another name"
         )
@@ -106,7 +106,7 @@ def _check_domain_names(uri: str, members: list[Member]) -> None:
         taken = {domain.name() for domain in connection.listAllDomains()}
     for member in members:
         if member.name in taken:
-            raise PenstockError(
+            raise AlreadyExists(
                 f"{uri} has a domain named {member.name} already; give the fleet another name"
             )
 

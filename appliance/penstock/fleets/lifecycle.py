@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import libvirt
 
 from penstock import baselines
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.fleets import domains, layout, removal
 from penstock.fleets.removal import UserDataError
 from penstock.host import cgroups, facts
@@ -116,7 +116,7 @@ def up(
     try:
         state.folder.mkdir()
     except FileExistsError as error:
-        raise PenstockError(f"{state.folder} exists already; choose another name") from error
+        raise AlreadyExists(f"{state.folder} exists already; choose another name") from error
     try:
         state.folder.chmod(0o711)
         state.save()

@@ -28,8 +28,7 @@ def apply(fleet: Fleet, servers: Sequence[Server], limit: LimitSpec | None) -> N
     in_parallel(
         lambda server: guest_limits.set_limits(server.guest, server.disk, in_guests), servers
     )
-    target = Target(fleet.state.rpc_socket)
-    if in_target or (has_target(fleet.state) and qos.is_supported(target)):
+    if in_target or has_target(fleet.state):
         _set_in_target(fleet.state, dict.fromkeys(RATES) | (given if in_target else {}))
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from penstock.errors import PenstockError, kernel_refusal
 from penstock.host.endpoints import UUID_NQN, Endpoint
 from penstock.host.pci import read_attribute
-from penstock.util import processes, units
+from penstock.util import host_tools, processes, units
 
 _CONFIGFS = Path("/sys/kernel/config")
 _NVMET, _NULLB = _CONFIGFS / "nvmet", _CONFIGFS / "nullb"
@@ -54,11 +54,8 @@ def obstacle(*modules: str) -> str | None:
     if os.geteuid():
         return "the kernel's end needs root"
     for module in modules:
-        if not Path("/sys/module", module).exists():
-            try:
-                processes.run("modprobe", "--dry-run", module)
-            except PenstockError:
-                return f"this kernel has no {module} module"
+        if not host_tools.has_module(module):
+            return f"this kernel has no {module} module"
     return None
 
 
@@ -169,7 +166,6 @@ def _make(folder: Path, **attributes: object) -> None:
 
 
 def _load(module: str, *options: str) -> None:
-    if not Path("/sys/module", module).exists():
-        processes.run("modprobe", module, *options)
+    host_tools.load_module(module, *options)
     if not os.path.ismount(_CONFIGFS) and _CONFIGFS.exists():
         processes.run("mount", "-t", "configfs", "configfs", _CONFIGFS)

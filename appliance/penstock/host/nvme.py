@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from penstock.errors import PenstockError
+from penstock.errors import NotFound, PenstockError
 from penstock.host import device_users, pci, signatures
-from penstock.util import processes
+from penstock.util import host_tools, processes
 
 ROOT = Path("/")
 KERNEL_DRIVER = "nvme"
@@ -207,7 +207,7 @@ def _device(address: str, root: Path) -> pci.Device:
     except ValueError as error:
         raise PenstockError(f"{error}, as `penstock nvme list` does") from error
     if device not in pci.devices(_NVME_CLASS, root):
-        raise PenstockError(
+        raise NotFound(
             f"there is no NVMe drive at {device.address}; `penstock nvme list` shows them"
         )
     return device
@@ -306,6 +306,6 @@ def _require_root(verb: str, device: pci.Device) -> None:
 
 def _load_driver(name: str, root: Path) -> None:
     if root == ROOT and not pci.has_driver(name, root):
-        processes.run("modprobe", name)
+        host_tools.load_module(name)
     if not pci.has_driver(name, root):
         raise PenstockError(f"this kernel has no {name} driver; boot one that has")

@@ -13,7 +13,7 @@ from penstock.storage.pools import Pool
 
 @dataclass(frozen=True)
 class DiskActivity:
-    """Rates are for a second. A latency is the mean, or None without requests."""
+    """One disk over the interval. A latency is the mean, or None if there were no requests."""
 
     disk: str
     bdev: str
@@ -31,12 +31,12 @@ class DiskActivity:
     write_latency_us: float | None
     in_flight: int
     errors: int
-    """Since the target started."""
+    """The requests that have failed since the target started."""
     limits: dict[str, Any]
     throttled_percent: float
     """The share of requests that a limit held back."""
     throttled_wait_us: float | None
-    """How long each of those waited."""
+    """The mean wait of a request that was held back."""
 
     @property
     def iops(self) -> float:
@@ -68,14 +68,14 @@ class Activity:
     disks: list[DiskActivity]
     vms: list[Total]
     groups: list[Total]
-    """With each pool that has a limit, as `pool:NAME`."""
+    """This includes each pool that has a limit, as `pool:NAME`."""
     reactors: list[ReactorActivity]
     pools: list[Pool]
     problems: list[Problem]
 
 
 def between(old: Reading, new: Reading, vms: Mapping[str, str]) -> Activity | None:
-    """None if the target was restarted, as its counters then are.
+    """The activity between two readings, or None if a restart has reset the counters.
 
     `vms` names the VMs of connected disks for which the target has recorded none.
     """

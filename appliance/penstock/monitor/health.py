@@ -18,7 +18,7 @@ _BRING_BACK = (
 
 @dataclass(frozen=True)
 class Problem:
-    """A "fail" keeps data from being served, or soon will."""
+    """One problem. With the severity "fail", it stops data from being served or soon will."""
 
     subject: str
     """Such as "pool fast"."""
@@ -28,7 +28,7 @@ class Problem:
 
 
 def problems(reading: Reading) -> list[Problem]:
-    """The worst come first, and a pool comes before its disks."""
+    """Every problem. The worst come first, and a pool comes before its disks."""
     found = [problem for pool in reading.pools for problem in _of_pool(pool)]
     found += [_fault("disk", each.disk) for each in reading.disks if each.disk.state != "up"]
     for job in reading.failed_cleanups:
@@ -50,7 +50,7 @@ def space_of(pool: Pool) -> str:
 
 
 def used_percent(pool: Pool) -> int:
-    """Rounded down, so that it reaches a threshold only once the pool has."""
+    """The used share, rounded down so that it never shows a threshold before the pool is there."""
     return 100 * pool.used_bytes // max(pool.size_bytes, 1)
 
 
@@ -72,11 +72,11 @@ def _of_pool(pool: Pool) -> Iterator[Problem]:
         yield Problem(subject, "warn", detail, "check the file systems of its guests")
 
 
-def _fault(kind: str, thing: Pool | Disk) -> Problem:
-    subject = f"{kind} {thing.name}"
-    if thing.state == "down":
-        pool = thing.pool if isinstance(thing, Disk) else None
-        fix = _BRING_BACK.format(kind="pool" if pool else kind, name=pool or thing.name)
-        return Problem(subject, "fail", f"is down: {thing.reason}", fix)
+def _fault(kind: str, faulty: Pool | Disk) -> Problem:
+    subject = f"{kind} {faulty.name}"
+    if faulty.state == "down":
+        pool = faulty.pool if isinstance(faulty, Disk) else None
+        fix = _BRING_BACK.format(kind="pool" if pool else kind, name=pool or faulty.name)
+        return Problem(subject, "fail", f"is down: {faulty.reason}", fix)
     fix = "copy what can still be read; then repair or restore its device, and restart the target"
-    return Problem(subject, "fail", f"has failed: {thing.reason}", fix)
+    return Problem(subject, "fail", f"has failed: {faulty.reason}", fix)

@@ -1,6 +1,6 @@
 """The target's counters as Prometheus metrics, read afresh for each scrape.
 
-The exporter is a process of its own, so the target never opens a network socket.
+The exporter is a process of its own, so the target needs no HTTP server.
 """
 
 import logging
@@ -60,7 +60,7 @@ _HELP = {
     "group_limit_iops": "The limit on requests a second that a group's disks share.",
     "group_limit_bytes_per_second": "The limit on bandwidth that a group's disks share.",
     "reactor_busy_seconds_total": "Time that the reactor had work.",
-    "reactor_idle_seconds_total": "Time that the reactor polled in vain or slept.",
+    "reactor_idle_seconds_total": "Time that the reactor slept, or polled and found no work.",
     "reactor_queues": "Guests' queues that the reactor serves.",
 }
 
@@ -70,7 +70,7 @@ _Value = tuple[str, dict[str, str], float]
 
 
 class TargetCollector(Collector):
-    """A target that does not answer gives only `penstock_up 0`."""
+    """Reads the target at each scrape. If it does not answer, the only metric is `penstock_up`."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -93,14 +93,14 @@ class TargetCollector(Collector):
 
 
 def registry(target: Target) -> CollectorRegistry:
-    """With the target's metrics and no others."""
+    """A registry with the target's metrics and no others."""
     made = CollectorRegistry()
     made.register(TargetCollector(target))
     return made
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """PORT, HOST or HOST:PORT, with an IPv6 host in brackets. The host defaults to loopback."""
+    """Parse PORT, HOST or HOST:PORT, with an IPv6 host in brackets."""
     match = re.fullmatch(
         r"(?:\[(.+)\]|([^:\[\]]*))(?::([0-9]{1,5}))?", f":{text}" if text.isdigit() else text
     )
@@ -164,20 +164,17 @@ def _of_pool(pool: Pool) -> Iterator[_Value]:
     yield "pool_critical_ratio", named, pool.critical_percent / 100
     if pool.state == "down":
         return  # Its figures are unknown, which is not the same as 0.
-    yield "pool_size_bytes", named, pool.size_bytes
-    yield "pool_used_bytes", named, pool.used_bytes
-    yield "pool_free_bytes", named, pool.free_bytes
-    yield "pool_promised_bytes", named, pool.promised_bytes
-    yield "pool_metadata_bytes", named, pool.metadata_bytes
+    for field in ("size_bytes", "used_bytes", "free_bytes", "promised_bytes", "metadata_bytes"):
+        yield f"pool_{field}", named, getattr(pool, field)
     yield "pool_level", named, _LEVELS.index(pool.level)
     yield "pool_waiting_writes", named, pool.waiting_writes
     yield "pool_failed_writes_total", named, pool.failed_writes
 
 
-def _state(kind: str, labels: dict[str, str], thing: Pool | Disk) -> Iterator[_Value]:
-    yield f"{kind}_up", labels, int(thing.state == "up")
-    if thing.state != "up":
-        problem = {"state": thing.state, "reason": thing.reason or ""}
+def _state(kind: str, labels: dict[str, str], subject: Pool | Disk) -> Iterator[_Value]:
+    yield f"{kind}_up", labels, int(subject.state == "up")
+    if subject.state != "up":
+        problem = {"state": subject.state, "reason": subject.reason or ""}
         yield f"{kind}_problem_info", labels | problem, 1
 
 

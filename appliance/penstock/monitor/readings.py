@@ -24,16 +24,16 @@ class Traffic:
 
 @dataclass(frozen=True)
 class DiskReading:
-    """The counters of a disk that is down are 0."""
+    """One disk and its counters, which are 0 while it is down."""
 
     disk: Disk
     read: Traffic
     write: Traffic
     errors: int
     in_flight: int
-    """On the disk's controller, which scsi disks may share."""
+    """The requests in flight on the disk's controller, which scsi disks may share."""
     limits: dict[str, Any]
-    """As `target_limits.of_disks` gives them."""
+    """Its entry from `qos.of_disks`."""
 
 
 @dataclass(frozen=True)
@@ -55,33 +55,33 @@ class PendingCall:
 @dataclass(frozen=True)
 class Reading:
     at_s: float
-    """By the target's clock."""
-    pid: int | None
+    """The time on the target's clock."""
+    pid: int
     version: str
     disks: list[DiskReading]
     reactors: list[ReactorReading]
     groups: list[dict[str, Any]]
-    """As `target_limits.of_groups` gives them, with the limits of pools."""
+    """The result of `qos.of_groups`, which includes the limits of pools."""
     pools: list[Pool]
     failed_cleanups: list[Job]
     pending: list[PendingCall]
 
 
 def take(target: Target) -> Reading:
-    """A disk that comes or goes meanwhile may be left out."""
+    """Read everything. A disk that is created or deleted meanwhile may be left out."""
     every = disks.list_disks(target)
     every_pool, groups = pools.list_pools(target), qos.of_groups(target)
     cleanups = [job for job in jobs.list_jobs(target) if job.kind == "cleanup"]
     pending = target.call("penstock_state_get_pending")
     sessions = {name: each.get("sessions", []) for name, each in target.controllers().items()}
     version = target.version()
-    # The counters come last and together, so that they are of one moment.
+    # The counters come last and together, so that they describe one moment.
     limits = qos.of_disks(target, every)
     stats, framework = target.call("bdev_get_iostat"), target.call("framework_get_reactors")
     rate, counters = stats["tick_rate"], {bdev["name"]: bdev for bdev in stats["bdevs"]}
     return Reading(
         at_s=stats["ticks"] / rate,
-        pid=framework.get("pid"),
+        pid=framework["pid"],
         version=version,
         disks=[
             DiskReading(

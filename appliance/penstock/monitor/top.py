@@ -14,11 +14,11 @@ from penstock.storage import qos
 from penstock.storage.pools import Pool
 from penstock.util import units
 
-_MOST_TOTALS = 4
+_MAX_SUMMARY_ROWS = 4
 _REACTOR_WIDTH = 46
 _NAME_COLUMNS = ("Disk", "State", "VM", "Path", "Group", "Limit", "Pool", "Level")
-# These go first when the terminal is narrow.
-_SPARE_COLUMNS = ("Queued", "Wait", "Path", "Group", "MiB/s", "Used", "W lat", "VM", "Warn/crit")
+# These are dropped, in this order, until a table fits the terminal.
+_OPTIONAL_COLUMNS = ("Queued", "Wait", "Path", "Group", "MiB/s", "Used", "W lat", "VM", "Warn/crit")
 
 
 class Order(StrEnum):
@@ -37,7 +37,7 @@ _RANKS: dict[Order, Callable[[DiskActivity], float]] = {
 
 
 def screen(activity: Activity, order: Order, width: int, height: int | None = None) -> Group:
-    """With a `height`, as many disks as fit in it, and the keys."""
+    """Render the screen. With a `height`, it has only the disks that fit, and a line of keys."""
     disks = sorted(activity.disks, key=lambda it: (it.state == "up", -_RANKS[order](it), it.disk))
     iops, moved = sum(d.iops for d in disks), sum(d.bytes_per_s for d in disks)
     counts = (
@@ -51,7 +51,7 @@ def screen(activity: Activity, order: Order, width: int, height: int | None = No
     across = max(width // _REACTOR_WIDTH, 1)
     meters = [_meter(reactor) for reactor in activity.reactors]
     parts += [Text("").join(meters[at : at + across]) for at in range(0, len(meters), across)]
-    problems = activity.problems[: height and _MOST_TOTALS]
+    problems = activity.problems[: height and _MAX_SUMMARY_ROWS]
     for problem in problems:
         colour = "bold red" if problem.severity == "fail" else "yellow"
         parts.append(_text(f"{problem.subject} {problem.detail}", colour))
@@ -59,13 +59,13 @@ def screen(activity: Activity, order: Order, width: int, height: int | None = No
         parts.append(_text(f"{unshown} more; `penstock doctor` lists them.", "yellow"))
     limits = {total.name: total.limits for total in activity.groups}
     fullest = sorted(activity.pools, key=lambda it: (it.state == "up", -health.used_percent(it)))
-    if rows := [_pool_row(pool, limits) for pool in fullest[: height and _MOST_TOTALS]]:
+    if rows := [_pool_row(pool, limits) for pool in fullest[: height and _MAX_SUMMARY_ROWS]]:
         parts += [Text(), _table(rows, width)]
     groups = [it for it in activity.groups if not it.name.startswith(qos.POOL_PREFIX)]
-    # A VM with one disk is that disk's row already.
+    # A VM with one disk needs no row of its own, since its disk's row names it.
     several = [vm for vm in activity.vms if vm.disks > 1]
     for kind, totals in (("Group", groups), ("VM", several)):
-        if busiest := sorted(totals, key=lambda total: -total.iops)[: height and _MOST_TOTALS]:
+        if busiest := sorted(totals, key=lambda total: -total.iops)[: height and _MAX_SUMMARY_ROWS]:
             parts += [Text(), _table([_total_row(kind, total) for total in busiest], width)]
     used = sum(part.row_count + 1 if isinstance(part, Table) else 1 for part in parts)
     shown = disks[: height and max(height - used - 3, 1)]
@@ -164,7 +164,7 @@ def _table(rows: Sequence[dict[str, Text]], width: int) -> Table:
         for column in rows[0]
         if any(row[column] for row in rows)
     }
-    for column in _SPARE_COLUMNS:
+    for column in _OPTIONAL_COLUMNS:
         if sum(widths.values()) > width and column != next(iter(widths)):
             widths.pop(column, None)
     table = Table(box=None, header_style="bold reverse")

@@ -139,7 +139,7 @@ def check_no_domain(disk: Disk, uri: str | None) -> None:
 
 def check(target: Target, plan: Blueprint) -> Disk | None:
     """The disk, if this target has it already. Another under its name is refused."""
-    if (found := disks.named(target, plan.name)) is None:
+    if (found := disks.find_or_none(target, plan.name)) is None:
         if plan.source.kind == "file":
             # The same path may well be another file here. Only the user knows.
             raise PenstockError(
@@ -273,7 +273,7 @@ def _check_same_data(here: Source, plan: Blueprint) -> None:
 
 
 def _check_alone(target: Target, disk: Disk) -> None:
-    if disk.controller != disk.name or disks.riders(target, disk):
+    if disk.controller != disk.name or disks.others_on_controller(target, disk):
         raise PenstockError(
             f"disk {disk.name} shares a scsi controller with another; detach them, and attach "
             "each while the domain is off"
@@ -282,7 +282,7 @@ def _check_alone(target: Target, disk: Disk) -> None:
 
 def _make(target: Target, plan: Blueprint) -> Disk:
     """The calls hold the storage's ids, so the target refuses other storage of the same name."""
-    return disks.export(
+    return disks.create_on_bdev(
         target,
         plan.name,
         plan.source.bdev,

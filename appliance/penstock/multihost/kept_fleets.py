@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.fleets import lifecycle
 from penstock.fleets.setups import Setup
 from penstock.multihost import fleet_parts
@@ -48,7 +48,7 @@ def up(
 ) -> list[Share]:
     """Deal the guests out to the hosts in turn. If any host fails, none keeps anything."""
     if (record := _file(name)).exists():
-        raise PenstockError(
+        raise AlreadyExists(
             f"a fleet named {name} is up already; run `penstock fleet down {name}`, "
             "or choose another name"
         )

@@ -47,7 +47,7 @@ def share(
     with _turn("share", name), ExitStack() as undo:
         if bdev and not _is_made_of(target, name, bdev):
             with processes.uninterrupted():
-                disks.export(target, name, bdev)
+                disks.create_on_bdev(target, name, bdev)
                 undo.callback(disks.delete, target, name)
         disk = disks.find(target, name)
         if disk.imported:
@@ -124,7 +124,7 @@ def _turn(role: str, name: str) -> AbstractContextManager[None]:
 
 def _is_made_of(target: Target, name: str, bdev: str) -> bool:
     """Whether an earlier run has made the disk already."""
-    if not (disk := disks.named(target, name)):
+    if not (disk := disks.find_or_none(target, name)):
         return False
     own = target.bdevs().get(disk.share.bdev if disk.share else disk.bdev, {})
     return bdev in (own.get("name"), own.get("uuid"), *own.get("aliases", []))
@@ -138,7 +138,7 @@ def _export(
     )
     if disk.share:
         for host in set(hosts).difference(disk.share.hosts):
-            undo.callback(subsystems.shut_out, target, disk.share.nqn, host)
+            undo.callback(subsystems.disallow, target, disk.share.nqn, host)
     else:
         undo.callback(target.change, "penstock_disk_unshare", name=disk.name)
     return disks.from_reply(reply)
@@ -222,7 +222,7 @@ def _idle_copy(session: Session, fleet: str | None, nqn: str) -> Blueprint | Non
 def _remove(session: Session, fleet: str | None, copy: Blueprint) -> None:
     target = targets.here(fleet)
     with _turn("copy", copy.name):
-        disk = disks.named(target, copy.name)
+        disk = disks.find_or_none(target, copy.name)
         if disk and disk_recipes.is_on(target, disk, copy.source.identity):
             disk_recipes.check_no_domain(disk, session.uri)
             disks.delete(target, copy.name, force=disk.domain is not None)

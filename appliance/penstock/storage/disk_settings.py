@@ -1,4 +1,4 @@
-"""All that a share or a migration may change of a disk that a host has already, to put it back."""
+"""The settings of a disk that a share or a migration may change, saved so that it can be undone."""
 
 import os
 import stat
@@ -13,7 +13,7 @@ from penstock.storage.disks import Disk, Domain
 from penstock.target import Target
 
 Pinning = Literal["never", "auto", "always"]
-"""When drives may use a guest's memory directly, from the safest mode on."""
+"""When drives may use a guest's memory for DMA. The safest mode comes first."""
 
 _ACL = "system.posix_acl_access"
 
@@ -27,7 +27,7 @@ class Settings(BaseModel):
     socket_uid: int
     socket_mode: int
     socket_acl: str | None
-    """In hexadecimal, as the kernel stores it."""
+    """The extended attribute that holds the ACL, in hexadecimal."""
 
 
 def read(target: Target, disk: Disk) -> Settings:
@@ -45,7 +45,7 @@ def read(target: Target, disk: Disk) -> Settings:
 
 
 def restore(target: Target, disk: Disk, before: Settings) -> None:
-    """The domain comes last, so a disk that still has the new one may have more to restore."""
+    """Restore the domain last, so that it marks a restore which was cut short as unfinished."""
     now = read(target, disk)
     if now.limits != before.limits:
         qos.set_disk(target, disk, before.limits)
@@ -68,7 +68,7 @@ def restore(target: Target, disk: Disk, before: Settings) -> None:
 
 
 def limits_of(target: Target, disk: Disk) -> dict[str, Any]:
-    """All that `target_limits.set_disk` can set."""
+    """Every limit that `qos.set_disk` can set."""
     [shown] = qos.of_disks(target, [disk])
     return {key: shown[key] for key in qos.DISK_KEYS}
 

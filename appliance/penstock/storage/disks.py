@@ -1,23 +1,23 @@
 """The target's disks. The target owns their records, and each change here is one call to it.
 
-A disk has a vhost controller of its own name. A scsi disk that was plugged into a running guest is
-a target of that guest's controller instead, and its own stays empty meanwhile.
+Each disk has a vhost controller with the disk's name. A scsi disk that was hot-plugged into a guest
+is served by a controller that the guest already had, and its own stays empty meanwhile.
 """
 
 import os
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import TypeAdapter
 
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.specs import Backend, Bus, State, check_object_name
 from penstock.target import RpcError, Target
-from penstock.util import processes
+from penstock.util import host_tools
+from penstock.util.waiting import wait_until
 
 MAX_SCSI_TARGETS = 8
 
@@ -39,14 +39,14 @@ class Share:
     listen_address: dict[str, str]
     """SPDK's `trtype`, `adrfam`, `traddr` and `trsvcid`."""
     bdev: str
-    """The one that holds the data."""
+    """The bdev that holds the data."""
     hosts: list[str]
-    """The NQNs that may connect."""
+    """The NQNs of the hosts that may connect."""
 
 
 @dataclass(frozen=True)
 class Disk:
-    """What a guest gets when it is attached to a controller."""
+    """A bdev that the target serves to a guest over vhost-user."""
 
     id: str
     name: str
@@ -57,14 +57,14 @@ class Disk:
     bdev: str
     size_bytes: int
     used_bytes: int | None
-    """What its volume takes of its pool."""
+    """The space that it takes in its pool, or in its file's file system."""
     block_size: int
     serial: str
     readonly: bool
     socket: Path
     connected: bool
     controller: str
-    """The one that serves it now, whose socket `socket` is."""
+    """The controller that serves it now, and listens on `socket`."""
     scsi_target: int | None
     packed: bool
     """Whether that controller offers packed virtqueues."""
@@ -76,11 +76,21 @@ class Disk:
     owns_data: bool
     """Whether deleting the disk deletes its volume."""
     owner: str | None
-    """Any text that its creator gave."""
+    """A tag by which its creator, such as a fleet, finds it again."""
     domain: Domain | None
     share: Share | None
     imported: bool
     """Whether another host holds the data, and shares it with this one."""
+
+
+class DiskOptions(TypedDict, total=False):
+    """The optional settings of any new disk. By default it is a writable blk disk."""
+
+    bus: Bus
+    serial: str | None
+    readonly: bool
+    packed: bool
+    owner: str | None
 
 
 _DISK = TypeAdapter(Disk)
@@ -101,41 +111,35 @@ def find(target: Target, name: str) -> Disk:
     return from_reply(target.query("penstock_disk_list", name=name)[0])
 
 
+def find_or_none(target: Target, name: str) -> Disk | None:
+    """The disk with this name, if there is one."""
+    return next((each for each in list_disks(target) if each.name == name), None)
+
+
 def is_shared(disk: Disk) -> bool:
     """Whether it is shared over NVMe-oF, by this host or by another."""
     return disk.share is not None or disk.imported
 
 
-def export(
+def create_from(target: Target, name: str, **params: object) -> Disk:
+    """Create a disk. `params` are those of `penstock_disk_create`, and say where its data is."""
+    return from_reply(target.change("penstock_disk_create", name=name, **params))
+
+
+def create_on_bdev(
     target: Target,
     name: str,
     bdev: str,
     *,
-    bus: Bus = "blk",
-    serial: str | None = None,
-    readonly: bool = False,
-    packed: bool = False,
-    owner: str | None = None,
     calls: Sequence[Mapping[str, Any]] = (),
+    **options: Unpack[DiskOptions],
 ) -> Disk:
-    """Make a disk of an existing bdev, which outlives the disk.
+    """Create a disk on a bdev. A bdev that exists already outlives the disk.
 
-    `calls`, each a `method` and its `params`, make the bdev first. What they made goes with the
-    disk.
+    `calls`, each a `method` and its `params`, create the bdev first. What they create is deleted
+    with the disk.
     """
-    return from_reply(
-        target.change(
-            "penstock_disk_create",
-            name=name,
-            bdev=bdev,
-            calls=list(calls) or None,
-            bus=bus,
-            serial=serial,
-            readonly=readonly,
-            packed=packed,
-            owner=owner,
-        )
-    )
+    return create_from(target, name, bdev=bdev, calls=list(calls) or None, **options)
 
 
 def create(
@@ -146,36 +150,18 @@ def create(
     size_bytes: int | None = None,
     backend: Backend = "aio",
     block_size: int = 512,
-    bus: Bus = "blk",
-    serial: str | None = None,
-    readonly: bool = False,
     shared: bool = False,
-    packed: bool = False,
     force: bool = False,
-    owner: str | None = None,
+    **options: Unpack[DiskOptions],
 ) -> Disk:
-    """Make a disk with a bdev of its own. A `path` that does not exist becomes a sparse file.
+    """Create a disk with a bdev of its own. A `path` that does not exist becomes a sparse file.
 
     `shared` lets another target serve the same path, so that a guest can migrate between them.
     `force` serves a path as raw bytes although it starts like an image file or holds a pool.
     """
-    return from_reply(
-        target.change(
-            "penstock_disk_create",
-            name=name,
-            path=path and path.absolute(),
-            size_bytes=size_bytes,
-            backend=backend,
-            block_size=block_size,
-            shared=shared or None,
-            force=force or None,
-            bus=bus,
-            serial=serial,
-            readonly=readonly,
-            packed=packed,
-            owner=owner,
-        )
-    )
+    storage = {"path": path and path.absolute(), "size_bytes": size_bytes, "backend": backend}
+    overrides = {"shared": shared or None, "force": force or None}
+    return create_from(target, name, block_size=block_size, **storage, **overrides, **options)
 
 
 def create_on_rbd(
@@ -186,38 +172,26 @@ def create_on_rbd(
     ceph_conf: Path | None = None,
     ceph_user: str | None = None,
     block_size: int = 512,
-    bus: Bus = "blk",
-    serial: str | None = None,
-    readonly: bool = False,
-    packed: bool = False,
+    **options: Unpack[DiskOptions],
 ) -> Disk:
-    """Make a disk on a Ceph image, `POOL/IMAGE`, which other targets may serve too."""
-    place = re.fullmatch(r"([^/]+)/([^/@]+)", image)
-    if not place:
+    """Create a disk on a Ceph image, `POOL/IMAGE`, which other targets may serve too."""
+    if not (match := re.fullmatch(r"([^/]+)/([^/@]+)", image)):
         raise PenstockError(f"disk {name}: {image!r} is not POOL/IMAGE; write it as in rbd/vm1")
     bdev = f"disk-{name}"
-    params: dict[str, object] = {
-        "name": bdev,
-        "pool_name": place[1],
-        "rbd_name": place[2],
-        "block_size": block_size,
-        "read_only": readonly,
-        "shared": True,
-    }
+    params: dict[str, object] = {"name": bdev, "pool_name": match[1], "rbd_name": match[2]}
+    params |= {"block_size": block_size, "read_only": bool(options.get("readonly")), "shared": True}
     if ceph_conf:
         params["config_file"] = ceph_conf.absolute()
     if ceph_user:
         params["user_id"] = ceph_user.removeprefix("client.")
     calls = [{"method": "bdev_rbd_create", "params": params}]
-    return export(
-        target, name, bdev, bus=bus, serial=serial, readonly=readonly, packed=packed, calls=calls
-    )
+    return create_on_bdev(target, name, bdev, calls=calls, **options)
 
 
 def delete(target: Target, name: str, *, with_snapshots: bool = False, force: bool = False) -> bool:
-    """Remove a disk, and the volume that was made for it. Returns whether it had one.
+    """Delete a disk, and any volume that was made for it. Returns whether data was erased.
 
-    A disk with snapshots is refused unless they are to go too. Their clones keep their data.
+    A disk that has snapshots needs `with_snapshots`. Their clones keep their data.
     `force` deletes a disk that has a domain, or that is down.
     """
     reply = target.change("penstock_disk_delete", name=name, snapshots=with_snapshots, force=force)
@@ -225,7 +199,7 @@ def delete(target: Target, name: str, *, with_snapshots: bool = False, force: bo
 
 
 def set_domain(target: Target, name: str, domain: Domain | None, *, replace: bool = False) -> Disk:
-    """Record a disk's domain, or that it has none. Another domain's disk needs `replace`."""
+    """Record a disk's domain, or that it has none. Replacing another domain needs `replace`."""
     return from_reply(
         target.change(
             "penstock_disk_set_domain", name=name, domain=domain and asdict(domain), replace=replace
@@ -234,20 +208,20 @@ def set_domain(target: Target, name: str, domain: Domain | None, *, replace: boo
 
 
 def move(target: Target, disk: Disk, controller: str) -> Disk:
-    """Make a scsi disk a target of another controller. A guest on either is told."""
+    """Move a scsi disk to another controller. A guest on either gets a hot-plug event."""
     return from_reply(
         target.change("penstock_disk_set_controller", name=disk.name, controller=controller)
     )
 
 
-def riders(target: Target, disk: Disk) -> list[Disk]:
+def others_on_controller(target: Target, disk: Disk) -> list[Disk]:
     """The other disks on a disk's own controller."""
     return [each for each in list_disks(target) if each.controller == disk.name != each.name]
 
 
-def check_no_riders(target: Target, disk: Disk) -> None:
-    """Refuse a disk whose controller others need."""
-    if names := [each.name for each in riders(target, disk)]:
+def check_controller_unshared(target: Target, disk: Disk) -> None:
+    """Refuse a disk whose controller also serves other disks."""
+    if names := [each.name for each in others_on_controller(target, disk)]:
         raise PenstockError(
             f"the controller of disk {disk.name} also serves {', '.join(names)}; "
             "detach or delete those first"
@@ -264,13 +238,13 @@ def check_unused(disk: Disk) -> None:
 
 
 def check_new_name(target: Target, name: str) -> None:
-    """Refuse a name that is malformed or taken, ahead of long work that the target would refuse."""
+    """Refuse a malformed or taken name now, so that no long work is done in vain."""
     try:
         check_object_name(name)
     except ValueError as error:
         raise PenstockError(f"disk: {error}") from error
-    if any(disk.name == name for disk in list_disks(target)):
-        raise PenstockError(f"a disk named {name} exists already; choose another name")
+    if find_or_none(target, name):
+        raise AlreadyExists(f"a disk named {name} exists already; choose another name")
 
 
 def grant(target: Target, disk: Disk, uid: int) -> None:
@@ -284,17 +258,10 @@ def grant(target: Target, disk: Disk, uid: int) -> None:
         # An unprivileged target cannot give its socket away, but the owner can add to its ACL.
         if os.geteuid() not in (0, owner):
             raise
-        processes.run("setfacl", "-m", f"user:{uid}:rw", disk.socket)
+        host_tools.add_acl(disk.socket, f"user:{uid}:rw")
 
 
 def await_release(target: Target, name: str) -> Disk | None:
-    """The target sees a guest's end a moment after libvirt does."""
-    deadline = time.monotonic() + 30
-    while (disk := named(target, name)) and disk.connected and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return disk
-
-
-def named(target: Target, name: str) -> Disk | None:
-    """The disk of this name, if there is one."""
-    return next((each for each in list_disks(target) if each.name == name), None)
+    """Wait for a stopped guest to disconnect, which the target sees a moment after libvirt does."""
+    wait_until(lambda: not ((disk := find_or_none(target, name)) and disk.connected), 30)
+    return find_or_none(target, name)

@@ -1,6 +1,6 @@
 """NVMe drives as bdevs of a target. `host.nvme` gets a drive ready for that.
 
-A drive is named by its PCI address, or as "memory:SETTINGS" for the target's stand-in.
+A drive is named by its PCI address, or as "memory:SETTINGS" for a simulated drive in the target.
 """
 
 import itertools
@@ -27,7 +27,7 @@ def check_bound(address: str) -> None:
 def attaching(target: Target, address: str, namespace: int | None = None) -> Iterator[str]:
     """The bdev of a drive's namespace, or of its only one.
 
-    A drive that the target lacks is attached, and stays so unless the block fails.
+    If the target lacks the drive it is attached, and it is detached again only if the block fails.
     """
     kind, where = transport(address)
     controllers = {

@@ -1,6 +1,6 @@
 """Files and block devices as bdevs, and the checks before a test may overwrite one.
 
-Nothing that carries a known signature is overwritten unless forced, and nothing in use ever is.
+Storage with a known signature is overwritten only if forced, and storage in use never is.
 """
 
 import errno
@@ -12,11 +12,11 @@ from penstock.errors import PenstockError
 from penstock.host import signatures
 from penstock.specs import Backend
 from penstock.target import Target
-from penstock.util import units
+from penstock.util import atomic, units
 
 
 def size_of(path: Path) -> int:
-    """The bytes in a file or block device."""
+    """The size in bytes of a file or block device."""
     mode = path.stat().st_mode
     if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
         raise PenstockError(f"{path} is neither a file nor a block device")
@@ -39,13 +39,12 @@ def create_file(path: Path, size_bytes: int) -> None:
 
 
 def write_random_file(path: Path, size_bytes: int) -> None:
-    """Make a new file of whole MiB without holes, so that every read reaches the drive."""
+    """Create a file of random data, without holes, so that every read reaches the drive."""
     create_file(path, size_bytes)
     with path.open("r+b") as file:
         for _ in range(size_bytes // units.MIB):
             file.write(os.urandom(units.MIB))
-        file.flush()
-        os.fsync(file.fileno())
+    atomic.sync(path)
 
 
 def check_not_in_use(path: Path) -> None:
@@ -104,5 +103,5 @@ def delete_bdev(target: Target, name: str) -> None:
 
 
 def accept_file(target: Target, bdev: str, path: Path | None = None) -> None:
-    """Have a bdev that is down take what is at its path now, or at `path`, for its own."""
+    """Bring up a bdev that is down, on whatever file is now at its old path or at `path`."""
     target.change("penstock_state_accept_file", name=bdev, filename=path and path.absolute())

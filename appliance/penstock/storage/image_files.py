@@ -1,4 +1,4 @@
-"""Raw and qcow2 image files: settling the format, vetting a qcow2 header, and converting.
+"""Raw and qcow2 image files: their format, their checks, and every use of qemu-img.
 
 A file's content never chooses its format, since a guest can write any header into a raw image.
 """
@@ -16,10 +16,11 @@ from penstock.util.progress import Meter
 Format = Literal["raw", "qcow2"]
 
 _QCOW2_MAGIC = b"QFI\xfb"
-# Magic, version, backing file's offset, size, encryption and, from version 3, required features.
+# The fields are: magic, version, backing_file_offset, size, crypt_method and, from version 3 on,
+# incompatible_features. See docs/interop/qcow2.rst in QEMU.
 _QCOW2_HEADER = struct.Struct(">4sIQ8xQI36xQ")
 _EXTERNAL_DATA_FILE = 1 << 2
-_ONLY_LEAKS = 3  # A status of `qemu-img check`.
+_ONLY_LEAKS = 3  # `qemu-img check` found leaked clusters, which lose no data.
 _NOT_RAW = {
     _QCOW2_MAGIC: "a qcow2 image",
     b"KDMV": "a VMDK image",
@@ -33,7 +34,7 @@ _NOT_RAW = {
 
 
 def format_by_name(path: Path) -> Format:
-    """qcow2 for a name that ends so, and raw for any other."""
+    """qcow2 for a name that ends in .qcow2, and raw for any other."""
     return "qcow2" if path.suffix.lower() == ".qcow2" else "raw"
 
 
@@ -53,8 +54,8 @@ def format_to_read(path: Path, given: Format | None) -> Format:
     return chosen
 
 
-def vet_qcow2(path: Path) -> int:
-    """The size of the disk in a qcow2 file. It must be whole, and name no other file."""
+def check_qcow2(path: Path) -> int:
+    """Refuse a qcow2 file that is incomplete or names another file. Returns its virtual size."""
     with path.open("rb") as file:
         header = file.read(_QCOW2_HEADER.size).ljust(_QCOW2_HEADER.size, b"\0")
     magic, version, backing_at, size_bytes, encryption, features = _QCOW2_HEADER.unpack(header)
@@ -68,25 +69,20 @@ def vet_qcow2(path: Path) -> int:
         )
     if encryption:
         raise PenstockError(f"{path} is encrypted; decrypt it with `qemu-img convert` first")
-    _check_whole(path)
-    return int(size_bytes)
-
-
-def _check_whole(path: Path) -> None:
     # `qemu-img convert` reads whatever is missing from a qcow2 file as zeroes.
-    done = subprocess.run(
-        [processes.require_program("qemu-img"), "check", "-f", "qcow2", path.absolute()],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
+    qemu_img = processes.require_program("qemu-img")
+    done = processes.capture([qemu_img, "check", "-f", "qcow2", path.absolute()])
     if done.returncode not in (0, _ONLY_LEAKS):
         raise PenstockError(
             f"{path} is cut short, damaged or in use; get a whole copy, or stop its guest. "
             f"qemu-img check says:\n{processes.tail(done.stderr or done.stdout, 3)}"
         )
+    return int(size_bytes)
+
+
+def create_overlay(overlay: Path, raw_image: Path) -> None:
+    """Create a qcow2 file that starts with a raw image's contents, and holds all later writes."""
+    processes.run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", raw_image, overlay)
 
 
 def convert(source: Path, source_format: Format, to: Path, to_format: Format, meter: Meter) -> None:
@@ -96,10 +92,9 @@ def convert(source: Path, source_format: Format, to: Path, to_format: Format, me
     command += [processes.require_program("qemu-img"), "convert", "-p"]
     # qemu-img takes a relative path with a colon for a protocol.
     command += ["-f", source_format, "-O", to_format, source.absolute(), to.absolute()]
-    complaints = []
-    with subprocess.Popen(
+    errors = []
+    with processes.start(
         command,
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -111,9 +106,9 @@ def convert(source: Path, source_format: Format, to: Path, to_format: Format, me
                 if percent := re.fullmatch(r"\s*\(([0-9.]+)/100%\)\s*", line):
                     meter.show(float(percent[1]) / 100)
                 else:
-                    complaints.append(line)
+                    errors.append(line)
         except BaseException:
             process.kill()
             raise
     if process.returncode != 0:
-        raise PenstockError(f"cannot convert {source}:\n{processes.tail(''.join(complaints))}")
+        raise PenstockError(f"cannot convert {source}:\n{processes.tail(''.join(errors))}")

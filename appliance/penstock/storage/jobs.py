@@ -1,9 +1,10 @@
-"""The target's long jobs. A job goes on, or is undone, whatever becomes of its client."""
+"""The target's long jobs. A job continues, or is undone, even if its client dies."""
 
-import time
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,8 +14,7 @@ from penstock.errors import PenstockError
 from penstock.target import Target
 from penstock.util import processes, units
 from penstock.util.progress import Meter, Progress, silent
-
-_FIRST_POLL_S, _LONGEST_POLL_S = 0.01, 0.25
+from penstock.util.waiting import wait_until
 
 
 @dataclass(frozen=True)
@@ -38,47 +38,49 @@ class JobFailed(PenstockError):
 _JOB = TypeAdapter(Job)
 
 
-def from_reply(reply: object) -> Job:
-    """The job in the result of a method that starts or cancels one."""
-    return _JOB.validate_python(reply)
+def start(target: Target, method: str, **params: object) -> Job:
+    """Call a method that starts a job."""
+    return _JOB.validate_python(target.change(method, **params))
 
 
 def list_jobs(target: Target) -> list[Job]:
     """The jobs that run, and the latest that have ended."""
-    return [from_reply(each) for each in target.query("penstock_job_list")]
+    return [_JOB.validate_python(each) for each in target.query("penstock_job_list")]
 
 
 def find(target: Target, job_id: str) -> Job:
     """The job with this id."""
-    return from_reply(target.query("penstock_job_list", id=job_id)[0])
+    return _JOB.validate_python(target.query("penstock_job_list", id=job_id)[0])
 
 
 def cancel(target: Target, job_id: str) -> Job:
     """Stop a job, and return once it is undone. One that has ended stays as it is."""
-    return from_reply(target.change("penstock_job_cancel", id=job_id))
+    return _JOB.validate_python(target.change("penstock_job_cancel", id=job_id))
 
 
 def run(
     target: Target,
-    start: Callable[[], Job],
+    start_job: Callable[[], Job],
     progress: Progress = silent,
     *,
     once_started: Callable[[Job], None] = lambda _job: None,
 ) -> Job:
-    """Wait for the job that `start` returns, and cancel it if we fail or are interrupted."""
+    """Wait for the job that `start_job` returns, and cancel it if we fail or are interrupted."""
     job = None
+
+    def poll(job_id: str) -> Job | None:
+        if (now := find(target, job_id)).state != "running":
+            return now
+        meter.show(now.done_bytes / max(now.total_bytes, 1))
+        return None
+
     try:
         # A signal must not arrive while the target has a job whose id we do not know yet.
         with processes.uninterrupted():
-            job = start()
+            job = start_job()
         once_started(job)
         meter = Meter(progress, f"Copying {units.format_size(job.total_bytes)}")
-        pause_s = _FIRST_POLL_S
-        while job.state == "running":
-            meter.show(job.done_bytes / max(job.total_bytes, 1))
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_POLL_S)
-            job = find(target, job.id)
+        job = wait_until(partial(poll, job.id), math.inf) or job
     except BaseException:
         if job:
             with processes.uninterrupted(), suppress(PenstockError):

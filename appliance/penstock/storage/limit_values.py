@@ -8,7 +8,7 @@ from penstock.specs import check_object_name
 from penstock.util import units
 
 _NO_LIMIT = ("0", "none", "max", "off", "unlimited")
-_MOST_CORES = 8192
+_MAX_CORES = 8192
 
 
 def parse(key: str, value: object) -> Any:
@@ -33,7 +33,7 @@ def _cores(value: object) -> list[int]:
     cores: set[int] = set()
     for span in str(value).strip("[] ").split(","):
         match = re.fullmatch(r"\s*([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?\s*", span)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_CORES:
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MAX_CORES:
             raise ValueError(f'{value!r} is not a list of cores; write it like "2" or "0-3,8"')
         cores.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return sorted(cores)

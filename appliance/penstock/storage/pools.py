@@ -6,7 +6,7 @@ The target owns their records, and each change here is one call to it. `check` n
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict, Unpack
 
 from pydantic import TypeAdapter
 
@@ -24,7 +24,7 @@ class Pool:
     id: str
     name: str
     uuid: str | None
-    """Its store's, which may be unknown while it is down."""
+    """The UUID of its lvol store, which may be unknown while the pool is down."""
     state: State
     reason: str | None
     """Why it is not up."""
@@ -34,7 +34,7 @@ class Pool:
     free_bytes: int
     used_bytes: int
     promised_bytes: int
-    """The sizes of its volumes, without snapshots. Thin ones can take it past `size_bytes`."""
+    """The total size of its volumes, without snapshots. With thin ones it can exceed the pool's."""
     cluster_bytes: int
     block_size: int
     volumes: int
@@ -48,7 +48,16 @@ class Pool:
     waiting_writes: int
     failed_writes: int
     owner: str | None
-    """Any text that its creator gave."""
+    """A tag by which its creator, such as a fleet, finds it again."""
+
+
+class PoolOptions(TypedDict, total=False):
+    """The optional settings of any new pool."""
+
+    cluster_bytes: int | None
+    force: bool
+    """Whether to overwrite storage that has a known signature."""
+    owner: str | None
 
 
 _POOL = TypeAdapter(Pool)
@@ -63,7 +72,7 @@ class Volume:
     uuid: str
     size_bytes: int
     clusters: int
-    """Those that it holds and its parent does not."""
+    """The number of clusters that it does not share with its parent."""
     thin: bool
     is_snapshot: bool
     parent: str | None
@@ -117,20 +126,11 @@ def create(
     size_bytes: int | None = None,
     backend: FileBackend = "aio",
     block_size: int | None = None,
-    cluster_bytes: int | None = None,
-    force: bool = False,
+    **options: Unpack[PoolOptions],
 ) -> Pool:
     """Format a file or block device. A `path` that does not exist becomes a sparse file."""
-    return _create(
-        target,
-        name=name,
-        path=path.absolute(),
-        size_bytes=size_bytes,
-        backend=backend,
-        block_size=block_size,
-        cluster_bytes=cluster_bytes,
-        force=force,
-    )
+    storage = {"path": path.absolute(), "size_bytes": size_bytes, "backend": backend}
+    return _create(target, name=name, block_size=block_size, **storage, **options)
 
 
 def create_on_drive(
@@ -139,59 +139,26 @@ def create_on_drive(
     address: str,
     *,
     namespace: int | None = None,
-    cluster_bytes: int | None = None,
-    force: bool = False,
+    **options: Unpack[PoolOptions],
 ) -> Pool:
     """Format a namespace of an NVMe drive that is bound to VFIO."""
     drives.check_bound(address)
-    trtype, traddr = drives.transport(address)
-    return _create(
-        target,
-        name=name,
-        nvme={"trtype": trtype, "traddr": traddr},
-        namespace=namespace,
-        cluster_bytes=cluster_bytes,
-        force=force,
-    )
+    nvme = dict(zip(("trtype", "traddr"), drives.transport(address), strict=True))
+    return _create(target, name=name, nvme=nvme, namespace=namespace, **options)
 
 
-def create_on_bdev(
-    target: Target,
-    name: str,
-    bdev: str,
-    *,
-    cluster_bytes: int | None = None,
-    force: bool = False,
-    owner: str | None = None,
-) -> Pool:
+def create_on_bdev(target: Target, name: str, bdev: str, **options: Unpack[PoolOptions]) -> Pool:
     """Format a bdev that the target has. The bdev outlives the pool."""
-    return _create(
-        target, name=name, bdev=bdev, cluster_bytes=cluster_bytes, force=force, owner=owner
-    )
+    return _create(target, name=name, bdev=bdev, **options)
 
 
 def _create(target: Target, **params: object) -> Pool:
     return _POOL.validate_python(target.change("penstock_pool_create", **params))
 
 
-def configure(
-    target: Target,
-    name: str,
-    *,
-    warn_percent: int | None = None,
-    critical_percent: int | None = None,
-    full_wait_s: int | None = None,
-) -> Pool:
-    """Change a pool's thresholds, or how long a write waits for room. None changes nothing."""
-    return _POOL.validate_python(
-        target.change(
-            "penstock_pool_set",
-            name=name,
-            warn_percent=warn_percent,
-            critical_percent=critical_percent,
-            full_wait_s=full_wait_s,
-        )
-    )
+def configure(target: Target, name: str, **settings: int | None) -> Pool:
+    """Change `warn_percent`, `critical_percent` or `full_wait_s`. None changes nothing."""
+    return _POOL.validate_python(target.change("penstock_pool_set", name=name, **settings))
 
 
 def delete(target: Target, name: str, *, force: bool = False) -> None:
@@ -203,19 +170,19 @@ def delete(target: Target, name: str, *, force: bool = False) -> None:
 
 
 def open_on_bdev(target: Target, bdev: str, *, uuid: str | None = None) -> None:
-    """Open the pool on a bdev, whichever host or version closed it. With `uuid`, no other."""
+    """Open the pool on a bdev, whichever host closed it. If `uuid` is given, it must match."""
     target.change("bdev_examine", name=bdev, uuid=uuid)
 
 
 def take_over(target: Target, bdev: str, *, uuid: str | None = None) -> bool:
-    """Open a pool whose host has died. Returns whether the storage now refuses that host."""
+    """Open a pool whose host has died. Returns whether the storage has fenced that host."""
     return bool(target.change("penstock_lvol_take_over", bdev_name=bdev, uuid=uuid)["fenced"])
 
 
 def check(path: Path) -> Check:
-    """Check the pool on a file or device that no target has open, in a target of its own.
+    """Check the pool on a file or device that no target has open, by starting a temporary target.
 
-    A pool that could not be opened is an error that names the damage.
+    If the pool cannot be opened, the error names the damage.
     """
     path = path.absolute()
     if not path.exists():

@@ -1,13 +1,13 @@
 """Limits in the target, where no guest can lift them: on a disk, on a group, and on a pool.
 
 They nest, so a request must pass all three. The target is the only record of them.
-A pool's limit is listed among the groups', as `pool:NAME`.
+A pool's limit is listed as a group named `pool:NAME`.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from penstock.errors import PenstockError
+from penstock.errors import NotFound, PenstockError
 from penstock.storage import disks, pools
 from penstock.storage.disks import Disk
 from penstock.target import Target
@@ -35,11 +35,6 @@ def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
     target.change("penstock_disk_set_limit", name=disk.name, **_parameters(changes, DISK_KEYS))
 
 
-def set_bdev(target: Target, bdev: str, changes: Changes) -> None:
-    """Change the limits of a bdev, which need not be a disk's."""
-    target.call("penstock_qos_set", name=bdev, **_parameters(changes, DISK_KEYS))
-
-
 def clear_disk(target: Target, disk: Disk) -> None:
     """Lift a disk's own limits, and take it out of its group. Its pool's limit still holds."""
     set_disk(target, disk, dict.fromkeys(DISK_KEYS))
@@ -51,7 +46,7 @@ def set_group(target: Target, name: str, changes: Changes) -> None:
 
 
 def delete_group(target: Target, name: str) -> None:
-    """Remove a group, and with it its disks' minimums and weights. They keep their own limits."""
+    """Delete a group. Its disks lose their minimums and weights, and keep their own limits."""
     _find_group(target, _groups(target), name)
     if name.startswith(POOL_PREFIX):
         target.change("penstock_qos_clear_pool", name=name.removeprefix(POOL_PREFIX))
@@ -82,7 +77,7 @@ def of_disks(target: Target, chosen: Sequence[Disk] | None = None) -> list[dict[
 
 
 def of_groups(target: Target, chosen: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """The limits and disks of these groups, or of all. A bdev that is no disk has its own name."""
+    """The limits and members of these groups, or of all. A member is a disk, or else a bdev."""
     names, groups = _disk_names(target), _groups(target)
     found = [_find_group(target, groups, name) for name in chosen or sorted(groups)]
     return [
@@ -98,15 +93,10 @@ def _members(group: Mapping[str, Any], disk_names: Mapping[str, str]) -> list[st
     return sorted({disk_names.get(bdev, bdev) for bdev in bdevs})
 
 
-def is_supported(target: Target) -> bool:
-    """False for SPDK, and for a `penstockd` that is older than limits."""
-    return "penstock_qos_get" in target.call("rpc_get_methods")
-
-
 def _groups(target: Target) -> dict[str, Any]:
-    limits = target.call("penstock_qos_get") if is_supported(target) else {}
-    of_pools = [pool | {"name": POOL_PREFIX + pool["name"]} for pool in limits.get("pools", [])]
-    return {group["name"]: group for group in limits.get("groups", []) + of_pools}
+    limits = target.call("penstock_qos_get")
+    of_pools = [pool | {"name": POOL_PREFIX + pool["name"]} for pool in limits["pools"]]
+    return {group["name"]: group for group in limits["groups"] + of_pools}
 
 
 def _find_group(target: Target, groups: Mapping[str, Any], name: str) -> Any:
@@ -116,7 +106,7 @@ def _find_group(target: Target, groups: Mapping[str, Any], name: str) -> Any:
     if pool != name:
         _check_not_down(target, pool)
     cause = f"there is no group named {name}" if pool == name else f"pool {pool} has no limit"
-    raise PenstockError(f"{cause}; `penstock limit show` lists the limits")
+    raise NotFound(f"{cause}; `penstock limit show` lists the limits")
 
 
 def _check_not_down(target: Target, pool: str) -> None:

@@ -28,14 +28,8 @@ def folder_in(parent: Path, target: Target) -> Iterator[Path]:
     folder = parent.absolute() / f".penstock-{secrets.token_hex(8)}"
     with ExitStack() as held:
         with processes.uninterrupted():
-            # Its own session keeps it alive when our whole process group is killed.
-            watchdog = subprocess.Popen(
-                [sys.executable, "-m", __name__, folder, target.rpc_socket.absolute()],
-                cwd=Path(__file__).parents[2],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
+            watchdog = processes.start_module(
+                __name__, folder, target.rpc_socket.absolute(), stdout=subprocess.DEVNULL
             )
             held.callback(_finish, watchdog, folder)
             folder.mkdir(mode=0o700)
@@ -50,7 +44,7 @@ def _finish(watchdog: subprocess.Popen[bytes], folder: Path) -> None:
 
 def _watch(folder: Path, target: Target) -> None:
     sys.stdin.buffer.read()
-    # A call that the command sent just before it died can start an export while we remove.
+    # A call that the command sent just before it died can start an export during the removal.
     for _ in range(_REMOVAL_ATTEMPTS):
         with suppress(PenstockError):
             for job in target.query("penstock_job_list"):

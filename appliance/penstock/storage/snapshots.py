@@ -1,28 +1,30 @@
-"""Snapshots of a pool's disks: taking them, going back to one, and cloning one.
+"""Snapshots of a pool's disks: taking them, rolling back to one, and cloning one.
 
-Each change is one call to the target. Only the freezing of a guest is done here.
+Each change is one call to the target. `vm.quiesce` freezes a guest around a snapshot.
 """
 
-import errno
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Unpack
 
 from pydantic import TypeAdapter
 
-from penstock.errors import PenstockError
-from penstock.specs import Bus
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.storage import disks
-from penstock.storage.disks import Disk
-from penstock.target import RpcError, Target
+from penstock.storage.disks import Disk, DiskOptions
+from penstock.target import Target
 from penstock.util.progress import Progress, silent
+
+Quiesce = AbstractContextManager[object]
+"""Is held while the target takes a snapshot. If it fails on exit, the snapshot is discarded."""
+NO_QUIESCE: Quiesce = nullcontext()
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A disk as it once was."""
+    """A read-only copy of a disk at one moment."""
 
     id: str
     name: str
@@ -32,7 +34,7 @@ class Snapshot:
     uuid: str
     size_bytes: int
     used_bytes: int
-    """What it holds and the snapshot before it does not."""
+    """The space of the clusters that it does not share with the snapshot before it."""
 
 
 _SNAPSHOT = TypeAdapter(Snapshot)
@@ -43,42 +45,19 @@ def list_snapshots(target: Target) -> list[Snapshot]:
     return [_SNAPSHOT.validate_python(each) for each in target.query("penstock_snapshot_list")]
 
 
-@contextmanager
-def quiesced(
-    target: Target, disk_name: str, *, freeze: bool, uri: str | None, progress: Progress
-) -> Iterator[Disk]:
-    """Keep a disk's guest frozen, if it has one, while the block has the target snapshot it."""
-    disk = disks.find(target, disk_name)
-    # The target refuses to snapshot a disk outside a pool, so no guest is frozen for one.
-    if not (disk.connected and disk.pool):
-        yield disk
-    elif freeze:
-        from penstock.vm import freezing
-
-        with freezing.frozen(target, disk, uri) as guest:
-            yield disk
-        progress(f"Froze and thawed the file systems of {guest}")
-    else:
-        yield disk
-        progress(f"The guest was not frozen: this is {disk_name} as a power cut would leave it")
-
-
 def take(
     target: Target,
     disk_name: str,
     label: str | None = None,
     *,
-    freeze: bool = True,
-    uri: str | None = None,
+    quiesce: Quiesce = NO_QUIESCE,
     progress: Progress = silent,
 ) -> Snapshot:
-    """Snapshot a disk, with its guest frozen if it has one. `label` defaults to the time."""
-    taken = None
+    """Snapshot a disk. `label` defaults to the time."""
+    disk, taken = disks.find(target, disk_name), None
     try:
-        with quiesced(target, disk_name, freeze=freeze, uri=uri, progress=progress) as disk:
-            taken = (
-                _take_now(target, disk.name) if label is None else _take(target, disk.name, label)
-            )
+        with quiesce:
+            taken = _take_now(target, disk) if label is None else _take(target, disk, label)
     except PenstockError:
         # The guest may have thawed too early, and then the snapshot cannot be trusted.
         if taken:
@@ -89,49 +68,28 @@ def take(
     return taken
 
 
-def _take_now(target: Target, disk_name: str) -> Snapshot:
+def _take_now(target: Target, disk: Disk) -> Snapshot:
     label = now = datetime.now().astimezone().strftime("%Y%m%d-%H%M%S")
-    # Other snapshots of this second may have the time for their label already.
     numbers = itertools.count(2)
     while True:
-        try:
-            return _take(target, disk_name, label)
-        except RpcError as error:
-            if error.code != -errno.EEXIST:
-                raise
+        with suppress(AlreadyExists):  # Another snapshot was taken in the same second.
+            return _take(target, disk, label)
         label = f"{now}-{next(numbers)}"
 
 
-def _take(target: Target, disk_name: str, label: str) -> Snapshot:
-    reply = target.change("penstock_disk_snapshot", name=disk_name, snapshot=label)
+def _take(target: Target, disk: Disk, label: str) -> Snapshot:
+    reply = target.change("penstock_disk_snapshot", name=disk.name, snapshot=label)
     return _SNAPSHOT.validate_python(reply)
 
 
 def roll_back(target: Target, disk_name: str, label: str) -> Disk:
-    """Put an unused disk back as it was at one of its snapshots. All of its snapshots stay."""
+    """Restore a disk that no guest uses to one of its snapshots. All of its snapshots stay."""
     return disks.from_reply(target.change("penstock_disk_rollback", name=disk_name, snapshot=label))
 
 
-def clone(
-    target: Target,
-    snapshot_name: str,
-    name: str,
-    *,
-    bus: Bus = "blk",
-    serial: str | None = None,
-    readonly: bool = False,
-) -> Disk:
-    """Make a thin disk that starts as a snapshot's equal, in the same pool."""
-    return disks.from_reply(
-        target.change(
-            "penstock_disk_create",
-            name=name,
-            snapshot=snapshot_name,
-            bus=bus,
-            serial=serial,
-            readonly=readonly,
-        )
-    )
+def clone(target: Target, snapshot_name: str, name: str, **options: Unpack[DiskOptions]) -> Disk:
+    """Create a thin disk, in the same pool, that starts with a snapshot's contents."""
+    return disks.create_from(target, name, snapshot=snapshot_name, **options)
 
 
 def delete(target: Target, name: str) -> None:

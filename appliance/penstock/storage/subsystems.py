@@ -1,15 +1,14 @@
-"""NVMe-oF subsystems of a target, ours or SPDK's. Each has one namespace and one listener.
+"""NVMe-oF subsystems of `penstockd` or SPDK. Each has one namespace and one listener.
 
 A subsystem is closed to all but the hosts that are named, and listens only where it is told to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from penstock.host.endpoints import Endpoint
-from penstock.storage.disks import Share
 from penstock.target import Target
 
 
@@ -29,7 +28,7 @@ def create(target: Target, nqn: str, bdev: str, where: Endpoint, hosts: Sequence
         target.call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=where.parameters)
         [subsystem] = target.call("nvmf_get_subsystems", nqn=nqn)
         undo.pop_all()
-    return replace(where, port=endpoint_of(subsystem).port)
+    return replace(where, port=endpoint_of(subsystem["listen_addresses"][0]).port)
 
 
 def find(target: Target, nqn: str) -> Any:
@@ -37,33 +36,24 @@ def find(target: Target, nqn: str) -> Any:
     return next((each for each in target.call("nvmf_get_subsystems") if each["nqn"] == nqn), None)
 
 
-def endpoint_of(subsystem: Any) -> Endpoint:
-    """Its first listener."""
-    return _endpoint(subsystem["listen_addresses"][0])
-
-
-def endpoint_of_share(share: Share) -> Endpoint:
-    """Where a disk is shared."""
-    return _endpoint(share.listen_address)
-
-
-def _endpoint(address: Any) -> Endpoint:
+def endpoint_of(address: Mapping[str, Any]) -> Endpoint:
+    """The endpoint in a `listen_address` of the RPC."""
     return Endpoint(address["trtype"].lower(), address["traddr"], int(address["trsvcid"]))
 
 
-def shuts_out(target: Target, nqn: str, host: str) -> bool:
-    """Whether the subsystem is this target's, and does not name that host."""
+def is_closed_to(target: Target, nqn: str, host: str) -> bool:
+    """Whether this target has the subsystem, and it does not allow that host."""
     subsystem = find(target, nqn)
     return bool(subsystem) and all(each["nqn"] != host for each in subsystem["hosts"])
 
 
 def allow(target: Target, nqn: str, host: str) -> None:
-    """Let one more host in, if the subsystem is this target's."""
-    if shuts_out(target, nqn, host):
+    """Allow one more host, if this target has the subsystem."""
+    if is_closed_to(target, nqn, host):
         target.call("nvmf_subsystem_add_host", nqn=nqn, host=host)
 
 
-def shut_out(target: Target, nqn: str, host: str) -> None:
+def disallow(target: Target, nqn: str, host: str) -> None:
     """Undo `allow`, if there is anything to undo."""
-    if find(target, nqn) and not shuts_out(target, nqn, host):
+    if find(target, nqn) and not is_closed_to(target, nqn, host):
         target.call("nvmf_subsystem_remove_host", nqn=nqn, host=host)

@@ -1,6 +1,6 @@
 """Imports image files as disks of a pool, and exports disks as image files. Both keep holes.
 
-A job of the target copies the raw bytes. Only the packing and unpacking of qcow2 is done here.
+A job of the target copies the raw bytes. Only the conversion to and from qcow2 is done here.
 A disk or a file gets its name only once it is complete.
 """
 
@@ -8,17 +8,19 @@ import errno
 import hashlib
 import os
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from typing import Unpack
 
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.host import image_locks
-from penstock.specs import Bus
-from penstock.storage import disks, files, image_files, jobs, pools, snapshots
-from penstock.storage import scratch as scratch_folders
+from penstock.storage import disks, files, image_files, jobs, pools, scratch
+from penstock.storage.disks import DiskOptions
 from penstock.storage.image_files import Format
 from penstock.storage.jobs import Job
+from penstock.storage.snapshots import NO_QUIESCE, Quiesce
 from penstock.target import RpcError, Target
-from penstock.util import paths
+from penstock.util import atomic, paths
 from penstock.util.progress import Meter, Progress, silent
 
 
@@ -30,61 +32,45 @@ def import_image(
     *,
     image_format: Format | None = None,
     thin: bool = True,
-    bus: Bus = "blk",
-    serial: str | None = None,
-    readonly: bool = False,
-    scratch: Path | None = None,
+    scratch_dir: Path | None = None,
     progress: Progress = silent,
+    **options: Unpack[DiskOptions],
 ) -> None:
-    """Make a disk that holds a copy of an image. A qcow2 one is first unpacked in `scratch`.
+    """Create a disk that holds a copy of an image. A qcow2 image is unpacked in `scratch_dir`.
 
     If the target is importing this file under this name already, that job is followed instead.
     """
     raw = source.absolute()
     if not files.size_of(source):
         raise PenstockError(f"{source} is empty; give an image of a disk")
-    is_packed = image_files.format_to_read(source, image_format) == "qcow2"
+    is_qcow2 = image_files.format_to_read(source, image_format) == "qcow2"
     unpacked_name = _unpacked_name(raw)
+    settings = {"pool": pool, "thin": thin, "bus": "blk", "readonly": False, **options}
 
     def followed_earlier_import() -> bool:
         for job in _running(target, "import", name):
-            if is_packed:
+            if is_qcow2:
                 is_same_file = job.path is not None and job.path.name == unpacked_name
             else:
                 is_same_file = job.path == source.absolute()
             if is_same_file and _follow(target, job, progress):
-                _check_made_as(
-                    target, name, pool=pool, thin=thin, bus=bus, serial=serial, readonly=readonly
-                )
+                _check_settings(target, name, settings)
                 return True
         return False
 
     if followed_earlier_import():
         return
     with ExitStack() as held:
-        if is_packed:
+        if is_qcow2:
             # Unpacking takes long, so what the target would refuse afterwards is refused now.
             disks.check_new_name(target, name)
             pools.find(target, pool)
-            _check_packed_source(source)
-            folder = scratch_folders.folder_in(scratch or paths.state_dir(), target)
+            _check_qcow2_source(source)
+            folder = scratch.folder_in(scratch_dir or paths.state_dir(), target)
             raw = held.enter_context(folder) / unpacked_name
             image_files.convert(source, "qcow2", raw, "raw", Meter(progress, "Unpacking"))
 
-        def start() -> Job:
-            return jobs.from_reply(
-                target.change(
-                    "penstock_disk_import",
-                    name=name,
-                    pool=pool,
-                    path=raw,
-                    thin=thin,
-                    bus=bus,
-                    serial=serial,
-                    readonly=readonly,
-                )
-            )
-
+        start = partial(jobs.start, target, "penstock_disk_import", name=name, path=raw, **settings)
         try:
             jobs.run(target, start, progress)
         except RpcError as error:
@@ -93,30 +79,29 @@ def import_image(
                 raise
 
 
-def _check_made_as(target: Target, name: str, **wanted: object) -> None:
-    for disk in disks.list_disks(target):
-        differs = any(value not in (None, getattr(disk, key)) for key, value in wanted.items())
-        if disk.name == name and differs:
-            raise PenstockError(
-                f"an earlier command has imported that file as disk {name}, with other flags; "
-                "delete that disk, or choose another name"
-            )
+def _check_settings(target: Target, name: str, wanted: dict[str, object]) -> None:
+    disk = disks.find_or_none(target, name)
+    if disk and any(value not in (None, getattr(disk, key)) for key, value in wanted.items()):
+        raise AlreadyExists(
+            f"an earlier command has imported that file as disk {name}, with other flags; "
+            "delete that disk, or choose another name"
+        )
 
 
 def _unpacked_name(source: Path) -> str:
-    """A file name by which a later command knows the job that imports this very qcow2 file."""
+    """A file name by which a later command recognises the job that imports this qcow2 file."""
     status = source.stat()
     identity = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
     return f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.raw"
 
 
-def _check_packed_source(source: Path) -> None:
+def _check_qcow2_source(source: Path) -> None:
     files.check_not_in_use(source)
     if image_locks.is_locked(source, by_writer=True):
         raise PenstockError(
             f"QEMU or a target has {source} open for writing; stop its guest, or delete its disk"
         )
-    if not image_files.vet_qcow2(source):
+    if not image_files.check_qcow2(source):
         raise PenstockError(f"{source} is empty; give an image of a disk")
 
 
@@ -127,8 +112,7 @@ def export_image(
     *,
     image_format: Format | None = None,
     overwrite: bool = False,
-    freeze: bool = True,
-    uri: str | None = None,
+    quiesce: Quiesce = NO_QUIESCE,
     progress: Progress = silent,
 ) -> None:
     """Write a snapshot (`DISK@LABEL`), or a disk as it is at this moment, to a new file.
@@ -138,12 +122,7 @@ def export_image(
 
     def export_raw(path: Path) -> None:
         with ExitStack() as held:
-            if "@" not in name:
-                frozen = snapshots.quiesced(target, name, freeze=freeze, uri=uri, progress=progress)
-                held.enter_context(frozen)
-
-            def start() -> Job:
-                return jobs.from_reply(target.change("penstock_disk_export", name=name, path=path))
+            held.enter_context(quiesce)
 
             def thaw(job: Job) -> None:
                 try:
@@ -154,24 +133,25 @@ def export_image(
                         path.unlink()
                     raise
 
-            # The target has taken its snapshot when the call returns.
+            # The target has taken its snapshot by the time that the job has started.
+            start = partial(jobs.start, target, "penstock_disk_export", name=name, path=path)
             jobs.run(target, start, progress, once_started=thaw)
 
-    is_packed = (image_format or image_files.format_by_name(to)) == "qcow2"
-    for job in [] if is_packed else _running(target, "export", name):
+    is_qcow2 = (image_format or image_files.format_by_name(to)) == "qcow2"
+    for job in [] if is_qcow2 else _running(target, "export", name):
         if job.path == to.absolute() and _follow(target, job, progress):
             return
     _check_destination(to, overwrite=overwrite)
-    if not is_packed and not to.exists():
+    if not is_qcow2 and not to.exists():
         export_raw(to.absolute())
         return
-    with scratch_folders.folder_in(to.parent, target) as folder:
+    with scratch.folder_in(to.parent, target) as folder:
         export_raw(draft := folder / "raw")
-        if is_packed:
+        if is_qcow2:
             raw, draft = draft, folder / "qcow2"
             image_files.convert(raw, "raw", draft, "qcow2", Meter(progress, "Packing"))
             draft.chmod(0o600)
-            _sync(draft)
+            atomic.sync(draft)
         _check_destination(to, overwrite=overwrite)
         _put_in_place(draft, to, overwrite=overwrite)
 
@@ -185,7 +165,7 @@ def _check_destination(to: Path, *, overwrite: bool) -> None:
         raise PenstockError(f"{to} exists and is not a plain file; name a new file")
     with image_locks.exclusive(to):
         if not overwrite:
-            raise PenstockError(f"{to} exists; choose another path, or pass --force to replace it")
+            raise AlreadyExists(f"{to} exists; choose another path, or pass --force to replace it")
 
 
 def _put_in_place(draft: Path, to: Path, *, overwrite: bool) -> None:
@@ -194,11 +174,11 @@ def _put_in_place(draft: Path, to: Path, *, overwrite: bool) -> None:
             draft.replace(to)
     else:
         try:
-            os.link(draft, to)  # Takes the name, or fails, in one step.
+            os.link(draft, to)  # Unlike a rename, this never replaces a file.
         except PermissionError:  # The file system has no hard links.
             to.touch(exist_ok=False)
             draft.replace(to)
-    _sync(to.parent)
+    atomic.sync(to.parent)
 
 
 def _running(target: Target, kind: str, disk: str) -> list[Job]:
@@ -207,18 +187,10 @@ def _running(target: Target, kind: str, disk: str) -> list[Job]:
 
 
 def _follow(target: Target, job: Job, progress: Progress) -> bool:
-    """Wait for an earlier command's job. If it fails it is undone, and ours can start afresh."""
+    """Wait for an earlier command's job. If it fails it is undone, and ours can start again."""
     progress(f"Following the {job.kind} that is under way, job {job.id}")
     with suppress(jobs.JobFailed):
         jobs.run(target, lambda: job, progress)
         return True
     progress(f"Job {job.id} has failed; starting again")
     return False
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -15,7 +15,7 @@ Histogram = dict[int, int]
 
 
 def merge(histograms: Iterable[Histogram]) -> Histogram:
-    """All their requests in one."""
+    """One histogram with the requests of all of these."""
     merged: Counter[int] = Counter()
     for histogram in histograms:
         merged.update(histogram)
@@ -28,13 +28,13 @@ def percentiles_us(histogram: Histogram, percents: Sequence[float]) -> list[floa
     if not latencies_ns:
         return [None] * len(percents)
     within = list(itertools.accumulate(histogram[ns] for ns in latencies_ns))
-    # In floating point, 99.9% of 1,000 is more than 999.
+    # Fractions are exact. In floating point, 99.9% of 1,000 is more than 999.
     ranks = (math.ceil(Fraction(str(percent)) * within[-1] / 100) for percent in percents)
     return [latencies_ns[bisect_left(within, rank)] / 1000 for rank in ranks]
 
 
 def percentile_us(histogram: Histogram, percent: float) -> float | None:
-    """One of `percentiles_us`."""
+    """`percentiles_us` for a single percent."""
     return percentiles_us(histogram, [percent])[0]
 
 

@@ -1,6 +1,6 @@
 """What a user calls a host: `[USER@]HOST[:PORT]`, a libvirt URI over SSH, or `local`.
 
-A name that passes holds nothing that ssh could take for an option, or a shell for a command.
+A name that is accepted holds nothing that ssh could take for an option, or a shell for a command.
 """
 
 import re
@@ -23,13 +23,13 @@ class HostName:
     label: str
     """What reports and messages call it."""
     ssh_arguments: tuple[str, ...]
-    """Empty for this host."""
+    """The arguments with which ssh reaches it. They are empty for this host."""
     uri: str | None = None
-    """Its libvirt, as that host itself reaches it."""
+    """The URI of its libvirt, for use on that host."""
 
 
 def parse(text: str) -> HostName:
-    """Raises ValueError, with the fix."""
+    """Parse one name. A ValueError shows the forms that are accepted."""
     if text == LOCAL:
         return HostName(LOCAL, ())
     destination, uri = text, None
@@ -57,7 +57,7 @@ def parse(text: str) -> HostName:
 
 
 def parse_all(texts: Sequence[str]) -> list[HostName]:
-    """Like `parse`, and no host may come twice."""
+    """Parse several names, and refuse a host that is listed twice."""
     found: dict[str, HostName] = {}
     for name in map(parse, texts):
         if found.setdefault(name.label, name) is not name:

@@ -1,6 +1,6 @@
 """Where things live: the shipped templates, the image cache and the fleets' folders.
 
-Neither of the last two is in the checkout, which QEMU's user may be unable to read.
+The cache and the fleets are outside the checkout, because QEMU's user may be unable to read it.
 """
 
 import os
@@ -29,7 +29,7 @@ def state_dir_name() -> Path:
 def state_dir() -> Path:
     """The folder with one subfolder for each fleet, made on first use.
 
-    QEMU may run as another user, so this is not under a home folder and others may cross it.
+    QEMU may run as another user, so this is outside any home folder, and anyone may traverse it.
     """
     folder = state_dir_name()
     try:
@@ -43,6 +43,6 @@ def state_dir() -> Path:
 
 
 def closed_to_others(folder: Path) -> Path | None:
-    """The first folder on the way to this one that other users may not cross."""
+    """The first folder on the path to this one that other users may not traverse."""
     way = (*reversed(folder.parents), folder)
     return next((each for each in way if each.exists() and not each.stat().st_mode & 0o001), None)

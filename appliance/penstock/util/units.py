@@ -38,7 +38,7 @@ def _whole(amount: Decimal, value: object, unit: str) -> int:
 
 
 def parse_size(value: object) -> int:
-    """Bytes."""
+    """A size, in bytes."""
     return _whole(_parse(value, _SIZES, "a size", '"4k", "256MiB" or 512'), value, " of bytes")
 
 
@@ -48,7 +48,7 @@ def parse_count(value: object) -> int:
 
 
 def parse_duration(value: object) -> int:
-    """Seconds."""
+    """A duration, in seconds."""
     amount = _parse(value, _DURATIONS, "a duration", '"30s", "5m" or "1h"')
     return _whole(amount, value, " of seconds")
 
@@ -61,14 +61,14 @@ def parse_bandwidth(value: object) -> int:
 
 
 def parse_latency(value: object) -> int:
-    """Microseconds. A bare number could mean any of three units, and is refused."""
+    """A latency, in microseconds. A bare number is ambiguous, so it is refused."""
     plain = re.sub("[\u00b5\u03bc]", "u", value) if isinstance(value, str) else value
     amount = _parse(plain, _LATENCIES, "a latency", '"500us" or "2ms", with its unit')
     return _whole(amount, value, " of microseconds")
 
 
 def parse_percent(value: object) -> float:
-    """Percent, with or without the sign."""
+    """A percentage, with or without the "%"."""
     return float(_parse(value, {"": 1, "%": 1}, "a percentage", '5 or "5%"'))
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import libvirt
 
-from penstock.errors import PenstockError
+from penstock.errors import NotFound, PenstockError
 from penstock.storage import disks
 from penstock.storage.disks import Disk
 from penstock.target import Target
@@ -169,7 +169,7 @@ def detach(
                 _check_owner_not_saved(disk, domain)
                 disks.move(target, disk, disk.name)
             else:
-                disks.check_no_riders(target, disk)
+                disks.check_controller_unshared(target, disk)
                 if not _remove(domain, disk.socket, timeout_s):
                     return False
             if disk.domain and disk.domain.uuid == domain.UUIDString():
@@ -259,9 +259,7 @@ def _detach_deleted(domain: libvirt.virDomain, disk_name: str, timeout_s: float)
         named = [socket for socket in set[Path]().union(*found) if socket.name == disk_name]
         dead = [socket for socket in named if not _is_served(socket)]
         if not dead:
-            raise PenstockError(
-                f"there is no disk named {disk_name}; `penstock disk list` shows them"
-            )
+            raise NotFound(f"there is no disk named {disk_name}; `penstock disk list` shows them")
         outcomes = [_remove(domain, socket, timeout_s) for socket in dead]
         return all(outcomes)
 
@@ -276,7 +274,9 @@ def _is_served(socket: Path) -> bool:
 def _alone(target: Target, disk: Disk) -> Disk:
     """Part a scsi disk from those that it shared a controller with in a domain that is gone."""
     disks.check_unused(disk)
-    for rider in disks.riders(target, disk) if disk.controller == disk.name else [disk]:
+    for rider in (
+        disks.others_on_controller(target, disk) if disk.controller == disk.name else [disk]
+    ):
         disks.move(target, rider, rider.name)
     return disks.find(target, disk.name)
 

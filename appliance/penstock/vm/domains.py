@@ -16,7 +16,8 @@ from penstock.errors import PenstockError
 from penstock.host import facts
 from penstock.host.facts import Accel
 from penstock.specs import Bus
-from penstock.util import processes, templates, units
+from penstock.storage import image_files
+from penstock.util import templates, units
 from penstock.vm import fio_channel, guest_image, qemu_arguments, seeds
 from penstock.vm.emulators import Qemu
 from penstock.vm.fleet_state import Slice
@@ -104,9 +105,7 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
     fio_channel.make_folder(spec.folder, qemu_uid)
     files = [spec.console_log]
     if not spec.boot_socket:
-        processes.run(
-            "qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", spec.image.root, spec.overlay
-        )
+        image_files.create_overlay(spec.overlay, spec.image.root)
         files.append(spec.overlay)
     if spec.cloud_init:
         seeds.write_seed(spec.seed, spec.name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from penstock.errors import PenstockError
+from penstock.errors import NotFound, PenstockError
 from penstock.host.facts import Accel
 from penstock.specs import Backend, Stack
 from penstock.util import paths
@@ -121,4 +121,4 @@ def load(name: str) -> FleetState:
     """The fleet with this name."""
     if state := load_all().get(name):
         return state
-    raise PenstockError(f"there is no fleet named {name}; `penstock fleet list` shows them")
+    raise NotFound(f"there is no fleet named {name}; `penstock fleet list` shows them")

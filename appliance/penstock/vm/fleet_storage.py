@@ -102,7 +102,7 @@ def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: 
         bus, _, kind = member.stack.partition("/")
         alike: dict[str, Any] = {"bus": bus, "packed": spec.packed, "owner": state.tag}
         if kind == "split":
-            disks.export(target, member.disk, parts.pop(0), **alike)
+            disks.create_on_bdev(target, member.disk, parts.pop(0), **alike)
         else:
             volumes.create(target, member.disk, pool, spec.disk_size, thin=spec.thin, **alike)
         if member.boot_disk and state.image_bdev:

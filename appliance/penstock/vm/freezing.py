@@ -5,9 +5,7 @@ dies, and after `LIMIT_S` if it is stopped or the target hangs.
 """
 
 import json
-import os
 import subprocess
-import sys
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -92,15 +90,7 @@ def _guest_with_agent(connection: libvirt.virConnect, disk: Disk) -> libvirt.vir
 
 
 def _start_freezer(uri: str, uuid: str) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", freezer.__name__, uri, uuid, str(LIMIT_S)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-        # The .deb keeps the package in a folder that Python does not search by itself.
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-    )
+    return processes.start_module(freezer.__name__, uri, uuid, str(LIMIT_S), stdout=subprocess.PIPE)
 
 
 def _next_report(process: subprocess.Popen[bytes], domain: libvirt.virDomain) -> str | None:

@@ -1,23 +1,27 @@
 """The connection to libvirt: the user's, or a private `libvirtd` that lives in one folder.
 
-A private daemon and its QEMUs never run as root, and touch nothing outside that folder. Root's run
-as `nobody` in a group that no account has, which keeps other processes of `nobody` out of it.
+A private daemon and its QEMUs never run as root, and touch nothing outside that folder. When root
+starts one, it runs as `nobody` in a group that no account has, which keeps other processes out.
 """
 
+import functools
 import grp
+import logging
 import os
 import pwd
+import re
 import subprocess
 import urllib.parse
 import uuid
 import xml.etree.ElementTree as ET
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import libvirt
 
-from penstock.errors import PenstockError
+from penstock.errors import NotFound, PenstockError
 from penstock.host import facts
 from penstock.target import check_socket_path
 from penstock.util import paths, processes
@@ -27,13 +31,26 @@ from penstock.vm.emulators import Qemu
 libvirt.registerErrorHandler(lambda _context, _error: None, None)
 
 _PRIVATE_QEMU_CONF = 'stdio_handler = "file"\nmax_core = 0\nsecurity_driver = "none"\n'
-# Debian reserves these, and other distributions give them to no group by themselves either.
+# Debian reserves these ids, and other distributions do not allocate them either.
 _PRIVATE_GIDS = range(65533, 65000, -1)
+# The names of libvirt's methods that change a domain start with one of these verbs.
+_CHANGING_METHOD = re.compile(
+    "abort|attach|create|define|destroy|detach|fsFreeze|fsThaw|managedSave(Remove)?$|migrate(?!Get)"
+    "|pin|reboot|reset|restore|resume|save|set|shutdown|suspend|undefine|update"
+)
+
+_log = logging.getLogger(__name__)
 
 
 def users_uri(uri: str | None = None) -> str | None:
     """The connection that the user chose, by argument or by $LIBVIRT_DEFAULT_URI."""
     return uri or os.environ.get("LIBVIRT_DEFAULT_URI") or None
+
+
+def error_for(error: libvirt.libvirtError, message: str) -> PenstockError:
+    """Our error for one of libvirt's. A missing domain is `NotFound`."""
+    is_missing = error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN
+    return NotFound(message) if is_missing else PenstockError(message)
 
 
 @contextmanager
@@ -42,34 +59,58 @@ def explained(doing: str) -> Iterator[None]:
     try:
         yield
     except libvirt.libvirtError as error:
-        raise PenstockError(f"{doing}: {error}") from error
+        raise error_for(error, f"{doing}: {error}") from error
 
 
 def connect(uri: str | None) -> libvirt.virConnect:
     """Open a connection. None means libvirt's own default, as for virsh."""
+    if _log.isEnabledFor(logging.DEBUG):
+        _log_changes()
     with explained(f"cannot connect to libvirt at {uri or 'its default URI'} (see --connect)"):
         return libvirt.open(uri)
 
 
+@functools.cache
+def _log_changes() -> None:
+    """Wrap each changing method of libvirt's classes, since the binding has no hook for this."""
+
+    def logged(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(subject: Any, *arguments: Any, **named: Any) -> Any:
+            domain = [subject.name()] if isinstance(subject, libvirt.virDomain) else []
+            # Only a summary of any XML is logged, because it can hold a password.
+            xml = [each for each in arguments if isinstance(each, str) and each.startswith("<")]
+            roots = [root.findtext("name") or f"<{root.tag}>" for root in map(ET.fromstring, xml)]
+            _log.debug("libvirt: %s", " ".join([method.__name__, *domain, *roots]))
+            return method(subject, *arguments, **named)
+
+        return call
+
+    for kind in (libvirt.virConnect, libvirt.virDomain):
+        for name in filter(_CHANGING_METHOD.match, dir(kind)):
+            setattr(kind, name, logged(getattr(kind, name)))
+
+
+def _session_socket(connection: libvirt.virConnect) -> Path | None:
+    uri = urllib.parse.urlsplit(connection.getURI())
+    sockets = urllib.parse.parse_qs(uri.query).get("socket") if uri.path == "/session" else None
+    return Path(sockets[0]) if sockets else None
+
+
 def qemu_uid(connection: libvirt.virConnect) -> int:
     """The user that this libvirt runs QEMU as, unless a domain says otherwise."""
+    if urllib.parse.urlsplit(connection.getURI()).path == "/session":
+        return socket.stat().st_uid if (socket := _session_socket(connection)) else os.geteuid()
     capabilities = ET.fromstring(connection.getCapabilities())
-    uri = urllib.parse.urlsplit(connection.getURI())
-    if uri.path == "/session":
-        sockets = urllib.parse.parse_qs(uri.query).get("socket")
-        return Path(sockets[0]).stat().st_uid if sockets else os.geteuid()
     return uid_of_label(capabilities.findtext("host/secmodel[model='dac']/baselabel") or "+0")
 
 
 def private_gid(connection: libvirt.virConnect) -> int | None:
-    """The group that only this libvirt and its QEMUs are in, if it is root's private one."""
-    uri = urllib.parse.urlsplit(connection.getURI())
-    sockets = urllib.parse.parse_qs(uri.query).get("socket") if uri.path == "/session" else None
-    gid = Path(sockets[0]).stat().st_gid if sockets else 0
-    return gid if gid in _PRIVATE_GIDS and not _is_named(gid) else None
+    """The group that only this libvirt and its QEMUs are in, if it is a private one of root."""
+    gid = socket.stat().st_gid if (socket := _session_socket(connection)) else 0
+    return gid if gid in _PRIVATE_GIDS and not _group_exists(gid) else None
 
 
-def _is_named(gid: int) -> bool:
+def _group_exists(gid: int) -> bool:
     try:
         return bool(grp.getgrgid(gid))
     except KeyError:
@@ -79,7 +120,7 @@ def _is_named(gid: int) -> bool:
 def qemu_of(connection: libvirt.virConnect, emulator: str | Path | None) -> Qemu:
     """The release of an emulator, or of libvirt's default one.
 
-    We ask libvirt and never run it: whoever may define a domain chooses its path.
+    We ask libvirt and never run the emulator, since anyone who can define a domain chooses it.
     """
     with explained(f"libvirt cannot use {emulator or 'its QEMU'}"):
         found = connection.getDomainCapabilities(emulator and str(emulator), "x86_64", "q35", None)
@@ -130,13 +171,13 @@ def start_private(folder: Path) -> subprocess.Popen[bytes]:
         # libvirt refuses to migrate a guest between two daemons with the same id.
         (home / "libvirtd.conf").write_text(f'host_uuid = "{uuid.uuid4()}"\n')
         if user:
-            gid = next((each for each in _PRIVATE_GIDS if not _is_named(each)), user.pw_gid)
+            gid = next((each for each in _PRIVATE_GIDS if not _group_exists(each)), user.pw_gid)
             os.chown(folder, -1, gid)
             folder.chmod(0o710)
             for path in (*home.iterdir(), home):
                 os.chown(path, user.pw_uid, gid)
     if user:
-        # As its primary group, this also stops other processes of `nobody` from tracing it.
+        # Making this its primary group also stops other processes of `nobody` from tracing it.
         user = pwd.struct_passwd((*user[:3], home.stat().st_gid, *user[4:]))
     env = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"), str(folder))
     env |= {"HOME": str(home), "PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}

@@ -145,7 +145,7 @@ def _announce(guest: Traveller, there: Host, host: str, uri: str, target: Target
     for plan in guest.disks:
         if nqn := plan.source.subsystem:
             record.host_nqn = record.host_nqn or shares.nqn_of(there, guest.fleet, target)
-            if subsystems.shuts_out(target, nqn, record.host_nqn):
+            if subsystems.is_closed_to(target, nqn, record.host_nqn):
                 record.admitted[plan.name] = nqn
     record.save()
     for nqn in record.admitted.values():

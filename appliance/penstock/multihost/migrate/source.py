@@ -204,7 +204,7 @@ def _decide(
     served = host.call(destination.evict, ticket, here in _ALIVE)
     for disk, nqn in record.admitted.items():
         if record.host_nqn and disk not in served:
-            subsystems.shut_out(Target(record.rpc_socket), nqn, record.host_nqn)
+            subsystems.disallow(Target(record.rpc_socket), nqn, record.host_nqn)
 
 
 def _tidy(record: Departure) -> None:

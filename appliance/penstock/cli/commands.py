@@ -1,0 +1,58 @@
+"""The table of commands, and a group that imports only the command that is run.
+
+libvirt, jinja2 and the plan models take most of a second to load, and many seconds under emulation.
+"""
+
+import pkgutil
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+# For each command: "module:attribute" of its function or its `Typer`, and its line in the help.
+COMMANDS = {
+    "demo": ("run:demo", "Boot four guests and show that their IOPS limits hold."),
+    "run": ("run:run", "Run a test plan on a fleet of its own, and report."),
+    "report": ("report:report", "Report on a saved run again, or compare two."),
+    "top": ("top:top", "Watch the target's pools, disks, VMs, reactors, latency and throttling."),
+    "metrics": ("tools:metrics", "Print the target's Prometheus metrics, or serve them."),
+    "bench": ("bench:bench", "Compare the target's speed on one core with SPDK's, on this host."),
+    "doctor": ("tools:doctor", "Check this host and its target, and print each problem's fix."),
+    "image": ("tools:image", "Build the guest image unless it is cached, and print its folder."),
+    "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),
+    "appliance": ("appliance:app", "Check and apply the appliance's user data, or see its state."),
+    "upgrade": ("tools:upgrade", "Replace the running target, and keep its guests connected."),
+    "agent": ("tools:agent", "Serve a penstock command on another host. It starts this over SSH."),
+    "fleet": ("fleet:app", "Start, migrate and stop test guests that each have one disk."),
+    "nvme": ("nvme:app", "List the host's NVMe drives, and hand them to the target."),
+    "pool": ("pool:app", "Manage pools, which hold thin disks, snapshots and clones."),
+    "job": ("job:app", "List and cancel the target's imports, exports and cleanups."),
+    "limit": ("limit:app", "Limit I/O in the target or in a guest, and CPU on the host."),
+    "disk": ("disk:app", "Manage the target's disks, and attach them to libvirt domains."),
+}
+
+
+class LazyGroup(TyperGroup):
+    """Until a command is chosen, it is only its line in the help."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, (_, summary) in COMMANDS.items():
+            self.add_command(TyperCommand(name, help=summary))
+
+    def load(self, *names: str) -> None:
+        """Import these commands, or all of them."""
+        parent = typer.Typer(rich_markup_mode=self.rich_markup_mode)
+        for name in names or COMMANDS:
+            location, summary = COMMANDS[name]
+            found = pkgutil.resolve_name(f"penstock.cli.{location}")
+            if isinstance(found, typer.Typer):
+                parent.add_typer(found, name=name, help=summary, no_args_is_help=True)
+            else:
+                parent.command(name)(found)
+        self.commands.update(typer.main.get_group(parent).commands)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in COMMANDS:
+            self.load(args[0])
+        return super().resolve_command(ctx, args)
