@@ -4,13 +4,20 @@
 use super::{Io, Slot, Status};
 use reactor::Ticks;
 use std::mem::{self, ManuallyDrop};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 /// A first-in, first-out list of requests.
-#[derive(Default)]
 pub struct IoList {
     head: Option<NonNull<Slot>>,
-    tail: Option<NonNull<Slot>>,
+    /// The last request. It is meaningless while the list is empty.
+    tail: *mut Slot,
+}
+
+impl Default for IoList {
+    #[inline]
+    fn default() -> Self {
+        Self { head: None, tail: ptr::null_mut() }
+    }
 }
 
 impl IoList {
@@ -22,8 +29,8 @@ impl IoList {
     #[inline]
     pub fn push(&mut self, mut io: Io) {
         io.slot_mut().next = None;
-        let slot = Some(io.leak());
-        self.append(Self { head: slot, tail: slot });
+        let slot = io.leak();
+        self.append(Self { head: Some(slot), tail: slot.as_ptr() });
     }
 
     #[inline]
@@ -32,9 +39,9 @@ impl IoList {
         if other.is_empty() {
             return;
         }
-        match self.tail.filter(|_| self.head.is_some()) {
+        match self.head {
             // SAFETY: the list owns its slots, and the tail is current while there is a head.
-            Some(mut tail) => unsafe { tail.as_mut().next = other.head },
+            Some(_) => unsafe { (*self.tail).next = other.head },
             None => self.head = other.head,
         }
         self.tail = other.tail;
@@ -67,7 +74,7 @@ impl IoList {
         let Some(mut last) = tail else { return Self::default() };
         // SAFETY: the slot is in the part that has just left this list.
         unsafe { last.as_mut().next = None };
-        Self { head, tail }
+        Self { head, tail: last.as_ptr() }
     }
 
     /// Completes every request with its own status, which is `Ok` unless it was set. Adjacent

@@ -9,12 +9,18 @@ use std::ptr::{self, NonNull};
 /// The requests that one queue can have in flight.
 pub struct IoPool {
     slots: ManuallyDrop<Mapping>,
+    /// The start of `slots`, which the fast path can get in one load.
+    first_slot: *mut Slot,
     /// Room for `MAX_SEGMENTS` for each slot. Only pages that a long list has used are resident.
     lists: ManuallyDrop<Mapping>,
     /// A stack, so that a shallow queue keeps using the same few cache lines.
     free: Vec<u16>,
     capacity: usize,
 }
+
+// SAFETY: the pointer is into a mapping that the pool owns, and the pool never accesses the slot of a
+// request that is in flight.
+unsafe impl Send for IoPool {}
 
 impl IoPool {
     const LIST_BYTES: usize = MAX_SEGMENTS * size_of::<SegmentRef<'_>>();
@@ -23,6 +29,7 @@ impl IoPool {
         let slots = Mapping::sparse(usize::from(capacity) * size_of::<Slot>())?;
         let lists = Mapping::sparse(usize::from(capacity) * Self::LIST_BYTES)?;
         Ok(Self {
+            first_slot: slots.as_ptr().cast(),
             slots: ManuallyDrop::new(slots),
             lists: ManuallyDrop::new(lists),
             free: (0..capacity).rev().collect(),
@@ -164,7 +171,7 @@ impl IoPool {
         };
         // SAFETY: the index is within the page-aligned mapping, and was free, so nobody owns it.
         unsafe {
-            let place = self.slots.as_ptr().cast::<Slot>().add(index.into());
+            let place = self.first_slot.add(index.into());
             place.write(slot);
             Io(NonNull::new_unchecked(place))
         }
@@ -192,7 +199,7 @@ impl IoPool {
     #[inline]
     pub fn put(&mut self, io: Io) {
         let index = io.slot().index;
-        let own = self.slots.as_ptr().cast::<Slot>().wrapping_add(index.into());
+        let own = self.first_slot.wrapping_add(index.into());
         assert!(io.leak().as_ptr() == own, "the request is from another pool");
         self.free.push(index);
     }

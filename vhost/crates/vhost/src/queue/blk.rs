@@ -88,7 +88,8 @@ impl Protocol for Blk {
         );
         // SAFETY: the status is written only while the request is unanswered, as `Protocol` allows.
         let status = unsafe { status.detach() };
-        *pending = Pending { status, written_bytes: read_bytes.checked_add(1)? };
+        // Only a length of `u32::MAX` wraps. That is not whole blocks, so the read fails anyway.
+        *pending = Pending { status, written_bytes: read_bytes.wrapping_add(1) };
         // A sector that would overflow is left to `decode`, so the saturation compiles away here.
         let is_simple = kind == wanted && sector <= u64::MAX / SECTOR_BYTES;
         is_simple.then(|| (0, self.command(op, sector, data.len() as u64), data))
