@@ -8,7 +8,7 @@
 use bdev::{Command, Op, Status};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use lvol::{
-    Unshare, Error, Host, Info, Map, Options, Place, Process, Request, Store, Transfer, VolumeId,
+    Error, Host, Info, Map, Options, Place, Process, Request, Store, Transfer, Unshare, VolumeId,
 };
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -207,7 +207,9 @@ fn operate(store: &mut Store<Device>, input: &mut Unstructured<'_>) -> Result<()
         2 => drop(store.delete(&[id])),
         3 => drop(store.resize(id, input.int_in_range(1..=8)? * cluster_bytes)),
         4 => drop(store.roll_back(id, input.choose(&volumes)?.0)),
-        5 => drop(store.unshare(id, *input.choose(&[Unshare::Inflate, Unshare::DecoupleParent])?, 0)),
+        5 => {
+            drop(store.unshare(id, *input.choose(&[Unshare::Inflate, Unshare::DecoupleParent])?, 0))
+        }
         6 => drop(store.grow()),
         7 => drop(store.create_volume(&name, cluster_bytes, input.arbitrary()?, None)),
         _ => {

@@ -1,4 +1,5 @@
-//! Walks a split or packed ring whose memory, in-flight region and dirty log the input writes at any time.
+//! Walks a split or packed ring whose memory, in-flight region and dirty log the input writes at
+//! any time.
 //!
 //! Each segment must lie in guest memory, and each one that may be written must be logged.
 

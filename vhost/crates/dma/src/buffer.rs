@@ -67,7 +67,8 @@ impl Buffer {
     /// # Safety
     /// The buffer must not be borrowed as a slice while the segment is written.
     pub unsafe fn as_segment(&self) -> SegmentMut<'_> {
-        // SAFETY: the range stays allocated while `self` is borrowed, and the caller makes no slice.
+        // SAFETY: the range stays allocated while `self` is borrowed, and the caller makes no
+        // slice.
         unsafe { SegmentMut::new(self.base, self.len_bytes) }
     }
 

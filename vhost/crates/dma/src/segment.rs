@@ -106,7 +106,8 @@ impl<'a, A: Copy> Segment<'a, A> {
     /// its request. Lend the result out only with a shorter lifetime.
     ///
     /// # Safety
-    /// Neither the result nor any copy or part of it may be used once the memory is freed or reused.
+    /// Neither the result nor any copy or part of it may be used once the memory is freed, or while
+    /// its owner has borrowed it as a slice again.
     #[inline(always)]
     pub unsafe fn detach(self) -> Segment<'static, A> {
         Segment { base: self.base, len: self.len, borrow: PhantomData }

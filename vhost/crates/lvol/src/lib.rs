@@ -1,5 +1,5 @@
-//! Logical volumes: thin provisioning, snapshots and clones on one device. The manual's page on
-//! formats specifies the on-disk layout and explains why it is safe.
+//! Logical volumes: thin provisioning, snapshots and clones on one device. `docs/dev/formats.md`
+//! specifies the on-disk layout and explains why it is safe.
 //!
 //! Reactors translate I/O through an immutable [`Map`]. A request that a map cannot serve goes to
 //! the [`Store`], which allocates clusters, commits the change and publishes a new map. The store

@@ -1,5 +1,5 @@
-//! The verify workload: write a burst of self-describing blocks, read them back, compare.
-//! Each slot of each queue owns every n-th chunk of the device, so requests in flight never overlap.
+//! The verify workload: write a burst of self-describing blocks, read them back, compare. Each slot
+//! of each queue owns every n-th chunk of the device, so requests in flight never overlap.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -1,8 +1,8 @@
 //! Rate limiting and fair sharing: decides when a request may start.
 //!
 //! A [`Limiter`] guards up to seven resources: six rates, and the number of requests in flight.
-//! Each queue joins it and gets a [`QueueId`]. The queues of one disk share an account, and accounts
-//! compete for the resources by weight.
+//! Each queue joins it and gets a [`QueueId`]. The queues of one disk share an account, and
+//! accounts compete for the resources by weight.
 //!
 //! The crate has no clock, thread or lock of its own, so a simulation can drive it.
 

@@ -98,8 +98,9 @@ impl Disk {
         if matches { Ok(()) } else { Err(Sense::INVALID_FIELD_IN_CDB) }
     }
 
-    /// Decodes a valid READ, WRITE or SYNCHRONIZE CACHE that `permissions` allows, without access to the
-    /// [`Unit`](crate::Unit). Any other command gives `None`, and needs [`execute`](Self::execute).
+    /// Decodes a valid READ, WRITE or SYNCHRONIZE CACHE that `permissions` allows, without access
+    /// to the [`Unit`](crate::Unit). Any other command gives `None`, and needs
+    /// [`execute`](Self::execute).
     #[inline]
     pub fn decode_permitted_io(&self, permissions: Permissions, cdb: &Cdb) -> Option<Request> {
         match self.transfer(cdb, permissions.write_through) {
@@ -117,9 +118,9 @@ impl Disk {
         }
     }
 
-    /// The fast path of [`decode_permitted_io`](Self::decode_permitted_io), for a READ (if `is_read`) or
-    /// a WRITE of 10 or 16 bytes. Returns its range and whether it must be durable. It does not
-    /// branch on the direction, which a mix of reads and writes makes unpredictable.
+    /// The fast path of [`decode_permitted_io`](Self::decode_permitted_io), for a READ (if
+    /// `is_read`) or a WRITE of 10 or 16 bytes. Returns its range and whether it must be durable.
+    /// It does not branch on the direction, which a mix of reads and writes makes unpredictable.
     #[inline(always)]
     pub fn decode_simple_transfer(
         &self,

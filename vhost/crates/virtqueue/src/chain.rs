@@ -16,7 +16,9 @@ const CAPACITY: usize = MAX_CHAIN + MAX_BATCH * 8;
 
 /// One request's buffers. They are lent only for the call that receives the chain.
 pub struct Chain<'a> {
+    /// Identifies the chain when it is returned to the guest.
     pub head: u16,
+    /// The buffers that the device reads, and then those that it writes.
     pub readable: Scatter<'a>,
     pub writable: Scatter<'a>,
 }

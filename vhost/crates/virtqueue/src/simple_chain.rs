@@ -11,7 +11,9 @@ use dma::{Scatter, SegmentMut, SegmentRef, prefetch, prefetch_for_write};
 /// A chain of three non-empty buffers. The first is device-readable and the last device-writable.
 #[derive(Clone, Copy, Default)]
 pub struct SimpleChain<'a> {
+    /// Identifies the chain when it is returned to the guest.
     pub head: u16,
+    /// Whether the device writes the middle buffer, which means that the request is a read.
     pub middle_is_writable: bool,
     pub parts: [SegmentMut<'a>; 3],
 }
@@ -78,8 +80,8 @@ impl Translator<'_> {
         (!first.packed_flags() & third.packed_flags() & WRITE != 0).then_some(simple)
     }
 
-    /// Reads the chain at `head` if it is a simple one. Sets `was_indirect` if it has an indirect
-    /// table.
+    /// Reads the chain at `head` if it is a simple one, either in `table` itself or in an indirect
+    /// table. Sets `was_indirect` in the second case.
     #[inline(always)]
     pub fn read_chain<const PACKED: bool>(
         self,
@@ -89,10 +91,11 @@ impl Translator<'_> {
     ) -> Option<SimpleChain<'static>> {
         let mut first = Descriptor::read(table, head)?;
         if first.flags() != NEXT {
-            table = self
-                .translate(first)
-                .filter(|table| first.flags() == INDIRECT && table.len() == 3 * DESCRIPTOR_BYTES)?
-                .read_only();
+            let indirect = self.translate(first)?;
+            if first.flags() != INDIRECT || indirect.len() != 3 * DESCRIPTOR_BYTES {
+                return None;
+            }
+            table = indirect.read_only();
             *was_indirect = true;
             if PACKED {
                 return self.read_packed_indirect(table, head);

@@ -243,6 +243,7 @@ impl Split {
             *head = u16::from_le(place.load(Relaxed));
             prefetch(descriptors.as_ptr().wrapping_add(usize::from(*head) * DESCRIPTOR_BYTES));
         }
+        // Recovered requests, and all requests during a migration, take the general path.
         let mut simple = 0;
         if !self.unfinished.is_empty() {
             heads.iter_mut().zip(&self.unfinished).for_each(|(head, old)| *head = *old);
@@ -285,6 +286,7 @@ impl Split {
         Ok(count)
     }
 
+    /// Handles chains of any shape, and returns how many fitted in the batch.
     #[inline(never)]
     fn fetch_general(
         &mut self,

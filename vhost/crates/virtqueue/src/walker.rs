@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub(crate) struct Walker {
     batch: ChainBatch,
     simple_chains: Box<[SimpleChain<'static>; MAX_BATCH]>,
-    /// Whether the last batch had indirect chains.
+    /// Whether the last batch had indirect chains. If so, the next one prefetches their tables.
     was_indirect: bool,
     largest: RegionView,
     pub memory: Arc<GuestMemory>,
@@ -45,8 +45,7 @@ impl Walker {
         count
     }
 
-    /// Passes on the chains that `read_simple` read. An error comes with the number handled before
-    /// it.
+    /// Passes on what `read_simple` found. An error comes with the number handled before it.
     #[inline(always)]
     pub fn handle_simple(
         &mut self,

@@ -182,7 +182,8 @@ proptest! {
             }
             let fetched = ring.fetch(usize::MAX, |chain, _| {
                 for list in [chain.readable, chain.writable] {
-                    seen.push(Vec::from_iter(list.segments().iter().map(|it| (it.as_ptr(), it.len()))));
+                    let ranges = list.segments().iter().map(|it| (it.as_ptr(), it.len()));
+                    seen.push(Vec::from_iter(ranges));
                 }
                 Ok(())
             });

@@ -18,8 +18,8 @@ pub struct IoPool {
     capacity: usize,
 }
 
-// SAFETY: the pointer is into a mapping that the pool owns, and the pool never accesses the slot of a
-// request that is in flight.
+// SAFETY: the pointer is into a mapping that the pool owns, and the pool never accesses the slot of
+// a request that is in flight.
 unsafe impl Send for IoPool {}
 
 impl IoPool {
@@ -151,8 +151,8 @@ impl IoPool {
 
     #[inline(always)]
     fn fill_slot(&mut self, command: Command, data: SegmentRef<'_>, segment_count: u16) -> Io {
-        // SAFETY: only `Io::data` lends the segment out, and the caller of the `alloc` function keeps
-        // the memory valid for as long as the `Io` exists.
+        // SAFETY: only `Io::data` lends the segment out, and the caller of the `alloc` function
+        // keeps the memory valid for as long as the `Io` exists.
         let data = unsafe { data.detach() };
         let Command { op, offset_bytes, len_bytes, durable } = command;
         let index = self.free.pop().expect("room was checked before the request was fetched");

@@ -26,7 +26,7 @@ impl<H: Host> Store<H> {
         Ok(self.volume(id)?.info.clone())
     }
 
-    /// Like `info`, but fails for a read-only volume. `operation` names the operation for the message.
+    /// Like `info`, but fails for a read-only volume. `operation` is for the error message.
     fn writable_info(&self, id: VolumeId, operation: &'static str) -> Result<Info, Error> {
         let info = self.info(id)?;
         if info.read_only {

@@ -50,7 +50,8 @@ impl<Pending> DeferredRequests<'_, Pending> {
             Request::Submit { disk, command, data } => {
                 self.free_slot(slot);
                 assert_eq!(self.pool.next_index(), slot, "the pool is a stack");
-                // SAFETY: the data is guest memory, which stays mapped while a request is in flight.
+                // SAFETY: the data is guest memory, which stays mapped while a request is in
+                // flight.
                 let io = unsafe { self.pool.alloc_with_data(command, data.segments()) };
                 self.channels[disk].push(io, self.now);
             }

@@ -228,8 +228,9 @@ proptest! {
 
         let mut seen = Vec::new();
         let fetched = ring.fetch(9, |chain, _| {
-            seen.extend(chain.readable.segments().iter().map(|part| (part.as_ptr(), part.len(), 0)));
-            seen.extend(chain.writable.segments().iter().map(|part| (part.as_ptr(), part.len(), WRITE)));
+            for (list, flags) in [(chain.readable, 0), (chain.writable, WRITE)] {
+                seen.extend(list.segments().iter().map(|part| (part.as_ptr(), part.len(), flags)));
+            }
             Ok(())
         });
         let filled = || buffers.iter().filter(|it| it.1 > 0);
