@@ -183,7 +183,7 @@ def test_hole_punch_that_never_ends_does_not_stop_the_reactor(stallable, rig, le
         overwrite = trimmer.begin_write(0, data)
         wait_until(lambda: is_drive_busy(mount))
         trim = trimmer.begin(blk.DISCARD, data=blk.extent(0, MIB))
-        wait_until(lambda: is_any_thread_stuck(rig, "slow_lane"))
+        wait_until(lambda: is_any_thread_stuck(rig, "blocking"))
         read, write = neighbour.begin_read(0, 4096), neighbour.begin_write(4096, data)
         # The second round trip begins after the reactor has passed those two to the kernel.
         assert round_trips(stranger) and round_trips(stranger)

@@ -1,7 +1,7 @@
 //! What the aio and uring bdevs share: reads, writes and flushes go to the kernel in batches,
-//! straight from guest memory, and all else goes to the slow lane.
+//! straight from guest memory, and all else is offloaded to the blocking thread pool.
 
-use crate::slow_lane::Port;
+use crate::offload::OffloadChannel;
 use bdev::{Engine, Io, IoList, Op, Status};
 use reactor::{Poll, Poller, Ticks};
 use std::time::Duration;
@@ -9,11 +9,11 @@ use std::time::Duration;
 /// How many requests one reactor has in the kernel for one file. The rest wait in a list.
 pub(crate) const DEPTH: usize = 512;
 
-/// While there are writes, the file is looked at this often, to see whether it has been deleted.
+/// While there are writes, the file is checked this often for deletion and truncation.
 const CHECK_PERIOD: Duration = Duration::from_micros(100);
 
 /// An asynchronous kernel interface, bound to one file.
-pub(crate) trait Interface: 'static {
+pub(crate) trait KernelInterface: 'static {
     /// Called at the start of each poll.
     fn begin(&mut self) {}
 
@@ -21,7 +21,7 @@ pub(crate) trait Interface: 'static {
     fn prepare(&mut self, io: Io);
 
     /// Submits what is prepared, and passes on what has finished with its byte count or negated
-    /// errno. Returns false if it must be called again though nothing is signalled.
+    /// errno. Returns false if the poller must not sleep, because no event would wake it.
     fn drive(&mut self, finish: impl FnMut(Io, i64)) -> bool;
 }
 
@@ -30,24 +30,24 @@ pub(crate) struct KernelQueue<I> {
     in_kernel: usize,
     may_sleep: bool,
     waiting: IoList,
-    port: Port,
-    /// Until then, writes go to the kernel without another look at the file.
+    offload: OffloadChannel,
+    /// Until then, writes go to the kernel without another check of the file.
     checked_until: Ticks,
 }
 
 impl<I> KernelQueue<I> {
-    pub fn new(interface: I, port: Port) -> Self {
+    pub fn new(interface: I, offload: OffloadChannel) -> Self {
         let waiting = IoList::default();
-        Self { interface, in_kernel: 0, may_sleep: true, waiting, port, checked_until: 0 }
+        Self { interface, in_kernel: 0, may_sleep: true, waiting, offload, checked_until: 0 }
     }
 
     #[cold]
     fn check_file(&mut self, now: Ticks) -> bool {
-        let is_whole = self.port.disk().damage().is_none();
-        if is_whole {
+        let is_intact = self.offload.file().damage().is_none();
+        if is_intact {
             self.checked_until = now + reactor::clock::ticks(CHECK_PERIOD);
         }
-        is_whole
+        is_intact
     }
 }
 
@@ -62,31 +62,31 @@ fn may_retry(io: &Io, result: i64) -> bool {
     }
 }
 
-impl<I: Interface> Engine for KernelQueue<I> {
+impl<I: KernelInterface> Engine for KernelQueue<I> {
     fn accept(&mut self, batch: IoList) -> bool {
         self.waiting.append(batch);
         true
     }
 }
 
-impl<I: Interface> Poller for KernelQueue<I> {
+impl<I: KernelInterface> Poller for KernelQueue<I> {
     fn poll(&mut self, now: Ticks) -> Poll {
         self.interface.begin();
-        let mut worked = self.port.reap();
+        let mut worked = self.offload.reap();
         while self.in_kernel < DEPTH
             && let Some(io) = self.waiting.pop()
         {
             worked = true;
-            let native = match io.op() {
+            let can_submit = match io.op() {
                 Op::Read => true,
                 Op::Write | Op::Flush => now < self.checked_until || self.check_file(now),
                 _ => false,
             };
-            if native && self.port.disk().takes_directly(&io) {
+            if can_submit && self.offload.file().is_aligned(&io) {
                 self.in_kernel += 1;
                 self.interface.prepare(io);
             } else {
-                self.port.send(io);
+                self.offload.send(io);
             }
         }
         if self.in_kernel > 0 {
@@ -98,14 +98,14 @@ impl<I: Interface> Poller for KernelQueue<I> {
                     return done.push(io);
                 }
                 if !may_retry(&io, result) {
-                    self.port.disk().note_failed_sync();
+                    self.offload.file().note_failed_sync();
                     io.set_status(Status::Failed);
                 }
-                self.port.send(io);
+                self.offload.send(io);
             });
-            // Asked only now, since the file may have been truncated with them in the kernel.
-            if !done.is_empty() && self.port.disk().is_truncated() {
-                done.for_each(|io| self.port.send(io));
+            // Checked after completion, since the file may have been truncated while these ran.
+            if !done.is_empty() && self.offload.file().is_truncated() {
+                done.for_each(|io| self.offload.send(io));
             } else {
                 done.complete_all();
             }

@@ -8,8 +8,8 @@ pub mod file;
 mod kernel;
 pub mod malloc;
 pub mod null;
+mod offload;
 pub mod rbd;
-mod slow_lane;
 pub mod uring;
 
 use bdev::{Bdev, Kind};

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
-use vhost::{Controller, Moving};
+use vhost::{Controller, QueueMove};
 
 /// How long a queue may pause for its requests to end, before a move is given up.
 pub const MOVE_PATIENCE: Duration = Duration::from_millis(10);
@@ -107,7 +107,7 @@ struct Known {
     history: History,
     /// Where it should be. Anywhere else, it has been moved by hand.
     core: Option<usize>,
-    moving: Option<Moving>,
+    moving: Option<QueueMove>,
 }
 
 /// What the thread keeps between periods. Its lists are in the order of the pool's reactors.
@@ -154,11 +154,11 @@ impl View {
             let allowed = places(controller.settings().cores());
             let mut near = controller.local_cores().as_ref().map(places).unwrap_or_default();
             near.retain(|core| allowed.contains(core));
-            for (index, number, task) in controller.status().seats() {
+            for (index, number, task) in controller.status().running_queues() {
                 let core = numbers.binary_search(&number).expect("it is a reactor's");
                 let key = (controller.name().to_owned(), index);
                 let mut known = self.known.remove(&key).unwrap_or_default();
-                if let Some(result) = known.moving.as_ref().and_then(Moving::try_result) {
+                if let Some(result) = known.moving.as_ref().and_then(QueueMove::try_result) {
                     (known.moving, known.core) = (None, None);
                     if let Err(error) = result {
                         tracing::debug!("{error}");

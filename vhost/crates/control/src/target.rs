@@ -204,10 +204,7 @@ impl Target {
     ) -> Result<(), vhost::Error> {
         let mut controllers = self.controllers.lock().unwrap();
         if controllers.iter().any(|other| other.name() == settings.name) {
-            let name = settings.name;
-            let text =
-                format!("{name:?} already names a controller; delete that one or choose another");
-            return Err(vhost::Error::Invalid(text));
+            return Err(vhost::Error::NameInUse(settings.name));
         }
         let (disks, inherited) = (disks()?, self.inherited.lock().unwrap().remove(&settings.name));
         controllers.push(Arc::new(Controller::create(settings, disks, inherited)?));

@@ -71,17 +71,42 @@ pub mod request {
     pub const REM_MEM_REG: u32 = 38;
 }
 
-/// The protocol features that the library may be told of: MQ, REPLY_ACK, CONFIG and
-/// CONFIGURE_MEM_SLOTS. Others would make it touch memory that it was never given.
-const PROTOCOL_FEATURES: u64 = 1 << 0 | 1 << 3 | 1 << 9 | 1 << 15;
+/// Bits of the protocol features ("Protocol features").
+pub mod protocol_feature {
+    pub const MQ: u64 = 1 << 0;
+    pub const LOG_SHMFD: u64 = 1 << 1;
+    pub const REPLY_ACK: u64 = 1 << 3;
+    pub const BACKEND_REQ: u64 = 1 << 5;
+    pub const CONFIG: u64 = 1 << 9;
+    pub const INFLIGHT_SHMFD: u64 = 1 << 12;
+    pub const CONFIGURE_MEM_SLOTS: u64 = 1 << 15;
+}
+
+/// The protocol features that the library may be told of. Others would make it touch memory that it
+/// was never given.
+const PROTOCOL_FEATURES: u64 = protocol_feature::MQ
+    | protocol_feature::REPLY_ACK
+    | protocol_feature::CONFIG
+    | protocol_feature::CONFIGURE_MEM_SLOTS;
 /// In the payload of a kick, call or error message: no descriptor comes with it.
 pub const NO_FD: u64 = 1 << 8;
 
 const VERSION: u32 = 1;
 const NEED_REPLY: u32 = 1 << 3;
+/// Who answers a message. The values are those of the enum in `shim.c`.
 const ANSWER_LIBRARY: u32 = 0;
 const ANSWER_DONE: u32 = 1;
 const ANSWER_REPLY: u32 = 2;
+
+/// The library could not act on a message or send its reply, and the connection cannot go on. It
+/// gives its reason only as text.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Error {
+    /// One of the codes in [`request`].
+    pub request: u32,
+    pub reason: String,
+}
 
 /// One of a ring's three event descriptors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -131,12 +156,12 @@ impl Forward {
             }
             Self::GetVringBase { queue } => (request::GET_VRING_BASE, state(queue, 0), None),
             Self::SetVringFd { queue, event, fd } => {
-                let code = match event {
+                let request = match event {
                     Event::Kick => request::SET_VRING_KICK,
                     Event::Call => request::SET_VRING_CALL,
                     Event::Error => request::SET_VRING_ERR,
                 };
-                (code, Some(u64::from(queue) | if fd.is_none() { NO_FD } else { 0 }), fd)
+                (request, Some(u64::from(queue) | if fd.is_none() { NO_FD } else { 0 }), fd)
             }
         }
     }
@@ -171,27 +196,27 @@ impl Device {
     }
 
     /// Has the library act on a message and send whatever reply is due.
-    pub fn forward(&mut self, message: Forward, need_reply: bool) -> Result<(), String> {
+    pub fn forward(&mut self, message: Forward, need_reply: bool) -> Result<(), Error> {
         assert!(message.queue().is_none_or(|queue| queue < self.max_queues));
-        let (code, payload, fd) = message.encode();
+        let (request, payload, fd) = message.encode();
         let payload = payload.map(u64::to_ne_bytes);
         let payload = payload.as_ref().map_or(&[][..], |bytes| bytes);
-        self.dispatch(code, need_reply, payload, fd, ANSWER_LIBRARY, (&[], None))
+        self.dispatch(request, need_reply, payload, fd, ANSWER_LIBRARY, (&[], None))
     }
 
     /// Ends a message that the caller has acted on, with an acknowledgement if one was asked for.
-    pub fn acknowledge(&mut self, code: u32, need_reply: bool) -> Result<(), String> {
-        self.dispatch(code, need_reply, &[], None, ANSWER_DONE, (&[], None))
+    pub fn acknowledge(&mut self, request: u32, need_reply: bool) -> Result<(), Error> {
+        self.dispatch(request, need_reply, &[], None, ANSWER_DONE, (&[], None))
     }
 
     /// Ends a message with the caller's own reply.
     pub fn reply(
         &mut self,
-        code: u32,
+        request: u32,
         payload: &[u8],
         fd: Option<BorrowedFd<'_>>,
-    ) -> Result<(), String> {
-        self.dispatch(code, false, &[], None, ANSWER_REPLY, (payload, fd))
+    ) -> Result<(), Error> {
+        self.dispatch(request, false, &[], None, ANSWER_REPLY, (payload, fd))
     }
 
     fn dispatch(
@@ -202,7 +227,7 @@ impl Device {
         fd: Option<OwnedFd>,
         answer: u32,
         (reply, reply_fd): (&[u8], Option<BorrowedFd<'_>>),
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let message = ShimMessage {
             request,
             flags: VERSION | if need_reply { NEED_REPLY } else { 0 },
@@ -221,7 +246,8 @@ impl Device {
             return Ok(());
         }
         // SAFETY: a non-null result is the shim's own NUL-terminated buffer.
-        Err(unsafe { CStr::from_ptr(error) }.to_string_lossy().into_owned())
+        let reason = unsafe { CStr::from_ptr(error) }.to_string_lossy().into_owned();
+        Err(Error { request, reason })
     }
 
     pub fn queue(&self, index: u16) -> Queue<'_> {

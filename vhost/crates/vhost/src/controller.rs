@@ -1,9 +1,9 @@
 //! A controller as the RPC side sees it. Whatever concerns a connected VM is passed to the
-//! controller's thread, so looking at a controller never waits for its I/O.
+//! controller's server, so looking at a controller never waits for its I/O.
 
 use crate::pinning::PinningMode;
-use crate::socket::{Order, Packet, Remote, Server, Status, Suspended};
-use crate::{Disk, Disks, Error, Pinning};
+use crate::socket::{Command, Packet, ServerHandle, Status, Suspended};
+use crate::{Disk, Disks, Error, MoveError, Pinning, TargetError};
 use bdev::Bdev;
 use reactor::{CpuSet, Pool};
 use rpc::socket::SocketFile;
@@ -21,7 +21,7 @@ const DEFAULT_MODE: u32 = 0o660;
 pub struct Settings {
     pub name: String,
     pub socket_dir: PathBuf,
-    /// In force before anyone can connect.
+    /// Applied to the socket before anyone can connect.
     pub access: SocketAccess,
     pub reactors: Pool,
     /// The reactors that may serve its queues. `None` allows all.
@@ -47,13 +47,15 @@ pub struct SocketAccess {
     pub mode: Option<u32>,
 }
 
-/// A move that a controller has been asked for.
-pub struct Moving {
-    what: String,
-    result: mpsc::Receiver<Result<(), String>>,
+/// A move of a queue to another reactor, which may still be under way.
+pub struct QueueMove {
+    controller: String,
+    queue: usize,
+    core: usize,
+    result: mpsc::Receiver<Result<(), MoveError>>,
 }
 
-impl Moving {
+impl QueueMove {
     pub fn wait(self) -> Result<(), Error> {
         self.explain(self.result.recv().ok())
     }
@@ -65,9 +67,11 @@ impl Moving {
         }
     }
 
-    fn explain(&self, result: Option<Result<(), String>>) -> Result<(), Error> {
-        let result = result.unwrap_or_else(|| Err("the controller has been deleted".into()));
-        result.map_err(|cause| Error::Invalid(format!("cannot move {}: {cause}", self.what)))
+    /// `result` is `None` if the server stopped without a reply.
+    fn explain(&self, result: Option<Result<(), MoveError>>) -> Result<(), Error> {
+        let (controller, queue, core) = (self.controller.clone(), self.queue, self.core);
+        let result = result.unwrap_or(Err(MoveError::Deleted));
+        result.map_err(|cause| Error::Move { controller, queue, core, cause })
     }
 }
 
@@ -79,11 +83,11 @@ pub struct Controller {
     disks: Mutex<Option<Disks>>,
     /// Held across a change, which may wait for I/O. `None` once the controller is stopped.
     socket: Mutex<Option<SocketFile>>,
-    server: Remote,
+    server: ServerHandle,
 }
 
 impl Controller {
-    /// With an `inherited` socket it starts suspended.
+    /// With a socket that is `inherited` from a predecessor, it starts suspended.
     pub fn create(
         settings: Settings,
         disks: Disks,
@@ -93,15 +97,11 @@ impl Controller {
         if ["", ".", ".."].contains(&name.as_str())
             || name.contains(|c: char| c == '/' || c.is_control())
         {
-            return Err(Error::Invalid(format!(
-                "{name:?} cannot name a controller; it names the socket, so use a plain file name"
-            )));
+            return Err(Error::BadName(name.clone()));
         }
         if settings.cores().check_within(settings.reactors.cores()).is_err() {
-            let (wanted, running) = (settings.cores(), settings.reactors.cores());
-            return Err(Error::Invalid(format!(
-                "cpumask {wanted} has a core with no reactor; choose from {running}"
-            )));
+            let (wanted, running) = (settings.cores().clone(), settings.reactors.cores().clone());
+            return Err(Error::CoreWithoutReactor { wanted, running });
         }
         let path = settings.socket_dir.join(name);
         let SocketAccess { uid, gid, mode } = settings.access;
@@ -109,8 +109,9 @@ impl Controller {
             Some(listener) => (listener, SocketFile::borrowed(&path)),
             None => rpc::socket::listen_as(&path, mode.unwrap_or(DEFAULT_MODE), uid, gid)?,
         };
-        let server = Server::spawn(settings.clone(), listener, disks.clone(), !socket.is_ours)
-            .map_err(|cause| Error::Os(name.clone(), cause))?;
+        let server =
+            ServerHandle::start(settings.clone(), listener, disks.clone(), !socket.is_ours)
+                .map_err(|cause| Error::Os(name.clone(), cause))?;
         let (disks, socket) = (Mutex::new(Some(disks)), Mutex::new(Some(socket)));
         Ok(Self { settings, path, access: Mutex::default(), disks, socket, server })
     }
@@ -140,7 +141,7 @@ impl Controller {
         *self.access.lock().unwrap()
     }
 
-    /// Makes a change, after any other and only if the controller still runs.
+    /// Makes a change, one at a time, and only if the controller still runs.
     fn change<T>(&self, change: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         let socket = self.socket.lock().unwrap();
         socket.as_ref().ok_or_else(|| Error::Deleted(self.name().into()))?;
@@ -149,21 +150,14 @@ impl Controller {
 
     pub fn set_access(&self, new: SocketAccess) -> Result<(), Error> {
         if let Some(mode) = new.mode.filter(|&mode| mode > 0o777) {
-            return Err(Error::Invalid(format!(
-                "mode {mode} is more than permission bits; JSON has no octal, so 0660 is 432"
-            )));
+            return Err(Error::BadSocketMode(mode));
         }
         self.change(|| {
-            let failed = |cause| Error::Os(self.name().into(), cause);
-            lchown(&self.path, new.uid, new.gid).map_err(|cause| {
-                failed(std::io::Error::other(format!(
-                    "cannot change the socket's owner: {cause}; without root, give a gid that \
-                     penstockd's user is in, or a mode"
-                )))
-            })?;
+            lchown(&self.path, new.uid, new.gid)
+                .map_err(|cause| Error::SocketOwner(self.name().into(), cause))?;
             if let Some(mode) = new.mode {
                 std::fs::set_permissions(&self.path, PermissionsExt::from_mode(mode))
-                    .map_err(failed)?;
+                    .map_err(|cause| Error::Os(self.name().into(), cause))?;
             }
             let mut access = self.access.lock().unwrap();
             let SocketAccess { uid, gid, mode } = *access;
@@ -184,20 +178,17 @@ impl Controller {
     }
 
     /// Begins to move a request queue to another reactor. The queue pauses until its requests have
-    /// ended, and stays where it is if that takes longer than `patience`.
-    pub fn move_queue(&self, queue: usize, core: usize, patience: Duration) -> Moving {
+    /// ended, and stays where it is if that takes longer than `timeout`.
+    pub fn move_queue(&self, queue: usize, core: usize, timeout: Duration) -> QueueMove {
         let (reply, result) = mpsc::channel();
-        self.server.post(Order::Move { queue, core, patience, reply });
-        Moving {
-            what: format!("queue {queue} of controller {:?} to core {core}", self.name()),
-            result,
-        }
+        self.server.send(Command::MoveQueue { queue, core, timeout, reply });
+        QueueMove { controller: self.name().into(), queue, core, result }
     }
 
-    /// Lets VMs in to a controller that was made with `delay`.
+    /// Starts accepting connections on a controller that was made with `delay`.
     pub fn start(&self) -> Result<(), Error> {
         self.change(|| {
-            self.server.order(Order::Listen);
+            self.server.call(Command::Listen);
             Ok(())
         })
     }
@@ -207,7 +198,7 @@ impl Controller {
         if self.disks().is_some_and(|disks| disks.iter().any(|disk| Arc::ptr_eq(disk.bdev(), bdev)))
         {
             // A controller that is gone has nothing to refresh.
-            let _ = self.change(|| Ok(self.server.order(Order::Refresh)));
+            let _ = self.change(|| Ok(self.server.call(Command::Resized)));
         }
     }
 
@@ -218,17 +209,11 @@ impl Controller {
         disk: Arc<Disk>,
     ) -> Result<usize, Error> {
         self.change_target(Some(disk), |targets| match number {
-            None => targets.iter().position(Option::is_none).ok_or_else(|| {
-                format!(
-                    "has all {MAX_TARGETS} targets in use; remove one or make another controller"
-                )
-            }),
+            None => targets.iter().position(Option::is_none).ok_or(TargetError::AllInUse),
             Some(number) => match targets.get(number) {
                 Some(None) => Ok(number),
-                Some(Some(_)) => {
-                    Err(format!("already has target {number}; give -1 for a free one"))
-                }
-                None => Err(format!("takes target numbers below {MAX_TARGETS}, not {number}")),
+                Some(Some(_)) => Err(TargetError::InUse(number)),
+                None => Err(TargetError::OutOfRange(number)),
             },
         })
     }
@@ -237,7 +222,7 @@ impl Controller {
     pub fn remove_target(&self, number: usize) -> Result<(), Error> {
         let choose = |targets: &[Option<Arc<Disk>>]| match targets.get(number) {
             Some(Some(_)) => Ok(number),
-            _ => Err(format!("has no target {number}; vhost_get_controllers lists them")),
+            _ => Err(TargetError::NotFound(number)),
         };
         self.change_target(None, choose).map(drop)
     }
@@ -245,16 +230,16 @@ impl Controller {
     fn change_target(
         &self,
         disk: Option<Arc<Disk>>,
-        choose: impl FnOnce(&[Option<Arc<Disk>>]) -> Result<usize, String>,
+        choose: impl FnOnce(&[Option<Arc<Disk>>]) -> Result<usize, TargetError>,
     ) -> Result<usize, Error> {
-        let invalid = |text| Error::Invalid(format!("controller {:?} {text}", self.name()));
+        let refused = |cause| Error::Target { controller: self.name().into(), cause };
         self.change(|| {
             let Some(Disks::Scsi(mut targets)) = self.disks() else {
-                return Err(invalid("is vhost-user-blk; only a scsi one has targets".into()));
+                return Err(refused(TargetError::NotScsi));
             };
-            let number = choose(&targets).map_err(invalid)?;
+            let number = choose(&targets).map_err(refused)?;
             targets[number] = disk;
-            self.server.order(Order::Retarget { disks: Disks::Scsi(targets.clone()), number });
+            self.server.call(Command::SetTargets { disks: Disks::Scsi(targets.clone()), number });
             *self.disks.lock().unwrap() = Some(Disks::Scsi(targets));
             Ok(number)
         })
@@ -264,33 +249,31 @@ impl Controller {
     /// wait in their rings. After an error the controller goes on as before.
     pub fn suspend(&self, timeout: Duration) -> Result<Suspended, Error> {
         let (reply, answer) = mpsc::sync_channel(0);
-        self.change(|| Ok(self.server.send(Order::Suspend(reply))))?;
-        let late = |_| {
-            Error::Invalid(format!(
-                "controller {:?} has requests that did not end within {timeout:?}",
-                self.name()
-            ))
-        };
-        let suspended = answer.recv_timeout(timeout).map_err(late)?;
+        self.change(|| {
+            self.server.send(Command::Suspend(reply));
+            Ok(())
+        })?;
+        let timed_out = |_| Error::DrainTimeout { controller: self.name().into(), timeout };
+        let suspended = answer.recv_timeout(timeout).map_err(timed_out)?;
         suspended
             .inspect(|_| self.own_socket(false))
             .map_err(|cause| Error::Os(self.name().into(), cause))
     }
 
-    /// Takes the sockets up. `session` is what follows the listener in [`Suspended::packets`].
+    /// Takes the sockets back, or over from a predecessor. `session` is what follows the listener in [`Suspended::packets`].
     pub fn resume(&self, session: Vec<Packet>) -> Result<(), Error> {
         self.own_socket(true);
-        self.change(|| Ok(self.server.order(Order::Resume(session)))).map(drop)
+        self.change(|| Ok(self.server.call(Command::Resume(session)))).map(drop)
     }
 
+    /// Says whether this process removes the socket's file when the controller stops.
     fn own_socket(&self, is_ours: bool) {
         self.socket.lock().unwrap().iter_mut().for_each(|file| file.is_ours = is_ours);
     }
 
-    /// Says when drives may use the memory of this controller's VMs. It holds from the next VM on.
+    /// Says when the memory of this controller's VMs is pinned for DMA. It applies from the next VM on.
     pub fn set_pinning(&self, mode: PinningMode) -> Result<(), Error> {
-        let pins = |disks: Disks| disks.iter().any(|it| it.bdev().backend().wants_exposed_memory());
-        let has_drive = self.disks().is_some_and(pins);
+        let has_drive = self.disks().is_some_and(|disks| disks.want_exposed_memory());
         let is_set = self.settings.pinning.set_mode(mode, has_drive, || self.status().connected);
         if is_set { Ok(()) } else { Err(Error::Connected(self.name().into())) }
     }
@@ -316,11 +299,11 @@ impl Controller {
 
     pub fn data_path_with_reason(&self, bdev: &Bdev) -> (Option<&'static str>, String) {
         let path = |is_copied| Some(if is_copied { "copied" } else { "zero-copy" });
-        let backend = bdev.backend();
-        if backend.copies_data(true) {
+        let capabilities = bdev.capabilities();
+        if capabilities.copies_data(true) {
             return (path(true), "its backend copies all data".into());
         }
-        if !backend.copies_data(false) {
+        if !capabilities.copies_data(false) {
             return (path(false), "its backend needs no pinned memory".into());
         }
         match self.settings.pinning.decision(self.status().queue_count() > 0) {
@@ -333,7 +316,7 @@ impl Controller {
     /// it fails, unless forced.
     pub fn stop(&self, force: bool) -> Result<(), Error> {
         let mut socket = self.socket.lock().unwrap();
-        if socket.is_some() && !self.server.order(Order::Stop { force }) {
+        if socket.is_some() && !self.server.call(Command::Stop { force }) {
             return Err(Error::Connected(self.name().into()));
         }
         (*socket, *self.disks.lock().unwrap()) = (None, None);

@@ -1,4 +1,5 @@
-//! A bdev as a guest is to see it.
+//! A disk is a bdev as a guest sees it: claimed for one controller, with a serial number, and
+//! perhaps read-only.
 
 use crate::Error;
 use crate::unit::Nexus;
@@ -6,8 +7,15 @@ use bdev::{Access, Bdev, Claim};
 use reactor::CpuSet;
 use std::sync::Arc;
 
-/// The room that virtio-blk has for one.
-pub(crate) const MAX_SERIAL_BYTES: usize = 20;
+/// The room that virtio-blk has for a serial number.
+pub const MAX_SERIAL_BYTES: usize = 20;
+
+/// Fails unless a guest can be shown this serial number.
+pub fn check_serial(serial: &str) -> Result<(), Error> {
+    let is_valid =
+        (1..=MAX_SERIAL_BYTES).contains(&serial.len()) && serial.chars().all(is_printable);
+    if is_valid { Ok(()) } else { Err(Error::BadSerial { serial: serial.into() }) }
+}
 
 /// Holds its claim for as long as a controller or a running queue has it.
 pub struct Disk {
@@ -53,14 +61,7 @@ impl Disk {
         label: Option<String>,
         nexus: Option<Nexus>,
     ) -> Result<Arc<Self>, Error> {
-        if let Some(serial) = &serial
-            && !((1..=MAX_SERIAL_BYTES).contains(&serial.len()) && serial.chars().all(is_printable))
-        {
-            return Err(Error::Invalid(format!(
-                "{serial:?} cannot be a serial number; use 1 to {MAX_SERIAL_BYTES} printable ASCII \
-                 characters"
-            )));
-        }
+        serial.as_deref().map(check_serial).transpose()?;
         Ok(Arc::new(Self {
             nexus,
             read_only: read_only || claim.read_only(),
@@ -125,7 +126,11 @@ impl Disks {
         targets.get(number)?.as_deref()
     }
 
-    /// The first disk that has a NUMA node chooses it.
+    pub(crate) fn want_exposed_memory(&self) -> bool {
+        self.iter().any(|disk| disk.bdev().capabilities().wants_exposed_memory())
+    }
+
+    /// The cores of the NUMA node of the first disk that has one.
     pub(crate) fn local_cores(&self) -> Option<&CpuSet> {
         self.iter().find_map(|disk| disk.bdev().backend().local_cores())
     }

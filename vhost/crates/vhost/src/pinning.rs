@@ -30,12 +30,12 @@ impl PinningMode {
 }
 
 impl std::str::FromStr for PinningMode {
-    type Err = String;
+    type Err = crate::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         let found =
             [Self::Never, Self::Auto, Self::Always].into_iter().find(|it| it.name() == text);
-        found.ok_or_else(|| format!("there is no mode {text:?}; use auto, always or never"))
+        found.ok_or_else(|| crate::Error::BadPinningMode { mode: text.into() })
     }
 }
 
@@ -55,7 +55,7 @@ struct State {
     has_pinned: bool,
 }
 
-/// One controller's mode, and what came of it.
+/// One controller's mode, and the decision for its current VM.
 #[derive(Default)]
 pub struct Pinning(Mutex<State>);
 
@@ -64,8 +64,8 @@ impl Pinning {
         self.0.lock().unwrap().mode
     }
 
-    /// Returns false, and changes nothing, if the mode is stricter and comes too late for a VM that
-    /// is connected. Memory stays pinned until its VM disconnects, even if its drive is removed.
+    /// Returns false, and changes nothing, if the mode is stricter and a connected VM's memory may
+    /// be pinned already. Memory stays pinned until its VM disconnects, even if its drive is removed.
     pub(crate) fn set_mode(
         &self,
         mode: PinningMode,

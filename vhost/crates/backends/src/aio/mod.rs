@@ -1,15 +1,16 @@
 //! A bdev on a file or block device, through libaio.
 //!
 //! `io_submit` waits for a file's locks, which a hole punch holds, and for its file system to
-//! allocate. So a reactor asks it not to wait, and leaves what it then refuses to a thread.
+//! allocate. So a reactor asks it not to wait, and passes what it then refuses to the blocking
+//! thread pool.
 
 mod deferred;
 
-use crate::file::{Disk, FileBackend, FileSystem, Kind, Options};
-use crate::kernel::{DEPTH, Interface, KernelQueue};
-use crate::slow_lane::SlowLane;
+use crate::file::{BackingFile, FileBackend, FileSystem, IoEngine, Options};
+use crate::kernel::{DEPTH, KernelInterface, KernelQueue};
+use crate::offload::Offload;
 use bdev::{Bdev, Error, Io, Op, Route};
-use deferred::Deferred;
+use deferred::DeferredSubmitter;
 use libc::{c_int, c_long, iocb, timespec};
 use reactor::Waker;
 use serde_json::{Value, json};
@@ -24,7 +25,7 @@ const IOCB_CMD_PREADV: u16 = 7;
 const IOCB_CMD_PWRITEV: u16 = 8;
 const IOCB_FLAG_RESFD: u32 = 1;
 
-/// Set in the token of a request that the thread has submitted. No address has this bit.
+/// Set in the token of a request that was deferred. No address has this bit.
 const WAS_DEFERRED: u64 = 1 << 63;
 
 #[repr(C)]
@@ -72,76 +73,75 @@ impl Drop for Context {
     fn drop(&mut self) {
         let context = self.0;
         // SAFETY: the context is ours and is not used again.
-        let destroy = move || unsafe { io_destroy(context) };
-        // It takes tens of milliseconds, which an upgrade's guests would wait for each file.
-        if std::thread::Builder::new().spawn(destroy).is_err() {
-            destroy();
-        }
+        let destroy = move || _ = unsafe { io_destroy(context) };
+        // It takes tens of milliseconds, which would add up to a long pause in an upgrade.
+        reactor::blocking::spawn(destroy);
     }
 }
 
 /// Contexts that no reactor uses now. Destroying one blocks, so a reactor leaves it here.
-type Spares = Arc<Mutex<Vec<Context>>>;
+type SpareContexts = Arc<Mutex<Vec<Context>>>;
 
 pub type Aio = FileBackend<Libaio>;
 
 pub struct Libaio {
     /// `None` where `io_submit` has nothing to wait for. It is dropped before the contexts.
-    deferred: Option<Deferred>,
-    spares: Spares,
+    deferred: Option<DeferredSubmitter>,
+    spares: SpareContexts,
 }
 
 pub fn create(options: Options) -> Result<Arc<Bdev>, Error> {
-    let (disk, spec) = Disk::open(options)?;
+    let (file, spec) = BackingFile::open(options)?;
     let spares = Arc::new(Mutex::new(vec![Context::new()?]));
-    let may_block = !disk.is_device && disk.file_system != FileSystem::Memory;
-    let deferred = may_block.then(Deferred::start).transpose()?;
-    Bdev::new(spec, Aio::start(disk, Libaio { deferred, spares })?)
+    let may_block = !file.is_device && file.file_system != FileSystem::Memory;
+    let deferred = may_block.then(DeferredSubmitter::new);
+    Bdev::new(spec, Aio::new(file, Libaio { deferred, spares }))
 }
 
-impl Kind for Libaio {
+impl IoEngine for Libaio {
     const PRODUCT_NAME: &str = "AIO disk";
 
-    fn open(&self, lane: &SlowLane) -> Result<Route, Error> {
+    fn open(&self, offload: &Offload) -> Result<Route, Error> {
         let waker = Waker::new();
-        let port = lane.port(&waker).map_err(|cause| Error::os("cannot open a queue", cause))?;
+        let channel =
+            offload.channel(&waker).map_err(|cause| Error::os("cannot open a queue", cause))?;
         let spare = self.spares.lock().unwrap().pop();
         // SAFETY: the structure is integers only, so zeroes are a valid value.
         let mut template: iocb = unsafe { std::mem::zeroed() };
-        template.aio_fildes = port.disk().file.as_raw_fd() as u32;
+        template.aio_fildes = channel.file().fd.as_raw_fd() as u32;
         template.aio_flags = IOCB_FLAG_RESFD;
-        template.aio_resfd = port.signal().as_raw_fd() as u32;
+        template.aio_resfd = channel.eventfd().as_raw_fd() as u32;
         template.aio_rw_flags = if self.deferred.is_some() { libc::RWF_NOWAIT } else { 0 };
         let submitter = Submitter {
             context: Some(spare.map_or_else(Context::new, Ok)?),
             spares: self.spares.clone(),
-            deferred: self.deferred.as_ref().map(Deferred::queue),
+            deferred: self.deferred.as_ref().map(DeferredSubmitter::queue),
             template,
             prepared: Vec::with_capacity(DEPTH),
             pointers: Vec::with_capacity(DEPTH),
             events: vec![Event::default(); DEPTH],
         };
-        Ok(Route::to(bdev::polled(waker, KernelQueue::new(submitter, port))))
+        Ok(Route::to(bdev::polled(waker, KernelQueue::new(submitter, channel))))
     }
 
-    fn config(&self, disk: &Disk, bdev: &Bdev) -> (&'static str, Value) {
-        let mut params = disk.config(bdev);
-        params["readonly"] = disk.read_only.into();
-        if disk.shared {
+    fn config(&self, file: &BackingFile, bdev: &Bdev) -> (&'static str, Value) {
+        let mut params = file.config(bdev);
+        params["readonly"] = file.read_only.into();
+        if file.shared {
             params["shared"] = true.into();
         }
         ("bdev_aio_create", params)
     }
 
-    fn describe(&self, disk: &Disk) -> Value {
-        json!({"aio": {"filename": disk.filename, "readonly": disk.read_only}})
+    fn describe(&self, file: &BackingFile) -> Value {
+        json!({"aio": {"filename": file.filename, "readonly": file.read_only}})
     }
 }
 
 struct Submitter {
     /// `None` only during drop.
     context: Option<Context>,
-    spares: Spares,
+    spares: SpareContexts,
     deferred: Option<Arc<deferred::Queue>>,
     template: iocb,
     prepared: Vec<iocb>,
@@ -151,7 +151,7 @@ struct Submitter {
 
 impl Submitter {
     #[inline]
-    fn block(&self, io: Io) -> iocb {
+    fn control_block(&self, io: Io) -> iocb {
         let mut block = self.template;
         block.aio_lio_opcode = match io.op() {
             Op::Read => IOCB_CMD_PREADV,
@@ -162,8 +162,8 @@ impl Submitter {
             // A sync takes no flags, and never waits in `io_submit`.
             block.aio_rw_flags = 0;
         } else {
-            block.aio_buf = io.segments().as_ptr() as u64;
-            block.aio_nbytes = io.segments().len() as u64;
+            block.aio_buf = io.data().as_ptr() as u64;
+            block.aio_nbytes = io.data().len() as u64;
             block.aio_offset = io.offset_bytes() as i64;
             block.aio_rw_flags |= if io.durable() { libc::RWF_DSYNC } else { 0 };
         }
@@ -171,36 +171,36 @@ impl Submitter {
         block
     }
 
-    /// Passes a failed request to the thread if it failed only because it would have had to wait,
-    /// or because its file system cannot promise not to. Any other is returned.
+    /// Defers a request that failed only because it would have had to wait, or because its file
+    /// system lacks `RWF_NOWAIT`. Returns any other failed request.
     #[cold]
     fn defer(&self, context: usize, token: u64, result: i64) -> Option<Io> {
-        // SAFETY: the token is from `block`, and the kernel has refused or completed it, once.
+        // SAFETY: the token is from `control_block`, and the kernel has refused or completed it, once.
         let io = unsafe { Io::from_token(token & !WAS_DEFERRED) };
         let would_wait = matches!(-result as i32, libc::EAGAIN | libc::EOPNOTSUPP);
         let is_first_try = token & WAS_DEFERRED == 0 && io.op() != Op::Flush;
-        let Some(thread) = self.deferred.as_ref().filter(|_| would_wait && is_first_try) else {
+        let Some(queue) = self.deferred.as_ref().filter(|_| would_wait && is_first_try) else {
             return Some(io);
         };
-        let mut block = self.block(io);
+        let mut block = self.control_block(io);
         block.aio_rw_flags &= !libc::RWF_NOWAIT;
         block.aio_data |= WAS_DEFERRED;
-        // SAFETY: the thread has not taken the block, so the token is still ours.
-        (!thread.send(context, block)).then(|| unsafe { Io::from_token(token) })
+        // SAFETY: the queue has not taken the block, so the token is still ours.
+        (!queue.send(context, block)).then(|| unsafe { Io::from_token(token) })
     }
 }
 
-impl Interface for Submitter {
+impl KernelInterface for Submitter {
     #[inline]
     fn prepare(&mut self, io: Io) {
-        self.prepared.push(self.block(io));
+        self.prepared.push(self.control_block(io));
     }
 
     fn drive(&mut self, mut finish: impl FnMut(Io, i64)) -> bool {
         let context = self.context.as_ref().expect("set until drop").0;
         let mut finish = |this: &Self, token: u64, result: i64| {
             if result >= 0 {
-                // SAFETY: each token is from `block`, and is either refused or completed, once.
+                // SAFETY: each token is from `control_block`, and is either refused or completed, once.
                 finish(unsafe { Io::from_token(token & !WAS_DEFERRED) }, result);
             } else if let Some(io) = this.defer(context, token, result) {
                 finish(io, result);

@@ -1,133 +1,125 @@
-//! The backend of a bdev on a file, which is the same for aio and uring but for their queues.
+//! The backend of a bdev on a file, which aio and uring share. Only their queues differ.
 
-use super::Disk;
-use crate::aio::Aio;
-use crate::slow_lane::SlowLane;
-use crate::uring::Uring;
-use bdev::{Backend, Bdev, Error, Route, WriterLock};
+use super::BackingFile;
+use crate::offload::Offload;
+use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Route, WriterLock};
 use serde_json::Value;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// What differs between the kernel's interfaces. The methods are those of [`Backend`].
-pub(crate) trait Kind: Send + Sync + 'static {
+/// What differs between libaio and io_uring. The methods are those of [`Backend`].
+pub(crate) trait IoEngine: Send + Sync + 'static {
     const PRODUCT_NAME: &str;
 
-    fn open(&self, lane: &SlowLane) -> Result<Route, Error>;
+    fn open(&self, offload: &Offload) -> Result<Route, Error>;
 
-    fn config(&self, disk: &Disk, bdev: &Bdev) -> (&'static str, Value);
+    fn config(&self, file: &BackingFile, bdev: &Bdev) -> (&'static str, Value);
 
-    fn describe(&self, disk: &Disk) -> Value;
+    fn describe(&self, file: &BackingFile) -> Value;
 
     fn wants_exposed_memory(&self) -> bool {
         false
     }
 }
 
-pub struct FileBackend<K> {
+pub struct FileBackend<E> {
     /// Dropped first, since it may use the file.
-    kind: K,
-    lane: SlowLane,
+    engine: E,
+    offload: Offload,
 }
 
-impl<K> FileBackend<K> {
-    pub(crate) fn start(disk: Disk, kind: K) -> Result<Self, Error> {
-        Ok(Self { kind, lane: SlowLane::start(disk)? })
+impl<E> FileBackend<E> {
+    pub(crate) fn new(file: BackingFile, engine: E) -> Self {
+        Self { engine, offload: Offload::new(file) }
     }
 
-    fn disk(&self) -> &Arc<Disk> {
-        self.lane.disk()
-    }
-}
-
-/// Tells an aio or uring bdev that it has grown, so that it guards the new part too.
-pub fn follow_size(bdev: &Bdev) {
-    let aio = bdev.backend_as::<Aio>().map(Aio::disk);
-    if let Some(disk) = aio.or_else(|| bdev.backend_as::<Uring>().map(Uring::disk)) {
-        disk.set_served_bytes(bdev.size_bytes());
+    fn file(&self) -> &Arc<BackingFile> {
+        self.offload.file()
     }
 }
 
-impl<K: Kind> Backend for FileBackend<K> {
+impl<E: IoEngine> Backend for FileBackend<E> {
     fn product_name(&self) -> &'static str {
-        K::PRODUCT_NAME
+        E::PRODUCT_NAME
     }
 
     fn open(&self) -> Result<Route, Error> {
-        self.kind.open(&self.lane)
+        self.engine.open(&self.offload)
     }
 
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
-        Some(self.kind.config(self.disk(), bdev))
+        Some(self.engine.config(self.file(), bdev))
     }
 
     fn describe(&self, _bdev: &Bdev) -> Value {
-        self.kind.describe(self.disk())
+        self.engine.describe(self.file())
     }
 
-    fn wants_exposed_memory(&self) -> bool {
-        self.kind.wants_exposed_memory()
+    fn capabilities(&self) -> Capabilities {
+        // The kernel can also use memory that is not registered, so nothing is ever copied for that.
+        let registers = self.engine.wants_exposed_memory();
+        Capabilities {
+            location: DataLocation::Persistent,
+            data_path: if registers { DataPath::FasterIfExposed } else { DataPath::ZeroCopy },
+            is_shared: self.file().shared,
+            unmap_granularity_bytes: 0,
+        }
     }
 
-    /// The kernel reaches memory that is not registered too.
-    fn copies_data(&self, _is_exposed: bool) -> bool {
-        false
+    fn resized(&self, size_bytes: u64) {
+        self.file().set_served_bytes(size_bytes);
     }
 
     fn zeroes_are_cheap(&self) -> bool {
-        self.disk().zeroes_are_cheap()
+        self.file().zeroes_are_cheap()
     }
 
     fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
-        self.disk().may_have_data(offset_bytes, len_bytes)
-    }
-
-    fn is_shared(&self) -> bool {
-        self.disk().shared
+        self.file().may_have_data(offset_bytes, len_bytes)
     }
 
     fn lock_writer(&self, range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
-        self.disk().lock_writer(range_bytes)
+        self.file().lock_writer(range_bytes)
     }
 
     fn exclude_others(&self) -> Result<(), Error> {
-        self.disk().exclude_others()
+        self.file().exclude_others()
     }
 
     fn retake_reservation(&self) -> Result<(), Error> {
-        self.disk().fence_others().map(drop)
+        self.file().fence_others().map(drop)
     }
 
     fn admit_others(&self) -> Result<(), Error> {
-        self.disk().admit_others();
+        self.file().admit_others();
         Ok(())
     }
 
     fn fence_others(&self) -> Result<bool, Error> {
-        self.disk().fence_others()
+        self.file().fence_others()
     }
 
     fn fault(&self) -> Option<String> {
-        self.disk().fault()
+        self.file().fault()
     }
 
     fn cache_losses(&self) -> u64 {
-        self.disk().failed_syncs()
+        self.file().failed_syncs()
     }
 
     fn room_bytes(&self) -> Option<u64> {
-        self.disk().room_bytes()
+        self.file().room_bytes()
     }
 
     fn reserve(&self, range_bytes: Range<u64>) -> Result<(), Error> {
-        self.disk().reserve(range_bytes)
+        self.file().reserve(range_bytes)
     }
 
     fn check_reopening(&self, bdev: &Bdev) -> Result<(), Error> {
-        self.disk().check_reopening(bdev.name())
+        self.file().check_reopening(bdev.name())
     }
 
     fn measure(&self) -> Option<std::io::Result<u64>> {
-        Some(self.disk().size_bytes())
+        Some(self.file().size_bytes())
     }
 }

@@ -31,13 +31,14 @@ pub(crate) struct Health {
     file_system: FileSystem,
     truncated: AtomicBool,
     deleted: AtomicBool,
-    /// Null, or the last of `canaries`.
+    /// Null, or the last of `canaries`: a private page mapped over the file's end, which the kernel
+    /// discards when the file is truncated.
     canary: AtomicPtr<Canary>,
     /// One for each size that the bdev has had. A reactor may still be reading an older one.
     canaries: Mutex<Vec<Arc<Canary>>>,
 }
 
-/// The size and the number of names, without a question to a file server.
+/// The size and link count as the kernel has cached them, so that no file server is asked.
 fn cached_stat(file: &File) -> Option<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     statx(file, c"", flags, StatxFlags::SIZE | StatxFlags::NLINK).ok()
@@ -54,17 +55,17 @@ impl Health {
     /// From now on, a file shorter than this is truncated.
     pub fn expect_size(&self, file: &File, size_bytes: u64) {
         let mut canaries = self.canaries.lock().unwrap();
-        // The old canary must have its say before it is replaced.
+        // Check the old canary before it is replaced, or an earlier truncation would go unnoticed.
         self.check(file);
         if self.size_bytes.fetch_max(size_bytes, Relaxed) >= size_bytes {
             return;
         }
-        // Other file systems may drop a private page for reasons of their own.
-        if !matches!(self.file_system, FileSystem::Disk | FileSystem::Memory) {
+        // Other file systems may drop the canary's page without any truncation.
+        if !matches!(self.file_system, FileSystem::Local | FileSystem::Memory) {
             return;
         }
         let mark = uuid::Uuid::new_v4().as_u64_pair().0 | 1;
-        // Without one, as on a full tmpfs, the checks of the size remain.
+        // If no canary can be made, as on a full tmpfs, the size checks still apply.
         if let Ok(canary) = Canary::new(file.as_fd(), size_bytes - 1, mark).map(Arc::new) {
             self.canary.store(Arc::as_ptr(&canary).cast_mut(), Release);
             canaries.push(canary);
@@ -79,7 +80,7 @@ impl Health {
         self.truncated.load(Relaxed) || canary.is_some_and(|canary| !canary.is_intact())
     }
 
-    /// Looks at the file, with one system call that does not wait.
+    /// Checks for truncation and deletion, with one system call that does not block.
     pub fn check(&self, file: &File) -> Option<Damage> {
         let size_bytes = self.size_bytes.load(Relaxed);
         if size_bytes == 0 {
@@ -96,8 +97,8 @@ impl Health {
         (self.needs_name && self.deleted.load(Relaxed)).then_some(Damage::Deleted)
     }
 
-    /// The same, but it also knows that NFS and FUSE keep an open file that is deleted under a
-    /// hidden name.
+    /// Like `check`, and also notices a deleted file that NFS or FUSE keeps under a hidden name
+    /// while it is open.
     pub fn check_with_name(&self, file: &File) -> Option<Damage> {
         let prefix: &[u8] = match self.file_system {
             FileSystem::Network => b".nfs",

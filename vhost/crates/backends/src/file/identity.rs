@@ -10,20 +10,20 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 
-/// The `device` of one that has no identifier. Its place on the bus follows, if it has one.
+/// Begins the `device` field of a device that has no identifier. Its bus address follows, if any.
 const ANONYMOUS: &str = "anonymous";
 
 /// It is saved in the configuration, so it may gain only optional fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Identity {
-    /// A block device's identifier, after the kind of identifier. `None` for a file.
+    /// The kind of a block device's identifier, and then its value. `None` for a file.
     #[serde(skip_serializing_if = "Option::is_none")]
     device: Option<String>,
     /// Where a partition starts on its disk, or a loop device in its file.
     #[serde(skip_serializing_if = "Option::is_none")]
     offset_bytes: Option<u64>,
-    /// Of a file, or of a loop device's file. It is text, since not every client keeps 64 bits.
+    /// The inode number of a file, or of a loop device's file. It is text, since not every client keeps 64 bits.
     #[serde(skip_serializing_if = "Option::is_none")]
     inode: Option<String>,
     /// Tells a file from a later one that reuses its inode.
@@ -39,7 +39,7 @@ pub struct Identity {
 
 /// Why the file or device of an identity cannot be served.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Lost {
+pub(super) enum LocateError {
     Os(Errno),
     /// The name leads nowhere, and the file is now at this path.
     Moved(PathBuf),
@@ -49,7 +49,8 @@ pub(super) enum Lost {
     Ambiguous(Vec<PathBuf>),
 }
 
-/// The file's handle, after its file system's type, since only like handles can be compared.
+/// The file's handle, prefixed with its file system's type, since handles of different types cannot
+/// be compared.
 fn handle(file: &File) -> Option<String> {
     #[repr(C)]
     struct FileHandle {
@@ -57,7 +58,7 @@ fn handle(file: &File) -> Option<String> {
         kind: i32,
         bytes: [u8; 128],
     }
-    // FUSE makes its handles up anew at each mount.
+    // FUSE's handles change at each mount.
     if FileSystem::of(file) == FileSystem::Fuse {
         return None;
     }
@@ -81,7 +82,7 @@ fn attribute(folder: &Path, name: &str) -> Option<String> {
 }
 
 impl Identity {
-    /// Of what the path leads to now. The file or device is not opened for I/O.
+    /// The identity of what the path leads to now. The file or device is not opened for I/O.
     pub fn at(path: &Path) -> Result<Self, Errno> {
         Self::of(&fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
     }
@@ -103,7 +104,7 @@ impl Identity {
         })
     }
 
-    /// Of the block device that has this folder in sysfs.
+    /// The identity of the block device that has this folder in sysfs.
     fn of_device(folder: &Path) -> Self {
         const IDENTIFIERS: [&str; 8] = [
             "dm/uuid",
@@ -160,26 +161,26 @@ impl Identity {
             && births.or(handles).is_none_or(|(one, two)| one == two)
     }
 
-    /// Where it is now, given where it was.
-    pub(super) fn find(&self, path: &Path) -> Result<PathBuf, Lost> {
-        let lost = match Self::at(path) {
+    /// The path of the file or device now, given its last known `path`.
+    pub(super) fn find(&self, path: &Path) -> Result<PathBuf, LocateError> {
+        let error = match Self::at(path) {
             Ok(found) if self.matches(&found) => return Ok(path.into()),
-            Ok(_) => Lost::Replaced,
-            Err(Errno::NOENT) => Lost::Os(Errno::NOENT),
-            Err(errno) => return Err(Lost::Os(errno)),
+            Ok(_) => LocateError::Replaced,
+            Err(Errno::NOENT) => LocateError::Os(Errno::NOENT),
+            Err(errno) => return Err(LocateError::Os(errno)),
         };
         match &self.device {
-            // Its place on the bus alone could lead to another device.
-            Some(device) if device.contains(ANONYMOUS) => Err(lost),
+            // A bus address alone is not searched for, since another device may have it by now.
+            Some(device) if device.contains(ANONYMOUS) => Err(error),
             Some(_) => match <[_; 1]>::try_from(self.devices(Path::new("/sys/class/block"))) {
                 Ok([only]) => Ok(only),
-                Err(all) => Err(if all.is_empty() { lost } else { Lost::Ambiguous(all) }),
+                Err(all) => Err(if all.is_empty() { error } else { LocateError::Ambiguous(all) }),
             },
-            None => match (self.in_folder_of(path), lost) {
-                (Some(found), Lost::Replaced) => Ok(found),
+            None => match (self.in_folder_of(path), error) {
+                (Some(found), LocateError::Replaced) => Ok(found),
                 // Moving a file aside is how one takes it out of service.
-                (Some(found), _) => Err(Lost::Moved(found)),
-                (None, lost) => Err(lost),
+                (Some(found), _) => Err(LocateError::Moved(found)),
+                (None, error) => Err(error),
             },
         }
     }

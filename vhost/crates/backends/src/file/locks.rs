@@ -29,7 +29,7 @@ const SECTOR_BYTES: u64 = 512;
 
 /// Why a file could not be locked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Refusal {
+pub(super) enum LockError {
     /// A program that follows QEMU's protocol has it.
     Qemu,
     /// Another bdev has it, or a program that uses `flock`.
@@ -37,7 +37,7 @@ pub(super) enum Refusal {
     Os(Errno),
 }
 
-impl From<Errno> for Refusal {
+impl From<Errno> for LockError {
     fn from(errno: Errno) -> Self {
         match errno {
             Errno::WOULDBLOCK | Errno::BUSY => Self::Busy,
@@ -81,27 +81,28 @@ pub(super) fn lock(
     is_device: bool,
     read_only: bool,
     shared: bool,
-) -> Result<(), Refusal> {
+) -> Result<(), LockError> {
     let uses: &[i64] = if read_only { &[READ] } else { &[READ, WRITE] };
     let forbids: &[i64] = if read_only && shared { &[RESIZE] } else { &[WRITE, RESIZE] };
     let (own_mark, other_mark) =
         if shared { (SHARING_TARGET, PRIVATE_TARGET) } else { (PRIVATE_TARGET, SHARING_TARGET) };
 
-    // Each user takes its own locks before it looks for those of others, so two cannot both miss.
+    // Each user takes its own locks before it looks for those of others, so of two that race, at least one
+    // sees the other.
     hold(file, own_mark)?;
     uses.iter().try_for_each(|permission| hold(file, USES + permission))?;
     forbids.iter().try_for_each(|permission| hold(file, FORBIDS + permission))?;
     if is_held_by_another(file, other_mark)? {
-        return Err(Refusal::Busy);
+        return Err(LockError::Busy);
     }
-    // Sharing writers forbid writing too, to keep QEMU out. The first of them has looked for QEMU,
-    // and has kept it out since, so those that join need not tell its locks from each other's.
+    // Sharing writers also forbid writing, to keep QEMU out, so their locks look like QEMU's. The
+    // first of them has checked for QEMU and has excluded it since, so later ones skip the check.
     if !(shared && is_held_by_another(file, CHECKED_WRITER)?) {
         let conflicts = uses.iter().map(|permission| FORBIDS + permission);
         for byte in conflicts.chain(forbids.iter().map(|permission| USES + permission)) {
             if is_held_by_another(file, byte)? {
                 let is_target = is_held_by_another(file, own_mark)?;
-                return Err(if is_target { Refusal::Busy } else { Refusal::Qemu });
+                return Err(if is_target { LockError::Busy } else { LockError::Qemu });
             }
         }
     }

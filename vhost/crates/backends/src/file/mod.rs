@@ -1,6 +1,8 @@
-//! A file or block device, opened for direct I/O and locked against other writers.
+//! The file or block device under an aio or uring bdev. It is opened for direct I/O, and is locked
+//! against other writers for as long as it is open.
 
 mod backend;
+mod error;
 mod health;
 mod identity;
 mod locks;
@@ -9,8 +11,9 @@ mod reservation;
 mod space;
 mod writers;
 
-pub(crate) use backend::Kind;
-pub use backend::{FileBackend, follow_size};
+pub use backend::FileBackend;
+pub(crate) use backend::IoEngine;
+pub use error::FileError;
 pub(crate) use health::Damage;
 pub use identity::Identity;
 pub use open::{absolute, expect_predecessor, without_waiting};
@@ -43,8 +46,8 @@ pub struct Options {
     pub identity: Option<Identity>,
 }
 
-pub(crate) struct Disk {
-    pub file: File,
+pub(crate) struct BackingFile {
+    pub fd: File,
     pub filename: String,
     pub is_device: bool,
     pub read_only: bool,
@@ -57,7 +60,7 @@ pub(crate) struct Disk {
     health: Health,
     failed_syncs: AtomicU64,
     writers: Mutex<Writers>,
-    /// What direct I/O needs of a segment's address and of its length, each less one.
+    /// The bits that direct I/O needs to be zero in a segment's address, and in its length.
     address_mask: usize,
     len_mask: usize,
 }
@@ -65,7 +68,7 @@ pub(crate) struct Disk {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum FileSystem {
     /// ext4, XFS or Btrfs.
-    Disk,
+    Local,
     /// tmpfs.
     Memory,
     /// NFS or SMB.
@@ -79,7 +82,7 @@ impl FileSystem {
     pub fn of(file: &File) -> Self {
         // The numbers are from linux/magic.h.
         match fs::fstatfs(file).map_or(0, |stat| stat.f_type as u32) {
-            0xef53 | 0x5846_5342 | 0x9123_683e => Self::Disk,
+            0xef53 | 0x5846_5342 | 0x9123_683e => Self::Local,
             0x0102_1994 => Self::Memory,
             0x6573_5546 => Self::Fuse,
             0x6969 | 0xff53_4d42 | 0xfe53_4d42 => Self::Network,
@@ -88,7 +91,7 @@ impl FileSystem {
     }
 }
 
-/// What direct I/O needs of addresses, and of offsets and lengths.
+/// The alignment in bytes that direct I/O needs of addresses, and of offsets and lengths.
 fn alignment(file: &File, is_device: bool) -> (u32, u32) {
     match fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
         Ok(stat) if stat.stx_dio_offset_align > 0 => {
@@ -101,7 +104,7 @@ fn alignment(file: &File, is_device: bool) -> (u32, u32) {
     }
 }
 
-impl Disk {
+impl BackingFile {
     pub fn open(options: Options) -> Result<(Self, Spec), Error> {
         let Options {
             name,
@@ -115,9 +118,13 @@ impl Disk {
         let filename = open::locate(&name, &given, saved.as_ref())?;
         let (mut file, is_device) = open::open_locked(&filename, read_only, shared)?;
         let identity = Identity::of(&file).map_err(|errno| Error::os(&filename, errno))?;
-        // The name may have changed hands while we waited for the lock.
+        // The path may have been given to another file while we waited for the lock.
         if saved.is_some_and(|saved| !saved.matches(&identity)) {
-            return Err(open::unaccepted(&name, &filename, "was replaced while it was opened"));
+            return Err(open::identity_mismatch(
+                &name,
+                &filename,
+                "was replaced while it was opened",
+            ));
         }
         let (address_bytes, unit_bytes) = match fs::fcntl_setfl(&file, OFlags::DIRECT) {
             Ok(()) => alignment(&file, is_device),
@@ -128,32 +135,25 @@ impl Disk {
         };
         let block_bytes = block_bytes.unwrap_or(unit_bytes.max(512));
         if block_bytes < unit_bytes {
-            return Err(Error::Invalid(format!(
-                "{filename:?} takes I/O in units of {unit_bytes} bytes, not {block_bytes}; give a \
-                 block_size of {} or more",
-                unit_bytes.max(512)
-            )));
+            return Err(FileError::BlockTooSmall { filename, unit_bytes, block_bytes }.into());
         }
         let size_bytes =
             file.seek(SeekFrom::End(0)).map_err(|cause| Error::os(&filename, cause))?;
         let size_blocks = size_bytes / u64::from(block_bytes);
         if size_blocks == 0 {
-            return Err(Error::Invalid(format!(
-                "{filename:?} has {size_bytes} bytes, less than one block; give it a size, for \
-                 example with truncate -s 1G"
-            )));
+            return Err(FileError::FileTooSmall { filename, size_bytes }.into());
         }
         let (address_mask, len_mask) = (address_bytes as usize - 1, unit_bytes as usize - 1);
         // Derived, so that a guest sees the same identifier after a restart.
-        let place = format!("{name}:{given}");
-        let uuid = uuid.or_else(|| Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_bytes())));
+        let key = format!("{name}:{given}");
+        let uuid = uuid.or_else(|| Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, key.as_bytes())));
         let served_bytes = size_blocks * u64::from(block_bytes);
         let (file_system, health) = match is_device {
             true => Default::default(),
             false => (FileSystem::of(&file), Health::of_file(&file, served_bytes, read_only)),
         };
-        let disk = Self {
-            file,
+        let file = Self {
+            fd: file,
             filename,
             is_device,
             read_only,
@@ -167,15 +167,15 @@ impl Disk {
             address_mask,
             len_mask,
         };
-        disk.check_sharing()?;
-        if disk.filename != absolute(&given)? {
-            tracing::warn!("{name} was at {given:?}, and is now at {:?}", disk.filename);
+        file.check_sharing()?;
+        if file.filename != absolute(&given)? {
+            tracing::warn!("{name} was at {given:?}, and is now at {:?}", file.filename);
         }
-        Ok((disk, Spec { name, uuid, block_bytes, size_blocks, read_only }))
+        Ok((file, Spec { name, uuid, block_bytes, size_blocks, read_only }))
     }
 
     pub fn size_bytes(&self) -> std::io::Result<u64> {
-        (&self.file).seek(SeekFrom::End(0))
+        (&self.fd).seek(SeekFrom::End(0))
     }
 
     fn served_bytes(&self) -> u64 {
@@ -185,7 +185,7 @@ impl Disk {
     fn set_served_bytes(&self, size_bytes: u64) {
         self.served_bytes.store(size_bytes, Relaxed);
         if !self.is_device {
-            self.health.expect_size(&self.file, size_bytes);
+            self.health.expect_size(&self.fd, size_bytes);
         }
     }
 
@@ -195,13 +195,13 @@ impl Disk {
         self.health.is_truncated()
     }
 
-    /// Looks at a file, with one system call that does not wait.
+    /// Checks for truncation and deletion, with one system call that does not block.
     pub fn damage(&self) -> Option<Damage> {
-        self.health.check(&self.file)
+        self.health.check(&self.fd)
     }
 
-    /// The kernel drops what it could not write, and reports that to one sync only. This must be
-    /// called before the request completes, so that the users of other syncs can learn of it.
+    /// The kernel drops what it could not write, and reports that to one sync only. Call this before
+    /// the failed request completes, so that whoever syncs next can learn of the loss.
     pub fn note_failed_sync(&self) {
         self.failed_syncs.fetch_add(1, SeqCst);
     }
@@ -211,13 +211,13 @@ impl Disk {
     }
 
     pub fn fault(&self) -> Option<String> {
-        let problem = match self.health.check_with_name(&self.file) {
+        let problem = match self.health.check_with_name(&self.fd) {
             Some(Damage::Truncated) => "was truncated while in use, so all I/O to it fails",
             Some(Damage::Deleted) => &format!(
                 "was deleted or replaced while in use, so writes to it fail, and its data is lost \
                  once penstockd closes it; copy /proc/{}/fd/{} to keep that",
                 std::process::id(),
-                self.file.as_raw_fd()
+                self.fd.as_raw_fd()
             ),
             None if self.is_device && self.size_bytes().ok()? < self.served_bytes() => {
                 "has shrunk or was removed while in use"
@@ -231,21 +231,23 @@ impl Disk {
     pub fn check_reopening(&self, name: &str) -> Result<(), Error> {
         let access =
             if self.read_only { Access::READ_OK } else { Access::READ_OK | Access::WRITE_OK };
+        if let Some(fault) = self.fault() {
+            return Err(FileError::Damaged { bdev: name.into(), fault }.into());
+        }
         let check = || {
-            if let Some(fault) = self.fault() {
-                return Err(Error::Invalid(format!("{fault}; delete its bdev")));
-            }
             let filename = open::locate(name, &self.filename, Some(&self.identity))?;
             let cause = fs::accessat(fs::CWD, &filename, access, AtFlags::EACCESS).err();
             let fix = "; give penstockd's user access to it";
             cause.map_or(Ok(()), |it| Err(Error::Os { what: filename, cause: it.into(), fix }))
         };
-        check().map_err(|cause| Error::Invalid(format!("{name} cannot be opened again: {cause}")))
+        check().map_err(|cause| {
+            FileError::CannotReopen { bdev: name.into(), cause: cause.into() }.into()
+        })
     }
 
     /// Whether a sysfs attribute of the block device, or of the one under the file, is not zero.
-    pub fn drive_has(&self, name: &str) -> bool {
-        let Ok(stat) = fs::fstat(&self.file) else { return false };
+    pub fn has_queue_attribute(&self, name: &str) -> bool {
+        let Ok(stat) = fs::fstat(&self.fd) else { return false };
         let number = if self.is_device { stat.st_rdev } else { stat.st_dev };
         let device = format!("/sys/dev/block/{}:{}", fs::major(number), fs::minor(number));
         // A partition has its disk's attributes.
@@ -266,10 +268,10 @@ impl Disk {
         })
     }
 
-    /// Whether the kernel can use the request's buffers as they are.
+    /// Whether the request's buffers are aligned for direct I/O.
     #[inline]
-    pub fn takes_directly(&self, io: &Io) -> bool {
-        io.segments().iter().all(|segment| {
+    pub fn is_aligned(&self, io: &Io) -> bool {
+        io.data().iter().all(|segment| {
             segment.as_ptr().addr() & self.address_mask == 0 && segment.len() & self.len_mask == 0
         })
     }

@@ -1,7 +1,8 @@
 //! Finds a file or block device by its identity, opens it and locks it.
 
-use super::identity::{Identity, Lost};
-use super::locks::{self, Refusal};
+use super::FileError;
+use super::identity::{Identity, LocateError};
+use super::locks::{self, LockError};
 use bdev::Error;
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -11,34 +12,34 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-fn open_error(filename: &str, refusal: Refusal) -> Error {
-    let (errno, fix) = match refusal {
-        Refusal::Qemu => (
+fn open_error(filename: &str, error: LockError) -> Error {
+    let (errno, fix) = match error {
+        LockError::Qemu => (
             Errno::BUSY,
             "; it is in use by QEMU or one of its tools, which holds its image lock, so stop that \
              first",
         ),
-        Refusal::Busy => (
+        LockError::Busy => (
             Errno::BUSY,
             "; it is mounted, or in use by another bdev or program, so release it first",
         ),
-        Refusal::Os(errno @ Errno::NOENT) => {
+        LockError::Os(errno @ Errno::NOENT) => {
             (errno, "; create it first, for example with truncate -s 1G")
         }
-        Refusal::Os(errno @ (Errno::ACCESS | Errno::PERM | Errno::ROFS)) => {
+        LockError::Os(errno @ (Errno::ACCESS | Errno::PERM | Errno::ROFS)) => {
             (errno, "; give penstockd's user access to it")
         }
-        Refusal::Os(errno) => (errno, ""),
+        LockError::Os(errno) => (errno, ""),
     };
     Error::Os { what: format!("cannot open {filename:?}"), cause: errno.into(), fix }
 }
 
-static PATIENT_UNTIL: OnceLock<Instant> = OnceLock::new();
+static STARTUP_DEADLINE: OnceLock<Instant> = OnceLock::new();
 
-/// Has busy files waited for longer while this process is new. It may follow one that was killed
-/// with much I/O in flight, and guests would hang on a file that it gave up on.
+/// Makes opening wait longer for a busy file while this process is new. Its predecessor may have
+/// been killed with much I/O in flight, and guests would hang if we gave up on their file.
 pub fn expect_predecessor() {
-    PATIENT_UNTIL.get_or_init(|| Instant::now() + Duration::from_secs(15));
+    STARTUP_DEADLINE.get_or_init(|| Instant::now() + Duration::from_secs(15));
 }
 
 thread_local! {
@@ -56,17 +57,18 @@ pub fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
 
 /// Tries for a while if the file is busy. The kernel tears a killed daemon's io_uring down after
 /// the process is gone, and the file stays locked until its last request has ended.
-fn once_released<T>(attempt: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    const PATIENCE: Duration = Duration::from_secs(2);
-    const PAUSE: Duration = Duration::from_millis(10);
-    let usual = Instant::now() + PATIENCE;
-    let deadline = PATIENT_UNTIL.get().map_or(usual, |&until| until.max(usual));
-    // The holder may let go between our looks at its locks, and then seems to be QEMU.
-    let attempt = || attempt().or_else(|it| if it == Refusal::Qemu { attempt() } else { Err(it) });
+fn retry_while_busy<T>(attempt: impl Fn() -> Result<T, LockError>) -> Result<T, LockError> {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    const RETRY_PERIOD: Duration = Duration::from_millis(10);
+    let usual = Instant::now() + TIMEOUT;
+    let deadline = STARTUP_DEADLINE.get().map_or(usual, |&until| until.max(usual));
+    // A target that unlocks between two of our checks is mistaken for QEMU, so check once more.
+    let attempt =
+        || attempt().or_else(|it| if it == LockError::Qemu { attempt() } else { Err(it) });
     loop {
         match attempt() {
-            Err(Refusal::Busy) if MAY_WAIT.get() && Instant::now() < deadline => {
-                std::thread::sleep(PAUSE)
+            Err(LockError::Busy) if MAY_WAIT.get() && Instant::now() < deadline => {
+                std::thread::sleep(RETRY_PERIOD)
             }
             result => return result,
         }
@@ -79,12 +81,12 @@ pub(super) fn open_locked(
     read_only: bool,
     shared: bool,
 ) -> Result<(File, bool), Error> {
-    // Looked at first, because opening a FIFO or a character device can block or act.
+    // The type is checked first, because opening a FIFO or a character device can block or have effects.
     let stat = fs::stat(filename).map_err(|errno| open_error(filename, errno.into()))?;
     let is_device = match FileType::from_raw_mode(stat.st_mode) {
         FileType::RegularFile => false,
         FileType::BlockDevice => true,
-        _ => return Err(Error::Invalid(format!("{filename:?} is not a file or a block device"))),
+        _ => return Err(FileError::WrongType(filename.into()).into()),
     };
     let mut flags = OFlags::CLOEXEC | if read_only { OFlags::RDONLY } else { OFlags::RDWR };
     // On a block device this excludes mounts and other exclusive users.
@@ -92,27 +94,27 @@ pub(super) fn open_locked(
     let attempt = || {
         let mut file = File::from(fs::open(filename, flags, Mode::empty())?);
         if is_device && shared {
-            // That showed that it is not mounted. The other target must be able to do the same.
+            // The exclusive open proved that it is not mounted. Reopen without O_EXCL, so that the
+            // other target can make the same check.
             file = fs::open(filename, flags - OFlags::EXCL, Mode::empty())?.into();
         }
         locks::lock(&file, is_device, read_only, shared)?;
         Ok((file, is_device))
     };
-    once_released(attempt).map_err(|refusal| open_error(filename, refusal))
+    retry_while_busy(attempt).map_err(|error| open_error(filename, error))
 }
 
-fn text(path: PathBuf) -> Result<String, Error> {
-    let invalid = |path| Error::Invalid(format!("{path:?} is not UTF-8 text; rename it"));
-    path.into_os_string().into_string().map_err(invalid)
+fn utf8_path(path: PathBuf) -> Result<String, Error> {
+    Ok(path.into_os_string().into_string().map_err(FileError::PathNotUtf8)?)
 }
 
 /// The full path, so that it means the same to a daemon that starts in another folder.
 pub fn absolute(filename: &str) -> Result<String, Error> {
-    text(std::path::absolute(filename).map_err(|_| open_error(filename, Errno::NOENT.into()))?)
+    utf8_path(std::path::absolute(filename).map_err(|_| open_error(filename, Errno::NOENT.into()))?)
 }
 
-/// An error for what is at `filename`, which the user may accept for the bdev all the same.
-pub(super) fn unaccepted(name: &str, filename: &str, problem: &str) -> Error {
+/// The error for a file that is not what the bdev last used. It says how to accept the file anyway.
+pub(super) fn identity_mismatch(name: &str, filename: &str, problem: &str) -> Error {
     let what = format!(
         "{filename:?} {problem}; put the right one back, or accept this one with `penstock rpc \
          penstock_state_accept_file name={name}`, or by taking identity out of the call"
@@ -120,7 +122,7 @@ pub(super) fn unaccepted(name: &str, filename: &str, problem: &str) -> Error {
     Error::os(what, Errno::STALE)
 }
 
-/// The full path of what has the identity, which was last seen at `filename`.
+/// The full path of the file or device with this identity, which was last seen at `filename`.
 pub(super) fn locate(
     name: &str,
     filename: &str,
@@ -128,32 +130,34 @@ pub(super) fn locate(
 ) -> Result<String, Error> {
     let filename = absolute(filename)?;
     let Some(identity) = identity else { return Ok(filename) };
-    let found = identity.find(Path::new(&filename)).map_err(|lost| match lost {
-        Lost::Os(Errno::NOENT) => Error::Os {
+    let found = identity.find(Path::new(&filename)).map_err(|error| match error {
+        LocateError::Os(Errno::NOENT) => Error::Os {
             what: format!("cannot open {filename:?}"),
             cause: Errno::NOENT.into(),
             fix: "; put it back, or attach its drive",
         },
-        Lost::Os(errno) => open_error(&filename, errno.into()),
-        Lost::Moved(path) => Error::Os {
+        LocateError::Os(errno) => open_error(&filename, errno.into()),
+        LocateError::Moved(path) => Error::Os {
             what: format!("cannot open {filename:?}, which was renamed to {path:?}"),
             cause: Errno::NOENT.into(),
             fix: "; rename it back",
         },
-        Lost::Replaced => {
-            unaccepted(name, &filename, &format!("is not the file or device that {name} was on"))
+        LocateError::Replaced => identity_mismatch(
+            name,
+            &filename,
+            &format!("is not the file or device that {name} was on"),
+        ),
+        LocateError::Ambiguous(candidates) => {
+            let (bdev, filename) = (name.into(), filename.clone());
+            FileError::AmbiguousDevice { bdev, filename, candidates }.into()
         }
-        Lost::Ambiguous(paths) => Error::Invalid(format!(
-            "{filename:?} is not the device that {name} was on, and all of {paths:?} claim to be; \
-             choose one with `penstock rpc penstock_state_accept_file name={name} filename=PATH`"
-        )),
     })?;
     if identity.truncated {
-        return Err(unaccepted(
+        return Err(identity_mismatch(
             name,
-            &text(found)?,
+            &utf8_path(found)?,
             "was truncated while in use, and has lost data",
         ));
     }
-    text(found)
+    utf8_path(found)
 }

@@ -57,7 +57,7 @@ fn ioctl<T>(file: &File, request: libc::Ioctl, argument: &T) -> Result<(), Errno
             }
             // The path to the drive has failed.
             0x1_0000.. => return Err(Errno::IO),
-            // The first is SCSI's status. Older kernels pass NVMe's own on too.
+            // RESERVATION CONFLICT is 0x18 in SCSI. Older kernels also pass on NVMe's 0x83.
             status if matches!(status & 0x7ff, 0x18 | 0x83) => return Err(Errno::BUSY),
             _ => {}
         }
@@ -105,7 +105,7 @@ pub(super) fn take(file: &File, by_force: bool) -> Result<bool, Errno> {
         ioctl(file, IOC_PR_RESERVE, &reservation).map(|()| true)
     };
     let result = reserve();
-    // Any registered host may write, and even a registration that reports an error may have held.
+    // Any registered host may write, and a registration that reported an error may have taken effect.
     if result != Ok(true) {
         let _ = release(file);
     }

@@ -1,6 +1,6 @@
 //! The space beneath a sparse file: how much is left, reserving it and giving it back.
 
-use super::Disk;
+use super::BackingFile;
 use bdev::Error;
 use rustix::fs::{self, FallocateFlags};
 use rustix::io::Errno;
@@ -14,21 +14,21 @@ pub(crate) fn steps(range: Range<u64>, step_bytes: u64) -> impl Iterator<Item = 
         .map(move |start| start..next(start))
 }
 
-impl Disk {
+impl BackingFile {
     /// Never changes the file's size.
     pub fn fallocate(&self, mode: FallocateFlags, range: &Range<u64>) -> Result<(), Errno> {
         let (mode, len) = (mode | FallocateFlags::KEEP_SIZE, range.end - range.start);
-        rustix::io::retry_on_intr(|| fs::fallocate(&self.file, mode, range.start, len))
+        rustix::io::retry_on_intr(|| fs::fallocate(&self.fd, mode, range.start, len))
     }
 
-    /// What the file system has left, unless the file has no holes to fill.
+    /// The file system's free space, or `None` if the file has no holes and so needs none.
     pub fn room_bytes(&self) -> Option<u64> {
-        let stat = fs::fstat(&self.file).ok().filter(|_| !self.is_device)?;
+        let stat = fs::fstat(&self.fd).ok().filter(|_| !self.is_device)?;
         if stat.st_blocks * 512 >= stat.st_size {
             return None;
         }
         // A file system that reports no size, as ramfs does, has no limit that we could know.
-        let space = fs::fstatvfs(&self.file).ok().filter(|space| space.f_blocks > 0)?;
+        let space = fs::fstatvfs(&self.fd).ok().filter(|space| space.f_blocks > 0)?;
         Some(space.f_bavail.saturating_mul(space.f_frsize))
     }
 
@@ -56,7 +56,8 @@ impl Disk {
 
     pub fn zeroes_are_cheap(&self) -> bool {
         if self.is_device {
-            return self.drive_has("write_zeroes_max_bytes") && self.drive_has("discard_max_bytes");
+            return self.has_queue_attribute("write_zeroes_max_bytes")
+                && self.has_queue_attribute("discard_max_bytes");
         }
         // A hole beyond the end changes nothing, and shows whether holes can be made.
         let Ok(end) = self.size_bytes() else { return false };
@@ -64,9 +65,9 @@ impl Disk {
     }
 
     pub fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {
-        match fs::seek(&self.file, fs::SeekFrom::Data(offset_bytes)) {
+        match fs::seek(&self.fd, fs::SeekFrom::Data(offset_bytes)) {
             Ok(data_at) => data_at < offset_bytes + len_bytes || self.is_truncated(),
-            // What was cut off did not read as zeroes.
+            // The part that a truncation removed was data, not a hole.
             Err(errno) => errno != Errno::NXIO || self.damage().is_some(),
         }
     }

@@ -1,6 +1,7 @@
-//! Keeps a second writer away from storage that several hosts can reach.
+//! Keeps a second writer away from a file or drive that several hosts can reach. A file has byte-range
+//! locks for that, and a whole drive has a persistent reservation too.
 
-use super::{Disk, FileSystem, locks, reservation};
+use super::{BackingFile, FileError, FileSystem, locks, reservation};
 use bdev::{Error, WriterLock};
 use rustix::io::Errno;
 use std::ops::Range;
@@ -14,24 +15,25 @@ pub(super) struct Writers {
     has_reservation: bool,
 }
 
-struct Writer {
+struct RangeLock {
     /// Weak, so that a lock which outlives its bdev does not keep the file open.
-    disk: Weak<Disk>,
+    file: Weak<BackingFile>,
     range_bytes: Range<u64>,
 }
 
-impl Drop for Writer {
+impl Drop for RangeLock {
     fn drop(&mut self) {
-        let Some(disk) = self.disk.upgrade() else { return };
-        let mut writers = disk.writers.lock().unwrap();
+        let Some(file) = self.file.upgrade() else { return };
+        let mut writers = file.writers.lock().unwrap();
         writers.ranges.retain(|range| *range != self.range_bytes);
-        // Before the lock, since the next target on this host would share the reservation.
-        disk.release_drive(&mut writers);
-        disk.unlock(&self.range_bytes);
+        // The reservation goes first. It belongs to the whole host, so releasing it later could take
+        // it from the next target here.
+        file.release_drive(&mut writers);
+        file.unlock(&self.range_bytes);
     }
 }
 
-impl Drop for Disk {
+impl Drop for BackingFile {
     fn drop(&mut self) {
         self.release_drive(&mut self.writers.lock().unwrap());
     }
@@ -44,21 +46,17 @@ fn keeps_locks_local(mounts: &str, device: &str) -> bool {
     options.any(|it| matches!(it, "nolock" | "local_lock=all" | "local_lock=posix" | "nobrl"))
 }
 
-impl Disk {
+impl BackingFile {
     /// Refuses to share a file whose locks would not reach other hosts.
     pub(super) fn check_sharing(&self) -> Result<(), Error> {
         if !self.shared || self.read_only || self.file_system != FileSystem::Network {
             return Ok(());
         }
-        let stat = rustix::fs::fstat(&self.file).map_err(|it| Error::os(&self.filename, it))?;
+        let stat = rustix::fs::fstat(&self.fd).map_err(|it| Error::os(&self.filename, it))?;
         let (major, minor) = (rustix::fs::major(stat.st_dev), rustix::fs::minor(stat.st_dev));
         let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
         if keeps_locks_local(&mounts, &format!("{major}:{minor}")) {
-            return Err(Error::Invalid(format!(
-                "{:?} cannot be shared, since other hosts would not see its locks; mount its file \
-                 system without nolock, local_lock or nobrl",
-                self.filename
-            )));
+            return Err(FileError::LocalLocks(self.filename.clone()).into());
         }
         Ok(())
     }
@@ -76,12 +74,12 @@ impl Disk {
             fix: "; stop that guest, or migrate it",
         };
         let mut writers = self.writers.lock().unwrap();
-        // The kernel does not keep the locks of one open file apart.
+        // Locks taken through one open file never conflict in the kernel, so check our own here.
         if writers.ranges.iter().any(|it| it.start < range_bytes.end && range_bytes.start < it.end)
         {
             return Err(taken("this target"));
         }
-        locks::lock_range(&self.file, &range_bytes).map_err(|errno| match errno {
+        locks::lock_range(&self.fd, &range_bytes).map_err(|errno| match errno {
             Errno::WOULDBLOCK => taken("another target"),
             _ => Error::os(format!("cannot lock {:?} for writing", self.filename), errno),
         })?;
@@ -97,16 +95,16 @@ impl Disk {
             );
         }
         writers.ranges.push(range_bytes.clone());
-        Ok(Some(Box::new(Writer { disk: Arc::downgrade(self), range_bytes })))
+        Ok(Some(Box::new(RangeLock { file: Arc::downgrade(self), range_bytes })))
     }
 
     fn unlock(&self, range_bytes: &Range<u64>) {
-        if let Err(errno) = locks::unlock_range(&self.file, range_bytes) {
+        if let Err(errno) = locks::unlock_range(&self.fd, range_bytes) {
             tracing::error!("cannot give up the right to write {:?}: {errno}", self.filename);
         }
     }
 
-    /// A file is locked since it was opened. A drive is reserved until `admit_others`, or until it
+    /// A file has been locked since it was opened. A drive is reserved until `admit_others`, or until it
     /// is closed.
     pub fn exclude_others(&self) -> Result<(), Error> {
         self.reserve_drive(&mut self.writers.lock().unwrap(), false).map(drop)
@@ -121,7 +119,7 @@ impl Disk {
             return Ok(false);
         }
         // Only this kernel writes to a local file system, and it has granted us the file's locks.
-        let is_local = matches!(self.file_system, FileSystem::Disk | FileSystem::Memory);
+        let is_local = matches!(self.file_system, FileSystem::Local | FileSystem::Memory);
         Ok(is_local || self.reserve_drive(&mut self.writers.lock().unwrap(), true)?)
     }
 
@@ -130,7 +128,7 @@ impl Disk {
         if !self.is_device || self.read_only {
             return Ok(false);
         }
-        let is_taken = reservation::take(&self.file, by_force).map_err(|errno| match errno {
+        let is_taken = reservation::take(&self.fd, by_force).map_err(|errno| match errno {
             Errno::BUSY => Error::Os {
                 what: format!("another host writes to {:?}, and has reserved it", self.filename),
                 cause: errno.into(),
@@ -145,7 +143,7 @@ impl Disk {
 
     fn release_drive(&self, writers: &mut Writers) {
         if std::mem::take(&mut writers.has_reservation)
-            && let Err(errno) = reservation::release(&self.file)
+            && let Err(errno) = reservation::release(&self.fd)
         {
             tracing::error!("cannot release the reservation of {:?}: {errno}", self.filename);
         }

@@ -2,22 +2,22 @@
 //! host without Ceph runs all else. Any of them may block, so none is made on a reactor.
 
 use bdev::Error;
-use dma::Segment;
+use dma::SegmentRef;
 use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::sync::OnceLock;
 
-/// It brings librados with it.
+/// Loading it also loads librados.
 const LIBRARY: &str = "librbd.so.1";
 
 pub type Handle = *mut c_void;
-type Text = *const c_char;
+type CharPtr = *const c_char;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Watcher {
-    pub address: Text,
+    pub address: CharPtr,
     pub client: u64,
     pub cookie: u64,
 }
@@ -25,12 +25,12 @@ pub struct Watcher {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Setting {
-    pub name: Text,
-    pub value: Text,
+    pub name: CharPtr,
+    pub value: CharPtr,
     pub source: c_int,
 }
 
-macro_rules! calls {
+macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
@@ -48,24 +48,24 @@ macro_rules! calls {
 }
 
 // A negative result is a negated errno.
-calls! {
-    rados_create2(*mut Handle, Text, Text, u64) -> c_int;
-    rados_conf_read_file(Handle, Text) -> c_int;
-    rados_conf_set(Handle, Text, Text) -> c_int;
+functions! {
+    rados_create2(*mut Handle, CharPtr, CharPtr, u64) -> c_int;
+    rados_conf_read_file(Handle, CharPtr) -> c_int;
+    rados_conf_set(Handle, CharPtr, CharPtr) -> c_int;
     rados_connect(Handle) -> c_int;
     rados_shutdown(Handle);
     rados_cluster_fsid(Handle, *mut c_char, usize) -> c_int;
     rados_get_instance_id(Handle) -> u64;
-    rados_blocklist_add(Handle, Text, u32) -> c_int;
-    rados_ioctx_create(Handle, Text, *mut Handle) -> c_int;
+    rados_blocklist_add(Handle, CharPtr, u32) -> c_int;
+    rados_ioctx_create(Handle, CharPtr, *mut Handle) -> c_int;
     rados_ioctx_destroy(Handle);
-    rados_setxattr(Handle, Text, Text, Text, usize) -> c_int;
-    rados_rmxattr(Handle, Text, Text) -> c_int;
-    rados_getxattrs(Handle, Text, *mut Handle) -> c_int;
-    rados_getxattrs_next(Handle, *mut Text, *mut Text, *mut usize) -> c_int;
+    rados_setxattr(Handle, CharPtr, CharPtr, CharPtr, usize) -> c_int;
+    rados_rmxattr(Handle, CharPtr, CharPtr) -> c_int;
+    rados_getxattrs(Handle, CharPtr, *mut Handle) -> c_int;
+    rados_getxattrs_next(Handle, *mut CharPtr, *mut CharPtr, *mut usize) -> c_int;
     rados_getxattrs_end(Handle);
-    rbd_open(Handle, Text, *mut Handle, Text) -> c_int;
-    rbd_open_read_only(Handle, Text, *mut Handle, Text) -> c_int;
+    rbd_open(Handle, CharPtr, *mut Handle, CharPtr) -> c_int;
+    rbd_open_read_only(Handle, CharPtr, *mut Handle, CharPtr) -> c_int;
     rbd_close(Handle) -> c_int;
     rbd_get_id(Handle, *mut c_char, usize) -> c_int;
     rbd_get_size(Handle, *mut u64) -> c_int;
@@ -82,8 +82,8 @@ calls! {
     rbd_aio_create_completion(Handle, unsafe extern "C" fn(Handle, Handle), *mut Handle) -> c_int;
     rbd_aio_get_return_value(Handle) -> isize;
     rbd_aio_release(Handle);
-    rbd_aio_readv(Handle, *const Segment, c_int, u64, Handle) -> c_int;
-    rbd_aio_writev(Handle, *const Segment, c_int, u64, Handle) -> c_int;
+    rbd_aio_readv(Handle, *const SegmentRef<'_>, c_int, u64, Handle) -> c_int;
+    rbd_aio_writev(Handle, *const SegmentRef<'_>, c_int, u64, Handle) -> c_int;
     rbd_aio_discard(Handle, u64, u64, Handle) -> c_int;
     rbd_aio_write_zeroes(Handle, u64, usize, Handle, c_int, c_int) -> c_int;
 }
@@ -107,13 +107,13 @@ pub fn check(result: c_int) -> io::Result<()> {
 }
 
 /// The error leaves the text out, since it may be a key.
-pub fn c_text(text: &str) -> io::Result<CString> {
+pub fn c_string(text: &str) -> io::Result<CString> {
     CString::new(text).map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))
 }
 
 /// # Safety
 /// `text` must point to a C string.
-pub unsafe fn owned(text: Text) -> String {
+pub unsafe fn owned(text: CharPtr) -> String {
     // SAFETY: the caller says so.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }

@@ -1,7 +1,8 @@
 //! A connection to a Ceph cluster. librados waits for ever for a cluster that is away, so each
 //! call runs on a thread of its own, which the caller gives up on after a time.
 
-use super::api::{self, Api, Handle, c_text, check};
+use super::RbdError;
+use super::api::{self, Api, Handle, c_string, check};
 use bdev::Error;
 use reactor::CpuSet;
 use rustix::io::Errno;
@@ -17,13 +18,13 @@ use std::time::{Duration, Instant};
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// After a timeout, opening fails at once for this long. A saved configuration with many images in
 /// one absent cluster thus holds the other disks up only once.
-const SHUNNED_FOR: Duration = Duration::from_secs(2);
+const FAIL_FAST_FOR: Duration = Duration::from_secs(2);
 
-/// Ceph quotes a key that it cannot parse, and stderr is our log.
-const QUIET: &[(&str, &str)] = &[("log_to_stderr", "false"), ("err_to_stderr", "false")];
-/// With any of these otherwise, a completed write could end with the process, or a guest could
+/// Keeps Ceph off stderr, which is our log, because it would print a key that it cannot parse.
+const QUIET_OPTIONS: &[(&str, &str)] = &[("log_to_stderr", "false"), ("err_to_stderr", "false")];
+/// With any other value for one of these, a completed write could end with the process, or a guest could
 /// change a buffer after its checksum is taken.
-pub(super) const FORCED: &[(&str, &str)] = &[
+pub(super) const REQUIRED_OPTIONS: &[(&str, &str)] = &[
     ("rbd_cache", "false"),
     ("rbd_persistent_cache_mode", "disabled"),
     ("rbd_disable_zero_copy_writes", "true"),
@@ -99,20 +100,19 @@ unsafe impl Sync for Connection {}
 
 impl Connection {
     fn open(settings: &Settings) -> Result<Self, Error> {
-        // librados would go on trying, and say nothing.
+        // Under --no-network, librados would retry for ever without a message.
         if socket(AddressFamily::INET, SocketType::STREAM, None).is_err_and(|it| it == Errno::NOSYS)
         {
-            let text = "this process may not reach Ceph; restart penstockd, without --no-network";
-            return Err(Error::Invalid(text.into()));
+            return Err(RbdError::NoNetwork.into());
         }
         let (api, mut handle) = (api::get()?, null_mut());
         let mut create = || {
             // No option takes effect until the cluster has a name. Ceph's tools take the file's.
             let file = settings.config_file.as_deref().and_then(|path| path.rsplit('/').next());
             let name = file.and_then(|file| file.strip_suffix(".conf")).filter(|it| !it.is_empty());
-            let name = c_text(name.unwrap_or("ceph"))?;
+            let name = c_string(name.unwrap_or("ceph"))?;
             let user =
-                c_text(&format!("client.{}", settings.user_id.as_deref().unwrap_or("admin")))?;
+                c_string(&format!("client.{}", settings.user_id.as_deref().unwrap_or("admin")))?;
             // SAFETY: both are C strings.
             check(unsafe { (api.rados_create2)(&mut handle, name.as_ptr(), user.as_ptr(), 0) })
         };
@@ -134,15 +134,15 @@ impl Connection {
     fn configure(&self, settings: &Settings) -> Result<(), Error> {
         let set = |name: &str, value: &str| {
             self.set(name, value).map_err(|cause| {
-                Error::Invalid(match cause.kind() {
-                    ErrorKind::NotFound => format!("Ceph has no such option: {}", shown(name)),
-                    _ => format!("Ceph does not take that value for {}; correct it", shown(name)),
+                Error::from(match cause.kind() {
+                    ErrorKind::NotFound => RbdError::UnknownOption(option_name(name)),
+                    _ => RbdError::BadOptionValue(option_name(name)),
                 })
             })
         };
-        // The log starts with errors on, whatever the options say, and heeds only a change.
+        // Ceph logs errors at first whatever this option says, and reacts only to a change of it.
         set("err_to_stderr", "true")?;
-        QUIET.iter().try_for_each(|(name, value)| set(name, value))?;
+        QUIET_OPTIONS.iter().try_for_each(|(name, value)| set(name, value))?;
         if settings.config_file.is_some() || settings.options.is_empty() {
             let file = settings.config_file.as_deref();
             self.read_file(file).map_err(|cause| Error::Os {
@@ -151,22 +151,22 @@ impl Connection {
                 fix: "; name a Ceph configuration file, or give mon_host and a key as options",
             })?;
         }
-        // So that an attempt that was given up on ends too.
+        // This ends the connecting thread soon after our own timeout has abandoned it.
         set("client_mount_timeout", &(settings.timeout.as_secs() + 1).to_string())?;
         set("rbd_skip_partial_discard", "false")?;
         settings.options.iter().try_for_each(|(name, value)| set(name, value))?;
         settings.key_file.iter().try_for_each(|file| set("keyring", file))?;
-        QUIET.iter().chain(FORCED).try_for_each(|(name, value)| set(name, value))
+        QUIET_OPTIONS.iter().chain(REQUIRED_OPTIONS).try_for_each(|(name, value)| set(name, value))
     }
 
     fn set(&self, name: &str, value: &str) -> io::Result<()> {
-        let (name, value) = (c_text(name)?, c_text(value)?);
+        let (name, value) = (c_string(name)?, c_string(value)?);
         // SAFETY: the handle is open, and both are C strings.
         check(unsafe { (self.api.rados_conf_set)(self.handle, name.as_ptr(), value.as_ptr()) })
     }
 
     fn read_file(&self, file: Option<&str>) -> io::Result<()> {
-        let file = file.map(c_text).transpose()?;
+        let file = file.map(c_string).transpose()?;
         let file = file.as_ref().map_or(null(), |file| file.as_ptr());
         // SAFETY: the handle is open, and the name is null or a C string.
         check(unsafe { (self.api.rados_conf_read_file)(self.handle, file) })
@@ -191,15 +191,15 @@ impl Connection {
     /// Has the cluster ignore a client from now on.
     pub fn blocklist(&self, address: &str) -> io::Result<()> {
         const CLUSTERS_DEFAULT_TIME: u32 = 0;
-        let (add, address) = (self.api.rados_blocklist_add, c_text(address)?);
+        let (add, address) = (self.api.rados_blocklist_add, c_string(address)?);
         // SAFETY: the handle is open, and the address is a C string, which is only read.
         check(unsafe { add(self.handle, address.as_ptr(), CLUSTERS_DEFAULT_TIME) })
     }
 }
 
-/// An option's name, without a value that was run into it by mistake.
-fn shown(name: &str) -> String {
-    format!("{:?}", name.split(['=', ':']).next().unwrap_or_default())
+/// An option's name for a message. A value that was joined to it by mistake may be a key, and is cut off.
+fn option_name(text: &str) -> String {
+    text.split(['=', ':']).next().unwrap_or_default().into()
 }
 
 impl Drop for Connection {
@@ -235,7 +235,7 @@ impl Cluster {
     }
 
     pub(super) fn connection(&self) -> Result<Arc<Connection>, Error> {
-        let closed = || Error::Invalid("the connection to Ceph is closed".into());
+        let closed = || RbdError::Disconnected.into();
         self.connection.lock().unwrap().clone().ok_or_else(closed)
     }
 
@@ -257,12 +257,12 @@ impl Cluster {
         what: &str,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let mut cores = rustix::thread::CpuSet::new();
-        self.cores.iter().for_each(|core| cores.set(core));
-        // Without room, so that a late result is dropped by the thread that made it.
+        let cores = self.cores.clone();
+        // The channel has no buffer, so that a late result is dropped by the thread that made it.
         let (sender, result) = mpsc::sync_channel(0);
         let thread = std::thread::Builder::new().name("ceph".into()).spawn(move || {
-            let placed = rustix::thread::sched_setaffinity(None, &cores)
+            let placed = cores
+                .pin_current_thread()
                 .map_err(|cause| Error::os("cannot move Ceph's threads to their cores", cause));
             let _ = sender.send(placed.and_then(|()| work()));
         });
@@ -277,19 +277,19 @@ impl Cluster {
         what: &str,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        static SHUNNED: Mutex<Vec<(Settings, Instant)>> = Mutex::new(Vec::new());
-        let mut shunned = SHUNNED.lock().unwrap();
-        shunned.retain(|(_, since)| since.elapsed() < SHUNNED_FOR);
-        if shunned.iter().any(|(settings, _)| *settings == self.settings) {
+        static RECENT_TIMEOUTS: Mutex<Vec<(Settings, Instant)>> = Mutex::new(Vec::new());
+        let mut timeouts = RECENT_TIMEOUTS.lock().unwrap();
+        timeouts.retain(|(_, since)| since.elapsed() < FAIL_FAST_FOR);
+        if timeouts.iter().any(|(settings, _)| *settings == self.settings) {
             return Err(self.timed_out(what));
         }
-        drop(shunned);
+        drop(timeouts);
         self.run(what, work).inspect_err(|error| {
             if error.errno() == libc::ETIMEDOUT {
-                // The others' time must not run out during this one's wait.
-                let (mut shunned, now) = (SHUNNED.lock().unwrap(), Instant::now());
-                shunned.iter_mut().for_each(|(_, since)| *since = now);
-                shunned.push((self.settings.clone(), now));
+                // Renew the other entries too, since they would have expired during this wait.
+                let (mut timeouts, now) = (RECENT_TIMEOUTS.lock().unwrap(), Instant::now());
+                timeouts.iter_mut().for_each(|(_, since)| *since = now);
+                timeouts.push((self.settings.clone(), now));
             }
         })
     }

@@ -1,11 +1,11 @@
 //! Fences off targets that were killed on this host. Ceph takes 30 s to give a silent client up,
 //! and until then its lock stands and its last writes may still arrive.
 //!
-//! Each writer leaves a mark on the image's header, with the name of an abstract socket that lives
+//! Each writer registers in an attribute of the image's header, with the name of an abstract socket that lives
 //! as long as its process. A client is fenced only when that socket is gone: never for being slow.
 
-use super::api::{self, c_text, check};
-use super::image::{Image, Pool};
+use super::api::{self, c_string, check};
+use super::image::{Image, IoContext};
 use std::ffi::{CStr, CString};
 use std::io::{self, ErrorKind};
 use std::os::linux::net::SocketAddrExt;
@@ -14,10 +14,10 @@ use std::ptr::{null, null_mut};
 use std::sync::{Arc, OnceLock};
 use uuid::Uuid;
 
-/// A mark is an extended attribute, named so and after its client's number.
+/// A registration is an extended attribute whose name is this and the client's number.
 const PREFIX: &str = "penstock.client.";
 
-/// How the names of the sockets that we can see begin: with this boot and network namespace.
+/// The prefix of the socket names that we can probe: those of this boot and network namespace.
 fn scope() -> io::Result<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let namespace = std::fs::read_link("/proc/self/ns/net")?;
@@ -38,14 +38,14 @@ fn is_gone(socket: &str) -> bool {
     connect().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
-/// Each mark's client and socket.
-pub fn marks(pool: &Pool, header: &CStr) -> io::Result<Vec<(u64, String)>> {
+/// The number and socket name of each registered client.
+pub fn registered_clients(pool: &IoContext, header: &CStr) -> io::Result<Vec<(u64, String)>> {
     attributes(pool, header, PREFIX)
 }
 
 /// The client and value of each attribute that is named by `prefix` and a client's number.
-pub fn attributes(pool: &Pool, header: &CStr, prefix: &str) -> io::Result<Vec<(u64, String)>> {
-    let (api, mut list, mut marks) = (pool.connection.api, null_mut(), Vec::new());
+pub fn attributes(pool: &IoContext, header: &CStr, prefix: &str) -> io::Result<Vec<(u64, String)>> {
+    let (api, mut list, mut found) = (pool.connection.api, null_mut(), Vec::new());
     let (mut name, mut value, mut len) = (null(), null(), 0);
     // SAFETY: the pool is open. Each name is a C string and each value has `len` bytes, until the
     // next call on the list.
@@ -58,24 +58,24 @@ pub fn attributes(pool: &Pool, header: &CStr, prefix: &str) -> io::Result<Vec<(u
                 && len > 0
             {
                 let bytes = std::slice::from_raw_parts(value.cast(), len);
-                marks.push((client, String::from_utf8_lossy(bytes).into_owned()));
+                found.push((client, String::from_utf8_lossy(bytes).into_owned()));
             }
         }
         (api.rados_getxattrs_end)(list);
     }
-    Ok(marks)
+    Ok(found)
 }
 
 /// One client's attribute. Dropping it takes it off the image.
-pub struct Mark {
-    pool: Arc<Pool>,
+pub struct ClientAttribute {
+    pool: Arc<IoContext>,
     header: CString,
     name: CString,
 }
 
-impl Mark {
+impl ClientAttribute {
     pub fn named(image: &Image, header: &CStr, prefix: &str, client: u64) -> io::Result<Self> {
-        let name = c_text(&format!("{prefix}{client}"))?;
+        let name = c_string(&format!("{prefix}{client}"))?;
         Ok(Self { pool: image.pool.clone(), header: header.into(), name })
     }
 
@@ -88,32 +88,32 @@ impl Mark {
         })
     }
 
-    /// Fences the image's dead clients, clears the marks of those that have left, and sets ours.
-    pub fn succeed(image: &Image) -> io::Result<Self> {
+    /// Fences the image's dead clients, unregisters those that have left, and registers us.
+    pub fn register_client(image: &Image) -> io::Result<Self> {
         let (pool, header, scope) = (&image.pool, image.header()?, scope()?);
-        // In this order, since a client watches before it marks.
-        let (marks, watchers) = (marks(pool, &header)?, image.watchers()?);
-        for (client, socket) in marks {
+        // In this order, since a client watches before it registers.
+        let (clients, watchers) = (registered_clients(pool, &header)?, image.watchers()?);
+        for (client, socket) in clients {
             if let Some((_, address)) = watchers.iter().find(|(watcher, _)| *watcher == client) {
                 if !(socket.starts_with(&scope) && is_gone(&socket)) {
                     continue;
                 }
                 pool.connection.blocklist(address)?;
-                tracing::info!("fenced the dead client {address} off {:?}", image.place);
+                tracing::info!("fenced the dead client {address} off {:?}", image.spec);
             }
             drop(Self::named(image, &header, PREFIX, client)?);
         }
-        let mark = Self::named(image, &header, PREFIX, pool.connection.client())?;
-        mark.set(own_socket(&scope)?)?;
-        Ok(mark)
+        let attribute = Self::named(image, &header, PREFIX, pool.connection.client())?;
+        attribute.set(own_socket(&scope)?)?;
+        Ok(attribute)
     }
 }
 
-impl Drop for Mark {
+impl Drop for ClientAttribute {
     fn drop(&mut self) {
         let Self { pool, header, name } = self;
         // SAFETY: the pool is open, and the names are C strings. If it fails, the next client to
-        // open the image clears the mark.
+        // open the image removes the attribute.
         unsafe { (pool.connection.api.rados_rmxattr)(pool.handle, header.as_ptr(), name.as_ptr()) };
     }
 }

@@ -1,8 +1,10 @@
-//! An open image, and the blocking calls on it.
+//! An open image and its exclusive lock. Every call here may wait for the cluster, so none is made
+//! on a reactor.
 
-use super::api::{self, Api, Handle, Setting, Watcher, c_text, check};
-use super::cluster::{Connection, FORCED, failure};
-use super::fence::Mark;
+use super::RbdError;
+use super::api::{self, Api, Handle, Setting, Watcher, c_string, check};
+use super::cluster::{Connection, REQUIRED_OPTIONS, failure};
+use super::fence::ClientAttribute;
 use super::health::Health;
 use super::writer::Writers;
 use bdev::Error;
@@ -16,27 +18,28 @@ const FEATURE_EXCLUSIVE_LOCK: u64 = 1 << 2;
 const MAX_BLOCK_BYTES: u64 = 65536;
 const LOCK_MODE_EXCLUSIVE: c_int = 0;
 
-pub struct Pool {
+/// An open Ceph pool.
+pub struct IoContext {
     pub connection: Arc<Connection>,
     pub handle: Handle,
 }
 
 // SAFETY: librados takes calls on a pool from any threads at once.
-unsafe impl Send for Pool {}
+unsafe impl Send for IoContext {}
 // SAFETY: as above.
-unsafe impl Sync for Pool {}
+unsafe impl Sync for IoContext {}
 
-impl Pool {
+impl IoContext {
     fn open(connection: Arc<Connection>, name: &str) -> io::Result<Self> {
         let (create, name, mut handle) =
-            (connection.api.rados_ioctx_create, c_text(name)?, null_mut());
+            (connection.api.rados_ioctx_create, c_string(name)?, null_mut());
         // SAFETY: the connection is open, and the name is a C string.
         check(unsafe { create(connection.handle, name.as_ptr(), &mut handle) })?;
         Ok(Self { connection, handle })
     }
 
     fn open_image(&self, name: &str, read_only: bool) -> io::Result<Handle> {
-        let (api, name, mut handle) = (self.connection.api, c_text(name)?, null_mut());
+        let (api, name, mut handle) = (self.connection.api, c_string(name)?, null_mut());
         let open = if read_only { api.rbd_open_read_only } else { api.rbd_open };
         // SAFETY: the pool is open, and the name is a C string.
         check(unsafe { open(self.handle, name.as_ptr(), &mut handle, null()) })?;
@@ -44,7 +47,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for IoContext {
     fn drop(&mut self) {
         // SAFETY: whatever uses the pool holds it.
         unsafe { (self.connection.api.rados_ioctx_destroy)(self.handle) }
@@ -63,11 +66,11 @@ pub struct Identity {
 pub struct Image {
     pub api: &'static Api,
     pub handle: Handle,
-    pub pool: Arc<Pool>,
-    /// `POOL/IMAGE`, for messages.
-    pub place: String,
+    pub pool: Arc<IoContext>,
+    /// `POOL/IMAGE`, as the `rbd` tool writes it.
+    pub spec: String,
     pub identity: Identity,
-    /// Its size at the time, in whole blocks of any size.
+    /// Its size when it was opened, rounded down to a multiple of every block size.
     pub opened_bytes: u64,
     pub health: Arc<Health>,
     pub writers: Mutex<Writers>,
@@ -79,7 +82,8 @@ pub struct Image {
     is_lock_temporary: AtomicBool,
     /// Held while the exclusive lock is taken or given back.
     lock_change: Mutex<()>,
-    mark: Option<Mark>,
+    /// Tells a later process on this host whether we are still alive.
+    registration: Option<ClientAttribute>,
 }
 
 // SAFETY: librbd takes calls on an image from any threads at once.
@@ -95,18 +99,18 @@ impl Image {
         read_only: bool,
         expected: &Identity,
     ) -> Result<Self, Error> {
-        let (api, place) = (connection.api, format!("{pool}/{name}"));
-        let pool = Pool::open(connection, pool).map_err(|cause| {
+        let (api, spec) = (connection.api, format!("{pool}/{name}"));
+        let pool = IoContext::open(connection, pool).map_err(|cause| {
             failure(format!("cannot open pool {pool:?}"), cause, "; `ceph osd pool ls` lists them")
         })?;
         let handle = pool.open_image(name, read_only).map_err(|cause| {
-            failure(format!("cannot open image {place:?}"), cause, "; make it with `rbd create`")
+            failure(format!("cannot open image {spec:?}"), cause, "; make it with `rbd create`")
         })?;
         let mut image = Self {
             api,
             handle,
             pool: Arc::new(pool),
-            place,
+            spec,
             identity: Identity::default(),
             opened_bytes: 0,
             health: Arc::default(),
@@ -115,17 +119,17 @@ impl Image {
             has_released_lock: false.into(),
             is_lock_temporary: false.into(),
             lock_change: Mutex::default(),
-            mark: None,
+            registration: None,
         };
         image.identity = image.identify(expected)?;
         image.opened_bytes = image.size_bytes()? / MAX_BLOCK_BYTES * MAX_BLOCK_BYTES;
         image.check_uncached()?;
         if !read_only {
-            match Mark::succeed(&image) {
-                Ok(mark) => image.mark = Some(mark),
+            match ClientAttribute::register_client(&image) {
+                Ok(attribute) => image.registration = Some(attribute),
                 Err(cause) => tracing::warn!(
                     "cannot fence killed targets off {:?}, so writes may wait for Ceph to: {cause}",
-                    image.place
+                    image.spec
                 ),
             }
         }
@@ -136,27 +140,24 @@ impl Image {
     fn identify(&self, expected: &Identity) -> Result<Identity, Error> {
         let fsid = self.pool.connection.fsid().map_err(self.failed("identify the cluster of"))?;
         let found = Identity { fsid: Some(fsid), image_id: self.id().ok() };
-        for (what, expected, found, fix) in [
-            ("cluster", &expected.fsid, &found.fsid, "correct Ceph's configuration on this host"),
-            ("image", &expected.image_id, &found.image_id, "give the old image its name back"),
-        ] {
-            if let Some(expected) = expected.as_deref().filter(|it| Some(*it) != found.as_deref()) {
-                return Err(Error::Invalid(format!(
-                    "{:?} leads to another {what} than before ({:?}, not {expected:?}); {fix}, or \
-                     make the disk anew",
-                    self.place,
-                    found.as_deref().unwrap_or_default()
-                )));
-            }
+        let mismatch = |found: &Option<String>, expected: &Option<String>| {
+            let expected = expected.clone().filter(|it| Some(it) != found.as_ref())?;
+            Some((self.spec.clone(), found.clone().unwrap_or_default(), expected))
+        };
+        if let Some((image, found, expected)) = mismatch(&found.fsid, &expected.fsid) {
+            return Err(RbdError::WrongCluster { image, found, expected }.into());
+        }
+        if let Some((image, found, expected)) = mismatch(&found.image_id, &expected.image_id) {
+            return Err(RbdError::WrongImage { image, found, expected }.into());
         }
         Ok(found)
     }
 
     pub fn failed(&self, doing: &str) -> impl Fn(io::Error) -> Error {
-        move |cause| failure(format!("cannot {doing} {:?}", self.place), cause, "")
+        move |cause| failure(format!("cannot {doing} {:?}", self.spec), cause, "")
     }
 
-    /// What is stored with an image or its pool overrides a client's options.
+    /// Checks the required options again, since those stored with an image or its pool override ours.
     fn check_uncached(&self) -> Result<(), Error> {
         let settings = self.settings().map_err(self.failed("read the settings of"))?;
         let differs = |&&(name, value): &&(&str, &str)| {
@@ -166,13 +167,11 @@ impl Image {
             };
             settings.iter().any(|(its_name, its_value)| its_name == name && !is_same(its_value))
         };
-        match FORCED.iter().find(differs) {
+        match REQUIRED_OPTIONS.iter().find(differs) {
             None => Ok(()),
-            Some((name, value)) => Err(Error::Invalid(format!(
-                "{place:?} or its pool sets {name}, with which a completed write could be lost; run \
-                 `rbd config image set {place} {name} {value}`",
-                place = self.place
-            ))),
+            Some(&(option, required)) => {
+                Err(RbdError::UnsafeOption { image: self.spec.clone(), option, required }.into())
+            }
         }
     }
 
@@ -223,9 +222,9 @@ impl Image {
 
     /// The name of the object that describes the image.
     pub fn header(&self) -> io::Result<CString> {
-        c_text(&match (&self.identity.image_id, self.place.split_once('/')) {
+        c_string(&match (&self.identity.image_id, self.spec.split_once('/')) {
             (Some(id), _) => format!("rbd_header.{id}"),
-            (None, place) => format!("{}.rbd", place.expect("it has a pool").1),
+            (None, spec) => format!("{}.rbd", spec.expect("it has a pool").1),
         })
     }
 
@@ -239,14 +238,16 @@ impl Image {
 
     /// Makes it at least that large, and returns its size.
     pub fn grow(&self, size_bytes: u64) -> Result<u64, Error> {
-        extern "C" fn go_on(_done: u64, _total: u64, _argument: Handle) -> c_int {
+        extern "C" fn ignore_progress(_done: u64, _total: u64, _argument: Handle) -> c_int {
             0
         }
         if self.size_bytes()? < size_bytes {
             let (resize, may_shrink) = (self.api.rbd_resize2, false);
-            // SAFETY: the image is open, and `go_on` ignores its argument.
-            check(unsafe { resize(self.handle, size_bytes, may_shrink, go_on, null_mut()) })
-                .map_err(self.failed("resize"))?;
+            // SAFETY: the image is open, and `ignore_progress` ignores its argument.
+            check(unsafe {
+                resize(self.handle, size_bytes, may_shrink, ignore_progress, null_mut())
+            })
+            .map_err(self.failed("resize"))?;
             // librbd takes a free lock for a resize, and would keep it as it keeps a guest's.
             if self.has_released_lock.load(Relaxed) && self.owns_lock().unwrap_or(false) {
                 self.prepare_write();
@@ -257,17 +258,14 @@ impl Image {
 
     /// Takes the exclusive lock, and refuses it to every client that asks until the image is closed.
     pub fn lock(&self) -> Result<(), Error> {
-        let (failed, place) = (self.failed("lock"), &self.place);
-        if !self.has_exclusive_lock().map_err(&failed)? {
-            return Err(Error::Invalid(format!(
-                "{place:?} cannot be locked against other targets; run `rbd feature enable {place} \
-                 exclusive-lock`"
-            )));
+        let (failed, spec) = (self.failed("lock"), &self.spec);
+        if !self.has_exclusive_lock_feature().map_err(&failed)? {
+            return Err(RbdError::NoExclusiveLock(spec.clone()).into());
         }
         // Another client would hand the lock over, and then fail its guest's writes.
         if self.watchers().map_err(&failed)?.len() > 1 {
             return Err(Error::Os {
-                what: format!("cannot lock {place:?}, which another client has open"),
+                what: format!("cannot lock {spec:?}, which another client has open"),
                 cause: io::Error::from_raw_os_error(libc::EBUSY),
                 fix: "; `rbd status` lists them, and one that has died goes after 30 s",
             });
@@ -275,8 +273,7 @@ impl Image {
         self.acquire_exclusive_lock().map_err(&failed)
     }
 
-    /// Whether the image has that feature.
-    pub fn has_exclusive_lock(&self) -> io::Result<bool> {
+    pub fn has_exclusive_lock_feature(&self) -> io::Result<bool> {
         let mut features = 0;
         // SAFETY: the image is open.
         check(unsafe { (self.api.rbd_get_features)(self.handle, &mut features) })?;
@@ -315,7 +312,7 @@ impl Image {
 
     /// Takes the exclusive lock for a writer that has no writer lock, where librbd would not. If
     /// another client keeps it, the write fails. librbd does not pass it on either, so the image's
-    /// thread gives it back when the writes pause.
+    /// submitter gives it back when the writes pause.
     pub fn prepare_write(&self) {
         if self.has_released_lock.load(Relaxed) {
             let _change = self.lock_change.lock().unwrap();
@@ -346,7 +343,7 @@ impl Image {
 
     /// The address of the client that has the exclusive lock.
     pub fn lock_owner(&self) -> io::Result<Option<String>> {
-        if !self.has_exclusive_lock()? {
+        if !self.has_exclusive_lock_feature()? {
             return Ok(None);
         }
         let (mut mode, mut owner, mut count) = (0, null_mut(), 1);
@@ -373,7 +370,7 @@ impl Image {
         let owner = owner.filter(|owner| own.iter().chain(&others).all(|(_, it)| it != owner));
         for address in others.into_iter().map(|(_, address)| address).chain(owner) {
             connection.blocklist(&address).map_err(&failed)?;
-            tracing::warn!("fenced client {address} off {:?}", self.place);
+            tracing::warn!("fenced client {address} off {:?}", self.spec);
         }
         Ok(())
     }
@@ -381,7 +378,7 @@ impl Image {
 
 impl Drop for Image {
     fn drop(&mut self) {
-        // A record that outlasts its watch is taken for a dead writer's.
+        // Remove our writer record first. One without a watcher would look like a dead writer's.
         *self.writers.get_mut().unwrap() = Writers::default();
         // SAFETY: nobody else has the image. The call waits for requests that are in flight.
         if let Err(cause) = check(unsafe { (self.api.rbd_close)(self.handle) }) {

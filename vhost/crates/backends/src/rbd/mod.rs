@@ -5,6 +5,7 @@
 
 mod api;
 mod cluster;
+mod error;
 mod fence;
 mod health;
 mod image;
@@ -12,20 +13,20 @@ mod queue;
 mod writer;
 
 pub use cluster::{Cluster, DEFAULT_TIMEOUT, Settings, without_keys};
+pub use error::RbdError;
 pub use image::Identity;
 
 use api::Api;
-use bdev::{Backend, Bdev, Error, Route, Spec, WriterLock};
+use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Route, Spec, WriterLock};
 use health::Health;
 use image::Image;
-use queue::{Job, Port};
+use queue::{ImageChannel, Job, JobSender};
 use reactor::Waker;
 use serde_json::{Value, json};
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread::JoinHandle;
 use uuid::Uuid;
 
 #[derive(Debug, Clone)]
@@ -43,26 +44,23 @@ pub struct Options {
 }
 
 /// Dropping it closes the image, which waits for the cluster.
-struct Served {
+struct OpenImage {
     image: Arc<Image>,
-    jobs: mpsc::Sender<Job>,
-    thread: Option<JoinHandle<()>>,
+    jobs: JobSender,
 }
 
-impl Served {
-    fn start(image: Image) -> Result<Self, Error> {
-        let (image, (jobs, arrivals)) = (Arc::new(image), mpsc::channel());
-        let (thread, served) = (std::thread::Builder::new().name("rbd".into()), image.clone());
-        let thread = thread.spawn(move || queue::serve(&served, arrivals));
-        let thread = thread.map_err(|cause| Error::os("cannot start a thread", cause))?;
-        Ok(Self { image, jobs, thread: Some(thread) })
+impl OpenImage {
+    fn new(image: Image) -> Self {
+        let image = Arc::new(image);
+        Self { jobs: JobSender::new(image.clone()), image }
     }
 }
 
-impl Drop for Served {
+impl Drop for OpenImage {
     fn drop(&mut self) {
-        let _ = self.jobs.send(Job::End);
-        let _ = self.thread.take().map(JoinHandle::join);
+        let (ended, has_ended) = mpsc::channel();
+        self.jobs.send(Job::End(ended));
+        let _ = has_ended.recv();
     }
 }
 
@@ -77,10 +75,10 @@ impl Drop for LockedRange {
     }
 }
 
-/// The same, and dropping it waits no longer than any other call.
-struct RangeLock(Option<LockedRange>, Weak<Cluster>);
+/// A [`LockedRange`] whose drop waits no longer than the cluster's timeout.
+struct TimedRangeLock(Option<LockedRange>, Weak<Cluster>);
 
-impl Drop for RangeLock {
+impl Drop for TimedRangeLock {
     fn drop(&mut self) {
         let (range, Some(cluster)) = (self.0.take(), self.1.upgrade()) else { return };
         let unlock = move || {
@@ -97,31 +95,35 @@ pub struct Rbd {
     health: Arc<Health>,
     options: Options,
     api: &'static Api,
-    jobs: mpsc::Sender<Job>,
-    served: Mutex<Option<Served>>,
+    jobs: JobSender,
+    open_image: Mutex<Option<OpenImage>>,
     is_locked: AtomicBool,
     cluster: Arc<Cluster>,
 }
 
 pub fn create(mut options: Options, cluster: Arc<Cluster>) -> Result<Arc<Bdev>, Error> {
     let Options { name, uuid, pool, image, block_bytes, read_only, identity, .. } = options.clone();
-    let place = format!("{pool}/{image}");
+    let image_spec = format!("{pool}/{image}");
     // Derived, so that a guest sees the same identifier on every target.
-    let derived = Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{name}:rbd:{place}").as_bytes());
+    let derived = Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{name}:rbd:{image_spec}").as_bytes());
     let mut spec =
         Spec { name, uuid: uuid.or(Some(derived)), block_bytes, size_blocks: 1, read_only };
     spec.size_bytes()?;
     let connection = cluster.connection()?;
-    let (size_bytes, served) =
-        cluster.run_opening(&format!("cannot open {place:?}"), move || {
+    let (size_bytes, open_image) =
+        cluster.run_opening(&format!("cannot open {image_spec:?}"), move || {
             let image = Image::open(connection, &pool, &image, read_only, &identity)?;
-            Ok((image.size_bytes()?, Served::start(image)?))
+            Ok((image.size_bytes()?, OpenImage::new(image)))
         })?;
     spec.size_blocks = size_bytes / u64::from(block_bytes);
-    options.identity = served.image.identity.clone();
-    let health = served.image.health.clone();
-    let (api, jobs, served) = (served.image.api, served.jobs.clone(), Mutex::new(Some(served)));
-    Bdev::new(spec, Rbd { health, options, api, jobs, served, is_locked: false.into(), cluster })
+    options.identity = open_image.image.identity.clone();
+    let health = open_image.image.health.clone();
+    let (api, jobs, open_image) =
+        (open_image.image.api, open_image.jobs.clone(), Mutex::new(Some(open_image)));
+    Bdev::new(
+        spec,
+        Rbd { health, options, api, jobs, open_image, is_locked: false.into(), cluster },
+    )
 }
 
 impl Rbd {
@@ -134,7 +136,8 @@ impl Rbd {
         doing: &str,
         work: impl FnOnce(&Arc<Image>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let image = self.served.lock().unwrap().as_ref().map(|served| served.image.clone());
+        let image =
+            self.open_image.lock().unwrap().as_ref().map(|open_image| open_image.image.clone());
         let image = image.ok_or_else(|| Error::NotFound(self.options.name.clone()))?;
         self.cluster.run(&self.what(doing), move || work(&image))
     }
@@ -144,16 +147,16 @@ impl Rbd {
         let jobs = self.jobs.clone();
         self.with_image("resize", move |image| {
             let grown = image.grow(size_bytes);
-            let _ = jobs.send(Job::Wake);
+            jobs.send(Job::Wake);
             grown
         })
     }
 
     /// Gives up the image and its lock, so that the next target need not wait. Later requests fail.
     pub fn close(&self) {
-        let Some(served) = self.served.lock().unwrap().take() else { return };
+        let Some(open_image) = self.open_image.lock().unwrap().take() else { return };
         let close = move || {
-            drop(served);
+            drop(open_image);
             Ok(())
         };
         if let Err(error) = self.cluster.run(&self.what("close"), close) {
@@ -164,8 +167,8 @@ impl Rbd {
         }
     }
 
-    /// Adds where the image is to `params`.
-    fn locate(&self, mut params: Value) -> Value {
+    /// Adds the image's pool, name, identity and cluster to `params`.
+    fn with_location(&self, mut params: Value) -> Value {
         params["pool_name"] = self.options.pool.as_str().into();
         params["rbd_name"] = self.options.image.as_str().into();
         let Identity { fsid, image_id } = &self.options.identity;
@@ -195,29 +198,27 @@ impl Backend for Rbd {
 
     fn open(&self) -> Result<Route, Error> {
         let waker = Waker::new();
-        let port = Port::new(self.api, self.jobs.clone(), &waker)
+        let channel = ImageChannel::new(self.api, self.jobs.clone(), &waker)
             .map_err(|cause| Error::os("cannot open a queue", cause))?;
-        Ok(Route::to(bdev::polled(waker, port)))
+        Ok(Route::to(bdev::polled(waker, channel)))
     }
 
-    fn is_persistent(&self) -> bool {
-        true
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            location: DataLocation::Persistent,
+            data_path: DataPath::Copied,
+            is_shared: self.options.shared,
+            unmap_granularity_bytes: 0,
+        }
     }
 
-    fn copies_data(&self, _is_exposed: bool) -> bool {
-        true
-    }
-
-    fn is_shared(&self) -> bool {
-        self.options.shared
+    fn shut_down(&self) {
+        self.close();
     }
 
     fn exclude_others(&self) -> Result<(), Error> {
         if self.options.read_only {
-            let name = &self.options.name;
-            let text =
-                format!("{name} cannot be locked against writers; make it without read_only");
-            return Err(Error::Invalid(text));
+            return Err(RbdError::ReadOnly(self.options.name.clone()).into());
         }
         if !self.is_locked.load(Relaxed) {
             self.with_image("lock", |image| image.lock())?;
@@ -236,7 +237,7 @@ impl Backend for Rbd {
             image.writers.lock().unwrap().lock(image, range_bytes.clone())?;
             Ok(LockedRange(Arc::downgrade(image), range_bytes))
         })?;
-        Ok(Some(Box::new(RangeLock(Some(range), Arc::downgrade(&self.cluster)))))
+        Ok(Some(Box::new(TimedRangeLock(Some(range), Arc::downgrade(&self.cluster)))))
     }
 
     fn fence_others(&self) -> Result<bool, Error> {
@@ -252,7 +253,7 @@ impl Backend for Rbd {
         let (what, pool) = (self.what("reach"), self.options.pool.clone());
         let (name, connection) = (self.options.image.clone(), self.cluster.connection()?);
         let identity = self.options.identity.clone();
-        // Read-only, which leaves the lock and the marks alone.
+        // Read-only, which leaves the lock and the registrations alone.
         self.cluster
             .run(&what, move || Image::open(connection, &pool, &name, true, &identity).map(drop))
     }
@@ -269,10 +270,10 @@ impl Backend for Rbd {
                 params[key] = true.into();
             }
         }
-        Some(("bdev_rbd_create", self.locate(params)))
+        Some(("bdev_rbd_create", self.with_location(params)))
     }
 
     fn describe(&self, _bdev: &Bdev) -> Value {
-        json!({"rbd": without_keys(self.locate(json!({"locked": self.is_locked.load(Relaxed)})))})
+        json!({"rbd": without_keys(self.with_location(json!({"locked": self.is_locked.load(Relaxed)})))})
     }
 }

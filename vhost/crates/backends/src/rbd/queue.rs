@@ -1,5 +1,5 @@
 //! The I/O path. librbd's submission takes locks and waits for its throttles, so a reactor sends
-//! each request to the image's thread, and librbd's callback sends it back.
+//! each request to the image's submitter on the blocking thread pool, and librbd's callback sends it back.
 //!
 //! There is no cache: Ceph answers a write once every replica has it on disk. So each completed
 //! write is durable, and a flush has nothing to wait for.
@@ -8,13 +8,15 @@ use super::api::{Api, Handle};
 use super::health::Health;
 use super::image::Image;
 use bdev::{Command, Engine, Io, IoList, Op, Parcel, Status};
-use dma::Segment;
+use dma::SegmentRef;
+use reactor::blocking::{Rerun, Work};
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker};
 use std::ffi::c_int;
 use std::io;
+use std::ops::ControlFlow;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 /// How many requests one reactor has with librbd for one image. The rest wait in a list.
@@ -24,44 +26,78 @@ const DEPTH: usize = 128;
 const DATA_STEP_BYTES: u64 = 4 << 20;
 const OTHER_STEP_BYTES: u64 = 256 << 20;
 const THICK_PROVISION: c_int = 1;
+/// How many jobs the submitter does before other disks get their turn.
+const BATCH: usize = 32;
 const LOG_PERIOD: Duration = Duration::from_secs(5);
 /// How long requests must pause before a temporary lock is given back. A guest that starts on
 /// another host waits longer than this.
-const LOCK_LINGER: Duration = Duration::from_millis(200);
+const TEMPORARY_LOCK_IDLE: Duration = Duration::from_millis(200);
 
 pub enum Job {
     /// Starts the request's next step.
     Step(Box<Request>),
     /// Logs a failure, with its errno, and ends the request.
     Fail(Box<Request>, i32),
-    /// Has the thread notice a temporary lock that another thread took.
+    /// Makes the submitter notice a temporary lock that was taken elsewhere.
     Wake,
-    End,
+    /// Releases the image, fails all later jobs, and then closes the channel.
+    End(Sender<()>),
+}
+
+/// Sends jobs to an image's submitter, from any thread.
+#[derive(Clone)]
+pub struct JobSender {
+    jobs: Sender<Job>,
+    submitter: Work,
+}
+
+impl JobSender {
+    /// Starts a submitter, which holds `image` until it gets [`Job::End`].
+    pub fn new(image: Arc<Image>) -> Self {
+        let (sender, jobs) = mpsc::channel();
+        let mut submitter =
+            Some(Submitter { image, jobs, last_job: Instant::now(), last_logged: None });
+        let submitter = Work::new(move || match submitter.as_mut().map(Submitter::run) {
+            Some(ControlFlow::Continue(rerun)) => rerun,
+            Some(ControlFlow::Break(_ended)) => {
+                submitter = None;
+                Rerun::No
+            }
+            None => Rerun::No,
+        });
+        Self { jobs: sender, submitter }
+    }
+
+    pub fn send(&self, job: Job) {
+        if self.jobs.send(job).is_ok() {
+            self.submitter.schedule();
+        }
+    }
 }
 
 pub struct Request {
     parcel: Parcel,
     status: Status,
     command: Command,
-    segments: Vec<Segment>,
+    segments: Vec<SegmentRef<'static>>,
     done_bytes: u64,
     /// The data of the step that is under way. librbd keeps the list's address.
-    step: Vec<Segment>,
+    step: Vec<SegmentRef<'static>>,
     /// Set while librbd has the request.
     health: Option<Arc<Health>>,
     api: &'static Api,
-    jobs: Sender<Job>,
-    home: Address<Parcel>,
+    jobs: JobSender,
+    completion_sender: Address<Parcel>,
 }
 
 impl Request {
     fn step_bytes(&self) -> u64 {
-        let most = if self.segments.is_empty() { OTHER_STEP_BYTES } else { DATA_STEP_BYTES };
-        most.min(self.command.len_bytes - self.done_bytes)
+        let max_bytes = if self.segments.is_empty() { OTHER_STEP_BYTES } else { DATA_STEP_BYTES };
+        max_bytes.min(self.command.len_bytes - self.done_bytes)
     }
 
     fn start(mut self: Box<Self>, image: &Image) {
-        self.health.insert(image.health.clone()).note_call();
+        self.health.insert(image.health.clone()).note_submission();
         if self.command.op.modifies() {
             image.prepare_write();
         }
@@ -90,14 +126,14 @@ impl Request {
                 if !done.is_null() {
                     (api.rbd_aio_release)(done);
                 }
-                Box::from_raw(request.cast::<Self>()).go_on(result as isize);
+                Box::from_raw(request.cast::<Self>()).end_step(result as isize);
             }
         }
     }
 
-    /// Takes in a step's byte count or negated errno.
-    fn go_on(mut self: Box<Self>, result: isize) {
-        self.health.take().expect("it was started").note_answer(result);
+    /// Ends a step, given its byte count or negated errno, and starts the next if there is one.
+    fn end_step(mut self: Box<Self>, result: isize) {
+        self.health.take().expect("it was started").note_completion(result);
         let len = self.step_bytes();
         self.done_bytes += len;
         if result < 0 {
@@ -114,7 +150,7 @@ impl Request {
 
     fn send(self: Box<Self>, job: impl FnOnce(Box<Self>) -> Job) {
         let jobs = self.jobs.clone();
-        drop(jobs.send(job(self)));
+        jobs.send(job(self));
     }
 
     fn finish(mut self, status: Status) {
@@ -122,11 +158,11 @@ impl Request {
     }
 }
 
-/// It goes home however it ends, so one that meets a closing image fails and is not lost.
+/// Dropping returns the request to its reactor, so one that meets a closing image fails and is not lost.
 impl Drop for Request {
     fn drop(&mut self) {
         self.parcel.execute(|_| self.status);
-        self.home.send(std::mem::take(&mut self.parcel));
+        self.completion_sender.send(std::mem::take(&mut self.parcel));
     }
 }
 
@@ -138,98 +174,122 @@ unsafe extern "C" fn on_done(completion: Handle, request: Handle) {
         let request = Box::from_raw(request.cast::<Request>());
         let result = (request.api.rbd_aio_get_return_value)(completion);
         (request.api.rbd_aio_release)(completion);
-        request.go_on(result);
+        request.end_step(result);
     }
 }
 
-fn next_job(image: &Image, jobs: &Receiver<Job>) -> Option<Job> {
-    while image.has_temporary_lock() {
-        match jobs.recv_timeout(LOCK_LINGER) {
-            Err(RecvTimeoutError::Timeout) if image.health.is_idle() => {
-                image.release_temporary_lock();
+/// Does an image's jobs in order, on the blocking thread pool.
+struct Submitter {
+    image: Arc<Image>,
+    jobs: Receiver<Job>,
+    last_job: Instant,
+    last_logged: Option<Instant>,
+}
+
+impl Submitter {
+    /// Breaks with the channel of a [`Job::End`].
+    fn run(&mut self) -> ControlFlow<Sender<()>, Rerun> {
+        for _ in 0..BATCH {
+            match self.jobs.try_recv() {
+                Ok(Job::Step(request)) => request.start(&self.image),
+                Ok(Job::Fail(request, errno)) => self.fail(*request, errno),
+                Ok(Job::Wake) => {}
+                Ok(Job::End(ended)) => return ControlFlow::Break(ended),
+                Err(_) => return ControlFlow::Continue(self.release_lock_if_idle()),
             }
-            Err(RecvTimeoutError::Timeout) => {}
-            received => return received.ok(),
+            self.last_job = Instant::now();
         }
+        ControlFlow::Continue(Rerun::Now)
     }
-    jobs.recv().ok()
+
+    fn release_lock_if_idle(&self) -> Rerun {
+        if !self.image.has_temporary_lock() {
+            return Rerun::No;
+        }
+        if let Some(remaining) = TEMPORARY_LOCK_IDLE.checked_sub(self.last_job.elapsed()) {
+            return Rerun::After(remaining);
+        }
+        if !self.image.health.is_idle() {
+            return Rerun::After(TEMPORARY_LOCK_IDLE);
+        }
+        self.image.release_temporary_lock();
+        Rerun::No
+    }
+
+    fn fail(&mut self, request: Request, errno: i32) {
+        if self.last_logged.is_none_or(|time| time.elapsed() > LOG_PERIOD) {
+            self.last_logged = Some(Instant::now());
+            let Command { op, offset_bytes, .. } = request.command;
+            let (spec, error) = (&self.image.spec, io::Error::from_raw_os_error(errno));
+            tracing::error!("{op:?} at byte {offset_bytes} of {spec:?} failed: {error}");
+        }
+        request.finish(match errno {
+            libc::ENOSPC | libc::EDQUOT => Status::NoSpace,
+            _ => Status::Failed,
+        });
+    }
 }
 
-/// The image's thread.
-pub fn serve(image: &Image, jobs: Receiver<Job>) {
-    let mut last_logged: Option<Instant> = None;
-    while let Some(job) = next_job(image, &jobs) {
-        match job {
-            Job::Step(request) => request.start(image),
-            Job::Fail(request, errno) => {
-                if last_logged.is_none_or(|time| time.elapsed() > LOG_PERIOD) {
-                    last_logged = Some(Instant::now());
-                    let Command { op, offset_bytes, .. } = request.command;
-                    let (place, error) = (&image.place, io::Error::from_raw_os_error(errno));
-                    tracing::error!("{op:?} at byte {offset_bytes} of {place:?} failed: {error}");
-                }
-                request.finish(match errno {
-                    libc::ENOSPC | libc::EDQUOT => Status::NoSpace,
-                    _ => Status::Failed,
-                });
-            }
-            Job::Wake => {}
-            Job::End => break,
-        }
-    }
-}
-
-/// One reactor's way to the image.
-pub struct Port {
+/// One reactor's connection to the image.
+pub struct ImageChannel {
     api: &'static Api,
-    jobs: Sender<Job>,
-    returns: Mailbox<Parcel>,
-    home: Address<Parcel>,
+    jobs: JobSender,
+    completions: Mailbox<Parcel>,
+    completion_sender: Address<Parcel>,
     waiting: IoList,
-    out: usize,
+    in_flight: usize,
 }
 
-impl Port {
-    pub fn new(api: &'static Api, jobs: Sender<Job>, waker: &Waker) -> io::Result<Self> {
-        let (returns, home) = Mailbox::new(waker)?;
-        Ok(Self { api, jobs, returns, home, waiting: IoList::default(), out: 0 })
+impl ImageChannel {
+    pub fn new(api: &'static Api, jobs: JobSender, waker: &Waker) -> io::Result<Self> {
+        let (completions, completion_sender) = Mailbox::new(waker)?;
+        Ok(Self {
+            api,
+            jobs,
+            completions,
+            completion_sender,
+            waiting: IoList::default(),
+            in_flight: 0,
+        })
     }
 
     fn send(&mut self, io: Io) {
+        // SAFETY: the segments are stored beside their request, and are not used once it has ended.
+        let segments = io.data().iter().map(|segment| unsafe { segment.detach() }).collect();
         let mut request = Box::new(Request {
             parcel: Parcel::default(),
             status: Status::Failed,
             command: io.command(),
-            segments: io.segments().into(),
+            segments,
             done_bytes: 0,
             step: Vec::new(),
             health: None,
             api: self.api,
             jobs: self.jobs.clone(),
-            home: self.home.clone(),
+            completion_sender: self.completion_sender.clone(),
         });
         request.parcel.push(io);
-        self.out += 1;
+        self.in_flight += 1;
         request.send(Job::Step);
     }
 }
 
-impl Engine for Port {
+impl Engine for ImageChannel {
     fn accept(&mut self, batch: IoList) -> bool {
         self.waiting.append(batch);
         true
     }
 }
 
-impl Poller for Port {
+impl Poller for ImageChannel {
     fn poll(&mut self, _now: Ticks) -> Poll {
         let mut worked = false;
-        while let Some(parcel) = self.returns.receive() {
-            (self.out, worked) = (self.out - 1, true);
-            // SAFETY: only requests sent through this port come back to it, and it stays on one thread.
+        while let Some(parcel) = self.completions.receive() {
+            (self.in_flight, worked) = (self.in_flight - 1, true);
+            // SAFETY: only requests sent through this channel come back to it, and it stays on one thread.
             unsafe { parcel.unpack() }.complete_all();
         }
-        while self.out < DEPTH
+        while self.in_flight < DEPTH
             && let Some(io) = self.waiting.pop()
         {
             worked = true;

@@ -4,30 +4,30 @@
 //! of two that race at least one gives way. For a whole image it also takes librbd's exclusive lock
 //! and refuses to pass that on, which keeps out every other client of librbd.
 
-use super::fence::{Mark, attributes, marks};
+use super::fence::{ClientAttribute, attributes, registered_clients};
 use super::image::Image;
 use bdev::Error;
 use serde_json::json;
 use std::io;
 use std::ops::Range;
 
-/// The attribute is named so and after its client's number.
+/// A writer's record is an extended attribute whose name is this and the client's number.
 const PREFIX: &str = "penstock.writer.";
 
 /// A client's host name, its address in the cluster, and the starts and ends of its ranges.
 type Record = (String, String, Vec<(u64, u64)>);
 
-/// What this client has of an image.
+/// The ranges of an image that this client may write.
 #[derive(Default)]
 pub struct Writers {
     ranges: Vec<Range<u64>>,
     /// It is set while there are ranges.
-    record: Option<Mark>,
+    record: Option<ClientAttribute>,
 }
 
 fn busy(image: &Image, holder: String) -> Error {
     Error::Os {
-        what: format!("{:?} is being written by {holder}", image.place),
+        what: format!("{:?} is being written by {holder}", image.spec),
         cause: io::Error::from_raw_os_error(libc::EBUSY),
         fix: "; stop its guest there. A host that has died gives it up after 30 s, or at once \
               with penstock_bdev_break_writer_lock",
@@ -44,11 +44,11 @@ impl Writers {
     fn acquire(&mut self, image: &Image, range_bytes: &Range<u64>) -> Result<(), Error> {
         let failed = image.failed("lock");
         self.publish(image).map_err(&failed)?;
-        if let Some(holder) = rival(image, range_bytes).map_err(&failed)? {
+        if let Some(holder) = other_writer(image, range_bytes).map_err(&failed)? {
             return Err(busy(image, holder));
         }
         let is_whole = range_bytes.start == 0 && range_bytes.end >= image.opened_bytes;
-        if !is_whole || !image.has_exclusive_lock().map_err(&failed)? {
+        if !is_whole || !image.has_exclusive_lock_feature().map_err(&failed)? {
             return Ok(());
         }
         image.acquire_exclusive_lock().map_err(|cause| match cause.raw_os_error() {
@@ -58,8 +58,8 @@ impl Writers {
     }
 
     pub fn unlock(&mut self, image: &Image, range_bytes: &Range<u64>) {
-        let place = self.ranges.iter().position(|it| it == range_bytes).expect("it was locked");
-        self.ranges.swap_remove(place);
+        let index = self.ranges.iter().position(|it| it == range_bytes).expect("it was locked");
+        self.ranges.swap_remove(index);
         let unlocked = if self.ranges.is_empty() {
             let released = image.release_exclusive_lock();
             self.record = None;
@@ -79,16 +79,18 @@ impl Writers {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().into();
         let record: Record =
             (host, address, self.ranges.iter().map(|it| (it.start, it.end)).collect());
-        let mark = match &self.record {
-            Some(mark) => mark,
-            None => self.record.insert(Mark::named(image, &image.header()?, PREFIX, client)?),
+        let attribute = match &self.record {
+            Some(attribute) => attribute,
+            None => {
+                self.record.insert(ClientAttribute::named(image, &image.header()?, PREFIX, client)?)
+            }
         };
-        mark.set(&json!(record).to_string())
+        attribute.set(&json!(record).to_string())
     }
 }
 
 /// Who else writes to the range. Writers that Ceph has given up are fenced off on the way.
-fn rival(image: &Image, range_bytes: &Range<u64>) -> io::Result<Option<String>> {
+fn other_writer(image: &Image, range_bytes: &Range<u64>) -> io::Result<Option<String>> {
     let (header, own) = (image.header()?, image.pool.connection.client());
     // In this order, since a client watches before it writes a record.
     let (records, watchers) = (attributes(&image.pool, &header, PREFIX)?, image.watchers()?);
@@ -100,15 +102,15 @@ fn rival(image: &Image, range_bytes: &Range<u64>) -> io::Result<Option<String>> 
         if watchers.iter().any(|(watcher, _)| *watcher == client) {
             return Ok(Some(format!("a guest on host {host:?} (client {address})")));
         }
-        // One that has just closed the image has taken its record away.
+        // Read the records again: a client that has just closed the image has removed its own.
         if attributes(&image.pool, &header, PREFIX)?.iter().any(|(other, _)| *other == client) {
             image.pool.connection.blocklist(&address)?;
-            tracing::info!("fenced the dead writer {address} off {:?}", image.place);
-            drop(Mark::named(image, &header, PREFIX, client)?);
+            tracing::info!("fenced the dead writer {address} off {:?}", image.spec);
+            drop(ClientAttribute::named(image, &header, PREFIX, client)?);
         }
     }
     // A client such as QEMU would hand the exclusive lock over, and then fail its guest's writes.
-    let (targets, owner) = (marks(&image.pool, &header)?, image.lock_owner()?);
+    let (targets, owner) = (registered_clients(&image.pool, &header)?, image.lock_owner()?);
     let is_foreign_owner = |(client, address): &(u64, String)| {
         *client != own
             && Some(address) == owner.as_ref()

@@ -1,18 +1,21 @@
 //! A bdev on a file or block device, through io_uring.
+//!
+//! Only reactors leave requests in flight on a ring, so the kernel's io-wq workers belong to the
+//! reactors, and their number does not depend on the number of files.
 
 mod registered;
 mod ring;
 
-use crate::file::{Disk, FileBackend, Kind, Options};
+use crate::file::{BackingFile, FileBackend, FileError, IoEngine, Options};
 use crate::kernel::KernelQueue;
-use crate::slow_lane::SlowLane;
+use crate::offload::Offload;
 use bdev::{Bdev, Error, Route};
 use reactor::Waker;
 use ring::{Ring, Rings};
 use serde_json::{Value, json};
 use std::sync::Arc;
 
-/// Ways to spend less on each request. A request that cannot take one goes the ordinary way.
+/// Optional io_uring features that make requests cheaper. A request that cannot use one goes without.
 #[derive(Debug, Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 #[serde(default)]
 pub struct Tuning {
@@ -39,44 +42,40 @@ impl Tuning {
 pub type Uring = FileBackend<Tuning>;
 
 pub fn create(options: Options, tuning: Tuning) -> Result<Arc<Bdev>, Error> {
-    let (disk, spec) = Disk::open(options)?;
-    // Found out now, and not when a guest starts.
-    if tuning.iopoll && !disk.drive_has("io_poll") {
-        return Err(Error::Invalid(format!(
-            "iopoll: the drive of {:?} has no poll queues; give it some, for example with \
-             nvme.poll_queues=2 on the kernel's command line, or leave iopoll out",
-            disk.filename
-        )));
+    let (file, spec) = BackingFile::open(options)?;
+    // The options are tried here, so that a mistake shows now and not when a guest starts.
+    if tuning.iopoll && !file.has_queue_attribute("io_poll") {
+        return Err(FileError::NoPollQueues(file.filename.clone()).into());
     }
-    Ring::new(&disk, tuning)?.probe(&disk, spec.block_bytes)?;
-    Bdev::new(spec, Uring::start(disk, tuning)?)
+    Ring::new(&file, tuning)?.probe(&file, spec.block_bytes)?;
+    Bdev::new(spec, Uring::new(file, tuning))
 }
 
-impl Kind for Tuning {
+impl IoEngine for Tuning {
     const PRODUCT_NAME: &str = "URING bdev";
 
-    fn open(&self, lane: &SlowLane) -> Result<Route, Error> {
+    fn open(&self, offload: &Offload) -> Result<Route, Error> {
         let waker = Waker::new();
-        let port = lane.port(&waker).map_err(ring::setup_error)?;
-        let rings = Rings::new(&port, *self, &waker)?;
-        Ok(Route::to(bdev::polled(waker, KernelQueue::new(rings, port))))
+        let channel = offload.channel(&waker).map_err(ring::setup_error)?;
+        let rings = Rings::new(&channel, *self, &waker)?;
+        Ok(Route::to(bdev::polled(waker, KernelQueue::new(rings, channel))))
     }
 
     fn wants_exposed_memory(&self) -> bool {
         self.registered_buffers
     }
 
-    fn config(&self, disk: &Disk, bdev: &Bdev) -> (&'static str, Value) {
-        let mut params = self.add_to(disk.config(bdev));
+    fn config(&self, file: &BackingFile, bdev: &Bdev) -> (&'static str, Value) {
+        let mut params = self.add_to(file.config(bdev));
         // SPDK has no such parameter, so it appears only when it matters.
-        if disk.read_only {
+        if file.read_only {
             params["readonly"] = true.into();
         }
         ("bdev_uring_create", params)
     }
 
-    fn describe(&self, disk: &Disk) -> Value {
-        json!({"uring": self.add_to(json!({"filename": disk.filename}))})
+    fn describe(&self, file: &BackingFile) -> Value {
+        json!({"uring": self.add_to(json!({"filename": file.filename}))})
     }
 }
 
@@ -90,21 +89,21 @@ mod tests {
     /// `create` refuses this where the drive cannot poll, but a drive may also stop being able to.
     #[test]
     fn polled_ring_serves_every_request_whether_or_not_the_drive_polls() {
-        let file = tempfile::NamedTempFile::new_in("/var/tmp").unwrap();
-        file.as_file().set_len(1 << 20).unwrap();
+        let image = tempfile::NamedTempFile::new_in("/var/tmp").unwrap();
+        image.as_file().set_len(1 << 20).unwrap();
         let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
         for (byte, others) in [(1, false), (2, true)] {
-            let (name, filename) = ("disk".into(), file.path().display().to_string());
+            let (name, filename) = ("disk".into(), image.path().display().to_string());
             let (uuid, block_bytes) = (None, Some(4096));
             let options = Options { name, uuid, filename, block_bytes, ..Default::default() };
-            let (disk, spec) = Disk::open(options).unwrap();
+            let (file, spec) = BackingFile::open(options).unwrap();
             let tuning = Tuning {
                 iopoll: true,
                 sqpoll: others,
                 registered_files: others,
                 registered_buffers: others,
             };
-            let bdev = Bdev::new(spec, Uring::start(disk, tuning).unwrap()).unwrap();
+            let bdev = Bdev::new(spec, Uring::new(file, tuning)).unwrap();
             let mut device = Blocking::open(&bdev, &pool.reactors()[0]).unwrap();
 
             let mut data = Buffer::zeroed(4096).unwrap();

@@ -4,9 +4,10 @@
 //! A registration holds pages, not addresses. It is therefore tied to its region's serial number,
 //! and ends before any request is prepared that could lie in new memory at the same address.
 
+use crate::file::FileError;
 use bdev::Error;
 use dma::iommu::View;
-use dma::{Mapping, Segment};
+use dma::{Mapping, SegmentRef};
 use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -20,9 +21,9 @@ const SLOTS: u16 = 1 << 14;
 
 /// How many more chunks the process may pin. They get half of the locked-memory limit, because
 /// new rings count against it too.
-static ALLOWANCE: LazyLock<AtomicU64> = LazyLock::new(|| allowance().into());
+static PINNABLE_CHUNKS: LazyLock<AtomicU64> = LazyLock::new(|| pinnable_chunks().into());
 
-fn allowance() -> u64 {
+fn pinnable_chunks() -> u64 {
     let exempt = capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
     let limit_bytes = getrlimit(Resource::Memlock).current.filter(|_| !exempt);
     limit_bytes.unwrap_or(u64::MAX) / 2 / CHUNK_BYTES as u64
@@ -37,19 +38,19 @@ enum Chunk {
 
 struct Region {
     serial: u64,
-    host: Segment,
+    host: SegmentRef<'static>,
     chunks: Box<[Chunk]>,
 }
 
 pub struct Buffers {
     view: View,
-    /// By address.
+    /// Sorted by address.
     regions: Vec<Region>,
     free_slots: Vec<u16>,
 }
 
 /// Puts memory in a slot, or with `None` empties it.
-fn update(ring: &IoUring, slot: u16, memory: Option<Segment>) -> io::Result<()> {
+fn update(ring: &IoUring, slot: u16, memory: Option<SegmentRef<'_>>) -> io::Result<()> {
     let (base, iov_len) = memory.map_or((std::ptr::null_mut(), 0), |it| (it.as_ptr(), it.len()));
     let range = libc::iovec { iov_base: base.cast(), iov_len };
     // SAFETY: the kernel holds the pages itself, and a slot is used only while its region lasts.
@@ -58,18 +59,13 @@ fn update(ring: &IoUring, slot: u16, memory: Option<Segment>) -> io::Result<()> 
 
 impl Buffers {
     pub fn new(ring: &IoUring) -> Result<Self, Error> {
-        if allowance() == 0 {
-            return Err(Error::Invalid(
-                "registered_buffers: the locked-memory limit is below 4 MiB; raise it to twice the \
-                 guests' memory, grant CAP_IPC_LOCK, or leave registered_buffers out"
-                    .into(),
-            ));
+        if pinnable_chunks() == 0 {
+            return Err(FileError::LockedMemoryTooLow.into());
         }
         let set_up = || {
             ring.submitter().register_buffers_sparse(SLOTS.into())?;
             let page = Mapping::anonymous(1)?;
-            // SAFETY: the slot is emptied while the page is still mapped.
-            update(ring, 0, Some(unsafe { page.segment() }))?;
+            update(ring, 0, Some(page.as_segment().read_only()))?;
             update(ring, 0, None)
         };
         set_up().map_err(|cause| Error::Os {
@@ -90,19 +86,19 @@ impl Buffers {
         let before = self.view.generation();
         self.view.refresh();
         if self.view.generation() != before {
-            self.follow_view(ring);
+            self.sync_regions(ring);
         }
     }
 
     #[cold]
-    fn follow_view(&mut self, ring: &IoUring) {
+    fn sync_regions(&mut self, ring: &IoUring) {
         let mut old = std::mem::take(&mut self.regions);
         for (serial, host) in self.view.regions() {
             self.regions.push(match old.iter().position(|region| region.serial == serial) {
-                Some(place) => old.swap_remove(place),
+                Some(index) => old.swap_remove(index),
                 None => {
                     let chunks = vec![Chunk::Unused; host.len().div_ceil(CHUNK_BYTES)].into();
-                    Region { serial, host, chunks }
+                    Region { serial, host: host.read_only(), chunks }
                 }
             });
         }
@@ -112,14 +108,14 @@ impl Buffers {
                 && update(ring, slot, None).is_ok()
             {
                 self.free_slots.push(slot);
-                ALLOWANCE.fetch_add(1, Relaxed);
+                PINNABLE_CHUNKS.fetch_add(1, Relaxed);
             }
         }
     }
 
     /// The slot that holds all of `data`, if there is or can be one.
     #[inline]
-    pub fn slot(&mut self, ring: &IoUring, data: Segment) -> Option<u16> {
+    pub fn slot(&mut self, ring: &IoUring, data: SegmentRef<'_>) -> Option<u16> {
         let after = self.regions.partition_point(|region| region.host.as_ptr() <= data.as_ptr());
         let region = &mut self.regions[after.checked_sub(1)?];
         let offset = data.as_ptr().addr() - region.host.as_ptr().addr();
@@ -136,12 +132,13 @@ impl Buffers {
 }
 
 #[cold]
-fn register(ring: &IoUring, free_slots: &mut Vec<u16>, memory: Segment) -> Chunk {
+fn register(ring: &IoUring, free_slots: &mut Vec<u16>, memory: SegmentRef<'_>) -> Chunk {
     let mut attempt = || {
         let slot = *free_slots.last().ok_or("a ring holds at most 32 GiB")?;
-        let taken = ALLOWANCE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        let taken = PINNABLE_CHUNKS.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
         taken.map_err(|_| "half of the locked-memory limit is used; raise it")?;
-        update(ring, slot, Some(memory)).inspect_err(|_| _ = ALLOWANCE.fetch_add(1, Relaxed))?;
+        update(ring, slot, Some(memory))
+            .inspect_err(|_| _ = PINNABLE_CHUNKS.fetch_add(1, Relaxed))?;
         free_slots.pop();
         Ok::<_, Box<dyn std::error::Error>>(slot)
     };
@@ -159,6 +156,6 @@ fn register(ring: &IoUring, free_slots: &mut Vec<u16>, memory: Segment) -> Chunk
 
 impl Drop for Buffers {
     fn drop(&mut self) {
-        ALLOWANCE.fetch_add(u64::from(SLOTS) - self.free_slots.len() as u64, Relaxed);
+        PINNABLE_CHUNKS.fetch_add(u64::from(SLOTS) - self.free_slots.len() as u64, Relaxed);
     }
 }

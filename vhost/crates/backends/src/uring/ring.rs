@@ -1,10 +1,11 @@
-//! One reactor's rings for one file.
+//! One reactor's io_uring for one file, and a second, polled one if `iopoll` is set. Only that
+//! reactor submits to them and reaps them.
 
 use super::Tuning;
 use super::registered::Buffers;
-use crate::file::Disk;
-use crate::kernel::{DEPTH, Interface};
-use crate::slow_lane::Port;
+use crate::file::{BackingFile, FileError};
+use crate::kernel::{DEPTH, KernelInterface};
+use crate::offload::OffloadChannel;
 use bdev::{Error, Io, Op};
 use dma::iommu::{self, Listener};
 use io_uring::squeue::Flags;
@@ -48,7 +49,7 @@ fn new_ring(tuning: Tuning) -> Result<IoUring, Error> {
 
 pub struct Ring {
     ring: IoUring,
-    /// The file, or its place among the registered ones if `flags` say so.
+    /// The file, or its index among the registered files if `flags` say so.
     fd: types::Fd,
     flags: Flags,
     buffers: Option<Buffers>,
@@ -56,8 +57,8 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(disk: &Disk, tuning: Tuning) -> Result<Self, Error> {
-        let (ring, mut fd, mut flags) = (new_ring(tuning)?, disk.file.as_raw_fd(), Flags::empty());
+    pub fn new(file: &BackingFile, tuning: Tuning) -> Result<Self, Error> {
+        let (ring, mut fd, mut flags) = (new_ring(tuning)?, file.fd.as_raw_fd(), Flags::empty());
         if tuning.registered_files {
             let fix = "; leave registered_files out";
             let registered = ring.submitter().register_files(&[fd]);
@@ -68,14 +69,14 @@ impl Ring {
         Ok(Self { ring, fd: types::Fd(fd), flags, buffers, in_kernel: 0 })
     }
 
-    /// Tries what only a request can show. A polled ring reads the first block.
-    pub fn probe(mut self, disk: &Disk, block_bytes: u32) -> Result<(), Error> {
+    /// Checks that the file takes polled I/O, which only a request can show, by reading its first block.
+    pub fn probe(mut self, file: &BackingFile, block_bytes: u32) -> Result<(), Error> {
         if !self.ring.params().is_setup_iopoll() {
             return Ok(());
         }
         let mut block = dma::Buffer::zeroed(block_bytes as usize)?;
         let read = opcode::Read::new(self.fd, block.as_mut_ptr(), block_bytes).build();
-        // SAFETY: the buffer is kept until the read has ended, or else for ever.
+        // SAFETY: the buffer is kept until the read has ended, and is leaked if we cannot wait for that.
         unsafe { self.ring.submission().push(&read.flags(self.flags)) }.expect("the ring is empty");
         let result = loop {
             match self.ring.submit_and_wait(1) {
@@ -92,16 +93,12 @@ impl Ring {
         if result != -libc::EOPNOTSUPP {
             return Ok(());
         }
-        Err(Error::Invalid(format!(
-            "iopoll: {:?} takes no polled I/O; use a block device or a file on ext4 or XFS, or \
-             leave iopoll out",
-            disk.filename
-        )))
+        Err(FileError::NoPolledIo(file.filename.clone()).into())
     }
 
     #[inline]
     fn prepare(&mut self, io: Io) {
-        let (fd, offset, segments) = (self.fd, io.offset_bytes(), io.segments());
+        let (fd, offset, segments) = (self.fd, io.offset_bytes(), io.data());
         let flags = if io.durable() { libc::RWF_DSYNC } else { 0 };
         let entry = match (io.op(), segments) {
             (Op::Flush, _) => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
@@ -139,13 +136,13 @@ impl Ring {
         self.in_kernel += 1;
     }
 
-    /// Returns whether the ring will signal all that is still to come.
+    /// Returns whether the poller may sleep: every request that is left will signal its completion.
     #[inline]
     fn drive(&mut self, finish: &mut impl FnMut(Io, i64)) -> bool {
         // Nothing completes on a polled ring unless it is entered.
         let is_polled = self.ring.params().is_setup_iopoll();
         if !self.ring.submission().is_empty() || is_polled && self.in_kernel > 0 {
-            // What the kernel does not take for want of memory stays queued for the next poll.
+            // Entries that the kernel refuses for lack of memory stay queued for the next poll.
             let _ = self.ring.submit();
         }
         for entry in self.ring.completion() {
@@ -168,24 +165,24 @@ impl Drop for Ring {
 
 pub struct Rings {
     _watch: Watch<OwnedFd>,
-    /// Has an idle ring let go of memory that a guest has left.
+    /// Wakes an idle ring, so that it unregisters the memory of a guest that has left.
     _listener: Option<Arc<Listener>>,
-    /// Signals its completions. It takes what the polled ring cannot: all that syncs.
+    /// The ring that uses interrupts. Beside a polled ring it takes only flushes and durable writes.
     ordinary: Ring,
     polled: Option<Ring>,
 }
 
 impl Rings {
-    pub fn new(port: &Port, tuning: Tuning, waker: &Waker) -> Result<Self, Error> {
-        let polled = tuning.iopoll.then(|| Ring::new(port.disk(), tuning)).transpose()?;
+    pub fn new(channel: &OffloadChannel, tuning: Tuning, waker: &Waker) -> Result<Self, Error> {
+        let polled = tuning.iopoll.then(|| Ring::new(channel.file(), tuning)).transpose()?;
         let ordinary =
-            Ring::new(port.disk(), if tuning.iopoll { Tuning::default() } else { tuning })?;
+            Ring::new(channel.file(), if tuning.iopoll { Tuning::default() } else { tuning })?;
         // SAFETY: the ring keeps its descriptor open while it is duplicated.
         let ring_fd = unsafe { BorrowedFd::borrow_raw(ordinary.ring.as_raw_fd()) };
         let _watch = ring_fd.try_clone_to_owned().and_then(|fd| waker.watch(fd));
         let mut _listener = None;
         if tuning.registered_buffers {
-            let signal = port.signal().try_clone_to_owned().map_err(setup_error)?;
+            let signal = channel.eventfd().try_clone_to_owned().map_err(setup_error)?;
             let listener: Arc<Listener> = Arc::new(move || _ = reactor::signal(&signal));
             iommu::on_withdrawal(_listener.insert(listener));
         }
@@ -193,7 +190,7 @@ impl Rings {
     }
 }
 
-impl Interface for Rings {
+impl KernelInterface for Rings {
     #[inline]
     fn begin(&mut self) {
         let Ring { ring, buffers, .. } = self.polled.as_mut().unwrap_or(&mut self.ordinary);

@@ -213,7 +213,6 @@ pub fn check_growth(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Resul
 
 pub fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
     bdev.set_size_bytes(check_growth(target, bdev, size_bytes)?);
-    file::follow_size(bdev);
     target.serve_new_size(bdev);
     Ok(true.into())
 }

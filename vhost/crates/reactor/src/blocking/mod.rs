@@ -4,11 +4,13 @@
 //! left its thread while a new one serves the others. So no owner can hold up another for long.
 //!
 //! Successive runs may be on different threads, and an idle thread exits. Work must therefore keep
-//! nothing in thread-local storage, and leave no io_uring request in flight, since the kernel
+//! no state in thread-local storage, and leave no io_uring request in flight, since the kernel
 //! cancels those when the thread that submitted them exits.
 
 mod threads;
 
+use threads::Position;
+pub use threads::expect_to_block;
 pub(crate) use threads::start;
 
 use std::collections::VecDeque;
@@ -45,9 +47,9 @@ struct Item {
 }
 
 impl Item {
-    fn schedule(self: Arc<Self>) {
+    fn schedule(self: Arc<Self>, position: Position) {
         if self.requests.fetch_add(1, AcqRel) == 0 {
-            threads::enqueue(self);
+            threads::enqueue(self, position);
         }
     }
 
@@ -79,7 +81,13 @@ impl Work {
     /// Makes sure that a run begins after this call. Several calls may share one run. It neither
     /// allocates nor starts a thread, so a reactor may call it.
     pub fn schedule(&self) {
-        self.0.clone().schedule();
+        self.0.clone().schedule(Position::Last);
+    }
+
+    /// Like `schedule`, but ahead of the work that is waiting. It is for work that another run is
+    /// about to wait for, which would otherwise hold its thread until the whole queue had passed.
+    pub fn schedule_first(&self) {
+        self.0.clone().schedule(Position::First);
     }
 
     /// Waits for a run that is under way and drops the function, with all that it owns. Never call

@@ -107,9 +107,37 @@ impl Drop for QueueSlot {
     }
 }
 
-pub(super) fn enqueue(item: Arc<Item>) {
+/// Where an item joins the ready queue.
+pub(super) enum Position {
+    First,
+    Last,
+}
+
+/// Tells the thread pool that the calling run is about to block, so that other work need not wait
+/// until that is noticed. It has no effect on any other thread.
+pub fn expect_to_block() {
     let mut state = state();
-    state.ready.push_back(item);
+    if let Some(worker) = state.workers.get_mut(&current_tid())
+        && matches!(worker.activity, Activity::Running { .. })
+    {
+        worker.activity = Activity::Blocked;
+        state.active_count -= 1;
+        if !state.ready.is_empty() {
+            wake_manager();
+        }
+    }
+}
+
+fn current_tid() -> Tid {
+    rustix::thread::gettid().as_raw_nonzero().get()
+}
+
+pub(super) fn enqueue(item: Arc<Item>, position: Position) {
+    let mut state = state();
+    match position {
+        Position::First => state.ready.push_front(item),
+        Position::Last => state.ready.push_back(item),
+    }
     let (worker, is_first) = (state.assign_to_idle_worker(), state.ready.len() == 1);
     drop(state);
     match worker {
@@ -140,7 +168,7 @@ impl State {
 
 /// A worker's life. It is counted as active before it starts.
 fn work() {
-    let tid = rustix::thread::gettid().as_raw_nonzero().get();
+    let tid = current_tid();
     let worker = Worker { thread: thread::current(), activity: Activity::Idle };
     let mut guard = state();
     guard.workers.insert(tid, worker);
@@ -231,7 +259,7 @@ fn schedule_due_items() -> Option<Instant> {
     });
     let next = state.delayed.values().map(|&(time, _)| time).min();
     drop(state);
-    due.into_iter().for_each(Item::schedule);
+    due.into_iter().for_each(|item| item.schedule(Position::Last));
     next
 }
 

@@ -47,7 +47,7 @@ fn peer_pid(socket: &UnixStream) -> io::Result<libc::pid_t> {
     if status == 0 { Ok(peer.pid) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Either way the result is the reason. `penstock.domains.pinning_obstacle` predicts it from XML.
+/// `Ok` and `Err` both carry the reason. The CLI's `pinning_obstacle` predicts the result from XML.
 fn keeps_its_pages(arguments: &[&str]) -> Result<&'static str, &'static str> {
     if arguments[0].rsplit('/').next() == Some("penstock-perf") {
         return Ok("penstock-perf never gives pages back");

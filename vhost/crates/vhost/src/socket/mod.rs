@@ -1,14 +1,22 @@
-//! The control side, on one thread for each controller. A message is framed (`wire`), checked
-//! (`guard`), and only then acted on (`session`), mostly by libvhost-user.
+//! The control plane: everything that happens on a controller's vhost-user socket.
+//!
+//! One thread waits on all sockets (`epoll`), and schedules the controller's `server` on the
+//! blocking thread pool. A message is framed (`wire`), validated (`message`), and only then acted
+//! on (`session`). A controller never runs on two threads at once, and has none while it is idle.
 
-mod guard;
+mod context;
+mod epoll;
+mod handle;
+mod message;
+mod protocol;
 mod scsi_control;
 mod server;
 mod session;
-mod shared;
+mod shared_memory;
 mod wire;
 mod writer_locks;
 
-pub(crate) use server::{Order, Remote, Server};
-pub use server::{Status, Suspended};
+pub use context::Status;
+pub use handle::Suspended;
+pub(crate) use handle::{Command, ServerHandle};
 pub use wire::Packet;

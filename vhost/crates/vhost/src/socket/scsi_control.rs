@@ -1,24 +1,35 @@
 //! virtio-scsi's control and event queues (virtio 1.2, 5.6.6.2 and 5.6.6.3). They are rare work
-//! that may have to wait, so the controller's thread serves them.
+//! that may have to wait, so the session serves them and no reactor does.
 
-use super::session::Context;
+use super::context::Context;
+use super::epoll::Watched;
 use crate::queue::{Outcome, Setup, scsi_target};
 use crate::{Disk, Disks, MAX_TARGETS};
 use reactor::signal;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use scsi::Attention;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use virtio_bindings::virtio_scsi::*;
 use virtqueue::{Chain, Error, Ring};
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U32;
 
 pub const CONTROL_QUEUE: usize = 0;
 pub const EVENT_QUEUE: usize = 1;
 const MAX_EVENTS: usize = 64;
-const EVENT_BYTES: usize = 16;
+const EVENT_BYTES: usize = size_of::<Event>();
 
-/// What a guest is to be told of its targets.
+/// `struct virtio_scsi_event`.
+#[repr(C)]
+#[derive(IntoBytes)]
+struct Event {
+    kind: U32,
+    lun: [u8; 8],
+    reason: U32,
+}
+
+/// The changes to its targets that a guest has yet to be told of.
 pub struct Events {
     /// They wait for the guest to offer a buffer.
     pub waiting: VecDeque<[u8; EVENT_BYTES]>,
@@ -46,14 +57,16 @@ impl Events {
             self.waiting.pop_front();
             kind |= VIRTIO_SCSI_T_EVENTS_MISSED;
         }
-        let parts = [kind.to_le_bytes(), [1, number as u8, 0, 0], [0; 4], reason.to_le_bytes()];
-        self.waiting.push_back(parts.as_flattened().try_into().expect("four words"));
+        // LUN 0 of the target, in virtio-scsi's addressing (5.6.6.1).
+        let lun = [1, number as u8, 0, 0, 0, 0, 0, 0];
+        let event = Event { kind: kind.into(), lun, reason: reason.into() };
+        self.waiting.push_back(zerocopy::transmute!(event));
         has_room
     }
 
-    /// Notes that target `number` has come or gone. A guest that takes no events, or has missed
-    /// one, hears it from its other targets.
-    pub fn note(&mut self, features: u64, disks: &Disks, number: usize) {
+    /// Notes that target `number` has been added or removed. A guest that takes no events, or has
+    /// missed one, gets a unit attention on its other targets.
+    pub fn note_hot_plug(&mut self, features: u64, disks: &Disks, number: usize) {
         self.sizes[number] = size_blocks(disks, number);
         let reason = match disks.target(number) {
             Some(_) => VIRTIO_SCSI_EVT_RESET_RESCAN,
@@ -84,7 +97,7 @@ impl Events {
     }
 }
 
-/// The VM has left: what it held by RESERVE is free, and the next has no use for its attentions.
+/// Call it when the VM has left. It frees what the VM held by RESERVE, and clears its unit attentions.
 pub fn lose_nexus(disks: &Disks) {
     let targets = (0..MAX_TARGETS).filter_map(|number| disks.target(number));
     targets.for_each(|disk| disk.nexus().amend(scsi::Unit::lose_nexus));
@@ -113,25 +126,21 @@ fn manage(disk: &Disk, function: u32) -> u32 {
 
 pub struct ControlQueue {
     ring: Ring,
-    kick: Option<OwnedFd>,
+    _kick: Option<Watched<OwnedFd>>,
     call: Option<OwnedFd>,
     fault: Option<Error>,
     context: Arc<Context>,
 }
 
 impl ControlQueue {
-    pub fn start(setup: Setup, context: Arc<Context>) -> Result<Self, Box<dyn std::error::Error>> {
+    pub fn start(
+        setup: Setup,
+        context: Arc<Context>,
+    ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         // SAFETY: each chain is answered and forgotten within the call that fetches it.
         let ring = unsafe { setup.ring() }?;
-        if let Some(kick) = &setup.kick {
-            epoll::add(
-                &context.epoll,
-                kick,
-                EventData::new_u64(0),
-                EventFlags::IN | EventFlags::ET,
-            )?;
-        }
-        Ok(Self { ring, kick: setup.kick, call: setup.call, fault: None, context })
+        let _kick = setup.kick.map(|kick| context.watches.watch(kick)).transpose()?;
+        Ok(Self { ring, _kick, call: setup.call, fault: None, context })
     }
 
     pub fn outcome(&self) -> Outcome {
@@ -169,7 +178,7 @@ impl ControlQueue {
     }
 
     pub fn send_events(&mut self, events: &mut Events) {
-        // It ends with a look at the ring, which turns kicks on again.
+        // The loop ends with a call of `waiting`, which enables kicks again.
         while let count @ 1.. = self.waiting().min(events.waiting.len())
             && self.fault.is_none()
         {
@@ -204,16 +213,8 @@ impl ControlQueue {
             Ok(dma::copy_in(chain.writable.segments(), 0, reply))
         });
         if self.waiting() > 0 && self.fault.is_none() {
-            // These came too late for a kick.
-            self.context.bell.signal();
-        }
-    }
-}
-
-impl Drop for ControlQueue {
-    fn drop(&mut self) {
-        if let Some(kick) = &self.kick {
-            let _ = epoll::delete(&self.context.epoll, kick);
+            // These arrived while kicks were disabled, so nothing else would cause another step.
+            self.context.wakeup.signal();
         }
     }
 }

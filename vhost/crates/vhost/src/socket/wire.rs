@@ -1,18 +1,19 @@
 //! Frames vhost-user messages. It never blocks, so a peer that stops halfway stalls only itself.
 
+use super::protocol::{
+    ConfigHeader, Header, MAX_CONFIG_BYTES, NEED_REPLY, REPLY, VERSION, VERSION_MASK,
+};
 use rpc::descriptors::{MAX_FDS, receive};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, ReturnFlags};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use zerocopy::{FromBytes, IntoBytes};
 
-const HEADER_BYTES: usize = 12;
-/// The largest message that we take is a configuration access of 256 bytes.
-const MAX_PAYLOAD_BYTES: usize = 12 + 256;
-
-const VERSION_AND_REPLY: u32 = 0x7;
-const VERSION: u32 = 1;
-const NEED_REPLY: u32 = 1 << 3;
+const HEADER_BYTES: usize = size_of::<Header>();
+/// The largest message that we take is an access to the whole configuration space.
+const MAX_PAYLOAD_BYTES: usize = size_of::<ConfigHeader>() + MAX_CONFIG_BYTES;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -30,9 +31,10 @@ pub enum Error {
     Os(Errno),
 }
 
+/// One whole message, which has not been validated yet.
 #[derive(Debug)]
 pub struct Frame {
-    pub code: u32,
+    pub request: u32,
     pub need_reply: bool,
     pub payload: Vec<u8>,
     pub fds: Vec<OwnedFd>,
@@ -47,15 +49,9 @@ pub struct Packet {
 
 impl Packet {
     /// A request that needs no reply.
-    pub(super) fn message(code: u32, words: &[u64], fds: Vec<OwnedFd>) -> Self {
-        let header = [code, VERSION, size_of_val(words) as u32].map(u32::to_ne_bytes).concat();
-        Self {
-            bytes: header
-                .into_iter()
-                .chain(words.iter().flat_map(|word| word.to_ne_bytes()))
-                .collect(),
-            fds,
-        }
+    pub(super) fn message(request: u32, payload: &[u8], fds: Vec<OwnedFd>) -> Self {
+        let header = Header { request, flags: VERSION, payload_bytes: payload.len() as u32 };
+        Self { bytes: [header.as_bytes(), payload].concat(), fds }
     }
 
     pub(super) fn try_clone(&self) -> std::io::Result<Self> {
@@ -66,24 +62,30 @@ impl Packet {
     /// `None` unless it is one whole message.
     pub(super) fn into_frame(mut self) -> Option<Frame> {
         self.missing_bytes().ok().filter(|&missing| missing == 0)?;
-        let (code, need_reply) = (self.word(0), self.word(1) & NEED_REPLY != 0);
-        Some(Frame { code, need_reply, payload: self.bytes.split_off(HEADER_BYTES), fds: self.fds })
+        let Header { request, flags, .. } = self.header()?;
+        let (need_reply, payload) = (flags & NEED_REPLY != 0, self.bytes.split_off(HEADER_BYTES));
+        Some(Frame { request, need_reply, payload, fds: self.fds })
     }
 
-    fn word(&self, index: usize) -> u32 {
-        u32::from_ne_bytes(self.bytes[index * 4..][..4].try_into().expect("four bytes"))
+    fn header(&self) -> Option<Header> {
+        Header::read_from_prefix(&self.bytes).ok().map(|(header, _)| header)
     }
 
     fn missing_bytes(&self) -> Result<usize, Error> {
-        if self.bytes.len() < HEADER_BYTES {
-            return Ok(HEADER_BYTES - self.bytes.len());
-        }
-        match (self.word(1), self.word(2) as usize) {
-            (flags, _) if flags & VERSION_AND_REPLY != VERSION => Err(Error::Flags(flags)),
+        let Some(header) = self.header() else { return Ok(HEADER_BYTES - self.bytes.len()) };
+        match (header.flags, header.payload_bytes as usize) {
+            (flags, _) if flags & (VERSION_MASK | REPLY) != VERSION => Err(Error::Flags(flags)),
             (_, size) if size > MAX_PAYLOAD_BYTES => Err(Error::TooLong(size)),
             (_, size) => Ok((HEADER_BYTES + size).saturating_sub(self.bytes.len())),
         }
     }
+}
+
+/// Which of `wanted`, and of the conditions that poll always reports, hold for a socket now.
+pub fn poll_now(socket: impl AsFd, wanted: PollFlags) -> PollFlags {
+    let mut fds = [PollFd::new(&socket, wanted)];
+    let _ = retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())));
+    fds[0].revents()
 }
 
 #[derive(Default)]
@@ -96,13 +98,15 @@ impl Framer {
     /// Returns the next message, or `None` if it has not all come yet.
     pub fn read(&mut self, socket: &UnixStream) -> Result<Option<Frame>, Error> {
         let partial = &mut self.partial;
-        // Never more than this message, so that descriptors stay with the one they came with.
+        // Never read past this message, so that descriptors stay with the message that they came with.
         while let missing @ 1.. = partial.missing_bytes()? {
             let mut bytes = [0; MAX_PAYLOAD_BYTES];
             let into = &mut bytes[..missing];
-            let received = match receive(socket, into, &mut partial.fds, RecvFlags::DONTWAIT) {
+            let received = match retry_on_intr(|| {
+                receive(socket, into, &mut partial.fds, RecvFlags::DONTWAIT)
+            }) {
                 Ok(received) => received,
-                Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+                Err(Errno::AGAIN) => return Ok(None),
                 Err(Errno::CONNRESET) => return Err(Error::Closed),
                 Err(errno) => return Err(Error::Os(errno)),
             };

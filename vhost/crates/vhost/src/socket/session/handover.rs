@@ -1,123 +1,155 @@
-//! A session on its way to another process.
+//! Hands a session over to another process, in an upgrade.
 //!
 //! It travels as the vhost-user messages that would set it up, so that any two releases understand
-//! each other, and the receiver checks it as it checks any peer.
+//! each other, and the receiver validates it as it validates any peer.
+//!
+//! The packets are, in order:
+//! 1. The socket, with the state that no message carries: one byte for whether the memory map is
+//!    settling, the SCSI events that wait, and two bytes for the writer locks.
+//! 2. What has arrived of the peer's next message.
+//! 3. The messages, one in each packet.
 
-use super::{Context, MEMORY_SETTLE, Session};
+use super::{MEMORY_SETTLE, Session};
 use crate::Disks;
+use crate::socket::context::Context;
+use crate::socket::protocol::{LogDescription, SingleMemoryRegion, VringAddr, VringState};
 use crate::socket::wire::{Framer, Packet};
 use libvhost_user_sys::{NO_FD, request};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
+use zerocopy::IntoBytes;
+
+/// Why a session that was handed over cannot be resumed.
+#[derive(Debug, thiserror::Error)]
+pub enum ResumeError {
+    #[error("{0} is missing")]
+    Missing(&'static str),
+    #[error("a message is cut short")]
+    Truncated,
+    #[error(transparent)]
+    Session(#[from] super::Error),
+    #[error(transparent)]
+    Os(#[from] io::Error),
+}
+
+struct Packets(Vec<Packet>);
+
+impl Packets {
+    fn add(&mut self, request: u32, payload: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let fds = fd.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?;
+        self.0.push(Packet::message(request, payload, fds));
+        Ok(())
+    }
+}
 
 impl Session {
-    /// Stops all queues. The packets are the socket with our own state, what has come of the peer's
-    /// next message, and the messages. The caller may keep the memory, so as not to wait while it
-    /// is unmapped.
-    ///
-    /// The state is one byte for whether the memory map is settling, the scsi events that wait, and
-    /// two bytes for the writer locks. Those are shorter than an event, and may be missing.
+    /// Stops all queues and describes the session. The caller may keep the guest's memory, so as not
+    /// to wait while it is unmapped.
     pub fn suspend(&mut self) -> io::Result<(Vec<Packet>, Arc<virtqueue::GuestMemory>)> {
         self.stop_all();
-        let events = self.events.waiting.iter().flatten().copied();
-        let locks = [self.locks.is_writer().into(), self.locks.refusals(&self.disks)];
-        let is_settling = [self.settle_until.is_some().into()];
-        let socket = Packet {
-            bytes: is_settling.into_iter().chain(events).chain(locks).collect(),
-            fds: vec![self.socket.try_clone()?.into()],
-        };
-        let mut packets = vec![socket, self.framer.partial.try_clone()?];
-        let mut add = |code, words: &[u64], fd: Option<BorrowedFd<'_>>| {
-            let fds = fd.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?;
-            packets.push(Packet::message(code, words, fds));
-            io::Result::Ok(())
-        };
-        add(request::SET_PROTOCOL_FEATURES, &[self.protocol_features], None)?;
+        let mut state = vec![self.settle_until.is_some().into()];
+        state.extend(self.events.waiting.iter().flatten());
+        state.extend([self.locks.is_writer().into(), self.locks.refusals(&self.disks)]);
+        let socket = Packet { bytes: state, fds: vec![self.socket.get().try_clone()?.into()] };
+        let mut packets = Packets(vec![socket, self.framer.partial.try_clone()?]);
+        self.describe_device(&mut packets)?;
+        (0..self.queues.len() as u16)
+            .try_for_each(|queue| self.describe_queue(queue, &mut packets))?;
+        self.is_handed_over = true;
+        Ok((packets.0, self.memory.table.memory.clone()))
+    }
+
+    fn describe_device(&self, packets: &mut Packets) -> io::Result<()> {
+        packets.add(request::SET_PROTOCOL_FEATURES, self.protocol_features.as_bytes(), None)?;
         if self.features != 0 {
-            add(request::SET_FEATURES, &[self.features], None)?;
+            packets.add(request::SET_FEATURES, self.features.as_bytes(), None)?;
         }
-        for (spec, file) in &self.shared.table.files {
-            let words =
-                [0, spec.guest.0, spec.span.size_bytes, spec.user.0, spec.span.offset_bytes];
-            add(request::ADD_MEM_REG, &words, Some(file.fd.as_fd()))?;
+        for (spec, file) in &self.memory.table.files {
+            let region = SingleMemoryRegion { padding: 0, region: spec.to_wire() };
+            packets.add(request::ADD_MEM_REG, region.as_bytes(), Some(file.fd.as_fd()))?;
         }
-        if let Some((spec, file)) = &self.shared.inflight {
-            add(request::SET_INFLIGHT_FD, &spec.words(), Some(file.fd.as_fd()))?;
-        }
-        if let Some((span, file)) = &self.shared.log {
-            add(
-                request::SET_LOG_BASE,
-                &[span.size_bytes, span.offset_bytes],
+        if let Some((spec, file)) = &self.memory.inflight {
+            packets.add(
+                request::SET_INFLIGHT_FD,
+                spec.to_wire().as_bytes(),
                 Some(file.fd.as_fd()),
             )?;
         }
-        if let Some(channel) = &self.channel {
-            add(request::SET_BACKEND_REQ_FD, &[], Some(channel.as_fd()))?;
+        if let Some((range, file)) = &self.memory.log {
+            let log =
+                LogDescription { size_bytes: range.size_bytes, offset_bytes: range.offset_bytes };
+            packets.add(request::SET_LOG_BASE, log.as_bytes(), Some(file.fd.as_fd()))?;
         }
-        for (state, index) in self.queues.iter().zip(0u64..) {
-            let ring = self.device.queue(index as u16);
-            let values = [
-                (request::SET_VRING_NUM, ring.size),
-                (request::SET_VRING_BASE, ring.base),
-                (request::SET_VRING_ENABLE, state.enabled.into()),
-            ];
-            for (code, value) in values.into_iter().filter(|&(_, value)| value != 0) {
-                add(code, &[index | u64::from(value) << 32], None)?;
-            }
-            if let Some(layout) = state.layout {
-                add(
-                    request::SET_VRING_ADDR,
-                    &[index, layout.descriptors.0, layout.used.0, layout.avail.0, 0],
-                    None,
-                )?;
-            }
-            for (code, fd, is_due) in [
-                (request::SET_VRING_CALL, ring.call, ring.call.is_some()),
-                (request::SET_VRING_ERR, ring.error, ring.error.is_some()),
-                (request::SET_VRING_KICK, ring.kick, ring.started),
-            ] {
-                if is_due {
-                    add(code, &[index | if fd.is_none() { NO_FD } else { 0 }], fd)?;
-                }
-            }
+        if let Some(channel) = &self.backend_channel {
+            packets.add(request::SET_BACKEND_REQ_FD, &[], Some(channel.as_fd()))?;
         }
-        self.has_moved = true;
-        Ok((packets, self.shared.table.memory.clone()))
+        Ok(())
     }
 
-    /// Goes on from what `suspend` gave.
+    fn describe_queue(&self, queue: u16, packets: &mut Packets) -> io::Result<()> {
+        let (state, ring) = (&self.queues[usize::from(queue)], self.device.queue(queue));
+        let index = u32::from(queue);
+        for (request, num) in [
+            (request::SET_VRING_NUM, ring.size.into()),
+            (request::SET_VRING_BASE, ring.base.into()),
+            (request::SET_VRING_ENABLE, state.is_enabled.into()),
+        ] {
+            if num != 0 {
+                packets.add(request, VringState { index, num }.as_bytes(), None)?;
+            }
+        }
+        if let Some(layout) = state.layout {
+            let (descriptors, used, avail) = (layout.descriptors.0, layout.used.0, layout.avail.0);
+            let addresses = VringAddr { index, flags: 0, descriptors, used, avail, log: 0 };
+            packets.add(request::SET_VRING_ADDR, addresses.as_bytes(), None)?;
+        }
+        for (request, fd, is_set) in [
+            (request::SET_VRING_CALL, ring.call, ring.call.is_some()),
+            (request::SET_VRING_ERR, ring.error, ring.error.is_some()),
+            (request::SET_VRING_KICK, ring.kick, ring.started),
+        ] {
+            if is_set {
+                let payload = u64::from(queue) | if fd.is_none() { NO_FD } else { 0 };
+                packets.add(request, payload.as_bytes(), fd)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Continues the session that [`suspend`](Self::suspend) described.
     pub fn resume(
         context: Arc<Context>,
         disks: Disks,
         packets: Vec<Packet>,
-    ) -> Result<Self, Box<dyn std::error::Error>> {
+    ) -> Result<Self, ResumeError> {
         let mut packets = packets.into_iter();
-        let mut next = || packets.next().ok_or("a part of it is missing");
+        let mut next = || packets.next().ok_or(ResumeError::Missing("a part of it"));
         let (mut first, partial) = (next()?, next()?);
-        let mut session =
-            Self::new(context, first.fds.pop().ok_or("its socket is missing")?.into(), disks)?;
+        let socket = first.fds.pop().ok_or(ResumeError::Missing("its socket"))?;
+        let mut session = Self::new(context, socket.into(), disks)?;
         session.framer = Framer { partial };
         for packet in packets {
-            let frame = packet.into_frame().ok_or("a message is cut short")?;
-            let message = session.check(frame);
+            let message = session.parse(packet.into_frame().ok_or(ResumeError::Truncated)?)?;
             // The peer has had its replies already.
-            session.act(message?, false)?;
+            session.apply(message, false)?;
         }
-        let (&is_settling, events) = first.bytes.split_first().ok_or("its state is missing")?;
+        let state = first.bytes.split_first();
+        let (&is_settling, rest) = state.ok_or(ResumeError::Missing("its state"))?;
         session.settle_until = (is_settling == 1).then(|| Instant::now() + MEMORY_SETTLE);
-        let (events, locks) = events.as_chunks();
+        // The bytes for the locks are fewer than an event's, so they are the remainder.
+        let (events, locks) = rest.as_chunks();
         session.events.waiting.extend(events);
         if let [is_writer, refusals] = *locks {
-            session.locks.keep_refusing(&session.disks, refusals, &session.context);
-            // A guest that is paused has no ring to ask for them.
+            session.locks.restore_refusals(&session.disks, refusals, &session.context);
+            // A paused guest has no started ring, so `reconcile` would not take its locks again.
             if is_writer == 1 {
-                session.take_locks();
+                session.locks.acquire(&session.disks, &session.context);
                 session.locks.note_earlier_use();
             }
         }
-        session.tend();
+        session.reconcile();
         Ok(session)
     }
 }

@@ -1,0 +1,160 @@
+//! One VM's connection.
+//!
+//! A running queue's set-up never changes. A message that concerns a queue first stops it, which
+//! waits for its requests (`messages`), and afterwards every queue that is ready is started (`queues`).
+
+mod disks;
+mod handover;
+mod messages;
+mod queue_move;
+mod queues;
+
+use super::context::Context;
+use super::epoll::Watched;
+use super::shared_memory::{self, SharedMemory};
+use super::wire::{self, Framer, poll_now};
+use super::writer_locks::WriterLocks;
+use super::{message, scsi_control};
+use crate::{Disks, queue};
+use libvhost_user_sys::Device;
+use queues::QueueState;
+use rustix::event::PollFlags;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// QEMU reshapes a region by removing it and then adding the new ones. For this long after a
+/// removal, a queue that meets the gap is parked and tried again with each new map.
+const MEMORY_SETTLE: Duration = Duration::from_secs(3);
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error(transparent)]
+    Wire(#[from] wire::Error),
+    #[error("vhost-user message {request} is refused: {cause}")]
+    Refused { request: u32, cause: message::Error },
+    #[error(transparent)]
+    Memory(#[from] shared_memory::Error),
+    #[error("the peer does not read its replies")]
+    NotReading,
+    #[error("libvhost-user: {0}")]
+    Library(#[from] libvhost_user_sys::Error),
+}
+
+/// What came of a step.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Progress {
+    /// Another message may be waiting.
+    HandledMessage,
+    /// The socket has nothing more to read.
+    Idle,
+    Ended,
+}
+
+pub(super) struct Session {
+    context: Arc<Context>,
+    socket: Watched<UnixStream>,
+    framer: Framer,
+    device: Device,
+    disks: Disks,
+    locks: WriterLocks,
+    features: u64,
+    protocol_features: u64,
+    memory: SharedMemory,
+    /// The socket for our own requests to the front end.
+    backend_channel: Option<OwnedFd>,
+    /// Whether another process has the connection now.
+    is_handed_over: bool,
+    queues: Vec<QueueState>,
+    /// The end of [`MEMORY_SETTLE`], while it lasts.
+    settle_until: Option<Instant>,
+    /// Whether the device is stopped until the guest resets it.
+    is_broken: bool,
+    events: scsi_control::Events,
+}
+
+impl Session {
+    pub fn new(context: Arc<Context>, socket: UnixStream, disks: Disks) -> io::Result<Self> {
+        let queue_count = queue::MAX_REQUEST_QUEUES + first_request_queue(&disks) as u16;
+        let device = Device::new(socket.try_clone()?.into(), queue_count);
+        let memory = SharedMemory::new(context.wakeup.as_fd().try_clone_to_owned()?);
+        let socket = context.watches.watch(socket)?;
+        let events = scsi_control::Events::new(&disks);
+        context.status.lock().unwrap().connected = true;
+        Ok(Self {
+            context,
+            socket,
+            framer: Framer::default(),
+            device,
+            disks,
+            locks: WriterLocks::default(),
+            features: 0,
+            protocol_features: 0,
+            memory,
+            backend_channel: None,
+            is_handed_over: false,
+            queues: (0..queue_count).map(|_| QueueState::default()).collect(),
+            settle_until: None,
+            is_broken: false,
+            events,
+        })
+    }
+
+    pub fn peer_has_left(&self) -> bool {
+        poll_now(self.socket.get(), PollFlags::empty()).contains(PollFlags::HUP)
+    }
+
+    /// When the next step is due even if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.settle_until
+    }
+
+    /// Handles one message, if there is one, and then starts and stops queues as needed.
+    pub fn step(&mut self) -> Progress {
+        match self.try_step() {
+            Ok(progress) => progress,
+            Err(Error::Wire(wire::Error::Closed)) => Progress::Ended,
+            Err(Error::Library(_)) if self.peer_has_left() => Progress::Ended,
+            Err(error) => {
+                self.context.report(format!("disconnected: {error}"));
+                Progress::Ended
+            }
+        }
+    }
+
+    fn try_step(&mut self) -> Result<Progress, Error> {
+        let progress = match self.framer.read(self.socket.get())? {
+            Some(frame) => self.handle(frame).map(|()| Progress::HandledMessage)?,
+            None => Progress::Idle,
+        };
+        self.memory.check_intact()?;
+        self.reconcile();
+        Ok(progress)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.stop_all();
+        self.locks.release_all();
+        if !self.is_handed_over {
+            scsi_control::lose_nexus(&self.disks);
+        }
+        let mut status = self.context.status.lock().unwrap();
+        (status.connected, status.broken) = (false, false);
+        status.queues.clear();
+        if !self.is_handed_over && self.context.may_log() {
+            tracing::info!("{}: disconnected", self.context.settings.name);
+        }
+    }
+}
+
+fn first_request_queue(disks: &Disks) -> usize {
+    match disks {
+        Disks::Blk(_) => 0,
+        Disks::Scsi(_) => scsi_control::EVENT_QUEUE + 1,
+    }
+}

@@ -1,0 +1,209 @@
+//! The files that a front end shares with us: guest memory, the in-flight region and the dirty log.
+//!
+//! They are mapped here and not by libvhost-user, which unmaps at once and cannot unmap part of a
+//! hugepage. Their descriptors are kept, for an upgrade to pass on.
+
+use super::message::{FileRange, InflightSpec, RegionSpec};
+use dma::Mapping;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use virtqueue::{Format, GuestMemory, Inflight, Region};
+
+pub const MAX_REGIONS: usize = 256;
+/// A limit is needed because a sparse file costs the peer nothing, while all guests share our address
+/// space of 128 TiB.
+const MAX_MEMORY_TIB: u64 = 8;
+/// For the in-flight region, and for the log. A log of this size covers 128 TiB.
+const MAX_METADATA_GIB: u64 = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot map {0}: {1}")]
+    Map(String, io::Error),
+    #[error("there is no memory region at {0:#x} to remove")]
+    NoRegion(u64),
+    #[error("the guest has more than {MAX_REGIONS} memory regions")]
+    TooManyRegions,
+    #[error("the guest has more than {MAX_MEMORY_TIB} TiB of memory")]
+    TooMuchMemory,
+    #[error("{0} is larger than {MAX_METADATA_GIB} GiB")]
+    MetadataTooLarge(String),
+    #[error(transparent)]
+    Memory(#[from] virtqueue::Error),
+    #[error("a file that it shares has shrunk, or the host has no page to back it")]
+    Shrunk,
+}
+
+/// Why guest memory cannot be pinned. Its data is then copied.
+#[derive(Debug, thiserror::Error)]
+pub enum PinError {
+    #[error("the host has too little memory to pin {missing_mib} MiB more")]
+    LowMemory { missing_mib: i64 },
+    #[error(transparent)]
+    Dma(#[from] dma::Error),
+    #[error(transparent)]
+    Os(#[from] io::Error),
+}
+
+#[derive(Clone)]
+pub struct MappedFile {
+    pub fd: Arc<OwnedFd>,
+    pub mapping: Arc<Mapping>,
+}
+
+impl MappedFile {
+    /// Pins it and maps it for DMA, unless pinning would fill a sparse file with more than half of the
+    /// memory that the host has left. Hugepages are reserved already, so they do not count.
+    pub fn expose(&self) -> Result<(), PinError> {
+        let stat = fstat(&self.fd).map_err(io::Error::from)?;
+        let missing_bytes =
+            (stat.st_size - stat.st_blocks * 512).clamp(0, self.mapping.len_bytes() as i64);
+        let meminfo = std::fs::read_to_string("/proc/meminfo")?;
+        let available =
+            meminfo.split_whitespace().skip_while(|word| *word != "MemAvailable:").nth(1);
+        let available_kib: i64 = available.unwrap_or_default().parse().map_err(io::Error::other)?;
+        if missing_bytes / 1024 > available_kib / 2 && !self.mapping.has_hugepages() {
+            return Err(PinError::LowMemory { missing_mib: missing_bytes >> 20 });
+        }
+        Ok(self.mapping.expose()?)
+    }
+}
+
+/// A guest's memory map and the files behind it.
+#[derive(Default)]
+pub struct RegionTable {
+    pub files: Vec<(RegionSpec, MappedFile)>,
+    pub memory: Arc<GuestMemory>,
+}
+
+impl RegionTable {
+    fn new(files: Vec<(RegionSpec, MappedFile)>) -> Result<Self, Error> {
+        if files.len() > MAX_REGIONS {
+            return Err(Error::TooManyRegions);
+        }
+        let region = |(spec, file): &(RegionSpec, MappedFile)| Region {
+            guest: spec.guest,
+            user: spec.user,
+            mapping: file.mapping.clone(),
+        };
+        Ok(Self { memory: Arc::new(GuestMemory::new(files.iter().map(region).collect())?), files })
+    }
+}
+
+pub struct SharedMemory {
+    pub table: RegionTable,
+    pub inflight: Option<(InflightSpec, MappedFile)>,
+    pub log: Option<(FileRange, MappedFile)>,
+    /// An eventfd that is signalled when a file turns out to have shrunk.
+    on_fault: Arc<OwnedFd>,
+}
+
+impl SharedMemory {
+    pub fn new(on_fault: OwnedFd) -> Self {
+        Self {
+            table: RegionTable::default(),
+            inflight: None,
+            log: None,
+            on_fault: Arc::new(on_fault),
+        }
+    }
+
+    pub fn set_inflight(&mut self, spec: InflightSpec, fd: OwnedFd) -> Result<(), Error> {
+        self.inflight = Some((spec, self.map_metadata("the in-flight region", spec.range, fd)?));
+        Ok(())
+    }
+
+    /// An empty range removes the log.
+    pub fn set_log(&mut self, range: FileRange, fd: OwnedFd) -> Result<(), Error> {
+        let file = (range.size_bytes > 0).then(|| self.map_metadata("the dirty log", range, fd));
+        self.log = file.transpose()?.map(|file| (range, file));
+        Ok(())
+    }
+
+    fn map_metadata(&self, what: &str, range: FileRange, fd: OwnedFd) -> Result<MappedFile, Error> {
+        if range.size_bytes > MAX_METADATA_GIB << 30 {
+            return Err(Error::MetadataTooLarge(what.into()));
+        }
+        self.map(what, range, fd)
+    }
+
+    fn map(&self, what: &str, range: FileRange, fd: OwnedFd) -> Result<MappedFile, Error> {
+        let mapping = Mapping::shared(fd.as_fd(), range.offset_bytes, range.size_bytes);
+        let mapping = mapping.map_err(|cause| Error::Map(what.into(), cause))?;
+        mapping.ring_on_fault(self.on_fault.clone());
+        Ok(MappedFile { fd: Arc::new(fd), mapping: Arc::new(mapping) })
+    }
+
+    /// A table of these regions alone.
+    pub fn table_of(&self, regions: Vec<(RegionSpec, OwnedFd)>) -> Result<RegionTable, Error> {
+        self.extend(Vec::new(), regions)
+    }
+
+    /// The present table with one more region.
+    pub fn table_with(&self, spec: RegionSpec, fd: OwnedFd) -> Result<RegionTable, Error> {
+        self.extend(self.table.files.clone(), vec![(spec, fd)])
+    }
+
+    fn extend(
+        &self,
+        mut files: Vec<(RegionSpec, MappedFile)>,
+        new: Vec<(RegionSpec, OwnedFd)>,
+    ) -> Result<RegionTable, Error> {
+        let specs = files.iter().map(|(spec, _)| spec).chain(new.iter().map(|(spec, _)| spec));
+        if specs.map(|spec| spec.range.size_bytes).fold(0, u64::saturating_add)
+            > MAX_MEMORY_TIB << 40
+        {
+            return Err(Error::TooMuchMemory);
+        }
+        for (spec, fd) in new {
+            files.push((
+                spec,
+                self.map(&format!("the memory region at {:#x}", spec.guest.0), spec.range, fd)?,
+            ));
+        }
+        RegionTable::new(files)
+    }
+
+    pub fn table_without(&self, old: RegionSpec) -> Result<RegionTable, Error> {
+        let mut files = self.table.files.clone();
+        let is_old = |spec: &RegionSpec| {
+            (spec.guest, spec.range.size_bytes) == (old.guest, old.range.size_bytes)
+        };
+        files.remove(
+            files.iter().position(|(spec, _)| is_old(spec)).ok_or(Error::NoRegion(old.guest.0))?,
+        );
+        RegionTable::new(files)
+    }
+
+    pub fn inflight_of(&self, queue: usize, format: Format) -> Option<Inflight> {
+        let (spec, file) =
+            self.inflight.as_ref().filter(|(spec, _)| queue < spec.queue_count.into())?;
+        Inflight::new(&file.mapping, format, queue, spec.queue_size)
+    }
+
+    /// Fails once any access has met a page that the peer has taken away.
+    pub fn check_intact(&self) -> Result<(), Error> {
+        let regions = self.table.files.iter().map(|(_, file)| file);
+        let mut files = regions
+            .chain(self.inflight.iter().map(|it| &it.1))
+            .chain(self.log.iter().map(|it| &it.1));
+        if files.any(|file| file.mapping.has_faulted()) { Err(Error::Shrunk) } else { Ok(()) }
+    }
+}
+
+/// Makes an empty in-flight region for the queues of `spec`. One for packed rings fits split ones.
+pub fn new_inflight(spec: InflightSpec, format: Format) -> Result<(InflightSpec, OwnedFd), Error> {
+    let size_bytes =
+        (usize::from(spec.queue_count) * Inflight::bytes(format, spec.queue_size)) as u64;
+    let make = || {
+        let fd =
+            memfd_create("penstock-inflight", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&fd, size_bytes)?;
+        fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(fd)
+    };
+    let fd = make().map_err(|cause| Error::Map("a new in-flight region".into(), cause))?;
+    Ok((InflightSpec { range: FileRange { size_bytes, offset_bytes: 0 }, ..spec }, fd))
+}
