@@ -5,7 +5,7 @@
 
 use crate::blocking_io;
 use crate::file::BackingFile;
-use bdev::{Io, IoList, Parcel, Status};
+use bdev::{Io, IoList, SendList, Status};
 use reactor::blocking::{Rerun, Work};
 use reactor::{Signal, Waker, Watch};
 use std::collections::VecDeque;
@@ -26,13 +26,13 @@ const LOG_PERIOD: Duration = Duration::from_secs(5);
 
 /// Where one reactor's finished requests wait for it.
 struct Completions {
-    requests: Mutex<Parcel>,
+    requests: Mutex<SendList>,
     is_ready: AtomicBool,
     eventfd: Arc<Signal>,
 }
 
 struct QueueState {
-    requests: VecDeque<(Parcel, Arc<Completions>)>,
+    requests: VecDeque<(SendList, Arc<Completions>)>,
     /// Indices of the executors that will not look at `requests` until they are scheduled.
     idle_executors: Vec<usize>,
 }
@@ -54,7 +54,7 @@ impl Queue {
         Self { executors: (0..concurrency).map(executor).collect(), state }
     }
 
-    fn push(&self, request: Parcel, completions: Arc<Completions>) {
+    fn push(&self, request: SendList, completions: Arc<Completions>) {
         let mut state = self.state.lock().unwrap();
         state.requests.push_back((request, completions));
         let idle = state.idle_executors.pop();
@@ -134,7 +134,8 @@ impl Offload {
         let completions =
             Arc::new(Completions { requests: Mutex::default(), is_ready: false.into(), eventfd });
         let (queues, file) = (self.queues.clone(), self.file.clone());
-        // Each channel holds a reference, so this is room for all of them, and pushing never allocates.
+        // Each channel holds a reference, so this is room for all of them, and pushing never
+        // allocates.
         for queue in queues.iter() {
             queue.state.lock().unwrap().requests.reserve(DEPTH * Arc::strong_count(&queues));
         }
@@ -183,7 +184,7 @@ impl OffloadChannel {
         while self.in_flight[index] < DEPTH
             && let Some(io) = self.waiting[index].pop()
         {
-            let mut request = Parcel::default();
+            let mut request = SendList::default();
             request.push(io);
             self.in_flight[index] += 1;
             self.queues[index].push(request, self.completions.clone());

@@ -1,7 +1,8 @@
-//! A reactor's loop. Each poller is either awake and polled on every turn, or asleep and free.
+//! A reactor's loop. Each poller is either awake and polled on every turn, or asleep at no cost
+//! until its descriptor, its timer or another poller wakes it. With all asleep, the thread blocks.
 
-use crate::linger::{Habit, Spans};
-use crate::pool::{Mail, Shared};
+use crate::idle::{GapPredictor, IdleTimes};
+use crate::reactors::{Message, SharedStats};
 use crate::task::{Local, Poll, Poller, TaskId, Waker};
 use crate::{Ticks, clock};
 use rustix::buffer::spare_capacity;
@@ -11,20 +12,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-/// How often a busy reactor looks at its sleepers' descriptors, which costs a system call.
+/// How often a busy reactor checks its sleeping pollers' descriptors, which costs a system call.
 pub(crate) const BUSY_EVENT_PERIOD: Duration = Duration::from_micros(25);
 /// The same for a reactor whose last turn found no work.
 pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
-/// Once its looks have found nothing for this long, a reactor looks less often.
-const CALM_AFTER: Duration = Duration::from_millis(20);
-const CALM_EVENT_PERIOD: Duration = Duration::from_micros(60);
+/// Once those checks have found nothing for this long, a reactor makes them less often.
+const QUIET_AFTER: Duration = Duration::from_millis(20);
+const SLOW_EVENT_PERIOD: Duration = Duration::from_micros(60);
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
 pub(crate) const TIMER: u64 = u64::MAX - 1;
 
 #[derive(PartialEq)]
 pub(crate) enum Woken {
-    ByMail,
+    ByMessage,
     /// For a signal, or for work that io_uring left to this thread.
     ByKernel,
     Otherwise,
@@ -32,16 +33,16 @@ pub(crate) enum Woken {
 
 struct Entry {
     poller: Box<dyn Poller>,
-    /// Until when an idle poll needs no thought.
+    /// Until then it stays awake even if it is idle.
     awake_until: Ticks,
     /// Whether it has been idle since it last had work.
     is_in_gap: bool,
-    habit: Habit,
+    predictor: GapPredictor,
     last_busy: Ticks,
-    /// The loop's `busy_polls` at that time.
+    /// The loop's `busy_polls` at `last_busy`.
     last_busy_poll: u64,
     last_woken: Ticks,
-    /// Since the last report.
+    /// Its time in polls that found work, since the last report of loads.
     busy_ticks: Ticks,
     waker: Waker,
 }
@@ -49,29 +50,38 @@ struct Entry {
 impl Entry {
     /// Notes a poll that found work. It is the loop's `poll`th, and ran from `start` to `end`.
     #[inline]
-    fn worked(&mut self, spans: &Spans, poll: u64, start: Ticks, end: Ticks) {
+    fn note_work(&mut self, idle_times: &IdleTimes, poll: u64, start: Ticks, end: Ticks) {
         if std::mem::take(&mut self.is_in_gap) {
             let gap = start.saturating_sub(self.last_busy);
-            self.habit.note(spans.is_short(gap, poll - self.last_busy_poll));
+            self.predictor.note(idle_times.is_short(gap, poll - self.last_busy_poll));
         }
         (self.last_busy, self.last_busy_poll) = (end, poll);
         self.busy_ticks += end.saturating_sub(start);
-        self.awake_until =
-            end + if self.habit.expects_short_gap() { spans.full } else { spans.brief };
+        self.awake_until = end
+            + if self.predictor.expects_short_gap() { idle_times.full } else { idle_times.brief };
     }
 
-    /// For an idle poller whose time is up. Puts it to sleep, or gives it more time.
+    /// Puts an idle poller to sleep once `awake_until` has passed, or extends that time. Returns
+    /// whether it now sleeps.
     #[inline(never)]
-    fn falls_asleep(&mut self, spans: &Spans, polls: u64, has_deadline: bool, now: Ticks) -> bool {
-        // One that waits for a limit gets its turn by asking again, which no habit can foresee.
-        let full_until = self.last_busy.max(self.last_woken) + spans.full;
+    fn try_sleep(
+        &mut self,
+        idle_times: &IdleTimes,
+        polls: u64,
+        has_deadline: bool,
+        now: Ticks,
+    ) -> bool {
+        // A poller with a timer is usually throttled, and gets more work only by asking the limiter
+        // again. The predictor cannot foresee that, so it gets the full polling time.
+        let full_until = self.last_busy.max(self.last_woken) + idle_times.full;
         if has_deadline && now < full_until {
             self.awake_until = full_until;
             return false;
         }
         let (gap, others) = (now.saturating_sub(self.last_busy), polls - self.last_busy_poll);
-        self.awake_until = now + spans.full;
-        !(self.habit.expects_short_gap() && spans.is_crowded(gap, others)) && self.poller.sleep()
+        self.awake_until = now + idle_times.full;
+        !(self.predictor.expects_short_gap() && idle_times.is_under_load(gap, others))
+            && self.poller.sleep()
     }
 }
 
@@ -81,32 +91,32 @@ pub(crate) struct EventLoop {
     /// Indexed by task id.
     asleep: Vec<Option<Entry>>,
     events: Vec<epoll::Event>,
-    spans: Spans,
+    idle_times: IdleTimes,
     /// How many polls have found work.
     busy_polls: u64,
-    /// The time of looks between busy turns, since the last report of loads.
-    look_ticks: Ticks,
+    /// The time spent in epoll between busy turns, since the last report of loads.
+    epoll_ticks: Ticks,
 }
 
 impl EventLoop {
-    pub fn new(local: Rc<Local>, linger: Duration) -> Self {
-        let (events, spans) = (Vec::with_capacity(256), Spans::new(linger));
+    pub fn new(local: Rc<Local>, idle_poll_time: Duration) -> Self {
+        let (events, idle_times) = (Vec::with_capacity(256), IdleTimes::new(idle_poll_time));
         Self {
             local,
             awake: Vec::new(),
             asleep: Vec::new(),
             events,
-            spans,
+            idle_times,
             busy_polls: 0,
-            look_ticks: 0,
+            epoll_ticks: 0,
         }
     }
 
     /// Runs until every handle to the reactor is gone.
-    pub fn run(mut self, shared: &Shared, mailbox: &Receiver<Mail>) {
-        let alert = [IDLE_EVENT_PERIOD, BUSY_EVENT_PERIOD].map(clock::ticks);
-        let calm = [clock::ticks(CALM_EVENT_PERIOD); 2];
-        let (mut periods, calm_after, mut last_found) = (alert, clock::ticks(CALM_AFTER), 0);
+    pub fn run(mut self, shared: &SharedStats, mailbox: &Receiver<Message>) {
+        let fast = [IDLE_EVENT_PERIOD, BUSY_EVENT_PERIOD].map(clock::ticks);
+        let slow = [clock::ticks(SLOW_EVENT_PERIOD); 2];
+        let (mut periods, quiet_after, mut last_found) = (fast, clock::ticks(QUIET_AFTER), 0);
         let (mut now, mut last_events, mut busy_ticks) = (clock::now(), 0, 0);
         loop {
             let start = now;
@@ -115,35 +125,37 @@ impl EventLoop {
                 busy_ticks += now.saturating_sub(start);
                 shared.busy_ticks.store(busy_ticks, Relaxed);
             }
-            let block = self.all_sleep();
+            let block = self.is_all_asleep();
             if block || now.wrapping_sub(last_events) >= periods[usize::from(busy)] {
                 shared.sleeping.store(block, Relaxed);
-                let has_mail = self.wait((!block).then_some(Duration::ZERO)) == Woken::ByMail;
+                let has_message = self.wait((!block).then_some(Duration::ZERO)) == Woken::ByMessage;
                 shared.sleeping.store(false, Relaxed);
-                if has_mail && !self.read_mail(mailbox) {
+                if has_message && !self.handle_messages(mailbox) {
                     return;
                 }
                 let before = std::mem::replace(&mut now, clock::now());
-                if busy && !block && !has_mail {
-                    // io_uring does its part of the work in this call.
+                if busy && !block && !has_message {
+                    // This counts as load, because io_uring runs its completion work in any system
+                    // call.
                     busy_ticks += now.saturating_sub(before);
-                    self.look_ticks += now.saturating_sub(before);
+                    self.epoll_ticks += now.saturating_sub(before);
                 }
                 last_events = now;
-                // What ends a sleep says nothing of what looks would find.
-                if has_mail
+                // An event that ended a blocking wait is no sign that periodic checks would find
+                // any.
+                if has_message
                     || !block && self.local.changed.get()
-                    || self.local.close_watches.get() > 0
+                    || self.local.frequent_watches.get() > 0
                 {
                     last_found = now;
                 }
-                periods = if now.wrapping_sub(last_found) < calm_after { alert } else { calm };
+                periods = if now.wrapping_sub(last_found) < quiet_after { fast } else { slow };
             }
         }
     }
 
     #[inline]
-    pub fn all_sleep(&self) -> bool {
+    pub fn is_all_asleep(&self) -> bool {
         self.awake.is_empty() && !self.local.changed.get()
     }
 
@@ -151,7 +163,7 @@ impl EventLoop {
         self.asleep.iter().flatten().map(|entry| &entry.waker)
     }
 
-    fn admit(&mut self, now: Ticks) {
+    fn add_woken_and_spawned(&mut self, now: Ticks) {
         for (waker, poller) in self.local.spawned.take() {
             if waker.id().0 >= self.asleep.len() {
                 self.asleep.resize_with(waker.id().0 + 1, || None);
@@ -159,9 +171,9 @@ impl EventLoop {
             self.awake.reserve(self.asleep.len());
             self.awake.push(Entry {
                 poller,
-                awake_until: now + self.spans.full,
+                awake_until: now + self.idle_times.full,
                 is_in_gap: false,
-                habit: Habit::NEW,
+                predictor: GapPredictor::NEW,
                 last_busy: now,
                 last_busy_poll: self.busy_polls,
                 last_woken: now,
@@ -173,7 +185,7 @@ impl EventLoop {
         while let Some(id) = { self.local.woken.borrow_mut().pop() } {
             let mut entry = self.asleep[id].take().expect("only sleepers are woken");
             entry.poller.wake();
-            (entry.last_woken, entry.awake_until) = (now, now + self.spans.brief);
+            (entry.last_woken, entry.awake_until) = (now, now + self.idle_times.brief);
             self.awake.push(entry);
         }
     }
@@ -185,7 +197,7 @@ impl EventLoop {
             self.local.timers.expire(*now, |id| self.wake(id));
         }
         if self.local.changed.replace(false) {
-            self.admit(*now);
+            self.add_woken_and_spawned(*now);
         }
         let (mut index, mut busy) = (0, false);
         while let Some(entry) = self.awake.get_mut(index) {
@@ -193,19 +205,20 @@ impl EventLoop {
                 Poll::Busy => {
                     busy = true;
                     self.busy_polls += 1;
-                    // The one reading is the next poller's clock, and this one's load.
+                    // One reading of the clock both ends this poller's time and starts the next
+                    // one's.
                     let start = std::mem::replace(now, clock::now());
-                    if self.local.calls.flush_if_due(*now) {
+                    if self.local.interrupts.flush_if_due(*now) {
                         *now = clock::now();
                     }
-                    entry.worked(&self.spans, self.busy_polls, start, *now);
+                    entry.note_work(&self.idle_times, self.busy_polls, start, *now);
                 }
                 Poll::Idle if *now < entry.awake_until => entry.is_in_gap = true,
                 Poll::Idle => {
                     entry.is_in_gap = true;
                     let id = entry.waker.id().0;
                     let has_deadline = self.local.timers.is_set(id);
-                    if entry.falls_asleep(&self.spans, self.busy_polls, has_deadline, *now) {
+                    if entry.try_sleep(&self.idle_times, self.busy_polls, has_deadline, *now) {
                         entry.waker.mark_asleep();
                         self.asleep[id] = Some(self.awake.swap_remove(index));
                         continue;
@@ -218,7 +231,7 @@ impl EventLoop {
             }
             index += 1;
         }
-        if self.local.calls.end_turn() || !busy {
+        if self.local.interrupts.end_turn() || !busy {
             *now = clock::now();
         }
         busy
@@ -235,13 +248,13 @@ impl EventLoop {
             Err(rustix::io::Errno::INTR) => return Woken::ByKernel,
             Err(error) => panic!("epoll_wait on a reactor's own descriptor failed: {error}"),
         }
-        let mut has_mail = false;
+        let mut has_message = false;
         for key in self.events.iter().map(|event| event.data.u64()) {
-            has_mail |= key == MAILBOX;
+            has_message |= key == MAILBOX;
             self.wake(key as usize);
         }
         self.events.clear();
-        if has_mail { Woken::ByMail } else { Woken::Otherwise }
+        if has_message { Woken::ByMessage } else { Woken::Otherwise }
     }
 
     /// An awake poller needs no wake: it is polled again before it can sleep.
@@ -253,29 +266,29 @@ impl EventLoop {
 
     /// Each poller's time since the last call, with that of the helpers shared out among the rest.
     fn take_loads(&mut self) -> Vec<(TaskId, Ticks)> {
-        let (mut loads, mut helped) = (Vec::new(), std::mem::take(&mut self.look_ticks));
+        let (mut loads, mut helper_ticks) = (Vec::new(), std::mem::take(&mut self.epoll_ticks));
         for entry in self.awake.iter_mut().chain(self.asleep.iter_mut().flatten()) {
             match std::mem::take(&mut entry.busy_ticks) {
                 0 => {}
-                ticks if entry.poller.is_helper() => helped += ticks,
+                ticks if entry.poller.is_helper() => helper_ticks += ticks,
                 ticks => loads.push((entry.waker.id(), ticks)),
             }
         }
         let own: Ticks = loads.iter().map(|&(_, ticks)| ticks).sum();
         for (_, ticks) in &mut loads {
-            *ticks += (u128::from(helped) * u128::from(*ticks) / u128::from(own)) as Ticks;
+            *ticks += (u128::from(helper_ticks) * u128::from(*ticks) / u128::from(own)) as Ticks;
         }
         loads
     }
 
     /// Returns false when the reactor is to end.
-    fn read_mail(&mut self, mailbox: &Receiver<Mail>) -> bool {
-        for mail in mailbox.try_iter() {
-            match mail {
-                Mail::Job(job) => job(),
-                Mail::Wake(task) => self.wake(task.0),
-                Mail::TakeLoads(reply) => drop(reply.send(self.take_loads())),
-                Mail::End => return false,
+    fn handle_messages(&mut self, mailbox: &Receiver<Message>) -> bool {
+        for message in mailbox.try_iter() {
+            match message {
+                Message::Job(job) => job(),
+                Message::Wake(task) => self.wake(task.0),
+                Message::TakeLoads(reply) => drop(reply.send(self.take_loads())),
+                Message::End => return false,
             }
         }
         true

@@ -7,7 +7,8 @@ use rustix::event::epoll;
 use std::io;
 use std::time::Duration;
 
-/// With no sleeper to listen for, a system call only lets io_uring post its completions.
+/// How often to call epoll while no poller sleeps. The call then only serves to let io_uring post
+/// its completions.
 const QUIET_EVENT_PERIOD: Duration = Duration::from_millis(1);
 
 /// Makes the calling thread a reactor, whose pollers run only within [`Inline::turn`].
@@ -20,11 +21,11 @@ pub struct Inline {
 }
 
 impl Inline {
-    /// A poller that expects work stays awake for `linger`. A thread can do this once.
-    pub fn new(linger: Duration) -> io::Result<Self> {
+    /// A poller that expects work stays awake for `idle_poll_time`. A thread can do this once.
+    pub fn new(idle_poll_time: Duration) -> io::Result<Self> {
         let local = Local::install(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
         Ok(Self {
-            event_loop: EventLoop::new(local, linger),
+            event_loop: EventLoop::new(local, idle_poll_time),
             last_events: 0,
             idle_period: clock::ticks(IDLE_EVENT_PERIOD),
             busy_period: clock::ticks(BUSY_EVENT_PERIOD),
@@ -38,10 +39,10 @@ impl Inline {
         let busy = self.event_loop.turn(now);
         let since = now.wrapping_sub(self.last_events);
         if since >= self.busy_period
-            && !self.event_loop.all_sleep()
+            && !self.event_loop.is_all_asleep()
             && (since >= self.quiet_period || self.event_loop.sleepers().next().is_some())
         {
-            self.look(Some(Duration::ZERO));
+            self.check_events(Some(Duration::ZERO));
         }
         busy
     }
@@ -49,14 +50,14 @@ impl Inline {
     /// Call it after a turn without work. If all pollers sleep, it blocks until one is woken or
     /// `timeout` has passed.
     pub fn rest(&mut self, timeout: Option<Duration>) {
-        if self.event_loop.all_sleep() {
-            self.look(timeout);
+        if self.event_loop.is_all_asleep() {
+            self.check_events(timeout);
         } else if clock::now().wrapping_sub(self.last_events) >= self.idle_period {
-            self.look(Some(Duration::ZERO));
+            self.check_events(Some(Duration::ZERO));
         }
     }
 
-    fn look(&mut self, timeout: Option<Duration>) {
+    fn check_events(&mut self, timeout: Option<Duration>) {
         if self.event_loop.wait(timeout) == Woken::ByKernel {
             // A ring has completions. Polling all is cheaper than a second call to learn which.
             self.event_loop.sleepers().for_each(Waker::wake);

@@ -1,32 +1,33 @@
 //! Reactors: one pinned thread for each core, which runs [`Poller`]s.
 //!
 //! A poller belongs to one reactor and shares nothing with the others. It is polled while it has
-//! work and sleeps on its descriptors when it has none, so an idle one costs nothing.
+//! work and sleeps on its descriptors when it has none, so an idle one costs nothing. It never
+//! blocks: whatever might is passed to the [`blocking`] thread pool.
 
 pub mod blocking;
-mod calls;
 pub mod clock;
 mod cpuset;
 mod event_loop;
+mod eventfd;
+mod idle;
 mod inline;
-mod linger;
+mod interrupts;
+mod log_limiter;
 mod mailbox;
-mod pool;
-mod ration;
-mod signal;
+mod reactors;
 mod task;
 mod timer;
 mod watchdog;
 
-pub use calls::Call;
 pub use clock::Ticks;
 pub use cpuset::CpuSet;
+pub use eventfd::{Signal, signal};
+pub use idle::LINGER;
 pub use inline::Inline;
-pub use linger::LINGER;
+pub use interrupts::Call;
+pub use log_limiter::Ration;
 pub use mailbox::{Address, Mailbox};
-pub use pool::{Handle, Placement, Pool, Stats};
-pub use ration::Ration;
-pub use signal::{Signal, signal};
+pub use reactors::{Handle, Placement, Pool, Stats};
 pub use task::{Poll, Poller, TaskId, Waker, Watch, spawn};
 pub use watchdog::interruptible;
 

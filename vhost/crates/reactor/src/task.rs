@@ -1,8 +1,8 @@
-//! What code on a reactor sees: pollers, the wakers that bring them back, and descriptor watches.
+//! What code on a reactor sees: pollers, their wakers, and descriptor watches.
 
 use crate::Ticks;
-use crate::calls::Calls;
 use crate::event_loop::TIMER;
+use crate::interrupts::InterruptBatcher;
 use crate::timer::Timers;
 use rustix::event::epoll;
 use std::cell::{Cell, OnceCell, RefCell};
@@ -38,7 +38,8 @@ pub trait Poller {
     /// Called before the first poll after a sleep.
     fn wake(&mut self) {}
 
-    /// Whether it works for the other pollers, as a device's queue does. Its time is then their load.
+    /// Whether it works for the other pollers, as a device's queue does. Its time is then their
+    /// load.
     fn is_helper(&self) -> bool {
         false
     }
@@ -47,15 +48,15 @@ pub trait Poller {
 /// The part of a reactor that its pollers share with its loop.
 pub(crate) struct Local {
     pub epoll: OwnedFd,
-    /// Ids of sleeping tasks to bring back. Has room for all, so that waking never allocates.
+    /// Ids of sleeping tasks to wake. Has room for all, so that waking never allocates.
     pub woken: RefCell<Vec<usize>>,
     pub spawned: RefCell<Vec<(Waker, Box<dyn Poller>)>>,
     /// Whether `woken` or `spawned` has entries.
     pub changed: Cell<bool>,
     pub timers: Timers,
-    pub calls: Calls,
-    /// How many watches are [close](Watch::closely).
-    pub close_watches: Cell<usize>,
+    pub interrupts: InterruptBatcher,
+    /// How many watches are [checked frequently](Watch::checked_frequently).
+    pub frequent_watches: Cell<usize>,
     free_ids: RefCell<Vec<usize>>,
     id_count: Cell<usize>,
 }
@@ -74,8 +75,8 @@ impl Local {
             spawned: RefCell::default(),
             changed: Cell::new(false),
             timers,
-            calls: Calls::new(),
-            close_watches: Cell::new(0),
+            interrupts: InterruptBatcher::new(),
+            frequent_watches: Cell::new(0),
             free_ids: RefCell::default(),
             id_count: Cell::new(0),
         });
@@ -96,23 +97,23 @@ impl Drop for Task {
     }
 }
 
-/// Names a poller to [`Handle::wake`](crate::Handle::wake), from any thread.
+/// Identifies a poller to [`Handle::wake`](crate::Handle::wake), from any thread.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct TaskId(pub(crate) usize);
 
-/// Names a poller, and wakes it from the same reactor.
+/// Identifies a poller, and wakes it from the same reactor.
 #[derive(Clone)]
 pub struct Waker(Rc<Task>);
 
 impl Waker {
-    /// Makes the name for a poller that [`spawn`] will start. Panics off a reactor.
+    /// Makes the waker for a poller that [`spawn`] will start. Panics off a reactor.
     #[expect(clippy::new_without_default, reason = "it works on a reactor only")]
     pub fn new() -> Self {
         let local = LOCAL.with(|cell| cell.get().expect("called on a reactor").clone());
         let reused = local.free_ids.borrow_mut().pop();
         let id = reused.unwrap_or_else(|| local.id_count.replace(local.id_count.get() + 1));
         local.woken.borrow_mut().reserve(local.id_count.get());
-        local.timers.make_room(local.id_count.get());
+        local.timers.resize(local.id_count.get());
         Self(Rc::new(Task { id, asleep: Cell::new(false), local }))
     }
 
@@ -123,7 +124,7 @@ impl Waker {
         }
     }
 
-    /// Apart, so that each completion carries only the test for it.
+    /// Kept out of line, so that each completion inlines only the test in `wake`.
     #[cold]
     #[inline(never)]
     fn wake_sleeper(&self) {
@@ -132,8 +133,8 @@ impl Waker {
         self.0.local.changed.set(true);
     }
 
-    /// Wakes the poller at this time, or at an earlier one that it has asked for. It may then ask
-    /// again.
+    /// Wakes the poller at this time. A poller has one timer, so only its earliest deadline counts,
+    /// and it must ask again for any later one.
     #[inline]
     pub fn wake_at(&self, deadline: Ticks) {
         self.0.local.timers.set(self.0.id, deadline);
@@ -144,7 +145,7 @@ impl Waker {
     pub fn watch<F: AsFd>(&self, fd: F) -> io::Result<Watch<F>> {
         let data = epoll::EventData::new_u64(self.0.id as u64);
         epoll::add(&self.0.local.epoll, &fd, data, epoll::EventFlags::IN | epoll::EventFlags::ET)?;
-        Ok(Watch { fd, is_close: false, local: self.0.local.clone() })
+        Ok(Watch { fd, is_frequent: false, local: self.0.local.clone() })
     }
 
     pub fn id(&self) -> TaskId {
@@ -172,16 +173,16 @@ impl Waker {
 /// Owns a watched descriptor. Closing alone would not end a watch that a peer's copy keeps alive.
 pub struct Watch<F: AsFd> {
     fd: F,
-    is_close: bool,
+    is_frequent: bool,
     local: Rc<Local>,
 }
 
 impl<F: AsFd> Watch<F> {
-    /// Keeps the reactor's looks at its descriptors frequent, for one that the kernel brings up to
-    /// date only when the thread makes a system call.
-    pub fn closely(mut self) -> Self {
-        let is_new = !std::mem::replace(&mut self.is_close, true);
-        self.local.close_watches.update(|count| count + usize::from(is_new));
+    /// Keeps the reactor from slowing its epoll checks. It is for a descriptor, such as an
+    /// io_uring, that the kernel updates only when the thread makes a system call.
+    pub fn checked_frequently(mut self) -> Self {
+        let is_new = !std::mem::replace(&mut self.is_frequent, true);
+        self.local.frequent_watches.update(|count| count + usize::from(is_new));
         self
     }
 
@@ -192,7 +193,7 @@ impl<F: AsFd> Watch<F> {
 
 impl<F: AsFd> Drop for Watch<F> {
     fn drop(&mut self) {
-        self.local.close_watches.update(|count| count - usize::from(self.is_close));
+        self.local.frequent_watches.update(|count| count - usize::from(self.is_frequent));
         let _ = epoll::delete(&self.local.epoll, &self.fd);
     }
 }

@@ -26,7 +26,7 @@ impl Timers {
         Ok(Self { deadlines: RefCell::default(), earliest: Cell::new(NEVER), fd })
     }
 
-    pub fn make_room(&self, tasks: usize) {
+    pub fn resize(&self, tasks: usize) {
         self.deadlines.borrow_mut().resize(tasks, NEVER);
     }
 

@@ -10,19 +10,19 @@ use std::thread::Thread;
 use std::time::Duration;
 
 const PERIOD: Duration = Duration::from_millis(20);
-/// Nothing else here uses it.
+/// Nothing else in the process uses this signal.
 const SIGNAL: i32 = libc::SIGURG;
 
-/// One thread's calls, on cache lines of their own.
+/// What one thread shows the watchdog, on cache lines of its own.
 #[repr(align(128))]
-struct Calls {
-    /// Odd during a call.
+struct ThreadState {
+    /// Rises at the start and at the end of each interruptible call, so it is odd during one.
     count: AtomicU64,
     tid: i32,
 }
 
-/// Each thread, and its count at the last look.
-static THREADS: Mutex<Vec<(Weak<Calls>, u64)>> = Mutex::new(Vec::new());
+/// Each thread, and its count at the last check.
+static THREADS: Mutex<Vec<(Weak<ThreadState>, u64)>> = Mutex::new(Vec::new());
 static ASLEEP: AtomicBool = AtomicBool::new(false);
 static WATCHDOG: LazyLock<Thread> = LazyLock::new(|| {
     extern "C" fn ignore(_signal: i32) {}
@@ -37,30 +37,31 @@ static WATCHDOG: LazyLock<Thread> = LazyLock::new(|| {
 });
 
 thread_local! {
-    static CALLS: Arc<Calls> = {
+    static THIS_THREAD: Arc<ThreadState> = {
         let tid = rustix::thread::gettid().as_raw_nonzero().get();
-        let calls = Arc::new(Calls { count: 0.into(), tid });
-        THREADS.lock().unwrap().push((Arc::downgrade(&calls), 0));
-        calls
+        let state = Arc::new(ThreadState { count: 0.into(), tid });
+        THREADS.lock().unwrap().push((Arc::downgrade(&state), 0));
+        state
     };
 }
 
-/// Call it before any thread is pinned, since the watchdog inherits its maker's cores.
+/// Call it before any thread is pinned, since the watchdog inherits the caller's affinity.
 pub(crate) fn start() {
     LazyLock::force(&WATCHDOG);
 }
 
-/// Interrupts each thread that is in the call that it was in before. Returns whether any is active.
-fn look(interrupt: bool) -> bool {
+/// With `interrupt`, signals each thread that is still in the same call as at the last check.
+/// Returns whether any thread is in a call or has made one since.
+fn check_threads(interrupt: bool) -> bool {
     let mut is_active = false;
-    THREADS.lock().unwrap().retain_mut(|(calls, seen)| {
-        let Some(calls) = calls.upgrade() else { return false };
-        let count = calls.count.load(SeqCst);
-        if interrupt && count == *seen && count % 2 == 1 {
+    THREADS.lock().unwrap().retain_mut(|(state, last_count)| {
+        let Some(state) = state.upgrade() else { return false };
+        let count = state.count.load(SeqCst);
+        if interrupt && count == *last_count && count % 2 == 1 {
             // SAFETY: the call takes plain numbers, and reaches only a thread of this process.
-            unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), calls.tid, SIGNAL) };
+            unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), state.tid, SIGNAL) };
         }
-        is_active |= std::mem::replace(seen, count) != count || count % 2 == 1;
+        is_active |= std::mem::replace(last_count, count) != count || count % 2 == 1;
         true
     });
     is_active
@@ -69,10 +70,10 @@ fn look(interrupt: bool) -> bool {
 fn watch() {
     loop {
         std::thread::sleep(PERIOD);
-        if !look(true) {
-            // Either this look sees a new call, or that call sees the flag.
+        if !check_threads(true) {
+            // Either this check sees a new call, or that call sees the flag.
             ASLEEP.store(true, SeqCst);
-            if !look(false) {
+            if !check_threads(false) {
                 std::thread::park();
             }
             ASLEEP.store(false, SeqCst);
@@ -83,13 +84,13 @@ fn watch() {
 /// Runs `call`, in which a system call that blocks fails with EINTR within two periods.
 #[inline]
 pub fn interruptible<T>(call: impl FnOnce() -> T) -> T {
-    CALLS.with(|calls| {
-        let before = calls.count.fetch_add(1, SeqCst);
+    THIS_THREAD.with(|state| {
+        let before = state.count.fetch_add(1, SeqCst);
         if ASLEEP.load(SeqCst) {
             WATCHDOG.unpark();
         }
         let result = call();
-        calls.count.store(before + 2, Release);
+        state.count.store(before + 2, Release);
         result
     })
 }

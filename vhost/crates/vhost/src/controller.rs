@@ -161,7 +161,8 @@ impl Controller {
             }
             let mut access = self.access.lock().unwrap();
             let SocketAccess { uid, gid, mode } = *access;
-            // A socket that is given back to its first owner needs no call in a saved configuration.
+            // A socket that is given back to its first owner needs no call in a saved
+            // configuration.
             let first_uid = self.settings.access.uid.unwrap_or(rustix::process::geteuid().as_raw());
             *access = SocketAccess {
                 uid: new.uid.or(uid).filter(|&uid| uid != first_uid),
@@ -260,7 +261,8 @@ impl Controller {
             .map_err(|cause| Error::Os(self.name().into(), cause))
     }
 
-    /// Takes the sockets back, or over from a predecessor. `session` is what follows the listener in [`Suspended::packets`].
+    /// Takes the sockets back, or over from a predecessor. `session` is what follows the listener
+    /// in [`Suspended::packets`].
     pub fn resume(&self, session: Vec<Packet>) -> Result<(), Error> {
         self.own_socket(true);
         self.change(|| Ok(self.server.call(Command::Resume(session)))).map(drop)
@@ -271,7 +273,8 @@ impl Controller {
         self.socket.lock().unwrap().iter_mut().for_each(|file| file.is_ours = is_ours);
     }
 
-    /// Says when the memory of this controller's VMs is pinned for DMA. It applies from the next VM on.
+    /// Says when the memory of this controller's VMs is pinned for DMA. It applies from the next VM
+    /// on.
     pub fn set_pinning(&self, mode: PinningMode) -> Result<(), Error> {
         let has_drive = self.disks().is_some_and(|disks| disks.want_exposed_memory());
         let is_set = self.settings.pinning.set_mode(mode, has_drive, || self.status().connected);

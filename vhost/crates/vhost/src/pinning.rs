@@ -65,7 +65,8 @@ impl Pinning {
     }
 
     /// Returns false, and changes nothing, if the mode is stricter and a connected VM's memory may
-    /// be pinned already. Memory stays pinned until its VM disconnects, even if its drive is removed.
+    /// be pinned already. Memory stays pinned until its VM disconnects, even if its drive is
+    /// removed.
     pub(crate) fn set_mode(
         &self,
         mode: PinningMode,

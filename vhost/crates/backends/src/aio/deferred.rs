@@ -1,7 +1,8 @@
 //! Calls `io_submit` on the blocking thread pool, for the requests that would have to wait in it.
 //!
 //! They are submitted to the reactor's own context, so they complete there like any other, with no
-//! copy. Unlike io_uring's, an aio request belongs to its context and outlives the submitting thread.
+//! copy. Unlike io_uring's, an aio request belongs to its context and outlives the submitting
+//! thread.
 
 use super::{IOCB_CMD_PREAD, io_submit};
 use crate::kernel::DEPTH;

@@ -175,7 +175,8 @@ impl Submitter {
     /// system lacks `RWF_NOWAIT`. Returns any other failed request.
     #[cold]
     fn defer(&self, context: usize, token: u64, result: i64) -> Option<Io> {
-        // SAFETY: the token is from `control_block`, and the kernel has refused or completed it, once.
+        // SAFETY: the token is from `control_block`, and the kernel has refused or completed it,
+        // once.
         let io = unsafe { Io::from_token(token & !WAS_DEFERRED) };
         let would_wait = matches!(-result as i32, libc::EAGAIN | libc::EOPNOTSUPP);
         let is_first_try = token & WAS_DEFERRED == 0 && io.op() != Op::Flush;
@@ -200,7 +201,8 @@ impl KernelInterface for Submitter {
         let context = self.context.as_ref().expect("set until drop").0;
         let mut finish = |this: &Self, token: u64, result: i64| {
             if result >= 0 {
-                // SAFETY: each token is from `control_block`, and is either refused or completed, once.
+                // SAFETY: each token is from `control_block`, and is either refused or completed,
+                // once.
                 finish(unsafe { Io::from_token(token & !WAS_DEFERRED) }, result);
             } else if let Some(io) = this.defer(context, token, result) {
                 finish(io, result);

@@ -56,7 +56,8 @@ impl<E: IoEngine> Backend for FileBackend<E> {
     }
 
     fn capabilities(&self) -> Capabilities {
-        // The kernel can also use memory that is not registered, so nothing is ever copied for that.
+        // The kernel can also use memory that is not registered, so nothing is ever copied for
+        // that.
         let registers = self.engine.wants_exposed_memory();
         Capabilities {
             location: DataLocation::Persistent,

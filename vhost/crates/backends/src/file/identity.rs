@@ -23,7 +23,8 @@ pub struct Identity {
     /// Where a partition starts on its disk, or a loop device in its file.
     #[serde(skip_serializing_if = "Option::is_none")]
     offset_bytes: Option<u64>,
-    /// The inode number of a file, or of a loop device's file. It is text, since not every client keeps 64 bits.
+    /// The inode number of a file, or of a loop device's file. It is text, since not every client
+    /// keeps 64 bits.
     #[serde(skip_serializing_if = "Option::is_none")]
     inode: Option<String>,
     /// Tells a file from a later one that reuses its inode.

@@ -87,8 +87,8 @@ pub(super) fn lock(
     let (own_mark, other_mark) =
         if shared { (SHARING_TARGET, PRIVATE_TARGET) } else { (PRIVATE_TARGET, SHARING_TARGET) };
 
-    // Each user takes its own locks before it looks for those of others, so of two that race, at least one
-    // sees the other.
+    // Each user takes its own locks before it looks for those of others, so of two that race, at
+    // least one sees the other.
     hold(file, own_mark)?;
     uses.iter().try_for_each(|permission| hold(file, USES + permission))?;
     forbids.iter().try_for_each(|permission| hold(file, FORBIDS + permission))?;

@@ -200,8 +200,8 @@ impl BackingFile {
         self.health.check(&self.fd)
     }
 
-    /// The kernel drops what it could not write, and reports that to one sync only. Call this before
-    /// the failed request completes, so that whoever syncs next can learn of the loss.
+    /// The kernel drops what it could not write, and reports that to one sync only. Call this
+    /// before the failed request completes, so that whoever syncs next can learn of the loss.
     pub fn note_failed_sync(&self) {
         self.failed_syncs.fetch_add(1, SeqCst);
     }

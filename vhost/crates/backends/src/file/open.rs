@@ -81,7 +81,8 @@ pub(super) fn open_locked(
     read_only: bool,
     shared: bool,
 ) -> Result<(File, bool), Error> {
-    // The type is checked first, because opening a FIFO or a character device can block or have effects.
+    // The type is checked first, because opening a FIFO or a character device can block or have
+    // effects.
     let stat = fs::stat(filename).map_err(|errno| open_error(filename, errno.into()))?;
     let is_device = match FileType::from_raw_mode(stat.st_mode) {
         FileType::RegularFile => false,

@@ -105,7 +105,8 @@ pub(super) fn take(file: &File, by_force: bool) -> Result<bool, Errno> {
         ioctl(file, IOC_PR_RESERVE, &reservation).map(|()| true)
     };
     let result = reserve();
-    // Any registered host may write, and a registration that reported an error may have taken effect.
+    // Any registered host may write, and a registration that reported an error may have taken
+    // effect.
     if result != Ok(true) {
         let _ = release(file);
     }

@@ -1,5 +1,5 @@
-//! Keeps a second writer away from a file or drive that several hosts can reach. A file has byte-range
-//! locks for that, and a whole drive has a persistent reservation too.
+//! Keeps a second writer away from a file or drive that several hosts can reach. A file has
+//! byte-range locks for that, and a whole drive has a persistent reservation too.
 
 use super::{BackingFile, FileError, FileSystem, locks, reservation};
 use bdev::{Error, WriterLock};
@@ -26,8 +26,8 @@ impl Drop for RangeLock {
         let Some(file) = self.file.upgrade() else { return };
         let mut writers = file.writers.lock().unwrap();
         writers.ranges.retain(|range| *range != self.range_bytes);
-        // The reservation goes first. It belongs to the whole host, so releasing it later could take
-        // it from the next target here.
+        // The reservation goes first. It belongs to the whole host, so releasing it later could
+        // take it from the next target here.
         file.release_drive(&mut writers);
         file.unlock(&self.range_bytes);
     }
@@ -104,8 +104,8 @@ impl BackingFile {
         }
     }
 
-    /// A file has been locked since it was opened. A drive is reserved until `admit_others`, or until it
-    /// is closed.
+    /// A file has been locked since it was opened. A drive is reserved until `admit_others`, or
+    /// until it is closed.
     pub fn exclude_others(&self) -> Result<(), Error> {
         self.reserve_drive(&mut self.writers.lock().unwrap(), false).map(drop)
     }

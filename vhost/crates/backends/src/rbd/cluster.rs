@@ -22,8 +22,8 @@ const FAIL_FAST_FOR: Duration = Duration::from_secs(2);
 
 /// Keeps Ceph off stderr, which is our log, because it would print a key that it cannot parse.
 const QUIET_OPTIONS: &[(&str, &str)] = &[("log_to_stderr", "false"), ("err_to_stderr", "false")];
-/// With any other value for one of these, a completed write could end with the process, or a guest could
-/// change a buffer after its checksum is taken.
+/// With any other value for one of these, a completed write could end with the process, or a guest
+/// could change a buffer after its checksum is taken.
 pub(super) const REQUIRED_OPTIONS: &[(&str, &str)] = &[
     ("rbd_cache", "false"),
     ("rbd_persistent_cache_mode", "disabled"),
@@ -197,7 +197,8 @@ impl Connection {
     }
 }
 
-/// An option's name for a message. A value that was joined to it by mistake may be a key, and is cut off.
+/// An option's name for a message. A value that was joined to it by mistake may be a key, and is
+/// cut off.
 fn option_name(text: &str) -> String {
     text.split(['=', ':']).next().unwrap_or_default().into()
 }

@@ -1,8 +1,9 @@
 //! Fences off targets that were killed on this host. Ceph takes 30 s to give a silent client up,
 //! and until then its lock stands and its last writes may still arrive.
 //!
-//! Each writer registers in an attribute of the image's header, with the name of an abstract socket that lives
-//! as long as its process. A client is fenced only when that socket is gone: never for being slow.
+//! Each writer registers in an attribute of the image's header, with the name of an abstract socket
+//! that lives as long as its process. A client is fenced only when that socket is gone: never for
+//! being slow.
 
 use super::api::{self, c_string, check};
 use super::image::{Image, IoContext};

@@ -1,4 +1,5 @@
-//! Tracks whether Ceph still answers an image's requests. It takes a lock, so reactors never use it.
+//! Tracks whether Ceph still answers an image's requests. It takes a lock, so reactors never use
+//! it.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};

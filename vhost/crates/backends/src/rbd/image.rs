@@ -157,7 +157,8 @@ impl Image {
         move |cause| failure(format!("cannot {doing} {:?}", self.spec), cause, "")
     }
 
-    /// Checks the required options again, since those stored with an image or its pool override ours.
+    /// Checks the required options again, since those stored with an image or its pool override
+    /// ours.
     fn check_uncached(&self) -> Result<(), Error> {
         let settings = self.settings().map_err(self.failed("read the settings of"))?;
         let differs = |&&(name, value): &&(&str, &str)| {
@@ -256,7 +257,8 @@ impl Image {
         self.size_bytes()
     }
 
-    /// Takes the exclusive lock, and refuses it to every client that asks until the image is closed.
+    /// Takes the exclusive lock, and refuses it to every client that asks until the image is
+    /// closed.
     pub fn lock(&self) -> Result<(), Error> {
         let (failed, spec) = (self.failed("lock"), &self.spec);
         if !self.has_exclusive_lock_feature().map_err(&failed)? {

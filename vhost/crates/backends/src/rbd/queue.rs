@@ -1,5 +1,6 @@
 //! The I/O path. librbd's submission takes locks and waits for its throttles, so a reactor sends
-//! each request to the image's submitter on the blocking thread pool, and librbd's callback sends it back.
+//! each request to the image's submitter on the blocking thread pool, and librbd's callback sends
+//! it back.
 //!
 //! There is no cache: Ceph answers a write once every replica has it on disk. So each completed
 //! write is durable, and a flush has nothing to wait for.
@@ -7,7 +8,7 @@
 use super::api::{Api, Handle};
 use super::health::Health;
 use super::image::Image;
-use bdev::{Command, Engine, Io, IoList, Op, Parcel, Status};
+use bdev::{Command, Engine, Io, IoList, Op, SendList, Status};
 use dma::SegmentRef;
 use reactor::blocking::{Rerun, Work};
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker};
@@ -76,7 +77,7 @@ impl JobSender {
 }
 
 pub struct Request {
-    parcel: Parcel,
+    io: SendList,
     status: Status,
     command: Command,
     segments: Vec<SegmentRef<'static>>,
@@ -87,7 +88,7 @@ pub struct Request {
     health: Option<Arc<Health>>,
     api: &'static Api,
     jobs: JobSender,
-    completion_sender: Address<Parcel>,
+    completion_sender: Address<SendList>,
 }
 
 impl Request {
@@ -158,11 +159,12 @@ impl Request {
     }
 }
 
-/// Dropping returns the request to its reactor, so one that meets a closing image fails and is not lost.
+/// Dropping returns the request to its reactor, so one that meets a closing image fails and is not
+/// lost.
 impl Drop for Request {
     fn drop(&mut self) {
-        self.parcel.execute(|_| self.status);
-        self.completion_sender.send(std::mem::take(&mut self.parcel));
+        self.io.execute(|_| self.status);
+        self.completion_sender.send(std::mem::take(&mut self.io));
     }
 }
 
@@ -234,8 +236,8 @@ impl Submitter {
 pub struct ImageChannel {
     api: &'static Api,
     jobs: JobSender,
-    completions: Mailbox<Parcel>,
-    completion_sender: Address<Parcel>,
+    completions: Mailbox<SendList>,
+    completion_sender: Address<SendList>,
     waiting: IoList,
     in_flight: usize,
 }
@@ -257,7 +259,7 @@ impl ImageChannel {
         // SAFETY: the segments are stored beside their request, and are not used once it has ended.
         let segments = io.data().iter().map(|segment| unsafe { segment.detach() }).collect();
         let mut request = Box::new(Request {
-            parcel: Parcel::default(),
+            io: SendList::default(),
             status: Status::Failed,
             command: io.command(),
             segments,
@@ -268,7 +270,7 @@ impl ImageChannel {
             jobs: self.jobs.clone(),
             completion_sender: self.completion_sender.clone(),
         });
-        request.parcel.push(io);
+        request.io.push(io);
         self.in_flight += 1;
         request.send(Job::Step);
     }
@@ -284,10 +286,11 @@ impl Engine for ImageChannel {
 impl Poller for ImageChannel {
     fn poll(&mut self, _now: Ticks) -> Poll {
         let mut worked = false;
-        while let Some(parcel) = self.completions.receive() {
+        while let Some(finished) = self.completions.receive() {
             (self.in_flight, worked) = (self.in_flight - 1, true);
-            // SAFETY: only requests sent through this channel come back to it, and it stays on one thread.
-            unsafe { parcel.unpack() }.complete_all();
+            // SAFETY: only requests sent through this channel come back to it, and it stays on one
+            // thread.
+            unsafe { finished.unpack() }.complete_all();
         }
         while self.in_flight < DEPTH
             && let Some(io) = self.waiting.pop()

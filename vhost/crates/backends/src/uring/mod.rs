@@ -15,7 +15,8 @@ use ring::{Ring, Rings};
 use serde_json::{Value, json};
 use std::sync::Arc;
 
-/// Optional io_uring features that make requests cheaper. A request that cannot use one goes without.
+/// Optional io_uring features that make requests cheaper. A request that cannot use one goes
+/// without.
 #[derive(Debug, Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 #[serde(default)]
 pub struct Tuning {

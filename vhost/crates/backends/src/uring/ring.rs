@@ -69,14 +69,16 @@ impl Ring {
         Ok(Self { ring, fd: types::Fd(fd), flags, buffers, in_kernel: 0 })
     }
 
-    /// Checks that the file takes polled I/O, which only a request can show, by reading its first block.
+    /// Checks that the file takes polled I/O, which only a request can show, by reading its first
+    /// block.
     pub fn probe(mut self, file: &BackingFile, block_bytes: u32) -> Result<(), Error> {
         if !self.ring.params().is_setup_iopoll() {
             return Ok(());
         }
         let mut block = dma::Buffer::zeroed(block_bytes as usize)?;
         let read = opcode::Read::new(self.fd, block.as_mut_ptr(), block_bytes).build();
-        // SAFETY: the buffer is kept until the read has ended, and is leaked if we cannot wait for that.
+        // SAFETY: the buffer is kept until the read has ended, and is leaked if we cannot wait for
+        // that.
         unsafe { self.ring.submission().push(&read.flags(self.flags)) }.expect("the ring is empty");
         let result = loop {
             match self.ring.submit_and_wait(1) {
@@ -167,7 +169,8 @@ pub struct Rings {
     _watch: Watch<OwnedFd>,
     /// Wakes an idle ring, so that it unregisters the memory of a guest that has left.
     _listener: Option<Arc<Listener>>,
-    /// The ring that uses interrupts. Beside a polled ring it takes only flushes and durable writes.
+    /// The ring that uses interrupts. Beside a polled ring it takes only flushes and durable
+    /// writes.
     ordinary: Ring,
     polled: Option<Ring>,
 }
@@ -186,7 +189,12 @@ impl Rings {
             let listener: Arc<Listener> = Arc::new(move || _ = reactor::signal(&signal));
             iommu::on_withdrawal(_listener.insert(listener));
         }
-        Ok(Self { _watch: _watch.map_err(setup_error)?.closely(), _listener, ordinary, polled })
+        Ok(Self {
+            _watch: _watch.map_err(setup_error)?.checked_frequently(),
+            _listener,
+            ordinary,
+            polled,
+        })
     }
 }
 

@@ -196,8 +196,8 @@ fn schedule_at(item: &Arc<Item>, time: Instant) {
     }
 }
 
-/// Queues the item that the worker has left `unfinished`, and waits for its next one. Returns `None`
-/// when the worker is to exit.
+/// Queues the item that the worker has left `unfinished`, and waits for its next one. Returns
+/// `None` when the worker is to exit.
 fn next_item(tid: Tid, unfinished: Option<Arc<Item>>) -> Option<Arc<Item>> {
     let running = || Activity::Running { since: Instant::now() };
     let mut guard = state();

@@ -1,6 +1,7 @@
 //! Judges from a peer's command line whether anything can take pages away from its memory.
 //!
-//! vhost-user has no message for that. Whatever cannot be read or is not recognised counts as unsafe.
+//! vhost-user has no message for that. Whatever cannot be read or is not recognised counts as
+//! unsafe.
 
 use super::Decision;
 use std::io::{self, Read};

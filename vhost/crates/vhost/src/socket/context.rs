@@ -3,7 +3,7 @@
 
 use super::epoll::WatchSet;
 use crate::Settings;
-use crate::queue::Gauge;
+use crate::queue::QueueStatus;
 use reactor::{Ration, Signal, TaskId};
 use std::collections::BTreeMap;
 use std::io;
@@ -20,7 +20,7 @@ pub struct Status {
     /// Why the device was last stopped or disconnected.
     pub last_error: Option<String>,
     /// By queue index. A queue is listed before it serves its first request.
-    pub(super) queues: BTreeMap<usize, Arc<Gauge>>,
+    pub(super) queues: BTreeMap<usize, Arc<QueueStatus>>,
 }
 
 impl Status {
@@ -31,14 +31,14 @@ impl Status {
 
     /// The index, core and poller of each request queue that is being served.
     pub fn running_queues(&self) -> impl Iterator<Item = (usize, usize, TaskId)> {
-        self.queues.iter().filter_map(|(&index, gauge)| {
-            let &(core, task) = gauge.seat.get()?;
+        self.queues.iter().filter_map(|(&index, queue_status)| {
+            let (core, task) = queue_status.core_and_task()?;
             Some((index, core, task))
         })
     }
 
     pub fn in_flight(&self) -> usize {
-        self.queues.values().map(|gauge| gauge.in_flight()).sum()
+        self.queues.values().map(|queue_status| queue_status.in_flight()).sum()
     }
 }
 

@@ -1,8 +1,8 @@
 //! The one thread that waits on every controller's descriptors.
 //!
-//! It only schedules the controller's [`Work`], and never reads a descriptor or takes a controller's
-//! lock, so no peer can hold it up. Watches are edge-triggered: whoever is scheduled must go on
-//! until nothing is left to read.
+//! It only schedules the controller's [`Work`], and never reads a descriptor or takes a
+//! controller's lock, so no peer can hold it up. Watches are edge-triggered: whoever is scheduled
+//! must go on until nothing is left to read.
 
 use reactor::blocking::Work;
 use rustix::buffer::spare_capacity;

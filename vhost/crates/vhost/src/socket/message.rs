@@ -26,8 +26,9 @@ pub const BLK_PROTOCOL_FEATURES: u64 =
     SCSI_PROTOCOL_FEATURES | protocol_feature::BACKEND_REQ | protocol_feature::CONFIG;
 /// The file system type that an eventfd reports.
 const ANON_INODE_FS_MAGIC: u64 = 0x0904_1934;
-/// Features that we never offer, and that would change how rings work. QEMU passes on others that it emulates itself, such as
-/// `VIRTIO_SCSI_F_CHANGE`, whether we offered them or not, and those are harmless.
+/// Features that we never offer, and that would change how rings work. QEMU passes on others that
+/// it emulates itself, such as `VIRTIO_SCSI_F_CHANGE`, whether we offered them or not, and those
+/// are harmless.
 const UNSUPPORTED_FEATURES: u64 = 1 << VIRTIO_F_ACCESS_PLATFORM | 1 << VIRTIO_F_IN_ORDER;
 
 #[derive(Debug, thiserror::Error)]
@@ -244,8 +245,9 @@ impl Parser {
     }
 }
 
-/// A packed ring's base is two positions, of the next available descriptor and of the next used one.
-/// They differ only if requests are in flight, which we could never complete. Some peers leave the second out.
+/// A packed ring's base is two positions, of the next available descriptor and of the next used
+/// one. They differ only if requests are in flight, which we could never complete. Some peers leave
+/// the second out.
 fn is_packed_base(base: u32) -> bool {
     [0, base & 0xffff].contains(&(base >> 16))
 }

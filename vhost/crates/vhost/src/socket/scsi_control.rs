@@ -97,7 +97,8 @@ impl Events {
     }
 }
 
-/// Call it when the VM has left. It frees what the VM held by RESERVE, and clears its unit attentions.
+/// Call it when the VM has left. It frees what the VM held by RESERVE, and clears its unit
+/// attentions.
 pub fn lose_nexus(disks: &Disks) {
     let targets = (0..MAX_TARGETS).filter_map(|number| disks.target(number));
     targets.for_each(|disk| disk.nexus().amend(scsi::Unit::lose_nexus));
@@ -137,8 +138,7 @@ impl ControlQueue {
         setup: Setup,
         context: Arc<Context>,
     ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
-        // SAFETY: each chain is answered and forgotten within the call that fetches it.
-        let ring = unsafe { setup.ring() }?;
+        let ring = setup.start_ring()?;
         let _kick = setup.kick.map(|kick| context.watches.watch(kick)).transpose()?;
         Ok(Self { ring, _kick, call: setup.call, fault: None, context })
     }

@@ -92,7 +92,8 @@ impl Server {
                 Err(mpsc::SendError(Ok(mut unwanted))) => {
                     self.resume(unwanted.packets.split_off(1))
                 }
-                // If suspending failed, the session is still here, and its next step restarts its queues.
+                // If suspending failed, the session is still here, and its next step restarts its
+                // queues.
                 _ => self.context.wakeup.signal(),
             },
             Command::Resume(packets) => self.resume(packets),

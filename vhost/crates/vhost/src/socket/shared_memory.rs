@@ -12,8 +12,8 @@ use std::sync::Arc;
 use virtqueue::{Format, GuestMemory, Inflight, Region};
 
 pub const MAX_REGIONS: usize = 256;
-/// A limit is needed because a sparse file costs the peer nothing, while all guests share our address
-/// space of 128 TiB.
+/// A limit is needed because a sparse file costs the peer nothing, while all guests share our
+/// address space of 128 TiB.
 const MAX_MEMORY_TIB: u64 = 8;
 /// For the in-flight region, and for the log. A log of this size covers 128 TiB.
 const MAX_METADATA_GIB: u64 = 4;
@@ -54,8 +54,8 @@ pub struct MappedFile {
 }
 
 impl MappedFile {
-    /// Pins it and maps it for DMA, unless pinning would fill a sparse file with more than half of the
-    /// memory that the host has left. Hugepages are reserved already, so they do not count.
+    /// Pins it and maps it for DMA, unless pinning would fill a sparse file with more than half of
+    /// the memory that the host has left. Hugepages are reserved already, so they do not count.
     pub fn expose(&self) -> Result<(), PinError> {
         let stat = fstat(&self.fd).map_err(io::Error::from)?;
         let missing_bytes =
@@ -132,7 +132,7 @@ impl SharedMemory {
     fn map(&self, what: &str, range: FileRange, fd: OwnedFd) -> Result<MappedFile, Error> {
         let mapping = Mapping::shared(fd.as_fd(), range.offset_bytes, range.size_bytes);
         let mapping = mapping.map_err(|cause| Error::Map(what.into(), cause))?;
-        mapping.ring_on_fault(self.on_fault.clone());
+        mapping.signal_on_fault(self.on_fault.clone());
         Ok(MappedFile { fd: Arc::new(fd), mapping: Arc::new(mapping) })
     }
 

@@ -98,7 +98,8 @@ impl Framer {
     /// Returns the next message, or `None` if it has not all come yet.
     pub fn read(&mut self, socket: &UnixStream) -> Result<Option<Frame>, Error> {
         let partial = &mut self.partial;
-        // Never read past this message, so that descriptors stay with the message that they came with.
+        // Never read past this message, so that descriptors stay with the message that they came
+        // with.
         while let missing @ 1.. = partial.missing_bytes()? {
             let mut bytes = [0; MAX_PAYLOAD_BYTES];
             let into = &mut bytes[..missing];

@@ -57,7 +57,8 @@ impl Session {
     }
 
     /// A VM takes its disks' locks when its rings start, and keeps them through pauses and resets.
-    /// If its rings stop while dirty pages are logged, it is a migration's source and is done writing.
+    /// If its rings stop while dirty pages are logged, it is a migration's source and is done
+    /// writing.
     pub(super) fn reconcile_locks(&mut self) {
         if self.has_started_rings() {
             self.locks.acquire(&self.disks, &self.context);

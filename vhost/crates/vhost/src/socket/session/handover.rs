@@ -45,8 +45,8 @@ impl Packets {
 }
 
 impl Session {
-    /// Stops all queues and describes the session. The caller may keep the guest's memory, so as not
-    /// to wait while it is unmapped.
+    /// Stops all queues and describes the session. The caller may keep the guest's memory, so as
+    /// not to wait while it is unmapped.
     pub fn suspend(&mut self) -> io::Result<(Vec<Packet>, Arc<virtqueue::GuestMemory>)> {
         self.stop_all();
         let mut state = vec![self.settle_until.is_some().into()];

@@ -1,5 +1,5 @@
-//! Acts on the front end's messages and replies to them. Whatever a message changes, the queues that
-//! use it are stopped first.
+//! Acts on the front end's messages and replies to them. Whatever a message changes, the queues
+//! that use it are stopped first.
 
 use super::queues::QueueState;
 use super::{Error, MEMORY_SETTLE, Session};
@@ -176,8 +176,8 @@ impl Session {
     fn set_regions(&mut self, table: RegionTable) {
         self.expose(&table, &self.disks);
         self.stop_all();
-        // With the queues stopped this drops the last reference to the old map, so the slow unmapping
-        // happens here and not on a reactor.
+        // With the queues stopped this drops the last reference to the old map, so the slow
+        // unmapping happens here and not on a reactor.
         self.memory.table = table;
         self.unpark_all();
     }

@@ -1,7 +1,8 @@
 //! One VM's connection.
 //!
 //! A running queue's set-up never changes. A message that concerns a queue first stops it, which
-//! waits for its requests (`messages`), and afterwards every queue that is ready is started (`queues`).
+//! waits for its requests (`messages`), and afterwards every queue that is ready is started
+//! (`queues`).
 
 mod disks;
 mod handover;

@@ -1,12 +1,13 @@
 //! Moves a running queue to another reactor.
 //!
 //! It is a stop and a start, as for any change to a queue, so no request, dirty page or deferred
-//! command ever changes threads. What is slow or likely to fail is done first, while the queue runs.
+//! command ever changes threads. What is slow or likely to fail is done first, while the queue
+//! runs.
 
 use super::Session;
 use super::queues::RunningQueue;
 use crate::MoveError;
-use crate::queue::HeldRoutes;
+use crate::queue::OpenRoutes;
 use std::time::Duration;
 
 impl Session {
@@ -30,7 +31,7 @@ impl Session {
         // The old reactor's routes are held open too: closing them may be slow, and the queue needs
         // them again if the move fails.
         let hold = |reactor| {
-            HeldRoutes::open(reactor, &self.disks).map_err(|cause| MoveError::Start(cause.into()))
+            OpenRoutes::open(reactor, &self.disks).map_err(|cause| MoveError::Start(cause.into()))
         };
         let _routes = (hold(new)?, hold(old)?);
         let outcome = running.stop_within(timeout).ok_or(MoveError::DrainTimeout(timeout))?;

@@ -2,7 +2,7 @@
 //! are locked and the device is not broken, and `reconcile` restores that after any change.
 
 use super::{Session, first_request_queue};
-use crate::queue::{Drain, Gauge, Outcome, Running, Setup};
+use crate::queue::{Drain, Outcome, QueueStatus, Running, Setup};
 use crate::socket::context::Context;
 use crate::socket::protocol::{VHOST_F_LOG_ALL, VHOST_USER_F_PROTOCOL_FEATURES};
 use crate::socket::scsi_control::{CONTROL_QUEUE, ControlQueue, EVENT_QUEUE};
@@ -57,7 +57,8 @@ impl QueueState {
 impl Session {
     /// Brings the queues in line with their set-up, and serves the SCSI control queues.
     pub(super) fn reconcile(&mut self) {
-        // This comes before the settling ends, so that a queue which failed during it is tried again.
+        // This comes before the settling ends, so that a queue which failed during it is tried
+        // again.
         self.stop_failed();
         if self.settle_until.take_if(|time| *time <= Instant::now()).is_some() {
             self.unpark_all();
@@ -175,14 +176,15 @@ impl Session {
 
     pub(super) fn start_if_ready(&mut self, index: usize) -> Result<(), StartError> {
         let (state, ring) = (&mut self.queues[index], self.device.queue(index as u16));
-        // Without protocol features there is no SET_VRING_ENABLE, and a ring runs once it has a kick.
+        // Without protocol features there is no SET_VRING_ENABLE, and a ring runs once it has a
+        // kick.
         let is_enabled = state.is_enabled || self.features & VHOST_USER_F_PROTOCOL_FEATURES == 0;
         if state.running.is_some() || state.is_parked || !ring.started || !is_enabled {
             return Ok(());
         }
         let Some(layout) = state.layout else { return Ok(()) };
-        // The control queue waits for the locks too, since an abort cannot be answered while its task
-        // is still in a request ring.
+        // The control queue waits for the locks too, since an abort cannot be answered while its
+        // task is still in a request ring.
         let Some(disks) = self.locks.usable(&self.disks) else { return Ok(()) };
         let duplicate =
             |fd: Option<BorrowedFd<'_>>| fd.map(|fd| fd.try_clone_to_owned()).transpose();
@@ -203,13 +205,19 @@ impl Session {
             RunningQueue::Control(Box::new(ControlQueue::start(setup, self.context.clone())?))
         } else {
             let Context { settings, wakeup, status, .. } = &*self.context;
-            let gauge = Arc::<Gauge>::default();
-            status.lock().unwrap().queues.insert(index, gauge.clone());
+            let queue_status = Arc::<QueueStatus>::default();
+            status.lock().unwrap().queues.insert(index, queue_status.clone());
             let local = self.disks.local_cores().unwrap_or(settings.cores());
             let cores =
                 state.core.map_or_else(|| settings.cores().preferring(local), CpuSet::single);
             let placement = settings.reactors.place(&cores, format!("{}.{index}", settings.name));
-            RunningQueue::Request(Running::start(placement, setup, disks, gauge, wakeup.clone())?)
+            RunningQueue::Request(Running::start(
+                placement,
+                setup,
+                disks,
+                queue_status,
+                wakeup.clone(),
+            )?)
         });
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! A VM's right to write to disks that other hosts can reach too.
 //!
-//! No request reaches a writable disk before its lock is held. A refusal is final for the connection:
-//! a VM that kept trying would get in as soon as the owner's target was restarted or upgraded.
+//! No request reaches a writable disk before its lock is held. A refusal is final for the
+//! connection: a VM that kept trying would get in as soon as the owner's target was restarted or
+//! upgraded.
 
 mod lock;
 
@@ -40,15 +41,16 @@ impl WriterLocks {
         self.0.iter().flat_map(|lock| &lock.was_used_before).for_each(|it| it.store(true, Relaxed));
     }
 
-    /// Notes that a disk, whose lock was just asked for, is new to a running VM. Returns true if the
-    /// lock is not held yet. The VM then runs on without the disk until [`admit`](Self::admit).
+    /// Notes that a disk, whose lock was just asked for, is new to a running VM. Returns true if
+    /// the lock is not held yet. The VM then runs on without the disk until [`admit`](Self::admit).
     pub fn note_hot_plug(&mut self, disk: &Disk) -> bool {
         let Some(lock) = self.0.iter_mut().find(|lock| lock.is_for(disk)) else { return false };
         (lock.was_used_before, lock.is_deferred) = (None, lock.state != State::Held);
         lock.is_deferred
     }
 
-    /// Lets the VM use a deferred disk if its lock is held by now. Returns whether that has happened.
+    /// Lets the VM use a deferred disk if its lock is held by now. Returns whether that has
+    /// happened.
     pub fn admit(&mut self, disk: &Disk) -> bool {
         let deferred = self.0.iter_mut().find(|lock| lock.is_deferred && lock.is_for(disk));
         deferred.is_some_and(|lock| {

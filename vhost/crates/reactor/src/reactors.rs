@@ -8,7 +8,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 
-pub(crate) enum Mail {
+pub(crate) enum Message {
     Job(Box<dyn FnOnce() + Send>),
     Wake(TaskId),
     TakeLoads(mpsc::Sender<Vec<(TaskId, Ticks)>>),
@@ -18,32 +18,32 @@ pub(crate) enum Mail {
 /// What a reactor publishes. Aligned so that two reactors never write one cache line.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Shared {
+pub(crate) struct SharedStats {
     pub busy_ticks: AtomicU64,
     pub sleeping: AtomicBool,
 }
 
-struct Remote {
+struct HandleState {
     core: usize,
     tid: i32,
     started: Ticks,
-    jobs: mpsc::Sender<Mail>,
+    messages: mpsc::Sender<Message>,
     doorbell: Arc<Signal>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedStats>,
     /// The names of the queues placed here.
     residents: Mutex<Vec<String>>,
 }
 
-impl Remote {
-    fn send(&self, mail: Mail) {
-        self.jobs.send(mail).expect("a reactor outlives its handles");
+impl HandleState {
+    fn send(&self, message: Message) {
+        self.messages.send(message).expect("a reactor outlives its handles");
         self.doorbell.signal();
     }
 }
 
-impl Drop for Remote {
+impl Drop for HandleState {
     fn drop(&mut self) {
-        self.send(Mail::End);
+        self.send(Message::End);
     }
 }
 
@@ -59,7 +59,7 @@ pub struct Stats {
 
 /// A reactor, from any thread. The reactor ends with its last handle.
 #[derive(Clone)]
-pub struct Handle(Arc<Remote>);
+pub struct Handle(Arc<HandleState>);
 
 impl Handle {
     fn start(core: usize, on_start: fn()) -> io::Result<Self> {
@@ -67,10 +67,11 @@ impl Handle {
         let doorbell = Arc::new(Signal::new()?);
         let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
         epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(MAILBOX), flags)?;
-        let (jobs, mailbox) = mpsc::channel();
+        let (messages, mailbox) = mpsc::channel();
         let (report, started) = mpsc::channel();
-        let shared = Arc::<Shared>::default();
-        // The thread holds the doorbell too: closing it would drop the last, ending ring.
+        let shared = Arc::<SharedStats>::default();
+        // The thread holds the doorbell too. If the last handle closed it, epoll would forget the
+        // event that announces `Message::End`.
         let held = (shared.clone(), doorbell.clone());
         std::thread::Builder::new().name(format!("reactor_{core}")).spawn(move || {
             let (shared, _doorbell) = held;
@@ -78,10 +79,11 @@ impl Handle {
             match pinned.and_then(|()| Local::install(epoll)) {
                 Err(error) => drop(report.send(Err(error))),
                 Ok(local) => {
-                    local.calls.open_ring();
+                    local.interrupts.open_ring();
                     let _ = report.send(Ok(rustix::thread::gettid().as_raw_nonzero().get()));
                     on_start();
-                    // A thread's first such call allocates.
+                    // A thread's first interruptible call allocates, so make it before the I/O path
+                    // does.
                     crate::interruptible(|| ());
                     EventLoop::new(local, LINGER).run(&shared, &mailbox);
                 }
@@ -89,7 +91,15 @@ impl Handle {
         })?;
         let tid = started.recv().expect("the thread reports")?;
         let (started, residents) = (clock::now(), Mutex::default());
-        Ok(Self(Arc::new(Remote { core, tid, started, jobs, doorbell, shared, residents })))
+        Ok(Self(Arc::new(HandleState {
+            core,
+            tid,
+            started,
+            messages,
+            doorbell,
+            shared,
+            residents,
+        })))
     }
 
     pub fn core(&self) -> usize {
@@ -98,12 +108,12 @@ impl Handle {
 
     /// Runs a short job on the reactor, after those sent before it.
     pub fn send(&self, job: impl FnOnce() + Send + 'static) {
-        self.0.send(Mail::Job(Box::new(job)));
+        self.0.send(Message::Job(Box::new(job)));
     }
 
     /// Has a poller polled once more. If it is gone, another may be polled needlessly.
     pub fn wake(&self, task: TaskId) {
-        self.0.send(Mail::Wake(task));
+        self.0.send(Message::Wake(task));
     }
 
     /// Runs a short job on the reactor and waits for its result. Never call it on a reactor.
@@ -116,12 +126,12 @@ impl Handle {
     /// The pollers that had work since the last call, and for how long. Never call it on a reactor.
     pub fn take_loads(&self) -> Vec<(TaskId, Ticks)> {
         let (reply, loads) = mpsc::channel();
-        self.0.send(Mail::TakeLoads(reply));
-        loads.recv().expect("a reactor reads all its mail")
+        self.0.send(Message::TakeLoads(reply));
+        loads.recv().expect("a reactor answers every message")
     }
 
     pub fn stats(&self) -> Stats {
-        let Remote { core, tid, started, shared, residents, .. } = &*self.0;
+        let HandleState { core, tid, started, shared, residents, .. } = &*self.0;
         let busy_ticks = shared.busy_ticks.load(Relaxed);
         Stats {
             core: *core,
@@ -177,7 +187,7 @@ impl Pool {
         self.reactors.iter().find(|reactor| reactor.core() == core)
     }
 
-    /// Places a queue on the reactor of `cores`, a subset of the pool's, that has the fewest.
+    /// Places a queue on the reactor of `cores`, a subset of our own, that has the fewest.
     pub fn place(&self, cores: &CpuSet, name: String) -> Placement {
         // All candidates stay locked, so that queues which start together still spread out.
         let (reactor, mut residents) = (self.reactors.iter())
@@ -186,7 +196,7 @@ impl Pool {
             .collect::<Vec<_>>()
             .into_iter()
             .min_by_key(|(_, residents)| residents.len())
-            .expect("the cores are the pool's");
+            .expect("the cores have reactors");
         residents.push(name.clone());
         Placement { reactor: reactor.clone(), name }
     }
@@ -198,7 +208,7 @@ mod tests {
     use crate::{Poll, Poller, Waker, Watch, spawn};
     use std::time::Duration;
 
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const TIMEOUT: Duration = Duration::from_secs(30);
 
     struct Sleeper {
         _watch: Watch<Arc<Signal>>,
@@ -223,21 +233,21 @@ mod tests {
     fn idle_poller_sleeps_until_each_signal_and_ends_with_its_reactor() {
         let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
         let kick = Arc::new(Signal::new().unwrap());
-        let (log, seen) = mpsc::channel();
+        let (log, logged) = mpsc::channel();
         let fd = kick.clone();
         pool.reactors()[0].call(move || {
             let waker = Waker::new();
             spawn(&waker, Sleeper { _watch: waker.watch(fd).unwrap(), log });
         });
         for _ in 0..3 {
-            assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));
-            assert!(seen.recv_timeout(Duration::from_millis(20)).is_err());
+            assert_eq!(logged.recv_timeout(TIMEOUT), Ok("sleep"));
+            assert!(logged.recv_timeout(Duration::from_millis(20)).is_err());
             kick.signal();
-            assert_eq!(seen.recv_timeout(PATIENCE), Ok("wake"));
+            assert_eq!(logged.recv_timeout(TIMEOUT), Ok("wake"));
         }
-        assert_eq!(seen.recv_timeout(PATIENCE), Ok("sleep"));
+        assert_eq!(logged.recv_timeout(TIMEOUT), Ok("sleep"));
         drop(pool);
-        assert_eq!(seen.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+        assert_eq!(logged.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
     }
 
     /// Has work once, for this long.
@@ -263,7 +273,7 @@ mod tests {
     #[test]
     fn load_includes_the_time_of_helpers_and_is_reported_once() {
         let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
-        let (reactor, (done, seen)) = (&pool.reactors()[0], mpsc::channel());
+        let (reactor, (done, logged)) = (&pool.reactors()[0], mpsc::channel());
         let [task, ..] =
             [(Some(1), false), (Some(20), true), (None, false)].map(|(ms, is_helper)| {
                 let once =
@@ -274,7 +284,7 @@ mod tests {
                     waker.id()
                 })
             });
-        (0..2).for_each(|_| seen.recv_timeout(PATIENCE).unwrap());
+        (0..2).for_each(|_| logged.recv_timeout(TIMEOUT).unwrap());
         let [(busy, ticks)] = reactor.take_loads()[..] else { panic!("one poller has load") };
         assert!(busy == task && ticks > clock::ticks(Duration::from_millis(20)));
         assert_eq!(reactor.take_loads(), []);

@@ -4,7 +4,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// An eventfd that is full has been signalled already, so only blocking is a failure.
+/// Returns false if the write blocked and was interrupted. EAGAIN is no failure, since an eventfd
+/// that is full has been signalled already.
 fn write(fd: impl AsFd) -> bool {
     rustix::io::write(fd, &1u64.to_ne_bytes()) != Err(rustix::io::Errno::INTR)
 }

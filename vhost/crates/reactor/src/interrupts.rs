@@ -1,5 +1,6 @@
-//! Signals to peers' eventfds. On a reactor that makes many, those of a few microseconds share one
-//! system call, through a small io_uring. A lone one goes out at once.
+//! Interrupts guests, by writing to their call eventfds. On a reactor that sends many interrupts,
+//! those of a few microseconds share one system call, through a small io_uring. A lone interrupt is
+//! sent at once, and none waits beyond the end of the reactor's turn.
 
 use crate::{Ticks, Waker, clock, interruptible, signal};
 use io_uring::{IoUring, opcode, types};
@@ -9,38 +10,38 @@ use std::rc::Rc;
 use std::time::Duration;
 
 const MAX_BATCH: usize = 16;
-/// How long a call may wait for others, beyond the poll that is under way.
-const PATIENCE: Duration = Duration::from_micros(4);
+/// How long an interrupt may wait for others to batch with, beyond the poll that is under way.
+const MAX_DELAY: Duration = Duration::from_micros(4);
 static ONE: u64 = 1;
 
-/// A peer's eventfd.
+/// A virtqueue's call eventfd, which interrupts the guest when it is written.
 pub struct Call {
     fd: OwnedFd,
     owner: Waker,
-    /// Set once the ring could not write to it at once.
-    goes_alone: Cell<bool>,
+    /// Set once a batched write to it has failed to complete at once. It is then written directly.
+    is_unbatched: Cell<bool>,
     blocks: Cell<bool>,
 }
 
 impl Call {
     /// `owner` is woken if the descriptor turns out to block.
     pub fn new(fd: OwnedFd, owner: &Waker) -> Rc<Self> {
-        Rc::new(Self { fd, owner: owner.clone(), goes_alone: false.into(), blocks: false.into() })
+        Rc::new(Self { fd, owner: owner.clone(), is_unbatched: false.into(), blocks: false.into() })
     }
 
     /// Signals it before the end of the reactor's turn.
     #[inline]
     pub fn make(self: &Rc<Self>, now: Ticks) {
-        self.owner.local().calls.add(self, now);
+        self.owner.local().interrupts.add(self, now);
     }
 
-    /// Whether the peer has made it block. No more calls are made then.
+    /// Whether the peer has made the descriptor block. It is then never written again.
     #[inline]
     pub fn blocks(&self) -> bool {
         self.blocks.get()
     }
 
-    fn make_alone(&self) {
+    fn signal_now(&self) {
         if !self.blocks() && !signal(&self.fd) {
             self.blocks.set(true);
             self.owner.wake();
@@ -48,26 +49,27 @@ impl Call {
     }
 }
 
-pub(crate) struct Calls {
-    /// `None` where io_uring cannot be had.
+pub(crate) struct InterruptBatcher {
+    /// `None` where io_uring is not available.
     ring: RefCell<Option<IoUring>>,
     waiting: RefCell<Vec<Rc<Call>>>,
     due: Cell<Ticks>,
-    patience: Ticks,
-    /// How many calls this turn has had, and whether the last turn with any had several.
-    in_turn: Cell<usize>,
-    is_crowded: Cell<bool>,
+    max_delay: Ticks,
+    /// How many interrupts this turn has had.
+    count_in_turn: Cell<usize>,
+    /// Whether the last turn that had any interrupt had several.
+    is_batching: Cell<bool>,
 }
 
-impl Calls {
+impl InterruptBatcher {
     pub fn new() -> Self {
         Self {
             ring: RefCell::default(),
             waiting: Vec::with_capacity(MAX_BATCH).into(),
             due: Ticks::MAX.into(),
-            patience: clock::ticks(PATIENCE),
-            in_turn: 0.into(),
-            is_crowded: false.into(),
+            max_delay: clock::ticks(MAX_DELAY),
+            count_in_turn: 0.into(),
+            is_batching: false.into(),
         }
     }
 
@@ -77,18 +79,18 @@ impl Calls {
 
     #[inline]
     fn add(&self, call: &Rc<Call>, now: Ticks) {
-        self.in_turn.set(self.in_turn.get() + 1);
-        if !self.is_crowded.get() || call.goes_alone.get() {
-            return call.make_alone();
+        self.count_in_turn.set(self.count_in_turn.get() + 1);
+        if !self.is_batching.get() || call.is_unbatched.get() {
+            return call.signal_now();
         }
-        self.due.set(self.due.get().min(now + self.patience));
+        self.due.set(self.due.get().min(now + self.max_delay));
         self.waiting.borrow_mut().push(call.clone());
         if self.waiting.borrow().len() == MAX_BATCH {
             self.flush();
         }
     }
 
-    /// Returns whether it made calls.
+    /// Returns whether it sent interrupts.
     #[inline]
     pub fn flush_if_due(&self, now: Ticks) -> bool {
         let is_due = now >= self.due.get();
@@ -98,13 +100,13 @@ impl Calls {
         is_due
     }
 
-    /// Returns whether it made calls.
+    /// Returns whether it sent interrupts.
     #[inline]
     pub fn end_turn(&self) -> bool {
-        let count = self.in_turn.get();
+        let count = self.count_in_turn.get();
         count > 0 && {
-            self.in_turn.set(0);
-            self.is_crowded.set(count > 1);
+            self.count_in_turn.set(0);
+            self.is_batching.set(count > 1);
             self.flush_if_due(Ticks::MAX - 1)
         }
     }
@@ -113,8 +115,8 @@ impl Calls {
     fn flush(&self) {
         self.due.set(Ticks::MAX);
         let mut waiting = self.waiting.borrow_mut();
-        // A bit for each call that is still to be made.
-        let mut left = (1u32 << waiting.len()) - 1;
+        // A bit for each interrupt that is still to be sent.
+        let mut unsent = (1u32 << waiting.len()) - 1;
         let mut is_stuck = false;
         if let Some(ring) = self.ring.borrow_mut().as_mut().filter(|_| waiting.len() > 1) {
             for (call, number) in waiting.iter().zip(0..) {
@@ -126,19 +128,19 @@ impl Calls {
             }
             let _ = interruptible(|| ring.submit());
             // As for a plain write, an eventfd that is full has been signalled already.
-            let made =
+            let sent =
                 ring.completion().filter(|it| it.result() > 0 || it.result() == -libc::EAGAIN);
-            made.for_each(|entry| left &= !(1 << entry.user_data()));
-            is_stuck = left != 0;
+            sent.for_each(|entry| unsent &= !(1 << entry.user_data()));
+            is_stuck = unsent != 0;
         }
         if is_stuck {
-            // Closing the ring cancels what a peer has made wait.
+            // Replacing the ring cancels the writes that a peer has made block.
             self.open_ring();
         }
         for (call, number) in waiting.drain(..).zip(0..) {
-            if left & 1 << number != 0 {
-                call.goes_alone.set(call.goes_alone.get() || is_stuck);
-                call.make_alone();
+            if unsent & 1 << number != 0 {
+                call.is_unbatched.set(call.is_unbatched.get() || is_stuck);
+                call.signal_now();
             }
         }
     }
@@ -151,22 +153,22 @@ mod tests {
     use rustix::event::{EventfdFlags, eventfd};
 
     #[test]
-    fn every_call_of_a_crowded_turn_arrives_though_one_peer_blocks() {
+    fn every_interrupt_of_a_busy_turn_arrives_though_one_peer_blocks() {
         let (mut reactor, waker) = (Inline::new(Duration::ZERO).unwrap(), Waker::new());
-        waker.local().calls.open_ring();
+        waker.local().interrupts.open_ring();
         let new = |flags| Call::new(eventfd(0, flags).unwrap(), &waker);
-        let mut calls: Vec<_> = (0..40).map(|_| new(EventfdFlags::NONBLOCK)).collect();
-        calls[20] = new(EventfdFlags::empty());
+        let mut interrupts: Vec<_> = (0..40).map(|_| new(EventfdFlags::NONBLOCK)).collect();
+        interrupts[20] = new(EventfdFlags::empty());
         let mut round = || {
-            calls.iter().for_each(|call| call.make(0));
+            interrupts.iter().for_each(|call| call.make(0));
             reactor.turn(&mut clock::now());
         };
         round();
-        rustix::io::write(&calls[20].fd, &(u64::MAX - 2).to_ne_bytes()).unwrap();
+        rustix::io::write(&interrupts[20].fd, &(u64::MAX - 2).to_ne_bytes()).unwrap();
         round();
         round();
-        assert!(calls.remove(20).blocks());
-        for call in calls {
+        assert!(interrupts.remove(20).blocks());
+        for call in interrupts {
             let mut count = [0; 8];
             rustix::io::read(&call.fd, &mut count).unwrap();
             assert!(u64::from_ne_bytes(count) >= 3 && !call.blocks());

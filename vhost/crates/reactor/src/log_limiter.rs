@@ -8,9 +8,9 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Ration {
-    /// When all lines so far are paid for.
-    paid_at: Option<Instant>,
-    /// Whether the shortage has been announced since the ration was last whole.
+    /// When the bucket, which holds `BURST` lines and gains one each `PERIOD`, will be full again.
+    full_at: Option<Instant>,
+    /// Whether dropping lines has been announced since the bucket was last full.
     is_announced: bool,
 }
 
@@ -18,11 +18,11 @@ impl Ration {
     /// Whether a line about `name` may be logged now.
     pub fn take(&mut self, name: &str) -> bool {
         let now = Instant::now();
-        let owed_until = self.paid_at.filter(|time| *time > now);
-        self.is_announced &= owed_until.is_some();
-        let paid_at = owed_until.unwrap_or(now) + PERIOD;
-        if paid_at <= now + BURST * PERIOD {
-            self.paid_at = Some(paid_at);
+        let refilling_until = self.full_at.filter(|time| *time > now);
+        self.is_announced &= refilling_until.is_some();
+        let full_at = refilling_until.unwrap_or(now) + PERIOD;
+        if full_at <= now + BURST * PERIOD {
+            self.full_at = Some(full_at);
             return true;
         }
         if !std::mem::replace(&mut self.is_announced, true) {
