@@ -79,10 +79,12 @@ def _serve():
 
     typer.main.get_command(cli.app).load()
     gc.freeze()  # Otherwise each child's collector would copy all of these objects' pages.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=0)
     while True:
         request, descriptors, *_ = socket.recv_fds(requests, 1 << 20, 3)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         if not request:
             return
         if os.fork() == 0:
@@ -96,7 +98,6 @@ def _serve():
 
 def _supervise(request, link, stdout, stderr):
     """Fork the command and report its status. It is reaped only once the test has let go of it."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if (pid := os.fork()) == 0:
         os.setsid()
         os.write(link, b"%d" % os.getpid())

@@ -1,4 +1,4 @@
-"""`penstock.nvme` on a made-up sysfs, whose attributes act as the kernel's do."""
+"""`penstock.host.nvme` on a made-up sysfs, whose attributes act as the kernel's do."""
 
 import json
 import os
@@ -184,6 +184,7 @@ def test_drive_in_use_is_refused_even_when_forced(host, use):
     assert not host.writes
 
 
+@pytest.mark.root
 def test_drive_that_is_open_exclusively_is_refused(host):
     sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
     backing = host.disk.rename(host.root / "backing")

@@ -51,6 +51,12 @@ def test_deb_has_the_alert_rules(root):
     assert (root / "usr/share/penstock" / rules.name).read_text() == rules.read_text()
 
 
+def test_deb_has_the_whole_manual(root, checkout):
+    pages = [checkout / "README.md", checkout / "CHANGELOG.md", *checkout.glob("docs/**/*.*")]
+    installed = root / "usr/share/doc/penstock"
+    assert [it for it in pages if not (installed / it.relative_to(checkout)).is_file()] == []
+
+
 def test_debs_python_package_knows_its_version(run, root, deb):
     script = "from importlib.metadata import version; print(version('penstock'))"
     found = run("/usr/bin/python3", "-c", script, PYTHONPATH=root / "usr/lib/penstock/python")

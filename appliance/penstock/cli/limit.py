@@ -55,7 +55,7 @@ def set_(
     place: Place = PLACE,
     names: list[str] | None = NAMES,
     iops: str | None = option(
-        "--iops N", "Requests a second. Reads and writes count together, but apart in a guest."
+        "--iops N", "Requests a second: reads plus writes in the target, each apart in a guest."
     ),
     read_iops: str | None = option("--read-iops N", "Reads a second, such as 500 or 10k."),
     write_iops: str | None = option("--write-iops N", "Writes a second, such as 500 or 10k."),

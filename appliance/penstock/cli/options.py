@@ -20,7 +20,10 @@ _CONNECT_HELP = "The URI of the libvirt to use. [default: $LIBVIRT_DEFAULT_URI]"
 Connect = Annotated[str | None, typer.Option("--connect", "-c", metavar="URI", help=_CONNECT_HELP)]
 _RPC_HELP = "The target's RPC socket."
 RpcSocket = Annotated[
-    Path, typer.Option("--rpc-socket", "-r", envvar="PENSTOCK_RPC_SOCKET", help=_RPC_HELP)
+    Path,
+    typer.Option(
+        "--rpc-socket", "-r", metavar="PATH", envvar="PENSTOCK_RPC_SOCKET", help=_RPC_HELP
+    ),
 ]
 _FORCE_HELP = "Overwrite storage that holds a file system, a partition table or other known data."
 Force = Annotated[bool, typer.Option("--force", help=_FORCE_HELP)]

@@ -19,7 +19,7 @@ from penstock.target import DEFAULT_RPC_SOCKET, Target
 def doctor(
     fix: bool = option("--fix", "First reserve hugepages on each NUMA node.", False),
     hugepages: str | None = option(
-        "--hugepages SIZE", "What --fix reserves on each node. [default: 2GiB, at most 25% of it]"
+        "--hugepages SIZE", "What --fix reserves per node. [default: 2GiB, up to 25% of its RAM]"
     ),
     connect: Connect = None,
     rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
@@ -131,7 +131,7 @@ def metrics(
 
 
 def agent() -> None:
-    """Serve a penstock command on another host. It starts this over SSH."""
+    """Do the work of another host's penstock, which starts this by SSH."""
     from penstock.ssh.agent import serve
 
     serve()

@@ -17,7 +17,7 @@ Format = Literal["raw", "qcow2"]
 
 _QCOW2_MAGIC = b"QFI\xfb"
 # The fields are: magic, version, backing_file_offset, size, crypt_method and, from version 3 on,
-# incompatible_features. See docs/interop/qcow2.rst in QEMU.
+# incompatible_features. See "Header" in QEMU's qcow2 specification.
 _QCOW2_HEADER = struct.Struct(">4sIQ8xQI36xQ")
 _EXTERNAL_DATA_FILE = 1 << 2
 _ONLY_LEAKS = 3  # `qemu-img check` found leaked clusters, which lose no data.
