@@ -9,9 +9,6 @@ mod pool;
 pub use list::{IoList, SendList};
 pub use pool::IoPool;
 
-/// To be removed.
-pub type Parcel = SendList;
-
 use crate::inbox::Inbox;
 use dma::{Segment, SegmentMut, SegmentRef};
 use reactor::Ticks;

@@ -193,6 +193,15 @@ impl View {
     }
 
     /// Each region's unique number and memory, in the order of host addresses.
+    ///
+    /// # Safety
+    /// A region can be freed at any time. Its segment may be accessed only where something else,
+    /// such as a request in flight, keeps that memory alive.
+    pub unsafe fn exposed_regions(&self) -> impl Iterator<Item = (u64, SegmentRef<'static>)> {
+        self.regions.iter().map(|region| (region.serial, region.host.read_only()))
+    }
+
+    /// To be removed: use `exposed_regions`.
     pub fn regions(&self) -> impl Iterator<Item = (u64, SegmentMut<'static>)> {
         self.regions.iter().map(|region| (region.serial, region.host))
     }

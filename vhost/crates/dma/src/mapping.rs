@@ -127,11 +127,6 @@ impl Mapping {
         }
     }
 
-    /// To be removed.
-    pub fn ring_on_fault(&self, eventfd: Arc<OwnedFd>) {
-        self.signal_on_fault(eventfd);
-    }
-
     pub fn as_ptr(&self) -> *mut u8 {
         self.base.cast::<u8>().wrapping_add(self.skip_bytes)
     }

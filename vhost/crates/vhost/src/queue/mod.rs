@@ -29,11 +29,6 @@ pub use running::{Outcome, Running, Setup};
 pub use scsi::target as scsi_target;
 pub use status::{Drain, QueueStatus};
 
-/// To be removed.
-pub type Gauge = QueueStatus;
-/// To be removed.
-pub type HeldRoutes = OpenRoutes;
-
 use crate::Disks;
 
 /// QEMU asks for one queue for each vCPU. An unused queue costs almost nothing.
@@ -48,13 +43,6 @@ pub enum StartError {
     Bdev(#[from] bdev::Error),
     #[error(transparent)]
     Os(#[from] std::io::Error),
-}
-
-/// To be removed.
-impl From<StartError> for String {
-    fn from(error: StartError) -> Self {
-        error.to_string()
-    }
 }
 
 /// The feature bits that are specific to the type of device.

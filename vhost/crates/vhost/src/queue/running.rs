@@ -41,14 +41,6 @@ impl Setup {
         if features & 1 << VIRTIO_F_RING_PACKED == 0 { Format::Split } else { Format::Packed }
     }
 
-    /// To be removed.
-    ///
-    /// # Safety
-    /// It is safe.
-    pub unsafe fn ring(&self) -> Result<Ring, virtqueue::Error> {
-        self.start_ring()
-    }
-
     pub fn start_ring(&self) -> Result<Ring, virtqueue::Error> {
         let event_idx = self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
         let Self { layout, size, base, .. } = *self;
@@ -104,7 +96,7 @@ impl Running {
                 Worker::spawn(|task| Scsi::new(targets, reactor, task), disks.iter(), setup, link)
             }
         })?;
-        status.seat.get_or_init(|| (place.reactor.core(), task));
+        status.core_and_task.get_or_init(|| (place.reactor.core(), task));
         Ok(Self { place, task, status, outcome })
     }
 

@@ -50,7 +50,7 @@ pub struct QueueStatus {
     order: AtomicU8,
     pub(super) failed: AtomicBool,
     pub(super) in_flight: AtomicUsize,
-    pub seat: OnceLock<(usize, TaskId)>,
+    pub(super) core_and_task: OnceLock<(usize, TaskId)>,
 }
 
 impl QueueStatus {
@@ -59,9 +59,8 @@ impl QueueStatus {
     }
 
     /// The worker's core and task, once it has started.
-    #[allow(dead_code)]
     pub fn core_and_task(&self) -> Option<(usize, TaskId)> {
-        self.seat.get().copied()
+        self.core_and_task.get().copied()
     }
 
     /// The code of the current order, for [`Order::from_code`].
