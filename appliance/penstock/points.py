@@ -1,6 +1,6 @@
-"""A run's cases, with the repeats of each gathered into one point.
+"""Groups a run's cases into points. A point holds all the repeats of one case.
 
-A repeat in which a guest dropped out is counted and named, and is in none of a point's figures.
+A repeat from which a guest dropped out is counted and named, but is in none of the figures.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from penstock.results import BdevCase, Case, Results
+from penstock.results.models import BdevCase, Case, GuestCase, Results, Totals
 from penstock.util import histograms, units
 from penstock.util.histograms import Histogram
 
@@ -18,12 +18,12 @@ _Key = TypeVar("_Key")
 
 
 class Setup(NamedTuple):
-    """All that repeats have in common."""
+    """What the repeats of a case have in common. The fields are the first columns of the CSV."""
 
     stack: str
     cores: int
     disks: int
-    """VMs, or the drives or connections of a case without them."""
+    """The number of VMs, or of drives or connections in a case without guests."""
     pattern: str
     block_size: int
     depth: int
@@ -35,33 +35,34 @@ class Point:
     """The repeats of one case."""
 
     setup: Setup
-    repeats: Sequence[Case | BdevCase]
+    repeats: Sequence[Case]
 
     @property
-    def cases(self) -> list[Case]:
+    def guest_cases(self) -> list[GuestCase]:
         """The repeats, if they have guests."""
-        return [each for each in self.repeats if isinstance(each, Case)]
+        return [case for case in self.repeats if isinstance(case, GuestCase)]
 
     @property
     def noun(self) -> str:
         """What `setup.disks` counts."""
-        first = self.repeats[0]
-        return "VM" if isinstance(first, Case) else "connection" if first.connections else "drive"
+        if isinstance(first := self.repeats[0], GuestCase):
+            return "VM"
+        return "connection" if first.connections else "drive"
 
     @property
     def iops_per_core(self) -> float | None:
-        """Over a fabric: for each busy core of the target's host."""
+        """Over a fabric, the IOPS for each busy core of the target's host."""
         iops, cores = self.iops, self.host_cpu
         return iops / cores if self.noun == "connection" and iops and cores else None
 
-    @property
-    def whole(self) -> list[Case | BdevCase]:
-        """The repeats that every guest saw through."""
-        return [each for each in self.repeats if not (isinstance(each, Case) and each.dropped)]
+    @cached_property
+    def completed(self) -> list[Totals]:
+        """The totals of each repeat from which no guest dropped out."""
+        return [case.totals for case in self.repeats if not case.dropped]
 
     @property
     def dropped(self) -> list[str]:
-        return list(dict.fromkeys(sample.vm for case in self.cases for sample in case.dropped))
+        return list(dict.fromkeys(sample.vm for case in self.repeats for sample in case.dropped))
 
     @property
     def iops(self) -> float | None:
@@ -70,7 +71,7 @@ class Point:
     @property
     def iops_range(self) -> tuple[float, float] | None:
         """The slowest and the fastest repeat, if there are several."""
-        runs = [each.iops for each in self.whole]
+        runs = [each.iops for each in self.completed]
         return (min(runs), max(runs)) if len(runs) > 1 else None
 
     @property
@@ -79,13 +80,13 @@ class Point:
 
     @property
     def mean_us(self) -> float | None:
-        """Over all requests, so a fast repeat weighs more."""
-        total = sum(each.iops for each in self.whole)
-        return sum(each.mean_us * each.iops for each in self.whole) / total if total else None
+        """The mean latency over all requests, so a fast repeat weighs more."""
+        total = sum(each.iops for each in self.completed)
+        return sum(each.mean_us * each.iops for each in self.completed) / total if total else None
 
     @cached_property
     def histogram(self) -> Histogram:
-        return histograms.merge(each.histogram for each in self.whole)
+        return histograms.merge(each.histogram for each in self.completed)
 
     def percentile_us(self, percent: float) -> float | None:
         return histograms.percentile_us(self.histogram, percent)
@@ -99,50 +100,48 @@ class Point:
         return self.mean(lambda each: each.cpu.target_cores if each.cpu else None)
 
     def cost_ns(self, field: str) -> float | None:
-        """One of the CPU times of a `BdevCase`."""
-        return self.mean(lambda each: getattr(each, field, None))
+        """The mean of `submit_ns`, `complete_ns` or `cpu_ns`."""
+        return self.mean(lambda each: getattr(each, field))
 
     @property
     def worst_deviation_percent(self) -> float | None:
-        """Of the guest that was furthest from its limit in any repeat."""
-        return max((off for case in self.cases for off in deviations(case)), key=abs, default=None)
+        """The deviation of the guest that was furthest from its limit in any repeat."""
+        every = (percent for case in self.guest_cases for percent in deviations(case))
+        return max(every, key=abs, default=None)
 
-    def mean(self, figure: Callable[[Case | BdevCase], float | None]) -> float | None:
-        figures = [value for each in self.whole if (value := figure(each)) is not None]
+    def mean(self, figure: Callable[[Totals], float | None]) -> float | None:
+        figures = [value for each in self.completed if (value := figure(each)) is not None]
         return fmean(figures) if figures else None
 
 
-def deviations(case: Case) -> list[float]:
+def deviations(case: GuestCase) -> list[float]:
     """How far each limited guest was from its limit, in percent."""
-    return [held.deviation_percent for held in map(case.allowance, case.samples) if held]
+    return [rate.deviation_percent for rate in map(case.binding_rate, case.samples) if rate]
 
 
 def of(results: Results) -> list[Point]:
-    """In the order in which they first ran."""
-    every: list[Case | BdevCase] = [*results.cases, *results.bdev_cases]
-    gathered = gather(every, lambda case: setup_of(case, results))
-    return [Point(setup, repeats) for setup, repeats in gathered.items()]
+    """The points of a run, in the order in which they first ran."""
+    return [Point(setup, cases) for setup, cases in group_by(results.all_cases, setup_of).items()]
 
 
-def setup_of(case: Case | BdevCase, results: Results) -> Setup:
+def setup_of(case: Case) -> Setup:
     """What the case was run with."""
     load = case.pattern, case.block_size, case.queue_depth
     if isinstance(case, BdevCase):
         return Setup(case.engine, case.cores, case.connections or case.drives, *load, "")
-    cores = case.target_cores or len(results.environment.target_cores)
-    return Setup(case.stack, cores, case.vms, *load, _limit_in_words(case))
+    return Setup(case.stack, case.target_cores, case.vms, *load, _describe_limit(case))
 
 
-def gather(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    """Items by key, both in their first order."""
-    gathered: dict[_Key, list[_Item]] = {}
+def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """Group items by key. The groups and their items keep the order in which they came."""
+    groups: dict[_Key, list[_Item]] = {}
     for item in items:
-        gathered.setdefault(key(item), []).append(item)
-    return gathered
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def describe(point: Point, leave_out: Iterable[str] = ()) -> str:
-    """A point's setup in words, without the fields named."""
+    """Describe a point's setup in words, without the fields in `leave_out`."""
     setup = point.setup
     words = {
         "stack": short_stack(setup.stack),
@@ -156,17 +155,15 @@ def describe(point: Point, leave_out: Iterable[str] = ()) -> str:
 
 
 def short_stack(stack: str) -> str:
-    """A mix of many stacks is too long for a table or a legend."""
+    """Abbreviate a mix of many stacks, whose name is too long for a table or a legend."""
     count = stack.count(" + ") + 1
     return f"mix of {count}" if count > 2 else stack
 
 
-def _limit_in_words(case: Case) -> str:
-    if not case.limit:
-        return f"{case.limit_iops:,} IOPS" if case.limit_iops else ""
+def _describe_limit(case: GuestCase) -> str:
     return ", ".join(
         f"{rate:,} {key.replace('_', ' ').replace('iops', 'IOPS')}"
         if key.endswith("iops")
         else f"{units.format_size(rate)}/s {key.rpartition('_')[0]}".strip()
-        for key, rate in case.limit.rates().items()
+        for key, rate in (case.limit.rates() if case.limit else {}).items()
     )

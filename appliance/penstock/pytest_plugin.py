@@ -37,7 +37,7 @@ def target(request: pytest.FixtureRequest) -> Iterator["TargetUnderTest"]:
 def fleet(
     request: pytest.FixtureRequest, _penstock_shared_fleet: "SharedFleet"
 ) -> "FleetUnderTest":
-    """Booted guests without limits. A module's tests share them while they ask for the same."""
+    """Booted guests without limits. A module's tests share them if their markers match."""
     marker = request.node.get_closest_marker("penstock_fleet")
     return _penstock_shared_fleet.get(**(marker.kwargs if marker else {}))
 

@@ -1,11 +1,11 @@
-"""What a user may ask for: the tables of a plan, which `fleet up` also fills from its flags.
+"""The tables of a plan, which `fleet up` also fills from its flags.
 
 A value that passes these models is well formed. Whether this host can do it is checked later.
 """
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -39,7 +39,7 @@ Backend = Literal["aio", "uring", "null", "malloc"]
 FileBackend = Literal["aio", "uring"]
 Pattern = Literal["randread", "randwrite", "randrw", "read", "write", "rw"]
 State = Literal["up", "down", "failed"]
-"""Of a pool or a disk. One that is down is not served, and one that has failed answers errors."""
+"""A pool or a disk that is down is not served. One that has failed answers with errors."""
 
 MAX_NAME_LENGTH = 20
 _MAX_OBJECT_NAME_LENGTH = 48
@@ -59,6 +59,11 @@ def check_name(name: str, longest: int = MAX_NAME_LENGTH) -> str:
 def check_object_name(name: str) -> str:
     """Accept the name of a pool, a disk or a group, which may be as long as a `volume-UUID`."""
     return check_name(name, _MAX_OBJECT_NAME_LENGTH)
+
+
+def writes(pattern: object) -> bool:
+    """Whether a pattern changes what a disk holds."""
+    return pattern not in ("read", "randread")
 
 
 def _whole_mebibytes(size_bytes: int) -> int:
@@ -85,7 +90,7 @@ def check_block_size(size_bytes: int) -> int:
 
 
 def check_drive(text: str) -> str:
-    """Accept an NVMe drive's PCI address, or "memory:SETTINGS" for the target's stand-in."""
+    """Accept an NVMe drive's PCI address, or "memory:SETTINGS" for a simulated controller."""
     return text if text.partition(":")[0] == "memory" else pci.parse_address(text)
 
 
@@ -112,8 +117,8 @@ def _as_list(value: object) -> object:
 
 Name = Annotated[str, AfterValidator(check_name)]
 ObjectName = Annotated[str, AfterValidator(check_object_name)]
-PlanName = Annotated[str, AfterValidator(lambda name: check_name(name, 40))]
-"""Of a plan that has no fleet to name."""
+LongName = Annotated[str, AfterValidator(lambda name: check_name(name, 40))]
+"""The name of a plan without a fleet, which goes into no host name or serial number."""
 Size = Annotated[int, Field(gt=0), BeforeValidator(units.parse_size)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count)]
 Seconds = Annotated[int, BeforeValidator(units.parse_duration)]
@@ -122,7 +127,10 @@ Bandwidth = Annotated[int, Field(gt=0), BeforeValidator(units.parse_bandwidth)]
 Microseconds = Annotated[
     int, Field(gt=0), BeforeValidator(units.parse_latency), PlainSerializer(lambda us: f"{us}us")
 ]
-OneOrMore = BeforeValidator(_as_list)
+_Item = TypeVar("_Item")
+ListOf = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]
+"""A list, for which the user may also write a single value."""
+NonEmptyListOf = Annotated[tuple[_Item, ...], Field(min_length=1), BeforeValidator(_as_list)]
 
 
 class Conflict(ValueError):
@@ -134,7 +142,7 @@ class Conflict(ValueError):
 
 
 class Spec(BaseModel):
-    """A table whose keys are all known."""
+    """An immutable table that refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -152,7 +160,7 @@ class TargetSpec(Spec):
     bdev: str | None = None
     spdk_dir: Path | None = None
     cpu_limit: Annotated[float, Field(gt=0), BeforeValidator(units.parse_percent)] | None = None
-    """Percent of one core."""
+    """The target's CPU time, in percent of one core."""
 
     @model_validator(mode="after")
     def _names_one_kind_of_storage(self) -> Self:
@@ -161,19 +169,19 @@ class TargetSpec(Spec):
         if self.bdev and not self.rpc_socket:
             raise Conflict("bdev", "this also needs `rpc_socket`, the socket of its target")
         if self.bdev:
-            self._leaves_out("a running target", "cores", "backend", "path", "block_size", "nvme")
+            self._refuse_keys("a running target", "cores", "backend", "path", "block_size", "nvme")
         if self.nvme:
-            self._leaves_out("an NVMe drive", "backend", "path", "block_size")
+            self._refuse_keys("an NVMe drive", "backend", "path", "block_size")
         elif self.namespace:
             raise Conflict("namespace", "this also needs `nvme`, the drive's PCI address")
         if self.path and self.backend not in ("aio", "uring"):
             raise Conflict("path", f"the {self.backend} backend has no file; use aio or uring")
         return self
 
-    def _leaves_out(self, settler: str, *keys: str) -> None:
+    def _refuse_keys(self, decided_by: str, *keys: str) -> None:
         for key in keys:
             if getattr(self, key) != TargetSpec.model_fields[key].default:
-                raise Conflict(key, f"{settler} has settled this already; remove it")
+                raise Conflict(key, f"{decided_by} has settled this already; remove it")
 
 
 class FleetSpec(Spec):
@@ -181,7 +189,7 @@ class FleetSpec(Spec):
 
     vms: Count = 1
     stack: Stack | None = None
-    mix: Annotated[tuple[Stack, ...], OneOrMore] = ()
+    mix: ListOf[Stack] = ()
     vcpus: Annotated[int, Field(gt=0, le=64), BeforeValidator(units.parse_count)] = 1
     memory: Annotated[Size, AfterValidator(_guest_memory)] = 320 * units.MIB
     disk_size: Annotated[Size, AfterValidator(_whole_mebibytes)] = 256 * units.MIB
@@ -206,7 +214,7 @@ class FleetSpec(Spec):
         return self
 
     def stack_of(self, index: int) -> Stack:
-        """The stack of the guest with this number. A mix is dealt out in turn."""
+        """The stack of the guest with this number. The guests take the stacks of a mix in turn."""
         stacks = self.mix or (self.stack or "blk/split",)
         return stacks[index % len(stacks)]
 
@@ -237,10 +245,10 @@ class LimitSpec(Spec):
 
 
 class BaseLoadSpec(Spec):
-    """A load, with guests or without. Each pattern runs at each queue depth."""
+    """The [load] table that every kind of plan has. Each pattern runs at each queue depth."""
 
-    pattern: Annotated[tuple[Pattern, ...], Field(min_length=1), OneOrMore] = ("randread",)
-    queue_depth: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore] = (1,)
+    pattern: NonEmptyListOf[Pattern] = ("randread",)
+    queue_depth: NonEmptyListOf[Count] = (1,)
     block_size: Size = 4096
     read_percent: Annotated[int, Field(le=100), BeforeValidator(units.parse_percent)] = 70
     ramp: Seconds = 2
@@ -257,7 +265,7 @@ class LoadSpec(BaseLoadSpec):
     job_file: Path | None = None
 
     @model_validator(mode="after")
-    def _is_described_once(self) -> Self:
+    def _has_job_file_or_pattern(self) -> Self:
         for key in ("pattern", "queue_depth", "block_size", "read_percent", "direct"):
             if self.job_file and getattr(self, key) != LoadSpec.model_fields[key].default:
                 raise Conflict(key, "the job file settles this; remove it here")
@@ -267,9 +275,9 @@ class LoadSpec(BaseLoadSpec):
 class MatrixSpec(Spec):
     """What varies from one fleet to the next, and how often each load is run."""
 
-    stack: Annotated[tuple[Stack, ...], OneOrMore] = ()
-    cores: Annotated[tuple[Count, ...], OneOrMore] = ()
-    vms: Annotated[tuple[Count, ...], OneOrMore] = ()
+    stack: ListOf[Stack] = ()
+    cores: ListOf[Count] = ()
+    vms: ListOf[Count] = ()
     vms_per_core: Count | None = None
     max_vms: Count | None = None
     divide: bool = False
@@ -308,13 +316,19 @@ class CapacitySpec(Spec):
 
 
 class Plan(Spec):
-    """A whole test."""
+    """The keys that every kind of plan has."""
 
-    kind: Literal["vhost"] = "vhost"
+    kind: str
     name: Name = "plan"
     description: str = ""
-    hosts: Annotated[tuple[str, ...], AfterValidator(_hosts), OneOrMore] = ()
-    """Each runs a target and a share of the guests. With none, this host runs all."""
+
+
+class VhostPlan(Plan):
+    """A plan with guests. It is defined here, and not with its kind, because results store it."""
+
+    kind: Literal["vhost"] = "vhost"
+    hosts: Annotated[ListOf[str], AfterValidator(_hosts)] = ()
+    """Each host runs a target and a share of the guests. By default this host runs them all."""
     target: TargetSpec = TargetSpec()
     fleet: FleetSpec = FleetSpec()
     limit: LimitSpec | None = None
@@ -324,12 +338,12 @@ class Plan(Spec):
     capacity: CapacitySpec | None = None
 
     def baseline_stacks(self) -> list[Stack]:
-        """Its stacks that `penstockd` does not serve."""
+        """The plan's stacks that `penstockd` does not serve."""
         stacks = (*self.matrix.stack, *self.fleet.mix, self.fleet.stack_of(0))
         return [stack for stack in stacks if not stack.startswith(("blk/", "scsi/"))]
 
     @model_validator(mode="after")
-    def _says_each_thing_once(self) -> Self:
+    def _has_no_conflicting_keys(self) -> Self:
         matrix, fleet = self.matrix, self.fleet
         counted = "vms" if matrix.vms else "vms_per_core" if matrix.vms_per_core else None
         for clash, key, other in (

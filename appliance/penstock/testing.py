@@ -1,4 +1,4 @@
-"""What the pytest fixtures give a test: disks to limit and load, with or without guests.
+"""The objects behind the pytest fixtures: disks to limit and load, with or without guests.
 
 Values are written as in a plan or on the command line. A load in which a request fails, or from
 which a guest drops out, raises `PenstockError`.
@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from penstock.errors import PenstockError
-from penstock.fleets import lifecycle, limits
+from penstock.fleets import lifecycle
 from penstock.fleets.lifecycle import Fleet
 from penstock.host import facts, workspace
-from penstock.load import commands, fio
-from penstock.plans import loader
-from penstock.results import Sample
+from penstock.load import fio, perf
+from penstock.plans import mistakes
+from penstock.plans.vhost.local import LocalFleet
+from penstock.results.models import Totals
 from penstock.specs import Backend, Bus, FleetSpec, LimitSpec, LoadSpec, Spec, TargetSpec
 from penstock.storage import disks, limit_values, qos
 from penstock.storage.disks import Disk
@@ -33,7 +34,7 @@ _LOAD_DEFAULTS = {"queue_depth": 16, "ramp": 1, "runtime": 5}
 
 @dataclass(frozen=True)
 class Figures:
-    """What one disk got, in reads and writes together."""
+    """One disk's figures, over reads and writes together."""
 
     iops: float
     bytes_per_s: float
@@ -42,7 +43,7 @@ class Figures:
 
 
 class TargetUnderTest:
-    """A running target. `client` makes any call that is missing here."""
+    """A running target. Use `client` for any RPC call that has no method here."""
 
     def __init__(self, running: RunningTarget) -> None:
         self.client = running.client
@@ -56,7 +57,7 @@ class TargetUnderTest:
         bus: Bus = "blk",
         **limit: object,
     ) -> Disk:
-        """Make a disk, with the limits of `limit`."""
+        """Create a disk. Any further keys are limits, as for `limit`."""
         path = self.client.rpc_socket.with_name(f"{name}.raw")
         disk = disks.create(
             self.client,
@@ -85,18 +86,15 @@ class TargetUnderTest:
         chosen = [disks.find(self.client, name) for name in names] or disks.list_disks(self.client)
         if not chosen:
             raise PenstockError("the target has no disk to load; make one with target.disk(NAME)")
-        chosen.sort(key=lambda disk: disk.bus)  # The report has blk before scsi.
-        flags = commands.perf_load(
-            load.pattern[0], load.block_size, load.queue_depth[0], facts.usable_cores()[-1:]
+        chosen.sort(key=lambda disk: disk.bus)  # The report lists blk disks before scsi disks.
+        sockets = perf.on_sockets(
+            (disk.bus, f"{disk.socket}:{disk.scsi_target}" if disk.bus == "scsi" else disk.socket)
+            for disk in chosen
         )
-        flags += ["-t", str(load.runtime), "--ramp", str(load.ramp)]
-        if load.pattern[0] in ("rw", "randrw"):
-            flags += ["-M", str(load.read_percent)]
-        for disk in chosen:
-            unit = f":{disk.scsi_target}" if disk.bus == "scsi" else ""
-            flags += [f"--{disk.bus}", f"{disk.socket}{unit}"]
-        perf = str(processes.find_own_program("penstock-perf"))
-        report = commands.report_in(processes.run(perf, "vhost", *flags))
+        last_core = facts.usable_cores()[-1:]
+        workload = perf.Workload.of(load, load.pattern[0], load.queue_depth[0], last_core)
+        program, *arguments = perf.command(sockets, workload)
+        report = perf.find_report(processes.run(str(program), *arguments))
         return {
             disk.name: Figures(
                 device["iops"],
@@ -127,41 +125,31 @@ class FleetUnderTest:
 
     def __init__(self, fleet: Fleet) -> None:
         self.state, self.guests, self.client = fleet.state, fleet.guests, fleet.target
-        self._fleet = fleet
-        fio.check_version(fleet.guests[0])
-        self._servers = limits.in_parallel(
-            lambda pair: fio.start_server(pair[0], pair[1].serial),
-            list(zip(fleet.guests, fleet.state.members, strict=True)),
-        )
+        self._fleet = LocalFleet(fleet)
 
     def limit(self, **keys: object) -> None:
-        """Put one limit on each guest's disk. The keys are those of [limit]; none lifts it."""
-        limits.apply(self._fleet, self._servers, _spec(LimitSpec, keys) if keys else None)
+        """Put one limit on each guest's disk. The keys are those of [limit]. No keys lift it."""
+        self._fleet.set_limit(_spec(LimitSpec, keys) if keys else None)
 
     def load(self, **keys: object) -> dict[str, Figures]:
         """Run fio in all guests at once. The keys are those of [load]."""
         load = _one_load(keys)
         outcomes = fio.measure(
-            self._servers,
+            self._fleet.servers,
             fio.load_options(load, load.pattern[0], load.queue_depth[0]),
             timeout_s=load.ramp + load.runtime + _SLACK_S,
-            watch=self._fleet.check_target_alive,
+            watch=self._fleet.tick,
         )
         figures = {}
-        for guest, member, got in zip(self.guests, self.state.members, outcomes, strict=True):
-            if got.dropped:
-                raise guest.failure(f"dropped out: {got.dropped}")
-            sample = Sample(vm=member.name, stack=member.stack, read=got.read, write=got.write)
-            flows = sample.flows
-            figures[member.name] = Figures(
-                sample.iops,
-                sum(flow.bytes_per_s for flow in flows),
-                sum(flow.mean_us * flow.ios for flow in flows) / sum(flow.ios for flow in flows),
-                histograms.percentile_us(sample.histogram, 99) or 0,
-            )
+        for guest, outcome in zip(self.guests, outcomes, strict=True):
+            if outcome.dropped:
+                raise guest.failure(f"dropped out: {outcome.dropped}")
+            totals = Totals.of([flow for flow in (outcome.read, outcome.write) if flow])
+            p99_us = histograms.percentile_us(totals.histogram, 99) or 0
+            figures[guest.name] = Figures(totals.iops, totals.bytes_per_s, totals.mean_us, p99_us)
         return figures
 
-    def is_whole(self) -> bool:
+    def is_alive(self) -> bool:
         """Whether the target and every guest still run."""
         try:
             self._fleet.check_alive()
@@ -171,27 +159,27 @@ class FleetUnderTest:
 
 
 class SharedFleet:
-    """At most one fleet, kept for as long as tests ask for the same and leave it whole."""
+    """Keeps one fleet for as long as tests ask for the same settings and leave it running."""
 
     def __init__(self) -> None:
-        self._held = ExitStack()
+        self._teardown = ExitStack()
         self._current: tuple[tuple[FleetSpec, TargetSpec], FleetUnderTest] | None = None
 
     def get(self, target: Mapping[str, object] | None = None, **keys: object) -> FleetUnderTest:
-        """A fleet with these keys of [fleet] and [target], and no limits."""
+        """Return a fleet with these keys of [fleet] and [target], and with no limits."""
         wanted = _spec(FleetSpec, keys), _spec(TargetSpec, target or {})
-        if self._current and self._current[0] == wanted and self._current[1].is_whole():
+        if self._current and self._current[0] == wanted and self._current[1].is_alive():
             self._current[1].limit()
         else:
             self.close()
             name = f"test-{secrets.token_hex(3)}"
-            fleet = self._held.enter_context(lifecycle.running_fleet(name, *wanted))
+            fleet = self._teardown.enter_context(lifecycle.running_fleet(name, *wanted))
             self._current = wanted, FleetUnderTest(fleet)
         return self._current[1]
 
     def close(self) -> None:
         self._current = None
-        self._held.close()
+        self._teardown.close()
 
 
 def _spec(model: type[SpecT], keys: Mapping[str, object]) -> SpecT:
@@ -200,7 +188,7 @@ def _spec(model: type[SpecT], keys: Mapping[str, object]) -> SpecT:
     try:
         return model.model_validate(keys)
     except ValidationError as error:
-        key, cause = loader.explain(error.errors()[0])
+        key, cause = mistakes.explain(error.errors()[0])
         raise PenstockError(f"{'.'.join(key)}: {cause}") from error
 
 

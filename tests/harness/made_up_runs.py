@@ -4,28 +4,28 @@ import itertools
 import random
 from datetime import UTC, datetime
 
-from penstock.results import (
+from penstock.results.models import (
     BdevCase,
     Capacity,
-    Case,
     Check,
     CpuUse,
     Environment,
     Flow,
+    GuestCase,
     Results,
     Sample,
     Trial,
 )
-from penstock.specs import LimitSpec, Plan
+from penstock.specs import LimitSpec, VhostPlan
 from penstock.util import histograms
 
 
-def spread(mean_us):
+def latencies(mean_us):
     return {int(mean_us * ns): n for ns, n in ((800, 9000), (2000, 900), (5000, 95), (20000, 5))}
 
 
 def sample(vm, iops, stack="blk/split", mean_us=100, histogram=None, series=()):
-    histogram = histogram or spread(mean_us)
+    histogram = histogram or latencies(mean_us)
     p50, p99, p99_9 = histograms.percentiles_us(histogram, (50, 99, 99.9))
     read = Flow(
         ios=sum(histogram.values()),
@@ -46,7 +46,7 @@ def lost(vm, why="it hung up"):
 
 
 def case(samples, **more):
-    return Case(
+    return GuestCase(
         **{"pattern": "randread", "queue_depth": 1, "block_size": 4096} | more, samples=samples
     )
 
@@ -57,7 +57,7 @@ def run(cases, plan=None, accel="tcg", cpu="Some CPU", **more):
     )
     started = datetime(2025, 1, 2, tzinfo=UTC)
     return Results(
-        started=started, plan=plan or Plan(), environment=environment, cases=cases, **more
+        started=started, plan=plan or VhostPlan(), environment=environment, cases=cases, **more
     )
 
 
@@ -70,7 +70,7 @@ def crowd(text="text"):
     samples[0].vm = text
     return run(
         [case([*samples, lost("vm-71", text)], limit=limit, pattern=text)],
-        Plan(description=text, limit=limit),
+        VhostPlan(description=text, limit=limit),
         cpu=text,
         scale=[text],
         method={text: text},
@@ -100,7 +100,7 @@ def engines(name="io_uring"):
             iops=(iops := 1e9 / cost_ns * depth / (depth + 20)),
             bytes_per_s=iops * 4096,
             mean_us=1e6 * depth / iops,
-            histogram=spread(1e6 * depth / iops),
+            histogram=latencies(1e6 * depth / iops),
             submit_ns=0.75 * cost_ns,
             complete_ns=0.25 * cost_ns,
         )

@@ -1,4 +1,4 @@
-"""The baselines without a guest: what they refuse, and how they cut up storage. It needs root."""
+"""The baselines without a guest: what they refuse, and how they cut up storage."""
 
 import socket
 from pathlib import Path
@@ -89,6 +89,7 @@ def two_slices(source):
     return [Slice(source=source, offset_bytes=n * MIB, **sizes) for n in range(2)]
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("kind", ["file", "whole_disk"])
 def test_slices_are_recorded_first_and_removed_from_the_record_alone(request, file, kind):
     source = request.getfixturevalue(kind)
@@ -112,6 +113,7 @@ def test_slices_are_recorded_first_and_removed_from_the_record_alone(request, fi
     assert file.read_bytes() == b"\1" * MIB + b"\2" * MIB + bytes(2 * MIB)
 
 
+@pytest.mark.root
 def test_someone_elses_loop_device_is_neither_shared_nor_detached(file, whole_disk):
     parts = two_slices(file)
     with pytest.raises(PenstockError, match=f"is in use by {whole_disk}"):

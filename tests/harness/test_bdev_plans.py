@@ -4,8 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
-import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,13 +12,17 @@ import pytest
 from penstock import results
 from penstock.errors import PenstockError
 from penstock.host import workspace
-from penstock.load import commands
-from penstock.plans.bdev import devices, engines, runner, scale
+from penstock.load import perf
+from penstock.plans import loader, runner, scaler
+from penstock.plans.bdev import devices, engines
+from penstock.plans.bdev.kind import BdevKind
 from penstock.plans.bdev.specs import BdevPlan
+from penstock.plans.protocol import RunOptions
+from penstock.results.models import Totals
 from penstock.storage import files
-from penstock.util import paths
-from penstock.util.daemons import Daemon
 from penstock.util.units import MIB
+
+from ..framework.waiting import wait_until
 
 SHIPPED = ["bdev-iops-per-core", "bdev-core-scaling", "bdev-latency", "bdev-iops-vs-latency"]
 SHIPPED += ["kernel-io"]
@@ -28,7 +30,15 @@ BRIEF = {"ramp": 0, "runtime": 1}
 
 
 def shipped(name):
-    return BdevPlan(**tomllib.loads((paths.DATA / "plans" / f"{name}.toml").read_text()))
+    return loader.load(loader.find(name))
+
+
+def shrink(plan, pinned=()):
+    return scaler.shrink(plan, BdevKind().fit, pinned)
+
+
+def run(plan, force=False, **more):
+    return runner.run(plan, RunOptions(force=force), **more)
 
 
 def plan_on(path, engine="libaio", **load):
@@ -61,16 +71,16 @@ def tuning_of(loop):
 def test_shipped_plan_needs_drives_and_fits_this_host_once_scaled(name):
     plan = shipped(name)
     with pytest.raises(PenstockError, match="pass --scale"):
-        runner.check(plan)
-    small, changes = scale.shrink(plan)
-    runner.check(small)
+        devices.check(plan, force=False)
+    small, changes = shrink(plan)
+    devices.check(small, force=False)
     assert any(change.startswith("storage.") for change in changes)
-    assert scale.shrink(small) == (small, [])
+    assert shrink(small) == (small, [])
 
 
 def test_scaling_keeps_to_the_drives_that_are_listed(file):
     plan = BdevPlan(**shipped("kernel-io").model_dump() | {"storage": {"paths": file}})
-    small, changes = scale.shrink(plan)
+    small, changes = shrink(plan)
     assert (small.storage, small.matrix.drives) == (plan.storage, (1,))
     assert "io_uring+iopoll" not in small.matrix.engine
     assert any("poll queues" in change for change in changes)
@@ -79,7 +89,7 @@ def test_scaling_keeps_to_the_drives_that_are_listed(file):
 def test_scaling_refuses_more_chosen_cores_than_drives():
     plan = BdevPlan(matrix={"cores": 8, "drives_per_core": 2})
     with pytest.raises(PenstockError, match="each core needs a drive"):
-        scale.shrink(plan, pinned=["matrix.cores"])
+        shrink(plan, pinned=["matrix.cores"])
 
 
 @pytest.mark.slow
@@ -87,7 +97,7 @@ def test_scaling_refuses_more_chosen_cores_than_drives():
 def test_shipped_plan_runs_scaled_down(penstock, tmp_path, state_dir, name):
     penstock("run", name, "--scale", "--set=load.runtime=1", "--set=load.ramp=0", "-o", "out")
     measured = results.load(tmp_path / "out" / results.FILE_NAME)
-    assert len(measured.bdev_cases) == len(BdevPlan(**measured.bdev_plan).points()) > 5
+    assert len(measured.bdev_cases) == len(BdevPlan(**measured.bdev_plan).steps()) > 5
     assert all(case.iops > 0 and case.histogram for case in measured.bdev_cases)
     assert measured.scale
     assert list(state_dir.iterdir()) == []
@@ -137,28 +147,30 @@ def test_data_is_only_read_unless_forced(file):
     before = file.read_bytes()
     for load in ({"pattern": ["randread", "randrw"]}, {"precondition": True}):
         with pytest.raises(PenstockError, match=r"holds data \(ext2\).*--force"):
-            runner.run(plan_on(file, **load))
-    runner.run(plan_on(file, engine=["bdev", "libaio"]))
+            run(plan_on(file, **load))
+    run(plan_on(file, engine=["bdev", "libaio"]))
     assert file.read_bytes() == before
-    runner.run(plan_on(file, precondition=True), force=True)
+    run(plan_on(file, precondition=True), force=True)
     assert bytes(512) not in file.read_bytes()
 
 
+@pytest.mark.root
 def test_drive_in_use_is_refused_even_when_forced(file):
     with file.open("rb"), pytest.raises(PenstockError, match=f"pid {os.getpid()}"):
-        runner.run(plan_on(file, pattern="write"), force=True)
+        run(plan_on(file, pattern="write"), force=True)
     with loop_on(file) as loop:
         with pytest.raises(PenstockError, match=f"is behind {loop.name}"):
-            runner.run(plan_on(file, pattern="write"), force=True)
+            run(plan_on(file, pattern="write"), force=True)
         claim = os.open(loop, os.O_RDONLY | os.O_EXCL)
         try:
             with pytest.raises(PenstockError, match="open exclusively"):
-                runner.run(plan_on(loop, pattern="write"), force=True)
+                run(plan_on(loop, pattern="write"), force=True)
         finally:
             os.close(claim)
     assert file.read_bytes() == bytes(4 * MIB)
 
 
+@pytest.mark.root
 def test_interrupted_run_puts_the_tuning_back_and_resumes(file):
     saved, steps = [], []
 
@@ -169,31 +181,34 @@ def test_interrupted_run_puts_the_tuning_back_and_resumes(file):
     with loop_on(file) as loop:
         plan, before = plan_on(loop, queue_depth=[1, 2]), tuning_of(loop)
         with pytest.raises(KeyboardInterrupt):
-            runner.run(plan, save=interrupt)
+            run(plan, save=interrupt)
         [(earlier, during)] = saved
         assert during == devices.TUNING != before == tuning_of(loop)
-        with pytest.raises(PenstockError, match="another plan"):
-            runner.run(plan_on(loop), earlier=earlier)
-        whole = runner.run(plan, earlier=earlier, progress=steps.append)
-    assert steps == ["Run 2 of 2: libaio, randread at depth 2, 1 drive on 1 core"]
+        whole = run(plan, earlier=earlier, progress=steps.append)
+    assert steps == [
+        "Resuming after 1 finished case",
+        "Run 2 of 2: libaio, randread at depth 2, 1 drive on 1 core",
+    ]
     assert whole.bdev_cases[:1] == earlier.bdev_cases and len(whole.bdev_cases) == 2
 
 
-def test_next_command_undoes_a_killed_run(penstock, file, tmp_path, state_dir):
+@pytest.mark.root
+def test_next_command_undoes_a_killed_run(penstock, tmp_path, file, state_dir):
     with loop_on(file) as loop:
         before = tuning_of(loop)
         (tmp_path / "plan.toml").write_text(
             f'kind = "bdev"\n[storage]\npaths = "{loop}"\n[matrix]\nengine = "libaio"\n'
         )
         command = [Path(sys.executable).with_name("penstock"), "run", "plan.toml"]
-        with subprocess.Popen(command, cwd=tmp_path) as run:
-            child: Daemon | None = None
-            while child is None:
-                assert run.poll() is None
-                time.sleep(0.05)
-                for record in state_dir.glob(".bdev-*/run.json"):
-                    child = workspace.Workspace.model_validate_json(record.read_text()).child
-            run.send_signal(signal.SIGKILL)
+        with subprocess.Popen(command, cwd=tmp_path) as process:
+
+            def recorded_child():
+                assert process.poll() is None
+                records = map(workspace.Workspace.load, workspace.Workspace.files())
+                return next((record.child for record in records if record), None)
+
+            child = wait_until(recorded_child)
+            process.send_signal(signal.SIGKILL)
         assert tuning_of(loop) == devices.TUNING
         penstock("fleet", "list")
         assert tuning_of(loop) == before
@@ -202,11 +217,15 @@ def test_next_command_undoes_a_killed_run(penstock, file, tmp_path, state_dir):
 
 
 def test_writes_that_do_not_settle_are_not_called_steady(file):
-    plan = plan_on(file)
+    plan = plan_on(file, pattern=["read", "write"], precondition="steady", settle=1)
     with workspace.opened() as space:
         ready = devices.prepare(plan, space, force=False)
-        assert not engines.settle(ready.on_paths, space, limit_s=1)
-    assert file.read_bytes() != bytes(4 * MIB)
+        preconditioner = engines.Preconditioner(ready, space, lambda _step: None)
+        assert preconditioner.before("read") == "Two sequential fills in 128 KiB writes."
+        filled = file.read_bytes()
+        assert "IOPS were NOT steady after 1 s" in preconditioner.before("write")
+    assert bytes(512) not in filled
+    assert file.read_bytes() != filled
 
 
 def test_cpu_time_of_an_engine_that_ended_before_we_looked_is_counted(monkeypatch):
@@ -221,9 +240,14 @@ def test_cpu_time_of_an_engine_that_ended_before_we_looked_is_counted(monkeypatc
 
 def test_report_is_found_among_warnings():
     output = 'note: {\nbad\nfio: warning\n{\n  "jobs": [1]\n}\nfio: late warning\n'
-    assert commands.report_in(output) == {"jobs": [1]}
+    assert perf.find_report(output) == {"jobs": [1]}
 
 
 def test_time_spent_waiting_for_a_core_is_not_reported_as_a_submits():
-    assert engines.cpu_shares(50, 35, 16) == {"submit_ns": 35, "complete_ns": 16}
-    assert engines.cpu_shares(123, 452, 28) == engines.cpu_shares(100, 130, -30) == {}
+    def split(cpu_ns, submit_ns, complete_ns):
+        totals = Totals(iops=1, bytes_per_s=1, mean_us=1, cpu_ns=cpu_ns)
+        engines.split_cpu_time(totals, submit_ns, complete_ns)
+        return totals.submit_ns, totals.complete_ns
+
+    assert split(50, 35, 16) == (35, 16)
+    assert split(123, 452, 28) == split(100, 130, -30) == (None, None)

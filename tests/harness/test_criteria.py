@@ -1,21 +1,25 @@
-"""Judging cases, writing the verdict as JUnit XML, and keeping cases for a resumed run."""
+"""Judging cases, writing the verdict as JUnit XML, and running and resuming a plan."""
 
 import xml.etree.ElementTree as ET
 from contextlib import nullcontext
 from datetime import datetime
+from unittest import mock
 
 import pytest
 
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
-from penstock.plans import criteria, journal
-from penstock.plans.vhost import preflight, runner
+from penstock.load import fio
+from penstock.plans import checkpoint, runner
+from penstock.plans.protocol import RunOptions
+from penstock.plans.vhost import preflight, testbed
+from penstock.plans.vhost.local import Counters
 from penstock.report import junit
-from penstock.results import Case, Environment, Flow, Results, Sample
-from penstock.specs import Plan
-from penstock.vm import guest_image
+from penstock.results.judge import check_case
+from penstock.results.models import Environment, Flow, GuestCase, Results, Sample
+from penstock.specs import VhostPlan
 
-PLAN = Plan.model_validate(
+PLAN = VhostPlan.model_validate(
     {
         "limit": {"iops": 1000, "tolerance": "5%"},
         "criteria": {"p99": "2ms", "fairness": "95%", "min_iops": 900},
@@ -35,12 +39,12 @@ def sample(vm, iops, slow=0):
 
 def judge(second, control=None):
     samples = [sample("a", 1000), second]
-    return criteria.judge(PLAN, case_of(samples, control), "the case")
+    return check_case(PLAN, case_of(samples, control), "the case")
 
 
 def case_of(samples, control=None):
     load = {"pattern": "randread", "queue_depth": 1, "block_size": 4096}
-    return Case(**load, limit=PLAN.limit, samples=samples, control=control)
+    return GuestCase(**load, limit=PLAN.limit, samples=samples, control=control)
 
 
 @pytest.mark.parametrize(
@@ -92,53 +96,73 @@ def results_of(count):
     )
 
 
-def test_journal_gives_back_whole_cases_though_its_last_write_was_cut_short(tmp_path):
-    first = journal.Journal(tmp_path, {"load": {"runtime": 5}})
+def test_checkpoint_gives_back_whole_cases_though_its_last_write_was_cut_short(tmp_path):
+    first = checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}})
     for count in (1, 2, 3):
         first.save(results_of(count))
     first.file.write_bytes(first.file.read_bytes()[:-20])
 
-    second = journal.Journal(tmp_path, {"load": {"runtime": 5}})
-    assert second.resume() == results_of(2)
+    second = checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}}, resume=True)
+    assert second.latest == results_of(2)
+    second.save(results_of(3))
     second.save(results_of(4))
 
-    assert journal.Journal(tmp_path, {"load": {"runtime": 5}}).resume() == results_of(4)
+    assert checkpoint.Checkpoint(
+        tmp_path, {"load": {"runtime": 5}}, resume=True
+    ).latest == results_of(4)
 
 
 def test_changed_plan_is_not_resumed_and_loses_nothing(tmp_path):
-    journal.Journal(tmp_path, {"load": {"runtime": 5}}).save(results_of(1))
-    before = (tmp_path / journal.FILE_NAME).read_bytes()
+    checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}}).save(results_of(1))
+    before = (tmp_path / checkpoint.FILE_NAME).read_bytes()
 
     with pytest.raises(PenstockError, match=r"another plan: load\.runtime was 5 and is now 6"):
-        journal.Journal(tmp_path, {"load": {"runtime": 6}}).resume()
+        checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 6}}, resume=True)
+    with pytest.raises(PenstockError, match="add --resume"):
+        checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}})
 
-    assert (tmp_path / journal.FILE_NAME).read_bytes() == before
+    assert (tmp_path / checkpoint.FILE_NAME).read_bytes() == before
 
 
-def test_search_bisects_on_its_last_fleet_and_resumes_to_the_same_answer(monkeypatch):
-    booted = []
+@pytest.fixture
+def booted(monkeypatch):
+    """Replaces real fleets with guests that share 5,500 IOPS. Lists the size of each fleet."""
+    sizes = []
 
-    class SharedPool:
-        """Stands in for a fleet whose guests share 5,500 IOPS, as no real host does on demand."""
+    def boot(_name, spec, *_, **__):
+        sizes.append(spec.vms)
+        return nullcontext(spec.vms)
 
-        steady, environment = None, results_of(0).environment
+    def fleet(vms, _emulator):
+        blanks = [Sample(vm=f"vm{n}", stack="blk/split") for n in range(vms)]
+        made = mock.Mock(servers=blanks, blank_samples=blanks, target_cores=1)
+        made.environment, made.stop_counting = results_of(0).environment, Counters
+        return made
 
-        def __init__(self, _plan, setup, _fleet, _progress):
-            self.setup = setup
-            booted.append(setup.fleet.vms)
+    def measure(servers, *_, **__):
+        return [fio.Outcome(sample("", min(1000, 5500 / len(servers))).read) for _ in servers]
 
-        def measure(self, _load, vms):
-            return case_of([sample(f"vm{n}", min(1000, 5500 / vms)) for n in range(vms)])
+    monkeypatch.setattr(lifecycle, "running_fleet", boot)
+    monkeypatch.setattr(testbed, "LocalFleet", fleet)
+    monkeypatch.setattr(fio, "measure", measure)
+    monkeypatch.setattr(preflight, "before_boot", lambda *_: None)
+    monkeypatch.setattr(preflight, "refusals", lambda *_: [])
+    return sizes
 
-    monkeypatch.setattr(runner, "Rig", SharedPool)
-    monkeypatch.setattr(lifecycle, "running_fleet", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(guest_image, "ensure", lambda **_: None)
-    monkeypatch.setattr(preflight, "check_fio", lambda _: None)
-    monkeypatch.setattr(preflight, "memory_shortage", lambda *_: None)
-    search = {"capacity": {"max_vms": 8}, "fleet": {"memory": "192M"}}
-    plan, saved = Plan.model_validate(PLAN.model_dump() | search), []
 
-    whole = runner.run(plan, save=saved.append)
+def run(tables, **more):
+    """Returns the results, and a copy of them as they were saved after each case."""
+    limit, saved = {"limit": {"iops": 1000, "tolerance": 5, "control": False}}, []
+    plan = VhostPlan.model_validate(PLAN.model_dump() | limit | tables)
+
+    def save(results):
+        saved.append(results.model_copy(deep=True))
+
+    return runner.run(plan, RunOptions(), save=save, **more), saved
+
+
+def test_search_bisects_on_its_last_fleet_and_resumes_to_the_same_answer(booted):
+    whole, saved = run({"capacity": {"max_vms": 8}})
 
     (found,) = whole.capacity
     assert (found.vms, [trial.vms for trial in found.trials]) == (5, [1, 2, 4, 8, 6, 5])
@@ -146,5 +170,34 @@ def test_search_bisects_on_its_last_fleet_and_resumes_to_the_same_answer(monkeyp
     assert (booted, whole.failures()) == ([1, 2, 4, 8], [])
 
     booted.clear()
-    assert runner.run(plan, earlier=saved[3]) == whole
+    assert run({"capacity": {"max_vms": 8}}, earlier=saved[3])[0] == whole
     assert booted == [6]
+
+
+def test_search_ends_at_the_largest_fleet_that_the_host_can_hold(booted, monkeypatch):
+    monkeypatch.setattr(preflight, "refusals", lambda *given: ["full"] * (given[-1].fleet.vms > 3))
+
+    whole, saved = run({"capacity": {"max_vms": 8}})
+
+    (found,) = whole.capacity
+    assert (found.vms, found.bounded_by, booted) == (3, "Up to 3, not 8: full", [1, 2, 3])
+    assert run({"capacity": {"max_vms": 8}}, earlier=saved[0])[0] == whole
+
+
+def test_loads_share_a_fleet_and_a_drop_out_gets_a_new_one(booted, monkeypatch):
+    good = fio.Outcome(sample("", 1000).read)
+    outcomes = iter([good, fio.Outcome(dropped="it hung up"), good, good])
+    monkeypatch.setattr(fio, "measure", lambda *_, **__: [next(outcomes)])
+
+    whole, _ = run({"load": {"queue_depth": [1, 2, 3, 4]}})
+
+    assert [bool(case.dropped) for case in whole.cases] == [False, True, False, False]
+    assert (booted, whole.verdict()) == ([1, 1], "Failed: 1 VM dropped out.")
+
+
+def test_run_is_not_resumed_on_another_cpu(booted):
+    _, (earlier, _) = run({"matrix": {"repeats": 2}})
+    earlier.environment.cpu = "older"
+
+    with pytest.raises(PenstockError, match="the CPU was older for the earlier cases"):
+        run({"matrix": {"repeats": 2}}, earlier=earlier)

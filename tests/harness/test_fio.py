@@ -18,7 +18,7 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.load import cpu_use, fio, fio_bridge, fio_logs, relays
 from penstock.specs import LoadSpec
-from penstock.util import histograms, processes
+from penstock.util import histograms, processes, waiting
 
 from ..framework.waiting import wait_until
 
@@ -132,7 +132,8 @@ def test_frozen_guest_is_given_up_and_one_that_answers_late_is_not(servers, monk
     others = set(threading.enumerate())
     late = (21 * (len(set(threading.enumerate()) - others) <= 1) for _ in range(120))
     clock = itertools.chain([0], late)
-    monkeypatch.setattr(fio, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    fake_time = SimpleNamespace(monotonic=lambda: next(clock), sleep=time.sleep)
+    monkeypatch.setattr(waiting, "time", fake_time)
 
     outcomes = fio.measure(servers, load(1), timeout_s=20, watch=thaw)
 

@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.load import fio
+from penstock.load import fio_jobs
 from penstock.plans import loader
 from penstock.plans.vhost import matrix
 from penstock.util import processes
@@ -52,7 +52,7 @@ def test_each_job_is_a_load_that_fio_accepts_and_names_no_file(load, tmp_path):
     assert (log.queue_depth, log.options["bs"], log.options["runtime"]) == (1, 128 << 10, 300)
     for each in (mix, log):
         assert "filename" not in each.options
-        job = fio.job_file("job", {**each.options, "filename": "absent"})
+        job = fio_jobs.job_file("job", {**each.options, "filename": "absent"})
         (tmp_path / "sent.fio").write_text(job)
         processes.run("fio", "--parse-only", tmp_path / "sent.fio")
 

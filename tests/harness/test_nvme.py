@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from penstock import cli
 from penstock.errors import PenstockError
 from penstock.host import nvme, pci
-from penstock.storage import preconditioning
+from penstock.load import preconditioning
 from penstock.util.units import MIB
 
 ADDRESS = "0000:5e:00.0"

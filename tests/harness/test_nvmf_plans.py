@@ -10,8 +10,8 @@ import pytest
 
 from penstock import results
 from penstock.errors import PenstockError
-from penstock.plans import kinds, loader
-from penstock.plans.nvmf import initiators
+from penstock.load import spdk
+from penstock.plans import loader
 from penstock.plans.nvmf.specs import NvmfPlan
 
 from ..framework.waiting import wait_until
@@ -32,7 +32,7 @@ def run(penstock, tmp_path, name, *flags):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_plan_is_for_rdma_and_names_no_address(name):
-    plan = kinds.load(loader.find(name), {}).plan
+    plan = loader.load(loader.find(name))
 
     assert (plan.name, plan.fabric.transport, plan.fabric.address) == (name, "rdma", None)
 
@@ -44,7 +44,7 @@ def test_shipped_plan_runs_on_loopback_once_scaled(penstock, tmp_path, state_dir
 
     plan = NvmfPlan.model_validate(measured.bdev_plan)
     assert [(case.pattern, case.block_size) for case in measured.bdev_cases] == [
-        (point.pattern, 4096 if "rand" in point.pattern else 131072) for point in plan.points()
+        (point.pattern, 4096 if "rand" in point.pattern else 131072) for point in plan.steps()
     ]
     assert "NVMe/TCP to 127.0.0.1. Both ends ran on this host" in printed
     assert not list(state_dir.iterdir())
@@ -120,7 +120,7 @@ def test_plan_that_cannot_mean_what_it_says_is_refused(tables, cause):
 def test_kernels_target_runs_once_whatever_the_cores():
     plan = NvmfPlan(matrix={"target": ["penstock", "kernel"], "target_cores": [1, 2]})
 
-    found = [(point.target, point.target_cores) for point in plan.points()]
+    found = [(point.target, point.target_cores) for point in plan.steps()]
 
     assert found == [("penstock", 1), ("penstock", 2), ("kernel", 2)]
 
@@ -132,9 +132,9 @@ def test_spdks_report_is_read():
         " 1000.000 -  1024.000:  100.0000%  (123456789)\n"
     )
 
-    figures = initiators.read_spdk_report(output, 4096)
+    figures = spdk.read_nvme_perf(output, 4096)
 
-    assert (figures["iops"], figures["mean_us"]) == (25000.5, 39.9)
-    assert figures["histogram"] == {20500: 7, 1024000: 123456789}
+    assert (figures.iops, figures.mean_us) == (25000.5, 39.9)
+    assert figures.histogram == {20500: 7, 1024000: 123456789}
     with pytest.raises(PenstockError, match="no total"):
-        initiators.read_spdk_report("No valid NVMe controllers found", 4096)
+        spdk.read_nvme_perf("No valid NVMe controllers found", 4096)

@@ -1,32 +1,37 @@
 """Matrices, shipped plans, `--set`, `--scale` and `--dry-run`, none of which needs a guest."""
 
-import dataclasses
 import json
 
 import pytest
 
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
-from penstock.plans import capacity, loader, overrides
-from penstock.plans.vhost import estimates, matrix, scaling
+from penstock.plans import capacity, loader, overrides, scaler
+from penstock.plans.vhost import estimates, matrix, scale
 from penstock.storage import files
 from penstock.util.units import GIB, MIB
 from penstock.vm import fleet_storage
 
-LAPTOP = scaling.Means(
+LAPTOP = scale.Resources(
     cores=2,
     kvm=False,
     memory_bytes=22 * GIB,
     hugepage_bytes=0,
-    scratch_bytes=50 * GIB,
-    obstacle=lambda stack, _: Obstacle("no module", "load it") if "kernel" in stack else None,
+    storage_bytes=50 * GIB,
+    obstacles={"kernel/vhost-scsi": Obstacle("no module", "load it")},
 )
-SERVER = scaling.Means(112, True, 64 * GIB, 300 * GIB, 2000 * GIB, lambda _stack, _target: None)
+SERVER = scale.Resources(
+    cores=112, kvm=True, memory_bytes=64 * GIB, hugepage_bytes=300 * GIB, storage_bytes=2000 * GIB
+)
 WITH_GUESTS = ["core-scaling", "rate-limit", "per-drive", "capacity", "demo"]
 
 
 def shipped(name, *settings):
     return loader.load(loader.find(name), overrides.parse(settings))
+
+
+def shrink(plan, pinned=(), host=LAPTOP):
+    return scaler.shrink(plan, lambda each: scale.fit(each, host), pinned)
 
 
 def shapes(plan):
@@ -72,7 +77,7 @@ def test_setting_a_key_replaces_the_range_that_the_plan_gave_it():
         ("fleet.vsm=4", "--set fleet.vsm: unknown key; did you mean `vms`?"),
         ("flete.vms=4", "--set flete: unknown key; did you mean `fleet`?"),
         ("vms=4", "--set vms: unknown key; `vms` belongs under [fleet]"),
-        ("limit.iops=10,000", "--set limit.iops: '10,000' is not a count; write it like"),
+        ("limit.iops=10,000", "--set limit.iops: [10, '000'] is not a count; write it like"),
         ("fleet.vms", "--set fleet.vms: write it like --set fleet.vms=4"),
         ("name.first=a", "`name` is not a table"),
     ],
@@ -84,16 +89,17 @@ def test_bad_setting_is_named_as_the_flag(setting, expected):
     assert expected in str(failure.value)
 
 
-def test_misspelt_plan_name_gets_a_suggestion():
-    with pytest.raises(PenstockError, match="did you mean rate-limit"):
-        loader.find("rate_limit")
+def test_misspelt_plan_name_is_not_found_and_gets_a_suggestion(penstock):
+    done = penstock("run", "rate_limit", "--json", status=4)
+
+    assert "did you mean rate-limit" in json.loads(done.stdout)["error"]["message"]
 
 
 @pytest.mark.parametrize("name", WITH_GUESTS)
 def test_scaled_plan_fits_a_small_host_and_every_change_is_listed(name):
     plan = shipped(name)
 
-    small, changes = scaling.shrink(plan, means=dataclasses.replace(LAPTOP, memory_bytes=3 * GIB))
+    small, changes = shrink(plan, host=LAPTOP.model_copy(update={"memory_bytes": 3 * GIB}))
 
     assert all(cores == 1 and vms <= 4 for cores, vms in shapes(small))
     assert max(cost.memory_bytes for cost in estimates.costs(small)) < 3 * GIB
@@ -113,16 +119,16 @@ def test_scaled_plan_fits_a_small_host_and_every_change_is_listed(name):
 
 
 def test_stack_that_the_host_cannot_run_is_dropped_with_the_reason():
-    small, changes = scaling.shrink(shipped("rate-limit"), means=LAPTOP)
+    small, changes = shrink(shipped("rate-limit"))
 
     assert small.matrix.stack == ("scsi/split", "scsi/lvol", "blk/lvol")
     assert any("kernel/vhost-scsi: no module" in change for change in changes)
     with pytest.raises(PenstockError, match="none of the plan's stacks"):
-        scaling.shrink(shipped("rate-limit", "matrix.stack=kernel/vhost-scsi"), means=LAPTOP)
+        shrink(shipped("rate-limit", "matrix.stack=kernel/vhost-scsi"))
 
 
 def test_scale_fits_the_rest_around_what_was_set():
-    small, _ = scaling.shrink(shipped("rate-limit", "fleet.vms=72"), ["fleet.vms"], LAPTOP)
+    small, _ = shrink(shipped("rate-limit", "fleet.vms=72"), ["fleet.vms"])
 
     assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 5)
     assert small.load.runtime * small.limit.iops >= 400
@@ -143,7 +149,7 @@ def test_scale_fits_the_rest_around_what_was_set():
     ids=str,
 )
 def test_scaled_limit_falls_with_the_guests_but_in_a_cgroup_not_under_ten(settings, iops, where):
-    small, _ = scaling.shrink(shipped("rate-limit", *settings), overrides.parse(settings), LAPTOP)
+    small, _ = shrink(shipped("rate-limit", *settings), overrides.parse(settings))
 
     assert (small.limit.iops, small.limit.where) == (iops, where)
 
@@ -151,7 +157,7 @@ def test_scaled_limit_falls_with_the_guests_but_in_a_cgroup_not_under_ten(settin
 def test_large_host_keeps_the_published_fleet():
     plan = shipped("rate-limit")
 
-    small, _ = scaling.shrink(plan, means=SERVER)
+    small, _ = shrink(plan, host=SERVER)
 
     assert (shapes(small), small.limit, small.fleet.memory) == (shapes(plan), plan.limit, 4 * GIB)
 

@@ -24,9 +24,8 @@ def load(tmp_path):
     [
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: codecs.BOM_UTF8 + text.encode(),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     ],
-    ids=["crlf", "bom", "utf-16"],
+    ids=["crlf", "bom"],
 )
 def test_plan_saved_on_windows_reads_the_same(load, save):
     assert load(save(loader.DEMO.read_text())) == loader.load(loader.DEMO)
@@ -92,9 +91,12 @@ def test_doubtful_size_is_refused(text):
             '[limit]\nwhere = "target"\niops = 1\n[matrix]\nstack = "qsd/blk"',
             ":2: limit.where: qsd/blk takes no limit in the target",
         ),
-        ('```toml\nname = "a"\n```\n', ":1: ```toml: this is Markdown"),
+        ('```toml\nname = "a"\n```\n', ":1: ```toml: this is not valid TOML"),
         ('hosts = "node1, node2"', ":1: hosts: 'node1, node2' is several hosts; write a list"),
         ('[fleet]\nhosts = ["node1"]', ":2: fleet.hosts: unknown key; `hosts` belongs above all"),
+        ('name = "a"'.encode("utf-16"), ":1: this is not UTF-8 text; save it as UTF-8"),
+        ("name = \u201ca\u201d", ":1: name = \u201ca\u201d: this is not valid TOML"),
+        ('kind = ["bdev"]', ":1: kind: ['bdev'] is not allowed; write"),
         ("# nothing\n", "the plan is empty"),
         (b'\ndescription = "caf\xe9"', ":2: this is not UTF-8"),
     ],

@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 
 from penstock import points, results
-from penstock.report import comparisons, curves, html, timelines
+from penstock.plans.bdev.specs import BdevPlan
+from penstock.plans.nvmf.specs import NvmfPlan
+from penstock.report import comparisons, csv_files, curves, html, timelines
 from penstock.specs import LimitSpec
 from penstock.util import histograms
 
 from ..framework.browser import running_browser
 from .made_up_runs import case, core_scaling, crowd, engines, lost, run, sample
 
+FIXTURES = Path(__file__).with_name("fixtures")
 HOSTILE = """=1+1"'></td></style><script>x=1</script><img src=x id=made>&amp;{{7*7}}[bold]"""
 
 
@@ -52,7 +55,8 @@ def test_vm_that_dropped_out_fails_the_run_and_is_in_no_average(penstock, tmp_pa
 
 def test_run_from_which_every_vm_dropped_out_has_a_report(tmp_path):
     gone = [
-        case([lost("a")], queue_depth=depth, limit_iops=5, control=[lost("a")]) for depth in (1, 2)
+        case([lost("a")], queue_depth=depth, limit=LimitSpec(iops=5), control=[lost("a")])
+        for depth in (1, 2)
     ]
 
     html.write(run(gone), tmp_path / "page.html")
@@ -60,22 +64,54 @@ def test_run_from_which_every_vm_dropped_out_has_a_report(tmp_path):
     assert "dropped out" in (tmp_path / "page.html").read_text()
 
 
-def test_results_of_the_first_format_still_give_a_report(penstock, tmp_path):
-    shutil.copy(Path(__file__).with_name("fixtures") / "results-v1.json", tmp_path / "old.json")
+def test_results_of_format_1_are_judged_on_loading_and_give_a_report(penstock, tmp_path):
+    shutil.copy(FIXTURES / "results-v1.json", tmp_path / "old.json")
 
     printed = penstock("report", "old.json").stdout
 
-    assert "Passed: every VM was within 5% of its limit" in printed
+    assert "Passed: 3 of 3 checks held" in printed
     assert len(rows_of(tmp_path / "report-vms.csv")) == 8
-    assert rows_of(tmp_path / "report.csv")[0]["p99_us"] == ""
+    [row] = rows_of(tmp_path / "report.csv")
+    assert (row["cores"], row["limit"], row["p99_us"]) == ("1", "100 IOPS", "")
     assert "is not one" in penstock("report", "old.json", "-o", "old.json", status=1).stderr
+
+
+def test_results_of_format_1_fail_if_they_missed_their_tolerance(tmp_path):
+    document = json.loads((FIXTURES / "results-v1.json").read_text())
+    document["cases"][0]["samples"][0]["read"]["iops"] = 90
+    (tmp_path / "old.json").write_text(json.dumps(document))
+
+    [failure] = results.load(tmp_path / "old.json").failures()
+
+    assert "90.0 IOPS is -10.0% from its limit of 100" in failure
+
+
+@pytest.mark.parametrize("kind", ["vhost", "bdev", "nvmf"])
+def test_released_results_open_whole_and_give_the_same_csv(tmp_path, kind):
+    """The release dd5b2cc wrote these files."""
+    file = FIXTURES / f"results-v2-{kind}.json"
+    stored, loaded = json.loads(file.read_text()), results.load(file)
+
+    results.save(loaded, tmp_path / "again.json")
+    html.write(loaded, tmp_path / f"{file.stem}.html")
+    written = csv_files.write_beside(loaded, tmp_path / f"{file.stem}.html")
+
+    stored["checks"] = stored["checks"] or []  # The release wrote null in a run without guests.
+    assert json.loads((tmp_path / "again.json").read_text()) == stored
+    assert {each.name: rows_of(each) for each in written} == {
+        each.name: rows_of(each) for each in FIXTURES.glob(f"{file.stem}*.csv")
+    }
+    assert all(point.iops and point.percentile_us(99) for point in points.of(loaded))
+    if stored["bdev_plan"]:
+        model = BdevPlan if kind == "bdev" else NvmfPlan
+        assert model(**loaded.bdev_plan).model_dump(mode="json") == stored["bdev_plan"]
 
 
 def test_spreadsheet_gets_text_for_a_formula_and_a_number_for_a_negative(tmp_path):
     names = ["=cmd()", "+1", "-1", "@x", " =1", "\t1", 'a,"b"\n']
-    measured = run([case([sample(name, 90) for name in names], limit_iops=100)])
+    measured = run([case([sample(name, 90) for name in names], limit=LimitSpec(iops=100))])
 
-    _, by_vm = html.write_csv(measured, tmp_path / "page.html")
+    _, by_vm = csv_files.write_beside(measured, tmp_path / "page.html")
 
     assert [row["vm"] for row in rows_of(by_vm)] == [f"'{each}" for each in names[:-1]] + names[-1:]
     assert float(rows_of(by_vm)[0]["off_percent"]) == pytest.approx(-10)
@@ -99,7 +135,7 @@ def test_vm_is_judged_by_the_rate_that_held_it(limit, off):
 def test_strip_grades_each_stretch_against_the_limit():
     vm = sample("a", 80, series=[100, 96, 110, 80, 50, 0, 0])
 
-    strip = timelines.strip(case([vm], limit_iops=100), vm, tolerance=5)
+    strip = timelines.strip(case([vm], limit=LimitSpec(iops=100)), vm, tolerance=5)
 
     assert strip == [("held", 2), ("over", 1), ("under", 1), ("low", 1), ("stalled", 2)]
 
@@ -168,6 +204,7 @@ def check_page(browser, page, charts, width=1280):
     return browser.evaluate("document.body.innerText")
 
 
+@pytest.mark.browser
 def test_browser_shows_72_vms_over_time_and_hostile_names_as_text(browser, tmp_path):
     html.write(crowd(HOSTILE), tmp_path / "page.html")
 
@@ -185,6 +222,7 @@ def test_browser_shows_72_vms_over_time_and_hostile_names_as_text(browser, tmp_p
     assert stalled == [pytest.approx(6 / 60, abs=0.01)]
 
 
+@pytest.mark.browser
 def test_browser_fits_a_plan_without_guests_on_a_phone(browser, tmp_path):
     html.write(engines(HOSTILE), tmp_path / "page.html")
 
@@ -194,6 +232,7 @@ def test_browser_fits_a_plan_without_guests_on_a_phone(browser, tmp_path):
     assert "Submit ns" in text
 
 
+@pytest.mark.browser
 def test_browser_shows_a_comparison(browser, tmp_path):
     other = core_scaling(1.2)
     other.environment.cpu = HOSTILE
@@ -205,6 +244,7 @@ def test_browser_shows_a_comparison(browser, tmp_path):
     assert HOSTILE in text
 
 
+@pytest.mark.browser
 def test_browser_check_notices_a_page_that_asks_for_another_file(browser, tmp_path):
     (tmp_path / "page.html").write_text('<!doctype html><link rel="stylesheet" href="other.css">')
 

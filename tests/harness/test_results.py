@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from penstock import results
+from penstock import points, results
 from penstock.errors import PenstockError
-from penstock.load import fio
+from penstock.load import fio, fio_jobs
 from penstock.report import tables
-from penstock.results import Case, Environment, Flow, Results, Sample
-from penstock.specs import LimitSpec, LoadSpec, Plan
+from penstock.results import judge
+from penstock.results.models import Environment, Flow, GuestCase, Results, Sample
+from penstock.specs import LimitSpec, LoadSpec, VhostPlan
 from penstock.util import processes
 
 
@@ -26,9 +27,9 @@ def sample(read, write=None, vm="vm-0"):
 
 
 def run_of(limited, control, description=""):
-    return Results(
+    run = Results(
         started=datetime(2025, 1, 2, tzinfo=UTC),
-        plan=Plan(description=description, limit=LimitSpec(iops=1000, tolerance=5)),
+        plan=VhostPlan(description=description, limit=LimitSpec(iops=1000, tolerance=5)),
         environment=Environment(
             cpu="cpu",
             cores=2,
@@ -40,16 +41,18 @@ def run_of(limited, control, description=""):
             versions={},
         ),
         cases=[
-            Case(
+            GuestCase(
                 pattern="randread",
                 queue_depth=1,
                 block_size=4096,
-                limit_iops=1000,
+                limit=LimitSpec(iops=1000),
                 samples=[limited],
                 control=[control],
             )
         ],
     )
+    run.checks = judge.check_case(run.plan, run.cases[0], "the case")
+    return run
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_run_passes_only_if_the_limit_is_met_and_is_the_cause(limited, control, 
 def test_mixed_load_is_judged_by_its_busier_direction():
     run = run_of(sample(430, 1000), sample(1300, 3000))
 
-    read, write = tables.summarise(run.cases[0]).rows
+    read, write = tables.by_vm(points.of(run)[0], run.cases[0]).rows
 
     assert run.failures() == []
     assert read[:6] == ["vm-0 read", "blk/split", "430", "1,000", "", "1,300"]
@@ -95,22 +98,35 @@ def test_saved_run_gives_an_offline_page_in_which_text_stays_text(penstock, tmp_
     assert re.findall(r'(?:src|href)="([^;"]*)', page) == ["data:image/svg+xml"] * 2
 
 
-def test_other_json_is_not_taken_for_results(penstock, tmp_path):
-    (tmp_path / "other.json").write_text("{}")
+@pytest.mark.parametrize(
+    "text", ["{}", "[]", "{", '{"format": 1}', '{"format": 3}', "[" * 99999], ids=len
+)
+def test_other_json_is_not_taken_for_results(penstock, tmp_path, text):
+    (tmp_path / "other.json").write_text(text)
 
     assert "is not the results.json of a run" in penstock("report", "other.json", status=1).stderr
+
+
+def test_text_in_results_cannot_control_the_terminal(penstock, tmp_path):
+    run = run_of(sample(900, vm="\x1b[2J"), sample(3000, vm="\x1b[2J"))
+    run.scale, run.cases[0].pattern = ["\x1b[2J"], "\x1b[2J"
+    results.save(run, tmp_path / "results.json")
+
+    printed = penstock("report", tmp_path).stdout
+
+    assert "\x1b" not in printed and r"\x1b[2J: 900.0 IOPS" in printed
 
 
 def test_fio_takes_our_job_and_its_figures_are_found_among_warnings(tmp_path):
     options = fio.load_options(LoadSpec(ramp=0, runtime=1), "randread", 1)
     options |= {"ioengine": "null", "size": "1m", "rate_iops": 100}
-    (tmp_path / "job.fio").write_text(fio.job_file("vm-0", options))
+    (tmp_path / "job.fio").write_text(fio_jobs.job_file("vm-0", options))
     jobs = json.loads(processes.run("fio", "--output-format=json", tmp_path / "job.fio"))["jobs"]
     output = f"<vm-0> note: {{odd}}\n{{ warning\n{json.dumps({'client_stats': jobs})}\nbye\n"
 
     found, messages = fio.parse_output(output)
 
-    read, write = fio.flows_of(found["vm-0"])
+    read, write = (fio_jobs.read_flow(found["vm-0"][way]) for way in ("read", "write"))
     assert write is None
     assert read.ios == jobs[0]["read"]["total_ios"] > 0
     assert 0 < read.p50_us <= read.p99_us <= read.p99_9_us
@@ -120,4 +136,4 @@ def test_fio_takes_our_job_and_its_figures_are_found_among_warnings(tmp_path):
 @pytest.mark.parametrize("value", ["/dev/vda\nrw=write", "${HOME}", "$ncpus*2"])
 def test_value_that_fio_would_interpret_is_refused(value):
     with pytest.raises(PenstockError, match="cannot be written safely"):
-        fio.job_file("vm", {"filename": value})
+        fio_jobs.job_file("vm", {"filename": value})

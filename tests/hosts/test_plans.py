@@ -4,13 +4,15 @@ import csv
 import json
 import os
 import signal
+from functools import partial
 
 import pytest
 
 from penstock import results
 from penstock.fleets.setups import per_host
-from penstock.plans.vhost import matrix, scaling
-from penstock.specs import Plan
+from penstock.plans import scaler
+from penstock.plans.vhost import matrix, scale
+from penstock.specs import VhostPlan
 from penstock.util import host_names
 from penstock.util.units import GIB
 
@@ -69,12 +71,12 @@ def test_host_is_named_as_for_ssh_or_libvirt(text, label, arguments, uri):
 )
 def test_name_that_is_no_host_is_refused(text):
     with pytest.raises(ValueError, match=r"write it like|ssh/config"):
-        Plan(hosts=[text])
+        VhostPlan(hosts=[text])
 
 
 def test_guests_are_dealt_out_in_turn_with_their_stacks():
     fleet = {"vms": 5, "mix": ["blk/split", "scsi/lvol"], "thin": True}
-    [setup] = matrix.setups(Plan(hosts=["a", "b"], fleet=fleet))
+    [setup] = matrix.setups(VhostPlan(hosts=["a", "b"], fleet=fleet))
 
     (first, even), (second, odd) = per_host(setup, 2)
 
@@ -84,10 +86,11 @@ def test_guests_are_dealt_out_in_turn_with_their_stacks():
 
 
 def test_scaling_fills_every_host():
-    means = scaling.Means(4, False, 64 * GIB, 0, 64 * GIB, lambda *_: None)
-    alone, three = (Plan(hosts=hosts, fleet={"vms": 100}) for hosts in ([], ["a", "b", "c"]))
+    sizes = {"memory_bytes": 64 * GIB, "hugepage_bytes": 0, "storage_bytes": 64 * GIB}
+    fit = partial(scale.fit, host=scale.Resources(cores=4, kvm=False, **sizes))
+    alone, three = (VhostPlan(hosts=hosts, fleet={"vms": 100}) for hosts in ([], ["a", "b", "c"]))
 
-    vms = [scaling.shrink(plan, (), means)[0].fleet.vms for plan in (alone, three)]
+    vms = [scaler.shrink(plan, fit)[0].fleet.vms for plan in (alone, three)]
 
     assert vms == [6, 18]
 
@@ -121,6 +124,7 @@ def test_other_versions_and_missing_hosts_are_refused_first(lan):
 
 
 @pytest.mark.slow
+@pytest.mark.guest
 def test_plan_runs_across_two_hosts_and_shows_the_one_that_drops_out(lan):
     (plan := lan.folder / "plan.toml").write_text(PLAN)
     folder = lan.folder / "out"
@@ -161,6 +165,7 @@ def test_plan_runs_across_two_hosts_and_shows_the_one_that_drops_out(lan):
 
 
 @pytest.mark.slow
+@pytest.mark.guest
 @pytest.mark.parametrize("victim", ["Ctrl-C", "the command", "an agent"])
 def test_interrupted_run_leaves_nothing_on_any_host(lan, victim):
     (plan := lan.folder / "plan.toml").write_text(PLAN.replace('"a", ', "").replace("= 2", "= 1"))

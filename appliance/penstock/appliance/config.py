@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from penstock.errors import PenstockError
 from penstock.host import pci
-from penstock.plans import loader as plans
+from penstock.plans import mistakes
 from penstock.specs import Bus, Conflict, Count, FleetSpec, Name, ObjectName, Size, Spec
 from penstock.util import units
 
@@ -263,7 +263,7 @@ def _explain(detail: ErrorDetails) -> tuple[Key, str]:
             return key, "this needs keys of its own, each written `key: value` and indented below"
         case "tuple_type":
             return key, "this is a list; start each entry with `- `"
-    return key, plans.explain(detail)[1]
+    return key, mistakes.explain(detail)[1]
 
 
 def _line(node: yaml.Node, key: Key) -> int:

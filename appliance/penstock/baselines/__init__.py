@@ -1,4 +1,4 @@
-"""The stacks that ours is compared with. Each is one module, and one line of the table below."""
+"""The storage stacks that Penstock is compared with. Each is a module in the table below."""
 
 from penstock.baselines import kernel, qemu, spdk, storage_daemon
 from penstock.baselines.common import Baseline
@@ -8,7 +8,7 @@ from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, Stack, TargetSpec
 from penstock.vm.fleet_state import FleetState
 
-# By the first word of a stack's name.
+# The keys are the first word of a stack's name.
 _BASELINES: dict[str, Baseline] = {
     "kernel": kernel.KernelVhostScsi(),
     "qsd": storage_daemon.StorageDaemon(),
@@ -18,7 +18,7 @@ _BASELINES: dict[str, Baseline] = {
 
 
 def of_stack(stack: Stack) -> Baseline | None:
-    """The baseline that serves a stack. None for one of ours."""
+    """The baseline that serves a stack, or None if `penstockd` serves it."""
     return _BASELINES.get(stack.partition("/")[0])
 
 
@@ -28,7 +28,7 @@ def of(state: FleetState) -> Baseline | None:
 
 
 def obstacle(stack: Stack, target_spec: TargetSpec) -> Obstacle | None:
-    """Why this host cannot run a stack on this storage, if it cannot. It changes nothing."""
+    """Why this host cannot run a stack on this storage, if it cannot. This changes nothing."""
     if baseline := of_stack(stack):
         if target_spec.nvme or target_spec.rpc_socket:
             return Obstacle(
@@ -41,7 +41,7 @@ def obstacle(stack: Stack, target_spec: TargetSpec) -> Obstacle | None:
 
 
 def choose(spec: FleetSpec, target_spec: TargetSpec) -> Baseline | None:
-    """The baseline for a new fleet. One that cannot run is an error."""
+    """Choose the baseline for a new fleet, and fail if it cannot run here."""
     stacks = spec.mix or (spec.stack_of(0),)
     if len({of_stack(stack) for stack in stacks}) > 1:
         raise PenstockError(

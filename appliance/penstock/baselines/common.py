@@ -1,23 +1,21 @@
-"""What a baseline does for a fleet, and the parts that several of them share."""
+"""The interface that every baseline implements, and the code that several of them share."""
 
 import json
 import os
 import subprocess
-import time
 import xml.etree.ElementTree as ET
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import libvirt_qemu
 
-from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.util import processes
+from penstock.util import host_tools, processes
 from penstock.util.daemons import Daemon
 from penstock.vm import domains, fleet_storage, hypervisor
 from penstock.vm.emulators import Qemu
@@ -29,14 +27,14 @@ NO_MALLOC = Obstacle("QEMU has no malloc backend", "use null, or a `path` in /de
 
 
 class Baseline(ABC):
-    """A fleet calls these in order. Whatever they make is in the fleet's record first."""
+    """A fleet calls these methods in order. Each saves a change in `state` before making it."""
 
     default_uri: str | None = None
-    """The libvirt to use if the user names none. None is a private one."""
+    """The libvirt to use if the user names none. With None, the fleet starts a private one."""
 
     @abstractmethod
     def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
-        """Why it cannot run here."""
+        """Say why the baseline cannot run on this host, if it cannot."""
 
     @abstractmethod
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
@@ -50,28 +48,28 @@ class Baseline(ABC):
 
     @abstractmethod
     def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
-        """Keep it to the target's cores and CPU limit, now that the guests run."""
+        """Confine the baseline to the target's cores and CPU limit, once the guests run."""
 
     @abstractmethod
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int] | None:
-        """The requests served so far, by disk, if it counts them."""
+        """The requests served so far, by disk, or None if the baseline does not count them."""
 
     @abstractmethod
     def versions(self, state: FleetState) -> dict[str, str]:
-        """Its version, under its name."""
+        """The baseline's version, under its name."""
 
     def additions(self, state: FleetState) -> list[str]:
-        """What the user has added that `remove` would lose."""
+        """List what the user has added that `remove` would destroy."""
         return []
 
     def remove(self, state: FleetState) -> None:
-        """Undo as much of `serve` as was done. The guests are gone."""
+        """Undo as much of `serve` as was done. The guests have already stopped."""
         if state.baseline:
             state.baseline.stop()
 
 
 class VhostUserBaseline(Baseline):
-    """One daemon, with a socket for each disk."""
+    """A baseline that is one daemon, with a vhost-user socket for each disk."""
 
     def add_disk(
         self, domain: ET.Element, state: FleetState, member: Member, qemu_uid: int, qemu: Qemu
@@ -88,7 +86,7 @@ class VhostUserBaseline(Baseline):
     def spawn(
         self, state: FleetState, command: processes.Command, env: Mapping[str, str] | None = None
     ) -> subprocess.Popen[bytes]:
-        """Start the daemon, and write it down."""
+        """Start the daemon, and record it in the fleet's state."""
         socket_dir(state).mkdir()
         socket_dir(state).chmod(0o755)
         with processes.uninterrupted():
@@ -104,16 +102,16 @@ def socket_dir(state: FleetState) -> Path:
 
 
 def grant(file: Path, uid: int) -> None:
-    """Let QEMU's user open a file or socket that we made, and nobody else but us."""
+    """Let QEMU's user open a file or socket that we made, and keep other users out."""
     file.chmod(0o600)
     if os.geteuid() == 0:
         os.chown(file, uid, -1)
     elif uid not in (0, os.geteuid()):
-        processes.run("setfacl", "-m", f"user:{uid}:rw", file)
+        host_tools.add_acl(file, f"user:{uid}:rw")
 
 
 def cut_slices(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
-    """Give each guest its part of the storage, in the record."""
+    """Divide the storage into a slice for each guest, and record the slices in `state`."""
     source = fleet_storage.source(state, spec, target_spec)
     state.slices = {
         member.disk: Slice(
@@ -128,17 +126,6 @@ def cut_slices(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> N
     state.save()
 
 
-def await_start(
-    name: str, process: subprocess.Popen[bytes], log: Path, is_ready: Callable[[], bool]
-) -> None:
-    """Wait for a daemon. If it ends or takes too long, fail with its log."""
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while not is_ready():
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise PenstockError(f"{name} did not start:\n{processes.tail_of_file(log)}")
-        time.sleep(0.02)
-
-
 def set_affinity(pid: int, cores: Sequence[int]) -> None:
     """Keep every thread of a process on these cores. It needs no privilege."""
     for thread in Path(f"/proc/{pid}/task").iterdir():
@@ -147,7 +134,7 @@ def set_affinity(pid: int, cores: Sequence[int]) -> None:
 
 
 def ask_qemu(guest: Guest, command: str) -> Any:
-    """The answer of a guest's QEMU to a QMP query."""
+    """Send a QMP query to a guest's QEMU, and return the answer."""
     with hypervisor.explained(f"the QEMU of {guest.name} failed {command}"):
         reply = libvirt_qemu.qemuMonitorCommand(guest.domain, json.dumps({"execute": command}), 0)
     return json.loads(reply)["return"]

@@ -16,7 +16,7 @@ from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.util import processes
+from penstock.util import host_tools
 from penstock.util.daemons import Daemon
 from penstock.vm import domains
 from penstock.vm.emulators import Qemu
@@ -35,7 +35,7 @@ class KernelVhostScsi(common.Baseline):
 
     def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
         for module in lio.MODULES:
-            if not _has_module(module):
+            if not host_tools.has_module(module):
                 return Obstacle(
                     f"this kernel has no {module} module",
                     "use a distribution's kernel, or the appliance",
@@ -99,23 +99,13 @@ def _exports(state: FleetState) -> dict[str, lio.Export]:
     }
 
 
-def _has_module(name: str) -> bool:
-    if Path("/sys/module", name).exists():
-        return True
-    try:
-        processes.run("modprobe", "--dry-run", name)
-    except PenstockError:
-        return False
-    return True
-
-
 def _workers_are_in_qemu() -> bool:
     version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
     return version >= _FIRST_WITH_WORKERS_IN_QEMU
 
 
 def _workers_of(guest: Guest) -> list[int]:
-    """The threads that the kernel has named after a guest's QEMU."""
+    """Find the vhost worker threads, which the kernel names after the pid of a guest's QEMU."""
     vcpu = common.ask_qemu(guest, "query-cpus-fast")[0]["thread-id"]
     pid = re.findall(r"^Tgid:\s*(\d+)", Path(f"/proc/{vcpu}/status").read_text(), re.MULTILINE)[0]
     if _workers_are_in_qemu():

@@ -1,7 +1,7 @@
-"""LIO, the kernel's SCSI target, through configfs: a backstore and a vhost target for each disk.
+"""Sets up LIO, the kernel's SCSI target, with a backstore and a vhost target for each disk.
 
-Every name derives from the fleet's id, so its objects can be found again, and no others. The
-host's saved LIO configuration is neither read nor written.
+Every name in configfs derives from the fleet's id, so clean-up finds the fleet's objects and no
+others. The host's saved LIO configuration is neither read nor written.
 """
 
 import os
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import kernel_refusal
-from penstock.util import processes
+from penstock.util import host_tools, processes
 from penstock.vm.fleet_state import Slice
 
 MODULES = ("vhost_scsi", "target_core_iblock")
@@ -20,17 +20,16 @@ _PAGE_BYTES = 4096
 
 
 def load() -> None:
-    """Load the modules, and mount configfs if nothing has."""
+    """Load the modules, and mount configfs if it is not mounted."""
     for module in MODULES:
-        if not Path("/sys/module", module).exists():
-            processes.run("modprobe", module)
+        host_tools.load_module(module)
     if not os.path.ismount(_CONFIGFS):
         processes.run("mount", "-t", "configfs", "configfs", _CONFIGFS)
 
 
 @dataclass(frozen=True)
 class Export:
-    """The objects of one disk."""
+    """The LIO objects of one disk."""
 
     fleet_id: str
     index: int
@@ -69,7 +68,7 @@ class Export:
             (lun / "disk").symlink_to(store)
 
     def commands(self) -> int:
-        """The SCSI commands that it has been sent, of any kind."""
+        """Count the SCSI commands of every kind that the disk has received."""
         return int((self._store / "statistics/scsi_lu/num_cmds").read_text())
 
     def remove(self) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import subprocess
 import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from penstock.baselines import common
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
+from penstock.util import processes
 from penstock.util.daemons import Daemon
 from penstock.vm import domains, hypervisor
 from penstock.vm.emulators import Qemu
@@ -45,7 +45,7 @@ class QemuVirtioBlk(common.Baseline):
         domains.add_qemu_disk(domain, part, member.serial, state.target_cores)
 
     def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
-        # libvirt has pinned them.
+        # libvirt has already pinned the I/O threads, so we only record them.
         state.workers = [
             Daemon.of(thread["thread-id"])
             for guest in guests
@@ -56,7 +56,7 @@ class QemuVirtioBlk(common.Baseline):
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
         counts = dict.fromkeys(state.slices, 0)
         for member, guest in zip(state.members, guests, strict=True):
-            with suppress(PenstockError):  # The count of a guest that has ended went with it.
+            with suppress(PenstockError):  # A guest that has ended has no counters.
                 counts[member.disk] = sum(
                     device["stats"]["rd_operations"] + device["stats"]["wr_operations"]
                     for device in common.ask_qemu(guest, "query-blockstats")
@@ -65,11 +65,11 @@ class QemuVirtioBlk(common.Baseline):
         return counts
 
     def versions(self, state: FleetState) -> dict[str, str]:
-        return {}  # Every report names its QEMU.
+        return {}  # Every report already has QEMU's version.
 
 
 def _check_aio_events(vms: int) -> None:
-    # A QEMU that gets none falls back to a pool of threads, and says so only in its log.
+    # A QEMU that gets no aio events falls back to a thread pool, and says so only in its log.
     used, most = (int(Path("/proc/sys/fs", name).read_text()) for name in ("aio-nr", "aio-max-nr"))
     if (needed := used + vms * _AIO_EVENTS_PER_QEMU) > most:
         raise PenstockError(
@@ -83,7 +83,7 @@ def _check_open_to_private_qemu(path: Path) -> None:
         return
     user = pwd.getpwnam("nobody")
     probe = ["sh", "-c", 'test -r "$1" && test -w "$1"', "sh", str(path.absolute())]
-    if subprocess.call(probe, user=user.pw_uid, group=user.pw_gid, extra_groups=[]) != 0:
+    if processes.capture(probe, user=user.pw_uid, group=user.pw_gid, extra_groups=[]).returncode:
         raise PenstockError(
             f"a private libvirt runs QEMU as nobody, who may not write {path}; "
             "pass --connect qemu:///system, or give nobody access with setfacl"

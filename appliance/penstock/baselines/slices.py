@@ -1,25 +1,24 @@
-"""A slice as a block device of the host: a partition of a whole disk, or else a loop device.
+"""Makes a block device for each slice: a partition of a whole disk, or else a loop device.
 
 The partitions exist only in the kernel; no table is written. A device is removed only while it
-still shows the very slice that the record names.
+still maps exactly the slice that was recorded.
 """
 
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from penstock.errors import PenstockError
-from penstock.util import processes
+from penstock.util import processes, waiting
 from penstock.vm.fleet_state import Slice
 
 _SECTOR_BYTES = 512
-_MOST_PARTITIONS = 255
+_MAX_PARTITIONS = 255
 _BUSY_S = 30
 
 
 def make_all(parts: list[Slice], save: Callable[[], None]) -> list[Path]:
-    """A device for each slice of one source. `save` is called before each is made."""
+    """Make a device for each slice of one source. `save` is called before each is made."""
     if _takes_partitions(parts):
         return [_partition(part, number, save) for number, part in enumerate(parts, 1)]
     assert parts[0].source
@@ -30,21 +29,26 @@ def make_all(parts: list[Slice], save: Callable[[], None]) -> list[Path]:
 
 def remove(part: Slice) -> None:
     """Undo `make_all` for one slice, if it got that far."""
-    deadline = time.monotonic() + _BUSY_S
-    # udev opens a device for a moment whenever it changes.
-    while command := _removal(part):
-        try:
-            processes.run(*command)
-        except PenstockError:
-            if time.monotonic() > deadline:
-                raise
-        if _removal(part):
-            if time.monotonic() > deadline:
-                raise PenstockError(f"{command[-1]} is still open; end what is using it")
-            time.sleep(0.2)
+    errors: list[PenstockError] = []
+
+    def is_gone() -> bool:
+        if command := _removal_command(part):
+            try:
+                processes.run(*command)
+            except PenstockError as error:
+                errors.append(error)
+        return not _removal_command(part)
+
+    # This can take several tries, because udev opens a device for a moment whenever it changes.
+    if not waiting.wait_until(is_gone, _BUSY_S, interval_s=0.2):
+        still_open = PenstockError(
+            f"{part.loop or part.source} is still open; end what is using it"
+        )
+        raise errors[-1] if errors else still_open
 
 
-def _removal(part: Slice) -> list[str] | None:
+def _removal_command(part: Slice) -> list[str] | None:
+    """The command that removes the slice's device, or None if there is no such device."""
     if part.partition and part.source and part.source.exists() and _partition_folder(part):
         return ["delpart", str(part.source), str(part.partition)]
     if part.loop:
@@ -70,7 +74,7 @@ def _folder_of(device: Path) -> Path:
 
 def _takes_partitions(parts: list[Slice]) -> bool:
     source = parts[0].source
-    if not source or not source.is_block_device() or len(parts) > _MOST_PARTITIONS:
+    if not source or not source.is_block_device() or len(parts) > _MAX_PARTITIONS:
         return False
     folder = _folder_of(source)
     return (
@@ -80,7 +84,7 @@ def _takes_partitions(parts: list[Slice]) -> bool:
     )
 
 
-def _place(part: Slice) -> list[str]:
+def _start_and_size(part: Slice) -> list[str]:
     return [str(part.offset_bytes // _SECTOR_BYTES), str(part.size_bytes // _SECTOR_BYTES)]
 
 
@@ -88,7 +92,7 @@ def _partition_folder(part: Slice) -> Path | None:
     assert part.source
     for file in _folder_of(part.source).glob("*/partition"):
         shown = [_read(file.with_name(name)) for name in ("partition", "start", "size")]
-        if shown == [str(part.partition), *_place(part)]:
+        if shown == [str(part.partition), *_start_and_size(part)]:
             return file.parent
     return None
 
@@ -97,7 +101,7 @@ def _partition(part: Slice, number: int, save: Callable[[], None]) -> Path:
     assert part.source
     part.partition = number
     save()
-    processes.run("addpart", part.source, str(number), *_place(part))
+    processes.run("addpart", part.source, str(number), *_start_and_size(part))
     if not (folder := _partition_folder(part)):
         raise PenstockError(f"partition {number} of {part.source} went as soon as it was made")
     return Path("/dev", folder.name)
@@ -113,7 +117,9 @@ def _loop(part: Slice, save: Callable[[], None]) -> Path:
         try:
             processes.run("losetup", *options, free, part.source)
         except PenstockError:
-            taken_meanwhile = Path("/sys/block", free.name, "loop").exists() and not _removal(part)
+            taken_meanwhile = Path(
+                "/sys/block", free.name, "loop"
+            ).exists() and not _removal_command(part)
             if not taken_meanwhile:
                 raise
         else:

@@ -1,15 +1,13 @@
 """The `vhost` application of an SPDK tree that the user has built."""
 
-import os
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from penstock.baselines import common
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
+from penstock.load import spdk
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import Target, check_socket_path
 from penstock.util import processes, units
@@ -22,45 +20,14 @@ _BUFFERS_MIB_PER_DISK = 8
 _BASE, _POOL = "storage", "pool"
 
 
-def program_of(tree: Path) -> Path:
-    """Where a built tree has the application."""
-    return tree.absolute() / "build" / "bin" / "vhost"
-
-
 def command(
     tree: Path, cores: Sequence[int], rpc_socket: Path, socket_dir: Path, memory_mib: int
-) -> list[str | Path]:
-    """The command line of a target that takes no hugepages and no PCI device."""
-    check_socket_path(rpc_socket)
-    words: list[str | Path] = [program_of(tree), "-m", f"[{','.join(map(str, cores))}]"]
-    words += ["-r", rpc_socket, "-S", socket_dir, "--no-huge", "-s", str(memory_mib), "-u"]
-    words += ["--num-trace-entries", "0", "--disable-cpumask-locks", "--limit-coredump"]
-    return [*words, "--wait-for-rpc"]
-
-
-def environment(folder: Path) -> dict[str, str]:
-    """Keeps DPDK's run-time files in `folder`, and out of /var/run."""
-    return {**os.environ, "RUNTIME_DIRECTORY": str(folder)}
-
-
-def initialise(
-    process: subprocess.Popen[bytes], log: Path, client: Target, devices: int, examine: bool = True
-) -> None:
-    """Wait for a process of `command`, and start it with buffers for this many devices."""
-    listens = partial(processes.accepts_connections, client.rpc_socket)
-    common.await_start("SPDK", process, log, listens)
-    # SPDK gives each controller a thread, whose bdev and accel channels each fill a cache of 128
-    # small and 16 large buffers from the pools. A thread that cannot fill its caches serves
-    # nothing, so add what they take to the default sizes.
-    caches = 2 * devices
-    client.call(
-        "iobuf_set_options",
-        small_pool_count=8192 + 128 * caches,
-        large_pool_count=1024 + 16 * caches,
+) -> processes.Command:
+    """The command of a `vhost` that waits for `spdk.initialise`."""
+    program = spdk.find_program(tree, "vhost")
+    return spdk.app_command(
+        program, cores, rpc_socket, memory_mib, "-S", socket_dir, "--wait-for-rpc"
     )
-    if not examine:
-        client.call("bdev_set_options", bdev_auto_examine=False)
-    client.call("framework_start_init")
 
 
 class Spdk(common.VhostUserBaseline):
@@ -69,8 +36,10 @@ class Spdk(common.VhostUserBaseline):
     def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
         if not target_spec.spdk_dir:
             return Obstacle("no SPDK is named", "set spdk_dir to a built SPDK tree")
-        if not os.access(program := program_of(target_spec.spdk_dir), os.X_OK):
-            return Obstacle(f"{program} does not exist", "set spdk_dir to a built SPDK tree")
+        try:
+            spdk.find_program(target_spec.spdk_dir, "vhost")
+        except PenstockError as error:
+            return Obstacle(str(error), "set spdk_dir to a built SPDK tree")
         return None
 
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
@@ -83,9 +52,9 @@ class Spdk(common.VhostUserBaseline):
         words = command(
             target_spec.spdk_dir, state.target_cores, state.rpc_socket, sockets, memory_mib
         )
-        process = self.spawn(state, words, environment(state.folder))
+        process = self.spawn(state, words, spdk.environment(state.folder))
         # What a guest wrote in an earlier run may look like a partition table or a pool.
-        initialise(process, state.baseline_log, client, spec.vms, examine=False)
+        spdk.initialise(process, state.baseline_log, client, spec.vms, examine=False)
         block_size = target_spec.block_size
         client.call(
             f"bdev_{target_spec.backend}_create",
@@ -121,14 +90,14 @@ class Spdk(common.VhostUserBaseline):
 
     def remove(self, state: FleetState) -> None:
         if state.pool and state.baseline and state.baseline.is_running():
-            # A pool left on a drive makes the next run refuse it.
+            # If the pool stayed on the drive, the next run would refuse the drive.
             with suppress(PenstockError):
                 Target(state.rpc_socket).call("bdev_lvol_delete_lvstore", lvs_name=state.pool)
         super().remove(state)
 
 
 def export(client: Target, name: str, bdev: str, *, scsi: bool) -> None:
-    """Give a bdev a controller of its own, with SPDK's parameters alone."""
+    """Give a bdev a controller of its own, using only parameters that SPDK has."""
     if scsi:
         client.call("vhost_create_scsi_controller", ctrlr=name)
         client.call(
@@ -139,12 +108,12 @@ def export(client: Target, name: str, bdev: str, *, scsi: bool) -> None:
 
 
 def _serial(bdev: str, *, scsi: bool) -> str:
-    """SPDK shows a bdev's name, cut to fit, and for blk padded with spaces."""
+    """SPDK's serial number is the bdev's name, truncated, and for blk padded with spaces."""
     return bdev[:31] if scsi else bdev[:20].ljust(20)
 
 
 def _cut(client: Target, state: FleetState, spec: FleetSpec) -> list[str]:
-    """A bdev for each guest, laid out as `fleet_storage` does for penstockd."""
+    """Create a bdev for each guest, laid out as `fleet_storage` does for penstockd."""
 
     def split(base: str, count: int, size_bytes: int) -> list[str]:
         sizes = {"split_count": count, "split_size_mb": size_bytes // units.MIB}

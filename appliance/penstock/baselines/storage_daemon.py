@@ -14,13 +14,13 @@ from penstock.vm.fleet_state import FleetState, Slice
 from penstock.vm.guests import Guest
 
 PROGRAM = "qemu-storage-daemon"
-# It gives every export this one.
+# The daemon gives every export this serial number.
 _SERIAL = "vhost_user_blk"
 
 
 @dataclass(frozen=True)
 class Export:
-    """A block node behind a socket."""
+    """A QEMU block node, served on a vhost-user socket."""
 
     node: str
     socket: Path
@@ -74,7 +74,7 @@ class StorageDaemon(common.VhostUserBaseline):
             member.given_serial = _SERIAL
         pid_file = state.folder / "baseline.pid"
         process = self.spawn(state, command(blockdevs, exports, pid_file))
-        common.await_start(PROGRAM, process, state.baseline_log, pid_file.exists)
+        processes.await_ready(process, pid_file.exists, state.baseline_log, common.START_TIMEOUT_S)
         common.set_affinity(process.pid, state.target_cores)
 
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> None:

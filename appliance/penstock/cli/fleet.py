@@ -18,7 +18,7 @@ from penstock.host import endpoints
 from penstock.multihost import kept_fleets
 from penstock.multihost.kept_fleets import Share
 from penstock.multihost.migrate import migration
-from penstock.plans import loader
+from penstock.plans import mistakes
 from penstock.specs import FleetSpec, Spec, TargetSpec
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 from penstock.util import units
@@ -164,7 +164,7 @@ def _from_options(model: type[_Spec], given: Mapping[str, object]) -> _Spec:
     try:
         return model.model_validate({key: given[key] for key in model.model_fields if key in given})
     except ValidationError as error:
-        (key, *_), cause = loader.explain(error.errors()[0])
+        (key, *_), cause = mistakes.explain(error.errors()[0])
         flag = "stack" if key == "mix" else key.replace("_", "-")
         raise PenstockError(f"--{flag}: {cause}") from error
 

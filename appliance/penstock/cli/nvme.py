@@ -7,7 +7,7 @@ from penstock.cli.options import Json, argument, option
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.host import nvme
-from penstock.storage import preconditioning
+from penstock.load import preconditioning
 from penstock.util import units
 
 app = typer.Typer()

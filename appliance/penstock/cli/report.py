@@ -1,30 +1,23 @@
-"""`penstock report`, and how a finished run is shown."""
+"""The command `penstock report`, which also shows the outcome of `penstock run`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from penstock import points, results
 from penstock.cli import options, output
+from penstock.cli.options import argument, option
 from penstock.errors import PenstockError
-from penstock.report import comparisons, csv_files, html
-from penstock.report import tables as summary
+from penstock.report import comparisons, csv_files, html, tables
+from penstock.results.models import Results
 from penstock.util import units
 
-_MOST_VM_ROWS = 100
-_MOST_FAILURES = 30
+_MAX_VM_ROWS = 100
+_MAX_FAILURES = 30
 
 
 def report(
-    source: Annotated[Path, typer.Argument(metavar="RESULTS", help="A run's folder or JSON file.")],
-    page: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="The HTML file [default: beside the last run named]."),
-    ] = None,
-    other: Annotated[
-        Path | None, typer.Argument(metavar="[OTHER]", help="A run to compare with the first.")
-    ] = None,
+    source: Path = argument("RESULTS", "The folder of a run, or its results.json."),
+    other: Path | None = argument("[OTHER]", "A second run, to compare with the first.", None),
+    page: Path | None = option("--output -o FILE", "The HTML page. [default: beside the last run]"),
     json: options.Json = False,
 ) -> None:
     """Report on a saved run again, or compare two."""
@@ -37,32 +30,31 @@ def report(
         present(results.load(file), file, page, json=json)
 
 
-def present(
-    measured: results.Results, file: Path, page: Path | None = None, *, json: bool = False
-) -> None:
+def present(measured: Results, file: Path, page: Path | None = None, *, json: bool = False) -> None:
     """Write the page and the CSV files of the run saved in `file`, and print its figures."""
     page = page or file.with_name(html.FILE_NAME)
     html.write(measured, page)
-    tables = html.write_csv(measured, page)
+    csvs = csv_files.write_beside(measured, page)
     if json:
         output.print_json(measured)
         return
     every = points.of(measured)
-    shown = [(point, case) for point in every for case in summary.telling_repeats(point)]
-    if sum(case.vms for _, case in shown) <= _MOST_VM_ROWS:
+    shown = tables.worst_repeats(every)
+    if sum(case.vms for _, case in shown) <= _MAX_VM_ROWS:
         for point, case in shown:
-            _print(summary.repeat_title(point, case), summary.summarise(case))
-    for table in (summary.overview(every), summary.costs(every)):
+            _print_table(tables.by_vm(point, case))
+    for table in (tables.overview(every), tables.costs(every)):
         if table.rows:
-            _print(table.title, table)
-    print(f"\n{measured.environment.summary()}")
+            _print_table(table)
+    print()
+    _print_list(measured.environment.summary())
     if measured.scale:
-        print("Scaled down:", *measured.scale, sep="\n  ")
+        _print_list("Scaled down:", *measured.scale)
     for found in measured.capacity:
         parts = found.label, units.plural(found.vms, "VM"), found.bounded_by
-        print("Capacity:", ", ".join(filter(None, parts)))
+        _print_list(f"Capacity: {', '.join(filter(None, parts))}")
     _print_verdict(measured)
-    print(f"Results: {file}\nCSV:     {', '.join(map(str, tables))}\nReport:  {page}")
+    print(f"Results: {file}\nCSV:     {', '.join(map(str, csvs))}\nReport:  {page}")
 
 
 def _compare(first: Path, second: Path, page: Path | None, *, json: bool) -> None:
@@ -80,16 +72,18 @@ def _compare(first: Path, second: Path, page: Path | None, *, json: bool) -> Non
         output.print_json({"cases": rows, "differences": differences})
         return
     for name, file, run in (("A", first, a), ("B", second, b)):
-        print(f"{name}: {file}\n{run.environment.summary()}")
+        print(f"{name}: {file}")
+        _print_list(run.environment.summary())
         _print_verdict(run)
-    _print("A against B", comparisons.table(pairs))
+    _print_table(comparisons.table(pairs))
     for heading, (old, new) in differences.items():
         lines = [
             f"{name}: {line}"
             for name, text in (("A", old), ("B", new))
             for line in text.splitlines()
         ]
-        print(f"\n{heading}", *lines, sep="\n  ")
+        print()
+        _print_list(heading, *lines)
     print(f"\nCSV:    {page.with_suffix('.csv')}\nReport: {page}")
 
 
@@ -97,14 +91,19 @@ def _file_in(source: Path) -> Path:
     return source / results.FILE_NAME if source.is_dir() else source
 
 
-def _print(title: str, table: summary.Summary) -> None:
-    print(f"\n{title}\n")
+def _print_list(heading: str, *items: str) -> None:
+    """Results can come from anywhere, so their text must not control the terminal."""
+    print(*map(output.printable, (heading, *items)), sep="\n  ")
+
+
+def _print_table(table: tables.Table) -> None:
+    print(f"\n{output.printable(table.title)}\n")
     output.print_table(table.columns, table.rows, figures_from=2)
 
 
-def _print_verdict(measured: results.Results) -> None:
+def _print_verdict(measured: Results) -> None:
     failures = measured.failures()
-    if (more := len(failures) - _MOST_FAILURES) > 0:
-        failures[_MOST_FAILURES:] = [f"and {more} more, which the report lists"]
+    if (more := len(failures) - _MAX_FAILURES) > 0:
+        failures[_MAX_FAILURES:] = [f"and {more} more, which the report lists"]
     if verdict := measured.verdict():
-        print(verdict, *failures, sep="\n  ")
+        _print_list(verdict, *failures)

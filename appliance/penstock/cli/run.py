@@ -1,64 +1,51 @@
-"""`penstock demo` and `run`."""
+"""The commands `penstock run` and `penstock demo`."""
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from penstock import results
 from penstock.cli import options, output
+from penstock.cli.options import argument, option
 from penstock.cli.report import present
 from penstock.errors import PenstockError
 from penstock.host import facts
-from penstock.plans import journal, kinds, loader, overrides
-from penstock.plans.kinds import Runnable, Setting
+from penstock.plans import checkpoint, loader, overrides, runner, scaler
+from penstock.plans.checkpoint import Checkpoint
+from penstock.plans.protocol import RunOptions
 from penstock.report import junit
+from penstock.specs import Plan, VhostPlan
 from penstock.util import units
 
-Output = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", help="Folder for the results [default: results/NAME-TIME]."),
-]
-
+_OUTPUT = option("--output -o DIR", "Put the results in this folder. [default: results/NAME-TIME]")
 _RESULTS = Path("results")
 
 
 def demo(
-    folder: Output = None, connect: options.Connect = None, json: options.Json = False
+    folder: Path | None = _OUTPUT, connect: options.Connect = None, json: options.Json = False
 ) -> None:
     """Boot four guests and show that their IOPS limits hold."""
-    run(str(loader.DEMO), folder, connect, json=json)
+    plan = loader.demo()
+    _measure(plan, RunOptions(connect), _checkpoint(plan, folder), json=json)
 
 
 def run(
-    plan_file: Annotated[
-        str | None, typer.Argument(metavar="PLAN", help="A TOML file, or a shipped plan's name.")
-    ] = None,
-    folder: Output = None,
+    plan_file: str | None = argument("PLAN", "A TOML file, or the name of a shipped plan.", None),
+    folder: Path | None = _OUTPUT,
     connect: options.Connect = None,
     force: options.Force = False,
     json: options.Json = False,
-    check: Annotated[
-        bool, typer.Option("--check", help="Only read the plan, and print it with its defaults.")
-    ] = False,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change one key, such as fleet.vms=24."),
-    ] = None,
-    scale: Annotated[
-        bool, typer.Option("--scale", help="Shrink the plan to this host, except what is --set.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only estimate time and memory, and check the host.")
-    ] = False,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Carry on the run in --output, or else the latest.")
-    ] = False,
-    listing: Annotated[bool, typer.Option("--list", help="Name the shipped plans.")] = False,
+    check: bool = option("--check", "Only read the plan, and print it with its defaults.", False),
+    settings: list[str] | None = option("--set KEY=VALUE", "Change one key, as in fleet.vms=24."),
+    scale: bool = option("--scale", "Shrink the plan to this host, except what is --set.", False),
+    dry_run: bool = option("--dry-run", "Only estimate the cost, and check the host.", False),
+    resume: bool = option("--resume", "Continue the run in --output, or else the latest.", False),
+    listing: bool = option("--list", "List the shipped plans.", False),
 ) -> None:
     """Run a test plan on a fleet of its own, and report."""
     if listing:
@@ -67,95 +54,109 @@ def run(
     if plan_file is None:
         raise typer.BadParameter("give a plan; --list names the shipped ones", param_hint="PLAN")
     changes = overrides.parse(settings or [])
-    plan = kinds.load(loader.find(str(plan_file)), changes)
-    request = plan.identity() | {"--scale": scale}
-    if scale:
-        plan.shrink(changes)
+    plan = loader.load(loader.find(plan_file), changes)
+    run_options, asked_for = RunOptions(connect, force), plan
+    plan, scaled = scaler.shrink(plan, loader.kind_of(plan).fit, changes) if scale else (plan, [])
     if scale and not resume:
-        lines = ["Scaled to this host:", *plan.scale] if plan.scale else ["Nothing to scale."]
-        print(*lines, sep="\n  ", file=sys.stderr)
+        heading = "Scaled to this host:" if scaled else "Nothing to scale."
+        print(heading, *scaled, sep="\n  ", file=sys.stderr)
     if check:
-        output.print_json(plan.plan)
+        output.print_json(plan)
     elif dry_run:
-        _print_estimate(plan, Setting(connect, force), json=json)
+        _print_estimate(plan, run_options, scaled, json=json)
     else:
-        folder = (folder or _default_folder(plan.name, resume=resume)).absolute()
-        _check_output_folder(folder, resume=resume)
-        record = journal.Journal(folder, request)
-        measured = _measure(plan, Setting(connect, force), record, resume=resume)
-        measured.overrides = settings or []
-        folder.mkdir(parents=True, exist_ok=True)
-        results.save(measured, folder / results.FILE_NAME)
-        record.file.unlink(missing_ok=True)
-        junit.write(folder / junit.FILE_NAME, plan.name, measured.checks or [])
-        present(measured, folder / results.FILE_NAME, json=json)
-        if measured.failures():
-            raise typer.Exit(1)
+        saved = _checkpoint(asked_for, folder, scale=scale, resume=resume)
+        _measure(plan, run_options, saved, scaled, settings or [], json=json)
+
+
+def _checkpoint(
+    plan: Plan, folder: Path | None, *, scale: bool = False, resume: bool = False
+) -> Checkpoint:
+    """Choose the run's folder, and check it now instead of after an hour of measuring."""
+    folder = (folder or _default_folder(plan.name, resume=resume)).absolute()
+    if (folder / results.FILE_NAME).exists():
+        raise PenstockError(f"{folder} holds an earlier run; choose another --output")
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise PenstockError(f"cannot write to {folder}; choose another --output")
+    request = plan.model_dump(mode="json", exclude={"description"}) | {"--scale": scale}
+    return Checkpoint(folder, request | loader.kind_of(plan).inputs(plan), resume=resume)
 
 
 def _measure(
-    plan: Runnable, setting: Setting, record: journal.Journal, *, resume: bool
-) -> results.Results:
-    earlier = record.resume() if resume else None
+    plan: Plan,
+    run_options: RunOptions,
+    saved: Checkpoint,
+    scaled: Sequence[str] = (),
+    settings: Sequence[str] = (),
+    *,
+    json: bool,
+) -> None:
+    folder = saved.file.parent
     try:
         with output.steps() as progress:
-            return plan.run(setting, progress, earlier, record.save)
+            measured = runner.run(
+                plan,
+                run_options,
+                progress=progress,
+                scale=scaled,
+                earlier=saved.latest,
+                save=saved.save,
+            )
     except BaseException as error:
-        folder, so_far = record.file.parent, record.latest
-        if folder.is_dir():
-            cause = str(error) if isinstance(error, Exception) else "interrupted"
-            checks = so_far.checks if so_far else None
-            junit.write(folder / junit.FILE_NAME, plan.name, checks or [], cause)
-        if so_far:
-            kept = f"The finished cases are kept in {folder}; add --resume to carry on."
-            with suppress(OSError):
-                print(kept, file=sys.stderr)
+        _report_unfinished(
+            plan, saved, str(error) if isinstance(error, Exception) else "interrupted"
+        )
         raise
+    measured.overrides = list(settings)
+    folder.mkdir(parents=True, exist_ok=True)
+    results.save(measured, folder / results.FILE_NAME)
+    saved.file.unlink(missing_ok=True)
+    junit.write(folder / junit.FILE_NAME, plan.name, measured.checks)
+    present(measured, folder / results.FILE_NAME, json=json)
+    if measured.failures():
+        raise typer.Exit(1)
+
+
+def _report_unfinished(plan: Plan, saved: Checkpoint, cause: str) -> None:
+    if (folder := saved.file.parent).is_dir():
+        checks = saved.latest.checks if saved.latest else []
+        junit.write(folder / junit.FILE_NAME, plan.name, checks, cause)
+    if saved.latest:
+        with suppress(OSError):  # Ctrl-C may also have ended the program that reads our stderr.
+            kept = f"The finished cases are kept in {folder}; add --resume to carry on."
+            print(kept, file=sys.stderr)
 
 
 def _default_folder(name: str, *, resume: bool) -> Path:
     if not resume:
         return _RESULTS / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     stamp = f"{'[0-9]' * 8}-{'[0-9]' * 6}"
-    if unfinished := sorted(_RESULTS.glob(f"{name}-{stamp}/{journal.FILE_NAME}")):
+    if unfinished := sorted(_RESULTS.glob(f"{name}-{stamp}/{checkpoint.FILE_NAME}")):
         return unfinished[-1].parent
     raise PenstockError(
         f"{_RESULTS}/ has no unfinished run of {name}; name its folder with --output"
     )
 
 
-def _check_output_folder(folder: Path, *, resume: bool) -> None:
-    # Find out now, not after an hour of measuring.
-    if (folder / results.FILE_NAME).exists():
-        raise PenstockError(f"{folder} holds an earlier run; choose another --output")
-    if (folder / journal.FILE_NAME).exists() and not resume:
-        raise PenstockError(
-            f"{folder} holds an unfinished run; add --resume, or choose another --output"
-        )
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise PenstockError(f"cannot write to {folder}; choose another --output")
-
-
 def _print_shipped(*, json: bool) -> None:
-    shipped = [
-        {"name": name, "description": loader.Source(file).document["description"], "file": file}
-        for name, file in loader.shipped().items()
-    ]
+    files = loader.shipped()
+    texts = {name: loader.load(file).description for name, file in files.items()}
     if json:
-        output.print_json(shipped)
+        output.print_json([{"name": n, "description": texts[n], "file": files[n]} for n in files])
         return
-    output.print_table(["Plan", "Measures"], [[p["name"], p["description"]] for p in shipped])
+    output.print_table(["Plan", "Measures"], list(texts.items()))
     print(f"\nThe files are in {loader.SHIPPED.resolve()}.")
 
 
-def _print_estimate(plan: Runnable, setting: Setting, *, json: bool) -> None:
-    costs, obstacles = plan.costs(), plan.obstacles(setting)
+def _print_estimate(plan: Plan, run_options: RunOptions, scaled: list[str], *, json: bool) -> None:
+    kind = loader.kind_of(plan)
+    costs, obstacles = kind.estimate(plan), kind.obstacles(plan, run_options)
     cases, seconds = sum(cost.cases for cost in costs), sum(cost.seconds for cost in costs)
     memory_bytes = max(cost.memory_bytes for cost in costs)
     if json:
         totals = {"cases": cases, "seconds": round(seconds), "memory_bytes": memory_bytes}
-        output.print_json(totals | {"fleets": costs, "scale": plan.scale, "obstacles": obstacles})
+        output.print_json(totals | {"fleets": costs, "scale": scaled, "obstacles": obstacles})
     else:
         size, time = units.format_size, units.format_duration
         rows = [
@@ -164,14 +165,14 @@ def _print_estimate(plan: Runnable, setting: Setting, *, json: bool) -> None:
         ]
         output.print_table(["Set-up", "Cases", "Time", "Memory", "Storage"], rows, figures_from=1)
         available = facts.available_memory_bytes() + facts.free_hugepage_bytes()
-        spans = getattr(plan.plan, "hosts", ())
-        where = " on each host" if spans else f"; {size(available)} are available"
+        has_hosts = isinstance(plan, VhostPlan) and plan.hosts
+        where = " on each host" if has_hosts else f"; {size(available)} are available"
         print(
             f"\n{units.plural(cases, 'case')} in about {time(seconds)}, with up to "
             f"{size(memory_bytes)} of memory{where}."
         )
         if obstacles:
-            who = "The hosts" if spans else "This host"
+            who = "The hosts" if has_hosts else "This host"
             print(f"{who} cannot run it; --scale may help.", *obstacles, sep="\n  ")
     if obstacles:
         raise typer.Exit(1)

@@ -1,1 +1,5 @@
-"""Load generators: fio and `penstock-perf`, their command lines and their results."""
+"""The programs that put load on a disk. Each one's command line is built only here.
+
+`perf` covers `penstock-perf`, `spdk` covers SPDK's programs, and `fio_jobs` covers fio. `fio` runs
+fio in guests, and `job_files` reads a user's own fio jobs.
+"""

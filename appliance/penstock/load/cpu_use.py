@@ -1,6 +1,6 @@
-"""How busy the host and the target are while a case is measured.
+"""Measures how busy the host and the target are during a case.
 
-Readings are taken by the caller's own loop, so there is no thread and no sampling process.
+The caller's own loop takes the readings, so sampling adds no thread or process to the host.
 """
 
 import time
@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from penstock.results import CpuUse
+from penstock.results.models import CpuUse
 
 _STAT = Path("/proc/stat")
-_LEAST_SPAN_S = 0.5
+_MIN_SPAN_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Sampler:
     """Make one just before a measurement, call `sample` about once a second, then take `use`.
 
     `target_cpu_s` gives the target's CPU time so far. The ramp is left out, and so is whatever
-    follows `runtime_s`, while fio's clients only report. With `has_begun`, both are counted from
-    the load's first request, however long its program takes to start.
+    follows `runtime_s`, while fio's clients only report. With `has_begun`, both times count from
+    the load's first request, however long the load generator takes to start.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Sampler:
         self._readings.append(reading)
 
     def use(self) -> CpuUse:
-        """The mean over the measured time, or over all of it if its readings tell too little."""
+        """The mean over the measured time. With too few readings in it, the ramp is included."""
         self._readings.append(self._read())
         first, *_, last = self._measured() or self._readings
         share = (last.busy_ticks - first.busy_ticks) / max(last.all_ticks - first.all_ticks, 1)
@@ -68,19 +68,19 @@ class Sampler:
     def _measured(self) -> list[_Reading]:
         if self._seen_begun_s is None:
             return []
-        # The load began between the first reading that was kept and the one that saw it.
+        # The load began after the first reading in the list, and before `_seen_begun_s`.
         start_s = self._seen_begun_s + self._ramp_s
         end_s = self._readings[0].at_s + self._ramp_s + self._runtime_s
         inside = [each for each in self._readings if start_s <= each.at_s <= end_s]
-        if not inside or inside[-1].at_s - inside[0].at_s < _LEAST_SPAN_S:
+        if not inside or inside[-1].at_s - inside[0].at_s < _MIN_SPAN_S:
             return []
-        # A target that did not run at all between them served the load at another time.
+        # If the target used no CPU time between these readings, they have missed the load.
         stood_still = inside[0].target_s is not None and inside[0].target_s == inside[-1].target_s
         return [] if stood_still else inside
 
     def _read(self) -> _Reading:
         lines = [line.split() for line in _STAT.read_text().splitlines() if line.startswith("cpu")]
-        # The fields after these, which are guests' time, are counted in user and nice already.
+        # The later fields hold guest time, which user and nice already include.
         user, nice, system, idle, iowait, irq, softirq, steal = map(int, lines[0][1:9])
         busy = user + nice + system + irq + softirq
         everything = busy + idle + iowait + steal

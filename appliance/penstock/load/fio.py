@@ -1,7 +1,6 @@
-"""fio: a server in each guest's cgroup, and one client on the host that drives them all.
+"""Runs fio in guests: a server in each guest's cgroup, and one client here that drives them all.
 
-Job files are made only of validated numbers and fixed words. A guest without figures has dropped
-out, and the others keep theirs.
+A guest that returns no figures has dropped out, and the other guests keep theirs.
 """
 
 import inspect
@@ -11,28 +10,25 @@ import os
 import re
 import subprocess
 import tempfile
-import time
 import xml.etree.ElementTree as ET
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from penstock.errors import PenstockError
-from penstock.load import fio_bridge, fio_logs, relays
-from penstock.results import Flow
-from penstock.specs import LoadSpec, Pattern
-from penstock.util import processes
+from penstock.load import fio_bridge, fio_jobs, fio_logs, perf, relays
+from penstock.load.fio_jobs import Options
+from penstock.results.models import Flow
+from penstock.specs import LoadSpec
+from penstock.util import processes, waiting
 from penstock.vm import fio_channel, guest_limits
 from penstock.vm.guests import Guest, GuestDisk
 
-Options = Mapping[str, str | int]
-
 _PID_FILE = "/run/fio-server.pid"
 _SERVER_SOCKET = "/run/fio-server.sock"
-# Its arguments are the port's name, the bridge's source, fio's socket, and fio's command line.
+# The script's arguments are the port's name, the bridge's source, fio's socket and fio's command.
 _START_SCRIPT = """
     name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3
     shift 3
@@ -43,9 +39,17 @@ _START_SCRIPT = """
     until [ -S "$socket" ]; do sleep 0.1; done
 """
 _REPORTING_S = 60
-# The client gives up on a server that takes 5 s to answer, which one of many emulated guests may.
-# It looks for those once in each ETA interval.
-_CLIENT_FLAGS = ("--output-format=json+", "--eta=never", "--eta-interval=864000s")
+# The client gives up on a server that takes 5 s to answer, as one of many emulated guests may.
+# It looks for such servers only once in each ETA interval, so we make that interval very long.
+_CLIENT_FLAGS = ("--eta=never", "--eta-interval=864000s")
+_PERCENTILES: Options = {"percentile_list": "50:99:99.9"}
+_MEASURING_OPTIONS: Options = {
+    **_PERCENTILES,
+    "group_reporting": 1,
+    # These would cost a guest time, and the client memory, for figures that nothing reads.
+    "clat_percentiles": 0,
+    "disk_util": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Server:
 
 
 @dataclass(frozen=True)
-class FarGuest:
+class RemoteGuest:
     """A guest on another host."""
 
     name: str
@@ -69,15 +73,15 @@ class FarGuest:
 
 
 @dataclass(frozen=True)
-class FarServer:
-    """Its fio server, which SSH has brought to a Unix socket of this host."""
+class RemoteServer:
+    """A remote guest's fio server, which SSH forwards to a Unix socket of this host."""
 
-    guest: FarGuest
+    guest: RemoteGuest
     socket: Path
     disk: GuestDisk
 
 
-AnyServer = Server | FarServer
+AnyServer = Server | RemoteServer
 
 
 def start_server(guest: Guest, serial: str) -> Server:
@@ -97,68 +101,15 @@ def start_server(guest: Guest, serial: str) -> Server:
     return Server(guest, socket, disk)
 
 
-def check_version(guest: Guest) -> str:
-    """fio's version, which client and server must share."""
-    ours, theirs = processes.run("fio", "--version").strip(), guest.run("fio", "--version").strip()
-    if ours != theirs:
-        raise PenstockError(
-            f"the host has {ours} and {guest.name} has {theirs}, but fio talks only to its own "
-            f"version; put {theirs} first in PATH, or run `penstock image --rebuild`"
-        )
-    return ours
-
-
-def load_options(load: LoadSpec, pattern: Pattern, queue_depth: int) -> Options:
-    """The options of a timed job, as in SPDK's vhost reports."""
-    return {
-        "ioengine": "libaio",
-        "direct": int(load.direct),
-        "thread": 1,
-        "norandommap": 1,
-        "time_based": 1,
-        "rw": pattern,
-        "rwmixread": load.read_percent,
-        "bs": load.block_size,
-        "iodepth": queue_depth,
-        "ramp_time": load.ramp,
-        "runtime": load.runtime,
-        "lat_percentiles": 1,
-        "percentile_list": "50:99:99.9",
-    }
-
-
-_MEASURING_OPTIONS: Options = {
-    "lat_percentiles": 1,
-    "percentile_list": "50:99:99.9",
-    "group_reporting": 1,
-    # These would cost a guest time, and the client memory, for figures that nothing reads.
-    "clat_percentiles": 0,
-    "disk_util": 0,
-}
-
-FILL_OPTIONS: Options = {
-    "ioengine": "libaio",
-    "direct": 1,
-    "thread": 1,
-    "rw": "write",
-    "bs": "128k",
-    "iodepth": 8,
-}
-
-
-def job_file(name: str, options: Options) -> str:
-    """The text of a job file with one job."""
-    lines = [f"[{name}]", *(f"{key}={value}" for key, value in options.items())]
-    for line in lines:
-        # fio expands ${...}, hands arithmetic to a shell, and has no way to quote either.
-        if not re.fullmatch(r"[\w\[\]=/:.,%-]+", line):
-            raise PenstockError(f"{line!r} cannot be written safely in a fio job")
-    return "\n".join(lines) + "\n"
+def load_options(load: LoadSpec, pattern: str, queue_depth: int) -> Options:
+    """The options of a measured job in a guest."""
+    timed = fio_jobs.timed(perf.Workload.of(load, pattern, queue_depth, cores=()))
+    return {**fio_jobs.LIBAIO, "direct": int(load.direct), **timed, **_PERCENTILES}
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one guest did, or why that is not known."""
+    """One guest's figures, or the reason why it dropped out."""
 
     read: Flow | None = None
     write: Flow | None = None
@@ -173,9 +124,9 @@ def measure(
     watch: Callable[[], None] = lambda: None,
     scratch: Path | None = None,
 ) -> list[Outcome]:
-    """Like `run`, with histograms and IOPS over time, and a lost guest is not an error.
+    """Like `run`, but also records IOPS over time, and a guest that drops out is not an error.
 
-    One that has not finished in `timeout_s` is given up.
+    A guest that has not finished after `timeout_s` has dropped out.
     """
     runtime = str(options.get("runtime", ""))
     step_s = fio_logs.interval_s(int(runtime) if runtime.isdigit() else 0)
@@ -185,7 +136,7 @@ def measure(
         if job.problem:
             outcomes.append(Outcome(dropped=job.problem))
             continue
-        read, write = flows_of(job.report)
+        read, write = (fio_jobs.read_flow(job.report[each]) for each in ("read", "write"))
         for direction, flow in (("read", read), ("write", write)):
             if flow:
                 runtime_s = job.report[direction]["runtime"] / 1000
@@ -206,8 +157,8 @@ def run(
 ) -> list[Any]:
     """Run one job on every server at once. Returns fio's report of each, in the same order.
 
-    `watch` is called every second, and ends the job by raising. The client's files and sockets go
-    below `scratch`: in a fleet's folder, they are removed with it even after kill -9.
+    `watch` is called every second, and may raise to end the job. The client's files and sockets go
+    below `scratch`. If that is a fleet's folder, they are removed with it even after kill -9.
     """
     jobs, messages = _run_jobs(servers, options, timeout_s, watch, scratch)
     for server, job in zip(servers, jobs, strict=True):
@@ -238,20 +189,20 @@ def _run_jobs(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fio-", dir=scratch)))
         log = folder / "fio.log"
-        command: list[str | Path] = [processes.require_program("fio"), *_CLIENT_FLAGS]
+        command = fio_jobs.command(*_CLIENT_FLAGS)
         links = []
         for server in servers:
             name = server.guest.name
             own = {"write_iops_log": name} if "log_avg_msec" in options else {}
-            job = job_file(name, {**options, **own, "filename": server.disk.path})
+            job = fio_jobs.job_file(name, {**options, **own, "filename": server.disk.path})
             (folder / f"{name}.fio").write_text(job)
             links.append(stack.enter_context(relays.relay(folder / name, server.socket)))
             command += [f"--client=sock:{name}", f"{name}.fio"]
         with processes.background(command, log, cwd=folder, grace_s=1) as client:
-            if not _ends(client, timeout_s, watch):
+            if not _await_exit(client, timeout_s, watch):
                 for link in links:
                     link.cut()
-                if not _ends(client, _REPORTING_S, watch):
+                if not _await_exit(client, _REPORTING_S, watch):
                     raise PenstockError(
                         f"fio did not finish in {timeout_s:g} s:\n{processes.tail_of_file(log)}"
                     )
@@ -271,15 +222,16 @@ def _run_jobs(
     return jobs, messages
 
 
-def _ends(client: subprocess.Popen[bytes], timeout_s: float, watch: Callable[[], None]) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while client.poll() is None:
-        if time.monotonic() > deadline:
-            return False
+def _await_exit(
+    client: subprocess.Popen[bytes], timeout_s: float, watch: Callable[[], None]
+) -> bool:
+    def has_exited() -> bool:
         with suppress(subprocess.TimeoutExpired):
             client.wait(1)
         watch()
-    return True
+        return client.returncode is not None
+
+    return bool(waiting.wait_until(has_exited, timeout_s, interval_s=0))
 
 
 def _problem(report: Any, cut_after_s: float | None) -> str | None:
@@ -306,27 +258,3 @@ def parse_output(output: str) -> tuple[dict[str, Any], str]:
         jobs = {job["jobname"]: job for job in document["client_stats"]}
         return jobs, output[: start.start()] + output[end:]
     return {}, output
-
-
-def flows_of(job_report: Any) -> tuple[Flow | None, Flow | None]:
-    """The reads and the writes of a job."""
-    return _flow(job_report["read"]), _flow(job_report["write"])
-
-
-def _flow(direction: Any) -> Flow | None:
-    if not direction["total_ios"]:
-        return None
-    latency = direction["lat_ns"]
-    spread = latency if latency.get("percentile") else direction["clat_ns"]
-    # A job may have sent requests of which none completed in its time.
-    percentiles = defaultdict(int, spread.get("percentile", {}))
-    return Flow(
-        ios=direction["total_ios"],
-        iops=direction["iops"],
-        bytes_per_s=direction["bw_bytes"],
-        mean_us=latency["mean"] / 1000,
-        p50_us=percentiles["50.000000"] / 1000,
-        p99_us=percentiles["99.000000"] / 1000,
-        p99_9_us=percentiles["99.900000"] / 1000,
-        histogram=spread.get("bins", {}),
-    )

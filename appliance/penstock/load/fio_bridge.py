@@ -1,10 +1,10 @@
 """Runs in a guest, and carries connections from its virtio-serial port to its fio server.
 
-The port is one endless stream, and a guest that waits for a core can miss that the host hung up
-and came back. So data travels in lines of "CONNECTION BASE64", and a line without data ends its
-connection. Whatever an earlier connection left in the stream is thus told apart and dropped.
+The port is one endless stream, and a guest that is waiting for a core can miss that the host
+disconnected and reconnected. So data travels in lines of "CONNECTION BASE64", which lets us drop
+whatever an earlier connection left in the stream. A line without data ends its connection.
 
-An emulated guest pays for every import, so this uses only modules that are built into Python.
+Imports are slow in an emulated guest, so this uses only modules that are built into Python.
 """
 
 import _socket
@@ -17,18 +17,18 @@ CHUNK_BYTES = 1 << 16
 
 
 def encode(connection: bytes, data: bytes) -> bytes:
-    """One line. The newline ahead of it ends any line that was cut short."""
+    """Encode data as one line. The leading newline ends any earlier line that was cut short."""
     return b"\n%b %b" % (connection, binascii.b2a_base64(data))
 
 
 class Decoder:
-    """Puts the lines of a stream together again."""
+    """Reassembles the lines of a stream that arrives in pieces."""
 
     def __init__(self) -> None:
         self._unfinished = b""
 
     def feed(self, received: bytes) -> list[tuple[bytes, bytes]]:
-        """The connection and the data of each line that is now whole."""
+        """Return the connection and the data of each line that is now complete."""
         *lines, self._unfinished = (self._unfinished + received).split(b"\n")
         found = []
         for line in lines:
@@ -36,7 +36,7 @@ class Decoder:
                 connection, text = line.split(b" ")
                 found.append((connection, binascii.a2b_base64(text)))
             except ValueError:
-                continue  # It is empty, or was cut short.
+                continue  # The line is empty, or was cut short.
         return found
 
 
@@ -91,7 +91,7 @@ class Bridge:
         line = encode(self._connection, data)
         poller = select.poll()
         poller.register(self._port, select.POLLOUT)
-        # Once the host has gone, a write would wait for the next one while fio's job ran on.
+        # After the host disconnects, a write would block until it reconnects, and fio would run on.
         while line and not poller.poll()[0][1] & select.POLLHUP:
             line = line[os.write(self._port, line) :]
 

@@ -1,7 +1,7 @@
-"""fio's IOPS logs, turned into one evenly spaced series for a guest.
+"""Turns fio's IOPS logs into one evenly spaced series for a guest.
 
 fio writes no line for an interval without I/O, and none when its logger wakes late, as it does in
-a starved guest. The job's count of requests tells a stall from a late line.
+a starved guest. The job's total of requests shows whether a gap was a stall or a late line.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _LINE = re.compile(r"^(\d{1,12}), *(\d{1,12}), *(\d),", re.MULTILINE)
 _DIRECTIONS = {"read": "0", "write": "1"}
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 
 class _Span(NamedTuple):
@@ -25,21 +25,22 @@ class _Span(NamedTuple):
 
 
 def interval_s(runtime_s: float) -> int:
-    """How often to log: each second, or less in a long run."""
-    return max(1, int(-(-runtime_s // _MOST_POINTS)))
+    """How often to log: every second, or less often in a long run."""
+    return max(1, int(-(-runtime_s // _MAX_POINTS)))
 
 
 def iops_over_time(
     logs: Iterable[str], direction: str, *, ios: int, runtime_s: float, step_s: int
 ) -> list[tuple[float, float]]:
-    """The sum of a job's threads, each of which has a log: the end of each step, and its IOPS."""
+    """Add up the logs of a job's threads. Returns the end time and the IOPS of each step."""
     spans = [span for log in logs for span in _spans(log, direction, runtime_s, step_s)]
     if not spans:
         return []
+    # Requests that no line accounts for are spread over the gaps, at most at the logged rate.
     unexplained = ios - sum(span.ios for span in spans if span.logged)
     room = sum(span.ios for span in spans if not span.logged)
     busy_in_gaps = min(max(unexplained / room, 0), 1) if room else 0
-    counts = [0.0] * min(int(runtime_s / step_s + 0.05), 100 * _MOST_POINTS)
+    counts = [0.0] * min(int(runtime_s / step_s + 0.05), 100 * _MAX_POINTS)
     for span in spans:
         iops = span.iops * (1 if span.logged else busy_in_gaps)
         for index in range(

@@ -1,7 +1,7 @@
 """Reads a user's fio job file into options that can touch nothing but the test disk.
 
-fio never sees the file: its client would run commands and write files on the host as the file says.
-Only options that shape I/O pass, each with a value that was parsed here.
+fio never sees the file, because a job file can make its client run commands and write files on the
+host. Only options that shape I/O are passed on, each with a value that was parsed here.
 """
 
 import difflib
@@ -20,7 +20,7 @@ Value = str | int
 
 @dataclass(frozen=True)
 class Job:
-    """One section, with what [global] gave it."""
+    """One section of the file, with the options that it inherits from [global]."""
 
     name: str
     options: dict[str, Value]
@@ -41,7 +41,7 @@ def _flag(text: str) -> Value:
     return int(_one_of("0", "1")(text or "1"))
 
 
-def _shaped(form: str, example: str) -> Callable[[str], Value]:
+def _matching(form: str, example: str) -> Callable[[str], Value]:
     def parse(text: str) -> Value:
         if not re.fullmatch(form, text, re.ASCII | re.IGNORECASE):
             raise ValueError(f"{text!r} is not allowed; write it like {example}")
@@ -72,16 +72,16 @@ _PARSERS: dict[str, Callable[[str], Value]] = {
     "rw": _pattern,
     "ioengine": _one_of("libaio", "io_uring", "psync", "sync", "pvsync", "pvsync2", "posixaio"),
     "bs": _positive(units.parse_size),
-    "bssplit": _shaped(rf"{_SIZE}/\d*([:,]{_SIZE}/\d*)*", "4k/80:64k/20"),
-    "bsrange": _shaped(rf"{_SIZE}[-:]{_SIZE}(,{_SIZE}[-:]{_SIZE})?", "4k-64k"),
-    "random_distribution": _shaped(
+    "bssplit": _matching(rf"{_SIZE}/\d*([:,]{_SIZE}/\d*)*", "4k/80:64k/20"),
+    "bsrange": _matching(rf"{_SIZE}[-:]{_SIZE}(,{_SIZE}[-:]{_SIZE})?", "4k-64k"),
+    "random_distribution": _matching(
         r"random|(zipf|pareto|normal):[\d.]+|zoned(:\d+/\d+)+", "zipf:1.2"
     ),
     "random_generator": _one_of("tausworthe", "tausworthe64", "lfsr"),
     "rate_process": _one_of("linear", "poisson"),
-    "rate": _shaped(rf"({_SIZE})?,?({_SIZE})?", "10m"),
-    "rate_iops": _shaped(r"\d*,?\d*", "500"),
-    "thinktime": _shaped(r"\d+(us|ms|s)?", "100us"),
+    "rate": _matching(rf"({_SIZE})?,?({_SIZE})?", "10m"),
+    "rate_iops": _matching(r"\d*,?\d*", "500"),
+    "thinktime": _matching(r"\d+(us|ms|s)?", "100us"),
     "blockalign": units.parse_size,
     "ramp_time": units.parse_duration,
     "runtime": _positive(units.parse_duration),
@@ -89,7 +89,7 @@ _PARSERS: dict[str, Callable[[str], Value]] = {
     **dict.fromkeys(("size", "offset", "offset_increment"), _extent),
     **dict.fromkeys(
         ("rwmixread", "rwmixwrite", "percentage_random", "buffer_compress_percentage"),
-        _shaped(r"100|\d\d?", "70"),
+        _matching(r"100|\d\d?", "70"),
     ),
     **dict.fromkeys(
         (
@@ -131,7 +131,7 @@ _PACING = ("rate", "rate_iops", "thinktime")
 
 
 def read(file: Path, *, limited: bool) -> list[Job]:
-    """The file's jobs, in order. `limited` says whether they are to run under a limit."""
+    """Read the file's jobs, in order. `limited` says whether they are to run under a limit."""
     problems: list[tuple[int, str]] = []
     shared: dict[str, tuple[int, Value]] = {}
     sections: list[tuple[str, int, dict[str, tuple[int, Value]]]] = []
@@ -158,7 +158,7 @@ def read(file: Path, *, limited: bool) -> list[Job]:
                 cause = "would run beside the job before it; add stonewall, or use numjobs"
                 problems.append((number, f"[{name}] {cause}"))
             if limited:
-                problems += _hiding(name, number, options)
+                problems += _check_limit_is_visible(name, number, options)
     if problems:
         lines = (f"{file}:{number}: {cause}" for number, cause in sorted(set(problems)))
         raise PenstockError("\n".join(lines))
@@ -185,7 +185,7 @@ def _parse(line: str) -> list[tuple[str, Value]]:
     if not text and _PARSERS[key] is not _flag:
         raise ValueError(f"this needs a value; write {key}=VALUE")
     value = _PARSERS[key](text)
-    # fio takes the last of two opposites, so only one of each pair is kept.
+    # Of two opposite options fio obeys the later, so store both under one key.
     if key == "buffered":
         return [("direct", 1 - int(value))]
     if key == "rwmixwrite":
@@ -193,7 +193,9 @@ def _parse(line: str) -> list[tuple[str, Value]]:
     return [(key, value)]
 
 
-def _hiding(name: str, number: int, options: dict[str, tuple[int, Value]]) -> list[tuple[int, str]]:
+def _check_limit_is_visible(
+    name: str, number: int, options: dict[str, tuple[int, Value]]
+) -> list[tuple[int, str]]:
     found = [
         (options[key][0], f"{key} paces the job itself, which would hide the limit; remove it")
         for key in _PACING
@@ -206,11 +208,11 @@ def _hiding(name: str, number: int, options: dict[str, tuple[int, Value]]) -> li
     return found
 
 
-def _job(name: str, placed: dict[str, tuple[int, Value]]) -> Job:
-    # These are fio's defaults, where a plan's own differ.
+def _job(name: str, numbered: dict[str, tuple[int, Value]]) -> Job:
+    # A job file gets fio's defaults, which differ from those of a plan's [load].
     options: dict[str, Value] = {"rw": "read", "bs": 4096, "iodepth": 1, "rwmixread": 50}
     options |= {"ioengine": "psync", "direct": 0, "norandommap": 0}
-    options |= {key: value for key, (_, value) in placed.items() if key != "stonewall"}
+    options |= {key: value for key, (_, value) in numbered.items() if key != "stonewall"}
     if options.get("numjobs", 1) != 1:
         options["group_reporting"] = 1
     ramp, runtime = (

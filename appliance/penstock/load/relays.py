@@ -1,7 +1,7 @@
-"""A connection from fio's client to one guest's server, which we can cut.
+"""Relays the connection from fio's client to one guest's server, so that we can cut it.
 
-The client prints nothing until every server has finished or hung up, and cannot be told to give
-one up. Without a relay, one frozen guest would cost the figures of all the others.
+The client prints nothing until every server has finished or hung up, and it cannot be told to give
+up on one. Without a relay, one frozen guest would lose the figures of all the others.
 """
 
 import secrets
@@ -15,12 +15,12 @@ from pathlib import Path
 from penstock.load import fio_bridge
 
 _CONNECT_TIMEOUT_S = 10
-# QEMU takes a connection even if nothing in the guest listens, as after a reboot.
+# QEMU accepts a connection even if nothing in the guest listens, as after a reboot.
 _FIRST_ANSWER_TIMEOUT_S = 300
 
 
 class Relay:
-    """Carries one connection to `listener` on to the socket of a guest's `fio_channel`."""
+    """Accepts one connection on `listener`, and forwards it to a guest's `fio_channel`."""
 
     def __init__(self, listener: socket.socket, channel: Path) -> None:
         self._listener, self._channel = listener, channel
@@ -30,7 +30,7 @@ class Relay:
         self.was_cut = False
 
     def cut(self) -> None:
-        """Hang up on the server, as if it had done so itself."""
+        """Disconnect from the server. To the client, it looks as if the server hung up."""
         self.was_cut = self._thread.is_alive()
         with suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)
@@ -49,14 +49,14 @@ class Relay:
                 self._server.settimeout(_CONNECT_TIMEOUT_S)
                 self._server.connect(str(self._channel))
                 self._server.settimeout(None)
-                _carry(client, self._server)
-            # A failed write would end the client, while the end of its input only drops one server.
+                _forward(client, self._server)
+            # The client exits if a write fails, but at end of file it drops only this server.
             client.shutdown(socket.SHUT_WR)
             while client.recv(fio_bridge.CHUNK_BYTES):
                 pass
 
 
-def _carry(client: socket.socket, channel: socket.socket) -> None:
+def _forward(client: socket.socket, channel: socket.socket) -> None:
     ours, decoder = secrets.token_hex(8).encode(), fio_bridge.Decoder()
     poller = select.poll()
     for end in (client, channel):

@@ -1,15 +1,15 @@
 """The search for the most VMs that meet a plan's criteria.
 
-It assumes that what fails with some VMs fails with more.
+It assumes that if a fleet misses the criteria, every larger fleet misses them too.
 """
 
 from collections.abc import Callable
 
 
 def search(fewest: int, most: int, passes: Callable[[int], bool]) -> int:
-    """The largest count that passes, or 0. No count is tried twice.
+    """Return the largest count that passes, or 0. No count is tried twice.
 
-    It doubles before it halves, so that it boots no fleet far beyond what the host can carry.
+    It doubles the count and then bisects, so it boots no fleet far beyond what the host can carry.
     """
     good, trial = 0, fewest
     while passes(trial):

@@ -7,15 +7,16 @@ from typing import Any
 
 from penstock.errors import PenstockError
 
-# Whoever sets one of these means it in place of the others.
-_RIVALS = (
+# Setting one key of a group removes the others from the plan.
+_ALTERNATIVES = (
     ("fleet.vms", "matrix.vms", "matrix.vms_per_core"),
     ("fleet.stack", "fleet.mix", "matrix.stack"),
     ("target.cores", "matrix.cores"),
     ("matrix.drives", "matrix.drives_per_core"),
     ("storage.paths", "storage.scratch"),
 )
-_FOLLOWERS = {
+# Setting one of these keys removes the keys that it makes meaningless.
+_OBSOLETES = {
     "fleet.vms": ("matrix.max_vms",),
     "matrix.vms": ("matrix.max_vms",),
     "fleet.disk_size": ("matrix.divide",),
@@ -24,7 +25,7 @@ _FOLLOWERS = {
 
 
 def parse(settings: Sequence[str]) -> dict[str, Any]:
-    """Values by dotted key. Text needs no quotes, commas make a list, and nothing is None."""
+    """Return values by dotted key. Text needs no quotes, commas make a list, and empty is None."""
     parsed = {}
     for setting in settings:
         if not (match := re.fullmatch(r"\s*(\w+(?:\.\w+)?)\s*=(.*)", setting, re.DOTALL)):
@@ -37,8 +38,6 @@ def _value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        if re.fullmatch(r"\d{1,3}(,\d{3})*,0\d\d", text):
-            return text  # Thousands, which the key's own check refuses with the fix.
         if "," in text or text.startswith("["):
             return [_value(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
         return text or None
@@ -48,10 +47,10 @@ def apply(document: dict[str, Any], values: Mapping[str, Any]) -> None:
     """Put the values into a plan's tables. None removes a key or a table."""
     for dotted, value in values.items():
         if value is not None:
-            rivals = next((group for group in _RIVALS if dotted in group), ())
-            for rival in (*rivals, *_FOLLOWERS.get(dotted, ())):
-                if rival not in values:
-                    _put(document, rival, None)
+            alternatives = next((group for group in _ALTERNATIVES if dotted in group), ())
+            for other in (*alternatives, *_OBSOLETES.get(dotted, ())):
+                if other not in values:
+                    _put(document, other, None)
         _put(document, dotted, value)
 
 

@@ -1,1 +1,1 @@
-"""A run's results as tables, charts, HTML, CSV and JUnit XML."""
+"""Shows a run's results as tables, charts, HTML, CSV and JUnit XML. Start reading at `html`."""

@@ -1,4 +1,4 @@
-"""The charts of one case: each VM's IOPS and latency, and how they went over time."""
+"""Draws the charts of one case: each VM's IOPS and latency, and how they went over time."""
 
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -6,22 +6,12 @@ from statistics import median
 from penstock import points
 from penstock.report import plots, timelines
 from penstock.report.plots import COLOURS, FAINT, LIMIT, Axis, Plot, Series, Xy
-from penstock.results import Case, Sample
+from penstock.results.models import Flow, GuestCase, Sample
 
 
-def iops_chart(case: Case) -> str:
-    """`iops_plot` as an SVG file."""
-    return iops_plot(case).svg()
-
-
-def latency_chart(case: Case) -> str:
-    """`latency_plot` as an SVG file."""
-    return latency_plot(case).svg()
-
-
-def iops_plot(case: Case) -> Plot:
-    """Each VM's IOPS against its limit, and against its control run."""
-    by_stack = points.gather(case.samples, lambda sample: sample.stack)
+def iops_plot(case: GuestCase) -> Plot:
+    """Plot each VM's IOPS against its limit, and against its control run."""
+    by_stack = points.group_by(case.samples, lambda sample: sample.stack)
     series = [
         Series(stack, _by_vm(case, samples, lambda s: timelines.iops(case, s)), colour, "dots")
         for (stack, samples), colour in zip(by_stack.items(), COLOURS * 2, strict=False)
@@ -36,18 +26,22 @@ def iops_plot(case: Case) -> Plot:
     return Plot(series, _vm_axis(case), Axis("IOPS"))
 
 
-def latency_plot(case: Case) -> Plot:
-    """Each VM's mean and 99th percentile latency."""
-    mean = _by_vm(case, case.samples, lambda sample: sample.busier.mean_us)
-    p99 = _by_vm(case, case.samples, lambda sample: sample.busier.p99_us)
+def latency_plot(case: GuestCase) -> Plot:
+    """Plot each VM's mean and 99th percentile latency, in its busier direction."""
+
+    def busier(sample: Sample) -> Flow:
+        return max(sample.flows, key=lambda flow: flow.iops)
+
+    mean = _by_vm(case, case.samples, lambda sample: busier(sample).mean_us)
+    p99 = _by_vm(case, case.samples, lambda sample: busier(sample).p99_us)
     series = [Series("mean", mean, COLOURS[0], "dots"), Series("p99", p99, COLOURS[1], "dots")]
     return Plot(series, _vm_axis(case), plots.latency_axis("Latency"))
 
 
-def time_plot(case: Case) -> Plot:
-    """The fastest, the median and the slowest VM of each moment, if the run recorded that."""
+def time_plot(case: GuestCase) -> Plot:
+    """Plot the fastest, the median and the slowest VM at each moment, if the run recorded that."""
     every = (value for sample in case.samples for value in timelines.over_time(case, sample))
-    moments = points.gather(sorted(every), lambda value: value[0])
+    moments = points.group_by(sorted(every), lambda value: value[0])
 
     def line(name: str, pick: Callable[[list[float]], float], colour: str) -> Series:
         values = [(at, pick([iops for _, iops in each])) for at, each in moments.items()]
@@ -65,17 +59,19 @@ def time_plot(case: Case) -> Plot:
     return Plot(series if len(moments) > 1 else [], across, Axis("IOPS of one VM"))
 
 
-def _by_vm(case: Case, samples: Sequence[Sample], figure: Callable[[Sample], float]) -> list[Xy]:
+def _by_vm(
+    case: GuestCase, samples: Sequence[Sample], figure: Callable[[Sample], float]
+) -> list[Xy]:
     places = {sample.vm: index + 0.5 for index, sample in enumerate(case.samples)}
     return [(places[s.vm], figure(s)) for s in samples if s.flows and s.vm in places]
 
 
-def _limit_line(case: Case, start: float, end: float) -> Series:
+def _limit_line(case: GuestCase, start: float, end: float) -> Series:
     limits = [limit for sample in case.samples if (limit := timelines.limit_iops(case, sample))]
     values = [(start, median(limits)), (end, median(limits))] if limits else []
     return Series("limit", values, LIMIT, "dashes")
 
 
-def _vm_axis(case: Case) -> Axis:
+def _vm_axis(case: GuestCase) -> Axis:
     numbers = range(0, case.vms, -(-case.vms // 12) or 1)
     return Axis("VM", ticks={0: " ", **{n + 0.5: str(n) for n in numbers}, case.vms: " "})

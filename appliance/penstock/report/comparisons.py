@@ -1,4 +1,4 @@
-"""Two runs side by side: the cases that they share, and the conditions that differ."""
+"""Compares two runs: the cases that they share, and the conditions that differ."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from penstock import points
 from penstock.points import Point, Setup
 from penstock.report import conditions, csv_files, tables
-from penstock.results import Results
+from penstock.results.models import Results
 
 _FIGURES = ("iops", "mean_us", "p99_us", "host_cpu_cores", "target_cpu_cores", "dropped")
 
@@ -24,7 +24,7 @@ class Pair:
 
     @property
     def remark(self) -> str:
-        """What to know before trusting the change."""
+        """What a reader should know before trusting the change."""
         if not (self.a and self.b):
             return f"only in {'A' if self.a else 'B'}"
         if lost := [name for name, point in (("A", self.a), ("B", self.b)) if point.dropped]:
@@ -37,7 +37,7 @@ class Pair:
         return "within the spread"
 
     def row(self) -> csv_files.Row:
-        """The figures, unrounded."""
+        """The pair's row in the CSV file."""
         a, b = (csv_files.point_row(point) if point else {} for point in (self.a, self.b))
         return {
             **self.either.setup._asdict(),
@@ -53,7 +53,7 @@ def _change(before: str | float | None, after: str | float | None) -> float | No
 
 
 def pairs(a: Results, b: Results) -> list[Pair]:
-    """Cases match by what varies within a run, so two runs of one stack each still pair up."""
+    """Match cases by what varies within a run, so that runs on two different stacks pair up."""
     ours, theirs = points.of(a), points.of(b)
     fields = [
         field
@@ -62,14 +62,16 @@ def pairs(a: Results, b: Results) -> list[Pair]:
     ]
 
     def by_key(run: Sequence[Point]) -> dict[tuple[object, ...], Point]:
-        return {(bool(p.cases), *(getattr(p.setup, field) for field in fields)): p for p in run}
+        return {
+            (bool(p.guest_cases), *(getattr(p.setup, field) for field in fields)): p for p in run
+        }
 
     first, second = by_key(ours), by_key(theirs)
     return [Pair(first.get(key), second.get(key)) for key in first | second]
 
 
-def table(matched: Sequence[Pair]) -> tables.Summary:
-    """One row for each pair."""
+def table(matched: Sequence[Pair]) -> tables.Table:
+    """Make a table with one row for each pair."""
     rows = []
     for pair in matched:
         cells = tables.setup_cells(pair.either)
@@ -92,7 +94,7 @@ def table(matched: Sequence[Pair]) -> tables.Summary:
 
 
 def differences(a: Results, b: Results) -> dict[str, tuple[str, str]]:
-    """The conditions that were not the same, by heading."""
+    """List the conditions that differed, by heading."""
     first, second = conditions.of(a), conditions.of(b)
     both = {key: (first.get(key, "no"), second.get(key, "no")) for key in first | second}
     return {key: (old, new) for key, (old, new) in both.items() if old != new}

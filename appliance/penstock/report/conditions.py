@@ -1,17 +1,17 @@
-"""The hardware, the versions and the method of a run, in words, which its figures depend on."""
+"""Writes a report's Method section: the hardware, versions and settings behind its figures."""
 
 from collections.abc import Iterable
 
 from penstock import points
-from penstock.results import Environment, Results
+from penstock.results.models import Results
 from penstock.util import units
 
 
 def of(results: Results) -> dict[str, str]:
-    """Lines of text by heading."""
+    """Describe a run's conditions, by heading."""
     env = results.environment
     lines = {
-        **(_of_hosts(results) if env.hosts else {"Host": hardware(env)}),
+        **(_of_hosts(results) if env.hosts else {"Host": env.hardware()}),
         "Acceleration": env.summary() if env.accel else "",
         "Fabric": env.fabric or "",
         **(_of_guests(results) if results.cases else {}),
@@ -26,18 +26,12 @@ def of(results: Results) -> dict[str, str]:
     return {heading: line for heading, line in lines.items() if line}
 
 
-def hardware(env: Environment) -> str:
-    """One host in a line."""
-    memory = f", {units.format_size(env.memory_bytes)} of memory" if env.memory_bytes else ""
-    return f"{env.cpu}, {units.plural(env.cores, 'core')}{memory}, Linux {env.kernel}"
-
-
 def _of_hosts(results: Results) -> dict[str, str]:
     lines = {}
     for name, env in results.environment.hosts.items():
         samples = (sample for case in results.cases for sample in case.samples)
         vms = dict.fromkeys(sample.vm for sample in samples if sample.host == name)
-        lines[f"Host {name}"] = f"{hardware(env)}. {env.summary()} It ran {', '.join(vms)}."
+        lines[f"Host {name}"] = f"{env.hardware()}. {env.summary()} It ran {', '.join(vms)}."
     return lines
 
 
@@ -75,7 +69,7 @@ def _limit(results: Results) -> str:
         return ""
     cgroup = "cgroup v2 io.max" if results.plan.fleet.cgroup == "v2" else "cgroup v1 blkio"
     how = "in the target" if limit.where == "target" else f"by {cgroup} in its guest"
-    rates = points.setup_of(results.cases[0], results).limit
+    rates = points.setup_of(results.cases[0]).limit
     return f"{rates} on each disk, {how}. Latency includes the wait that the limit imposes."
 
 

@@ -1,4 +1,4 @@
-"""A run's figures as CSV, unrounded. Text that a spreadsheet would take for a formula is quoted."""
+"""Writes a run's figures as CSV, unrounded. Text that looks like a formula is escaped."""
 
 import csv
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.results import Results
+from penstock.results.models import Results
 
 Row = Mapping[str, str | float | None]
 
@@ -22,6 +22,18 @@ def write(rows: Sequence[Row], file: Path) -> None:
         writer.writerows([_as_text(cell) for cell in row.values()] for row in rows)
 
 
+def write_beside(results: Results, page: Path) -> list[Path]:
+    """Write a run's CSV files beside its page and under the same name. Returns the files."""
+    tables = {
+        page.with_suffix(".csv"): [point_row(point) for point in points.of(results)],
+        page.with_name(f"{page.stem}-vms.csv"): list(vm_rows(results)),
+    }
+    for file, rows in tables.items():
+        if rows:
+            write(rows, file)
+    return [file for file, rows in tables.items() if rows]
+
+
 def _as_text(cell: str | float | None) -> str | float | None:
     if isinstance(cell, str) and (cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in _FORMULA_STARTS):
         return f"'{cell}"
@@ -34,7 +46,7 @@ def point_row(point: Point) -> Row:
     return {
         **point.setup._asdict(),
         "repeats": len(point.repeats),
-        "whole_repeats": len(point.whole),
+        "whole_repeats": len(point.completed),
         "dropped": " ".join(point.dropped),
         "iops": point.iops,
         "min_iops": low,
@@ -53,15 +65,15 @@ def point_row(point: Point) -> Row:
 
 
 def vm_rows(results: Results) -> Iterator[Row]:
-    """One for each direction of each VM in each repeat, and one for a VM that dropped out."""
+    """Yield a row for each direction of each VM in each repeat. A VM that dropped out has one."""
     for case in results.cases:
-        setup = points.setup_of(case, results)._asdict()
+        setup = points.setup_of(case)._asdict()
         for run, samples in (("measured", case.samples), ("control", case.control or [])):
             for sample in samples:
-                held = case.allowance(sample) if run == "measured" else None
+                rate = case.binding_rate(sample) if run == "measured" else None
                 for direction in [way for way in ("read", "write") if getattr(sample, way)] or [""]:
                     flow = getattr(sample, direction, None)
-                    judged = held if held and direction in held.directions else None
+                    judged = rate if rate and direction in rate.directions else None
                     yield {
                         **setup,
                         "stack": sample.stack,

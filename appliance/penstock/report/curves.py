@@ -1,4 +1,4 @@
-"""The charts that set cases side by side: a line for each stack, against what the plan varied."""
+"""Draws the charts that compare cases: a line for each stack, against what the plan varied."""
 
 import itertools
 import math
@@ -38,10 +38,10 @@ _PER_CORE = _Figure("IOPS a busy core", Axis("IOPS"), lambda point: point.iops_p
 
 
 def sections(every: Sequence[Point]) -> dict[str, list[Chart]]:
-    """The charts by heading. A heading without any is left out."""
+    """Make the charts, by heading. A heading without charts is left out."""
     disks = f"{every[0].noun}s" if every else "VMs"
     stacks = [each for p in every for each in (p.setup.stack, *p.setup.stack.split(" + "))]
-    # The names that have lines of their own come first, for the best colours.
+    # Single stacks come before mixes, so that they get the most distinct colours.
     names = dict.fromkeys(sorted(stacks, key=lambda stack: " + " in stack))
     colours = dict(zip(names, itertools.cycle(plots.COLOURS), strict=False))
     found = {
@@ -55,16 +55,16 @@ def sections(every: Sequence[Point]) -> dict[str, list[Chart]]:
     return {heading: charts for heading, charts in drawn.items() if charts}
 
 
-def _families(every: Sequence[Point], field: str) -> Iterator[tuple[str, list[Point]]]:
-    """The sets of points that differ only in stack and `field`, each with its name."""
+def _groups(every: Sequence[Point], field: str) -> Iterator[tuple[str, list[Point]]]:
+    """Yield each group of points that differ only in their stack and `field`, with its name."""
     varying = ["stack", field]
-    by_cores = points.gather(every, lambda point: point.setup.cores).values()
+    by_cores = points.group_by(every, lambda point: point.setup.cores).values()
     if field == "cores" and all(len({p.setup.disks for p in each}) == 1 for each in by_cores):
-        varying.append("disks")  # They grow with the cores.
-    for family in points.gather(every, lambda point: _without(point, varying)).values():
-        if len({getattr(point.setup, field) for point in family}) > 1:
-            ordered = sorted(family, key=lambda point: int(getattr(point.setup, field)))
-            yield points.describe(family[0], varying), ordered
+        varying.append("disks")  # The number of disks follows from the cores.
+    for group in points.group_by(every, lambda point: _without(point, varying)).values():
+        if len({getattr(point.setup, field) for point in group}) > 1:
+            ordered = sorted(group, key=lambda point: int(getattr(point.setup, field)))
+            yield points.describe(group[0], varying), ordered
 
 
 def _without(point: Point, fields: Sequence[str]) -> tuple[object, ...]:
@@ -78,9 +78,9 @@ def _curves(
     figures: Sequence[_Figure],
     colours: dict[str, str],
 ) -> Iterator[Chart]:
-    for (name, family), figure in itertools.product(_families(every, field), figures):
+    for (name, group), figure in itertools.product(_groups(every, field), figures):
         series = []
-        for stack, line in points.gather(family, lambda point: point.setup.stack).items():
+        for stack, line in points.group_by(group, lambda point: point.setup.stack).items():
             placed = [(getattr(point.setup, field), point) for point in line]
             values = [(x, y) for x, point in placed if (y := figure.of(point)) is not None]
             series.append(Series(points.short_stack(stack), values, colours[stack]))
@@ -89,21 +89,21 @@ def _curves(
                 for x, point in placed
                 if figure is _IOPS and point.iops_range
             ]
-        ticks = {(x := getattr(point.setup, field)): str(x) for point in family}
+        ticks = {(x := getattr(point.setup, field)): str(x) for point in group}
         across = Axis(noun[0].upper() + noun[1:], logarithmic=field == "depth", ticks=ticks)
         plot = Plot(series, across, figure.axis)
         yield Chart(f"{figure.name} against {noun}", name, plot)
 
 
 def _latency_against_iops(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
-    for name, family in _families(every, "depth"):
+    for name, group in _groups(every, "depth"):
         series = [
             Series(
                 points.short_stack(stack),
                 [(point.iops, point.mean_us) for point in line if point.iops and point.mean_us],
                 colours[stack],
             )
-            for stack, line in points.gather(family, lambda point: point.setup.stack).items()
+            for stack, line in points.group_by(group, lambda point: point.setup.stack).items()
         ]
         yield Chart("A dot for each depth", name, Plot(series, _IOPS.axis, _MEAN.axis))
 
@@ -113,23 +113,25 @@ def _percentiles(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Ch
         return -math.log10(1 - percent / 100)
 
     across = Axis("Percentile", ticks={nines(each): f"p{each:g}" for each in _PERCENT_TICKS})
-    for family in points.gather(every, lambda point: _without(point, ["stack"])).values():
+    for group in points.group_by(every, lambda point: _without(point, ["stack"])).values():
         series = []
-        for stack, histogram in _histograms(family).items():
+        for stack, histogram in _histograms(group).items():
             known = [each for each in _PERCENTS if histograms.can_tell(histogram, each)]
             latencies = histograms.percentiles_us(histogram, known)
             values = [(nines(each), us or 0) for each, us in zip(known, latencies, strict=True)]
             series.append(Series(points.short_stack(stack), values, colours[stack]))
         plot = Plot(series, across, plots.latency_axis("Latency"))
-        yield Chart("Latency", points.describe(family[0], ["stack"]), plot)
+        yield Chart("Latency", points.describe(group[0], ["stack"]), plot)
 
 
-def _histograms(family: Sequence[Point]) -> dict[str, Histogram]:
-    """By stack. A lone mix is taken apart into its stacks."""
-    if len(family) > 1 or " + " not in family[0].setup.stack or not family[0].cases:
-        return {point.setup.stack: point.histogram for point in family}
-    samples = (sample for case in family[0].cases if not case.dropped for sample in case.samples)
+def _histograms(group: Sequence[Point]) -> dict[str, Histogram]:
+    """Return each stack's histogram. If the only point is a mix, split it into its stacks."""
+    if len(group) > 1 or " + " not in group[0].setup.stack or not group[0].guest_cases:
+        return {point.setup.stack: point.histogram for point in group}
+    samples = (
+        sample for case in group[0].guest_cases if not case.dropped for sample in case.samples
+    )
     return {
         stack: histograms.merge(sample.histogram for sample in each)
-        for stack, each in points.gather(samples, lambda sample: sample.stack).items()
+        for stack, each in points.group_by(samples, lambda sample: sample.stack).items()
     }

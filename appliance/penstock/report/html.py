@@ -1,4 +1,4 @@
-"""The HTML report: one file, with its charts inside it, that needs no network and no script."""
+"""Writes the HTML report as one file, which holds its charts and needs no network or script."""
 
 import base64
 from collections.abc import Sequence
@@ -7,25 +7,24 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.report import charts, comparisons, conditions, csv_files, curves, timelines
-from penstock.report import tables as summary
+from penstock.report import charts, comparisons, conditions, curves, tables, timelines
 from penstock.report.curves import Chart
-from penstock.results import Case, Results
+from penstock.results.models import GuestCase, Results
 from penstock.util import templates, units
 
 FILE_NAME = "report.html"
 COMPARISON_NAME = "comparison.html"
 
-_USUAL_TOLERANCE = 5.0
+_DEFAULT_TOLERANCE = 5.0
 # A big matrix has hundreds of cases, and the page must stay small enough to send.
-_MOST_CHARTED_CASES = 48
+_MAX_CHARTED_CASES = 48
 
 
 @dataclass(frozen=True)
 class _Detail:
-    """One repeat, VM by VM. Each row of the table has a strip, which may be empty."""
+    """The Each VM section of one repeat. Every row of its table has a timeline, or an empty one."""
 
-    table: summary.Summary
+    table: tables.Table
     strips: list[list[tuple[str, int]]]
     charts: list[Chart]
     limited: bool
@@ -35,19 +34,19 @@ class _Detail:
 def write(results: Results, file: Path) -> None:
     """Write the page."""
     every = points.of(results)
-    tolerance = results.tolerance or _USUAL_TOLERANCE
-    shown = [(point, case) for point in every for case in summary.telling_repeats(point)]
+    tolerance = (results.plan.limit and results.plan.limit.tolerance) or _DEFAULT_TOLERANCE
+    shown = tables.worst_repeats(every)
     fastest = max((point.iops or 0 for point in every), default=0) or 1
     page = templates.render(
         "report.html.j2",
         results=results,
         headlines=_headlines(results, every),
-        overview=summary.overview(every),
-        costs=summary.costs(every),
+        overview=tables.overview(every),
+        costs=tables.costs(every),
         bars=[100 * (point.iops or 0) / fastest for point in every],
         sections=curves.sections(every),
         details=[
-            _detail(point, case, tolerance, charted=len(shown) <= _MOST_CHARTED_CASES)
+            _detail(point, case, tolerance, charted=len(shown) <= _MAX_CHARTED_CASES)
             for point, case in shown
         ],
         tolerance=tolerance,
@@ -55,18 +54,6 @@ def write(results: Results, file: Path) -> None:
         data_url=_data_url,
     )
     file.write_text(page, encoding="utf-8")
-
-
-def write_csv(results: Results, page: Path) -> list[Path]:
-    """Write the CSV files beside a page, under its name, and return them."""
-    tables = {
-        page.with_suffix(".csv"): [csv_files.point_row(point) for point in points.of(results)],
-        page.with_name(f"{page.stem}-vms.csv"): list(csv_files.vm_rows(results)),
-    }
-    for file, rows in tables.items():
-        if rows:
-            csv_files.write(rows, file)
-    return [file for file, rows in tables.items() if rows]
 
 
 def write_comparison(a: Results, b: Results, file: Path) -> None:
@@ -93,14 +80,14 @@ def _one_name(point: Point) -> str:
 
 
 def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str, str]]:
-    """What a reader wants first: each a name, a figure and a remark."""
+    """The tiles at the top of the page, each with a name, a figure and a remark."""
     lines = [
         ("Capacity", units.plural(each.vms, "VM"), each.label or "met the criteria")
         for each in results.capacity
     ]
     if best := max((p for p in every if p.iops), key=lambda point: point.iops or 0, default=None):
         name = "Most IOPS" if len(every) > 1 else "IOPS in all"
-        lines.append((name, summary.figure(best.iops), points.describe(best)))
+        lines.append((name, tables.figure(best.iops), points.describe(best)))
         if (p99 := best.percentile_us(99)) is not None:
             lines.append(
                 ("p99 latency", units.format_latency(p99), "over every request of that case")
@@ -113,18 +100,17 @@ def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str,
     limited = [p for p in every if p.worst_deviation_percent is not None and not results.capacity]
     if limited:
         worst = max(limited, key=lambda point: abs(point.worst_deviation_percent or 0))
-        off = summary.percent(worst.worst_deviation_percent)
+        off = tables.percent(worst.worst_deviation_percent)
         which = "Worst VM that stayed" if any(point.dropped for point in every) else "Worst VM"
         lines.append((which, off, f"from its limit of {worst.setup.limit}"))
     return lines
 
 
-def _detail(point: Point, case: Case, tolerance: float, *, charted: bool) -> _Detail:
-    rows, strips = [], []
-    for sample, control in case.with_control():
-        rows += (own := summary.vm_rows(case, sample, control))
+def _detail(point: Point, case: GuestCase, tolerance: float, *, charted: bool) -> _Detail:
+    strips = []
+    for sample in case.samples:
         strip = timelines.strip(case, sample, tolerance) if charted or point.setup.limit else []
-        strips += [strip, *[[]] * (len(own) - 1)]
+        strips += [strip, []] if sample.read and sample.write else [strip]
     drawn = {}
     if charted or case.dropped:
         drawn = {
@@ -133,7 +119,7 @@ def _detail(point: Point, case: Case, tolerance: float, *, charted: bool) -> _De
             "Each VM's latency": charts.latency_plot(case),
         }
     return _Detail(
-        summary.tabulate(summary.repeat_title(point, case), rows),
+        tables.by_vm(point, case),
         strips,
         [Chart(title, "", plot) for title, plot in drawn.items() if not plot.empty],
         limited=bool(point.setup.limit),

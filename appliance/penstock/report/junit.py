@@ -1,11 +1,11 @@
-"""A run's checks as JUnit XML, which CI systems show as tests."""
+"""Writes a run's checks as JUnit XML, which CI systems show as tests."""
 
 import re
 import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from pathlib import Path
 
-from penstock.results import Check
+from penstock.results.models import Check
 
 FILE_NAME = "junit.xml"
 
@@ -14,7 +14,7 @@ _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
 def write(file: Path, plan_name: str, checks: Sequence[Check], error: str | None = None) -> None:
-    """One test for each check, and one for the run, which has `error` if it did not finish."""
+    """Write a test for each check, and one for the run. `error` says why the run did not finish."""
     counts = {
         "tests": str(len(checks) + 1),
         "failures": str(sum(not check.passed for check in checks)),

@@ -1,7 +1,6 @@
-"""Lines and dots on two axes, drawn by pygal as an SVG file that needs no script and no font.
+"""Draws lines and dots on two axes with pygal, as SVG that needs no script and no font.
 
-pygal is pure Python, so the appliance has it too. Ticks are chosen here, for round numbers and
-logarithmic axes.
+We choose the ticks ourselves, to get round numbers and logarithmic axes.
 """
 
 import itertools
@@ -15,7 +14,7 @@ from pygal.style import Style
 
 from penstock.util import units
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers, and then some.
+# The first six are Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = (
     *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"),
     *("#6b4fbb", "#7a7a1f", "#8c564b", "#334155"),
@@ -34,7 +33,7 @@ _CSS = """inline:
 
 @dataclass(frozen=True)
 class Series:
-    """One without a name has no place in the legend."""
+    """A line or a set of dots. One without a name is left out of the legend."""
 
     name: str | None
     values: Sequence[Xy]
@@ -43,7 +42,7 @@ class Series:
 
 
 def short(value: float) -> str:
-    """Such as "1.5M", "20k" or "0.25"."""
+    """Abbreviate a number, as in "1.5M", "20k" or "0.25"."""
     for suffix, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(value) >= factor:
             return f"{value / factor:.4g}{suffix}"
@@ -64,7 +63,7 @@ class Axis:
 
 
 def latency_axis(title: str) -> Axis:
-    """For values in microseconds."""
+    """An axis for values in microseconds."""
     return Axis(title, logarithmic=True, label=units.format_latency)
 
 
@@ -82,12 +81,12 @@ class Plot:
     def legend(self) -> list[Series]:
         return [each for each in self.series if each.name and each.values]
 
-    def svg(self, *, legend: bool = True) -> str:
-        """A page leaves the legend out and writes its own, which can wrap."""
-        return _draw([each for each in self.series if each.values], self.x, self.y, legend=legend)
+    def svg(self) -> str:
+        """Draw the plot without a legend. The page writes its own, which can wrap."""
+        return _draw([each for each in self.series if each.values], self.x, self.y)
 
 
-def _draw(series: Sequence[Series], x: Axis, y: Axis, *, legend: bool) -> str:
+def _draw(series: Sequence[Series], x: Axis, y: Axis) -> str:
     x_ticks = _ticks(x, [value for each in series for value, _ in each.values])
     y_ticks = _ticks(y, [value for each in series for _, value in each.values])
     chart = pygal.XY(
@@ -107,13 +106,9 @@ def _draw(series: Sequence[Series], x: Axis, y: Axis, *, legend: bool) -> str:
         x_labels=[{"value": at, "label": label} for at, label in x_ticks.items()],
         y_labels=[{"value": at, "label": label} for at, label in y_ticks.items()],
         show_x_guides=False,
-        show_legend=legend,
-        legend_box_size=10,
-        truncate_legend=-1,
+        show_legend=False,
         truncate_label=-1,
     )
-    if not series:
-        chart.x_labels = chart.y_labels = None  # pygal cannot place them without data.
     for each in series:
         chart.add(
             each.name,
@@ -127,7 +122,7 @@ def _draw(series: Sequence[Series], x: Axis, y: Axis, *, legend: bool) -> str:
 
 
 def _style(colours: Sequence[str]) -> Style:
-    sizes = ("label", "major_label", "legend", "title", "no_data")
+    sizes = ("label", "major_label", "title")
     return Style(
         background="white",
         plot_background="white",
@@ -136,7 +131,7 @@ def _style(colours: Sequence[str]) -> Style:
         opacity=1,
         stroke_opacity=1,
         stroke_width=2,
-        colors=colours or COLOURS,
+        colors=colours,
         **{f"{part}_font_size": 14 for part in sizes},
     )
 

@@ -1,18 +1,18 @@
-"""A run's figures as tables of text, which the terminal and the HTML page both show."""
+"""Formats a run's figures as tables of text, which the terminal and the HTML page both show."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from penstock import points
 from penstock.points import Point
-from penstock.results import Case, Sample
+from penstock.results.models import GuestCase, Sample
 from penstock.util import histograms, units
 
 DROPPED = "dropped out"
 
 
 @dataclass(frozen=True)
-class Summary:
+class Table:
     """The first two columns are names, and the rest are figures."""
 
     title: str
@@ -21,28 +21,28 @@ class Summary:
 
 
 def figure(value: float | None) -> str:
-    """With three significant digits at least. Nothing, for what was not measured."""
+    """Format with at least three significant digits. A figure that was not measured is blank."""
     if value is None:
         return ""
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
 def percent(value: float | None) -> str:
-    """A change or a deviation, with its sign."""
+    """Format a change or a deviation, with its sign."""
     return "" if value is None else f"{value:+z.1f}%"
 
 
-def tabulate(title: str, rows: Sequence[dict[str, str]]) -> Summary:
-    """A column that is empty in every row is left out."""
+def tabulate(title: str, rows: Sequence[dict[str, str]]) -> Table:
+    """Make a table from rows of cells by column. A column that is always empty is left out."""
     columns = [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)]
-    return Summary(title, columns, [[row[column] for column in columns] for row in rows])
+    return Table(title, columns, [[row[column] for column in columns] for row in rows])
 
 
 def setup_cells(point: Point) -> dict[str, str]:
     """The columns that say which case a row is."""
     setup = point.setup
     return {
-        "Stack" if point.cases else "Engine": points.short_stack(setup.stack),
+        "Stack" if point.guest_cases else "Engine": points.short_stack(setup.stack),
         "Load": f"{setup.pattern}, {units.format_size(setup.block_size)}",
         "Depth": str(setup.depth),
         "Cores": str(setup.cores),
@@ -50,15 +50,15 @@ def setup_cells(point: Point) -> dict[str, str]:
     }
 
 
-def overview(every: Sequence[Point]) -> Summary:
-    """One row for each point."""
+def overview(every: Sequence[Point]) -> Table:
+    """Make the table with one row for each point."""
     return tabulate("All cases", [setup_cells(point) | _figure_cells(point) for point in every])
 
 
 def _figure_cells(point: Point) -> dict[str, str]:
     spread = ""
     if (ends := point.iops_range) and (mean := point.iops):
-        spread = f"{100 * (ends[1] - ends[0]) / mean:.1f}% of {len(point.whole)}"
+        spread = f"{100 * (ends[1] - ends[0]) / mean:.1f}% of {len(point.completed)}"
     return {
         "IOPS": figure(point.iops),
         "Spread": spread,
@@ -78,8 +78,8 @@ def _figure_cells(point: Point) -> dict[str, str]:
     }
 
 
-def costs(every: Sequence[Point]) -> Summary:
-    """One row for each point whose CPU time was measured request by request."""
+def costs(every: Sequence[Point]) -> Table:
+    """Make the table of the points whose CPU time per request was measured."""
     fields = {"Submit ns": "submit_ns", "Complete ns": "complete_ns", "In all ns": "cpu_ns"}
     rows = []
     for point in every:
@@ -89,24 +89,24 @@ def costs(every: Sequence[Point]) -> Summary:
     return tabulate("CPU time of one request", rows)
 
 
-def summarise(case: Case) -> Summary:
-    """One row for each VM. With reads and writes mixed, one for each direction of it."""
-    title = f"{case.pattern}, {units.format_size(case.block_size)}, depth {case.queue_depth}"
-    return tabulate(title, [row for pair in case.with_control() for row in vm_rows(case, *pair)])
+def by_vm(point: Point, case: GuestCase) -> Table:
+    """Make the table of one repeat, with a row for each direction of each VM."""
+    repeat = f"; repeat {case.repeat} of {len(point.repeats)}" if len(point.repeats) > 1 else ""
+    rows = [row for pair in case.with_control() for row in _vm_rows(case, *pair)]
+    return tabulate(points.describe(point) + repeat, rows)
 
 
-def vm_rows(case: Case, sample: Sample, control: Sample | None) -> list[dict[str, str]]:
-    """A guest's rows of `summarise`. A limit on both directions together is in the first."""
-    held = case.allowance(sample)
+def _vm_rows(case: GuestCase, sample: Sample, control: Sample | None) -> list[dict[str, str]]:
+    """A limit on both directions together is shown in the guest's first row."""
+    rate = case.binding_rate(sample)
     limit = ""
-    if held:
-        in_iops = held.unit == "IOPS"
-        limit = f"{held.allowed:,}" if in_iops else f"{units.format_size(held.allowed)}/s"
+    if rate:
+        in_iops = rate.unit == "IOPS"
+        limit = f"{rate.allowed:,}" if in_iops else f"{units.format_size(rate.allowed)}/s"
     directions = [each for each in ("read", "write") if getattr(sample, each)]
-    judged = next((each for each in directions if held and each in held.directions), None)
-    plain = case.limit is None or (
-        case.limit.where == "guest" and case.limit.rates().keys() == {"iops"}
-    )
+    judged = next((each for each in directions if rate and each in rate.directions), None)
+    # A cgroup's plain `iops` applies to each direction, so every row shows it.
+    plain = case.limit and case.limit.where == "guest" and case.limit.rates().keys() == {"iops"}
     rows = []
     for direction in directions or ["read"]:
         flow, free = getattr(sample, direction), getattr(control, direction, None)
@@ -118,7 +118,7 @@ def vm_rows(case: Case, sample: Sample, control: Sample | None) -> list[dict[str
                 "Host": sample.host or "",
                 "IOPS": f"{flow.iops:,.0f}" if flow else DROPPED,
                 "Limit": limit if plain or direction == judged else "",
-                "Off by": percent(held.deviation_percent) if held and direction == judged else "",
+                "Off by": percent(rate.deviation_percent) if rate and direction == judged else "",
                 "Unlimited": DROPPED if control and control.dropped else unlimited,
                 "Mean µs": f"{flow.mean_us:,.0f}" if flow else "",
                 "p99 µs": f"{flow.p99_us:,.0f}" if flow else "",
@@ -127,17 +127,15 @@ def vm_rows(case: Case, sample: Sample, control: Sample | None) -> list[dict[str
     return rows
 
 
-def telling_repeats(point: Point) -> list[Case]:
-    """The repeats to show VM by VM: those with a drop-out, or else the worst."""
+def worst_repeats(every: Sequence[Point]) -> list[tuple[Point, GuestCase]]:
+    """Pick each point's repeats to show VM by VM: those with a drop-out, or else the worst."""
 
-    def badness(case: Case) -> tuple[float, float]:
+    def badness(case: GuestCase) -> tuple[float, float]:
         return max(map(abs, points.deviations(case)), default=0), -case.iops
 
-    lost = [case for case in point.cases if case.dropped]
-    return lost or sorted(point.cases, key=badness)[-1:]
-
-
-def repeat_title(point: Point, case: Case) -> str:
-    """The case in words, and which of its repeats this is."""
-    repeat = f"; repeat {case.repeat} of {len(point.repeats)}" if len(point.repeats) > 1 else ""
-    return points.describe(point) + repeat
+    return [
+        (point, case)
+        for point in every
+        for case in [each for each in point.guest_cases if each.dropped]
+        or sorted(point.guest_cases, key=badness)[-1:]
+    ]

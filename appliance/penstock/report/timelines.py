@@ -1,26 +1,26 @@
-"""One VM against its limit, over time. All is in IOPS of the directions that the limit held."""
+"""Follows one VM against its limit over time, in IOPS of the directions that were limited."""
 
 import itertools
 
-from penstock.results import Case, Flow, Sample
+from penstock.results.models import Flow, GuestCase, Sample
 
 
-def iops(case: Case, sample: Sample) -> float:
-    """Over the whole case."""
-    return sum(flow.iops for flow in _held_flows(case, sample))
+def iops(case: GuestCase, sample: Sample) -> float:
+    """The VM's IOPS over the whole case."""
+    return sum(flow.iops for flow in _limited_flows(case, sample))
 
 
-def limit_iops(case: Case, sample: Sample) -> float | None:
-    """A bandwidth is given as the IOPS that reach it."""
-    held = case.allowance(sample)
-    return iops(case, sample) * held.allowed / held.got if held else None
+def limit_iops(case: GuestCase, sample: Sample) -> float | None:
+    """The VM's limit. A limit on bandwidth is converted to IOPS."""
+    rate = case.binding_rate(sample)
+    return iops(case, sample) * rate.allowed / rate.measured if rate else None
 
 
-def over_time(case: Case, sample: Sample) -> list[tuple[float, float]]:
-    """Seconds and IOPS."""
+def over_time(case: GuestCase, sample: Sample) -> list[tuple[float, float]]:
+    """The VM's IOPS at each second of the case."""
     total: dict[float, float] = {}
-    for flow in _held_flows(case, sample):
-        # fio's log rounds down to whole IOPS, which shows at a low limit. Its total does not.
+    for flow in _limited_flows(case, sample):
+        # fio's log rounds down to whole IOPS, which shows at a low limit, so add the loss back.
         values = [value for _, value in flow.iops_over_time]
         lost = min(max(flow.iops - sum(values) / max(len(values), 1), 0), 1)
         for at_s, value in flow.iops_over_time:
@@ -28,8 +28,8 @@ def over_time(case: Case, sample: Sample) -> list[tuple[float, float]]:
     return sorted(total.items())
 
 
-def strip(case: Case, sample: Sample, tolerance: float) -> list[tuple[str, int]]:
-    """Stretches of time, each with its grade and its number of steps.
+def strip(case: GuestCase, sample: Sample, tolerance: float) -> list[tuple[str, int]]:
+    """Grade the VM over time. Returns each stretch's grade and its number of steps.
 
     A VM without a limit is graded against the mean of the case's VMs.
     """
@@ -48,7 +48,7 @@ def _grade(off_percent: float, tolerance: float) -> str:
     return "under" if off_percent > -25 else "low" if off_percent > -90 else "stalled"
 
 
-def _held_flows(case: Case, sample: Sample) -> list[Flow]:
-    if held := case.allowance(sample):
-        return [flow for direction in held.directions if (flow := getattr(sample, direction))]
+def _limited_flows(case: GuestCase, sample: Sample) -> list[Flow]:
+    if rate := case.binding_rate(sample):
+        return [flow for direction in rate.directions if (flow := getattr(sample, direction))]
     return sample.flows

@@ -1,7 +1,7 @@
-"""The drives of a run: the checks before it may touch them, scratch files, and kernel tuning.
+"""Checks and prepares the drives of a run without guests.
 
-A drive in use is always refused. One with a known signature is refused, unless forced, by any
-plan that writes. No drive ever changes its driver.
+A drive that is in use is always refused. A plan that writes also refuses a drive with a known
+signature, unless it is forced. A run never changes a drive's driver.
 """
 
 import os
@@ -11,25 +11,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import PenstockError
-from penstock.host import device_users, image_locks, nvme
+from penstock.host import device_users, facts, image_locks, nvme
 from penstock.host.pci import read_attribute
 from penstock.host.workspace import Workspace
+from penstock.load import fio_jobs, perf
 from penstock.plans.bdev.specs import BdevPlan, Engine, is_in_memory
-from penstock.storage import drives
-from penstock.storage import files as storage
+from penstock.storage import drives, files
 from penstock.target import running_target
-from penstock.util import paths, units
+from penstock.util import paths, processes, units
 
-# As SPDK's reports set their kernel baselines.
+# SPDK's performance reports use these settings for the kernel's engines.
 TUNING = {"iostats": "0", "rq_affinity": "0", "nomerges": "2"}
 
 
 @dataclass(frozen=True)
 class Device:
-    """One drive, as our engines and the kernel's reach it."""
+    """One drive, which has either a `path` or an `nvme` address."""
 
     bdev: str
-    """For a file or block device, also the name of a link to it in the workspace."""
+    """For a file or block device, this is also the name of a link to it in the workspace."""
     path: Path | None = None
     nvme: str | None = None
 
@@ -37,10 +37,14 @@ class Device:
     def transport(self) -> tuple[str, str]:
         return drives.transport(self.nvme or "")
 
+    def attach_call(self) -> perf.RpcCall:
+        """The call that attaches an NVMe drive. Its bdev is named CONTROLLERnNAMESPACE."""
+        return perf.attach_call(self.bdev.rpartition("n")[0], self.transport)
+
 
 @dataclass(frozen=True)
 class Devices:
-    """All that a run uses."""
+    """All the drives of a run."""
 
     plan: BdevPlan
     on_nvme: list[Device]
@@ -49,8 +53,18 @@ class Devices:
     def of(self, engine: Engine, count: int) -> list[Device]:
         return (self.on_nvme if self.plan.storage.uses_nvme(engine) else self.on_paths)[:count]
 
+    def persistent_groups(self) -> list[list[Device]]:
+        """The drives that keep their data, in groups that one fio engine can reach."""
+        real = [device for device in self.on_nvme if has_hardware([device])]
+        return [group for group in (real, self.on_paths) if group]
 
-def wanted(plan: BdevPlan) -> tuple[int, int]:
+
+def has_hardware(devices: Sequence[Device]) -> bool:
+    """Whether any of these is a real drive that is bound to VFIO."""
+    return any(device.nvme and not is_in_memory(device.nvme) for device in devices)
+
+
+def _drives_needed(plan: BdevPlan) -> tuple[int, int]:
     """How many NVMe drives, and how many files or block devices, a plan needs."""
     kinds = {plan.storage.uses_nvme(engine) for engine in plan.matrix.engine}
     most = plan.matrix.most_drives()
@@ -58,8 +72,25 @@ def wanted(plan: BdevPlan) -> tuple[int, int]:
 
 
 def check(plan: BdevPlan, *, force: bool) -> None:
-    """Refuse drives that are too few, unfit, in use or hold data. This changes nothing."""
-    spec, (on_nvme, on_paths) = plan.storage, wanted(plan)
+    """Refuse a plan that this host cannot run. This changes nothing."""
+    if (most := max(plan.matrix.cores)) > (cores := len(facts.usable_cores())):
+        raise PenstockError(
+            f"plan {plan.name} needs {most} cores and this host has {cores}; "
+            "lower matrix.cores, or pass --scale"
+        )
+    _check_drives(plan, force=force)
+    if 0 < plan.settle_s <= fio_jobs.STEADY_WINDOW_S:
+        raise PenstockError(
+            f"IOPS must hold for {fio_jobs.STEADY_WINDOW_S} s to count as steady; raise load.settle"
+        )
+    processes.require_program("fio")
+    has_real_nvme = not all(map(is_in_memory, plan.storage.nvme))
+    if "fio-bdev" in plan.matrix.engine or (plan.load.precondition and has_real_nvme):
+        fio_jobs.find_engine()
+
+
+def _check_drives(plan: BdevPlan, *, force: bool) -> None:
+    spec, (on_nvme, on_paths) = plan.storage, _drives_needed(plan)
     if len(spec.nvme) < on_nvme:
         raise _too_few(plan, on_nvme, "nvme", "NVMe drives that are bound to VFIO")
     if len(spec.paths) < on_paths and not spec.scratch:
@@ -98,30 +129,30 @@ def can_poll(chosen: Sequence[Path]) -> bool:
 
 def prepare(plan: BdevPlan, workspace: Workspace, *, force: bool) -> Devices:
     """Make the scratch files and tune the block devices, until the workspace is removed."""
-    spec, (on_nvme, on_paths) = plan.storage, wanted(plan)
+    spec, (on_nvme, on_paths) = plan.storage, _drives_needed(plan)
     namespaces = _namespaces(spec.nvme[:on_nvme], workspace, check_data=plan.writes and not force)
-    files = []
+    linked = []
     for index in range(on_paths):
-        # fio cannot quote a name, so it gets a plain one.
+        # fio cannot quote a file's name, so it gets a link with a plain one.
         link = workspace.folder / f"drive{index}"
         if spec.scratch:
-            storage.write_random_file(link, spec.scratch)
+            files.write_random_file(link, spec.scratch)
         else:
             link.symlink_to(spec.paths[index].absolute())
         if spec.tune and link.is_block_device():
             for name, value in TUNING.items():
                 workspace.change(_queue(link) / name, value)
-        files.append(Device(link.name, path=link.resolve()))
-    return Devices(plan, namespaces, files)
+        linked.append(Device(link.name, path=link.resolve()))
+    return Devices(plan, namespaces, linked)
 
 
 def describe(plan: BdevPlan) -> str:
-    """What the figures were measured on, for the report."""
-    spec, (on_nvme, on_paths) = plan.storage, wanted(plan)
+    """Describe the storage for the report."""
+    spec, (on_nvme, on_paths) = plan.storage, _drives_needed(plan)
     parts = []
-    if stand_ins := sum(map(is_in_memory, spec.nvme[:on_nvme])):
+    if simulated := sum(map(is_in_memory, spec.nvme[:on_nvme])):
         parts.append(
-            f"Simulated NVMe controllers in memory: {stand_ins}. They answer at once, so their "
+            f"Simulated NVMe controllers in memory: {simulated}. They answer at once, so their "
             "figures show the software's cost and no drive's speed."
         )
     if real := [each for each in spec.nvme[:on_nvme] if not is_in_memory(each)]:
@@ -153,17 +184,17 @@ def _too_few(plan: BdevPlan, count: int, key: str, what: str) -> PenstockError:
 def _check_path(path: Path, plan: BdevPlan, *, force: bool) -> None:
     if not path.exists():
         raise PenstockError(f"{path} does not exist; create it, or remove it from storage.paths")
-    if (size_bytes := storage.size_of(path)) < max(plan.load.block_size, units.MIB):
+    if (size_bytes := files.size_of(path)) < max(plan.load.block_size, units.MIB):
         raise PenstockError(f"{path} is only {units.format_size(size_bytes)}; use a larger one")
     if users := device_users.of_path(path.resolve(), nvme.ROOT):
         raise PenstockError(
             f"{path} is in use: {', '.join(users)}; end that use, or choose another path"
         )
-    storage.check_not_in_use(path)
+    files.check_not_in_use(path)
     if image_locks.is_locked(path):
         raise PenstockError(f"{path} is open in a target; choose another path")
     if plan.writes and not force:
-        storage.check_holds_no_data(path, "this plan")
+        files.check_holds_no_data(path, "this plan")
 
 
 def _queue(path: Path) -> Path:
@@ -175,7 +206,7 @@ def _queue(path: Path) -> Path:
 def _namespaces(
     addresses: Sequence[str], workspace: Workspace, *, check_data: bool
 ) -> list[Device]:
-    """Only a target can read a bound drive, so one looks at each before anything is written."""
+    """Find each VFIO drive's namespace, and check it for data. Only a target can read it."""
     if not addresses:
         return []
     found = []
@@ -183,10 +214,8 @@ def _namespaces(
     with running_target(workspace.folder, extra_args=no_pci) as running:
         workspace.adopt(running.process.pid)
         for index, address in enumerate(addresses):
-            kind, where = drives.transport(address)
-            bdevs = running.client.call_unexamined(
-                "bdev_nvme_attach_controller", name=f"Nvme{index}", trtype=kind, traddr=where
-            )
+            method, params = perf.attach_call(f"Nvme{index}", drives.transport(address))
+            bdevs = running.client.call_unexamined(method, **params)
             if len(bdevs) != 1:
                 raise PenstockError(
                     f"{address} has {len(bdevs)} namespaces, and a plan loads drives that have "

@@ -1,187 +1,149 @@
-"""Puts one load on some drives, with `penstock-perf` or with fio, and reads the figures.
+"""Loads drives on this host with `penstock-perf` or fio, and reads the figures.
 
-Each core gets one thread, and the drives are dealt out to them. A failed request is an error.
+Each core gets one thread, and the threads take the drives in turn. A failed request is an error.
 """
 
 import math
 import os
 import select
-import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from penstock.errors import PenstockError
 from penstock.host import facts
 from penstock.host.workspace import Workspace
-from penstock.load import commands, cpu_use, fio
-from penstock.plans.bdev.devices import Device
-from penstock.plans.bdev.specs import Engine, LoadSpec, Point, is_in_memory, writes
-from penstock.results import BdevCase, CpuUse
-from penstock.storage import preconditioning
-from penstock.util import histograms, processes
+from penstock.load import cpu_use, fio_jobs, perf
+from penstock.load.fio_jobs import Options
+from penstock.load.perf import Command, Workload
+from penstock.plans.bdev.devices import Device, Devices, has_hardware
+from penstock.plans.bdev.specs import Engine
+from penstock.results.models import CpuUse, Totals
+from penstock.specs import writes
+from penstock.util import processes, waiting
 from penstock.util.daemons import Daemon
+from penstock.util.progress import Progress
 
 _SLACK_S = 120
 _SAMPLE_S = 0.2
 _CLOCK_MARGIN = 1.05
 _URING_OPTIONS = {"fixedbufs": "fixedbufs", "sqpoll": "sqthread_poll", "iopoll": "hipri"}
-# Fresh data for every write, or a drive that compresses or deduplicates would stay empty.
-_PRECONDITION: fio.Options = {"refill_buffers": 1, "randrepeat": 0}
+
+
+class Preconditioner:
+    """Fills the drives before a run's first case, and settles them before its first write."""
+
+    def __init__(self, devices: Devices, workspace: Workspace, progress: Progress) -> None:
+        self._workspace, self._progress = workspace, progress
+        self._groups = devices.persistent_groups() if devices.plan.load.precondition else []
+        self._settle_s = devices.plan.settle_s
+        self._done = ""
+
+    def before(self, pattern: str) -> str:
+        """Do what is still needed before a load. Returns all that was done, for the report."""
+        if self._groups and not self._done:
+            self._progress("Filling the drives twice")
+            self._write({**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 32, "loops": 2})
+            self._done = "Two sequential fills in 128 KiB writes."
+        if self._groups and (limit_s := self._settle_s) and writes(pattern):
+            self._progress(f"Writing at random until steady, for up to {limit_s} s")
+            if all(map(fio_jobs.became_steady, self._write(fio_jobs.until_steady(limit_s)))):
+                self._done += " Before the first write test, random writes until IOPS were steady."
+            else:
+                self._done += f" IOPS were NOT steady after {limit_s} s of random writes."
+            self._settle_s = 0
+        return self._done or "None."
+
+    def _write(self, options: Options) -> list[Any]:
+        reports = []
+        for group in self._groups:
+            engine: Engine = "fio-bdev" if group[0].nvme else "libaio"
+            shared = {**_fio_engine(engine, group, self._workspace, writing=True), **options}
+            jobs = [{**shared, "filename": device.bdev} for device in group]
+            output, _ = run(_fio_command(jobs, self._workspace, writing=True), self._workspace)
+            reports += perf.find_report(output)["jobs"]
+        return reports
 
 
 def measure(
-    point: Point, load: LoadSpec, devices: Sequence[Device], workspace: Workspace
-) -> BdevCase:
-    """Run one case once."""
-    engine = _perf if point.engine in ("bdev", "nvme") else run_fio
-    try:
-        figures = engine(point, load, devices, workspace)
-    except PenstockError as error:
-        raise PenstockError(f"{point}: {error}") from error
-    return BdevCase(**asdict(point), block_size=load.block_size, **figures)
-
-
-def fill(devices: Sequence[Device], workspace: Workspace) -> None:
-    """Write all drives from end to end, twice."""
-    _precondition(devices, workspace, {"rw": "write", "bs": "128k", "loops": 2})
-
-
-def settle(devices: Sequence[Device], workspace: Workspace, limit_s: int) -> bool:
-    """Write at random until IOPS are steady, or the time is up. Returns whether they were."""
-    options: fio.Options = {
-        "rw": "randwrite",
-        "bs": "4k",
-        "norandommap": 1,
-        "time_based": 1,
-        "runtime": limit_s,
-        "steadystate": f"iops:{preconditioning.STEADY_TOLERANCE}",
-        "steadystate_duration": preconditioning.STEADY_WINDOW_S,
-    }
-    reports = _precondition(devices, workspace, options)
-    return all(report["steadystate"]["attained"] for report in reports)
-
-
-def cpu_shares(cpu_ns: float, submit_ns: float, complete_ns: float) -> dict[str, float]:
-    """Times read from the clock, or nothing if they exceed the CPU time: the thread had to wait."""
-    fits = complete_ns >= 0 and submit_ns + complete_ns <= cpu_ns * _CLOCK_MARGIN
-    return {"submit_ns": submit_ns, "complete_ns": complete_ns} if fits else {}
-
-
-def _precondition(devices: Sequence[Device], workspace: Workspace, options: fio.Options) -> Any:
-    engine: Engine = "fio-bdev" if devices[0].nvme else "libaio"
-    shared = {**_fio_engine(engine, devices, workspace, writing=True), **_PRECONDITION, **options}
-    jobs = [{**shared, "filename": device.bdev, "iodepth": 32} for device in devices]
-    output, _ = run(_fio_command(jobs, workspace, writing=True), workspace)
-    return commands.report_in(output)["jobs"]
-
-
-def _perf(
-    point: Point, load: LoadSpec, devices: Sequence[Device], workspace: Workspace
-) -> dict[str, Any]:
-    if point.engine == "nvme":
-        command = commands.perf_on_drives([device.transport for device in devices])
+    engine: Engine, workload: Workload, devices: Sequence[Device], workspace: Workspace
+) -> Totals:
+    """Run one load with one engine."""
+    if engine == "nvme":
+        target = perf.on_drives(device.transport for device in devices)
+    elif engine == "bdev":
+        target = perf.on_bdevs(_config(devices, workspace, writing=writes(workload.pattern)))
     else:
-        command = commands.perf_on_bdevs(_config(devices, workspace, writing=writes(point.pattern)))
-    return run_perf(command, point, load, workspace, hugepages=has_hardware(devices))
+        return _run_fio(engine, workload, devices, workspace)
+    return run_perf(target, workload, workspace, hugepages=has_hardware(devices))
 
 
 def run_perf(
-    start: commands.Command, point: Point, load: LoadSpec, workspace: Workspace, *, hugepages: bool
-) -> dict[str, Any]:
-    """The figures of `penstock-perf`, given the start of its command, which names the drives."""
-    cores = facts.choose_target_cores(point.cores)
-    command = start + commands.perf_load(point.pattern, load.block_size, point.queue_depth, cores)
-    command += ["-t", str(load.runtime), "--ramp", str(load.ramp), "--histogram"]
-    if point.pattern in ("rw", "randrw"):
-        command += ["-M", str(load.read_percent)]
-    if writes(point.pattern):
-        command.append("--force")  # They were checked before the first write.
-    if not hugepages:
-        command.append("--no-huge")
-    output, cpu = run(command, workspace, load)
-    report = commands.report_in(output)
-    total, spent = report["total"], report["cpu_ns"]
-    histogram: Counter[int] = Counter()
-    for bucket in total["histogram"]:
-        histogram[math.ceil(bucket["up_to_us"] * 1000)] += bucket["ios"]
-    return {
-        "iops": total["iops"],
-        "bytes_per_s": total["iops"] * load.block_size,
-        "mean_us": total["latency_us"]["mean"],
-        "histogram": histogram,
-        **cpu_shares(spent["total"], spent["submit"], spent["complete"]),
-        "cpu_ns": spent["total"],
-        "cpu": cpu,
-    }
+    target: Command, workload: Workload, workspace: Workspace, *, hugepages: bool
+) -> Totals:
+    """Run `penstock-perf` on what one of the `perf.on_*` functions names."""
+    flags = ["--histogram"] if hugepages else ["--histogram", "--no-huge"]
+    if writes(workload.pattern):
+        flags.append("--force")  # The drives were checked for data before the run's first write.
+    output, cpu = run(perf.command(target, workload, *flags), workspace, workload)
+    report = perf.find_report(output)
+    total, spent_ns = report["total"], report["cpu_ns"]
+    buckets = ((bucket["up_to_us"], bucket["ios"]) for bucket in total["histogram"])
+    totals = perf.totals(total["iops"], total["latency_us"]["mean"], workload.block_size, buckets)
+    totals.cpu, totals.cpu_ns = cpu, spent_ns["total"]
+    split_cpu_time(totals, spent_ns["submit"], spent_ns["complete"])
+    return totals
 
 
-def run_fio(
-    point: Point, load: LoadSpec, devices: Sequence[Device], workspace: Workspace
-) -> dict[str, Any]:
-    """The figures of one of fio's engines."""
-    writing = writes(point.pattern)
-    shared: fio.Options = {
-        **_fio_engine(point.engine, devices, workspace, writing=writing),
-        "rw": point.pattern,
-        "rwmixread": load.read_percent,
-        "bs": load.block_size,
-        "norandommap": 1,
-        # fio's default generator repeats too soon to cover a large drive.
-        "random_generator": "tausworthe64",
-        "time_based": 1,
-        "ramp_time": load.ramp,
-        "runtime": load.runtime,
-        "lat_percentiles": 1,
-        "group_reporting": 1,
+def split_cpu_time(totals: Totals, submit_ns: float, complete_ns: float) -> None:
+    """Record two wall-clock times, unless they exceed the CPU time because the thread waited."""
+    if complete_ns >= 0 and submit_ns + complete_ns <= (totals.cpu_ns or 0) * _CLOCK_MARGIN:
+        totals.submit_ns, totals.complete_ns = submit_ns, complete_ns
+
+
+def _run_fio(
+    engine: Engine, workload: Workload, devices: Sequence[Device], workspace: Workspace
+) -> Totals:
+    writing, threads = writes(workload.pattern), len(workload.cores)
+    shared = {
+        **_fio_engine(engine, devices, workspace, writing=writing),
+        **fio_jobs.timed(workload),
     }
-    spare = facts.usable_cores()[point.cores :]
-    jobs = []
-    for index, core in enumerate(facts.choose_target_cores(point.cores)):
-        own = [device.bdev for device in devices[index :: point.cores]]
-        job: dict[str, str | int] = {
-            "filename": ":".join(own),
-            "iodepth": point.queue_depth * len(own),
-        }
-        if "sqpoll" in point.engine and index < len(spare):
-            job["sqthread_poll_cpu"] = spare[index]
-        jobs.append({**shared, "cpus_allowed": core, **job})
-    output, cpu = run(_fio_command(jobs, workspace, writing=writing), workspace, load)
-    [total] = commands.report_in(output)["jobs"]
-    flows = [flow for flow in fio.flows_of(total) if flow]
-    if not (iops := sum(flow.iops for flow in flows)):
+    shared |= {**fio_jobs.LARGE_DRIVE, "group_reporting": 1}
+    spare_cores, jobs = facts.usable_cores()[threads:], []
+    for index, core in enumerate(workload.cores):
+        names = [device.bdev for device in devices[index::threads]]
+        job: dict[str, str | int] = shared | {"cpus_allowed": core, "filename": ":".join(names)}
+        job["iodepth"] = workload.queue_depth * len(names)
+        if "sqpoll" in engine and index < len(spare_cores):
+            job["sqthread_poll_cpu"] = spare_cores[index]
+        jobs.append(job)
+    output, cpu = run(_fio_command(jobs, workspace, writing=writing), workspace, workload)
+    [report] = perf.find_report(output)["jobs"]
+    directions = (report["read"], report["write"])
+    totals = Totals.of([flow for flow in map(fio_jobs.read_flow, directions) if flow], cpu)
+    if not totals.iops:
         raise PenstockError("fio completed no request; raise load.runtime")
-    ios = sum(flow.ios for flow in flows)
-    cpu_ns = cpu.target_cores * 1e9 / iops if cpu.target_cores else None
-    figures = {
-        "iops": iops,
-        "bytes_per_s": sum(flow.bytes_per_s for flow in flows),
-        "mean_us": sum(flow.mean_us * flow.ios for flow in flows) / ios,
-        "histogram": histograms.merge(flow.histogram for flow in flows),
-        "cpu_ns": cpu_ns,
-        "cpu": cpu,
-    }
-    # The other engines submit outside the call that fio times.
-    if point.engine != "fio-bdev" and "sqpoll" not in point.engine:
-        sides = (total["read"], total["write"])
-        submit_ns = sum(side["slat_ns"]["mean"] * side["total_ios"] for side in sides) / ios
-        figures |= cpu_shares(cpu_ns or 0, submit_ns, (cpu_ns or 0) - submit_ns)
-    return figures
+    totals.cpu_ns = cpu.target_cores * 1e9 / totals.iops if cpu.target_cores else None
+    # Our engine and SQPOLL submit outside the call that fio times.
+    if engine != "fio-bdev" and "sqpoll" not in engine:
+        ios = sum(each["total_ios"] for each in directions)
+        submit_ns = sum(each["slat_ns"]["mean"] * each["total_ios"] for each in directions) / ios
+        split_cpu_time(totals, submit_ns, (totals.cpu_ns or 0) - submit_ns)
+    return totals
 
 
 def _fio_engine(
     engine: Engine, devices: Sequence[Device], workspace: Workspace, *, writing: bool
-) -> fio.Options:
-    """An engine's own options must follow `ioengine`."""
-    common: fio.Options = {"thread": 1, "direct": 1, "allow_file_create": 0}
+) -> Options:
+    """The options that choose an engine. fio needs an engine's own options after `ioengine`."""
+    common: Options = {"thread": 1, "direct": 1, "allow_file_create": 0}
     if engine != "fio-bdev":
         name, *features = engine.split("+")
         return {**common, "ioengine": name, **{_URING_OPTIONS[each]: 1 for each in features}}
-    link = workspace.folder / commands.ENGINE_NAME
+    link = workspace.folder / fio_jobs.ENGINE_NAME
     if not link.exists():
-        link.symlink_to(commands.find_fio_engine())
+        link.symlink_to(fio_jobs.find_engine())
     return {
         **common,
         "ioengine": f"./{link.name}",
@@ -191,63 +153,58 @@ def _fio_engine(
     }
 
 
-def _fio_command(
-    jobs: Sequence[fio.Options], workspace: Workspace, *, writing: bool
-) -> commands.Command:
+def _fio_command(jobs: Sequence[Options], workspace: Workspace, *, writing: bool) -> Command:
     file = workspace.folder / "job.fio"
-    file.write_text("".join(fio.job_file(f"job{index}", job) for index, job in enumerate(jobs)))
-    guard = [] if writing else ["--readonly"]
-    return [processes.require_program("fio"), "--output-format=json+", *guard, file.name]
+    file.write_text("".join(fio_jobs.job_file(f"job{n}", job) for n, job in enumerate(jobs)))
+    return fio_jobs.command(*([] if writing else ["--readonly"]), file.name)
 
 
 def _config(devices: Sequence[Device], workspace: Workspace, *, writing: bool) -> Path:
-    calls: list[commands.Call] = []
+    calls: list[perf.RpcCall] = []
     for device in devices:
-        if device.path:
-            where = {"name": device.bdev, "filename": str(device.path), "readonly": not writing}
-            calls.append(("bdev_uring_create", where))
-        else:
-            controller = device.bdev.rpartition("n")[0]
-            calls.append(commands.attach_call(controller, device.transport))
-    return commands.write_config(workspace.folder, calls)
-
-
-def has_hardware(devices: Sequence[Device]) -> bool:
-    """Whether any is a real drive that is bound to VFIO."""
-    return any(device.nvme and not is_in_memory(device.nvme) for device in devices)
+        file = {"name": device.bdev, "filename": str(device.path), "readonly": not writing}
+        calls.append(("bdev_uring_create", file) if device.path else device.attach_call())
+    return perf.write_config(workspace.folder, calls)
 
 
 def run(
-    command: commands.Command,
+    command: Command,
     workspace: Workspace,
-    load: LoadSpec | None = None,
+    workload: Workload | None = None,
     *,
     env: Mapping[str, str] | None = None,
 ) -> tuple[str, CpuUse]:
-    """Its output, and the CPU time of all its threads, among them the kernel's for io_uring."""
+    """Run a load generator. Returns its output, and the CPU use of all its threads.
+
+    Those include the kernel's io_uring threads. Without a workload there is no time limit.
+    """
     name, log = Path(command[0]).name, workspace.folder / "output.log"
-    ramp_s, runtime_s = (load.ramp, load.runtime) if load else (0, math.inf)
-    deadline = time.monotonic() + ramp_s + runtime_s + _SLACK_S
+    ramp_s, runtime_s = (workload.ramp_s, workload.runtime_s) if workload else (0, math.inf)
     log.unlink(missing_ok=True)
-    # The first reading comes before the child starts and the last before it is reaped, so they
-    # hold all its time even if we get no turn in between.
+    # The first reading comes before the child starts and the last before it is reaped. So they
+    # cover all its CPU time, even if this process is not scheduled in between.
     started: list[Daemon] = []
     sampler = cpu_use.Sampler(
         lambda: sum(each.cpu_s() for each in started), ramp_s=ramp_s, runtime_s=runtime_s
     )
     with (
         processes.background(command, log, env=env, cwd=workspace.folder) as child,
-        os.fdopen(os.pidfd_open(child.pid), "rb", buffering=0) as ending,
+        os.fdopen(os.pidfd_open(child.pid), "rb", buffering=0) as pidfd,
     ):
         workspace.adopt(child.pid)
         started.append(Daemon.of(child.pid))
-        while not select.select([ending], [], [], _SAMPLE_S)[0]:
-            if time.monotonic() > deadline:
-                raise PenstockError(f"{name} did not finish:\n{processes.tail_of_file(log)}")
-            sampler.sample()
+
+        def has_exited() -> bool:
+            if not (exited := select.select([pidfd], [], [], _SAMPLE_S)[0]):
+                sampler.sample()
+            return bool(exited)
+
+        if not waiting.wait_until(has_exited, ramp_s + runtime_s + _SLACK_S, interval_s=0):
+            raise PenstockError(f"{name} did not finish:\n{processes.tail_of_file(log)}")
         cpu = sampler.use()
     output = log.read_text(errors="replace")
     if child.returncode:
+        # Leave out the JSON report, which would push the messages off the end.
         messages = output.partition("{\n")[0] + output.rpartition("\n}")[2] * ("\n}" in output)
         raise PenstockError(
             f"{name} failed with status {child.returncode}:\n{processes.tail(messages)}"

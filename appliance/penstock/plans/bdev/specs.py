@@ -1,22 +1,24 @@
-"""The tables of a plan without guests, and the cases that follow from them."""
+"""The tables of a plan without guests, and the steps that follow from them."""
 
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, model_validator
 
 from penstock.specs import (
     BaseLoadSpec,
     Conflict,
     Count,
-    Name,
-    OneOrMore,
+    ListOf,
+    NonEmptyListOf,
     Pattern,
+    Plan,
     Size,
     Spec,
     check_drive,
+    writes,
 )
 from penstock.util import units
 
@@ -35,23 +37,27 @@ Engine = Literal[
 OWN_ENGINES = ("bdev", "nvme", "fio-bdev")
 
 
+def _whole_sectors(size_bytes: int) -> int:
+    if size_bytes % 512:
+        raise ValueError('this is not a multiple of 512 bytes; write it like "4k"')
+    return size_bytes
+
+
+WholeSectors = Annotated[Size, AfterValidator(_whole_sectors)]
+
+
 def is_in_memory(drive: str) -> bool:
-    """Whether an entry of `storage.nvme` is the stand-in, whose data ends with each process."""
+    """Whether an entry of `storage.nvme` is a simulated controller, whose data does not last."""
     return drive.startswith("memory")
 
 
-def writes(pattern: str) -> bool:
-    """Whether a pattern changes what a drive holds."""
-    return pattern not in ("read", "randread")
-
-
 class StorageSpec(Spec):
-    """The drives. A case with fewer takes the first."""
+    """The drives. A case that needs fewer takes the first ones."""
 
-    nvme: Annotated[tuple[Annotated[str, AfterValidator(check_drive)], ...], OneOrMore] = ()
-    paths: Annotated[tuple[Path, ...], OneOrMore] = ()
+    nvme: ListOf[Annotated[str, AfterValidator(check_drive)]] = ()
+    paths: ListOf[Path] = ()
     scratch: Size | None = None
-    """The size of each of the files that stand in for `paths`."""
+    """The size of each scratch file, for a plan that lists no `paths`."""
     tune: bool = True
 
     @model_validator(mode="after")
@@ -68,16 +74,16 @@ class StorageSpec(Spec):
         return self
 
     def uses_nvme(self, engine: Engine) -> bool:
-        """Our own engines take the NVMe drives if there are any, and the kernel's never can."""
+        """Our own engines use the VFIO drives if there are any. The kernel's engines cannot."""
         return engine == "nvme" or (engine in OWN_ENGINES and bool(self.nvme))
 
 
 class MatrixSpec(Spec):
     """What varies besides the load, and how often each case is run."""
 
-    engine: Annotated[tuple[Engine, ...], Field(min_length=1), OneOrMore] = ("bdev",)
-    cores: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore] = (1,)
-    drives: Annotated[tuple[Count, ...], OneOrMore] = ()
+    engine: NonEmptyListOf[Engine] = ("bdev",)
+    cores: NonEmptyListOf[Count] = (1,)
+    drives: ListOf[Count] = ()
     drives_per_core: Count | None = None
     repeats: Count = 1
 
@@ -94,7 +100,7 @@ class MatrixSpec(Spec):
         return self
 
     def layouts(self) -> list[tuple[int, int]]:
-        """Each number of cores with its number of drives."""
+        """Pair each number of cores with its number of drives."""
         return [
             (cores, drives)
             for cores in self.cores
@@ -108,16 +114,12 @@ class MatrixSpec(Spec):
 class LoadSpec(BaseLoadSpec):
     """The queue depth is that of each drive."""
 
-    @model_validator(mode="after")
-    def _is_of_whole_sectors(self) -> Self:
-        if self.block_size % 512:
-            raise Conflict("block_size", 'this is not a multiple of 512 bytes; write it like "4k"')
-        return self
+    block_size: WholeSectors = 4096
 
 
 @dataclass(frozen=True)
-class Point:
-    """One run of one case. The fields are those of `results.BdevCase`."""
+class Step:
+    """One run of one case. `BdevCase` has the same fields."""
 
     engine: Engine
     pattern: Pattern
@@ -127,17 +129,14 @@ class Point:
     repeat: int
 
     def __str__(self) -> str:
-        drives = f"{self.drives} drive{'s' if self.drives > 1 else ''}"
-        cores = f"{self.cores} core{'s' if self.cores > 1 else ''}"
+        drives, cores = units.plural(self.drives, "drive"), units.plural(self.cores, "core")
         return f"{self.engine}, {self.pattern} at depth {self.queue_depth}, {drives} on {cores}"
 
 
-class BdevPlan(Spec):
-    """A whole test."""
+class BdevPlan(Plan):
+    """A plan without guests."""
 
     kind: Literal["bdev"] = "bdev"
-    name: Name = "plan"
-    description: str = ""
     storage: StorageSpec = StorageSpec()
     matrix: MatrixSpec = MatrixSpec()
     load: LoadSpec = LoadSpec()
@@ -152,8 +151,16 @@ class BdevPlan(Spec):
     def writes(self) -> bool:
         return bool(self.load.precondition) or any(map(writes, self.load.pattern))
 
-    def points(self) -> list[Point]:
-        """Every run, in order: reads before any write, and engines in turn, so drift hits all."""
+    @property
+    def settle_s(self) -> int:
+        """The longest time for which the drives are written until steady. 0 if they are not."""
+        storage, load = self.storage, self.load
+        keeps_data = storage.paths or storage.scratch or not all(map(is_in_memory, storage.nvme))
+        settles = load.precondition == "steady" and keeps_data and any(map(writes, load.pattern))
+        return load.settle if settles else 0
+
+    def steps(self) -> list[Step]:
+        """Reads come before any write. The engines take turns, so that drift affects them alike."""
         runs = itertools.product(
             sorted(self.load.pattern, key=writes),
             range(1, self.matrix.repeats + 1),
@@ -163,7 +170,7 @@ class BdevPlan(Spec):
         )
         return list(
             dict.fromkeys(
-                Point(engine, pattern, depth, cores, drives, repeat)
+                Step(engine, pattern, depth, cores, drives, repeat)
                 for pattern, repeat, (cores, drives), depth, engine in runs
             )
         )

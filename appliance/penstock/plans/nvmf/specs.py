@@ -1,4 +1,4 @@
-"""The tables of a plan over a fabric, and the cases that follow from them."""
+"""The tables of a plan over a fabric, and the steps that follow from them."""
 
 import itertools
 from dataclasses import dataclass
@@ -9,23 +9,22 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from penstock.host import endpoints
 from penstock.plans.bdev import specs
-from penstock.plans.bdev.specs import BdevPlan, StorageSpec
+from penstock.plans.bdev.specs import BdevPlan, StorageSpec, WholeSectors
 from penstock.specs import (
     MAX_NAME_LENGTH,
     Conflict,
     Count,
-    OneOrMore,
+    LongName,
+    NonEmptyListOf,
     Pattern,
-    PlanName,
-    Size,
+    Plan,
     Spec,
+    writes,
 )
 from penstock.util import host_names, units
 
 End = Literal["penstock", "kernel", "spdk"]
-
-_Ends = Annotated[tuple[End, ...], Field(min_length=1), OneOrMore]
-_Counts = Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore]
+"""An implementation of the initiator or of the target."""
 
 
 def _host(text: str) -> str:
@@ -51,13 +50,13 @@ class FabricSpec(Spec):
 class MatrixSpec(Spec):
     """What varies besides the load, and how often each case is run."""
 
-    target: _Ends = ("penstock",)
-    initiator: _Ends = ("penstock",)
-    target_cores: _Counts = (1,)
-    initiator_cores: _Counts = (1,)
+    target: NonEmptyListOf[End] = ("penstock",)
+    initiator: NonEmptyListOf[End] = ("penstock",)
+    target_cores: NonEmptyListOf[Count] = (1,)
+    initiator_cores: NonEmptyListOf[Count] = (1,)
     subsystems: Count = 1
-    connections: _Counts = (1,)
-    """To each subsystem."""
+    connections: NonEmptyListOf[Count] = (1,)
+    """The connections to each subsystem."""
     repeats: Count = 1
 
     @model_validator(mode="after")
@@ -84,27 +83,15 @@ class MatrixSpec(Spec):
 class LoadSpec(specs.LoadSpec):
     """The queue depth is that of each connection."""
 
-    sequential_block_size: Size | None = None
-    """For `read`, `write` and `rw`, in place of `block_size`."""
+    sequential_block_size: WholeSectors | None = None
 
-    @model_validator(mode="after")
-    def _is_of_whole_sectors_too(self) -> Self:
-        if (self.sequential_block_size or 0) % 512:
-            raise Conflict(
-                "sequential_block_size", 'this is not a multiple of 512 bytes; write it like "128k"'
-            )
-        return self
-
-    def of(self, pattern: Pattern) -> specs.LoadSpec:
-        """With the block size of this pattern."""
-        values = self.model_dump(exclude={"sequential_block_size"})
-        if self.sequential_block_size and not pattern.startswith("rand"):
-            values["block_size"] = self.sequential_block_size
-        return specs.LoadSpec.model_validate(values)
+    def block_size_of(self, pattern: Pattern) -> int:
+        is_random = pattern.startswith("rand")
+        return self.block_size if is_random else self.sequential_block_size or self.block_size
 
 
 @dataclass(frozen=True)
-class Point:
+class Step:
     """One run of one case."""
 
     initiator: End
@@ -125,15 +112,14 @@ class Point:
         )
 
 
-class NvmfPlan(Spec):
-    """A whole test."""
+class NvmfPlan(Plan):
+    """A plan over a fabric."""
 
     kind: Literal["nvmf"] = "nvmf"
-    name: PlanName = "plan"
-    description: str = ""
+    name: LongName = "plan"
     fabric: FabricSpec = FabricSpec()
     storage: StorageSpec = StorageSpec()
-    """On the target's host. With no drives, each subsystem has a null device."""
+    """The drives of the target's host. Without any, each subsystem has a null device."""
     matrix: MatrixSpec = MatrixSpec()
     load: LoadSpec = LoadSpec()
 
@@ -146,28 +132,28 @@ class NvmfPlan(Spec):
             )
         if "spdk" in targets and any(map(specs.is_in_memory, spec.nvme)):
             raise Conflict("storage.nvme", "SPDK has no controller in memory; remove these")
-        self.on_drives()
+        self.drive_plan()
         return self
 
-    def on_drives(self) -> BdevPlan | None:
-        """The plan without guests that checks and prepares the same drives, if there are any."""
+    def drive_plan(self) -> BdevPlan | None:
+        """A plan without guests on the same drives, with which they are checked and prepared."""
         if not (self.storage.nvme or self.storage.paths or self.storage.scratch):
             return None
         engines = tuple(dict.fromkeys(map(engine_of, self.matrix.target)))
-        largest = max(map(self.load.of, self.load.pattern), key=lambda load: load.block_size)
+        largest = max(map(self.load.block_size_of, self.load.pattern))
+        load = self.load.model_dump(exclude={"sequential_block_size"}) | {"block_size": largest}
         matrix = specs.MatrixSpec(engine=engines, drives=(self.matrix.subsystems,))
-        return BdevPlan(
-            name=self.name[:MAX_NAME_LENGTH], storage=self.storage, matrix=matrix, load=largest
-        )
+        name = self.name[:MAX_NAME_LENGTH]
+        return BdevPlan(name=name, storage=self.storage, matrix=matrix, load=specs.LoadSpec(**load))
 
-    def points(self) -> list[Point]:
-        """Every run, in order: reads before any write, and the ends in turn, so drift hits all.
+    def steps(self) -> list[Step]:
+        """Reads come before any write. The ends take turns, so that drift affects them alike.
 
-        The kernel's target cannot be held to some cores, so it runs once, beside the most.
+        The kernel's target cannot be confined to cores, so it runs only under the highest count.
         """
         matrix = self.matrix
         runs = itertools.product(
-            sorted(self.load.pattern, key=specs.writes),
+            sorted(self.load.pattern, key=writes),
             range(1, matrix.repeats + 1),
             matrix.target_cores,
             matrix.initiator_cores,
@@ -178,7 +164,7 @@ class NvmfPlan(Spec):
         )
         return list(
             dict.fromkeys(
-                Point(initiator, target, ours, theirs, connections, pattern, depth, repeat)
+                Step(initiator, target, ours, theirs, connections, pattern, depth, repeat)
                 for pattern, repeat, theirs, ours, connections, depth, initiator, target in runs
                 if target != "kernel" or theirs == max(matrix.target_cores)
             )
@@ -186,5 +172,5 @@ class NvmfPlan(Spec):
 
 
 def engine_of(target: End) -> specs.Engine:
-    """The engine of `bdev_plans` that reaches drives as this target does."""
+    """The engine of `plans.bdev` that reaches drives as this target does."""
     return "libaio" if target == "kernel" else "bdev"

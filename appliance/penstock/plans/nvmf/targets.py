@@ -1,201 +1,177 @@
-"""The target's end of a plan, which runs in an agent on the target's host.
+"""The target of a plan over a fabric. These operations run in an agent on the target's host.
 
-Each case gets a new target. It lets only the run's own host NQN in.
+The agent undoes everything that they make when its session ends, however it ends.
 """
 
-import os
 import platform
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
-from penstock.baselines import common, spdk
+from penstock.baselines import common
 from penstock.errors import PenstockError
 from penstock.host import facts, kernel_nvmf, workspace
 from penstock.host.endpoints import Endpoint
 from penstock.host.kernel_nvmf import Tag
-from penstock.host.workspace import Workspace
-from penstock.load import commands, cpu_use
-from penstock.plans.bdev import devices, engines, runner
+from penstock.load import cpu_use, spdk
+from penstock.plans.bdev import devices, engines
 from penstock.plans.bdev.devices import Device, Devices
-from penstock.plans.nvmf.specs import End, FabricSpec, NvmfPlan, Point, engine_of
-from penstock.results import CpuUse, Environment
+from penstock.plans.nvmf.specs import FabricSpec, NvmfPlan, Step, engine_of
+from penstock.plans.protocol import why_not
+from penstock.results.models import CpuUse, Environment
 from penstock.ssh.agent import Session, operation
 from penstock.storage import subsystems
 from penstock.target import Target, running_target
 from penstock.util import processes, units
 from penstock.util.daemons import Daemon
 
-NULL_BYTES = 16 * units.GIB
 SPDK_MEMORY_MIB = 512
+_NULL_BYTES = 16 * units.GIB
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
-class Offer(BaseModel):
-    """What the host of one end has."""
+class Support(BaseModel):
+    """What one host can do as an initiator or as a target."""
 
-    environment: Environment
-    missing: dict[End, str]
-    """Why it cannot be that end."""
-    rdma: list[str]
-    soft_rdma: bool
+    host: Environment
+    missing: dict[str, str]
+    """Each implementation that it cannot run, with the reason."""
+    has_rdma: bool
+    has_soft_rdma: bool
 
-
-def offer_here(fabric: FabricSpec, missing: dict[End, str | None]) -> Offer:
-    """This host's."""
-    rdma = sorted(each.name for each in _RDMA_DEVICES.glob("*"))
-    return Offer(
-        environment=Environment(
-            cpu=facts.cpu_model(),
-            cores=len(facts.usable_cores()),
-            kernel=platform.release(),
-            versions={},
-        ),
-        missing={end: why for end, why in missing.items() if why},
-        rdma=rdma,
-        soft_rdma=fabric.transport == "rdma"
-        and any((_RDMA_DEVICES / name / "parent").exists() for name in rdma),
-    )
-
-
-def spdk_program(fabric: FabricSpec, name: str) -> Path:
-    """In a built tree, or where `make install` puts it."""
-    if not fabric.spdk_dir:
-        raise PenstockError("no SPDK is named in fabric.spdk_dir")
-    for folder in ("build/bin", "bin"):
-        if os.access(program := fabric.spdk_dir / folder / name, os.X_OK):
-            return program
-    raise PenstockError(f"{fabric.spdk_dir} has no {name}")
-
-
-def why_not(attempt: Callable[[], object]) -> str | None:
-    """The text of its failure, if it fails."""
-    try:
-        attempt()
-    except PenstockError as error:
-        return str(error)
-    return None
+    @classmethod
+    def here(cls, **missing: str | None) -> Self:
+        return cls(
+            host=Environment.here({}),
+            missing={end: why for end, why in missing.items() if why},
+            has_rdma=any(_RDMA_DEVICES.glob("*")),
+            has_soft_rdma=any(_RDMA_DEVICES.glob("*/parent")),
+        )
 
 
 @dataclass
-class _Bench:
+class _State:
+    """What the agent keeps from one operation to the next."""
+
     plan: NvmfPlan
-    space: Workspace
+    workspace: workspace.Workspace
     tag: Tag
-    drives: Devices | None
-    case: ExitStack = field(default_factory=ExitStack)
+    devices: Devices | None
+    preconditioner: engines.Preconditioner | None
+    stop_target: ExitStack = field(default_factory=ExitStack)
     server: Daemon | None = None
     client: Target | None = None
     sampler: cpu_use.Sampler | None = None
 
 
-@operation
-def offer(_session: Session, plan: NvmfPlan) -> Offer:
-    """What this host has as a target."""
-    fabric, modules = plan.fabric, [] if plan.on_drives() else ["null_blk"]
-    missing: dict[End, str | None] = {
-        "penstock": why_not(lambda: processes.find_own_program("penstockd")),
-        "kernel": kernel_nvmf.obstacle(f"nvmet_{fabric.transport}", *modules),
-        "spdk": why_not(lambda: spdk_program(fabric, "nvmf_tgt")),
-    }
-    return offer_here(fabric, missing)
+def spdk_program(plan: NvmfPlan, name: str) -> Path:
+    if not plan.fabric.spdk_dir:
+        raise PenstockError("no SPDK is named in fabric.spdk_dir")
+    return spdk.find_program(plan.fabric.spdk_dir, name)
 
 
 @operation
-def check(_session: Session, plan: NvmfPlan, force: bool) -> str:
-    """Refuse an address or drives that will not do. Returns the storage in words."""
+def support(_session: Session, plan: NvmfPlan) -> Support:
+    """Find out which targets this host can run."""
+    modules = [] if plan.drive_plan() else ["null_blk"]
+    return Support.here(
+        penstock=why_not(lambda: processes.find_own_program("penstockd")),
+        kernel=kernel_nvmf.obstacle(f"nvmet_{plan.fabric.transport}", *modules),
+        spdk=why_not(lambda: spdk_program(plan, "nvmf_tgt")),
+    )
+
+
+@operation
+def check(_session: Session, plan: NvmfPlan, force: bool) -> None:
+    """Refuse an address or drives that this host cannot use."""
     _free_port(plan.fabric)
-    if on_drives := plan.on_drives():
-        runner.check(on_drives, force=force)
-        return devices.describe(on_drives)
+    if drive_plan := plan.drive_plan():
+        devices.check(drive_plan, force=force)
+
+
+@operation
+def prepare(session: Session, plan: NvmfPlan, tag: Tag, force: bool) -> str:
+    """Prepare the drives, and describe them for the report."""
+    space = session.undo.enter_context(workspace.opened())
+    space.claim_fabric(tag.text)
+    state = session.hold(_State(plan, space, tag, None, None))
+    session.undo.push(state.stop_target)
+    if drive_plan := plan.drive_plan():
+        state.devices = devices.prepare(drive_plan, space, force=force)
+        state.preconditioner = engines.Preconditioner(state.devices, space, session.progress)
+        return devices.describe(drive_plan)
     return (
         "A null device behind each subsystem, so the figures are the fabric's and the software's."
     )
 
 
 @operation
-def prepare(session: Session, plan: NvmfPlan, tag: Tag, force: bool) -> bool:
-    """Make the drives ready. Returns whether they were filled."""
-    space, on_drives = session.undo.enter_context(workspace.opened()), plan.on_drives()
-    space.claim_fabric(tag.text)
-    ready = devices.prepare(on_drives, space, force=force) if on_drives else None
-    session.undo.push(session.hold(_Bench(plan, space, tag, ready)).case)
-    groups = runner.lasting(ready) if ready and plan.load.precondition else []
-    for group in groups:
-        session.progress("Filling the drives twice")
-        engines.fill(group, space)
-    return bool(groups)
+def precondition(session: Session, pattern: str) -> str:
+    preconditioner = session.held(_State).preconditioner
+    return preconditioner.before(pattern) if preconditioner else "None."
 
 
 @operation
-def settle(session: Session) -> bool:
-    """Write at random until IOPS are steady. Returns whether they were."""
-    bench = session.held(_Bench)
-    groups = runner.lasting(bench.drives) if bench.drives else []
-    steady = [engines.settle(group, bench.space, bench.plan.load.settle) for group in groups]
-    return all(steady)
-
-
-@operation
-def serve(session: Session, point: Point) -> tuple[Endpoint, str]:
-    """Start the case's target. Returns where it listens, and its version."""
-    bench = session.held(_Bench)
-    fabric, count, tag = bench.plan.fabric, bench.plan.matrix.subsystems, bench.tag
-    # Ours picks a port as it listens, so nobody can take it first. The others must be told one.
-    port = fabric.port if point.target == "penstock" else _free_port(fabric)
-    where = Endpoint(fabric.transport, fabric.address or "", port)
-    drives = bench.drives.of(engine_of(point.target), count) if bench.drives else []
-    bench.server = bench.client = None
-    if point.target == "kernel":
-        bench.case.callback(kernel_nvmf.remove, tag)
+def serve(session: Session, step: Step) -> tuple[Endpoint, str]:
+    """Start a case's target. Returns where it listens, and its version."""
+    state = session.held(_State)
+    fabric, count, tag = state.plan.fabric, state.plan.matrix.subsystems, state.tag
+    # penstockd picks a port as it listens, so nobody can take it first. The others need one.
+    port = fabric.port if step.target == "penstock" else _free_port(fabric)
+    endpoint = Endpoint(fabric.transport, fabric.address or "", port)
+    drives = state.devices.of(engine_of(step.target), count) if state.devices else []
+    state.server = state.client = None
+    if step.target == "kernel":
+        state.stop_target.callback(kernel_nvmf.remove, tag)
         paths = [drive.path for drive in drives if drive.path]
-        kernel_nvmf.serve(tag, paths or kernel_nvmf.null_devices(tag, count, NULL_BYTES), where)
-        return where, platform.release()
-    # The initiator has the first cores, if it is on this host too.
-    cores = facts.usable_cores()[-point.target_cores :]
-    start = _start_spdk if point.target == "spdk" else _start_penstockd
-    client, pid = start(bench, cores, engines.has_hardware(drives))
-    bench.space.adopt(pid)
-    bench.server, bench.client = Daemon.of(pid), client
+        kernel_nvmf.serve(tag, paths or kernel_nvmf.null_devices(tag, count, _NULL_BYTES), endpoint)
+        return endpoint, platform.release()
+    # The target takes the last cores, because an initiator on this host has the first.
+    cores = facts.usable_cores()[-step.target_cores :]
+    start = _start_spdk if step.target == "spdk" else _start_penstockd
+    client, pid = start(state, cores, devices.has_hardware(drives))
+    state.workspace.adopt(pid)
+    state.server, state.client = Daemon.of(pid), client
     for index in range(count):
-        bdev = _open(client, point.target, index, drives[index] if drives else None)
-        where = subsystems.create(client, tag.subsystem(index), bdev, where, [tag.host])
+        bdev = _create_bdev(client, step.target == "spdk", index, drives[index] if drives else None)
+        endpoint = subsystems.create(client, tag.subsystem(index), bdev, endpoint, [tag.host])
     common.set_affinity(pid, cores)
-    return where, client.version()
+    return endpoint, client.version()
 
 
 @operation
-def begin(session: Session) -> None:
-    """The initiator starts now."""
-    bench = session.held(_Bench)
-    load, server, client = bench.plan.load, bench.server, bench.client
+def start_counting(session: Session) -> None:
+    """Sample the CPU use from the first request that the target serves."""
+    state = session.held(_State)
+    load, server, client = state.plan.load, state.server, state.client
     before = _served_ios(client)
-    bench.sampler = cpu_use.Sampler(
+    state.sampler = cpu_use.Sampler(
         lambda: server.cpu_s() if server else None,
         ramp_s=load.ramp,
         runtime_s=load.runtime,
         has_begun=lambda: before is None or _served_ios(client) != before,
     )
-    session.tick = bench.sampler.sample
+    session.tick = state.sampler.sample
 
 
 @operation
-def end(session: Session) -> CpuUse:
-    """Stop the case's target, and return what it took."""
-    bench = session.held(_Bench)
-    assert bench.sampler
-    use, session.tick = bench.sampler.use(), lambda: None
+def stop(session: Session) -> CpuUse:
+    """Stop the case's target, and return its CPU use."""
+    state = session.held(_State)
+    assert state.sampler
+    use, session.tick = state.sampler.use(), lambda: None
     with processes.uninterrupted():
-        bench.case.close()
+        state.stop_target.close()
     return use
 
 
 def _served_ios(client: Target | None) -> int | None:
-    """None for the kernel's target, and for one that has ended, which its initiator will report."""
+    """This is None for the kernel's target, and for one that has died, as the initiator reports."""
     if client:
         with suppress(PenstockError):
             bdevs = client.call("bdev_get_iostat")["bdevs"]
@@ -203,45 +179,43 @@ def _served_ios(client: Target | None) -> int | None:
     return None
 
 
-def _start_penstockd(bench: _Bench, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
+def _start_penstockd(state: _State, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
     flags = [] if hardware else ["--no-pci"]
-    running = bench.case.enter_context(
-        running_target(bench.space.folder, cores=cores, hugepages=hardware, extra_args=flags)
+    running = state.stop_target.enter_context(
+        running_target(state.workspace.folder, cores=cores, hugepages=hardware, extra_args=flags)
     )
     return running.client, running.process.pid
 
 
-def _start_spdk(bench: _Bench, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
-    folder = bench.space.folder
+def _start_spdk(state: _State, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
+    folder, program = state.workspace.folder, spdk_program(state.plan, "nvmf_tgt")
     client, log = Target(folder / "spdk.sock"), folder / "spdk.log"
-    memory = [] if hardware else ["--no-huge", "-s", str(SPDK_MEMORY_MIB * len(cores)), "-u"]
-    command: commands.Command = [spdk_program(bench.plan.fabric, "nvmf_tgt"), *memory]
-    command += ["-m", f"[{','.join(map(str, cores))}]", "-r", client.rpc_socket]
-    command += ["--num-trace-entries", "0", "--disable-cpumask-locks", "--wait-for-rpc"]
-    process = bench.case.enter_context(
+    memory_mib = None if hardware else SPDK_MEMORY_MIB * len(cores)
+    command = spdk.app_command(program, cores, client.rpc_socket, memory_mib, "--wait-for-rpc")
+    process = state.stop_target.enter_context(
         processes.background(command, log, env=spdk.environment(folder))
     )
-    bench.space.adopt(process.pid)
+    state.workspace.adopt(process.pid)
     spdk.initialise(process, log, client, len(cores), examine=False)
     return client, process.pid
 
 
-def _open(client: Target, end: End, index: int, drive: Device | None) -> str:
-    call = client.call if end == "spdk" else client.call_unexamined
+def _create_bdev(client: Target, is_spdk: bool, index: int, drive: Device | None) -> str:
+    call = client.call if is_spdk else client.call_unexamined
     if drive is None:
-        size = {"block_size": 512, "num_blocks": NULL_BYTES // 512}
+        size = {"block_size": 512, "num_blocks": _NULL_BYTES // 512}
         return str(call("bdev_null_create", name=f"null{index}", **size))
     if drive.path:
-        method = "bdev_aio_create" if end == "spdk" else "bdev_uring_create"
+        method = "bdev_aio_create" if is_spdk else "bdev_uring_create"
         block_size = None if drive.path.is_block_device() else 512
         return str(call(method, name=drive.bdev, filename=drive.path, block_size=block_size))
-    method, params = commands.attach_call(drive.bdev.rpartition("n")[0], drive.transport)
+    method, params = drive.attach_call()
     call(method, **params)
     return drive.bdev
 
 
 def _free_port(fabric: FabricSpec) -> int:
-    """The plan's port, or any. Either way this shows that the address is this host's."""
+    """Return the plan's port or any free one. Binding also shows that the address is ours."""
     address = fabric.address or ""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,15 +1,15 @@
-"""What a plan will cost in time, memory and storage. The figures are rough, and say so."""
+"""Rough estimates of the time, memory and storage that a plan with guests takes."""
 
 import math
-from dataclasses import dataclass
 
-from penstock.fleets import domains as fleet_domains
+from penstock.fleets.domains import uses_cloud_init
 from penstock.fleets.setups import Setup, per_host
 from penstock.host import facts
 from penstock.host.facts import Accel
 from penstock.plans import capacity
+from penstock.plans.protocol import Cost
 from penstock.plans.vhost import matrix
-from penstock.specs import FleetSpec, Plan
+from penstock.specs import FleetSpec, VhostPlan
 from penstock.util import units
 from penstock.vm import domains, fleet_storage
 
@@ -20,38 +20,29 @@ _FLEET_S = 5
 _CASE_S = 3
 
 
-@dataclass(frozen=True)
-class FleetCost:
-    """One fleet's part of a run."""
-
-    fleet: str
-    cases: int
-    seconds: float
-    memory_bytes: int
-    storage_bytes: int
-
-
-def accel_of(plan: Plan) -> Accel:
-    """What the plan demands, or else what it would get here."""
+def accel_of(plan: VhostPlan) -> Accel:
+    """The acceleration that the plan demands, or else the one that it would get here."""
     return facts.choose_accel("auto") if plan.fleet.accel == "auto" else plan.fleet.accel
 
 
 def overhead_bytes(fleet: FleetSpec, accel: Accel) -> int:
-    """What each QEMU needs besides its guest's memory."""
-    return domains.overhead_bytes(accel, cloud_init=fleet_domains.uses_cloud_init(fleet, accel))
+    """The memory that each QEMU needs besides its guest's."""
+    return domains.overhead_bytes(accel, cloud_init=uses_cloud_init(fleet, accel))
 
 
 def memory_bytes(setup: Setup, accel: Accel) -> int:
-    """The guests, their QEMUs and the target."""
-    held = fleet_storage.needed_bytes(setup.fleet) if setup.target.backend == "malloc" else 0
+    """The memory of the guests, their QEMUs and the target."""
+    malloc_bytes = (
+        fleet_storage.needed_bytes(setup.fleet) if setup.target.backend == "malloc" else 0
+    )
     each = setup.fleet.memory + overhead_bytes(setup.fleet, accel)
-    return setup.fleet.vms * each + _TARGET_BYTES + held
+    return setup.fleet.vms * each + _TARGET_BYTES + malloc_bytes
 
 
-def costs(plan: Plan) -> list[FleetCost]:
-    """Each fleet's cost. A search is taken to last as long as it can, and so is settling.
+def costs(plan: VhostPlan) -> list[Cost]:
+    """Estimate each fleet's cost, assuming the longest search and the longest settling.
 
-    On several hosts, it is the cost to the one with the largest share.
+    With several hosts, this is the cost to the host that has the most guests.
     """
     setups = matrix.setups(plan)
     if plan.capacity:
@@ -69,7 +60,7 @@ def costs(plan: Plan) -> list[FleetCost]:
         boot_s = math.ceil(fleet.vms / len(facts.usable_cores())) * _BOOT_CPU_S[accel]
         filled = (2 if steady else bool(load.precondition)) * fleet.vms * fleet.disk_size
         found.append(
-            FleetCost(
+            Cost(
                 fleet=str(setup),
                 cases=len(loads),
                 seconds=fixed_s + boot_s + filled / _FILL_BYTES_PER_S[accel],

@@ -1,15 +1,12 @@
-"""What a plan amounts to: the fleets to boot, and the loads to run on each.
-
-Every load and repeat that can share a fleet does, because booting is the slow part.
-"""
+"""Expands a plan's [matrix] and [load] into the fleets to boot, and the loads to run on each."""
 
 import bisect
 import itertools
 from dataclasses import dataclass
 
 from penstock.fleets.setups import Setup
-from penstock.load import fio, job_files
-from penstock.specs import FleetSpec, Plan
+from penstock.load import fio, fio_jobs, job_files
+from penstock.specs import FleetSpec, VhostPlan, writes
 from penstock.storage import files
 from penstock.util import units
 from penstock.vm import fleet_storage
@@ -20,7 +17,7 @@ class Load:
     """One job, to be run once on every guest of a fleet."""
 
     name: str
-    options: fio.Options
+    options: fio_jobs.Options
     repeat: int
 
     @property
@@ -28,16 +25,31 @@ class Load:
         return int(self.options["iodepth"])
 
     @property
+    def block_size(self) -> int:
+        return int(self.options["bs"])
+
+    @property
     def writes(self) -> bool:
-        return self.options["rw"] not in ("read", "randread")
+        return writes(self.options["rw"])
 
     def __str__(self) -> str:
         again = f", repeat {self.repeat}" if self.repeat > 1 else ""
         return f"{self.name} at depth {self.queue_depth}{again}"
 
 
-def setups(plan: Plan) -> list[Setup]:
-    """Each stack with each number of cores and of VMs. For a search, with the most VMs."""
+@dataclass(frozen=True)
+class Step:
+    """One load on one fleet."""
+
+    setup: Setup
+    load: Load
+
+    def __str__(self) -> str:
+        return f"{self.setup}, {self.load}"
+
+
+def setups(plan: VhostPlan) -> list[Setup]:
+    """Combine each stack with each number of cores and of VMs. A search gets its most VMs."""
     found = []
     for stack, cores in itertools.product(
         dict.fromkeys(plan.matrix.stack or [plan.fleet.stack]),
@@ -47,18 +59,25 @@ def setups(plan: Plan) -> list[Setup]:
         for vms in dict.fromkeys(_vm_counts(plan, cores)):
             fleet = plan.fleet.model_copy(update={"stack": stack, "vms": vms})
             setup = Setup(fleet, target)
-            found.append(setup if plan.hosts else divided(plan, setup))
+            found.append(setup if plan.hosts else divide_path(plan, setup))
     return found
 
 
-def divided(plan: Plan, setup: Setup) -> Setup:
-    """With `matrix.divide`, the setup whose disks share all of this host's path."""
+def divide_path(plan: VhostPlan, setup: Setup) -> Setup:
+    """With `matrix.divide`, give the fleet the largest disks that fit on this host's path."""
     if not (plan.matrix.divide and setup.target.path):
         return setup
-    return Setup(_dividing(setup.fleet, files.size_of(setup.target.path)), setup.target)
+
+    def with_disks(mebibytes: int) -> FleetSpec:
+        return setup.fleet.model_copy(update={"disk_size": mebibytes * units.MIB})
+
+    path_bytes = files.size_of(setup.target.path)
+    sizes = range(1, path_bytes // units.MIB + 1)
+    most = bisect.bisect(sizes, path_bytes, key=lambda n: fleet_storage.needed_bytes(with_disks(n)))
+    return Setup(with_disks(max(1, most)), setup.target)
 
 
-def _vm_counts(plan: Plan, cores: int) -> tuple[int, ...]:
+def _vm_counts(plan: VhostPlan, cores: int) -> tuple[int, ...]:
     if plan.capacity:
         return (plan.capacity.max_vms,)
     if per_core := plan.matrix.vms_per_core:
@@ -67,19 +86,8 @@ def _vm_counts(plan: Plan, cores: int) -> tuple[int, ...]:
     return plan.matrix.vms or (plan.fleet.vms,)
 
 
-def _dividing(fleet: FleetSpec, size_bytes: int) -> FleetSpec:
-    """The fleet with the largest disks that fit."""
-
-    def sized(mebibytes: int) -> FleetSpec:
-        return fleet.model_copy(update={"disk_size": mebibytes * units.MIB})
-
-    sizes = range(1, size_bytes // units.MIB + 1)
-    fits = bisect.bisect(sizes, size_bytes, key=lambda mib: fleet_storage.needed_bytes(sized(mib)))
-    return sized(max(1, fits))
-
-
-def loads(plan: Plan) -> list[Load]:
-    """Each pattern at each depth, or each job of the user's file, with its repeats."""
+def loads(plan: VhostPlan) -> list[Load]:
+    """List each pattern at each depth, or each job of the user's file, with its repeats."""
     spec = plan.load
     if spec.job_file:
         timed = fio.load_options(spec, "read", 1)

@@ -1,11 +1,10 @@
-"""Brings an NVMe drive to the state in which benchmarks measure it, with fio.
+"""Preconditions an NVMe drive with fio, so that benchmarks measure its steady state.
 
 It overwrites every namespace, through the kernel's driver. A drive in use is always refused, and
-one with a known signature unless forced.
+so is one with a known signature, unless forced.
 """
 
 import json
-import secrets
 import subprocess
 import tempfile
 import time
@@ -16,16 +15,13 @@ from typing import Any
 
 from penstock.errors import PenstockError
 from penstock.host import nvme
+from penstock.load import fio_jobs
+from penstock.load.fio_jobs import STEADY_TOLERANCE, STEADY_WINDOW_S, Options
 from penstock.storage import files
 from penstock.util import processes
 from penstock.util.progress import Meter, Progress, silent
 
 _FILLS = 2
-_FILL = ["--rw=write", "--bs=128k"]
-_RANDOM = ["--rw=randwrite", "--bs=4k", "--norandommap", "--random_generator=tausworthe64"]
-# Steady is when each second's IOPS stay within a tenth of their mean for five minutes.
-STEADY_TOLERANCE = "10%"
-STEADY_WINDOW_S = 300
 
 Job = dict[str, Any]
 
@@ -71,37 +67,35 @@ def _fill(disk: Path, meter: Meter) -> None:
     # fio stops at the last whole block, and a drive's size is rarely a multiple of 128 KiB.
     tail_bytes = size_bytes % (128 << 10)
     if size_bytes > tail_bytes:
-        _fio([disk], [*_FILL, f"--size={size_bytes - tail_bytes}"], show)
+        _fio([disk], {**fio_jobs.FILL, "size": size_bytes - tail_bytes}, show)
     if tail_bytes:
-        tail = [f"--offset={size_bytes - tail_bytes}", f"--size={tail_bytes}"]
-        _fio([disk], ["--rw=write", f"--bs={tail_bytes}", *tail], lambda _job: None)
+        tail = {"bs": tail_bytes, "offset": size_bytes - tail_bytes, "size": tail_bytes}
+        _fio([disk], {**fio_jobs.FILL, **tail}, lambda _job: None)
     meter.show(1)
 
 
 def _settle(disks: list[Path], limit_s: int, progress: Progress) -> bool:
     meter = Meter(progress, f"Random writes until steady, for up to {limit_s} s")
     start = time.monotonic()
-    steady = [f"--steadystate=iops:{STEADY_TOLERANCE}", f"--steadystate_duration={STEADY_WINDOW_S}"]
     job = _fio(
         disks,
-        [*_RANDOM, "--time_based", f"--runtime={limit_s}", *steady],
+        fio_jobs.until_steady(limit_s, STEADY_WINDOW_S, STEADY_TOLERANCE),
         lambda _job: meter.show(min(1, (time.monotonic() - start) / limit_s)),
     )
-    return bool(job["steadystate"]["attained"])
+    return fio_jobs.became_steady(job)
 
 
-def _fio(disks: list[Path], flags: list[str], show: Callable[[Job], None]) -> Job:
-    """Run one job, showing its status each second. Returns the last."""
-    command: list[str | Path] = [processes.require_program("fio"), "--output-format=json"]
-    command += ["--status-interval=1", "--name=precondition", "--thread", "--allow_file_create=0"]
-    command += ["--ioengine=libaio", "--direct=1", "--iodepth=32"]
-    # Fresh data for every write, or a drive that compresses or deduplicates would stay empty.
-    command += ["--refill_buffers", f"--randseed={secrets.randbits(31)}"]
-    command += [f"--filename={':'.join(disk.name for disk in disks)}", *flags]
+def _fio(disks: list[Path], options: Options, show: Callable[[Job], None]) -> Job:
+    """Run one job, and show its status each second. Returns the last status."""
+    where = {"allow_file_create": "0", "filename": ":".join(disk.name for disk in disks)}
+    shared = {**fio_jobs.LIBAIO, **fio_jobs.FRESH_DATA, **where, "iodepth": 32}
+    command = fio_jobs.command(
+        "--status-interval=1", "--name=precondition", job=shared | {**options}
+    )
     job: Job = {}
     with (
         tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(
+        processes.start(
             command, cwd=disks[0].parent, stdout=subprocess.PIPE, stderr=errors, process_group=0
         ) as process,
     ):

@@ -1,6 +1,7 @@
 """Keeps each finished case on disk, so that an interrupted run can be resumed.
 
-The first line says what was asked for. Each further one is a `Results` with only the new cases.
+The file's first line holds the plan that the user asked for. Each later line is a `Results` with
+one new case. A run resumes only with the same plan. A line that a crash cut short is ignored.
 """
 
 import json
@@ -10,39 +11,37 @@ from pathlib import Path
 from typing import Any
 
 from penstock.errors import PenstockError
-from penstock.results import Results
+from penstock.results.models import Results
+from penstock.util import atomic
 
 FILE_NAME = "unfinished.jsonl"
 
 
-class Journal:
-    """The record in one run's folder. Nothing is made until the first case has finished."""
+class Checkpoint:
+    """The checkpoint in one run's folder. Nothing is created until the first case has finished."""
 
-    def __init__(self, folder: Path, request: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, request: dict[str, Any], *, resume: bool = False) -> None:
         self.file, self._request = folder / FILE_NAME, request
-        self.latest: Results | None = None
-        self._cases = self._bdev_cases = 0
+        if self.file.exists() and not resume:
+            raise PenstockError(
+                f"{folder} holds an unfinished run; add --resume, or choose another --output"
+            )
+        self.latest = self._read() if resume else None
+        """What has been measured so far."""
 
     def save(self, results: Results) -> None:
-        """Add the cases that are not there yet."""
-        new = {
-            "cases": results.cases[self._cases :],
-            "bdev_cases": results.bdev_cases[self._bdev_cases :],
-            "checks": None,
-        }
+        """Append the last case of `results`."""
         if not self.file.exists():
             self.file.parent.mkdir(parents=True, exist_ok=True)
-            draft = self.file.with_suffix(".new")
-            draft.write_text(json.dumps(self._request) + "\n")
-            draft.replace(self.file)
+            atomic.write(self.file, json.dumps(self._request) + "\n")
+        line = results.model_copy(update={"checks": []})
+        line.set_cases(results.all_cases[-1:])
         with self.file.open("a", encoding="utf-8") as file:
-            file.write(results.model_copy(update=new).model_dump_json() + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        self._note(results)
+            file.write(line.model_dump_json() + "\n")
+        atomic.sync(self.file)
+        self.latest = results
 
-    def resume(self) -> Results | None:
-        """What was measured so far. The request must be the one that it was measured for."""
+    def _read(self) -> Results | None:
         if not self.file.exists():
             raise PenstockError(f"{self.file.parent} holds no unfinished run; leave out --resume")
         *lines, torn = self.file.read_bytes().split(b"\n")
@@ -57,17 +56,10 @@ class Journal:
                 f"{'; '.join(changes)}. Undo that, or start again without --resume"
             )
         os.truncate(self.file, self.file.stat().st_size - len(torn))
-        if parts:
-            merged = {
-                "cases": [case for part in parts for case in part.cases],
-                "bdev_cases": [case for part in parts for case in part.bdev_cases],
-            }
-            self._note(parts[-1].model_copy(update=merged))
-        return self.latest
-
-    def _note(self, results: Results) -> None:
-        self.latest = results
-        self._cases, self._bdev_cases = len(results.cases), len(results.bdev_cases)
+        if not parts:
+            return None
+        parts[-1].set_cases([case for part in parts for case in part.all_cases])
+        return parts[-1]
 
 
 def _differences(then: Any, now: Any, key: str = "") -> Iterator[str]:

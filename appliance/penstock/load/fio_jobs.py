@@ -1,0 +1,118 @@
+"""Builds fio's jobs and command lines, and reads the figures of a job.
+
+fio expands variables and passes arithmetic to a shell, and it cannot quote either. So a job holds
+only validated numbers and plain words.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from penstock.errors import PenstockError
+from penstock.load import perf
+from penstock.results.models import Flow
+from penstock.util import processes
+
+Options = Mapping[str, str | int]
+
+ENGINE_NAME = "libpenstock_fio.so"
+# A drive is steady when each second's IOPS stay within a tenth of their mean for five minutes.
+STEADY_TOLERANCE = "10%"
+STEADY_WINDOW_S = 300
+
+LIBAIO: Options = {"ioengine": "libaio", "direct": 1, "thread": 1}
+FILL: Options = {"rw": "write", "bs": "128k"}
+# Without new data in every write, a drive that compresses or deduplicates would stay empty.
+FRESH_DATA: Options = {"refill_buffers": 1, "randrepeat": 0}
+# fio's default random generator repeats too soon to cover a large drive.
+LARGE_DRIVE: Options = {"random_generator": "tausworthe64"}
+
+
+def timed(workload: perf.Workload) -> Options:
+    """The options of a measured job, as in SPDK's performance reports."""
+    mix = {} if workload.read_percent is None else {"rwmixread": workload.read_percent}
+    return {
+        "norandommap": 1,
+        "time_based": 1,
+        "rw": workload.pattern,
+        **mix,
+        "bs": workload.block_size,
+        "iodepth": workload.queue_depth,
+        "ramp_time": math.ceil(workload.ramp_s),
+        "runtime": math.ceil(workload.runtime_s),
+        "lat_percentiles": 1,
+    }
+
+
+def until_steady(
+    limit_s: int, window_s: int = STEADY_WINDOW_S, tolerance: str = STEADY_TOLERANCE
+) -> Options:
+    """The options of random writes that end once IOPS are steady, or after `limit_s`."""
+    writes: Options = {"rw": "randwrite", "bs": "4k", "iodepth": 32, "norandommap": 1}
+    steady: Options = {"steadystate": f"iops:{tolerance}", "steadystate_duration": window_s}
+    return {**writes, **LARGE_DRIVE, **FRESH_DATA, **steady, "time_based": 1, "runtime": limit_s}
+
+
+def became_steady(job_report: Any) -> bool:
+    return bool(job_report.get("steadystate", {}).get("attained"))
+
+
+def job_file(name: str, options: Options) -> str:
+    """The text of a job file with one job."""
+    lines = [f"[{name}]", *(f"{key}={value}" for key, value in options.items())]
+    for line in lines:
+        if not re.fullmatch(r"[\w\[\]=/:.,%-]+", line):
+            raise PenstockError(f"{line!r} cannot be written safely in a fio job")
+    return "\n".join(lines) + "\n"
+
+
+def command(*arguments: str, job: Options | None = None) -> perf.Command:
+    """A command that prints a JSON report with histograms. `job` is passed as flags."""
+    flags = (f"--{key}={value}" for key, value in (job or {}).items())
+    return [processes.require_program("fio"), "--output-format=json+", *arguments, *flags]
+
+
+def version() -> str:
+    """The version of this host's fio, such as "fio-3.33"."""
+    return processes.run("fio", "--version").strip()
+
+
+def check_version(theirs: str, who: str) -> None:
+    """Refuse a guest or a guest image whose fio differs from this host's."""
+    if (ours := version()) != theirs:
+        raise PenstockError(
+            f"the host has {ours} and {who} has {theirs}, but fio talks only to its own "
+            f"version; put {theirs} first in PATH, or run `penstock image --rebuild`"
+        )
+
+
+def find_engine() -> Path:
+    """Our fio engine is beside `penstock-perf` in a checkout, and in lib/penstock in a package."""
+    folder = perf.program().resolve().parent
+    for engine in (folder / ENGINE_NAME, folder.parent / "lib" / "penstock" / ENGINE_NAME):
+        if engine.exists():
+            return engine
+    raise PenstockError(f"{folder / ENGINE_NAME} is missing; run `make build`, or install the .deb")
+
+
+def read_flow(direction: Any) -> Flow | None:
+    """Convert the "read" or "write" part of a job's report. It is None if there was no I/O."""
+    if not direction["total_ios"]:
+        return None
+    latency = direction["lat_ns"]
+    distribution = latency if latency.get("percentile") else direction["clat_ns"]
+    # There are no percentiles if the job sent requests and none completed in its time.
+    percentiles = defaultdict(int, distribution.get("percentile", {}))
+    return Flow(
+        ios=direction["total_ios"],
+        iops=direction["iops"],
+        bytes_per_s=direction["bw_bytes"],
+        mean_us=latency["mean"] / 1000,
+        p50_us=percentiles["50.000000"] / 1000,
+        p99_us=percentiles["99.000000"] / 1000,
+        p99_9_us=percentiles["99.900000"] / 1000,
+        histogram=distribution.get("bins", {}),
+    )

@@ -1,0 +1,108 @@
+"""Turns a mistake in a plan into a message with its line, its key, its cause and its fix."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import get_args
+
+from pydantic_core import ErrorDetails
+
+from penstock.specs import Conflict, Spec, VhostPlan
+
+# These are the names that people who know fio or libvirt try first.
+_SYNONYMS = {
+    "bs": "block_size",
+    "iodepth": "queue_depth",
+    "qd": "queue_depth",
+    "rw": "pattern",
+    "rwmixread": "read_percent",
+    "ramp_time": "ramp",
+    "filename": "path",
+    "guests": "vms",
+    "host": "hosts",
+    "hugepages": "memory_backing",
+    "stacks": "stack",
+    "runs": "repeats",
+    "bw": "bandwidth",
+    "latency": "p99",
+}
+
+
+def explain(detail: ErrorDetails, model: type[Spec] = VhostPlan) -> tuple[list[str], str]:
+    """Turn one of pydantic's errors into the key's path and a cause with its fix."""
+    key = [part for part in detail["loc"] if isinstance(part, str)]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, Conflict):
+        return key + cause.key.split("."), str(cause)
+    if cause is not None:
+        return key, str(cause)
+    match detail["type"]:
+        case "extra_forbidden":
+            return key, f"unknown key; {_suggest(key, _tables(model))}"
+        case "missing":
+            return key, "this key is required; add it"
+        case "model_type":
+            return key, f"this is a table; write [{key[-1]}] on its own line, with keys below"
+        case "too_short":
+            return key, "the list is empty; give at least one value"
+    expected = re.sub(r"^Input should", "it should", detail["msg"])
+    return key, f"{detail['input']!r} is not allowed; {expected}"
+
+
+def _tables(model: type[Spec]) -> dict[str, type[Spec]]:
+    return {"": model} | {
+        name: table
+        for name, field in model.model_fields.items()
+        for table in (field.annotation, *get_args(field.annotation))
+        if isinstance(table, type) and issubclass(table, Spec)
+    }
+
+
+def _suggest(key: Sequence[str], tables: Mapping[str, type[Spec]]) -> str:
+    table, name = ".".join(key[:-1]), key[-1].lower()
+    known = list(tables[table].model_fields)
+    name = name if name in known else _SYNONYMS.get(name, name)
+    homes = [other for other, model in tables.items() if name in model.model_fields]
+    if homes and table not in homes:
+        return f"`{name}` belongs " + (f"under [{homes[0]}]" if homes[0] else "above all tables")
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"did you mean `{close[0]}`?"
+    return "the keys here are " + ", ".join(known)
+
+
+def explain_syntax(file: Path, text: str, error: str) -> str:
+    """Turn tomllib's error into a message that quotes the line."""
+    match = re.fullmatch(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", error)
+    if not match:
+        return f"{file}: {error}"
+    lines = text.rstrip("\n").split("\n")
+    number = min(int(match[2] or len(lines)), len(lines))
+    line = lines[number - 1].strip()
+    cause = f"this is not valid TOML ({match[1].lower()})"
+    if "overwrite" in error or "twice" in error:
+        cause = "this is given twice; remove one"
+    elif bare := re.fullmatch(r"([\w.]+)\s*=\s*([\w/][\w/.% -]*?)\s*(#.*)?", line):
+        cause = f'text and numbers with units need quotes; write {bare[1]} = "{bare[2]}"'
+    return f"{file}:{number}: {line}: {cause}"
+
+
+def locate(file: Path, text: str, key: Sequence[str]) -> str:
+    """Return "FILE:LINE" for the line that names the longest prefix of a key."""
+    # tomllib keeps no positions, so we scan the text ourselves.
+    best_length, place = 0, str(file)
+    table: list[str] = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        if header := re.match(r"\s*\[+([\w.\"' -]+)\]", line):
+            table = spelt = _split_key(header[1])
+        elif assignment := re.match(r"([^=#]+)=", line):
+            spelt = table + _split_key(assignment[1])
+        else:
+            continue
+        if len(spelt) > best_length and list(key[: len(spelt)]) == spelt:
+            best_length, place = len(spelt), f"{file}:{number}"
+    return place
+
+
+def _split_key(dotted: str) -> list[str]:
+    return [part.strip().strip("\"'") for part in dotted.split(".")]

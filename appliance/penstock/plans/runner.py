@@ -1,0 +1,142 @@
+"""Runs a plan of any kind: checks the hosts, then measures, saves and judges each case in turn.
+
+A resumed run goes through the same steps, but takes its first cases from the earlier run. It
+starts nothing until those have run out.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+from penstock.errors import PenstockError
+from penstock.plans import capacity, loader
+from penstock.plans.protocol import Run, RunOptions, Search, Testbed
+from penstock.results import judge
+from penstock.results.models import Capacity, Case, Check, Environment, Results, Trial
+from penstock.specs import Plan
+from penstock.ssh.connection import HostLost
+from penstock.util import units
+from penstock.util.progress import Progress, silent
+
+
+def run(
+    plan: Plan,
+    options: RunOptions,
+    *,
+    progress: Progress = silent,
+    scale: Sequence[str] = (),
+    earlier: Results | None = None,
+    save: Callable[[Results], None] = lambda _results: None,
+) -> Results:
+    """Run a plan. `scale` lists the changes that were made to fit it to the hosts.
+
+    After each new case, `save` gets the results so far. Pass those as `earlier` to resume. The run
+    then uses the plan that they hold, so that it keeps its first scaling.
+    """
+    if earlier:
+        plan = plan.model_validate(earlier.bdev_plan) if earlier.bdev_plan else earlier.plan
+    if obstacles := loader.kind_of(plan).obstacles(plan, options):
+        raise PenstockError(obstacles[0])
+    results = earlier.model_copy(deep=True) if earlier else Results.begin(plan, list(scale))
+    try:
+        with ExitStack() as cleanup:
+            _Runner(plan, Run(options, results, bool(earlier), progress, cleanup), save).run_all()
+    except HostLost as error:
+        if not (results.cases and results.cases[-1].dropped):
+            raise
+        # The host dropped out of the last case and has not come back. The report must show that.
+        results.checks.append(Check(name="every case ran", passed=False, detail=str(error)))
+    return results
+
+
+class _Runner:
+    """One pass through a plan, which fills in `run.results`."""
+
+    def __init__(self, plan: Plan, run: Run, save: Callable[[Results], None]) -> None:
+        self._plan, self._kind, self._run, self._save = plan, loader.kind_of(plan), run, save
+        self._results = run.results
+        self._earlier_cases = deque(run.results.all_cases)
+        # The checks and the searches are worked out again from the earlier cases.
+        self._results.checks, self._results.capacity = [], []
+
+    @cached_property
+    def _testbed(self) -> Testbed[Any]:
+        return self._kind.testbed(self._plan, self._run)
+
+    def run_all(self) -> None:
+        if done := len(self._earlier_cases):
+            self._run.progress(f"Resuming after {units.plural(done, 'finished case')}")
+        steps = self._kind.steps(self._plan)
+        for number, step in enumerate(steps, start=1):
+            self._results.checks += self._judge(step, f"Run {number} of {len(steps)}")
+        for search in self._kind.searches(self._plan, self._run):
+            self._search(search)
+
+    def _judge(self, step: object, heading: str) -> list[Check]:
+        case = (
+            self._earlier_cases.popleft() if self._earlier_cases else self._measure(step, heading)
+        )
+        return judge.check_case(self._results.plan, case, str(step))
+
+    def _measure(self, step: object, heading: str) -> Case:
+        self._record_environment(self._testbed.prepare(step))
+        self._run.progress(f"{heading}: {step}")
+        case = self._testbed.measure(step)
+        self._results.set_cases([*self._results.all_cases, case])
+        self._save(self._results)
+        return case
+
+    def _search(self, search: Search[Any]) -> None:
+        trials: dict[int, Trial] = {}
+
+        def passes(vms: int) -> bool:
+            # This is lazy, so a trial ends with the first case that fails a check.
+            checks = (check for step in search.steps(vms) for check in self._judge(step, "Trial"))
+            miss = next((check for check in checks if not check.passed), None)
+            if miss and miss.name == judge.NO_DROP_OUTS:
+                self._results.checks.append(miss)
+            detail = f"not {miss.name}: {miss.detail}" if miss else ""
+            trials[vms] = Trial(vms=vms, passed=not miss, detail=detail)
+            outcome = detail or "the criteria are met"
+            self._run.progress(f"{search.label}, {units.plural(vms, 'VM')}: {outcome}")
+            return not miss
+
+        most = capacity.search(search.min_vms, search.max_vms, passes)
+        failed = trials.get(most + 1 if most else search.min_vms)
+        why = f"with {failed.vms}, {failed.detail}" if failed else search.why_max
+        found = Capacity(label=search.label, vms=most, bounded_by=why, trials=[*trials.values()])
+        name = f"carries at least {units.plural(search.min_vms, 'VM')}"
+        check = Check(case=search.label, name=name, passed=most > 0, detail=f"{most}; {why}")
+        self._results.capacity.append(found)
+        self._results.checks.append(check)
+
+    def _record_environment(self, now: Environment) -> None:
+        """The results hold one environment, so every case must run under the same conditions."""
+        then = self._results.environment if self._results.all_cases else now
+        before, after = _fixed_conditions(then), _fixed_conditions(now)
+        for key in before.keys() & after.keys():
+            if before[key] != after[key]:
+                raise PenstockError(
+                    f"{key} was {before[key]} for the earlier cases and is now {after[key]}, so "
+                    "the figures would not compare; start again without --resume"
+                )
+        if now.memory_backing != then.memory_backing:
+            self._results.method["Guest memory"] = "Only some fleets found enough hugepages."
+        self._results.environment = (now if len(now.hosts) > len(then.hosts) else then).model_copy(
+            update={
+                "versions": then.versions | now.versions,
+                "target_cores": sorted({*then.target_cores, *now.target_cores}),
+                "guest_cores": sorted({*then.guest_cores, *now.guest_cores}),
+            }
+        )
+
+
+def _fixed_conditions(environment: Environment) -> dict[str, str | None]:
+    """What must not change within a run, on each host."""
+    return {
+        f"{name} of {host}" if host else name: value
+        for host, each in (environment.hosts or {"": environment}).items()
+        for name, value in {"the CPU": each.cpu, "accel": each.accel, **each.versions}.items()
+    }

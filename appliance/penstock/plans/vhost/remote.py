@@ -1,0 +1,235 @@
+"""A plan's fleet on several hosts. Each host's agent runs a `LocalFleet` with its own target.
+
+One fio client on this host drives all the guests. If a host drops out, only its own guests do.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from penstock.errors import PenstockError
+from penstock.fleets.setups import Setup, per_host
+from penstock.host import workspace
+from penstock.load import fio, fio_jobs
+from penstock.multihost import fleet_parts
+from penstock.plans.protocol import RunOptions
+from penstock.plans.vhost import matrix, preflight
+from penstock.plans.vhost.local import Counters, LocalFleet
+from penstock.plans.vhost.scale import Resources
+from penstock.results.models import CpuUse, Environment, Sample
+from penstock.specs import LimitSpec, VhostPlan
+from penstock.ssh import connection
+from penstock.ssh.agent import Session, operation
+from penstock.ssh.connection import Host, HostLost
+from penstock.util.progress import Progress
+from penstock.vm.guests import GuestDisk
+
+
+class _BootedPart(BaseModel):
+    """One host's part of the fleet, once its fio servers listen."""
+
+    environment: Environment
+    blank_samples: list[Sample]
+    sockets: list[Path]
+    disks: list[GuestDisk]
+
+
+class RemoteFleet:
+    """The attributes and methods of `LocalFleet`, for the guests of all hosts together."""
+
+    def __init__(self, parts: dict[Host, _BootedPart], scratch: Path) -> None:
+        self._hosts, self.scratch = list(parts), scratch
+        self.environment = _combine({host.label: part.environment for host, part in parts.items()})
+        self.target_cores = len(parts[self._hosts[0]].environment.target_cores)
+        # The guests went to the hosts in turn, so this puts them back in their own order.
+        numbered = {
+            index * len(parts) + place: (
+                blank.model_copy(update={"host": host.label}),
+                socket,
+                disk,
+            )
+            for place, (host, part) in enumerate(parts.items())
+            for index, (blank, socket, disk) in enumerate(
+                zip(part.blank_samples, host.reach(part.sockets), part.disks, strict=True)
+            )
+        }
+        guests = [numbered[number] for number in sorted(numbered)]
+        self.blank_samples = [blank for blank, _, _ in guests]
+        self.servers = [
+            fio.RemoteServer(fio.RemoteGuest(blank.vm, blank.host or ""), socket, disk)
+            for blank, socket, disk in guests
+        ]
+
+    def set_limit(self, limit: LimitSpec | None) -> None:
+        _await_live_hosts([host.start(_set_limit, limit) for host in self._hosts])
+
+    def check_alive(self) -> None:
+        for host in self._hosts:
+            host.check_alive()
+
+    def start_counting(self, ramp_s: int, runtime_s: int) -> None:
+        _await_live_hosts([host.start(_start_counting, ramp_s, runtime_s) for host in self._hosts])
+
+    def tick(self) -> None:
+        """There is nothing to do here, because each agent calls its own fleet's `tick`."""
+
+    def stop_counting(self) -> Counters:
+        total = Counters()
+        for host, finish in [(host, host.start(_stop_counting)) for host in self._hosts]:
+            try:
+                counters = finish()
+            except HostLost as error:
+                total.lost_hosts[host.label] = str(error)
+                continue
+            total.served_ios |= counters.served_ios
+            if counters.cpu:
+                total.cpu_by_host[host.label] = counters.cpu
+        if uses := list(total.cpu_by_host.values()):
+            targets = [use.target_cores for use in uses if use.target_cores is not None]
+            total.cpu = CpuUse(
+                host_cores=sum(use.host_cores for use in uses),
+                target_cores=sum(targets) if len(targets) == len(uses) else None,
+            )
+        return total
+
+
+@contextmanager
+def running(
+    plan: VhostPlan, setup: Setup, used: int, force: bool, progress: Progress
+) -> Iterator[RemoteFleet]:
+    """Keep the fleet up for the length of the block. A host without a guest is not contacted.
+
+    The first `used` hosts had guests earlier in this run, so any signature there is our own.
+    """
+    parts = fleet_parts.deal(plan.name, setup, len(plan.hosts), force=force, used=used)
+    with (
+        connection.connected(plan.hosts[: len(parts)], progress) as hosts,
+        workspace.opened() as space,
+    ):
+        started = [host.start(_boot, plan, part) for host, part in zip(hosts, parts, strict=True)]
+        yield RemoteFleet(dict(zip(hosts, connection.gather(started), strict=True)), space.folder)
+
+
+def fio_mismatches(hosts: Sequence[Host]) -> list[str]:
+    """Name each host whose fio differs from ours."""
+    ours, versions = fio_jobs.version(), connection.gather([h.start(_fio_version) for h in hosts])
+    return [
+        f"{host.label} has {theirs} and this host has {ours}, but fio talks only to its own "
+        "version; install the same on every host"
+        for host, theirs in zip(hosts, versions, strict=True)
+        if theirs != ours
+    ]
+
+
+def refusals(
+    hosts: Sequence[Host], plan: VhostPlan, options: RunOptions, count_memory: bool, setup: Setup
+) -> list[str]:
+    """Run `preflight.refusals` on each host, for its part of the fleet."""
+    started = [
+        (host, host.start(_refusals, plan, options.force, count_memory, part))
+        for host, (part, _) in zip(hosts, per_host(setup, len(hosts)), strict=False)
+    ]
+    return [f"{host.label}: {why}" for host, finish in started for why in finish()]
+
+
+def resources(plan: VhostPlan) -> Resources:
+    """The least that any of the plan's hosts has of each resource."""
+    with connection.connected(plan.hosts) as hosts:
+        every = connection.gather([host.start(_resources, plan) for host in hosts])
+    amounts = Resources.model_fields.keys() - {"obstacles"}
+    return Resources(
+        **{name: min(getattr(each, name) for each in every) for name in amounts},
+        obstacles={stack: why for each in every for stack, why in each.obstacles.items()},
+    )
+
+
+def _await_live_hosts(started: Sequence[Callable[[], None]]) -> None:
+    for finish in started:
+        with suppress(HostLost):  # `stop_counting` reports it, beside the other hosts' figures.
+            finish()
+
+
+def _combine(hosts: dict[str, Environment]) -> Environment:
+    """Sum the hosts' cores and memory, and take the least favourable conditions of any."""
+    every = list(hosts.values())
+
+    def distinct(values: Iterator[str]) -> str:
+        return " / ".join(dict.fromkeys(values))
+
+    programs = dict.fromkeys(name for each in every for name in each.versions)
+    return Environment(
+        cpu=distinct(each.cpu for each in every),
+        cores=sum(each.cores for each in every),
+        memory_bytes=sum(each.memory_bytes or 0 for each in every),
+        kernel=distinct(each.kernel for each in every),
+        accel="kvm" if all(each.accel == "kvm" for each in every) else "tcg",
+        memory_backing="memfd" if any(e.memory_backing == "memfd" for e in every) else "hugepages",
+        target_cores=sorted({core for each in every for core in each.target_cores}),
+        guest_cores=sorted({core for each in every for core in each.guest_cores}),
+        versions={
+            name: distinct(each.versions[name] for each in every if name in each.versions)
+            for name in programs
+        },
+        hosts=hosts,
+    )
+
+
+# The functions below run in the agent of each host.
+
+
+@operation
+def _fio_version(_session: Session) -> str:
+    return fio_jobs.version()
+
+
+@operation
+def _refusals(
+    session: Session, plan: VhostPlan, force: bool, count_memory: bool, part: Setup
+) -> list[str]:
+    if part.target.path and not part.target.path.exists():
+        return [f"{part.target.path} does not exist; create it, or remove target.path"]
+    options = RunOptions(session.uri, force)
+    return preflight.refusals(plan, options, count_memory, matrix.divide_path(plan, part))
+
+
+@operation
+def _resources(_session: Session, plan: VhostPlan) -> Resources:
+    return Resources.here(plan)
+
+
+@operation
+def _boot(session: Session, plan: VhostPlan, part: fleet_parts.Part) -> _BootedPart:
+    setup = matrix.divide_path(plan, part.setup)
+    preflight.before_boot(plan, setup, session.progress)
+    fleet = replace(part, setup=setup).bring_up(session, keep=False)
+    try:
+        session.progress("Starting the fio servers")
+        local = session.hold(LocalFleet(fleet, setup.fleet.emulator))
+    except PenstockError:
+        fleet.check_alive()  # If a guest or the target has ended, report that as the cause.
+        raise
+    session.tick = local.tick
+    return _BootedPart(
+        environment=local.environment,
+        blank_samples=local.blank_samples,
+        sockets=[server.socket for server in local.servers],
+        disks=[server.disk for server in local.servers],
+    )
+
+
+@operation
+def _set_limit(session: Session, limit: LimitSpec | None) -> None:
+    session.held(LocalFleet).set_limit(limit)
+
+
+@operation
+def _start_counting(session: Session, ramp_s: int, runtime_s: int) -> None:
+    session.held(LocalFleet).start_counting(ramp_s, runtime_s)
+
+
+@operation
+def _stop_counting(session: Session) -> Counters:
+    return session.held(LocalFleet).stop_counting()
