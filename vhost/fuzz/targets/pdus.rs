@@ -3,14 +3,14 @@
 
 #![no_main]
 
-use fabrics::tcp::{Digests, Event, Fault, Framing, MAX_HEADER_BYTES, Pdu, Reader, digest};
-use fabrics::{Connect, ConnectData, Property, discovery};
+use fabrics::tcp::{Digests, Event, PduError, Framing, MAX_HEADER_BYTES, Pdu, Reader, digest};
+use fabrics::{Connect, ConnectData, Property};
 
 type Whole = (Pdu, Vec<u8>);
 
 /// The PDUs that are whole, and the fault that ended the stream.
-fn read(mode: u8, stream: &[u8], step: usize) -> (Vec<Whole>, Option<Fault>) {
-    let mut reader = if mode & 4 == 0 { Reader::of_host() } else { Reader::of_target() };
+fn read(mode: u8, stream: &[u8], step: usize) -> (Vec<Whole>, Option<PduError>) {
+    let mut reader = if mode & 4 == 0 { Reader::from_host() } else { Reader::from_target() };
     reader.digests = digests(mode);
     let (mut whole, mut open) = (Vec::new(), None);
     for mut input in stream.chunks(step) {
@@ -64,6 +64,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     if let Some(record) = stream.first_chunk() {
-        let _ = (ConnectData::decode(record), discovery::Entry::decode(record));
+        let _ = ConnectData::decode(record);
     }
 });

@@ -1,63 +1,68 @@
-//! The Fabrics commands, which make a queue and reach a controller's registers.
+//! The Connect command, which is the first on every connection and makes it an admin or I/O queue.
 
-use crate::field::{array, put, put_text, text, u16_at};
-use crate::{Command, nqn, opcode};
+use crate::{fctype, nqn};
+use nvme_spec::{Command, impl_dwords, opcode, text, wire_struct};
+use std::mem::offset_of;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{transmute, transmute_ref};
 
-pub mod fctype {
-    pub const PROPERTY_SET: u8 = 0x00;
-    pub const CONNECT: u8 = 0x01;
-    pub const PROPERTY_GET: u8 = 0x04;
-}
-
-/// The offsets of properties. Only `CAP` has eight bytes.
-pub mod register {
-    pub const CAP: u32 = 0x00;
-    pub const VS: u32 = 0x08;
-    pub const CC: u32 = 0x14;
-    pub const CSTS: u32 = 0x1c;
-
-    /// For `CC`: commands of 64 bytes, completions of 16, pages of 4 KiB and the NVM command set.
-    pub const ENABLED: u32 = 6 << 16 | 4 << 20 | 1;
-}
-
-/// The controller id with which an admin queue asks for a new controller.
+/// The controller ID with which an admin queue asks for a new controller.
 pub const ANY_CONTROLLER: u16 = 0xffff;
 
-/// The command. Its data is a [`ConnectData`], and its result the controller's id.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub struct Connect {
-    /// Of the record. Only 0 is defined.
-    pub format: u16,
-    pub queue_id: u16,
-    /// One less than the queue's entries, which is how many commands it can hold.
-    pub sq_size: u16,
-    pub attributes: u8,
-    /// For an admin queue. 0 is never.
-    pub keep_alive_ms: u32,
+impl_dwords!(Connect);
+
+wire_struct! {
+    /// Dwords 10 to 15 of Connect. Its data is a [`ConnectData`], and its result is the
+    /// controller's ID.
+    pub struct Connect (24 bytes) {
+        /// Record format. Only 0 is defined.
+        0 => recfmt: U16,
+        /// Queue ID, which is 0 for the admin queue.
+        2 => qid: U16,
+        /// The number of entries minus one, which is how many commands the queue can hold.
+        4 => sqsize: U16,
+        /// Connect attributes.
+        6 => cattr: u8,
+        7 => rsvd7: u8,
+        /// An admin queue's keep-alive time-out in milliseconds. 0 turns the timer off.
+        8 => kato: U32,
+        12 => rsvd12: [u8; 12],
+    }
+
+    struct RawConnectData (1024 bytes) {
+        0 => hostid: [u8; 16],
+        16 => cntlid: U16,
+        18 => rsvd18: [u8; 238],
+        256 => subnqn: [u8; 256],
+        512 => hostnqn: [u8; 256],
+        768 => rsvd768: [u8; 256],
+    }
 }
 
 impl Connect {
-    /// Among the attributes: completions need not report the queue's head.
+    /// A bit of `cattr`: completions need not report the submission queue's head.
     pub const NO_FLOW_CONTROL: u8 = 1 << 2;
+    /// A target names an invalid field by its offset in the whole command.
+    pub const QID_OFFSET: usize = offset_of!(Command, cdw10_15) + offset_of!(Self, qid);
+    pub const SQSIZE_OFFSET: usize = offset_of!(Command, cdw10_15) + offset_of!(Self, sqsize);
 
-    pub fn encode(&self) -> Command {
-        Command::new(opcode::FABRICS, fctype::CONNECT.into())
-            .with_word(10, u32::from(self.format) | u32::from(self.queue_id) << 16)
-            .with_word(11, u32::from(self.sq_size) | u32::from(self.attributes) << 16)
-            .with_word(12, self.keep_alive_ms)
+    pub fn command(qid: u16, sqsize: u16, keep_alive_ms: u32) -> Command {
+        let (qid, sqsize, kato) = (qid.into(), sqsize.into(), keep_alive_ms.into());
+        Command::new(opcode::FABRICS, fctype::CONNECT.into()).with_dwords(Self {
+            qid,
+            sqsize,
+            kato,
+            ..Self::default()
+        })
     }
 
-    pub fn decode(command: &Command) -> Option<Self> {
-        (command.fctype()? == fctype::CONNECT).then(|| Self {
-            format: u16_at(&command.0, 40),
-            queue_id: u16_at(&command.0, 42),
-            sq_size: u16_at(&command.0, 44),
-            attributes: command.0[46],
-            keep_alive_ms: command.word(12),
-        })
+    /// Returns `None` for any other command.
+    pub fn decode(command: &Command) -> Option<&Self> {
+        (command.fctype()? == fctype::CONNECT).then(|| command.dwords())
     }
 }
 
+/// The data of a Connect command, with its names checked.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ConnectData {
     pub host_id: [u8; 16],
@@ -67,70 +72,34 @@ pub struct ConnectData {
 }
 
 impl ConnectData {
-    pub const BYTES: usize = 1024;
-    /// Where the fields are, which is how a refusal names one.
-    pub const CONTROLLER_ID_AT: usize = 16;
-    pub const SUBSYSTEM_NQN_AT: usize = 256;
-    pub const HOST_NQN_AT: usize = 512;
+    pub const BYTES: usize = RawConnectData::BYTES;
+    /// A target names an invalid field by its offset in the data.
+    pub const CNTLID_OFFSET: usize = offset_of!(RawConnectData, cntlid);
+    pub const SUBNQN_OFFSET: usize = offset_of!(RawConnectData, subnqn);
+    pub const HOSTNQN_OFFSET: usize = offset_of!(RawConnectData, hostnqn);
 
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let mut bytes = [0; Self::BYTES];
-        put(&mut bytes, 0, self.host_id);
-        put(&mut bytes, Self::CONTROLLER_ID_AT, self.controller_id.to_le_bytes());
-        put_text(&mut bytes[Self::SUBSYSTEM_NQN_AT..][..nqn::FIELD_BYTES], &self.subsystem_nqn, 0);
-        put_text(&mut bytes[Self::HOST_NQN_AT..][..nqn::FIELD_BYTES], &self.host_nqn, 0);
-        bytes
-    }
-
-    /// Fails with the offset of a name that is empty, too long or not text.
-    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, usize> {
-        let name = |at: usize| {
-            let name = text(&bytes[at..][..nqn::FIELD_BYTES]);
-            name.filter(|it| (1..=nqn::MAX_BYTES).contains(&it.len())).map(String::from).ok_or(at)
-        };
-        Ok(Self {
-            host_id: array(bytes, 0),
-            controller_id: u16_at(bytes, Self::CONTROLLER_ID_AT),
-            subsystem_nqn: name(Self::SUBSYSTEM_NQN_AT)?,
-            host_nqn: name(Self::HOST_NQN_AT)?,
+        transmute!(RawConnectData {
+            hostid: self.host_id,
+            cntlid: self.controller_id.into(),
+            subnqn: text::padded(&self.subsystem_nqn, 0),
+            hostnqn: text::padded(&self.host_nqn, 0),
+            ..Default::default()
         })
     }
-}
 
-/// Property Get, whose result is the value, or Property Set.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Property {
-    pub offset: u32,
-    /// Whether it has eight bytes and not four.
-    pub is_wide: bool,
-    /// `None` to get it.
-    pub value: Option<u64>,
-}
-
-impl Property {
-    pub fn get(offset: u32) -> Self {
-        Self { offset, is_wide: offset == register::CAP, value: None }
-    }
-
-    pub fn set(offset: u32, value: u32) -> Self {
-        Self { offset, is_wide: false, value: Some(value.into()) }
-    }
-
-    pub fn encode(&self) -> Command {
-        let kind = self.value.map_or(fctype::PROPERTY_GET, |_| fctype::PROPERTY_SET);
-        let mut command = Command::new(opcode::FABRICS, kind.into())
-            .with_word(10, self.is_wide.into())
-            .with_word(11, self.offset);
-        put(&mut command.0, 48, self.value.unwrap_or(0).to_le_bytes());
-        command
-    }
-
-    pub fn decode(command: &Command) -> Option<Self> {
-        let value = match command.fctype()? {
-            fctype::PROPERTY_GET => None,
-            fctype::PROPERTY_SET => Some(command.long(12)),
-            _ => return None,
+    /// Fails with the offset of a name that is empty, too long or not UTF-8.
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, usize> {
+        let raw: &RawConnectData = transmute_ref!(bytes);
+        let name = |field: &[u8]| {
+            let name = text::until_nul(field)?;
+            (1..=nqn::MAX_BYTES).contains(&name.len()).then(|| name.to_owned())
         };
-        Some(Self { offset: command.word(11), is_wide: command.word(10) & 7 != 0, value })
+        Ok(Self {
+            host_id: raw.hostid,
+            controller_id: raw.cntlid.get(),
+            subsystem_nqn: name(&raw.subnqn).ok_or(Self::SUBNQN_OFFSET)?,
+            host_nqn: name(&raw.hostnqn).ok_or(Self::HOSTNQN_OFFSET)?,
+        })
     }
 }

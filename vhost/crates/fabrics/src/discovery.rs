@@ -1,85 +1,78 @@
-//! The discovery log: a header, and an entry for each way to each subsystem.
+//! The discovery log page: a header, followed by an entry for each address of each subsystem.
 
-use crate::field::{put, put_text, text, u16_at, u64_at};
-use crate::{ANY_CONTROLLER, nqn};
+use crate::ANY_CONTROLLER;
+use nvme_spec::{text, wire_struct};
+use std::net::SocketAddr;
+use zerocopy::little_endian::{U16, U64};
 
-pub const LOG_PAGE: u8 = 0x70;
-/// Of the header, and of each entry.
-pub const RECORD_BYTES: usize = 1024;
-
-/// An entry's `transport`.
+/// Values of [`Entry::trtype`].
 pub const RDMA: u8 = 1;
 pub const TCP: u8 = 3;
-/// An entry's `family`.
-pub const IPV4: u8 = 1;
-pub const IPV6: u8 = 2;
-/// An entry's `subtype`, for a subsystem that has namespaces.
-pub const NVM_SUBSYSTEM: u8 = 2;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Entry {
-    pub transport: u8,
-    pub family: u8,
-    pub subtype: u8,
-    pub port_id: u16,
-    pub admin_queue_entries: u16,
-    pub service: String,
-    pub nqn: String,
-    pub address: String,
+wire_struct! {
+    pub struct Header (1024 bytes) {
+        /// Changes whenever the log does, so a host can tell that it read parts of two versions.
+        0 => genctr: U64,
+        /// Number of entries.
+        8 => numrec: U64,
+        16 => recfmt: U16,
+        18 => rsvd18: [u8; 1006],
+    }
+
+    pub struct Entry (1024 bytes) {
+        /// Transport type.
+        0 => trtype: u8,
+        /// Address family.
+        1 => adrfam: u8,
+        /// Subsystem type.
+        2 => subtype: u8,
+        /// Transport requirements.
+        3 => treq: u8,
+        4 => portid: U16,
+        6 => cntlid: U16,
+        /// The most entries in an admin queue.
+        8 => asqsz: U16,
+        10 => rsvd10: [u8; 22],
+        /// The port number, as text.
+        32 => trsvcid: [u8; 32],
+        64 => rsvd64: [u8; 192],
+        256 => subnqn: [u8; 256],
+        /// The IP address, as text.
+        512 => traddr: [u8; 256],
+        /// For RDMA, the queue pair's type, the provider's type and the connection manager.
+        768 => rdma_qptype: u8,
+        769 => rdma_prtype: u8,
+        770 => rdma_cms: u8,
+        771 => other771: [u8; 253],
+    }
 }
 
 impl Entry {
-    pub fn encode(&self) -> [u8; RECORD_BYTES] {
+    /// The entry for a subsystem that has namespaces and creates its controllers on demand.
+    pub fn new(trtype: u8, address: SocketAddr, portid: u16, subnqn: &str, asqsz: u16) -> Self {
+        const IPV4: u8 = 1;
+        const IPV6: u8 = 2;
+        const NVM_SUBSYSTEM: u8 = 2;
         const SECURE_CHANNEL_NOT_REQUIRED: u8 = 2;
-        /// A reliable connection, of any provider, made by the RDMA connection manager.
-        const RDMA_DETAILS: [u8; 3] = [1, 1, 1];
-        let mut bytes = [0; RECORD_BYTES];
-        let kinds = [self.transport, self.family, self.subtype, SECURE_CHANNEL_NOT_REQUIRED];
-        put(&mut bytes, 0, kinds);
-        put(&mut bytes, 4, self.port_id.to_le_bytes());
-        put(&mut bytes, 6, ANY_CONTROLLER.to_le_bytes());
-        put(&mut bytes, 8, self.admin_queue_entries.to_le_bytes());
-        put_text(&mut bytes[32..64], &self.service, b' ');
-        put_text(&mut bytes[256..][..nqn::FIELD_BYTES], &self.nqn, 0);
-        put_text(&mut bytes[512..768], &self.address, b' ');
-        if self.transport == RDMA {
-            put(&mut bytes, 768, RDMA_DETAILS);
+        const RELIABLE_CONNECTED: u8 = 1;
+        const ANY_PROVIDER: u8 = 1;
+        const RDMA_CM: u8 = 1;
+        let if_rdma = |value| if trtype == RDMA { value } else { 0 };
+        Self {
+            trtype,
+            adrfam: if address.is_ipv4() { IPV4 } else { IPV6 },
+            subtype: NVM_SUBSYSTEM,
+            treq: SECURE_CHANNEL_NOT_REQUIRED,
+            portid: portid.into(),
+            cntlid: ANY_CONTROLLER.into(),
+            asqsz: asqsz.into(),
+            trsvcid: text::padded(&address.port().to_string(), b' '),
+            subnqn: text::padded(subnqn, 0),
+            traddr: text::padded(&address.ip().to_string(), b' '),
+            rdma_qptype: if_rdma(RELIABLE_CONNECTED),
+            rdma_prtype: if_rdma(ANY_PROVIDER),
+            rdma_cms: if_rdma(RDMA_CM),
+            ..Self::default()
         }
-        bytes
-    }
-
-    /// `None` if a name is not text.
-    pub fn decode(bytes: &[u8; RECORD_BYTES]) -> Option<Self> {
-        let trimmed = |field| text(field).map(|it| it.trim_end().to_owned());
-        Some(Self {
-            transport: bytes[0],
-            family: bytes[1],
-            subtype: bytes[2],
-            port_id: u16_at(bytes, 4),
-            admin_queue_entries: u16_at(bytes, 8),
-            service: trimmed(&bytes[32..64])?,
-            nqn: trimmed(&bytes[256..][..nqn::FIELD_BYTES])?,
-            address: trimmed(&bytes[512..768])?,
-        })
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Header {
-    /// Changes with the log, so that a host can tell that it read parts of two.
-    pub generation: u64,
-    pub entries: u64,
-}
-
-impl Header {
-    pub fn encode(&self) -> [u8; RECORD_BYTES] {
-        let mut bytes = [0; RECORD_BYTES];
-        put(&mut bytes, 0, self.generation.to_le_bytes());
-        put(&mut bytes, 8, self.entries.to_le_bytes());
-        bytes
-    }
-
-    pub fn decode(bytes: &[u8; RECORD_BYTES]) -> Self {
-        Self { generation: u64_at(bytes, 0), entries: u64_at(bytes, 8) }
     }
 }

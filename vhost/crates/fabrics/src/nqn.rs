@@ -4,7 +4,6 @@ pub const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
 /// With a UUID after it, the name of a host that has no domain.
 pub const UUID_PREFIX: &str = "nqn.2014-08.org.nvmexpress:uuid:";
 pub const MAX_BYTES: usize = 223;
-pub const FIELD_BYTES: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(

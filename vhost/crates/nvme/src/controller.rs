@@ -1,7 +1,7 @@
 //! A drive's life: start, reset, removal and shutdown. None of it runs on a reactor.
 
-use crate::board::{Board, ZEROES_BYTES};
-use crate::transport::Wire;
+use crate::shared::{SharedState, ZEROES_BYTES};
+use crate::transport::TransportQueue;
 use crate::{Error, Health, Identity, Pcie, QueuePair, SharedOptions, State, Stats, Transport};
 use dma::Buffer;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,11 +14,11 @@ const RESET_ATTEMPTS: usize = 3;
 const RESET_PAUSE: Duration = Duration::from_millis(200);
 
 /// Dropping it shuts the drive down.
-pub struct Controller<T: Transport = Pcie>(Arc<Core<T>>);
+pub struct Controller<T: Transport = Pcie>(Arc<Inner<T>>);
 
-struct Core<T: Transport> {
+struct Inner<T: Transport> {
     name: String,
-    board: Arc<Board<T::Wire>>,
+    shared: Arc<SharedState<T::Queue>>,
     /// Held across each use. `None` once the controller has failed, which lets the device go.
     transport: Mutex<Option<T>>,
 }
@@ -28,19 +28,19 @@ fn start<T: Transport>(
     transport: &mut T,
     count: u16,
     options: &SharedOptions,
-) -> Result<(Identity, Vec<T::Wire>), Error> {
-    let mut wires = Vec::new();
+) -> Result<(Identity, Vec<T::Queue>), Error> {
+    let mut queues = Vec::new();
     let mut attempt = || {
         transport.start()?;
         let identity = Identity::read(transport)?;
-        transport.ask_for_queues(count)?;
+        transport.request_queues(count)?;
         for id in 1..=count {
-            wires.push(transport.connect(id, &identity, &options.get())?);
+            queues.push(transport.connect(id, &identity, &options.get())?);
         }
         Ok::<_, Error>(identity)
     };
     let identity = attempt().inspect_err(|_| transport.halt())?;
-    Ok((identity, wires))
+    Ok((identity, queues))
 }
 
 impl<T: Transport> Controller<T> {
@@ -54,10 +54,11 @@ impl<T: Transport> Controller<T> {
         let zeroes = Buffer::zeroed(ZEROES_BYTES)?;
         zeroes.expose()?;
         let unplugged = transport.unplugged().try_clone_to_owned()?;
-        let (identity, wires) = start(&mut transport, threads, &options)?;
-        let board = Arc::new(Board::new(identity, options, zeroes, wires[0].capacity(), wires)?);
+        let (identity, queues) = start(&mut transport, threads, &options)?;
+        let shared =
+            Arc::new(SharedState::new(identity, options, zeroes, queues[0].capacity(), queues)?);
         let core =
-            Arc::new(Core { name: name.into(), board, transport: Mutex::new(Some(transport)) });
+            Arc::new(Inner { name: name.into(), shared, transport: Mutex::new(Some(transport)) });
         let controller = Self(core.clone());
         std::thread::Builder::new().name("nvme".into()).spawn(move || core.watch(&unplugged))?;
         Ok(controller)
@@ -68,25 +69,25 @@ impl<T: Transport> Controller<T> {
     }
 
     pub fn identity(&self) -> &Identity {
-        &self.0.board.identity
+        &self.0.shared.identity
     }
 
     pub fn state(&self) -> State {
-        self.0.board.state()
+        self.0.shared.state()
     }
 
     pub fn stats(&self) -> Stats {
-        self.0.board.stats()
+        self.0.shared.stats()
     }
 
     /// How often a reset or a failed flush may have lost what was in the drive's volatile cache.
     pub fn cache_losses(&self) -> u64 {
-        self.0.board.cache_losses.count()
+        self.0.shared.cache_losses.count()
     }
 
     /// A queue pair for the calling thread. It never waits for the drive.
-    pub fn queue_pair(&self) -> Result<QueuePair<T::Wire>, Error> {
-        QueuePair::new(self.0.board.clone())
+    pub fn queue_pair(&self) -> Result<QueuePair<T::Queue>, Error> {
+        QueuePair::new(self.0.shared.clone())
     }
 
     /// Uses the transport, unless the controller has failed.
@@ -99,13 +100,13 @@ impl<T: Transport> Controller<T> {
 
     /// Fails if the controller has failed, or is about to.
     pub fn check(&self) -> Result<(), Error> {
-        self.with_transport(T::check).inspect_err(|_| self.0.board.attention.signal())
+        self.with_transport(T::check).inspect_err(|_| self.0.shared.monitor_signal.signal())
     }
 
     pub fn health(&self) -> Result<Health, Error> {
         self.with_transport(Health::read).inspect_err(|error| {
             if !matches!(error, Error::Refused { .. }) {
-                self.0.board.ask_for_reset();
+                self.0.shared.request_reset();
             }
         })
     }
@@ -129,9 +130,9 @@ impl<T: Transport> Drop for Controller<T> {
     }
 }
 
-impl<T: Transport> Core<T> {
+impl<T: Transport> Inner<T> {
     fn failure(&self) -> Error {
-        match self.board.state() {
+        match self.shared.state() {
             State::Failed(reason) => Error::Failed(reason),
             _ => unreachable!("the state is failed before the transport's lock is released"),
         }
@@ -140,21 +141,23 @@ impl<T: Transport> Core<T> {
     fn reset(&self) -> Result<(), Error> {
         let mut held = self.transport.lock().unwrap();
         let Some(transport) = &mut *held else { return Err(self.failure()) };
-        let old = self.board.call_in();
-        self.board.wants_reset.store(false, Ordering::Release);
-        self.board.resets.add(1);
+        let old = self.shared.reclaim_queues();
+        self.shared.wants_reset.store(false, Ordering::Release);
+        self.shared.resets.add(1);
         // Only a shutdown that the drive has confirmed shows that its cache is safe.
-        if self.board.identity.has_cache && transport.shut_down().is_err() {
-            self.board.cache_losses.record();
+        if self.shared.identity.has_cache && transport.shut_down().is_err() {
+            self.shared.cache_losses.record();
             tracing::error!(
                 "{}: the drive may have lost its cache, so the next flush of each disk fails",
                 self.name
             );
         }
         let mut attempt = || {
-            let (identity, wires) = start(transport, old.len() as u16, &self.board.options)?;
-            if identity.covers(&self.board.identity) && wires[0].capacity() == self.board.capacity {
-                return Ok(wires);
+            let (identity, queues) = start(transport, old.len() as u16, &self.shared.options)?;
+            if identity.covers(&self.shared.identity)
+                && queues[0].capacity() == self.shared.capacity
+            {
+                return Ok(queues);
             }
             transport.halt();
             Err(Error::Changed)
@@ -163,8 +166,8 @@ impl<T: Transport> Core<T> {
         let error = loop {
             attempts += 1;
             match attempt() {
-                Ok(wires) => {
-                    self.board.put_out(wires);
+                Ok(queues) => {
+                    self.shared.publish_queues(queues);
                     tracing::warn!("{}: the drive was reset", self.name);
                     return Ok(());
                 }
@@ -182,28 +185,28 @@ impl<T: Transport> Core<T> {
     fn end(&self, reason: &str) -> Result<(), Error> {
         let mut held = self.transport.lock().unwrap();
         let Some(transport) = &mut *held else { return Ok(()) };
-        let wires = self.board.call_in();
+        let queues = self.shared.reclaim_queues();
         let saved = transport.shut_down();
-        self.release(&mut held, wires, reason);
+        self.release(&mut held, queues, reason);
         saved
     }
 
     /// In this order: the drive stops, its memory is freed, and only then do requests fail.
-    fn release(&self, transport: &mut Option<T>, wires: Vec<T::Wire>, reason: &str) {
+    fn release(&self, transport: &mut Option<T>, queues: Vec<T::Queue>, reason: &str) {
         transport.iter_mut().for_each(T::halt);
-        drop((wires, transport.take()));
-        self.board.fail(reason.into());
-        self.board.attention.signal();
+        drop((queues, transport.take()));
+        self.shared.fail(reason.into());
+        self.shared.monitor_signal.signal();
     }
 
     /// Acts on what queue pairs and the kernel report, until the controller has failed.
     fn watch(&self, unplugged: &OwnedFd) {
-        let attention = &self.board.attention;
+        let monitor_signal = &self.shared.monitor_signal;
         loop {
             let mut fds =
-                [PollFd::new(unplugged, PollFlags::IN), PollFd::new(attention, PollFlags::IN)];
+                [PollFd::new(unplugged, PollFlags::IN), PollFd::new(monitor_signal, PollFlags::IN)];
             let _ = poll(&mut fds, None);
-            let _ = rustix::io::read(attention, &mut [0; 8]);
+            let _ = rustix::io::read(monitor_signal, &mut [0; 8]);
             let Some(checked) = self.transport.lock().unwrap().as_mut().map(T::check) else {
                 return;
             };
@@ -215,8 +218,8 @@ impl<T: Transport> Core<T> {
                     Error::Removed
                 );
                 let _ = self.end(&Error::Removed.to_string());
-            } else if checked.is_err() || self.board.wants_reset.load(Ordering::Acquire) {
-                self.board.crashes.add(checked.is_err().into());
+            } else if checked.is_err() || self.shared.wants_reset.load(Ordering::Acquire) {
+                self.shared.crashes.add(checked.is_err().into());
                 let why = checked
                     .err()
                     .map_or("a command timed out or was answered wrongly".into(), |it| {

@@ -1,10 +1,16 @@
 //! What a drive says of itself (5.15) and of its health (5.14.1.2). None of it is trusted.
 
 use crate::Error;
-use crate::command::{ALL_NAMESPACES, Command, opcode};
 use crate::transport::Admin;
+use nvme_spec::identify::{
+    IdentifyController, IdentifyNamespace, NamespaceDescriptors, NamespaceList, cns, nidt,
+};
+use nvme_spec::log::{HealthLog, lid};
+use nvme_spec::{ALL_NAMESPACES, Command, text};
 use serde::Serialize;
 use uuid::Uuid;
+use zerocopy::little_endian::U128;
+use zerocopy::{FromBytes, IntoBytes};
 
 pub const PAGE_BYTES: usize = 4096;
 /// Each namespace has 2^54 of the controller's offsets, which is 16 PiB.
@@ -12,13 +18,6 @@ pub const NAMESPACE_SHIFT: u32 = 54;
 const MAX_NAMESPACES: usize = 256;
 /// The limit for a drive that has none, which one page of PRP entries covers with room to spare.
 const MAX_TRANSFER_SHIFT: u8 = 8;
-
-pub mod cns {
-    pub const NAMESPACE: u32 = 0;
-    pub const CONTROLLER: u32 = 1;
-    pub const ACTIVE_NAMESPACES: u32 = 2;
-    pub const DESCRIPTORS: u32 = 3;
-}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Identity {
@@ -65,41 +64,31 @@ impl Namespace {
     }
 }
 
-struct Page([u8; PAGE_BYTES]);
+/// Why a namespace cannot become a bdev.
+#[derive(Debug, thiserror::Error)]
+enum Unusable {
+    #[error("it is zoned or holds no blocks")]
+    OtherCommandSet,
+    #[error("it has metadata in its blocks; format it without, as with `nvme format`")]
+    Metadata,
+    #[error("it has a block size or capacity that is not supported")]
+    Geometry,
+}
 
-impl Page {
-    fn identify(transport: &mut impl Admin, cns: u32, nsid: u32) -> Result<Self, Error> {
-        let mut page = Self([0; PAGE_BYTES]);
-        transport.admin(Command::new(opcode::IDENTIFY, nsid, cns, 0), &mut page.0)?;
-        Ok(page)
-    }
+/// Sends an Identify command. `T` is the structure that `cns` selects.
+pub(crate) fn read<T: FromBytes + IntoBytes>(
+    transport: &mut impl Admin,
+    cns: u8,
+    nsid: u32,
+) -> Result<T, Error> {
+    let mut data = T::new_zeroed();
+    transport.admin(Command::identify(cns, nsid), data.as_mut_bytes())?;
+    Ok(data)
+}
 
-    /// A little-endian number of which at most 8 bytes count.
-    fn number(&self, offset: usize, len: usize) -> u64 {
-        self.0[offset..offset + len].iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
-    }
-
-    fn text(&self, offset: usize, len: usize) -> String {
-        let printable = |&byte: &u8| if byte.is_ascii_graphic() { byte.into() } else { ' ' };
-        self.0[offset..offset + len].iter().map(printable).collect::<String>().trim().into()
-    }
-
-    /// In a list of namespace descriptors, the one of a kind.
-    fn descriptor(&self, wanted: u8) -> Option<&[u8]> {
-        let mut rest = &self.0[..];
-        while let [kind, len @ 1..=u8::MAX, _, _, value @ ..] = rest {
-            if *kind == wanted {
-                return value.get(..usize::from(*len));
-            }
-            rest = value.get(usize::from(*len)..).unwrap_or_default();
-        }
-        None
-    }
-
-    fn names_another_command_set(&self) -> bool {
-        const COMMAND_SET: u8 = 4;
-        self.descriptor(COMMAND_SET).is_some_and(|set| set[0] != 0)
-    }
+/// The namespace's NGUID followed by its EUI-64. Either may be all zeroes.
+fn unique_ids(data: &IdentifyNamespace) -> Vec<u8> {
+    [&data.nguid[..], &data.eui64].concat()
 }
 
 /// An older drive may refuse a question, which is no error.
@@ -112,45 +101,42 @@ pub(crate) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, E
 
 impl Identity {
     pub(crate) fn read(transport: &mut impl Admin) -> Result<Self, Error> {
-        let page = Page::identify(transport, cns::CONTROLLER, 0)?;
-        let transfer_shift = match page.0[77] {
+        let controller: IdentifyController = read(transport, cns::CONTROLLER, 0)?;
+        let transfer_shift = match controller.mdts {
             0 => MAX_TRANSFER_SHIFT,
             shift => shift.min(MAX_TRANSFER_SHIFT),
         };
         let mut identity = Self {
-            serial: page.text(4, 20),
-            model: page.text(24, 40),
-            firmware: page.text(64, 8),
+            serial: text::printable(&controller.sn),
+            model: text::printable(&controller.mn),
+            firmware: text::printable(&controller.fr),
             max_transfer_bytes: PAGE_BYTES << transfer_shift,
-            has_sgl: matches!(page.0[536] & 3, 1 | 2),
-            has_cache: page.0[525] & 1 != 0,
+            has_sgl: controller.supports_sgls(),
+            has_cache: controller.has_volatile_cache(),
             namespaces: Vec::new(),
         };
         let mut ids: Vec<u32> =
-            match unless_refused(Page::identify(transport, cns::ACTIVE_NAMESPACES, 0))? {
-                Some(list) => {
-                    (0..MAX_NAMESPACES).map(|index| list.number(index * 4, 4) as u32).collect()
-                }
-                None => (1..=page.number(516, 4) as u32).take(MAX_NAMESPACES).collect(),
+            match unless_refused(read::<NamespaceList>(transport, cns::ACTIVE_NAMESPACES, 0))? {
+                Some(list) => list.nsids[..MAX_NAMESPACES].iter().map(|id| id.get()).collect(),
+                None => (1..=controller.nn.get()).take(MAX_NAMESPACES).collect(),
             };
         ids.retain(|id| ![0, ALL_NAMESPACES].contains(id));
         ids.sort_unstable();
         ids.dedup();
         for id in ids {
-            let Some(description) = unless_refused(Page::identify(transport, cns::NAMESPACE, id))?
-            else {
+            let Some(description) = unless_refused(read(transport, cns::NAMESPACE, id))? else {
                 continue;
             };
             // Some older drives mishandle this question, and none of them has other namespaces.
-            let descriptors = match transport.has_other_command_sets() {
-                true => unless_refused(Page::identify(transport, cns::DESCRIPTORS, id))?,
+            let descriptors: Option<NamespaceDescriptors> = match transport.has_other_command_sets()
+            {
+                true => unless_refused(read(transport, cns::NAMESPACE_DESCRIPTORS, id))?,
                 false => None,
             };
-            let namespace = match &descriptors {
-                Some(list) if list.names_another_command_set() => {
-                    Err("is zoned or holds no blocks")
-                }
-                _ => identity.namespace(id, &description, page.0[520]),
+            let namespace = match descriptors.as_ref().and_then(|list| list.find(nidt::COMMAND_SET))
+            {
+                Some([1..=u8::MAX, ..]) => Err(Unusable::OtherCommandSet),
+                _ => identity.namespace(id, &description, &controller),
             };
             match namespace {
                 Ok(mut namespace) => {
@@ -159,10 +145,9 @@ impl Identity {
                     }
                     identity.namespaces.extend(Some(namespace).filter(|it| it.size_blocks > 0))
                 }
-                Err(why) => tracing::warn!(
-                    "namespace {id} of drive {} is left out: it {why}",
-                    identity.serial
-                ),
+                Err(why) => {
+                    tracing::warn!("namespace {id} of drive {} is left out: {why}", identity.serial)
+                }
             }
         }
         Ok(identity)
@@ -170,10 +155,15 @@ impl Identity {
 
     /// A target may make its serial number up at each start, so that counts only for a namespace
     /// that has no name of its own.
-    fn remote_uuid(&self, nqn: &str, id: u32, page: &Page, descriptors: Option<Page>) -> Uuid {
-        const UUID: u8 = 3;
-        let names =
-            [descriptors.as_ref().and_then(|it| it.descriptor(UUID)), Some(&page.0[104..128])];
+    fn remote_uuid(
+        &self,
+        nqn: &str,
+        id: u32,
+        data: &IdentifyNamespace,
+        descriptors: Option<NamespaceDescriptors>,
+    ) -> Uuid {
+        let ids = unique_ids(data);
+        let names = [descriptors.as_ref().and_then(|list| list.find(nidt::UUID)), Some(&ids[..])];
         let name = names.into_iter().flatten().find(|name| name.iter().any(|&byte| byte != 0));
         let name =
             [format!("{nqn} {id}").as_bytes(), name.unwrap_or(self.serial.as_bytes())].concat();
@@ -187,37 +177,42 @@ impl Identity {
             && old.namespaces.iter().all(|was| self.namespaces.iter().any(|now| now.covers(was)))
     }
 
-    /// `optional` has a bit for each optional command.
-    fn namespace(&self, id: u32, page: &Page, optional: u8) -> Result<Namespace, &'static str> {
-        let format = usize::from(page.0[26] & 0xf | page.0[26] >> 1 & 0x30);
-        let (metadata_bytes, block_shift) =
-            (page.number(128 + format * 4, 2), page.0[130 + format * 4]);
-        let size_blocks = page.number(0, 8);
-        if metadata_bytes != 0 {
-            return Err("has metadata in its blocks; format it without, as with `nvme format`");
+    fn namespace(
+        &self,
+        id: u32,
+        data: &IdentifyNamespace,
+        controller: &IdentifyController,
+    ) -> Result<Namespace, Unusable> {
+        let (block_shift, size_blocks) = (data.format().lbads, data.nsze.get());
+        if data.format().ms != 0 {
+            return Err(Unusable::Metadata);
         }
         let fits = || {
             1 << block_shift <= self.max_transfer_bytes
                 && size_blocks >> (NAMESPACE_SHIFT - u32::from(block_shift)) == 0
         };
         if size_blocks > 0 && !((9..=16).contains(&block_shift) && fits()) {
-            return Err("has a block size or capacity that is not supported");
+            return Err(Unusable::Geometry);
         }
-        let (has_write_zeroes, reads_zeroes) = (optional & 1 << 3 != 0, page.0[33] & 7 == 1);
+        let has_write_zeroes = controller.supports(IdentifyController::ONCS_WRITE_ZEROES);
+        let reads_zeroes = data.deallocated_blocks_read_zeroes();
         // Many drives repeat one NGUID or EUI-64, so the serial number goes in too.
         let name =
-            [format!("{} {} {id}", self.model, self.serial).as_bytes(), &page.0[104..128]].concat();
+            [format!("{} {} {id}", self.model, self.serial).as_bytes(), &unique_ids(data)].concat();
         Ok(Namespace {
             id,
             base_bytes: (self.namespaces.len() as u64) << NAMESPACE_SHIFT,
             block_shift,
             size_blocks,
-            read_only: page.0[99] & 1 != 0,
+            read_only: data.nsattr & IdentifyNamespace::NSATTR_WRITE_PROTECTED != 0,
             uuid: Uuid::new_v5(&Uuid::NAMESPACE_OID, &name),
             has_write_zeroes,
-            reservation_capabilities: page.0[31],
-            deallocates: optional & 1 << 2 != 0 && reads_zeroes,
-            zeroes_deallocate: has_write_zeroes && reads_zeroes && page.0[33] & 1 << 3 != 0,
+            reservation_capabilities: data.rescap,
+            deallocates: controller.supports(IdentifyController::ONCS_DATASET_MANAGEMENT)
+                && reads_zeroes,
+            zeroes_deallocate: has_write_zeroes
+                && reads_zeroes
+                && data.dlfeat & IdentifyNamespace::DLFEAT_WRITE_ZEROES_DEALLOCATES != 0,
         })
     }
 }
@@ -246,31 +241,28 @@ pub struct Health {
 
 impl Health {
     pub(crate) fn read(transport: &mut impl Admin) -> Result<Self, Error> {
-        const LOG: u32 = 2;
-        const WORDS: u32 = 128;
-        let mut page = Page([0; PAGE_BYTES]);
-        let command =
-            Command::new(opcode::GET_LOG_PAGE, ALL_NAMESPACES, LOG | (WORDS - 1) << 16, 0);
-        transport.admin(command, &mut page.0[..WORDS as usize * 4])?;
-        let counter = |index: usize| page.number(32 + index * 16, 8);
+        let mut log = HealthLog::default();
+        let command = Command::get_log_page(lid::HEALTH, ALL_NAMESPACES, HealthLog::BYTES);
+        transport.admin(command, log.as_mut_bytes())?;
+        let low_half = |counter: U128| counter.get() as u64;
         Ok(Self {
-            critical_warning: page.0[0],
-            temperature_celsius: page.number(1, 2) as i64 - 273,
-            available_spare_percentage: page.0[3],
-            available_spare_threshold_percentage: page.0[4],
-            percentage_used: page.0[5],
-            data_units_read: counter(0),
-            data_units_written: counter(1),
-            host_read_commands: counter(2),
-            host_write_commands: counter(3),
-            controller_busy_time: counter(4),
-            power_cycles: counter(5),
-            power_on_hours: counter(6),
-            unsafe_shutdowns: counter(7),
-            media_errors: counter(8),
-            num_err_log_entries: counter(9),
-            warning_temperature_time_minutes: page.number(192, 4),
-            critical_composite_temperature_time_minutes: page.number(196, 4),
+            critical_warning: log.critical_warning,
+            temperature_celsius: i64::from(log.composite_temperature.get()) - 273,
+            available_spare_percentage: log.available_spare,
+            available_spare_threshold_percentage: log.available_spare_threshold,
+            percentage_used: log.percentage_used,
+            data_units_read: low_half(log.data_units_read),
+            data_units_written: low_half(log.data_units_written),
+            host_read_commands: low_half(log.host_read_commands),
+            host_write_commands: low_half(log.host_write_commands),
+            controller_busy_time: low_half(log.controller_busy_time),
+            power_cycles: low_half(log.power_cycles),
+            power_on_hours: low_half(log.power_on_hours),
+            unsafe_shutdowns: low_half(log.unsafe_shutdowns),
+            media_errors: low_half(log.media_errors),
+            num_err_log_entries: low_half(log.error_log_entries),
+            warning_temperature_time_minutes: log.warning_temperature_time.into(),
+            critical_composite_temperature_time_minutes: log.critical_temperature_time.into(),
         })
     }
 }

@@ -1,10 +1,12 @@
 //! Turns a request, or the next part of one, into a command.
 
 use crate::Namespace;
-use crate::command::{Command, DEALLOCATE, FUA, opcode};
-use crate::transport::{Data, Wire};
+use crate::transport::{Data, TransportQueue};
 use bdev::{Io, Op};
 use dma::Buffer;
+use nvme_spec::dwords::ReadWrite;
+use nvme_spec::{Command, opcode};
+use zerocopy::IntoBytes;
 
 /// The most blocks in one deallocation. Some drives take seconds over a longer range.
 const MAX_DEALLOCATE_BLOCKS: u64 = 1 << 22;
@@ -12,15 +14,15 @@ const MAX_DEALLOCATE_BLOCKS: u64 = 1 << 22;
 #[inline]
 fn on_blocks(
     opcode: u8,
-    flags: u32,
+    flags: u16,
     namespace: &Namespace,
     io: &Io,
     done: u64,
     len_bytes: u64,
 ) -> Command {
     let lba = (io.offset_bytes() - namespace.base_bytes + done) >> namespace.block_shift;
-    let flags = flags | if io.durable() && opcode != opcode::READ { FUA } else { 0 };
-    Command::on_blocks(
+    let flags = flags | if io.durable() && opcode != opcode::READ { ReadWrite::FUA } else { 0 };
+    Command::read_write(
         opcode,
         namespace.id,
         lba,
@@ -46,33 +48,33 @@ pub struct Part<'a> {
 
 impl Part<'_> {
     /// Sends one command, and returns how many bytes it covers. `None` means not yet.
-    pub fn send(self, wire: &mut impl Wire, id: u16, zeroes: &Buffer) -> Option<u64> {
+    pub fn send(self, queue: &mut impl TransportQueue, id: u16, zeroes: &Buffer) -> Option<u64> {
         let Self { namespace, io, done, max_bytes } = self;
         let (left, shift) = (io.len_bytes() - done, namespace.block_shift);
-        // SAFETY: the controller keeps the buffer for as long as it has queues, and it is only read.
-        let zeroes = [unsafe { zeroes.segment() }];
+        // SAFETY: nothing ever writes to the buffer.
+        let zeroes = [unsafe { zeroes.as_segment() }.read_only()];
         let (segments, offset_bytes, len_bytes) = match io.op() {
-            Op::Read | Op::Write => (io.segments(), done, left.min(max_bytes)),
+            Op::Read | Op::Write => (io.data(), done, left.min(max_bytes)),
             Op::Flush => {
-                wire.send_small(id, Command::new(opcode::FLUSH, namespace.id, 0, 0), &[]);
+                queue.send_small(id, Command::new(opcode::FLUSH, namespace.id), &[]);
                 return Some(left);
             }
             Op::Unmap => {
                 let blocks = (left >> shift).min(MAX_DEALLOCATE_BLOCKS);
                 let lba = (io.offset_bytes() - namespace.base_bytes + done) >> shift;
                 let (command, range) = Command::deallocate(namespace.id, lba, blocks as u32);
-                wire.send_small(id, command, &range);
+                queue.send_small(id, command, range.as_bytes());
                 return Some(blocks << shift);
             }
             op if namespace.has_write_zeroes => {
                 // A drive that states no limit for this command has that of a transfer.
                 let len_bytes = left.min(max_bytes);
                 let flags = if op == Op::UnmapZeroes && namespace.zeroes_deallocate {
-                    DEALLOCATE
+                    ReadWrite::DEALLOCATE
                 } else {
                     0
                 };
-                wire.send_small(
+                queue.send_small(
                     id,
                     on_blocks(opcode::WRITE_ZEROES, flags, namespace, io, done, len_bytes),
                     &[],
@@ -90,8 +92,10 @@ impl Part<'_> {
             block_bytes: 1 << shift,
             is_read: io.op() == Op::Read,
         };
-        let sent =
-            wire.send_part(id, data, |len_bytes| transfer(namespace, io, done, len_bytes as u64));
+        let command = |len_bytes| transfer(namespace, io, done, len_bytes as u64);
+        // SAFETY: a request's buffers stay valid until it completes, and those of a read are
+        // writable. The controller keeps the zeroes for as long as it has queues.
+        let sent = unsafe { queue.send_part(id, data, command) };
         sent.map(|len_bytes| len_bytes as u64)
     }
 }

@@ -1,8 +1,9 @@
 //! What the command layer needs of a way to a drive.
 
-use crate::command::{Command, Outcome, opcode};
-use crate::{Error, Identity, Options};
-use dma::Segment;
+use crate::{Error, Identity, InvalidArgument, Options};
+use dma::{SegmentMut, SegmentRef};
+use nvme_spec::dwords::feature;
+use nvme_spec::{Command, Status};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,16 +22,12 @@ pub trait Admin {
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error>;
 
     /// Asks for `count` I/O queues, at least one.
-    fn ask_for_queues(&mut self, count: u16) -> Result<(), Error> {
-        const NUMBER_OF_QUEUES: u32 = 7;
-        let wanted = u32::from(count - 1) * 0x1_0001;
-        let granted =
-            self.admin(Command::new(opcode::SET_FEATURES, 0, NUMBER_OF_QUEUES, wanted), &mut [])?;
-        let granted = (granted & 0xffff).min(granted >> 16) + 1;
+    fn request_queues(&mut self, count: u16) -> Result<(), Error> {
+        let command =
+            Command::set_feature(feature::NUMBER_OF_QUEUES, feature::encode_queue_count(count));
+        let granted = feature::decode_queue_count(self.admin(command, &mut [])?);
         if granted < count.into() {
-            return Err(Error::Invalid(format!(
-                "the drive has {granted} queues, and each of {count} cores needs one; use fewer cores"
-            )));
+            return Err(InvalidArgument::TooFewQueues { granted, cores: count }.into());
         }
         Ok(())
     }
@@ -38,7 +35,7 @@ pub trait Admin {
 
 /// The control side of a drive on this host.
 pub trait Transport: Admin + Send + 'static {
-    type Wire: Wire;
+    type Queue: TransportQueue;
 
     /// Resets the controller and enables it with only its admin queue.
     fn start(&mut self) -> Result<(), Error>;
@@ -49,7 +46,7 @@ pub trait Transport: Admin + Send + 'static {
         id: u16,
         identity: &Identity,
         options: &Options,
-    ) -> Result<Self::Wire, Error>;
+    ) -> Result<Self::Queue, Error>;
 
     /// Fails if the controller is gone or has given up.
     fn check(&mut self) -> Result<(), Error>;
@@ -67,7 +64,7 @@ pub trait Transport: Admin + Send + 'static {
 /// Part of a request's data.
 #[derive(Clone, Copy)]
 pub struct Data<'a> {
-    pub segments: &'a [Segment],
+    pub segments: &'a [SegmentRef<'a>],
     pub offset_bytes: usize,
     pub len_bytes: usize,
     pub block_bytes: usize,
@@ -75,18 +72,27 @@ pub struct Data<'a> {
 }
 
 /// One queue pair. It never waits. Callers keep identifiers below `capacity` and distinct.
-pub trait Wire: Send + 'static {
+pub trait TransportQueue: Send + 'static {
     fn capacity(&self) -> u16;
 
     /// Called before each run of sends.
-    fn begin(&mut self);
+    fn begin_batch(&mut self);
 
-    /// Sends a command with all of `segments` as its data, if they can go as they are.
-    fn send_whole(&mut self, id: u16, command: Command, segments: &[Segment]) -> bool;
+    /// Queues one command with all of `segments` as its data. Returns false, having done nothing,
+    /// if the data must be split or copied first.
+    ///
+    /// # Safety
+    /// The list and its memory must stay valid until the command has completed or this queue has
+    /// been dropped. For a read, the memory must be writable.
+    unsafe fn send_whole(&mut self, id: u16, command: Command, segments: &[SegmentRef<'_>])
+    -> bool;
 
-    /// Sends as many whole blocks from the start of `data` as one command can carry, and returns
-    /// their length. `None` means that it must wait for another part to end.
-    fn send_part(
+    /// Queues a command for as many whole blocks from the start of `data` as one can carry, and
+    /// returns their length. Returns `None` if another part must complete first.
+    ///
+    /// # Safety
+    /// As for [`send_whole`](Self::send_whole).
+    unsafe fn send_part(
         &mut self,
         id: u16,
         data: Data<'_>,
@@ -96,14 +102,15 @@ pub trait Wire: Send + 'static {
     /// Sends a command with a copy of a few bytes, or with no data.
     fn send_small(&mut self, id: u16, command: Command, bytes: &[u8]);
 
-    /// Ends a part. If it succeeded, its data is in `segments` on return.
-    fn end_part(&mut self, id: u16, segments: Option<&[Segment]>);
+    /// Frees what a completed part used. For a successful read, pass the request's buffers, so that
+    /// data in a bounce buffer is copied to them. Otherwise pass none.
+    fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]);
 
     /// Tells the controller of what was sent.
-    fn ring(&mut self);
+    fn ring_doorbell(&mut self);
 
     /// The next completion. Its identifier is the drive's word, and unchecked.
-    fn next(&mut self) -> Option<(u16, Outcome)>;
+    fn next_completion(&mut self) -> Option<(u16, Status)>;
 
     /// How many parts were copied since the last call.
     fn take_bounces(&mut self) -> u64;

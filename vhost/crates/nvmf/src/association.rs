@@ -6,9 +6,10 @@
 
 use crate::reservation::Host;
 use crate::tables::Tables;
-use crate::transport::Ringer;
+use crate::transport::PollerSignal;
 use crate::{Kind, Options};
-use fabrics::{ANY_CONTROLLER, Connect, ConnectData, Status, nqn};
+use fabrics::{ANY_CONTROLLER, Connect, ConnectData, nqn};
+use nvme_spec::Status;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -17,21 +18,21 @@ use std::sync::{Arc, Weak};
 use uuid::Uuid;
 
 /// How other threads reach a queue.
-pub(crate) struct Link {
-    pub has_news: AtomicBool,
-    pub ringer: Arc<Ringer>,
+pub(crate) struct QueueNotifier {
+    pub has_changes: AtomicBool,
+    pub poller: Arc<PollerSignal>,
 }
 
-impl Link {
+impl QueueNotifier {
     pub fn notify(&self) {
-        self.has_news.store(true, Ordering::Release);
-        self.ringer.ring();
+        self.has_changes.store(true, Ordering::Release);
+        self.poller.wake();
     }
 }
 
 /// A connected queue's place.
 #[derive(Clone)]
-pub(crate) struct Seat {
+pub(crate) struct QueueIdentity {
     pub nqn: String,
     pub host_nqn: String,
     pub host_id: [u8; 16],
@@ -41,21 +42,21 @@ pub(crate) struct Seat {
     pub fence: Arc<AtomicUsize>,
 }
 
-impl Seat {
+impl QueueIdentity {
     pub fn host(&self) -> Host {
         Host { nqn: self.host_nqn.clone(), id: Uuid::from_bytes(self.host_id) }
     }
 }
 
-pub(crate) struct Member {
+pub(crate) struct ConnectionRecord {
     pub port: u64,
     kind: Kind,
     pub local: SocketAddr,
     pub peer: SocketAddr,
     /// `None` until it is on its reactor.
-    pub link: Option<Arc<Link>>,
-    pub seat: Option<Seat>,
-    pub is_dismissed: bool,
+    pub notifier: Option<Arc<QueueNotifier>>,
+    pub identity: Option<QueueIdentity>,
+    pub is_closing: bool,
     holds_fence: bool,
 }
 
@@ -76,22 +77,65 @@ pub(crate) struct Controller {
     pub removed: BTreeMap<u32, Uuid>,
 }
 
-/// Why a Connect fails: its status and result, and a line for the log.
-pub(crate) struct Refusal(pub Status, pub u64, pub String);
-
-impl Refusal {
-    /// For a field at this offset of the command.
-    fn in_command(at: u64, text: impl Into<String>) -> Self {
-        Self(Status::CONNECT_INVALID_PARAMETER, at, text.into())
-    }
-
-    pub fn in_data(at: usize, text: impl Into<String>) -> Self {
-        Self::in_command(1 << 16 | at as u64, text)
-    }
+/// Why the target closes a new connection before reading from it.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum AdmitError {
+    #[error("refused, since the target is starting or stopping")]
+    NotServing,
+    #[error("refused, since penstock_max_connections is reached")]
+    TooManyConnections,
 }
 
-const QUEUE_ID_AT: u64 = 42;
-const QUEUE_SIZE_AT: u64 = 44;
+/// Why a Connect command fails. The text goes to the log.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ConnectError {
+    #[error("its Connect is malformed")]
+    Malformed(Status),
+    #[error("a name in its Connect is no NQN")]
+    BadName { offset: usize },
+    #[error(transparent)]
+    NoMemory(std::io::Error),
+    #[error("its listener is closing")]
+    ListenerClosing,
+    #[error("no subsystem {0:?} has this listener")]
+    NoSubsystem(String),
+    #[error("{host_nqn:?} may not use {nqn}; nvmf_subsystem_add_host allows it")]
+    HostNotAllowed { host_nqn: String, nqn: String },
+    #[error("a queue has 2 to {max_entries} entries")]
+    QueueSize { max_entries: u16 },
+    #[error("its queue id is too high")]
+    QueueId,
+    #[error("it asks for a static controller")]
+    StaticController,
+    #[error("no controller id is free")]
+    NoFreeControllerId,
+    #[error("it has no such controller")]
+    NoController,
+    #[error("its controller is not enabled")]
+    ControllerDisabled,
+}
+
+impl ConnectError {
+    /// The completion's status and result. For an invalid parameter, the result has the field's
+    /// offset, and bit 16 is set if the field is in the data and not in the command.
+    pub fn response(&self) -> (Status, u64) {
+        let in_command = |offset: usize| (Status::CONNECT_INVALID_PARAMETER, offset as u64);
+        let in_data = |offset: usize| in_command(1 << 16 | offset);
+        match *self {
+            Self::Malformed(status) => (status, 0),
+            Self::BadName { offset } => in_data(offset),
+            Self::NoMemory(_) | Self::ListenerClosing | Self::NoFreeControllerId => {
+                (Status::CONNECT_BUSY, 0)
+            }
+            Self::NoSubsystem(_) => in_data(ConnectData::SUBNQN_OFFSET),
+            Self::HostNotAllowed { .. } => (Status::CONNECT_INVALID_HOST, 0),
+            Self::QueueSize { .. } => in_command(Connect::SQSIZE_OFFSET),
+            Self::QueueId => in_command(Connect::QID_OFFSET),
+            Self::StaticController | Self::NoController => in_data(ConnectData::CNTLID_OFFSET),
+            Self::ControllerDisabled => (Status::SEQUENCE_ERROR, 0),
+        }
+    }
+}
 
 impl Tables {
     pub fn admit(
@@ -101,48 +145,58 @@ impl Tables {
         (local, peer): (SocketAddr, SocketAddr),
         is_own: bool,
         options: &Options,
-    ) -> Result<u64, &'static str> {
-        let most = options.max_connections as usize;
+    ) -> Result<u64, AdmitError> {
+        let max = options.max_connections as usize;
         if !self.is_serving && !is_own {
-            return Err("refused, since the target is starting or stopping");
-        } else if self.members.values().filter(|it| it.kind == kind).count() >= most {
-            return Err("refused, since penstock_max_connections is reached");
+            return Err(AdmitError::NotServing);
+        } else if self.connections.values().filter(|it| it.kind == kind).count() >= max {
+            return Err(AdmitError::TooManyConnections);
         }
-        self.make_room_for_stranger(kind, most.div_ceil(4));
+        self.make_room_for_anonymous(kind, max.div_ceil(4));
         self.last_id += 1;
-        let (link, seat) = (None, None);
-        let member =
-            Member { port, kind, local, peer, link, seat, is_dismissed: false, holds_fence: false };
-        self.members.insert(self.last_id, member);
+        let (notifier, identity) = (None, None);
+        let connection = ConnectionRecord {
+            port,
+            kind,
+            local,
+            peer,
+            notifier,
+            identity,
+            is_closing: false,
+            holds_fence: false,
+        };
+        self.connections.insert(self.last_id, connection);
         Ok(self.last_id)
     }
 
     /// Anyone can be a stranger, so together they have few places. To refuse one more would shut
     /// out allowed hosts, which also begin so: the address with the most loses its oldest.
-    fn make_room_for_stranger(&mut self, kind: Kind, most: usize) {
-        let is_stranger = |it: &Member| {
-            let has_joined = it.seat.as_ref().is_some_and(|seat| seat.nqn != nqn::DISCOVERY);
-            it.kind == kind && !it.is_dismissed && !has_joined
+    fn make_room_for_anonymous(&mut self, kind: Kind, max: usize) {
+        let is_anonymous = |it: &ConnectionRecord| {
+            let has_joined =
+                it.identity.as_ref().is_some_and(|identity| identity.nqn != nqn::DISCOVERY);
+            it.kind == kind && !it.is_closing && !has_joined
         };
-        let strangers = || self.members.iter().filter(|(_, member)| is_stranger(member));
-        if strangers().count() < most {
+        let anonymous =
+            || self.connections.iter().filter(|(_, connection)| is_anonymous(connection));
+        if anonymous().count() < max {
             return;
         }
         let mut counts = BTreeMap::<IpAddr, usize>::new();
-        strangers().for_each(|(_, it)| *counts.entry(it.peer.ip()).or_default() += 1);
-        let loser = strangers().max_by_key(|(id, it)| (counts[&it.peer.ip()], Reverse(**id)));
-        self.dismiss(*loser.expect("they were counted").0);
+        anonymous().for_each(|(_, it)| *counts.entry(it.peer.ip()).or_default() += 1);
+        let evicted = anonymous().max_by_key(|(id, it)| (counts[&it.peer.ip()], Reverse(**id)));
+        self.disconnect(*evicted.expect("they were counted").0);
     }
 
-    pub fn member(&mut self, id: u64) -> &mut Member {
-        self.members.get_mut(&id).expect("a member stays until its admission is dropped")
+    pub fn connection(&mut self, id: u64) -> &mut ConnectionRecord {
+        self.connections.get_mut(&id).expect("a member stays until its admission is dropped")
     }
 
     /// The controller of a member that is connected and not dismissed.
     pub fn controller(&mut self, id: u64) -> Option<&mut Controller> {
-        let member = self.members.get(&id).filter(|it| !it.is_dismissed)?;
-        let seat = member.seat.as_ref()?;
-        self.subsystems.get_mut(&seat.nqn)?.controllers.get_mut(&seat.controller)
+        let connection = self.connections.get(&id).filter(|it| !it.is_closing)?;
+        let identity = connection.identity.as_ref()?;
+        self.subsystems.get_mut(&identity.nqn)?.controllers.get_mut(&identity.controller)
     }
 
     pub fn connect(
@@ -151,55 +205,51 @@ impl Tables {
         connect: &Connect,
         data: &ConnectData,
         options: &Options,
-    ) -> Result<Seat, Refusal> {
+    ) -> Result<QueueIdentity, ConnectError> {
         let ConnectData { subsystem_nqn: name, host_nqn, .. } = data;
-        let Member { port, is_dismissed, .. } = *self.member(id);
-        if is_dismissed || !self.ports.contains_key(&port) {
-            return Err(Refusal(Status::CONNECT_BUSY, 0, "its listener is closing".into()));
+        let ConnectionRecord { port, is_closing, .. } = *self.connection(id);
+        if is_closing || !self.ports.contains_key(&port) {
+            return Err(ConnectError::ListenerClosing);
         }
         let found = self.subsystems.get(name);
         let Some(subsystem) = found.filter(|it| it.is_discovery() || it.ports.contains(&port))
         else {
-            let text = format!("no subsystem {name:?} has this listener");
-            return Err(Refusal::in_data(ConnectData::SUBSYSTEM_NQN_AT, text));
+            return Err(ConnectError::NoSubsystem(name.clone()));
         };
         if !subsystem.allows(host_nqn) {
-            let text =
-                format!("{host_nqn:?} may not use {name}; nvmf_subsystem_add_host allows it");
-            return Err(Refusal(Status::CONNECT_INVALID_HOST, 0, text));
+            return Err(ConnectError::HostNotAllowed {
+                host_nqn: host_nqn.clone(),
+                nqn: name.clone(),
+            });
         }
-        let is_admin = connect.queue_id == 0;
+        let is_admin = connect.qid == 0;
         let entries = if is_admin { options.slots() } else { options.max_queue_depth };
-        if !(1..entries).contains(&connect.sq_size) {
-            return Err(Refusal::in_command(
-                QUEUE_SIZE_AT,
-                format!("a queue has 2 to {entries} entries"),
-            ));
+        if !(1..entries).contains(&connect.sqsize.get()) {
+            return Err(ConnectError::QueueSize { max_entries: entries });
         }
         let controller = if is_admin {
             self.new_controller(id, data)?
-        } else if subsystem.is_discovery() || connect.queue_id > options.max_io_queues {
-            return Err(Refusal::in_command(QUEUE_ID_AT, "its queue id is too high"));
+        } else if subsystem.is_discovery() || connect.qid.get() > options.max_io_queues {
+            return Err(ConnectError::QueueId);
         } else {
-            self.join_controller(id, connect.queue_id, data)?
+            self.join_controller(id, connect.qid.get(), data)?
         };
         let fences = &mut self.subsystems.get_mut(name).expect("it was found").fences;
         fences.retain(|_, fence| fence.strong_count() > 0);
         let fence = fences.get(host_nqn).and_then(Weak::upgrade).unwrap_or_default();
         fences.insert(host_nqn.clone(), Arc::downgrade(&fence));
         let (nqn, host_nqn) = (name.clone(), host_nqn.clone());
-        let (host_id, queue) = (data.host_id, connect.queue_id);
-        let seat = Seat { nqn, host_nqn, host_id, controller, queue, fence };
-        self.member(id).seat = Some(seat.clone());
-        Ok(seat)
+        let (host_id, queue) = (data.host_id, connect.qid.get());
+        let identity = QueueIdentity { nqn, host_nqn, host_id, controller, queue, fence };
+        self.connection(id).identity = Some(identity.clone());
+        Ok(identity)
     }
 
-    fn new_controller(&mut self, id: u64, data: &ConnectData) -> Result<u16, Refusal> {
+    fn new_controller(&mut self, id: u64, data: &ConnectData) -> Result<u16, ConnectError> {
         if data.controller_id != ANY_CONTROLLER {
-            let text = "it asks for a static controller";
-            return Err(Refusal::in_data(ConnectData::CONTROLLER_ID_AT, text));
+            return Err(ConnectError::StaticController);
         }
-        let Member { port, peer, .. } = *self.member(id);
+        let ConnectionRecord { port, peer, .. } = *self.connection(id);
         let new = Controller {
             host_nqn: data.host_nqn.clone(),
             host_id: data.host_id,
@@ -220,30 +270,32 @@ impl Tables {
         };
         let old = subsystem.controllers.values().find(is_replaced);
         if let Some(admin) = old.filter(|_| !subsystem.is_discovery()).map(|it| it.queues[&0]) {
-            self.dismiss(admin);
+            self.disconnect(admin);
         }
         let subsystem = self.subsystems.get_mut(&data.subsystem_nqn).expect("it was found");
-        let busy = || Refusal(Status::CONNECT_BUSY, 0, "no controller id is free".into());
-        let controller = subsystem.free_controller_id().ok_or_else(busy)?;
+        let controller = subsystem.free_controller_id().ok_or(ConnectError::NoFreeControllerId)?;
         subsystem.controllers.insert(controller, new);
         Ok(controller)
     }
 
-    fn join_controller(&mut self, id: u64, queue: u16, data: &ConnectData) -> Result<u16, Refusal> {
-        let port = self.member(id).port;
+    fn join_controller(
+        &mut self,
+        id: u64,
+        queue: u16,
+        data: &ConnectData,
+    ) -> Result<u16, ConnectError> {
+        let port = self.connection(id).port;
         let subsystem = self.subsystems.get_mut(&data.subsystem_nqn).expect("it was found");
         let controller = (subsystem.controllers.get_mut(&data.controller_id))
             .filter(|it| it.host_nqn == data.host_nqn && it.host_id == data.host_id)
             .filter(|it| it.port == port)
-            .ok_or_else(|| {
-                Refusal::in_data(ConnectData::CONTROLLER_ID_AT, "it has no such controller")
-            })?;
+            .ok_or(ConnectError::NoController)?;
         if !controller.is_ready {
-            return Err(Refusal(Status::SEQUENCE_ERROR, 0, "its controller is not enabled".into()));
+            return Err(ConnectError::ControllerDisabled);
         }
         // The host has closed the queue that had this id, and another reactor has yet to see that.
         if let Some(old) = controller.queues.get(&queue).copied() {
-            self.dismiss(old);
+            self.disconnect(old);
         }
         let subsystem = self.subsystems.get_mut(&data.subsystem_nqn).expect("it was found");
         let controller = subsystem.controllers.get_mut(&data.controller_id).expect("it was found");
@@ -252,67 +304,68 @@ impl Tables {
     }
 
     /// Has a connection close. An admin queue takes its controller with it.
-    pub fn dismiss(&mut self, id: u64) {
-        let member = self.member(id);
-        if std::mem::replace(&mut member.is_dismissed, true) {
+    pub fn disconnect(&mut self, id: u64) {
+        let connection = self.connection(id);
+        if std::mem::replace(&mut connection.is_closing, true) {
             return;
         }
-        member.link.iter().for_each(|link| link.notify());
-        let Some(seat) = member.seat.clone() else { return };
-        if seat.queue > 0 {
-            member.holds_fence = true;
-            seat.fence.fetch_add(1, Ordering::SeqCst);
+        connection.notifier.iter().for_each(|notifier| notifier.notify());
+        let Some(identity) = connection.identity.clone() else { return };
+        if identity.queue > 0 {
+            connection.holds_fence = true;
+            identity.fence.fetch_add(1, Ordering::SeqCst);
         }
-        let Some(subsystem) = self.subsystems.get_mut(&seat.nqn) else { return };
-        if seat.queue == 0 {
-            let controller = subsystem.controllers.remove(&seat.controller);
-            controller.iter().flat_map(|it| it.queues.values()).for_each(|&id| self.dismiss(id));
-        } else if let Some(controller) = subsystem.controllers.get_mut(&seat.controller) {
-            controller.queues.remove(&seat.queue);
+        let Some(subsystem) = self.subsystems.get_mut(&identity.nqn) else { return };
+        if identity.queue == 0 {
+            let controller = subsystem.controllers.remove(&identity.controller);
+            controller.iter().flat_map(|it| it.queues.values()).for_each(|&id| self.disconnect(id));
+        } else if let Some(controller) = subsystem.controllers.get_mut(&identity.controller) {
+            controller.queues.remove(&identity.queue);
         }
     }
 
     /// Ends the other controllers of the same host that have I/O queues, by whatever path.
-    pub fn dismiss_other_controllers(&mut self, seat: &Seat) {
-        let controllers = &self.subsystems[&seat.nqn].controllers;
-        let own = &controllers[&seat.controller];
+    pub fn disconnect_other_controllers(&mut self, identity: &QueueIdentity) {
+        let controllers = &self.subsystems[&identity.nqn].controllers;
+        let own = &controllers[&identity.controller];
         let is_other = |&(&id, it): &(&u16, &Controller)| {
-            id != seat.controller
+            id != identity.controller
                 && (&it.host_nqn, it.host_id) == (&own.host_nqn, own.host_id)
                 && it.queues.len() > 1
         };
         let admins: Vec<_> =
             controllers.iter().filter(is_other).map(|it| it.1.queues[&0]).collect();
-        admins.into_iter().for_each(|admin| self.dismiss(admin));
+        admins.into_iter().for_each(|admin| self.disconnect(admin));
     }
 
-    /// Returns those that `is_meant` chose, whether or not they were dismissed before.
-    pub fn dismiss_all(&mut self, is_meant: impl Fn(&Member) -> bool) -> Vec<u64> {
-        let meant = self.members.iter().filter(|(_, member)| is_meant(member));
-        let ids: Vec<_> = meant.map(|(&id, _)| id).collect();
-        ids.iter().for_each(|&id| self.dismiss(id));
+    /// Returns those that `matches` chose, whether or not they were dismissed before.
+    pub fn disconnect_all(&mut self, matches: impl Fn(&ConnectionRecord) -> bool) -> Vec<u64> {
+        let matching = self.connections.iter().filter(|(_, connection)| matches(connection));
+        let ids: Vec<_> = matching.map(|(&id, _)| id).collect();
+        ids.iter().for_each(|&id| self.disconnect(id));
         ids
     }
 
     /// For a dismissed member that has no write left in a device.
     pub fn lower_fence(&mut self, id: u64) {
-        let member = self.member(id);
-        if std::mem::take(&mut member.holds_fence) {
-            let fence = member.seat.as_ref().expect("it raised the fence").fence.clone();
+        let connection = self.connection(id);
+        if std::mem::take(&mut connection.holds_fence) {
+            let fence = connection.identity.as_ref().expect("it raised the fence").fence.clone();
             if fence.fetch_sub(1, Ordering::SeqCst) == 1 {
-                self.notify(|seat| Arc::ptr_eq(&seat.fence, &fence));
+                self.notify(|identity| Arc::ptr_eq(&identity.fence, &fence));
             }
         }
     }
 
-    pub fn depart(&mut self, id: u64) {
-        self.dismiss(id);
+    pub fn remove_connection(&mut self, id: u64) {
+        self.disconnect(id);
         self.lower_fence(id);
-        self.members.remove(&id);
+        self.connections.remove(&id);
     }
 
-    pub fn notify(&self, is_meant: impl Fn(&Seat) -> bool) {
-        let meant = self.members.values().filter(|it| it.seat.as_ref().is_some_and(&is_meant));
-        meant.flat_map(|member| &member.link).for_each(|link| link.notify());
+    pub fn notify(&self, matches: impl Fn(&QueueIdentity) -> bool) {
+        let matching =
+            self.connections.values().filter(|it| it.identity.as_ref().is_some_and(&matches));
+        matching.flat_map(|connection| &connection.notifier).for_each(|notifier| notifier.notify());
     }
 }

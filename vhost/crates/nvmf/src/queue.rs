@@ -2,18 +2,19 @@
 //! finished exactly once, in a later poll, and only then may its tag and data be used again.
 
 mod admin;
+mod buffer_contents;
 mod io;
 mod reservations;
-mod residue;
 
-pub use residue::Residue;
+pub use buffer_contents::BufferContents;
 
-use crate::association::{Link, Refusal};
-use crate::transport::{Admission, Bell};
-use admin::Admin;
-use dma::Segment;
-use fabrics::{Command, Completion, Connect, ConnectData, Status};
-use io::Io;
+use crate::association::{ConnectError, QueueNotifier};
+use crate::transport::{Admission, PollTrigger};
+use admin::AdminQueue;
+use dma::SegmentMut;
+use fabrics::{Connect, ConnectData};
+use io::IoQueue;
+use nvme_spec::{Command, Completion, Status};
 use reactor::{Ticks, Waker};
 use std::fmt::Display;
 use std::sync::Arc;
@@ -21,28 +22,28 @@ use std::sync::atomic::Ordering;
 
 /// Who waits for a command's result.
 #[derive(Clone, Copy, Default)]
-struct Ticket {
+struct CommandRef {
     tag: u16,
     id: u16,
 }
 
 /// A command's status and result.
-type Answer = (Status, u64);
+type Response = (Status, u64);
 /// For commands that a queue's end cuts short.
-const ABORTED: Status = Status(0x008);
+const ABORTED: Status = Status::ABORTED_BY_QUEUE_DELETION;
 
 enum Role {
     /// It has yet to connect.
-    Stranger,
-    Admin(Box<Admin>),
-    Io(Box<Io>),
+    Unconnected,
+    Admin(Box<AdminQueue>),
+    Io(Box<IoQueue>),
 }
 
 pub struct Queue {
     role: Role,
     /// Answers that needed no device.
-    answers: Vec<(Ticket, Answer)>,
-    link: Arc<Link>,
+    responses: Vec<(CommandRef, Response)>,
+    notifier: Arc<QueueNotifier>,
     waker: Waker,
     id: u16,
     head: u16,
@@ -57,15 +58,16 @@ pub struct Queue {
 
 impl Queue {
     /// Call it on the admission's reactor.
-    pub fn new(admission: Admission, bell: &Bell, now: Ticks) -> Self {
+    pub fn new(admission: Admission, trigger: &PollTrigger, now: Ticks) -> Self {
         // It may have been dismissed on its way here.
-        let link = Arc::new(Link { has_news: true.into(), ringer: bell.ringer.clone() });
-        admission.shared.lock().member(admission.id).link = Some(link.clone());
+        let notifier =
+            Arc::new(QueueNotifier { has_changes: true.into(), poller: trigger.poller.clone() });
+        admission.shared.lock().connection(admission.id).notifier = Some(notifier.clone());
         Self {
-            role: Role::Stranger,
-            answers: Vec::with_capacity(admission.options.slots().into()),
-            link,
-            waker: bell.waker.clone(),
+            role: Role::Unconnected,
+            responses: Vec::with_capacity(admission.options.slots().into()),
+            notifier,
+            waker: trigger.waker.clone(),
             id: 0,
             head: 0,
             entries: 1,
@@ -82,103 +84,114 @@ impl Queue {
     /// `data` has the length that the command's descriptor gives. For a command that sends data it
     /// holds all of that. For one that fetches data it is filled whole if the command succeeds.
     #[inline]
-    pub fn start(&mut self, tag: u16, command: &Command, data: Segment, now: Ticks) {
-        self.start_over(tag, command, data, Residue::ANYTHING, now);
+    pub fn start(&mut self, tag: u16, command: &Command, data: SegmentMut<'static>, now: Ticks) {
+        self.start_in_buffer(tag, command, data, BufferContents::ANYTHING, now);
     }
 
     /// The same, in a buffer of which it is known what it holds. Returns what it will hold.
     #[inline]
-    pub fn start_over(
+    pub fn start_in_buffer(
         &mut self,
         tag: u16,
         command: &Command,
-        data: Segment,
-        mut residue: Residue,
+        data: SegmentMut<'static>,
+        mut contents: BufferContents,
         now: Ticks,
-    ) -> Residue {
+    ) -> BufferContents {
         // First, so that a command never overtakes a change that its host has seen made.
-        self.look_for_news();
-        let ticket = self.accept(tag, command);
+        self.check_for_changes();
+        let command_ref = self.accept(tag, command);
         let answer = match &mut self.role {
             _ if self.is_closed => Some((ABORTED, 0)),
             _ if command.is_fused() => Some((Status::INVALID_FIELD, 0)),
             Role::Io(io) => {
-                io.start(ticket, command, data, &mut residue, now).map(|status| (status, 0))
+                io.start(command_ref, command, data, &mut contents, now).map(|status| (status, 0))
             }
             _ => {
-                residue.prepare(command, data, None);
-                self.start_slowly(ticket, command, data, now)
+                contents.prepare(command, data, None);
+                self.start_admin_or_connect(command_ref, command, data, now)
             }
         };
         if let Some(answer) = answer {
-            self.answers.push((ticket, answer));
+            self.responses.push((command_ref, answer));
         }
-        residue
+        contents
     }
 
     /// Answers a command whose data the transport cannot move.
     pub fn fail(&mut self, tag: u16, command: &Command, status: Status) {
-        let ticket = self.accept(tag, command);
-        self.answers.push((ticket, (status, 0)));
+        let command_ref = self.accept(tag, command);
+        self.responses.push((command_ref, (status, 0)));
     }
 
     #[inline]
-    fn accept(&mut self, tag: u16, command: &Command) -> Ticket {
+    fn accept(&mut self, tag: u16, command: &Command) -> CommandRef {
         self.head = if self.head + 1 >= self.entries { 0 } else { self.head + 1 };
-        Ticket { tag, id: command.id() }
+        CommandRef { tag, id: command.cid.get() }
     }
 
     #[cold]
-    fn start_slowly(
+    fn start_admin_or_connect(
         &mut self,
-        ticket: Ticket,
+        command_ref: CommandRef,
         command: &Command,
-        data: Segment,
+        data: SegmentMut<'static>,
         now: Ticks,
-    ) -> Option<Answer> {
+    ) -> Option<Response> {
         if let Role::Admin(admin) = &mut self.role {
-            let answer = admin.execute(&self.admission, ticket, command, data, &mut self.answers);
+            let answer =
+                admin.execute(&self.admission, command_ref, command, data, &mut self.responses);
             self.deadline = admin.deadline(now);
             return answer;
         }
         let Some(connect) = Connect::decode(command) else {
             return Some((Status::SEQUENCE_ERROR, 0));
         };
-        Some(match self.connect(&connect, data, now) {
+        Some(match self.connect(connect, data, now) {
             Ok(controller) => (Status::SUCCESS, controller.into()),
-            Err(Refusal(status, result, reason)) => {
-                self.complain(&format_args!("refused: {reason}"));
-                (status, result)
+            Err(error) => {
+                self.log_peer_problem(&format_args!("refused: {error}"));
+                error.response()
             }
         })
     }
 
     /// Returns the controller's id.
-    fn connect(&mut self, connect: &Connect, data: Segment, now: Ticks) -> Result<u16, Refusal> {
-        let malformed = |status| Refusal(status, 0, "its Connect is malformed".into());
-        if connect.format != 0 {
-            return Err(malformed(Status::CONNECT_FORMAT));
+    fn connect(
+        &mut self,
+        connect: &Connect,
+        data: SegmentMut<'static>,
+        now: Ticks,
+    ) -> Result<u16, ConnectError> {
+        if connect.recfmt != 0 {
+            return Err(ConnectError::Malformed(Status::CONNECT_FORMAT));
         } else if data.len() != ConnectData::BYTES {
-            return Err(malformed(Status::SGL_LENGTH_INVALID));
+            return Err(ConnectError::Malformed(Status::SGL_LENGTH_INVALID));
         }
         let mut bytes = [0; ConnectData::BYTES];
         data.read(&mut bytes);
-        let data = ConnectData::decode(&bytes)
-            .map_err(|at| Refusal::in_data(at, "a name in its Connect is no NQN"))?;
+        let data =
+            ConnectData::decode(&bytes).map_err(|offset| ConnectError::BadName { offset })?;
         let Admission { id, options, shared, .. } = &self.admission;
         // Made first, so that nothing can fail once the queue has its seat.
-        let pool = (connect.queue_id > 0).then(|| bdev::IoPool::new(options.slots())).transpose();
-        let pool = pool.map_err(|cause| Refusal(Status::CONNECT_BUSY, 0, cause.to_string()))?;
-        let seat = shared.lock().connect(*id, connect, &data, options)?;
-        let controller = seat.controller;
-        (self.id, self.head, self.entries) = (connect.queue_id, 1, connect.sq_size + 1);
-        self.reports_head = connect.attributes & Connect::NO_FLOW_CONTROL == 0;
+        let pool = (connect.qid.get() > 0).then(|| bdev::IoPool::new(options.slots())).transpose();
+        let pool = pool.map_err(ConnectError::NoMemory)?;
+        let identity = shared.lock().connect(*id, connect, &data, options)?;
+        let controller = identity.controller;
+        (self.id, self.head, self.entries) = (connect.qid.get(), 1, connect.sqsize.get() + 1);
+        self.reports_head = connect.cattr & Connect::NO_FLOW_CONTROL == 0;
         if let Some(pool) = pool {
-            let io = Io::new(seat, pool, shared.clone(), self.waker.clone(), self.link.clone());
+            let io = IoQueue::new(
+                identity,
+                pool,
+                shared.clone(),
+                self.waker.clone(),
+                self.notifier.clone(),
+            );
             (self.role, self.deadline) = (Role::Io(Box::new(io)), Ticks::MAX);
-            self.read_news();
+            self.apply_changes();
         } else {
-            let admin = Admin::new(seat, connect.keep_alive_ms, shared.lock().generation);
+            let admin = AdminQueue::new(identity, connect.kato.get(), shared.lock().generation);
             (self.deadline, self.admission.placement) = (admin.deadline(now), None);
             self.role = Role::Admin(Box::new(admin));
         }
@@ -187,49 +200,50 @@ impl Queue {
 
     /// Submits the commands that were started, and passes those that are done to `finish`, with
     /// their tags. Call it after starting any, on every poll while the queue
-    /// [`is_busy`](Self::is_busy), and when the [`Bell`] says so.
+    /// [`is_busy`](Self::is_busy), and when the [`PollTrigger`] says so.
     #[inline]
     pub fn poll(&mut self, now: Ticks, mut finish: impl FnMut(u16, Completion)) {
-        self.look_for_news();
+        self.check_for_changes();
         if now >= self.deadline {
             self.close(Some(match self.role {
-                Role::Stranger => &"it did not connect in time",
+                Role::Unconnected => &"it did not connect in time",
                 _ => &"its keep-alive timer ran out",
             }));
         }
         let (sq_id, sq_head) = (self.id, if self.reports_head { self.head } else { u16::MAX });
-        let mut answer = |Ticket { tag, id }, (status, result): Answer| {
-            finish(tag, Completion { result, sq_head, sq_id, id, status });
+        let mut answer = |CommandRef { tag, id }, (status, result): Response| {
+            let (result, sqhd, sqid) = (result.into(), sq_head.into(), sq_id.into());
+            finish(tag, Completion { result, sqhd, sqid, ..Completion::new(id, status) });
         };
         if let Role::Io(io) = &mut self.role {
-            io.poll(now, |ticket, status| answer(ticket, (status, 0)));
+            io.poll(now, |command_ref, status| answer(command_ref, (status, 0)));
             if self.is_closed && io.has_just_stopped_writing() {
                 self.admission.shared.lock().lower_fence(self.admission.id);
             }
         }
-        self.answers.drain(..).for_each(|(ticket, it)| answer(ticket, it));
+        self.responses.drain(..).for_each(|(command_ref, it)| answer(command_ref, it));
     }
 
     #[inline]
-    fn look_for_news(&mut self) {
-        let news = &self.link.has_news;
-        if news.load(Ordering::Relaxed) && news.swap(false, Ordering::AcqRel) {
-            self.read_news();
+    fn check_for_changes(&mut self) {
+        let flag = &self.notifier.has_changes;
+        if flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::AcqRel) {
+            self.apply_changes();
         }
     }
 
     #[cold]
-    fn read_news(&mut self) {
+    fn apply_changes(&mut self) {
         let mut tables = self.admission.shared.lock();
         let id = self.admission.id;
-        let is_dismissed = tables.member(id).is_dismissed;
+        let is_closing = tables.connection(id).is_closing;
         match &mut self.role {
-            Role::Stranger => {}
-            Role::Admin(admin) => self.answers.extend(admin.event(&mut tables, id)),
-            Role::Io(io) => io.read_news(&mut tables, id, &mut self.answers),
+            Role::Unconnected => {}
+            Role::Admin(admin) => self.responses.extend(admin.event(&mut tables, id)),
+            Role::Io(io) => io.apply_changes(&mut tables, id, &mut self.responses),
         }
         drop(tables);
-        if is_dismissed {
+        if is_closing {
             self.close(None);
         }
     }
@@ -242,19 +256,19 @@ impl Queue {
             return;
         }
         self.deadline = Ticks::MAX;
-        self.admission.shared.lock().dismiss(self.admission.id);
+        self.admission.shared.lock().disconnect(self.admission.id);
         match &mut self.role {
-            Role::Stranger => {}
-            Role::Admin(admin) => admin.abort_event_requests(&mut self.answers),
-            Role::Io(io) => io.stop(&mut self.answers),
+            Role::Unconnected => {}
+            Role::Admin(admin) => admin.abort_event_requests(&mut self.responses),
+            Role::Io(io) => io.stop(&mut self.responses),
         }
         if let Some(reason) = reason {
-            self.complain(&format_args!("disconnected: {reason}"));
+            self.log_peer_problem(&format_args!("disconnected: {reason}"));
         }
     }
 
-    fn complain(&self, reason: &dyn Display) {
-        self.admission.shared.complain(self.admission.peer, reason);
+    fn log_peer_problem(&self, reason: &dyn Display) {
+        self.admission.shared.log_peer_problem(self.admission.peer, reason);
     }
 
     /// Whether it was closed, by the transport or from our side. Look after each poll.
@@ -271,9 +285,9 @@ impl Queue {
 
     /// Whether its peer could be anyone: it has yet to connect, or is for discovery.
     #[inline]
-    pub fn is_stranger(&self) -> bool {
+    pub fn is_anonymous(&self) -> bool {
         match &self.role {
-            Role::Stranger => true,
+            Role::Unconnected => true,
             Role::Admin(admin) => admin.is_discovery,
             Role::Io(_) => false,
         }
@@ -281,7 +295,7 @@ impl Queue {
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.answers.is_empty() || matches!(&self.role, Role::Io(io) if io.is_busy())
+        !self.responses.is_empty() || matches!(&self.role, Role::Io(io) if io.is_busy())
     }
 
     /// Whether it is closed and has finished every command, so that it may be dropped.

@@ -2,7 +2,7 @@
 
 use crate::association::Controller;
 use crate::reservation::Reservation;
-use crate::{Address, Error, ReservationState};
+use crate::{Address, Duplicate, Error, InvalidArgument, ReservationState};
 use bdev::{Bdev, Claim, WriterLock};
 use fabrics::nqn;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -15,9 +15,9 @@ use uuid::Uuid;
 /// As many as one list of namespaces can name.
 pub(crate) const MAX_NAMESPACES: u32 = 1024;
 /// Those above it are reserved.
-const MAX_CONTROLLER_ID: u16 = 0xffef;
+pub(crate) const MAX_CONTROLLER_ID: u16 = 0xffef;
 /// How long a new namespace waits for its writer lock. The last writer may have only just ended.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 const LOCK_RETRY_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,25 +48,25 @@ impl Settings {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         nqn::check(&self.nqn)?;
-        let invalid = |text| Err(Error::Invalid(text));
-        for (name, text, most) in
+        let invalid = |error| Err(Error::Invalid(error));
+        for (name, text, max) in
             [("serial_number", &self.serial, 20), ("model_number", &self.model, 40)]
         {
-            if text.len() > most || !text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-                return invalid(format!("{name} is {text:?}; give up to {most} ASCII characters"));
+            if text.len() > max || !text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+                return invalid(InvalidArgument::Text { name, text: text.clone(), max_len: max });
             }
         }
-        let Self { max_namespaces, min_controller_id: least, max_controller_id: most, .. } = *self;
+        let Self { max_namespaces, min_controller_id: min, max_controller_id: max, .. } = *self;
         if !(1..=MAX_NAMESPACES).contains(&max_namespaces) {
-            return invalid(format!(
-                "max_namespaces is {max_namespaces}; give 1 to {MAX_NAMESPACES}"
-            ));
+            return invalid(InvalidArgument::OutOfRange {
+                name: "max_namespaces",
+                value: max_namespaces,
+                min: 1,
+                max: MAX_NAMESPACES,
+            });
         }
-        if least == 0 || least > most || most > MAX_CONTROLLER_ID {
-            return invalid(format!(
-                "min_cntlid is {least} and max_cntlid {most}; give a range within 1 to \
-                 {MAX_CONTROLLER_ID}"
-            ));
+        if min == 0 || min > max || max > MAX_CONTROLLER_ID {
+            return invalid(InvalidArgument::ControllerIds { min, max });
         }
         Ok(())
     }
@@ -91,7 +91,7 @@ impl NamespaceSpec {
         if self.read_only || self.is_unlocked || self.bdev.read_only() {
             return Ok(None);
         }
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match self.bdev.backend().lock_writer(0..self.bdev.size_bytes()) {
                 Err(error) if error.errno() == libc::EBUSY && Instant::now() < deadline => {
@@ -148,7 +148,7 @@ pub(crate) struct Subsystem {
     pub ports: BTreeSet<u64>,
     pub namespaces: BTreeMap<u32, Arc<Namespace>>,
     pub controllers: BTreeMap<u16, Controller>,
-    /// By host NQN. See [`Seat`](crate::association::Seat).
+    /// By host NQN. See [`QueueIdentity`](crate::association::QueueIdentity).
     pub fences: HashMap<String, Weak<AtomicUsize>>,
     /// It starts anywhere, so that a restart seldom gives out an id that a host still remembers.
     next_controller: u32,
@@ -176,16 +176,16 @@ impl Subsystem {
     }
 
     pub fn free_controller_id(&mut self) -> Option<u16> {
-        let least = self.settings.min_controller_id;
-        let count = u32::from(self.settings.max_controller_id - least) + 1;
+        let min = self.settings.min_controller_id;
+        let count = u32::from(self.settings.max_controller_id - min) + 1;
         (0..count).find_map(|_| {
             self.next_controller = self.next_controller % count + 1;
-            let id = least + (self.next_controller - 1) as u16;
+            let id = min + (self.next_controller - 1) as u16;
             (!self.controllers.contains_key(&id)).then_some(id)
         })
     }
 
-    pub fn check_room(&self, nsid: u32, new: &NamespaceSpec) -> Result<(), Error> {
+    pub fn check_new_namespace(&self, nsid: u32, new: &NamespaceSpec) -> Result<(), Error> {
         let Settings { nqn, max_namespaces, .. } = &self.settings;
         let shares_id = |old: &NamespaceSpec| {
             old.uuid == new.uuid
@@ -193,18 +193,17 @@ impl Subsystem {
                 || old.eui64 == new.eui64 && new.eui64 != [0; 8]
         };
         if let Some((nsid, _)) = self.namespaces.iter().find(|(_, old)| shares_id(&old.spec)) {
-            return Err(Error::Exists(format!(
-                "namespace {nsid} of {nqn} has the same uuid, nguid or eui64; give other ones"
-            )));
+            return Err(Duplicate::NamespaceIdentifier { nqn: nqn.clone(), nsid: *nsid }.into());
         }
         match nsid {
-            nsid if self.namespaces.contains_key(&nsid) => Err(Error::Exists(format!(
-                "{nqn} has a namespace {nsid} already; remove it or choose another nsid"
-            ))),
+            nsid if self.namespaces.contains_key(&nsid) => {
+                Err(Duplicate::Namespace { nqn: nqn.clone(), nsid }.into())
+            }
             nsid if (1..=*max_namespaces).contains(&nsid) => Ok(()),
-            nsid => Err(Error::Invalid(format!(
-                "{nqn} has no room for namespace {nsid}; its ids end at {max_namespaces}"
-            ))),
+            nsid => {
+                Err(InvalidArgument::NamespaceId { nqn: nqn.clone(), nsid, max: *max_namespaces }
+                    .into())
+            }
         }
     }
 }

@@ -1,11 +1,11 @@
 //! What all threads share, under one lock. It is never held across a wait, and a reactor takes it
 //! only for an admin command, for news, and for a queue's first use of a namespace.
 
-use crate::association::Member;
+use crate::association::ConnectionRecord;
 use crate::reservation::Change;
 use crate::subsystem::{ControllerView, QueueView, Settings, Subsystem, SubsystemView};
 use crate::transport::ADMIN_ENTRIES;
-use crate::{Address, Error, Kind};
+use crate::{Address, Error, InvalidArgument, Kind, Missing};
 use fabrics::{discovery, nqn};
 use reactor::Ration;
 use std::collections::{BTreeMap, HashMap};
@@ -19,7 +19,7 @@ pub(crate) struct Tables {
     pub subsystems: BTreeMap<String, Subsystem>,
     pub ports: BTreeMap<u64, Address>,
     /// The connections.
-    pub members: HashMap<u64, Member>,
+    pub connections: HashMap<u64, ConnectionRecord>,
     /// For ports and members.
     pub last_id: u64,
     /// Of the discovery log.
@@ -40,7 +40,7 @@ impl Shared {
         let tables = Tables {
             subsystems: [(discovery.nqn.clone(), Subsystem::new(discovery))].into(),
             ports: BTreeMap::new(),
-            members: HashMap::new(),
+            connections: HashMap::new(),
             last_id: 0,
             generation: 0,
             is_serving: false,
@@ -57,7 +57,7 @@ impl Shared {
     }
 
     /// Logs what a peer did, unless peers have filled the log enough.
-    pub fn complain(&self, peer: SocketAddr, reason: &dyn Display) {
+    pub fn log_peer_problem(&self, peer: SocketAddr, reason: &dyn Display) {
         if self.ration.lock().unwrap().take("NVMe-oF") {
             tracing::warn!("NVMe-oF host {peer}: {reason}");
         }
@@ -66,18 +66,13 @@ impl Shared {
 
 impl Tables {
     pub fn subsystem(&mut self, name: &str) -> Result<&mut Subsystem, Error> {
-        self.subsystems.get_mut(name).ok_or_else(|| {
-            Error::NotFound(format!(
-                "there is no subsystem {name:?}; nvmf_get_subsystems lists them"
-            ))
-        })
+        self.subsystems.get_mut(name).ok_or_else(|| Missing::Subsystem(name.into()).into())
     }
 
     /// Like `subsystem`, for what the discovery subsystem cannot do.
     pub fn nvm_subsystem(&mut self, name: &str) -> Result<&mut Subsystem, Error> {
         if name == nqn::DISCOVERY {
-            let text = "only the listeners of the discovery subsystem can change; name another";
-            return Err(Error::Invalid(text.into()));
+            return Err(InvalidArgument::DiscoverySubsystem.into());
         }
         self.subsystem(name)
     }
@@ -88,38 +83,36 @@ impl Tables {
         for controller in subsystem.into_iter().flat_map(|it| it.controllers.values_mut()) {
             controller.changed.insert(nsid);
         }
-        self.notify(|seat| seat.nqn == name);
+        self.notify(|identity| identity.nqn == name);
     }
 
     pub fn announce_discovery(&mut self) {
         self.generation += 1;
-        self.notify(|seat| seat.nqn == nqn::DISCOVERY);
+        self.notify(|identity| identity.nqn == nqn::DISCOVERY);
     }
 
     /// The ways to the subsystems that `host` may use. It reached us at `local`, which stands in
     /// for the address of a listener that takes any.
-    pub fn discover(&self, host: &str, local: IpAddr) -> Vec<discovery::Entry> {
-        let open = self.subsystems.values().filter(|it| !it.is_discovery() && it.allows(host));
-        let ways = open.flat_map(|it| it.ports.iter().map(move |port| (it, *port)));
-        let entry = |(subsystem, port): (&Subsystem, u64)| {
+    pub fn discover(
+        &self,
+        host: &str,
+        local: IpAddr,
+    ) -> impl Iterator<Item = impl FnOnce() -> discovery::Entry> + Clone {
+        let open = self.subsystems.values().filter(move |it| !it.is_discovery() && it.allows(host));
+        let listeners = open.flat_map(|it| it.ports.iter().map(move |port| (it, *port)));
+        listeners.filter_map(move |(subsystem, port)| {
             let Address { kind, socket } = self.ports[&port];
             let ip = if socket.ip().is_unspecified() { local } else { socket.ip() };
-            (ip.is_ipv4() == socket.is_ipv4()).then(|| discovery::Entry {
-                transport: if kind == Kind::Tcp { discovery::TCP } else { discovery::RDMA },
-                family: if ip.is_ipv4() { discovery::IPV4 } else { discovery::IPV6 },
-                subtype: discovery::NVM_SUBSYSTEM,
-                port_id: port as u16,
-                admin_queue_entries: ADMIN_ENTRIES,
-                service: socket.port().to_string(),
-                nqn: subsystem.settings.nqn.clone(),
-                address: ip.to_string(),
+            let trtype = if kind == Kind::Tcp { discovery::TCP } else { discovery::RDMA };
+            let (address, nqn) = (SocketAddr::new(ip, socket.port()), &subsystem.settings.nqn);
+            (ip.is_ipv4() == socket.is_ipv4()).then_some(move || {
+                discovery::Entry::new(trtype, address, port as u16, nqn, ADMIN_ENTRIES)
             })
-        };
-        ways.filter_map(entry).collect()
+        })
     }
 
     pub fn view(&self, subsystem: &Subsystem) -> SubsystemView {
-        let queue = |(&id, member)| QueueView { id, peer: self.members[member].peer };
+        let queue = |(&id, connection)| QueueView { id, peer: self.connections[connection].peer };
         let controllers = subsystem.controllers.iter().map(|(&id, it)| ControllerView {
             id,
             host_nqn: it.host_nqn.clone(),

@@ -1,12 +1,12 @@
 //! The control side: transports, subsystems and listeners. A change that takes something away from
 //! hosts returns once their requests to it are done. Never call any of it on a reactor.
 
-use crate::association::{Member, Seat};
+use crate::association::{ConnectionRecord, QueueIdentity};
 use crate::reservation::{self, Reservation};
 use crate::subsystem::{Namespace, NamespaceSpec, Settings, Subsystem, SubsystemView};
 use crate::tables::Shared;
 use crate::transport::{Listener, Port, Transport};
-use crate::{Address, Error, Kind, Options};
+use crate::{Address, Duplicate, Error, Kind, Missing, Options};
 use bdev::{Access, Bdev};
 use fabrics::nqn;
 use std::collections::HashMap;
@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 /// What reactors have no need of, so its lock may be held across system calls.
 #[derive(Default)]
-struct Fronts {
+struct Network {
     transports: Vec<(Kind, Options, Box<dyn Transport>)>,
     /// By port id. Subsystems with the same address share one.
     listeners: HashMap<u64, Box<dyn Listener>>,
@@ -26,7 +26,7 @@ struct Fronts {
 pub struct Target {
     reactors: reactor::Pool,
     shared: Arc<Shared>,
-    fronts: Mutex<Fronts>,
+    network: Mutex<Network>,
 }
 
 /// Returns whether `is_done` came true in time.
@@ -41,15 +41,15 @@ fn wait_until(timeout: Option<Duration>, is_done: impl Fn() -> bool) -> bool {
     true
 }
 
-fn seated(is_meant: impl Fn(&Seat) -> bool) -> impl Fn(&Member) -> bool {
-    move |member| member.seat.as_ref().is_some_and(&is_meant)
+fn connected_as(matches: impl Fn(&QueueIdentity) -> bool) -> impl Fn(&ConnectionRecord) -> bool {
+    move |connection| connection.identity.as_ref().is_some_and(&matches)
 }
 
 impl Target {
     /// It refuses other processes until [`resume`](Self::resume), since a host that met half a
     /// configuration would give its disks up.
     pub fn new(reactors: reactor::Pool) -> Self {
-        Self { reactors, shared: Arc::new(Shared::new()), fronts: Mutex::default() }
+        Self { reactors, shared: Arc::new(Shared::new()), network: Mutex::default() }
     }
 
     pub fn resume(&self) {
@@ -60,12 +60,12 @@ impl Target {
     /// ended in time.
     pub fn suspend(&self, timeout: Option<Duration>) -> bool {
         self.shared.lock().is_serving = false;
-        if self.shared.lock().members.is_empty() {
+        if self.shared.lock().connections.is_empty() {
             return true;
         }
-        let own = crate::own::connections();
-        let dismissed = self.shared.lock().dismiss_all(|it| !own.contains(&(it.peer, it.local)));
-        self.wait_for(&dismissed, timeout)
+        let own = crate::same_process::connections();
+        let closing = self.shared.lock().disconnect_all(|it| !own.contains(&(it.peer, it.local)));
+        self.wait_for(&closing, timeout)
     }
 
     /// Lets go of every bdev and address. Reservations persist.
@@ -76,20 +76,18 @@ impl Target {
         }
     }
 
-    fn wait_for(&self, members: &[u64], timeout: Option<Duration>) -> bool {
+    fn wait_for(&self, connections: &[u64], timeout: Option<Duration>) -> bool {
         wait_until(timeout, || {
             let tables = self.shared.lock();
-            !members.iter().any(|id| tables.members.contains_key(id))
+            !connections.iter().any(|id| tables.connections.contains_key(id))
         })
     }
 
     pub fn create_transport(&self, kind: Kind, options: Options) -> Result<(), Error> {
         options.check()?;
-        let transports = &mut self.fronts.lock().unwrap().transports;
+        let transports = &mut self.network.lock().unwrap().transports;
         if transports.iter().any(|(other, ..)| *other == kind) {
-            let name = kind.name();
-            let text = format!("the {name} transport exists already; nvmf_get_transports shows it");
-            return Err(Error::Exists(text));
+            return Err(Duplicate::Transport(kind).into());
         }
         if self.shared.reservation_changes.get().is_none() {
             let changes = reservation::start(Arc::downgrade(&self.shared))
@@ -101,8 +99,8 @@ impl Target {
     }
 
     pub fn transports(&self) -> Vec<(Kind, Options)> {
-        let fronts = self.fronts.lock().unwrap();
-        fronts.transports.iter().map(|(kind, options, _)| (*kind, *options)).collect()
+        let network = self.network.lock().unwrap();
+        network.transports.iter().map(|(kind, options, _)| (*kind, *options)).collect()
     }
 
     /// The discovery subsystem is among them.
@@ -121,9 +119,7 @@ impl Target {
         settings.check()?;
         let (subsystems, name) = (&mut self.shared.lock().subsystems, settings.nqn.clone());
         if subsystems.contains_key(&name) {
-            let text =
-                format!("{name} already names a subsystem; delete that one or choose another");
-            return Err(Error::Exists(text));
+            return Err(Duplicate::Subsystem(name).into());
         }
         subsystems.insert(name, Subsystem::new(settings));
         Ok(())
@@ -137,12 +133,12 @@ impl Target {
     fn close_subsystem(&self, name: &str) -> Result<Subsystem, Error> {
         let mut tables = self.shared.lock();
         tables.nvm_subsystem(name)?;
-        let dismissed = tables.dismiss_all(seated(|seat| seat.nqn == name));
+        let closing = tables.disconnect_all(connected_as(|identity| identity.nqn == name));
         let removed = tables.subsystems.remove(name).expect("it was found");
         tables.announce_discovery();
         drop(tables);
         self.close_unused_ports();
-        self.wait_for(&dismissed, None);
+        self.wait_for(&closing, None);
         removed.namespaces.values().for_each(|it| it.unlock_writer());
         Ok(removed)
     }
@@ -167,7 +163,7 @@ impl Target {
         let subsystem = tables.nvm_subsystem(name)?;
         let is_free = |it: &u32| !subsystem.namespaces.contains_key(it) && !reserved.contains(it);
         let nsid = nsid.or_else(|| (1..).find(is_free)).expect("not all numbers are taken");
-        subsystem.check_room(nsid, &spec)?;
+        subsystem.check_new_namespace(nsid, &spec)?;
         let namespace = Namespace::new(spec, claim, writer_lock, reservation);
         subsystem.namespaces.insert(nsid, Arc::new(namespace));
         tables.announce_namespace(name, nsid);
@@ -176,11 +172,11 @@ impl Target {
 
     pub fn remove_namespace(&self, name: &str, nsid: u32) -> Result<(), Error> {
         let mut tables = self.shared.lock();
-        let namespace = tables.nvm_subsystem(name)?.namespaces.remove(&nsid).ok_or_else(|| {
-            Error::NotFound(format!(
-                "{name} has no namespace {nsid}; nvmf_get_subsystems lists them"
-            ))
-        })?;
+        let namespace = tables
+            .nvm_subsystem(name)?
+            .namespaces
+            .remove(&nsid)
+            .ok_or_else(|| Missing::Namespace { nqn: name.into(), nsid })?;
         for controller in tables.nvm_subsystem(name)?.controllers.values_mut() {
             controller.removed.entry(nsid).or_insert(namespace.spec.uuid);
         }
@@ -213,8 +209,8 @@ impl Target {
 
     pub fn remove_host(&self, name: &str, host: &str) -> Result<(), Error> {
         self.change_access(name, |subsystem| {
-            let text = || format!("{name} has no host {host:?}; nvmf_get_subsystems lists them");
-            subsystem.hosts.remove(host).then_some(()).ok_or_else(|| Error::NotFound(text()))
+            let missing = || Missing::Host { nqn: name.into(), host: host.into() }.into();
+            subsystem.hosts.remove(host).then_some(()).ok_or_else(missing)
         })
     }
 
@@ -235,11 +231,12 @@ impl Target {
         let subsystem = tables.nvm_subsystem(name)?;
         change(subsystem)?;
         let (is_open, hosts) = (subsystem.settings.allows_any_host, subsystem.hosts.clone());
-        let is_shut_out = |it: &Seat| it.nqn == name && !is_open && !hosts.contains(&it.host_nqn);
-        let dismissed = tables.dismiss_all(seated(is_shut_out));
+        let is_shut_out =
+            |it: &QueueIdentity| it.nqn == name && !is_open && !hosts.contains(&it.host_nqn);
+        let closing = tables.disconnect_all(connected_as(is_shut_out));
         tables.announce_discovery();
         drop(tables);
-        self.wait_for(&dismissed, None);
+        self.wait_for(&closing, None);
         Ok(())
     }
 
@@ -248,33 +245,28 @@ impl Target {
     }
 
     pub fn add_listener(&self, name: &str, address: Address) -> Result<(), Error> {
-        let mut fronts = self.fronts.lock().unwrap();
+        let mut network = self.network.lock().unwrap();
         self.shared.lock().subsystem(name)?;
         let port =
-            self.port_at(address).map_or_else(|| self.open_port(&mut fronts, address), Ok)?;
+            self.port_at(address).map_or_else(|| self.open_port(&mut network, address), Ok)?;
         let mut tables = self.shared.lock();
         let is_new = tables.subsystem(name).map(|subsystem| subsystem.ports.insert(port));
         tables.announce_discovery();
-        drop((tables, fronts));
+        drop((tables, network));
         // The subsystem may have gone meanwhile.
         self.close_unused_ports();
         is_new?
             .then_some(())
-            .ok_or_else(|| Error::Exists(format!("{name} listens on {address} already")))
+            .ok_or_else(|| Duplicate::Listener { nqn: name.into(), address }.into())
     }
 
     fn open_port(
         &self,
-        fronts: &mut Fronts,
+        network: &mut Network,
         Address { kind, socket }: Address,
     ) -> Result<u64, Error> {
-        let found = fronts.transports.iter().find(|(other, ..)| *other == kind);
-        let (_, options, transport) = found.ok_or_else(|| {
-            let name = kind.name();
-            Error::NotFound(format!(
-                "there is no {name} transport; call nvmf_create_transport first"
-            ))
-        })?;
+        let found = network.transports.iter().find(|(other, ..)| *other == kind);
+        let (_, options, transport) = found.ok_or(Missing::Transport(kind))?;
         let id = {
             let mut tables = self.shared.lock();
             tables.last_id += 1;
@@ -284,7 +276,7 @@ impl Target {
         let listener =
             transport.listen(socket, Port { id, kind, options: *options, shared, reactors })?;
         self.shared.lock().ports.insert(id, Address { kind, socket: listener.address() });
-        fronts.listeners.insert(id, listener);
+        network.listeners.insert(id, listener);
         Ok(id)
     }
 
@@ -292,27 +284,26 @@ impl Target {
         let port = self.port_at(address);
         let mut tables = self.shared.lock();
         let subsystem = tables.subsystem(name)?;
-        let port = port.filter(|port| subsystem.ports.remove(port)).ok_or_else(|| {
-            Error::NotFound(format!(
-                "{name} does not listen on {address}; nvmf_subsystem_get_listeners shows where it does"
-            ))
-        })?;
-        let is_of_subsystem = seated(|seat| seat.nqn == name);
-        let dismissed = tables.dismiss_all(|member| member.port == port && is_of_subsystem(member));
+        let port = port
+            .filter(|port| subsystem.ports.remove(port))
+            .ok_or_else(|| Missing::Listener { nqn: name.into(), address })?;
+        let is_of_subsystem = connected_as(|identity| identity.nqn == name);
+        let closing = tables
+            .disconnect_all(|connection| connection.port == port && is_of_subsystem(connection));
         tables.announce_discovery();
         drop(tables);
         self.close_unused_ports();
-        self.wait_for(&dismissed, None);
+        self.wait_for(&closing, None);
         Ok(())
     }
 
     fn close_unused_ports(&self) {
-        let mut fronts = self.fronts.lock().unwrap();
+        let mut network = self.network.lock().unwrap();
         let mut tables = self.shared.lock();
         let is_used = |port: &u64| tables.subsystems.values().any(|it| it.ports.contains(port));
-        let unused: Vec<_> = fronts.listeners.extract_if(|port, _| !is_used(port)).collect();
+        let unused: Vec<_> = network.listeners.extract_if(|port, _| !is_used(port)).collect();
         for (port, _) in &unused {
-            tables.dismiss_all(|member| member.port == *port);
+            tables.disconnect_all(|connection| connection.port == *port);
             tables.ports.remove(port);
         }
         // A listener's thread may be waiting for the tables.

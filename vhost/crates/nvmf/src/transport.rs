@@ -1,8 +1,8 @@
 //! What a transport provides and is given. It listens, has each connection [admitted](Port::admit),
 //! and drives a [`Queue`](crate::Queue) for it on the reactor that the admission names.
 
-use crate::Error;
 use crate::tables::Shared;
+use crate::{Error, InvalidArgument};
 use reactor::{Handle, Placement, Signal, Ticks, Waker, Watch, clock};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -93,9 +93,13 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let within = |name: &str, value: u32, least: u32, most: u32| {
-            let text = || format!("{name} is {value}; give {least} to {most}");
-            (least..=most).contains(&value).then_some(()).ok_or_else(|| Error::Invalid(text()))
+        let within = |name, value: u32, min: u32, max: u32| {
+            (min..=max).contains(&value).then_some(()).ok_or(InvalidArgument::OutOfRange {
+                name,
+                value,
+                min,
+                max,
+            })
         };
         within("max_queue_depth", self.max_queue_depth.into(), 2, 1024)?;
         within("max_io_qpairs_per_ctrlr", self.max_io_queues.into(), 1, 4096)?;
@@ -105,9 +109,8 @@ impl Options {
         within("penstock_max_connections", self.max_connections, 2, 1 << 16)?;
         within("penstock_stall_timeout_ms", self.stall_timeout_ms, 100, 3_600_000)?;
         if !self.max_io_bytes.is_power_of_two() || !self.in_capsule_bytes.is_multiple_of(16) {
-            let text = "give a power of two as max_io_size, and a multiple of 16 as \
-                        in_capsule_data_size";
-            return Err(Error::Invalid(text.into()));
+            let Self { max_io_bytes, in_capsule_bytes, .. } = *self;
+            return Err(InvalidArgument::UnalignedSizes { max_io_bytes, in_capsule_bytes }.into());
         }
         Ok(())
     }
@@ -137,11 +140,10 @@ impl Port {
     /// `None` if the connection must be refused: there are too many, or the target is not serving.
     pub fn admit(&self, local: SocketAddr, peer: SocketAddr) -> Option<Admission> {
         let Self { id: port, kind, options, shared, reactors } = self;
-        let may_be_own = !shared.lock().is_serving && crate::own::is_local(peer);
-        let is_own = may_be_own && crate::own::connections().contains(&(peer, local));
+        let may_be_own = !shared.lock().is_serving && crate::same_process::is_local(peer);
+        let is_own = may_be_own && crate::same_process::connections().contains(&(peer, local));
         let admitted = shared.lock().admit(*port, *kind, (local, peer), is_own, options);
-        let refuse = |reason: &&str| shared.complain(peer, reason);
-        let id = admitted.inspect_err(refuse).ok()?;
+        let id = admitted.inspect_err(|error| shared.log_peer_problem(peer, error)).ok()?;
         let placement = Some(reactors.place(reactors.cores(), format!("nvmf {peer}")));
         let (kind, options, shared) = (*kind, *options, shared.clone());
         Some(Admission { id, kind, options, local, peer, shared, placement })
@@ -169,18 +171,18 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.shared.lock().depart(self.id);
+        self.shared.lock().remove_connection(self.id);
     }
 }
 
-pub(crate) struct Ringer {
-    has_rung: AtomicBool,
+pub(crate) struct PollerSignal {
+    is_pending: AtomicBool,
     signal: Arc<Signal>,
 }
 
-impl Ringer {
-    pub fn ring(&self) {
-        if !self.has_rung.swap(true, Ordering::AcqRel) {
+impl PollerSignal {
+    pub fn wake(&self) {
+        if !self.is_pending.swap(true, Ordering::AcqRel) {
             self.signal.signal();
         }
     }
@@ -188,22 +190,22 @@ impl Ringer {
 
 /// Tells a transport's poller when even its idle queues must be polled: for news from another
 /// thread, and for their timeouts.
-pub struct Bell {
+pub struct PollTrigger {
     /// Each queue holds it too.
-    pub(crate) ringer: Arc<Ringer>,
+    pub(crate) poller: Arc<PollerSignal>,
     pub(crate) waker: Waker,
     next_tick: Ticks,
     period: Ticks,
     _watch: Watch<Arc<Signal>>,
 }
 
-impl Bell {
+impl PollTrigger {
     /// `waker` is that of the poller.
     pub fn new(waker: &Waker) -> io::Result<Self> {
         let signal = Arc::new(Signal::new()?);
         Ok(Self {
             _watch: waker.watch(signal.clone())?,
-            ringer: Arc::new(Ringer { has_rung: false.into(), signal }),
+            poller: Arc::new(PollerSignal { is_pending: false.into(), signal }),
             waker: waker.clone(),
             next_tick: 0,
             period: clock::ticks(TICK),
@@ -217,10 +219,10 @@ impl Bell {
         if is_due {
             self.next_tick = now + self.period;
         }
-        if Arc::strong_count(&self.ringer) > 1 {
+        if Arc::strong_count(&self.poller) > 1 {
             self.waker.wake_at(self.next_tick);
         }
-        let has_rung = &self.ringer.has_rung;
-        has_rung.load(Ordering::Relaxed) && has_rung.swap(false, Ordering::AcqRel) || is_due
+        let is_pending = &self.poller.is_pending;
+        is_pending.load(Ordering::Relaxed) && is_pending.swap(false, Ordering::AcqRel) || is_due
     }
 }

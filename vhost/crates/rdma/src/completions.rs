@@ -1,7 +1,7 @@
 //! A completion queue, with a descriptor to sleep on.
 
-use crate::sys::{self, BATCH, Handle, checked, made};
-use crate::{Domain, Error, cannot};
+use crate::sys::{self, BATCH, Handle, check_handle, check_status};
+use crate::{Error, ProtectionDomain, cannot};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Completion {
+pub struct WorkCompletion {
     pub tag: u64,
     status: u32,
     /// Of a message that was received.
     pub len_bytes: u32,
-    /// See [`Pair::number`](crate::Pair::number).
+    /// See [`QueuePair::number`](crate::QueuePair::number).
     pub pair: u32,
 }
 
-impl Completion {
+impl WorkCompletion {
     #[inline]
     pub fn is_success(&self) -> bool {
         self.status == 0
@@ -37,48 +37,52 @@ impl Completion {
 }
 
 /// Room for the results of one poll.
-pub type Batch = [Completion; BATCH];
+pub type Batch = [WorkCompletion; BATCH];
 
 /// It must have room for all the work of its pairs, since an overrun breaks them all.
-pub struct Completions {
+pub struct CompletionQueue {
     pub(crate) handle: Handle,
-    pub(crate) domain: Arc<Domain>,
+    pub(crate) domain: Arc<ProtectionDomain>,
     fd: RawFd,
 }
 
-impl Completions {
+impl CompletionQueue {
     /// Queues with different `vector`s get different interrupts, as far as the device has them.
-    pub fn new(domain: &Arc<Domain>, entries: u32, vector: u32) -> Result<Arc<Self>, Error> {
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        entries: u32,
+        vector: u32,
+    ) -> Result<Arc<Self>, Error> {
         let (device, mut fd) = (domain.device.0, -1);
         // SAFETY: the domain keeps the device open.
         let handle =
-            made(unsafe { sys::shim_rdma_cq_new(device, entries as i32, vector, &mut fd) })
+            check_handle(unsafe { sys::shim_rdma_cq_new(device, entries as i32, vector, &mut fd) })
                 .map_err(cannot("make a completion queue"))?;
         Ok(Arc::new(Self { handle, domain: domain.clone(), fd }))
     }
 
     #[inline]
-    pub fn poll<'a>(&self, batch: &'a mut Batch) -> io::Result<&'a [Completion]> {
+    pub fn poll<'a>(&self, batch: &'a mut Batch) -> io::Result<&'a [WorkCompletion]> {
         // SAFETY: the queue is alive.
-        let count = checked(unsafe { sys::shim_rdma_cq_poll(self.handle, batch) })?;
+        let count = check_status(unsafe { sys::shim_rdma_cq_poll(self.handle, batch) })?;
         Ok(&batch[..count])
     }
 
     /// Has the next completion signal the descriptor. Poll once more before sleeping.
     pub fn arm(&self) -> io::Result<()> {
         // SAFETY: the queue is alive.
-        checked(unsafe { sys::shim_rdma_cq_arm(self.handle) }).map(drop)
+        check_status(unsafe { sys::shim_rdma_cq_arm(self.handle) }).map(drop)
     }
 }
 
-impl AsFd for Completions {
+impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the queue's channel keeps it open.
         unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 }
 
-impl Drop for Completions {
+impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its pairs held it, so they are gone. Each event was acknowledged as it was read.
         unsafe { sys::shim_rdma_cq_free(self.handle) }

@@ -1,7 +1,7 @@
 //! Reliable RDMA connections, on rdma-core's libraries, which are loaded at first use.
 //!
-//! [`Events`] and [`Id`] find a peer and join a [`Pair`] to it. Work that is posted on a pair names
-//! a [`Span`] of a [`Region`], and ends in [`Completions`]. Each object keeps alive those that it was
+//! [`EventChannel`] and [`CmId`] find a peer and join a [`QueuePair`] to it. Work that is posted on a pair names
+//! a [`Sge`] of a [`MemoryRegion`], and ends in [`CompletionQueue`]. Each object keeps alive those that it was
 //! made from. A device checks each span against its region, and a region's bytes are reached only
 //! as [`dma::Segment`]s, so no order of calls here is unsound.
 
@@ -12,11 +12,11 @@ mod pages;
 mod pair;
 mod sys;
 
-pub use completions::{Batch, Completion, Completions};
-pub use manager::{Device, Event, Events, Id, Key, Request};
-pub use memory::{Access, Domain, Limits, Region, Remote, Span};
-pub use pages::{Pages, Run};
-pub use pair::{Pair, Receives, SharedReceives, Work, outgoing};
+pub use completions::{Batch, CompletionQueue, WorkCompletion};
+pub use manager::{CmId, CmIdKey, Device, Event, EventChannel, Request};
+pub use memory::{Access, Limits, MemoryRegion, ProtectionDomain, RemoteAddress, Sge};
+pub use pages::{PageAllocator, PageRun};
+pub use pair::{QueuePair, ReceiveQueue, SharedReceiveQueue, WorkRequest, outgoing};
 
 use std::ffi::CStr;
 use std::io;

@@ -1,6 +1,6 @@
 //! The connection manager: addresses, and the events that make and end connections.
 
-use crate::sys::{self, Handle, checked, made};
+use crate::sys::{self, Handle, check_handle, check_status};
 use crate::{Error, cannot};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
@@ -8,17 +8,17 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Names an [`Id`] for as long as it lives.
+/// Names an [`CmId`] for as long as it lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key(Handle);
+pub struct CmIdKey(Handle);
 
-/// Names a device for as long as an [`Id`] on it lives.
+/// Names a device for as long as an [`CmId`] on it lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Device(pub(crate) Handle);
 
 /// A peer asks a listener for a connection.
 pub struct Request {
-    pub id: Arc<Id>,
+    pub id: Arc<CmId>,
     pub private: Vec<u8>,
     /// How many RDMA reads the peer answers at once.
     pub reads: u8,
@@ -37,18 +37,18 @@ pub enum Event {
     Failed(io::Error),
 }
 
-/// Where the events of some [`Id`]s arrive. It is readable while it has one.
-pub struct Events {
+/// Where the events of some [`CmId`]s arrive. It is readable while it has one.
+pub struct EventChannel {
     handle: Handle,
     fd: RawFd,
 }
 
-impl Events {
+impl EventChannel {
     pub fn new() -> Result<Arc<Self>, Error> {
         crate::check_host()?;
         let mut fd = -1;
         // SAFETY: the libraries are loaded.
-        match made(unsafe { sys::shim_rdma_events_new(&mut fd) }) {
+        match check_handle(unsafe { sys::shim_rdma_events_new(&mut fd) }) {
             Ok(handle) => Ok(Arc::new(Self { handle, fd })),
             Err(cause) if cause.raw_os_error() == Some(libc::ENODEV) => Err(Error::NoDevice),
             Err(cause) => Err(Error::Os("open /dev/infiniband/rdma_cm", cause)),
@@ -56,7 +56,7 @@ impl Events {
     }
 
     /// The next event and whom it concerns, which for a request is its listener. It never waits.
-    pub fn next(self: &Arc<Self>) -> Result<Option<(Key, Event)>, Error> {
+    pub fn next(self: &Arc<Self>) -> Result<Option<(CmIdKey, Event)>, Error> {
         loop {
             let private = [0; 255];
             let mut raw = sys::Event {
@@ -69,7 +69,7 @@ impl Events {
                 private,
             };
             // SAFETY: the channel is alive.
-            match checked(unsafe { sys::shim_rdma_events_next(self.handle, &mut raw) }) {
+            match check_status(unsafe { sys::shim_rdma_events_next(self.handle, &mut raw) }) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
                 other => other.map_err(cannot("read an event"))?,
             };
@@ -78,7 +78,7 @@ impl Events {
             let event = match raw.kind {
                 0 | 2 => Event::Resolved,
                 4 => {
-                    let id = Arc::new(Id { handle, _events: self.clone() });
+                    let id = Arc::new(CmId { handle, _events: self.clone() });
                     Event::Request(Request { id, private, reads: raw.reads })
                 }
                 1 | 3 | 6 | 7 => Event::Failed(io::Error::from_raw_os_error(match raw.status {
@@ -93,21 +93,21 @@ impl Events {
                 _ => continue,
             };
             return Ok(Some((
-                Key(raw.listener.filter(|_| raw.kind == 4).unwrap_or(handle)),
+                CmIdKey(raw.listener.filter(|_| raw.kind == 4).unwrap_or(handle)),
                 event,
             )));
         }
     }
 }
 
-impl AsFd for Events {
+impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps it open.
         unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 }
 
-impl Drop for Events {
+impl Drop for EventChannel {
     fn drop(&mut self) {
         // SAFETY: each of its identifiers held it, so none is left.
         unsafe { sys::shim_rdma_events_free(self.handle) }
@@ -115,24 +115,26 @@ impl Drop for Events {
 }
 
 /// What a socket is to TCP: a listener, or one end of a connection.
-pub struct Id {
+pub struct CmId {
     pub(crate) handle: Handle,
-    _events: Arc<Events>,
+    _events: Arc<EventChannel>,
 }
 
-impl Id {
-    fn new(events: &Arc<Events>) -> Result<Arc<Self>, Error> {
+impl CmId {
+    fn new(events: &Arc<EventChannel>) -> Result<Arc<Self>, Error> {
         // SAFETY: the channel is alive.
-        let handle = made(unsafe { sys::shim_rdma_id_new(events.handle) });
+        let handle = check_handle(unsafe { sys::shim_rdma_id_new(events.handle) });
         let handle = handle.map_err(cannot("make an identifier"))?;
         Ok(Arc::new(Self { handle, _events: events.clone() }))
     }
 
-    pub fn listen(events: &Arc<Events>, address: SocketAddr) -> Result<Arc<Self>, Error> {
+    pub fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<Arc<Self>, Error> {
         const BACKLOG: i32 = 256;
         let id = Self::new(events)?;
         // SAFETY: the identifier is alive.
-        match checked(unsafe { sys::shim_rdma_listen(id.handle, &flat(address), BACKLOG) }) {
+        match check_status(unsafe {
+            sys::shim_rdma_listen(id.handle, &raw_address(address), BACKLOG)
+        }) {
             Ok(_) => Ok(id),
             Err(cause) => Err(match cause.raw_os_error() {
                 Some(libc::ENODEV | libc::EADDRNOTAVAIL) => Error::NotLocal(address),
@@ -144,15 +146,15 @@ impl Id {
     /// Starts to look for the device that leads to `peer`. After [`Event::Resolved`], call
     /// [`resolve_route`](Self::resolve_route) and wait for another.
     pub fn resolve(
-        events: &Arc<Events>,
+        events: &Arc<EventChannel>,
         source: Option<IpAddr>,
         peer: SocketAddr,
         timeout: Duration,
     ) -> Result<Arc<Self>, Error> {
         let id = Self::new(events)?;
-        let (from, to) = (source.map(|ip| flat((ip, 0).into())), flat(peer));
+        let (from, to) = (source.map(|ip| raw_address((ip, 0).into())), raw_address(peer));
         // SAFETY: the identifier is alive.
-        checked(unsafe {
+        check_status(unsafe {
             sys::shim_rdma_resolve_address(id.handle, from.as_ref(), &to, ms(timeout))
         })
         .map_err(|cause| Error::NoRoute(peer, cause))?;
@@ -161,7 +163,8 @@ impl Id {
 
     pub fn resolve_route(&self, timeout: Duration) -> Result<(), Error> {
         // SAFETY: the identifier is alive.
-        let result = checked(unsafe { sys::shim_rdma_resolve_route(self.handle, ms(timeout)) });
+        let result =
+            check_status(unsafe { sys::shim_rdma_resolve_route(self.handle, ms(timeout)) });
         result.map(drop).map_err(|cause| Error::NoRoute(self.peer_address(), cause))
     }
 
@@ -171,8 +174,8 @@ impl Id {
         unsafe { sys::shim_rdma_reject(self.handle, private.as_ptr(), private.len() as u8) };
     }
 
-    pub fn key(&self) -> Key {
-        Key(self.handle)
+    pub fn key(&self) -> CmIdKey {
+        CmIdKey(self.handle)
     }
 
     /// `None` until it is resolved, and for a listener on every address.
@@ -190,17 +193,19 @@ impl Id {
     }
 
     fn address(&self, of_peer: bool) -> SocketAddr {
-        let mut flat = sys::Address::default();
+        let mut raw_address = sys::Address::default();
         // SAFETY: the identifier is alive.
-        unsafe { sys::shim_rdma_address(self.handle, of_peer.into(), &mut flat) };
-        match flat.ip {
-            ip if flat.is_v6 => SocketAddrV6::new(ip.into(), flat.port, 0, flat.scope).into(),
-            [a, b, c, d, ..] => ([a, b, c, d], flat.port).into(),
+        unsafe { sys::shim_rdma_address(self.handle, of_peer.into(), &mut raw_address) };
+        match raw_address.ip {
+            ip if raw_address.is_v6 => {
+                SocketAddrV6::new(ip.into(), raw_address.port, 0, raw_address.scope).into()
+            }
+            [a, b, c, d, ..] => ([a, b, c, d], raw_address.port).into(),
         }
     }
 }
 
-impl Drop for Id {
+impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: its pair held it, so that is gone. Each event was acknowledged as it was read.
         unsafe { sys::shim_rdma_id_free(self.handle) }
@@ -211,14 +216,14 @@ fn ms(duration: Duration) -> i32 {
     duration.as_millis().try_into().unwrap_or(i32::MAX)
 }
 
-fn flat(address: SocketAddr) -> sys::Address {
-    let mut flat = sys::Address { port: address.port(), ..Default::default() };
+fn raw_address(address: SocketAddr) -> sys::Address {
+    let mut raw_address = sys::Address { port: address.port(), ..Default::default() };
     match address.ip() {
-        IpAddr::V4(ip) => flat.ip[..4].copy_from_slice(&ip.octets()),
-        IpAddr::V6(ip) => flat.ip = ip.octets(),
+        IpAddr::V4(ip) => raw_address.ip[..4].copy_from_slice(&ip.octets()),
+        IpAddr::V6(ip) => raw_address.ip = ip.octets(),
     }
     if let SocketAddr::V6(address) = address {
-        (flat.is_v6, flat.scope) = (true, address.scope_id());
+        (raw_address.is_v6, raw_address.scope) = (true, address.scope_id());
     }
-    flat
+    raw_address
 }

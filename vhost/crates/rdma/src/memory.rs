@@ -1,8 +1,8 @@
 //! Protection domains, and memory that a device may reach.
 
-use crate::sys::{self, Handle, checked, made};
-use crate::{Device, Error, Id, cannot};
-use dma::{Buffer, Segment};
+use crate::sys::{self, Handle, check_handle, check_status};
+use crate::{CmId, Device, Error, cannot};
+use dma::{Buffer, SegmentMut};
 use std::sync::Arc;
 
 /// What a device can do.
@@ -22,23 +22,23 @@ pub struct Limits {
 }
 
 /// A region's keys work only on the pairs of its own domain.
-pub struct Domain {
+pub struct ProtectionDomain {
     pub(crate) handle: Handle,
     pub(crate) device: Device,
     limits: Limits,
     /// librdmacm closes a removed device with its last identifier.
-    _id: Arc<Id>,
+    _id: Arc<CmId>,
 }
 
-impl Domain {
+impl ProtectionDomain {
     /// A new domain on the device of `id`.
-    pub fn new(id: &Arc<Id>) -> Result<Arc<Self>, Error> {
+    pub fn new(id: &Arc<CmId>) -> Result<Arc<Self>, Error> {
         let (device, mut limits) = (id.device().ok_or(Error::NoDevice)?, Limits::default());
         // SAFETY: `id` keeps the device open.
-        checked(unsafe { sys::shim_rdma_limits(device.0, &mut limits) })
+        check_status(unsafe { sys::shim_rdma_limits(device.0, &mut limits) })
             .map_err(cannot("query the device"))?;
         // SAFETY: as above.
-        let handle = made(unsafe { sys::shim_rdma_domain_new(device.0) })
+        let handle = check_handle(unsafe { sys::shim_rdma_domain_new(device.0) })
             .map_err(cannot("make a protection domain"))?;
         Ok(Arc::new(Self { handle, device, limits, _id: id.clone() }))
     }
@@ -48,7 +48,7 @@ impl Domain {
     }
 }
 
-impl Drop for Domain {
+impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         // SAFETY: all that was made in it held it, and so is gone.
         unsafe { sys::shim_rdma_domain_free(self.handle) }
@@ -66,7 +66,7 @@ pub enum Access {
 /// Part of a region, as work names it.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Span {
+pub struct Sge {
     address: u64,
     pub(crate) len_bytes: u32,
     key: u32,
@@ -74,29 +74,33 @@ pub struct Span {
 
 /// A place in the other end's memory.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Remote {
+pub struct RemoteAddress {
     pub address: u64,
     pub key: u32,
 }
 
 /// Zeroed, pinned memory.
-pub struct Region {
+pub struct MemoryRegion {
     handle: Handle,
     local_key: u32,
     remote_key: u32,
     buffer: Buffer,
-    _domain: Arc<Domain>,
+    _domain: Arc<ProtectionDomain>,
 }
 
-impl Region {
-    pub fn new(domain: &Arc<Domain>, len_bytes: usize, access: Access) -> Result<Self, Error> {
+impl MemoryRegion {
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        len_bytes: usize,
+        access: Access,
+    ) -> Result<Self, Error> {
         let buffer = Buffer::zeroed(len_bytes)?;
         let (mut local_key, mut remote_key) = (0, 0);
         // SAFETY: the buffer outlives the registration, and is never borrowed as a slice.
-        let handle = made(unsafe {
+        let handle = check_handle(unsafe {
             sys::shim_rdma_region_new(
                 domain.handle,
-                buffer.segment().as_ptr(),
+                buffer.as_segment().as_ptr(),
                 len_bytes,
                 (access == Access::Peer).into(),
                 &mut local_key,
@@ -113,42 +117,36 @@ impl Region {
     }
 
     /// Panics if the range is not within the region.
-    ///
-    /// # Safety
-    /// The region must outlive every use of the segment.
     #[inline]
-    pub unsafe fn segment(&self, offset_bytes: usize, len_bytes: usize) -> Segment {
-        // SAFETY: the caller keeps the buffer, which is never borrowed as a slice.
-        unsafe { self.buffer.segment() }.get(offset_bytes, len_bytes).expect("within the region")
+    pub fn segment(&self, offset_bytes: usize, len_bytes: usize) -> SegmentMut<'_> {
+        // SAFETY: the buffer is never borrowed as a slice.
+        unsafe { self.buffer.as_segment() }.get(offset_bytes, len_bytes).expect("within the region")
     }
 
     #[inline]
     pub fn read(&self, offset_bytes: usize, to: &mut [u8]) {
-        // SAFETY: the segment ends here.
-        unsafe { self.segment(offset_bytes, to.len()) }.read(to)
+        self.segment(offset_bytes, to.len()).read(to)
     }
 
     #[inline]
     pub fn write(&self, offset_bytes: usize, from: &[u8]) {
-        // SAFETY: the segment ends here.
-        unsafe { self.segment(offset_bytes, from.len()) }.write(from)
+        self.segment(offset_bytes, from.len()).write(from)
     }
 
     #[inline]
-    pub fn span(&self, offset_bytes: usize, len_bytes: usize) -> Span {
-        // SAFETY: only the address is taken.
-        let address = unsafe { self.segment(offset_bytes, len_bytes) }.as_ptr() as u64;
-        Span { address, len_bytes: len_bytes as u32, key: self.local_key }
+    pub fn sge(&self, offset_bytes: usize, len_bytes: usize) -> Sge {
+        let address = self.segment(offset_bytes, len_bytes).as_ptr() as u64;
+        Sge { address, len_bytes: len_bytes as u32, key: self.local_key }
     }
 
     /// What a peer needs to reach an offset, if the region is open to it.
     #[inline]
-    pub fn remote(&self, offset_bytes: usize) -> Remote {
-        Remote { address: self.span(offset_bytes, 0).address, key: self.remote_key }
+    pub fn remote(&self, offset_bytes: usize) -> RemoteAddress {
+        RemoteAddress { address: self.sge(offset_bytes, 0).address, key: self.remote_key }
     }
 }
 
-impl Drop for Region {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: it is registered. Work that still names it fails.
         unsafe { sys::shim_rdma_region_free(self.handle) }

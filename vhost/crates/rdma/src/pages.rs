@@ -3,14 +3,14 @@
 const PAGE_BYTES: usize = 4096;
 const PAGES_IN_WORD: usize = u64::BITS as usize;
 
-/// Pages that lie side by side. Give it back to its [`Pages`].
+/// Pages that lie side by side. Give it back to its [`PageAllocator`].
 #[derive(Debug, Default)]
-pub struct Run {
+pub struct PageRun {
     first: u32,
     count: u32,
 }
 
-impl Run {
+impl PageRun {
     #[inline]
     pub fn offset_bytes(&self) -> usize {
         self.first as usize * PAGE_BYTES
@@ -27,14 +27,14 @@ impl Run {
     }
 }
 
-pub struct Pages {
+pub struct PageAllocator {
     /// A set bit for each free page. No run crosses from one word to the next.
     free: Box<[u64]>,
     /// No word before this has a free page.
     first_word: usize,
 }
 
-impl Pages {
+impl PageAllocator {
     pub const LONGEST_RUN_BYTES: usize = PAGES_IN_WORD * PAGE_BYTES;
 
     pub fn new(len_bytes: usize) -> Self {
@@ -43,10 +43,10 @@ impl Pages {
 
     /// The lowest free run that is long enough, which keeps the pages in use few and cached.
     #[inline]
-    pub fn take(&mut self, len_bytes: usize) -> Option<Run> {
+    pub fn take(&mut self, len_bytes: usize) -> Option<PageRun> {
         let count = len_bytes.div_ceil(PAGE_BYTES);
         if count == 0 {
-            return Some(Run::default());
+            return Some(PageRun::default());
         }
         while *self.free.get(self.first_word)? == 0 {
             self.first_word += 1;
@@ -60,7 +60,7 @@ impl Pages {
             }
             (starts != 0).then(|| {
                 let first = (word * PAGES_IN_WORD) as u32 + starts.trailing_zeros();
-                let run = Run { first, count: count as u32 };
+                let run = PageRun { first, count: count as u32 };
                 self.free[word] &= !run.mask();
                 run
             })
@@ -68,7 +68,7 @@ impl Pages {
     }
 
     #[inline]
-    pub fn give_back(&mut self, run: Run) {
+    pub fn release(&mut self, run: PageRun) {
         if run.count > 0 {
             let word = run.first as usize / PAGES_IN_WORD;
             self.free[word] |= run.mask();
@@ -84,18 +84,18 @@ mod tests {
     #[test]
     fn runs_never_overlap_and_are_refused_only_when_none_fits() {
         const WORDS: usize = 4;
-        let mut pages = Pages::new(WORDS * Pages::LONGEST_RUN_BYTES);
-        let (mut used, mut held) = ([false; WORDS * PAGES_IN_WORD], Vec::<Run>::new());
-        let range = |run: &Run| run.first as usize..(run.first + run.count) as usize;
+        let mut pages = PageAllocator::new(WORDS * PageAllocator::LONGEST_RUN_BYTES);
+        let (mut used, mut held) = ([false; WORDS * PAGES_IN_WORD], Vec::<PageRun>::new());
+        let range = |run: &PageRun| run.first as usize..(run.first + run.count) as usize;
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
             if !held.is_empty() && random.bool() {
                 let run = held.swap_remove(random.usize(..held.len()));
                 used[range(&run)].fill(false);
-                pages.give_back(run);
+                pages.release(run);
                 continue;
             }
-            let most_bytes = Pages::LONGEST_RUN_BYTES >> random.u32(..5);
+            let most_bytes = PageAllocator::LONGEST_RUN_BYTES >> random.u32(..5);
             let len_bytes = random.usize(1..=most_bytes);
             let count = len_bytes.div_ceil(PAGE_BYTES);
             let mut places = used.chunks(PAGES_IN_WORD).flat_map(|word| word.windows(count));
@@ -112,8 +112,8 @@ mod tests {
 
     #[test]
     fn a_run_longer_than_the_longest_is_refused() {
-        let mut pages = Pages::new(2 * Pages::LONGEST_RUN_BYTES);
-        assert!(pages.take(Pages::LONGEST_RUN_BYTES + 1).is_none());
-        assert!(pages.take(Pages::LONGEST_RUN_BYTES).is_some());
+        let mut pages = PageAllocator::new(2 * PageAllocator::LONGEST_RUN_BYTES);
+        assert!(pages.take(PageAllocator::LONGEST_RUN_BYTES + 1).is_none());
+        assert!(pages.take(PageAllocator::LONGEST_RUN_BYTES).is_some());
     }
 }

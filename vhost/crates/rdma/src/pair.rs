@@ -1,7 +1,7 @@
 //! A reliable connection's queue pair, and the work that is posted on it.
 
-use crate::sys::{self, BATCH, Handle, checked, made};
-use crate::{Completions, Domain, Error, Id, Key, Remote, Span, cannot};
+use crate::sys::{self, BATCH, Handle, check_handle, check_status};
+use crate::{CmId, CmIdKey, CompletionQueue, Error, ProtectionDomain, RemoteAddress, Sge, cannot};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -13,7 +13,7 @@ const SEND_WITH_INVALIDATE: u8 = 9;
 const SIGNALLED: u8 = 2;
 const INLINE: u8 = 8;
 
-static OUTGOING: Mutex<Vec<(Key, (SocketAddr, SocketAddr))>> = Mutex::new(Vec::new());
+static OUTGOING: Mutex<Vec<(CmIdKey, (SocketAddr, SocketAddr))>> = Mutex::new(Vec::new());
 
 /// The local and the remote address of each connection that this process has asked for.
 pub fn outgoing() -> Vec<(SocketAddr, SocketAddr)> {
@@ -23,9 +23,9 @@ pub fn outgoing() -> Vec<(SocketAddr, SocketAddr)> {
 /// Something to send. It completes under its `tag`.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
-pub struct Work {
+pub struct WorkRequest {
     tag: u64,
-    local: Span,
+    local: Sge,
     remote_address: u64,
     remote_key: u32,
     opcode: u8,
@@ -33,104 +33,104 @@ pub struct Work {
     small: [u8; 16],
 }
 
-impl Work {
+impl WorkRequest {
     #[inline]
-    fn new(opcode: u8, tag: u64, local: Span, remote: Remote) -> Self {
-        let Remote { address: remote_address, key: remote_key } = remote;
+    fn new(opcode: u8, tag: u64, local: Sge, remote: RemoteAddress) -> Self {
+        let RemoteAddress { address: remote_address, key: remote_key } = remote;
         Self { tag, local, remote_address, remote_key, opcode, flags: SIGNALLED, small: [0; 16] }
     }
 
     #[inline]
-    pub fn send(tag: u64, message: Span) -> Self {
-        Self::new(SEND, tag, message, Remote::default())
+    pub fn send(tag: u64, message: Sge) -> Self {
+        Self::new(SEND, tag, message, RemoteAddress::default())
     }
 
     /// Sends a copy of `message`. Its arrival ends the peer's key `invalidate`.
     #[inline]
     pub fn send_small(tag: u64, message: [u8; 16], invalidate: Option<u32>) -> Self {
         let opcode = if invalidate.is_some() { SEND_WITH_INVALIDATE } else { SEND };
-        let remote = Remote { address: 0, key: invalidate.unwrap_or(0) };
-        let mut work = Self::new(opcode, tag, Span::default(), remote);
+        let remote = RemoteAddress { address: 0, key: invalidate.unwrap_or(0) };
+        let mut work = Self::new(opcode, tag, Sge::default(), remote);
         work.local.len_bytes = message.len() as u32;
         Self { flags: SIGNALLED | INLINE, small: message, ..work }
     }
 
     #[inline]
-    pub fn read(tag: u64, from: Remote, to: Span) -> Self {
+    pub fn read(tag: u64, from: RemoteAddress, to: Sge) -> Self {
         Self::new(READ, tag, to, from)
     }
 
     /// It completes only if it fails. The completion of later work shows that it is done.
     #[inline]
-    pub fn write(tag: u64, from: Span, to: Remote) -> Self {
+    pub fn write(tag: u64, from: Sge, to: RemoteAddress) -> Self {
         Self { flags: 0, ..Self::new(WRITE, tag, from, to) }
     }
 }
 
 /// Buffers for the messages of many pairs.
-pub struct SharedReceives {
+pub struct SharedReceiveQueue {
     handle: Handle,
-    _domain: Arc<Domain>,
+    _domain: Arc<ProtectionDomain>,
 }
 
-impl SharedReceives {
-    pub fn new(domain: &Arc<Domain>, entries: u32) -> Result<Arc<Self>, Error> {
+impl SharedReceiveQueue {
+    pub fn new(domain: &Arc<ProtectionDomain>, entries: u32) -> Result<Arc<Self>, Error> {
         // SAFETY: the domain is alive.
-        let handle = made(unsafe { sys::shim_rdma_srq_new(domain.handle, entries) })
+        let handle = check_handle(unsafe { sys::shim_rdma_srq_new(domain.handle, entries) })
             .map_err(cannot("make a shared receive queue"))?;
         Ok(Arc::new(Self { handle, _domain: domain.clone() }))
     }
 
     #[inline]
-    pub fn receive(&self, tag: u64, to: Span) -> io::Result<()> {
+    pub fn receive(&self, tag: u64, to: Sge) -> io::Result<()> {
         // SAFETY: the queue is alive.
-        checked(unsafe { sys::shim_rdma_receive(Some(self.handle), None, tag, to) }).map(drop)
+        check_status(unsafe { sys::shim_rdma_receive(Some(self.handle), None, tag, to) }).map(drop)
     }
 }
 
-impl Drop for SharedReceives {
+impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
         // SAFETY: its pairs held it, so they are gone.
         unsafe { sys::shim_rdma_srq_free(self.handle) }
     }
 }
 
-pub enum Receives {
+pub enum ReceiveQueue {
     /// A queue of the pair's own, with so many entries.
-    Own(u32),
-    Shared(Arc<SharedReceives>),
+    Private(u32),
+    Shared(Arc<SharedReceiveQueue>),
 }
 
 /// Making and dropping one are slow. Keep them off reactors.
-pub struct Pair {
-    id: Arc<Id>,
+pub struct QueuePair {
+    id: Arc<CmId>,
     number: u32,
-    completions: Arc<Completions>,
-    receives: Receives,
+    completions: Arc<CompletionQueue>,
+    receives: ReceiveQueue,
 }
 
-impl Pair {
+impl QueuePair {
     /// The one pair of `id`, in the domain of `completions`.
     pub fn new(
-        id: &Arc<Id>,
-        completions: &Arc<Completions>,
+        id: &Arc<CmId>,
+        completions: &Arc<CompletionQueue>,
         sends: u32,
-        receives: Receives,
+        receives: ReceiveQueue,
     ) -> Result<Self, Error> {
         let (shared, own) = match &receives {
-            Receives::Own(entries) => (None, *entries),
-            Receives::Shared(queue) => (Some(queue.handle), 0),
+            ReceiveQueue::Private(entries) => (None, *entries),
+            ReceiveQueue::Shared(queue) => (Some(queue.handle), 0),
         };
         let (domain, cq, mut number) = (completions.domain.handle, completions.handle, 0);
         // SAFETY: all are alive, and the pair keeps them so. A second pair is refused.
-        checked(unsafe {
+        check_status(unsafe {
             sys::shim_rdma_qp_new(id.handle, domain, cq, shared, sends, own, &mut number)
         })
         .map_err(cannot("make a queue pair"))?;
         Ok(Self { id: id.clone(), number, completions: completions.clone(), receives })
     }
 
-    pub fn id(&self) -> &Id {
+    pub fn id(&self) -> &CmId {
         &self.id
     }
 
@@ -156,8 +156,10 @@ impl Pair {
     fn join(&self, accept: bool, private: &[u8], reads_in: u8, reads_out: u8) -> io::Result<()> {
         let (id, bytes, len) = (self.id.handle, private.as_ptr(), private.len() as u8);
         // SAFETY: the identifier is alive, and no more than the slice is read.
-        checked(unsafe { sys::shim_rdma_join(id, accept.into(), bytes, len, reads_in, reads_out) })
-            .map(drop)
+        check_status(unsafe {
+            sys::shim_rdma_join(id, accept.into(), bytes, len, reads_in, reads_out)
+        })
+        .map(drop)
     }
 
     /// Tells the peer, and fails all work. The peer reaches no memory through the pair after it.
@@ -167,12 +169,12 @@ impl Pair {
     }
 
     #[inline]
-    pub fn receive(&self, tag: u64, to: Span) -> io::Result<()> {
+    pub fn receive(&self, tag: u64, to: Sge) -> io::Result<()> {
         match &self.receives {
-            Receives::Shared(queue) => queue.receive(tag, to),
-            Receives::Own(_) => {
+            ReceiveQueue::Shared(queue) => queue.receive(tag, to),
+            ReceiveQueue::Private(_) => {
                 // SAFETY: the identifier is alive and has a pair with a receive queue.
-                checked(unsafe { sys::shim_rdma_receive(None, Some(self.id.handle), tag, to) })
+                check_status(unsafe { sys::shim_rdma_receive(None, Some(self.id.handle), tag, to) })
                     .map(drop)
             }
         }
@@ -180,7 +182,7 @@ impl Pair {
 
     /// Posts `work` in order, and takes out what was posted: all of it, unless this fails.
     #[inline]
-    pub fn post(&self, work: &mut Vec<Work>) -> io::Result<()> {
+    pub fn post(&self, work: &mut Vec<WorkRequest>) -> io::Result<()> {
         let mut total = 0;
         let result = work.chunks_mut(BATCH).try_for_each(|list| {
             let mut posted = 0;
@@ -189,14 +191,14 @@ impl Pair {
                 sys::shim_rdma_post(self.id.handle, list.as_mut_ptr(), list.len(), &mut posted)
             };
             total += posted;
-            checked(result).map(drop)
+            check_status(result).map(drop)
         });
         work.drain(..total);
         result
     }
 }
 
-impl Drop for Pair {
+impl Drop for QueuePair {
     fn drop(&mut self) {
         OUTGOING.lock().unwrap().retain(|&(key, _)| key != self.id.key());
         // SAFETY: the identifier is alive and has a pair.

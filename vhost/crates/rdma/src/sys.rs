@@ -1,6 +1,6 @@
 //! The declarations of shim.c.
 
-use crate::{Completion, Limits, Span, Work};
+use crate::{Limits, Sge, WorkCompletion, WorkRequest};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
@@ -17,12 +17,12 @@ unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
 
-pub fn made(handle: Option<Handle>) -> io::Result<Handle> {
+pub fn check_handle(handle: Option<Handle>) -> io::Result<Handle> {
     handle.ok_or_else(io::Error::last_os_error)
 }
 
 #[inline]
-pub fn checked(result: c_int) -> io::Result<usize> {
+pub fn check_status(result: c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
 }
 
@@ -78,7 +78,7 @@ unsafe extern "C" {
         -> Option<Handle>;
     pub fn shim_rdma_cq_free(cq: Handle);
     pub fn shim_rdma_cq_arm(cq: Handle) -> c_int;
-    pub fn shim_rdma_cq_poll(cq: Handle, to: &mut [Completion; BATCH]) -> c_int;
+    pub fn shim_rdma_cq_poll(cq: Handle, to: &mut [WorkCompletion; BATCH]) -> c_int;
     pub fn shim_rdma_status_text(status: u32) -> *const c_char;
 
     pub fn shim_rdma_srq_new(domain: Handle, entries: u32) -> Option<Handle>;
@@ -86,6 +86,6 @@ unsafe extern "C" {
     pub fn shim_rdma_qp_new(id: Handle, domain: Handle, cq: Handle, srq: Option<Handle>,
         sends: u32, receives: u32, number: &mut u32) -> c_int;
     pub fn shim_rdma_qp_free(id: Handle);
-    pub fn shim_rdma_receive(srq: Option<Handle>, id: Option<Handle>, tag: u64, to: Span) -> c_int;
-    pub fn shim_rdma_post(id: Handle, from: *mut Work, count: usize, posted: &mut usize) -> c_int;
+    pub fn shim_rdma_receive(srq: Option<Handle>, id: Option<Handle>, tag: u64, to: Sge) -> c_int;
+    pub fn shim_rdma_post(id: Handle, from: *mut WorkRequest, count: usize, posted: &mut usize) -> c_int;
 }

@@ -96,7 +96,8 @@ fn attach(target: &Arc<Target>, mut params: Value) -> Reply {
     params!(params => { name: String, trtype: String, #[serde(default)] traddr: String, serial: Option<String> });
     let address = Address::parse(&trtype, &traddr).map_err(Error::invalid_params)?;
     let (drives, failed) = (&target.drives, cannot_attach(address.to_string()));
-    let refuse = |text: String| Err(failed(nvme::Error::Invalid(text)));
+    let refuse =
+        |text: String| Err(Error::invalid_params(format!("cannot attach {address}: {text}")));
     check_unused(target, &name)?;
     if matches!(address, Address::Pci(_)) && drives.no_pci.load(Ordering::Relaxed) {
         return refuse("penstockd has --no-pci; start it without".into());

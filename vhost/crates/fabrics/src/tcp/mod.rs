@@ -1,55 +1,25 @@
 //! NVMe/TCP's PDUs. Each is a header, then perhaps its digest, padding, data and the data's digest.
 
-mod inbox;
+mod header;
 mod reader;
+mod receive_buffer;
 
-pub use inbox::Inbox;
-pub use reader::{Event, Fault, Reader};
+pub use reader::{Event, PduError, Reader};
+pub use receive_buffer::ReceiveBuffer;
 
-use crate::field::put;
-use crate::{Command, Completion};
+use header::{
+    CommandHeader, CommonHeader, DataHeader, InitHeader, ResponseHeader, TermHeader, flag,
+    pdu_type, view_mut,
+};
+use nvme_spec::{Command, Completion};
 
 /// The most that [`Framing::encode`] writes.
 pub const MAX_HEADER_BYTES: usize = 160;
+pub const COMMAND_HEADER_BYTES: usize = CommandHeader::BYTES;
+pub const DATA_HEADER_BYTES: usize = DataHeader::BYTES;
 pub const DIGEST_BYTES: usize = 4;
-/// The most data in a termination request, which is the header that caused it.
+/// The limit on a termination request's data, which is a copy of the header that caused it.
 pub const MAX_TERMINATION_BYTES: usize = 128;
-
-const COMMON_BYTES: usize = 8;
-
-mod kind {
-    pub const IC_REQ: u8 = 0;
-    pub const IC_RESP: u8 = 1;
-    pub const H2C_TERM: u8 = 2;
-    pub const C2H_TERM: u8 = 3;
-    pub const COMMAND: u8 = 4;
-    pub const RESPONSE: u8 = 5;
-    pub const H2C_DATA: u8 = 6;
-    pub const C2H_DATA: u8 = 7;
-    pub const R2T: u8 = 9;
-
-    #[inline]
-    pub fn header_bytes(kind: u8) -> usize {
-        match kind {
-            IC_REQ | IC_RESP => 128,
-            COMMAND => 72,
-            _ => 24,
-        }
-    }
-
-    /// Those that begin and end a connection have neither digests nor padding.
-    #[inline]
-    pub fn is_bare(kind: u8) -> bool {
-        kind <= C2H_TERM
-    }
-}
-
-mod flag {
-    pub const HEADER_DIGEST: u8 = 1;
-    pub const DATA_DIGEST: u8 = 2;
-    pub const LAST: u8 = 4;
-    pub const SUCCESS: u8 = 8;
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct Digests {
@@ -59,7 +29,7 @@ pub struct Digests {
 
 /// What each side says first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub struct Greeting {
+pub struct InitParams {
     /// Only 0 is defined.
     pub version: u16,
     /// The sender wants data to start at a multiple of this plus one, times four. At most 31.
@@ -100,8 +70,8 @@ pub struct Transfer {
 /// A PDU's header.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Pdu {
-    IcReq(Greeting),
-    IcResp(Greeting),
+    IcReq(InitParams),
+    IcResp(InitParams),
     H2cTerm(Termination),
     C2hTerm(Termination),
     Command(Command),
@@ -129,7 +99,7 @@ pub fn digest(so_far: u32, bytes: &[u8]) -> u32 {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct Framing {
     pub digests: Digests,
-    /// From the peer's [`Greeting`].
+    /// From the peer's [`InitParams`].
     pub alignment: u8,
 }
 
@@ -140,29 +110,35 @@ impl Framing {
     #[inline(always)]
     pub fn encode(&self, pdu: &Pdu, data_bytes: u32, out: &mut [u8]) -> usize {
         let out = &mut out[..MAX_HEADER_BYTES];
-        let (kind, mut flags) = encode_fields(pdu, out);
-        let (header_bytes, is_bare) = (kind::header_bytes(kind), kind::is_bare(kind));
-        let has_digest = self.digests.header && !is_bare;
+        let (pdu_type, mut flags) = encode_fields(pdu, out);
+        let (header_bytes, is_connection_control) =
+            (pdu_type::header_bytes(pdu_type), pdu_type::is_connection_control(pdu_type));
+        let has_digest = self.digests.header && !is_connection_control;
         let mut end = header_bytes + if has_digest { DIGEST_BYTES } else { 0 };
-        let (mut data_at, mut trailer_bytes) = (0, 0);
-        if data_bytes > 0 && !is_bare {
+        let (mut data_offset, mut trailer_bytes) = (0, 0);
+        if data_bytes > 0 && !is_connection_control {
             if self.alignment > 0 {
                 let padded = end.next_multiple_of((usize::from(self.alignment & 31) + 1) * 4);
                 out[end..padded].fill(0);
                 end = padded;
             }
-            data_at = end as u8;
+            data_offset = end as u8;
             if self.digests.data {
                 flags |= flag::DATA_DIGEST;
                 trailer_bytes = DIGEST_BYTES;
             }
         }
         flags |= if has_digest { flag::HEADER_DIGEST } else { 0 };
-        put(out, 0, [kind, flags, header_bytes as u8, data_at]);
-        put(out, 4, ((end + trailer_bytes) as u32 + data_bytes).to_le_bytes());
+        *view_mut(out) = CommonHeader {
+            pdu_type,
+            flags,
+            hlen: header_bytes as u8,
+            pdo: data_offset,
+            plen: ((end + trailer_bytes) as u32 + data_bytes).into(),
+        };
         if has_digest {
             let sum = digest(0, &out[..header_bytes]);
-            put(out, header_bytes, sum.to_le_bytes());
+            *view_mut(&mut out[header_bytes..]) = sum.to_le_bytes();
         }
         end
     }
@@ -173,39 +149,42 @@ impl Framing {
 fn encode_fields(pdu: &Pdu, out: &mut [u8]) -> (u8, u8) {
     let flag_if = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
     match pdu {
-        Pdu::IcReq(it) | Pdu::IcResp(it) => {
-            out[COMMON_BYTES..kind::header_bytes(kind::IC_REQ)].fill(0);
-            put(out, 8, it.version.to_le_bytes());
-            put(
-                out,
-                10,
-                [it.alignment, u8::from(it.digests.header) | u8::from(it.digests.data) << 1],
-            );
-            put(out, 12, it.limit.to_le_bytes());
+        Pdu::IcReq(params) | Pdu::IcResp(params) => {
+            *view_mut(out) = InitHeader {
+                pfv: params.version.into(),
+                pda: params.alignment,
+                dgst: flag_if(params.digests.header, flag::HEADER_DIGEST)
+                    | flag_if(params.digests.data, flag::DATA_DIGEST),
+                limit: params.limit.into(),
+                ..Default::default()
+            };
         }
-        Pdu::H2cTerm(it) | Pdu::C2hTerm(it) => {
-            put(out, 8, (u128::from(it.status) | u128::from(it.information) << 16).to_le_bytes());
+        Pdu::H2cTerm(termination) | Pdu::C2hTerm(termination) => {
+            let (fes, fei) = (termination.status.into(), termination.information.into());
+            *view_mut(out) = TermHeader { fes, fei, ..Default::default() };
         }
-        Pdu::Command(command) => put(out, 8, command.0),
-        Pdu::Response(completion) => put(out, 8, completion.encode()),
+        Pdu::Command(command) => view_mut::<CommandHeader>(out).ccsqe = *command,
+        Pdu::Response(completion) => view_mut::<ResponseHeader>(out).rccqe = *completion,
         Pdu::H2cData { transfer, .. } | Pdu::C2hData { transfer, .. } | Pdu::R2t(transfer) => {
-            put(out, 8, transfer.command_id.to_le_bytes());
-            put(out, 10, transfer.tag.to_le_bytes());
-            put(out, 12, transfer.offset.to_le_bytes());
-            put(out, 16, u64::from(transfer.len).to_le_bytes());
+            let header: &mut DataHeader = view_mut(out);
+            header.cccid = transfer.command_id.into();
+            header.ttag = transfer.tag.into();
+            header.datao = transfer.offset.into();
+            header.datal = transfer.len.into();
+            header.rsvd20 = [0; 4];
         }
     }
     match *pdu {
-        Pdu::IcReq(_) => (kind::IC_REQ, 0),
-        Pdu::IcResp(_) => (kind::IC_RESP, 0),
-        Pdu::H2cTerm(_) => (kind::H2C_TERM, 0),
-        Pdu::C2hTerm(_) => (kind::C2H_TERM, 0),
-        Pdu::Command(_) => (kind::COMMAND, 0),
-        Pdu::Response(_) => (kind::RESPONSE, 0),
-        Pdu::H2cData { last, .. } => (kind::H2C_DATA, flag_if(last, flag::LAST)),
+        Pdu::IcReq(_) => (pdu_type::IC_REQ, 0),
+        Pdu::IcResp(_) => (pdu_type::IC_RESP, 0),
+        Pdu::H2cTerm(_) => (pdu_type::H2C_TERM, 0),
+        Pdu::C2hTerm(_) => (pdu_type::C2H_TERM, 0),
+        Pdu::Command(_) => (pdu_type::COMMAND, 0),
+        Pdu::Response(_) => (pdu_type::RESPONSE, 0),
+        Pdu::H2cData { last, .. } => (pdu_type::H2C_DATA, flag_if(last, flag::LAST)),
         Pdu::C2hData { last, success, .. } => {
-            (kind::C2H_DATA, flag_if(last, flag::LAST) | flag_if(success, flag::SUCCESS))
+            (pdu_type::C2H_DATA, flag_if(last, flag::LAST) | flag_if(success, flag::SUCCESS))
         }
-        Pdu::R2t(_) => (kind::R2T, 0),
+        Pdu::R2t(_) => (pdu_type::R2T, 0),
     }
 }

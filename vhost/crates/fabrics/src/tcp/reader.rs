@@ -1,16 +1,25 @@
 //! Cuts a byte stream into PDUs, however it arrives. It keeps at most one header, and never any
 //! data, so a peer cannot make it grow.
 
-use super::{
-    COMMON_BYTES, DIGEST_BYTES, Digests, Greeting, MAX_TERMINATION_BYTES, Pdu, Termination,
-    Transfer, digest, flag, kind,
+use super::header::{
+    CommandHeader, CommonHeader, DataHeader, InitHeader, ResponseHeader, TermHeader, flag,
+    pdu_type, view,
 };
-use crate::field::{array, u16_at, u32_at};
-use crate::{Command, Completion};
+use super::{
+    DIGEST_BYTES, Digests, InitParams, MAX_TERMINATION_BYTES, Pdu, Termination, Transfer, digest,
+};
+use zerocopy::little_endian::U32;
+
+/// The offset of a header's field, which is how a termination request names it.
+macro_rules! field {
+    ($header:ty, $field:ident) => {
+        std::mem::offset_of!($header, $field) as u8
+    };
+}
 
 /// After one of these the stream cannot be read further.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum PduError {
     #[error("a PDU's header is malformed at byte {0}")]
     Field(u8),
     #[error("a PDU came out of turn")]
@@ -27,7 +36,7 @@ pub enum Fault {
     Unsupported(u8),
 }
 
-impl Fault {
+impl PduError {
     /// What to tell the peer. The protocol has no status for a wrong data digest.
     pub fn termination(self) -> Option<Termination> {
         let (status, at) = match self {
@@ -66,7 +75,7 @@ struct Layout {
     header_bytes: usize,
     has_header_digest: bool,
     /// All that comes before the data.
-    front_bytes: usize,
+    data_offset: usize,
     data_bytes: u32,
     has_data_digest: bool,
 }
@@ -79,32 +88,32 @@ pub struct Reader {
     data_left: u32,
     /// Of the data so far, if a digest follows it.
     sum: Option<u32>,
-    held_bytes: usize,
+    partial_bytes: usize,
     /// The start of a header or digest that has come in parts. A data offset has eight bits.
-    held: [u8; 256],
+    partial: [u8; 256],
 }
 
 impl Reader {
     /// For what a host sends.
-    pub fn of_host() -> Self {
+    pub fn from_host() -> Self {
         Self {
             digests: Digests::default(),
             reads_host: true,
             stage: Stage::Header,
             data_left: 0,
             sum: None,
-            held_bytes: 0,
-            held: [0; 256],
+            partial_bytes: 0,
+            partial: [0; 256],
         }
     }
 
     /// For what a target sends.
-    pub fn of_target() -> Self {
-        Self { reads_host: false, ..Self::of_host() }
+    pub fn from_target() -> Self {
+        Self { reads_host: false, ..Self::from_host() }
     }
 
     pub fn is_between_pdus(&self) -> bool {
-        self.stage == Stage::Header && self.held_bytes == 0
+        self.stage == Stage::Header && self.partial_bytes == 0
     }
 
     /// How many of the stream's next bytes are data. A caller may receive those straight to their
@@ -116,7 +125,7 @@ impl Reader {
 
     /// Takes bytes off the front of `input`. `None` means that all are taken and more are needed.
     #[inline(always)]
-    pub fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Event<'a>>, Fault> {
+    pub fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Event<'a>>, PduError> {
         match self.stage {
             Stage::Header => self.header(input),
             Stage::Data if input.is_empty() => Ok(None),
@@ -132,48 +141,50 @@ impl Reader {
             }
             Stage::Trailer => {
                 if let Some(sum) = self.sum {
-                    if !self.hold(input, DIGEST_BYTES) {
+                    if !self.accumulate(input, DIGEST_BYTES) {
                         return Ok(None);
                     }
-                    if u32_at(&self.held, 0) != sum {
-                        return Err(Fault::DataDigest);
+                    if view::<U32>(&self.partial).get() != sum {
+                        return Err(PduError::DataDigest);
                     }
                 }
-                (self.stage, self.held_bytes) = (Stage::Header, 0);
+                (self.stage, self.partial_bytes) = (Stage::Header, 0);
                 Ok(Some(Event::End))
             }
         }
     }
 
     /// Gathers bytes until `wanted` are held. Returns whether they are.
-    fn hold(&mut self, input: &mut &[u8], wanted: usize) -> bool {
+    fn accumulate(&mut self, input: &mut &[u8], wanted: usize) -> bool {
         let part;
-        (part, *input) = input.split_at(wanted.saturating_sub(self.held_bytes).min(input.len()));
-        self.held[self.held_bytes..][..part.len()].copy_from_slice(part);
-        self.held_bytes += part.len();
-        self.held_bytes >= wanted
+        (part, *input) = input.split_at(wanted.saturating_sub(self.partial_bytes).min(input.len()));
+        self.partial[self.partial_bytes..][..part.len()].copy_from_slice(part);
+        self.partial_bytes += part.len();
+        self.partial_bytes >= wanted
     }
 
     #[inline(always)]
-    fn header<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Event<'a>>, Fault> {
-        let is_fresh = self.held_bytes == 0 && input.len() >= COMMON_BYTES;
-        if !is_fresh && (input.is_empty() || !self.hold(input, COMMON_BYTES)) {
+    fn header<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Event<'a>>, PduError> {
+        let is_fresh = self.partial_bytes == 0 && input.len() >= CommonHeader::BYTES;
+        if !is_fresh && (input.is_empty() || !self.accumulate(input, CommonHeader::BYTES)) {
             return Ok(None);
         }
-        let layout = self.layout(array(if is_fresh { input } else { &self.held }, 0))?;
-        let front = if is_fresh && input.len() >= layout.front_bytes {
-            let front;
-            (front, *input) = input.split_at(layout.front_bytes);
-            front
-        } else if self.hold(input, layout.front_bytes) {
-            self.held_bytes = 0;
-            &self.held[..]
+        let layout = self.layout(*view(if is_fresh { input } else { &self.partial }))?;
+        let prefix = if is_fresh && input.len() >= layout.data_offset {
+            let prefix;
+            (prefix, *input) = input.split_at(layout.data_offset);
+            prefix
+        } else if self.accumulate(input, layout.data_offset) {
+            self.partial_bytes = 0;
+            &self.partial[..]
         } else {
             return Ok(None);
         };
-        let header = &front[..layout.header_bytes];
-        if layout.has_header_digest && u32_at(front, header.len()) != digest(0, header) {
-            return Err(Fault::HeaderDigest);
+        let header = &prefix[..layout.header_bytes];
+        if layout.has_header_digest
+            && view::<U32>(&prefix[header.len()..]).get() != digest(0, header)
+        {
+            return Err(PduError::HeaderDigest);
         }
         let pdu = decode(header, layout.data_bytes)?;
         if layout.data_bytes > 0 {
@@ -185,47 +196,61 @@ impl Reader {
 
     /// Checks the common header.
     #[inline(always)]
-    fn layout(&self, common: [u8; COMMON_BYTES]) -> Result<Layout, Fault> {
-        let [kind, flags, stated_bytes, data_at, ..] = common;
-        let is_from_host = match kind {
-            kind::IC_REQ | kind::H2C_TERM | kind::COMMAND | kind::H2C_DATA => true,
-            kind::IC_RESP | kind::C2H_TERM | kind::RESPONSE | kind::C2H_DATA | kind::R2T => false,
-            _ => return Err(Fault::Field(0)),
+    fn layout(&self, common: CommonHeader) -> Result<Layout, PduError> {
+        const PDU_TYPE: u8 = field!(CommonHeader, pdu_type);
+        const FLAGS: u8 = field!(CommonHeader, flags);
+        const HLEN: u8 = field!(CommonHeader, hlen);
+        const PDO: u8 = field!(CommonHeader, pdo);
+        const PLEN: u8 = field!(CommonHeader, plen);
+        let CommonHeader { pdu_type, flags, hlen, pdo, plen } = common;
+        let is_from_host = match pdu_type {
+            pdu_type::IC_REQ | pdu_type::H2C_TERM | pdu_type::COMMAND | pdu_type::H2C_DATA => true,
+            pdu_type::IC_RESP
+            | pdu_type::C2H_TERM
+            | pdu_type::RESPONSE
+            | pdu_type::C2H_DATA
+            | pdu_type::R2T => false,
+            _ => return Err(PduError::Field(PDU_TYPE)),
         };
-        let check = |holds: bool, at: u8| if holds { Ok(()) } else { Err(Fault::Field(at)) };
-        check(is_from_host == self.reads_host, 0)?;
-        let (header_bytes, is_bare) = (kind::header_bytes(kind), kind::is_bare(kind));
-        check(usize::from(stated_bytes) == header_bytes, 2)?;
-        let has_header_digest = self.digests.header && !is_bare;
-        check(is_bare || (flags & flag::HEADER_DIGEST != 0) == has_header_digest, 1)?;
-        let front_bytes = header_bytes + if has_header_digest { DIGEST_BYTES } else { 0 };
-        let total_bytes = u32_at(&common, 4) as usize;
+        let check = |holds: bool, at: u8| if holds { Ok(()) } else { Err(PduError::Field(at)) };
+        check(is_from_host == self.reads_host, PDU_TYPE)?;
+        let (header_bytes, is_connection_control) =
+            (pdu_type::header_bytes(pdu_type), pdu_type::is_connection_control(pdu_type));
+        check(usize::from(hlen) == header_bytes, HLEN)?;
+        let has_header_digest = self.digests.header && !is_connection_control;
+        check(
+            is_connection_control || (flags & flag::HEADER_DIGEST != 0) == has_header_digest,
+            FLAGS,
+        )?;
+        let data_offset = header_bytes + if has_header_digest { DIGEST_BYTES } else { 0 };
+        let total_bytes = plen.get() as usize;
         let mut layout = Layout {
             header_bytes,
             has_header_digest,
-            front_bytes,
+            data_offset,
             data_bytes: 0,
             has_data_digest: false,
         };
-        match kind {
-            kind::H2C_TERM | kind::C2H_TERM => {
+        match pdu_type {
+            pdu_type::H2C_TERM | pdu_type::C2H_TERM => {
                 check(
-                    (front_bytes..=front_bytes + MAX_TERMINATION_BYTES).contains(&total_bytes),
-                    4,
+                    (data_offset..=data_offset + MAX_TERMINATION_BYTES).contains(&total_bytes),
+                    PLEN,
                 )?;
-                layout.data_bytes = (total_bytes - front_bytes) as u32;
+                layout.data_bytes = (total_bytes - data_offset) as u32;
             }
-            kind::COMMAND if total_bytes == front_bytes => {}
-            kind::COMMAND | kind::H2C_DATA | kind::C2H_DATA => {
-                check(total_bytes > front_bytes, 4)?;
-                check((flags & flag::DATA_DIGEST != 0) == self.digests.data, 1)?;
-                check(usize::from(data_at) >= front_bytes, 3)?;
-                (layout.front_bytes, layout.has_data_digest) = (data_at.into(), self.digests.data);
-                let around = layout.front_bytes + if self.digests.data { DIGEST_BYTES } else { 0 };
-                check(total_bytes > around, 4)?;
-                layout.data_bytes = (total_bytes - around) as u32;
+            pdu_type::COMMAND if total_bytes == data_offset => {}
+            pdu_type::COMMAND | pdu_type::H2C_DATA | pdu_type::C2H_DATA => {
+                check(total_bytes > data_offset, PLEN)?;
+                check((flags & flag::DATA_DIGEST != 0) == self.digests.data, FLAGS)?;
+                check(usize::from(pdo) >= data_offset, PDO)?;
+                (layout.data_offset, layout.has_data_digest) = (pdo.into(), self.digests.data);
+                let overhead_bytes =
+                    layout.data_offset + if self.digests.data { DIGEST_BYTES } else { 0 };
+                check(total_bytes > overhead_bytes, PLEN)?;
+                layout.data_bytes = (total_bytes - overhead_bytes) as u32;
             }
-            _ => check(total_bytes == front_bytes, 4)?,
+            _ => check(total_bytes == data_offset, PLEN)?,
         }
         Ok(layout)
     }
@@ -233,37 +258,46 @@ impl Reader {
 
 /// `header` has a known kind, and that kind's length.
 #[inline(always)]
-fn decode(header: &[u8], data_bytes: u32) -> Result<Pdu, Fault> {
-    let greeting = || {
-        let (version, alignment, limit) = (u16_at(header, 8), header[10], u32_at(header, 12));
-        let digests = Digests { header: header[11] & 1 != 0, data: header[11] & 2 != 0 };
-        match (version, alignment) {
-            (1.., _) => Err(Fault::Unsupported(8)),
-            (_, 32..) => Err(Fault::Field(10)),
-            _ => Ok(Greeting { version, alignment, digests, limit }),
+fn decode(header: &[u8], data_bytes: u32) -> Result<Pdu, PduError> {
+    let init_params = || {
+        let InitHeader { pfv, pda, dgst, limit, .. } = *view(header);
+        let digests = Digests {
+            header: dgst & flag::HEADER_DIGEST != 0,
+            data: dgst & flag::DATA_DIGEST != 0,
+        };
+        match (pfv.get(), pda) {
+            (1.., _) => Err(PduError::Unsupported(field!(InitHeader, pfv))),
+            (_, 32..) => Err(PduError::Field(field!(InitHeader, pda))),
+            (version, alignment) => {
+                Ok(InitParams { version, alignment, digests, limit: limit.get() })
+            }
         }
     };
-    let termination = || Termination { status: u16_at(header, 8), information: u32_at(header, 10) };
-    let transfer = || Transfer {
-        command_id: u16_at(header, 8),
-        tag: u16_at(header, 10),
-        offset: u32_at(header, 12),
-        len: u32_at(header, 16),
+    let termination = || {
+        let TermHeader { fes, fei, .. } = view(header);
+        Termination { status: fes.get(), information: fei.get() }
     };
-    let (last, success) = (header[1] & flag::LAST != 0, header[1] & flag::SUCCESS != 0);
-    Ok(match header[0] {
-        kind::COMMAND => Pdu::Command(Command(array(header, 8))),
-        kind::RESPONSE => Pdu::Response(Completion::decode(&array(header, 8))),
-        kind::H2C_DATA | kind::C2H_DATA if transfer().len != data_bytes => {
-            return Err(Fault::Field(16));
+    let transfer = || {
+        let DataHeader { cccid, ttag, datao, datal, .. } = view(header);
+        Transfer { command_id: cccid.get(), tag: ttag.get(), offset: datao.get(), len: datal.get() }
+    };
+    let common: &CommonHeader = view(header);
+    let (last, success) = (common.flags & flag::LAST != 0, common.flags & flag::SUCCESS != 0);
+    Ok(match common.pdu_type {
+        pdu_type::COMMAND => Pdu::Command(view::<CommandHeader>(header).ccsqe),
+        pdu_type::RESPONSE => Pdu::Response(view::<ResponseHeader>(header).rccqe),
+        pdu_type::H2C_DATA | pdu_type::C2H_DATA if transfer().len != data_bytes => {
+            return Err(PduError::Field(field!(DataHeader, datal)));
         }
-        kind::H2C_DATA => Pdu::H2cData { transfer: transfer(), last },
-        kind::C2H_DATA if success && !last => return Err(Fault::Field(1)),
-        kind::C2H_DATA => Pdu::C2hData { transfer: transfer(), last, success },
-        kind::R2T => Pdu::R2t(transfer()),
-        kind::IC_REQ => Pdu::IcReq(greeting()?),
-        kind::IC_RESP => Pdu::IcResp(greeting()?),
-        kind::H2C_TERM => Pdu::H2cTerm(termination()),
+        pdu_type::H2C_DATA => Pdu::H2cData { transfer: transfer(), last },
+        pdu_type::C2H_DATA if success && !last => {
+            return Err(PduError::Field(field!(CommonHeader, flags)));
+        }
+        pdu_type::C2H_DATA => Pdu::C2hData { transfer: transfer(), last, success },
+        pdu_type::R2T => Pdu::R2t(transfer()),
+        pdu_type::IC_REQ => Pdu::IcReq(init_params()?),
+        pdu_type::IC_RESP => Pdu::IcResp(init_params()?),
+        pdu_type::H2C_TERM => Pdu::H2cTerm(termination()),
         _ => Pdu::C2hTerm(termination()),
     })
 }
@@ -272,12 +306,13 @@ fn decode(header: &[u8], data_bytes: u32) -> Result<Pdu, Fault> {
 mod tests {
     use super::*;
     use crate::tcp::{Framing, MAX_HEADER_BYTES};
+    use nvme_spec::Command;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    type Whole = (Pdu, Vec<u8>);
+    type WholePdu = (Pdu, Vec<u8>);
 
-    fn wire(framing: Framing, (pdu, data): &Whole) -> Vec<u8> {
+    fn wire(framing: Framing, (pdu, data): &WholePdu) -> Vec<u8> {
         let mut header = [0xee; MAX_HEADER_BYTES];
         let len = framing.encode(pdu, data.len() as u32, &mut header);
         let sum = digest(0, data).to_le_bytes();
@@ -286,8 +321,8 @@ mod tests {
     }
 
     /// The PDUs that are whole.
-    fn read(digests: Digests, stream: &[u8], step: usize) -> Result<Vec<Whole>, Fault> {
-        let (mut reader, mut whole, mut open) = (Reader::of_host(), Vec::new(), None);
+    fn read(digests: Digests, stream: &[u8], step: usize) -> Result<Vec<WholePdu>, PduError> {
+        let (mut reader, mut whole, mut open) = (Reader::from_host(), Vec::new(), None);
         reader.digests = digests;
         for mut input in stream.chunks(step) {
             while let Some(event) = reader.next(&mut input)? {
@@ -303,13 +338,13 @@ mod tests {
         Ok(whole)
     }
 
-    fn any_pdu() -> impl Strategy<Value = Whole> {
+    fn any_pdu() -> impl Strategy<Value = WholePdu> {
         (any::<bool>(), any::<u16>(), prop::collection::vec(any::<u8>(), 0..300)).prop_map(
             |(is_command, id, data)| {
                 let len = data.len() as u32;
                 let transfer = Transfer { command_id: id, tag: !id, offset: 512, len };
                 match is_command || len == 0 {
-                    true => (Pdu::Command(Command::new(1, 1).with_id(id)), data),
+                    true => (Pdu::Command(Command::new(1, 1).with_cid(id)), data),
                     false => (Pdu::H2cData { transfer, last: id & 1 == 0 }, data),
                 }
             },

@@ -1,10 +1,9 @@
 //! Commands that a control thread sends over a link and waits for.
 
-use super::link::{Broken, Link, Payload};
+use super::link::{Link, LinkError, Payload};
 use crate::Error;
-use crate::command::Command;
-use dma::Segment;
-use fabrics::{Completion, opcode};
+use dma::SegmentMut;
+use nvme_spec::{Command, Completion, Direction, opcode};
 use reactor::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::OwnedFd;
@@ -46,19 +45,12 @@ pub(super) fn wait_for_any(fds: &mut [PollFd<'_>], timeout: Option<Duration>) {
 }
 
 /// Waits until a link may have work, but not beyond `deadline` or the setting of `stop`.
-pub(super) fn rest(link: &mut dyn Link, stop: &Latch, deadline: Instant) {
+pub(super) fn wait_for_work(link: &mut dyn Link, stop: &Latch, deadline: Instant) {
     if let Some(events) = link.arm() {
         let mut fds =
             [PollFd::from_borrowed_fd(link.fd(), events), PollFd::new(&stop.1, PollFlags::IN)];
         wait_for_any(&mut fds, Some(deadline.saturating_duration_since(Instant::now())));
     }
-}
-
-#[inline]
-pub(super) fn capsule(command: Command) -> fabrics::Command {
-    let [ten, eleven, twelve] = command.words;
-    let capsule = fabrics::Command::new(command.opcode, command.nsid);
-    capsule.with_word(10, ten).with_word(11, eleven).with_word(12, twelve)
 }
 
 /// A link with one command out at a time, beside a request for an event.
@@ -78,23 +70,23 @@ impl Queue {
         &mut self,
         work: impl FnOnce(&mut dyn Link, &mut Option<Completion>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let link = self.link.as_deref_mut().ok_or(Broken::Closed)?;
+        let link = self.link.as_deref_mut().ok_or(LinkError::Closed)?;
         work(link, &mut self.event).inspect_err(|_| self.link = None)
     }
 
     /// `data` has at most a page. A command that the target refuses is no error.
     pub fn execute(
         &mut self,
-        command: fabrics::Command,
+        command: Command,
         data: &mut [u8],
         stop: &Latch,
         timeout: Duration,
     ) -> Result<Completion, Error> {
-        let is_read = command.direction() == fabrics::Direction::ToHost;
-        // SAFETY: the slice stays borrowed until the command has completed or the link is dropped.
-        let payload = unsafe {
-            Payload::new(&[Segment::new(data.as_mut_ptr(), data.len())], 0, data.len(), is_read)
-        };
+        let is_read = command.direction() == Direction::ToHost;
+        let segment = SegmentMut::from(data).read_only();
+        // SAFETY: `data` is writable, and stays borrowed until the command has completed or the link
+        // has been dropped.
+        let payload = unsafe { Payload::new(&[segment], 0, segment.len(), is_read) };
         let deadline = Instant::now() + timeout;
         self.using(|link, event| {
             send(link, COMMAND_ID, command, payload);
@@ -107,14 +99,14 @@ impl Queue {
                 if is_late || stop.is_set() {
                     return Err(Error::Timeout("answer"));
                 }
-                rest(link, stop, deadline);
+                wait_for_work(link, stop, deadline);
             }
         })
     }
 
-    pub fn ask_for_event(&mut self) -> Result<(), Error> {
+    pub fn request_event(&mut self) -> Result<(), Error> {
         self.using(|link, _| {
-            send(link, EVENT_ID, fabrics::Command::new(opcode::ASYNC_EVENT, 0), Payload::NONE);
+            send(link, EVENT_ID, Command::new(opcode::ASYNC_EVENT, 0), Payload::NONE);
             Ok(())
         })
     }
@@ -129,17 +121,17 @@ impl Queue {
     }
 }
 
-fn send(link: &mut dyn Link, id: u16, command: fabrics::Command, payload: Payload) {
-    assert!(link.send(id, command.with_id(id).0, payload), "a link has room for a page");
-    link.ring();
+fn send(link: &mut dyn Link, id: u16, command: Command, payload: Payload) {
+    assert!(link.send(id, command.with_cid(id), payload), "a link has room for a page");
+    link.flush();
 }
 
 fn receive(
     link: &mut dyn Link,
     event: &mut Option<Completion>,
-) -> Result<Option<Completion>, Broken> {
-    while let Some(done) = link.receive()?.as_ref().map(Completion::decode) {
-        if done.id != EVENT_ID {
+) -> Result<Option<Completion>, LinkError> {
+    while let Some(done) = link.receive()? {
+        if done.cid != EVENT_ID {
             return Ok(Some(done));
         }
         *event = Some(done);

@@ -1,18 +1,18 @@
 //! One controller of a remote subsystem, from its admin queue's Connect to its end. It is never
 //! used again after an error, so nothing of an old connection can meet a new one.
 
-use super::admin::{Latch, Queue, capsule, wait_for_any};
+use super::admin::{Latch, Queue, wait_for_any};
 use super::link::{Link, MAX_PAYLOAD_BYTES};
 use super::path::Subsystem;
 use super::{Endpoint, Settings, endpoint};
-use crate::command::{ALL_NAMESPACES, Command};
-use crate::identify::{PAGE_BYTES, cns, unless_refused};
+use crate::identify::{self, unless_refused};
 use crate::transport::{Admin, wait};
-use crate::{Error, Health, Identity, Options};
-use fabrics::field::{array, text, u16_at, u32_at};
-use fabrics::{
-    ANY_CONTROLLER, Completion, Connect, ConnectData, Property, Status, opcode, register, vendor,
-};
+use crate::{Error, Health, Identity, Options, RemoteError};
+use fabrics::{ANY_CONTROLLER, Connect, ConnectData, Property, vendor};
+use nvme_spec::dwords::feature;
+use nvme_spec::identify::{IdentifyController, NamespaceList, cns};
+use nvme_spec::register::{self, Capabilities};
+use nvme_spec::{ALL_NAMESPACES, Command, Completion, Status, log, opcode, text};
 use rustix::event::{PollFd, PollFlags};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -26,16 +26,9 @@ const MIN_ENTRIES: u16 = 4;
 const MAX_ENTRIES: u16 = 256;
 /// A target's claim to a longer keep-alive time-out than this and ours is not believed.
 const MAX_CLAIMED_MS: u32 = 60_000;
-/// The bit for changed namespaces, among the events that a controller can report.
-const NAMESPACE_EVENTS: u32 = 1 << 8;
-
-mod feature {
-    pub const EVENTS: u32 = 0x0b;
-    pub const KEEP_ALIVE: u32 = 0x0f;
-}
 
 #[derive(Default)]
-struct Barred {
+struct BlockedNamespaces {
     /// Numbers that no longer name our namespaces.
     gone: Vec<u32>,
     /// Namespaces that another host has taken from a guest of ours.
@@ -50,7 +43,7 @@ pub(super) struct Association {
     timeout: Duration,
     in_capsule_bytes: usize,
     /// The namespaces that must get no command, and whether there are any.
-    barred: (RwLock<Barred>, AtomicBool),
+    blocked: (RwLock<BlockedNamespaces>, AtomicBool),
     /// Whether the target has reservations, and an I/O queue to spare for their commands.
     has_reservations: bool,
     /// That queue, from its first use on.
@@ -84,40 +77,34 @@ fn open_queue(
     stop: &Latch,
 ) -> Result<(Queue, u16), Error> {
     let Settings { subnqn, hostnqn, connect_timeout, .. } = settings;
-    let mut opened = Queue::new(endpoint.dial(queue, *connect_timeout)?);
-    let connect = Connect {
-        queue_id: queue.id,
-        sq_size: queue.entries - 1,
-        keep_alive_ms,
-        ..Default::default()
-    };
+    let mut opened = Queue::new(endpoint.connect(queue, *connect_timeout)?);
+    let connect = Connect::command(queue.id, queue.entries - 1, keep_alive_ms);
     let data = ConnectData {
         host_id: settings.host_id().into_bytes(),
         controller_id: queue.controller_id,
         subsystem_nqn: subnqn.clone(),
         host_nqn: hostnqn.clone(),
     };
-    let done = opened.execute(connect.encode(), &mut data.encode(), stop, *connect_timeout)?;
-    let code = done.status.code();
-    Err(Error::Remote(match code {
-        0 if done.result >> 16 & 0xffff == 0 => return Ok((opened, done.result as u16)),
-        0 => "the target requires authentication, which this driver lacks".into(),
-        _ if code == Status::CONNECT_INVALID_HOST.code() => {
-            format!(
-                "the target does not allow host {hostnqn}; add it there, or give another hostnqn"
-            )
+    let done = opened.execute(connect, &mut data.encode(), stop, *connect_timeout)?;
+    let (status, result) = (done.status().code(), done.result.get());
+    let (controller_id, authentication_required) = (result as u16, (result >> 16) as u16);
+    Err(Error::Remote(match status {
+        0 if authentication_required == 0 => return Ok((opened, controller_id)),
+        0 => RemoteError::NeedsAuthentication,
+        _ if status == Status::CONNECT_INVALID_HOST.code() => {
+            RemoteError::HostNotAllowed { hostnqn: hostnqn.clone() }
         }
-        _ if code == Status::CONNECT_INVALID_PARAMETER.code() && queue.id == 0 => {
-            format!("the target does not offer {subnqn} at this address; check subnqn")
+        _ if status == Status::CONNECT_INVALID_PARAMETER.code() && queue.id == 0 => {
+            RemoteError::NoSuchSubsystem { subnqn: subnqn.clone() }
         }
-        _ => format!("the target refused queue {} with status {code:#05x}", queue.id),
+        _ => RemoteError::QueueRefused { queue_id: queue.id, status },
     }))
 }
 
-fn result_of(command: fabrics::Command, done: Completion) -> Result<u64, Error> {
-    match done.status.is_success() {
-        true => Ok(done.result),
-        false => Err(Error::Refused { opcode: command.opcode(), status: done.status.code() }),
+fn result_of(command: Command, done: Completion) -> Result<u64, Error> {
+    match done.status().is_success() {
+        true => Ok(done.result.get()),
+        false => Err(Error::Refused { opcode: command.opcode, status: done.status().code() }),
     }
 }
 
@@ -142,7 +129,7 @@ impl Association {
             admin: Mutex::new(admin),
             timeout: settings.connect_timeout,
             in_capsule_bytes: 0,
-            barred: Default::default(),
+            blocked: Default::default(),
             has_reservations: false,
             spare_queue: Mutex::default(),
             reservation_capabilities: Mutex::default(),
@@ -157,21 +144,16 @@ impl Association {
             closed,
         };
         association.enable()?;
-        association.learn_limits(keep_alive_ms)?;
+        association.read_limits(keep_alive_ms)?;
         association.has_reservations = association.has_reservations
-            && (&association).ask_for_queues(subsystem.queues + 1).is_ok();
+            && (&association).request_queues(subsystem.queues + 1).is_ok();
         if !association.has_reservations {
-            (&association).ask_for_queues(subsystem.queues)?;
+            (&association).request_queues(subsystem.queues)?;
         }
         Ok(association)
     }
 
-    fn run(
-        &self,
-        command: fabrics::Command,
-        data: &mut [u8],
-        timeout: Duration,
-    ) -> Result<u64, Error> {
+    fn run(&self, command: Command, data: &mut [u8], timeout: Duration) -> Result<u64, Error> {
         result_of(
             command,
             self.admin.lock().unwrap().execute(command, data, &self.closed, timeout)?,
@@ -181,7 +163,7 @@ impl Association {
     /// Carries out a reservation command. If that gets no answer, the association ends.
     pub fn run_io(
         &self,
-        command: fabrics::Command,
+        command: Command,
         data: &mut [u8],
         Subsystem { queues, settings, .. }: &Subsystem,
     ) -> Result<(), Error> {
@@ -208,10 +190,9 @@ impl Association {
     pub fn holder_nqn(mut self: &Self, nsid: u32) -> Option<String> {
         self.target_instance?;
         let mut log = [0; vendor::HOLDER_LOG_BYTES];
-        let word = u32::from(vendor::HOLDER_LOG) | (log.len() as u32 / 4 - 1) << 16;
-        Admin::admin(&mut self, Command::new(opcode::GET_LOG_PAGE, nsid, word, 0), &mut log)
-            .ok()?;
-        text(&log).filter(|it| !it.is_empty()).map(Into::into)
+        let command = Command::get_log_page(vendor::HOLDER_LOG, nsid, log.len());
+        Admin::admin(&mut self, command, &mut log).ok()?;
+        text::until_nul(&log).filter(|nqn| !nqn.is_empty()).map(Into::into)
     }
 
     fn property(&self, property: Property) -> Result<u64, Error> {
@@ -223,62 +204,57 @@ impl Association {
         &self,
         what: &'static str,
         bits: u32,
-        is_done: fn(u64) -> bool,
+        is_done: fn(u32) -> bool,
     ) -> Result<(), Error> {
-        const FATAL: u64 = 2;
-        self.property(Property::set(register::CC, register::ENABLED | bits))?;
-        wait(what, self.timeout, || match self.property(Property::get(register::CSTS))? {
-            status if status & FATAL != 0 => Err(Error::Fatal),
+        self.property(Property::set(register::CC, register::CC_ENABLE_NVM | bits))?;
+        wait(what, self.timeout, || match self.property(Property::get(register::CSTS))? as u32 {
+            status if status & register::CSTS_FATAL != 0 => Err(Error::Fatal),
             status => Ok(is_done(status).then_some(())),
         })
     }
 
     fn enable(&mut self) -> Result<(), Error> {
-        let capabilities = self.property(Property::get(register::CAP))?;
-        self.entries = (capabilities as u16).min(MAX_ENTRIES - 1) + 1;
-        self.configure("start", 0, |status| status & 1 != 0)
+        let capabilities = Capabilities(self.property(Property::get(register::CAP))?);
+        self.entries = capabilities.max_entries().min(MAX_ENTRIES.into()) as u16;
+        self.configure("start", 0, |status| status & register::CSTS_READY != 0)
     }
 
-    fn learn_limits(&mut self, keep_alive_ms: u32) -> Result<(), Error> {
-        const TRAFFIC_KEEPS_ALIVE: u32 = 1 << 6;
-        let mut page = [0; PAGE_BYTES];
-        (&*self).admin(Command::new(opcode::IDENTIFY, 0, cns::CONTROLLER, 0), &mut page)?;
-        if text(&page[768..1024]).map(str::trim_end) != Some(self.subnqn.as_str()) {
-            return Err(Error::Remote(format!("the subsystem there is not {}", self.subnqn)));
+    fn read_limits(&mut self, keep_alive_ms: u32) -> Result<(), Error> {
+        let controller: IdentifyController = identify::read(&mut &*self, cns::CONTROLLER, 0)?;
+        if text::until_nul(&controller.subnqn).map(str::trim_end) != Some(self.subnqn.as_str()) {
+            return Err(RemoteError::WrongSubsystem { subnqn: self.subnqn.clone() }.into());
         }
-        if let most_commands @ 1.. = u16_at(&page, 514) {
+        if let most_commands @ 1.. = controller.maxcmd.get() {
             self.entries = self.entries.min(most_commands.saturating_add(1));
         }
         if self.entries < MIN_ENTRIES {
-            return Err(Error::Remote("the target has queues of under 4 entries".into()));
+            return Err(RemoteError::QueuesTooShort.into());
         }
-        self.has_cache = page[525] & 1 != 0;
-        self.has_reservations = page[520] & 1 << 5 != 0;
-        self.is_penstock = array(&page, vendor::MARK_AT) == vendor::MARK;
-        self.target_instance = Some(Uuid::from_bytes(array(&page, vendor::INSTANCE_AT)))
-            .filter(|it| self.is_penstock && !it.is_nil());
-        // Data at an offset in the capsule is not worth its padding.
-        if u16_at(&page, 1800) == 0 {
-            let capsule_bytes = u32_at(&page, 1792) as usize * 16;
-            self.in_capsule_bytes = capsule_bytes.saturating_sub(64).min(MAX_PAYLOAD_BYTES);
-        }
+        self.has_cache = controller.has_volatile_cache();
+        self.has_reservations = controller.supports(IdentifyController::ONCS_RESERVATIONS);
+        let penstock = vendor::ControllerInfo::of(&controller);
+        self.is_penstock = penstock.is_some();
+        self.target_instance =
+            penstock.map(|info| Uuid::from_bytes(info.instance)).filter(|uuid| !uuid.is_nil());
+        self.in_capsule_bytes = controller.in_capsule_bytes().min(MAX_PAYLOAD_BYTES);
 
         // The base specification 2.1 on the loss of communication: a keep-alive that is under way
         // may start the target's timer again, and with traffic that counts as one, so may a command.
-        let question = Command::new(opcode::GET_FEATURES, 0, feature::KEEP_ALIVE, 0);
-        let stated_ms = unless_refused((&*self).admin(question, &mut []))?.unwrap_or(0);
-        let rounded_ms =
-            keep_alive_ms.next_multiple_of((u32::from(u16_at(&page, 320)) * 100).max(1));
+        let get_timer = Command::get_feature(feature::KEEP_ALIVE_TIMER);
+        let stated_ms = unless_refused((&*self).admin(get_timer, &mut []))?.unwrap_or(0);
+        let granularity_ms = u32::from(controller.kas.get()) * 100;
+        let rounded_ms = keep_alive_ms.next_multiple_of(granularity_ms.max(1));
         let timer_ms = stated_ms.max(rounded_ms).min(MAX_CLAIMED_MS).max(keep_alive_ms);
-        let timers = if u32_at(&page, 96) & TRAFFIC_KEEPS_ALIVE != 0 { 3 } else { 2 };
-        let quiesce_ms = u32::from(u16_at(&page, 386));
+        let by_traffic = controller.ctratt.get() & IdentifyController::CTRATT_TRAFFIC_KEEPS_ALIVE;
+        let timers = if by_traffic != 0 { 3 } else { 2 };
+        let quiesce_ms = u32::from(controller.cqt.get());
         self.time_to_stop = Duration::from_millis((timers * timer_ms + quiesce_ms).into());
 
-        let wish = Command::new(opcode::SET_FEATURES, 0, feature::EVENTS, NAMESPACE_EVENTS);
-        if u32_at(&page, 92) & NAMESPACE_EVENTS != 0
-            && unless_refused((&*self).admin(wish, &mut []))?.is_some()
+        let enable_events = Command::set_feature(feature::ASYNC_EVENTS, feature::NAMESPACE_EVENTS);
+        if controller.oaes.get() & feature::NAMESPACE_EVENTS != 0
+            && unless_refused((&*self).admin(enable_events, &mut []))?.is_some()
         {
-            self.admin.lock().unwrap().ask_for_event()?;
+            self.admin.lock().unwrap().request_event()?;
         }
         Ok(())
     }
@@ -309,42 +285,41 @@ impl Association {
 
     /// Only for a target that has a `target_instance`.
     pub fn end_other_controllers(mut self: &Self) -> Result<(), Error> {
-        let feature = vendor::END_OTHER_CONTROLLERS.into();
-        Admin::admin(&mut self, Command::new(opcode::SET_FEATURES, 0, feature, 0), &mut [])
+        Admin::admin(&mut self, Command::set_feature(vendor::END_OTHER_CONTROLLERS, 0), &mut [])
             .map(drop)
     }
 
-    fn change_barred(&self, change: impl FnOnce(&mut Barred)) {
-        let barred = &mut *self.barred.0.write().unwrap();
-        change(barred);
-        let has_any = !(barred.gone.is_empty() && barred.preempted.is_empty());
-        self.barred.1.store(has_any, Ordering::Release);
+    fn change_blocked(&self, change: impl FnOnce(&mut BlockedNamespaces)) {
+        let blocked = &mut *self.blocked.0.write().unwrap();
+        change(blocked);
+        let has_any = !(blocked.gone.is_empty() && blocked.preempted.is_empty());
+        self.blocked.1.store(has_any, Ordering::Release);
     }
 
     pub fn set_gone(&self, ids: Vec<u32>) {
-        self.change_barred(|barred| barred.gone = ids);
+        self.change_blocked(|blocked| blocked.gone = ids);
     }
 
     pub fn set_preempted(&self, nsid: u32, is_preempted: bool) {
-        self.change_barred(|Barred { preempted, .. }| {
+        self.change_blocked(|BlockedNamespaces { preempted, .. }| {
             let _ = if is_preempted { preempted.insert(nsid) } else { preempted.remove(&nsid) };
         });
     }
 
     /// Whether a namespace must get no command.
     #[inline]
-    pub fn is_barred(&self, nsid: u32) -> bool {
-        self.barred.1.load(Ordering::Acquire) && self.why_barred(nsid).is_some()
+    pub fn is_blocked(&self, nsid: u32) -> bool {
+        self.blocked.1.load(Ordering::Acquire) && self.why_blocked(nsid).is_some()
     }
 
     #[cold]
-    pub fn why_barred(&self, nsid: u32) -> Option<&'static str> {
-        let barred = self.barred.0.read().unwrap();
-        if barred.gone.contains(&nsid) {
+    pub fn why_blocked(&self, nsid: u32) -> Option<&'static str> {
+        let blocked = self.blocked.0.read().unwrap();
+        if blocked.gone.contains(&nsid) {
             return Some("its target has removed or replaced the namespace");
         }
         let text = "another host has taken the namespace; stop its guest here";
-        barred.preempted.contains(&nsid).then_some(text)
+        blocked.preempted.contains(&nsid).then_some(text)
     }
 
     /// Makes I/O queue `id`, which counts from 1.
@@ -361,11 +336,7 @@ impl Association {
     }
 
     pub fn keep_alive(&self) -> Result<(), Error> {
-        match self.run(
-            fabrics::Command::new(opcode::KEEP_ALIVE, 0),
-            &mut [],
-            self.keep_alive_timeout,
-        ) {
+        match self.run(Command::new(opcode::KEEP_ALIVE, 0), &mut [], self.keep_alive_timeout) {
             Err(Error::Timeout(_)) => Err(Error::Timeout("answer a keep-alive")),
             other => other.map(drop),
         }
@@ -373,7 +344,6 @@ impl Association {
 
     /// Watches the admin queue for a while. Returns whether the target has announced a change.
     pub fn wait_for_change(mut self: &Self, period: Duration) -> Result<bool, Error> {
-        const CHANGED_NAMESPACES: u32 = 4;
         /// So that a target cannot keep the thread busy with events.
         const PAUSE: Duration = Duration::from_millis(10);
         let deadline = Instant::now() + period;
@@ -381,7 +351,7 @@ impl Association {
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             let listening = self.admin.lock().unwrap().listen()?;
             if self.closed.is_set() {
-                return Err(super::Broken::Closed.into());
+                return Err(super::LinkError::Closed.into());
             }
             if self.admin.lock().unwrap().event.is_some() {
                 break;
@@ -392,21 +362,23 @@ impl Association {
             }
         }
         let event = self.admin.lock().unwrap().event.take();
-        if !event.is_some_and(|it| it.status.is_success()) {
+        if !event.is_some_and(|it| it.status().is_success()) {
             return Ok(false);
         }
         // Reading the log is what lets the target report again.
-        let word = CHANGED_NAMESPACES | (PAGE_BYTES as u32 / 4 - 1) << 16;
-        let command = Command::new(opcode::GET_LOG_PAGE, ALL_NAMESPACES, word, 0);
-        unless_refused(Admin::admin(&mut self, command, &mut [0; PAGE_BYTES]))?;
-        self.admin.lock().unwrap().ask_for_event()?;
+        let mut list = [0; NamespaceList::BYTES];
+        let command =
+            Command::get_log_page(log::lid::CHANGED_NAMESPACES, ALL_NAMESPACES, list.len());
+        unless_refused(Admin::admin(&mut self, command, &mut list))?;
+        self.admin.lock().unwrap().request_event()?;
         Ok(true)
     }
 
     /// Tells the controller that the host goes, and waits until it has saved its cache.
     pub fn shut_down(&self) -> Result<(), Error> {
-        const SHUT_DOWN: u32 = 1 << 14;
-        self.configure("shut down", SHUT_DOWN, |status| status >> 2 & 3 == 2)
+        self.configure("shut down", register::CC_SHUTDOWN_NORMAL, |status| {
+            status & register::CSTS_SHUTDOWN == register::CSTS_SHUTDOWN_DONE
+        })
     }
 
     /// Once this returns, the admin queue sends nothing more.
@@ -427,6 +399,6 @@ impl Admin for &Association {
     }
 
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {
-        self.run(capsule(command), into, self.timeout).map(|result| result as u32)
+        self.run(command, into, self.timeout).map(|result| result as u32)
     }
 }

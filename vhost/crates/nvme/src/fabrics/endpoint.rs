@@ -1,8 +1,8 @@
 //! Where one path to a subsystem leads, and by which transport.
 
-use super::link::{Dial, Link};
+use super::link::{ConnectParams, Link};
 use super::{rdma, tcp};
-use crate::Error;
+use crate::{Error, InvalidArgument};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::fmt;
@@ -55,11 +55,9 @@ pub struct Endpoint {
     data_digest: bool,
 }
 
-fn parse_ip(key: &str, text: &str) -> Result<IpAddr, String> {
+fn parse_ip(key: &'static str, text: &str) -> Result<IpAddr, InvalidArgument> {
     let bare = text.trim().trim_start_matches('[').trim_end_matches(']');
-    bare.parse().map_err(|_| {
-        format!("{key} {text:?} is not an IP address; write it as 192.0.2.1 or 2001:db8::1")
-    })
+    bare.parse().map_err(|_| InvalidArgument::IpAddress { key, text: text.into() })
 }
 
 fn family(address: IpAddr) -> &'static str {
@@ -75,23 +73,24 @@ impl Endpoint {
     pub fn parse(params: &PathParams) -> Result<Self, Error> {
         let PathParams { trtype, traddr, adrfam, trsvcid, hostaddr, hdgst, ddgst } = params;
         let parse = || {
-            let kind = Kind::parse(trtype)
-                .ok_or_else(|| format!("trtype {trtype:?} is not a fabric; use TCP or RDMA"))?;
+            let kind =
+                Kind::parse(trtype).ok_or_else(|| InvalidArgument::NotAFabric(trtype.clone()))?;
             let address = parse_ip("traddr", traddr)?;
             let actual = family(address);
             if let Some(adrfam) = adrfam.as_ref().filter(|it| !it.eq_ignore_ascii_case(actual)) {
-                return Err(format!("{traddr} is {actual}, not {adrfam:?}; leave adrfam out"));
+                let (traddr, adrfam) = (traddr.clone(), adrfam.clone());
+                return Err(InvalidArgument::AddressFamily { traddr, actual, adrfam });
             }
             let port = trsvcid.as_ref().map_or(Ok(DEFAULT_PORT), |text| {
                 let port = text.trim().parse().ok().filter(|&port| port != 0);
-                port.ok_or_else(|| format!("trsvcid {text:?} is not a port; give 1 to 65535"))
+                port.ok_or_else(|| InvalidArgument::Port(text.clone()))
             })?;
             let source = hostaddr.as_ref().map(|text| parse_ip("hostaddr", text)).transpose()?;
             if source.is_some_and(|source| family(source) != actual) {
-                return Err(format!("hostaddr must be {actual}, as traddr is"));
+                return Err(InvalidArgument::HostAddressFamily(actual));
             }
             if kind != Kind::Tcp && (*hdgst || *ddgst) {
-                return Err("only TCP has digests; leave hdgst and ddgst out".into());
+                return Err(InvalidArgument::DigestsWithoutTcp);
             }
             let target = SocketAddr::new(address, port);
             Ok(Self { kind, target, source, header_digest: *hdgst, data_digest: *ddgst })
@@ -121,14 +120,14 @@ impl Endpoint {
         self.target
     }
 
-    pub(super) fn is_same_way(&self, other: &Self) -> bool {
+    pub(super) fn is_same_path(&self, other: &Self) -> bool {
         (self.kind, self.target, self.source) == (other.kind, other.target, other.source)
     }
 
-    pub(super) fn dial(&self, queue: Queue, timeout: Duration) -> Result<Box<dyn Link>, Error> {
+    pub(super) fn connect(&self, queue: Queue, timeout: Duration) -> Result<Box<dyn Link>, Error> {
         let Self { kind, target, source, header_digest, data_digest } = *self;
         let Queue { id: queue_id, controller_id, entries, in_capsule_bytes } = queue;
-        let dial = Dial {
+        let params = ConnectParams {
             target,
             source,
             queue_id,
@@ -140,13 +139,13 @@ impl Endpoint {
             timeout,
         };
         match kind {
-            Kind::Tcp => Ok(Box::new(tcp::connect(&dial)?)),
-            Kind::Rdma => Ok(Box::new(rdma::connect(&dial)?)),
+            Kind::Tcp => Ok(Box::new(tcp::connect(&params)?)),
+            Kind::Rdma => Ok(Box::new(rdma::connect(&params)?)),
         }
     }
 }
 
-/// The queue that a link is for, as in [`Dial`].
+/// The queue that a link is for, as in [`ConnectParams`].
 #[derive(Clone, Copy)]
 pub(super) struct Queue {
     pub id: u16,

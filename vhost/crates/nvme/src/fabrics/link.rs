@@ -3,7 +3,8 @@
 //! Connect, keep-alive, time-outs, reconnecting and paths are all above it. The peer is untrusted:
 //! it must reach no memory of a guest's but a command's payload, and only while that command is out.
 
-use dma::{Segment, copy_in, copy_out, window};
+use dma::{SegmentMut, SegmentRef, copy_in, copy_out, window};
+use nvme_spec::{Command, Completion};
 use rustix::event::PollFlags;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -14,9 +15,9 @@ use std::time::Duration;
 /// No payload is longer.
 pub const MAX_PAYLOAD_BYTES: usize = 128 << 10;
 
-/// A connection to make. A transport's `connect(&Dial)` runs on a control thread, and may wait.
+/// A connection to make. A transport's `connect(&ConnectParams)` runs on a control thread, and may wait.
 #[derive(Debug, Clone, Copy)]
-pub struct Dial {
+pub struct ConnectParams {
     pub target: SocketAddr,
     pub source: Option<IpAddr>,
     /// 0 for the admin queue, whose payloads have at most 4 KiB.
@@ -34,7 +35,7 @@ pub struct Dial {
 
 /// Why a link is of no more use. Making one does not allocate.
 #[derive(Debug, thiserror::Error)]
-pub enum Broken {
+pub enum LinkError {
     #[error("the target closed the connection")]
     Closed,
     /// The text follows "the target".
@@ -50,15 +51,15 @@ pub trait Link: Send {
     /// Queues a command, which is whole but for its data pointer in bytes 24 to 39. False means
     /// that there is no room until another has ended, and is allowed only for a payload of over
     /// 4 KiB. An error is kept for `receive`.
-    fn send(&mut self, id: u16, command: [u8; 64], payload: Payload) -> bool;
+    fn send(&mut self, id: u16, command: Command, payload: Payload) -> bool;
 
     /// Called after each run of sends.
-    fn ring(&mut self);
+    fn flush(&mut self);
 
     /// Does a bounded amount of work in both directions, and returns the next completion. That is
     /// for a command that is out, and if it reports success, all of the payload has been moved.
     /// After an error no method is called again.
-    fn receive(&mut self) -> Result<Option<[u8; 16]>, Broken>;
+    fn receive(&mut self) -> Result<Option<Completion>, LinkError>;
 
     /// Called before a sleep. Returns the events on `fd` that end it, or `None` if `receive` has
     /// work now. A reactor's watch is edge-triggered and a control thread's is not, so old events
@@ -80,8 +81,8 @@ pub struct Payload {
 
 #[derive(Debug, Clone, Copy)]
 enum List {
-    One(Segment),
-    Many(NonNull<[Segment]>),
+    One(SegmentRef<'static>),
+    Many(NonNull<[SegmentRef<'static>]>),
 }
 
 // SAFETY: it is only addresses, and `new` makes its maker answer for their lifetime.
@@ -89,19 +90,21 @@ unsafe impl Send for Payload {}
 
 impl Payload {
     pub const NONE: Self =
-        Self { list: List::One(Segment::EMPTY), offset_bytes: 0, len_bytes: 0, is_read: false };
+        Self { list: List::One(SegmentRef::EMPTY), offset_bytes: 0, len_bytes: 0, is_read: false };
 
     /// `len_bytes` of `segments`, from `offset_bytes` on.
     ///
     /// # Safety
-    /// A list of more than one segment must stay where it is, unchanged, until the command has
-    /// completed or its link is dropped. So must the memory of any.
+    /// The memory must stay valid until the command has completed or its link has been dropped, and
+    /// must be writable if `is_read`. A list of several segments must also stay in place, unchanged.
     pub(super) unsafe fn new(
-        segments: &[Segment],
+        segments: &[SegmentRef<'_>],
         offset_bytes: usize,
         len_bytes: usize,
         is_read: bool,
     ) -> Self {
+        // SAFETY: the caller keeps the memory valid for as long as the payload is used.
+        let segments: &[SegmentRef<'static>] = unsafe { std::mem::transmute(segments) };
         let list =
             if let [only] = segments { List::One(*only) } else { List::Many(segments.into()) };
         Self { list, offset_bytes, len_bytes, is_read }
@@ -116,12 +119,21 @@ impl Payload {
         self.is_read
     }
 
-    fn segments(&self) -> &[Segment] {
+    fn segments(&self) -> &[SegmentRef<'_>] {
         match &self.list {
             List::One(only) => std::slice::from_ref(only),
             // SAFETY: the contract of `new`.
             List::Many(list) => unsafe { list.as_ref() },
         }
+    }
+
+    /// The buffers of a read.
+    #[inline]
+    fn segments_mut(&self) -> &[SegmentMut<'_>] {
+        assert!(self.is_read);
+        let list = self.segments();
+        // SAFETY: both types have the same layout, and `new` requires a read's memory to be writable.
+        unsafe { std::slice::from_raw_parts(list.as_ptr().cast(), list.len()) }
     }
 
     /// Fills `to` with the bytes from `at` on, which must be within the payload.
@@ -132,27 +144,25 @@ impl Payload {
 
     /// Overwrites the bytes from `at` on, which must be within a read's payload.
     pub fn copy_in(&self, at: usize, from: &[u8]) {
-        assert!(self.is_read && at + from.len() <= self.len_bytes);
-        copy_in(self.segments(), self.offset_bytes + at, from);
+        assert!(at + from.len() <= self.len_bytes);
+        copy_in(self.segments_mut(), self.offset_bytes + at, from);
     }
 
     /// Copies all of it to `flat`, which is as long.
-    pub fn copy_to(&self, flat: Segment) {
-        self.beside(flat).for_each(|(ours, theirs)| theirs.copy_from(ours));
+    pub fn copy_to(&self, mut flat: SegmentMut<'_>) {
+        for from in window(self.segments(), self.offset_bytes, self.len_bytes) {
+            let to;
+            (to, flat) = flat.split_at(from.len());
+            to.copy_from(from);
+        }
     }
 
-    /// Overwrites all of a read's payload with `flat`, which is as long.
-    pub fn fill_from(&self, flat: Segment) {
-        assert!(self.is_read);
-        self.beside(flat).for_each(|(ours, theirs)| ours.copy_from(theirs));
-    }
-
-    /// Each of its parts, with the same part of `flat`.
-    fn beside(&self, mut flat: Segment) -> impl Iterator<Item = (Segment, Segment)> {
-        window(self.segments(), self.offset_bytes, self.len_bytes).map(move |ours| {
-            let theirs;
-            (theirs, flat) = flat.split_at(ours.len());
-            (ours, theirs)
-        })
+    /// Overwrites a read's whole payload with `flat`, which has the same length.
+    pub fn fill_from(&self, mut flat: SegmentMut<'_>) {
+        for to in window(self.segments_mut(), self.offset_bytes, self.len_bytes) {
+            let from;
+            (from, flat) = flat.split_at(to.len());
+            to.copy_from(from);
+        }
     }
 }

@@ -6,10 +6,11 @@
 
 mod admin;
 mod association;
-mod disk;
+mod backend;
 mod endpoint;
 pub mod link;
 mod path;
+mod queue;
 mod rdma;
 mod remote;
 mod reservations;
@@ -17,14 +18,13 @@ mod settings;
 mod stale_writes;
 mod supervisor;
 mod tcp;
-mod wire;
 mod write_through;
 mod writer_locks;
 
-pub use disk::bdevs;
+pub use backend::bdevs;
 pub use endpoint::{Endpoint, PathParams};
-pub use link::Broken;
+pub use link::LinkError;
 pub use path::PathReport;
+pub use queue::FabricsQueue;
 pub use remote::Remote;
 pub use settings::{Settings, default_host_nqn};
-pub use wire::FabricWire;

@@ -4,7 +4,7 @@
 use super::admin::Latch;
 use super::association::Association;
 use super::{Endpoint, Settings};
-use crate::{Error, Identity, Namespace, SharedOptions};
+use crate::{Error, Identity, Namespace, RemoteError, SharedOptions};
 use reactor::Signal;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -16,13 +16,13 @@ pub(super) struct Subsystem {
     pub options: SharedOptions,
     pub queues: u16,
     /// Signalled when a path comes or goes, or a namespace grows.
-    pub news: Signal,
+    pub changed: Signal,
     /// From the first association on.
-    pub known: Mutex<Option<Known>>,
+    pub known: Mutex<Option<KnownIdentity>>,
 }
 
 #[derive(Clone)]
-pub(super) struct Known {
+pub(super) struct KnownIdentity {
     /// The namespaces have their latest sizes.
     pub identity: Identity,
     pub entries: u16,
@@ -31,7 +31,7 @@ pub(super) struct Known {
     unbroken_until: Instant,
 }
 
-impl Known {
+impl KnownIdentity {
     fn follow_sizes(&mut self, now: &Identity) {
         for known in &mut self.identity.namespaces {
             let same = now.namespaces.iter().find(|it| it.covers(known));
@@ -47,32 +47,31 @@ impl Subsystem {
         let earlier =
             known.iter().flat_map(|it| &it.identity.namespaces).map(|it| (it.id, it.uuid));
         for (id, uuid) in self.settings.namespaces.clone().into_iter().chain(earlier) {
-            let why = match identity.namespaces.iter().find(|it| it.id == id) {
-                None => "is missing; add it to the subsystem again",
-                Some(now) if now.uuid != uuid => "is another one than before; give it its old UUID",
+            return Err(Error::Remote(match identity.namespaces.iter().find(|it| it.id == id) {
+                None => RemoteError::NamespaceMissing(id),
+                Some(now) if now.uuid != uuid => RemoteError::NamespaceReplaced(id),
                 Some(_) => continue,
-            };
-            return Err(Error::Remote(format!("namespace {id} {why}, or attach anew")));
+            }));
         }
         match &mut *known {
             Some(known) if identity.covers(&known.identity) => known.follow_sizes(&identity),
             Some(_) => return Err(Error::Changed),
             None if identity.namespaces.is_empty() => {
-                return Err(Error::Remote("it has no namespace that can be used".into()));
+                return Err(RemoteError::NoUsableNamespace.into());
             }
             None => {
                 let (entries, unbroken_until) = (association.entries, association.since);
-                *known = Some(Known { identity, entries, unbroken_until });
+                *known = Some(KnownIdentity { identity, entries, unbroken_until });
             }
         }
         match known.as_ref().is_some_and(|known| association.entries < known.entries) {
-            true => Err(Error::Remote("its queues are shorter than before; attach anew".into())),
+            true => Err(RemoteError::QueuesShrank.into()),
             false => Ok(()),
         }
     }
 
     /// Follows a change that the target has announced.
-    fn review(&self, association: &Association) -> Result<(), Error> {
+    fn refresh_namespaces(&self, association: &Association) -> Result<(), Error> {
         let now = association.identify()?;
         let mut known = self.known.lock().unwrap();
         let known = known.as_mut().expect("the association was admitted");
@@ -87,7 +86,7 @@ impl Subsystem {
             );
         }
         known.follow_sizes(&now);
-        self.news.signal();
+        self.changed.signal();
         Ok(())
     }
 
@@ -182,7 +181,7 @@ impl Path {
             let began = Instant::now();
             match self.connect(subsystem) {
                 Ok(association) => {
-                    let failure = self.tend(&association, subsystem).err();
+                    let failure = self.monitor(&association, subsystem).err();
                     if let Some(error) = failure.filter(|_| !association.closed.is_set()) {
                         self.note(&subsystem.name, &error);
                     }
@@ -194,7 +193,7 @@ impl Path {
                     self.status.lock().unwrap().failed_attempt = Some(began);
                 }
             }
-            subsystem.news.signal();
+            subsystem.changed.signal();
             self.ended.wait(subsystem.settings.reconnect_delay().saturating_sub(began.elapsed()));
         }
     }
@@ -204,15 +203,15 @@ impl Path {
         subsystem.admit(&association, association.identify()?)?;
         let association = Arc::new(association);
         self.status.lock().unwrap().association = Some(association.clone());
-        subsystem.news.signal();
+        subsystem.changed.signal();
         Ok(association)
     }
 
-    fn tend(&self, association: &Association, subsystem: &Subsystem) -> Result<(), Error> {
+    fn monitor(&self, association: &Association, subsystem: &Subsystem) -> Result<(), Error> {
         while !self.ended.is_set() {
             subsystem.keep_alive(association)?;
             if association.wait_for_change(association.keep_alive_timeout / 4)? {
-                subsystem.review(association)?;
+                subsystem.refresh_namespaces(association)?;
             }
         }
         Ok(())

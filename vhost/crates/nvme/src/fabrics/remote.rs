@@ -7,10 +7,13 @@ use super::path::{Path, PathReport, Subsystem};
 use super::reservations::{Key, Reservations};
 use super::stale_writes::{self, Marker};
 use super::supervisor::{Current, Supervisor, connect};
-use super::{Endpoint, FabricWire, Settings};
-use crate::board::{Board, ZEROES_BYTES};
+use super::{Endpoint, FabricsQueue, Settings};
+use crate::shared::{SharedState, ZEROES_BYTES};
 use crate::transport::wait;
-use crate::{Error, Health, Identity, Namespace, QueuePair, SharedOptions, State, Stats};
+use crate::{
+    Error, Health, Identity, InvalidArgument, Namespace, QueuePair, RemoteError, SharedOptions,
+    State, Stats,
+};
 use dma::Buffer;
 use reactor::Signal;
 use std::ops::Range;
@@ -21,7 +24,7 @@ use std::time::{Duration, Instant};
 
 const MAX_PATHS: usize = 16;
 /// How long the first path may take before another that is up gets the I/O.
-const HEAD_START: Duration = Duration::from_millis(250);
+const FIRST_PATH_GRACE: Duration = Duration::from_millis(250);
 
 /// Dropping it disconnects.
 pub struct Remote {
@@ -54,11 +57,11 @@ fn first_up(paths: &[Arc<Path>], began: Instant, settings: &Settings) -> Result<
         let up = paths.iter().position(|path| path.association().is_some());
         let have_failed = |paths: &[Arc<Path>]| paths.iter().all(|it| it.has_failed_since(began));
         match up {
-            Some(at) if have_failed(&paths[..at]) || began.elapsed() > HEAD_START => {
+            Some(at) if have_failed(&paths[..at]) || began.elapsed() > FIRST_PATH_GRACE => {
                 Ok(paths[at].association().map(|association| (paths[at].clone(), association)))
             }
             None if have_failed(paths) => {
-                Err(Error::Remote(paths[0].last_error().unwrap_or_default()))
+                Err(RemoteError::NoPath { cause: paths[0].last_error().unwrap_or_default() }.into())
             }
             _ => Ok(None),
         }
@@ -66,11 +69,11 @@ fn first_up(paths: &[Arc<Path>], began: Instant, settings: &Settings) -> Result<
 }
 
 fn check_new(endpoint: &Endpoint, others: &[Arc<Path>]) -> Result<(), Error> {
-    if others.iter().any(|other| other.endpoint.is_same_way(endpoint)) {
-        return Err(Error::Invalid("it has that path already; give another address".into()));
+    if others.iter().any(|other| other.endpoint.is_same_path(endpoint)) {
+        return Err(InvalidArgument::DuplicatePath.into());
     }
     if others.len() == MAX_PATHS {
-        return Err(Error::Invalid(format!("it has {MAX_PATHS} paths already; detach one")));
+        return Err(InvalidArgument::TooManyPaths { max: MAX_PATHS }.into());
     }
     Ok(())
 }
@@ -91,7 +94,7 @@ impl Remote {
             settings,
             options: options.clone(),
             queues: threads,
-            news: Signal::new()?,
+            changed: Signal::new()?,
             known: Mutex::default(),
         });
         let (began, mut paths) = (Instant::now(), Vec::new());
@@ -101,10 +104,14 @@ impl Remote {
                 paths.push(Path::start(*endpoint, subsystem.clone())?);
             }
             let settings = &subsystem.settings;
-            stale_writes::wait_out(name, &first_up(&paths, began, settings)?.1, settings)?;
+            stale_writes::wait_for_stale_writes(
+                name,
+                &first_up(&paths, began, settings)?.1,
+                settings,
+            )?;
             // Again, since the wait may have been long.
             let current = first_up(&paths, began, settings)?;
-            let wires = connect(&subsystem, &current)?;
+            let queues = connect(&subsystem, &current)?;
             let mut known = subsystem.known.lock().unwrap().clone().expect("a path was admitted");
             // Otherwise no completed write is ever in the cache alone.
             known.identity.has_cache &= settings.write_back;
@@ -117,17 +124,17 @@ impl Remote {
                 keeps_locks: Default::default(),
                 quiet_from: Mutex::new(began),
                 subsystem,
-                board: Arc::new(Board::new(
+                shared: Arc::new(SharedState::new(
                     known.identity,
                     options,
                     zeroes,
                     known.entries - 1,
-                    wires,
+                    queues,
                 )?),
                 paths: Mutex::new(paths.clone()),
                 current: Mutex::new(Some(current)),
                 wants_move: false.into(),
-                is_impatient: false.into(),
+                fails_without_path: false.into(),
                 ended: Latch::new()?,
                 on_growth: Mutex::default(),
             });
@@ -149,20 +156,20 @@ impl Remote {
 
     /// As it was at the attach.
     pub fn identity(&self) -> &Identity {
-        &self.core.board.identity
+        &self.core.shared.identity
     }
 
     pub fn state(&self) -> State {
-        self.core.board.state()
+        self.core.shared.state()
     }
 
     pub fn stats(&self) -> Stats {
-        self.core.board.stats()
+        self.core.shared.stats()
     }
 
     /// How often the target may have lost completed writes. Only `write_back` lets it have any.
     pub fn cache_losses(&self) -> u64 {
-        self.core.board.cache_losses.count()
+        self.core.shared.cache_losses.count()
     }
 
     /// Why a namespace cannot serve I/O now. A move to a path that is up is no fault.
@@ -176,7 +183,7 @@ impl Remote {
             let cause = cause.map(|(endpoint, error)| format!(" ({endpoint}: {error})"));
             return Some(format!("no path to its target is up{}", cause.unwrap_or_default()));
         }
-        self.current().ok()?.1.why_barred(nsid).map(Into::into)
+        self.current().ok()?.1.why_blocked(nsid).map(Into::into)
     }
 
     fn with_reservations<T>(
@@ -201,7 +208,7 @@ impl Remote {
         let size_bytes = namespace.size_blocks << namespace.block_shift;
         let key = Key::for_range(range_bytes, size_bytes, self.settings().host_id());
         self.with_reservations(namespace.id, |it| self.core.locks.lock(it, key))
-            .inspect(|()| self.core.subsystem.news.signal())?;
+            .inspect(|()| self.core.subsystem.changed.signal())?;
         Ok(WriterLock { core: self.core.clone(), nsid: namespace.id, key })
     }
 
@@ -236,14 +243,14 @@ impl Remote {
     }
 
     /// A queue pair for the calling thread. It never waits for the target.
-    pub fn queue_pair(&self) -> Result<QueuePair<FabricWire>, Error> {
-        QueuePair::new(self.core.board.clone())
+    pub fn queue_pair(&self) -> Result<QueuePair<FabricsQueue>, Error> {
+        QueuePair::new(self.core.shared.clone())
     }
 
     /// `report` is called with each namespace that has grown. It must not wait for I/O.
     pub fn on_growth(&self, report: impl Fn(&Namespace) + Send + 'static) {
         *self.core.on_growth.lock().unwrap() = Some(Box::new(report));
-        self.core.subsystem.news.signal();
+        self.core.subsystem.changed.signal();
     }
 
     pub fn paths(&self) -> Vec<PathReport> {
@@ -255,7 +262,7 @@ impl Remote {
         let current = self.core.current.lock().unwrap().clone();
         current.filter(|(_, it)| !it.closed.is_set()).ok_or_else(|| match self.state() {
             State::Failed(reason) => Error::Failed(reason),
-            _ => Error::Remote("it is reconnecting; try again once a path is up".into()),
+            _ => RemoteError::Reconnecting.into(),
         })
     }
 
@@ -279,7 +286,7 @@ impl Remote {
             check_new(&endpoint, &paths)?;
             paths.push(path.clone());
             drop(paths);
-            self.core.subsystem.news.signal();
+            self.core.subsystem.changed.signal();
             // An answer shows that the target has not restarted, so the new path can take over.
             match self.check() {
                 Err(error @ Error::Failed(_)) => Err(error),
@@ -302,7 +309,7 @@ impl Remote {
             let mut paths = self.core.paths.lock().unwrap();
             let at =
                 paths.iter().position(|it| it.endpoint == *endpoint).filter(|_| paths.len() > 1);
-            paths.remove(at.ok_or_else(|| Error::Invalid("its paths changed; try again".into()))?)
+            paths.remove(at.ok_or(InvalidArgument::PathsChanged)?)
         };
         if let Some((_, association)) = current {
             // However that goes, the path ends below.
@@ -313,14 +320,13 @@ impl Remote {
     }
 
     fn check_movable(&self, (current, association): &Current) -> Result<(), Error> {
-        let is_heir = |path: &Arc<Path>| {
+        let can_take_over = |path: &Arc<Path>| {
             !Arc::ptr_eq(path, current)
                 && path.association().is_some_and(|it| self.core.subsystem.is_unbroken(&it))
         };
         let has_cache = self.settings().write_back && association.has_cache;
-        if has_cache && !self.core.paths.lock().unwrap().iter().any(is_heir) {
-            let text = "with penstock_write_back it must stay connected; add another path first";
-            return Err(Error::Invalid(text.into()));
+        if has_cache && !self.core.paths.lock().unwrap().iter().any(can_take_over) {
+            return Err(InvalidArgument::WriteBackNeedsPath.into());
         }
         Ok(())
     }
@@ -329,7 +335,7 @@ impl Remote {
     fn leave(&self, association: &Association) -> Result<(), Error> {
         let resets = self.stats().resets;
         self.core.wants_move.store(true, Ordering::Release);
-        self.core.subsystem.news.signal();
+        self.core.subsystem.changed.signal();
         let settings = self.settings();
         let timeout =
             association.keep_alive_timeout + settings.reconnect_delay() + settings.connect_timeout;
@@ -348,7 +354,7 @@ impl Remote {
 
     /// From now on requests do not wait for a path to come back.
     pub fn stop_waiting(&self) {
-        self.core.is_impatient.store(true, Ordering::Release);
+        self.core.fails_without_path.store(true, Ordering::Release);
     }
 
     /// Has the target save its cache, and disconnects. Later requests fail.

@@ -6,9 +6,9 @@
 
 use super::association::Association;
 use super::path::Subsystem;
-use crate::Error;
-use fabrics::Status;
-use fabrics::reservation::{Registrant, Report, Request, Type};
+use crate::{Error, Holder, RemoteError};
+use nvme_spec::Status;
+use nvme_spec::reservation::{Registrant, Report, Request, Type};
 use std::ops::Range;
 use uuid::Uuid;
 
@@ -75,8 +75,7 @@ impl Reservations<'_> {
         let (command, mut bytes) =
             (Report::command(self.nsid, REPORT_BYTES as u32), [0; REPORT_BYTES]);
         self.association.run_io(command, &mut bytes, self.subsystem)?;
-        Report::decode(&bytes)
-            .ok_or_else(|| Error::Remote("the target's reservation report is malformed".into()))
+        Report::decode(&bytes).ok_or(RemoteError::MalformedReport.into())
     }
 
     fn send(&self, request: Request) -> Result<(), Error> {
@@ -106,17 +105,17 @@ impl Reservations<'_> {
 
     /// Fails if another host has any of what `wanted` stands for.
     fn check_free(&self, report: &Report, wanted: Key) -> Result<(), Error> {
-        let is_rival = |it: &&Registrant| match report.kind {
+        let conflicts = |it: &&Registrant| match report.kind {
             _ if self.is_own(it) => false,
             Some(Type::WriteExclusiveAllRegistrants) => wanted.overlaps(Key(it.key)),
             kind => it.is_holder || kind.is_some_and(Type::is_held_by_all),
         };
-        let Some(rival) = report.registrants.iter().find(is_rival) else { return Ok(()) };
-        let id = Uuid::from_bytes(rival.host_id);
+        let Some(other) = report.registrants.iter().find(conflicts) else { return Ok(()) };
+        let id = Uuid::from_bytes(other.host_id);
         let is_sole = !report.kind.is_some_and(Type::is_held_by_all);
         Err(Error::Reserved(match self.association.holder_nqn(self.nsid).filter(|_| is_sole) {
-            Some(nqn) => format!("host {nqn:?}"),
-            None => format!("the host with ID {id}"),
+            Some(nqn) => Holder::Nqn(nqn),
+            None => Holder::HostId(id),
         }))
     }
 
@@ -157,7 +156,7 @@ impl Reservations<'_> {
         // least one sees the other.
         let checked = self.report().and_then(|report| self.check_free(&report, wanted));
         checked.and(acquired).map_err(|error| match self.change_key(Some(new), old) {
-            _ if is_conflict(&error) => Error::Reserved("another host".into()),
+            _ if is_conflict(&error) => Error::Reserved(Holder::Unknown),
             _ => error,
         })
     }

@@ -1,7 +1,6 @@
 //! What all paths to a subsystem have in common.
 
-use crate::{Error, Options};
-use fabrics::field::put;
+use crate::{Error, InvalidArgument, Options};
 use fabrics::nqn;
 use fabrics::vendor::HOLDS_WRITES_MARK;
 use std::collections::BTreeMap;
@@ -51,25 +50,21 @@ impl Settings {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        let invalid = |text| Err(Error::Invalid(text));
+        let invalid = |error| Err(Error::Invalid(error));
         for (key, name) in [("subnqn", &self.subnqn), ("hostnqn", &self.hostnqn)] {
-            nqn::check(name).map_err(|error| Error::Invalid(format!("{key}: {error}")))?;
+            nqn::check(name).map_err(|cause| InvalidArgument::Nqn { key, cause })?;
         }
         if self.subnqn == nqn::DISCOVERY {
-            return invalid(
-                "a discovery subsystem has no namespaces; give one that it lists".into(),
-            );
+            return invalid(InvalidArgument::DiscoverySubsystem);
         }
         if self.ctrlr_loss_timeout_sec < -1 {
-            return invalid("ctrlr_loss_timeout_sec is a time, or -1 for no limit".into());
+            return invalid(InvalidArgument::LossTimeout(self.ctrlr_loss_timeout_sec));
         }
         if self.fast_fail().zip(self.loss()).is_some_and(|(fast, loss)| fast > loss) {
-            return invalid(
-                "fast_io_fail_timeout_sec is above ctrlr_loss_timeout_sec; lower it".into(),
-            );
+            return invalid(InvalidArgument::FastFailTimeout(self.fast_io_fail_timeout_sec));
         }
         if !(1..=600_000).contains(&self.connect_timeout.as_millis()) {
-            return invalid("fabrics_connect_timeout_us must be from 1 ms to 10 minutes".into());
+            return invalid(InvalidArgument::ConnectTimeout(self.connect_timeout));
         }
         Ok(())
     }
@@ -89,7 +84,7 @@ impl Settings {
     pub(super) fn host_id(&self) -> Uuid {
         let name = format!("{} {}", self.hostnqn, self.instance);
         let mut id = Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()).into_bytes();
-        put(&mut id, 16 - HOLDS_WRITES_MARK.len(), HOLDS_WRITES_MARK);
+        id[16 - HOLDS_WRITES_MARK.len()..].copy_from_slice(&HOLDS_WRITES_MARK);
         Uuid::from_bytes(id)
     }
 }

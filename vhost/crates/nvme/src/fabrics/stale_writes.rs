@@ -9,7 +9,7 @@
 
 use super::Settings;
 use super::association::Association;
-use crate::Error;
+use crate::{Error, RemoteError};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
@@ -76,7 +76,7 @@ fn prefix(settings: &Settings) -> String {
 }
 
 fn failure(folder: &Path, cause: io::Error) -> Error {
-    Error::Remote(format!("cannot keep a record in {folder:?}: {cause}; make that writable"))
+    RemoteError::Record { folder: folder.into(), cause }.into()
 }
 
 fn remove(path: &Path) {
@@ -86,7 +86,7 @@ fn remove(path: &Path) {
 }
 
 /// Returns once no write that an earlier remote had out to the subsystem can land any more.
-pub(super) fn wait_out(
+pub(super) fn wait_for_stale_writes(
     name: &str,
     association: &Association,
     settings: &Settings,

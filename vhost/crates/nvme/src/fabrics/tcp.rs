@@ -2,12 +2,12 @@
 //! bytes that travel, whatever a guest does to its memory meanwhile.
 
 use super::admin::wait_for_any;
-use super::link::{Broken, Dial, Link, MAX_PAYLOAD_BYTES, Payload};
+use super::link::{ConnectParams, Link, LinkError, MAX_PAYLOAD_BYTES, Payload};
 use fabrics::tcp::{
-    DIGEST_BYTES, Digests, Event, Fault, Framing, Greeting, Inbox, MAX_HEADER_BYTES, Pdu, Reader,
-    Transfer, digest,
+    DIGEST_BYTES, Digests, Event, Framing, InitParams, MAX_HEADER_BYTES, Pdu, PduError, Reader,
+    ReceiveBuffer, Transfer, digest,
 };
-use fabrics::{Command, Completion, Sgl};
+use nvme_spec::{Command, Completion, Sgl, Status};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
@@ -26,7 +26,7 @@ const BUFFER_BYTES: usize = 2 * MAX_PAYLOAD_BYTES + 4096;
 
 /// What a command has to send next.
 #[derive(Clone, Copy)]
-enum Owed {
+enum Pending {
     Capsule(Command),
     /// The rest of what an R2T asked for.
     Data(Transfer),
@@ -38,7 +38,7 @@ struct Slot {
     /// How much of the payload has come, or has been asked for.
     moved_bytes: usize,
     /// While there is any, the identifier is in the list of senders, and the target has no turn.
-    owed: Option<Owed>,
+    pending: Option<Pending>,
 }
 
 /// The commands that are out, and the target's PDUs about them.
@@ -47,7 +47,7 @@ struct Commands {
     senders: VecDeque<u16>,
     /// The command whose data is coming, and whether that ends it.
     reading: (u16, bool),
-    greeting: Option<Greeting>,
+    init_params: Option<InitParams>,
 }
 
 pub struct TcpLink {
@@ -59,23 +59,23 @@ pub struct TcpLink {
     output: Box<[u8]>,
     unsent: Range<usize>,
     reader: Reader,
-    input: Inbox,
+    input: ReceiveBuffer,
     unread: Range<usize>,
     /// Whether the last read, or write, was refused for now.
-    is_dry: bool,
-    is_full: bool,
+    read_would_block: bool,
+    write_would_block: bool,
     failure: Option<Errno>,
 }
 
-fn wait(fd: BorrowedFd<'_>, events: PollFlags, deadline: Instant) -> Result<bool, Broken> {
+fn wait(fd: BorrowedFd<'_>, events: PollFlags, deadline: Instant) -> Result<bool, LinkError> {
     let left = deadline.checked_duration_since(Instant::now());
     let mut fds = [PollFd::from_borrowed_fd(fd, events)];
     wait_for_any(&mut fds, Some(left.ok_or_else(|| io::Error::from(Errno::TIMEDOUT))?));
     Ok(!fds[0].revents().is_empty())
 }
 
-fn open_socket(dial: &Dial) -> io::Result<OwnedFd> {
-    let family = if dial.target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+fn open_socket(params: &ConnectParams) -> io::Result<OwnedFd> {
+    let family = if params.target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket =
         rustix::net::socket_with(family, SocketType::STREAM, flags, None).map_err(|error| {
@@ -89,70 +89,70 @@ fn open_socket(dial: &Dial) -> io::Result<OwnedFd> {
     sockopt::set_tcp_nodelay(&socket, true)?;
     // Otherwise the kernel would go on sending old writes after the close, or after our death.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
-    if let Some(source) = dial.source {
+    if let Some(source) = params.source {
         rustix::net::bind(&socket, &SocketAddr::new(source, 0))?;
     }
-    match rustix::net::connect(&socket, &dial.target) {
+    match rustix::net::connect(&socket, &params.target) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
         Err(error) => Err(error.into()),
     }
 }
 
-pub fn connect(dial: &Dial) -> Result<TcpLink, Broken> {
-    let (deadline, socket) = (Instant::now() + dial.timeout, open_socket(dial)?);
+pub fn connect(params: &ConnectParams) -> Result<TcpLink, LinkError> {
+    let (deadline, socket) = (Instant::now() + params.timeout, open_socket(params)?);
     while !wait(socket.as_fd(), PollFlags::OUT, deadline)? {}
     sockopt::socket_error(&socket).and_then(|it| it).map_err(io::Error::from)?;
     let mut link = TcpLink {
         socket,
         commands: Commands {
-            slots: vec![None; dial.entries.into()].into(),
-            senders: VecDeque::with_capacity(dial.entries.into()),
+            slots: vec![None; params.entries.into()].into(),
+            senders: VecDeque::with_capacity(params.entries.into()),
             reading: (0, false),
-            greeting: None,
+            init_params: None,
         },
         framing: Framing::default(),
-        in_capsule_bytes: if dial.queue_id == 0 {
+        in_capsule_bytes: if params.queue_id == 0 {
             ADMIN_CAPSULE_BYTES
         } else {
-            dial.in_capsule_bytes
+            params.in_capsule_bytes
         },
         max_data_pdu_bytes: 0,
         output: vec![0; BUFFER_BYTES].into(),
         unsent: 0..0,
-        reader: Reader::of_target(),
-        input: Inbox::new(BUFFER_BYTES),
+        reader: Reader::from_target(),
+        input: ReceiveBuffer::new(BUFFER_BYTES),
         unread: 0..0,
-        is_dry: false,
-        is_full: false,
+        read_would_block: false,
+        write_would_block: false,
         failure: None,
     };
-    let digests = Digests { header: dial.header_digest, data: dial.data_digest };
-    let hello = Pdu::IcReq(Greeting { digests, ..Default::default() });
-    link.unsent.end = link.framing.encode(&hello, 0, &mut link.output);
-    let greeting = loop {
+    let digests = Digests { header: params.header_digest, data: params.data_digest };
+    let request = Pdu::IcReq(InitParams { digests, ..Default::default() });
+    link.unsent.end = link.framing.encode(&request, 0, &mut link.output);
+    let init_params = loop {
         link.receive()?;
-        match (link.commands.greeting, link.arm()) {
-            (Some(greeting), _) => break greeting,
+        match (link.commands.init_params, link.arm()) {
+            (Some(init_params), _) => break init_params,
             (None, Some(events)) => drop(wait(link.fd(), events, deadline)?),
             (None, None) => {}
         }
     };
-    if greeting.digests != digests {
-        return Err(Broken::Protocol("does not agree to the digests; change hdgst and ddgst"));
+    if init_params.digests != digests {
+        return Err(LinkError::Protocol("does not agree to the digests; change hdgst and ddgst"));
     }
-    if greeting.limit < MIN_DATA_PDU_BYTES {
-        return Err(Broken::Protocol("takes less than 4 KiB in a PDU"));
+    if init_params.limit < MIN_DATA_PDU_BYTES {
+        return Err(LinkError::Protocol("takes less than 4 KiB in a PDU"));
     }
     link.reader.digests = digests;
-    link.framing = Framing { digests, alignment: greeting.alignment };
-    link.max_data_pdu_bytes = greeting.limit & !3;
+    link.framing = Framing { digests, alignment: init_params.alignment };
+    link.max_data_pdu_bytes = init_params.limit & !3;
     Ok(link)
 }
 
-fn malformed(fault: Fault) -> Broken {
-    Broken::Protocol(match fault {
-        Fault::HeaderDigest => "sent a wrong header digest",
-        Fault::DataDigest => "sent a wrong data digest",
+fn malformed(fault: PduError) -> LinkError {
+    LinkError::Protocol(match fault {
+        PduError::HeaderDigest => "sent a wrong header digest",
+        PduError::DataDigest => "sent a wrong data digest",
         _ => "sent a malformed PDU",
     })
 }
@@ -160,40 +160,48 @@ fn malformed(fault: Fault) -> Broken {
 impl Commands {
     /// A command about which the target may speak.
     #[inline]
-    fn slot(&mut self, id: u16) -> Result<&mut Slot, Broken> {
+    fn slot(&mut self, id: u16) -> Result<&mut Slot, LinkError> {
         match self.slots.get_mut(usize::from(id)) {
-            Some(Some(slot)) if slot.owed.is_none() => Ok(slot),
-            Some(Some(_)) => Err(Broken::Protocol("spoke of a command out of turn")),
-            _ => Err(Broken::Protocol("spoke of a command that is not out")),
+            Some(Some(slot)) if slot.pending.is_none() => Ok(slot),
+            Some(Some(_)) => Err(LinkError::Protocol("spoke of a command out of turn")),
+            _ => Err(LinkError::Protocol("spoke of a command that is not out")),
         }
     }
 
     /// The command of a transfer, if that is the next part of its data.
     #[inline]
-    fn moving(&mut self, transfer: Transfer, is_read: bool) -> Result<&mut Slot, Broken> {
+    fn slot_for_transfer(
+        &mut self,
+        transfer: Transfer,
+        is_read: bool,
+    ) -> Result<&mut Slot, LinkError> {
         let slot = self.slot(transfer.command_id)?;
         let fits = slot.payload.is_read() == is_read
             && transfer.offset as usize == slot.moved_bytes
             && (1..=slot.payload.len_bytes() - slot.moved_bytes).contains(&(transfer.len as usize));
-        if fits { Ok(slot) } else { Err(Broken::Protocol("named data outside a command's buffer")) }
+        if fits {
+            Ok(slot)
+        } else {
+            Err(LinkError::Protocol("named data outside a command's buffer"))
+        }
     }
 
     #[inline]
-    fn end(&mut self, done: Completion) -> Result<Option<Completion>, Broken> {
-        let slot = self.slot(done.id)?;
-        if done.status.is_success() && slot.moved_bytes != slot.payload.len_bytes() {
-            return Err(Broken::Protocol("completed a command with data missing"));
+    fn end(&mut self, done: Completion) -> Result<Option<Completion>, LinkError> {
+        let slot = self.slot(done.cid.get())?;
+        if done.status().is_success() && slot.moved_bytes != slot.payload.len_bytes() {
+            return Err(LinkError::Protocol("completed a command with data missing"));
         }
-        self.slots[usize::from(done.id)] = None;
+        self.slots[usize::from(done.cid.get())] = None;
         Ok(Some(done))
     }
 
     #[inline]
-    fn take(&mut self, event: Event<'_>) -> Result<Option<Completion>, Broken> {
+    fn take(&mut self, event: Event<'_>) -> Result<Option<Completion>, LinkError> {
         match event {
             Event::Header(Pdu::Response(done), _) => return self.end(done),
             Event::Header(Pdu::C2hData { transfer, success, .. }, _) => {
-                self.moving(transfer, true)?;
+                self.slot_for_transfer(transfer, true)?;
                 self.reading = (transfer.command_id, success);
             }
             // The reader passes exactly the length of the transfer, and no other PDU meanwhile.
@@ -203,22 +211,22 @@ impl Commands {
                 slot.moved_bytes += bytes.len();
             }
             Event::End if self.reading.1 => {
-                return self.end(Completion { id: self.reading.0, ..Default::default() });
+                return self.end(Completion::new(self.reading.0, Status::SUCCESS));
             }
             Event::End => {}
             Event::Header(Pdu::R2t(transfer), _) => {
-                let slot = self.moving(transfer, false)?;
+                let slot = self.slot_for_transfer(transfer, false)?;
                 slot.moved_bytes += transfer.len as usize;
-                slot.owed = Some(Owed::Data(transfer));
+                slot.pending = Some(Pending::Data(transfer));
                 self.senders.push_back(transfer.command_id);
             }
-            Event::Header(Pdu::IcResp(greeting), _) if self.greeting.is_none() => {
-                self.greeting = Some(greeting);
+            Event::Header(Pdu::IcResp(init_params), _) if self.init_params.is_none() => {
+                self.init_params = Some(init_params);
             }
             Event::Header(Pdu::C2hTerm(_), _) => {
-                return Err(Broken::Protocol("ended the connection for an error of protocol"));
+                return Err(LinkError::Protocol("ended the connection for an error of protocol"));
             }
-            Event::Header(..) => return Err(Broken::Protocol("sent a PDU out of turn")),
+            Event::Header(..) => return Err(LinkError::Protocol("sent a PDU out of turn")),
         }
         Ok(None)
     }
@@ -230,15 +238,17 @@ impl TcpLink {
         let Commands { slots, senders, .. } = &mut self.commands;
         while let Some(&id) = senders.front() {
             let slot = slots[usize::from(id)].as_mut().expect("a sender is out");
-            let (pdu, at, len, rest) = match slot.owed.expect("a sender owes something") {
-                Owed::Capsule(command) => (Pdu::Command(command), 0, slot.moved_bytes as u32, None),
-                Owed::Data(asked) => {
+            let (pdu, at, len, rest) = match slot.pending.expect("a sender owes something") {
+                Pending::Capsule(command) => {
+                    (Pdu::Command(command), 0, slot.moved_bytes as u32, None)
+                }
+                Pending::Data(asked) => {
                     let len = asked.len.min(self.max_data_pdu_bytes);
                     let rest =
                         Transfer { offset: asked.offset + len, len: asked.len - len, ..asked };
                     let pdu =
                         Pdu::H2cData { transfer: Transfer { len, ..asked }, last: rest.len == 0 };
-                    (pdu, asked.offset, len, (rest.len > 0).then_some(Owed::Data(rest)))
+                    (pdu, asked.offset, len, (rest.len > 0).then_some(Pending::Data(rest)))
                 }
             };
             let room = &mut self.output[self.unsent.end..];
@@ -254,7 +264,7 @@ impl TcpLink {
                 end += DIGEST_BYTES;
             }
             self.unsent.end += end;
-            slot.owed = rest;
+            slot.pending = rest;
             if rest.is_none() {
                 senders.pop_front();
             }
@@ -267,7 +277,7 @@ impl TcpLink {
 
     /// The next completion among the bytes that have been read.
     #[inline]
-    fn parse(&mut self) -> Result<Option<Completion>, Broken> {
+    fn parse(&mut self) -> Result<Option<Completion>, LinkError> {
         let (mut input, mut done) = (&self.input[self.unread.clone()], None);
         while done.is_none()
             && let Some(event) = self.reader.next(&mut input).map_err(malformed)?
@@ -280,28 +290,28 @@ impl TcpLink {
 }
 
 impl Link for TcpLink {
-    fn send(&mut self, id: u16, command: [u8; 64], payload: Payload) -> bool {
-        let (command, len_bytes) = (Command(command), payload.len_bytes());
+    fn send(&mut self, id: u16, command: Command, payload: Payload) -> bool {
+        let len_bytes = payload.len_bytes();
         let room =
             if command.fctype().is_some() { ADMIN_CAPSULE_BYTES } else { self.in_capsule_bytes };
         let (sgl, moved_bytes) = match !payload.is_read() && (1..=room).contains(&len_bytes) {
             true => (Sgl::InCapsule { offset: 0, len: len_bytes as u32 }, len_bytes),
             false => (Sgl::Transport { len: len_bytes as u32 }, 0),
         };
-        let owed = Some(Owed::Capsule(command.with_sgl(sgl)));
-        self.commands.slots[usize::from(id)] = Some(Slot { payload, moved_bytes, owed });
+        let pending = Some(Pending::Capsule(command.with_sgl(sgl)));
+        self.commands.slots[usize::from(id)] = Some(Slot { payload, moved_bytes, pending });
         self.commands.senders.push_back(id);
         true
     }
 
-    fn ring(&mut self) {
+    fn flush(&mut self) {
         if !self.has_output() || self.failure.is_some() {
             return;
         }
         self.stage();
         let sent =
             rustix::net::send(&self.socket, &self.output[self.unsent.clone()], SendFlags::NOSIGNAL);
-        self.is_full = sent == Err(Errno::AGAIN);
+        self.write_would_block = sent == Err(Errno::AGAIN);
         match sent {
             Ok(count) if count == self.unsent.len() => self.unsent = 0..0,
             Ok(count) => self.unsent.start += count,
@@ -310,30 +320,32 @@ impl Link for TcpLink {
         }
     }
 
-    fn receive(&mut self) -> Result<Option<[u8; 16]>, Broken> {
+    fn receive(&mut self) -> Result<Option<Completion>, LinkError> {
         let mut done = self.parse()?;
         if done.is_none() {
             let read = rustix::io::read(&self.socket, &mut self.input[..]);
-            self.is_dry = read == Err(Errno::AGAIN);
+            self.read_would_block = read == Err(Errno::AGAIN);
             match read {
-                Ok(0) => return Err(Broken::Closed),
+                Ok(0) => return Err(LinkError::Closed),
                 Ok(count) => self.unread = 0..count,
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(error) => return Err(io::Error::from(error).into()),
             }
             done = self.parse()?;
-            self.ring();
+            self.flush();
         }
         match self.failure {
             Some(error) => Err(io::Error::from(error).into()),
-            None => Ok(done.map(|it| it.encode())),
+            None => Ok(done),
         }
     }
 
     fn arm(&mut self) -> Option<PollFlags> {
         let events = if self.has_output() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-        (self.is_dry && self.failure.is_none() && (self.is_full || !self.has_output()))
-            .then_some(events)
+        (self.read_would_block
+            && self.failure.is_none()
+            && (self.write_would_block || !self.has_output()))
+        .then_some(events)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -2,7 +2,7 @@
 //! only once a flush that was sent after its completion has succeeded. Writes that complete while a
 //! flush is out share the next one.
 
-use crate::command::Outcome;
+use nvme_spec::Status;
 use std::collections::VecDeque;
 
 pub(super) struct WriteThrough {
@@ -12,7 +12,7 @@ pub(super) struct WriteThrough {
     unflushed: Vec<(u16, u32)>,
     /// The writes that the flush which is out covers. It has borrowed the first one's identifier.
     flushing: Vec<u16>,
-    answers: VecDeque<(u16, Outcome)>,
+    answers: VecDeque<(u16, Status)>,
 }
 
 impl WriteThrough {
@@ -30,17 +30,17 @@ impl WriteThrough {
     }
 
     /// Takes in the target's answer to any command.
-    pub fn complete(&mut self, id: u16, outcome: Outcome, is_flush: bool) {
-        if is_flush && !outcome.is_success() {
+    pub fn complete(&mut self, id: u16, status: Status, is_flush: bool) {
+        if is_flush && !status.is_success() {
             // The cache may be gone, and the next flush would then succeed without these.
-            self.answers.extend(self.unflushed.drain(..).map(|(id, _)| (id, outcome)));
+            self.answers.extend(self.unflushed.drain(..).map(|(id, _)| (id, status)));
         }
         if self.flushing.first() == Some(&id) {
-            return self.answers.extend(self.flushing.drain(..).map(|id| (id, outcome)));
+            return self.answers.extend(self.flushing.drain(..).map(|id| (id, status)));
         }
         match self.namespaces[usize::from(id)].take() {
-            Some(nsid) if outcome.is_success() => self.unflushed.push((id, nsid)),
-            _ => self.answers.push_back((id, outcome)),
+            Some(nsid) if status.is_success() => self.unflushed.push((id, nsid)),
+            _ => self.answers.push_back((id, status)),
         }
     }
 
@@ -52,7 +52,7 @@ impl WriteThrough {
         Some((id, nsid))
     }
 
-    pub fn next_answer(&mut self) -> Option<(u16, Outcome)> {
+    pub fn next_answer(&mut self) -> Option<(u16, Status)> {
         self.answers.pop_front()
     }
 }

@@ -6,7 +6,7 @@
 use super::association::Association;
 use super::path::Subsystem;
 use super::reservations::{Key, Reservations};
-use crate::Error;
+use crate::{Error, Holder};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
@@ -27,7 +27,7 @@ impl WriterLocks {
         let mut all = self.0.lock().unwrap();
         let locks = all.entry(reservations.nsid).or_default();
         if locks.is_lost {
-            return Err(Error::Reserved("a host that took it from this one".into()));
+            return Err(Error::Reserved(Holder::Preemptor));
         }
         if reservations.are_supported() {
             // A command that was cut off may have been carried out.
@@ -96,7 +96,7 @@ impl WriterLocks {
         for (&nsid, locks) in &mut *self.0.lock().unwrap() {
             let reservations = Reservations { association, subsystem, nsid };
             let needs_check =
-                !locks.held.is_empty() && !locks.is_lost && !association.is_barred(nsid);
+                !locks.held.is_empty() && !locks.is_lost && !association.is_blocked(nsid);
             if needs_check && reservations.are_supported() {
                 let report = reservations.report()?;
                 for &key in locks.held.iter().filter(|&&key| !reservations.is_held(&report, key)) {

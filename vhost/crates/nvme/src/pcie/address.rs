@@ -1,7 +1,7 @@
 //! Where a drive is, as `trtype` and `traddr` say it.
 
-use super::memory::Shape;
-use crate::Error;
+use super::simulated::Config;
+use crate::{Error, InvalidArgument};
 use reactor::CpuSet;
 use std::fmt;
 
@@ -9,7 +9,7 @@ use std::fmt;
 pub enum Address {
     /// As the kernel spells it.
     Pci(String),
-    Memory(Shape),
+    Memory(Config),
 }
 
 /// Takes `0000:5e:00.0`, `5e:00.0` and `0000.5e.00.0`.
@@ -28,11 +28,11 @@ fn parse_pci(text: &str) -> Option<String> {
 impl Address {
     pub fn parse(trtype: &str, traddr: &str) -> Result<Self, Error> {
         match trtype.to_ascii_lowercase().as_str() {
-            "pcie" => parse_pci(traddr).map(Self::Pci).ok_or_else(|| {
-                format!("{traddr:?} is not a PCI address; write it as 0000:5e:00.0")
-            }),
+            "pcie" => parse_pci(traddr)
+                .map(Self::Pci)
+                .ok_or_else(|| InvalidArgument::PciAddress(traddr.into())),
             "memory" => traddr.parse().map(Self::Memory),
-            _ => Err(format!("trtype {trtype:?} is not supported; use PCIe, TCP or RDMA")),
+            _ => Err(InvalidArgument::TransportType(trtype.into())),
         }
         .map_err(Error::Invalid)
     }
@@ -53,7 +53,7 @@ impl Address {
                     std::fs::read_to_string(dma::vfio::sysfs(pci).join("local_cpulist")).ok()?;
                 format!("[{}]", list.trim()).parse().ok()
             }
-            Self::Memory(shape) => shape.core.map(CpuSet::single),
+            Self::Memory(config) => config.core.map(CpuSet::single),
         }
     }
 }
@@ -62,7 +62,7 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pci(pci) => pci.fmt(f),
-            Self::Memory(shape) => shape.fmt(f),
+            Self::Memory(config) => config.fmt(f),
         }
     }
 }

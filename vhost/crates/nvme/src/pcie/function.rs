@@ -4,26 +4,8 @@ use dma::vfio;
 use std::any::Any;
 use std::io;
 
-pub mod register {
-    pub const CAP: usize = 0x00;
-    pub const INTMS: usize = 0x0c;
-    pub const CC: usize = 0x14;
-    pub const CSTS: usize = 0x1c;
-    pub const AQA: usize = 0x24;
-    pub const ASQ: usize = 0x28;
-    pub const ACQ: usize = 0x30;
-    pub const DOORBELLS: usize = 0x1000;
-
-    pub const CC_ENABLE: u32 = 1;
-    pub const CC_SHUTDOWN: u32 = 1 << 14;
-    pub const CSTS_READY: u32 = 1;
-    pub const CSTS_FATAL: u32 = 1 << 1;
-    pub const CSTS_SHUTDOWN: u32 = 3 << 2;
-    pub const CSTS_SHUTDOWN_DONE: u32 = 2 << 2;
-}
-
 /// A register that does not exist, or whose drive is gone, reads as all ones.
-pub trait Function: Any + Send + Sync {
+pub trait PciFunction: Any + Send + Sync {
     fn read(&self, offset: usize) -> u32;
     fn write(&self, offset: usize, value: u32);
     fn set_bus_master(&self, on: bool) -> io::Result<()>;
@@ -38,7 +20,7 @@ fn locate(device: &vfio::Device, offset: usize) -> Option<*mut u32> {
         .then(|| registers.as_ptr().wrapping_add(offset).cast())
 }
 
-impl Function for vfio::Device {
+impl PciFunction for vfio::Device {
     fn read(&self, offset: usize) -> u32 {
         // SAFETY: the place is aligned and within the mapping.
         let value = locate(self, offset).map(|place| unsafe { place.read_volatile() });

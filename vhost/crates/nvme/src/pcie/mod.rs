@@ -2,21 +2,23 @@
 
 mod address;
 mod function;
-mod memory;
 mod pointer;
+mod queue;
 mod rings;
-mod wire;
+mod simulated;
 
 pub use address::Address;
-pub use memory::Fault;
-pub use wire::PcieWire;
+pub use queue::PcieQueue;
+pub use simulated::Fault;
 
-use crate::command::{Command, opcode};
 use crate::identify::PAGE_BYTES;
 use crate::transport::{Admin, wait};
-use crate::{Error, Identity, Options, Transport};
+use crate::{Error, Identity, InvalidArgument, Options, Transport};
 use dma::{Buffer, vfio};
-use function::{Function, register};
+use function::PciFunction;
+use nvme_spec::dwords::CreateQueue;
+use nvme_spec::register::{self, Capabilities};
+use nvme_spec::{Command, DataPointer, opcode};
 use reactor::Signal;
 use rings::Rings;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -27,42 +29,21 @@ const ADMIN_ENTRIES: u16 = 32;
 const MAX_ENTRIES: u16 = 512;
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(60);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
-/// Commands of 64 bytes, completions of 16, pages of 4 KiB, the NVM command set, and enabled.
-const CONFIGURATION: u32 = 6 << 16 | 4 << 20 | register::CC_ENABLE;
 
-/// The fields of CAP.
-#[derive(Clone, Copy, Default)]
-struct Capabilities(u64);
-
-impl Capabilities {
-    fn max_entries(self) -> u32 {
-        u32::from(self.0 as u16) + 1
-    }
-
-    fn ready_timeout(self) -> Duration {
-        Duration::from_millis(500) * (u32::from((self.0 >> 24) as u8) + 1)
-    }
-
-    fn doorbell_stride(self) -> usize {
-        4 << (self.0 >> 32 & 0xf)
-    }
-
-    fn check(self) -> Result<Self, Error> {
-        match () {
-            () if self.0 >> 37 & 1 == 0 => Err(Error::Unsupported("lacks the NVM command set")),
-            () if self.0 >> 48 & 0xf != 0 => {
-                Err(Error::Unsupported("needs pages larger than 4 KiB"))
-            }
-            () if self.max_entries() < 4 => {
-                Err(Error::Unsupported("has queues of under 4 entries"))
-            }
-            () => Ok(self),
-        }
+fn check_capabilities(capabilities: Capabilities) -> Result<Capabilities, Error> {
+    if !capabilities.has(Capabilities::NVM_COMMAND_SET) {
+        Err(Error::Unsupported("lacks the NVM command set"))
+    } else if capabilities.min_page_bytes() > PAGE_BYTES {
+        Err(Error::Unsupported("needs pages larger than 4 KiB"))
+    } else if capabilities.max_entries() < 4 {
+        Err(Error::Unsupported("has queues of under 4 entries"))
+    } else {
+        Ok(capabilities)
     }
 }
 
 pub struct Pcie {
-    function: Arc<dyn Function>,
+    function: Arc<dyn PciFunction>,
     capabilities: Capabilities,
     /// Kept when a command times out, since the drive may still write to it.
     admin: Option<Rings>,
@@ -76,18 +57,18 @@ impl Pcie {
     /// Takes the device. `name` gives a controller in memory its serial number.
     pub fn open(address: &Address, name: &str) -> Result<Self, Error> {
         let unplugged = Signal::new()?;
-        let function: Arc<dyn Function> = match address {
+        let function: Arc<dyn PciFunction> = match address {
             Address::Pci(pci) => {
                 // Its registers are about to be written, which another kind of device must not suffer.
                 let class = std::fs::read_to_string(vfio::sysfs(pci).join("class"));
                 if class.is_ok_and(|class| class.trim() != "0x010802") {
-                    return Err(Error::Invalid(
-                        "it is not an NVMe drive; `penstock nvme list` shows those".into(),
-                    ));
+                    return Err(InvalidArgument::NotNvme.into());
                 }
                 Arc::new(vfio::Device::open(pci, unplugged.as_fd())?)
             }
-            Address::Memory(shape) => Arc::new(memory::Drive::new(*shape, name)?),
+            Address::Memory(config) => {
+                Arc::new(simulated::SimulatedController::new(*config, name)?)
+            }
         };
         let page = Buffer::zeroed(PAGE_BYTES)?;
         Ok(Self {
@@ -107,12 +88,12 @@ impl Pcie {
 
     /// How many commands of each kind a controller in memory has carried out.
     pub fn seen(&self) -> Result<serde_json::Value, Error> {
-        self.simulated().map(memory::Drive::seen)
+        self.simulated().map(simulated::SimulatedController::seen)
     }
 
-    fn simulated(&self) -> Result<&memory::Drive, Error> {
+    fn simulated(&self) -> Result<&simulated::SimulatedController, Error> {
         let drive = (&*self.function as &dyn std::any::Any).downcast_ref();
-        drive.ok_or_else(|| Error::Invalid("only a controller of trtype memory can do that".into()))
+        drive.ok_or(InvalidArgument::NotSimulated.into())
     }
 
     fn status(&self) -> Result<u32, Error> {
@@ -138,26 +119,27 @@ impl Pcie {
         wait("stop", timeout, || Ok((self.status()? & register::CSTS_READY == 0).then_some(())))
     }
 
-    fn admin_at(&mut self, command: Command, pointer: [u64; 2]) -> Result<u32, Error> {
+    /// Sends an admin command whose data is the page at `address`, and waits for its result.
+    fn admin_at(&mut self, command: Command, address: u64) -> Result<u32, Error> {
         const WHAT: &str = "answer an admin command";
         if std::mem::replace(&mut self.is_stuck, true) {
             return Err(Error::Timeout(WHAT));
         }
         let rings = self.admin.as_mut().expect("the controller was started");
-        rings.push(command.encode(0, 0, pointer));
-        rings.ring();
-        let (outcome, word) = wait(WHAT, ADMIN_TIMEOUT, || {
+        rings.push(Command { dptr: DataPointer::prps(address, 0), ..command });
+        rings.ring_doorbell();
+        let (status, result) = wait(WHAT, ADMIN_TIMEOUT, || {
             let rings = self.admin.as_mut().expect("the controller was started");
-            match rings.next() {
-                Some(done) => Ok(Some((done.outcome, done.word))),
+            match rings.pop() {
+                Some(done) => Ok(Some((done.status(), done.result.get() as u32))),
                 None => self.check().map(|()| None),
             }
         })?;
         // Finding no more is what gives the entry back to the drive.
-        self.is_stuck = self.admin.as_mut().and_then(Rings::next).is_some();
-        match outcome.is_success() {
-            true => Ok(word),
-            false => Err(Error::Refused { opcode: command.opcode, status: outcome.code() }),
+        self.is_stuck = self.admin.as_mut().and_then(Rings::pop).is_some();
+        match status.is_success() {
+            true => Ok(result),
+            false => Err(Error::Refused { opcode: command.opcode, status: status.code() }),
         }
     }
 
@@ -165,7 +147,7 @@ impl Pcie {
         Rings::new(
             self.function.clone(),
             id,
-            self.capabilities.doorbell_stride(),
+            self.capabilities.doorbell_stride_bytes(),
             entries,
             completions,
         )
@@ -174,35 +156,36 @@ impl Pcie {
 
 impl Admin for Pcie {
     fn has_other_command_sets(&self) -> bool {
-        self.capabilities.0 >> 43 & 1 == 1
+        self.capabilities.has(Capabilities::OTHER_COMMAND_SETS)
     }
 
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {
-        let pointer = [if into.is_empty() { 0 } else { self.page.expose()?.0 }, 0];
+        let address = if into.is_empty() { 0 } else { self.page.expose()?.0 };
         self.page.fill(0);
-        self.admin_at(command, pointer).inspect(|_| into.copy_from_slice(&self.page[..into.len()]))
+        self.admin_at(command, address).inspect(|_| into.copy_from_slice(&self.page[..into.len()]))
     }
 }
 
 impl Transport for Pcie {
-    type Wire = PcieWire;
+    type Queue = PcieQueue;
 
     fn start(&mut self) -> Result<(), Error> {
         self.status()?;
         let [low, high] =
             [0, 4].map(|offset| u64::from(self.function.read(register::CAP + offset)));
-        self.capabilities = Capabilities(low | high << 32).check()?;
+        self.capabilities = check_capabilities(Capabilities(low | high << 32))?;
         if let Err(Error::Timeout(_)) = self.disable() {
             self.function.reset()?;
         }
         self.disable()?;
         let rings = self.rings(0, ADMIN_ENTRIES, ADMIN_ENTRIES)?;
-        self.function.write(register::AQA, u32::from(ADMIN_ENTRIES - 1) * 0x1_0001);
+        let size = u32::from(ADMIN_ENTRIES - 1);
+        self.function.write(register::AQA, size << 16 | size);
         self.write_address(register::ASQ, rings.submissions().0);
         self.write_address(register::ACQ, rings.completions().0);
         (self.admin, self.is_stuck) = (Some(rings), false);
         self.function.set_bus_master(true)?;
-        self.function.write(register::CC, CONFIGURATION);
+        self.function.write(register::CC, register::CC_ENABLE_NVM);
         wait("start", self.capabilities.ready_timeout(), || {
             Ok((self.status()? & register::CSTS_READY != 0).then_some(()))
         })?;
@@ -216,24 +199,28 @@ impl Transport for Pcie {
         id: u16,
         identity: &Identity,
         options: &Options,
-    ) -> Result<PcieWire, Error> {
-        const CONTIGUOUS: u32 = 1;
+    ) -> Result<PcieQueue, Error> {
         let at_most = |entries: u16| self.capabilities.max_entries().min(entries.into()) as u16;
         let (entries, completions) = (at_most(MAX_ENTRIES), at_most(2 * MAX_ENTRIES));
-        let wire = PcieWire::new(
+        let queue = PcieQueue::new(
             self.rings(id, entries, completions)?,
             identity.has_sgl && options.use_sgl,
         )?;
-        let rings = wire.rings();
-        for (opcode, entries, flags, place) in [
-            (opcode::CREATE_CQ, completions, CONTIGUOUS, rings.completions()),
-            (opcode::CREATE_SQ, entries, CONTIGUOUS | u32::from(id) << 16, rings.submissions()),
+        let rings = queue.rings();
+        for (opcode, entries, cqid, address) in [
+            (opcode::CREATE_CQ, completions, 0, rings.completions()),
+            (opcode::CREATE_SQ, entries, id, rings.submissions()),
         ] {
-            let command =
-                Command::new(opcode, 0, u32::from(id) | u32::from(entries - 1) << 16, flags);
-            self.admin_at(command, [place.0, 0])?;
+            let command = Command::new(opcode, 0).with_dwords(CreateQueue {
+                qid: id.into(),
+                qsize: (entries - 1).into(),
+                flags: CreateQueue::CONTIGUOUS.into(),
+                cqid: cqid.into(),
+                ..Default::default()
+            });
+            self.admin_at(command, address.0)?;
         }
-        Ok(wire)
+        Ok(queue)
     }
 
     fn check(&mut self) -> Result<(), Error> {
@@ -242,7 +229,7 @@ impl Transport for Pcie {
 
     fn shut_down(&mut self) -> Result<(), Error> {
         self.check()?;
-        self.function.write(register::CC, CONFIGURATION | register::CC_SHUTDOWN);
+        self.function.write(register::CC, register::CC_ENABLE_NVM | register::CC_SHUTDOWN_NORMAL);
         wait("shut down", SHUTDOWN_TIMEOUT, || {
             Ok((self.status()? & register::CSTS_SHUTDOWN == register::CSTS_SHUTDOWN_DONE)
                 .then_some(()))

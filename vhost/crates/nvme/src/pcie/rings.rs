@@ -2,24 +2,14 @@
 //!
 //! The caller keeps fewer commands out than the submission queue has entries, so it is never full.
 
-use super::function::{Function, register};
+use super::function::PciFunction;
 use crate::Error;
-use crate::command::Outcome;
 use crate::identify::PAGE_BYTES;
 use dma::Buffer;
 use dma::iommu::Iova;
+use nvme_spec::{Command, Completion, register};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
-
-pub const COMMAND_BYTES: usize = 64;
-pub const COMPLETION_BYTES: usize = 16;
-
-pub struct Completion {
-    pub id: u16,
-    pub outcome: Outcome,
-    /// The command's own result.
-    pub word: u32,
-}
 
 pub struct Rings {
     /// The submissions, and from the next page on the completions. It is never borrowed as a slice.
@@ -31,17 +21,17 @@ pub struct Rings {
     completion_entries: u16,
     head: u16,
     /// The phase bit of a new completion.
-    phase: u32,
+    phase: u16,
     /// Completions that were read and that the drive has not been told of.
-    untold: u16,
-    function: Arc<dyn Function>,
+    unreleased: u16,
+    function: Arc<dyn PciFunction>,
     doorbell: usize,
     stride: usize,
 }
 
 impl Rings {
     pub fn new(
-        function: Arc<dyn Function>,
+        function: Arc<dyn PciFunction>,
         id: u16,
         stride: usize,
         entries: u16,
@@ -49,9 +39,9 @@ impl Rings {
     ) -> Result<Self, Error> {
         assert!(completion_entries >= entries);
         let completions_offset =
-            (usize::from(entries) * COMMAND_BYTES).next_multiple_of(PAGE_BYTES);
+            (usize::from(entries) * Command::BYTES).next_multiple_of(PAGE_BYTES);
         let memory = Buffer::zeroed(
-            completions_offset + usize::from(completion_entries) * COMPLETION_BYTES,
+            completions_offset + usize::from(completion_entries) * Completion::BYTES,
         )?;
         Ok(Self {
             iova: memory.expose()?,
@@ -62,7 +52,7 @@ impl Rings {
             completion_entries,
             head: 0,
             phase: 1,
-            untold: 0,
+            unreleased: 0,
             function,
             doorbell: register::DOORBELLS + 2 * usize::from(id) * stride,
             stride,
@@ -83,48 +73,55 @@ impl Rings {
 
     #[inline]
     fn at(&self, offset: usize) -> *mut u8 {
-        // SAFETY: the pointer is used only while `self` lives.
-        unsafe { self.memory.segment() }.as_ptr().wrapping_add(offset)
+        // SAFETY: the buffer is never borrowed as a slice.
+        unsafe { self.memory.as_segment() }.as_ptr().wrapping_add(offset)
     }
 
+    /// Writes a command at the tail of the submission queue. The drive sees it after the doorbell.
     #[inline]
-    pub fn push(&mut self, entry: [u64; 8]) {
+    pub fn push(&mut self, command: Command) {
         // SAFETY: the tail is an entry of the queue, which the drive has fetched or never seen.
-        unsafe { self.at(usize::from(self.tail) * COMMAND_BYTES).cast::<[u64; 8]>().write(entry) };
+        unsafe {
+            self.at(usize::from(self.tail) * Command::BYTES).cast::<Command>().write(command)
+        };
         self.tail = if self.tail + 1 == self.entries { 0 } else { self.tail + 1 };
     }
 
+    /// Tells the drive the submission queue's new tail.
     #[inline]
-    pub fn ring(&mut self) {
+    pub fn ring_doorbell(&mut self) {
         // The entries and their lists are in memory before the drive hears of them.
         fence(Ordering::Release);
         self.function.write(self.doorbell, self.tail.into());
     }
 
+    /// Takes the entry at the head of the completion queue, if the drive has written a new one.
+    /// Only its identifier, its status and the first dword of its result are read.
     #[inline]
-    pub fn next(&mut self) -> Option<Completion> {
-        let entry = self.at(self.completions_offset + usize::from(self.head) * COMPLETION_BYTES);
+    pub fn pop(&mut self) -> Option<Completion> {
+        let entry = self.at(self.completions_offset + usize::from(self.head) * Completion::BYTES);
         // SAFETY: the head is an entry of the queue, which has four aligned words.
-        let word = |index| unsafe { AtomicU32::from_ptr(entry.cast::<u32>().add(index)) };
+        let dword = |index| unsafe { AtomicU32::from_ptr(entry.cast::<u32>().add(index)) };
         // The drive writes the phase last, after the entry and the command's data.
-        let last = u32::from_le(word(3).load(Ordering::Acquire));
-        if last >> 16 & 1 != self.phase {
+        let mut completion: Completion =
+            zerocopy::transmute!([0, 0, 0, dword(3).load(Ordering::Acquire)]);
+        if completion.phase() != self.phase {
             // A doorbell is slow, so the drive is told only when it could otherwise run out of room.
-            if self.untold > self.completion_entries - self.entries {
-                self.tell();
+            if self.unreleased > self.completion_entries - self.entries {
+                self.release_completions();
             }
             return None;
         }
-        let word = u32::from_le(word(0).load(Ordering::Relaxed));
-        (self.head, self.untold) = (self.head + 1, self.untold.saturating_add(1));
+        completion.result.set(u32::from_le(dword(0).load(Ordering::Relaxed)).into());
+        (self.head, self.unreleased) = (self.head + 1, self.unreleased.saturating_add(1));
         if self.head == self.completion_entries {
             (self.head, self.phase) = (0, self.phase ^ 1);
         }
-        Some(Completion { id: last as u16, outcome: Outcome((last >> 17) as u16), word })
+        Some(completion)
     }
 
-    fn tell(&mut self) {
-        self.untold = 0;
+    fn release_completions(&mut self) {
+        self.unreleased = 0;
         self.function.write(self.doorbell + self.stride, self.head.into());
     }
 }

@@ -1,50 +1,47 @@
 //! An admin queue's commands. None needs a device, so all but event requests are answered at once.
 
-use super::{ABORTED, Answer, Ticket};
-use crate::association::Seat;
-use crate::identify::{self, DISCOVERY_EVENTS, MAX_EVENT_REQUESTS, NAMESPACE_EVENTS};
+use super::{ABORTED, CommandRef, Response};
+use crate::association::QueueIdentity;
+use crate::identify::{self, MAX_EVENT_REQUESTS};
 use crate::tables::Tables;
 use crate::transport::Admission;
-use dma::Segment;
-use fabrics::field::put_text;
-use fabrics::{Command, Property, Status, discovery, nqn, opcode, register, vendor};
+use dma::SegmentMut;
+use fabrics::{Property, discovery, nqn, vendor};
+use nvme_spec::dwords::feature::{self, DISCOVERY_EVENTS, NAMESPACE_EVENTS};
+use nvme_spec::dwords::{Features, GetLogPage, Identify};
+use nvme_spec::identify::{DATA_BYTES, cns};
+use nvme_spec::log::{FirmwareSlotLog, HealthLog, lid};
+use nvme_spec::register::{
+    self, CC_ENABLE, CC_SHUTDOWN, CSTS_READY, CSTS_SHUTDOWN_DONE, Capabilities,
+};
+use nvme_spec::{Command, Status, opcode, text};
 use reactor::{Ticks, clock};
 use std::time::Duration;
+use zerocopy::IntoBytes;
 
 /// The most for a discovery controller. Anyone may make one, so none may stay in silence.
 const DISCOVERY_KEEP_ALIVE_MS: u32 = 120_000;
 
-/// In the registers CC and CSTS.
-const ENABLE: u32 = 1;
-const SHUT_DOWN: u32 = 3 << 14;
-const READY: u32 = 1;
-const SHUTDOWN_COMPLETE: u32 = 2 << 2;
+/// The time that a controller claims to need to become ready.
+const READY_TIMEOUT: Duration = Duration::from_secs(15);
 
-mod log {
-    pub const ERRORS: u8 = 1;
-    pub const HEALTH: u8 = 2;
-    pub const FIRMWARE: u8 = 3;
-    pub const CHANGED_NAMESPACES: u8 = 4;
-    pub const RESERVATION_NOTICES: u8 = 0x80;
-}
+/// The features whose value is always 0.
+const FIXED_FEATURES: [u8; 5] = [
+    feature::ARBITRATION,
+    feature::POWER_MANAGEMENT,
+    feature::TEMPERATURE_THRESHOLD,
+    feature::ERROR_RECOVERY,
+    feature::WRITE_ATOMICITY,
+];
 
-mod feature {
-    pub const WRITE_CACHE: u8 = 0x06;
-    pub const QUEUES: u8 = 0x07;
-    pub const EVENTS: u8 = 0x0b;
-    pub const KEEP_ALIVE: u8 = 0x0f;
-    /// Arbitration, power, temperature, error recovery and atomicity, which are always 0.
-    pub const FIXED: [u8; 5] = [0x01, 0x02, 0x04, 0x05, 0x0a];
-}
-
-pub struct Admin {
-    seat: Seat,
+pub struct AdminQueue {
+    identity: QueueIdentity,
     pub is_discovery: bool,
     configuration: u32,
     keep_alive_ms: u32,
     /// The events that the host has turned on.
     events: u32,
-    event_requests: Vec<Ticket>,
+    event_requests: Vec<CommandRef>,
     /// An event was sent, and the host has yet to read its log.
     is_masked: bool,
     /// That of the discovery log when the host last read it.
@@ -52,18 +49,18 @@ pub struct Admin {
 }
 
 /// Copies the part of a log that begins at `offset`. Beyond its end the data stays zero.
-fn copy_log(log: &[u8], offset: u64, data: Segment) -> Result<(), Status> {
+fn copy_log(log: &[u8], offset: u64, data: SegmentMut<'_>) -> Result<(), Status> {
     let rest = usize::try_from(offset).ok().and_then(|offset| log.get(offset..));
     let rest = rest.ok_or(Status::INVALID_FIELD)?;
     data.write(&rest[..rest.len().min(data.len())]);
     Ok(())
 }
 
-impl Admin {
-    pub fn new(seat: Seat, keep_alive_ms: u32, generation: u64) -> Self {
+impl AdminQueue {
+    pub fn new(identity: QueueIdentity, keep_alive_ms: u32, generation: u64) -> Self {
         Self {
-            is_discovery: seat.nqn == nqn::DISCOVERY,
-            seat,
+            is_discovery: identity.nqn == nqn::DISCOVERY,
+            identity,
             configuration: 0,
             keep_alive_ms,
             events: 0,
@@ -83,24 +80,24 @@ impl Admin {
         now.saturating_add(clock::ticks(Duration::from_millis(ms.into())))
     }
 
-    /// `None` for a command that is answered later. `answers` takes those that it causes.
+    /// `None` for a command that is answered later. `responses` takes those that it causes.
     pub fn execute(
         &mut self,
         admission: &Admission,
-        ticket: Ticket,
+        command_ref: CommandRef,
         command: &Command,
-        data: Segment,
-        answers: &mut Vec<(Ticket, Answer)>,
-    ) -> Option<Answer> {
+        data: SegmentMut<'_>,
+        responses: &mut Vec<(CommandRef, Response)>,
+    ) -> Option<Response> {
         let tables = &mut *admission.shared.lock();
         if tables.controller(admission.id).is_none() {
             return Some((ABORTED, 0));
         }
-        let result = match command.opcode() {
+        let result = match command.opcode {
             opcode::FABRICS => self.property(tables, admission, command).map(Some),
-            _ if self.configuration & ENABLE == 0 => Err(Status::SEQUENCE_ERROR),
+            _ if self.configuration & CC_ENABLE == 0 => Err(Status::SEQUENCE_ERROR),
             opcode::ASYNC_EVENT if self.event_requests.len() < MAX_EVENT_REQUESTS.into() => {
-                self.event_requests.push(ticket);
+                self.event_requests.push(command_ref);
                 Ok(None)
             }
             opcode::ASYNC_EVENT => Err(Status::EVENT_LIMIT_EXCEEDED),
@@ -114,32 +111,44 @@ impl Admin {
             }
             _ => Err(Status::INVALID_OPCODE),
         };
-        if self.configuration & ENABLE == 0 {
-            self.abort_event_requests(answers);
+        if self.configuration & CC_ENABLE == 0 {
+            self.abort_event_requests(responses);
         }
-        answers.extend(self.event(tables, admission.id));
+        responses.extend(self.event(tables, admission.id));
         result.map_or_else(|status| Some((status, 0)), |it| it.map(|it| (Status::SUCCESS, it)))
     }
 
     /// Answers an event request, if there is one and something to tell.
-    pub fn event(&mut self, tables: &mut Tables, member: u64) -> Option<(Ticket, Answer)> {
+    pub fn event(
+        &mut self,
+        tables: &mut Tables,
+        connection_id: u64,
+    ) -> Option<(CommandRef, Response)> {
         const NOTICE: u8 = 2;
+        const NAMESPACE_CHANGED: u8 = 0x00;
+        const DISCOVERY_LOG_CHANGED: u8 = 0xf0;
         let (has_changed, bit, detail, page) = if self.is_discovery {
-            (tables.generation != self.generation, DISCOVERY_EVENTS, 0xf0, discovery::LOG_PAGE)
+            (
+                tables.generation != self.generation,
+                DISCOVERY_EVENTS,
+                DISCOVERY_LOG_CHANGED,
+                lid::DISCOVERY,
+            )
         } else {
-            let has_changed = !tables.controller(member)?.changed.is_empty();
-            (has_changed, NAMESPACE_EVENTS, 0, log::CHANGED_NAMESPACES)
+            let has_changed = !tables.controller(connection_id)?.changed.is_empty();
+            (has_changed, NAMESPACE_EVENTS, NAMESPACE_CHANGED, lid::CHANGED_NAMESPACES)
         };
         if !has_changed || self.is_masked || self.events & bit == 0 {
             return None;
         }
-        let ticket = self.event_requests.pop()?;
+        let command_ref = self.event_requests.pop()?;
         self.is_masked = true;
-        Some((ticket, (Status::SUCCESS, u32::from_le_bytes([NOTICE, detail, page, 0]).into())))
+        Some((command_ref, (Status::SUCCESS, u32::from_le_bytes([NOTICE, detail, page, 0]).into())))
     }
 
-    pub fn abort_event_requests(&mut self, answers: &mut Vec<(Ticket, Answer)>) {
-        answers.extend(self.event_requests.drain(..).map(|ticket| (ticket, (ABORTED, 0))));
+    pub fn abort_event_requests(&mut self, responses: &mut Vec<(CommandRef, Response)>) {
+        responses
+            .extend(self.event_requests.drain(..).map(|command_ref| (command_ref, (ABORTED, 0))));
     }
 
     fn property(
@@ -148,27 +157,27 @@ impl Admin {
         admission: &Admission,
         command: &Command,
     ) -> Result<u64, Status> {
-        /// Contiguous queues, ready within 15 s, and the NVM command set.
-        const CAPABILITIES: u64 = 1 << 16 | 30 << 24 | 1 << 37;
-        let Property { offset, is_wide, value } =
+        let Property { offset, is_64_bit, value } =
             Property::decode(command).ok_or(Status::SEQUENCE_ERROR)?;
         let bit_if = |mask: u32, bit: u32| if self.configuration & mask != 0 { bit } else { 0 };
-        let capabilities = CAPABILITIES | u64::from(admission.options.max_queue_depth - 1);
-        match (offset, is_wide, value) {
+        let flags = Capabilities::CONTIGUOUS_QUEUES | Capabilities::NVM_COMMAND_SET;
+        let Capabilities(capabilities) =
+            Capabilities::new(admission.options.max_queue_depth.into(), READY_TIMEOUT, flags);
+        match (offset, is_64_bit, value) {
             (register::CAP, true, None) => Ok(capabilities),
             (register::VS, false, None) => Ok(identify::VERSION.into()),
             (register::CC, false, None) => Ok(self.configuration.into()),
             (register::CSTS, false, None) => {
-                Ok((bit_if(ENABLE, READY) | bit_if(SHUT_DOWN, SHUTDOWN_COMPLETE)).into())
+                Ok((bit_if(CC_ENABLE, CSTS_READY) | bit_if(CC_SHUTDOWN, CSTS_SHUTDOWN_DONE)).into())
             }
             (register::CC, false, Some(value)) => {
                 self.configuration = value as u32;
                 let controller = tables.controller(admission.id).ok_or(ABORTED)?;
-                controller.is_ready = self.configuration & (ENABLE | SHUT_DOWN) == ENABLE;
+                controller.is_ready = self.configuration & (CC_ENABLE | CC_SHUTDOWN) == CC_ENABLE;
                 if !controller.is_ready {
                     (self.events, self.is_masked, controller.writes_through) = (0, false, false);
                     let queues: Vec<_> = controller.queues.range(1..).map(|it| *it.1).collect();
-                    queues.into_iter().for_each(|member| tables.dismiss(member));
+                    queues.into_iter().for_each(|connection_id| tables.disconnect(connection_id));
                 }
                 Ok(0)
             }
@@ -181,18 +190,18 @@ impl Admin {
         tables: &mut Tables,
         admission: &Admission,
         command: &Command,
-        data: Segment,
+        data: SegmentMut<'_>,
     ) -> Result<(), Status> {
-        if data.len() != identify::BYTES {
+        if data.len() != DATA_BYTES {
             return Err(Status::SGL_LENGTH_INVALID);
         }
-        let subsystem = &tables.subsystems[&self.seat.nqn];
+        let subsystem = &tables.subsystems[&self.identity.nqn];
         let transport = (admission.kind, &admission.options);
-        data.write(&identify::answer(command, subsystem, self.seat.controller, transport)?);
+        data.write(&identify::answer(command, subsystem, self.identity.controller, transport)?);
         // Penstock's initiator only looks, and never takes up a new namespace on an old controller.
-        let is_penstock = self.seat.host_id.ends_with(&vendor::HOLDS_WRITES_MARK);
-        if command.word(10) as u8 == identify::NAMESPACE && !is_penstock {
-            tables.controller(admission.id).ok_or(ABORTED)?.removed.remove(&command.nsid());
+        let is_penstock = self.identity.host_id.ends_with(&vendor::HOLDS_WRITES_MARK);
+        if command.dwords::<Identify>().cns == cns::NAMESPACE && !is_penstock {
+            tables.controller(admission.id).ok_or(ABORTED)?.removed.remove(&command.nsid.get());
         }
         Ok(())
     }
@@ -202,27 +211,29 @@ impl Admin {
         tables: &mut Tables,
         admission: &Admission,
         command: &Command,
-        data: Segment,
+        data: SegmentMut<'_>,
     ) -> Result<(), Status> {
-        const RETAIN_EVENT: u32 = 1 << 15;
-        let words = u64::from(command.word(10) >> 16 | command.word(11) << 16) + 1;
-        if words * 4 != data.len() as u64 {
+        let dwords: &GetLogPage = command.dwords();
+        if dwords.len_bytes() != data.len() as u64 {
             return Err(Status::SGL_LENGTH_INVALID);
         }
-        let (offset, clears_event) = (command.long(12), command.word(10) & RETAIN_EVENT == 0);
+        let (offset, clears_event) = (dwords.lpo.get(), dwords.lsp & GetLogPage::RETAIN_EVENT == 0);
         let mut page = [0; 512];
-        match (command.word(10) as u8, self.is_discovery) {
-            (discovery::LOG_PAGE, true) => {
-                let entries = tables.discover(&self.seat.host_nqn, admission.local.ip());
-                let (generation, count) = (tables.generation, entries.len() as u64);
-                let mut log = discovery::Header { generation, entries: count }.encode().to_vec();
-                // Only as much as is asked for, since anyone may ask.
-                let wanted = offset.saturating_add(words * 4) / discovery::RECORD_BYTES as u64;
-                entries.iter().take(wanted as usize).for_each(|entry| log.extend(entry.encode()));
+        match (dwords.lid, self.is_discovery) {
+            (lid::DISCOVERY, true) => {
+                let entries = tables.discover(&self.identity.host_nqn, admission.local.ip());
+                let generation = tables.generation;
+                let (genctr, numrec) = (generation.into(), (entries.clone().count() as u64).into());
+                let mut log =
+                    discovery::Header { genctr, numrec, ..Default::default() }.as_bytes().to_vec();
+                // Anyone may ask for this log, so no more of it is copied than the command reads.
+                let wanted =
+                    offset.saturating_add(dwords.len_bytes()) / discovery::Entry::BYTES as u64;
+                entries.take(wanted as usize).for_each(|entry| log.extend(entry().as_bytes()));
                 copy_log(&log, offset, data)?;
                 self.generation = generation;
             }
-            (log::CHANGED_NAMESPACES, false) => {
+            (lid::CHANGED_NAMESPACES, false) => {
                 let changed = &mut tables.controller(admission.id).ok_or(ABORTED)?.changed;
                 let log: Vec<_> = changed.iter().flat_map(|nsid| nsid.to_le_bytes()).collect();
                 copy_log(&log, offset, data)?;
@@ -231,24 +242,25 @@ impl Admin {
                 }
             }
             (vendor::HOLDER_LOG, false) => {
-                let namespace = tables.subsystems[&self.seat.nqn].namespaces.get(&command.nsid());
+                let namespace =
+                    tables.subsystems[&self.identity.nqn].namespaces.get(&command.nsid.get());
                 let state = namespace.ok_or(Status::INVALID_NAMESPACE)?.reservation.state();
                 let holder = state.holder().map_or("", |it| &it.host.nqn);
-                put_text(&mut page[..vendor::HOLDER_LOG_BYTES], holder, 0);
+                page[..vendor::HOLDER_LOG_BYTES]
+                    .copy_from_slice(&text::padded::<{ vendor::HOLDER_LOG_BYTES }>(holder, 0));
                 return copy_log(&page, offset, data);
             }
             // No notice of a reservation's change is kept, so this log is always empty.
-            (log::RESERVATION_NOTICES, false) => return copy_log(&page, offset, data),
-            (log::ERRORS, false) => return copy_log(&page, offset, data),
-            (log::HEALTH, false) => {
-                // All of the spare capacity is left.
-                page[3] = 100;
-                return copy_log(&page, offset, data);
+            (lid::RESERVATION_NOTIFICATIONS, false) => return copy_log(&page, offset, data),
+            (lid::ERRORS, false) => return copy_log(&page, offset, data),
+            (lid::HEALTH, false) => {
+                let log = HealthLog { available_spare: 100, ..Default::default() };
+                return copy_log(log.as_bytes(), offset, data);
             }
-            (log::FIRMWARE, false) => {
-                page[0] = 1;
-                put_text(&mut page[8..16], env!("CARGO_PKG_VERSION"), b' ');
-                return copy_log(&page, offset, data);
+            (lid::FIRMWARE_SLOTS, false) => {
+                let mut log = FirmwareSlotLog { afi: 1, ..Default::default() };
+                log.frs[0] = text::padded(env!("CARGO_PKG_VERSION"), b' ');
+                return copy_log(log.as_bytes(), offset, data);
             }
             _ => return Err(Status::INVALID_LOG_PAGE),
         }
@@ -262,33 +274,36 @@ impl Admin {
         admission: &Admission,
         command: &Command,
     ) -> Result<u32, Status> {
-        const SAVE: u32 = 1 << 31;
-        let new = (command.opcode() == opcode::SET_FEATURES).then(|| command.word(11));
-        if new.is_some() && command.word(10) & SAVE != 0 {
+        let dwords: &Features = command.dwords();
+        let new = (command.opcode == opcode::SET_FEATURES).then(|| dwords.value.get());
+        if new.is_some() && dwords.flags & Features::SAVE != 0 {
             return Err(Status::NOT_SAVEABLE);
         }
         let exchange = |value: &mut u32| {
             *value = new.unwrap_or(*value);
             Ok(*value)
         };
-        match command.word(10) as u8 {
-            feature::EVENTS => exchange(&mut self.events),
-            feature::KEEP_ALIVE => exchange(&mut self.keep_alive_ms),
+        match dwords.fid {
+            feature::ASYNC_EVENTS => exchange(&mut self.events),
+            feature::KEEP_ALIVE_TIMER => exchange(&mut self.keep_alive_ms),
             _ if self.is_discovery => Err(Status::INVALID_FIELD),
-            feature::QUEUES => Ok(u32::from(admission.options.max_io_queues - 1) * 0x1_0001),
-            feature::WRITE_CACHE => {
+            feature::NUMBER_OF_QUEUES => {
+                Ok(feature::encode_queue_count(admission.options.max_io_queues))
+            }
+            feature::VOLATILE_WRITE_CACHE => {
                 let controller = tables.controller(admission.id).ok_or(ABORTED)?;
                 controller.writes_through = new.map_or(controller.writes_through, |it| it & 1 == 0);
                 let is_on = !controller.writes_through;
-                tables
-                    .notify(|it| it.nqn == self.seat.nqn && it.controller == self.seat.controller);
+                tables.notify(|it| {
+                    it.nqn == self.identity.nqn && it.controller == self.identity.controller
+                });
                 Ok(is_on.into())
             }
             vendor::END_OTHER_CONTROLLERS if new.is_some() => {
-                tables.dismiss_other_controllers(&self.seat);
+                tables.disconnect_other_controllers(&self.identity);
                 Ok(0)
             }
-            id if !feature::FIXED.contains(&id) => Err(Status::INVALID_FIELD),
+            id if !FIXED_FEATURES.contains(&id) => Err(Status::INVALID_FIELD),
             _ => new.map_or(Ok(0), |_| Err(Status::NOT_CHANGEABLE)),
         }
     }

@@ -1,57 +1,57 @@
 //! An I/O queue's reservation commands. A report is answered at once, and a change by another thread.
 
-use super::{Answer, Ticket};
-use crate::association::{Link, Seat};
+use super::{CommandRef, Response};
+use crate::association::{QueueIdentity, QueueNotifier};
 use crate::reservation::{Change, Reservation};
 use crate::tables::Shared;
-use dma::Segment;
-use fabrics::reservation::{EXTENDED, KEYS_BYTES, Request};
-use fabrics::{Command, Status, opcode};
+use dma::SegmentMut;
+use nvme_spec::reservation::{Keys, ReportDwords, Request};
+use nvme_spec::{Command, Status, opcode};
 use std::sync::{Arc, OnceLock};
 
 pub struct Reservations {
-    link: Arc<Link>,
-    out: Vec<(Ticket, Arc<Change>)>,
+    notifier: Arc<QueueNotifier>,
+    out: Vec<(CommandRef, Arc<Change>)>,
 }
 
 impl Reservations {
-    pub fn new(link: Arc<Link>) -> Self {
-        Self { link, out: Vec::new() }
+    pub fn new(notifier: Arc<QueueNotifier>) -> Self {
+        Self { notifier, out: Vec::new() }
     }
 
     /// Fails with the status of a command that is over already, which may be success.
     pub fn start(
         &mut self,
-        ticket: Ticket,
+        command_ref: CommandRef,
         command: &Command,
-        data: Segment,
+        data: SegmentMut<'_>,
         reservation: Arc<Reservation>,
-        (seat, shared): (&Seat, &Shared),
+        (identity, shared): (&QueueIdentity, &Shared),
     ) -> Result<(), Status> {
-        if command.opcode() == opcode::RESERVATION_REPORT {
+        if command.opcode == opcode::RESERVATION_REPORT {
             return Err(report(command, data, &reservation));
         }
-        let mut keys = [0; KEYS_BYTES];
-        let keys = &mut keys[..data.len().min(KEYS_BYTES)];
+        let mut keys = [0; Keys::BYTES];
+        let keys = &mut keys[..data.len().min(Keys::BYTES)];
         data.read(keys);
         let change = Arc::new(Change {
             reservation,
-            subsystem: seat.nqn.clone(),
-            host: seat.host(),
+            subsystem: identity.nqn.clone(),
+            host: identity.host(),
             request: Request::decode(command, keys)?,
-            link: self.link.clone(),
+            notifier: self.notifier.clone(),
             status: OnceLock::new(),
         });
         let changes = shared.reservation_changes.get().expect("it starts with the first transport");
         changes.send(change.clone()).map_err(|_| Status::INTERNAL_ERROR)?;
-        self.out.push((ticket, change));
+        self.out.push((command_ref, change));
         Ok(())
     }
 
-    pub fn take_answers(&mut self, answers: &mut Vec<(Ticket, Answer)>) {
-        self.out.retain(|(ticket, change)| {
+    pub fn take_responses(&mut self, responses: &mut Vec<(CommandRef, Response)>) {
+        self.out.retain(|(command_ref, change)| {
             let status = change.status.get();
-            answers.extend(status.map(|&status| (*ticket, (status, 0))));
+            responses.extend(status.map(|&status| (*command_ref, (status, 0))));
             status.is_none()
         });
     }
@@ -61,11 +61,12 @@ impl Reservations {
     }
 }
 
-fn report(command: &Command, data: Segment, reservation: &Reservation) -> Status {
-    if command.word(11) & EXTENDED == 0 {
+fn report(command: &Command, data: SegmentMut<'_>, reservation: &Reservation) -> Status {
+    let dwords: &ReportDwords = command.dwords();
+    if !dwords.is_extended() {
         return Status::HOST_ID_FORMAT;
     }
-    if (u64::from(command.word(10)) + 1) * 4 != data.len() as u64 {
+    if dwords.len_bytes() != data.len() as u64 {
         return Status::SGL_LENGTH_INVALID;
     }
     let bytes = reservation.state().report().encode();

@@ -2,22 +2,23 @@
 //! to the writing of its data and the response.
 
 use super::group::Resources;
-use super::manager::Farewells;
-use super::pool::{Class, Loan, Pool};
+use super::manager::ReleaseSender;
+use super::pool::{Buffer, BufferPool, Class};
 use crate::Queue;
-use crate::transport::{Admission, Bell, Options, PAGE_BYTES};
-use dma::{Mapping, Segment};
-use fabrics::{Command, Direction, Sgl, Status};
-use rdma::{Pair, Remote, Work};
+use crate::transport::{Admission, Options, PAGE_BYTES, PollTrigger};
+use dma::{Mapping, SegmentMut};
+use nvme_spec::{Command, Direction, Sgl, Status};
+use rdma::{QueuePair, RemoteAddress, WorkRequest};
 use reactor::Ticks;
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::{io, mem};
+use zerocopy::IntoBytes;
 
 /// A host may reuse an entry before we hear that its response has arrived, so as many responses
 /// again may be under way. Each takes a write and a send.
-pub fn most_sends(entries: u16) -> u32 {
+pub fn max_sends(entries: u16) -> u32 {
     4 * u32::from(entries)
 }
 
@@ -52,16 +53,16 @@ impl Tag {
 }
 
 /// What a group's connections share.
-pub struct Common {
+pub struct GroupState {
     pub resources: Arc<Resources>,
-    pub pool: Pool,
+    pub pool: BufferPool,
     pub max_io_bytes: u32,
     pub stall_ticks: Ticks,
-    pub farewells: Farewells,
+    pub releases: ReleaseSender,
 }
 
-pub struct Arrival {
-    pub pair: Arc<Pair>,
+pub struct NewConnection {
+    pub pair: Arc<QueuePair>,
     pub serial: u32,
     pub entries: u16,
     pub spare: Mapping,
@@ -70,15 +71,15 @@ pub struct Arrival {
 
 struct Slot {
     command: Command,
-    loan: Loan,
+    buffer: Buffer,
 }
 
 impl Slot {
     /// The host's buffer, its length, and whether the response is to end its key.
     #[inline]
-    fn remote(&self) -> Option<(Remote, usize, bool)> {
+    fn remote(&self) -> Option<(RemoteAddress, usize, bool)> {
         let Sgl::Keyed { address, len, key, invalidate } = self.command.sgl() else { return None };
-        (len > 0).then_some((Remote { address, key }, len as usize, invalidate))
+        (len > 0).then_some((RemoteAddress { address, key }, len as usize, invalidate))
     }
 }
 
@@ -87,14 +88,14 @@ enum Transfer {
     /// Of the data of the command in this slot.
     Fetch(u16),
     /// With the buffer that is written before it.
-    Response(Loan),
+    Response(Buffer),
 }
 
 pub struct Connection {
     /// Whether its group has it among the busy ones.
     pub is_listed: bool,
     /// `None` once the manager has been told to end it.
-    pair: Option<Arc<Pair>>,
+    pair: Option<Arc<QueuePair>>,
     serial: u32,
     slots: Box<[Slot]>,
     free_slots: Vec<u16>,
@@ -103,18 +104,18 @@ pub struct Connection {
     transfers: VecDeque<Transfer>,
     /// How many of them are responses.
     responses: usize,
-    unposted: Vec<Work>,
+    unposted: Vec<WorkRequest>,
     held_bytes: usize,
     /// When a transfer last ended, or there was none.
-    moved_at: Ticks,
+    last_progress: Ticks,
     spare: Mapping,
     queue: Queue,
 }
 
 impl Connection {
-    pub fn new(arrival: Arrival, bell: &Bell, now: Ticks) -> Self {
-        let Arrival { pair, serial, entries, spare, admission } = arrival;
-        let slot = |_| Slot { command: Command([0; Command::BYTES]), loan: Loan::default() };
+    pub fn new(new_connection: NewConnection, trigger: &PollTrigger, now: Ticks) -> Self {
+        let NewConnection { pair, serial, entries, spare, admission } = new_connection;
+        let slot = |_| Slot { command: Command::default(), buffer: Buffer::default() };
         Self {
             is_listed: false,
             pair: Some(pair),
@@ -123,12 +124,12 @@ impl Connection {
             free_slots: (0..entries).rev().collect(),
             waiting: VecDeque::with_capacity(entries.into()),
             transfers: VecDeque::with_capacity(2 * usize::from(entries)),
-            unposted: Vec::with_capacity(most_sends(entries) as usize),
+            unposted: Vec::with_capacity(max_sends(entries) as usize),
             responses: 0,
             held_bytes: 0,
-            moved_at: now,
+            last_progress: now,
             spare,
-            queue: Queue::new(admission, bell, now),
+            queue: Queue::new(admission, trigger, now),
         }
     }
 
@@ -142,7 +143,12 @@ impl Connection {
     }
 
     #[inline]
-    pub fn receive(&mut self, capsule: Segment, common: &mut Common, now: Ticks) {
+    pub fn receive(
+        &mut self,
+        capsule: dma::SegmentRef<'_>,
+        group_state: &mut GroupState,
+        now: Ticks,
+    ) {
         if self.queue.is_closed() {
             return;
         } else if capsule.len() < Command::BYTES {
@@ -154,8 +160,8 @@ impl Connection {
         };
         let (head, data) = capsule.split_at(Command::BYTES);
         let command = &mut self.slots[usize::from(tag)].command;
-        head.read(&mut command.0);
-        if let Err(status) = self.begin(tag, data, common, now) {
+        head.read(command.as_mut_bytes());
+        if let Err(status) = self.begin(tag, data, group_state, now) {
             self.queue.fail(tag, &self.slots[usize::from(tag)].command, status);
         }
     }
@@ -164,33 +170,35 @@ impl Connection {
     fn begin(
         &mut self,
         tag: u16,
-        in_capsule: Segment,
-        common: &mut Common,
+        in_capsule: dma::SegmentRef<'_>,
+        group_state: &mut GroupState,
         now: Ticks,
     ) -> Result<(), Status> {
         let command = self.slots[usize::from(tag)].command;
         match (command.direction(), command.sgl()) {
             (Direction::None, _)
             | (_, Sgl::Keyed { len: 0, .. } | Sgl::InCapsule { len: 0, .. }) => {
-                self.queue.start(tag, &command, Segment::EMPTY, now);
+                self.queue.start(tag, &command, SegmentMut::EMPTY, now);
             }
             (Direction::Both, _) => return Err(Status::INVALID_OPCODE),
-            (_, Sgl::Keyed { len, .. }) if len > common.max_io_bytes => {
+            (_, Sgl::Keyed { len, .. }) if len > group_state.max_io_bytes => {
                 return Err(Status::SGL_LENGTH_INVALID);
             }
             (_, Sgl::Keyed { .. }) => self.waiting.push_back(tag),
-            (Direction::ToTarget, Sgl::InCapsule { offset, .. })
+            (Direction::ToController, Sgl::InCapsule { offset, .. })
                 if offset > in_capsule.len() as u64 =>
             {
                 return Err(Status::SGL_OFFSET_INVALID);
             }
-            (Direction::ToTarget, Sgl::InCapsule { offset, len }) => {
+            (Direction::ToController, Sgl::InCapsule { offset, len }) => {
                 let from = in_capsule.get(offset as usize, len as usize);
                 let from = from.ok_or(Status::SGL_LENGTH_INVALID)?;
-                let data = self.borrow(tag, from.len(), common).unwrap_or_else(|| {
+                let data = self.assign_buffer(tag, from.len(), group_state).unwrap_or_else(|| {
                     let at = self.spare.len_bytes() / self.slots.len() * usize::from(tag);
                     // SAFETY: the connection is kept until its queue has finished every command.
-                    unsafe { self.spare.segment() }.get(at, from.len()).expect("a capsule fits")
+                    unsafe { self.spare.as_segment().detach() }
+                        .get(at, from.len())
+                        .expect("a capsule fits")
                 });
                 data.copy_from(from);
                 self.queue.start(tag, &command, data, now);
@@ -201,52 +209,61 @@ impl Connection {
     }
 
     #[inline]
-    fn borrow(&mut self, tag: u16, len_bytes: usize, common: &mut Common) -> Option<Segment> {
-        let class = if self.queue.is_io() { Class::Io } else { Class::Open };
-        let loan = common.pool.lend(class, len_bytes, &mut self.held_bytes)?;
-        self.slots[usize::from(tag)].loan = loan;
-        Some(self.data(tag, common))
+    fn assign_buffer(
+        &mut self,
+        tag: u16,
+        len_bytes: usize,
+        group_state: &mut GroupState,
+    ) -> Option<SegmentMut<'static>> {
+        let class = if self.queue.is_io() { Class::Io } else { Class::Unconnected };
+        let buffer = group_state.pool.allocate(class, len_bytes, &mut self.held_bytes)?;
+        self.slots[usize::from(tag)].buffer = buffer;
+        Some(self.data(tag, group_state))
     }
 
     #[inline]
-    fn data(&self, tag: u16, common: &Common) -> Segment {
+    fn data(&self, tag: u16, group_state: &GroupState) -> SegmentMut<'static> {
         // SAFETY: the group keeps the region until each connection has finished every command.
-        unsafe { self.slots[usize::from(tag)].loan.segment(&common.resources.data) }
+        unsafe { self.slots[usize::from(tag)].buffer.segment(&group_state.resources.data) }
     }
 
     #[inline]
-    pub fn end_transfer(&mut self, common: &mut Common, now: Ticks) {
+    pub fn end_transfer(&mut self, group_state: &mut GroupState, now: Ticks) {
         // After an error, completions and transfers are out of step.
         if self.queue.is_closed() {
             return;
         }
-        self.moved_at = now;
+        self.last_progress = now;
         match self.transfers.pop_front().expect("only posted work completes") {
             Transfer::Fetch(tag) => {
-                let data = self.data(tag, common);
+                let data = self.data(tag, group_state);
                 self.queue.start(tag, &self.slots[usize::from(tag)].command, data, now);
             }
-            Transfer::Response(loan) => {
+            Transfer::Response(buffer) => {
                 self.responses -= 1;
-                common.pool.take_back(loan, &mut self.held_bytes);
+                group_state.pool.free(buffer, &mut self.held_bytes);
             }
         }
     }
 
     /// Starts the commands that can get a buffer. Returns whether there were any.
     #[inline]
-    fn start_waiting(&mut self, common: &mut Common, now: Ticks) -> bool {
+    fn start_waiting(&mut self, group_state: &mut GroupState, now: Ticks) -> bool {
         let before = self.waiting.len();
         while let Some(&tag) = self.waiting.front() {
             let (remote, len, _) = self.slots[usize::from(tag)].remote().expect("it is keyed");
-            let Some(data) = self.borrow(tag, len, common) else { break };
-            let Slot { command, loan } = &self.slots[usize::from(tag)];
+            let Some(data) = self.assign_buffer(tag, len, group_state) else { break };
+            let Slot { command, buffer } = &self.slots[usize::from(tag)];
             self.waiting.pop_front();
             if command.direction() == Direction::ToHost {
                 self.queue.start(tag, command, data, now);
             } else {
-                let to = loan.span(&common.resources.data);
-                self.unposted.push(Work::read(Tag::Transfer(self.serial).encode(), remote, to));
+                let to = buffer.sge(&group_state.resources.data);
+                self.unposted.push(WorkRequest::read(
+                    Tag::Transfer(self.serial).encode(),
+                    remote,
+                    to,
+                ));
                 self.transfers.push_back(Transfer::Fetch(tag));
             }
         }
@@ -255,32 +272,37 @@ impl Connection {
 
     /// Does all that can be done now. Returns whether that was anything.
     #[inline]
-    pub fn serve(&mut self, common: &mut Common, now: Ticks) -> bool {
+    pub fn serve(&mut self, group_state: &mut GroupState, now: Ticks) -> bool {
         if self.transfers.is_empty() {
-            self.moved_at = now;
-        } else if now.saturating_sub(self.moved_at) > common.stall_ticks {
+            self.last_progress = now;
+        } else if now.saturating_sub(self.last_progress) > group_state.stall_ticks {
             self.close(Some(&"it has left a transfer at a standstill"));
         }
-        let mut worked = !self.queue.is_closed() && self.start_waiting(common, now);
+        let mut worked = !self.queue.is_closed() && self.start_waiting(group_state, now);
         let Self { slots, free_slots, transfers, responses, unposted, held_bytes, .. } = self;
         let (ours, is_closed) = (Tag::Transfer(self.serial).encode(), self.queue.is_closed());
         self.queue.poll(now, |tag, completion| {
             let slot = &mut slots[usize::from(tag)];
-            let (mut loan, remote) = (mem::take(&mut slot.loan), slot.remote());
-            let has_data = completion.status.is_success()
+            let (mut buffer, remote) = (mem::take(&mut slot.buffer), slot.remote());
+            let has_data = completion.status().is_success()
                 && slot.command.direction() == Direction::ToHost
                 && !is_closed;
             match remote.filter(|_| has_data) {
                 Some((to, ..)) => {
-                    unposted.push(Work::write(ours, loan.span(&common.resources.data), to));
+                    unposted.push(WorkRequest::write(
+                        ours,
+                        buffer.sge(&group_state.resources.data),
+                        to,
+                    ));
                 }
-                None => common.pool.take_back(mem::take(&mut loan), held_bytes),
+                None => group_state.pool.free(mem::take(&mut buffer), held_bytes),
             }
             if !is_closed {
-                let ended = remote.filter(|&(.., asked)| asked && common.resources.can_invalidate);
+                let ended = remote
+                    .filter(|&(.., invalidate)| invalidate && group_state.resources.can_invalidate);
                 let key = ended.map(|(remote, ..)| remote.key);
-                unposted.push(Work::send_small(ours, completion.encode(), key));
-                transfers.push_back(Transfer::Response(loan));
+                unposted.push(WorkRequest::send_small(ours, zerocopy::transmute!(completion), key));
+                transfers.push_back(Transfer::Response(buffer));
                 *responses += 1;
             }
             free_slots.push(tag);
@@ -293,20 +315,20 @@ impl Connection {
         }
         if let Some(pair) = self.pair.take_if(|_| self.queue.is_closed()) {
             self.waiting.clear();
-            common.farewells.say(pair);
+            group_state.releases.release(pair);
             worked = true;
         }
         worked
     }
 
     /// Gives back what the pair could still have read or written.
-    pub fn forget_pair(&mut self, common: &mut Common) {
+    pub fn forget_pair(&mut self, group_state: &mut GroupState) {
         for transfer in self.transfers.drain(..) {
-            let loan = match transfer {
-                Transfer::Fetch(tag) => mem::take(&mut self.slots[usize::from(tag)].loan),
-                Transfer::Response(loan) => loan,
+            let buffer = match transfer {
+                Transfer::Fetch(tag) => mem::take(&mut self.slots[usize::from(tag)].buffer),
+                Transfer::Response(buffer) => buffer,
             };
-            common.pool.take_back(loan, &mut self.held_bytes);
+            group_state.pool.free(buffer, &mut self.held_bytes);
         }
     }
 

@@ -3,15 +3,17 @@
 //!
 //! A capsule is copied out as it arrives, so no host can keep the shared receives from the others.
 
-use super::connection::{Arrival, Common, Connection, Tag};
-use super::manager::Farewells;
-use super::pool::{self, Pool};
-use crate::transport::{Bell, Options};
-use fabrics::Command;
-use rdma::{Access, Batch, Completion, Completions, Domain, Id, Region, SharedReceives};
+use super::connection::{Connection, GroupState, NewConnection, Tag};
+use super::manager::{ReleaseSender, SetupError};
+use super::pool::{self, BufferPool};
+use crate::transport::{Options, PollTrigger};
+use nvme_spec::Command;
+use rdma::{
+    Access, Batch, CmId, CompletionQueue, MemoryRegion, ProtectionDomain, SharedReceiveQueue,
+    WorkCompletion,
+};
 use reactor::{Mailbox, Poll, Poller, Ticks, Waker, Watch};
 use std::collections::BTreeMap;
-use std::error::Error;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -21,33 +23,33 @@ const SEND_COMPLETIONS: u32 = 60 << 10;
 
 /// A group's part of the device.
 pub struct Resources {
-    pub completions: Arc<Completions>,
-    pub receives: Arc<SharedReceives>,
+    pub completions: Arc<CompletionQueue>,
+    pub receives: Arc<SharedReceiveQueue>,
     /// Entries of the completion queue that are left for sends.
-    pub room: u32,
-    pub data: Region,
+    pub free_entries: u32,
+    pub data: MemoryRegion,
     pub can_invalidate: bool,
-    capsules: Region,
+    capsules: MemoryRegion,
     capsule_bytes: usize,
 }
 
 impl Resources {
-    pub fn new(id: &Arc<Id>, options: &Options, core: usize) -> Result<Self, Box<dyn Error>> {
-        let domain = Domain::new(id)?;
+    pub fn new(id: &Arc<CmId>, options: &Options, core: usize) -> Result<Self, SetupError> {
+        let domain = ProtectionDomain::new(id)?;
         let limits = *domain.limits();
         if limits.is_iwarp || limits.shared_receives == 0 {
-            Err("the RDMA device is iWARP or has no shared receive queues; listen on TCP there")?;
+            return Err(SetupError::UnsupportedDevice);
         }
         let depth = options.max_srq_depth.min(limits.shared_receives).min(limits.completions / 2);
-        let room = SEND_COMPLETIONS.min(limits.completions - depth);
+        let free_entries = SEND_COMPLETIONS.min(limits.completions - depth);
         let capsule_bytes = Command::BYTES + options.in_capsule_bytes as usize;
         let resources = Self {
-            completions: Completions::new(&domain, depth + room, core as u32)?,
-            receives: SharedReceives::new(&domain, depth)?,
-            room,
-            data: Region::new(&domain, pool::REGION_BYTES, Access::Local)?,
+            completions: CompletionQueue::new(&domain, depth + free_entries, core as u32)?,
+            receives: SharedReceiveQueue::new(&domain, depth)?,
+            free_entries,
+            data: MemoryRegion::new(&domain, pool::REGION_BYTES, Access::Local)?,
             can_invalidate: limits.invalidates,
-            capsules: Region::new(&domain, depth as usize * capsule_bytes, Access::Local)?,
+            capsules: MemoryRegion::new(&domain, depth as usize * capsule_bytes, Access::Local)?,
             capsule_bytes,
         };
         // Without it, a drive's driver copies.
@@ -58,8 +60,8 @@ impl Resources {
 
     #[inline]
     fn await_capsule(&self, buffer: u32) -> io::Result<()> {
-        let span = self.capsules.span(buffer as usize * self.capsule_bytes, self.capsule_bytes);
-        self.receives.receive(Tag::Capsule(buffer).encode(), span)
+        let sge = self.capsules.sge(buffer as usize * self.capsule_bytes, self.capsule_bytes);
+        self.receives.receive(Tag::Capsule(buffer).encode(), sge)
     }
 }
 
@@ -70,9 +72,9 @@ impl AsFd for Resources {
 }
 
 /// From the manager. A number is that of a pair.
-pub enum Mail {
-    Arrived(Box<Arrival>),
-    HungUp(u32),
+pub enum Message {
+    Connected(Box<NewConnection>),
+    Disconnected(u32),
     Destroyed(u32),
     Stop,
 }
@@ -86,12 +88,12 @@ pub struct Group {
     orphans: Vec<Connection>,
     batch: Batch,
     /// How much of the batch was polled just before a sleep, and has yet to be handled.
-    unseen: usize,
+    unhandled: usize,
     is_stopping: bool,
-    bell: Bell,
-    mailbox: Mailbox<Mail>,
-    common: Common,
-    watch: Watch<Arc<Resources>>,
+    trigger: PollTrigger,
+    mailbox: Mailbox<Message>,
+    group_state: GroupState,
+    _watch: Watch<Arc<Resources>>,
 }
 
 impl Group {
@@ -99,8 +101,8 @@ impl Group {
     pub fn spawn(
         resources: Arc<Resources>,
         options: Options,
-        farewells: Farewells,
-    ) -> io::Result<reactor::Address<Mail>> {
+        releases: ReleaseSender,
+    ) -> io::Result<reactor::Address<Message>> {
         let waker = Waker::new();
         let (mailbox, address) = Mailbox::new(&waker)?;
         let group = Self {
@@ -108,17 +110,17 @@ impl Group {
             busy: Vec::new(),
             orphans: Vec::new(),
             batch: Batch::default(),
-            unseen: 0,
+            unhandled: 0,
             is_stopping: false,
-            bell: Bell::new(&waker)?,
+            trigger: PollTrigger::new(&waker)?,
             mailbox,
-            watch: waker.watch(resources.clone())?,
-            common: Common {
+            _watch: waker.watch(resources.clone())?,
+            group_state: GroupState {
                 resources,
-                pool: Pool::new(),
+                pool: BufferPool::new(),
                 max_io_bytes: options.max_io_bytes,
                 stall_ticks: options.stall_ticks(),
-                farewells,
+                releases,
             },
         };
         reactor::spawn(&waker, group);
@@ -126,31 +128,35 @@ impl Group {
     }
 
     #[cold]
-    fn read(&mut self, mail: Mail, now: Ticks) {
-        match mail {
-            Mail::Arrived(arrival) => {
-                let number = arrival.pair.number();
-                let connection = Connection::new(*arrival, &self.bell, now);
+    fn handle(&mut self, message: Message, now: Ticks) {
+        match message {
+            Message::Connected(new_connection) => {
+                let number = new_connection.pair.number();
+                let connection = Connection::new(*new_connection, &self.trigger, now);
                 self.connections.insert(number, Box::new(connection));
                 self.busy.reserve(self.connections.len());
-                self.with(number, |_, _| {});
+                self.with_connection(number, |_, _| {});
             }
-            Mail::HungUp(number) => self.with(number, |it, _| it.close(None)),
-            Mail::Destroyed(number) => {
+            Message::Disconnected(number) => self.with_connection(number, |it, _| it.close(None)),
+            Message::Destroyed(number) => {
                 let mut connection = self.connections.remove(&number).expect("it had arrived");
-                connection.forget_pair(&mut self.common);
+                connection.forget_pair(&mut self.group_state);
                 self.busy.retain(|&it| it != number);
                 self.orphans.push(*connection);
             }
-            Mail::Stop => self.is_stopping = true,
+            Message::Stop => self.is_stopping = true,
         }
     }
 
     /// Calls `action` on a connection, if it is still here, and has it served in this poll.
     #[inline]
-    fn with(&mut self, number: u32, action: impl FnOnce(&mut Connection, &mut Common)) {
+    fn with_connection(
+        &mut self,
+        number: u32,
+        action: impl FnOnce(&mut Connection, &mut GroupState),
+    ) {
         if let Some(connection) = self.connections.get_mut(&number) {
-            action(connection, &mut self.common);
+            action(connection, &mut self.group_state);
             if !std::mem::replace(&mut connection.is_listed, true) {
                 self.busy.push(number);
             }
@@ -158,12 +164,12 @@ impl Group {
     }
 
     #[inline]
-    fn complete(&mut self, done: Completion, now: Ticks) -> io::Result<()> {
+    fn complete(&mut self, done: WorkCompletion, now: Ticks) -> io::Result<()> {
         let tag = Tag::decode(done.tag);
         if !done.is_success() {
             // A flush follows an error that has been told, or a disconnection.
             let reason = (!done.is_flushed()).then(|| format!("RDMA: {}", done.status_text()));
-            self.with(done.pair, |it, _| {
+            self.with_connection(done.pair, |it, _| {
                 if it.owns(tag) {
                     it.close(reason.as_ref().map(|it| it as _));
                 }
@@ -172,33 +178,40 @@ impl Group {
         match tag {
             Tag::Capsule(buffer) => {
                 if done.is_success() {
-                    let Resources { capsules, capsule_bytes, .. } = &**self.watch.fd();
-                    let at = buffer as usize * capsule_bytes;
-                    // SAFETY: the segment ends here.
-                    let capsule = unsafe { capsules.segment(at, done.len_bytes as usize) };
-                    self.with(done.pair, |it, common| it.receive(capsule, common, now));
+                    let capsule = self.group_state.resources.capsules.segment(
+                        buffer as usize * self.group_state.resources.capsule_bytes,
+                        done.len_bytes as usize,
+                    );
+                    // SAFETY: the group keeps the region, and the buffer is posted again only
+                    // after the connection has copied the capsule.
+                    let capsule = unsafe { capsule.read_only().detach() };
+                    self.with_connection(done.pair, |it, group_state| {
+                        it.receive(capsule, group_state, now)
+                    });
                 }
-                return self.common.resources.await_capsule(buffer);
+                return self.group_state.resources.await_capsule(buffer);
             }
-            Tag::Transfer(_) if done.is_success() => self.with(done.pair, |it, common| {
-                if it.owns(tag) {
-                    it.end_transfer(common, now);
-                }
-            }),
+            Tag::Transfer(_) if done.is_success() => {
+                self.with_connection(done.pair, |it, group_state| {
+                    if it.owns(tag) {
+                        it.end_transfer(group_state, now);
+                    }
+                })
+            }
             Tag::Transfer(_) => {}
         }
         Ok(())
     }
 
     fn poll_device(&mut self) -> io::Result<usize> {
-        if self.unseen == 0 {
-            self.unseen = self.common.resources.completions.poll(&mut self.batch)?.len();
+        if self.unhandled == 0 {
+            self.unhandled = self.group_state.resources.completions.poll(&mut self.batch)?.len();
         }
-        Ok(self.unseen)
+        Ok(self.unhandled)
     }
 
     #[cold]
-    fn give_up(&mut self, cause: &io::Error) {
+    fn close_all(&mut self, cause: &io::Error) {
         let reason = format_args!("the RDMA device has failed: {cause}");
         self.connections.values_mut().for_each(|it| it.close(Some(&reason)));
         self.list_all();
@@ -216,30 +229,30 @@ impl Group {
 impl Poller for Group {
     fn poll(&mut self, now: Ticks) -> Poll {
         if let Err(cause) = self.poll_device() {
-            self.give_up(&cause);
+            self.close_all(&cause);
         }
         // After the device, so that each pair in the batch has been announced.
-        while let Some(mail) = self.mailbox.receive() {
-            self.read(mail, now);
+        while let Some(message) = self.mailbox.receive() {
+            self.handle(message, now);
         }
-        let mut worked = self.unseen > 0;
-        for index in 0..std::mem::take(&mut self.unseen) {
+        let mut worked = self.unhandled > 0;
+        for index in 0..std::mem::take(&mut self.unhandled) {
             if let Err(cause) = self.complete(self.batch[index], now) {
-                self.give_up(&cause);
+                self.close_all(&cause);
             }
         }
-        if self.bell.take(now) {
+        if self.trigger.take(now) {
             self.list_all();
         }
-        let Self { connections, busy, orphans, common, .. } = self;
+        let Self { connections, busy, orphans, group_state, .. } = self;
         busy.retain(|number| {
             let connection = connections.get_mut(number).expect("a listed one is here");
-            worked |= connection.serve(common, now);
+            worked |= connection.serve(group_state, now);
             connection.is_listed = connection.is_busy();
             connection.is_listed
         });
         orphans.retain_mut(|connection| {
-            worked |= connection.serve(common, now);
+            worked |= connection.serve(group_state, now);
             connection.is_busy()
         });
         if self.is_stopping && orphans.is_empty() { Poll::Finished } else { Poll::busy_if(worked) }
@@ -247,7 +260,7 @@ impl Poller for Group {
 
     fn sleep(&mut self) -> bool {
         // A device that cannot be armed is looked at on each tick, until its hosts time out.
-        _ = self.common.resources.completions.arm();
+        _ = self.group_state.resources.completions.arm();
         !matches!(self.poll_device(), Ok(1..))
     }
 }

@@ -3,32 +3,32 @@
 //! A connection always ends by the same steps: its reactor lets go of the pair, this thread
 //! disconnects and later destroys it, and only then does the reactor reuse the pair's buffers.
 
-use super::connection::{self, Arrival};
-use super::group::{Group, Mail, Resources};
+use super::connection::{self, NewConnection};
+use super::group::{Group, Message, Resources};
 use crate::Error;
 use crate::transport::{Options, Port};
-use fabrics::rdma::{Grant, Refusal, Request};
-use rdma::{Device, Event, Events, Id, Key, Pair, Receives};
+use fabrics::rdma::{AcceptData, RejectReason, RequestData};
+use rdma::{CmId, CmIdKey, Device, Event, EventChannel, QueuePair, ReceiveQueue};
 use reactor::{Handle, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::{HashMap, VecDeque};
-use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::{Duration, Instant};
+use zerocopy::IntoBytes;
 
 /// From a pair's disconnection to its destruction. Meanwhile its reactor gets back the shared
 /// receives that the pair had taken, which some devices forget with the pair.
-const GRACE: Duration = Duration::from_millis(100);
+const DESTROY_DELAY: Duration = Duration::from_millis(100);
 
 /// How a reactor says that it has let go of a pair.
 #[derive(Clone)]
-pub struct Farewells {
-    keys: mpsc::Sender<Key>,
+pub struct ReleaseSender {
+    keys: mpsc::Sender<CmIdKey>,
     signal: Arc<Signal>,
 }
 
-impl Farewells {
-    pub fn say(&self, pair: Arc<Pair>) {
+impl ReleaseSender {
+    pub fn release(&self, pair: Arc<QueuePair>) {
         let key = pair.id().key();
         drop(pair);
         if self.keys.send(key).is_ok() {
@@ -38,27 +38,27 @@ impl Farewells {
 }
 
 /// This thread's side of a group.
-struct Lodging {
-    place: (Device, usize),
+struct GroupRecord {
+    location: (Device, usize),
     resources: Arc<Resources>,
-    mail: reactor::Address<Mail>,
+    messages: reactor::Address<Message>,
     /// Entries of its completion queue that no connection has been promised.
-    room: u32,
-    lodgers: usize,
+    free_entries: u32,
+    pairs: usize,
 }
 
-struct Lodger {
-    pair: Arc<Pair>,
-    lodging: u32,
+struct PairRecord {
+    pair: Arc<QueuePair>,
+    group: u32,
     sends: u32,
 }
 
 #[derive(Default)]
 pub struct State {
-    pub listeners: HashMap<Key, (Arc<Id>, Port)>,
-    lodgings: HashMap<u32, Lodging>,
-    lodgers: HashMap<Key, Lodger>,
-    leaving: VecDeque<(Instant, Lodger)>,
+    pub listeners: HashMap<CmIdKey, (Arc<CmId>, Port)>,
+    groups: HashMap<u32, GroupRecord>,
+    pairs: HashMap<CmIdKey, PairRecord>,
+    disconnected: VecDeque<(Instant, PairRecord)>,
     /// Of groups that were told to stop. They are freed here, once their reactors have let go.
     retired: Vec<Arc<Resources>>,
     last_serial: u32,
@@ -66,29 +66,51 @@ pub struct State {
 }
 
 pub struct Manager {
-    pub events: Arc<Events>,
+    pub events: Arc<EventChannel>,
     options: Options,
-    farewells: Farewells,
+    releases: ReleaseSender,
     /// No reactor takes it. Events are read under it, so that their keys stay good.
     state: Mutex<State>,
 }
 
-type Refused = (Refusal, Option<String>);
+/// Why a connection request cannot be accepted.
+#[derive(Debug, thiserror::Error)]
+pub enum SetupError {
+    #[error(transparent)]
+    BadRequest(#[from] RejectReason),
+    /// The port has logged why.
+    #[error("the target did not admit it")]
+    NotAdmitted,
+    #[error("the RDMA device is iWARP or has no shared receive queues; listen on TCP there")]
+    UnsupportedDevice,
+    #[error("the RDMA device's queues are too short; lower max_queue_depth")]
+    DeviceQueuesTooShort,
+    #[error(transparent)]
+    Rdma(#[from] rdma::Error),
+    #[error(transparent)]
+    Os(#[from] std::io::Error),
+}
 
-fn for_lack_of(cause: impl Display) -> Refused {
-    (Refusal::NoResources, Some(cause.to_string()))
+impl SetupError {
+    fn reject_reason(&self) -> RejectReason {
+        if let Self::BadRequest(reason) = self { *reason } else { RejectReason::NoResources }
+    }
 }
 
 impl Manager {
     pub fn start(options: Options) -> Result<Arc<Self>, Error> {
         let failed = |cause| Error::os("cannot start the RDMA transport", cause);
-        let (keys, parted) = mpsc::channel();
-        let farewells = Farewells { keys, signal: Arc::new(Signal::new().map_err(failed)?) };
-        let manager =
-            Arc::new(Self { events: Events::new()?, options, farewells, state: Mutex::default() });
+        let (keys, released) = mpsc::channel();
+        let releases = ReleaseSender { keys, signal: Arc::new(Signal::new().map_err(failed)?) };
+        let manager = Arc::new(Self {
+            events: EventChannel::new()?,
+            options,
+            releases,
+            state: Mutex::default(),
+        });
         let (thread, ours) =
             (std::thread::Builder::new().name("nvmf-rdma".into()), manager.clone());
-        thread.spawn(move || ours.run(&parted)).map_err(failed)?;
+        thread.spawn(move || ours.run(&released)).map_err(failed)?;
         Ok(manager)
     }
 
@@ -99,11 +121,11 @@ impl Manager {
     /// The thread ends with the last connection.
     pub fn stop(&self) {
         self.lock().is_stopping = true;
-        self.farewells.signal.signal();
+        self.releases.signal.signal();
     }
 
-    fn run(&self, parted: &mpsc::Receiver<Key>) {
-        let signal = &self.farewells.signal;
+    fn run(&self, released: &mpsc::Receiver<CmIdKey>) {
+        let signal = &self.releases.signal;
         loop {
             _ = rustix::io::read(signal, &mut [0; 8]);
             let mut state = self.lock();
@@ -115,31 +137,33 @@ impl Manager {
                     std::thread::sleep(Duration::from_secs(1));
                 }
             }
-            for key in parted.try_iter() {
-                let lodger = state.lodgers.remove(&key).expect("each says farewell once");
-                lodger.pair.disconnect();
-                state.leaving.push_back((Instant::now() + GRACE, lodger));
+            for key in released.try_iter() {
+                let record = state.pairs.remove(&key).expect("each says farewell once");
+                record.pair.disconnect();
+                state.disconnected.push_back((Instant::now() + DESTROY_DELAY, record));
             }
-            state.tidy();
-            let has_chores = !state.leaving.is_empty() || !state.retired.is_empty();
-            if state.is_stopping && !has_chores && state.lodgers.is_empty() {
+            state.clean_up();
+            let has_clean_up = !state.disconnected.is_empty() || !state.retired.is_empty();
+            if state.is_stopping && !has_clean_up && state.pairs.is_empty() {
                 return;
             }
             drop(state);
-            let timeout = Timespec::try_from(GRACE / 4).ok().filter(|_| has_chores);
+            let timeout = Timespec::try_from(DESTROY_DELAY / 4).ok().filter(|_| has_clean_up);
             let ready = PollFlags::IN;
             let mut fds = [PollFd::new(&self.events, ready), PollFd::new(signal, ready)];
             _ = poll(&mut fds, timeout.as_ref());
         }
     }
 
-    fn handle(&self, state: &mut State, key: Key, event: Event) {
+    fn handle(&self, state: &mut State, key: CmIdKey, event: Event) {
         match (event, state.listeners.get(&key)) {
             (Event::Request(request), Some((_, port))) => {
                 let (port, peer) = (port.clone(), request.id.peer_address());
-                if let Err((refusal, reason)) = self.lodge(state, &port, &request) {
-                    request.id.reject(&refusal.encode());
-                    reason.inspect(|it| port.shared.complain(peer, &format_args!("refused: {it}")));
+                if let Err(error) = self.accept(state, &port, &request) {
+                    request.id.reject(&error.reject_reason().encode());
+                    if !matches!(error, SetupError::NotAdmitted) {
+                        port.shared.log_peer_problem(peer, &format_args!("refused: {error}"));
+                    }
                 }
             }
             (Event::DeviceRemoved | Event::Failed(_), Some((id, _))) => tracing::warn!(
@@ -147,72 +171,78 @@ impl Manager {
                 id.local_address()
             ),
             (Event::Request(_) | Event::Resolved | Event::Established(_), _) => {}
-            _ => state.hang_up(key),
+            _ => state.report_disconnection(key),
         }
     }
 
-    fn check(&self, asked: &rdma::Request) -> Result<u16, Refusal> {
-        let Request { receives, sq_size, .. } = Request::decode(&asked.private)?;
-        if !(1..self.options.slots()).contains(&sq_size) {
-            Err(Refusal::SqSize)
-        } else if receives < sq_size {
-            Err(Refusal::Receives)
-        } else if asked.reads == 0 {
-            Err(Refusal::ReadsIn)
+    /// Returns the number of entries in the queue that the host asks for.
+    fn check(&self, request: &rdma::Request) -> Result<u16, RejectReason> {
+        let RequestData { hrqsize, hsqsize, .. } = RequestData::decode(&request.private)?;
+        if !(1..self.options.slots()).contains(&hsqsize.get()) {
+            Err(RejectReason::HsqSize)
+        } else if hrqsize.get() < hsqsize.get() {
+            Err(RejectReason::HrqSize)
+        } else if request.reads == 0 {
+            Err(RejectReason::InboundReads)
         } else {
-            Ok(sq_size + 1)
+            Ok(hsqsize.get() + 1)
         }
     }
 
-    fn lodge(&self, state: &mut State, port: &Port, asked: &rdma::Request) -> Result<(), Refused> {
-        let entries = self.check(asked).map_err(|it| (it, Some(it.reason().into())))?;
-        let (id, sends) = (&asked.id, connection::most_sends(entries));
+    fn accept(
+        &self,
+        state: &mut State,
+        port: &Port,
+        request: &rdma::Request,
+    ) -> Result<(), SetupError> {
+        let entries = self.check(request)?;
+        let (id, sends) = (&request.id, connection::max_sends(entries));
         let admission = port.admit(id.local_address(), id.peer_address());
-        let admission = admission.ok_or((Refusal::NoResources, None))?;
-        let spare = connection::spare_memory(&self.options, entries).map_err(for_lack_of)?;
+        let admission = admission.ok_or(SetupError::NotAdmitted)?;
+        let spare = connection::spare_memory(&self.options, entries)?;
         let serial = state.next_serial();
-        let number = self.find_lodging(state, id, admission.reactor(), sends)?;
-        let lodging = state.lodgings.get_mut(&number).expect("it was just found");
-        let Resources { completions, receives, .. } = &*lodging.resources;
-        let pair = Pair::new(id, completions, sends, Receives::Shared(receives.clone()));
-        let pair = Arc::new(pair.map_err(for_lack_of)?);
-        (lodging.room, lodging.lodgers) = (lodging.room - sends, lodging.lodgers + 1);
+        let number = self.find_group(state, id, admission.reactor(), sends)?;
+        let group = state.groups.get_mut(&number).expect("it was just found");
+        let Resources { completions, receives, .. } = &*group.resources;
+        let pair = QueuePair::new(id, completions, sends, ReceiveQueue::Shared(receives.clone()));
+        let pair = Arc::new(pair?);
+        (group.free_entries, group.pairs) = (group.free_entries - sends, group.pairs + 1);
         // Before the grant, so that the reactor knows the pair of every command.
-        let arrival = Arrival { pair: pair.clone(), serial, entries, spare, admission };
-        lodging.mail.send(Mail::Arrived(Box::new(arrival)));
-        let granted = pair.accept(&Grant { receives: entries }.encode(), asked.reads);
-        state.lodgers.insert(id.key(), Lodger { pair, lodging: number, sends });
-        granted.inspect_err(|_| state.hang_up(id.key())).map_err(for_lack_of)
+        let new_connection =
+            NewConnection { pair: pair.clone(), serial, entries, spare, admission };
+        group.messages.send(Message::Connected(Box::new(new_connection)));
+        let granted = pair.accept(AcceptData::new(entries).as_bytes(), request.reads);
+        state.pairs.insert(id.key(), PairRecord { pair, group: number, sends });
+        Ok(granted.inspect_err(|_| state.report_disconnection(id.key()))?)
     }
 
     /// A group on this device and reactor with room for `sends`. It is made if there is none.
-    fn find_lodging(
+    fn find_group(
         &self,
         state: &mut State,
-        id: &Arc<Id>,
+        id: &Arc<CmId>,
         reactor: &Handle,
         sends: u32,
-    ) -> Result<u32, Refused> {
-        let device = id.device().ok_or_else(|| for_lack_of(rdma::Error::NoDevice))?;
-        let place = (device, reactor.core());
-        let mut lodgings = state.lodgings.iter();
-        if let Some((&number, _)) = lodgings.find(|(_, it)| it.place == place && it.room >= sends) {
+    ) -> Result<u32, SetupError> {
+        let device = id.device().ok_or(rdma::Error::NoDevice)?;
+        let location = (device, reactor.core());
+        let mut groups = state.groups.iter();
+        if let Some((&number, _)) =
+            groups.find(|(_, it)| it.location == location && it.free_entries >= sends)
+        {
             return Ok(number);
         }
-        let resources = Resources::new(id, &self.options, reactor.core()).map_err(for_lack_of)?;
-        let (room, resources) = (resources.room, Arc::new(resources));
-        if room < sends {
-            return Err(for_lack_of(
-                "the RDMA device's queues are too short; lower max_queue_depth",
-            ));
+        let resources = Resources::new(id, &self.options, reactor.core())?;
+        let (free_entries, resources) = (resources.free_entries, Arc::new(resources));
+        if free_entries < sends {
+            return Err(SetupError::DeviceQueuesTooShort);
         }
-        let (theirs, options, farewells) =
-            (resources.clone(), self.options, self.farewells.clone());
-        let mail = reactor.call(move || Group::spawn(theirs, options, farewells));
-        let lodging =
-            Lodging { place, resources, mail: mail.map_err(for_lack_of)?, room, lodgers: 0 };
+        let (theirs, options, releases) = (resources.clone(), self.options, self.releases.clone());
+        let messages = reactor.call(move || Group::spawn(theirs, options, releases));
+        let group =
+            GroupRecord { location, resources, messages: messages?, free_entries, pairs: 0 };
         let number = state.next_serial();
-        state.lodgings.insert(number, lodging);
+        state.groups.insert(number, group);
         Ok(number)
     }
 }
@@ -223,26 +253,26 @@ impl State {
         self.last_serial
     }
 
-    fn hang_up(&self, key: Key) {
-        if let Some(Lodger { pair, lodging, .. }) = self.lodgers.get(&key) {
-            self.lodgings[lodging].mail.send(Mail::HungUp(pair.number()));
+    fn report_disconnection(&self, key: CmIdKey) {
+        if let Some(PairRecord { pair, group, .. }) = self.pairs.get(&key) {
+            self.groups[group].messages.send(Message::Disconnected(pair.number()));
         }
     }
 
     /// Destroys the pairs whose grace is over, and the groups that have none left.
-    fn tidy(&mut self) {
-        while self.leaving.front().is_some_and(|(due, _)| *due <= Instant::now()) {
-            let (_, Lodger { pair, lodging, sends }) =
-                self.leaving.pop_front().expect("it is there");
+    fn clean_up(&mut self) {
+        while self.disconnected.front().is_some_and(|(due, _)| *due <= Instant::now()) {
+            let (_, PairRecord { pair, group, sends }) =
+                self.disconnected.pop_front().expect("it is there");
             let number = pair.number();
             drop(Arc::into_inner(pair).expect("its reactor has let go"));
-            let lodging = self.lodgings.get_mut(&lodging).expect("it has a lodger");
-            (lodging.room, lodging.lodgers) = (lodging.room + sends, lodging.lodgers - 1);
-            lodging.mail.send(Mail::Destroyed(number));
+            let group = self.groups.get_mut(&group).expect("it has a lodger");
+            (group.free_entries, group.pairs) = (group.free_entries + sends, group.pairs - 1);
+            group.messages.send(Message::Destroyed(number));
         }
-        for (_, lodging) in self.lodgings.extract_if(|_, it| it.lodgers == 0) {
-            lodging.mail.send(Mail::Stop);
-            self.retired.push(lodging.resources);
+        for (_, group) in self.groups.extract_if(|_, it| it.pairs == 0) {
+            group.messages.send(Message::Stop);
+            self.retired.push(group.resources);
         }
         self.retired.retain(|resources| Arc::strong_count(resources) > 1);
     }

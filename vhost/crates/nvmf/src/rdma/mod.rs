@@ -6,10 +6,10 @@ mod group;
 mod manager;
 mod pool;
 
-use crate::Error;
 use crate::transport::{Listener, Options, Port, Transport};
+use crate::{Error, InvalidArgument, Missing};
 use manager::Manager;
-use rdma::{Id, Key, Pages};
+use rdma::{CmId, CmIdKey, PageAllocator};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ impl From<rdma::Error> for Error {
     fn from(error: rdma::Error) -> Self {
         match error {
             rdma::Error::Os(what, cause) => Self::os(format!("cannot {what} for RDMA"), cause),
-            rdma::Error::NoLibrary(_) | rdma::Error::NoDevice => Self::NotFound(error.to_string()),
-            _ => Self::Invalid(error.to_string()),
+            rdma::Error::NoLibrary(_) | rdma::Error::NoDevice => Missing::Rdma(error).into(),
+            _ => InvalidArgument::Rdma(error).into(),
         }
     }
 }
@@ -27,9 +27,11 @@ pub struct Rdma(Arc<Manager>);
 
 impl Rdma {
     pub fn new(options: Options) -> Result<Self, Error> {
-        if options.max_io_bytes as usize > Pages::LONGEST_RUN_BYTES {
-            let most = Pages::LONGEST_RUN_BYTES;
-            return Err(Error::Invalid(format!("for RDMA, give a max_io_size of at most {most}")));
+        if options.max_io_bytes as usize > PageAllocator::LONGEST_RUN_BYTES {
+            return Err(InvalidArgument::RdmaIoSize {
+                max_bytes: PageAllocator::LONGEST_RUN_BYTES,
+            }
+            .into());
         }
         Manager::start(options).map(Self)
     }
@@ -38,10 +40,11 @@ impl Rdma {
 impl Transport for Rdma {
     fn listen(&self, address: SocketAddr, port: Port) -> Result<Box<dyn Listener>, Error> {
         let mut state = self.0.lock();
-        let id = Id::listen(&self.0.events, address)?;
-        let door = Door { key: id.key(), address: id.local_address(), manager: self.0.clone() };
+        let id = CmId::listen(&self.0.events, address)?;
+        let listener =
+            RdmaListener { key: id.key(), address: id.local_address(), manager: self.0.clone() };
         state.listeners.insert(id.key(), (id, port));
-        Ok(Box::new(door))
+        Ok(Box::new(listener))
     }
 }
 
@@ -51,19 +54,19 @@ impl Drop for Rdma {
     }
 }
 
-struct Door {
-    key: Key,
+struct RdmaListener {
+    key: CmIdKey,
     address: SocketAddr,
     manager: Arc<Manager>,
 }
 
-impl Listener for Door {
+impl Listener for RdmaListener {
     fn address(&self) -> SocketAddr {
         self.address
     }
 }
 
-impl Drop for Door {
+impl Drop for RdmaListener {
     fn drop(&mut self) {
         self.manager.lock().listeners.remove(&self.key);
     }

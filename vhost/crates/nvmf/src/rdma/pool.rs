@@ -1,8 +1,8 @@
 //! Registered buffers for commands' data, which a group's connections share.
 
 use crate::transport::PAGE_BYTES;
-use dma::Segment;
-use rdma::{Pages, Region, Run, Span};
+use dma::SegmentMut;
+use rdma::{MemoryRegion, PageAllocator, PageRun, Sge};
 
 /// A connection gets no more once it holds this part of what is still free. So a few slow ones
 /// leave room for the rest.
@@ -12,7 +12,7 @@ const SHARE: usize = 4;
 #[derive(Clone, Copy, Default)]
 pub enum Class {
     #[default]
-    Open,
+    Unconnected,
     Io,
     /// One page for each of the others, so that a full pool keeps no host from connecting.
     Reserve,
@@ -23,7 +23,7 @@ impl Class {
     const fn bytes(self) -> (usize, usize) {
         const MIB: usize = 1 << 20;
         match self {
-            Self::Open => (0, 2 * MIB),
+            Self::Unconnected => (0, 2 * MIB),
             Self::Reserve => (2 * MIB, 4 * MIB),
             Self::Io => (6 * MIB, 32 * MIB),
         }
@@ -34,48 +34,55 @@ pub const REGION_BYTES: usize = Class::Io.bytes().0 + Class::Io.bytes().1;
 
 /// The default has no bytes.
 #[derive(Default)]
-pub struct Loan {
+pub struct Buffer {
     class: Class,
-    run: Run,
+    run: PageRun,
     len_bytes: usize,
 }
 
-impl Loan {
+impl Buffer {
     #[inline]
     fn offset_bytes(&self) -> usize {
         self.class.bytes().0 + self.run.offset_bytes()
     }
 
     #[inline]
-    pub fn span(&self, region: &Region) -> Span {
-        region.span(self.offset_bytes(), self.len_bytes)
+    pub fn sge(&self, region: &MemoryRegion) -> Sge {
+        region.sge(self.offset_bytes(), self.len_bytes)
     }
 
     /// # Safety
     /// The region must outlive every use of the segment.
     #[inline]
-    pub unsafe fn segment(&self, region: &Region) -> Segment {
-        // SAFETY: the caller's.
-        unsafe { region.segment(self.offset_bytes(), self.len_bytes) }
+    pub unsafe fn segment(&self, region: &MemoryRegion) -> SegmentMut<'static> {
+        // SAFETY: the caller keeps the region.
+        unsafe { region.segment(self.offset_bytes(), self.len_bytes).detach() }
     }
 }
 
 /// For each class, its pages and how many bytes of them are free.
-pub struct Pool([(Pages, usize); 3]);
+pub struct BufferPool([(PageAllocator, usize); 3]);
 
-impl Pool {
+impl BufferPool {
     pub fn new() -> Self {
         Self(
-            [Class::Open, Class::Io, Class::Reserve]
-                .map(|it| (Pages::new(it.bytes().1), it.bytes().1)),
+            [Class::Unconnected, Class::Io, Class::Reserve]
+                .map(|it| (PageAllocator::new(it.bytes().1), it.bytes().1)),
         )
     }
 
     /// `held_bytes` is the borrower's account.
     #[inline]
-    pub fn lend(&mut self, class: Class, len_bytes: usize, held_bytes: &mut usize) -> Option<Loan> {
+    pub fn allocate(
+        &mut self,
+        class: Class,
+        len_bytes: usize,
+        held_bytes: &mut usize,
+    ) -> Option<Buffer> {
         let class = match class {
-            Class::Open if *held_bytes == 0 && len_bytes <= PAGE_BYTES as usize => Class::Reserve,
+            Class::Unconnected if *held_bytes == 0 && len_bytes <= PAGE_BYTES as usize => {
+                Class::Reserve
+            }
             other => other,
         };
         let (pages, free_bytes) = &mut self.0[class as usize];
@@ -85,15 +92,15 @@ impl Pool {
         let run = pages.take(len_bytes)?;
         *free_bytes -= run.size_bytes();
         *held_bytes += run.size_bytes();
-        Some(Loan { class, run, len_bytes })
+        Some(Buffer { class, run, len_bytes })
     }
 
     #[inline]
-    pub fn take_back(&mut self, loan: Loan, held_bytes: &mut usize) {
-        let (pages, free_bytes) = &mut self.0[loan.class as usize];
-        *free_bytes += loan.run.size_bytes();
-        *held_bytes -= loan.run.size_bytes();
-        pages.give_back(loan.run);
+    pub fn free(&mut self, buffer: Buffer, held_bytes: &mut usize) {
+        let (pages, free_bytes) = &mut self.0[buffer.class as usize];
+        *free_bytes += buffer.run.size_bytes();
+        *held_bytes -= buffer.run.size_bytes();
+        pages.release(buffer.run);
     }
 }
 
@@ -103,15 +110,15 @@ mod tests {
 
     #[test]
     fn connections_that_never_give_back_leave_room_for_another() {
-        let mut pool = Pool::new();
-        let mut hoard = |class| {
+        let mut pool = BufferPool::new();
+        let mut exhaust = |class| {
             let mut held_bytes = 0;
-            while pool.lend(class, 128 << 10, &mut held_bytes).is_some() {}
+            while pool.allocate(class, 128 << 10, &mut held_bytes).is_some() {}
             held_bytes
         };
-        while hoard(Class::Open) > 0 {}
-        assert!(hoard(Class::Io) >= 4 << 20);
-        assert!((0..16).all(|_| hoard(Class::Io) > 0));
-        assert!((0..1000).all(|_| pool.lend(Class::Open, 4096, &mut 0).is_some()));
+        while exhaust(Class::Unconnected) > 0 {}
+        assert!(exhaust(Class::Io) >= 4 << 20);
+        assert!((0..16).all(|_| exhaust(Class::Io) > 0));
+        assert!((0..1000).all(|_| pool.allocate(Class::Unconnected, 4096, &mut 0).is_some()));
     }
 }

@@ -6,11 +6,11 @@ mod state;
 
 pub use state::{Host, Rights, State};
 
-use crate::Error;
-use crate::association::Link;
+use crate::association::QueueNotifier;
 use crate::tables::Shared;
-use fabrics::Status;
-use fabrics::reservation::Request;
+use crate::{Error, InvalidArgument};
+use nvme_spec::Status;
+use nvme_spec::reservation::Request;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
 /// Between two looks at revoked grants that are still held.
-const PATIENCE: Duration = Duration::from_millis(1);
+const DRAIN_POLL_PERIOD: Duration = Duration::from_millis(1);
 
 /// One queue's rights to one namespace. The queue drops it once it has no request out under it.
 pub(crate) struct Grant {
@@ -67,10 +67,7 @@ impl Reservation {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => State::default(),
             Err(cause) => return Err(Error::os(format!("cannot read {path:?}"), cause)),
             Ok(text) => serde_json::from_slice(&text).map_err(|cause| {
-                Error::Invalid(format!(
-                    "the reservation in {path:?} is damaged ({cause}); delete that file once only \
-                     one host uses the namespace"
-                ))
+                InvalidArgument::DamagedReservation { path: path.clone(), cause }
             })?,
         };
         Ok(Self { current: Current { state, grants: Vec::new() }.into(), file: Some(path).into() })
@@ -127,14 +124,14 @@ pub(crate) struct Change {
     pub subsystem: String,
     pub host: Host,
     pub request: Request,
-    pub link: Arc<Link>,
+    pub notifier: Arc<QueueNotifier>,
     pub status: OnceLock<Status>,
 }
 
 impl Change {
     fn finish(&self, status: Status) {
         self.status.get_or_init(|| status);
-        self.link.notify();
+        self.notifier.notify();
     }
 }
 
@@ -150,11 +147,15 @@ pub(crate) fn start(shared: Weak<Shared>) -> io::Result<mpsc::Sender<Arc<Change>
 fn run(shared: &Weak<Shared>, changes: &mpsc::Receiver<Arc<Change>>) {
     let mut draining: Vec<(Arc<Change>, Vec<Weak<Grant>>)> = Vec::new();
     loop {
-        match changes.recv_timeout(if draining.is_empty() { Duration::MAX } else { PATIENCE }) {
+        match changes.recv_timeout(if draining.is_empty() {
+            Duration::MAX
+        } else {
+            DRAIN_POLL_PERIOD
+        }) {
             Ok(change) => match change.reservation.change(&change.host, change.request) {
                 Ok(revoked) => {
                     let Some(shared) = shared.upgrade() else { return };
-                    shared.lock().notify(|seat| seat.nqn == change.subsystem);
+                    shared.lock().notify(|identity| identity.nqn == change.subsystem);
                     draining.push((change, revoked));
                 }
                 Err(status) => change.finish(status),

@@ -1,8 +1,8 @@
 //! One namespace's registrants and reservation, and the rules that change them (NVMe 1.4, 8.8). It
 //! has no threads or files of its own.
 
-use fabrics::Status;
-use fabrics::reservation::{self, Report, Request, Type};
+use nvme_spec::Status;
+use nvme_spec::reservation::{self, Report, Request, Type};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -92,8 +92,8 @@ impl State {
 
     /// The place of a host that is registered, with `key` if one is given.
     fn place(&self, host: &Host, key: Option<u64>) -> Result<usize, Status> {
-        let is_meant = |it: &Registrant| it.host == *host && key.is_none_or(|key| key == it.key);
-        self.registrants.iter().position(is_meant).ok_or(Status::RESERVATION_CONFLICT)
+        let matches = |it: &Registrant| it.host == *host && key.is_none_or(|key| key == it.key);
+        self.registrants.iter().position(matches).ok_or(Status::RESERVATION_CONFLICT)
     }
 
     fn reserve(&mut self, host: &Host, kind: Type) {

@@ -3,15 +3,15 @@
 //! Whatever is received is used at once, so it needs no buffer of its own, and a command that waits
 //! for memory never holds up the data of those that have it.
 
-use super::buffers::{Lease, Own, Pools};
-use super::outbox::{Draft, Message, Outbox};
-use super::pace::Pace;
-use crate::queue::Residue;
+use super::batching::Batching;
+use super::buffers::{CommandBuffer, PrivateBuffers, SharedBuffers};
+use super::send_queue::{Message, SendBatch, SendQueue};
+use crate::queue::BufferContents;
 use crate::transport::ADMIN_ENTRIES;
 use crate::{Options, Queue};
-use dma::Segment;
-use fabrics::tcp::{Event, Fault, Framing, Greeting, MAX_HEADER_BYTES, Pdu, Reader, Transfer};
-use fabrics::{Command, Direction, Sgl, Status};
+use dma::SegmentMut;
+use fabrics::tcp::{Event, Framing, InitParams, MAX_HEADER_BYTES, Pdu, PduError, Reader, Transfer};
+use nvme_spec::{Command, Direction, Sgl, Status};
 use reactor::Ticks;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
@@ -23,22 +23,22 @@ use std::time::Duration;
 const DIRECT_BYTES: usize = 32 << 10;
 
 /// What the connections on a reactor share.
-pub struct Commons {
+pub struct GroupState {
     pub options: Options,
-    pub pools: Pools,
-    pub draft: Draft,
+    pub shared_buffers: SharedBuffers,
+    pub batch: SendBatch,
 }
 
 /// A command, from its capsule until its reply is sent.
 #[derive(Clone, Copy)]
 struct Slot {
     command: Command,
-    lease: Option<Lease>,
+    buffer: Option<CommandBuffer>,
     /// The part of the lease that the command uses.
-    data: Segment,
+    data: SegmentMut<'static>,
     received_bytes: usize,
     /// Its R2T is sent, and not all of its data has been announced.
-    is_invited: bool,
+    awaits_data: bool,
 }
 
 /// Notices when something that should move does not.
@@ -49,24 +49,24 @@ struct Progress {
 }
 
 impl Progress {
-    fn has_stalled(&mut self, should_move: bool, now: Ticks, patience: Ticks) -> bool {
+    fn has_stalled(&mut self, should_move: bool, now: Ticks, stall_ticks: Ticks) -> bool {
         if std::mem::take(&mut self.has_moved) || !should_move {
             self.stuck_since = None;
             return false;
         }
-        now.saturating_sub(*self.stuck_since.get_or_insert(now)) >= patience
+        now.saturating_sub(*self.stuck_since.get_or_insert(now)) >= stall_ticks
     }
 }
 
 /// Why a connection ends.
 enum End {
     ByPeer,
-    Fault(Fault),
+    PduError(PduError),
 }
 
-impl From<Fault> for End {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
+impl From<PduError> for End {
+    fn from(error: PduError) -> Self {
+        Self::PduError(error)
     }
 }
 
@@ -81,42 +81,42 @@ pub struct Connection {
     /// The socket may have bytes, or room. Its events are edge-triggered.
     pub is_readable: bool,
     pub is_writable: bool,
-    pub pace: Pace,
-    is_greeted: bool,
+    pub batching: Batching,
+    is_initialised: bool,
     reader: Reader,
     /// The slot whose data is arriving.
     filling: u16,
-    outbox: Outbox,
+    send_queue: SendQueue,
     /// By tag.
     slots: Box<[Slot]>,
     free: Vec<u16>,
     /// Commands that wait for a large buffer, and the length of each.
     waiting: VecDeque<(u16, usize)>,
-    invited: usize,
-    own: Own,
+    r2ts_outstanding: usize,
+    buffers: PrivateBuffers,
     receiving: Progress,
     sending: Progress,
 }
 
 impl Connection {
-    pub fn new(queue: Queue, own: Own, options: &Options) -> Self {
+    pub fn new(queue: Queue, buffers: PrivateBuffers, options: &Options) -> Self {
         let count = usize::from(options.slots());
-        let (command, data) = (Command::new(0, 0), Segment::EMPTY);
-        let slot = Slot { command, lease: None, data, received_bytes: 0, is_invited: false };
+        let (command, data) = (Command::new(0, 0), SegmentMut::EMPTY);
+        let slot = Slot { command, buffer: None, data, received_bytes: 0, awaits_data: false };
         Self {
             queue,
             is_readable: false,
             is_writable: true,
-            pace: Pace::default(),
-            is_greeted: false,
-            reader: Reader::of_host(),
+            batching: Batching::default(),
+            is_initialised: false,
+            reader: Reader::from_host(),
             filling: 0,
-            outbox: Outbox::new(count, options.c2h_success),
+            send_queue: SendQueue::new(count, options.c2h_success),
             slots: vec![slot; count].into(),
             free: (0..options.slots()).rev().collect(),
             waiting: VecDeque::with_capacity(count),
-            invited: 0,
-            own,
+            r2ts_outstanding: 0,
+            buffers,
             receiving: Progress::default(),
             sending: Progress::default(),
         }
@@ -125,7 +125,7 @@ impl Connection {
     /// Whether it has something to do that no event will announce.
     #[inline]
     pub fn wants_poll(&self) -> bool {
-        self.is_readable || self.is_writable && !self.outbox.is_empty() || self.queue.is_busy()
+        self.is_readable || self.is_writable && !self.send_queue.is_empty() || self.queue.is_busy()
     }
 
     /// Receives once and sends once, at most. Returns whether there was any work.
@@ -133,29 +133,31 @@ impl Connection {
     pub fn serve(
         &mut self,
         socket: &TcpStream,
-        inbox: &mut [u8],
-        commons: &mut Commons,
+        receive_buffer: &mut [u8],
+        group_state: &mut GroupState,
         now: Ticks,
     ) -> bool {
         let mut exchange = || -> Result<bool, End> {
             let receives = self.is_readable && !self.queue.is_closed();
-            let received = receives && self.receive(socket, inbox, commons, now)?;
-            let Self { queue, slots, outbox, .. } = self;
+            let received = receives && self.receive(socket, receive_buffer, group_state, now)?;
+            let Self { queue, slots, send_queue, .. } = self;
             let mut finished = false;
             queue.poll(now, |tag, completion| {
                 let Slot { command, data, .. } = &slots[usize::from(tag)];
                 let has_data =
-                    completion.status.is_success() && command.direction() == Direction::ToHost;
-                let data = if has_data { *data } else { Segment::EMPTY };
-                outbox.push(tag, Message::Reply(completion, data));
+                    completion.status().is_success() && command.direction() == Direction::ToHost;
+                let data = if has_data { *data } else { SegmentMut::EMPTY };
+                send_queue.push(tag, Message::Reply(completion, data));
                 finished = true;
             });
-            let may_send = self.is_writable && !self.outbox.is_empty() && !self.queue.is_closed();
-            let bare = self.outbox.bare_responses().filter(|_| may_send).unwrap_or(0);
+            let may_send =
+                self.is_writable && !self.send_queue.is_empty() && !self.queue.is_closed();
+            let response_count =
+                self.send_queue.responses_without_data().filter(|_| may_send).unwrap_or(0);
             let host_is_sending = self.is_readable || !self.reader.is_between_pdus();
-            let sends = !self.pace.holds(bare, host_is_sending, now) && may_send;
+            let sends = !self.batching.holds(response_count, host_is_sending, now) && may_send;
             if sends {
-                self.send(socket, commons, now)?;
+                self.send(socket, group_state, now)?;
             }
             Ok(received || finished || sends)
         };
@@ -167,20 +169,21 @@ impl Connection {
 
     #[cold]
     fn end(&mut self, socket: &TcpStream, end: End) {
-        let End::Fault(fault) = end else { return self.queue.close(None) };
-        if let Some(termination) = fault.termination().filter(|_| self.outbox.is_between_pdus()) {
+        let End::PduError(error) = end else { return self.queue.close(None) };
+        if let Some(termination) = error.termination().filter(|_| self.send_queue.is_between_pdus())
+        {
             // It is a courtesy, for which nothing waits.
-            let _ = send_bare(socket, &Pdu::C2hTerm(termination));
+            let _ = send_control_pdu(socket, &Pdu::C2hTerm(termination));
         }
-        self.queue.close(Some(&fault));
+        self.queue.close(Some(&error));
     }
 
     /// Closes the queue if the peer has left a transfer at a standstill for too long.
-    pub fn check_progress(&mut self, socket: &TcpStream, now: Ticks, patience: Ticks) {
-        let owes_data = self.invited > 0 || !self.reader.is_between_pdus();
-        if self.receiving.has_stalled(owes_data && !self.is_readable, now, patience) {
+    pub fn check_progress(&mut self, socket: &TcpStream, now: Ticks, stall_ticks: Ticks) {
+        let owes_data = self.r2ts_outstanding > 0 || !self.reader.is_between_pdus();
+        if self.receiving.has_stalled(owes_data && !self.is_readable, now, stall_ticks) {
             self.queue.close(Some(&"it stopped sending in the middle of a transfer"));
-        } else if self.sending.has_stalled(!self.is_writable, now, patience) {
+        } else if self.sending.has_stalled(!self.is_writable, now, stall_ticks) {
             // Or the kernel would go on holding what we have sent.
             let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
             self.queue.close(Some(&"it stopped reading"));
@@ -188,12 +191,12 @@ impl Connection {
     }
 
     /// For a closed queue. Returns true, having given all buffers back, once no device has any.
-    pub fn drain(&mut self, pools: &mut Pools, now: Ticks) -> bool {
-        self.outbox.clear();
+    pub fn drain(&mut self, shared_buffers: &mut SharedBuffers, now: Ticks) -> bool {
+        self.send_queue.clear();
         self.queue.poll(now, |_, _| ());
         if self.queue.is_drained() {
-            let leases = self.slots.iter_mut().filter_map(|slot| slot.lease.take());
-            leases.for_each(|lease| self.own.put(lease, pools));
+            let in_use = self.slots.iter_mut().filter_map(|slot| slot.buffer.take());
+            in_use.for_each(|buffer| self.buffers.put(buffer, shared_buffers));
         }
         self.queue.is_drained()
     }
@@ -203,8 +206,8 @@ impl Connection {
     fn receive(
         &mut self,
         socket: &TcpStream,
-        inbox: &mut [u8],
-        commons: &mut Commons,
+        receive_buffer: &mut [u8],
+        group_state: &mut GroupState,
         now: Ticks,
     ) -> Result<bool, End> {
         let is_direct = self.reader.data_wanted() >= DIRECT_BYTES;
@@ -214,7 +217,7 @@ impl Connection {
             // only after the reader is done with these bytes.
             unsafe { std::slice::from_raw_parts_mut(place.as_ptr(), place.len()) }
         } else {
-            inbox
+            receive_buffer
         };
         let count = match recv(socket, &mut *room, RecvFlags::DONTWAIT) {
             Ok((0, _)) => return Err(End::ByPeer),
@@ -226,15 +229,15 @@ impl Connection {
         let (mut input, mut had_data) = (&room[..count], false);
         while let Some(event) = self.reader.next(&mut input)? {
             match event {
-                Event::Header(Pdu::Command(command), data_bytes) if self.is_greeted => {
-                    self.take_command(&command, data_bytes as usize, commons, now)?;
+                Event::Header(Pdu::Command(command), data_bytes) if self.is_initialised => {
+                    self.take_command(&command, data_bytes as usize, group_state, now)?;
                 }
                 Event::Header(Pdu::H2cData { transfer, .. }, _) => self.expect_data(transfer)?,
-                Event::Header(Pdu::IcReq(greeting), _) if !self.is_greeted => {
-                    self.greet(socket, greeting, &commons.options)?;
+                Event::Header(Pdu::IcReq(params), _) if !self.is_initialised => {
+                    self.initialise(socket, params, &group_state.options)?;
                 }
                 Event::Header(Pdu::H2cTerm(_), _) => return Err(End::ByPeer),
-                Event::Header(..) => return Err(Fault::Sequence.into()),
+                Event::Header(..) => return Err(PduError::Sequence.into()),
                 Event::Data(data) => {
                     had_data = true;
                     if !is_direct {
@@ -246,25 +249,30 @@ impl Connection {
             }
         }
         if had_data {
-            self.pace.note_data();
+            self.batching.note_data();
         }
         Ok(count > 0)
     }
 
     /// Where the next bytes of data go.
     #[inline]
-    fn place_for(&self, len: usize) -> Segment {
+    fn place_for(&self, len: usize) -> SegmentMut<'static> {
         let slot = &self.slots[usize::from(self.filling)];
         slot.data.get(slot.received_bytes, len).expect("the PDU's length was checked")
     }
 
     #[cold]
-    fn greet(&mut self, socket: &TcpStream, host: Greeting, options: &Options) -> Result<(), End> {
-        let Greeting { digests, alignment, .. } = host;
-        self.outbox.framing = Framing { digests, alignment };
-        (self.reader.digests, self.is_greeted) = (digests, true);
-        let ours = Greeting { version: 0, alignment: 0, digests, limit: options.max_io_bytes };
-        send_bare(socket, &Pdu::IcResp(ours))
+    fn initialise(
+        &mut self,
+        socket: &TcpStream,
+        host: InitParams,
+        options: &Options,
+    ) -> Result<(), End> {
+        let InitParams { digests, alignment, .. } = host;
+        self.send_queue.framing = Framing { digests, alignment };
+        (self.reader.digests, self.is_initialised) = (digests, true);
+        let ours = InitParams { version: 0, alignment: 0, digests, limit: options.max_io_bytes };
+        send_control_pdu(socket, &Pdu::IcResp(ours))
     }
 
     #[inline]
@@ -272,32 +280,33 @@ impl Connection {
         &mut self,
         command: &Command,
         capsule_bytes: usize,
-        commons: &mut Commons,
+        group_state: &mut GroupState,
         now: Ticks,
-    ) -> Result<(), Fault> {
-        if capsule_bytes > self.own.small_bytes() {
-            return Err(Fault::TooLong);
+    ) -> Result<(), PduError> {
+        if capsule_bytes > self.buffers.small_bytes() {
+            return Err(PduError::TooLong);
         }
         // With none free, the host has overrun its queue. A stranger gets only an admin queue's worth.
-        let is_allowed = |&tag: &u16| tag < ADMIN_ENTRIES || !self.queue.is_stranger();
-        let tag = self.free.pop().filter(is_allowed).ok_or(Fault::Sequence)?;
+        let is_allowed = |&tag: &u16| tag < ADMIN_ENTRIES || !self.queue.is_anonymous();
+        let tag = self.free.pop().filter(is_allowed).ok_or(PduError::Sequence)?;
         let slot = &mut self.slots[usize::from(tag)];
-        (slot.command, slot.data, slot.received_bytes) = (*command, Segment::EMPTY, 0);
+        (slot.command, slot.data, slot.received_bytes) = (*command, SegmentMut::EMPTY, 0);
         if capsule_bytes > 0 {
             self.filling = tag;
-            self.lease(tag, capsule_bytes, &mut commons.pools).expect("each slot has a buffer");
+            self.assign_buffer(tag, capsule_bytes, &mut group_state.shared_buffers)
+                .expect("each slot has a buffer");
             return Ok(());
         }
         match (command.direction(), command.sgl()) {
             (Direction::None, _)
             | (_, Sgl::Transport { len: 0 } | Sgl::InCapsule { len: 0, .. }) => {
-                self.queue.start(tag, command, Segment::EMPTY, now);
+                self.queue.start(tag, command, SegmentMut::EMPTY, now);
             }
             (Direction::Both, _) => self.queue.fail(tag, command, Status::INVALID_OPCODE),
-            (_, Sgl::Transport { len }) if len <= commons.options.max_io_bytes => {
+            (_, Sgl::Transport { len }) if len <= group_state.options.max_io_bytes => {
                 let len = len as usize;
-                let must_queue = len > self.own.small_bytes() && !self.waiting.is_empty();
-                if must_queue || !self.begin(tag, len, &mut commons.pools, now) {
+                let must_queue = len > self.buffers.small_bytes() && !self.waiting.is_empty();
+                if must_queue || !self.begin(tag, len, &mut group_state.shared_buffers, now) {
                     self.waiting.push_back((tag, len));
                 }
             }
@@ -312,26 +321,38 @@ impl Connection {
     /// Gives the slot a buffer, and returns what that holds. The pools are for allowed hosts that
     /// are reading.
     #[inline]
-    fn lease(&mut self, tag: u16, len: usize, pools: &mut Pools) -> Option<Residue> {
+    fn assign_buffer(
+        &mut self,
+        tag: u16,
+        len: usize,
+        shared_buffers: &mut SharedBuffers,
+    ) -> Option<BufferContents> {
         let may_borrow = self.queue.is_io() && self.is_writable;
-        let (lease, old) = self.own.take(len, pools, may_borrow)?;
+        let (buffer, old) = self.buffers.take(len, shared_buffers, may_borrow)?;
         let slot = &mut self.slots[usize::from(tag)];
-        (slot.lease, slot.data) = (Some(lease), lease.buffer.split_at(len).0);
+        (slot.buffer, slot.data) = (Some(buffer), buffer.memory.split_at(len).0);
         Some(old)
     }
 
     /// Starts a read, or asks for a write's data. Returns false if there is no buffer for it.
     #[inline]
-    fn begin(&mut self, tag: u16, len: usize, pools: &mut Pools, now: Ticks) -> bool {
-        let Some(old) = self.lease(tag, len, pools) else { return false };
-        let Slot { command, data, lease, .. } = &mut self.slots[usize::from(tag)];
+    fn begin(
+        &mut self,
+        tag: u16,
+        len: usize,
+        shared_buffers: &mut SharedBuffers,
+        now: Ticks,
+    ) -> bool {
+        let Some(old) = self.assign_buffer(tag, len, shared_buffers) else { return false };
+        let Slot { command, data, buffer, .. } = &mut self.slots[usize::from(tag)];
         if command.direction() == Direction::ToHost {
-            let residue = self.queue.start_over(tag, command, *data, old, now);
-            lease.as_mut().expect("it was just given").residue = residue;
-            self.pace.note_read(len);
+            let contents = self.queue.start_in_buffer(tag, command, *data, old, now);
+            buffer.as_mut().expect("it was just given").contents = contents;
+            self.batching.note_read(len);
         } else {
-            let transfer = Transfer { command_id: command.id(), tag, offset: 0, len: len as u32 };
-            self.outbox.push(tag, Message::Ready(transfer));
+            let transfer =
+                Transfer { command_id: command.cid.get(), tag, offset: 0, len: len as u32 };
+            self.send_queue.push(tag, Message::R2t(transfer));
         }
         true
     }
@@ -339,17 +360,17 @@ impl Connection {
     fn expect_data(
         &mut self,
         Transfer { command_id, tag, offset, len }: Transfer,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), PduError> {
         let slot = self.slots.get_mut(usize::from(tag));
-        let slot = slot.filter(|it| it.is_invited && it.command.id() == command_id);
-        let slot = slot.ok_or(Fault::Sequence)?;
+        let slot = slot.filter(|it| it.awaits_data && it.command.cid.get() == command_id);
+        let slot = slot.ok_or(PduError::Sequence)?;
         let left = slot.data.len() - slot.received_bytes;
         if offset as usize != slot.received_bytes || len as usize > left {
-            return Err(Fault::OutOfRange);
+            return Err(PduError::OutOfRange);
         }
         if len as usize == left {
-            slot.is_invited = false;
-            self.invited -= 1;
+            slot.awaits_data = false;
+            self.r2ts_outstanding -= 1;
         }
         self.filling = tag;
         Ok(())
@@ -359,11 +380,11 @@ impl Connection {
     #[inline]
     fn end_data(&mut self, now: Ticks) {
         let tag = self.filling;
-        let Slot { command, data, is_invited: false, .. } = &self.slots[usize::from(tag)] else {
+        let Slot { command, data, awaits_data: false, .. } = &self.slots[usize::from(tag)] else {
             return;
         };
         let status = match command.sgl() {
-            _ if command.direction() != Direction::ToTarget => Status::INVALID_FIELD,
+            _ if command.direction() != Direction::ToController => Status::INVALID_FIELD,
             Sgl::InCapsule { offset: 1.., .. } => Status::SGL_OFFSET_INVALID,
             Sgl::InCapsule { len, .. } | Sgl::Transport { len } if len as usize == data.len() => {
                 return self.queue.start(tag, command, *data, now);
@@ -375,23 +396,31 @@ impl Connection {
     }
 
     #[inline]
-    fn send(&mut self, socket: &TcpStream, commons: &mut Commons, now: Ticks) -> Result<(), End> {
-        let Self { outbox, slots, free, own, invited, .. } = self;
-        let Commons { pools, draft, .. } = commons;
-        let took_all = outbox.flush(socket, draft, |tag, message| {
+    fn send(
+        &mut self,
+        socket: &TcpStream,
+        group_state: &mut GroupState,
+        now: Ticks,
+    ) -> Result<(), End> {
+        let Self { send_queue, slots, free, buffers, r2ts_outstanding, .. } = self;
+        let GroupState { shared_buffers, batch, .. } = group_state;
+        let took_all = send_queue.flush(socket, batch, |tag, message| {
             let slot = &mut slots[usize::from(tag)];
-            if let Message::Ready(_) = message {
-                slot.is_invited = true;
-                *invited += 1;
+            if let Message::R2t(_) = message {
+                slot.awaits_data = true;
+                *r2ts_outstanding += 1;
             } else {
-                slot.lease.take().into_iter().for_each(|lease| own.put(lease, pools));
+                slot.buffer
+                    .take()
+                    .into_iter()
+                    .for_each(|buffer| buffers.put(buffer, shared_buffers));
                 free.push(tag);
             }
         })?;
         self.sending.has_moved |= took_all.is_some();
         self.is_writable = took_all == Some(true);
         while let Some(&(tag, len)) = self.waiting.front()
-            && self.begin(tag, len, pools, now)
+            && self.begin(tag, len, shared_buffers, now)
         {
             self.waiting.pop_front();
         }
@@ -400,7 +429,7 @@ impl Connection {
 }
 
 /// Sends a PDU that begins or ends the connection.
-fn send_bare(socket: &TcpStream, pdu: &Pdu) -> Result<(), End> {
+fn send_control_pdu(socket: &TcpStream, pdu: &Pdu) -> Result<(), End> {
     let mut bytes = [0; MAX_HEADER_BYTES];
     let len = Framing::default().encode(pdu, 0, &mut bytes);
     let taken = send(socket, &bytes[..len], SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;

@@ -1,12 +1,12 @@
 //! The poller of a reactor's TCP connections. One look at its own epoll tells it which have work,
 //! so an idle connection costs nothing but the check of its timeouts.
 
-use super::buffers::{Own, Pools};
-use super::connection::{Commons, Connection};
-use super::outbox::Draft;
-use crate::transport::{Admission, Bell};
+use super::buffers::{PrivateBuffers, SharedBuffers};
+use super::connection::{Connection, GroupState};
+use super::send_queue::SendBatch;
+use crate::transport::{Admission, PollTrigger};
 use crate::{Options, Queue};
-use fabrics::tcp::Inbox;
+use fabrics::tcp::ReceiveBuffer;
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, Watch};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
@@ -17,18 +17,18 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 
 /// The most that one receive takes.
-const INBOX_BYTES: usize = 128 << 10;
-const EVENTS: usize = 256;
+const RECEIVE_BUFFER_BYTES: usize = 128 << 10;
+const MAX_EVENTS: usize = 256;
 /// How many connections with work one poll serves, before the reactor's other pollers have a turn.
-const TURNS: usize = 8;
+const CONNECTIONS_PER_POLL: usize = 8;
 
-pub struct Arrival {
+pub struct NewConnection {
     pub socket: TcpStream,
-    pub own: Own,
+    pub buffers: PrivateBuffers,
     pub admission: Admission,
 }
 
-struct Member {
+struct Entry {
     /// `None` once the queue is closed.
     socket: Option<TcpStream>,
     is_active: bool,
@@ -37,57 +37,60 @@ struct Member {
 
 pub struct Group {
     /// By their keys in the epoll.
-    members: Vec<Option<Box<Member>>>,
+    entries: Vec<Option<Box<Entry>>>,
     /// Those to poll, in turn.
     active: VecDeque<usize>,
     epoll: Watch<OwnedFd>,
     events: Vec<epoll::Event>,
-    arrivals: Mailbox<Arrival>,
-    bell: Bell,
-    patience: Ticks,
-    inbox: Inbox,
-    commons: Commons,
+    new_connections: Mailbox<NewConnection>,
+    trigger: PollTrigger,
+    stall_ticks: Ticks,
+    receive_buffer: ReceiveBuffer,
+    group_state: GroupState,
 }
 
 impl Group {
     /// Starts one on the calling reactor.
-    pub fn start(pools: Pools, options: Options) -> io::Result<Address<Arrival>> {
+    pub fn start(
+        shared_buffers: SharedBuffers,
+        options: Options,
+    ) -> io::Result<Address<NewConnection>> {
         let waker = Waker::new();
-        let (arrivals, address) = Mailbox::new(&waker)?;
+        let (new_connections, address) = Mailbox::new(&waker)?;
         let group = Self {
-            members: Vec::new(),
+            entries: Vec::new(),
             active: VecDeque::new(),
             epoll: waker.watch(epoll::create(epoll::CreateFlags::CLOEXEC)?)?,
-            events: Vec::with_capacity(EVENTS),
-            arrivals,
-            bell: Bell::new(&waker)?,
-            patience: options.stall_ticks(),
-            inbox: Inbox::new(INBOX_BYTES),
-            commons: Commons { options, pools, draft: Draft::new() },
+            events: Vec::with_capacity(MAX_EVENTS),
+            new_connections,
+            trigger: PollTrigger::new(&waker)?,
+            stall_ticks: options.stall_ticks(),
+            receive_buffer: ReceiveBuffer::new(RECEIVE_BUFFER_BYTES),
+            group_state: GroupState { options, shared_buffers, batch: SendBatch::new() },
         };
         reactor::spawn(&waker, group);
         Ok(address)
     }
 
     #[cold]
-    fn add(&mut self, Arrival { socket, own, admission }: Arrival, now: Ticks) {
-        let key = self.members.iter().position(Option::is_none).unwrap_or(self.members.len());
-        self.members.resize_with(self.members.len().max(key + 1), || None);
-        self.active.reserve(self.members.len());
-        let mut queue = Queue::new(admission, &self.bell, now);
+    fn add(&mut self, NewConnection { socket, buffers, admission }: NewConnection, now: Ticks) {
+        let key = self.entries.iter().position(Option::is_none).unwrap_or(self.entries.len());
+        self.entries.resize_with(self.entries.len().max(key + 1), || None);
+        self.active.reserve(self.entries.len());
+        let mut queue = Queue::new(admission, &self.trigger, now);
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         if let Err(cause) =
             epoll::add(self.epoll.fd(), &socket, EventData::new_u64(key as u64), flags)
         {
             queue.close(Some(&cause));
         }
-        let connection = Connection::new(queue, own, &self.commons.options);
-        self.members[key] =
-            Some(Box::new(Member { socket: Some(socket), is_active: true, connection }));
+        let connection = Connection::new(queue, buffers, &self.group_state.options);
+        self.entries[key] =
+            Some(Box::new(Entry { socket: Some(socket), is_active: true, connection }));
         self.active.push_back(key);
     }
 
-    fn look(&mut self) {
+    fn poll_sockets(&mut self) {
         const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
         const ENDS: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
         // With no wait, it cannot be interrupted.
@@ -95,28 +98,28 @@ impl Group {
             .expect("the epoll is our own");
         for event in self.events.drain(..) {
             let (key, flags) = (event.data.u64() as usize, event.flags);
-            let member = self.members[key].as_mut().expect("a socket leaves the epoll first");
-            let connection = &mut member.connection;
+            let entry = self.entries[key].as_mut().expect("a socket leaves the epoll first");
+            let connection = &mut entry.connection;
             // What it has left unread is not served: it may be sending that elsewhere by now.
             if flags.intersects(ENDS) {
                 connection.queue.close(None);
             }
             connection.is_readable |= flags.contains(EventFlags::IN);
             connection.is_writable |= flags.contains(EventFlags::OUT);
-            if !std::mem::replace(&mut member.is_active, true) {
+            if !std::mem::replace(&mut entry.is_active, true) {
                 self.active.push_back(key);
             }
         }
     }
 
     #[cold]
-    fn rouse_all(&mut self, now: Ticks) {
-        for (key, member) in self.members.iter_mut().enumerate() {
-            let Some(member) = member else { continue };
-            if let Some(socket) = &member.socket {
-                member.connection.check_progress(socket, now, self.patience);
+    fn activate_all(&mut self, now: Ticks) {
+        for (key, entry) in self.entries.iter_mut().enumerate() {
+            let Some(entry) = entry else { continue };
+            if let Some(socket) = &entry.socket {
+                entry.connection.check_progress(socket, now, self.stall_ticks);
             }
-            if !std::mem::replace(&mut member.is_active, true) {
+            if !std::mem::replace(&mut entry.is_active, true) {
                 self.active.push_back(key);
             }
         }
@@ -125,20 +128,22 @@ impl Group {
     /// Returns whether the connection had work.
     #[inline]
     fn serve(&mut self, key: usize, now: Ticks) -> bool {
-        let Member { socket, is_active, connection } =
-            &mut **self.members[key].as_mut().expect("an active one stays");
-        let room_bytes = connection.pace.room_bytes(self.active.is_empty()).min(INBOX_BYTES);
-        let inbox = &mut self.inbox[..room_bytes];
-        let mut worked =
-            socket.as_ref().is_some_and(|it| connection.serve(it, inbox, &mut self.commons, now));
+        let Entry { socket, is_active, connection } =
+            &mut **self.entries[key].as_mut().expect("an active one stays");
+        let room_bytes =
+            connection.batching.room_bytes(self.active.is_empty()).min(RECEIVE_BUFFER_BYTES);
+        let receive_buffer = &mut self.receive_buffer[..room_bytes];
+        let mut worked = socket
+            .as_ref()
+            .is_some_and(|it| connection.serve(it, receive_buffer, &mut self.group_state, now));
         if connection.queue.is_closed() {
             if let Some(socket) = socket.take() {
                 // A child that is about to exec may have it open too.
                 let _ = epoll::delete(self.epoll.fd(), &socket);
                 worked = true;
             }
-            if connection.drain(&mut self.commons.pools, now) {
-                self.members[key] = None;
+            if connection.drain(&mut self.group_state.shared_buffers, now) {
+                self.entries[key] = None;
                 return true;
             }
         } else if !connection.wants_poll() {
@@ -152,18 +157,18 @@ impl Group {
 
 impl Poller for Group {
     fn poll(&mut self, now: Ticks) -> Poll {
-        while let Some(arrival) = self.arrivals.receive() {
-            self.add(arrival, now);
+        while let Some(new_connection) = self.new_connections.receive() {
+            self.add(new_connection, now);
         }
-        self.look();
-        if self.bell.take(now) {
-            self.rouse_all(now);
+        self.poll_sockets();
+        if self.trigger.take(now) {
+            self.activate_all(now);
         }
         let mut turns = 0;
         for _ in 0..self.active.len() {
             let key = self.active.pop_front().expect("they were counted");
             turns += usize::from(self.serve(key, now));
-            if turns == TURNS {
+            if turns == CONNECTIONS_PER_POLL {
                 break;
             }
         }
@@ -171,7 +176,7 @@ impl Poller for Group {
     }
 
     fn sleep(&mut self) -> bool {
-        let mut active = self.active.iter().filter_map(|&key| self.members[key].as_ref());
-        !active.any(|it| it.socket.is_some() && it.connection.pace.is_holding())
+        let mut active = self.active.iter().filter_map(|&key| self.entries[key].as_ref());
+        !active.any(|it| it.socket.is_some() && it.connection.batching.is_holding())
     }
 }

@@ -1,15 +1,15 @@
 //! The TCP transport. Each listener has a thread that accepts connections and hands them to the
 //! reactors, where one poller serves them all.
 
+mod batching;
 mod buffers;
 mod connection;
 mod group;
-mod outbox;
-mod pace;
+mod send_queue;
 
 use crate::transport::{Admission, Listener, Port, TICK, Transport};
 use crate::{Error, Options};
-use group::{Arrival, Group};
+use group::{Group, NewConnection};
 use reactor::{Address, Signal};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -25,7 +25,7 @@ const BACKLOG: i32 = 1024;
 const PROBE_AFTER: Duration = Duration::from_secs(60);
 
 /// By core. Each is made for its first connection.
-type Groups = Mutex<HashMap<usize, Address<Arrival>>>;
+type Groups = Mutex<HashMap<usize, Address<NewConnection>>>;
 
 pub struct Tcp {
     options: Options,
@@ -65,26 +65,26 @@ impl Transport for Tcp {
             let acceptor = Acceptor { socket, port, groups, options, stop: stop.clone() };
             let thread = std::thread::Builder::new().name("nvmf_tcp".into());
             let thread = Some(thread.spawn(move || acceptor.run())?);
-            Ok(Listening { address, stop, thread })
+            Ok(TcpListenerHandle { address, stop, thread })
         };
         let failed = |cause| Error::os(format!("cannot listen on {address}"), cause);
         Ok(Box::new(start().map_err(failed)?))
     }
 }
 
-struct Listening {
+struct TcpListenerHandle {
     address: SocketAddr,
     stop: Arc<Signal>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Listener for Listening {
+impl Listener for TcpListenerHandle {
     fn address(&self) -> SocketAddr {
         self.address
     }
 }
 
-impl Drop for Listening {
+impl Drop for TcpListenerHandle {
     fn drop(&mut self) {
         self.stop.signal();
         self.thread.take().expect("it is joined once").join().expect("a panic aborts");
@@ -109,8 +109,8 @@ impl Acceptor {
             }
             match self.socket.accept() {
                 Ok((socket, peer)) => {
-                    if let Err(cause) = self.welcome(socket, peer) {
-                        self.port.shared.complain(peer, &format_args!("refused: {cause}"));
+                    if let Err(cause) = self.hand_to_reactor(socket, peer) {
+                        self.port.shared.log_peer_problem(peer, &format_args!("refused: {cause}"));
                     }
                 }
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
@@ -120,20 +120,25 @@ impl Acceptor {
         }
     }
 
-    fn welcome(&self, socket: TcpStream, peer: SocketAddr) -> io::Result<()> {
+    fn hand_to_reactor(&self, socket: TcpStream, peer: SocketAddr) -> io::Result<()> {
         let Some(admission) = self.port.admit(socket.local_addr()?, peer) else { return Ok(()) };
         let group = self.group_for(&admission)?;
-        group.send(Arrival { own: buffers::Own::new(&self.options)?, socket, admission });
+        group.send(NewConnection {
+            buffers: buffers::PrivateBuffers::new(&self.options)?,
+            socket,
+            admission,
+        });
         Ok(())
     }
 
-    fn group_for(&self, admission: &Admission) -> io::Result<Address<Arrival>> {
+    fn group_for(&self, admission: &Admission) -> io::Result<Address<NewConnection>> {
         let reactor = admission.reactor();
         Ok(match self.groups.lock().unwrap().entry(reactor.core()) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(place) => {
-                let (pools, options) = (buffers::Pools::new(&self.options)?, self.options);
-                place.insert(reactor.call(move || Group::start(pools, options))?).clone()
+                let (shared_buffers, options) =
+                    (buffers::SharedBuffers::new(&self.options)?, self.options);
+                place.insert(reactor.call(move || Group::start(shared_buffers, options))?).clone()
             }
         })
     }

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicBool;
 use bdev::{Bdev, Io, IoList, Status};
 use clap::Args;
 use control::tool::Tool;
-use nvme::fabrics::{Endpoint, FabricWire, PathParams, Remote, Settings};
-use nvme::{Address, Controller, Identity, Options, Pcie, PcieWire, QueuePair, Wire};
+use nvme::fabrics::{Endpoint, FabricsQueue, PathParams, Remote, Settings};
+use nvme::{Address, Controller, Identity, Options, Pcie, PcieQueue, QueuePair, TransportQueue};
 use reactor::Ticks;
 
 use super::{Common, Port};
@@ -23,19 +23,19 @@ pub struct Flags {
     /// each of their namespaces is a device
     #[arg(short = 'r', long, value_name = "DRIVE", required = true, num_args = 1..)]
     #[arg(value_parser = parse_drive)]
-    transport: Vec<Place>,
+    transport: Vec<Location>,
 
     #[command(flatten)]
     pub common: Common,
 }
 
 #[derive(Clone)]
-enum Place {
+enum Location {
     Local(Address),
     Remote(Endpoint, Settings),
 }
 
-fn parse_drive(text: &str) -> Result<Place, String> {
+fn parse_drive(text: &str) -> Result<Location, String> {
     let mut path = PathParams { trtype: "PCIe".into(), ..Default::default() };
     let mut settings = Settings::new(String::new(), &Options::default());
     for word in text.split_whitespace() {
@@ -58,40 +58,40 @@ fn parse_drive(text: &str) -> Result<Place, String> {
             }
         }
     }
-    let place = match Endpoint::is_fabric(&path.trtype) {
-        true => Endpoint::parse(&path).map(|endpoint| Place::Remote(endpoint, settings)),
-        false => Address::parse(&path.trtype, &path.traddr).map(Place::Local),
+    let location = match Endpoint::is_fabric(&path.trtype) {
+        true => Endpoint::parse(&path).map(|endpoint| Location::Remote(endpoint, settings)),
+        false => Address::parse(&path.trtype, &path.traddr).map(Location::Local),
     };
-    place.map_err(|error| error.to_string())
+    location.map_err(|error| error.to_string())
 }
 
 /// A local controller or a remote one.
 trait Drive: Sized + Send + Sync {
-    type Wire: Wire;
+    type Queue: TransportQueue;
 
-    fn attach(name: &str, place: &Place, pairs: u16) -> Result<Self, nvme::Error>;
+    fn attach(name: &str, location: &Location, pairs: u16) -> Result<Self, Box<dyn Error>>;
     fn identity(&self) -> &Identity;
-    fn bdevs(self: &Arc<Self>, place: &Place) -> Result<Vec<Arc<Bdev>>, bdev::Error>;
-    fn queue_pair(&self) -> Result<QueuePair<Self::Wire>, nvme::Error>;
+    fn bdevs(self: &Arc<Self>, location: &Location) -> Result<Vec<Arc<Bdev>>, bdev::Error>;
+    fn queue_pair(&self) -> Result<QueuePair<Self::Queue>, nvme::Error>;
     fn shut_down(&self) -> Result<(), nvme::Error>;
 }
 
 const MIXED: &str = "a run takes local drives or remote ones; give only one kind";
 
 impl Drive for Controller {
-    type Wire = PcieWire;
+    type Queue = PcieQueue;
 
-    fn attach(name: &str, place: &Place, pairs: u16) -> Result<Self, nvme::Error> {
-        let Place::Local(address) = place else { return Err(nvme::Error::Invalid(MIXED.into())) };
-        Self::attach(name, Pcie::open(address, name)?, pairs, Default::default())
+    fn attach(name: &str, location: &Location, pairs: u16) -> Result<Self, Box<dyn Error>> {
+        let Location::Local(address) = location else { return Err(MIXED.into()) };
+        Ok(Self::attach(name, Pcie::open(address, name)?, pairs, Default::default())?)
     }
 
     fn identity(&self) -> &Identity {
         self.identity()
     }
 
-    fn bdevs(self: &Arc<Self>, place: &Place) -> Result<Vec<Arc<Bdev>>, bdev::Error> {
-        let Place::Local(address) = place else { unreachable!("it was attached there") };
+    fn bdevs(self: &Arc<Self>, location: &Location) -> Result<Vec<Arc<Bdev>>, bdev::Error> {
+        let Location::Local(address) = location else { unreachable!("it was attached there") };
         nvme::bdevs(self, address)
     }
 
@@ -105,24 +105,22 @@ impl Drive for Controller {
 }
 
 impl Drive for Remote {
-    type Wire = FabricWire;
+    type Queue = FabricsQueue;
 
-    fn attach(name: &str, place: &Place, pairs: u16) -> Result<Self, nvme::Error> {
-        let Place::Remote(endpoint, settings) = place else {
-            return Err(nvme::Error::Invalid(MIXED.into()));
-        };
-        Self::attach(name, &[*endpoint], settings.clone(), pairs, Default::default())
+    fn attach(name: &str, location: &Location, pairs: u16) -> Result<Self, Box<dyn Error>> {
+        let Location::Remote(endpoint, settings) = location else { return Err(MIXED.into()) };
+        Ok(Self::attach(name, &[*endpoint], settings.clone(), pairs, Default::default())?)
     }
 
     fn identity(&self) -> &Identity {
         self.identity()
     }
 
-    fn bdevs(self: &Arc<Self>, _place: &Place) -> Result<Vec<Arc<Bdev>>, bdev::Error> {
+    fn bdevs(self: &Arc<Self>, _place: &Location) -> Result<Vec<Arc<Bdev>>, bdev::Error> {
         nvme::fabrics::bdevs(self)
     }
 
-    fn queue_pair(&self) -> Result<QueuePair<FabricWire>, nvme::Error> {
+    fn queue_pair(&self) -> Result<QueuePair<FabricsQueue>, nvme::Error> {
         self.queue_pair()
     }
 
@@ -136,25 +134,27 @@ type Key<D> = (Arc<D>, u64);
 
 pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Error>> {
     match flags.transport[0] {
-        Place::Local(_) => run_on::<Controller>(flags, interrupted),
-        Place::Remote(..) => run_on::<Remote>(flags, interrupted),
+        Location::Local(_) => run_on::<Controller>(flags, interrupted),
+        Location::Remote(..) => run_on::<Remote>(flags, interrupted),
     }
 }
 
 fn run_on<D: Drive>(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Error>> {
     let (tool, mut controllers) = (flags.common.open_tool(None)?, Vec::new());
     let mut devices = Vec::new();
-    let found = flags.transport.iter().enumerate().try_for_each(|(number, place)| {
-        let address = match place {
-            Place::Local(address) => address.to_string(),
-            Place::Remote(endpoint, _) => endpoint.to_string(),
+    let found = flags.transport.iter().enumerate().try_for_each(|(number, location)| {
+        let address = match location {
+            Location::Local(address) => address.to_string(),
+            Location::Remote(endpoint, _) => endpoint.to_string(),
         };
-        let controller = attach::<D>(&format!("Nvme{number}"), place, flags.common.queues.into());
+        let controller =
+            attach::<D>(&format!("Nvme{number}"), location, flags.common.queues.into());
         controllers.push(controller.map_err(|error| format!("cannot attach {address}: {error}"))?);
-        devices.extend(namespaces(flags, &tool, &controllers[number], place)?);
+        devices.extend(namespaces(flags, &tool, &controllers[number], location)?);
         Ok(())
     });
-    let report = super::run::<Bare<D>>(&flags.common, &tool, found.map(|()| devices), interrupted);
+    let report =
+        super::run::<DirectPort<D>>(&flags.common, &tool, found.map(|()| devices), interrupted);
     let closed: Vec<_> = controllers.iter().map(|controller| controller.shut_down()).collect();
     let report = report?;
     closed.into_iter().collect::<Result<(), _>>()?;
@@ -162,15 +162,22 @@ fn run_on<D: Drive>(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, B
 }
 
 /// Each queue of each namespace gets a queue pair, and the tool's own reactor one more.
-fn attach<D: Drive>(name: &str, place: &Place, queues: usize) -> Result<Arc<D>, nvme::Error> {
+fn attach<D: Drive>(
+    name: &str,
+    location: &Location,
+    queues: usize,
+) -> Result<Arc<D>, Box<dyn Error>> {
     let start = |namespaces: usize| {
-        D::attach(name, place, u16::try_from(namespaces * queues + 1).unwrap_or(u16::MAX))
+        D::attach(name, location, u16::try_from(namespaces * queues + 1).unwrap_or(u16::MAX))
     };
     let first = start(1)?;
     match first.identity().namespaces.len() {
-        0 => Err(nvme::Error::Invalid("it has no namespace that can be used".into())),
+        0 => Err("it has no namespace that can be used".into()),
         1 => Ok(Arc::new(first)),
-        count => first.shut_down().and_then(|()| start(count)).map(Arc::new),
+        count => {
+            first.shut_down()?;
+            start(count).map(Arc::new)
+        }
     }
 }
 
@@ -178,9 +185,9 @@ fn namespaces<D: Drive>(
     flags: &Flags,
     tool: &Tool,
     controller: &Arc<D>,
-    place: &Place,
-) -> Result<Vec<super::Device<Bare<D>>>, String> {
-    let bdevs = controller.bdevs(place).map_err(|error| error.to_string())?;
+    location: &Location,
+) -> Result<Vec<super::Device<DirectPort<D>>>, String> {
+    let bdevs = controller.bdevs(location).map_err(|error| error.to_string())?;
     tool.target.bdevs.add(&bdevs).map_err(|error| error.to_string())?;
     let device = |(bdev, namespace): (&Arc<Bdev>, &nvme::Namespace)| {
         let bdev = tool.bdev(bdev.name(), flags.common.purpose())?;
@@ -189,13 +196,13 @@ fn namespaces<D: Drive>(
     bdevs.iter().zip(&controller.identity().namespaces).map(device).collect()
 }
 
-struct Bare<D: Drive> {
-    pair: QueuePair<D::Wire>,
+struct DirectPort<D: Drive> {
+    pair: QueuePair<D::Queue>,
     base_bytes: u64,
     batch: IoList,
 }
 
-impl<D: Drive> Port for Bare<D> {
+impl<D: Drive> Port for DirectPort<D> {
     type Key = Key<D>;
     const PROTOCOL: &str = "nvme";
     const NEEDS_REACTOR: bool = false;
@@ -214,13 +221,13 @@ impl<D: Drive> Port for Bare<D> {
     #[inline]
     fn submit(&mut self) {
         self.pair.submit(self.batch.drain());
-        self.pair.ring();
+        self.pair.ring_doorbell();
     }
 
     #[inline]
     fn reap(&mut self, now: Ticks, finish: impl FnMut(Io, Status)) {
         // Sends what had to wait for room, or is tried again.
-        self.pair.ring();
+        self.pair.ring_doorbell();
         self.pair.reap(now, finish);
     }
 }

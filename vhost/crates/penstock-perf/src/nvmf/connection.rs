@@ -4,38 +4,38 @@
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
 
-use fabrics::tcp::{Event, Framing, Inbox, MAX_HEADER_BYTES, Pdu, Reader};
-use fabrics::{Command, Sgl, Status, opcode};
+use fabrics::tcp::{Event, Framing, MAX_HEADER_BYTES, Pdu, Reader, ReceiveBuffer};
+use nvme_spec::{Command, Sgl, Status, opcode};
 use reactor::Ticks;
 
 use crate::pattern::{Direction, Geometry, Pattern, Random};
 use crate::stats::{Errors, Stats};
 
-const INBOX_BYTES: usize = 256 << 10;
+const RECEIVE_BUFFER_BYTES: usize = 256 << 10;
 
 /// What a thread's connections share.
-pub struct Desk {
+pub struct WorkerState {
     nsid: u32,
     geometry: Geometry,
     payload: Vec<u8>,
-    inbox: Inbox,
+    receive_buffer: ReceiveBuffer,
     headers: Vec<u8>,
     /// Where in the headers each write's data goes.
-    cuts: Vec<usize>,
+    data_offsets: Vec<usize>,
     pub stats: Stats,
     pub errors: Errors,
 }
 
-impl Desk {
+impl WorkerState {
     pub fn new(nsid: u32, geometry: Geometry) -> Self {
         let mut random = Random(0);
         Self {
             nsid,
             geometry,
             payload: (0..geometry.chunk_bytes()).map(|_| random.next() as u8).collect(),
-            inbox: Inbox::new(INBOX_BYTES),
+            receive_buffer: ReceiveBuffer::new(RECEIVE_BUFFER_BYTES),
             headers: Vec::new(),
-            cuts: Vec::new(),
+            data_offsets: Vec::new(),
             stats: Stats::new(),
             errors: Errors::default(),
         }
@@ -47,14 +47,14 @@ impl Desk {
             Direction::Read => (opcode::READ, Sgl::Transport { len }, 0),
             Direction::Write => (opcode::WRITE, Sgl::InCapsule { offset: 0, len }, len),
         };
-        let command = Command::new(opcode, self.nsid).with_id(id).with_sgl(sgl);
-        let command = command.with_word(10, lba as u32).with_word(11, (lba >> 32) as u32);
-        let command = command.with_word(12, self.geometry.chunk_blocks - 1);
+        let command = Command::read_write(opcode, self.nsid, lba, self.geometry.chunk_blocks, 0)
+            .with_cid(id)
+            .with_sgl(sgl);
         let mut header = [0; MAX_HEADER_BYTES];
         let header_bytes =
             Framing::default().encode(&Pdu::Command(command), data_bytes, &mut header);
         self.headers.extend_from_slice(&header[..header_bytes]);
-        self.cuts.extend((data_bytes > 0).then_some(self.headers.len()));
+        self.data_offsets.extend((data_bytes > 0).then_some(self.headers.len()));
     }
 }
 
@@ -92,7 +92,7 @@ impl Connection {
             socket,
             progress: 0,
             pattern,
-            reader: Reader::of_target(),
+            reader: Reader::from_target(),
             slots: vec![None; depth.into()],
             free: (0..depth).collect(),
             ending: None,
@@ -109,28 +109,28 @@ impl Connection {
     }
 
     /// Sends what was left over, or else with `refills` a command for each free slot.
-    pub fn send(&mut self, desk: &mut Desk, refills: bool, now: Ticks) -> io::Result<()> {
+    pub fn send(&mut self, state: &mut WorkerState, refills: bool, now: Ticks) -> io::Result<()> {
         if self.has_unsent() {
             self.unsent.drain(..unless_blocked(self.socket.write(&self.unsent))?);
         }
         if self.has_unsent() || self.free.is_empty() || !refills {
             return Ok(());
         }
-        desk.headers.clear();
+        state.headers.clear();
         for id in self.free.drain(..) {
             let request = self.pattern.next();
             let direction = request.direction;
             let missing_bytes =
-                u32::from(direction == Direction::Read) * desk.geometry.chunk_bytes();
+                u32::from(direction == Direction::Read) * state.geometry.chunk_bytes();
             self.slots[usize::from(id)] = Some(Slot { started: now, direction, missing_bytes });
-            desk.add(id, direction, request.lba);
+            state.add(id, direction, request.lba);
         }
-        let (mut parts, mut start) = (Vec::with_capacity(2 * desk.cuts.len() + 1), 0);
-        for end in desk.cuts.drain(..) {
-            parts.extend([&desk.headers[start..end], &desk.payload].map(IoSlice::new));
+        let (mut parts, mut start) = (Vec::with_capacity(2 * state.data_offsets.len() + 1), 0);
+        for end in state.data_offsets.drain(..) {
+            parts.extend([&state.headers[start..end], &state.payload].map(IoSlice::new));
             start = end;
         }
-        parts.push(IoSlice::new(&desk.headers[start..]));
+        parts.push(IoSlice::new(&state.headers[start..]));
         let (taken, mut rest) =
             (unless_blocked(self.socket.write_vectored(&parts))?, &mut parts[..]);
         IoSlice::advance_slices(&mut rest, taken);
@@ -139,17 +139,17 @@ impl Connection {
     }
 
     /// Receives once, and counts the commands that have completed.
-    pub fn receive(&mut self, desk: &mut Desk) -> io::Result<()> {
-        let Desk { inbox, stats, errors, .. } = desk;
-        let count = match self.socket.read(inbox) {
+    pub fn receive(&mut self, state: &mut WorkerState) -> io::Result<()> {
+        let WorkerState { receive_buffer, stats, errors, .. } = state;
+        let count = match self.socket.read(receive_buffer) {
             Ok(0) => return Err(io::Error::other("the target closed a connection")),
             other => unless_blocked(other)?,
         };
-        let (mut input, now) = (&inbox[..count], crate::clock::now_ticks());
+        let (mut input, now) = (&receive_buffer[..count], crate::clock::now_ticks());
         let broken = || io::Error::other("the target's answer fits no command that is out");
         while let Some(event) = self.reader.next(&mut input).map_err(io::Error::other)? {
             let (id, status) = match event {
-                Event::Header(Pdu::Response(done), _) => (done.id, done.status),
+                Event::Header(Pdu::Response(done), _) => (done.cid.get(), done.status()),
                 Event::Header(Pdu::C2hData { transfer, success, .. }, len) => {
                     let slot = self.slots.get_mut(usize::from(transfer.command_id));
                     let slot = slot.and_then(Option::as_mut).ok_or_else(broken)?;

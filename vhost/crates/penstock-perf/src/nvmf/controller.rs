@@ -4,28 +4,30 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use fabrics::field::{u16_at, u32_at, u64_at};
-use fabrics::tcp::{Event, Framing, Greeting, MAX_HEADER_BYTES, Pdu, Reader};
-use fabrics::{ANY_CONTROLLER, Command, Completion, Connect, ConnectData, Property, Sgl, Status};
-use fabrics::{opcode, register};
+use fabrics::tcp::{Event, Framing, InitParams, MAX_HEADER_BYTES, Pdu, Reader};
+use fabrics::{ANY_CONTROLLER, Connect, ConnectData, Property};
+use nvme_spec::dwords::feature;
+use nvme_spec::identify::{IdentifyController, IdentifyNamespace, cns};
+use nvme_spec::register::{self, Capabilities};
+use nvme_spec::{Command, Completion, Sgl, Status};
+use zerocopy::FromBytes;
 
 use super::Flags;
 use crate::pattern::Geometry;
 
 const ADMIN_DEPTH: u16 = 31;
 const PAGE_BYTES: usize = 4096;
-const NUMBER_OF_QUEUES: u32 = 7;
 
 /// A connection with one command out at a time.
-struct Line(TcpStream);
+struct SyncConnection(TcpStream);
 
-impl Line {
+impl SyncConnection {
     fn open(flags: &Flags) -> io::Result<Self> {
-        let line = Self(TcpStream::connect_timeout(&flags.address, flags.load.timeout)?);
-        line.0.set_nodelay(true)?;
-        line.0.set_read_timeout(Some(flags.load.timeout))?;
-        line.exchange(&Pdu::IcReq(Greeting::default()), &[])?;
-        Ok(line)
+        let connection = Self(TcpStream::connect_timeout(&flags.address, flags.load.timeout)?);
+        connection.0.set_nodelay(true)?;
+        connection.0.set_read_timeout(Some(flags.load.timeout))?;
+        connection.exchange(&Pdu::IcReq(InitParams::default()), &[])?;
+        Ok(connection)
     }
 
     /// Returns the answer and its data.
@@ -34,7 +36,7 @@ impl Line {
         let len = Framing::default().encode(pdu, data.len() as u32, &mut header);
         (&self.0).write_all(&[&header[..len], data].concat())?;
         let (mut reader, mut fetched, mut ends_with_data) =
-            (Reader::of_target(), Vec::new(), false);
+            (Reader::from_target(), Vec::new(), false);
         let mut bytes = [0; PAGE_BYTES];
         loop {
             let count = match (&self.0).read(&mut bytes) {
@@ -48,7 +50,7 @@ impl Line {
             while let Some(event) = reader.next(&mut input).map_err(io::Error::other)? {
                 match event {
                     Event::Header(Pdu::Response(done), _) => return Ok((done, fetched)),
-                    Event::Header(Pdu::IcResp(Greeting { alignment: 0, .. }), _) => {
+                    Event::Header(Pdu::IcResp(InitParams { alignment: 0, .. }), _) => {
                         return Ok(Default::default());
                     }
                     Event::Header(Pdu::C2hData { success, .. }, len)
@@ -69,10 +71,9 @@ impl Line {
 
     /// `what` follows "the target refused".
     fn execute(&self, what: &str, command: Command, data: &[u8]) -> io::Result<(u64, Vec<u8>)> {
-        let (Completion { status, result, .. }, fetched) =
-            self.exchange(&Pdu::Command(command), data)?;
-        match status.code() {
-            0 => Ok((result, fetched)),
+        let (completion, fetched) = self.exchange(&Pdu::Command(command), data)?;
+        match completion.status().code() {
+            0 => Ok((completion.result.get(), fetched)),
             code if code == Status::CONNECT_INVALID_HOST.code() => {
                 Err(io::Error::other("the target does not allow this host; check --hostnqn"))
             }
@@ -84,10 +85,11 @@ impl Line {
         Ok(self.execute(what, command.with_sgl(Sgl::Transport { len: 0 }), &[])?.0)
     }
 
-    fn identify(&self, what: &str, nsid: u32, structure: u32) -> io::Result<[u8; PAGE_BYTES]> {
-        let command = Command::new(opcode::IDENTIFY, nsid).with_word(10, structure);
-        let command = command.with_sgl(Sgl::Transport { len: PAGE_BYTES as u32 });
-        let page = self.execute(what, command, &[])?.1.try_into();
+    fn identify<T: FromBytes>(&self, what: &str, cns: u8, nsid: u32) -> io::Result<T> {
+        let command =
+            Command::identify(cns, nsid).with_sgl(Sgl::Transport { len: PAGE_BYTES as u32 });
+        let data = self.execute(what, command, &[])?.1;
+        let page = T::read_from_bytes(&data);
         page.map_err(|_| io::Error::other("the target left out part of an answer"))
     }
 
@@ -97,7 +99,7 @@ impl Line {
             0 => (ADMIN_DEPTH, "--subnqn"),
             _ => (flags.load.queue_depth, "a queue"),
         };
-        let command = Connect { queue_id, sq_size, ..Default::default() }.encode();
+        let command = Connect::command(queue_id, sq_size, 0);
         let command =
             command.with_sgl(Sgl::InCapsule { offset: 0, len: ConnectData::BYTES as u32 });
         let data = ConnectData {
@@ -115,7 +117,7 @@ pub struct Controller<'a> {
     id: u16,
     pub geometry: Geometry,
     /// The target ends the I/O queues with it.
-    _admin: Line,
+    _admin: SyncConnection,
 }
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> io::Result<()> {
@@ -124,46 +126,47 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> io::Result<()> {
 
 impl<'a> Controller<'a> {
     pub fn open(flags: &'a Flags) -> io::Result<Self> {
-        let (admin, load) = (Line::open(flags)?, &flags.load);
+        let (admin, load) = (SyncConnection::open(flags)?, &flags.load);
         let id = admin.connect(flags, 0, ANY_CONTROLLER)?;
         let property = |it: Property| admin.ask("to start", it.encode());
-        let depth = property(Property::get(register::CAP))? as u16;
+        let depth =
+            (Capabilities(property(Property::get(register::CAP))?).max_entries() - 1) as u16;
         require(load.queue_depth <= depth, || format!("a queue holds {depth} commands; lower -q"))?;
-        property(Property::set(register::CC, register::ENABLED))?;
+        property(Property::set(register::CC, register::CC_ENABLE_NVM))?;
         let deadline = Instant::now() + load.timeout;
-        while property(Property::get(register::CSTS))? & 1 == 0 {
+        while property(Property::get(register::CSTS))? as u32 & register::CSTS_READY == 0 {
             require(Instant::now() < deadline, || "it did not start within --timeout".into())?;
             std::thread::sleep(Duration::from_millis(1));
         }
 
-        let wish = Command::new(opcode::SET_FEATURES, 0).with_word(10, NUMBER_OF_QUEUES);
-        let wish = wish.with_word(11, u32::from(flags.connections - 1) * 0x1_0001);
-        let queues = (admin.ask("--connections", wish)? as u16).saturating_add(1);
+        let count = feature::encode_queue_count(flags.connections);
+        let command = Command::set_feature(feature::NUMBER_OF_QUEUES, count);
+        let queues = (admin.ask("--connections", command)? as u16).saturating_add(1);
         require(flags.connections <= queues, || {
             format!("it gives a host {queues} queues; lower --connections")
         })?;
-        let page = admin.identify("to name itself", 0, 1)?;
-        let has_offset = u16_at(&page, 1800) != 0;
-        let room = if has_offset { 0 } else { u32_at(&page, 1792).saturating_sub(4) };
-        let room_bytes = u64::from(room) * 16;
+        let controller: IdentifyController =
+            admin.identify("to name itself", cns::CONTROLLER, 0)?;
+        let room_bytes = controller.in_capsule_bytes() as u64;
         require(load.read_percent() == 100 || u64::from(load.io_size) <= room_bytes, || {
             format!("a write must fit in its capsule, which holds {room_bytes} bytes; lower -o")
         })?;
-        let geometry = geometry(&admin.identify("--nsid", flags.nsid, 0)?, load.io_size)?;
+        let geometry =
+            geometry(&admin.identify("--nsid", cns::NAMESPACE, flags.nsid)?, load.io_size)?;
         Ok(Self { flags, id, geometry, _admin: admin })
     }
 
     pub fn open_queue(&self, queue_id: u16) -> io::Result<TcpStream> {
-        let line = Line::open(self.flags)?;
-        line.connect(self.flags, queue_id, self.id)?;
-        Ok(line.0)
+        let connection = SyncConnection::open(self.flags)?;
+        connection.connect(self.flags, queue_id, self.id)?;
+        Ok(connection.0)
     }
 }
 
-fn geometry(namespace: &[u8; PAGE_BYTES], io_bytes: u32) -> io::Result<Geometry> {
-    let (blocks, format) = (u64_at(namespace, 0), usize::from(namespace[26] & 0xf));
+fn geometry(namespace: &IdentifyNamespace, io_bytes: u32) -> io::Result<Geometry> {
+    let blocks = namespace.nsze.get();
     require(blocks > 0, || "it has no such namespace; check --nsid".into())?;
-    let block_bytes = 1 << namespace[130 + 4 * format].clamp(9, 31);
+    let block_bytes = 1 << namespace.format().lbads.clamp(9, 31);
     let chunk_blocks = io_bytes / block_bytes;
     let fits = (1..=blocks.min(1 << 16)).contains(&chunk_blocks.into());
     require(fits && io_bytes.is_multiple_of(block_bytes), || {

@@ -94,7 +94,8 @@ fn measure(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Er
     let (clock, failed) = (Clock::calibrate(), AtomicBool::new(false));
     let schedule = Schedule::starting_now(load, clock, interrupted, &failed);
     let (mut stats, mut errors) = (Stats::new(), Errors::default());
-    let work = |core, hand| worker::run(flags, controller.geometry, &schedule, core, hand);
+    let work =
+        |core, connections| worker::run(flags, controller.geometry, &schedule, core, connections);
     for result in on_threads(load, connections, work) {
         let counted = result?;
         stats.merge(&counted.0);

@@ -10,7 +10,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use std::os::fd::OwnedFd;
 
 use super::Flags;
-use super::connection::{Connection, Desk};
+use super::connection::{Connection, WorkerState};
 use crate::clock::now_ticks;
 use crate::cpus::pin_this_thread;
 use crate::pattern::Geometry;
@@ -19,7 +19,7 @@ use crate::stats::{Errors, Stats};
 
 struct Worker<'a> {
     connections: Vec<Connection>,
-    desk: Desk,
+    state: WorkerState,
     epoll: OwnedFd,
     events: Vec<epoll::Event>,
     schedule: &'a Schedule<'a>,
@@ -34,10 +34,10 @@ pub fn run(
 ) -> io::Result<(Stats, Errors)> {
     let run = || {
         core.map_or(Ok(()), pin_this_thread)?;
-        let (epoll, desk) =
-            (epoll::create(epoll::CreateFlags::CLOEXEC)?, Desk::new(flags.nsid, geometry));
+        let (epoll, state) =
+            (epoll::create(epoll::CreateFlags::CLOEXEC)?, WorkerState::new(flags.nsid, geometry));
         let events = Vec::with_capacity(connections.len());
-        Worker { connections, desk, epoll, events, schedule }.run_phases()
+        Worker { connections, state, epoll, events, schedule }.run_phases()
     };
     run().inspect_err(|_| schedule.failed.store(true, Relaxed))
 }
@@ -52,15 +52,15 @@ impl Worker<'_> {
             self.send(key, true)?;
         }
         self.load_until(self.schedule.ramp_end_ticks)?;
-        self.desk.stats = Stats::new();
+        self.state.stats = Stats::new();
         let start = now_ticks();
         self.load_until(start + self.schedule.measure_ticks)?;
         let elapsed_ticks = now_ticks() - start;
-        let stats = std::mem::replace(&mut self.desk.stats, Stats::new());
+        let stats = std::mem::replace(&mut self.state.stats, Stats::new());
         while !self.connections.iter().all(Connection::is_idle) {
             self.serve(false, now_ticks())?;
         }
-        Ok((Stats { elapsed_ticks, ..stats }, self.desk.errors))
+        Ok((Stats { elapsed_ticks, ..stats }, self.state.errors))
     }
 
     fn load_until(&mut self, end: Ticks) -> io::Result<()> {
@@ -79,7 +79,7 @@ impl Worker<'_> {
             epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()))?;
             for index in 0..self.events.len() {
                 let key = self.events[index].data.u64() as usize;
-                self.connections[key].receive(&mut self.desk)?;
+                self.connections[key].receive(&mut self.state)?;
                 self.send(key, refills)?;
             }
             self.events.clear();
@@ -100,7 +100,7 @@ impl Worker<'_> {
     fn send(&mut self, key: usize, refills: bool) -> io::Result<()> {
         let connection = &mut self.connections[key];
         let was_full = connection.has_unsent();
-        connection.send(&mut self.desk, refills, now_ticks())?;
+        connection.send(&mut self.state, refills, now_ticks())?;
         if connection.has_unsent() != was_full {
             let flags = if was_full { EventFlags::IN } else { EventFlags::IN | EventFlags::OUT };
             epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(key as u64), flags)?;

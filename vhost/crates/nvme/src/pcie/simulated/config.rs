@@ -1,10 +1,11 @@
 //! What a controller in memory is like, written as `size_mib=64,block=4096`.
 
+use crate::InvalidArgument;
 use std::fmt;
 use std::str::FromStr;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Shape {
+pub struct Config {
     /// Of each namespace.
     pub size_mib: u64,
     pub block_bytes: u64,
@@ -23,11 +24,11 @@ pub struct Shape {
     pub core: Option<usize>,
 }
 
-impl FromStr for Shape {
-    type Err = String;
+impl FromStr for Config {
+    type Err = InvalidArgument;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut shape = Self {
+    fn from_str(text: &str) -> Result<Self, InvalidArgument> {
+        let mut config = Self {
             size_mib: 64,
             block_bytes: 512,
             namespaces: 1,
@@ -43,42 +44,38 @@ impl FromStr for Shape {
             let (key, value) = item.split_once('=').unwrap_or((item, ""));
             let within = |low: u64, high: u64| {
                 let number = value.parse().ok().filter(|number| (low..=high).contains(number));
-                number.ok_or(format!("{item:?}: give a number from {low} to {high}"))
+                number.ok_or(InvalidArgument::NotInRange { item: item.into(), low, high })
             };
             let power = |low, high| {
                 let number = within(low, high).ok().filter(|number| number.is_power_of_two());
-                number.ok_or(format!("{item:?}: give a power of two from {low} to {high}"))
+                number.ok_or(InvalidArgument::NotPowerOfTwo { item: item.into(), low, high })
             };
             let switch = || {
                 ["off", "on"]
                     .iter()
                     .position(|word| *word == value)
                     .map(|at| at == 1)
-                    .ok_or(format!("{item:?}: give on or off"))
+                    .ok_or(InvalidArgument::NotOnOrOff(item.into()))
             };
             match key {
-                "size_mib" => shape.size_mib = within(1, 1 << 30)?,
-                "block" => shape.block_bytes = power(512, 4096)?,
-                "namespaces" => shape.namespaces = within(1, 16)?,
-                "mdts_kib" => shape.mdts_kib = power(8, 4096)?,
-                "entries" => shape.entries = within(32, 65536)?,
-                "sgl" => shape.sgl = switch()?,
-                "erase" => shape.erase = switch()?,
-                "data" => shape.data = switch()?,
-                "cache" => shape.cache = switch()?,
-                "core" => shape.core = Some(within(0, 1023)? as usize),
-                _ => {
-                    return Err(format!(
-                        "{item:?} is unknown; use size_mib, block, namespaces, mdts_kib, entries, sgl, erase, data, cache or core"
-                    ));
-                }
+                "size_mib" => config.size_mib = within(1, 1 << 30)?,
+                "block" => config.block_bytes = power(512, 4096)?,
+                "namespaces" => config.namespaces = within(1, 16)?,
+                "mdts_kib" => config.mdts_kib = power(8, 4096)?,
+                "entries" => config.entries = within(32, 65536)?,
+                "sgl" => config.sgl = switch()?,
+                "erase" => config.erase = switch()?,
+                "data" => config.data = switch()?,
+                "cache" => config.cache = switch()?,
+                "core" => config.core = Some(within(0, 1023)? as usize),
+                _ => return Err(InvalidArgument::UnknownSetting(item.into())),
             }
         }
-        Ok(shape)
+        Ok(config)
     }
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { size_mib, block_bytes, namespaces, mdts_kib, entries, core, .. } = self;
         let [sgl, erase, data] =

@@ -1,8 +1,9 @@
 //! Namespaces as bdevs. Like the parts of a split they are offsets on one queue, so all of a
 //! drive's disks on a reactor share a queue pair and its doorbell.
 
-use crate::{Address, Controller, Identity, Namespace, QueuePair, State, Wire};
-use bdev::{Backend, Bdev, Engine, Error, Io, IoList, Route, Spec};
+use crate::{Address, Controller, Identity, Namespace, QueuePair, State, TransportQueue};
+use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList};
+use bdev::{Route, Spec};
 use reactor::{CpuSet, Poll, Poller, Signal, Ticks, Waker, Watch};
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
@@ -11,24 +12,38 @@ use std::sync::Arc;
 pub(crate) const PRODUCT: &str = "NVMe disk";
 
 /// All of a controller's offsets. It is not registered: it is there for its one route on each reactor.
-struct Drive<F>(String, F);
+struct ControllerBackend<F>(String, F);
 
-impl<W: Wire, F> Backend for Drive<F>
+impl<Q: TransportQueue, F> Backend for ControllerBackend<F>
 where
-    F: Fn() -> Result<QueuePair<W>, crate::Error> + Send + Sync + 'static,
+    F: Fn() -> Result<QueuePair<Q>, crate::Error> + Send + Sync + 'static,
 {
     fn product_name(&self) -> &'static str {
         PRODUCT
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            location: DataLocation::Nowhere,
+            data_path: DataPath::ZeroCopy,
+            is_shared: false,
+            unmap_granularity_bytes: 0,
+        }
+    }
+
     fn open(&self) -> Result<Route, Error> {
         let open = || {
             let (waker, pair) = (Waker::new(), self.1()?);
-            let _bell = waker.watch(pair.bell().clone())?;
-            let pump = Pump { pair, waker: waker.clone(), answers: None, _bell };
-            Ok::<_, crate::Error>(Route::to(bdev::polled(waker, pump)))
+            let _state_watch = waker.watch(pair.state_signal().clone())?;
+            let poller = QueuePairPoller {
+                pair,
+                waker: waker.clone(),
+                completion_watch: None,
+                _state_watch,
+            };
+            Ok::<_, crate::Error>(Route::to(bdev::polled(waker, poller)))
         };
-        open().map_err(|error| Error::Invalid(format!("{}: {error}", self.0)))
+        open().map_err(|error| error.on(&self.0))
     }
 
     fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
@@ -36,35 +51,36 @@ where
     }
 }
 
-struct Pump<W: Wire> {
-    pair: QueuePair<W>,
+struct QueuePairPoller<Q: TransportQueue> {
+    pair: QueuePair<Q>,
     waker: Waker,
-    answers: Option<Watch<Arc<OwnedFd>>>,
-    _bell: Watch<Arc<Signal>>,
+    completion_watch: Option<Watch<Arc<OwnedFd>>>,
+    _state_watch: Watch<Arc<Signal>>,
 }
 
-impl<W: Wire> Engine for Pump<W> {
+impl<Q: TransportQueue> Engine for QueuePairPoller<Q> {
     fn accept(&mut self, batch: IoList) -> bool {
         self.pair.submit(batch);
         true
     }
 }
 
-impl<W: Wire> Poller for Pump<W> {
+impl<Q: TransportQueue> Poller for QueuePairPoller<Q> {
     fn poll(&mut self, now: Ticks) -> Poll {
-        self.pair.ring();
+        self.pair.ring_doorbell();
         let worked = self.pair.reap(now, Io::complete);
         // At once, since the watch keeps an old connection open.
         let signal = self.pair.signal();
-        self.answers.take_if(|watch| !signal.is_some_and(|it| Arc::ptr_eq(it, watch.fd())));
+        self.completion_watch
+            .take_if(|watch| !signal.is_some_and(|it| Arc::ptr_eq(it, watch.fd())));
         Poll::busy_if(worked)
     }
 
     fn sleep(&mut self) -> bool {
-        if let (None, Some(signal)) = (&self.answers, self.pair.signal()) {
-            self.answers = self.waker.watch_both_ways(signal.clone()).ok();
-            if self.answers.is_none() {
-                self.pair.ask_for_reset();
+        if let (None, Some(signal)) = (&self.completion_watch, self.pair.signal()) {
+            self.completion_watch = self.waker.watch_both_ways(signal.clone()).ok();
+            if self.completion_watch.is_none() {
+                self.pair.request_reset();
             }
         }
         let may_sleep = self.pair.may_sleep();
@@ -76,16 +92,16 @@ impl<W: Wire> Poller for Pump<W> {
 }
 
 /// Makes `<name>n<id>` for each namespace. `backend` gets the bdev whose route they all share.
-pub(crate) fn make<W: Wire, B: Backend>(
+pub(crate) fn make<Q: TransportQueue, B: Backend>(
     name: &str,
     identity: &Identity,
-    queue_pair: impl Fn() -> Result<QueuePair<W>, crate::Error> + Send + Sync + 'static,
+    queue_pair: impl Fn() -> Result<QueuePair<Q>, crate::Error> + Send + Sync + 'static,
     backend: impl Fn(Arc<Bdev>, Namespace) -> B,
 ) -> Result<Vec<Arc<Bdev>>, Error> {
     let spec =
         Spec { name: name.into(), uuid: None, block_bytes: 512, size_blocks: 1, read_only: false };
-    let drive = Bdev::new(spec, Drive(name.into(), queue_pair))?;
-    let disk = |&namespace: &Namespace| {
+    let drive = Bdev::new(spec, ControllerBackend(name.into(), queue_pair))?;
+    let backend_of = |&namespace: &Namespace| {
         let spec = Spec {
             name: format!("{name}n{}", namespace.id),
             uuid: Some(namespace.uuid),
@@ -95,7 +111,7 @@ pub(crate) fn make<W: Wire, B: Backend>(
         };
         Bdev::new(spec, backend(drive.clone(), namespace))
     };
-    identity.namespaces.iter().map(disk).collect()
+    identity.namespaces.iter().map(backend_of).collect()
 }
 
 /// A namespace's entry in `driver_specific`, for one way to it.
@@ -111,7 +127,7 @@ pub(crate) fn describe(trid: Value, identity: &Identity, namespace: &Namespace) 
     })
 }
 
-struct Disk {
+struct NamespaceBackend {
     drive: Arc<Bdev>,
     controller: Arc<Controller>,
     address: Address,
@@ -119,7 +135,7 @@ struct Disk {
     local_cores: Option<CpuSet>,
 }
 
-impl Backend for Disk {
+impl Backend for NamespaceBackend {
     fn product_name(&self) -> &'static str {
         PRODUCT
     }
@@ -151,8 +167,14 @@ impl Backend for Disk {
         self.namespace.zeroes_deallocate
     }
 
-    fn is_persistent(&self) -> bool {
-        matches!(self.address, Address::Pci(_))
+    fn capabilities(&self) -> Capabilities {
+        let location = match self.address {
+            Address::Pci(_) => DataLocation::Persistent,
+            Address::Memory(shape) if shape.data => DataLocation::Memory,
+            Address::Memory(_) => DataLocation::Nowhere,
+        };
+        let data_path = DataPath::CopiedUnlessExposed;
+        Capabilities { location, data_path, is_shared: false, unmap_granularity_bytes: 0 }
     }
 
     fn may_have_data(&self, _offset_bytes: u64, _len_bytes: u64) -> bool {
@@ -160,9 +182,7 @@ impl Backend for Disk {
     }
 
     fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
-        self.controller
-            .check()
-            .map_err(|error| Error::Invalid(format!("{}: {error}", self.controller.name())))
+        self.controller.check().map_err(|error| error.on(self.controller.name()))
     }
 
     fn fault(&self) -> Option<String> {
@@ -174,10 +194,6 @@ impl Backend for Disk {
         self.controller.cache_losses()
     }
 
-    fn wants_exposed_memory(&self) -> bool {
-        true
-    }
-
     fn local_cores(&self) -> Option<&CpuSet> {
         self.local_cores.as_ref()
     }
@@ -186,12 +202,12 @@ impl Backend for Disk {
 /// Makes `<name>n<id>` for each namespace. The controller needs a queue pair for each reactor.
 pub fn bdevs(controller: &Arc<Controller>, address: &Address) -> Result<Vec<Arc<Bdev>>, Error> {
     let owner = controller.clone();
-    let disk = |drive, namespace| Disk {
+    let backend_of = |drive, namespace| NamespaceBackend {
         drive,
         controller: controller.clone(),
         address: address.clone(),
         namespace,
         local_cores: address.local_cores(),
     };
-    make(controller.name(), controller.identity(), move || owner.queue_pair(), disk)
+    make(controller.name(), controller.identity(), move || owner.queue_pair(), backend_of)
 }

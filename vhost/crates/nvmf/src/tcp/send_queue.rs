@@ -2,9 +2,9 @@
 //! the commands' buffers. Nothing is kept in its encoded form: after a short write, the message
 //! that was cut is encoded again.
 
-use dma::{Scatter, Segment};
-use fabrics::Completion;
+use dma::{Scatter, SegmentMut};
 use fabrics::tcp::{DIGEST_BYTES, Framing, MAX_HEADER_BYTES, Pdu, Transfer, digest};
+use nvme_spec::Completion;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use std::collections::VecDeque;
@@ -20,9 +20,9 @@ const FRAME_BYTES: usize = 2 * MAX_HEADER_BYTES + DIGEST_BYTES;
 #[derive(Clone, Copy)]
 pub enum Message {
     /// Asks for a write's data.
-    Ready(Transfer),
+    R2t(Transfer),
     /// Ends a command, after its data if there is any.
-    Reply(Completion, Segment),
+    Reply(Completion, SegmentMut<'static>),
 }
 
 struct Entry {
@@ -35,14 +35,14 @@ struct Entry {
 }
 
 /// Room to put a batch together, which a reactor's connections share.
-pub struct Draft {
+pub struct SendBatch {
     frames: Box<[u8]>,
     /// In turn, where a run of `frames` ends and the data that follows it.
-    cuts: Vec<(usize, Segment)>,
-    parts: Vec<Segment>,
+    cuts: Vec<(usize, SegmentMut<'static>)>,
+    parts: Vec<SegmentMut<'static>>,
 }
 
-impl Draft {
+impl SendBatch {
     pub fn new() -> Self {
         Self {
             frames: vec![0; BATCH_MESSAGES * FRAME_BYTES].into(),
@@ -53,8 +53,9 @@ impl Draft {
 
     /// Sends all but the first `skip` bytes. Returns how many the socket took, and was offered.
     fn send(&mut self, socket: &TcpStream, mut skip: usize) -> (Result<usize, Errno>, usize) {
-        // SAFETY: the frames stay where they are, and unchanged, until the call below returns.
-        let frames = unsafe { Segment::new(self.frames.as_mut_ptr(), self.frames.len()) };
+        // SAFETY: the frames stay in place and unchanged until `sendmsg` returns, and `parts` is
+        // cleared before its next use.
+        let frames = unsafe { SegmentMut::from(&mut self.frames[..]).detach() };
         let mut start = 0;
         self.parts.clear();
         for (end, data) in self.cuts.drain(..) {
@@ -75,7 +76,7 @@ impl Draft {
     }
 }
 
-pub struct Outbox {
+pub struct SendQueue {
     pub framing: Framing,
     ends_reads_with_data: bool,
     entries: VecDeque<Entry>,
@@ -85,7 +86,7 @@ pub struct Outbox {
     sent_bytes: usize,
 }
 
-impl Outbox {
+impl SendQueue {
     pub fn new(slots: usize, ends_reads_with_data: bool) -> Self {
         let entries = VecDeque::with_capacity(slots);
         Self {
@@ -104,7 +105,7 @@ impl Outbox {
 
     /// How many messages it has, if all are responses without data.
     #[inline]
-    pub fn bare_responses(&self) -> Option<usize> {
+    pub fn responses_without_data(&self) -> Option<usize> {
         (!self.has_transfer).then_some(self.entries.len())
     }
 
@@ -134,11 +135,11 @@ impl Outbox {
     pub fn flush(
         &mut self,
         socket: &TcpStream,
-        draft: &mut Draft,
+        batch: &mut SendBatch,
         mut sent: impl FnMut(u16, &Message),
     ) -> Result<Option<bool>, Errno> {
-        self.encode(draft);
-        let (result, offered) = draft.send(socket, self.sent_bytes);
+        self.encode(batch);
+        let (result, offered) = batch.send(socket, self.sent_bytes);
         let taken = match result {
             Err(Errno::AGAIN) => return Ok(None),
             other => other?,
@@ -156,25 +157,26 @@ impl Outbox {
         Ok(Some(taken == offered))
     }
 
-    fn encode(&mut self, Draft { frames, cuts, .. }: &mut Draft) {
+    fn encode(&mut self, SendBatch { frames, cuts, .. }: &mut SendBatch) {
         let (framing, mut end, mut total_bytes) = (self.framing, 0, 0);
         for entry in self.entries.iter_mut().take(BATCH_MESSAGES) {
             let (start, mut data_bytes) = (end, 0);
             match entry.message {
-                Message::Ready(transfer) => {
+                Message::R2t(transfer) => {
                     end += framing.encode(&Pdu::R2t(transfer), 0, &mut frames[end..]);
                 }
                 Message::Reply(completion, data) => {
                     data_bytes = data.len();
                     let success = data_bytes > 0 && self.ends_reads_with_data;
                     if data_bytes > 0 {
-                        let (command_id, len) = (completion.id, data_bytes as u32);
+                        let (command_id, len) = (completion.cid.get(), data_bytes as u32);
                         let transfer = Transfer { command_id, tag: 0, offset: 0, len };
                         let pdu = Pdu::C2hData { transfer, last: true, success };
                         end += framing.encode(&pdu, len, &mut frames[end..]);
                         cuts.push((end, data));
                         if framing.digests.data {
-                            fabrics::field::put(frames, end, entry.sum.to_le_bytes());
+                            frames[end..end + DIGEST_BYTES]
+                                .copy_from_slice(&entry.sum.to_le_bytes());
                             end += DIGEST_BYTES;
                         }
                     }
@@ -189,6 +191,6 @@ impl Outbox {
                 break;
             }
         }
-        cuts.push((end, Segment::EMPTY));
+        cuts.push((end, SegmentMut::EMPTY));
     }
 }

@@ -3,26 +3,26 @@
 //! rules, and reaches memory only by addresses that the IOMMU would let through.
 
 mod admin;
+mod config;
 mod media;
-mod shape;
 
-pub use shape::Shape;
+pub use config::Config;
 
-use super::function::{Function, register};
-use super::rings::{COMMAND_BYTES, COMPLETION_BYTES};
+use super::function::PciFunction;
 use crate::Error;
-use crate::command::Outcome;
-use dma::Segment;
+use dma::SegmentMut;
 use dma::iommu::{Iova, View};
-use media::{Media, Seen};
+use media::{CommandCounts, Media};
+use nvme_spec::register::{self, Capabilities};
+use nvme_spec::{Command, Completion, Status};
 use serde::Deserialize;
 use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::time::Duration;
+use zerocopy::IntoBytes;
 
 const MAX_QUEUES: usize = 64;
-const INVALID_FIELD: u16 = 0x002 | Outcome::DO_NOT_RETRY;
-const INTERNAL_ERROR: u16 = 0x006;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -45,24 +45,10 @@ pub enum Fault {
     Babble,
 }
 
-/// A command, as eight numbers.
-#[derive(Clone, Copy)]
-struct Entry([u64; 8]);
-
-impl Entry {
-    fn opcode(self) -> u8 {
-        self.0[0] as u8
-    }
-
-    fn word(self, index: usize) -> u32 {
-        (self.0[index / 2] >> (index % 2 * 32)) as u32
-    }
-}
-
 /// A ring in the host's memory.
 #[derive(Clone, Copy, Default)]
 struct Ring {
-    memory: Segment,
+    memory: SegmentMut<'static>,
     entries: usize,
     head: usize,
     tail: usize,
@@ -90,11 +76,11 @@ struct Queue {
     /// Whether the completions have wrapped an odd number of times.
     wrapped: bool,
     view: View,
-    seen: Seen,
+    seen: CommandCounts,
 }
 
-pub struct Drive {
-    shape: Shape,
+pub struct SimulatedController {
+    config: Config,
     serial: String,
     media: Media,
     /// The registers below the doorbells, by word.
@@ -104,13 +90,13 @@ pub struct Drive {
     fault: AtomicU8,
 }
 
-impl Drive {
-    pub fn new(shape: Shape, name: &str) -> Result<Self, Error> {
+impl SimulatedController {
+    pub fn new(config: Config, name: &str) -> Result<Self, Error> {
         let (registers, queues) = (Mutex::default(), std::array::from_fn(|_| Mutex::default()));
         Ok(Self {
-            shape,
+            config,
             serial: name.into(),
-            media: Media::new(shape)?,
+            media: Media::new(config)?,
             registers,
             queues,
             fault: 0.into(),
@@ -122,7 +108,7 @@ impl Drive {
     }
 
     pub fn seen(&self) -> serde_json::Value {
-        Seen::total(self.queues.iter().map(|queue| queue.lock().unwrap().seen))
+        CommandCounts::total(self.queues.iter().map(|queue| queue.lock().unwrap().seen))
     }
 
     fn has(&self, faults: &[Fault]) -> bool {
@@ -147,19 +133,19 @@ impl Drive {
             let entries = |shift: u32| (registers[register::AQA / 4] >> shift & 0xfff) as usize + 1;
             let queue = &mut *self.queues[0].lock().unwrap();
             queue.submissions =
-                Ring::new(address(register::ASQ), entries(0), COMMAND_BYTES).unwrap_or_default();
-            queue.completions = Ring::new(address(register::ACQ), entries(16), COMPLETION_BYTES)
+                Ring::new(address(register::ASQ), entries(0), Command::BYTES).unwrap_or_default();
+            queue.completions = Ring::new(address(register::ACQ), entries(16), Completion::BYTES)
                 .unwrap_or_default();
         }
     }
 
     /// The fault that meets the next I/O command: its identifier's offset and its status.
     #[cold]
-    fn misbehave(&self) -> Option<(u16, u16)> {
+    fn misbehave(&self) -> Option<(u16, Status)> {
         let once = [
-            (Fault::Hiccup, (0, INTERNAL_ERROR)),
-            (Fault::Fail, (0, INTERNAL_ERROR | Outcome::DO_NOT_RETRY)),
-            (Fault::Babble, (0x8000, 0)),
+            (Fault::Hiccup, (0, Status(Status::INTERNAL_ERROR.code()))),
+            (Fault::Fail, (0, Status::INTERNAL_ERROR)),
+            (Fault::Babble, (0x8000, Status::SUCCESS)),
         ];
         let take =
             |fault: Fault| self.fault.compare_exchange(fault as u8, 0, Relaxed, Relaxed).is_ok();
@@ -172,18 +158,14 @@ impl Drive {
         while submissions.head != submissions.tail
             && completions.after(completions.tail) != completions.head
         {
-            let mut bytes = [[0; 8]; 8];
-            submissions
-                .memory
-                .split_at(submissions.head * COMMAND_BYTES)
-                .1
-                .read(bytes.as_flattened_mut());
-            let entry = Entry(bytes.map(u64::from_le_bytes));
-            let mut command_id = (entry.word(0) >> 16) as u16;
+            let mut command = Command::default();
+            let entry = submissions.memory.split_at(submissions.head * Command::BYTES).1;
+            entry.read(command.as_mut_bytes());
+            let mut command_id = command.cid.get();
             let result = match id {
-                0 => self.administer(entry, view),
+                0 => self.execute_admin(&command, view),
                 _ if self.fault.load(Relaxed) == 0 => {
-                    self.media.execute(entry, view, seen).map(|()| 0)
+                    self.media.execute(&command, view, seen).map(|()| 0)
                 }
                 _ => {
                     let Some((offset, status)) = self.misbehave() else { return };
@@ -192,31 +174,38 @@ impl Drive {
                 }
             };
             submissions.head = submissions.after(submissions.head);
-            let last = u32::from(command_id)
-                | u32::from(!*wrapped) << 16
-                | u32::from(result.err().unwrap_or(0)) << 17;
-            let words = [result.unwrap_or(0), 0, (submissions.head | id << 16) as u32, last]
-                .map(u32::to_le_bytes);
+            let mut completion = Completion {
+                result: u64::from(result.unwrap_or(0)).into(),
+                sqhd: (submissions.head as u16).into(),
+                sqid: (id as u16).into(),
+                ..Completion::new(command_id, result.err().unwrap_or(Status::SUCCESS))
+            };
+            completion.phase_and_status |= u16::from(!*wrapped);
             completions
                 .memory
-                .split_at(completions.tail * COMPLETION_BYTES)
+                .split_at(completions.tail * Completion::BYTES)
                 .1
-                .write(words.as_flattened());
+                .write(completion.as_bytes());
             completions.tail = completions.after(completions.tail);
             *wrapped ^= completions.tail == 0;
         }
     }
 }
 
-impl Function for Drive {
+impl PciFunction for SimulatedController {
     fn read(&self, offset: usize) -> u32 {
-        const NVM_COMMAND_SET: u32 = 1 << 5;
+        const CAP_HIGH: usize = register::CAP + 4;
+        let Capabilities(capabilities) = Capabilities::new(
+            self.config.entries as u32,
+            Duration::ZERO,
+            Capabilities::NVM_COMMAND_SET,
+        );
         let registers = self.registers.lock().unwrap();
         let configuration = registers[register::CC / 4];
         match offset {
             _ if self.has(&[Fault::Remove]) => u32::MAX,
-            register::CAP => self.shape.entries as u32 - 1,
-            4 => NVM_COMMAND_SET,
+            register::CAP => capabilities as u32,
+            CAP_HIGH => (capabilities >> 32) as u32,
             register::CSTS if self.has(&[Fault::Crash, Fault::Die]) => register::CSTS_FATAL,
             register::CSTS if configuration & register::CC_SHUTDOWN != 0 => {
                 register::CSTS_READY | register::CSTS_SHUTDOWN_DONE

@@ -1,24 +1,26 @@
 //! A remote's namespaces as bdevs.
 
 use super::Remote;
-use crate::disk::{PRODUCT, describe, make};
-use crate::{Namespace, State};
-use bdev::{Backend, Bdev, Error, Route, Waiting, WriterLock};
+use crate::backend::{PRODUCT, describe, make};
+use crate::{Namespace, RemoteError, State};
+use bdev::{
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Route, SpaceWait, WriterLock,
+};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-struct Disk {
+struct RemoteNamespaceBackend {
     drive: Arc<Bdev>,
     remote: Arc<Remote>,
     namespace: Namespace,
     /// A write that finds the target's pool full is held here, where its guest can give it up.
-    waiting: Waiting,
+    space_wait: SpaceWait,
 }
 
-impl Disk {
+impl RemoteNamespaceBackend {
     fn failure(&self, doing: &str, error: crate::Error) -> Error {
         let (errno, fix) = match error {
             crate::Error::Reserved(_) => (
@@ -58,7 +60,7 @@ fn attach_params(remote: &Remote) -> Value {
     params
 }
 
-impl Backend for Disk {
+impl Backend for RemoteNamespaceBackend {
     fn product_name(&self) -> &'static str {
         PRODUCT
     }
@@ -85,16 +87,13 @@ impl Backend for Disk {
         self.namespace.zeroes_deallocate
     }
 
-    fn is_persistent(&self) -> bool {
-        true
-    }
-
-    fn copies_data(&self, _is_exposed: bool) -> bool {
-        true
-    }
-
-    fn is_shared(&self) -> bool {
-        self.remote.settings().shared
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            location: DataLocation::Persistent,
+            data_path: DataPath::Copied,
+            is_shared: self.remote.settings().shared,
+            unmap_granularity_bytes: 0,
+        }
     }
 
     fn lock_writer(&self, range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
@@ -117,8 +116,8 @@ impl Backend for Disk {
         admitted.map_err(|error| self.failure("release", error))
     }
 
-    fn waiting(&self) -> Option<&Waiting> {
-        Some(&self.waiting)
+    fn space_wait(&self) -> Option<&SpaceWait> {
+        Some(&self.space_wait)
     }
 
     fn fault(&self) -> Option<String> {
@@ -131,20 +130,23 @@ impl Backend for Disk {
 
     fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
         let checked = if self.namespace.base_bytes == 0 { self.remote.check() } else { Ok(()) };
-        checked.map_err(|error| Error::Invalid(format!("{}: {error}", self.remote.name())))?;
+        checked.map_err(|error| error.on(self.remote.name()))?;
         // A successor would not know that another host has had the namespace meanwhile.
-        self.fault().map_or(Ok(()), |fault| Err(Error::Invalid(fault)))
+        self.remote.fault(self.namespace.id).map_or(Ok(()), |reason| {
+            Err(crate::Error::from(RemoteError::NamespaceUnavailable { reason })
+                .on(self.remote.name()))
+        })
     }
 }
 
 /// Makes `<name>n<id>` for each namespace. The remote needs a queue pair for each reactor.
 pub fn bdevs(remote: &Arc<Remote>) -> Result<Vec<Arc<Bdev>>, Error> {
     let owner = remote.clone();
-    let disk = |drive, namespace| Disk {
+    let disk = |drive, namespace| RemoteNamespaceBackend {
         drive,
         remote: remote.clone(),
         namespace,
-        waiting: Waiting::default(),
+        space_wait: SpaceWait::default(),
     };
     make(remote.name(), remote.identity(), move || owner.queue_pair(), disk)
 }

@@ -63,20 +63,20 @@ impl Counter {
     }
 }
 
-struct Seat<W> {
+struct QueueSlot<Q> {
     /// `None` while the queue pair has it, and between two sets of wires.
-    wire: Option<W>,
-    lent: bool,
+    queue: Option<Q>,
+    is_borrowed: bool,
     /// Wakes the queue pair that has the seat.
-    bell: Option<Arc<Signal>>,
+    state_signal: Option<Arc<Signal>>,
 }
 
-struct Seats<W> {
+struct Registry<Q> {
     state: State,
-    seats: Vec<Seat<W>>,
+    slots: Vec<QueueSlot<Q>>,
 }
 
-pub(crate) struct Board<W> {
+pub(crate) struct SharedState<Q> {
     pub identity: Identity,
     pub options: SharedOptions,
     /// For drives that lack write-zeroes.
@@ -87,39 +87,39 @@ pub(crate) struct Board<W> {
     pub crashes: Counter,
     pub cache_losses: CacheLosses,
     /// Has the controller's watcher look at the drive.
-    pub attention: Signal,
+    pub monitor_signal: Signal,
     pub wants_reset: AtomicBool,
     /// Grows with each change of state.
     epoch: AtomicU64,
-    seats: Mutex<Seats<W>>,
+    registry: Mutex<Registry<Q>>,
     returned: Condvar,
 }
 
-impl<W> Board<W> {
+impl<Q> SharedState<Q> {
     pub fn new(
         identity: Identity,
         options: SharedOptions,
         zeroes: Buffer,
         capacity: u16,
-        wires: Vec<W>,
+        queues: Vec<Q>,
     ) -> io::Result<Self> {
-        let seats: Vec<_> = wires
+        let slots: Vec<_> = queues
             .into_iter()
-            .map(|wire| Seat { wire: Some(wire), lent: false, bell: None })
+            .map(|queue| QueueSlot { queue: Some(queue), is_borrowed: false, state_signal: None })
             .collect();
         Ok(Self {
             identity,
             options,
             zeroes,
             capacity,
-            counters: seats.iter().map(|_| Counters::default()).collect(),
+            counters: slots.iter().map(|_| Counters::default()).collect(),
             resets: Counter::default(),
             crashes: Counter::default(),
             cache_losses: CacheLosses::default(),
-            attention: Signal::new()?,
+            monitor_signal: Signal::new()?,
             wants_reset: false.into(),
             epoch: 1.into(),
-            seats: Mutex::new(Seats { state: State::Enabled, seats }),
+            registry: Mutex::new(Registry { state: State::Enabled, slots }),
             returned: Condvar::new(),
         })
     }
@@ -130,7 +130,7 @@ impl<W> Board<W> {
     }
 
     pub fn state(&self) -> State {
-        self.seats.lock().unwrap().state.clone()
+        self.registry.lock().unwrap().state.clone()
     }
 
     pub fn stats(&self) -> Stats {
@@ -146,58 +146,64 @@ impl<W> Board<W> {
         }
     }
 
-    pub fn ask_for_reset(&self) {
+    pub fn request_reset(&self) {
         self.wants_reset.store(true, Ordering::Release);
-        self.attention.signal();
+        self.monitor_signal.signal();
     }
 
-    fn announce(&self, seats: &mut Seats<W>, state: State) {
-        seats.state = state;
+    fn set_state(&self, registry: &mut Registry<Q>, state: State) {
+        registry.state = state;
         self.epoch.fetch_add(1, Ordering::Relaxed);
-        seats.seats.iter().flat_map(|seat| &seat.bell).for_each(|bell| bell.signal());
+        registry
+            .slots
+            .iter()
+            .flat_map(|slot| &slot.state_signal)
+            .for_each(|state_signal| state_signal.signal());
     }
 
     /// Waits for all wires. The drive may still use their memory.
-    pub fn call_in(&self) -> Vec<W> {
-        let mut seats = self.seats.lock().unwrap();
-        self.announce(&mut seats, State::Resetting);
-        let any_lent = |seats: &mut Seats<W>| seats.seats.iter().any(|seat| seat.lent);
-        let mut seats = self.returned.wait_while(seats, any_lent).unwrap();
-        seats.seats.iter_mut().filter_map(|seat| seat.wire.take()).collect()
+    pub fn reclaim_queues(&self) -> Vec<Q> {
+        let mut registry = self.registry.lock().unwrap();
+        self.set_state(&mut registry, State::Resetting);
+        let any_borrowed =
+            |registry: &mut Registry<Q>| registry.slots.iter().any(|slot| slot.is_borrowed);
+        let mut registry = self.returned.wait_while(registry, any_borrowed).unwrap();
+        registry.slots.iter_mut().filter_map(|slot| slot.queue.take()).collect()
     }
 
-    pub fn put_out(&self, wires: Vec<W>) {
-        let mut seats = self.seats.lock().unwrap();
-        seats.seats.iter_mut().zip(wires).for_each(|(seat, wire)| seat.wire = Some(wire));
-        self.announce(&mut seats, State::Enabled);
+    pub fn publish_queues(&self, queues: Vec<Q>) {
+        let mut registry = self.registry.lock().unwrap();
+        registry.slots.iter_mut().zip(queues).for_each(|(slot, queue)| slot.queue = Some(queue));
+        self.set_state(&mut registry, State::Enabled);
     }
 
     /// The drive must be halted: the memory of its requests goes back to their makers.
     pub fn fail(&self, reason: String) {
-        self.announce(&mut self.seats.lock().unwrap(), State::Failed(reason));
+        self.set_state(&mut self.registry.lock().unwrap(), State::Failed(reason));
     }
 
     /// The wires must be gone, as for `fail`.
-    pub fn stop_holding(&self) {
-        self.announce(&mut self.seats.lock().unwrap(), State::Unreachable);
+    pub fn mark_unreachable(&self) {
+        self.set_state(&mut self.registry.lock().unwrap(), State::Unreachable);
     }
 
-    pub fn take_seat(&self, bell: Arc<Signal>) -> Option<usize> {
-        let seats = &mut self.seats.lock().unwrap().seats;
-        let index = seats.iter().position(|seat| seat.bell.is_none())?;
-        seats[index].bell = Some(bell);
+    pub fn register(&self, state_signal: Arc<Signal>) -> Option<usize> {
+        let slots = &mut self.registry.lock().unwrap().slots;
+        let index = slots.iter().position(|slot| slot.state_signal.is_none())?;
+        slots[index].state_signal = Some(state_signal);
         Some(index)
     }
 
-    /// Brings a queue pair's `wire` in line with the state. Returns the epoch, and whether
+    /// Brings a queue pair's `queue` in line with the state. Returns the epoch, and whether
     /// requests are to fail.
-    pub fn exchange(&self, index: usize, wire: &mut Option<W>, leaving: bool) -> (u64, bool) {
-        let Seats { state, seats } = &mut *self.seats.lock().unwrap();
-        let seat = &mut seats[index];
-        let either = wire.take().or(seat.wire.take());
-        *(if *state == State::Enabled && !leaving { &mut *wire } else { &mut seat.wire }) = either;
-        seat.lent = wire.is_some();
-        seat.bell.take_if(|_| leaving);
+    pub fn sync_queue(&self, index: usize, queue: &mut Option<Q>, leaving: bool) -> (u64, bool) {
+        let Registry { state, slots } = &mut *self.registry.lock().unwrap();
+        let slot = &mut slots[index];
+        let either = queue.take().or(slot.queue.take());
+        *(if *state == State::Enabled && !leaving { &mut *queue } else { &mut slot.queue }) =
+            either;
+        slot.is_borrowed = queue.is_some();
+        slot.state_signal.take_if(|_| leaving);
         self.returned.notify_all();
         (self.epoch(), matches!(state, State::Unreachable | State::Failed(_)))
     }

@@ -7,19 +7,19 @@ const PAGE_BYTES: usize = 4096;
 /// A buffer that starts in the middle of a page. The kernel's copy of a stream often starts at a
 /// page, and on AMD's Zen 3 it takes 28 times as long to a place 1 to 31 bytes into one, which is
 /// where `malloc` puts a large block.
-pub struct Inbox {
+pub struct ReceiveBuffer {
     bytes: Box<[u8]>,
     start: usize,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub fn new(len_bytes: usize) -> Self {
         let bytes: Box<[u8]> = vec![0; len_bytes + PAGE_BYTES].into();
         Self { start: (PAGE_BYTES / 2).wrapping_sub(bytes.as_ptr().addr()) % PAGE_BYTES, bytes }
     }
 }
 
-impl Deref for Inbox {
+impl Deref for ReceiveBuffer {
     type Target = [u8];
 
     #[inline]
@@ -28,7 +28,7 @@ impl Deref for Inbox {
     }
 }
 
-impl DerefMut for Inbox {
+impl DerefMut for ReceiveBuffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         let len_bytes = self.len();

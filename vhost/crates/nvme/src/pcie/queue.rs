@@ -1,0 +1,185 @@
+//! An I/O queue pair over PCIe. The drive reaches a request's own pages where it can, and
+//! otherwise a bounce buffer.
+
+use super::pointer::{self, Coverage, ListPage, Pointer};
+use super::rings::Rings;
+use crate::Error;
+use crate::identify::PAGE_BYTES;
+use crate::transport::{Data, TransportQueue};
+use dma::iommu::{Iova, View};
+use dma::{Buffer, SegmentMut, SegmentRef, window};
+use nvme_spec::{Command, Status};
+
+const BOUNCE_COUNT: usize = 8;
+/// A multiple of every block size.
+const BOUNCE_BYTES: usize = 128 << 10;
+/// Data that would be cut into commands shorter than this is copied instead. That is cheaper, and
+/// keeps a small write in the one command that the drive makes atomic.
+const MIN_PART_BYTES: usize = 32 << 10;
+
+/// A bounce buffer's use.
+#[derive(Clone, Copy)]
+struct Bounce {
+    id: u16,
+    /// For a read, the offset and length of its data within the request.
+    read: Option<(usize, usize)>,
+}
+
+pub struct PcieQueue {
+    rings: Rings,
+    view: View,
+    has_sgl: bool,
+    /// The bounce buffers, then a list for each identifier. It is never borrowed as a slice.
+    memory: Buffer,
+    iova: Iova,
+    bounces: [Option<Bounce>; BOUNCE_COUNT],
+    bounce_count: u64,
+}
+
+impl PcieQueue {
+    pub(super) fn new(rings: Rings, has_sgl: bool) -> Result<Self, Error> {
+        let memory = Buffer::zeroed(
+            BOUNCE_COUNT * BOUNCE_BYTES + usize::from(rings.capacity()) * PAGE_BYTES,
+        )?;
+        let (iova, view, bounces) = (memory.expose()?, View::default(), [None; BOUNCE_COUNT]);
+        Ok(Self { rings, view, has_sgl, memory, iova, bounces, bounce_count: 0 })
+    }
+
+    pub(super) fn rings(&self) -> &Rings {
+        &self.rings
+    }
+
+    /// Bounce buffer `index`, cut to `len_bytes`.
+    fn bounce_buffer(&self, index: usize, len_bytes: usize) -> (SegmentMut<'_>, Iova) {
+        part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len_bytes)
+    }
+
+    /// The page for the PRP list or SGL of command `id`.
+    fn list(memory: &Buffer, iova: Iova, id: u16) -> ListPage<'_> {
+        let offset = BOUNCE_COUNT * BOUNCE_BYTES + usize::from(id) * PAGE_BYTES;
+        let (host, iova) = part_of(memory, iova, offset, PAGE_BYTES);
+        ListPage { host, iova }
+    }
+
+    /// Writes a list that describes all of `segments`, if the drive can reach them in place.
+    #[inline(never)]
+    fn write_list(&mut self, id: u16, segments: &[SegmentRef<'_>]) -> Option<Pointer> {
+        let (parts, list) = (|| segments.iter().copied(), Self::list(&self.memory, self.iova, id));
+        let coverage = Coverage::of(&mut self.view, parts(), self.has_sgl);
+        let len_bytes = parts().map(SegmentRef::len).sum();
+        (coverage.bytes() == len_bytes)
+            .then(|| coverage.describe(&mut self.view, parts(), len_bytes, list))
+    }
+}
+
+/// A range of a queue's memory, as the CPU and as the drive address it.
+fn part_of(memory: &Buffer, iova: Iova, offset: usize, len: usize) -> (SegmentMut<'_>, Iova) {
+    // SAFETY: the buffer is never borrowed as a slice.
+    let host = unsafe { memory.as_segment() }.get(offset, len).expect("it was allocated");
+    (host, Iova(iova.0 + offset as u64))
+}
+
+impl TransportQueue for PcieQueue {
+    fn capacity(&self) -> u16 {
+        self.rings.capacity()
+    }
+
+    #[inline]
+    fn begin_batch(&mut self) {
+        self.view.refresh();
+    }
+
+    #[inline]
+    unsafe fn send_whole(
+        &mut self,
+        id: u16,
+        command: Command,
+        segments: &[SegmentRef<'_>],
+    ) -> bool {
+        // The usual request is one segment that spans at most two pages.
+        if let [only] = segments
+            && let Some(pointer) =
+                self.view.translate(*only).and_then(|iova| pointer::without_list(iova, only.len()))
+        {
+            self.rings.push(pointer.attach(command, id));
+            return true;
+        }
+        let Some(pointer) = self.write_list(id, segments) else { return false };
+        self.rings.push(pointer.attach(command, id));
+        true
+    }
+
+    unsafe fn send_part(
+        &mut self,
+        id: u16,
+        data: Data<'_>,
+        command: impl FnOnce(usize) -> Command,
+    ) -> Option<usize> {
+        let Data { segments, offset_bytes, len_bytes, block_bytes, is_read } = data;
+        let (parts, list) = (
+            |len_bytes| window(segments, offset_bytes, len_bytes),
+            Self::list(&self.memory, self.iova, id),
+        );
+        let coverage = Coverage::of(&mut self.view, parts(len_bytes), self.has_sgl);
+        let direct_bytes = coverage.bytes() - coverage.bytes() % block_bytes;
+        let (len_bytes, pointer) = if direct_bytes >= len_bytes.min(MIN_PART_BYTES) {
+            (
+                direct_bytes,
+                coverage.describe(&mut self.view, parts(direct_bytes), direct_bytes, list),
+            )
+        } else {
+            let index = self.bounces.iter().position(Option::is_none)?;
+            let (host, iova) =
+                part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len_bytes.min(BOUNCE_BYTES));
+            if !is_read {
+                parts(host.len()).fold(host, |rest, from| {
+                    let (to, rest) = rest.split_at(from.len());
+                    to.copy_from(from);
+                    rest
+                });
+            }
+            self.bounces[index] =
+                Some(Bounce { id, read: is_read.then_some((offset_bytes, host.len())) });
+            self.bounce_count += 1;
+            (host.len(), pointer::by_prp([(iova.0, host.len() as u64)].into_iter(), list))
+        };
+        self.rings.push(pointer.attach(command(len_bytes), id));
+        Some(len_bytes)
+    }
+
+    fn send_small(&mut self, id: u16, command: Command, bytes: &[u8]) {
+        let list = Self::list(&self.memory, self.iova, id);
+        list.host.write(bytes);
+        let address = if bytes.is_empty() { 0 } else { list.iova.0 };
+        self.rings.push(Pointer::prps(address, 0).attach(command, id));
+    }
+
+    fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]) {
+        let Some(index) =
+            self.bounces.iter().position(|bounce| bounce.is_some_and(|it| it.id == id))
+        else {
+            return;
+        };
+        if let Some((offset, len)) = self.bounces[index].take().and_then(|bounce| bounce.read) {
+            window(segments, offset, len).fold(self.bounce_buffer(index, len).0, |rest, to| {
+                let (from, rest) = rest.split_at(to.len());
+                to.copy_from(from);
+                rest
+            });
+        }
+    }
+
+    #[inline]
+    fn ring_doorbell(&mut self) {
+        self.rings.ring_doorbell();
+    }
+
+    #[inline]
+    fn next_completion(&mut self) -> Option<(u16, Status)> {
+        self.rings.pop().map(|completion| (completion.cid.get(), completion.status()))
+    }
+
+    fn take_bounces(&mut self) -> u64 {
+        std::mem::take(&mut self.bounce_count)
+    }
+}
