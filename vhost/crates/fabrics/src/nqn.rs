@@ -1,7 +1,7 @@
-//! NVMe Qualified Names, by which hosts and subsystems are known.
+//! NVMe Qualified Names (NQNs), which identify hosts and subsystems.
 
 pub const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
-/// With a UUID after it, the name of a host that has no domain.
+/// Followed by a UUID, this names a host that has no domain.
 pub const UUID_PREFIX: &str = "nqn.2014-08.org.nvmexpress:uuid:";
 pub const MAX_BYTES: usize = 223;
 

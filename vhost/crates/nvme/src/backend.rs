@@ -1,5 +1,7 @@
-//! Namespaces as bdevs. Like the parts of a split they are offsets on one queue, so all of a
-//! drive's disks on a reactor share a queue pair and its doorbell.
+//! Presents a drive's namespaces as bdevs, and runs its queue pairs on the reactors.
+//!
+//! A namespace is only an offset into the controller's range, like a part of a split. All of a
+//! drive's disks on one reactor therefore share one queue pair and one doorbell.
 
 use crate::{Address, Controller, Identity, Namespace, QueuePair, State, TransportQueue};
 use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList};
@@ -11,7 +13,9 @@ use std::sync::Arc;
 
 pub(crate) const PRODUCT: &str = "NVMe disk";
 
-/// All of a controller's offsets. It is not registered: it is there for its one route on each reactor.
+/// The backend of a hidden bdev that spans the whole controller. It exists so that each reactor
+/// opens one route to the drive, which the namespaces share. It holds the controller's name and a
+/// function that makes a queue pair.
 struct ControllerBackend<F>(String, F);
 
 impl<Q: TransportQueue, F> Backend for ControllerBackend<F>
@@ -51,6 +55,8 @@ where
     }
 }
 
+/// Connects a queue pair to its reactor. Channels hand it requests through `accept`, and each poll
+/// rings the doorbell once for all of them and then reaps completions.
 struct QueuePairPoller<Q: TransportQueue> {
     pair: QueuePair<Q>,
     waker: Waker,
@@ -69,7 +75,7 @@ impl<Q: TransportQueue> Poller for QueuePairPoller<Q> {
     fn poll(&mut self, now: Ticks) -> Poll {
         self.pair.ring_doorbell();
         let worked = self.pair.reap(now, Io::complete);
-        // At once, since the watch keeps an old connection open.
+        // Drop the watch on a replaced queue at once, because it keeps the old connection open.
         let signal = self.pair.signal();
         self.completion_watch
             .take_if(|watch| !signal.is_some_and(|it| Arc::ptr_eq(it, watch.fd())));
@@ -91,7 +97,8 @@ impl<Q: TransportQueue> Poller for QueuePairPoller<Q> {
     }
 }
 
-/// Makes `<name>n<id>` for each namespace. `backend` gets the bdev whose route they all share.
+/// Makes a bdev `<name>n<id>` for each namespace. `backend` is given the hidden bdev whose route
+/// they share.
 pub(crate) fn make<Q: TransportQueue, B: Backend>(
     name: &str,
     identity: &Identity,
@@ -114,7 +121,7 @@ pub(crate) fn make<Q: TransportQueue, B: Backend>(
     identity.namespaces.iter().map(backend_of).collect()
 }
 
-/// A namespace's entry in `driver_specific`, for one way to it.
+/// A namespace's entry in `driver_specific`, for one path to it.
 pub(crate) fn describe(trid: Value, identity: &Identity, namespace: &Namespace) -> Value {
     json!({
         "trid": trid,
@@ -127,6 +134,7 @@ pub(crate) fn describe(trid: Value, identity: &Identity, namespace: &Namespace) 
     })
 }
 
+/// One namespace of a local drive.
 struct NamespaceBackend {
     drive: Arc<Bdev>,
     controller: Arc<Controller>,
@@ -145,14 +153,14 @@ impl Backend for NamespaceBackend {
     }
 
     fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
-        // With the serial number, another drive in this slot is never taken for this one.
+        // Saving the serial number keeps another drive in this slot from being taken for this one.
         let params = json!({
             "name": self.controller.name(),
             "trtype": self.address.kind(),
             "traddr": self.address.to_string(),
             "serial": self.controller.identity().serial,
         });
-        // The first namespace speaks for all.
+        // One call attaches the whole controller, so only the first namespace returns it.
         (self.namespace.base_bytes == 0).then_some(("bdev_nvme_attach_controller", params))
     }
 
@@ -199,7 +207,8 @@ impl Backend for NamespaceBackend {
     }
 }
 
-/// Makes `<name>n<id>` for each namespace. The controller needs a queue pair for each reactor.
+/// Makes a bdev `<name>n<id>` for each namespace. The controller must have a queue pair for each
+/// reactor.
 pub fn bdevs(controller: &Arc<Controller>, address: &Address) -> Result<Vec<Arc<Bdev>>, Error> {
     let owner = controller.clone();
     let backend_of = |drive, namespace| NamespaceBackend {

@@ -1,5 +1,5 @@
-//! Counts the times that a drive may have lost its volatile cache, and sees to it that no flush
-//! vouches for what was lost: after each loss, the next flush of every disk on the drive fails.
+//! Counts the times that a drive may have lost its volatile cache. After each loss, the next flush
+//! of every disk on the drive fails, so that no flush reports lost writes as durable.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 #[derive(Default)]
 pub(crate) struct CacheLosses {
     count: AtomicU64,
-    /// The count when a disk's flush last failed for it. A flush carries the offset at which its
-    /// disk starts, which tells namespaces and the parts of a split apart.
+    /// For each disk, the value of `count` when a flush of it last failed for a loss. The key is
+    /// the offset at which the disk starts, which a flush carries. It tells namespaces and the
+    /// parts of a split apart.
     reported: Mutex<HashMap<u64, u64>>,
 }
 
@@ -18,7 +19,7 @@ impl CacheLosses {
         self.count.load(Ordering::Acquire)
     }
 
-    /// Call it before the drive gets another command.
+    /// Call this before the drive gets another command.
     pub fn record(&self) {
         self.count.fetch_add(1, Ordering::AcqRel);
     }

@@ -1,4 +1,5 @@
-//! A drive's life: start, reset, removal and shutdown. None of it runs on a reactor.
+//! A local drive's life cycle: start, reset, removal and shutdown. All of it may block, so none of
+//! it runs on a reactor.
 
 use crate::shared::{SharedState, ZEROES_BYTES};
 use crate::transport::TransportQueue;
@@ -13,13 +14,14 @@ use std::time::Duration;
 const RESET_ATTEMPTS: usize = 3;
 const RESET_PAUSE: Duration = Duration::from_millis(200);
 
-/// Dropping it shuts the drive down.
+/// A drive on this host. Dropping it shuts the drive down.
 pub struct Controller<T: Transport = Pcie>(Arc<Inner<T>>);
 
 struct Inner<T: Transport> {
     name: String,
     shared: Arc<SharedState<T::Queue>>,
-    /// Held across each use. `None` once the controller has failed, which lets the device go.
+    /// The lock is held throughout each use. It is `None` once the controller has failed, which
+    /// releases the device.
     transport: Mutex<Option<T>>,
 }
 
@@ -44,7 +46,8 @@ fn start<T: Transport>(
 }
 
 impl<T: Transport> Controller<T> {
-    /// Starts a drive for `threads` threads, at least one. `name` is for the log.
+    /// Starts a drive with a queue pair for each of `threads` threads, at least one. `name` is used
+    /// in the log.
     pub fn attach(
         name: &str,
         mut transport: T,
@@ -85,12 +88,12 @@ impl<T: Transport> Controller<T> {
         self.0.shared.cache_losses.count()
     }
 
-    /// A queue pair for the calling thread. It never waits for the drive.
+    /// Returns a queue pair for the calling thread, without waiting for the drive.
     pub fn queue_pair(&self) -> Result<QueuePair<T::Queue>, Error> {
         QueuePair::new(self.0.shared.clone())
     }
 
-    /// Uses the transport, unless the controller has failed.
+    /// Calls `work` with the transport, unless the controller has failed.
     pub fn with_transport<R>(
         &self,
         work: impl FnOnce(&mut T) -> Result<R, Error>,
@@ -111,12 +114,12 @@ impl<T: Transport> Controller<T> {
         })
     }
 
-    /// Requests wait meanwhile, and those that were in the drive are sent again.
+    /// Resets the drive. Requests wait meanwhile, and those that were in flight are sent again.
     pub fn reset(&self) -> Result<(), Error> {
         self.0.reset()
     }
 
-    /// Has the drive save its cache, and lets it go. Later requests fail.
+    /// Tells the drive to save its cache, and releases it. Later requests fail.
     pub fn shut_down(&self) -> Result<(), Error> {
         self.0.end("it was detached")
     }
@@ -191,7 +194,8 @@ impl<T: Transport> Inner<T> {
         saved
     }
 
-    /// In this order: the drive stops, its memory is freed, and only then do requests fail.
+    /// The order matters: the drive stops, its queues are freed, and only then do requests fail and
+    /// give up their buffers.
     fn release(&self, transport: &mut Option<T>, queues: Vec<T::Queue>, reason: &str) {
         transport.iter_mut().for_each(T::halt);
         drop((queues, transport.take()));
@@ -199,7 +203,8 @@ impl<T: Transport> Inner<T> {
         self.shared.monitor_signal.signal();
     }
 
-    /// Acts on what queue pairs and the kernel report, until the controller has failed.
+    /// The monitor thread. It resets or releases the drive when a queue pair or the kernel reports
+    /// trouble, and ends once the controller has failed.
     fn watch(&self, unplugged: &OwnedFd) {
         let monitor_signal = &self.shared.monitor_signal;
         loop {
@@ -210,7 +215,7 @@ impl<T: Transport> Inner<T> {
             let Some(checked) = self.transport.lock().unwrap().as_mut().map(T::check) else {
                 return;
             };
-            // Each failure is logged where it is found, and the next turn ends the loop.
+            // Errors are logged where they happen. After one, the next iteration ends the loop.
             if !fds[0].revents().is_empty() || matches!(checked, Err(Error::Removed)) {
                 tracing::error!(
                     "{}: {}; its disks now fail every request",

@@ -1,4 +1,5 @@
-//! What a drive says of itself (5.15) and of its health (5.14.1.2). None of it is trusted.
+//! Reads a drive's identity (5.15) and health (5.14.1.2). The drive is not trusted, so each value
+//! is checked before it is used.
 
 use crate::Error;
 use crate::transport::Admin;
@@ -13,10 +14,11 @@ use zerocopy::little_endian::U128;
 use zerocopy::{FromBytes, IntoBytes};
 
 pub const PAGE_BYTES: usize = 4096;
-/// Each namespace has 2^54 of the controller's offsets, which is 16 PiB.
+/// Each namespace gets 2^54 bytes (16 PiB) of the controller's range of offsets.
 pub const NAMESPACE_SHIFT: u32 = 54;
 const MAX_NAMESPACES: usize = 256;
-/// The limit for a drive that has none, which one page of PRP entries covers with room to spare.
+/// The transfer limit for a drive that states none or a larger one, as a power of two of pages. One
+/// page of PRP entries easily covers it.
 const MAX_TRANSFER_SHIFT: u8 = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,16 +36,17 @@ pub struct Identity {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Namespace {
     pub id: u32,
-    /// Where it starts among the controller's offsets.
+    /// Where the namespace starts in the controller's range of offsets.
     pub base_bytes: u64,
     pub block_shift: u8,
     pub size_blocks: u64,
     pub read_only: bool,
     pub uuid: Uuid,
     pub has_write_zeroes: bool,
-    /// It can deallocate, and deallocated blocks read as zeroes or as before.
+    /// Whether it supports deallocation, and deallocated blocks read either as zeroes or as their
+    /// old data.
     pub deallocates: bool,
-    /// A write-zeroes can deallocate.
+    /// Whether Write Zeroes can deallocate.
     pub zeroes_deallocate: bool,
     /// RESCAP, which has a bit for each type of reservation.
     pub reservation_capabilities: u8,
@@ -54,7 +57,7 @@ impl Namespace {
         1 << self.block_shift
     }
 
-    /// Whether it can go on serving as `was`.
+    /// Whether this namespace can serve everything that `was` did.
     pub(crate) fn covers(&self, was: &Self) -> bool {
         (self.id, self.uuid, self.block_shift) == (was.id, was.uuid, was.block_shift)
             && self.size_blocks >= was.size_blocks
@@ -91,7 +94,7 @@ fn unique_ids(data: &IdentifyNamespace) -> Vec<u8> {
     [&data.nguid[..], &data.eui64].concat()
 }
 
-/// An older drive may refuse a question, which is no error.
+/// Turns a refusal into `None`, for optional commands that an older drive may not support.
 pub(crate) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Err(Error::Refused { .. }) => Ok(None),
@@ -127,7 +130,7 @@ impl Identity {
             let Some(description) = unless_refused(read(transport, cns::NAMESPACE, id))? else {
                 continue;
             };
-            // Some older drives mishandle this question, and none of them has other namespaces.
+            // Some older drives mishandle this command, and none of them has another command set.
             let descriptors: Option<NamespaceDescriptors> = match transport.has_other_command_sets()
             {
                 true => unless_refused(read(transport, cns::NAMESPACE_DESCRIPTORS, id))?,
@@ -153,8 +156,8 @@ impl Identity {
         Ok(identity)
     }
 
-    /// A target may make its serial number up at each start, so that counts only for a namespace
-    /// that has no name of its own.
+    /// Derives the UUID of a namespace on a fabric. A target may invent a new serial number at each
+    /// start, so the serial number is used only if the namespace has no identifier of its own.
     fn remote_uuid(
         &self,
         nqn: &str,
@@ -170,8 +173,8 @@ impl Identity {
         Uuid::new_v5(&Uuid::NAMESPACE_OID, &name)
     }
 
-    /// Whether a drive that is now like this can go on serving as `old`. A reset may bring new
-    /// firmware, and namespaces that were added or grown.
+    /// Whether this drive can serve everything that `old` did. A reset may bring new firmware, and
+    /// namespaces that were added or have grown.
     pub(crate) fn covers(&self, old: &Self) -> bool {
         self.max_transfer_bytes >= old.max_transfer_bytes
             && old.namespaces.iter().all(|was| self.namespaces.iter().any(|now| now.covers(was)))
@@ -196,7 +199,7 @@ impl Identity {
         }
         let has_write_zeroes = controller.supports(IdentifyController::ONCS_WRITE_ZEROES);
         let reads_zeroes = data.deallocated_blocks_read_zeroes();
-        // Many drives repeat one NGUID or EUI-64, so the serial number goes in too.
+        // Many drives share one NGUID or EUI-64, so the serial number is included too.
         let name =
             [format!("{} {} {id}", self.model, self.serial).as_bytes(), &unique_ids(data)].concat();
         Ok(Namespace {

@@ -1,11 +1,16 @@
 //! A polled NVMe driver. Section numbers are those of the NVMe base specification 1.4.
 //!
-//! A [`Controller`] starts, resets and ends a drive. Each thread that does I/O takes a
-//! [`QueuePair`] of its own, and calls `submit`, `ring` and `reap` on it; [`bdevs`] does that on the
-//! reactors. A queue pair does not know how commands travel: that is its [`TransportQueue`]. A drive on
-//! another host has the same queue pairs, and a [`fabrics::Remote`] in place of the controller.
+//! A [`Controller`] starts, resets and shuts down a drive. Each thread that does I/O has its own
+//! [`QueuePair`]. A drive on another host has the same queue pairs, and a [`fabrics::Remote`] in
+//! place of the controller. A controller is one range of offsets, in which each [`Namespace`]
+//! starts at its `base_bytes`.
 //!
-//! A controller is one range of offsets, in which each [`Namespace`] starts at its `base_bytes`.
+//! A read from a PCIe drive goes through these files, and its completion comes back the same way:
+//!
+//! 1. `backend.rs` receives the request from a channel, on the reactor.
+//! 2. `queue_pair.rs` gives it a command identifier, and has `part.rs` build the Read command.
+//! 3. `pcie/queue.rs` adds the buffer's address, as the drive sees it.
+//! 4. `pcie/rings.rs` writes the command to the submission queue and rings the doorbell.
 
 mod backend;
 mod cache_losses;

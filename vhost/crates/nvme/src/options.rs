@@ -1,4 +1,4 @@
-//! What `bdev_nvme_set_options` sets, under its names.
+//! The options of `bdev_nvme_set_options`, under the names of its parameters.
 
 use serde::{Deserialize, Serialize};
 use std::sync::{Arc, Mutex};
@@ -6,26 +6,26 @@ use std::sync::{Arc, Mutex};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OnTimeout {
-    /// Count it and go on waiting.
+    /// Count the time-out and keep waiting.
     None,
     Reset,
-    /// A drive may ignore an abort, so this resets too.
+    /// This resets the drive too, because a drive may ignore an Abort command.
     Abort,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Options {
-    /// Zero waits for ever.
+    /// Zero means no time-out.
     pub timeout_us: u64,
     pub action_on_timeout: OnTimeout,
-    /// How often a request is tried again after an error or a time-out. -1 has no limit.
+    /// How often a request is retried after an error or a time-out. -1 means no limit.
     pub bdev_retry_count: i32,
     /// Takes effect at a controller's next attach or reset.
     #[serde(rename = "penstock_use_sgl")]
     pub use_sgl: bool,
-    /// For remote drives, from their next connection on.
+    /// Applies to remote drives, from their next connection on.
     pub keep_alive_timeout_ms: u32,
-    /// For remote drives that are attached without their own.
+    /// This and the next two are the defaults for a remote drive's settings.
     pub ctrlr_loss_timeout_sec: i32,
     pub reconnect_delay_sec: u32,
     pub fast_io_fail_timeout_sec: u32,

@@ -1,4 +1,4 @@
-//! Turns a request, or the next part of one, into a command.
+//! Builds the NVMe command for a request, or for the next part of one.
 
 use crate::Namespace;
 use crate::transport::{Data, TransportQueue};
@@ -8,11 +8,11 @@ use nvme_spec::dwords::ReadWrite;
 use nvme_spec::{Command, opcode};
 use zerocopy::IntoBytes;
 
-/// The most blocks in one deallocation. Some drives take seconds over a longer range.
+/// The most blocks in one deallocation. Some drives take seconds for a longer range.
 const MAX_DEALLOCATE_BLOCKS: u64 = 1 << 22;
 
 #[inline]
-fn on_blocks(
+fn block_command(
     opcode: u8,
     flags: u16,
     namespace: &Namespace,
@@ -31,14 +31,14 @@ fn on_blocks(
     )
 }
 
-/// The read or write of `len_bytes`, from `done` bytes into a request.
+/// The Read or Write command for `len_bytes` of a request, starting `done` bytes into it.
 #[inline]
-pub fn transfer(namespace: &Namespace, io: &Io, done: u64, len_bytes: u64) -> Command {
+pub fn read_write_command(namespace: &Namespace, io: &Io, done: u64, len_bytes: u64) -> Command {
     let opcode = if io.op() == Op::Read { opcode::READ } else { opcode::WRITE };
-    on_blocks(opcode, 0, namespace, io, done, len_bytes)
+    block_command(opcode, 0, namespace, io, done, len_bytes)
 }
 
-/// What is left of a request after `done` bytes.
+/// The rest of a request, of which `done` bytes have been sent.
 pub struct Part<'a> {
     pub namespace: &'a Namespace,
     pub io: &'a Io,
@@ -47,7 +47,8 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
-    /// Sends one command, and returns how many bytes it covers. `None` means not yet.
+    /// Sends one command, and returns how many bytes it covers. Returns `None` if another part must
+    /// complete first.
     pub fn send(self, queue: &mut impl TransportQueue, id: u16, zeroes: &Buffer) -> Option<u64> {
         let Self { namespace, io, done, max_bytes } = self;
         let (left, shift) = (io.len_bytes() - done, namespace.block_shift);
@@ -67,7 +68,7 @@ impl Part<'_> {
                 return Some(blocks << shift);
             }
             op if namespace.has_write_zeroes => {
-                // A drive that states no limit for this command has that of a transfer.
+                // A drive that states no limit for Write Zeroes applies its transfer limit.
                 let len_bytes = left.min(max_bytes);
                 let flags = if op == Op::UnmapZeroes && namespace.zeroes_deallocate {
                     ReadWrite::DEALLOCATE
@@ -76,7 +77,7 @@ impl Part<'_> {
                 };
                 queue.send_small(
                     id,
-                    on_blocks(opcode::WRITE_ZEROES, flags, namespace, io, done, len_bytes),
+                    block_command(opcode::WRITE_ZEROES, flags, namespace, io, done, len_bytes),
                     &[],
                 );
                 return Some(len_bytes);
@@ -92,7 +93,7 @@ impl Part<'_> {
             block_bytes: 1 << shift,
             is_read: io.op() == Op::Read,
         };
-        let command = |len_bytes| transfer(namespace, io, done, len_bytes as u64);
+        let command = |len_bytes| read_write_command(namespace, io, done, len_bytes as u64);
         // SAFETY: a request's buffers stay valid until it completes, and those of a read are
         // writable. The controller keeps the zeroes for as long as it has queues.
         let sent = unsafe { queue.send_part(id, data, command) };

@@ -1,5 +1,7 @@
-//! Where a controller and its queue pairs meet. A wire has one holder at a time: to reset the
-//! drive the controller calls all wires in, and afterwards it puts new ones out.
+//! The state that a controller shares with its queue pairs, which run on other threads.
+//!
+//! Each transport queue has one owner at a time. To reset the drive, the controller reclaims all of
+//! them from the queue pairs, and afterwards it publishes new ones.
 
 use crate::cache_losses::CacheLosses;
 use crate::{Identity, SharedOptions};
@@ -10,17 +12,18 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 
-/// A multiple of every block size.
+/// The size of the buffer of zeroes, which is a multiple of every block size.
 pub(crate) const ZEROES_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum State {
     Enabled,
-    /// Requests wait.
+    /// Requests wait until the reset is over.
     Resetting,
-    /// Requests fail until a remote drive is back.
+    /// Requests fail until a path to the remote drive is up again.
     Unreachable,
-    /// Requests fail, for this reason. It is final, since the drive may have lost its cache.
+    /// Requests fail, for the reason given. This state is final, since the drive may have lost its
+    /// cache.
     Failed(String),
 }
 
@@ -29,14 +32,14 @@ pub struct Stats {
     pub commands: u64,
     /// Requests that took more than one command.
     pub split_requests: u64,
-    /// Commands whose data was copied, since the drive could not reach it as it lay.
+    /// Commands whose data was copied, because the drive could not reach it in place.
     pub bounced_commands: u64,
     pub retries: u64,
     pub timeouts: u64,
     pub resets: u64,
 }
 
-/// One queue pair's figures, on cache lines of their own.
+/// One queue pair's counters, aligned so that they share no cache line with another's.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Counters {
@@ -47,7 +50,7 @@ pub(crate) struct Counters {
     pub timeouts: Counter,
 }
 
-/// It has one writer.
+/// A counter that only one thread writes, so it needs no atomic addition.
 #[derive(Default)]
 pub(crate) struct Counter(AtomicU64);
 
@@ -63,11 +66,12 @@ impl Counter {
     }
 }
 
+/// The place of one queue pair in the registry.
 struct QueueSlot<Q> {
-    /// `None` while the queue pair has it, and between two sets of wires.
+    /// `None` while the queue pair has borrowed it, and during a reset.
     queue: Option<Q>,
     is_borrowed: bool,
-    /// Wakes the queue pair that has the seat.
+    /// Wakes the queue pair that is registered in this slot, if there is one.
     state_signal: Option<Arc<Signal>>,
 }
 
@@ -79,17 +83,18 @@ struct Registry<Q> {
 pub(crate) struct SharedState<Q> {
     pub identity: Identity,
     pub options: SharedOptions,
-    /// For drives that lack write-zeroes.
+    /// The data to write for a drive that lacks the Write Zeroes command.
     pub zeroes: Buffer,
+    /// How many commands each transport queue can have in flight.
     pub capacity: u16,
     pub counters: Vec<Counters>,
     pub resets: Counter,
     pub crashes: Counter,
     pub cache_losses: CacheLosses,
-    /// Has the controller's watcher look at the drive.
+    /// Wakes the controller's monitor thread, which then checks the drive.
     pub monitor_signal: Signal,
     pub wants_reset: AtomicBool,
-    /// Grows with each change of state.
+    /// Increases with each change of state, so a queue pair can notice one without taking the lock.
     epoch: AtomicU64,
     registry: Mutex<Registry<Q>>,
     returned: Condvar,
@@ -154,14 +159,11 @@ impl<Q> SharedState<Q> {
     fn set_state(&self, registry: &mut Registry<Q>, state: State) {
         registry.state = state;
         self.epoch.fetch_add(1, Ordering::Relaxed);
-        registry
-            .slots
-            .iter()
-            .flat_map(|slot| &slot.state_signal)
-            .for_each(|state_signal| state_signal.signal());
+        registry.slots.iter().flat_map(|slot| &slot.state_signal).for_each(|it| it.signal());
     }
 
-    /// Waits for all wires. The drive may still use their memory.
+    /// Waits until every queue pair has returned its transport queue. The drive may still be using
+    /// the queues' memory.
     pub fn reclaim_queues(&self) -> Vec<Q> {
         let mut registry = self.registry.lock().unwrap();
         self.set_state(&mut registry, State::Resetting);
@@ -177,16 +179,19 @@ impl<Q> SharedState<Q> {
         self.set_state(&mut registry, State::Enabled);
     }
 
-    /// The drive must be halted: the memory of its requests goes back to their makers.
+    /// Makes all requests fail. The drive must be halted first, because their buffers will be
+    /// reused.
     pub fn fail(&self, reason: String) {
         self.set_state(&mut self.registry.lock().unwrap(), State::Failed(reason));
     }
 
-    /// The wires must be gone, as for `fail`.
+    /// Makes requests fail until new queues are published. As for `fail`, the old queues must be
+    /// gone.
     pub fn mark_unreachable(&self) {
         self.set_state(&mut self.registry.lock().unwrap(), State::Unreachable);
     }
 
+    /// Returns the index of a free slot, which is now the caller's.
     pub fn register(&self, state_signal: Arc<Signal>) -> Option<usize> {
         let slots = &mut self.registry.lock().unwrap().slots;
         let index = slots.iter().position(|slot| slot.state_signal.is_none())?;
@@ -194,14 +199,17 @@ impl<Q> SharedState<Q> {
         Some(index)
     }
 
-    /// Brings a queue pair's `queue` in line with the state. Returns the epoch, and whether
-    /// requests are to fail.
+    /// Lends the transport queue to a queue pair if the controller is enabled, and otherwise takes
+    /// it back. Returns the epoch, and whether requests must fail.
     pub fn sync_queue(&self, index: usize, queue: &mut Option<Q>, leaving: bool) -> (u64, bool) {
         let Registry { state, slots } = &mut *self.registry.lock().unwrap();
         let slot = &mut slots[index];
-        let either = queue.take().or(slot.queue.take());
-        *(if *state == State::Enabled && !leaving { &mut *queue } else { &mut slot.queue }) =
-            either;
+        let existing = queue.take().or(slot.queue.take());
+        if *state == State::Enabled && !leaving {
+            *queue = existing;
+        } else {
+            slot.queue = existing;
+        }
         slot.is_borrowed = queue.is_some();
         slot.state_signal.take_if(|_| leaving);
         self.returned.notify_all();

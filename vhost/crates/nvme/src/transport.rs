@@ -1,4 +1,4 @@
-//! What the command layer needs of a way to a drive.
+//! The traits that separate the driver from its transports, which are PCIe and fabrics.
 
 use crate::{Error, Identity, InvalidArgument, Options};
 use dma::{SegmentMut, SegmentRef};
@@ -8,9 +8,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// An admin queue. One thread at a time uses it, and may wait.
+/// An admin queue. One thread at a time uses it, and its methods may block.
 pub trait Admin {
-    /// Whether a namespace may be of another kind than plain blocks.
+    /// Whether a namespace may use another command set than NVM, such as the zoned one.
     fn has_other_command_sets(&self) -> bool;
 
     /// The NQN of a subsystem on a fabric.
@@ -18,7 +18,7 @@ pub trait Admin {
         None
     }
 
-    /// Carries out an admin command that reads at most a page. Returns the completion's first word.
+    /// Executes an admin command that reads at most a page. Returns dword 0 of its completion.
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error>;
 
     /// Asks for `count` I/O queues, at least one.
@@ -48,7 +48,7 @@ pub trait Transport: Admin + Send + 'static {
         options: &Options,
     ) -> Result<Self::Queue, Error>;
 
-    /// Fails if the controller is gone or has given up.
+    /// Fails if the controller was removed or reports a fatal error.
     fn check(&mut self) -> Result<(), Error>;
 
     /// Tells the controller that power may go, and waits until it has saved its cache.
@@ -57,7 +57,7 @@ pub trait Transport: Admin + Send + 'static {
     /// Once this returns, the controller touches no memory.
     fn halt(&mut self);
 
-    /// Readable once the drive is being taken away.
+    /// A descriptor that becomes readable when the kernel asks for the device back.
     fn unplugged(&self) -> BorrowedFd<'_>;
 }
 
@@ -71,11 +71,12 @@ pub struct Data<'a> {
     pub is_read: bool,
 }
 
-/// One queue pair. It never waits. Callers keep identifiers below `capacity` and distinct.
+/// A transport's side of one I/O queue pair. No method blocks. The caller gives each command in
+/// flight a distinct identifier below `capacity`.
 pub trait TransportQueue: Send + 'static {
     fn capacity(&self) -> u16;
 
-    /// Called before each run of sends.
+    /// Called before each batch of sends.
     fn begin_batch(&mut self);
 
     /// Queues one command with all of `segments` as its data. Returns false, having done nothing,
@@ -99,34 +100,35 @@ pub trait TransportQueue: Send + 'static {
         command: impl FnOnce(usize) -> Command,
     ) -> Option<usize>;
 
-    /// Sends a command with a copy of a few bytes, or with no data.
+    /// Queues a command with a copy of a few bytes of data, or with none.
     fn send_small(&mut self, id: u16, command: Command, bytes: &[u8]);
 
     /// Frees what a completed part used. For a successful read, pass the request's buffers, so that
     /// data in a bounce buffer is copied to them. Otherwise pass none.
     fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]);
 
-    /// Tells the controller of what was sent.
+    /// Tells the controller about the commands that were queued.
     fn ring_doorbell(&mut self);
 
-    /// The next completion. Its identifier is the drive's word, and unchecked.
+    /// The identifier and status of the next completion. The identifier comes from the drive and
+    /// has not been checked.
     fn next_completion(&mut self) -> Option<(u16, Status)>;
 
-    /// How many parts were copied since the last call.
+    /// How many parts have gone through a bounce buffer since the last call.
     fn take_bounces(&mut self) -> u64;
 
-    /// What signals an answer, unless the wire must be polled.
+    /// A descriptor that signals completions, or `None` if the queue must be polled.
     fn signal(&self) -> Option<&Arc<OwnedFd>> {
         None
     }
 
-    /// Called before a sleep. Returns whether `signal` will tell of the next answer.
+    /// Prepares for the thread to sleep. Returns whether `signal` will report the next completion.
     fn arm(&mut self) -> bool {
         false
     }
 }
 
-/// Asks, at growing intervals, until there is an answer.
+/// Calls `ask` at growing intervals until it returns a value or `timeout` has passed.
 pub fn wait<T>(
     what: &'static str,
     timeout: Duration,
@@ -134,7 +136,7 @@ pub fn wait<T>(
 ) -> Result<T, Error> {
     let start = Instant::now();
     loop {
-        // Read first, so that a thread that was kept off its core still asks once more.
+        // Read the clock first, so that a thread that was descheduled still asks once more.
         let waited = start.elapsed();
         match ask()? {
             Some(answer) => return Ok(answer),

@@ -1,8 +1,9 @@
-//! Connections, and the controllers that they make up: who may join one, and what its end means.
+//! Groups connections into controllers (associations): which connection may join one, and what
+//! happens when one ends.
 //!
-//! A host that loses a queue sends its writes again elsewhere, and then newer ones. So from the
-//! moment that a queue is dismissed until its own writes are done, it raises a fence, behind which
-//! all that host's other queues to the subsystem wait.
+//! A host that loses a queue sends its writes again on another, followed by newer writes. The old
+//! writes must not overtake those. So from the moment a queue starts to close until its writes have
+//! completed, it holds a fence, and the host's other queues to the subsystem wait behind it.
 
 use crate::reservation::Host;
 use crate::tables::Tables;
@@ -17,7 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use uuid::Uuid;
 
-/// How other threads reach a queue.
+/// Lets another thread tell a queue that the shared tables have changed.
 pub(crate) struct QueueNotifier {
     pub has_changes: AtomicBool,
     pub poller: Arc<PollerSignal>,
@@ -30,7 +31,7 @@ impl QueueNotifier {
     }
 }
 
-/// A connected queue's place.
+/// The subsystem, host and controller that a queue has connected to.
 #[derive(Clone)]
 pub(crate) struct QueueIdentity {
     pub nqn: String,
@@ -38,7 +39,7 @@ pub(crate) struct QueueIdentity {
     pub host_id: [u8; 16],
     pub controller: u16,
     pub queue: u16,
-    /// How many of the host's dismissed queues may still write.
+    /// The fence: how many of the host's closing queues may still have writes in flight.
     pub fence: Arc<AtomicUsize>,
 }
 
@@ -48,12 +49,13 @@ impl QueueIdentity {
     }
 }
 
+/// What the shared tables know about one connection.
 pub(crate) struct ConnectionRecord {
     pub port: u64,
     kind: Kind,
     pub local: SocketAddr,
     pub peer: SocketAddr,
-    /// `None` until it is on its reactor.
+    /// `None` until the connection has reached its reactor.
     pub notifier: Option<Arc<QueueNotifier>>,
     pub identity: Option<QueueIdentity>,
     pub is_closing: bool,
@@ -66,14 +68,15 @@ pub(crate) struct Controller {
     pub port: u64,
     source: IpAddr,
     pub is_ready: bool,
-    /// The host has turned the write cache off.
+    /// Whether the host has turned the volatile write cache off.
     pub writes_through: bool,
-    /// Members, by queue id.
+    /// The connection ID of each queue, by queue ID.
     pub queues: BTreeMap<u16, u64>,
-    /// Namespaces that have changed since the host last asked.
+    /// The namespaces that have changed since the host last read the Changed Namespace List.
     pub changed: BTreeSet<u32>,
-    /// The UUIDs of namespaces that were removed, until the host has identified their ids again.
-    /// Its commands may still mean those, and must not reach other data under the same id.
+    /// The UUIDs of removed namespaces, each kept until the host identifies that ID again. Until
+    /// then the host's commands may still be meant for the old namespace, and must not reach a new
+    /// one with the same ID.
     pub removed: BTreeMap<u32, Uuid>,
 }
 
@@ -169,8 +172,9 @@ impl Tables {
         Ok(self.last_id)
     }
 
-    /// Anyone can be a stranger, so together they have few places. To refuse one more would shut
-    /// out allowed hosts, which also begin so: the address with the most loses its oldest.
+    /// Limits the anonymous connections, which are those that have not connected yet or are for
+    /// discovery. Anyone can open one. Refusing new ones would shut out allowed hosts, which start
+    /// out anonymous too, so the peer address with the most loses its oldest instead.
     fn make_room_for_anonymous(&mut self, kind: Kind, max: usize) {
         let is_anonymous = |it: &ConnectionRecord| {
             let has_joined =
@@ -189,10 +193,10 @@ impl Tables {
     }
 
     pub fn connection(&mut self, id: u64) -> &mut ConnectionRecord {
-        self.connections.get_mut(&id).expect("a member stays until its admission is dropped")
+        self.connections.get_mut(&id).expect("a record stays until its admission is dropped")
     }
 
-    /// The controller of a member that is connected and not dismissed.
+    /// The controller of a connection that has connected and is not closing.
     pub fn controller(&mut self, id: u64) -> Option<&mut Controller> {
         let connection = self.connections.get(&id).filter(|it| !it.is_closing)?;
         let identity = connection.identity.as_ref()?;
@@ -261,8 +265,9 @@ impl Tables {
             changed: BTreeSet::new(),
             removed: BTreeMap::new(),
         };
-        // A host that comes again by the same path has given its old association up, though we
-        // may not have heard of that. What is still on its way from there must never be served.
+        // A host that connects again on the same path has abandoned its old association, even if we
+        // have not noticed. Commands that are still on their way from that one must never be
+        // executed.
         let subsystem = &self.subsystems[&data.subsystem_nqn];
         let is_replaced = |old: &&Controller| {
             (&old.host_nqn, old.host_id, old.port, old.source)
@@ -293,7 +298,7 @@ impl Tables {
         if !controller.is_ready {
             return Err(ConnectError::ControllerDisabled);
         }
-        // The host has closed the queue that had this id, and another reactor has yet to see that.
+        // The host has closed the previous queue with this ID, and its reactor has not noticed yet.
         if let Some(old) = controller.queues.get(&queue).copied() {
             self.disconnect(old);
         }
@@ -303,7 +308,7 @@ impl Tables {
         Ok(data.controller_id)
     }
 
-    /// Has a connection close. An admin queue takes its controller with it.
+    /// Tells a connection to close. Closing an admin queue also ends its controller and I/O queues.
     pub fn disconnect(&mut self, id: u64) {
         let connection = self.connection(id);
         if std::mem::replace(&mut connection.is_closing, true) {
@@ -324,7 +329,7 @@ impl Tables {
         }
     }
 
-    /// Ends the other controllers of the same host that have I/O queues, by whatever path.
+    /// Ends the same host's other controllers that have I/O queues, on any path.
     pub fn disconnect_other_controllers(&mut self, identity: &QueueIdentity) {
         let controllers = &self.subsystems[&identity.nqn].controllers;
         let own = &controllers[&identity.controller];
@@ -338,7 +343,8 @@ impl Tables {
         admins.into_iter().for_each(|admin| self.disconnect(admin));
     }
 
-    /// Returns those that `matches` chose, whether or not they were dismissed before.
+    /// Disconnects the connections that `matches` selects. Returns their IDs, including those that
+    /// were closing already.
     pub fn disconnect_all(&mut self, matches: impl Fn(&ConnectionRecord) -> bool) -> Vec<u64> {
         let matching = self.connections.iter().filter(|(_, connection)| matches(connection));
         let ids: Vec<_> = matching.map(|(&id, _)| id).collect();
@@ -346,7 +352,7 @@ impl Tables {
         ids
     }
 
-    /// For a dismissed member that has no write left in a device.
+    /// Releases a closing connection's hold on the fence. It must have no write in flight.
     pub fn lower_fence(&mut self, id: u64) {
         let connection = self.connection(id);
         if std::mem::take(&mut connection.holds_fence) {

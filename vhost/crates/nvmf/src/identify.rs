@@ -1,4 +1,4 @@
-//! The data of the Identify command.
+//! Builds the data that the target returns for the Identify command.
 
 use crate::subsystem::{Namespace, Subsystem};
 use crate::transport::PAGE_BYTES;
@@ -15,10 +15,10 @@ use zerocopy::transmute;
 
 /// NVMe 1.3.
 pub const VERSION: u32 = 0x0001_0300;
-/// Asynchronous Event Requests that may wait at once.
+/// How many Asynchronous Event Requests may be outstanding at once.
 pub const MAX_EVENT_REQUESTS: u8 = 4;
 
-/// Tells this process from any other that serves the same subsystem.
+/// Distinguishes this process from any other that serves the same subsystem.
 static INSTANCE: LazyLock<Uuid> = LazyLock::new(Uuid::new_v4);
 
 /// Returns the data that an Identify command asks for.

@@ -1,7 +1,8 @@
 //! The NVMe over Fabrics target. A [`Target`] holds the subsystems and their listeners. Each
 //! connection is one NVMe queue, which lives on one reactor and reaches its bdevs through channels.
 //!
-//! A transport moves bytes and owns the buffers; `queue` gives commands their meaning.
+//! A transport (`tcp` or `rdma`) moves the bytes and owns the buffers, and `queue` executes the
+//! commands.
 
 mod association;
 mod error;

@@ -1,9 +1,11 @@
-//! One connection's NVMe queue, whatever its transport. Every command that is started or failed is
-//! finished exactly once, in a later poll, and only then may its tag and data be used again.
+//! The NVMe queue of one connection, on any transport. Every command that is started or failed is
+//! finished exactly once, in a later poll. Only then may the transport reuse its tag and its
+//! buffer.
 
 mod admin;
 mod buffer_contents;
 mod io;
+mod namespace_channel;
 mod reservations;
 
 pub use buffer_contents::BufferContents;
@@ -20,7 +22,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-/// Who waits for a command's result.
+/// Identifies a command by the transport's tag and by the host's command identifier.
 #[derive(Clone, Copy, Default)]
 struct CommandRef {
     tag: u16,
@@ -29,11 +31,11 @@ struct CommandRef {
 
 /// A command's status and result.
 type Response = (Status, u64);
-/// For commands that a queue's end cuts short.
+/// The status of commands that are cut short because their queue closes.
 const ABORTED: Status = Status::ABORTED_BY_QUEUE_DELETION;
 
 enum Role {
-    /// It has yet to connect.
+    /// The queue has not yet had a successful Connect.
     Unconnected,
     Admin(Box<AdminQueue>),
     Io(Box<IoQueue>),
@@ -41,7 +43,7 @@ enum Role {
 
 pub struct Queue {
     role: Role,
-    /// Answers that needed no device.
+    /// The responses to commands that needed no device, which the next poll delivers.
     responses: Vec<(CommandRef, Response)>,
     notifier: Arc<QueueNotifier>,
     waker: Waker,
@@ -49,17 +51,19 @@ pub struct Queue {
     head: u16,
     entries: u16,
     reports_head: bool,
-    /// To connect by, and then for the next keep-alive.
+    /// When the queue is closed unless it has connected or, later, has had a keep-alive.
     deadline: Ticks,
     is_closed: bool,
-    /// Last, so that whoever waits for the queue's end finds its namespaces let go.
+    /// This field is dropped last, so that a thread waiting for the queue to end finds its
+    /// namespaces released.
     admission: Admission,
 }
 
 impl Queue {
-    /// Call it on the admission's reactor.
+    /// Call this on the reactor that the admission names.
     pub fn new(admission: Admission, trigger: &PollTrigger, now: Ticks) -> Self {
-        // It may have been dismissed on its way here.
+        // Check for changes at once, since the connection may have been told to close on its way
+        // here.
         let notifier =
             Arc::new(QueueNotifier { has_changes: true.into(), poller: trigger.poller.clone() });
         admission.shared.lock().connection(admission.id).notifier = Some(notifier.clone());
@@ -78,17 +82,19 @@ impl Queue {
         }
     }
 
-    /// Starts a command. `tag` is the transport's name for it, and at most
-    /// [`Options::slots`](crate::Options::slots) may be out.
+    /// Starts a command. `tag` is the transport's number for it, and at most
+    /// [`Options::slots`](crate::Options::slots) commands may be in flight.
     ///
-    /// `data` has the length that the command's descriptor gives. For a command that sends data it
-    /// holds all of that. For one that fetches data it is filled whole if the command succeeds.
+    /// `data` has the length that the command's SGL gives, and must stay valid until the command
+    /// has finished. For a write, it already holds all of the data. For a read, it is filled
+    /// completely if the command succeeds.
     #[inline]
     pub fn start(&mut self, tag: u16, command: &Command, data: SegmentMut<'static>, now: Ticks) {
         self.start_in_buffer(tag, command, data, BufferContents::ANYTHING, now);
     }
 
-    /// The same, in a buffer of which it is known what it holds. Returns what it will hold.
+    /// Like `start`, for a buffer whose contents are known. Returns what the buffer will hold
+    /// afterwards.
     #[inline]
     pub fn start_in_buffer(
         &mut self,
@@ -98,7 +104,7 @@ impl Queue {
         mut contents: BufferContents,
         now: Ticks,
     ) -> BufferContents {
-        // First, so that a command never overtakes a change that its host has seen made.
+        // Check first, so that a command never overtakes a change that its host has already seen.
         self.check_for_changes();
         let command_ref = self.accept(tag, command);
         let answer = match &mut self.role {
@@ -118,7 +124,7 @@ impl Queue {
         contents
     }
 
-    /// Answers a command whose data the transport cannot move.
+    /// Fails a command whose data the transport cannot transfer.
     pub fn fail(&mut self, tag: u16, command: &Command, status: Status) {
         let command_ref = self.accept(tag, command);
         self.responses.push((command_ref, (status, 0)));
@@ -173,7 +179,7 @@ impl Queue {
         let data =
             ConnectData::decode(&bytes).map_err(|offset| ConnectError::BadName { offset })?;
         let Admission { id, options, shared, .. } = &self.admission;
-        // Made first, so that nothing can fail once the queue has its seat.
+        // Allocate this first, so that nothing can fail once the queue has joined its controller.
         let pool = (connect.qid.get() > 0).then(|| bdev::IoPool::new(options.slots())).transpose();
         let pool = pool.map_err(ConnectError::NoMemory)?;
         let identity = shared.lock().connect(*id, connect, &data, options)?;
@@ -198,9 +204,9 @@ impl Queue {
         Ok(controller)
     }
 
-    /// Submits the commands that were started, and passes those that are done to `finish`, with
-    /// their tags. Call it after starting any, on every poll while the queue
-    /// [`is_busy`](Self::is_busy), and when the [`PollTrigger`] says so.
+    /// Submits the commands that were started, and passes the tag and completion of each finished
+    /// one to `finish`. Call this after starting any command, on every poll while the queue
+    /// [`is_busy`](Self::is_busy), and whenever the [`PollTrigger`] fires.
     #[inline]
     pub fn poll(&mut self, now: Ticks, mut finish: impl FnMut(u16, Completion)) {
         self.check_for_changes();
@@ -248,8 +254,8 @@ impl Queue {
         }
     }
 
-    /// Ends the queue, and logs the `reason` if the host is at fault. The transport then drops the
-    /// connection, and polls until the queue [`is_drained`](Self::is_drained).
+    /// Closes the queue. Give a `reason` to log if the host is at fault. The transport must then
+    /// drop the connection, and keep polling until the queue [`is_drained`](Self::is_drained).
     #[cold]
     pub fn close(&mut self, reason: Option<&dyn Display>) {
         if std::mem::replace(&mut self.is_closed, true) {
@@ -271,19 +277,19 @@ impl Queue {
         self.admission.shared.log_peer_problem(self.admission.peer, reason);
     }
 
-    /// Whether it was closed, by the transport or from our side. Look after each poll.
+    /// Whether the transport or the target has closed the queue. Check this after each poll.
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.is_closed
     }
 
-    /// Whether it has connected as an I/O queue, and so belongs to a host that is allowed.
+    /// Whether it has connected as an I/O queue, which means that its host is an allowed one.
     #[inline]
     pub fn is_io(&self) -> bool {
         matches!(self.role, Role::Io(_))
     }
 
-    /// Whether its peer could be anyone: it has yet to connect, or is for discovery.
+    /// Whether its peer could be anyone, because it has not connected yet or is for discovery.
     #[inline]
     pub fn is_anonymous(&self) -> bool {
         match &self.role {

@@ -1,6 +1,7 @@
-//! Tells this process's own connections from other hosts'. A guest reaches a volume that its
-//! own target exports through the initiator, whose stores and drives must open before other hosts
-//! are let in, and close after they have left.
+//! Tells connections that come from this process apart from those of other hosts.
+//!
+//! A guest uses the initiator even for a volume that its own daemon exports. The initiator's stores
+//! and drives must open before other hosts are let in, and close after they have left.
 
 use rustix::net::{
     AddressFamily, SocketFlags, SocketType, bind, getpeername, getsockname, socket_with,
@@ -17,12 +18,13 @@ pub fn is_local(mut address: SocketAddr) -> bool {
         .is_ok_and(|probe| bind(probe, &address).is_ok())
 }
 
-/// The local and remote address of each IP socket that is connected, and of each RDMA queue pair
-/// of the initiator.
+/// The local and remote addresses of each of this process's connected IP sockets, and of each of
+/// its initiator's RDMA queue pairs.
 pub fn connections() -> HashSet<(SocketAddr, SocketAddr)> {
     let ends = |entry: std::fs::DirEntry| {
         let number = entry.file_name().to_str()?.parse().ok()?;
-        // SAFETY: it may have been closed or used again since, but it is only asked for its names.
+        // SAFETY: the descriptor may have been closed or reused since it was listed, which is
+        // harmless because only its addresses are read.
         let fd = unsafe { BorrowedFd::borrow_raw(number) };
         Some((getsockname(fd).ok()?.try_into().ok()?, getpeername(fd).ok()??.try_into().ok()?))
     };

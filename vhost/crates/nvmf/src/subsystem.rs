@@ -1,4 +1,4 @@
-//! A subsystem: the namespaces that it offers, to which hosts, through which listeners.
+//! A subsystem: its namespaces, the hosts that may use them, and the listeners that lead to it.
 
 use crate::association::Controller;
 use crate::reservation::Reservation;
@@ -12,11 +12,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
-/// As many as one list of namespaces can name.
+/// This many fit in one Active Namespace List.
 pub(crate) const MAX_NAMESPACES: u32 = 1024;
-/// Those above it are reserved.
+/// Higher controller IDs are reserved by the specification.
 pub(crate) const MAX_CONTROLLER_ID: u16 = 0xffef;
-/// How long a new namespace waits for its writer lock. The last writer may have only just ended.
+/// How long a new namespace waits for its writer lock, since the previous writer may have only just
+/// ended.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 const LOCK_RETRY_PERIOD: Duration = Duration::from_millis(50);
 
@@ -32,7 +33,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Closed to all hosts. The serial number follows from the name, so all targets agree on it.
+    /// The default settings, which allow no host. The serial number is derived from the NQN, so all
+    /// targets agree on it.
     pub fn new(nqn: String) -> Self {
         let digits = Uuid::new_v5(&Uuid::NAMESPACE_OID, nqn.as_bytes()).simple().to_string();
         Self {
@@ -72,21 +74,24 @@ impl Settings {
     }
 }
 
-/// What hosts see of a bdev. They know it again, on any path and after a restart, by its ids.
+/// How a bdev appears to hosts. They recognise it by these identifiers, on any path and after a
+/// restart.
 #[derive(Clone)]
 pub struct NamespaceSpec {
     pub bdev: Arc<Bdev>,
     pub uuid: Uuid,
     pub nguid: [u8; 16],
-    /// Zeroes for none.
+    /// All zeroes if the namespace has no EUI-64.
     pub eui64: [u8; 8],
     pub read_only: bool,
-    /// It takes no writer lock, so that another target can serve the same storage.
+    /// If set, the namespace takes no writer lock, so that another target can serve the same
+    /// storage.
     pub is_unlocked: bool,
 }
 
 impl NamespaceSpec {
-    /// Keeps the guests and exports of other targets from writing beside this namespace's hosts.
+    /// Takes the bdev's writer lock, which keeps other daemons' guests and exports from writing to
+    /// it.
     pub(crate) fn lock_writer(&self) -> Result<Option<WriterLock>, Error> {
         if self.read_only || self.is_unlocked || self.bdev.read_only() {
             return Ok(None);
@@ -103,13 +108,13 @@ impl NamespaceSpec {
     }
 }
 
-/// Each queue with a channel to the bdev holds it, so the claim outlasts all requests.
+/// Each queue that has a channel to the bdev holds a reference, so the claim outlasts all requests.
 pub(crate) struct Namespace {
     pub spec: NamespaceSpec,
     writer_lock: Mutex<Option<WriterLock>>,
     pub claim: Claim,
     pub reservation: Arc<Reservation>,
-    /// No other has had it.
+    /// A number that no other namespace in this process has ever had.
     pub serial: u64,
 }
 
@@ -131,8 +136,8 @@ impl Namespace {
         }
     }
 
-    /// Call it once no request is left. It may wait for a network, so it is not left to the last
-    /// holder of the namespace, which may be a reactor.
+    /// Call this once no request is in flight. It may wait for the network, so it cannot be left to
+    /// whoever drops the namespace last, which may be a reactor.
     pub fn unlock_writer(&self) {
         self.writer_lock.lock().unwrap().take();
     }
@@ -148,9 +153,10 @@ pub(crate) struct Subsystem {
     pub ports: BTreeSet<u64>,
     pub namespaces: BTreeMap<u32, Arc<Namespace>>,
     pub controllers: BTreeMap<u16, Controller>,
-    /// By host NQN. See [`QueueIdentity`](crate::association::QueueIdentity).
+    /// Each host's fence, by host NQN. See [`QueueIdentity`](crate::association::QueueIdentity).
     pub fences: HashMap<String, Weak<AtomicUsize>>,
-    /// It starts anywhere, so that a restart seldom gives out an id that a host still remembers.
+    /// This starts at a random value, so that after a restart a host seldom gets an ID that it
+    /// still remembers.
     next_controller: u32,
 }
 

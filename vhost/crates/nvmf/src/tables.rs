@@ -1,5 +1,7 @@
-//! What all threads share, under one lock. It is never held across a wait, and a reactor takes it
-//! only for an admin command, for news, and for a queue's first use of a namespace.
+//! The tables of subsystems, ports and connections, which all threads share under one lock.
+//!
+//! The lock is never held while waiting. A reactor takes it only for an admin command, after being
+//! notified of a change, and for a queue's first use of a namespace.
 
 use crate::association::ConnectionRecord;
 use crate::reservation::Change;
@@ -15,14 +17,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, mpsc};
 use uuid::Uuid;
 
 pub(crate) struct Tables {
-    /// By NQN. The discovery subsystem is always there.
+    /// The subsystems by NQN, which always include the discovery subsystem.
     pub subsystems: BTreeMap<String, Subsystem>,
     pub ports: BTreeMap<u64, Address>,
-    /// The connections.
+    /// The connections by ID.
     pub connections: HashMap<u64, ConnectionRecord>,
-    /// For ports and members.
+    /// The last ID given to a port or a connection.
     pub last_id: u64,
-    /// Of the discovery log.
+    /// The discovery log's generation counter.
     pub generation: u64,
     pub is_serving: bool,
 }
@@ -30,7 +32,7 @@ pub(crate) struct Tables {
 pub(crate) struct Shared {
     tables: Mutex<Tables>,
     ration: Mutex<Ration>,
-    /// To the thread that changes reservations, which starts with the first transport.
+    /// The channel to the reservation thread, which starts with the first transport.
     pub reservation_changes: OnceLock<mpsc::Sender<Arc<Change>>>,
 }
 
@@ -56,7 +58,7 @@ impl Shared {
         self.tables.lock().unwrap()
     }
 
-    /// Logs what a peer did, unless peers have filled the log enough.
+    /// Logs something that a peer did wrong, at a limited rate.
     pub fn log_peer_problem(&self, peer: SocketAddr, reason: &dyn Display) {
         if self.ration.lock().unwrap().take("NVMe-oF") {
             tracing::warn!("NVMe-oF host {peer}: {reason}");
@@ -69,7 +71,7 @@ impl Tables {
         self.subsystems.get_mut(name).ok_or_else(|| Missing::Subsystem(name.into()).into())
     }
 
-    /// Like `subsystem`, for what the discovery subsystem cannot do.
+    /// Like `subsystem`, but rejects the discovery subsystem.
     pub fn nvm_subsystem(&mut self, name: &str) -> Result<&mut Subsystem, Error> {
         if name == nqn::DISCOVERY {
             return Err(InvalidArgument::DiscoverySubsystem.into());
@@ -77,7 +79,7 @@ impl Tables {
         self.subsystem(name)
     }
 
-    /// Has a subsystem's hosts told that a namespace came, went or changed.
+    /// Notifies a subsystem's hosts that a namespace was added, removed or changed.
     pub fn announce_namespace(&mut self, name: &str, nsid: u32) {
         let subsystem = self.subsystems.get_mut(name);
         for controller in subsystem.into_iter().flat_map(|it| it.controllers.values_mut()) {
@@ -91,8 +93,9 @@ impl Tables {
         self.notify(|identity| identity.nqn == nqn::DISCOVERY);
     }
 
-    /// The ways to the subsystems that `host` may use. It reached us at `local`, which stands in
-    /// for the address of a listener that takes any.
+    /// The discovery entries of the subsystems that `host` may use. Each is built only when its
+    /// function is called, since an entry is large. `local` is the address at which the host
+    /// reached us, and replaces that of a wildcard listener.
     pub fn discover(
         &self,
         host: &str,

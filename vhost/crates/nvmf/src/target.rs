@@ -1,5 +1,6 @@
-//! The control side: transports, subsystems and listeners. A change that takes something away from
-//! hosts returns once their requests to it are done. Never call any of it on a reactor.
+//! The target's control interface: transports, subsystems and listeners. A change that takes
+//! something away from hosts returns only once their requests to it have completed, so never call
+//! these methods on a reactor.
 
 use crate::association::{ConnectionRecord, QueueIdentity};
 use crate::reservation::{self, Reservation};
@@ -15,11 +16,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
-/// What reactors have no need of, so its lock may be held across system calls.
+/// The transports and listeners. Reactors never use these, so their lock may be held across system
+/// calls.
 #[derive(Default)]
 struct Network {
     transports: Vec<(Kind, Options, Box<dyn Transport>)>,
-    /// By port id. Subsystems with the same address share one.
+    /// The listeners by port ID. Subsystems with the same address share one.
     listeners: HashMap<u64, Box<dyn Listener>>,
 }
 
@@ -46,8 +48,8 @@ fn connected_as(matches: impl Fn(&QueueIdentity) -> bool) -> impl Fn(&Connection
 }
 
 impl Target {
-    /// It refuses other processes until [`resume`](Self::resume), since a host that met half a
-    /// configuration would give its disks up.
+    /// The target refuses other processes until [`resume`](Self::resume) is called, because a host
+    /// that saw half of the configuration would drop its disks.
     pub fn new(reactors: reactor::Pool) -> Self {
         Self { reactors, shared: Arc::new(Shared::new()), network: Mutex::default() }
     }
@@ -68,7 +70,7 @@ impl Target {
         self.wait_for(&closing, timeout)
     }
 
-    /// Lets go of every bdev and address. Reservations persist.
+    /// Releases every bdev and address. Saved reservations are kept.
     pub fn clear(&self) {
         for SubsystemView { settings, listeners, .. } in self.subsystems() {
             listeners.iter().for_each(|it| drop(self.remove_listener(&settings.nqn, *it)));
@@ -103,7 +105,7 @@ impl Target {
         network.transports.iter().map(|(kind, options, _)| (*kind, *options)).collect()
     }
 
-    /// The discovery subsystem is among them.
+    /// The result includes the discovery subsystem.
     pub fn subsystems(&self) -> Vec<SubsystemView> {
         let tables = self.shared.lock();
         tables.subsystems.values().map(|subsystem| tables.view(subsystem)).collect()
@@ -143,8 +145,8 @@ impl Target {
         Ok(removed)
     }
 
-    /// Returns its id: `nsid`, or else the first that is free and not `reserved`. Its
-    /// reservation persists in `folder`.
+    /// Returns the namespace's ID, which is `nsid` or else the first that is free and not in
+    /// `reserved`. Its reservation is saved in `folder`.
     pub fn add_namespace(
         &self,
         name: &str,
@@ -221,7 +223,7 @@ impl Target {
         })
     }
 
-    /// Disconnects the hosts that the change shuts out.
+    /// Changes which hosts are allowed, and disconnects those that no longer are.
     fn change_access(
         &self,
         name: &str,
@@ -253,7 +255,7 @@ impl Target {
         let is_new = tables.subsystem(name).map(|subsystem| subsystem.ports.insert(port));
         tables.announce_discovery();
         drop((tables, network));
-        // The subsystem may have gone meanwhile.
+        // The subsystem may have been deleted meanwhile, leaving the new port unused.
         self.close_unused_ports();
         is_new?
             .then_some(())
@@ -306,7 +308,7 @@ impl Target {
             tables.disconnect_all(|connection| connection.port == *port);
             tables.ports.remove(port);
         }
-        // A listener's thread may be waiting for the tables.
+        // Unlock first: dropping a listener joins its thread, which may be waiting for the tables.
         drop(tables);
         drop(unused);
     }

@@ -1,5 +1,6 @@
-//! What a transport provides and is given. It listens, has each connection [admitted](Port::admit),
-//! and drives a [`Queue`](crate::Queue) for it on the reactor that the admission names.
+//! The interface between the target and its transports. A transport listens, has each connection
+//! [admitted](Port::admit), and drives a [`Queue`](crate::Queue) for it on the reactor that the
+//! admission names.
 
 use crate::tables::Shared;
 use crate::{Error, InvalidArgument};
@@ -10,10 +11,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fmt, io};
 
-/// The entries that an admin queue may always have.
+/// An admin queue may always have this many entries.
 pub const ADMIN_ENTRIES: u16 = 32;
 pub(crate) const PAGE_BYTES: u32 = 4096;
-/// The grain of all timeouts.
+/// The resolution of all time-outs.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -53,17 +54,17 @@ impl fmt::Display for Address {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Options {
     pub max_queue_depth: u16,
-    /// Of one controller.
+    /// The limit for each controller.
     pub max_io_queues: u16,
     pub in_capsule_bytes: u32,
     /// A power of two.
     pub max_io_bytes: u32,
-    /// For TCP: a good read ends with its data, and has no response.
+    /// For TCP: a successful read is completed by its last data PDU, with no response PDU.
     pub c2h_success: bool,
-    /// For RDMA: the receives that a reactor's connections share.
+    /// For RDMA: the depth of the receive queue that a reactor's connections share.
     pub max_srq_depth: u32,
     pub max_connections: u32,
-    /// How long a peer may take to connect, or leave a transfer at a standstill.
+    /// How long a peer may take to send its Connect, or may stall a transfer.
     pub stall_timeout_ms: u32,
 }
 
@@ -83,7 +84,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The most commands that a queue can hold. Its tags are below this.
+    /// The most commands that a queue can hold. All tags are below this.
     pub fn slots(&self) -> u16 {
         self.max_queue_depth.max(ADMIN_ENTRIES)
     }
@@ -117,16 +118,17 @@ impl Options {
 }
 
 pub trait Transport: Send {
-    /// Starts to accept connections at `address`, whose port may be 0 for any.
+    /// Starts to accept connections at `address`. Port 0 picks any free port.
     fn listen(&self, address: SocketAddr, port: Port) -> Result<Box<dyn Listener>, Error>;
 }
 
-/// Dropping it frees the address. The target itself closes the connections that came through it.
+/// Dropping a listener frees its address. The target itself closes the connections that it
+/// accepted.
 pub trait Listener: Send {
     fn address(&self) -> SocketAddr;
 }
 
-/// A listener's way into the target.
+/// The handle through which a listener registers connections with the target.
 #[derive(Clone)]
 pub struct Port {
     pub(crate) id: u64,
@@ -137,7 +139,8 @@ pub struct Port {
 }
 
 impl Port {
-    /// `None` if the connection must be refused: there are too many, or the target is not serving.
+    /// Registers a new connection. Returns `None` if it must be refused, because there are too many
+    /// or the target is not serving.
     pub fn admit(&self, local: SocketAddr, peer: SocketAddr) -> Option<Admission> {
         let Self { id: port, kind, options, shared, reactors } = self;
         let may_be_own = !shared.lock().is_serving && crate::same_process::is_local(peer);
@@ -150,7 +153,7 @@ impl Port {
     }
 }
 
-/// A connection's place among those that the target allows, until it is dropped.
+/// A connection's entry in the target's tables. Dropping it removes the entry.
 pub struct Admission {
     pub(crate) id: u64,
     pub(crate) kind: Kind,
@@ -158,12 +161,12 @@ pub struct Admission {
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
     pub(crate) shared: Arc<Shared>,
-    /// An admin queue gives it up, since it is no load.
+    /// Counts the connection as load on its reactor. An admin queue drops it, being nearly idle.
     pub(crate) placement: Option<Placement>,
 }
 
 impl Admission {
-    /// Where its queue is to run.
+    /// The reactor on which the connection's queue must run.
     pub fn reactor(&self) -> &Handle {
         &self.placement.as_ref().expect("only a queue gives it up").reactor
     }
@@ -175,6 +178,7 @@ impl Drop for Admission {
     }
 }
 
+/// Wakes a transport's poller from another thread.
 pub(crate) struct PollerSignal {
     is_pending: AtomicBool,
     signal: Arc<Signal>,
@@ -188,10 +192,10 @@ impl PollerSignal {
     }
 }
 
-/// Tells a transport's poller when even its idle queues must be polled: for news from another
-/// thread, and for their timeouts.
+/// Tells a transport's poller when it must poll even its idle queues: after another thread has
+/// notified one of them, and periodically for their time-outs.
 pub struct PollTrigger {
-    /// Each queue holds it too.
+    /// Each queue holds a reference to this too.
     pub(crate) poller: Arc<PollerSignal>,
     pub(crate) waker: Waker,
     next_tick: Ticks,
@@ -200,7 +204,7 @@ pub struct PollTrigger {
 }
 
 impl PollTrigger {
-    /// `waker` is that of the poller.
+    /// `waker` is the poller's waker.
     pub fn new(waker: &Waker) -> io::Result<Self> {
         let signal = Arc::new(Signal::new()?);
         Ok(Self {
@@ -212,7 +216,8 @@ impl PollTrigger {
         })
     }
 
-    /// Whether to poll every queue now. Call it on each poll, after making any new queues.
+    /// Returns whether to poll every queue now. Call this on each poll, after creating any new
+    /// queues.
     #[inline]
     pub fn take(&mut self, now: Ticks) -> bool {
         let is_due = now >= self.next_tick;

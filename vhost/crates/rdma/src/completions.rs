@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub struct WorkCompletion {
     pub tag: u64,
     status: u32,
-    /// Of a message that was received.
+    /// The length of the message, for a receive.
     pub len_bytes: u32,
     /// See [`QueuePair::number`](crate::QueuePair::number).
     pub pair: u32,
@@ -24,9 +24,10 @@ impl WorkCompletion {
         self.status == 0
     }
 
-    /// Whether it failed only because its pair had been closed.
+    /// Whether the request failed only because its queue pair had been closed.
     pub fn is_flushed(&self) -> bool {
-        self.status == 5
+        const WR_FLUSH_ERR: u32 = 5;
+        self.status == WR_FLUSH_ERR
     }
 
     pub fn status_text(&self) -> String {
@@ -39,7 +40,8 @@ impl WorkCompletion {
 /// Room for the results of one poll.
 pub type Batch = [WorkCompletion; BATCH];
 
-/// It must have room for all the work of its pairs, since an overrun breaks them all.
+/// A completion queue must have room for all the work requests of its queue pairs, because an
+/// overrun breaks them all.
 pub struct CompletionQueue {
     pub(crate) handle: Handle,
     pub(crate) domain: Arc<ProtectionDomain>,
@@ -68,7 +70,7 @@ impl CompletionQueue {
         Ok(&batch[..count])
     }
 
-    /// Has the next completion signal the descriptor. Poll once more before sleeping.
+    /// Makes the next completion signal the descriptor. Poll once more before sleeping.
     pub fn arm(&self) -> io::Result<()> {
         // SAFETY: the queue is alive.
         check_status(unsafe { sys::shim_rdma_cq_arm(self.handle) }).map(drop)
@@ -84,7 +86,8 @@ impl AsFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: its pairs held it, so they are gone. Each event was acknowledged as it was read.
+        // SAFETY: each queue pair holds a reference, so none is left. Each event was acknowledged
+        // as it was read.
         unsafe { sys::shim_rdma_cq_free(self.handle) }
     }
 }

@@ -1,9 +1,11 @@
-//! Reliable RDMA connections, on rdma-core's libraries, which are loaded at first use.
+//! Reliable RDMA connections, built on rdma-core's libraries, which are loaded at first use.
 //!
-//! [`EventChannel`] and [`CmId`] find a peer and join a [`QueuePair`] to it. Work that is posted on a pair names
-//! a [`Sge`] of a [`MemoryRegion`], and ends in [`CompletionQueue`]. Each object keeps alive those that it was
-//! made from. A device checks each span against its region, and a region's bytes are reached only
-//! as [`dma::Segment`]s, so no order of calls here is unsound.
+//! An [`EventChannel`] and a [`CmId`] find a peer and connect a [`QueuePair`] to it. Each
+//! [`WorkRequest`] names an [`Sge`] in a [`MemoryRegion`], and completes on a [`CompletionQueue`].
+//!
+//! Each object keeps alive the objects that it was made from. The device checks each SGE against
+//! its region, and a region's bytes are accessed only as segments, so no order of calls here is
+//! unsound.
 
 mod completions;
 mod manager;

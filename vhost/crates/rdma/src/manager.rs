@@ -8,36 +8,53 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Names an [`CmId`] for as long as it lives.
+/// The values of `enum rdma_cm_event_type`.
+mod kind {
+    pub const ADDR_RESOLVED: u32 = 0;
+    pub const ADDR_ERROR: u32 = 1;
+    pub const ROUTE_RESOLVED: u32 = 2;
+    pub const ROUTE_ERROR: u32 = 3;
+    pub const CONNECT_REQUEST: u32 = 4;
+    pub const CONNECT_ERROR: u32 = 6;
+    pub const UNREACHABLE: u32 = 7;
+    pub const REJECTED: u32 = 8;
+    pub const ESTABLISHED: u32 = 9;
+    pub const DISCONNECTED: u32 = 10;
+    pub const DEVICE_REMOVAL: u32 = 11;
+    pub const ADDR_CHANGE: u32 = 14;
+}
+
+/// Identifies a [`CmId`] for as long as that lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CmIdKey(Handle);
 
-/// Names a device for as long as an [`CmId`] on it lives.
+/// Identifies a device for as long as a [`CmId`] on it lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Device(pub(crate) Handle);
 
-/// A peer asks a listener for a connection.
+/// A peer's request to a listener for a connection.
 pub struct Request {
     pub id: Arc<CmId>,
     pub private: Vec<u8>,
-    /// How many RDMA reads the peer answers at once.
+    /// How many RDMA reads the peer can serve at once.
     pub reads: u8,
 }
 
 pub enum Event {
-    /// The address or the route is known.
+    /// The address or the route has been resolved.
     Resolved,
     Request(Request),
-    /// With the peer's private data, if we asked for the connection.
+    /// Carries the peer's private data, if we asked for the connection.
     Established(Vec<u8>),
-    /// With private data that is empty or zeroes if nothing listens.
+    /// Carries the peer's private data, which is empty or all zeroes if nothing listens there.
     Rejected(Vec<u8>),
     Disconnected,
     DeviceRemoved,
     Failed(io::Error),
 }
 
-/// Where the events of some [`CmId`]s arrive. It is readable while it has one.
+/// The channel on which the events of some [`CmId`]s arrive. Its descriptor is readable while an
+/// event is pending.
 pub struct EventChannel {
     handle: Handle,
     fd: RawFd,
@@ -55,7 +72,8 @@ impl EventChannel {
         }
     }
 
-    /// The next event and whom it concerns, which for a request is its listener. It never waits.
+    /// Returns the next event and the identifier that it concerns, which for a request is the
+    /// listener's. It never blocks.
     pub fn next(self: &Arc<Self>) -> Result<Option<(CmIdKey, Event)>, Error> {
         loop {
             let private = [0; 255];
@@ -76,24 +94,28 @@ impl EventChannel {
             let handle = raw.id.expect("an event has an identifier");
             let private = raw.private[..raw.private_bytes.into()].to_vec();
             let event = match raw.kind {
-                0 | 2 => Event::Resolved,
-                4 => {
+                kind::ADDR_RESOLVED | kind::ROUTE_RESOLVED => Event::Resolved,
+                kind::CONNECT_REQUEST => {
                     let id = Arc::new(CmId { handle, _events: self.clone() });
                     Event::Request(Request { id, private, reads: raw.reads })
                 }
-                1 | 3 | 6 | 7 => Event::Failed(io::Error::from_raw_os_error(match raw.status {
-                    ..0 => -raw.status,
-                    _ => libc::EHOSTUNREACH,
-                })),
-                8 => Event::Rejected(private),
-                9 => Event::Established(private),
-                10 => Event::Disconnected,
-                11 => Event::DeviceRemoved,
-                14 => Event::Failed(ErrorKind::AddrNotAvailable.into()),
+                kind::ADDR_ERROR | kind::ROUTE_ERROR | kind::CONNECT_ERROR | kind::UNREACHABLE => {
+                    Event::Failed(io::Error::from_raw_os_error(match raw.status {
+                        ..0 => -raw.status,
+                        _ => libc::EHOSTUNREACH,
+                    }))
+                }
+                kind::REJECTED => Event::Rejected(private),
+                kind::ESTABLISHED => Event::Established(private),
+                kind::DISCONNECTED => Event::Disconnected,
+                kind::DEVICE_REMOVAL => Event::DeviceRemoved,
+                kind::ADDR_CHANGE => Event::Failed(ErrorKind::AddrNotAvailable.into()),
                 _ => continue,
             };
             return Ok(Some((
-                CmIdKey(raw.listener.filter(|_| raw.kind == 4).unwrap_or(handle)),
+                CmIdKey(
+                    raw.listener.filter(|_| raw.kind == kind::CONNECT_REQUEST).unwrap_or(handle),
+                ),
                 event,
             )));
         }
@@ -109,12 +131,13 @@ impl AsFd for EventChannel {
 
 impl Drop for EventChannel {
     fn drop(&mut self) {
-        // SAFETY: each of its identifiers held it, so none is left.
+        // SAFETY: each of its identifiers holds a reference, so none is left.
         unsafe { sys::shim_rdma_events_free(self.handle) }
     }
 }
 
-/// What a socket is to TCP: a listener, or one end of a connection.
+/// A connection manager identifier. Like a TCP socket, it is either a listener or one end of a
+/// connection.
 pub struct CmId {
     pub(crate) handle: Handle,
     _events: Arc<EventChannel>,
@@ -168,7 +191,7 @@ impl CmId {
         result.map(drop).map_err(|cause| Error::NoRoute(self.peer_address(), cause))
     }
 
-    /// Turns a [`Request`] down. If the peer has gone, there is nobody to tell.
+    /// Rejects a [`Request`]. Errors are ignored, since they mean that the peer has gone.
     pub fn reject(&self, private: &[u8]) {
         // SAFETY: the identifier is alive, and no more than the slice is read.
         unsafe { sys::shim_rdma_reject(self.handle, private.as_ptr(), private.len() as u8) };
@@ -207,7 +230,8 @@ impl CmId {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        // SAFETY: its pair held it, so that is gone. Each event was acknowledged as it was read.
+        // SAFETY: a queue pair holds a reference, so none is left. Each event was acknowledged as
+        // it was read.
         unsafe { sys::shim_rdma_id_free(self.handle) }
     }
 }

@@ -1,4 +1,4 @@
-//! Protection domains, and memory that a device may reach.
+//! Protection domains, and memory that is registered with a device.
 
 use crate::sys::{self, Handle, check_handle, check_status};
 use crate::{CmId, Device, Error, cannot};
@@ -15,18 +15,18 @@ pub struct Limits {
     pub shared_receives: u32,
     pub reads_in: u8,
     pub reads_out: u8,
-    /// Whether a send can end a key of the peer's.
+    /// Whether a send can invalidate one of the peer's keys.
     pub invalidates: bool,
-    /// There, the memory that a read fills must be open to the peer.
+    /// On iWARP, the memory that an RDMA read fills must be accessible to the peer.
     pub is_iwarp: bool,
 }
 
-/// A region's keys work only on the pairs of its own domain.
+/// A region's keys work only on the queue pairs of its own protection domain.
 pub struct ProtectionDomain {
     pub(crate) handle: Handle,
     pub(crate) device: Device,
     limits: Limits,
-    /// librdmacm closes a removed device with its last identifier.
+    /// This is kept because librdmacm closes a removed device along with its last identifier.
     _id: Arc<CmId>,
 }
 
@@ -50,20 +50,20 @@ impl ProtectionDomain {
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
-        // SAFETY: all that was made in it held it, and so is gone.
+        // SAFETY: each object in the domain holds a reference, so none is left.
         unsafe { sys::shim_rdma_domain_free(self.handle) }
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
-    /// Only our own work reaches it.
+    /// Only our own work requests can access it.
     Local,
     /// Every peer in the domain may read and write all of it, at any time.
     Peer,
 }
 
-/// Part of a region, as work names it.
+/// A scatter-gather element: the part of a region that a work request transfers.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Sge {
@@ -72,7 +72,7 @@ pub struct Sge {
     key: u32,
 }
 
-/// A place in the other end's memory.
+/// An address in the peer's memory, with the key that gives access to it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct RemoteAddress {
     pub address: u64,
@@ -111,7 +111,7 @@ impl MemoryRegion {
         Ok(Self { handle, local_key, remote_key, buffer, _domain: domain.clone() })
     }
 
-    /// Lets NVMe drives reach it too, so that they need no copy.
+    /// Maps the region for NVMe drives too, so that their I/O needs no copy.
     pub fn expose(&self) -> Result<(), dma::Error> {
         self.buffer.expose().map(drop)
     }
@@ -139,7 +139,8 @@ impl MemoryRegion {
         Sge { address, len_bytes: len_bytes as u32, key: self.local_key }
     }
 
-    /// What a peer needs to reach an offset, if the region is open to it.
+    /// The address and key with which a peer can access this offset, if the region has
+    /// [`Access::Peer`].
     #[inline]
     pub fn remote(&self, offset_bytes: usize) -> RemoteAddress {
         RemoteAddress { address: self.sge(offset_bytes, 0).address, key: self.remote_key }
@@ -148,7 +149,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // SAFETY: it is registered. Work that still names it fails.
+        // SAFETY: the region is registered. A work request that still names it will fail.
         unsafe { sys::shim_rdma_region_free(self.handle) }
     }
 }

@@ -1,9 +1,9 @@
-//! Hands out runs of pages from a region, since registering memory for each request is too slow.
+//! Allocates runs of pages from a region, because registering memory for each request is too slow.
 
 const PAGE_BYTES: usize = 4096;
 const PAGES_IN_WORD: usize = u64::BITS as usize;
 
-/// Pages that lie side by side. Give it back to its [`PageAllocator`].
+/// Contiguous pages. Return them with [`PageAllocator::release`].
 #[derive(Debug, Default)]
 pub struct PageRun {
     first: u32,
@@ -41,7 +41,8 @@ impl PageAllocator {
         Self { free: vec![u64::MAX; len_bytes / Self::LONGEST_RUN_BYTES].into(), first_word: 0 }
     }
 
-    /// The lowest free run that is long enough, which keeps the pages in use few and cached.
+    /// Takes the lowest free run that is long enough, which keeps the pages in use few and in the
+    /// CPU's cache.
     #[inline]
     pub fn take(&mut self, len_bytes: usize) -> Option<PageRun> {
         let count = len_bytes.div_ceil(PAGE_BYTES);
@@ -52,7 +53,7 @@ impl PageAllocator {
             self.first_word += 1;
         }
         (self.first_word..self.free.len()).find_map(|word| {
-            // Leaves the bits at which `count` free pages start.
+            // This loop leaves a bit set in `starts` wherever `count` free pages begin.
             let (mut starts, mut found) = (self.free[word], 1);
             while found < count && starts != 0 {
                 let step = found.min(count - found);

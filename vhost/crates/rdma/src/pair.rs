@@ -1,4 +1,4 @@
-//! A reliable connection's queue pair, and the work that is posted on it.
+//! The queue pair of a reliable connection, and the work requests that are posted to it.
 
 use crate::sys::{self, BATCH, Handle, check_handle, check_status};
 use crate::{CmId, CmIdKey, CompletionQueue, Error, ProtectionDomain, RemoteAddress, Sge, cannot};
@@ -20,7 +20,7 @@ pub fn outgoing() -> Vec<(SocketAddr, SocketAddr)> {
     OUTGOING.lock().unwrap().iter().map(|&(_, ends)| ends).collect()
 }
 
-/// Something to send. It completes under its `tag`.
+/// A send, RDMA read or RDMA write. Its completion carries its `tag`.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct WorkRequest {
@@ -45,7 +45,8 @@ impl WorkRequest {
         Self::new(SEND, tag, message, RemoteAddress::default())
     }
 
-    /// Sends a copy of `message`. Its arrival ends the peer's key `invalidate`.
+    /// Sends an inline copy of `message`. If `invalidate` is given, the message's arrival
+    /// invalidates that key of the peer's.
     #[inline]
     pub fn send_small(tag: u64, message: [u8; 16], invalidate: Option<u32>) -> Self {
         let opcode = if invalidate.is_some() { SEND_WITH_INVALIDATE } else { SEND };
@@ -60,14 +61,15 @@ impl WorkRequest {
         Self::new(READ, tag, to, from)
     }
 
-    /// It completes only if it fails. The completion of later work shows that it is done.
+    /// A write has a completion only if it fails. The completion of a later request shows that it
+    /// is done.
     #[inline]
     pub fn write(tag: u64, from: Sge, to: RemoteAddress) -> Self {
         Self { flags: 0, ..Self::new(WRITE, tag, from, to) }
     }
 }
 
-/// Buffers for the messages of many pairs.
+/// Receive buffers that many queue pairs share.
 pub struct SharedReceiveQueue {
     handle: Handle,
     _domain: Arc<ProtectionDomain>,
@@ -90,18 +92,18 @@ impl SharedReceiveQueue {
 
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
-        // SAFETY: its pairs held it, so they are gone.
+        // SAFETY: each queue pair holds a reference, so none is left.
         unsafe { sys::shim_rdma_srq_free(self.handle) }
     }
 }
 
 pub enum ReceiveQueue {
-    /// A queue of the pair's own, with so many entries.
+    /// A receive queue for this queue pair alone, with this many entries.
     Private(u32),
     Shared(Arc<SharedReceiveQueue>),
 }
 
-/// Making and dropping one are slow. Keep them off reactors.
+/// Creating and dropping a queue pair are slow, so do neither on a reactor.
 pub struct QueuePair {
     id: Arc<CmId>,
     number: u32,
@@ -110,7 +112,7 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// The one pair of `id`, in the domain of `completions`.
+    /// Creates the only queue pair of `id`, in the protection domain of `completions`.
     pub fn new(
         id: &Arc<CmId>,
         completions: &Arc<CompletionQueue>,
@@ -134,12 +136,13 @@ impl QueuePair {
         &self.id
     }
 
-    /// Tells its completions from those of the device's other pairs.
+    /// The number by which work completions identify this queue pair.
     pub fn number(&self) -> u32 {
         self.number
     }
 
-    /// Asks the peer for a connection on which only the peer reads. An event gives the answer.
+    /// Asks the peer for a connection on which only the peer issues RDMA reads. The answer arrives
+    /// as an event.
     pub fn connect(&self, private: &[u8]) -> Result<(), Error> {
         let reads_in = self.completions.domain.limits().reads_in;
         let ends = (self.id.local_address(), self.id.peer_address());
@@ -147,7 +150,7 @@ impl QueuePair {
         self.join(false, private, reads_in, 0).map_err(cannot("connect"))
     }
 
-    /// Grants a [`Request`](crate::Request), for a connection on which only we read.
+    /// Accepts a [`Request`](crate::Request), for a connection on which only we issue RDMA reads.
     pub fn accept(&self, private: &[u8], peers_reads: u8) -> Result<(), Error> {
         let reads_out = self.completions.domain.limits().reads_out.min(peers_reads);
         self.join(true, private, 0, reads_out).map_err(cannot("accept a connection"))
@@ -162,7 +165,8 @@ impl QueuePair {
         .map(drop)
     }
 
-    /// Tells the peer, and fails all work. The peer reaches no memory through the pair after it.
+    /// Tells the peer and fails all work requests. Afterwards, the peer can access no memory
+    /// through this queue pair.
     pub fn disconnect(&self) {
         // SAFETY: the identifier is alive and has a pair.
         unsafe { sys::shim_rdma_disconnect(self.id.handle) }
@@ -180,7 +184,8 @@ impl QueuePair {
         }
     }
 
-    /// Posts `work` in order, and takes out what was posted: all of it, unless this fails.
+    /// Posts `work` in order, and removes the requests that were posted. That is all of them unless
+    /// this fails.
     #[inline]
     pub fn post(&self, work: &mut Vec<WorkRequest>) -> io::Result<()> {
         let mut total = 0;

@@ -1,4 +1,5 @@
-//! NVMe/TCP's PDUs. Each is a header, then perhaps its digest, padding, data and the data's digest.
+//! NVMe/TCP's protocol data units (PDUs), and how they are encoded. A PDU is a header, optionally
+//! followed by the header's digest, padding, data and the data's digest.
 
 mod header;
 mod reader;
@@ -27,24 +28,24 @@ pub struct Digests {
     pub data: bool,
 }
 
-/// What each side says first.
+/// The parameters that each side sends first, in ICReq or ICResp.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct InitParams {
-    /// Only 0 is defined.
+    /// The PDU format version. Only 0 is defined.
     pub version: u16,
-    /// The sender wants data to start at a multiple of this plus one, times four. At most 31.
+    /// The sender wants data to start at a multiple of `4 * (alignment + 1)` bytes. At most 31.
     pub alignment: u8,
     pub digests: Digests,
-    /// From a host, one less than the R2Ts that a command may have open. From a target, the most
-    /// bytes in one H2CData.
+    /// From a host, the most R2Ts that one command may have outstanding, minus one. From a target,
+    /// the most bytes in one H2CData PDU.
     pub limit: u32,
 }
 
-/// Why a connection ends.
+/// The contents of a termination request, which says why a connection ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Termination {
     pub status: u16,
-    /// For most, the offset of the field at fault.
+    /// For most statuses, this is the offset of the invalid field.
     pub information: u32,
 }
 
@@ -61,7 +62,7 @@ impl Termination {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct Transfer {
     pub command_id: u16,
-    /// The target's name for an R2T, which the H2CData repeats.
+    /// The tag that the target gives to an R2T. The host repeats it in H2CData.
     pub tag: u16,
     pub offset: u32,
     pub len: u32,
@@ -80,7 +81,7 @@ pub enum Pdu {
         transfer: Transfer,
         last: bool,
     },
-    /// With `success`, no response follows.
+    /// If `success` is set, the command is complete and no response PDU follows.
     C2hData {
         transfer: Transfer,
         last: bool,
@@ -99,14 +100,16 @@ pub fn digest(so_far: u32, bytes: &[u8]) -> u32 {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct Framing {
     pub digests: Digests,
-    /// From the peer's [`InitParams`].
+    /// The alignment that the peer asked for in its [`InitParams`].
     pub alignment: u8,
 }
 
 impl Framing {
-    /// Writes all that comes before a PDU's data, and returns its length. The caller sends
-    /// `data_bytes` after it and then, if there were any and data digests are on, their [`digest`]
-    /// in little-endian order. `out` must have [`MAX_HEADER_BYTES`].
+    /// Writes everything that comes before a PDU's data, and returns its length. `out` must hold at
+    /// least [`MAX_HEADER_BYTES`].
+    ///
+    /// The caller then sends `data_bytes` of data. If there is any data and data digests are on, it
+    /// ends the PDU with their [`digest`] in little-endian order.
     #[inline(always)]
     pub fn encode(&self, pdu: &Pdu, data_bytes: u32, out: &mut [u8]) -> usize {
         let out = &mut out[..MAX_HEADER_BYTES];
@@ -144,7 +147,8 @@ impl Framing {
     }
 }
 
-/// Writes what follows the common header. Returns the PDU's kind and its own flags.
+/// Writes the fields that follow the common header. Returns the PDU's type and the flags that
+/// belong to that type.
 #[inline(always)]
 fn encode_fields(pdu: &Pdu, out: &mut [u8]) -> (u8, u8) {
     let flag_if = |is_set: bool, flag: u8| if is_set { flag } else { 0 };

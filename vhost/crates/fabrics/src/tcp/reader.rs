@@ -1,5 +1,5 @@
-//! Cuts a byte stream into PDUs, however it arrives. It keeps at most one header, and never any
-//! data, so a peer cannot make it grow.
+//! Splits a byte stream into PDUs, however the stream is fragmented. The reader buffers at most one
+//! header and never any data, so a peer cannot make it use more memory.
 
 use super::header::{
     CommandHeader, CommonHeader, DataHeader, InitHeader, ResponseHeader, TermHeader, flag,
@@ -17,7 +17,7 @@ macro_rules! field {
     };
 }
 
-/// After one of these the stream cannot be read further.
+/// A fatal protocol error. The stream cannot be read any further.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum PduError {
     #[error("a PDU's header is malformed at byte {0}")]
@@ -37,7 +37,7 @@ pub enum PduError {
 }
 
 impl PduError {
-    /// What to tell the peer. The protocol has no status for a wrong data digest.
+    /// The termination request to send to the peer. The protocol has none for a wrong data digest.
     pub fn termination(self) -> Option<Termination> {
         let (status, at) = match self {
             Self::Field(at) => (Termination::INVALID_FIELD, at),
@@ -54,12 +54,12 @@ impl PduError {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event<'a> {
-    /// A checked header, and the length of its data. If that is not 0, `Data` and `End` follow. The
-    /// caller must refuse a length for which it has no room.
+    /// A checked header and the length of its data. If the length is not 0, `Data` and `End`
+    /// follow. The caller must reject a length that it has no room for.
     Header(Pdu, u32),
-    /// The next part of the data. It is not to be trusted before `End`.
+    /// The next part of the data. Its digest has not been checked until `End` arrives.
     Data(&'a [u8]),
-    /// The data is whole, and its digest is right.
+    /// All of the data has arrived, and its digest is correct.
     End,
 }
 
@@ -74,27 +74,28 @@ enum Stage {
 struct Layout {
     header_bytes: usize,
     has_header_digest: bool,
-    /// All that comes before the data.
+    /// The length of the header, its digest and any padding.
     data_offset: usize,
     data_bytes: u32,
     has_data_digest: bool,
 }
 
 pub struct Reader {
-    /// Set it once the greetings have settled it.
+    /// The caller sets this once ICReq and ICResp have been exchanged.
     pub digests: Digests,
     reads_host: bool,
     stage: Stage,
     data_left: u32,
-    /// Of the data so far, if a digest follows it.
+    /// The digest of the data so far, if the PDU has a data digest.
     sum: Option<u32>,
     partial_bytes: usize,
-    /// The start of a header or digest that has come in parts. A data offset has eight bits.
+    /// The start of a header or digest that arrives in parts. It is long enough for any PDU's
+    /// prefix, because the data offset has only eight bits.
     partial: [u8; 256],
 }
 
 impl Reader {
-    /// For what a host sends.
+    /// A reader for the PDUs that a host sends.
     pub fn from_host() -> Self {
         Self {
             digests: Digests::default(),
@@ -107,7 +108,7 @@ impl Reader {
         }
     }
 
-    /// For what a target sends.
+    /// A reader for the PDUs that a target sends.
     pub fn from_target() -> Self {
         Self { reads_host: false, ..Self::from_host() }
     }
@@ -116,14 +117,15 @@ impl Reader {
         self.stage == Stage::Header && self.partial_bytes == 0
     }
 
-    /// How many of the stream's next bytes are data. A caller may receive those straight to their
-    /// place, and then pass that place as the input.
+    /// How many of the stream's next bytes are data. A caller may receive those directly into their
+    /// final buffer, and then pass that buffer as the input.
     #[inline]
     pub fn data_wanted(&self) -> usize {
         self.data_left as usize
     }
 
-    /// Takes bytes off the front of `input`. `None` means that all are taken and more are needed.
+    /// Consumes bytes from the front of `input`. `None` means that all of them were consumed and
+    /// more are needed.
     #[inline(always)]
     pub fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Event<'a>>, PduError> {
         match self.stage {
@@ -154,7 +156,7 @@ impl Reader {
         }
     }
 
-    /// Gathers bytes until `wanted` are held. Returns whether they are.
+    /// Moves input into `partial` until that has `wanted` bytes. Returns whether it does.
     fn accumulate(&mut self, input: &mut &[u8], wanted: usize) -> bool {
         let part;
         (part, *input) = input.split_at(wanted.saturating_sub(self.partial_bytes).min(input.len()));
@@ -256,7 +258,7 @@ impl Reader {
     }
 }
 
-/// `header` has a known kind, and that kind's length.
+/// `header` must have a known type, and the length that belongs to that type.
 #[inline(always)]
 fn decode(header: &[u8], data_bytes: u32) -> Result<Pdu, PduError> {
     let init_params = || {
@@ -320,7 +322,7 @@ mod tests {
         [&header[..len], data, if has_sum { &sum } else { &[] }].concat()
     }
 
-    /// The PDUs that are whole.
+    /// Returns the PDUs that the stream holds completely.
     fn read(digests: Digests, stream: &[u8], step: usize) -> Result<Vec<WholePdu>, PduError> {
         let (mut reader, mut whole, mut open) = (Reader::from_host(), Vec::new(), None);
         reader.digests = digests;

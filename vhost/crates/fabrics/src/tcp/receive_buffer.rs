@@ -1,12 +1,12 @@
-//! Where a socket's bytes are received.
+//! The buffer into which a socket's bytes are received.
 
 use std::ops::{Deref, DerefMut};
 
 const PAGE_BYTES: usize = 4096;
 
-/// A buffer that starts in the middle of a page. The kernel's copy of a stream often starts at a
-/// page, and on AMD's Zen 3 it takes 28 times as long to a place 1 to 31 bytes into one, which is
-/// where `malloc` puts a large block.
+/// A buffer that starts in the middle of a page. The kernel often copies from the start of a page,
+/// and on AMD's Zen 3 that copy takes 28 times as long if its destination is 1 to 31 bytes into a
+/// page. That is exactly where `malloc` puts a large block.
 pub struct ReceiveBuffer {
     bytes: Box<[u8]>,
     start: usize,

@@ -1,4 +1,4 @@
-//! Commands that a control thread sends over a link and waits for.
+//! Synchronous commands: a control thread sends one over a link and waits for its completion.
 
 use super::link::{Link, LinkError, Payload};
 use crate::Error;
@@ -39,12 +39,12 @@ impl Latch {
     }
 }
 
-/// It may return early.
+/// Waits until a descriptor is ready or the time is up. It may also return early.
 pub(super) fn wait_for_any(fds: &mut [PollFd<'_>], timeout: Option<Duration>) {
     let _ = poll(fds, timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref());
 }
 
-/// Waits until a link may have work, but not beyond `deadline` or the setting of `stop`.
+/// Waits until the link may have work, `deadline` passes or `stop` is set.
 pub(super) fn wait_for_work(link: &mut dyn Link, stop: &Latch, deadline: Instant) {
     if let Some(events) = link.arm() {
         let mut fds =
@@ -53,11 +53,12 @@ pub(super) fn wait_for_work(link: &mut dyn Link, stop: &Latch, deadline: Instant
     }
 }
 
-/// A link with one command out at a time, beside a request for an event.
+/// A link that has one command in flight at a time, plus one Asynchronous Event Request.
 pub(super) struct Queue {
-    /// It goes at the first error, since a command may then be out whose data is borrowed no more.
+    /// The link is dropped at the first error, because a command may then be in flight whose buffer
+    /// is no longer borrowed.
     pub link: Option<Box<dyn Link>>,
-    /// The answer to the request for an event.
+    /// The completion of the Asynchronous Event Request, once it has arrived.
     pub event: Option<Completion>,
 }
 
@@ -74,7 +75,8 @@ impl Queue {
         work(link, &mut self.event).inspect_err(|_| self.link = None)
     }
 
-    /// `data` has at most a page. A command that the target refuses is no error.
+    /// Sends a command with at most a page of `data`, and returns its completion whatever the
+    /// status.
     pub fn execute(
         &mut self,
         command: Command,
@@ -91,7 +93,8 @@ impl Queue {
         self.using(|link, event| {
             send(link, COMMAND_ID, command, payload);
             loop {
-                // Read first, so that a thread that was kept off its core still looks once more.
+                // Read the clock first, so that a thread that was descheduled still polls once
+                // more.
                 let is_late = Instant::now() > deadline;
                 if let Some(done) = receive(link, event)? {
                     return Ok(done);
@@ -111,7 +114,8 @@ impl Queue {
         })
     }
 
-    /// Takes what has come. Returns what to wait for, unless there is more.
+    /// Processes what has arrived. Returns what to wait for next, or `None` if there is more to
+    /// process.
     pub fn listen(&mut self) -> Result<Option<(OwnedFd, PollFlags)>, Error> {
         self.using(|link, event| {
             receive(link, event)?;

@@ -1,5 +1,5 @@
-//! One controller of a remote subsystem, from its admin queue's Connect to its end. It is never
-//! used again after an error, so nothing of an old connection can meet a new one.
+//! An association: one controller of a remote subsystem, from its admin queue's Connect until it
+//! ends. It is never used again after an error, so no state of an old connection reaches a new one.
 
 use super::admin::{Latch, Queue, wait_for_any};
 use super::link::{Link, MAX_PAYLOAD_BYTES};
@@ -24,12 +24,12 @@ use uuid::Uuid;
 const ADMIN_ENTRIES: u16 = 32;
 const MIN_ENTRIES: u16 = 4;
 const MAX_ENTRIES: u16 = 256;
-/// A target's claim to a longer keep-alive time-out than this and ours is not believed.
+/// The longest keep-alive time-out that we accept from a target, unless we asked for a longer one.
 const MAX_CLAIMED_MS: u32 = 60_000;
 
 #[derive(Default)]
 struct BlockedNamespaces {
-    /// Numbers that no longer name our namespaces.
+    /// IDs whose namespace the target has removed or replaced.
     gone: Vec<u32>,
     /// Namespaces that another host has taken from a guest of ours.
     preempted: BTreeSet<u32>,
@@ -39,36 +39,37 @@ pub(super) struct Association {
     endpoint: Endpoint,
     subnqn: String,
     admin: Mutex<Queue>,
-    /// For admin commands other than keep-alives.
+    /// The time-out of admin commands other than keep-alives.
     timeout: Duration,
     in_capsule_bytes: usize,
-    /// The namespaces that must get no command, and whether there are any.
+    /// The namespaces that must get no command, and a flag that tells without the lock whether
+    /// there are any.
     blocked: (RwLock<BlockedNamespaces>, AtomicBool),
-    /// Whether the target has reservations, and an I/O queue to spare for their commands.
+    /// Whether the target supports reservations and granted a spare I/O queue for their commands.
     has_reservations: bool,
-    /// That queue, from its first use on.
+    /// The spare I/O queue, which is connected when it is first needed.
     spare_queue: Mutex<Option<Queue>>,
-    /// By namespace, as last identified.
+    /// Each namespace's RESCAP field, as of the last Identify.
     reservation_capabilities: Mutex<BTreeMap<u32, u8>>,
     pub controller_id: u16,
-    /// The most that an I/O queue may have.
+    /// The most entries that an I/O queue may have.
     pub entries: u16,
     /// Whether writes may stay in a volatile cache.
     pub has_cache: bool,
-    /// Whether the target bears [`vendor::MARK`].
+    /// Whether the controller identifies itself with [`vendor::ControllerInfo`].
     pub is_penstock: bool,
-    /// Names the target's process, if that has the commands of [`vendor`].
+    /// Identifies the target's process, if the target has the extensions in [`vendor`].
     pub target_instance: Option<Uuid>,
     pub keep_alive_timeout: Duration,
-    /// How long after we fall silent the target may still carry out a command.
+    /// For how long after we stop sending the target may still execute one of our commands.
     pub time_to_stop: Duration,
-    /// When the target had answered the Connect.
+    /// When the target answered the Connect.
     pub since: Instant,
-    /// Set by whoever finds it of no more use.
+    /// Any thread that finds the association unusable sets this.
     pub closed: Latch,
 }
 
-/// Makes a queue. Returns it with the controller's number.
+/// Connects an admin or I/O queue. Returns it with the controller's ID.
 fn open_queue(
     endpoint: &Endpoint,
     queue: endpoint::Queue,
@@ -160,7 +161,8 @@ impl Association {
         )
     }
 
-    /// Carries out a reservation command. If that gets no answer, the association ends.
+    /// Executes a reservation command on the spare I/O queue. If it gets no answer, the association
+    /// ends.
     pub fn run_io(
         &self,
         command: Command,
@@ -186,7 +188,7 @@ impl Association {
         known.filter(|_| self.has_reservations).unwrap_or(0)
     }
 
-    /// The NQN of the host that holds a namespace's reservation, if the target tells.
+    /// The NQN of the host that holds a namespace's reservation, if the target reports it.
     pub fn holder_nqn(mut self: &Self, nsid: u32) -> Option<String> {
         self.target_instance?;
         let mut log = [0; vendor::HOLDER_LOG_BYTES];
@@ -199,7 +201,7 @@ impl Association {
         self.run(property.encode(), &mut [], self.timeout)
     }
 
-    /// Configures the controller, and waits until `is_done` with its status.
+    /// Writes `bits` to CC, and waits until CSTS satisfies `is_done`.
     fn configure(
         &self,
         what: &'static str,
@@ -238,8 +240,9 @@ impl Association {
             penstock.map(|info| Uuid::from_bytes(info.instance)).filter(|uuid| !uuid.is_nil());
         self.in_capsule_bytes = controller.in_capsule_bytes().min(MAX_PAYLOAD_BYTES);
 
-        // The base specification 2.1 on the loss of communication: a keep-alive that is under way
-        // may start the target's timer again, and with traffic that counts as one, so may a command.
+        // This follows the rules of revision 2.1 for a loss of communication. A keep-alive that is
+        // still in the network may restart the target's timer once, which makes two periods. If
+        // ordinary commands restart the timer too, it is three.
         let get_timer = Command::get_feature(feature::KEEP_ALIVE_TIMER);
         let stated_ms = unless_refused((&*self).admin(get_timer, &mut []))?.unwrap_or(0);
         let granularity_ms = u32::from(controller.kas.get()) * 100;
@@ -283,7 +286,7 @@ impl Association {
         self.endpoint.address()
     }
 
-    /// Only for a target that has a `target_instance`.
+    /// Call this only if the target has a `target_instance`.
     pub fn end_other_controllers(mut self: &Self) -> Result<(), Error> {
         Admin::admin(&mut self, Command::set_feature(vendor::END_OTHER_CONTROLLERS, 0), &mut [])
             .map(drop)
@@ -322,7 +325,7 @@ impl Association {
         blocked.preempted.contains(&nsid).then_some(text)
     }
 
-    /// Makes I/O queue `id`, which counts from 1.
+    /// Connects I/O queue `id`, which counts from 1.
     pub fn connect(
         &self,
         id: u16,
@@ -342,9 +345,10 @@ impl Association {
         }
     }
 
-    /// Watches the admin queue for a while. Returns whether the target has announced a change.
+    /// Watches the admin queue for up to `period`. Returns whether the target has announced a
+    /// change of its namespaces.
     pub fn wait_for_change(mut self: &Self, period: Duration) -> Result<bool, Error> {
-        /// So that a target cannot keep the thread busy with events.
+        /// This pause keeps a target from occupying the thread with a stream of events.
         const PAUSE: Duration = Duration::from_millis(10);
         let deadline = Instant::now() + period;
         self.closed.wait(PAUSE);
@@ -365,7 +369,7 @@ impl Association {
         if !event.is_some_and(|it| it.status().is_success()) {
             return Ok(false);
         }
-        // Reading the log is what lets the target report again.
+        // The target sends no further event of this type until the log page has been read.
         let mut list = [0; NamespaceList::BYTES];
         let command =
             Command::get_log_page(log::lid::CHANGED_NAMESPACES, ALL_NAMESPACES, list.len());
@@ -374,7 +378,7 @@ impl Association {
         Ok(true)
     }
 
-    /// Tells the controller that the host goes, and waits until it has saved its cache.
+    /// Sends a shutdown notification, and waits until the controller reports that it is complete.
     pub fn shut_down(&self) -> Result<(), Error> {
         self.configure("shut down", register::CC_SHUTDOWN_NORMAL, |status| {
             status & register::CSTS_SHUTDOWN == register::CSTS_SHUTDOWN_DONE

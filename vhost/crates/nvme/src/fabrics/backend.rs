@@ -1,4 +1,4 @@
-//! A remote's namespaces as bdevs.
+//! Presents the namespaces of a remote subsystem as bdevs.
 
 use super::Remote;
 use crate::backend::{PRODUCT, describe, make};
@@ -16,7 +16,8 @@ struct RemoteNamespaceBackend {
     drive: Arc<Bdev>,
     remote: Arc<Remote>,
     namespace: Namespace,
-    /// A write that finds the target's pool full is held here, where its guest can give it up.
+    /// A write that finds the target's pool full is held on this host, where its guest can cancel
+    /// it.
     space_wait: SpaceWait,
 }
 
@@ -36,7 +37,8 @@ impl RemoteNamespaceBackend {
     }
 }
 
-/// One call for all paths, so that any one that is up restores the remote.
+/// The parameters of one call that lists all paths, so that a restore succeeds if any of them is
+/// up.
 fn attach_params(remote: &Remote) -> Value {
     let (settings, namespaces) = (remote.settings(), &remote.identity().namespaces);
     let paths: Vec<_> = remote.paths().iter().map(|path| path.endpoint.params()).collect();
@@ -50,7 +52,7 @@ fn attach_params(remote: &Remote) -> Value {
         "fabrics_connect_timeout_us": settings.connect_timeout.as_micros() as u64,
         "shared": settings.shared,
         "penstock_write_back": settings.write_back,
-        // With these, other data under the same NQN is never taken for this.
+        // The UUIDs keep other data under the same NQN from being taken for these namespaces.
         "penstock_namespaces": namespaces.iter().map(|it| (it.id, it.uuid)).collect::<BTreeMap<_, _>>(),
         "penstock_other_paths": paths[1..],
     });
@@ -70,7 +72,7 @@ impl Backend for RemoteNamespaceBackend {
     }
 
     fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
-        // The first namespace speaks for all.
+        // One call attaches the whole subsystem, so only the first namespace returns it.
         (self.namespace.base_bytes == 0)
             .then(|| ("bdev_nvme_attach_controller", attach_params(&self.remote)))
     }
@@ -97,7 +99,7 @@ impl Backend for RemoteNamespaceBackend {
     }
 
     fn lock_writer(&self, range_bytes: Range<u64>) -> Result<Option<WriterLock>, Error> {
-        // A remote that has failed never sends a request again.
+        // A remote that has failed never sends a request again, so it needs no lock.
         let has_failed = matches!(self.remote.state(), State::Failed(_));
         if self.namespace.read_only || has_failed {
             return Ok(None);
@@ -131,7 +133,8 @@ impl Backend for RemoteNamespaceBackend {
     fn check_reopening(&self, _bdev: &Bdev) -> Result<(), Error> {
         let checked = if self.namespace.base_bytes == 0 { self.remote.check() } else { Ok(()) };
         checked.map_err(|error| error.on(self.remote.name()))?;
-        // A successor would not know that another host has had the namespace meanwhile.
+        // After an upgrade, the new process would not know that another host had taken the
+        // namespace.
         self.remote.fault(self.namespace.id).map_or(Ok(()), |reason| {
             Err(crate::Error::from(RemoteError::NamespaceUnavailable { reason })
                 .on(self.remote.name()))
@@ -139,7 +142,8 @@ impl Backend for RemoteNamespaceBackend {
     }
 }
 
-/// Makes `<name>n<id>` for each namespace. The remote needs a queue pair for each reactor.
+/// Makes a bdev `<name>n<id>` for each namespace. The remote must have a queue pair for each
+/// reactor.
 pub fn bdevs(remote: &Arc<Remote>) -> Result<Vec<Arc<Bdev>>, Error> {
     let owner = remote.clone();
     let disk = |drive, namespace| RemoteNamespaceBackend {

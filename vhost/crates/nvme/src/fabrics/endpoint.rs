@@ -1,4 +1,4 @@
-//! Where one path to a subsystem leads, and by which transport.
+//! The transport and addresses of one path to a subsystem.
 
 use super::link::{ConnectParams, Link};
 use super::{rdma, tcp};
@@ -30,7 +30,7 @@ impl Kind {
     }
 }
 
-/// An endpoint as RPC spells it.
+/// An endpoint in the form of RPC parameters.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PathParams {
@@ -145,7 +145,7 @@ impl Endpoint {
     }
 }
 
-/// The queue that a link is for, as in [`ConnectParams`].
+/// The queue that a link is for. The fields are those of [`ConnectParams`].
 #[derive(Clone, Copy)]
 pub(super) struct Queue {
     pub id: u16,

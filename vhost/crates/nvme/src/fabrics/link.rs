@@ -1,7 +1,8 @@
-//! What the fabrics layer needs of a transport: one connection for each queue.
+//! A link is the TCP or RDMA connection of one queue. Connect, keep-alives, time-outs, reconnecting
+//! and paths are all built above it.
 //!
-//! Connect, keep-alive, time-outs, reconnecting and paths are all above it. The peer is untrusted:
-//! it must reach no memory of a guest's but a command's payload, and only while that command is out.
+//! The target is not trusted. It must reach no guest memory except a command's payload, and that
+//! only while the command is in flight.
 
 use dma::{SegmentMut, SegmentRef, copy_in, copy_out, window};
 use nvme_spec::{Command, Completion};
@@ -12,19 +13,21 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-/// No payload is longer.
+/// The longest payload of one command.
 pub const MAX_PAYLOAD_BYTES: usize = 128 << 10;
 
-/// A connection to make. A transport's `connect(&ConnectParams)` runs on a control thread, and may wait.
+/// What a transport needs to open a link. Its `connect` function runs on a control thread, and may
+/// block.
 #[derive(Debug, Clone, Copy)]
 pub struct ConnectParams {
     pub target: SocketAddr,
     pub source: Option<IpAddr>,
     /// 0 for the admin queue, whose payloads have at most 4 KiB.
     pub queue_id: u16,
-    /// From the admin queue's Connect. It is 0xffff for the admin queue itself.
+    /// The ID that the admin queue's Connect returned. It is 0xffff for the admin queue itself.
     pub controller_id: u16,
-    /// One more than Connect's SQSIZE. Identifiers are below it, and fewer commands are out.
+    /// Connect's SQSIZE plus one. Command identifiers are below this, and fewer commands than this
+    /// are in flight.
     pub entries: u16,
     /// How much data the controller takes in a capsule. It is 0 for the admin queue.
     pub in_capsule_bytes: usize,
@@ -33,40 +36,40 @@ pub struct ConnectParams {
     pub timeout: Duration,
 }
 
-/// Why a link is of no more use. Making one does not allocate.
+/// Why a link has become unusable. Reactors create these, so doing so must not allocate.
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
     #[error("the target closed the connection")]
     Closed,
-    /// The text follows "the target".
+    /// The text completes a sentence that begins "the target".
     #[error("the target {0}")]
     Protocol(&'static str),
     #[error(transparent)]
     Os(#[from] io::Error),
 }
 
-/// One queue's connection. No method waits or allocates, since a reactor calls them. Once it is
-/// dropped, which happens on a control thread, it touches no payload and sends nothing more.
+/// One queue's connection. A reactor calls these methods, so none of them blocks or allocates. A
+/// link is dropped on a control thread, and after that it touches no payload and sends nothing.
 pub trait Link: Send {
-    /// Queues a command, which is whole but for its data pointer in bytes 24 to 39. False means
-    /// that there is no room until another has ended, and is allowed only for a payload of over
-    /// 4 KiB. An error is kept for `receive`.
+    /// Queues a command that lacks only its data pointer. Returns false if there is no room until
+    /// another command completes, which is allowed only for a payload of over 4 KiB. Errors are
+    /// reported by the next `receive`.
     fn send(&mut self, id: u16, command: Command, payload: Payload) -> bool;
 
-    /// Called after each run of sends.
+    /// Starts to transmit the commands that were queued.
     fn flush(&mut self);
 
-    /// Does a bounded amount of work in both directions, and returns the next completion. That is
-    /// for a command that is out, and if it reports success, all of the payload has been moved.
-    /// After an error no method is called again.
+    /// Does a bounded amount of work in both directions, and returns the next completion. The
+    /// completion is always for a command in flight, and if it reports success, the whole payload
+    /// has been transferred. After an error, the caller uses the link no further.
     fn receive(&mut self) -> Result<Option<Completion>, LinkError>;
 
-    /// Called before a sleep. Returns the events on `fd` that end it, or `None` if `receive` has
-    /// work now. A reactor's watch is edge-triggered and a control thread's is not, so old events
-    /// must be consumed here.
+    /// Prepares for the thread to sleep. Returns the events on `fd` that should wake it, or `None`
+    /// if `receive` has work now. Old events must be consumed here, because a control thread's wait
+    /// is level-triggered, unlike a reactor's.
     fn arm(&mut self) -> Option<PollFlags>;
 
-    /// It is the same for the link's whole life.
+    /// The descriptor to wait on, which stays the same for the link's whole life.
     fn fd(&self) -> BorrowedFd<'_>;
 }
 
@@ -85,7 +88,7 @@ enum List {
     Many(NonNull<[SegmentRef<'static>]>),
 }
 
-// SAFETY: it is only addresses, and `new` makes its maker answer for their lifetime.
+// SAFETY: a payload holds only addresses, and the caller of `new` keeps the memory valid.
 unsafe impl Send for Payload {}
 
 impl Payload {
@@ -122,7 +125,7 @@ impl Payload {
     fn segments(&self) -> &[SegmentRef<'_>] {
         match &self.list {
             List::One(only) => std::slice::from_ref(only),
-            // SAFETY: the contract of `new`.
+            // SAFETY: the caller of `new` keeps the list in place and unchanged.
             List::Many(list) => unsafe { list.as_ref() },
         }
     }
@@ -148,7 +151,7 @@ impl Payload {
         copy_in(self.segments_mut(), self.offset_bytes + at, from);
     }
 
-    /// Copies all of it to `flat`, which is as long.
+    /// Copies the whole payload to `flat`, which has the same length.
     pub fn copy_to(&self, mut flat: SegmentMut<'_>) {
         for from in window(self.segments(), self.offset_bytes, self.len_bytes) {
             let to;

@@ -1,8 +1,9 @@
-//! Drives on other hosts: NVMe over Fabrics, with the queue pairs of any other drive.
+//! The NVMe over Fabrics initiator. A remote drive has the same queue pairs as a local one.
 //!
-//! A [`Remote`] has paths. Each path's thread keeps an association with the target, which is an
-//! admin queue and its keep-alives. One association at a time also has the I/O queues, and the
-//! remote's own thread moves those when it ends. Each queue is a [`link::Link`] of a transport.
+//! A [`Remote`] has one or more paths. Each path's thread maintains an association with the target,
+//! which is an admin queue and its keep-alives. One association at a time also carries the I/O
+//! queues. When it ends, the remote's supervisor thread moves them to another. Each queue runs over
+//! a [`link::Link`], which is a TCP or RDMA connection.
 
 mod admin;
 mod association;

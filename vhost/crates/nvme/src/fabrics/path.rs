@@ -1,5 +1,5 @@
-//! One way to a subsystem. Its thread keeps an association there, so that a target which is slow
-//! on one path delays no keep-alive on another.
+//! One path to a subsystem. Each path has its own thread to maintain its association, so a target
+//! that is slow on one path delays no keep-alive on another.
 
 use super::admin::Latch;
 use super::association::Association;
@@ -15,9 +15,9 @@ pub(super) struct Subsystem {
     pub settings: Settings,
     pub options: SharedOptions,
     pub queues: u16,
-    /// Signalled when a path comes or goes, or a namespace grows.
+    /// Signalled when a path goes up or down, or a namespace grows.
     pub changed: Signal,
-    /// From the first association on.
+    /// `None` until the first association has identified the subsystem.
     pub known: Mutex<Option<KnownIdentity>>,
 }
 
@@ -26,8 +26,9 @@ pub(super) struct KnownIdentity {
     /// The namespaces have their latest sizes.
     pub identity: Identity,
     pub entries: u16,
-    /// The target has run without a break from the first association until then: each in a chain
-    /// of associations answered after the next was made.
+    /// The target is known not to have restarted between the first association and this time. The
+    /// proof is a chain of associations, each of which answered a keep-alive after the next one was
+    /// made.
     unbroken_until: Instant,
 }
 
@@ -70,7 +71,7 @@ impl Subsystem {
         }
     }
 
-    /// Follows a change that the target has announced.
+    /// Identifies the namespaces again after the target has announced a change.
     fn refresh_namespaces(&self, association: &Association) -> Result<(), Error> {
         let now = association.identify()?;
         let mut known = self.known.lock().unwrap();
@@ -90,7 +91,8 @@ impl Subsystem {
         Ok(())
     }
 
-    /// Whether the target cannot have restarted between the first association and this one.
+    /// Whether it is certain that the target did not restart between the first association and this
+    /// one.
     pub fn is_unbroken(&self, association: &Association) -> bool {
         self.known.lock().unwrap().as_ref().is_some_and(|it| association.since <= it.unbroken_until)
     }
@@ -110,7 +112,7 @@ impl Subsystem {
 struct Status {
     association: Option<Arc<Association>>,
     last_error: Option<String>,
-    /// When the last attempt that failed began.
+    /// When the most recent failed attempt to connect began.
     failed_attempt: Option<Instant>,
 }
 
@@ -122,15 +124,15 @@ pub(super) struct Path {
 
 pub struct PathReport {
     pub endpoint: Endpoint,
-    /// The target's number for the controller, while there is one.
+    /// The controller's ID, while the path is connected.
     pub controller_id: Option<u16>,
-    /// Whether I/O goes this way.
+    /// Whether this path carries the I/O.
     pub is_current: bool,
     pub last_error: Option<String>,
 }
 
 impl Path {
-    /// The thread runs until `end`.
+    /// Starts the path's thread, which runs until `end` is called.
     pub fn start(endpoint: Endpoint, subsystem: Arc<Subsystem>) -> Result<Arc<Self>, Error> {
         let path = Arc::new(Self { endpoint, status: Mutex::default(), ended: Latch::new()? });
         let own = path.clone();
@@ -161,7 +163,7 @@ impl Path {
         }
     }
 
-    /// Records an error, and logs it unless it is the last one again.
+    /// Records an error, and logs it unless it repeats the previous one.
     pub fn note(&self, name: &str, error: &dyn std::fmt::Display) {
         let error = Some(error.to_string());
         let mut status = self.status.lock().unwrap();

@@ -1,5 +1,5 @@
-//! An I/O queue pair over a link. It remembers what is out, since a write that is unanswered when
-//! the link ends may still be carried out.
+//! The transport queue of a remote drive. It tracks the commands in flight, because a write that is
+//! unanswered when the link ends may still be executed.
 
 use super::admin;
 use super::association::Association;
@@ -17,17 +17,17 @@ use std::time::Instant;
 const SMALL_BYTES: usize = DatasetRange::BYTES;
 
 pub struct FabricsQueue {
-    /// First, so that it ends before the memory that it uses.
+    /// This field is first so that it is dropped before the memory that it uses.
     link: Box<dyn Link>,
     signal: Arc<OwnedFd>,
     association: Arc<Association>,
-    /// By identifier, the opcode of the command that is out.
+    /// For each command identifier, the opcode of the command in flight.
     in_flight: Box<[Option<u8>]>,
     in_flight_count: usize,
     small: Box<[[u8; SMALL_BYTES]]>,
-    /// What each write gets in its twelfth word.
+    /// Flags that are added to every write.
     write_flags: u16,
-    /// For a target that has a cache and is not known to heed FUA.
+    /// Present if the target has a cache and is not known to honour FUA.
     write_through: Option<Box<WriteThrough>>,
     broken: Option<LinkError>,
     has_lost_flush: bool,
@@ -59,18 +59,18 @@ impl FabricsQueue {
         self.broken.as_ref()
     }
 
-    /// Whether the target may yet change data for a command of this wire.
+    /// Whether the target may still change data for a command of this queue.
     pub(super) fn has_write_in_flight(&self) -> bool {
         self.in_flight.iter().flatten().any(|&it| it != opcode::READ && it != opcode::FLUSH)
     }
 
-    /// Whether `drain` has dropped the news that a flush failed.
+    /// Whether `drain` has discarded the completion of a failed flush.
     pub(super) fn has_lost_flush(&self) -> bool {
         self.has_lost_flush
     }
 
-    /// Waits for the writes that are out, and drops all answers: the queue pair, which still holds
-    /// the requests, sends them again on its next wire.
+    /// Waits for the writes in flight, and discards all completions. The queue pair still holds the
+    /// requests, and sends them again on its next queue.
     pub(super) fn drain(&mut self, deadline: Instant) {
         while self.has_write_in_flight() && self.broken.is_none() && Instant::now() < deadline {
             match self.receive() {
@@ -85,7 +85,7 @@ impl FabricsQueue {
         }
     }
 
-    /// Has the target save a namespace's cache. Answers to other commands are dropped.
+    /// Flushes a namespace and waits for the result. Completions of other commands are discarded.
     pub(super) fn flush(&mut self, nsid: u32, deadline: Instant) -> Result<(), Error> {
         let failure = || Error::Remote(RemoteError::FlushFailed { nsid });
         let id = self.in_flight.iter().position(Option::is_none).ok_or_else(failure)? as u16;
@@ -105,11 +105,12 @@ impl FabricsQueue {
 
     #[inline]
     fn send(&mut self, id: u16, mut command: Command, payload: Payload) -> bool {
-        // The queue pair holds the request until it has a new wire.
+        // The queue pair keeps the request, and sends it again on its next queue.
         if self.broken.is_some() {
             return true;
         }
-        // The number may be given to another's volume at any time. No namespace has 0, so it fails.
+        // The target may give this namespace ID to someone else's volume at any time. No namespace
+        // has ID 0, so the command fails.
         if self.association.is_blocked(command.nsid.get()) {
             command.nsid.set(0);
         }
@@ -147,7 +148,8 @@ impl FabricsQueue {
         Some((id, status, opcode))
     }
 
-    /// Like `next`, and holds the answers to writes with FUA back until they are flushed.
+    /// Like `next_completion`, but holds back the completions of FUA writes until they have been
+    /// flushed.
     #[inline(never)]
     fn next_flushed(&mut self) -> Option<(u16, Status)> {
         loop {
@@ -210,7 +212,7 @@ impl TransportQueue for FabricsQueue {
     fn send_small(&mut self, id: u16, command: Command, bytes: &[u8]) {
         let place = &mut self.small[usize::from(id)][..bytes.len()];
         place.copy_from_slice(bytes);
-        // SAFETY: the place is this identifier's own, and outlives the link.
+        // SAFETY: only this command uses the buffer, and it outlives the link.
         let payload = unsafe { Payload::new(&[SegmentRef::from(&*place)], 0, bytes.len(), false) };
         assert!(self.send(id, command, payload), "a link has room for a small payload");
     }
@@ -246,7 +248,8 @@ impl TransportQueue for FabricsQueue {
 
     fn arm(&mut self) -> bool {
         if self.broken.is_none() && self.in_flight_count == 0 {
-            // Nothing can come but the link's end, which is better found before a write is out.
+            // Only the link's end can arrive now, and it is better to find that before a write is
+            // in flight.
             self.receive();
         }
         self.broken.is_some() || self.link.arm().is_some()

@@ -1,5 +1,5 @@
-//! A subsystem on another host, as control threads see it. No call here waits for a reconnect
-//! that it did not ask for.
+//! The control interface of a subsystem on another host. No call here waits for a reconnection
+//! unless it asked for one.
 
 use super::admin::Latch;
 use super::association::Association;
@@ -23,16 +23,17 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const MAX_PATHS: usize = 16;
-/// How long the first path may take before another that is up gets the I/O.
+/// How long to wait for the first path before giving the I/O to another that is up.
 const FIRST_PATH_GRACE: Duration = Duration::from_millis(250);
 
-/// Dropping it disconnects.
+/// A subsystem on another host. Dropping it disconnects.
 pub struct Remote {
     core: Arc<Supervisor>,
     thread: Mutex<Option<JoinHandle<Result<(), Error>>>>,
 }
 
-/// Dropping it gives the right back, now or once the target can be reached.
+/// The right to write a range of a namespace. Dropping it releases the reservation, either at once
+/// or when the target can next be reached.
 pub struct WriterLock {
     core: Arc<Supervisor>,
     nsid: u32,
@@ -51,7 +52,8 @@ impl Drop for WriterLock {
     }
 }
 
-/// Waits for one of some paths that were started after `began`, until each has had an attempt.
+/// Returns the first of `paths` that is up. Fails once each has failed an attempt that started
+/// after `began`.
 fn first_up(paths: &[Arc<Path>], began: Instant, settings: &Settings) -> Result<Current, Error> {
     wait("answer", 2 * settings.connect_timeout, || {
         let up = paths.iter().position(|path| path.association().is_some());
@@ -79,8 +81,8 @@ fn check_new(endpoint: &Endpoint, others: &[Arc<Path>]) -> Result<(), Error> {
 }
 
 impl Remote {
-    /// Connects for `threads` threads, at least one. One of `endpoints` must be up, and the others
-    /// join when they are. `name` is for the log.
+    /// Connects with a queue pair for each of `threads` threads, at least one. One of `endpoints`
+    /// must be up, and the others join when they come up. `name` is used in the log.
     pub fn attach(
         name: &str,
         endpoints: &[Endpoint],
@@ -109,11 +111,11 @@ impl Remote {
                 &first_up(&paths, began, settings)?.1,
                 settings,
             )?;
-            // Again, since the wait may have been long.
+            // Choose the path again, since the wait may have been long.
             let current = first_up(&paths, began, settings)?;
             let queues = connect(&subsystem, &current)?;
             let mut known = subsystem.known.lock().unwrap().clone().expect("a path was admitted");
-            // Otherwise no completed write is ever in the cache alone.
+            // Without write-back, no completed write is ever only in the target's cache.
             known.identity.has_cache &= settings.write_back;
             let zeroes = Buffer::zeroed(ZEROES_BYTES)?;
             let marker = Marker::default();
@@ -154,7 +156,7 @@ impl Remote {
         &self.core.subsystem.settings
     }
 
-    /// As it was at the attach.
+    /// The identity as it was when the remote was attached.
     pub fn identity(&self) -> &Identity {
         &self.core.shared.identity
     }
@@ -167,12 +169,13 @@ impl Remote {
         self.core.shared.stats()
     }
 
-    /// How often the target may have lost completed writes. Only `write_back` lets it have any.
+    /// How often the target may have lost completed writes, which is possible only with
+    /// `write_back`.
     pub fn cache_losses(&self) -> u64 {
         self.core.shared.cache_losses.count()
     }
 
-    /// Why a namespace cannot serve I/O now. A move to a path that is up is no fault.
+    /// Why a namespace cannot serve I/O now. A failover to a path that is up does not count.
     pub fn fault(&self, nsid: u32) -> Option<String> {
         if let State::Failed(reason) = self.state() {
             return Some(Error::Failed(reason).to_string());
@@ -212,13 +215,14 @@ impl Remote {
         Ok(WriterLock { core: self.core.clone(), nsid: namespace.id, key })
     }
 
-    /// While `condition` holds, a lock that is dropped stays at the target, as for a process that
-    /// goes and whose guests stay.
+    /// While `condition` holds, dropping a lock leaves its reservation at the target. This is for a
+    /// process that exits while its guests keep running.
     pub fn keep_locks_while(&self, condition: impl Fn() -> bool + Send + Sync + 'static) {
         self.core.keeps_locks.get_or_init(|| Box::new(condition));
     }
 
-    /// Reserves a namespace whoever has it. Returns false if the target has no reservations.
+    /// Reserves a namespace, preempting any other host. Returns false if the target has no
+    /// reservations.
     pub fn fence_others(&self, nsid: u32) -> Result<bool, Error> {
         self.with_reservations(nsid, |it| match it.are_supported() {
             true => it.preempt().map(|()| true),
@@ -226,8 +230,9 @@ impl Remote {
         })
     }
 
-    /// Ends what [`fence_others`](Self::fence_others) began, even before a restart. If a guest here
-    /// has a part of the namespace, it ends when that guest leaves instead.
+    /// Releases the reservation that [`fence_others`](Self::fence_others) took, even if that was
+    /// before a restart. If a local guest uses part of the namespace, the reservation lasts until
+    /// that guest leaves.
     pub fn admit_others(&self, nsid: u32) -> Result<(), Error> {
         self.with_reservations(nsid, |it| self.core.locks.end_fence(it))
     }
@@ -242,7 +247,7 @@ impl Remote {
         })
     }
 
-    /// A queue pair for the calling thread. It never waits for the target.
+    /// Returns a queue pair for the calling thread, without waiting for the target.
     pub fn queue_pair(&self) -> Result<QueuePair<FabricsQueue>, Error> {
         QueuePair::new(self.core.shared.clone())
     }
@@ -287,7 +292,8 @@ impl Remote {
             paths.push(path.clone());
             drop(paths);
             self.core.subsystem.changed.signal();
-            // An answer shows that the target has not restarted, so the new path can take over.
+            // A keep-alive on the old path proves that the target has not restarted, which lets the
+            // new path take over later.
             match self.check() {
                 Err(error @ Error::Failed(_)) => Err(error),
                 _ => Ok(()),
@@ -301,7 +307,7 @@ impl Remote {
         path.end();
     }
 
-    /// Removes a path other than the last. I/O that goes by it moves to another.
+    /// Removes a path, unless it is the only one. If it carries the I/O, that moves to another.
     pub fn remove_path(&self, endpoint: &Endpoint) -> Result<(), Error> {
         let current = self.current().ok().filter(|(path, _)| path.endpoint == *endpoint);
         current.iter().try_for_each(|current| self.check_movable(current))?;
@@ -312,7 +318,7 @@ impl Remote {
             paths.remove(at.ok_or(InvalidArgument::PathsChanged)?)
         };
         if let Some((_, association)) = current {
-            // However that goes, the path ends below.
+            // The path is ended below even if the move fails.
             let _ = self.leave(&association);
         }
         path.end();
@@ -331,7 +337,7 @@ impl Remote {
         Ok(())
     }
 
-    /// Has I/O leave an association in good order, and waits a while for it to go on.
+    /// Moves I/O off an association in an orderly way, and waits a limited time for it to resume.
     fn leave(&self, association: &Association) -> Result<(), Error> {
         let resets = self.stats().resets;
         self.core.wants_move.store(true, Ordering::Release);
@@ -345,19 +351,19 @@ impl Remote {
         })
     }
 
-    /// Connects anew, by the next path that is up. Requests wait meanwhile.
+    /// Reconnects the I/O queues through the next path that is up. Requests wait meanwhile.
     pub fn reset(&self) -> Result<(), Error> {
         let current = self.current()?;
         self.check_movable(&current)?;
         self.leave(&current.1)
     }
 
-    /// From now on requests do not wait for a path to come back.
+    /// From now on, requests fail instead of waiting when no path is up.
     pub fn stop_waiting(&self) {
         self.core.fails_without_path.store(true, Ordering::Release);
     }
 
-    /// Has the target save its cache, and disconnects. Later requests fail.
+    /// Tells the target to save its cache, and disconnects. Later requests fail.
     pub fn shut_down(&self) -> Result<(), Error> {
         self.core.ended.set();
         let mut thread = self.thread.lock().unwrap();

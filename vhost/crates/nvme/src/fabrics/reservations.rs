@@ -1,8 +1,8 @@
-//! The reservation commands with which this host takes and gives up the right to write.
+//! The reservation commands with which this host takes and releases the right to write.
 //!
-//! A whole namespace is held by a Write Exclusive reservation. The parts of a split may be on
-//! different hosts, so those share a reservation for all registrants, and each host's [`Key`] says
-//! which parts it has.
+//! A whole namespace is held with a Write Exclusive reservation. The parts of a split may be used
+//! by different hosts, so those hosts share an All Registrants reservation, and each one's [`Key`]
+//! says which parts it has.
 
 use super::association::Association;
 use super::path::Subsystem;
@@ -13,11 +13,12 @@ use std::ops::Range;
 use uuid::Uuid;
 
 const REPORT_BYTES: usize = 4096;
-/// In a namespace's reservation capabilities.
+/// The bit of RESCAP that says that reservations can persist through a power loss.
 const CAN_PERSIST: u8 = 1;
 
-/// A reservation key. For parts it has the top bit, a digest of the parts' size, and a bit for each
-/// part. Parts whose numbers are 48 apart share a bit, and so exclude each other.
+/// A reservation key. A key for parts of a split has the top bit set, then a hash of the parts'
+/// size, and then one bit for each part. Parts whose numbers differ by 48 share a bit, and so
+/// exclude each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key(u64);
 
@@ -54,7 +55,7 @@ impl Key {
     }
 }
 
-/// One namespace's reservation, as an association reaches it.
+/// One namespace's reservation, accessed through one association.
 pub(super) struct Reservations<'a> {
     pub association: &'a Association,
     pub subsystem: &'a Subsystem,
@@ -91,7 +92,7 @@ impl Reservations<'_> {
         report.registrants.iter().find(|it| self.is_own(it)).map(|it| Key(it.key))
     }
 
-    /// Whether this host has the right that `wanted` stands for.
+    /// Whether this host holds the range that `wanted` describes.
     pub fn is_held(&self, report: &Report, wanted: Key) -> bool {
         let Some(own) = report.registrants.iter().find(|it| self.is_own(it)) else { return false };
         match report.kind {
@@ -103,7 +104,7 @@ impl Reservations<'_> {
         }
     }
 
-    /// Fails if another host has any of what `wanted` stands for.
+    /// Fails if another host holds any of the range that `wanted` describes.
     fn check_free(&self, report: &Report, wanted: Key) -> Result<(), Error> {
         let conflicts = |it: &&Registrant| match report.kind {
             _ if self.is_own(it) => false,
@@ -152,8 +153,8 @@ impl Reservations<'_> {
             false => Type::WriteExclusiveAllRegistrants,
         };
         let acquired = self.send(Request::Acquire { key: new.0, kind });
-        // Two hosts may both have found it free. Each looks again after it has registered, so at
-        // least one sees the other.
+        // Two hosts may both have found the range free. Each checks again after it has registered,
+        // so at least one of them sees the other.
         let checked = self.report().and_then(|report| self.check_free(&report, wanted));
         checked.and(acquired).map_err(|error| match self.change_key(Some(new), old) {
             _ if is_conflict(&error) => Error::Reserved(Holder::Unknown),
@@ -161,7 +162,7 @@ impl Reservations<'_> {
         })
     }
 
-    /// Gives up `released`, but for what `kept` still needs.
+    /// Releases the range of `released`, except for what the keys in `kept` still need.
     pub fn release(&self, released: Key, kept: &[Key]) -> Result<(), Error> {
         let Some(own) = self.own_key(&self.report()?) else { return Ok(()) };
         let rest = match own.is_of_same_split(released) {
@@ -174,17 +175,17 @@ impl Reservations<'_> {
         self.change_key(Some(own), rest)
     }
 
-    /// Gives up the whole namespace if this host has it, and leaves a right to parts alone.
+    /// Releases the whole namespace if this host holds it. A key for parts is left alone.
     pub fn release_whole(&self) -> Result<(), Error> {
         self.change_key(self.own_key(&self.report()?).filter(|it| it.is_whole()), None)
     }
 
-    /// Gives up all that this host has, even from before a restart.
+    /// Releases everything that this host holds, even from before a restart.
     pub fn unregister(&self) -> Result<(), Error> {
         self.change_key(self.own_key(&self.report()?), None)
     }
 
-    /// Takes the whole namespace from whoever has it. It returns once their writes have ended.
+    /// Takes the whole namespace from any other host. Returns once that host's writes have ended.
     pub fn preempt(&self) -> Result<(), Error> {
         let (report, key) = (self.report()?, Key::whole(self.subsystem.settings.host_id()));
         self.change_key(self.own_key(&report), Some(key))?;

@@ -1,4 +1,4 @@
-//! What all paths to a subsystem have in common.
+//! The settings that all paths to a subsystem share.
 
 use crate::{Error, InvalidArgument, Options};
 use fabrics::nqn;
@@ -12,23 +12,26 @@ use uuid::Uuid;
 pub struct Settings {
     pub subnqn: String,
     pub hostnqn: String,
-    /// It goes into the host ID. A target may end an association when the same ID connects again,
-    /// which is right after a restart of ours, and wrong for a tool that runs beside the daemon.
+    /// Part of the input to the host ID. A target may end an association when the same ID connects
+    /// again. That is right after a restart of the daemon, but wrong for a tool that runs beside
+    /// it.
     pub instance: String,
-    /// How long requests wait for a path before the remote fails for good. -1 has no limit.
+    /// How long requests wait for a path before the remote fails for good. -1 means no limit.
     pub ctrlr_loss_timeout_sec: i32,
     pub reconnect_delay_sec: u32,
-    /// How long they wait before they fail while reconnecting goes on. Zero has no limit.
+    /// How long requests wait before they start to fail, while reconnecting continues. Zero means
+    /// no limit.
     pub fast_io_fail_timeout_sec: u32,
-    /// For each step of making a connection.
+    /// The time-out for each step of making a connection.
     pub connect_timeout: Duration,
     /// Whether writes may stay in the target's volatile cache.
     pub write_back: bool,
     /// Whether other hosts write to the namespaces too.
     pub shared: bool,
-    /// By their numbers, namespaces that the subsystem must have.
+    /// The IDs and UUIDs of the namespaces that the subsystem must have.
     pub namespaces: BTreeMap<u32, Uuid>,
-    /// Where a remote notes that it may have writes out, for whoever attaches next.
+    /// The folder in which a remote records that it may have writes in flight, for the next attach
+    /// to find.
     pub record_folder: Option<PathBuf>,
 }
 
@@ -89,14 +92,14 @@ impl Settings {
     }
 }
 
-/// The NQN that nvme-cli uses on this host, or else one that follows from the host's identity.
+/// The NQN that nvme-cli uses on this host, or else one derived from the host's identity.
 pub fn default_host_nqn() -> String {
     let read = |path| {
         let text = std::fs::read_to_string(path).ok()?;
         Some(text.trim().to_owned()).filter(|text| !text.is_empty())
     };
     read("/etc/nvme/hostnqn").filter(|text| nqn::check(text).is_ok()).unwrap_or_else(|| {
-        // Hashed, since a machine's ID is not for the network.
+        // The machine ID is hashed because it should not be exposed on the network.
         let seed = read("/etc/machine-id").or_else(|| read("/proc/sys/kernel/hostname"));
         let seed = format!("penstock host {}", seed.unwrap_or_default());
         let uuid = Uuid::new_v5(&Uuid::NAMESPACE_OID, seed.as_bytes());

@@ -1,11 +1,12 @@
-//! Keeps the writes of an earlier process, or of a controller that was detached, from landing after
-//! ours.
+//! Keeps the writes of an earlier process, or of a detached controller, from reaching the media
+//! after ours.
 //!
-//! Before a remote sends I/O it leaves a file that describes its association, and it removes the
-//! file once it knows that no write is out. An attach that finds such a file either has the target
-//! end that association, or waits until the target's keep-alive timer must have done so.
+//! Before a remote sends I/O, it creates a file that describes its association. It removes the file
+//! once it knows that no write is in flight. An attach that finds such a file either asks the
+//! target to end that association, or waits until the target's keep-alive timer must have ended it.
 //!
-//! The file is empty and its name says everything, so it can be made on a full file system.
+//! The file is empty and its name holds all the information, so it can be created on a full file
+//! system.
 
 use super::Settings;
 use super::association::Association;
@@ -19,11 +20,12 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
-/// For a name that cannot be read. It is three of the longest timers that a target is believed.
+/// The wait for a file whose name cannot be parsed: three times the longest timer that we accept
+/// from a target.
 const UNKNOWN_TIME_TO_STOP: Duration = Duration::from_secs(180);
 
-/// The files that this process knows. Each has the time since which its association is known to be
-/// silent, or `None` while a remote of this process uses it.
+/// The files that this process has seen. Each maps to the time since which its association has sent
+/// nothing, or to `None` while a remote of this process uses it.
 static FILES: Mutex<BTreeMap<PathBuf, Option<Instant>>> = Mutex::new(BTreeMap::new());
 
 struct Record {
@@ -43,7 +45,7 @@ impl Record {
         }
     }
 
-    /// The end of its file's name.
+    /// The part of the file's name that encodes this record.
     fn suffix(&self) -> String {
         let instance = self.target_instance.map(|it| it.simple().to_string()).unwrap_or_default();
         let (host_id, time_ms) = (self.host_id.simple(), self.time_to_stop.as_millis());
@@ -61,8 +63,8 @@ impl Record {
         })
     }
 
-    /// Whether the target of `new` can end this association: it is the process that has it, or has
-    /// taken that one's address.
+    /// Whether the target of `new` can end this association. It can if it is the same process, or
+    /// has taken over that process's address.
     fn can_be_ended_by(&self, new: &Self) -> bool {
         new.target_instance.is_some()
             && self.host_id == new.host_id
@@ -80,12 +82,12 @@ fn failure(folder: &Path, cause: io::Error) -> Error {
 }
 
 fn remove(path: &Path) {
-    // A file that stays only costs the next attach a wait.
+    // If this fails, the only cost is that the next attach waits.
     let _ = fs::remove_file(path);
     FILES.lock().unwrap().remove(path);
 }
 
-/// Returns once no write that an earlier remote had out to the subsystem can land any more.
+/// Returns once no write that an earlier remote sent to the subsystem can still be executed.
 pub(super) fn wait_for_stale_writes(
     name: &str,
     association: &Association,
@@ -103,7 +105,7 @@ pub(super) fn wait_for_stale_writes(
     }
     for (path, silent_since) in abandoned {
         let time_to_stop = match Record::from_name(&path) {
-            // Its remote has removed it meanwhile.
+            // The remote that made the file has removed it since the folder was read.
             _ if path.try_exists().is_ok_and(|exists| !exists) => Duration::ZERO,
             Some(old) if old.can_be_ended_by(&new) => {
                 association.end_other_controllers()?;
@@ -130,7 +132,7 @@ pub(super) fn wait_for_stale_writes(
 pub(super) struct Marker(Mutex<Option<PathBuf>>);
 
 impl Marker {
-    /// Call it before I/O goes by an association, once the one before can write no more.
+    /// Call this before an association carries I/O, and after the previous one can no longer write.
     pub fn write(&self, association: &Association, settings: &Settings) -> Result<(), Error> {
         let Some(folder) = &settings.record_folder else { return Ok(()) };
         let suffix = Record::of(association, settings).suffix();
@@ -147,7 +149,8 @@ impl Marker {
         Ok(())
     }
 
-    /// Call it when the remote sends no more. `is_quiet` says that no write of it can still land.
+    /// Call this when the remote has stopped sending. `is_quiet` says that none of its writes can
+    /// still be executed.
     pub fn end(&self, is_quiet: bool) {
         match self.0.lock().unwrap().take() {
             Some(path) if is_quiet => remove(&path),

@@ -1,5 +1,5 @@
-//! A remote's own thread. It gives the I/O queues to one association, and when that ends it holds
-//! all requests until it is safe to send them by another.
+//! A remote's supervisor thread, which does failover. It keeps the I/O queues on one association.
+//! When that ends, it holds all requests until it is safe to send them through another.
 
 use super::FabricsQueue;
 use super::admin::{Latch, wait_for_any};
@@ -14,12 +14,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// The longest wait between two looks at the time limits.
+/// The longest wait between two checks of the time limits.
 const TICK: Duration = Duration::from_millis(100);
 /// The longest wait for a target to save its cache.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Between two checks that this host still has the reservations that it took.
+/// How often to check that this host still holds its reservations.
 const LOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Why a remote stops serving for good.
@@ -44,23 +44,23 @@ pub(super) struct Supervisor {
     pub subsystem: Arc<Subsystem>,
     pub shared: Arc<SharedState<FabricsQueue>>,
     pub paths: Mutex<Vec<Arc<Path>>>,
-    /// Changed only by the thread.
+    /// The path and association that carry the I/O. Only the supervisor thread changes it.
     pub current: Mutex<Option<Current>>,
     /// Asks for an orderly move to another association.
     pub wants_move: AtomicBool,
-    /// Makes a loss of all paths final at once.
+    /// If set, the remote fails for good as soon as no path is up.
     pub fails_without_path: AtomicBool,
     pub ended: Latch,
     pub marker: Marker,
     pub locks: WriterLocks,
-    /// Says whether locks that are given back must stay at the target for now.
+    /// Returns true while the reservations of dropped locks must stay at the target.
     pub keeps_locks: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
-    /// From when on no write of an association that was left can land.
+    /// The time after which no write of an earlier association can still be executed.
     pub quiet_from: Mutex<Instant>,
     pub on_growth: Mutex<Option<OnGrowth>>,
 }
 
-/// Makes the I/O queues on an association, which is of no more use if that fails.
+/// Connects the I/O queues of an association. If that fails, the association is closed.
 pub(super) fn connect(
     subsystem: &Subsystem,
     (path, association): &Current,
@@ -72,7 +72,8 @@ pub(super) fn connect(
         FabricsQueue::new(link, association.clone(), entries - 1, writes_through)
     };
     let queues = (1..=subsystem.queues).map(queue).collect::<Result<_, _>>();
-    // A target that has restarted unnoticed may have given the controller's number to another.
+    // A target that restarted unnoticed may have given the same controller ID to a new controller.
+    // A keep-alive on the admin queue rules that out.
     queues.and_then(|queues| association.keep_alive().map(|()| queues)).inspect_err(|error| {
         path.note(&subsystem.name, error);
         association.closed.set();
@@ -91,7 +92,8 @@ impl Supervisor {
             if self.ended.is_set() {
                 let queues = self.shared.reclaim_queues();
                 self.note_writes_in_flight(&queues, &association);
-                // Otherwise there is nothing to save, and no reason to wait for a silent target.
+                // Without a write-back cache there is nothing to save, so a silent target is not
+                // waited for.
                 let has_cache = self.subsystem.settings.write_back && association.has_cache;
                 let saved = if has_cache { self.save_cache(&association, queues) } else { Ok(()) };
                 break (StopReason::Detached, saved);
@@ -136,9 +138,9 @@ impl Supervisor {
         result
     }
 
-    /// A write that is out may lie in the network or in the target, and land after its own retry
-    /// and a newer write. Neither a closed connection nor a reset proves that it will not. Returns
-    /// how long that can take.
+    /// A write in flight may be delayed in the network or in the target, and be executed after both
+    /// its own retry and a newer write. Neither a closed connection nor a reset rules that out.
+    /// Returns how long the risk lasts.
     fn note_writes_in_flight(
         &self,
         queues: &[FabricsQueue],
@@ -150,7 +152,8 @@ impl Supervisor {
         quiet
     }
 
-    /// A shutdown alone would not do: neither Linux's target nor ours flushes for one.
+    /// Flushes each namespace and then shuts the controller down. A shutdown alone is not enough,
+    /// because neither Linux's target nor ours flushes for one.
     fn save_cache(
         &self,
         association: &Association,
@@ -161,7 +164,7 @@ impl Supervisor {
         let queue = queue.ok_or(RemoteError::NoConnectionToFlush)?;
         let namespaces = self.shared.identity.namespaces.iter();
         let written = namespaces.filter(|it| !it.read_only && !association.is_blocked(it.id));
-        // One failure does not keep the others from their flush.
+        // Flush every namespace, even if an earlier flush fails.
         let results: Vec<_> = written.map(|it| queue.flush(it.id, deadline)).collect();
         drop(queues);
         results.into_iter().chain([association.shut_down()]).collect()
@@ -174,7 +177,8 @@ impl Supervisor {
         }
     }
 
-    /// Makes the I/O queues on a new association, once it is known which namespaces are still ours.
+    /// Checks which namespaces this host still holds, and then connects a new association's I/O
+    /// queues.
     fn resume_on(&self, current: &Current) -> Result<Vec<FabricsQueue>, Error> {
         let (path, association) = current;
         self.locks.verify(association, &self.subsystem, true).inspect_err(|error| {
@@ -211,7 +215,7 @@ impl Supervisor {
         }
     }
 
-    /// Takes the I/O queues from an association and gives them to another. An error is final.
+    /// Moves the I/O queues from one association to another. An error ends the remote.
     fn replace(
         &self,
         path: &Arc<Path>,
@@ -262,7 +266,7 @@ impl Supervisor {
             let has_passed =
                 |limit: Option<Duration>| limit.is_some_and(|it| began.elapsed() >= it);
             let mut paths = self.paths.lock().unwrap().clone();
-            // Each in turn, and the one that was left last of all.
+            // Try the paths in turn, ending with the one that has just been left.
             let after = paths.iter().position(|it| Arc::ptr_eq(it, last)).map_or(0, |at| at + 1);
             paths.rotate_left(after);
             let candidate = paths.iter().find_map(|path| {
@@ -279,7 +283,8 @@ impl Supervisor {
             if Instant::now() >= safe {
                 if let Some(current) = candidate {
                     if let Ok(queues) = self.resume_on(&current) {
-                        // The earlier record stays, and is better than to hold all I/O for this.
+                        // If this fails the earlier record stays, which is better than holding all
+                        // I/O.
                         if let Err(error) = self.marker.write(&current.1, settings) {
                             tracing::error!("{}: {error}", self.name());
                         }
@@ -297,7 +302,7 @@ impl Supervisor {
                 }
                 let was_tried =
                     |it: &Arc<Path>| it.has_failed_since(began) || refused.contains(&it.endpoint);
-                // Each path has one attempt however short the limit is.
+                // Each path gets at least one attempt, however short the limit is.
                 let is_overdue =
                     has_passed(settings.loss().map(|it| it + 4 * settings.connect_timeout));
                 if has_passed(settings.loss()) && (is_overdue || paths.iter().all(was_tried)) {

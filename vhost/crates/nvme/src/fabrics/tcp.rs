@@ -1,5 +1,5 @@
-//! The TCP transport. Data passes through the link's own buffers, so a digest is always of the
-//! bytes that travel, whatever a guest does to its memory meanwhile.
+//! The initiator's NVMe/TCP transport. Data is copied through the link's own buffers, so a digest
+//! always matches the bytes that are sent, even if a guest changes its memory meanwhile.
 
 use super::admin::wait_for_any;
 use super::link::{ConnectParams, Link, LinkError, MAX_PAYLOAD_BYTES, Payload};
@@ -18,10 +18,10 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-/// Every target takes this much in the capsule of an admin or Fabrics command.
+/// Every target accepts this much data in the capsule of an admin or Fabrics command.
 const ADMIN_CAPSULE_BYTES: usize = 8192;
 const MIN_DATA_PDU_BYTES: u32 = 4096;
-/// Of each direction's buffer. It bounds the work of one call too.
+/// The size of the send buffer and of the receive buffer. It also bounds the work of one call.
 const BUFFER_BYTES: usize = 2 * MAX_PAYLOAD_BYTES + 4096;
 
 /// What a command has to send next.
@@ -35,17 +35,18 @@ enum Pending {
 #[derive(Clone, Copy)]
 struct Slot {
     payload: Payload,
-    /// How much of the payload has come, or has been asked for.
+    /// How much of the payload has been received, or has been requested by the target.
     moved_bytes: usize,
-    /// While there is any, the identifier is in the list of senders, and the target has no turn.
+    /// While this is set, the command is listed in `senders`, and any PDU about it is a protocol
+    /// error.
     pending: Option<Pending>,
 }
 
-/// The commands that are out, and the target's PDUs about them.
+/// The commands in flight, and the handling of the target's PDUs about them.
 struct Commands {
     slots: Box<[Option<Slot>]>,
     senders: VecDeque<u16>,
-    /// The command whose data is coming, and whether that ends it.
+    /// The command whose data is arriving, and whether the end of that data completes it.
     reading: (u16, bool),
     init_params: Option<InitParams>,
 }
@@ -61,7 +62,7 @@ pub struct TcpLink {
     reader: Reader,
     input: ReceiveBuffer,
     unread: Range<usize>,
-    /// Whether the last read, or write, was refused for now.
+    /// Whether the last read, or the last write, failed with `EAGAIN`.
     read_would_block: bool,
     write_would_block: bool,
     failure: Option<Errno>,
@@ -87,7 +88,8 @@ fn open_socket(params: &ConnectParams) -> io::Result<OwnedFd> {
             }
         })?;
     sockopt::set_tcp_nodelay(&socket, true)?;
-    // Otherwise the kernel would go on sending old writes after the close, or after our death.
+    // Without this, the kernel would go on sending old writes after the socket is closed or this
+    // process dies.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
     if let Some(source) = params.source {
         rustix::net::bind(&socket, &SocketAddr::new(source, 0))?;
@@ -158,7 +160,8 @@ fn malformed(fault: PduError) -> LinkError {
 }
 
 impl Commands {
-    /// A command about which the target may speak.
+    /// The slot of a command in flight that has nothing left to send. The target may refer to no
+    /// other.
     #[inline]
     fn slot(&mut self, id: u16) -> Result<&mut Slot, LinkError> {
         match self.slots.get_mut(usize::from(id)) {
@@ -168,7 +171,7 @@ impl Commands {
         }
     }
 
-    /// The command of a transfer, if that is the next part of its data.
+    /// The slot of the transfer's command, if the transfer is the next part of that command's data.
     #[inline]
     fn slot_for_transfer(
         &mut self,
@@ -204,7 +207,7 @@ impl Commands {
                 self.slot_for_transfer(transfer, true)?;
                 self.reading = (transfer.command_id, success);
             }
-            // The reader passes exactly the length of the transfer, and no other PDU meanwhile.
+            // The reader delivers exactly the transfer's length, with no other PDU in between.
             Event::Data(bytes) => {
                 let slot = self.slot(self.reading.0)?;
                 slot.payload.copy_in(slot.moved_bytes, bytes);
@@ -233,12 +236,12 @@ impl Commands {
 }
 
 impl TcpLink {
-    /// Writes PDUs to the buffer while they fit.
+    /// Encodes pending PDUs into the send buffer for as long as they fit.
     fn stage(&mut self) {
         let Commands { slots, senders, .. } = &mut self.commands;
         while let Some(&id) = senders.front() {
-            let slot = slots[usize::from(id)].as_mut().expect("a sender is out");
-            let (pdu, at, len, rest) = match slot.pending.expect("a sender owes something") {
+            let slot = slots[usize::from(id)].as_mut().expect("a sender is in flight");
+            let (pdu, at, len, rest) = match slot.pending.expect("a sender has something pending") {
                 Pending::Capsule(command) => {
                     (Pdu::Command(command), 0, slot.moved_bytes as u32, None)
                 }
@@ -275,7 +278,7 @@ impl TcpLink {
         !self.unsent.is_empty() || !self.commands.senders.is_empty()
     }
 
-    /// The next completion among the bytes that have been read.
+    /// Parses the received bytes as far as the next completion.
     #[inline]
     fn parse(&mut self) -> Result<Option<Completion>, LinkError> {
         let (mut input, mut done) = (&self.input[self.unread.clone()], None);

@@ -1,16 +1,16 @@
-//! Makes writes durable on a target that may ignore FUA, as SPDK's does. Such a write is answered
-//! only once a flush that was sent after its completion has succeeded. Writes that complete while a
-//! flush is out share the next one.
+//! Makes writes durable on a target that may ignore FUA, as SPDK's does. Such a write completes
+//! only after a flush that was sent after it has succeeded. Writes that the target completes while
+//! a flush is in flight share the next flush.
 
 use nvme_spec::Status;
 use std::collections::VecDeque;
 
 pub(super) struct WriteThrough {
-    /// By identifier, the namespace of a write that is out and must be flushed.
+    /// For each command identifier, the namespace of a write in flight that will need a flush.
     namespaces: Box<[Option<u32>]>,
     /// The identifiers and namespaces of completed writes that no flush covers yet.
     unflushed: Vec<(u16, u32)>,
-    /// The writes that the flush which is out covers. It has borrowed the first one's identifier.
+    /// The writes that the flush in flight covers. The flush reuses the first one's identifier.
     flushing: Vec<u16>,
     answers: VecDeque<(u16, Status)>,
 }
@@ -29,10 +29,11 @@ impl WriteThrough {
         self.namespaces[usize::from(id)] = Some(nsid);
     }
 
-    /// Takes in the target's answer to any command.
+    /// Handles the completion of any command.
     pub fn complete(&mut self, id: u16, status: Status, is_flush: bool) {
         if is_flush && !status.is_success() {
-            // The cache may be gone, and the next flush would then succeed without these.
+            // The cache may have been lost, and the next flush would then succeed without these
+            // writes.
             self.answers.extend(self.unflushed.drain(..).map(|(id, _)| (id, status)));
         }
         if self.flushing.first() == Some(&id) {

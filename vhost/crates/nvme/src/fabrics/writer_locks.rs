@@ -1,7 +1,8 @@
-//! Which rights to write this host's guests have on a remote, and whether the target still agrees.
+//! Tracks the writer locks that this host's guests hold on a remote, and checks that the target
+//! still has their reservations.
 //!
-//! A host that was preempted must not write again even after its successor has left. So while a lock
-//! is held the reservation is checked at intervals, and before I/O goes by a new association.
+//! A host that was preempted must not write again, even after the other host has left. So while a
+//! lock is held, the reservation is checked at intervals, and before a new association carries I/O.
 
 use super::association::Association;
 use super::path::Subsystem;
@@ -13,12 +14,12 @@ use std::sync::Mutex;
 #[derive(Default)]
 struct Locks {
     held: Vec<Key>,
-    /// Those that the target has yet to be told of.
+    /// Locks that were dropped, and whose reservations have not yet been released at the target.
     released: Vec<Key>,
     is_lost: bool,
 }
 
-/// By namespace. The mutex is held across commands, so that they take turns.
+/// The locks of each namespace. The mutex is held across commands, so that they run one at a time.
 #[derive(Default)]
 pub(super) struct WriterLocks(Mutex<BTreeMap<u32, Locks>>);
 
@@ -30,7 +31,7 @@ impl WriterLocks {
             return Err(Error::Reserved(Holder::Preemptor));
         }
         if reservations.are_supported() {
-            // A command that was cut off may have been carried out.
+            // A command that got no answer may still have been executed.
             let is_in_doubt = |error: &Error| !matches!(error, Error::Reserved(_));
             reservations.acquire(key).inspect_err(|error| {
                 locks.released.extend(Some(key).filter(|_| is_in_doubt(error)));
@@ -45,7 +46,7 @@ impl WriterLocks {
         Ok(())
     }
 
-    /// The target is told at the next `release`.
+    /// Drops a lock. Its reservation is released by the next call of `release`.
     pub fn unlock(&self, nsid: u32, key: Key) {
         let mut all = self.0.lock().unwrap();
         let locks = all.get_mut(&nsid).expect("it was locked");
@@ -70,7 +71,7 @@ impl WriterLocks {
         self.0.lock().unwrap().values().any(|it| !(it.held.is_empty() && it.released.is_empty()))
     }
 
-    /// Tells the target of the locks that were given back.
+    /// Releases the reservations of the locks that were dropped.
     pub fn release(&self, association: &Association, subsystem: &Subsystem) -> Result<(), Error> {
         for (&nsid, locks) in &mut *self.0.lock().unwrap() {
             association.set_preempted(nsid, locks.is_lost);
@@ -85,8 +86,8 @@ impl WriterLocks {
         Ok(())
     }
 
-    /// Has all requests to a namespace fail if another host has taken it. On a new association, it
-    /// acquires again what a target that keeps nothing through a restart has forgotten.
+    /// Blocks every namespace that another host has taken. On a new association, it also acquires
+    /// again any reservation that the target forgot because it restarted without persistence.
     pub fn verify(
         &self,
         association: &Association,

@@ -1,4 +1,4 @@
-//! Where a drive is, as `trtype` and `traddr` say it.
+//! The address of a local drive, parsed from `trtype` and `traddr`.
 
 use super::simulated::Config;
 use crate::{Error, InvalidArgument};
@@ -7,12 +7,12 @@ use std::fmt;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Address {
-    /// As the kernel spells it.
+    /// A PCI address, in the form that the kernel uses.
     Pci(String),
     Memory(Config),
 }
 
-/// Takes `0000:5e:00.0`, `5e:00.0` and `0000.5e.00.0`.
+/// Accepts `0000:5e:00.0`, `5e:00.0` and `0000.5e.00.0`.
 fn parse_pci(text: &str) -> Option<String> {
     let hex = |part: &str| u32::from_str_radix(part, 16).ok().filter(|_| !part.starts_with('+'));
     let (domain, bus, slot, function) =

@@ -1,19 +1,19 @@
-//! A drive's registers, whether it is on the bus or in memory.
+//! Access to a controller's registers, for a real PCI function and for the simulated one alike.
 
 use dma::vfio;
 use std::any::Any;
 use std::io;
 
-/// A register that does not exist, or whose drive is gone, reads as all ones.
+/// A register that does not exist, or whose drive was removed, reads as all ones.
 pub trait PciFunction: Any + Send + Sync {
     fn read(&self, offset: usize) -> u32;
     fn write(&self, offset: usize, value: u32);
     fn set_bus_master(&self, on: bool) -> io::Result<()>;
-    /// Resets the whole function, for a controller that does not heed its registers.
+    /// Resets the whole PCI function, for a controller that ignores its registers.
     fn reset(&self) -> io::Result<()>;
 }
 
-/// The drive chooses where its doorbells are, so the offset is checked.
+/// The address of a register. The drive chooses its doorbell stride, so the offset must be checked.
 fn locate(device: &vfio::Device, offset: usize) -> Option<*mut u32> {
     let registers = device.registers();
     (offset.is_multiple_of(4) && offset + 4 <= registers.len_bytes())
@@ -22,7 +22,7 @@ fn locate(device: &vfio::Device, offset: usize) -> Option<*mut u32> {
 
 impl PciFunction for vfio::Device {
     fn read(&self, offset: usize) -> u32 {
-        // SAFETY: the place is aligned and within the mapping.
+        // SAFETY: `locate` returns only aligned addresses within the mapping.
         let value = locate(self, offset).map(|place| unsafe { place.read_volatile() });
         value.filter(|_| !self.registers().has_faulted()).map_or(u32::MAX, u32::from_le)
     }

@@ -1,4 +1,5 @@
-//! The PCIe transport: registers (3.1), start-up (7.6.1), shutdown (7.6.2) and the admin queue.
+//! The control side of a PCIe drive: start-up (7.6.1), shutdown (7.6.2) and the admin queue. The
+//! I/O path is in `queue.rs` and `rings.rs`.
 
 mod address;
 mod function;
@@ -45,21 +46,22 @@ fn check_capabilities(capabilities: Capabilities) -> Result<Capabilities, Error>
 pub struct Pcie {
     function: Arc<dyn PciFunction>,
     capabilities: Capabilities,
-    /// Kept when a command times out, since the drive may still write to it.
+    /// The admin queue. It is kept after a time-out, because the drive may still write to it.
     admin: Option<Rings>,
-    /// Whether the admin queue has a command that never ended.
+    /// Whether the admin queue has a command that never completed.
     is_stuck: bool,
     page: Buffer,
     unplugged: Signal,
 }
 
 impl Pcie {
-    /// Takes the device. `name` gives a controller in memory its serial number.
+    /// Opens the device. A simulated controller uses `name` as its serial number.
     pub fn open(address: &Address, name: &str) -> Result<Self, Error> {
         let unplugged = Signal::new()?;
         let function: Arc<dyn PciFunction> = match address {
             Address::Pci(pci) => {
-                // Its registers are about to be written, which another kind of device must not suffer.
+                // Check the class first, since writing NVMe registers could harm another kind of
+                // device.
                 let class = std::fs::read_to_string(vfio::sysfs(pci).join("class"));
                 if class.is_ok_and(|class| class.trim() != "0x010802") {
                     return Err(InvalidArgument::NotNvme.into());
@@ -81,12 +83,12 @@ impl Pcie {
         })
     }
 
-    /// Makes a controller in memory misbehave.
+    /// Injects a fault into a simulated controller.
     pub fn inject(&self, fault: Fault) -> Result<(), Error> {
         self.simulated().map(|drive| drive.inject(fault))
     }
 
-    /// How many commands of each kind a controller in memory has carried out.
+    /// A simulated controller's counts of flushes, FUA writes and SGL commands.
     pub fn seen(&self) -> Result<serde_json::Value, Error> {
         self.simulated().map(simulated::SimulatedController::seen)
     }
@@ -110,7 +112,8 @@ impl Pcie {
     fn disable(&self) -> Result<(), Error> {
         let timeout = self.capabilities.ready_timeout();
         if self.function.read(register::CC) & register::CC_ENABLE != 0 {
-            // To disable a controller that is still starting is undefined, unless it has crashed.
+            // Disabling a controller that is still starting has undefined results, unless it has
+            // crashed.
             let has_started = register::CSTS_READY | register::CSTS_FATAL;
             let _ =
                 wait("start", timeout, || Ok((self.status()? & has_started != 0).then_some(())));
@@ -135,7 +138,7 @@ impl Pcie {
                 None => self.check().map(|()| None),
             }
         })?;
-        // Finding no more is what gives the entry back to the drive.
+        // A `pop` that finds nothing is what releases the entry to the drive.
         self.is_stuck = self.admin.as_mut().and_then(Rings::pop).is_some();
         match status.is_success() {
             true => Ok(result),
@@ -189,7 +192,7 @@ impl Transport for Pcie {
         wait("start", self.capabilities.ready_timeout(), || {
             Ok((self.status()? & register::CSTS_READY != 0).then_some(()))
         })?;
-        // The admin queue cannot be made without an interrupt.
+        // The admin queue always has an interrupt, so mask it.
         self.function.write(register::INTMS, u32::MAX);
         self.check()
     }
@@ -237,7 +240,7 @@ impl Transport for Pcie {
     }
 
     fn halt(&mut self) {
-        // Either is enough, and a drive that is gone needs neither.
+        // Either step is enough to stop DMA, and a drive that was removed needs neither.
         let _ = self.disable();
         let _ = self.function.set_bus_master(false);
     }

@@ -1,5 +1,8 @@
-//! Tells a drive where a command's data lies: by PRP entries (4.3), which name whole pages, or by
-//! an SGL (4.4), which takes any ranges that are aligned to four bytes.
+//! Builds a command's data pointer, which tells the drive where the data is in memory.
+//!
+//! PRP entries (4.3) name pages, so the data may start and end mid-page but have no gaps in
+//! between. An SGL (4.4) can name any ranges that are aligned to four bytes. All addresses here are
+//! IOVAs.
 
 use crate::identify::PAGE_BYTES;
 use dma::iommu::{Iova, View};
@@ -31,7 +34,7 @@ impl Pointer {
     }
 }
 
-/// A page for one command's list.
+/// The page that holds one command's PRP list or SGL.
 #[derive(Clone, Copy)]
 pub struct ListPage<'a> {
     pub host: SegmentMut<'a>,
@@ -44,7 +47,8 @@ impl ListPage<'_> {
     }
 }
 
-/// The pointer to a range that needs no list, which nearly every request is.
+/// The pointer for a range that spans at most two pages and so needs no list. Nearly every request
+/// is like that.
 #[inline]
 pub fn without_list(Iova(start): Iova, len_bytes: usize) -> Option<Pointer> {
     let end_offset = start % PAGE + len_bytes as u64;
@@ -52,7 +56,7 @@ pub fn without_list(Iova(start): Iova, len_bytes: usize) -> Option<Pointer> {
     (start.is_multiple_of(4) && end_offset <= 2 * PAGE).then_some(Pointer::prps(start, second))
 }
 
-/// How many bytes from the start of some data each kind of pointer can describe.
+/// How many bytes from the start of some data can be described by PRP entries, and by an SGL.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Coverage {
     pub by_prp: usize,
@@ -75,7 +79,7 @@ impl Coverage {
             sgl &= index < MAX_DESCRIPTORS;
             coverage.by_prp += if prp { part.len() } else { 0 };
             coverage.by_sgl += if sgl { part.len() } else { 0 };
-            // Only the last part may end just anywhere.
+            // A part that ends unaligned must be the last.
             prp &= (start + part.len() as u64).is_multiple_of(PAGE);
             sgl &= part.len().is_multiple_of(4);
             if !prp && !sgl {
@@ -89,7 +93,8 @@ impl Coverage {
         self.by_prp.max(self.by_sgl)
     }
 
-    /// Describes `parts`, which are `len_bytes` of the data that was measured, in whole blocks.
+    /// Builds the pointer for `parts`, which are the first `len_bytes` of the data that `of`
+    /// measured.
     pub fn describe<'a>(
         self,
         view: &mut View,
@@ -103,7 +108,7 @@ impl Coverage {
     }
 }
 
-/// At most 2 MiB, so that the list is one page.
+/// Builds PRP entries for at most 2 MiB, so that the list fits in one page.
 pub fn by_prp(ranges: impl Iterator<Item = (u64, u64)>, list: ListPage) -> Pointer {
     let mut entries = ranges.flat_map(|(start, len)| {
         std::iter::once(start).chain((start - start % PAGE + PAGE..start + len).step_by(PAGE_BYTES))
@@ -118,7 +123,7 @@ pub fn by_prp(ranges: impl Iterator<Item = (u64, u64)>, list: ListPage) -> Point
     Pointer::prps(first, list.iova.0)
 }
 
-/// There are at least two ranges, since one always fits a PRP list.
+/// Builds an SGL. There are at least two ranges, because PRP entries can always describe one.
 fn by_sgl(ranges: impl Iterator<Item = (u64, u64)>, list: ListPage) -> Pointer {
     let count = ranges.enumerate().fold(0, |_, (index, (start, len))| {
         list.set(index, SglDescriptor::new(SglDescriptor::DATA_BLOCK, start, len as u32));

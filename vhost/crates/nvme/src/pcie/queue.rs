@@ -1,5 +1,8 @@
-//! An I/O queue pair over PCIe. The drive reaches a request's own pages where it can, and
-//! otherwise a bounce buffer.
+//! The transport queue of a PCIe drive. It adds a data pointer to each command, and puts the
+//! command on the rings.
+//!
+//! The drive transfers data directly to and from the request's own pages. Data goes through a
+//! bounce buffer only if it is misaligned or is not mapped in the IOMMU.
 
 use super::pointer::{self, Coverage, ListPage, Pointer};
 use super::rings::Rings;
@@ -11,13 +14,13 @@ use dma::{Buffer, SegmentMut, SegmentRef, window};
 use nvme_spec::{Command, Status};
 
 const BOUNCE_COUNT: usize = 8;
-/// A multiple of every block size.
+/// The size of a bounce buffer, which is a multiple of every block size.
 const BOUNCE_BYTES: usize = 128 << 10;
-/// Data that would be cut into commands shorter than this is copied instead. That is cheaper, and
-/// keeps a small write in the one command that the drive makes atomic.
+/// Data that would have to be split into commands shorter than this is copied instead. Copying is
+/// cheaper, and it keeps a small write in one command, which the drive executes atomically.
 const MIN_PART_BYTES: usize = 32 << 10;
 
-/// A bounce buffer's use.
+/// The command that is using a bounce buffer.
 #[derive(Clone, Copy)]
 struct Bounce {
     id: u16,
@@ -27,9 +30,11 @@ struct Bounce {
 
 pub struct PcieQueue {
     rings: Rings,
+    /// Translates this process's addresses to the IOVAs that the drive uses.
     view: View,
     has_sgl: bool,
-    /// The bounce buffers, then a list for each identifier. It is never borrowed as a slice.
+    /// The bounce buffers, followed by a list page for each command identifier. The drive changes
+    /// this memory, so it is never borrowed as a slice.
     memory: Buffer,
     iova: Iova,
     bounces: [Option<Bounce>; BOUNCE_COUNT],

@@ -1,6 +1,8 @@
-//! A submission queue and its completion queue, in memory that the drive shares (4.1).
+//! A submission queue and its completion queue: two rings in memory that the drive accesses by DMA
+//! (4.1). The host writes commands at one's tail, and reads completions at the other's head.
 //!
-//! The caller keeps fewer commands out than the submission queue has entries, so it is never full.
+//! The caller keeps fewer commands in flight than the submission queue has entries, so that queue
+//! is never full.
 
 use super::function::PciFunction;
 use crate::Error;
@@ -12,7 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
 pub struct Rings {
-    /// The submissions, and from the next page on the completions. It is never borrowed as a slice.
+    /// The submission queue, followed at the next page by the completion queue. The drive changes
+    /// this memory, so it is never borrowed as a slice.
     memory: Buffer,
     iova: Iova,
     completions_offset: usize,
@@ -20,11 +23,13 @@ pub struct Rings {
     tail: u16,
     completion_entries: u16,
     head: u16,
-    /// The phase bit of a new completion.
+    /// The phase tag that a new completion has. It flips each time the head wraps around.
     phase: u16,
-    /// Completions that were read and that the drive has not been told of.
+    /// How many completions have been read since the head doorbell was last written.
     unreleased: u16,
     function: Arc<dyn PciFunction>,
+    /// The offset of the submission queue's tail doorbell. The completion queue's head doorbell is
+    /// `stride` bytes after it.
     doorbell: usize,
     stride: usize,
 }
@@ -80,7 +85,8 @@ impl Rings {
     /// Writes a command at the tail of the submission queue. The drive sees it after the doorbell.
     #[inline]
     pub fn push(&mut self, command: Command) {
-        // SAFETY: the tail is an entry of the queue, which the drive has fetched or never seen.
+        // SAFETY: the tail is within the queue, and the drive is not reading that entry because the
+        // queue is not full.
         unsafe {
             self.at(usize::from(self.tail) * Command::BYTES).cast::<Command>().write(command)
         };
@@ -90,7 +96,7 @@ impl Rings {
     /// Tells the drive the submission queue's new tail.
     #[inline]
     pub fn ring_doorbell(&mut self) {
-        // The entries and their lists are in memory before the drive hears of them.
+        // The commands and their lists must be in memory before the drive sees the doorbell.
         fence(Ordering::Release);
         self.function.write(self.doorbell, self.tail.into());
     }
@@ -100,13 +106,15 @@ impl Rings {
     #[inline]
     pub fn pop(&mut self) -> Option<Completion> {
         let entry = self.at(self.completions_offset + usize::from(self.head) * Completion::BYTES);
-        // SAFETY: the head is an entry of the queue, which has four aligned words.
+        // SAFETY: the head is within the queue, and each entry is four aligned dwords.
         let dword = |index| unsafe { AtomicU32::from_ptr(entry.cast::<u32>().add(index)) };
-        // The drive writes the phase last, after the entry and the command's data.
+        // The drive writes the dword with the phase tag last, after the rest of the entry and the
+        // command's data.
         let mut completion: Completion =
             zerocopy::transmute!([0, 0, 0, dword(3).load(Ordering::Acquire)]);
         if completion.phase() != self.phase {
-            // A doorbell is slow, so the drive is told only when it could otherwise run out of room.
+            // A doorbell write is slow, so entries are released only when the drive could otherwise
+            // run out of them.
             if self.unreleased > self.completion_entries - self.entries {
                 self.release_completions();
             }

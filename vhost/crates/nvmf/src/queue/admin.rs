@@ -1,4 +1,5 @@
-//! An admin queue's commands. None needs a device, so all but event requests are answered at once.
+//! Executes an admin queue's commands. None of them needs a device, so all except Asynchronous
+//! Event Requests complete at once.
 
 use super::{ABORTED, CommandRef, Response};
 use crate::association::QueueIdentity;
@@ -19,7 +20,8 @@ use reactor::{Ticks, clock};
 use std::time::Duration;
 use zerocopy::IntoBytes;
 
-/// The most for a discovery controller. Anyone may make one, so none may stay in silence.
+/// The longest keep-alive time-out for a discovery controller. Anyone may create one, so none may
+/// stay idle for ever.
 const DISCOVERY_KEEP_ALIVE_MS: u32 = 120_000;
 
 /// The time that a controller claims to need to become ready.
@@ -42,13 +44,14 @@ pub struct AdminQueue {
     /// The events that the host has turned on.
     events: u32,
     event_requests: Vec<CommandRef>,
-    /// An event was sent, and the host has yet to read its log.
+    /// Whether an event was sent whose log page the host has not read yet. No other is sent until
+    /// then.
     is_masked: bool,
-    /// That of the discovery log when the host last read it.
+    /// The discovery log's generation when the host last read it.
     generation: u64,
 }
 
-/// Copies the part of a log that begins at `offset`. Beyond its end the data stays zero.
+/// Copies a log page to `data`, starting at `offset`. The rest of `data` stays zero.
 fn copy_log(log: &[u8], offset: u64, data: SegmentMut<'_>) -> Result<(), Status> {
     let rest = usize::try_from(offset).ok().and_then(|offset| log.get(offset..));
     let rest = rest.ok_or(Status::INVALID_FIELD)?;
@@ -70,7 +73,7 @@ impl AdminQueue {
         }
     }
 
-    /// When the controller ends, if no command comes.
+    /// When the controller's keep-alive timer expires, if no further command arrives.
     pub fn deadline(&self, now: Ticks) -> Ticks {
         let ms = match self.keep_alive_ms {
             0 | DISCOVERY_KEEP_ALIVE_MS.. if self.is_discovery => DISCOVERY_KEEP_ALIVE_MS,
@@ -80,7 +83,8 @@ impl AdminQueue {
         now.saturating_add(clock::ticks(Duration::from_millis(ms.into())))
     }
 
-    /// `None` for a command that is answered later. `responses` takes those that it causes.
+    /// Returns the command's response, or `None` if it completes later. Responses to earlier
+    /// commands that this one completes are added to `responses`.
     pub fn execute(
         &mut self,
         admission: &Admission,
@@ -102,7 +106,8 @@ impl AdminQueue {
             }
             opcode::ASYNC_EVENT => Err(Status::EVENT_LIMIT_EXCEEDED),
             opcode::KEEP_ALIVE => Ok(Some(0)),
-            // The result says that the command was not aborted, which is always allowed.
+            // Result 1 means that the command was not aborted, which the specification always
+            // allows.
             opcode::ABORT => Ok(Some(1)),
             opcode::IDENTIFY => self.identify(tables, admission, command, data).map(|()| Some(0)),
             opcode::GET_LOG_PAGE => self.log(tables, admission, command, data).map(|()| Some(0)),
@@ -118,7 +123,8 @@ impl AdminQueue {
         result.map_or_else(|status| Some((status, 0)), |it| it.map(|it| (Status::SUCCESS, it)))
     }
 
-    /// Answers an event request, if there is one and something to tell.
+    /// Completes an Asynchronous Event Request, if one is outstanding and there is an event to
+    /// report.
     pub fn event(
         &mut self,
         tables: &mut Tables,
@@ -198,7 +204,8 @@ impl AdminQueue {
         let subsystem = &tables.subsystems[&self.identity.nqn];
         let transport = (admission.kind, &admission.options);
         data.write(&identify::answer(command, subsystem, self.identity.controller, transport)?);
-        // Penstock's initiator only looks, and never takes up a new namespace on an old controller.
+        // Penstock's initiator identifies a namespace only to check it. It never starts to use a
+        // new namespace on an old controller.
         let is_penstock = self.identity.host_id.ends_with(&vendor::HOLDS_WRITES_MARK);
         if command.dwords::<Identify>().cns == cns::NAMESPACE && !is_penstock {
             tables.controller(admission.id).ok_or(ABORTED)?.removed.remove(&command.nsid.get());
@@ -250,7 +257,8 @@ impl AdminQueue {
                     .copy_from_slice(&text::padded::<{ vendor::HOLDER_LOG_BYTES }>(holder, 0));
                 return copy_log(&page, offset, data);
             }
-            // No notice of a reservation's change is kept, so this log is always empty.
+            // The target keeps no reservation notifications or errors, so these two logs are always
+            // empty.
             (lid::RESERVATION_NOTIFICATIONS, false) => return copy_log(&page, offset, data),
             (lid::ERRORS, false) => return copy_log(&page, offset, data),
             (lid::HEALTH, false) => {

@@ -1,13 +1,14 @@
-//! An I/O queue's commands, as requests to its namespaces' bdevs. Once a namespace has been used,
-//! they take no lock and allocate nothing.
+//! Turns an I/O queue's commands into requests to its namespaces' bdevs. After a namespace's first
+//! use, a command takes no lock and allocates nothing.
 
+use super::namespace_channel::{NamespaceChannel, RequestContext, WaitingWrite};
 use super::reservations::Reservations;
 use super::{ABORTED, BufferContents, CommandRef, Response};
 use crate::association::{QueueIdentity, QueueNotifier};
 use crate::reservation::{Grant, Rights};
 use crate::subsystem::{MAX_NAMESPACES, Namespace};
 use crate::tables::{Shared, Tables};
-use bdev::{Channel, HeldWrites, IoPool, Op, Verdict};
+use bdev::{Channel, HeldWrites, IoPool, Op};
 use dma::SegmentMut;
 use fabrics::vendor::HOLDS_WRITES_MARK;
 use nvme_spec::dwords::{DatasetManagement, DatasetRange, ReadWrite};
@@ -17,119 +18,25 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-struct NamespaceChannel {
-    channel: Channel,
-    nsid: u32,
-    block_shift: u32,
-    /// Whether writes that find no room wait here, and not on the host.
-    holds_writes: bool,
-    /// Whether it is among the busy ones.
-    is_listed: bool,
-    is_removed: bool,
-    /// The channel is read-only unless this allows writes.
-    grant: Arc<Grant>,
-    /// After the channel, which must close first.
-    namespace: Arc<Namespace>,
-}
-
-impl NamespaceChannel {
-    /// A range that would overflow comes out as one that the channel refuses.
-    #[inline]
-    fn command(&self, op: Op, first: u64, blocks: u64, durable: bool) -> bdev::Command {
-        let offset_bytes = first.saturating_mul(1 << self.block_shift);
-        bdev::Command { op, offset_bytes, len_bytes: blocks << self.block_shift, durable }
-    }
-
-    /// Takes the first of a deallocation's ranges.
-    fn unmap(&self, ranges: &mut SegmentMut<'static>, durable: bool) -> Option<bdev::Command> {
-        let range: DatasetRange = ranges.load(0)?;
-        *ranges = ranges.split_at(DatasetRange::BYTES).1;
-        Some(self.command(Op::Unmap, range.slba.get(), range.nlb.get().into(), durable))
-    }
-}
-
-/// What a request is for.
-#[derive(Clone, Copy, Default)]
-struct RequestContext {
-    command_ref: CommandRef,
-    /// Those of a deallocation that are still to do. They go one at a time.
-    ranges: SegmentMut<'static>,
-    /// The request's own offset is changed on its way.
-    first_block: u64,
-}
-
-/// A write that waits for room in a full pool. Each try checks it as a new command.
-#[derive(Clone, Copy)]
-struct WaitingWrite {
-    command_ref: CommandRef,
-    command: Command,
-    data: SegmentMut<'static>,
-    /// Of its namespace, whose id may come to name another.
-    serial: u64,
-}
-
-impl NamespaceChannel {
-    /// Decides on a write that found no room. Returns its status, unless it is to wait.
-    #[cold]
-    fn refused(
-        &self,
-        io: &bdev::Io,
-        context: RequestContext,
-        awaiting_space: &mut HeldWrites<WaitingWrite>,
-        now: Ticks,
-    ) -> Option<Status> {
-        let (code, flags) = match io.op() {
-            Op::Write => (opcode::WRITE, 0),
-            Op::UnmapZeroes => (opcode::WRITE_ZEROES, ReadWrite::DEALLOCATE),
-            _ => (opcode::WRITE_ZEROES, 0),
-        };
-        let blocks = (io.len_bytes() >> self.block_shift) as u32;
-        let control = flags | if io.durable() { ReadWrite::FUA } else { 0 };
-        let command = Command::read_write(code, self.nsid, context.first_block, blocks, control);
-        let data = io.data().first().map_or(SegmentMut::EMPTY, |data| {
-            // SAFETY: `push` made the request from the command's writable buffer, which the
-            // transport keeps until the command has finished.
-            unsafe { SegmentMut::new(data.as_ptr(), data.len()) }
-        });
-        let write = WaitingWrite {
-            command_ref: context.command_ref,
-            command,
-            data,
-            serial: self.namespace.serial,
-        };
-        let start = context.first_block << self.block_shift;
-        match awaiting_space.refused(
-            write,
-            io.index(),
-            start..start + io.len_bytes(),
-            &self.channel,
-            now,
-        ) {
-            Verdict::Hold => None,
-            Verdict::Fail => Some(Status::CAPACITY_EXCEEDED),
-            Verdict::Resend => Some(ABORTED),
-        }
-    }
-}
-
 pub struct IoQueue {
     pool: IoPool,
-    /// By the index of the request.
+    /// Indexed like the requests in `pool`.
     contexts: Box<[RequestContext]>,
-    /// By namespace id, those that have been used. Beyond the ids lie those whose grants were
-    /// revoked, until their requests have ended.
+    /// The channels that have been opened, indexed by namespace ID. A channel whose grant was
+    /// revoked moves to an index above all valid IDs, and stays there until its requests have
+    /// completed.
     channels: Vec<Option<Box<NamespaceChannel>>>,
-    /// The ids of those that have requests out.
+    /// The indexes of the channels that have requests in flight.
     busy: Vec<u32>,
     /// Commands that wait behind the host's fence.
     behind_fence: VecDeque<(CommandRef, Command, SegmentMut<'static>)>,
     awaiting_space: HeldWrites<WaitingWrite>,
-    /// Requests out that change data.
+    /// How many requests that change data are in flight.
     writes: usize,
     writes_through: bool,
     is_stopping: bool,
     has_stopped_writing: bool,
-    /// Deallocations between two of their ranges.
+    /// Deallocations whose next range has to be submitted.
     unfinished_deallocations: Vec<RequestContext>,
     reservations: Reservations,
     identity: QueueIdentity,
@@ -182,7 +89,7 @@ impl IoQueue {
         self.identity.fence.load(Ordering::Acquire) > 0
     }
 
-    /// Returns the command's status if it is over already.
+    /// Returns the command's status if it has finished already.
     #[inline]
     pub fn start(
         &mut self,
@@ -193,7 +100,8 @@ impl IoQueue {
         now: Ticks,
     ) -> Option<Status> {
         let must_wait = self.is_fenced() || !self.behind_fence.is_empty();
-        // By the time that one which waits starts, its id may name another namespace.
+        // A command that waits has no known source, since its ID may name another namespace by the
+        // time it starts.
         let is_read = command.opcode == opcode::READ && !must_wait;
         let ns = self.channels.get(command.nsid.get() as usize).and_then(Option::as_ref);
         contents.prepare(command, data, ns.filter(|_| is_read).map(|it| it.namespace.serial));
@@ -204,7 +112,8 @@ impl IoQueue {
         self.push(command_ref, command, data, now).err()
     }
 
-    /// Fails with the status of a command that needs no request, which may be success.
+    /// Pushes the command's request to its channel. `Err` carries the status of a command that
+    /// needs no request, and that status may be success.
     #[inline]
     fn push(
         &mut self,
@@ -226,7 +135,7 @@ impl IoQueue {
         let nsid = command.nsid.get();
         let ns = match self.channels.get_mut(nsid as usize) {
             Some(Some(ns)) if !ns.is_removed => ns,
-            // The host asks again, and by then the id is free or names another namespace.
+            // The host will retry, and by then the ID is either free or names another namespace.
             Some(Some(_)) => return Err(Status::NAMESPACE_NOT_READY),
             _ => {
                 self.open_namespace(nsid)?;
@@ -248,7 +157,7 @@ impl IoQueue {
             Op::Unmap => {
                 let DatasetManagement { nr, attributes, .. } = command.dwords();
                 let count = usize::from(*nr) + 1;
-                // Linux may send room for more ranges than it names.
+                // Linux may send a buffer with room for more ranges than the command counts.
                 ranges =
                     data.get(0, count * DatasetRange::BYTES).ok_or(Status::SGL_LENGTH_INVALID)?;
                 if attributes.get() & DatasetManagement::DEALLOCATE == 0 {
@@ -268,7 +177,7 @@ impl IoQueue {
         Ok(())
     }
 
-    /// Like `push`, for a command that is no request to a bdev.
+    /// Like `push`, for the commands that do not become requests to a bdev.
     #[cold]
     fn push_other(
         &mut self,
@@ -290,7 +199,8 @@ impl IoQueue {
         }
     }
 
-    /// The namespace with that id, unless the host may still take the id for an earlier one's.
+    /// The namespace with this ID, unless the host may still believe that the ID names an earlier
+    /// one.
     fn namespace(&self, nsid: u32) -> Result<Arc<Namespace>, Status> {
         let tables = self.shared.lock();
         let subsystem =
@@ -314,7 +224,8 @@ impl IoQueue {
         let channel = Channel::open(bdev, read_only, &self.waker);
         let channel = channel.map_err(|_| Status::INTERNAL_ERROR)?;
         let block_shift = bdev.block_bytes().ilog2();
-        // A guest's queue cannot stop while its write is held here, so our own initiator holds them.
+        // A guest's virtqueue cannot stop while one of its writes is held here, so Penstock's
+        // initiator holds such writes itself.
         let holds_writes = !self.identity.host_id.ends_with(&HOLDS_WRITES_MARK);
         let channel = if holds_writes { channel.holding_writes() } else { channel };
         let ns = NamespaceChannel {
@@ -332,7 +243,7 @@ impl IoQueue {
         Ok(())
     }
 
-    /// Starts a write that waits for room again, if it is time to.
+    /// Retries the writes that wait for space, if their time has come.
     #[cold]
     fn retry_awaiting_space(&mut self, now: Ticks, finish: &mut dyn FnMut(CommandRef, Status)) {
         while let Some(write) = self.awaiting_space.next_due(&self.pool, now) {
@@ -372,7 +283,7 @@ impl IoQueue {
         } = self;
         busy.retain(|&nsid| {
             let entry = &mut channels[nsid as usize];
-            let ns = entry.as_mut().expect("a busy disk stays");
+            let ns = entry.as_mut().expect("a busy channel is kept");
             ns.channel.submit();
             let mut refused = bdev::IoList::default();
             loop {
@@ -396,7 +307,7 @@ impl IoQueue {
                 });
                 for io in refused.drain() {
                     let context = contexts[io.index()];
-                    if let Some(status) = ns.refused(&io, context, awaiting_space, now) {
+                    if let Some(status) = ns.handle_no_space(&io, context, awaiting_space, now) {
                         finish(context.command_ref, status);
                     }
                     pool.put(io);
@@ -413,7 +324,8 @@ impl IoQueue {
                     (contexts[io.index()], *writes) = (context, *writes + 1);
                     ns.channel.push(io, now);
                 }
-                // A device may finish them at once, which would wake nobody.
+                // Loop to reap again: a device may complete these at once, and that would wake
+                // nobody.
                 ns.channel.submit();
             }
             let is_busy = !ns.channel.is_idle();
@@ -425,7 +337,7 @@ impl IoQueue {
         });
     }
 
-    /// Frees the ids of namespaces whose grants were revoked, so that the next command opens them
+    /// Moves aside the channels whose grants were revoked, so that the next command opens a new one
     /// with the host's new rights.
     fn retire_revoked(&mut self) {
         const FIRST_SPARE: usize = MAX_NAMESPACES as usize + 1;
@@ -441,7 +353,8 @@ impl IoQueue {
         }
     }
 
-    /// Follows reservations, and lets go of namespaces that were removed or retired.
+    /// Applies changes of reservations and of the write cache, and starts to close the channels of
+    /// namespaces that were removed or whose grants were revoked.
     pub fn apply_changes(
         &mut self,
         tables: &mut Tables,
@@ -477,7 +390,7 @@ impl IoQueue {
         self.channels.iter_mut().flatten().for_each(|ns| ns.channel.hurry());
     }
 
-    /// True once, when a queue that is stopping can change no more data.
+    /// Returns true exactly once, when a stopping queue has no more writes in flight.
     pub fn has_just_stopped_writing(&mut self) -> bool {
         self.writes == 0 && !std::mem::replace(&mut self.has_stopped_writing, true)
     }

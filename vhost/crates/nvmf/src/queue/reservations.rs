@@ -1,4 +1,5 @@
-//! An I/O queue's reservation commands. A report is answered at once, and a change by another thread.
+//! An I/O queue's reservation commands. A report is answered at once. A change is passed to the
+//! reservation thread, because it may have to be saved.
 
 use super::{CommandRef, Response};
 use crate::association::{QueueIdentity, QueueNotifier};
@@ -19,7 +20,8 @@ impl Reservations {
         Self { notifier, out: Vec::new() }
     }
 
-    /// Fails with the status of a command that is over already, which may be success.
+    /// `Err` carries the status of a command that has finished already, and that status may be
+    /// success.
     pub fn start(
         &mut self,
         command_ref: CommandRef,

@@ -1,5 +1,5 @@
-//! One queue pair's commands: from a capsule, through the fetching of its data and the [`Queue`],
-//! to the writing of its data and the response.
+//! One RDMA connection. Each command arrives in a capsule, has its data fetched by an RDMA read if
+//! it is a write, runs in the [`Queue`], and ends with an RDMA write of any data and a response.
 
 use super::group::Resources;
 use super::manager::ReleaseSender;
@@ -16,24 +16,26 @@ use std::sync::Arc;
 use std::{io, mem};
 use zerocopy::IntoBytes;
 
-/// A host may reuse an entry before we hear that its response has arrived, so as many responses
-/// again may be under way. Each takes a write and a send.
+/// The size of the send queue. A host may reuse a queue entry before we learn that its response has
+/// arrived, so twice as many responses as entries may be in flight. Each takes a write and a send.
 pub fn max_sends(entries: u16) -> u32 {
     4 * u32::from(entries)
 }
 
-/// For data that comes in a capsule while the pool has no room. It takes no memory until then.
+/// Memory for in-capsule data that arrives while the buffer pool is empty. It is not resident until
+/// it is used.
 pub fn spare_memory(options: &Options, entries: u16) -> io::Result<Mapping> {
     let each = options.in_capsule_bytes.max(1).next_multiple_of(PAGE_BYTES);
     Mapping::sparse(usize::from(entries) * each as usize)
 }
 
-/// What a piece of work is for.
+/// What a work request is for.
 #[derive(Clone, Copy)]
 pub enum Tag {
-    /// With the number of its buffer.
+    /// The receive of a capsule, with the number of its buffer.
     Capsule(u32),
-    /// With the serial number of its connection, since a pair's own number is used again.
+    /// A read, write or send, with its connection's serial number. The queue pair's own number
+    /// would not do, because the device reuses it.
     Transfer(u32),
 }
 
@@ -75,7 +77,7 @@ struct Slot {
 }
 
 impl Slot {
-    /// The host's buffer, its length, and whether the response is to end its key.
+    /// The host's buffer, its length, and whether the response must invalidate its key.
     #[inline]
     fn remote(&self) -> Option<(RemoteAddress, usize, bool)> {
         let Sgl::Keyed { address, len, key, invalidate } = self.command.sgl() else { return None };
@@ -83,18 +85,18 @@ impl Slot {
     }
 }
 
-/// Work whose completion we wait for. A pair completes it in order.
+/// A work request whose completion we wait for. A queue pair completes them in order.
 enum Transfer {
-    /// Of the data of the command in this slot.
+    /// The RDMA read of the data of the command in this slot.
     Fetch(u16),
-    /// With the buffer that is written before it.
+    /// The send of a response, with the buffer of the RDMA write that precedes it.
     Response(Buffer),
 }
 
 pub struct Connection {
-    /// Whether its group has it among the busy ones.
+    /// Whether it is in its group's `busy` list.
     pub is_listed: bool,
-    /// `None` once the manager has been told to end it.
+    /// `None` once the queue pair has been released to the manager.
     pair: Option<Arc<QueuePair>>,
     serial: u32,
     slots: Box<[Slot]>,
@@ -102,11 +104,11 @@ pub struct Connection {
     /// Slots that wait for a buffer.
     waiting: VecDeque<u16>,
     transfers: VecDeque<Transfer>,
-    /// How many of them are responses.
+    /// How many of the transfers are responses.
     responses: usize,
     unposted: Vec<WorkRequest>,
     held_bytes: usize,
-    /// When a transfer last ended, or there was none.
+    /// When a transfer last completed, or none was in flight.
     last_progress: Ticks,
     spare: Mapping,
     queue: Queue,
@@ -229,7 +231,7 @@ impl Connection {
 
     #[inline]
     pub fn end_transfer(&mut self, group_state: &mut GroupState, now: Ticks) {
-        // After an error, completions and transfers are out of step.
+        // After an error, work completions no longer match the list of transfers.
         if self.queue.is_closed() {
             return;
         }
@@ -270,7 +272,8 @@ impl Connection {
         self.waiting.len() < before
     }
 
-    /// Does all that can be done now. Returns whether that was anything.
+    /// Starts waiting commands, polls the queue and posts responses. Returns whether there was any
+    /// work.
     #[inline]
     pub fn serve(&mut self, group_state: &mut GroupState, now: Ticks) -> bool {
         if self.transfers.is_empty() {
@@ -321,7 +324,8 @@ impl Connection {
         worked
     }
 
-    /// Gives back what the pair could still have read or written.
+    /// Frees the buffers of unfinished transfers. Call this only once the queue pair has been
+    /// destroyed.
     pub fn forget_pair(&mut self, group_state: &mut GroupState) {
         for transfer in self.transfers.drain(..) {
             let buffer = match transfer {

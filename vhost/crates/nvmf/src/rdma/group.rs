@@ -1,7 +1,8 @@
-//! The connections of one device on one reactor. They share a receive queue, a completion queue
-//! and a pool of buffers, and so one poller, which sleeps on the completion channel.
+//! The connections of one RDMA device on one reactor. They share a receive queue, a completion
+//! queue, a pool of buffers and one poller, which sleeps on the completion channel.
 //!
-//! A capsule is copied out as it arrives, so no host can keep the shared receives from the others.
+//! A capsule is copied out as soon as it arrives, so no host can keep the shared receive buffers
+//! from the others.
 
 use super::connection::{Connection, GroupState, NewConnection, Tag};
 use super::manager::{ReleaseSender, SetupError};
@@ -18,10 +19,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-/// For the sends of about a hundred connections of the default depth.
+/// This is enough for the sends of about a hundred connections of the default depth.
 const SEND_COMPLETIONS: u32 = 60 << 10;
 
-/// A group's part of the device.
+/// A group's queues and registered memory on the device.
 pub struct Resources {
     pub completions: Arc<CompletionQueue>,
     pub receives: Arc<SharedReceiveQueue>,
@@ -52,7 +53,7 @@ impl Resources {
             capsules: MemoryRegion::new(&domain, depth as usize * capsule_bytes, Access::Local)?,
             capsule_bytes,
         };
-        // Without it, a drive's driver copies.
+        // If this fails, the NVMe driver copies the data instead.
         _ = resources.data.expose();
         (0..depth).try_for_each(|buffer| resources.await_capsule(buffer))?;
         Ok(resources)
@@ -71,7 +72,7 @@ impl AsFd for Resources {
     }
 }
 
-/// From the manager. A number is that of a pair.
+/// What the manager thread tells a group. Each number is that of a queue pair.
 pub enum Message {
     Connected(Box<NewConnection>),
     Disconnected(u32),
@@ -80,14 +81,15 @@ pub enum Message {
 }
 
 pub struct Group {
-    /// By the numbers of their pairs.
+    /// The connections, by queue pair number.
     connections: BTreeMap<u32, Box<Connection>>,
-    /// Those of them that need the next poll.
+    /// The connections that the next poll must serve.
     busy: Vec<u32>,
-    /// Connections whose pair is gone, and whose commands are still at a device.
+    /// Connections whose queue pair has been destroyed, and whose commands are still in flight on a
+    /// bdev.
     orphans: Vec<Connection>,
     batch: Batch,
-    /// How much of the batch was polled just before a sleep, and has yet to be handled.
+    /// How many entries of `batch` have been polled and not yet handled. `sleep` may leave some.
     unhandled: usize,
     is_stopping: bool,
     trigger: PollTrigger,
@@ -97,7 +99,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Call it on the reactor.
+    /// Call this on the group's reactor.
     pub fn spawn(
         resources: Arc<Resources>,
         options: Options,
@@ -148,7 +150,7 @@ impl Group {
         }
     }
 
-    /// Calls `action` on a connection, if it is still here, and has it served in this poll.
+    /// Calls `action` on a connection if it still exists, and marks it to be served in this poll.
     #[inline]
     fn with_connection(
         &mut self,
@@ -167,7 +169,7 @@ impl Group {
     fn complete(&mut self, done: WorkCompletion, now: Ticks) -> io::Result<()> {
         let tag = Tag::decode(done.tag);
         if !done.is_success() {
-            // A flush follows an error that has been told, or a disconnection.
+            // A flushed request only follows a disconnection or an error that was reported already.
             let reason = (!done.is_flushed()).then(|| format!("RDMA: {}", done.status_text()));
             self.with_connection(done.pair, |it, _| {
                 if it.owns(tag) {
@@ -231,7 +233,7 @@ impl Poller for Group {
         if let Err(cause) = self.poll_device() {
             self.close_all(&cause);
         }
-        // After the device, so that each pair in the batch has been announced.
+        // Read messages after polling the device, so that every queue pair in the batch is known.
         while let Some(message) = self.mailbox.receive() {
             self.handle(message, now);
         }
@@ -259,7 +261,7 @@ impl Poller for Group {
     }
 
     fn sleep(&mut self) -> bool {
-        // A device that cannot be armed is looked at on each tick, until its hosts time out.
+        // If arming fails, the device is still polled on each tick until its hosts time out.
         _ = self.group_state.resources.completions.arm();
         !matches!(self.poll_device(), Ok(1..))
     }

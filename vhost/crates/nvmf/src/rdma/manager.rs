@@ -1,7 +1,8 @@
-//! The thread that answers the connection manager, and makes and destroys what reactors use.
+//! The thread that handles the RDMA connection manager's events, and creates and destroys the RDMA
+//! objects that reactors use.
 //!
-//! A connection always ends by the same steps: its reactor lets go of the pair, this thread
-//! disconnects and later destroys it, and only then does the reactor reuse the pair's buffers.
+//! A connection always ends in the same order: its reactor releases the queue pair, this thread
+//! disconnects and later destroys it, and only then does the reactor reuse its buffers.
 
 use super::connection::{self, NewConnection};
 use super::group::{Group, Message, Resources};
@@ -16,11 +17,11 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
-/// From a pair's disconnection to its destruction. Meanwhile its reactor gets back the shared
-/// receives that the pair had taken, which some devices forget with the pair.
+/// The time from a queue pair's disconnection to its destruction. It lets the reactor recover the
+/// shared receives that the pair had consumed, which some devices lose when the pair is destroyed.
 const DESTROY_DELAY: Duration = Duration::from_millis(100);
 
-/// How a reactor says that it has let go of a pair.
+/// Lets a reactor tell the manager that it has released a queue pair.
 #[derive(Clone)]
 pub struct ReleaseSender {
     keys: mpsc::Sender<CmIdKey>,
@@ -37,12 +38,12 @@ impl ReleaseSender {
     }
 }
 
-/// This thread's side of a group.
+/// What the manager knows about a group.
 struct GroupRecord {
     location: (Device, usize),
     resources: Arc<Resources>,
     messages: reactor::Address<Message>,
-    /// Entries of its completion queue that no connection has been promised.
+    /// The entries of its completion queue that are not reserved for any connection.
     free_entries: u32,
     pairs: usize,
 }
@@ -59,7 +60,8 @@ pub struct State {
     groups: HashMap<u32, GroupRecord>,
     pairs: HashMap<CmIdKey, PairRecord>,
     disconnected: VecDeque<(Instant, PairRecord)>,
-    /// Of groups that were told to stop. They are freed here, once their reactors have let go.
+    /// The resources of groups that were told to stop. They are freed on this thread, once their
+    /// reactors have dropped them.
     retired: Vec<Arc<Resources>>,
     last_serial: u32,
     is_stopping: bool,
@@ -69,7 +71,7 @@ pub struct Manager {
     pub events: Arc<EventChannel>,
     options: Options,
     releases: ReleaseSender,
-    /// No reactor takes it. Events are read under it, so that their keys stay good.
+    /// No reactor takes this lock. Events are read while it is held, so that their keys stay valid.
     state: Mutex<State>,
 }
 
@@ -118,7 +120,7 @@ impl Manager {
         self.state.lock().unwrap()
     }
 
-    /// The thread ends with the last connection.
+    /// The thread exits once the last connection has ended.
     pub fn stop(&self) {
         self.lock().is_stopping = true;
         self.releases.signal.signal();
@@ -138,7 +140,7 @@ impl Manager {
                 }
             }
             for key in released.try_iter() {
-                let record = state.pairs.remove(&key).expect("each says farewell once");
+                let record = state.pairs.remove(&key).expect("a pair is released once");
                 record.pair.disconnect();
                 state.disconnected.push_back((Instant::now() + DESTROY_DELAY, record));
             }
@@ -207,7 +209,8 @@ impl Manager {
         let pair = QueuePair::new(id, completions, sends, ReceiveQueue::Shared(receives.clone()));
         let pair = Arc::new(pair?);
         (group.free_entries, group.pairs) = (group.free_entries - sends, group.pairs + 1);
-        // Before the grant, so that the reactor knows the pair of every command.
+        // Tell the reactor before accepting, so that it knows the queue pair before any command
+        // arrives.
         let new_connection =
             NewConnection { pair: pair.clone(), serial, entries, spare, admission };
         group.messages.send(Message::Connected(Box::new(new_connection)));
@@ -216,7 +219,7 @@ impl Manager {
         Ok(granted.inspect_err(|_| state.report_disconnection(id.key()))?)
     }
 
-    /// A group on this device and reactor with room for `sends`. It is made if there is none.
+    /// Finds or creates a group on this device and reactor that has room for `sends` completions.
     fn find_group(
         &self,
         state: &mut State,
@@ -259,14 +262,14 @@ impl State {
         }
     }
 
-    /// Destroys the pairs whose grace is over, and the groups that have none left.
+    /// Destroys the queue pairs whose delay has passed, and stops the groups that have none left.
     fn clean_up(&mut self) {
         while self.disconnected.front().is_some_and(|(due, _)| *due <= Instant::now()) {
             let (_, PairRecord { pair, group, sends }) =
                 self.disconnected.pop_front().expect("it is there");
             let number = pair.number();
             drop(Arc::into_inner(pair).expect("its reactor has let go"));
-            let group = self.groups.get_mut(&group).expect("it has a lodger");
+            let group = self.groups.get_mut(&group).expect("a group outlasts its pairs");
             (group.free_entries, group.pairs) = (group.free_entries + sends, group.pairs - 1);
             group.messages.send(Message::Destroyed(number));
         }

@@ -1,5 +1,6 @@
-//! NVMe/RDMA. One thread makes and destroys queue pairs, which is slow, and gives each to a
-//! [`group`] on a reactor. A host gets no key to any of our memory: only we read and write.
+//! The target's NVMe/RDMA transport. Creating and destroying queue pairs is slow, so one thread
+//! does it, and gives each pair to a [`group`] on a reactor. A host gets no key to our memory: the
+//! target issues every RDMA read and write.
 
 mod connection;
 mod group;

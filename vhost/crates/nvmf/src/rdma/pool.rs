@@ -4,22 +4,24 @@ use crate::transport::PAGE_BYTES;
 use dma::SegmentMut;
 use rdma::{MemoryRegion, PageAllocator, PageRun, Sge};
 
-/// A connection gets no more once it holds this part of what is still free. So a few slow ones
-/// leave room for the rest.
+/// A connection gets no more buffers once it holds over a quarter as much as is still free. That
+/// way a few slow connections leave room for the rest.
 const SHARE: usize = 4;
 
-/// Queues that have not connected as I/O queues have a pool of their own, since anyone may open one.
+/// The part of the memory that a buffer comes from. Anyone may open a connection, so those that are
+/// not I/O queues have a separate part.
 #[derive(Clone, Copy, Default)]
 pub enum Class {
     #[default]
     Unconnected,
     Io,
-    /// One page for each of the others, so that a full pool keeps no host from connecting.
+    /// One page for each connection that is not an I/O queue, so that no host is kept from
+    /// connecting when the rest is used up.
     Reserve,
 }
 
 impl Class {
-    /// Where in the region its pool starts, and its length.
+    /// The offset and length of this class's part of the region.
     const fn bytes(self) -> (usize, usize) {
         const MIB: usize = 1 << 20;
         match self {
@@ -32,7 +34,7 @@ impl Class {
 
 pub const REGION_BYTES: usize = Class::Io.bytes().0 + Class::Io.bytes().1;
 
-/// The default has no bytes.
+/// A buffer from the pool. The default one is empty.
 #[derive(Default)]
 pub struct Buffer {
     class: Class,
@@ -71,7 +73,7 @@ impl BufferPool {
         )
     }
 
-    /// `held_bytes` is the borrower's account.
+    /// `held_bytes` is the connection's running total, which this updates.
     #[inline]
     pub fn allocate(
         &mut self,

@@ -1,6 +1,8 @@
-//! NVMe reservations. A queue never looks at one for a request: it holds a [`Grant`] of its host's
-//! rights, which a change revokes. A thread of its own makes each change durable, and answers the
-//! command once no queue has a request out under a revoked grant.
+//! NVMe reservations on the target. A queue never consults the reservation for a request. Instead
+//! it holds a [`Grant`] of its host's rights, which a change revokes.
+//!
+//! One thread makes each change durable, and completes the command once no queue has a request in
+//! flight under a revoked grant.
 
 mod state;
 
@@ -18,10 +20,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
-/// Between two looks at revoked grants that are still held.
+/// How often to check whether revoked grants are still held.
 const DRAIN_POLL_PERIOD: Duration = Duration::from_millis(1);
 
-/// One queue's rights to one namespace. The queue drops it once it has no request out under it.
+/// One queue's rights to one namespace. The queue drops a revoked grant once it has no request in
+/// flight under it.
 pub(crate) struct Grant {
     host: Host,
     pub rights: Rights,
@@ -41,9 +44,10 @@ struct Current {
 
 /// One namespace's reservation.
 pub(crate) struct Reservation {
-    /// A reactor takes it, so it is never held across a wait.
+    /// Reactors take this lock, so it is never held while waiting.
     current: Mutex<Current>,
-    /// Where the state persists, until the namespace is removed. It is held across a change.
+    /// The file in which the state persists, or `None` once the namespace is removed. The lock is
+    /// held throughout a change.
     file: Mutex<Option<PathBuf>>,
 }
 
@@ -61,7 +65,7 @@ fn save(path: &Path, state: &State) -> io::Result<()> {
 }
 
 impl Reservation {
-    /// Takes up the state in `path`, if there is any.
+    /// Loads the state from `path`, if that file exists.
     pub fn load(path: PathBuf) -> Result<Self, Error> {
         let state = match fs::read(&path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => State::default(),
@@ -86,7 +90,7 @@ impl Reservation {
         grant
     }
 
-    /// Deletes what has persisted, for a namespace that is removed for good.
+    /// Deletes the saved state of a namespace that is removed for good.
     pub fn forget(&self) {
         let Some(path) = self.file.lock().unwrap().take().filter(|it| it.exists()) else { return };
         if let Err(cause) = save(&path, &State::default()) {
@@ -94,7 +98,7 @@ impl Reservation {
         }
     }
 
-    /// Returns the grants that are revoked, by this change or an earlier one.
+    /// Applies a host's request. Returns the grants that this change or an earlier one has revoked.
     fn change(&self, host: &Host, request: Request) -> Result<Vec<Weak<Grant>>, Status> {
         let file = self.file.lock().unwrap();
         let (path, old) = (file.as_ref().ok_or(Status::INVALID_NAMESPACE)?, self.state());
@@ -118,7 +122,7 @@ impl Reservation {
     }
 }
 
-/// A host's request on its way from a queue to the thread, which fills in its status.
+/// A host's request on its way from a queue to the reservation thread, which fills in its status.
 pub(crate) struct Change {
     pub reservation: Arc<Reservation>,
     pub subsystem: String,
@@ -135,7 +139,7 @@ impl Change {
     }
 }
 
-/// Starts the thread, which ends with the returned sender.
+/// Starts the reservation thread, which exits when the returned sender is dropped.
 pub(crate) fn start(shared: Weak<Shared>) -> io::Result<mpsc::Sender<Arc<Change>>> {
     let (sender, changes) = mpsc::channel();
     std::thread::Builder::new()

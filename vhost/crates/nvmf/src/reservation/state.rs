@@ -1,15 +1,15 @@
-//! One namespace's registrants and reservation, and the rules that change them (NVMe 1.4, 8.8). It
-//! has no threads or files of its own.
+//! One namespace's registrants and reservation, and the rules for changing them (NVMe 1.4, 8.8).
+//! This module has no threads or files.
 
 use nvme_spec::Status;
 use nvme_spec::reservation::{self, Report, Request, Type};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// As many as a report of one page can show.
+/// This many fit in a Reservation Report of one page.
 const MAX_REGISTRANTS: usize = 63;
 
-/// All controllers with the same two names are one host.
+/// All controllers with the same host NQN and host identifier count as one host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
     pub nqn: String,
@@ -31,7 +31,7 @@ pub enum Rights {
     Write,
 }
 
-/// There is a type exactly while a registrant is a holder.
+/// `rtype` is non-zero exactly when some registrant is a holder.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     generation: u32,
@@ -90,7 +90,7 @@ impl State {
         Ok(new)
     }
 
-    /// The place of a host that is registered, with `key` if one is given.
+    /// The index of a host among the registrants. If `key` is given, it must be the host's key.
     fn place(&self, host: &Host, key: Option<u64>) -> Result<usize, Status> {
         let matches = |it: &Registrant| it.host == *host && key.is_none_or(|key| key == it.key);
         self.registrants.iter().position(matches).ok_or(Status::RESERVATION_CONFLICT)
@@ -116,7 +116,7 @@ impl State {
             Request::Replace { key, new_key, persist } => {
                 match self.place(host, key) {
                     Ok(place) => self.registrants[place].key = new_key,
-                    // Linux registers so when it is told to ignore an existing key.
+                    // This is how Linux registers when it is told to ignore an existing key.
                     Err(_) if key.is_none() => self.register(host, new_key)?,
                     Err(status) => return Err(status),
                 }

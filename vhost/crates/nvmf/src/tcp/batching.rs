@@ -1,31 +1,33 @@
-//! How much a connection takes at a time, and when it answers. Each system call and each segment
-//! costs the kernel as much as several commands, so the aim is few of them, and full.
+//! Decides how much a connection receives at a time, and when it sends. Each system call and each
+//! TCP segment costs the kernel as much as several commands do, so the aim is a few full ones.
 
 use fabrics::tcp::{COMMAND_HEADER_BYTES, DATA_HEADER_BYTES};
 use reactor::{Ticks, clock};
 use std::time::Duration;
 
-/// What the kernel carries through its stack as one, less room for headers.
+/// The size of the largest segment that the kernel passes through its stack as one, less room for
+/// headers.
 const SEGMENT_BYTES: usize = 65_000;
-/// The replies to one receive should fill so many. A longer turn would push its data out of the
-/// cache, or keep the other connections waiting.
+/// How many segments the replies to one receive should fill. More would push the data out of the
+/// CPU's cache, or keep the other connections waiting.
 const SEGMENTS_ALONE: usize = 4;
 const SEGMENTS_AMONG_OTHERS: usize = 2;
-/// However large the reads are, a receive takes this many.
+/// A receive has room for at least this many read commands, however large the reads are.
 const MIN_READS: usize = 8;
-/// The longest that bare responses wait for others, and the most that do.
+/// How long responses without data may wait for more, and how many may wait.
 const HOLD: Duration = Duration::from_micros(40);
 const MAX_HELD: usize = 32;
 
 #[derive(Default)]
 pub struct Batching {
-    /// The length of the last read, unless the last receive had data in it.
+    /// The length of the last read command, unless write data has been received since.
     read_bytes: Option<usize>,
     held_until: Option<Ticks>,
 }
 
 impl Batching {
-    /// The most for the next receive to take. A host that only reads is expected to go on so.
+    /// The most bytes that the next receive should take. It assumes that a host that has only been
+    /// reading will go on doing so.
     #[inline]
     pub fn room_bytes(&self, is_alone: bool) -> usize {
         let segments = if is_alone { SEGMENTS_ALONE } else { SEGMENTS_AMONG_OTHERS };
@@ -45,8 +47,8 @@ impl Batching {
         self.read_bytes = None;
     }
 
-    /// Whether `count` responses without data should wait for more. A host that is in the middle
-    /// of sending is not waiting for them, and each send of ours interrupts it.
+    /// Whether `count` responses without data should wait for more. A host that is still sending is
+    /// not waiting for them, and each of our sends interrupts it.
     #[inline]
     pub fn holds(&mut self, count: usize, host_is_sending: bool, now: Ticks) -> bool {
         let holds = host_is_sending
@@ -58,7 +60,8 @@ impl Batching {
         holds
     }
 
-    /// No event will announce the end of it.
+    /// Whether responses are being held. No event announces the end of that, so the reactor must
+    /// not sleep.
     pub fn is_holding(&self) -> bool {
         self.held_until.is_some()
     }

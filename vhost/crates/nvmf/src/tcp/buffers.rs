@@ -1,6 +1,8 @@
-//! Memory for commands' data. A reactor's connections share two pools, of which each may hold no
-//! more than is left. Each also has enough of its own to go on however little that is, so a peer
-//! that stalls with buffers can slow the others but never stop them.
+//! Buffers for commands' data. A reactor's connections share one set, and no connection may hold
+//! more of those than remain free.
+//!
+//! Each connection also has enough private buffers to make progress. A peer that stalls while
+//! holding buffers can therefore slow the others down, but never stop them.
 
 use crate::Options;
 use crate::queue::BufferContents;
@@ -8,9 +10,9 @@ use crate::transport::PAGE_BYTES;
 use dma::{Mapping, SegmentMut};
 use std::io;
 
-/// What a capsule on an admin queue may carry.
+/// A capsule on an admin queue may carry this much.
 const MIN_SMALL_BYTES: u32 = 8192;
-/// For each reactor. A page is resident once it has been used.
+/// The sizes of each reactor's shared buffers. A page becomes resident when it is first used.
 const SMALL_POOL_BYTES: usize = 16 << 20;
 const LARGE_POOL_BYTES: usize = 64 << 20;
 
@@ -21,7 +23,8 @@ pub fn small_bytes(options: &Options) -> usize {
 
 /// Buffers of one size.
 struct FreeList {
-    /// A stack, so that the buffers in use are those that are in the cache.
+    /// A stack, so that the buffer that is reused next is the one most likely to be in the CPU's
+    /// cache.
     free: Vec<(SegmentMut<'static>, BufferContents)>,
     memory: Mapping,
 }
@@ -37,11 +40,11 @@ impl FreeList {
     }
 }
 
-/// The small buffers and the large ones.
+/// A reactor's small buffers and large buffers.
 pub struct SharedBuffers([FreeList; 2]);
 
 impl SharedBuffers {
-    /// Never call it on a reactor.
+    /// This is slow, so never call it on a reactor.
     pub fn new(options: &Options) -> io::Result<Self> {
         let list = |total_bytes: usize, each_bytes: usize| -> io::Result<FreeList> {
             let list = FreeList::new(total_bytes / each_bytes, each_bytes)?;
@@ -58,16 +61,16 @@ impl SharedBuffers {
 #[derive(Clone, Copy)]
 pub struct CommandBuffer {
     pub memory: SegmentMut<'static>,
-    /// What it will be found to hold next time.
+    /// What the buffer will hold when it is next taken.
     pub contents: BufferContents,
     is_large: bool,
     is_shared: bool,
 }
 
-/// A connection's own buffers: a small one for each command, and a large one.
+/// A connection's private buffers: a small one for each command, and one large one.
 pub struct PrivateBuffers {
     lists: [FreeList; 2],
-    /// How many it has of each pool.
+    /// How many small and large shared buffers the connection holds.
     borrowed: [usize; 2],
     small_bytes: usize,
 }
@@ -84,8 +87,8 @@ impl PrivateBuffers {
         self.small_bytes
     }
 
-    /// Returns a buffer and what it holds now. Only a request for a large one can fail, and only
-    /// while the connection has one.
+    /// Returns a buffer and what it holds now. Only a request for a large buffer can fail, and only
+    /// while the connection already holds one.
     #[inline]
     pub fn take(
         &mut self,

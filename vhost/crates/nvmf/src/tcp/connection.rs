@@ -1,7 +1,7 @@
-//! One TCP connection: PDUs in, commands to its queue, and replies out.
+//! One TCP connection. It parses PDUs, passes commands to its [`Queue`], and sends the replies.
 //!
-//! Whatever is received is used at once, so it needs no buffer of its own, and a command that waits
-//! for memory never holds up the data of those that have it.
+//! Received bytes are consumed at once, so a connection needs no receive buffer of its own, and a
+//! command that waits for a buffer never blocks the data of commands that have one.
 
 use super::batching::Batching;
 use super::buffers::{CommandBuffer, PrivateBuffers, SharedBuffers};
@@ -19,7 +19,8 @@ use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::time::Duration;
 
-/// With this much of a PDU's data to come, a system call costs less than copying it.
+/// If this much of a PDU's data is still to come, it is received directly into the command's
+/// buffer. The extra system call then costs less than the copy.
 const DIRECT_BYTES: usize = 32 << 10;
 
 /// What the connections on a reactor share.
@@ -34,14 +35,14 @@ pub struct GroupState {
 struct Slot {
     command: Command,
     buffer: Option<CommandBuffer>,
-    /// The part of the lease that the command uses.
+    /// The part of the buffer that the command uses.
     data: SegmentMut<'static>,
     received_bytes: usize,
-    /// Its R2T is sent, and not all of its data has been announced.
+    /// Whether its R2T has been sent, and H2CData headers have not yet covered all of its data.
     awaits_data: bool,
 }
 
-/// Notices when something that should move does not.
+/// Detects a transfer that has stalled.
 #[derive(Default)]
 struct Progress {
     has_moved: bool,
@@ -78,7 +79,8 @@ impl From<Errno> for End {
 
 pub struct Connection {
     pub queue: Queue,
-    /// The socket may have bytes, or room. Its events are edge-triggered.
+    /// Whether the socket may have bytes to read, and room to write. These are remembered because
+    /// its events are edge-triggered.
     pub is_readable: bool,
     pub is_writable: bool,
     pub batching: Batching,
@@ -87,7 +89,7 @@ pub struct Connection {
     /// The slot whose data is arriving.
     filling: u16,
     send_queue: SendQueue,
-    /// By tag.
+    /// The commands, indexed by tag.
     slots: Box<[Slot]>,
     free: Vec<u16>,
     /// Commands that wait for a large buffer, and the length of each.
@@ -122,13 +124,13 @@ impl Connection {
         }
     }
 
-    /// Whether it has something to do that no event will announce.
+    /// Whether it has work that no socket event will announce.
     #[inline]
     pub fn wants_poll(&self) -> bool {
         self.is_readable || self.is_writable && !self.send_queue.is_empty() || self.queue.is_busy()
     }
 
-    /// Receives once and sends once, at most. Returns whether there was any work.
+    /// Receives at most once and sends at most once. Returns whether there was any work.
     #[inline]
     pub fn serve(
         &mut self,
@@ -172,25 +174,25 @@ impl Connection {
         let End::PduError(error) = end else { return self.queue.close(None) };
         if let Some(termination) = error.termination().filter(|_| self.send_queue.is_between_pdus())
         {
-            // It is a courtesy, for which nothing waits.
+            // The termination request is best effort, so a failure to send it is ignored.
             let _ = send_control_pdu(socket, &Pdu::C2hTerm(termination));
         }
         self.queue.close(Some(&error));
     }
 
-    /// Closes the queue if the peer has left a transfer at a standstill for too long.
+    /// Closes the queue if the peer has stalled a transfer for too long.
     pub fn check_progress(&mut self, socket: &TcpStream, now: Ticks, stall_ticks: Ticks) {
         let owes_data = self.r2ts_outstanding > 0 || !self.reader.is_between_pdus();
         if self.receiving.has_stalled(owes_data && !self.is_readable, now, stall_ticks) {
             self.queue.close(Some(&"it stopped sending in the middle of a transfer"));
         } else if self.sending.has_stalled(!self.is_writable, now, stall_ticks) {
-            // Or the kernel would go on holding what we have sent.
+            // Without this, the kernel would keep our unsent data after the socket is closed.
             let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
             self.queue.close(Some(&"it stopped reading"));
         }
     }
 
-    /// For a closed queue. Returns true, having given all buffers back, once no device has any.
+    /// Polls a closed queue. Once no bdev is using its buffers, frees them all and returns true.
     pub fn drain(&mut self, shared_buffers: &mut SharedBuffers, now: Ticks) -> bool {
         self.send_queue.clear();
         self.queue.poll(now, |_, _| ());
@@ -201,7 +203,7 @@ impl Connection {
         self.queue.is_drained()
     }
 
-    /// Returns whether any bytes came.
+    /// Returns whether any bytes arrived.
     #[inline]
     fn receive(
         &mut self,
@@ -286,7 +288,8 @@ impl Connection {
         if capsule_bytes > self.buffers.small_bytes() {
             return Err(PduError::TooLong);
         }
-        // With none free, the host has overrun its queue. A stranger gets only an admin queue's worth.
+        // If no slot is free, the host has overrun its queue. An anonymous connection may use only
+        // as many slots as an admin queue has.
         let is_allowed = |&tag: &u16| tag < ADMIN_ENTRIES || !self.queue.is_anonymous();
         let tag = self.free.pop().filter(is_allowed).ok_or(PduError::Sequence)?;
         let slot = &mut self.slots[usize::from(tag)];
@@ -318,8 +321,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Gives the slot a buffer, and returns what that holds. The pools are for allowed hosts that
-    /// are reading.
+    /// Gives the slot a buffer, and returns what the buffer holds. Only an I/O queue whose host is
+    /// reading our replies may use the shared buffers.
     #[inline]
     fn assign_buffer(
         &mut self,
@@ -334,7 +337,7 @@ impl Connection {
         Some(old)
     }
 
-    /// Starts a read, or asks for a write's data. Returns false if there is no buffer for it.
+    /// Starts a read, or queues the R2T for a write. Returns false if there is no buffer for it.
     #[inline]
     fn begin(
         &mut self,
@@ -376,7 +379,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Starts the command if that was the last of its data.
+    /// Handles the end of a PDU's data, and starts the command if all of its data has now arrived.
     #[inline]
     fn end_data(&mut self, now: Ticks) {
         let tag = self.filling;
@@ -428,7 +431,7 @@ impl Connection {
     }
 }
 
-/// Sends a PDU that begins or ends the connection.
+/// Sends an ICResp or a termination request at once, bypassing the send queue.
 fn send_control_pdu(socket: &TcpStream, pdu: &Pdu) -> Result<(), End> {
     let mut bytes = [0; MAX_HEADER_BYTES];
     let len = Framing::default().encode(pdu, 0, &mut bytes);

@@ -1,5 +1,5 @@
-//! The poller of a reactor's TCP connections. One look at its own epoll tells it which have work,
-//! so an idle connection costs nothing but the check of its timeouts.
+//! The poller of one reactor's TCP connections. One call to its own epoll finds those that have
+//! work, so an idle connection costs only the periodic check of its time-outs.
 
 use super::buffers::{PrivateBuffers, SharedBuffers};
 use super::connection::{Connection, GroupState};
@@ -16,10 +16,10 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 
-/// The most that one receive takes.
+/// The most bytes that one receive takes.
 const RECEIVE_BUFFER_BYTES: usize = 128 << 10;
 const MAX_EVENTS: usize = 256;
-/// How many connections with work one poll serves, before the reactor's other pollers have a turn.
+/// How many connections with work one poll serves before it yields to the reactor's other pollers.
 const CONNECTIONS_PER_POLL: usize = 8;
 
 pub struct NewConnection {
@@ -36,9 +36,9 @@ struct Entry {
 }
 
 pub struct Group {
-    /// By their keys in the epoll.
+    /// The connections, indexed by their epoll keys.
     entries: Vec<Option<Box<Entry>>>,
-    /// Those to poll, in turn.
+    /// The keys of the connections to serve, in round-robin order.
     active: VecDeque<usize>,
     epoll: Watch<OwnedFd>,
     events: Vec<epoll::Event>,
@@ -50,7 +50,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Starts one on the calling reactor.
+    /// Starts a group on the calling reactor.
     pub fn start(
         shared_buffers: SharedBuffers,
         options: Options,
@@ -93,14 +93,15 @@ impl Group {
     fn poll_sockets(&mut self) {
         const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
         const ENDS: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
-        // With no wait, it cannot be interrupted.
+        // This call does not block, so a signal cannot interrupt it.
         epoll::wait(self.epoll.fd(), spare_capacity(&mut self.events), Some(&AT_ONCE))
             .expect("the epoll is our own");
         for event in self.events.drain(..) {
             let (key, flags) = (event.data.u64() as usize, event.flags);
             let entry = self.entries[key].as_mut().expect("a socket leaves the epoll first");
             let connection = &mut entry.connection;
-            // What it has left unread is not served: it may be sending that elsewhere by now.
+            // Commands that are still unread are dropped, because the host may be resending them on
+            // another connection.
             if flags.intersects(ENDS) {
                 connection.queue.close(None);
             }
@@ -138,7 +139,8 @@ impl Group {
             .is_some_and(|it| connection.serve(it, receive_buffer, &mut self.group_state, now));
         if connection.queue.is_closed() {
             if let Some(socket) = socket.take() {
-                // A child that is about to exec may have it open too.
+                // Closing is not enough to leave the epoll, since a child that is about to exec may
+                // have the socket open too.
                 let _ = epoll::delete(self.epoll.fd(), &socket);
                 worked = true;
             }

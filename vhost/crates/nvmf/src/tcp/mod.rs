@@ -1,5 +1,5 @@
-//! The TCP transport. Each listener has a thread that accepts connections and hands them to the
-//! reactors, where one poller serves them all.
+//! The target's NVMe/TCP transport. Each listener has a thread that accepts connections and hands
+//! them to the reactors. On each reactor, one poller serves all of its connections.
 
 mod batching;
 mod buffers;
@@ -21,10 +21,11 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 const BACKLOG: i32 = 1024;
-/// After this long in silence the kernel probes a peer, which may have turned keep-alives off.
+/// After this much silence the kernel probes a peer, since the host may have turned NVMe
+/// keep-alives off.
 const PROBE_AFTER: Duration = Duration::from_secs(60);
 
-/// By core. Each is made for its first connection.
+/// The groups by core. Each is created when its reactor gets its first connection.
 type Groups = Mutex<HashMap<usize, Address<NewConnection>>>;
 
 pub struct Tcp {
@@ -42,7 +43,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
-    // The connections of the process before us may linger.
+    // Connections of the previous process may still be lingering on this address.
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
@@ -114,7 +115,7 @@ impl Acceptor {
                     }
                 }
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
-                // Out of descriptors or memory. The connection waits in the backlog.
+                // The process is out of descriptors or memory. The connection waits in the backlog.
                 Err(_) => std::thread::sleep(TICK),
             }
         }

@@ -1,5 +1,5 @@
-//! What a connection has to send. A batch goes out in one system call, with its data straight from
-//! the commands' buffers. Nothing is kept in its encoded form: after a short write, the message
+//! The PDUs that a connection has to send. A batch goes out in one system call, with the data taken
+//! directly from the commands' buffers. Encoded PDUs are not kept: after a short write, the message
 //! that was cut is encoded again.
 
 use dma::{Scatter, SegmentMut};
@@ -11,33 +11,34 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::net::TcpStream;
 
-/// The most in one batch, which bounds how long the reactor's other work waits.
+/// The limits of one batch, which bound how long the reactor's other work has to wait.
 const BATCH_MESSAGES: usize = 256;
 const BATCH_BYTES: usize = 256 << 10;
-/// What a message has beside its data: two headers and a digest.
+/// The most that a message has besides its data: two headers and a digest.
 const FRAME_BYTES: usize = 2 * MAX_HEADER_BYTES + DIGEST_BYTES;
 
 #[derive(Clone, Copy)]
 pub enum Message {
-    /// Asks for a write's data.
+    /// Asks the host for a write's data.
     R2t(Transfer),
-    /// Ends a command, after its data if there is any.
+    /// Completes a command, after sending its data if it has any.
     Reply(Completion, SegmentMut<'static>),
 }
 
 struct Entry {
     tag: u16,
     message: Message,
-    /// Of the data, if digests are on.
+    /// The data's digest, if data digests are on.
     sum: u32,
-    /// Set when it is encoded.
+    /// The encoded length, which is 0 until the entry has been encoded.
     wire_bytes: usize,
 }
 
-/// Room to put a batch together, which a reactor's connections share.
+/// Scratch space for assembling a batch, which a reactor's connections share.
 pub struct SendBatch {
     frames: Box<[u8]>,
-    /// In turn, where a run of `frames` ends and the data that follows it.
+    /// Each element is the offset in `frames` at which a run of headers ends, and the data that
+    /// follows that run.
     cuts: Vec<(usize, SegmentMut<'static>)>,
     parts: Vec<SegmentMut<'static>>,
 }
@@ -51,7 +52,8 @@ impl SendBatch {
         }
     }
 
-    /// Sends all but the first `skip` bytes. Returns how many the socket took, and was offered.
+    /// Sends all but the first `skip` bytes. Returns how many bytes the socket accepted, and how
+    /// many it was offered.
     fn send(&mut self, socket: &TcpStream, mut skip: usize) -> (Result<usize, Errno>, usize) {
         // SAFETY: the frames stay in place and unchanged until `sendmsg` returns, and `parts` is
         // cleared before its next use.
@@ -80,9 +82,9 @@ pub struct SendQueue {
     pub framing: Framing,
     ends_reads_with_data: bool,
     entries: VecDeque<Entry>,
-    /// Whether any entry since it was last empty has had more than a response.
+    /// Whether an R2T or any data has been queued since the queue was last empty.
     has_transfer: bool,
-    /// Of the first entry.
+    /// How much of the first entry has been sent.
     sent_bytes: usize,
 }
 
@@ -103,7 +105,7 @@ impl SendQueue {
         self.entries.is_empty()
     }
 
-    /// How many messages it has, if all are responses without data.
+    /// The number of messages, if all of them are responses without data.
     #[inline]
     pub fn responses_without_data(&self) -> Option<usize> {
         (!self.has_transfer).then_some(self.entries.len())
@@ -130,8 +132,8 @@ impl SendQueue {
         self.entries.clear();
     }
 
-    /// Sends one batch, and passes each message that has gone whole to `sent`. Returns whether the
-    /// socket took all of the batch, or `None` if it took nothing.
+    /// Sends one batch, and passes each message that was sent completely to `sent`. Returns whether
+    /// the socket accepted the whole batch, or `None` if it accepted nothing.
     pub fn flush(
         &mut self,
         socket: &TcpStream,

@@ -1,5 +1,6 @@
-//! `penstock-perf nvme`: requests go straight to a queue pair, with no channel and no reactor.
-//! A namespace's bdev serves only to describe it, and to look for data before it is overwritten.
+//! `penstock-perf nvme`: requests go directly to a queue pair, with no channel and no reactor. A
+//! namespace's bdev is used only to describe it, and to check for existing data before overwriting
+//! it.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -129,7 +130,7 @@ impl Drive for Remote {
     }
 }
 
-/// A controller, and where a namespace starts among its offsets.
+/// A controller, and the offset at which one of its namespaces starts.
 type Key<D> = (Arc<D>, u64);
 
 pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Error>> {
@@ -161,7 +162,8 @@ fn run_on<D: Drive>(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, B
     Ok(report)
 }
 
-/// Each queue of each namespace gets a queue pair, and the tool's own reactor one more.
+/// Attaches with a queue pair for each queue of each namespace, and one more for the tool's own
+/// reactor.
 fn attach<D: Drive>(
     name: &str,
     location: &Location,
@@ -226,7 +228,7 @@ impl<D: Drive> Port for DirectPort<D> {
 
     #[inline]
     fn reap(&mut self, now: Ticks, finish: impl FnMut(Io, Status)) {
-        // Sends what had to wait for room, or is tried again.
+        // This sends the commands that had to wait for room or are being retried.
         self.pair.ring_doorbell();
         self.pair.reap(now, finish);
     }

@@ -1,5 +1,5 @@
-//! One I/O queue. The buffers are its thread's, so that many connections need little more cache
-//! than one.
+//! One I/O queue of the load generator. A thread's connections share their buffers, so that many
+//! connections need little more of the CPU's cache than one.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
@@ -20,7 +20,7 @@ pub struct WorkerState {
     payload: Vec<u8>,
     receive_buffer: ReceiveBuffer,
     headers: Vec<u8>,
-    /// Where in the headers each write's data goes.
+    /// The offsets in `headers` at which each write's data is inserted.
     data_offsets: Vec<usize>,
     pub stats: Stats,
     pub errors: Errors,
@@ -58,7 +58,7 @@ impl WorkerState {
     }
 }
 
-/// A command that is out.
+/// A command in flight.
 #[derive(Clone, Copy)]
 struct Slot {
     started: Ticks,
@@ -72,12 +72,12 @@ pub struct Connection {
     pub progress: Ticks,
     pattern: Pattern,
     reader: Reader,
-    /// By command id.
+    /// Indexed by command identifier.
     slots: Vec<Option<Slot>>,
     free: Vec<u16>,
-    /// The read that the data now arriving completes.
+    /// The read that is complete once the data now arriving has ended.
     ending: Option<u16>,
-    /// What the socket had no room for.
+    /// The bytes that the socket had no room for.
     unsent: Vec<u8>,
 }
 
@@ -108,7 +108,8 @@ impl Connection {
         !self.unsent.is_empty()
     }
 
-    /// Sends what was left over, or else with `refills` a command for each free slot.
+    /// Sends any bytes that were left over. If there are none and `refills` is set, sends a new
+    /// command for each free slot.
     pub fn send(&mut self, state: &mut WorkerState, refills: bool, now: Ticks) -> io::Result<()> {
         if self.has_unsent() {
             self.unsent.drain(..unless_blocked(self.socket.write(&self.unsent))?);

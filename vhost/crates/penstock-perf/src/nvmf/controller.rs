@@ -1,4 +1,5 @@
-//! What comes before the load: a controller is made, asked about its namespace, and given queues.
+//! The set-up before the load: creates a controller, identifies its namespace and connects its I/O
+//! queues.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -18,7 +19,7 @@ use crate::pattern::Geometry;
 const ADMIN_DEPTH: u16 = 31;
 const PAGE_BYTES: usize = 4096;
 
-/// A connection with one command out at a time.
+/// A blocking connection, with one command in flight at a time.
 struct SyncConnection(TcpStream);
 
 impl SyncConnection {
@@ -30,7 +31,7 @@ impl SyncConnection {
         Ok(connection)
     }
 
-    /// Returns the answer and its data.
+    /// Sends a PDU, and returns the completion and any data that came back.
     fn exchange(&self, pdu: &Pdu, data: &[u8]) -> io::Result<(Completion, Vec<u8>)> {
         let mut header = [0; MAX_HEADER_BYTES];
         let len = Framing::default().encode(pdu, data.len() as u32, &mut header);
@@ -69,7 +70,7 @@ impl SyncConnection {
         }
     }
 
-    /// `what` follows "the target refused".
+    /// `what` completes the error message "the target refused ...".
     fn execute(&self, what: &str, command: Command, data: &[u8]) -> io::Result<(u64, Vec<u8>)> {
         let (completion, fetched) = self.exchange(&Pdu::Command(command), data)?;
         match completion.status().code() {
@@ -93,7 +94,7 @@ impl SyncConnection {
         page.map_err(|_| io::Error::other("the target left out part of an answer"))
     }
 
-    /// Makes it a queue that has no keep-alive timer. Returns the controller's id.
+    /// Sends Connect, with the keep-alive timer off. Returns the controller's ID.
     fn connect(&self, flags: &Flags, queue_id: u16, controller_id: u16) -> io::Result<u16> {
         let (sq_size, what) = match queue_id {
             0 => (ADMIN_DEPTH, "--subnqn"),
@@ -116,7 +117,7 @@ pub struct Controller<'a> {
     flags: &'a Flags,
     id: u16,
     pub geometry: Geometry,
-    /// The target ends the I/O queues with it.
+    /// This must stay open, because the target closes the I/O queues along with it.
     _admin: SyncConnection,
 }
 

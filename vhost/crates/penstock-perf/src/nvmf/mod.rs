@@ -1,5 +1,5 @@
 //! `penstock-perf nvmf`: an NVMe/TCP host that does as little as it can, so that the target is the
-//! limit. It drops the data that it reads, and all of its writes carry the same bytes.
+//! bottleneck. It discards the data that it reads, and all of its writes carry the same bytes.
 
 mod connection;
 mod controller;
@@ -22,7 +22,7 @@ use crate::source::Source;
 use crate::stats::{Errors, Stats};
 use crate::verify::Writer;
 
-/// A write has two of the 1,024 parts that one system call takes.
+/// Each write takes two of the 1,024 buffers that one `writev` accepts.
 const MAX_DEPTH: u16 = 512;
 
 #[derive(Args)]

@@ -1,4 +1,4 @@
-//! One thread's connections, taken through the ramp, the measurement and the drain. It polls.
+//! Polls one thread's connections through the ramp-up, the measurement and the drain.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
@@ -71,9 +71,11 @@ impl Worker<'_> {
         Ok(())
     }
 
-    /// Looks at least once, and then fails if a connection has stalled.
+    /// Serves the connections until `end`, and at least once. Then fails if one of them has
+    /// stalled.
     fn serve(&mut self, refills: bool, end: Ticks) -> io::Result<()> {
-        // Stalls are judged at this time, so each has had a look since, even if we were suspended.
+        // Stalls are judged as of this time. Each connection is polled after it, so a pause of this
+        // process is not taken for a stall.
         let began = now_ticks();
         loop {
             epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()))?;
@@ -96,7 +98,7 @@ impl Worker<'_> {
         }
     }
 
-    /// Watches for room only while something waits for it.
+    /// Sends, and watches the socket for room only while it has unsent bytes.
     fn send(&mut self, key: usize, refills: bool) -> io::Result<()> {
         let connection = &mut self.connections[key];
         let was_full = connection.has_unsent();

@@ -1,4 +1,4 @@
-//! Making a connection, through the RDMA connection manager. Each step waits.
+//! Opens a connection through the RDMA connection manager. Each step blocks.
 
 use crate::fabrics::link::{ConnectParams, LinkError};
 use fabrics::rdma::{AcceptData, RejectReason, RequestData};

@@ -1,7 +1,7 @@
-//! NVMe/RDMA: one queue pair for each queue.
+//! The initiator's NVMe/RDMA transport, with one RDMA queue pair for each NVMe queue.
 //!
-//! The target gets a key to the queue's bounce buffers and to nothing else. They are in a protection
-//! domain of their own, and hold only what has gone to or come from that target.
+//! The target gets a key to the queue's bounce buffers and to nothing else. They are in their own
+//! protection domain, and hold only data that was sent to or received from that target.
 
 mod connect;
 
@@ -18,17 +18,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use zerocopy::IntoBytes;
 
-/// Each command has so much bounce buffer of its own, and as much room in its capsule.
+/// The size of each command's private bounce buffer, and of the room for data in its capsule.
 const SMALL_BYTES: usize = 4096;
 const CAPSULE_BYTES: usize = Command::BYTES + SMALL_BYTES;
-/// What an I/O queue has for longer payloads.
+/// The size of the bounce memory that an I/O queue's longer payloads share.
 const POOL_BYTES: usize = 32 * MAX_PAYLOAD_BYTES;
-/// In the tag of a receive, beside its buffer's number. A send's tag is its command's identifier.
+/// This bit marks the tag of a receive, whose low bits are its buffer's number. The tag of a send
+/// is its command's identifier.
 const RECEIVE: u64 = 1 << 32;
-/// Asking for a disconnection takes a system call, so a reactor that never sleeps does it seldom.
+/// Checking for a disconnection takes a system call, so a reactor that never sleeps does it only
+/// once in this many polls.
 const EMPTY_POLLS_FOR_A_CHECK: u32 = 4096;
 
-/// A command ends when the device is done with its capsule and the target has answered.
+/// A command in flight. It is complete once its send has completed and its response has arrived.
 struct InFlight {
     payload: Payload,
     bounce_at: usize,
@@ -41,11 +43,11 @@ struct Queue {
     pair: QueuePair,
     completions: Arc<CompletionQueue>,
     events: Arc<EventChannel>,
-    /// An epoll set of those two.
+    /// An epoll set of the completion channel and the event channel.
     epoll: OwnedFd,
-    /// A capsule for each command, and then as many responses.
+    /// A capsule for each command, followed by a response buffer for each.
     messages: MemoryRegion,
-    /// The pool, and then each command's own buffer.
+    /// The shared bounce memory, followed by each command's private buffer.
     bounce: MemoryRegion,
     pool: PageAllocator,
     pool_bytes: usize,
@@ -106,7 +108,7 @@ impl Queue {
         self.pair.receive(RECEIVE | buffer as u64, sge)
     }
 
-    /// Whether there are completions to look at.
+    /// Returns whether there are work completions to handle.
     fn poll(&mut self) -> io::Result<bool> {
         if self.unhandled.is_empty() {
             self.unhandled = 0..self.completions.poll(&mut self.batch)?.len();
@@ -114,12 +116,12 @@ impl Queue {
         Ok(!self.unhandled.is_empty())
     }
 
-    /// Once a connection stands, every event means its end.
+    /// Once a connection is established, any event means that it has ended.
     fn check_connection(&self) -> Result<(), LinkError> {
         self.events.next()?.map_or(Ok(()), |_| Err(LinkError::Closed))
     }
 
-    /// Notes one completion. Returns the identifier of its command.
+    /// Handles one work completion. Returns the identifier of its command.
     fn note(&mut self, done: rdma::WorkCompletion) -> Result<usize, LinkError> {
         if done.is_flushed() {
             return Err(LinkError::Closed);
@@ -195,7 +197,7 @@ impl Link for Queue {
         if let Some(error) = self.error.take() {
             return Err(error);
         }
-        // Each command has two completions at most, which bounds this.
+        // Each command has at most two work completions, which bounds this loop.
         while self.poll()? {
             let done = self.batch[self.unhandled.next().expect("it is not empty")];
             let id = self.note(done)?;
@@ -214,7 +216,7 @@ impl Link for Queue {
     fn arm(&mut self) -> Option<PollFlags> {
         let mut has_work = || -> Result<bool, LinkError> {
             self.completions.arm()?;
-            // Answers that came before a disconnection still count.
+            // Responses that arrived before a disconnection are still delivered.
             Ok(self.poll()? || self.check_connection().map(|()| false)?)
         };
         match has_work() {

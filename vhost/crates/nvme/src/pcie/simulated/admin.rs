@@ -1,4 +1,4 @@
-//! The admin commands of a controller in memory.
+//! The simulated controller's admin commands.
 
 use super::{MAX_QUEUES, Ring, SimulatedController};
 use dma::iommu::{Iova, View};

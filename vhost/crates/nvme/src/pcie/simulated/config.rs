@@ -1,4 +1,5 @@
-//! What a controller in memory is like, written as `size_mib=64,block=4096`.
+//! The simulated controller's settings, which are written in `traddr` like
+//! `size_mib=64,block=4096`.
 
 use crate::InvalidArgument;
 use std::fmt;
@@ -6,21 +7,21 @@ use std::str::FromStr;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Config {
-    /// Of each namespace.
+    /// The size of each namespace.
     pub size_mib: u64,
     pub block_bytes: u64,
     pub namespaces: u64,
     pub mdts_kib: u64,
-    /// The longest queue.
+    /// The most entries in a queue.
     pub entries: u64,
     pub sgl: bool,
-    /// Whether it has write-zeroes and deallocation.
+    /// Whether it supports Write Zeroes and deallocation.
     pub erase: bool,
-    /// Without it, reads and writes are only answered.
+    /// Whether it stores data. If not, reads and writes complete without touching their buffers.
     pub data: bool,
     /// Whether it has a volatile cache, which a crash loses.
     pub cache: bool,
-    /// The one core of its NUMA node.
+    /// The only core that it reports as local to its NUMA node.
     pub core: Option<usize>,
 }
 

@@ -1,4 +1,4 @@
-//! The I/O commands of a controller in memory.
+//! The simulated controller's storage and I/O commands.
 
 use super::Config;
 use crate::Error;
@@ -13,10 +13,10 @@ use zerocopy::little_endian::U64;
 
 const PAGE: u64 = PAGE_BYTES as u64;
 
-/// Counts of the commands that leave no trace in the data.
+/// Counts of the commands and flags whose effect a test cannot see in the data.
 #[derive(Clone, Copy, Default)]
 pub struct CommandCounts {
-    /// By namespace.
+    /// One count for each namespace.
     flushes: [u64; 16],
     fua: u64,
     sgl: u64,
@@ -35,12 +35,12 @@ pub struct Media {
     config: Config,
     /// All namespaces, one after the other.
     data: Option<Mapping>,
-    /// For a drive with a volatile cache, what the data would be after its loss.
+    /// For a drive with a volatile cache, the data as it would be if the cache were lost.
     durable: Option<Mapping>,
 }
 
 fn host_memory(view: &View, address: u64, len_bytes: u64) -> Result<SegmentMut<'static>, Status> {
-    // SAFETY: the driver keeps a command's memory until it has the answer.
+    // SAFETY: the driver keeps a command's memory until the command has completed.
     let found = unsafe { view.locate(Iova(address), len_bytes as usize) };
     found.filter(|_| address.is_multiple_of(4)).ok_or(Status::DATA_TRANSFER_ERROR)
 }
@@ -52,7 +52,8 @@ fn load<T: FromBytes>(view: &View, address: u64) -> Result<T, Status> {
         .expect("the segment has that length"))
 }
 
-/// Passes each range of a command's data to `visit`. Lists are one page at most.
+/// Follows a command's PRP entries or SGL, and passes each range of its data to `visit`. A list may
+/// be at most one page long.
 fn for_each_range(
     command: &Command,
     view: &View,
@@ -106,12 +107,12 @@ impl Media {
         Ok(Self { config, data: map(config.data)?, durable: map(config.data && config.cache)? })
     }
 
-    /// All of the data, and all of what is saved, if there is a cache between them.
+    /// The current data and the durable data, if the drive has a cache.
     fn data_and_durable(&self) -> Option<(SegmentMut<'_>, SegmentMut<'_>)> {
         Some((self.data.as_ref()?.as_segment(), self.durable.as_ref()?.as_segment()))
     }
 
-    /// Takes a range of the data out of the cache.
+    /// Makes a range of the data durable.
     #[cold]
     fn save(&self, range: SegmentMut<'_>) {
         if let Some((data, durable)) = self.data_and_durable() {
@@ -136,7 +137,7 @@ impl Media {
         Ok(())
     }
 
-    /// Heeds FUA on a command that has changed `range`.
+    /// Makes `range` durable if the command that changed it has FUA.
     #[inline]
     fn honour_fua(
         &self,
@@ -150,7 +151,7 @@ impl Media {
         }
     }
 
-    /// The blocks' memory, if there is any.
+    /// The memory of these blocks, or `None` if the controller stores no data.
     #[inline]
     fn blocks(&self, index: u64, lba: u64, blocks: u64) -> Result<Option<SegmentMut<'_>>, Status> {
         let (size_bytes, block_bytes) = (self.config.size_mib << 20, self.config.block_bytes);

@@ -1,6 +1,6 @@
-//! A controller in memory, which carries commands out within the write to their doorbell. It shows
-//! the driver's own CPU cost, and misbehaves on request. It is strict about the specification's
-//! rules, and reaches memory only by addresses that the IOMMU would let through.
+//! A simulated controller (`trtype` "memory"), which executes commands during the write to their
+//! doorbell. It is used to measure the driver's own CPU cost and to inject faults. It enforces the
+//! specification's rules, and reaches memory only at addresses that the IOMMU would allow.
 
 mod admin;
 mod config;
@@ -29,23 +29,23 @@ const MAX_QUEUES: usize = 64;
 pub enum Fault {
     /// Leaves I/O commands unanswered until it is reset.
     Stall = 1,
-    /// The same, and after resets too.
+    /// Like a stall, but a reset does not end it.
     Hang,
-    /// The same as a stall, and it reports a fatal error and loses its cache.
+    /// Like a stall, but it also reports a fatal error and loses its cache.
     Crash,
-    /// The same as a crash, and it never starts again.
+    /// Like a crash, but the controller never starts again.
     Die,
     /// Its registers read as all ones.
     Remove,
     /// Fails the next command, and allows a retry.
     Hiccup,
-    /// Fails the next command for good.
+    /// Fails the next command, and forbids a retry.
     Fail,
     /// Answers the next command under an identifier that is not in use.
     Babble,
 }
 
-/// A ring in the host's memory.
+/// A submission or completion queue in the host's memory.
 #[derive(Clone, Copy, Default)]
 struct Ring {
     memory: SegmentMut<'static>,
@@ -83,7 +83,7 @@ pub struct SimulatedController {
     config: Config,
     serial: String,
     media: Media,
-    /// The registers below the doorbells, by word.
+    /// The registers below the doorbells, one dword each.
     registers: Mutex<[u32; 16]>,
     queues: [Mutex<Queue>; MAX_QUEUES + 1],
     /// Zero, or a `Fault`.
@@ -139,7 +139,8 @@ impl SimulatedController {
         }
     }
 
-    /// The fault that meets the next I/O command: its identifier's offset and its status.
+    /// Consumes a fault that affects only the next I/O command. Returns what to add to that
+    /// command's identifier, and its status. Returns `None` if the command must go unanswered.
     #[cold]
     fn misbehave(&self) -> Option<(u16, Status)> {
         let once = [
