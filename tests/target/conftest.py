@@ -14,13 +14,6 @@ from ..framework.rig import AS_ROOT, DRIVERS, Rig, make_file, run
 pytest.register_assert_rewrite("tests.target.first_release")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.is_relative_to(Path(__file__).parent) and "hugepages" in item.fixturenames:
-            item.add_marker(pytest.mark.hugepage_pool)
-
-
 @pytest.fixture
 def folder():
     """Unlike `tmp_path`, short enough for socket addresses."""

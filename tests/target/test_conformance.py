@@ -15,6 +15,7 @@ LEAVES = ["malloc", "aio", "uring", "nvme"]
 VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring", "clone-nvme_prp"]
 TUNED = ["uring+registered_files+registered_buffers", "uring+sqpoll+registered_buffers"]
 STACKS = [*LEAVES, "nvme_prp"] + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES + TUNED
+STACKS += ["passthru-uring"]
 # By default a mock guest's memory is not pinned, so it is neither registered nor given to a drive.
 PINNED = [*TUNED, "nvme", "nvme_prp", "clone-nvme_prp"]
 FRAMINGS = [
@@ -44,7 +45,9 @@ class Disk:
 )
 def disk(request, shared_rig):
     stack, block_bytes, kind = request.param
-    bdev = shared_rig.bdev(stack, block_bytes)
+    bdev = shared_rig.bdev(stack.removeprefix("passthru-"), block_bytes)
+    if stack.startswith("passthru-"):
+        bdev = shared_rig.call("bdev_passthru_create", name=f"via-{bdev}", base_bdev_name=bdev)
     controller = shared_rig.serve(kind, bdev, serial="serial-of-20-letters")
     if stack in PINNED:
         shared_rig.call("penstock_vhost_set_pinning", ctrlr=controller, mode="always")

@@ -7,7 +7,7 @@ import os
 import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -103,7 +103,7 @@ def holding(rig, bdev, io_type):
         rig.call("bdev_error_resume_pending", name=bdev)
 
 
-def await_closed_gate(guest, **how):
+def await_quiesce(guest, **how):
     """Returns a read that the disk has taken and holds back."""
 
     def held_read():
@@ -257,7 +257,7 @@ def test_preempt_waits_for_the_victims_write_and_none_lands_after_it(rig, action
         slow = victim.begin_write(0, early)
         rig.await_taken(victim, slow)
         preempt = fencer.begin(*reserve_out(action, B, A, WE_RO))
-        await_closed_gate(victim, queue=1)
+        await_quiesce(victim, queue=1)
         late = [victim.begin_attempt(*write, queue=1) for write in WRITES]
         assert not preempt.is_done()
     preempt.result()
@@ -290,7 +290,7 @@ def test_no_write_comes_between_a_compare_and_its_write(rig):
     swapped, written = noise(512), noise(512)
     with holding(rig, bdev, "write"):
         swap = one.begin(*compare_and_write(0, bytes(512), swapped))
-        read = await_closed_gate(other)
+        read = await_quiesce(other)
         write = other.begin(cdb10(0x2A, 1, 1), written)
         assert round_trips(other, target=1), "the controller's other disks go on"
         assert not write.is_done()
@@ -306,7 +306,7 @@ def test_compare_sees_a_write_that_was_in_flight(rig):
     with holding(rig, bdev, "write"):
         rig.await_taken(other, other.begin_write(0, written))
         swap = one.begin_attempt(*compare_and_write(0, bytes(512), noise(512)))
-        await_closed_gate(one)
+        await_quiesce(one)
     assert swap.result().sense[2] == 0x0E
     assert one.read(0, 512) == written
 
@@ -456,3 +456,22 @@ def test_registration_that_cannot_be_saved_fails_and_is_not_made(boot, folder):
     assert guest.keys() == []
     obstacle.rmdir()
     assert out(guest, REGISTER, 0, A) == GOOD
+
+
+def test_long_commands_that_are_stuck_on_many_disks_hold_up_no_other(rig):
+    """More disks are stuck than the thread pool has busy workers."""
+    write_same = cdb16(0x93, 0, 2), b"x" * 512
+    with ExitStack() as held:
+        stuck = []
+        for _ in range(20):
+            bdev = faulty(rig)
+            guest = rig.guest("scsi", bdev)
+            held.enter_context(holding(rig, bdev, "write"))
+            stuck.append(guest.begin(*write_same))
+            guest.command(b"\0")
+        other = rig.guest("scsi")
+        other.command(*write_same)
+        assert other.read(0, 1024) == b"x" * 1024
+        assert not any(command.is_done() for command in stuck)
+    for command in stuck:
+        command.result()

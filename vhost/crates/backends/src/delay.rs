@@ -1,7 +1,9 @@
-//! Holds reads and writes back before it passes them to its base, to stand in for a slow device.
+//! A layer that holds reads and writes back before it passes them to its base, to stand in for a
+//! slow device.
 
-use bdev::{Access, Backend, Bdev, Capabilities, Claim, Engine, Error, IoList, Op, Route, Spec};
-use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, clock};
+use bdev::layer::{Bases, Children, Layer};
+use bdev::{Backend, Bdev, Capabilities, Error, Io, IoList, Op, Route};
+use reactor::{Address, Mailbox, Ticks, Waker, clock};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,12 +19,12 @@ pub struct Latency {
 }
 
 impl Latency {
-    /// The p99 rises to it if need be, so that the pair can always be saved and loaded.
+    /// Raises the p99 too if it would be below the average, since such a pair could not be loaded.
     pub fn set_avg(&mut self, us: u64) {
         *self = Self { avg_us: us, p99_us: self.p99_us.max(us) };
     }
 
-    /// The average falls to it if need be.
+    /// Lowers the average too if it would be above the p99.
     pub fn set_p99(&mut self, us: u64) {
         *self = Self { avg_us: self.avg_us.min(us), p99_us: us };
     }
@@ -32,18 +34,25 @@ impl Latency {
 type Latencies = [Latency; 2];
 
 pub struct Delay {
-    claim: Claim,
-    /// With each reactor's queue, to tell of a change.
+    bases: Bases,
+    /// The current latencies, and the queues that have to be told when they change.
     latencies: Mutex<(Latencies, Vec<Address<Latencies>>)>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{bdev}: each p99 latency must lie between its average and an hour, in microseconds")]
+pub struct BadLatency {
+    pub bdev: String,
+    pub latency: Latency,
+}
+
 fn check(name: &str, latencies: Latencies) -> Result<Latencies, Error> {
-    if latencies.iter().any(|kind| kind.p99_us < kind.avg_us || kind.p99_us > MAX_LATENCY_US) {
-        return Err(Error::Invalid(format!(
-            "{name}: each p99 latency must lie between its average and an hour, in microseconds"
-        )));
+    match latencies.iter().find(|it| it.p99_us < it.avg_us || it.p99_us > MAX_LATENCY_US) {
+        Some(&latency) => {
+            Err(Error::backend(libc::EINVAL, BadLatency { bdev: name.into(), latency }))
+        }
+        None => Ok(latencies),
     }
-    Ok(latencies)
 }
 
 pub fn create(
@@ -54,10 +63,8 @@ pub fn create(
     write: Latency,
 ) -> Result<Arc<Bdev>, Error> {
     let latencies = Mutex::new((check(&name, [read, write])?, Vec::new()));
-    let claim = base.claim(format!("delay bdev {name:?}"), Access::Write)?;
-    let (block_bytes, size_blocks) = (base.block_bytes(), base.size_blocks());
-    let spec = Spec { name, uuid, block_bytes, size_blocks, read_only: base.read_only() };
-    Bdev::new(spec, Delay { claim, latencies })
+    let bases = Bases::claim(&format!("delay bdev {name:?}"), vec![base.clone()])?;
+    Bdev::new(bases.spec(name, uuid), Delay { bases, latencies })
 }
 
 impl Delay {
@@ -75,7 +82,7 @@ impl Delay {
         let [read, write] = self.latencies.lock().unwrap().0;
         json!({
             "name": bdev.name(),
-            "base_bdev_name": self.claim.bdev().name(),
+            "base_bdev_name": self.bases[0].name(),
             "uuid": bdev.uuid(),
             "avg_read_latency": read.avg_us,
             "p99_read_latency": read.p99_us,
@@ -92,16 +99,15 @@ impl Backend for Delay {
 
     fn open(&self) -> Result<Route, Error> {
         let waker = Waker::new();
-        let failed = |cause| Error::os("cannot open a queue", cause);
-        let base = self.claim.bdev().route()?;
-        let (updates, address) = Mailbox::new(&waker).map_err(failed)?;
-        let (lines, counts) = Default::default();
-        let mut holder = Holder { base, lines, counts, waker: waker.clone(), updates };
-        let (latencies, queues) = &mut *self.latencies.lock().unwrap();
-        holder.set_waits(*latencies);
-        queues.retain(Address::is_open);
-        queues.push(address);
-        Ok(Route::to(bdev::polled(waker, holder)))
+        let (updates, address) = Mailbox::new(&waker).map_err(Error::opening_queue)?;
+        let mut queue = DelayQueue { lists: Default::default(), counts: [0; 2], updates };
+        {
+            let (latencies, queues) = &mut *self.latencies.lock().unwrap();
+            queue.set_delays(*latencies);
+            queues.retain(Address::is_open);
+            queues.push(address);
+        }
+        self.bases.open(waker, queue)
     }
 
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
@@ -113,73 +119,71 @@ impl Backend for Delay {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::inherited(self.bases())
+        Capabilities::inherited(&self.bases)
     }
 
     fn bases(&self) -> &[Arc<Bdev>] {
-        std::slice::from_ref(self.claim.bdev())
+        &self.bases
     }
 }
 
-struct Holder {
-    base: Route,
-    /// A wait and the requests that serve it, oldest first: average and p99 for reads, the same
-    /// for writes, and none for the rest.
-    lines: [(Ticks, IoList); 5],
+/// The requests that have the same delay, oldest first.
+#[derive(Default)]
+struct DelayList {
+    delay_ticks: Ticks,
+    requests: IoList,
+}
+
+impl DelayList {
+    fn deadline(&self) -> Option<Ticks> {
+        Some(self.requests.first_started()? + self.delay_ticks)
+    }
+}
+
+struct DelayQueue {
+    /// Average and p99 for reads, and then the same for writes.
+    lists: [DelayList; 4],
+    /// How many reads and how many writes there have been.
     counts: [u64; 2],
-    waker: Waker,
     updates: Mailbox<Latencies>,
 }
 
-impl Holder {
-    fn set_waits(&mut self, latencies: Latencies) {
-        let waits = latencies.iter().flat_map(|kind| [kind.avg_us, kind.p99_us]);
-        for ((wait, _), us) in self.lines.iter_mut().zip(waits) {
-            *wait = clock::ticks(Duration::from_micros(us));
+impl DelayQueue {
+    fn set_delays(&mut self, latencies: Latencies) {
+        let delays_us = latencies.iter().flat_map(|it| [it.avg_us, it.p99_us]);
+        for (list, us) in self.lists.iter_mut().zip(delays_us) {
+            list.delay_ticks = clock::ticks(Duration::from_micros(us));
         }
     }
 }
 
-impl Engine for Holder {
-    fn accept(&mut self, batch: IoList) -> bool {
-        for io in batch {
-            let kind = [Op::Read, Op::Write].iter().position(|op| *op == io.op());
-            let line = kind.map_or(4, |kind| {
-                self.counts[kind] += 1;
-                kind * 2 + usize::from(self.counts[kind].is_multiple_of(100))
-            });
-            self.lines[line].1.push(io);
-        }
-        true
-    }
-}
+impl Layer for DelayQueue {
+    type State = ();
 
-impl Poller for Holder {
-    fn poll(&mut self, now: Ticks) -> Poll {
+    fn start(&mut self, io: Io, children: &mut Children<()>) {
+        let Some(direction) = [Op::Read, Op::Write].iter().position(|op| *op == io.op()) else {
+            return children.forward(io, (), 0);
+        };
+        self.counts[direction] += 1;
+        let is_p99 = self.counts[direction].is_multiple_of(100);
+        self.lists[direction * 2 + usize::from(is_p99)].requests.push(io);
+    }
+
+    fn poll(&mut self, children: &mut Children<()>, now: Ticks) -> bool {
         while let Some(latencies) = self.updates.receive() {
-            self.set_waits(latencies);
+            self.set_delays(latencies);
         }
-        let mut due = IoList::default();
-        for (wait, line) in &mut self.lines {
-            while line.first_started().is_some_and(|started| started + *wait <= now) {
-                let mut io = line.pop().expect("it has a first");
-                self.base.map(&mut io);
-                due.push(io);
+        let mut worked = false;
+        for list in &mut self.lists {
+            while children.has_room() && list.deadline().is_some_and(|deadline| deadline <= now) {
+                children.forward(list.requests.pop().expect("it has a deadline"), (), 0);
+                worked = true;
             }
         }
-        if due.is_empty() {
-            return Poll::Idle;
-        }
-        self.base.queue.submit(due);
-        Poll::Busy
+        worked
     }
 
-    fn sleep(&mut self) -> bool {
-        let deadlines =
-            self.lines.iter().filter_map(|(wait, line)| Some(line.first_started()? + wait));
-        if let Some(deadline) = deadlines.min() {
-            self.waker.wake_at(deadline);
-        }
-        true
+    fn deadline(&self) -> Option<Ticks> {
+        self.lists.iter().filter_map(DelayList::deadline).min()
     }
 }

@@ -1,4 +1,5 @@
-//! The bdevs that hold data, and two that delay or fail requests. Each module has a `create`.
+//! The backends that hold data, and the layers that delay, fail or count requests to another bdev.
+//! `docs/dev/layers.md` says how to add one.
 
 pub mod aio;
 mod blocking_io;
@@ -9,6 +10,7 @@ mod kernel;
 pub mod malloc;
 pub mod null;
 mod offload;
+mod passthru;
 pub mod rbd;
 pub mod uring;
 
@@ -16,7 +18,7 @@ use bdev::{Bdev, Kind};
 use serde_json::{Value, json};
 
 /// The kinds whose RPC methods the control plane generates.
-pub const KINDS: &[Kind] = &[];
+pub const KINDS: &[Kind] = &[passthru::KIND];
 
 /// The parameters that make a bdev with no backing store again.
 fn sized_config(bdev: &Bdev) -> Value {

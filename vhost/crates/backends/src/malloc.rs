@@ -4,7 +4,7 @@ use bdev::{
     Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList, Op, Route,
     Spec, Status,
 };
-use dma::{Buffer, Segment};
+use dma::Buffer;
 use reactor::{Poll, Poller, Ticks, Waker};
 use serde_json::Value;
 use std::sync::Arc;
@@ -34,8 +34,9 @@ impl Backend for Malloc {
     }
 
     fn open(&self) -> Result<Route, Error> {
-        let copier = Copier { buffer: self.0.clone(), waiting: IoList::default(), current: None };
-        Ok(Route::to(bdev::polled(Waker::new(), copier)))
+        let queue =
+            MallocQueue { buffer: self.0.clone(), waiting: IoList::default(), current: None };
+        Ok(Route::to(bdev::polled(Waker::new(), queue)))
     }
 
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
@@ -43,43 +44,44 @@ impl Backend for Malloc {
     }
 }
 
-struct Copier {
+struct MallocQueue {
     buffer: Arc<Buffer>,
     waiting: IoList,
     /// A request that is partly done, and how many of its bytes are.
     current: Option<(Io, usize)>,
 }
 
-impl Copier {
-    /// Does `len` bytes of a request, from `done` bytes into it.
+impl MallocQueue {
+    /// Carries out `len` bytes of a request, from `done` bytes into it.
     fn work(&self, io: &Io, done: usize, len: usize) {
-        // SAFETY: `self` holds the buffer, which is never borrowed as a slice.
-        let disk = unsafe { self.buffer.segment() };
-        let mut range = disk.get(io.offset_bytes() as usize + done, len).expect("it was checked");
-        let mut each_pair = |copy: fn(Segment, Segment)| {
-            for guest in dma::window(io.segments(), done, len) {
-                let (part, rest) = range.split_at(guest.len());
-                copy(guest, part);
-                range = rest;
-            }
+        // SAFETY: the buffer is never borrowed as a slice.
+        let disk = unsafe { self.buffer.as_segment() };
+        let range = disk.get(io.offset_bytes() as usize + done, len);
+        let mut rest = range.expect("the channel has checked the range");
+        let mut next_part = |part_bytes| {
+            let part;
+            (part, rest) = rest.split_at(part_bytes);
+            part
         };
         match io.op() {
-            Op::Read => each_pair(|guest, disk| guest.copy_from(disk)),
-            Op::Write => each_pair(|guest, disk| disk.copy_from(guest)),
-            Op::Unmap | Op::WriteZeroes | Op::UnmapZeroes => range.zero(),
+            Op::Read => dma::window(io.data_mut(), done, len)
+                .for_each(|guest| guest.copy_from(next_part(guest.len()))),
+            Op::Write => dma::window(io.data(), done, len)
+                .for_each(|guest| next_part(guest.len()).copy_from(guest)),
+            Op::Unmap | Op::WriteZeroes | Op::UnmapZeroes => next_part(len).zero(),
             Op::Flush => {}
         }
     }
 }
 
-impl Engine for Copier {
+impl Engine for MallocQueue {
     fn accept(&mut self, batch: IoList) -> bool {
         self.waiting.append(batch);
         true
     }
 }
 
-impl Poller for Copier {
+impl Poller for MallocQueue {
     fn poll(&mut self, _now: Ticks) -> Poll {
         let mut budget = BUDGET_BYTES;
         let mut worked = false;

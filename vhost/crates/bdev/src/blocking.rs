@@ -1,45 +1,101 @@
-//! I/O for control threads: a reactor carries out a batch of requests while the caller waits.
+//! I/O for control threads: a reactor carries out a batch of jobs while the caller waits.
+//!
+//! Because the caller waits, the jobs can borrow its memory.
 
-use crate::{Bdev, Channel, Command, Error, IoPool, Op, Status};
-use dma::{Scatter, Segment};
+use crate::{Bdev, Channel, Command, Error, Io, IoPool, Op, Status};
+use dma::{SegmentMut, SegmentRef};
 use reactor::{Address, Handle, Mailbox, Poll, Poller, Ticks, Waker};
 use std::sync::{Arc, mpsc};
 
 const DEPTH: u16 = 256;
 
-/// A command and its data.
-pub type Job = (Command, Vec<Segment>);
-
-/// Keeps a channel open. Dropping it waits until the reactor has let the device go.
-pub struct Blocking {
-    bdev: Arc<Bdev>,
-    /// `None` ends the executor.
-    batches: Address<Option<Vec<Job>>>,
-    results: mpsc::Receiver<Status>,
-    _reactor: Handle,
+/// One request of a batch.
+pub enum Job<'a> {
+    Read {
+        offset_bytes: u64,
+        into: SegmentMut<'a>,
+    },
+    Write {
+        offset_bytes: u64,
+        from: Vec<SegmentRef<'a>>,
+        durable: bool,
+    },
+    /// A flush, an unmap or a write of zeroes.
+    NoData(Command),
 }
 
+impl<'a> Job<'a> {
+    pub fn read(offset_bytes: u64, into: &'a mut [u8]) -> Self {
+        Self::Read { offset_bytes, into: into.into() }
+    }
+
+    pub fn write(offset_bytes: u64, from: &'a [u8]) -> Self {
+        Self::Write { offset_bytes, from: vec![from.into()], durable: false }
+    }
+
+    /// # Safety
+    /// The job's memory must stay borrowed until its request has completed.
+    unsafe fn detach(self) -> Job<'static> {
+        // SAFETY: the caller keeps the memory borrowed.
+        unsafe {
+            match self {
+                Self::Read { offset_bytes, into } => {
+                    Job::Read { offset_bytes, into: into.detach() }
+                }
+                Self::Write { offset_bytes, from, durable } => {
+                    let from = from.into_iter().map(|segment| segment.detach()).collect();
+                    Job::Write { offset_bytes, from, durable }
+                }
+                Self::NoData(command) => Job::NoData(command),
+            }
+        }
+    }
+}
+
+impl Job<'static> {
+    fn into_request(self, pool: &mut IoPool) -> Io {
+        match self {
+            Self::Read { offset_bytes, into } => {
+                let command = Command::new(Op::Read, offset_bytes, into.len() as u64);
+                // SAFETY: `Blocking::run` keeps the memory borrowed until the request is put back.
+                unsafe { pool.alloc_with_data(command, &[into]) }
+            }
+            Self::Write { offset_bytes, from, durable } => {
+                // SAFETY: as for a read.
+                unsafe { pool.alloc_write(offset_bytes, durable, &from) }
+            }
+            Self::NoData(command) => pool.alloc(command),
+        }
+    }
+}
+
+enum Message {
+    Run(Vec<Job<'static>>),
+    Close,
+}
+
+/// The reactor's side of a [`Blocking`].
 struct Executor {
     channel: Channel,
     pool: IoPool,
-    batches: Mailbox<Option<Vec<Job>>>,
-    jobs: std::vec::IntoIter<Job>,
+    messages: Mailbox<Message>,
+    jobs: std::vec::IntoIter<Job<'static>>,
     /// The first error of the batch that is under way.
     status: Status,
-    /// Last, so that it closes after the channel has.
+    /// The last field, so that it is dropped after the channel has closed.
     results: mpsc::Sender<Status>,
 }
 
 impl Poller for Executor {
     fn poll(&mut self, now: Ticks) -> Poll {
-        match self.batches.receive() {
-            Some(Some(jobs)) => (self.jobs, self.status) = (jobs.into_iter(), Status::Ok),
-            Some(None) => return Poll::Finished,
+        match self.messages.receive() {
+            Some(Message::Run(jobs)) => (self.jobs, self.status) = (jobs.into_iter(), Status::Ok),
+            Some(Message::Close) => return Poll::Finished,
             None => {}
         }
         let mut worked = false;
-        for (command, mut data) in self.jobs.by_ref().take(self.pool.available()) {
-            self.channel.push(self.pool.get(command, &Scatter::new(&mut data)), now);
+        for job in self.jobs.by_ref().take(self.pool.available()) {
+            self.channel.push(job.into_request(&mut self.pool), now);
             worked = true;
         }
         self.channel.submit();
@@ -55,6 +111,14 @@ impl Poller for Executor {
         }
         Poll::busy_if(worked)
     }
+}
+
+/// A channel for a thread that is not a reactor. Dropping it waits until the channel has closed.
+pub struct Blocking {
+    bdev: Arc<Bdev>,
+    messages: Address<Message>,
+    results: mpsc::Receiver<Status>,
+    _reactor: Handle,
 }
 
 impl Blocking {
@@ -76,20 +140,20 @@ impl Blocking {
     ) -> Result<Self, Error> {
         let (sender, results) = mpsc::channel();
         let device = bdev.clone();
-        let batches = reactor.call(move || {
+        let messages = reactor.call(move || {
             let waker = Waker::new();
             let failed = |cause| Error::os(format!("cannot open {}", device.name()), cause);
             let channel = prepare(Channel::open(&device, false, &waker)?);
             let pool = IoPool::new(DEPTH).map_err(failed)?;
-            let (batches, address) = Mailbox::new(&waker).map_err(failed)?;
+            let (messages, address) = Mailbox::new(&waker).map_err(failed)?;
             let (jobs, status) = (Default::default(), Status::Ok);
             reactor::spawn(
                 &waker,
-                Executor { channel, pool, batches, jobs, status, results: sender },
+                Executor { channel, pool, messages, jobs, status, results: sender },
             );
             Ok::<_, Error>(address)
         })?;
-        Ok(Self { bdev: bdev.clone(), batches, results, _reactor: reactor.clone() })
+        Ok(Self { bdev: bdev.clone(), messages, results, _reactor: reactor.clone() })
     }
 
     pub fn bdev(&self) -> &Arc<Bdev> {
@@ -97,11 +161,13 @@ impl Blocking {
     }
 
     /// Carries out all jobs, in any order, and returns the first error once all have ended.
-    pub fn run(&mut self, jobs: Vec<Job>) -> Result<(), Status> {
+    pub fn run(&mut self, jobs: Vec<Job<'_>>) -> Result<(), Status> {
         if jobs.is_empty() {
             return Ok(());
         }
-        self.batches.send(Some(jobs));
+        // SAFETY: this call returns only once every job has completed.
+        let jobs = jobs.into_iter().map(|job| unsafe { job.detach() }).collect();
+        self.messages.send(Message::Run(jobs));
         match self.results.recv().expect("every batch is answered") {
             Status::Ok => Ok(()),
             status => Err(status),
@@ -110,23 +176,19 @@ impl Blocking {
 
     /// Carries out one command that has no data.
     pub fn execute(&mut self, command: Command) -> Result<(), Error> {
-        self.run_one(command, Vec::new())
+        self.run_one(command.op, Job::NoData(command))
     }
 
     pub fn read(&mut self, offset_bytes: u64, into: &mut [u8]) -> Result<(), Error> {
-        // SAFETY: the slice stays borrowed until the request has completed.
-        let data = unsafe { Segment::new(into.as_mut_ptr(), into.len()) };
-        self.run_one(Command::new(Op::Read, offset_bytes, into.len() as u64), vec![data])
+        self.run_one(Op::Read, Job::read(offset_bytes, into))
     }
 
     pub fn write(&mut self, offset_bytes: u64, from: &[u8]) -> Result<(), Error> {
-        // SAFETY: as in `read`, and a write only reads it.
-        let data = unsafe { Segment::new(from.as_ptr().cast_mut(), from.len()) };
-        self.run_one(Command::new(Op::Write, offset_bytes, from.len() as u64), vec![data])
+        self.run_one(Op::Write, Job::write(offset_bytes, from))
     }
 
-    fn run_one(&mut self, command: Command, data: Vec<Segment>) -> Result<(), Error> {
-        self.run(vec![(command, data)]).map_err(|status| self.error(command.op, status))
+    fn run_one(&mut self, op: Op, job: Job<'_>) -> Result<(), Error> {
+        self.run(vec![job]).map_err(|status| self.error(op, status))
     }
 
     pub fn error(&self, op: Op, status: Status) -> Error {
@@ -140,7 +202,7 @@ impl Blocking {
 
 impl Drop for Blocking {
     fn drop(&mut self) {
-        self.batches.send(None);
+        self.messages.send(Message::Close);
         let _ = self.results.recv();
     }
 }

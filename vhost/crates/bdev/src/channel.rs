@@ -1,37 +1,92 @@
 //! The user's side of the I/O path. Every request is checked here against its own bdev before
 //! its offset is mapped, so none can reach a neighbour's blocks.
+//!
+//! A batch goes straight to the device's queue unless there is a limit or a quiesce. It then takes
+//! the slow path: first through the [`Throttle`], and then through the [`Pause`].
 
 use crate::inbox::Inbox;
+use crate::quiesce::{Pause, Quiescer, RouteWatch};
 use crate::stats::{Meter, Run};
 use crate::throttle::Throttle;
-use crate::{Bdev, Error, Io, IoList, Op, Route, Status, limits};
-use qos::{Direction, Load, Rate};
+use crate::{Bdev, Error, Io, IoList, Op, Route, Status, generation, limits};
+use qos::{Direction, Load};
 use reactor::{Ticks, Waker};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// One poller's way to one bdev.
+/// The part of a channel that its reactor can reach without the channel's owner.
+#[repr(C)]
+struct Shared {
+    /// First, so that one pointer serves for both on the fast path.
+    inbox: Inbox,
+    /// The ordinary reads and writes so far, and their bytes, by [`Direction`].
+    pushed_ios: [Cell<u64>; 2],
+    pushed_bytes: [Cell<u64>; 2],
+    /// How many other requests there were.
+    pushed_unusual: Cell<u64>,
+    /// Whether [`Channel::reap`] has to visit the throttle or the pause.
+    needs_slow_path: Cell<bool>,
+    meter: Meter,
+    watch: RefCell<RouteWatch>,
+}
+
+impl Shared {
+    #[inline]
+    fn pushed(&self) -> Load {
+        let get = |cells: &[Cell<u64>; 2]| [cells[0].get(), cells[1].get()];
+        Load { ios: get(&self.pushed_ios), bytes: get(&self.pushed_bytes) }
+    }
+
+    /// The requests that have been pushed and not reaped.
+    #[inline]
+    fn in_flight(&self) -> usize {
+        let [reads, writes] = self.pushed().ios;
+        (reads + writes + self.pushed_unusual.get() - self.meter.reaped()) as usize
+    }
+}
+
+thread_local! {
+    /// This reactor's open channels, by address.
+    static CHANNELS: RefCell<HashMap<*const Shared, Rc<Shared>>> = RefCell::default();
+}
+
+/// Has this reactor's channels that take part in `quiescer` see its new orders.
+pub(crate) fn alert_channels(quiescer: &Arc<Quiescer>) {
+    CHANNELS.with_borrow(|channels| {
+        for channel in channels.values() {
+            let watch = channel.watch.borrow();
+            let Some(participant) = watch.participant_of(quiescer) else { continue };
+            if channel.in_flight() == 0 {
+                // Its owner need not touch an idle channel, so its acks are dropped here.
+                drop(participant.observe());
+            } else {
+                channel.needs_slow_path.set(true);
+                channel.inbox.waker.wake();
+            }
+        }
+    });
+}
+
+/// One poller's connection to one bdev.
 pub struct Channel {
     route: Route,
     batch: IoList,
-    inbox: Rc<Inbox>,
-    /// The ordinary reads and writes so far, how many other requests there were, and how many of
-    /// either have come back.
-    pushed: Load,
-    unusual: u64,
-    reaped: u64,
+    shared: Rc<Shared>,
     size_bytes: u64,
     block_mask: u64,
-    /// The last of the operations that take the ordinary way: `Read` if it is read-only.
+    /// The last of the operations that take the fast path: `Read` if the channel is read-only.
     last_ordinary: Op,
-    meter: Meter,
-    /// The generation of the limits that `throttle` was made for.
-    generation: u64,
+    /// The generation that `throttle` and `pause` were made for.
+    seen_generation: u64,
+    /// The same, but [`generation::STALE`] during a pause, so that the fast path has one check.
+    fast_generation: u64,
     throttle: Option<Box<Throttle>>,
-    /// `pushed` before the batch, if there is a throttle and the batch has nothing unusual.
+    pause: Option<Box<Pause>>,
+    /// What had been pushed before the batch, if there is a throttle and the batch has nothing
+    /// unusual.
     before_batch: Option<Load>,
-    /// Whether the throttle holds requests, or counts those in flight.
-    needs_tending: bool,
     is_exempt: bool,
     is_stopping: bool,
 }
@@ -39,30 +94,39 @@ pub struct Channel {
 impl Channel {
     /// Call it on a reactor. `waker` is woken when a request completes.
     pub fn open(bdev: &Arc<Bdev>, read_only: bool, waker: &Waker) -> Result<Self, Error> {
-        Ok(Self {
-            route: bdev.route()?,
-            batch: IoList::default(),
+        // A quiesce reaches channels through `alert_channels`.
+        let (route, watch) = RouteWatch::open(bdev, Arc::new(|| ()))?;
+        let shared = Rc::new(Shared {
             inbox: Inbox::new(waker),
-            pushed: Load::default(),
-            unusual: 0,
-            reaped: 0,
+            pushed_ios: Default::default(),
+            pushed_bytes: Default::default(),
+            pushed_unusual: Cell::new(0),
+            needs_slow_path: Cell::new(false),
+            meter: Meter::new(bdev),
+            watch: RefCell::new(watch),
+        });
+        CHANNELS.with_borrow_mut(|channels| channels.insert(Rc::as_ptr(&shared), shared.clone()));
+        Ok(Self {
+            route,
+            batch: IoList::default(),
+            shared,
             size_bytes: bdev.size_bytes(),
             block_mask: u64::from(bdev.block_bytes()) - 1,
             last_ordinary: if read_only || bdev.read_only() { Op::Read } else { Op::Write },
-            meter: Meter::new(bdev),
-            generation: 0,
+            seen_generation: generation::STALE,
+            fast_generation: generation::STALE,
             throttle: None,
+            pause: None,
             before_batch: None,
-            needs_tending: false,
             is_exempt: false,
             is_stopping: false,
         })
     }
 
-    /// Leaves the channel's requests out of statistics and limits, for parts of requests that are
-    /// in them.
-    pub fn uncounted(mut self) -> Self {
-        self.meter.retire();
+    /// Leaves the channel's requests out of statistics and limits. It is for child requests, whose
+    /// parents have been counted and limited already.
+    pub fn uncounted(self) -> Self {
+        self.shared.meter.retire();
         self.exempt()
     }
 
@@ -73,21 +137,21 @@ impl Channel {
     }
 
     /// For a front end that passes writes which find no room to [`HeldWrites`](crate::HeldWrites).
-    pub fn holding_writes(mut self) -> Self {
-        self.meter.holds_writes = self.bdev().backend().space_wait().is_some();
+    pub fn holding_writes(self) -> Self {
+        self.shared.meter.holds_writes.set(self.bdev().backend().space_wait().is_some());
         self
     }
 
     pub(crate) fn bdev(&self) -> &Arc<Bdev> {
-        self.meter.bdev()
+        self.shared.meter.bdev()
     }
 
     pub(crate) fn count_error(&self) {
-        self.meter.count_errors(1);
+        self.shared.meter.count_errors(1);
     }
 
-    /// For a channel that is to close: requests that the bdev's own limit holds start early, and
-    /// later ones wait for longer.
+    /// For a channel that is about to close. The requests that the bdev's own limit holds start
+    /// early, and the bdev's later requests pay for that by waiting longer.
     pub fn hurry(&mut self) {
         self.is_stopping = true;
     }
@@ -96,7 +160,7 @@ impl Channel {
     #[inline]
     fn reaches(&mut self, end_bytes: u64) -> bool {
         end_bytes <= self.size_bytes || {
-            self.size_bytes = self.meter.bdev().size_bytes();
+            self.size_bytes = self.bdev().size_bytes();
             end_bytes <= self.size_bytes
         }
     }
@@ -104,9 +168,10 @@ impl Channel {
     /// Adds a request to the batch. A bad one completes with its error and goes no further.
     #[inline]
     pub fn push(&mut self, mut io: Io, now: Ticks) {
-        io.stamp(Rc::as_ptr(&self.inbox), now);
+        let shared = &*self.shared;
+        io.stamp(&shared.inbox, now);
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
-        // An end that wraps or an empty range is not above the offset.
+        // `end <= offset` catches both an empty range and an end that wraps.
         let end = offset.wrapping_add(len);
         if (offset | len) & self.block_mask != 0
             || end <= offset
@@ -115,15 +180,18 @@ impl Channel {
         {
             return self.push_unusual(io);
         }
-        self.pushed.add(if io.op() == Op::Read { Direction::Read } else { Direction::Write }, len);
+        let direction = if io.op() == Op::Read { Direction::Read } else { Direction::Write };
         self.route.map(&mut io);
+        shared.pushed_ios[direction as usize].update(|ios| ios + 1);
+        shared.pushed_bytes[direction as usize].update(|bytes| bytes.wrapping_add(len));
         self.batch.push(io);
     }
 
     #[cold]
     #[inline(never)]
     fn push_unusual(&mut self, mut io: Io) {
-        (self.before_batch, self.unusual) = (None, self.unusual + 1);
+        self.before_batch = None;
+        self.shared.pushed_unusual.update(|count| count + 1);
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         if (offset | len) & self.block_mask != 0 || !self.reaches(offset.saturating_add(len)) {
             io.complete(Status::OutOfRange);
@@ -137,14 +205,9 @@ impl Channel {
         }
     }
 
-    #[inline]
-    fn in_flight(&self) -> usize {
-        (Rate::Ios.cost(&self.pushed) + self.unusual - self.reaped) as usize
-    }
-
     /// Whether every request has been reaped.
     pub fn is_idle(&self) -> bool {
-        self.in_flight() == 0
+        self.shared.in_flight() == 0
     }
 
     /// Hands the batch to the device.
@@ -153,19 +216,20 @@ impl Channel {
         if self.batch.is_empty() {
             return;
         }
-        if self.throttle.is_some() || self.generation != limits::generation() {
-            return self.submit_limited();
+        if self.throttle.is_some() || self.fast_generation != generation::current() {
+            return self.submit_slowly();
         }
         self.route.queue.submit(self.batch.drain());
     }
 
     #[inline(never)]
-    fn submit_limited(&mut self) {
-        let now = self.batch.first_started().expect("the batch is not empty");
-        let load = self.before_batch.replace(self.pushed).map(|before| self.pushed.since(&before));
+    fn submit_slowly(&mut self) {
+        let (now, pushed) =
+            (self.batch.first_started().expect("the batch is not empty"), self.shared.pushed());
+        let load = self.before_batch.replace(pushed).map(|before| pushed.since(&before));
         let batch = self.batch.drain();
         if let (Some(throttle), Some(load)) = (&mut self.throttle, &load)
-            && self.generation == limits::generation()
+            && self.fast_generation == generation::current()
             && throttle.pay_from_leases(load)
         {
             return self.route.queue.submit(batch);
@@ -173,65 +237,140 @@ impl Channel {
         self.release(batch, load, now);
     }
 
-    /// Submits what the limits allow, of `batch` and of the requests that they hold.
+    /// Submits what may start, of `batch` and of the requests that are held.
     #[inline(never)]
     fn release(&mut self, mut batch: IoList, mut load: Option<Load>, now: Ticks) {
-        if self.generation != limits::generation() {
-            (batch, load) = (self.renew_throttle(batch), None);
+        let mut resumed = IoList::default();
+        if self.seen_generation != generation::current() {
+            ((resumed, batch), load) = (self.refresh(batch), None);
         }
         if let Some(throttle) = &mut self.throttle {
             batch = throttle.pass(batch, load, self.is_stopping, now);
         }
-        self.needs_tending = self.throttle.as_ref().is_some_and(|it| it.needs_tending());
-        if !batch.is_empty() {
-            self.route.queue.submit(batch);
+        resumed.append(batch);
+        let startable = if self.pause.is_some() { self.pass_pause(resumed) } else { resumed };
+        self.shared.needs_slow_path.set(
+            self.pause.is_some() || self.throttle.as_ref().is_some_and(|it| it.needs_polling()),
+        );
+        if !startable.is_empty() {
+            self.route.queue.submit(startable);
         }
     }
 
-    /// Returns the batch, behind any requests that earlier limits held.
+    /// Catches up with the limits and quiesces of a new generation. Returns the requests that the
+    /// pause held, which have passed the limits, and those that have yet to, ending with `batch`.
     #[cold]
     #[inline(never)]
-    fn renew_throttle(&mut self, batch: IoList) -> IoList {
-        (self.generation, self.before_batch) = (limits::generation(), None);
-        let bdev = self.meter.bdev();
-        let duties = if self.is_exempt { Vec::new() } else { limits::duties(bdev) };
-        let old = self.throttle.take_if(|throttle| !throttle.has_duties(&duties));
-        let mut held = old.map(|throttle| throttle.into_held()).unwrap_or_default();
-        if self.throttle.is_none() && !duties.is_empty() {
-            let waker = self.inbox.waker.clone();
-            self.throttle = Some(Box::new(Throttle::new(duties, bdev.clone(), waker)));
+    fn refresh(&mut self, batch: IoList) -> (IoList, IoList) {
+        // The generation is read first, so that a change which is missed here raises it again.
+        (self.seen_generation, self.before_batch) = (generation::current(), None);
+        let old_offset_bytes = self.route.offset_bytes;
+        let (ranges, acks) = self.shared.watch.borrow_mut().observe(&mut self.route);
+        let shift_bytes = self.route.offset_bytes.wrapping_sub(old_offset_bytes);
+
+        let resumed = self.pause.as_mut().map(|pause| pause.take_all()).unwrap_or_default();
+        if ranges.is_empty() {
+            (self.pause, self.fast_generation) = (None, self.seen_generation);
+        } else {
+            self.pause.get_or_insert_default().update(ranges, acks);
+            self.fast_generation = generation::STALE;
         }
-        held.append(batch);
+
+        let mut unthrottled = self.renew_throttle(shift_bytes != 0);
+        unthrottled.append(batch);
+        // Requests that were mapped for the old route move to the new one.
+        self.batch = shifted(self.batch.drain(), shift_bytes);
+        (shifted(resumed, shift_bytes), shifted(unthrottled, shift_bytes))
+    }
+
+    /// Replaces the throttle if its limits have changed, or if `always`. Returns the requests that
+    /// the old one held.
+    fn renew_throttle(&mut self, always: bool) -> IoList {
+        let bdev = self.shared.meter.bdev();
+        let charges = if self.is_exempt { Vec::new() } else { limits::charges(bdev) };
+        let old = self.throttle.take_if(|throttle| always || !throttle.has_charges(&charges));
+        let held = old.map(|throttle| throttle.into_held()).unwrap_or_default();
+        if self.throttle.is_none() && !charges.is_empty() {
+            let waker = self.shared.inbox.waker.clone();
+            self.throttle = Some(Box::new(Throttle::new(charges, bdev.clone(), waker)));
+        }
         held
     }
 
-    /// Passes each completed request to `finish`, and starts those that have waited long enough
-    /// for a limit. Call it on every poll while any request is out.
+    /// Returns what may start despite the pause, of `batch` and of what the pause holds.
+    #[cold]
+    fn pass_pause(&mut self, batch: IoList) -> IoList {
+        self.pause.as_mut().expect("the channel is paused").hold(batch);
+        self.acknowledge_if_drained();
+        self.pause.as_mut().expect("the channel is paused").take_startable()
+    }
+
+    /// Drops the pause's acks if the device has none of our requests. Returns whether it did.
+    #[cold]
+    fn acknowledge_if_drained(&mut self) -> bool {
+        let Some(pause) = self.pause.as_mut().filter(|it| it.is_draining()) else { return false };
+        let mut unstarted = pause.held_count();
+        unstarted += self.throttle.as_ref().map_or(0, |throttle| throttle.held_count());
+        self.batch.inspect_all(|_| unstarted += 1);
+        let is_drained = self.shared.in_flight() == unstarted;
+        if is_drained {
+            pause.acknowledge();
+        }
+        is_drained
+    }
+
+    /// Passes each completed request to `finish`, and starts those that a limit or a quiesce no
+    /// longer holds. Call it on every poll while any request is out.
     #[inline]
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
         // First, since a device may complete them at once, and that wakes no poller that is awake.
-        if self.needs_tending {
+        if self.shared.needs_slow_path.get() {
             self.release(IoList::default(), None, now);
         }
-        let mut run = Run::EMPTY;
-        for io in self.inbox.take() {
-            self.reaped += 1;
-            self.meter.record(&mut run, &io, now);
+        let (shared, mut run) = (&*self.shared, Run::EMPTY);
+        for io in shared.inbox.take() {
+            shared.meter.record(&mut run, &io, now);
             finish(io);
         }
-        self.meter.count(run, now);
-        if self.needs_tending {
-            let in_flight = self.in_flight();
-            self.throttle.iter_mut().for_each(|throttle| throttle.settle(in_flight));
+        shared.meter.count(run, now);
+        if shared.needs_slow_path.get() {
+            self.settle(now);
         }
     }
+
+    /// Tells the throttle and the pause of the requests that have just been reaped.
+    #[inline]
+    fn settle(&mut self, now: Ticks) {
+        let mut in_flight = self.shared.in_flight();
+        if let Some(pause) = &self.pause {
+            // Paused requests must not keep the places of a depth that other bdevs share.
+            in_flight -= pause.held_count();
+            if self.acknowledge_if_drained() {
+                // The next poll starts the requests that are outside the held ranges.
+                self.shared.inbox.waker.wake_at(now);
+            }
+        }
+        self.throttle.iter_mut().for_each(|throttle| throttle.settle(in_flight));
+    }
+}
+
+/// Adds to each request's offset, wrapping.
+fn shifted(list: IoList, shift_bytes: u64) -> IoList {
+    let mut shifted = IoList::default();
+    for mut io in list {
+        io.set_offset_bytes(io.offset_bytes().wrapping_add(shift_bytes));
+        shifted.push(io);
+    }
+    shifted
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        if self.in_flight() > 0 {
+        // The list is gone already if the thread is ending.
+        let _ = CHANNELS.try_with(|all| all.borrow_mut().remove(&Rc::as_ptr(&self.shared)));
+        if !self.is_idle() {
             // Those requests point at the inbox.
-            std::mem::forget(self.inbox.clone());
+            std::mem::forget(self.shared.clone());
             assert!(std::thread::panicking(), "a channel was dropped with requests out");
         }
     }

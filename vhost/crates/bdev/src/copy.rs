@@ -1,6 +1,6 @@
 //! Copies a range from one bdev to another, and keeps it sparse.
 
-use crate::{Access, Bdev, Blocking, Command, Error, Op};
+use crate::{Access, Bdev, Blocking, Command, Error, Job, Op};
 use dma::Buffer;
 use reactor::Handle;
 use std::ops::Range;
@@ -20,7 +20,7 @@ pub fn copy(
     copy_in_steps(from, to, range, reactor, |_| Ok(()))
 }
 
-/// As [`copy`]. It gives `before_step` the offset of each step, and ends at an error of that.
+/// Like [`copy`], but calls `before_step` with the offset of each step, and stops if that fails.
 pub fn copy_in_steps(
     from: &Arc<Bdev>,
     to: &Arc<Bdev>,
@@ -43,7 +43,7 @@ pub fn copy_in_steps(
         let mut jobs = Vec::new();
         let erase = |offset, len, jobs: &mut Vec<_>| {
             if to.backend().may_have_data(offset, len) {
-                jobs.push((Command::new(Op::UnmapZeroes, offset, len), Vec::new()));
+                jobs.push(Job::NoData(Command::new(Op::UnmapZeroes, offset, len)));
             }
         };
         if from.backend().may_have_data(start, len) {
@@ -53,12 +53,11 @@ pub fn copy_in_steps(
                 .chunks(HOLE_BYTES)
                 .map(|part| (has_data(part), part.len()))
                 .collect();
-            // SAFETY: the buffer is not touched until the jobs have ended.
-            let (mut rest, mut offset) = (unsafe { buffer.segment() }, start);
+            let (mut rest, mut offset) = (&buffer[..], start);
             for run in parts.chunk_by(|one, next| one.0 == next.0) {
                 let (data, tail) = rest.split_at(run.iter().map(|part| part.1).sum());
                 if run[0].0 {
-                    jobs.push((Command::new(Op::Write, offset, data.len() as u64), vec![data]));
+                    jobs.push(Job::write(offset, data));
                     data_bytes += data.len() as u64;
                 } else {
                     erase(offset, data.len() as u64, &mut jobs);

@@ -2,12 +2,10 @@
 //! one writer, or any number of readers.
 
 use crate::limits::Limits;
-use crate::stats::{Ledger, Stats};
-use crate::{Backend, Capabilities, DataLocation, DataPath, Error, Queue, Route};
+use crate::quiesce::Quiescer;
+use crate::stats::{ChannelCounters, Stats};
+use crate::{Backend, Capabilities, DataLocation, DataPath, Error, Route, route};
 use std::any::Any;
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use uuid::Uuid;
@@ -61,7 +59,7 @@ struct Claims {
 }
 
 pub struct Bdev {
-    /// Unlike the name, never used twice.
+    /// Unlike a name, an id is never used twice.
     id: u64,
     name: String,
     uuid: Uuid,
@@ -71,16 +69,9 @@ pub struct Bdev {
     alias: Mutex<Option<String>>,
     backend: Box<dyn Backend>,
     claims: Mutex<Claims>,
-    ledger: Mutex<Ledger>,
+    counters: Mutex<ChannelCounters>,
     limits: Limits,
-}
-
-/// A [`Route`] that does not keep its queue open.
-type WeakRoute = (Weak<dyn Queue>, u64);
-
-thread_local! {
-    /// This reactor's routes, by bdev id.
-    static ROUTES: RefCell<HashMap<u64, WeakRoute>> = RefCell::default();
+    quiescer: Arc<Quiescer>,
 }
 
 impl Bdev {
@@ -101,8 +92,9 @@ impl Bdev {
             alias: Mutex::default(),
             backend: Box::new(backend),
             claims: Mutex::default(),
-            ledger: Mutex::default(),
+            counters: Mutex::default(),
             limits: Limits::default(),
+            quiescer: Arc::default(),
         }))
     }
 
@@ -123,7 +115,7 @@ impl Bdev {
         self.size_bytes.load(Relaxed)
     }
 
-    /// Whole blocks. A bdev must not shrink while it has channels.
+    /// The size must be whole blocks. A bdev must not shrink while it has channels.
     pub fn set_size_bytes(&self, size_bytes: u64) {
         self.size_bytes.store(size_bytes, Relaxed);
         self.backend.resized(size_bytes);
@@ -212,32 +204,25 @@ impl Bdev {
 
     /// Includes the requests to bdevs built on this one.
     pub fn stats(&self) -> Stats {
-        self.ledger().total()
+        self.counters().total()
     }
 
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
 
-    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap()
+    pub(crate) fn counters(&self) -> MutexGuard<'_, ChannelCounters> {
+        self.counters.lock().unwrap()
     }
 
-    /// The calling reactor's way to the device, for requests that are already checked.
+    pub(crate) fn quiescer(&self) -> &Arc<Quiescer> {
+        &self.quiescer
+    }
+
+    /// The calling reactor's route to the device. It is for a bdev that only adds an offset, or to
+    /// keep the queue open. To submit requests, open a [`Channel`](crate::Channel).
     pub fn route(&self) -> Result<Route, Error> {
-        let known = ROUTES.with_borrow(|routes| {
-            let (queue, offset_bytes) = routes.get(&self.id)?;
-            Some(Route { queue: queue.upgrade()?, offset_bytes: *offset_bytes })
-        });
-        if let Some(route) = known {
-            return Ok(route);
-        }
-        let route = self.backend.open()?;
-        ROUTES.with_borrow_mut(|routes| {
-            routes.retain(|_, (queue, _)| queue.strong_count() > 0);
-            routes.insert(self.id, (Rc::downgrade(&route.queue), route.offset_bytes));
-        });
-        Ok(route)
+        route::resolve(self).map(|(route, _)| route)
     }
 
     /// `holder` ends the sentence "the bdev is claimed by …".
@@ -263,7 +248,7 @@ impl Bdev {
     }
 
     /// Closes all of `bdevs` to new claims, or none of them if one is claimed.
-    pub(crate) fn retire(bdevs: &[Arc<Self>]) -> Result<(), Error> {
+    pub(crate) fn mark_deleted(bdevs: &[Arc<Self>]) -> Result<(), Error> {
         let mut locked: Vec<_> = bdevs.iter().map(|bdev| bdev.claims.lock().unwrap()).collect();
         for (bdev, claims) in bdevs.iter().zip(&locked) {
             if let Some((holder, _)) = claims.holders.first() {

@@ -3,6 +3,7 @@
 
 use crate::device::{MAX_BLOCK_BYTES, MAX_NAME_BYTES};
 use crate::split::MAX_PARTS;
+use qos::{Rate, Share};
 use std::ops::Range;
 
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +34,8 @@ pub enum Error {
          first {size_bytes}"
     )]
     BadCopyRange { range_bytes: Range<u64>, block_bytes: u64, size_bytes: u64 },
+    #[error(transparent)]
+    Limit(#[from] LimitError),
     /// The parameters of a [`Kind`](crate::Kind)'s method do not decode.
     #[error(transparent)]
     BadParams(#[from] serde_json::Error),
@@ -48,9 +51,37 @@ pub enum Error {
     Memory(#[from] dma::Error),
 }
 
+/// Why a limit cannot be set.
+#[derive(Debug, thiserror::Error)]
+pub enum LimitError {
+    #[error("there is no group {0:?}; make it with penstock_qos_set_group")]
+    NoGroup(String),
+    #[error("{member} is in group {group:?}; take it out first, with a group of \"\"")]
+    GroupNotEmpty { group: String, member: String },
+    /// `whose` names the group or the pool.
+    #[error(
+        "the minimums in {whose} would add up to {sum} IOPS, above its {} of {limit}; lower a \
+         minimum or raise the limit",
+        .rate.key()
+    )]
+    MinimumsTooHigh { whose: String, sum: u128, rate: Rate, limit: u64 },
+    #[error("{bdev}: give a weight from 1 to {}", Share::MAX_WEIGHT)]
+    BadWeight { bdev: String, weight: u64 },
+    #[error(
+        "{0} is in no group, so a minimum or a weight has nothing to divide; give a group too, or \
+         limit its pool"
+    )]
+    NothingToShare(String),
+}
+
 impl Error {
     pub fn os(what: impl Into<String>, cause: impl Into<std::io::Error>) -> Self {
         Self::Os { what: what.into(), cause: cause.into(), fix: "" }
+    }
+
+    /// For a descriptor or memory that a reactor's queue could not get.
+    pub fn opening_queue(cause: std::io::Error) -> Self {
+        Self::os("cannot open a queue", cause)
     }
 
     /// Carries a backend's own error, with the `errno` that RPC reports for it.
@@ -75,6 +106,7 @@ impl Error {
             | Self::BadSplitCount { .. }
             | Self::TooSmallToSplit { .. }
             | Self::BadCopyRange { .. }
+            | Self::Limit(_)
             | Self::BadParams(_)
             | Self::Invalid(_) => libc::EINVAL,
             Self::Backend { errno, .. } => *errno,

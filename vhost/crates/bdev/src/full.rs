@@ -14,9 +14,11 @@ use std::time::Duration;
 
 /// As in Linux's dm-thin.
 pub const DEFAULT_FULL_WAIT_MS: u64 = 60_000;
-/// The pause after a try that found no room. Nothing announces room in a file system.
+/// The pause after a try that found no room. Polling is needed because a file system does not say
+/// when it has room again.
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
-/// A write that a queue gave up is refused again within this time of the queue's next start.
+/// How long a restarted queue remembers the [`WaitTimes`] of its predecessor. The writes that were
+/// given up come back, and are refused again, well within this time.
 const RESTART_TIME: Duration = Duration::from_secs(5);
 
 /// A pool's setting for writes that find no room, and its counts of them.
@@ -47,27 +49,27 @@ pub enum Verdict {
 }
 
 /// When each write that a stopped queue gave up began to wait, so that a queue which takes them up
-/// again does not start their time anew.
+/// again does not restart their time-outs.
 #[derive(Default)]
 pub struct WaitTimes(Vec<(Range<u64>, Ticks)>);
 
-/// It is counted in its pool's [`SpaceWait::writes`] for as long as it exists.
+/// A held write. It is counted in its pool's [`SpaceWait::writes`] for as long as it exists.
 struct Held<T> {
     request: T,
     bdev: Arc<Bdev>,
-    /// Where it was refused. That is on the pool's device if the device refused it.
+    /// The range that was refused. If the pool's device refused it, this is a range of the device.
     range_bytes: Range<u64>,
     since: Ticks,
 }
 
 impl<T> Held<T> {
-    fn waiting(&self) -> &SpaceWait {
+    fn space_wait(&self) -> &SpaceWait {
         self.bdev.backend().space_wait().expect("only a pool's writes are held")
     }
 
     fn is_overdue(&self, now: Ticks) -> bool {
         let waited_ms = now.saturating_sub(self.since) / (clock::rate() / 1000);
-        waited_ms >= self.waiting().timeout_ms.load(Relaxed)
+        waited_ms >= self.space_wait().timeout_ms.load(Relaxed)
     }
 
     fn overlaps(&self, other: &Self) -> bool {
@@ -78,7 +80,7 @@ impl<T> Held<T> {
 
 impl<T> Drop for Held<T> {
     fn drop(&mut self) {
-        self.waiting().writes.fetch_sub(1, Relaxed);
+        self.space_wait().writes.fetch_sub(1, Relaxed);
     }
 }
 
@@ -91,7 +93,7 @@ pub struct HeldWrites<T> {
     /// Oldest first.
     writes: VecDeque<Held<T>>,
     capacity: usize,
-    /// The place in `writes` of the one whose turn it is.
+    /// The index in `writes` of the write that is to be tried next.
     turn: usize,
     /// While that one is being tried, the [`Io::index`] of its request.
     trying: Option<usize>,
@@ -183,7 +185,7 @@ impl<T: Copy> HeldWrites<T> {
         if self.trying.is_some() || pool.available() == 0 {
             return None;
         }
-        // One whose time is up has a last try at once.
+        // A write whose time is up gets its last try at once.
         if self.writes.front()?.is_overdue(now) || self.is_withdrawing {
             self.turn = 0;
         } else if now < self.next_try {
@@ -199,7 +201,7 @@ impl<T: Copy> HeldWrites<T> {
         Some(self.writes[self.turn].request)
     }
 
-    /// The first write after the one whose turn it is that overlaps no older one, or the oldest.
+    /// The index of the first write after `turn` that overlaps no older write, or else 0.
     fn next_unblocked(&self) -> usize {
         /// Bounds the work of one poll.
         const LOOKED_AT: usize = 32;

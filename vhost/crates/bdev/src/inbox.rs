@@ -1,4 +1,6 @@
-//! Where completed requests go: to their channel's inbox, through any taps on the way.
+//! Where completed requests go: to their channel's inbox, through any counters on the way.
+//!
+//! An inbox stays on one reactor, and lives for as long as any request points at it.
 
 use crate::{Io, IoList};
 use reactor::Waker;
@@ -7,23 +9,23 @@ use std::rc::Rc;
 
 pub(crate) struct Inbox {
     done: Cell<IoList>,
-    /// For a tap, where it passes requests on to. Null for a channel's inbox.
+    /// For a counter, where it passes requests on to. Null for a channel's inbox.
     upstream: *const Inbox,
-    /// For a tap, how many requests have yet to pass.
+    /// For a counter, how many requests have yet to pass.
     expected: Cell<usize>,
-    /// For a tap, whether the last one is to wake its owner.
+    /// For a counter, whether the last of them is to wake its owner.
     watched: Cell<bool>,
     pub waker: Waker,
 }
 
 impl Inbox {
-    pub fn new(waker: &Waker) -> Rc<Self> {
+    pub fn new(waker: &Waker) -> Self {
         Self::before(std::ptr::null(), waker)
     }
 
-    fn before(upstream: *const Self, waker: &Waker) -> Rc<Self> {
+    fn before(upstream: *const Self, waker: &Waker) -> Self {
         let (done, expected, watched) = Default::default();
-        Rc::new(Self { done, upstream, expected, watched, waker: waker.clone() })
+        Self { done, upstream, expected, watched, waker: waker.clone() }
     }
 
     #[inline]
@@ -57,12 +59,12 @@ impl Inbox {
 
 /// Counts requests from one sender until they complete. With it, a queue that passes requests on
 /// can tell when they are done, without getting them back.
-pub struct Tap(Rc<Inbox>);
+pub struct CompletionCounter(Rc<Inbox>);
 
-impl Tap {
-    /// A tap for requests from the sender of `io`.
+impl CompletionCounter {
+    /// A counter for requests from the sender of `io`.
     pub fn new(io: &Io, waker: &Waker) -> Self {
-        Self(Inbox::before(io.inbox(), waker))
+        Self(Rc::new(Inbox::before(io.inbox(), waker)))
     }
 
     /// Counts a request, unless it is from another sender.
@@ -97,18 +99,18 @@ impl Tap {
         self.0.expected.get() == 0
     }
 
-    /// Has the last completion wake the tap's owner.
+    /// Has the last completion wake the counter's owner.
     pub fn watch(&self) {
         self.0.watched.set(true);
     }
 }
 
-impl Drop for Tap {
+impl Drop for CompletionCounter {
     fn drop(&mut self) {
         if !self.is_idle() {
             // Those requests point at it.
             std::mem::forget(self.0.clone());
-            assert!(std::thread::panicking(), "a tap was dropped with requests out");
+            assert!(std::thread::panicking(), "a counter was dropped with requests out");
         }
     }
 }

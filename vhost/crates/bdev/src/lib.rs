@@ -1,5 +1,8 @@
 //! The block layer. A [`Bdev`] is shared by all threads; a [`Channel`] to it belongs to one
 //! reactor and carries [`Io`]s straight to the [`Queue`] of the device that holds the data.
+//!
+//! A kind of bdev implements [`Backend`]. One that works on the requests to other bdevs uses the
+//! [`layer`] kit, and [`quiesce`] pauses I/O for a change.
 
 mod backend;
 mod blocking;
@@ -9,14 +12,20 @@ mod copy;
 mod device;
 mod error;
 mod full;
+mod generation;
 mod inbox;
 mod io;
 mod kind;
+pub mod layer;
 pub mod limits;
 mod queue;
+pub mod quiesce;
 mod registry;
+mod route;
 pub mod split;
 pub mod stats;
+#[cfg(test)]
+mod testing;
 mod throttle;
 
 pub use backend::{Backend, WriterLock};
@@ -25,12 +34,13 @@ pub use capabilities::{Capabilities, DataLocation, DataPath};
 pub use channel::Channel;
 pub use copy::{copy, copy_in_steps};
 pub use device::{Access, Bdev, Claim, Spec};
-pub use error::Error;
+pub use error::{Error, LimitError};
 pub use full::{
     DEFAULT_FULL_WAIT_MS, HeldWrites, SpaceWait, SpaceWait as Waiting, Verdict, WaitTimes,
 };
-pub use inbox::Tap;
+pub use inbox::CompletionCounter;
 pub use io::*;
 pub use kind::Kind;
-pub use queue::{Engine, Queue, Route, polled};
+pub use queue::{Engine, Queue, polled};
 pub use registry::Registry;
+pub use route::Route;

@@ -1,44 +1,28 @@
 //! The limits of bdevs and groups, as control threads set them.
 //!
-//! A change replaces a whole [`Budget`] and raises one counter. Each channel compares that counter
-//! once for each batch, which is all that limits cost while there are none.
+//! A change replaces a whole [`Budget`] and advances the [`generation`]. Each channel then builds
+//! a new throttle for itself, so no control thread touches a queue.
 
-use crate::{Bdev, Error, Registry};
+use crate::{Bdev, Error, LimitError, Registry, generation};
 use qos::{Limiter, Rate, Share, Spec};
 use reactor::clock;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 /// The depth of a group that has neither a depth nor a rate, so that there is something to share.
 const DEFAULT_DEPTH: u32 = 128;
 
-/// Apart from anything that is written often.
-#[repr(align(128))]
-struct Changes {
-    count: AtomicU64,
-    suspensions: AtomicU64,
-}
-
-static CHANGES: Changes = Changes { count: AtomicU64::new(0), suspensions: AtomicU64::new(0) };
-
-#[inline]
-pub(crate) fn generation() -> u64 {
-    // Pairs with `announce`.
-    CHANGES.count.load(Ordering::Acquire)
-}
-
-fn announce() {
-    CHANGES.count.fetch_add(1, Ordering::Release);
-}
+/// How many calls of [`suspended`] are under way.
+static SUSPENSIONS: AtomicU64 = AtomicU64::new(0);
 
 /// Lifts every limit for the length of `work`, which waits for all requests to end.
 pub fn suspended<T>(work: impl FnOnce() -> T) -> T {
-    CHANGES.suspensions.fetch_add(1, Ordering::Relaxed);
-    announce();
+    SUSPENSIONS.fetch_add(1, Ordering::Relaxed);
+    generation::advance();
     let result = work();
-    CHANGES.suspensions.fetch_sub(1, Ordering::Relaxed);
-    announce();
+    SUSPENSIONS.fetch_sub(1, Ordering::Relaxed);
+    generation::advance();
     result
 }
 
@@ -75,7 +59,7 @@ struct Applied {
     pool: Option<Group>,
 }
 
-/// A bdev's part of it all.
+/// The limits that apply to one bdev, and its counts of throttled requests.
 #[derive(Default)]
 pub struct Limits {
     applied: Mutex<Applied>,
@@ -95,50 +79,58 @@ impl Limits {
     }
 }
 
-pub(crate) struct Duty {
+/// One limit that a request has to pass, and the account that it is charged to.
+pub(crate) struct Charge {
     pub budget: Arc<Budget>,
-    /// Who pays.
+    /// The id of the bdev that pays.
     pub account: u64,
     pub share: Share,
     /// Whether no other bdev pays from the budget.
     pub is_own: bool,
 }
 
-impl PartialEq for Duty {
+impl PartialEq for Charge {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.budget, &other.budget)
             && (self.account, self.share) == (other.account, other.share)
     }
 }
 
-/// What a request to a bdev passes, in order. A base's limits hold for all that is built on it.
-pub(crate) fn duties(bdev: &Bdev) -> Vec<Duty> {
-    let mut duties: Vec<Duty> = Vec::new();
-    let mut above = None;
-    for layer in bdev.stack().take_while(|_| CHANGES.suspensions.load(Ordering::Relaxed) == 0) {
+/// The limits that a request to a bdev passes, in order. A base's limits apply to everything that
+/// is built on it.
+pub(crate) fn charges(bdev: &Bdev) -> Vec<Charge> {
+    let mut charges: Vec<Charge> = Vec::new();
+    // For each base, by id: the id and share of the bdev that is built on it.
+    let mut users = HashMap::new();
+    for layer in bdev.stack().take_while(|_| SUSPENSIONS.load(Ordering::Relaxed) == 0) {
         let Applied { policy, own, group, pool } = &*layer.limits().applied.lock().unwrap();
+        users.extend(layer.bases().iter().map(|base| (base.id(), (layer.id(), policy.share))));
         // Each volume pays for itself, with its own minimum and weight.
-        if let (Some((account, share)), Some((_, budget))) =
-            (above.replace((layer.id(), policy.share)), pool)
-        {
-            duties.push(Duty { budget: budget.clone(), account, share, is_own: false });
+        if let (Some(&(account, share)), Some((_, budget))) = (users.get(&layer.id()), pool) {
+            charges.push(Charge { budget: budget.clone(), account, share, is_own: false });
         }
         if let Some(budget) = own.clone() {
             let (account, is_own) = (bdev.id(), layer.id() == bdev.id());
-            duties.push(Duty { budget, account, share: Share::default(), is_own });
+            charges.push(Charge { budget, account, share: Share::default(), is_own });
         }
         if let Some(budget) = group.clone()
-            && !duties.iter().any(|it| Arc::ptr_eq(&it.budget, &budget))
+            && !charges.iter().any(|it| Arc::ptr_eq(&it.budget, &budget))
         {
-            duties.push(Duty { budget, account: layer.id(), share: policy.share, is_own: false });
+            charges.push(Charge {
+                budget,
+                account: layer.id(),
+                share: policy.share,
+                is_own: false,
+            });
         }
     }
-    // A request keeps its place in one depth while it waits for the next, so all go in one order.
-    duties.sort_by_key(|it| (it.budget.spec.depth > 0).then_some(Arc::as_ptr(&it.budget)));
-    duties
+    // A request keeps its place in one depth while it waits for the next. To avoid a deadlock, all
+    // channels take the depths in the same order.
+    charges.sort_by_key(|it| (it.budget.spec.depth > 0).then_some(Arc::as_ptr(&it.budget)));
+    charges
 }
 
-/// The spec that was asked for, and the budget that it comes to.
+/// The spec that was asked for, and the budget made from it, which may have a default depth.
 type Group = (Spec, Arc<Budget>);
 
 /// The groups by name. Its lock puts all changes of limits in one order.
@@ -146,7 +138,7 @@ type Group = (Spec, Arc<Budget>);
 pub struct Groups(Mutex<BTreeMap<String, Group>>);
 
 fn no_group(name: &str) -> Error {
-    Error::Invalid(format!("there is no group {name:?}; make it with penstock_qos_set_group"))
+    LimitError::NoGroup(name.into()).into()
 }
 
 /// The bdevs in a group.
@@ -157,8 +149,7 @@ pub fn members(bdevs: &Registry, group: &str) -> Vec<Arc<Bdev>> {
 
 /// The volumes of the store on `device`.
 pub fn volumes(bdevs: &Registry, device: &Arc<Bdev>) -> Vec<Arc<Bdev>> {
-    let is_on_it =
-        |bdev: &Arc<Bdev>| bdev.backend().base().is_some_and(|it| Arc::ptr_eq(it, device));
+    let is_on_it = |bdev: &Arc<Bdev>| bdev.bases().iter().any(|it| Arc::ptr_eq(it, device));
     bdevs.list().into_iter().filter(is_on_it).collect()
 }
 
@@ -168,11 +159,10 @@ fn shared_budget(spec: Spec) -> Arc<Budget> {
 }
 
 fn pool_of(bdev: &Bdev) -> Option<(&Arc<Bdev>, Spec)> {
-    let device = bdev.backend().base()?;
-    Some((device, device.limits().pool()?.0))
+    bdev.bases().iter().find_map(|device| Some((device, device.limits().pool()?.0)))
 }
 
-/// Ends a minimum and a weight that have no group or pool left to count in.
+/// Resets a bdev's minimum and weight if it is no longer in a group or a limited pool.
 fn drop_idle_share(bdev: &Bdev) {
     if pool_of(bdev).is_none() {
         let policy = &mut bdev.limits().applied.lock().unwrap().policy;
@@ -195,11 +185,7 @@ fn check_minimums(whose: &str, spec: &Spec, sum: u128) -> Result<(), Error> {
         matches!(rate, Rate::Ios | Rate::ReadIos | Rate::WriteIos) && u128::from(limit) < sum
     };
     spec.rates.iter().find(is_short).map_or(Ok(()), |(rate, limit)| {
-        Err(Error::Invalid(format!(
-            "the minimums in {whose} would add up to {sum} IOPS, above its {} of {limit}; \
-             lower a minimum or raise the limit",
-            rate.key()
-        )))
+        Err(LimitError::MinimumsTooHigh { whose: whose.into(), sum, rate, limit }.into())
     })
 }
 
@@ -210,7 +196,8 @@ impl Groups {
         groups.iter().map(|(name, (spec, it))| (name.clone(), *spec, it.spec.depth)).collect()
     }
 
-    /// Makes or changes a group. `absent` gives the minimums in a group of bdevs that will be back.
+    /// Creates or changes a group. `absent` gives the sum of the minimums of a group's members
+    /// that are down now and will be back.
     pub fn set(
         &self,
         bdevs: &Registry,
@@ -234,7 +221,7 @@ impl Groups {
                 member.limits().applied.lock().unwrap().group = Some(budget.clone());
             }
             groups.insert(name.into(), (spec, budget));
-            announce();
+            generation::advance();
         }
         Ok(())
     }
@@ -253,7 +240,7 @@ impl Groups {
         check_minimums("the pool", &spec, volumes(bdevs, device).iter().map(minimum_of).sum())?;
         if old != Some(spec) {
             device.limits().applied.lock().unwrap().pool = Some((spec, shared_budget(spec)));
-            announce();
+            generation::advance();
         }
         Ok(())
     }
@@ -263,7 +250,7 @@ impl Groups {
         let _in_order = self.0.lock().unwrap();
         let old = device.limits().applied.lock().unwrap().pool.take();
         volumes(bdevs, device).iter().for_each(|it| drop_idle_share(it));
-        announce();
+        generation::advance();
         old.is_some()
     }
 
@@ -272,7 +259,7 @@ impl Groups {
         let mut groups = self.0.lock().unwrap();
         device.limits().applied.lock().unwrap().pool = groups.remove(name);
         members(bdevs, name).iter().for_each(|it| leave_group(it));
-        announce();
+        generation::advance();
     }
 
     /// A group with members is refused, unless they are to be released.
@@ -281,13 +268,11 @@ impl Groups {
         for member in members(bdevs, name).iter().filter(|_| release) {
             leave_group(member);
             drop_idle_share(member);
-            announce();
+            generation::advance();
         }
         if let Some(member) = members(bdevs, name).first() {
-            return Err(Error::Invalid(format!(
-                "{} is in group {name:?}; take it out first, with a group of \"\"",
-                member.name()
-            )));
+            let (group, member) = (name.into(), member.name().into());
+            return Err(LimitError::GroupNotEmpty { group, member }.into());
         }
         groups.remove(name).map(drop).ok_or_else(|| no_group(name))
     }
@@ -305,8 +290,7 @@ impl Groups {
         change(&mut policy);
         let (name, Share { weight, min_ios_per_sec }) = (bdev.name(), policy.share);
         if !(1..=Share::MAX_WEIGHT).contains(&weight) {
-            let most = Share::MAX_WEIGHT;
-            return Err(Error::Invalid(format!("{name}: give a weight from 1 to {most}")));
+            return Err(LimitError::BadWeight { bdev: name.into(), weight: weight.into() }.into());
         }
         let pool = pool_of(bdev);
         if let Some((device, spec)) = &pool {
@@ -316,10 +300,7 @@ impl Groups {
         }
         let group = match &policy.group {
             None if policy.share != Share::default() && pool.is_none() => {
-                return Err(Error::Invalid(format!(
-                    "{name} is in no group, so a minimum or a weight has nothing to divide; give \
-                     a group too, or limit its pool"
-                )));
+                return Err(LimitError::NothingToShare(name.into()).into());
             }
             None => None,
             Some(group) => {
@@ -339,7 +320,7 @@ impl Groups {
             applied.own = (!policy.own.rates.is_empty()).then(|| Budget::new(policy.own));
         }
         (applied.policy, applied.group) = (policy, group);
-        announce();
+        generation::advance();
         Ok(())
     }
 }

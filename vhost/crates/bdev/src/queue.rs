@@ -1,6 +1,6 @@
 //! The device side of the I/O path: one queue for each device and reactor.
 
-use crate::{Io, IoList};
+use crate::IoList;
 use reactor::{Poll, Poller, Ticks, Waker};
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -9,25 +9,6 @@ pub trait Queue {
     /// Takes requests whose ranges are checked and not empty, and completes each of them, now or
     /// later. It never refuses one: what the device has no room for waits in a list.
     fn submit(&self, batch: IoList);
-}
-
-/// Where a bdev's requests go. Any stack of splits comes down to one queue and one offset.
-#[derive(Clone)]
-pub struct Route {
-    pub queue: Rc<dyn Queue>,
-    pub offset_bytes: u64,
-}
-
-impl Route {
-    pub fn to(queue: Rc<dyn Queue>) -> Self {
-        Self { queue, offset_bytes: 0 }
-    }
-
-    /// Turns the request's offset on the bdev into one on the queue's device.
-    #[inline]
-    pub fn map(&self, io: &mut Io) {
-        io.set_offset_bytes(io.offset_bytes() + self.offset_bytes);
-    }
 }
 
 /// A queue that works in the background. It starts what it was given when it is next polled, so
@@ -59,11 +40,12 @@ impl<E: Engine> Queue for Polled<E> {
 
 impl<E> Drop for Polled<E> {
     fn drop(&mut self) {
-        // Lets the driver see that it is finished.
+        // The driver is polled once more, sees that the queue is gone, and ends.
         self.waker.wake();
     }
 }
 
+/// The poller of a queue. It does not keep the queue open.
 struct Driver<E>(Weak<Polled<E>>);
 
 impl<E: Engine> Poller for Driver<E> {

@@ -1,4 +1,5 @@
-//! The bdevs by name, in the order of their making, which is an order that can make them again.
+//! The bdevs by name. They are listed in the order in which they were created, so a base always
+//! comes before the bdevs that are built on it.
 
 use crate::{Bdev, Error};
 use std::collections::{BTreeMap, HashMap};
@@ -38,7 +39,7 @@ impl Registry {
     /// Removes all of `old`, or none if one is claimed.
     pub fn remove(&self, old: &[Arc<Bdev>]) -> Result<(), Error> {
         let mut tables = self.0.lock().unwrap();
-        Bdev::retire(old)?;
+        Bdev::mark_deleted(old)?;
         for bdev in old {
             if tables.by_id.remove(&bdev.id()).is_some() {
                 names(bdev).for_each(|name| drop(tables.by_name.remove(&name)));

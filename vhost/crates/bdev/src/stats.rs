@@ -2,6 +2,7 @@
 
 use crate::{Bdev, Io, Op, Status};
 use reactor::Ticks;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -77,14 +78,14 @@ struct Counters {
     errors: AtomicU64,
 }
 
-/// A bdev's share of the counters: those of open channels, and the sum of closed ones.
+/// What a bdev's statistics are made of: the counters of open channels, and the sum of closed ones.
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct ChannelCounters {
     open: Vec<Arc<Counters>>,
     closed: Stats,
 }
 
-impl Ledger {
+impl ChannelCounters {
     pub fn total(&self) -> Stats {
         self.open.iter().fold(self.closed, |sum, counters| sum.plus(counters))
     }
@@ -95,7 +96,9 @@ pub(crate) struct Meter {
     counters: Arc<Counters>,
     bdev: Arc<Bdev>,
     /// Whether a write that finds no room may yet succeed, and so is no error so far.
-    pub holds_writes: bool,
+    pub holds_writes: Cell<bool>,
+    /// How many requests have been counted, whatever their result.
+    reaped: Cell<u64>,
 }
 
 /// There is one writer, so no locked instruction is needed.
@@ -107,28 +110,32 @@ fn update(counter: &AtomicU64, change: impl FnOnce(u64) -> u64) {
 impl Meter {
     pub fn new(bdev: &Arc<Bdev>) -> Self {
         let counters = Arc::<Counters>::default();
-        bdev.stack().for_each(|layer| layer.ledger().open.push(counters.clone()));
-        Self { counters, bdev: bdev.clone(), holds_writes: false }
+        bdev.stack().for_each(|layer| layer.counters().open.push(counters.clone()));
+        Self { counters, bdev: bdev.clone(), holds_writes: Cell::new(false), reaped: Cell::new(0) }
     }
 
     pub fn bdev(&self) -> &Arc<Bdev> {
         &self.bdev
     }
 
-    /// Hands the counts over to the bdevs. Later ones are not seen.
-    pub fn retire(&mut self) {
+    #[inline]
+    pub fn reaped(&self) -> u64 {
+        self.reaped.get()
+    }
+
+    /// Adds the counts so far to the bdevs' totals, and hides any later ones from them.
+    pub fn retire(&self) {
         for layer in self.bdev.stack() {
-            let mut ledger = layer.ledger();
-            if let Some(place) =
-                ledger.open.iter().position(|open| Arc::ptr_eq(open, &self.counters))
+            let mut all = layer.counters();
+            if let Some(place) = all.open.iter().position(|open| Arc::ptr_eq(open, &self.counters))
             {
-                ledger.open.swap_remove(place);
-                ledger.closed = ledger.closed.plus(&self.counters);
+                all.open.swap_remove(place);
+                all.closed = all.closed.plus(&self.counters);
             }
         }
     }
 
-    /// Adds a request to the run, after counting the run if the request does not fit it.
+    /// Adds a request to the run. If it does not fit, the run is counted and a new one begins.
     #[inline]
     pub fn record(&self, run: &mut Run, io: &Io, now: Ticks) {
         if (io.started(), io.op(), io.status()) != (run.started, run.op, run.status) {
@@ -147,10 +154,12 @@ impl Meter {
     #[inline]
     pub fn count(&self, run: Run, now: Ticks) {
         if run.status != Status::Ok {
-            if !(self.holds_writes && crate::full::is_refusal(run.op, run.status)) {
+            self.reaped.update(|reaped| reaped + run.ops);
+            if !(self.holds_writes.get() && crate::full::is_refusal(run.op, run.status)) {
                 self.count_errors(run.ops);
             }
         } else if run.ops > 0 {
+            self.reaped.update(|reaped| reaped + run.ops);
             let counters = &self.counters.by_op[run.op as usize];
             let ticks = now.saturating_sub(run.started);
             update(&counters.ops, |ops| ops + run.ops);
@@ -184,46 +193,21 @@ impl Drop for Meter {
 
 #[cfg(test)]
 mod tests {
-    use crate::{Backend, Channel, Command, Error, IoList, IoPool, Queue, Route, Spec};
-    use reactor::{Inline, Waker};
-    use serde_json::Value;
-
     use super::*;
-
-    struct Instant;
-
-    impl Backend for Instant {
-        fn product_name(&self) -> &'static str {
-            "test"
-        }
-
-        fn open(&self) -> Result<Route, Error> {
-            Ok(Route::to(std::rc::Rc::new(Self)))
-        }
-
-        fn config(&self, _bdev: &Bdev) -> Option<(&'static str, Value)> {
-            None
-        }
-    }
-
-    impl Queue for Instant {
-        fn submit(&self, batch: IoList) {
-            batch.for_each(|io| io.complete(Status::Ok));
-        }
-    }
+    use crate::testing::TestDisk;
+    use crate::{Channel, Command, IoPool};
+    use reactor::{Inline, Waker};
 
     #[test]
     fn batch_of_mixed_kinds_ages_and_results_is_counted_request_by_request() {
         let _reactor = Inline::new(Default::default()).unwrap();
-        let name = "disk".into();
-        let spec = Spec { name, uuid: None, block_bytes: 512, size_blocks: 8, read_only: false };
-        let bdev = Bdev::new(spec, Instant).unwrap();
+        let (bdev, _disk) = TestDisk::create("disk", 8);
         let mut channel = Channel::open(&bdev, false, &Waker::new()).unwrap();
         let mut pool = IoPool::new(8).unwrap();
         let (unmap, zero) = (Op::Unmap, Op::WriteZeroes);
         let good = [(unmap, 1, 10), (unmap, 2, 10), (unmap, 4, 30), (zero, 8, 30), (unmap, 1, 30)];
         for (op, blocks, started) in good.into_iter().chain([(unmap, 9, 30), (unmap, 9, 30)]) {
-            channel.push(pool.get(Command::new(op, 0, blocks * 512), &Default::default()), started);
+            channel.push(pool.alloc(Command::new(op, 0, blocks * 512)), started);
             channel.submit();
         }
         channel.reap(100, |io| pool.put(io));

@@ -2,7 +2,7 @@
 //! one stage for each limit. A flush passes them all at once, since it covers only what has
 //! completed.
 
-use crate::limits::{Budget, Duty};
+use crate::limits::{Budget, Charge};
 use crate::{Bdev, Io, IoList, Op};
 use qos::{Direction, Lease, Load, Rate, Request, Seat, Wait};
 use reactor::{Ticks, Waker, clock};
@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// How often in a second a channel with held requests looks for a change of its limits.
-const LOOKS_PER_SECOND: u64 = 50;
+const CHECKS_PER_SECOND: u64 = 50;
 
-/// What has no data counts as a write of no bytes.
+/// What the limiter is asked for. An unmap or a write of zeroes counts as a write of no bytes.
 #[inline]
 fn request(io: &Io) -> Option<Request> {
     let (direction, bytes) = match io.op() {
@@ -32,7 +32,7 @@ fn load_of(batch: &IoList) -> Load {
 }
 
 impl Budget {
-    /// Changes the requests in flight, and a stage's `part` of them, if their number is limited.
+    /// If the budget has a depth, adds `change` to its requests in flight and to a stage's `part`.
     #[inline]
     fn count_in_flight(&self, part: &mut usize, change: isize) {
         if self.spec.depth > 0 && change != 0 {
@@ -42,44 +42,47 @@ impl Budget {
     }
 }
 
+/// One limit, as one channel sees it.
 struct Stage {
-    duty: Duty,
+    charge: Charge,
     seat: Seat,
     lease: Lease,
-    /// By direction.
+    /// The requests that wait, and the earliest time to ask for them again, by direction.
     held: [IoList; 2],
     not_before: [Ticks; 2],
     held_count: usize,
-    /// When to look again at the latest.
+    /// The latest time at which to ask the limiter again.
     deadline: Ticks,
     /// Our part of the budget's `in_flight`.
     counted: usize,
 }
 
 impl Stage {
-    fn new(duty: Duty) -> Self {
-        let Duty { budget, account, share, .. } = &duty;
+    fn new(charge: Charge) -> Self {
+        let Charge { budget, account, share, .. } = &charge;
         let seat = budget.limiter.lock().unwrap().join(*account, *share);
         let lease = Lease::new(&budget.spec);
         let (held, not_before) = Default::default();
-        Self { duty, seat, lease, held, not_before, held_count: 0, deadline: 0, counted: 0 }
+        Self { charge, seat, lease, held, not_before, held_count: 0, deadline: 0, counted: 0 }
     }
 
     #[inline]
     fn budget(&self) -> &Budget {
-        &self.duty.budget
+        &self.charge.budget
     }
 
     #[inline]
-    fn keep_places(&mut self, most: usize) {
+    fn release_depth_above(&mut self, most: usize) {
         let surplus = self.counted.saturating_sub(most);
-        self.duty.budget.count_in_flight(&mut self.counted, -(surplus as isize));
+        self.charge.budget.count_in_flight(&mut self.counted, -(surplus as isize));
     }
 
+    /// Admits the whole batch or none of it.
     #[inline]
     fn admit_all(&mut self, batch: &IoList, load: Option<Load>, now: Ticks) -> bool {
         let load = load.unwrap_or_else(|| load_of(batch));
-        let (budget, Ok(mut limiter)) = (&*self.duty.budget, self.duty.budget.limiter.try_lock())
+        let (budget, Ok(mut limiter)) =
+            (&*self.charge.budget, self.charge.budget.limiter.try_lock())
         else {
             return false;
         };
@@ -91,11 +94,11 @@ impl Stage {
         true
     }
 
-    /// Holds the batch, and returns what may go on.
+    /// Adds the batch to the held requests, and returns those that the limit admits now.
     #[inline(never)]
     fn admit_some(&mut self, batch: IoList, is_stopping: bool, now: Ticks) -> IoList {
-        // Others must not pay for it.
-        let is_stopping = is_stopping && self.duty.is_own;
+        // Only a bdev's own limit is hurried, since a shared one would make other bdevs pay.
+        let is_stopping = is_stopping && self.charge.is_own;
         let mut passed = IoList::default();
         for io in batch {
             match request(&io) {
@@ -106,11 +109,14 @@ impl Stage {
                 }
             }
         }
-        let is_ready = |way: usize| !self.held[way].is_empty() && self.not_before[way] <= now;
+        let is_ready = |direction: usize| {
+            !self.held[direction].is_empty() && self.not_before[direction] <= now
+        };
         if !(is_ready(0) || is_ready(1) || is_stopping) {
             return passed;
         }
-        let (budget, Ok(mut limiter)) = (&*self.duty.budget, self.duty.budget.limiter.try_lock())
+        let (budget, Ok(mut limiter)) =
+            (&*self.charge.budget, self.charge.budget.limiter.try_lock())
         else {
             self.deadline = now;
             return passed;
@@ -122,13 +128,14 @@ impl Stage {
         let before = self.held_count;
         (self.not_before, self.deadline) = ([0; 2], Ticks::MAX);
         let first = usize::from(self.held[1].first_started() < self.held[0].first_started());
-        for way in [first, 1 - first] {
-            let oldest = self.held[way].split_while(|io| {
+        for direction in [first, 1 - first] {
+            let oldest = self.held[direction].split_while(|io| {
                 let result = session.admit(request(io).expect("no flush is held"));
                 match result {
                     Ok(()) => self.held_count -= 1,
                     Err(Wait::Until(time)) => {
-                        (self.not_before[way], self.deadline) = (time, self.deadline.min(time));
+                        (self.not_before[direction], self.deadline) =
+                            (time, self.deadline.min(time));
                     }
                     Err(Wait::Others(time)) => self.deadline = self.deadline.min(time),
                 }
@@ -143,7 +150,7 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        self.keep_places(0);
+        self.release_depth_above(0);
         self.budget().limiter.lock().unwrap().leave(self.seat);
     }
 }
@@ -152,20 +159,20 @@ pub(crate) struct Throttle {
     stages: Vec<Stage>,
     bdev: Arc<Bdev>,
     waker: Waker,
-    look_ticks: Ticks,
+    check_period_ticks: Ticks,
 }
 
 impl Throttle {
-    pub fn new(duties: Vec<Duty>, bdev: Arc<Bdev>, waker: Waker) -> Self {
-        let stages = duties.into_iter().map(Stage::new).collect();
-        Self { stages, bdev, waker, look_ticks: clock::rate() / LOOKS_PER_SECOND }
+    pub fn new(charges: Vec<Charge>, bdev: Arc<Bdev>, waker: Waker) -> Self {
+        let stages = charges.into_iter().map(Stage::new).collect();
+        Self { stages, bdev, waker, check_period_ticks: clock::rate() / CHECKS_PER_SECOND }
     }
 
-    pub fn has_duties(&self, duties: &[Duty]) -> bool {
-        self.stages.iter().map(|stage| &stage.duty).eq(duties)
+    pub fn has_charges(&self, charges: &[Charge]) -> bool {
+        self.stages.iter().map(|stage| &stage.charge).eq(charges)
     }
 
-    /// Ends it, and returns what it held.
+    /// Returns the held requests, beginning with those that had passed the most stages.
     pub fn into_held(mut self) -> IoList {
         let mut all = IoList::default();
         let lists = self.stages.iter_mut().rev().flat_map(|stage| &mut stage.held);
@@ -173,11 +180,16 @@ impl Throttle {
         all
     }
 
-    pub fn needs_tending(&self) -> bool {
+    pub fn held_count(&self) -> usize {
+        self.stages.iter().map(|stage| stage.held_count).sum()
+    }
+
+    /// Whether it holds requests, or has to hear of completions because a depth is limited.
+    pub fn needs_polling(&self) -> bool {
         self.stages.iter().any(|stage| stage.held_count > 0 || stage.budget().spec.depth > 0)
     }
 
-    /// Lets a batch pass without a look at anything shared, if the leases cover it.
+    /// Lets a batch pass without touching shared memory, if the leases cover it.
     #[inline]
     pub fn pay_from_leases(&mut self, load: &Load) -> bool {
         let covered = self.stages.iter().all(|it| it.held_count == 0 && it.lease.covers(load));
@@ -187,13 +199,13 @@ impl Throttle {
         covered
     }
 
-    /// Gives places in flight back. The channel has `in_flight` requests, held ones included.
+    /// Returns the depth that completed requests took. The channel has `in_flight` requests, held ones included.
     #[inline]
     pub fn settle(&mut self, in_flight: usize) {
         let mut beyond = in_flight;
         for stage in &mut self.stages {
             beyond -= stage.held_count;
-            stage.keep_places(beyond);
+            stage.release_depth_above(beyond);
         }
     }
 
@@ -213,7 +225,7 @@ impl Throttle {
                 (batch, load) = (stage.admit_some(batch, is_stopping, now), None);
                 may_have_waited = true;
                 if stage.held_count > 0 {
-                    self.waker.wake_at(stage.deadline.min(now + self.look_ticks));
+                    self.waker.wake_at(stage.deadline.min(now + self.check_period_ticks));
                 }
             }
         }

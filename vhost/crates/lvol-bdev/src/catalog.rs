@@ -1,10 +1,8 @@
 //! What a store has published, for reactors and RPC to read without asking its thread.
 
-use crate::Waiting;
-use crate::queue::Notice;
-use bdev::{Bdev, Claim};
+use bdev::quiesce::Quiescer;
+use bdev::{Bdev, Claim, SpaceWait};
 use lvol::{Info, Map, Space, VolumeId};
-use reactor::Address;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -54,14 +52,12 @@ pub struct Tables {
     /// Why the store cannot serve all requests.
     pub fault: Option<lvol::Error>,
     pub volumes: BTreeMap<VolumeId, (Info, Arc<MapSlot>)>,
-    /// Each parent with each of its clones.
+    /// A pair for each parent and clone. The `Option` is there so that a range can start at a parent.
     pub family: BTreeSet<(VolumeId, Option<VolumeId>)>,
     /// The volumes whose bdevs are out of date.
     pub stale: BTreeSet<VolumeId>,
     /// The outside bdevs that volumes are clones of, as far as they are present.
     pub externals: HashMap<Uuid, Claim>,
-    /// Every open queue of every volume.
-    pub queues: Vec<Address<Notice>>,
 }
 
 impl Tables {
@@ -84,7 +80,11 @@ impl Tables {
 #[derive(Default)]
 pub struct Catalog {
     tables: Mutex<Tables>,
-    pub waiting: Waiting,
+    pub space_wait: SpaceWait,
+    /// Waits for the requests that the volumes' maps have translated. Every open queue takes part.
+    pub all_requests: Arc<Quiescer>,
+    /// The same, but only for flushes and durable writes.
+    pub sync_requests: Arc<Quiescer>,
     /// Whether a queue has sent a flush or a durable write straight to the device since the store
     /// last waited for those.
     pub has_direct_syncs: AtomicBool,

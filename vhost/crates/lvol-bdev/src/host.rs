@@ -1,18 +1,18 @@
-//! A store's world in the daemon: its device through a reactor, and its volumes' queues.
+//! Connects the pure `lvol` store to the daemon. It reaches its device through a reactor, and its
+//! volumes' queues through the catalog.
 
 use crate::catalog::Catalog;
 use crate::identity;
-use crate::queue::{Notice, Token};
 use crate::volume::Volume;
 use bdev::{Blocking, Command, Job, Op, Status};
-use dma::Segment;
+use dma::SegmentRef;
 use lvol::{Error, Host, Info, Map, Process, Transfer, VolumeId};
 use reactor::Handle;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use uuid::Uuid;
 
@@ -30,7 +30,7 @@ impl BdevHost {
     pub fn new(device: Blocking, reactor: &Handle) -> Self {
         let zeroes_are_cheap =
             !device.bdev().read_only() && device.bdev().backend().zeroes_are_cheap();
-        let is_reachable_by_others = device.bdev().backend().is_persistent()
+        let is_reachable_by_others = device.bdev().is_persistent()
             && device.bdev().stack().all(|layer| layer.backend_as::<Volume>().is_none());
         let (catalog, externals) = Default::default();
         Self {
@@ -49,16 +49,6 @@ impl BdevHost {
         self.externals.retain(|&uuid, _| self.catalog.lock().needs(uuid));
     }
 
-    /// Sends each queue a notice, and waits until all have dropped its token.
-    fn fence(&self, notice: fn(Token) -> Notice) {
-        // Nothing is sent on it. The wait ends when every queue has dropped its copy.
-        let (token, all_dropped) = mpsc::channel();
-        let queues = self.catalog.lock().queues.clone();
-        queues.iter().for_each(|queue| queue.send(notice(token.clone())));
-        drop(token);
-        let _ = all_dropped.recv();
-    }
-
     fn external(&mut self, uuid: Uuid) -> Option<&mut Blocking> {
         Some(match self.externals.entry(uuid) {
             Entry::Occupied(open) => open.into_mut(),
@@ -70,16 +60,8 @@ impl BdevHost {
     }
 }
 
-/// # Safety
-/// The bytes must stay borrowed, and for a read exclusively, until the job has ended.
-unsafe fn job(op: Op, offset: u64, bytes: *const [u8]) -> Job {
-    // SAFETY: the caller keeps the bytes, and a write only reads them.
-    let data = unsafe { Segment::new(bytes.cast::<u8>().cast_mut(), bytes.len()) };
-    (Command::new(op, offset, bytes.len() as u64), vec![data])
-}
-
 impl Host for BdevHost {
-    type Payload = Vec<Segment>;
+    type Payload = Vec<SegmentRef<'static>>;
 
     fn size_bytes(&self) -> u64 {
         self.device.bdev().size_bytes()
@@ -89,7 +71,7 @@ impl Host for BdevHost {
         self.device.bdev().block_bytes()
     }
 
-    /// They cannot reach memory, nor a volume of a store that this process has.
+    /// Other processes can reach neither our memory nor a volume of a store that we have open.
     fn is_reachable_by_others(&self) -> bool {
         self.is_reachable_by_others
     }
@@ -105,25 +87,17 @@ impl Host for BdevHost {
     fn run(&mut self, transfers: Vec<Transfer<'_, Self::Payload>>) -> Result<(), Status> {
         let has_flush = transfers.iter().any(|transfer| matches!(transfer, Transfer::Flush));
         let (mut jobs, mut outside) = (Vec::new(), HashMap::<_, Vec<_>>::new());
-        let bare = |op, offset, len| (Command::new(op, offset, len), Vec::new());
+        let bare = |op, offset, len| Job::NoData(Command::new(op, offset, len));
         for transfer in transfers {
             match transfer {
-                Transfer::Read { offset, into } => {
-                    // SAFETY: the transfer's borrow lasts for this call, and the job ends within it.
-                    jobs.push(unsafe { job(Op::Read, offset, &raw mut *into) });
-                }
+                Transfer::Read { offset, into } => jobs.push(Job::read(offset, into)),
                 Transfer::ReadExternal { source, offset, into } => {
-                    // SAFETY: as above.
-                    let read = unsafe { job(Op::Read, offset, &raw mut *into) };
-                    outside.entry(source).or_default().push(read);
+                    outside.entry(source).or_default().push(Job::read(offset, into));
                 }
-                Transfer::Write { offset, from } => {
-                    // SAFETY: as above.
-                    jobs.push(unsafe { job(Op::Write, offset, from) });
-                }
+                Transfer::Write { offset, from } => jobs.push(Job::write(offset, from)),
                 Transfer::WritePayload { offset, payload, skip, len } => {
-                    let data = dma::window(payload, skip as usize, len as usize).collect();
-                    jobs.push((Command::new(Op::Write, offset, len), data));
+                    let from = dma::window(payload, skip as usize, len as usize).collect();
+                    jobs.push(Job::Write { offset_bytes: offset, from, durable: false });
                 }
                 Transfer::WriteZeroes { offset, len } => {
                     jobs.push(bare(Op::WriteZeroes, offset, len))
@@ -137,10 +111,11 @@ impl Host for BdevHost {
             self.external(source).ok_or(Status::Failed)?.run(jobs)?;
         }
         self.device.run(jobs)?;
-        // The device may have reported a loss to a guest's flush in place of ours. That is counted
-        // only once the guest's reactor has seen it, and the store looks at the count next.
+        // A device reports a lost cache once, and may have told a guest's flush in place of ours.
+        // The loss is counted only when the guest's reactor sees that flush complete, and the store
+        // reads the count next, so those flushes are waited for first.
         if has_flush && self.catalog.has_direct_syncs.swap(false, SeqCst) {
-            self.fence(Notice::SyncFence);
+            self.catalog.sync_requests.drain();
         }
         Ok(())
     }
@@ -150,7 +125,7 @@ impl Host for BdevHost {
     }
 
     fn quiesce(&mut self) {
-        self.fence(Notice::Fence);
+        self.catalog.all_requests.drain();
     }
 
     fn publish_fault(&mut self, fault: Option<&Error>) {

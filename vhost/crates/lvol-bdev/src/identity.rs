@@ -1,4 +1,5 @@
-//! Who this daemon is, as a store records it, and whether another that a store names still runs.
+//! This daemon's identity, which a store records as its owner, and the test of whether a recorded
+//! owner still runs. When in doubt, an owner is taken to be alive.
 
 use lvol::Process;
 use std::os::unix::fs::MetadataExt;

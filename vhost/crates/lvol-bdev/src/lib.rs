@@ -13,14 +13,13 @@ pub mod signature;
 mod splitter;
 mod stores;
 mod volume;
-mod waiting;
 mod worker;
 
+pub use bdev::DEFAULT_FULL_WAIT_MS;
 pub use catalog::Listing;
 pub use handle::{StoreHandle, VolumeHandle};
 pub use lvol::{Absorb, ClearMethod, Options, Report, Space};
 pub use stores::Stores;
-pub use waiting::{DEFAULT_FULL_WAIT_MS, Waiting};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -49,8 +48,28 @@ pub enum Error {
          `penstock pool open --bdev`"
     )]
     NotAdopted { bdev: String, uuid: uuid::Uuid },
-    #[error("{0}")]
-    Invalid(String),
+    #[error(
+        "{0} is shared with other targets, and an lvol store can have only one; make the bdev \
+         without `shared`"
+    )]
+    SharedDevice(String),
+    #[error(
+        "the store on {bdev} has the name or UUID of {other:?} on {other_bdev}; rename or close \
+         that one"
+    )]
+    Duplicate { bdev: String, other: String, other_bdev: String },
+    #[error("{volume} is unusable until the bdev that it is a clone of is back: {cause}")]
+    ExternalMissing { volume: String, cause: Box<Error> },
+    #[error("{0} is in the store itself; use bdev_lvol_clone")]
+    ExternalInStore(String),
+    #[error(
+        "{bdev} must have blocks of at most {block_bytes} bytes, and {size_bytes} bytes or more"
+    )]
+    ExternalDoesNotFit { bdev: String, block_bytes: u32, size_bytes: u64 },
+    #[error("the snapshot is in another store; name one of the volume's own")]
+    SnapshotInOtherStore,
+    #[error("the snapshot's outside bdev is missing; add it first")]
+    SnapshotDegraded,
 }
 
 impl Error {
@@ -60,7 +79,13 @@ impl Error {
             Self::NoStore(_) | Self::NoVolume(_) | Self::OtherStore { .. } => libc::ENODEV,
             Self::NameInUse(_) | Self::Signature { .. } => libc::EEXIST,
             Self::NotAdopted { .. } => libc::EPERM,
-            Self::Invalid(_) => libc::EINVAL,
+            Self::SharedDevice(_)
+            | Self::Duplicate { .. }
+            | Self::ExternalMissing { .. }
+            | Self::ExternalInStore(_)
+            | Self::ExternalDoesNotFit { .. }
+            | Self::SnapshotInOtherStore
+            | Self::SnapshotDegraded => libc::EINVAL,
             Self::Store { cause, .. } => match cause {
                 lvol::Error::Invalid(_) => libc::EINVAL,
                 lvol::Error::NameInUse(_) => libc::EEXIST,

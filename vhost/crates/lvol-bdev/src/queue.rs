@@ -1,30 +1,53 @@
-//! A volume's queue on one reactor. A request to a mapped range costs one lookup here, and then
-//! goes to the device and back to its channel without passing through again.
+//! A volume's queue on one reactor. A request to a mapped range costs one lookup here. It then goes
+//! to the device, and back to its channel without passing through this queue again.
 //!
-//! Taps count those requests, so that the store can wait out all that an old map translated.
+//! Every request that a map has translated is counted until it completes, so that the store can
+//! wait out an old map. Requests that are with the store's thread are not, since it is the waiter.
 
 use crate::catalog::MapSlot;
 use crate::splitter::{Splitter, ZEROED_AT_ONCE_BYTES};
 use crate::volume::Volume;
-use crate::worker::{Bundle, Message, Ticket};
-use bdev::{Engine, Error, Io, IoList, Op, Route, Tap};
+use crate::worker::{Message, RequestBatch, StoreRequest};
+use bdev::quiesce::{InFlight, Participant, RouteWatch, Wake};
+use bdev::{Engine, Error, Io, IoList, Op, Route, Status};
 use lvol::{Map, Outcome, Place};
 use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker};
-use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, mpsc};
 
-/// The store waits until all copies of it are dropped.
-pub type Token = mpsc::Sender<Infallible>;
-
-/// What a store tells a queue.
+/// What other threads tell a queue.
 pub enum Notice {
-    /// By ticket number.
+    /// The store's answers, each with the tag of its request.
     Outcomes(Vec<(usize, Outcome)>),
-    /// Drop the token once the requests that are in flight now have completed.
-    Fence(Token),
-    /// The same, but only for flushes and durable writes.
-    SyncFence(Token),
+    /// One of the queue's quiescers has new orders.
+    Quiesce,
+}
+
+/// The requests in flight on one path to the device.
+struct Translated {
+    /// Flushes and durable writes, for which the store sometimes waits alone.
+    syncs: InFlight,
+    others: InFlight,
+}
+
+impl Translated {
+    fn new(waker: &Waker) -> Self {
+        Self { syncs: InFlight::new(waker), others: InFlight::new(waker) }
+    }
+
+    #[inline]
+    fn add(&mut self, io: &mut Io, volume: &Volume) {
+        if io.op() == Op::Flush || io.durable() {
+            volume.catalog.has_direct_syncs.store(true, SeqCst);
+            self.syncs.add(io);
+        } else {
+            self.others.add(io);
+        }
+    }
+
+    fn both(&mut self) -> [&mut InFlight; 2] {
+        [&mut self.syncs, &mut self.others]
+    }
 }
 
 pub struct VolumeQueue {
@@ -32,107 +55,72 @@ pub struct VolumeQueue {
     version: u64,
     slot: Arc<MapSlot>,
     device: Route,
-    /// One for each channel that has sent requests since the last fence, the latest first.
-    taps: Vec<Tap>,
-    /// The same for flushes and durable writes.
-    sync_taps: Vec<Tap>,
-    fenced: Vec<(Tap, Token)>,
+    /// What went straight down `device`, and what went to the splitter.
+    direct: Translated,
+    split: Translated,
     splitter: Splitter,
-    /// The requests that the store has, by ticket number.
-    away: Vec<Option<Io>>,
-    spare_numbers: Vec<usize>,
-    tickets: Vec<Ticket>,
+    /// Whether the device is quiesced, whole or in part. Everything then goes through the splitter,
+    /// whose channel holds back what it must.
+    is_device_quiesced: bool,
+    device_watch: RouteWatch,
+    /// Our places in the store's two quiescers.
+    all_requests: Participant,
+    sync_requests: Participant,
+    /// The requests that the store's thread is working on, by tag.
+    with_store: Vec<Option<Io>>,
+    free_tags: Vec<usize>,
+    /// Those of them that have yet to be sent.
+    unsent: Vec<StoreRequest>,
     notices: Mailbox<Notice>,
     address: Address<Notice>,
     volume: Volume,
-    waker: Waker,
-}
-
-#[cold]
-fn tap_other(taps: &mut Vec<Tap>, io: &mut Io, waker: &Waker) {
-    /// Idle taps are kept up to this many, so that channels which take turns allocate nothing.
-    const KEPT: usize = 256;
-    let place = taps.iter().position(|tap| tap.attach(io)).unwrap_or_else(|| {
-        if taps.len() >= KEPT {
-            taps.retain(|tap| !tap.is_idle());
-        }
-        let tap = Tap::new(io, waker);
-        tap.attach(io);
-        taps.push(tap);
-        taps.len() - 1
-    });
-    taps.swap(0, place);
-}
-
-/// Keeps `token` in `fenced` until the requests that these taps count now have completed.
-fn fence(taps: &mut Vec<Tap>, fenced: &mut Vec<(Tap, Token)>, token: &Token) {
-    let busy = taps.extract_if(.., |tap| !tap.is_idle());
-    fenced.extend(busy.inspect(Tap::watch).map(|tap| (tap, token.clone())));
 }
 
 impl VolumeQueue {
     pub fn open(volume: &Volume, waker: &Waker) -> Result<Self, Error> {
-        let (notices, address) =
-            Mailbox::new(waker).map_err(|cause| Error::os("cannot open a queue", cause))?;
-        let external = {
-            // Listed before the map is read, so that no fence can miss it.
-            let mut tables = volume.catalog.lock();
-            tables.queues.retain(Address::is_open);
-            tables.queues.push(address.clone());
-            tables.external_of(volume.id)
-        };
-        Ok(Self {
+        let (notices, address) = Mailbox::new(waker).map_err(Error::opening_queue)?;
+        let own = address.clone();
+        let wake: Wake = Arc::new(move || own.send(Notice::Quiesce));
+        // The queue joins before it reads the map, so that no drain of that map can miss it.
+        let all_requests = volume.catalog.all_requests.join(wake.clone());
+        let sync_requests = volume.catalog.sync_requests.join(wake.clone());
+        let external = volume.catalog.lock().external_of(volume.id);
+        let (device, device_watch) = RouteWatch::open(&volume.device, wake)?;
+        let mut queue = Self {
             version: volume.slot.version(),
             map: volume.slot.map(),
             slot: volume.slot.clone(),
-            device: volume.device.route()?,
-            taps: Vec::new(),
-            sync_taps: Vec::new(),
-            fenced: Vec::new(),
+            device,
+            direct: Translated::new(waker),
+            split: Translated::new(waker),
             splitter: Splitter::new(&volume.device, external.as_ref(), waker)?,
-            away: Vec::new(),
-            spare_numbers: Vec::new(),
-            tickets: Vec::new(),
+            is_device_quiesced: false,
+            device_watch,
+            all_requests,
+            sync_requests,
+            with_store: Vec::new(),
+            free_tags: Vec::new(),
+            unsent: Vec::new(),
             notices,
             address,
             volume: volume.clone(),
-            waker: waker.clone(),
-        })
-    }
-
-    #[inline]
-    fn tap(&mut self, io: &mut Io) {
-        let taps = if io.op() == Op::Flush || io.durable() {
-            self.volume.catalog.has_direct_syncs.store(true, SeqCst);
-            &mut self.sync_taps
-        } else {
-            &mut self.taps
         };
-        if !taps.first().is_some_and(|tap| tap.attach(io)) {
-            tap_other(taps, io, &self.waker);
-        }
+        queue.follow_device();
+        Ok(queue)
     }
 
-    #[inline]
-    fn forward(&mut self, mut io: Io, offset: u64, direct: &mut IoList) {
-        io.set_offset_bytes(offset + self.device.offset_bytes);
-        self.tap(&mut io);
-        direct.push(io);
-    }
-
-    /// Any request that does not lie in one piece of the device, or is the first of its channel.
-    /// Returns whether the queue now has something to poll for.
+    /// Takes any request that the loop in `accept` does not: one that does not lie in one piece of
+    /// the device, or the first from another channel. Returns whether the queue needs a poll.
     #[inline(never)]
-    fn accept_other(&mut self, mut io: Io, direct: &mut IoList) -> bool {
+    fn accept_other(&mut self, io: Io, direct: &mut IoList) -> bool {
         if self.map.is_revoked() {
-            io.complete(bdev::Status::Failed);
+            io.complete(Status::Failed);
             return false;
         }
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         let in_place = match io.op() {
             Op::Flush if self.map.takes_flush(self.volume.device.backend().cache_losses()) => {
-                self.forward(io, 0, direct);
-                return false;
+                return self.forward(io, 0, direct);
             }
             Op::Read => true,
             Op::Write => {
@@ -141,59 +129,90 @@ impl VolumeQueue {
             _ => false,
         };
         if !in_place {
-            let number = self.spare_numbers.pop().unwrap_or_else(|| {
-                self.away.push(None);
-                self.away.len() - 1
-            });
-            self.tickets.push(Ticket {
-                number,
-                command: io.command(),
-                data: io.segments().to_vec(),
-            });
-            self.away[number] = Some(io);
+            self.hand_to_store(io);
             return true;
         }
         match self.map.extent(offset, len) {
-            (Place::Device { offset, .. }, whole) if whole == len => {
+            (Place::Device { offset, .. }, found) if found == len => {
                 self.forward(io, offset, direct)
             }
-            (Place::Zeroes, whole) if whole == len && len <= ZEROED_AT_ONCE_BYTES => {
-                io.segments().iter().for_each(|segment| segment.zero());
-                io.complete(bdev::Status::Ok);
+            (Place::Zeroes, found) if found == len && len <= ZEROED_AT_ONCE_BYTES => {
+                io.data_mut().iter().for_each(|segment| segment.zero());
+                io.complete(Status::Ok);
+                false
             }
-            _ => {
-                self.tap(&mut io);
-                self.splitter.push(io, self.map.clone());
-                return true;
-            }
+            _ => self.hand_to_splitter(io),
         }
+    }
+
+    /// Sends a request to `offset` on the device. Returns whether the queue needs a poll.
+    #[inline]
+    fn forward(&mut self, mut io: Io, offset: u64, direct: &mut IoList) -> bool {
+        if self.is_device_quiesced {
+            return self.hand_to_splitter(io);
+        }
+        io.set_offset_bytes(offset + self.device.offset_bytes);
+        self.direct.add(&mut io, &self.volume);
+        direct.push(io);
         false
     }
 
-    fn take_notice(&mut self, notice: Notice) {
-        match notice {
-            Notice::Outcomes(outcomes) => {
-                let mut again = IoList::default();
-                for (number, outcome) in outcomes {
-                    let io = self.away[number].take().expect("a ticket is answered once");
-                    self.spare_numbers.push(number);
-                    match outcome {
-                        Outcome::Done(status) => io.complete(status),
-                        Outcome::Retry => again.push(io),
-                    }
-                }
-                self.accept(again);
+    /// Returns true, since the queue now needs a poll.
+    fn hand_to_splitter(&mut self, mut io: Io) -> bool {
+        self.split.add(&mut io, &self.volume);
+        self.splitter.push(io, self.map.clone());
+        true
+    }
+
+    fn hand_to_store(&mut self, io: Io) {
+        let tag = self.free_tags.pop().unwrap_or_else(|| {
+            self.with_store.push(None);
+            self.with_store.len() - 1
+        });
+        // SAFETY: the request stays in `with_store`, and so its memory stays valid, until the store
+        // has answered it. The store does not use the data after that.
+        let data = io.data().iter().map(|segment| unsafe { segment.detach() }).collect();
+        self.unsent.push(StoreRequest { tag, command: io.command(), data });
+        self.with_store[tag] = Some(io);
+    }
+
+    fn take_outcomes(&mut self, outcomes: Vec<(usize, Outcome)>) {
+        let mut again = IoList::default();
+        for (tag, outcome) in outcomes {
+            let io = self.with_store[tag].take().expect("the store answers a request once");
+            self.free_tags.push(tag);
+            match outcome {
+                Outcome::Done(status) => io.complete(status),
+                Outcome::Retry => again.push(io),
             }
-            Notice::SyncFence(token) => fence(&mut self.sync_taps, &mut self.fenced, &token),
-            Notice::Fence(token) => {
-                fence(&mut self.taps, &mut self.fenced, &token);
-                fence(&mut self.sync_taps, &mut self.fenced, &token);
-                if self.splitter.has_external()
-                    && self.volume.catalog.lock().external_of(self.volume.id).is_none()
-                {
-                    self.splitter.close_external();
-                }
-            }
+        }
+        self.accept(again);
+    }
+
+    /// Starts the drains that the store has asked for. Later requests see the store's new map,
+    /// because `accept` checks its version for each batch.
+    fn follow_store(&mut self) {
+        let (all, syncs) = (self.all_requests.observe().acks, self.sync_requests.observe().acks);
+        for path in [&mut self.direct, &mut self.split] {
+            path.syncs.drain(&syncs);
+            path.both().into_iter().for_each(|in_flight| in_flight.drain(&all));
+        }
+        if !all.is_empty()
+            && self.splitter.has_external()
+            && self.volume.catalog.lock().external_of(self.volume.id).is_none()
+        {
+            self.splitter.close_external();
+        }
+    }
+
+    /// Follows a quiesce of the store's device. The splitter's channel answers for its own requests.
+    fn follow_device(&mut self) {
+        let (held, acks) = self.device_watch.observe(&mut self.device);
+        self.is_device_quiesced = !held.is_empty();
+        if self.is_device_quiesced {
+            self.direct.both().into_iter().for_each(|in_flight| in_flight.drain(&acks));
+            // This sends every request to `accept_other`, with no new check on the fast path.
+            self.direct.others.forget_latest();
         }
     }
 }
@@ -206,9 +225,9 @@ impl Engine for VolumeQueue {
         }
         let (mut direct, mut needs_poll) = (IoList::default(), false);
         loop {
-            if let Some(tap) = self.taps.first() {
+            if let Some(counter) = self.direct.others.latest() {
                 let (locate, device_offset) = (self.map.locator(), self.device.offset_bytes);
-                direct.append(tap.attach_mapped(&mut batch, |io| {
+                direct.append(counter.attach_mapped(&mut batch, |io| {
                     let write = io.op() != Op::Read;
                     let is_plain = !write || io.op() == Op::Write && !io.durable();
                     let offset =
@@ -230,20 +249,24 @@ impl Poller for VolumeQueue {
     fn poll(&mut self, now: Ticks) -> Poll {
         let mut worked = false;
         while let Some(notice) = self.notices.receive() {
-            self.take_notice(notice);
+            match notice {
+                Notice::Outcomes(outcomes) => self.take_outcomes(outcomes),
+                Notice::Quiesce => {
+                    self.follow_store();
+                    self.follow_device();
+                }
+            }
             worked = true;
         }
-        if !self.tickets.is_empty() {
-            let (tickets, queue) = (std::mem::take(&mut self.tickets), self.address.clone());
-            let bundle = Bundle { volume: self.volume.id, tickets, queue };
-            self.volume
-                .store
-                .send(Message::Requests(bundle))
-                .expect("a store outlives its volumes' claims");
+        if !self.unsent.is_empty() {
+            let (requests, reply_to) = (std::mem::take(&mut self.unsent), self.address.clone());
+            let batch = RequestBatch { volume: self.volume.id, requests, reply_to };
+            let sent = self.volume.store.send(Message::Requests(batch));
+            sent.expect("a store outlives its volumes' claims");
             worked = true;
         }
         worked |= self.splitter.poll(now);
-        self.fenced.retain(|(tap, _)| !tap.is_idle());
+        self.direct.both().into_iter().chain(self.split.both()).for_each(InFlight::poll);
         Poll::busy_if(worked)
     }
 }

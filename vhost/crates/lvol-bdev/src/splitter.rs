@@ -1,42 +1,38 @@
 //! Carries out, on the reactor, a read or an in-place write whose range lies in several places.
-//! The parts use the request's own buffers, so nothing is copied.
+//! Each place gets a child request that uses the request's own buffers, so nothing is copied.
 
-use bdev::{Bdev, Channel, Command, Error, Io, IoPool, MAX_SEGMENTS, Status};
-use dma::{Scatter, Segment};
+use bdev::layer::{Children, Parent};
+use bdev::{Bdev, Channel, Command, Error, Io, Op, Status};
 use lvol::{Map, Place};
 use reactor::{Ticks, Waker};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// The most parts in flight, and so the most requests that can have one.
+/// The most requests that are being split at one time.
 const DEPTH: u16 = 128;
 /// How much one poll clears, so that a huge read of unmapped space cannot hold up a reactor.
 const BUDGET_BYTES: u64 = 1 << 20;
-/// The longest such read that needs no splitter: a batch of them stays within the budget.
+/// The longest read of unmapped space that needs no splitter. A batch of them fits the budget.
 pub const ZEROED_AT_ONCE_BYTES: u64 = BUDGET_BYTES / 32;
 
-/// A request whose parts have started.
-struct Whole {
-    io: Io,
-    /// Its parts in flight, and one more until all have started.
-    unfinished: usize,
+/// The numbers of the two bases: the store's device, and the bdev that the volume is a clone of.
+const DEVICE: usize = 0;
+const EXTERNAL: usize = 1;
+
+/// The request whose children are being started.
+struct Current {
+    parent: Parent,
+    map: Map,
+    started_bytes: u64,
 }
 
 pub struct Splitter {
-    /// Each with the map that it was accepted under.
+    /// Each request comes with the map that it was accepted under.
     waiting: VecDeque<(Io, Map)>,
-    /// The request whose parts are being started: its place, its map, and the bytes done.
-    current: Option<(usize, Map, u64)>,
-    wholes: Vec<Option<Whole>>,
-    spare_places: Vec<usize>,
-    /// By a part's index in the pool, the place of its whole.
-    owners: Vec<usize>,
-    pool: IoPool,
-    device: Channel,
-    external: Option<Channel>,
-    /// Whether `external` is to be closed once nothing can need it.
-    is_closing: bool,
-    scratch: Vec<Segment>,
+    current: Option<Current>,
+    children: Children<()>,
+    /// Whether the external base is to be closed once no request can need it.
+    is_closing_external: bool,
 }
 
 impl Splitter {
@@ -45,120 +41,99 @@ impl Splitter {
         external: Option<&Arc<Bdev>>,
         waker: &Waker,
     ) -> Result<Self, Error> {
-        let places = usize::from(DEPTH) + 1;
+        let mut bases = vec![Channel::open(device, false, waker)?.uncounted()];
+        bases.extend(external.map(|bdev| Channel::open(bdev, true, waker)).transpose()?);
         Ok(Self {
             waiting: VecDeque::with_capacity(256),
             current: None,
-            wholes: (0..places).map(|_| None).collect(),
-            spare_places: (0..places).collect(),
-            owners: vec![0; DEPTH.into()],
-            pool: IoPool::new(DEPTH).map_err(|cause| Error::os("cannot open a queue", cause))?,
-            device: Channel::open(device, false, waker)?.uncounted(),
-            external: external.map(|bdev| Channel::open(bdev, true, waker)).transpose()?,
-            is_closing: false,
-            scratch: Vec::with_capacity(MAX_SEGMENTS),
+            children: Children::new(bases, DEPTH)?,
+            is_closing_external: false,
         })
     }
 
+    /// Takes a read, a write that `map` allows in place, or a flush.
     pub fn push(&mut self, io: Io, map: Map) {
         self.waiting.push_back((io, map));
     }
 
     pub fn has_external(&self) -> bool {
-        self.external.is_some()
+        self.children.base_count() > EXTERNAL
     }
 
     pub fn close_external(&mut self) {
-        self.is_closing = true;
+        self.is_closing_external = true;
     }
 
     /// Returns whether it did anything.
     pub fn poll(&mut self, now: Ticks) -> bool {
-        let mut worked = false;
-        // Bounded, since parts that read as zeroes use up nothing.
-        let mut budget = BUDGET_BYTES;
+        self.children.set_time(now);
+        let (mut worked, mut budget_bytes) = (false, BUDGET_BYTES);
+        // The loop needs a bound of its own, since extents that read as zeroes take no child.
         for _ in 0..DEPTH {
-            if self.pool.available() == 0 || budget == 0 || !self.start_part(&mut budget, now) {
+            if budget_bytes == 0 || !self.start_extent(&mut budget_bytes) {
                 break;
             }
             worked = true;
         }
-        let Self { wholes, spare_places, owners, pool, .. } = self;
-        for channel in std::iter::once(&mut self.device).chain(&mut self.external) {
-            channel.submit();
-            channel.reap(now, |part| {
-                finish_part(wholes, spare_places, owners[part.index()], part.status());
-                pool.put(part);
-                worked = true;
-            });
+        worked |= self.children.poll();
+        while let Some(finished) = self.children.next_finished() {
+            finished.io.complete(finished.status);
         }
-        if self.is_closing
-            && self.waiting.is_empty()
-            && self.spare_places.len() == self.wholes.len()
-        {
-            self.external = None;
+        let is_idle =
+            || self.waiting.is_empty() && self.current.is_none() && self.children.in_flight() == 0;
+        if self.is_closing_external && is_idle() {
+            self.children.truncate_bases(EXTERNAL);
         }
         worked
     }
 
-    /// Returns false if there is none to start. What it clears comes out of `budget`.
-    fn start_part(&mut self, budget: &mut u64, now: Ticks) -> bool {
-        let Some((place, map, done)) = self.current.take().or_else(|| {
-            let (io, map) = self.waiting.pop_front()?;
-            let place = self.spare_places.pop().expect("each other whole has a part in flight");
-            self.wholes[place] = Some(Whole { io, unfinished: 1 });
-            Some((place, map, 0))
-        }) else {
+    /// The request to work on, if there is one and there is room for a child of it.
+    fn next_request(&mut self) -> Option<Current> {
+        if self.current.is_some() {
+            return self.current.take_if(|_| self.children.has_room_for_child());
+        }
+        let (io, map) = self.children.has_room().then(|| self.waiting.pop_front())??;
+        Some(Current { parent: self.children.adopt(io, ()), map, started_bytes: 0 })
+    }
+
+    /// Starts the next extent of a request, and returns whether there was one. What it clears comes
+    /// out of `budget_bytes`.
+    fn start_extent(&mut self, budget_bytes: &mut u64) -> bool {
+        let Some(Current { parent, map, started_bytes }) = self.next_request() else {
             return false;
         };
-        let Whole { io, unfinished } = self.wholes[place].as_mut().expect("it is current");
-        let (at, total) = (io.offset_bytes() + done, io.len_bytes());
-        let (source, mut len) = map.extent(at, total - done);
-        if let Place::Zeroes = source {
-            len = len.min(*budget);
-            *budget -= len;
+        let (has_external, children) = (self.has_external(), &mut self.children);
+        let request = children.io(&parent).command();
+        if request.op == Op::Flush {
+            children.submit(&parent, DEVICE, Command::FLUSH, 0);
+            children.seal(parent);
+            return true;
         }
-        self.scratch.clear();
-        self.scratch.extend(dma::window(io.segments(), done as usize, len as usize));
-        let target = match source {
-            Place::Device { offset, .. } => Some((Some(&mut self.device), offset)),
-            Place::External => Some((self.external.as_mut(), at)),
-            Place::Zeroes => None,
-        };
-        match target {
-            None => self.scratch.iter().for_each(|segment| segment.zero()),
-            Some((None, _)) => io.set_status(Status::Failed),
-            Some((Some(channel), offset_bytes)) => {
-                let command = Command { offset_bytes, len_bytes: len, ..io.command() };
-                let part = self.pool.get(command, &Scatter::new(&mut self.scratch));
-                self.owners[part.index()] = place;
-                *unfinished += 1;
-                channel.push(part, now);
+        let volume_offset = request.offset_bytes + started_bytes;
+        let (place, mut len_bytes) = map.extent(volume_offset, request.len_bytes - started_bytes);
+        let at = |offset_bytes| Command { offset_bytes, len_bytes, ..request };
+        match place {
+            Place::Device { offset, .. } => {
+                children.submit(&parent, DEVICE, at(offset), started_bytes);
+            }
+            Place::External if has_external => {
+                children.submit(&parent, EXTERNAL, at(volume_offset), started_bytes);
+            }
+            Place::External => children.fail(&parent, Status::Failed),
+            Place::Zeroes => {
+                len_bytes = len_bytes.min(*budget_bytes);
+                *budget_bytes -= len_bytes;
+                let data = children.io(&parent).data_mut();
+                dma::window(data, started_bytes as usize, len_bytes as usize)
+                    .for_each(|segment| segment.zero());
             }
         }
-        if done + len < total {
-            self.current = Some((place, map, done + len));
-        } else {
-            finish_part(&mut self.wholes, &mut self.spare_places, place, Status::Ok);
+        match started_bytes + len_bytes {
+            started_bytes if started_bytes < request.len_bytes => {
+                self.current = Some(Current { parent, map, started_bytes });
+            }
+            _ => children.seal(parent),
         }
         true
-    }
-}
-
-fn finish_part(
-    wholes: &mut [Option<Whole>],
-    spare_places: &mut Vec<usize>,
-    place: usize,
-    status: Status,
-) {
-    let whole = wholes[place].as_mut().expect("a whole outlives its parts");
-    if status != Status::Ok {
-        whole.io.set_status(status);
-    }
-    whole.unfinished -= 1;
-    if let Some(Whole { io, .. }) = wholes[place].take_if(|whole| whole.unfinished == 0) {
-        spare_places.push(place);
-        let status = io.status();
-        io.complete(status);
     }
 }

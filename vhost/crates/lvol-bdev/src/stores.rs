@@ -11,25 +11,23 @@ use uuid::Uuid;
 
 pub struct Stores {
     registry: Arc<Registry>,
-    /// Carries the stores' own I/O.
+    /// The reactor that carries out the stores' own I/O.
     reactor: Handle,
     open: Mutex<Vec<Arc<StoreHandle>>>,
     /// Held while a name is checked and taken.
     naming: Mutex<()>,
 }
 
+/// Names the bdev in an error of a store that is not open yet.
 fn on(bdev: &Bdev) -> impl Fn(lvol::Error) -> Error {
     |cause| Error::Store { on: bdev.name().into(), cause }
 }
 
 /// A store keeps its allocations in memory, so a second writer would hand them out again.
 fn check_not_shared(bdev: &Bdev) -> Result<(), Error> {
-    match bdev.backend().is_shared() {
+    match bdev.capabilities().is_shared {
         false => Ok(()),
-        true => Err(Error::Invalid(format!(
-            "{} is shared with other targets, and an lvol store can have only one; make the bdev without `shared`",
-            bdev.name()
-        ))),
+        true => Err(Error::SharedDevice(bdev.name().into())),
     }
 }
 
@@ -40,17 +38,18 @@ fn check_uuid(bdev: &Bdev, found: Uuid, expected: Option<Uuid>) -> Result<(), Er
     }
 }
 
-/// The drive, file or namespace at the bottom of a stack of bdevs.
-fn bottom(bdev: &Arc<Bdev>) -> &Arc<Bdev> {
-    bdev.backend().base().map_or(bdev, bottom)
+/// The drives, files or namespaces at the bottom of a stack of bdevs.
+fn leaves(bdev: &Bdev) -> impl Iterator<Item = &Bdev> {
+    bdev.stack().filter(|layer| layer.bases().is_empty())
 }
 
-/// Gives up the reservation under a store that is closed, so that the next host can write.
-fn admit_others(bdev: &Arc<Bdev>) {
-    if !bdev.read_only()
-        && let Err(error) = bottom(bdev).backend().admit_others()
-    {
-        tracing::warn!("any reservation under {} stays: {error}", bdev.name());
+/// Gives up the reservations under a closed store, so that the next host can write. Those on the
+/// leaves that are `in_use` stay.
+fn admit_others(bdev: &Bdev, in_use: impl Fn(&Bdev) -> bool) {
+    for leaf in leaves(bdev).filter(|leaf| !bdev.read_only() && !in_use(leaf)) {
+        if let Err(error) = leaf.backend().admit_others() {
+            tracing::warn!("any reservation under {} stays: {error}", bdev.name());
+        }
     }
 }
 
@@ -134,8 +133,8 @@ impl Stores {
         Ok(BdevHost::new(Blocking::open(bdev, &self.reactor)?, &self.reactor))
     }
 
-    /// Shuts other hosts out of a bdev, unless a store on it has an owner. That lasts as long as the
-    /// bdev, so after a refusal it would stop the owner's writes.
+    /// Shuts other hosts out of a bdev, unless a store on it has an owner. The owner is checked first
+    /// because the exclusion lasts as long as the bdev, and would stop that owner's writes.
     fn exclude_others(&self, bdev: &Arc<Bdev>) -> Result<(), Error> {
         let last_owner = lvol::check_available(self.host(bdev)?).map_err(on(bdev))?;
         let backend = bdev.backend();
@@ -166,7 +165,7 @@ impl Stores {
     }
 
     /// Opens a store that another process has, or had when its host died. Returns whether the
-    /// storage itself now refuses that one's writes. If it cannot, the former owner stops only
+    /// storage itself now refuses the former owner's writes. If not, the former owner stops only
     /// when it notices, for which it is given a few seconds.
     pub fn take_over(&self, bdev: &Arc<Bdev>, uuid: Option<Uuid>) -> Result<bool, Error> {
         let _naming = self.naming.lock().unwrap();
@@ -180,7 +179,7 @@ impl Stores {
             let opened = Store::open_ignoring_owner(self.host(bdev)?).map_err(on(bdev))?;
             return self.load(opened, claim).map(|()| false);
         }
-        // Nobody is cut off for a store that could not be opened here anyway.
+        // Before fencing the owner, make sure that the store's name is free here.
         if let Ok(report) = Store::check(self.host(bdev)?) {
             self.check_not_open(bdev, &report.name)?;
         }
@@ -195,9 +194,10 @@ impl Stores {
 
     /// A reservation covers all stores on a drive, so it stays while any of them is open.
     fn admit_others_if_unused(&self, bdev: &Arc<Bdev>) {
-        if !self.list().iter().any(|store| Arc::ptr_eq(bottom(store.device()), bottom(bdev))) {
-            admit_others(bdev);
-        }
+        let stores = self.list();
+        admit_others(bdev, |leaf| {
+            stores.iter().flat_map(|store| leaves(store.device())).any(|it| std::ptr::eq(it, leaf))
+        });
     }
 
     /// Claims a bdev that has the expected store on it.
@@ -212,18 +212,15 @@ impl Stores {
 
     fn check_not_open(&self, bdev: &Bdev, name_or_uuid: &str) -> Result<(), Error> {
         let Ok(other) = self.get(name_or_uuid) else { return Ok(()) };
-        let (name, device) = (other.name(), other.device().name());
-        Err(Error::Invalid(format!(
-            "the store on {} has the name or UUID of {name:?} on {device}; rename or close that one",
-            bdev.name()
-        )))
+        let (other_bdev, other) = (other.device().name().into(), other.name());
+        Err(Error::Duplicate { bdev: bdev.name().into(), other, other_bdev })
     }
 
     fn load(&self, opened: (Store<BdevHost>, Vec<String>), mut claim: Claim) -> Result<(), Error> {
         let ((mut store, notes), bdev) = (opened, claim.bdev().clone());
         self.check_not_open(&bdev, store.name())?;
-        // Any other store is claimed by its first change. A write to one that lies on a volume
-        // would be a change of that volume's store, which opening must not make.
+        // A store that no other process can reach records its owner only at its first change. It
+        // may lie on a volume, and opening it must not change that volume's store.
         if !bdev.read_only() && store.host().is_reachable_by_others() {
             match store.claim_or_show_fault() {
                 // It can still be read, and writes nothing until a claim succeeds.
@@ -309,9 +306,10 @@ impl Stores {
         let stores = self.list();
         let results: Vec<_> =
             stores.iter().rev().map(|store| store.finish(Closing::Release)).collect();
-        // One that could not be given up must be taken over anyway, and its device may be silent.
+        // A store that failed to close keeps its reservation. The next host must take it over
+        // anyway, and its device may not be answering.
         for (store, _) in stores.iter().rev().zip(&results).filter(|(_, result)| result.is_ok()) {
-            admit_others(store.device());
+            admit_others(store.device(), |_| false);
         }
         results.into_iter().collect()
     }

@@ -1,4 +1,4 @@
-//! A volume as a bdev.
+//! A volume as a bdev. Its map and its metadata belong to its store.
 
 use crate::catalog::{Catalog, MapSlot};
 use crate::queue::VolumeQueue;
@@ -40,7 +40,7 @@ impl Backend for Volume {
 
     fn describe(&self, _bdev: &Bdev) -> Value {
         let Some(listing) = self.catalog.listing(self.id) else { return json!({}) };
-        // As in SPDK, only the first of a line of clones counts as the outside bdev's.
+        // As in SPDK, only a direct clone of an outside bdev is shown as one, and not its own clones.
         let external = listing.info.external.filter(|_| listing.parent_name.is_none());
         let mut lvol = json!({
             "lvol_store_uuid": self.store_uuid,
@@ -78,7 +78,7 @@ impl Backend for Volume {
     }
 
     fn space_wait(&self) -> Option<&SpaceWait> {
-        Some(&self.catalog.waiting)
+        Some(&self.catalog.space_wait)
     }
 
     fn may_have_data(&self, offset_bytes: u64, len_bytes: u64) -> bool {

@@ -1,10 +1,10 @@
-//! A store's thread. It serves in one round all the requests that came in during the last, so
+//! A store's thread. Each round serves all the requests that came in during the previous one, so
 //! the busier a store is, the more of them share a flush and a commit.
 
 use crate::host::BdevHost;
 use crate::queue::Notice;
 use bdev::{Command, Status};
-use dma::Segment;
+use dma::SegmentRef;
 use lvol::{Host, Outcome, Request, Store, VolumeId};
 use reactor::Address;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -17,30 +17,31 @@ const ROUND_REQUESTS: usize = 1024;
 const WATCH_PERIOD: Duration = Duration::from_millis(lvol::LEASE_MS);
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 
-/// A request that stays on its reactor while the store works on it.
-pub struct Ticket {
-    pub number: usize,
+/// What the store needs of a request, whose `Io` stays on its reactor meanwhile.
+pub struct StoreRequest {
+    pub tag: usize,
     pub command: Command,
-    pub data: Vec<Segment>,
+    /// The queue keeps this memory valid until it has the outcome.
+    pub data: Vec<SegmentRef<'static>>,
 }
 
 /// One queue's requests, and where their outcomes go.
-pub struct Bundle {
+pub struct RequestBatch {
     pub volume: VolumeId,
-    pub tickets: Vec<Ticket>,
-    pub queue: Address<Notice>,
+    pub requests: Vec<StoreRequest>,
+    pub reply_to: Address<Notice>,
 }
 
 pub type Call = Box<dyn FnOnce(&mut Store<BdevHost>) + Send>;
 
 pub enum Message {
-    Requests(Bundle),
+    Requests(RequestBatch),
     Call(Call),
     End,
 }
 
-/// Copies what RPC shows of the store as a whole.
-pub fn show(store: &mut Store<BdevHost>) {
+/// Copies the store's name and space to the catalog, for RPC to read.
+pub fn publish_summary(store: &mut Store<BdevHost>) {
     let (name, space) = (store.name().to_owned(), store.space());
     let mut tables = store.host().catalog.lock();
     (tables.name, tables.space) = (name, space);
@@ -56,20 +57,20 @@ pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
             Some(time) => messages.recv_timeout(time.saturating_duration_since(Instant::now())),
             None => messages.recv().map_err(RecvTimeoutError::from),
         };
-        let (mut bundles, mut count, mut other) = (Vec::new(), 0, None);
+        let (mut batches, mut count, mut other) = (Vec::new(), 0, None);
         for message in first.into_iter().chain(messages.try_iter()) {
-            let Message::Requests(bundle) = message else {
+            let Message::Requests(batch) = message else {
                 other = Some(message);
                 break;
             };
-            count += bundle.tickets.len();
-            bundles.push(bundle);
+            count += batch.requests.len();
+            batches.push(batch);
             if count >= ROUND_REQUESTS {
                 break;
             }
         }
-        if !bundles.is_empty()
-            && serve(&mut store, bundles)
+        if !batches.is_empty()
+            && serve(&mut store, batches)
             && last_logged.is_none_or(|time| time.elapsed() > LOG_PERIOD)
         {
             last_logged = Some(Instant::now());
@@ -90,33 +91,33 @@ pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
         }
         if tidy_at.take_if(|time| *time <= Instant::now()).is_some() {
             match store.tidy() {
-                // More of the same follows as soon as waiting requests are served.
+                // There is more to tidy, which follows as soon as the waiting requests are served.
                 Ok(()) if store.is_untidy() => tidy_at = Some(Instant::now()),
                 Ok(()) => {}
                 Err(error) => tracing::error!("lvol store {:?}: {error}", store.name()),
             }
-            show(&mut store);
+            publish_summary(&mut store);
         }
         tidy_at = tidy_at.or_else(|| store.is_untidy().then(|| Instant::now() + TIDY_PERIOD));
     }
 }
 
 /// Returns whether any request found the store full.
-fn serve(store: &mut Store<BdevHost>, bundles: Vec<Bundle>) -> bool {
-    let requests = bundles.iter().flat_map(|Bundle { volume, tickets, .. }| {
-        tickets.iter().map(|ticket| Request {
+fn serve(store: &mut Store<BdevHost>, batches: Vec<RequestBatch>) -> bool {
+    let requests = batches.iter().flat_map(|RequestBatch { volume, requests, .. }| {
+        requests.iter().map(|request| Request {
             volume: *volume,
-            command: ticket.command,
-            payload: &ticket.data,
+            command: request.command,
+            payload: &request.data,
         })
     });
     let outcomes = store.serve(&requests.collect::<Vec<_>>());
-    show(store);
+    publish_summary(store);
     let is_full = outcomes.contains(&Outcome::Done(Status::NoSpace));
     let mut outcomes = outcomes.into_iter();
-    for Bundle { tickets, queue, .. } in bundles {
-        queue.send(Notice::Outcomes(
-            tickets.iter().map(|ticket| ticket.number).zip(&mut outcomes).collect(),
+    for RequestBatch { requests, reply_to, .. } in batches {
+        reply_to.send(Notice::Outcomes(
+            requests.iter().map(|request| request.tag).zip(&mut outcomes).collect(),
         ));
     }
     is_full

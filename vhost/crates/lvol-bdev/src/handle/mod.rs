@@ -5,12 +5,12 @@ mod volume;
 
 pub use volume::VolumeHandle;
 
+use crate::Error;
 use crate::catalog::{Catalog, Listing};
 use crate::host::BdevHost;
 use crate::volume::Volume;
 use crate::worker::{self, Message};
-use crate::{Error, Waiting};
-use bdev::{Access, Bdev, Claim, Registry, Spec};
+use bdev::{Access, Bdev, Claim, Registry, SpaceWait, Spec};
 use lvol::{Absorb, ClearMethod, Geometry, Info, Space, Store, VolumeId};
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -19,7 +19,7 @@ use std::thread::JoinHandle;
 use uuid::Uuid;
 
 /// What exists only while the store is open. Holding it is the right to change the store.
-struct Open {
+struct OpenStore {
     bdevs: BTreeMap<VolumeId, Arc<Bdev>>,
     thread: JoinHandle<()>,
     _claim: Claim,
@@ -42,7 +42,7 @@ pub struct StoreHandle {
     catalog: Arc<Catalog>,
     messages: mpsc::Sender<Message>,
     registry: Arc<Registry>,
-    open: Mutex<Option<Open>>,
+    open: Mutex<Option<OpenStore>>,
 }
 
 /// Returns whether there is more to clear.
@@ -56,7 +56,7 @@ impl StoreHandle {
         claim: Claim,
         registry: Arc<Registry>,
     ) -> Result<Arc<Self>, Error> {
-        worker::show(&mut store);
+        worker::publish_summary(&mut store);
         let (uuid, geometry, catalog) =
             (store.label().uuid, store.geometry(), store.host().catalog.clone());
         let (messages, inbox) = mpsc::channel();
@@ -64,7 +64,7 @@ impl StoreHandle {
         let thread = thread.spawn(move || worker::run(store, &inbox));
         let thread = thread.map_err(|cause| bdev::Error::os("cannot start a thread", cause))?;
         let device = claim.bdev().clone();
-        let open = Mutex::new(Some(Open { bdevs: BTreeMap::new(), thread, _claim: claim }));
+        let open = Mutex::new(Some(OpenStore { bdevs: BTreeMap::new(), thread, _claim: claim }));
         Ok(Arc::new(Self { uuid, geometry, device, catalog, messages, registry, open }))
     }
 
@@ -90,8 +90,8 @@ impl StoreHandle {
         room_bytes.map_or(space, |room| space.within(room / self.geometry.cluster_bytes()))
     }
 
-    pub fn waiting(&self) -> &Waiting {
-        &self.catalog.waiting
+    pub fn waiting(&self) -> &SpaceWait {
+        &self.catalog.space_wait
     }
 
     /// Why the store cannot serve all requests now, other than for lack of room.
@@ -141,7 +141,7 @@ impl StoreHandle {
         let call = move |store: &mut Store<BdevHost>| {
             let result = step(store);
             store.host().close_unneeded_externals();
-            worker::show(store);
+            worker::publish_summary(store);
             drop(answer.send(result));
         };
         self.messages
@@ -154,8 +154,11 @@ impl StoreHandle {
             .map_err(|cause| Error::Store { on: on(), cause })
     }
 
-    /// Makes a change, after any other, and updates the bdevs whether it succeeds or not.
-    fn change<T>(&self, change: impl FnOnce(&mut Open) -> Result<T, Error>) -> Result<T, Error> {
+    /// Waits for any other change, makes this one, and updates the bdevs whether it succeeds or not.
+    fn change<T>(
+        &self,
+        change: impl FnOnce(&mut OpenStore) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let mut open = self.open.lock().unwrap();
         let open = open.as_mut().ok_or_else(|| Error::NoStore(self.name()))?;
         let result = change(open);
@@ -177,7 +180,7 @@ impl StoreHandle {
         tables.stale.extend(tables.volumes.keys());
     }
 
-    fn update_bdevs(&self, open: &mut Open) {
+    fn update_bdevs(&self, open: &mut OpenStore) {
         let stale = std::mem::take(&mut self.catalog.lock().stale);
         for id in stale {
             if let Err(error) = self.update_bdev(open, id) {
@@ -190,16 +193,14 @@ impl StoreHandle {
         unneeded.iter().for_each(|uuid| drop(tables.externals.remove(uuid)));
     }
 
-    fn update_bdev(&self, open: &mut Open, id: VolumeId) -> Result<(), Error> {
+    fn update_bdev(&self, open: &mut OpenStore, id: VolumeId) -> Result<(), Error> {
         let Some((info, slot)) = self.catalog.lock().volumes.get(&id).cloned() else {
             return Ok(());
         };
         if let Some(external) = info.external {
-            let missing = |cause| {
-                Error::Invalid(format!(
-                    "{} is unusable until the bdev that it is a clone of is back: {cause}",
-                    info.name
-                ))
+            let missing = |cause| Error::ExternalMissing {
+                volume: info.name.clone(),
+                cause: Box::new(cause),
             };
             self.claim_external(&external.uuid.to_string(), external.size_bytes)
                 .map_err(missing)?;
@@ -230,7 +231,7 @@ impl StoreHandle {
         Ok(self.registry.set_alias(bdev, self.alias(&info.name))?)
     }
 
-    /// Claims an outside bdev for reading, which keeps all writers from it.
+    /// Claims an outside bdev for reading, which shuts out all writers.
     fn claim_external(&self, name: &str, needed_bytes: u64) -> Result<Arc<Bdev>, Error> {
         let bdev = self.registry.get(name)?;
         let block_bytes = self.geometry.block_bytes();
@@ -238,14 +239,11 @@ impl StoreHandle {
             layer.backend_as::<Volume>().is_some_and(|it| it.store_uuid == self.uuid)
         };
         if bdev.stack().any(is_own) {
-            return Err(Error::Invalid(format!(
-                "{name} is in the store itself; use bdev_lvol_clone"
-            )));
+            return Err(Error::ExternalInStore(name.into()));
         }
         if bdev.block_bytes() > block_bytes || bdev.size_bytes() < needed_bytes {
-            return Err(Error::Invalid(format!(
-                "{name} must have blocks of at most {block_bytes} bytes, and {needed_bytes} bytes or more"
-            )));
+            let (bdev, size_bytes) = (name.into(), needed_bytes);
+            return Err(Error::ExternalDoesNotFit { bdev, block_bytes, size_bytes });
         }
         let holder = format!("clones in lvol store {}", self.uuid);
         let externals = &mut self.catalog.lock().externals;
@@ -351,7 +349,7 @@ impl StoreHandle {
         self.call(Store::destroy)
     }
 
-    /// Makes all durable, and notes on the device where the log ends and who may open it next.
+    /// Makes everything durable, and records on the device where the log ends and who may open it next.
     pub(crate) fn finish(&self, closing: Closing) -> Result<(), Error> {
         match closing {
             _ if self.device.read_only() => Ok(()),

@@ -1,6 +1,6 @@
 //! The changes to one volume of an open store.
 
-use super::{Open, StoreHandle};
+use super::{OpenStore, StoreHandle};
 use crate::Error;
 use bdev::{Access, Claim};
 use lvol::{Absorb, ClearMethod, VolumeId};
@@ -13,8 +13,8 @@ pub struct VolumeHandle {
 }
 
 impl VolumeHandle {
-    /// Keeps all others from the volume, for a change that cannot be made under I/O.
-    fn seize(&self, open: &Open, why: &str) -> Result<Option<Claim>, Error> {
+    /// Claims the volume's bdev, if it has one, for a change that cannot be made under I/O.
+    fn claim(&self, open: &OpenStore, why: &str) -> Result<Option<Claim>, Error> {
         Ok(open
             .bdevs
             .get(&self.id)
@@ -53,7 +53,7 @@ impl VolumeHandle {
         let _claim = store.change(|open| {
             let shrinks = size_bytes.div_ceil(store.geometry.cluster_bytes())
                 < store.info(id)?.size_clusters.into();
-            let claim = if shrinks { self.seize(open, "a resize")? } else { None };
+            let claim = if shrinks { self.claim(open, "a resize")? } else { None };
             store.call(move |store| store.resize(id, size_bytes)).map(|()| claim)
         })?;
         Ok(())
@@ -63,29 +63,26 @@ impl VolumeHandle {
         let (Self { store, id }, to) = (self, snapshot.id);
         let id = *id;
         if !Arc::ptr_eq(store, &snapshot.store) {
-            return Err(Error::Invalid(
-                "the snapshot is in another store; name one of the volume's own".into(),
-            ));
+            return Err(Error::SnapshotInOtherStore);
         }
         let _claim = store.change(|open| {
             if store.catalog.listing(to).is_some_and(|listing| listing.is_degraded) {
-                return Err(Error::Invalid(
-                    "the snapshot's outside bdev is missing; add it first".into(),
-                ));
+                return Err(Error::SnapshotDegraded);
             }
-            let claim = self.seize(open, "a rollback")?;
+            let claim = self.claim(open, "a rollback")?;
             store.call(move |store| store.roll_back(id, to)).map(|()| claim)
         })?;
         Ok(())
     }
 
-    /// Guests' requests are served between its steps.
+    /// Copies into the volume what it shares with its ancestors. Guests' requests are served
+    /// between the steps of that.
     pub fn absorb(&self, what: Absorb) -> Result<(), Error> {
         self.store.change(|_| self.store.absorb(self.id, what))
     }
 
-    /// A volume that is to be cleared with zeroes has been, when this returns. An unmap follows in
-    /// the background.
+    /// If the clear method is `WriteZeroes`, the data has been overwritten when this returns. An
+    /// unmap is done in the background.
     pub fn delete(&self) -> Result<(), Error> {
         let clear_method = self.store.info(self.id)?.clear_method;
         self.remove()?;
@@ -103,7 +100,8 @@ impl VolumeHandle {
                 tables.clones(id).collect()
             };
             store.call(move |store| store.delete(&[id]))?;
-            // An only clone now has to itself what it shared, and can give the spare pieces back.
+            // If there was one clone, it now owns the clusters that it shared with this snapshot, and
+            // can free the pieces of them that it has overwritten.
             if let [clone] = clones[..]
                 && let Err(error) = store.absorb(clone, Absorb::OwnPieces)
             {

@@ -1,6 +1,7 @@
-//! Between the `scsi` crate's terms and a bdev's.
+//! Translates the `scsi` crate's requests, which count blocks, to a bdev's, which count bytes, and a
+//! bdev's errors to sense data.
 
-use bdev::{Blocking, Command, Op, Status};
+use bdev::{Blocking, Command, Job, Op, Status};
 use dma::Segment;
 use scsi::{Range, Request, Sense};
 
@@ -46,6 +47,7 @@ pub fn sense(op: Op, failure: Status) -> Sense {
     }
 }
 
+/// A unit's bdev, for commands that run off the reactor.
 pub struct Medium(pub Blocking);
 
 impl Medium {
@@ -53,32 +55,32 @@ impl Medium {
         command(request, self.0.bdev().block_bytes())
     }
 
-    fn range(&self, lba: u64, data: &[u8]) -> Range {
-        Range { lba, blocks: data.len() as u32 / self.0.bdev().block_bytes() }
+    fn offset_bytes(&self, lba: u64) -> u64 {
+        lba * u64::from(self.0.bdev().block_bytes())
     }
 
-    pub fn run(&mut self, request: Request, data: Vec<Segment>) -> Result<(), Sense> {
-        let command = self.command(request);
-        self.0.run(vec![(command, data)]).map_err(|status| sense(command.op, status))
+    fn run(&mut self, op: Op, jobs: Vec<Job<'_>>) -> Result<(), Sense> {
+        self.0.run(jobs).map_err(|status| sense(op, status))
+    }
+
+    pub fn flush(&mut self) -> Result<(), Sense> {
+        self.run(Op::Flush, vec![Job::NoData(Command::FLUSH)])
     }
 }
 
 impl scsi::Medium for Medium {
     fn read(&mut self, lba: u64, to: &mut [u8]) -> Result<(), Sense> {
-        let request = Request::Read(self.range(lba, to));
-        // SAFETY: the slice stays borrowed until the request has completed.
-        self.run(request, vec![unsafe { Segment::new(to.as_mut_ptr(), to.len()) }])
+        self.run(Op::Read, vec![Job::read(self.offset_bytes(lba), to)])
     }
 
     fn write(&mut self, lba: u64, from: &[u8], durable: bool) -> Result<(), Sense> {
-        let request = Request::Write { range: self.range(lba, from), durable };
-        // SAFETY: as in `read`, and a write only reads its data.
-        self.run(request, vec![unsafe { Segment::new(from.as_ptr().cast_mut(), from.len()) }])
+        let (offset_bytes, from) = (self.offset_bytes(lba), vec![from.into()]);
+        self.run(Op::Write, vec![Job::Write { offset_bytes, from, durable }])
     }
 
     fn unmap(&mut self, ranges: &[Range]) -> Result<(), Sense> {
-        let jobs = ranges.iter().map(|&range| (self.command(Request::Unmap(range)), Vec::new()));
-        self.0.run(jobs.collect()).map_err(|status| sense(Op::Unmap, status))
+        let jobs = ranges.iter().map(|&range| Job::NoData(self.command(Request::Unmap(range))));
+        self.run(Op::Unmap, jobs.collect())
     }
 
     fn may_have_data(&mut self, range: Range) -> bool {

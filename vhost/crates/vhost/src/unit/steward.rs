@@ -6,7 +6,7 @@ use super::{Gate, Keeper};
 use bdev::{Bdev, Blocking};
 use dma::{Buffer, Segment};
 use reactor::Handle;
-use scsi::{Action, Cdb, Change, Failure, Reply, Request, Sense};
+use scsi::{Action, Cdb, Change, Failure, Reply, Sense};
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, Weak, mpsc};
 use std::time::Duration;
@@ -202,7 +202,7 @@ impl Steward {
         }
         self.gate.at_rest(|| {
             if change.needs_flush() {
-                self.with_tools(|medium, _| Ok(medium.run(Request::Flush, Vec::new())?))?;
+                self.with_tools(|medium, _| Ok(medium.flush()?))?;
             }
             let (mut before, mut applied) = (None, Ok(()));
             let kept = self.keeper.keep(&mut || {
