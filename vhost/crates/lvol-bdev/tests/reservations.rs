@@ -9,7 +9,7 @@ use reactor::{CpuSet, Pool};
 use serde_json::Value;
 use std::sync::{Arc, Mutex};
 
-/// Places in the owner's claim, from `docs/lvol-format.md`.
+/// Places in the owner's claim, from `docs/dev/formats.md`.
 const OWNER_AT: u64 = 32 << 10;
 const HOST_ID_AT: usize = 41;
 const HOST_NAME_AT: usize = 57;

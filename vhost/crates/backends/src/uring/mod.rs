@@ -83,7 +83,7 @@ impl IoEngine for Tuning {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use bdev::{Blocking, Command, Op};
+    use bdev::{Blocking, Command, Job};
     use dma::Buffer;
     use reactor::{CpuSet, Pool};
 
@@ -111,9 +111,8 @@ mod tests {
             data.expose().unwrap();
             data.fill(byte);
             let write = |block: u64| {
-                let command = Command::new(Op::Write, block * 4096, 4096);
-                // SAFETY: the buffer outlives the batch.
-                (Command { durable: block < 2, ..command }, vec![unsafe { data.segment() }])
+                let from = vec![data[..].into()];
+                Job::Write { offset_bytes: block * 4096, from, durable: block < 2 }
             };
             device.run((0..64).map(write).collect()).unwrap();
             device.execute(Command::FLUSH).unwrap();

@@ -9,7 +9,7 @@ mod wire;
 
 use super::deferred::DeferredRequests;
 use super::protocol::{Protocol, Request};
-use crate::unit::{self, DataOut, Steward, Tie};
+use crate::unit::{self, DataOut, DeviceServer, QueueAccess, QueueMailbox};
 use crate::{Disk, MAX_TARGETS};
 use bdev::{Command, Op, Status, Verdict};
 use dma::{Scatter, SegmentMut};
@@ -54,13 +54,11 @@ struct Target {
     /// The disk's index in the worker's list.
     disk_index: usize,
     disk: scsi::Disk,
-    /// It allows nothing while the gate is closed.
+    /// What the initiator may do without a look at the unit's state: nothing, while it is paused.
     permissions: Permissions,
-    /// Whether the gate was closed at the last look, and whether requests were in flight then.
-    is_closed: bool,
-    is_draining: bool,
+    access: QueueAccess,
     initiator: Arc<str>,
-    steward: Arc<Steward>,
+    server: Arc<DeviceServer>,
 }
 
 impl Target {
@@ -94,19 +92,21 @@ impl Target {
         Request::Submit { disk: self.disk_index, command, data }
     }
 
-    fn look(&mut self, tie: &Arc<Tie>, is_idle: bool) {
-        let permissions = |state: &_| self.disk.permissions(state, &self.initiator);
-        let seen = self.steward.gate.look(tie, is_idle, permissions);
-        (self.permissions, self.is_closed) = (seen.unwrap_or_default(), seen.is_none());
-        self.is_draining = self.is_closed && !is_idle;
+    /// Catches up with the unit's quiesces and its state.
+    fn refresh(&mut self, is_idle: bool) {
+        self.access.update(is_idle);
+        self.permissions = match self.access.is_paused() {
+            true => Permissions::default(),
+            false => self.server.state.with(|state| self.disk.permissions(state, &self.initiator)),
+        };
     }
 
     fn execute(&mut self, command: &DeferredCommand, reply: &mut Reply) -> Result<Action, Failure> {
         if command.lun != 0 {
             return scsi::execute_absent(&command.cdb, reply);
         }
-        let Self { disk, permissions, initiator, steward, .. } = self;
-        steward.consult(initiator, |state| {
+        let Self { disk, permissions, initiator, server, .. } = self;
+        server.consult(initiator, |state| {
             let action =
                 disk.execute(state, initiator, &command.cdb, &DataOut(&command.data_out), reply);
             *permissions = disk.permissions(state, initiator);
@@ -116,13 +116,13 @@ impl Target {
 }
 
 pub struct Scsi {
-    tie: Arc<Tie>,
-    /// Whether there is something to attend to that the tie does not tell of.
+    mailbox: Arc<QueueMailbox>,
+    /// Whether there is deferred work that the mailbox does not announce.
     has_work: bool,
     targets: [Option<Target>; MAX_TARGETS],
     /// The commands that wait for their unit, oldest first.
     deferred: Vec<DeferredCommand>,
-    /// The slots of the commands that a steward has, their disks' places, and where their replies go.
+    /// For each command that a device server has: its slot, its disk's index and its data-in buffers.
     posted: Vec<(usize, usize, Vec<SegmentMut<'static>>)>,
     reply: Reply,
 }
@@ -130,10 +130,9 @@ pub struct Scsi {
 impl Scsi {
     /// For the worker that will be `task` on `reactor`.
     pub fn new(disks: &[Option<Arc<Disk>>; MAX_TARGETS], reactor: Handle, task: TaskId) -> Self {
-        let (tie, mut disk_indexes) = (Tie::new(reactor, task), 0..);
+        let (mailbox, mut disk_indexes) = (QueueMailbox::new(reactor, task), 0..);
         let targets = disks.each_ref().map(|disk| {
             let (disk, nexus) = (disk.as_ref()?, disk.as_ref()?.nexus());
-            nexus.steward().gate.add_queue(&tie);
             Some(Target {
                 disk_index: disk_indexes.next()?,
                 disk: scsi::Disk {
@@ -146,14 +145,13 @@ impl Scsi {
                     id: disk.bdev().uuid().into_bytes(),
                 },
                 permissions: Permissions::default(),
-                is_closed: true,
-                is_draining: false,
+                access: nexus.server().state.add_queue(&mailbox),
                 initiator: nexus.initiator.clone(),
-                steward: nexus.steward().clone(),
+                server: nexus.server().clone(),
             })
         });
         let (deferred, posted, reply) = Default::default();
-        Self { tie, has_work: false, targets, deferred, posted, reply }
+        Self { mailbox, has_work: false, targets, deferred, posted, reply }
     }
 
     #[cold]
@@ -177,7 +175,7 @@ impl Scsi {
         requests: &mut DeferredRequests<'_, Pending>,
     ) {
         let target = self.targets[command.number].as_mut().expect("it was found before");
-        if target.is_closed {
+        if target.access.is_paused() {
             return self.deferred.push(command);
         }
         let (slot, pending) = (command.slot, requests.pending(command.slot));
@@ -194,27 +192,18 @@ impl Scsi {
             Ok(action) => {
                 let DeferredCommand { cdb, data_out, data_in, .. } = command;
                 let (disk, initiator) = (target.disk.clone(), target.initiator.clone());
-                let tie = self.tie.clone();
+                let mailbox = self.mailbox.clone();
                 self.posted.push((slot, target.disk_index, data_in));
                 // The slot stays taken until the answer, so guest memory stays mapped.
-                return target.steward.post(initiator.clone(), move |steward| {
-                    tie.answer((
+                return target.server.post(initiator.clone(), move |server| {
+                    mailbox.answer((
                         slot,
-                        steward.perform(&disk, &initiator, &cdb, &action, &data_out),
+                        server.perform(&disk, &initiator, &cdb, &action, &DataOut(&data_out)),
                     ));
                 });
             }
         };
         requests.resolve(slot, request);
-    }
-}
-
-impl Drop for Scsi {
-    fn drop(&mut self) {
-        self.targets
-            .iter()
-            .flatten()
-            .for_each(|target| target.steward.gate.remove_queue(&self.tie));
     }
 }
 
@@ -299,19 +288,19 @@ impl Protocol for Scsi {
 
     #[inline]
     fn has_deferred_work(&self) -> bool {
-        self.has_work || self.tie.has_news()
+        self.has_work || self.mailbox.has_news()
     }
 
     fn poll_deferred(&mut self, requests: &mut DeferredRequests<'_, Pending>) {
-        let has_news = self.tie.take_news();
-        let answers = if has_news { self.tie.take_answers() } else { Vec::new() };
+        let has_news = self.mailbox.take_news();
+        let answers = if has_news { self.mailbox.take_answers() } else { Vec::new() };
         self.has_work = false;
         for target in self.targets.iter_mut().flatten() {
             let is_idle = requests.is_idle(target.disk_index);
-            if has_news || target.is_draining && is_idle {
-                target.look(&self.tie, is_idle);
+            if has_news || target.access.is_draining() && is_idle {
+                target.refresh(is_idle);
             }
-            self.has_work |= target.is_draining;
+            self.has_work |= target.access.is_draining();
         }
         for (slot, mut result) in answers {
             let index = self.posted.iter().position(|&(posted, ..)| posted == slot);
@@ -327,9 +316,10 @@ impl Protocol for Scsi {
                 requests.pending(slot).answer(result.as_ref().map_err(|&it| it), &data_in);
             requests.resolve(slot, request);
         }
-        let is_open =
-            |command: &DeferredCommand| self.targets[command.number].iter().any(|it| !it.is_closed);
-        if self.deferred.iter().any(is_open) {
+        let can_start = |command: &DeferredCommand| {
+            self.targets[command.number].iter().any(|it| !it.access.is_paused())
+        };
+        if self.deferred.iter().any(can_start) {
             std::mem::take(&mut self.deferred)
                 .into_iter()
                 .for_each(|command| self.decode_deferred(command, requests));

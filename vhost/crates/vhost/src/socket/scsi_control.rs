@@ -109,10 +109,10 @@ fn manage(disk: &Disk, function: u32) -> u32 {
     let nexus = disk.nexus();
     match function {
         VIRTIO_SCSI_T_TMF_LOGICAL_UNIT_RESET => {
-            nexus.steward().edit_at_rest(nexus.initiator.clone(), scsi::Unit::reset);
+            nexus.edit_quiesced(scsi::Unit::reset);
         }
         VIRTIO_SCSI_T_TMF_CLEAR_TASK_SET => {
-            nexus.steward().edit_at_rest(nexus.initiator.clone(), |_| ());
+            nexus.edit_quiesced(|_| ());
         }
         VIRTIO_SCSI_T_TMF_I_T_NEXUS_RESET => nexus.amend(scsi::Unit::reset_nexus),
         // To a query, "function complete" says that there is no such task.

@@ -2,10 +2,11 @@
 //! bdev's errors to sense data.
 
 use bdev::{Blocking, Command, Job, Op, Status};
-use dma::Segment;
+use dma::SegmentMut;
 use scsi::{Range, Request, Sense};
 
-pub struct DataOut<'a>(pub &'a [Segment]);
+/// A command's data-out buffers, in guest memory.
+pub struct DataOut<'a>(pub &'a [SegmentMut<'a>]);
 
 impl scsi::DataOut for DataOut<'_> {
     fn len_bytes(&self) -> usize {

@@ -1,74 +1,87 @@
-//! SCSI logical units: what the controllers that serve one bdev have in common. Each of them is
-//! one initiator, known by its name. `gate` guards a unit's state and can hold all of its queues,
-//! and `steward` is its thread, for whatever would be too slow on a reactor.
+//! SCSI logical units: what the controllers that serve one bdev have in common. Each controller is
+//! one initiator, known by its name.
+//!
+//! A unit has a `state`, which request queues cache, and a `device_server` for the commands that
+//! are too slow for a reactor.
 
-mod gate;
+mod device_server;
+mod mailbox;
 mod medium;
-mod steward;
+mod state;
 
-pub(crate) use gate::{Gate, Tie};
+pub(crate) use device_server::DeviceServer;
+pub(crate) use mailbox::QueueMailbox;
 pub(crate) use medium::{DataOut, command, sense};
-pub(crate) use steward::Steward;
+pub(crate) use state::{QueueAccess, SharedState};
+
+// TEMPORARY
+pub use {StateStore as Keeper, TargetOptions as Terms};
 
 use crate::{Controller, Disk, Error};
 use bdev::{Access, Bdev, Claim};
 use std::sync::{Arc, Mutex, Weak};
 
-/// Makes changes to units durable.
-pub trait Keeper: Send + Sync + 'static {
+/// Makes changes to the state of units durable.
+pub trait StateStore: Send + Sync + 'static {
     /// Calls `change` and saves the result. [`Busy`](scsi::Failure::Busy) means neither was done.
     fn keep(&self, change: &mut dyn FnMut()) -> Result<(), scsi::Failure>;
 }
 
-/// It lasts for as long as a target serves its bdev.
+/// A logical unit. It lasts for as long as any target serves its bdev.
 struct Unit {
     claim: Arc<Claim>,
     shared: bool,
-    steward: Arc<Steward>,
+    server: Arc<DeviceServer>,
 }
 
 impl Drop for Unit {
     fn drop(&mut self) {
-        self.steward.dismiss();
+        self.server.close();
     }
 }
 
-/// One controller's place at a unit.
+/// The I_T nexus between one controller and a unit.
 pub(crate) struct Nexus {
     unit: Arc<Unit>,
     pub initiator: Arc<str>,
 }
 
 impl Nexus {
-    pub fn steward(&self) -> &Arc<Steward> {
-        &self.unit.steward
+    pub fn server(&self) -> &Arc<DeviceServer> {
+        &self.unit.server
     }
 
     pub fn is_shared(&self) -> bool {
         self.unit.shared
     }
 
-    /// False for readers that did not ask to share. Each has a unit of its own, which stays blank.
+    /// Whether guests can change the unit's state. Readers that did not ask to share cannot, and
+    /// each of them has a unit of its own.
     pub fn is_changeable(&self) -> bool {
         self.unit.shared || !self.unit.claim.read_only()
     }
 
-    /// Makes a change that forbids no other initiator anything, and so waits for none.
+    /// Makes a change that takes no right from another initiator, and so needs no quiesce.
     pub fn amend(&self, change: impl FnOnce(&mut scsi::Unit, &str)) {
-        if self.steward().gate.edit(|state| change(state, &self.initiator)) {
-            self.steward().save_soon();
+        if self.server().state.edit(|state| change(state, &self.initiator)) {
+            self.server().save_soon();
         }
+    }
+
+    /// Changes the state while no initiator has a command running, and waits for that.
+    pub fn edit_quiesced(&self, change: impl FnOnce(&mut scsi::Unit) + Send + 'static) {
+        self.server().edit_quiesced(self.initiator.clone(), change);
     }
 }
 
 impl Drop for Nexus {
     fn drop(&mut self) {
-        self.steward().gate.edit(|state| state.leave(&self.initiator));
+        self.server().state.edit(|state| state.leave(&self.initiator));
     }
 }
 
 /// How a target is to serve its bdev.
-pub struct Terms {
+pub struct TargetOptions {
     pub read_only: bool,
     pub shared: bool,
     pub serial: Option<String>,
@@ -78,8 +91,8 @@ pub struct Terms {
 struct Entry {
     bdev: Weak<Bdev>,
     unit: Weak<Unit>,
-    /// A state that waits for the bdev's first target.
-    waiting: Option<scsi::Unit>,
+    /// A restored state, which the unit takes on when the bdev gets its first target.
+    saved: Option<scsi::Unit>,
 }
 
 impl Entry {
@@ -88,7 +101,7 @@ impl Entry {
     }
 }
 
-/// The daemon's changeable units.
+/// The daemon's units, apart from those whose state cannot change.
 #[derive(Default)]
 pub struct Units(Mutex<Vec<Entry>>);
 
@@ -98,7 +111,7 @@ impl Units {
         entries.retain(|entry| entry.bdev.strong_count() > 0);
         let known = entries.iter().position(|entry| entry.is_for(bdev));
         let index = known.unwrap_or_else(|| {
-            entries.push(Entry { bdev: Arc::downgrade(bdev), unit: Weak::new(), waiting: None });
+            entries.push(Entry { bdev: Arc::downgrade(bdev), unit: Weak::new(), saved: None });
             entries.len() - 1
         });
         work(&mut entries[index])
@@ -110,8 +123,8 @@ impl Units {
         controller: &Controller,
         number: Option<usize>,
         bdev: &Arc<Bdev>,
-        Terms { read_only, shared, serial, label }: Terms,
-        keeper: impl Keeper,
+        TargetOptions { read_only, shared, serial, label }: TargetOptions,
+        store: impl StateStore,
     ) -> Result<usize, Error> {
         let name = controller.name();
         let unit = self.with_entry(bdev, |entry| {
@@ -123,20 +136,19 @@ impl Units {
                 false => Disk::sole_claim(bdev, name, read_only)?,
             };
             let is_changeable = shared || !claim.read_only();
-            let state = entry.waiting.clone().filter(|_| is_changeable).unwrap_or_default();
+            let state = entry.saved.clone().filter(|_| is_changeable).unwrap_or_default();
             let settings = controller.settings();
             let reactors = settings.reactors.reactors();
             let reactor = reactors.iter().find(|it| settings.cores().contains(it.core()));
             let reactor = reactor.expect("a controller's cores have reactors").clone();
-            let steward = Steward::spawn(bdev, state, reactor, Box::new(keeper))
-                .map_err(|cause| Error::Os(name.into(), cause))?;
-            let unit = Arc::new(Unit { claim: Arc::new(claim), shared, steward });
+            let server = DeviceServer::new(bdev, state, reactor, Box::new(store));
+            let unit = Arc::new(Unit { claim: Arc::new(claim), shared, server });
             if is_changeable {
                 entry.unit = Arc::downgrade(&unit);
             }
             Ok::<_, Error>(unit)
         })?;
-        if !unit.steward.gate.edit(|state| state.join(name)) {
+        if !unit.server.state.edit(|state| state.join(name)) {
             return Err(Error::Invalid(format!(
                 "controller {name:?} already serves {}; a second path needs a second controller",
                 bdev.name()
@@ -147,20 +159,20 @@ impl Units {
         let number = controller
             .add_target(number, Disk::new(claim, read_only, serial, label, Some(nexus))?)?;
         if is_changeable {
-            self.with_entry(bdev, |entry| entry.waiting = None);
+            self.with_entry(bdev, |entry| entry.saved = None);
         }
         Ok(number)
     }
 
-    /// The state of `bdev`'s unit, or the one that waits for its first target.
+    /// The state of `bdev`'s unit, or the restored one if the bdev has no target yet.
     pub fn state(&self, bdev: &Arc<Bdev>) -> scsi::Unit {
         let entries = self.0.lock().unwrap();
         let entry = entries.iter().find(|entry| entry.is_for(bdev));
-        let found = entry.map(|entry| (entry.unit.upgrade(), entry.waiting.clone()));
+        let found = entry.map(|entry| (entry.unit.upgrade(), entry.saved.clone()));
         drop(entries);
         match found.unwrap_or_default() {
-            (Some(unit), _) => unit.steward.gate.state(),
-            (None, waiting) => waiting.unwrap_or_default(),
+            (Some(unit), _) => unit.server.state.get(),
+            (None, saved) => saved.unwrap_or_default(),
         }
     }
 
@@ -169,11 +181,11 @@ impl Units {
         state.check().map_err(|text| Error::Invalid(format!("{}: {text}", bdev.name())))?;
         let unit = self.with_entry(bdev, |entry| {
             let unit = entry.unit.upgrade();
-            entry.waiting = unit.is_none().then(|| state.clone());
+            entry.saved = unit.is_none().then(|| state.clone());
             unit
         });
         if let Some(unit) = unit {
-            unit.steward.edit_at_rest("".into(), |current| current.restore(state));
+            unit.server.edit_quiesced("".into(), |current| current.restore(state));
         }
         Ok(())
     }
