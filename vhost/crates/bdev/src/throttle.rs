@@ -4,7 +4,7 @@
 
 use crate::limits::{Budget, Charge};
 use crate::{Bdev, Io, IoList, Op};
-use qos::{Direction, Lease, Load, Rate, Request, Seat, Wait};
+use qos::{Direction, Lease, Load, QueueId, Rate, Request, Wait};
 use reactor::{Ticks, Waker, clock};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -45,7 +45,7 @@ impl Budget {
 /// One limit, as one channel sees it.
 struct Stage {
     charge: Charge,
-    seat: Seat,
+    queue_id: QueueId,
     lease: Lease,
     /// The requests that wait, and the earliest time to ask for them again, by direction.
     held: [IoList; 2],
@@ -60,10 +60,10 @@ struct Stage {
 impl Stage {
     fn new(charge: Charge) -> Self {
         let Charge { budget, account, share, .. } = &charge;
-        let seat = budget.limiter.lock().unwrap().join(*account, *share);
+        let queue_id = budget.limiter.lock().unwrap().join(*account, *share);
         let lease = Lease::new(&budget.spec);
         let (held, not_before) = Default::default();
-        Self { charge, seat, lease, held, not_before, held_count: 0, deadline: 0, counted: 0 }
+        Self { charge, queue_id, lease, held, not_before, held_count: 0, deadline: 0, counted: 0 }
     }
 
     #[inline]
@@ -121,7 +121,7 @@ impl Stage {
             self.deadline = now;
             return passed;
         };
-        let mut session = limiter.session(self.seat, budget.in_flight.load(Relaxed), now);
+        let mut session = limiter.session(self.queue_id, budget.in_flight.load(Relaxed), now);
         if is_stopping {
             session.hurry();
         }
@@ -151,7 +151,7 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         self.release_depth_above(0);
-        self.budget().limiter.lock().unwrap().leave(self.seat);
+        self.budget().limiter.lock().unwrap().leave(self.queue_id);
     }
 }
 

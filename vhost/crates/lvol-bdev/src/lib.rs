@@ -18,7 +18,9 @@ mod worker;
 pub use bdev::DEFAULT_FULL_WAIT_MS;
 pub use catalog::Listing;
 pub use handle::{StoreHandle, VolumeHandle};
-pub use lvol::{Absorb, ClearMethod, Options, Report, Space};
+pub use lvol::{ClearMethod, Options, Report, Space, Unshare};
+// TEMPORARY
+pub use lvol::Unshare as Absorb;
 pub use stores::Stores;
 
 #[derive(Debug, thiserror::Error)]

@@ -119,12 +119,14 @@ impl VolumeQueue {
         }
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         let in_place = match io.op() {
-            Op::Flush if self.map.takes_flush(self.volume.device.backend().cache_losses()) => {
+            Op::Flush
+                if self.map.allows_direct_flush(self.volume.device.backend().cache_losses()) =>
+            {
                 return self.forward(io, 0, direct);
             }
             Op::Read => true,
             Op::Write => {
-                (!io.durable() || self.map.is_settled()) && self.map.is_writable(offset, len)
+                (!io.durable() || self.map.is_durable()) && self.map.is_writable(offset, len)
             }
             _ => false,
         };

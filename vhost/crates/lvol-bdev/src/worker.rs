@@ -10,8 +10,8 @@ use reactor::Address;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-/// How long a change may stay unsettled, and freed space unreturned, if nothing asks for it.
-const TIDY_PERIOD: Duration = Duration::from_millis(500);
+/// How long a change may stay unflushed, and freed space unreturned, if no request needs either.
+const BACKGROUND_PERIOD: Duration = Duration::from_millis(500);
 /// A round stops taking requests once it has this many.
 const ROUND_REQUESTS: usize = 1024;
 const WATCH_PERIOD: Duration = Duration::from_millis(lvol::LEASE_MS);
@@ -48,12 +48,12 @@ pub fn publish_summary(store: &mut Store<BdevHost>) {
 }
 
 pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
-    let (mut tidy_at, mut last_logged) = (None::<Instant>, None::<Instant>);
+    let (mut background_at, mut last_logged) = (None::<Instant>, None::<Instant>);
     let (is_reachable, mut watch_at) = (store.host().is_reachable_by_others(), None::<Instant>);
     loop {
         let needs_watch = is_reachable || store.host().catalog.lock().fault.is_some();
         watch_at = watch_at.or_else(|| needs_watch.then(|| Instant::now() + WATCH_PERIOD));
-        let first = match tidy_at.into_iter().chain(watch_at).min() {
+        let first = match background_at.into_iter().chain(watch_at).min() {
             Some(time) => messages.recv_timeout(time.saturating_duration_since(Instant::now())),
             None => messages.recv().map_err(RecvTimeoutError::from),
         };
@@ -89,16 +89,17 @@ pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
             // The store publishes an error as its fault.
             let _ = store.watch();
         }
-        if tidy_at.take_if(|time| *time <= Instant::now()).is_some() {
-            match store.tidy() {
-                // There is more to tidy, which follows as soon as the waiting requests are served.
-                Ok(()) if store.is_untidy() => tidy_at = Some(Instant::now()),
+        if background_at.take_if(|time| *time <= Instant::now()).is_some() {
+            match store.do_background_work() {
+                // There is more background work, which follows as soon as the waiting requests are served.
+                Ok(()) if store.has_background_work() => background_at = Some(Instant::now()),
                 Ok(()) => {}
                 Err(error) => tracing::error!("lvol store {:?}: {error}", store.name()),
             }
             publish_summary(&mut store);
         }
-        tidy_at = tidy_at.or_else(|| store.is_untidy().then(|| Instant::now() + TIDY_PERIOD));
+        background_at = background_at
+            .or_else(|| store.has_background_work().then(|| Instant::now() + BACKGROUND_PERIOD));
     }
 }
 

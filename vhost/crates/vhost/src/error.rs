@@ -14,8 +14,8 @@ pub enum Error {
     Bdev(#[from] bdev::Error),
     #[error(transparent)]
     Socket(#[from] rpc::socket::Error),
-    #[error("{0}")]
-    Invalid(String),
+    #[error(transparent)]
+    Unit(#[from] crate::UnitError),
     #[error("{0:?} cannot name a controller; it names the socket, so use a plain file name")]
     BadName(String),
     #[error("{0:?} already names a controller; delete that one or choose another")]

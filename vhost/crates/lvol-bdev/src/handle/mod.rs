@@ -11,7 +11,7 @@ use crate::host::BdevHost;
 use crate::volume::Volume;
 use crate::worker::{self, Message};
 use bdev::{Access, Bdev, Claim, Registry, SpaceWait, Spec};
-use lvol::{Absorb, ClearMethod, Geometry, Info, Space, Store, VolumeId};
+use lvol::{ClearMethod, Geometry, Info, Space, Store, Unshare, VolumeId};
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, mpsc};
@@ -47,7 +47,7 @@ pub struct StoreHandle {
 
 /// Returns whether there is more to clear.
 fn clear_step(store: &mut Store<BdevHost>) -> Result<bool, lvol::Error> {
-    store.tidy().map(|()| store.clusters_to_clear() > 0)
+    store.do_background_work().map(|()| store.clusters_to_clear() > 0)
 }
 
 impl StoreHandle {
@@ -366,10 +366,10 @@ impl StoreHandle {
         Ok(())
     }
 
-    fn absorb(&self, id: VolumeId, what: Absorb) -> Result<(), Error> {
+    fn unshare(&self, id: VolumeId, what: Unshare) -> Result<(), Error> {
         let mut next = Some(0);
         while let Some(from) = next {
-            next = self.call(move |store| store.absorb(id, what, from))?;
+            next = self.call(move |store| store.unshare(id, what, from))?;
         }
         Ok(())
     }

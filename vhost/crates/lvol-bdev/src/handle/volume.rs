@@ -3,7 +3,7 @@
 use super::{OpenStore, StoreHandle};
 use crate::Error;
 use bdev::{Access, Claim};
-use lvol::{Absorb, ClearMethod, VolumeId};
+use lvol::{ClearMethod, Unshare, VolumeId};
 use std::sync::Arc;
 use uuid::Uuid;
 
@@ -77,8 +77,13 @@ impl VolumeHandle {
 
     /// Copies into the volume what it shares with its ancestors. Guests' requests are served
     /// between the steps of that.
-    pub fn absorb(&self, what: Absorb) -> Result<(), Error> {
-        self.store.change(|_| self.store.absorb(self.id, what))
+    pub fn unshare(&self, what: Unshare) -> Result<(), Error> {
+        self.store.change(|_| self.store.unshare(self.id, what))
+    }
+
+    // TEMPORARY
+    pub fn absorb(&self, what: Unshare) -> Result<(), Error> {
+        self.unshare(what)
     }
 
     /// If the clear method is `WriteZeroes`, the data has been overwritten when this returns. An
@@ -103,7 +108,7 @@ impl VolumeHandle {
             // If there was one clone, it now owns the clusters that it shared with this snapshot, and
             // can free the pieces of them that it has overwritten.
             if let [clone] = clones[..]
-                && let Err(error) = store.absorb(clone, Absorb::OwnPieces)
+                && let Err(error) = store.unshare(clone, Unshare::MergePieces)
             {
                 tracing::warn!("some space of a deleted snapshot is still in use: {error}");
             }

@@ -21,6 +21,16 @@ use crate::{Controller, Disk, Error};
 use bdev::{Access, Bdev, Claim};
 use std::sync::{Arc, Mutex, Weak};
 
+#[derive(Debug, thiserror::Error)]
+pub enum UnitError {
+    #[error(
+        "controller {controller:?} already serves {bdev}; a second path needs a second controller"
+    )]
+    AlreadyServed { controller: String, bdev: String },
+    #[error("{bdev}: {cause}")]
+    BadState { bdev: String, cause: scsi::StateError },
+}
+
 /// Makes changes to the state of units durable.
 pub trait StateStore: Send + Sync + 'static {
     /// Calls `change` and saves the result. [`Busy`](scsi::Failure::Busy) means neither was done.
@@ -149,10 +159,8 @@ impl Units {
             Ok::<_, Error>(unit)
         })?;
         if !unit.server.state.edit(|state| state.join(name)) {
-            return Err(Error::Invalid(format!(
-                "controller {name:?} already serves {}; a second path needs a second controller",
-                bdev.name()
-            )));
+            let (controller, bdev) = (name.into(), bdev.name().into());
+            return Err(UnitError::AlreadyServed { controller, bdev }.into());
         }
         let (claim, nexus) = (unit.claim.clone(), Nexus { unit, initiator: name.into() });
         let is_changeable = nexus.is_changeable();
@@ -178,7 +186,7 @@ impl Units {
 
     /// Replaces that state, once the unit's commands have ended.
     pub fn set_state(&self, bdev: &Arc<Bdev>, state: scsi::Unit) -> Result<(), Error> {
-        state.check().map_err(|text| Error::Invalid(format!("{}: {text}", bdev.name())))?;
+        state.check().map_err(|cause| UnitError::BadState { bdev: bdev.name().into(), cause })?;
         let unit = self.with_entry(bdev, |entry| {
             let unit = entry.unit.upgrade();
             entry.saved = unit.is_none().then(|| state.clone());
