@@ -10,7 +10,7 @@ import pytest
 
 from penstock import results
 from penstock.errors import PenstockError
-from penstock.load import spdk
+from penstock.load import perf, spdk
 from penstock.plans import loader
 from penstock.plans.nvmf.specs import NvmfPlan
 
@@ -123,6 +123,15 @@ def test_kernels_target_runs_once_whatever_the_cores():
     found = [(point.target, point.target_cores) for point in plan.steps()]
 
     assert found == [("penstock", 1), ("penstock", 2), ("kernel", 2)]
+
+
+def test_spdks_depth_is_that_of_all_the_queues_of_a_pair():
+    workload = perf.Workload("randrw", 4096, 8, [0, 1], runtime_s=5, ramp_s=1, read_percent=70)
+
+    _, *words, _, _, _ = spdk.nvme_perf_command(Path("perf"), ["a"], workload, 4, 512)
+
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    assert (flags["-q"], flags["-P"], flags["-c"], flags["-M"]) == ("32", "4", "[0,1]", "70")
 
 
 def test_spdks_report_is_read():

@@ -104,9 +104,7 @@ def _measure(
                 save=saved.save,
             )
     except BaseException as error:
-        _report_unfinished(
-            plan, saved, str(error) if isinstance(error, Exception) else "interrupted"
-        )
+        _report_unfinished(plan, saved, error)
         raise
     measured.overrides = list(settings)
     folder.mkdir(parents=True, exist_ok=True)
@@ -118,8 +116,9 @@ def _measure(
         raise typer.Exit(1)
 
 
-def _report_unfinished(plan: Plan, saved: Checkpoint, cause: str) -> None:
+def _report_unfinished(plan: Plan, saved: Checkpoint, error: BaseException) -> None:
     if (folder := saved.file.parent).is_dir():
+        cause = str(error) if isinstance(error, Exception) else "interrupted"
         checks = saved.latest.checks if saved.latest else []
         junit.write(folder / junit.FILE_NAME, plan.name, checks, cause)
     if saved.latest:

@@ -39,6 +39,7 @@ _START_SCRIPT = """
     until [ -S "$socket" ]; do sleep 0.1; done
 """
 _REPORTING_S = 60
+_REFUSAL = re.compile(r"^.*(?:Bad option|failed parsing|version mismatch)", re.MULTILINE)
 # The client gives up on a server that takes 5 s to answer, as one of many emulated guests may.
 # It looks for such servers only once in each ETA interval, so we make that interval very long.
 _CLIENT_FLAGS = ("--eta=never", "--eta-interval=864000s")
@@ -114,6 +115,8 @@ class Outcome:
     read: Flow | None = None
     write: Flow | None = None
     dropped: str | None = None
+    report: Any = None
+    """fio's own report of the job."""
 
 
 def measure(
@@ -128,23 +131,9 @@ def measure(
 
     A guest that has not finished after `timeout_s` has dropped out.
     """
-    runtime = str(options.get("runtime", ""))
-    step_s = fio_logs.interval_s(int(runtime) if runtime.isdigit() else 0)
-    logged = {**options, **_MEASURING_OPTIONS, "log_avg_msec": 1000 * step_s}
-    outcomes = []
-    for job in _run_jobs(servers, logged, timeout_s, watch, scratch)[0]:
-        if job.problem:
-            outcomes.append(Outcome(dropped=job.problem))
-            continue
-        read, write = (fio_jobs.read_flow(job.report[each]) for each in ("read", "write"))
-        for direction, flow in (("read", read), ("write", write)):
-            if flow:
-                runtime_s = job.report[direction]["runtime"] / 1000
-                flow.iops_over_time = fio_logs.iops_over_time(
-                    job.logs, direction, ios=flow.ios, runtime_s=runtime_s, step_s=step_s
-                )
-        outcomes.append(Outcome(read, write))
-    return outcomes
+    step_ms = 1000 * fio_logs.interval_s(int(options["runtime"]))
+    logged = {**options, **_MEASURING_OPTIONS, "log_avg_msec": step_ms}
+    return _run_jobs(servers, logged, timeout_s, watch, scratch)[0]
 
 
 def run(
@@ -160,21 +149,14 @@ def run(
     `watch` is called every second, and may raise to end the job. The client's files and sockets go
     below `scratch`. If that is a fleet's folder, they are removed with it even after kill -9.
     """
-    jobs, messages = _run_jobs(servers, options, timeout_s, watch, scratch)
-    for server, job in zip(servers, jobs, strict=True):
-        if job.problem:
+    outcomes, messages = _run_jobs(servers, options, timeout_s, watch, scratch)
+    for server, outcome in zip(servers, outcomes, strict=True):
+        if outcome.dropped:
             raise server.guest.failure(
-                f"did not complete its fio job: {job.problem}. fio said:\n"
+                f"did not complete its fio job: {outcome.dropped}. fio said:\n"
                 f"{processes.tail(messages)}\nThe run has no result"
             )
-    return [job.report for job in jobs]
-
-
-@dataclass(frozen=True)
-class _Job:
-    report: Any
-    logs: list[str]
-    problem: str | None
+    return [outcome.report for outcome in outcomes]
 
 
 def _run_jobs(
@@ -183,9 +165,8 @@ def _run_jobs(
     timeout_s: float,
     watch: Callable[[], None],
     scratch: Path | None,
-) -> tuple[list[_Job], str]:
-    if not servers:
-        return [], ""
+) -> tuple[list[Outcome], str]:
+    step_s = int(options.get("log_avg_msec", 0)) // 1000
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fio-", dir=scratch)))
         log = folder / "fio.log"
@@ -193,7 +174,7 @@ def _run_jobs(
         links = []
         for server in servers:
             name = server.guest.name
-            own = {"write_iops_log": name} if "log_avg_msec" in options else {}
+            own = {"write_iops_log": name} if step_s else {}
             job = fio_jobs.job_file(name, {**options, **own, "filename": server.disk.path})
             (folder / f"{name}.fio").write_text(job)
             links.append(stack.enter_context(relays.relay(folder / name, server.socket)))
@@ -207,19 +188,27 @@ def _run_jobs(
                         f"fio did not finish in {timeout_s:g} s:\n{processes.tail_of_file(log)}"
                     )
         reports, messages = parse_output(log.read_text(errors="replace"))
-        jobs = []
+        if refusal := _REFUSAL.search(messages):
+            said = processes.tail(messages[refusal.start() :])
+            raise PenstockError(f"fio cannot run this job:\n{said}")
+        outcomes = []
         for server, link in zip(servers, links, strict=True):
             name = server.guest.name
             logs = [each.read_text(errors="replace") for each in folder.glob(f"{name}_iops.*")]
-            problem = _problem(reports.get(name), timeout_s if link.was_cut else None)
-            jobs.append(_Job(reports.get(name), logs, problem))
-    if complaint := re.search(
-        r"^.*(?:Bad option|failed parsing|version mismatch).*", messages, re.M
-    ):
-        raise PenstockError(
-            f"fio cannot run this job:\n{processes.tail(messages[complaint.start() :])}"
-        )
-    return jobs, messages
+            why = _why_dropped(reports.get(name), timeout_s if link.was_cut else None)
+            outcomes.append(Outcome(dropped=why) if why else _outcome(reports[name], logs, step_s))
+    return outcomes, messages
+
+
+def _outcome(report: Any, logs: list[str], step_s: int) -> Outcome:
+    flows = {direction: fio_jobs.read_flow(report[direction]) for direction in ("read", "write")}
+    for direction, flow in flows.items():
+        if flow and logs:
+            runtime_s = report[direction]["runtime"] / 1000
+            flow.iops_over_time = fio_logs.iops_over_time(
+                logs, direction, ios=flow.ios, runtime_s=runtime_s, step_s=step_s
+            )
+    return Outcome(flows["read"], flows["write"], report=report)
 
 
 def _await_exit(
@@ -234,7 +223,7 @@ def _await_exit(
     return bool(waiting.wait_until(has_exited, timeout_s, interval_s=0))
 
 
-def _problem(report: Any, cut_after_s: float | None) -> str | None:
+def _why_dropped(report: Any, cut_after_s: float | None) -> str | None:
     if not report:
         if cut_after_s is not None:
             return f"it had not finished after {cut_after_s:g} s"
@@ -249,12 +238,8 @@ def _problem(report: Any, cut_after_s: float | None) -> str | None:
 def parse_output(output: str) -> tuple[dict[str, Any], str]:
     """Split a client's output into each job's report, by name, and the messages around them."""
     for start in re.finditer(r'^\{|\{(?=\s*"fio version")', output, re.MULTILINE):
-        try:
+        with suppress(ValueError, KeyError):
             document, end = json.JSONDecoder().raw_decode(output, start.start())
-        except ValueError:
-            continue
-        if "client_stats" not in document:
-            continue
-        jobs = {job["jobname"]: job for job in document["client_stats"]}
-        return jobs, output[: start.start()] + output[end:]
+            jobs = {job["jobname"]: job for job in document["client_stats"]}
+            return jobs, output[: start.start()] + output[end:]
     return {}, output

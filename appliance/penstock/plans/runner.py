@@ -70,11 +70,12 @@ class _Runner:
             self._run.progress(f"Resuming after {units.plural(done, 'finished case')}")
         steps = self._kind.steps(self._plan)
         for number, step in enumerate(steps, start=1):
-            self._results.checks += self._judge(step, f"Run {number} of {len(steps)}")
+            self._results.checks += self._run_step(step, f"Run {number} of {len(steps)}")
         for search in self._kind.searches(self._plan, self._run):
             self._search(search)
 
-    def _judge(self, step: object, heading: str) -> list[Check]:
+    def _run_step(self, step: object, heading: str) -> list[Check]:
+        """Measure a case, or take it from the earlier run, and judge it."""
         case = (
             self._earlier_cases.popleft() if self._earlier_cases else self._measure(step, heading)
         )
@@ -93,7 +94,9 @@ class _Runner:
 
         def passes(vms: int) -> bool:
             # This is lazy, so a trial ends with the first case that fails a check.
-            checks = (check for step in search.steps(vms) for check in self._judge(step, "Trial"))
+            checks = (
+                check for step in search.steps(vms) for check in self._run_step(step, "Trial")
+            )
             miss = next((check for check in checks if not check.passed), None)
             if miss and miss.name == judge.NO_DROP_OUTS:
                 self._results.checks.append(miss)

@@ -168,9 +168,7 @@ class BdevPlan(Plan):
             self.load.queue_depth,
             self.matrix.engine,
         )
-        return list(
-            dict.fromkeys(
-                Step(engine, pattern, depth, cores, drives, repeat)
-                for pattern, repeat, (cores, drives), depth, engine in runs
-            )
+        steps = (
+            Step(engine, rw, depth, *layout, repeat) for rw, repeat, layout, depth, engine in runs
         )
+        return list(dict.fromkeys(steps))

@@ -92,16 +92,16 @@ class LoadSpec(specs.LoadSpec):
 
 @dataclass(frozen=True)
 class Step:
-    """One run of one case."""
+    """One run of one case. From step to step, the last field varies fastest."""
 
+    pattern: Pattern
+    repeat: int
+    target_cores: int
+    initiator_cores: int
+    connections: int
+    queue_depth: int
     initiator: End
     target: End
-    initiator_cores: int
-    target_cores: int
-    connections: int
-    pattern: Pattern
-    queue_depth: int
-    repeat: int
 
     def __str__(self) -> str:
         cores = "any core" if self.target == "kernel" else units.plural(self.target_cores, "core")
@@ -162,13 +162,8 @@ class NvmfPlan(Plan):
             matrix.initiator,
             matrix.target,
         )
-        return list(
-            dict.fromkeys(
-                Step(initiator, target, ours, theirs, connections, pattern, depth, repeat)
-                for pattern, repeat, theirs, ours, connections, depth, initiator, target in runs
-                if target != "kernel" or theirs == max(matrix.target_cores)
-            )
-        )
+        steps, most = dict.fromkeys(itertools.starmap(Step, runs)), max(matrix.target_cores)
+        return [step for step in steps if step.target != "kernel" or step.target_cores == most]
 
 
 def engine_of(target: End) -> specs.Engine:

@@ -32,11 +32,9 @@ def overhead_bytes(fleet: FleetSpec, accel: Accel) -> int:
 
 def memory_bytes(setup: Setup, accel: Accel) -> int:
     """The memory of the guests, their QEMUs and the target."""
-    malloc_bytes = (
-        fleet_storage.needed_bytes(setup.fleet) if setup.target.backend == "malloc" else 0
-    )
-    each = setup.fleet.memory + overhead_bytes(setup.fleet, accel)
-    return setup.fleet.vms * each + _TARGET_BYTES + malloc_bytes
+    fleet, in_memory = setup.fleet, setup.target.backend == "malloc"
+    guests_bytes = fleet.vms * (fleet.memory + overhead_bytes(fleet, accel))
+    return guests_bytes + _TARGET_BYTES + (fleet_storage.needed_bytes(fleet) if in_memory else 0)
 
 
 def costs(plan: VhostPlan) -> list[Cost]:
@@ -59,13 +57,9 @@ def costs(plan: VhostPlan) -> list[Cost]:
         fleet = share.fleet
         boot_s = math.ceil(fleet.vms / len(facts.usable_cores())) * _BOOT_CPU_S[accel]
         filled = (2 if steady else bool(load.precondition)) * fleet.vms * fleet.disk_size
+        seconds = fixed_s + boot_s + filled / _FILL_BYTES_PER_S[accel]
+        storage_bytes = fleet_storage.needed_bytes(fleet)
         found.append(
-            Cost(
-                fleet=str(setup),
-                cases=len(loads),
-                seconds=fixed_s + boot_s + filled / _FILL_BYTES_PER_S[accel],
-                memory_bytes=memory_bytes(share, accel),
-                storage_bytes=fleet_storage.needed_bytes(fleet),
-            )
+            Cost(str(setup), len(loads), seconds, memory_bytes(share, accel), storage_bytes)
         )
     return found

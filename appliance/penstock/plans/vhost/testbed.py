@@ -29,7 +29,7 @@ class FleetTestbed(Testbed[Step]):
         self._plan, self._run, self._progress = plan, run, run.progress
         self._teardown = run.cleanup.enter_context(ExitStack())
         self._setup: Setup | None = None
-        """That of the running fleet, or None if the next step needs a new one."""
+        """The setup of the running fleet, or None if the next step needs a new one."""
         self._most_vms_so_far = 0
         self._limit: LimitSpec | None = None
         self._must_settle = False
@@ -146,10 +146,11 @@ class FleetTestbed(Testbed[Step]):
         )
         counters, samples = fleet.stop_counting(), []
         for blank, outcome in zip(fleet.blank_samples, outcomes, strict=False):
-            if cause := counters.lost_hosts.get(blank.host or ""):
-                outcome = fio.Outcome(dropped=cause)
-            figures = {**vars(outcome), "target_ios": counters.served_ios.get(blank.vm)}
-            samples.append(blank.model_copy(update=figures))
+            sample = blank.model_copy(update={"target_ios": counters.served_ios.get(blank.vm)})
+            sample.dropped = counters.lost_hosts.get(blank.host or "") or outcome.dropped
+            if not sample.dropped:
+                sample.read, sample.write = outcome.read, outcome.write
+            samples.append(sample)
         return samples, counters
 
 
