@@ -3,6 +3,7 @@
 libvirt, jinja2 and the plan models take most of a second to load, and many seconds under emulation.
 """
 
+import functools
 import pkgutil
 from typing import Any
 
@@ -32,6 +33,18 @@ COMMANDS = {
 }
 
 
+@functools.cache
+def _import_command(name: str) -> Any:
+    location, summary = COMMANDS[name]
+    found = pkgutil.resolve_name(f"penstock.cli.{location}")
+    parent = typer.Typer(rich_markup_mode=None)
+    if isinstance(found, typer.Typer):
+        parent.add_typer(found, name=name, help=summary, no_args_is_help=True)
+    else:
+        parent.command(name)(found)
+    return typer.main.get_group(parent).commands[name]
+
+
 class LazyGroup(TyperGroup):
     """Until a command is chosen, it is only its line in the help."""
 
@@ -42,15 +55,7 @@ class LazyGroup(TyperGroup):
 
     def load(self, *names: str) -> None:
         """Import these commands, or all of them."""
-        parent = typer.Typer(rich_markup_mode=self.rich_markup_mode)
-        for name in names or COMMANDS:
-            location, summary = COMMANDS[name]
-            found = pkgutil.resolve_name(f"penstock.cli.{location}")
-            if isinstance(found, typer.Typer):
-                parent.add_typer(found, name=name, help=summary, no_args_is_help=True)
-            else:
-                parent.command(name)(found)
-        self.commands.update(typer.main.get_group(parent).commands)
+        self.commands.update({name: _import_command(name) for name in names or COMMANDS})
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if args[0] in COMMANDS:

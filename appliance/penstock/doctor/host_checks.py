@@ -81,7 +81,7 @@ def _kvm() -> Check:
 
 
 def _hugepages() -> Check:
-    demo = loader.load(loader.DEMO).fleet
+    demo = loader.demo().fleet
     needed_bytes, free_bytes = demo.vms * demo.memory, facts.free_hugepage_bytes()
     free = f"{units.format_size(free_bytes)} free"
     if free_bytes >= needed_bytes:
