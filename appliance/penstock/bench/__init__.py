@@ -1,8 +1,6 @@
-"""The benchmark behind `make bench`: penstockd against its peers, one core each.
+"""`penstock bench`: the target's speed on one core, beside its peers'.
 
-`cases` says what to measure, `targets` starts the contenders and `generator` loads them. `rounds`
-measures the split cases; `reads`, `first_writes` and `scale` measure the logical volumes that
-`volumes` builds. `summary` turns samples into ratios. The table against SPDK has its own three:
-`sides` sets a row up, `comparison` samples it and `verdicts` judges it. `suite` runs them all.
-`instructions` is the count that the tests hold against a baseline.
+`case` defines what a benchmark case is, `cases/` has a module for each kind, and `catalog` lists
+them by name. `suite` runs the chosen ones. They all start their targets with `targets`, load them
+with `generator`, and summarise their samples with `figures`.
 """

@@ -1,17 +1,42 @@
 """Runs `penstock-perf` on one core and returns its report."""
 
-import json
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from subprocess import PIPE
 from typing import Any
 
-from penstock.bench.cases import Load
+from penstock.bench.targets import PENSTOCKD
 from penstock.errors import PenstockError
+from penstock.load import perf
+from penstock.specs import Bus
 from penstock.util import processes
 
 STALL_TIMEOUT_S = 30
+# A device is starved if it gets no more than this share of the mean of all devices. A peer need
+# only serve each one: qemu-storage-daemon stays with a queue for as long as it is refilled.
+OUR_STARVED_SHARE = 0.5
+PEER_STARVED_SHARE = 0.0
+
+
+@dataclass(frozen=True)
+class Load:
+    """What the generator does to each device."""
+
+    protocol: Bus = "blk"
+    poll: bool = False
+    workload: str = "randread"
+    io_bytes: int = 4096
+    queue_depth: int = 32
+    # The share of reads in a mixed workload.
+    read_percent: int | None = None
+    # Requests a second on each device, if not as many as it takes.
+    rate: int | None = None
+
+    def on(self, core: int, seconds: float, ramp_s: float = 0) -> perf.Workload:
+        """This load, for a generator on `core`."""
+        shape = self.workload, self.io_bytes, self.queue_depth
+        return perf.Workload(*shape, [core], seconds, ramp_s, self.read_percent)
 
 
 def run(
@@ -27,32 +52,19 @@ def run(
 
     `meanwhile` is called once every socket is connected, as the ramp starts.
     """
-    # The benchmark's disks are its own, and reads that look for data would count as load.
-    words = ["vhost", "--force", *flags, f"--{load.protocol}", *map(str, sockets)]
-    words += ["--timeout", str(STALL_TIMEOUT_S)]
-    if load.poll:
-        words.append("--poll")
-    if load.rate:
-        words += ["--rate", str(load.rate)]
-    if meanwhile:
-        words.append("--announce")
-    return perf(words, load, core, seconds, ramp_s, meanwhile)
+    # The disks are the benchmark's own, and the reads that look for data would count as load.
+    words = ["--force", "--timeout", str(STALL_TIMEOUT_S), *flags]
+    words += ["--poll"] if load.poll else []
+    words += ["--rate", str(load.rate)] if load.rate else []
+    words += ["--announce"] if meanwhile else []
+    devices = perf.on_sockets((load.protocol, socket) for socket in sockets)
+    return report_of(perf.command(devices, load.on(core, seconds, ramp_s), *words), meanwhile)
 
 
-def perf(
-    words: Sequence[str],
-    load: Load,
-    core: int,
-    seconds: float,
-    ramp_s: float,
-    meanwhile: Callable[[], None] | None = None,
-) -> Any:
-    """The report of any subcommand that takes a load."""
-    command = [str(processes.find_own_program("penstock-perf")), *words, *load_flags(load, core)]
-    command += ["-t", str(seconds), "--format", "json"]
-    if ramp_s:
-        command += ["--ramp", str(ramp_s)]
-    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
+def report_of(command: processes.Command, meanwhile: Callable[[], None] | None = None) -> Any:
+    """Run `penstock-perf` or fio to its end, and return its JSON report."""
+    pipe = subprocess.PIPE
+    with processes.start(command, stdout=pipe, stderr=pipe, bufsize=0) as process:
         try:
             assert process.stderr
             first = process.stderr.readline() if meanwhile else b""
@@ -63,13 +75,19 @@ def perf(
         finally:
             process.kill()
     if process.returncode != 0:
-        said = processes.tail((first + stderr).decode(errors="replace"))
-        raise PenstockError(f"penstock-perf failed with status {process.returncode}:\n{said}")
-    return json.loads(stdout)
+        program, said = Path(command[0]).name, (first + stderr).decode(errors="replace")
+        raise PenstockError(
+            f"{program} failed with status {process.returncode}:\n{processes.tail(said)}"
+        )
+    return perf.find_report(stdout.decode())
 
 
-def load_flags(load: Load, core: int) -> list[str]:
-    """The flags that `penstock-perf` and bdevperf have in common."""
-    flags = ["-w", load.workload, "-o", str(load.io_bytes), "-q", str(load.queue_depth)]
-    mix = [] if load.read_percent is None else ["-M", str(load.read_percent)]
-    return [*flags, *mix, "-m", f"[{core}]"]
+def check_fairness(report: Mapping[str, Any], target: str) -> float:
+    """Return the least served device's share of the mean, unless that device starved."""
+    mean = report["total"]["ios"] / len(report["devices"])
+    least = min(report["devices"], key=lambda device: device["ios"])
+    if least["ios"] <= mean * (OUR_STARVED_SHARE if target == PENSTOCKD else PEER_STARVED_SHARE):
+        raise PenstockError(
+            f"{least['name']} starved: {least['ios']} I/Os against a mean of {mean:.0f}"
+        )
+    return float(least["ios"] / mean)

@@ -1,4 +1,4 @@
-"""Builds stores and volumes, and checks that they are what a case says they are."""
+"""Builds bdevs, stores and volumes, and checks that they are what a case says they are."""
 
 import os
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from penstock.bench import generator
-from penstock.bench.cases import BLOCK_BYTES, MIB, Load
+from penstock.bench.generator import Load
 from penstock.bench.targets import Server
 from penstock.errors import PenstockError
+from penstock.util.units import GIB, MIB
 
-FILE_BLOCK_BYTES = 4096
+DEVICES, DEVICE_BYTES = 6, GIB
+BLOCK_BYTES, FILE_BLOCK_BYTES = 512, 4096
 _SEQUENTIAL = Load(workload="write", io_bytes=128 << 10)
 
 
@@ -82,6 +84,12 @@ def add_null(server: Server, name: str, size_bytes: int) -> str:
     return name
 
 
+def add_splits(server: Server, count: int) -> list[str]:
+    """Make this many splits of a new null bdev."""
+    base = add_null(server, "Null0", count * DEVICE_BYTES)
+    return list(server.client.call("bdev_split_create", base_bdev=base, split_count=count))
+
+
 def add_malloc(server: Server, name: str, size_bytes: int) -> str:
     """Make a malloc bdev."""
     blocks = size_bytes // BLOCK_BYTES
@@ -133,7 +141,7 @@ def fill(
 
 
 def write(server: Server, data: str, volume: str, offset_bytes: int, length_bytes: int) -> None:
-    """Write one exact range of a volume, which the generator cannot. Only penstockd can do it."""
+    """Copy an exact range of `data` into a volume of penstockd. The generator cannot aim so."""
     written = server.client.call(
         "penstock_bdev_copy",
         src_name=data,

@@ -1,39 +1,49 @@
 """`penstock bench`."""
 
+import json
+import math
+import os
+import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from penstock.bench import cases, suite
+from penstock.bench import catalog, machine, suite
+from penstock.bench.case import Context
+from penstock.cli.options import option
+from penstock.errors import PenstockError
 
 
 def bench(
-    spdk_dir: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A built SPDK tree, with DIR/build/bin/vhost."),
-    ] = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="CASE",
-            help=f"A case's name or a shell pattern; repeatable [default: {cases.TABLE}].",
-        ),
-    ] = None,
-    runs: Annotated[int, typer.Option(metavar="N", help="Rounds of each case.")] = suite.RUNS,
-    seconds: Annotated[
-        float, typer.Option(metavar="S", help="Scales the length of each run.")
-    ] = suite.SECONDS,
-    file_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where the cases on a file put it.")
-    ] = suite.FILE_DIR,
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the results and every sample.")
-    ] = None,
+    spdk_dir: Path | None = option("--spdk-dir DIR", "A built SPDK tree to compare with."),
+    only: list[str] | None = option(
+        "--only CASE",
+        f"Run the cases that match this name or shell pattern. It can be repeated. [default: {catalog.TABLE}]",
+    ),
+    runs: int = option("--runs N", "The number of rounds of each case.", 7),
+    seconds: float = option(
+        "--seconds S",
+        "The length of a run. Some cases take a fixed fraction or multiple of it.",
+        1.0,
+    ),
+    file_dir: Path = option(
+        "--file-dir DIR", "Where cases put their files, which can take 6 GiB.", Path("/var/tmp")
+    ),
+    json_file: Path | None = option("--json FILE", "Save the results and every sample."),
 ) -> None:
     """Compare the target's speed on one core with SPDK's, on this host.
 
     It starts targets of its own, needs two idle cores and takes about six minutes. It touches no
-    drive, and no target that is already running.
+    drive, and no target that is already running. A missed goal is a result, and not an error.
     """
-    suite.run(suite.Options(spdk_dir, runs, seconds, only or [cases.TABLE], file_dir, json))
+    if runs < 1 or not 0 < seconds < math.inf:
+        raise PenstockError("--runs and --seconds must be more than zero")
+    if json_file and (json_file.is_dir() or not os.access(json_file.parent, os.W_OK)):
+        raise PenstockError(f"--json: cannot write {json_file}")
+    if not (file_dir.is_dir() and os.access(file_dir, os.W_OK)):
+        raise PenstockError(f"--file-dir: cannot write in {file_dir}")
+    cases, progress = catalog.select(only or [catalog.TABLE]), partial(print, file=sys.stderr)
+    context = Context(machine.probe(), file_dir.absolute(), runs, seconds, spdk_dir, progress)
+    text, document = suite.run(cases, context)
+    print(text)
+    if json_file:
+        json_file.write_text(json.dumps(document, indent=2) + "\n")

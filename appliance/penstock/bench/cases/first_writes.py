@@ -6,17 +6,19 @@ counters must show. Otherwise it is repeated for half as long.
 
 import os
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
 
-from penstock.bench import generator, volumes
-from penstock.bench.cases import FirstWriteCase
-from penstock.bench.machine import Machine
-from penstock.bench.rounds import Sample
-from penstock.bench.targets import Server, Spdk, alone, scratch, side_by_side
-from penstock.bench.volumes import Store
+from penstock.bench import generator, targets, volumes
+from penstock.bench.case import Context, Report, interleaved, naming
+from penstock.bench.cases import ratios
+from penstock.bench.cases.ratios import Sample
+from penstock.bench.generator import Load
+from penstock.bench.targets import Server, alone, scratch
+from penstock.bench.volumes import DEVICES, Store
 from penstock.errors import PenstockError
-from penstock.util.progress import Progress, silent
 
 # The upper bound also bounds the disk space that a burst takes.
 LONGEST_BURST_S = 0.25
@@ -24,6 +26,27 @@ SHORTEST_BURST_S = 0.002
 LEAST_FIRST_SHARE = 0.9
 # penstockd punches freed clusters out of its file half a second later.
 PUNCH_WAIT_S = 0.7
+
+
+@dataclass(frozen=True)
+class FirstWriteCase:
+    """Writes to clusters that a volume does not own yet, in a store on a sparse file."""
+
+    name: str
+    volumes: Literal["thin", "clone"]
+    volume_bytes: int
+    store_bytes: int
+    goals: Mapping[str, float]
+    load: Load = Load(workload="randwrite")
+    devices: int = DEVICES
+
+    @classmethod
+    def run(cls, cases: Sequence[Self], context: Context) -> Report:
+        samples = []
+        for case in cases:
+            with naming(case.name):
+                samples += _measure(case, context)
+        return ratios.report({case.name: case.goals for case in cases}, samples)
 
 
 @dataclass
@@ -34,38 +57,28 @@ class _Side:
     burst_s: float
 
 
-def measure(
-    case: FirstWriteCase,
-    spdk: Spdk | None,
-    machine: Machine,
-    file_dir: Path,
-    *,
-    runs: int,
-    seconds: float,
-    progress: Progress = silent,
-) -> list[Sample]:
-    """Take one burst from each target in each of `runs` rounds."""
-    samples, core = [], machine.generator_core
+def _measure(case: FirstWriteCase, context: Context) -> list[Sample]:
+    """Take one burst from each target in each round."""
+    samples, core = [], context.machine.generator_core
     with (
-        scratch(file_dir) as folder,
-        side_by_side(spdk, machine.target_core, case.devices) as servers,
+        scratch(context.file_dir) as folder,
+        targets.side_by_side(
+            context.spdk_dir, context.machine.target_core, case.devices
+        ) as servers,
     ):
-        progress(f"{case.name}  making the stores")
+        context.progress(f"{case.name}  making the stores")
         sides = []
         for server in servers:
             file = folder / server.name
             with alone(server, servers):
                 store, snapshot = _build(case, server, file, core)
                 _settle(file)
-            sides.append(_Side(file, store, snapshot, min(seconds, LONGEST_BURST_S)))
-        for number in range(runs):
-            for side in sides[:: -1 if number % 2 else 1]:
-                with alone(side.store.server, servers):
-                    sample = _sample(case, side, number, core)
-                samples.append(sample)
-                progress(
-                    f"round {number + 1}/{runs}  {case.name}  {sample.target}  {sample.iops:,.0f}"
-                )
+            sides.append(_Side(file, store, snapshot, min(context.seconds, LONGEST_BURST_S)))
+        for number, side in interleaved(sides, context.runs):
+            with alone(side.store.server, servers):
+                samples.append(sample := _sample(case, side, number, core))
+            place = f"round {number + 1}/{context.runs}  {case.name}"
+            context.progress(f"{place}  {sample.target}  {sample.iops:,.0f}")
     return samples
 
 

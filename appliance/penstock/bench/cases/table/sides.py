@@ -3,45 +3,47 @@
 Each is started once and then kept stopped but for its own runs, because an idle target may poll.
 """
 
+import os
 import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from penstock.baselines import spdk as spdk_app
-from penstock.baselines.common import await_start, set_affinity
-from penstock.bench import generator, volumes
-from penstock.bench.cases import BLOCK_BYTES, GIB, MIB, PENSTOCKD, SPDK, Disks, Load, Row
+from penstock.baselines.common import set_affinity
+from penstock.bench import generator, targets, volumes
+from penstock.bench.case import Context
+from penstock.bench.cases.table.rows import Disks, Role, Row
+from penstock.bench.generator import Load
 from penstock.bench.machine import Machine
-from penstock.bench.targets import MEMORY_MIB, Penstockd, Server, Spdk, paused, scratch
+from penstock.bench.targets import PENSTOCKD, SPDK, Server, paused, scratch
+from penstock.bench.volumes import BLOCK_BYTES
 from penstock.errors import PenstockError
-from penstock.load import commands
+from penstock.load import perf, spdk
 from penstock.storage import files
 from penstock.util import processes
+from penstock.util.units import GIB, MIB
 
-# SPDK holds a queue's calls back by this delay for each multiple of this rate that it exceeds.
+# SPDK holds a queue's interrupts back by this delay for each multiple of this rate that it exceeds.
 COALESCING = {"delay_base_us": 8, "iops_threshold": 100_000}
 # The part of a run over which a target's time is read. The rest allows for a late start.
 WINDOW = 0.8
-
-Role = Literal["ours", "peer", "responder", "memcpy"]
 
 
 @dataclass(frozen=True)
 class Run:
     """What one load on one side gave."""
 
-    # `penstock-perf`'s. For bdevperf it has the same shape, and only the IOPS.
+    # The report of `penstock-perf`. That of bdevperf is given the same shape, but has only IOPS.
     report: Any
     # The share of the time in which the reactor had work, by its own account.
     busy_share: float | None = None
-    # The CPU time of all the target's threads, as a share of one core, by the kernel's.
+    # The CPU time of all the target's threads, as a share of one core, by the kernel's account.
     core_share: float | None = None
 
 
@@ -53,20 +55,24 @@ class Side:
     role: Role
     # Takes the load, the seconds to measure and the seconds to ramp.
     run: Callable[[Load, float, float], Run]
-    needs_calls: bool = False
+    needs_interrupts: bool = False
 
 
 @contextmanager
-def set_up(
-    rows: list[Row], spdk: Spdk | None, machine: Machine, file_dir: Path
-) -> Iterator[list[Side]]:
+def set_up(rows: Sequence[Row], context: Context) -> Iterator[list[Side]]:
     """The sides of rows that have the same disks, ours first."""
     with ExitStack() as stack:
-        maker = _Maker(stack, rows[0].disks, machine)
+        maker = _Maker(stack, rows[0].disks, context.machine)
         if maker.disks.protocol is None:
-            yield maker.in_process(spdk)
+            yield maker.in_process(context.spdk_dir)
         else:
-            yield maker.targets(rows, spdk, file_dir)
+            yield maker.on_sockets(rows, context.spdk_dir, context.file_dir)
+
+
+def find_bdevperf(tree: Path) -> Path | None:
+    """SPDK's bdevperf, unless the tree was built without its examples."""
+    program = tree.absolute() / "build" / "examples" / "bdevperf"
+    return program if os.access(program, os.X_OK) else None
 
 
 @dataclass(frozen=True)
@@ -75,13 +81,13 @@ class _Maker:
     disks: Disks
     machine: Machine
 
-    def targets(self, rows: list[Row], spdk: Spdk | None, file_dir: Path) -> list[Side]:
+    def on_sockets(self, rows: Sequence[Row], spdk_dir: Path | None, file_dir: Path) -> list[Side]:
         disks, core, file = self.disks, self.machine.target_core, None
         if disks.kind == "file":
             file = self.stack.enter_context(scratch(file_dir)) / "disk.img"
             files.write_random_file(file, disks.count * disks.size_bytes)
 
-        ours, sockets = self._serve(Penstockd().start(core, self._folder()), file, "uring")
+        ours, sockets = self._serve(targets.penstockd(core), file, "uring")
         load_ours = partial(self._load, ours)
         sides = [Side(PENSTOCKD, "ours", partial(load_ours, sockets, disks.idle))]
         if disks.idle:
@@ -89,8 +95,8 @@ class _Maker:
             return [*sides, Side("itself alone", "peer", partial(load_ours, busy, 0))]
 
         def add_spdk(name: str, backend: str = "", *, coalesce: bool = False) -> None:
-            if spdk:
-                start = spdk.start(core, self._folder(), disks.count)
+            if spdk_dir:
+                start = targets.spdk_vhost(spdk_dir, core, disks.count)
                 server, sockets = self._serve(start, file, backend, coalesce=coalesce)
                 sides.append(Side(name, "peer", partial(self._load, server, sockets, 0), coalesce))
 
@@ -99,7 +105,7 @@ class _Maker:
             add_spdk(f"{SPDK}, uring", "uring")
         else:
             add_spdk(SPDK)
-        # With one request in flight there is one call for each, however long it is held back.
+        # With one request in flight there is one interrupt for each, however long it is held back.
         if any(not r.load.poll and r.load.queue_depth > 1 and not r.load.rate for r in rows):
             add_spdk(f"{SPDK}, coalescing", coalesce=True)
         if disks.kind == "malloc":
@@ -108,17 +114,19 @@ class _Maker:
             sides.append(self._responder())
         return sides
 
-    def in_process(self, spdk: Spdk | None) -> list[Side]:
+    def in_process(self, spdk_dir: Path | None) -> list[Side]:
         folder, core = self._folder(), self.machine.target_core
-        config = commands.write_config(folder, _null_calls(self.disks))
+        config = perf.write_config(folder, _null_calls(self.disks))
 
         def ours(load: Load, seconds: float, ramp_s: float) -> Run:
-            words = ["bdev", "--no-huge", "--json", str(config)]
-            return Run(generator.perf(words, load, core, seconds, ramp_s))
+            workload = load.on(core, seconds, ramp_s)
+            return Run(
+                generator.report_of(perf.command(perf.on_bdevs(config), workload, "--no-huge"))
+            )
 
         sides = [Side(PENSTOCKD, "ours", ours)]
-        if spdk and spdk.bdevperf:
-            theirs = partial(_bdevperf, spdk.bdevperf, config, core)
+        if spdk_dir and (bdevperf := find_bdevperf(spdk_dir)):
+            theirs = partial(_bdevperf, bdevperf, config, core)
             sides.append(Side("bdevperf", "peer", partial(theirs, [])))
             if self.disks.count > 1:
                 sides.append(Side("bdevperf -E", "peer", partial(theirs, ["-E"])))
@@ -167,12 +175,10 @@ class _Maker:
     def _responder(self) -> Side:
         folder = self._folder()
         sockets, log = [folder / f"bare.{n}" for n in range(self.disks.count)], folder / "log"
-        program = processes.find_own_program("penstock-perf")
-        command: commands.Command = [program, "respond", f"--{self.disks.protocol}", *sockets]
+        command: perf.Command = [perf.program(), "respond", f"--{self.disks.protocol}", *sockets]
         process = self.stack.enter_context(processes.background(command, log))
-        await_start(
-            "the responder", process, log, partial(processes.accepts_connections, sockets[-1])
-        )
+        listens = partial(processes.accepts_connections, sockets[-1])
+        processes.await_ready(process, listens, log, generator.STALL_TIMEOUT_S)
         set_affinity(process.pid, [self.machine.target_core])
         self.stack.enter_context(paused(process))
 
@@ -187,7 +193,8 @@ class _Maker:
     def _memcpy(self, load: Load, seconds: float, ramp_s: float) -> Run:
         words = ["memcpy", "--devices", str(self.disks.count)]
         words += ["--size-mib", str(self.disks.size_bytes // MIB)]
-        return Run(generator.perf(words, load, self.machine.target_core, seconds, ramp_s))
+        workload = load.on(self.machine.target_core, seconds, ramp_s)
+        return Run(generator.report_of(perf.command(words, workload)))
 
 
 def create_bdevs(
@@ -210,7 +217,7 @@ def create_bdevs(
     return list([server.client.call(method, **params) for method, params in calls][-1])
 
 
-def _null_calls(disks: Disks) -> list[commands.Call]:
+def _null_calls(disks: Disks) -> list[perf.RpcCall]:
     """A null bdev, and then its splits unless it is the device itself."""
     blocks = disks.count * disks.size_bytes // BLOCK_BYTES
     null = "bdev_null_create", {"name": "Base0", "block_size": BLOCK_BYTES, "num_blocks": blocks}
@@ -248,13 +255,13 @@ def _bdevperf(
     program: Path, config: Path, core: int, flags: list[str], load: Load, seconds: float, _: float
 ) -> Run:
     folder = config.parent
-    command: commands.Command = [program, "--json", config, *generator.load_flags(load, core)]
     # It counts whole seconds, and has no ramp.
-    command += ["-t", str(max(1, round(seconds))), "-r", folder / "rpc.sock", *flags]
-    command += ["--no-huge", "-s", str(MEMORY_MIB // 2), "-u", "--num-trace-entries", "0"]
-    command += ["--disable-cpumask-locks", "--limit-coredump"]
-    environment = spdk_app.environment(folder)
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    workload = load.on(core, max(1, round(seconds))).flags()
+    rpc_socket, memory_mib = folder / "rpc.sock", targets.MEMORY_MIB // 2
+    command = spdk.app_command(
+        program, [core], rpc_socket, memory_mib, "--json", config, *workload, *flags
+    )
+    done = processes.capture(command, env=spdk.environment(folder))
     jobs = re.findall(r"^\s+(Base0\S*)\s*: +(\S+) +(\S+) +\S+ +(\S+) ", done.stdout, re.MULTILINE)
     if done.returncode != 0 or not jobs or any(float(failed) for *_, failed in jobs):
         raise PenstockError(f"bdevperf failed:\n{processes.tail(done.stdout + done.stderr)}")

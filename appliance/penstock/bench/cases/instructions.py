@@ -2,37 +2,38 @@
 
 Only a queue's poll is counted, and each poll apart. The generator sends whole batches, one at a
 time, so the polls that found work are alike and those that found none can be left out.
-`python -m penstock.bench.instructions FILE` records the counts as a baseline.
 """
 
-import json
 import os
 import re
 import statistics
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Self
 
-from penstock.bench import generator, sides
-from penstock.bench.cases import MIB, PENSTOCKD, Disks, Load, Transport
-from penstock.bench.targets import Server, scratch
+from penstock.bench import generator
+from penstock.bench.case import Context, Report
+from penstock.bench.cases.table import sides
+from penstock.bench.cases.table.rows import Disks
+from penstock.bench.figures import markdown
+from penstock.bench.generator import Load
+from penstock.bench.targets import PENSTOCKD, Server, scratch
 from penstock.errors import PenstockError
+from penstock.specs import Bus
 from penstock.target import Target
 from penstock.util import processes
+from penstock.util.units import MIB
 
-# How much a count may grow. Another compiler moves it by itself, so that case has more room.
-GROWTH, GROWTH_WITH_ANOTHER_COMPILER = 0.05, 0.15
 BATCHES = 12
-# Whichever way the compiler mangles names. It is called through a table, and so never inlined.
+# This pattern fits either way of mangling names. The function is called through a vtable, so it
+# is never inlined.
 POLL = "<vhost::queue::worker::Worker<*Poller>::poll"
 # A poll that takes less than this share of the batches' own found no work.
 IDLE_SHARE = 0.2
 TIMEOUT_S = 600
-
-_PROFILE = ("LTO", "CODEGEN_UNITS", "OPT_LEVEL", "INCREMENTAL")
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,23 @@ class Counts:
     counts: Mapping[str, float]
 
 
-def profile() -> str:
-    """The name of a baseline: how the environment changes cargo's release profile."""
-    settings = {key: os.environ.get(f"CARGO_PROFILE_RELEASE_{key}") for key in _PROFILE}
-    changes = [f"{key.lower()}={value}" for key, value in settings.items() if value]
-    return " ".join(["release", *changes])
+@dataclass(frozen=True)
+class InstructionCase:
+    """The counts that the tests hold against a baseline."""
+
+    name: str
+
+    @classmethod
+    def run(cls, cases: Sequence[Self], context: Context) -> Report:
+        now = measure()
+        rows = [[name, f"{count:.1f}"] for name, count in now.counts.items()]
+        return Report([markdown([["Request", "Instructions"], *rows])], {"instructions": [now]})
 
 
 def measure() -> Counts:
-    """blk and scsi, split and lvol, read and write, at QD 32 with an in-flight region."""
+    """Count reads and writes on each bus and kind of disk, at depth 32 with an in-flight region."""
     program, counts = processes.find_own_program(PENSTOCKD), {}
-    protocols: tuple[Transport, ...] = ("blk", "scsi")
+    protocols: tuple[Bus, ...] = ("blk", "scsi")
     with scratch() as folder, _under_callgrind(program, folder) as (server, dumps):
         for disks in (Disks(kind, count=2, size_bytes=4 * MIB) for kind in ("split", "lvol")):
             bdevs = sides.create_bdevs(server, disks, server.core)
@@ -82,21 +89,6 @@ def per_batch(polls: Sequence[int], batches: int) -> float:
     return statistics.median(sum(busy[n : n + each]) for n in range(len(busy) - each + 1))
 
 
-def complaints(now: Counts, baseline_file: Path) -> list[str]:
-    """One line for each count that has outgrown the baseline of this build profile."""
-    recorded = json.loads(baseline_file.read_text()).get(profile())
-    if not recorded:
-        return [f'there is no baseline for the profile "{profile()}"']
-    before = Counts(**recorded)
-    limit = GROWTH if now.compiler == before.compiler else GROWTH_WITH_ANOTHER_COMPILER
-    return [
-        f"{case} takes {now.counts[case]:g} instructions with rustc {now.compiler}, "
-        f"over {limit:.0%} more than {count:g} with {before.compiler}"
-        for case, count in before.counts.items()
-        if now.counts[case] > count * (1 + limit)
-    ]
-
-
 @contextmanager
 def _under_callgrind(program: Path, folder: Path) -> Iterator[tuple[Server, Path]]:
     """The daemon, and the file to which each poll's count is appended."""
@@ -120,21 +112,3 @@ def _under_callgrind(program: Path, folder: Path) -> Iterator[tuple[Server, Path
         raise PenstockError(f"{error}\npenstockd and valgrind said:\n{said}") from error
     finally:
         processes.stop(process)
-
-
-def _record(baseline_file: Path) -> None:
-    baselines = json.loads(baseline_file.read_text()) if baseline_file.exists() else {}
-    before, now = baselines.get(profile(), {}).get("counts", {}), measure()
-    for case, count in now.counts.items():
-        print(f"{case:<17} {count:7.1f}  was {before.get(case, 'not recorded')}")
-    baselines[profile()] = vars(now)
-    baseline_file.write_text(json.dumps(baselines, indent=2, sort_keys=True) + "\n")
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit("usage: python -m penstock.bench.instructions BASELINE.json")
-    try:
-        _record(Path(sys.argv[1]))
-    except (PenstockError, OSError, ValueError) as error:
-        sys.exit(f"instructions: {error}")

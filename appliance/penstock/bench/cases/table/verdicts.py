@@ -7,11 +7,8 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from penstock.bench import summary
-from penstock.bench.cases import Mean, Row
-from penstock.bench.comparison import Reading
-from penstock.bench.sides import Role
-from penstock.bench.summary import Spread
+from penstock.bench.cases.table.rows import Mean, Reading, Role, Row
+from penstock.bench.figures import Spread, markdown
 
 LEGEND = """\
 Figures are median (min-max). Ratio is taken within each round, and above 1 penstockd is the better.
@@ -54,7 +51,7 @@ def judge(rows: Sequence[Row], readings: Sequence[Reading]) -> list[Line]:
 def table(lines: Sequence[Line]) -> str:
     """The lines as Markdown."""
     titles = ["Case", "Unit", "penstockd", "Against", "Its figure", "Ratio", "Goal"]
-    return summary.markdown([[*titles, "Busy, ns", "Ceiling"], *map(_cells, lines)])
+    return markdown([[*titles, "Busy, ns", "Ceiling"], *map(_cells, lines)])
 
 
 def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
@@ -158,10 +155,10 @@ def _cells(line: Line) -> list[str]:
     def figure(spread: Spread | None, unit: float) -> str:
         if spread and not line.unit:
             return f"{spread.median:.2f}"
-        return summary.figure(spread, unit) if spread else ""
+        return spread.text(unit) if spread else ""
 
     scale = _SCALES.get(line.unit, 1)
-    verdict = {True: "met", False: "MISSED", None: "not measured"}[line.goal_met]
+    outcome = {True: "met", False: "MISSED", None: "not measured"}[line.goal_met]
     busy = "{:.0f}, {:.0f}: ".format(*line.busy_ns) if line.busy_ns else ""
     ceiling = f"{line.ceiling_iops / 1e6:.1f}" if line.ceiling_iops else ""
     return [
@@ -171,7 +168,7 @@ def _cells(line: Line) -> list[str]:
         line.against,
         figure(line.theirs, scale),
         figure(line.ratio, 1),
-        f"{line.goal}: {verdict}" if line.goal else "",
+        f"{line.goal}: {outcome}" if line.goal else "",
         f"{busy}{line.busy_ratio:.2f}" if line.busy_ratio else "",
         f"{ceiling} *" if line.generator_bound else ceiling,
     ]

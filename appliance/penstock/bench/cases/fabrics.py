@@ -1,30 +1,28 @@
 """Measures NVMe/TCP targets on loopback: one core, a null bdev, and two kinds of host."""
 
-import json
 import math
-import os
-import re
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, product
 from pathlib import Path
+from typing import Self
 
-from penstock.baselines import spdk as spdk_tree
-from penstock.baselines.common import await_start, set_affinity
-from penstock.bench import generator, summary
-from penstock.bench.cases import PENSTOCKD, SPDK, FabricsCase, Load
-from penstock.bench.machine import Machine
-from penstock.bench.summary import Spread
-from penstock.bench.targets import Penstockd, Server, Spdk, alone, scratch
+from penstock.baselines.common import set_affinity
+from penstock.bench import targets
+from penstock.bench.case import Context, Report, naming
+from penstock.bench.figures import Spread, markdown, verdict
+from penstock.bench.generator import Load
+from penstock.bench.targets import PENSTOCKD, SPDK, Server, alone, scratch
 from penstock.errors import PenstockError
 from penstock.fleets import layout
+from penstock.load import perf, spdk
 from penstock.target import Target
 from penstock.util import processes
-from penstock.util.progress import Progress, silent
+from penstock.util.waiting import wait_until
 
 LEGEND = """\
 Figures are median (min-max). Busy is the time that the target's reactor worked for each I/O, and
@@ -47,15 +45,15 @@ class Shape:
 
     workload: str
     connections: int
-    # Of each connection.
+    # The queue depth of each connection.
     depth: int
 
     def __str__(self) -> str:
         return f"{self.workload}, {self.connections} x QD {self.depth}"
 
 
-_SINGLE, _CROWD = Shape("randread", 1, 1), Shape("randread", _MANY, 32)
-_READS = Shape("randread", 1, 128), Shape("randread", 4, 32), _CROWD
+_SINGLE, _MANY_CONNECTIONS = Shape("randread", 1, 1), Shape("randread", _MANY, 32)
+_READS = Shape("randread", 1, 128), Shape("randread", 4, 32), _MANY_CONNECTIONS
 _SHAPES = *_READS, Shape("randwrite", 1, 128), _SINGLE
 
 
@@ -77,7 +75,7 @@ class Result:
     runs: dict[str, list[Run]]
 
     def ratio(self, figure: str) -> Spread:
-        """Of a field of `Run`. More IOPS are better, and less of the others."""
+        """The ratio of one field of `Run`, turned so that above 1 favours penstockd."""
         pairs = zip(self.runs[PENSTOCKD], self.runs[SPDK], strict=True)
         ratios = [getattr(ours, figure) / getattr(theirs, figure) for ours, theirs in pairs]
         return Spread.of(ratios if figure == "iops" else [1 / ratio for ratio in ratios])
@@ -89,43 +87,58 @@ class _Export:
     port: int
 
 
-def is_built(spdk: Spdk) -> bool:
-    """Whether the tree has the target and the initiator."""
-    names = "nvmf_tgt", _SPDK_HOST
-    return all(os.access(spdk.program.with_name(name), os.X_OK) for name in names)
+@dataclass(frozen=True)
+class FabricsCase:
+    """Our NVMe/TCP target against SPDK's, and with many connections against its own peak."""
+
+    name: str
+    iops_goal: float = 1.2
+    latency_goal: float = 1.0
+    many_connections_goal: float = 0.9
+
+    @classmethod
+    def run(cls, cases: Sequence[Self], context: Context) -> Report:
+        try:
+            programs = (
+                [spdk.find_program(context.spdk_dir, name) for name in ("nvmf_tgt", _SPDK_HOST)]
+                if context.spdk_dir
+                else []
+            )
+        except PenstockError:
+            programs = []
+        if not programs:
+            return Report([NOT_MEASURED], {"fabrics": []})
+        [case] = cases
+        with naming(case.name):
+            results = _measure(programs[0], programs[1], context)
+        by_host = groupby(results, lambda result: result.host)
+        tables = [table for host, own in by_host for table in _tables(case, host, list(own))]
+        return Report([*tables, LEGEND], {"fabrics": results})
 
 
-def measure(
-    spdk: Spdk, machine: Machine, *, runs: int, seconds: float, progress: Progress = silent
-) -> list[Result]:
+def _measure(nvmf_tgt: Path, nvme_perf: Path, context: Context) -> list[Result]:
     """Each round runs every shape on both targets, which take turns to go first."""
     results: list[Result] = []
-    with ExitStack() as stack:
-        ours, theirs, folder = (stack.enter_context(scratch()) for _ in range(3))
-        servers = [
-            stack.enter_context(Penstockd().start(machine.target_core, ours)),
-            stack.enter_context(_spdk_target(spdk, machine.target_core, theirs)),
-        ]
-        exports, core = [_export(server) for server in servers], machine.generator_core
-        # It starts at once, so it affords the many short rounds that a noisy host calls for.
+    machine, runs, seconds = context.machine, context.runs, context.seconds
+    with (
+        scratch() as folder,
+        targets.penstockd(machine.target_core) as ours,
+        _spdk_target(nvmf_tgt, machine.target_core) as theirs,
+    ):
+        exports, core = [_export(ours), _export(theirs)], machine.generator_core
+        # Our host starts at once, so it affords the many short rounds that a noisy machine needs.
         light = partial(_light_host, folder, core, seconds / 2)
-        stock = partial(_spdk_host, spdk, folder, core, math.ceil(seconds))
+        stock = partial(_spdk_host, nvme_perf, folder, core, math.ceil(seconds))
         for host, initiate, rounds in ((_LIGHT_HOST, light, 3 * runs), (_SPDK_HOST, stock, runs)):
             results += (own := [Result(host, it, {PENSTOCKD: [], SPDK: []}) for it in _SHAPES])
             for number, result in product(range(rounds), own):
                 for export in reversed(exports) if number % 2 else exports:
-                    with alone(export.server, servers):
+                    with alone(export.server, [ours, theirs]):
                         run = initiate(result.shape, export)
                     result.runs[name := export.server.name].append(run)
                     place = f"round {number + 1}/{rounds}  {host}  {result.shape}  {name}"
-                    progress(f"{place}  {run.iops:,.0f}")
+                    context.progress(f"{place}  {run.iops:,.0f}")
     return results
-
-
-def tables(case: FabricsCase, results: Sequence[Result]) -> list[str]:
-    """The figures and the goals of each host, as Markdown."""
-    by_host = groupby(results, lambda result: result.host)
-    return [*(table for host, own in by_host for table in _tables(case, host, list(own))), LEGEND]
 
 
 def _tables(case: FabricsCase, host: str, results: Sequence[Result]) -> list[str]:
@@ -133,13 +146,13 @@ def _tables(case: FabricsCase, host: str, results: Sequence[Result]) -> list[str
     goals = [[host, "Ratio of", "Ratio", "Goal"]]
 
     def judge(name: object, what: str, ratio: Spread, goal: float | None) -> None:
-        verdict = summary.verdict(goal, goal is not None and ratio.median >= goal)
-        goals.append([str(name), what, summary.figure(ratio, 1), verdict])
+        is_met = goal is not None and ratio.median >= goal
+        goals.append([str(name), what, ratio.text(), verdict(goal, is_met)])
 
     for result in results:
         for target, runs in result.runs.items():
             cells = [
-                summary.figure(Spread.of([getattr(run, figure) for run in runs]), unit)
+                Spread.of([getattr(run, figure) for run in runs]).text(unit)
                 for figure, unit in (("iops", 1e3), ("latency_us", 1), ("busy_us", 1))
             ]
             load = Spread.of([run.iops * run.busy_us / 1e6 for run in runs]).median
@@ -150,31 +163,26 @@ def _tables(case: FabricsCase, host: str, results: Sequence[Result]) -> list[str
             judge(result.shape, "IOPS", result.ratio("iops"), case.iops_goal)
             judge(result.shape, "busy time", result.ratio("busy_us"), None)
     ours = {result.shape: result.runs[PENSTOCKD] for result in results}
-    rounds = zip(ours[_CROWD], *(ours[shape] for shape in _READS), strict=True)
-    kept = Spread.of([crowd.iops / max(run.iops for run in reads) for crowd, *reads in rounds])
-    judge(_CROWD, "IOPS, to its own peak", kept, case.crowd_goal)
-    return [summary.markdown(figures), summary.markdown(goals)]
-
-
-def _spdk_flags(folder: Path, *words: str | Path) -> tuple[list[str | Path], dict[str, str]]:
-    return [*words, "--no-huge", "-s", str(_MEMORY_MIB)], spdk_tree.environment(folder)
+    rounds = zip(ours[_MANY_CONNECTIONS], *(ours[shape] for shape in _READS), strict=True)
+    kept = Spread.of([many.iops / max(run.iops for run in reads) for many, *reads in rounds])
+    judge(_MANY_CONNECTIONS, "IOPS, to its own peak", kept, case.many_connections_goal)
+    return [markdown(figures), markdown(goals)]
 
 
 @contextmanager
-def _spdk_target(spdk: Spdk, core: int, folder: Path) -> Iterator[Server]:
-    client, log = Target(folder / "rpc.sock"), folder / "spdk.log"
-    command, environment = _spdk_flags(
-        folder,
-        *(spdk.program.with_name("nvmf_tgt"), "-m", f"[{core}]", "-r", client.rpc_socket, "-u"),
-        *("--num-trace-entries", "0", "--disable-cpumask-locks", "--wait-for-rpc"),
-    )
-    with processes.background(command, log, env=environment) as process:
-        await_start(SPDK, process, log, partial(processes.accepts_connections, client.rpc_socket))
-        # So that no request of the largest shape waits for a buffer.
-        client.call("iobuf_set_options", small_pool_count=4 * _MANY * _CROWD.depth)
-        client.call("framework_start_init")
-        set_affinity(process.pid, [core])
-        yield Server(SPDK, client, process, folder, core)
+def _spdk_target(program: Path, core: int) -> Iterator[Server]:
+    with scratch() as folder:
+        client, log = Target(folder / "rpc.sock"), folder / "spdk.log"
+        command = spdk.app_command(
+            program, [core], client.rpc_socket, _MEMORY_MIB, "--wait-for-rpc"
+        )
+        with processes.background(command, log, env=spdk.environment(folder)) as process:
+            listens = partial(processes.accepts_connections, client.rpc_socket)
+            processes.await_ready(process, listens, log, _PATIENCE_S)
+            # No request of the largest shape must wait for a buffer.
+            client.call("iobuf_set_options", small_pool_count=4 * _MANY * _MANY_CONNECTIONS.depth)
+            client.call("framework_start_init")
+            yield Server(SPDK, client, process, folder, core)
 
 
 def _export(server: Server) -> _Export:
@@ -204,58 +212,45 @@ def _counters(client: Target) -> tuple[float, int]:
 
 def _light_host(folder: Path, core: int, seconds: float, shape: Shape, export: _Export) -> Run:
     load = Load(workload=shape.workload, queue_depth=shape.depth)
-    ramp_s = 0.5 if shape == _CROWD else 0.1
-    command: list[str | Path] = [
-        *(processes.find_own_program(_LIGHT_HOST), "nvmf", f"{_LOOPBACK}:{export.port}"),
-        *("--subnqn", _NQN, "--hostnqn", _HOST, "--connections", str(shape.connections)),
-        *generator.load_flags(load, core),
-        *("-t", str(seconds), "--ramp", str(ramp_s), "--force", "--format", "json"),
-    ]
-    said, busy_us = _watch(command, dict(os.environ), folder, export, ramp_s, seconds)
-    total = json.loads(said)["total"]
+    ramp_s = 0.5 if shape == _MANY_CONNECTIONS else 0.1
+    devices = ["nvmf", f"{_LOOPBACK}:{export.port}", "--subnqn", _NQN, "--hostnqn", _HOST]
+    flags = "--connections", str(shape.connections), "--force"
+    command = perf.command(devices, load.on(core, seconds, ramp_s), *flags)
+    said, busy_us = _watch(command, folder, export, ramp_s, seconds)
+    total = perf.find_report(said)["total"]
     return Run(total["iops"], total["latency_us"]["mean"], busy_us)
 
 
 def _spdk_host(
-    spdk: Spdk, folder: Path, core: int, seconds: int, shape: Shape, export: _Export
+    program: Path, folder: Path, core: int, seconds: int, shape: Shape, export: _Export
 ) -> Run:
     where = f"trtype:TCP adrfam:IPv4 traddr:{_LOOPBACK} trsvcid:{export.port} subnqn:{_NQN}"
     # Many connections take a while to open their windows and touch their buffers.
-    ramp_s = int(shape == _CROWD)
-    command, environment = _spdk_flags(
-        folder,
-        *(spdk.program.with_name(_SPDK_HOST), "-r", f"{where} hostnqn:{_HOST}"),
-        *("-c", f"{1 << core:#x}", "-w", shape.workload, "-o", "4096"),
-        *("-t", str(seconds), "-a", str(ramp_s)),
-        # Its depth is that of all connections together.
-        *("-P", str(shape.connections), "-q", str(shape.connections * shape.depth)),
+    ramp_s = int(shape == _MANY_CONNECTIONS)
+    workload = perf.Workload(shape.workload, 4096, shape.depth, [core], seconds, ramp_s)
+    transport_id = f"{where} hostnqn:{_HOST}"
+    command = spdk.nvme_perf_command(
+        program, [transport_id], workload, shape.connections, _MEMORY_MIB
     )
-    said, busy_us = _watch(command, environment, folder, export, ramp_s, seconds)
-    total = re.search(r"^Total\s*:\s+([\d.]+)\s+[\d.]+\s+([\d.]+)", said, re.MULTILINE)
-    if not total:
-        raise PenstockError(f"{_SPDK_HOST} gave no total with {shape}:\n{processes.tail(said)}")
-    return Run(float(total[1]), float(total[2]), busy_us)
+    said, busy_us = _watch(command, folder, export, ramp_s, seconds)
+    totals = spdk.read_nvme_perf(said, workload.block_size)
+    return Run(totals.iops, totals.mean_us, busy_us)
 
 
 def _watch(
-    command: list[str | Path],
-    environment: dict[str, str],
-    folder: Path,
-    export: _Export,
-    ramp_s: float,
-    seconds: float,
+    command: perf.Command, folder: Path, export: _Export, ramp_s: float, seconds: float
 ) -> tuple[str, float]:
     """Run a host. Returns its output, and the target's busy microseconds for each I/O."""
     target = export.server.client
     log, idle_ios = folder / "host.log", _counters(target)[1]
     log.unlink(missing_ok=True)
-    with processes.background(command, log, env=environment) as process:
-        deadline = time.monotonic() + _PATIENCE_S
-        while process.poll() is None and time.monotonic() < deadline:
-            if _counters(target)[1] > idle_ios:
-                break
-            time.sleep(0.02)
-        # The middle of the run, so that connecting is not counted as work.
+    with processes.background(command, log, env=spdk.environment(folder)) as process:
+
+        def has_begun() -> bool:
+            return process.poll() is not None or _counters(target)[1] > idle_ios
+
+        wait_until(has_begun, _PATIENCE_S, interval_s=0.02)
+        # Only the middle of the run is watched, so that connecting is not counted as work.
         time.sleep(ramp_s + seconds * 0.1)
         busy_us, ios = _counters(target)
         time.sleep(seconds * 0.7)

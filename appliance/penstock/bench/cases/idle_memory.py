@@ -1,17 +1,21 @@
 """Measures what a connected device costs penstockd in memory, with many and with a tenth."""
 
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from penstock.bench import generator, volumes
-from penstock.bench.cases import GIB, MIB, SPLIT_NULL, IdleCase, Load, Transport
-from penstock.bench.machine import Machine
-from penstock.bench.scale import Figure
-from penstock.bench.targets import Penstockd, Server, scratch
+from penstock.bench import generator, targets, volumes
+from penstock.bench.case import Context, Report
+from penstock.bench.cases import scale
+from penstock.bench.cases.scale import Figure
+from penstock.bench.generator import Load
+from penstock.bench.targets import Server, scratch
 from penstock.errors import PenstockError
-from penstock.util.progress import Progress, silent
+from penstock.specs import Bus
+from penstock.util.units import GIB, MIB
 
 # The kernel shows neither for a process, so these are allowances. A thread has a 16 KiB stack and
 # its task record, and a descriptor has a file and at most a socket or an epoll entry.
@@ -29,7 +33,7 @@ class _Measured(Exception):
 
 
 def _splits(server: Server, _: Path, count: int) -> list[str]:
-    return SPLIT_NULL.create_bdevs(server.client, count)
+    return volumes.add_splits(server, count)
 
 
 def _volumes(server: Server, _: Path, count: int) -> list[str]:
@@ -45,25 +49,35 @@ def _files(server: Server, folder: Path, count: int) -> list[str]:
     return names
 
 
-_STACKS: dict[str, tuple[Transport, _Maker]] = {
+_STACKS: dict[str, tuple[Bus, _Maker]] = {
     "blk on a split": ("blk", _splits),
     "scsi on a volume": ("scsi", _volumes),
     "blk on a file of its own": ("blk", _files),
 }
 
 
-def measure(
-    case: IdleCase, machine: Machine, file_dir: Path, *, progress: Progress = silent
-) -> list[Figure]:
+@dataclass(frozen=True)
+class IdleCase:
+    """The memory of connected devices that do nothing, and of a tenth as many."""
+
+    name: str
+    devices: int = 1000
+    goal_kib: float = 1024
+
+    @classmethod
+    def run(cls, cases: Sequence[Self], context: Context) -> Report:
+        return scale.report([_measure(case, context) for case in cases])
+
+
+def _measure(case: IdleCase, context: Context) -> list[Figure]:
     """For each stack, the KiB that one device adds. A growth of 1 is then linear."""
     room = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _SPARE_DESCRIPTORS
     figures = [Figure(case.name, "Devices", case.devices // 10, case.devices, None, None)]
     for name, (protocol, make) in _STACKS.items():
-        progress(f"{case.name}  {name}")
+        context.progress(f"{case.name}  {name}")
         most = min(case.devices, room // _DESCRIPTORS[protocol])
         tenth, full = (
-            _added_kib(protocol, make, count, machine, file_dir) / count
-            for count in (most // 10, most)
+            _added_kib(protocol, make, count, context) / count for count in (most // 10, most)
         )
         label = name if most == case.devices else f"{name} (only {most} fit `ulimit -Hn`)"
         is_met = max(tenth, full) < case.goal_kib
@@ -71,16 +85,11 @@ def measure(
     return figures
 
 
-def _added_kib(
-    protocol: Transport, make: _Maker, count: int, machine: Machine, file_dir: Path
-) -> int:
-    with (
-        scratch(file_dir) as files,
-        scratch() as folder,
-        Penstockd().start(machine.target_core, folder) as server,
-    ):
+def _added_kib(protocol: Bus, make: _Maker, count: int, context: Context) -> int:
+    machine = context.machine
+    with scratch(context.file_dir) as folder, targets.penstockd(machine.target_core) as server:
         readings = [_footprint_kib(server)]
-        sockets = server.attach(protocol, make(server, files, count))
+        sockets = server.attach(protocol, make(server, folder, count))
 
         def read() -> None:
             sessions = [it["sessions"] for it in server.client.controllers().values()]
@@ -99,10 +108,6 @@ def _added_kib(
 
 def _footprint_kib(server: Server) -> int:
     """Resident memory, page tables, and the kernel's part of threads and descriptors."""
-    proc = Path(f"/proc/{server.process.pid}")
-    status = (proc / "status").read_text()
-    resident, tables, threads = (
-        int(status.partition(f"\n{key}:")[2].split()[0]) for key in ("VmRSS", "VmPTE", "Threads")
-    )
-    descriptors = sum(1 for _ in (proc / "fd").iterdir())
+    resident, tables, threads = map(server.status_number, ("VmRSS", "VmPTE", "Threads"))
+    descriptors = sum(1 for _ in Path(f"/proc/{server.process.pid}/fd").iterdir())
     return resident + tables + threads * THREAD_KIB + descriptors * DESCRIPTOR_KIB

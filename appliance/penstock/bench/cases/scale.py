@@ -7,15 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from penstock.bench import summary, volumes
-from penstock.bench.cases import GIB, MIB, TIB, Load, ScaleCase
+from penstock.bench import targets, volumes
+from penstock.bench.case import Context, Report
+from penstock.bench.figures import markdown, verdict
+from penstock.bench.generator import Load
 from penstock.bench.machine import Machine
-from penstock.bench.targets import Penstockd, Server, scratch
+from penstock.bench.targets import Server, scratch
 from penstock.bench.volumes import Store
 from penstock.errors import PenstockError
-from penstock.util.progress import Progress, silent
+from penstock.util.units import GIB, MIB, TIB
 
 VOLUME_BYTES = 16 * GIB
 OPENINGS = 3
@@ -38,10 +40,28 @@ class Figure:
     goal_met: bool | None
 
 
-def measure(
-    case: ScaleCase, machine: Machine, file_dir: Path, *, progress: Progress = silent
-) -> list[Figure]:
+@dataclass(frozen=True)
+class ScaleCase:
+    """The cost of managing a large store, and a tenth of it."""
+
+    name: str
+    volumes: int = 10_000
+    # A file on ext4 must be smaller than 16 TiB.
+    store_bytes: int = 16 * TIB - GIB
+    mapped_bytes: int = TIB
+    format_goal_ms: float = 1000
+    change_goal_ms: float = 20
+    open_goal_ms: float = 2000
+    memory_goal_mib: float = 64
+
+    @classmethod
+    def run(cls, cases: Sequence[Self], context: Context) -> Report:
+        return report([_measure(case, context) for case in cases])
+
+
+def _measure(case: ScaleCase, context: Context) -> list[Figure]:
     """Measure a tenth of the case, then all of it."""
+    machine, file_dir, progress = context.machine, context.file_dir, context.progress
 
     def read(divisor: int) -> _Readings:
         count = case.volumes // divisor
@@ -62,24 +82,28 @@ def measure(
     ]
 
 
-def table(figures: Sequence[Figure]) -> str:
-    """The figures as a Markdown table. Growth is 10 for a cost that is linear in the size."""
+def report(by_case: Sequence[Sequence[Figure]]) -> Report:
+    """A table for each case. Its growth is 10 for a cost that is linear in the size."""
+    return Report([*map(_table, by_case)], {"scale": [it for own in by_case for it in own]})
+
+
+def _table(figures: Sequence[Figure]) -> str:
     rows = [[figures[0].case, "A tenth", "Full size", "Growth", "At most"]]
     for figure in figures:
         growth = f"{figure.full / figure.tenth:.1f}" if figure.tenth > 0 else ""
         sizes = [f"{value:,.2f}".removesuffix(".00") for value in (figure.tenth, figure.full)]
-        rows.append([figure.name, *sizes, growth, summary.verdict(figure.goal, figure.goal_met)])
-    return summary.markdown(rows)
+        rows.append([figure.name, *sizes, growth, verdict(figure.goal, figure.goal_met)])
+    return markdown(rows)
 
 
 def _times(
     case: ScaleCase, machine: Machine, file_dir: Path, store_bytes: int, count: int
 ) -> _Readings:
     readings: _Readings = {"Volumes": (count, None), "Store, TiB": (store_bytes / TIB, None)}
-    with scratch(file_dir) as files, scratch() as folder:
-        file, state = files / "store", f"--state-dir={files / 'state'}"
+    with scratch(file_dir) as folder:
+        file, state = folder / "store", f"--state-dir={folder / 'state'}"
         volumes.make_sparse(file, store_bytes)
-        with Penstockd().start(machine.target_core, folder, state) as server:
+        with targets.penstockd(machine.target_core, state) as server:
             store, ms = _timed(partial(Store.on, server, volumes.add_file(server, file)))
             readings["Make the store, ms"] = ms, case.format_goal_ms
             for change, all_ms in _populate(store, count, machine.generator_core).items():
@@ -114,7 +138,7 @@ def _populate(store: Store, count: int, core: int) -> dict[str, list[float]]:
 
 def _open(file: Path, name: str, count: int, machine: Machine) -> tuple[float, float]:
     """The milliseconds in which a new daemon finds the store, and its MiB of memory then."""
-    with scratch() as folder, Penstockd().start(machine.target_core, folder) as server:
+    with targets.penstockd(machine.target_core) as server:
         _, ms = _timed(partial(volumes.add_file, server, file))
         resident_mib = _resident_mib(server)
         if (found := len(Store(server, name).listing())) != count:
@@ -123,9 +147,9 @@ def _open(file: Path, name: str, count: int, machine: Machine) -> tuple[float, f
 
 
 def _memory(case: ScaleCase, machine: Machine, store_bytes: int, mapped_bytes: int) -> _Readings:
-    with scratch() as folder, Penstockd().start(machine.target_core, folder) as server:
+    with targets.penstockd(machine.target_core) as server:
         store = Store.on(server, volumes.add_null(server, "Null", store_bytes))
-        # On a sparse file it would take that much from the file system.
+        # This is on a null bdev, because a sparse file would have to reserve all of its space.
         thick, thick_ms = _timed(partial(store.create, "thick", store_bytes // 2, thin=False))
         store.delete(thick)
         empty_mib = _resident_mib(server)
@@ -147,5 +171,4 @@ def _timed(call: Callable[[], T]) -> tuple[T, float]:
 
 
 def _resident_mib(server: Server) -> float:
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+    return server.status_number("VmRSS") / 1024
