@@ -131,7 +131,8 @@ format: deps
 	$(VENV)/bin/ruff format
 
 bench: build
-	$(VENV)/bin/python -m penstock.bench $(if $(SPDK_DIR),--spdk-dir '$(SPDK_DIR)') $(BENCH_ARGS)
+	build/bin/penstock bench $(if $(SPDK_DIR),--spdk-dir '$(SPDK_DIR)') \
+		$(if $(findstring --only,$(BENCH_ARGS)),,--only '*') $(BENCH_ARGS)
 
 # One baseline for the profile of .ci/run, and one for that of `make build`.
 .PHONY: instruction-baseline
@@ -141,7 +142,7 @@ instruction-baseline:
 
 .PHONY: instructions
 instructions: build
-	$(VENV)/bin/python -m penstock.bench.instructions tests/perf/instructions.json
+	$(VENV)/bin/python tests/perf/instruction_baseline.py
 
 clean:
 	rm -rf build

@@ -4,18 +4,19 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from penstock.bench import cases, rounds, summary
+from penstock.bench import figures, generator, targets
+from penstock.bench.cases import ratios
 from penstock.errors import PenstockError
+from penstock.util import processes
 
 from ..framework.waiting import wait_until
 
-BENCH = [sys.executable, "-m", "penstock.bench"]
+BENCH = [processes.find_own_program("penstock"), "bench"]
 
 
 def report_with(*ios):
@@ -33,34 +34,34 @@ def processes_using(folder):
 
 
 def test_ratio_is_taken_within_each_round():
-    [case] = cases.select(["blk-split-poll"])
-    iops = {cases.PENSTOCKD: [10, 40, 90], cases.SPDK: [10, 10, 75]}
+    iops = {targets.PENSTOCKD: [10, 40, 90], targets.SPDK: [10, 10, 75]}
     samples = [
-        rounds.Sample(number, case.name, target, value, 1.0, {})
+        ratios.Sample(number, "case", target, value, 1.0, {})
         for target, values in iops.items()
         for number, value in enumerate(values)
     ]
-    ours, theirs = summary.summarise([case], samples)
-    assert (ours.iops, ours.ratio) == (summary.Spread(40, 10, 90), None)
-    assert theirs.ratio == summary.Spread(1.2, 1, 4)
-    assert "1.5: MISSED" in summary.table([theirs])
+    report = ratios.report({"case": {targets.SPDK: 1.5}}, samples)
+    ours, theirs = report.records["results"]
+    assert (ours.iops, ours.ratio) == (figures.Spread(40, 10, 90), None)
+    assert theirs.ratio == figures.Spread(1.2, 1, 4)
+    assert "1.5: MISSED" in report.paragraphs[0]
 
 
 @pytest.mark.parametrize(("count", "interval"), [(5, None), (6, (1, 6)), (100, (40, 61))])
 def test_interval_of_the_median_is_the_sign_test_s(count, interval):
-    assert summary.median_interval(range(count, 0, -1)) == interval
+    assert figures.median_interval(range(count, 0, -1)) == interval
 
 
 def test_device_that_a_peer_never_serves_fails_the_run():
     with pytest.raises(PenstockError, match="disk1 starved"):
-        rounds.check_fairness(report_with(100, 0, 100), cases.SPDK)
+        generator.check_fairness(report_with(100, 0, 100), targets.SPDK)
 
 
 def test_uneven_service_is_reported_for_a_peer_and_fails_penstockd():
     uneven = report_with(140, 140, 20)
-    assert rounds.check_fairness(uneven, cases.STORAGE_DAEMON) == 0.2
+    assert generator.check_fairness(uneven, targets.STORAGE_DAEMON) == 0.2
     with pytest.raises(PenstockError, match="disk2 starved"):
-        rounds.check_fairness(uneven, cases.PENSTOCKD)
+        generator.check_fairness(uneven, targets.PENSTOCKD)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_targets_take_turns_and_each_gets_a_row(folder):
     done = subprocess.run([*BENCH, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     saved = json.loads((folder / "out").read_text())
-    ours, theirs = cases.PENSTOCKD, cases.STORAGE_DAEMON
+    ours, theirs = targets.PENSTOCKD, targets.STORAGE_DAEMON
     blk, scsi = "blk-split-calls", "scsi-split-calls"
     assert [s["target"] for s in saved["samples"] if s["case"] == blk] == [
         ours,
@@ -101,7 +102,9 @@ def test_targets_take_turns_and_each_gets_a_row(folder):
 
 def test_interrupt_leaves_no_process_or_file(folder):
     environment = {**os.environ, "TMPDIR": str(folder)}
-    with subprocess.Popen([*BENCH, "--seconds", "60"], env=environment) as bench:
+    with subprocess.Popen(
+        [*BENCH, "--only", "blk-split-poll", "--seconds", "60"], env=environment
+    ) as bench:
         try:
             wait_until(lambda: len(processes_using(folder)) >= 2)
         finally:

@@ -2,14 +2,16 @@
 
 import pytest
 
-from penstock.bench import cases, idle_memory, machine, scale
+from penstock.bench import machine
+from penstock.bench.case import Context
+from penstock.bench.cases import idle_memory
 
 
 @pytest.mark.parametrize("devices", [60, pytest.param(1000, marks=pytest.mark.slow)])
 def test_idle_device_costs_under_a_mebibyte_and_no_more_among_many(folder, devices):
-    case = cases.IdleCase("idle-memory", devices)
-    figures = idle_memory.measure(case, machine.probe(), folder)
-    print(scale.table(figures))
-    for figure in figures[1:]:
+    case = idle_memory.IdleCase("idle-memory", devices)
+    report = case.run([case], Context(machine.probe(), folder, 1, 1))
+    print(*report.paragraphs)
+    for figure in report.records["scale"][1:]:
         assert figure.goal_met
-        assert idle_memory.THREAD_KIB < figure.full < 1.25 * figure.tenth
+        assert idle_memory.DESCRIPTOR_KIB < figure.full < 1.25 * figure.tenth

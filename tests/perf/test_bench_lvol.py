@@ -2,32 +2,38 @@
 
 import json
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 
-from penstock.bench import cases, first_writes, machine, reads, scale, summary, volumes
-from penstock.bench.cases import GIB, MIB
-from penstock.bench.targets import Penstockd
+from penstock.bench import catalog, machine, targets, volumes
+from penstock.bench.case import Context
+from penstock.bench.cases import first_writes, reads
+from penstock.bench.generator import Load
 from penstock.errors import PenstockError
+from penstock.util import processes
+from penstock.util.units import GIB, MIB
 
-LIGHT_WRITES = cases.Load(workload="randwrite", queue_depth=1)
+LIGHT_WRITES = Load(workload="randwrite", queue_depth=1)
 
 
 def small(name, **changes):
-    [case] = cases.select([name])
+    [case] = catalog.select([name])
     return replace(case, **changes)
+
+
+def run(case, folder, seconds=1):
+    return case.run([case], Context(machine.probe(), folder, 1, seconds))
 
 
 @pytest.mark.quiet
 def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
     flags = ["--runs", "1", "--only", "scsi-lvol-poll", "--json", folder / "out"]
-    command = [sys.executable, "-m", "penstock.bench", *flags]
+    command = [processes.find_own_program("penstock"), "bench", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     saved = json.loads((folder / "out").read_text())
-    lvol, split = cases.PENSTOCKD, cases.OUR_SPLIT
+    lvol, split = targets.PENSTOCKD, reads.OUR_SPLIT
     assert [sample["target"] for sample in saved["samples"][:4]] == [lvol, split, split, lvol]
     assert [(row["target"], row["goal"]) for row in saved["results"]] == [
         (lvol, None),
@@ -40,15 +46,14 @@ def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
     ("name", "rivals"),
     [
         ("blk-lvol-malloc", []),
-        ("lvol-deep", [cases.OUR_FLAT]),
-        ("lvol-deep-scattered", [cases.OUR_FLAT]),
+        ("lvol-deep", [reads.OUR_FLAT]),
+        ("lvol-deep-scattered", [reads.OUR_FLAT]),
     ],
 )
-def test_read_case_runs(name, rivals):
+def test_read_case_runs(folder, name, rivals):
     case = small(name, devices=2, volume_bytes=16 * MIB, generations=5, pairs=1)
-    samples = reads.measure(case, None, machine.probe(), runs=1, seconds=2)
-    results = summary.summarise([case], samples)
-    assert [result.target for result in results] == [cases.PENSTOCKD, *rivals]
+    results = run(case, folder, 2).records["results"]
+    assert [result.target for result in results] == [targets.PENSTOCKD, *rivals]
 
 
 @pytest.mark.quiet
@@ -59,9 +64,10 @@ def test_first_writes_take_new_clusters_and_leave_no_file(monkeypatch, folder, n
     monkeypatch.setattr(first_writes, "PUNCH_WAIT_S", 0)
     monkeypatch.setattr(first_writes, "LEAST_FIRST_SHARE", 0.2)
     case = small(name, devices=2, volume_bytes=size, load=LIGHT_WRITES)
-    [sample] = first_writes.measure(case, None, machine.probe(), folder, runs=1, seconds=0.25)
+    report = run(case, folder, 0.25)
+    [sample] = report.records["samples"]
     assert 0.2 <= sample.first_share <= 1
-    assert "k IOPS" in summary.table(summary.summarise([case], [sample]))
+    assert "k IOPS" in report.paragraphs[0]
     assert list(folder.iterdir()) == []
 
 
@@ -70,13 +76,13 @@ def test_rewrites_do_not_pass_for_first_writes(monkeypatch, folder):
     monkeypatch.setattr(first_writes, "SHORTEST_BURST_S", 0.25)
     case = small("lvol-first-thin", volume_bytes=MIB)
     with pytest.raises(PenstockError, match="took a new cluster"):
-        first_writes.measure(case, None, machine.probe(), folder, runs=1, seconds=1)
+        run(case, folder)
 
 
-def test_volume_that_was_not_written_is_refused(monkeypatch, folder):
+def test_volume_that_was_not_written_is_refused(monkeypatch):
     monkeypatch.setattr(volumes, "fill", lambda *_: None)
     host = machine.probe()
-    with Penstockd().start(host.target_core, folder) as server:
+    with targets.penstockd(host.target_core) as server:
         store = volumes.Store.on(server, volumes.add_null(server, "Null", GIB))
         with pytest.raises(PenstockError, match="mapped 0 clusters instead of 8"):
             store.create_written(["volume"], 8 * MIB, host.generator_core)
@@ -84,8 +90,9 @@ def test_volume_that_was_not_written_is_refused(monkeypatch, folder):
 
 def test_scale_report_has_both_sizes_and_leaves_no_file(folder):
     case = small("lvol-scale", volumes=40, store_bytes=100 * GIB, mapped_bytes=10 * GIB)
-    figures = {figure.name: figure for figure in scale.measure(case, machine.probe(), folder)}
+    report = run(case, folder)
+    figures = {figure.name: figure for figure in report.records["scale"]}
     assert (figures["Volumes"].tenth, figures["Volumes"].full) == (4, 40)
     assert figures["Open, ms"].goal == 2000
-    assert "| Clone, p99, ms" in scale.table(list(figures.values()))
+    assert "| Clone, p99, ms" in report.paragraphs[0]
     assert list(folder.iterdir()) == []

@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 
-from penstock.bench import cases, comparison, verdicts
-from penstock.bench.comparison import Reading
-from penstock.bench.sides import Run, Side
+from penstock.bench import catalog, targets
+from penstock.bench.cases.table import case, verdicts
+from penstock.bench.cases.table.rows import Reading
+from penstock.bench.cases.table.sides import Run, Side
 from penstock.errors import PenstockError
 from penstock.util import processes
 
@@ -17,14 +18,14 @@ def reading(row, side, role, iops, *, busy=None, core=None, latency=None):
 
 
 def ours(row, iops, **more):
-    return reading(row, cases.PENSTOCKD, "ours", iops, **more)
+    return reading(row, targets.PENSTOCKD, "ours", iops, **more)
 
 
 def null_lines(pattern, ratios):
-    rows = cases.select([pattern])
+    rows = catalog.select([pattern])
     readings = []
     for row, ratio in zip(rows, ratios, strict=True):
-        readings += [ours(row, ratio), reading(row, cases.SPDK, "peer", 1)]
+        readings += [ours(row, ratio), reading(row, targets.SPDK, "peer", 1)]
     return verdicts.judge(rows, readings)
 
 
@@ -48,7 +49,7 @@ def test_mean_of_some_rows_gets_no_verdict():
 
 
 def test_peer_s_better_set_up_counts():
-    [row] = cases.select(["table-file"])
+    [row] = catalog.select(["table-file"])
     peers = [reading(row, name, "peer", iops) for name, iops in (("aio", 50), ("uring", 100))]
     [line] = verdicts.judge([row], [ours(row, 105), *peers])
     assert (line.against, line.goal_met) == ("uring", False)
@@ -58,13 +59,13 @@ def test_peer_s_better_set_up_counts():
     ("spdk", "memcpy", "met"), [(80, 200, True), (99, 110, True), (99, 120, False)]
 )
 def test_malloc_meets_either_goal(spdk, memcpy, met):
-    [row] = cases.select(["table-malloc-read"])
+    [row] = catalog.select(["table-malloc-read"])
     others = [reading(row, "SPDK", "peer", spdk), reading(row, "memcpy", "memcpy", memcpy)]
     assert verdicts.judge([row], [ours(row, 100), *others])[0].goal_met is met
 
 
 def test_lower_latency_is_the_better():
-    [row] = cases.select(["table-qd1-calls"])
+    [row] = catalog.select(["table-qd1-calls"])
     theirs = reading(row, "SPDK", "peer", 1, latency={"mean": 4, "p99": 8})
     lines = verdicts.judge([row], [ours(row, 1, latency={"mean": 2, "p99": 10}), theirs])
     assert [(line.ratio.median, line.goal_met) for line in lines] == [(2, True), (0.8, False)]
@@ -74,7 +75,7 @@ def test_lower_latency_is_the_better():
     ("ceiling", "busy", "bound"), [(4e7, 1, False), (1.1e7, 1, True), (4e7, 0.5, True)]
 )
 def test_row_near_the_ceiling_or_with_an_idle_target_is_marked(ceiling, busy, bound):
-    [row] = cases.select(["table-72-qd1"])
+    [row] = catalog.select(["table-72-qd1"])
     others = [reading(row, "SPDK", "peer", 2e6, busy=1), reading(row, "bare", "responder", ceiling)]
     [line] = verdicts.judge([row], [ours(row, 1e7, busy=busy), *others])
     assert (line.generator_bound, line.busy_ns) == (bound, (100 * busy, 500))
@@ -85,11 +86,11 @@ def test_row_near_the_ceiling_or_with_an_idle_target_is_marked(ceiling, busy, bo
     [([200] * 23 + [0], "starved"), ([50] * 24, "1200 IOPS were served of 2400")],
 )
 def test_device_that_starves_or_falls_behind_its_rate_fails_the_run(ios, message):
-    [row] = cases.select(["table-light"])
+    [row] = catalog.select(["table-light"])
     devices = [{"name": "disk", "ios": count} for count in ios]
     run = Run({"devices": devices, "total": {"ios": sum(ios), "iops": sum(ios)}})
     with pytest.raises(PenstockError, match=f"table-light on SPDK: .*{message}"):
-        comparison._read(row, Side("SPDK", "peer", lambda *_: run), 0, 1)
+        case._read(row, Side("SPDK", "peer", lambda *_: run), 0, 1)
 
 
 @pytest.mark.quiet

@@ -1,22 +1,21 @@
 """The instructions for each request stay within 5% of the recorded baseline."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from penstock.bench import instructions
-from penstock.bench.instructions import Counts
+from penstock.bench.cases import instructions
+from penstock.bench.cases.instructions import Counts
 
-BASELINE = Path(__file__).with_name("instructions.json")
+from .instruction_baseline import BASELINE, complaints, profile
 
 
 @pytest.mark.optimised
 def test_no_request_takes_more_instructions_than_its_baseline_allows():
     now = instructions.measure()
-    complaints = instructions.complaints(now, BASELINE)
-    assert not complaints, "\n".join(
-        [*complaints, "If that is meant, run `make instruction-baseline` and commit the result."]
+    found = complaints(now, BASELINE)
+    assert not found, "\n".join(
+        [*found, "If that is meant, run `make instruction-baseline` and commit the result."]
     )
     # A count that missed the work would pass for ever.
     assert len(now.counts) == 8
@@ -29,13 +28,13 @@ def test_no_request_takes_more_instructions_than_its_baseline_allows():
 )
 def test_growth_is_held_to_the_limit_for_its_compiler(tmp_path, compiler, count, fails):
     baseline = tmp_path / "baseline.json"
-    baseline.write_text(json.dumps({instructions.profile(): vars(Counts("1.0", {"a": 100}))}))
-    assert bool(instructions.complaints(Counts(compiler, {"a": count}), baseline)) == fails
+    baseline.write_text(json.dumps({profile(): vars(Counts("1.0", {"a": 100}))}))
+    assert bool(complaints(Counts(compiler, {"a": count}), baseline)) == fails
 
 
 def test_profile_without_a_baseline_fails(monkeypatch):
     monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "z")
-    [complaint] = instructions.complaints(Counts("1.0", {}), BASELINE)
+    [complaint] = complaints(Counts("1.0", {}), BASELINE)
     assert "opt_level=z" in complaint
 
 

@@ -17,7 +17,8 @@ def bench(
     spdk_dir: Path | None = option("--spdk-dir DIR", "A built SPDK tree to compare with."),
     only: list[str] | None = option(
         "--only CASE",
-        f"Run the cases that match this name or shell pattern. It can be repeated. [default: {catalog.TABLE}]",
+        "Run the cases that match this name or shell pattern. It can be repeated. "
+        f"[default: {catalog.TABLE}]",
     ),
     runs: int = option("--runs N", "The number of rounds of each case.", 7),
     seconds: float = option(
