@@ -105,7 +105,7 @@ def named(suite, tests):
 
 
 TYPES = ["EA", "WE", "EARO", "WERO", "EAAR", "WEAR"]
-# By the words in which the tool gives its reason. docs/scsi.md has the same list.
+# By the words in which the tool gives its reason.
 SKIPS = {
     "EXTENDEDCOPY is not implemented": named(
         "ExtendedCopy", "Simple ParamHdr DescrType ValidTgtDescr ValidSegDescr"

@@ -14,6 +14,7 @@ from penstock.bench.cases import ratios
 from penstock.errors import PenstockError
 from penstock.util import processes
 
+from ..framework import commands
 from ..framework.waiting import wait_until
 
 BENCH = [processes.find_own_program("penstock"), "bench"]
@@ -75,7 +76,7 @@ def test_uneven_service_is_reported_for_a_peer_and_fails_penstockd():
     ],
 )
 def test_bad_arguments_are_refused_before_measuring(folder, flags, message):
-    done = subprocess.run([*BENCH, *flags], cwd=folder, capture_output=True, text=True)
+    done = commands.run("bench", *flags, cwd=folder)
     assert done.returncode != 0
     assert message in done.stderr
     assert "round 1/" not in done.stderr

@@ -138,8 +138,3 @@ def ask_qemu(guest: Guest, command: str) -> Any:
     with hypervisor.explained(f"the QEMU of {guest.name} failed {command}"):
         reply = libvirt_qemu.qemuMonitorCommand(guest.domain, json.dumps({"execute": command}), 0)
     return json.loads(reply)["return"]
-
-
-def await_start(name: str, process: subprocess.Popen[bytes], log: Path, is_ready: Any) -> None:
-    """`bench` still uses this name for `processes.await_ready`."""
-    processes.await_ready(process, is_ready, log, START_TIMEOUT_S)

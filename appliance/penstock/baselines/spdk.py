@@ -136,11 +136,3 @@ def _cut(client: Target, state: FleetState, spec: FleetSpec) -> list[str]:
         else parts.pop(0)
         for member in state.members
     ]
-
-
-# `bench` still uses these three names.
-environment, initialise = spdk.environment, spdk.initialise
-
-
-def program_of(tree: Path) -> Path:
-    return tree.absolute() / "build" / "bin" / "vhost"

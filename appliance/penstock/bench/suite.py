@@ -30,8 +30,9 @@ def run(cases: Sequence[Case], context: Context) -> tuple[str, dict[str, Any]]:
     paragraphs = ["\n".join(heading)]
     document: dict[str, Any] = {"machine": asdict(machine), "versions": versions}
     document |= {"runs": context.runs, "seconds": context.seconds}
-    for kind, alike in groupby(cases, type):
-        report = kind.run(list(alike), context)
+    for _, group in groupby(cases, type):
+        alike = list(group)
+        report = alike[0].run(alike, context)
         # Kinds that share a legend print it once, after the last of their tables.
         paragraphs = [it for it in paragraphs if it not in report.paragraphs]
         paragraphs += report.paragraphs

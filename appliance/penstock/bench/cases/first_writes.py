@@ -112,14 +112,14 @@ def _burst(case: FirstWriteCase, side: _Side, number: int, core: int) -> Sample:
         for name in (f"fresh{index}" for index in range(case.devices))
     ]
     sockets = server.attach(case.load.protocol, fresh)
-    free_before = store.status()["free_clusters"]
     report = generator.run(case.load, sockets, core, side.burst_s)
-    taken = free_before - store.status()["free_clusters"]
     server.detach(sockets)
     # Unlike the report, these counts include the writes that ended after the time was up.
     counts = {b["name"]: b["num_write_ops"] for b in server.client.call("bdev_get_iostat")["bdevs"]}
     listing = store.listing()
     writes = sum(counts[listing[volume]["uuid"]] for volume in fresh)
+    # The store's free clusters would also count those that its metadata took.
+    taken = sum(listing[volume]["num_allocated_clusters"] for volume in fresh)
     for volume in fresh:
         store.delete(volume)
     _settle(side.file)
