@@ -1,6 +1,6 @@
 /*
  * Preloaded into penstockd. Counts heap allocations in the file that $ALLOCATION_COUNT names. Left
- * out are the threads that serve RPC, a drive's supervisor, which a slow answer wakes, and the upkeep
+ * out are the threads that serve RPC, a drive's supervisor, which a slow answer wakes, and the maintenance
  * thread, which looks at pools and pending calls by the clock, whatever the I/O.
  */
 #include <errno.h>
@@ -31,7 +31,7 @@ static void *counted(void *memory)
 
     prctl(PR_GET_NAME, thread);
     if (counter && strncmp(thread, "rpc", 3) != 0 && strcmp(thread, "nvme") != 0 &&
-        strcmp(thread, "upkeep") != 0) {
+        strcmp(thread, "maintenance") != 0) {
         __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
     }
     return memory;

@@ -1,7 +1,8 @@
 """Pools, disks, snapshots and limits as the first release made them, and what must become of them.
 
-`fixtures/state-v1` is the folder that `populate` left with that release, with the folder's path and
-the share's port replaced by @FOLDER@ and @PORT@, and each image compressed.
+`fixtures/state-v1` is the folder that `populate` left with that release, which kept no records.
+`fixtures/state-v2` is the one that it left with the first daemon that did. In both, each image is
+compressed, and words such as @FOLDER@ stand for the folder's path, the share's port and the inodes.
 """
 
 import lzma
@@ -14,7 +15,7 @@ from ..framework.mock_guest.memory import KIB, MIB
 from ..framework.rig import DRIVERS
 from ..framework.waiting import wait_until
 
-FIXTURE = Path(__file__).parent / "fixtures" / "state-v1"
+FIXTURES = Path(__file__).parent / "fixtures"
 HOST_NQN = "nqn.2026-01.com.example:other"
 
 
@@ -55,15 +56,20 @@ def populate(rig, penstock):
     penstock("disk", "share", "far", "--address", "127.0.0.1:0", "--allow", HOST_NQN)
 
 
-def unpack(folder):
+def unpack(folder, fixture="state-v1"):
+    """Returns the path of the configuration."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    text = (FIXTURE / "config.json").read_text()
-    (folder / "state").mkdir()
+    text = (FIXTURES / fixture / "config.json").read_text()
     text = text.replace("@FOLDER@", str(folder)).replace("@PORT@", str(port))
-    (folder / "state" / "config.json").write_text(text)
-    for packed in FIXTURE.glob("*.xz"):
-        (folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
+    for packed in (FIXTURES / fixture).glob("*.xz"):
+        image = folder / packed.stem
+        image.write_bytes(lzma.decompress(packed.read_bytes()))
+        text = text.replace(f"@INODE_OF_{image.name}@", str(image.stat().st_ino))
+    config = folder / "state" / "config.json"
+    config.parent.mkdir()
+    config.write_text(text)
+    return config
 
 
 def check_is_whole(rig):

@@ -1,5 +1,7 @@
 """The daemon's records: their takeover, their agreement with SPDK's view, and their saving."""
 
+import errno
+import json
 import os
 import shutil
 import signal
@@ -41,6 +43,62 @@ def test_state_folder_of_the_first_release_is_taken_over_once(boot, folder):
     rig.call("bdev_lvol_rename", old_name="tank/mine", new_name="disk-later")
     rig.call("vhost_create_blk_controller", ctrlr="later", dev_name="tank/disk-later")
     assert boot(rig).call("penstock_disk_delete", name="later") == {"erased": False}
+
+
+def saved_calls(config):
+    return [
+        call for part in json.loads(config.read_text())["subsystems"] for call in part["config"]
+    ]
+
+
+def test_state_folder_with_records_opens_whole_and_keeps_its_ids(boot, folder):
+    records = saved_calls(first_release.unpack(folder, "state-v2"))[-1]["params"]
+    ids = [each["id"] for kind in ("pools", "disks", "snapshots") for each in records[kind]]
+    rig = boot()
+    assert sorted(first_release.check_is_whole(rig)) == sorted(ids)
+    first_release.check_can_be_taken_apart(rig)
+
+
+def test_saved_calls_are_restored_by_what_they_need_and_not_by_their_order(boot, folder):
+    config = first_release.unpack(folder, "state-v2")
+    backwards = {"subsystem": "pending", "config": saved_calls(config)[::-1]}
+    config.write_text(json.dumps({"subsystems": [backwards]}))
+    rig = boot()
+    assert "not served" not in rig.log()
+    first_release.check_is_whole(rig)
+
+
+def test_taken_and_unknown_names_have_one_code_each(rig):
+    with_a_disk(rig, "data", bus="scsi")
+    rig.call("penstock_disk_snapshot", name="data", snapshot="monday")
+
+    def code(method, **params):
+        with pytest.raises(RpcError) as refusal:
+            rig.call(f"penstock_{method}", **params)
+        return errno.errorcode.get(-refusal.value.code)
+
+    taken = [
+        code("pool_create", name="tank", path=rig.folder / "other.img", size_bytes=32 * MIB),
+        code("disk_create", name="data", pool="tank", size_bytes=MIB),
+        code("disk_import", name="data", pool="tank", path=rig.folder / "image"),
+        code("disk_snapshot", name="data", snapshot="monday"),
+    ]
+    unknown = [
+        code("pool_delete", name="absent"),
+        code("disk_create", name="new", pool="absent", size_bytes=MIB),
+        code("disk_create", name="new", snapshot="data@absent"),
+        code("disk_delete", name="absent"),
+        code("disk_rollback", name="data", snapshot="absent"),
+        code("disk_set_controller", name="data", controller="absent"),
+        code("disk_set_limit", name="data", group="absent"),
+        code("snapshot_delete", name="data@absent"),
+        code("job_cancel", id=DOMAIN["uuid"]),
+        code("qos_delete_group", name="absent"),
+        code("qos_set_pool", name="absent"),
+        code("qos_clear_pool", name="tank"),
+        code("vhost_set_copying", ctrlr="absent", enable=True),
+    ]
+    assert (taken, unknown) == (["EEXIST"] * len(taken), ["ENODEV"] * len(unknown))
 
 
 def test_pool_of_the_first_release_that_is_missing_is_taken_over_when_it_returns(boot, folder):

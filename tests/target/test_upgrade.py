@@ -12,6 +12,7 @@ from penstock.target import RpcError
 from penstock.util.processes import find_own_program
 
 from ..framework.loads import repeat_for, steady_load
+from ..framework.lvols import Store, attached
 from ..framework.mock_guest.memory import GIB, KIB, MIB, PAGE, Region
 from ..framework.mock_guest.protocol import DEADLINE_S, Message, frame
 from ..framework.mock_guest.ring import Framing
@@ -59,6 +60,17 @@ def test_guests_keep_their_connections_and_data_on_every_stack(rig, kind):
     assert round_trips(rig.connect(idle))
     rig.stop()
     assert sockets_in(rig.folder) == []
+
+
+def test_store_that_needs_a_later_store_is_closed_before_it(rig):
+    older, newer = Store(rig), Store(rig)
+    data, origin = noise(4 * KIB), newer.create("origin")
+    with attached(rig, origin) as guest:
+        guest.write(0, data)
+    rig.call("bdev_lvol_clone_bdev", bdev=origin, lvs_name=older.name, clone_name="clone")
+    guest = rig.guest("blk", older["clone"])
+    rig.upgrade()
+    assert guest.read(0, len(data)) == data
 
 
 @either_format

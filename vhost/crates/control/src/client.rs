@@ -1,120 +1,118 @@
-//! One caller's run of calls: an RPC connection, or a configuration file.
+//! One caller's sequence of calls: an RPC connection, or a configuration file.
 //!
-//! A saved configuration is bracketed by `bdev_set_options` and `bdev_wait_for_examine`. Within
-//! them, a call waits for its base to appear, because SPDK lists a split before its base; outside,
-//! a misspelt base is an error. The first can also turn off looking for stores on new bdevs, so
-//! that what a guest wrote on a plain disk is never taken for one.
+//! SPDK brackets a saved configuration with `bdev_set_options` and `bdev_wait_for_examine`, and
+//! lists a split before its base. So inside the brackets a call is deferred until its base appears,
+//! while outside them a missing base is an error.
 
-use crate::methods::{self, Method};
-use crate::target::Target;
+use crate::call_gate::Admission;
+use crate::resource::Resource;
+use crate::save::run_and_save;
+use crate::target::{Invocation, Method, Reply, Target};
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
-pub const OPENING: &str = "bdev_set_options";
-pub const CLOSING: &str = "bdev_wait_for_examine";
+pub const OPENING_BRACKET: &str = "bdev_set_options";
+pub const CLOSING_BRACKET: &str = "bdev_wait_for_examine";
+
+/// Runs one call at once. It saves nothing, and looks for no store on the bdevs that it makes.
+pub fn run_directly(target: &Arc<Target>, method: &Method, params: Value) -> Reply {
+    let result = method.call(target, params)?;
+    if method.is_configuration {
+        target.stores.retry_degraded();
+    }
+    Ok(result)
+}
 
 pub struct Client {
     target: Arc<Target>,
-    /// The calls that wait for a base. `None` outside the brackets.
-    waiting: Option<Vec<(&'static Method, Value)>>,
-    examines: bool,
-    heeds_brackets: bool,
+    /// The calls that wait for their base bdev. It is `None` outside the brackets.
+    deferred: Option<Vec<Invocation>>,
+    /// Whether to look for a store on each new bdev. A saved configuration turns this off, so that
+    /// what a guest wrote on a plain disk is never taken for one.
+    auto_examines: bool,
 }
 
 impl Client {
     pub fn new(target: Arc<Target>) -> Self {
-        Self { target, waiting: None, examines: true, heeds_brackets: true }
+        Self { target, deferred: None, auto_examines: true }
     }
 
-    /// A client for the saved state, whose calls each succeed or fail at once.
-    pub fn restoring(target: Arc<Target>) -> Self {
-        Self { target, waiting: None, examines: false, heeds_brackets: false }
-    }
-
-    fn lacks_base(&self, method: &Method, params: &Value) -> bool {
-        let base = method.base_param.and_then(|key| params.get(key)?.as_str());
-        base.is_some_and(|base| self.target.bdevs.get(base).is_err())
-    }
-
-    pub fn run(&mut self, method: &'static Method, params: Value) -> Result<Value, Error> {
-        let lacks_base = self.lacks_base(method, &params);
-        match (method.name, &mut self.waiting) {
-            _ if !self.heeds_brackets => {}
-            (OPENING, _) => {
-                self.waiting.get_or_insert_default();
-                self.examines = params.get("bdev_auto_examine") != Some(&Value::Bool(false));
-            }
-            (CLOSING, _) => self.finish()?,
-            (_, Some(waiting)) if lacks_base => {
-                waiting.push((method, params));
-                return Ok(json!([]));
-            }
-            _ => {}
-        }
-        let result = self.run_now(method, params)?;
-        while let Some(waiting) = &self.waiting
-            && let Some(index) =
-                waiting.iter().position(|(method, params)| !self.lacks_base(method, params))
-        {
-            let (method, params) = self.waiting.as_mut().expect("just seen").remove(index);
-            self.run_late(method, params)?;
-        }
-        Ok(result)
-    }
-
-    fn run_now(&self, method: &Method, params: Value) -> Result<Value, Error> {
-        let Target { bdevs, stores, .. } = &*self.target;
-        let result = method.call(&self.target, params)?;
-        if method.configures {
-            stores.retry_degraded();
-        }
-        if method.shows_old_data && self.examines {
-            let names = result.as_array().map_or(std::slice::from_ref(&result), Vec::as_slice);
-            let made = names.iter().filter_map(|name| bdevs.get(name.as_str()?).ok());
-            // The bdev is made all the same, and bdev_examine returns this error.
-            for error in made
-                .filter(|bdev| bdev.holders().is_empty())
-                .filter_map(|bdev| stores.examine(&bdev).err())
-            {
-                tracing::error!("{error}");
-            }
-            stores.retry_degraded();
-        }
-        Ok(result)
-    }
-
-    fn run_late(&self, method: &Method, params: Value) -> Result<(), Error> {
-        let blame =
-            |error: Error| Error::new(error.code, format!("the earlier {}: {error}", method.name));
-        self.run_now(method, params).map(drop).map_err(blame)
-    }
-
-    /// Closes the brackets, with the error of a call whose base never came.
-    pub fn finish(&mut self) -> Result<(), Error> {
-        let waiting = self.waiting.take().unwrap_or_default();
-        self.examines = true;
-        waiting.into_iter().try_for_each(|(method, params)| self.run_late(method, params))
-    }
-}
-
-impl rpc::Handler for Client {
-    fn call(&mut self, name: &str, params: Value) -> Result<Value, Error> {
+    /// Serves a call that has passed the target's gate.
+    pub fn call_admitted(&mut self, _: &Admission<'_>, name: &str, params: Value) -> Reply {
         let target = self.target.clone();
-        let _call = target.enter()?;
-        let method = methods::find(name)?;
-        if !method.early && !target.is_initialised() {
+        let method = target.table.find(name)?;
+        if !method.is_allowed_before_init && !target.is_initialised() {
             let text =
                 format!("penstockd has --wait-for-rpc; call framework_start_init before {name}");
             return Err(Error::new(Error::INVALID_STATE, text));
         }
-        if !method.configures || !target.is_initialised() {
-            return self.run(method, params);
+        if !method.is_configuration || !target.is_initialised() {
+            return self.run(Invocation { method, params });
         }
-        let Some(state) = &target.state else {
-            let result = self.run(method, params);
-            return target.save().and(result);
-        };
-        state.change(&target, method.name, params, |params| self.run(method, params))
+        run_and_save(&target, method, params, |params| self.run(Invocation { method, params }))
+    }
+
+    /// Runs or defers a call, and then runs the deferred calls whose base it has made.
+    pub(crate) fn run(&mut self, call: Invocation) -> Reply {
+        match (call.method.name, &mut self.deferred) {
+            (OPENING_BRACKET, _) => {
+                self.deferred.get_or_insert_default();
+                self.auto_examines = call.params.get("bdev_auto_examine") != Some(&false.into());
+            }
+            (CLOSING_BRACKET, _) => self.close_brackets()?,
+            (_, Some(deferred)) if lacks_base(&self.target, &call) => {
+                deferred.push(call);
+                return Ok(json!([]));
+            }
+            _ => {}
+        }
+        let result = self.run_now(call)?;
+        while let Some(deferred) = &mut self.deferred
+            && let Some(index) = deferred.iter().position(|it| !lacks_base(&self.target, it))
+        {
+            let call = deferred.remove(index);
+            self.run_deferred(call)?;
+        }
+        Ok(result)
+    }
+
+    /// Fails with the error of a deferred call whose base never came.
+    pub(crate) fn close_brackets(&mut self) -> Result<(), Error> {
+        let deferred = self.deferred.take().unwrap_or_default();
+        self.auto_examines = true;
+        deferred.into_iter().try_for_each(|call| self.run_deferred(call))
+    }
+
+    fn run_deferred(&self, call: Invocation) -> Result<(), Error> {
+        let name = call.method.name;
+        let blame = |error: Error| Error::new(error.code, format!("the earlier {name}: {error}"));
+        self.run_now(call).map(drop).map_err(blame)
+    }
+
+    fn run_now(&self, Invocation { method, params }: Invocation) -> Reply {
+        let result = run_directly(&self.target, method, params)?;
+        if method.may_reveal_store && self.auto_examines {
+            let Target { bdevs, stores, .. } = &*self.target;
+            let names = result.as_array().map_or(std::slice::from_ref(&result), Vec::as_slice);
+            let made = names.iter().filter_map(|name| bdevs.get(name.as_str()?).ok());
+            for bdev in made.filter(|bdev| bdev.holders().is_empty()) {
+                // The call has succeeded all the same, and `bdev_examine` would return this error.
+                stores.examine(&bdev).unwrap_or_else(|error| tracing::error!("{error}"));
+            }
+            stores.retry_degraded();
+        }
+        Ok(result)
+    }
+}
+
+fn lacks_base(target: &Target, call: &Invocation) -> bool {
+    call.parent().is_some_and(|it| matches!(it, Resource::Bdev(_)) && !target.has(&it))
+}
+
+impl rpc::Handler for Client {
+    fn call(&mut self, name: &str, params: Value) -> Reply {
+        let target = self.target.clone();
+        self.call_admitted(&target.gate.enter()?, name, params)
     }
 }

@@ -1,6 +1,5 @@
 //! The Ceph clusters that are registered by name.
 
-use crate::all_at_once;
 use backends::rbd::Cluster;
 use rpc::Error;
 use std::sync::{Arc, Mutex};
@@ -8,7 +7,7 @@ use std::sync::{Arc, Mutex};
 #[derive(Default)]
 pub struct Clusters(Mutex<Vec<Arc<Cluster>>>);
 
-fn place(clusters: &[Arc<Cluster>], name: &str) -> Result<usize, Error> {
+fn index_of(clusters: &[Arc<Cluster>], name: &str) -> Result<usize, Error> {
     clusters.iter().position(|cluster| cluster.name.as_deref() == Some(name)).ok_or_else(|| {
         let text = format!("there is no cluster {name:?}; bdev_rbd_register_cluster adds one");
         Error::new(-libc::ENOENT, text)
@@ -16,14 +15,14 @@ fn place(clusters: &[Arc<Cluster>], name: &str) -> Result<usize, Error> {
 }
 
 impl Clusters {
-    /// Looks at each without holding it, since a cluster that is held counts as in use.
+    /// Applies `look` to each. It takes no reference, since a cluster with one counts as in use.
     pub fn map<T>(&self, look: impl Fn(&Cluster) -> T) -> Vec<T> {
         self.0.lock().unwrap().iter().map(|cluster| look(cluster)).collect()
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Cluster>, Error> {
         let clusters = self.0.lock().unwrap();
-        Ok(clusters[place(&clusters, name)?].clone())
+        Ok(clusters[index_of(&clusters, name)?].clone())
     }
 
     /// `connect` is called only if the name is free, and with no lock held.
@@ -34,7 +33,7 @@ impl Clusters {
     ) -> Result<(), Error> {
         let check_free = |clusters: &[Arc<Cluster>]| {
             let text = format!("{name:?} already names a cluster; unregister it or choose another");
-            place(clusters, name).map_or(Ok(()), |_| Err(Error::new(-libc::EEXIST, text)))
+            index_of(clusters, name).map_or(Ok(()), |_| Err(Error::new(-libc::EEXIST, text)))
         };
         check_free(&self.0.lock().unwrap())?;
         let cluster = connect()?;
@@ -46,7 +45,7 @@ impl Clusters {
 
     pub fn remove(&self, name: &str) -> Result<(), Error> {
         let mut clusters = self.0.lock().unwrap();
-        let index = place(&clusters, name)?;
+        let index = index_of(&clusters, name)?;
         if Arc::strong_count(&clusters[index]) > 1 {
             let text = format!("cluster {name:?} is in use; delete its bdevs first");
             return Err(Error::new(-libc::EBUSY, text));
@@ -57,9 +56,11 @@ impl Clusters {
         Ok(())
     }
 
-    /// Their images must be closed already.
-    pub(crate) fn release(&self) {
-        let clusters = std::mem::take(&mut *self.0.lock().unwrap());
-        all_at_once(clusters, |cluster| cluster.disconnect());
+    /// Removes a cluster and disconnects from it. Its images must have been shut down already.
+    pub fn disconnect(&self, name: &str) {
+        let mut clusters = self.0.lock().unwrap();
+        let removed = index_of(&clusters, name).map(|index| clusters.remove(index));
+        drop(clusters);
+        removed.iter().for_each(|cluster| cluster.disconnect());
     }
 }

@@ -1,34 +1,66 @@
-//! A target's bdevs, stores and controllers, the RPC methods that change them, and the
-//! configuration that makes them again. The daemon and the tools that open bdevs all start here.
+//! The control plane: a target's bdevs, stores and controllers, the pools and disks made of them,
+//! the RPC methods that change them, and the configuration that makes them again.
+//!
+//! The modules are declared from the bottom up. Each imports only from the groups before its own,
+//! and within a group or a folder there is no cycle. `tests/layers.rs` holds this.
 
 #![forbid(unsafe_code)]
 
-mod client;
+// Helpers.
+mod errors;
+mod parallel;
+mod params;
+
+// The graph of what needs what, and the saved records. These are pure.
+mod graph;
+mod records;
+mod resource;
+
+// The parts of a target. None knows the whole.
+mod before_images;
+mod call_gate;
 mod clusters;
-pub mod config;
+mod controllers;
 mod drives;
-mod handover;
-mod holds;
-mod methods;
-mod objects;
+mod job_table;
+mod object_locks;
 mod scheduler;
-mod state;
-mod state_file;
+mod state_dir;
+
+// The target, and the description of a method.
 mod target;
-pub mod tool;
-mod upkeep;
 
+// Saving and restoring the configuration, whatever its methods are.
+mod bindings;
+mod client;
+mod reconcile;
+mod restore;
+mod save;
+mod startup;
+
+// SPDK's methods.
+mod methods;
+
+// The methods for pools, disks, snapshots and jobs.
+mod objects;
+
+// The table of all methods, and the files that are checked against it.
+mod api;
+mod config_file;
+
+// What a program does with a whole target.
+pub mod embedded;
+mod handover;
+mod inventory;
+mod maintenance;
+mod shutdown;
+
+pub use call_gate::{Admission, CallGate, ClosedGate, GateError};
 pub use client::Client;
-pub use handover::Handover;
-pub use methods::UPGRADE;
-pub use state::State;
-pub use target::{Start, Target};
+pub use config_file::ConfigError;
+pub use handover::{Handover, HandoverError};
+pub use methods::framework::UPGRADE;
+pub use shutdown::ShutdownError;
+pub use state_dir::{StateDir, StateDirError};
+pub use target::{ConfigFile, Start, Target};
 pub use vhost::{Packet, SocketAccess};
-
-/// Runs `work` on each item at once, so that slow ones do not add up.
-fn all_at_once<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect()
-    })
-}

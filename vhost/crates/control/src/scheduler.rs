@@ -1,7 +1,7 @@
 //! The dynamic scheduler: a thread that reads the reactors' loads once in each period, and has
 //! queues moved as the `balance` crate says. It never waits for a controller.
 
-use crate::target::Target;
+use crate::controllers::Controllers;
 use balance::{Core, History, Limits, Move, Queue};
 use reactor::{CpuSet, Pool, Ticks, clock};
 use std::collections::HashMap;
@@ -13,7 +13,7 @@ use std::time::Duration;
 use vhost::{Controller, QueueMove};
 
 /// How long a queue may pause for its requests to end, before a move is given up.
-pub const MOVE_PATIENCE: Duration = Duration::from_millis(10);
+pub const MOVE_TIMEOUT: Duration = Duration::from_millis(10);
 const MIN_PERIOD: Duration = Duration::from_millis(10);
 
 /// The limits are SPDK's, in percent of a core.
@@ -40,7 +40,7 @@ impl Default for Settings {
 
 impl Settings {
     fn limits(&self) -> Limits {
-        /// Cores are filled to at least this much under `busy`, or they would be emptied again.
+        /// A core is filled only to this fraction below `busy`, or it would soon be emptied again.
         const HYSTERESIS: f64 = 0.1;
         let [light, full, busy] =
             [self.load_limit, self.core_limit, self.core_busy].map(|it| f64::from(it) / 100.0);
@@ -62,18 +62,22 @@ impl Scheduler {
 
     pub fn change(
         &self,
-        target: &Arc<Target>,
+        reactors: &Pool,
+        controllers: &Arc<Controllers>,
         change: impl FnOnce(&mut Settings),
     ) -> io::Result<()> {
         let mut thread = self.thread.lock().unwrap();
         let mut settings = self.settings();
         change(&mut settings);
         let start = || {
-            let ((keep, ended), target) = (mpsc::channel(), Arc::downgrade(target));
+            let (keep, ended) = mpsc::channel();
+            let (reactors, controllers) = (reactors.clone(), Arc::downgrade(controllers));
             let builder = std::thread::Builder::new().name("scheduler".into());
-            builder.spawn(move || run(&target, settings, &ended)).map(|handle| (keep, handle))
+            builder
+                .spawn(move || run(&reactors, &controllers, settings, &ended))
+                .map(|handle| (keep, handle))
         };
-        let is_needed = settings.is_dynamic && target.reactors.reactors().len() > 1;
+        let is_needed = settings.is_dynamic && reactors.reactors().len() > 1;
         if let Some((keep, old)) =
             std::mem::replace(&mut *thread, is_needed.then(start).transpose()?)
         {
@@ -85,17 +89,22 @@ impl Scheduler {
     }
 }
 
-fn run(target: &Weak<Target>, settings: Settings, ended: &mpsc::Receiver<()>) {
-    let Some(mut view) = target.upgrade().map(|target| View::new(&target.reactors)) else { return };
+fn run(
+    reactors: &Pool,
+    controllers: &Weak<Controllers>,
+    settings: Settings,
+    ended: &mpsc::Receiver<()>,
+) {
+    let mut balancer = Balancer::new(reactors);
     let period = Duration::from_micros(settings.period_us).max(MIN_PERIOD);
     while ended.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
-        && let Some(target) = target.upgrade()
+        && let Some(controllers) = controllers.upgrade()
     {
-        view.balance(&target, settings.limits());
+        balancer.balance(reactors, &controllers, settings.limits());
     }
 }
 
-/// A host without NUMA has no such link, and one node.
+/// The NUMA node of a core. A host without NUMA shows none, and counts as node 0.
 fn node_of(core: usize) -> usize {
     let entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{core}"));
     let mut names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
@@ -103,30 +112,30 @@ fn node_of(core: usize) -> usize {
 }
 
 #[derive(Default)]
-struct Known {
+struct TrackedQueue {
     history: History,
-    /// Where it should be. Anywhere else, it has been moved by hand.
+    /// The core on which it is expected. If it is found on another, it was moved by an RPC call.
     core: Option<usize>,
     moving: Option<QueueMove>,
 }
 
-/// What the thread keeps between periods. Its lists are in the order of the pool's reactors.
-struct View {
+/// What the thread keeps between periods. Its lists are in the order of the reactors.
+struct Balancer {
     cores: Vec<Core>,
     busy_ticks: Vec<Ticks>,
     read_at: Ticks,
     /// By controller and queue index.
-    known: HashMap<(String, usize), Known>,
+    tracked: HashMap<(String, usize), TrackedQueue>,
 }
 
-impl View {
+impl Balancer {
     fn new(pool: &Pool) -> Self {
         let core = |core| Core { node: node_of(core), ..Core::default() };
         let cores: Vec<_> = pool.cores().iter().map(core).collect();
-        let mut view =
-            Self { busy_ticks: vec![0; cores.len()], cores, read_at: 0, known: HashMap::new() };
-        view.read_loads(pool);
-        view
+        let mut balancer =
+            Self { busy_ticks: vec![0; cores.len()], cores, read_at: 0, tracked: HashMap::new() };
+        balancer.read_loads(pool);
+        balancer
     }
 
     /// The load of each reactor's pollers since the last reading.
@@ -142,48 +151,51 @@ impl View {
         pool.reactors().iter().zip(&mut self.busy_ticks).map(read).collect()
     }
 
-    fn balance(&mut self, target: &Target, limits: Limits) {
-        let (mut loads, numbers) = (self.read_loads(&target.reactors), target.reactors.cores());
+    fn balance(&mut self, reactors: &Pool, controllers: &Controllers, limits: Limits) {
+        let (mut loads, numbers) = (self.read_loads(reactors), reactors.cores());
         let numbers: Vec<_> = numbers.iter().collect();
         let totals: Vec<f64> = loads.iter().map(|tasks| tasks.values().sum()).collect();
-        let places = |set: &CpuSet| {
+        let indexes_of = |set: &CpuSet| {
             Vec::from_iter((0..numbers.len()).filter(|&it| set.contains(numbers[it])))
         };
-        let (mut queues, mut owners) = (Vec::new(), Vec::<(Arc<Controller>, usize, Known)>::new());
-        for controller in target.controllers() {
-            let allowed = places(controller.settings().cores());
-            let mut near = controller.local_cores().as_ref().map(places).unwrap_or_default();
+        let (mut queues, mut owners) =
+            (Vec::new(), Vec::<(Arc<Controller>, usize, TrackedQueue)>::new());
+        for controller in controllers.list() {
+            let allowed = indexes_of(controller.settings().cores());
+            let mut near = controller.local_cores().as_ref().map(indexes_of).unwrap_or_default();
             near.retain(|core| allowed.contains(core));
             for (index, number, task) in controller.status().running_queues() {
                 let core = numbers.binary_search(&number).expect("it is a reactor's");
                 let key = (controller.name().to_owned(), index);
-                let mut known = self.known.remove(&key).unwrap_or_default();
-                if let Some(result) = known.moving.as_ref().and_then(QueueMove::try_result) {
-                    (known.moving, known.core) = (None, None);
+                let mut tracked = self.tracked.remove(&key).unwrap_or_default();
+                if let Some(result) = tracked.moving.as_ref().and_then(QueueMove::try_result) {
+                    (tracked.moving, tracked.core) = (None, None);
                     if let Err(error) = result {
                         tracing::debug!("{error}");
                     }
                 }
-                if known.core.replace(core).is_some_and(|it| it != core) && known.moving.is_none() {
-                    known.history.note_move();
+                if tracked.core.replace(core).is_some_and(|it| it != core)
+                    && tracked.moving.is_none()
+                {
+                    tracked.history.note_move();
                 }
-                let mut demand = known.history.observe(loads[core].remove(&task).unwrap_or(0.0));
-                demand.is_resting |= known.moving.is_some();
+                let mut demand = tracked.history.observe(loads[core].remove(&task).unwrap_or(0.0));
+                demand.is_resting |= tracked.moving.is_some();
                 queues.push(Queue { core, allowed: allowed.clone(), near: near.clone(), demand });
-                owners.push((controller.clone(), index, known));
+                owners.push((controller.clone(), index, tracked));
             }
         }
         for (core, others) in self.cores.iter_mut().zip(&loads) {
             core.fixed_load = others.values().sum();
         }
         for Move { queue, to } in balance::plan(&self.cores, &queues, limits) {
-            let (controller, index, known) = &mut owners[queue];
-            known.history.note_move();
-            known.moving = Some(controller.move_queue(*index, numbers[to], MOVE_PATIENCE));
+            let (controller, index, tracked) = &mut owners[queue];
+            tracked.history.note_move();
+            tracked.moving = Some(controller.move_queue(*index, numbers[to], MOVE_TIMEOUT));
         }
         self.cores.iter_mut().zip(totals).for_each(|(core, total)| core.earlier_load = total);
         let keyed =
-            |(it, index, known): (Arc<Controller>, _, _)| ((it.name().into(), index), known);
-        self.known = owners.into_iter().map(keyed).collect();
+            |(it, index, tracked): (Arc<Controller>, _, _)| ((it.name().into(), index), tracked);
+        self.tracked = owners.into_iter().map(keyed).collect();
     }
 }

@@ -1,8 +1,9 @@
 //! The process's bdevs. The first job makes them and they last until fio exits, so that a later
 //! job finds what an earlier one wrote to memory.
 
+use crate::error::Error;
 use bdev::Bdev;
-use control::tool::{Tool, Use};
+use control::embedded::{self, EmbeddedTarget, Purpose};
 use reactor::CpuSet;
 use std::ffi::{CStr, OsStr, c_char, c_uint};
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 /// A job's options for one file. Only the shim makes it, with strings that outlive the call.
 #[repr(C)]
-pub struct Wish {
+pub struct FileOptions {
     config: *const c_char,
     bdev: *const c_char,
     jobs: c_uint,
@@ -20,37 +21,38 @@ pub struct Wish {
     force: bool,
 }
 
-static OPENED: OnceLock<(PathBuf, Result<Tool, String>)> = OnceLock::new();
+static OPENED: OnceLock<(PathBuf, Result<EmbeddedTarget, embedded::Error>)> = OnceLock::new();
 
-pub fn find(wish: &Wish) -> Result<Arc<Bdev>, String> {
-    // SAFETY: see `Wish`. The shim has checked that there is a configuration.
-    let (config, name) = unsafe { (CStr::from_ptr(wish.config), CStr::from_ptr(wish.bdev)) };
+pub fn find(options: &FileOptions) -> Result<Arc<Bdev>, Error> {
+    // SAFETY: see `FileOptions`. The shim has checked that there is a configuration.
+    let (config, name) = unsafe { (CStr::from_ptr(options.config), CStr::from_ptr(options.bdev)) };
     let config = Path::new(OsStr::from_bytes(config.to_bytes()));
-    let (first, tool) = OPENED.get_or_init(|| {
-        let tool =
-            Tool::open(Some(config), CpuSet::allowed().first(), wish.jobs as usize, wish.no_huge);
+    let (first, embedded) = OPENED.get_or_init(|| {
+        let embedded = EmbeddedTarget::open(
+            Some(config),
+            CpuSet::allowed().first(),
+            options.jobs as usize,
+            options.no_huge,
+        );
         // SAFETY: the library is never unloaded, so the handler is there at exit.
         unsafe { libc::atexit(shut_down) };
-        (config.into(), tool.map_err(|error| error.to_string()))
+        (config.into(), embedded)
     });
     if first != config {
-        let (first, config) = (first.display(), config.display());
-        return Err(format!(
-            "jobs name both {first} and {config}; give all the same penstock_config"
-        ));
+        return Err(Error::TwoConfigs { first: first.clone(), other: config.into() });
     }
-    let purpose = match (wish.writes, wish.force) {
-        (false, _) => Use::Read,
-        (true, false) => Use::Write("add penstock_force=1"),
-        (true, true) => Use::Overwrite,
+    let purpose = match (options.writes, options.force) {
+        (false, _) => Purpose::Read,
+        (true, false) => Purpose::Write("add penstock_force=1"),
+        (true, true) => Purpose::Overwrite,
     };
-    tool.as_ref()?.bdev(&name.to_string_lossy(), purpose)
+    Ok(embedded.as_ref().map_err(Error::Load)?.bdev(&name.to_string_lossy(), purpose)?)
 }
 
 extern "C" fn shut_down() {
-    let Some((_, Ok(tool))) = OPENED.get() else { return };
-    // On a thread of its own, because the exiting thread's local storage is gone.
-    let closing = std::thread::spawn(|| tool.target.shut_down().map_err(|error| error.to_string()));
+    let Some((_, Ok(embedded))) = OPENED.get() else { return };
+    // It runs on a new thread, because the exiting thread's local storage is gone.
+    let closing = std::thread::spawn(|| embedded.target.shut_down());
     if let Ok(Err(error)) = closing.join() {
         eprintln!("penstock: {error}");
         // SAFETY: both calls are allowed in an exit handler. Nothing else can change the status.

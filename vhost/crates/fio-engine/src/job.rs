@@ -3,6 +3,7 @@
 //! Requests gather while fio works through the completions that it has been given, and reach the
 //! device as one batch when it asks for more, as a guest's do.
 
+use crate::error::Error;
 use bdev::{Bdev, Channel, Command, IoPool, Status};
 use dma::{Buffer, SegmentMut};
 use reactor::{Inline, Ticks, Waker, clock};
@@ -18,7 +19,7 @@ type IoU = *mut c_void;
 pub struct Job {
     files: Vec<(Arc<Bdev>, Channel)>,
     pool: IoPool,
-    /// By the request's index in the pool.
+    /// fio's requests, by the index of ours in the pool.
     in_flight: Vec<IoU>,
     /// Completed requests and their errors. fio has been told of the first `announced`.
     done: VecDeque<(IoU, c_int)>,
@@ -40,15 +41,13 @@ fn errno(status: Status) -> c_int {
 }
 
 impl Job {
-    pub fn new(depth: u32) -> Result<Self, String> {
-        let depth = u16::try_from(depth)
-            .map_err(|_| format!("iodepth={depth} is too deep; use at most {}", u16::MAX))?;
-        let failed = |cause| format!("cannot start a job: {cause}");
+    pub fn new(depth: u32) -> Result<Self, Error> {
+        let depth = u16::try_from(depth).map_err(|_| Error::TooDeep(depth))?;
         // Only fio's own thread brings work, so there is nothing to stay awake for.
-        let reactor = Inline::new(Duration::ZERO).map_err(failed)?;
+        let reactor = Inline::new(Duration::ZERO)?;
         Ok(Self {
             files: Vec::new(),
-            pool: IoPool::new(depth).map_err(failed)?,
+            pool: IoPool::new(depth)?,
             in_flight: vec![std::ptr::null_mut(); depth.into()],
             done: VecDeque::with_capacity(depth.into()),
             announced: 0,
@@ -60,27 +59,27 @@ impl Job {
     }
 
     /// Returns the bdev's number in this job.
-    pub fn open(&mut self, bdev: Arc<Bdev>, read_only: bool) -> Result<usize, String> {
+    pub fn open(&mut self, bdev: Arc<Bdev>, read_only: bool) -> Result<usize, Error> {
         if let Some(number) = self.files.iter().position(|(open, _)| Arc::ptr_eq(open, &bdev)) {
             return Ok(number);
         }
         let channel = Channel::open(&bdev, read_only, &self.waker);
-        self.files.push((bdev, channel.map_err(|error| error.to_string())?));
+        self.files.push((bdev, channel?));
         Ok(self.files.len() - 1)
     }
 
     /// Replaces the memory that fio cuts its buffers from.
     pub fn allocate(&mut self, len_bytes: usize) -> Result<*mut u8, dma::Error> {
         self.drain();
-        // A job that only trims asks for none.
+        // A job that only trims asks for no memory.
         let memory = Buffer::zeroed(len_bytes.max(1))?;
-        if self.files.iter().any(|(bdev, _)| bdev.backend().wants_exposed_memory()) {
+        if self.files.iter().any(|(bdev, _)| bdev.capabilities().wants_exposed_memory()) {
             memory.expose()?;
         }
         Ok(self.memory.insert(memory).as_mut_ptr())
     }
 
-    /// fio has no more requests than the pool.
+    /// The pool cannot run out, because fio has no more requests in flight than its size.
     ///
     /// # Safety
     /// The data must stay valid until the request has been reported as an event.
@@ -92,7 +91,7 @@ impl Job {
         self.files[file].1.push(io, self.now);
     }
 
-    /// Waits for `min` completions, and makes up to `max` the events.
+    /// Waits for `min` completions. Returns how many, up to `max`, fio can now fetch with `event`.
     pub fn wait(&mut self, min: usize, max: usize, timeout: Option<Duration>) -> usize {
         self.done.drain(..self.announced);
         if self.done.len() < min.max(1) {

@@ -4,6 +4,7 @@
 //! A function that fails has printed the cause.
 
 mod bdevs;
+mod error;
 mod job;
 
 use bdev::{Command, Op};
@@ -30,7 +31,7 @@ enum FioOp {
 }
 
 #[repr(C)]
-struct Shape {
+struct Geometry {
     size_bytes: u64,
     block_bytes: u64,
 }
@@ -53,11 +54,12 @@ extern "C" fn get_ioengine(engine: &mut *mut c_void) {
 
 #[unsafe(no_mangle)]
 extern "C" fn penstock_measure(
-    wish: &bdevs::Wish,
-    shape: &mut std::mem::MaybeUninit<Shape>,
+    options: &bdevs::FileOptions,
+    geometry: &mut std::mem::MaybeUninit<Geometry>,
 ) -> bool {
-    let Some(bdev) = reported(bdevs::find(wish)) else { return false };
-    shape.write(Shape { size_bytes: bdev.size_bytes(), block_bytes: bdev.block_bytes().into() });
+    let Some(bdev) = reported(bdevs::find(options)) else { return false };
+    geometry
+        .write(Geometry { size_bytes: bdev.size_bytes(), block_bytes: bdev.block_bytes().into() });
     true
 }
 
@@ -72,8 +74,8 @@ extern "C" fn penstock_job_free(_job: Box<Job>) {}
 
 /// Returns the file's number in the job, or -1.
 #[unsafe(no_mangle)]
-extern "C" fn penstock_job_open(job: &mut Job, wish: &bdevs::Wish) -> c_int {
-    let opened = bdevs::find(wish).and_then(|bdev| job.open(bdev, !wish.writes));
+extern "C" fn penstock_job_open(job: &mut Job, options: &bdevs::FileOptions) -> c_int {
+    let opened = bdevs::find(options).and_then(|bdev| job.open(bdev, !options.writes));
     reported(opened).map_or(-1, |number| number as c_int)
 }
 

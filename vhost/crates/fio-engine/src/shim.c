@@ -8,17 +8,17 @@
 /* These mirror lib.rs. */
 struct job;
 enum op { OP_READ, OP_WRITE, OP_DURABLE_WRITE, OP_TRIM, OP_SYNC };
-struct wish {
+struct file_options {
     const char *config, *bdev;
     unsigned jobs;
     bool no_huge, writes, force;
 };
-struct shape {
+struct geometry {
     uint64_t size_bytes, block_bytes;
 };
-bool penstock_measure(const struct wish *, struct shape *);
+bool penstock_measure(const struct file_options *, struct geometry *);
 struct job *penstock_job_new(unsigned depth);
-int penstock_job_open(struct job *, const struct wish *);
+int penstock_job_open(struct job *, const struct file_options *);
 void *penstock_job_allocate(struct job *, size_t bytes);
 void penstock_job_queue(struct job *, unsigned file, enum op, uint64_t offset, void *data,
                         uint64_t bytes, struct io_u *);
@@ -54,11 +54,11 @@ static int refuse(struct thread_data *td)
 
 #define REFUSE(td, ...) (log_err("penstock: " __VA_ARGS__), refuse(td))
 
-static struct wish wish_for(struct thread_data *td, struct fio_file *file)
+static struct file_options file_options_of(struct thread_data *td, struct fio_file *file)
 {
     const struct options *own = td->eo;
     bool writes = (td_write(td) || td_trim(td) || td->o.trim_percentage) && !td->o.verify_only;
-    return (struct wish){
+    return (struct file_options){
         own->config, file->file_name, thread_number, own->no_huge, writes, own->force,
     };
 }
@@ -105,14 +105,14 @@ static int setup(struct thread_data *td)
     if (check_job(td))
         return 1;
     for_each_file(td, file, number) {
-        struct wish wish = wish_for(td, file);
-        struct shape shape;
-        if (!penstock_measure(&wish, &shape))
+        struct file_options file_options = file_options_of(td, file);
+        struct geometry geometry;
+        if (!penstock_measure(&file_options, &geometry))
             return refuse(td);
-        if (check_blocks(td, file->file_name, shape.block_bytes))
+        if (check_blocks(td, file->file_name, geometry.block_bytes))
             return 1;
         file->filetype = FIO_TYPE_BLOCK;
-        file->real_file_size = shape.size_bytes;
+        file->real_file_size = geometry.size_bytes;
         fio_file_set_size_known(file);
     }
     return 0;
@@ -120,8 +120,8 @@ static int setup(struct thread_data *td)
 
 static int open_file(struct thread_data *td, struct fio_file *file)
 {
-    struct wish wish = wish_for(td, file);
-    int number = td->io_ops_data ? penstock_job_open(td->io_ops_data, &wish) : 0;
+    struct file_options file_options = file_options_of(td, file);
+    int number = td->io_ops_data ? penstock_job_open(td->io_ops_data, &file_options) : 0;
     file->engine_pos = number;
     return number < 0 ? refuse(td) : 0;
 }

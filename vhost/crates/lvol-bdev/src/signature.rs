@@ -10,7 +10,7 @@ const SECTOR_BYTES: usize = 512;
 
 /// What a magic at one of these offsets from the start means.
 const AT_START: &[(&str, &[usize], &[u8])] = &[
-    ("a Penstock lvol store", &[0, 96 << 10], b"PENSLVOL"),
+    ("a Penstock lvol store", &[0, 96 << 10], STORE),
     ("an SPDK blobstore", &[0], b"SPDKBLOB"),
     ("an LVM physical volume", &[0, 512, 1024, 1536], b"LABELONE"),
     ("an encrypted LUKS volume", &[0], b"LUKS\xba\xbe"),
@@ -31,19 +31,39 @@ const AT_START: &[(&str, &[usize], &[u8])] = &[
     ("an EROFS file system", &[1024], b"\xe2\xe1\xf5\xe0"),
     ("a bcache or bcachefs device", &[4120], b"\xc6\x85\x73\xf6"),
     ("a Ceph OSD", &[0], b"bluestore block device"),
-    ("a qcow2 image", &[0], b"QFI\xfb"),
-    ("a VMDK image", &[0], b"KDMV"),
-    ("a VHD image", &[0], b"conectix"),
-    ("a VHDX image", &[0], b"vhdxfile"),
-    ("a VDI image", &[64], b"\x7f\x10\xda\xbe"),
     ("swap space", &[4086, 16374, 65526], b"SWAPSPACE2"),
     ("a GPT partition table", &[512, 4096], GPT),
+];
+/// The containers of disk images: each one's format, what it is called, and its magic's offset.
+const IMAGES: &[(&str, &str, usize, &[u8])] = &[
+    ("qcow2", "a qcow2 image", 0, b"QFI\xfb"),
+    ("QED", "a QED image", 0, b"QED\0"),
+    ("VMDK", "a VMDK image", 0, b"KDMV"),
+    ("VHD", "a VHD image", 0, b"conectix"),
+    ("VHDX", "a VHDX image", 0, b"vhdxfile"),
+    ("VDI", "a VDI image", 64, b"\x7f\x10\xda\xbe"),
 ];
 /// These lie at the start of some sector near the end.
 const NEAR_END: &[(&str, &[u8])] =
     &[("a GPT partition table", GPT), ("a member of a RAID array", RAID)];
+const STORE: &[u8] = b"PENSLVOL";
 const GPT: &[u8] = b"EFI PART";
 const RAID: &[u8] = b"\xfc\x4e\x2b\xa9";
+
+/// The format of the image container whose first sector this is, such as `qcow2`.
+pub fn image_format(first_sector: &[u8]) -> Option<&'static str> {
+    find_image(first_sector).map(|(format, _)| format)
+}
+
+/// Whether this is the first sector of an lvol store.
+pub fn starts_store(first_sector: &[u8]) -> bool {
+    first_sector.starts_with(STORE)
+}
+
+fn find_image(start: &[u8]) -> Option<(&'static str, &'static str)> {
+    let has = |at: usize, magic| start.get(at..).is_some_and(|rest| rest.starts_with(magic));
+    IMAGES.iter().find(|(.., at, magic)| has(*at, magic)).map(|(format, name, ..)| (*format, *name))
+}
 
 /// Says what a bdev holds, if that is known.
 pub fn find(device: &mut Blocking) -> Result<Option<&'static str>, Error> {
@@ -72,6 +92,9 @@ pub fn find_with<E>(
 
 fn at_start(start: &[u8]) -> Option<&'static str> {
     let has = |offset: usize, magic: &[u8]| start.get(offset..offset + magic.len()) == Some(magic);
+    if let Some((_, name)) = find_image(start) {
+        return Some(name);
+    }
     let listed =
         AT_START.iter().find(|(_, offsets, magic)| offsets.iter().any(|&at| has(at, magic)));
     if let Some((name, ..)) = listed {

@@ -3,14 +3,18 @@
 #![forbid(unsafe_code)]
 
 mod cli;
+mod daemon;
+mod error;
 mod paths;
 mod sandbox;
 mod seccomp;
 mod service;
 mod upgrade;
 
-use control::{Start, State, Target, config};
+use control::{ConfigFile, Start, StateDir, Target};
+use daemon::Daemon;
 use dma::eal::{self, Memory};
+use error::Error;
 use reactor::{CpuSet, Pool};
 use rpc::socket::SocketFile;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -18,12 +22,11 @@ use sd_notify::NotifyState;
 use service::Service;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use std::error::Error;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use upgrade::{Inheritance, Predecessor};
+use upgrade::{InheritedFiles, Predecessor};
 
 /// Whoever can call RPC can read and write any file that we can.
 const RPC_MODE: u32 = 0o600;
@@ -35,11 +38,11 @@ fn main() {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    let result = sandbox::enter(&flags).and_then(|()| run(&flags));
+    let result = sandbox::enter(&flags).map_err(Error::from).and_then(|()| run(&flags));
     if let Err(error) = &result {
         eprintln!("penstockd: {error}");
     }
-    // Without the libraries' destructors: a call to Ceph that was given up on may still be running.
+    // This skips the libraries' destructors, because a call to Ceph that timed out may still run.
     signal_hook::low_level::exit(result.is_err().into())
 }
 
@@ -50,11 +53,11 @@ fn notify(states: &[NotifyState<'_>]) {
     }
 }
 
-fn start_reactors(flags: &cli::Flags) -> Result<Pool, Box<dyn Error>> {
+fn start_reactors(flags: &cli::Flags) -> Result<Pool, Error> {
     let allowed = CpuSet::allowed();
     let cores = flags.cpumask.clone().unwrap_or_else(|| CpuSet::single(allowed.first()));
     cores.check_within(&allowed)?;
-    // In an upgrade the old process still has its reserve.
+    // In an upgrade the old process still holds its hugepages, so too few may be free to reserve.
     let mem_size_mib =
         flags.mem_size.filter(|&mib| !flags.take_over || mib <= eal::free_hugepages_mib());
     let (main_core, no_huge) = (cores.first(), flags.no_huge);
@@ -71,7 +74,7 @@ fn make_room_for_descriptors() {
     const TABLE: u64 = 16384;
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    // Once there are threads, each doubling of the kernel's table stalls for many milliseconds.
+    // The kernel's table is grown now, because with threads each doubling takes many milliseconds.
     let last = maximum.unwrap_or(TABLE).min(TABLE) - 1;
     let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), last as i32);
 }
@@ -80,8 +83,8 @@ fn new_target(
     flags: &cli::Flags,
     socket_dir: PathBuf,
     start: Start,
-    state: Option<State>,
-) -> Result<Arc<Target>, Box<dyn Error>> {
+    state: Option<StateDir>,
+) -> Result<Arc<Target>, Error> {
     let target = Target::new(start_reactors(flags)?, socket_dir, start, state);
     target.drives.no_pci.store(flags.no_pci, Ordering::Relaxed);
     *target.socket_access.lock().unwrap() = flags.socket_access();
@@ -91,13 +94,15 @@ fn new_target(
 /// A target that serves its guests, and its RPC socket.
 type Started = (Arc<Target>, PathBuf, UnixListener, SocketFile);
 
-fn start_afresh(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
-    let given = flags.json.as_deref().map(config::File::read).transpose()?;
+fn start_afresh(flags: &cli::Flags) -> Result<Started, Error> {
+    let given = flags.json.as_deref().map(ConfigFile::read).transpose()?;
     let paths = paths::choose(flags)?;
-    let (state, saved) = paths::state_dir(flags)?.as_deref().map(State::open).transpose()?.unzip();
-    let start = saved.flatten().map_or(Start::Given(given), Start::Saved);
+    let state = paths::state_dir(flags)?.as_deref().map(StateDir::open).transpose()?;
+    let saved = state.as_ref().and_then(StateDir::saved_config);
+    let saved = saved.as_deref().map(ConfigFile::read).transpose()?;
+    let start = saved.map_or(Start::Given(given), Start::Saved);
     let target = new_target(flags, paths.socket_dir, start, state)?;
-    let open = || -> Result<_, Box<dyn Error>> {
+    let open = || -> Result<_, Error> {
         if !flags.wait_for_rpc {
             target.initialise()?;
         }
@@ -108,13 +113,13 @@ fn start_afresh(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
     Ok((target, paths.rpc_socket, listener, file))
 }
 
-fn take_over(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
-    let (predecessor, Inheritance { paths, listener, state_lock }) = Predecessor::meet()?;
+fn take_over(flags: &cli::Flags) -> Result<Started, Error> {
+    let (predecessor, InheritedFiles { paths, listener, state_lock }) = Predecessor::connect()?;
     let state = match (paths::state_dir(flags), state_lock) {
-        (dir, Some(lock)) => dir?.map(|dir| State::inherit(&dir, lock)),
-        // The predecessor kept none. A folder that holds another configuration is not ours.
-        (dir, None) => dir.ok().flatten().and_then(|dir| match State::open(&dir) {
-            Ok((state, None)) => Some(state),
+        (dir, Some(lock)) => dir?.map(|dir| StateDir::inherit(&dir, lock)),
+        // The old process kept no state. The folder is used only if it holds no configuration yet.
+        (dir, None) => dir.ok().flatten().and_then(|dir| match StateDir::open(&dir) {
+            Ok(state) if state.saved_config().is_none() => Some(state),
             _ => {
                 tracing::warn!("{dir:?} is another daemon's, so no state is kept until a restart");
                 None
@@ -122,7 +127,7 @@ fn take_over(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
         }),
     };
     let target = new_target(flags, paths.socket_dir, Start::Inherited, state)?;
-    predecessor.relieve(&target, || {
+    predecessor.take_over(&target, || {
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready])
     })?;
     let mut file = SocketFile::borrowed(&paths.rpc_socket);
@@ -130,15 +135,15 @@ fn take_over(flags: &cli::Flags) -> Result<Started, Box<dyn Error>> {
     Ok((target, paths.rpc_socket, listener, file))
 }
 
-fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
-    // Caught from here on, so that a signal during start-up also leaves no socket behind.
+fn run(flags: &cli::Flags) -> Result<(), Error> {
+    // Signals are caught from here on, so that a signal during start-up also leaves no socket behind.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
     make_room_for_descriptors();
     let program = std::env::current_exe().unwrap_or_else(|_| "penstockd".into());
     let (target, rpc_socket, listener, mut file) =
         if flags.take_over { take_over(flags) } else { start_afresh(flags) }?;
-    match &target.state {
-        Some(state) => tracing::info!("the configuration is kept in {}", state.dir().display()),
+    match &target.state_dir {
+        Some(state) => tracing::info!("the configuration is kept in {}", state.path().display()),
         None => tracing::info!("the configuration is not kept, since there is no state folder"),
     }
     tracing::info!(
@@ -146,23 +151,31 @@ fn run(flags: &cli::Flags) -> Result<(), Box<dyn Error>> {
         target.reactors.cores(),
         rpc_socket.display()
     );
-    let service = Service::new(target.clone(), listener, rpc_socket, program, signals.handle());
+    let service = Service::new(Daemon {
+        target: target.clone(),
+        listener,
+        rpc_socket,
+        program,
+        signals: signals.handle(),
+        is_successor_serving: Default::default(),
+    });
     let server = service.clone();
     let spawned = std::thread::Builder::new().name("rpc".into()).spawn(move || server.serve());
-    let spawned = spawned.and_then(|_| target.start_upkeep());
+    let spawned = spawned.and_then(|_| target.start_maintenance());
     if spawned.is_ok() {
         signals.forever().next();
     }
-    if service.stop_upgrades() {
+    // This waits for an upgrade that is under way, and allows no other.
+    target.gate.stop();
+    if let Some(&is_served) = service.daemon.is_successor_serving.get() {
         file.is_ours = false;
         service.linger();
-        let is_served = service.outcome.get() == Some(&true);
-        return if is_served { Ok(()) } else { Err("its successor was not heard from".into()) };
+        return if is_served { Ok(()) } else { Err(Error::SuccessorSilent) };
     }
     notify(&[NotifyState::Stopping]);
     tracing::info!("shutting down");
     drop(file);
-    let flushed = target.shut_down();
+    let flushed = target.shut_down().map_err(Error::from);
     spawned?;
     target.start_failure().map_or(flushed, |error| Err(error.into()))
 }

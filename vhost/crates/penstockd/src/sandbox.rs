@@ -1,14 +1,29 @@
 //! Gives up the user, capabilities and system calls that the daemon does not need.
 //!
-//! All of these belong to a thread, so it is done before there is a second. An upgrade's new
+//! All of these belong to a thread, so they are dropped before a second thread starts.
+//! An upgrade's new
 //! process inherits them, so each step must also pass where it has been taken already.
 
 use crate::cli::Flags;
 use crate::{paths, seccomp};
 use nix::unistd::{self, Gid, Group, Uid, User};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-use std::error::Error;
 use std::ffi::CString;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SandboxError {
+    #[error("cannot drop capabilities: {0}")]
+    Capabilities(rustix::io::Errno),
+    #[error("cannot become {user}: {cause}; start as root, or leave --user out")]
+    ChangeUser { user: String, cause: Box<dyn std::error::Error> },
+    #[error(
+        "this user cannot give sockets to another, or to a group that it is not in; start as root, \
+         or change --socket-owner and --socket-group"
+    )]
+    CannotChownSockets,
+    #[error(transparent)]
+    Seccomp(#[from] seccomp::SeccompError),
+}
 
 /// To pin memory for VFIO and io_uring.
 const FOR_ANY_USER: CapabilitySet = CapabilitySet::IPC_LOCK;
@@ -40,7 +55,7 @@ pub fn parse_mode(text: &str) -> Result<u32, &'static str> {
     mode.ok_or("write permission bits in octal, such as 660")
 }
 
-pub fn enter(flags: &Flags) -> Result<(), Box<dyn Error>> {
+pub fn enter(flags: &Flags) -> Result<(), SandboxError> {
     let gives_sockets_away =
         flags.socket_owner.is_some_and(|owner| owner != final_uid(flags).as_raw());
     let kept = match &flags.user {
@@ -48,12 +63,11 @@ pub fn enter(flags: &Flags) -> Result<(), Box<dyn Error>> {
         Some(_) if gives_sockets_away => FOR_ANY_USER | FOR_SOCKETS,
         Some(_) => FOR_ANY_USER,
     };
-    let failed = |cause| format!("cannot drop capabilities: {cause}");
+    let failed = SandboxError::Capabilities;
     narrow_bounding_set(kept).map_err(failed)?;
     if let Some(user) = flags.user.as_ref().filter(|user| user.uid != Uid::effective()) {
-        change_user(user, flags).map_err(|cause| {
-            format!("cannot become {}: {cause}; start as root, or leave --user out", user.name)
-        })?;
+        change_user(user, flags)
+            .map_err(|cause| SandboxError::ChangeUser { user: user.name.clone(), cause })?;
     }
     let held = keep_only(kept).map_err(failed)?;
     let is_ours =
@@ -61,19 +75,17 @@ pub fn enter(flags: &Flags) -> Result<(), Box<dyn Error>> {
     let needs_chown =
         gives_sockets_away || flags.socket_group.is_some_and(|gid| !is_ours(Gid::from_raw(gid)));
     if needs_chown && !held.contains(CapabilitySet::CHOWN) {
-        return Err("this user cannot give sockets to another, or to a group that it is not in; \
-                    start as root, or change --socket-owner and --socket-group"
-            .into());
+        return Err(SandboxError::CannotChownSockets);
     }
     thread::set_no_new_privs(true).map_err(failed)?;
-    seccomp::install(flags.seccomp, !flags.no_network)
+    Ok(seccomp::install(flags.seccomp, !flags.no_network)?)
 }
 
 fn final_uid(flags: &Flags) -> Uid {
     flags.user.as_ref().map_or_else(Uid::effective, |user| user.uid)
 }
 
-/// Without CAP_SETPCAP the set stays, and `no_new_privs` alone keeps an exec from drawing on it.
+/// Without CAP_SETPCAP the bounding set cannot shrink. `no_new_privs` then keeps an exec from using it.
 fn narrow_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
     if !thread::capabilities(None)?.effective.contains(CapabilitySet::SETPCAP) {
         return Ok(());
@@ -83,7 +95,7 @@ fn narrow_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
         .try_for_each(thread::remove_capability_from_bounding_set)
 }
 
-fn change_user(user: &User, flags: &Flags) -> Result<(), Box<dyn Error>> {
+fn change_user(user: &User, flags: &Flags) -> Result<(), Box<dyn std::error::Error>> {
     let mut groups = unistd::getgrouplist(&CString::new(user.name.as_str())?, user.gid)?;
     // A member can give a socket to its group with no capability.
     groups.extend(flags.socket_group.map(Gid::from_raw));
@@ -95,7 +107,8 @@ fn change_user(user: &User, flags: &Flags) -> Result<(), Box<dyn Error>> {
     Ok(thread::set_keep_capabilities(false)?)
 }
 
-/// Returns those that there were to keep. They are made ambient, to last through an upgrade.
+/// Drops all capabilities but `kept`, and returns those of them that the process has. They are made
+/// ambient, so that they last through an upgrade.
 fn keep_only(kept: CapabilitySet) -> rustix::io::Result<CapabilitySet> {
     let held = thread::capabilities(None)?.permitted & kept;
     let inheritable = if Uid::effective().is_root() { CapabilitySet::empty() } else { held };

@@ -9,7 +9,6 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
 };
 use std::collections::BTreeMap;
-use std::error::Error;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
@@ -18,6 +17,14 @@ pub enum Mode {
     /// Allow them, and have the kernel log them
     Log,
     Off,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SeccompError {
+    #[error("--no-network needs the seccomp filter; leave --seccomp out")]
+    NeededForNoNetwork,
+    #[error("cannot install the seccomp filter: {0}; use --seccomp off")]
+    Install(seccompiler::Error),
 }
 
 #[rustfmt::skip]
@@ -116,12 +123,12 @@ fn apply(rules: Rules, listed: SeccompAction, other: SeccompAction) -> seccompil
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)
 }
 
-/// With no `mode` it is on where the host allows that. Giving one makes it a demand.
-pub fn install(mode: Option<Mode>, has_network: bool) -> Result<(), Box<dyn Error>> {
+/// With no `mode`, a host that allows no filter only gets a warning. With one, that is an error.
+pub fn install(mode: Option<Mode>, has_network: bool) -> Result<(), SeccompError> {
     // Only the filter keeps the network away.
     let mode = mode.or((!has_network).then_some(Mode::On));
     if !has_network && mode != Some(Mode::On) {
-        return Err("--no-network needs the seccomp filter; leave --seccomp out".into());
+        return Err(SeccompError::NeededForNoNetwork);
     }
     let unlisted = match mode.unwrap_or(Mode::On) {
         Mode::On => SeccompAction::Errno(ENOSYS as u32),
@@ -138,9 +145,7 @@ pub fn install(mode: Option<Mode>, has_network: bool) -> Result<(), Box<dyn Erro
         Ok(()) => {}
         Err(seccompiler::Error::Seccomp(cause)) if cause.raw_os_error() == Some(EALREADY) => {}
         Err(cause) if mode.is_none() => tracing::warn!("running with no seccomp filter: {cause}"),
-        Err(cause) => {
-            Err(format!("cannot install the seccomp filter: {cause}; use --seccomp off"))?
-        }
+        Err(cause) => return Err(SeccompError::Install(cause)),
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! One call to another server.
+//! Makes one call to another server. A replaced daemon forwards its last calls with it.
 
 use crate::Error;
 use serde_json::{Value, json};

@@ -11,7 +11,7 @@ use std::time::Duration;
 const MAX_CLIENTS: usize = 256;
 /// A client that reads none of its reply for this long is dropped.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
-/// The pause after a failed accept, which out of descriptors would otherwise spin.
+/// The pause after a failed accept. Without it the loop would spin when descriptors run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// One client's calls, in order.
@@ -20,8 +20,8 @@ pub trait Handler: Send + 'static {
     fn call(&mut self, method: &str, params: Value) -> Result<Value, Error>;
 }
 
-/// Accepts clients until `admit` gives `None`. What it gives is held across each accept, so that a
-/// process that passes the socket on can be sure to take no later client.
+/// Accepts clients until `admit` returns `None`. The guard that it returns is held across each
+/// accept, so that a process which hands the socket on can be sure to take no later client.
 pub fn serve<H: Handler, G>(
     listener: &UnixListener,
     admit: impl Fn() -> Option<G>,
@@ -45,7 +45,7 @@ pub fn serve<H: Handler, G>(
             let client = move || {
                 let _counted = counted;
                 // An error here means that the client has gone.
-                let _ = converse(&stream, handler);
+                let _ = serve_connection(&stream, handler);
             };
             std::thread::Builder::new().name("rpc_client".into()).spawn(client).map(drop)
         });
@@ -60,7 +60,7 @@ fn send(mut stream: &UnixStream, reply: &Value) -> io::Result<()> {
     stream.write_all(format!("{reply}\n").as_bytes())
 }
 
-fn converse(stream: &UnixStream, mut handler: impl Handler) -> io::Result<()> {
+fn serve_connection(stream: &UnixStream, mut handler: impl Handler) -> io::Result<()> {
     let mut reader = BufReader::new(stream);
     let unreadable = |cause: &dyn std::fmt::Display| {
         response(Value::Null, Err(Error::new(Error::PARSE, format!("Parse error: {cause}"))))

@@ -1,14 +1,13 @@
 //! Methods that make and delete bdevs.
 
-use super::lvols::lvol_error;
-use super::{Method, Reply, bdev_error, params};
-use crate::config::Step;
-use crate::state::Retry;
-use crate::target::Target;
+use crate::errors::{bdev_error, lvol_error};
+use crate::params::params;
+use crate::resource::{Resource, Subject};
+use crate::target::{Method, Reply, Target};
 use backends::{aio, file, malloc, null, uring};
-use bdev::{Backend, Bdev, Spec, split};
+use bdev::{Backend, Bdev, Kind, Spec, split};
 use rpc::Error;
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::sync::Arc;
 use uuid::Uuid;
 
@@ -29,37 +28,65 @@ pub const METHODS: &[Method] = &[
         in_memory(target, params, "Null", null::create)
     })
     .alias("construct_null_bdev")
-    .hints(GEOMETRY_HINTS)
-    .lacking(PROTECTION),
+    .creates_bdev()
+    .deleted_by("bdev_null_delete")
+    .ignores(GEOMETRY_HINTS)
+    .unsupported(PROTECTION),
     Method::change("bdev_null_delete", delete::<null::Null>).alias("delete_null_bdev"),
     Method::change("bdev_malloc_create", |target, params| {
         in_memory(target, params, "Malloc", malloc::create)
     })
     .alias("construct_malloc_bdev")
-    .hints(GEOMETRY_HINTS)
-    .lacking(PROTECTION),
+    .creates_bdev()
+    .deleted_by("bdev_malloc_delete")
+    .ignores(GEOMETRY_HINTS)
+    .unsupported(PROTECTION),
     Method::change("bdev_malloc_delete", delete::<malloc::Malloc>).alias("delete_malloc_bdev"),
     Method::change("bdev_aio_create", |target, params| on_file(target, params, aio::create))
         .alias("construct_aio_bdev")
-        .hints(&["fallocate", "nowait"])
-        .shows_old_data(),
+        .creates_bdev()
+        .deleted_by("bdev_aio_delete")
+        .ignores(&["fallocate", "nowait"])
+        .may_reveal_store(),
     Method::change("bdev_aio_delete", delete::<aio::Aio>).alias("delete_aio_bdev"),
     Method::change("bdev_uring_create", create_uring)
-        // A killed target's writes can outlive it in io_uring, and only a lock of its own waits for them.
-        .lacking(&["shared"])
-        .shows_old_data(),
+        .creates_bdev()
+        .deleted_by("bdev_uring_delete")
+        // A killed target's writes can outlive it in io_uring. Only an exclusive lock waits for them.
+        .unsupported(&["shared"])
+        .may_reveal_store(),
     Method::change("bdev_uring_delete", delete::<uring::Uring>),
     Method::change("bdev_aio_rescan", rescan),
     Method::change("bdev_uring_rescan", rescan),
-    Method::query("penstock_state_accept_file", accept_file),
     Method::change("bdev_null_resize", resize_null),
-    Method::query("penstock_bdev_copy", copy),
+    Method::action("penstock_bdev_copy", copy),
     Method::change("bdev_split_create", create_split)
         .alias("construct_split_vbdev")
+        .subject(Subject::Device, "base_bdev")
         .on_base("base_bdev")
-        .shows_old_data(),
+        .declares(|it| it.provides(|base| Resource::NumberedBdevs(base + "p"), "base_bdev"))
+        .may_reveal_store(),
     Method::change("bdev_split_delete", delete_split).alias("destruct_split_vbdev"),
 ];
+
+/// The two methods of a kind of bdev that is registered in [`backends::KINDS`].
+pub fn methods_of_kind(kind: &'static Kind) -> [Method; 2] {
+    let create = Method::for_kind(kind.create_method, create_of_kind, kind);
+    let create = kind.base_param.map_or(create, |param| create.on_base(param));
+    [create.creates_bdev(), Method::for_kind(kind.delete_method, delete_of_kind, kind)]
+}
+
+fn create_of_kind(target: &Target, kind: &Kind, params: Value) -> Reply {
+    let name =
+        params["name"].as_str().ok_or_else(|| Error::invalid_params("give the bdev a name"))?;
+    add(target, name.into(), |_| (kind.create)(&target.bdevs, params))
+}
+
+fn delete_of_kind(target: &Target, kind: &Kind, params: Value) -> Reply {
+    params!(params => { name: String });
+    let is_of_kind = |bdev: &Bdev| bdev.backend().product_name() == kind.product_name;
+    remove_and_flush(target, find_if(target, &name, is_of_kind)?)
+}
 
 pub type Made = Result<Arc<Bdev>, bdev::Error>;
 
@@ -133,40 +160,18 @@ fn create_uring(target: &Arc<Target>, mut params: Value) -> Reply {
     on_file(target, params, |options| uring::create(options, tuning))
 }
 
-/// Has a pending bdev take the file or device that is at its path now, or at `filename`.
-fn accept_file(target: &Arc<Target>, params: Value) -> Reply {
-    params!(params => { name: String, filename: Option<String> });
-    let not_pending = || {
-        let text = format!(
-            "{name:?} is not an aio or uring bdev that is down; penstock_state_get_pending lists \
-             those, and a file can be replaced only while penstockd is stopped"
-        );
-        Error::new(-libc::ENODEV, text)
-    };
-    let is_its_call = |step: &Step| {
-        matches!(step.method.name, "bdev_aio_create" | "bdev_uring_create")
-            && step.params["name"] == *name
-    };
-    let state = target.state.as_ref().ok_or_else(not_pending)?;
-    state.edit_pending(|pending| {
-        let (step, _) = pending.iter_mut().find(|it| is_its_call(&it.0)).ok_or_else(not_pending)?;
-        let filename = filename.as_deref().or(step.params["filename"].as_str());
-        let filename = file::absolute(filename.unwrap_or_default()).map_err(bdev_error)?;
-        let identity = file::Identity::at(filename.as_ref())
-            .map_err(|it| bdev_error(bdev::Error::os(format!("cannot open {filename:?}"), it)))?;
-        (step.params["filename"], step.params["identity"]) = (filename.into(), json!(identity));
-        Ok::<_, Error>(())
-    })?;
-    target.objects.records().mark_replaced(&name);
-    state.retry(target, Retry::Safe);
-    target.save()?;
-    let still_pending = state.pending().into_iter().find(|(step, _)| is_its_call(step));
-    still_pending.map_or(Ok(true.into()), |(_, error)| Err(error))
+/// Finds a bdev for a method that only works on backends of type `B`.
+pub fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> {
+    find_if(target, name, |bdev| bdev.backend_as::<B>().is_some())
 }
 
-pub fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Error> {
+fn find_if(
+    target: &Target,
+    name: &str,
+    is_of_kind: impl Fn(&Bdev) -> bool,
+) -> Result<Arc<Bdev>, Error> {
     let bdev = target.bdevs.get(name).map_err(bdev_error)?;
-    if bdev.backend_as::<B>().is_none() {
+    if !is_of_kind(&bdev) {
         let kind = bdev.backend().product_name();
         let text = format!("{name} is of another kind ({kind}); use that kind's method");
         return Err(Error::new(-libc::ENODEV, text));
@@ -174,7 +179,8 @@ pub fn of_kind<B: Backend>(target: &Target, name: &str) -> Result<Arc<Bdev>, Err
     Ok(bdev)
 }
 
-/// A split's parts may be placed by their base's size, and would then move at the next start.
+/// Refuses to resize a bdev that is split. The parts may be laid out by its size, and would then move
+/// at the next start.
 pub fn check_not_split(target: &Target, bdev: &Arc<Bdev>) -> Result<(), Error> {
     if split::parts(&target.bdevs, bdev).is_empty() {
         return Ok(());
@@ -182,8 +188,8 @@ pub fn check_not_split(target: &Target, bdev: &Arc<Bdev>) -> Result<(), Error> {
     Err(Error::new(-libc::EBUSY, format!("{} is split; delete the split first", bdev.name())))
 }
 
-/// Removes all of `bdevs`, or none. A store on one is closed: it stays on the device, and is found
-/// again when the bdev is.
+/// Removes all of `bdevs`, or none. A store on one of them is closed. It stays on the device, and
+/// is found again when the bdev is made again.
 pub fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
     let stores: Vec<_> = bdevs.iter().filter_map(|bdev| target.stores.on_bdev(bdev)).collect();
     let closed = stores.iter().try_for_each(|store| target.stores.close(store, false));
@@ -198,7 +204,7 @@ pub fn remove(target: &Target, bdevs: &[Arc<Bdev>]) -> Result<(), Error> {
     removed
 }
 
-/// Returns the size in whole blocks.
+/// Checks that a bdev may grow to `size_bytes`. Returns that size, rounded down to whole blocks.
 pub fn check_growth(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Result<u64, Error> {
     let size_bytes = size_bytes - size_bytes % u64::from(bdev.block_bytes());
     if !(bdev.size_bytes()..=i64::MAX as u64).contains(&size_bytes) {
@@ -213,7 +219,7 @@ pub fn check_growth(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Resul
 
 pub fn grow(target: &Target, bdev: &Arc<Bdev>, size_bytes: u64) -> Reply {
     bdev.set_size_bytes(check_growth(target, bdev, size_bytes)?);
-    target.serve_new_size(bdev);
+    target.announce_new_size(bdev);
     Ok(true.into())
 }
 
@@ -247,9 +253,12 @@ fn copy(target: &Arc<Target>, params: Value) -> Reply {
 
 pub fn delete<B: Backend>(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String });
-    let bdev = of_kind::<B>(target, &name)?;
+    remove_and_flush(target, of_kind::<B>(target, &name)?)
+}
+
+fn remove_and_flush(target: &Target, bdev: Arc<Bdev>) -> Reply {
     remove(target, std::slice::from_ref(&bdev))?;
-    // A failed device must still be deletable, so this is no error of the call.
+    // A failed device must still be deletable, so the call succeeds anyway.
     if let Err(error) = target.flush(&bdev) {
         tracing::error!("{error}");
     }

@@ -1,8 +1,10 @@
 //! Methods for the bdevs that stand in for a failing or a slow device.
 
 use super::bdevs::{add, delete, of_kind};
-use super::{Method, Reply, params};
-use crate::target::Target;
+use crate::errors::bdev_error;
+use crate::params::params;
+use crate::resource::Resource;
+use crate::target::{Method, Reply, Target};
 use backends::delay::{self, Delay, Latency};
 use backends::error::{self, Effect, Fault, Flip, Injector};
 use bdev::Op;
@@ -17,15 +19,16 @@ use uuid::Uuid;
 const DEFAULT_HOLD_MS: u32 = 30_000;
 
 pub const METHODS: &[Method] = &[
-    Method::change("bdev_delay_create", create_delay).on_base("base_bdev_name"),
+    Method::change("bdev_delay_create", create_delay).creates_bdev().on_base("base_bdev_name"),
     Method::change("bdev_delay_delete", delete::<Delay>),
     Method::change("bdev_delay_update_latency", update_latency),
     Method::change("bdev_error_create", create_error)
         .alias("construct_error_bdev")
-        .on_base("base_name"),
+        .on_base("base_name")
+        .declares(|it| it.provides(|base| Resource::Bdev(format!("EE_{base}")), "base_name")),
     Method::change("bdev_error_delete", delete::<Injector>).alias("delete_error_bdev"),
     Method::change("bdev_error_inject_error", inject).alias("bdev_inject_error"),
-    Method::query("bdev_error_resume_pending", resume),
+    Method::action("bdev_error_resume_pending", resume),
 ];
 
 fn create_delay(target: &Arc<Target>, params: Value) -> Reply {
@@ -72,7 +75,7 @@ fn update_latency(target: &Arc<Target>, params: Value) -> Reply {
 fn create_error(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { base_name: String, uuid: Option<Uuid> });
     // By the base's own name, which is what a saved configuration will call it.
-    let base = target.bdevs.get(&base_name).map_err(super::bdev_error)?;
+    let base = target.bdevs.get(&base_name).map_err(bdev_error)?;
     add(target, format!("EE_{}", base.name()), |name| error::create(name, uuid, &base))?;
     Ok(true.into())
 }

@@ -1,7 +1,9 @@
 //! Methods that describe bdevs.
 
-use super::{Method, Reply, bdev_error, limits, params};
-use crate::target::Target;
+use super::limits;
+use crate::errors::bdev_error;
+use crate::params::params;
+use crate::target::{Method, Reply, Target};
 use bdev::{Access, Bdev, Op};
 use reactor::clock;
 use rpc::Error;
@@ -13,7 +15,7 @@ pub const METHODS: &[Method] = &[
     Method::query("bdev_get_bdevs", get_bdevs).alias("get_bdevs"),
     Method::query("bdev_get_iostat", get_iostat)
         .alias("get_bdevs_iostat")
-        .lacking(&["per_channel"]),
+        .unsupported(&["per_channel"]),
 ];
 
 /// The named bdevs, or all if none is named.

@@ -1,7 +1,10 @@
 //! Methods for rate limits, and for the groups that share one.
 
-use super::{Method, Reply, bdev_error, lvol_error, params, saved_call};
-use crate::target::Target;
+use super::saved_call;
+use crate::errors::{bdev_error, lvol_error, not_found};
+use crate::params::params;
+use crate::resource::{Call, Resource, Subject, Timing};
+use crate::target::{Method, Reply, Target};
 use bdev::Bdev;
 use bdev::limits::{Policy, members, volumes};
 use qos::{Rate, Share, Spec};
@@ -13,10 +16,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub const METHODS: &[Method] = &[
     Method::change("bdev_set_qos_limit", set_as_spdk).alias("set_bdev_qos_limit").on_base("name"),
-    Method::change(SET, set).on_base("name"),
-    Method::change(SET_GROUP, set_group),
+    Method::change(SET, set)
+        .subject(Subject::Limit, "name")
+        .on_base("name")
+        .declares(|it| it.needs(Resource::LimitGroup, "group").provides(Resource::Limit, "name")),
+    Method::change(SET_GROUP, set_group)
+        .subject(Subject::Limit, "name")
+        .declares(|it| it.provides(Resource::LimitGroup, "name")),
     Method::change("penstock_qos_delete_group", delete_group),
-    Method::change(SET_POOL, set_pool),
+    Method::change(SET_POOL, set_pool).subject(Subject::Limit, "name").declares(|mut it| {
+        // A volume's minimum needs its pool's limit, and the volume's call does not name the pool.
+        it.dependencies.timing = Some(Timing::Earliest);
+        it.needs(Resource::Store, "name")
+    }),
     Method::change("penstock_qos_clear_pool", clear_pool),
     Method::query("penstock_qos_get", get),
 ];
@@ -64,17 +76,24 @@ fn amend(spec: &mut Spec, rates: &[(Rate, u64)], burst_ms: Option<u32>) {
 
 /// The saved settings of a group's members that could not be restored.
 fn absent_members(target: &Target, group: &str) -> Vec<Value> {
-    let pending = target.state.iter().flat_map(|state| state.pending());
+    let pending = target.pending.list().into_iter();
     let is_absent = |params: &Value| {
         params["group"] == group
             && params["name"].as_str().is_some_and(|it| target.bdevs.get(it).is_err())
     };
-    pending.map(|(step, _)| step.params).filter(is_absent).collect()
+    pending.map(|it| it.call.params).filter(is_absent).collect()
 }
 
 fn absent_minimums(target: &Target) -> impl Fn(&str) -> u128 {
     let minimum = |params: Value| params["min_ios_per_sec"].as_u64().map(u128::from);
     move |group| absent_members(target, group).into_iter().filter_map(minimum).sum()
+}
+
+fn check_group_exists(target: &Target, name: &str) -> Result<(), Error> {
+    if target.has(&Resource::LimitGroup(name.into())) {
+        return Ok(());
+    }
+    Err(not_found(format!("there is no group {name:?}; make it with penstock_qos_set_group")))
 }
 
 fn apply(target: &Target, name: &str, change: impl FnOnce(&mut Policy)) -> Reply {
@@ -105,6 +124,7 @@ fn set(target: &Arc<Target>, mut params: Value) -> Reply {
         min_ios_per_sec: Option<u64>,
         weight: Option<u32>,
     });
+    group.iter().filter(|it| !it.is_empty()).try_for_each(|it| check_group_exists(target, it))?;
     apply(target, &name, |policy| {
         amend(&mut policy.own, &rates, burst_ms);
         match group {
@@ -149,7 +169,7 @@ fn clear_pool(target: &Arc<Target>, params: Value) -> Reply {
     let store = target.stores.get(&name).map_err(lvol_error)?;
     if !target.groups.clear_pool(&target.bdevs, store.device()) {
         let text = format!("pool {name} has no limit; `penstock limit show` lists the limits");
-        return Err(Error::new(-libc::ENODEV, text));
+        return Err(not_found(text));
     }
     Ok(true.into())
 }
@@ -163,6 +183,7 @@ fn delete_group(target: &Arc<Target>, params: Value) -> Reply {
             member["name"]
         )));
     }
+    check_group_exists(target, &name)?;
     target.groups.delete(&target.bdevs, &name, release_members).map_err(bdev_error)?;
     Ok(true.into())
 }
@@ -218,7 +239,7 @@ pub fn assigned(bdev: &Bdev) -> Value {
 }
 
 /// These calls must stand before the controllers', so that no guest is served without its limit.
-pub fn config(target: &Target) -> Vec<Value> {
+pub fn config(target: &Target) -> Vec<Call> {
     let shared = |name: &str, spec: Spec| {
         let mut params = describe(name, &spec);
         params["queue_depth"] = spec.depth.into();
@@ -233,7 +254,10 @@ pub fn config(target: &Target) -> Vec<Value> {
     let bdevs =
         target.bdevs.list().into_iter().filter_map(|bdev| Some((SET, describe_bdev(&bdev)?)));
     let call = |(method, mut params): (&str, Value)| {
-        params.as_object_mut().expect("it is one").retain(|_, it| !it.is_null() && *it != 0);
+        params
+            .as_object_mut()
+            .expect("parameters are an object")
+            .retain(|_, it| !it.is_null() && *it != 0);
         saved_call(method, params)
     };
     groups.chain(pools).chain(bdevs).map(call).collect()

@@ -1,8 +1,10 @@
 //! Methods for lvol stores and their volumes.
 
 use super::bdevs::check_not_split;
-use super::{Method, Reply, bdev_error, params};
-use crate::target::Target;
+use crate::errors::{bdev_error, lvol_error};
+use crate::params::params;
+use crate::resource::{Resource, Subject};
+use crate::target::{Method, Reply, Target};
 use lvol_bdev::{Absorb, ClearMethod, Options, Space, StoreHandle, VolumeHandle};
 use rpc::Error;
 use serde_json::{Value, json};
@@ -12,18 +14,20 @@ use uuid::Uuid;
 pub const EXAMINE: &str = "bdev_examine";
 
 pub const METHODS: &[Method] = &[
-    Method::change(EXAMINE, examine).on_base("name"),
+    Method::change(EXAMINE, examine).subject(Subject::Device, "name").on_base("name").declares(
+        |it| it.provides(Resource::StoreOnBdev, "name").provides(Resource::Store, "uuid"),
+    ),
     Method::change("penstock_lvol_take_over", take_over),
     Method::change("bdev_lvol_create_lvstore", create_store)
         .alias("construct_lvol_store")
-        .hints(&["md_page_size"]),
+        .ignores(&["md_page_size"]),
     Method::change("bdev_lvol_delete_lvstore", delete_store).alias("destroy_lvol_store"),
     Method::change("bdev_lvol_rename_lvstore", rename_store).alias("rename_lvol_store"),
     Method::change("bdev_lvol_grow_lvstore", grow_store),
     Method::query("bdev_lvol_get_lvstores", list_stores).alias("get_lvol_stores"),
     Method::change("bdev_lvol_create", create)
         .alias("construct_lvol_bdev")
-        .hints(&["md_page_size"]),
+        .ignores(&["md_page_size"]),
     Method::change("bdev_lvol_snapshot", snapshot).alias("snapshot_lvol_bdev"),
     Method::change("bdev_lvol_clone", clone).alias("clone_lvol_bdev"),
     Method::change("bdev_lvol_clone_bdev", clone_bdev),
@@ -51,12 +55,8 @@ pub const METHODS: &[Method] = &[
     Method::query("penstock_bdev_get_signature", signature),
 ];
 
-pub fn lvol_error(error: lvol_bdev::Error) -> Error {
-    Error::new(-error.errno(), error)
-}
-
 fn reply<T: serde::Serialize>(result: Result<T, lvol_bdev::Error>) -> Reply {
-    // SPDK's methods that return nothing say true.
+    // A method of SPDK's that has no result returns true.
     result
         .map(|value| json!(value))
         .map(|value| if value.is_null() { true.into() } else { value })
@@ -244,11 +244,11 @@ fn resize(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, size_in_mib: Option<u64>, size: Option<u64> });
     let size_bytes = size_bytes(size_in_mib, size)?;
     let volume = target.stores.volume(&name).map_err(lvol_error)?;
-    // A degraded volume has none.
+    // A clone whose outside bdev is missing has no bdev of its own.
     let bdev = target.bdevs.get(&volume.uuid().map_err(lvol_error)?.to_string()).ok();
     bdev.iter().try_for_each(|bdev| check_not_split(target, bdev))?;
     let resized = reply(volume.resize(size_bytes));
-    bdev.iter().for_each(|bdev| target.serve_new_size(bdev));
+    bdev.iter().for_each(|bdev| target.announce_new_size(bdev));
     resized
 }
 

@@ -1,9 +1,14 @@
 //! Methods for NVMe drives.
 
 use super::bdevs::remove;
-use super::{Method, Reply, bdev_error, params, remotes, saved_call};
-use crate::drives::{Drive, Kind, either};
-use crate::target::Target;
+use super::nvme_common::{cannot_attach, check_unused, drive_error, state_name};
+use super::{nvme_remote, saved_call};
+use crate::drives::{Drive, DriveKind, either};
+use crate::errors::bdev_error;
+use crate::params::params;
+use crate::records::DETACH_NVME;
+use crate::resource::{Call, Declaration, Resource, Subject, Timing};
+use crate::target::{Method, Reply, Target};
 use nvme::fabrics::{Endpoint, default_host_nqn};
 use nvme::{Address, Controller, Fault, Options, Pcie, State};
 use rpc::Error;
@@ -28,14 +33,17 @@ const FOR_FABRICS: [&str; 8] = [
 pub const METHODS: &[Method] = &[
     Method::change(ATTACH, attach)
         .alias("construct_nvme_bdev")
-        .hints(&[
+        .subject(Subject::Device, "name")
+        .declares(declare_attach)
+        .deleted_by(DETACH_NVME)
+        .ignores(&[
             "disable_sq_flow_control",
             "max_bdevs",
             "multipath_opts",
             "num_io_queues",
             "priority",
         ])
-        .lacking(&[
+        .unsupported(&[
             "prchk_reftag",
             "prchk_guard",
             "allow_unrecognized_csi",
@@ -44,51 +52,42 @@ pub const METHODS: &[Method] = &[
             "dhchap_key",
             "dhchap_ctrlr_key",
         ])
-        .shows_old_data(),
-    Method::change("bdev_nvme_detach_controller", detach).alias("delete_nvme_controller"),
+        .may_reveal_store(),
+    Method::change(DETACH_NVME, detach)
+        .subject(Subject::Device, "name")
+        .alias("delete_nvme_controller"),
     Method::query("bdev_nvme_get_controllers", list).alias("get_nvme_controllers"),
-    Method::query("bdev_nvme_reset_controller", reset).hints(&["cntlid"]),
+    Method::action("bdev_nvme_reset_controller", reset).ignores(&["cntlid"]),
     Method::query("bdev_nvme_get_controller_health_info", health),
-    Method::change(SET_OPTIONS, set_options).alias("set_bdev_nvme_options").early(),
+    Method::change(SET_OPTIONS, set_options)
+        .alias("set_bdev_nvme_options")
+        .allowed_before_init()
+        .declares(|mut it| {
+            it.dependencies.provides.push(Resource::NvmeOptions);
+            it
+        }),
     Method::query("penstock_nvme_get_stats", stats),
     Method::query("penstock_nvme_get_host_nqn", host_nqn),
-    Method::query("penstock_nvme_inject", inject),
-    Method::query("penstock_bdev_break_writer_lock", remotes::break_writer_lock),
+    Method::action("penstock_nvme_inject", inject),
+    Method::action("penstock_bdev_break_writer_lock", nvme_remote::break_writer_lock),
 ];
 
-pub fn about(what: impl std::fmt::Display) -> impl Fn(nvme::Error) -> Error {
-    move |error| {
-        let code = match error {
-            nvme::Error::Invalid(_) => Error::INVALID_PARAMS,
-            _ => -libc::EIO,
-        };
-        Error::new(code, format!("{what}: {error}"))
-    }
-}
-
-/// Like `about`. A drive that is only absent or out of reach has another code than `-EIO`, which
-/// stands for one that may have lost writes.
-pub fn cannot_attach(place: impl std::fmt::Display) -> impl Fn(nvme::Error) -> Error {
-    move |error| {
-        let code = match error {
-            nvme::Error::Invalid(_) => Error::INVALID_PARAMS,
-            nvme::Error::Failed(_) => -libc::EIO,
-            nvme::Error::Link(_) | nvme::Error::Remote(_) => -libc::EHOSTUNREACH,
-            nvme::Error::Timeout(_) => -libc::ETIMEDOUT,
-            _ => -libc::ENODEV,
-        };
-        Error::new(code, format!("cannot attach {place}: {error}"))
-    }
-}
-
-pub fn check_unused(target: &Target, name: &str) -> Result<(), Error> {
-    let text = format!("{name:?} already names an NVMe controller; detach it or choose another");
-    target.drives.get(name).map_or(Ok(()), |_| Err(Error::new(-libc::EEXIST, text)))
+fn declare_attach(mut it: Declaration<'_>) -> Declaration<'_> {
+    it.dependencies.after.push(Resource::NvmeOptions);
+    it.dependencies.timing = match it.params["trtype"].as_str() {
+        Some("PCIe") => Some(Timing::DriveReset),
+        Some(trtype) if Endpoint::is_fabric(trtype) => Some(Timing::NetworkConnect),
+        _ => None,
+    };
+    it.provides(Resource::NvmeController, "name")
+        .provides(|name| Resource::NumberedBdevs(name + "n"), "name")
+        // This daemon may be the drive's target, as it is for a shared disk.
+        .after(Resource::NvmfExport, "subnqn")
 }
 
 fn attach(target: &Arc<Target>, mut params: Value) -> Reply {
     if params["trtype"].as_str().is_some_and(Endpoint::is_fabric) {
-        return remotes::attach(target, params);
+        return nvme_remote::attach(target, params);
     }
     if let Some(params) = params.as_object_mut() {
         params.retain(|key, _| !FOR_FABRICS.contains(&key.as_str()));
@@ -116,7 +115,7 @@ fn attach(target: &Arc<Target>, mut params: Value) -> Reply {
     if bdevs.is_empty() {
         return refuse("it has no namespace that can be used; the log says why".into());
     }
-    target.add_drive(Drive { kind: Kind::Local(controller, address), bdevs })
+    target.add_drive(Drive { kind: DriveKind::Local(controller, address), bdevs })
 }
 
 /// The controller that a call names.
@@ -125,7 +124,7 @@ fn named(target: &Target, params: Value) -> Result<Arc<Drive>, Error> {
     target.drives.get(&name)
 }
 
-/// With parts of an address, only the paths that have them go, unless those are all.
+/// Given parts of an address, it removes only the matching paths. If all match, the controller goes.
 fn detach(target: &Arc<Target>, params: Value) -> Reply {
     let mut parts = params.clone();
     parts.as_object_mut().map(|parts| parts.remove("name"));
@@ -140,9 +139,12 @@ fn detach(target: &Arc<Target>, params: Value) -> Reply {
     });
     let drive = target.drives.get(&name)?;
     if let Some(remote) = drive.remote() {
-        let paths = remotes::matching(remote, &parts)?;
+        let paths = nvme_remote::matching(remote, &parts)?;
         if paths.len() < remote.paths().len() {
-            paths.iter().try_for_each(|path| remote.remove_path(path)).map_err(about(name))?;
+            paths
+                .iter()
+                .try_for_each(|path| remote.remove_path(path))
+                .map_err(drive_error(name))?;
             return Ok(true.into());
         }
     }
@@ -150,11 +152,11 @@ fn detach(target: &Arc<Target>, params: Value) -> Reply {
     if let Some(Err(error)) = drive.remote().map(|remote| remote.unregister()) {
         tracing::warn!("{name}: any reservation of this host stays at the target: {error}");
     }
-    // A failed drive must still be detachable, so this is no error of the call.
+    // A failed drive must still be detachable, so the call succeeds anyway.
     if let Err(error) = either!(drive, shut_down) {
         tracing::error!("{name}: {error}");
     }
-    target.drives.attached.lock().unwrap().retain(|other| !Arc::ptr_eq(other, &drive));
+    target.drives.remove(&drive);
     Ok(true.into())
 }
 
@@ -167,8 +169,8 @@ fn list(target: &Arc<Target>, params: Value) -> Reply {
     let describe = |drive: &Arc<Drive>| {
         let state = either!(drive, state);
         let paths = match &drive.kind {
-            Kind::Remote(remote) => remotes::describe_paths(remote),
-            Kind::Local(_, address) => json!([{
+            DriveKind::Remote(remote) => nvme_remote::describe_paths(remote),
+            DriveKind::Local(_, address) => json!([{
                 "state": state_name(&state),
                 "trid": {"trtype": address.kind(), "traddr": address.to_string()},
                 "serial": drive.identity().serial,
@@ -180,15 +182,6 @@ fn list(target: &Arc<Target>, params: Value) -> Reply {
     Ok(drives.iter().map(describe).collect())
 }
 
-pub fn state_name(state: &State) -> &'static str {
-    match state {
-        State::Enabled => "enabled",
-        State::Resetting => "resetting",
-        State::Unreachable => "unreachable",
-        State::Failed(_) => "failed",
-    }
-}
-
 fn host_nqn(_target: &Arc<Target>, params: Value) -> Reply {
     params!(params => {});
     Ok(default_host_nqn().into())
@@ -196,19 +189,19 @@ fn host_nqn(_target: &Arc<Target>, params: Value) -> Reply {
 
 fn reset(target: &Arc<Target>, params: Value) -> Reply {
     let drive = named(target, params)?;
-    either!(drive, reset).map(|()| true.into()).map_err(about(drive.name()))
+    either!(drive, reset).map(|()| true.into()).map_err(drive_error(drive.name()))
 }
 
 fn health(target: &Arc<Target>, params: Value) -> Reply {
     let drive = named(target, params)?;
     let (mut reply, identity) =
-        (json!(either!(drive, health).map_err(about(drive.name()))?), drive.identity());
+        (json!(either!(drive, health).map_err(drive_error(drive.name()))?), drive.identity());
     reply["model_number"] = json!(identity.model);
     reply["serial_number"] = json!(identity.serial);
     reply["firmware_revision"] = json!(identity.firmware);
     reply["traddr"] = match &drive.kind {
-        Kind::Local(_, address) => address.to_string().into(),
-        Kind::Remote(remote) => {
+        DriveKind::Local(_, address) => address.to_string().into(),
+        DriveKind::Remote(remote) => {
             let current = remote.paths().into_iter().find(|path| path.is_current);
             current.map(|path| path.endpoint.params().traddr).into()
         }
@@ -234,9 +227,9 @@ fn set_options(target: &Arc<Target>, params: Value) -> Reply {
 }
 
 /// The call that sets the options again, unless they are the defaults.
-pub fn options_config(target: &Target) -> Option<Value> {
+pub fn options_config(target: &Target) -> Option<Call> {
     let (options, defaults) = (json!(target.drives.options.get()), json!(Options::default()));
-    let mut changed = options.as_object().expect("it is one").clone();
+    let mut changed = options.as_object().expect("options are an object").clone();
     changed.retain(|key, value| defaults[key] != *value);
     (!changed.is_empty()).then(|| saved_call(SET_OPTIONS, changed.into()))
 }
@@ -244,7 +237,7 @@ pub fn options_config(target: &Target) -> Option<Value> {
 fn stats(target: &Arc<Target>, params: Value) -> Reply {
     let drive = named(target, params)?;
     let mut reply = json!(either!(drive, stats));
-    if let Kind::Local(controller, Address::Memory(_)) = &drive.kind {
+    if let DriveKind::Local(controller, Address::Memory(_)) = &drive.kind {
         reply["seen"] = controller.with_transport(|drive| drive.seen()).ok().into();
     }
     Ok(reply)
@@ -252,11 +245,11 @@ fn stats(target: &Arc<Target>, params: Value) -> Reply {
 
 fn inject(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, fault: Fault });
-    let Kind::Local(controller, _) = &target.drives.get(&name)?.kind else {
+    let DriveKind::Local(controller, _) = &target.drives.get(&name)?.kind else {
         return Err(Error::invalid_params("only a controller of trtype memory can do that"));
     };
     controller
         .with_transport(|drive| drive.inject(fault))
         .map(|()| true.into())
-        .map_err(about(name))
+        .map_err(drive_error(name))
 }

@@ -1,8 +1,10 @@
 //! Methods of the NVMe over Fabrics target.
 
-use super::{Method, Reply, bdev_error, params, saved_call};
-use crate::drives::record_folder;
-use crate::target::Target;
+use super::saved_call;
+use crate::errors::bdev_error;
+use crate::params::params;
+use crate::resource::{Call, Declaration, Resource, Subject};
+use crate::target::{Method, Reply, Target};
 use fabrics::nqn::DISCOVERY;
 use nvmf::{Address, Kind, NamespaceSpec, Options, ReservationState, Settings, SubsystemView};
 use rpc::Error;
@@ -14,9 +16,9 @@ use uuid::Uuid;
 
 const CREATE_TRANSPORT: &str = "nvmf_create_transport";
 const CREATE_SUBSYSTEM: &str = "nvmf_create_subsystem";
-const ADD_HOST: &str = "nvmf_subsystem_add_host";
+pub const ADD_HOST: &str = "nvmf_subsystem_add_host";
 pub const ADD_NAMESPACE: &str = "nvmf_subsystem_add_ns";
-const ADD_LISTENER: &str = "nvmf_subsystem_add_listener";
+pub const ADD_LISTENER: &str = "nvmf_subsystem_add_listener";
 const DEFAULT_PORT: u16 = 4420;
 
 /// SPDK can have several targets in a process. There is one here.
@@ -50,37 +52,66 @@ const TRANSPORT_HINTS: &[&str] = &[
 ];
 
 pub const METHODS: &[Method] = &[
-    Method::change(CREATE_TRANSPORT, create_transport).hints(TRANSPORT_HINTS).lacking(&[
-        "dif_insert_or_strip",
-        "masked_oncs",
-        "masked_fuses",
-    ]),
-    Method::query("nvmf_get_transports", get_transports).alias("get_nvmf_transports").hints(TARGET),
+    Method::change(CREATE_TRANSPORT, create_transport)
+        .declares(|it| it.provides(Resource::NvmfTransport, "trtype"))
+        .ignores(TRANSPORT_HINTS)
+        .unsupported(&["dif_insert_or_strip", "masked_oncs", "masked_fuses"]),
+    Method::query("nvmf_get_transports", get_transports)
+        .alias("get_nvmf_transports")
+        .ignores(TARGET),
     Method::change(CREATE_SUBSYSTEM, create_subsystem)
         .alias("nvmf_subsystem_create")
-        .hints(&["tgt_name", "max_discard_size_kib", "max_write_zeroes_size_kib", "dmrsl", "wzsl"])
-        .lacking(&["ana_reporting", "passthrough", "enable_nssr"]),
-    Method::change("nvmf_delete_subsystem", delete_subsystem)
+        .subject(Subject::Subsystem, "nqn")
+        .declares(|it| it.provides(Resource::NvmfSubsystem, "nqn"))
+        .ignores(&[
+            "tgt_name",
+            "max_discard_size_kib",
+            "max_write_zeroes_size_kib",
+            "dmrsl",
+            "wzsl",
+        ])
+        .unsupported(&["ana_reporting", "passthrough", "enable_nssr"]),
+    on_subsystem(Method::change("nvmf_delete_subsystem", delete_subsystem))
         .alias("delete_nvmf_subsystem")
-        .hints(TARGET),
-    Method::query("nvmf_get_subsystems", get_subsystems).alias("get_nvmf_subsystems").hints(TARGET),
-    Method::change(ADD_NAMESPACE, add_namespace).hints(TARGET),
-    Method::change("nvmf_subsystem_remove_ns", remove_namespace).hints(TARGET),
-    Method::change(ADD_HOST, add_host).hints(TARGET).lacking(&[
-        "psk",
-        "dhchap_key",
-        "dhchap_ctrlr_key",
-    ]),
-    Method::change("nvmf_subsystem_remove_host", remove_host).hints(&["tgt_name", "timeout_ms"]),
-    Method::change("nvmf_subsystem_allow_any_host", allow_any_host).hints(TARGET),
-    Method::change(ADD_LISTENER, add_listener)
-        .hints(&["tgt_name", "sock_impl", "numa_id"])
-        .lacking(&["secure_channel", "ana_state"]),
-    Method::change("nvmf_subsystem_remove_listener", remove_listener).hints(TARGET),
-    Method::query("nvmf_subsystem_get_listeners", get_listeners).hints(TARGET),
-    Method::query("nvmf_subsystem_get_controllers", get_controllers).hints(TARGET),
-    Method::query("nvmf_subsystem_get_qpairs", get_queues).hints(TARGET),
+        .ignores(TARGET),
+    Method::query("nvmf_get_subsystems", get_subsystems)
+        .alias("get_nvmf_subsystems")
+        .ignores(TARGET),
+    on_subsystem(Method::change(ADD_NAMESPACE, add_namespace))
+        .declares(declare_namespace)
+        .ignores(TARGET),
+    on_subsystem(Method::change("nvmf_subsystem_remove_ns", remove_namespace)).ignores(TARGET),
+    on_subsystem(Method::change(ADD_HOST, add_host))
+        .declares(|it| it.provides(Resource::NvmfExport, "nqn"))
+        .ignores(TARGET)
+        .unsupported(&["psk", "dhchap_key", "dhchap_ctrlr_key"]),
+    on_subsystem(Method::change("nvmf_subsystem_remove_host", remove_host))
+        .ignores(&["tgt_name", "timeout_ms"]),
+    on_subsystem(Method::change("nvmf_subsystem_allow_any_host", allow_any_host)).ignores(TARGET),
+    on_subsystem(Method::change(ADD_LISTENER, add_listener))
+        .declares(|it| {
+            it.needs(Resource::NvmfTransport, "listen_address.trtype")
+                .provides(Resource::NvmfExport, "nqn")
+        })
+        .ignores(&["tgt_name", "sock_impl", "numa_id"])
+        .unsupported(&["secure_channel", "ana_state"]),
+    on_subsystem(Method::change("nvmf_subsystem_remove_listener", remove_listener)).ignores(TARGET),
+    Method::query("nvmf_subsystem_get_listeners", get_listeners).ignores(TARGET),
+    Method::query("nvmf_subsystem_get_controllers", get_controllers).ignores(TARGET),
+    Method::query("nvmf_subsystem_get_qpairs", get_queues).ignores(TARGET),
 ];
+
+const fn on_subsystem(method: Method) -> Method {
+    method.subject(Subject::Subsystem, "nqn").builds_on(Resource::NvmfSubsystem, "nqn")
+}
+
+fn declare_namespace(it: Declaration<'_>) -> Declaration<'_> {
+    let nsid = it.params["namespace"]["nsid"].as_u64();
+    it.needs(Resource::Bdev, "namespace.bdev_name")
+        .after(Resource::Limit, "namespace.bdev_name")
+        .provides(|nqn| Resource::NvmfNamespace { nqn, nsid }, "nqn")
+        .provides(Resource::NvmfExport, "nqn")
+}
 
 fn error(error: nvmf::Error) -> Error {
     match error {
@@ -284,16 +315,17 @@ fn add_namespace(target: &Arc<Target>, params: Value) -> Reply {
         read_only: namespace.readonly,
         is_unlocked: namespace.penstock_allow_unlocked,
     };
-    // An id that waits for its bdev must not come to mean other data.
-    let pending = target.state.iter().flat_map(|state| state.pending());
-    let reserved: Vec<_> = pending
-        .filter(|(step, _)| step.method.name == ADD_NAMESPACE && step.params["nqn"] == *nqn)
-        .filter_map(|(step, _)| u32::try_from(step.params["namespace"]["nsid"].as_u64()?).ok())
-        .collect();
+    // The id of a pending namespace must not come to mean other data.
+    let pending = target.pending.list().into_iter().flat_map(|it| it.call.dependencies().provides);
+    let reserved_id = |resource| match resource {
+        Resource::NvmfNamespace { nqn: its, nsid } if its == nqn => u32::try_from(nsid?).ok(),
+        _ => None,
+    };
+    let reserved: Vec<_> = pending.filter_map(reserved_id).collect();
     let nsid = namespace.nsid.filter(|&it| it > 0);
     Ok(target
         .nvmf
-        .add_namespace(&nqn, nsid, &reserved, spec, &record_folder(target))
+        .add_namespace(&nqn, nsid, &reserved, spec, &target.fabrics_state_dir())
         .map_err(error)?
         .into())
 }
@@ -344,7 +376,7 @@ struct AddressParams {
     trtype: String,
     adrfam: Option<String>,
     traddr: String,
-    /// SPDK's is text.
+    /// SPDK gives it as text, and a number is accepted too.
     #[serde(default)]
     trsvcid: Value,
 }
@@ -433,8 +465,8 @@ fn get_queues(target: &Arc<Target>, params: Value) -> Reply {
     Ok(queues.collect())
 }
 
-/// Listeners come last, so that no host meets a subsystem that is not whole.
-pub fn config(target: &Target) -> Vec<Value> {
+/// Listeners come last, so that no host meets a subsystem that is incomplete.
+pub fn config(target: &Target) -> Vec<Call> {
     let transports = target.nvmf.transports().into_iter();
     let mut calls: Vec<_> =
         transports.map(|it| saved_call(CREATE_TRANSPORT, describe_transport(it))).collect();

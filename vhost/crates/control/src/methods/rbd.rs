@@ -1,7 +1,10 @@
 //! Methods for Ceph's clusters and images.
 
-use super::{Method, Reply, bdev_error, bdevs, params, saved_call};
-use crate::target::Target;
+use super::{bdevs, saved_call};
+use crate::errors::bdev_error;
+use crate::params::params;
+use crate::resource::{Call, Resource, Subject};
+use crate::target::{Method, Reply, Target};
 use backends::rbd::{self, Cluster, Rbd, Settings, without_keys};
 use reactor::CpuSet;
 use rpc::Error;
@@ -15,15 +18,25 @@ use uuid::Uuid;
 const REGISTER: &str = "bdev_rbd_register_cluster";
 
 pub const METHODS: &[Method] = &[
-    Method::change("bdev_rbd_create", create).alias("construct_rbd_bdev").shows_old_data(),
+    Method::change("bdev_rbd_create", create)
+        .alias("construct_rbd_bdev")
+        .subject(Subject::Device, "name")
+        .declares(|it| {
+            it.needs(Resource::CephCluster, "cluster_name").provides(Resource::Bdev, "name")
+        })
+        .deleted_by("bdev_rbd_delete")
+        .may_reveal_store(),
     Method::change("bdev_rbd_delete", bdevs::delete::<Rbd>).alias("delete_rbd_bdev"),
     Method::change("bdev_rbd_resize", resize),
-    Method::change(REGISTER, register),
+    Method::change(REGISTER, register)
+        .subject(Subject::Device, "name")
+        .declares(|it| it.provides(Resource::CephCluster, "name"))
+        .deleted_by("bdev_rbd_unregister_cluster"),
     Method::change("bdev_rbd_unregister_cluster", unregister),
     Method::query("bdev_rbd_get_clusters_info", list),
 ];
 
-/// Not left to serde, whose errors quote what they refuse, and that may be a key.
+/// Decodes Ceph's options by hand, because serde's errors quote the value, which may be a secret key.
 fn options(param: &str, given: Option<Value>) -> Result<BTreeMap<String, String>, Error> {
     let entry = |(name, value)| match value {
         Value::String(text) => Some((name, text)),
@@ -42,7 +55,7 @@ fn options(param: &str, given: Option<Value>) -> Result<BTreeMap<String, String>
     })
 }
 
-/// Takes the parameters that say how to reach a cluster out of a call's.
+/// Removes and decodes the parameters that say how to reach a cluster.
 fn take_settings(params: &mut Value, options_key: &str) -> Result<Settings, Error> {
     const KEYS: [&str; 5] =
         ["user_id", "config_file", "key_file", "core_mask", "penstock_timeout_ms"];
@@ -140,6 +153,6 @@ fn list(target: &Arc<Target>, params: Value) -> Reply {
 }
 
 /// The calls that register the clusters again.
-pub fn clusters_config(target: &Target) -> Vec<Value> {
+pub fn clusters_config(target: &Target) -> Vec<Call> {
     target.clusters.map(|it| saved_call(REGISTER, it.config(json!({"name": it.name}))))
 }

@@ -1,18 +1,20 @@
 //! Methods that say which reactor serves which queue.
 
-use super::{Method, Reply, params, saved_call};
-use crate::scheduler::{MOVE_PATIENCE, Settings};
-use crate::target::Target;
+use super::saved_call;
+use crate::params::params;
+use crate::resource::Call;
+use crate::scheduler::{MOVE_TIMEOUT, Settings};
+use crate::target::{Method, Reply, Target};
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub const METHODS: &[Method] = &[
-    Method::change(SET, set).early().hints(&["mappings"]),
+    Method::change(SET, set).allowed_before_init().ignores(&["mappings"]),
     Method::query("framework_get_scheduler", get),
-    // A session is not part of the configuration, so neither is this.
-    Method::query("penstock_vhost_move_queue", move_queue),
+    // A queue's core belongs to a VM's session, which is not saved.
+    Method::action("penstock_vhost_move_queue", move_queue),
 ];
 
 const SET: &str = "framework_set_scheduler";
@@ -41,7 +43,7 @@ fn set(target: &Arc<Target>, params: Value) -> Reply {
         let text = format!("{key} = {value} is more than a core; give a percentage up to 100");
         return Err(Error::invalid_params(text));
     }
-    let changed = target.scheduler.change(target, |settings| {
+    let changed = target.scheduler.change(&target.reactors, &target.controllers, |settings| {
         *settings = Settings {
             is_dynamic,
             period_us: period.filter(|&it| it > 0).unwrap_or(settings.period_us),
@@ -78,7 +80,7 @@ fn get(target: &Arc<Target>, params: Value) -> Reply {
     Ok(reply)
 }
 
-pub fn config(target: &Target) -> Vec<Value> {
+pub fn config(target: &Target) -> Vec<Call> {
     let [present, default] =
         [target.scheduler.settings(), Settings::default()].map(|it| describe(it, "name", "period"));
     Vec::from_iter((present != default).then(|| saved_call(SET, present)))
@@ -90,8 +92,8 @@ fn move_queue(target: &Arc<Target>, params: Value) -> Reply {
         let text = format!("a queue cannot pause for {ms} ms; give 1 to {MAX_TIMEOUT_MS}");
         return Err(Error::invalid_params(text));
     }
-    let controller = target.controller(&ctrlr).map_err(Error::invalid_params)?;
-    let patience = timeout_ms.map_or(MOVE_PATIENCE, Duration::from_millis);
-    controller.move_queue(queue, lcore, patience).wait().map_err(Error::invalid_params)?;
+    let controller = target.controllers.get(&ctrlr)?;
+    let timeout = timeout_ms.map_or(MOVE_TIMEOUT, Duration::from_millis);
+    controller.move_queue(queue, lcore, timeout).wait().map_err(Error::invalid_params)?;
     Ok(true.into())
 }

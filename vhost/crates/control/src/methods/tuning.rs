@@ -1,17 +1,19 @@
 //! The calls that SPDK's `save_config` always writes. They size pools and tune parts that we do
 //! not have, so they are accepted and ignored. Any option that would add a device is refused.
 
-use super::Method;
-use crate::client::{CLOSING, OPENING};
+use crate::client::{CLOSING_BRACKET, OPENING_BRACKET};
+use crate::target::Method;
 
 pub const METHODS: &[Method] = &[
     Method::tuning("accel_set_options"),
     Method::tuning("bdev_iscsi_set_options"),
-    Method::tuning("bdev_nvme_set_hotplug").lacking(&["enable"]),
+    Method::tuning("bdev_nvme_set_hotplug").unsupported(&["enable"]),
     Method::tuning("bdev_raid_set_options"),
-    // These two bracket a configuration, which the client that sends them deals with.
-    Method::change(OPENING, |_, _| Ok(true.into())).alias("set_bdev_options").early(),
-    Method::change(CLOSING, |_, _| Ok(true.into())),
+    // These two bracket a configuration. `Client` acts on them.
+    Method::change(OPENING_BRACKET, |_, _| Ok(true.into()))
+        .alias("set_bdev_options")
+        .allowed_before_init(),
+    Method::change(CLOSING_BRACKET, |_, _| Ok(true.into())),
     Method::tuning("fsdev_set_opts"),
     Method::tuning("iobuf_set_options"),
     Method::tuning("iscsi_set_options"),

@@ -1,99 +1,99 @@
 //! A change of several steps that happens whole or not at all, even if the daemon is killed.
 //!
-//! The saved configuration shows none of it until `commit`, because what it touches is held (see
-//! `holds`). What it makes on storage is first saved as a `Cleanup`, which the commit withdraws.
-//! What it deletes on storage becomes a `Cleanup` in the commit. A change that is dropped without
-//! a commit undoes its steps.
+//! The saved configuration shows none of it until `commit`, because each subject that it touches has
+//! a before-image. Before it makes anything on storage, it saves an undo record: a `Cleanup` that
+//! would remove that, and that the commit withdraws. What it deletes on storage becomes a `Cleanup`
+//! in the commit. A change that is dropped without a commit undoes its steps.
 
-use super::cleanup::{self, Cleanup, Work};
-use super::place::Place;
-use super::records::Records;
-use super::turns::{Key, Turn};
-use super::{busy, reconcile};
-use crate::client::Client;
-use crate::config::Step;
-use crate::holds::{Call, Subject};
-use crate::methods;
-use crate::target::Target;
+use super::cleanup;
+use super::step::call;
+use crate::bindings::Binding;
+use crate::errors::{bdev_error, busy};
+use crate::object_locks::ObjectGuard;
+use crate::reconcile::reconcile;
+use crate::records::{Cleanup, LockKey, Records, Work};
+use crate::resource::{Call, Subject};
+use crate::save::{save, save_commit, save_step};
+use crate::state_dir::StateDir;
+use crate::target::{Invocation, Reply, Target};
 use rpc::Error;
 use serde_json::Value;
 use std::sync::Arc;
 use uuid::Uuid;
 
 type Undo<'a> = Box<dyn FnOnce() -> Result<(), Error> + 'a>;
-type Picker = Box<dyn Fn(&Step) -> bool>;
+type CallFilter = Box<dyn Fn(&Invocation) -> bool>;
 
 pub struct Change<'a> {
     pub target: &'a Arc<Target>,
-    pub turn: Turn<'a>,
-    held: Vec<Subject>,
-    /// Each picks pending calls for the commit to drop.
-    forgotten: Vec<Picker>,
-    /// The clean-ups that the commit withdraws.
-    precautions: Vec<Uuid>,
-    undo: Vec<Undo<'a>>,
-    /// Controllers that let no VM in until the change has ended, one way or the other.
+    pub locks: ObjectGuard<'a>,
+    /// The subjects whose before-images it has recorded.
+    subjects: Vec<Subject>,
+    /// The commit drops the pending calls that any of these selects.
+    forgotten: Vec<CallFilter>,
+    /// The ids of the clean-ups that the commit withdraws.
+    undo_records: Vec<Uuid>,
+    /// Run in reverse if the change is dropped without a commit.
+    undo_steps: Vec<Undo<'a>>,
+    /// The controllers that let no VM in until the change has ended, with or without a commit.
     pub suspended: Vec<String>,
 }
 
-/// Calls one of SPDK's methods, with nothing saved or examined. Null parameters are left out.
-pub fn call(target: &Arc<Target>, method: &str, mut params: Value) -> Result<Value, Error> {
-    params.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
-    target.state.iter().try_for_each(|state| state.check_not_reserved(method, &params))?;
-    Client::restoring(target.clone()).run(methods::find(method)?, params)
-}
-
 impl<'a> Change<'a> {
-    /// Waits for its turn, and finishes what an earlier change to the same objects left behind.
-    pub fn begin(target: &'a Arc<Target>, keys: Vec<Key>) -> Result<Self, Error> {
-        let turn = target.objects.turns.take(keys)?;
-        cleanup::sweep(target, &turn);
-        reconcile(target, &target.holds.lock());
-        let (held, forgotten, precautions, undo, suspended) = Default::default();
-        Ok(Self { target, turn, held, forgotten, precautions, undo, suspended })
+    /// Locks the objects, and finishes what an earlier change to them left behind.
+    pub fn begin(target: &'a Arc<Target>, keys: Vec<LockKey>) -> Result<Self, Error> {
+        let locks = target.object_locks.lock(keys)?;
+        cleanup::run_for(target, &locks);
+        reconcile(target, &target.before_images.lock());
+        let (subjects, forgotten, undo_records, undo_steps, suspended) = Default::default();
+        Ok(Self { target, locks, subjects, forgotten, undo_records, undo_steps, suspended })
     }
 
-    /// Keeps a subject as it is now in the saved configuration. Returns the calls that make it so.
-    pub fn hold(&mut self, subject: Subject) -> Result<Vec<Call>, Error> {
-        let mut held = self.target.holds.lock();
-        let calls = methods::calls_of(self.target, &subject);
-        if !self.held.contains(&subject) {
-            if !held.insert(subject.clone(), calls.clone()) {
+    /// The key of the object that the change is mainly about.
+    pub fn lock_key(&self) -> LockKey {
+        self.locks.keys[0].clone()
+    }
+
+    /// Has saves show a subject as it is now, unless the change has done so already. Returns the
+    /// calls that make the subject as it is now.
+    pub fn record_before_image(&mut self, subject: Subject) -> Result<Vec<Call>, Error> {
+        let mut before_images = self.target.before_images.lock();
+        let calls = self.target.calls_of(&subject);
+        if !self.subjects.contains(&subject) {
+            if !before_images.insert(subject.clone(), calls.clone()) {
                 return Err(busy(format!("{subject:?} is being changed or restored; try again")));
             }
-            self.held.push(subject);
+            self.subjects.push(subject);
         }
         Ok(calls)
     }
 
-    /// Makes a call on a subject that it holds from now on.
-    pub fn call(&mut self, method: &str, params: Value) -> Result<Value, Error> {
-        if let Some(subject) = Subject::of(method, &params).filter(|it| !self.held.contains(it)) {
-            self.hold(subject)?;
+    /// Records the before-image of a call's subject, and makes the call.
+    pub fn call(&mut self, method: &str, params: Value) -> Reply {
+        let subject = self.target.table.subject_of(method, &params);
+        if let Some(subject) = subject.filter(|it| !self.subjects.contains(it)) {
+            self.record_before_image(subject)?;
         }
         call(self.target, method, params)
     }
 
-    /// Calls `penstock_qos_set`.
+    /// Calls `penstock_qos_set`, in a way that can be undone.
     pub fn set_limit(&mut self, params: Value) -> Result<(), Error> {
-        let target = self.target;
-        let bdev = target
-            .bdevs
-            .get(params["name"].as_str().unwrap_or_default())
-            .map_err(methods::bdev_error)?;
+        let (target, name) = (self.target, params["name"].as_str().unwrap_or_default());
+        let bdev = target.bdevs.get(name).map_err(bdev_error)?;
         let before = bdev.limits().policy();
         self.call("penstock_qos_set", params)?;
         self.on_undo(move || {
             target
                 .groups
                 .apply(&target.bdevs, &bdev, |_| 0, |now| *now = before)
-                .map_err(methods::bdev_error)
+                .map_err(bdev_error)
         });
         Ok(())
     }
 
     pub fn on_undo(&mut self, undo: impl FnOnce() -> Result<(), Error> + 'a) {
-        self.undo.push(Box::new(undo));
+        self.undo_steps.push(Box::new(undo));
     }
 
     pub fn call_on_undo(&mut self, method: &str, params: Value) {
@@ -103,110 +103,108 @@ impl<'a> Change<'a> {
 
     /// Has the commit drop the pending calls of a subject.
     pub fn forget(&mut self, subject: Subject) {
-        let is_its =
-            move |it: &Step| Subject::of(it.method.name, &it.params).as_ref() == Some(&subject);
-        self.forgotten.push(Box::new(is_its));
+        self.forgotten.push(Box::new(move |call| call.subject().as_ref() == Some(&subject)));
     }
 
-    /// Has the commit drop the pending call that would serve a disk.
-    pub fn forget_place(&mut self, place: &Place) {
-        let (controller, bdev) = (place.controller.clone(), place.bdev.clone());
-        let is_its =
-            move |it: &Step| it.params["ctrlr"] == controller && it.params["bdev_name"] == bdev;
-        self.forgotten.push(Box::new(is_its));
+    /// Has the commit drop the pending call that would add a disk to a SCSI controller.
+    pub fn forget_binding(&mut self, binding: &Binding) {
+        let (controller, bdev) = (binding.controller.clone(), binding.bdev.clone());
+        let adds_it = move |it: &Invocation| {
+            it.params["ctrlr"] == controller && it.params["bdev_name"] == bdev
+        };
+        self.forgotten.push(Box::new(adds_it));
     }
 
-    /// Saves how to remove something from storage, before it is made.
-    pub fn take_precaution(&mut self, key: Key, work: Work) -> Result<Uuid, Error> {
-        let id = self.plan_precaution(key, work);
+    /// Saves how to remove something from storage, before it is made. Returns the record's id.
+    pub fn save_undo_record(&mut self, key: LockKey, work: Work) -> Result<Uuid, Error> {
+        let id = self.add_undo_record(key, work);
         self.save().map(|()| id)
     }
 
-    /// The same, but it is saved only with the next step that saves.
-    pub fn plan_precaution(&mut self, key: Key, work: Work) -> Uuid {
+    /// The same, but the record is saved only with the next step that saves.
+    pub fn add_undo_record(&mut self, key: LockKey, work: Work) -> Uuid {
         let (target, cleanup) = (self.target, Cleanup::new(key, work));
         let id = cleanup.id;
-        target.objects.records().cleanups.push(cleanup);
-        self.precautions.push(id);
+        target.records().cleanups.push(cleanup);
+        self.undo_records.push(id);
         self.on_undo(move || cleanup::run(target, id));
         id
     }
 
-    /// Saves a precaution again, once more is known of what was made.
-    pub fn update_precaution(
+    /// Saves an undo record again, once more is known about what was made.
+    pub fn update_undo_record(
         &mut self,
         id: Uuid,
         update: impl FnOnce(&mut Work),
     ) -> Result<(), Error> {
-        let mut records = self.target.objects.records();
-        if let Some(precaution) = records.cleanups.iter_mut().find(|it| it.id == id) {
-            update(&mut precaution.work);
+        if let Some(record) = self.target.records().cleanups.iter_mut().find(|it| it.id == id) {
+            update(&mut record.work);
         }
-        drop(records);
         self.save()
     }
 
     pub fn save(&self) -> Result<(), Error> {
-        let Some(state) = &self.target.state else { return Ok(()) };
-        state.lock().write(self.target).map_err(|cause| state.refusal(&cause))
+        save_step(self.target)
     }
 
     /// Updates the records and makes the whole change durable, or fails and undoes it.
     pub fn commit(mut self, update: impl FnOnce(&mut Records)) -> Result<(), Error> {
         let target = self.target;
-        // No other save may come between the switch and its own, which may have to take it back.
-        let mut file = target.state.as_ref().map(|state| (state, state.lock()));
-        let mut held = target.holds.lock();
-        let before = target.objects.records().clone();
-        let calls: Vec<_> = self.held.iter().map(|it| held.remove(it)).collect();
-        let is_forgotten = |step: &Step| self.forgotten.iter().any(|picks| picks(step));
-        let forgotten = file.as_ref().map(|(state, _)| state.take_pending(is_forgotten));
+        // The writer is taken first. Otherwise another save could make the change durable, and this
+        // one could then fail and undo it.
+        let mut writer = target.state_dir.as_ref().map(StateDir::writer);
+        let mut before_images = target.before_images.lock();
+        let old_records = target.records().clone();
+        let old_calls: Vec<_> = self.subjects.iter().map(|it| before_images.remove(it)).collect();
+        let forgotten =
+            target.pending.take(|call| self.forgotten.iter().any(|selects| selects(call)));
         {
-            let mut records = target.objects.records();
-            records.cleanups.retain(|it| !self.precautions.contains(&it.id));
+            let mut records = target.records();
+            records.cleanups.retain(|it| !self.undo_records.contains(&it.id));
             update(&mut records);
         }
-        reconcile(target, &held);
-        if let Some((state, file)) = &mut file
-            && let Err(cause) = file.write_as(target, &held)
+        reconcile(target, &before_images);
+        if let Some(writer) = &mut writer
+            && let Err(error) = save_commit(target, writer, &before_images)
         {
-            *target.objects.records() = before;
-            state.put_back(forgotten.unwrap_or_default());
-            for (subject, calls) in self.held.iter().zip(calls) {
-                held.insert(subject.clone(), calls.unwrap_or_default());
+            *target.records() = old_records;
+            target.pending.lock().extend(forgotten);
+            for (subject, calls) in self.subjects.iter().zip(old_calls) {
+                before_images.insert(subject.clone(), calls.unwrap_or_default());
             }
-            return Err(state.refusal(&cause));
+            return Err(error);
         }
-        drop((held, file));
-        self.held.clear();
+        drop((before_images, writer));
+        self.subjects.clear();
         self.finish();
         Ok(())
     }
 
-    /// Keeps the steps. It is for a change that the saved configuration does not show.
+    /// Keeps the steps without a save. It is for a change that the configuration does not show.
     pub fn finish(mut self) {
-        self.undo.clear();
-        cleanup::sweep(self.target, &self.turn);
+        self.undo_steps.clear();
+        cleanup::run_for(self.target, &self.locks);
     }
 }
 
 impl Drop for Change<'_> {
     fn drop(&mut self) {
         let target = self.target;
-        let has_undone = !self.undo.is_empty();
-        while let Some(undo) = self.undo.pop() {
+        let has_undone = !self.undo_steps.is_empty();
+        while let Some(undo) = self.undo_steps.pop() {
             undo().unwrap_or_else(|error| tracing::error!("cannot undo a step: {error}"));
         }
-        let mut held = target.holds.lock();
-        self.held.iter().for_each(|subject| drop(held.remove(subject)));
-        drop(held);
-        target.holds.announce_release();
-        for controller in self.suspended.iter().filter_map(|name| target.controller(name).ok()) {
+        let mut before_images = target.before_images.lock();
+        self.subjects.iter().for_each(|subject| drop(before_images.remove(subject)));
+        drop(before_images);
+        target.before_images.notify_removed();
+        for controller in self.suspended.iter().filter_map(|name| target.controllers.get(name).ok())
+        {
             let _ = controller.resume(Vec::new());
         }
         if has_undone {
-            // What is saved is right already. This only drops the precautions from it.
-            let _ = target.save();
+            // The saved file is valid as it is. This only drops the undo records from it.
+            let _ = save(target);
         }
     }
 }

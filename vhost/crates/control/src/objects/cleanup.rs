@@ -1,101 +1,30 @@
-//! What is to be removed from storage: the remains of a change that did not commit, and the data
-//! of what a change has deleted. It is saved, so it is done even after a crash or an absence.
+//! Removes things from storage: the remains of a change that did not commit, and the data of what a
+//! change has deleted. Each clean-up is saved, so it is done even after a crash or an absence.
 //!
-//! A clean-up belongs to whoever has the turn of its key. Each can be run twice, and each knows
-//! its object by something that no other object can have.
+//! A clean-up runs only under the object lock of its key.
 
-use super::change::call;
-use super::records::Device;
-use super::turns::{Key, Turn};
-use super::{devices, listing, not_found, os_error};
-use crate::holds::{Call, Subject};
-use crate::methods::{bdev_error, lvol_error};
-use crate::state::mentions;
+use super::step::{call, device_made_by, sync_folder_of};
+use crate::errors::{bdev_error, busy, lvol_error, not_found, os_error};
+use crate::object_locks::ObjectGuard;
+use crate::records::{Cleanup, Device, Inode, Work, inode};
+use crate::resource::{Call, Subject};
+use crate::save::save;
 use crate::target::Target;
 use rpc::Error;
 use rustix::fs::{FlockOperation, flock};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 use uuid::Uuid;
 
-/// A file's inode number, and when it was made if the file system knows.
-pub type Inode = (u64, Option<SystemTime>);
-
-pub fn inode(metadata: &Metadata) -> Inode {
-    (metadata.ino(), metadata.created().ok())
-}
-
-/// A volume or a store has a random name until its UUID is saved here.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Work {
-    Volume {
-        store: Uuid,
-        name_or_uuid: String,
-        /// A volume that was thick until this snapshot of it was taken.
-        was_thick: Option<Uuid>,
-    },
-    Store {
-        bdev: String,
-        name_or_uuid: String,
-        /// Makes the bdev, if the saved configuration does not.
-        call: Option<Call>,
-    },
-    /// Until its inode is known, the file is empty.
-    File {
-        path: PathBuf,
-        inode: Option<Inode>,
-    },
-    Device(Device),
-    /// The socket of a controller of this name, if there is no such controller.
-    Socket(String),
-}
-
-impl Work {
-    pub fn learn_uuid(&mut self, uuid: Uuid) {
-        if let Self::Volume { name_or_uuid, .. } | Self::Store { name_or_uuid, .. } = self {
-            *name_or_uuid = uuid.to_string();
-        }
-    }
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Cleanup {
-    pub id: Uuid,
-    pub key: Key,
-    pub work: Work,
-    /// Why the last attempt failed.
-    #[serde(skip)]
-    pub error: Option<String>,
-}
-
-impl Cleanup {
-    pub fn new(key: Key, work: Work) -> Self {
-        Self { id: Uuid::new_v4(), key, work, error: None }
-    }
-
-    /// Whether it is to remove the volume or the store that has this name and UUID.
-    pub fn removes(&self, name: &str, uuid: Uuid) -> bool {
-        match &self.work {
-            Work::Volume { name_or_uuid, .. } | Work::Store { name_or_uuid, .. } => {
-                name_or_uuid == name || *name_or_uuid == uuid.to_string()
-            }
-            _ => false,
-        }
-    }
-}
-
-/// Runs the clean-ups of a turn's keys, oldest first. One that fails stays for another attempt.
-pub fn sweep(target: &Arc<Target>, turn: &Turn<'_>) {
-    let records = target.objects.records();
-    let due = records.cleanups.iter().filter(|it| turn.keys.contains(&it.key));
+/// Runs the clean-ups of the locked objects, oldest first. One that fails stays for another attempt.
+pub fn run_for(target: &Arc<Target>, locks: &ObjectGuard<'_>) {
+    let records = target.records();
+    let due = records.cleanups.iter().filter(|it| locks.keys.contains(&it.key));
     let due: Vec<_> = due.map(|it| (it.id, matches!(it.work, Work::Store { .. }))).collect();
     drop(records);
     let mut has_progressed = false;
@@ -109,22 +38,22 @@ pub fn sweep(target: &Arc<Target>, turn: &Turn<'_>) {
     }
     if has_progressed {
         // If this fails they are run again after a restart, and find nothing to do.
-        let _ = target.save();
+        let _ = save(target);
     }
 }
 
-/// Runs the clean-ups whose objects no change has at the moment.
-pub fn sweep_all(target: &Arc<Target>) {
-    let mut keys: Vec<_> =
-        target.objects.records().cleanups.iter().map(|it| it.key.clone()).collect();
+/// Runs the clean-ups whose objects are not locked at the moment.
+pub fn run_due_cleanups(target: &Arc<Target>) {
+    let mut keys: Vec<_> = target.records().cleanups.iter().map(|it| it.key.clone()).collect();
     keys.dedup();
-    for turn in keys.iter().filter_map(|key| target.objects.turns.try_take(key)) {
-        sweep(target, &turn);
+    for locks in keys.iter().filter_map(|key| target.object_locks.try_lock(key)) {
+        run_for(target, &locks);
     }
 }
 
+/// Runs one clean-up, and drops its record if it succeeds.
 pub fn run(target: &Arc<Target>, id: Uuid) -> Result<(), Error> {
-    let found = target.objects.records().cleanups.iter().find(|it| it.id == id).cloned();
+    let found = target.records().cleanups.iter().find(|it| it.id == id).cloned();
     let Some(cleanup) = found else { return Ok(()) };
     let result = match &cleanup.work {
         Work::Volume { store, name_or_uuid, was_thick } => {
@@ -135,7 +64,7 @@ pub fn run(target: &Arc<Target>, id: Uuid) -> Result<(), Error> {
             .map_err(|cause| os_error(format!("cannot remove {path:?}"), cause)),
         Work::Socket(name) => {
             let path = target.socket_dir.join(name);
-            // One that is ours, or another daemon's, is listening.
+            // A socket that is in use, by this daemon or another, accepts the connection.
             if UnixStream::connect(&path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
                 && fs::symlink_metadata(&path).is_ok_and(|it| it.file_type().is_socket())
             {
@@ -148,16 +77,13 @@ pub fn run(target: &Arc<Target>, id: Uuid) -> Result<(), Error> {
             Ok(())
         }
     };
-    if let (
-        Ok(()),
-        Some(state),
-        Work::Volume { name_or_uuid, .. } | Work::Store { name_or_uuid, .. },
-    ) = (&result, &target.state, &cleanup.work)
+    if let (Ok(()), Work::Volume { name_or_uuid, .. } | Work::Store { name_or_uuid, .. }) =
+        (&result, &cleanup.work)
     {
-        // A crash may have come after the removal, while its limit was still saved.
-        state.take_pending(|step| mentions(&step.params, name_or_uuid));
+        // A crash may have come after the removal, while a limit on it was still saved.
+        target.pending.take(|call| call.mentions(name_or_uuid));
     }
-    let cleanups = &mut target.objects.records().cleanups;
+    let cleanups = &mut target.records().cleanups;
     match &result {
         Ok(()) => cleanups.retain(|it| it.id != id),
         Err(error) if cleanup.error.as_ref() == Some(&error.message) => {}
@@ -179,7 +105,7 @@ fn remove_volume(
     was_thick: Option<Uuid>,
 ) -> Result<(), Error> {
     if target.stores.get(&store.to_string()).is_err() {
-        let is_down = target.objects.records().pools.iter().any(|it| it.uuid == Some(store));
+        let is_down = target.records().pools.iter().any(|it| it.uuid == Some(store));
         return if is_down { Err(not_found("its pool is down")) } else { Ok(()) };
     }
     let find = |name: &str| target.stores.volume(name);
@@ -196,7 +122,7 @@ fn remove_store(
     target: &Arc<Target>,
     cleanup: &Cleanup,
     bdev: &str,
-    making: Option<&Call>,
+    create_call: Option<&Call>,
 ) -> Result<(), Error> {
     let erase = || {
         let device = target.bdevs.get(bdev).map_err(bdev_error)?;
@@ -216,21 +142,21 @@ fn remove_store(
     if target.bdevs.get(bdev).is_ok() {
         return erase();
     }
-    let Some((method, params)) = making else {
-        let missing = listing::first_missing(target, bdev);
-        return missing.map_or(Ok(()), |(_, error)| Err(error));
+    let Some((method, params)) = create_call else {
+        return target.pending.root_cause(bdev).map_or(Ok(()), |it| Err(it.error));
     };
-    let device = devices::made_by(method, params)?;
+    let device = device_made_by(target, method, params)?;
+    // The device is made only for this, so an empty before-image keeps it out of every save.
     let subject = Subject::Device(device.name.clone());
-    if !target.holds.lock().insert(subject.clone(), Vec::new()) {
-        return Err(super::busy(format!("{} is being changed", device.name)));
+    if !target.before_images.lock().insert(subject.clone(), Vec::new()) {
+        return Err(busy(format!("{} is being changed", device.name)));
     }
     let erased = call(target, method, params.clone()).and_then(|_| {
         let erased = erase();
         remove_device(target, &device);
         erased
     });
-    target.holds.lock().remove(&subject);
+    target.before_images.lock().remove(&subject);
     erased
 }
 
@@ -240,10 +166,10 @@ fn remove_file(path: &Path, made: Option<Inode>) -> std::io::Result<()> {
         found => found?,
     };
     let is_ours = found.is_file() && made.map_or(found.len() == 0, |it| it == inode(&found));
-    // Another target may have opened it as an existing file, and it is then that one's.
+    // The lock fails if another target has opened the file meanwhile, and the file then stays.
     if is_ours && flock(&File::open(path)?, FlockOperation::NonBlockingLockExclusive).is_ok() {
         fs::remove_file(path)?;
-        devices::sync_folder_of(path)?;
+        sync_folder_of(path)?;
     }
     Ok(())
 }
@@ -251,9 +177,7 @@ fn remove_file(path: &Path, made: Option<Inode>) -> std::io::Result<()> {
 /// A device that has found another user meanwhile stays.
 fn remove_device(target: &Arc<Target>, device: &Device) {
     let subject = Some(Subject::Device(device.name.clone()));
-    if let Some(state) = &target.state {
-        state.take_pending(|step| Subject::of(step.method.name, &step.params) == subject);
-    }
+    target.pending.take(|call| call.subject() == subject);
     if let Err(error) = call(target, &device.delete_method, json!({"name": device.name}))
         && error.code != -libc::ENODEV
     {

@@ -1,33 +1,21 @@
 //! Makes the files, bdevs and NVMe controllers that pools and disks lie on, as steps of a change.
 
 use super::change::Change;
-use super::cleanup::{self, Work};
-use super::records::Device;
-use super::turns::Key;
-use super::{busy, exists, invalid, listing, os_error, size_text};
-use crate::drives::Kind;
-use crate::holds::Subject;
-use crate::methods::{self, ATTACH};
+use super::diagnosis;
+use super::step::{device_made_by, sync_folder_of};
+use crate::drives::DriveKind;
+use crate::errors::{busy, exists, invalid, os_error, size_text};
+use crate::methods::nvme::ATTACH;
+use crate::records::{self, Device, LockKey, Work};
+use crate::resource::Subject;
 use crate::target::Target;
 use rpc::Error;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::fs::{File, OpenOptions};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::io::{ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
-
-pub const DETACH: &str = "bdev_nvme_detach_controller";
-/// The methods that make a device, each with the one that deletes it.
-const KINDS: [(&str, &str); 7] = [
-    ("bdev_aio_create", "bdev_aio_delete"),
-    ("bdev_uring_create", "bdev_uring_delete"),
-    ("bdev_null_create", "bdev_null_delete"),
-    ("bdev_malloc_create", "bdev_malloc_delete"),
-    ("bdev_rbd_create", "bdev_rbd_delete"),
-    ("bdev_rbd_register_cluster", "bdev_rbd_unregister_cluster"),
-    (ATTACH, DETACH),
-];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,7 +29,12 @@ pub enum Backend {
 
 impl Backend {
     pub fn create_method(self) -> &'static str {
-        KINDS[self as usize].0
+        match self {
+            Self::Aio => "bdev_aio_create",
+            Self::Uring => "bdev_uring_create",
+            Self::Null => "bdev_null_create",
+            Self::Malloc => "bdev_malloc_create",
+        }
     }
 
     pub fn is_on_file(self) -> bool {
@@ -49,20 +42,10 @@ impl Backend {
     }
 }
 
-/// The device that a call makes.
-pub fn made_by(method: &str, params: &Value) -> Result<Device, Error> {
-    let kind = KINDS.iter().find(|(create, _)| *create == method);
-    let (&(_, delete), name) = kind.zip(params["name"].as_str()).ok_or_else(|| {
-        let known = KINDS.map(|(create, _)| create).join(", ");
-        invalid(format!("{method:?} makes no named device; give one of {known}, with a name"))
-    })?;
-    Ok(Device { delete_method: delete.into(), name: name.into() })
-}
-
 pub fn make(change: &mut Change<'_>, method: &str, params: Value) -> Result<Device, Error> {
-    let device = made_by(method, &params)?;
-    // A second attach under one name would add a path to what is somebody else's.
-    if !change.hold(Subject::Device(device.name.clone()))?.is_empty() {
+    let device = device_made_by(change.target, method, &params)?;
+    // A second attach under one name would not fail. It would add a path to that controller.
+    if !change.record_before_image(Subject::Device(device.name.clone()))?.is_empty() {
         let name = &device.name;
         return Err(exists(format!("{name:?} already names a device; delete that one first")));
     }
@@ -78,24 +61,20 @@ pub fn check_block_size(block_bytes: Option<u32>) -> Result<(), Error> {
     }
 }
 
-/// The turn of a path. Two ways to write it get the same one.
-pub fn key_of(path: &Path) -> Result<Key, Error> {
+/// The key that locks a path. All ways to write one path give the same key.
+pub fn lock_key_of(path: &Path) -> Result<LockKey, Error> {
     if !path.is_absolute() {
         return Err(invalid(format!("{path:?} is a relative path; give it in full")));
     }
     let in_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
     let real = path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.into());
-    Ok(Key::Device(real.to_string_lossy().into()))
-}
-
-pub fn sync_folder_of(path: &Path) -> io::Result<()> {
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+    Ok(LockKey::Device(real.to_string_lossy().into()))
 }
 
 /// Opens a file or block device for reading. Returns it with its size, or `None` if it is missing.
 pub fn open_existing(path: &Path) -> Result<Option<(File, u64)>, Error> {
     let failed = |cause| os_error(format!("cannot read {path:?}"), cause);
-    // Looked at first, because opening a FIFO would block.
+    // Its type is checked first, because opening a FIFO would block.
     let kind = match path.metadata() {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         found => found.map_err(failed)?.file_type(),
@@ -111,22 +90,24 @@ pub fn open_existing(path: &Path) -> Result<Option<(File, u64)>, Error> {
 /// Makes a sparse file that only our user can read. It goes again unless the change commits.
 pub fn make_file(
     change: &mut Change<'_>,
-    key: Key,
+    key: LockKey,
     path: &Path,
     size_bytes: u64,
 ) -> Result<(), Error> {
     let failed =
         |cause| os_error(format!("cannot make {path:?} of {}", size_text(size_bytes)), cause);
-    let precaution = change.take_precaution(key, Work::File { path: path.into(), inode: None })?;
+    let undo_record =
+        change.save_undo_record(key, Work::File { path: path.into(), inode: None })?;
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map_err(
         |cause| {
             // Another process may have made the file just now, and it is not ours to remove.
-            change.target.objects.records().cleanups.retain(|it| it.id != precaution);
+            change.target.records().cleanups.retain(|it| it.id != undo_record);
             failed(cause)
         },
     )?;
-    let inode = Some(cleanup::inode(&file.metadata().map_err(failed)?));
-    change.update_precaution(precaution, |work| *work = Work::File { path: path.into(), inode })?;
+    let inode = Some(records::inode(&file.metadata().map_err(failed)?));
+    change
+        .update_undo_record(undo_record, |work| *work = Work::File { path: path.into(), inode })?;
     let finish = || {
         file.set_len(size_bytes)?;
         file.sync_all()?;
@@ -135,16 +116,17 @@ pub fn make_file(
     finish().map_err(failed)
 }
 
-/// The backend's lock would refuse it too, but could not say whose it is. It would also let a
-/// new file take the place of one that is missing for now.
-fn check_is_nobodys(target: &Target, path: &Path) -> Result<(), Error> {
-    let (key, records) = (key_of(path)?, target.objects.records().clone());
+/// Refuses the path of a pool or a writable disk. The backend's file lock could not name that user,
+/// and would let a new file take the place of one that is missing for now.
+fn check_path_is_unused(target: &Target, path: &Path) -> Result<(), Error> {
+    let (key, records) = (lock_key_of(path)?, target.records().clone());
     let pools = records.pools.iter().map(|it| ("pool", &it.name, it.bdev.as_str()));
     let disks = records.disks.iter().filter(|it| it.pool.is_none());
     let is_writable = |bdev: &str| !target.bdevs.get(bdev).is_ok_and(|it| it.read_only());
     let mut all = pools.chain(disks.map(|it| ("disk", &it.name, it.data_bdev())));
     let has_it = |bdev| {
-        listing::path_of(target, bdev).is_some_and(|it| key_of(it.as_ref()).as_ref() == Ok(&key))
+        diagnosis::path_of(target, bdev)
+            .is_some_and(|it| lock_key_of(it.as_ref()).as_ref() == Ok(&key))
     };
     all.find(|(.., bdev)| is_writable(bdev) && has_it(bdev)).map_or(Ok(()), |(kind, name, _)| {
         Err(busy(format!("{path:?} is in use by {kind} {name}; choose another path")))
@@ -157,7 +139,7 @@ pub fn find_or_make_file(
     path: &Path,
     size_bytes: Option<u64>,
 ) -> Result<Option<File>, Error> {
-    check_is_nobodys(change.target, path)?;
+    check_path_is_unused(change.target, path)?;
     match (open_existing(path)?, size_bytes) {
         (Some((_, actual)), Some(wanted)) if actual != wanted => Err(exists(format!(
             "{path:?} exists and is {}; leave out --size to use it",
@@ -165,7 +147,7 @@ pub fn find_or_make_file(
         ))),
         (Some((file, _)), _) => Ok(Some(file)),
         (None, Some(size_bytes @ 1..)) => {
-            make_file(change, key_of(path)?, path, size_bytes).map(|()| None)
+            make_file(change, lock_key_of(path)?, path, size_bytes).map(|()| None)
         }
         (None, _) => Err(invalid(format!("{path:?} does not exist; give --size to create it"))),
     }
@@ -188,14 +170,15 @@ pub fn find_namespace(
 ) -> Result<(String, Option<Device>), Error> {
     let target = change.target;
     let wanted = nvme::Address::parse(trtype, traddr).map_err(invalid)?.to_string();
-    let is_there = |kind: &Kind| matches!(kind, Kind::Local(_, at) if at.to_string() == wanted);
+    let is_there =
+        |kind: &DriveKind| matches!(kind, DriveKind::Local(_, at) if at.to_string() == wanted);
     let (drive, device) = match target.drives.list().into_iter().find(|it| is_there(&it.kind)) {
         Some(drive) => (drive, None),
         None => {
             // A saved drive that is missing for now keeps its name.
-            let calls = methods::live_and_pending_calls(target);
+            let calls = target.live_and_pending_calls();
             let mut names = (0..).map(|number| format!("Nvme{number}"));
-            let is_free = |name: &String| calls.iter().all(|(_, params)| params["name"] != **name);
+            let is_free = |name: &String| calls.iter().all(|it| it.params["name"] != **name);
             let name = names.find(is_free).expect("some number is free");
             let params = json!({"name": name, "trtype": trtype, "traddr": traddr});
             let device = make(change, ATTACH, params)?;

@@ -1,94 +1,79 @@
-//! Pools, disks, snapshots and jobs: what an operator works with.
+//! The methods for pools, disks, snapshots and jobs: what an operator works with.
 //!
-//! Their records say what the bdevs, stores and controllers underneath cannot: what was made for
-//! which disk, whose snapshot a volume is, and which domain has a disk. `reconcile` keeps the two
-//! views in agreement, and each method that changes an object is one `Change`.
+//! Each method that changes one is a single `Change`, which calls SPDK's methods as its steps.
 
-mod change;
-mod cleanup;
+// The methods.
+mod disk_create;
+mod disks;
+mod jobs;
+mod listing;
+mod pools;
+mod shares;
+mod snapshots;
+mod transfers;
+
+// Their steps.
 mod devices;
-pub mod disks;
-pub mod jobs;
-pub mod listing;
-mod place;
-pub mod pools;
-mod reconcile;
-mod records;
 mod serving;
-pub mod shares;
-pub mod snapshots;
-mod takeover;
-pub mod transfers;
-mod turns;
 mod volumes;
 
-pub use cleanup::sweep_all;
-pub use pools::Levels;
-pub use reconcile::reconcile;
-pub use records::Records;
-pub use takeover::take_over;
+// What all of them build on.
+mod change;
+mod cleanup;
+mod diagnosis;
+mod names;
+mod step;
+mod usage;
 
-use rpc::Error;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard};
+pub use cleanup::run_due_cleanups;
+pub use usage::PoolLevels;
 
-const MAX_NAME_LENGTH: usize = 48;
+use crate::resource::Call;
+use crate::target::{Export, Method, Reply, Target};
+use serde_json::{Value, json};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-#[derive(Default)]
-pub struct Objects {
-    records: Mutex<Records>,
-    /// Whether the configuration had records. That of a release without them is taken over.
-    pub has_restored: AtomicBool,
-    turns: turns::Turns,
-    pub jobs: jobs::Jobs,
+const RESTORE_RECORDS: &str = "penstock_records_restore";
+
+pub const METHODS: &[Method] = &[
+    Method::action("penstock_pool_create", pools::create),
+    Method::action("penstock_pool_set", pools::set),
+    Method::action("penstock_pool_delete", pools::delete),
+    Method::query("penstock_pool_list", listing::pools),
+    Method::action("penstock_disk_create", disk_create::create),
+    Method::action("penstock_disk_delete", disks::delete),
+    Method::action("penstock_disk_resize", disks::resize),
+    Method::action("penstock_disk_set_domain", disks::set_domain),
+    Method::action("penstock_disk_set_controller", disks::set_controller),
+    Method::action("penstock_disk_set_limit", disks::set_limit),
+    Method::query("penstock_disk_list", listing::disks),
+    Method::action("penstock_disk_snapshot", snapshots::take),
+    Method::action("penstock_disk_rollback", snapshots::roll_back),
+    Method::action("penstock_snapshot_delete", snapshots::delete),
+    Method::query("penstock_snapshot_list", listing::snapshots),
+    Method::action("penstock_disk_share", shares::share),
+    Method::action("penstock_disk_unshare", shares::unshare),
+    Method::action("penstock_disk_import", transfers::import),
+    Method::action("penstock_disk_export", transfers::export),
+    Method::query("penstock_job_list", jobs::list),
+    Method::action("penstock_job_cancel", jobs::cancel),
+    Method::change(RESTORE_RECORDS, restore_records),
+];
+
+fn restore_records(target: &Arc<Target>, params: Value) -> Reply {
+    target.has_saved_records.store(true, Ordering::Relaxed);
+    target.records().restore(rpc::decode(params)?);
+    Ok(true.into())
 }
 
-impl Objects {
-    /// Take [`Holds::lock`](crate::holds::Holds::lock) first, if both are needed.
-    pub fn records(&self) -> MutexGuard<'_, Records> {
-        self.records.lock().unwrap()
-    }
-}
-
-/// Accepts a name that is safe in paths, serial numbers and QEMU's options.
-fn check_name(kind: &str, name: &str) -> Result<(), Error> {
-    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.len() <= MAX_NAME_LENGTH
-        && name.chars().all(is_allowed)
-    {
-        return Ok(());
-    }
-    Err(invalid(format!(
-        "{kind}: {name:?} is not a valid name; use up to {MAX_NAME_LENGTH} letters, digits, '-', \
-         '_' and '.', starting with a letter or digit"
-    )))
-}
-
-fn invalid(text: impl ToString) -> Error {
-    Error::new(-libc::EINVAL, text)
-}
-
-fn busy(text: impl ToString) -> Error {
-    Error::new(-libc::EBUSY, text)
-}
-
-fn exists(text: impl ToString) -> Error {
-    Error::new(-libc::EEXIST, text)
-}
-
-fn not_found(text: impl ToString) -> Error {
-    Error::new(-libc::ENODEV, text)
-}
-
-fn os_error(what: impl std::fmt::Display, cause: std::io::Error) -> Error {
-    Error::new(-cause.raw_os_error().unwrap_or(libc::EIO), format!("{what}: {cause}"))
-}
-
-/// A size for a message, in the largest binary unit that it fills.
-fn size_text(bytes: u64) -> String {
-    const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    let power = bytes.max(1).ilog2() / 10;
-    let count = bytes as f64 / (1u64 << (10 * power)) as f64;
-    format!("{} {}", (count * 10.0).round() / 10.0, UNITS[power as usize])
+/// The call that restores the records.
+pub fn config(target: &Target, export: Export) -> Vec<Call> {
+    let records = match export {
+        // Even empty records are written, to tell this configuration from one of the first release.
+        Export::StateDir | Export::Handover => Some(json!(*target.records())),
+        Export::ConfigFile => target.records().for_config_file().map(|records| json!(records)),
+        Export::Search => None,
+    };
+    Vec::from_iter(records.map(|records| (RESTORE_RECORDS.into(), records)))
 }

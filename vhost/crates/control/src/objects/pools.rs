@@ -1,24 +1,24 @@
-//! The methods that make, change and delete a pool, and how full one is.
+//! The methods that make, change and delete a pool.
 
-use super::change::{Change, call};
-use super::cleanup::{Cleanup, Work};
+use super::change::Change;
 use super::devices::{self, Backend, DriveAddress};
-use super::records::{Device, Pool, Records, SpaceSettings};
-use super::turns::Key;
-use super::{busy, check_name, exists, invalid, listing, place, serving, size_text};
-use crate::holds::Subject;
-use crate::methods::{self, Reply, bdev_error, lvol_error, params};
-use crate::target::Target;
+use super::names::check_name;
+use super::step::call;
+use super::{diagnosis, listing, serving};
+use crate::bindings;
+use crate::errors::{bdev_error, busy, exists, invalid, lvol_error};
+use crate::methods::lvols::EXAMINE;
+use crate::params::params;
+use crate::records::{Cleanup, Device, LockKey, Pool, Records, SpaceSettings, Work};
+use crate::resource::Subject;
+use crate::target::{Reply, Target};
 use bdev::{Bdev, Blocking};
-use lvol_bdev::StoreHandle;
 use rpc::Error;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
-use std::collections::HashMap;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use uuid::Uuid;
 
 #[derive(Deserialize)]
@@ -39,8 +39,8 @@ struct NewPool {
 }
 
 impl NewPool {
-    /// Checks the parameters, and returns the turn of the device.
-    fn check(&self) -> Result<Key, Error> {
+    /// Checks the parameters, and returns the key that locks the device.
+    fn check(&self) -> Result<LockKey, Error> {
         let refuse = |text: &str| Err(invalid(format!("pool {}: {text}", self.name)));
         check_name("pool", &self.name)?;
         devices::check_block_size(self.block_size)?;
@@ -53,10 +53,10 @@ impl NewPool {
         let is_for_path =
             self.size_bytes.is_some() || self.backend.is_some() || self.block_size.is_some();
         match (&self.path, &self.nvme, &self.bdev, self.namespace) {
-            (Some(path), None, None, None) => devices::key_of(path),
-            // One turn for all drives, since a new one takes the first free name.
-            (None, Some(_), None, _) if !is_for_path => Ok(Key::Device("nvme".into())),
-            (None, None, Some(bdev), None) if !is_for_path => Ok(Key::Device(bdev.clone())),
+            (Some(path), None, None, None) => devices::lock_key_of(path),
+            // One lock for all drives, since a new one takes the first free name.
+            (None, Some(_), None, _) if !is_for_path => Ok(LockKey::Device("nvme".into())),
+            (None, None, Some(bdev), None) if !is_for_path => Ok(LockKey::Device(bdev.clone())),
             _ => {
                 refuse("give one of path, nvme and bdev, with only the parameters that go with it")
             }
@@ -68,19 +68,19 @@ impl NewPool {
         let is_device = found
             .and_then(|it| it.metadata().ok())
             .is_some_and(|it| it.file_type().is_block_device());
-        // A pool that was renamed keeps its bdev's name.
-        let calls = methods::live_and_pending_calls(change.target);
+        // The usual name may be taken, since a pool that was renamed keeps its bdev's name.
+        let calls = change.target.live_and_pending_calls();
         let numbered = (2..).map(|number| format!("pool-{}-{number}", self.name));
         let mut names = [format!("pool-{}", self.name)].into_iter().chain(numbered);
-        let name = names.find(|name| calls.iter().all(|(_, params)| params["name"] != **name));
+        let name = names.find(|name| calls.iter().all(|it| it.params["name"] != **name));
         let block_size = self.block_size.or((!is_device).then_some(512));
         let params = json!({"name": name, "filename": path, "block_size": block_size});
         devices::make(change, self.backend.unwrap_or_default().create_method(), params)
     }
 }
 
-/// A drive often has remains of no value on it, so only known data counts there. A file that
-/// starts with anything but zeroes was written for a purpose, though we may not know which.
+/// Refuses to format over data. A drive often holds worthless remains, so only a known signature
+/// counts there. A file is refused if it starts with anything but zeroes.
 fn check_holds_no_data(
     target: &Target,
     bdev: &Arc<Bdev>,
@@ -88,7 +88,7 @@ fn check_holds_no_data(
 ) -> Result<(), Error> {
     let mut found = target.stores.signature(bdev).map_err(lvol_error)?;
     if found.is_none() && path.is_some_and(Path::is_file) {
-        // Up to the owner's record, which a format that was cut short may have left.
+        // This stops short of a store's owner record, which an interrupted format may have left.
         let mut start = vec![0; bdev.size_bytes().min(32 << 10) as usize];
         let read = Blocking::open(bdev, target.reactor()).and_then(|mut it| it.read(0, &mut start));
         read.map_err(bdev_error)?;
@@ -111,8 +111,8 @@ fn check_holds_no_data(
 pub fn create(target: &Arc<Target>, params: Value) -> Reply {
     let new: NewPool = rpc::decode(params)?;
     let (key, name) = (new.check()?, &new.name);
-    let mut change = Change::begin(target, vec![Key::Pool(name.clone()), key.clone()])?;
-    if target.objects.records().pool(name).is_ok() {
+    let mut change = Change::begin(target, vec![LockKey::Pool(name.clone()), key.clone()])?;
+    if target.records().pool(name).is_ok() {
         return Err(exists(format!("a pool named {name} exists already; choose another name")));
     }
     let is_new_file = new.path.as_ref().is_some_and(|path| !path.exists());
@@ -128,23 +128,26 @@ pub fn create(target: &Arc<Target>, params: Value) -> Reply {
         check_holds_no_data(target, &bdev, new.path.as_deref())?;
     }
 
-    let (bdev, first_name) = (bdev.name().to_owned(), format!("new-{}", Uuid::new_v4()));
-    change.hold(Subject::Device(bdev.clone()))?;
-    let making = |it: &Device| {
-        methods::calls_of(target, &Subject::Device(it.name.clone())).into_iter().next()
-    };
+    let (bdev, temporary_name) = (bdev.name().to_owned(), format!("new-{}", Uuid::new_v4()));
+    change.record_before_image(Subject::Device(bdev.clone()))?;
+    let create_call =
+        |it: &Device| target.calls_of(&Subject::Device(it.name.clone())).into_iter().next();
     let work = Work::Store {
         bdev: bdev.clone(),
-        name_or_uuid: first_name.clone(),
-        // After a crash a new file is removed whole.
-        call: device.as_ref().filter(|_| !is_new_file).and_then(making),
+        name_or_uuid: temporary_name.clone(),
+        // A new file is removed whole, so its store need not be reached to be erased.
+        call: device.as_ref().filter(|_| !is_new_file).and_then(create_call),
     };
-    let precaution = change.take_precaution(key, work)?;
-    let params = json!({"bdev_name": bdev, "lvs_name": first_name, "cluster_sz": new.cluster_bytes, "force": new.force});
+    let undo_record = change.save_undo_record(key, work)?;
+    let params = json!({"bdev_name": bdev, "lvs_name": temporary_name, "cluster_sz": new.cluster_bytes, "force": new.force});
     call(target, "bdev_lvol_create_lvstore", params)?;
-    let uuid = target.stores.get(&first_name).map_err(lvol_error)?.uuid();
-    change.update_precaution(precaution, |work| work.learn_uuid(uuid))?;
-    call(target, "bdev_lvol_rename_lvstore", json!({"old_name": first_name, "new_name": name}))?;
+    let uuid = target.stores.get(&temporary_name).map_err(lvol_error)?.uuid();
+    change.update_undo_record(undo_record, |work| work.set_uuid(uuid))?;
+    call(
+        target,
+        "bdev_lvol_rename_lvstore",
+        json!({"old_name": temporary_name, "new_name": name}),
+    )?;
     let pool = Pool {
         id: Uuid::new_v4(),
         name: name.clone(),
@@ -165,8 +168,8 @@ pub fn set(target: &Arc<Target>, params: Value) -> Reply {
         critical_percent: Option<u8>,
         full_wait_s: Option<u32>,
     });
-    let change = Change::begin(target, vec![Key::Pool(name.clone())])?;
-    let mut pool = target.objects.records().pool(&name)?.clone();
+    let change = Change::begin(target, vec![LockKey::Pool(name.clone())])?;
+    let mut pool = target.records().pool(&name)?.clone();
     let space = &mut pool.space;
     space.warn_percent = warn_percent.unwrap_or(space.warn_percent);
     space.critical_percent = critical_percent.unwrap_or(space.critical_percent);
@@ -184,25 +187,26 @@ pub fn set(target: &Arc<Target>, params: Value) -> Reply {
     Ok(listing::describe_pool(target, &pool))
 }
 
-/// Ends the disks of a pool that is down or has failed, and closes its store as it is.
+/// Removes the disks of a pool that is down or has failed, and closes its store without erasing it.
 fn forget(change: &mut Change<'_>, records: &Records, pool: &Pool) -> Result<(), Error> {
     let target = change.target;
     let disks = records.disks.iter().filter(|it| it.pool == Some(pool.id));
-    let mut placed: Vec<_> =
-        disks.map(|it| place::of(target, it).map(|place| (it, place))).collect::<Result<_, _>>()?;
-    // Those on another disk's controller leave it first.
-    placed.sort_by_key(|(disk, place)| place.controller == disk.name);
-    for (disk, place) in &placed {
-        serving::check_unused(place)?;
+    let mut bound: Vec<_> = disks
+        .map(|it| bindings::of(target, it).map(|binding| (it, binding)))
+        .collect::<Result<_, _>>()?;
+    // Disks on another disk's controller go first, so that that one can then be deleted.
+    bound.sort_by_key(|(disk, binding)| binding.controller == disk.name);
+    for (disk, binding) in &bound {
+        serving::check_unused(binding)?;
         serving::check_alone(target, disk)?;
-        serving::remove(change, disk, place)?;
+        serving::remove(change, disk, binding)?;
     }
     change.forget(Subject::Device(pool.bdev.clone()));
     change.forget(Subject::Limit(pool.uuid.unwrap_or_default().to_string()));
-    if let Some(store) = pool.store(target) {
-        change.hold(Subject::Device(pool.bdev.clone()))?;
+    if let Some(store) = target.store_of_pool(pool) {
+        change.record_before_image(Subject::Device(pool.bdev.clone()))?;
         target.stores.close(&store, false).map_err(lvol_error)?;
-        change.call_on_undo(methods::EXAMINE, json!({"name": pool.bdev}));
+        change.call_on_undo(EXAMINE, json!({"name": pool.bdev}));
     }
     Ok(())
 }
@@ -210,12 +214,12 @@ fn forget(change: &mut Change<'_>, records: &Records, pool: &Pool) -> Result<(),
 pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, #[serde(default)] force: bool });
     // A pool that is down must not come up half way through.
-    let _no_retry = target.state.as_ref().filter(|_| force).map(|state| state.pause_retries());
-    let mut change = Change::begin(target, vec![Key::Pool(name.clone())])?;
-    let records = target.objects.records().clone();
+    let _no_retry = force.then(|| target.pending.pause_retries());
+    let mut change = Change::begin(target, vec![LockKey::Pool(name.clone())])?;
+    let records = target.records().clone();
     let pool = records.pool(&name)?;
     let mut work = Vec::new();
-    match pool.store(target) {
+    match target.store_of_pool(pool) {
         Some(store) if store.fault().is_none() => {
             if let Some(first) = store.listings().first() {
                 return Err(busy(format!(
@@ -230,7 +234,7 @@ pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
         store => {
             let (state, reason) = match store.and_then(|it| it.fault()) {
                 Some(fault) => ("has failed", fault),
-                None => ("is down", listing::why_pool_is_down(target, pool)),
+                None => ("is down", diagnosis::why_pool_is_down(target, pool)),
             };
             return Err(busy(format!(
                 "pool {name} {state}: {reason}. Pass --force to forget it and its disks, which \
@@ -247,67 +251,7 @@ pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
         records.disks.retain(|it| it.pool != Some(pool.id));
         records
             .cleanups
-            .extend(work.into_iter().map(|it| Cleanup::new(Key::Pool(name.clone()), it)));
+            .extend(work.into_iter().map(|it| Cleanup::new(LockKey::Pool(name.clone()), it)));
     })?;
     Ok(true.into())
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, PartialOrd, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Level {
-    #[default]
-    Ok,
-    Warning,
-    Critical,
-    Full,
-}
-
-/// A pool's bytes. On a sparse file whose file system is short of space, used and free do not add
-/// up to the size.
-#[derive(Default)]
-pub struct Usage {
-    pub size_bytes: u64,
-    pub used_bytes: u64,
-    pub free_bytes: u64,
-    pub level: Level,
-}
-
-impl Usage {
-    pub fn of(store: &StoreHandle, settings: &SpaceSettings) -> Self {
-        let (space, cluster_bytes) = (store.space(), store.geometry().cluster_bytes());
-        let (free, used) = (space.free_clusters, space.used_clusters);
-        let reaches = |percent: u8| used * 100 >= (used + free) * u64::from(percent);
-        let level = match () {
-            () if free == 0 || store.waiting().writes.load(Relaxed) > 0 => Level::Full,
-            () if reaches(settings.critical_percent) => Level::Critical,
-            () if reaches(settings.warn_percent) => Level::Warning,
-            () => Level::Ok,
-        };
-        let [size_bytes, used_bytes, free_bytes] =
-            [space.data_clusters, used, free].map(|it| it * cluster_bytes);
-        Self { size_bytes, used_bytes, free_bytes, level }
-    }
-}
-
-/// The level that each pool was last seen at.
-#[derive(Default)]
-pub struct Levels(HashMap<Uuid, Level>);
-
-impl Levels {
-    /// Logs each pool that has passed a threshold on its way up.
-    pub fn log_changes(&mut self, target: &Target) {
-        let (pools, before) = (target.objects.records().pools.clone(), std::mem::take(&mut self.0));
-        for (pool, store) in pools.iter().filter_map(|pool| Some((pool, pool.store(target)?))) {
-            let Usage { used_bytes, free_bytes, level, .. } = Usage::of(&store, &pool.space);
-            if level > before.get(&pool.id).copied().unwrap_or_default() {
-                let (name, used, free) = (&pool.name, size_text(used_bytes), size_text(free_bytes));
-                tracing::warn!(
-                    "pool {name:?} is at level {}, with {used} used and {free} free; trim in its \
-                     guests, or delete snapshots or disks",
-                    json!(level)
-                );
-            }
-            self.0.insert(pool.id, level);
-        }
-    }
 }

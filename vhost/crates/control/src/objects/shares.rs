@@ -1,14 +1,17 @@
 //! The methods that export a disk over NVMe-oF and take it back.
 //!
-//! A bdev has one writer, and a shared one's is its subsystem. So the disk's own host reaches it
-//! through the fabric too.
+//! A bdev has one writer, and for a shared disk that is its subsystem. So the disk's own host
+//! reaches it through the fabric too.
 
-use super::change::{Change, call};
-use super::records::{Disk, Share};
-use super::{busy, devices, invalid, listing, serving};
-use crate::holds::{Call, Subject};
-use crate::methods::{self, ADD_NAMESPACE, ATTACH, Reply, bdev_error, params};
-use crate::target::Target;
+use super::change::Change;
+use super::step::call;
+use super::{devices, diagnosis, listing, serving};
+use crate::errors::{bdev_error, busy, invalid};
+use crate::methods::nvme::ATTACH;
+use crate::methods::nvmf::{ADD_HOST, ADD_LISTENER, ADD_NAMESPACE};
+use crate::params::params;
+use crate::records::{Disk, Share, share_controller_for};
+use crate::target::{Reply, Target};
 use nvme::fabrics::default_host_nqn;
 use qos::{Rate, Spec};
 use rpc::Error;
@@ -16,64 +19,11 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use uuid::Uuid;
 
-const ADD_HOST: &str = "nvmf_subsystem_add_host";
-const ADD_LISTENER: &str = "nvmf_subsystem_add_listener";
-
-/// The NVMe controller by which a shared disk is reached.
-pub fn controller_for(disk: &str) -> String {
-    format!("share-{disk}")
+fn describe(target: &Target, share: &Share) -> Value {
+    listing::describe_share(share, &target.live_and_pending_calls())
 }
 
-impl Disk {
-    /// Whether its data is another host's.
-    pub fn is_imported(&self) -> bool {
-        self.devices.iter().any(|it| it.delete_method == devices::DETACH)
-    }
-}
-
-impl Share {
-    /// As `penstock_disk_list` shows it. `calls` are the live and the pending ones.
-    pub fn describe(&self, calls: &[Call]) -> Value {
-        let values = |method: &'static str, key: &'static str| {
-            let own =
-                calls.iter().filter(move |(it, params)| it == method && params["nqn"] == self.nqn);
-            own.map(move |(_, params)| params[key].clone())
-        };
-        json!({
-            "nqn": self.nqn,
-            "listen_address": values(ADD_LISTENER, "listen_address").next().unwrap_or(json!({})),
-            "bdev": self.bdev,
-            "hosts": values(ADD_HOST, "host").collect::<Value>(),
-        })
-    }
-
-    fn now(&self, target: &Target) -> Value {
-        self.describe(&methods::live_and_pending_calls(target))
-    }
-
-    /// Deletes the subsystem and the way to it, as far as they are there.
-    pub fn withdraw(&self, change: &mut Change<'_>, disk: &str) -> Result<(), Error> {
-        let (target, controller) = (change.target, controller_for(disk));
-        for (subject, method, params) in [
-            (Subject::Device(controller.clone()), devices::DETACH, json!({"name": controller})),
-            (
-                Subject::Subsystem(self.nqn.clone()),
-                "nvmf_delete_subsystem",
-                json!({"nqn": self.nqn}),
-            ),
-        ] {
-            let calls = change.hold(subject.clone())?;
-            if !calls.is_empty() {
-                change.call(method, params)?;
-                change.on_undo(move || serving::replay(target, &calls));
-            }
-            change.forget(subject);
-        }
-        Ok(())
-    }
-}
-
-/// Sets a bdev's own rates. Its group and its pool go on holding for all hosts together.
+/// Sets a bdev's own rates. The limits of its group and its pool still apply to all hosts together.
 fn set_rates(change: &mut Change<'_>, bdev: &str, spec: Spec) -> Result<(), Error> {
     let mut params = json!({"name": bdev, "burst_ms": spec.burst_ms});
     Rate::ALL.into_iter().for_each(|rate| params[rate.key()] = spec.rates[rate].into());
@@ -88,7 +38,7 @@ fn move_rates(change: &mut Change<'_>, from: &str, to: &str) -> Result<(), Error
 
 fn admit(change: &mut Change<'_>, share: &Share, hosts: Vec<String>) -> Result<(), Error> {
     for host in hosts {
-        let admitted = &share.now(change.target)["hosts"];
+        let admitted = &describe(change.target, share)["hosts"];
         if !admitted.as_array().is_some_and(|all| all.iter().any(|it| *it == host)) {
             let params = json!({"nqn": share.nqn, "host": host});
             change.call(ADD_HOST, params.clone())?;
@@ -98,7 +48,7 @@ fn admit(change: &mut Change<'_>, share: &Share, hosts: Vec<String>) -> Result<(
     Ok(())
 }
 
-/// Port 0 stands for any.
+/// Refuses another address than the one on which a disk is shared. A wanted port of 0 matches any.
 fn check_same_address(name: &str, has: &Value, wanted: &Value) -> Result<(), Error> {
     let text = |it: &Value| it.as_str().map_or_else(|| it.to_string(), str::to_lowercase);
     let is_same = |key| text(&has[key]) == text(&wanted[key]);
@@ -117,12 +67,12 @@ fn check_same_address(name: &str, has: &Value, wanted: &Value) -> Result<(), Err
 
 pub fn share(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, listen_address: Value, #[serde(default)] hosts: Vec<String> });
-    let (mut change, disk, place) = serving::begin(target, &name, None)?;
-    if place.served.is_err() {
-        return Err(listing::refusal_while_down(target, &disk));
+    let (mut change, disk, binding) = serving::begin(target, &name, None)?;
+    if binding.served.is_err() {
+        return Err(diagnosis::refusal_while_down(target, &disk));
     }
     if let Some(share) = &disk.share {
-        check_same_address(&name, &share.now(target)["listen_address"], &listen_address)?;
+        check_same_address(&name, &describe(target, share)["listen_address"], &listen_address)?;
         admit(&mut change, share, hosts)?;
         return listing::commit_disk(change, disk);
     }
@@ -130,11 +80,11 @@ pub fn share(target: &Arc<Target>, params: Value) -> Reply {
         return Err(invalid(format!("disk {name} is shared from another host; add hosts there")));
     }
     serving::check_alone(target, &disk)?;
-    if place.controller != name {
+    if binding.controller != name {
         return Err(busy(format!("disk {name} is on the controller of another; detach it first")));
     }
 
-    let mut down = serving::take_down(&mut change, &place)?;
+    let mut down = serving::take_down(&mut change, &binding)?;
     let (id, trtype) = (Uuid::new_v4(), &listen_address["trtype"]);
     let share =
         Share { nqn: format!("nqn.2014-08.org.nvmexpress:uuid:{id}"), bdev: disk.bdev.clone() };
@@ -150,13 +100,13 @@ pub fn share(target: &Arc<Target>, params: Value) -> Reply {
     let (nqn, serial) = (&share.nqn, &id.simple().to_string()[12..]);
     change.call("nvmf_create_subsystem", json!({"nqn": nqn, "serial_number": serial}))?;
     change.call_on_undo("nvmf_delete_subsystem", json!({"nqn": nqn}));
-    let namespace = json!({"bdev_name": disk.bdev, "readonly": place.readonly});
+    let namespace = json!({"bdev_name": disk.bdev, "readonly": binding.readonly});
     change.call(ADD_NAMESPACE, json!({"nqn": nqn, "namespace": namespace}))?;
     admit(&mut change, &share, [default_host_nqn()].into_iter().chain(hosts).collect())?;
     change.call(ADD_LISTENER, json!({"nqn": nqn, "listen_address": listen_address}))?;
 
-    let mut attach = share.now(target)["listen_address"].take();
-    (attach["name"], attach["subnqn"]) = (controller_for(&name).into(), json!(nqn));
+    let mut attach = describe(target, &share)["listen_address"].take();
+    (attach["name"], attach["subnqn"]) = (share_controller_for(&name).into(), json!(nqn));
     attach["shared"] = true.into();
     let bdev = devices::make(&mut change, ATTACH, attach)?.name + "n1";
     move_rates(&mut change, &disk.bdev, &bdev)?;
@@ -167,20 +117,20 @@ pub fn share(target: &Arc<Target>, params: Value) -> Reply {
 
 pub fn unshare(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String });
-    let (mut change, disk, place) = serving::begin(target, &name, None)?;
+    let (mut change, disk, binding) = serving::begin(target, &name, None)?;
     let Some(share) = disk.share.clone() else {
         return Err(invalid(match disk.is_imported() {
             true => format!("disk {name} is shared from another host; unshare it there"),
             false => format!("disk {name} is not shared"),
         }));
     };
-    if place.served.is_err() {
-        return Err(listing::refusal_while_down(target, &disk));
+    if binding.served.is_err() {
+        return Err(diagnosis::refusal_while_down(target, &disk));
     }
-    let mut down = serving::take_down(&mut change, &place)?;
+    let mut down = serving::take_down(&mut change, &binding)?;
     let bdev = share.bdev.clone();
     move_rates(&mut change, &disk.bdev, &bdev)?;
-    share.withdraw(&mut change, &name)?;
+    serving::remove_share(&mut change, &share, &name)?;
     down.swap_bdev(&disk.bdev, &bdev);
     down.bring_up(&mut change)?;
     listing::commit_disk(change, Disk { bdev, share: None, ..disk })

@@ -1,14 +1,15 @@
 //! The jobs that copy a raw image into a new disk, and a disk or a snapshot into a new raw image.
 
 use super::change::Change;
+use super::devices;
 use super::jobs::{self, Progress};
-use super::records::Disk;
-use super::serving::{self, Bus, FrontEnd};
-use super::turns::Key;
+use super::serving::{self, Bus, FrontEndOptions};
+use super::step::sync_folder_of;
 use super::volumes::{self, NewVolume};
-use super::{devices, exists, invalid, not_found, os_error, size_text};
-use crate::methods::{Reply, bdev_error, params};
-use crate::target::Target;
+use crate::errors::{bdev_error, exists, invalid, not_found, os_error, size_text};
+use crate::params::params;
+use crate::records::{Disk, LockKey, bdev_name_for};
+use crate::target::{Reply, Target};
 use backends::{aio, file};
 use bdev::{Access, Bdev, Blocking, Command};
 use rpc::Error;
@@ -19,7 +20,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// A bdev that only the job knows. It has the locks of any other.
+/// Opens an image as a bdev that is not registered. It takes the same file locks as any other.
 fn open(path: &Path, read_only: bool) -> Result<Arc<Bdev>, Error> {
     let (name, filename) = ("the image".into(), path.to_string_lossy().into());
     aio::create(file::Options { name, filename, read_only, ..Default::default() })
@@ -36,7 +37,7 @@ fn copy(
 ) -> Result<u64, Error> {
     let end = size_bytes - size_bytes % u64::from(from.block_bytes().max(to.block_bytes()));
     let advance =
-        |done_bytes| progress.advance(done_bytes).map_err(|it| bdev::Error::Invalid(it.message));
+        |done_bytes| progress.advance(done_bytes).map_err(|it| bdev::Error::backend(-it.code, it));
     bdev::copy_in_steps(from, to, 0..end, target.reactor(), advance).map_err(bdev_error)?;
     progress.advance(size_bytes).map(|()| end)
 }
@@ -51,9 +52,9 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
         serial: Option<String>,
         #[serde(default)] readonly: bool,
     });
-    let front = FrontEnd { bus, serial, readonly, packed: false };
+    let front = FrontEndOptions { bus, serial, readonly, packed: false };
     front.check()?;
-    devices::key_of(&path)?;
+    devices::lock_key_of(&path)?;
     jobs::start(target, "import", (name.clone(), path.clone()), move |target, progress| {
         let mut change = serving::begin_new(target, &name, None)?;
         let store = volumes::store_named(target, &pool)?;
@@ -67,7 +68,7 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
         let image = (size_bytes >= 512).then(|| open(&path, true)).transpose()?;
         let free = size_text(volumes::free_bytes(&store));
         let new = NewVolume::empty(&mut change, &store, size_bytes, thin != Some(false))?;
-        change.turn.give_to_job(progress.id());
+        change.locks.assign_to_job(progress.id());
         progress.announce(size_bytes);
 
         let volume = target.bdevs.get(&new.uuid.to_string()).map_err(bdev_error)?;
@@ -92,20 +93,20 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
                 .and_then(|()| device.execute(Command::FLUSH))
                 .map_err(bdev_error)?;
         }
-        let bdev = new.rename(&mut change, &volumes::name_for(&name))?.to_string();
+        let bdev = new.rename(&mut change, &bdev_name_for(&name))?.to_string();
         let disk = Disk { owns_volume: true, ..Disk::new(&name, &bdev) };
         serving::serve(&mut change, &disk, front)?;
         change.commit(|records| records.put_disk(disk))
     })
 }
 
-/// A volume that does not change: the named snapshot, or a passing one of the named disk.
-fn hold_still(change: &mut Change<'_>, name: &str) -> Result<Arc<Bdev>, Error> {
+/// A volume that does not change: the named snapshot, or a temporary one of the named disk.
+fn stable_volume(change: &mut Change<'_>, name: &str) -> Result<Arc<Bdev>, Error> {
     let target = change.target;
     let uuid = if name.contains('@') {
-        target.objects.records().snapshot(name)?.id
+        target.records().snapshot(name)?.id
     } else {
-        let (_disk_turn, disk, _) = serving::begin(target, name, None)?;
+        let (_disk_lock, disk, _) = serving::begin(target, name, None)?;
         match volumes::volume_of(target, &disk)? {
             (_, volume) if volume.read_only() => volume.uuid(),
             (store, volume) => NewVolume::snapshot(change, &store, &volume)?.uuid,
@@ -114,35 +115,35 @@ fn hold_still(change: &mut Change<'_>, name: &str) -> Result<Arc<Bdev>, Error> {
     target.bdevs.get(&uuid.to_string()).map_err(bdev_error)
 }
 
-/// Fails if the new name is taken.
-fn publish(draft: &Path, path: &Path) -> std::io::Result<()> {
-    match renameat_with(CWD, draft, CWD, path, RenameFlags::NOREPLACE) {
+/// Gives a finished image its name. Fails if that is taken.
+fn publish(temporary: &Path, path: &Path) -> std::io::Result<()> {
+    match renameat_with(CWD, temporary, CWD, path, RenameFlags::NOREPLACE) {
         // NFS has only the plain rename.
-        Err(Errno::INVAL) if !path.try_exists()? => std::fs::rename(draft, path)?,
+        Err(Errno::INVAL) if !path.try_exists()? => std::fs::rename(temporary, path)?,
         other => other?,
     }
-    devices::sync_folder_of(path)
+    sync_folder_of(path)
 }
 
 pub fn export(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, path: PathBuf });
-    devices::key_of(&path)?;
+    devices::lock_key_of(&path)?;
     if path.symlink_metadata().is_ok() {
         return Err(exists(format!("{path:?} exists; choose another path")));
     }
     jobs::start(target, "export", (name.clone(), path.clone()), move |target, progress| {
-        let key = Key::Job(progress.id());
-        // It is never committed, so its end removes the passing snapshot and the draft.
+        let key = LockKey::Job(progress.id());
+        // It is never committed, so its end removes the temporary snapshot and the temporary file.
         let mut change = Change::begin(target, vec![key.clone()])?;
-        change.turn.give_to_job(progress.id());
-        let volume = hold_still(&mut change, &name)?;
+        change.locks.assign_to_job(progress.id());
+        let volume = stable_volume(&mut change, &name)?;
         let _claim = volume
             .claim(format!("export job {}", progress.id()), Access::Read)
             .map_err(bdev_error)?;
-        let draft = path.with_file_name(format!(".penstock-{}", progress.id()));
-        devices::make_file(&mut change, key, &draft, volume.size_bytes())?;
+        let temporary = path.with_file_name(format!(".penstock-{}", progress.id()));
+        devices::make_file(&mut change, key, &temporary, volume.size_bytes())?;
         progress.announce(volume.size_bytes());
-        copy(target, &volume, &open(&draft, false)?, volume.size_bytes(), progress)?;
-        publish(&draft, &path).map_err(|cause| os_error(format!("cannot make {path:?}"), cause))
+        copy(target, &volume, &open(&temporary, false)?, volume.size_bytes(), progress)?;
+        publish(&temporary, &path).map_err(|cause| os_error(format!("cannot make {path:?}"), cause))
     })
 }

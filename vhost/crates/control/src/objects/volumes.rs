@@ -1,11 +1,10 @@
 //! Makes and deletes the volumes of disks and snapshots, as steps of a change.
 
-use super::change::{Change, call};
-use super::cleanup::{Cleanup, Work};
-use super::records::{Disk, Pool};
-use super::turns::Key;
-use super::{busy, exists, invalid, listing, size_text};
-use crate::methods::lvol_error;
+use super::change::Change;
+use super::diagnosis;
+use super::step::call;
+use crate::errors::{busy, exists, invalid, lvol_error, size_text};
+use crate::records::{Cleanup, Disk, LockKey, Pool, Work, bdev_name_for};
 use crate::target::Target;
 use bdev::Bdev;
 use lvol_bdev::StoreHandle;
@@ -14,29 +13,18 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use uuid::Uuid;
 
-/// What a store allows.
+/// The longest name that a store allows for a volume.
 const MAX_NAME_BYTES: usize = 63;
-
-/// The name that a disk's new volume gets. It helps a person to find the data again if the state
-/// folder is lost. Ownership is in the record.
-pub fn name_for(disk: &str) -> String {
-    format!("disk-{disk}")
-}
-
-/// The store that `bdev` is a volume of.
-pub fn store_of(target: &Target, bdev: &Bdev) -> Option<Arc<StoreHandle>> {
-    target.stores.on_bdev(bdev.backend().base()?)
-}
 
 /// The store of a pool that must be up.
 pub fn open_store(target: &Target, pool: &Pool) -> Result<Arc<StoreHandle>, Error> {
-    pool.store(target).ok_or_else(|| {
-        busy(format!("pool {} is down: {}", pool.name, listing::why_pool_is_down(target, pool)))
+    target.store_of_pool(pool).ok_or_else(|| {
+        busy(format!("pool {} is down: {}", pool.name, diagnosis::why_pool_is_down(target, pool)))
     })
 }
 
 pub fn store_named(target: &Target, pool: &str) -> Result<Arc<StoreHandle>, Error> {
-    let pool = target.objects.records().pool(pool)?.clone();
+    let pool = target.records().pool(pool)?.clone();
     open_store(target, &pool)
 }
 
@@ -49,8 +37,8 @@ pub fn volume_of(target: &Target, disk: &Disk) -> Result<(Arc<StoreHandle>, Arc<
         )));
     }
     let bdev =
-        target.bdevs.get(&disk.bdev).map_err(|_| listing::refusal_while_down(target, disk))?;
-    let store = store_of(target, &bdev).ok_or_else(|| {
+        target.bdevs.get(&disk.bdev).map_err(|_| diagnosis::refusal_while_down(target, disk))?;
+    let store = target.store_of_volume(&bdev).ok_or_else(|| {
         invalid(format!(
             "disk {name} is not in a pool; `penstock disk import` copies a file into one"
         ))
@@ -78,7 +66,7 @@ pub fn check_size(disk: &str, size_bytes: u64) -> Result<(), Error> {
 
 /// Refuses a new disk whose volume's name is taken.
 pub fn check_name_is_free(target: &Target, store: &StoreHandle, disk: &str) -> Result<(), Error> {
-    let alias = format!("{}/{}", store.name(), name_for(disk));
+    let alias = format!("{}/{}", store.name(), bdev_name_for(disk));
     target.stores.volume(&alias).map_or(Ok(()), |_| {
         Err(exists(format!(
             "pool {} holds the data of an earlier disk {disk}; choose another name, or serve it \
@@ -88,10 +76,10 @@ pub fn check_name_is_free(target: &Target, store: &StoreHandle, disk: &str) -> R
     })
 }
 
-/// A volume that has only a random name so far, and goes again unless its change commits.
+/// A volume that has only a random name so far, and is deleted unless its change commits.
 pub struct NewVolume {
     pub uuid: Uuid,
-    precaution: Uuid,
+    undo_record: Uuid,
 }
 
 impl NewVolume {
@@ -104,12 +92,12 @@ impl NewVolume {
     ) -> Result<Self, Error> {
         let (target, name) = (change.target, format!("new-{}", Uuid::new_v4()));
         let work = Work::Volume { store: store.uuid(), name_or_uuid: name.clone(), was_thick };
-        let precaution = change.take_precaution(change.turn.keys[0].clone(), work)?;
-        // So that the pool is not deleted between being found empty and this.
-        let _turn = target.objects.turns.take(vec![Key::Pool(store.name())])?;
+        let undo_record = change.save_undo_record(change.lock_key(), work)?;
+        // Deleting the pool checks that it is empty under this lock, so it cannot miss this volume.
+        let _pool_lock = target.object_locks.lock(vec![LockKey::Pool(store.name())])?;
         let (method, params) = make(&name);
         let uuid = serde_json::from_value(call(target, method, params)?).map_err(invalid)?;
-        Ok(Self { uuid, precaution })
+        Ok(Self { uuid, undo_record })
     }
 
     pub fn empty(
@@ -148,9 +136,9 @@ impl NewVolume {
         })
     }
 
-    /// Gives it a name that a person can read. A store has no room for a very long one.
+    /// Gives it a name that a person can read. One that is too long for the store is replaced.
     pub fn rename(self, change: &mut Change<'_>, name: &str) -> Result<Uuid, Error> {
-        change.update_precaution(self.precaution, |work| work.learn_uuid(self.uuid))?;
+        change.update_undo_record(self.undo_record, |work| work.set_uuid(self.uuid))?;
         let name = if name.len() <= MAX_NAME_BYTES {
             name.into()
         } else {
@@ -170,7 +158,7 @@ pub fn deletion(
 ) -> Result<Cleanup, Error> {
     let target = change.target;
     if let Some((holder, _)) = target.bdevs.get(volume).ok().and_then(|it| it.holders().pop()) {
-        let records = target.objects.records();
+        let records = target.records();
         return Err(busy(match records.disks.iter().find(|it| it.data_bdev() == volume) {
             Some(disk) if holder.starts_with("vhost") => {
                 format!("disk {} serves {what}; delete that disk first", disk.name)
@@ -180,5 +168,5 @@ pub fn deletion(
     }
     let store = pool.uuid.unwrap_or_default();
     let work = Work::Volume { store, name_or_uuid: volume.into(), was_thick: None };
-    Ok(Cleanup::new(change.turn.keys[0].clone(), work))
+    Ok(Cleanup::new(change.lock_key(), work))
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 
 use bdev::{Bdev, Channel, Io, Status};
 use clap::Args;
-use control::tool::{Tool, Use, label};
+use control::embedded::{EmbeddedTarget, Purpose, label};
 use reactor::{Ticks, Waker};
 
 use super::error::Failure;
@@ -34,12 +34,12 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Er
     super::run_load::<Channel>(&flags.common, &tool, choose(flags, &tool), interrupted)
 }
 
-fn choose(flags: &Flags, tool: &Tool) -> Result<Vec<(Arc<Bdev>, ())>, Failure> {
+fn choose(flags: &Flags, tool: &EmbeddedTarget) -> Result<Vec<(Arc<Bdev>, ())>, Failure> {
     let purpose = flags.common.purpose();
     let mut names = flags.bdevs.clone();
     if names.is_empty() {
         let fits = |bdev: &&Arc<Bdev>| {
-            bdev.holders().is_empty() && (matches!(purpose, Use::Read) || !bdev.read_only())
+            bdev.holders().is_empty() && (matches!(purpose, Purpose::Read) || !bdev.read_only())
         };
         names.extend(tool.target.bdevs.list().iter().filter(fits).map(|bdev| label(bdev)));
     }

@@ -68,7 +68,7 @@ impl Buffers {
 impl<P: Port> Job<P> {
     pub fn open(plan: Plan<P>, depth: u16) -> Result<Self, Failure> {
         let Plan { device, bdev, key, geometry, source } = plan;
-        let name = control::tool::label(bdev);
+        let name = control::embedded::label(bdev);
         let failed = |cause: Cause| Fault::Open(cause).on(&name);
         let io_bytes = geometry.chunk_bytes() as usize;
         let stride_bytes = io_bytes.next_multiple_of(4096);

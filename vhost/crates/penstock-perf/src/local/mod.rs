@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicBool;
 
 use ::bdev::{Bdev, Io, Status};
 use clap::{Args, value_parser};
-use control::tool::{Tool, Use, label};
+use control::embedded::{EmbeddedTarget, Purpose, label};
 use reactor::{CpuSet, Ticks};
 
 use self::error::{Failure, Fault};
@@ -65,18 +65,23 @@ pub struct Common {
 }
 
 impl Common {
-    fn open_tool(&self, config: Option<&Path>) -> Result<Tool, Box<dyn Error>> {
+    fn open_tool(&self, config: Option<&Path>) -> Result<EmbeddedTarget, Box<dyn Error>> {
         let loaded = self.load.cpumask.as_ref().map_or(&[][..], |mask| mask.cores());
         let allowed = CpuSet::allowed();
         let spare = allowed.iter().find(|core| !loaded.contains(core));
-        Tool::open(config, spare.unwrap_or(allowed.first()), loaded.len().max(1), self.no_huge)
+        Ok(EmbeddedTarget::open(
+            config,
+            spare.unwrap_or(allowed.first()),
+            loaded.len().max(1),
+            self.no_huge,
+        )?)
     }
 
-    fn purpose(&self) -> Use {
+    fn purpose(&self) -> Purpose {
         match (self.load.read_percent(), self.force) {
-            (100, _) => Use::Read,
-            (_, false) => Use::Write("add --force"),
-            (_, true) => Use::Overwrite,
+            (100, _) => Purpose::Read,
+            (_, false) => Purpose::Write("add --force"),
+            (_, true) => Purpose::Overwrite,
         }
     }
 
@@ -104,7 +109,7 @@ struct Plan<'a, P: Port> {
 /// To be removed: use `run_load`.
 fn run<P: Port>(
     flags: &Common,
-    tool: &Tool,
+    tool: &EmbeddedTarget,
     devices: Result<Vec<Device<P>>, String>,
     interrupted: &AtomicBool,
 ) -> Result<Report, Box<dyn Error>> {
@@ -114,14 +119,14 @@ fn run<P: Port>(
 /// Runs the load until its time is up or `interrupted` is set, and then shuts the tool down.
 fn run_load<P: Port>(
     flags: &Common,
-    tool: &Tool,
+    tool: &EmbeddedTarget,
     devices: Result<Vec<Device<P>>, Failure>,
     interrupted: &AtomicBool,
 ) -> Result<Report, Box<dyn Error>> {
     let report = devices.and_then(|devices| measure::<P>(flags, &devices, interrupted));
     let closed = match report {
         Err(Failure::Stalled(_)) => Ok(()),
-        _ => tool.target.shut_down(),
+        _ => tool.target.shut_down().map_err(Into::into),
     };
     let report = report?;
     closed.map(|()| report)

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 
 use bdev::{Bdev, Io, IoList, Status};
 use clap::Args;
-use control::tool::Tool;
+use control::embedded::EmbeddedTarget;
 use nvme::fabrics::{Endpoint, FabricsQueue, PathParams, Remote, Settings};
 use nvme::{Address, Controller, Identity, Options, Pcie, PcieQueue, QueuePair, TransportQueue};
 use reactor::Ticks;
@@ -185,14 +185,14 @@ fn attach<D: Drive>(
 
 fn namespaces<D: Drive>(
     flags: &Flags,
-    tool: &Tool,
+    tool: &EmbeddedTarget,
     controller: &Arc<D>,
     location: &Location,
 ) -> Result<Vec<super::Device<DirectPort<D>>>, String> {
     let bdevs = controller.bdevs(location).map_err(|error| error.to_string())?;
     tool.target.bdevs.add(&bdevs).map_err(|error| error.to_string())?;
     let device = |(bdev, namespace): (&Arc<Bdev>, &nvme::Namespace)| {
-        let bdev = tool.bdev(bdev.name(), flags.common.purpose())?;
+        let bdev = tool.bdev(bdev.name(), flags.common.purpose()).map_err(|it| it.to_string())?;
         Ok((bdev, (controller.clone(), namespace.base_bytes)))
     };
     bdevs.iter().zip(&controller.identity().namespaces).map(device).collect()

@@ -1,5 +1,6 @@
 //! The socket between the old and the new process. It carries packets of bytes and descriptors.
 
+use super::error::UpgradeError;
 use control::Packet;
 use rpc::descriptors::{MAX_FDS, receive};
 use rustix::io::retry_on_intr;
@@ -16,36 +17,32 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 const MAX_BYTES: usize = 16 << 10;
-/// Each packet starts with it, so that none is empty. A change that an older release would
-/// misread needs a new one.
+/// The first byte of each packet, which also keeps a packet from being empty. A change that an older
+/// release would misread needs a new version.
 const VERSION: u8 = 1;
 
 /// The steps of an upgrade, in their order. The target's own packets follow `Started`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
-    /// With the RPC socket and, if there is one, the state folder's lock.
-    Begin {
-        rpc_socket: PathBuf,
-        socket_dir: PathBuf,
-    },
-    /// The new process has its reactors.
-    Started {
-        version: String,
-    },
+    /// It comes with the RPC socket's descriptor and, if there is one, the state folder's lock.
+    Begin { rpc_socket: PathBuf, socket_dir: PathBuf },
+    /// The new process has started its reactors.
+    Started { version: String },
     /// It has made the configuration, and has touched no ring.
     Loaded,
-    /// The old process will not go on.
+    /// The old process will not serve again, so the new one may touch the rings.
     Commit,
+    /// The new process has resumed the guests' I/O.
     Serving,
-    /// In place of any of the new process's steps.
+    /// The new process sends it in place of any of its steps.
     Failed(String),
 }
 
 pub struct Link(pub OwnedFd);
 
 impl Link {
-    /// Our end, on which each wait ends after `timeout`, and the other.
+    /// Returns our end, on which each wait ends after `timeout`, and the end for the new process.
     pub fn pair(timeout: Duration) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = net::socketpair(
             AddressFamily::UNIX,
@@ -87,14 +84,14 @@ impl Link {
         }
     }
 
-    pub fn tell(&self, step: &Step, fds: Vec<OwnedFd>) -> io::Result<()> {
+    pub fn send_step(&self, step: &Step, fds: Vec<OwnedFd>) -> io::Result<()> {
         self.send(&Packet { bytes: serde_json::to_vec(step)?, fds })
     }
 
-    pub fn hear(&self) -> io::Result<(Step, Vec<OwnedFd>)> {
+    pub fn receive_step(&self) -> Result<(Step, Vec<OwnedFd>), UpgradeError> {
         let Packet { bytes, fds } = self.receive()?;
-        match serde_json::from_slice(&bytes)? {
-            Step::Failed(reason) => Err(io::Error::other(reason)),
+        match serde_json::from_slice(&bytes).map_err(io::Error::from)? {
+            Step::Failed(reason) => Err(UpgradeError::PeerFailed(reason)),
             step => Ok((step, fds)),
         }
     }

@@ -1,57 +1,62 @@
-//! The new process's part.
+//! The new process's part of an upgrade. It reaches the old one through its standard input.
 
+use super::error::UpgradeError;
 use super::link::{Link, Step};
 use crate::paths::Paths;
 use control::{Handover, Target};
-use std::error::Error;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
+/// The old process.
 pub struct Predecessor(Link);
 
-pub struct Inheritance {
+/// The sockets and the lock that the old process passes on before the new one starts its reactors.
+pub struct InheritedFiles {
     pub paths: Paths,
     pub listener: UnixListener,
     pub state_lock: Option<OwnedFd>,
 }
 
 impl Predecessor {
-    pub fn meet() -> Result<(Self, Inheritance), Box<dyn Error>> {
+    pub fn connect() -> Result<(Self, InheritedFiles), UpgradeError> {
         let link = Link(std::io::stdin().as_fd().try_clone_to_owned()?);
-        let wrong = || format!("{} is for penstock_upgrade alone; leave it out", super::FLAG);
-        let Ok((Step::Begin { rpc_socket, socket_dir }, fds)) = link.hear() else {
-            return Err(wrong().into());
+        let Ok((Step::Begin { rpc_socket, socket_dir }, fds)) = link.receive_step() else {
+            return Err(UpgradeError::NoPredecessor);
         };
         let mut fds = fds.into_iter();
-        let listener = fds.next().ok_or_else(wrong)?.into();
+        let listener = fds.next().ok_or(UpgradeError::NoPredecessor)?.into();
         let paths = Paths { rpc_socket, socket_dir };
-        Ok((Self(link), Inheritance { paths, listener, state_lock: fds.next() }))
+        Ok((Self(link), InheritedFiles { paths, listener, state_lock: fds.next() }))
     }
 
     /// Takes the target over and serves it. `announce` is called while the old process still lives.
-    pub fn relieve(
+    pub fn take_over(
         self,
         target: &Arc<Target>,
         announce: impl FnOnce(),
-    ) -> Result<(), Box<dyn Error>> {
+    ) -> Result<(), UpgradeError> {
         let link = self.0;
-        let load = || -> Result<_, Box<dyn Error>> {
-            link.tell(&Step::Started { version: env!("CARGO_PKG_VERSION").into() }, Vec::new())?;
+        let load = || -> Result<_, UpgradeError> {
+            link.send_step(
+                &Step::Started { version: env!("CARGO_PKG_VERSION").into() },
+                Vec::new(),
+            )?;
             let handover = Handover::receive(|| link.receive())?;
             target.take_over(&handover)?;
-            target.initialise()?;
+            target.initialise().map_err(UpgradeError::Initialise)?;
             Ok(handover)
         };
-        let handover = load()
-            .inspect_err(|error| drop(link.tell(&Step::Failed(error.to_string()), Vec::new())))?;
-        link.tell(&Step::Loaded, Vec::new())?;
-        let (Step::Commit, _) = link.hear()? else {
-            return Err("the old process did not commit".into());
+        let handover = load().inspect_err(|error| {
+            drop(link.send_step(&Step::Failed(error.to_string()), Vec::new()))
+        })?;
+        link.send_step(&Step::Loaded, Vec::new())?;
+        let (Step::Commit, _) = link.receive_step()? else {
+            return Err(UpgradeError::NotCommitted);
         };
         announce();
         target.resume(handover);
-        let _ = link.tell(&Step::Serving, Vec::new());
+        let _ = link.send_step(&Step::Serving, Vec::new());
         Ok(())
     }
 }

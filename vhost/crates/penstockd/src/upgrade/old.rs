@@ -1,22 +1,22 @@
-//! The old process's part.
+//! The old process's part of an upgrade. Whatever fails before the commit, it goes on serving.
 
+use super::error::UpgradeError;
 use super::link::{Link, Step};
-use crate::service::Service;
-use control::Handover;
+use crate::daemon::Daemon;
+use control::{GateError, Handover, StateDir};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-/// Within the 30 s after which a Linux guest gives a SCSI command up.
+/// It is less than the 30 s after which a Linux guest gives up on a SCSI command.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// All guests wait for the slowest request of any.
+/// It is short, because all guests are paused until the slowest request of any has ended.
 const DEFAULT_DRAIN: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize)]
@@ -27,7 +27,7 @@ struct Params {
     drain_timeout_ms: Option<NonZeroU32>,
 }
 
-/// The new process, which is killed unless it is let go.
+/// The new process. Dropping this kills it, unless `child` has been taken.
 struct Successor {
     child: Option<Child>,
     link: Link,
@@ -36,93 +36,111 @@ struct Successor {
 impl Drop for Successor {
     fn drop(&mut self) {
         if let Some(mut child) = self.child.take() {
-            // Waited for, since only then are its files and drives free again.
+            // Its files and drives are free again only once it has been waited for.
             let _ = child.kill().and_then(|()| child.wait());
         }
     }
 }
 
 impl Successor {
-    fn start(service: &Service, binary: &std::path::Path, timeout: Duration) -> io::Result<Self> {
+    fn start(daemon: &Daemon, binary: &Path, timeout: Duration) -> io::Result<Self> {
         let (link, theirs) = Link::pair(timeout)?;
-        let mut fds = vec![OwnedFd::from(service.listener.try_clone()?)];
-        fds.extend(service.target.state.as_ref().map(control::State::share_lock).transpose()?);
+        let mut fds = vec![OwnedFd::from(daemon.listener.try_clone()?)];
+        fds.extend(daemon.target.state_dir.as_ref().map(StateDir::share_lock).transpose()?);
         let (rpc_socket, socket_dir) =
-            (service.rpc_socket.clone(), service.target.socket_dir.clone());
-        link.tell(&Step::Begin { rpc_socket, socket_dir }, fds)?;
+            (daemon.rpc_socket.clone(), daemon.target.socket_dir.clone());
+        link.send_step(&Step::Begin { rpc_socket, socket_dir }, fds)?;
         dma::eal::close_on_exec();
         let flags = std::env::args_os().skip(1).filter(|word| word != super::FLAG);
         let child = Command::new(binary).args(flags).arg(super::FLAG).stdin(theirs).spawn()?;
         Ok(Self { child: Some(child), link })
     }
 
-    fn hear(&self) -> io::Result<Step> {
-        self.link.hear().map(|(step, _)| step).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => io::Error::other("it ended"),
-            ErrorKind::WouldBlock => io::Error::other("it did not answer within timeout_ms"),
+    fn receive_step(&self) -> Result<Step, UpgradeError> {
+        self.link.receive_step().map(|(step, _)| step).map_err(|error| match &error {
+            UpgradeError::Io(cause) => match cause.kind() {
+                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => {
+                    UpgradeError::SuccessorEnded
+                }
+                ErrorKind::WouldBlock => UpgradeError::SuccessorTimedOut,
+                _ => error,
+            },
             _ => error,
         })
     }
+
+    /// Sends the target, and commits once the new process has loaded it.
+    fn send_and_commit(&self, handover: &Handover) -> Result<(), UpgradeError> {
+        // A failure to send is reported last, because the new process's own reason says more.
+        let sent = handover.send(|packet| self.link.send(packet));
+        let Step::Loaded = self.receive_step()? else { return Err(UpgradeError::UnexpectedStep) };
+        sent?;
+        Ok(self.link.send_step(&Step::Commit, Vec::new())?)
+    }
 }
 
-/// Replaces this process, or leaves it serving as before.
-pub fn hand_over(service: &Service, params: Value) -> Result<Value, rpc::Error> {
+/// Starts the new process and makes the last checks, while the guests are still served. Returns it
+/// with its version.
+fn prepare(
+    daemon: &Daemon,
+    binary: &Path,
+    timeout: Duration,
+) -> Result<(Successor, String), UpgradeError> {
+    let target = &daemon.target;
+    target.check_no_job_runs().map_err(UpgradeError::JobRunning)?;
+    target.gate.wait_until_idle();
+    if !target.is_initialised() {
+        return Err(UpgradeError::NotInitialised);
+    }
+    let successor = Successor::start(daemon, binary, timeout)?;
+    let Step::Started { version } = successor.receive_step()? else {
+        return Err(UpgradeError::NotPenstockd);
+    };
+    target.check_handover()?;
+    Ok((successor, version))
+}
+
+/// Serves `penstock_upgrade`: it replaces this process, or leaves it serving as before.
+pub fn hand_over(daemon: &Daemon, params: Value) -> Result<Value, rpc::Error> {
     let Params { binary, timeout_ms, drain_timeout_ms } = rpc::decode(params)?;
     let duration = |ms: NonZeroU32| Duration::from_millis(ms.get().into());
     let timeout = timeout_ms.map_or(DEFAULT_TIMEOUT, duration);
-    let drain = drain_timeout_ms.map_or(DEFAULT_DRAIN, duration);
-    let (binary, target) = (binary.unwrap_or_else(|| service.program.clone()), &service.target);
-    let failed = |cause: Box<dyn Error>| {
+    let drain_timeout = drain_timeout_ms.map_or(DEFAULT_DRAIN, duration);
+    let (binary, target) = (binary.unwrap_or_else(|| daemon.program.clone()), &daemon.target);
+    let failed = |cause: UpgradeError| {
         let text =
             format!("the upgrade to {binary:?} failed, and the old process goes on: {cause}");
         tracing::error!("{text}");
         rpc::Error::new(rpc::Error::INTERNAL, text)
     };
-    let mut is_replaced = service.close_gate(timeout).map_err(failed)?;
-    if *is_replaced {
-        drop(is_replaced);
-        return Err(failed("another upgrade came first".into()));
-    }
-    target.check_no_job_runs().map_err(|error| failed(error.into()))?;
-    let _call = target.enter_alone()?;
-    let start = || -> Result<_, Box<dyn Error>> {
-        if !target.is_initialised() {
-            return Err("it has not been initialised; call framework_start_init".into());
-        }
-        let successor = Successor::start(service, &binary, timeout)?;
-        let Step::Started { version } = successor.hear()? else {
-            return Err("it is not penstockd".into());
-        };
-        target.check_handover()?;
-        Ok((successor, version))
-    };
-    let (mut successor, version) = start().map_err(failed)?;
+    let closed_gate = target.gate.close(timeout).map_err(|error| match error {
+        GateError::Stopping if daemon.is_replaced() => failed(UpgradeError::AlreadyReplaced),
+        GateError::Stopping => error.into(),
+        GateError::CallRunning => failed(error.into()),
+    })?;
+    let (mut successor, version) = prepare(daemon, &binary, timeout).map_err(failed)?;
 
-    let (paused, mut handover) = (Instant::now(), Handover::default());
-    let committed = target.give_up(&mut handover, drain).and_then(|()| {
-        // If it has stopped listening, its last word says why.
-        let sent = handover.send(|packet| successor.link.send(packet));
-        let Step::Loaded = successor.hear()? else { return Err("it answered out of turn".into()) };
-        sent?;
-        Ok(successor.link.tell(&Step::Commit, Vec::new())?)
-    });
-    if let Err(cause) = committed {
+    let (paused_at, mut handover) = (Instant::now(), Handover::default());
+    let released = target.release(&mut handover, drain_timeout).map_err(UpgradeError::from);
+    if let Err(cause) = released.and_then(|()| successor.send_and_commit(&handover)) {
         drop(successor);
         let restored = target.take_over(&handover);
         target.resume(handover);
         return Err(failed(match restored {
             Ok(()) => cause,
-            Err(loss) => format!("{cause}; but it could not open everything again: {loss}").into(),
+            Err(loss) => UpgradeError::NotRestored { cause: cause.into(), loss: loss.into() },
         }));
     }
 
     let pid = successor.child.take().expect("it was started").id();
-    // There is no way back now, and pinning large guests takes its time.
-    let served = successor.link.set_timeout(None).and_then(|()| successor.hear());
-    let paused_us = paused.elapsed().as_micros() as u64;
-    *is_replaced = true;
-    target.begin_stopping();
-    service.retire(served.is_ok());
+    // There is no time-out from here on: there is no way back, and pinning large guests is slow.
+    let unlimited = successor.link.set_timeout(None).map_err(UpgradeError::from);
+    let served = unlimited.and_then(|()| successor.receive_step());
+    let paused_us = paused_at.elapsed().as_micros() as u64;
+    // This is set before the gate opens, so that the calls waiting there are forwarded.
+    let _ = daemon.is_successor_serving.set(served.is_ok());
+    closed_gate.stop();
+    daemon.signals.close();
     served.map_err(|cause| {
         rpc::Error::new(
             rpc::Error::INTERNAL,

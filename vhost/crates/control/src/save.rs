@@ -1,0 +1,114 @@
+//! Writes the configuration to the state folder: the live calls of each section, and then a section
+//! named `pending` with the before-images and the pending calls.
+//!
+//! A call is in the file as live or as pending, and never as both.
+
+use crate::before_images::BeforeImages;
+use crate::reconcile::reconcile;
+use crate::resource::{Call, Subject};
+use crate::state_dir::{ConfigWriter, StateDir};
+use crate::target::{Export, Invocation, Method, Reply, Section, Target};
+use rpc::Error;
+use serde_json::{Value, json};
+use std::io;
+
+/// Calls in the form that they have in a configuration file.
+pub fn to_json(calls: impl IntoIterator<Item = Call>) -> Value {
+    let entry = |(method, params): Call| match params {
+        Value::Null => json!({"method": method}),
+        _ => json!({"method": method, "params": params}),
+    };
+    calls.into_iter().map(entry).collect()
+}
+
+fn render(target: &Target, before_images: &BeforeImages) -> String {
+    let describe = |section: &Section| {
+        let mut calls = (section.calls)(target, Export::StateDir);
+        if !before_images.is_empty() {
+            calls.retain(|(method, params)| {
+                !is_changing(before_images, target.table.subject_of(method, params))
+            });
+        }
+        json!({"subsystem": section.name, "config": to_json(calls)})
+    };
+    let mut sections: Vec<_> = target.table.sections.iter().map(describe).collect();
+    let pending = target.pending.list().into_iter();
+    let pending = pending.map(|it| (it.call.method.name.into(), it.call.params));
+    let calls = to_json(before_images.calls().cloned().chain(pending));
+    sections.push(json!({"subsystem": "pending", "config": calls}));
+    format!("{:#}\n", json!({"subsystems": sections}))
+}
+
+fn is_changing(before_images: &BeforeImages, subject: Option<Subject>) -> bool {
+    subject.is_some_and(|it| before_images.contains(&it))
+}
+
+fn write_error(dir: &StateDir, outcome: &str, cause: &io::Error, fix: &str) -> Error {
+    let text = format!("{outcome}, since {:?} cannot be written: {cause}; {fix}", dir.path());
+    Error::new(-cause.raw_os_error().unwrap_or(libc::EIO), text)
+}
+
+/// The error of a change that is undone because it cannot be saved.
+fn undone(dir: &StateDir, cause: &io::Error) -> Error {
+    write_error(dir, "nothing is changed", cause, "mend that and try again")
+}
+
+/// The error of a change that stays in force although it cannot be saved.
+fn not_durable(dir: &StateDir, cause: &io::Error) -> Error {
+    let outcome = "the change is made but will not survive a restart";
+    write_error(dir, outcome, cause, "mend that and call penstock_state_retry")
+}
+
+fn write(target: &Target, error: fn(&StateDir, &io::Error) -> Error) -> Result<(), Error> {
+    let Some(dir) = &target.state_dir else { return Ok(()) };
+    let mut writer = dir.writer();
+    let text = render(target, &target.before_images.lock());
+    writer.write(text).map_err(|cause| error(dir, &cause))
+}
+
+/// Brings the records up to date, and makes the configuration durable if there is a state folder.
+pub fn save(target: &Target) -> Result<(), Error> {
+    reconcile(target, &target.before_images.lock());
+    save_without_reconciling(target)
+}
+
+pub fn save_without_reconciling(target: &Target) -> Result<(), Error> {
+    write(target, not_durable)
+}
+
+/// Saves in the middle of a change, which is undone if this fails.
+pub fn save_step(target: &Target) -> Result<(), Error> {
+    write(target, undone)
+}
+
+/// The save that commits a change. The caller holds both locks, and undoes the change if it fails.
+pub fn save_commit(
+    target: &Target,
+    writer: &mut ConfigWriter<'_>,
+    before_images: &BeforeImages,
+) -> Result<(), Error> {
+    writer.write(render(target, before_images)).map_err(|cause| undone(writer.dir, &cause))
+}
+
+/// Runs a client's call that changes the configuration, and saves the result. The call is refused if
+/// it would take a pending call's name. If it deletes what a pending call builds on, that goes too.
+pub fn run_and_save(
+    target: &Target,
+    method: &Method,
+    params: Value,
+    run: impl FnOnce(Value) -> Reply,
+) -> Reply {
+    target.pending.check_not_reserved(method, &params)?;
+    let has_parent = |call: &Invocation| call.parent().is_some_and(|it| target.has(&it));
+    let mut orphans: Vec<_> =
+        target.pending.list().into_iter().map(|it| it.call).filter(has_parent).collect();
+    let result = run(params);
+    let before_images = target.before_images.lock();
+    // A parent that another change has taken down for a moment has not been deleted.
+    orphans.retain(|call| !has_parent(call) && !is_changing(&before_images, call.subject()));
+    target.pending.take(|call| orphans.contains(call));
+    drop(before_images);
+    // It saves after an error too. That error may come from a deferred call that this one released.
+    let saved = save(target);
+    result.and_then(|value| saved.map(|()| value))
+}
