@@ -139,26 +139,6 @@ def test_clean_up_after_a_killed_command_keeps_the_users_disk(penstock, own):
     assert not own.folder.exists() and not processes.accepts_connections(own.rpc_socket)
 
 
-def test_fleet_of_the_first_release_is_known_by_its_record(penstock, state_dir):
-    with running_target(state_dir) as running:
-        target, state = running.client, new_state(state_dir, running.client.rpc_socket)
-        files.create_bdev(target, "drive", "malloc", 512, 64 * MIB)
-        first, second = target.call("bdev_split_create", base_bdev="drive", split_count=2)
-        target.call("bdev_lvol_create_lvstore", bdev_name=second, lvs_name="old")
-        volume = target.call("bdev_lvol_create", lvs_name="old", lvol_name="v", size_in_mib=1)
-        spdk.export(target, "vm0", volume, scsi=False)
-        spdk.export(target, "vm1", first, scsi=True)
-        state.pool, state.split_bdev = "old", "drive"
-        (state.folder / "fleet.json").write_text(state.model_dump_json(exclude={"tags_objects"}))
-        add_disk(state)
-
-        assert "with it: disk mine." in penstock("fleet", "down", "lab", status=1).stderr
-        disks.delete(target, "mine")
-        penstock("fleet", "down", "lab")
-
-        assert (list(target.bdevs()), target.controllers()) == (["drive"], {})
-
-
 def test_spdk_baseline_needs_no_method_of_ours(state_dir, monkeypatch):
     request = Target.request
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from penstock.multihost.migrate import source
-from penstock.multihost.migrate.destination import Standing
+from penstock.multihost.migrate.guest import Status
 from penstock.storage import disks, qos
 from penstock.util import processes
 from penstock.util.units import MIB
@@ -112,16 +112,16 @@ def scene(lan):
 
 @pytest.mark.parametrize("has_stayed", [False, True])
 def test_no_verdict_runs_a_stale_copy_or_ends_the_only_one(has_stayed):
-    for here, there in itertools.product(Standing, repeat=2):
-        outcome = source.verdict(here, there, has_stayed=has_stayed)
+    for here, there in itertools.product(Status, repeat=2):
+        outcome = source.choose_outcome(here, there, has_stayed=has_stayed)
         if outcome == "arrived":
-            assert here in (Standing.ABSENT, Standing.LEFT, Standing.MIGRATING)
-            assert there not in (Standing.ABSENT, Standing.STRANGER, Standing.MIGRATING)
-            assert not has_stayed or there is Standing.RUNNING
-        if outcome == "stayed" and there not in (Standing.ABSENT, Standing.STRANGER):
-            assert here in (Standing.RUNNING, Standing.PAUSED, Standing.MIGRATING)
-            assert there is not Standing.RUNNING
-            assert (here, there) != (Standing.PAUSED, Standing.OFF)
+            assert here in (Status.ABSENT, Status.MIGRATED, Status.MIGRATING)
+            assert there not in (Status.ABSENT, Status.OTHER_DOMAIN, Status.MIGRATING)
+            assert not has_stayed or there is Status.RUNNING
+        if outcome == "stayed" and there not in (Status.ABSENT, Status.OTHER_DOMAIN):
+            assert here in (Status.RUNNING, Status.PAUSED, Status.MIGRATING)
+            assert there is not Status.RUNNING
+            assert (here, there) != (Status.PAUSED, Status.SHUT_OFF)
 
 
 @pytest.mark.slow

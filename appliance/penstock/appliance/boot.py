@@ -1,12 +1,11 @@
 """One boot of the appliance, in two halves: before the target starts, and after.
 
-User data is applied until that has worked once, and again when it changes. No failure stops a boot.
+User data is applied at each boot until that succeeds, and when it changes. No failure stops a boot.
 """
 
 import fcntl
 import hashlib
 import os
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +18,7 @@ from penstock.host import facts, pci
 from penstock.target import Target
 from penstock.util import processes, units
 from penstock.util.progress import Progress
+from penstock.util.waiting import wait_until
 
 if TYPE_CHECKING:
     from penstock.appliance.config import Config
@@ -42,7 +42,7 @@ def read_user_data() -> bytes | None:
 
 @dataclass
 class Setup:
-    """The steps of a boot, which `penstock appliance apply` also takes."""
+    """The steps of a boot, which `penstock appliance apply` also runs."""
 
     progress: Progress
     target: Target = field(default_factory=Target)
@@ -51,8 +51,8 @@ class Setup:
     digest: str | None = None
 
     def prepare(self) -> None:
-        """All that the target needs at its start: hugepages, and the drives that it had."""
-        with self.problems.noting():
+        """Provide what the target needs to start: hugepages, and the drives that it had before."""
+        with self.problems.collect():
             user_data = read_user_data()
             if user_data is None:
                 raise PenstockError(
@@ -64,29 +64,29 @@ class Setup:
                 self.load(user_data)
                 self.digest = digest
         self.reserve_hugepages()
-        with self.problems.noting():
-            if not processes.accepts_connections(self.target.rpc_socket):
+        with self.problems.collect():
+            if not self._target_listens():
                 drives.rebind(self.problems)
 
     def load(self, user_data: bytes, source: str = "user-data") -> None:
-        """Choose user data for `finish` to apply."""
+        """Parse the user data that `finish` is to apply."""
         from penstock.appliance import config
 
         self.config = config.parse(user_data, source)
 
     def reserve_hugepages(self) -> None:
-        """Size the pool as the user data says, or else to half of the memory."""
-        with self.problems.noting("hugepages"):
+        """Reserve the hugepages that the user data asks for, or else half of the memory."""
+        with self.problems.collect("hugepages"):
             record = Record.load()
             if self.config and self.config.hugepages != record.hugepage_bytes:
                 record.hugepage_bytes = self.config.hugepages
                 record.save()
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             wanted = memory // 2 if record.hugepage_bytes is None else record.hugepage_bytes
-            if wanted > (most := max(memory - 512 * units.MIB, memory // 2)):
+            if wanted > (maximum := max(memory - 512 * units.MIB, memory // 2)):
                 self.problems.append(
                     f"hugepages: {units.format_size(wanted)} would leave the host too little "
-                    f"memory, so half was reserved; ask for at most {most // units.MIB}MiB"
+                    f"memory, so half was reserved; ask for at most {maximum // units.MIB}MiB"
                 )
                 wanted = memory // 2
             file, pages = facts.HUGEPAGE_POOL / "nr_hugepages", wanted // facts.HUGEPAGE_BYTES
@@ -96,9 +96,10 @@ class Setup:
 
     def finish(self) -> None:
         """Wait for the target, apply what is new, and start the fleet."""
-        with self.problems.noting(), _LOCK.open("w") as lock:
+        with self.problems.collect(), _LOCK.open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self._await_target()
+            if not wait_until(self._target_listens, _TARGET_TIMEOUT_S, interval_s=0.2):
+                raise PenstockError("penstockd did not start; `journalctl -u penstockd` says why")
             record = Record.load()
             if self.config:
                 from penstock.appliance.apply import apply
@@ -110,12 +111,8 @@ class Setup:
             if record.fleet:
                 from penstock.appliance import fleet
 
-                with self.problems.noting("fleet"):
+                with self.problems.collect("fleet"):
                     fleet.resume(record.fleet, record.iops, self.progress)
 
-    def _await_target(self) -> None:
-        deadline = time.monotonic() + _TARGET_TIMEOUT_S
-        while not processes.accepts_connections(self.target.rpc_socket):
-            if time.monotonic() > deadline:
-                raise PenstockError("penstockd did not start; `journalctl -u penstockd` says why")
-            time.sleep(0.2)
+    def _target_listens(self) -> bool:
+        return processes.accepts_connections(self.target.rpc_socket)

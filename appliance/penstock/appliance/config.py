@@ -38,7 +38,7 @@ class DriveSpec(Spec):
     serial: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
-    def _can_be_found(self) -> Self:
+    def _has_serial_or_address(self) -> Self:
         if not (self.address or self.serial):
             raise Conflict("serial", "say which drive this is, with `serial` or `address`")
         return self
@@ -90,7 +90,7 @@ class DiskSpec(Spec):
 
 
 class ApplianceFleetSpec(FleetSpec):
-    """A fleet as in a plan, with its disks cut from a bdev that it has to itself."""
+    """A fleet as in a plan, with a bdev of its own for its disks."""
 
     name: Name = "fleet"
     bdev: str
@@ -114,7 +114,7 @@ class Config(Spec):
     limits: LimitsSpec | None = None
 
     def users(self) -> list[tuple[str, str]]:
-        """Each key that names a bdev, with that bdev."""
+        """The path of each key that names a bdev, together with that bdev."""
         found = [
             (f"{kind}.{index}.bdev", entry.bdev)
             for kind in ("splits", "pools", "disks")
@@ -124,7 +124,7 @@ class Config(Spec):
         return found + ([("fleet.bdev", self.fleet.bdev)] if self.fleet else [])
 
     @model_validator(mode="after")
-    def _has_no_twins(self) -> Self:
+    def _has_no_duplicates(self) -> Self:
         unique = ("drives.name", "drives.serial", "drives.address", "pools.name", "disks.name")
         for kind, field in (each.split(".") for each in unique):
             values = [getattr(entry, field) for entry in getattr(self, kind)]
@@ -134,7 +134,7 @@ class Config(Spec):
         return self
 
     @model_validator(mode="after")
-    def _names_only_what_it_makes(self) -> Self:
+    def _references_resolve(self) -> Self:
         taken: dict[str, str] = {}
         for key, bdev in self.users():
             if bdev in taken:
@@ -162,7 +162,7 @@ class Config(Spec):
             )
 
 
-_TABLES: dict[str, type[Spec]] = {
+_MAPPINGS: dict[str, type[Spec]] = {
     SECTION: Config,
     "drives": DriveSpec,
     "splits": SplitSpec,
@@ -182,7 +182,7 @@ def namespace_of(bdev: str) -> tuple[str, int]:
 def parse(user_data: bytes, source: str = "user-data") -> Config:
     """Read user data. Without a `penstock:` section it asks for nothing."""
     try:
-        # Every value stays text: YAML's own rules make a number of 0000:00:04.0, and 83 of 0123.
+        # Every value stays text, since YAML's own rules read 0000:00:04.0 and 0123 as numbers.
         loader = yaml.BaseLoader(user_data)
         root = loader.get_single_node()
         document = loader.construct_document(root) if root else None
@@ -225,7 +225,7 @@ def _misplaced(document: dict[str, object]) -> list[tuple[Key, str]]:
 
 
 def _children(node: yaml.Node) -> list[tuple[str | int, yaml.Node, yaml.Node]]:
-    """Each child's key or index, the node where it starts, and its value."""
+    """For each child: its key or index, the node at which it starts, and its value."""
     if isinstance(node, yaml.MappingNode):
         return [(key.value, key, value) for key, value in node.value]
     if isinstance(node, yaml.SequenceNode):
@@ -234,7 +234,7 @@ def _children(node: yaml.Node) -> list[tuple[str | int, yaml.Node, yaml.Node]]:
 
 
 def _repeated(node: yaml.Node, path: Key) -> list[tuple[Key, str]]:
-    """YAML would let the last of two equal keys win in silence."""
+    """Find keys that are given twice, of which YAML would silently use the last."""
     found: list[tuple[Key, str]] = []
     seen = set()
     for name, _, value in _children(node):
@@ -254,8 +254,8 @@ def _explain(detail: ErrorDetails) -> tuple[Key, str]:
         return key + inner, str(cause)
     match detail["type"]:
         case "extra_forbidden":
-            table = [part for part in key[:-1] if isinstance(part, str)][-1]
-            known = list(_TABLES[table].model_fields)
+            mapping = [part for part in key[:-1] if isinstance(part, str)][-1]
+            known = list(_MAPPINGS[mapping].model_fields)
             close = difflib.get_close_matches(str(key[-1]).lower(), known, n=1)
             hint = f"did you mean `{close[0]}`?" if close else "use " + ", ".join(known)
             return key, f"unknown key; {hint}"
@@ -267,7 +267,7 @@ def _explain(detail: ErrorDetails) -> tuple[Key, str]:
 
 
 def _line(node: yaml.Node, key: Key) -> int:
-    """The line of the longest start of the key that the text has."""
+    """The line of the key or, if the text lacks it, of its nearest parent."""
     place = node
     for part in key:
         matches = [(start, value) for name, start, value in _children(node) if name == part]

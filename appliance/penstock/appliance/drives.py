@@ -1,19 +1,20 @@
-"""Takes NVMe drives from the kernel for the target: new ones once checked, known ones each boot.
+"""Binds NVMe drives to VFIO for the target: new ones after a check, and known ones at each boot.
 
-A drive is known by its serial number, since addresses change when cards are moved.
+A drive is identified by its serial number, since its address changes when the card is moved.
 """
 
 import json
 import os
-import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from penstock.appliance.problems import Problems
-from penstock.appliance.record import Record, write_durably
-from penstock.errors import PenstockError
+from penstock.appliance.record import Record
+from penstock.errors import NotFound, PenstockError
 from penstock.host import nvme, pci, signatures
-from penstock.util import units
+from penstock.util import atomic, units
+from penstock.util.waiting import wait_until
 
 TARGET_STATE = Path("/var/lib/penstock/config.json")
 ATTACH = "bdev_nvme_attach_controller"
@@ -38,26 +39,31 @@ def find(serial: str | None, address: str | None) -> nvme.Drive:
     if matches:
         raise PenstockError(f"{len(matches)} drives have the serial {serial}; add `address`")
     seen = ", ".join(f"{drive.serial} at {drive.address}" for drive in present) or "none"
-    raise PenstockError(f"there is no NVMe drive {wanted}; this machine has {seen}")
+    raise NotFound(f"there is no NVMe drive {wanted}; this machine has {seen}")
+
+
+def attach_parameters(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The parameters of each saved call that attaches an NVMe controller."""
+    return [call["params"] for call in calls if call["method"] == ATTACH]
 
 
 def rebind(problems: Problems) -> None:
-    """Bind the drives of the target's saved state, which must not be running.
+    """Bind the drives that the target's saved state names. The target must not be running.
 
-    A drive that has moved gets its new address written into that state.
+    If a drive has moved, its new address is written into that state.
     """
     if not TARGET_STATE.exists():
         return
     try:
         state = json.loads(TARGET_STATE.read_bytes())
         calls = [call for part in state["subsystems"] for call in part["config"] or ()]
-        attached = [call["params"] for call in calls if call["method"] == ATTACH]
+        attached = attach_parameters(calls)
     except (ValueError, LookupError, TypeError) as error:
         raise PenstockError(f"{TARGET_STATE} is damaged; restore it from a backup") from error
     for params in attached:
         if params["trtype"].lower() != "pcie":
             continue
-        with problems.noting(f"drive {params['name']}"):
+        with problems.collect(f"drive {params['name']}"):
             try:
                 drive = find(params.get("serial"), params["traddr"])
             except PenstockError:
@@ -65,8 +71,8 @@ def rebind(problems: Problems) -> None:
                     raise
                 drive = find(params["serial"], None)
                 params["traddr"] = drive.address
-                write_durably(TARGET_STATE, json.dumps(state, indent=2))
-            # What looks like data to the host is the guests'.
+                atomic.write(TARGET_STATE, json.dumps(state, indent=2), mode=0o600)
+            # Any signature on the drive was written by a guest.
             nvme.bind(drive.address, force=True)
 
 
@@ -95,7 +101,7 @@ def take(
 
 
 def contents(device: Path, *, may_be_pool: bool) -> str:
-    """EMPTY or POOL. Anything else is somebody's data, and an error."""
+    """Return EMPTY or POOL. A device with anything else on it is refused."""
     found = signatures.of_path(device)
     if may_be_pool and signatures.POOL in found:
         return POOL
@@ -118,15 +124,15 @@ def _has_blank_ends(device: Path) -> bool:
 
 def _await_namespaces(address: str, wanted: Collection[int]) -> dict[int, Path]:
     """A drive's block devices by namespace id, which need not be the number in their names."""
-    deadline = time.monotonic() + _NAMESPACE_TIMEOUT_S
-    while True:
-        devices = {
+
+    def scan() -> dict[int, Path]:
+        return {
             int(pci.read_attribute(Path("/sys/class/block", name, "nsid"))): Path("/dev", name)
             for name in nvme.find(address).namespaces
         }
-        if not (missing := set(wanted) - devices.keys()):
-            return devices
-        if time.monotonic() > deadline:
-            has = ", ".join(f"n{number}" for number in devices) or "none"
-            raise PenstockError(f"{address} has no namespace n{min(missing)}; it has {has}")
-        time.sleep(0.2)
+
+    wait_until(lambda: scan().keys() >= set(wanted), _NAMESPACE_TIMEOUT_S, interval_s=0.2)
+    if missing := set(wanted) - (devices := scan()).keys():
+        has = ", ".join(f"n{number}" for number in devices) or "none"
+        raise NotFound(f"{address} has no namespace n{min(missing)}; it has {has}")
+    return devices

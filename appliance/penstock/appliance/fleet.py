@@ -1,11 +1,10 @@
-"""The user data's fleet: made once, then started and limited again at each boot."""
+"""The fleet of the user data. It is created once, and started and limited again at each boot."""
 
 import os
 import shutil
 
 from penstock.appliance.config import ApplianceFleetSpec
 from penstock.fleets import lifecycle
-from penstock.host import facts
 from penstock.specs import TargetSpec
 from penstock.target import Target
 from penstock.util import paths
@@ -17,7 +16,7 @@ _BOOT_TIMEOUT_S = 1800
 
 
 def make(target: Target, spec: ApplianceFleetSpec, progress: Progress) -> None:
-    """Bring the fleet up, unless it exists. What a power cut left of an earlier try goes first."""
+    """Bring the fleet up unless it exists, after removing what an interrupted attempt left."""
     lifecycle.sweep(progress)
     if spec.name in fleet_state.load_all():
         return
@@ -28,14 +27,12 @@ def make(target: Target, spec: ApplianceFleetSpec, progress: Progress) -> None:
 
 
 def resume(name: str, iops: int | None, progress: Progress) -> None:
-    """Start the guests that are off, and set each one's limit. A fleet that is gone stays gone."""
+    """Start the guests that are off, and set each one's limit. A deleted fleet stays deleted."""
     if not (state := fleet_state.load_all().get(name)):
         return
     with hypervisor.explained("cannot start its guests"):
         members = lifecycle.attach(state).guests
         if off := [guest for guest in members if not guest.domain.isActive()]:
-            at_once = 2 * len(facts.usable_cores())
-            guests.boot(off, at_once=at_once, timeout_s=_BOOT_TIMEOUT_S, progress=progress)
+            guests.boot(off, timeout_s=_BOOT_TIMEOUT_S, progress=progress)
         for guest, member in zip(members, state.members, strict=True):
-            guest_limits.create(guest)
             guest_limits.set_iops_limit(guest, guest.find_disk(member.disk), iops)

@@ -1,6 +1,6 @@
-"""Makes the user data's splits, pools and disks on drives that the target has attached.
+"""Creates the user data's splits, pools and disks on drives that the target has attached.
 
-It adds only what is missing, so it may be cut short and run again. It never deletes or resizes.
+It adds only what is missing, so it can be interrupted and run again. It never deletes or resizes.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from contextlib import suppress
 from penstock.appliance.config import Config, DiskSpec, PoolSpec, SplitSpec
 from penstock.appliance.drives import EMPTY, POOL
 from penstock.appliance.problems import Problems
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, PenstockError
 from penstock.storage import disks, pools, volumes
 from penstock.target import RpcError, Target
 from penstock.util import units
@@ -18,24 +18,24 @@ from penstock.util import units
 def build(
     target: Target, config: Config, namespaces: Mapping[str, str], qemu_uid: int, problems: Problems
 ) -> dict[str, str]:
-    """Build on `namespaces`, each EMPTY or POOL. Returns them with the parts that were cut.
+    """Build on `namespaces`, each EMPTY or POOL. Returns them together with the new splits.
 
-    What rests on a missing drive or a failed step is left out; that failure is the one to show.
+    Whatever depends on a missing drive or a failed step is skipped, so only the cause is reported.
     """
     usable = dict(namespaces)
     open_pools = set()
     for split in config.splits:
-        with problems.noting(f"split of {split.bdev}"):
+        with problems.collect(f"split of {split.bdev}"):
             if split.bdev in usable:
                 check_empty(split.bdev, usable)
                 usable |= dict.fromkeys(_split(target, split), EMPTY)
     for pool in config.pools:
-        with problems.noting(f"pool {pool.name}"):
+        with problems.collect(f"pool {pool.name}"):
             if pool.bdev in usable:
                 _open_or_make_pool(target, pool, may_format=usable[pool.bdev] != POOL)
                 open_pools.add(pool.name)
     for disk in config.disks:
-        with problems.noting(f"disk {disk.name}"):
+        with problems.collect(f"disk {disk.name}"):
             if disk.bdev in usable:
                 check_empty(disk.bdev, usable)
             elif disk.pool not in open_pools:
@@ -69,50 +69,38 @@ def _split(target: Target, split: SplitSpec) -> list[str]:
 
 
 def _open_or_make_pool(target: Target, pool: PoolSpec, *, may_format: bool) -> None:
-    def name_there() -> str | None:
+    def existing_name() -> str | None:
         there = next((each for each in pools.list_pools(target) if each.bdev == pool.bdev), None)
         if there and there.state != "up":
             raise PenstockError(f"the pool {there.name} on {pool.bdev} is not up: {there.reason}")
         return there.name if there else None
 
-    if not name_there():
-        # The power may have failed between formatting it and saving that. If a store is there
-        # and does not open, the target refuses to format over it.
+    if not existing_name():
+        # The power may have failed after the pool was formatted, but before that was saved. If a
+        # store exists and does not open, the target refuses to format over it.
         with suppress(*([RpcError] if may_format else [])):
             target.call("bdev_examine", name=pool.bdev)
-    if (name := name_there()) is None and may_format:
+    if (name := existing_name()) is None and may_format:
         pools.create_on_bdev(target, pool.name, pool.bdev, cluster_bytes=pool.cluster_size)
     elif name != pool.name:
         raise PenstockError(f"{pool.bdev} holds the pool {name}; use that name")
 
 
 def _serve(target: Target, spec: DiskSpec) -> disks.Disk:
-    # The target names a disk's volume so. A machine that was imaged again has only that to go by.
+    # This is the target's name for a disk's volume. After a reinstall, only that name is left.
     volume = f"disk-{spec.name}"
-    for disk in disks.list_disks(target):
-        if disk.name == spec.name:
-            if disk.state != "up":
-                raise PenstockError(f"it is not up: {disk.reason}")
-            data_bdev = disk.share.bdev if disk.share else disk.bdev
-            same_data = data_bdev == spec.bdev or (disk.pool, disk.volume) == (spec.pool, volume)
-            if not same_data or disk.bus != spec.bus:
-                raise PenstockError("another disk has this name; choose a new one")
-            return disk
-    bdev = spec.bdev
-    if bdev is None:
+    if disk := disks.find_or_none(target, spec.name):
+        if disk.state != "up":
+            raise PenstockError(f"it is not up: {disk.reason}")
+        data_bdev = disk.share.bdev if disk.share else disk.bdev
+        same_data = data_bdev == spec.bdev or (disk.pool, disk.volume) == (spec.pool, volume)
+        if not same_data or disk.bus != spec.bus:
+            raise AlreadyExists("another disk has this name; choose a new one")
+        return disk
+    common = spec.model_dump(include={"bus", "serial", "readonly"})
+    if (bdev := spec.bdev) is None:
         assert spec.pool and spec.size
-        kept = {each.name: each.uuid for each in pools.list_volumes(target, spec.pool)}
-        if (bdev := kept.get(volume)) is None:
-            return volumes.create(
-                target,
-                spec.name,
-                spec.pool,
-                spec.size,
-                thin=spec.thin,
-                bus=spec.bus,
-                serial=spec.serial,
-                readonly=spec.readonly,
-            )
-    return disks.create_on_bdev(
-        target, spec.name, bdev, bus=spec.bus, serial=spec.serial, readonly=spec.readonly
-    )
+        existing = {each.name: each.uuid for each in pools.list_volumes(target, spec.pool)}
+        if (bdev := existing.get(volume)) is None:
+            return volumes.create(target, spec.name, spec.pool, spec.size, thin=spec.thin, **common)
+    return disks.create_on_bdev(target, spec.name, bdev, **common)

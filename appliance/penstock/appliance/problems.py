@@ -10,8 +10,8 @@ class Problems(list[str]):
     """One message for each step that failed."""
 
     @contextmanager
-    def noting(self, subject: str = "") -> Iterator[None]:
-        """Run a step. If it fails, note why and go on after it."""
+    def collect(self, subject: str = "") -> Iterator[None]:
+        """Run a step. If it fails, record why and continue after the block."""
         try:
             yield
         except (PenstockError, OSError) as error:

@@ -13,17 +13,17 @@ from penstock.errors import PenstockError
 from penstock.host import facts
 from penstock.storage import disks, pools
 from penstock.target import Target
-from penstock.util import processes, units
+from penstock.util import atomic, processes, units
 
 _FILE = Path("/run/penstock-appliance.json")
 _ISSUE = Path("/run/issue.d/penstock.issue")
 # The screen must fit a console of 25 lines.
-_MOST_NAMES = 6
+_MAX_NAMES = 6
 
 
 @dataclass
 class Status:
-    """`state` is "starting", "ready" or "needs attention"."""
+    """What the screen shows. `state` is "starting", "ready" or "needs attention"."""
 
     state: str = "starting"
     step: str = ""
@@ -36,10 +36,8 @@ class Status:
 
 
 def report(problems: list[str], step: str = "") -> None:
-    """Note the step that the set-up is at, or with none that it has ended."""
-    draft = _FILE.with_suffix(".draft")
-    draft.write_text(json.dumps({"step": step, "problems": problems}))
-    draft.replace(_FILE)
+    """Record the set-up's current step and its problems. An empty step means that it has ended."""
+    atomic.write(_FILE, json.dumps({"step": step, "problems": problems}))
 
 
 def gather(target: Target) -> Status:
@@ -91,7 +89,7 @@ def _ask_target(target: Target, status: Status) -> None:
 
 
 def render(status: Status) -> str:
-    """The screen, with no control character from a drive or from user data."""
+    """The screen's text. Control characters from a drive or from user data are replaced."""
     rows = {
         "Status": f"{status.state}: {status.step}" if status.step else status.state,
         "Target": status.target,
@@ -99,8 +97,8 @@ def render(status: Status) -> str:
     }
     for label in ("Drives", "Pools", "Disks"):
         names = asdict(status)[label.lower()]
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        rows[label] = ", ".join(names[:_MOST_NAMES]) + more or "none"
+        more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+        rows[label] = ", ".join(names[:_MAX_NAMES]) + more or "none"
     lines = [f"  {label:10} {value}" for label, value in rows.items()]
     lines += [f"  ! {line}" for problem in status.problems for line in problem.splitlines()]
     return "".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line) + "\n" for line in lines)
@@ -112,8 +110,6 @@ def show(status: Status) -> None:
     text = "  Address    \\4\n" + render(status).replace("\\", "\\\\") + "\n"
     if not _ISSUE.exists() or _ISSUE.read_text() != text:
         _ISSUE.parent.mkdir(exist_ok=True)
-        draft = _ISSUE.with_suffix(".draft")
-        draft.write_text(text)
-        draft.replace(_ISSUE)
+        atomic.write(_ISSUE, text)
         with suppress(PenstockError):
             processes.run("agetty", "--reload")

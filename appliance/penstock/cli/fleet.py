@@ -15,8 +15,8 @@ from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
 from penstock.host import endpoints
-from penstock.multihost import kept_fleets
-from penstock.multihost.kept_fleets import Share
+from penstock.multihost import distributed_fleets
+from penstock.multihost.distributed_fleets import FleetStatus
 from penstock.multihost.migrate import migration
 from penstock.plans import mistakes
 from penstock.specs import FleetSpec, Spec, TargetSpec
@@ -92,32 +92,36 @@ def up(
     exports = []
     with output.steps() as progress:
         if hosts:
-            shares = kept_fleets.up(name, spec, target_spec, hosts, force=force, progress=progress)
+            found = distributed_fleets.up(
+                name, spec, target_spec, hosts, force=force, progress=progress
+            )
         else:
             fleet = lifecycle.up(
                 name, spec, target_spec, uri=connect, force=force, progress=progress
             )
-            shares = [Share(state=fleet.state, statuses=lifecycle.statuses(fleet.state))]
+            found = [FleetStatus.of(fleet.state)]
             exports = ["", f"export LIBVIRT_DEFAULT_URI={shlex.quote(fleet.state.uri)}"]
             if (socket := fleet.state.rpc_socket).exists():
                 exports.append(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(socket))}")
-    _print_fleets(shares, *exports, json=json)
+    _print_fleets(found, *exports, json=json)
 
 
 @app.command("list")
 def list_(json: Json = False) -> None:
     """List the guests of your fleets."""
-    shares = [
-        share
-        for name in kept_fleets.recorded()
-        for share in kept_fleets.shares(name, lambda problem: print(problem, file=sys.stderr))
+    found = [
+        fleet
+        for name in distributed_fleets.names()
+        for fleet in distributed_fleets.statuses(
+            name, lambda problem: print(problem, file=sys.stderr)
+        )
     ]
     for state in fleet_state.load_all().values():
-        if all(share.state.id != state.id for share in shares):
+        if all(fleet.state.id != state.id for fleet in found):
             if json:
                 lifecycle.follow_penstockd(state)
-            shares.append(Share(state=state, statuses=lifecycle.statuses(state)))
-    _print_fleets(shares, json=json)
+            found.append(FleetStatus.of(state))
+    _print_fleets(found, json=json)
 
 
 @app.command()
@@ -135,13 +139,15 @@ def migrate(
 ) -> None:
     """Move a running guest to another host, with its disks and their limits."""
     downtime_us = options.parse("--max-downtime", units.parse_latency, max_downtime)
-    terms = migration.Terms(
+    chosen = migration.Options(
         address=address and options.parse("--address", endpoints.check_address, address),
         max_downtime_ms=max(1, downtime_us // 1000),
         timeout_s=options.parse("--timeout", units.parse_duration, timeout),
     )
     with output.steps() as progress:
-        migration.migrate(vm, host, Target(rpc_socket), uri=connect, terms=terms, progress=progress)
+        migration.migrate(
+            vm, host, Target(rpc_socket), uri=connect, options=chosen, progress=progress
+        )
     print_result({"vm": vm, "host": host}, f"{vm} is on {host}.", json=json)
 
 
@@ -152,9 +158,9 @@ def down(
     json: Json = False,
 ) -> None:
     """Stop a fleet, and remove everything that `fleet up` created."""
-    if name in kept_fleets.recorded():
+    if name in distributed_fleets.names():
         with output.steps() as progress:
-            kept_fleets.down(name, progress, force=force)
+            distributed_fleets.down(name, progress, force=force)
     else:
         lifecycle.down(fleet_state.load(name), force=force)
     print_result({"name": name}, f"Fleet {name} is down.", json=json)
@@ -169,22 +175,22 @@ def _from_options(model: type[_Spec], given: Mapping[str, object]) -> _Spec:
         raise PenstockError(f"--{flag}: {cause}") from error
 
 
-def _print_fleets(shares: list[Share], *lines: str, json: bool) -> None:
-    has_hosts = any(share.host for share in shares)
+def _print_fleets(found: list[FleetStatus], *lines: str, json: bool) -> None:
+    has_hosts = any(fleet.host for fleet in found)
     rows = [
         {
-            "Fleet": share.state.name,
+            "Fleet": fleet.state.name,
             "VM": member.name,
-            "State": share.statuses[member.name],
+            "State": fleet.statuses[member.name],
             "Stack": member.stack,
             "Disk": member.disk,
             "Cores": ",".join(map(str, member.cpus)),
-            "Accel": share.state.accel,
-            "Memory": "hugepages" if share.state.hugepages else "memfd",
-            **({"Host": share.host or "local"} if has_hosts else {}),
+            "Accel": fleet.state.accel,
+            "Memory": "hugepages" if fleet.state.hugepages else "memfd",
+            **({"Host": fleet.host or "local"} if has_hosts else {}),
         }
-        for share in shares
-        for member in share.state.members
+        for fleet in found
+        for member in fleet.state.members
     ]
-    fleets = [it.state.model_dump() | {"status": it.statuses, "host": it.host} for it in shares]
+    fleets = [it.state.model_dump() | {"status": it.statuses, "host": it.host} for it in found]
     print_result(fleets, Table(rows, "No fleet is up."), *lines, json=json)

@@ -23,7 +23,7 @@ from penstock.util import processes
 from penstock.vm import fleet_state
 
 if TYPE_CHECKING:
-    from penstock.fleets.named_limits import Chosen
+    from penstock.fleets.named_limits import Selection
 
 app = typer.Typer()
 
@@ -216,7 +216,7 @@ def _read(place: Place | None, names: Sequence[str], target: Target) -> Limits:
     return in_force
 
 
-def _read_guests(in_force: Limits, chosen: "list[Chosen]") -> None:
+def _read_guests(in_force: Limits, chosen: "list[Selection]") -> None:
     from penstock.fleets import limits
 
     in_force.guests = _in_guests(chosen, {})
@@ -226,13 +226,13 @@ def _read_guests(in_force: Limits, chosen: "list[Chosen]") -> None:
             in_force.disks += [one for one in found if any(map(one.get, qos.DISK_KEYS))]
 
 
-def _guests(place: Place, names: Sequence[str]) -> "list[Chosen]":
+def _guests(place: Place, names: Sequence[str]) -> "list[Selection]":
     from penstock.fleets import named_limits
 
     return named_limits.vms(names) if place == "vm" else named_limits.whole_fleets(names)
 
 
-def _in_guests(chosen: "list[Chosen]", rates: Mapping[str, int | None]) -> list[dict[str, Any]]:
+def _in_guests(chosen: "list[Selection]", rates: Mapping[str, int | None]) -> list[dict[str, Any]]:
     from penstock.fleets import named_limits
 
     return [row for each in chosen for row in named_limits.change_in_guests(each, rates)]

@@ -14,13 +14,13 @@ from penstock.target import Target
 from penstock.vm import disk_owners, domains, fio_channel, guest_image, guests, hypervisor
 from penstock.vm.fleet_state import FleetState
 
-_MOST_EMULATED_WITH_CLOUD_INIT = 4
+_MAX_TCG_GUESTS_WITH_CLOUD_INIT = 4
 
 
 def uses_cloud_init(spec: FleetSpec, accel: Accel) -> bool:
-    """Whether cloud-init sets the guests up. Under emulation it is two thirds of a boot."""
+    """Whether cloud-init sets the guests up. Under TCG it takes two thirds of the boot time."""
     if spec.setup == "auto":
-        return accel == "kvm" or spec.vms <= _MOST_EMULATED_WITH_CLOUD_INIT
+        return accel == "kvm" or spec.vms <= _MAX_TCG_GUESTS_WITH_CLOUD_INIT
     return spec.setup == "cloud-init"
 
 
@@ -76,7 +76,7 @@ def define(
     return defined
 
 
-def own(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDomain]:
+def list_defined(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDomain]:
     """The fleet's domains that are defined."""
     names = {member.name for member in state.members}
     return [
@@ -87,18 +87,18 @@ def own(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDo
 
 
 def remove(state: FleetState) -> None:
-    """Stop and undefine them, side by side: most of the time goes in waiting for QEMU to end."""
+    """Stop and undefine the domains in parallel, since QEMU is slow to exit."""
     with (
         closing(hypervisor.connect(state.uri)) as connection,
         hypervisor.explained(f"cannot take fleet {state.name} down"),
     ):
-        guests.in_parallel(_remove, own(state, connection))
-        # The target may be down, or not be ours. A record that stays is cleared by `disk delete`.
+        guests.in_parallel(_remove, list_defined(state, connection))
+        # The target may be down, or not be penstockd. `disk delete` clears a stale record.
         with suppress(PenstockError):
-            _forget_removed(state, connection)
+            _clear_disk_records(state, connection)
 
 
-def _forget_removed(state: FleetState, connection: libvirt.virConnect) -> None:
+def _clear_disk_records(state: FleetState, connection: libvirt.virConnect) -> None:
     target, uri = Target(state.rpc_socket), disk_owners.recorded_uri(connection)
     gone = {member.name for member in state.members}
     gone -= {domain.name() for domain in connection.listAllDomains()}

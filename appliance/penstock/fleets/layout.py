@@ -1,10 +1,9 @@
-"""Every choice about a fleet, and every check that can be made before the first change."""
+"""Makes every choice about a fleet, and every check that can come before the first change."""
 
-import os
 import shutil
 import socket
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from penstock import baselines
@@ -19,6 +18,19 @@ from penstock.vm import fio_channel, fleet_state, fleet_storage, hypervisor
 from penstock.vm.fleet_state import FleetState, Member
 
 
+def check_new_name(name: str, taken: Container[str]) -> None:
+    """Refuse a name for a fleet that is invalid or taken."""
+    try:
+        check_name(name)
+    except ValueError as error:
+        raise PenstockError(f"fleet: {error}") from error
+    if name in taken:
+        raise AlreadyExists(
+            f"a fleet named {name} is up already; run `penstock fleet down {name}`, "
+            "or choose another name"
+        )
+
+
 def lay_out(
     name: str,
     spec: FleetSpec,
@@ -26,16 +38,8 @@ def lay_out(
     uri: str | None,
     numbers: Sequence[int] = (),
 ) -> FleetState:
-    """Make every choice about the fleet, and change nothing. `numbers` go in its guests' names."""
-    try:
-        check_name(name)
-    except ValueError as error:
-        raise PenstockError(f"fleet: {error}") from error
-    if name in fleet_state.load_all():
-        raise AlreadyExists(
-            f"a fleet named {name} is up already; run `penstock fleet down {name}`, "
-            "or choose another name"
-        )
+    """Make every choice about the fleet, and change nothing. `numbers` end its guests' names."""
+    check_new_name(name, fleet_state.load_all())
     folder = paths.state_dir() / name
     if spec.emulator and not shutil.which(spec.emulator.absolute()):
         raise PenstockError(
@@ -83,15 +87,15 @@ def lay_out(
         hugepages=hugepages,
         target_cores=target_cores,
         members=members,
-        owner=Daemon.of(os.getpid()),
+        owner=Daemon.current(),
     )
 
 
 @contextmanager
 def reserved_ports(count: int) -> Iterator[list[int]]:
-    """Loopback ports that the kernel hands to nobody else for the length of the block.
+    """Reserve loopback ports, which the kernel assigns to nobody else during the block.
 
-    A server that sets SO_REUSEADDR can still listen on one, because we do not listen.
+    A server that sets SO_REUSEADDR can still listen on one, because we only bind them.
     """
     with ExitStack() as held:
         holders = [held.enter_context(socket.socket()) for _ in range(count)]
@@ -121,7 +125,7 @@ def check_storage(
     if target_spec.bdev:
         check_bdev(Target(state.rpc_socket), target_spec.bdev, spec, force=force)
     elif target_spec.nvme:
-        drives.check_bound(target_spec.nvme)  # Only the target can see the rest.
+        drives.check_bound(target_spec.nvme)  # Its size and data are checked once it is attached.
     elif path:
         size_bytes = files.size_of(path)
         files.check_not_in_use(path)
@@ -133,7 +137,7 @@ def check_storage(
 
 
 def check_bdev(target: Target, name: str, spec: FleetSpec, *, force: bool) -> None:
-    """The same for a bdev of a running target."""
+    """Refuse a running target's bdev that is too small or holds data."""
     bdev = target.call("bdev_get_bdevs", name=name)[0]
     _check_size(name, bdev["num_blocks"] * bdev["block_size"], spec)
     if not force:

@@ -22,11 +22,12 @@ from penstock.target import LOG_NAME, Target, start_target
 from penstock.util import daemons, processes, units
 from penstock.util.daemons import Daemon
 from penstock.util.progress import Progress, silent
-from penstock.vm import fleet_state, fleet_storage, guest_image, guests, hypervisor
+from penstock.util.undo import UndoRecord
+from penstock.vm import fleet_storage, guest_image, guests, hypervisor
 from penstock.vm.fleet_state import FleetState
 
 _TARGET_MEMORY_BYTES = 256 * units.MIB
-_TARGET_STATE = "target"
+_TARGET_STATE_DIR = "target"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Fleet:
     guests: list[guests.Guest]
 
     def check_alive(self) -> None:
-        """Fail if the target or a guest has ended. Either leaves I/O waiting for ever."""
+        """Fail if the target or a guest has stopped, since I/O would then wait for ever."""
         self.check_target_alive()
         for guest in self.guests:
             if not guest.domain.isActive():
@@ -59,20 +60,20 @@ class Fleet:
             raise PenstockError(f"the baseline has ended. Its log ends:\n{log}")
 
     def served_ios(self) -> dict[str, int] | None:
-        """The requests that the host's side has served so far, by disk, if it counts them."""
+        """The number of requests served so far for each disk, or None if the stack counts none."""
         if baseline := baselines.of(self.state):
             return baseline.served_ios(self.state, self.guests)
         return fleet_storage.served_ios(self.state)
 
     def target_cpu_s(self) -> float | None:
-        """The CPU time that serving the disks has taken so far, if that can be told."""
+        """The CPU time spent so far on serving the disks, or None if it cannot be measured."""
         if self.state.workers:
             return sum(worker.cpu_s(thread=True) for worker in self.state.workers)
         server = server_of(self.state)
         return server.cpu_s() if server else None
 
     def versions(self) -> dict[str, str]:
-        """The version of what serves the disks, under a name for it."""
+        """The version of each program that serves the disks, by its name in a report."""
         if baseline := baselines.of(self.state):
             return baseline.versions(self.state)
         return {"target": self.target.version()}
@@ -102,14 +103,14 @@ def up(
     progress: Progress = silent,
     numbers: Sequence[int] = (),
 ) -> Fleet:
-    """Start a fleet. It stays until `down`; without `keep`, at most as long as this process.
+    """Start a fleet. It stays up until `down` or, without `keep`, until this process ends.
 
-    `numbers` are those of its guests, if it is one host's share of a larger fleet.
+    `numbers` number its guests, if it is one host's part of a larger fleet.
     """
     sweep(progress)
     # The daemons inherit this limit, and each guest costs them up to a dozen descriptors.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     state = layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri), numbers)
     layout.check_storage(state, spec, target_spec, force=force)
     image = guest_image.ensure(progress=progress)
@@ -128,8 +129,7 @@ def up(
             _start_libvirtd(state)
         connection = hypervisor.connect(state.uri)
         defined = domains.define(state, spec, connection, image)
-        at_once = 2 * len(facts.usable_cores())
-        guests.boot(defined, at_once=at_once, timeout_s=spec.boot_timeout, progress=progress)
+        guests.boot(defined, timeout_s=spec.boot_timeout, progress=progress)
         _confine(state, defined, target_spec.cpu_limit)
         if keep:
             state.owner = None
@@ -141,16 +141,12 @@ def up(
 
 
 def attach(state: FleetState) -> Fleet:
-    """A fleet that another command brought up."""
+    """Connect to a fleet that another command brought up."""
     connection = hypervisor.connect(state.uri)
     with hypervisor.explained(f"cannot find the guests of fleet {state.name}"):
-        found = [
-            guests.Guest(
-                connection.lookupByName(each.name), state.folder / each.name / "console.log"
-            )
-            for each in state.members
-        ]
-    return Fleet(state, Target(state.rpc_socket), connection, found)
+        found = [connection.lookupByName(member.name) for member in state.members]
+    running = [guests.Guest(each, state.folder / each.name() / "console.log") for each in found]
+    return Fleet(state, Target(state.rpc_socket), connection, running)
 
 
 @contextmanager
@@ -163,12 +159,12 @@ def running_fleet(
     force: bool = False,
     progress: Progress = silent,
 ) -> Iterator[Fleet]:
-    """A fleet for the length of the block."""
+    """Keep a fleet up for the length of the block."""
     fleet = up(name, spec, target_spec, uri=uri, force=force, keep=False, progress=progress)
     try:
         yield fleet
     except PenstockError:
-        fleet.check_alive()  # If that fails too, it is the cause.
+        fleet.check_alive()  # A target or guest that has stopped is the real cause.
         raise
     finally:
         with processes.uninterrupted():
@@ -196,7 +192,7 @@ def check_down(state: FleetState) -> None:
 
 
 def clean_up(state: FleetState, progress: Progress = silent) -> None:
-    """`down`, when nobody has asked for it. Storage that the user has added to stays up."""
+    """Take a fleet down after a failure or a run. Storage with the user's own disks stays up."""
     with processes.uninterrupted():
         try:
             down(state)
@@ -208,13 +204,13 @@ def clean_up(state: FleetState, progress: Progress = silent) -> None:
 
 
 def down(state: FleetState, *, force: bool = False) -> None:
-    """Remove what a fleet made. With `force`, also what the user has added to its storage."""
+    """Remove what a fleet created. With `force`, also what the user has added to its storage."""
     with processes.uninterrupted():
         if not force:
             check_down(state)
         _remove_guests(state)
         if not force:
-            check_down(state)  # Guests take a while to end, and the user may have been quick.
+            check_down(state)  # The user may have added a disk while the guests stopped.
         if state.libvirtd:
             state.libvirtd.stop()
         if baseline := baselines.of(state):
@@ -228,7 +224,7 @@ def down(state: FleetState, *, force: bool = False) -> None:
             Target(state.rpc_socket).stop()  # An upgrade may have replaced it.
         elif _reach_target(state):
             removal.remove(state)
-        # A daemon that was still starting when its command was killed is known by its log alone.
+        # A daemon is not in the record if its command was killed while it started.
         for daemon in daemons.writing_to(list(state.folder.glob("*.log"))):
             daemon.stop()
         cgroups.release(state.cgroup)
@@ -244,25 +240,21 @@ def _remove_guests(state: FleetState) -> None:
 
 
 def _reach_target(state: FleetState) -> bool:
-    """Whether the fleet has made anything in a target that answers.
+    """Whether the fleet has created storage in a target, and that target answers.
 
-    Only a target can say what is in the storage. So the fleet's own is started again if it has
-    ended, and upgraded if it is too old to list its disks.
+    Only a target can list what is in the storage, so the fleet's own is restarted if it has ended.
     """
     if not (state.split_bdev or state.pool):
         return False
     if not state.penstockd:
         return processes.accepts_connections(state.rpc_socket)
-    target, saved = Target(state.rpc_socket), state.folder / _TARGET_STATE
+    saved = state.folder / _TARGET_STATE_DIR
     if not follow_penstockd(state):
         if not saved.exists():
             return False
         running = start_target(state.folder, extra_args=["--state-dir", str(saved)])
         state.penstockd = Daemon.of(running.process.pid)
         state.save()
-    elif "penstock_disk_list" not in target.call("rpc_get_methods"):
-        target.upgrade(processes.find_own_program("penstockd"))
-        follow_penstockd(state)
     return True
 
 
@@ -277,7 +269,7 @@ def server_of(state: FleetState) -> Daemon | None:
 
 
 def follow_penstockd(state: FleetState) -> bool:
-    """Whether the fleet's own target runs. After an upgrade, the record gets its new process."""
+    """Whether the fleet's own target runs. After an upgrade, this records its new process."""
     if state.penstockd is None:
         return False
     if state.penstockd.is_serving():
@@ -288,15 +280,20 @@ def follow_penstockd(state: FleetState) -> bool:
     return current is not None
 
 
+class _FleetUndo(FleetState, UndoRecord):
+    """A fleet's record, with the undo that `vm.fleet_state` is too low a layer to import."""
+
+    @property
+    def description(self) -> str:
+        return f"fleet {self.name}"
+
+    def undo(self, progress: Progress) -> None:
+        clean_up(self, progress)
+
+
 def sweep(progress: Progress = silent) -> None:
     """Take down the fleets of commands that were killed."""
-    for state in fleet_state.load_all().values():
-        if state.owner and not state.owner.is_running():
-            progress(f"Removing fleet {state.name}, left by a command that was killed")
-            try:
-                clean_up(state, progress)
-            except PenstockError as error:
-                progress(f"Fleet {state.name} stays for now: {error}")
+    _FleetUndo.sweep(progress)
     cgroups.sweep()
 
 
@@ -304,7 +301,8 @@ def statuses(state: FleetState) -> dict[str, str]:
     """Each guest's "running" or "stopped", by name; "unknown" if its libvirt does not answer."""
     try:
         with closing(hypervisor.connect(state.uri)) as connection:
-            running = {each.name() for each in domains.own(state, connection) if each.isActive()}
+            defined = domains.list_defined(state, connection)
+            running = {domain.name() for domain in defined if domain.isActive()}
     except PenstockError:
         return {member.name: "unknown" for member in state.members}
     return {each.name: "running" if each.name in running else "stopped" for each in state.members}
@@ -340,10 +338,10 @@ def _confine(state: FleetState, booted: list[guests.Guest], cpu_percent: float |
 
 
 def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> str:
-    """Returns the bdev to cut the disks from."""
+    """Start the fleet's own target, and return the name of the base bdev in it."""
     size_bytes = fleet_storage.needed_bytes(spec)
     memory_bytes = _TARGET_MEMORY_BYTES + (size_bytes if target_spec.backend == "malloc" else 0)
-    # The guests have first call on the pool.
+    # The target gets only the hugepages that the guests leave over.
     spare_bytes = facts.free_hugepage_bytes() - spec.vms * spec.memory
     with processes.uninterrupted():
         running = start_target(
@@ -351,7 +349,7 @@ def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec
             cores=state.target_cores,
             hugepages=state.hugepages and spare_bytes >= memory_bytes,
             memory_mib=memory_bytes // units.MIB,
-            extra_args=["--state-dir", str(state.folder / _TARGET_STATE)],
+            extra_args=["--state-dir", str(state.folder / _TARGET_STATE_DIR)],
         )
         state.penstockd = Daemon.of(running.process.pid)
         state.save()

@@ -1,7 +1,7 @@
-"""A plan's limit on every disk of a fleet, in the guests or in the target.
+"""Applies a plan's limit to every disk of a fleet, in the guests or in the target.
 
-`iops` and `bandwidth` hold reads and writes together in the target, and each apart in a guest,
-because a cgroup has no limit on their sum. A limit counts as set only once it has been read back.
+In the target, `iops` and `bandwidth` limit reads and writes together. In a guest they limit each
+separately, because a cgroup cannot limit their sum. Every limit is read back after it is set.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,25 +11,23 @@ from penstock.fleets.lifecycle import Fleet
 from penstock.load.fio import Server
 from penstock.specs import RATES, LimitSpec
 from penstock.storage import disks, qos
+from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.vm import guest_limits
-from penstock.vm.fleet_state import FleetState
+from penstock.vm.fleet_state import FleetState, Member
 from penstock.vm.guest_limits import Rates
-from penstock.vm.guests import in_parallel as in_parallel
+from penstock.vm.guests import in_parallel
 
 
 def apply(fleet: Fleet, servers: Sequence[Server], limit: LimitSpec | None) -> None:
-    """Put this limit on each guest's disk in place of any other. None lifts them all."""
-    given = limit.rates() if limit else {}
+    """Replace the limits on each guest's disk with this one. None removes them all."""
+    state, given = fleet.state, limit.rates() if limit else {}
     in_target = limit is not None and limit.where == "target"
-    if in_target:
-        check_has_target(fleet.state)
+    served = target_disks(state, state.members) if in_target or has_target(state) else []
     in_guests = Rates() if in_target else Rates(**by_direction(given))
-    in_parallel(
-        lambda server: guest_limits.set_limits(server.guest, server.disk, in_guests), servers
-    )
-    if in_target or has_target(fleet.state):
-        _set_in_target(fleet.state, dict.fromkeys(RATES) | (given if in_target else {}))
+    in_parallel(lambda each: guest_limits.set_limits(each.guest, each.disk, in_guests), servers)
+    if served:
+        _set_in_target(fleet.target, served, dict.fromkeys(RATES) | (given if in_target else {}))
 
 
 def by_direction(rates: Mapping[str, int | None]) -> dict[str, int | None]:
@@ -47,19 +45,18 @@ def has_target(state: FleetState) -> bool:
     return all(member.stack.startswith(("blk/", "scsi/")) for member in state.members)
 
 
-def check_has_target(state: FleetState) -> None:
-    """Refuse a fleet whose disks cannot be limited in the target."""
+def target_disks(state: FleetState, members: Sequence[Member]) -> list[Disk]:
+    """The disks of these guests in the target. A baseline, which takes no limits, is refused."""
     if not has_target(state):
         raise PenstockError(
             f"fleet {state.name} is served by {state.members[0].stack}, and only penstockd takes "
             "limits in the target; set them in the guests"
         )
+    names = {member.disk for member in members}
+    return [disk for disk in disks.list_disks(Target(state.rpc_socket)) if disk.name in names]
 
 
-def _set_in_target(state: FleetState, wanted: Mapping[str, int | None]) -> None:
-    target = Target(state.rpc_socket)
-    names = {member.disk for member in state.members}
-    served = [disk for disk in disks.list_disks(target) if disk.name in names]
+def _set_in_target(target: Target, served: list[Disk], wanted: Mapping[str, int | None]) -> None:
     for disk, before in zip(served, qos.of_disks(target, served), strict=True):
         if not wanted.items() <= before.items():
             qos.set_disk(target, disk, wanted)

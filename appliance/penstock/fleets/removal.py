@@ -1,9 +1,8 @@
-"""Takes a fleet's disks, pool and splits out of its target, and finds what would go with them.
+"""Removes a fleet's disks, pool and splits from its target, and finds what would be lost too.
 
-A pool or disk is the fleet's if it has the fleet's tag for its owner. All else is the user's.
+A pool or disk belongs to the fleet if its owner is the fleet's tag. All else is the user's.
 """
 
-import time
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from penstock.storage import disks, files, pools, snapshots
 from penstock.storage.disks import Disk
 from penstock.storage.pools import Pool
 from penstock.target import Target
+from penstock.util.waiting import wait_until
 from penstock.vm.fleet_state import FleetState
 
 _DISCONNECT_TIMEOUT_S = 30
@@ -24,21 +24,21 @@ class UserDataError(PenstockError):
 
 
 @dataclass(frozen=True)
-class _Doomed:
-    """What cannot outlive a fleet, whether it is the fleet's or the user's."""
+class _Dependents:
+    """The pools and disks that are lost with a fleet, whether they are its own or the user's."""
 
     pools: list[Pool]
-    """Each comes before any that it is built on."""
+    """Each pool comes before any pool that it is built on."""
     disks: list[Disk]
 
 
 def check(state: FleetState) -> None:
-    """Refuse, by name, whatever of the user's would be lost with the fleet."""
-    refuse(state, list(_additions(state, Target(state.rpc_socket))))
+    """Fail, naming them, if objects of the user's would be lost with the fleet."""
+    refuse(state, list(_users_additions(state, Target(state.rpc_socket))))
 
 
 def refuse(state: FleetState, additions: Sequence[str]) -> None:
-    """Raise the error for these, if there are any."""
+    """Raise `UserDataError` if the list of the user's objects is not empty."""
     if additions:
         raise UserDataError(
             f"fleet {state.name} did not make these, and they would be lost with it: "
@@ -50,19 +50,23 @@ def refuse(state: FleetState, additions: Sequence[str]) -> None:
 def remove(state: FleetState) -> None:
     """Undo as much of `fleet_storage.serve` as was done, with all that is built on it."""
     if state.scratch_file.exists():
-        return  # It all goes with the fleet's own target and folder.
+        return  # Everything is deleted with the fleet's own target and folder.
     target = Target(state.rpc_socket)
-    doomed = _doomed(state, target)
-    names = {disk.name for disk in doomed.disks}
-    _await_disconnection(target, names)
-    _end_shares(target, names)
+    dependents = _find_dependents(state, target)
+    names = {disk.name for disk in dependents.disks}
+    # The target sees a guest disconnect a moment after libvirt reports that it has stopped.
+    wait_until(
+        lambda: not any(it.connected and it.name in names for it in disks.list_disks(target)),
+        _DISCONNECT_TIMEOUT_S,
+    )
+    _unshare_and_delete(target, names)
     for disk in disks.list_disks(target):
         if disk.name != disk.controller and names & {disk.name, disk.controller}:
             disks.move(target, disk, disk.name)
     for disk in disks.list_disks(target):
         if disk.name in names:
             disks.delete(target, disk.name, with_snapshots=True, force=True)
-    for pool in doomed.pools:
+    for pool in dependents.pools:
         if pool.state == "up" and pools.list_volumes(target, pool.name):
             target.change("bdev_lvol_delete_lvstore", lvs_name=pool.name)
         else:
@@ -74,50 +78,42 @@ def remove(state: FleetState) -> None:
         _delete_splits(target, bdevs, state.split_bdev)
 
 
-def _additions(state: FleetState, target: Target) -> Iterator[str]:
-    doomed = _doomed(state, target)
-    for disk in doomed.disks:
-        if not _made(state, disk):
+def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
+    dependents = _find_dependents(state, target)
+    for disk in dependents.disks:
+        if disk.owner != state.tag:
             yield f"disk {disk.name}"
         elif disk.domain and all(disk.domain.name != each.name for each in state.members):
             yield f"the use of disk {disk.name} by domain {disk.domain.name}"
-    pool_names = {pool.name for pool in doomed.pools}
+    pool_names = {pool.name for pool in dependents.pools}
     lost = [each for each in snapshots.list_snapshots(target) if each.pool in pool_names]
     yield from (f"snapshot {each.name}" for each in lost)
-    named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in doomed.disks}
-    for pool in doomed.pools:
-        if not _made(state, pool):
+    named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in dependents.disks}
+    for pool in dependents.pools:
+        if pool.owner != state.tag:
             yield f"pool {pool.name}"
         elif pool.state != "down":
             others = (it for it in pools.list_volumes(target, pool.name) if it.uuid not in named)
             yield from (f"volume {pool.name}/{volume.name}" for volume in others)
 
 
-def _made(state: FleetState, thing: Disk | Pool) -> bool:
-    if state.tags_objects or thing.owner:
-        return thing.owner == state.tag
-    if isinstance(thing, Pool):
-        return thing.name == state.pool
-    return any(thing.name in (member.disk, member.boot_disk) for member in state.members)
-
-
-def _doomed(state: FleetState, target: Target) -> _Doomed:
+def _find_dependents(state: FleetState, target: Target) -> _Dependents:
     bdevs, every_pool = target.bdevs(), pools.list_pools(target)
     by_uuid = {bdev["uuid"]: name for name, bdev in bdevs.items()}
-    own_stores = {pool.uuid for pool in every_pool if _made(state, pool) and pool.uuid}
+    own_stores = {pool.uuid for pool in every_pool if pool.owner == state.tag and pool.uuid}
 
-    def beneath(name: str) -> Iterator[dict[str, Any]]:
+    def with_bases(name: str) -> Iterator[dict[str, Any]]:
         """A bdev and all that it is built on."""
         if bdev := bdevs.get(by_uuid.get(name, name)):
             yield bdev
             for key in ("base_bdev", "external_snapshot_name"):
                 for base in _details(bdev, key):
-                    yield from beneath(base)
+                    yield from with_bases(base)
 
     def is_in_folder(path: Path | str | None) -> bool:
         return path is not None and Path(path).resolve().is_relative_to(state.folder.resolve())
 
-    def goes(bdev: dict[str, Any]) -> bool:
+    def is_fleet_storage(bdev: dict[str, Any]) -> bool:
         return (
             state.split_bdev in _details(bdev, "base_bdev", of="split")
             or not own_stores.isdisjoint(_details(bdev, "lvol_store_uuid"))
@@ -125,20 +121,22 @@ def _doomed(state: FleetState, target: Target) -> _Doomed:
             or (state.penstockd is not None and bdev["product_name"] == "Malloc disk")
         )
 
-    def is_doomed(thing: Disk | Pool, bdev: str) -> bool:
-        return _made(state, thing) or is_in_folder(thing.path) or any(map(goes, beneath(bdev)))
+    def depends_on_fleet(thing: Disk | Pool, bdev: str) -> bool:
+        is_own = thing.owner == state.tag or is_in_folder(thing.path)
+        return is_own or any(map(is_fleet_storage, with_bases(bdev)))
 
-    lost = [pool for pool in every_pool if is_doomed(pool, pool.bdev)]
-    lost.sort(key=lambda pool: -len(list(beneath(pool.bdev))))
+    lost = [pool for pool in every_pool if depends_on_fleet(pool, pool.bdev)]
+    lost.sort(key=lambda pool: -len(list(with_bases(pool.bdev))))
     lost_names = {pool.name for pool in lost}
     every_disk = disks.list_disks(target)
-    return _Doomed(
-        lost, [it for it in every_disk if it.pool in lost_names or is_doomed(it, _data_bdev(it))]
+    return _Dependents(
+        lost,
+        [it for it in every_disk if it.pool in lost_names or depends_on_fleet(it, _data_bdev(it))],
     )
 
 
 def _details(bdev: dict[str, Any], key: str, *, of: str | None = None) -> list[str]:
-    """The values of a key in what a bdev's driver says of it."""
+    """The values of a key in a bdev's `driver_specific`, or only in that of the driver `of`."""
     return [
         details[key]
         for driver, details in bdev.get("driver_specific", {}).items()
@@ -150,15 +148,6 @@ def _data_bdev(disk: Disk) -> str:
     return disk.share.bdev if disk.share else disk.bdev
 
 
-def _await_disconnection(target: Target, names: set[str]) -> None:
-    """The target sees a guest's end a moment after libvirt does."""
-    deadline = time.monotonic() + _DISCONNECT_TIMEOUT_S
-    while time.monotonic() < deadline and any(
-        disk.connected for disk in disks.list_disks(target) if disk.name in names
-    ):
-        time.sleep(0.05)
-
-
 def _delete_splits(target: Target, bdevs: dict[str, dict[str, Any]], base: str) -> None:
     parts = [name for name, it in bdevs.items() if base in _details(it, "base_bdev", of="split")]
     for part in parts:
@@ -167,8 +156,8 @@ def _delete_splits(target: Target, bdevs: dict[str, dict[str, Any]], base: str) 
         target.call("bdev_split_delete", base_bdev=base)
 
 
-def _end_shares(target: Target, names: Container[str]) -> None:
-    """End shares whatever other hosts do, because their storage is about to go."""
+def _unshare_and_delete(target: Target, names: Container[str]) -> None:
+    """Delete the shared disks among these, even if other hosts still use them."""
     for disk in disks.list_disks(target):
         if disks.is_shared(disk) and disk.name in names:
             disks.await_release(target, disk.name)

@@ -19,7 +19,7 @@ class Setup:
 
     @property
     def series(self) -> str:
-        """All but the number of guests, in words."""
+        """A description of everything but the number of guests, such as "blk/lvol, 2 cores"."""
         if self.target.bdev:
             return self.stacks
         return f"{self.stacks}, {units.plural(self.target.cores, 'core')}"
@@ -32,7 +32,7 @@ class Setup:
 
 
 def per_host(setup: Setup, hosts: int) -> list[tuple[Setup, list[int]]]:
-    """Deal the guests out in turn: each host's part and its guests' numbers, while they last."""
+    """Assign guests round-robin. Returns a setup and guests' numbers for each host with any."""
     fleet, found = setup.fleet, []
     for first in range(min(hosts, fleet.vms)):
         numbers = list(range(first, fleet.vms, hosts))

@@ -1,35 +1,38 @@
-"""Cores and CPU time for a target or a baseline, by cgroup-tools, on cgroup v1 and v2 hosts.
+"""Limits the cores and CPU time of a target or a baseline, with cgroup-tools on v1 or v2.
 
-A limit is a group `penstock-NAME` at the top of the hierarchy. It is written down before it is
-made, counts as set once the kernel has shown it back, and `release` puts each process back.
+A limit is a group `penstock-NAME` at the top of the hierarchy. It is recorded before it is created,
+and counts as set only once it has been read back from the kernel.
 """
 
 import os
 import re
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
 from penstock.errors import PenstockError
 from penstock.host import facts
 from penstock.util import paths, processes
 from penstock.util.daemons import Daemon
+from penstock.util.progress import Progress, silent
+from penstock.util.undo import UndoRecord
+from penstock.util.waiting import wait_until
 
 _PREFIX = "penstock-"
 _CONTROLLERS = ("cpu", "cpuset")
 _PERIOD_US = 100_000
-_EMPTYING_S = 5
-_LEAST_PERCENT = 1
-"""The kernel takes no quota below a millisecond."""
+_DELETE_TIMEOUT_S = 5
+_MIN_PERCENT = 1
+"""The kernel refuses a quota of less than a millisecond."""
 
 
 @dataclass(frozen=True)
 class HostLimit:
-    """What the kernel shows of a group. None is no limit."""
+    """A group's limits, as read from the kernel. None means no limit."""
 
     name: str
     pids: list[int]
@@ -59,20 +62,60 @@ class _Hierarchy:
 
 
 class _Origin(BaseModel):
-    """A process as it was found."""
+    """The cgroups of a process and the affinity of its threads before it was confined."""
 
     process: Daemon
     groups: dict[Path, str]
     affinity: dict[int, set[int]]
 
 
-class _Record(BaseModel):
-    origins: list[_Origin] = []
+class _Record(UndoRecord):
+    PATTERN = "cgroup@*.json"
+    IF_DAMAGED = "delete it, and remove its cgroup with cgdelete"
+
+    name: str = Field("", exclude=True)
+    origins: list[_Origin] = Field(default_factory=list)
     has_cpus: bool = False
+
+    @classmethod
+    def load(cls, file: Path) -> Self | None:
+        if record := super().load(file):
+            record.name = file.stem.partition("@")[2]
+        return record
+
+    @property
+    def file(self) -> Path:
+        return _file(self.name)
+
+    @property
+    def description(self) -> str:
+        return f"the cgroup {_group(self.name)}"
+
+    def is_abandoned(self) -> bool:
+        is_in_use = any(origin.process.is_running() for origin in self.origins)
+        return not (is_in_use or _members(_group(self.name)))
+
+    def undo(self, progress: Progress) -> None:
+        group = _group(self.name)
+        for each in _hierarchies():
+            origins = {o.process.pid: o.groups.get(each.root, "/") for o in self.origins}
+            for pid in each.members(group):
+                # A process that we did not move was forked inside the group, as by an upgrade.
+                home = each.root / origins.get(pid, next(iter(origins.values()), "/")).lstrip("/")
+                # cgclassify refuses a v2 group in which our controllers are not enabled.
+                with suppress(ProcessLookupError):
+                    ((home if home.exists() else each.root) / "cgroup.procs").write_text(str(pid))
+            _delete(each, group)
+        for origin in self.origins:
+            _restore_affinity(origin)
+        self.file.unlink(missing_ok=True)
+
+
+sweep = _Record.sweep
 
 
 def obstacle() -> facts.Obstacle | None:
-    """What keeps us from setting limits on this host, if anything."""
+    """Why this host cannot set limits, or None if it can."""
     if not processes.find_program("cgcreate"):
         return facts.Obstacle("cgroup-tools is not installed", "sudo apt install cgroup-tools")
     hierarchies = _hierarchies()
@@ -87,7 +130,16 @@ def obstacle() -> facts.Obstacle | None:
 
 def check(cpus: Sequence[int] | None = None, cpu_percent: float | None = None) -> None:
     """Fail if this host cannot set such a limit."""
-    _check_values(cpus, cpu_percent)
+    online = _parse_cpus(Path("/sys/devices/system/cpu/online").read_text())
+    if cpus is not None and not (cpus and set(cpus) <= set(online)):
+        raise PenstockError(
+            f"cannot confine to cores {list(cpus)}; choose among {online[0]} to {online[-1]}"
+        )
+    if cpu_percent is not None and not _MIN_PERCENT <= cpu_percent <= 100 * len(online):
+        raise PenstockError(
+            f"cannot limit the CPU to {cpu_percent:g}%; choose from {_MIN_PERCENT}% "
+            f"to {100 * len(online)}%, where 100% is one core"
+        )
     if found := obstacle():
         raise PenstockError(f"cannot limit the host's CPU: {found.cause}; {found.fix}")
 
@@ -98,32 +150,30 @@ def confine(
     cpus: Sequence[int] | None = None,
     cpu_percent: float | None = None,
 ) -> HostLimit:
-    """Keep processes to these cores, and together to this percentage of one core.
+    """Confine processes to these cores, and together to this percentage of one core.
 
-    A setting that is None stays as it is. Threads keep their own pinning where the cores allow.
+    A setting of None is left unchanged. Threads keep their own affinity where the cores allow it.
     """
     pids = [pid] if isinstance(pid, int) else list(pid)
     group = _group(name)
     check(cpus, cpu_percent)
-    record = _load(name)
+    record = _Record.load(_file(name))
     is_new = record is None
     if is_new and any((each.root / group).exists() for each in _hierarchies()):
         raise PenstockError(f"the cgroup {group} exists and is not ours; choose another name")
-    record = record or _Record()
+    record = record or _Record(name=name)
     joining = [each for each in pids if each not in _members(group)]
     record.origins += [_origin(each) for each in joining]
     record.has_cpus = record.has_cpus or cpus is not None
     with processes.uninterrupted():
-        draft = _file(name).with_suffix(".new")
-        draft.write_text(record.model_dump_json())
-        draft.replace(_file(name))
+        record.save()
         try:
             _create(group)
             _set(group, cpus, cpu_percent)
             for each in _hierarchies() if joining else ():
                 processes.run("cgclassify", "-g", _spec(each, group), *map(str, joining))
             for origin in record.origins:
-                _pin_again(origin)
+                _restore_affinity(origin)
             return _confirm(name, pids, cpus, cpu_percent)
         except BaseException:
             if is_new:
@@ -132,65 +182,42 @@ def confine(
 
 
 def show(name: str) -> HostLimit | None:
-    """The limit of this name, as the kernel has it."""
-    group, record = _group(name), _load(name)
+    """Read a limit from the kernel, or return None if there is none of this name."""
+    group, record = _group(name), _Record.load(_file(name))
     if record is None or not all((each.root / group).exists() for each in _hierarchies()):
         return None
-    stat = _get(group, "cpu.stat").split()
+    stat = _cgget(group, "cpu.stat").split()
     counts = dict(zip(stat[::2], map(int, stat[1::2]), strict=True))
     if _hierarchy_of("cpu").is_v2:
-        quota, period = _get(group, "cpu.max").split()
+        quota, period = _cgget(group, "cpu.max").split()
         throttled_s = counts.get("throttled_usec", 0) / 1e6
     else:
-        quota, period = (_get(group, f"cpu.cfs_{key}_us") for key in ("quota", "period"))
+        quota, period = (_cgget(group, f"cpu.cfs_{key}_us") for key in ("quota", "period"))
         throttled_s = counts.get("throttled_time", 0) / 1e9
     return HostLimit(
         name=name,
         pids=sorted(_members(group)),
-        cpus=_parse_cpus(_get(group, "cpuset.cpus")) if record.has_cpus else None,
+        cpus=_parse_cpus(_cgget(group, "cpuset.cpus")) if record.has_cpus else None,
         cpu_percent=None if quota in ("max", "-1") else 100 * int(quota) / int(period),
         throttled_s=throttled_s,
     )
 
 
 def release(name: str) -> None:
-    """Put each process back in the groups that it came from, and remove ours. It may be gone."""
-    group, record = _group(name), _load(name)
-    if record is None:
-        return
-    with processes.uninterrupted():
-        for each in _hierarchies():
-            homes = {o.process.pid: o.groups.get(each.root, "/") for o in record.origins}
-            for pid in each.members(group):
-                # One that we did not put there was forked inside, as by an upgrade.
-                home = each.root / homes.get(pid, next(iter(homes.values()), "/")).lstrip("/")
-                # cgclassify refuses a v2 group in which our controllers are not enabled.
-                with suppress(ProcessLookupError):
-                    ((home if home.exists() else each.root) / "cgroup.procs").write_text(str(pid))
-            _delete(each, group)
-        for origin in record.origins:
-            _pin_again(origin)
-        _file(name).unlink(missing_ok=True)
+    """Move each process back to the groups that it came from, and remove ours if it exists."""
+    if record := _Record.load(_file(name)):
+        with processes.uninterrupted():
+            record.undo(silent)
 
 
 def names() -> list[str]:
-    """The names of our limits."""
-    files = sorted(paths.state_dir().glob("cgroup@*.json"))
-    return [file.stem.partition("@")[2] for file in files]
+    """The names of this user's limits."""
+    return [file.stem.partition("@")[2] for file in _Record.files()]
 
 
 def name_of(pid: int) -> str:
     """The name of the limit that a process is under, or else a name for a new one."""
     return next((name for name in names() if pid in _members(_group(name))), f"pid{pid}")
-
-
-def sweep() -> None:
-    """Release the limits whose processes have all ended."""
-    for name in names():
-        record = _load(name)
-        in_use = record and any(origin.process.is_running() for origin in record.origins)
-        if not in_use and not _members(_group(name)):
-            release(name)
 
 
 def _group(name: str) -> str:
@@ -203,32 +230,23 @@ def _file(name: str) -> Path:
     return paths.state_dir() / f"cgroup@{name}.json"
 
 
-def _load(name: str) -> _Record | None:
-    try:
-        return _Record.model_validate_json(_file(name).read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValidationError as error:
-        raise PenstockError(
-            f"{_file(name)} is damaged; delete it, and the cgroup {_group(name)} with cgdelete"
-        ) from error
-
-
 def _hierarchies() -> list[_Hierarchy]:
-    """Those with our controllers: one under v2, and usually two under v1."""
+    """The hierarchies that have our controllers: one under v2, and usually two under v1."""
     found: list[_Hierarchy] = []
     for line in Path("/proc/self/mounts").read_text().splitlines():
         _, where, kind, options, *_ = line.split()
         if kind not in ("cgroup", "cgroup2"):
             continue
         root, is_v2 = Path(where), kind == "cgroup2"
-        has = options.split(",")
+        available = options.split(",")
         if is_v2:
             with suppress(OSError):
-                has = (root / "cgroup.controllers").read_text().split()
+                available = (root / "cgroup.controllers").read_text().split()
         taken = {name for each in found for name in each.controllers}
-        if ours := tuple(name for name in _CONTROLLERS if name in has and name not in taken):
-            found.append(_Hierarchy(root, ours, is_v2))
+        if controllers := tuple(
+            name for name in _CONTROLLERS if name in available and name not in taken
+        ):
+            found.append(_Hierarchy(root, controllers, is_v2))
     return found
 
 
@@ -246,19 +264,6 @@ def _spec(hierarchy: _Hierarchy, group: str) -> str:
     return f"{','.join(hierarchy.controllers)}:{group}"
 
 
-def _check_values(cpus: Sequence[int] | None, cpu_percent: float | None) -> None:
-    online = _parse_cpus(Path("/sys/devices/system/cpu/online").read_text())
-    if cpus is not None and not (cpus and set(cpus) <= set(online)):
-        raise PenstockError(
-            f"cannot confine to cores {list(cpus)}; choose among {online[0]} to {online[-1]}"
-        )
-    if cpu_percent is not None and not _LEAST_PERCENT <= cpu_percent <= 100 * len(online):
-        raise PenstockError(
-            f"cannot limit the CPU to {cpu_percent:g}%; choose from {_LEAST_PERCENT}% "
-            f"to {100 * len(online)}%, where 100% is one core"
-        )
-
-
 def _origin(pid: int) -> _Origin:
     try:
         groups = {each.root: each.group_of(pid) for each in _hierarchies()}
@@ -270,7 +275,7 @@ def _origin(pid: int) -> _Origin:
         if group.startswith(f"/{_PREFIX}"):
             raise PenstockError(f"process {pid} is limited by {group} already; clear that first")
         if each.is_v2 and Path(group).name == "penstockd.service":
-            # Outside its unit's group, systemd could neither reload it nor hold it in its sandbox.
+            # If it left its unit's group, systemd could neither reload nor sandbox it.
             raise PenstockError(
                 "systemd owns this target's cgroup; limit it with "
                 "`systemctl set-property penstockd AllowedCPUs=CORES CPUQuota=PERCENT%`"
@@ -282,11 +287,11 @@ def _origin(pid: int) -> _Origin:
     return _Origin(process=Daemon.of(pid), groups=groups, affinity=affinity)
 
 
-def _pin_again(origin: _Origin) -> None:
-    # Joining or changing a cpuset makes older kernels forget each thread's own cores.
+def _restore_affinity(origin: _Origin) -> None:
+    # On older kernels, joining or changing a cpuset resets each thread's affinity.
     for thread, cores in origin.affinity.items() if origin.process.is_running() else ():
         if Path(f"/proc/{origin.process.pid}/task/{thread}").exists():
-            with suppress(OSError):  # The cpuset has none of them.
+            with suppress(OSError):  # The cpuset includes none of those cores.
                 os.sched_setaffinity(thread, cores)
 
 
@@ -295,35 +300,34 @@ def _create(group: str) -> None:
         if not (each.root / group).exists():
             processes.run("cgcreate", "-g", _spec(each, group))
     if not _hierarchy_of("cpuset").is_v2:
-        # A v1 cpuset starts empty, and takes no process until it has memory nodes and cores.
+        # A v1 cpuset starts empty, and accepts no process until it has memory nodes and cores.
         for key in ("cpuset.mems", "cpuset.cpus"):
             if not (_hierarchy_of("cpuset").root / group / key).read_text().strip():
-                _put(group, key, _get("/", key))
+                _cgset(group, key, _cgget("/", key))
 
 
 def _delete(hierarchy: _Hierarchy, group: str) -> None:
-    # A thread that is ending cannot be moved, and keeps the group until it is gone.
-    folder, deadline = hierarchy.root / group, time.monotonic() + _EMPTYING_S
-    while folder.exists():
-        is_last_try = time.monotonic() > deadline
-        with suppress(PenstockError):  # Another command may have been quicker.
+    def try_delete() -> bool:
+        with suppress(PenstockError):  # Another command may have deleted it first.
             processes.run("cgdelete", "-g", f"{hierarchy.controllers[0]}:{group}")
-        if folder.exists():
-            if is_last_try:
-                raise PenstockError(f"cannot remove {folder}; remove what is in it")
-            time.sleep(0.2)
+        return not folder.exists()
+
+    # A thread that is exiting cannot be moved, and keeps the group busy until it is gone.
+    folder = hierarchy.root / group
+    if folder.exists() and not wait_until(try_delete, _DELETE_TIMEOUT_S, interval_s=0.2):
+        raise PenstockError(f"cannot remove {folder}; remove what is in it")
 
 
 def _set(group: str, cpus: Sequence[int] | None, cpu_percent: float | None) -> None:
     if cpus is not None:
-        _put(group, "cpuset.cpus", ",".join(map(str, cpus)))
+        _cgset(group, "cpuset.cpus", ",".join(map(str, cpus)))
     if cpu_percent is None:
         return
     if _hierarchy_of("cpu").is_v2:
-        _put(group, "cpu.max", f"{_quota_us(cpu_percent)} {_PERIOD_US}")
+        _cgset(group, "cpu.max", f"{_quota_us(cpu_percent)} {_PERIOD_US}")
     else:
-        _put(group, "cpu.cfs_period_us", str(_PERIOD_US))
-        _put(group, "cpu.cfs_quota_us", str(_quota_us(cpu_percent)))
+        _cgset(group, "cpu.cfs_period_us", str(_PERIOD_US))
+        _cgset(group, "cpu.cfs_quota_us", str(_quota_us(cpu_percent)))
 
 
 def _confirm(
@@ -344,11 +348,11 @@ def _quota_us(cpu_percent: float) -> int:
     return round(_PERIOD_US * cpu_percent / 100)
 
 
-def _put(group: str, key: str, value: str) -> None:
+def _cgset(group: str, key: str, value: str) -> None:
     processes.run("cgset", "-r", f"{key}={value}", group)
 
 
-def _get(group: str, key: str) -> str:
+def _cgget(group: str, key: str) -> str:
     return processes.run("cgget", "-n", "-v", "-r", key, group).strip()
 
 

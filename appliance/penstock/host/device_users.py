@@ -1,6 +1,6 @@
-"""Finds what on the host uses a disk or a device file. It only reads.
+"""Finds out, without changing anything, what on the host uses a disk or a device file.
 
-Each finding is a phrase for a person, such as "nvme0n1p2 is mounted on /srv".
+Each finding is a phrase for a message, such as "nvme0n1p2 is mounted on /srv".
 """
 
 import errno
@@ -12,14 +12,14 @@ from pathlib import Path
 from penstock.host.pci import read_attribute
 
 # udev opens every disk for a moment whenever it appears or changes.
-_PASSING_READERS = ("systemd-udevd", "(udev-worker)")
+_TRANSIENT_READERS = ("systemd-udevd", "(udev-worker)")
 
 
 def of_disk(name: str, root: Path) -> list[str]:
-    """What the kernel has on a disk or its partitions, through any stack of dm and md."""
+    """How the kernel uses a disk or its partitions, through any stack of dm and md devices."""
     found = [use for part in with_partitions(name, root) for use in _kernel_uses(part, root)]
-    # This also sees mounts in other namespaces, and the members of a btrfs or ZFS pool.
-    if not found and _is_claimed(root / "dev" / name):
+    # An exclusive open also detects mounts in other namespaces, and btrfs or ZFS members.
+    if not found and _is_open_exclusively(root / "dev" / name):
         found.append(f"{name} is open exclusively")
     return found
 
@@ -48,13 +48,13 @@ def _processes_with(wanted: set[str], root: Path) -> list[str]:
     found = []
     for process in root.glob("proc/[0-9]*") if wanted else ():
         for path in sorted(wanted.intersection(_open_files(process))):
-            if (command := read_attribute(process / "comm")) not in _PASSING_READERS:
+            if (command := read_attribute(process / "comm")) not in _TRANSIENT_READERS:
                 found.append(f"{command} (pid {process.name}) has {path} open")
     return found
 
 
 def _open_files(process: Path) -> Iterator[str]:
-    # Processes end, and close files, while we look.
+    # A process may exit or close a file during the scan.
     with suppress(OSError):
         for descriptor in (process / "fd").iterdir():
             with suppress(OSError):
@@ -89,7 +89,7 @@ def _loops_on(paths: set[str], name: str, root: Path) -> Iterator[str]:
             yield f"{name} is behind {file.parents[1].name}"
 
 
-def _is_claimed(path: Path) -> bool:
+def _is_open_exclusively(path: Path) -> bool:
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_EXCL))
     except OSError as error:

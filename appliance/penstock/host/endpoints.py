@@ -14,7 +14,7 @@ UUID_NQN = "nqn.2014-08.org.nvmexpress:uuid:"
 
 
 def check_address(text: str) -> str:
-    """Accept one address of one interface, and return it in its usual form."""
+    """Return a unicast IP address in its canonical form, or raise ValueError."""
     try:
         address = ipaddress.ip_address(text)
     except ValueError:
@@ -26,7 +26,7 @@ def check_address(text: str) -> str:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a subsystem listens. Port 0 takes a free one."""
+    """Where a subsystem listens. With port 0 the kernel chooses a free port."""
 
     transport: Transport
     address: str
@@ -34,7 +34,7 @@ class Endpoint:
 
     @classmethod
     def parse(cls, text: str, transport: Transport = "tcp") -> "Endpoint":
-        """From ADDRESS, ADDRESS:PORT or [ADDRESS]:PORT."""
+        """Parse ADDRESS, ADDRESS:PORT or [ADDRESS]:PORT."""
         match = re.fullmatch(r"(?:\[(.*)\]|([^:]*))(?::([0-9]{1,5}))?", text)
         address, port = (match[1] or match[2] or "", match[3]) if match else (text, None)
         try:
@@ -50,7 +50,7 @@ class Endpoint:
 
     @property
     def parameters(self) -> dict[str, str]:
-        """As the RPC methods of both ends take it."""
+        """The address as RPC parameters, for both the target and the initiator."""
         where = {"traddr": self.address, "trsvcid": str(self.port)}
         return {"trtype": self.transport, "adrfam": self.family, **where}
 

@@ -1,6 +1,6 @@
-"""What this host offers guests, and the choices that follow: KVM or TCG, hugepages, cores.
+"""What this host offers to guests, and the choices that follow: KVM or TCG, hugepages, cores.
 
-It only reads. A choice that a plan demands and the host cannot meet is an error with its fix.
+Nothing here changes the host. If it cannot meet a plan's demand, the error gives the fix.
 """
 
 import os
@@ -34,12 +34,12 @@ def tsc_khz() -> int | None:
     """The rate of the processor's time stamp counter, if it has a constant one."""
     if "constant_tsc" not in _proc_field("cpuinfo", "flags").split():
         return None
-    # Linux derives BogoMIPS from that rate, and shows it nowhere else.
+    # Linux derives BogoMIPS from the TSC's rate, and exposes the rate nowhere else.
     return round(float(_proc_field("cpuinfo", "bogomips") or 0) * 500) or None
 
 
 def available_memory_bytes() -> int:
-    """Memory that can be had without swapping."""
+    """The memory that can be allocated without swapping."""
     return int(_proc_field("meminfo", "MemAvailable").split()[0]) * units.KIB
 
 
@@ -52,7 +52,7 @@ class Obstacle:
 
 
 def kvm_obstacle() -> Obstacle | None:
-    """What keeps us from KVM, if anything."""
+    """Why this user cannot use KVM, or None if they can."""
     if not {"vmx", "svm"} & set(_proc_field("cpuinfo", "flags").split()):
         return Obstacle(
             "the CPU shows neither vmx nor svm",
@@ -68,7 +68,7 @@ def kvm_obstacle() -> Obstacle | None:
 
 
 def choose_accel(wanted: Literal["auto", "kvm", "tcg"]) -> Accel:
-    """KVM where it works and is not declined, else TCG."""
+    """KVM if it works and TCG was not asked for, or else TCG."""
     obstacle = kvm_obstacle()
     if wanted == "kvm" and obstacle:
         raise PenstockError(
@@ -77,24 +77,24 @@ def choose_accel(wanted: Literal["auto", "kvm", "tcg"]) -> Accel:
     return "tcg" if obstacle or wanted == "tcg" else "kvm"
 
 
-def _pool_count(name: str) -> int:
+def _hugepage_count(name: str) -> int:
     file = HUGEPAGE_POOL / f"{name}_hugepages"
     return int(file.read_text()) if file.exists() else 0
 
 
 def free_hugepage_bytes() -> int:
-    """The part of the 2 MiB pool that nobody holds or has been promised."""
-    return (_pool_count("free") - _pool_count("resv")) * HUGEPAGE_BYTES
+    """The size of the 2 MiB hugepages that are neither in use nor reserved by a mapping."""
+    return (_hugepage_count("free") - _hugepage_count("resv")) * HUGEPAGE_BYTES
 
 
 def hugepage_fix(needed_bytes: int) -> str:
-    """The command that grows the pool until this much of it is free."""
+    """The command that adds hugepages until this many bytes of them are free."""
     missing = -((free_hugepage_bytes() - needed_bytes) // HUGEPAGE_BYTES)
-    return f"sudo sysctl vm.nr_hugepages={_pool_count('nr') + missing}"
+    return f"sudo sysctl vm.nr_hugepages={_hugepage_count('nr') + missing}"
 
 
 def choose_hugepages(wanted: Literal["auto", "hugepages", "memfd"], needed_bytes: int) -> bool:
-    """Whether guests with this much memory in all get hugepages, or else shared memfd."""
+    """Whether guests with this much memory in total get hugepages. Otherwise they get memfd."""
     free_bytes, needed = free_hugepage_bytes(), units.format_size(needed_bytes)
     if wanted != "memfd" and free_bytes >= needed_bytes:
         return True
@@ -117,7 +117,7 @@ def usable_cores() -> list[int]:
 
 
 def choose_target_cores(count: int) -> list[int]:
-    """The first cores are the target's."""
+    """The first `count` usable cores, on which the target runs."""
     cores = usable_cores()
     if count > len(cores):
         raise PenstockError(
@@ -129,11 +129,13 @@ def choose_target_cores(count: int) -> list[int]:
 def pin_vcpus(
     cores: Sequence[int], target_cores: Sequence[int], vms: int, vcpus: int
 ) -> list[list[int]]:
-    """A host core for each vCPU of each guest, dealt out in turn.
+    """A host core for each vCPU of each guest, assigned round-robin.
 
-    Guests keep off the target's cores, unless fewer than two others are left and they need more.
+    Guests avoid the target's cores, unless they need more cores and fewer than two others are left.
     """
-    pool = [core for core in cores if core not in target_cores]
-    if len(pool) < min(2, vms * vcpus):
-        pool += [core for core in cores if core in target_cores]
-    return [[pool[(vm * vcpus + n) % len(pool)] for n in range(vcpus)] for vm in range(vms)]
+    candidates = [core for core in cores if core not in target_cores]
+    if len(candidates) < min(2, vms * vcpus):
+        candidates += [core for core in cores if core in target_cores]
+    return [
+        [candidates[(vm * vcpus + n) % len(candidates)] for n in range(vcpus)] for vm in range(vms)
+    ]

@@ -9,12 +9,12 @@ from penstock.host.facts import HUGEPAGE_BYTES
 from penstock.util import units
 
 DEFAULT_BYTES = 2 * units.GIB
-_COUNT = "hugepages/hugepages-2048kB/nr_hugepages"
+_NR_HUGEPAGES = "hugepages/hugepages-2048kB/nr_hugepages"
 
 
 @dataclass(frozen=True)
 class Reservation:
-    """What one node had, was to have, and has."""
+    """One node's hugepages: before the call, as requested, and afterwards."""
 
     node: int
     before_bytes: int
@@ -23,9 +23,9 @@ class Reservation:
 
 
 def reserve(node_bytes: int | None = None, *, root: Path = Path("/")) -> list[Reservation]:
-    """Grow each node's pool to `node_bytes`: by default 2 GiB, or a quarter of a small node.
+    """Grow each node's hugepages to `node_bytes`: by default 2 GiB, or a quarter of a small node.
 
-    The kernel gives less if the node's memory is in use or fragmented.
+    The kernel reserves less if the node's memory is in use or fragmented.
     """
     nodes = _nodes(root)
     if not nodes:
@@ -51,11 +51,13 @@ def reserve(node_bytes: int | None = None, *, root: Path = Path("/")) -> list[Re
 
 
 def _nodes(root: Path) -> dict[int, tuple[Path, int]]:
-    """The count's file and the memory of each node that has any."""
+    """For each node that has memory: its nr_hugepages file and its memory in bytes."""
     places = {
-        int(folder.name.removeprefix("node")): (folder / _COUNT, folder / "meminfo")
+        int(folder.name.removeprefix("node")): (folder / _NR_HUGEPAGES, folder / "meminfo")
         for folder in root.glob("sys/devices/system/node/node[0-9]*")
-    } or {0: (root / "sys/kernel/mm" / _COUNT, root / "proc/meminfo")}  # A kernel without NUMA.
+    } or {
+        0: (root / "sys/kernel/mm" / _NR_HUGEPAGES, root / "proc/meminfo")
+    }  # A kernel without NUMA.
     nodes = {}
     for node, (file, meminfo) in sorted(places.items()):
         if file.exists() and (kib := re.search(r"MemTotal:\s*([1-9]\d*)", meminfo.read_text())):

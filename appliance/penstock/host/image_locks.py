@@ -1,8 +1,7 @@
-"""The locks by which QEMU, its tools and our targets say that they have an image open.
+"""The locks with which QEMU, its tools and our targets mark an image as open.
 
-QEMU puts a shared lock of the open file description on byte 100 + N for each permission N that it
-uses, and on byte 200 + N for each that it denies to others. A target does the same. Other
-programs may use `flock`, which is respected too.
+QEMU takes a shared OFD lock on byte 100 + N for each permission N that it uses, and on byte 200 + N
+for each that it denies to others. So does a target. Other programs' `flock` counts too.
 """
 
 import errno
@@ -24,7 +23,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 def is_locked(path: Path, *, by_writer: bool = False) -> bool:
-    """Whether QEMU or a target has a file or device open: at all, or for writing."""
+    """Whether QEMU or a target has a file or device open (with `by_writer`, for writing)."""
     with path.open("rb") as file:
         return _has_flock(file, by_writer=by_writer) or _has_byte_lock(file, by_writer=by_writer)
 
@@ -34,7 +33,7 @@ def exclusive(path: Path) -> Iterator[None]:
     """Refuse a file that QEMU or a target has open, and keep them out during the block."""
     with path.open("rb") as file:
         has_flock = _has_flock(file, by_writer=False)
-        # Like QEMU, we lock first and look second, so one of two that race always sees the other.
+        # Like QEMU, we lock before we check, so at least one of two racing openers is refused.
         _byte_lock(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _DENIED, _PERMISSIONS)
         if has_flock or _has_byte_lock(file, by_writer=False):
             raise PenstockError(f"{path} is open in a target or in QEMU; choose another path")
@@ -47,7 +46,7 @@ def _has_flock(file: BinaryIO, *, by_writer: bool) -> bool:
     except BlockingIOError:
         return True
     except OSError as error:
-        # NFS has only byte locks, and gives an exclusive one to no reader.
+        # NFS emulates flock with byte locks, so an exclusive one fails on a read-only file.
         if error.errno != errno.EBADF:
             raise
     fcntl.flock(file, fcntl.LOCK_UN)
@@ -60,6 +59,6 @@ def _has_byte_lock(file: BinaryIO, *, by_writer: bool) -> bool:
 
 
 def _byte_lock(file: BinaryIO, command: int, kind: int, start: int, length: int) -> int:
-    """Set or probe a lock. A probe returns the type of a lock that is in its way."""
+    """Set or probe a lock. A probe returns the type of a conflicting lock, or F_UNLCK."""
     answer = fcntl.fcntl(file, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
     return int(_FLOCK.unpack(answer)[0])

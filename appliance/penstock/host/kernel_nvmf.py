@@ -1,11 +1,10 @@
-"""The kernel's two ends of NVMe-oF: nvmet and null_blk through configfs, and nvme-cli.
+"""The kernel's NVMe-oF target (nvmet with null_blk, through configfs) and host (nvme-cli).
 
-Every name derives from a run's tag, so its objects can be found again, and no others.
+Every name derives from a run's tag, so that clean-up finds that run's objects and no others.
 """
 
 import os
 import re
-import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,10 +15,11 @@ from penstock.errors import PenstockError, kernel_refusal
 from penstock.host.endpoints import UUID_NQN, Endpoint
 from penstock.host.pci import read_attribute
 from penstock.util import host_tools, processes, units
+from penstock.util.waiting import wait_until
 
 _CONFIGFS = Path("/sys/kernel/config")
 _NVMET, _NULLB = _CONFIGFS / "nvmet", _CONFIGFS / "nullb"
-_APPEAR_S = 60
+_NAMESPACE_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Tag:
 
     @property
     def port(self) -> int:
-        """nvmet's number for the listener. People count theirs from 1."""
+        """The id of the nvmet port. It is high, because people number their own ports from 1."""
         return 0x8000 | int(self.text[:4], 16) & 0x7FFE
 
 
 def obstacle(*modules: str) -> str | None:
-    """Why these modules cannot be used, if they cannot. Nothing is loaded."""
+    """Why these kernel modules cannot be used, or None if they can. This loads nothing."""
     if os.geteuid():
         return "the kernel's end needs root"
     for module in modules:
@@ -60,7 +60,7 @@ def obstacle(*modules: str) -> str | None:
 
 
 def null_devices(tag: Tag, count: int, size_bytes: int) -> list[Path]:
-    """Block devices that keep no data and complete at once."""
+    """Create block devices that store no data and complete each request at once."""
     _load("null_blk", "nr_devices=0")
     settings = {
         "size": size_bytes // units.MIB,
@@ -73,8 +73,8 @@ def null_devices(tag: Tag, count: int, size_bytes: int) -> list[Path]:
     devices = []
     with kernel_refusal("cannot make a null device"):
         for index in range(count):
-            _make(folder := _NULLB / f"penstock{tag.text[:8]}n{index}", **settings)
-            # Older kernels name it by its number.
+            _make_item(folder := _NULLB / f"penstock{tag.text[:8]}n{index}", **settings)
+            # Older kernels name the device by its index.
             named = Path("/dev", folder.name)
             devices.append(
                 named if named.exists() else Path(f"/dev/nullb{read_attribute(folder / 'index')}")
@@ -83,12 +83,12 @@ def null_devices(tag: Tag, count: int, size_bytes: int) -> list[Path]:
 
 
 def serve(tag: Tag, devices: Sequence[Path], where: Endpoint) -> None:
-    """Give each device a subsystem, open to the run's host NQN alone."""
+    """Export each device as a subsystem that only the run's host NQN may connect to."""
     _load(f"nvmet_{where.transport}")
     host, port = _NVMET / "hosts" / tag.host, _NVMET / "ports" / str(tag.port)
     with kernel_refusal(f"nvmet cannot serve on {where}"):
         host.mkdir()
-        _make(
+        _make_item(
             port,
             addr_trtype=where.transport,
             addr_adrfam=where.family.lower(),
@@ -96,22 +96,18 @@ def serve(tag: Tag, devices: Sequence[Path], where: Endpoint) -> None:
             addr_trsvcid=where.port,
         )
         for index, device in enumerate(devices):
-            _make(subsystem := _NVMET / "subsystems" / tag.subsystem(index))
+            _make_item(subsystem := _NVMET / "subsystems" / tag.subsystem(index))
             (subsystem / "allowed_hosts" / host.name).symlink_to(host)
-            _make(subsystem / "namespaces/1", device_path=device, enable=1)
+            _make_item(subsystem / "namespaces/1", device_path=device, enable=1)
             (port / "subsystems" / subsystem.name).symlink_to(subsystem)
 
 
 def connect(tag: Tag, count: int, where: Endpoint) -> list[Path]:
-    """The block device of each of the run's subsystems."""
+    """Connect to each of the run's subsystems, and return their block devices."""
     _load(f"nvme_{where.transport}")
-    flags = [
-        f"--transport={where.transport}",
-        f"--traddr={where.address}",
-        f"--trsvcid={where.port}",
-    ]
-    flags += [f"--hostnqn={tag.host}", f"--hostid={tag.host_id}"]
-    # If we are killed the target goes too, and then the kernel drops these by itself.
+    flags = [f"--transport={where.transport}", f"--traddr={where.address}"]
+    flags += [f"--trsvcid={where.port}", f"--hostnqn={tag.host}", f"--hostid={tag.host_id}"]
+    # If this command is killed the target ends too, and the kernel then drops the controllers.
     flags += ["--reconnect-delay=1", "--ctrl-loss-tmo=2"]
     for index in range(count):
         processes.run("nvme", "connect", f"--nqn={tag.subsystem(index)}", *flags)
@@ -127,7 +123,7 @@ def disconnect(tag: Tag) -> None:
 
 
 def remove(tag: Tag) -> None:
-    """Undo as much of everything here as was done."""
+    """Undo as much of `connect`, `serve` and `null_devices` as was done."""
     host, port = _NVMET / "hosts" / tag.host, _NVMET / "ports" / str(tag.port)
     with kernel_refusal("cannot remove the kernel's end"):
         disconnect(tag)
@@ -138,7 +134,7 @@ def remove(tag: Tag) -> None:
                 (subsystem / "namespaces/1").rmdir()
             subsystem.rmdir()
         if host.exists():
-            with suppress(OSError):  # One of this number that serves others is not ours.
+            with suppress(OSError):  # A port that still has subsystems is not ours.
                 port.rmdir()
             host.rmdir()
         for device in list(_NULLB.glob(f"penstock{tag.text[:8]}n*")):
@@ -146,20 +142,20 @@ def remove(tag: Tag) -> None:
 
 
 def _device_of(nqn: str) -> Path:
-    deadline = time.monotonic() + _APPEAR_S
-    while time.monotonic() < deadline:
+    def find() -> Path | None:
         for block in Path("/sys/block").glob("nvme*"):
             is_ours = read_attribute(block / "device/subsysnqn") == nqn
             device = Path("/dev", block.name)
             if is_ours and re.fullmatch(r"nvme\d+n\d+", block.name) and device.exists():
                 return device
-        time.sleep(0.1)
-    raise PenstockError(
-        f"the kernel connected to {nqn} and shows no namespace; `dmesg` may say why"
-    )
+        return None
+
+    if device := wait_until(find, _NAMESPACE_TIMEOUT_S, interval_s=0.1):
+        return device
+    raise PenstockError(f"the kernel shows no namespace of {nqn}; `dmesg` may say why")
 
 
-def _make(folder: Path, **attributes: object) -> None:
+def _make_item(folder: Path, **attributes: object) -> None:
     folder.mkdir()
     for name, value in attributes.items():
         (folder / name).write_text(str(value))

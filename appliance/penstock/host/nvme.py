@@ -1,14 +1,12 @@
-"""The host's NVMe drives: listing them, handing one to VFIO for the target, and giving it back.
+"""Lists the host's NVMe drives, binds one to VFIO for the target, and releases it again.
 
-A drive that anything uses never changes driver, forced or not. `root` is the folder that holds
-sys, proc, dev and run.
+A drive that is in use never changes its driver, even by force. In every function, `root` is the
+folder that holds sys, proc, dev and run.
 """
 
 import json
 import os
 import re
-import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +14,8 @@ from pathlib import Path
 
 from penstock.errors import NotFound, PenstockError
 from penstock.host import device_users, pci, signatures
-from penstock.util import host_tools, processes
+from penstock.util import atomic, host_tools, processes
+from penstock.util.waiting import wait_until
 
 ROOT = Path("/")
 KERNEL_DRIVER = "nvme"
@@ -26,16 +25,16 @@ _NVME_CLASS = 0x010802
 _SECTOR_BYTES = 512
 _START_TIMEOUT_S = 60
 _SCAN_TIMEOUT_S = 5
-# sysfs cannot name a drive that VFIO has, so `bind` leaves a note of its model, serial number and
-# size, and of whether the kernel was allowed to suspend it.
-_NOTES = "run/penstock-nvme"
+# sysfs does not identify a drive that VFIO has. So `bind` saves its model, serial number and size
+# here, and whether the kernel was allowed to suspend it.
+_SAVED_IDENTITIES = "run/penstock-nvme"
 # A file for each drive to bind at boot, named after its address and holding its serial number.
-_KEPT = "etc/penstock/nvme"
+_BIND_AT_BOOT = "etc/penstock/nvme"
 
 
 @dataclass(frozen=True)
 class Drive:
-    """One controller. Model, serial and size are None if no driver of the host has seen them."""
+    """One controller. Its model, serial and size are None if the nvme driver has never had it."""
 
     address: str
     model: str | None
@@ -62,13 +61,11 @@ def find(address: str, *, root: Path = ROOT) -> Drive:
 
 
 def bind(address: str, force: bool = False, *, root: Path = ROOT) -> Drive:
-    """Hand a drive to vfio-pci until the next boot, and keep it powered there.
+    """Bind a drive to vfio-pci until the next boot, and forbid the kernel to suspend it.
 
     vfio-pci suspends a drive that no process has open, so one with a volatile cache would lose
-    completed writes when the target dies. A drive that is there already is only kept powered.
-
-    `force` only allows a drive with data on it, other than a pool, which the host then loses sight
-    of. Nothing is written to the drive.
+    completed writes when the target dies. Without `force`, a drive that holds data other than a
+    pool is refused, since the host would lose sight of it. Nothing is written to the drive.
     """
     drive = find(address, root=root)
     device = pci.Device(drive.address, root)
@@ -84,17 +81,15 @@ def bind(address: str, force: bool = False, *, root: Path = ROOT) -> Drive:
     if not force:
         check_holds_no_data(drive, "the host would lose sight of", but_pools=True, root=root)
     _load_driver(pci.VFIO_DRIVER, root)
-    note = _note(device)
-    note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_text(
-        json.dumps([drive.model, drive.serial, drive.size_bytes, device.may_be_suspended()])
-    )
+    identity = [drive.model, drive.serial, drive.size_bytes, device.may_be_suspended()]
+    (root / _SAVED_IDENTITIES).mkdir(parents=True, exist_ok=True)
+    atomic.write(_identity_file(device), json.dumps(identity))
     with processes.uninterrupted(), claim(drive, root=root), ExitStack() as undo:
         undo.callback(device.move_to, None)
         device.move_to(pci.VFIO_DRIVER)
         if device.driver() != pci.VFIO_DRIVER:
             raise PenstockError(f"vfio-pci did not take {drive.address}; `dmesg` says why")
-        # vfio-pci allows suspending as it takes a device, so this cannot come any earlier.
+        # vfio-pci allows suspending when it binds a device, so this must come afterwards.
         device.allow_suspend(False)
         undo.pop_all()
     return _describe(device)
@@ -110,27 +105,25 @@ def may_lose_power(*, root: Path = ROOT) -> list[str]:
 
 
 def keep(drive: Drive, *, root: Path = ROOT) -> None:
-    """Have `restore` bind this drive, until it is released."""
+    """Have `restore` bind this drive at each boot, until it is released."""
     if not drive.serial:
         raise PenstockError(
             f"the serial number of {drive.address} is unknown, so it could not be recognised at "
             "boot; release it, then bind it again"
         )
-    (root / _KEPT).mkdir(parents=True, exist_ok=True)
-    with (root / _KEPT / drive.address).open("w") as file:
-        print(drive.serial, file=file, flush=True)
-        os.fsync(file)
+    (root / _BIND_AT_BOOT).mkdir(parents=True, exist_ok=True)
+    atomic.write(root / _BIND_AT_BOOT / drive.address, f"{drive.serial}\n")
 
 
 def restore(*, root: Path = ROOT) -> list[str]:
-    """Bind each kept drive, but never another drive in its slot. Returns what went wrong."""
+    """Bind the drives given to `keep`, but no other drive in their slots. Returns the failures."""
     failures = []
-    for file in sorted((root / _KEPT).glob("*")):
+    for file in sorted((root / _BIND_AT_BOOT).glob("[!.]*")):
         try:
             device, serial = _device(file.name, root), file.read_text().strip()
-            if not device.driver():  # At boot, udev may not have got to it yet.
+            if not device.driver():  # At boot, udev may not have loaded the driver yet.
                 _load_driver(KERNEL_DRIVER, root)
-                _wait(partial(_controller, device), _SCAN_TIMEOUT_S)
+                wait_until(partial(_controller, device), _SCAN_TIMEOUT_S)
             drive = find(device.address, root=root)
             if drive.serial != serial:
                 raise PenstockError(
@@ -144,11 +137,11 @@ def restore(*, root: Path = ROOT) -> list[str]:
 
 
 def release(address: str, *, root: Path = ROOT) -> Drive:
-    """Give a drive back to the kernel's driver. One that is there already is left alone."""
+    """Bind a drive to the kernel's nvme driver again, and stop binding it to VFIO at boot."""
     drive = find(address, root=root)
-    kept = root / _KEPT / drive.address
+    boot_entry = root / _BIND_AT_BOOT / drive.address
     if drive.driver == KERNEL_DRIVER:
-        kept.unlink(missing_ok=True)
+        boot_entry.unlink(missing_ok=True)
         return drive
     device = pci.Device(drive.address, root)
     _require_root("release", device)
@@ -163,9 +156,9 @@ def release(address: str, *, root: Path = ROOT) -> Drive:
     with processes.uninterrupted():
         device.move_to(None)
         with suppress(OSError, ValueError, IndexError):
-            device.allow_suspend(json.loads(_note(device).read_text())[3])
-        _note(device).unlink(missing_ok=True)
-        kept.unlink(missing_ok=True)
+            device.allow_suspend(json.loads(_identity_file(device).read_text())[3])
+        _identity_file(device).unlink(missing_ok=True)
+        boot_entry.unlink(missing_ok=True)
     if device.driver() != KERNEL_DRIVER:
         raise PenstockError(f"the nvme driver did not take {drive.address}; `dmesg` says why")
     return find(drive.address, root=root)
@@ -194,7 +187,7 @@ def check_holds_no_data(
 
 
 def claim(drive: Drive, *, root: Path = ROOT) -> ExitStack:
-    """Keep the host from mounting or assembling a drive, for the length of a block."""
+    """Open a drive's namespaces exclusively, so that the host cannot mount or assemble them."""
     with ExitStack() as held:
         for name in drive.namespaces:
             held.callback(os.close, os.open(root / "dev" / name, os.O_RDONLY | os.O_EXCL))
@@ -229,7 +222,7 @@ def _describe(device: pci.Device) -> Drive:
         used_by += device_users.processes_with(files, root)
     elif driver == pci.VFIO_DRIVER:
         with suppress(OSError, ValueError):
-            model, serial, size_bytes = json.loads(_note(device).read_text())[:3]
+            model, serial, size_bytes = json.loads(_identity_file(device).read_text())[:3]
     elif driver not in (None, KERNEL_DRIVER):
         used_by.append(f"the {driver} driver has it")
     used_by += [
@@ -254,7 +247,7 @@ def _controller(device: pci.Device) -> Path | None:
 
 
 def _namespaces(controller: Path) -> list[str]:
-    # With native multipath a controller has hidden paths, nvme0c1n2, to the disks, nvme0n2.
+    # With native multipath a controller lists hidden paths (nvme0c1n2), and not disks (nvme0n2).
     matches = (re.fullmatch(r"(nvme\d+)(?:c\d+)?n(\d+)", e.name) for e in controller.glob("nvme*"))
     return [f"{disk}n{n}" for disk, n in sorted((m[1], int(m[2])) for m in matches if m)]
 
@@ -270,33 +263,23 @@ def _vfio_users(device: pci.Device) -> list[str]:
     return device_users.processes_with([f"vfio/{device.iommu_group()}", *files], device.root)
 
 
-def _note(device: pci.Device) -> Path:
-    return device.root / _NOTES / f"{device.address}.json"
+def _identity_file(device: pci.Device) -> Path:
+    return device.root / _SAVED_IDENTITIES / f"{device.address}.json"
 
 
 def _await_start(device: pci.Device) -> None:
-    """The kernel finds namespaces in the background, and until then a full drive looks empty."""
+    """Wait for the kernel's namespace scan, before which a drive with data looks empty."""
     if not (controller := _controller(device)):
         return
     starting = ("new", "connecting", "resetting")
-    if not _wait(
-        lambda: pci.read_attribute(controller / "state") not in starting, _START_TIMEOUT_S
-    ):
+    state = controller / "state"
+    if not wait_until(lambda: pci.read_attribute(state) not in starting, _START_TIMEOUT_S):
         raise PenstockError(f"the kernel is still starting {device.address}; `dmesg` says why")
     # Nothing marks the end of the scan, and a drive may have no namespace.
-    _wait(
+    wait_until(
         lambda: any((device.root / "dev" / name).exists() for name in _namespaces(controller)),
         _SCAN_TIMEOUT_S,
     )
-
-
-def _wait(is_done: Callable[[], object], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while not is_done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
 
 
 def _require_root(verb: str, device: pci.Device) -> None:

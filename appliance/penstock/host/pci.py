@@ -14,7 +14,7 @@ _BUS = "sys/bus/pci"
 
 
 def parse_address(text: str) -> str:
-    """An address as sysfs spells it. lspci's short form, without the domain, is accepted."""
+    """Return an address as sysfs spells it. lspci's form, without the domain, is accepted."""
     match = re.fullmatch(
         r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[01][0-9a-f]\.[0-7])", text.strip().lower()
     )
@@ -24,7 +24,7 @@ def parse_address(text: str) -> str:
 
 
 def read_attribute(file: Path) -> str:
-    """A sysfs attribute, or nothing if it or its device has gone."""
+    """A sysfs attribute, or "" if it or its device does not exist."""
     try:
         return file.read_text(errors="replace").strip()
     except OSError:
@@ -32,7 +32,7 @@ def read_attribute(file: Path) -> str:
 
 
 def write_attribute(file: Path, value: str) -> None:
-    """Set a sysfs attribute. A refusal names the file."""
+    """Set a sysfs attribute. If the kernel refuses, the error names the file."""
     try:
         file.write_text(value + "\n")
     except OSError as error:
@@ -41,27 +41,27 @@ def write_attribute(file: Path, value: str) -> None:
 
 @dataclass(frozen=True)
 class Device:
-    """One function. `root` is the folder that holds sys, proc and dev."""
+    """One PCI function. `root` is the folder that holds sys, proc and dev."""
 
     address: str
     root: Path
 
     @property
     def folder(self) -> Path:
-        """Its place in sysfs."""
+        """The device's folder in sysfs."""
         return self.root / _BUS / "devices" / self.address
 
     def driver(self) -> str | None:
-        """The driver that has it."""
+        """The name of the driver that the device is bound to."""
         return self._link("driver")
 
     def iommu_group(self) -> int | None:
-        """None if no IOMMU covers it."""
+        """The number of the device's IOMMU group, or None if it is behind no IOMMU."""
         group = self._link("iommu_group")
         return None if group is None else int(group)
 
     def numa_node(self) -> int | None:
-        """None if the firmware does not say."""
+        """The device's NUMA node, or None if the firmware does not report one."""
         node = read_attribute(self.folder / "numa_node")
         return int(node) if node.isdigit() else None
 
@@ -72,7 +72,7 @@ class Device:
         return [other for other in others if other.driver() not in _HARMLESS_DRIVERS]
 
     def move_to(self, driver: str | None) -> None:
-        """Offer it to one driver, or with None to the kernel's own choice."""
+        """Bind the device to this driver, or with None to the one that the kernel chooses."""
         write_attribute(self.folder / "driver_override", driver or "")
         if self.driver():
             write_attribute(self.folder / "driver/unbind", self.address)

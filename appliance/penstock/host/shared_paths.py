@@ -1,12 +1,14 @@
 """Tells whether a path leads to the same file or block device on two hosts.
 
-Names and device numbers are each host's own. A file's inode number and a device's id are not.
+Device names and numbers differ between hosts. A file's inode number and a device's id do not.
 """
 
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
+
+from penstock.host.pci import read_attribute
 
 _DEVICES = Path("/sys/dev/block")
 # The attributes that together name a device, for device mapper, RAID, NVMe, SCSI, RBD and virtio.
@@ -21,7 +23,7 @@ _IDS = (
 
 
 def fingerprint(path: Path) -> str | None:
-    """What every host that shares the data sees alike, or None if there is no such thing."""
+    """An id that is equal on every host that shares the data, or None if there is none."""
     with suppress(OSError):
         status = path.stat()
         if stat.S_ISREG(status.st_mode):
@@ -34,20 +36,13 @@ def fingerprint(path: Path) -> str | None:
 
 def of_device(folder: Path) -> str | None:
     """The fingerprint of the block device that has this folder in sysfs."""
-    if _read(folder / "partition"):
+    if read_attribute(folder / "partition"):
         whole = of_device(folder.parent)
-        return whole and f"{whole} from sector {_read(folder / 'start')}"
-    if backing := _read(folder / "loop/backing_file"):
+        return whole and f"{whole} from sector {read_attribute(folder / 'start')}"
+    if backing := read_attribute(folder / "loop/backing_file"):
         whole = fingerprint(Path(backing))
-        return whole and f"{whole} from byte {_read(folder / 'loop/offset')}"
+        return whole and f"{whole} from byte {read_attribute(folder / 'loop/offset')}"
     for names in _IDS:
-        if all(values := [_read(folder / name) for name in names]):
+        if all(values := [read_attribute(folder / name) for name in names]):
             return f"id {'/'.join(values)}"
     return None
-
-
-def _read(attribute: Path) -> str:
-    try:
-        return attribute.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -1,7 +1,7 @@
-"""Names the known data in a file or block device of this host.
+"""Recognises file systems, pools and other known data in a file or block device of this host.
 
-The table is the target's, so a path is refused whenever a bdev or a disk with its bytes would be.
-The host's libblkid knows some rarer kinds, and is asked as well.
+It uses the target's own table, so a path is refused whenever a bdev with the same bytes would be.
+It also asks the host's libblkid, which knows some rarer kinds.
 """
 
 import re
@@ -13,7 +13,7 @@ POOL = "Penstock pool"
 
 
 def of_path(path: Path) -> list[str]:
-    """Each kind by a short name, such as "ext4"."""
+    """The short name of each kind of data that is found, such as "ext4"."""
     found = processes.run("wipefs", "--no-act", "--noheadings", "--output=TYPE", "--", path).split()
     program = str(processes.find_own_program("penstock-perf"))
     known = re.sub("^an? ", "", processes.run(program, "signature", "--", path).strip())

@@ -1,19 +1,18 @@
-"""A disk that other hosts can serve too, over NVMe-oF.
+"""Shares a disk with other hosts over NVMe-oF, and unshares it.
 
-Each host's target makes or removes its part in one call, and is the only record of it. The disk's
-own host comes first in `share` and last in `unshare`, so either can be run again from any point.
+Each host's target makes its change in one call, and holds the only record of it. The disk's own
+host goes first in `share` and last in `unshare`, so either can be run again after any failure.
 """
 
 import errno
-import time
 import urllib.parse
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
 from penstock.errors import PenstockError
 from penstock.host.endpoints import Endpoint
-from penstock.multihost import disk_recipes, targets
-from penstock.multihost.disk_recipes import Blueprint
+from penstock.multihost import portable_disks
+from penstock.multihost.portable_disks import PortableDisk
 from penstock.ssh import agent, connection
 from penstock.ssh.agent import Session, operation
 from penstock.ssh.connection import Host
@@ -22,10 +21,11 @@ from penstock.storage.disks import Disk, Share
 from penstock.target import RpcError, Target
 from penstock.util import locks, processes
 from penstock.util.progress import Progress, silent
+from penstock.util.waiting import wait_until
 
-_HANG_UP_S = 30
-# An agent whose command was killed or cut off takes a while to notice, and then undoes its part.
-_TURN_S = 120
+_DISCONNECT_TIMEOUT_S = 30
+# An agent whose command was killed holds its lock until it times out and undoes its changes.
+_LOCK_TIMEOUT_S = 120
 
 
 def share(
@@ -38,31 +38,31 @@ def share(
     bdev: str | None = None,
     progress: Progress = silent,
 ) -> Share:
-    """Export a disk, and make it on each of `hosts`. The hosts with `nqns` may connect too.
+    """Export a disk, and create a copy on each of `hosts`. Hosts with `nqns` may connect too.
 
-    With `bdev`, the disk is first made of that. A disk that is shared already gets further hosts.
-    A failure leaves every host as it was, but the disk stays exported if a host drops out.
+    With `bdev`, the disk is first created on that bdev. A shared disk gets the further hosts. After
+    a failure every host is as it was, except that the disk stays exported if a host dropped out.
     """
-    fleet = targets.fleet_of(target)
-    with _turn("share", name), ExitStack() as undo:
-        if bdev and not _is_made_of(target, name, bdev):
+    fleet = portable_disks.fleet_of(target)
+    with _lock("share", name), ExitStack() as undo:
+        if bdev and not _is_on_bdev(target, name, bdev):
             with processes.uninterrupted():
                 disks.create_on_bdev(target, name, bdev)
                 undo.callback(disks.delete, target, name)
         disk = disks.find(target, name)
         if disk.imported:
             raise PenstockError(f"disk {name} is shared from another host; add hosts there")
-        # The agents end before `undo` runs, so the other hosts let go of the disk first.
-        with connection.connected(hosts, progress) as team:
-            allowed = [*(nqn_of(each, fleet, target) for each in team), *nqns]
+        # The agents exit before `undo` runs, so the other hosts disconnect first.
+        with connection.connected(hosts, progress) as remotes:
+            allowed = [*(nqn_of(each, fleet, target) for each in remotes), *nqns]
             progress(f"Exporting disk {name}")
             with processes.uninterrupted():
                 shared = _export(target, disk, where, allowed, undo)
-            plan = disk_recipes.describe(target, shared, fleet)
+            portable = portable_disks.describe(target, shared, fleet)
             try:
-                connection.gather([each.start(_import, fleet, plan) for each in team])
+                connection.gather([each.start(_import, fleet, portable) for each in remotes])
             except BaseException:
-                if any(each.lost for each in team):
+                if any(each.lost for each in remotes):
                     undo.pop_all()  # A killed agent may have left a copy, which needs the export.
                     progress(
                         f"Disk {name} stays shared; run this again, or `penstock disk unshare`"
@@ -71,7 +71,7 @@ def share(
             with processes.uninterrupted():
                 # From here on some host may have kept its copy, so the export must stay.
                 undo.pop_all()
-                connection.gather([each.start(agent.keep) for each in team])
+                connection.gather([each.start(agent.keep) for each in remotes])
     assert shared.share
     return shared.share
 
@@ -79,36 +79,36 @@ def share(
 def unshare(
     target: Target, name: str, hosts: Sequence[str] = (), *, progress: Progress = silent
 ) -> bool:
-    """Remove a disk from `hosts`, and serve it here without the fabric. No guest may have it.
+    """Delete a disk's copies on `hosts`, and stop exporting it. No guest may have the disk.
 
-    Returns whether it was shared. A failure leaves every host as it was.
+    Returns whether it was shared. After a failure every host is as it was.
     """
-    with _turn("share", name):
-        disk, fleet = disks.find(target, name), targets.fleet_of(target)
+    with _lock("share", name):
+        disk, fleet = disks.find(target, name), portable_disks.fleet_of(target)
         if disk.imported:
             raise PenstockError(f"disk {name} is shared from another host; unshare it there")
         if not disk.share:
             return False
         disks.check_unused(disk)
-        with connection.connected(hosts, progress) as team:
-            leaving = [nqn_of(each, fleet, target) for each in team]
+        with connection.connected(hosts, progress) as remotes:
+            leaving = [nqn_of(each, fleet, target) for each in remotes]
             _check_all_named(target, name, disk.share, leaving)
             copies = connection.gather(
-                [each.start(_idle_copy, fleet, disk.share.nqn) for each in team]
+                [each.start(_describe_copy, fleet, disk.share.nqn) for each in remotes]
             )
             with processes.uninterrupted(), ExitStack() as undo:
-                for host, copy in zip(team, copies, strict=True):
+                for host, copy in zip(remotes, copies, strict=True):
                     if copy:
                         host.call(_remove, fleet, copy)
                         undo.callback(_import_again, host, fleet, copy, progress)
-                _await_solitude(target, name, disk.share)
+                _await_disconnection(target, name, disk.share)
                 target.change("penstock_disk_unshare", name=name)
                 undo.pop_all()
     return True
 
 
 def nqn_of(host: Host, fleet: str | None, target: Target) -> str:
-    """What another host's target calls itself on a fabric, which must not be what ours does."""
+    """The host NQN of another host's target. It is an error if that equals our own."""
     if (nqn := host.call(_host_nqn, fleet)) == target.call("penstock_nvme_get_host_nqn"):
         raise PenstockError(
             f"{host.label} has this host's NQN, {nqn}; if it is another host, write a new one to "
@@ -117,13 +117,13 @@ def nqn_of(host: Host, fleet: str | None, target: Target) -> str:
     return nqn
 
 
-def _turn(role: str, name: str) -> AbstractContextManager[None]:
+def _lock(role: str, name: str) -> AbstractContextManager[None]:
     refusal = f"another command still shares or unshares disk {name}; try again once it has ended"
-    return locks.held(f"{role}@{urllib.parse.quote(name, safe='')[:100]}", refusal, _TURN_S)
+    return locks.held(f"{role}@{urllib.parse.quote(name, safe='')[:100]}", refusal, _LOCK_TIMEOUT_S)
 
 
-def _is_made_of(target: Target, name: str, bdev: str) -> bool:
-    """Whether an earlier run has made the disk already."""
+def _is_on_bdev(target: Target, name: str, bdev: str) -> bool:
+    """Whether an earlier run of `share` has created the disk already."""
     if not (disk := disks.find_or_none(target, name)):
         return False
     own = target.bdevs().get(disk.share.bdev if disk.share else disk.bdev, {})
@@ -145,8 +145,8 @@ def _export(
 
 
 def _check_all_named(target: Target, name: str, share: Share, leaving: Sequence[str]) -> None:
-    # A host that is between two attempts to reconnect may have a guest on it too.
-    users = {*share.hosts, *_visitors(target, share)}
+    # Allowed hosts count too: one that is reconnecting may still have a guest on the disk.
+    users = {*share.hosts, *_connected_hosts(target, share)}
     if others := sorted(users - {*leaving, target.call("penstock_nvme_get_host_nqn")}):
         raise PenstockError(
             f"disk {name} is still shared with {', '.join(others)}; name each such host "
@@ -155,8 +155,8 @@ def _check_all_named(target: Target, name: str, share: Share, leaving: Sequence[
         )
 
 
-def _visitors(target: Target, share: Share) -> set[str]:
-    """The hosts that are connected, but for this target's own one connection."""
+def _connected_hosts(target: Target, share: Share) -> set[str]:
+    """The NQNs of the connected hosts, leaving out this target's own connection."""
     if not subsystems.find(target, share.nqn):
         return set()  # The disk is down.
     controllers = target.call("nvmf_subsystem_get_controllers", nqn=share.nqn)
@@ -166,19 +166,17 @@ def _visitors(target: Target, share: Share) -> set[str]:
     return set(found)
 
 
-def _await_solitude(target: Target, name: str, share: Share) -> None:
-    """A host's kernel and its other targets have the same NQN as the target that has let go."""
-    deadline = time.monotonic() + _HANG_UP_S
-    while others := _visitors(target, share):
-        if time.monotonic() > deadline:
-            raise PenstockError(
-                f"disk {name} stays shared, because {', '.join(sorted(others))} is still "
-                "connected to it; run `nvme disconnect` or `bdev_nvme_detach_controller` there"
-            )
-        time.sleep(0.05)
+def _await_disconnection(target: Target, name: str, share: Share) -> None:
+    """A host's kernel or another of its targets may still be connected under the same NQN."""
+    wait_until(lambda: not _connected_hosts(target, share), _DISCONNECT_TIMEOUT_S)
+    if others := _connected_hosts(target, share):
+        raise PenstockError(
+            f"disk {name} stays shared, because {', '.join(sorted(others))} is still "
+            "connected to it; run `nvme disconnect` or `bdev_nvme_detach_controller` there"
+        )
 
 
-def _import_again(host: Host, fleet: str | None, copy: Blueprint, progress: Progress) -> None:
+def _import_again(host: Host, fleet: str | None, copy: PortableDisk, progress: Progress) -> None:
     try:
         host.call(_import, fleet, copy)
         host.call(agent.keep)
@@ -188,47 +186,47 @@ def _import_again(host: Host, fleet: str | None, copy: Blueprint, progress: Prog
 
 @operation
 def _host_nqn(_session: Session, fleet: str | None) -> str:
-    return str(targets.here(fleet).call("penstock_nvme_get_host_nqn"))
+    return str(portable_disks.local_target(fleet).call("penstock_nvme_get_host_nqn"))
 
 
 @operation
-def _import(session: Session, fleet: str | None, plan: Blueprint) -> None:
-    session.locks.enter_context(_turn("copy", plan.name))
-    target = targets.here(fleet)
+def _import(session: Session, fleet: str | None, portable: PortableDisk) -> None:
+    session.locks.enter_context(_lock("copy", portable.name))
+    target = portable_disks.local_target(fleet)
     with processes.uninterrupted():
         try:
             with ExitStack() as undo:
-                disk_recipes.build(target, plan, undo)
+                portable_disks.build(target, portable, undo)
                 session.undo.enter_context(undo.pop_all())
         except RpcError as error:
-            # The target may still have been making the disk for an agent that was killed.
+            # The target may still have been creating the disk for an agent that was killed.
             if error.code not in (-errno.EEXIST, -errno.EBUSY):
                 raise
-            disk_recipes.build(target, plan, session.undo)
+            portable_disks.build(target, portable, session.undo)
 
 
 @operation
-def _idle_copy(session: Session, fleet: str | None, nqn: str) -> Blueprint | None:
-    """What it takes to make this host's copy again. One that a domain has is refused."""
-    target = targets.here(fleet)
+def _describe_copy(session: Session, fleet: str | None, nqn: str) -> PortableDisk | None:
+    """Describe this host's copy, so that it can be created again. One in a domain is refused."""
+    target = portable_disks.local_target(fleet)
     for disk in disks.list_disks(target):
         if disk.imported and _subsystem_of(target, disk) == nqn:
-            disk_recipes.check_no_domain(disk, session.uri)
-            return disk_recipes.describe(target, disk, fleet)
+            portable_disks.check_no_domain(disk, session.uri)
+            return portable_disks.describe(target, disk, fleet)
     return None
 
 
 @operation
-def _remove(session: Session, fleet: str | None, copy: Blueprint) -> None:
-    target = targets.here(fleet)
-    with _turn("copy", copy.name):
+def _remove(session: Session, fleet: str | None, copy: PortableDisk) -> None:
+    target = portable_disks.local_target(fleet)
+    with _lock("copy", copy.name):
         disk = disks.find_or_none(target, copy.name)
-        if disk and disk_recipes.is_on(target, disk, copy.source.identity):
-            disk_recipes.check_no_domain(disk, session.uri)
+        if disk and portable_disks.is_on(target, disk, copy.backing.identity):
+            portable_disks.check_no_domain(disk, session.uri)
             disks.delete(target, copy.name, force=disk.domain is not None)
 
 
 def _subsystem_of(target: Target, disk: Disk) -> str | None:
     with suppress(PenstockError):
-        return disk_recipes.source_of(target, disk).subsystem
+        return portable_disks.backing_of(target, disk).subsystem
     return None

@@ -1,6 +1,6 @@
-"""The far end: `penstock agent` runs operations for a command on another host.
+"""The remote end: `penstock agent` runs operations for a command on another host.
 
-What they make is undone when that command hangs up or falls silent, unless it said to keep it.
+Their changes are undone when that command disconnects or times out, unless it has called `keep`.
 """
 
 import os
@@ -28,22 +28,22 @@ _Held = TypeVar("_Held")
 
 
 def operation(function: _Function) -> _Function:
-    """Let another host call this. It takes a `Session`, then values that JSON can carry."""
+    """Let another host call this function. It takes a `Session`, then JSON-compatible values."""
     _OPERATIONS.add(function)
     return function
 
 
 class Session:
-    """What lasts from one operation to the next."""
+    """The state that lasts from one operation to the next."""
 
     def __init__(self, link: wire.Wire) -> None:
         self.uri: str | None = None
-        """The libvirt in the name that the user gave this host."""
+        """The libvirt URI that was part of the user's name for this host, if any."""
         self.undo = ExitStack()
         self.locks = ExitStack()
-        """Released when the session ends, after `undo` has run or was dropped."""
+        """These are released when the session ends, after `undo` has run."""
         self.tick: Callable[[], None] = lambda: None
-        """Runs twice a second between operations. If it fails, this host drops out."""
+        """This runs twice a second between operations. If it fails, the agent ends."""
         self._link = link
         self._held: dict[type, object] = {}
 
@@ -51,7 +51,7 @@ class Session:
         self._link.send(step=step)
 
     def hold(self, thing: _Held) -> _Held:
-        """Keep one object of each type for later operations."""
+        """Store an object for later operations, which fetch it by its type with `held`."""
         self._held[type(thing)] = thing
         return thing
 
@@ -61,12 +61,12 @@ class Session:
 
 @operation
 def keep(session: Session) -> None:
-    """Let all that was made so far outlast the session."""
+    """Let the changes made so far outlast the session."""
     session.undo.pop_all()
 
 
 def serve() -> None:
-    """Answer on the standard streams. SIGTERM must unwind, as it does under the command line."""
+    """Answer requests on stdin and stdout. The caller must make SIGTERM raise an exception."""
     link = wire.Wire(os.dup(0), os.dup(1))
     os.dup2(2, 1)  # Stray output must not be taken for an answer.
     session = Session(link)
@@ -100,9 +100,9 @@ def _listen(link: wire.Wire, session: Session, requests: queue.SimpleQueue[dict[
 
     link.listen(receive)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    while True:  # The other side may be waiting for the clean-up.
-        time.sleep(wire.BEAT_S)
-        link.beat()
+    while True:  # The caller may be waiting for our clean-up, and must not time out.
+        time.sleep(wire.HEARTBEAT_S)
+        link.heartbeat()
 
 
 def _answer(session: Session, request: dict[str, Any]) -> dict[str, object]:
@@ -119,4 +119,4 @@ def _answer(session: Session, request: dict[str, Any]) -> dict[str, object]:
     try:
         return {"result": checked(session, *request["arguments"])}
     except (PenstockError, OSError, libvirt.libvirtError) as error:
-        return {"error": str(error)}
+        return {"error": str(error), "kind": getattr(error, "kind", None)}

@@ -1,6 +1,6 @@
-"""The near end: an SSH connection to each host, with `penstock agent` at its far end.
+"""The local end: an SSH connection to each host, with `penstock agent` at its remote end.
 
-The remote command line is fixed. All else travels as JSON, so no shell ever reads a user's text.
+The remote command line is fixed. All else is sent as JSON, so no shell ever reads a user's text.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from penstock.errors import PenstockError
+from penstock.errors import AlreadyExists, NoTarget, NotFound, PenstockError
 from penstock.host import workspace
 from penstock.ssh import wire
 from penstock.ssh.agent import Session
@@ -33,8 +33,9 @@ _SSH_OPTIONS = (
     "ForwardAgent=no",
     "RemoteCommand=none",
 )
-_DEFAULT_TIMEOUT, _LEAST_TIMEOUT_S = "60s", 5
-_NOT_FOUND, _USAGE = 127, 2
+_DEFAULT_TIMEOUT, _MIN_TIMEOUT_S = "60s", 5
+_STATUS_NOT_FOUND, _STATUS_USAGE = 127, 2
+_ERROR_KINDS = {error.kind: error for error in (NotFound, AlreadyExists, NoTarget)}
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -45,42 +46,46 @@ class HostLost(PenstockError):
 
 
 class Host:
-    """A running agent. Its files on this side are named after `stem`."""
+    """The connection to one host's agent. Its local files are named after `stem`."""
 
     def __init__(self, name: HostName, stem: Path, progress: Progress) -> None:
         self.name, self.label = name, name.label
         self.lost: str | None = None
-        """Why it is gone, once it is."""
+        """Why the connection has ended, or None while it lasts."""
         self._stem, self._progress, self._timeout_s = stem, progress, _timeout_s()
         self._log, self._control = stem.with_suffix(".log"), f"./{stem.name}.ctl"
         self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._numbers = itertools.count()
-        self._greeted = self._leaving = self._vanished = False
+        self._has_answered = self._closing = self._agent_died = False
         command = self._command()
-        (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
+        (agent_stdin, writing), (reading, agent_stdout) = os.pipe(), os.pipe()
         with self._log.open("wb") as log:
-            # A session of its own: Ctrl-C must not cut the line that the clean-up is watched on.
-            self._process = subprocess.Popen(
+            # ssh gets its own session, so that after Ctrl-C we can still watch the clean-up.
+            self._process = processes.start(
                 command,
-                stdin=theirs_in,
-                stdout=theirs_out,
+                stdin=agent_stdin,
+                stdout=agent_stdout,
                 stderr=log,
                 cwd=stem.parent if name.ssh_arguments else None,
                 start_new_session=True,
             )
-        os.close(theirs_in)
-        os.close(theirs_out)
-        self._wire = wire.Wire(ours_in, ours_out)
+        os.close(agent_stdin)
+        os.close(agent_stdout)
+        self._wire = wire.Wire(reading, writing)
         self._wire.send(timeout_s=self._timeout_s, uri=name.uri)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
-    def greet(self) -> None:
-        """Wait for the agent, and refuse another release than ours."""
-        hello, ours = self._next(), metadata.version("penstock")
-        if (hello.get("penstock"), hello.get("protocol")) != (ours, wire.PROTOCOL):
+    def check_release(self) -> None:
+        """Wait for the agent's first message, and refuse another release than ours."""
+        hello = self._next()
+        theirs, ours = str(hello.get("penstock")), metadata.version("penstock")
+        if theirs == ours:  # Builds with the same version can still differ in their protocol.
+            theirs += f" with agent protocol {hello.get('protocol')}"
+            ours += f" with agent protocol {wire.PROTOCOL}"
+        if theirs != ours:
             raise PenstockError(
-                f"{self.label} has Penstock {hello.get('penstock')} and this host has {ours}; "
+                f"{self.label} has Penstock {theirs} and this host has {ours}; "
                 "install the same release on every host"
             )
 
@@ -91,13 +96,14 @@ class Host:
         *arguments: _Arguments.args,
         **by_name: _Arguments.kwargs,
     ) -> Callable[[], _Result]:
-        """Begin an operation there. The function that is returned waits for its result."""
+        """Start an operation on the host. The function that is returned waits for its result."""
         assert not by_name
         self._wire.send(call=f"{operation.__module__}:{operation.__name__}", arguments=arguments)
 
         def finish() -> _Result:
             if "error" in (answer := self._next()):
-                raise PenstockError(f"{self.label}: {answer['error']}")
+                kind = _ERROR_KINDS.get(answer.get("kind", ""), PenstockError)
+                raise kind(f"{self.label}: {answer['error']}")
             adapter: TypeAdapter[_Result] = TypeAdapter(get_type_hints(operation)["return"])
             try:
                 return adapter.validate_python(answer.get("result"))
@@ -116,36 +122,39 @@ class Host:
         *arguments: _Arguments.args,
         **by_name: _Arguments.kwargs,
     ) -> _Result:
-        """Run an operation there."""
+        """Run an operation on the host, and return its result."""
         return self.start(operation, *arguments, **by_name)()
 
     def check_alive(self) -> None:
         if self.lost:
             raise HostLost(self.lost)
 
-    def reach(self, places: Sequence[Path]) -> list[Path]:
-        """A way to each of these Unix sockets of its own, which only we can use."""
+    def reach(self, remote_sockets: Sequence[Path]) -> list[Path]:
+        """Forward local Unix sockets, which only this user can open, to those of the host."""
         if not self.name.ssh_arguments:
-            return list(places)
-        ends = [Path(f"{self._stem}-{next(self._numbers)}") for _ in places]
-        forwards = []
-        for end, place in zip(ends, places, strict=True):
-            check_socket_path(end)
-            forwards.append(f"./{end.name}:[{place}]")
-        self._forward(forwards)
-        return ends
+            return list(remote_sockets)
+        local_sockets = [Path(f"{self._stem}-{next(self._numbers)}") for _ in remote_sockets]
+        command = [*_ssh(), "-S", self._control, "-O", "forward"]
+        for local, remote in zip(local_sockets, remote_sockets, strict=True):
+            check_socket_path(local)
+            command += ["-L", f"./{local.name}:[{remote}]"]
+        done = processes.capture([*command, *self.name.ssh_arguments], cwd=self._stem.parent)
+        if done.returncode:
+            self.check_alive()
+            raise PenstockError(f"cannot forward to {self.label}:\n{processes.tail(done.stderr)}")
+        return local_sockets
 
     def hang_up(self) -> None:
-        """Tell it to undo what it has made, and to end."""
-        self._leaving = True
+        """Tell the agent to undo its changes and exit."""
+        self._closing = True
         self._wire.hang_up()
 
     def wait(self) -> None:
-        """Call this after `hang_up`."""
+        """Wait, after `hang_up`, until the agent has exited."""
         self._listener.join()
-        if self._vanished:
-            self._vanished = False
-            # If the agent itself was killed, the next one removes what it left as it starts.
+        if self._agent_died:
+            self._agent_died = False
+            # The agent was killed. A new one undoes its changes as it starts.
             again = Host(self.name, Path(f"{self._stem}-again"), silent)
             again.hang_up()
             again.wait()
@@ -156,20 +165,6 @@ class Host:
         options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
         master = ["-T", "-M", "-S", self._control]
         return [*_ssh(), *options, *master, *self.name.ssh_arguments, "penstock agent"]
-
-    def _forward(self, forwards: Sequence[str]) -> None:
-        words = [word for forward in forwards for word in ("-L", forward)]
-        done = subprocess.run(
-            [*_ssh(), "-S", self._control, "-O", "forward", *words, *self.name.ssh_arguments],
-            cwd=self._stem.parent,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if done.returncode:
-            self.check_alive()
-            raise PenstockError(f"cannot forward to {self.label}:\n{processes.tail(done.stderr)}")
 
     def _next(self) -> dict[str, Any]:
         if not (answer := self._answers.get()):
@@ -183,7 +178,7 @@ class Host:
         elif "ending" in message:
             self.lost = f"host {self.label} dropped out: {message['ending']}"
         else:
-            self._greeted, self._wire.timeout_s = True, self._timeout_s
+            self._has_answered, self._wire.timeout_s = True, self._timeout_s
             self._answers.put(message)
 
     def _listen(self) -> None:
@@ -191,11 +186,11 @@ class Host:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5 if hung_up else 0)
         status = self._process.returncode
-        self._vanished = hung_up and self._greeted and not (self.lost or self._leaving)
-        self.lost = self.lost or self._cause(hung_up, status)
-        if self._greeted and not (self._leaving and hung_up):
+        self._agent_died = hung_up and self._has_answered and not (self.lost or self._closing)
+        self.lost = self.lost or self._describe_loss(hung_up, status)
+        if self._has_answered and not (self._closing and hung_up):
             self._progress(self.lost[0].upper() + self.lost[1:])
-        # Its forwarded connections end with it, so nothing is left waiting for this host.
+        # Ending ssh closes its forwarded connections, so nothing keeps waiting for this host.
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
@@ -204,29 +199,29 @@ class Host:
             self._process.wait()
         self._answers.put({})
 
-    def _cause(self, hung_up: bool, status: int | None) -> str:
+    def _describe_loss(self, hung_up: bool, status: int | None) -> str:
         if not hung_up:
             return f"host {self.label} dropped out: it was silent for {self._wire.timeout_s:g} s"
-        said = processes.tail_of_file(self._log, 5)
-        if self._greeted:
-            words = "" if said.strip() == "(empty)" else f":\n{said}"
+        log_tail = processes.tail_of_file(self._log, 5)
+        if self._has_answered:
+            words = "" if log_tail.strip() == "(empty)" else f":\n{log_tail}"
             return f"host {self.label} dropped out: the connection ended{words}"
-        if status in (_NOT_FOUND, _USAGE):
+        if status in (_STATUS_NOT_FOUND, _STATUS_USAGE):
             return (
                 f"{self.label} cannot run `penstock agent`; install this release of Penstock "
-                f"there, in the PATH that SSH gives a command:\n{said}"
+                f"there, in the PATH that SSH gives a command:\n{log_tail}"
             )
-        return f"cannot reach {self.label}; SSH must get in without asking anything:\n{said}"
+        return f"cannot reach {self.label}; SSH must get in without asking anything:\n{log_tail}"
 
 
 def gather(started: Sequence[Callable[[], _Result]]) -> list[_Result]:
-    """The results of operations that were begun side by side. The first failure is raised."""
+    """Wait for operations that were started in parallel. The first failure is raised."""
     return [finish() for finish in started]
 
 
 @contextmanager
 def connected(texts: Sequence[str], progress: Progress = silent) -> Iterator[list[Host]]:
-    """An agent on each host. When the block ends, each has undone what it was not told to keep."""
+    """Start an agent on each host. After the block, each undoes what it was not told to keep."""
     try:
         parsed = host_names.parse_all(texts)
     except ValueError as error:
@@ -238,19 +233,14 @@ def connected(texts: Sequence[str], progress: Progress = silent) -> Iterator[lis
                 with processes.uninterrupted():
                     hosts.append(Host(name, space.folder / f"h{index}", progress))
             for host in hosts:
-                host.greet()
+                host.check_release()
             yield hosts
         finally:
-            dismiss(hosts)
-
-
-def dismiss(hosts: Sequence[Host]) -> None:
-    """End the agents, and wait until they have cleaned up."""
-    with processes.uninterrupted():
-        for host in hosts:
-            host.hang_up()
-        for host in hosts:
-            host.wait()
+            with processes.uninterrupted():
+                for host in hosts:
+                    host.hang_up()
+                for host in hosts:
+                    host.wait()
 
 
 def _ssh() -> list[str | Path]:
@@ -266,4 +256,4 @@ def _timeout_s() -> int:
         seconds = units.parse_duration(os.environ.get("PENSTOCK_HOST_TIMEOUT") or _DEFAULT_TIMEOUT)
     except ValueError as error:
         raise PenstockError(f"$PENSTOCK_HOST_TIMEOUT: {error}") from error
-    return max(seconds, _LEAST_TIMEOUT_S)
+    return max(seconds, _MIN_TIMEOUT_S)

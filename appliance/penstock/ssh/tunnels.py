@@ -1,7 +1,7 @@
-"""Carries connections from Unix sockets on one host to Unix sockets on another.
+"""Forwards connections from Unix sockets on one host to Unix sockets on another.
 
-The two ends share a key, and each proves that it has the key before any data passes. So other users
-may reach the far end's port, and still cannot send or receive anything. The data is not encrypted.
+The two ends share a key, and each proves that it has the key before any data passes. Other users
+can reach the far end's port, but cannot send or receive anything. The data is not encrypted.
 """
 
 import hmac
@@ -19,10 +19,10 @@ from penstock.errors import PenstockError
 Address = tuple[str, int] | Path
 
 _NONCE_BYTES = _PROOF_BYTES = 32
-_HANDSHAKE_S = 30
-_MOST_HANDSHAKES = 64
+_HANDSHAKE_TIMEOUT_S = 30
+_MAX_HANDSHAKES = 64
 _BUFFER_BYTES = 1 << 20
-# The channel that leads nowhere. It shows whether the far end can be reached.
+# This channel has no socket behind it. It tests whether the far end can be reached.
 _PROBE = ""
 
 
@@ -34,7 +34,7 @@ def new_key() -> str:
 def far_end(
     address: Address, key: str, channels: Mapping[str, Path], uid: int
 ) -> Iterator[Address]:
-    """Listen at `address` for the length of the block, and yield it with the port that it got.
+    """Listen at `address` during the block, and yield it with the port that was assigned.
 
     Each channel leads to a Unix socket, on which a process of the user `uid` must listen.
     """
@@ -54,7 +54,7 @@ def far_end(
 
 @contextmanager
 def near_end(far: Address, key: str, channels: Mapping[str, Path]) -> Iterator[None]:
-    """Listen on a Unix socket for each channel. Their folder decides who may connect."""
+    """Listen on a Unix socket for each channel. The folder's mode decides who may connect."""
     try:
         _open(far, key, _PROBE).close()
     except OSError as error:
@@ -95,7 +95,7 @@ class _Forwarder:
         self._thread.start()
 
     def close(self) -> None:
-        """End every connection too."""
+        """Stop listening, and close every connection."""
         with self._lock:
             self._is_closed = True
             _shut_down(self._listener, *self._handshaking, *self._joined)
@@ -107,19 +107,19 @@ class _Forwarder:
             try:
                 client = self._listener.accept()[0]
             except OSError:
-                time.sleep(0.01)  # It may be short of descriptors for a moment.
+                time.sleep(0.01)  # The process may be out of descriptors for a moment.
                 continue
             with self._lock:
                 self._handshaking.append(client)
-                # Clients that say nothing must not crowd out the one that has the key.
-                _shut_down(*self._handshaking[:-_MOST_HANDSHAKES])
+                # Drop the oldest handshakes, so that silent clients cannot block the real one.
+                _shut_down(*self._handshaking[:-_MAX_HANDSHAKES])
             threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client: socket.socket) -> None:
         other = None
         with client:
             with suppress(OSError):
-                client.settimeout(_HANDSHAKE_S)
+                client.settimeout(_HANDSHAKE_TIMEOUT_S)
                 other = self._open_other(client)
             with self._lock:
                 self._handshaking.remove(client)
@@ -138,7 +138,7 @@ class _Forwarder:
 def _open(far: Address, key: str, channel: str) -> socket.socket:
     with ExitStack() as undo:
         connection = undo.enter_context(_socket_for(far))
-        connection.settimeout(_HANDSHAKE_S)
+        connection.settimeout(_HANDSHAKE_TIMEOUT_S)
         connection.connect(str(far) if isinstance(far, Path) else far)
         ours = secrets.token_bytes(_NONCE_BYTES)
         nonces = _receive(connection, _NONCE_BYTES) + ours
@@ -151,7 +151,7 @@ def _open(far: Address, key: str, channel: str) -> socket.socket:
 
 
 def _connect_to_user(path: Path, uid: int) -> socket.socket:
-    """That user may write to the folder, and could link `path` to a socket that only we may use."""
+    """Check who listens: the user could link `path` to a socket that only we may use."""
     with ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX))
         connection.connect(str(path))

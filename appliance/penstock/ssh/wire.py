@@ -1,6 +1,6 @@
-"""Lines of JSON over a pair of pipes, with an empty line as each side's sign of life.
+"""Sends lines of JSON over a pair of pipes. Each side sends an empty line as its heartbeat.
 
-TCP alone can take hours to notice that a peer is gone. So each side gives up on silence.
+TCP alone can take hours to notice that a peer is gone, so each side times out on silence.
 """
 
 import json
@@ -14,14 +14,15 @@ from typing import Any
 
 import pydantic_core
 
-PROTOCOL = 3
-BEAT_S = 1
+# Operations are called by module path, so raise this when one moves or changes its arguments.
+PROTOCOL = 4
+HEARTBEAT_S = 1
 START_TIMEOUT_S = 180
-_MOST_LINE_BYTES = 64 << 20
+_MAX_LINE_BYTES = 64 << 20
 
 
 class Wire:
-    """One end. It owns both descriptors."""
+    """One end of the connection. It owns both descriptors."""
 
     def __init__(self, reading: int, writing: int) -> None:
         self.timeout_s: float = START_TIMEOUT_S
@@ -30,12 +31,12 @@ class Wire:
         self._lock = threading.Lock()
 
     def send(self, **message: object) -> None:
-        """A peer that has gone is noticed by `listen`, not here."""
+        """Send a message. If the peer is gone, `listen` reports that."""
         line = pydantic_core.to_json(message) + b"\n"
         with self._lock:
             self._write(line)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         if self._lock.acquire(blocking=False):
             try:
                 self._write(b"\n")
@@ -43,34 +44,34 @@ class Wire:
                 self._lock.release()
 
     def hang_up(self) -> None:
-        """Send no more. The peer reads the end of its input."""
+        """Close the sending side, so that the peer reads the end of its input."""
         with self._lock:
             if self._writing is not None:
                 os.close(self._writing)
                 self._writing = None
 
     def listen(self, receive: Callable[[dict[str, Any]], None]) -> bool:
-        """Pass messages on until the peer hangs up (True) or has been silent too long (False)."""
+        """Pass messages to `receive` until the peer hangs up (True) or times out (False)."""
         poller = select.poll()
         poller.register(self._reading, select.POLLIN)
         pending = b""
-        heard = beaten = time.monotonic()
+        last_heard = last_heartbeat = time.monotonic()
         try:
             while True:
-                if poller.poll(BEAT_S * 1000):
+                if poller.poll(HEARTBEAT_S * 1000):
                     if not (data := os.read(self._reading, 1 << 16)):
                         return True
-                    heard = time.monotonic()
+                    last_heard = time.monotonic()
                     *lines, pending = (pending + data).split(b"\n")
-                    if len(pending) > _MOST_LINE_BYTES:
+                    if len(pending) > _MAX_LINE_BYTES:
                         return True
                     for message in filter(None, map(_parse, lines)):
                         receive(message)
-                elif time.monotonic() - heard > self.timeout_s:
+                elif time.monotonic() - last_heard > self.timeout_s:
                     return False
-                if time.monotonic() - beaten >= BEAT_S:
-                    self.beat()
-                    beaten = time.monotonic()
+                if time.monotonic() - last_heartbeat >= HEARTBEAT_S:
+                    self.heartbeat()
+                    last_heartbeat = time.monotonic()
         finally:
             os.close(self._reading)
 
@@ -81,7 +82,7 @@ class Wire:
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
-    """Anything else is a sign of life, or what a login script printed."""
+    """Return None for a heartbeat, and for anything that a login script printed."""
     with suppress(ValueError):
         if isinstance(message := json.loads(line), dict):
             return message

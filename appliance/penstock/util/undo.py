@@ -17,49 +17,22 @@ from penstock.util.daemons import Daemon
 from penstock.util.progress import Progress, silent
 
 
-class UndoRecord(BaseModel):
-    """A subclass adds a field for each kind of change. Its fields' names are a stored format."""
+class Record(BaseModel):
+    """A JSON file in the state folder. The names of a subclass's fields are a stored format."""
 
     PATTERN: ClassVar[str]
     """The glob that finds this class's files in the state folder."""
     IF_DAMAGED: ClassVar[str] = "delete it"
     """What the user should do about a file that cannot be parsed."""
 
-    owner: Daemon | None = None
-    """The process that holds the record. With None, the changes outlast their command."""
-
     @property
     @abstractmethod
     def file(self) -> Path:
         """Where the record is stored."""
 
-    @property
-    @abstractmethod
-    def description(self) -> str:
-        """What messages call the recorded changes, such as "fleet db"."""
-
-    @abstractmethod
-    def undo(self, progress: Progress) -> None:
-        """Undo the changes, and delete `file` last. It must be safe to run this twice."""
-
-    def is_abandoned(self) -> bool:
-        """Whether the owner has ended without undoing the changes."""
-        return self.owner is not None and not self.owner.is_running()
-
-    def save(self) -> None:
+    def save(self, *, durable: bool = True) -> None:
         """Store the record where only this user can read it."""
-        atomic.write(self.file, self.model_dump_json(indent=2), mode=0o600)
-
-    @contextmanager
-    def held(self, progress: Progress = silent) -> Iterator[Self]:
-        """Own the record for the length of the block, and then undo it."""
-        self.owner = Daemon.current()
-        try:
-            self.save()
-            yield self
-        finally:
-            with processes.uninterrupted():
-                self.undo(progress)
+        atomic.write(self.file, self.model_dump_json(indent=2), mode=0o600, durable=durable)
 
     @classmethod
     def load(cls, file: Path) -> Self | None:
@@ -75,6 +48,37 @@ class UndoRecord(BaseModel):
     def files(cls) -> list[Path]:
         """The files of all this user's records of this class."""
         return sorted(paths.state_dir().glob(cls.PATTERN))
+
+
+class UndoRecord(Record):
+    """A record that `sweep` undoes once it is abandoned. It has a field for each kind of change."""
+
+    owner: Daemon | None = None
+    """The process that holds the record. With None, the changes outlast their command."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """What messages call the recorded changes, such as "fleet db"."""
+
+    @abstractmethod
+    def undo(self, progress: Progress) -> None:
+        """Undo the changes, and delete `file` last. It must be safe to run this twice."""
+
+    def is_abandoned(self) -> bool:
+        """Whether the owner has ended without undoing the changes."""
+        return self.owner is not None and not self.owner.is_running()
+
+    @contextmanager
+    def held(self, progress: Progress = silent) -> Iterator[Self]:
+        """Own the record for the length of the block, and then undo it."""
+        self.owner = Daemon.current()
+        try:
+            self.save()
+            yield self
+        finally:
+            with processes.uninterrupted():
+                self.undo(progress)
 
     @classmethod
     def sweep(cls, progress: Progress = silent) -> None:

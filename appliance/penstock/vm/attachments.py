@@ -1,15 +1,14 @@
 """Attaches disks to libvirt domains, ours or the user's, and detaches them.
 
-Only the disk's own XML is added or removed. A blk disk is hot-plugged. A scsi controller cannot be,
-so a scsi disk joins one that the running domain has already, or else waits for its next start.
+Only the disk's own XML changes. A blk disk is hot-plugged. A scsi controller cannot be, so a scsi
+disk joins one that the running domain has already, or else waits for the domain's next start.
 
-The target records a disk's domain before libvirt gets the disk, and forgets it after libvirt has
-let go. So a command that is killed leaves at worst a record too many, which the next one clears.
+The target records a disk's domain before libvirt gets the disk, and clears the record after libvirt
+has released it. So a killed command leaves at worst a stale record, which the next one clears.
 """
 
 import hashlib
 import os
-import time
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -22,10 +21,11 @@ from penstock.storage import disks
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import processes
+from penstock.util.waiting import wait_until
 from penstock.vm import disk_owners, domain_locks, domains, hypervisor
 
 _STORED = libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE
-# From the strictest to the laxest.
+# These are in order, from the strictest to the laxest.
 _PINNING_MODES = ("never", "auto", "always")
 
 
@@ -37,44 +37,46 @@ def attach(
     *,
     queues: int | None = None,
 ) -> bool:
-    """Give a domain a disk. Returns whether it has the disk now, and not only from its next start.
+    """Attach a disk. Returns False if the domain only gets it at its next start.
 
-    For a disk that the domain has already, this opens the socket to its QEMU again, and lets
-    scsi reconnect if the domain's QEMU has learnt to.
+    If the domain has the disk already, this grants its QEMU access to the socket again, and turns
+    on scsi reconnection if that QEMU now supports it.
     """
     with (
         hypervisor.explained(f"cannot attach {disk_name} to {domain_name}"),
         _locked_disk(target, disk_name) as disk,
-        _lock_of(domain := connection.lookupByName(domain_name)),
+        _lock_domain(domain := connection.lookupByName(domain_name)),
     ):
         if disk.state != "up":
             raise PenstockError(f"disk {disk_name} is {disk.state}: {disk.reason}")
-        if not all(
-            each is None or domains.has_shared_memory(each) for each in _definitions(domain)
-        ):
+        if not all(map(domains.has_shared_memory, _definitions(domain))):
             raise PenstockError(
                 f"{domain_name} does not share its memory, which the target needs; run "
                 f"`virsh edit {domain_name}`, add <memoryBacking><source type='memfd'/>"
                 "<access mode='shared'/></memoryBacking>, and start it anew"
             )
-        _check_unshared(disk, domain)
+        _check_no_other_domain(disk, domain)
         disks.set_domain(target, disk_name, disk_owners.record_of(domain), replace=True)
         try:
             return _add(target, domain, disk, queues)
         except (PenstockError, libvirt.libvirtError):
             with suppress(PenstockError, libvirt.libvirtError):
-                _forget_unless_used(target, disks.find(target, disk_name))
+                _clear_stale_record(target, disks.find(target, disk_name))
             raise
 
 
 def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | None) -> bool:
     connection = domain.connect()
-    live, stored = _definitions(domain)
+    live, stored = _live_and_stored(domain)
     definitions = [each for each in (live, stored) if each is not None]
     if disk.bus == "scsi" and not any(domains.uses_socket(d, disk.socket) for d in definitions):
-        disk = _alone(target, disk)
-        if live is not None and not queues and (host := _host_in(target, disk, definitions)):
-            disks.move(target, disk, host)
+        disk = _unshare_controller(target, disk)
+        if (
+            live is not None
+            and not queues
+            and (controller := _controller_to_join(target, disk, definitions))
+        ):
+            disks.move(target, disk, controller)
             return True
     disks.grant(target, disk, _qemu_uid(connection, definitions[0]))
     in_live = live is not None and domains.uses_socket(live, disk.socket)
@@ -84,7 +86,8 @@ def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | No
         element = domains.blk_disk(
             disk.socket, domains.free_dev(*definitions), queues, packed=disk.packed
         )
-        if flags := _flags(live=add_live, stored=add_stored):
+        flags = libvirt.VIR_DOMAIN_AFFECT_LIVE if add_live else 0
+        if flags := flags | (libvirt.VIR_DOMAIN_AFFECT_CONFIG if add_stored else 0):
             domain.attachDeviceFlags(domains.to_text(element), flags)
         return live is not None
     if stored is None and add_live:
@@ -107,7 +110,7 @@ def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | No
 def describe_data_path(
     target: Target, connection: libvirt.virConnect, disk_name: str, domain_name: str
 ) -> str:
-    """A sentence on whether an attached disk's data is copied, or will be, and why."""
+    """A sentence that says whether an attached disk's data is copied, or will be, and why."""
     disk = disks.find(target, disk_name)
     backend = target.controllers()[disk.controller]["backend_specific"]
     unit = backend.get("block") or next(
@@ -117,8 +120,8 @@ def describe_data_path(
     if path is None:
         with hypervisor.explained(f"cannot read the definition of {domain_name}"):
             found = _definitions(connection.lookupByName(domain_name))
-        having = [d for d in found if d is not None and domains.uses_socket(d, disk.socket)]
-        obstacle = domains.pinning_obstacle(having[0]) if having else "the VM is not known"
+        users = [d for d in found if domains.uses_socket(d, disk.socket)]
+        obstacle = domains.pinning_obstacle(users[0]) if users else "the VM is not known"
         path = "copied" if obstacle else "zero-copy"
         reason = obstacle or "the VM has no balloon and cannot get virtio-mem"
     return f"Its data path is {path}: {reason}."
@@ -144,10 +147,9 @@ def detach(
     *,
     timeout_s: float = 60,
 ) -> bool:
-    """Take a disk away. Returns whether it is gone now, and not only once the domain stops.
+    """Detach a disk. Returns False if the domain keeps it until it stops.
 
-    The domain's entry is also removed if the disk has been deleted, and the disk's record if the
-    domain has.
+    This also removes a domain's entry for a deleted disk, and a disk's record of a deleted domain.
     """
     with hypervisor.explained(f"cannot detach {disk_name} from {domain_name}"):
         if not any(each.name == disk_name for each in disks.list_disks(target)):
@@ -157,16 +159,16 @@ def detach(
             try:
                 domain = connection.lookupByName(domain_name)
             except libvirt.libvirtError:
-                if is_recorded and _forget_unless_used(target, disk):
+                if is_recorded and _clear_stale_record(target, disk):
                     return True
                 raise
-            held.enter_context(_lock_of(domain))
-            if not _has(domain, disk.socket):
-                if is_recorded and _forget_unless_used(target, disk):
+            held.enter_context(_lock_domain(domain))
+            if not (owner := disk_owners.as_owner(domain, disk.socket)):
+                if is_recorded and _clear_stale_record(target, disk):
                     return True
                 raise PenstockError(f"disk {disk_name} is not attached to {domain_name}")
             if disk.controller != disk.name:
-                _check_owner_not_saved(disk, domain)
+                _check_owner_not_saved(disk, owner)
                 disks.move(target, disk, disk.name)
             else:
                 disks.check_controller_unshared(target, disk)
@@ -178,7 +180,7 @@ def detach(
 
 
 def check_unattached(target: Target, disk: Disk, uri: str | None, *, force: bool = False) -> None:
-    """Refuse a disk that a domain has, running or not. A record that no longer holds is cleared."""
+    """Refuse a disk that a domain has, running or not. A stale record of a domain is cleared."""
     if force:
         return
     with _locked_disk(target, disk.name) as disk:
@@ -194,25 +196,21 @@ def check_unattached(target: Target, disk: Disk, uri: str | None, *, force: bool
 def check_not_saved(disk: Disk, uri: str | None) -> None:
     """Refuse a disk that a saved guest will resume with, since it has the disk's data cached."""
     for owner in disk_owners.anywhere(disk, uri):
-        if owner.is_saved:
-            raise _saved_error(disk, owner.name)
+        _check_owner_not_saved(disk, owner)
 
 
-def _check_owner_not_saved(disk: Disk, domain: libvirt.virDomain) -> None:
-    if disk_owners.has_saved(domain, disk.socket):
-        raise _saved_error(disk, domain.name())
-
-
-def _saved_error(disk: Disk, domain_name: str) -> PenstockError:
-    return PenstockError(
-        f"{domain_name} is saved with disk {disk.name} in use, and must find it unchanged; start "
-        f"it and shut it down, or discard its state with `virsh managedsave-remove {domain_name}`"
-    )
+def _check_owner_not_saved(disk: Disk, owner: disk_owners.Owner) -> None:
+    if owner.is_saved:
+        raise PenstockError(
+            f"{owner.name} is saved with disk {disk.name} in use, and must find it unchanged; "
+            "start it and shut it down, or discard its state with "
+            f"`virsh managedsave-remove {owner.name}`"
+        )
 
 
 @contextmanager
 def _locked_disk(target: Target, name: str) -> Iterator[Disk]:
-    """The disk as it is once no other command is changing its domain. Lock it before a domain."""
+    """Lock a disk's attachment, and yield its current state. Take this before a domain's lock."""
     disk_id = disks.find(target, name).id
     key = hashlib.sha256(f"{target.rpc_socket.resolve()}/{disk_id}".encode()).hexdigest()
     with domain_locks.held(f"disk/{key}", f"disk {name}"):
@@ -222,11 +220,11 @@ def _locked_disk(target: Target, name: str) -> Iterator[Disk]:
         yield disk
 
 
-def _lock_of(domain: libvirt.virDomain) -> AbstractContextManager[None]:
+def _lock_domain(domain: libvirt.virDomain) -> AbstractContextManager[None]:
     return domain_locks.held(f"domain/{domain.UUIDString()}", f"the disks of {domain.name()}")
 
 
-def _forget_unless_used(target: Target, disk: Disk) -> bool:
+def _clear_stale_record(target: Target, disk: Disk) -> bool:
     """Clear a disk's record if its libvirt says that no domain has it. Returns whether it did."""
     if disk_owners.in_recorded_libvirt(disk):
         return False
@@ -234,28 +232,22 @@ def _forget_unless_used(target: Target, disk: Disk) -> bool:
     return True
 
 
-def _has(domain: libvirt.virDomain, socket: Path) -> bool:
-    return disk_owners.has_saved(domain, socket) or any(
-        each is not None and domains.uses_socket(each, socket) for each in _definitions(domain)
-    )
-
-
 def _remove(domain: libvirt.virDomain, socket: Path, timeout_s: float) -> bool:
-    """Remove what libvirt can of a socket's devices. Returns whether that was all of them."""
-    live, stored = _definitions(domain)
+    """Remove a socket's devices as far as libvirt can. Returns whether all of them are gone."""
+    live, stored = _live_and_stored(domain)
     if live is not None and (element := domains.find_blk_disk(live, socket)) is not None:
         _unplug(domain, element, socket, timeout_s)
     if stored is not None and domains.remove_scsi_disk(stored, socket):
         domain.connect().defineXML(domains.to_text(stored))
     if stored is not None and (element := domains.find_blk_disk(stored, socket)) is not None:
         domain.detachDeviceFlags(domains.to_text(element), libvirt.VIR_DOMAIN_AFFECT_CONFIG)
-    return not _has(domain, socket)
+    return disk_owners.as_owner(domain, socket) is None
 
 
 def _detach_deleted(domain: libvirt.virDomain, disk_name: str, timeout_s: float) -> bool:
     """Remove the entries for a socket of the disk's name, unless some other target serves it."""
-    with _lock_of(domain):
-        found = (domains.sockets(each) for each in _definitions(domain) if each is not None)
+    with _lock_domain(domain):
+        found = map(domains.sockets, _definitions(domain))
         named = [socket for socket in set[Path]().union(*found) if socket.name == disk_name]
         dead = [socket for socket in named if not _is_served(socket)]
         if not dead:
@@ -265,26 +257,25 @@ def _detach_deleted(domain: libvirt.virDomain, disk_name: str, timeout_s: float)
 
 
 def _is_served(socket: Path) -> bool:
-    # A socket that we may not open is not known to be dead.
+    # If we have no permission to connect, we must assume that it is served.
     return socket.exists() and (
         not os.access(socket, os.W_OK) or processes.accepts_connections(socket)
     )
 
 
-def _alone(target: Target, disk: Disk) -> Disk:
-    """Part a scsi disk from those that it shared a controller with in a domain that is gone."""
+def _unshare_controller(target: Target, disk: Disk) -> Disk:
+    """Separate a scsi disk from those that shared its controller in a domain that is gone."""
     disks.check_unused(disk)
-    for rider in (
-        disks.others_on_controller(target, disk) if disk.controller == disk.name else [disk]
-    ):
-        disks.move(target, rider, rider.name)
+    moving = disks.others_on_controller(target, disk) if disk.controller == disk.name else [disk]
+    for each in moving:
+        disks.move(target, each, each.name)
     return disks.find(target, disk.name)
 
 
-def _host_in(target: Target, disk: Disk, definitions: list[ET.Element]) -> str | None:
-    """A scsi controller with room for a target, which the domain has now and will keep.
+def _controller_to_join(target: Target, disk: Disk, definitions: list[ET.Element]) -> str | None:
+    """A scsi controller with a free SCSI target, which is in all of the domain's definitions.
 
-    Its targets share its pinning, so it must not pin where the disk's own controller would not.
+    Disks on one controller share its pinning mode, which must not be laxer than this disk's own.
     """
     controllers = target.controllers()
     laxest = _PINNING_MODES.index(controllers[disk.controller]["pinning"])
@@ -300,15 +291,15 @@ def _host_in(target: Target, disk: Disk, definitions: list[ET.Element]) -> str |
     return None
 
 
-def _definitions(domain: libvirt.virDomain) -> tuple[ET.Element | None, ET.Element | None]:
-    """What the domain runs with now, and what it will start with next time."""
+def _live_and_stored(domain: libvirt.virDomain) -> tuple[ET.Element | None, ET.Element | None]:
+    """The definition that the domain runs with now, and the one that it will next start with."""
     live = ET.fromstring(domain.XMLDesc()) if domain.isActive() else None
     stored = ET.fromstring(domain.XMLDesc(_STORED)) if domain.isPersistent() else None
     return live, stored
 
 
-def _flags(*, live: bool, stored: bool) -> int:
-    return int(libvirt.VIR_DOMAIN_AFFECT_LIVE * live | libvirt.VIR_DOMAIN_AFFECT_CONFIG * stored)
+def _definitions(domain: libvirt.virDomain) -> list[ET.Element]:
+    return [each for each in _live_and_stored(domain) if each is not None]
 
 
 def _qemu_uid(connection: libvirt.virConnect, definition: ET.Element) -> int:
@@ -316,7 +307,7 @@ def _qemu_uid(connection: libvirt.virConnect, definition: ET.Element) -> int:
     return hypervisor.uid_of_label(label) if label else hypervisor.qemu_uid(connection)
 
 
-def _check_unshared(disk: Disk, domain: libvirt.virDomain) -> None:
+def _check_no_other_domain(disk: Disk, domain: libvirt.virDomain) -> None:
     owners = disk_owners.in_libvirt(domain.connect(), disk)
     if disk.domain and disk.domain.uuid != domain.UUIDString():
         owners += disk_owners.in_recorded_libvirt(disk)
@@ -329,22 +320,19 @@ def _check_unshared(disk: Disk, domain: libvirt.virDomain) -> None:
 
 
 def _unplug(domain: libvirt.virDomain, element: ET.Element, socket: Path, timeout_s: float) -> None:
-    def is_plugged() -> bool:
-        live = _definitions(domain)[0]
-        return live is not None and domains.find_blk_disk(live, socket) is not None
+    def is_unplugged() -> bool:
+        live = _live_and_stored(domain)[0]
+        return live is None or domains.find_blk_disk(live, socket) is None
 
     try:
         domain.detachDeviceFlags(domains.to_text(element), libvirt.VIR_DOMAIN_AFFECT_LIVE)
     except libvirt.libvirtError as error:
-        # An earlier command that was killed may have asked already.
-        if "in the process of unplug" not in str(error) and is_plugged():
+        # An earlier command that was killed may have started the unplug already.
+        if "in the process of unplug" not in str(error) and not is_unplugged():
             raise
     # Unplugging is a request to the guest, and libvirt returns whether or not it has agreed.
-    deadline = time.monotonic() + timeout_s
-    while is_plugged():
-        if time.monotonic() > deadline:
-            raise PenstockError(
-                f"{domain.name()} has not released disk {socket.name} after {timeout_s:g} s; "
-                "unmount it in the guest and try again"
-            )
-        time.sleep(0.2)
+    if not wait_until(is_unplugged, timeout_s, interval_s=0.2):
+        raise PenstockError(
+            f"{domain.name()} has not released disk {socket.name} after {timeout_s:g} s; "
+            "unmount it in the guest and try again"
+        )

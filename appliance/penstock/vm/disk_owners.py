@@ -1,13 +1,13 @@
-"""Which VM has each disk.
+"""Finds the domain that has each disk.
 
-The target records the domain that a disk was attached to. libvirt is asked whether that still
-holds, and about disks that were attached by hand or by a release that kept no record.
+The target records the domain that a disk was attached to. libvirt is asked whether that record is
+still true, and about disks that were attached by hand.
 """
 
 import os
 import urllib.parse
 import xml.etree.ElementTree as ET
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,11 +35,10 @@ class Owner:
 
 
 def find(rpc_socket: Path, disks: Sequence[Disk], uri: str | None) -> dict[str, str]:
-    """VMs by disk. Without a URI the system's libvirt is asked if it runs, and none is started."""
+    """Each disk's VM. Without a URI, the system's libvirt is asked only if it runs already."""
     owners = {
         disk: member.name
-        for state in fleet_state.load_all().values()
-        if state.rpc_socket.resolve() == rpc_socket.resolve()
+        for state in fleet_state.on_target(rpc_socket)
         for member in state.members
         for disk in (member.disk, member.boot_disk)
         if disk
@@ -48,20 +47,20 @@ def find(rpc_socket: Path, disks: Sequence[Disk], uri: str | None) -> dict[str, 
     unknown = [disk for disk in disks if disk.connected and disk.name not in owners]
     if unknown and (uri := hypervisor.users_uri(uri)):
         with closing(hypervisor.connect(uri)) as connection:
-            owners |= _among_running(connection, unknown)
+            owners |= {it.name: vm.name() for it, vm, _ in running_on(connection, unknown)}
     elif unknown and _system_runs():
         with suppress(libvirt.libvirtError), closing(libvirt.openReadOnly(_SYSTEM_URI)) as system:
-            owners |= _among_running(system, unknown)
+            owners |= {it.name: vm.name() for it, vm, _ in running_on(system, unknown)}
     return owners
 
 
 def record_of(domain: libvirt.virDomain) -> Domain:
-    """What the target is to record of a disk's domain."""
+    """The record that the target stores for a disk of this domain."""
     return Domain(domain.name(), domain.UUIDString(), recorded_uri(domain.connect()))
 
 
 def recorded_uri(connection: libvirt.virConnect) -> str:
-    """A connection's URI. Each user has a session of their own, so that of a session says whose."""
+    """A connection's URI. A session's URI also gets the user's id, since each user has one."""
     uri: str = connection.getURI()
     parts = urllib.parse.urlsplit(uri)
     if parts.path == "/session" and "socket" not in urllib.parse.parse_qs(parts.query):
@@ -71,10 +70,20 @@ def recorded_uri(connection: libvirt.virConnect) -> str:
 
 def uri_to_ask(record: Domain) -> str | None:
     """The recorded URI, unless it is another user's session or would run a command to connect."""
-    uri, _, whose = record.uri.partition("#uid=")
+    uri, _, uid = record.uri.partition("#uid=")
     parts = urllib.parse.urlsplit(uri)
     is_local = not parts.netloc and parts.scheme.partition("+")[2] in ("", "unix")
-    return uri if is_local and whose in ("", str(os.geteuid())) else None
+    return uri if is_local and uid in ("", str(os.geteuid())) else None
+
+
+def as_owner(domain: libvirt.virDomain, socket: Path) -> Owner | None:
+    """The domain, if its live, stored or saved definition uses this socket."""
+    is_saved = _is_saved_with(domain, socket)
+    kinds = (0, libvirt.VIR_DOMAIN_XML_INACTIVE) if domain.isPersistent() else (0,)
+    definitions = (ET.fromstring(domain.XMLDesc(flags)) for flags in kinds)
+    if is_saved or any(domains.uses_socket(each, socket) for each in definitions):
+        return Owner(domain.name(), domain.UUIDString(), is_saved)
+    return None
 
 
 def in_libvirt(connection: libvirt.virConnect, disk: Disk) -> list[Owner]:
@@ -82,11 +91,8 @@ def in_libvirt(connection: libvirt.virConnect, disk: Disk) -> list[Owner]:
     owners = []
     for domain in connection.listAllDomains():
         try:
-            is_saved = has_saved(domain, disk.socket)
-            flags = (0, libvirt.VIR_DOMAIN_XML_INACTIVE)
-            definitions = (ET.fromstring(domain.XMLDesc(each)) for each in flags)
-            if is_saved or any(domains.uses_socket(each, disk.socket) for each in definitions):
-                owners.append(Owner(domain.name(), domain.UUIDString(), is_saved))
+            if owner := as_owner(domain, disk.socket):
+                owners.append(owner)
         except libvirt.libvirtError as error:
             if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
                 raise
@@ -94,16 +100,15 @@ def in_libvirt(connection: libvirt.virConnect, disk: Disk) -> list[Owner]:
 
 
 def in_recorded_libvirt(disk: Disk) -> list[Owner]:
-    """Like `in_libvirt`, for that of the disk's record. It is an error if that cannot be asked."""
+    """`in_libvirt` for the libvirt in the disk's record. It fails if that cannot be asked."""
     if disk.domain is None:
         return []
     cause = "only its own user or host can"
     if uri := uri_to_ask(disk.domain):
+        connect = libvirt.openReadOnly if uri == _SYSTEM_URI else libvirt.open
         try:
-            with closing(
-                libvirt.openReadOnly(uri) if uri == _SYSTEM_URI else libvirt.open(uri)
-            ) as c:
-                return in_libvirt(c, disk)
+            with closing(connect(uri)) as connection:
+                return in_libvirt(connection, disk)
         except libvirt.libvirtError as error:
             cause = str(error)
     raise PenstockError(
@@ -116,8 +121,8 @@ def in_recorded_libvirt(disk: Disk) -> list[Owner]:
 def anywhere(disk: Disk, uri: str | None) -> list[Owner]:
     """The disk's domains in the first libvirt that has any.
 
-    That of its record is asked first, then the one that the user names, then those that `attach`
-    uses by default. No libvirt is started unless it has domains.
+    The order is the libvirt in the disk's record, the one that the user names, and then the
+    defaults of `attach`. A libvirt daemon is started only if it has domains.
     """
     if owners := in_recorded_libvirt(disk):
         return owners
@@ -132,7 +137,7 @@ def anywhere(disk: Disk, uri: str | None) -> list[Owner]:
             return in_libvirt(system, disk)
 
 
-def has_saved(domain: libvirt.virDomain, socket: Path) -> bool:
+def _is_saved_with(domain: libvirt.virDomain, socket: Path) -> bool:
     """Whether a domain will resume from `virsh managedsave` with a device on this socket."""
     if not domain.hasManagedSaveImage():
         return False
@@ -162,10 +167,14 @@ def _in_stopped_system(disk: Disk) -> list[Owner]:
     return owners
 
 
-def _among_running(connection: libvirt.virConnect, disks: Sequence[Disk]) -> dict[str, str]:
-    owners: dict[str, str] = {}
+def running_on(
+    connection: libvirt.virConnect, disks: Sequence[Disk]
+) -> Iterator[tuple[Disk, libvirt.virDomain, ET.Element]]:
+    """Each of these disks that a running domain uses, with the domain and its definition."""
     for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
-        with suppress(libvirt.libvirtError):  # It may have ended since.
-            sockets = domains.sockets(ET.fromstring(domain.XMLDesc()))
-            owners |= {d.name: domain.name() for d in disks if d.socket.resolve() in sockets}
-    return owners
+        try:
+            definition = ET.fromstring(domain.XMLDesc())
+        except libvirt.libvirtError:
+            continue  # The domain has stopped since it was listed.
+        sockets = domains.sockets(definition)
+        yield from ((it, domain, definition) for it in disks if it.socket.resolve() in sockets)

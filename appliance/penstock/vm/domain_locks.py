@@ -1,17 +1,17 @@
-"""Makes commands on one domain, or on one disk's attachment, take turns.
+"""Locks that make the commands on one domain, or on one disk's attachment, take turns.
 
-A lock is a name in the abstract socket namespace. So it holds among all users of the host, needs
-no file, and ends with its process however that ends.
+Unlike those of `util.locks`, they hold among all users of the host. A lock is a name in the
+abstract socket namespace, so it needs no file, and ends with its process.
 """
 
 import errno
 import socket
 import struct
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from penstock.errors import PenstockError
+from penstock.util.waiting import wait_until
 
 TIMEOUT_S = 180
 # Linux's `struct ucred`: process, user and group.
@@ -20,18 +20,15 @@ _CREDENTIALS = struct.Struct("iII")
 
 @contextmanager
 def held(key: str, what: str) -> Iterator[None]:
-    """Wait for the lock `key`, and keep it for the block. `what` names it in an error."""
+    """Wait for the lock `key`, and hold it during the block. `what` names it in an error."""
     address = f"\0penstock/{key}"
-    deadline = time.monotonic() + TIMEOUT_S
     with socket.socket(socket.AF_UNIX) as lock:
-        while not _bind(lock, address):
-            if time.monotonic() > deadline:
-                raise PenstockError(
-                    f"{_holder(address)} has been working on {what} for over {TIMEOUT_S} s; "
-                    "let it finish or end it, and try again"
-                )
-            time.sleep(0.02)
-        lock.listen()  # This only lets those who wait find out who has the lock.
+        if not wait_until(lambda: _bind(lock, address), TIMEOUT_S, interval_s=0.02):
+            raise PenstockError(
+                f"{_holder(address)} has been working on {what} for over {TIMEOUT_S} s; "
+                "let it finish or end it, and try again"
+            )
+        lock.listen()  # This only lets waiting commands find out which process has the lock.
         yield
 
 

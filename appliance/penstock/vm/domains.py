@@ -1,6 +1,6 @@
-"""Domain XML: rendered from libvirt-xml/, and edited to add or remove the target's disks.
+"""Renders domain XML from libvirt-xml/, and edits it to add or remove the target's disks.
 
-It works on XML alone, ours or the user's, and never talks to libvirt.
+The XML may be ours or the user's. Nothing here talks to libvirt.
 """
 
 import itertools
@@ -25,7 +25,7 @@ from penstock.vm.qemu_arguments import ARGUMENT, COMMAND_LINE, Option
 
 NAMESPACE = "urn:penstock:fleet:1"
 QEMU_DISK_ALIAS = "ua-penstock-disk"
-# The cache of translated code in a lean guest's QEMU. By default it grows to 1 GiB.
+# The size of TCG's translation cache for a lean guest. By default it grows to 1 GiB.
 LEAN_CODE_MIB = 64
 # The kinds of QEMU's memory backends that have a descriptor to pass to the target.
 _MEMORY_FILES = ("memory-backend-file", "memory-backend-memfd", "memory-backend-shm")
@@ -48,19 +48,19 @@ class DomainSpec:
     cpus: Sequence[int]
     agent_socket: Path | None = None
     boot_socket: Path | None = None
-    """The blk controller that serves its root. Without one, the root is an overlay file."""
+    """The socket of the blk disk that is the guest's root. With None, the root is an overlay."""
     emulator: Path | None = None
     cgroup: str = "v2"
     cloud_init: bool = True
-    """Without it there is no seed, and `guests.boot` sets the guest up through its agent."""
+    """If false, there is no seed, and `guests.boot` sets the guest up through its agent."""
 
     @property
     def kernel_command_line(self) -> str:
         emulated = self.accel == "tcg"
         words = [guest_image.EMULATED_COMMAND_LINE if emulated else guest_image.KERNEL_COMMAND_LINE]
         if emulated and self.boot_socket:
-            # TCG misses the target's writes over code that it has translated. It does see the
-            # guest clear a page, and then drops what it had translated from it.
+            # TCG does not notice when the target writes over code that it has translated. It does
+            # notice the guest zeroing a page, and then drops that page's translations.
             words.append("init_on_alloc=1")
         elif self.is_lean:
             words.append("init_on_alloc=0")
@@ -69,14 +69,14 @@ class DomainSpec:
         if not self.cloud_init:
             words += [seeds.NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
         if self.is_lean and (khz := facts.tsc_khz()):
-            # A guest that waits for a core measures its clock wrongly, or gives it up for a slow
-            # emulated one. Under TCG it is the host's.
+            # A guest that waits for a core calibrates its TSC wrongly, or falls back to a slow
+            # emulated clock. Under TCG the TSC is the host's, so we pass the host's rate.
             words += [f"tsc_early_khz={khz}", "tsc=reliable", "nowatchdog"]
         return " ".join(words)
 
     @property
     def is_lean(self) -> bool:
-        """Whether it is made to be one of dozens that are emulated."""
+        """Whether it is tuned to be one of dozens under TCG, which boot without cloud-init."""
         return self.accel == "tcg" and not self.cloud_init
 
     @property
@@ -99,7 +99,7 @@ def overhead_bytes(accel: Accel, *, cloud_init: bool) -> int:
 
 
 def write_files(spec: DomainSpec, qemu_uid: int) -> None:
-    """Make a guest's overlay, seed and console log, for QEMU's user alone."""
+    """Create a guest's overlay, seed and console log, which only QEMU's user may open."""
     spec.folder.mkdir()
     spec.folder.chmod(0o711)
     fio_channel.make_folder(spec.folder, qemu_uid)
@@ -119,7 +119,7 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
 
 
 def render(spec: DomainSpec) -> ET.Element:
-    """A guest with its root and seed, and no network. It has no disk of the target's yet."""
+    """The XML of a guest with its root and seed, but with no network and no data disk."""
     domain = _element("domain", spec=spec, namespace=NAMESPACE, code_mib=LEAN_CODE_MIB)
     if spec.boot_socket:
         _child(domain, "devices").insert(0, blk_disk(spec.boot_socket, "vda"))
@@ -127,7 +127,7 @@ def render(spec: DomainSpec) -> ET.Element:
 
 
 def to_text(element: ET.Element) -> str:
-    """XML as libvirt and virsh take it."""
+    """Serialise XML for libvirt."""
     return ET.tostring(element, encoding="unicode")
 
 
@@ -151,7 +151,7 @@ def has_shared_memory(domain: ET.Element) -> bool:
 
 
 def libvirt_shares_memory(domain: ET.Element) -> bool:
-    """Whether libvirt's own elements share it. Otherwise libvirt refuses a vhost-user <disk>."""
+    """Whether libvirt's own elements share the memory, as a vhost-user <disk> requires."""
     shared = domain.find("memoryBacking/access[@mode='shared']") is not None
     default = "shared" if shared else "private"
     modes = [cell.get("memAccess", default) for cell in domain.iterfind("cpu/numa/cell")]
@@ -159,7 +159,7 @@ def libvirt_shares_memory(domain: ET.Element) -> bool:
 
 
 def pinning_obstacle(domain: ET.Element) -> str | None:
-    """Why the target will not pin the domain's memory. It judges QEMU's command line likewise."""
+    """Why the target will not pin the domain's memory, by the rules that it applies to QEMU."""
     drivers = [
         each.properties.get("driver", "") for each in qemu_arguments.options(domain, "device")
     ]
@@ -184,7 +184,7 @@ def add_disk(
     qemu: Qemu | None = None,
     packed: bool = False,
 ) -> None:
-    """Connect the domain to a controller's socket. scsi reconnects only if `qemu` can."""
+    """Connect the domain to a controller's socket. scsi reconnects only if `qemu` supports it."""
     if bus == "blk" and libvirt_shares_memory(domain):
         _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues, packed=packed))
         return
@@ -193,7 +193,7 @@ def add_disk(
     values = {"id": chardev, "socket": socket, "queues": queues, "packed": packed}
     reconnect = qemu.scsi_reconnect_option if qemu else None
     if bus == "blk":
-        # blk could reconnect in every QEMU, and the option is spelt as it is for scsi.
+        # Every QEMU can reconnect blk, and spells the option as it does for scsi.
         template, reconnect = "disk-blk-arguments", reconnect or "reconnect=1"
     else:
         template = "disk-scsi"
@@ -218,11 +218,11 @@ def add_qemu_disk(domain: ET.Element, part: Slice, serial: str, cores: Sequence[
 
 
 def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
-    """Make a scsi controller that was added for another QEMU reconnect as this one can."""
+    """Replace a scsi controller's reconnect option with the one that this QEMU understands."""
     for chardev in _chardevs(domain, socket):
         parts = qemu_arguments.split(chardev.value.attrib["value"])
-        kept = [part for part in parts if not part.startswith("reconnect")]
-        chardev.value.set("value", ",".join(filter(None, (*kept, qemu.scsi_reconnect_option))))
+        others = [part for part in parts if not part.startswith("reconnect")]
+        chardev.value.set("value", ",".join(filter(None, (*others, qemu.scsi_reconnect_option))))
 
 
 def blk_disk(
@@ -254,7 +254,7 @@ def find_blk_disk(domain: ET.Element, socket: Path) -> ET.Element | None:
 def sockets(domain: ET.Element) -> set[Path]:
     """The sockets of its vhost-user disks and of its command line, with links resolved."""
     paths = [each.get("path") for each in domain.iterfind("devices/disk[@type='vhostuser']/source")]
-    paths += [each.properties.get("path") for each in _socket_chardevs(domain)]
+    paths += [each.properties.get("path") for each in _chardevs(domain)]
     return {Path(os.path.realpath(path)) for path in paths if path}
 
 
@@ -264,9 +264,9 @@ def uses_socket(domain: ET.Element, socket: Path) -> bool:
 
 
 def remove_scsi_disk(domain: ET.Element, socket: Path) -> bool:
-    """Take a socket and its devices off QEMU's command line. Returns whether it was there.
+    """Remove a socket and its devices from QEMU's command line. Returns whether it was there.
 
-    That is where every scsi controller is, and a blk disk may be there too.
+    Every scsi controller is on the command line, and a blk disk may be too.
     """
     chardevs = _chardevs(domain, socket)
     ids = {each.properties.get("id", "") for each in chardevs}
@@ -281,19 +281,18 @@ def _is_same(path: str | None, socket: Path) -> bool:
     return path is not None and os.path.realpath(path) == os.path.realpath(socket)
 
 
-def _socket_chardevs(domain: ET.Element) -> list[Option]:
-    chardevs = qemu_arguments.options(domain, "chardev")
-    return [each for each in chardevs if each.properties.get("backend") == "socket"]
-
-
-def _chardevs(domain: ET.Element, socket: Path) -> list[Option]:
+def _chardevs(domain: ET.Element, socket: Path | None = None) -> list[Option]:
+    """The command line's socket chardevs, or only those that connect to `socket`."""
     return [
-        each for each in _socket_chardevs(domain) if _is_same(each.properties.get("path"), socket)
+        each
+        for each in qemu_arguments.options(domain, "chardev")
+        if each.properties.get("backend") == "socket"
+        and (socket is None or _is_same(each.properties.get("path"), socket))
     ]
 
 
 def _memory_arguments(domain: ET.Element) -> list[str]:
-    """The ids of the objects that the command line makes the guest's memory."""
+    """The ids of the memory backends that QEMU's command line uses as the guest's RAM."""
     return [
         option.properties[key]
         for name, key in (("numa", "memdev"), ("machine", "memory-backend"))

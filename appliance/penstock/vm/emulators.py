@@ -1,6 +1,6 @@
-"""What a version of QEMU can do when the target goes away.
+"""What each version of QEMU does when the target restarts.
 
-Every version that we support reconnects a blk disk, and none notices an upgrade.
+Every version that we support reconnects a blk disk, and none of them notices an upgrade.
 """
 
 import re
@@ -30,7 +30,7 @@ class Qemu:
 
     @property
     def scsi_reconnect_option(self) -> str | None:
-        """For a scsi controller's chardev. QEMU 9.2 renamed it."""
+        """The option that makes a scsi controller's chardev reconnect. QEMU 9.2 renamed it."""
         if not self.reconnects_scsi:
             return None
         return "reconnect-ms=250" if self >= Qemu(9, 2) else "reconnect=1"

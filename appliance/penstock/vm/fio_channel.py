@@ -1,7 +1,6 @@
-"""The only way to a guest's fio server: a virtio-serial port, whose host end is a Unix socket.
+"""The channel to a guest's fio server: a virtio-serial port whose host end is a Unix socket.
 
-The socket is in a folder that no other user may enter. `relays` speaks on it, and
-`fio_bridge` answers in the guest.
+The socket is in a folder that no other user may enter. There is no other way to reach the server.
 """
 
 import os
@@ -19,18 +18,18 @@ def socket_in(guest_folder: Path) -> Path:
 
 
 def make_folder(guest_folder: Path, qemu_uid: int) -> None:
-    """Make the socket's folder. libvirt makes the socket, as root or as QEMU's user."""
+    """Create the socket's folder. libvirt creates the socket, as root or as QEMU's user."""
     folder = socket_in(guest_folder).parent
     folder.mkdir(mode=0o700)
     if os.geteuid() == 0:
         os.chown(folder, qemu_uid, -1)
     elif qemu_uid != os.geteuid():
-        # The system's libvirt gives the socket to QEMU's user. The ACL that it inherits admits us.
+        # The system's libvirt gives the socket to QEMU's user. It inherits this ACL, for us.
         host_tools.add_acl(folder, f"default:user:{os.geteuid()}:rw")
 
 
 def add(domain: ET.Element, guest_folder: Path) -> None:
-    """Give a domain the port. It comes after the guest agent's, which must be the first."""
+    """Add the port to a domain, after the guest agent's port, which must be the first."""
     values = {"socket": socket_in(guest_folder), "name": PORT_NAME}
     (devices,) = domain.iterfind("devices")
     devices.append(ET.fromstring(templates.render("libvirt-xml/fio-channel.xml.j2", **values)))

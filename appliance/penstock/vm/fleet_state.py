@@ -1,23 +1,22 @@
 """The record of a fleet, in its folder, from which any later command can take it down.
 
-Each thing is written down before or as soon as it is made, so even kill -9 loses track of nothing.
+Each resource is recorded before or as soon as it is created, so even kill -9 loses track of
+nothing.
 """
 
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
-from penstock.errors import NotFound, PenstockError
+from penstock.errors import NotFound
 from penstock.host.facts import Accel
 from penstock.specs import Backend, Stack
-from penstock.util import paths
 from penstock.util.daemons import Daemon
-
-_FILE = "fleet.json"
+from penstock.util.undo import Record
 
 
 class Member(BaseModel):
-    """One guest."""
+    """One guest of a fleet."""
 
     name: str
     stack: Stack
@@ -31,7 +30,7 @@ class Member(BaseModel):
 
     @property
     def serial(self) -> str:
-        """What the guest finds its disk by."""
+        """The serial number by which the guest finds its disk."""
         return self.given_serial or self.disk
 
 
@@ -48,8 +47,11 @@ class Slice(BaseModel):
     partition: int | None = None
 
 
-class FleetState(BaseModel):
+class FleetState(Record):
     """Everything that a fleet consists of."""
+
+    PATTERN = "*/fleet.json"
+    IF_DAMAGED = "stop that fleet's processes and delete its folder"
 
     name: str
     id: str
@@ -59,32 +61,30 @@ class FleetState(BaseModel):
     accel: Accel
     hugepages: bool
     target_cores: list[int]
-    members: list[Member] = []
+    members: list[Member] = Field(default_factory=list)
     owner: Daemon | None = None
-    """The command whose end is the fleet's end. None for a fleet that stays up."""
+    """The command that the fleet ends with, or None for a fleet that stays up."""
     libvirtd: Daemon | None = None
     penstockd: Daemon | None = None
     split_bdev: str | None = None
     pool: str | None = None
     image_bdev: str | None = None
     baseline: Daemon | None = None
-    """qemu-storage-daemon or SPDK."""
-    workers: list[Daemon] = []
+    """The process of qemu-storage-daemon or SPDK."""
+    workers: list[Daemon] = Field(default_factory=list)
     """The threads that serve the disks, on a baseline without a daemon."""
-    slices: dict[str, Slice] = {}
-    """By disk."""
+    slices: dict[str, Slice] = Field(default_factory=dict)
+    """Each baseline disk's slice, by the disk's name."""
     made_lio_fabric: bool = False
-    tags_objects: bool = False
-    """False in a record of the first release, whose `pool` and `members` alone say what it made."""
 
     @property
     def tag(self) -> str:
-        """The `owner` of the pool and the disks that the fleet makes."""
+        """The `owner` of the pool and the disks that the fleet creates."""
         return f"fleet:{self.id}"
 
     @property
     def scratch_file(self) -> Path:
-        """The storage of a fleet that was given none."""
+        """The file that holds the disks if the user names no storage."""
         return self.folder / "storage.raw"
 
     @property
@@ -93,28 +93,23 @@ class FleetState(BaseModel):
 
     @property
     def cgroup(self) -> str:
-        """The name that `host_cgroups` has the fleet's limits under."""
+        """The name of the fleet's CPU limit in `host.cgroups`."""
         return f"{self.name}-{self.id[:8]}"
 
-    def save(self) -> None:
-        draft = self.folder / f"{_FILE}.new"
-        draft.write_text(self.model_dump_json(indent=2))
-        draft.replace(self.folder / _FILE)
+    @property
+    def file(self) -> Path:
+        return self.folder / "fleet.json"
 
 
 def load_all() -> dict[str, FleetState]:
     """This user's fleets, by name."""
-    fleets = {}
-    for file in sorted(paths.state_dir().glob(f"*/{_FILE}")):
-        try:
-            fleets[file.parent.name] = FleetState.model_validate_json(file.read_bytes())
-        except FileNotFoundError:
-            continue  # Another command has just taken it down.
-        except ValidationError as error:
-            raise PenstockError(
-                f"{file} is damaged; stop that fleet's processes and delete its folder"
-            ) from error
-    return fleets
+    states = {file.parent.name: FleetState.load(file) for file in FleetState.files()}
+    return {name: state for name, state in states.items() if state}
+
+
+def on_target(rpc_socket: Path) -> list[FleetState]:
+    """The fleets whose disks are in the target on this socket."""
+    return [it for it in load_all().values() if it.rpc_socket.resolve() == rpc_socket.resolve()]
 
 
 def load(name: str) -> FleetState:

@@ -1,4 +1,4 @@
-"""Cuts a fleet's disks from one bdev, as splits and as volumes of a pool.
+"""Creates a fleet's disks on one base bdev, as splits and as volumes of a pool.
 
 A fleet with both kinds halves the bdev first, so that neither kind is served through the other.
 """
@@ -12,7 +12,7 @@ from penstock.target import Target
 from penstock.util import processes, units
 from penstock.vm.fleet_state import FleetState
 
-# Room for a guest to overwrite the whole of its image.
+# This is enough for a guest to overwrite the whole of its image.
 _BOOT_DISK_BYTES = units.GIB
 _BASE_BDEV = "storage"
 
@@ -35,13 +35,13 @@ def shares(spec: FleetSpec) -> tuple[int, int]:
 
 
 def thick_bytes(spec: FleetSpec) -> int:
-    """What penstockd reserves for thick volumes at the start, even in a sparse file."""
+    """The space that penstockd allocates at once for thick volumes, even in a sparse file."""
     count = sum(spec.stack_of(index) in ("blk/lvol", "scsi/lvol") for index in range(spec.vms))
     return 0 if spec.thin else count * spec.disk_size
 
 
 def source(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> Path | int:
-    """The user's path, a new scratch file, or for a backend without a file its size in bytes."""
+    """The user's path, a new scratch file, or the size in bytes for a backend without a file."""
     if target_spec.path:
         return target_spec.path.absolute()
     if target_spec.backend not in ("aio", "uring"):
@@ -51,14 +51,9 @@ def source(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> Path 
 
 
 def create_base(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> str:
-    """Make the bdev to cut the disks from, in a penstockd of the fleet's own."""
-    files.create_bdev(
-        Target(state.rpc_socket),
-        _BASE_BDEV,
-        target_spec.backend,
-        target_spec.block_size,
-        source(state, spec, target_spec),
-    )
+    """Create the base bdev in the fleet's own penstockd, and return its name."""
+    target, backing = Target(state.rpc_socket), source(state, spec, target_spec)
+    files.create_bdev(target, _BASE_BDEV, target_spec.backend, target_spec.block_size, backing)
     return _BASE_BDEV
 
 
@@ -76,10 +71,8 @@ def ios_by_bdev(target: Target) -> dict[str, int]:
 
 
 def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: bool) -> None:
-    """Make every disk of a fleet on `base`. Boot disks are clones of the raw file `image`."""
+    """Create every disk of a fleet on `base`. Boot disks are clones of the raw file `image`."""
     target = Target(state.rpc_socket)
-    state.tags_objects = True
-    state.save()
     split_bytes, pool_bytes = shares(spec)
     split_base = pool_base = base
     if split_bytes and pool_bytes:
@@ -100,11 +93,11 @@ def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: 
         files.open_file(target, state.image_bdev, image, readonly=True)
     for member in state.members:
         bus, _, kind = member.stack.partition("/")
-        alike: dict[str, Any] = {"bus": bus, "packed": spec.packed, "owner": state.tag}
+        common: dict[str, Any] = {"bus": bus, "packed": spec.packed, "owner": state.tag}
         if kind == "split":
-            disks.create_on_bdev(target, member.disk, parts.pop(0), **alike)
+            disks.create_on_bdev(target, member.disk, parts.pop(0), **common)
         else:
-            volumes.create(target, member.disk, pool, spec.disk_size, thin=spec.thin, **alike)
+            volumes.create(target, member.disk, pool, spec.disk_size, thin=spec.thin, **common)
         if member.boot_disk and state.image_bdev:
             volumes.clone_external(
                 target, member.boot_disk, pool, state.image_bdev, owner=state.tag

@@ -1,4 +1,4 @@
-"""The process that freezes a guest for `vm.freezing`, and thaws it whatever becomes of that.
+"""The helper process of `vm.freezing`, which thaws the guest even if the command is killed.
 
 Its arguments are libvirt's URI, the domain's UUID and a limit in seconds. It thaws the guest when
 its standard input ends or the limit has passed. It prints one line of JSON after the freeze and one
@@ -10,12 +10,13 @@ import os
 import select
 import signal
 import sys
-import time
 from contextlib import closing, suppress
 
 import libvirt
 
 from penstock.errors import PenstockError
+from penstock.util.processes import STOP_SIGNALS
+from penstock.util.waiting import wait_until
 from penstock.vm import domain_locks
 
 OR_SKIP = "or pass --no-freeze to get the disk as a power cut would leave it"
@@ -36,7 +37,7 @@ def _is_released(timeout_s: float) -> bool:
 
 
 def _thaw(uri: str, uuid: str) -> int:
-    """Returns how many file systems were frozen. The last connection may have been lost."""
+    """Thaw on a new connection, as the old one may be lost. Returns the number thawed."""
     try:
         with closing(libvirt.open(uri)) as connection:
             domain = connection.lookupByUUIDString(uuid)
@@ -48,12 +49,13 @@ def _thaw(uri: str, uuid: str) -> int:
 
 
 def _keep_trying_to_thaw(uri: str, uuid: str, timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while time.monotonic() < deadline:
+    def try_thaw() -> bool:
         with suppress(libvirt.libvirtError):
             _thaw(uri, uuid)
-            return
-        time.sleep(1)
+            return True
+        return False
+
+    wait_until(try_thaw, timeout_s, interval_s=1)
 
 
 def _hold_frozen(domain: libvirt.virDomain, uri: str, limit_s: float) -> None:
@@ -62,8 +64,8 @@ def _hold_frozen(domain: libvirt.virDomain, uri: str, limit_s: float) -> None:
         frozen_count = domain.fsFreeze()
     except libvirt.libvirtError as error:
         _report(f"{name} did not freeze its file systems ({error}); try again, {OR_SKIP}")
-        # A freeze that timed out may still take effect. One that another tool holds is not ours,
-        # and a guest that is paused or has no agent has not been asked.
+        # A freeze that timed out may still take effect, so thaw. The exceptions are a guest that
+        # another tool has frozen, and one that never got the request (paused, or with no agent).
         is_paused = error.get_error_code() == libvirt.VIR_ERR_OPERATION_INVALID
         if not (is_paused or "frozen state" in str(error) or "not connected" in str(error)):
             _keep_trying_to_thaw(uri, uuid, _LATE_FREEZE_S)
@@ -87,9 +89,9 @@ def _hold_frozen(domain: libvirt.virDomain, uri: str, limit_s: float) -> None:
 
 
 def main(uri: str, uuid: str, limit_s: str) -> None:
-    """Freeze the guest after any other of our commands has thawed it, and thaw it again."""
-    # A service manager or a logout signals every process. The command's death then releases us.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    """Wait until no other command has the guest frozen, then freeze it and thaw it again."""
+    # A service manager or a logout signals every process. We thaw when the command dies of it.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     try:
         with closing(libvirt.open(uri)) as connection:

@@ -1,12 +1,11 @@
 """Freezes the file systems of the guest that uses a disk, through qemu-guest-agent.
 
-`vm.freezer` does so from a session of its own. So the guest is thawed at once if this process
-dies, and after `LIMIT_S` if it is stopped or the target hangs.
+The helper process `vm.freezer` does the work. It thaws the guest at once if this process dies, and
+after `LIMIT_S` if this process is stopped or the target hangs.
 """
 
 import json
 import subprocess
-import xml.etree.ElementTree as ET
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -16,7 +15,7 @@ from penstock.errors import PenstockError
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import processes
-from penstock.vm import disk_owners, domains, fleet_state, freezer, hypervisor
+from penstock.vm import disk_owners, fleet_state, freezer, hypervisor
 from penstock.vm.freezer import OR_SKIP
 
 LIMIT_S: float = 30
@@ -31,10 +30,9 @@ def frozen(target: Target, disk: Disk, uri: str | None = None) -> Iterator[str]:
     It is an error at the end of the block if the guest did not stay frozen throughout.
     """
     recorded = disk.domain and disk_owners.uri_to_ask(disk.domain)
+    fleet_uri = next((state.uri for state in fleet_state.on_target(target.rpc_socket)), None)
     try:
-        connection = hypervisor.connect(
-            uri or recorded or hypervisor.users_uri() or _fleets(target)
-        )
+        connection = hypervisor.connect(uri or recorded or hypervisor.users_uri() or fleet_uri)
     except PenstockError as error:
         raise PenstockError(
             f"a guest uses disk {disk.name} and cannot be frozen: {error}; "
@@ -42,7 +40,8 @@ def frozen(target: Target, disk: Disk, uri: str | None = None) -> Iterator[str]:
         ) from error
     with closing(connection):
         domain = _guest_with_agent(connection, disk)
-        process = _start_freezer(connection.getURI(), domain.UUIDString())
+        arguments = (connection.getURI(), domain.UUIDString(), str(LIMIT_S))
+        process = processes.start_module(freezer.__name__, *arguments, stdout=subprocess.PIPE)
         try:
             if problem := _next_report(process, domain):
                 raise PenstockError(problem)
@@ -61,21 +60,8 @@ def frozen(target: Target, disk: Disk, uri: str | None = None) -> Iterator[str]:
             raise PenstockError(problem)
 
 
-def _fleets(target: Target) -> str | None:
-    for state in fleet_state.load_all().values():
-        if state.rpc_socket == target.rpc_socket.absolute():
-            return state.uri
-    return None
-
-
 def _guest_with_agent(connection: libvirt.virConnect, disk: Disk) -> libvirt.virDomain:
-    for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
-        try:
-            definition = ET.fromstring(domain.XMLDesc())
-        except libvirt.libvirtError:
-            continue  # It has ended since.
-        if not domains.uses_socket(definition, disk.socket):
-            continue
+    for _, domain, definition in disk_owners.running_on(connection, [disk]):
         agent = definition.find(_AGENT)
         if agent is None or agent.get("state") == "disconnected":
             raise PenstockError(
@@ -89,12 +75,8 @@ def _guest_with_agent(connection: libvirt.virConnect, disk: Disk) -> libvirt.vir
     )
 
 
-def _start_freezer(uri: str, uuid: str) -> subprocess.Popen[bytes]:
-    return processes.start_module(freezer.__name__, uri, uuid, str(LIMIT_S), stdout=subprocess.PIPE)
-
-
 def _next_report(process: subprocess.Popen[bytes], domain: libvirt.virDomain) -> str | None:
-    """What went wrong in the freezer's next step, if anything. If it has died, we thaw."""
+    """Read the helper's next report: a problem, or None. If the helper has died, thaw here."""
     assert process.stdout
     if line := process.stdout.readline():
         problem: str | None = json.loads(line)
@@ -108,7 +90,7 @@ def _next_report(process: subprocess.Popen[bytes], domain: libvirt.virDomain) ->
 
 
 def _release(process: subprocess.Popen[bytes]) -> None:
-    """Let the freezer end. One that is still waiting for the guest goes on without us."""
+    """Let the helper exit. If it is still waiting for the guest, it carries on alone."""
     assert process.stdin and process.stdout
     process.stdin.close()
     process.stdout.close()

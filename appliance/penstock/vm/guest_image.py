@@ -22,10 +22,15 @@ KERNEL_COMMAND_LINE = (
     f"root=UUID={ROOT_UUID} rw console=ttyS0 quiet systemd.show_status=1 panic=-1 "
     "net.ifnames=0 no_timer_check cryptomgr.notests memhp_default_state=online"
 )
-# TCG translates code again for each address that it is loaded at, and has no speculation to guard.
+# Address randomisation makes TCG translate code again, and TCG has no speculation to mitigate.
 EMULATED_COMMAND_LINE = f"{KERNEL_COMMAND_LINE} norandmaps mitigations=off"
-_LEFT_OUT = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*", "/usr/share/i18n/*")
-# The host's apt settings without which its mirrors may be out of reach.
+_EXCLUDED_PATHS = (
+    "/usr/share/doc/*",
+    "/usr/share/man/*",
+    "/usr/share/locale/*",
+    "/usr/share/i18n/*",
+)
+# The build needs these of the host's apt settings to reach the host's mirrors.
 _APT_SETTINGS = ("Acquire::http", "Acquire::Check-Date", "Acquire::Check-Valid-Until")
 
 
@@ -63,14 +68,14 @@ class Image:
 
 
 def cached() -> Image:
-    """Where the image for today's recipe is, or will be once built."""
+    """Where the image for the current recipe is, or will be once it is built."""
     # The guest's fio must be the host's version, so a new one needs a new image.
     digest = recipe_hash(RECIPE, processes.run("fio", "--version"))
     return Image(paths.cache_dir() / f"guest-{digest}")
 
 
 def recipe_hash(recipe: Path, salt: str = "") -> str:
-    """A short name for the contents of a recipe's folder."""
+    """A short hash of the files in a recipe's folder."""
     digest = hashlib.sha256(salt.encode())
     for file in sorted(recipe.rglob("*")):
         if file.is_file():
@@ -91,9 +96,9 @@ def ensure(*, rebuild: bool = False, progress: Progress = silent) -> Image:
 def build_once(
     folder: Path, build: Callable[[Path, Path], None], name: str, *, done: Callable[[], bool]
 ) -> None:
-    """Fill a folder of the cache with `build(scratch, log)`, unless another process has by then.
+    """Fill a folder of the cache with `build(scratch, log)`, unless it is `done` by then.
 
-    Builds of one `name` take turns, and log to NAME.log.
+    Builds with the same `name` take turns, and log to NAME.log.
     """
     cache = folder.parent
     cache.mkdir(parents=True, exist_ok=True)
@@ -144,7 +149,7 @@ def _build(folder: Path, log: Path) -> None:
 
 
 def bootstrap(
-    recipe: Path, folder: Path, log: Path, *, left_out: Sequence[str] = _LEFT_OUT
+    recipe: Path, folder: Path, log: Path, *, left_out: Sequence[str] = _EXCLUDED_PATHS
 ) -> None:
     """Make FOLDER/root.tar: Debian with a recipe's packages.txt, after its customize.sh."""
     sources = folder / "sources.list"
@@ -174,7 +179,7 @@ def bootstrap(
         sources,
     ]
     if os.geteuid() == 0:
-        # Keep the chroot's mounts out of the host's sight, however the build ends.
+        # A mount namespace keeps the chroot's mounts off the host, even if the build is killed.
         command = [processes.require_program("unshare"), "--mount", *command]
     run_step(command, log)
     sources.unlink()

@@ -1,6 +1,6 @@
 """Limits on a guest's disk, set inside the guest with cgroup-tools: v2 `io.max`, or v1 blkio.
 
-The guest shows which version it has. A limit counts as set only once its kernel has shown it back.
+Each script detects the guest's version. A limit counts as set only once it has been read back.
 """
 
 import re
@@ -12,7 +12,6 @@ from penstock.vm.guests import Guest, GuestDisk, GuestError
 
 GROUP = "penstock"
 
-Version = Literal["v2", "v1"]
 
 _CONTROLLER = "if [ -d /sys/fs/cgroup/blkio ]; then controller=blkio; else controller=io; fi"
 _V2_KEYS = {
@@ -27,13 +26,20 @@ _V1_FILES = {
     "read_bandwidth": "blkio.throttle.read_bps_device",
     "write_bandwidth": "blkio.throttle.write_bps_device",
 }
-# io.max refuses 1, and both versions take the largest 32-bit count for no limit.
-_LEAST, _MOST_IOPS, _MOST_BYTES = 2, 2**32 - 2, 2**63
+_READ_LIMITS = f"""
+    if [ -d /sys/fs/cgroup/blkio/{GROUP} ]; then
+        cgget -n -r {" -r ".join(_V1_FILES.values())} {GROUP}
+    elif [ -e /sys/fs/cgroup/{GROUP}/io.max ]; then
+        cgget -n -r io.max {GROUP}
+    fi
+"""
+# io.max refuses 1, and both versions treat the largest 32-bit count as no limit.
+_MIN_RATE, _MAX_IOPS, _MAX_BANDWIDTH = 2, 2**32 - 2, 2**63
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Requests or bytes each second. None is no limit."""
+    """Requests or bytes per second. None means no limit."""
 
     read_iops: int | None = None
     write_iops: int | None = None
@@ -41,7 +47,7 @@ class Rates:
     write_bandwidth: int | None = None
 
 
-def version(guest: Guest) -> Version:
+def version(guest: Guest) -> Literal["v1", "v2"]:
     """The version of cgroups that has the guest's I/O controller."""
     return "v1" if guest.shell(f'{_CONTROLLER}; echo "$controller"').strip() == "blkio" else "v2"
 
@@ -57,40 +63,36 @@ def inside(*command: str) -> list[str]:
 
 
 def set_limits(guest: Guest, disk: GuestDisk, rates: Rates) -> None:
-    """Replace all four limits. Programs that run in the cgroup feel it at once."""
+    """Replace all four limits. They apply at once to programs that run in the cgroup."""
     change_limits(guest, disk, asdict(rates))
 
 
 def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | None]) -> Rates:
     """Change some fields of `Rates`, and return all that are then in force."""
     for key, value in changes.items():
-        most = _MOST_IOPS if key.endswith("iops") else _MOST_BYTES
-        if value is not None and not _LEAST <= value <= most:
+        maximum = _MAX_IOPS if key.endswith("iops") else _MAX_BANDWIDTH
+        if value is not None and not _MIN_RATE <= value <= maximum:
             raise GuestError(
-                f"{guest.name}: a cgroup cannot hold {key} to {value:,}; choose from {_LEAST} to "
-                f"{most:,}, or set the limit in the target"
+                f"{guest.name}: a cgroup cannot hold {key} to {value:,}; choose from "
+                f"{_MIN_RATE} to {maximum:,}, or set the limit in the target"
             )
     v2 = " ".join(f"{_V2_KEYS[key]}={value or 'max'}" for key, value in changes.items())
     v1 = [f"-r{_V1_FILES[key]}={disk.number} {value or 0}" for key, value in changes.items()]
-    # One call to the agent: under emulation each takes a good part of a second.
-    script = f"""
+    # This is one script, because under TCG each call to the agent takes most of a second.
+    write = f"""
         {_CONTROLLER}
         cgcreate -g "$controller:{GROUP}"
         [ "$controller" = blkio ] && shift || set -- "$1"
         cgset "$@" {GROUP}
     """
-    shown = _read(guest, disk, script if changes else "", f"-rio.max={disk.number} {v2}", *v1)
+    script = (write if changes else "") + _READ_LIMITS
+    shown = parse(guest.shell(script, f"-rio.max={disk.number} {v2}", *v1), disk.number)
     if shown != replace(shown, **changes):
         raise GuestError(
             f"{guest.name}: the limits on {disk.path} were set to {dict(changes)}, "
             f"but read back as {asdict(shown)}"
         )
     return shown
-
-
-def get_limits(guest: Guest, disk: GuestDisk) -> Rates:
-    """The limits in force."""
-    return _read(guest, disk, "")
 
 
 def set_iops_limit(guest: Guest, disk: GuestDisk, iops: int | None) -> None:
@@ -100,20 +102,8 @@ def set_iops_limit(guest: Guest, disk: GuestDisk, iops: int | None) -> None:
 
 def iops_limits(guest: Guest, disk: GuestDisk) -> tuple[int | None, int | None]:
     """The read and write limits in force. None is no limit."""
-    rates = get_limits(guest, disk)
+    rates = change_limits(guest, disk, {})
     return rates.read_iops, rates.write_iops
-
-
-def _read(guest: Guest, disk: GuestDisk, first: str, *arguments: str) -> Rates:
-    script = f"""
-        {first}
-        if [ -d /sys/fs/cgroup/blkio/{GROUP} ]; then
-            cgget -n -r {" -r ".join(_V1_FILES.values())} {GROUP}
-        elif [ -e /sys/fs/cgroup/{GROUP}/io.max ]; then
-            cgget -n -r io.max {GROUP}
-        fi
-    """
-    return parse(guest.shell(script, *arguments), disk.number)
 
 
 def parse(output: str, number: str) -> Rates:

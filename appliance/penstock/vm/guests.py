@@ -1,6 +1,6 @@
-"""A running guest, reached through qemu-guest-agent: booting it and running commands in it.
+"""Boots guests, and runs commands in them through qemu-guest-agent.
 
-A guest that fails is always named, with the end of its console log.
+An error about a guest always names it, and quotes the end of its console log.
 """
 
 import base64
@@ -10,7 +10,9 @@ import time
 import xml.etree.ElementTree as ET
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,8 +21,9 @@ import libvirt_qemu
 
 from penstock.errors import PenstockError
 from penstock.host import facts
-from penstock.util import processes
+from penstock.util import processes, units
 from penstock.util.progress import Progress, silent
+from penstock.util.waiting import wait_until
 from penstock.vm import hypervisor, seeds
 
 ItemT = TypeVar("ItemT")
@@ -43,7 +46,7 @@ class GuestDisk:
 
     path: str
     number: str
-    """MAJOR:MINOR"""
+    """The device number, as MAJOR:MINOR."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,8 @@ class Guest:
     def run(self, *command: str, timeout_s: float = 120) -> str:
         """Run a program as root and return its output. Any status but 0 is an error."""
         pid = self._exec(command, capture=True)
-        deadline = time.monotonic() + timeout_s
-        while not (status := self._ask("guest-exec-status", pid=pid))["exited"]:
-            if time.monotonic() > deadline:
-                raise self.failure(f"did not finish {command[0]} in {timeout_s:g} s")
-            time.sleep(0.1)
+        if not (status := wait_until(lambda: self._exit_status(pid), timeout_s, interval_s=0.1)):
+            raise self.failure(f"did not finish {command[0]} in {timeout_s:g} s")
         output, errors = (
             base64.b64decode(status.get(key, "")).decode(errors="replace")
             for key in ("out-data", "err-data")
@@ -82,33 +82,26 @@ class Guest:
 
     def find_disk(self, serial: str, timeout_s: float = 30) -> GuestDisk:
         """The disk with this serial number, waiting for it if it was only just plugged in."""
-        deadline = time.monotonic() + timeout_s
-        while True:
-            try:
-                return GuestDisk(*self.run("disk-by-serial", serial).split())
-            except GuestError as error:
-                if time.monotonic() > deadline:
-                    raise self.failure(f"has no disk with the serial number {serial}") from error
-            time.sleep(0.5)
+        lookup = partial(self._try, "disk-by-serial", serial)
+        if not (found := wait_until(lookup, timeout_s, interval_s=0.5)):
+            raise self.failure(f"has no disk with the serial number {serial}")
+        return GuestDisk(*found.split())
 
     def reboot(self, timeout_s: float = 300) -> None:
         """Restart the guest's system inside the same QEMU, and wait for it."""
         self.run("rm", seeds.READY_FILE)
         boot = self.run("cat", _BOOT_ID)
         self._exec(["shutdown", "-r"], capture=False)
-        deadline = time.monotonic() + timeout_s
-        while not self._is_back(boot):
-            if time.monotonic() > deadline:
-                raise self.failure(f"did not come back in {timeout_s:g} s")
-            time.sleep(0.5)
+        if not wait_until(lambda: self._has_rebooted(boot), timeout_s, interval_s=0.5):
+            raise self.failure(f"did not come back in {timeout_s:g} s")
 
     def is_up(self) -> bool:
-        """Whether the boot has ended well. One that has ended badly is an error."""
+        """Whether the guest has finished booting. If the boot has failed, this raises."""
         if not self.domain.isActive():
             raise self.failure("stopped while it was booting")
         if _PANIC in self._console():
             raise self.failure("did not come up: its kernel panicked", until=_PANIC)
-        if not self._answers():
+        if not self._agent_answers():
             return False
         if not self._finish_set_up():
             raise self.failure("did not come up: cloud-init did not finish")
@@ -133,29 +126,33 @@ class Guest:
         except OSError as error:
             return f"({self.console_log}: {error.strerror})"
 
-    def _answers(self) -> bool:
+    def _agent_answers(self) -> bool:
         # Asking before the agent has opened its port would fill libvirt's log with errors.
         definition = ET.fromstring(self.domain.XMLDesc())
         if definition.find("devices/channel/target[@state='connected']") is None:
             return False
         try:
-            self._ask("guest-ping", timeout_s=2)
+            self._call_agent("guest-ping", timeout_s=2)
         except GuestError:
             return False
         return True
 
-    def _is_back(self, earlier_boot: str) -> bool:
-        try:
-            return (
-                self._answers()
-                and self.run("cat", _BOOT_ID) != earlier_boot
-                and self._finish_set_up()
-            )
-        except GuestError:
-            return False
+    def _try(self, *command: str) -> str | None:
+        with suppress(GuestError):
+            return self.run(*command)
+        return None
+
+    def _has_rebooted(self, old_boot_id: str) -> bool:
+        with suppress(GuestError):
+            is_new_boot = self._agent_answers() and self.run("cat", _BOOT_ID) != old_boot_id
+            return is_new_boot and self._finish_set_up()
+        return False
 
     def _finish_set_up(self) -> bool:
-        if self._is_set_up():
+        """Whether the guest is set up. One without cloud-init is set up here."""
+        with suppress(GuestError):
+            handle = self._call_agent("guest-file-open", path=seeds.READY_FILE)
+            self._call_agent("guest-file-close", handle=handle)
             return True
         command_line = ET.fromstring(self.domain.XMLDesc()).findtext("os/cmdline", "")
         if seeds.NO_CLOUD_INIT not in command_line.split():
@@ -163,20 +160,17 @@ class Guest:
         self.shell(f"systemctl --no-block start console-shell.service\n{seeds.setup_script()}")
         return True
 
-    def _is_set_up(self) -> bool:
-        try:
-            self._ask(
-                "guest-file-close", handle=self._ask("guest-file-open", path=seeds.READY_FILE)
-            )
-        except GuestError:
-            return False
-        return True
-
     def _exec(self, command: Sequence[str], *, capture: bool) -> int:
         arguments: dict[str, Any] = {"arg": command[1:], "capture-output": capture}
-        return int(self._ask("guest-exec", path=command[0], **arguments)["pid"])
+        return int(self._call_agent("guest-exec", path=command[0], **arguments)["pid"])
 
-    def _ask(self, command: str, *, timeout_s: int = _AGENT_TIMEOUT_S, **arguments: object) -> Any:
+    def _exit_status(self, pid: int) -> dict[str, Any] | None:
+        status: dict[str, Any] = self._call_agent("guest-exec-status", pid=pid)
+        return status if status["exited"] else None
+
+    def _call_agent(
+        self, command: str, *, timeout_s: int = _AGENT_TIMEOUT_S, **arguments: object
+    ) -> Any:
         request = json.dumps({"execute": command, "arguments": arguments})
         try:
             reply = libvirt_qemu.qemuAgentCommand(self.domain, request, timeout_s, 0)
@@ -186,8 +180,8 @@ class Guest:
 
 
 def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
-    """Work on guests side by side. The first failure is raised once those begun have ended."""
-    # With more, emulated guests would starve each other until their agents timed out.
+    """Run `work` on each item in threads. The first failure is raised once running work ends."""
+    # With more threads, emulated guests would starve each other until their agents timed out.
     pool = ThreadPoolExecutor(4 * len(facts.usable_cores()))
     try:
         return list(pool.map(work, items))
@@ -196,15 +190,19 @@ def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> lis
 
 
 def boot(
-    guests: Sequence[Guest], *, at_once: int, timeout_s: float, progress: Progress = silent
+    guests: Sequence[Guest],
+    *,
+    at_once: int | None = None,
+    timeout_s: float,
+    progress: Progress = silent,
 ) -> None:
-    """Start guests, `at_once` at a time, and wait until each is set up."""
+    """Start guests, `at_once` or two per core at a time, and wait until each is set up."""
     waiting = list(guests)
     retried: set[str] = set()
     booting: list[tuple[Guest, float]] = []
-    progress(f"Booting {len(guests)} guest{'s' if len(guests) > 1 else ''}")
+    progress(f"Booting {units.plural(len(guests), 'guest')}")
     while waiting or booting:
-        while waiting and len(booting) < at_once:
+        while waiting and len(booting) < (at_once or 2 * len(facts.usable_cores())):
             guest = waiting.pop(0)
             with hypervisor.explained(f"{guest.name} did not start"):
                 guest.domain.create()
@@ -214,7 +212,7 @@ def boot(
             try:
                 is_up = guest.is_up()
             except GuestError:
-                # Under TCG, QEMU 10.0 now and then aborts while firmware maps its devices.
+                # Under TCG, QEMU 10.0 occasionally aborts while the firmware maps its devices.
                 if guest.name in retried or not guest.crashed_in_firmware():
                     raise
                 progress(f"The QEMU of {guest.name} crashed as it started; trying once more")

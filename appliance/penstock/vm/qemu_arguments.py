@@ -1,4 +1,4 @@
-"""The arguments that a domain's <qemu:commandline> passes to QEMU, read as QEMU reads them."""
+"""Parses the arguments in a domain's <qemu:commandline> by QEMU's own rules."""
 
 import itertools
 import json
@@ -47,7 +47,7 @@ def options(domain: ET.Element, name: str) -> list[Option]:
 
 
 def split(text: str) -> list[str]:
-    """The parts between single commas. A doubled comma belongs to its part, and stays doubled."""
+    """Split at single commas. A doubled comma is an escape, and stays doubled in its part."""
     return re.findall(r"(?:[^,]|,,)+", text)
 
 
@@ -59,11 +59,11 @@ def _properties(text: str, implied_key: str | None) -> dict[str, str]:
             return {}  # QEMU will not start with it.
         return {key: v if isinstance(v, str) else json.dumps(v) for key, v in found.items()}
     properties = {}
-    for place, part in enumerate(split(text)):
+    for index, part in enumerate(split(text)):
         key, has_value, value = part.replace(",,", ",").partition("=")
         if has_value:
             properties[key] = value
-        elif place == 0 and implied_key:
+        elif index == 0 and implied_key:
             properties[implied_key] = key
         else:
             properties[key.removeprefix("no")] = "off" if key.startswith("no") else "on"

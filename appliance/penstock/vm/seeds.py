@@ -10,27 +10,19 @@ from penstock.util import processes, templates
 
 READY_FILE = "/run/penstock-ready"
 NO_CLOUD_INIT = "systemd.unit=qemu-guest-agent.service"
-"""On a guest's kernel command line. Its agent is then given `setup_script`."""
+"""The kernel argument that skips cloud-init. The guest's agent then runs `setup_script`."""
 
 
 def setup_script() -> str:
-    """What makes a guest ready, at each boot."""
+    """The shell script that sets a guest up at each boot."""
     return templates.render("vm-images/cloud-init/setup.sh.j2", ready_file=READY_FILE)
 
 
-def seed_files(hostname: str) -> dict[str, str]:
-    """The text of each file of a seed, by name."""
-    values = {"hostname": hostname, "script": setup_script()}
-    return {
-        name: templates.render(f"vm-images/cloud-init/{name}.j2", **values)
-        for name in ("meta-data", "user-data")
-    }
-
-
 def write_seed(seed: Path, hostname: str) -> None:
-    """Make the seed disk of one guest."""
+    """Create the seed disk of one guest."""
     processes.run("mkfs.vfat", "-n", "CIDATA", "-C", seed, "256")
+    values = {"hostname": hostname, "script": setup_script()}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, text in seed_files(hostname).items():
-            Path(scratch, name).write_text(text)
-            processes.run("mcopy", "-i", seed, Path(scratch, name), "::")
+        for file in (Path(scratch, "meta-data"), Path(scratch, "user-data")):
+            file.write_text(templates.render(f"vm-images/cloud-init/{file.name}.j2", **values))
+            processes.run("mcopy", "-i", seed, file, "::")

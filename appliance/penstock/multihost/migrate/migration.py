@@ -1,12 +1,11 @@
-"""Moves a running guest of this host to another, whose target is first given the same disks.
+"""Begins and performs the migration of a running guest, once the destination has its disks.
 
-libvirt resumes the source whenever it does not hear that the destination has the guest. So the
-destination gets it paused, and `departures` has the rules by which one of the two goes on.
+libvirt resumes the source unless it hears that the destination has the guest. So the destination
+receives it paused, and `source.confirm` has the rules that decide which copy continues.
 """
 
 import copy
 import re
-import time
 import urllib.parse
 import xml.etree.ElementTree as ET
 from collections.abc import Mapping
@@ -19,29 +18,29 @@ import libvirt
 
 from penstock.errors import PenstockError
 from penstock.fleets import limits
-from penstock.multihost import disk_recipes, shares
-from penstock.multihost.disk_recipes import Blueprint
-from penstock.multihost.migrate import destination as arrivals
-from penstock.multihost.migrate import sockets, source
-from penstock.multihost.migrate.destination import Berth, Standing, Traveller
-from penstock.multihost.migrate.source import Departure
-from penstock.ssh import connection as remote
-from penstock.ssh.connection import Host
+from penstock.multihost import portable_disks, shares
+from penstock.multihost.migrate import destination, sockets, source
+from penstock.multihost.migrate.destination import Prepared
+from penstock.multihost.migrate.guest import MigratingGuest, Status, image_id, status_of
+from penstock.multihost.migrate.source import MigrationRecord
+from penstock.multihost.portable_disks import PortableDisk
+from penstock.ssh.connection import Host, connected
 from penstock.storage import disk_settings, disks, subsystems
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import locks, processes
 from penstock.util.progress import Meter, Progress, silent
+from penstock.util.waiting import wait_until
 from penstock.vm import domains, fleet_state, hypervisor
 from penstock.vm.fleet_state import FleetState
 
 
 @dataclass(frozen=True)
-class Terms:
-    """How the guest's memory travels."""
+class Options:
+    """How the guest's memory is sent."""
 
     address: str | None = None
-    """An address of the destination, to send it to unencrypted. Otherwise it goes through SSH."""
+    """An address of the destination to send it to unencrypted. With None it goes through SSH."""
     max_downtime_ms: int = 300
     timeout_s: int = 600
 
@@ -52,41 +51,41 @@ def migrate(
     target: Target,
     *,
     uri: str | None = None,
-    terms: Terms | None = None,
+    options: Options | None = None,
     progress: Progress = silent,
 ) -> None:
-    """Migrate a domain. A fleet's guest brings its own target and libvirt, and needs neither.
+    """Migrate a domain. For a fleet's guest, the fleet's own target and libvirt are used.
 
-    An earlier migration of it that was cut short is settled first.
+    If an earlier migration of the domain was interrupted, that one is confirmed first.
     """
     with locks.held(source.stem(name), f"{name} is being migrated already; let that end"):
         if earlier := source.load(name):
-            progress(f"Settling the earlier migration to {earlier.label}")
-            if source.settle(earlier, progress) and uri in (None, earlier.uri):
+            progress(f"Resolving the interrupted migration to {earlier.label}")
+            if source.confirm(earlier, progress) and uri in (None, earlier.uri):
                 if host == earlier.host:
                     return
                 raise PenstockError(f"{name} has migrated to {earlier.label}; run this there")
         cause = ""
         try:
-            _depart(name, host, target, uri, terms or Terms(), progress)
+            _attempt(name, host, target, uri, options or Options(), progress)
         except PenstockError as error:
             if not source.load(name):
                 raise
             cause = f"{error}\n"
         finally:
             record = source.load(name)
-            has_moved = record is not None and source.settle(record, progress, cause)
+            has_moved = record is not None and source.confirm(record, progress, cause)
         if not has_moved:
             raise PenstockError(f"{cause}{name} stays here, and has no copy on {host}")
 
 
-def _depart(
-    name: str, host: str, target: Target, uri: str | None, terms: Terms, progress: Progress
+def _attempt(
+    name: str, host: str, target: Target, uri: str | None, options: Options, progress: Progress
 ) -> None:
-    """Whatever this changes is in the guest's `Departure`, which the caller must settle."""
-    state = _fleet_with(name, uri)
-    if state:
-        target, uri = Target(state.rpc_socket), state.uri
+    """Run every phase but the last. All changes are in the record, for the caller to confirm."""
+    fleet = None
+    if state := _fleet_with(name, uri):
+        fleet, target, uri = state.name, Target(state.rpc_socket), state.uri
     with closing(hypervisor.connect(uri)) as connection:
         with hypervisor.explained(f"cannot migrate {name}, which must be on this host"):
             domain = connection.lookupByName(name)
@@ -101,52 +100,50 @@ def _depart(
         for each in definitions:
             _check_all_known(name, each, own, target)
         _check_served(name, definitions[0], own)
-        guest = Traveller(
+        guest = MigratingGuest(
             name=name,
             uuid=domain.UUIDString(),
-            disks=[
-                disk_recipes.describe(target, disk, state.name if state else None) for disk in own
-            ],
+            disks=[portable_disks.describe(target, disk, fleet) for disk in own],
+            fleet=fleet,
             qemu_label=definitions[0].findtext("seclabel[@model='dac'][@type='static']/label"),
         )
         if state:
-            guest.fleet, guest.has_seed = state.name, (state.folder / name / "seed.raw").exists()
+            guest.has_seed = (state.folder / name / "seed.raw").exists()
             guest.member = next(member for member in state.members if member.name == name)
-        with remote.connected([host], progress) as (there,):
-            record = _announce(guest, there, host, uri, target)
-            progress(f"Preparing the disks on {there.label}")
-            assert record.ticket.socket_folder
-            berth = there.call(arrivals.prepare, guest, record.ticket.socket_folder, terms.address)
-            changes = _changes(guest, own, state, berth)
-            texts = [domains.to_text(_moved(each, changes)) for each in definitions]
-            request = _request(berth, texts, state, guest)
-            qemu = arrivals.qemu_uid_of(connection, guest), hypervisor.private_gid(connection)
-            with sockets.sending(there, berth.listener, *qemu):
-                _travel(domain, there, berth, request, terms, progress, record)
+        with connected([host], progress) as (remote,):
+            record = _begin(guest, remote, host, uri, target)
+            progress(f"Preparing the disks on {remote.label}")
+            prepared = remote.call(destination.prepare, guest, record.ticket, options.address)
+            changes = _replacements(guest, own, state, prepared)
+            texts = [domains.to_text(_replace_values(each, changes)) for each in definitions]
+            request = _request(prepared, texts, state, guest)
+            qemu = guest.qemu_uid(connection), hypervisor.private_gid(connection)
+            with sockets.sending(remote, prepared.listener, *qemu):
+                _perform(domain, remote, prepared, request, guest, options, progress, record)
 
 
-def _announce(guest: Traveller, there: Host, host: str, uri: str, target: Target) -> Departure:
+def _begin(
+    guest: MigratingGuest, remote: Host, host: str, uri: str, target: Target
+) -> MigrationRecord:
     """Have the destination check the guest, save the record, and open our subsystems to it."""
     staying = [
-        plan.name
-        for plan in guest.disks
-        if plan.source.kind == "file" or disk_recipes.is_at_home(target, plan.source)
+        disk.name
+        for disk in guest.disks
+        if disk.backing.kind == "file" or portable_disks.is_exported_by(target, disk.backing)
     ]
-    record = Departure(
-        ticket=there.call(arrivals.check, guest),
+    record = MigrationRecord(
+        ticket=remote.call(destination.check, guest),
         host=host,
         uri=uri,
         rpc_socket=target.rpc_socket.absolute(),
-        leaving={
-            plan.name: plan.source.identity for plan in guest.disks if plan.name not in staying
-        },
+        leaving={it.name: it.backing.identity for it in guest.disks if it.name not in staying},
         staying=staying,
     )
-    for plan in guest.disks:
-        if nqn := plan.source.subsystem:
-            record.host_nqn = record.host_nqn or shares.nqn_of(there, guest.fleet, target)
+    for portable in guest.disks:
+        if nqn := portable.backing.subsystem:
+            record.host_nqn = record.host_nqn or shares.nqn_of(remote, guest.fleet, target)
             if subsystems.is_closed_to(target, nqn, record.host_nqn):
-                record.admitted[plan.name] = nqn
+                record.admitted[portable.name] = nqn
     record.save()
     for nqn in record.admitted.values():
         subsystems.allow(target, nqn, record.host_nqn or "")
@@ -165,14 +162,14 @@ def _fleet_with(name: str, uri: str | None) -> FleetState | None:
 
 
 def _definitions(domain: libvirt.virDomain) -> list[ET.Element]:
-    """What it runs with, and then what it will start with if it is persistent."""
+    """The live definition, followed by the stored one if the domain is persistent."""
     live = libvirt.VIR_DOMAIN_XML_MIGRATABLE | libvirt.VIR_DOMAIN_XML_SECURE
     kinds = [live, live | libvirt.VIR_DOMAIN_XML_INACTIVE][: 2 if domain.isPersistent() else 1]
     return [ET.fromstring(domain.XMLDesc(flags)) for flags in kinds]
 
 
 def _check_all_known(name: str, definition: ET.Element, own: list[Disk], target: Target) -> None:
-    """The destination may well have another disk on a socket of the same path."""
+    """Refuse a disk of another target. On the destination its path may be another disk's."""
     known, rest = {str(disk.socket) for disk in own}, copy.deepcopy(definition)
     for disk in own:
         domains.remove_scsi_disk(rest, disk.socket)
@@ -188,9 +185,9 @@ def _check_all_known(name: str, definition: ET.Element, own: list[Disk], target:
 
 
 def _check_served(name: str, live: ET.Element, own: list[Disk]) -> None:
-    """QEMU learns from the target which requests are done. Without it, some would be lost."""
+    """Refuse a disconnected disk, for which QEMU cannot learn which requests have completed."""
     for disk in own:
-        disk_recipes.check_up(disk)
+        portable_disks.check_up(disk)
         if domains.uses_socket(live, disk.socket) and not disk.connected:
             raise PenstockError(
                 f"{name} is not connected to disk {disk.name}, as after a restart of the target; "
@@ -198,22 +195,22 @@ def _check_served(name: str, live: ET.Element, own: list[Disk]) -> None:
             )
 
 
-def _changes(
-    guest: Traveller, own: list[Disk], state: FleetState | None, berth: Berth
+def _replacements(
+    guest: MigratingGuest, own: list[Disk], state: FleetState | None, prepared: Prepared
 ) -> dict[str, str]:
-    """What reads differently in the guest's definition at the other end."""
+    """The paths and ids in the guest's definition that differ on the destination."""
     changes: dict[str, str] = {}
     for disk in own:
-        old, new = str(disk.socket), str(berth.sockets[disk.name])
+        old, new = str(disk.socket), str(prepared.disk_sockets[disk.name])
         changes |= {f"path={old.replace(',', ',,')}": f"path={new.replace(',', ',,')}", old: new}
-    if state and berth.fleet and guest.member:
-        changes[f"{state.folder}/"] = f"{berth.fleet.folder}/"
-        changes[state.id] = berth.fleet.id
+    if state and prepared.fleet and guest.member:
+        changes[f"{state.folder}/"] = f"{prepared.fleet.folder}/"
+        changes[state.id] = prepared.fleet.id
     return changes
 
 
-def _moved(definition: ET.Element, changes: Mapping[str, str]) -> ET.Element:
-    # Each is a whole value, or a whole option of QEMU's, unless it ends like a prefix.
+def _replace_values(definition: ET.Element, changes: Mapping[str, str]) -> ET.Element:
+    # Match only a whole value or a whole QEMU option, or a prefix if it ends with a slash.
     olds = [
         re.escape(old) + ("" if old.endswith("/") else "(?![^,])")
         for old in sorted(changes, key=len, reverse=True)
@@ -226,17 +223,11 @@ def _moved(definition: ET.Element, changes: Mapping[str, str]) -> ET.Element:
     return definition
 
 
-@dataclass(frozen=True)
-class _Request:
-    parameters: dict[str, Any]
-    flags: int
-    disks: list[Blueprint]
-
-
 def _request(
-    berth: Berth, texts: list[str], state: FleetState | None, guest: Traveller
-) -> _Request:
-    folder = berth.listener.folder
+    prepared: Prepared, texts: list[str], state: FleetState | None, guest: MigratingGuest
+) -> tuple[dict[str, Any], int]:
+    """The parameters and flags of libvirt's migration call."""
+    folder = prepared.listener.folder
     parameters: dict[str, Any] = {
         libvirt.VIR_MIGRATE_PARAM_URI: f"unix://{folder / sockets.MEMORY}",
         libvirt.VIR_MIGRATE_PARAM_DEST_XML: texts[0],
@@ -248,58 +239,74 @@ def _request(
         parameters[libvirt.VIR_MIGRATE_PARAM_PERSIST_XML] = texts[1]
         flags |= libvirt.VIR_MIGRATE_PERSIST_DEST | libvirt.VIR_MIGRATE_UNDEFINE_SOURCE
     if state and guest.member and not guest.member.boot_disk:
-        # Its root is an overlay, which is enough by itself only on the same build of the image.
-        same = berth.image == arrivals.image_id(state)
+        # The root is an overlay. Sending only that works if both hosts have the same image.
+        same = prepared.image_id == image_id(state)
         flags |= libvirt.VIR_MIGRATE_NON_SHARED_INC if same else libvirt.VIR_MIGRATE_NON_SHARED_DISK
         parameters[libvirt.VIR_MIGRATE_PARAM_MIGRATE_DISKS] = ["vda"]
-        disk_socket = folder / sockets.DISK
-        parameters[libvirt.VIR_MIGRATE_PARAM_DISKS_URI] = f"unix://{disk_socket}"
-    return _Request(parameters, flags, guest.disks)
+        parameters[libvirt.VIR_MIGRATE_PARAM_DISKS_URI] = f"unix://{folder / sockets.DISK}"
+    return parameters, flags
 
 
-def _travel(
+def _perform(
     domain: libvirt.virDomain,
-    there: Host,
-    berth: Berth,
-    request: _Request,
-    terms: Terms,
+    remote: Host,
+    prepared: Prepared,
+    request: tuple[dict[str, Any], int],
+    guest: MigratingGuest,
+    options: Options,
     progress: Progress,
-    record: Departure,
+    record: MigrationRecord,
 ) -> None:
-    """libvirt's call cannot be interrupted, so it runs in a thread while this one watches."""
+    """Run libvirt's call in a thread, since it cannot be interrupted, and watch it from here."""
     name = domain.name()
-    [socket] = there.reach([berth.libvirt_socket])
-    path = urllib.parse.urlsplit(berth.libvirt_uri).path
+    [socket] = remote.reach([prepared.libvirt_socket])
+    path = urllib.parse.urlsplit(prepared.libvirt_uri).path
     uri = f"qemu+unix://{path}?socket={urllib.parse.quote(str(socket))}"
-    meter, deadline = Meter(progress, f"Migrating {name}"), time.monotonic() + terms.timeout_s
+    meter = Meter(progress, f"Migrating {name}")
+
+    def switch_over() -> None:
+        # The guest is paused until this resumes it, so nothing slow may come before that.
+        received = domain.migrate3(peer, *request)
+        # libvirt reports success even if it could not end the source's QEMU.
+        if status_of(domain.connect(), record.ticket) is Status.ABSENT:
+            record.set_has_left()
+            if record.was_running:
+                received.resume()
+            record.set_outcome("arrived")
+
+    def has_ended() -> bool:
+        if wait([job], timeout=0.5).done:
+            return True
+        remote.check_alive()
+        _check_unchanged(Target(record.rpc_socket), guest.disks)
+        with suppress(libvirt.libvirtError):
+            figures = domain.jobStats()
+            if total := figures.get("data_total"):
+                meter.show(1 - figures["data_remaining"] / total)
+        return False
+
     with (
-        closing(hypervisor.connect(uri)) as destination,
-        hypervisor.explained(f"{name} did not migrate to {there.label}"),
+        closing(hypervisor.connect(uri)) as peer,
+        hypervisor.explained(f"{name} did not migrate to {remote.label}"),
         ThreadPoolExecutor(1) as pool,
     ):
-        domain.migrateSetMaxDowntime(terms.max_downtime_ms)
-        record.far_uri = berth.libvirt_uri
+        domain.migrateSetMaxDowntime(options.max_downtime_ms)
+        record.far_uri = prepared.libvirt_uri
         record.was_running = domain.state()[0] != libvirt.VIR_DOMAIN_PAUSED
         record.save()
-        job = pool.submit(_switch_over, domain, destination, request, record)
+        job = pool.submit(switch_over)
         try:
-            while not wait([job], timeout=0.5).done and time.monotonic() < deadline:
-                there.check_alive()
-                _check_unchanged(Target(record.rpc_socket), request.disks)
-                with suppress(libvirt.libvirtError):
-                    figures = domain.jobStats()
-                    if total := figures.get("data_total"):
-                        meter.show(1 - figures["data_remaining"] / total)
+            wait_until(has_ended, options.timeout_s, interval_s=0)
         finally:
             with processes.uninterrupted():
-                called_off = not job.done()
+                was_aborted = not job.done()
                 while not job.done():
-                    with suppress(libvirt.libvirtError):  # It may not have begun yet.
+                    with suppress(libvirt.libvirtError):  # The job may not have begun yet.
                         domain.abortJob()
                     wait([job], timeout=0.5)
-        if called_off and job.exception():
+        if was_aborted and job.exception():
             raise PenstockError(
-                f"{name} had not migrated after {terms.timeout_s} s; raise --timeout or "
+                f"{name} had not migrated after {options.timeout_s} s; raise --timeout or "
                 "--max-downtime, or send its memory by --address"
             )
         job.result()
@@ -307,27 +314,14 @@ def _travel(
         progress(f"{name} was paused, and stays so")
 
 
-def _check_unchanged(target: Target, plans: list[Blueprint]) -> None:
-    """The destination was prepared for the disks as these describe them."""
+def _check_unchanged(target: Target, described: list[PortableDisk]) -> None:
+    """Fail if a disk no longer matches the description that the destination prepared for."""
     now = {disk.name: disk for disk in disks.list_disks(target)}
-    for plan in plans:
-        if disk := now.get(plan.name):
-            disk_recipes.check_up(disk)
-            if disk.connected and disk_settings.scsi_state_of(target, disk) != plan.scsi_state:
+    for portable in described:
+        if disk := now.get(portable.name):
+            portable_disks.check_up(disk)
+            if disk.connected and disk_settings.scsi_state_of(target, disk) != portable.scsi_state:
                 raise PenstockError(
                     f"the guest changed the SCSI reservations or mode pages of disk {disk.name} "
                     "while it migrated; try again"
                 )
-
-
-def _switch_over(
-    domain: libvirt.virDomain, destination: libvirt.virConnect, request: _Request, record: Departure
-) -> None:
-    """The guest stands still until this resumes it, so nothing slow may come before that."""
-    arrived = domain.migrate3(destination, request.parameters, request.flags)
-    # libvirt reports success even if it could not end the source.
-    if arrivals.standing(domain.connect(), record.ticket) is Standing.ABSENT:
-        record.note_leaving()
-        if record.was_running:
-            arrived.resume()
-        record.conclude("arrived")

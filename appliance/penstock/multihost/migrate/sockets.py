@@ -1,7 +1,7 @@
-"""The Unix sockets that a migration's memory and root disk pass through, in a private folder.
+"""The Unix sockets that carry a migrating guest's memory and root disk, in a private folder.
 
-QEMU authenticates nobody, so it is never given a port. It listens in the folder on the destination,
-and connects to the same paths on the source, from where a tunnel leads to the destination.
+QEMU does not authenticate its peer, so it never gets a TCP port. It listens in the folder on the
+destination. On the source it connects to the same paths, from which a tunnel leads there.
 """
 
 import os
@@ -21,8 +21,8 @@ from penstock.util import host_tools
 
 MEMORY, DISK = "memory", "disk"
 
-# libvirt gives both QEMUs the same path, so it cannot be in a state folder. This one is on every
-# host, is never on a network file system, and is kept in the mount namespace that QEMU is given.
+# libvirt gives both QEMUs the same path, so it cannot be in a state folder. /dev/shm is on every
+# host, is never on a network file system, and is visible in QEMU's mount namespace.
 _PARENT = Path("/dev/shm")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -37,14 +37,13 @@ class Listener(BaseModel):
 
 
 def new_folder_path() -> Path:
-    """A path that no other user can foresee."""
+    """A path that no other user can predict."""
     return _PARENT / f"penstock-migration-{secrets.token_hex(12)}"
 
 
-def remove(folder: Path | None) -> None:
-    """Delete the folder, if a command that was killed has left it."""
-    if folder:
-        shutil.rmtree(folder, ignore_errors=True)
+def remove(folder: Path) -> None:
+    """Delete the folder if it exists, as it does after a command was killed."""
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -56,12 +55,12 @@ def receiving(folder: Path, address: str | None, uid: int, gid: int | None) -> I
     key = tunnels.new_key()
     with (
         workspace.opened() as space,
-        _private(folder),
+        _private_folder(folder),
         tunnels.far_end(
             (address, 0) if address else space.folder / "tunnel", key, _channels(folder), uid
         ) as bound,
     ):
-        _admit(folder, uid, gid)
+        _grant_access(folder, uid, gid)
         yield Listener(folder=folder, folder_id=_id_of(folder), address=bound, key=key)
 
 
@@ -70,17 +69,17 @@ def sending(host: Host, listener: Listener, uid: int, gid: int | None) -> Iterat
     """On the source: make the folder's sockets lead to those on `host`."""
     folder, far = listener.folder, listener.address
     if folder.exists() and _id_of(folder) == listener.folder_id:
-        yield  # Both libvirts are on one machine, so the two QEMUs meet in the one folder.
+        yield  # Both libvirts are on this machine, so the two QEMUs share the folder.
         return
     if isinstance(far, Path):
         [far] = host.reach([far])
-    with _private(folder), tunnels.near_end(far, listener.key, _channels(folder)):
-        _admit(folder, uid, gid)
+    with _private_folder(folder), tunnels.near_end(far, listener.key, _channels(folder)):
+        _grant_access(folder, uid, gid)
         yield
 
 
 @contextmanager
-def _private(folder: Path) -> Iterator[None]:
+def _private_folder(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(mode=0o700)
     except OSError as error:
@@ -91,7 +90,7 @@ def _private(folder: Path) -> Iterator[None]:
         remove(folder)
 
 
-def _admit(folder: Path, uid: int, gid: int | None) -> None:
+def _grant_access(folder: Path, uid: int, gid: int | None) -> None:
     us = os.geteuid()
     if uid == us:
         return

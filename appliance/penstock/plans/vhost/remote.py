@@ -14,7 +14,7 @@ from penstock.errors import PenstockError
 from penstock.fleets.setups import Setup, per_host
 from penstock.host import workspace
 from penstock.load import fio, fio_jobs
-from penstock.multihost import fleet_parts
+from penstock.multihost import placement
 from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import matrix, preflight
 from penstock.plans.vhost.local import Counters, LocalFleet
@@ -104,7 +104,7 @@ def running(
 
     The first `used` hosts had guests earlier in this run, so any signature there is our own.
     """
-    parts = fleet_parts.deal(plan.name, setup, len(plan.hosts), force=force, used=used)
+    parts = placement.place(plan.name, setup, len(plan.hosts), force=force, used=used)
     with (
         connection.connected(plan.hosts[: len(parts)], progress) as hosts,
         workspace.opened() as space,
@@ -201,7 +201,7 @@ def _resources(_session: Session, plan: VhostPlan) -> Resources:
 
 
 @operation
-def _boot(session: Session, plan: VhostPlan, part: fleet_parts.Part) -> _BootedPart:
+def _boot(session: Session, plan: VhostPlan, part: placement.Placement) -> _BootedPart:
     setup = matrix.divide_path(plan, part.setup)
     preflight.before_boot(plan, setup, session.progress)
     fleet = replace(part, setup=setup).bring_up(session, keep=False)

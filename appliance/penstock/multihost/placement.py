@@ -1,4 +1,4 @@
-"""One host's part of a fleet that spans several, whether it stays up or serves a plan."""
+"""Places a fleet's guests on several hosts, for `fleet up` and for plans alike."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,17 @@ from penstock.ssh.agent import Session
 
 
 @dataclass(frozen=True)
-class Part:
-    """All that a host needs to know to bring its part up."""
+class Placement:
+    """The guests of a fleet that one host runs, with all that it needs to start them."""
 
     fleet: str
     setup: Setup
     numbers: list[int]
-    """Those of its guests."""
+    """The numbers in the guests' names."""
     force: bool
 
     def bring_up(self, session: Session, *, keep: bool) -> lifecycle.Fleet:
-        """The session's undo takes it down. Without `keep`, it never outlasts the agent."""
+        """Start the guests until the session's undo. Without `keep`, they end with the agent."""
         fleet = lifecycle.up(
             self.fleet,
             self.setup.fleet,
@@ -34,9 +34,9 @@ class Part:
         return fleet
 
 
-def deal(fleet: str, setup: Setup, hosts: int, *, force: bool, used: int = 0) -> list[Part]:
-    """The guests go to the hosts in turn. The first `used` hosts are forced in any case."""
+def place(fleet: str, setup: Setup, hosts: int, *, force: bool, used: int = 0) -> list[Placement]:
+    """Assign guests round-robin. The first `used` hosts hold our earlier data, and are forced."""
     return [
-        Part(fleet, share, numbers, force or place < used)
-        for place, (share, numbers) in enumerate(per_host(setup, hosts))
+        Placement(fleet, part, numbers, force or index < used)
+        for index, (part, numbers) in enumerate(per_host(setup, hosts))
     ]

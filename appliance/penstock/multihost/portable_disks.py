@@ -1,9 +1,10 @@
-"""What it takes for another target to serve the same disk, with the same data and limits.
+"""Describes a disk so that another host's target can serve it, with the same data and limits.
 
-Only storage that two targets may have open will do: an NVMe-oF namespace, an RBD image, or a file
-that is marked as shared. A blueprint can hold a Ceph key, so it is never printed.
+The disk must be on storage that two targets may open at once: an NVMe-oF namespace, an RBD image,
+or a file marked as shared. A description can hold a Ceph key, so it is never printed.
 """
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -16,32 +17,37 @@ from penstock.specs import Bus
 from penstock.storage import disk_settings, disks, qos, subsystems
 from penstock.storage.disk_settings import Pinning, Settings
 from penstock.storage.disks import Disk, Domain
-from penstock.target import Target
+from penstock.target import DEFAULT_RPC_SOCKET, Target
 from penstock.vm import disk_owners, fleet_state
 
 _ATTACH = "bdev_nvme_attach_controller"
 _CLUSTER = "bdev_rbd_register_cluster"
 # These describe the host that connects, not the storage.
-_OF_THE_HOST = ("hostnqn", "hostaddr", "hostsvcid")
+_HOST_PARAMETERS = ("hostnqn", "hostaddr", "hostsvcid")
+# A guest sees these, so they must be equal on both hosts.
+_PROPERTIES = ("bus", "serial", "readonly", "packed", "size_bytes", "block_size")
 
 
-class Source(BaseModel):
+class Backing(BaseModel):
     """The storage behind a disk."""
 
     kind: Literal["nvmf", "rbd", "file"]
     identity: str
-    """Its name, which is the same on every host that has the same data."""
+    """A name for the storage that is the same on every host with the same data."""
     fingerprint: str | None
-    """What tells it from other storage of that name, such as an image of another cluster."""
+    """An id that tells it from other storage of that name, such as an image in another cluster."""
     bdev: str
     calls: list[tuple[str, dict[str, Any]]] = Field(repr=False)
+    """The RPC calls that open the storage as `bdev`."""
 
     @property
     def subsystem(self) -> str | None:
         return self.calls[0][1]["subnqn"] if self.kind == "nvmf" else None
 
 
-class Blueprint(BaseModel):
+class PortableDisk(BaseModel):
+    """Everything that a target needs to create its own copy of a disk."""
+
     name: str
     bus: Bus
     serial: str
@@ -49,30 +55,43 @@ class Blueprint(BaseModel):
     packed: bool
     size_bytes: int
     block_size: int
-    source: Source
+    backing: Backing
     limits: dict[str, int | str | None]
-    """Its own, and its place in a group. A pool's limit stays with the pool."""
+    """The disk's own limits and its group. A pool's limits are not copied."""
     group: dict[str, int | None] | None
-    """The limits of the group that it is in."""
+    """The limits of the disk's group."""
     pinning: Pinning
     scsi_state: dict[str, Any]
-    """It travels only with the disk's guest."""
+    """SCSI reservations and mode pages. They are copied only when a guest migrates."""
     fleet: str | None
-    """The fleet that owns it. The other host's fleet of that name will own the copy."""
+    """The fleet that owns the disk. The other host's fleet of that name will own the copy."""
 
 
-def source_of(target: Target, disk: Disk) -> Source:
-    """Refuses a disk that only one target can serve."""
-    saved = _saved(target)
+def fleet_of(target: Target) -> str | None:
+    """The name of the fleet that started this target, if one did."""
+    return next((it.name for it in fleet_state.on_target(target.rpc_socket) if it.penstockd), None)
+
+
+def local_target(fleet: str | None) -> Target:
+    """This host's target for that fleet, or with None the one that `penstock disk` would use."""
+    if fleet:
+        return Target(fleet_state.load(fleet).rpc_socket)
+    return Target(Path(os.environ.get("PENSTOCK_RPC_SOCKET") or DEFAULT_RPC_SOCKET))
+
+
+def backing_of(target: Target, disk: Disk) -> Backing:
+    """The storage behind a disk. A disk that only one target can serve is refused."""
+    config = target.call("framework_get_config", name="bdev")
+    saved = [(call["method"], call.get("params", {})) for call in config]
     for method, params in saved:
-        if method == _ATTACH and (found := _namespace(disk, _for_any_host(params))):
+        if method == _ATTACH and (found := _namespace(disk, _without_host_parameters(params))):
             return found
         if params.get("name") != disk.bdev:
             continue
         if method == "bdev_rbd_create":
             name = params.get("cluster_name")
             cluster = [call for call in saved if call[0] == _CLUSTER and call[1]["name"] == name]
-            return Source(
+            return Backing(
                 kind="rbd",
                 identity=f"the RBD image {params['pool_name']}/{params['rbd_name']}",
                 fingerprint=f"image {params.get('penstock_image_id')} of cluster "
@@ -81,7 +100,7 @@ def source_of(target: Target, disk: Disk) -> Source:
                 calls=[*cluster, (method, params)],
             )
         if method == "bdev_aio_create" and params.get("shared"):
-            return Source(
+            return Backing(
                 kind="file",
                 identity=f"the shared file {params['filename']}",
                 fingerprint=shared_paths.fingerprint(Path(params["filename"])),
@@ -94,23 +113,18 @@ def source_of(target: Target, disk: Disk) -> Source:
     )
 
 
-def describe(target: Target, disk: Disk, fleet: str | None) -> Blueprint:
-    """Of a disk that is up, and has its controller to itself. `fleet` is the target's."""
+def describe(target: Target, disk: Disk, fleet: str | None) -> PortableDisk:
+    """Describe a disk that is up and has its own controller. `fleet` is `fleet_of(target)`."""
     check_up(disk)
-    _check_alone(target, disk)
+    _check_own_controller(target, disk)
     limits = disk_settings.limits_of(target, disk)
     [group] = qos.of_groups(target, [limits["group"]]) if limits["group"] else [{}]
     if not group:
         limits |= {"min_iops": None, "weight": None}
-    return Blueprint(
+    return PortableDisk(
         name=disk.name,
-        bus=disk.bus,
-        serial=disk.serial,
-        readonly=disk.readonly,
-        packed=disk.packed,
-        size_bytes=disk.size_bytes,
-        block_size=disk.block_size,
-        source=source_of(target, disk),
+        **{key: getattr(disk, key) for key in _PROPERTIES},
+        backing=backing_of(target, disk),
         limits=limits,
         group={key: group[key] for key in qos.GROUP_KEYS} if group else None,
         pinning=disk_settings.pinning_of(target, disk),
@@ -137,62 +151,74 @@ def check_no_domain(disk: Disk, uri: str | None) -> None:
         )
 
 
-def check(target: Target, plan: Blueprint) -> Disk | None:
-    """The disk, if this target has it already. Another under its name is refused."""
-    if (found := disks.find_or_none(target, plan.name)) is None:
-        if plan.source.kind == "file":
-            # The same path may well be another file here. Only the user knows.
+def check(target: Target, wanted: PortableDisk) -> Disk | None:
+    """Return this target's copy of the disk, if any. A different disk of that name is refused."""
+    if (found := disks.find_or_none(target, wanted.name)) is None:
+        if wanted.backing.kind == "file":
+            # The same path may be a different file on this host, so the user must confirm it.
             raise PenstockError(
-                f"there is no disk named {plan.name}; if this host has {plan.source.identity} "
-                f"too, make it with `penstock disk create {plan.name} --path PATH --shared`"
+                f"there is no disk named {wanted.name}; if this host has {wanted.backing.identity} "
+                f"too, make it with `penstock disk create {wanted.name} --path PATH --shared`"
             )
         return None
     check_up(found)
-    if not is_on(target, found, plan.source.identity):
+    if not is_on(target, found, wanted.backing.identity):
         raise PenstockError(
-            f"its disk {plan.name} is not {plan.source.identity}; delete that disk, or use "
+            f"its disk {wanted.name} is not {wanted.backing.identity}; delete that disk, or use "
             "another name"
         )
-    _check_same_data(source_of(target, found), plan)
+    _check_same_data(backing_of(target, found), wanted)
     disks.check_unused(found)
-    _check_alone(target, found)
-    _check_alike(found, plan)
+    _check_own_controller(target, found)
+    _check_same_properties(found, wanted)
     return found
 
 
-def build(target: Target, plan: Blueprint, undo: ExitStack, domain: Domain | None = None) -> Disk:
-    """Serve the disk here too, under its limits. `undo` takes back whatever this changed.
+def build(
+    target: Target, wanted: PortableDisk, undo: ExitStack, domain: Domain | None = None
+) -> Disk:
+    """Create or update this target's copy of a disk, and register the reverse in `undo`.
 
-    That includes access to the socket that the caller grants afterwards.
+    `undo` also revokes any access to the socket that the caller grants afterwards.
     """
-    disk = check(target, plan)
-    group = plan.limits["group"]
+    disk = check(target, wanted)
+    group = wanted.limits["group"]
     known = {each["group"] for each in qos.of_groups(target)}
-    if plan.group is not None and isinstance(group, str) and group not in known:
-        qos.set_group(target, group, plan.group)
+    if wanted.group is not None and isinstance(group, str) and group not in known:
+        qos.set_group(target, group, wanted.group)
         undo.callback(delete_group_if_empty, target, group)
     uuid = domain.uuid if domain else None
     if disk:
-        undo.callback(put_back, target, plan.name, disk_settings.read(target, disk), uuid)
+        undo.callback(restore, target, wanted.name, disk_settings.read(target, disk), uuid)
     else:
-        disk = _make(target, plan)
-        undo.callback(retire, target, plan.name, plan.source.identity, uuid)
-        _check_alike(disk, plan)
+        # The calls hold the storage's ids, so the target refuses other storage of the same name.
+        disk = disks.create_on_bdev(
+            target,
+            wanted.name,
+            wanted.backing.bdev,
+            **wanted.model_dump(include={"bus", "serial", "readonly", "packed"}),
+            owner=fleet_state.load(wanted.fleet).tag if wanted.fleet else None,
+            calls=[{"method": method, "params": params} for method, params in wanted.backing.calls],
+        )
+        undo.callback(delete_copy, target, wanted.name, wanted.backing.identity, uuid)
+        _check_same_properties(disk, wanted)
     if domain:
         disks.set_domain(target, disk.name, domain, replace=True)
-    if disk_settings.limits_of(target, disk) != plan.limits:
-        qos.set_disk(target, disk, plan.limits)
-    if domain and disk_settings.scsi_state_of(target, disk) != plan.scsi_state:
-        disk_settings.set_scsi_state(target, disk, plan.scsi_state)
-    # A mode that is less safe was chosen for one guest, and travels only with that guest.
+    if disk_settings.limits_of(target, disk) != wanted.limits:
+        qos.set_disk(target, disk, wanted.limits)
+    if domain and disk_settings.scsi_state_of(target, disk) != wanted.scsi_state:
+        disk_settings.set_scsi_state(target, disk, wanted.scsi_state)
+    # A laxer pinning mode was chosen for one guest, so it is copied only with that guest.
     here = disk_settings.pinning_of(target, disk)
-    if disk_settings.is_safer(plan.pinning, here) or (domain and here == "auto" != plan.pinning):
-        disk_settings.set_pinning(target, disk, plan.pinning)
+    if disk_settings.is_safer(wanted.pinning, here) or (
+        domain and here == "auto" != wanted.pinning
+    ):
+        disk_settings.set_pinning(target, disk, wanted.pinning)
     return disk
 
 
-def put_back(target: Target, name: str, before: Settings, domain_uuid: str | None) -> None:
-    """Undo `build` on a disk that was there already, unless it has gone to another guest since."""
+def restore(target: Target, name: str, before: Settings, domain_uuid: str | None) -> None:
+    """Undo `build` on a disk that existed before, unless another guest has it by now."""
     disk = disks.await_release(target, name)
     if not disk or disk.id != before.disk_id or disk.connected:
         return
@@ -200,10 +226,10 @@ def put_back(target: Target, name: str, before: Settings, domain_uuid: str | Non
         disk_settings.restore(target, disk, before)
 
 
-def retire(target: Target, name: str, identity: str, domain_uuid: str | None) -> None:
-    """Delete a disk, unless it is gone, has become another, or has found a new guest.
+def delete_copy(target: Target, name: str, identity: str, domain_uuid: str | None) -> None:
+    """Delete this target's copy of a disk, unless it was replaced or another guest has it.
 
-    The target lets go of the storage that it opened for the disk. The data stays where it is.
+    The target closes the storage that it opened for the disk. The data is not touched.
     """
     disk = disks.await_release(target, name)
     if not disk or disk.connected or not is_on(target, disk, identity):
@@ -213,7 +239,7 @@ def retire(target: Target, name: str, identity: str, domain_uuid: str | None) ->
 
 
 def forget_domain(target: Target, name: str, domain_uuid: str) -> None:
-    """Record that a domain has left a disk that stays, unless the disk has found another."""
+    """Clear a disk's record of a domain that has left, unless it now names another domain."""
     disk = disks.await_release(target, name)
     if disk and disk.domain and disk.domain.uuid == domain_uuid:
         disks.set_domain(target, name, None)
@@ -224,19 +250,20 @@ def delete_group_if_empty(target: Target, name: str) -> None:
         qos.delete_group(target, name)
 
 
-def is_at_home(target: Target, source: Source) -> bool:
-    """Whether this target is the one that exports it."""
-    return bool(source.subsystem and subsystems.find(target, source.subsystem))
+def is_exported_by(target: Target, backing: Backing) -> bool:
+    """Whether the storage is an NVMe-oF subsystem of this target itself."""
+    return bool(backing.subsystem and subsystems.find(target, backing.subsystem))
 
 
 def is_on(target: Target, disk: Disk, identity: str) -> bool:
+    """Whether a disk is on the storage with this identity."""
     try:
-        return source_of(target, disk).identity == identity
+        return backing_of(target, disk).identity == identity
     except PenstockError:
         return False
 
 
-def _namespace(disk: Disk, attach: dict[str, Any]) -> Source | None:
+def _namespace(disk: Disk, attach: dict[str, Any]) -> Backing | None:
     """The disk's storage, if it is a namespace of the controller that these parameters attach."""
     for nsid, uuid in attach.get("penstock_namespaces", {}).items():
         if disk.bdev != f"{attach['name']}n{nsid}":
@@ -246,7 +273,7 @@ def _namespace(disk: Disk, attach: dict[str, Any]) -> Source | None:
                 f"disk {disk.name} is on {attach['name']}, which is for one target alone; attach "
                 "that with shared=true"
             )
-        return Source(
+        return Backing(
             kind="nvmf",
             identity=f"namespace {nsid} of {attach['subnqn']}",
             fingerprint=f"UUID {uuid}",
@@ -256,8 +283,8 @@ def _namespace(disk: Disk, attach: dict[str, Any]) -> Source | None:
     return None
 
 
-def _check_same_data(here: Source, plan: Blueprint) -> None:
-    there = plan.source
+def _check_same_data(here: Backing, wanted: PortableDisk) -> None:
+    there = wanted.backing
     if not (here.fingerprint and there.fingerprint):
         raise PenstockError(
             f"nothing shows that {there.identity} is the same on both hosts; you must be able to "
@@ -268,11 +295,11 @@ def _check_same_data(here: Source, plan: Blueprint) -> None:
         raise PenstockError(
             f"{there.identity} is another {thing} here than at its source ({here.fingerprint}, "
             f"not {there.fingerprint}); give both hosts the same storage, and make disk "
-            f"{plan.name} here anew"
+            f"{wanted.name} here anew"
         )
 
 
-def _check_alone(target: Target, disk: Disk) -> None:
+def _check_own_controller(target: Target, disk: Disk) -> None:
     if disk.controller != disk.name or disks.others_on_controller(target, disk):
         raise PenstockError(
             f"disk {disk.name} shares a scsi controller with another; detach them, and attach "
@@ -280,38 +307,18 @@ def _check_alone(target: Target, disk: Disk) -> None:
         )
 
 
-def _make(target: Target, plan: Blueprint) -> Disk:
-    """The calls hold the storage's ids, so the target refuses other storage of the same name."""
-    return disks.create_on_bdev(
-        target,
-        plan.name,
-        plan.source.bdev,
-        bus=plan.bus,
-        serial=plan.serial,
-        readonly=plan.readonly,
-        packed=plan.packed,
-        owner=fleet_state.load(plan.fleet).tag if plan.fleet else None,
-        calls=[{"method": method, "params": params} for method, params in plan.source.calls],
-    )
-
-
-def _check_alike(disk: Disk, plan: Blueprint) -> None:
-    for key in ("bus", "serial", "readonly", "packed", "size_bytes", "block_size"):
-        if (here := getattr(disk, key)) != (there := getattr(plan, key)):
+def _check_same_properties(disk: Disk, wanted: PortableDisk) -> None:
+    for key in _PROPERTIES:
+        if (here := getattr(disk, key)) != (there := getattr(wanted, key)):
             raise PenstockError(
-                f"disk {plan.name} has the {key} {here} here and {there} at its source; "
+                f"disk {wanted.name} has the {key} {here} here and {there} at its source; "
                 "delete it here, or make the two alike"
             )
 
 
-def _for_any_host(params: dict[str, Any]) -> dict[str, Any]:
+def _without_host_parameters(params: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: list(map(_for_any_host, value)) if key == "penstock_other_paths" else value
+        key: list(map(_without_host_parameters, value)) if key == "penstock_other_paths" else value
         for key, value in params.items()
-        if key not in _OF_THE_HOST
+        if key not in _HOST_PARAMETERS
     }
-
-
-def _saved(target: Target) -> list[tuple[str, dict[str, Any]]]:
-    calls = target.call("framework_get_config", name="bdev")
-    return [(call["method"], call.get("params", {})) for call in calls]
