@@ -24,8 +24,7 @@ PROGRAM = Path(sys.executable).with_name("penstock")
 class Command:
     """A running command, with the parts of `subprocess.Popen` that the tests use.
 
-    `stdout` and `stderr` are descriptors. Its id stays reserved until the block ends, when it is
-    killed if it still runs.
+    `stdout` and `stderr` are descriptors. It is killed if it outlasts the block.
     """
 
     def __init__(self, arguments, *, cwd, stdout, stderr, env=None):
@@ -35,7 +34,8 @@ class Command:
             request = [list(map(str, arguments)), str(cwd), os.environ | (env or {})]
             streams = [theirs.fileno(), stdout, stderr]
             socket.send_fds(_server(), [json.dumps(request).encode()], streams)
-        self.pid = int(self._link.recv(32))
+        pid, [self._pidfd], *_ = socket.recv_fds(self._link, 32, 1)
+        self.pid = int(pid)
 
     def __enter__(self):
         return self
@@ -44,6 +44,7 @@ class Command:
         with self._link:
             self.kill()
             self.wait()
+        os.close(self._pidfd)
 
     def wait(self, timeout_s=None):
         """The exit status, or None if it is still running after the time-out."""
@@ -55,7 +56,8 @@ class Command:
         return self.wait(0)
 
     def send_signal(self, number):
-        os.kill(self.pid, number)
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, number)
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
@@ -80,38 +82,38 @@ def _serve():
     typer.main.get_command(cli.app).load()
     gc.freeze()  # Otherwise each child's collector would copy all of these objects' pages.
     requests = socket.socket(fileno=0)
+    running = {}  # The id of each command and the link to its test, by its pidfd.
     while True:
+        ready = select.select([requests, *running], [], [])[0][0]
+        if ready is not requests:
+            pid, link = running.pop(ready)
+            with link, suppress(ConnectionError):
+                link.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            os.close(ready)
+            continue
         request, descriptors, *_ = socket.recv_fds(requests, 1 << 20, 3)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
         if not request:
             return
-        if os.fork() == 0:
+        link, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+        if (pid := os.fork()) == 0:
+            status = 1
             try:
-                _supervise(json.loads(request), *descriptors)
+                _detach(link, streams)
+                status = _run(*json.loads(request))
             finally:
-                os._exit(0)
-        for descriptor in descriptors:
+                os._exit(status)
+        running[os.pidfd_open(pid)] = pid, link
+        for descriptor in streams:
             os.close(descriptor)
 
 
-def _supervise(request, link, stdout, stderr):
-    """Fork the command and report its status. It is reaped only once the test has let go of it."""
-    if (pid := os.fork()) == 0:
-        os.setsid()
-        os.write(link, b"%d" % os.getpid())
-        for number, descriptor in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
-            os.dup2(descriptor, number)
-        os.closerange(3, max(link, stdout, stderr) + 2)
-        os._exit(_run(*request))
-    os.close(stdout)
-    os.close(stderr)
-    end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-    with suppress(OSError):
-        os.write(link, b"%d" % (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status))
-        os.read(link, 1)
-    os.waitpid(pid, 0)
+def _detach(link, streams):
+    """Give the child its own session and streams. The test may signal it once it has its id."""
+    os.setsid()
+    socket.send_fds(link, [b"%d" % os.getpid()], [os.pidfd_open(os.getpid())])
+    for number, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *streams]):
+        os.dup2(descriptor, number)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
 
 
 def _run(arguments, cwd, environment):

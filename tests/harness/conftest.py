@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock.storage import pools, transfers
+from penstock.storage import disks, pools, snapshots, transfers, volumes
 from penstock.target import running_target
 from penstock.util.units import MIB
 
@@ -77,6 +77,36 @@ def content(target, state_dir):
         return (state_dir / "content").read_bytes()
 
     return read
+
+
+@pytest.fixture(scope="session")
+def _shared_target():
+    folder = short_folder()
+    with running_target(folder) as running:
+        pools.create(running.client, "tank", folder / "tank.raw", size_bytes=64 * MIB)
+        disks.create(running.client, "plain", backend="null", size_bytes=MIB)
+        volumes.create(running.client, "data", "tank", 4 * MIB)
+        snapshots.take(running.client, "data", "one")
+        yield running.client
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def unchanged_target(_shared_target, monkeypatch, tmp_path):
+    """A shared target for commands that must be refused. The test fails if it changes anything.
+
+    It has the pool `tank`, its disk `data` with the snapshot `one`, and the null disk `plain`.
+    """
+
+    def everything():
+        views = _shared_target.bdevs(), _shared_target.controllers()
+        limits = _shared_target.call("penstock_qos_get")
+        return views, limits, pools.list_pools(_shared_target), list(tmp_path.iterdir())
+
+    monkeypatch.setenv("PENSTOCK_RPC_SOCKET", str(_shared_target.rpc_socket))
+    before = everything()
+    yield _shared_target
+    assert everything() == before
 
 
 @pytest.fixture(scope="session")

@@ -102,29 +102,28 @@ def test_each_change_prints_one_json_value(penstock, target, hypervisors, tmp_pa
 @pytest.mark.parametrize(
     ("command", "kind", "status"),
     [
-        ("disk resize db 1k", "failed", 1),
+        ("disk resize data 1k", "failed", 1),
         ("disk create --no-such-option", "usage", 2),
         ("disk create", "usage", 2),
         ("pool create new", "usage", 2),
         ("no-such-command", "usage", 2),
         ("pool delete absent", "not_found", 4),
         ("disk delete absent", "not_found", 4),
-        ("disk delete db@absent", "not_found", 4),
+        ("disk delete data@absent", "not_found", 4),
         ("job cancel absent", "not_found", 4),
         ("fleet down absent", "not_found", 4),
         ("limit clear group absent", "not_found", 4),
-        ("disk attach db absent -c test:///default", "not_found", 4),
-        ("disk detach db absent -c test:///default", "not_found", 4),
+        ("limit set disk data --group absent", "not_found", 4),
+        ("disk attach data absent -c test:///default", "not_found", 4),
+        ("disk detach data absent -c test:///default", "not_found", 4),
         ("fleet migrate absent local -c test:///default", "not_found", 4),
         ("pool create new --nvme ffff:ff:1f.7", "not_found", 4),
         ("pool create tank --path new.raw --size 16M", "exists", 5),
-        ("disk create db --pool tank --size 1M", "exists", 5),
+        ("disk create data --pool tank --size 1M", "exists", 5),
         ("pool delete tank -r absent.sock", "no_target", 6),
     ],
 )
-def test_failure_is_one_json_error_of_its_kind(penstock, target, tank, command, kind, status):
-    volumes.create(target, "db", "tank", 2 * MIB)
-
+def test_failure_is_one_json_error_of_its_kind(penstock, unchanged_target, command, kind, status):
     done = penstock(*command.split(), "--json", status=status)
 
     [(key, error)] = json.loads(done.stdout).items()
@@ -173,14 +172,14 @@ def test_verbose_logs_libvirts_changes_and_no_query(penstock, target, hypervisor
         {"psk": "hunter2"},
     ],
 )
-def test_verbose_shows_no_secret(penstock, target, params):
+def test_verbose_shows_no_secret(penstock, unchanged_target, params):
     log = penstock("-v", "rpc", "no_such_method", json.dumps(params), status=1).stderr
 
     assert "rpc: no_such_method" in log and "***" in log
     assert "hunter2" not in log
 
 
-def test_verbose_lets_no_users_text_drive_the_terminal(penstock, target):
+def test_verbose_lets_no_users_text_drive_the_terminal(penstock, unchanged_target):
     log = penstock("-v", "rpc", f"{ESCAPE}\nforged", status=1).stderr
 
     assert "rpc: \\x1b[2J\\nforged" in log and "\x1b" not in log

@@ -41,26 +41,20 @@ def test_deleting_a_disk_keeps_a_bdev_that_the_user_made(penstock, target):
 @pytest.mark.parametrize(
     ("arguments", "expected", "status"),
     [
-        (["taken", "--path", "new.raw", "--size", "1M"], "exists already", 5),
+        (["plain", "--path", "new.raw", "--size", "1M"], "exists already", 5),
         (["a/b", "--path", "new.raw", "--size", "1M"], "not a valid name", 1),
-        (["data", "--path", "new.raw"], "give --size", 1),
-        (["data", "--path", "new.raw", "--size", "1000"], "whole 512 B blocks", 1),
-        (["data", "--path", "no/folder.raw", "--size", "1M"], "No such file", 4),
-        (["data", "--path", ".", "--size", "1M"], "neither a file nor a block device", 1),
-        (["data", "--path", "new.raw", "--size", "1M", "--serial", "x" * 21], "serial", 1),
-        (["data", "--backend", "null", "--size", "1M", "--shared"], "add --path", 1),
-        (["data", "--path", "new.raw", "--size", "1M", "--shared", "--backend", "uring"], "aio", 1),
-        (["data", "--bus", "scsi", "--bdev", "absent"], "absent", 4),
+        (["new", "--path", "new.raw"], "give --size", 1),
+        (["new", "--path", "new.raw", "--size", "1000"], "whole 512 B blocks", 1),
+        (["new", "--path", "no/folder.raw", "--size", "1M"], "No such file", 4),
+        (["new", "--path", ".", "--size", "1M"], "neither a file nor a block device", 1),
+        (["new", "--path", "new.raw", "--size", "1M", "--serial", "x" * 21], "serial", 1),
+        (["new", "--backend", "null", "--size", "1M", "--shared"], "add --path", 1),
+        (["new", "--path", "new.raw", "--size", "1M", "--shared", "--backend", "uring"], "aio", 1),
+        (["new", "--bus", "scsi", "--bdev", "absent"], "absent", 4),
     ],
 )
-def test_failed_create_changes_nothing(penstock, target, tmp_path, arguments, expected, status):
-    disks.create(target, "taken", backend="null", size_bytes=MIB)
-    before = target.bdevs(), target.controllers()
-
+def test_failed_create_changes_nothing(penstock, unchanged_target, arguments, expected, status):
     assert expected in penstock("disk", "create", *arguments, status=status).stderr
-
-    assert (target.bdevs(), target.controllers()) == before
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_refused_call_shows_the_targets_message(penstock, target):

@@ -88,7 +88,7 @@ def test_drive_with_data_needs_force(penstock, target, state_dir):
         (["fleet", "up", "--namespace", "1"], "also needs `nvme`", 1),
     ],
 )
-def test_bad_request_says_what_to_change(penstock, target, arguments, message, status):
+def test_bad_request_says_what_to_change(penstock, unchanged_target, arguments, message, status):
     assert message in penstock(*arguments, status=status).stderr
 
 

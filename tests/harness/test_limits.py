@@ -130,18 +130,18 @@ def test_set_changes_only_what_it_names_and_clear_lifts_all(penstock, client):
 @pytest.mark.parametrize(
     ("arguments", "message", "status"),
     [
-        ("set disk db", "say which limit to set; a disk takes --iops", 1),
-        ("set disk db typo --iops 5", "there is no disk named typo", 4),
-        ("set disk db --iops 5 --bandwidth fast", "--bandwidth: 'fast' is not a bandwidth", 1),
-        ("set disk db --iops 5 --group gold", "gold", 1),
+        ("set disk plain", "say which limit to set; a disk takes --iops", 1),
+        ("set disk plain typo --iops 5", "there is no disk named typo", 4),
+        ("set disk plain --iops 5 --bandwidth fast", "--bandwidth: 'fast' is not a bandwidth", 1),
+        ("set disk plain --iops 5 --group gold", "gold", 4),
         ("set vm lab-0 --burst 1s", "--burst is not for a guest; add --where target", 1),
         ("clear group gold", "there is no group named gold", 4),
     ],
 )
-def test_mistake_is_named_and_changes_nothing(penstock, client, arguments, message, status):
-    disks.create(client, "db", backend="null", size_bytes=MIB)
+def test_mistake_is_named_and_changes_nothing(
+    penstock, unchanged_target, arguments, message, status
+):
     assert message in penstock("limit", *arguments.split(), status=status).stderr
-    assert client.call("penstock_qos_get") == {"bdevs": [], "groups": [], "pools": []}
 
 
 def test_what_libvirt_rejects_on_a_vhost_user_disk_is_set_in_the_target(penstock, client):

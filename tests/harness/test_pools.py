@@ -131,18 +131,10 @@ def test_thick_disks_take_a_pools_space_and_thin_ones_only_promise_it(penstock, 
         ("disk import new {state}/tank.raw --pool tank", "in use by another bdev", 1),
     ],
 )
-def test_refused_command_changes_nothing(
-    penstock, target, tank, state_dir, tmp_path, command, expected, status
-):
-    disks.create(target, "plain", backend="null", size_bytes=MIB)
-    volumes.create(target, "data", "tank", 4 * MIB)
-    snapshots.take(target, "data", "one")
-    before = everything(target)
+def test_refused_command_changes_nothing(penstock, unchanged_target, command, expected, status):
+    words = command.format(state=unchanged_target.rpc_socket.parent).split()
 
-    assert expected in penstock(*command.format(state=state_dir).split(), status=status).stderr
-
-    assert everything(target) == before
-    assert list(tmp_path.iterdir()) == []
+    assert expected in penstock(*words, status=status).stderr
 
 
 def test_level_follows_the_thresholds_that_are_set(penstock, target, tank):

@@ -10,6 +10,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -209,19 +210,14 @@ def _has_subordinate_ids() -> bool:
 
 
 def _permissions() -> Check:
-    for cause, fix in _permission_problems():
-        return Check("permissions", "fail", cause, fix)
-    return Check("permissions", "ok", f"fleets go in {paths.state_dir()}")
-
-
-def _permission_problems() -> Iterator[tuple[str, str]]:
+    fail = partial(Check, "permissions", "fail")
     cache = paths.cache_dir()
     if not os.access(next(each for each in (cache, *cache.parents) if each.exists()), os.W_OK):
-        yield f"you may not write to {cache}", "set $PENSTOCK_CACHE_DIR to a folder of yours"
+        return fail(f"you may not write to {cache}", "set $PENSTOCK_CACHE_DIR to a folder of yours")
     try:
         state = paths.state_dir()
     except (PenstockError, OSError) as error:
-        yield str(error), "set $PENSTOCK_STATE_DIR to a folder of yours"
-        return
+        return fail(str(error), "set $PENSTOCK_STATE_DIR to a folder of yours")
     if os.geteuid() == 0 and (closed := paths.closed_to_others(state)):
-        yield f"QEMU's user may not enter {closed}", "set $PENSTOCK_STATE_DIR to a folder elsewhere"
+        return fail(f"QEMU's user may not enter {closed}", "set $PENSTOCK_STATE_DIR elsewhere")
+    return Check("permissions", "ok", f"fleets go in {state}")

@@ -39,16 +39,12 @@ def _cores(value: object) -> list[int]:
     return sorted(cores)
 
 
-def _group(value: object) -> str:
-    return check_object_name(str(value))
-
-
 _PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("iops", "read_iops", "write_iops"), units.parse_count),
     **dict.fromkeys(("bandwidth", "read_bandwidth", "write_bandwidth"), units.parse_bandwidth),
     **dict.fromkeys(("min_iops", "weight", "queue_depth"), units.parse_count),
     "burst": _milliseconds,
-    "group": _group,
+    "group": lambda value: check_object_name(str(value)),
     "cpus": _cores,
     "cpu_limit": units.parse_percent,
 }

@@ -67,15 +67,10 @@ _POOL = TypeAdapter(Pool)
 class Volume:
     """A logical volume, which may be a snapshot."""
 
-    pool: str
     name: str
     uuid: str
-    size_bytes: int
     clusters: int
     """The number of clusters that it does not share with its parent."""
-    thin: bool
-    is_snapshot: bool
-    parent: str | None
 
 
 @dataclass(frozen=True)
@@ -93,19 +88,8 @@ class Check:
 
 def list_volumes(target: Target, pool: str | None = None) -> list[Volume]:
     """The volumes of one pool or of all, oldest first."""
-    return [
-        Volume(
-            pool=entry["lvs"]["name"],
-            name=entry["name"],
-            uuid=entry["uuid"],
-            size_bytes=entry["size_bytes"],
-            clusters=entry["num_allocated_clusters"],
-            thin=entry["is_thin_provisioned"],
-            is_snapshot=entry["is_snapshot"],
-            parent=entry.get("base_snapshot"),
-        )
-        for entry in target.call("bdev_lvol_get_lvols", lvs_name=pool)
-    ]
+    found = target.call("bdev_lvol_get_lvols", lvs_name=pool)
+    return [Volume(each["name"], each["uuid"], each["num_allocated_clusters"]) for each in found]
 
 
 def list_pools(target: Target) -> list[Pool]:

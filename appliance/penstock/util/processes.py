@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -142,40 +142,26 @@ def spawn(
     command: Command,
     log: Path,
     *,
-    env: Mapping[str, str] | None = None,
     user: pwd.struct_passwd | None = None,
     groups: Sequence[int] = (),
-    cwd: Path | None = None,
+    **options: Any,
 ) -> subprocess.Popen[bytes]:
     """Start a process with its output appended to `log`. The caller must stop it.
 
     It gets a session of its own, so that Ctrl-C reaches only us and we can stop things in order.
     """
+    if user:
+        options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
     with log.open("ab") as output:
-        return start(
-            command,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            env=env,
-            cwd=cwd,
-            user=user.pw_uid if user else None,
-            group=user.pw_gid if user else None,
-            extra_groups=groups if user else None,
-        )
+        return start(command, stdout=output, stderr=output, start_new_session=True, **options)
 
 
 @contextmanager
 def background(
-    command: Command,
-    log: Path,
-    *,
-    env: Mapping[str, str] | None = None,
-    cwd: Path | None = None,
-    grace_s: float = 30,
+    command: Command, log: Path, *, grace_s: float = 30, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Keep a process for the length of the block, with its output appended to `log`."""
-    process = spawn(command, log, env=env, cwd=cwd)
+    """`spawn` a process for the length of the block."""
+    process = spawn(command, log, **options)
     try:
         yield process
     finally:
@@ -183,17 +169,10 @@ def background(
 
 
 def start_server(
-    command: Command,
-    log: Path,
-    listens_on: Path,
-    *,
-    env: Mapping[str, str] | None = None,
-    user: pwd.struct_passwd | None = None,
-    groups: Sequence[int] = (),
-    timeout_s: float = 60,
+    command: Command, log: Path, listens_on: Path, *, timeout_s: float = 60, **options: Any
 ) -> subprocess.Popen[bytes]:
     """`spawn` a server, and wait until its Unix socket accepts connections."""
-    process = spawn(command, log, env=env, user=user, groups=groups)
+    process = spawn(command, log, **options)
     try:
         await_ready(process, lambda: accepts_connections(listens_on), log, timeout_s)
     except BaseException:
