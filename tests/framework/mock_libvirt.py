@@ -1,7 +1,7 @@
 """A private libvirtd whose guests cost nothing, for tests of commands that talk to domains.
 
 `qemu` is its QEMU driver, for domains that stay shut off. `fake` is its test driver, whose domains
-"run", freeze, thaw and are saved. The daemon holds their state, so every process sees the same.
+"run", freeze, thaw and are saved. libvirtd holds their state, so all processes agree on it.
 """
 
 from contextlib import ExitStack, closing
@@ -34,7 +34,7 @@ def definition(name, *, kind="qemu", sockets=(), memory=SHARED, devices="", argu
 
 
 class MockLibvirt(ExitStack):
-    """`folder` must exist, have a short path, and be in one that all users may cross."""
+    """`folder` must exist, have a short path, and be in a folder that all users may enter."""
 
     def __init__(self, folder):
         super().__init__()
@@ -57,7 +57,7 @@ class MockLibvirt(ExitStack):
 
 
 def is_frozen(domain):
-    """The driver has no query for this, so /boot is frozen, and thawed again if that was news.
+    """The driver has no query for this, so /boot is frozen, and thawed again if it was not before.
 
     A command that freezes the guest at this very moment may therefore find /boot thawed.
     """
