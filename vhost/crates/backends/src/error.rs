@@ -97,17 +97,6 @@ impl Injector {
     pub fn resume(&self) {
         self.faults.lock().unwrap().queues.iter().for_each(|queue| queue.send(Release::Resume));
     }
-
-    /// Fails the held requests, and holds no more.
-    pub fn give_up(&self) {
-        let mut faults = self.faults.lock().unwrap();
-        for fault in faults.by_op.iter_mut().flatten() {
-            if let Effect::Hold(_) = fault.effect {
-                fault.effect = Effect::Fail;
-            }
-        }
-        faults.queues.iter().for_each(|queue| queue.send(Release::Fail));
-    }
 }
 
 impl Backend for Injector {
@@ -136,8 +125,15 @@ impl Backend for Injector {
         json!({"error_disk": {"base_bdev": self.bases[0].name()}})
     }
 
+    /// Faults that would hold later requests now fail them at once.
     fn release_held_requests(&self) {
-        self.give_up();
+        let mut faults = self.faults.lock().unwrap();
+        for fault in faults.by_op.iter_mut().flatten() {
+            if let Effect::Hold(_) = fault.effect {
+                fault.effect = Effect::Fail;
+            }
+        }
+        faults.queues.iter().for_each(|queue| queue.send(Release::Fail));
     }
 
     fn cache_losses(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! The trait that each kind of bdev implements. Four methods are required. The others have
 //! defaults that ask the bdev's bases, and that claim nothing if it has none.
 
-use crate::{Bdev, Capabilities, DataLocation, DataPath, Error, Route, SpaceWait};
+use crate::{Bdev, Capabilities, Error, Route, SpaceWait};
 use reactor::CpuSet;
 use serde_json::Value;
 use std::any::Any;
@@ -15,16 +15,8 @@ pub trait Backend: Any + Send + Sync {
     /// SPDK's name for the kind.
     fn product_name(&self) -> &'static str;
 
-    /// It must answer without waiting for I/O.
-    fn capabilities(&self) -> Capabilities {
-        // TEMPORARY
-        Capabilities {
-            location: DataLocation::Memory,
-            data_path: DataPath::ZeroCopy,
-            is_shared: false,
-            unmap_granularity_bytes: 0,
-        }
-    }
+    /// Where its data lives and how it gets there. It must answer without waiting for I/O.
+    fn capabilities(&self) -> Capabilities;
 
     /// Opens the calling reactor's queue to the device. All channels on that reactor share it.
     fn open(&self) -> Result<Route, Error>;
@@ -39,7 +31,7 @@ pub trait Backend: Any + Send + Sync {
 
     // What it is built on.
 
-    /// The bdevs that hold this one's data, if that is on [`DataLocation::Bases`].
+    /// The bdevs that hold this one's data, if its location is [`Bases`](crate::DataLocation).
     fn bases(&self) -> &[Arc<Bdev>] {
         &[]
     }
@@ -83,7 +75,7 @@ pub trait Backend: Any + Send + Sync {
 
     /// How long a guest's write waits for free space, if the bdev is in a pool.
     fn space_wait(&self) -> Option<&SpaceWait> {
-        self.waiting().or_else(|| self.bases().iter().find_map(|base| base.backend().space_wait()))
+        self.bases().iter().find_map(|base| base.backend().space_wait())
     }
 
     /// The size of what holds the data, if that can change behind the bdev.
@@ -157,33 +149,6 @@ pub trait Backend: Any + Send + Sync {
     /// Gives up what would outlive the process, such as a lock in a cluster. It is called once the
     /// last request has ended, when the process is about to exit. It may block.
     fn shut_down(&self) {}
-
-    // TEMPORARY
-    fn waiting(&self) -> Option<&SpaceWait> {
-        None
-    }
-    fn base(&self) -> Option<&Arc<Bdev>> {
-        self.bases().first()
-    }
-    fn is_persistent(&self) -> bool {
-        self.measure().is_some()
-            || self.capabilities().location == DataLocation::Persistent
-            || self.base().is_some_and(|base| base.is_persistent())
-    }
-    fn is_shared(&self) -> bool {
-        self.capabilities().is_shared
-    }
-    fn unmap_granularity_bytes(&self) -> u32 {
-        self.capabilities().unmap_granularity_bytes
-    }
-    fn wants_exposed_memory(&self) -> bool {
-        self.capabilities().wants_exposed_memory()
-    }
-    fn copies_data(&self, is_exposed: bool) -> bool {
-        let stated = self.capabilities();
-        stated.copies_data(is_exposed)
-            || !is_exposed && self.wants_exposed_memory() && !stated.wants_exposed_memory()
-    }
 }
 
 /// Each base that holds part of a range, and where.

@@ -4,7 +4,7 @@
 use crate::limits::Limits;
 use crate::quiesce::Quiescer;
 use crate::stats::{ChannelCounters, Stats};
-use crate::{Backend, Capabilities, DataLocation, DataPath, Error, Route, route};
+use crate::{Backend, Capabilities, DataLocation, Error, Route, route};
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -156,24 +156,7 @@ impl Bdev {
     }
 
     pub fn capabilities(&self) -> Capabilities {
-        // TEMPORARY
-        let (backend, stated) = (&self.backend, self.backend.capabilities());
-        if !self.bases().is_empty() {
-            return stated;
-        }
-        let is_persistent = backend.is_persistent();
-        let data_path = match (backend.copies_data(true), backend.copies_data(false)) {
-            (true, _) => DataPath::Copied,
-            (_, true) => DataPath::CopiedUnlessExposed,
-            _ if backend.wants_exposed_memory() => DataPath::FasterIfExposed,
-            _ => DataPath::ZeroCopy,
-        };
-        Capabilities {
-            location: if is_persistent { DataLocation::Persistent } else { stated.location },
-            data_path,
-            is_shared: backend.is_shared(),
-            ..stated
-        }
+        self.backend.capabilities()
     }
 
     /// Whether the data outlives the process, here or on every base.

@@ -39,9 +39,6 @@ pub enum Error {
     /// The parameters of a [`Kind`](crate::Kind)'s method do not decode.
     #[error(transparent)]
     BadParams(#[from] serde_json::Error),
-    // TEMPORARY
-    #[error("{0}")]
-    Invalid(String),
     /// A backend's own error. [`Error::backend_error`] gives it back with its type.
     #[error("{cause}")]
     Backend { errno: i32, cause: Box<dyn std::error::Error + Send + Sync> },
@@ -107,8 +104,7 @@ impl Error {
             | Self::TooSmallToSplit { .. }
             | Self::BadCopyRange { .. }
             | Self::Limit(_)
-            | Self::BadParams(_)
-            | Self::Invalid(_) => libc::EINVAL,
+            | Self::BadParams(_) => libc::EINVAL,
             Self::Backend { errno, .. } => *errno,
             Self::Os { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
             Self::Memory(_) => libc::ENOMEM,

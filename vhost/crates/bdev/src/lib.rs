@@ -35,11 +35,9 @@ pub use channel::Channel;
 pub use copy::{copy, copy_in_steps};
 pub use device::{Access, Bdev, Claim, Spec};
 pub use error::{Error, LimitError};
-pub use full::{
-    DEFAULT_FULL_WAIT_MS, HeldWrites, SpaceWait, SpaceWait as Waiting, Verdict, WaitTimes,
-};
+pub use full::{DEFAULT_FULL_WAIT_MS, HeldWrites, SpaceWait, Verdict, WaitTimes};
 pub use inbox::CompletionCounter;
-pub use io::*;
+pub use io::{Command, Io, IoList, IoPool, MAX_SEGMENTS, Op, SendList, Status};
 pub use kind::Kind;
 pub use queue::{Engine, Queue, polled};
 pub use registry::Registry;

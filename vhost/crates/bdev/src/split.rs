@@ -70,7 +70,8 @@ pub fn is_part(bdev: &Bdev) -> bool {
     bdev.backend_as::<Part>().is_some()
 }
 
-/// The size of a part in blocks, and how many parts fit. The layout is SPDK's, so that data stays where it was.
+/// The size of a part in blocks, and how many parts fit. The layout is SPDK's, so that data stays
+/// where it was.
 fn layout(base: &Bdev, count: u32, part_bytes: u64) -> Result<(u64, u64), Error> {
     let name = base.name();
     if !(1..=MAX_PARTS).contains(&count) {

@@ -199,7 +199,8 @@ impl Throttle {
         covered
     }
 
-    /// Returns the depth that completed requests took. The channel has `in_flight` requests, held ones included.
+    /// Returns the depth that completed requests took. The channel has `in_flight` requests, held
+    /// ones included.
     #[inline]
     pub fn settle(&mut self, in_flight: usize) {
         let mut beyond = in_flight;

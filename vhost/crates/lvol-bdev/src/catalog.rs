@@ -52,7 +52,8 @@ pub struct Tables {
     /// Why the store cannot serve all requests.
     pub fault: Option<lvol::Error>,
     pub volumes: BTreeMap<VolumeId, (Info, Arc<MapSlot>)>,
-    /// A pair for each parent and clone. The `Option` is there so that a range can start at a parent.
+    /// A pair for each parent and clone. The `Option` is there so that a range can start at a
+    /// parent.
     pub family: BTreeSet<(VolumeId, Option<VolumeId>)>,
     /// The volumes whose bdevs are out of date.
     pub stale: BTreeSet<VolumeId>,

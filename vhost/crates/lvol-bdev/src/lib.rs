@@ -19,8 +19,6 @@ pub use bdev::DEFAULT_FULL_WAIT_MS;
 pub use catalog::Listing;
 pub use handle::{StoreHandle, VolumeHandle};
 pub use lvol::{ClearMethod, Options, Report, Space, Unshare};
-// TEMPORARY
-pub use lvol::Unshare as Absorb;
 pub use stores::Stores;
 
 #[derive(Debug, thiserror::Error)]

@@ -207,7 +207,8 @@ impl VolumeQueue {
         }
     }
 
-    /// Follows a quiesce of the store's device. The splitter's channel answers for its own requests.
+    /// Follows a quiesce of the store's device. The splitter's channel answers for its own
+    /// requests.
     fn follow_device(&mut self) {
         let (held, acks) = self.device_watch.observe(&mut self.device);
         self.is_device_quiesced = !held.is_empty();

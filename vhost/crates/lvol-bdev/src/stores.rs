@@ -133,8 +133,8 @@ impl Stores {
         Ok(BdevHost::new(Blocking::open(bdev, &self.reactor)?, &self.reactor))
     }
 
-    /// Shuts other hosts out of a bdev, unless a store on it has an owner. The owner is checked first
-    /// because the exclusion lasts as long as the bdev, and would stop that owner's writes.
+    /// Shuts other hosts out of a bdev, unless a store on it has an owner. The owner is checked
+    /// first because the exclusion lasts as long as the bdev, and would stop that owner's writes.
     fn exclude_others(&self, bdev: &Arc<Bdev>) -> Result<(), Error> {
         let last_owner = lvol::check_available(self.host(bdev)?).map_err(on(bdev))?;
         let backend = bdev.backend();

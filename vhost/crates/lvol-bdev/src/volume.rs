@@ -40,7 +40,8 @@ impl Backend for Volume {
 
     fn describe(&self, _bdev: &Bdev) -> Value {
         let Some(listing) = self.catalog.listing(self.id) else { return json!({}) };
-        // As in SPDK, only a direct clone of an outside bdev is shown as one, and not its own clones.
+        // As in SPDK, only a direct clone of an outside bdev is shown as one, and not its own
+        // clones.
         let external = listing.info.external.filter(|_| listing.parent_name.is_none());
         let mut lvol = json!({
             "lvol_store_uuid": self.store_uuid,

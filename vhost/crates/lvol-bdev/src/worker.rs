@@ -91,7 +91,7 @@ pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
         }
         if background_at.take_if(|time| *time <= Instant::now()).is_some() {
             match store.do_background_work() {
-                // There is more background work, which follows as soon as the waiting requests are served.
+                // The rest follows as soon as the waiting requests are served.
                 Ok(()) if store.has_background_work() => background_at = Some(Instant::now()),
                 Ok(()) => {}
                 Err(error) => tracing::error!("lvol store {:?}: {error}", store.name()),

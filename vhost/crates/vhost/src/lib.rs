@@ -16,4 +16,4 @@ pub use disk::{Disk, Disks, MAX_SERIAL_BYTES, check_serial};
 pub use error::{Error, MoveError, TargetError};
 pub use pinning::Pinning;
 pub use socket::{Packet, Status, Suspended};
-pub use unit::{Keeper, StateStore, TargetOptions, Terms, UnitError, Units};
+pub use unit::{StateStore, TargetOptions, UnitError, Units};

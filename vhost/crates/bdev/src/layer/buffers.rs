@@ -27,8 +27,8 @@ impl BufferPool {
     }
 
     /// Lets drives reach the buffers directly, for bases that
-    /// [want that](crate::Capabilities::wants_exposed_memory). It may block, so it is done on another
-    /// thread, and until then a drive's driver copies the data.
+    /// [want that](crate::Capabilities::wants_exposed_memory). It may block, so it is done on
+    /// another thread, and until then a drive's driver copies the data.
     pub fn expose(&self) {
         let memory = self.0.memory.clone();
         reactor::blocking::spawn(move || {

@@ -83,7 +83,8 @@ pub struct RouteWatch {
 }
 
 impl RouteWatch {
-    /// Opens the calling reactor's route to `bdev`. Call [`observe`](Self::observe) before using it.
+    /// Opens the calling reactor's route to `bdev`. Call [`observe`](Self::observe) before using
+    /// it.
     pub fn open(bdev: &Arc<Bdev>, wake: Wake) -> Result<(Route, Self), Error> {
         let mut watch = Self { bdev: bdev.clone(), wake, memberships: Vec::new() };
         Ok((watch.join()?, watch))
@@ -94,8 +95,8 @@ impl RouteWatch {
         let join = |hop: route::Hop| Membership {
             participant: hop.quiescer.join(self.wake.clone()),
             offset_bytes: hop.offset_bytes,
-            // No swap can have been counted since the route was resolved, because that first needs a
-            // job on this reactor.
+            // No swap can have been counted since the route was resolved, because that first needs
+            // a job on this reactor.
             swaps: hop.quiescer.state().swaps,
         };
         self.memberships = hops.into_iter().map(join).collect();

@@ -5,7 +5,7 @@ use crate::errors::{bdev_error, lvol_error};
 use crate::params::params;
 use crate::resource::{Resource, Subject};
 use crate::target::{Method, Reply, Target};
-use lvol_bdev::{Absorb, ClearMethod, Options, Space, StoreHandle, VolumeHandle};
+use lvol_bdev::{ClearMethod, Options, Space, StoreHandle, Unshare, VolumeHandle};
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -38,11 +38,11 @@ pub const METHODS: &[Method] = &[
     })
     .alias("set_read_only_lvol_bdev"),
     Method::change("bdev_lvol_inflate", |target, params| {
-        on_volume(target, params, |it| it.absorb(Absorb::Everything))
+        on_volume(target, params, |it| it.unshare(Unshare::Inflate))
     })
     .alias("inflate_lvol_bdev"),
     Method::change("bdev_lvol_decouple_parent", |target, params| {
-        on_volume(target, params, |it| it.absorb(Absorb::Parent))
+        on_volume(target, params, |it| it.unshare(Unshare::DecoupleParent))
     })
     .alias("decouple_parent_lvol_bdev"),
     Method::change("bdev_lvol_delete", |target, params| {

@@ -48,8 +48,8 @@ pub fn config(target: &Target) -> Vec<Call> {
 /// may be waiting for that guest's request.
 pub struct ScsiStateSaver(pub Weak<Target>);
 
-impl vhost::Keeper for ScsiStateSaver {
-    fn keep(&self, change: &mut dyn FnMut()) -> Result<(), Failure> {
+impl vhost::StateStore for ScsiStateSaver {
+    fn save(&self, change: &mut dyn FnMut()) -> Result<(), Failure> {
         // While the daemon starts or ends, its configuration is incomplete, and must not be saved.
         let target = self.0.upgrade().filter(|it| it.is_initialised()).ok_or(Failure::Busy)?;
         let _admission = target.gate.try_enter_background().ok_or(Failure::Busy)?;

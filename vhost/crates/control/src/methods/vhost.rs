@@ -8,7 +8,7 @@ use crate::target::{Method, Reply, Target};
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
-use vhost::{Controller, Disk, Disks, Settings, SocketAccess, Terms};
+use vhost::{Controller, Disk, Disks, Settings, SocketAccess, TargetOptions};
 
 pub const METHODS: &[Method] = &[
     Method::change(CREATE_BLK, create_blk)
@@ -135,11 +135,11 @@ fn add_target(target: &Arc<Target>, params: Value) -> Reply {
         #[serde(default)] shared: bool,
     });
     let controller = find(target, &ctrlr)?;
-    let terms = Terms { read_only: readonly, shared, serial, label };
+    let options = TargetOptions { read_only: readonly, shared, serial, label };
     // A negative number asks for the first free one.
     let (number, saver) = (scsi_target_num.try_into().ok(), ScsiStateSaver(Arc::downgrade(target)));
     let add = || {
-        target.units.add_target(&controller, number, &target.bdevs.get(&bdev_name)?, terms, saver)
+        target.units.add_target(&controller, number, &target.bdevs.get(&bdev_name)?, options, saver)
     };
     add().map(Into::into).map_err(Error::invalid_params)
 }

@@ -64,8 +64,8 @@ pub fn describe_pool(target: &Target, pool: &Pool) -> Value {
         "critical_percent": pool.space.critical_percent,
         "level": usage.level,
         "full_wait_s": pool.space.full_wait_s,
-        "waiting_writes": figure(|it| it.waiting().writes.load(Relaxed)),
-        "failed_writes": figure(|it| it.waiting().failed_writes.load(Relaxed)),
+        "waiting_writes": figure(|it| it.space_wait().writes.load(Relaxed)),
+        "failed_writes": figure(|it| it.space_wait().failed_writes.load(Relaxed)),
         "owner": pool.owner,
     })
 }

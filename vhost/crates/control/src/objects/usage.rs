@@ -36,7 +36,7 @@ impl Usage {
         let (free, used) = (space.free_clusters, space.used_clusters);
         let reaches = |percent: u8| used * 100 >= (used + free) * u64::from(percent);
         let level = match () {
-            () if free == 0 || store.waiting().writes.load(Relaxed) > 0 => Level::Full,
+            () if free == 0 || store.space_wait().writes.load(Relaxed) > 0 => Level::Full,
             () if reaches(settings.critical_percent) => Level::Critical,
             () if reaches(settings.warn_percent) => Level::Warning,
             () => Level::Ok,

@@ -83,7 +83,7 @@ fn reconcile_pools(target: &Target, before_images: &BeforeImages, records: &mut 
         });
         let pool = &mut records.pools[index];
         (pool.name, pool.bdev) = (name, bdev);
-        store.waiting().timeout_ms.store(u64::from(pool.space.full_wait_s) * 1000, Relaxed);
+        store.space_wait().timeout_ms.store(u64::from(pool.space.full_wait_s) * 1000, Relaxed);
         let is_replaced = std::mem::take(&mut pool.is_replaced);
         if pool.uuid.replace(uuid).is_none() || is_replaced {
             adoption::adopt_volumes(target, records, index, &store);

@@ -90,7 +90,8 @@ impl StoreHandle {
         room_bytes.map_or(space, |room| space.within(room / self.geometry.cluster_bytes()))
     }
 
-    pub fn waiting(&self) -> &SpaceWait {
+    /// How long writes wait for room in the store, and how many do.
+    pub fn space_wait(&self) -> &SpaceWait {
         &self.catalog.space_wait
     }
 
@@ -154,7 +155,8 @@ impl StoreHandle {
             .map_err(|cause| Error::Store { on: on(), cause })
     }
 
-    /// Waits for any other change, makes this one, and updates the bdevs whether it succeeds or not.
+    /// Waits for any other change, makes this one, and updates the bdevs whether it succeeds or
+    /// not.
     fn change<T>(
         &self,
         change: impl FnOnce(&mut OpenStore) -> Result<T, Error>,
@@ -349,7 +351,8 @@ impl StoreHandle {
         self.call(Store::destroy)
     }
 
-    /// Makes everything durable, and records on the device where the log ends and who may open it next.
+    /// Makes everything durable, and records on the device where the log ends and who may open it
+    /// next.
     pub(crate) fn finish(&self, closing: Closing) -> Result<(), Error> {
         match closing {
             _ if self.device.read_only() => Ok(()),

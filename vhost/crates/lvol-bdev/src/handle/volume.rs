@@ -81,11 +81,6 @@ impl VolumeHandle {
         self.store.change(|_| self.store.unshare(self.id, what))
     }
 
-    // TEMPORARY
-    pub fn absorb(&self, what: Unshare) -> Result<(), Error> {
-        self.unshare(what)
-    }
-
     /// If the clear method is `WriteZeroes`, the data has been overwritten when this returns. An
     /// unmap is done in the background.
     pub fn delete(&self) -> Result<(), Error> {
@@ -105,8 +100,8 @@ impl VolumeHandle {
                 tables.clones(id).collect()
             };
             store.call(move |store| store.delete(&[id]))?;
-            // If there was one clone, it now owns the clusters that it shared with this snapshot, and
-            // can free the pieces of them that it has overwritten.
+            // If there was one clone, it now owns the clusters that it shared with this snapshot,
+            // and can free the pieces of them that it has overwritten.
             if let [clone] = clones[..]
                 && let Err(error) = store.unshare(clone, Unshare::MergePieces)
             {

@@ -122,7 +122,8 @@ pub struct Scsi {
     targets: [Option<Target>; MAX_TARGETS],
     /// The commands that wait for their unit, oldest first.
     deferred: Vec<DeferredCommand>,
-    /// For each command that a device server has: its slot, its disk's index and its data-in buffers.
+    /// For each command that a device server has: its slot, its disk's index and its data-in
+    /// buffers.
     posted: Vec<(usize, usize, Vec<SegmentMut<'static>>)>,
     reply: Reply,
 }
@@ -233,7 +234,8 @@ impl Protocol for Scsi {
             return None;
         }
         let (op, read_bytes) = select_unpredictable(is_read, (Op::Read, len_bytes), (Op::Write, 0));
-        // SAFETY: the response is written only while the request is unanswered, as `Protocol` allows.
+        // SAFETY: the response is written only while the request is unanswered, as `Protocol`
+        // allows.
         (pending.response, pending.read_bytes) = (unsafe { response.detach() }, read_bytes as u32);
         (pending.buffer_bytes, pending.transferred_bytes) = (len_bytes as u32, len_bytes as u32);
         Some((*disk_index, Command { op, offset_bytes, len_bytes, durable }, data))

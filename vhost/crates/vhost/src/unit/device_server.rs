@@ -134,7 +134,7 @@ impl DeviceServer {
             TaskSet { is_closed: true, .. } => return Rerun::No,
             tasks => (tasks.pop(), std::mem::take(&mut tasks.needs_save)),
         };
-        let is_unsaved = needs_save && self.store.keep(&mut || ()) == Err(Failure::Busy);
+        let is_unsaved = needs_save && self.store.save(&mut || ()) == Err(Failure::Busy);
         self.tasks.lock().unwrap().needs_save |= is_unsaved;
         if let Some(job) = job {
             job(self);
@@ -226,7 +226,7 @@ impl DeviceServer {
             self.with_workspace(|medium, _| Ok(medium.flush()?))?;
         }
         let (mut before, mut applied) = (None, Ok(()));
-        let saved = self.store.keep(&mut || {
+        let saved = self.store.save(&mut || {
             self.state.edit(|state| {
                 before = Some(state.clone());
                 applied = state.apply(initiator, change);

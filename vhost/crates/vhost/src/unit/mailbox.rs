@@ -1,5 +1,5 @@
-//! How other threads reach a SCSI request queue: with the result of a command, or with the news that
-//! a unit's state has changed. The queue pays one relaxed load for each poll.
+//! How other threads reach a SCSI request queue: with the result of a command, or with the news
+//! that a unit's state has changed. The queue pays one relaxed load for each poll.
 
 use reactor::{Handle, TaskId};
 use scsi::{Failure, Reply};

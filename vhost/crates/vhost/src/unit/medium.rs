@@ -1,5 +1,5 @@
-//! Translates the `scsi` crate's requests, which count blocks, to a bdev's, which count bytes, and a
-//! bdev's errors to sense data.
+//! Translates the `scsi` crate's requests, which count blocks, to a bdev's, which count bytes, and
+//! a bdev's errors to sense data.
 
 use bdev::{Blocking, Command, Job, Op, Status};
 use dma::SegmentMut;

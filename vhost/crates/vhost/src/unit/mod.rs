@@ -14,9 +14,6 @@ pub(crate) use mailbox::QueueMailbox;
 pub(crate) use medium::{DataOut, command, sense};
 pub(crate) use state::{QueueAccess, SharedState};
 
-// TEMPORARY
-pub use {StateStore as Keeper, TargetOptions as Terms};
-
 use crate::{Controller, Disk, Error};
 use bdev::{Access, Bdev, Claim};
 use std::sync::{Arc, Mutex, Weak};
@@ -34,7 +31,7 @@ pub enum UnitError {
 /// Makes changes to the state of units durable.
 pub trait StateStore: Send + Sync + 'static {
     /// Calls `change` and saves the result. [`Busy`](scsi::Failure::Busy) means neither was done.
-    fn keep(&self, change: &mut dyn FnMut()) -> Result<(), scsi::Failure>;
+    fn save(&self, change: &mut dyn FnMut()) -> Result<(), scsi::Failure>;
 }
 
 /// A logical unit. It lasts for as long as any target serves its bdev.
