@@ -157,7 +157,15 @@ def test_random_commands_are_each_answered(rig):
     export, dice = Export(rig, rig.bdev()), random.Random(1)
     likely = [0, 0, 0, 1, 2, 3, 4, 7, 0x0B, 0x70, 0x3FF0004, 0xFF0070, 1 << 31, 0xFFFFFFFF]
     host = export.host()
-    for queue in (host.queue(), host.admin, export.host(nqn=nvme.DISCOVERY).admin, export.dial()):
+
+    def queues():
+        """Opens each when its turn comes: one that never connects is closed after a time."""
+        yield host.queue()
+        yield host.admin
+        yield export.host(nqn=nvme.DISCOVERY).admin
+        yield export.dial()
+
+    for queue in queues():
         for _ in range(1000):
             opcode = dice.choice([0, 1, 2, 2, 6, 8, 9, 0x0A, 0x18, nvme.FABRICS])
             nsid, *words = dice.choices(likely, k=7)
