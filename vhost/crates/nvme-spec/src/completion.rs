@@ -33,8 +33,8 @@ impl Completion {
     /// 0 or 1. A PCIe controller inverts it on each pass through the queue, which is how the host
     /// tells a new entry from an old one.
     #[inline]
-    pub fn phase(&self) -> u16 {
-        self.phase_and_status.get() & 1
+    pub fn phase(&self) -> u32 {
+        u32::from(self.phase_and_status.get() & 1)
     }
 }
 

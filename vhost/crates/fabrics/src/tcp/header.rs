@@ -2,7 +2,7 @@
 
 use nvme_spec::{Command, Completion, wire_struct};
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{transmute_mut, transmute_ref};
 
 pub mod pdu_type {
     use super::*;
@@ -105,15 +105,38 @@ wire_struct! {
     }
 }
 
+/// A header or digest that can be viewed in place. This is used instead of zerocopy's
+/// `ref_from_prefix`, which adds a check of the address to every PDU.
+pub trait View {
+    fn view(bytes: &[u8]) -> &Self;
+    fn view_mut(bytes: &mut [u8]) -> &mut Self;
+}
+
+macro_rules! impl_view {
+    ($($name:ty),*) => {$(
+        impl View for $name {
+            #[inline(always)]
+            fn view(bytes: &[u8]) -> &Self {
+                transmute_ref!(bytes.first_chunk::<{ size_of::<$name>() }>().expect("it fits"))
+            }
+
+            #[inline(always)]
+            fn view_mut(bytes: &mut [u8]) -> &mut Self {
+                transmute_mut!(bytes.first_chunk_mut::<{ size_of::<$name>() }>().expect("it fits"))
+            }
+        }
+    )*};
+}
+
+impl_view!(CommonHeader, InitHeader, TermHeader, CommandHeader, ResponseHeader, DataHeader, U32);
+
 /// Views the start of `bytes` as a `T`. The caller has made sure that there are enough.
 #[inline(always)]
-pub fn view<T: FromBytes + KnownLayout + Immutable + Unaligned>(bytes: &[u8]) -> &T {
-    let Ok((header, _)) = T::ref_from_prefix(bytes) else { unreachable!("the length was checked") };
-    header
+pub fn view<T: View>(bytes: &[u8]) -> &T {
+    T::view(bytes)
 }
 
 #[inline(always)]
-pub fn view_mut<T: FromBytes + IntoBytes + KnownLayout + Unaligned>(bytes: &mut [u8]) -> &mut T {
-    let Ok((header, _)) = T::mut_from_prefix(bytes) else { unreachable!("the length was checked") };
-    header
+pub fn view_mut<T: View>(bytes: &mut [u8]) -> &mut T {
+    T::view_mut(bytes)
 }

@@ -13,6 +13,7 @@ use header::{
     pdu_type, view_mut,
 };
 use nvme_spec::{Command, Completion};
+use zerocopy::little_endian::U32;
 
 /// The most that [`Framing::encode`] writes.
 pub const MAX_HEADER_BYTES: usize = 160;
@@ -141,7 +142,7 @@ impl Framing {
         };
         if has_digest {
             let sum = digest(0, &out[..header_bytes]);
-            *view_mut(&mut out[header_bytes..]) = sum.to_le_bytes();
+            *view_mut(&mut out[header_bytes..]) = U32::new(sum);
         }
         end
     }

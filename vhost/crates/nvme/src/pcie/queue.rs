@@ -54,11 +54,6 @@ impl PcieQueue {
         &self.rings
     }
 
-    /// Bounce buffer `index`, cut to `len_bytes`.
-    fn bounce_buffer(&self, index: usize, len_bytes: usize) -> (SegmentMut<'_>, Iova) {
-        part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len_bytes)
-    }
-
     /// The page for the PRP list or SGL of command `id`.
     fn list(memory: &Buffer, iova: Iova, id: u16) -> ListPage<'_> {
         let offset = BOUNCE_COUNT * BOUNCE_BYTES + usize::from(id) * PAGE_BYTES;
@@ -109,6 +104,7 @@ impl TransportQueue for PcieQueue {
             self.rings.push(pointer.attach(command, id));
             return true;
         }
+        // Any other needs a PRP list or an SGL.
         let Some(pointer) = self.write_list(id, segments) else { return false };
         self.rings.push(pointer.attach(command, id));
         true
@@ -121,27 +117,26 @@ impl TransportQueue for PcieQueue {
         command: impl FnOnce(usize) -> Command,
     ) -> Option<usize> {
         let Data { segments, offset_bytes, len_bytes, block_bytes, is_read } = data;
-        let (parts, list) = (
-            |len_bytes| window(segments, offset_bytes, len_bytes),
-            Self::list(&self.memory, self.iova, id),
-        );
+        let parts = |len_bytes| window(segments, offset_bytes, len_bytes);
+        let list = Self::list(&self.memory, self.iova, id);
         let coverage = Coverage::of(&mut self.view, parts(len_bytes), self.has_sgl);
         let direct_bytes = coverage.bytes() - coverage.bytes() % block_bytes;
         let (len_bytes, pointer) = if direct_bytes >= len_bytes.min(MIN_PART_BYTES) {
-            (
-                direct_bytes,
-                coverage.describe(&mut self.view, parts(direct_bytes), direct_bytes, list),
-            )
+            // The drive can reach enough of the data in place.
+            let parts = parts(direct_bytes);
+            (direct_bytes, coverage.describe(&mut self.view, parts, direct_bytes, list))
         } else {
+            // Use a bounce buffer. A write is copied in now, and a read is copied out in `end_part`.
             let index = self.bounces.iter().position(Option::is_none)?;
             let (host, iova) =
                 part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len_bytes.min(BOUNCE_BYTES));
             if !is_read {
-                parts(host.len()).fold(host, |rest, from| {
-                    let (to, rest) = rest.split_at(from.len());
+                let mut rest = host;
+                for from in parts(host.len()) {
+                    let to;
+                    (to, rest) = rest.split_at(from.len());
                     to.copy_from(from);
-                    rest
-                });
+                }
             }
             self.bounces[index] =
                 Some(Bounce { id, read: is_read.then_some((offset_bytes, host.len())) });
@@ -166,11 +161,12 @@ impl TransportQueue for PcieQueue {
             return;
         };
         if let Some((offset, len)) = self.bounces[index].take().and_then(|bounce| bounce.read) {
-            window(segments, offset, len).fold(self.bounce_buffer(index, len).0, |rest, to| {
-                let (from, rest) = rest.split_at(to.len());
+            let (mut rest, _) = part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len);
+            for to in window(segments, offset, len) {
+                let from;
+                (from, rest) = rest.split_at(to.len());
                 to.copy_from(from);
-                rest
-            });
+            }
         }
     }
 

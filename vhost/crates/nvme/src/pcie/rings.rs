@@ -24,7 +24,7 @@ pub struct Rings {
     completion_entries: u16,
     head: u16,
     /// The phase tag that a new completion has. It flips each time the head wraps around.
-    phase: u16,
+    phase: u32,
     /// How many completions have been read since the head doorbell was last written.
     unreleased: u16,
     function: Arc<dyn PciFunction>,
@@ -85,11 +85,10 @@ impl Rings {
     /// Writes a command at the tail of the submission queue. The drive sees it after the doorbell.
     #[inline]
     pub fn push(&mut self, command: Command) {
+        let entry = self.at(usize::from(self.tail) * Command::BYTES);
         // SAFETY: the tail is within the queue, and the drive is not reading that entry because the
         // queue is not full.
-        unsafe {
-            self.at(usize::from(self.tail) * Command::BYTES).cast::<Command>().write(command)
-        };
+        unsafe { entry.cast::<Command>().write(command) };
         self.tail = if self.tail + 1 == self.entries { 0 } else { self.tail + 1 };
     }
 
