@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from penstock.bench import figures, generator, targets
-from penstock.bench.cases import ratios
+from penstock.bench import figures, generator, targets, verdicts
+from penstock.bench.rows import Reading, Row
 from penstock.errors import PenstockError
 from penstock.util import processes
 
@@ -35,17 +35,16 @@ def processes_using(folder):
 
 
 def test_ratio_is_taken_within_each_round():
-    iops = {targets.PENSTOCKD: [10, 40, 90], targets.SPDK: [10, 10, 75]}
-    samples = [
-        ratios.Sample(number, "case", target, value, 1.0, {})
-        for target, values in iops.items()
+    iops = {"ours": [10, 40, 90], "peer": [10, 10, 75]}
+    readings = [
+        Reading(number, "case", role, role, value, 1.0, None, None, {})
+        for role, values in iops.items()
         for number, value in enumerate(values)
     ]
-    report = ratios.report({"case": {targets.SPDK: 1.5}}, samples)
-    ours, theirs = report.records["results"]
-    assert (ours.iops, ours.ratio) == (figures.Spread(40, 10, 90), None)
-    assert theirs.ratio == figures.Spread(1.2, 1, 4)
-    assert "1.5: MISSED" in report.paragraphs[0]
+    [line] = verdicts.judge([Row("case", generator.Load(), 1.5)], readings)
+    assert line.ours == figures.Spread(40, 10, 90)
+    assert line.ratio == figures.Spread(1.2, 1, 4)
+    assert "1.5: MISSED" in verdicts.table([line])
 
 
 @pytest.mark.parametrize(("count", "interval"), [(5, None), (6, (1, 6)), (100, (40, 61))])
@@ -90,15 +89,11 @@ def test_targets_take_turns_and_each_gets_a_row(folder):
     saved = json.loads((folder / "out").read_text())
     ours, theirs = targets.PENSTOCKD, targets.STORAGE_DAEMON
     blk, scsi = "blk-split-calls", "scsi-split-calls"
-    assert [s["target"] for s in saved["samples"] if s["case"] == blk] == [
-        ours,
-        theirs,
-        theirs,
-        ours,
-    ]
-    rows = [(result["case"], result["target"]) for result in saved["results"]]
-    assert rows == [(blk, ours), (blk, theirs), (scsi, ours)]
-    assert f"| {scsi} | {ours}" in done.stdout
+    order = [sample["side"] for sample in saved["table_samples"] if sample["case"] == blk]
+    assert order == [ours, "responder", theirs, "responder", theirs, ours]
+    rows = [(line["case"], line["against"], line["goal"]) for line in saved["table"]]
+    assert rows == [(blk, "", "1.5"), (blk, theirs, "3"), (scsi, "", "1.5")]
+    assert f"| {scsi} | M IOPS" in done.stdout
 
 
 def test_interrupt_leaves_no_process_or_file(folder):

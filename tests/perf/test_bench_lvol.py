@@ -34,11 +34,8 @@ def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
     assert done.returncode == 0, done.stderr
     saved = json.loads((folder / "out").read_text())
     lvol, split = targets.PENSTOCKD, reads.OUR_SPLIT
-    assert [sample["target"] for sample in saved["samples"][:4]] == [lvol, split, split, lvol]
-    assert [(row["target"], row["goal"]) for row in saved["results"]] == [
-        (lvol, None),
-        (split, 0.97),
-    ]
+    assert [it["side"] for it in saved["table_samples"][:4]] == [lvol, split, split, lvol]
+    assert [(line["against"], line["goal"]) for line in saved["table"]] == [(split, "0.97")]
 
 
 @pytest.mark.quiet
@@ -51,9 +48,9 @@ def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
     ],
 )
 def test_read_case_runs(folder, name, rivals):
-    case = small(name, devices=2, volume_bytes=16 * MIB, generations=5, pairs=1)
-    results = run(case, folder, 2).records["results"]
-    assert [result.target for result in results] == [targets.PENSTOCKD, *rivals]
+    case = small(name, devices=2, volume_bytes=16 * MIB, generations=5, rounds=1)
+    results = run(case, folder, 2).records["table_samples"]
+    assert [result.side for result in results] == [targets.PENSTOCKD, *rivals]
 
 
 @pytest.mark.quiet
@@ -65,8 +62,8 @@ def test_first_writes_take_new_clusters_and_leave_no_file(monkeypatch, folder, n
     monkeypatch.setattr(first_writes, "LEAST_FIRST_SHARE", 0.2)
     case = small(name, devices=2, volume_bytes=size, load=LIGHT_WRITES)
     report = run(case, folder, 0.25)
-    [sample] = report.records["samples"]
-    assert 0.2 <= sample.first_share <= 1
+    [sample] = report.records["table_samples"]
+    assert 0.2 <= sample.total["first_share"] <= 1
     assert "k IOPS" in report.paragraphs[0]
     assert list(folder.iterdir()) == []
 

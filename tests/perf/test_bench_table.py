@@ -5,10 +5,9 @@ import subprocess
 
 import pytest
 
-from penstock.bench import catalog, targets
-from penstock.bench.cases.table import case, verdicts
-from penstock.bench.cases.table.rows import Reading
-from penstock.bench.cases.table.sides import Run, Side
+from penstock.bench import catalog, comparison, targets, verdicts
+from penstock.bench.case import Context
+from penstock.bench.rows import Reading, Run, Side
 from penstock.errors import PenstockError
 from penstock.util import processes
 
@@ -90,7 +89,11 @@ def test_device_that_starves_or_falls_behind_its_rate_fails_the_run(ios, message
     devices = [{"name": "disk", "ios": count} for count in ios]
     run = Run({"devices": devices, "total": {"ios": sum(ios), "iops": sum(ios)}})
     with pytest.raises(PenstockError, match=f"table-light on SPDK: .*{message}"):
-        case._read(row, Side("SPDK", "peer", lambda *_: run), 0, 1)
+        next(
+            comparison.measure(
+                row, [Side("SPDK", "peer", lambda *_: run)], Context(None, None, 1, 1)
+            )
+        )
 
 
 @pytest.mark.quiet

@@ -14,19 +14,22 @@ from penstock.bench.cases.instructions import InstructionCase
 from penstock.bench.cases.limits import PaceCase, SharingCase, UnreachedCase
 from penstock.bench.cases.reads import OUR_FLAT, OUR_SPLIT, ReadCase
 from penstock.bench.cases.scale import ScaleCase
-from penstock.bench.cases.splits import SplitCase
-from penstock.bench.cases.table.case import TableCase
-from penstock.bench.cases.table.rows import Disks, Mean
+from penstock.bench.cases.table import Disks, TableCase
 from penstock.bench.cases.upgrades import UpgradeCase
 from penstock.bench.generator import Load
-from penstock.bench.targets import SPDK, STORAGE_DAEMON
+from penstock.bench.rows import Mean
+from penstock.bench.targets import SPDK
 from penstock.errors import PenstockError
 from penstock.util.units import GIB, MIB
 
-_BLK_GOALS = {SPDK: 1.5, STORAGE_DAEMON: 3.0}
-_SCSI_GOALS = {SPDK: 1.5}
 _BLK_POLL, _SCSI_POLL = Load("blk", poll=True), Load("scsi", poll=True)
-_on_malloc = partial(ReadCase, base="malloc", store_bytes=512 * MIB, volume_bytes=64 * MIB, pairs=2)
+_on_malloc = partial(
+    ReadCase, base="malloc", store_bytes=512 * MIB, volume_bytes=64 * MIB, rounds=2
+)
+
+# Each run is long, because qemu-storage-daemon stays with a queue for as long as it is refilled.
+_on_splits = partial(TableCase, goal=1.5, share=1, ramp_s=0.3)
+_first_writes = partial(FirstWriteCase, load=Load(workload="randwrite"), goal=2)
 
 _MIXES = {
     "read": Load(),
@@ -37,48 +40,52 @@ _POLLING, _CALLS = Mean("null, polling", 12, 4, 3), Mean("null, with calls", 12,
 _MALLOC, _FILE = Disks("malloc", size_bytes=64 * MIB), Disks("file", size_bytes=64 * MIB)
 _ONE, _QD1 = Disks("split", count=1), Load(queue_depth=1)
 _NULL_DISKS = (Disks("split"), Disks("lvol"), Disks("split", "scsi"), Disks("lvol", "scsi"))
+_MOSTLY_IDLE = Disks("split", count=256, idle=255)
+_POLLED_WRITES = Load(workload="randwrite", poll=True)
 
 TABLE = "table-*"
 ROWS = (
     *(
         TableCase(
             f"table-{disks.protocol}-{disks.kind}-{mix}-{wait}",
-            disks,
             replace(load, protocol=disks.protocol or "blk", poll=mean is _POLLING),
             mean.least_goal,
             mean=mean,
+            disks=disks,
         )
         for disks in _NULL_DISKS
         for wait, mean in (("poll", _POLLING), ("calls", _CALLS))
         for mix, load in _MIXES.items()
     ),
-    TableCase("table-72-qd1", Disks("split", count=72), _QD1, 1.5),
-    TableCase("table-malloc-read", _MALLOC, _BLK_POLL, 1.2, memcpy_goal=0.9),
-    TableCase(
-        "table-malloc-write", _MALLOC, replace(_MIXES["write"], poll=True), 1.2, memcpy_goal=0.9
-    ),
-    TableCase("table-file", _FILE, _BLK_POLL, 1.1),
-    TableCase("table-qd1-poll", _ONE, replace(_QD1, poll=True), 1, "latency"),
-    TableCase("table-qd1-calls", _ONE, _QD1, 1, "latency"),
-    TableCase("table-beside-idle", Disks("split", count=256, idle=255), _BLK_POLL, 0.95),
-    TableCase("table-light", Disks("split", count=24), Load(rate=100), 0.15, "core"),
-    TableCase("table-bdev-null", Disks("null", None, count=1), Load(), 1.5),
-    TableCase("table-bdev-split", Disks("split", None), Load(), 1.5),
+    TableCase("table-72-qd1", _QD1, 1.5, disks=Disks("split", count=72)),
+    TableCase("table-malloc-read", _BLK_POLL, 1.2, memcpy_goal=0.9, disks=_MALLOC),
+    TableCase("table-malloc-write", _POLLED_WRITES, 1.2, memcpy_goal=0.9, disks=_MALLOC),
+    TableCase("table-file", _BLK_POLL, 1.1, unit="k IOPS", disks=_FILE),
+    TableCase("table-qd1-poll", replace(_QD1, poll=True), 1, "latency", disks=_ONE),
+    TableCase("table-qd1-calls", _QD1, 1, "latency", disks=_ONE),
+    # The ramp lets the target disconnect the last run's idle devices, before it is measured alone.
+    TableCase("table-beside-idle", _BLK_POLL, 0.95, ramp_s=0.3, disks=_MOSTLY_IDLE),
+    # A paced load has few requests, so it needs the whole of --seconds.
+    TableCase("table-light", Load(rate=100), 0.15, "core", share=1, disks=Disks("split", count=24)),
+    TableCase("table-bdev-null", Load(), 1.5, disks=Disks("null", None, count=1)),
+    TableCase("table-bdev-split", Load(), 1.5, disks=Disks("split", None)),
 )
 
 CASES: tuple[Case, ...] = (
-    SplitCase("blk-split-poll", _BLK_POLL, _BLK_GOALS),
-    SplitCase("blk-split-calls", Load("blk"), _BLK_GOALS),
-    SplitCase("scsi-split-poll", _SCSI_POLL, _SCSI_GOALS),
-    SplitCase("scsi-split-calls", Load("scsi"), _SCSI_GOALS),
-    ReadCase("blk-lvol-poll", _BLK_POLL, {OUR_SPLIT: 0.97}),
-    ReadCase("scsi-lvol-poll", _SCSI_POLL, {OUR_SPLIT: 0.97}),
-    _on_malloc("blk-lvol-malloc", _BLK_POLL, {SPDK: 1.2}),
-    _on_malloc("scsi-lvol-malloc", _SCSI_POLL, {SPDK: 1.2}),
-    ReadCase("lvol-deep", _BLK_POLL, {OUR_FLAT: 0.95}, history="parts"),
-    ReadCase("lvol-deep-scattered", _BLK_POLL, {OUR_FLAT: None}, history="scattered", pairs=4),
-    FirstWriteCase("lvol-first-thin", "thin", 256 * GIB, 512 * GIB, {SPDK: 2.0}),
-    FirstWriteCase("lvol-first-clone", "clone", 2 * GIB, 32 * GIB, {SPDK: 2.0}),
+    _on_splits("blk-split-poll", _BLK_POLL, storage_daemon_goal=3, disks=Disks("split")),
+    _on_splits("blk-split-calls", Load("blk"), storage_daemon_goal=3, disks=Disks("split")),
+    _on_splits("scsi-split-poll", _SCSI_POLL, disks=Disks("split", "scsi")),
+    _on_splits("scsi-split-calls", Load("scsi"), disks=Disks("split", "scsi")),
+    ReadCase("blk-lvol-poll", _BLK_POLL, 0.97, against=OUR_SPLIT),
+    ReadCase("scsi-lvol-poll", _SCSI_POLL, 0.97, against=OUR_SPLIT),
+    _on_malloc("blk-lvol-malloc", _BLK_POLL, 1.2, against=SPDK),
+    _on_malloc("scsi-lvol-malloc", _SCSI_POLL, 1.2, against=SPDK),
+    ReadCase("lvol-deep", _BLK_POLL, 0.95, against=OUR_FLAT, history="parts"),
+    ReadCase(
+        "lvol-deep-scattered", _BLK_POLL, None, against=OUR_FLAT, history="scattered", rounds=4
+    ),
+    _first_writes("lvol-first-thin", volumes="thin", volume_bytes=256 * GIB, store_bytes=512 * GIB),
+    _first_writes("lvol-first-clone", volumes="clone", volume_bytes=2 * GIB, store_bytes=32 * GIB),
     ScaleCase("lvol-scale"),
     IdleCase("idle-memory"),
     FabricsCase("nvmf-tcp"),

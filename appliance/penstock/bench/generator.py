@@ -86,7 +86,8 @@ def check_fairness(report: Mapping[str, Any], target: str) -> float:
     """Return the least served device's share of the mean, unless that device starved."""
     mean = report["total"]["ios"] / len(report["devices"])
     least = min(report["devices"], key=lambda device: device["ios"])
-    if least["ios"] <= mean * (OUR_STARVED_SHARE if target == PENSTOCKD else PEER_STARVED_SHARE):
+    starved_share = OUR_STARVED_SHARE if target.startswith(PENSTOCKD) else PEER_STARVED_SHARE
+    if least["ios"] <= mean * starved_share:
         raise PenstockError(
             f"{least['name']} starved: {least['ios']} I/Os against a mean of {mean:.0f}"
         )

@@ -6,16 +6,16 @@ counters must show. Otherwise it is repeated for half as long.
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal
 
 from penstock.bench import generator, targets, volumes
-from penstock.bench.case import Context, Report, interleaved, naming
-from penstock.bench.cases import ratios
-from penstock.bench.cases.ratios import Sample
+from penstock.bench.case import Context
+from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
+from penstock.bench.rows import Run, Side
 from penstock.bench.targets import Server, alone, scratch
 from penstock.bench.volumes import DEVICES, Store
 from penstock.errors import PenstockError
@@ -28,58 +28,48 @@ LEAST_FIRST_SHARE = 0.9
 PUNCH_WAIT_S = 0.7
 
 
-@dataclass(frozen=True)
-class FirstWriteCase:
+@dataclass(frozen=True, kw_only=True)
+class FirstWriteCase(Comparison):
     """Writes to clusters that a volume does not own yet, in a store on a sparse file."""
 
-    name: str
     volumes: Literal["thin", "clone"]
     volume_bytes: int
     store_bytes: int
-    goals: Mapping[str, float]
-    load: Load = Load(workload="randwrite")
     devices: int = DEVICES
+    unit: Literal["M IOPS", "k IOPS"] = "k IOPS"
 
-    @classmethod
-    def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        samples = []
-        for case in cases:
-            with naming(case.name):
-                samples += _measure(case, context)
-        return ratios.report({case.name: case.goals for case in cases}, samples)
+    def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
+        folder, core = (
+            stack.enter_context(scratch(context.file_dir)),
+            context.machine.generator_core,
+        )
+        start = targets.side_by_side(context.spdk_dir, context.machine.target_core, self.devices)
+        servers = stack.enter_context(start)
+        context.progress(f"{self.name}  making the stores")
 
-
-@dataclass
-class _Side:
-    file: Path
-    store: Store
-    snapshot: str | None
-    burst_s: float
-
-
-def _measure(case: FirstWriteCase, context: Context) -> list[Sample]:
-    """Take one burst from each target in each round."""
-    samples, core = [], context.machine.generator_core
-    with (
-        scratch(context.file_dir) as folder,
-        targets.side_by_side(
-            context.spdk_dir, context.machine.target_core, case.devices
-        ) as servers,
-    ):
-        context.progress(f"{case.name}  making the stores")
-        sides = []
-        for server in servers:
-            file = folder / server.name
+        def side(server: Server) -> Side:
             with alone(server, servers):
-                store, snapshot = _build(case, server, file, core)
+                store, snapshot = _build(self, server, file := folder / server.name, core)
                 _settle(file)
-            sides.append(_Side(file, store, snapshot, min(context.seconds, LONGEST_BURST_S)))
-        for number, side in interleaved(sides, context.runs):
-            with alone(side.store.server, servers):
-                samples.append(sample := _sample(case, side, number, core))
-            place = f"round {number + 1}/{context.runs}  {case.name}"
-            context.progress(f"{place}  {sample.target}  {sample.iops:,.0f}")
-    return samples
+            burst_s = min(context.seconds, LONGEST_BURST_S)
+
+            def run(_load: Load, _seconds: float, _ramp_s: float) -> Run:
+                nonlocal burst_s
+                while True:
+                    with alone(server, servers):
+                        total = _burst(self, store, snapshot, core, burst_s)
+                        _settle(file)
+                    if total["first_share"] >= LEAST_FIRST_SHARE:
+                        return Run({"total": total})
+                    if (burst_s := burst_s / 2) < SHORTEST_BURST_S:
+                        raise PenstockError(
+                            f"only {total['first_share']:.0%} of the writes took a new cluster, "
+                            "even in the shortest burst"
+                        )
+
+            return Side(server.name, "ours" if server is servers[0] else "peer", run)
+
+        return [*map(side, servers)]
 
 
 def _build(case: FirstWriteCase, server: Server, file: Path, core: int) -> tuple[Store, str | None]:
@@ -91,28 +81,17 @@ def _build(case: FirstWriteCase, server: Server, file: Path, core: int) -> tuple
     return store, store.snapshot(origin, "image")
 
 
-def _sample(case: FirstWriteCase, side: _Side, number: int, core: int) -> Sample:
-    while True:
-        sample = _burst(case, side, number, core)
-        assert sample.first_share is not None
-        if sample.first_share >= LEAST_FIRST_SHARE:
-            return sample
-        side.burst_s /= 2
-        if side.burst_s < SHORTEST_BURST_S:
-            raise PenstockError(
-                f"only {sample.first_share:.0%} of the writes on {sample.target} took a new "
-                "cluster, even in the shortest burst"
-            )
-
-
-def _burst(case: FirstWriteCase, side: _Side, number: int, core: int) -> Sample:
-    store, server = side.store, side.store.server
+def _burst(
+    case: FirstWriteCase, store: Store, snapshot: str | None, core: int, seconds: float
+) -> Any:
+    """The generator's totals, with the share of the writes that took a new cluster."""
+    server = store.server
     fresh = [
-        store.clone(side.snapshot, name) if side.snapshot else store.create(name, case.volume_bytes)
+        store.clone(snapshot, name) if snapshot else store.create(name, case.volume_bytes)
         for name in (f"fresh{index}" for index in range(case.devices))
     ]
     sockets = server.attach(case.load.protocol, fresh)
-    report = generator.run(case.load, sockets, core, side.burst_s)
+    report = generator.run(case.load, sockets, core, seconds)
     server.detach(sockets)
     # Unlike the report, these counts include the writes that ended after the time was up.
     counts = {b["name"]: b["num_write_ops"] for b in server.client.call("bdev_get_iostat")["bdevs"]}
@@ -122,10 +101,9 @@ def _burst(case: FirstWriteCase, side: _Side, number: int, core: int) -> Sample:
     taken = sum(listing[volume]["num_allocated_clusters"] for volume in fresh)
     for volume in fresh:
         store.delete(volume)
-    _settle(side.file)
-    if not (iops := report["total"]["iops"]):
-        raise PenstockError(f"{server.name} completed no write in {side.burst_s:g} s")
-    return Sample(number, case.name, server.name, iops, None, report, taken / writes)
+    if not report["total"]["iops"]:
+        raise PenstockError(f"no write completed in {seconds:g} s")
+    return report["total"] | {"first_share": taken / writes}
 
 
 def _settle(file: Path) -> None:

@@ -16,8 +16,7 @@ from typing import Self
 
 from penstock.bench import generator
 from penstock.bench.case import Context, Report
-from penstock.bench.cases.table import sides
-from penstock.bench.cases.table.rows import Disks
+from penstock.bench.cases.table import Disks, create_bdevs
 from penstock.bench.figures import markdown
 from penstock.bench.generator import Load
 from penstock.bench.targets import PENSTOCKD, Server, scratch
@@ -63,7 +62,7 @@ def measure() -> Counts:
     protocols: tuple[Bus, ...] = ("blk", "scsi")
     with scratch() as folder, _under_callgrind(program, folder) as (server, dumps):
         for disks in (Disks(kind, count=2, size_bytes=4 * MIB) for kind in ("split", "lvol")):
-            bdevs = sides.create_bdevs(server, disks, server.core)
+            bdevs = create_bdevs(server, disks, server.core)
             sockets = {
                 p: server.attach(p, [bdev]) for p, bdev in zip(protocols, bdevs, strict=True)
             }

@@ -5,37 +5,32 @@ once, penstockd's set-ups share one process, and the order is reversed after eac
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from penstock.bench import generator, targets, volumes
-from penstock.bench.case import Context, Report, interleaved, naming
-from penstock.bench.cases import ratios
-from penstock.bench.cases.ratios import Sample
+from penstock.bench.case import Context
+from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
+from penstock.bench.rows import Run, Side
 from penstock.bench.targets import SPDK, Server, alone
 from penstock.bench.volumes import DEVICE_BYTES, DEVICES, Store
 from penstock.errors import PenstockError
 from penstock.util.units import GIB
 
-# A short run's share of --seconds.
-SLICE = 0.1
-RAMP_S = 0.03
 PAGE_BYTES = 4096
 # Other set-ups of penstockd, against which its logical volumes are measured.
 OUR_SPLIT, OUR_FLAT = "penstockd, split", "penstockd, flat"
 
 
-@dataclass(frozen=True)
-class ReadCase:
+@dataclass(frozen=True, kw_only=True)
+class ReadCase(Comparison):
     """Reads of fully written volumes in a store on a null or malloc bdev."""
 
-    name: str
-    load: Load
-    # What to compare with, and the goal if there is one.
-    goals: Mapping[str, float | None]
+    against: str
     # SPDK reads its metadata back, so it cannot make a store on a null bdev.
     base: Literal["null", "malloc"] = "null"
     # What each generation rewrote before its snapshot. Flat volumes have no generations.
@@ -45,50 +40,30 @@ class ReadCase:
     devices: int = DEVICES
     generations: int = 100
     scattered_writes: int = 16
-    # Short rounds for each of --runs. It is even, so that both orders count the same.
-    pairs: int = 10
+    # The number is even, so that both orders count the same.
+    rounds: int = 10
+    share: float = 0.1
 
-    @classmethod
-    def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        samples = []
-        for case in cases:
-            with naming(case.name):
-                samples += _measure(case, context)
-        return ratios.report({case.name: case.goals for case in cases}, samples)
+    def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
+        machine, peer = context.machine, context.spdk_dir if self.against == SPDK else None
+        servers = stack.enter_context(targets.side_by_side(peer, machine.target_core, self.devices))
+        context.progress(f"{self.name}  writing the volumes")
 
+        def run(
+            server: Server, sockets: list[Path], load: Load, seconds: float, ramp_s: float
+        ) -> Run:
+            with alone(server, servers):
+                return Run(generator.run(load, sockets, machine.generator_core, seconds, ramp_s))
 
-@dataclass(frozen=True)
-class _Side:
-    name: str
-    server: Server
-    sockets: list[Path]
-
-
-def _measure(case: ReadCase, context: Context) -> list[Sample]:
-    """Take `case.pairs` short rounds for each of --runs."""
-    samples, core = [], context.machine.generator_core
-    peer = context.spdk_dir if SPDK in case.goals else None
-    with targets.side_by_side(peer, context.machine.target_core, case.devices) as servers:
-        context.progress(f"{case.name}  writing the volumes")
-        sides = []
+        sides: list[Side] = []
         for server in servers:
             with alone(server, servers):
-                for name, bdevs in _build(case, server, core).items():
-                    sides.append(_Side(name, server, server.attach(case.load.protocol, bdevs)))
-        rounds, seconds = context.runs * case.pairs, context.seconds * SLICE
-        for number, side in interleaved(sides, rounds):
-            with alone(side.server, servers):
-                report = generator.run(case.load, side.sockets, core, seconds, RAMP_S)
-            share, iops = (
-                generator.check_fairness(report, side.server.name),
-                report["total"]["iops"],
-            )
-            samples.append(Sample(number, case.name, side.name, iops, share, report))
-            if (number + 1) % case.pairs == 0:
-                context.progress(
-                    f"round {number + 1}/{rounds}  {case.name}  {side.name}  {iops:,.0f}"
-                )
-    return samples
+                for name, bdevs in _build(self, server, machine.generator_core).items():
+                    sockets = server.attach(self.load.protocol, bdevs)
+                    sides.append(
+                        Side(name, "peer" if sides else "ours", partial(run, server, sockets))
+                    )
+        return sides
 
 
 def _build(case: ReadCase, server: Server, core: int) -> dict[str, list[str]]:
@@ -101,9 +76,9 @@ def _build(case: ReadCase, server: Server, core: int) -> dict[str, list[str]]:
         return store.create_written(names, case.volume_bytes, core)
 
     sides = {server.name: written("volume")}
-    if server.name != SPDK and OUR_SPLIT in case.goals:
+    if case.against == OUR_SPLIT:
         sides[OUR_SPLIT] = volumes.add_splits(server, case.devices)
-    if server.name != SPDK and OUR_FLAT in case.goals:
+    if case.against == OUR_FLAT:
         sides[OUR_FLAT] = written("flat")
     if case.history != "flat":
         data = volumes.add_data(server, case.volume_bytes, core)

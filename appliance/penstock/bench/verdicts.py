@@ -1,4 +1,4 @@
-"""From the readings of the table's rows to one line for each goal.
+"""From the readings of rows to one line for each goal.
 
 A ratio is taken within a round and only then summarised. Above 1, penstockd is the better.
 """
@@ -6,12 +6,14 @@ A ratio is taken within a round and only then summarised. Above 1, penstockd is 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from penstock.bench.cases.table.rows import Mean, Reading, Role, Row
-from penstock.bench.figures import Spread, markdown
+from penstock.bench.figures import Spread, markdown, median_interval
+from penstock.bench.rows import Mean, Reading, Role, Row
 
 LEGEND = """\
 Figures are median (min-max). Ratio is taken within each round, and above 1 penstockd is the better.
+Interval holds the ratio's true median with 95% confidence, if rounds are independent.
 Against is the peer's best set-up. Busy is the reactor's busy time for each request, ours and the
 peer's, and then their ratio. Ceiling is the bare responder's M IOPS under the same load. A * marks
 a row in which the generator may be the limit, so that Busy says more than Ratio."""
@@ -31,6 +33,7 @@ class Line:
     against: str = ""
     theirs: Spread | None = None
     ratio: Spread | None = None
+    ratio_interval: tuple[float, float] | None = None
     goal: str = ""
     goal_met: bool | None = None
     busy_ns: tuple[float, float] | None = None
@@ -50,8 +53,8 @@ def judge(rows: Sequence[Row], readings: Sequence[Reading]) -> list[Line]:
 
 def table(lines: Sequence[Line]) -> str:
     """The lines as Markdown."""
-    titles = ["Case", "Unit", "penstockd", "Against", "Its figure", "Ratio", "Goal"]
-    return markdown([[*titles, "Busy, ns", "Ceiling"], *map(_cells, lines)])
+    titles = ["Case", "Unit", "penstockd", "Against", "Its figure", "Ratio", "Interval"]
+    return markdown([[*titles, "Goal", "Busy, ns", "Ceiling"], *map(_cells, lines)])
 
 
 def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
@@ -61,20 +64,21 @@ def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
         assert line.ours
         met = line.ours.median < row.goal
         yield replace(line, ratio=None, goal=f"under {row.goal:.0%}", goal_met=met)
-    elif row.figure == "latency":
-        for key in ("mean", "p99"):
+    elif row.figure in ("latency", "mean latency"):
+        for key in ("mean", "p99") if row.figure == "latency" else ("mean",):
             line = _compare(f"{row.name}, {key}", "us", readings, _latency(key))
-            yield _with_goal(line, row.goal)
+            yield with_goal(line, row.goal)
     else:
-        unit = "k IOPS" if row.disks.kind == "file" else "M IOPS"
-        line = _with_goal(_compare(row.name, unit, readings, _iops), row.goal)
-        if row.memcpy_goal is None:
+        compare = partial(_compare, row.name, row.unit, readings, _iops)
+        line = with_goal(compare(), row.goal)
+        if row.memcpy_goal:
+            bare, goal = compare("memcpy"), f"{row.goal:g}, or {row.memcpy_goal:g} of memcpy"
+            is_met = with_goal(bare, row.memcpy_goal).goal_met or line.goal_met
+            yield from (replace(line, goal=goal, goal_met=is_met), bare)
+        else:
             yield line
-            return
-        bare = _with_goal(_compare(row.name, unit, readings, _iops, "memcpy"), row.memcpy_goal)
-        goal = f"{row.goal:g}, or {row.memcpy_goal:g} of memcpy"
-        yield replace(line, goal=goal, goal_met=bare.goal_met or line.goal_met)
-        yield replace(bare, goal="", goal_met=None)
+        if row.storage_daemon_goal:
+            yield with_goal(compare("storage daemon"), row.storage_daemon_goal)
 
 
 def _iops(reading: Reading) -> float:
@@ -105,9 +109,10 @@ def _compare(
     def against(side: str) -> Line:
         pairs = list(zip(ours, (it for it in readings if it.side == side), strict=True))
         power = 1 if figure is _iops else -1
-        ratio = Spread.of([(figure(we) / figure(they)) ** power for we, they in pairs])
+        ratios = [(figure(we) / figure(they)) ** power for we, they in pairs]
+        ratio, interval = Spread.of(ratios), median_interval(ratios)
         theirs = Spread.of([figure(they) for _, they in pairs])
-        result = replace(line, against=side, theirs=theirs, ratio=ratio)
+        result = replace(line, against=side, theirs=theirs, ratio=ratio, ratio_interval=interval)
         busy = [
             (1e9 * we.busy_share / we.iops, 1e9 * they.busy_share / they.iops)
             for we, they in pairs
@@ -123,7 +128,7 @@ def _compare(
     return min(candidates, key=lambda it: it.ratio.median if it.ratio else 0, default=line)
 
 
-def _with_goal(line: Line, goal: float | None) -> Line:
+def with_goal(line: Line, goal: float | None) -> Line:
     if goal is None:
         return line
     met = line.ratio.median >= goal if line.ratio else None
@@ -148,7 +153,7 @@ def _mean_lines(mean: Mean, lines: Sequence[Line]) -> Iterator[Line]:
             ratio=Spread.of([summarise(ratios)]),
             busy_ratio=summarise(busy) if busy else None,
         )
-        yield _with_goal(line, goal if whole else None)
+        yield with_goal(line, goal if whole else None)
 
 
 def _cells(line: Line) -> list[str]:
@@ -168,6 +173,7 @@ def _cells(line: Line) -> list[str]:
         line.against,
         figure(line.theirs, scale),
         figure(line.ratio, 1),
+        "{:.3f}-{:.3f}".format(*line.ratio_interval) if line.ratio_interval else "",
         f"{line.goal}: {outcome}" if line.goal else "",
         f"{busy}{line.busy_ratio:.2f}" if line.busy_ratio else "",
         f"{ceiling} *" if line.generator_bound else ceiling,

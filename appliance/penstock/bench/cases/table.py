@@ -1,30 +1,32 @@
-"""Sets up all that a row of the table is measured on: penstockd, its peers and its ceilings.
+"""The table against SPDK. Its sides are penstockd, its peers, and programs that show a ceiling.
 
 Each is started once and then kept stopped but for its own runs, because an idle target may poll.
 """
 
-import os
 import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from penstock.baselines import storage_daemon
 from penstock.baselines.common import set_affinity
 from penstock.bench import generator, targets, volumes
 from penstock.bench.case import Context
-from penstock.bench.cases.table.rows import Disks, Role, Row
+from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
 from penstock.bench.machine import Machine
-from penstock.bench.targets import PENSTOCKD, SPDK, Server, paused, scratch
-from penstock.bench.volumes import BLOCK_BYTES
+from penstock.bench.rows import Role, Row, Run, Side
+from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON, Server, paused, scratch
+from penstock.bench.volumes import BLOCK_BYTES, DEVICE_BYTES, DEVICES
 from penstock.errors import PenstockError
 from penstock.load import perf, spdk
+from penstock.specs import Bus
 from penstock.storage import files
 from penstock.util import processes
 from penstock.util.units import GIB, MIB
@@ -36,43 +38,32 @@ WINDOW = 0.8
 
 
 @dataclass(frozen=True)
-class Run:
-    """What one load on one side gave."""
+class Disks:
+    """The devices of a row. Neighbouring rows that have the same ones share running targets."""
 
-    # The report of `penstock-perf`. That of bdevperf is given the same shape, but has only IOPS.
-    report: Any
-    # The share of the time in which the reactor had work, by its own account.
-    busy_share: float | None = None
-    # The CPU time of all the target's threads, as a share of one core, by the kernel's account.
-    core_share: float | None = None
-
-
-@dataclass(frozen=True)
-class Side:
-    """One contender. Of several peers, the best counts."""
-
-    name: str
-    role: Role
-    # Takes the load, the seconds to measure and the seconds to ramp.
-    run: Callable[[Load, float, float], Run]
-    needs_interrupts: bool = False
+    kind: Literal["null", "split", "lvol", "malloc", "file"]
+    # With None there are no controllers, and the load runs in the process that has the bdevs.
+    protocol: Bus | None = "blk"
+    count: int = DEVICES
+    # How many of them are connected and get no request.
+    idle: int = 0
+    size_bytes: int = DEVICE_BYTES
 
 
-@contextmanager
-def set_up(rows: Sequence[Row], context: Context) -> Iterator[list[Side]]:
-    """The sides of rows that have the same disks, ours first."""
-    with ExitStack() as stack:
-        maker = _Maker(stack, rows[0].disks, context.machine)
-        if maker.disks.protocol is None:
-            yield maker.in_process(context.spdk_dir)
-        else:
-            yield maker.on_sockets(rows, context.spdk_dir, context.file_dir)
+@dataclass(frozen=True, kw_only=True)
+class TableCase(Comparison):
+    """A load on some disks."""
 
+    disks: Disks
 
-def find_bdevperf(tree: Path) -> Path | None:
-    """SPDK's bdevperf, unless the tree was built without its examples."""
-    program = tree.absolute() / "build" / "examples" / "bdevperf"
-    return program if os.access(program, os.X_OK) else None
+    def sides_key(self) -> object:
+        return self.disks, self.storage_daemon_goal, self.figure
+
+    def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
+        maker = _Maker(stack, self.disks, context.machine)
+        if self.disks.protocol is None:
+            return maker.in_process(context)
+        return maker.on_sockets(self, context.spdk_dir, context.file_dir)
 
 
 @dataclass(frozen=True)
@@ -81,7 +72,7 @@ class _Maker:
     disks: Disks
     machine: Machine
 
-    def on_sockets(self, rows: Sequence[Row], spdk_dir: Path | None, file_dir: Path) -> list[Side]:
+    def on_sockets(self, row: Row, spdk_dir: Path | None, file_dir: Path) -> list[Side]:
         disks, core, file = self.disks, self.machine.target_core, None
         if disks.kind == "file":
             file = self.stack.enter_context(scratch(file_dir)) / "disk.img"
@@ -98,23 +89,24 @@ class _Maker:
             if spdk_dir:
                 start = targets.spdk_vhost(spdk_dir, core, disks.count)
                 server, sockets = self._serve(start, file, backend, coalesce=coalesce)
-                sides.append(Side(name, "peer", partial(self._load, server, sockets, 0), coalesce))
+                side = Side(name, "peer", partial(self._load, server, sockets, 0))
+                sides.append(replace(side, takes=_gains_from_coalescing) if coalesce else side)
 
         if file:
             add_spdk(f"{SPDK}, aio", "aio")
             add_spdk(f"{SPDK}, uring", "uring")
         else:
             add_spdk(SPDK)
-        # With one request in flight there is one interrupt for each, however long it is held back.
-        if any(not r.load.poll and r.load.queue_depth > 1 and not r.load.rate for r in rows):
+        if not file and disks.kind != "malloc" and row.figure == "iops":
             add_spdk(f"{SPDK}, coalescing", coalesce=True)
+            sides.append(self._responder())
+        if row.storage_daemon_goal:
+            sides.append(self._storage_daemon())
         if disks.kind == "malloc":
             sides.append(Side("memcpy", "memcpy", self._memcpy))
-        elif not file and rows[0].figure == "iops":
-            sides.append(self._responder())
         return sides
 
-    def in_process(self, spdk_dir: Path | None) -> list[Side]:
+    def in_process(self, context: Context) -> list[Side]:
         folder, core = self._folder(), self.machine.target_core
         config = perf.write_config(folder, _null_calls(self.disks))
 
@@ -125,7 +117,10 @@ class _Maker:
             )
 
         sides = [Side(PENSTOCKD, "ours", ours)]
-        if spdk_dir and (bdevperf := find_bdevperf(spdk_dir)):
+        bdevperf = context.spdk_dir and context.spdk_dir.absolute() / "build/examples/bdevperf"
+        if bdevperf and not bdevperf.exists():
+            context.progress(f"bdevperf is not measured, as there is no {bdevperf}")
+        elif bdevperf:
             theirs = partial(_bdevperf, bdevperf, config, core)
             sides.append(Side("bdevperf", "peer", partial(theirs, [])))
             if self.disks.count > 1:
@@ -173,9 +168,38 @@ class _Maker:
         return Run(report, *shares)
 
     def _responder(self) -> Side:
-        folder = self._folder()
-        sockets, log = [folder / f"bare.{n}" for n in range(self.disks.count)], folder / "log"
+        sockets = self._socket_paths()
         command: perf.Command = [perf.program(), "respond", f"--{self.disks.protocol}", *sockets]
+        return self._plain_server("responder", "responder", command, sockets)
+
+    def _storage_daemon(self) -> Side:
+        """qemu-storage-daemon, with every export on one polling I/O thread."""
+        sockets, size = self._socket_paths(), self.disks.size_bytes
+        # Like the other targets' null bdev, this leaves the buffer of a read untouched.
+        null = {"driver": "null-co", "size": len(sockets) * size, "read-zeroes": False}
+        blockdevs = [
+            {
+                "driver": "raw",
+                "node-name": path.name,
+                "offset": n * size,
+                "size": size,
+                "file": null,
+            }
+            for n, path in enumerate(sockets)
+        ]
+        exports = [storage_daemon.Export(path.name, path) for path in sockets]
+        command = storage_daemon.command(blockdevs, exports, sockets[0].with_name("pid"))
+        return self._plain_server(STORAGE_DAEMON, "storage daemon", command, sockets)
+
+    def _socket_paths(self) -> list[Path]:
+        folder = self._folder()
+        return [folder / f"disk{n}" for n in range(self.disks.count)]
+
+    def _plain_server(
+        self, name: str, role: Role, command: processes.Command, sockets: list[Path]
+    ) -> Side:
+        """A program that serves `sockets` from its start, and has no RPC."""
+        log, core = sockets[0].with_name("log"), self.machine.generator_core
         process = self.stack.enter_context(processes.background(command, log))
         listens = partial(processes.accepts_connections, sockets[-1])
         processes.await_ready(process, listens, log, generator.STALL_TIMEOUT_S)
@@ -184,11 +208,9 @@ class _Maker:
 
         def run(load: Load, seconds: float, ramp_s: float) -> Run:
             with _resumed(process):
-                return Run(
-                    generator.run(load, sockets, self.machine.generator_core, seconds, ramp_s)
-                )
+                return Run(generator.run(load, sockets, core, seconds, ramp_s))
 
-        return Side("responder", "responder", run)
+        return Side(name, role, run)
 
     def _memcpy(self, load: Load, seconds: float, ramp_s: float) -> Run:
         words = ["memcpy", "--devices", str(self.disks.count)]
@@ -215,6 +237,11 @@ def create_bdevs(
         options = {"name": "Base0", "filename": file, "block_size": volumes.FILE_BLOCK_BYTES}
         calls[0] = f"bdev_{backend}_create", options
     return list([server.client.call(method, **params) for method, params in calls][-1])
+
+
+def _gains_from_coalescing(load: Load) -> bool:
+    # With one request in flight there is one interrupt for each, however long it is held back.
+    return not load.poll and load.queue_depth > 1 and not load.rate
 
 
 def _null_calls(disks: Disks) -> list[perf.RpcCall]:

@@ -1,1 +1,0 @@
-"""The table against SPDK: `rows` describes it, `sides` sets it up and `verdicts` judges it."""

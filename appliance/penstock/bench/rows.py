@@ -1,0 +1,80 @@
+"""The terms of a comparison: a row is a load and a goal, and each of its sides takes that load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from penstock.bench.generator import Load
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A goal for the geometric mean of several rows' ratios, and perhaps for the lowest."""
+
+    name: str
+    rows: int
+    goal: float
+    least_goal: float | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One load on several sides. `goal` is the least ratio, or the most of a core."""
+
+    name: str
+    load: Load
+    goal: float | None
+    figure: Literal["iops", "latency", "mean latency", "core"] = "iops"
+    # This ratio to a bare memcpy loop meets the goal too.
+    memcpy_goal: float | None = None
+    storage_daemon_goal: float | None = None
+    mean: Mean | None = None
+    unit: Literal["M IOPS", "k IOPS"] = "M IOPS"
+    # How many rounds there are for each of --runs, and each run's share of --seconds.
+    rounds: int = 1
+    share: float = 0.2
+    ramp_s: float = 0.03
+
+
+Role = Literal["ours", "peer", "responder", "memcpy", "storage daemon"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One run of one side."""
+
+    round: int
+    case: str
+    side: str
+    role: Role
+    iops: float
+    # The requests of the least served device, as a share of the mean.
+    least_share: float | None
+    busy_share: float | None
+    core_share: float | None
+    # The `total` of the generator's report.
+    total: Any
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one load on one side gave."""
+
+    # The report of `penstock-perf`. Other generators' are given its shape, with fewer figures.
+    report: Any
+    # The share of the time in which the reactor had work, by its own account.
+    busy_share: float | None = None
+    # The CPU time of all the target's threads, as a share of one core, by the kernel's account.
+    core_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    """One contender. Of several peers, the best counts."""
+
+    name: str
+    role: Role
+    # Takes the load, the seconds to measure and the seconds to ramp.
+    run: Callable[[Load, float, float], Run]
+    # Whether it is measured under this load.
+    takes: Callable[[Load], bool] = lambda _: True
