@@ -120,6 +120,7 @@ ObjectName = Annotated[str, AfterValidator(check_object_name)]
 LongName = Annotated[str, AfterValidator(lambda name: check_name(name, 40))]
 """The name of a plan without a fleet, which goes into no host name or serial number."""
 Size = Annotated[int, Field(gt=0), BeforeValidator(units.parse_size)]
+WholeMebibytes = Annotated[Size, AfterValidator(_whole_mebibytes)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count)]
 Seconds = Annotated[int, BeforeValidator(units.parse_duration)]
 Percent = Annotated[float, Field(le=100), BeforeValidator(units.parse_percent)]
@@ -145,6 +146,10 @@ class Spec(BaseModel):
     """An immutable table that refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def _refuse_both(self, first: str, second: str) -> None:
+        if getattr(self, first) and getattr(self, second):
+            raise Conflict(second, f"give `{first}` or `{second}`, not both")
 
 
 class TargetSpec(Spec):
@@ -192,7 +197,7 @@ class FleetSpec(Spec):
     mix: ListOf[Stack] = ()
     vcpus: Annotated[int, Field(gt=0, le=64), BeforeValidator(units.parse_count)] = 1
     memory: Annotated[Size, AfterValidator(_guest_memory)] = 320 * units.MIB
-    disk_size: Annotated[Size, AfterValidator(_whole_mebibytes)] = 256 * units.MIB
+    disk_size: WholeMebibytes = 256 * units.MIB
     thin: bool = False
     packed: bool = False
     boot: Literal["overlay", "clone"] = "overlay"
@@ -205,8 +210,7 @@ class FleetSpec(Spec):
 
     @model_validator(mode="after")
     def _has_stack_or_mix(self) -> Self:
-        if self.mix and self.stack:
-            raise Conflict("mix", "give `stack` or `mix`, not both")
+        self._refuse_both("stack", "mix")
         if self.thin and not any(
             stack.endswith("/lvol") for stack in (self.stack or "", *self.mix)
         ):
@@ -286,8 +290,7 @@ class MatrixSpec(Spec):
 
     @model_validator(mode="after")
     def _counts_vms_one_way(self) -> Self:
-        if self.vms and self.vms_per_core:
-            raise Conflict("vms_per_core", "give `vms` or `vms_per_core`, not both")
+        self._refuse_both("vms", "vms_per_core")
         if self.max_vms and not self.vms_per_core:
             raise Conflict("max_vms", "this caps `vms_per_core`; add that, or remove this")
         return self

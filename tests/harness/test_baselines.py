@@ -25,7 +25,7 @@ from penstock.vm.fleet_state import Slice
         ({"stack": "qsd/blk"}, {"backend": "malloc"}, "no malloc backend; use null"),
         ({"stack": "qemu/virtio-blk"}, {"cpu_limit": 50}, "remove cpu_limit"),
         ({"stack": "kernel/vhost-scsi"}, {"nvme": "memory:"}, "block device with `path`"),
-        ({"stack": "spdk/blk/lvol"}, {}, "no SPDK is named; set spdk_dir"),
+        ({"stack": "spdk/blk/lvol"}, {}, "no SPDK is named in spdk_dir; set spdk_dir"),
         ({"stack": "spdk/scsi/split"}, {"spdk_dir": "/absent"}, "vhost does not exist"),
         ({}, {"cpu_limit": 0.5}, "choose from 1%"),
     ],

@@ -7,7 +7,7 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
 from penstock.plans import capacity, loader, overrides, scaler
-from penstock.plans.vhost import estimates, matrix, scale
+from penstock.plans.vhost import matrix, preflight, scale
 from penstock.storage import files
 from penstock.util.units import GIB, MIB
 from penstock.vm import fleet_storage
@@ -102,8 +102,8 @@ def test_scaled_plan_fits_a_small_host_and_every_change_is_listed(name):
     small, changes = shrink(plan, host=LAPTOP.model_copy(update={"memory_bytes": 3 * GIB}))
 
     assert all(cores == 1 and vms <= 4 for cores, vms in shapes(small))
-    assert max(cost.memory_bytes for cost in estimates.costs(small)) < 3 * GIB
-    assert sum(cost.seconds for cost in estimates.costs(small)) < 20 * 60
+    assert max(cost.memory_bytes for cost in preflight.costs(small)) < 3 * GIB
+    assert sum(cost.seconds for cost in preflight.costs(small)) < 20 * 60
     assert (small.load.pattern, small.load.queue_depth) == (
         plan.load.pattern,
         plan.load.queue_depth,

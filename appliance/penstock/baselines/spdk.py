@@ -10,7 +10,7 @@ from penstock.host.facts import Obstacle
 from penstock.load import spdk
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import Target, check_socket_path
-from penstock.util import processes, units
+from penstock.util import units
 from penstock.vm import fleet_storage
 from penstock.vm.fleet_state import FleetState
 from penstock.vm.guests import Guest
@@ -20,22 +20,10 @@ _BUFFERS_MIB_PER_DISK = 8
 _BASE, _POOL = "storage", "pool"
 
 
-def command(
-    tree: Path, cores: Sequence[int], rpc_socket: Path, socket_dir: Path, memory_mib: int
-) -> processes.Command:
-    """The command of a `vhost` that waits for `spdk.initialise`."""
-    program = spdk.find_program(tree, "vhost")
-    return spdk.app_command(
-        program, cores, rpc_socket, memory_mib, "-S", socket_dir, "--wait-for-rpc"
-    )
-
-
 class Spdk(common.VhostUserBaseline):
     """The stacks spdk/BUS/split and spdk/BUS/lvol. Its reactors pin themselves."""
 
     def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
-        if not target_spec.spdk_dir:
-            return Obstacle("no SPDK is named", "set spdk_dir to a built SPDK tree")
         try:
             spdk.find_program(target_spec.spdk_dir, "vhost")
         except PenstockError as error:
@@ -43,15 +31,14 @@ class Spdk(common.VhostUserBaseline):
         return None
 
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
-        assert target_spec.spdk_dir
         client, source = Target(state.rpc_socket), fleet_storage.source(state, spec, target_spec)
         memory_mib = _MEMORY_MIB + _BUFFERS_MIB_PER_DISK * spec.vms
         if target_spec.backend == "malloc":
             memory_mib += fleet_storage.needed_bytes(spec) // units.MIB
         sockets = common.socket_dir(state)
-        words = command(
-            target_spec.spdk_dir, state.target_cores, state.rpc_socket, sockets, memory_mib
-        )
+        program = spdk.find_program(target_spec.spdk_dir, "vhost")
+        words = spdk.app_command(program, state.target_cores, state.rpc_socket, memory_mib)
+        words += ["-S", sockets, "--wait-for-rpc"]
         process = self.spawn(state, words, spdk.environment(state.folder))
         # What a guest wrote in an earlier run may look like a partition table or a pool.
         spdk.initialise(process, state.baseline_log, client, spec.vms, examine=False)

@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 import xml.etree.ElementTree as ET
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -177,7 +177,7 @@ def _run_jobs(
             own = {"write_iops_log": name} if step_s else {}
             job = fio_jobs.job_file(name, {**options, **own, "filename": server.disk.path})
             (folder / f"{name}.fio").write_text(job)
-            links.append(stack.enter_context(relays.relay(folder / name, server.socket)))
+            links.append(stack.enter_context(closing(relays.Relay(folder / name, server.socket))))
             command += [f"--client=sock:{name}", f"{name}.fio"]
         with processes.background(command, log, cwd=folder, grace_s=1) as client:
             if not _await_exit(client, timeout_s, watch):

@@ -8,8 +8,7 @@ import secrets
 import select
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from penstock.load import fio_bridge
@@ -20,10 +19,11 @@ _FIRST_ANSWER_TIMEOUT_S = 300
 
 
 class Relay:
-    """Accepts one connection on `listener`, and forwards it to a guest's `fio_channel`."""
+    """Accepts one connection on the socket `path`, and forwards it to a guest's `fio_channel`."""
 
-    def __init__(self, listener: socket.socket, channel: Path) -> None:
-        self._listener, self._channel = listener, channel
+    def __init__(self, path: Path, channel: Path) -> None:
+        self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
+        self._channel = channel
         self._server = socket.socket(socket.AF_UNIX)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -42,6 +42,7 @@ class Relay:
                 each.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._server.close()
+        self._listener.close()
 
     def _serve(self) -> None:
         with suppress(OSError), self._listener.accept()[0] as client:
@@ -76,16 +77,3 @@ def _forward(client: socket.socket, channel: socket.socket) -> None:
                     timeout_ms = None
         if not received:
             return
-
-
-@contextmanager
-def relay(path: Path, channel: Path) -> Iterator[Relay]:
-    """Listen on a Unix socket for the length of the block."""
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(path))
-        listener.listen()
-        running = Relay(listener, channel)
-        try:
-            yield running
-        finally:
-            running.close()

@@ -22,8 +22,10 @@ NVME_PERF = "spdk_nvme_perf"
 _START_TIMEOUT_S = 60
 
 
-def find_program(tree: Path, name: str) -> Path:
+def find_program(tree: Path | None, name: str) -> Path:
     """Find a program in a built tree, or under the prefix of `make install`."""
+    if not tree:
+        raise PenstockError("no SPDK is named in spdk_dir")
     for folder in ("build/bin", "bin"):
         if os.access(program := tree.absolute() / folder / name, os.X_OK):
             return program

@@ -17,6 +17,7 @@ from penstock.specs import (
     Plan,
     Size,
     Spec,
+    WholeMebibytes,
     check_drive,
     writes,
 )
@@ -56,16 +57,13 @@ class StorageSpec(Spec):
 
     nvme: ListOf[Annotated[str, AfterValidator(check_drive)]] = ()
     paths: ListOf[Path] = ()
-    scratch: Size | None = None
+    scratch: WholeMebibytes | None = None
     """The size of each scratch file, for a plan that lists no `paths`."""
     tune: bool = True
 
     @model_validator(mode="after")
     def _names_each_drive_once(self) -> Self:
-        if self.scratch and self.paths:
-            raise Conflict("scratch", "give `paths` or `scratch`, not both")
-        if self.scratch and self.scratch % units.MIB:
-            raise Conflict("scratch", 'this is not a whole number of MiB; write it like "256MiB"')
+        self._refuse_both("paths", "scratch")
         for key in ("nvme", "paths"):
             named = [str(each) for each in getattr(self, key)]
             for name in named:
@@ -89,8 +87,7 @@ class MatrixSpec(Spec):
 
     @model_validator(mode="after")
     def _gives_each_core_a_drive(self) -> Self:
-        if self.drives and self.drives_per_core:
-            raise Conflict("drives_per_core", "give `drives` or `drives_per_core`, not both")
+        self._refuse_both("drives", "drives_per_core")
         if self.drives and min(self.drives) < max(self.cores):
             raise Conflict(
                 "drives",

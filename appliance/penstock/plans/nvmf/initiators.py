@@ -25,7 +25,7 @@ def support(plan: NvmfPlan) -> Support:
         kernel=kernel_nvmf.obstacle(f"nvme_{plan.fabric.transport}")
         or why_not(lambda: processes.require_program("fio"))
         or (None if processes.find_program("nvme") else "nvme-cli is not installed"),
-        spdk=why_not(lambda: targets.spdk_program(plan, spdk.NVME_PERF)),
+        spdk=why_not(lambda: spdk.find_program(plan.fabric.spdk_dir, spdk.NVME_PERF)),
     )
 
 
@@ -54,8 +54,9 @@ def measure(
         return engines.run_perf(subsystems, workload, workspace, hugepages=False)
     # SPDK pairs cores with namespaces until it has used each of both.
     queues = step.connections * count // max(len(cores), count)
-    program, memory_mib = targets.spdk_program(plan, spdk.NVME_PERF), targets.SPDK_MEMORY_MIB
-    command = spdk.nvme_perf_command(program, ids, workload, queues, memory_mib * len(cores))
+    program = spdk.find_program(plan.fabric.spdk_dir, spdk.NVME_PERF)
+    memory_mib = targets.SPDK_MEMORY_MIB * len(cores)
+    command = spdk.nvme_perf_command(program, ids, workload, queues, memory_mib)
     environment = spdk.environment(workspace.folder)
     output, _ = engines.run([*command, "-LL"], workspace, workload, env=environment)
     return spdk.read_nvme_perf(output, workload.block_size)

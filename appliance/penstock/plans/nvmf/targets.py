@@ -61,18 +61,12 @@ class _State:
     plan: NvmfPlan
     workspace: workspace.Workspace
     tag: Tag
-    devices: Devices | None
-    preconditioner: engines.Preconditioner | None
+    devices: Devices | None = None
+    preconditioner: engines.Preconditioner | None = None
     stop_target: ExitStack = field(default_factory=ExitStack)
     server: Daemon | None = None
     client: Target | None = None
     sampler: cpu_use.Sampler | None = None
-
-
-def spdk_program(plan: NvmfPlan, name: str) -> Path:
-    if not plan.fabric.spdk_dir:
-        raise PenstockError("no SPDK is named in fabric.spdk_dir")
-    return spdk.find_program(plan.fabric.spdk_dir, name)
 
 
 @operation
@@ -82,7 +76,7 @@ def support(_session: Session, plan: NvmfPlan) -> Support:
     return Support.here(
         penstock=why_not(lambda: processes.find_own_program("penstockd")),
         kernel=kernel_nvmf.obstacle(f"nvmet_{plan.fabric.transport}", *modules),
-        spdk=why_not(lambda: spdk_program(plan, "nvmf_tgt")),
+        spdk=why_not(lambda: spdk.find_program(plan.fabric.spdk_dir, "nvmf_tgt")),
     )
 
 
@@ -99,7 +93,7 @@ def prepare(session: Session, plan: NvmfPlan, tag: Tag, force: bool) -> str:
     """Prepare the drives, and describe them for the report."""
     space = session.undo.enter_context(workspace.opened())
     space.claim_fabric(tag.text)
-    state = session.hold(_State(plan, space, tag, None, None))
+    state = session.hold(_State(plan, space, tag))
     session.undo.push(state.stop_target)
     if drive_plan := plan.drive_plan():
         state.devices = devices.prepare(drive_plan, space, force=force)
@@ -133,8 +127,7 @@ def serve(session: Session, step: Step) -> tuple[Endpoint, str]:
         return endpoint, platform.release()
     # The target takes the last cores, because an initiator on this host has the first.
     cores = facts.usable_cores()[-step.target_cores :]
-    start = _start_spdk if step.target == "spdk" else _start_penstockd
-    client, pid = start(state, cores, devices.has_hardware(drives))
+    client, pid = _start(state, step.target == "spdk", cores, devices.has_hardware(drives))
     state.workspace.adopt(pid)
     state.server, state.client = Daemon.of(pid), client
     for index in range(count):
@@ -179,16 +172,17 @@ def _served_ios(client: Target | None) -> int | None:
     return None
 
 
-def _start_penstockd(state: _State, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
-    flags = [] if hardware else ["--no-pci"]
-    running = state.stop_target.enter_context(
-        running_target(state.workspace.folder, cores=cores, hugepages=hardware, extra_args=flags)
-    )
-    return running.client, running.process.pid
-
-
-def _start_spdk(state: _State, cores: Sequence[int], hardware: bool) -> tuple[Target, int]:
-    folder, program = state.workspace.folder, spdk_program(state.plan, "nvmf_tgt")
+def _start(
+    state: _State, is_spdk: bool, cores: Sequence[int], hardware: bool
+) -> tuple[Target, int]:
+    """Start `penstockd` or SPDK's target. Returns its client and its pid."""
+    folder = state.workspace.folder
+    if not is_spdk:
+        flags = [] if hardware else ["--no-pci"]
+        starting = running_target(folder, cores=cores, hugepages=hardware, extra_args=flags)
+        running = state.stop_target.enter_context(starting)
+        return running.client, running.process.pid
+    program = spdk.find_program(state.plan.fabric.spdk_dir, "nvmf_tgt")
     client, log = Target(folder / "spdk.sock"), folder / "spdk.log"
     memory_mib = None if hardware else SPDK_MEMORY_MIB * len(cores)
     command = spdk.app_command(program, cores, client.rpc_socket, memory_mib, "--wait-for-rpc")

@@ -9,7 +9,7 @@ from penstock.fleets.setups import Setup
 from penstock.load import job_files
 from penstock.plans.protocol import Cost, Kind, Run, RunOptions, Search
 from penstock.plans.scaler import Scaler
-from penstock.plans.vhost import estimates, matrix, preflight, remote, scale
+from penstock.plans.vhost import matrix, preflight, remote, scale
 from penstock.plans.vhost.matrix import Step
 from penstock.plans.vhost.testbed import FleetTestbed
 from penstock.specs import CapacitySpec, Conflict, VhostPlan
@@ -44,7 +44,7 @@ class VhostKind(Kind[VhostPlan, Step]):
         scale.fit(scaler, remote.resources(plan) if plan.hosts else scale.Resources.here(plan))
 
     def estimate(self, plan: VhostPlan) -> list[Cost]:
-        return estimates.costs(plan)
+        return preflight.costs(plan)
 
     def obstacles(self, plan: VhostPlan, options: RunOptions) -> list[str]:
         if plan.hosts and options.uri:

@@ -14,7 +14,7 @@ from penstock.errors import PenstockError
 from penstock.host import facts
 from penstock.host.facts import Accel, Obstacle
 from penstock.plans.scaler import Scaler
-from penstock.plans.vhost import estimates, matrix
+from penstock.plans.vhost import matrix, preflight
 from penstock.specs import RATES, Stack, VhostPlan
 from penstock.storage import files
 from penstock.util import paths, units
@@ -100,7 +100,7 @@ def _fit_cores(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None
     target_cores = max(scaler.plan.matrix.cores or [scaler.plan.target.cores])
     guest_cores = max(1, host.cores - target_cores)
     if not set(_VM_KEYS) & set(scaler.pinned):
-        each = _GUEST_BYTES[accel] + estimates.overhead_bytes(scaler.plan.fleet, accel)
+        each = _GUEST_BYTES[accel] + preflight.overhead_bytes(scaler.plan.fleet, accel)
         room = host.memory_budget_bytes // each
         # A search gets more VMs, because it is meant to find where the cores run out.
         most = (4 if scaler.plan.capacity else 2) * guest_cores
@@ -129,7 +129,7 @@ def _fit_memory(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> Non
     wanted = scaler.plan.fleet.memory_backing
     if wanted == "memfd" or vms * scaler.plan.fleet.memory > host.hugepage_bytes:
         largest = scaler.plan.fleet.model_copy(update={"vms": vms})
-        room = host.memory_budget_bytes // vms - estimates.overhead_bytes(largest, accel)
+        room = host.memory_budget_bytes // vms - preflight.overhead_bytes(largest, accel)
         most = max(_MIN_GUEST_BYTES, min(_GUEST_BYTES[accel], room - room % (2 * units.MIB)))
         why = f"{units.format_size(host.memory_bytes)} are available for {units.plural(vms, 'VM')}"
         why = why if room < scaler.plan.fleet.memory else "fio needs no more"
