@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from penstock.cli import options, output
-from penstock.cli.options import Connect, Json, RpcSocket, argument, option
+from penstock.cli.options import NEW_PATH, TARGET, Connect, Json, argument, option
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.host.endpoints import Endpoint, Transport
@@ -17,7 +17,7 @@ from penstock.specs import Backend, Bus
 from penstock.storage import disks, files, pools, snapshots, subsystems, transfers, volumes
 from penstock.storage.disks import Disk, DiskOptions
 from penstock.storage.image_files import Format
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 from penstock.util.units import format_size
 from penstock.vm import attachments, hypervisor, quiesce
 
@@ -62,67 +62,44 @@ def create(
     shared: bool = option("--shared", "Let another target open --path, for live migration.", False),
     packed: bool = option("--packed", "Offer packed virtqueues to the guest.", False),
     force: bool = option("--force", "Serve --path even if it holds qcow2 or a pool.", False),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Create a disk. Say where its data goes with one of --path, --pool, --bdev and --rbd."""
-    if bdev and (path or size or backend or block_size):
-        raise PenstockError("--bdev settles --path, --size, --backend and --block-size; omit them")
-    if pool and (path or backend or block_size or bdev):
-        raise PenstockError("--pool settles --path, --backend, --block-size and --bdev; omit them")
-    if rbd is not None and (path or size or backend or bdev or pool):
-        raise PenstockError("--rbd settles --path, --size, --backend, --bdev and --pool; omit them")
+    if rbd is not None and (path or size or backend or bdev or pool or force or thin is not None):
+        raise PenstockError("--rbd settles where the data is, and its size; omit those options")
     if (ceph_conf or ceph_user) and rbd is None:
         raise PenstockError("--ceph-conf and --ceph-user are for a Ceph image; add --rbd")
-    if shared and not (path or rbd):
-        raise PenstockError("--shared is for a file or block device; add --path")
-    if force and not path:
-        raise PenstockError("--force is for a file or block device; add --path")
-    if thin is not None and not pool:
-        raise PenstockError("--thin and --thick are for a pool's disk; add --pool")
-    target = Target(rpc_socket)
-    size_bytes = options.parse_optional("--size", options.size, size)
-    block = options.parse("--block-size", options.size, block_size or "512")
     common = DiskOptions(bus=bus, serial=serial, readonly=readonly, packed=packed)
-    if pool:
-        if size_bytes is None:
-            raise PenstockError(f"disk {name}: say how large it is, with --size")
-        disk = volumes.create(target, name, pool, size_bytes, thin=thin is not False, **common)
-    elif rbd is not None:
+    block = options.parse("--block-size", options.size, block_size or "512")
+    if rbd is not None:
         disk = disks.create_on_rbd(
             target, name, rbd, ceph_conf=ceph_conf, ceph_user=ceph_user, block_size=block, **common
         )
-    elif bdev:
-        disk = disks.create_on_bdev(target, name, bdev, **common)
-    elif path is None and backend not in ("null", "malloc"):
-        raise PenstockError(f"disk {name}: say where its data lives, with --path, --pool or --bdev")
     else:
-        disk = disks.create(
-            target,
-            name,
-            path=path,
-            size_bytes=size_bytes,
-            backend=backend or "aio",
-            block_size=block,
-            shared=shared,
-            force=force,
-            **common,
-        )
+        # The target refuses the options that do not go together.
+        params = {"path": path and path.absolute(), "pool": pool, "bdev": bdev, "backend": backend}
+        sizes = {
+            "size_bytes": options.parse_optional("--size", options.size, size),
+            "block_size": None if (pool or bdev) and not block_size else block,
+        }
+        flags = {"thin": thin, "shared": shared, "force": force}
+        disk = disks.create_from(target, name, **params, **sizes, **flags, **common)
     print_result(disk, *_describe(disk), json=json)
 
 
 @app.command("list")
 def list_(
     of_snapshots: bool = option("--snapshots", "List the snapshots instead.", False),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """List the target's disks."""
     if not of_snapshots:
-        found = disks.list_disks(Target(rpc_socket))
+        found = disks.list_disks(target)
         print_result(found, *_describe(*found), json=json)
         return
-    taken = snapshots.list_snapshots(Target(rpc_socket))
+    taken = snapshots.list_snapshots(target)
     rows = [
         {"Snapshot": each.name, "Pool": each.pool}
         | {"Size": format_size(each.size_bytes), "Used": format_size(each.used_bytes)}
@@ -139,11 +116,10 @@ def attach(
         "--queues N", "The number of virtqueues. [default: one for each vCPU]", min=1, max=64
     ),
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Add a disk to a domain, and hot-plug it if the domain is running."""
-    target = Target(rpc_socket)
     plugs_blk = (disk := disks.find(target, name)).bus == "blk" and not disk.connected
     with closing(hypervisor.connect(connect)) as connection:
         now = attachments.attach(target, connection, name, domain, queues=queues)
@@ -159,12 +135,12 @@ def detach(
     name: str = NAME,
     domain: str = DOMAIN,
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Remove a disk from a domain, and unplug it if the domain is running."""
     with closing(hypervisor.connect(connect)) as connection:
-        now = attachments.detach(Target(rpc_socket), connection, name, domain)
+        now = attachments.detach(target, connection, name, domain)
     text = f"no longer has disk {name}." if now else f"keeps {name} until it stops."
     print_result({"disk": name, "domain": domain, "in_effect": now}, f"{domain} {text}", json=json)
 
@@ -175,11 +151,10 @@ def delete(
     with_snapshots: bool = option("--snapshots", "Delete the disk's snapshots too.", False),
     force: bool = option("--force", "Delete it even if it is down or a domain has it.", False),
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Delete a disk or a snapshot. Only a disk that was created in a pool loses its data."""
-    target = Target(rpc_socket)
     if "@" in name:
         snapshots.delete(target, name)
         print_result({"name": name, "erased": True}, f"Snapshot {name} is deleted.", json=json)
@@ -199,13 +174,9 @@ def delete(
 
 @app.command("accept-file")
 def accept_file(
-    name: str = NAME,
-    path: Path | None = options.NEW_PATH,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
-    json: Json = False,
+    name: str = NAME, path: Path | None = NEW_PATH, target: Target = TARGET, json: Json = False
 ) -> None:
     """Serve a disk that is down because its file or device was replaced, as by a restored copy."""
-    target = Target(rpc_socket)
     if (disk := disks.find(target, name)).state != "down":
         raise PenstockError(f"disk {name} is not down; replace its file while penstockd is stopped")
     if pool := disk.pool:
@@ -222,11 +193,11 @@ def snapshot(
     label: str | None = LABEL,
     freeze: bool = FREEZE,
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Take a snapshot of a disk in a pool. The snapshot's name defaults to the time."""
-    target, (name, label) = Target(rpc_socket), _disk_and_label(name, label)
+    name, label = _disk_and_label(name, label)
     with output.steps() as progress:
         guest = quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress)
         taken = snapshots.take(target, name, label, quiesce=guest, progress=progress)
@@ -238,11 +209,11 @@ def rollback(
     name: str = NAME,
     label: str | None = LABEL,
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Restore a disk that no guest is using to a snapshot. What was written since is lost."""
-    target, (name, label) = Target(rpc_socket), _disk_and_label(name, label)
+    name, label = _disk_and_label(name, label)
     if not label:
         fix = "`penstock disk list --snapshots` shows them"
         raise PenstockError(f"name the snapshot that {name} goes back to; {fix}")
@@ -254,15 +225,14 @@ def rollback(
 @app.command()
 def clone(
     source: str = argument("DISK@SNAPSHOT", "The snapshot to clone."),
-    name: str = argument("NAME", "The new disk's name."),
+    name: str = NAME,
     bus: Bus = BUS,
     serial: str | None = SERIAL,
     readonly: bool = READONLY,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Create a thin disk from a snapshot, without copying its data."""
-    target = Target(rpc_socket)
     disk = snapshots.clone(target, source, name, bus=bus, serial=serial, readonly=readonly)
     print_result(disk, *_describe(disk), json=json)
 
@@ -273,11 +243,10 @@ def resize(
     size: str = argument("SIZE", "The new size, such as 20G, or +SIZE to add to the size."),
     shrink: bool = option("--shrink", "Allow a smaller size. The data past it is lost.", False),
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Change the size of a disk in a pool. A disk may grow while a guest uses it."""
-    target = Target(rpc_socket)
     size_bytes = options.parse("SIZE", options.size, size.removeprefix("+"))
     if size.startswith("+"):
         disk = volumes.grow(target, name, size_bytes)
@@ -290,7 +259,7 @@ def resize(
 
 @app.command("import")
 def import_(
-    name: str = argument("NAME", "The new disk's name."),
+    name: str = NAME,
     file: Path = argument("FILE", "The image file or block device to copy."),
     pool: str = option("--pool POOL", "The pool to create the disk in.", ...),
     image_format: Format | None = FORMAT,
@@ -301,13 +270,13 @@ def import_(
     scratch: Path | None = option(
         "--scratch DIR", "The folder to unpack a qcow2 image in. [default: $PENSTOCK_STATE_DIR]"
     ),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Create a disk in a pool from a raw or qcow2 image."""
     with output.steps() as progress:
         transfers.import_image(
-            target := Target(rpc_socket),
+            target,
             name,
             file,
             pool,
@@ -329,13 +298,13 @@ def export(
     force: bool = option("--force", "Replace FILE if it exists.", False),
     freeze: bool = FREEZE,
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Copy a disk in a pool, or a snapshot, to a raw or qcow2 image."""
     with output.steps() as progress:
         transfers.export_image(
-            target := Target(rpc_socket),
+            target,
             name,
             file,
             image_format=image_format,
@@ -360,13 +329,13 @@ def share(
     ),
     transport: Transport = option("--transport", "The NVMe-oF transport.", "tcp"),
     bdev: str | None = option("--bdev BDEV", "Create the disk from this volume or bdev first."),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Share a disk over NVMe-oF, with the hosts that you name and no others."""
     if not (hosts or nqns):
         raise PenstockError("say who gets the disk, with --to HOST or --allow NQN")
-    target, where = Target(rpc_socket), Endpoint.parse(address, transport)
+    where = Endpoint.parse(address, transport)
     with output.steps() as progress:
         made = shares.share(
             target, name, where, hosts or (), nqns=nqns or (), bdev=bdev, progress=progress
@@ -379,12 +348,12 @@ def share(
 def unshare(
     name: str = NAME,
     hosts: list[str] | None = option("--from HOST", "Delete the disk there. May be repeated."),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Stop sharing a disk over NVMe-oF, and serve it directly again."""
     with output.steps() as progress:
-        was_shared = shares.unshare(Target(rpc_socket), name, hosts or (), progress=progress)
+        was_shared = shares.unshare(target, name, hosts or (), progress=progress)
     text = f"Disk {name} is this host's alone." if was_shared else f"Disk {name} is not shared."
     print_result({"name": name, "was_shared": was_shared}, text, json=json)
 

@@ -10,7 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from penstock.cli import options, output
-from penstock.cli.options import Connect, Json, RpcSocket, argument, option
+from penstock.cli.options import TARGET, Connect, Json, argument, option
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
@@ -20,7 +20,7 @@ from penstock.multihost.distributed_fleets import FleetStatus
 from penstock.multihost.migrate import migration
 from penstock.plans import mistakes
 from penstock.specs import FleetSpec, Spec, TargetSpec
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 from penstock.util import units
 from penstock.vm import fleet_state
 
@@ -134,7 +134,7 @@ def migrate(
     max_downtime: str = option("--max-downtime TIME", "The longest pause to aim for.", "300ms"),
     timeout: str = option("--timeout TIME", "Give up after this, and keep the guest here.", "10m"),
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Move a running guest to another host, with its disks and their limits."""
@@ -145,9 +145,7 @@ def migrate(
         timeout_s=options.parse("--timeout", units.parse_duration, timeout),
     )
     with output.steps() as progress:
-        migration.migrate(
-            vm, host, Target(rpc_socket), uri=connect, options=chosen, progress=progress
-        )
+        migration.migrate(vm, host, target, uri=connect, options=chosen, progress=progress)
     print_result({"vm": vm, "host": host}, f"{vm} is on {host}.", json=json)
 
 

@@ -2,31 +2,28 @@
 
 import typer
 
-from penstock.cli.options import Json, RpcSocket, argument
+from penstock.cli.options import TARGET, Json, argument
 from penstock.cli.output import Table, print_result
 from penstock.errors import NotFound, PenstockError
 from penstock.storage import jobs
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 from penstock.util.units import format_size
 
 app = typer.Typer()
 
+ID = argument("ID", "The job's id, as `penstock job list` shows it.")
+
 
 @app.command("list")
-def list_(rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET, json: Json = False) -> None:
+def list_(target: Target = TARGET, json: Json = False) -> None:
     """List the jobs that are running, and the latest that have ended."""
-    found = jobs.list_jobs(Target(rpc_socket))
+    found = jobs.list_jobs(target)
     print_result(found, Table(list(map(_row, found)), "The target has no jobs."), json=json)
 
 
 @app.command()
-def cancel(
-    job_id: str = argument("ID", "The job's id, as `penstock job list` shows it."),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
-    json: Json = False,
-) -> None:
+def cancel(job_id: str = ID, target: Target = TARGET, json: Json = False) -> None:
     """Stop an import or an export and undo it, or give up a cleanup that keeps failing."""
-    target = Target(rpc_socket)
     if not any(job.id == job_id for job in jobs.list_jobs(target)):
         raise NotFound(f"there is no job {job_id}; `penstock job list` shows them")
     job = jobs.cancel(target, job_id)

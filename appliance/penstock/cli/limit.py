@@ -12,13 +12,13 @@ import typer
 
 from penstock.cli import limit_tables, options, output
 from penstock.cli.limit_tables import Limits
-from penstock.cli.options import Json, RpcSocket, argument, option
+from penstock.cli.options import TARGET, Json, argument, option
 from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.specs import RATES
 from penstock.storage import disks, limit_values, qos
 from penstock.storage.disks import Disk
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 from penstock.util import processes
 from penstock.vm import fleet_state
 
@@ -78,7 +78,7 @@ def set_(
     cpus: str | None = option("--cpus CORES", "For host, the cores to run on, such as 0-3,8."),
     cpu_limit: str | None = option("--cpu-limit PERCENT", "For host, CPU time. 100% is one core."),
     where: Side | None = WHERE,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Set limits, even under load, and print them as read back.
@@ -87,7 +87,7 @@ def set_(
     a group that does not exist creates it.
     """
     given = {key: text for key, text in locals().items() if key in _ALL_KEYS and text is not None}
-    kind, names, target = _kind(place, names, where), names or [], Target(rpc_socket)
+    kind, names = _kind(place, names, where), names or []
     changes = _changes(kind, given)
     if kind == "guest":
         limit_tables.print_limits(Limits(guests=_in_guests(_guests(place, names), changes)), json)
@@ -118,11 +118,11 @@ def set_(
 def show(
     place: Place | None = argument("[PLACE]", _PLACE_HELP, None),
     names: list[str] | None = NAMES,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Show the limits that are in force, in one place or in all."""
-    limit_tables.print_limits(_read(place, names or [], Target(rpc_socket)), json)
+    limit_tables.print_limits(_read(place, names or [], target), json)
 
 
 @app.command()
@@ -130,14 +130,14 @@ def clear(
     place: Place = PLACE,
     names: list[str] | None = NAMES,
     where: Side | None = WHERE,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Lift all limits of a place.
 
     Clearing a group leaves its disks' own limits, and clearing a disk leaves its pool's.
     """
-    kind, names, target = _kind(place, names, where), names or [], Target(rpc_socket)
+    kind, names = _kind(place, names, where), names or []
     if kind == "disk":
         for served_by, chosen in _disks(place, names, target):
             for disk in chosen:

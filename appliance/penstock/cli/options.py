@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from penstock.errors import PenstockError
+from penstock.target import DEFAULT_RPC_SOCKET, Target
 from penstock.util import units
 
 _Value = TypeVar("_Value")
@@ -18,13 +19,6 @@ _Value = TypeVar("_Value")
 Json = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
 _CONNECT_HELP = "The URI of the libvirt to use. [default: $LIBVIRT_DEFAULT_URI]"
 Connect = Annotated[str | None, typer.Option("--connect", "-c", metavar="URI", help=_CONNECT_HELP)]
-_RPC_HELP = "The target's RPC socket."
-RpcSocket = Annotated[
-    Path,
-    typer.Option(
-        "--rpc-socket", "-r", metavar="PATH", envvar="PENSTOCK_RPC_SOCKET", help=_RPC_HELP
-    ),
-]
 _FORCE_HELP = "Overwrite storage that holds a file system, a partition table or other known data."
 Force = Annotated[bool, typer.Option("--force", help=_FORCE_HELP)]
 
@@ -41,6 +35,13 @@ def option(usage: str, text: str, default: object = None, **settings: Any) -> An
     return typer.Option(default, *flags, metavar=metavar, help=text, **settings)
 
 
+TARGET = option(
+    "--rpc-socket -r PATH",
+    "The target's RPC socket.",
+    DEFAULT_RPC_SOCKET,
+    envvar="PENSTOCK_RPC_SOCKET",
+    parser=lambda path: Target(Path(path)),
+)
 NVME = option("--nvme ADDRESS", "Use the NVMe drive at this PCI address. It must be bound to VFIO.")
 NAMESPACE = option("--namespace N", "The namespace to use, if the drive has several.", min=1)
 NEW_PATH = option("--path PATH", "Where the file or device is now. [default: where it was]")
@@ -67,7 +68,6 @@ def size(text: str) -> int:
 
 
 def percent(text: str) -> int:
-    """A whole percentage."""
     if not re.fullmatch(r"100|[1-9][0-9]?", digits := text.strip().removesuffix("%")):
         raise ValueError(f"{text!r} is not a whole percentage from 1 to 100")
     return int(digits)

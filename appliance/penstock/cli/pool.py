@@ -6,14 +6,14 @@ from pathlib import Path
 import typer
 
 from penstock.cli import options, output
-from penstock.cli.options import Json, RpcSocket, argument, option, parse_optional
+from penstock.cli.options import NEW_PATH, TARGET, Json, argument, option, parse_optional
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.monitor import health
 from penstock.specs import FileBackend
 from penstock.storage import files, pools
 from penstock.storage.pools import Pool, PoolOptions
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 from penstock.util.units import format_size
 
 app = typer.Typer()
@@ -37,12 +37,12 @@ def create(
         "--cluster-size SIZE", "The unit in which disks take space, a power of two. [default: 1MiB]"
     ),
     force: options.Force = False,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Format a file, a block device or an NVMe drive as a pool."""
     cluster_bytes = parse_optional("--cluster-size", options.size, cluster_size)
-    target, common = Target(rpc_socket), PoolOptions(cluster_bytes=cluster_bytes, force=force)
+    common = PoolOptions(cluster_bytes=cluster_bytes, force=force)
     if nvme is not None and (path or size or block_size or backend != "aio"):
         raise PenstockError("--nvme settles --path, --size, --backend and --block-size; omit them")
     if nvme is not None:
@@ -61,9 +61,9 @@ def create(
 
 
 @app.command("list")
-def list_(rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET, json: Json = False) -> None:
+def list_(target: Target = TARGET, json: Json = False) -> None:
     """List the target's pools."""
-    found = pools.list_pools(Target(rpc_socket))
+    found = pools.list_pools(target)
     print_result(found, *_describe(*found), json=json)
 
 
@@ -77,14 +77,14 @@ def set_(
     full_wait: str | None = option(
         "--full-wait TIME", "How long a write waits for space before it fails. It starts at 60s."
     ),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Change a pool's thresholds, or how long a write waits when the pool is full."""
     if warn is None and critical is None and full_wait is None:
         raise PenstockError("say what to change, with --warn, --critical or --full-wait")
     pool = pools.configure(
-        Target(rpc_socket),
+        target,
         name,
         warn_percent=parse_optional("--warn", options.percent, warn),
         critical_percent=parse_optional("--critical", options.percent, critical),
@@ -97,11 +97,11 @@ def set_(
 def delete(
     name: str = NAME,
     force: bool = option("--force", "Forget a pool that is down or failed, and its disks.", False),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Delete a pool that has no disks and no snapshots. Its file stays."""
-    pools.delete(Target(rpc_socket), name, force=force)
+    pools.delete(target, name, force=force)
     print_result({"name": name}, f"Pool {name} is deleted.", json=json)
 
 
@@ -110,11 +110,11 @@ def open_(
     name: str | None = argument("[NAME]", "The name of a pool that is listed as down.", None),
     bdev: str | None = option("--bdev BDEV", "Open the pool on this bdev, if it is not listed."),
     take_over: bool = option("--take-over", "Take it from a host that died with it open.", False),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Open a pool that was last used by another host or by an earlier version."""
-    target, uuid = Target(rpc_socket), None
+    uuid = None
     if name is not None and bdev is None:
         pool = pools.find(target, name)
         bdev, uuid = pool.bdev, pool.uuid
@@ -135,13 +135,9 @@ def open_(
 
 @app.command("accept-file")
 def accept_file(
-    name: str = NAME,
-    path: Path | None = options.NEW_PATH,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
-    json: Json = False,
+    name: str = NAME, path: Path | None = NEW_PATH, target: Target = TARGET, json: Json = False
 ) -> None:
     """Serve a pool that is down because its file or device was replaced, as by a restored copy."""
-    target = Target(rpc_socket)
     if (pool := pools.find(target, name)).state != "down":
         raise PenstockError(f"pool {name} is not down; replace its file while penstockd is stopped")
     files.accept_file(target, pool.bdev, path)

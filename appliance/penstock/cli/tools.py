@@ -4,16 +4,17 @@ Each one imports its own slow modules, so that the others start quickly.
 """
 
 import sys
+from dataclasses import replace
 from json import loads
 from pathlib import Path
 
 import typer
 
 from penstock.cli import options, output
-from penstock.cli.options import Connect, Json, RpcSocket, argument, option
+from penstock.cli.options import TARGET, Connect, Json, argument, option
 from penstock.cli.output import print_result
 from penstock.errors import PenstockError
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 
 
 def doctor(
@@ -22,7 +23,7 @@ def doctor(
         "--hugepages SIZE", "What --fix reserves per node. [default: 2GiB, up to 25% of its RAM]"
     ),
     connect: Connect = None,
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Check this host and its target, and print each problem's fix."""
@@ -32,7 +33,7 @@ def doctor(
         raise PenstockError("--hugepages says how much --fix reserves; add --fix")
     node_bytes = options.parse_optional("--hugepages", options.size, hugepages)
     checks = host_checks.reserve_hugepages(node_bytes) if fix else []
-    checks += host_checks.examine(connect) + target_checks.examine(Target(rpc_socket, timeout_s=10))
+    checks += host_checks.examine(connect) + target_checks.examine(replace(target, timeout_s=10))
     lines = []
     for check in checks:
         lines.append(f"{check.status:<5} {check.name:<12} {check.detail}")
@@ -56,7 +57,7 @@ def image(
 def rpc(
     method: str = argument("METHOD", "The method's name. `rpc_get_methods` lists them."),
     parameters: list[str] | None = argument("[KEY=VALUE]...", "The method's parameters.", None),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: bool = option("--json", "Print an error as JSON too. The result always is.", False),
 ) -> None:
     """Call one of the target's methods and print the result.
@@ -73,7 +74,7 @@ def rpc(
             params[key] = _json_or_text(value)
         else:
             raise PenstockError(f"{parameter!r} is neither KEY=VALUE nor a JSON object")
-    output.print_json(Target(rpc_socket).request(method, params))
+    output.print_json(target.request(method, params))
 
 
 def _json_or_text(text: str) -> object:
@@ -90,14 +91,14 @@ def upgrade(
     timeout: int | None = option(
         "--timeout SECONDS", "Give up if the new process takes longer than this.", min=1, max=3600
     ),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
     json: Json = False,
 ) -> None:
     """Replace the running target, and keep its guests connected.
 
     If the new process fails, the old one keeps serving.
     """
-    done = Target(rpc_socket).upgrade(binary, timeout_s=timeout)
+    done = target.upgrade(binary, timeout_s=timeout)
     pause = f"I/O paused for {done.paused_us / 1000:.1f} ms."
     print_result(done, f"{done.version} has taken over as process {done.pid}. {pause}", json=json)
 
@@ -106,14 +107,14 @@ def metrics(
     listen: str | None = option(
         "--listen [HOST:]PORT", "Serve them over HTTP at /metrics. HOST defaults to 127.0.0.1."
     ),
-    rpc_socket: RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = TARGET,
 ) -> None:
     """Print the target's Prometheus metrics, or serve them."""
     import prometheus_client
 
     from penstock.monitor.metrics import parse_address, registry
 
-    collected = registry(Target(rpc_socket, timeout_s=5))
+    collected = registry(replace(target, timeout_s=5))
     if listen is None:
         sys.stdout.buffer.write(text := prometheus_client.generate_latest(collected))
         raise typer.Exit(0 if b"\npenstock_up 1" in text else 1)

@@ -20,7 +20,7 @@ from penstock.errors import NoTarget, PenstockError
 from penstock.monitor import activity, readings
 from penstock.monitor.activity import Activity
 from penstock.monitor.top import Order, screen
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target
 from penstock.vm import disk_owners, fleet_state
 
 _ORDER_OF_KEY = {order.value[0].encode(): order for order in Order}
@@ -55,12 +55,12 @@ def top(
     ),
     once: bool = option("--once", "Print one interval and exit, as without a terminal.", False),
     fleet: str | None = option("--fleet NAME", "Watch this fleet's target."),
-    rpc_socket: options.RpcSocket = DEFAULT_RPC_SOCKET,
+    target: Target = options.TARGET,
     connect: options.Connect = None,
     json: options.Json = False,
 ) -> None:
     """Watch the target's pools, disks, VMs, reactors, latency and throttling."""
-    target = Target(fleet_state.load(fleet).rpc_socket if fleet else rpc_socket, timeout_s=10)
+    target = Target((fleet_state.load(fleet) if fleet else target).rpc_socket, timeout_s=10)
     _check_for_fleets(target.rpc_socket)
     watcher = _Watcher(target, connect)
     if not (once or json) and sys.stdin.isatty() and sys.stdout.isatty():

@@ -59,19 +59,17 @@ def reserve_hugepages(node_bytes: int | None = None, *, root: Path = nvme.ROOT) 
     """Reserve hugepages on each NUMA node. Getting less than was asked for is a "fail"."""
     checks = []
     for each in hugepages.reserve(node_bytes, root=root):
-        name = f"node {each.node}"
+        check = partial(Check, f"node {each.node}")
         before, wanted, got = map(
             units.format_size, (each.before_bytes, each.wanted_bytes, each.reserved_bytes)
         )
         if each.reserved_bytes < each.wanted_bytes:
             fix = "free some memory, or reserve them at boot with hugepages=COUNT"
-            checks.append(Check(name, "fail", f"got {got} of {wanted} of hugepages", fix))
+            checks.append(check("fail", f"got {got} of {wanted} of hugepages", fix))
         elif each.reserved_bytes == each.before_bytes:
-            checks.append(Check(name, "ok", f"has {got} of hugepages already"))
+            checks.append(check("ok", f"has {got} of hugepages already"))
         else:
-            checks.append(
-                Check(name, "ok", f"has {got} of hugepages until reboot, up from {before}")
-            )
+            checks.append(check("ok", f"has {got} of hugepages until reboot, up from {before}"))
     return checks
 
 

@@ -121,10 +121,8 @@ def _of_disk(old: DiskReading, new: DiskReading, interval_s: float, vm: str | No
         for key in ("throttled_ios", "throttled_us")
     )
     moved = new.read.bytes + new.write.bytes - old.read.bytes - old.write.bytes
-    read_s, write_s = (
-        new.read.latency_s - old.read.latency_s,
-        new.write.latency_s - old.write.latency_s,
-    )
+    read_s = new.read.latency_s - old.read.latency_s
+    write_s = new.write.latency_s - old.write.latency_s
     return DiskActivity(
         disk=new.disk.name,
         bdev=new.disk.bdev,

@@ -39,7 +39,7 @@ def problems(reading: Reading) -> list[Problem]:
             "remove the cause, delete its pool or disk with --force, or drop the call with "
             "`penstock rpc penstock_state_forget name=NAME`"
         )
-        found.append(Problem("call", "warn", f"{call.method} is pending: {call.error}", fix))
+        found.append(Problem("call", "warn", "{method} is pending: {error}".format_map(call), fix))
     return sorted(found, key=lambda problem: problem.severity != "fail")
 
 

@@ -45,14 +45,6 @@ class ReactorReading:
 
 
 @dataclass(frozen=True)
-class PendingCall:
-    """A call of the saved configuration that the target cannot make yet."""
-
-    method: str
-    error: str
-
-
-@dataclass(frozen=True)
 class Reading:
     at_s: float
     """The time on the target's clock."""
@@ -64,7 +56,8 @@ class Reading:
     """The result of `qos.of_groups`, which includes the limits of pools."""
     pools: list[Pool]
     failed_cleanups: list[Job]
-    pending: list[PendingCall]
+    pending: list[dict[str, Any]]
+    """The calls of the saved configuration that the target cannot make yet."""
 
 
 def take(target: Target) -> Reading:
@@ -104,5 +97,5 @@ def take(target: Target) -> Reading:
         groups=groups,
         pools=every_pool,
         failed_cleanups=[job for job in cleanups if job.error and job.state != "done"],
-        pending=[PendingCall(each["method"], each["error"]) for each in pending],
+        pending=pending,
     )

@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from pydantic import BaseModel
 
@@ -74,8 +74,7 @@ def limits_of(target: Target, disk: Disk) -> dict[str, Any]:
 
 
 def pinning_of(target: Target, disk: Disk) -> Pinning:
-    mode: Pinning = target.controllers()[disk.controller]["pinning"]
-    return mode
+    return cast(Pinning, target.controllers()[disk.controller]["pinning"])
 
 
 def set_pinning(target: Target, disk: Disk, mode: Pinning) -> None:

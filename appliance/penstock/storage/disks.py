@@ -107,12 +107,10 @@ def list_disks(target: Target) -> list[Disk]:
 
 
 def find(target: Target, name: str) -> Disk:
-    """The disk with this name."""
     return from_reply(target.query("penstock_disk_list", name=name)[0])
 
 
 def find_or_none(target: Target, name: str) -> Disk | None:
-    """The disk with this name, if there is one."""
     return next((each for each in list_disks(target) if each.name == name), None)
 
 
@@ -215,7 +213,6 @@ def move(target: Target, disk: Disk, controller: str) -> Disk:
 
 
 def others_on_controller(target: Target, disk: Disk) -> list[Disk]:
-    """The other disks on a disk's own controller."""
     return [each for each in list_disks(target) if each.controller == disk.name != each.name]
 
 

@@ -49,7 +49,6 @@ def list_jobs(target: Target) -> list[Job]:
 
 
 def find(target: Target, job_id: str) -> Job:
-    """The job with this id."""
     return _JOB.validate_python(target.query("penstock_job_list", id=job_id)[0])
 
 

@@ -98,7 +98,6 @@ def list_pools(target: Target) -> list[Pool]:
 
 
 def find(target: Target, name: str) -> Pool:
-    """The pool with this name."""
     return _POOL.validate_python(target.query("penstock_pool_list", name=name)[0])
 
 

@@ -41,7 +41,6 @@ _SNAPSHOT = TypeAdapter(Snapshot)
 
 
 def list_snapshots(target: Target) -> list[Snapshot]:
-    """The snapshots of every disk."""
     return [_SNAPSHOT.validate_python(each) for each in target.query("penstock_snapshot_list")]
 
 

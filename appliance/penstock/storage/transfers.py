@@ -7,6 +7,7 @@ A disk or a file gets its name only once it is complete.
 import errno
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -48,15 +49,12 @@ def import_image(
     settings = {"pool": pool, "thin": thin, "bus": "blk", "readonly": False, **options}
 
     def followed_earlier_import() -> bool:
-        for job in _running(target, "import", name):
-            if is_qcow2:
-                is_same_file = job.path is not None and job.path.name == unpacked_name
-            else:
-                is_same_file = job.path == source.absolute()
-            if is_same_file and _follow(target, job, progress):
-                _check_settings(target, name, settings)
-                return True
-        return False
+        def is_same_file(path: Path) -> bool:
+            return path.name == unpacked_name if is_qcow2 else path == source.absolute()
+
+        if has_followed := _follow_earlier(target, "import", name, is_same_file, progress):
+            _check_settings(target, name, settings)
+        return has_followed
 
     if followed_earlier_import():
         return
@@ -138,9 +136,8 @@ def export_image(
             jobs.run(target, start, progress, once_started=thaw)
 
     is_qcow2 = (image_format or image_files.format_by_name(to)) == "qcow2"
-    for job in [] if is_qcow2 else _running(target, "export", name):
-        if job.path == to.absolute() and _follow(target, job, progress):
-            return
+    if not is_qcow2 and _follow_earlier(target, "export", name, to.absolute().__eq__, progress):
+        return
     _check_destination(to, overwrite=overwrite)
     if not is_qcow2 and not to.exists():
         export_raw(to.absolute())
@@ -181,16 +178,16 @@ def _put_in_place(draft: Path, to: Path, *, overwrite: bool) -> None:
     atomic.sync(to.parent)
 
 
-def _running(target: Target, kind: str, disk: str) -> list[Job]:
-    wanted = (kind, disk, "running")
-    return [job for job in jobs.list_jobs(target) if (job.kind, job.disk, job.state) == wanted]
-
-
-def _follow(target: Target, job: Job, progress: Progress) -> bool:
-    """Wait for an earlier command's job. If it fails it is undone, and ours can start again."""
-    progress(f"Following the {job.kind} that is under way, job {job.id}")
-    with suppress(jobs.JobFailed):
-        jobs.run(target, lambda: job, progress)
-        return True
-    progress(f"Job {job.id} has failed; starting again")
+def _follow_earlier(
+    target: Target, kind: str, disk: str, is_same_file: Callable[[Path], bool], progress: Progress
+) -> bool:
+    """Wait for an earlier command's job that does the same. Returns whether one has succeeded."""
+    for job in jobs.list_jobs(target):
+        is_alike = (job.kind, job.disk, job.state) == (kind, disk, "running")
+        if is_alike and job.path and is_same_file(job.path):
+            progress(f"Following the {kind} that is under way, job {job.id}")
+            with suppress(jobs.JobFailed):
+                jobs.run(target, partial(jobs.find, target, job.id), progress)
+                return True
+            progress(f"Job {job.id} has failed and is undone; starting again")
     return False

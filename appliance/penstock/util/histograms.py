@@ -34,7 +34,6 @@ def percentiles_us(histogram: Histogram, percents: Sequence[float]) -> list[floa
 
 
 def percentile_us(histogram: Histogram, percent: float) -> float | None:
-    """`percentiles_us` for a single percent."""
     return percentiles_us(histogram, [percent])[0]
 
 

@@ -12,7 +12,6 @@ def add_acl(path: Path, *entries: str) -> None:
 
 
 def load_module(name: str, *options: str) -> None:
-    """Load a kernel module, unless it is loaded."""
     if not Path("/sys/module", name).exists():
         processes.run("modprobe", name, *options)
 

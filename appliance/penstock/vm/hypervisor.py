@@ -142,7 +142,6 @@ def private_home(folder: Path) -> Path:
 
 
 def private_uri(folder: Path) -> str:
-    """The URI of the private daemon of `folder`."""
     socket = urllib.parse.quote(str(private_home(folder) / "libvirt-sock"))
     return f"qemu+unix:///session?socket={socket}"
 
