@@ -38,6 +38,13 @@ class Disk:
     controller: str
 
 
+def make_bdev(rig, stack, block_bytes, size=DISK_BYTES):
+    bdev = rig.bdev(stack.removeprefix("passthru-"), block_bytes, size)
+    if stack.startswith("passthru-"):
+        return rig.call("bdev_passthru_create", name=f"via-{bdev}", base_bdev_name=bdev)
+    return bdev
+
+
 @pytest.fixture(
     scope="module",
     params=list(itertools.product(STACKS, [512, 4096], DRIVERS)),
@@ -45,9 +52,7 @@ class Disk:
 )
 def disk(request, shared_rig):
     stack, block_bytes, kind = request.param
-    bdev = shared_rig.bdev(stack.removeprefix("passthru-"), block_bytes)
-    if stack.startswith("passthru-"):
-        bdev = shared_rig.call("bdev_passthru_create", name=f"via-{bdev}", base_bdev_name=bdev)
+    bdev = make_bdev(shared_rig, stack, block_bytes)
     controller = shared_rig.serve(kind, bdev, serial="serial-of-20-letters")
     if stack in PINNED:
         shared_rig.call("penstock_vhost_set_pinning", ctrlr=controller, mode="always")
@@ -141,7 +146,7 @@ def test_unknown_request_fails_alone(guest, disk):
 
 
 def test_read_only_disk_refuses_every_change(shared_rig, disk):
-    bdev, data = shared_rig.bdev(disk.stack, disk.block_bytes, MIB), noise(4096)
+    bdev, data = make_bdev(shared_rig, disk.stack, disk.block_bytes, MIB), noise(4096)
     writer = shared_rig.guest(disk.kind, bdev)
     writer.write(0, data)
     shared_rig.detach(writer)
