@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from penstock.multihost.migrate import source
-from penstock.multihost.migrate.guest import Status
+from penstock.multihost.migrate.copies import Status
 from penstock.storage import disks, qos
 from penstock.util import processes
 from penstock.util.units import MIB

@@ -6,7 +6,7 @@ Every mistake is reported at once, each with the line, the key, the cause and th
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Annotated, Self, get_args
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
@@ -162,17 +162,6 @@ class Config(Spec):
             )
 
 
-_MAPPINGS: dict[str, type[Spec]] = {
-    SECTION: Config,
-    "drives": DriveSpec,
-    "splits": SplitSpec,
-    "pools": PoolSpec,
-    "disks": DiskSpec,
-    "fleet": ApplianceFleetSpec,
-    "limits": LimitsSpec,
-}
-
-
 def namespace_of(bdev: str) -> tuple[str, int]:
     """The drive and the namespace that a bdev lies on: ("nvme0", 2) for nvme0n2p5."""
     match = re.fullmatch(r"(.+)n([1-9]\d*)(?:p\d+)*", bdev)
@@ -254,8 +243,9 @@ def _explain(detail: ErrorDetails) -> tuple[Key, str]:
         return key + inner, str(cause)
     match detail["type"]:
         case "extra_forbidden":
-            mapping = [part for part in key[:-1] if isinstance(part, str)][-1]
-            known = list(_MAPPINGS[mapping].model_fields)
+            # Each key of `Config` that has keys of its own is `Spec | None` or `tuple[Spec, ...]`.
+            parent = Config.model_fields[str(key[1])] if len(key) > 2 else None
+            known = list((get_args(parent.annotation)[0] if parent else Config).model_fields)
             close = difflib.get_close_matches(str(key[-1]).lower(), known, n=1)
             hint = f"did you mean `{close[0]}`?" if close else "use " + ", ".join(known)
             return key, f"unknown key; {hint}"

@@ -95,16 +95,12 @@ def remove(state: FleetState) -> None:
         guests.in_parallel(_remove, list_defined(state, connection))
         # The target may be down, or not be penstockd. `disk delete` clears a stale record.
         with suppress(PenstockError):
-            _clear_disk_records(state, connection)
-
-
-def _clear_disk_records(state: FleetState, connection: libvirt.virConnect) -> None:
-    target, uri = Target(state.rpc_socket), disk_owners.recorded_uri(connection)
-    gone = {member.name for member in state.members}
-    gone -= {domain.name() for domain in connection.listAllDomains()}
-    for disk in disks.list_disks(target):
-        if disk.domain and disk.domain.uri == uri and disk.domain.name in gone:
-            disks.set_domain(target, disk.name, None)
+            target, uri = Target(state.rpc_socket), disk_owners.recorded_uri(connection)
+            gone = {member.name for member in state.members}
+            gone -= {domain.name() for domain in connection.listAllDomains()}
+            for disk in disks.list_disks(target):
+                if disk.domain and disk.domain.uri == uri and disk.domain.name in gone:
+                    disks.set_domain(target, disk.name, None)
 
 
 def _remove(domain: libvirt.virDomain) -> None:

@@ -74,7 +74,12 @@ def lay_out(
     ]
     check_socket_path(fio_channel.socket_in(folder / members[-1].name))
     if uri:
-        _check_domain_names(uri, members)
+        with closing(hypervisor.connect(uri)) as connection:
+            taken = {domain.name() for domain in connection.listAllDomains()}
+        if clash := next((member.name for member in members if member.name in taken), None):
+            raise AlreadyExists(
+                f"{uri} has a domain named {clash} already; give the fleet another name"
+            )
     else:
         hypervisor.check_private_folder(folder)
     return FleetState(
@@ -103,16 +108,6 @@ def reserved_ports(count: int) -> Iterator[list[int]]:
             holder.bind(("127.0.0.1", 0))
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         yield [holder.getsockname()[1] for holder in holders]
-
-
-def _check_domain_names(uri: str, members: list[Member]) -> None:
-    with closing(hypervisor.connect(uri)) as connection:
-        taken = {domain.name() for domain in connection.listAllDomains()}
-    for member in members:
-        if member.name in taken:
-            raise AlreadyExists(
-                f"{uri} has a domain named {member.name} already; give the fleet another name"
-            )
 
 
 def check_storage(

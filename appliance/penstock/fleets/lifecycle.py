@@ -332,7 +332,7 @@ def _confine(state: FleetState, booted: list[guests.Guest], cpu_percent: float |
     elif cpu_percent:
         if not (server := server_of(state)):
             raise PenstockError(
-                f"the target on {state.rpc_socket} does not tell its process; remove cpu_limit"
+                f"the target on {state.rpc_socket} reports no pid; remove cpu_limit"
             )
         cgroups.confine(state.cgroup, server.pid, None, cpu_percent)
 

@@ -3,8 +3,7 @@
 A pool or disk belongs to the fleet if its owner is the fleet's tag. All else is the user's.
 """
 
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,6 @@ _DISCONNECT_TIMEOUT_S = 30
 
 class UserDataError(PenstockError):
     """Taking a fleet down would lose, or might lose, what the user has added to it."""
-
-
-@dataclass(frozen=True)
-class _Dependents:
-    """The pools and disks that are lost with a fleet, whether they are its own or the user's."""
-
-    pools: list[Pool]
-    """Each pool comes before any pool that it is built on."""
-    disks: list[Disk]
 
 
 def check(state: FleetState) -> None:
@@ -52,21 +42,26 @@ def remove(state: FleetState) -> None:
     if state.scratch_file.exists():
         return  # Everything is deleted with the fleet's own target and folder.
     target = Target(state.rpc_socket)
-    dependents = _find_dependents(state, target)
-    names = {disk.name for disk in dependents.disks}
+    lost_pools, lost_disks = _find_dependents(state, target)
+    names = {disk.name for disk in lost_disks}
     # The target sees a guest disconnect a moment after libvirt reports that it has stopped.
     wait_until(
         lambda: not any(it.connected and it.name in names for it in disks.list_disks(target)),
         _DISCONNECT_TIMEOUT_S,
     )
-    _unshare_and_delete(target, names)
+    for disk in disks.list_disks(target):
+        if disks.is_shared(disk) and disk.name in names:  # Other hosts may still use it.
+            disks.await_release(target, disk.name)
+            if disk.share and disk.state == "up":
+                target.change("penstock_disk_unshare", name=disk.name)
+            disks.delete(target, disk.name, with_snapshots=True, force=True)
     for disk in disks.list_disks(target):
         if disk.name != disk.controller and names & {disk.name, disk.controller}:
             disks.move(target, disk, disk.name)
     for disk in disks.list_disks(target):
         if disk.name in names:
             disks.delete(target, disk.name, with_snapshots=True, force=True)
-    for pool in dependents.pools:
+    for pool in lost_pools:
         if pool.state == "up" and pools.list_volumes(target, pool.name):
             target.change("bdev_lvol_delete_lvstore", lvs_name=pool.name)
         else:
@@ -79,17 +74,17 @@ def remove(state: FleetState) -> None:
 
 
 def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
-    dependents = _find_dependents(state, target)
-    for disk in dependents.disks:
+    lost_pools, lost_disks = _find_dependents(state, target)
+    for disk in lost_disks:
         if disk.owner != state.tag:
             yield f"disk {disk.name}"
         elif disk.domain and all(disk.domain.name != each.name for each in state.members):
             yield f"the use of disk {disk.name} by domain {disk.domain.name}"
-    pool_names = {pool.name for pool in dependents.pools}
+    pool_names = {pool.name for pool in lost_pools}
     lost = [each for each in snapshots.list_snapshots(target) if each.pool in pool_names]
     yield from (f"snapshot {each.name}" for each in lost)
-    named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in dependents.disks}
-    for pool in dependents.pools:
+    named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in lost_disks}
+    for pool in lost_pools:
         if pool.owner != state.tag:
             yield f"pool {pool.name}"
         elif pool.state != "down":
@@ -97,7 +92,8 @@ def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
             yield from (f"volume {pool.name}/{volume.name}" for volume in others)
 
 
-def _find_dependents(state: FleetState, target: Target) -> _Dependents:
+def _find_dependents(state: FleetState, target: Target) -> tuple[list[Pool], list[Disk]]:
+    """What is lost with a fleet, whoever owns it. Each pool comes before those beneath it."""
     bdevs, every_pool = target.bdevs(), pools.list_pools(target)
     by_uuid = {bdev["uuid"]: name for name, bdev in bdevs.items()}
     own_stores = {pool.uuid for pool in every_pool if pool.owner == state.tag and pool.uuid}
@@ -127,12 +123,8 @@ def _find_dependents(state: FleetState, target: Target) -> _Dependents:
 
     lost = [pool for pool in every_pool if depends_on_fleet(pool, pool.bdev)]
     lost.sort(key=lambda pool: -len(list(with_bases(pool.bdev))))
-    lost_names = {pool.name for pool in lost}
-    every_disk = disks.list_disks(target)
-    return _Dependents(
-        lost,
-        [it for it in every_disk if it.pool in lost_names or depends_on_fleet(it, _data_bdev(it))],
-    )
+    names, found = {pool.name for pool in lost}, disks.list_disks(target)
+    return lost, [it for it in found if it.pool in names or depends_on_fleet(it, _data_bdev(it))]
 
 
 def _details(bdev: dict[str, Any], key: str, *, of: str | None = None) -> list[str]:
@@ -154,13 +146,3 @@ def _delete_splits(target: Target, bdevs: dict[str, dict[str, Any]], base: str) 
         _delete_splits(target, bdevs, part)
     if parts:
         target.call("bdev_split_delete", base_bdev=base)
-
-
-def _unshare_and_delete(target: Target, names: Container[str]) -> None:
-    """Delete the shared disks among these, even if other hosts still use them."""
-    for disk in disks.list_disks(target):
-        if disks.is_shared(disk) and disk.name in names:
-            disks.await_release(target, disk.name)
-            if disk.share and disk.state == "up":
-                target.change("penstock_disk_unshare", name=disk.name)
-            disks.delete(target, disk.name, with_snapshots=True, force=True)

@@ -54,6 +54,9 @@ class _Hierarchy:
                 return group
         return "/"
 
+    def spec(self, group: str) -> str:
+        return f"{','.join(self.controllers)}:{group}"
+
     def members(self, group: str) -> list[int]:
         try:
             return [int(pid) for pid in (self.root / group / "cgroup.procs").read_text().split()]
@@ -169,12 +172,25 @@ def confine(
         record.save()
         try:
             _create(group)
-            _set(group, cpus, cpu_percent)
+            if cpus is not None:
+                _cgset(group, "cpuset.cpus", ",".join(map(str, cpus)))
+            if cpu_percent and _hierarchy_of("cpu").is_v2:
+                _cgset(group, "cpu.max", f"{_quota_us(cpu_percent)} {_PERIOD_US}")
+            elif cpu_percent:
+                _cgset(group, "cpu.cfs_period_us", str(_PERIOD_US))
+                _cgset(group, "cpu.cfs_quota_us", str(_quota_us(cpu_percent)))
             for each in _hierarchies() if joining else ():
-                processes.run("cgclassify", "-g", _spec(each, group), *map(str, joining))
+                processes.run("cgclassify", "-g", each.spec(group), *map(str, joining))
             for origin in record.origins:
                 _restore_affinity(origin)
-            return _confirm(name, pids, cpus, cpu_percent)
+            if (
+                (shown := show(name)) is None
+                or not set(pids) <= set(shown.pids)
+                or (cpus is not None and shown.cpus != sorted(set(cpus)))
+                or (cpu_percent and _quota_us(shown.cpu_percent or 0) != _quota_us(cpu_percent))
+            ):
+                raise PenstockError(f"the cgroup {group} was set, but reads back as {shown}")
+            return shown
         except BaseException:
             if is_new:
                 release(name)
@@ -260,10 +276,6 @@ def _members(group: str) -> set[int]:
     return set.intersection(*each) if each else set()
 
 
-def _spec(hierarchy: _Hierarchy, group: str) -> str:
-    return f"{','.join(hierarchy.controllers)}:{group}"
-
-
 def _origin(pid: int) -> _Origin:
     try:
         groups = {each.root: each.group_of(pid) for each in _hierarchies()}
@@ -298,7 +310,7 @@ def _restore_affinity(origin: _Origin) -> None:
 def _create(group: str) -> None:
     for each in _hierarchies():
         if not (each.root / group).exists():
-            processes.run("cgcreate", "-g", _spec(each, group))
+            processes.run("cgcreate", "-g", each.spec(group))
     if not _hierarchy_of("cpuset").is_v2:
         # A v1 cpuset starts empty, and accepts no process until it has memory nodes and cores.
         for key in ("cpuset.mems", "cpuset.cpus"):
@@ -316,32 +328,6 @@ def _delete(hierarchy: _Hierarchy, group: str) -> None:
     folder = hierarchy.root / group
     if folder.exists() and not wait_until(try_delete, _DELETE_TIMEOUT_S, interval_s=0.2):
         raise PenstockError(f"cannot remove {folder}; remove what is in it")
-
-
-def _set(group: str, cpus: Sequence[int] | None, cpu_percent: float | None) -> None:
-    if cpus is not None:
-        _cgset(group, "cpuset.cpus", ",".join(map(str, cpus)))
-    if cpu_percent is None:
-        return
-    if _hierarchy_of("cpu").is_v2:
-        _cgset(group, "cpu.max", f"{_quota_us(cpu_percent)} {_PERIOD_US}")
-    else:
-        _cgset(group, "cpu.cfs_period_us", str(_PERIOD_US))
-        _cgset(group, "cpu.cfs_quota_us", str(_quota_us(cpu_percent)))
-
-
-def _confirm(
-    name: str, pids: Sequence[int], cpus: Sequence[int] | None, cpu_percent: float | None
-) -> HostLimit:
-    shown = show(name)
-    if (
-        shown is None
-        or not set(pids) <= set(shown.pids)
-        or (cpus is not None and shown.cpus != sorted(set(cpus)))
-        or (cpu_percent and _quota_us(shown.cpu_percent or 0) != _quota_us(cpu_percent))
-    ):
-        raise PenstockError(f"the cgroup {_group(name)} was set, but reads back as {shown}")
-    return shown
 
 
 def _quota_us(cpu_percent: float) -> int:

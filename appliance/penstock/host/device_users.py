@@ -47,18 +47,15 @@ def of_path(path: Path, root: Path) -> list[str]:
 def _processes_with(wanted: set[str], root: Path) -> list[str]:
     found = []
     for process in root.glob("proc/[0-9]*") if wanted else ():
-        for path in sorted(wanted.intersection(_open_files(process))):
+        open_files = set()
+        with suppress(OSError):  # A process may exit or close a file during the scan.
+            for descriptor in (process / "fd").iterdir():
+                with suppress(OSError):
+                    open_files.add(str(descriptor.readlink()))
+        for path in sorted(wanted & open_files):
             if (command := read_attribute(process / "comm")) not in _TRANSIENT_READERS:
                 found.append(f"{command} (pid {process.name}) has {path} open")
     return found
-
-
-def _open_files(process: Path) -> Iterator[str]:
-    # A process may exit or close a file during the scan.
-    with suppress(OSError):
-        for descriptor in (process / "fd").iterdir():
-            with suppress(OSError):
-                yield str(descriptor.readlink())
 
 
 def _kernel_uses(name: str, root: Path) -> Iterator[str]:

@@ -26,7 +26,6 @@ def _proc_field(file: str, name: str) -> str:
 
 
 def cpu_model() -> str:
-    """The processor's name."""
     return _proc_field("cpuinfo", "model name")
 
 

@@ -48,11 +48,9 @@ class Device:
 
     @property
     def folder(self) -> Path:
-        """The device's folder in sysfs."""
         return self.root / _BUS / "devices" / self.address
 
     def driver(self) -> str | None:
-        """The name of the driver that the device is bound to."""
         return self._link("driver")
 
     def iommu_group(self) -> int | None:
@@ -102,5 +100,4 @@ def devices(class_code: int, root: Path) -> list[Device]:
 
 
 def has_driver(name: str, root: Path) -> bool:
-    """Whether a driver is loaded."""
     return (root / _BUS / "drivers" / name).exists()

@@ -35,7 +35,7 @@ class Placement:
 
 
 def place(fleet: str, setup: Setup, hosts: int, *, force: bool, used: int = 0) -> list[Placement]:
-    """Assign guests round-robin. The first `used` hosts hold our earlier data, and are forced."""
+    """Assign guests round-robin. The first `used` hosts are forced, as they hold our own data."""
     return [
         Placement(fleet, part, numbers, force or index < used)
         for index, (part, numbers) in enumerate(per_host(setup, hosts))

@@ -209,11 +209,9 @@ def build(
     if domain and disk_settings.scsi_state_of(target, disk) != wanted.scsi_state:
         disk_settings.set_scsi_state(target, disk, wanted.scsi_state)
     # A laxer pinning mode was chosen for one guest, so it is copied only with that guest.
-    here = disk_settings.pinning_of(target, disk)
-    if disk_settings.is_safer(wanted.pinning, here) or (
-        domain and here == "auto" != wanted.pinning
-    ):
-        disk_settings.set_pinning(target, disk, wanted.pinning)
+    here, there = disk_settings.pinning_of(target, disk), wanted.pinning
+    if disk_settings.is_safer(there, here) or (domain and here == "auto" != there):
+        disk_settings.set_pinning(target, disk, there)
     return disk
 
 
@@ -255,12 +253,15 @@ def is_exported_by(target: Target, backing: Backing) -> bool:
     return bool(backing.subsystem and subsystems.find(target, backing.subsystem))
 
 
-def is_on(target: Target, disk: Disk, identity: str) -> bool:
-    """Whether a disk is on the storage with this identity."""
+def find_backing(target: Target, disk: Disk) -> Backing | None:
     try:
-        return backing_of(target, disk).identity == identity
+        return backing_of(target, disk)
     except PenstockError:
-        return False
+        return None
+
+
+def is_on(target: Target, disk: Disk, identity: str) -> bool:
+    return (backing := find_backing(target, disk)) is not None and backing.identity == identity
 
 
 def _namespace(disk: Disk, attach: dict[str, Any]) -> Backing | None:
@@ -270,8 +271,8 @@ def _namespace(disk: Disk, attach: dict[str, Any]) -> Backing | None:
             continue
         if not attach.get("shared"):
             raise PenstockError(
-                f"disk {disk.name} is on {attach['name']}, which is for one target alone; attach "
-                "that with shared=true"
+                f"disk {disk.name} is on {attach['name']}, which only one target may use; attach "
+                "it with shared=true"
             )
         return Backing(
             kind="nvmf",

@@ -7,7 +7,7 @@ host goes first in `share` and last in `unshare`, so either can be run again aft
 import errno
 import urllib.parse
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 
 from penstock.errors import PenstockError
 from penstock.host.endpoints import Endpoint
@@ -210,7 +210,8 @@ def _describe_copy(session: Session, fleet: str | None, nqn: str) -> PortableDis
     """Describe this host's copy, so that it can be created again. One in a domain is refused."""
     target = portable_disks.local_target(fleet)
     for disk in disks.list_disks(target):
-        if disk.imported and _subsystem_of(target, disk) == nqn:
+        backing = portable_disks.find_backing(target, disk) if disk.imported else None
+        if backing and backing.subsystem == nqn:
             portable_disks.check_no_domain(disk, session.uri)
             return portable_disks.describe(target, disk, fleet)
     return None
@@ -224,9 +225,3 @@ def _remove(session: Session, fleet: str | None, copy: PortableDisk) -> None:
         if disk and portable_disks.is_on(target, disk, copy.backing.identity):
             portable_disks.check_no_domain(disk, session.uri)
             disks.delete(target, copy.name, force=disk.domain is not None)
-
-
-def _subsystem_of(target: Target, disk: Disk) -> str | None:
-    with suppress(PenstockError):
-        return portable_disks.backing_of(target, disk).subsystem
-    return None

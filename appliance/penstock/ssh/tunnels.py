@@ -129,7 +129,12 @@ class _Forwarder:
                 if self._is_closed:
                     _shut_down(client, other)
             with other:
-                _join(client, other)
+                client.settimeout(None)
+                other.settimeout(None)
+                back = threading.Thread(target=_copy, args=(other, client), daemon=True)
+                back.start()
+                _copy(client, other)
+                back.join()
                 with self._lock:
                     self._joined.remove(client)
                     self._joined.remove(other)
@@ -182,15 +187,6 @@ def _receive(connection: socket.socket, count: int) -> bytes:
             raise ConnectionError("the other end hung up")
         data += more
     return data
-
-
-def _join(one: socket.socket, other: socket.socket) -> None:
-    one.settimeout(None)
-    other.settimeout(None)
-    back = threading.Thread(target=_copy, args=(other, one), daemon=True)
-    back.start()
-    _copy(one, other)
-    back.join()
 
 
 def _copy(source: socket.socket, sink: socket.socket) -> None:

@@ -66,16 +66,14 @@ def attach(
 
 
 def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | None) -> bool:
+    """Add the disk to each definition that lacks it. Returns whether the running guest has it."""
     connection = domain.connect()
     live, stored = _live_and_stored(domain)
     definitions = [each for each in (live, stored) if each is not None]
     if disk.bus == "scsi" and not any(domains.uses_socket(d, disk.socket) for d in definitions):
         disk = _unshare_controller(target, disk)
-        if (
-            live is not None
-            and not queues
-            and (controller := _controller_to_join(target, disk, definitions))
-        ):
+        may_join = live is not None and not queues
+        if may_join and (controller := _controller_to_join(target, disk, definitions)):
             disks.move(target, disk, controller)
             return True
     disks.grant(target, disk, _qemu_uid(connection, definitions[0]))

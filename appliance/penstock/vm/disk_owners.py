@@ -126,8 +126,10 @@ def anywhere(disk: Disk, uri: str | None) -> list[Owner]:
     """
     if owners := in_recorded_libvirt(disk):
         return owners
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    session = "qemu:///session" if os.geteuid() and any(config.glob("libvirt/qemu/*.xml")) else None
     with hypervisor.explained(f"cannot ask libvirt whether a domain has disk {disk.name}"):
-        for each in filter(None, (hypervisor.users_uri(uri), _session_with_domains())):
+        for each in filter(None, (hypervisor.users_uri(uri), session)):
             with closing(hypervisor.connect(each)) as connection:
                 if owners := in_libvirt(connection, disk):
                     return owners
@@ -150,11 +152,6 @@ def _is_saved_with(domain: libvirt.virDomain, socket: Path) -> bool:
 
 def _system_runs() -> bool:
     return any(processes.accepts_connections(Path(each)) for each in _SYSTEM_SOCKETS)
-
-
-def _session_with_domains() -> str | None:
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return "qemu:///session" if os.geteuid() and any(config.glob("libvirt/qemu/*.xml")) else None
 
 
 def _in_stopped_system(disk: Disk) -> list[Owner]:

@@ -127,7 +127,6 @@ def render(spec: DomainSpec) -> ET.Element:
 
 
 def to_text(element: ET.Element) -> str:
-    """Serialise XML for libvirt."""
     return ET.tostring(element, encoding="unicode")
 
 

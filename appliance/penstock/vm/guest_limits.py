@@ -20,12 +20,7 @@ _V2_KEYS = {
     "read_bandwidth": "rbps",
     "write_bandwidth": "wbps",
 }
-_V1_FILES = {
-    "read_iops": "blkio.throttle.read_iops_device",
-    "write_iops": "blkio.throttle.write_iops_device",
-    "read_bandwidth": "blkio.throttle.read_bps_device",
-    "write_bandwidth": "blkio.throttle.write_bps_device",
-}
+_V1_FILES = {key: f"blkio.throttle.{key.replace('bandwidth', 'bps')}_device" for key in _V2_KEYS}
 _READ_LIMITS = f"""
     if [ -d /sys/fs/cgroup/blkio/{GROUP} ]; then
         cgget -n -r {" -r ".join(_V1_FILES.values())} {GROUP}
@@ -73,7 +68,7 @@ def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | Non
         maximum = _MAX_IOPS if key.endswith("iops") else _MAX_BANDWIDTH
         if value is not None and not _MIN_RATE <= value <= maximum:
             raise GuestError(
-                f"{guest.name}: a cgroup cannot hold {key} to {value:,}; choose from "
+                f"{guest.name}: a cgroup cannot limit {key} to {value:,}; choose from "
                 f"{_MIN_RATE} to {maximum:,}, or set the limit in the target"
             )
     v2 = " ".join(f"{_V2_KEYS[key]}={value or 'max'}" for key, value in changes.items())

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,7 +61,8 @@ class Guest:
 
     def run(self, *command: str, timeout_s: float = 120) -> str:
         """Run a program as root and return its output. Any status but 0 is an error."""
-        pid = self._exec(command, capture=True)
+        arguments: dict[str, Any] = {"path": command[0], "arg": command[1:], "capture-output": True}
+        pid = self._call_agent("guest-exec", **arguments)["pid"]
         if not (status := wait_until(lambda: self._exit_status(pid), timeout_s, interval_s=0.1)):
             raise self.failure(f"did not finish {command[0]} in {timeout_s:g} s")
         output, errors = (
@@ -82,16 +82,21 @@ class Guest:
 
     def find_disk(self, serial: str, timeout_s: float = 30) -> GuestDisk:
         """The disk with this serial number, waiting for it if it was only just plugged in."""
-        lookup = partial(self._try, "disk-by-serial", serial)
-        if not (found := wait_until(lookup, timeout_s, interval_s=0.5)):
-            raise self.failure(f"has no disk with the serial number {serial}")
-        return GuestDisk(*found.split())
+
+        def look_up() -> GuestDisk | None:
+            with suppress(GuestError):
+                return GuestDisk(*self.run("disk-by-serial", serial).split())
+            return None
+
+        if disk := wait_until(look_up, timeout_s, interval_s=0.5):
+            return disk
+        raise self.failure(f"has no disk with the serial number {serial}")
 
     def reboot(self, timeout_s: float = 300) -> None:
         """Restart the guest's system inside the same QEMU, and wait for it."""
         self.run("rm", seeds.READY_FILE)
         boot = self.run("cat", _BOOT_ID)
-        self._exec(["shutdown", "-r"], capture=False)
+        self._call_agent("guest-exec", path="shutdown", arg=["-r"])
         if not wait_until(lambda: self._has_rebooted(boot), timeout_s, interval_s=0.5):
             raise self.failure(f"did not come back in {timeout_s:g} s")
 
@@ -137,11 +142,6 @@ class Guest:
             return False
         return True
 
-    def _try(self, *command: str) -> str | None:
-        with suppress(GuestError):
-            return self.run(*command)
-        return None
-
     def _has_rebooted(self, old_boot_id: str) -> bool:
         with suppress(GuestError):
             is_new_boot = self._agent_answers() and self.run("cat", _BOOT_ID) != old_boot_id
@@ -159,10 +159,6 @@ class Guest:
             return False
         self.shell(f"systemctl --no-block start console-shell.service\n{seeds.setup_script()}")
         return True
-
-    def _exec(self, command: Sequence[str], *, capture: bool) -> int:
-        arguments: dict[str, Any] = {"arg": command[1:], "capture-output": capture}
-        return int(self._call_agent("guest-exec", path=command[0], **arguments)["pid"])
 
     def _exit_status(self, pid: int) -> dict[str, Any] | None:
         status: dict[str, Any] = self._call_agent("guest-exec-status", pid=pid)

@@ -14,18 +14,8 @@ from pydantic import BaseModel
 
 from penstock.errors import AlreadyExists, PenstockError
 from penstock.multihost import portable_disks
-from penstock.multihost.migrate import sockets
-from penstock.multihost.migrate.guest import (
-    TIMEOUT_S,
-    Cookie,
-    MigratingGuest,
-    Status,
-    editing_fleet,
-    image_id,
-    remove_copy,
-    remove_from_fleet,
-    status_of,
-)
+from penstock.multihost.migrate import copies, sockets
+from penstock.multihost.migrate.copies import TIMEOUT_S, Cookie, MigratingGuest, Status
 from penstock.ssh.agent import Session, operation
 from penstock.storage import disk_settings, disks, qos
 from penstock.util import locks, processes
@@ -109,7 +99,7 @@ def prepare(
             disk_sockets={disk.name: disk.socket for disk in made},
             listener=listener,
             fleet=state,
-            image_id=image_id(state) if state else None,
+            image_id=copies.image_id(state) if state else None,
         )
 
 
@@ -118,7 +108,7 @@ def status(session: Session, cookie: Cookie) -> Status:
     """The state of our copy. Call this only after the source's libvirt has ended its job."""
     sockets.remove(cookie.socket_folder)
     with closing(hypervisor.connect(_uri(session, cookie.fleet))) as connection:
-        return status_of(connection, cookie)
+        return copies.status_of(connection, cookie)
 
 
 @operation
@@ -137,11 +127,11 @@ def cancel(session: Session, cookie: Cookie, is_at_source: bool) -> list[str]:
     target = portable_disks.local_target(cookie.fleet)
     with closing(hypervisor.connect(_uri(session, cookie.fleet))) as connection:
         if is_at_source:
-            remove_copy(connection, cookie)
+            copies.remove(connection, cookie)
         with _lock(cookie.name), processes.uninterrupted():
-            if status_of(connection, cookie) is Status.ABSENT:
+            if copies.status_of(connection, cookie) is Status.ABSENT:
                 if cookie.fleet:
-                    remove_from_fleet(cookie.fleet, cookie.name)
+                    copies.remove_from_fleet(cookie.fleet, cookie.name)
                 for name, identity in cookie.new_disks.items():
                     portable_disks.delete_copy(target, name, identity, cookie.uuid)
                 for name, before in cookie.old_disks.items():
@@ -162,9 +152,9 @@ def _add_to_fleet(
 ) -> None:
     if (folder := state.folder / member.name).exists():
         raise AlreadyExists(f"{folder} exists already; delete it")
-    with editing_fleet(state.name) as now:
+    with copies.editing_fleet(state.name) as now:
         now.members = [*(each for each in now.members if each.name != member.name), member]
-    undo.callback(remove_from_fleet, state.name, member.name)
+    undo.callback(copies.remove_from_fleet, state.name, member.name)
     spec = domains.DomainSpec(
         name=member.name,
         fleet_id=state.id,
@@ -184,7 +174,7 @@ def _undo_unless_received(uri: str | None, guest: MigratingGuest, undo: ExitStac
     """If the source was killed, libvirt soon drops an incomplete copy, so wait to see that."""
 
     def final_status() -> Status | None:
-        now = status_of(connection, guest)
+        now = copies.status_of(connection, guest)
         if now is not Status.SHUT_OFF:
             return None if now is Status.MIGRATING else now
         with suppress(libvirt.libvirtError):  # A transient domain is about to disappear.

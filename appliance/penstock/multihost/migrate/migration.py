@@ -20,8 +20,8 @@ from penstock.errors import PenstockError
 from penstock.fleets import limits
 from penstock.multihost import portable_disks, shares
 from penstock.multihost.migrate import destination, sockets, source
+from penstock.multihost.migrate.copies import MigratingGuest, Status, image_id, status_of
 from penstock.multihost.migrate.destination import Prepared
-from penstock.multihost.migrate.guest import MigratingGuest, Status, image_id, status_of
 from penstock.multihost.migrate.source import MigrationRecord
 from penstock.multihost.portable_disks import PortableDisk
 from penstock.ssh.connection import Host, connected

@@ -16,14 +16,8 @@ from pydantic import Field
 
 from penstock.errors import PenstockError
 from penstock.multihost import portable_disks
-from penstock.multihost.migrate import destination, sockets
-from penstock.multihost.migrate.guest import (
-    Cookie,
-    Status,
-    remove_copy,
-    remove_from_fleet,
-    status_of,
-)
+from penstock.multihost.migrate import copies, destination, sockets
+from penstock.multihost.migrate.copies import Cookie, Status
 from penstock.ssh.connection import Host, connected
 from penstock.storage import subsystems
 from penstock.target import Target
@@ -45,11 +39,12 @@ class _AmbiguousOutcome(PenstockError):
 
 
 class MigrationRecord(Record):
-    """It is saved before the first change, and deleted once both hosts are consistent."""
+    """A migration in progress. It exists from before the first change until it is confirmed."""
 
     IF_DAMAGED = "see that only one host has that guest, and delete that file"
 
     ticket: Cookie
+    """The destination's cookie, under the name that the stored format gives it."""
     host: str
     uri: str
     rpc_socket: Path
@@ -117,8 +112,7 @@ def choose_outcome(here: Status, there: Status, *, has_stayed: bool) -> Outcome 
 def confirm(record: MigrationRecord, progress: Progress, cause: str = "") -> bool:
     """Leave the guest on one host, and nothing of it on the other. Returns whether it moved.
 
-    If that fails, the record stays. The error then starts with `cause`, and says where the guest
-    is.
+    On failure the record stays, and the error starts with `cause` and says where the guest is.
     """
     here = None
     try:
@@ -152,11 +146,11 @@ def _status_when_idle(connection: libvirt.virConnect, cookie: Cookie) -> Status:
     """Wait for the end of libvirt's job on the guest, which may yet resume or destroy it."""
 
     def status_if_idle() -> Status | None:
-        if (status := status_of(connection, cookie)) not in _ALIVE:
+        if (status := copies.status_of(connection, cookie)) not in _ALIVE:
             return status
         with suppress(libvirt.libvirtError):
             if connection.lookupByName(cookie.name).jobInfo()[0] == libvirt.VIR_DOMAIN_JOB_NONE:
-                return status_of(connection, cookie)
+                return copies.status_of(connection, cookie)
         return None
 
     if status := wait_until(status_if_idle, _JOB_TIMEOUT_S, interval_s=0.1):
@@ -191,7 +185,7 @@ def _resolve(
         )
     if outcome == "arrived":
         with processes.uninterrupted():
-            remove_copy(connection, cookie)
+            copies.remove(connection, cookie)
             record.set_has_left()
             if record.was_running and there is Status.PAUSED:
                 host.call(destination.finish, cookie)
@@ -213,7 +207,7 @@ def _clean_up_source(record: MigrationRecord) -> None:
     target = Target(record.rpc_socket)
     with processes.uninterrupted():
         if record.ticket.fleet:
-            remove_from_fleet(record.ticket.fleet, record.ticket.name)
+            copies.remove_from_fleet(record.ticket.fleet, record.ticket.name)
         for name in record.staying:
             portable_disks.forget_domain(target, name, record.ticket.uuid)
         for name, identity in record.leaving.items():

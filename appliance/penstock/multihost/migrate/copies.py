@@ -1,4 +1,4 @@
-"""What both hosts of a migration know about the guest, and can do to their own copy of it."""
+"""A migrating guest has a copy on each host. This is what both hosts know and do about theirs."""
 
 import hashlib
 import shutil
@@ -104,7 +104,7 @@ def status_of(connection: libvirt.virConnect, guest: Cookie | MigratingGuest) ->
     }.get((state, reason), Status.RUNNING)
 
 
-def remove_copy(connection: libvirt.virConnect, cookie: Cookie) -> None:
+def remove(connection: libvirt.virConnect, cookie: Cookie) -> None:
     """Destroy and undefine this libvirt's stale copy of the guest. A running copy is refused."""
     failures = []
 
