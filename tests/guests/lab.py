@@ -165,7 +165,7 @@ class Machine(ExitStack):
             log = self.site.home / f"qemu/log/{self.name}.log"
             log.unlink(missing_ok=True)
             try:
-                return guests.boot([self.guest], at_once=1, timeout_s=400)
+                return guests.boot([self.guest], timeout_s=400)
             except guests.GuestError:
                 # Under TCG, QEMU 10.0 now and then aborts on this while firmware maps its devices.
                 if not attempts_left or "iotlb_to_section: Assertion" not in log.read_text():

@@ -228,7 +228,7 @@ def test_limit_reads_back_and_can_be_lifted(fleet):
     )
 
     guest_limits.set_iops_limit(guest, disk, None)
-    assert guest_limits.iops_limits(guest, disk) == (None, None)
+    assert guest_limits.change_limits(guest, disk, {}) == guest_limits.Rates()
 
 
 def test_failed_command_names_the_guest_and_shows_its_output(fleet):

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 def fleet(request, state_dir):
     spec = FleetSpec(cgroup=request.param, disk_size=64 * MIB)
     with lifecycle.running_fleet("lab", spec, TargetSpec(backend="null")) as started:
-        assert guest_limits.version(started.guests[0]) == request.param
+        has_blkio = "blkio" in started.guests[0].run("ls", "/sys/fs/cgroup").split()
+        assert has_blkio == (request.param == "v1")
         yield started
 
 
@@ -87,4 +88,5 @@ def test_limit_that_the_kernel_cannot_hold_is_refused(server):
     guest_limits.set_iops_limit(server.guest, server.disk, 70)
     with pytest.raises(GuestError, match="choose from 2"):
         guest_limits.set_iops_limit(server.guest, server.disk, 1)
-    assert guest_limits.iops_limits(server.guest, server.disk) == (70, 70)
+    shown = guest_limits.change_limits(server.guest, server.disk, {})
+    assert (shown.read_iops, shown.write_iops) == (70, 70)

@@ -106,7 +106,7 @@ def test_clone_of_a_running_guest_boots_then_fills_a_pool_waits_and_goes_on(
     for bus in ("blk", "scsi"):
         cli("disk", "create", bus, "--pool", "small", "--size", "64M", "--bus", bus)
         cli("disk", "attach", bus, guest.name)
-    guests.boot([guest], at_once=1, timeout_s=300)
+    guests.boot([guest], timeout_s=300)
 
     in_use = {d["name"] for d in json.loads(cli("disk", "list", "--json").stdout) if d["connected"]}
     assert in_use == {"copy", "blk", "scsi", member.disk}

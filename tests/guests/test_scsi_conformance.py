@@ -13,7 +13,7 @@ from penstock.storage import disks
 from penstock.target import running_target
 from penstock.util import processes
 from penstock.util.units import MIB
-from penstock.vm import domains, guest_image, guests, hypervisor, seeds
+from penstock.vm import domains, guest_definition, guest_image, guests, hypervisor, seeds
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +66,7 @@ def libvirt(state_dir):
 
 @pytest.fixture(scope="module")
 def guest(state_dir, target, libvirt):
-    spec = domains.DomainSpec(
+    spec = guest_definition.DomainSpec(
         name="conformance",
         fleet_id="conformance",
         folder=state_dir / "guest",
@@ -78,8 +78,8 @@ def guest(state_dir, target, libvirt):
         agent_socket=hypervisor.private_home(state_dir) / "agent",
     )
     qemu_uid = hypervisor.qemu_uid(libvirt)
-    domains.write_files(spec, qemu_uid)
-    definition = domains.render(spec)
+    guest_definition.write_files(spec, qemu_uid)
+    definition = guest_definition.render(spec)
     # Pinned, it would wait for a busy core while the other is free.
     definition.remove(definition.find("cputune"))
     for path in PATHS:
@@ -88,7 +88,7 @@ def guest(state_dir, target, libvirt):
         domains.add_disk(definition, "scsi", disk.socket)
     guest = guests.Guest(libvirt.defineXML(domains.to_text(definition)), spec.console_log)
     try:
-        guests.boot([guest], at_once=1, timeout_s=400)
+        guests.boot([guest], timeout_s=400)
         yield guest
     finally:
         if guest.domain.isActive():

@@ -7,7 +7,7 @@ import libvirt
 import pytest
 
 from penstock.host import facts
-from penstock.vm import domains, fio_channel, guest_image
+from penstock.vm import domains, fio_channel, guest_definition, guest_image
 from penstock.vm.emulators import Qemu
 
 from ..framework.mock_libvirt import definition
@@ -26,7 +26,7 @@ def render(**changes):
         "memory_bytes": 1 << 28,
         "cpus": [3, 5],
     }
-    return domains.render(domains.DomainSpec(**spec | changes))
+    return guest_definition.render(guest_definition.DomainSpec(**spec | changes))
 
 
 def arguments(domain):
@@ -47,7 +47,7 @@ def test_rendered_domain_passes_libvirts_schema(hugepages):
     parsed = ET.fromstring(defined.XMLDesc())
     defined.undefine()
 
-    assert domains.fleet_id(parsed) == "1234"
+    assert guest_definition.fleet_id(parsed) == "1234"
     assert domains.has_shared_memory(parsed)
     assert (parsed.find("memoryBacking/hugepages") is not None) == hugepages
     assert [pin.get("cpuset") for pin in parsed.iterfind("cputune/vcpupin")] == ["3", "5"]

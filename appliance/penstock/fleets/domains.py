@@ -11,7 +11,15 @@ from penstock.host.facts import Accel
 from penstock.specs import FleetSpec
 from penstock.storage import disks
 from penstock.target import Target
-from penstock.vm import disk_owners, domains, fio_channel, guest_image, guests, hypervisor
+from penstock.vm import (
+    disk_owners,
+    domains,
+    fio_channel,
+    guest_definition,
+    guest_image,
+    guests,
+    hypervisor,
+)
 from penstock.vm.fleet_state import FleetState
 
 _MAX_TCG_GUESTS_WITH_CLOUD_INIT = 4
@@ -42,7 +50,7 @@ def define(
         boot_disk = served[member.boot_disk] if member.boot_disk else None
         if boot_disk:
             disks.grant(target, boot_disk, qemu_uid)
-        domain_spec = domains.DomainSpec(
+        domain_spec = guest_definition.DomainSpec(
             name=member.name,
             fleet_id=state.id,
             folder=state.folder / member.name,
@@ -58,8 +66,8 @@ def define(
             cgroup=spec.cgroup,
             cloud_init=uses_cloud_init(spec, state.accel),
         )
-        domains.write_files(domain_spec, qemu_uid)
-        definition = domains.render(domain_spec)
+        guest_definition.write_files(domain_spec, qemu_uid)
+        definition = guest_definition.render(domain_spec)
         fio_channel.add(definition, domain_spec.folder)
         if baseline:
             baseline.add_disk(definition, state, member, qemu_uid, qemu)
@@ -82,7 +90,8 @@ def list_defined(state: FleetState, connection: libvirt.virConnect) -> list[libv
     return [
         domain
         for domain in connection.listAllDomains()
-        if domain.name() in names and domains.fleet_id(ET.fromstring(domain.XMLDesc())) == state.id
+        if domain.name() in names
+        and guest_definition.fleet_id(ET.fromstring(domain.XMLDesc())) == state.id
     ]
 
 

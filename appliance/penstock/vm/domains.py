@@ -1,6 +1,6 @@
-"""Renders domain XML from libvirt-xml/, and edits it to add or remove the target's disks.
+"""Reads domain XML, ours or the user's, and edits it to add or remove the target's disks.
 
-The XML may be ours or the user's. Nothing here talks to libvirt.
+Nothing here talks to libvirt.
 """
 
 import itertools
@@ -9,24 +9,18 @@ import string
 import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import PenstockError
-from penstock.host import facts
-from penstock.host.facts import Accel
 from penstock.specs import Bus
-from penstock.storage import image_files
-from penstock.util import templates, units
-from penstock.vm import fio_channel, guest_image, qemu_arguments, seeds
+from penstock.util import templates
+from penstock.vm import qemu_arguments
 from penstock.vm.emulators import Qemu
 from penstock.vm.fleet_state import Slice
 from penstock.vm.qemu_arguments import ARGUMENT, COMMAND_LINE, Option
 
 NAMESPACE = "urn:penstock:fleet:1"
 QEMU_DISK_ALIAS = "ua-penstock-disk"
-# The size of TCG's translation cache for a lean guest. By default it grows to 1 GiB.
-LEAN_CODE_MIB = 64
 # The kinds of QEMU's memory backends that have a descriptor to pass to the target.
 _MEMORY_FILES = ("memory-backend-file", "memory-backend-memfd", "memory-backend-shm")
 
@@ -34,106 +28,8 @@ ET.register_namespace("qemu", qemu_arguments.NAMESPACE)
 ET.register_namespace("penstock", NAMESPACE)
 
 
-@dataclass(frozen=True)
-class DomainSpec:
-    """One guest of a fleet. Its own files are in `folder`."""
-
-    name: str
-    fleet_id: str
-    folder: Path
-    image: guest_image.Image
-    accel: Accel
-    hugepages: bool
-    memory_bytes: int
-    cpus: Sequence[int]
-    agent_socket: Path | None = None
-    boot_socket: Path | None = None
-    """The socket of the blk disk that is the guest's root. With None, the root is an overlay."""
-    emulator: Path | None = None
-    cgroup: str = "v2"
-    cloud_init: bool = True
-    """If false, there is no seed, and `guests.boot` sets the guest up through its agent."""
-
-    @property
-    def kernel_command_line(self) -> str:
-        emulated = self.accel == "tcg"
-        words = [guest_image.EMULATED_COMMAND_LINE if emulated else guest_image.KERNEL_COMMAND_LINE]
-        if emulated and self.boot_socket:
-            # TCG does not notice when the target writes over code that it has translated. It does
-            # notice the guest zeroing a page, and then drops that page's translations.
-            words.append("init_on_alloc=1")
-        elif self.is_lean:
-            words.append("init_on_alloc=0")
-        if self.cgroup == "v1":
-            words.append("systemd.unified_cgroup_hierarchy=0")
-        if not self.cloud_init:
-            words += [seeds.NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
-        if self.is_lean and (khz := facts.tsc_khz()):
-            # A guest that waits for a core calibrates its TSC wrongly, or falls back to a slow
-            # emulated clock. Under TCG the TSC is the host's, so we pass the host's rate.
-            words += [f"tsc_early_khz={khz}", "tsc=reliable", "nowatchdog"]
-        return " ".join(words)
-
-    @property
-    def is_lean(self) -> bool:
-        """Whether it is tuned to be one of dozens under TCG, which boot without cloud-init."""
-        return self.accel == "tcg" and not self.cloud_init
-
-    @property
-    def overlay(self) -> Path:
-        return self.folder / "root.qcow2"
-
-    @property
-    def seed(self) -> Path:
-        return self.folder / "seed.raw"
-
-    @property
-    def console_log(self) -> Path:
-        return self.folder / "console.log"
-
-
-def overhead_bytes(accel: Accel, *, cloud_init: bool) -> int:
-    """About how much memory a guest's QEMU takes, besides the guest's own."""
-    code_mib = 0 if accel == "kvm" else 160 if cloud_init else LEAN_CODE_MIB
-    return (40 + code_mib) * units.MIB
-
-
-def write_files(spec: DomainSpec, qemu_uid: int) -> None:
-    """Create a guest's overlay, seed and console log, which only QEMU's user may open."""
-    spec.folder.mkdir()
-    spec.folder.chmod(0o711)
-    fio_channel.make_folder(spec.folder, qemu_uid)
-    files = [spec.console_log]
-    if not spec.boot_socket:
-        image_files.create_overlay(spec.overlay, spec.image.root)
-        files.append(spec.overlay)
-    if spec.cloud_init:
-        seeds.write_seed(spec.seed, spec.name)
-        files.append(spec.seed)
-    spec.console_log.touch()
-    for file in files:
-        file.chmod(0o600)
-        # For other users, the system's libvirt changes the owner itself.
-        if os.geteuid() == 0:
-            os.chown(file, qemu_uid, -1)
-
-
-def render(spec: DomainSpec) -> ET.Element:
-    """The XML of a guest with its root and seed, but with no network and no data disk."""
-    domain = _element("domain", spec=spec, namespace=NAMESPACE, code_mib=LEAN_CODE_MIB)
-    if spec.boot_socket:
-        _child(domain, "devices").insert(0, blk_disk(spec.boot_socket, "vda"))
-    return domain
-
-
 def to_text(element: ET.Element) -> str:
     return ET.tostring(element, encoding="unicode")
-
-
-def fleet_id(domain: ET.Element) -> str | None:
-    """The id of the fleet that a domain is tagged with. A user's domain has none."""
-    tag = domain.find(f"metadata/{{{NAMESPACE}}}fleet")
-    return None if tag is None else tag.get("id")
 
 
 def has_shared_memory(domain: ET.Element) -> bool:
@@ -196,12 +92,12 @@ def add_disk(
         template, reconnect = "disk-blk-arguments", reconnect or "reconnect=1"
     else:
         template = "disk-scsi"
-    _add_arguments(domain, _element(template, reconnect=reconnect, **values, **address))
+    _add_arguments(domain, from_template(template, reconnect=reconnect, **values, **address))
 
 
 def add_kernel_disk(domain: ET.Element, wwpn: str) -> None:
     """Connect the domain to a vhost-scsi target of the host's kernel."""
-    _child(domain, "devices").append(_element("disk-kernel", wwpn=wwpn))
+    _child(domain, "devices").append(from_template("disk-kernel", wwpn=wwpn))
 
 
 def add_qemu_disk(domain: ET.Element, part: Slice, serial: str, cores: Sequence[int]) -> None:
@@ -211,9 +107,9 @@ def add_qemu_disk(domain: ET.Element, part: Slice, serial: str, cores: Sequence[
     ET.SubElement(_child(domain, "cputune"), "iothreadpin", pin)
     values = {"part": part, "serial": serial, "alias": QEMU_DISK_ALIAS}
     if part.source:
-        _child(domain, "devices").append(_element("disk-qemu", dev=free_dev(domain), **values))
+        _child(domain, "devices").append(from_template("disk-qemu", dev=free_dev(domain), **values))
     else:
-        _add_arguments(domain, _element("disk-qemu-null", **values, **_free_address(domain)))
+        _add_arguments(domain, from_template("disk-qemu-null", **values, **_free_address(domain)))
 
 
 def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
@@ -228,7 +124,7 @@ def blk_disk(
     socket: Path, dev: str, queues: int | None = None, *, packed: bool = False
 ) -> ET.Element:
     """The <disk> element for a blk controller."""
-    return _element("disk-blk", socket=socket, dev=dev, queues=queues, packed=packed)
+    return from_template("disk-blk", socket=socket, dev=dev, queues=queues, packed=packed)
 
 
 def free_dev(*definitions: ET.Element) -> str:
@@ -300,7 +196,7 @@ def _memory_arguments(domain: ET.Element) -> list[str]:
     ]
 
 
-def _element(template: str, **values: object) -> ET.Element:
+def from_template(template: str, **values: object) -> ET.Element:
     return ET.fromstring(templates.render(f"libvirt-xml/{template}.xml.j2", **values))
 
 

@@ -7,7 +7,8 @@ import os
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
-from penstock.util import host_tools, templates
+from penstock.util import host_tools
+from penstock.vm import domains
 
 PORT_NAME = "org.penstock.fio.0"
 
@@ -32,7 +33,7 @@ def add(domain: ET.Element, guest_folder: Path) -> None:
     """Add the port to a domain, after the guest agent's port, which must be the first."""
     values = {"socket": socket_in(guest_folder), "name": PORT_NAME}
     (devices,) = domain.iterfind("devices")
-    devices.append(ET.fromstring(templates.render("libvirt-xml/fio-channel.xml.j2", **values)))
+    devices.append(domains.from_template("fio-channel", **values))
 
 
 def socket_of(domain: ET.Element) -> Path | None:

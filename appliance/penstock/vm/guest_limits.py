@@ -6,7 +6,6 @@ Each script detects the guest's version. A limit counts as set only once it has 
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Literal
 
 from penstock.vm.guests import Guest, GuestDisk, GuestError
 
@@ -42,11 +41,6 @@ class Rates:
     write_bandwidth: int | None = None
 
 
-def version(guest: Guest) -> Literal["v1", "v2"]:
-    """The version of cgroups that has the guest's I/O controller."""
-    return "v1" if guest.shell(f'{_CONTROLLER}; echo "$controller"').strip() == "blkio" else "v2"
-
-
 def create(guest: Guest) -> None:
     """Make the cgroup that limits apply to, unless it exists."""
     guest.shell(f'{_CONTROLLER}; cgcreate -g "$controller:{GROUP}"')
@@ -63,7 +57,7 @@ def set_limits(guest: Guest, disk: GuestDisk, rates: Rates) -> None:
 
 
 def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | None]) -> Rates:
-    """Change some fields of `Rates`, and return all that are then in force."""
+    """Change some fields of `Rates`, or none, and return all that are then in force."""
     for key, value in changes.items():
         maximum = _MAX_IOPS if key.endswith("iops") else _MAX_BANDWIDTH
         if value is not None and not _MIN_RATE <= value <= maximum:
@@ -93,12 +87,6 @@ def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | Non
 def set_iops_limit(guest: Guest, disk: GuestDisk, iops: int | None) -> None:
     """Limit reads and writes to `iops` each, or lift the limit with None."""
     change_limits(guest, disk, {"read_iops": iops, "write_iops": iops})
-
-
-def iops_limits(guest: Guest, disk: GuestDisk) -> tuple[int | None, int | None]:
-    """The read and write limits in force. None is no limit."""
-    rates = change_limits(guest, disk, {})
-    return rates.read_iops, rates.write_iops
 
 
 def parse(output: str, number: str) -> Rates:

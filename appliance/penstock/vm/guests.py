@@ -185,20 +185,14 @@ def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> lis
         pool.shutdown(cancel_futures=True)
 
 
-def boot(
-    guests: Sequence[Guest],
-    *,
-    at_once: int | None = None,
-    timeout_s: float,
-    progress: Progress = silent,
-) -> None:
-    """Start guests, `at_once` or two per core at a time, and wait until each is set up."""
+def boot(guests: Sequence[Guest], *, timeout_s: float, progress: Progress = silent) -> None:
+    """Start guests, two for each core at a time, and wait until each is set up."""
     waiting = list(guests)
     retried: set[str] = set()
     booting: list[tuple[Guest, float]] = []
     progress(f"Booting {units.plural(len(guests), 'guest')}")
     while waiting or booting:
-        while waiting and len(booting) < (at_once or 2 * len(facts.usable_cores())):
+        while waiting and len(booting) < 2 * len(facts.usable_cores()):
             guest = waiting.pop(0)
             with hypervisor.explained(f"{guest.name} did not start"):
                 guest.domain.create()

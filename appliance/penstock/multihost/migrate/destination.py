@@ -20,7 +20,7 @@ from penstock.ssh.agent import Session, operation
 from penstock.storage import disk_settings, disks, qos
 from penstock.util import locks, processes
 from penstock.util.waiting import wait_until
-from penstock.vm import disk_owners, domains, fleet_state, guest_image, hypervisor
+from penstock.vm import disk_owners, fleet_state, guest_definition, guest_image, hypervisor
 from penstock.vm.fleet_state import FleetState, Member
 
 
@@ -155,7 +155,7 @@ def _add_to_fleet(
     with copies.editing_fleet(state.name) as now:
         now.members = [*(each for each in now.members if each.name != member.name), member]
     undo.callback(copies.remove_from_fleet, state.name, member.name)
-    spec = domains.DomainSpec(
+    spec = guest_definition.DomainSpec(
         name=member.name,
         fleet_id=state.id,
         folder=folder,
@@ -167,7 +167,7 @@ def _add_to_fleet(
         boot_socket=Path(member.boot_disk) if member.boot_disk else None,
         cloud_init=has_seed,
     )
-    domains.write_files(spec, qemu_uid)
+    guest_definition.write_files(spec, qemu_uid)
 
 
 def _undo_unless_received(uri: str | None, guest: MigratingGuest, undo: ExitStack) -> None:

@@ -16,7 +16,7 @@ from penstock.plans.vhost import matrix
 from penstock.specs import FleetSpec, VhostPlan
 from penstock.util import paths, processes, units
 from penstock.util.progress import Progress
-from penstock.vm import domains, fleet_storage, guest_image
+from penstock.vm import fleet_storage, guest_definition, guest_image
 
 _BOOT_CPU_S = {"kvm": 4, "tcg": 12}
 _FILL_BYTES_PER_S = {"kvm": 1000 * units.MIB, "tcg": 100 * units.MIB}
@@ -32,7 +32,7 @@ def _accel_of(plan: VhostPlan) -> Accel:
 
 def overhead_bytes(fleet: FleetSpec, accel: Accel) -> int:
     """The memory that each QEMU needs besides its guest's."""
-    return domains.overhead_bytes(accel, cloud_init=uses_cloud_init(fleet, accel))
+    return guest_definition.overhead_bytes(accel, cloud_init=uses_cloud_init(fleet, accel))
 
 
 def _memory_bytes(setup: Setup, accel: Accel) -> int:

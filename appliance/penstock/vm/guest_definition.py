@@ -1,0 +1,117 @@
+"""Defines a fleet's guest: its domain XML, rendered from libvirt-xml/, and its files."""
+
+import os
+import xml.etree.ElementTree as ET
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from penstock.host import facts
+from penstock.host.facts import Accel
+from penstock.storage import image_files
+from penstock.util import units
+from penstock.vm import domains, fio_channel, guest_image, seeds
+
+# The size of TCG's translation cache for a lean guest. By default it grows to 1 GiB.
+LEAN_CODE_MIB = 64
+
+
+@dataclass(frozen=True)
+class DomainSpec:
+    """One guest of a fleet. Its own files are in `folder`."""
+
+    name: str
+    fleet_id: str
+    folder: Path
+    image: guest_image.Image
+    accel: Accel
+    hugepages: bool
+    memory_bytes: int
+    cpus: Sequence[int]
+    agent_socket: Path | None = None
+    boot_socket: Path | None = None
+    """The socket of the blk disk that is the guest's root. With None, the root is an overlay."""
+    emulator: Path | None = None
+    cgroup: str = "v2"
+    cloud_init: bool = True
+    """If false, there is no seed, and `guests.boot` sets the guest up through its agent."""
+
+    @property
+    def kernel_command_line(self) -> str:
+        emulated = self.accel == "tcg"
+        words = [guest_image.EMULATED_COMMAND_LINE if emulated else guest_image.KERNEL_COMMAND_LINE]
+        if emulated and self.boot_socket:
+            # TCG does not notice when the target writes over code that it has translated. It does
+            # notice the guest zeroing a page, and then drops that page's translations.
+            words.append("init_on_alloc=1")
+        elif self.is_lean:
+            words.append("init_on_alloc=0")
+        if self.cgroup == "v1":
+            words.append("systemd.unified_cgroup_hierarchy=0")
+        if not self.cloud_init:
+            words += [seeds.NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
+        if self.is_lean and (khz := facts.tsc_khz()):
+            # A guest that waits for a core calibrates its TSC wrongly, or falls back to a slow
+            # emulated clock. Under TCG the TSC is the host's, so we pass the host's rate.
+            words += [f"tsc_early_khz={khz}", "tsc=reliable", "nowatchdog"]
+        return " ".join(words)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether it is tuned to be one of dozens under TCG, which boot without cloud-init."""
+        return self.accel == "tcg" and not self.cloud_init
+
+    @property
+    def overlay(self) -> Path:
+        return self.folder / "root.qcow2"
+
+    @property
+    def seed(self) -> Path:
+        return self.folder / "seed.raw"
+
+    @property
+    def console_log(self) -> Path:
+        return self.folder / "console.log"
+
+
+def overhead_bytes(accel: Accel, *, cloud_init: bool) -> int:
+    """About how much memory a guest's QEMU takes, besides the guest's own."""
+    code_mib = 0 if accel == "kvm" else 160 if cloud_init else LEAN_CODE_MIB
+    return (40 + code_mib) * units.MIB
+
+
+def write_files(spec: DomainSpec, qemu_uid: int) -> None:
+    """Create a guest's overlay, seed and console log, which only QEMU's user may open."""
+    spec.folder.mkdir()
+    spec.folder.chmod(0o711)
+    fio_channel.make_folder(spec.folder, qemu_uid)
+    files = [spec.console_log]
+    if not spec.boot_socket:
+        image_files.create_overlay(spec.overlay, spec.image.root)
+        files.append(spec.overlay)
+    if spec.cloud_init:
+        seeds.write_seed(spec.seed, spec.name)
+        files.append(spec.seed)
+    spec.console_log.touch()
+    for file in files:
+        file.chmod(0o600)
+        # For other users, the system's libvirt changes the owner itself.
+        if os.geteuid() == 0:
+            os.chown(file, qemu_uid, -1)
+
+
+def render(spec: DomainSpec) -> ET.Element:
+    """The XML of a guest with its root and seed, but with no network and no data disk."""
+    domain = domains.from_template(
+        "domain", spec=spec, namespace=domains.NAMESPACE, code_mib=LEAN_CODE_MIB
+    )
+    if spec.boot_socket:
+        (devices,) = domain.iterfind("devices")
+        devices.insert(0, domains.blk_disk(spec.boot_socket, "vda"))
+    return domain
+
+
+def fleet_id(domain: ET.Element) -> str | None:
+    """The id of the fleet that a domain is tagged with. A user's domain has none."""
+    tag = domain.find(f"metadata/{{{domains.NAMESPACE}}}fleet")
+    return None if tag is None else tag.get("id")
