@@ -135,14 +135,12 @@ impl EventLoop {
                 }
                 let before = std::mem::replace(&mut now, clock::now());
                 if busy && !block && !has_message {
-                    // This counts as load, because io_uring runs its completion work in any system
-                    // call.
+                    // This is load too, since io_uring does its completion work in the call.
                     busy_ticks += now.saturating_sub(before);
                     self.epoll_ticks += now.saturating_sub(before);
                 }
                 last_events = now;
-                // An event that ended a blocking wait is no sign that periodic checks would find
-                // any.
+                // An event that ends a blocking wait does not show that periodic checks pay off.
                 if has_message
                     || !block && self.local.changed.get()
                     || self.local.frequent_watches.get() > 0

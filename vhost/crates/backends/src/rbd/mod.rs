@@ -274,6 +274,7 @@ impl Backend for Rbd {
     }
 
     fn describe(&self, _bdev: &Bdev) -> Value {
-        json!({"rbd": without_keys(self.with_location(json!({"locked": self.is_locked.load(Relaxed)})))})
+        let details = self.with_location(json!({"locked": self.is_locked.load(Relaxed)}));
+        json!({"rbd": without_keys(details)})
     }
 }
