@@ -192,12 +192,6 @@ impl<'a, A: Copy> Segment<'a, A> {
         // SAFETY: every byte has been written, and any bytes are a valid `T`.
         Some(unsafe { value.assume_init() })
     }
-
-    /// To be removed: use `load`.
-    #[inline(always)]
-    pub fn words<const N: usize>(self, offset: usize) -> Option<[u64; N]> {
-        self.load(offset)
-    }
 }
 
 impl<'a> SegmentMut<'a> {

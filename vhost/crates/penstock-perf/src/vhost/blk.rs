@@ -7,6 +7,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO,
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
+use zerocopy::little_endian::{U16, U32, U64};
 
 use super::protocol::{Capacity, Framing};
 use crate::pattern::{Direction, Geometry, Request};
@@ -18,7 +19,21 @@ pub const FEATURES: u64 = 1 << VIRTIO_BLK_F_RO
     | 1 << VIRTIO_BLK_F_MQ;
 
 /// The configuration space as far as `num_queues`.
-pub const CONFIG_BYTES: usize = 36;
+#[derive(zerocopy::FromBytes)]
+#[repr(C)]
+struct ConfigSpace {
+    capacity: U64,
+    size_max: U32,
+    seg_max: U32,
+    geometry: [u8; 4],
+    blk_size: U32,
+    topology: [u8; 8],
+    writeback: u8,
+    unused: u8,
+    num_queues: U16,
+}
+
+pub const CONFIG_BYTES: usize = size_of::<ConfigSpace>();
 
 pub const FRAMING: Framing = Framing {
     control_words: 8,
@@ -41,15 +56,13 @@ pub struct Config {
 impl Config {
     pub fn parse(space: &[u8; CONFIG_BYTES], features: u64) -> Self {
         let has = |feature: u32| features >> feature & 1 == 1;
-        let field = |offset: usize, bytes: usize| {
-            space[offset..offset + bytes].iter().rfold(0, |value, &b| value << 8 | u64::from(b))
-        };
+        let space: ConfigSpace = zerocopy::transmute!(*space);
         let block_bytes =
-            if has(VIRTIO_BLK_F_BLK_SIZE) { field(20, 4) as u32 } else { SECTOR_BYTES };
-        let blocks = field(0, 8) / u64::from(block_bytes / SECTOR_BYTES).max(1);
+            if has(VIRTIO_BLK_F_BLK_SIZE) { space.blk_size.get() } else { SECTOR_BYTES };
+        let blocks = space.capacity.get() / u64::from(block_bytes / SECTOR_BYTES).max(1);
         Self {
             capacity: Capacity { block_bytes, blocks },
-            queues: if has(VIRTIO_BLK_F_MQ) { field(34, 2) as u16 } else { 1 },
+            queues: if has(VIRTIO_BLK_F_MQ) { space.num_queues.get() } else { 1 },
             read_only: has(VIRTIO_BLK_F_RO),
         }
     }
