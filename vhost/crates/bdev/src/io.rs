@@ -10,7 +10,7 @@ pub use list::{IoList, SendList};
 pub use pool::IoPool;
 
 use crate::inbox::Inbox;
-use dma::{Segment, SegmentMut, SegmentRef};
+use dma::{SegmentMut, SegmentRef};
 use reactor::Ticks;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
@@ -211,13 +211,6 @@ impl Io {
         let list = if self.op() == Op::Read { self.data() } else { &[] };
         // SAFETY: the types have one layout, and the pool makes a read only from writable segments.
         unsafe { std::slice::from_raw_parts(list.as_ptr().cast(), list.len()) }
-    }
-
-    /// To be removed: use `data` or `data_mut`.
-    #[inline]
-    pub fn segments(&self) -> &[Segment] {
-        // SAFETY: the types have one layout.
-        unsafe { std::slice::from_raw_parts(self.data().as_ptr().cast(), self.data().len()) }
     }
 
     /// Sends the request back to the channel that it came from.

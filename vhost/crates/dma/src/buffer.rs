@@ -3,7 +3,7 @@
 
 use crate::eal::{self, Memory};
 use crate::iommu::{Exposure, Iova};
-use crate::{Error, Mapping, Segment, SegmentMut};
+use crate::{Error, Mapping, SegmentMut};
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
@@ -70,16 +70,6 @@ impl Buffer {
         // SAFETY: the range stays allocated while `self` is borrowed, and the caller makes no
         // slice.
         unsafe { SegmentMut::new(self.base, self.len_bytes) }
-    }
-
-    /// To be removed: use `as_segment`.
-    ///
-    /// # Safety
-    /// The buffer must outlive every use of the segment, and must not be borrowed as a slice
-    /// while the segment is written through.
-    pub unsafe fn segment(&self) -> Segment {
-        // SAFETY: the range is allocated, and the caller keeps it so.
-        unsafe { Segment::new(self.base, self.len_bytes) }
     }
 }
 

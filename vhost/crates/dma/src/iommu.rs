@@ -201,11 +201,6 @@ impl View {
         self.regions.iter().map(|region| (region.serial, region.host.read_only()))
     }
 
-    /// To be removed: use `exposed_regions`.
-    pub fn regions(&self) -> impl Iterator<Item = (u64, SegmentMut<'static>)> {
-        self.regions.iter().map(|region| (region.serial, region.host))
-    }
-
     /// What a drive would reach at an address.
     ///
     /// # Safety

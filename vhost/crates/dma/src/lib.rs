@@ -17,10 +17,7 @@ pub use canary::Canary;
 pub use mapping::Mapping;
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use scatter::{Scatter, copy_in, copy_out, window};
-pub use segment::{SegmentMut, SegmentRef};
-
-/// To be removed: use [`SegmentRef`] or [`SegmentMut`].
-pub type Segment = SegmentMut<'static>;
+pub use segment::{ReadOnly, ReadWrite, Segment, SegmentMut, SegmentRef};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

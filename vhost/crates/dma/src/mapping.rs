@@ -2,7 +2,7 @@
 
 use crate::fault::Guard;
 use crate::iommu::Exposure;
-use crate::{Error, Segment, SegmentMut};
+use crate::{Error, SegmentMut};
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use std::ffi::c_void;
@@ -138,15 +138,6 @@ impl Mapping {
     pub fn as_segment(&self) -> SegmentMut<'_> {
         // SAFETY: the range stays mapped while `self` is borrowed, and is never lent as a slice.
         unsafe { SegmentMut::new(self.as_ptr(), self.len_bytes) }
-    }
-
-    /// To be removed: use `as_segment`.
-    ///
-    /// # Safety
-    /// The mapping must outlive every use of the segment.
-    pub unsafe fn segment(&self) -> Segment {
-        // SAFETY: the range is mapped, and the caller keeps it so.
-        unsafe { Segment::new(self.as_ptr(), self.len_bytes) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Scatter-gather lists: several segments that are treated as one run of bytes.
 
-use crate::segment::{Segment, SegmentMut};
+use crate::{Segment, SegmentMut};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// The parts of a list that cover `len` bytes from `offset`, or as many of them as the list has.

@@ -28,5 +28,5 @@ pub use format::superblock::{Label, Probe, probe};
 pub use geometry::Geometry;
 pub use host::{Host, Transfer};
 pub use map::{Map, Place};
-pub use store::{Absorb, Options, Outcome, Report, Request, Space, Store, Unshare};
+pub use store::{Options, Outcome, Report, Request, Space, Store, Unshare};
 pub use volume::{ClearMethod, External, Info, VolumeId};

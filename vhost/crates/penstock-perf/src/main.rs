@@ -58,16 +58,15 @@ enum Command {
 }
 
 impl Command {
-    fn check(&self) -> Result<(), Box<dyn std::error::Error>> {
+    fn check(&self) -> Result<(), usage::UsageError> {
         match self {
-            Self::Vhost(flags) => flags.check()?,
-            Self::Bdev(flags) => flags.common.load.check()?,
-            Self::Nvme(flags) => flags.common.load.check()?,
-            Self::Nvmf(flags) => flags.check()?,
-            Self::Memcpy(flags) => flags.check()?,
-            Self::Respond(_) | Self::Signature(_) => {}
+            Self::Vhost(flags) => flags.check(),
+            Self::Bdev(flags) => flags.common.load.check(),
+            Self::Nvme(flags) => flags.common.load.check(),
+            Self::Nvmf(flags) => flags.check(),
+            Self::Memcpy(flags) => flags.check(),
+            Self::Respond(_) | Self::Signature(_) => Ok(()),
         }
-        Ok(())
     }
 }
 

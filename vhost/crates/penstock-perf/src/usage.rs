@@ -24,11 +24,12 @@ pub enum UsageError {
     MemcpyOnSeveralCores,
     #[error("-o is larger than a disk; raise --size-mib")]
     MemcpyDiskTooSmall,
-}
-
-/// To be removed.
-impl From<UsageError> for String {
-    fn from(error: UsageError) -> Self {
-        error.to_string()
-    }
+    #[error(
+        "nvmf keeps no data; attach the target as a bdev, and verify with `penstock-perf bdev`"
+    )]
+    NvmfVerify,
+    #[error("this workload destroys the namespace's data; add --force")]
+    NvmfWriteNotForced,
+    #[error("-q is at most {max} here; add --connections")]
+    NvmfQueueTooDeep { max: u16 },
 }

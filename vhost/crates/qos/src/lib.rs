@@ -17,8 +17,5 @@ pub use lease::Lease;
 pub use limiter::{Limiter, QueueId, Request, Session, Wait};
 pub use spec::{Direction, Load, Rate, Rates, Share, Spec};
 
-/// To be removed.
-pub type Seat = QueueId;
-
 /// A reading of the caller's clock.
 pub type Ticks = u64;

@@ -93,12 +93,13 @@ impl Buffers {
     #[cold]
     fn sync_regions(&mut self, ring: &IoUring) {
         let mut old = std::mem::take(&mut self.regions);
-        for (serial, host) in self.view.regions() {
+        // SAFETY: the segments are only compared, or passed to the kernel, which checks them.
+        for (serial, host) in unsafe { self.view.exposed_regions() } {
             self.regions.push(match old.iter().position(|region| region.serial == serial) {
                 Some(index) => old.swap_remove(index),
                 None => {
                     let chunks = vec![Chunk::Unused; host.len().div_ceil(CHUNK_BYTES)].into();
-                    Region { serial, host: host.read_only(), chunks }
+                    Region { serial, host, chunks }
                 }
             });
         }

@@ -2,7 +2,7 @@
 //! place where a caller promises how long that memory lives.
 
 use super::{Command, Io, MAX_SEGMENTS, Op, Slot, Status};
-use dma::{Mapping, Scatter, Segment, SegmentMut, SegmentRef};
+use dma::{Mapping, SegmentMut, SegmentRef};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
@@ -113,20 +113,6 @@ impl IoPool {
         assert!(command.op != Op::Read || parent.op() == Op::Read);
         let data = dma::window(parent.data(), skip_bytes as usize, command.len_bytes as usize);
         self.alloc_from_list(command, data)
-    }
-
-    /// To be removed: use `alloc` or `alloc_with_data`.
-    #[inline]
-    pub fn get(&mut self, command: Command, data: &Scatter<'_>) -> Io {
-        // SAFETY: whoever made the segments keeps their memory valid.
-        unsafe { self.alloc_with_data(command, data.segments()) }
-    }
-
-    /// To be removed: use `alloc_contiguous`.
-    #[inline(always)]
-    pub fn get_plain(&mut self, command: Command, data: Segment) -> Io {
-        // SAFETY: whoever made the segment keeps its memory valid.
-        unsafe { self.alloc_contiguous(command, data) }
     }
 
     #[inline]

@@ -21,7 +21,7 @@ pub use check::Report;
 pub use lifecycle::Options;
 pub use serve::{Outcome, Request};
 pub use space::Space;
-pub use unshare::{Absorb, Unshare};
+pub use unshare::Unshare;
 
 use crate::device::Device;
 use crate::format::layout::Segment;

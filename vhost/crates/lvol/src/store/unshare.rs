@@ -25,44 +25,6 @@ pub enum Unshare {
     MergePieces,
 }
 
-/// To be removed.
-pub type Absorb = Unshare;
-
-/// To be removed.
-#[allow(non_upper_case_globals)]
-impl Unshare {
-    pub const Everything: Self = Self::Inflate;
-    pub const Parent: Self = Self::DecoupleParent;
-    pub const OwnPieces: Self = Self::MergePieces;
-}
-
-/// To be removed.
-impl<H: Host> Store<H> {
-    pub fn absorb(&mut self, id: VolumeId, mode: Unshare, from: u32) -> Result<Option<u32>, Error> {
-        self.unshare(id, mode, from)
-    }
-
-    pub fn is_untidy(&self) -> bool {
-        self.has_background_work()
-    }
-
-    pub fn tidy(&mut self) -> Result<(), Error> {
-        self.do_background_work()
-    }
-}
-
-/// To be removed.
-impl crate::Map {
-    #[inline]
-    pub fn is_settled(&self) -> bool {
-        self.is_durable()
-    }
-
-    pub fn takes_flush(&self, cache_losses: u64) -> bool {
-        self.allows_direct_flush(cache_losses)
-    }
-}
-
 impl<H: Host> Store<H> {
     fn parent_of(&self, volume: &Volume) -> Option<&Volume> {
         self.state.volumes.get(&volume.info.parent?)

@@ -20,6 +20,7 @@ use crate::report::{Outcome, Report};
 use crate::schedule::{Schedule, on_threads};
 use crate::source::Source;
 use crate::stats::{Errors, Stats};
+use crate::usage::UsageError;
 use crate::verify::Writer;
 
 /// Each write takes two of the 1,024 buffers that one `writev` accepts.
@@ -59,15 +60,14 @@ fn parse_nqn(text: &str) -> Result<String, String> {
 }
 
 impl Flags {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), UsageError> {
         self.load.check()?;
         Err(if self.load.workload == Workload::Verify {
-            "nvmf keeps no data; attach the target as a bdev, and verify with `penstock-perf bdev`"
-                .into()
+            UsageError::NvmfVerify
         } else if self.load.read_percent() < 100 && !self.force {
-            "this workload destroys the namespace's data; add --force".into()
+            UsageError::NvmfWriteNotForced
         } else if self.load.queue_depth > MAX_DEPTH {
-            format!("-q is at most {MAX_DEPTH} here; add --connections")
+            UsageError::NvmfQueueTooDeep { max: MAX_DEPTH }
         } else {
             return Ok(());
         })
