@@ -106,7 +106,7 @@ struct Plan<'a, P: Port> {
     source: Source,
 }
 
-/// To be removed: use `run_load`.
+/// [`run_load`] for the NVMe driver, which describes a failure to attach in text.
 fn run<P: Port>(
     flags: &Common,
     tool: &EmbeddedTarget,
