@@ -113,6 +113,7 @@ def test_each_change_prints_one_json_value(penstock, target, hypervisors, tmp_pa
         ("job cancel absent", "not_found", 4),
         ("fleet down absent", "not_found", 4),
         ("limit clear group absent", "not_found", 4),
+        ("limit set vm absent --iops 5", "not_found", 4),
         ("limit set disk data --group absent", "not_found", 4),
         ("disk attach data absent -c test:///default", "not_found", 4),
         ("disk detach data absent -c test:///default", "not_found", 4),
