@@ -1,4 +1,5 @@
-//! Reads a configuration file in the form of SPDK's `save_config`: subsystems, each a list of calls.
+//! Reads a configuration file in the form of SPDK's `save_config`: subsystems, each a list of
+//! calls.
 //!
 //! It checks the file's shape and method names before anything is made.
 

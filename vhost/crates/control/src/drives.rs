@@ -79,8 +79,8 @@ impl Drives {
         self.attached.lock().unwrap().retain(|other| !Arc::ptr_eq(other, drive));
     }
 
-    /// Has requests to remote drives that are down fail, where they would wait. Returns the bdevs of
-    /// the drives that cache no writes, whose flush may therefore fail with nothing lost.
+    /// Has requests to remote drives that are down fail, where they would wait. Returns the bdevs
+    /// of the drives that cache no writes, whose flush may therefore fail with nothing lost.
     pub(crate) fn stop_waiting(&self) -> Vec<Arc<Bdev>> {
         let mut written_through = Vec::new();
         for drive in self.list() {

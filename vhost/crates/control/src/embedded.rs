@@ -1,5 +1,5 @@
-//! A target inside another program, such as fio or `penstock-perf`, which does I/O on the bdevs of a
-//! configuration file itself. It serves no socket, and it writes only where no known data lives.
+//! A target inside another program, such as fio or `penstock-perf`, which does I/O on the bdevs of
+//! a configuration file itself. It serves no socket, and it writes only where no known data lives.
 
 use crate::config_file::ConfigError;
 use crate::resource::Subject;

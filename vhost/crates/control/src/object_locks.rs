@@ -23,7 +23,8 @@ pub struct ObjectGuard<'a> {
 }
 
 impl ObjectLocks {
-    /// Waits until all of `keys` are free. It fails rather than wait for a job, which may take hours.
+    /// Waits until all of `keys` are free. It fails rather than wait for a job, which may take
+    /// hours.
     pub fn lock(&self, keys: Vec<LockKey>) -> Result<ObjectGuard<'_>, Error> {
         let mut locked = self.locked.lock().unwrap();
         while let Some(holder) = keys.iter().find_map(|key| locked.get(key)) {

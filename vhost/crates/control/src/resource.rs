@@ -31,7 +31,8 @@ pub enum Resource {
         nqn: String,
         nsid: Option<u64>,
     },
-    /// The hosts, namespaces and listeners of the subsystem with this NQN. Each of them provides it.
+    /// The hosts, namespaces and listeners of the subsystem with this NQN. Each of them provides
+    /// it.
     NvmfExport(String),
     /// The rate limit of the bdev of this name.
     Limit(String),

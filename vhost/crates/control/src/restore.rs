@@ -56,8 +56,8 @@ fn walk(
     }
 }
 
-/// Makes what it can of `calls`, and returns the rest. `after_each` runs between a call and any that
-/// depends on it.
+/// Makes what it can of `calls`, and returns the rest. `after_each` runs between a call and any
+/// that depends on it.
 pub fn restore(
     target: &Arc<Target>,
     calls: Vec<Invocation>,

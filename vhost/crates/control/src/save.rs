@@ -90,8 +90,9 @@ pub fn save_commit(
     writer.write(render(target, before_images)).map_err(|cause| undone(writer.dir, &cause))
 }
 
-/// Runs a client's call that changes the configuration, and saves the result. The call is refused if
-/// it would take a pending call's name. If it deletes what a pending call builds on, that goes too.
+/// Runs a client's call that changes the configuration, and saves the result. The call is refused
+/// if it would take a pending call's name. If it deletes what a pending call builds on, that goes
+/// too.
 pub fn run_and_save(
     target: &Target,
     method: &Method,

@@ -1,5 +1,5 @@
-//! Stops a target for good. Every completed write is made durable, and one device's failure does not
-//! keep the others from their flush.
+//! Stops a target for good. Every completed write is made durable, and one device's failure does
+//! not keep the others from their flush.
 
 use crate::drives::either;
 use crate::inventory::{Part, open_parts};

@@ -1,4 +1,5 @@
-//! The folder of `--state-dir`. One daemon has it locked, and replaces its `config.json` atomically.
+//! The folder of `--state-dir`. One daemon has it locked, and replaces its `config.json`
+//! atomically.
 //!
 //! The previous file is kept as a spare and written over next time. A save thus needs no new
 //! space, and a disk can be deleted to make room on a full file system that also holds this folder.

@@ -136,7 +136,8 @@ fn take_over(flags: &cli::Flags) -> Result<Started, Error> {
 }
 
 fn run(flags: &cli::Flags) -> Result<(), Error> {
-    // Signals are caught from here on, so that a signal during start-up also leaves no socket behind.
+    // Signals are caught from here on, so that a signal during start-up also leaves no socket
+    // behind.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
     make_room_for_descriptors();
     let program = std::env::current_exe().unwrap_or_else(|_| "penstockd".into());

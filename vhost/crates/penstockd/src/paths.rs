@@ -47,8 +47,8 @@ pub fn make_system_dirs_for(flags: &Flags, uid: u32, gid: u32) -> std::io::Resul
     Ok(())
 }
 
-/// The default state folder is for the host's one usual daemon. A daemon with another RPC socket may
-/// be one of several, and one with `--json` already has a configuration.
+/// The default state folder is for the host's one usual daemon. A daemon with another RPC socket
+/// may be one of several, and one with `--json` already has a configuration.
 fn keeps_default_state(flags: &Flags) -> bool {
     let is_usual = |socket: &PathBuf| *socket == Path::new(SYSTEM_DIR).join(RPC_NAME);
     let is_settled = flags.no_state || flags.state_dir.is_some() || flags.json.is_some();

@@ -1,8 +1,7 @@
 //! Gives up the user, capabilities and system calls that the daemon does not need.
 //!
-//! All of these belong to a thread, so they are dropped before a second thread starts.
-//! An upgrade's new
-//! process inherits them, so each step must also pass where it has been taken already.
+//! All of these belong to a thread, so they are dropped before a second thread starts. An upgrade's
+//! new process inherits them, so each step must also pass where it has been taken already.
 
 use crate::cli::Flags;
 use crate::{paths, seccomp};
@@ -85,7 +84,8 @@ fn final_uid(flags: &Flags) -> Uid {
     flags.user.as_ref().map_or_else(Uid::effective, |user| user.uid)
 }
 
-/// Without CAP_SETPCAP the bounding set cannot shrink. `no_new_privs` then keeps an exec from using it.
+/// Without CAP_SETPCAP the bounding set cannot shrink. `no_new_privs` then keeps an exec from using
+/// it.
 fn narrow_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
     if !thread::capabilities(None)?.effective.contains(CapabilitySet::SETPCAP) {
         return Ok(());

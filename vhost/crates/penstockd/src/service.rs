@@ -1,5 +1,5 @@
-//! The RPC service. Calls wait at the target's gate during an upgrade. If that goes through, they are
-//! forwarded to the new process, so that no client notices it.
+//! The RPC service. Calls wait at the target's gate during an upgrade. If that goes through, they
+//! are forwarded to the new process, so that no client notices it.
 
 use crate::daemon::Daemon;
 use crate::upgrade;

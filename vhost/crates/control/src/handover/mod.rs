@@ -1,8 +1,9 @@
 //! A whole target on its way to another process, in an upgrade.
 //!
-//! Stores, files and drives can have one holder only, so the old process closes them (`release`) and
-//! the new one makes them again from the configuration (`take_over`). If that fails, the old one
-//! takes them over itself. Guests stay connected throughout, and their requests wait in their rings.
+//! Stores, files and drives can have one holder only, so the old process closes them (`release`)
+//! and the new one makes them again from the configuration (`take_over`). If that fails, the old
+//! one takes them over itself. Guests stay connected throughout, and their requests wait in their
+//! rings.
 
 mod error;
 mod memory;

@@ -1,4 +1,5 @@
-//! The old process's part: it pauses all I/O, and closes its storage from the top of each stack down.
+//! The old process's part: it pauses all I/O, and closes its storage from the top of each stack
+//! down.
 //!
 //! Bdevs whose data is in memory stay open, so that nothing is lost if the upgrade fails.
 
@@ -135,7 +136,8 @@ fn close_drive(target: &Target, drive: Arc<Drive>) -> Option<(String, nvme::Erro
 }
 
 /// Keeps a drive that may have lost writes from being attached again, after which it would complete
-/// a guest's flush as if those writes were safe. `EIO` keeps the automatic retries away from it too.
+/// a guest's flush as if those writes were safe. `EIO` keeps the automatic retries away from it
+/// too.
 fn make_attach_pending(
     target: &Target,
     manifest: &mut Manifest,

@@ -31,7 +31,8 @@ impl Target {
             self.controllers.keep_listener(name, OwnedFd::from(listener).into());
         }
 
-        // Each bdev in memory is filled as soon as it exists, before a later call opens a store on it.
+        // Each bdev in memory is filled as soon as it exists, before a later call opens a store on
+        // it.
         let mut unfilled: Vec<_> = manifest.memories.iter().zip(memories).collect();
         unfilled.retain(|(name, _)| self.bdevs.get(name).is_err());
         let mut copies = Vec::new();

@@ -52,7 +52,8 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_uring_create", create_uring)
         .creates_bdev()
         .deleted_by("bdev_uring_delete")
-        // A killed target's writes can outlive it in io_uring. Only an exclusive lock waits for them.
+        // A killed target's writes can outlive it in io_uring. Only an exclusive lock waits for
+        // them.
         .unsupported(&["shared"])
         .may_reveal_store(),
     Method::change("bdev_uring_delete", delete::<uring::Uring>),
@@ -179,8 +180,8 @@ fn find_if(
     Ok(bdev)
 }
 
-/// Refuses to resize a bdev that is split. The parts may be laid out by its size, and would then move
-/// at the next start.
+/// Refuses to resize a bdev that is split. The parts may be laid out by its size, and would then
+/// move at the next start.
 pub fn check_not_split(target: &Target, bdev: &Arc<Bdev>) -> Result<(), Error> {
     if split::parts(&target.bdevs, bdev).is_empty() {
         return Ok(());

@@ -124,7 +124,8 @@ fn named(target: &Target, params: Value) -> Result<Arc<Drive>, Error> {
     target.drives.get(&name)
 }
 
-/// Given parts of an address, it removes only the matching paths. If all match, the controller goes.
+/// Given parts of an address, it removes only the matching paths. If all match, the controller
+/// goes.
 fn detach(target: &Arc<Target>, params: Value) -> Reply {
     let mut parts = params.clone();
     parts.as_object_mut().map(|parts| parts.remove("name"));

@@ -113,8 +113,8 @@ pub fn attach(target: &Arc<Target>, params: Value) -> Reply {
     let target = Arc::downgrade(target);
     remote.on_growth(move |&namespace| {
         let (target, name) = (target.clone(), name.clone());
-        // It gets a thread of its own, because telling guests waits for their requests, and those may
-        // need the thread that calls this.
+        // It gets a thread of its own, because telling guests waits for their requests, and those
+        // may need the thread that calls this.
         let follow =
             move || target.upgrade().inspect(|it| follow_growth(it, &name, namespace)).is_some();
         if let Err(error) = std::thread::Builder::new().spawn(follow) {

@@ -36,7 +36,8 @@ pub const METHODS: &[Method] = &[
     Method::query("bdev_rbd_get_clusters_info", list),
 ];
 
-/// Decodes Ceph's options by hand, because serde's errors quote the value, which may be a secret key.
+/// Decodes Ceph's options by hand, because serde's errors quote the value, which may be a secret
+/// key.
 fn options(param: &str, given: Option<Value>) -> Result<BTreeMap<String, String>, Error> {
     let entry = |(name, value)| match value {
         Value::String(text) => Some((name, text)),

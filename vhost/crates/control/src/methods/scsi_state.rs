@@ -44,8 +44,8 @@ pub fn config(target: &Target) -> Vec<Call> {
         .collect()
 }
 
-/// Saves the state when a guest changes it. It never waits for an upgrade or a shutdown, since those
-/// may be waiting for that guest's request.
+/// Saves the state when a guest changes it. It never waits for an upgrade or a shutdown, since
+/// those may be waiting for that guest's request.
 pub struct ScsiStateSaver(pub Weak<Target>);
 
 impl vhost::StateStore for ScsiStateSaver {

@@ -1,9 +1,9 @@
 //! A change of several steps that happens whole or not at all, even if the daemon is killed.
 //!
-//! The saved configuration shows none of it until `commit`, because each subject that it touches has
-//! a before-image. Before it makes anything on storage, it saves an undo record: a `Cleanup` that
-//! would remove that, and that the commit withdraws. What it deletes on storage becomes a `Cleanup`
-//! in the commit. A change that is dropped without a commit undoes its steps.
+//! The saved configuration shows none of it until `commit`, because each subject that it touches
+//! has a before-image. Before it makes anything on storage, it saves an undo record: a `Cleanup`
+//! that would remove that, and that the commit withdraws. What it deletes on storage becomes a
+//! `Cleanup` in the commit. A change that is dropped without a commit undoes its steps.
 
 use super::cleanup;
 use super::step::call;

@@ -21,7 +21,8 @@ use std::path::Path;
 use std::sync::Arc;
 use uuid::Uuid;
 
-/// Runs the clean-ups of the locked objects, oldest first. One that fails stays for another attempt.
+/// Runs the clean-ups of the locked objects, oldest first. One that fails stays for another
+/// attempt.
 pub fn run_for(target: &Arc<Target>, locks: &ObjectGuard<'_>) {
     let records = target.records();
     let due = records.cleanups.iter().filter(|it| locks.keys.contains(&it.key));

@@ -141,8 +141,8 @@ fn make_volume(change: &mut Change<'_>, new: &NewDisk) -> Result<String, Error> 
     Ok(volume.rename(change, &bdev_name_for(name))?.to_string())
 }
 
-/// Makes the devices of `calls` that do not exist yet. Returns those that the disk will own: the new
-/// ones, and those that were made for another disk. Each is deleted with its last owner.
+/// Makes the devices of `calls` that do not exist yet. Returns those that the disk will own: the
+/// new ones, and those that were made for another disk. Each is deleted with its last owner.
 fn make_devices(change: &mut Change<'_>, calls: &[GivenCall]) -> Result<Vec<Device>, Error> {
     let (target, mut made, mut new_ones) = (change.target, Vec::new(), Vec::new());
     for GivenCall { method, params } in calls {

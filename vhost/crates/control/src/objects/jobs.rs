@@ -26,7 +26,8 @@ impl Progress<'_> {
         self.job.id
     }
 
-    /// Lists the job and answers the call that began it. An error before this fails that call instead.
+    /// Lists the job and answers the call that began it. An error before this fails that call
+    /// instead.
     pub fn announce(&mut self, total_bytes: u64) {
         self.job.total_bytes = total_bytes;
         self.target.jobs.add(self.job.clone());

@@ -124,7 +124,8 @@ pub fn create(change: &mut Change<'_>, method: &str, params: Value) -> Result<()
     Ok(())
 }
 
-/// The name, or the start of a long one with a hash of all of it, so that no two disks get the same.
+/// The name, or the start of a long one with a hash of all of it, so that no two disks get the
+/// same.
 fn default_serial(name: &str) -> String {
     if name.len() <= vhost::MAX_SERIAL_BYTES {
         return name.into();
@@ -150,8 +151,8 @@ pub fn serve(change: &mut Change<'_>, disk: &Disk, front: FrontEndOptions) -> Re
     change.call(ADD_TARGET, params).map(drop)
 }
 
-/// Waits until a removed controller's claim on a bdev is gone. A list or a save that was reading the
-/// controller at that moment keeps the claim for a little longer.
+/// Waits until a removed controller's claim on a bdev is gone. A list or a save that was reading
+/// the controller at that moment keeps the claim for a little longer.
 fn await_release(target: &Target, controller: &str, bdev: &str) {
     let (holder, bdev) = (format!("{controller:?}"), target.bdevs.get(bdev).ok());
     let is_released =

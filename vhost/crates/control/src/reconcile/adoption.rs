@@ -2,7 +2,8 @@
 //! name counts, and it counts once for each object.
 //!
 //! The first release kept no records. It knew a disk's own bdev or volume as `disk-NAME`, its
-//! snapshots as `NAME@LABEL`, its share as `share-NAME`, and a pool's limit as the group `pool:NAME`.
+//! snapshots as `NAME@LABEL`, its share as `share-NAME`, and a pool's limit as the group
+//! `pool:NAME`.
 
 use crate::records::{Pool, Records, Share, Snapshot, bdev_name_for, share_controller_for};
 use crate::resource::Resource;
@@ -56,8 +57,8 @@ pub fn adopt_first_release(calls: &[Invocation], records: &mut Records) {
     }
 }
 
-/// Makes records for the snapshots in the store of the pool at `index`. It is called when that store
-/// is open for the first time, or from another file than before.
+/// Makes records for the snapshots in the store of the pool at `index`. It is called when that
+/// store is open for the first time, or from another file than before.
 pub fn adopt_volumes(target: &Target, records: &mut Records, index: usize, store: &StoreHandle) {
     let pool = &mut records.pools[index];
     let (id, is_from_first_release) = (pool.id, std::mem::take(&mut pool.awaits_takeover));

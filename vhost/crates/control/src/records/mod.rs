@@ -36,7 +36,8 @@ pub enum LockKey {
     Job(Uuid),
 }
 
-/// A bdev, NVMe controller or Ceph cluster that was made for a pool or disk, and is deleted with it.
+/// A bdev, NVMe controller or Ceph cluster that was made for a pool or disk, and is deleted with
+/// it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     pub delete_method: String,
@@ -69,7 +70,8 @@ pub struct Pool {
     pub devices: Vec<Device>,
     pub space: SpaceSettings,
     pub owner: Option<String>,
-    /// It comes from a release that kept no records, so its volumes are adopted when its store opens.
+    /// It comes from a release that kept no records, so its volumes are adopted when its store
+    /// opens.
     pub awaits_takeover: bool,
     /// Its file has been replaced, and may hold snapshots that have no record.
     pub is_replaced: bool,

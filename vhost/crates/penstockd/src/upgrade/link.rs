@@ -17,8 +17,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 const MAX_BYTES: usize = 16 << 10;
-/// The first byte of each packet, which also keeps a packet from being empty. A change that an older
-/// release would misread needs a new version.
+/// The first byte of each packet, which also keeps a packet from being empty. A change that an
+/// older release would misread needs a new version.
 const VERSION: u8 = 1;
 
 /// The steps of an upgrade, in their order. The target's own packets follow `Started`.
