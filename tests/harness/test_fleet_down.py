@@ -1,7 +1,9 @@
 """`fleet down` deletes only what the fleet made. These fleets have storage, and no guests."""
 
+import os
 import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -137,6 +139,52 @@ def test_clean_up_after_a_killed_command_keeps_the_users_disk(penstock, own):
     disks.delete(Target(own.rpc_socket), "mine")
     penstock("fleet", "down", "lab")
     assert not own.folder.exists() and not processes.accepts_connections(own.rpc_socket)
+
+
+def serve_without_tags(state):
+    """Create the fleet's storage and its record as the release dd5b2cc does."""
+    target = Target(state.rpc_socket)
+    target.call("bdev_malloc_create", name="drive", num_blocks=131072, block_size=512)
+    first, second = target.call("bdev_split_create", base_bdev="drive", split_count=2)
+    target.call("bdev_lvol_create_lvstore", bdev_name=second, lvs_name="old")
+    volume = target.call("bdev_lvol_create", lvs_name="old", lvol_name="v", size_in_mib=1)
+    spdk.export(target, "vm0", volume, scsi=False)
+    spdk.export(target, "vm1", first, scsi=True)
+    state.pool, state.split_bdev = "old", "drive"
+    state.file.write_text(state.model_dump_json(exclude={"tags_objects"}))
+
+
+def test_fleet_of_the_first_release_is_known_by_its_record(penstock, state_dir):
+    with running_target(state_dir) as running:
+        target, state = running.client, new_state(state_dir, running.client.rpc_socket)
+        serve_without_tags(state)
+        add_disk(state)
+
+        assert "with it: disk mine." in penstock("fleet", "down", "lab", status=1).stderr
+        disks.delete(target, "mine")
+        penstock("fleet", "down", "lab")
+
+        assert (list(target.bdevs()), target.controllers()) == (["drive"], {})
+
+
+@pytest.mark.release
+def test_fleet_whose_own_target_is_of_the_earlier_release_goes_down(
+    penstock, state_dir, monkeypatch
+):
+    state = new_state(state_dir)
+    with monkeypatch.context() as patch:
+        patch.setenv("PENSTOCKD", str(Path(os.environ["PENSTOCK_EARLIER"]).resolve()))
+        running = start_target(state.folder)
+    try:
+        state.penstockd = Daemon.of(running.process.pid)
+        serve_without_tags(state)
+
+        penstock("fleet", "down", "lab")
+
+        assert not state.folder.exists() and not state.penstockd.is_running()
+    finally:
+        running.stop()
+        running.client.stop()
 
 
 def test_spdk_baseline_needs_no_method_of_ours(state_dir, monkeypatch):

@@ -19,8 +19,7 @@ MIGRATION = {
         "fleet": None,
         "new_disks": {"data": "the RBD image rbd/data"},
         "new_groups": ["gold"],
-        "old_disks": {},
-        "socket_folder": "/dev/shm/penstock-migration-0123456789abcdef01234567",
+        "old_connections": ["ceph"],
     },
     "host": "root@node2",
     "uri": "qemu:///system",
@@ -48,13 +47,12 @@ def write_fleet(state_dir, name, owner):
         "accel": "tcg",
         "hugepages": False,
         "target_cores": [0],
-        "members": [member | {"boot_disk": None, "given_serial": None}],
+        "members": [member | {"fio_port": 40000, "boot_disk": None, "given_serial": None}],
         "owner": owner,
         **dict.fromkeys(("libvirtd", "penstockd", "split_bdev", "pool", "image_bdev", "baseline")),
         "workers": [],
         "slices": {},
         "made_lio_fabric": False,
-        "tags_objects": True,
     }
     (folder / "fleet.json").write_text(json.dumps(record))
 
@@ -69,14 +67,16 @@ def test_only_the_fleet_of_a_killed_command_is_swept(state_dir):
     assert fleet_state.load("up").members[0].disk == "vm0-01234567"
 
 
-def test_interrupted_migration_loads_and_is_saved_unchanged(state_dir):
+def test_interrupted_migration_loads_and_keeps_its_values(state_dir):
     (file := state_dir / "departure@db.json").write_text(json.dumps(MIGRATION))
 
     record = source.load("db")
     file.unlink()
     record.save()
 
-    assert json.loads(file.read_text()) == MIGRATION
+    ticket = MIGRATION["ticket"] | {"old_disks": {}, "socket_folder": None}
+    del ticket["old_connections"]  # The target now closes the storage of a disk that is deleted.
+    assert json.loads(file.read_text()) == MIGRATION | {"ticket": ticket}
 
 
 def test_fleet_on_several_hosts_is_taken_down(state_dir):

@@ -242,19 +242,23 @@ def _remove_guests(state: FleetState) -> None:
 def _reach_target(state: FleetState) -> bool:
     """Whether the fleet has created storage in a target, and that target answers.
 
-    Only a target can list what is in the storage, so the fleet's own is restarted if it has ended.
+    Only a target can list what is in the storage, so the fleet's own is restarted if it has ended,
+    and upgraded if it is of the release dd5b2cc, which cannot list disks.
     """
     if not (state.split_bdev or state.pool):
         return False
     if not state.penstockd:
         return processes.accepts_connections(state.rpc_socket)
-    saved = state.folder / _TARGET_STATE_DIR
+    target, saved = Target(state.rpc_socket), state.folder / _TARGET_STATE_DIR
     if not follow_penstockd(state):
         if not saved.exists():
             return False
         running = start_target(state.folder, extra_args=["--state-dir", str(saved)])
         state.penstockd = Daemon.of(running.process.pid)
         state.save()
+    elif "penstock_disk_list" not in target.call("rpc_get_methods"):
+        target.upgrade(processes.find_own_program("penstockd"))
+        follow_penstockd(state)
     return True
 
 

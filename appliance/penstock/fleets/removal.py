@@ -1,6 +1,7 @@
 """Removes a fleet's disks, pool and splits from its target, and finds what would be lost too.
 
-A pool or disk belongs to the fleet if its owner is the fleet's tag. All else is the user's.
+A pool or disk belongs to the fleet if its owner is the fleet's tag or, in a fleet without tags, if
+the fleet's record names it. All else is the user's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -76,7 +77,7 @@ def remove(state: FleetState) -> None:
 def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
     lost_pools, lost_disks = _find_dependents(state, target)
     for disk in lost_disks:
-        if disk.owner != state.tag:
+        if not _is_own(state, disk):
             yield f"disk {disk.name}"
         elif disk.domain and all(disk.domain.name != each.name for each in state.members):
             yield f"the use of disk {disk.name} by domain {disk.domain.name}"
@@ -85,18 +86,26 @@ def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
     yield from (f"snapshot {each.name}" for each in lost)
     named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in lost_disks}
     for pool in lost_pools:
-        if pool.owner != state.tag:
+        if not _is_own(state, pool):
             yield f"pool {pool.name}"
         elif pool.state != "down":
             others = (it for it in pools.list_volumes(target, pool.name) if it.uuid not in named)
             yield from (f"volume {pool.name}/{volume.name}" for volume in others)
 
 
+def _is_own(state: FleetState, thing: Disk | Pool) -> bool:
+    if state.tags_objects or thing.owner:
+        return thing.owner == state.tag
+    if isinstance(thing, Pool):
+        return thing.name == state.pool
+    return any(thing.name in (member.disk, member.boot_disk) for member in state.members)
+
+
 def _find_dependents(state: FleetState, target: Target) -> tuple[list[Pool], list[Disk]]:
     """What is lost with a fleet, whoever owns it. Each pool comes before those beneath it."""
     bdevs, every_pool = target.bdevs(), pools.list_pools(target)
     by_uuid = {bdev["uuid"]: name for name, bdev in bdevs.items()}
-    own_stores = {pool.uuid for pool in every_pool if pool.owner == state.tag and pool.uuid}
+    own_stores = {pool.uuid for pool in every_pool if _is_own(state, pool) and pool.uuid}
 
     def with_bases(name: str) -> Iterator[dict[str, Any]]:
         """A bdev and all that it is built on."""
@@ -118,8 +127,8 @@ def _find_dependents(state: FleetState, target: Target) -> tuple[list[Pool], lis
         )
 
     def depends_on_fleet(thing: Disk | Pool, bdev: str) -> bool:
-        is_own = thing.owner == state.tag or is_in_folder(thing.path)
-        return is_own or any(map(is_fleet_storage, with_bases(bdev)))
+        is_direct = _is_own(state, thing) or is_in_folder(thing.path)
+        return is_direct or any(map(is_fleet_storage, with_bases(bdev)))
 
     lost = [pool for pool in every_pool if depends_on_fleet(pool, pool.bdev)]
     lost.sort(key=lambda pool: -len(list(with_bases(pool.bdev))))

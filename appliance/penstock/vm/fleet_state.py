@@ -76,6 +76,8 @@ class FleetState(Record):
     slices: dict[str, Slice] = Field(default_factory=dict)
     """Each baseline disk's slice, by the disk's name."""
     made_lio_fabric: bool = False
+    tags_objects: bool = False
+    """Whether its pool and disks carry `tag`. Those of the release dd5b2cc have no owner."""
 
     @property
     def tag(self) -> str:

@@ -73,6 +73,8 @@ def ios_by_bdev(target: Target) -> dict[str, int]:
 def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: bool) -> None:
     """Create every disk of a fleet on `base`. Boot disks are clones of the raw file `image`."""
     target = Target(state.rpc_socket)
+    state.tags_objects = True
+    state.save()
     split_bytes, pool_bytes = shares(spec)
     split_base = pool_base = base
     if split_bytes and pool_bytes:

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 import libvirt
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from penstock.errors import PenstockError
 from penstock.multihost.portable_disks import PortableDisk
@@ -78,10 +78,10 @@ class Cookie(BaseModel):
     new_disks: dict[str, str]
     """The storage identity of each disk that the destination lacked, by the disk's name."""
     new_groups: list[str]
-    old_disks: dict[str, Settings]
+    old_disks: dict[str, Settings] = Field(default_factory=dict)
     """The earlier settings of each disk that the destination had already, by the disk's name."""
-    socket_folder: Path
-    """Where both hosts keep the migration's sockets."""
+    socket_folder: Path | None = None
+    """Where both hosts keep the migration's sockets. A record of the release dd5b2cc has none."""
 
 
 def status_of(connection: libvirt.virConnect, guest: Cookie | MigratingGuest) -> Status:

@@ -73,6 +73,7 @@ def prepare(
 ) -> Prepared:
     """Serve the guest's disks and listen for its memory. A fleet's guest also joins the fleet."""
     target, uri = portable_disks.local_target(guest.fleet), _uri(session, guest.fleet)
+    assert cookie.socket_folder  # `check` has just chosen it.
     session.undo.enter_context(_lock(guest.name))
     with (
         processes.uninterrupted(),

@@ -41,9 +41,10 @@ def new_folder_path() -> Path:
     return _PARENT / f"penstock-migration-{secrets.token_hex(12)}"
 
 
-def remove(folder: Path) -> None:
+def remove(folder: Path | None) -> None:
     """Delete the folder if it exists, as it does after a command was killed."""
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
