@@ -125,11 +125,10 @@ def of(results: Results) -> list[Point]:
 
 
 def setup_of(case: Case) -> Setup:
-    """What the case was run with."""
     load = case.pattern, case.block_size, case.queue_depth
     if isinstance(case, BdevCase):
         return Setup(case.engine, case.cores, case.connections or case.drives, *load, "")
-    return Setup(case.stack, case.target_cores, case.vms, *load, _describe_limit(case))
+    return Setup(case.stack, case.target_cores, case.vms, *load, str(case.limit or ""))
 
 
 def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
@@ -158,12 +157,3 @@ def short_stack(stack: str) -> str:
     """Abbreviate a mix of many stacks, whose name is too long for a table or a legend."""
     count = stack.count(" + ") + 1
     return f"mix of {count}" if count > 2 else stack
-
-
-def _describe_limit(case: GuestCase) -> str:
-    return ", ".join(
-        f"{rate:,} {key.replace('_', ' ').replace('iops', 'IOPS')}"
-        if key.endswith("iops")
-        else f"{units.format_size(rate)}/s {key.rpartition('_')[0]}".strip()
-        for key, rate in (case.limit.rates() if case.limit else {}).items()
-    )

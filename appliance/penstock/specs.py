@@ -247,6 +247,14 @@ class LimitSpec(Spec):
         """The rates that are given, by key. Bandwidths are in bytes a second."""
         return {key: rate for key in RATES if (rate := getattr(self, key))}
 
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{rate:,} {key.replace('_', ' ').replace('iops', 'IOPS')}"
+            if key.endswith("iops")
+            else f"{units.format_size(rate)}/s {key.rpartition('_')[0]}".strip()
+            for key, rate in self.rates().items()
+        )
+
 
 class BaseLoadSpec(Spec):
     """The [load] table that every kind of plan has. Each pattern runs at each queue depth."""

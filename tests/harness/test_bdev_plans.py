@@ -219,11 +219,10 @@ def test_next_command_undoes_a_killed_run(penstock, tmp_path, file, state_dir):
 def test_writes_that_do_not_settle_are_not_called_steady(file):
     plan = plan_on(file, pattern=["read", "write"], precondition="steady", settle=1)
     with workspace.opened() as space:
-        ready = devices.prepare(plan, space, force=False)
-        preconditioner = engines.Preconditioner(ready, space, lambda _step: None)
-        assert preconditioner.before("read") == "Two sequential fills in 128 KiB writes."
+        drives = engines.Drives(plan, space, lambda _step: None, force=False)
+        assert drives.precondition("read") == "Two sequential fills in 128 KiB writes."
         filled = file.read_bytes()
-        assert "IOPS were NOT steady after 1 s" in preconditioner.before("write")
+        assert "IOPS were NOT steady after 1 s" in drives.precondition("write")
     assert bytes(512) not in filled
     assert file.read_bytes() != filled
 

@@ -12,12 +12,13 @@ from penstock.fleets import lifecycle
 from penstock.load import fio
 from penstock.plans import checkpoint, runner
 from penstock.plans.protocol import RunOptions
-from penstock.plans.vhost import preflight, testbed
+from penstock.plans.vhost import preflight, remote, testbed
 from penstock.plans.vhost.local import Counters
 from penstock.report import junit
 from penstock.results.judge import check_case
 from penstock.results.models import Environment, Flow, GuestCase, Results, Sample
 from penstock.specs import VhostPlan
+from penstock.vm.guests import GuestDisk
 
 PLAN = VhostPlan.model_validate(
     {
@@ -201,3 +202,21 @@ def test_run_is_not_resumed_on_another_cpu(booted):
 
     with pytest.raises(PenstockError, match="the CPU was older for the earlier cases"):
         run({"matrix": {"repeats": 2}}, earlier=earlier)
+
+
+def test_guests_of_several_hosts_are_listed_in_their_own_order(tmp_path):
+    def part(label, *vms):
+        host = mock.Mock(label=label, reach=lambda sockets: [tmp_path / s for s in sockets])
+        return host, remote._BootedPart(
+            environment=results_of(0).environment,
+            blank_samples=[Sample(vm=vm, stack="blk/split") for vm in vms],
+            sockets=vms,
+            disks=[GuestDisk(path=f"/dev/{vm}", number="254:0") for vm in vms],
+        )
+
+    fleet = remote.RemoteFleet(dict([part("a", "vm0", "vm2"), part("b", "vm1")]), tmp_path)
+
+    expected = [("vm0", "a"), ("vm1", "b"), ("vm2", "a")]
+    assert [(blank.vm, blank.host) for blank in fleet.blank_samples] == expected
+    assert [(s.socket.name, s.guest.host) for s in fleet.servers] == expected
+    assert [s.disk.path for s in fleet.servers] == ["/dev/vm0", "/dev/vm1", "/dev/vm2"]

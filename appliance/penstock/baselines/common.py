@@ -50,13 +50,13 @@ class Baseline(ABC):
     def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
         """Confine the baseline to the target's cores and CPU limit, once the guests run."""
 
-    @abstractmethod
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int] | None:
         """The requests served so far, by disk, or None if the baseline does not count them."""
+        return None
 
-    @abstractmethod
     def versions(self, state: FleetState) -> dict[str, str]:
-        """The baseline's version, under its name."""
+        """The baseline's version, under its name. Every report already has QEMU's."""
+        return {}
 
     def additions(self, state: FleetState) -> list[str]:
         """List what the user has added that `remove` would destroy."""

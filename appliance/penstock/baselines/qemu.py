@@ -64,9 +64,6 @@ class QemuVirtioBlk(common.Baseline):
                 )
         return counts
 
-    def versions(self, state: FleetState) -> dict[str, str]:
-        return {}  # Every report already has QEMU's version.
-
 
 def _check_aio_events(vms: int) -> None:
     # A QEMU that gets no aio events falls back to a thread pool, and says so only in its log.

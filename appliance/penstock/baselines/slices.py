@@ -117,10 +117,8 @@ def _loop(part: Slice, save: Callable[[], None]) -> Path:
         try:
             processes.run("losetup", *options, free, part.source)
         except PenstockError:
-            taken_meanwhile = Path(
-                "/sys/block", free.name, "loop"
-            ).exists() and not _removal_command(part)
-            if not taken_meanwhile:
+            # If the device now maps something else, another process took it first.
+            if not Path("/sys/block", free.name, "loop").exists() or _removal_command(part):
                 raise
         else:
             return free

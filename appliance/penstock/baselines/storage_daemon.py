@@ -11,7 +11,6 @@ from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import check_socket_path
 from penstock.util import processes
 from penstock.vm.fleet_state import FleetState, Slice
-from penstock.vm.guests import Guest
 
 PROGRAM = "qemu-storage-daemon"
 # The daemon gives every export this serial number.
@@ -76,9 +75,6 @@ class StorageDaemon(common.VhostUserBaseline):
         process = self.spawn(state, command(blockdevs, exports, pid_file))
         processes.await_ready(process, pid_file.exists, state.baseline_log, common.START_TIMEOUT_S)
         common.set_affinity(process.pid, state.target_cores)
-
-    def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> None:
-        return None
 
     def versions(self, state: FleetState) -> dict[str, str]:
         line = processes.run(PROGRAM, "--version").partition("\n")[0]

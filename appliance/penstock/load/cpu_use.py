@@ -46,7 +46,6 @@ class Sampler:
         self.sample()
 
     def sample(self) -> None:
-        """Take a reading."""
         reading = self._read()
         if self._seen_begun_s is None:
             if self._has_begun():

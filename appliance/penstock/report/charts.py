@@ -5,11 +5,11 @@ from statistics import median
 
 from penstock import points
 from penstock.report import plots, timelines
-from penstock.report.plots import COLOURS, FAINT, LIMIT, Axis, Plot, Series, Xy
+from penstock.report.plots import COLOURS, FAINT, LIMIT, Axis, Chart, Series, Xy
 from penstock.results.models import Flow, GuestCase, Sample
 
 
-def iops_plot(case: GuestCase) -> Plot:
+def iops_chart(case: GuestCase) -> Chart:
     """Plot each VM's IOPS against its limit, and against its control run."""
     by_stack = points.group_by(case.samples, lambda sample: sample.stack)
     series = [
@@ -23,10 +23,10 @@ def iops_plot(case: GuestCase) -> Plot:
         Series("dropped out", lost, LIMIT, "dots"),
         _limit_line(case, 0, case.vms),
     ]
-    return Plot(series, _vm_axis(case), Axis("IOPS"))
+    return Chart("Each VM's IOPS", "", series, _vm_axis(case), Axis("IOPS"))
 
 
-def latency_plot(case: GuestCase) -> Plot:
+def latency_chart(case: GuestCase) -> Chart:
     """Plot each VM's mean and 99th percentile latency, in its busier direction."""
 
     def busier(sample: Sample) -> Flow:
@@ -35,13 +35,14 @@ def latency_plot(case: GuestCase) -> Plot:
     mean = _by_vm(case, case.samples, lambda sample: busier(sample).mean_us)
     p99 = _by_vm(case, case.samples, lambda sample: busier(sample).p99_us)
     series = [Series("mean", mean, COLOURS[0], "dots"), Series("p99", p99, COLOURS[1], "dots")]
-    return Plot(series, _vm_axis(case), plots.latency_axis("Latency"))
+    return Chart("Each VM's latency", "", series, _vm_axis(case), plots.latency_axis("Latency"))
 
 
-def time_plot(case: GuestCase) -> Plot:
+def time_chart(case: GuestCase) -> Chart:
     """Plot the fastest, the median and the slowest VM at each moment, if the run recorded that."""
     every = (value for sample in case.samples for value in timelines.over_time(case, sample))
     moments = points.group_by(sorted(every), lambda value: value[0])
+    end_s = max(moments, default=0)
 
     def line(name: str, pick: Callable[[list[float]], float], colour: str) -> Series:
         values = [(at, pick([iops for _, iops in each])) for at, each in moments.items()]
@@ -51,12 +52,13 @@ def time_plot(case: GuestCase) -> Plot:
         line("fastest", max, COLOURS[4]),
         line("slowest", min, COLOURS[1]),
         line("median", median, COLOURS[0]),
-        _limit_line(case, 0, max(moments, default=0)),
+        _limit_line(case, 0, end_s),
     ]
-    end_s = max(moments, default=0)
     ticks = {float(at): f"{at:g}" for at in range(0, int(end_s), -(-int(end_s) // 6) or 1)}
     across = Axis("Seconds", ticks=ticks | {end_s: f"{end_s:g}" if end_s % 6 == 0 else " "})
-    return Plot(series if len(moments) > 1 else [], across, Axis("IOPS of one VM"))
+    return Chart(
+        "IOPS over time", "", series if len(moments) > 1 else [], across, Axis("IOPS of one VM")
+    )
 
 
 def _by_vm(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from penstock import points
 from penstock.results.models import Results
 from penstock.util import units
 
@@ -69,8 +68,7 @@ def _limit(results: Results) -> str:
         return ""
     cgroup = "cgroup v2 io.max" if results.plan.fleet.cgroup == "v2" else "cgroup v1 blkio"
     how = "in the target" if limit.where == "target" else f"by {cgroup} in its guest"
-    rates = points.setup_of(results.cases[0]).limit
-    return f"{rates} on each disk, {how}. Latency includes the wait that the limit imposes."
+    return f"{limit} on each disk, {how}. Latency includes the wait that the limit imposes."
 
 
 def _listed(numbers: Iterable[int]) -> str:

@@ -4,23 +4,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from penstock import points
 from penstock.points import Point
 from penstock.report import plots
-from penstock.report.plots import Axis, Plot, Series
+from penstock.report.plots import Axis, Chart, Series
 from penstock.util import histograms
 from penstock.util.histograms import Histogram
 
 _PERCENTS = (50, 75, 90, 95, 99, 99.5, 99.9, 99.95, 99.99)
 _PERCENT_TICKS = (50, 90, 99, 99.9, 99.99)
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    subtitle: str
-    plot: Plot
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ def sections(every: Sequence[Point]) -> dict[str, list[Chart]]:
         "Latency against IOPS": _latency_against_iops(every, colours),
         "Latency percentiles": _percentiles(every, colours),
     }
-    drawn = {name: [each for each in found[name] if not each.plot.empty] for name in found}
+    drawn = {name: [each for each in found[name] if not each.empty] for name in found}
     return {heading: charts for heading, charts in drawn.items() if charts}
 
 
@@ -71,41 +66,33 @@ def _without(point: Point, fields: Sequence[str]) -> tuple[object, ...]:
     return tuple(value for field, value in point.setup._asdict().items() if field not in fields)
 
 
+def _lines(
+    group: Sequence[Point], across: Callable[[Point], Any], up: _Figure, colours: dict[str, str]
+) -> Iterator[Series]:
+    """Yield a line for each stack. IOPS also get an upright bar over the range of the repeats."""
+    for stack, line in points.group_by(group, lambda point: point.setup.stack).items():
+        values = [(across(point), y) for point in line if (y := up.of(point)) is not None]
+        yield Series(points.short_stack(stack), values, colours[stack])
+        for point in line:
+            if up is _IOPS and (ends := point.iops_range):
+                yield Series(None, [(across(point), end) for end in ends], colours[stack], "line")
+
+
 def _curves(
-    every: Sequence[Point],
-    field: str,
-    noun: str,
-    figures: Sequence[_Figure],
-    colours: dict[str, str],
+    every: Sequence[Point], field: str, noun: str, figures: list[_Figure], colours: dict[str, str]
 ) -> Iterator[Chart]:
+    place = attrgetter(f"setup.{field}")
     for (name, group), figure in itertools.product(_groups(every, field), figures):
-        series = []
-        for stack, line in points.group_by(group, lambda point: point.setup.stack).items():
-            placed = [(getattr(point.setup, field), point) for point in line]
-            values = [(x, y) for x, point in placed if (y := figure.of(point)) is not None]
-            series.append(Series(points.short_stack(stack), values, colours[stack]))
-            series += [
-                Series(None, [(x, end) for end in point.iops_range], colours[stack], "line")
-                for x, point in placed
-                if figure is _IOPS and point.iops_range
-            ]
-        ticks = {(x := getattr(point.setup, field)): str(x) for point in group}
+        ticks = {x: str(x) for x in map(place, group)}
         across = Axis(noun[0].upper() + noun[1:], logarithmic=field == "depth", ticks=ticks)
-        plot = Plot(series, across, figure.axis)
-        yield Chart(f"{figure.name} against {noun}", name, plot)
+        series = list(_lines(group, place, figure, colours))
+        yield Chart(f"{figure.name} against {noun}", name, series, across, figure.axis)
 
 
 def _latency_against_iops(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
     for name, group in _groups(every, "depth"):
-        series = [
-            Series(
-                points.short_stack(stack),
-                [(point.iops, point.mean_us) for point in line if point.iops and point.mean_us],
-                colours[stack],
-            )
-            for stack, line in points.group_by(group, lambda point: point.setup.stack).items()
-        ]
-        yield Chart("A dot for each depth", name, Plot(series, _IOPS.axis, _MEAN.axis))
+        series = list(_lines(group, _IOPS.of, _MEAN, colours))
+        yield Chart("A dot for each depth", name, series, _IOPS.axis, _MEAN.axis)
 
 
 def _percentiles(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
@@ -120,8 +107,8 @@ def _percentiles(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Ch
             latencies = histograms.percentiles_us(histogram, known)
             values = [(nines(each), us or 0) for each, us in zip(known, latencies, strict=True)]
             series.append(Series(points.short_stack(stack), values, colours[stack]))
-        plot = Plot(series, across, plots.latency_axis("Latency"))
-        yield Chart("Latency", points.describe(group[0], ["stack"]), plot)
+        name = points.describe(group[0], ["stack"])
+        yield Chart("Latency", name, series, across, plots.latency_axis("Latency"))
 
 
 def _histograms(group: Sequence[Point]) -> dict[str, Histogram]:

@@ -1,6 +1,5 @@
 """Writes the HTML report as one file, which holds its charts and needs no network or script."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from penstock import points
 from penstock.points import Point
 from penstock.report import charts, comparisons, conditions, curves, tables, timelines
-from penstock.report.curves import Chart
+from penstock.report.plots import Chart
 from penstock.results.models import GuestCase, Results
 from penstock.util import templates, units
 
@@ -32,7 +31,6 @@ class _Detail:
 
 
 def write(results: Results, file: Path) -> None:
-    """Write the page."""
     every = points.of(results)
     tolerance = (results.plan.limit and results.plan.limit.tolerance) or _DEFAULT_TOLERANCE
     shown = tables.worst_repeats(every)
@@ -51,7 +49,6 @@ def write(results: Results, file: Path) -> None:
         ],
         tolerance=tolerance,
         conditions=conditions.of(results),
-        data_url=_data_url,
     )
     file.write_text(page, encoding="utf-8")
 
@@ -70,7 +67,6 @@ def write_comparison(a: Results, b: Results, file: Path) -> None:
         differences=(differences := comparisons.differences(a, b)),
         conditions={key: line for key, line in conditions.of(a).items() if key not in differences},
         sections=curves.sections(both),
-        data_url=_data_url,
     )
     file.write_text(page, encoding="utf-8")
 
@@ -111,21 +107,13 @@ def _detail(point: Point, case: GuestCase, tolerance: float, *, charted: bool) -
     for sample in case.samples:
         strip = timelines.strip(case, sample, tolerance) if charted or point.setup.limit else []
         strips += [strip, []] if sample.read and sample.write else [strip]
-    drawn = {}
+    drawn = []
     if charted or case.dropped:
-        drawn = {
-            "Each VM's IOPS": charts.iops_plot(case),
-            "IOPS over time": charts.time_plot(case),
-            "Each VM's latency": charts.latency_plot(case),
-        }
+        drawn = [charts.iops_chart(case), charts.time_chart(case), charts.latency_chart(case)]
     return _Detail(
         tables.by_vm(point, case),
         strips,
-        [Chart(title, "", plot) for title, plot in drawn.items() if not plot.empty],
+        [chart for chart in drawn if not chart.empty],
         limited=bool(point.setup.limit),
         dropped=bool(case.dropped),
     )
-
-
-def _data_url(svg: str) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

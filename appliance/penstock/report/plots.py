@@ -3,6 +3,7 @@
 We choose the ticks ourselves, to get round numbers and logarithmic axes.
 """
 
+import base64
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,16 @@ FAINT, LIMIT = "#a3b1bf", "#b91c1c"
 
 Xy = tuple[float, float]
 
+_STYLE = {
+    "background": "white",
+    "plot_background": "white",
+    "foreground": "#1c2630",
+    "font_family": "system-ui, sans-serif",
+    "opacity": 1,
+    "stroke_opacity": 1,
+    "stroke_width": 2,
+    **{f"{part}_font_size": 14 for part in ("label", "major_label", "title")},
+}
 _CSS = """inline:
 .axis .guide.line, .axis .major.guide.line {
   stroke: #e6ebf0 !important; stroke-dasharray: none !important }
@@ -68,7 +79,9 @@ def latency_axis(title: str) -> Axis:
 
 
 @dataclass(frozen=True)
-class Plot:
+class Chart:
+    title: str
+    subtitle: str
     series: Sequence[Series]
     x: Axis
     y: Axis
@@ -81,9 +94,10 @@ class Plot:
     def legend(self) -> list[Series]:
         return [each for each in self.series if each.name and each.values]
 
-    def svg(self) -> str:
-        """Draw the plot without a legend. The page writes its own, which can wrap."""
-        return _draw([each for each in self.series if each.values], self.x, self.y)
+    def data_url(self) -> str:
+        """Draw the chart without its titles and legend. The page writes those, so they can wrap."""
+        svg = _draw([each for each in self.series if each.values], self.x, self.y)
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
 def _draw(series: Sequence[Series], x: Axis, y: Axis) -> str:
@@ -98,7 +112,7 @@ def _draw(series: Sequence[Series], x: Axis, y: Axis) -> str:
         margin_right=24,
         js=[],
         css=["file://style.css", "file://graph.css", _CSS],
-        style=_style([each.colour for each in series]),
+        style=Style(colors=[each.colour for each in series], **_STYLE),
         x_title=x.title,
         y_title=y.title,
         xrange=(min(x_ticks), max(x_ticks)),
@@ -119,21 +133,6 @@ def _draw(series: Sequence[Series], x: Axis, y: Axis) -> str:
             stroke_style={"dasharray": "5, 5"} if each.shape == "dashes" else {"linejoin": "round"},
         )
     return str(chart.render(is_unicode=True))
-
-
-def _style(colours: Sequence[str]) -> Style:
-    sizes = ("label", "major_label", "title")
-    return Style(
-        background="white",
-        plot_background="white",
-        foreground="#1c2630",
-        font_family="system-ui, sans-serif",
-        opacity=1,
-        stroke_opacity=1,
-        stroke_width=2,
-        colors=colours,
-        **{f"{part}_font_size": 14 for part in sizes},
-    )
 
 
 def _ticks(axis: Axis, values: Sequence[float]) -> dict[float, str]:

@@ -92,7 +92,8 @@ def costs(every: Sequence[Point]) -> Table:
 def by_vm(point: Point, case: GuestCase) -> Table:
     """Make the table of one repeat, with a row for each direction of each VM."""
     repeat = f"; repeat {case.repeat} of {len(point.repeats)}" if len(point.repeats) > 1 else ""
-    rows = [row for pair in case.with_control() for row in _vm_rows(case, *pair)]
+    controls = {sample.vm: sample for sample in case.control or []}
+    rows = [row for each in case.samples for row in _vm_rows(case, each, controls.get(each.vm))]
     return tabulate(points.describe(point) + repeat, rows)
 
 

@@ -157,11 +157,6 @@ class GuestCase(_Case):
         """The guests that dropped out of the load or of its control run."""
         return [sample for sample in (*self.samples, *(self.control or [])) if sample.dropped]
 
-    def with_control(self) -> list[tuple[Sample, Sample | None]]:
-        """Pair each guest's sample with its sample from the control run."""
-        controls = {sample.vm: sample for sample in self.control or []}
-        return [(sample, controls.get(sample.vm)) for sample in self.samples]
-
     def binding_rate(self, sample: Sample) -> LimitedRate | None:
         """The rate of the limit that the guest used most of, which is the one that held it back."""
         if not self.limit:

@@ -15,7 +15,7 @@ from penstock.host import device_users, facts, image_locks, nvme
 from penstock.host.pci import read_attribute
 from penstock.host.workspace import Workspace
 from penstock.load import fio_jobs, perf
-from penstock.plans.bdev.specs import BdevPlan, Engine, is_in_memory
+from penstock.plans.bdev.specs import BdevPlan, is_in_memory
 from penstock.storage import drives, files
 from penstock.target import running_target
 from penstock.util import paths, processes, units
@@ -40,23 +40,6 @@ class Device:
     def attach_call(self) -> perf.RpcCall:
         """The call that attaches an NVMe drive. Its bdev is named CONTROLLERnNAMESPACE."""
         return perf.attach_call(self.bdev.rpartition("n")[0], self.transport)
-
-
-@dataclass(frozen=True)
-class Devices:
-    """All the drives of a run."""
-
-    plan: BdevPlan
-    on_nvme: list[Device]
-    on_paths: list[Device]
-
-    def of(self, engine: Engine, count: int) -> list[Device]:
-        return (self.on_nvme if self.plan.storage.uses_nvme(engine) else self.on_paths)[:count]
-
-    def persistent_groups(self) -> list[list[Device]]:
-        """The drives that keep their data, in groups that one fio engine can reach."""
-        real = [device for device in self.on_nvme if has_hardware([device])]
-        return [group for group in (real, self.on_paths) if group]
 
 
 def has_hardware(devices: Sequence[Device]) -> bool:
@@ -127,7 +110,7 @@ def can_poll(chosen: Sequence[Path]) -> bool:
     )
 
 
-def prepare(plan: BdevPlan, workspace: Workspace, *, force: bool) -> Devices:
+def prepare(plan: BdevPlan, workspace: Workspace, *, force: bool) -> list[Device]:
     """Make the scratch files and tune the block devices, until the workspace is removed."""
     spec, (on_nvme, on_paths) = plan.storage, _drives_needed(plan)
     namespaces = _namespaces(spec.nvme[:on_nvme], workspace, check_data=plan.writes and not force)
@@ -143,7 +126,7 @@ def prepare(plan: BdevPlan, workspace: Workspace, *, force: bool) -> Devices:
             for name, value in TUNING.items():
                 workspace.change(_queue(link) / name, value)
         linked.append(Device(link.name, path=link.resolve()))
-    return Devices(plan, namespaces, linked)
+    return namespaces + linked
 
 
 def describe(plan: BdevPlan) -> str:

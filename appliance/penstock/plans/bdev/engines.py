@@ -16,8 +16,8 @@ from penstock.host.workspace import Workspace
 from penstock.load import cpu_use, fio_jobs, perf
 from penstock.load.fio_jobs import Options
 from penstock.load.perf import Command, Workload
-from penstock.plans.bdev.devices import Device, Devices, has_hardware
-from penstock.plans.bdev.specs import Engine
+from penstock.plans.bdev.devices import Device, has_hardware, prepare
+from penstock.plans.bdev.specs import BdevPlan, Engine
 from penstock.results.models import CpuUse, Totals
 from penstock.specs import writes
 from penstock.util import processes, waiting
@@ -30,16 +30,26 @@ _CLOCK_MARGIN = 1.05
 _URING_OPTIONS = {"fixedbufs": "fixedbufs", "sqpoll": "sqthread_poll", "iopoll": "hipri"}
 
 
-class Preconditioner:
-    """Fills the drives before a run's first case, and settles them before its first write."""
+class Drives:
+    """A run's drives. They are filled before its first case, and settled before its first write."""
 
-    def __init__(self, devices: Devices, workspace: Workspace, progress: Progress) -> None:
-        self._workspace, self._progress = workspace, progress
-        self._groups = devices.persistent_groups() if devices.plan.load.precondition else []
-        self._settle_s = devices.plan.settle_s
+    def __init__(
+        self, plan: BdevPlan, workspace: Workspace, progress: Progress, *, force: bool
+    ) -> None:
+        self._storage, self._workspace, self._progress = plan.storage, workspace, progress
+        self._devices = prepare(plan, workspace, force=force)
+        # Only these keep their data, and each group needs a fio engine of its own.
+        on_vfio = [device for device in self._devices if has_hardware([device])]
+        on_paths = [device for device in self._devices if device.path]
+        self._groups = [each for each in (on_vfio, on_paths) if each and plan.load.precondition]
+        self._settle_s = plan.settle_s
         self._done = ""
 
-    def before(self, pattern: str) -> str:
+    def of(self, engine: Engine, count: int) -> list[Device]:
+        on_nvme = self._storage.uses_nvme(engine)
+        return [device for device in self._devices if bool(device.nvme) == on_nvme][:count]
+
+    def precondition(self, pattern: str) -> str:
         """Do what is still needed before a load. Returns all that was done, for the report."""
         if self._groups and not self._done:
             self._progress("Filling the drives twice")

@@ -55,21 +55,20 @@ class _DriveTestbed(Testbed[Step]):
         self._plan, self._run = plan, run
         run.results.method |= _describe_method(plan)
         self._workspace = run.cleanup.enter_context(workspace.opened())
-        self._devices = devices.prepare(plan, self._workspace, force=run.options.force)
-        self._preconditioner = engines.Preconditioner(self._devices, self._workspace, run.progress)
+        self._drives = engines.Drives(plan, self._workspace, run.progress, force=run.options.force)
         self._environment = Environment.here(
             {"fio": fio_jobs.version().removeprefix("fio-")},
             target_cores=facts.choose_target_cores(max(plan.matrix.cores)),
         )
 
     def prepare(self, step: Step) -> Environment:
-        self._run.results.method["Preconditioning"] = self._preconditioner.before(step.pattern)
+        self._run.results.method["Preconditioning"] = self._drives.precondition(step.pattern)
         return self._environment
 
     def measure(self, step: Step) -> BdevCase:
         load, cores = self._plan.load, facts.choose_target_cores(step.cores)
         workload = perf.Workload.of(load, step.pattern, step.queue_depth, cores)
-        chosen = self._devices.of(step.engine, step.drives)
+        chosen = self._drives.of(step.engine, step.drives)
         try:
             totals = engines.measure(step.engine, workload, chosen, self._workspace)
         except PenstockError as error:

@@ -131,8 +131,6 @@ class Step:
 
 
 class BdevPlan(Plan):
-    """A plan without guests."""
-
     kind: Literal["bdev"] = "bdev"
     storage: StorageSpec = StorageSpec()
     matrix: MatrixSpec = MatrixSpec()

@@ -113,8 +113,6 @@ class Step:
 
 
 class NvmfPlan(Plan):
-    """A plan over a fabric."""
-
     kind: Literal["nvmf"] = "nvmf"
     name: LongName = "plan"
     fabric: FabricSpec = FabricSpec()

@@ -20,7 +20,7 @@ from penstock.host.endpoints import Endpoint
 from penstock.host.kernel_nvmf import Tag
 from penstock.load import cpu_use, spdk
 from penstock.plans.bdev import devices, engines
-from penstock.plans.bdev.devices import Device, Devices
+from penstock.plans.bdev.devices import Device
 from penstock.plans.nvmf.specs import FabricSpec, NvmfPlan, Step, engine_of
 from penstock.plans.protocol import why_not
 from penstock.results.models import CpuUse, Environment
@@ -29,6 +29,7 @@ from penstock.storage import subsystems
 from penstock.target import Target, running_target
 from penstock.util import processes, units
 from penstock.util.daemons import Daemon
+from penstock.vm import fleet_storage
 
 SPDK_MEMORY_MIB = 512
 _NULL_BYTES = 16 * units.GIB
@@ -61,8 +62,7 @@ class _State:
     plan: NvmfPlan
     workspace: workspace.Workspace
     tag: Tag
-    devices: Devices | None = None
-    preconditioner: engines.Preconditioner | None = None
+    drives: engines.Drives | None = None
     stop_target: ExitStack = field(default_factory=ExitStack)
     server: Daemon | None = None
     client: Target | None = None
@@ -96,8 +96,7 @@ def prepare(session: Session, plan: NvmfPlan, tag: Tag, force: bool) -> str:
     state = session.hold(_State(plan, space, tag))
     session.undo.push(state.stop_target)
     if drive_plan := plan.drive_plan():
-        state.devices = devices.prepare(drive_plan, space, force=force)
-        state.preconditioner = engines.Preconditioner(state.devices, space, session.progress)
+        state.drives = engines.Drives(drive_plan, space, session.progress, force=force)
         return devices.describe(drive_plan)
     return (
         "A null device behind each subsystem, so the figures are the fabric's and the software's."
@@ -106,8 +105,8 @@ def prepare(session: Session, plan: NvmfPlan, tag: Tag, force: bool) -> str:
 
 @operation
 def precondition(session: Session, pattern: str) -> str:
-    preconditioner = session.held(_State).preconditioner
-    return preconditioner.before(pattern) if preconditioner else "None."
+    drives = session.held(_State).drives
+    return drives.precondition(pattern) if drives else "None."
 
 
 @operation
@@ -118,7 +117,7 @@ def serve(session: Session, step: Step) -> tuple[Endpoint, str]:
     # penstockd picks a port as it listens, so nobody can take it first. The others need one.
     port = fabric.port if step.target == "penstock" else _free_port(fabric)
     endpoint = Endpoint(fabric.transport, fabric.address or "", port)
-    drives = state.devices.of(engine_of(step.target), count) if state.devices else []
+    drives = state.drives.of(engine_of(step.target), count) if state.drives else []
     state.server = state.client = None
     if step.target == "kernel":
         state.stop_target.callback(kernel_nvmf.remove, tag)
@@ -167,8 +166,7 @@ def _served_ios(client: Target | None) -> int | None:
     """This is None for the kernel's target, and for one that has died, as the initiator reports."""
     if client:
         with suppress(PenstockError):
-            bdevs = client.call("bdev_get_iostat")["bdevs"]
-            return sum(each["num_read_ops"] + each["num_write_ops"] for each in bdevs)
+            return sum(fleet_storage.ios_by_bdev(client).values())
     return None
 
 

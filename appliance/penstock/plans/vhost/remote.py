@@ -3,6 +3,7 @@
 One fio client on this host drives all the guests. If a host drops out, only its own guests do.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -36,6 +37,12 @@ class _BootedPart(BaseModel):
     sockets: list[Path]
     disks: list[GuestDisk]
 
+    def guests_on(self, host: Host) -> Iterator[tuple[Sample, fio.RemoteServer]]:
+        sockets = host.reach(self.sockets)
+        for blank, socket, disk in zip(self.blank_samples, sockets, self.disks, strict=True):
+            server = fio.RemoteServer(fio.RemoteGuest(blank.vm, host.label), socket, disk)
+            yield blank.model_copy(update={"host": host.label}), server
+
 
 class RemoteFleet:
     """The attributes and methods of `LocalFleet`, for the guests of all hosts together."""
@@ -44,24 +51,11 @@ class RemoteFleet:
         self._hosts, self.scratch = list(parts), scratch
         self.environment = _combine({host.label: part.environment for host, part in parts.items()})
         self.target_cores = len(parts[self._hosts[0]].environment.target_cores)
+        by_host = [part.guests_on(host) for host, part in parts.items()]
         # The guests went to the hosts in turn, so this puts them back in their own order.
-        numbered = {
-            index * len(parts) + place: (
-                blank.model_copy(update={"host": host.label}),
-                socket,
-                disk,
-            )
-            for place, (host, part) in enumerate(parts.items())
-            for index, (blank, socket, disk) in enumerate(
-                zip(part.blank_samples, host.reach(part.sockets), part.disks, strict=True)
-            )
-        }
-        guests = [numbered[number] for number in sorted(numbered)]
-        self.blank_samples = [blank for blank, _, _ in guests]
-        self.servers = [
-            fio.RemoteServer(fio.RemoteGuest(blank.vm, blank.host or ""), socket, disk)
-            for blank, socket, disk in guests
-        ]
+        guests = [each for turn in itertools.zip_longest(*by_host) for each in turn if each]
+        self.blank_samples = [blank for blank, _ in guests]
+        self.servers = [server for _, server in guests]
 
     def set_limit(self, limit: LimitSpec | None) -> None:
         _await_live_hosts([host.start(_set_limit, limit) for host in self._hosts])

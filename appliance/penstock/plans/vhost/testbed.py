@@ -135,7 +135,8 @@ class FleetTestbed(Testbed[Step]):
     def _sample(self, step: Step, limit: LimitSpec | None) -> tuple[list[Sample], Counters]:
         fleet, ramp_s, runtime_s = self._fleet, self._plan.load.ramp, self._plan.load.runtime
         self._set_limit(limit)
-        self._progress(f"Running {step.load} for {ramp_s + runtime_s} s, {_describe(limit)}")
+        how = f"limited to {limit}" if limit else "without a limit"
+        self._progress(f"Running {step.load} for {ramp_s + runtime_s} s, {how}")
         fleet.start_counting(ramp_s, runtime_s)
         outcomes = fio.measure(
             fleet.servers[: step.setup.fleet.vms],
@@ -152,9 +153,3 @@ class FleetTestbed(Testbed[Step]):
                 sample.read, sample.write = outcome.read, outcome.write
             samples.append(sample)
         return samples, counters
-
-
-def _describe(limit: LimitSpec | None) -> str:
-    if limit is None:
-        return "without a limit"
-    return f"limited to {limit.iops:,} IOPS" if limit.iops else "under its limit"
