@@ -85,7 +85,6 @@ def define(
 
 
 def list_defined(state: FleetState, connection: libvirt.virConnect) -> list[libvirt.virDomain]:
-    """The fleet's domains that are defined."""
     names = {member.name for member in state.members}
     return [
         domain

@@ -5,6 +5,7 @@ separately, because a cgroup cannot limit their sum. Every limit is read back af
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 from penstock.errors import PenstockError
 from penstock.fleets.lifecycle import Fleet
@@ -15,7 +16,6 @@ from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.vm import guest_limits
 from penstock.vm.fleet_state import FleetState, Member
-from penstock.vm.guest_limits import Rates
 from penstock.vm.guests import in_parallel
 
 
@@ -24,8 +24,8 @@ def apply(fleet: Fleet, servers: Sequence[Server], limit: LimitSpec | None) -> N
     state, given = fleet.state, limit.rates() if limit else {}
     in_target = limit is not None and limit.where == "target"
     served = target_disks(state, state.members) if in_target or has_target(state) else []
-    in_guests = Rates() if in_target else Rates(**by_direction(given))
-    in_parallel(lambda each: guest_limits.set_limits(each.guest, each.disk, in_guests), servers)
+    in_guests = asdict(guest_limits.Rates()) | by_direction({} if in_target else given)
+    in_parallel(lambda each: guest_limits.change_limits(each.guest, each.disk, in_guests), servers)
     if served:
         _set_in_target(fleet.target, served, dict.fromkeys(RATES) | (given if in_target else {}))
 

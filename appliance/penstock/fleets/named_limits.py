@@ -25,7 +25,6 @@ class Selection:
     members: list[Member]
 
     def disks(self) -> list[Disk]:
-        """The selected guests' disks in the target."""
         return limits.target_disks(self.state, self.members)
 
 

@@ -227,7 +227,6 @@ def release(name: str) -> None:
 
 
 def names() -> list[str]:
-    """The names of this user's limits."""
     return [file.stem.partition("@")[2] for file in _Record.files()]
 
 

@@ -25,14 +25,8 @@ def of_disk(name: str, root: Path) -> list[str]:
 
 
 def with_partitions(name: str, root: Path) -> list[str]:
-    """The names of a disk and of its partitions."""
     markers = (root / "sys/class/block" / name).glob("*/partition")
     return [name, *sorted(marker.parent.name for marker in markers)]
-
-
-def processes_with(names: Collection[str], root: Path) -> list[str]:
-    """The processes that have one of these files of /dev open. Only root sees them all."""
-    return _processes_with({f"/dev/{name}" for name in names}, root)
 
 
 def of_path(path: Path, root: Path) -> list[str]:
@@ -41,10 +35,12 @@ def of_path(path: Path, root: Path) -> list[str]:
         number = path.stat().st_rdev
         name = (root / f"sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve().name
         return of_disk(name, root) + processes_with(with_partitions(name, root), root)
-    return [*_loops_on({str(path)}, path.name, root), *_processes_with({str(path)}, root)]
+    return [*_loops_on({str(path)}, path.name, root), *processes_with([str(path)], root)]
 
 
-def _processes_with(wanted: set[str], root: Path) -> list[str]:
+def processes_with(names: Collection[str], root: Path) -> list[str]:
+    """The processes that have these files (absolute, or in /dev) open. Only root sees them all."""
+    wanted = {str(Path("/dev", name)) for name in names}
     found = []
     for process in root.glob("proc/[0-9]*") if wanted else ():
         open_files = set()

@@ -55,9 +55,9 @@ def _nodes(root: Path) -> dict[int, tuple[Path, int]]:
     places = {
         int(folder.name.removeprefix("node")): (folder / _NR_HUGEPAGES, folder / "meminfo")
         for folder in root.glob("sys/devices/system/node/node[0-9]*")
-    } or {
-        0: (root / "sys/kernel/mm" / _NR_HUGEPAGES, root / "proc/meminfo")
-    }  # A kernel without NUMA.
+    }
+    if not places:  # A kernel without NUMA.
+        places = {0: (root / "sys/kernel/mm" / _NR_HUGEPAGES, root / "proc/meminfo")}
     nodes = {}
     for node, (file, meminfo) in sorted(places.items()):
         if file.exists() and (kib := re.search(r"MemTotal:\s*([1-9]\d*)", meminfo.read_text())):

@@ -49,7 +49,7 @@ def attach(
     ):
         if disk.state != "up":
             raise PenstockError(f"disk {disk_name} is {disk.state}: {disk.reason}")
-        if not all(map(domains.has_shared_memory, _definitions(domain))):
+        if not all(map(domains.has_shared_memory, disk_owners.definitions(domain))):
             raise PenstockError(
                 f"{domain_name} does not share its memory, which the target needs; run "
                 f"`virsh edit {domain_name}`, add <memoryBacking><source type='memfd'/>"
@@ -76,7 +76,9 @@ def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | No
         if may_join and (controller := _controller_to_join(target, disk, definitions)):
             disks.move(target, disk, controller)
             return True
-    disks.grant(target, disk, _qemu_uid(connection, definitions[0]))
+    label = definitions[0].findtext("seclabel[@model='dac']/label")
+    qemu_uid = hypervisor.uid_of_label(label) if label else hypervisor.qemu_uid(connection)
+    disks.grant(target, disk, qemu_uid)
     in_live = live is not None and domains.uses_socket(live, disk.socket)
     add_live = live is not None and not in_live
     add_stored = stored is not None and not domains.uses_socket(stored, disk.socket)
@@ -117,7 +119,7 @@ def describe_data_path(
     path, reason = unit["data_path"], unit["data_path_reason"]
     if path is None:
         with hypervisor.explained(f"cannot read the definition of {domain_name}"):
-            found = _definitions(connection.lookupByName(domain_name))
+            found = disk_owners.definitions(connection.lookupByName(domain_name))
         users = [d for d in found if domains.uses_socket(d, disk.socket)]
         obstacle = domains.pinning_obstacle(users[0]) if users else "the VM is not known"
         path = "copied" if obstacle else "zero-copy"
@@ -245,7 +247,7 @@ def _remove(domain: libvirt.virDomain, socket: Path, timeout_s: float) -> bool:
 def _detach_deleted(domain: libvirt.virDomain, disk_name: str, timeout_s: float) -> bool:
     """Remove the entries for a socket of the disk's name, unless some other target serves it."""
     with _lock_domain(domain):
-        found = map(domains.sockets, _definitions(domain))
+        found = map(domains.sockets, disk_owners.definitions(domain))
         named = [socket for socket in set[Path]().union(*found) if socket.name == disk_name]
         dead = [socket for socket in named if not _is_served(socket)]
         if not dead:
@@ -294,15 +296,6 @@ def _live_and_stored(domain: libvirt.virDomain) -> tuple[ET.Element | None, ET.E
     live = ET.fromstring(domain.XMLDesc()) if domain.isActive() else None
     stored = ET.fromstring(domain.XMLDesc(_STORED)) if domain.isPersistent() else None
     return live, stored
-
-
-def _definitions(domain: libvirt.virDomain) -> list[ET.Element]:
-    return [each for each in _live_and_stored(domain) if each is not None]
-
-
-def _qemu_uid(connection: libvirt.virConnect, definition: ET.Element) -> int:
-    label = definition.findtext("seclabel[@model='dac']/label")
-    return hypervisor.uid_of_label(label) if label else hypervisor.qemu_uid(connection)
 
 
 def _check_no_other_domain(disk: Disk, domain: libvirt.virDomain) -> None:

@@ -76,12 +76,16 @@ def uri_to_ask(record: Domain) -> str | None:
     return uri if is_local and uid in ("", str(os.geteuid())) else None
 
 
+def definitions(domain: libvirt.virDomain, flags: int = 0) -> list[ET.Element]:
+    """The current definition, followed by the stored one if the domain is persistent."""
+    kinds = (0, libvirt.VIR_DOMAIN_XML_INACTIVE) if domain.isPersistent() else (0,)
+    return [ET.fromstring(domain.XMLDesc(flags | kind)) for kind in kinds]
+
+
 def as_owner(domain: libvirt.virDomain, socket: Path) -> Owner | None:
     """The domain, if its live, stored or saved definition uses this socket."""
     is_saved = _is_saved_with(domain, socket)
-    kinds = (0, libvirt.VIR_DOMAIN_XML_INACTIVE) if domain.isPersistent() else (0,)
-    definitions = (ET.fromstring(domain.XMLDesc(flags)) for flags in kinds)
-    if is_saved or any(domains.uses_socket(each, socket) for each in definitions):
+    if is_saved or any(domains.uses_socket(each, socket) for each in definitions(domain)):
         return Owner(domain.name(), domain.UUIDString(), is_saved)
     return None
 

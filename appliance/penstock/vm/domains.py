@@ -123,7 +123,6 @@ def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
 def blk_disk(
     socket: Path, dev: str, queues: int | None = None, *, packed: bool = False
 ) -> ET.Element:
-    """The <disk> element for a blk controller."""
     return from_template("disk-blk", socket=socket, dev=dev, queues=queues, packed=packed)
 
 
@@ -139,7 +138,6 @@ def free_dev(*definitions: ET.Element) -> str:
 
 
 def find_blk_disk(domain: ET.Element, socket: Path) -> ET.Element | None:
-    """The <disk> that is connected to this socket."""
     for disk in domain.iterfind("devices/disk[@type='vhostuser']"):
         if any(_is_same(source.get("path"), socket) for source in disk.iterfind("source")):
             return disk

@@ -37,6 +37,5 @@ def add(domain: ET.Element, guest_folder: Path) -> None:
 
 
 def socket_of(domain: ET.Element) -> Path | None:
-    """The socket of a domain's port, if it has one."""
     source = domain.find(f"devices/channel/target[@name='{PORT_NAME}']/../source")
     return None if source is None else Path(source.attrib["path"])

@@ -115,7 +115,6 @@ def on_target(rpc_socket: Path) -> list[FleetState]:
 
 
 def load(name: str) -> FleetState:
-    """The fleet with this name."""
     if state := load_all().get(name):
         return state
     raise NotFound(f"there is no fleet named {name}; `penstock fleet list` shows them")

@@ -75,7 +75,6 @@ def cached() -> Image:
 
 
 def recipe_hash(recipe: Path, salt: str = "") -> str:
-    """A short hash of the files in a recipe's folder."""
     digest = hashlib.sha256(salt.encode())
     for file in sorted(recipe.rglob("*")):
         if file.is_file():

@@ -11,7 +11,6 @@ from penstock.vm.guests import Guest, GuestDisk, GuestError
 
 GROUP = "penstock"
 
-
 _CONTROLLER = "if [ -d /sys/fs/cgroup/blkio ]; then controller=blkio; else controller=io; fi"
 _V2_KEYS = {
     "read_iops": "riops",
@@ -49,11 +48,6 @@ def create(guest: Guest) -> None:
 def inside(*command: str) -> list[str]:
     """The command line that runs a program in the cgroup."""
     return ["sh", "-c", f'{_CONTROLLER}; exec cgexec -g "$controller:{GROUP}" "$@"', "sh", *command]
-
-
-def set_limits(guest: Guest, disk: GuestDisk, rates: Rates) -> None:
-    """Replace all four limits. They apply at once to programs that run in the cgroup."""
-    change_limits(guest, disk, asdict(rates))
 
 
 def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | None]) -> Rates:

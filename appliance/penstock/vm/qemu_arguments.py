@@ -31,7 +31,6 @@ class Option:
     properties: dict[str, str]
 
     def is_on(self, key: str, *, default: bool = False) -> bool:
-        """The value of a boolean property."""
         return self.properties[key] in _TRUE if key in self.properties else default
 
 

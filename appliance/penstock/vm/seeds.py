@@ -19,7 +19,6 @@ def setup_script() -> str:
 
 
 def write_seed(seed: Path, hostname: str) -> None:
-    """Create the seed disk of one guest."""
     processes.run("mkfs.vfat", "-n", "CIDATA", "-C", seed, "256")
     values = {"hostname": hostname, "script": setup_script()}
     with tempfile.TemporaryDirectory() as scratch:

@@ -31,8 +31,10 @@ from penstock.target import Target
 from penstock.util import locks, processes
 from penstock.util.progress import Meter, Progress, silent
 from penstock.util.waiting import wait_until
-from penstock.vm import domains, fleet_state, hypervisor
+from penstock.vm import disk_owners, domains, fleet_state, hypervisor
 from penstock.vm.fleet_state import FleetState
+
+_XML_FLAGS = libvirt.VIR_DOMAIN_XML_MIGRATABLE | libvirt.VIR_DOMAIN_XML_SECURE
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ def _attempt(
             domain = connection.lookupByName(name)
             if not domain.isActive():
                 raise PenstockError(f"{name} is not running; start it first")
-            definitions, uri = _definitions(domain), uri or connection.getURI()
+            definitions = disk_owners.definitions(domain, _XML_FLAGS)
+            uri = uri or connection.getURI()
         own = [
             disk
             for disk in disks.list_disks(target)
@@ -114,7 +117,7 @@ def _attempt(
             record = _begin(guest, remote, host, uri, target)
             progress(f"Preparing the disks on {remote.label}")
             prepared = remote.call(destination.prepare, guest, record.ticket, options.address)
-            changes = _replacements(guest, own, state, prepared)
+            changes = _replacements(own, state, prepared)
             texts = [domains.to_text(_replace_values(each, changes)) for each in definitions]
             request = _request(prepared, texts, state, guest)
             qemu = guest.qemu_uid(connection), hypervisor.private_gid(connection)
@@ -161,13 +164,6 @@ def _fleet_with(name: str, uri: str | None) -> FleetState | None:
     return None
 
 
-def _definitions(domain: libvirt.virDomain) -> list[ET.Element]:
-    """The live definition, followed by the stored one if the domain is persistent."""
-    live = libvirt.VIR_DOMAIN_XML_MIGRATABLE | libvirt.VIR_DOMAIN_XML_SECURE
-    kinds = [live, live | libvirt.VIR_DOMAIN_XML_INACTIVE][: 2 if domain.isPersistent() else 1]
-    return [ET.fromstring(domain.XMLDesc(flags)) for flags in kinds]
-
-
 def _check_all_known(name: str, definition: ET.Element, own: list[Disk], target: Target) -> None:
     """Refuse a disk of another target. On the destination its path may be another disk's."""
     known, rest = {str(disk.socket) for disk in own}, copy.deepcopy(definition)
@@ -195,15 +191,13 @@ def _check_served(name: str, live: ET.Element, own: list[Disk]) -> None:
             )
 
 
-def _replacements(
-    guest: MigratingGuest, own: list[Disk], state: FleetState | None, prepared: Prepared
-) -> dict[str, str]:
+def _replacements(own: list[Disk], state: FleetState | None, prepared: Prepared) -> dict[str, str]:
     """The paths and ids in the guest's definition that differ on the destination."""
     changes: dict[str, str] = {}
     for disk in own:
         old, new = str(disk.socket), str(prepared.disk_sockets[disk.name])
         changes |= {f"path={old.replace(',', ',,')}": f"path={new.replace(',', ',,')}", old: new}
-    if state and prepared.fleet and guest.member:
+    if state and prepared.fleet:
         changes[f"{state.folder}/"] = f"{prepared.fleet.folder}/"
         changes[state.id] = prepared.fleet.id
     return changes
