@@ -1,6 +1,8 @@
-"""Groups a run's cases into points. A point holds all the repeats of one case.
+"""Groups a run's measurements into points.
 
-A repeat from which a guest dropped out is counted and named, but is in none of the figures.
+A `Case` is one repeat. A `Point` holds all the repeats that have the same parameters, and is what
+the manual and the report call a case. A repeat from which a guest dropped out is counted and named,
+but is in none of the figures.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +19,7 @@ _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 
 
-class Setup(NamedTuple):
+class Parameters(NamedTuple):
     """What the repeats of a case have in common. The fields are the first columns of the CSV."""
 
     stack: str
@@ -34,7 +36,7 @@ class Setup(NamedTuple):
 class Point:
     """The repeats of one case."""
 
-    setup: Setup
+    setup: Parameters
     repeats: Sequence[Case]
 
     @property
@@ -124,11 +126,11 @@ def of(results: Results) -> list[Point]:
     return [Point(setup, cases) for setup, cases in group_by(results.all_cases, setup_of).items()]
 
 
-def setup_of(case: Case) -> Setup:
+def setup_of(case: Case) -> Parameters:
     load = case.pattern, case.block_size, case.queue_depth
     if isinstance(case, BdevCase):
-        return Setup(case.engine, case.cores, case.connections or case.drives, *load, "")
-    return Setup(case.stack, case.target_cores, case.vms, *load, str(case.limit or ""))
+        return Parameters(case.engine, case.cores, case.connections or case.drives, *load, "")
+    return Parameters(case.stack, case.target_cores, case.vms, *load, str(case.limit or ""))
 
 
 def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:

@@ -22,7 +22,7 @@ RpcCall = tuple[str, Mapping[str, object]]
 
 @dataclass(frozen=True)
 class Workload:
-    """What a load generator on the host does, and on which cores."""
+    """What a load generator does. `cores` is empty for fio in a guest."""
 
     pattern: str
     block_size: int

@@ -21,7 +21,7 @@ from penstock.plans.vhost.kind import VhostKind
 from penstock.specs import Conflict, Plan, VhostPlan
 from penstock.util import paths, text_files
 
-SHIPPED = paths.DATA / "plans"
+SHIPPED = paths.DATA / "plans"  # In a checkout, this is a link to appliance/plans.
 DEMO = SHIPPED / "demo.toml"
 
 _KINDS: dict[str, Kind[Any, Any]] = {"vhost": VhostKind(), "bdev": BdevKind(), "nvmf": NvmfKind()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from penstock import points
-from penstock.points import Point, Setup
+from penstock.points import Point, Parameters
 from penstock.report import conditions, csv_files, tables
 from penstock.results.models import Results
 
@@ -57,7 +57,7 @@ def pairs(a: Results, b: Results) -> list[Pair]:
     ours, theirs = points.of(a), points.of(b)
     fields = [
         field
-        for field in Setup._fields
+        for field in Parameters._fields
         if any(len({getattr(point.setup, field) for point in run}) > 1 for run in (ours, theirs))
     ]
 

@@ -38,6 +38,7 @@ class CpuUse(BaseModel):
 
     host_cores: float
     target_cores: float | None = None
+    """The target's CPU use, in cores. It is not the number of its reactors."""
 
 
 class Totals(BaseModel):
@@ -125,6 +126,7 @@ class GuestCase(_Case):
     """The same load, run again without the limit."""
     limit: LimitSpec | None = None
     target_cores: int = 1
+    """The number of reactors."""
     cpu: CpuUse | None = None
     """With several hosts, this is the sum over them."""
     cpu_by_host: dict[str, CpuUse] = {}
@@ -238,6 +240,7 @@ class Environment(BaseModel):
     accel: facts.Accel | None = None
     memory_backing: Literal["hugepages", "memfd"] | None = None
     target_cores: list[int] = []
+    """The ids of the reactors' cores."""
     guest_cores: list[int] = []
     versions: dict[str, str]
     memory_bytes: int | None = None

@@ -24,7 +24,7 @@ class Counters(BaseModel):
 
 
 class LocalFleet:
-    """Creating one starts the fio servers. `blank_samples` and `servers` are in the same order."""
+    """Creating one starts the fio servers. `blank_samples` has an empty `Sample` for each."""
 
     def __init__(self, fleet: Fleet, emulator: Path | None = None) -> None:
         self._fleet, members = fleet, fleet.state.members

@@ -99,7 +99,7 @@ class FleetTestbed(Testbed[Step]):
 
     def _fill(self) -> None:
         fill = {**fio_jobs.FILL, "iodepth": 8}
-        if self._must_settle:
+        if self._plan.load.precondition == "steady":
             for number in (1, 2):
                 self._progress(f"Filling the disks, {number} of 2")
                 self._write(fill | {**fio_jobs.FRESH_DATA})
