@@ -1,7 +1,6 @@
 //! The commands that address blocks (SBC-3, clause 5). Every [`Range`] that this module returns has
 //! been checked to lie within the disk.
 
-use crate::cdb::{Cdb10, Cdb16};
 use crate::task::{Expected, Operation};
 use crate::wire::{U16, U32, U64, u24, wire_structs, zeroed};
 use crate::{Action, Cdb, DataOut, Disk, Permissions, Range, Reply, Request, Sense, opcode};
@@ -130,8 +129,8 @@ impl Disk {
     ) -> Option<(Range, bool)> {
         let flags = cdb.flags;
         let extent = match cdb.opcode ^ (u8::from(!is_read) * WRITE_BIT) {
-            opcode::READ_10 => cdb.parse::<Cdb10>().lba_and_length(),
-            opcode::READ_16 => cdb.parse::<Cdb16>().lba_and_length(),
+            opcode::READ_10 => cdb.as_cdb10().lba_and_length(),
+            opcode::READ_16 => cdb.as_cdb16().lba_and_length(),
             _ => return None,
         };
         let is_allowed =
@@ -144,9 +143,7 @@ impl Disk {
     #[inline]
     pub(crate) fn transfer(&self, cdb: &Cdb, durable: bool) -> Option<Result<Request, Sense>> {
         let (extent, flags) = match cdb.opcode {
-            opcode::READ_10 | opcode::WRITE_10 => {
-                (cdb.parse::<Cdb10>().lba_and_length(), cdb.flags)
-            }
+            opcode::READ_10 | opcode::WRITE_10 => (cdb.as_cdb10().lba_and_length(), cdb.flags),
             opcode::READ_16 | opcode::WRITE_16 | opcode::READ_12 | opcode::WRITE_12 => {
                 (cdb.lba_and_length(), cdb.flags)
             }
@@ -233,7 +230,7 @@ impl Disk {
             provisioning_and_lowest_aligned_lba: LBPME.into(),
             ..zeroed()
         });
-        reply.limit(cdb.parse::<Cdb16>().length);
+        reply.limit(cdb.as_cdb16().length);
     }
 }
 

@@ -2,7 +2,7 @@
 //! 10, 12 and 16 bytes. A command with a layout of its own declares it beside its code.
 
 use crate::wire::{U16, U32, U64, wire_structs};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 pub const CDB_BYTES: usize = size_of::<Cdb>();
 
@@ -24,6 +24,7 @@ wire_structs! {
         /// The transfer, parameter list or allocation length.
         pub length: U16,
         control: u8,
+        padding: [u8; 6],
     }
 
     pub(crate) struct Cdb12 {
@@ -47,10 +48,21 @@ wire_structs! {
 
 impl Cdb {
     /// The CDB in the layout of a particular command.
-    #[inline(always)]
     pub(crate) fn parse<T: FromBytes>(&self) -> T {
         const { assert!(size_of::<T>() <= CDB_BYTES) };
         T::read_from_prefix(self.as_bytes()).expect("the size is checked above").0
+    }
+
+    /// Reads and writes use this and [`as_cdb16`](Self::as_cdb16), which cost nothing in any build.
+    /// [`parse`](Self::parse) is a function call unless link-time optimisation removes it.
+    #[inline(always)]
+    pub(crate) fn as_cdb10(&self) -> Cdb10 {
+        transmute!(*self)
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_cdb16(&self) -> Cdb16 {
+        transmute!(*self)
     }
 
     pub(crate) fn service_action(&self) -> u8 {
@@ -64,9 +76,9 @@ impl Cdb {
         const GROUP_16_BYTES: u8 = 4;
         const GROUP_12_BYTES: u8 = 5;
         match self.opcode >> 5 {
-            GROUP_16_BYTES => self.parse::<Cdb16>().lba_and_length(),
+            GROUP_16_BYTES => self.as_cdb16().lba_and_length(),
             GROUP_12_BYTES => self.parse::<Cdb12>().lba_and_length(),
-            _ => self.parse::<Cdb10>().lba_and_length(),
+            _ => self.as_cdb10().lba_and_length(),
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Thin provisioning (SBC-3, 4.7): UNMAP, WRITE SAME and GET LBA STATUS.
 
-use crate::cdb::Cdb10;
 use crate::task::Operation;
 use crate::wire::{U16, U32, U64, wire_structs, zeroed};
 use crate::{Action, Cdb, DataOut, Disk, Medium, Range, Reply, Request, Sense};
@@ -63,7 +62,7 @@ impl Disk {
         if cdb.flags & ANCHOR != 0 {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
-        let list_bytes = u64::from(cdb.parse::<Cdb10>().length);
+        let list_bytes = u64::from(cdb.as_cdb10().length);
         if list_bytes == 0 {
             return Ok(Action::Done);
         }

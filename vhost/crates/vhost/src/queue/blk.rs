@@ -15,6 +15,8 @@ use wire::{Config, RequestHeader, SectorRange};
 use zerocopy::IntoBytes;
 
 const SECTOR_BYTES: u64 = 512;
+/// A sector with more bits than this has no offset in bytes that fits 64 bits.
+const MAX_SECTOR_BITS: u32 = u64::BITS - SECTOR_BYTES.ilog2();
 /// With the header and the status, this fills QEMU's default ring of 128.
 const ADVERTISED_SEGMENTS: u32 = 126;
 /// The most that one discard or write-zeroes covers: 1 GiB.
@@ -63,8 +65,9 @@ pub struct Blk {
 pub struct Pending {
     /// The status byte in guest memory.
     status: SegmentMut<'static>,
-    /// How many bytes a successful request writes to its chain, including the status.
-    written_bytes: u32,
+    /// How many bytes a successful request writes to its chain, not counting the status. A
+    /// successful read is whole blocks, so adding the status cannot overflow.
+    read_bytes: u32,
 }
 
 impl Protocol for Blk {
@@ -86,13 +89,14 @@ impl Protocol for Blk {
             (VIRTIO_BLK_T_IN, Op::Read, data.len() as u32),
             (VIRTIO_BLK_T_OUT, Op::Write, 0),
         );
+        // One test covers both a wrong type and a sector that would overflow.
+        if u64::from(kind ^ wanted) | sector >> MAX_SECTOR_BITS != 0 {
+            return None;
+        }
         // SAFETY: the status is written only while the request is unanswered, as `Protocol` allows.
-        let status = unsafe { status.detach() };
-        // Only a length of `u32::MAX` wraps. That is not whole blocks, so the read fails anyway.
-        *pending = Pending { status, written_bytes: read_bytes.wrapping_add(1) };
-        // A sector that would overflow is left to `decode`, so the saturation compiles away here.
-        let is_simple = kind == wanted && sector <= u64::MAX / SECTOR_BYTES;
-        is_simple.then(|| (0, self.command(op, sector, data.len() as u64), data))
+        *pending = Pending { status: unsafe { status.detach() }, read_bytes };
+        let (offset_bytes, len_bytes) = (sector * SECTOR_BYTES, data.len() as u64);
+        Some((0, Command { op, offset_bytes, len_bytes, durable: self.write_through }, data))
     }
 
     #[inline]
@@ -106,13 +110,13 @@ impl Protocol for Blk {
         let status = chain.writable.pop_back(1).ok_or(Error::TooShort("status"))?;
         // SAFETY: as in `decode_simple`.
         pending.status = unsafe { status.detach() };
-        pending.written_bytes = 1;
+        pending.read_bytes = 0;
         let (op, data) = match kind {
             // A data buffer in the wrong direction must fail, and not succeed with nothing moved.
             VIRTIO_BLK_T_IN
                 if chain.readable.is_empty() && chain.writable.len() < u32::MAX as usize =>
             {
-                pending.written_bytes += chain.writable.len() as u32;
+                pending.read_bytes = chain.writable.len() as u32;
                 (Op::Read, chain.writable)
             }
             VIRTIO_BLK_T_OUT if chain.writable.is_empty() => (Op::Write, chain.readable),
@@ -124,7 +128,7 @@ impl Protocol for Blk {
     #[inline]
     fn finish(pending: &Pending, _op: Op, status: Status) -> u32 {
         let (code, written_bytes) = match status {
-            Status::Ok => (VIRTIO_BLK_S_OK, pending.written_bytes),
+            Status::Ok => (VIRTIO_BLK_S_OK, pending.read_bytes + 1),
             _ => (VIRTIO_BLK_S_IOERR, 1),
         };
         pending.status.write(&[code as u8]);
