@@ -35,7 +35,7 @@ def processes_using(folder):
 
 
 def test_ratio_is_taken_within_each_round():
-    iops = {"ours": [10, 40, 90], "peer": [10, 10, 75]}
+    iops = {"ours": [10e6, 40e6, 90e6], "peer": [10e6, 10e6, 75e6]}
     readings = [
         Reading(number, "case", role, role, value, 1.0, None, None, {})
         for role, values in iops.items()

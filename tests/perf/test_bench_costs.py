@@ -7,7 +7,6 @@ import pytest
 
 from penstock.bench import catalog
 from penstock.bench.case import Context
-from penstock.bench.cases import costs
 from penstock.bench.machine import Machine
 
 # They divide by the requests of a short run.
@@ -17,19 +16,26 @@ CORE = max(os.sched_getaffinity(0))
 MACHINE = Machine("any", "any", CORE, CORE)
 
 
-def test_block_layer_takes_more_instructions_than_the_driver_beneath_it(folder, monkeypatch):
-    monkeypatch.setattr(costs, "PAIRS", 1)
+def test_block_layer_takes_more_instructions_than_the_driver_beneath_it(folder):
     [case] = catalog.select(["block-layer"])
-    [result] = case.run([case], Context(MACHINE, folder, 1, 0.2)).records["costs"]
-    ours, bare = result.instructions
-    assert ours > bare > 0
-    assert result.goal_met == (result.our_ns.median <= 1.04 * result.baseline_ns.median)
+    report = case.run([replace(case, rounds=1)], Context(MACHINE, folder, 1, 0.2))
+    time, instructions = report.records["table"]
+    assert instructions.ours.median > instructions.theirs.median > 0
+    assert time.goal_met == (time.theirs.median >= 0.962 * time.ours.median)
 
 
 def test_engine_case_runs_both_engines_and_leaves_no_file(folder):
     [case] = catalog.select(["fio-uring"])
     report = case.run([replace(case, file_bytes=4 << 20)], Context(MACHINE, folder, 1, 0.2))
-    [result] = report.records["costs"]
-    assert result.ratio.median == pytest.approx(result.our_ns.median / result.baseline_ns.median)
-    assert "| fio-uring | fio's io_uring |" in report.paragraphs[0]
+    [result] = report.records["table"]
+    assert result.ratio.median == pytest.approx(result.theirs.median / result.ours.median)
+    assert (result.unit, result.against) == ("ns of CPU", "fio's io_uring")
+    assert list(folder.iterdir()) == []
+
+
+def test_upgrade_is_judged_by_its_slowest_request(folder):
+    [case] = catalog.select(["upgrade-lvol"])
+    report = case.run([replace(case, devices=2)], Context(MACHINE, folder, 1, 1))
+    [line] = report.records["table"]
+    assert (line.against, line.goal_met) == ("no upgrade", line.ours.max < 100)
     assert list(folder.iterdir()) == []

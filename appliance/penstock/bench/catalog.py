@@ -5,6 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
+from penstock.bench import rows
 from penstock.bench.case import Case
 from penstock.bench.cases.costs import EngineCase, LayerCase
 from penstock.bench.cases.fabrics import FabricsCase
@@ -29,7 +30,11 @@ _on_malloc = partial(
 
 # Each run is long, because qemu-storage-daemon stays with a queue for as long as it is refilled.
 _on_splits = partial(TableCase, goal=1.5, share=1, ramp_s=0.3)
-_first_writes = partial(FirstWriteCase, load=Load(workload="randwrite"), goal=2)
+_first_writes = partial(
+    FirstWriteCase, load=Load(workload="randwrite"), goal=2, figures=(rows.KILO_IOPS,)
+)
+_fio = partial(EngineCase, goal=1, figures=(rows.CPU_TIME,), share=2)
+_upgrade = partial(UpgradeCase, load=Load(queue_depth=8), goal=100, figures=(rows.SLOWEST,))
 
 _MIXES = {
     "read": Load(),
@@ -42,6 +47,7 @@ _ONE, _QD1 = Disks("split", count=1), Load(queue_depth=1)
 _NULL_DISKS = (Disks("split"), Disks("lvol"), Disks("split", "scsi"), Disks("lvol", "scsi"))
 _MOSTLY_IDLE = Disks("split", count=256, idle=255)
 _POLLED_WRITES = Load(workload="randwrite", poll=True)
+_LATENCIES, _COSTS = (rows.MEAN_LATENCY, rows.P99_LATENCY), (rows.CPU_TIME, rows.INSTRUCTIONS)
 
 TABLE = "table-*"
 ROWS = (
@@ -60,13 +66,15 @@ ROWS = (
     TableCase("table-72-qd1", _QD1, 1.5, disks=Disks("split", count=72)),
     TableCase("table-malloc-read", _BLK_POLL, 1.2, memcpy_goal=0.9, disks=_MALLOC),
     TableCase("table-malloc-write", _POLLED_WRITES, 1.2, memcpy_goal=0.9, disks=_MALLOC),
-    TableCase("table-file", _BLK_POLL, 1.1, unit="k IOPS", disks=_FILE),
-    TableCase("table-qd1-poll", replace(_QD1, poll=True), 1, "latency", disks=_ONE),
-    TableCase("table-qd1-calls", _QD1, 1, "latency", disks=_ONE),
+    TableCase("table-file", _BLK_POLL, 1.1, (rows.KILO_IOPS,), disks=_FILE),
+    TableCase("table-qd1-poll", replace(_QD1, poll=True), 1, _LATENCIES, disks=_ONE),
+    TableCase("table-qd1-calls", _QD1, 1, _LATENCIES, disks=_ONE),
     # The ramp lets the target disconnect the last run's idle devices, before it is measured alone.
     TableCase("table-beside-idle", _BLK_POLL, 0.95, ramp_s=0.3, disks=_MOSTLY_IDLE),
     # A paced load has few requests, so it needs the whole of --seconds.
-    TableCase("table-light", Load(rate=100), 0.15, "core", share=1, disks=Disks("split", count=24)),
+    TableCase(
+        "table-light", Load(rate=100), 15, (rows.CORE,), share=1, disks=Disks("split", count=24)
+    ),
     TableCase("table-bdev-null", Load(), 1.5, disks=Disks("null", None, count=1)),
     TableCase("table-bdev-split", Load(), 1.5, disks=Disks("split", None)),
 )
@@ -89,12 +97,12 @@ CASES: tuple[Case, ...] = (
     ScaleCase("lvol-scale"),
     IdleCase("idle-memory"),
     FabricsCase("nvmf-tcp"),
-    LayerCase("block-layer", 128, goal=1.04),
-    EngineCase("fio-uring", 32, goal=1),
-    EngineCase("fio-uring-batched", 32, goal=1, batch=32),
-    EngineCase("fio-uring-qd1", 1, goal=1),
-    UpgradeCase("upgrade-split", on_lvols=False),
-    UpgradeCase("upgrade-lvol", on_lvols=True),
+    LayerCase("block-layer", Load(queue_depth=128), 0.962, _COSTS, rounds=6, share=0.1),
+    _fio("fio-uring", Load()),
+    _fio("fio-uring-batched", Load(), batch=32),
+    _fio("fio-uring-qd1", _QD1),
+    _upgrade("upgrade-split"),
+    _upgrade("upgrade-lvol", on_lvols=True),
     PaceCase("limit-10000", 10_000),
     PaceCase("limit-1500", 1500),
     PaceCase("limit-50", 50, window_s=1),

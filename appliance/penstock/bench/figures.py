@@ -18,10 +18,8 @@ class Spread:
     def of(cls, values: Sequence[float]) -> "Spread":
         return cls(statistics.median(values), min(values), max(values))
 
-    def text(self, unit: float = 1, digits: int = 2) -> str:
-        """The median and its range, in multiples of `unit`."""
-        median, low, high = (f"{it / unit:.{digits}f}" for it in (self.median, self.min, self.max))
-        return f"{median} ({low}-{high})"
+    def text(self) -> str:
+        return f"{self.median:.2f} ({self.min:.2f}-{self.max:.2f})"
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float] | None:

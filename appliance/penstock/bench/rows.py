@@ -6,36 +6,6 @@ from typing import Any, Literal
 
 from penstock.bench.generator import Load
 
-
-@dataclass(frozen=True)
-class Mean:
-    """A goal for the geometric mean of several rows' ratios, and perhaps for the lowest."""
-
-    name: str
-    rows: int
-    goal: float
-    least_goal: float | None
-
-
-@dataclass(frozen=True)
-class Row:
-    """One load on several sides. `goal` is the least ratio, or the most of a core."""
-
-    name: str
-    load: Load
-    goal: float | None
-    figure: Literal["iops", "latency", "mean latency", "core"] = "iops"
-    # This ratio to a bare memcpy loop meets the goal too.
-    memcpy_goal: float | None = None
-    storage_daemon_goal: float | None = None
-    mean: Mean | None = None
-    unit: Literal["M IOPS", "k IOPS"] = "M IOPS"
-    # How many rounds there are for each of --runs, and each run's share of --seconds.
-    rounds: int = 1
-    share: float = 0.2
-    ramp_s: float = 0.03
-
-
 Role = Literal["ours", "peer", "responder", "memcpy", "storage daemon"]
 
 
@@ -57,6 +27,55 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Figure:
+    """One number of a reading. Less of it is better, unless it is IOPS."""
+
+    unit: str
+    read: Callable[[Reading], float]
+    # With this, a row's goal is an upper bound on this summary of our own readings.
+    bounded: Literal["median", "max"] | None = None
+    has_goal: bool = True
+
+
+IOPS = Figure("M IOPS", lambda it: it.iops / 1e6)
+KILO_IOPS = Figure("k IOPS", lambda it: it.iops / 1e3)
+MEAN_LATENCY = Figure("us, mean", lambda it: it.total["latency_us"]["mean"])
+P99_LATENCY = Figure("us, p99", lambda it: it.total["latency_us"]["p99"])
+SLOWEST = Figure("ms, slowest", lambda it: it.total["latency_us"]["max"] / 1e3, bounded="max")
+CORE = Figure("% of a core", lambda it: 100 * (it.core_share or 0), bounded="median")
+CPU_TIME = Figure("ns of CPU", lambda it: it.total["cpu_ns"])
+INSTRUCTIONS = Figure("instructions", lambda it: it.total["instructions"], has_goal=False)
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A goal for the geometric mean of several rows' ratios, and perhaps for the lowest."""
+
+    name: str
+    rows: int
+    goal: float
+    least_goal: float | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One load on several sides. `goal` is the least ratio, unless its figure has a bound."""
+
+    name: str
+    load: Load
+    goal: float | None
+    figures: tuple[Figure, ...] = (IOPS,)
+    # This ratio to a bare memcpy loop meets the goal too.
+    memcpy_goal: float | None = None
+    storage_daemon_goal: float | None = None
+    mean: Mean | None = None
+    # How many rounds there are for each of --runs, and each run's share of --seconds.
+    rounds: int = 1
+    share: float = 0.2
+    ramp_s: float = 0.03
+
+
+@dataclass(frozen=True)
 class Run:
     """What one load on one side gave."""
 
@@ -68,13 +87,16 @@ class Run:
     core_share: float | None = None
 
 
+# It takes the load, the seconds to measure and the seconds to ramp.
+Runner = Callable[[Load, float, float], Run]
+
+
 @dataclass(frozen=True)
 class Side:
     """One contender. Of several peers, the best counts."""
 
     name: str
     role: Role
-    # Takes the load, the seconds to measure and the seconds to ramp.
-    run: Callable[[Load, float, float], Run]
+    run: Runner
     # Whether it is measured under this load.
     takes: Callable[[Load], bool] = lambda _: True

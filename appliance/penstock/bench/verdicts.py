@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from penstock.bench.figures import Spread, markdown, median_interval
-from penstock.bench.rows import Mean, Reading, Role, Row
+from penstock.bench.rows import IOPS, KILO_IOPS, Figure, Mean, Reading, Role, Row
 
 LEGEND = """\
 Figures are median (min-max). Ratio is taken within each round, and above 1 penstockd is the better.
@@ -20,7 +20,6 @@ a row in which the generator may be the limit, so that Busy says more than Ratio
 
 # The generator is taken to limit a target that gets this near the responder, or is this idle.
 NEAR_CEILING, LEAST_BUSY = 0.8, 0.8
-_SCALES = {"M IOPS": 1e6, "k IOPS": 1e3, "us": 1.0, "% of a core": 0.01}
 
 
 @dataclass(frozen=True)
@@ -58,20 +57,15 @@ def table(lines: Sequence[Line]) -> str:
 
 
 def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
-    if row.figure == "core":
-        assert row.goal
-        line = _compare(row.name, "% of a core", readings, lambda it: it.core_share or 0)
-        assert line.ours
-        met = line.ours.median < row.goal
-        yield replace(line, ratio=None, goal=f"under {row.goal:.0%}", goal_met=met)
-    elif row.figure in ("latency", "mean latency"):
-        for key in ("mean", "p99") if row.figure == "latency" else ("mean",):
-            line = _compare(f"{row.name}, {key}", "us", readings, _latency(key))
-            yield with_goal(line, row.goal)
-    else:
-        compare = partial(_compare, row.name, row.unit, readings, _iops)
-        line = with_goal(compare(), row.goal)
-        if row.memcpy_goal:
+    for figure in row.figures:
+        compare = partial(_compare, row.name, figure, readings)
+        line = with_goal(compare(), row.goal if figure.has_goal else None)
+        if figure.bounded:
+            is_met = getattr(line.ours, figure.bounded) < row.goal
+            yield replace(
+                line, ratio=None, ratio_interval=None, goal=f"under {row.goal:g}", goal_met=is_met
+            )
+        elif row.memcpy_goal:
             bare, goal = compare("memcpy"), f"{row.goal:g}, or {row.memcpy_goal:g} of memcpy"
             is_met = with_goal(bare, row.memcpy_goal).goal_met or line.goal_met
             yield from (replace(line, goal=goal, goal_met=is_met), bare)
@@ -81,25 +75,11 @@ def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
             yield with_goal(compare("storage daemon"), row.storage_daemon_goal)
 
 
-def _iops(reading: Reading) -> float:
-    return reading.iops
-
-
-def _latency(key: str) -> Callable[[Reading], float]:
-    return lambda reading: float(reading.total["latency_us"][key])
-
-
-def _compare(
-    name: str,
-    unit: str,
-    readings: Sequence[Reading],
-    figure: Callable[[Reading], float],
-    role: Role = "peer",
-) -> Line:
+def _compare(name: str, figure: Figure, readings: Sequence[Reading], role: Role = "peer") -> Line:
     """Ours against the side in that role over which we have the lowest ratio."""
     ours = [it for it in readings if it.role == "ours"]
     bare = [it.iops for it in readings if it.role == "responder"]
-    line = Line(name, unit, Spread.of([figure(it) for it in ours]))
+    line = Line(name, figure.unit, Spread.of([*map(figure.read, ours)]))
     if bare:
         ceiling = statistics.median(bare)
         near = statistics.median(it.iops for it in ours) >= NEAR_CEILING * ceiling
@@ -108,10 +88,10 @@ def _compare(
 
     def against(side: str) -> Line:
         pairs = list(zip(ours, (it for it in readings if it.side == side), strict=True))
-        power = 1 if figure is _iops else -1
-        ratios = [(figure(we) / figure(they)) ** power for we, they in pairs]
+        power = 1 if figure in (IOPS, KILO_IOPS) else -1
+        ratios = [(figure.read(we) / figure.read(they)) ** power for we, they in pairs]
         ratio, interval = Spread.of(ratios), median_interval(ratios)
-        theirs = Spread.of([figure(they) for _, they in pairs])
+        theirs = Spread.of([figure.read(they) for _, they in pairs])
         result = replace(line, against=side, theirs=theirs, ratio=ratio, ratio_interval=interval)
         busy = [
             (1e9 * we.busy_share / we.iops, 1e9 * they.busy_share / they.iops)
@@ -157,22 +137,20 @@ def _mean_lines(mean: Mean, lines: Sequence[Line]) -> Iterator[Line]:
 
 
 def _cells(line: Line) -> list[str]:
-    def figure(spread: Spread | None, unit: float) -> str:
-        if spread and not line.unit:
-            return f"{spread.median:.2f}"
-        return spread.text(unit) if spread else ""
+    def figure(spread: Spread | None) -> str:
+        # A line without a unit is one number, such as a mean, and so has no range.
+        return "" if not spread else spread.text() if line.unit else f"{spread.median:.2f}"
 
-    scale = _SCALES.get(line.unit, 1)
     outcome = {True: "met", False: "MISSED", None: "not measured"}[line.goal_met]
     busy = "{:.0f}, {:.0f}: ".format(*line.busy_ns) if line.busy_ns else ""
     ceiling = f"{line.ceiling_iops / 1e6:.1f}" if line.ceiling_iops else ""
     return [
         line.case,
         line.unit,
-        figure(line.ours, scale),
+        figure(line.ours),
         line.against,
-        figure(line.theirs, scale),
-        figure(line.ratio, 1),
+        figure(line.theirs),
+        figure(line.ratio),
         "{:.3f}-{:.3f}".format(*line.ratio_interval) if line.ratio_interval else "",
         f"{line.goal}: {outcome}" if line.goal else "",
         f"{busy}{line.busy_ratio:.2f}" if line.busy_ratio else "",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from penstock import points
-from penstock.points import Point, Parameters
+from penstock.points import Parameters, Point
 from penstock.report import conditions, csv_files, tables
 from penstock.results.models import Results
 

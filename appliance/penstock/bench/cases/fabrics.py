@@ -15,7 +15,7 @@ from penstock.bench import comparison, targets, verdicts
 from penstock.bench.case import Context, Report
 from penstock.bench.figures import Spread
 from penstock.bench.generator import Load
-from penstock.bench.rows import Reading, Row, Run, Side
+from penstock.bench.rows import KILO_IOPS, MEAN_LATENCY, Reading, Row, Run, Side
 from penstock.bench.targets import PENSTOCKD, SPDK, Server, alone, scratch
 from penstock.errors import PenstockError
 from penstock.fleets import layout
@@ -86,9 +86,9 @@ class FabricsCase:
 
     def row(self, nvme_perf: Path | None, pattern: str, connections: int, depth: int) -> Row:
         name = f"{_SPDK_HOST if nvme_perf else _LIGHT_HOST}, {pattern}, {connections} x QD {depth}"
-        row = Row(name, Load(workload=pattern, queue_depth=depth), self.iops_goal, unit="k IOPS")
+        row = Row(name, Load(workload=pattern, queue_depth=depth), self.iops_goal, (KILO_IOPS,))
         if depth == 1:
-            row = replace(row, goal=self.latency_goal, figure="mean latency")
+            row = replace(row, goal=self.latency_goal, figures=(MEAN_LATENCY,))
         # Many connections take a while to open their windows and touch their buffers.
         if nvme_perf:
             return replace(row, share=1, ramp_s=int(connections == _MANY))

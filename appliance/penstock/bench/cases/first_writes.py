@@ -36,7 +36,6 @@ class FirstWriteCase(Comparison):
     volume_bytes: int
     store_bytes: int
     devices: int = DEVICES
-    unit: Literal["M IOPS", "k IOPS"] = "k IOPS"
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         folder, core = (

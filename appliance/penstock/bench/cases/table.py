@@ -21,7 +21,7 @@ from penstock.bench.case import Context
 from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
 from penstock.bench.machine import Machine
-from penstock.bench.rows import Role, Row, Run, Side
+from penstock.bench.rows import IOPS, Role, Row, Run, Side
 from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON, Server, paused, scratch
 from penstock.bench.volumes import BLOCK_BYTES, DEVICE_BYTES, DEVICES
 from penstock.errors import PenstockError
@@ -57,7 +57,7 @@ class TableCase(Comparison):
     disks: Disks
 
     def sides_key(self) -> object:
-        return self.disks, self.storage_daemon_goal, self.figure
+        return self.disks, self.storage_daemon_goal, self.figures
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         maker = _Maker(stack, self.disks, context.machine)
@@ -97,7 +97,7 @@ class _Maker:
             add_spdk(f"{SPDK}, uring", "uring")
         else:
             add_spdk(SPDK)
-        if not file and disks.kind != "malloc" and row.figure == "iops":
+        if not file and disks.kind != "malloc" and row.figures == (IOPS,):
             add_spdk(f"{SPDK}, coalescing", coalesce=True)
             sides.append(self._responder())
         if row.storage_daemon_goal:

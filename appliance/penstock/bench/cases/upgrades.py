@@ -1,19 +1,19 @@
 """Measures how long an upgrade in place pauses busy devices, as their generator sees it."""
 
-import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import sleep
-from typing import Self
 
 from penstock.bench import generator
-from penstock.bench.case import Context, Report
-from penstock.bench.figures import markdown, verdict
+from penstock.bench.case import Context
+from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
-from penstock.bench.machine import Machine
-from penstock.bench.targets import scratch
+from penstock.bench.rows import Run, Side
+from penstock.bench.targets import PENSTOCKD, scratch
 from penstock.errors import PenstockError
 from penstock.target import RunningTarget, running_target
 from penstock.util.units import MIB
@@ -25,60 +25,26 @@ _FILLING = Load(workload="write", io_bytes=MIB, queue_depth=1)
 
 
 @dataclass(frozen=True)
-class Pause:
-    """The slowest request of each run, in milliseconds, with an upgrade and without."""
-
-    case: str
-    upgraded_ms: list[float]
-    undisturbed_ms: list[float]
-    goal_ms: float
-    goal_met: bool
-
-
-@dataclass(frozen=True)
-class UpgradeCase:
+class UpgradeCase(Comparison):
     """An upgrade in place under load, on splits of a null bdev or on volumes in a file."""
 
-    name: str
-    on_lvols: bool
+    on_lvols: bool = False
     devices: int = 72
-    load: Load = Load(queue_depth=8)
-    goal_ms: float = 100
 
-    @classmethod
-    def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        pauses = [_measure(case, context) for case in cases]
-        return Report([_table(pauses)], {"upgrades": pauses})
-
-
-def _measure(case: UpgradeCase, context: Context) -> Pause:
-    """Alternate runs with and without an upgrade. The goal holds for the worst of them."""
-    machine, runs = context.machine, context.runs
-    slowest: dict[bool, list[float]] = {True: [], False: []}
-    with (
-        scratch(context.file_dir) as file_folder,
-        scratch() as folder,
-        running_target(folder, cores=[machine.target_core]) as target,
-    ):
-        sockets = _serve(case, target, file_folder)
+    def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
+        folder, core = (
+            stack.enter_context(scratch(context.file_dir)),
+            context.machine.generator_core,
+        )
+        start = running_target(stack.enter_context(scratch()), cores=[context.machine.target_core])
+        sockets = _serve(self, target := stack.enter_context(start), folder)
         # Reads of volumes reach the file only where something was written.
-        generator.run(_FILLING, sockets, machine.generator_core, LOAD_S)
-        for number in range(runs):
-            for upgrade, figures in slowest.items():
-                figures.append(_slowest_ms(case.load, target, sockets, machine, upgrade=upgrade))
-            context.progress(f"round {number + 1}/{runs}  {case.name}  {slowest[True][-1]:.1f} ms")
-    met = max(slowest[True]) < case.goal_ms
-    return Pause(case.name, slowest[True], slowest[False], case.goal_ms, met)
-
-
-def _table(pauses: Sequence[Pause]) -> str:
-    rows = [["Slowest request, ms", "Median", "Worst", "Median with no upgrade", "Under"]]
-    for pause in pauses:
-        upgraded, undisturbed = pause.upgraded_ms, pause.undisturbed_ms
-        figures = statistics.median(upgraded), max(upgraded), statistics.median(undisturbed)
-        goal = verdict(pause.goal_ms, pause.goal_met)
-        rows.append([pause.case, *(f"{figure:.1f}" for figure in figures), goal])
-    return markdown(rows)
+        generator.run(_FILLING, sockets, core, LOAD_S)
+        run = partial(_run, target, sockets, core)
+        return [
+            Side(PENSTOCKD, "ours", partial(run, True)),
+            Side("no upgrade", "peer", partial(run, False)),
+        ]
 
 
 def _serve(case: UpgradeCase, target: RunningTarget, folder: Path) -> list[Path]:
@@ -100,15 +66,15 @@ def _serve(case: UpgradeCase, target: RunningTarget, folder: Path) -> list[Path]
     return [target.socket_dir / f"d{number}" for number in range(case.devices)]
 
 
-def _slowest_ms(
-    load: Load, target: RunningTarget, sockets: Sequence[Path], machine: Machine, *, upgrade: bool
-) -> float:
+def _run(
+    target: RunningTarget, sockets: Sequence[Path], core: int, upgrade: bool, load: Load, *_: float
+) -> Run:
     def is_busy() -> bool:
         sessions = [it["sessions"] for it in target.client.controllers().values()]
         return all(session and session[0]["started"] for session in sessions)
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(generator.run, load, sockets, machine.generator_core, LOAD_S)
+        running = pool.submit(generator.run, load, sockets, core, LOAD_S)
         wait_until(lambda: is_busy() or running.done(), generator.STALL_TIMEOUT_S, interval_s=0.02)
         sleep(LOAD_S / 5)
         if upgrade:
@@ -117,4 +83,4 @@ def _slowest_ms(
         report = running.result()
     if not covered:
         raise PenstockError("the load ended before the upgrade did; try again on a quieter host")
-    return float(report["total"]["latency_us"]["max"]) / 1000
+    return Run({"total": report["total"]})
