@@ -37,6 +37,7 @@ def test_flush_has_reached_the_leaf_when_it_completes(shared_rig, kind, stack):
 
 
 @pytest.mark.parametrize("stack", ["aio", "split-aio"])
+@pytest.mark.root
 def test_flush_is_a_sync_of_the_file(shared_rig, kind, stack):
     guest = shared_rig.guest(kind, shared_rig.delayed(shared_rig.bdev(stack)))
     with shared_rig.traced("io_submit") as trace:
@@ -48,6 +49,7 @@ def test_flush_is_a_sync_of_the_file(shared_rig, kind, stack):
 
 
 @pytest.mark.parametrize("stack", ["aio", "split-aio"])
+@pytest.mark.root
 def test_fua_and_write_through_ask_the_kernel_for_a_durable_write(shared_rig, kind, stack):
     guest, how = durable_guest(shared_rig, kind, shared_rig.bdev(stack))
     with shared_rig.traced("io_submit") as trace:
@@ -56,6 +58,7 @@ def test_fua_and_write_through_ask_the_kernel_for_a_durable_write(shared_rig, ki
 
 
 @pytest.mark.parametrize("stack", ["aio", "split-uring"])
+@pytest.mark.root
 def test_durable_write_from_an_unaligned_buffer_is_synced(shared_rig, kind, stack):
     guest, how = durable_guest(shared_rig, kind, shared_rig.bdev(stack))
     with shared_rig.traced("pwrite64,fdatasync") as trace:
@@ -63,6 +66,7 @@ def test_durable_write_from_an_unaligned_buffer_is_synced(shared_rig, kind, stac
         assert re.search(r"pwrite64.*fdatasync", trace(), re.DOTALL)
 
 
+@pytest.mark.root
 def test_write_zeroes_is_synced_without_a_write_cache(shared_rig):
     guest = shared_rig.guest("blk", shared_rig.bdev("uring"), without=blk.F_FLUSH)
     with shared_rig.traced("fallocate,fdatasync") as trace:

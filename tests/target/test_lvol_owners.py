@@ -59,7 +59,7 @@ def loops(folder):
         yield first, second
 
 
-@pytest.fixture(params=["loop devices", "NVMe/TCP"])
+@pytest.fixture(params=[pytest.param("loop devices", marks=pytest.mark.root), "NVMe/TCP"])
 def reach(request):
     """Gives a daemon a bdev for the shared device, by one of its two paths."""
     if request.param == "loop devices":
@@ -99,6 +99,7 @@ def test_second_daemon_is_refused_and_told_who_has_the_store(reach, start_host, 
     store.verify()
 
 
+@pytest.mark.root
 def test_only_one_of_two_daemons_that_open_a_store_at_once_gets_it(loops, start_host):
     maker, *rigs = map(start_host, ["maker", "one", "two"])
     store_with_data(maker, maker.call("bdev_aio_create", name="base", filename=loops[0]))
@@ -113,6 +114,7 @@ def test_only_one_of_two_daemons_that_open_a_store_at_once_gets_it(loops, start_
     assert sorted(map(store_names, rigs)) == [[], ["pool"]]
 
 
+@pytest.mark.root
 def test_owner_reopens_after_its_crash_and_upgrade_while_another_host_cannot(loops, start_host):
     owner, other = start_host("one"), start_host("two")
     store = store_with_data(owner, owner.call("bdev_aio_create", name="base", filename=loops[0]))
@@ -129,6 +131,7 @@ def test_owner_reopens_after_its_crash_and_upgrade_while_another_host_cannot(loo
         other.call("bdev_examine", name="base")
 
 
+@pytest.mark.root
 def test_takeover_ends_all_io_of_an_owner_that_still_runs(loops, start_host):
     old, new = start_host("one"), start_host("two")
     store = store_with_data(old, old.call("bdev_aio_create", name="base", filename=loops[0]))

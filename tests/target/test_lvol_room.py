@@ -93,6 +93,7 @@ def sparse_store(rig, file_system, size=64 * MIB):
     return Store(rig, add_base(rig, file_system))
 
 
+@pytest.mark.root
 def test_thick_volumes_trims_and_deletes_need_no_room_even_after_a_restart(file_system, start):
     store = sparse_store(start(), file_system)
     store.create("thick", 4 * MIB, thin=False)
@@ -123,6 +124,7 @@ def test_thick_volumes_trims_and_deletes_need_no_room_even_after_a_restart(file_
     store.verify()
 
 
+@pytest.mark.root
 def test_free_space_is_what_the_file_system_can_give(file_system, rig):
     store = sparse_store(rig, file_system)
     free = store.free()
@@ -136,6 +138,7 @@ def test_free_space_is_what_the_file_system_can_give(file_system, rig):
     store.verify()
 
 
+@pytest.mark.root
 def test_write_that_waits_for_the_file_system_fails_nothing_else(file_system, rig):
     store = sparse_store(rig, file_system)
     store.create("disk")
