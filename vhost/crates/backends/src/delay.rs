@@ -183,7 +183,58 @@ impl Layer for DelayQueue {
         worked
     }
 
-    fn deadline(&self) -> Option<Ticks> {
-        self.lists.iter().filter_map(DelayList::deadline).min()
+    fn deadline(&self, children: &Children<()>) -> Option<Ticks> {
+        self.lists.iter().filter_map(DelayList::deadline).min().filter(|_| children.has_room())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use bdev::{Channel, IoPool, Spec, Status};
+    use reactor::Inline;
+    use std::time::Instant;
+
+    #[test]
+    fn reactor_sleeps_while_overdue_requests_wait_for_room_on_the_base() {
+        /// More than a layer has in flight on its base.
+        const REQUESTS: u16 = 2000;
+        let mut reactor = Inline::new(Duration::ZERO).unwrap();
+        let delayed = |name: &str, base: &Arc<Bdev>, us| {
+            let latency = Latency { avg_us: us, p99_us: us };
+            create(name.into(), None, base, latency, latency).unwrap()
+        };
+        let name = "null".into();
+        let spec = Spec { name, uuid: None, block_bytes: 512, size_blocks: 1, read_only: false };
+        let slow = delayed("slow", &crate::null::create(spec).unwrap(), MAX_LATENCY_US);
+        let mut channel = Channel::open(&delayed("fast", &slow, 0), false, &Waker::new()).unwrap();
+        let (mut pool, mut now) = (IoPool::new(REQUESTS).unwrap(), clock::now());
+        static BLOCK: [u8; 512] = [0; 512];
+        for _ in 0..REQUESTS {
+            // SAFETY: the data is static.
+            channel.push(unsafe { pool.alloc_write(0, false, &[BLOCK[..].into()]) }, now);
+        }
+        channel.submit();
+
+        // A reactor that spins never rests, so it soon uses up its turns.
+        let nap = Duration::from_millis(100);
+        let has_slept = (0..10_000).any(|_| {
+            reactor.turn(&mut now);
+            let start = Instant::now();
+            reactor.rest(Some(nap));
+            start.elapsed() >= nap
+        });
+
+        let to_zero = |latencies: &mut Latencies| latencies[1].set_p99(0);
+        slow.backend_as::<Delay>().unwrap().update("slow", to_zero).unwrap();
+        while !channel.is_idle() {
+            reactor.turn(&mut now);
+            reactor.rest(Some(Duration::ZERO));
+            channel.reap(now, |io| {
+                assert_eq!(io.status(), Status::Ok);
+                pool.put(io);
+            });
+        }
+        assert!(has_slept);
     }
 }

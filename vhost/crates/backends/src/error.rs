@@ -242,7 +242,7 @@ impl Layer for InjectorQueue {
         worked
     }
 
-    fn deadline(&self) -> Option<Ticks> {
+    fn deadline(&self, _: &Children<Option<Flip>>) -> Option<Ticks> {
         self.held.iter().map(|(_, deadline)| *deadline).min()
     }
 }

@@ -87,8 +87,9 @@ pub trait Layer: 'static {
         false
     }
 
-    /// When `poll` next has work that no request or completion will announce.
-    fn deadline(&self) -> Option<Ticks> {
+    /// When `poll` next has work that no request or completion will announce. Leave out work
+    /// that waits for room, or the reactor spins until a child completes.
+    fn deadline(&self, _children: &Children<Self::State>) -> Option<Ticks> {
         None
     }
 }
@@ -130,7 +131,7 @@ impl<L: Layer> Poller for LayerQueue<L> {
     }
 
     fn sleep(&mut self) -> bool {
-        if let Some(deadline) = self.layer.deadline() {
+        if let Some(deadline) = self.layer.deadline(&self.children) {
             self.waker.wake_at(deadline);
         }
         true

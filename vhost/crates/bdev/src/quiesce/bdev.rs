@@ -14,7 +14,8 @@ impl Bdev {
     /// Returns once no request to this bdev is in flight. New ones wait on their reactors until the
     /// result is dropped. `reactors` must include all that have a channel to the bdev.
     ///
-    /// Never call it, or drop the result, on a reactor.
+    /// Never call it, or drop the result, on a reactor. To hold several bdevs of one stack, begin
+    /// at the top: a layer cannot drain while its base holds its children back.
     pub fn quiesce<'a>(&'a self, reactors: &'a [Handle]) -> QuiescedBdev<'a> {
         self.quiesce_range(EVERYTHING, reactors)
     }
