@@ -50,11 +50,8 @@ class _RpcAlreadyExists(RpcError, AlreadyExists):
     pass
 
 
-_ERRORS_BY_CODE = {
-    -errno.ENODEV: _RpcNotFound,
-    -errno.ENOENT: _RpcNotFound,
-    -errno.EEXIST: _RpcAlreadyExists,
-}
+# ENOENT is left out, because it means a missing file and not a missing object.
+_ERRORS_BY_CODE = {-errno.ENODEV: _RpcNotFound, -errno.EEXIST: _RpcAlreadyExists}
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,13 @@ def test_every_command_takes_json(commands):
     assert {name for name, it in commands.items() if not has_switch(it)} == WITHOUT_JSON_SWITCH
 
 
+def test_every_released_command_and_option_is_still_there(commands):
+    released = (Path(__file__).parent / "fixtures/released-commands.txt").read_text()
+    for name, flags in (line.split(":") for line in released.splitlines()):
+        known = {flag for it in commands[name].params for flag in it.opts + it.secondary_opts}
+        assert set(flags.split()) <= known, name
+
+
 def test_every_command_and_parameter_is_explained_in_sentences(commands):
     texts = {name: command.help for name, command in commands.items()}
     texts |= {f"{name}: {p.name}": p.help for name, it in commands.items() for p in it.params}

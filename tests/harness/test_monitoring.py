@@ -189,7 +189,8 @@ def test_exporter_serves_on_loopback_and_says_when_the_target_is_down(loaded, tm
 
 def test_missing_target_and_busy_port_are_errors(penstock):
     assert "no target listens" in penstock("top", "--once", status=6).stderr
-    assert "penstock_up 0" in penstock("metrics", status=1).stdout
+    down = penstock("metrics", status=6)
+    assert "penstock_up 0" in down.stdout and "no target listens" in down.stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         failed = penstock("metrics", "--listen", taken.getsockname()[1], status=1)
     assert "choose another --listen" in failed.stderr

@@ -115,7 +115,7 @@ def test_thick_disks_take_a_pools_space_and_thin_ones_only_promise_it(penstock, 
         ("disk create new --pool tank", "with --size", 1),
         ("disk create new --pool tank --size 1G --thick", "too little to reserve 1 GiB", 1),
         ("disk create new --pool tank --size 1M --serial " + "x" * 21, "serial", 1),
-        ("disk create new --path new.raw --size 1M --thick", "thin does not go with path", 1),
+        ("disk create new --path new.raw --size 1M --thick", "--thick does not go with --path", 1),
         ("disk snapshot plain", "not in a pool", 1),
         ("disk snapshot data one", "data@one exists already", 5),
         ("disk snapshot data a/b", "not a valid name", 1),
@@ -488,7 +488,7 @@ def test_export_replaces_a_file_only_if_forced(penstock, target, tank, tmp_path)
     volumes.create(target, "data", "tank", MIB)
     (tmp_path / "out").write_text("old")
 
-    assert "--force" in penstock("disk", "export", "data", "out", status=5).stderr
+    assert "--force" in penstock("disk", "export", "data", "out", status=1).stderr
     assert (tmp_path / "out").read_text() == "old"
     penstock("disk", "export", "data", "out", "--force")
     assert (tmp_path / "out").read_bytes() == bytes(MIB)

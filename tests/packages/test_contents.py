@@ -42,7 +42,7 @@ def test_deb_draws_a_report_with_the_packages_that_it_carries(run, root, tmp_pat
     assert "data:image/svg+xml" in (tmp_path / "page.html").read_text()
     assert (
         "penstock_up"
-        in run(root / "usr/bin/penstock", "metrics", "-r", tmp_path / "none", status=1).stdout
+        in run(root / "usr/bin/penstock", "metrics", "-r", tmp_path / "none", status=6).stdout
     )
 
 

@@ -6,7 +6,7 @@ import typer
 
 from penstock.appliance import boot, config, status
 from penstock.cli import output
-from penstock.cli.options import Json, argument
+from penstock.cli.options import argument
 from penstock.errors import PenstockError
 from penstock.target import Target
 
@@ -14,19 +14,16 @@ app = typer.Typer()
 
 
 @app.command()
-def check(
-    file: Path = argument("FILE", "A file of cloud-init user data."), json: Json = False
-) -> None:
+def check(file: Path = argument("FILE", "A file of cloud-init user data.")) -> None:
     """Find the mistakes in user data, on any machine and without applying it."""
     section = config.parse(file.read_bytes(), str(file))
     counts = (f"{kind}: {len(getattr(section, kind))}" for kind in ("drives", "pools", "disks"))
-    output.print_result(section, f"{file} is valid ({', '.join(counts)}).", json=json)
+    output.print_result(section, f"{file} is valid ({', '.join(counts)}).")
 
 
 @app.command()
 def apply(
     file: Path | None = argument("[FILE]", "The user data. [default: cloud-init's latest]", None),
-    json: Json = False,
 ) -> None:
     """Set up whichever of the user data's drives, pools, disks and fleet are missing."""
     status.gather(Target())  # This fails on a machine that is not the appliance.
@@ -42,14 +39,14 @@ def apply(
     status.report(setup.problems)
     if setup.problems:
         raise PenstockError("\n".join(setup.problems))
-    show_status(json)
+    show_status()
 
 
 @app.command("status")
-def show_status(json: Json = False) -> None:
+def show_status() -> None:
     """Print the status screen of the appliance's console."""
     now = status.gather(Target())
-    if json:
+    if output.as_json:
         output.print_json(now)
     else:
         print(status.render(now), end="")

@@ -1,4 +1,4 @@
-"""The table of commands, and a group that imports only the command that is run.
+"""The table of commands, and a group that imports only the command that is run and adds --json.
 
 libvirt, jinja2 and the plan models take most of a second to load, and many seconds under emulation.
 """
@@ -9,6 +9,8 @@ from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
+
+from penstock.cli import options
 
 # For each command: "module:attribute" of its function or its `Typer`, and its line in the help.
 COMMANDS = {
@@ -31,6 +33,8 @@ COMMANDS = {
     "limit": ("limit:app", "Limit I/O in the target or in a guest, and CPU on the host."),
     "disk": ("disk:app", "Manage the target's disks, and attach them to libvirt domains."),
 }
+# These two speak protocols of their own.
+_WITHOUT_JSON = ("agent", "metrics")
 
 
 @functools.cache
@@ -41,8 +45,12 @@ def _import_command(name: str) -> Any:
     if isinstance(found, typer.Typer):
         parent.add_typer(found, name=name, help=summary, no_args_is_help=True)
     else:
-        parent.command(name)(found)
-    return typer.main.get_group(parent).commands[name]
+        parent.command(name, help=found.__doc__ or summary)(found)
+    command = typer.main.get_group(parent).commands[name]
+    for each in command.commands.values() if isinstance(command, TyperGroup) else [command]:
+        if name not in _WITHOUT_JSON and not any("--json" in it.opts for it in each.params):
+            each.params.append(options.json_option())
+    return command
 
 
 class LazyGroup(TyperGroup):

@@ -1,17 +1,18 @@
 """The `penstock disk` commands."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
 import typer
 
 from penstock.cli import options, output
-from penstock.cli.options import NEW_PATH, TARGET, Connect, Json, argument, option
+from penstock.cli.options import NEW_PATH, TARGET, Connect, argument, option
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.host.endpoints import Endpoint, Transport
+from penstock.monitor import health
 from penstock.multihost import shares
 from penstock.specs import Backend, Bus
 from penstock.storage import disks, files, pools, snapshots, subsystems, transfers, volumes
@@ -34,6 +35,14 @@ FORMAT = option("--format", "The format of FILE. [default: qcow2 for *.qcow2, ot
 FREEZE = option(
     "--freeze/--no-freeze", "Briefly freeze a running guest's file systems, by its agent.", True
 )
+# Each option that says where a new disk's data is, with the others that may go with it.
+_SOURCES = {
+    "rbd": ("block_size", "shared"),
+    "pool": ("size", "thin", "thick"),
+    "bdev": (),
+    "path": ("size", "backend", "block_size", "shared", "force"),
+    "backend": ("size", "block_size"),
+}
 _THIN_HELP = "A thin disk takes space in its pool as it is written. A thick one reserves it all."
 
 
@@ -63,11 +72,9 @@ def create(
     packed: bool = option("--packed", "Offer packed virtqueues to the guest.", False),
     force: bool = option("--force", "Serve --path even if it holds qcow2 or a pool.", False),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Create a disk. Say where its data goes with one of --path, --pool, --bdev and --rbd."""
-    if rbd is not None and (path or size or backend or bdev or pool or force or thin is not None):
-        raise PenstockError("--rbd settles where the data is, and its size; omit those options")
+    _check_one_source(locals())
     if (ceph_conf or ceph_user) and rbd is None:
         raise PenstockError("--ceph-conf and --ceph-user are for a Ceph image; add --rbd")
     common = DiskOptions(bus=bus, serial=serial, readonly=readonly, packed=packed)
@@ -77,27 +84,25 @@ def create(
             target, name, rbd, ceph_conf=ceph_conf, ceph_user=ceph_user, block_size=block, **common
         )
     else:
-        # The target refuses the options that do not go together.
         params = {"path": path and path.absolute(), "pool": pool, "bdev": bdev, "backend": backend}
         sizes = {
             "size_bytes": options.parse_optional("--size", options.size, size),
-            "block_size": None if (pool or bdev) and not block_size else block,
+            "block_size": None if pool or bdev else block,
         }
         flags = {"thin": thin, "shared": shared, "force": force}
         disk = disks.create_from(target, name, **params, **sizes, **flags, **common)
-    print_result(disk, *_describe(disk), json=json)
+    print_result(disk, *_describe(disk))
 
 
 @app.command("list")
 def list_(
     of_snapshots: bool = option("--snapshots", "List the snapshots instead.", False),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """List the target's disks."""
     if not of_snapshots:
         found = disks.list_disks(target)
-        print_result(found, *_describe(*found), json=json)
+        print_result(found, *_describe(*found))
         return
     taken = snapshots.list_snapshots(target)
     rows = [
@@ -105,7 +110,7 @@ def list_(
         | {"Size": format_size(each.size_bytes), "Used": format_size(each.used_bytes)}
         for each in taken
     ]
-    print_result(taken, Table(rows, "The target has no snapshots.", figures_from=2), json=json)
+    print_result(taken, Table(rows, "The target has no snapshots.", figures_from=2))
 
 
 @app.command()
@@ -117,7 +122,6 @@ def attach(
     ),
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Add a disk to a domain, and hot-plug it if the domain is running."""
     plugs_blk = (disk := disks.find(target, name)).bus == "blk" and not disk.connected
@@ -127,22 +131,18 @@ def attach(
             print(output.printable(caveat), file=sys.stderr)
         path = output.read_back(attachments.describe_data_path, target, connection, name, domain)
     text = f"{domain} has disk {name}" + ("." if now else " from its next start.")
-    print_result({"disk": name, "domain": domain, "in_effect": now}, path, text, json=json)
+    print_result({"disk": name, "domain": domain, "in_effect": now}, path, text)
 
 
 @app.command()
 def detach(
-    name: str = NAME,
-    domain: str = DOMAIN,
-    connect: Connect = None,
-    target: Target = TARGET,
-    json: Json = False,
+    name: str = NAME, domain: str = DOMAIN, connect: Connect = None, target: Target = TARGET
 ) -> None:
     """Remove a disk from a domain, and unplug it if the domain is running."""
     with closing(hypervisor.connect(connect)) as connection:
         now = attachments.detach(target, connection, name, domain)
     text = f"no longer has disk {name}." if now else f"keeps {name} until it stops."
-    print_result({"disk": name, "domain": domain, "in_effect": now}, f"{domain} {text}", json=json)
+    print_result({"disk": name, "domain": domain, "in_effect": now}, f"{domain} {text}")
 
 
 @app.command()
@@ -152,12 +152,11 @@ def delete(
     force: bool = option("--force", "Delete it even if it is down or a domain has it.", False),
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Delete a disk or a snapshot. Only a disk that was created in a pool loses its data."""
     if "@" in name:
         snapshots.delete(target, name)
-        print_result({"name": name, "erased": True}, f"Snapshot {name} is deleted.", json=json)
+        print_result({"name": name, "erased": True}, f"Snapshot {name} is deleted.")
         return
     disk = disks.find(target, name)
     attachments.check_unattached(target, disk, connect, force=force)
@@ -169,20 +168,18 @@ def delete(
         ending = ". Its data is erased when its pool is up." if must_wait else ", with its data."
     else:
         ending = "."
-    print_result({"name": name, "erased": erased}, f"Disk {name} is deleted{ending}", json=json)
+    print_result({"name": name, "erased": erased}, f"Disk {name} is deleted{ending}")
 
 
 @app.command("accept-file")
-def accept_file(
-    name: str = NAME, path: Path | None = NEW_PATH, target: Target = TARGET, json: Json = False
-) -> None:
+def accept_file(name: str = NAME, path: Path | None = NEW_PATH, target: Target = TARGET) -> None:
     """Serve a disk that is down because its file or device was replaced, as by a restored copy."""
     if (disk := disks.find(target, name)).state != "down":
         raise PenstockError(f"disk {name} is not down; replace its file while penstockd is stopped")
     if pool := disk.pool:
         raise PenstockError(f"disk {name} is in a pool; run `penstock pool accept-file {pool}`")
     files.accept_file(target, disk.share.bdev if disk.share else disk.bdev, path)
-    print_result(disk := disks.find(target, name), *_describe(disk), json=json)
+    print_result(disk := disks.find(target, name), *_describe(disk))
     if disk.state != "up":
         raise typer.Exit(1)
 
@@ -194,23 +191,18 @@ def snapshot(
     freeze: bool = FREEZE,
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Take a snapshot of a disk in a pool. The snapshot's name defaults to the time."""
     name, label = _disk_and_label(name, label)
     with output.steps() as progress:
         guest = quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress)
         taken = snapshots.take(target, name, label, quiesce=guest, progress=progress)
-    print_result(taken, f"Snapshot {taken.name} is taken.", json=json)
+    print_result(taken, f"Snapshot {taken.name} is taken.")
 
 
 @app.command()
 def rollback(
-    name: str = NAME,
-    label: str | None = LABEL,
-    connect: Connect = None,
-    target: Target = TARGET,
-    json: Json = False,
+    name: str = NAME, label: str | None = LABEL, connect: Connect = None, target: Target = TARGET
 ) -> None:
     """Restore a disk that no guest is using to a snapshot. What was written since is lost."""
     name, label = _disk_and_label(name, label)
@@ -219,7 +211,7 @@ def rollback(
         raise PenstockError(f"name the snapshot that {name} goes back to; {fix}")
     attachments.check_not_saved(disks.find(target, name), connect)
     disk = snapshots.roll_back(target, name, label)
-    print_result(disk, f"Disk {name} is back at {name}@{label}.", json=json)
+    print_result(disk, f"Disk {name} is back at {name}@{label}.")
 
 
 @app.command()
@@ -230,11 +222,10 @@ def clone(
     serial: str | None = SERIAL,
     readonly: bool = READONLY,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Create a thin disk from a snapshot, without copying its data."""
     disk = snapshots.clone(target, source, name, bus=bus, serial=serial, readonly=readonly)
-    print_result(disk, *_describe(disk), json=json)
+    print_result(disk, *_describe(disk))
 
 
 @app.command()
@@ -244,7 +235,6 @@ def resize(
     shrink: bool = option("--shrink", "Allow a smaller size. The data past it is lost.", False),
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Change the size of a disk in a pool. A disk may grow while a guest uses it."""
     size_bytes = options.parse("SIZE", options.size, size.removeprefix("+"))
@@ -254,7 +244,7 @@ def resize(
         if shrink and size_bytes < (disk := disks.find(target, name)).size_bytes:
             attachments.check_not_saved(disk, connect)
         disk = volumes.resize(target, name, size_bytes, shrink=shrink)
-    print_result(disk, f"Disk {name} is {format_size(disk.size_bytes)}.", json=json)
+    print_result(disk, f"Disk {name} is {format_size(disk.size_bytes)}.")
 
 
 @app.command("import")
@@ -271,7 +261,6 @@ def import_(
         "--scratch DIR", "The folder to unpack a qcow2 image in. [default: $PENSTOCK_STATE_DIR]"
     ),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Create a disk in a pool from a raw or qcow2 image."""
     with output.steps() as progress:
@@ -287,7 +276,7 @@ def import_(
             **DiskOptions(bus=bus, serial=serial, readonly=readonly),
         )
     disk = output.read_back(disks.find, target, name)
-    print_result(disk, *(_describe(disk) if disk else ()), json=json)
+    print_result(disk, *(_describe(disk) if disk else ()))
 
 
 @app.command()
@@ -299,7 +288,6 @@ def export(
     freeze: bool = FREEZE,
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Copy a disk in a pool, or a snapshot, to a raw or qcow2 image."""
     with output.steps() as progress:
@@ -312,7 +300,7 @@ def export(
             quiesce=quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress),
             progress=progress,
         )
-    print_result({"name": name, "path": file.absolute()}, f"{name} is in {file}.", json=json)
+    print_result({"name": name, "path": file.absolute()}, f"{name} is in {file}.")
 
 
 @app.command()
@@ -330,7 +318,6 @@ def share(
     transport: Transport = option("--transport", "The NVMe-oF transport.", "tcp"),
     bdev: str | None = option("--bdev BDEV", "Create the disk from this volume or bdev first."),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Share a disk over NVMe-oF, with the hosts that you name and no others."""
     if not (hosts or nqns):
@@ -341,7 +328,7 @@ def share(
             target, name, where, hosts or (), nqns=nqns or (), bdev=bdev, progress=progress
         )
     where = subsystems.endpoint_of(made.listen_address)
-    print_result(made, f"Disk {name} is shared on {where}, as {made.nqn}.", json=json)
+    print_result(made, f"Disk {name} is shared on {where}, as {made.nqn}.")
 
 
 @app.command()
@@ -349,13 +336,24 @@ def unshare(
     name: str = NAME,
     hosts: list[str] | None = option("--from HOST", "Delete the disk there. May be repeated."),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Stop sharing a disk over NVMe-oF, and serve it directly again."""
     with output.steps() as progress:
         was_shared = shares.unshare(target, name, hosts or (), progress=progress)
     text = f"Disk {name} is this host's alone." if was_shared else f"Disk {name} is not shared."
-    print_result({"name": name, "was_shared": was_shared}, text, json=json)
+    print_result({"name": name, "was_shared": was_shared}, text)
+
+
+def _check_one_source(values: Mapping[str, object]) -> None:
+    """Refuse the options of `create` that conflict. The target would name its RPC's parameters."""
+    given = [key for key, value in values.items() if value not in (None, False)]
+    given += ["thick"] if values["thin"] is False else []
+    source = next((key for key in _SOURCES if key in given), None)
+    about_data = set(_SOURCES).union(*_SOURCES.values())
+    for key in given:
+        if source and key in about_data and key not in (source, *_SOURCES[source]):
+            flag = key.replace("_", "-")
+            raise PenstockError(f"--{flag} does not go with --{source}; leave one of them out")
 
 
 def _disk_and_label(name: str, label: str | None) -> tuple[str, str | None]:
@@ -366,7 +364,7 @@ def _disk_and_label(name: str, label: str | None) -> tuple[str, str | None]:
 
 def _describe(*found: Disk) -> Iterator[Table | str]:
     yield Table(list(map(_row, found)), "The target has no disks.")
-    yield from (output.fault("Disk", disk) for disk in found if disk.state != "up")
+    yield from (f"Disk {it.name} {health.fault_of(it)}" for it in found if it.state != "up")
 
 
 def _row(disk: Disk) -> dict[str, object]:

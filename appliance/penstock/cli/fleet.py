@@ -10,7 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from penstock.cli import options, output
-from penstock.cli.options import TARGET, Connect, Json, argument, option
+from penstock.cli.options import TARGET, Connect, argument, option
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
@@ -82,7 +82,6 @@ def up(
     ),
     connect: Connect = None,
     force: options.Force = False,
-    json: Json = False,
 ) -> None:
     """Start a fleet. It gets a target and a libvirt of its own, unless you name yours."""
     given = {key: value for key, value in locals().items() if value is not None}
@@ -103,11 +102,11 @@ def up(
             exports = ["", f"export LIBVIRT_DEFAULT_URI={shlex.quote(fleet.state.uri)}"]
             if (socket := fleet.state.rpc_socket).exists():
                 exports.append(f"export PENSTOCK_RPC_SOCKET={shlex.quote(str(socket))}")
-    _print_fleets(found, *exports, json=json)
+    _print_fleets(found, *exports)
 
 
 @app.command("list")
-def list_(json: Json = False) -> None:
+def list_() -> None:
     """List the guests of your fleets."""
     found = [
         fleet
@@ -118,10 +117,10 @@ def list_(json: Json = False) -> None:
     ]
     for state in fleet_state.load_all().values():
         if all(fleet.state.id != state.id for fleet in found):
-            if json:
+            if output.as_json:
                 lifecycle.follow_penstockd(state)
             found.append(FleetStatus.of(state))
-    _print_fleets(found, json=json)
+    _print_fleets(found)
 
 
 @app.command()
@@ -135,7 +134,6 @@ def migrate(
     timeout: str = option("--timeout TIME", "Give up after this, and keep the guest here.", "10m"),
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Move a running guest to another host, with its disks and their limits."""
     downtime_us = options.parse("--max-downtime", units.parse_latency, max_downtime)
@@ -146,14 +144,13 @@ def migrate(
     )
     with output.steps() as progress:
         migration.migrate(vm, host, target, uri=connect, options=chosen, progress=progress)
-    print_result({"vm": vm, "host": host}, f"{vm} is on {host}.", json=json)
+    print_result({"vm": vm, "host": host}, f"{vm} is on {host}.")
 
 
 @app.command()
 def down(
     name: str = NAME,
     force: bool = option("--force", "Also delete the disks and snapshots that you added.", False),
-    json: Json = False,
 ) -> None:
     """Stop a fleet, and remove everything that `fleet up` created."""
     if name in distributed_fleets.names():
@@ -161,7 +158,7 @@ def down(
             distributed_fleets.down(name, progress, force=force)
     else:
         lifecycle.down(fleet_state.load(name), force=force)
-    print_result({"name": name}, f"Fleet {name} is down.", json=json)
+    print_result({"name": name}, f"Fleet {name} is down.")
 
 
 def _from_options(model: type[_Spec], given: Mapping[str, object]) -> _Spec:
@@ -173,7 +170,7 @@ def _from_options(model: type[_Spec], given: Mapping[str, object]) -> _Spec:
         raise PenstockError(f"--{flag}: {cause}") from error
 
 
-def _print_fleets(found: list[FleetStatus], *lines: str, json: bool) -> None:
+def _print_fleets(found: list[FleetStatus], *lines: str) -> None:
     has_hosts = any(fleet.host for fleet in found)
     rows = [
         {
@@ -191,4 +188,4 @@ def _print_fleets(found: list[FleetStatus], *lines: str, json: bool) -> None:
         for member in fleet.state.members
     ]
     fleets = [it.state.model_dump() | {"status": it.statuses, "host": it.host} for it in found]
-    print_result(fleets, Table(rows, "No fleet is up."), *lines, json=json)
+    print_result(fleets, Table(rows, "No fleet is up."), *lines)

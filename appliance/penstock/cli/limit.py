@@ -12,7 +12,7 @@ import typer
 
 from penstock.cli import limit_tables, options, output
 from penstock.cli.limit_tables import Limits
-from penstock.cli.options import TARGET, Json, argument, option
+from penstock.cli.options import TARGET, argument, option
 from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.specs import RATES
@@ -79,7 +79,6 @@ def set_(
     cpu_limit: str | None = option("--cpu-limit PERCENT", "For host, CPU time. 100% is one core."),
     where: Side | None = WHERE,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Set limits, even under load, and print them as read back.
 
@@ -90,7 +89,7 @@ def set_(
     kind, names = _kind(place, names, where), names or []
     changes = _changes(kind, given)
     if kind == "guest":
-        limit_tables.print_limits(Limits(guests=_in_guests(_guests(place, names), changes)), json)
+        limit_tables.print_limits(Limits(guests=_in_guests(_guests(place, names), changes)))
         return
     found = _disks(place, names, target) if kind == "disk" else []
     if kind == "disk":
@@ -111,7 +110,7 @@ def set_(
         rows = [row for each in found for row in qos.of_disks(*each)]
         return Limits(disks=rows) if found else _read(place, names, target)
 
-    limit_tables.print_limits(output.read_back(read), json)
+    limit_tables.print_limits(output.read_back(read))
 
 
 @app.command()
@@ -119,10 +118,9 @@ def show(
     place: Place | None = argument("[PLACE]", _PLACE_HELP, None),
     names: list[str] | None = NAMES,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Show the limits that are in force, in one place or in all."""
-    limit_tables.print_limits(_read(place, names or [], target), json)
+    limit_tables.print_limits(_read(place, names or [], target))
 
 
 @app.command()
@@ -131,7 +129,6 @@ def clear(
     names: list[str] | None = NAMES,
     where: Side | None = WHERE,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Lift all limits of a place.
 
@@ -152,7 +149,7 @@ def clear(
             qos.delete_group(target, group["group"])
     side = {"guest": "in the guest", "host": "on the host"}.get(kind, "in the target")
     text = f"{', '.join(names) or 'The target'}: the limits {side} are lifted."
-    output.print_result({"place": place, "names": names}, text, json=json)
+    output.print_result({"place": place, "names": names}, text)
 
 
 def _kind(place: Place, names: Sequence[str] | None, where: Side | None) -> str:

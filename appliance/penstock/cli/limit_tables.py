@@ -49,9 +49,9 @@ _COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def print_limits(limits: Limits | None, json: bool) -> None:
+def print_limits(limits: Limits | None) -> None:
     """Print the tables that have rows. None stands for limits that could not be read back."""
-    output.print_result(limits, *(_tables(limits) if limits else ()), json=json)
+    output.print_result(limits, *(_tables(limits) if limits else ()))
 
 
 def _tables(limits: Limits) -> Iterator[output.Table | str]:

@@ -3,7 +3,7 @@
 import typer
 
 from penstock.cli import options, output
-from penstock.cli.options import Json, argument, option
+from penstock.cli.options import argument, option
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.host import nvme
@@ -16,10 +16,10 @@ ADDRESS = argument("ADDRESS", "The drive's PCI address, such as 0000:5e:00.0.")
 
 
 @app.command("list")
-def list_(json: Json = False) -> None:
+def list_() -> None:
     """List the drives, and what uses each. Only root sees other users' processes."""
     found = nvme.list_drives()
-    print_result(found, _table(*found), json=json)
+    print_result(found, _table(*found))
 
 
 @app.command()
@@ -27,27 +27,26 @@ def bind(
     address: str = ADDRESS,
     keep: bool = option("--keep", "Bind it again at every boot.", False),
     force: bool = option("--force", "Bind it even if it holds a file system or other data.", False),
-    json: Json = False,
 ) -> None:
     """Bind a drive to VFIO, so that the target can use it. A drive in use is always refused."""
     drive = nvme.bind(address, force)
     if keep:
         nvme.keep(drive)
-    print_result(drive, _table(drive), json=json)
+    print_result(drive, _table(drive))
 
 
 @app.command()
-def release(address: str = ADDRESS, json: Json = False) -> None:
+def release(address: str = ADDRESS) -> None:
     """Give a drive back to the kernel's driver, now and at later boots."""
-    print_result(drive := nvme.release(address), _table(drive), json=json)
+    print_result(drive := nvme.release(address), _table(drive))
 
 
 @app.command()
-def restore(json: Json = False) -> None:
+def restore() -> None:
     """Bind the drives that were bound with --keep. penstock-nvme.service runs this at boot."""
     if failures := nvme.restore():
         raise PenstockError("\n".join(failures))
-    print_result({}, json=json)
+    print_result({})
 
 
 @app.command()
@@ -57,7 +56,6 @@ def precondition(
         "--random TIME", "Then write at random until IOPS are steady, for at most this long."
     ),
     force: options.Force = False,
-    json: Json = False,
 ) -> None:
     """Fill a drive twice, so that it performs like a used one. This destroys all data on it."""
     random_s = options.parse_optional("--random", units.parse_duration, random) or 0
@@ -66,7 +64,7 @@ def precondition(
     if random_s and not steady:
         raise PenstockError(f"{address} is filled, but its IOPS did not settle; raise --random")
     text = f"{address} is filled" + (", and its IOPS are steady." if steady else ".")
-    print_result({"address": address, "steady": steady}, text, json=json)
+    print_result({"address": address, "steady": steady}, text)
 
 
 def _table(*found: nvme.Drive) -> Table:

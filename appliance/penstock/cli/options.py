@@ -10,13 +10,15 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from penstock.cli import output
 from penstock.errors import PenstockError
 from penstock.target import DEFAULT_RPC_SOCKET, Target
 from penstock.util import units
 
 _Value = TypeVar("_Value")
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
+_JSON_HELP = "Print the result, or the error, as JSON."
+Json = Annotated[bool, typer.Option("--json", help=_JSON_HELP)]
 _CONNECT_HELP = "The URI of the libvirt to use. [default: $LIBVIRT_DEFAULT_URI]"
 Connect = Annotated[str | None, typer.Option("--connect", "-c", metavar="URI", help=_CONNECT_HELP)]
 _FORCE_HELP = "Overwrite storage that holds a file system, a partition table or other known data."
@@ -33,6 +35,22 @@ def option(usage: str, text: str, default: object = None, **settings: Any) -> An
     flags = usage.split()
     metavar = None if flags[-1].startswith("-") else flags.pop()
     return typer.Option(default, *flags, metavar=metavar, help=text, **settings)
+
+
+def json_option() -> Any:
+    """The --json option. It sets `output.as_json`, so a command's function need not take it."""
+
+    def choose(is_wanted: bool) -> None:
+        output.as_json = is_wanted
+
+    switch = option("--json", _JSON_HELP, False, callback=choose, expose_value=False)
+    # typer builds an option only from the parameter of a function.
+    holder = typer.Typer(add_completion=False)
+
+    @holder.command()
+    def _(json: bool = switch) -> None: ...
+
+    return typer.main.get_command(holder).params[0]
 
 
 TARGET = option(

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pydantic_core
 
@@ -20,6 +20,8 @@ from penstock.util.progress import Progress
 
 _Value = TypeVar("_Value")
 
+as_json = False
+"""Whether the command was given --json."""
 has_printed_json = False
 """A command prints one JSON value at most, so an error after this goes only to stderr."""
 
@@ -40,9 +42,9 @@ def print_json(value: object) -> None:
     has_printed_json = True
 
 
-def print_result(value: object, *text: Table | str | None, json: bool) -> None:
+def print_result(value: object, *text: Table | str | None) -> None:
     """Print a command's result: `value` with --json, and otherwise the lines and tables."""
-    if json:
+    if as_json:
         print_json(value)
         return
     for part in text:
@@ -78,12 +80,6 @@ def print_table(
     for row in rows:
         table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
-
-
-def fault(kind: str, subject: Any) -> str:
-    """The line that says why a pool or a disk is down or has failed."""
-    state = "has failed" if subject.state == "failed" else "is down"
-    return f"{kind} {subject.name} {state}: {subject.reason}"
 
 
 def read_back(read: Callable[..., _Value], *arguments: object) -> _Value | None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import typer
 
-from penstock.cli import options, output
-from penstock.cli.options import NEW_PATH, TARGET, Json, argument, option, parse_optional
+from penstock.cli import options
+from penstock.cli.options import NEW_PATH, TARGET, argument, option, parse_optional
 from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.monitor import health
@@ -38,7 +38,6 @@ def create(
     ),
     force: options.Force = False,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Format a file, a block device or an NVMe drive as a pool."""
     cluster_bytes = parse_optional("--cluster-size", options.size, cluster_size)
@@ -57,14 +56,14 @@ def create(
         pool = pools.create(
             target, name, path, size_bytes=size_bytes, backend=backend, block_size=block, **common
         )
-    print_result(pool, *_describe(pool), json=json)
+    print_result(pool, *_describe(pool))
 
 
 @app.command("list")
-def list_(target: Target = TARGET, json: Json = False) -> None:
+def list_(target: Target = TARGET) -> None:
     """List the target's pools."""
     found = pools.list_pools(target)
-    print_result(found, *_describe(*found), json=json)
+    print_result(found, *_describe(*found))
 
 
 @app.command("set")
@@ -78,7 +77,6 @@ def set_(
         "--full-wait TIME", "How long a write waits for space before it fails. It starts at 60s."
     ),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Change a pool's thresholds, or how long a write waits when the pool is full."""
     if warn is None and critical is None and full_wait is None:
@@ -90,7 +88,7 @@ def set_(
         critical_percent=parse_optional("--critical", options.percent, critical),
         full_wait_s=parse_optional("--full-wait", options.seconds, full_wait),
     )
-    print_result(pool, *_describe(pool), json=json)
+    print_result(pool, *_describe(pool))
 
 
 @app.command()
@@ -98,11 +96,10 @@ def delete(
     name: str = NAME,
     force: bool = option("--force", "Forget a pool that is down or failed, and its disks.", False),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Delete a pool that has no disks and no snapshots. Its file stays."""
     pools.delete(target, name, force=force)
-    print_result({"name": name}, f"Pool {name} is deleted.", json=json)
+    print_result({"name": name}, f"Pool {name} is deleted.")
 
 
 @app.command("open")
@@ -111,7 +108,6 @@ def open_(
     bdev: str | None = option("--bdev BDEV", "Open the pool on this bdev, if it is not listed."),
     take_over: bool = option("--take-over", "Take it from a host that died with it open.", False),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Open a pool that was last used by another host or by an earlier version."""
     uuid = None
@@ -128,28 +124,24 @@ def open_(
     [found] = target.call("bdev_get_bdevs", name=bdev)
     opened = [each for each in pools.list_pools(target) if each.bdev == found["name"]]
     result = {"pool": opened[0] if opened else None, "warning": warning}
-    print_result(result, *_describe(*opened), warning, json=json)
+    print_result(result, *_describe(*opened), warning)
     if [each.state for each in opened] != ["up"]:
         raise typer.Exit(1)
 
 
 @app.command("accept-file")
-def accept_file(
-    name: str = NAME, path: Path | None = NEW_PATH, target: Target = TARGET, json: Json = False
-) -> None:
+def accept_file(name: str = NAME, path: Path | None = NEW_PATH, target: Target = TARGET) -> None:
     """Serve a pool that is down because its file or device was replaced, as by a restored copy."""
     if (pool := pools.find(target, name)).state != "down":
         raise PenstockError(f"pool {name} is not down; replace its file while penstockd is stopped")
     files.accept_file(target, pool.bdev, path)
-    print_result(pool := pools.find(target, name), *_describe(pool), json=json)
+    print_result(pool := pools.find(target, name), *_describe(pool))
     if pool.state != "up":
         raise typer.Exit(1)
 
 
 @app.command()
-def check(
-    path: Path = argument("PATH", "The pool's file or block device."), json: Json = False
-) -> None:
+def check(path: Path = argument("PATH", "The pool's file or block device.")) -> None:
     """Check a pool that no target has open. Nothing is written.
 
     The exit status is 0 if the pool is sound, 3 if some metadata is damaged but its second copy
@@ -162,7 +154,7 @@ def check(
     if found.damage:
         lines += [f"  {note}" for note in found.damage]
         lines += ["The target uses the other copy, and repairs this one at the pool's next change."]
-    print_result(found, *lines, json=json)
+    print_result(found, *lines)
     if found.damage:
         raise typer.Exit(_RECOVERABLE_STATUS)
 
@@ -171,7 +163,7 @@ def _describe(*found: Pool) -> Iterator[Table | str]:
     yield Table(list(map(_row, found)), "The target has no pools.", figures_from=4)
     for pool in found:
         if pool.state != "up":
-            yield output.fault("Pool", pool)
+            yield f"Pool {pool.name} {health.fault_of(pool)}"
         if pool.waiting_writes or pool.failed_writes:
             yield (
                 f"Pool {pool.name} has run out of room. Writes that wait now: "

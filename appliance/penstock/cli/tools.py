@@ -1,6 +1,7 @@
 """The small commands: `doctor`, `image`, `rpc`, `upgrade`, `metrics` and `agent`.
 
-Each one imports its own slow modules, so that the others start quickly.
+`commands.COMMANDS` has their help. Each one imports its own slow modules, so that the
+others start quickly.
 """
 
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import typer
 
 from penstock.cli import options, output
-from penstock.cli.options import TARGET, Connect, Json, argument, option
+from penstock.cli.options import TARGET, Connect, argument, option
 from penstock.cli.output import print_result
 from penstock.errors import PenstockError
 from penstock.target import Target
@@ -24,9 +25,7 @@ def doctor(
     ),
     connect: Connect = None,
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
-    """Check this host and its target, and print each problem's fix."""
     from penstock.doctor import host_checks, target_checks
 
     if hugepages is not None and not fix:
@@ -38,32 +37,28 @@ def doctor(
     for check in checks:
         lines.append(f"{check.status:<5} {check.name:<12} {check.detail}")
         lines.append(check.fix and f"{'':<18} fix: {check.fix}")
-    print_result(checks, *filter(None, lines), json=json)
+    print_result(checks, *filter(None, lines))
     if any(check.status == "fail" for check in checks):
         raise typer.Exit(1)
 
 
-def image(
-    rebuild: bool = option("--rebuild", "Build it even if it is cached.", False), json: Json = False
-) -> None:
-    """Build the guest image unless it is cached, and print its folder."""
+def image(rebuild: bool = option("--rebuild", "Build it even if it is cached.", False)) -> None:
     from penstock.vm import guest_image
 
     with output.steps() as progress:
         folder = guest_image.ensure(rebuild=rebuild, progress=progress).folder
-    print_result({"folder": folder}, str(folder), json=json)
+    print_result({"folder": folder}, str(folder))
 
 
 def rpc(
     method: str = argument("METHOD", "The method's name. `rpc_get_methods` lists them."),
     parameters: list[str] | None = argument("[KEY=VALUE]...", "The method's parameters.", None),
     target: Target = TARGET,
-    json: bool = option("--json", "Print an error as JSON too. The result always is.", False),
 ) -> None:
     """Call one of the target's methods and print the result.
 
     A VALUE that is valid JSON is sent as JSON, and any other as a string. You may give one JSON
-    object in place of the pairs.
+    object in place of the pairs. The result is JSON even without --json.
     """
     params: dict[str, object] = {}
     for parameter in parameters or []:
@@ -92,7 +87,6 @@ def upgrade(
         "--timeout SECONDS", "Give up if the new process takes longer than this.", min=1, max=3600
     ),
     target: Target = TARGET,
-    json: Json = False,
 ) -> None:
     """Replace the running target, and keep its guests connected.
 
@@ -100,7 +94,7 @@ def upgrade(
     """
     done = target.upgrade(binary, timeout_s=timeout)
     pause = f"I/O paused for {done.paused_us / 1000:.1f} ms."
-    print_result(done, f"{done.version} has taken over as process {done.pid}. {pause}", json=json)
+    print_result(done, f"{done.version} has taken over as process {done.pid}. {pause}")
 
 
 def metrics(
@@ -109,18 +103,21 @@ def metrics(
     ),
     target: Target = TARGET,
 ) -> None:
-    """Print the target's Prometheus metrics, or serve them."""
-    import prometheus_client
+    from prometheus_client import generate_latest, start_http_server
 
     from penstock.monitor.metrics import parse_address, registry
 
-    collected = registry(replace(target, timeout_s=5))
+    target = replace(target, timeout_s=5)
     if listen is None:
-        sys.stdout.buffer.write(text := prometheus_client.generate_latest(collected))
-        raise typer.Exit(0 if b"\npenstock_up 1" in text else 1)
+        # A collector of text files must get `penstock_up 0`, so the failure comes after it.
+        failures: list[PenstockError] = []
+        sys.stdout.buffer.write(generate_latest(registry(target, failures.append)))
+        if failures:
+            raise failures[0]
+        return
     host, port = parse_address(listen)
     try:
-        server, thread = prometheus_client.start_http_server(port, host, collected)
+        server, thread = start_http_server(port, host, registry(target))
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise PenstockError(
@@ -132,7 +129,6 @@ def metrics(
 
 
 def agent() -> None:
-    """Do the work of another host's penstock, which starts this by SSH."""
     from penstock.ssh.agent import serve
 
     serve()

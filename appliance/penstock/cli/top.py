@@ -1,4 +1,4 @@
-"""`penstock top`."""
+"""`penstock top`: the live screen and its keys, or one interval for a script."""
 
 import os
 import select
@@ -57,17 +57,15 @@ def top(
     fleet: str | None = option("--fleet NAME", "Watch this fleet's target."),
     target: Target = options.TARGET,
     connect: options.Connect = None,
-    json: options.Json = False,
 ) -> None:
-    """Watch the target's pools, disks, VMs, reactors, latency and throttling."""
     target = Target((fleet_state.load(fleet) if fleet else target).rpc_socket, timeout_s=10)
     _check_for_fleets(target.rpc_socket)
     watcher = _Watcher(target, connect)
-    if not (once or json) and sys.stdin.isatty() and sys.stdout.isatty():
+    if not (once or output.as_json) and sys.stdin.isatty() and sys.stdout.isatty():
         _watch(watcher, interval, sort)
         return
     time.sleep(interval)
-    if json:
+    if output.as_json:
         output.print_json(watcher.read_activity())
     else:
         console = Console(width=None if sys.stdout.isatty() else 1000)

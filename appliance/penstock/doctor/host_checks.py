@@ -9,13 +9,12 @@ import pwd
 import resource
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from penstock.errors import PenstockError
 from penstock.host import facts, hugepages, nvme, pci
+from penstock.monitor.health import Check
 from penstock.plans import loader
 from penstock.util import paths, processes, units
 from penstock.vm import guest_image, hypervisor
@@ -24,16 +23,6 @@ from penstock.vm.emulators import FIRST_TO_RECONNECT_SCSI, Qemu
 # Programs, by the Debian package that has them.
 _FLEET_TOOLS = {"qemu-img": "qemu-utils", "mkfs.vfat": "dosfstools", "mcopy": "mtools"}
 _IMAGE_TOOLS = {"mmdebstrap": "mmdebstrap", "fakeroot": "fakeroot", "mke2fs": "e2fsprogs"}
-
-
-@dataclass(frozen=True)
-class Check:
-    """One finding."""
-
-    name: str
-    status: Literal["ok", "warn", "fail"]
-    detail: str
-    fix: str = ""
 
 
 def examine(uri: str | None = None) -> list[Check]:

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from penstock.doctor.host_checks import Check
 from penstock.errors import PenstockError
 from penstock.monitor import health, readings, top
+from penstock.monitor.health import Check
 from penstock.monitor.readings import Reading
 from penstock.storage import qos
 from penstock.storage.disks import Disk
@@ -27,7 +27,7 @@ def examine(target: Target) -> list[Check]:
 
 def _checks(reading: Reading) -> Iterator[Check]:
     problems = health.problems(reading)
-    troubled = {problem.subject for problem in problems}
+    troubled = {problem.name for problem in problems}
     limits = {group["group"]: group for group in reading.groups}
     for pool in reading.pools:
         if (subject := f"pool {pool.name}") not in troubled:
@@ -41,8 +41,7 @@ def _checks(reading: Reading) -> Iterator[Check]:
     for each in reading.disks:
         if (subject := f"disk {each.disk.name}") not in troubled:
             yield Check(subject, "ok", _described(each.disk))
-    for problem in problems:
-        yield Check(problem.subject, problem.severity, problem.detail, problem.fix)
+    yield from problems
 
 
 def _described(disk: Disk) -> str:

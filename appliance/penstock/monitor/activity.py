@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from penstock.monitor import health
-from penstock.monitor.health import Problem
 from penstock.monitor.readings import DiskReading, Reading
 from penstock.storage import qos
 from penstock.storage.pools import Pool
@@ -71,7 +70,7 @@ class Activity:
     """This includes each pool that has a limit, as `pool:NAME`."""
     reactors: list[ReactorActivity]
     pools: list[Pool]
-    problems: list[Problem]
+    problems: list[health.Check]
 
 
 def between(old: Reading, new: Reading, vms: Mapping[str, str]) -> Activity | None:

@@ -17,30 +17,34 @@ _BRING_BACK = (
 
 
 @dataclass(frozen=True)
-class Problem:
-    """One problem. With the severity "fail", it stops data from being served or soon will."""
+class Check:
+    """A finding about something, such as "pool fast". A "fail" stops the work, or soon will."""
 
-    subject: str
-    """Such as "pool fast"."""
-    severity: Literal["warn", "fail"]
+    name: str
+    status: Literal["ok", "warn", "fail"]
     detail: str
-    fix: str
+    fix: str = ""
 
 
-def problems(reading: Reading) -> list[Problem]:
+def problems(reading: Reading) -> list[Check]:
     """Every problem. The worst come first, and a pool comes before its disks."""
     found = [problem for pool in reading.pools for problem in _of_pool(pool)]
     found += [_fault("disk", each.disk) for each in reading.disks if each.disk.state != "up"]
     for job in reading.failed_cleanups:
         detail = f"of {job.disk or job.path or job.id} has failed: {job.error}"
-        found.append(Problem("clean-up", "warn", detail, "remove the cause; it is tried again"))
+        found.append(Check("clean-up", "warn", detail, "remove the cause; it is tried again"))
     for call in reading.pending:
         fix = (
             "remove the cause, delete its pool or disk with --force, or drop the call with "
             "`penstock rpc penstock_state_forget name=NAME`"
         )
-        found.append(Problem("call", "warn", "{method} is pending: {error}".format_map(call), fix))
-    return sorted(found, key=lambda problem: problem.severity != "fail")
+        found.append(Check("call", "warn", "{method} is pending: {error}".format_map(call), fix))
+    return sorted(found, key=lambda problem: problem.status != "fail")
+
+
+def fault_of(faulty: Pool | Disk) -> str:
+    """Why it is not up, as words that follow its name."""
+    return f"{'is down' if faulty.state == 'down' else 'has failed'}: {faulty.reason}"
 
 
 def space_of(pool: Pool) -> str:
@@ -54,29 +58,27 @@ def used_percent(pool: Pool) -> int:
     return 100 * pool.used_bytes // max(pool.size_bytes, 1)
 
 
-def _of_pool(pool: Pool) -> Iterator[Problem]:
+def _of_pool(pool: Pool) -> Iterator[Check]:
     subject = f"pool {pool.name}"
     if pool.state != "up":
         yield _fault("pool", pool)
     elif pool.level == "full" or pool.waiting_writes:
         waiting = f"{units.plural(pool.waiting_writes, 'write')} waiting"
         detail = f"is full: {space_of(pool)}, {waiting} for up to {pool.full_wait_s} s"
-        yield Problem(subject, "fail", detail, _MAKE_ROOM)
+        yield Check(subject, "fail", detail, _MAKE_ROOM)
     elif pool.level != "ok":
         is_critical = pool.level == "critical"
         percent = pool.critical_percent if is_critical else pool.warn_percent
         detail = f"has reached its {pool.level} level of {percent}%: {space_of(pool)}"
-        yield Problem(subject, "fail" if is_critical else "warn", detail, _MAKE_ROOM)
+        yield Check(subject, "fail" if is_critical else "warn", detail, _MAKE_ROOM)
     if pool.failed_writes:
         detail = f"has failed {units.plural(pool.failed_writes, 'write')} for lack of room"
-        yield Problem(subject, "warn", detail, "check the file systems of its guests")
+        yield Check(subject, "warn", detail, "check the file systems of its guests")
 
 
-def _fault(kind: str, faulty: Pool | Disk) -> Problem:
-    subject = f"{kind} {faulty.name}"
+def _fault(kind: str, faulty: Pool | Disk) -> Check:
+    fix = "copy what can still be read; then repair or restore its device, and restart the target"
     if faulty.state == "down":
         pool = faulty.pool if isinstance(faulty, Disk) else None
         fix = _BRING_BACK.format(kind="pool" if pool else kind, name=pool or faulty.name)
-        return Problem(subject, "fail", f"is down: {faulty.reason}", fix)
-    fix = "copy what can still be read; then repair or restore its device, and restart the target"
-    return Problem(subject, "fail", f"has failed: {faulty.reason}", fix)
+    return Check(f"{kind} {faulty.name}", "fail", fault_of(faulty), fix)

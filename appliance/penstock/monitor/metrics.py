@@ -5,7 +5,8 @@ The exporter is a process of its own, so the target needs no HTTP server.
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,89 +14,60 @@ from prometheus_client.registry import Collector, CollectorRegistry
 
 from penstock.errors import PenstockError
 from penstock.monitor import readings
-from penstock.monitor.readings import Reading
+from penstock.monitor.readings import DiskReading, Reading
 from penstock.storage import qos
 from penstock.storage.disks import Disk
 from penstock.storage.pools import Pool
 from penstock.target import Target
 
 DEFAULT_PORT = 9747
-
-_HELP = {
-    "up": "Whether the target answered.",
-    "target_info": "The target's version.",
-    "pending_calls": "Calls of the saved configuration that the target cannot make yet.",
-    "cleanup_problem_info": "Why a clean-up job has failed. The target tries it again.",
-    "pool_up": "Whether the pool is neither down nor failed.",
-    "pool_problem_info": "Why the pool is down or has failed.",
-    "pool_size_bytes": "The pool's room for data.",
-    "pool_used_bytes": "How much of that is used.",
-    "pool_free_bytes": "How much can still be written.",
-    "pool_promised_bytes": "The sizes of the pool's volumes, added up.",
-    "pool_metadata_bytes": "What the pool's metadata takes.",
-    "pool_warning_ratio": "The used share at which the pool's level becomes warning.",
-    "pool_critical_ratio": "The used share at which it becomes critical.",
-    "pool_level": "0 for ok, 1 for warning, 2 for critical and 3 for full.",
-    "pool_waiting_writes": "Writes that wait for room in the pool.",
-    "pool_failed_writes_total": "Writes that failed because no room came.",
-    "pool_limit_iops": "The limit on requests a second that a pool's volumes share.",
-    "pool_limit_bytes_per_second": "The limit on bandwidth that a pool's volumes share.",
-    "disk_info": "A disk's bus, pool, limit group, VM and data path.",
-    "disk_up": "Whether the disk is neither down nor failed.",
-    "disk_problem_info": "Why the disk is down or has failed.",
-    "disk_size_bytes": "The disk's size.",
-    "disk_used_bytes": "What the disk takes of its pool, or of its file's file system.",
-    "disk_connected": "Whether a VM is connected to the disk's controller.",
-    "disk_in_flight_requests": "Requests in flight on the disk's controller.",
-    "disk_requests_total": "Requests that succeeded.",
-    "disk_bytes_total": "Bytes moved by requests that succeeded.",
-    "disk_latency_seconds_total": "Time that those requests spent in the target, added up.",
-    "disk_errors_total": "Requests that failed.",
-    "disk_throttled_requests_total": "Requests that a limit held back.",
-    "disk_throttled_seconds_total": "Time that they were held back, added up.",
-    "disk_limit_iops": "The disk's limit on requests a second.",
-    "disk_limit_bytes_per_second": "The disk's limit on bandwidth.",
-    "disk_minimum_iops": "Requests a second that the disk is guaranteed in its group.",
-    "disk_weight": "The disk's share of its group.",
-    "group_limit_iops": "The limit on requests a second that a group's disks share.",
-    "group_limit_bytes_per_second": "The limit on bandwidth that a group's disks share.",
-    "reactor_busy_seconds_total": "Time that the reactor had work.",
-    "reactor_idle_seconds_total": "Time that the reactor slept, or polled and found no work.",
-    "reactor_queues": "Guests' queues that the reactor serves.",
-}
-
 _LEVELS = ("ok", "warning", "critical", "full")
 
-_Value = tuple[str, dict[str, str], float]
+_log = logging.getLogger(__name__)
 
 
-class TargetCollector(Collector):
-    """Reads the target at each scrape. If it does not answer, the only metric is `penstock_up`."""
+@dataclass(frozen=True)
+class _Series:
+    """Adds samples that have the same labels to the metrics of one scrape."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    families: dict[str, Metric]
+    labels: dict[str, str]
 
-    def collect(self) -> Iterator[Metric]:
-        try:
-            values = [("up", {}, 1.0), *_values(readings.take(self._target))]
-        except PenstockError as error:
-            logging.getLogger(__name__).warning("%s", error)
-            values = [("up", {}, 0.0)]
-        for name, text in _HELP.items():
+    def about(self, **labels: str | None) -> "_Series":
+        """The series that also have these labels."""
+        return _Series(self.families, self.labels | {k: v or "" for k, v in labels.items()})
+
+    def add(self, name: str, value: float | None, meaning: str) -> None:
+        """Add a sample, unless its value is None. A name that ends in `_total` is a counter's."""
+        if value is not None:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"penstock_{name}", text)
-            # One controller can serve a read-only bdev twice, and a series must be unique.
-            unique = {tuple(labels.items()): value for of, labels, value in values if of == name}
-            for labels, value in unique.items():
-                family.add_sample(f"penstock_{name}", dict(labels), value)
-            if unique:
-                yield family
+            family = self.families.setdefault(name, kind(f"penstock_{name}", meaning))
+            family.add_sample(f"penstock_{name}", self.labels, value)
 
 
-def registry(target: Target) -> CollectorRegistry:
-    """A registry with the target's metrics and no others."""
+@dataclass(eq=False)
+class _TargetCollector(Collector):
+    target: Target
+    on_failure: Callable[[PenstockError], None]
+
+    def collect(self) -> Iterable[Metric]:
+        series, reading = _Series({}, {}), None
+        try:
+            reading = readings.take(self.target)
+        except PenstockError as error:
+            self.on_failure(error)
+        series.add("up", reading is not None, "Whether the target answered.")
+        if reading:
+            _add_target(series, reading)
+        return series.families.values()
+
+
+def registry(
+    target: Target, on_failure: Callable[[PenstockError], None] = _log.warning
+) -> CollectorRegistry:
+    """The target's metrics and no others. If it does not answer, there is only `penstock_up`."""
     made = CollectorRegistry()
-    made.register(TargetCollector(target))
+    made.register(_TargetCollector(target, on_failure))
     return made
 
 
@@ -112,74 +84,80 @@ def parse_address(text: str) -> tuple[str, int]:
     return match[1] or match[2] or "127.0.0.1", int(match[3] or DEFAULT_PORT)
 
 
-def _values(reading: Reading) -> Iterator[_Value]:
-    yield "target_info", {"version": reading.version}, 1
-    yield "pending_calls", {}, len(reading.pending)
+def _add_target(series: _Series, reading: Reading) -> None:
+    series.about(version=reading.version).add("target_info", 1, "The target's version.")
+    series.add("pending_calls", len(reading.pending), "Saved calls that cannot be made yet.")
     for job in reading.failed_cleanups:
-        labels = {"id": job.id, "disk": job.disk or "", "reason": job.error or ""}
-        yield "cleanup_problem_info", labels, 1
+        failure = series.about(id=job.id, disk=job.disk, reason=job.error)
+        failure.add("cleanup_problem_info", 1, "Why a clean-up job has failed. It is tried again.")
     for pool in reading.pools:
-        yield from _of_pool(pool)
-    for each in reading.disks:
-        disk, limits = each.disk, each.limits
-        named = {"disk": disk.name, "bdev": disk.bdev}
-        place = {"bus": disk.bus, "pool": disk.pool or "", "group": limits.get("group") or ""}
-        use = {"vm": disk.domain.name if disk.domain else "", "data_path": disk.data_path or ""}
-        yield "disk_info", named | place | use, 1
-        yield from _state("disk", named, disk)
-        if disk.state == "down":
-            continue
-        yield "disk_size_bytes", named, disk.size_bytes
-        if disk.used_bytes is not None:
-            yield "disk_used_bytes", named, disk.used_bytes
-        yield "disk_connected", named, int(disk.connected)
-        yield "disk_in_flight_requests", named, each.in_flight
-        yield "disk_errors_total", named, each.errors
-        for direction, traffic in (("read", each.read), ("write", each.write)):
-            labels = named | {"direction": direction}
-            yield "disk_requests_total", labels, traffic.ios
-            yield "disk_bytes_total", labels, traffic.bytes
-            yield "disk_latency_seconds_total", labels, traffic.latency_s
-        yield "disk_throttled_requests_total", named, limits.get("throttled_ios", 0)
-        yield "disk_throttled_seconds_total", named, limits.get("throttled_us", 0) / 1e6
-        yield from _limits("disk", named, limits)
-        for name, key in (("disk_minimum_iops", "min_iops"), ("disk_weight", "weight")):
-            if limits[key]:
-                yield name, named, limits[key]
+        _add_pool(series.about(pool=pool.name), pool)
+    # One controller can serve a read-only bdev twice, and a series must be unique.
+    for (name, bdev), disk in {(it.disk.name, it.disk.bdev): it for it in reading.disks}.items():
+        _add_disk(series.about(disk=name, bdev=bdev), disk)
     for group in reading.groups:
-        yield from _limits("group", {"group": group["group"]}, group)
+        _add_limits(series.about(group=group["group"]), "group", group)
         if (name := group["group"].removeprefix(qos.POOL_PREFIX)) != group["group"]:
-            yield from _limits("pool", {"pool": name}, group)
+            _add_limits(series.about(pool=name), "pool", group)
     for reactor in reading.reactors:
-        core = {"core": str(reactor.core)}
-        yield "reactor_busy_seconds_total", core, reactor.busy_s
-        yield "reactor_idle_seconds_total", core, reactor.idle_s
-        yield "reactor_queues", core, reactor.queues
+        add = series.about(core=str(reactor.core)).add
+        add("reactor_busy_seconds_total", reactor.busy_s, "Time that the reactor had work.")
+        add("reactor_idle_seconds_total", reactor.idle_s, "Time that it slept, or polled in vain.")
+        add("reactor_queues", reactor.queues, "Guests' queues that the reactor serves.")
 
 
-def _of_pool(pool: Pool) -> Iterator[_Value]:
-    named = {"pool": pool.name}
-    yield from _state("pool", named, pool)
-    yield "pool_warning_ratio", named, pool.warn_percent / 100
-    yield "pool_critical_ratio", named, pool.critical_percent / 100
+def _add_pool(series: _Series, pool: Pool) -> None:
+    add = series.add
+    _add_state(series, "pool", pool)
+    add("pool_warning_ratio", pool.warn_percent / 100, "The used share that is a warning.")
+    add("pool_critical_ratio", pool.critical_percent / 100, "The used share that is critical.")
     if pool.state == "down":
         return  # Its figures are unknown, which is not the same as 0.
-    for field in ("size_bytes", "used_bytes", "free_bytes", "promised_bytes", "metadata_bytes"):
-        yield f"pool_{field}", named, getattr(pool, field)
-    yield "pool_level", named, _LEVELS.index(pool.level)
-    yield "pool_waiting_writes", named, pool.waiting_writes
-    yield "pool_failed_writes_total", named, pool.failed_writes
+    add("pool_size_bytes", pool.size_bytes, "The pool's room for data.")
+    add("pool_used_bytes", pool.used_bytes, "How much of the pool is used.")
+    add("pool_free_bytes", pool.free_bytes, "How much can still be written.")
+    add("pool_promised_bytes", pool.promised_bytes, "The sizes of the pool's volumes, added up.")
+    add("pool_metadata_bytes", pool.metadata_bytes, "What the pool's metadata takes.")
+    add("pool_level", _LEVELS.index(pool.level), "0 is ok, 1 warning, 2 critical and 3 full.")
+    add("pool_waiting_writes", pool.waiting_writes, "Writes that wait for room in the pool.")
+    add("pool_failed_writes_total", pool.failed_writes, "Writes that failed because no room came.")
 
 
-def _state(kind: str, labels: dict[str, str], subject: Pool | Disk) -> Iterator[_Value]:
-    yield f"{kind}_up", labels, int(subject.state == "up")
-    if subject.state != "up":
-        problem = {"state": subject.state, "reason": subject.reason or ""}
-        yield f"{kind}_problem_info", labels | problem, 1
+def _add_disk(series: _Series, reading: DiskReading) -> None:
+    disk, limits, add = reading.disk, reading.limits, series.add
+    place = series.about(bus=disk.bus, pool=disk.pool, group=limits["group"])
+    info = place.about(vm=disk.domain.name if disk.domain else None, data_path=disk.data_path)
+    info.add("disk_info", 1, "A disk's bus, pool, limit group, VM and data path.")
+    _add_state(series, "disk", disk)
+    if disk.state == "down":
+        return
+    add("disk_size_bytes", disk.size_bytes, "The disk's size.")
+    add("disk_used_bytes", disk.used_bytes, "What it takes of its pool or its file's file system.")
+    add("disk_connected", disk.connected, "Whether a VM is connected to the disk's controller.")
+    add("disk_in_flight_requests", reading.in_flight, "Requests in flight on its controller.")
+    add("disk_errors_total", reading.errors, "Requests that failed.")
+    add("disk_throttled_requests_total", limits["throttled_ios"], "Requests held by a limit.")
+    add("disk_throttled_seconds_total", limits["throttled_us"] / 1e6, "Time held by a limit.")
+    add("disk_minimum_iops", limits["min_iops"], "Requests a second guaranteed in its group.")
+    add("disk_weight", limits["weight"], "The disk's share of its group.")
+    _add_limits(series, "disk", limits)
+    for direction, traffic in (("read", reading.read), ("write", reading.write)):
+        add = series.about(direction=direction).add
+        add("disk_requests_total", traffic.ios, "Requests that succeeded.")
+        add("disk_bytes_total", traffic.bytes, "Bytes moved by requests that succeeded.")
+        add("disk_latency_seconds_total", traffic.latency_s, "Requests' total time in the target.")
 
 
-def _limits(owner: str, labels: dict[str, str], limits: Mapping[str, Any]) -> Iterator[_Value]:
-    for key, unit in (("iops", "iops"), ("bandwidth", "bytes_per_second")):
-        for prefix, direction in (("", "both"), ("read_", "read"), ("write_", "write")):
-            if rate := limits.get(prefix + key):
-                yield f"{owner}_limit_{unit}", labels | {"direction": direction}, rate
+def _add_state(series: _Series, kind: str, subject: Pool | Disk) -> None:
+    is_up = subject.state == "up"
+    series.add(f"{kind}_up", is_up, f"Whether the {kind} is neither down nor failed.")
+    if not is_up:
+        problem = series.about(state=subject.state, reason=subject.reason)
+        problem.add(f"{kind}_problem_info", 1, f"Why the {kind} is down or has failed.")
+
+
+def _add_limits(series: _Series, kind: str, limits: Mapping[str, Any]) -> None:
+    for prefix, direction in (("", "both"), ("read_", "read"), ("write_", "write")):
+        add, limit = series.about(direction=direction).add, f"The {kind}'s limit on"
+        add(f"{kind}_limit_iops", limits[f"{prefix}iops"], f"{limit} requests a second.")
+        add(f"{kind}_limit_bytes_per_second", limits[f"{prefix}bandwidth"], f"{limit} bandwidth.")

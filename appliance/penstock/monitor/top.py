@@ -53,8 +53,8 @@ def screen(activity: Activity, order: Order, width: int, height: int | None = No
     parts += [Text("").join(meters[at : at + across]) for at in range(0, len(meters), across)]
     problems = activity.problems[: height and _MAX_SUMMARY_ROWS]
     for problem in problems:
-        colour = "bold red" if problem.severity == "fail" else "yellow"
-        parts.append(_text(f"{problem.subject} {problem.detail}", colour))
+        colour = "bold red" if problem.status == "fail" else "yellow"
+        parts.append(_text(f"{problem.name} {problem.detail}", colour))
     if unshown := len(activity.problems) - len(problems):
         parts.append(_text(f"{unshown} more; `penstock doctor` lists them.", "yellow"))
     limits = {total.name: total.limits for total in activity.groups}

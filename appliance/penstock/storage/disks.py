@@ -7,11 +7,11 @@ is served by a controller that the guest already had, and its own stays empty me
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
-from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from penstock.errors import AlreadyExists, PenstockError
 from penstock.specs import Backend, Bus, State, check_object_name
@@ -93,21 +93,18 @@ class DiskOptions(TypedDict, total=False):
     owner: str | None
 
 
-_DISK = TypeAdapter(Disk)
-
-
-def from_reply(reply: object) -> Disk:
+def from_reply(reply: Any) -> Disk:
     """The disk in the result of a `penstock_disk_*` method."""
-    return _DISK.validate_python(reply)
+    return Disk(**reply)
 
 
 def list_disks(target: Target) -> list[Disk]:
     """Every disk, by name, with those that are down."""
-    return [from_reply(each) for each in target.query("penstock_disk_list")]
+    return [Disk(**each) for each in target.query("penstock_disk_list")]
 
 
 def find(target: Target, name: str) -> Disk:
-    return from_reply(target.query("penstock_disk_list", name=name)[0])
+    return Disk(**target.query("penstock_disk_list", name=name)[0])
 
 
 def find_or_none(target: Target, name: str) -> Disk | None:
@@ -121,7 +118,7 @@ def is_shared(disk: Disk) -> bool:
 
 def create_from(target: Target, name: str, **params: object) -> Disk:
     """Create a disk. `params` are those of `penstock_disk_create`, and say where its data is."""
-    return from_reply(target.change("penstock_disk_create", name=name, **params))
+    return Disk(**target.change("penstock_disk_create", name=name, **params))
 
 
 def create_on_bdev(
@@ -198,8 +195,8 @@ def delete(target: Target, name: str, *, with_snapshots: bool = False, force: bo
 
 def set_domain(target: Target, name: str, domain: Domain | None, *, replace: bool = False) -> Disk:
     """Record a disk's domain, or that it has none. Replacing another domain needs `replace`."""
-    return from_reply(
-        target.change(
+    return Disk(
+        **target.change(
             "penstock_disk_set_domain", name=name, domain=domain and asdict(domain), replace=replace
         )
     )
@@ -207,8 +204,8 @@ def set_domain(target: Target, name: str, domain: Domain | None, *, replace: boo
 
 def move(target: Target, disk: Disk, controller: str) -> Disk:
     """Move a scsi disk to another controller. A guest on either gets a hot-plug event."""
-    return from_reply(
-        target.change("penstock_disk_set_controller", name=disk.name, controller=controller)
+    return Disk(
+        **target.change("penstock_disk_set_controller", name=disk.name, controller=controller)
     )
 
 

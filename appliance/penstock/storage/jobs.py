@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from penstock.errors import PenstockError
 from penstock.target import Target
@@ -35,26 +34,23 @@ class JobFailed(PenstockError):
     """A job failed or was cancelled, and the target has undone it."""
 
 
-_JOB = TypeAdapter(Job)
-
-
 def start(target: Target, method: str, **params: object) -> Job:
     """Call a method that starts a job."""
-    return _JOB.validate_python(target.change(method, **params))
+    return Job(**target.change(method, **params))
 
 
 def list_jobs(target: Target) -> list[Job]:
     """The jobs that run, and the latest that have ended."""
-    return [_JOB.validate_python(each) for each in target.query("penstock_job_list")]
+    return [Job(**each) for each in target.query("penstock_job_list")]
 
 
 def find(target: Target, job_id: str) -> Job:
-    return _JOB.validate_python(target.query("penstock_job_list", id=job_id)[0])
+    return Job(**target.query("penstock_job_list", id=job_id)[0])
 
 
 def cancel(target: Target, job_id: str) -> Job:
     """Stop a job, and return once it is undone. One that has ended stays as it is."""
-    return _JOB.validate_python(target.change("penstock_job_cancel", id=job_id))
+    return Job(**target.change("penstock_job_cancel", id=job_id))
 
 
 def run(

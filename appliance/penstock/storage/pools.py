@@ -4,11 +4,10 @@ The target owns their records, and each change here is one call to it. `check` n
 """
 
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
-from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from penstock.errors import PenstockError
 from penstock.host import image_locks
@@ -60,9 +59,6 @@ class PoolOptions(TypedDict, total=False):
     owner: str | None
 
 
-_POOL = TypeAdapter(Pool)
-
-
 @dataclass(frozen=True)
 class Volume:
     """A logical volume, which may be a snapshot."""
@@ -94,11 +90,11 @@ def list_volumes(target: Target, pool: str | None = None) -> list[Volume]:
 
 def list_pools(target: Target) -> list[Pool]:
     """Every pool, by name, with those that are down."""
-    return [_POOL.validate_python(each) for each in target.query("penstock_pool_list")]
+    return [Pool(**each) for each in target.query("penstock_pool_list")]
 
 
 def find(target: Target, name: str) -> Pool:
-    return _POOL.validate_python(target.query("penstock_pool_list", name=name)[0])
+    return Pool(**target.query("penstock_pool_list", name=name)[0])
 
 
 def create(
@@ -136,12 +132,12 @@ def create_on_bdev(target: Target, name: str, bdev: str, **options: Unpack[PoolO
 
 
 def _create(target: Target, **params: object) -> Pool:
-    return _POOL.validate_python(target.change("penstock_pool_create", **params))
+    return Pool(**target.change("penstock_pool_create", **params))
 
 
 def configure(target: Target, name: str, **settings: int | None) -> Pool:
     """Change `warn_percent`, `critical_percent` or `full_wait_s`. None changes nothing."""
-    return _POOL.validate_python(target.change("penstock_pool_set", name=name, **settings))
+    return Pool(**target.change("penstock_pool_set", name=name, **settings))
 
 
 def delete(target: Target, name: str, *, force: bool = False) -> None:

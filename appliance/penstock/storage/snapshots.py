@@ -5,11 +5,10 @@ Each change is one call to the target. `vm.quiesce` freezes a guest around a sna
 
 import itertools
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Unpack
 
-from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from penstock.errors import AlreadyExists, PenstockError
 from penstock.storage import disks
@@ -37,11 +36,8 @@ class Snapshot:
     """The space of the clusters that it does not share with the snapshot before it."""
 
 
-_SNAPSHOT = TypeAdapter(Snapshot)
-
-
 def list_snapshots(target: Target) -> list[Snapshot]:
-    return [_SNAPSHOT.validate_python(each) for each in target.query("penstock_snapshot_list")]
+    return [Snapshot(**each) for each in target.query("penstock_snapshot_list")]
 
 
 def take(
@@ -77,13 +73,12 @@ def _take_now(target: Target, disk: Disk) -> Snapshot:
 
 
 def _take(target: Target, disk: Disk, label: str) -> Snapshot:
-    reply = target.change("penstock_disk_snapshot", name=disk.name, snapshot=label)
-    return _SNAPSHOT.validate_python(reply)
+    return Snapshot(**target.change("penstock_disk_snapshot", name=disk.name, snapshot=label))
 
 
 def roll_back(target: Target, disk_name: str, label: str) -> Disk:
     """Restore a disk that no guest uses to one of its snapshots. All of its snapshots stay."""
-    return disks.from_reply(target.change("penstock_disk_rollback", name=disk_name, snapshot=label))
+    return Disk(**target.change("penstock_disk_rollback", name=disk_name, snapshot=label))
 
 
 def clone(target: Target, snapshot_name: str, name: str, **options: Unpack[DiskOptions]) -> Disk:

@@ -162,7 +162,7 @@ def _check_destination(to: Path, *, overwrite: bool) -> None:
         raise PenstockError(f"{to} exists and is not a plain file; name a new file")
     with image_locks.exclusive(to):
         if not overwrite:
-            raise AlreadyExists(f"{to} exists; choose another path, or pass --force to replace it")
+            raise PenstockError(f"{to} exists; choose another path, or pass --force to replace it")
 
 
 def _put_in_place(draft: Path, to: Path, *, overwrite: bool) -> None:

@@ -28,9 +28,9 @@ def clone_external(target: Target, name: str, pool: str, bdev: str, *, owner: st
 def resize(target: Target, name: str, size_bytes: int, *, shrink: bool = False) -> Disk:
     """Grow a disk, even one in use. Making it smaller needs `shrink`, and no guest."""
     reply = target.change("penstock_disk_resize", name=name, size_bytes=size_bytes, shrink=shrink)
-    return disks.from_reply(reply)
+    return Disk(**reply)
 
 
 def grow(target: Target, name: str, add_bytes: int) -> Disk:
     """Add to a disk's size. The target does the sum, so two concurrent calls both count."""
-    return disks.from_reply(target.change("penstock_disk_resize", name=name, add_bytes=add_bytes))
+    return Disk(**target.change("penstock_disk_resize", name=name, add_bytes=add_bytes))
