@@ -69,7 +69,7 @@ def test_drive_with_data_needs_force(penstock, target, state_dir):
     pool = ["pool", "create", "p", "--nvme", attached(target)]
 
     assert "an XFS file system" in penstock(*fleet, status=1).stderr
-    assert "an XFS file system" in penstock(*pool, status=5).stderr
+    assert "an XFS file system" in penstock(*pool, status=1).stderr
     assert controllers(target) == ["Nvme0"]
     penstock(*pool, "--force")
     assert pools.find(target, "p").bdev == bdev

@@ -201,7 +201,7 @@ def test_disk_that_a_domain_refers_to_shows_it_and_goes_only_if_forced(penstock,
 
 def test_pool_overwrites_an_older_one_only_if_forced(penstock, closed_pool, target):
     before = closed_pool.read_bytes()
-    refused = penstock("pool", "create", "new", "--path", closed_pool, status=5)
+    refused = penstock("pool", "create", "new", "--path", closed_pool, status=1)
     assert "a Penstock lvol store" in refused.stderr
     assert (closed_pool.read_bytes(), target.bdevs()) == (before, {})
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -68,15 +69,16 @@ def test_saved_calls_are_restored_by_what_they_need_and_not_by_their_order(boot,
     first_release.check_is_whole(rig)
 
 
+def code_of_refusal(rig, method, **params):
+    with pytest.raises(RpcError) as refusal:
+        rig.call(f"penstock_{method}", **params)
+    return errno.errorcode.get(-refusal.value.code)
+
+
 def test_taken_and_unknown_names_have_one_code_each(rig):
     with_a_disk(rig, "data", bus="scsi")
     rig.call("penstock_disk_snapshot", name="data", snapshot="monday")
-
-    def code(method, **params):
-        with pytest.raises(RpcError) as refusal:
-            rig.call(f"penstock_{method}", **params)
-        return errno.errorcode.get(-refusal.value.code)
-
+    code = partial(code_of_refusal, rig)
     taken = [
         code("pool_create", name="tank", path=rig.folder / "other.img", size_bytes=32 * MIB),
         code("disk_create", name="data", pool="tank", size_bytes=MIB),
@@ -99,6 +101,26 @@ def test_taken_and_unknown_names_have_one_code_each(rig):
         code("vhost_set_copying", ctrlr="absent", enable=True),
     ]
     assert (taken, unknown) == (["EEXIST"] * len(taken), ["ENODEV"] * len(unknown))
+
+
+def test_other_refusals_do_not_have_the_codes_of_taken_and_unknown_names(boot, folder):
+    rig = boot()
+    with_a_disk(rig, "data")
+    code = partial(code_of_refusal, rig)
+    used, copy = folder / "used.img", folder / "copy.img"
+    used.write_bytes(b"data" * (8 * MIB))
+    shutil.copy(rig.folder / "tank.img", copy)
+    assert code("pool_create", name="new", path=used) == "EINVAL"
+    assert code("disk_create", name="new", path=copy) == "EINVAL"
+    assert code("pool_create", name="new", path=used, size_bytes=64 * MIB) == "EINVAL"
+    assert code("disk_export", name="data", path=used) == "EINVAL"
+    assert code("disk_import", name="new", pool="tank", path=folder / "absent") == "EINVAL"
+    assert code("pool_create", name="new", path=folder / "no" / "file", size_bytes=MIB) == "EIO"
+    # A script must not take a disk for deleted because the state folder has gone.
+    bring_back = hide(folder / "state")
+    assert code("disk_delete", name="data") == "EIO"
+    bring_back()
+    assert names(rig, "disk") == ["data"]
 
 
 def test_pool_of_the_first_release_that_is_missing_is_taken_over_when_it_returns(boot, folder):
@@ -251,6 +273,7 @@ def test_change_that_cannot_be_saved_is_undone(boot, folder):
     assert rig.connect("blk.data").read(0, 512) == bytes([7]) * 512
 
 
+@pytest.mark.root
 def test_disk_is_deleted_while_the_state_folders_file_system_is_full(
     small_file_system, start, folder
 ):

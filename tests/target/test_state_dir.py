@@ -53,6 +53,7 @@ def test_every_change_survives_kill_9_straight_after_its_call(boot):
         assert (rig.config(), rig.client.bdevs(), pending(rig)) == (config, bdevs, []), method
 
 
+@pytest.mark.root
 def test_file_and_folder_are_synced_before_the_reply(boot):
     rig = boot()
     with rig.traced("fsync,fdatasync,rename,renameat,renameat2,write,sendto") as trace:

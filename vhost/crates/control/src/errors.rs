@@ -24,8 +24,17 @@ pub fn shutting_down() -> Error {
     Error::new(Error::INVALID_STATE, "penstockd is shutting down")
 }
 
+/// The code for a failed system call. A missing folder or device becomes `EIO`, because the caller
+/// would otherwise conclude that the pool or disk which it named does not exist.
+pub fn os_code(cause: &std::io::Error) -> i32 {
+    match cause.raw_os_error() {
+        None | Some(libc::ENOENT | libc::ENODEV) => -libc::EIO,
+        Some(errno) => -errno,
+    }
+}
+
 pub fn os_error(what: impl std::fmt::Display, cause: std::io::Error) -> Error {
-    Error::new(-cause.raw_os_error().unwrap_or(libc::EIO), format!("{what}: {cause}"))
+    Error::new(os_code(&cause), format!("{what}: {cause}"))
 }
 
 pub fn bdev_error(error: bdev::Error) -> Error {

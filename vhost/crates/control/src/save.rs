@@ -4,6 +4,7 @@
 //! A call is in the file as live or as pending, and never as both.
 
 use crate::before_images::BeforeImages;
+use crate::errors::os_code;
 use crate::reconcile::reconcile;
 use crate::resource::{Call, Subject};
 use crate::state_dir::{ConfigWriter, StateDir};
@@ -45,7 +46,7 @@ fn is_changing(before_images: &BeforeImages, subject: Option<Subject>) -> bool {
 
 fn write_error(dir: &StateDir, outcome: &str, cause: &io::Error, fix: &str) -> Error {
     let text = format!("{outcome}, since {:?} cannot be written: {cause}; {fix}", dir.path());
-    Error::new(-cause.raw_os_error().unwrap_or(libc::EIO), text)
+    Error::new(os_code(cause), text)
 }
 
 /// The error of a change that is undone because it cannot be saved.

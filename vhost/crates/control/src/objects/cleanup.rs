@@ -4,7 +4,7 @@
 //! A clean-up runs only under the object lock of its key.
 
 use super::step::{call, device_made_by, sync_folder_of};
-use crate::errors::{bdev_error, busy, lvol_error, not_found, os_error};
+use crate::errors::{bdev_error, busy, lvol_error, os_error};
 use crate::object_locks::ObjectGuard;
 use crate::records::{Cleanup, Device, Inode, Work, inode};
 use crate::resource::{Call, Subject};
@@ -107,7 +107,7 @@ fn remove_volume(
 ) -> Result<(), Error> {
     if target.stores.get(&store.to_string()).is_err() {
         let is_down = target.records().pools.iter().any(|it| it.uuid == Some(store));
-        return if is_down { Err(not_found("its pool is down")) } else { Ok(()) };
+        return if is_down { Err(busy("its pool is down")) } else { Ok(()) };
     }
     let find = |name: &str| target.stores.volume(name);
     if let Ok(volume) = find(&format!("{store}/{name_or_uuid}")).or_else(|_| find(name_or_uuid)) {

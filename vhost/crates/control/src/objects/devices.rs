@@ -4,7 +4,7 @@ use super::change::Change;
 use super::diagnosis;
 use super::step::{device_made_by, sync_folder_of};
 use crate::drives::DriveKind;
-use crate::errors::{busy, exists, invalid, os_error, size_text};
+use crate::errors::{busy, invalid, os_error, size_text};
 use crate::methods::nvme::ATTACH;
 use crate::records::{self, Device, LockKey, Work};
 use crate::resource::Subject;
@@ -47,7 +47,7 @@ pub fn make(change: &mut Change<'_>, method: &str, params: Value) -> Result<Devi
     // A second attach under one name would not fail. It would add a path to that controller.
     if !change.record_before_image(Subject::Device(device.name.clone()))?.is_empty() {
         let name = &device.name;
-        return Err(exists(format!("{name:?} already names a device; delete that one first")));
+        return Err(busy(format!("{name:?} already names a device; delete that one first")));
     }
     change.call(method, params)?;
     change.call_on_undo(&device.delete_method, json!({"name": device.name}));
@@ -141,7 +141,7 @@ pub fn find_or_make_file(
 ) -> Result<Option<File>, Error> {
     check_path_is_unused(change.target, path)?;
     match (open_existing(path)?, size_bytes) {
-        (Some((_, actual)), Some(wanted)) if actual != wanted => Err(exists(format!(
+        (Some((_, actual)), Some(wanted)) if actual != wanted => Err(invalid(format!(
             "{path:?} exists and is {}; leave out --size to use it",
             size_text(actual)
         ))),

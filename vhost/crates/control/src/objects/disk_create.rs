@@ -6,7 +6,7 @@ use super::listing;
 use super::serving::{self, Bus, FrontEndOptions};
 use super::step::device_made_by;
 use super::volumes::{self, NewVolume};
-use crate::errors::{bdev_error, exists, invalid, not_found, os_error};
+use crate::errors::{bdev_error, busy, invalid, os_error};
 use crate::records::{DETACH_NVME, Device, Disk, bdev_name_for};
 use crate::resource::{Call, Subject};
 use crate::target::{Reply, Target};
@@ -101,7 +101,7 @@ pub fn create(target: &Arc<Target>, params: Value) -> Reply {
         disk.devices = make_devices(&mut change, &new.calls)?;
         let bdev = target.bdevs.get(bdev).map_err(bdev_error)?;
         if target.records().cleanups.iter().any(|it| it.removes("", bdev.uuid())) {
-            return Err(not_found(format!("{} is being deleted; choose another", bdev.name())));
+            return Err(busy(format!("{} is being deleted; choose another", bdev.name())));
         }
         disk.bdev = bdev.name().into();
     } else {
@@ -214,7 +214,7 @@ fn check_is_raw(path: &Path, file: &File) -> Result<(), Error> {
         )));
     }
     if signature::starts_store(&start) {
-        return Err(exists(format!(
+        return Err(invalid(format!(
             "{path:?} holds a pool, which a guest would destroy. {or_force}"
         )));
     }

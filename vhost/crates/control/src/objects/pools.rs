@@ -102,7 +102,7 @@ fn check_holds_no_data(
         }
         false => "",
     };
-    Err(exists(format!(
+    Err(invalid(format!(
         "{place} holds data ({found}) that a new pool would overwrite; {to_keep}choose another, or \
          pass --force"
     )))

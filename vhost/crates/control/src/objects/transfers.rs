@@ -6,7 +6,7 @@ use super::jobs::{self, Progress};
 use super::serving::{self, Bus, FrontEndOptions};
 use super::step::sync_folder_of;
 use super::volumes::{self, NewVolume};
-use crate::errors::{bdev_error, exists, invalid, not_found, os_error, size_text};
+use crate::errors::{bdev_error, invalid, os_error, size_text};
 use crate::params::params;
 use crate::records::{Disk, LockKey, bdev_name_for};
 use crate::target::{Reply, Target};
@@ -59,9 +59,8 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
         let mut change = serving::begin_new(target, &name, None)?;
         let store = volumes::store_named(target, &pool)?;
         volumes::check_name_is_free(target, &store, &name)?;
-        let (file, size_bytes) = devices::open_existing(&path)?.ok_or_else(|| {
-            not_found(format!("{path:?} does not exist; give an image of a disk"))
-        })?;
+        let (file, size_bytes) = devices::open_existing(&path)?
+            .ok_or_else(|| invalid(format!("{path:?} does not exist; give an image of a disk")))?;
         if size_bytes == 0 {
             return Err(invalid(format!("{path:?} is empty; give an image of a disk")));
         }
@@ -129,7 +128,7 @@ pub fn export(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, path: PathBuf });
     devices::lock_key_of(&path)?;
     if path.symlink_metadata().is_ok() {
-        return Err(exists(format!("{path:?} exists; choose another path")));
+        return Err(invalid(format!("{path:?} exists; choose another path")));
     }
     jobs::start(target, "export", (name.clone(), path.clone()), move |target, progress| {
         let key = LockKey::Job(progress.id());

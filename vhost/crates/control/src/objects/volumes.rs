@@ -3,7 +3,7 @@
 use super::change::Change;
 use super::diagnosis;
 use super::step::call;
-use crate::errors::{busy, exists, invalid, lvol_error, size_text};
+use crate::errors::{busy, invalid, lvol_error, size_text};
 use crate::records::{Cleanup, Disk, LockKey, Pool, Work, bdev_name_for};
 use crate::target::Target;
 use bdev::Bdev;
@@ -68,7 +68,7 @@ pub fn check_size(disk: &str, size_bytes: u64) -> Result<(), Error> {
 pub fn check_name_is_free(target: &Target, store: &StoreHandle, disk: &str) -> Result<(), Error> {
     let alias = format!("{}/{}", store.name(), bdev_name_for(disk));
     target.stores.volume(&alias).map_or(Ok(()), |_| {
-        Err(exists(format!(
+        Err(invalid(format!(
             "pool {} holds the data of an earlier disk {disk}; choose another name, or serve it \
              again with `penstock disk create {disk} --bdev {alias}`",
             store.name()
