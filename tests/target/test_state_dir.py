@@ -248,3 +248,20 @@ def test_damaged_file_stops_the_start_and_is_left_as_it_is(boot, folder):
     file.write_text(half := file.read_text()[:100])
     assert str(file) in refusal_to_start(folder)
     assert file.read_text() == half
+
+
+def test_clone_of_a_clone_in_a_later_store_is_served_when_their_origin_returns(boot):
+    rig = boot()
+    older, newer = Store(rig), Store(rig)
+    golden = rig.file("golden", 4 * MIB)
+    rig.call("bdev_aio_create", name="golden", filename=golden)
+    middle = rig.call("bdev_lvol_clone_bdev", bdev="golden", lvs_name=newer.name, clone_name="a")
+    top = rig.call("bdev_lvol_clone_bdev", bdev=middle, lvs_name=older.name, clone_name="b")
+    rig.call("vhost_create_blk_controller", ctrlr="top", dev_name=top)
+    rig = boot(rig)
+    assert pending(rig) == []
+    bring_back = hide(golden)
+    rig = boot(rig)
+    assert pending(rig) == ["bdev_aio_create", "vhost_create_blk_controller"]
+    bring_back()
+    assert rig.call("penstock_state_retry") == []

@@ -19,9 +19,21 @@ pub const CLOSING_BRACKET: &str = "bdev_wait_for_examine";
 pub fn run_directly(target: &Arc<Target>, method: &Method, params: Value) -> Reply {
     let result = method.call(target, params)?;
     if method.is_configuration {
-        target.stores.retry_degraded();
+        recover_clones(target);
     }
     Ok(result)
+}
+
+/// Makes the bdevs of the clones whose outside bdev has appeared. Such a clone may itself be the
+/// outside bdev of a clone in another store, so this repeats while it adds bdevs.
+fn recover_clones(target: &Target) {
+    loop {
+        let count = target.bdevs.list().len();
+        target.stores.retry_degraded();
+        if target.bdevs.list().len() <= count {
+            return;
+        }
+    }
 }
 
 pub struct Client {
@@ -100,7 +112,7 @@ impl Client {
                 // The call has succeeded all the same, and `bdev_examine` would return this error.
                 stores.examine(&bdev).unwrap_or_else(|error| tracing::error!("{error}"));
             }
-            stores.retry_degraded();
+            recover_clones(&self.target);
         }
         Ok(result)
     }
