@@ -169,6 +169,7 @@ def is_any_thread_stuck(rig, name):
 
 
 @either_leaf
+@pytest.mark.root
 def test_hole_punch_that_never_ends_does_not_stop_the_reactor(stallable, rig, leaf):
     mount, stalled = stallable
     base = rig.call(f"bdev_{leaf}_create", name="pool", filename=make_file(mount / "pool.img"))
@@ -194,6 +195,7 @@ def test_hole_punch_that_never_ends_does_not_stop_the_reactor(stallable, rig, le
 
 
 @either_leaf
+@pytest.mark.root
 def test_large_discard_frees_the_file_in_small_steps(rig, leaf):
     guest = rig.guest("blk", rig.bdev(leaf, size=128 * MIB))
     with rig.traced("fallocate") as trace:
@@ -211,6 +213,7 @@ def small_ext4(folder):
 
 
 @either_leaf
+@pytest.mark.root
 def test_zeroing_and_freeing_work_on_a_full_file_system(small_ext4, rig, leaf):
     file = make_file(small_ext4 / "thin.img")
     guest = rig.guest("blk", rig.call(f"bdev_{leaf}_create", name="thin", filename=file))
@@ -238,6 +241,7 @@ def test_zeroing_and_freeing_work_on_a_full_file_system(small_ext4, rig, leaf):
         assert round_trips(guest, 4 * MIB, MIB)
 
 
+@pytest.mark.root
 def test_zeroing_and_freeing_succeed_where_even_a_hole_needs_space(rig):
     """A full XFS or Btrfs refuses such calls. Here strace does so in their place."""
     guest, data, file = written_disk(rig, "aio")

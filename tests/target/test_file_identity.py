@@ -97,6 +97,7 @@ def attach(folder):
         yield attach
 
 
+@pytest.mark.root
 def test_block_devices_that_swap_names_keep_their_bdevs(attach, boot, folder):
     rig, files = boot(), [labelled(folder / name) for name in "abc"]
     devices = [attach(file) for file in files]

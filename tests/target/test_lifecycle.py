@@ -40,6 +40,7 @@ def test_wait_for_rpc_holds_everything_back_until_init(start):
     assert round_trips(rig.guest())
 
 
+@pytest.mark.root
 def test_sigterm_drains_a_slow_write_then_flushes_and_removes_the_sockets(rig, kind):
     base, data = rig.bdev("aio"), noise(4096)
     guest = rig.guest(kind, rig.delayed(base, write_s=0.5))
@@ -79,6 +80,7 @@ def test_restart_after_kill_9_takes_over_stale_sockets_and_rings(start, kind, le
     assert read.result() == data
 
 
+@pytest.mark.root
 def test_daemon_needs_no_root(folder):
     # A copy, because another user may have no way into the checkout.
     program = shutil.copy(processes.find_own_program("penstockd"), folder)

@@ -127,6 +127,7 @@ def test_unlisted_system_calls_fail(start, flags, refused):
     assert Path(f"{probe}.out").read_text() == refused
 
 
+@pytest.mark.root
 def test_root_keeps_only_what_it_needs_to_open_files_and_give_sockets_away(folder):
     with started_as_root(folder, "--socket-owner=nobody", "--socket-mode=600") as call:
         kept = (CHOWN | DAC_OVERRIDE | FOWNER | IPC_LOCK | SYS_NICE) & capabilities(
@@ -143,12 +144,14 @@ def test_root_keeps_only_what_it_needs_to_open_files_and_give_sockets_away(folde
 
 
 @pytest.mark.parametrize(("mode", "connects"), [("660", True), ("600", False)])
+@pytest.mark.root
 def test_socket_group_and_mode_decide_who_connects(folder, mode, connects):
     group = grp.getgrgid(NOBODY).gr_name
     with started_as_root(folder, f"--socket-group={group}", f"--socket-mode={mode}") as call:
         assert nobody_can_connect(serve_file(call, folder, "disk")) == connects
 
 
+@pytest.mark.root
 def test_other_user_stays_so_through_upgrades_and_gains_no_filter(folder):
     flags = ["--user=daemon", f"--socket-group={NOBODY}"]
     with started_as_root(folder, *flags) as call:
@@ -180,6 +183,7 @@ def test_other_user_stays_so_through_upgrades_and_gains_no_filter(folder):
         ("--socket-mode=1777", "octal"),
     ],
 )
+@pytest.mark.root
 def test_what_cannot_be_granted_is_refused_at_start(folder, flag, reason):
     folder.chmod(0o777)
     program = shutil.copy(processes.find_own_program("penstockd"), folder)

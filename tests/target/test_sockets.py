@@ -20,6 +20,7 @@ def nobody_can_connect(path):
     return done.returncode == 0
 
 
+@pytest.mark.root
 def test_another_user_can_connect_only_once_given_access(rig, kind):
     rig.folder.chmod(0o755)
     controller = rig.serve(kind)

@@ -94,6 +94,7 @@ def verify_with_locked_memory(folder, limit_mib):
     return run(*AS_ROOT, *limited, *command, *load, check=False)
 
 
+@pytest.mark.root
 def test_memory_beyond_the_locked_limit_is_served_unregistered(folder):
     done = verify_with_locked_memory(folder, 8)
     assert done.returncode == 0, done.stderr
@@ -101,6 +102,7 @@ def test_memory_beyond_the_locked_limit_is_served_unregistered(folder):
     assert json.loads(done.stdout)["total"]["errors"] == 0
 
 
+@pytest.mark.root
 def test_locked_limit_too_low_for_any_buffer_is_refused(folder):
     done = verify_with_locked_memory(folder, 3)
     assert done.returncode == 1
