@@ -10,9 +10,10 @@ from ..framework.mock_guest.ring import Framing
 from ..framework.rig import noise, round_trips
 from ..framework.waiting import wait_until
 
-DISKS = int(os.environ.get("PENSTOCK_DISKS", "200"))
-# An aio disk takes 512 of the host's fs.aio-max-nr, and a guest's io_uring takes locked memory.
+# The first 48 disks have guests, and are 24 each of aio and uring, and of blk and scsi. That is
+# more than either limit below, so one thread for each disk of any one kind fails the test.
 AIO_DISKS, GUESTS = 24, 48
+DISKS = int(os.environ.get("PENSTOCK_DISKS", GUESTS))
 # The most workers that the blocking thread pool keeps busy, not counting those that are blocked.
 POOL_WORKERS = 16
 # The main thread, the reactor, the watchdog and a few such, with slack.
@@ -31,18 +32,7 @@ def connect(rig, controller):
     return rig.connect(controller, memory=Memory([Region(0, MIB)]))
 
 
-def test_thread_count_does_not_depend_on_the_number_of_disks(rig):
-    controllers = [
-        rig.serve(("blk", "scsi")[number % 2], rig.bdev("aio" if number < AIO_DISKS else "uring"))
-        for number in range(DISKS)
-    ]
-    for controller in controllers[:GUESTS]:
-        guest = connect(rig, controller)
-        # A write to a hole, an unaligned buffer and a discard each take a different blocking path.
-        assert round_trips(guest) and round_trips(guest, framing=Framing(skew=1))
-        guest.discard(0, 4096)
-        guest.flush()
-
+def await_few_threads(rig):
     def is_within_bounds():
         names = thread_names(rig)
         # The kernel gives each reactor at most four io_uring workers for each CPU.
@@ -57,6 +47,24 @@ def test_thread_count_does_not_depend_on_the_number_of_disks(rig):
     finally:
         names = thread_names(rig)
         print(f"{DISKS} disks take {names.total()} threads: {dict(names)}")
+
+
+def test_thread_count_does_not_depend_on_the_number_of_disks(rig):
+    controllers = [
+        rig.serve(
+            ("blk", "scsi")[number % 2],
+            rig.bdev("aio" if number < AIO_DISKS else "uring", size=MIB),
+        )
+        for number in range(DISKS)
+    ]
+    await_few_threads(rig)
+    for controller in controllers[:GUESTS]:
+        guest = connect(rig, controller)
+        # A write to a hole, an unaligned buffer and a discard each take a different blocking path.
+        assert round_trips(guest) and round_trips(guest, framing=Framing(skew=1))
+        guest.discard(0, 4096)
+        guest.flush()
+    await_few_threads(rig)
 
 
 def test_more_stuck_queues_than_pool_workers_hold_up_no_other_disk(rig):
