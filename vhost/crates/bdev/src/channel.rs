@@ -210,7 +210,8 @@ impl Channel {
         self.shared.in_flight() == 0
     }
 
-    /// Hands the batch to the device.
+    /// Hands the batch to the queue that the bdev's `Backend::open` returned. For a volume or a
+    /// drive, that calls its [`Engine::accept`](crate::Engine::accept).
     #[inline]
     pub fn submit(&mut self) {
         if self.batch.is_empty() {

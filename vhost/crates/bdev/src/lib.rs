@@ -1,5 +1,6 @@
 //! The block layer. A [`Bdev`] is shared by all threads; a [`Channel`] to it belongs to one
-//! reactor and carries [`Io`]s straight to the [`Queue`] of the device that holds the data.
+//! reactor and carries [`Io`]s to the bdev's [`Queue`]. That is a device's own, or that of a
+//! volume or a layer, which passes them on.
 //!
 //! A kind of bdev implements [`Backend`]. One that works on the requests to other bdevs uses the
 //! [`layer`] kit, and [`quiesce`] pauses I/O for a change.

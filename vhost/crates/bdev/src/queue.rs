@@ -11,8 +11,9 @@ pub trait Queue {
     fn submit(&self, batch: IoList);
 }
 
-/// A queue that works in the background. It starts what it was given when it is next polled, so
-/// that all the guests on a reactor share one doorbell or system call.
+/// A queue with a poller of its own. A volume's `accept` passes requests on at once. A device's
+/// tells the device only when it is next polled, so that all the guests on a reactor share one
+/// doorbell or system call.
 pub trait Engine: Poller + 'static {
     /// Returns whether there is now something to poll for.
     fn accept(&mut self, batch: IoList) -> bool;

@@ -2,7 +2,8 @@
 //! to the device, and back to its channel without passing through this queue again.
 //!
 //! Every request that a map has translated is counted until it completes, so that the store can
-//! wait out an old map. Requests that are with the store's thread are not, since it is the waiter.
+//! wait until no request uses an old map. Requests handed to the store's thread are not counted, or
+//! that thread would wait for itself.
 
 use crate::catalog::MapSlot;
 use crate::splitter::{Splitter, ZEROED_AT_ONCE_BYTES};
@@ -53,11 +54,11 @@ impl Translated {
 pub struct VolumeQueue {
     map: Map,
     version: u64,
-    slot: Arc<MapSlot>,
+    published_map: Arc<MapSlot>,
     device: Route,
     /// What went straight down `device`, and what went to the splitter.
     direct: Translated,
-    split: Translated,
+    via_splitter: Translated,
     splitter: Splitter,
     /// Whether the device is quiesced, whole or in part. Everything then goes through the splitter,
     /// whose channel holds back what it must.
@@ -89,10 +90,10 @@ impl VolumeQueue {
         let mut queue = Self {
             version: volume.slot.version(),
             map: volume.slot.map(),
-            slot: volume.slot.clone(),
+            published_map: volume.slot.clone(),
             device,
             direct: Translated::new(waker),
-            split: Translated::new(waker),
+            via_splitter: Translated::new(waker),
             splitter: Splitter::new(&volume.device, external.as_ref(), waker)?,
             is_device_quiesced: false,
             device_watch,
@@ -112,7 +113,7 @@ impl VolumeQueue {
     /// Takes any request that the loop in `accept` does not: one that does not lie in one piece of
     /// the device, or the first from another channel. Returns whether the queue needs a poll.
     #[inline(never)]
-    fn accept_other(&mut self, io: Io, direct: &mut IoList) -> bool {
+    fn accept_other(&mut self, io: Io, to_device: &mut IoList) -> bool {
         if self.map.is_revoked() {
             io.complete(Status::Failed);
             return false;
@@ -122,7 +123,7 @@ impl VolumeQueue {
             Op::Flush
                 if self.map.allows_direct_flush(self.volume.device.backend().cache_losses()) =>
             {
-                return self.forward(io, 0, direct);
+                return self.forward(io, 0, to_device);
             }
             Op::Read => true,
             Op::Write => {
@@ -136,7 +137,7 @@ impl VolumeQueue {
         }
         match self.map.extent(offset, len) {
             (Place::Device { offset, .. }, found) if found == len => {
-                self.forward(io, offset, direct)
+                self.forward(io, offset, to_device)
             }
             (Place::Zeroes, found) if found == len && len <= ZEROED_AT_ONCE_BYTES => {
                 io.data_mut().iter().for_each(|segment| segment.zero());
@@ -149,19 +150,19 @@ impl VolumeQueue {
 
     /// Sends a request to `offset` on the device. Returns whether the queue needs a poll.
     #[inline]
-    fn forward(&mut self, mut io: Io, offset: u64, direct: &mut IoList) -> bool {
+    fn forward(&mut self, mut io: Io, offset: u64, to_device: &mut IoList) -> bool {
         if self.is_device_quiesced {
             return self.hand_to_splitter(io);
         }
         io.set_offset_bytes(offset + self.device.offset_bytes);
         self.direct.add(&mut io, &self.volume);
-        direct.push(io);
+        to_device.push(io);
         false
     }
 
     /// Returns true, since the queue now needs a poll.
     fn hand_to_splitter(&mut self, mut io: Io) -> bool {
-        self.split.add(&mut io, &self.volume);
+        self.via_splitter.add(&mut io, &self.volume);
         self.splitter.push(io, self.map.clone());
         true
     }
@@ -195,7 +196,7 @@ impl VolumeQueue {
     /// because `accept` checks its version for each batch.
     fn follow_store(&mut self) {
         let (all, syncs) = (self.all_requests.observe().acks, self.sync_requests.observe().acks);
-        for path in [&mut self.direct, &mut self.split] {
+        for path in [&mut self.direct, &mut self.via_splitter] {
             path.syncs.drain(&syncs);
             path.both().into_iter().for_each(|in_flight| in_flight.drain(&all));
         }
@@ -222,15 +223,18 @@ impl VolumeQueue {
 
 impl Engine for VolumeQueue {
     fn accept(&mut self, mut batch: IoList) -> bool {
-        let version = self.slot.version();
+        let version = self.published_map.version();
         if version != self.version {
-            (self.version, self.map) = (version, self.slot.map());
+            (self.version, self.map) = (version, self.published_map.map());
         }
-        let (mut direct, mut needs_poll) = (IoList::default(), false);
+        let (mut to_device, mut needs_poll) = (IoList::default(), false);
         loop {
+            // The fast path. It takes the leading reads and ordinary writes that come from the same
+            // channel as the last request, gives each its offset on the device, and counts it as in
+            // flight. The first request that does not qualify goes to `accept_other`.
             if let Some(counter) = self.direct.others.latest() {
                 let (locate, device_offset) = (self.map.locator(), self.device.offset_bytes);
-                direct.append(counter.attach_mapped(&mut batch, |io| {
+                to_device.append(counter.attach_mapped(&mut batch, |io| {
                     let write = io.op() != Op::Read;
                     let is_plain = !write || io.op() == Op::Write && !io.durable();
                     let offset =
@@ -239,10 +243,10 @@ impl Engine for VolumeQueue {
                 }));
             }
             let Some(io) = batch.pop() else { break };
-            needs_poll |= self.accept_other(io, &mut direct);
+            needs_poll |= self.accept_other(io, &mut to_device);
         }
-        if !direct.is_empty() {
-            self.device.queue.submit(direct);
+        if !to_device.is_empty() {
+            self.device.queue.submit(to_device);
         }
         needs_poll
     }
@@ -269,7 +273,7 @@ impl Poller for VolumeQueue {
             worked = true;
         }
         worked |= self.splitter.poll(now);
-        self.direct.both().into_iter().chain(self.split.both()).for_each(InFlight::poll);
+        self.direct.both().into_iter().chain(self.via_splitter.both()).for_each(InFlight::poll);
         Poll::busy_if(worked)
     }
 }

@@ -7,7 +7,7 @@
 //!
 //! A read from a PCIe drive goes through these files, and its completion comes back the same way:
 //!
-//! 1. `backend.rs` receives the request from a channel, on the reactor.
+//! 1. `backend.rs` receives the request in `accept`, from a channel or a volume's queue.
 //! 2. `queue_pair.rs` gives it a command identifier, and has `part.rs` build the Read command.
 //! 3. `pcie/queue.rs` adds the buffer's address, as the drive sees it.
 //! 4. `pcie/rings.rs` writes the command to the submission queue and rings the doorbell.

@@ -6,7 +6,8 @@
 //! 2. `io_path` fetches chains from the ring, submits them to a [`bdev::Channel`], and publishes
 //!    their completions.
 //! 3. `blk` or `scsi`, through the trait in `protocol`, decodes each chain and writes its status.
-//! 4. `interrupts` decides when to interrupt the guest.
+//! 4. `interrupts` decides when to interrupt the guest. The reactor then writes the call eventfd,
+//!    in one batch with those of other queues.
 //!
 //! `deferred` and `held` keep the rare requests that must wait. `running`, `status` and `routes`
 //! are how a control thread starts, watches and stops a worker.
