@@ -7,7 +7,7 @@
 
 use control::{Client, Start, Target};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use rpc::Handler;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -43,7 +43,7 @@ const MAX_DESCRIPTORS: usize = 200;
 /// Its folder has the sockets "blk" and "scsi".
 static TARGET: LazyLock<(Arc<Target>, TempDir)> = LazyLock::new(|| {
     let folder = TempDir::new().unwrap();
-    let reactors = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap();
+    let reactors = Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap();
     let target = Arc::new(Target::new(reactors, folder.path().into(), Start::Given(None), None));
     target.initialise().unwrap();
     let disk = |name| json!({"name": name, "num_blocks": 256, "block_size": 512});

@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use fabrics::tcp::{Digests, Event, PduError, Framing, MAX_HEADER_BYTES, Pdu, Reader, digest};
+use fabrics::tcp::{Digests, Event, Framing, MAX_HEADER_BYTES, Pdu, PduError, Reader, digest};
 use fabrics::{Connect, ConnectData, Property};
 
 type Whole = (Pdu, Vec<u8>);

@@ -7,7 +7,7 @@
 #![no_main]
 
 use control::{Client, Start, Target};
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use serde_json::Value;
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -65,12 +65,12 @@ impl rpc::Handler for Confined {
 }
 
 static TARGET: Mutex<Option<Arc<Target>>> = Mutex::new(None);
-static SERVER: LazyLock<(TempDir, Pool)> = LazyLock::new(|| {
+static SERVER: LazyLock<(TempDir, Reactors)> = LazyLock::new(|| {
     let folder = TempDir::new().unwrap();
     let listener = UnixListener::bind(folder.path().join("rpc")).unwrap();
     let client = || Confined(Client::new(TARGET.lock().unwrap().take().unwrap()));
     std::thread::spawn(move || rpc::serve(&listener, || Some(()), client));
-    (folder, Pool::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap())
+    (folder, Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || {}).unwrap())
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -3,7 +3,7 @@
 
 use bdev::layer::{Bases, Children, Layer};
 use bdev::{Backend, Bdev, Capabilities, Error, Io, IoList, Op, Route};
-use reactor::{Address, Mailbox, Ticks, Waker, clock};
+use reactor::{Mailbox, MailboxSender, Ticks, Waker, clock};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -36,7 +36,7 @@ type Latencies = [Latency; 2];
 pub struct Delay {
     bases: Bases,
     /// The current latencies, and the queues that have to be told when they change.
-    latencies: Mutex<(Latencies, Vec<Address<Latencies>>)>,
+    latencies: Mutex<(Latencies, Vec<MailboxSender<Latencies>>)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -104,7 +104,7 @@ impl Backend for Delay {
         {
             let (latencies, queues) = &mut *self.latencies.lock().unwrap();
             queue.set_delays(*latencies);
-            queues.retain(Address::is_open);
+            queues.retain(MailboxSender::is_open);
             queues.push(address);
         }
         self.bases.open(waker, queue)
@@ -192,14 +192,14 @@ impl Layer for DelayQueue {
 mod tests {
     use super::*;
     use bdev::{Channel, IoPool, Spec, Status};
-    use reactor::Inline;
+    use reactor::InlineReactor;
     use std::time::Instant;
 
     #[test]
     fn reactor_sleeps_while_overdue_requests_wait_for_room_on_the_base() {
         /// More than a layer has in flight on its base.
         const REQUESTS: u16 = 2000;
-        let mut reactor = Inline::new(Duration::ZERO).unwrap();
+        let mut reactor = InlineReactor::new(Duration::ZERO).unwrap();
         let delayed = |name: &str, base: &Arc<Bdev>, us| {
             let latency = Latency { avg_us: us, p99_us: us };
             create(name.into(), None, base, latency, latency).unwrap()
@@ -221,7 +221,7 @@ mod tests {
         let has_slept = (0..10_000).any(|_| {
             reactor.turn(&mut now);
             let start = Instant::now();
-            reactor.rest(Some(nap));
+            reactor.wait_for_events(Some(nap));
             start.elapsed() >= nap
         });
 
@@ -229,7 +229,7 @@ mod tests {
         slow.backend_as::<Delay>().unwrap().update("slow", to_zero).unwrap();
         while !channel.is_idle() {
             reactor.turn(&mut now);
-            reactor.rest(Some(Duration::ZERO));
+            reactor.wait_for_events(Some(Duration::ZERO));
             channel.reap(now, |io| {
                 assert_eq!(io.status(), Status::Ok);
                 pool.put(io);

@@ -5,7 +5,7 @@
 use bdev::layer::{Bases, Children, Finished, Layer};
 use bdev::{Backend, Bdev, Capabilities, Error, Io, IoList, MAX_SEGMENTS, Op, Route, Status};
 use dma::SegmentRef;
-use reactor::{Address, Mailbox, Ticks, Waker, clock};
+use reactor::{Mailbox, MailboxSender, Ticks, Waker, clock};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -60,7 +60,7 @@ struct Faults {
     /// In the order of `OPS`.
     by_op: [Option<Fault>; OPS.len()],
     /// Each reactor's queue.
-    queues: Vec<Address<Release>>,
+    queues: Vec<MailboxSender<Release>>,
     /// How many flushes and durable writes it has failed.
     failed_syncs: u64,
 }
@@ -109,7 +109,7 @@ impl Backend for Injector {
         let (releases, address) = Mailbox::new(&waker).map_err(Error::opening_queue)?;
         {
             let queues = &mut self.faults.lock().unwrap().queues;
-            queues.retain(Address::is_open);
+            queues.retain(MailboxSender::is_open);
             queues.push(address);
         }
         let (faults, held, resumed) = (self.faults.clone(), Vec::new(), IoList::default());

@@ -7,7 +7,7 @@ use crate::blocking_io;
 use crate::file::BackingFile;
 use bdev::{Io, IoList, SendList, Status};
 use reactor::blocking::{Rerun, Work};
-use reactor::{Signal, Waker, Watch};
+use reactor::{EventFd, Waker, Watch};
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -28,7 +28,7 @@ const LOG_PERIOD: Duration = Duration::from_secs(5);
 struct Completions {
     requests: Mutex<SendList>,
     is_ready: AtomicBool,
-    eventfd: Arc<Signal>,
+    eventfd: Arc<EventFd>,
 }
 
 struct QueueState {
@@ -129,7 +129,7 @@ impl Offload {
 
     /// Connects the calling reactor to the queues. `waker` is woken when a request has finished.
     pub fn channel(&self, waker: &Waker) -> io::Result<OffloadChannel> {
-        let eventfd = Arc::new(Signal::new()?);
+        let eventfd = Arc::new(EventFd::new()?);
         let watch = waker.watch(eventfd.clone())?;
         let completions =
             Arc::new(Completions { requests: Mutex::default(), is_ready: false.into(), eventfd });
@@ -160,7 +160,7 @@ pub(crate) struct OffloadChannel {
     in_flight: [usize; 2],
     /// For each queue, the requests that wait for room in it.
     waiting: [IoList; 2],
-    watch: Watch<Arc<Signal>>,
+    watch: Watch<Arc<EventFd>>,
 }
 
 impl OffloadChannel {

@@ -4,7 +4,7 @@
 
 use crate::{Bdev, Channel, Command, Error, Io, IoPool, Op, Status};
 use dma::{SegmentMut, SegmentRef};
-use reactor::{Address, Handle, Mailbox, Poll, Poller, Ticks, Waker};
+use reactor::{Handle, Mailbox, MailboxSender, Poll, Poller, Ticks, Waker};
 use std::sync::{Arc, mpsc};
 
 const DEPTH: u16 = 256;
@@ -116,7 +116,7 @@ impl Poller for Executor {
 /// A channel for a thread that is not a reactor. Dropping it waits until the channel has closed.
 pub struct Blocking {
     bdev: Arc<Bdev>,
-    messages: Address<Message>,
+    messages: MailboxSender<Message>,
     results: mpsc::Receiver<Status>,
     _reactor: Handle,
 }

@@ -196,11 +196,11 @@ mod tests {
     use super::*;
     use crate::testing::TestDisk;
     use crate::{Channel, Command, IoPool};
-    use reactor::{Inline, Waker};
+    use reactor::{InlineReactor, Waker};
 
     #[test]
     fn batch_of_mixed_kinds_ages_and_results_is_counted_request_by_request() {
-        let _reactor = Inline::new(Default::default()).unwrap();
+        let _reactor = InlineReactor::new(Default::default()).unwrap();
         let (bdev, _disk) = TestDisk::create("disk", 8);
         let mut channel = Channel::open(&bdev, false, &Waker::new()).unwrap();
         let mut pool = IoPool::new(8).unwrap();

@@ -95,7 +95,8 @@ impl Queue for Arc<TestDisk> {
 }
 
 /// Two reactors, or one on a machine with one core.
-pub fn start_reactors() -> reactor::Pool {
+pub fn start_reactors() -> reactor::Reactors {
     let cores: Vec<_> = reactor::CpuSet::allowed().iter().take(2).collect();
-    reactor::Pool::start(&format!("{cores:?}").replace(' ', "").parse().unwrap(), || ()).unwrap()
+    reactor::Reactors::start(&format!("{cores:?}").replace(' ', "").parse().unwrap(), || ())
+        .unwrap()
 }

@@ -7,7 +7,7 @@ use crate::target::{ConfigFile, Start, Target};
 use bdev::{Access, Bdev, Blocking};
 use dma::eal;
 use lvol_bdev::signature;
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -79,7 +79,7 @@ impl EmbeddedTarget {
             file.calls.retain(|(_, call)| !matches!(call.subject(), Some(Subject::Controller(_))));
         }
         eal::init(eal::Options { main_core: core, mem_size_mib: None, no_huge })?;
-        let reactors = Pool::start(&CpuSet::single(core), eal::register_thread)?;
+        let reactors = Reactors::start(&CpuSet::single(core), eal::register_thread)?;
         let target = Arc::new(Target::new(reactors, PathBuf::new(), Start::Given(file), None));
         target.drives.embedder_threads.store(threads, Ordering::Relaxed);
         if let Err(error) = target.initialise() {

@@ -3,7 +3,7 @@
 
 use crate::controllers::Controllers;
 use balance::{Core, History, Limits, Move, Queue};
-use reactor::{CpuSet, Pool, Ticks, clock};
+use reactor::{CpuSet, Reactors, Ticks, clock};
 use std::collections::HashMap;
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -62,7 +62,7 @@ impl Scheduler {
 
     pub fn change(
         &self,
-        reactors: &Pool,
+        reactors: &Reactors,
         controllers: &Arc<Controllers>,
         change: impl FnOnce(&mut Settings),
     ) -> io::Result<()> {
@@ -90,7 +90,7 @@ impl Scheduler {
 }
 
 fn run(
-    reactors: &Pool,
+    reactors: &Reactors,
     controllers: &Weak<Controllers>,
     settings: Settings,
     ended: &mpsc::Receiver<()>,
@@ -129,7 +129,7 @@ struct Balancer {
 }
 
 impl Balancer {
-    fn new(pool: &Pool) -> Self {
+    fn new(pool: &Reactors) -> Self {
         let core = |core| Core { node: node_of(core), ..Core::default() };
         let cores: Vec<_> = pool.cores().iter().map(core).collect();
         let mut balancer =
@@ -139,7 +139,7 @@ impl Balancer {
     }
 
     /// The load of each reactor's pollers since the last reading.
-    fn read_loads(&mut self, pool: &Pool) -> Vec<HashMap<reactor::TaskId, f64>> {
+    fn read_loads(&mut self, pool: &Reactors) -> Vec<HashMap<reactor::TaskId, f64>> {
         let before = std::mem::replace(&mut self.read_at, clock::now());
         let period = self.read_at.saturating_sub(before).max(1) as f64;
         let read = |(reactor, seen): (&reactor::Handle, &mut Ticks)| {
@@ -151,7 +151,7 @@ impl Balancer {
         pool.reactors().iter().zip(&mut self.busy_ticks).map(read).collect()
     }
 
-    fn balance(&mut self, reactors: &Pool, controllers: &Controllers, limits: Limits) {
+    fn balance(&mut self, reactors: &Reactors, controllers: &Controllers, limits: Limits) {
         let (mut loads, numbers) = (self.read_loads(reactors), reactors.cores());
         let numbers: Vec<_> = numbers.iter().collect();
         let totals: Vec<f64> = loads.iter().map(|tasks| tasks.values().sum()).collect();

@@ -6,7 +6,7 @@
 use crate::error::Error;
 use bdev::{Bdev, Channel, Command, IoPool, Status};
 use dma::{Buffer, SegmentMut};
-use reactor::{Inline, Ticks, Waker, clock};
+use reactor::{InlineReactor, Ticks, Waker, clock};
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub struct Job {
     announced: usize,
     now: Ticks,
     waker: Waker,
-    reactor: Inline,
+    reactor: InlineReactor,
     memory: Option<Buffer>,
 }
 
@@ -44,7 +44,7 @@ impl Job {
     pub fn new(depth: u32) -> Result<Self, Error> {
         let depth = u16::try_from(depth).map_err(|_| Error::TooDeep(depth))?;
         // Only fio's own thread brings work, so there is nothing to stay awake for.
-        let reactor = Inline::new(Duration::ZERO)?;
+        let reactor = InlineReactor::new(Duration::ZERO)?;
         Ok(Self {
             files: Vec::new(),
             pool: IoPool::new(depth)?,
@@ -121,7 +121,7 @@ impl Job {
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if !busy {
-                self.reactor.rest(left);
+                self.reactor.wait_for_events(left);
             }
             if left == Some(Duration::ZERO) {
                 return;

@@ -12,7 +12,7 @@ use crate::worker::{Message, RequestBatch, StoreRequest};
 use bdev::quiesce::{InFlight, Participant, RouteWatch, Wake};
 use bdev::{Engine, Error, Io, IoList, Op, Route, Status};
 use lvol::{Map, Outcome, Place};
-use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker};
+use reactor::{Mailbox, MailboxSender, Poll, Poller, Ticks, Waker};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -73,7 +73,7 @@ pub struct VolumeQueue {
     /// Those of them that have yet to be sent.
     unsent: Vec<StoreRequest>,
     notices: Mailbox<Notice>,
-    address: Address<Notice>,
+    address: MailboxSender<Notice>,
     volume: Volume,
 }
 

@@ -6,7 +6,7 @@ use crate::queue::Notice;
 use bdev::{Command, Status};
 use dma::SegmentRef;
 use lvol::{Host, Outcome, Request, Store, VolumeId};
-use reactor::Address;
+use reactor::MailboxSender;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ pub struct StoreRequest {
 pub struct RequestBatch {
     pub volume: VolumeId,
     pub requests: Vec<StoreRequest>,
-    pub reply_to: Address<Notice>,
+    pub reply_to: MailboxSender<Notice>,
 }
 
 pub type Call = Box<dyn FnOnce(&mut Store<BdevHost>) + Send>;

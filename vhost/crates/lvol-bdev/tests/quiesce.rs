@@ -2,7 +2,7 @@
 
 use bdev::{Backend, Bdev, Blocking, Capabilities, Command, Error, Registry, Route, Spec};
 use lvol_bdev::{Options, Stores};
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use serde_json::Value;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -43,7 +43,7 @@ fn spec(name: &str) -> Spec {
 
 #[test]
 fn store_moves_to_another_device_while_a_volume_is_written() {
-    let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+    let pool = Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
     let (reactors, reactor) = (pool.reactors(), &pool.reactors()[0]);
     let [old, new] = ["old", "new"].map(|name| backends::malloc::create(spec(name)).unwrap());
     let (registry, choice) = (Arc::<Registry>::default(), Arc::<AtomicUsize>::default());

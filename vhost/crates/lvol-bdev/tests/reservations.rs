@@ -5,7 +5,7 @@ use bdev::{
 };
 use dma::Buffer;
 use lvol_bdev::{Options, Stores};
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use serde_json::Value;
 use std::sync::{Arc, Mutex};
 
@@ -82,7 +82,7 @@ fn another_host(claim: &mut [u8]) {
 /// Opens a store whose claim `owner` has edited, and which was left open or closed. Returns whether
 /// it opened, and who has the reservation then.
 fn open(owner: fn(&mut [u8]), was_open: bool, holder: Holder) -> (bool, Holder) {
-    let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+    let pool = Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
     let reactor = &pool.reactors()[0];
     let spec = |name: &str| Spec {
         name: name.into(),

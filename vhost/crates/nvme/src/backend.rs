@@ -6,7 +6,7 @@
 use crate::{Address, Controller, Identity, Namespace, QueuePair, State, TransportQueue};
 use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList};
 use bdev::{Route, Spec};
-use reactor::{CpuSet, Poll, Poller, Signal, Ticks, Waker, Watch};
+use reactor::{CpuSet, EventFd, Poll, Poller, Ticks, Waker, Watch};
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -61,7 +61,7 @@ struct QueuePairPoller<Q: TransportQueue> {
     pair: QueuePair<Q>,
     waker: Waker,
     completion_watch: Option<Watch<Arc<OwnedFd>>>,
-    _state_watch: Watch<Arc<Signal>>,
+    _state_watch: Watch<Arc<EventFd>>,
 }
 
 impl<Q: TransportQueue> Engine for QueuePairPoller<Q> {
@@ -84,7 +84,7 @@ impl<Q: TransportQueue> Poller for QueuePairPoller<Q> {
 
     fn sleep(&mut self) -> bool {
         if let (None, Some(signal)) = (&self.completion_watch, self.pair.signal()) {
-            self.completion_watch = self.waker.watch_both_ways(signal.clone()).ok();
+            self.completion_watch = self.waker.watch_read_write(signal.clone()).ok();
             if self.completion_watch.is_none() {
                 self.pair.request_reset();
             }

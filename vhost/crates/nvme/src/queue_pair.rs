@@ -13,7 +13,7 @@ use crate::shared::{Counters, SharedState};
 use crate::transport::TransportQueue;
 use crate::{Error, InvalidArgument, Namespace, PcieQueue};
 use bdev::{Io, IoList, Op, Status};
-use reactor::{Signal, Ticks};
+use reactor::{EventFd, Ticks};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -82,12 +82,12 @@ pub struct QueuePair<Q: TransportQueue = PcieQueue> {
     shared: Arc<SharedState<Q>>,
     /// This pair's slot in the shared state.
     index: usize,
-    state_signal: Arc<Signal>,
+    state_signal: Arc<EventFd>,
 }
 
 impl<Q: TransportQueue> QueuePair<Q> {
     pub(crate) fn new(shared: Arc<SharedState<Q>>) -> Result<Self, Error> {
-        let state_signal = Arc::new(Signal::new()?);
+        let state_signal = Arc::new(EventFd::new()?);
         let index = shared.register(state_signal.clone());
         let index = index.ok_or(InvalidArgument::NoFreeQueuePair)?;
         let capacity = shared.capacity;
@@ -124,7 +124,7 @@ impl<Q: TransportQueue> QueuePair<Q> {
 
     /// Signalled when `reap` must be called even though no request is in flight, because a reset
     /// waits for that call.
-    pub fn state_signal(&self) -> &Arc<Signal> {
+    pub fn state_signal(&self) -> &Arc<EventFd> {
         &self.state_signal
     }
 

@@ -6,7 +6,7 @@
 use crate::cache_losses::CacheLosses;
 use crate::{Identity, SharedOptions};
 use dma::Buffer;
-use reactor::Signal;
+use reactor::EventFd;
 use serde::Serialize;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -72,7 +72,7 @@ struct QueueSlot<Q> {
     queue: Option<Q>,
     is_borrowed: bool,
     /// Wakes the queue pair that is registered in this slot, if there is one.
-    state_signal: Option<Arc<Signal>>,
+    state_signal: Option<Arc<EventFd>>,
 }
 
 struct Registry<Q> {
@@ -92,7 +92,7 @@ pub(crate) struct SharedState<Q> {
     pub crashes: Counter,
     pub cache_losses: CacheLosses,
     /// Wakes the controller's monitor thread, which then checks the drive.
-    pub monitor_signal: Signal,
+    pub monitor_signal: EventFd,
     pub wants_reset: AtomicBool,
     /// Increases with each change of state, so a queue pair can notice one without taking the lock.
     epoch: AtomicU64,
@@ -121,7 +121,7 @@ impl<Q> SharedState<Q> {
             resets: Counter::default(),
             crashes: Counter::default(),
             cache_losses: CacheLosses::default(),
-            monitor_signal: Signal::new()?,
+            monitor_signal: EventFd::new()?,
             wants_reset: false.into(),
             epoch: 1.into(),
             registry: Mutex::new(Registry { state: State::Enabled, slots }),
@@ -192,7 +192,7 @@ impl<Q> SharedState<Q> {
     }
 
     /// Returns the index of a free slot, which is now the caller's.
-    pub fn register(&self, state_signal: Arc<Signal>) -> Option<usize> {
+    pub fn register(&self, state_signal: Arc<EventFd>) -> Option<usize> {
         let slots = &mut self.registry.lock().unwrap().slots;
         let index = slots.iter().position(|slot| slot.state_signal.is_none())?;
         slots[index].state_signal = Some(state_signal);

@@ -9,7 +9,7 @@ use crate::subsystem::{ControllerView, QueueView, Settings, Subsystem, Subsystem
 use crate::transport::ADMIN_ENTRIES;
 use crate::{Address, Error, InvalidArgument, Kind, Missing};
 use fabrics::{discovery, nqn};
-use reactor::Ration;
+use reactor::LogLimiter;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
@@ -31,7 +31,7 @@ pub(crate) struct Tables {
 
 pub(crate) struct Shared {
     tables: Mutex<Tables>,
-    ration: Mutex<Ration>,
+    ration: Mutex<LogLimiter>,
     /// The channel to the reservation thread, which starts with the first transport.
     pub reservation_changes: OnceLock<mpsc::Sender<Arc<Change>>>,
 }

@@ -26,7 +26,7 @@ struct Network {
 }
 
 pub struct Target {
-    reactors: reactor::Pool,
+    reactors: reactor::Reactors,
     shared: Arc<Shared>,
     network: Mutex<Network>,
 }
@@ -50,7 +50,7 @@ fn connected_as(matches: impl Fn(&QueueIdentity) -> bool) -> impl Fn(&Connection
 impl Target {
     /// The target refuses other processes until [`resume`](Self::resume) is called, because a host
     /// that saw half of the configuration would drop its disks.
-    pub fn new(reactors: reactor::Pool) -> Self {
+    pub fn new(reactors: reactor::Reactors) -> Self {
         Self { reactors, shared: Arc::new(Shared::new()), network: Mutex::default() }
     }
 

@@ -4,7 +4,7 @@
 
 use crate::tables::Shared;
 use crate::{Error, InvalidArgument};
-use reactor::{Handle, Placement, Signal, Ticks, Waker, Watch, clock};
+use reactor::{EventFd, Handle, Placement, Ticks, Waker, Watch, clock};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -135,7 +135,7 @@ pub struct Port {
     pub(crate) kind: Kind,
     pub(crate) options: Options,
     pub(crate) shared: Arc<Shared>,
-    pub(crate) reactors: reactor::Pool,
+    pub(crate) reactors: reactor::Reactors,
 }
 
 impl Port {
@@ -181,7 +181,7 @@ impl Drop for Admission {
 /// Wakes a transport's poller from another thread.
 pub(crate) struct PollerSignal {
     is_pending: AtomicBool,
-    signal: Arc<Signal>,
+    signal: Arc<EventFd>,
 }
 
 impl PollerSignal {
@@ -200,13 +200,13 @@ pub struct PollTrigger {
     pub(crate) waker: Waker,
     next_tick: Ticks,
     period: Ticks,
-    _watch: Watch<Arc<Signal>>,
+    _watch: Watch<Arc<EventFd>>,
 }
 
 impl PollTrigger {
     /// `waker` is the poller's waker.
     pub fn new(waker: &Waker) -> io::Result<Self> {
-        let signal = Arc::new(Signal::new()?);
+        let signal = Arc::new(EventFd::new()?);
         Ok(Self {
             _watch: waker.watch(signal.clone())?,
             poller: Arc::new(PollerSignal { is_pending: false.into(), signal }),

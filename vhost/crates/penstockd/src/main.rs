@@ -15,7 +15,7 @@ use control::{ConfigFile, Start, StateDir, Target};
 use daemon::Daemon;
 use dma::eal::{self, Memory};
 use error::Error;
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use rpc::socket::SocketFile;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
@@ -53,7 +53,7 @@ fn notify(states: &[NotifyState<'_>]) {
     }
 }
 
-fn start_reactors(flags: &cli::Flags) -> Result<Pool, Error> {
+fn start_reactors(flags: &cli::Flags) -> Result<Reactors, Error> {
     let allowed = CpuSet::allowed();
     let cores = flags.cpumask.clone().unwrap_or_else(|| CpuSet::single(allowed.first()));
     cores.check_within(&allowed)?;
@@ -66,7 +66,7 @@ fn start_reactors(flags: &cli::Flags) -> Result<Pool, Error> {
         Memory::Ordinary if no_huge => tracing::info!("DMA memory is on ordinary pages"),
         Memory::Ordinary => tracing::warn!("no hugepages are free; falling back to ordinary pages"),
     }
-    Ok(Pool::start(&cores, eal::register_thread)?)
+    Ok(Reactors::start(&cores, eal::register_thread)?)
 }
 
 /// Each queue needs several descriptors. If the limit cannot be raised, the old one serves.

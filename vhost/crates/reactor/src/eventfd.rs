@@ -16,9 +16,9 @@ pub fn signal(fd: impl AsFd) -> bool {
 }
 
 /// An eventfd of our own.
-pub struct Signal(OwnedFd);
+pub struct EventFd(OwnedFd);
 
-impl Signal {
+impl EventFd {
     pub fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
@@ -28,7 +28,7 @@ impl Signal {
     }
 }
 
-impl AsFd for Signal {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

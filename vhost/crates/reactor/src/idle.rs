@@ -8,7 +8,7 @@ use crate::{Ticks, clock};
 use std::time::Duration;
 
 /// How long a poller waits for work that it expects soon.
-pub const LINGER: Duration = Duration::from_micros(100);
+pub const IDLE_POLL_TIME: Duration = Duration::from_micros(100);
 /// How long it waits otherwise: enough for a request to pass through the reactor's other pollers.
 const BRIEF_POLL_TIME: Duration = Duration::from_micros(2);
 /// A reactor that finds work this often is under load and awake anyway. Polling one more ring then
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn longer_gap_is_short_only_on_a_reactor_that_is_awake_anyway() {
         let (idle_times, us) =
-            (IdleTimes::new(LINGER), |us| clock::ticks(Duration::from_micros(us)));
+            (IdleTimes::new(IDLE_POLL_TIME), |us| clock::ticks(Duration::from_micros(us)));
         assert!(idle_times.is_short(us(150), 0) && idle_times.is_short(us(500), 71));
         assert!(!idle_times.is_short(us(500), 5) && !idle_times.is_short(us(10_000), 10_000));
     }

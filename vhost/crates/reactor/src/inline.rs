@@ -11,8 +11,8 @@ use std::time::Duration;
 /// its completions.
 const QUIET_EVENT_PERIOD: Duration = Duration::from_millis(1);
 
-/// Makes the calling thread a reactor, whose pollers run only within [`Inline::turn`].
-pub struct Inline {
+/// Makes the calling thread a reactor, whose pollers run only within [`InlineReactor::turn`].
+pub struct InlineReactor {
     event_loop: EventLoop,
     last_events: Ticks,
     idle_period: Ticks,
@@ -20,7 +20,7 @@ pub struct Inline {
     quiet_period: Ticks,
 }
 
-impl Inline {
+impl InlineReactor {
     /// A poller that expects work stays awake for `idle_poll_time`. A thread can do this once.
     pub fn new(idle_poll_time: Duration) -> io::Result<Self> {
         let local = Local::install(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
@@ -49,7 +49,7 @@ impl Inline {
 
     /// Call it after a turn without work. If all pollers sleep, it blocks until one is woken or
     /// `timeout` has passed.
-    pub fn rest(&mut self, timeout: Option<Duration>) {
+    pub fn wait_for_events(&mut self, timeout: Option<Duration>) {
         if self.event_loop.is_all_asleep() {
             self.check_events(timeout);
         } else if clock::now().wrapping_sub(self.last_events) >= self.idle_period {
@@ -66,7 +66,7 @@ impl Inline {
     }
 }
 
-impl Drop for Inline {
+impl Drop for InlineReactor {
     /// Lets the pollers of closed queues finish.
     fn drop(&mut self) {
         self.event_loop.turn(&mut clock::now());

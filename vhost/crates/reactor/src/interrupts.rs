@@ -15,7 +15,7 @@ const MAX_DELAY: Duration = Duration::from_micros(4);
 static ONE: u64 = 1;
 
 /// A virtqueue's call eventfd, which interrupts the guest when it is written.
-pub struct Call {
+pub struct CallFd {
     fd: OwnedFd,
     owner: Waker,
     /// Set once a batched write to it has failed to complete at once. It is then written directly.
@@ -23,7 +23,7 @@ pub struct Call {
     blocks: Cell<bool>,
 }
 
-impl Call {
+impl CallFd {
     /// `owner` is woken if the descriptor turns out to block.
     pub fn new(fd: OwnedFd, owner: &Waker) -> Rc<Self> {
         Rc::new(Self { fd, owner: owner.clone(), is_unbatched: false.into(), blocks: false.into() })
@@ -31,7 +31,7 @@ impl Call {
 
     /// Signals it before the end of the reactor's turn.
     #[inline]
-    pub fn make(self: &Rc<Self>, now: Ticks) {
+    pub fn signal(self: &Rc<Self>, now: Ticks) {
         self.owner.local().interrupts.add(self, now);
     }
 
@@ -52,7 +52,7 @@ impl Call {
 pub(crate) struct InterruptBatcher {
     /// `None` where io_uring is not available.
     ring: RefCell<Option<IoUring>>,
-    waiting: RefCell<Vec<Rc<Call>>>,
+    waiting: RefCell<Vec<Rc<CallFd>>>,
     due: Cell<Ticks>,
     max_delay: Ticks,
     /// How many interrupts this turn has had.
@@ -78,7 +78,7 @@ impl InterruptBatcher {
     }
 
     #[inline]
-    fn add(&self, call: &Rc<Call>, now: Ticks) {
+    fn add(&self, call: &Rc<CallFd>, now: Ticks) {
         self.count_in_turn.set(self.count_in_turn.get() + 1);
         if !self.is_batching.get() || call.is_unbatched.get() {
             return call.signal_now();
@@ -149,18 +149,18 @@ impl InterruptBatcher {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Inline;
+    use crate::InlineReactor;
     use rustix::event::{EventfdFlags, eventfd};
 
     #[test]
     fn every_interrupt_of_a_busy_turn_arrives_though_one_peer_blocks() {
-        let (mut reactor, waker) = (Inline::new(Duration::ZERO).unwrap(), Waker::new());
+        let (mut reactor, waker) = (InlineReactor::new(Duration::ZERO).unwrap(), Waker::new());
         waker.local().interrupts.open_ring();
-        let new = |flags| Call::new(eventfd(0, flags).unwrap(), &waker);
+        let new = |flags| CallFd::new(eventfd(0, flags).unwrap(), &waker);
         let mut interrupts: Vec<_> = (0..40).map(|_| new(EventfdFlags::NONBLOCK)).collect();
         interrupts[20] = new(EventfdFlags::empty());
         let mut round = || {
-            interrupts.iter().for_each(|call| call.make(0));
+            interrupts.iter().for_each(|call| call.signal(0));
             reactor.turn(&mut clock::now());
         };
         round();

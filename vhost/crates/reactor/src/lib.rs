@@ -21,13 +21,13 @@ mod watchdog;
 
 pub use clock::Ticks;
 pub use cpuset::CpuSet;
-pub use eventfd::{Signal, signal};
-pub use idle::LINGER;
-pub use inline::Inline;
-pub use interrupts::Call;
-pub use log_limiter::Ration;
-pub use mailbox::{Address, Mailbox};
-pub use reactors::{Handle, Placement, Pool, Stats};
+pub use eventfd::{EventFd, signal};
+pub use idle::IDLE_POLL_TIME;
+pub use inline::InlineReactor;
+pub use interrupts::CallFd;
+pub use log_limiter::LogLimiter;
+pub use mailbox::{Mailbox, MailboxSender};
+pub use reactors::{Handle, Placement, Reactors, Stats};
 pub use task::{Poll, Poller, TaskId, Waker, Watch, spawn};
 pub use watchdog::interruptible;
 

@@ -7,14 +7,14 @@ const BURST: u32 = 100;
 const PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Ration {
+pub struct LogLimiter {
     /// When the bucket, which holds `BURST` lines and gains one each `PERIOD`, will be full again.
     full_at: Option<Instant>,
     /// Whether dropping lines has been announced since the bucket was last full.
     is_announced: bool,
 }
 
-impl Ration {
+impl LogLimiter {
     /// Whether a line about `name` may be logged now.
     pub fn take(&mut self, name: &str) -> bool {
         let now = Instant::now();

@@ -1,20 +1,20 @@
 //! Messages from any thread to one poller.
 
-use crate::{Signal, Waker, Watch};
+use crate::{EventFd, Waker, Watch};
 use std::io;
 use std::sync::{Arc, Weak, mpsc};
 
 pub struct Mailbox<T> {
     messages: mpsc::Receiver<T>,
-    _watch: Watch<Arc<Signal>>,
+    _watch: Watch<Arc<EventFd>>,
 }
 
-pub struct Address<T> {
+pub struct MailboxSender<T> {
     messages: mpsc::Sender<T>,
-    signal: Weak<Signal>,
+    signal: Weak<EventFd>,
 }
 
-impl<T> Clone for Address<T> {
+impl<T> Clone for MailboxSender<T> {
     fn clone(&self) -> Self {
         Self { messages: self.messages.clone(), signal: self.signal.clone() }
     }
@@ -22,10 +22,10 @@ impl<T> Clone for Address<T> {
 
 impl<T> Mailbox<T> {
     /// Each message wakes `waker`.
-    pub fn new(waker: &Waker) -> io::Result<(Self, Address<T>)> {
-        let fd = Arc::new(Signal::new()?);
+    pub fn new(waker: &Waker) -> io::Result<(Self, MailboxSender<T>)> {
+        let fd = Arc::new(EventFd::new()?);
         let (sender, messages) = mpsc::channel();
-        let address = Address { messages: sender, signal: Arc::downgrade(&fd) };
+        let address = MailboxSender { messages: sender, signal: Arc::downgrade(&fd) };
         Ok((Self { messages, _watch: waker.watch(fd)? }, address))
     }
 
@@ -35,7 +35,7 @@ impl<T> Mailbox<T> {
     }
 }
 
-impl<T> Address<T> {
+impl<T> MailboxSender<T> {
     /// A message that the poller will never see is dropped.
     pub fn send(&self, message: T) {
         if let (Ok(()), Some(fd)) = (self.messages.send(message), self.signal.upgrade()) {

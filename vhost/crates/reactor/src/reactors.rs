@@ -2,7 +2,7 @@
 
 use crate::event_loop::{EventLoop, MAILBOX};
 use crate::task::Local;
-use crate::{CpuSet, Error, LINGER, Signal, TaskId, Ticks, clock};
+use crate::{CpuSet, Error, EventFd, IDLE_POLL_TIME, TaskId, Ticks, clock};
 use rustix::event::epoll;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -28,10 +28,10 @@ struct HandleState {
     tid: i32,
     started: Ticks,
     messages: mpsc::Sender<Message>,
-    doorbell: Arc<Signal>,
+    doorbell: Arc<EventFd>,
     shared: Arc<SharedStats>,
     /// The names of the queues placed here.
-    residents: Mutex<Vec<String>>,
+    queue_names: Mutex<Vec<String>>,
 }
 
 impl HandleState {
@@ -54,7 +54,7 @@ pub struct Stats {
     pub busy_ticks: Ticks,
     pub idle_ticks: Ticks,
     pub sleeping: bool,
-    pub residents: Vec<String>,
+    pub queue_names: Vec<String>,
 }
 
 /// A reactor, from any thread. The reactor ends with its last handle.
@@ -64,7 +64,7 @@ pub struct Handle(Arc<HandleState>);
 impl Handle {
     fn start(core: usize, on_start: fn()) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let doorbell = Arc::new(Signal::new()?);
+        let doorbell = Arc::new(EventFd::new()?);
         let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
         epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(MAILBOX), flags)?;
         let (messages, mailbox) = mpsc::channel();
@@ -85,12 +85,12 @@ impl Handle {
                     // A thread's first interruptible call allocates, so make it before the I/O path
                     // does.
                     crate::interruptible(|| ());
-                    EventLoop::new(local, LINGER).run(&shared, &mailbox);
+                    EventLoop::new(local, IDLE_POLL_TIME).run(&shared, &mailbox);
                 }
             }
         })?;
         let tid = started.recv().expect("the thread reports")?;
-        let (started, residents) = (clock::now(), Mutex::default());
+        let (started, queue_names) = (clock::now(), Mutex::default());
         Ok(Self(Arc::new(HandleState {
             core,
             tid,
@@ -98,7 +98,7 @@ impl Handle {
             messages,
             doorbell,
             shared,
-            residents,
+            queue_names,
         })))
     }
 
@@ -131,7 +131,7 @@ impl Handle {
     }
 
     pub fn stats(&self) -> Stats {
-        let HandleState { core, tid, started, shared, residents, .. } = &*self.0;
+        let HandleState { core, tid, started, shared, queue_names, .. } = &*self.0;
         let busy_ticks = shared.busy_ticks.load(Relaxed);
         Stats {
             core: *core,
@@ -139,7 +139,7 @@ impl Handle {
             busy_ticks,
             idle_ticks: clock::now().saturating_sub(started + busy_ticks),
             sleeping: shared.sleeping.load(Relaxed),
-            residents: residents.lock().unwrap().clone(),
+            queue_names: queue_names.lock().unwrap().clone(),
         }
     }
 }
@@ -152,20 +152,20 @@ pub struct Placement {
 
 impl Drop for Placement {
     fn drop(&mut self) {
-        let mut residents = self.reactor.0.residents.lock().unwrap();
-        let index = residents.iter().position(|name| *name == self.name).expect("it was placed");
-        residents.remove(index);
+        let mut queue_names = self.reactor.0.queue_names.lock().unwrap();
+        let index = queue_names.iter().position(|name| *name == self.name).expect("it was placed");
+        queue_names.remove(index);
     }
 }
 
 /// One reactor for each core of a set.
 #[derive(Clone)]
-pub struct Pool {
+pub struct Reactors {
     cores: CpuSet,
     reactors: Arc<[Handle]>,
 }
 
-impl Pool {
+impl Reactors {
     /// `on_start` runs first on each reactor, once it is pinned.
     pub fn start(cores: &CpuSet, on_start: fn()) -> Result<Self, Error> {
         cores.check_within(&CpuSet::allowed())?;
@@ -190,14 +190,14 @@ impl Pool {
     /// Places a queue on the reactor of `cores`, a subset of our own, that has the fewest.
     pub fn place(&self, cores: &CpuSet, name: String) -> Placement {
         // All candidates stay locked, so that queues which start together still spread out.
-        let (reactor, mut residents) = (self.reactors.iter())
+        let (reactor, mut queue_names) = (self.reactors.iter())
             .filter(|reactor| cores.contains(reactor.core()))
-            .map(|reactor| (reactor, reactor.0.residents.lock().unwrap()))
+            .map(|reactor| (reactor, reactor.0.queue_names.lock().unwrap()))
             .collect::<Vec<_>>()
             .into_iter()
-            .min_by_key(|(_, residents)| residents.len())
+            .min_by_key(|(_, queue_names)| queue_names.len())
             .expect("the cores have reactors");
-        residents.push(name.clone());
+        queue_names.push(name.clone());
         Placement { reactor: reactor.clone(), name }
     }
 }
@@ -211,7 +211,7 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_secs(30);
 
     struct Sleeper {
-        _watch: Watch<Arc<Signal>>,
+        _watch: Watch<Arc<EventFd>>,
         log: mpsc::Sender<&'static str>,
     }
 
@@ -231,11 +231,11 @@ mod tests {
 
     #[test]
     fn idle_poller_sleeps_until_each_signal_and_ends_with_its_reactor() {
-        let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
-        let kick = Arc::new(Signal::new().unwrap());
+        let reactors = Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+        let kick = Arc::new(EventFd::new().unwrap());
         let (log, logged) = mpsc::channel();
         let fd = kick.clone();
-        pool.reactors()[0].call(move || {
+        reactors.reactors()[0].call(move || {
             let waker = Waker::new();
             spawn(&waker, Sleeper { _watch: waker.watch(fd).unwrap(), log });
         });
@@ -246,7 +246,7 @@ mod tests {
             assert_eq!(logged.recv_timeout(TIMEOUT), Ok("wake"));
         }
         assert_eq!(logged.recv_timeout(TIMEOUT), Ok("sleep"));
-        drop(pool);
+        drop(reactors);
         assert_eq!(logged.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
     }
 
@@ -272,8 +272,8 @@ mod tests {
 
     #[test]
     fn load_includes_the_time_of_helpers_and_is_reported_once() {
-        let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
-        let (reactor, (done, logged)) = (&pool.reactors()[0], mpsc::channel());
+        let reactors = Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+        let (reactor, (done, logged)) = (&reactors.reactors()[0], mpsc::channel());
         let [task, ..] =
             [(Some(1), false), (Some(20), true), (None, false)].map(|(ms, is_helper)| {
                 let once =
@@ -292,11 +292,12 @@ mod tests {
 
     #[test]
     fn queues_spread_over_the_allowed_reactors() {
-        let pool = Pool::start(&CpuSet::allowed(), || ()).unwrap();
-        let count = pool.reactors().len() * 2;
-        let placed: Vec<_> = (0..count).map(|n| pool.place(pool.cores(), n.to_string())).collect();
-        assert!(pool.reactors().iter().all(|reactor| reactor.stats().residents.len() == 2));
+        let reactors = Reactors::start(&CpuSet::allowed(), || ()).unwrap();
+        let count = reactors.reactors().len() * 2;
+        let placed: Vec<_> =
+            (0..count).map(|n| reactors.place(reactors.cores(), n.to_string())).collect();
+        assert!(reactors.reactors().iter().all(|reactor| reactor.stats().queue_names.len() == 2));
         drop(placed);
-        assert!(pool.reactors().iter().all(|reactor| reactor.stats().residents.is_empty()));
+        assert!(reactors.reactors().iter().all(|reactor| reactor.stats().queue_names.is_empty()));
     }
 }

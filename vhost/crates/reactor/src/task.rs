@@ -153,7 +153,7 @@ impl Waker {
     }
 
     /// Like `watch`, and also when a socket that was full has room again.
-    pub fn watch_both_ways<F: AsFd>(&self, fd: F) -> io::Result<Watch<F>> {
+    pub fn watch_read_write<F: AsFd>(&self, fd: F) -> io::Result<Watch<F>> {
         let (watch, data) = (self.watch(fd)?, epoll::EventData::new_u64(self.0.id as u64));
         let flags = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         epoll::modify(&self.0.local.epoll, &watch.fd, data, flags)?;

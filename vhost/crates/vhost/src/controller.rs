@@ -5,7 +5,7 @@ use crate::pinning::PinningMode;
 use crate::socket::{Command, Packet, ServerHandle, Status, Suspended};
 use crate::{Disk, Disks, Error, MoveError, Pinning, TargetError};
 use bdev::Bdev;
-use reactor::{CpuSet, Pool};
+use reactor::{CpuSet, Reactors};
 use rpc::socket::SocketFile;
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::os::unix::net::UnixListener;
@@ -23,7 +23,7 @@ pub struct Settings {
     pub socket_dir: PathBuf,
     /// Applied to the socket before anyone can connect.
     pub access: SocketAccess,
-    pub reactors: Pool,
+    pub reactors: Reactors,
     /// The reactors that may serve its queues. `None` allows all.
     pub cores: Option<CpuSet>,
     /// Leaves VMs waiting until [`Controller::start`], so that none sees it half set up.

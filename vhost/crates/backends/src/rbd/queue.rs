@@ -11,7 +11,7 @@ use super::image::Image;
 use bdev::{Command, Engine, Io, IoList, Op, SendList, Status};
 use dma::SegmentRef;
 use reactor::blocking::{Rerun, Work};
-use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker};
+use reactor::{Mailbox, MailboxSender, Poll, Poller, Ticks, Waker};
 use std::ffi::c_int;
 use std::io;
 use std::ops::ControlFlow;
@@ -88,7 +88,7 @@ pub struct Request {
     health: Option<Arc<Health>>,
     api: &'static Api,
     jobs: JobSender,
-    completion_sender: Address<SendList>,
+    completion_sender: MailboxSender<SendList>,
 }
 
 impl Request {
@@ -237,7 +237,7 @@ pub struct ImageChannel {
     api: &'static Api,
     jobs: JobSender,
     completions: Mailbox<SendList>,
-    completion_sender: Address<SendList>,
+    completion_sender: MailboxSender<SendList>,
     waiting: IoList,
     in_flight: usize,
 }

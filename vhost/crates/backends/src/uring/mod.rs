@@ -85,14 +85,14 @@ mod tests {
     use super::*;
     use bdev::{Blocking, Command, Job};
     use dma::Buffer;
-    use reactor::{CpuSet, Pool};
+    use reactor::{CpuSet, Reactors};
 
     /// `create` refuses this where the drive cannot poll, but a drive may also stop being able to.
     #[test]
     fn polled_ring_serves_every_request_whether_or_not_the_drive_polls() {
         let image = tempfile::NamedTempFile::new_in("/var/tmp").unwrap();
         image.as_file().set_len(1 << 20).unwrap();
-        let pool = Pool::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
+        let pool = Reactors::start(&CpuSet::single(CpuSet::allowed().first()), || ()).unwrap();
         for (byte, others) in [(1, false), (2, true)] {
             let (name, filename) = ("disk".into(), image.path().display().to_string());
             let (uuid, block_bytes) = (None, Some(4096));

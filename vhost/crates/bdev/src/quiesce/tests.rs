@@ -5,7 +5,7 @@ use crate::{
     Backend, Bdev, Capabilities, Channel, Command, Error, IoPool, Op, Registry, Route, Status,
     split,
 };
-use reactor::{Address, Handle, Mailbox, Poll, Poller, Ticks, Waker};
+use reactor::{Handle, Mailbox, MailboxSender, Poll, Poller, Ticks, Waker};
 use serde_json::Value;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
@@ -46,7 +46,7 @@ impl Poller for FrontEnd {
 }
 
 struct Client {
-    commands: Address<(Command, mpsc::Sender<()>)>,
+    commands: MailboxSender<(Command, mpsc::Sender<()>)>,
     results: mpsc::Receiver<Status>,
 }
 

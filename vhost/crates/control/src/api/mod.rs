@@ -42,7 +42,7 @@ pub static TABLE: LazyLock<MethodTable> = LazyLock::new(|| {
 impl Target {
     /// A target with nothing in it yet. [`Target::initialise`] loads `start`.
     pub fn new(
-        reactors: reactor::Pool,
+        reactors: reactor::Reactors,
         socket_dir: PathBuf,
         start: Start,
         state_dir: Option<StateDir>,

@@ -127,7 +127,7 @@ fn get_reactors(target: &Arc<Target>, params: Value) -> Reply {
     let reactors = target.reactors.reactors().iter().map(|reactor| {
         let stats = reactor.stats();
         let cpumask = CpuSet::single(stats.core).hex();
-        let queues = stats.residents.iter().zip(1..);
+        let queues = stats.queue_names.iter().zip(1..);
         let queues = queues.map(|(name, id)| json!({"name": name, "id": id, "cpumask": cpumask}));
         json!({
             "lcore": stats.core,

@@ -51,7 +51,7 @@ pub enum Start {
 }
 
 pub struct Target {
-    pub reactors: reactor::Pool,
+    pub reactors: reactor::Reactors,
     pub socket_dir: PathBuf,
     /// The owner, group and mode that each new controller's socket starts with.
     pub socket_access: Mutex<SocketAccess>,
@@ -88,7 +88,7 @@ pub struct Target {
 impl Target {
     pub(crate) fn with_table(
         table: &'static MethodTable,
-        reactors: reactor::Pool,
+        reactors: reactor::Reactors,
         socket_dir: PathBuf,
         start: Start,
         state_dir: Option<StateDir>,

@@ -4,7 +4,7 @@ use super::link::{Link, LinkError, Payload};
 use crate::Error;
 use dma::SegmentMut;
 use nvme_spec::{Command, Completion, Direction, opcode};
-use reactor::Signal;
+use reactor::EventFd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,11 +14,11 @@ const COMMAND_ID: u16 = 0;
 const EVENT_ID: u16 = 1;
 
 /// A flag that is set once, and that `poll` can wait for.
-pub(super) struct Latch(AtomicBool, Signal);
+pub(super) struct Latch(AtomicBool, EventFd);
 
 impl Latch {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self(false.into(), Signal::new()?))
+        Ok(Self(false.into(), EventFd::new()?))
     }
 
     pub fn set(&self) {
@@ -30,7 +30,7 @@ impl Latch {
         self.0.load(Ordering::Acquire)
     }
 
-    pub fn signal(&self) -> &Signal {
+    pub fn signal(&self) -> &EventFd {
         &self.1
     }
 

@@ -5,7 +5,7 @@ use super::admin::Latch;
 use super::association::Association;
 use super::{Endpoint, Settings};
 use crate::{Error, Identity, Namespace, RemoteError, SharedOptions};
-use reactor::Signal;
+use reactor::EventFd;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -16,7 +16,7 @@ pub(super) struct Subsystem {
     pub options: SharedOptions,
     pub queues: u16,
     /// Signalled when a path goes up or down, or a namespace grows.
-    pub changed: Signal,
+    pub changed: EventFd,
     /// `None` until the first association has identified the subsystem.
     pub known: Mutex<Option<KnownIdentity>>,
 }

@@ -15,7 +15,7 @@ use crate::{
     State, Stats,
 };
 use dma::Buffer;
-use reactor::Signal;
+use reactor::EventFd;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -96,7 +96,7 @@ impl Remote {
             settings,
             options: options.clone(),
             queues: threads,
-            changed: Signal::new()?,
+            changed: EventFd::new()?,
             known: Mutex::default(),
         });
         let (began, mut paths) = (Instant::now(), Vec::new());

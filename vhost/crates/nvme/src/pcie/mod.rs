@@ -20,7 +20,7 @@ use function::PciFunction;
 use nvme_spec::dwords::CreateQueue;
 use nvme_spec::register::{self, Capabilities};
 use nvme_spec::{Command, DataPointer, opcode};
-use reactor::Signal;
+use reactor::EventFd;
 use rings::Rings;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -51,13 +51,13 @@ pub struct Pcie {
     /// Whether the admin queue has a command that never completed.
     is_stuck: bool,
     page: Buffer,
-    unplugged: Signal,
+    unplugged: EventFd,
 }
 
 impl Pcie {
     /// Opens the device. A simulated controller uses `name` as its serial number.
     pub fn open(address: &Address, name: &str) -> Result<Self, Error> {
-        let unplugged = Signal::new()?;
+        let unplugged = EventFd::new()?;
         let function: Arc<dyn PciFunction> = match address {
             Address::Pci(pci) => {
                 // Check the class first, since writing NVMe registers could harm another kind of

@@ -104,7 +104,7 @@ impl Group {
         resources: Arc<Resources>,
         options: Options,
         releases: ReleaseSender,
-    ) -> io::Result<reactor::Address<Message>> {
+    ) -> io::Result<reactor::MailboxSender<Message>> {
         let waker = Waker::new();
         let (mailbox, address) = Mailbox::new(&waker)?;
         let group = Self {

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::transport::{Options, Port};
 use fabrics::rdma::{AcceptData, RejectReason, RequestData};
 use rdma::{CmId, CmIdKey, Device, Event, EventChannel, QueuePair, ReceiveQueue};
-use reactor::{Handle, Signal};
+use reactor::{EventFd, Handle};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
@@ -25,7 +25,7 @@ const DESTROY_DELAY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub struct ReleaseSender {
     keys: mpsc::Sender<CmIdKey>,
-    signal: Arc<Signal>,
+    signal: Arc<EventFd>,
 }
 
 impl ReleaseSender {
@@ -42,7 +42,7 @@ impl ReleaseSender {
 struct GroupRecord {
     location: (Device, usize),
     resources: Arc<Resources>,
-    messages: reactor::Address<Message>,
+    messages: reactor::MailboxSender<Message>,
     /// The entries of its completion queue that are not reserved for any connection.
     free_entries: u32,
     pairs: usize,
@@ -103,7 +103,7 @@ impl Manager {
     pub fn start(options: Options) -> Result<Arc<Self>, Error> {
         let failed = |cause| Error::os("cannot start the RDMA transport", cause);
         let (keys, released) = mpsc::channel();
-        let releases = ReleaseSender { keys, signal: Arc::new(Signal::new().map_err(failed)?) };
+        let releases = ReleaseSender { keys, signal: Arc::new(EventFd::new().map_err(failed)?) };
         let manager = Arc::new(Self {
             events: EventChannel::new()?,
             options,

@@ -7,7 +7,7 @@ use super::send_queue::SendBatch;
 use crate::transport::{Admission, PollTrigger};
 use crate::{Options, Queue};
 use fabrics::tcp::ReceiveBuffer;
-use reactor::{Address, Mailbox, Poll, Poller, Ticks, Waker, Watch};
+use reactor::{Mailbox, MailboxSender, Poll, Poller, Ticks, Waker, Watch};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -54,7 +54,7 @@ impl Group {
     pub fn start(
         shared_buffers: SharedBuffers,
         options: Options,
-    ) -> io::Result<Address<NewConnection>> {
+    ) -> io::Result<MailboxSender<NewConnection>> {
         let waker = Waker::new();
         let (new_connections, address) = Mailbox::new(&waker)?;
         let group = Self {

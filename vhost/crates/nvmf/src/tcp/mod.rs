@@ -10,7 +10,7 @@ mod send_queue;
 use crate::transport::{Admission, Listener, Port, TICK, Transport};
 use crate::{Error, Options};
 use group::{Group, NewConnection};
-use reactor::{Address, Signal};
+use reactor::{EventFd, MailboxSender};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use std::collections::hash_map::{Entry, HashMap};
@@ -26,7 +26,7 @@ const BACKLOG: i32 = 1024;
 const PROBE_AFTER: Duration = Duration::from_secs(60);
 
 /// The groups by core. Each is created when its reactor gets its first connection.
-type Groups = Mutex<HashMap<usize, Address<NewConnection>>>;
+type Groups = Mutex<HashMap<usize, MailboxSender<NewConnection>>>;
 
 pub struct Tcp {
     options: Options,
@@ -60,7 +60,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 impl Transport for Tcp {
     fn listen(&self, address: SocketAddr, port: Port) -> Result<Box<dyn Listener>, Error> {
         let start = || -> io::Result<_> {
-            let (socket, stop) = (bind(address)?, Arc::new(Signal::new()?));
+            let (socket, stop) = (bind(address)?, Arc::new(EventFd::new()?));
             let (address, groups) = (socket.local_addr()?, self.groups.clone());
             let options = self.options;
             let acceptor = Acceptor { socket, port, groups, options, stop: stop.clone() };
@@ -75,7 +75,7 @@ impl Transport for Tcp {
 
 struct TcpListenerHandle {
     address: SocketAddr,
-    stop: Arc<Signal>,
+    stop: Arc<EventFd>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -97,7 +97,7 @@ struct Acceptor {
     port: Port,
     groups: Arc<Groups>,
     options: Options,
-    stop: Arc<Signal>,
+    stop: Arc<EventFd>,
 }
 
 impl Acceptor {
@@ -132,7 +132,7 @@ impl Acceptor {
         Ok(())
     }
 
-    fn group_for(&self, admission: &Admission) -> io::Result<Address<NewConnection>> {
+    fn group_for(&self, admission: &Admission) -> io::Result<MailboxSender<NewConnection>> {
         let reactor = admission.reactor();
         Ok(match self.groups.lock().unwrap().entry(reactor.core()) {
             Entry::Occupied(known) => known.get().clone(),

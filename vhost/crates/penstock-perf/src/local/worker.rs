@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use reactor::{Inline, Ticks};
+use reactor::{InlineReactor, Ticks};
 
 use super::job::{Job, Phase};
 use super::{Failure, Plan, Port};
@@ -52,7 +52,7 @@ type Counts = (usize, Stats, Errors);
 pub struct Worker<'a, P> {
     jobs: Vec<Job<P>>,
     /// After the jobs, so that it outlives their ports.
-    reactor: Option<Inline>,
+    reactor: Option<InlineReactor>,
     cpu: CpuTime,
     schedule: &'a Schedule<'a>,
 }
@@ -84,7 +84,7 @@ impl<'a, P: Port> Worker<'a, P> {
     ) -> Result<Self, Failure> {
         core.map_or(Ok(()), pin_this_thread).map_err(Failure::Thread)?;
         dma::eal::register_thread();
-        let reactor = P::NEEDS_REACTOR.then(|| Inline::new(reactor::LINGER));
+        let reactor = P::NEEDS_REACTOR.then(|| InlineReactor::new(reactor::IDLE_POLL_TIME));
         let reactor = reactor.transpose().map_err(Failure::Thread)?;
         let jobs = plans.into_iter().map(|plan| Job::open(plan, load.queue_depth));
         Ok(Self {
@@ -155,7 +155,7 @@ impl<'a, P: Port> Worker<'a, P> {
                 has_work = self.jobs.iter().any(|job| job.in_flight > 0);
                 if let (true, Some(reactor)) = (has_work, &mut self.reactor) {
                     let left = self.schedule.clock.seconds(end_ticks.saturating_sub(now));
-                    reactor.rest(Some(Duration::from_secs_f64(left)));
+                    reactor.wait_for_events(Some(Duration::from_secs_f64(left)));
                 }
             }
             now = now_ticks();

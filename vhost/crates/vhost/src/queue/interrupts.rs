@@ -4,7 +4,7 @@
 //! It waits only while most of the queue's requests are still in flight. So a queue of depth 1 is
 //! never delayed, and a deep queue never runs empty because of the wait.
 
-use reactor::{Call, Ticks, clock};
+use reactor::{CallFd, Ticks, clock};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use std::time::Duration;
 const MAX_DELAY: Duration = Duration::from_micros(30);
 
 pub struct InterruptCoalescer {
-    call: Option<Rc<Call>>,
+    call: Option<Rc<CallFd>>,
     max_delay_ticks: Ticks,
     last_sent: Ticks,
     /// Set while an interrupt is delayed. It is sent once fewer requests than this are in flight.
@@ -20,7 +20,7 @@ pub struct InterruptCoalescer {
 }
 
 impl InterruptCoalescer {
-    pub fn new(call: Option<Rc<Call>>) -> Self {
+    pub fn new(call: Option<Rc<CallFd>>) -> Self {
         Self {
             call,
             max_delay_ticks: clock::ticks(MAX_DELAY),
@@ -48,7 +48,7 @@ impl InterruptCoalescer {
         };
         if self.send_below_depth.take_if(is_due).is_some() {
             self.last_sent = now;
-            self.call.iter().for_each(|call| call.make(now));
+            self.call.iter().for_each(|call| call.signal(now));
         }
     }
 

@@ -13,7 +13,7 @@ use super::running::Setup;
 use super::status::QueueStatus;
 use crate::Disk;
 use bdev::{Channel, Command, Io, IoList, IoPool, Status, Verdict};
-use reactor::{Call, TaskId, Ticks, Waker, Watch};
+use reactor::{CallFd, TaskId, Ticks, Waker, Watch};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use virtqueue::{Chain, ChainHandler, Error, Ring, SimpleChain, Used};
@@ -144,7 +144,7 @@ impl<P: Protocol> IoPath<P> {
             failed: IoList::default(),
             ring,
             kick,
-            interrupts: InterruptCoalescer::new(setup.call.map(|fd| Call::new(fd, waker))),
+            interrupts: InterruptCoalescer::new(setup.call.map(|fd| CallFd::new(fd, waker))),
         })
     }
 }

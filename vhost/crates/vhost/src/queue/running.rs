@@ -8,7 +8,7 @@ use super::worker::Worker;
 use crate::Disks;
 use bdev::WaitTimes;
 use dma::Mapping;
-use reactor::{Handle, Placement, Signal, TaskId};
+use reactor::{EventFd, Handle, Placement, TaskId};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
@@ -64,7 +64,7 @@ pub struct Outcome {
 pub(super) struct ControlLink {
     pub status: Arc<QueueStatus>,
     /// Signalled when the ring turns out to be broken.
-    pub on_fault: Arc<Signal>,
+    pub on_fault: Arc<EventFd>,
     pub outcome: mpsc::Sender<Option<Outcome>>,
 }
 
@@ -82,7 +82,7 @@ impl Running {
         setup: Setup,
         disks: Disks,
         status: Arc<QueueStatus>,
-        on_fault: Arc<Signal>,
+        on_fault: Arc<EventFd>,
     ) -> Result<Self, StartError> {
         let (sender, outcome) = mpsc::channel();
         let link = ControlLink { status: status.clone(), on_fault, outcome: sender };

@@ -4,7 +4,7 @@
 use super::epoll::WatchSet;
 use crate::Settings;
 use crate::queue::QueueStatus;
-use reactor::{Ration, Signal, TaskId};
+use reactor::{EventFd, LogLimiter, TaskId};
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -47,9 +47,9 @@ pub(super) struct Context {
     /// An event on any of these makes the server take a step.
     pub watches: WatchSet,
     /// An eventfd among the watches. A reactor or a signal handler asks for a step with it.
-    pub wakeup: Arc<Signal>,
+    pub wakeup: Arc<EventFd>,
     pub status: Mutex<Status>,
-    log_limiter: Mutex<Ration>,
+    log_limiter: Mutex<LogLimiter>,
 }
 
 impl Context {
@@ -57,7 +57,7 @@ impl Context {
         Ok(Self {
             settings,
             watches: WatchSet::new()?,
-            wakeup: Arc::new(Signal::new()?),
+            wakeup: Arc::new(EventFd::new()?),
             status: Mutex::default(),
             log_limiter: Mutex::default(),
         })

@@ -10,7 +10,7 @@ use super::handle::{Acknowledgement, Command, Suspended};
 use super::session::{Progress, Session};
 use super::wire::{Packet, poll_now};
 use crate::{Disks, MoveError};
-use reactor::Signal;
+use reactor::EventFd;
 use reactor::blocking::{self, Rerun};
 use rustix::event::PollFlags;
 use std::io;
@@ -26,7 +26,7 @@ pub(super) struct Server {
     context: Arc<Context>,
     inbox: mpsc::Receiver<(Command, Acknowledgement)>,
     listener: Watched<UnixListener>,
-    _wakeup: Watched<Arc<Signal>>,
+    _wakeup: Watched<Arc<EventFd>>,
     is_listening: bool,
     is_suspended: bool,
     accept_paused_until: Option<Instant>,
