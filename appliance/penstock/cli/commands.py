@@ -33,8 +33,8 @@ COMMANDS = {
     "limit": ("limit:app", "Limit I/O in the target or in a guest, and CPU on the host."),
     "disk": ("disk:app", "Manage the target's disks, and attach them to libvirt domains."),
 }
-# These two speak protocols of their own.
-_WITHOUT_JSON = ("agent", "metrics")
+# `agent` and `metrics` speak protocols of their own, and the --json of `bench` names a file.
+_WITHOUT_JSON = ("agent", "bench", "metrics")
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def _import_command(name: str) -> Any:
         parent.command(name, help=found.__doc__ or summary)(found)
     command = typer.main.get_group(parent).commands[name]
     for each in command.commands.values() if isinstance(command, TyperGroup) else [command]:
-        if name not in _WITHOUT_JSON and not any("--json" in it.opts for it in each.params):
+        if name not in _WITHOUT_JSON:
             each.params.append(options.json_option())
     return command
 

@@ -17,8 +17,6 @@ from penstock.util import units
 
 _Value = TypeVar("_Value")
 
-_JSON_HELP = "Print the result, or the error, as JSON."
-Json = Annotated[bool, typer.Option("--json", help=_JSON_HELP)]
 _CONNECT_HELP = "The URI of the libvirt to use. [default: $LIBVIRT_DEFAULT_URI]"
 Connect = Annotated[str | None, typer.Option("--connect", "-c", metavar="URI", help=_CONNECT_HELP)]
 _FORCE_HELP = "Overwrite storage that holds a file system, a partition table or other known data."
@@ -43,7 +41,8 @@ def json_option() -> Any:
     def choose(is_wanted: bool) -> None:
         output.as_json = is_wanted
 
-    switch = option("--json", _JSON_HELP, False, callback=choose, expose_value=False)
+    text = "Print the result, or the error, as JSON."
+    switch = option("--json", text, False, callback=choose, expose_value=False)
     # typer builds an option only from the parameter of a function.
     holder = typer.Typer(add_completion=False)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from penstock import points, results
-from penstock.cli import options, output
+from penstock.cli import output
 from penstock.cli.options import argument, option
 from penstock.errors import PenstockError
 from penstock.report import comparisons, csv_files, html, tables
@@ -18,24 +18,22 @@ def report(
     source: Path = argument("RESULTS", "The folder of a run, or its results.json."),
     other: Path | None = argument("[OTHER]", "A second run, to compare with the first.", None),
     page: Path | None = option("--output -o FILE", "The HTML page. [default: beside the last run]"),
-    json: options.Json = False,
 ) -> None:
-    """Report on a saved run again, or compare two."""
     if page and (page.is_dir() or page.suffix.lower() in (".json", ".csv")):
         raise PenstockError(f"--output names the HTML page, and {page} is not one; try report.html")
     file = _file_in(source)
     if other:
-        _compare(file, _file_in(other), page, json=json)
+        _compare(file, _file_in(other), page)
     else:
-        present(results.load(file), file, page, json=json)
+        present(results.load(file), file, page)
 
 
-def present(measured: Results, file: Path, page: Path | None = None, *, json: bool = False) -> None:
+def present(measured: Results, file: Path, page: Path | None = None) -> None:
     """Write the page and the CSV files of the run saved in `file`, and print its figures."""
     page = page or file.with_name(html.FILE_NAME)
     html.write(measured, page)
     csvs = csv_files.write_beside(measured, page)
-    if json:
+    if output.as_json:
         output.print_json(measured)
         return
     every = points.of(measured)
@@ -57,7 +55,7 @@ def present(measured: Results, file: Path, page: Path | None = None, *, json: bo
     print(f"Results: {file}\nCSV:     {', '.join(map(str, csvs))}\nReport:  {page}")
 
 
-def _compare(first: Path, second: Path, page: Path | None, *, json: bool) -> None:
+def _compare(first: Path, second: Path, page: Path | None) -> None:
     a, b = results.load(first), results.load(second)
     pairs, differences = comparisons.pairs(a, b), comparisons.differences(a, b)
     if not any(pair.a and pair.b for pair in pairs):
@@ -68,7 +66,7 @@ def _compare(first: Path, second: Path, page: Path | None, *, json: bool) -> Non
     html.write_comparison(a, b, page)
     rows = [pair.row() for pair in pairs]
     csv_files.write(rows, page.with_suffix(".csv"))
-    if json:
+    if output.as_json:
         output.print_json({"cases": rows, "differences": differences})
         return
     for name, file, run in (("A", first, a), ("B", second, b)):

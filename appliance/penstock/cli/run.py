@@ -26,12 +26,9 @@ _OUTPUT = option("--output -o DIR", "Put the results in this folder. [default: r
 _RESULTS = Path("results")
 
 
-def demo(
-    folder: Path | None = _OUTPUT, connect: options.Connect = None, json: options.Json = False
-) -> None:
-    """Boot four guests and show that their IOPS limits hold."""
+def demo(folder: Path | None = _OUTPUT, connect: options.Connect = None) -> None:
     plan = loader.demo()
-    _measure(plan, RunOptions(connect), _checkpoint(plan, folder), json=json)
+    _measure(plan, RunOptions(connect), _checkpoint(plan, folder))
 
 
 def run(
@@ -39,7 +36,6 @@ def run(
     folder: Path | None = _OUTPUT,
     connect: options.Connect = None,
     force: options.Force = False,
-    json: options.Json = False,
     check: bool = option("--check", "Only read the plan, and print it with its defaults.", False),
     settings: list[str] | None = option("--set KEY=VALUE", "Change one key, as in fleet.vms=24."),
     scale: bool = option("--scale", "Shrink the plan to this host, except what is --set.", False),
@@ -47,9 +43,8 @@ def run(
     resume: bool = option("--resume", "Continue the run in --output, or else the latest.", False),
     listing: bool = option("--list", "List the shipped plans.", False),
 ) -> None:
-    """Run a test plan on a fleet of its own, and report."""
     if listing:
-        _print_shipped(json=json)
+        _print_shipped()
         return
     if plan_file is None:
         raise typer.BadParameter("give a plan; --list names the shipped ones", param_hint="PLAN")
@@ -63,10 +58,10 @@ def run(
     if check:
         output.print_json(plan)
     elif dry_run:
-        _print_estimate(plan, run_options, scaled, json=json)
+        _print_estimate(plan, run_options, scaled)
     else:
         saved = _checkpoint(asked_for, folder, scale=scale, resume=resume)
-        _measure(plan, run_options, saved, scaled, settings or [], json=json)
+        _measure(plan, run_options, saved, scaled, settings or [])
 
 
 def _checkpoint(
@@ -89,8 +84,6 @@ def _measure(
     saved: Checkpoint,
     scaled: Sequence[str] = (),
     settings: Sequence[str] = (),
-    *,
-    json: bool,
 ) -> None:
     folder = saved.file.parent
     try:
@@ -111,7 +104,7 @@ def _measure(
     results.save(measured, folder / results.FILE_NAME)
     saved.file.unlink(missing_ok=True)
     junit.write(folder / junit.FILE_NAME, plan.name, measured.checks)
-    present(measured, folder / results.FILE_NAME, json=json)
+    present(measured, folder / results.FILE_NAME)
     if measured.failures():
         raise typer.Exit(1)
 
@@ -138,22 +131,22 @@ def _default_folder(name: str, *, resume: bool) -> Path:
     )
 
 
-def _print_shipped(*, json: bool) -> None:
+def _print_shipped() -> None:
     files = loader.shipped()
     texts = {name: loader.load(file).description for name, file in files.items()}
-    if json:
+    if output.as_json:
         output.print_json([{"name": n, "description": texts[n], "file": files[n]} for n in files])
         return
     output.print_table(["Plan", "Measures"], list(texts.items()))
     print(f"\nThe files are in {loader.SHIPPED.resolve()}.")
 
 
-def _print_estimate(plan: Plan, run_options: RunOptions, scaled: list[str], *, json: bool) -> None:
+def _print_estimate(plan: Plan, run_options: RunOptions, scaled: list[str]) -> None:
     kind = loader.kind_of(plan)
     costs, obstacles = kind.estimate(plan), kind.obstacles(plan, run_options)
     cases, seconds = sum(cost.cases for cost in costs), sum(cost.seconds for cost in costs)
     memory_bytes = max(cost.memory_bytes for cost in costs)
-    if json:
+    if output.as_json:
         totals = {"cases": cases, "seconds": round(seconds), "memory_bytes": memory_bytes}
         output.print_json(totals | {"fleets": costs, "scale": scaled, "obstacles": obstacles})
     else:

@@ -141,7 +141,7 @@ def _export(
             undo.callback(subsystems.disallow, target, disk.share.nqn, host)
     else:
         undo.callback(target.change, "penstock_disk_unshare", name=disk.name)
-    return disks.from_reply(reply)
+    return Disk(**reply)
 
 
 def _check_all_named(target: Target, name: str, share: Share, leaving: Sequence[str]) -> None:

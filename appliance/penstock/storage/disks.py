@@ -93,11 +93,6 @@ class DiskOptions(TypedDict, total=False):
     owner: str | None
 
 
-def from_reply(reply: Any) -> Disk:
-    """The disk in the result of a `penstock_disk_*` method."""
-    return Disk(**reply)
-
-
 def list_disks(target: Target) -> list[Disk]:
     """Every disk, by name, with those that are down."""
     return [Disk(**each) for each in target.query("penstock_disk_list")]
