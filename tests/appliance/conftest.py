@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,7 @@ def pytest_runtest_makereport():
         report.sections.append(("QEMU", processes.tail_of_file(machine.folder / "qemu.log")))
         report.sections.append(("console", processes.tail(machine.console(), 40)))
         if machine.process is None or machine.process.poll() is None:
-            _, journal = machine.call("sh", machine.SHOW_LOGS)
-            report.sections.append(("journal", journal))
+            # An agent that has stopped answering must not hide the failure that is being reported.
+            with suppress(OSError):
+                report.sections.append(("journal", machine.call("sh", machine.SHOW_LOGS)[1]))
     return report

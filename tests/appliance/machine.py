@@ -191,7 +191,7 @@ class Machine(Vm):
         processes.run("mkfs.vfat", "-n", "CIDATA", "-C", self.seed, "2048")
         files = [self.folder / "user-data", self.folder / "meta-data", HERE / "agent.py"]
         processes.run(
-            "mcopy", "-s", "-i", self.seed, *files, HERE.parent / "target/mock_guest", "::"
+            "mcopy", "-s", "-i", self.seed, *files, HERE.parent / "framework/mock_guest", "::"
         )
 
     def _options(self, uefi, network):
