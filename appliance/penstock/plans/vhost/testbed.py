@@ -74,13 +74,14 @@ class FleetTestbed(Testbed[Step]):
 
     def _boot(self, setup: Setup) -> None:
         self._teardown.close()
-        self._progress(f"Fleet: {setup}")
         plan, options, used = self._plan, self._run.options, self._most_vms_so_far
+        if not plan.hosts:
+            preflight.before_boot(plan, setup, self._progress)
+        self._progress(f"Fleet: {setup}")
         if plan.hosts:
             running = remote.running(plan, setup, used, options.force, self._progress)
             self._fleet = self._teardown.enter_context(running)
         else:
-            preflight.before_boot(plan, setup, self._progress)
             # After the first fleet, any signature on the storage was written by our own guests.
             force = options.force or used > 0
             booting = lifecycle.running_fleet(
