@@ -29,6 +29,7 @@ from penstock.load import perf, spdk
 from penstock.specs import Bus
 from penstock.storage import files
 from penstock.util import processes
+from penstock.util.daemons import Daemon
 from penstock.util.units import GIB, MIB
 
 # SPDK holds a queue's interrupts back by this delay for each multiple of this rate that it exceeds.
@@ -268,12 +269,11 @@ def _shares(server: Server, seconds: float) -> tuple[float, float]:
         [reactor] = server.client.call("framework_get_reactors")["reactors"]
         return reactor["busy"], reactor["busy"] + reactor["idle"]
 
-    # What clock_getcpuclockid(3) gives on Linux. Python does not have it.
-    cpu_clock = ~server.process.pid << 3 | 2
+    process = Daemon.of(server.process.pid)
     first_busy, first_all = ticks()
-    cpu_s, wall_s = time.clock_gettime(cpu_clock), time.monotonic()
+    cpu_s, wall_s = process.cpu_s(), time.monotonic()
     time.sleep(seconds)
-    core_share = (time.clock_gettime(cpu_clock) - cpu_s) / (time.monotonic() - wall_s)
+    core_share = (process.cpu_s() - cpu_s) / (time.monotonic() - wall_s)
     last_busy, last_all = ticks()
     return (last_busy - first_busy) / (last_all - first_all), core_share
 
