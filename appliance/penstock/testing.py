@@ -21,7 +21,7 @@ from penstock.plans import mistakes
 from penstock.plans.vhost.local import LocalFleet
 from penstock.results.models import Totals
 from penstock.specs import Backend, Bus, FleetSpec, LimitSpec, LoadSpec, Spec, TargetSpec
-from penstock.storage import disks, limit_values, qos
+from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
 from penstock.target import RunningTarget, running_target
 from penstock.util import histograms, processes, units
@@ -212,7 +212,7 @@ def _changes(limit: Mapping[str, object], known: Mapping[str, str]) -> dict[str,
         if key not in keys:
             raise PenstockError(f"{key}: unknown key; use {', '.join(keys)}")
         try:
-            changes[keys[key]] = limit_values.parse(key, value)
+            changes[keys[key]] = qos.parse_limit(key, value)
         except ValueError as error:
             raise PenstockError(f"{key}: {error}") from error
     return changes

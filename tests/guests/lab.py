@@ -9,13 +9,13 @@ import uuid
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from penstock.storage import disks, volumes
+from penstock.storage import disks
 from penstock.storage import files as storage
 from penstock.target import start_target
 from penstock.util import processes
 from penstock.util.daemons import Daemon
 from penstock.util.units import MIB
-from penstock.vm import attachments, guest_image, guests, hypervisor, seeds
+from penstock.vm import attachments, guest_definition, guest_image, guests, hypervisor
 from penstock.vm.guests import Guest
 
 from ..framework.waiting import wait_until
@@ -63,7 +63,7 @@ def write_boot_disk(disk):
 def write_root_disk(disk):
     """The image without cloud-init, which is slow under emulation and has nothing to set up."""
     stand_in, commands = disk.with_name("cloud-init"), disk.with_name("debugfs")
-    stand_in.write_text(f"#!/bin/sh\n: >{seeds.READY_FILE}\n")
+    stand_in.write_text(f"#!/bin/sh\n: >{guest_definition.READY_FILE}\n")
     stand_in.chmod(0o755)
     commands.write_text(f"cd /usr/bin\nrm cloud-init\nwrite {stand_in} cloud-init\n")
     processes.run("cp", "--sparse=always", guest_image.ensure().root, disk)
@@ -241,5 +241,5 @@ class Machine(ExitStack):
     def with_lvols(self, buses=BUSES):
         """`plugged` with a new thin volume on each bus."""
         for bus in buses:
-            volumes.create(self.site.target, f"{bus}-lvol", "tank", 16 * MIB, bus=bus)
+            disks.create_in_pool(self.site.target, f"{bus}-lvol", "tank", 16 * MIB, bus=bus)
         return self.plugged(*(f"{bus}-lvol" for bus in buses))

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from penstock.storage import volumes
+from penstock.storage import disks
 from penstock.util.units import MIB
 from penstock.vm import attachments
 
@@ -26,7 +26,7 @@ def test_fio_verifies_while_a_path_is_cut_and_while_the_target_is_killed(state_d
         (bdev,) = attach(target, relay.port, hdgst=True, ddgst=True)
         attach(target, far.ports[1])
         target.call("bdev_lvol_create_lvstore", bdev_name=bdev, lvs_name="remote")
-        volumes.create(target, "disk", "remote", 16 * MIB, bus="blk")
+        disks.create_in_pool(target, "disk", "remote", 16 * MIB, bus="blk")
         assert attachments.attach(target, site.connection, "disk", machine.name)
 
         with verifying(machine, ["disk"]) as fio:

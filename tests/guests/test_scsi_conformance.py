@@ -13,7 +13,7 @@ from penstock.storage import disks
 from penstock.target import running_target
 from penstock.util import processes
 from penstock.util.units import MIB
-from penstock.vm import domains, guest_definition, guest_image, guests, hypervisor, seeds
+from penstock.vm import domains, guest_definition, guest_image, guests, hypervisor
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ def quick_image(folder):
     # It is a link to the cached file, which must not change.
     image.root.unlink()
     processes.run("cp", "--sparse=always", "--preserve=mode", guest_image.ensure().root, image.root)
-    stand_in.write_text(f"#!/bin/sh\n: >{seeds.READY_FILE}\n")
+    stand_in.write_text(f"#!/bin/sh\n: >{guest_definition.READY_FILE}\n")
     stand_in.chmod(0o755)
     (folder / "edits").write_text(f"cd /usr/bin\nrm cloud-init\nwrite {stand_in} cloud-init\n")
     processes.run("/sbin/debugfs", "-w", "-f", folder / "edits", image.root)

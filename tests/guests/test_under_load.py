@@ -13,7 +13,7 @@ import libvirt
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.storage import disks, files, volumes
+from penstock.storage import disks, files
 from penstock.target import RpcError
 from penstock.util.units import MIB
 from penstock.vm import attachments, hypervisor
@@ -135,12 +135,12 @@ def test_disks_come_grow_and_go(machine, cli, verify):
 
     with verifying(machine):
         for bus, (name, serial) in zip(BUSES, serials.items(), strict=True):
-            volumes.create(site.target, name, "tank", 4 * MIB, bus=bus, serial=serial)
+            disks.create_in_pool(site.target, name, "tank", 4 * MIB, bus=bus, serial=serial)
             assert cli("disk", "attach", name, guest.name).stdout.endswith(f"has disk {name}.\n")
             device = guest.find_disk(serial).path
             assert size_of(device) == 4 * MIB
 
-            volumes.resize(site.target, name, 6 * MIB)
+            disks.resize(site.target, name, 6 * MIB)
 
             wait_until(lambda device=device: size_of(device) == 6 * MIB, "the new size")
             verify(guest, device, "--name=grown", "--bs=64k", "--offset=4m", "--size=2m")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock.storage import disks, pools, snapshots, transfers, volumes
+from penstock.storage import disks, pools, snapshots, transfers
 from penstock.target import running_target
 from penstock.util.units import MIB
 
@@ -85,7 +85,7 @@ def _shared_target():
     with running_target(folder) as running:
         pools.create(running.client, "tank", folder / "tank.raw", size_bytes=64 * MIB)
         disks.create(running.client, "plain", backend="null", size_bytes=MIB)
-        volumes.create(running.client, "data", "tank", 4 * MIB)
+        disks.create_in_pool(running.client, "data", "tank", 4 * MIB)
         snapshots.take(running.client, "data", "one")
         yield running.client
     shutil.rmtree(folder)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 
 from penstock import target
-from penstock.appliance import config, layout
+from penstock.appliance import apply, config
 from penstock.appliance.drives import EMPTY, POOL
-from penstock.appliance.problems import Problems
+from penstock.appliance.record import Problems
 from penstock.storage import disks, files, pools
 
 USER_DATA = """#cloud-config
@@ -36,7 +36,7 @@ def booted(folder, state="state"):
 
 def build(client, text=USER_DATA, namespaces=BOTH_EMPTY):
     problems = Problems()
-    layout.build(client, config.parse(text.encode()), namespaces, os.getuid(), problems)
+    apply.build(client, config.parse(text.encode()), namespaces, os.getuid(), problems)
     return problems
 
 

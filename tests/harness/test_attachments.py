@@ -16,7 +16,7 @@ import libvirt
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.storage import disks, pools, snapshots, volumes
+from penstock.storage import disks, pools, snapshots
 from penstock.target import start_target
 from penstock.util.units import MIB
 from penstock.vm import attachments, freezing
@@ -72,7 +72,7 @@ def cli(penstock, target):
 
 
 def new_disk(target, name, bus="blk"):
-    return volumes.create(target, name, "pool", 8 * MIB, bus=bus)
+    return disks.create_in_pool(target, name, "pool", 8 * MIB, bus=bus)
 
 
 def arguments_of(domain):

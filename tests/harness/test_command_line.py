@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from penstock import cli
-from penstock.storage import disks, volumes
+from penstock.storage import disks
 from penstock.util.units import MIB
 
 from ..framework.commands import finish, paused
@@ -152,7 +152,7 @@ def test_interruption_is_a_json_error(target, tmp_path):
 
 
 def test_verbose_logs_calls_and_outside_commands_to_stderr(penstock, target, tank):
-    volumes.create(target, "db", "tank", MIB)
+    disks.create_in_pool(target, "db", "tank", MIB)
 
     done = penstock("--verbose", "disk", "export", "db", f"{ESCAPE}.qcow2", "--json")
 

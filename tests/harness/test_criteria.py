@@ -14,7 +14,7 @@ from penstock.plans import checkpoint, runner
 from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import preflight, remote, testbed
 from penstock.plans.vhost.local import Counters
-from penstock.report import junit
+from penstock.report import exports
 from penstock.results.judge import check_case
 from penstock.results.models import Environment, Flow, GuestCase, Results, Sample
 from penstock.specs import VhostPlan
@@ -79,9 +79,9 @@ def test_limit_that_was_not_what_held_a_vm_fails():
 def test_junit_has_a_test_for_each_check_and_survives_a_console_log(tmp_path):
     checks = judge(sample("b", 1051))
 
-    junit.write(tmp_path / "junit.xml", "plan", checks, error="stopped\n\x1b[0m<\x00&")
+    exports.write_junit(tmp_path / "exports.xml", "plan", checks, error="stopped\n\x1b[0m<\x00&")
 
-    suite = ET.parse(tmp_path / "junit.xml").find("testsuite")
+    suite = ET.parse(tmp_path / "exports.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), suite.get("errors")) == ("6", "1", "1")
     assert len(suite.findall("testcase")) == 6
     assert suite.find("testcase[failure]").get("name") == "the case: within 5% of the limit"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.storage import disks, pools, snapshots, transfers, volumes
+from penstock.storage import disks, pools, snapshots, transfers
 from penstock.target import running_target
 from penstock.util.units import MIB
 
@@ -66,7 +66,7 @@ def test_qcow2_file_is_served_as_a_raw_disk_only_if_forced(penstock, target, tmp
     ],
 )
 def test_image_that_qemu_writes_to_is_refused(penstock, target, tank, tmp_path, command):
-    volumes.create(target, "data", "tank", MIB)
+    disks.create_in_pool(target, "data", "tank", MIB)
     (file := tmp_path / "vm.raw").write_bytes(DATA * 16)
     before = target.bdevs().keys()
 
@@ -123,7 +123,7 @@ def test_loser_of_two_equal_creates_leaves_the_winners_file(penstock, target, tm
 
 
 def test_two_resizes_by_a_step_both_count(penstock, target, tank, tmp_path):
-    volumes.create(target, "data", "tank", 8 * MIB)
+    disks.create_in_pool(target, "data", "tank", 8 * MIB)
 
     with paused(target, "disk", "resize", "data", "+8M", cwd=tmp_path) as (slower, resume):
         penstock("disk", "resize", "data", "+8M")
@@ -141,7 +141,7 @@ def test_snapshot_beside_a_delete_never_reaches_the_next_disk_of_that_name(
         penstock("disk", "snapshot", "data", "late")
         resume()
         assert finish(delete)[0] == 0
-    volumes.create(target, "data", "tank", MIB)
+    disks.create_in_pool(target, "data", "tank", MIB)
 
     penstock("disk", "rollback", "data", "late", status=4)
 
@@ -204,4 +204,4 @@ def test_names_may_be_as_long_as_a_volume_uuid(penstock, target, image, content)
     assert content(clone) == DATA
     assert len({each.serial for each in disks.list_disks(target)}) == 2
     with pytest.raises(PenstockError, match="up to 48"):
-        volumes.create(target, clone + "x", pool, MIB)
+        disks.create_in_pool(target, clone + "x", pool, MIB)

@@ -6,7 +6,7 @@ import pytest
 
 from penstock.errors import PenstockError
 from penstock.specs import TargetSpec
-from penstock.storage import drives, pools, volumes
+from penstock.storage import disks, drives, pools
 from penstock.util.units import MIB
 
 DRIVE = "memory:size_mib=64"
@@ -26,7 +26,7 @@ def test_pool_on_a_drive_serves_disks(penstock, target):
     penstock("pool", "create", "tank", "--nvme", DRIVE)
     [pool] = json.loads(penstock("pool", "list", "--json").stdout)
     assert (pool["name"], pool["bdev"], pool["path"]) == ("tank", "Nvme0n1", None)
-    assert volumes.create(target, "data", "tank", 8 * MIB).size_bytes == 8 * MIB
+    assert disks.create_in_pool(target, "data", "tank", 8 * MIB).size_bytes == 8 * MIB
 
 
 def test_each_namespace_and_each_drive_takes_a_pool(target):

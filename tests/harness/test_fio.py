@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.load import cpu_use, fio, fio_bridge, fio_logs, relays
+from penstock.load import cpu_use, fio, fio_bridge, fio_jobs, relays
 from penstock.specs import LoadSpec
 from penstock.util import histograms, processes, waiting
 
@@ -158,7 +158,7 @@ def test_job_that_fio_refuses_is_an_error_and_not_a_drop_out(servers):
 def test_gap_in_a_log_is_a_stall_only_if_requests_are_missing(ios, third):
     log = "".join(f"{ms}, 100, 0, 0, 0\n{ms}, 7, 1, 0, 0\n" for ms in (1000, 2000, 4000, 5000))
 
-    series = fio_logs.iops_over_time([log + "junk"], "read", ios=ios, runtime_s=5, step_s=1)
+    series = fio_jobs.iops_over_time([log + "junk"], "read", ios=ios, runtime_s=5, step_s=1)
 
     assert series == [(1, 100), (2, 100), (3, third), (4, 100), (5, 100)]
 

@@ -9,7 +9,7 @@ import pytest
 
 from penstock.baselines import spdk
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.storage import disks, files, pools, snapshots, volumes
+from penstock.storage import disks, files, pools, snapshots
 from penstock.target import Target, running_target, start_target
 from penstock.util import processes
 from penstock.util.daemons import Daemon
@@ -75,7 +75,7 @@ def names(state):
 
 
 def add_disk(state):
-    volumes.create(Target(state.rpc_socket), "mine", state.pool, MIB)
+    disks.create_in_pool(Target(state.rpc_socket), "mine", state.pool, MIB)
 
 
 def test_what_the_user_added_to_the_pool_is_named_and_goes_only_by_force(penstock, state):

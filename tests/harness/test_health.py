@@ -13,7 +13,7 @@ import yaml
 from penstock.doctor import target_checks
 from penstock.errors import PenstockError
 from penstock.monitor import metrics
-from penstock.storage import disks, pools, qos, volumes
+from penstock.storage import disks, pools, qos
 from penstock.target import Target, running_target
 from penstock.util import processes
 from penstock.util.units import MIB
@@ -79,7 +79,7 @@ def test_pool_whose_device_is_missing_is_shown_as_down_until_it_returns(
     keep = ["--state-dir", str(state_dir / "state")]
     with running_target(state_dir, extra_args=keep):
         pools.create(our_target(), "tank", file, size_bytes=64 * MIB)
-        volumes.create(our_target(), "db", "tank", 8 * MIB)
+        disks.create_in_pool(our_target(), "db", "tank", 8 * MIB)
     file.rename(away)
 
     with running_target(state_dir, extra_args=keep):
@@ -116,7 +116,7 @@ def test_thin_pool_is_announced_as_it_fills(penstock, state_dir, tmp_path):
     with running_target(state_dir) as running:
         call, socket = running.client.call, running.socket_dir / "db"
         pools.create(running.client, "tank", tmp_path / "pool.raw", size_bytes=32 * MIB)
-        volumes.create(running.client, "db", "tank", 64 * MIB)
+        disks.create_in_pool(running.client, "db", "tank", 64 * MIB)
         qos.set_pool(running.client, "tank", {"iops": 9000})
         empty = scrape()
         size_mib = int(series_of(empty)['penstock_pool_size_bytes{pool="tank"}']) >> 20
@@ -161,7 +161,7 @@ def test_clean_up_that_fails_is_shown_with_its_reason(state_dir, tmp_path):
         target.call("bdev_malloc_create", name="drive", num_blocks=65536, block_size=512)
         target.call("bdev_error_create", base_name="drive")
         pools.create_on_bdev(target, "tank", "EE_drive")
-        volumes.create(target, "db", "tank", 8 * MIB)
+        disks.create_in_pool(target, "db", "tank", 8 * MIB)
         well = scrape()
         fault = {"io_type": "write", "error_type": "failure", "num": 1_000_000}
         target.call("bdev_error_inject_error", name="EE_drive", **fault)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from penstock.fleets import limits
-from penstock.storage import disks, limit_values, pools, qos, snapshots, volumes
+from penstock.storage import disks, pools, qos, snapshots
 from penstock.target import running_target
 from penstock.util import processes
 from penstock.util.units import MIB
@@ -79,7 +79,7 @@ def limits_of(client, name):
     ],
 )
 def test_values_are_read_as_people_type_them(key, typed, value):
-    assert limit_values.parse(key, typed) == value
+    assert qos.parse_limit(key, typed) == value
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_values_are_read_as_people_type_them(key, typed, value):
 )
 def test_value_that_could_be_misread_is_refused_with_an_example(key, typed):
     with pytest.raises(ValueError, match="write it like"):
-        limit_values.parse(key, typed)
+        qos.parse_limit(key, typed)
 
 
 def test_direction_with_its_own_rate_keeps_it_in_a_guest():
@@ -164,16 +164,16 @@ def test_load_without_direct_io_is_refused_as_a_test_of_a_limit(penstock, tmp_pa
 
 
 def test_limit_follows_its_disk(client, tank):
-    volumes.create(client, "db", "tank", 16 * MIB, bus="scsi")
+    disks.create_in_pool(client, "db", "tank", 16 * MIB, bus="scsi")
     client.call("vhost_create_scsi_controller", ctrlr="other")
     qos.set_group(client, "gold", {"iops": 100_000})
     wanted = {"iops": IOPS, "group": "gold", "min_iops": 10, "weight": 300}
     qos.set_disk(client, disks.find(client, "db"), wanted)
     steps = {
         "snapshot": lambda: snapshots.take(client, "db", "a"),
-        "grow": lambda: volumes.resize(client, "db", 32 * MIB),
+        "grow": lambda: disks.resize(client, "db", 32 * MIB),
         "rollback": lambda: snapshots.roll_back(client, "db", "a"),
-        "shrink": lambda: volumes.resize(client, "db", 8 * MIB, shrink=True),
+        "shrink": lambda: disks.resize(client, "db", 8 * MIB, shrink=True),
         "delete the snapshot": lambda: snapshots.delete(client, "db@a"),
         "move": lambda: disks.move(client, disks.find(client, "db"), "other"),
     }
@@ -182,18 +182,18 @@ def test_limit_follows_its_disk(client, tank):
         assert limits_of(client, "db") == wanted, name
         assert is_held(client, "db"), name
     disks.delete(client, "db")
-    volumes.create(client, "db", "tank", 16 * MIB)
+    disks.create_in_pool(client, "db", "tank", 16 * MIB)
     assert limits_of(client, "db") == {}
     assert qos.of_groups(client)[0]["disks"] == []
 
 
 def test_pools_limit_takes_in_later_disks_and_goes_without_their_own(penstock, client, tank):
-    volumes.create(client, "first", "tank", 16 * MIB)
+    disks.create_in_pool(client, "first", "tank", 16 * MIB)
     disks.create(client, "outside", backend="null", size_bytes=MIB)
     penstock("limit", "set", "pool", "tank", "--iops", IOPS)
     snapshots.take(client, "first", "a")
     snapshots.clone(client, "first@a", "copy")
-    volumes.create(client, "later", "tank", 16 * MIB)
+    disks.create_in_pool(client, "later", "tank", 16 * MIB)
     assert qos.of_groups(client)[0]["disks"] == ["copy", "first", "later"]
     assert is_held(client, "copy")
     for name in ("first", "later"):
@@ -209,7 +209,7 @@ def test_pools_limit_takes_in_later_disks_and_goes_without_their_own(penstock, c
 
 @pytest.mark.parametrize("pool_first", [True, False])
 def test_disk_in_a_group_is_still_held_to_its_pools_limit(penstock, client, tank, pool_first):
-    volumes.create(client, "db", "tank", 16 * MIB)
+    disks.create_in_pool(client, "db", "tank", 16 * MIB)
     qos.set_group(client, "gold", {"iops": 100_000})
     steps = [("pool", "tank", "--iops", IOPS), ("disk", "db", "--group", "gold")]
     for step in steps if pool_first else reversed(steps):
@@ -234,7 +234,7 @@ def test_limit_that_is_cleared_before_it_is_read_back_was_still_set(client, tank
 
 
 def test_renamed_pool_keeps_its_limit_for_old_and_new_disks(penstock, client, tank):
-    volumes.create(client, "old", "tank", 16 * MIB)
+    disks.create_in_pool(client, "old", "tank", 16 * MIB)
     qos.set_pool(client, "tank", {"iops": IOPS})
 
     client.call("bdev_lvol_rename_lvstore", old_name="tank", new_name="vat")

@@ -6,7 +6,7 @@ import pytest
 
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
-from penstock.plans import capacity, loader, overrides, scaler
+from penstock.plans import capacity, loader, scaler
 from penstock.plans.vhost import matrix, preflight, scale
 from penstock.storage import files
 from penstock.util.units import GIB, MIB
@@ -27,7 +27,7 @@ WITH_GUESTS = ["core-scaling", "rate-limit", "per-drive", "capacity", "demo"]
 
 
 def shipped(name, *settings):
-    return loader.load(loader.find(name), overrides.parse(settings))
+    return loader.load(loader.find(name), loader.parse_overrides(settings))
 
 
 def shrink(plan, pinned=(), host=LAPTOP):
@@ -149,7 +149,7 @@ def test_scale_fits_the_rest_around_what_was_set():
     ids=str,
 )
 def test_scaled_limit_falls_with_the_guests_but_in_a_cgroup_not_under_ten(settings, iops, where):
-    small, _ = shrink(shipped("rate-limit", *settings), overrides.parse(settings))
+    small, _ = shrink(shipped("rate-limit", *settings), loader.parse_overrides(settings))
 
     assert (small.limit.iops, small.limit.where) == (iops, where)
 

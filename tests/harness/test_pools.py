@@ -13,10 +13,10 @@ from dataclasses import replace
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.storage import disks, files, pools, qos, snapshots, transfers, volumes
+from penstock.storage import disks, files, pools, qos, snapshots, transfers
 from penstock.target import running_target
 from penstock.util.units import GIB, KIB, MIB
-from penstock.vm import freezing, quiesce
+from penstock.vm import freezing
 
 from ..framework.mock_guest.blk import Blk
 from ..framework.mock_guest.scsi import Scsi
@@ -30,7 +30,7 @@ def closed_pool(state_dir):
     """The file of a pool with one disk, whose target has stopped."""
     with running_target(state_dir) as running:
         pools.create(running.client, "old", state_dir / "old.raw", size_bytes=16 * MIB)
-        volumes.create(running.client, "data", "old", 4 * MIB, thin=False)
+        disks.create_in_pool(running.client, "data", "old", 4 * MIB, thin=False)
     return state_dir / "old.raw"
 
 
@@ -138,7 +138,7 @@ def test_refused_command_changes_nothing(penstock, unchanged_target, command, ex
 
 
 def test_level_follows_the_thresholds_that_are_set(penstock, target, tank):
-    volumes.create(target, "data", "tank", 32 * MIB, thin=False)
+    disks.create_in_pool(target, "data", "tank", 32 * MIB, thin=False)
     assert (tank.warn_percent, tank.critical_percent, tank.full_wait_s) == (80, 95, 60)
     assert pools.find(target, "tank").level == "ok"
 
@@ -150,7 +150,7 @@ def test_level_follows_the_thresholds_that_are_set(penstock, target, tank):
 
 
 def test_snapshots_of_one_second_get_a_name_each_and_tell_of_a_lost_reservation(target, tank):
-    volumes.create(target, "data", "tank", MIB, thin=False)
+    disks.create_in_pool(target, "data", "tank", MIB, thin=False)
     steps = []
 
     taken = {snapshots.take(target, "data", progress=steps.append).name for _ in range(5)}
@@ -166,13 +166,13 @@ def test_copy_is_not_kept_if_its_guest_thawed_too_early(target, tank, tmp_path, 
         raise PenstockError("web thawed too early")
 
     monkeypatch.setattr(freezing, "frozen", thawing_early)
-    volumes.create(target, "data", "tank", MIB)
+    disks.create_in_pool(target, "data", "tank", MIB)
 
     with in_use(target, "data"):
         with pytest.raises(PenstockError, match="too early"):
-            snapshots.take(target, "data", "one", quiesce=quiesce.guest_of(target, "data"))
+            snapshots.take(target, "data", "one", quiesce=freezing.guest_of(target, "data"))
         with pytest.raises(PenstockError, match="too early"):
-            guest = quiesce.guest_of(target, "data")
+            guest = freezing.guest_of(target, "data")
             transfers.export_image(target, "data", tmp_path / "out.raw", quiesce=guest)
 
     assert [each.name for each in pools.list_volumes(target)] == ["disk-data"]
@@ -187,7 +187,7 @@ def test_deleted_pool_is_gone_and_its_file_stays(penstock, target, tank):
 
 
 def test_disk_that_a_domain_refers_to_shows_it_and_goes_only_if_forced(penstock, target, tank):
-    volumes.create(target, "data", "tank", MIB)
+    disks.create_in_pool(target, "data", "tank", MIB)
     # The libvirt is out of reach, so nothing proves that the domain has let go of the disk.
     domain = disks.Domain(
         "web\x1b[2J", str(uuid.uuid4()), f"qemu+unix:///system?socket={tank.path}"
@@ -220,7 +220,7 @@ def test_pool_of_another_host_opens_only_when_asked_and_is_taken_only_when_told(
 
     with host("one") as one:
         pool = pools.create(one.client, "tank", state_dir / "tank.raw", size_bytes=16 * MIB)
-        volumes.create(one.client, "data", "tank", MIB)
+        disks.create_in_pool(one.client, "data", "tank", MIB)
     with host("two") as two:
         two.client.call("bdev_aio_create", name="found", filename=pool.path, block_size=512)
         assert pools.list_pools(two.client) == []
@@ -239,7 +239,7 @@ def test_restored_copies_are_served_only_once_accepted(penstock, state_dir, tmp_
     flags = ["--state-dir", str(state_dir / "target")]
     with running_target(state_dir, extra_args=flags) as first:
         pools.create(first.client, "tank", tmp_path / "tank.raw", size_bytes=16 * MIB)
-        volumes.create(first.client, "data", "tank", MIB)
+        disks.create_in_pool(first.client, "data", "tank", MIB)
         disks.create(first.client, "plain", path=tmp_path / "plain.raw", size_bytes=MIB)
     for old, new in (("tank.raw", "tank.raw"), ("plain.raw", "elsewhere.raw")):
         shutil.copyfile(tmp_path / old, tmp_path / "copy")
@@ -258,14 +258,14 @@ def test_older_copy_of_a_pool_brings_back_its_snapshots(penstock, state_dir, tmp
     file, backup = tmp_path / "tank.raw", tmp_path / "backup"
     with running_target(state_dir, extra_args=flags) as first:
         pools.create(first.client, "tank", file, size_bytes=16 * MIB)
-        volumes.create(first.client, "data", "tank", MIB)
+        disks.create_in_pool(first.client, "data", "tank", MIB)
         snapshots.take(first.client, "data", "kept")
         snapshots.take(first.client, "data", "old")
     shutil.copyfile(file, backup)
     with running_target(state_dir, extra_args=flags) as second:
         snapshots.delete(second.client, "data@old")
         snapshots.take(second.client, "data", "new")
-        volumes.create(second.client, "young", "tank", MIB)
+        disks.create_in_pool(second.client, "young", "tank", MIB)
     backup.replace(file)
 
     with running_target(state_dir, extra_args=flags) as third:
@@ -286,7 +286,7 @@ def test_deleted_pool_file_is_rescued_from_where_its_reason_says(state_dir, tmp_
     flags, file = ["--state-dir", str(state_dir / "target")], tmp_path / "tank.raw"
     with running_target(state_dir, extra_args=flags) as first:
         pools.create(first.client, "tank", file, size_bytes=16 * MIB)
-        volumes.create(first.client, "data", "tank", MIB)
+        disks.create_in_pool(first.client, "data", "tank", MIB)
         file.unlink()
         wait_until(lambda: pools.find(first.client, "tank").state == "failed")
         [source] = re.findall(r"/proc/\d+/fd/\d+", pools.find(first.client, "tank").reason)
@@ -315,7 +315,7 @@ def test_check_tells_sound_from_recoverable_from_lost_and_never_writes(penstock,
 def test_rollback_restores_the_data_and_keeps_the_disk_as_it_was_served(
     penstock, target, tank, content, write, bus
 ):
-    disk = volumes.create(target, "data", "tank", 2 * MIB, bus=bus, serial="S 1")
+    disk = disks.create_in_pool(target, "data", "tank", 2 * MIB, bus=bus, serial="S 1")
     disks.grant(target, disk, 65534)
     access = disk.socket.stat().st_uid, disk.socket.stat().st_mode
     write("data", noise(2 * MIB, 1))
@@ -331,7 +331,7 @@ def test_rollback_restores_the_data_and_keeps_the_disk_as_it_was_served(
 
 
 def test_clone_is_independent_and_outlives_its_origin(penstock, target, tank, content, write):
-    volumes.create(target, "data", "tank", 2 * MIB)
+    disks.create_in_pool(target, "data", "tank", 2 * MIB)
     write("data", noise(2 * MIB))
     penstock("disk", "snapshot", "data")
     (snapshot,) = json.loads(penstock("disk", "list", "--snapshots", "--json").stdout)
@@ -358,7 +358,7 @@ def test_deleting_a_disk_keeps_a_volume_that_the_user_made(penstock, target, tan
 
 
 def test_resize_keeps_what_stays_and_adds_zeroes(penstock, target, tank, content, write):
-    volumes.create(target, "data", "tank", 2 * MIB)
+    disks.create_in_pool(target, "data", "tank", 2 * MIB)
     write("data", noise(2 * MIB))
 
     penstock("disk", "resize", "data", "1M", "--shrink")
@@ -368,7 +368,7 @@ def test_resize_keeps_what_stays_and_adds_zeroes(penstock, target, tank, content
 
 
 def test_disk_in_use_grows_but_is_never_pulled_from_under_its_guest(penstock, target, tank):
-    volumes.create(target, "data", "tank", 2 * MIB)
+    disks.create_in_pool(target, "data", "tank", 2 * MIB)
     snapshots.take(target, "data", "one")
 
     with in_use(target, "data"):
@@ -469,7 +469,7 @@ def test_import_that_does_not_fit_leaves_nothing(target, tank, tmp_path):
 
 
 def test_interrupted_export_keeps_the_old_file_and_the_disk_thick(target, tank, tmp_path):
-    volumes.create(target, "data", "tank", 4 * MIB, thin=False)
+    disks.create_in_pool(target, "data", "tank", 4 * MIB, thin=False)
     (tmp_path / "out").write_text("old")
     before = everything(target)
 
@@ -485,7 +485,7 @@ def test_interrupted_export_keeps_the_old_file_and_the_disk_thick(target, tank, 
 
 
 def test_export_replaces_a_file_only_if_forced(penstock, target, tank, tmp_path):
-    volumes.create(target, "data", "tank", MIB)
+    disks.create_in_pool(target, "data", "tank", MIB)
     (tmp_path / "out").write_text("old")
 
     assert "--force" in penstock("disk", "export", "data", "out", status=1).stderr

@@ -11,7 +11,7 @@ import pytest
 from penstock import points, results
 from penstock.plans.bdev.specs import BdevPlan
 from penstock.plans.nvmf.specs import NvmfPlan
-from penstock.report import comparisons, csv_files, curves, html, timelines
+from penstock.report import charts, comparisons, curves, exports, html
 from penstock.specs import LimitSpec
 from penstock.util import histograms
 
@@ -94,7 +94,7 @@ def test_released_results_open_whole_and_give_the_same_csv(tmp_path, kind):
 
     results.save(loaded, tmp_path / "again.json")
     html.write(loaded, tmp_path / f"{file.stem}.html")
-    written = csv_files.write_beside(loaded, tmp_path / f"{file.stem}.html")
+    written = exports.write_csv_beside(loaded, tmp_path / f"{file.stem}.html")
 
     stored["checks"] = stored["checks"] or []  # The release wrote null in a run without guests.
     assert json.loads((tmp_path / "again.json").read_text()) == stored
@@ -111,7 +111,7 @@ def test_spreadsheet_gets_text_for_a_formula_and_a_number_for_a_negative(tmp_pat
     names = ["=cmd()", "+1", "-1", "@x", " =1", "\t1", 'a,"b"\n']
     measured = run([case([sample(name, 90) for name in names], limit=LimitSpec(iops=100))])
 
-    _, by_vm = csv_files.write_beside(measured, tmp_path / "page.html")
+    _, by_vm = exports.write_csv_beside(measured, tmp_path / "page.html")
 
     assert [row["vm"] for row in rows_of(by_vm)] == [f"'{each}" for each in names[:-1]] + names[-1:]
     assert float(rows_of(by_vm)[0]["off_percent"]) == pytest.approx(-10)
@@ -135,7 +135,7 @@ def test_vm_is_judged_by_the_rate_that_held_it(limit, off):
 def test_strip_grades_each_stretch_against_the_limit():
     vm = sample("a", 80, series=[100, 96, 110, 80, 50, 0, 0])
 
-    strip = timelines.strip(case([vm], limit=LimitSpec(iops=100)), vm, tolerance=5)
+    strip = charts.strip(case([vm], limit=LimitSpec(iops=100)), vm, tolerance=5)
 
     assert strip == [("held", 2), ("over", 1), ("under", 1), ("low", 1), ("stalled", 2)]
 

@@ -8,7 +8,7 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
 from penstock.host.endpoints import Endpoint
-from penstock.storage import disks, pools, qos, volumes
+from penstock.storage import disks, pools, qos
 from penstock.target import Target
 from penstock.util import processes
 from penstock.util.units import MIB
@@ -48,7 +48,7 @@ def test_volume_is_shared_with_the_named_host_alone_and_comes_back(lan):
     a, b = lan.a, lan.b
     here, there = a.start_target(), b.start_target()
     a.penstock("pool", "create", "tank", "--path", a.folder / "pool.raw", "--size", "64M")
-    disk = volumes.create(here, "data", "tank", 8 * MIB, serial="mine")
+    disk = disks.create_in_pool(here, "data", "tank", 8 * MIB, serial="mine")
     qos.set_disk(here, disk, {"iops": 5000})
     before = configuration(here), configuration(there)
     share = ["disk", "share", "data", "--address", a.address, "--to", "b"]

@@ -1,13 +1,20 @@
-"""Applies user data to a running target: first drives, then splits, pools, disks and the fleet."""
+"""Applies user data to a running target: first drives, then splits, pools, disks and the fleet.
+
+It adds only what is missing, so it can be interrupted and run again. It never deletes or resizes.
+"""
 
 import pwd
+from collections.abc import Mapping
+from contextlib import suppress
 
-from penstock.appliance import drives, layout
-from penstock.appliance.config import Config, DriveSpec, namespace_of
-from penstock.appliance.problems import Problems
-from penstock.appliance.record import Record
-from penstock.errors import PenstockError
-from penstock.target import Target
+from penstock.appliance import drives
+from penstock.appliance.config import Config, DiskSpec, DriveSpec, PoolSpec, SplitSpec, namespace_of
+from penstock.appliance.drives import EMPTY, POOL
+from penstock.appliance.record import Problems, Record
+from penstock.errors import AlreadyExists, PenstockError
+from penstock.storage import disks, pools
+from penstock.target import RpcError, Target
+from penstock.util import units
 from penstock.util.progress import Progress
 
 QEMU_USER = "libvirt-qemu"
@@ -22,12 +29,12 @@ def apply(
         progress(f"Setting up drive {drive.name}")
         with problems.collect(f"drive {drive.name}"):
             namespaces |= _attach(target, config, drive, record)
-    usable = layout.build(target, config, namespaces, pwd.getpwnam(QEMU_USER).pw_uid, problems)
+    usable = build(target, config, namespaces, pwd.getpwnam(QEMU_USER).pw_uid, problems)
     if config.fleet and config.fleet.bdev in usable:
         from penstock.appliance import fleet
 
         with problems.collect("fleet"):
-            layout.check_empty(config.fleet.bdev, usable)
+            check_empty(config.fleet.bdev, usable)
             fleet.make(target, config.fleet, progress)
             record.fleet = config.fleet.name
             record.iops = config.limits.iops if config.limits else None
@@ -56,3 +63,96 @@ def _attach(target: Target, config: Config, spec: DriveSpec, record: Record) -> 
     if unchecked := sorted(number for number in wanted if str(number) not in checked):
         raise PenstockError(f"it had no namespace n{unchecked[0]} when it was checked for data")
     return {f"{spec.name}n{number}": contents for number, contents in checked.items()}
+
+
+def build(
+    target: Target, config: Config, namespaces: Mapping[str, str], qemu_uid: int, problems: Problems
+) -> dict[str, str]:
+    """Build on `namespaces`, each EMPTY or POOL. Returns them together with the new splits.
+
+    Whatever depends on a missing drive or a failed step is skipped, so only the cause is reported.
+    """
+    usable = dict(namespaces)
+    open_pools = set()
+    for split in config.splits:
+        with problems.collect(f"split of {split.bdev}"):
+            if split.bdev in usable:
+                check_empty(split.bdev, usable)
+                usable |= dict.fromkeys(_split(target, split), EMPTY)
+    for pool in config.pools:
+        with problems.collect(f"pool {pool.name}"):
+            if pool.bdev in usable:
+                _open_or_make_pool(target, pool, may_format=usable[pool.bdev] != POOL)
+                open_pools.add(pool.name)
+    for disk in config.disks:
+        with problems.collect(f"disk {disk.name}"):
+            if disk.bdev in usable:
+                check_empty(disk.bdev, usable)
+            elif disk.pool not in open_pools:
+                continue
+            disks.grant(target, _serve(target, disk), qemu_uid)
+    return usable
+
+
+def check_empty(bdev: str, usable: Mapping[str, str]) -> None:
+    """Refuse a namespace that came with a pool on it."""
+    if usable[bdev] != EMPTY:
+        raise PenstockError(f"{bdev} holds a pool; list it under `pools`, or choose another bdev")
+
+
+def _split(target: Target, split: SplitSpec) -> list[str]:
+    parts = [f"{split.bdev}p{index}" for index in range(split.parts)]
+    bdevs = target.bdevs()
+    if first := bdevs.get(parts[0]):
+        size = first["num_blocks"] * first["block_size"]
+        other_count = parts[-1] not in bdevs or f"{split.bdev}p{split.parts}" in bdevs
+        if other_count or split.size not in (None, size):
+            raise PenstockError("it is split in another way already; restore `parts` and `size`")
+    else:
+        target.call_unexamined(
+            "bdev_split_create",
+            base_bdev=split.bdev,
+            split_count=split.parts,
+            split_size_mb=split.size and split.size // units.MIB,
+        )
+    return parts
+
+
+def _open_or_make_pool(target: Target, pool: PoolSpec, *, may_format: bool) -> None:
+    def existing_name() -> str | None:
+        there = next((each for each in pools.list_pools(target) if each.bdev == pool.bdev), None)
+        if there and there.state != "up":
+            raise PenstockError(f"the pool {there.name} on {pool.bdev} is not up: {there.reason}")
+        return there.name if there else None
+
+    if not existing_name():
+        # The power may have failed after the pool was formatted, but before that was saved. If a
+        # store exists and does not open, the target refuses to format over it.
+        with suppress(*([RpcError] if may_format else [])):
+            target.call("bdev_examine", name=pool.bdev)
+    if (name := existing_name()) is None and may_format:
+        pools.create_on_bdev(target, pool.name, pool.bdev, cluster_bytes=pool.cluster_size)
+    elif name != pool.name:
+        raise PenstockError(f"{pool.bdev} holds the pool {name}; use that name")
+
+
+def _serve(target: Target, spec: DiskSpec) -> disks.Disk:
+    # This is the target's name for a disk's volume. After a reinstall, only that name is left.
+    volume = f"disk-{spec.name}"
+    if disk := disks.find_or_none(target, spec.name):
+        if disk.state != "up":
+            raise PenstockError(f"it is not up: {disk.reason}")
+        data_bdev = disk.share.bdev if disk.share else disk.bdev
+        same_data = data_bdev == spec.bdev or (disk.pool, disk.volume) == (spec.pool, volume)
+        if not same_data or disk.bus != spec.bus:
+            raise AlreadyExists("another disk has this name; choose a new one")
+        return disk
+    common = spec.model_dump(include={"bus", "serial", "readonly"})
+    if (bdev := spec.bdev) is None:
+        assert spec.pool and spec.size
+        existing = {each.name: each.uuid for each in pools.list_volumes(target, spec.pool)}
+        if (bdev := existing.get(volume)) is None:
+            return disks.create_in_pool(
+                target, spec.name, spec.pool, spec.size, thin=spec.thin, **common
+            )
+    return disks.create_on_bdev(target, spec.name, bdev, **common)

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from penstock.appliance import drives
-from penstock.appliance.problems import Problems
-from penstock.appliance.record import Record
+from penstock.appliance.record import Problems, Record
 from penstock.errors import PenstockError
 from penstock.host import facts, pci
 from penstock.target import Target

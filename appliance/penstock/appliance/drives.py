@@ -9,8 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from penstock.appliance.problems import Problems
-from penstock.appliance.record import Record
+from penstock.appliance.record import Problems, Record
 from penstock.errors import NotFound, PenstockError
 from penstock.host import nvme, pci, signatures
 from penstock.util import atomic, units

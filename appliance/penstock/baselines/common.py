@@ -15,7 +15,7 @@ import libvirt_qemu
 from penstock.host import cgroups
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.util import host_tools, processes
+from penstock.util import processes
 from penstock.util.daemons import Daemon
 from penstock.vm import domains, fleet_storage, hypervisor
 from penstock.vm.emulators import Qemu
@@ -107,7 +107,7 @@ def grant(file: Path, uid: int) -> None:
     if os.geteuid() == 0:
         os.chown(file, uid, -1)
     elif uid not in (0, os.geteuid()):
-        host_tools.add_acl(file, f"user:{uid}:rw")
+        processes.add_acl(file, f"user:{uid}:rw")
 
 
 def cut_slices(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:

@@ -16,7 +16,7 @@ from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.util import host_tools
+from penstock.util import processes
 from penstock.util.daemons import Daemon
 from penstock.vm import domains
 from penstock.vm.emulators import Qemu
@@ -35,7 +35,7 @@ class KernelVhostScsi(common.Baseline):
 
     def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
         for module in lio.MODULES:
-            if not host_tools.has_module(module):
+            if not processes.has_module(module):
                 return Obstacle(
                     f"this kernel has no {module} module",
                     "use a distribution's kernel, or the appliance",

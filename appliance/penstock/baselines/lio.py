@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import kernel_refusal
-from penstock.util import host_tools, processes
+from penstock.util import processes
 from penstock.vm.fleet_state import Slice
 
 MODULES = ("vhost_scsi", "target_core_iblock")
@@ -22,7 +22,7 @@ _PAGE_BYTES = 4096
 def load() -> None:
     """Load the modules, and mount configfs if it is not mounted."""
     for module in MODULES:
-        host_tools.load_module(module)
+        processes.load_module(module)
     if not os.path.ismount(_CONFIGFS):
         processes.run("mount", "-t", "configfs", "configfs", _CONFIGFS)
 

@@ -15,12 +15,12 @@ from penstock.host.endpoints import Endpoint, Transport
 from penstock.monitor import health
 from penstock.multihost import shares
 from penstock.specs import Backend, Bus
-from penstock.storage import disks, files, pools, snapshots, subsystems, transfers, volumes
+from penstock.storage import disks, files, pools, snapshots, subsystems, transfers
 from penstock.storage.disks import Disk, DiskOptions
 from penstock.storage.image_files import Format
 from penstock.target import Target
 from penstock.util.units import format_size
-from penstock.vm import attachments, hypervisor, quiesce
+from penstock.vm import attachments, freezing, hypervisor
 
 app = typer.Typer()
 
@@ -195,7 +195,7 @@ def snapshot(
     """Take a snapshot of a disk in a pool. The snapshot's name defaults to the time."""
     name, label = _disk_and_label(name, label)
     with output.steps() as progress:
-        guest = quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress)
+        guest = freezing.guest_of(target, name, freeze=freeze, uri=connect, progress=progress)
         taken = snapshots.take(target, name, label, quiesce=guest, progress=progress)
     print_result(taken, f"Snapshot {taken.name} is taken.")
 
@@ -239,11 +239,11 @@ def resize(
     """Change the size of a disk in a pool. A disk may grow while a guest uses it."""
     size_bytes = options.parse("SIZE", options.size, size.removeprefix("+"))
     if size.startswith("+"):
-        disk = volumes.grow(target, name, size_bytes)
+        disk = disks.grow(target, name, size_bytes)
     else:
         if shrink and size_bytes < (disk := disks.find(target, name)).size_bytes:
             attachments.check_not_saved(disk, connect)
-        disk = volumes.resize(target, name, size_bytes, shrink=shrink)
+        disk = disks.resize(target, name, size_bytes, shrink=shrink)
     print_result(disk, f"Disk {name} is {format_size(disk.size_bytes)}.")
 
 
@@ -297,7 +297,7 @@ def export(
             file,
             image_format=image_format,
             overwrite=force,
-            quiesce=quiesce.guest_of(target, name, freeze=freeze, uri=connect, progress=progress),
+            quiesce=freezing.guest_of(target, name, freeze=freeze, uri=connect, progress=progress),
             progress=progress,
         )
     print_result({"name": name, "path": file.absolute()}, f"{name} is in {file}.")

@@ -16,14 +16,14 @@ from penstock.cli.options import TARGET, argument, option
 from penstock.errors import PenstockError
 from penstock.host import cgroups
 from penstock.specs import RATES
-from penstock.storage import disks, limit_values, qos
+from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import processes
 from penstock.vm import fleet_state
 
 if TYPE_CHECKING:
-    from penstock.fleets.named_limits import Selection
+    from penstock.fleets.limits import Selection
 
 app = typer.Typer()
 
@@ -176,13 +176,13 @@ def _changes(kind: str, flags: Mapping[str, str]) -> dict[str, Any]:
             in_target = kind == "guest" and key in _DISK_KEYS
             fix = "add --where target" if in_target else takes
             raise PenstockError(f"{flag(key)} is not for a {kind}; {fix}")
-        value = options.parse(flag(key), partial(limit_values.parse, key), text)
+        value = options.parse(flag(key), partial(qos.parse_limit, key), text)
         changes["burst_ms" if key == "burst" else key] = value
     return changes
 
 
 def _group_name(text: str) -> str:
-    if name := options.parse("group", partial(limit_values.parse, "group"), text):
+    if name := options.parse("group", partial(qos.parse_limit, "group"), text):
         return str(name)
     raise PenstockError(f"group: `--group {text}` stands for no group; choose another name")
 
@@ -224,15 +224,15 @@ def _read_guests(in_force: Limits, chosen: "list[Selection]") -> None:
 
 
 def _guests(place: Place, names: Sequence[str]) -> "list[Selection]":
-    from penstock.fleets import named_limits
+    from penstock.fleets import limits
 
-    return named_limits.vms(names) if place == "vm" else named_limits.whole_fleets(names)
+    return limits.vms(names) if place == "vm" else limits.whole_fleets(names)
 
 
 def _in_guests(chosen: "list[Selection]", rates: Mapping[str, int | None]) -> list[dict[str, Any]]:
-    from penstock.fleets import named_limits
+    from penstock.fleets import limits
 
-    return [row for each in chosen for row in named_limits.change_in_guests(each, rates)]
+    return [row for each in chosen for row in limits.change_in_guests(each, rates)]
 
 
 def _disks(place: Place, names: Sequence[str], target: Target) -> list[tuple[Target, list[Disk]]]:
@@ -243,9 +243,9 @@ def _disks(place: Place, names: Sequence[str], target: Target) -> list[tuple[Tar
 
 def _servers(fleets: Sequence[str], target: Target) -> list[tuple[str, list[int]]]:
     if fleets:
-        from penstock.fleets import named_limits
+        from penstock.fleets import limits
 
-        return [named_limits.server(fleet_state.load(name)) for name in fleets]
+        return [limits.server(fleet_state.load(name)) for name in fleets]
     if not (pid := target.call("framework_get_reactors").get("pid")):
         raise PenstockError(f"{target.rpc_socket} is not a penstockd's; name its fleet instead")
     return [(cgroups.name_of(pid), [pid])]

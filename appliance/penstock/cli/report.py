@@ -6,7 +6,7 @@ from penstock import points, results
 from penstock.cli import output
 from penstock.cli.options import argument, option
 from penstock.errors import PenstockError
-from penstock.report import comparisons, csv_files, html, tables
+from penstock.report import comparisons, exports, html, tables
 from penstock.results.models import Results
 from penstock.util import units
 
@@ -32,7 +32,7 @@ def present(measured: Results, file: Path, page: Path | None = None) -> None:
     """Write the page and the CSV files of the run saved in `file`, and print its figures."""
     page = page or file.with_name(html.FILE_NAME)
     html.write(measured, page)
-    csvs = csv_files.write_beside(measured, page)
+    csvs = exports.write_csv_beside(measured, page)
     if output.as_json:
         output.print_json(measured)
         return
@@ -65,7 +65,7 @@ def _compare(first: Path, second: Path, page: Path | None) -> None:
     page = page or second.with_name(html.COMPARISON_NAME)
     html.write_comparison(a, b, page)
     rows = [pair.row() for pair in pairs]
-    csv_files.write(rows, page.with_suffix(".csv"))
+    exports.write_csv(rows, page.with_suffix(".csv"))
     if output.as_json:
         output.print_json({"cases": rows, "differences": differences})
         return

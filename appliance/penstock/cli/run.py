@@ -15,10 +15,10 @@ from penstock.cli.options import argument, option
 from penstock.cli.report import present
 from penstock.errors import PenstockError
 from penstock.host import facts
-from penstock.plans import checkpoint, loader, overrides, runner, scaler
+from penstock.plans import checkpoint, loader, runner, scaler
 from penstock.plans.checkpoint import Checkpoint
 from penstock.plans.protocol import RunOptions
-from penstock.report import junit
+from penstock.report import exports
 from penstock.specs import Plan, VhostPlan
 from penstock.util import units
 
@@ -48,7 +48,7 @@ def run(
         return
     if plan_file is None:
         raise typer.BadParameter("give a plan; --list names the shipped ones", param_hint="PLAN")
-    changes = overrides.parse(settings or [])
+    changes = loader.parse_overrides(settings or [])
     plan = loader.load(loader.find(plan_file), changes)
     run_options, asked_for = RunOptions(connect, force), plan
     plan, scaled = scaler.shrink(plan, loader.kind_of(plan).fit, changes) if scale else (plan, [])
@@ -103,7 +103,7 @@ def _measure(
     folder.mkdir(parents=True, exist_ok=True)
     results.save(measured, folder / results.FILE_NAME)
     saved.file.unlink(missing_ok=True)
-    junit.write(folder / junit.FILE_NAME, plan.name, measured.checks)
+    exports.write_junit(folder / exports.JUNIT_FILE, plan.name, measured.checks)
     present(measured, folder / results.FILE_NAME)
     if measured.failures():
         raise typer.Exit(1)
@@ -113,7 +113,7 @@ def _report_unfinished(plan: Plan, saved: Checkpoint, error: BaseException) -> N
     if (folder := saved.file.parent).is_dir():
         cause = str(error) if isinstance(error, Exception) else "interrupted"
         checks = saved.latest.checks if saved.latest else []
-        junit.write(folder / junit.FILE_NAME, plan.name, checks, cause)
+        exports.write_junit(folder / exports.JUNIT_FILE, plan.name, checks, cause)
     if saved.latest:
         with suppress(OSError):  # Ctrl-C may also have ended the program that reads our stderr.
             kept = f"The finished cases are kept in {folder}; add --resume to carry on."

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from penstock import baselines
 from penstock.errors import AlreadyExists, PenstockError
-from penstock.host import cgroups, facts, image_locks
+from penstock.host import cgroups, device_users, facts
 from penstock.specs import FleetSpec, TargetSpec, check_name
 from penstock.storage import drives, files
 from penstock.target import Target, check_socket_path
@@ -124,7 +124,7 @@ def check_storage(
     elif path:
         size_bytes = files.size_of(path)
         files.check_not_in_use(path)
-        if image_locks.is_locked(path):
+        if device_users.is_locked(path):
             raise PenstockError(f"{path} is open in a target or in QEMU; choose another path")
         _check_size(str(path), size_bytes, spec)
         if not force:

@@ -14,7 +14,7 @@ from pathlib import Path
 from penstock.errors import PenstockError, kernel_refusal
 from penstock.host.endpoints import UUID_NQN, Endpoint
 from penstock.host.pci import read_attribute
-from penstock.util import host_tools, processes, units
+from penstock.util import processes, units
 from penstock.util.waiting import wait_until
 
 _CONFIGFS = Path("/sys/kernel/config")
@@ -54,7 +54,7 @@ def obstacle(*modules: str) -> str | None:
     if os.geteuid():
         return "the kernel's end needs root"
     for module in modules:
-        if not host_tools.has_module(module):
+        if not processes.has_module(module):
             return f"this kernel has no {module} module"
     return None
 
@@ -162,6 +162,6 @@ def _make_item(folder: Path, **attributes: object) -> None:
 
 
 def _load(module: str, *options: str) -> None:
-    host_tools.load_module(module, *options)
+    processes.load_module(module, *options)
     if not os.path.ismount(_CONFIGFS) and _CONFIGFS.exists():
         processes.run("mount", "-t", "configfs", "configfs", _CONFIGFS)

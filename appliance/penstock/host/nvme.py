@@ -14,7 +14,7 @@ from pathlib import Path
 
 from penstock.errors import NotFound, PenstockError
 from penstock.host import device_users, pci, signatures
-from penstock.util import atomic, host_tools, processes
+from penstock.util import atomic, processes
 from penstock.util.waiting import wait_until
 
 ROOT = Path("/")
@@ -289,6 +289,6 @@ def _require_root(verb: str, device: pci.Device) -> None:
 
 def _load_driver(name: str, root: Path) -> None:
     if root == ROOT and not pci.has_driver(name, root):
-        host_tools.load_module(name)
+        processes.load_module(name)
     if not pci.has_driver(name, root):
         raise PenstockError(f"this kernel has no {name} driver; boot one that has")

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from penstock.errors import PenstockError
-from penstock.load import fio_bridge, fio_jobs, fio_logs, perf, relays
+from penstock.load import fio_bridge, fio_jobs, perf, relays
 from penstock.load.fio_jobs import Options
 from penstock.results.models import Flow
 from penstock.specs import LoadSpec
@@ -131,7 +131,7 @@ def measure(
 
     A guest that has not finished after `timeout_s` has dropped out.
     """
-    step_ms = 1000 * fio_logs.interval_s(int(options["runtime"]))
+    step_ms = 1000 * fio_jobs.log_interval_s(int(options["runtime"]))
     logged = {**options, **_MEASURING_OPTIONS, "log_avg_msec": step_ms}
     return _run_jobs(servers, logged, timeout_s, watch, scratch)[0]
 
@@ -205,7 +205,7 @@ def _outcome(report: Any, logs: list[str], step_s: int) -> Outcome:
     for direction, flow in flows.items():
         if flow and logs:
             runtime_s = report[direction]["runtime"] / 1000
-            flow.iops_over_time = fio_logs.iops_over_time(
+            flow.iops_over_time = fio_jobs.iops_over_time(
                 logs, direction, ios=flow.ios, runtime_s=runtime_s, step_s=step_s
             )
     return Outcome(flows["read"], flows["write"], report=report)

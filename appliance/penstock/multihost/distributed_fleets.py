@@ -1,10 +1,12 @@
-"""Fleets that span several hosts and stay up. Each host runs an ordinary fleet of that name.
+"""Fleets that span several hosts. Each host runs an ordinary fleet of that name.
 
-This host records only which hosts they are. It does so first, so that `down` can always find them.
+Plans place their guests as `up` does. For a fleet that stays up, this host records only which hosts
+it is on. It does so first, so that `down` can always find them.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -12,8 +14,7 @@ from pydantic import BaseModel, Field
 
 from penstock.errors import NotFound, PenstockError
 from penstock.fleets import layout, lifecycle
-from penstock.fleets.setups import Setup
-from penstock.multihost.placement import Placement, place
+from penstock.fleets.setups import Setup, per_host
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.ssh import agent, connection
 from penstock.ssh.agent import Session, operation
@@ -22,6 +23,41 @@ from penstock.util.progress import Progress, silent
 from penstock.util.undo import Record
 from penstock.vm import fleet_state
 from penstock.vm.fleet_state import FleetState
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The guests of a fleet that one host runs, with all that it needs to start them."""
+
+    fleet: str
+    setup: Setup
+    numbers: list[int]
+    """The numbers in the guests' names."""
+    force: bool
+
+    def bring_up(self, session: Session, *, keep: bool) -> lifecycle.Fleet:
+        """Start the guests until the session's undo. Without `keep`, they end with the agent."""
+        fleet = lifecycle.up(
+            self.fleet,
+            self.setup.fleet,
+            self.setup.target,
+            uri=session.uri,
+            force=self.force,
+            keep=keep,
+            progress=session.progress,
+            numbers=self.numbers,
+        )
+        session.undo.callback(lifecycle.clean_up, fleet.state, session.progress)
+        session.undo.callback(session.progress, "Taking the fleet down")
+        return fleet
+
+
+def place(fleet: str, setup: Setup, hosts: int, *, force: bool, used: int = 0) -> list[Placement]:
+    """Assign guests round-robin. The first `used` hosts are forced, as they hold our own data."""
+    return [
+        Placement(fleet, part, numbers, force or index < used)
+        for index, (part, numbers) in enumerate(per_host(setup, hosts))
+    ]
 
 
 class FleetStatus(BaseModel):

@@ -13,7 +13,7 @@ from typing import Any, cast
 from pydantic import ValidationError
 
 from penstock.errors import NotFound, PenstockError
-from penstock.plans import mistakes, overrides
+from penstock.plans import mistakes
 from penstock.plans.bdev.kind import BdevKind
 from penstock.plans.nvmf.kind import NvmfKind
 from penstock.plans.protocol import Kind
@@ -31,6 +31,22 @@ _PATH_KEYS = {
     "load": ("job_file",),
     "storage": ("paths",),
     "fabric": ("spdk_dir",),
+}
+
+# Setting one key of a group removes the others from the plan.
+_ALTERNATIVES = (
+    ("fleet.vms", "matrix.vms", "matrix.vms_per_core"),
+    ("fleet.stack", "fleet.mix", "matrix.stack"),
+    ("target.cores", "matrix.cores"),
+    ("matrix.drives", "matrix.drives_per_core"),
+    ("storage.paths", "storage.scratch"),
+)
+# Setting one of these keys removes the keys that it makes meaningless.
+_OBSOLETES = {
+    "fleet.vms": ("matrix.max_vms",),
+    "matrix.vms": ("matrix.max_vms",),
+    "fleet.disk_size": ("matrix.divide",),
+    "load.job_file": ("load.pattern", "load.queue_depth", "load.block_size", "load.read_percent"),
 }
 
 
@@ -55,7 +71,7 @@ def find(name: str) -> Path:
 
 
 def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
-    """Read a plan. `changes` are values by dotted key, as `overrides.parse` returns them.
+    """Read a plan. `changes` are values by dotted key, as `parse_overrides` returns them.
 
     A relative path in the file starts from the file's folder, and one in `changes` from ours.
     """
@@ -69,7 +85,7 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
     if not document:
         raise PenstockError(f"{file}: the plan is empty; {DEMO} is an example")
     _resolve_paths(document, file.absolute().parent)
-    overrides.apply(document, changes)
+    _override(document, changes)
     _resolve_paths(document, Path.cwd())
 
     def message(key: Sequence[str], cause: str) -> str:
@@ -94,6 +110,49 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
 def demo() -> VhostPlan:
     """The plan that `penstock demo` runs."""
     return cast(VhostPlan, load(DEMO))
+
+
+def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+    """Read each `--set KEY=VALUE`. Text needs no quotes, commas make a list, and empty is None."""
+    parsed = {}
+    for setting in settings:
+        if not (match := re.fullmatch(r"\s*(\w+(?:\.\w+)?)\s*=(.*)", setting, re.DOTALL)):
+            raise PenstockError(f"--set {setting}: write it like --set fleet.vms=4")
+        parsed[match[1]] = _value(match[2].strip())
+    return parsed
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if "," in text or text.startswith("["):
+            return [_value(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
+        return text or None
+
+
+def _override(document: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Put the values into a plan's tables. None removes a key or a table."""
+    for dotted, value in values.items():
+        if value is not None:
+            alternatives = next((group for group in _ALTERNATIVES if dotted in group), ())
+            for other in (*alternatives, *_OBSOLETES.get(dotted, ())):
+                if other not in values:
+                    _put(document, other, None)
+        _put(document, dotted, value)
+
+
+def _put(document: dict[str, Any], dotted: str, value: Any) -> None:
+    name, _, key = dotted.rpartition(".")
+    table = document.get(name, {}) if name else document
+    if not isinstance(table, dict):
+        raise PenstockError(f"--set {dotted}: `{name}` is not a table")
+    if value is None:
+        table.pop(key, None)
+        return
+    table[key] = value
+    if name:
+        document[name] = table
 
 
 def _resolve_paths(document: dict[str, Any], folder: Path) -> None:

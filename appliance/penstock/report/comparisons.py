@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from penstock import points
 from penstock.points import Parameters, Point
-from penstock.report import conditions, csv_files, tables
+from penstock.report import conditions, exports, tables
 from penstock.results.models import Results
 
 _FIGURES = ("iops", "mean_us", "p99_us", "host_cpu_cores", "target_cpu_cores", "dropped")
@@ -36,9 +36,9 @@ class Pair:
             return "B is faster" if b_low > a_high else "B is slower"
         return "within the spread"
 
-    def row(self) -> csv_files.Row:
+    def row(self) -> exports.Row:
         """The pair's row in the CSV file."""
-        a, b = (csv_files.point_row(point) if point else {} for point in (self.a, self.b))
+        a, b = (exports.point_row(point) if point else {} for point in (self.a, self.b))
         return {
             **self.either.setup._asdict(),
             **{f"{n}_{key}": side.get(key) for key in _FIGURES for n, side in (("a", a), ("b", b))},

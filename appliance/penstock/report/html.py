@@ -6,7 +6,7 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.report import charts, comparisons, conditions, curves, tables, timelines
+from penstock.report import charts, comparisons, conditions, curves, tables
 from penstock.report.plots import Chart
 from penstock.results.models import GuestCase, Results
 from penstock.util import templates, units
@@ -105,7 +105,7 @@ def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str,
 def _detail(point: Point, case: GuestCase, tolerance: float, *, charted: bool) -> _Detail:
     strips = []
     for sample in case.samples:
-        strip = timelines.strip(case, sample, tolerance) if charted or point.setup.limit else []
+        strip = charts.strip(case, sample, tolerance) if charted or point.setup.limit else []
         strips += [strip, []] if sample.read and sample.write else [strip]
     drawn = []
     if charted or case.dropped:

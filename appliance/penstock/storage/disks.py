@@ -16,7 +16,7 @@ from pydantic.dataclasses import dataclass
 from penstock.errors import AlreadyExists, PenstockError
 from penstock.specs import Backend, Bus, State, check_object_name
 from penstock.target import RpcError, Target
-from penstock.util import host_tools
+from penstock.util import processes
 from penstock.util.waiting import wait_until
 
 MAX_SCSI_TARGETS = 8
@@ -178,6 +178,35 @@ def create_on_rbd(
     return create_on_bdev(target, name, bdev, calls=calls, **options)
 
 
+def create_in_pool(
+    target: Target,
+    name: str,
+    pool: str,
+    size_bytes: int,
+    *,
+    thin: bool = True,
+    **options: Unpack[DiskOptions],
+) -> Disk:
+    """Create an empty disk in a pool. A thick disk reserves all of its space now."""
+    return create_from(target, name, pool=pool, size_bytes=size_bytes, thin=thin, **options)
+
+
+def clone_external(target: Target, name: str, pool: str, bdev: str, *, owner: str | None) -> Disk:
+    """Create a thin disk in a pool, as a clone of a read-only bdev outside the pool."""
+    return create_from(target, name, pool=pool, external_bdev=bdev, owner=owner)
+
+
+def resize(target: Target, name: str, size_bytes: int, *, shrink: bool = False) -> Disk:
+    """Grow a disk, even one in use. Making it smaller needs `shrink`, and no guest."""
+    reply = target.change("penstock_disk_resize", name=name, size_bytes=size_bytes, shrink=shrink)
+    return Disk(**reply)
+
+
+def grow(target: Target, name: str, add_bytes: int) -> Disk:
+    """Add to a disk's size. The target does the sum, so two concurrent calls both count."""
+    return Disk(**target.change("penstock_disk_resize", name=name, add_bytes=add_bytes))
+
+
 def delete(target: Target, name: str, *, with_snapshots: bool = False, force: bool = False) -> bool:
     """Delete a disk, and any volume that was made for it. Returns whether data was erased.
 
@@ -247,7 +276,7 @@ def grant(target: Target, disk: Disk, uid: int) -> None:
         # An unprivileged target cannot give its socket away, but the owner can add to its ACL.
         if os.geteuid() not in (0, owner):
             raise
-        host_tools.add_acl(disk.socket, f"user:{uid}:rw")
+        processes.add_acl(disk.socket, f"user:{uid}:rw")
 
 
 def await_release(target: Target, name: str) -> Disk | None:

@@ -10,7 +10,7 @@ from typing import Literal, TypedDict, Unpack
 from pydantic.dataclasses import dataclass
 
 from penstock.errors import PenstockError
-from penstock.host import image_locks
+from penstock.host import device_users
 from penstock.specs import FileBackend, State
 from penstock.storage import drives, files
 from penstock.target import SLOW_CALL_TIMEOUT_S, RpcError, Target, running_target
@@ -168,7 +168,7 @@ def check(path: Path) -> Check:
         raise PenstockError(f"{path} does not exist; give the file or device that holds the pool")
     if not files.size_of(path):
         raise PenstockError(f"{path} is empty; give the file or device that holds the pool")
-    if image_locks.is_locked(path, by_writer=True):
+    if device_users.is_locked(path, by_writer=True):
         raise PenstockError(
             f"{path} is open in a target, and only a closed pool can be checked; "
             "stop that penstockd first"

@@ -1,6 +1,6 @@
 """Snapshots of a pool's disks: taking them, rolling back to one, and cloning one.
 
-Each change is one call to the target. `vm.quiesce` freezes a guest around a snapshot.
+Each change is one call to the target. `vm.freezing` freezes a guest around a snapshot.
 """
 
 import itertools

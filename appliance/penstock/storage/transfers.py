@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Unpack
 
 from penstock.errors import AlreadyExists, PenstockError
-from penstock.host import image_locks
+from penstock.host import device_users
 from penstock.storage import disks, files, image_files, jobs, pools, scratch
 from penstock.storage.disks import DiskOptions
 from penstock.storage.image_files import Format
@@ -95,7 +95,7 @@ def _unpacked_name(source: Path) -> str:
 
 def _check_qcow2_source(source: Path) -> None:
     files.check_not_in_use(source)
-    if image_locks.is_locked(source, by_writer=True):
+    if device_users.is_locked(source, by_writer=True):
         raise PenstockError(
             f"QEMU or a target has {source} open for writing; stop its guest, or delete its disk"
         )
@@ -160,14 +160,14 @@ def _check_destination(to: Path, *, overwrite: bool) -> None:
         return
     if to.is_symlink() or not to.is_file():
         raise PenstockError(f"{to} exists and is not a plain file; name a new file")
-    with image_locks.exclusive(to):
+    with device_users.exclusive(to):
         if not overwrite:
             raise PenstockError(f"{to} exists; choose another path, or pass --force to replace it")
 
 
 def _put_in_place(draft: Path, to: Path, *, overwrite: bool) -> None:
     if overwrite and to.exists():
-        with image_locks.exclusive(to):
+        with device_users.exclusive(to):
             draft.replace(to)
     else:
         try:

@@ -208,3 +208,22 @@ def run(program: str, *arguments: str | Path) -> str:
             f"{program} failed with status {done.returncode}:\n{tail(done.stderr or done.stdout)}"
         )
     return done.stdout
+
+
+def add_acl(path: Path, *entries: str) -> None:
+    """Add entries such as "user:1000:rw" to a file's access control list."""
+    run("setfacl", "-m", ",".join(entries), path)
+
+
+def load_module(name: str, *options: str) -> None:
+    if not Path("/sys/module", name).exists():
+        run("modprobe", name, *options)
+
+
+def has_module(name: str) -> bool:
+    """Whether a kernel module is loaded, or could be."""
+    try:
+        load_module(name, "--dry-run")
+    except PenstockError:
+        return False
+    return True

@@ -20,9 +20,9 @@ from penstock.errors import NotFound, PenstockError
 from penstock.storage import disks
 from penstock.storage.disks import Disk
 from penstock.target import Target
-from penstock.util import processes
+from penstock.util import locks, processes
 from penstock.util.waiting import wait_until
-from penstock.vm import disk_owners, domain_locks, domains, hypervisor
+from penstock.vm import disk_owners, domains, hypervisor
 
 _STORED = libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE
 # These are in order, from the strictest to the laxest.
@@ -213,7 +213,7 @@ def _locked_disk(target: Target, name: str) -> Iterator[Disk]:
     """Lock a disk's attachment, and yield its current state. Take this before a domain's lock."""
     disk_id = disks.find(target, name).id
     key = hashlib.sha256(f"{target.rpc_socket.resolve()}/{disk_id}".encode()).hexdigest()
-    with domain_locks.held(f"disk/{key}", f"disk {name}"):
+    with locks.held_among_users(f"disk/{key}", f"disk {name}"):
         disk = disks.find(target, name)
         if disk.id != disk_id:
             raise PenstockError(f"disk {name} has just been deleted and made anew; try again")
@@ -221,7 +221,7 @@ def _locked_disk(target: Target, name: str) -> Iterator[Disk]:
 
 
 def _lock_domain(domain: libvirt.virDomain) -> AbstractContextManager[None]:
-    return domain_locks.held(f"domain/{domain.UUIDString()}", f"the disks of {domain.name()}")
+    return locks.held_among_users(f"domain/{domain.UUIDString()}", f"the disks of {domain.name()}")
 
 
 def _clear_stale_record(target: Target, disk: Disk) -> bool:

@@ -7,7 +7,7 @@ import os
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
-from penstock.util import host_tools
+from penstock.util import processes
 from penstock.vm import domains
 
 PORT_NAME = "org.penstock.fio.0"
@@ -26,7 +26,7 @@ def make_folder(guest_folder: Path, qemu_uid: int) -> None:
         os.chown(folder, qemu_uid, -1)
     elif qemu_uid != os.geteuid():
         # The system's libvirt gives the socket to QEMU's user. It inherits this ACL, for us.
-        host_tools.add_acl(folder, f"default:user:{os.geteuid()}:rw")
+        processes.add_acl(folder, f"default:user:{os.geteuid()}:rw")
 
 
 def add(domain: ET.Element, guest_folder: Path) -> None:

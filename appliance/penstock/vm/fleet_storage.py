@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.storage import disks, files, pools, volumes
+from penstock.storage import disks, files, pools
 from penstock.target import Target
 from penstock.util import processes, units
 from penstock.vm.fleet_state import FleetState
@@ -99,11 +99,11 @@ def serve(state: FleetState, spec: FleetSpec, base: str, image: Path, *, force: 
         if kind == "split":
             disks.create_on_bdev(target, member.disk, parts.pop(0), **common)
         else:
-            volumes.create(target, member.disk, pool, spec.disk_size, thin=spec.thin, **common)
-        if member.boot_disk and state.image_bdev:
-            volumes.clone_external(
-                target, member.boot_disk, pool, state.image_bdev, owner=state.tag
+            disks.create_in_pool(
+                target, member.disk, pool, spec.disk_size, thin=spec.thin, **common
             )
+        if member.boot_disk and state.image_bdev:
+            disks.clone_external(target, member.boot_disk, pool, state.image_bdev, owner=state.tag)
 
 
 def _split(target: Target, state: FleetState, base: str, count: int, size_mib: int) -> list[str]:

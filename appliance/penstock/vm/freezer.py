@@ -15,9 +15,9 @@ from contextlib import closing, suppress
 import libvirt
 
 from penstock.errors import PenstockError
+from penstock.util import locks
 from penstock.util.processes import STOP_SIGNALS
 from penstock.util.waiting import wait_until
-from penstock.vm import domain_locks
 
 OR_SKIP = "or pass --no-freeze to get the disk as a power cut would leave it"
 # A guest that is paused, or whose libvirt is restarting, cannot be thawed until that is over.
@@ -96,7 +96,7 @@ def main(uri: str, uuid: str, limit_s: str) -> None:
     try:
         with closing(libvirt.open(uri)) as connection:
             domain = connection.lookupByUUIDString(uuid)
-            with domain_locks.held(f"freeze/{uuid}", f"a snapshot of {domain.name()}"):
+            with locks.held_among_users(f"freeze/{uuid}", f"a snapshot of {domain.name()}"):
                 if not _is_released(0):
                     _hold_frozen(domain, uri, float(limit_s))
     except (libvirt.libvirtError, PenstockError) as error:

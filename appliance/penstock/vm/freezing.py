@@ -5,6 +5,7 @@ after `LIMIT_S` if this process is stopped or the target hangs.
 """
 
 import json
+import logging
 import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -12,15 +13,45 @@ from contextlib import closing, contextmanager, suppress
 import libvirt
 
 from penstock.errors import PenstockError
+from penstock.storage import disks
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import processes
+from penstock.util.progress import Progress, silent
 from penstock.vm import disk_owners, fleet_state, freezer, hypervisor
 from penstock.vm.freezer import OR_SKIP
 
 LIMIT_S: float = 30
 
 _AGENT = "devices/channel/target[@name='org.qemu.guest_agent.0']"
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def guest_of(
+    target: Target,
+    name: str,
+    *,
+    freeze: bool = True,
+    uri: str | None = None,
+    progress: Progress = silent,
+) -> Iterator[None]:
+    """The `quiesce` of `snapshots.take` and `transfers.export_image`."""
+    disk = None if "@" in name else disks.find(target, name)
+    # A snapshot has no guest, and the target refuses to snapshot a disk outside a pool.
+    if not (disk and disk.connected and disk.pool):
+        yield
+    elif freeze:
+        with frozen(target, disk, uri) as guest:
+            # A helper process makes these two calls, so `hypervisor` cannot log them.
+            _log.debug("libvirt: fsFreeze %s", guest)
+            yield
+        _log.debug("libvirt: fsThaw %s", guest)
+        progress(f"Froze and thawed the file systems of {guest}")
+    else:
+        yield
+        progress(f"The guest was not frozen: this is {name} as a power cut would leave it")
 
 
 @contextmanager

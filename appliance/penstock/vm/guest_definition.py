@@ -1,6 +1,7 @@
 """Defines a fleet's guest: its domain XML, rendered from libvirt-xml/, and its files."""
 
 import os
+import tempfile
 import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +10,15 @@ from pathlib import Path
 from penstock.host import facts
 from penstock.host.facts import Accel
 from penstock.storage import image_files
-from penstock.util import units
-from penstock.vm import domains, fio_channel, guest_image, seeds
+from penstock.util import processes, templates, units
+from penstock.vm import domains, fio_channel, guest_image
 
 # The size of TCG's translation cache for a lean guest. By default it grows to 1 GiB.
 LEAN_CODE_MIB = 64
+
+READY_FILE = "/run/penstock-ready"
+NO_CLOUD_INIT = "systemd.unit=qemu-guest-agent.service"
+"""The kernel argument that skips cloud-init. The guest's agent then runs `setup_script`."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class DomainSpec:
         if self.cgroup == "v1":
             words.append("systemd.unified_cgroup_hierarchy=0")
         if not self.cloud_init:
-            words += [seeds.NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
+            words += [NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
         if self.is_lean and (khz := facts.tsc_khz()):
             # A guest that waits for a core calibrates its TSC wrongly, or falls back to a slow
             # emulated clock. Under TCG the TSC is the host's, so we pass the host's rate.
@@ -90,7 +95,7 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
         image_files.create_overlay(spec.overlay, spec.image.root)
         files.append(spec.overlay)
     if spec.cloud_init:
-        seeds.write_seed(spec.seed, spec.name)
+        _write_seed(spec.seed, spec.name)
         files.append(spec.seed)
     spec.console_log.touch()
     for file in files:
@@ -98,6 +103,21 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
         # For other users, the system's libvirt changes the owner itself.
         if os.geteuid() == 0:
             os.chown(file, qemu_uid, -1)
+
+
+def setup_script() -> str:
+    """The shell script that sets a guest up at each boot."""
+    return templates.render("vm-images/cloud-init/setup.sh.j2", ready_file=READY_FILE)
+
+
+def _write_seed(seed: Path, hostname: str) -> None:
+    """Write cloud-init's NoCloud seed, a small FAT disk. mtools needs no mount or privilege."""
+    processes.run("mkfs.vfat", "-n", "CIDATA", "-C", seed, "256")
+    values = {"hostname": hostname, "script": setup_script()}
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in (Path(scratch, "meta-data"), Path(scratch, "user-data")):
+            file.write_text(templates.render(f"vm-images/cloud-init/{file.name}.j2", **values))
+            processes.run("mcopy", "-i", seed, file, "::")
 
 
 def render(spec: DomainSpec) -> ET.Element:

@@ -23,7 +23,7 @@ from penstock.host import facts
 from penstock.util import processes, units
 from penstock.util.progress import Progress, silent
 from penstock.util.waiting import wait_until
-from penstock.vm import hypervisor, seeds
+from penstock.vm import guest_definition, hypervisor
 
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
@@ -94,7 +94,7 @@ class Guest:
 
     def reboot(self, timeout_s: float = 300) -> None:
         """Restart the guest's system inside the same QEMU, and wait for it."""
-        self.run("rm", seeds.READY_FILE)
+        self.run("rm", guest_definition.READY_FILE)
         boot = self.run("cat", _BOOT_ID)
         self._call_agent("guest-exec", path="shutdown", arg=["-r"])
         if not wait_until(lambda: self._has_rebooted(boot), timeout_s, interval_s=0.5):
@@ -151,13 +151,15 @@ class Guest:
     def _finish_set_up(self) -> bool:
         """Whether the guest is set up. One without cloud-init is set up here."""
         with suppress(GuestError):
-            handle = self._call_agent("guest-file-open", path=seeds.READY_FILE)
+            handle = self._call_agent("guest-file-open", path=guest_definition.READY_FILE)
             self._call_agent("guest-file-close", handle=handle)
             return True
         command_line = ET.fromstring(self.domain.XMLDesc()).findtext("os/cmdline", "")
-        if seeds.NO_CLOUD_INIT not in command_line.split():
+        if guest_definition.NO_CLOUD_INIT not in command_line.split():
             return False
-        self.shell(f"systemctl --no-block start console-shell.service\n{seeds.setup_script()}")
+        self.shell(
+            f"systemctl --no-block start console-shell.service\n{guest_definition.setup_script()}"
+        )
         return True
 
     def _exit_status(self, pid: int) -> dict[str, Any] | None:

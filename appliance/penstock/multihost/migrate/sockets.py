@@ -17,7 +17,7 @@ from penstock.errors import PenstockError
 from penstock.host import workspace
 from penstock.ssh import tunnels
 from penstock.ssh.connection import Host
-from penstock.util import host_tools
+from penstock.util import processes
 
 MEMORY, DISK = "memory", "disk"
 
@@ -97,7 +97,7 @@ def _grant_access(folder: Path, uid: int, gid: int | None) -> None:
         return
     if us != 0:
         # The default entry lets us connect to the sockets that QEMU makes.
-        host_tools.add_acl(folder, f"user:{uid}:rwx", f"default:user:{us}:rw")
+        processes.add_acl(folder, f"user:{uid}:rwx", f"default:user:{us}:rw")
     elif gid is None:
         os.chown(folder, uid, -1)
     else:

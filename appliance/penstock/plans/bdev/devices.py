@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import PenstockError
-from penstock.host import device_users, facts, image_locks, nvme
+from penstock.host import device_users, facts, nvme
 from penstock.host.pci import read_attribute
 from penstock.host.workspace import Workspace
 from penstock.load import fio_jobs, perf
@@ -174,7 +174,7 @@ def _check_path(path: Path, plan: BdevPlan, *, force: bool) -> None:
             f"{path} is in use: {', '.join(users)}; end that use, or choose another path"
         )
     files.check_not_in_use(path)
-    if image_locks.is_locked(path):
+    if device_users.is_locked(path):
         raise PenstockError(f"{path} is open in a target; choose another path")
     if plan.writes and not force:
         files.check_holds_no_data(path, "this plan")

@@ -15,7 +15,7 @@ from penstock.errors import PenstockError
 from penstock.fleets.setups import Setup, per_host
 from penstock.host import workspace
 from penstock.load import fio, fio_jobs
-from penstock.multihost import placement
+from penstock.multihost import distributed_fleets
 from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import matrix, preflight
 from penstock.plans.vhost.local import Counters, LocalFleet
@@ -98,7 +98,7 @@ def running(
 
     The first `used` hosts had guests earlier in this run, so any signature there is our own.
     """
-    parts = placement.place(plan.name, setup, len(plan.hosts), force=force, used=used)
+    parts = distributed_fleets.place(plan.name, setup, len(plan.hosts), force=force, used=used)
     with (
         connection.connected(plan.hosts[: len(parts)], progress) as hosts,
         workspace.opened() as space,
@@ -195,7 +195,7 @@ def _resources(_session: Session, plan: VhostPlan) -> Resources:
 
 
 @operation
-def _boot(session: Session, plan: VhostPlan, part: placement.Placement) -> _BootedPart:
+def _boot(session: Session, plan: VhostPlan, part: distributed_fleets.Placement) -> _BootedPart:
     setup = matrix.divide_path(plan, part.setup)
     preflight.before_boot(plan, setup, session.progress)
     fleet = replace(part, setup=setup).bring_up(session, keep=False)

@@ -1,28 +1,35 @@
-"""Writes a run's figures as CSV, unrounded. Text that looks like a formula is escaped."""
+"""Writes a run for other programs: its figures as CSV, and its checks as JUnit XML for CI."""
 
 import csv
+import re
+import xml.etree.ElementTree as ET
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.results.models import Results
+from penstock.results.models import Check, Results
 
 Row = Mapping[str, str | float | None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _FLOW_FIELDS = ("ios", "iops", "bytes_per_s", "mean_us", "p50_us", "p99_us", "p99_9_us")
 
+JUNIT_FILE = "junit.xml"
 
-def write(rows: Sequence[Row], file: Path) -> None:
-    """Write rows that all have the same keys."""
+# A guest's console can hold characters that XML has no way to write.
+_UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def write_csv(rows: Sequence[Row], file: Path) -> None:
+    """Write rows that have the same keys, unrounded. Text that looks like a formula is escaped."""
     with file.open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream)
         writer.writerows(rows[:1])
         writer.writerows([_as_text(cell) for cell in row.values()] for row in rows)
 
 
-def write_beside(results: Results, page: Path) -> list[Path]:
+def write_csv_beside(results: Results, page: Path) -> list[Path]:
     """Write a run's CSV files beside its page and under the same name. Returns the files."""
     tables = {
         page.with_suffix(".csv"): [point_row(point) for point in points.of(results)],
@@ -30,7 +37,7 @@ def write_beside(results: Results, page: Path) -> list[Path]:
     }
     for file, rows in tables.items():
         if rows:
-            write(rows, file)
+            write_csv(rows, file)
     return [file for file, rows in tables.items() if rows]
 
 
@@ -86,3 +93,30 @@ def vm_rows(results: Results) -> Iterator[Row]:
                         "off_percent": judged.deviation_percent if judged else None,
                         **({"host": sample.host} if results.plan.hosts else {}),
                     }
+
+
+def write_junit(
+    file: Path, plan_name: str, checks: Sequence[Check], error: str | None = None
+) -> None:
+    """Write a test for each check, and one for the run. `error` says why the run did not finish."""
+    counts = {
+        "tests": str(len(checks) + 1),
+        "failures": str(sum(not check.passed for check in checks)),
+        "errors": str(int(error is not None)),
+    }
+    root = ET.Element("testsuites", counts)
+    suite = ET.SubElement(root, "testsuite", counts, name=plan_name)
+    whole = ET.SubElement(suite, "testcase", classname=plan_name, name="the run finished")
+    if error is not None:
+        ET.SubElement(whole, "error", message=error.partition("\n")[0]).text = error
+    for check in checks:
+        name = ": ".join(filter(None, (check.case, check.name)))
+        test = ET.SubElement(suite, "testcase", classname=plan_name, name=name)
+        if check.passed:
+            ET.SubElement(test, "system-out").text = check.detail
+        else:
+            ET.SubElement(test, "failure", message=check.detail).text = check.detail
+    ET.indent(root)
+    text = ET.tostring(root, encoding="unicode")
+    declaration = '<?xml version="1.0" encoding="utf-8"?>'
+    file.write_text(f"{declaration}\n{_UNWRITABLE.sub('?', text)}\n", encoding="utf-8")
