@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock.bench import figures, generator, targets, verdicts
+from penstock.bench import generator, targets, verdicts
 from penstock.bench.rows import Reading, Row
 from penstock.errors import PenstockError
 from penstock.util import processes
@@ -42,14 +42,14 @@ def test_ratio_is_taken_within_each_round():
         for number, value in enumerate(values)
     ]
     [line] = verdicts.judge([Row("case", generator.Load(), 1.5)], readings)
-    assert line.ours == figures.Spread(40, 10, 90)
-    assert line.ratio == figures.Spread(1.2, 1, 4)
+    assert line.ours == verdicts.Spread(40, 10, 90)
+    assert line.ratio == verdicts.Spread(1.2, 1, 4)
     assert "1.5: MISSED" in verdicts.table([line])
 
 
 @pytest.mark.parametrize(("count", "interval"), [(5, None), (6, (1, 6)), (100, (40, 61))])
 def test_interval_of_the_median_is_the_sign_test_s(count, interval):
-    assert figures.median_interval(range(count, 0, -1)) == interval
+    assert verdicts.median_interval(range(count, 0, -1)) == interval
 
 
 def test_device_that_a_peer_never_serves_fails_the_run():

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from penstock.bench import catalog
-from penstock.bench.case import Context
-from penstock.bench.machine import Machine
+from penstock.bench.case import Context, Machine
 
 # They divide by the requests of a short run.
 pytestmark = pytest.mark.quiet

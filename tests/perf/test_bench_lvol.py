@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from penstock.bench import catalog, machine, targets, volumes
-from penstock.bench.case import Context
+from penstock.bench import catalog, targets, volumes
+from penstock.bench.case import Context, probe_machine
 from penstock.bench.cases import first_writes, reads
 from penstock.bench.generator import Load
 from penstock.errors import PenstockError
@@ -23,7 +23,7 @@ def small(name, **changes):
 
 
 def run(case, folder, seconds=1):
-    return case.run([case], Context(machine.probe(), folder, 1, seconds))
+    return case.run([case], Context(probe_machine(), folder, 1, seconds))
 
 
 @pytest.mark.quiet
@@ -78,7 +78,7 @@ def test_rewrites_do_not_pass_for_first_writes(monkeypatch, folder):
 
 def test_volume_that_was_not_written_is_refused(monkeypatch):
     monkeypatch.setattr(volumes, "fill", lambda *_: None)
-    host = machine.probe()
+    host = probe_machine()
     with targets.penstockd(host.target_core) as server:
         store = volumes.Store.on(server, volumes.add_null(server, "Null", GIB))
         with pytest.raises(PenstockError, match="mapped 0 clusters instead of 8"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from penstock.bench.case import Case, Context
+from penstock.bench.rows import Row
 from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON
 from penstock.errors import PenstockError
 from penstock.load import spdk
@@ -49,5 +50,5 @@ def _programs(cases: Sequence[Case], spdk_dir: Path | None) -> Iterator[tuple[st
             yield SPDK, spdk.find_program(spdk_dir, "vhost")
         except PenstockError as error:
             raise PenstockError(f"{error}; name a built SPDK tree") from error
-    if any(getattr(case, "storage_daemon_goal", None) for case in cases):
+    if any(isinstance(case, Row) and case.storage_daemon_goal for case in cases):
         yield STORAGE_DAEMON, processes.require_program(STORAGE_DAEMON)

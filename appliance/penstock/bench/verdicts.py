@@ -1,14 +1,14 @@
-"""From the readings of rows to one line for each goal.
+"""From the readings of rows to one line for each goal, and from lines to a table.
 
 A ratio is taken within a round and only then summarised. Above 1, penstockd is the better.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from penstock.bench.figures import Spread, markdown, median_interval
 from penstock.bench.rows import IOPS, KILO_IOPS, Figure, Mean, Reading, Role, Row
 
 LEGEND = """\
@@ -20,6 +20,22 @@ a row in which the generator may be the limit, so that Busy says more than Ratio
 
 # The generator is taken to limit a target that gets this near the responder, or is this idle.
 NEAR_CEILING, LEAST_BUSY = 0.8, 0.8
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One figure over all rounds."""
+
+    median: float
+    min: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(statistics.median(values), min(values), max(values))
+
+    def text(self) -> str:
+        return f"{self.median:.2f} ({self.min:.2f}-{self.max:.2f})"
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,30 @@ def table(lines: Sequence[Line]) -> str:
     """The lines as Markdown."""
     titles = ["Case", "Unit", "penstockd", "Against", "Its figure", "Ratio", "Interval"]
     return markdown([[*titles, "Goal", "Busy, ns", "Ceiling"], *map(_cells, lines)])
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """The sign test's 95% confidence interval of the median. It takes at least six values."""
+    ordered, count = sorted(values), len(values)
+    interval, outcomes = None, 0
+    for outside in range(count // 2):
+        outcomes += math.comb(count, outside)
+        if 2 * outcomes / 2**count > 0.05:
+            break
+        interval = ordered[outside], ordered[-1 - outside]
+    return interval
+
+
+def markdown(cells: Sequence[Sequence[str]]) -> str:
+    """Titles and rows as a Markdown table that also reads well in a terminal."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    rows = [cells[0], ["-" * width for width in widths], *cells[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def verdict(goal: float | None, met: bool | None) -> str:
+    """A table's cell that gives a goal, and says whether it was met."""
+    return "" if goal is None else f"{goal:g}: {'met' if met else 'MISSED'}"
 
 
 def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:

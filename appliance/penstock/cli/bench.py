@@ -7,8 +7,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from penstock.bench import catalog, machine, suite
-from penstock.bench.case import Context
+from penstock.bench import catalog, suite
+from penstock.bench.case import Context, probe_machine
 from penstock.cli.options import option
 from penstock.errors import PenstockError
 
@@ -43,7 +43,7 @@ def bench(
     if not (file_dir.is_dir() and os.access(file_dir, os.W_OK)):
         raise PenstockError(f"--file-dir: cannot write in {file_dir}")
     cases, progress = catalog.select(only or [catalog.TABLE]), partial(print, file=sys.stderr)
-    context = Context(machine.probe(), file_dir.absolute(), runs, seconds, spdk_dir, progress)
+    context = Context(probe_machine(), file_dir.absolute(), runs, seconds, spdk_dir, progress)
     text, document = suite.run(cases, context)
     print(text)
     if json_file:

@@ -13,7 +13,6 @@ from typing import Any, Self
 from penstock.baselines.common import set_affinity
 from penstock.bench import comparison, targets, verdicts
 from penstock.bench.case import Context, Report
-from penstock.bench.figures import Spread
 from penstock.bench.generator import Load
 from penstock.bench.rows import KILO_IOPS, MEAN_LATENCY, Reading, Row, Run, Side
 from penstock.bench.targets import PENSTOCKD, SPDK, Server, alone, scratch
@@ -99,7 +98,7 @@ class FabricsCase:
         """Our IOPS with the most connections, as a share of our best reads in the same round."""
         ours = [it for it in readings if it.role == "ours"]
         reads = [[it.iops for it in ours if it.case == row.name] for row in rows[: len(_READS)]]
-        kept = Spread.of([iops[-1] / max(iops) for iops in zip(*reads, strict=True)])
+        kept = verdicts.Spread.of([iops[-1] / max(iops) for iops in zip(*reads, strict=True)])
         line = verdicts.Line(rows[len(_READS) - 1].name, against="its own peak", ratio=kept)
         return verdicts.with_goal(line, self.many_connections_goal)
 

@@ -17,9 +17,9 @@ from typing import Self
 from penstock.bench import generator
 from penstock.bench.case import Context, Report
 from penstock.bench.cases.table import Disks, create_bdevs
-from penstock.bench.figures import markdown
 from penstock.bench.generator import Load
 from penstock.bench.targets import PENSTOCKD, Server, scratch
+from penstock.bench.verdicts import markdown
 from penstock.errors import PenstockError
 from penstock.specs import Bus
 from penstock.target import Target

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from penstock.bench import generator, targets, volumes
 from penstock.bench.case import Context, Report, naming
-from penstock.bench.figures import Spread, markdown, median_interval, verdict
 from penstock.bench.generator import Load
 from penstock.bench.targets import Server, scratch
+from penstock.bench.verdicts import Spread, markdown, median_interval, verdict
 from penstock.bench.volumes import DEVICES
 from penstock.storage import files
 from penstock.util.units import MIB

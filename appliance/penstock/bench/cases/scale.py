@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from penstock.bench import targets, volumes
-from penstock.bench.case import Context, Report
-from penstock.bench.figures import markdown, verdict
+from penstock.bench.case import Context, Machine, Report
 from penstock.bench.generator import Load
-from penstock.bench.machine import Machine
 from penstock.bench.targets import Server, scratch
+from penstock.bench.verdicts import markdown, verdict
 from penstock.bench.volumes import Store
 from penstock.errors import PenstockError
 from penstock.util.units import GIB, MIB, TIB

@@ -17,10 +17,9 @@ from typing import Any, Literal
 from penstock.baselines import storage_daemon
 from penstock.baselines.common import set_affinity
 from penstock.bench import generator, targets, volumes
-from penstock.bench.case import Context
+from penstock.bench.case import Context, Machine
 from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
-from penstock.bench.machine import Machine
 from penstock.bench.rows import IOPS, Role, Row, Run, Side
 from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON, Server, paused, scratch
 from penstock.bench.volumes import BLOCK_BYTES, DEVICE_BYTES, DEVICES
