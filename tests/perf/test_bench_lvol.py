@@ -80,7 +80,7 @@ def test_volume_that_was_not_written_is_refused(monkeypatch):
     monkeypatch.setattr(volumes, "fill", lambda *_: None)
     host = probe_machine()
     with targets.penstockd(host.target_core) as server:
-        store = volumes.Store.on(server, volumes.add_null(server, "Null", GIB))
+        store = volumes.Store.on(server, volumes.add_bdev(server, "null", "Null", GIB))
         with pytest.raises(PenstockError, match="mapped 0 clusters instead of 8"):
             store.create_written(["volume"], 8 * MIB, host.generator_core)
 

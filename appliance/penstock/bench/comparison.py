@@ -1,14 +1,18 @@
 """Measures rows: in each round, a row's sides run briefly, one after another."""
 
+import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import groupby
+from pathlib import Path
 from typing import Self
 
 from penstock.bench import generator, verdicts
 from penstock.bench.case import Context, Report, interleaved, naming
-from penstock.bench.rows import Reading, Row, Side
+from penstock.bench.generator import Load
+from penstock.bench.rows import Reading, Row, Run, Runner, Side
+from penstock.bench.targets import resumed
 from penstock.errors import PenstockError
 
 # The share of its rate that a paced load must reach.
@@ -36,6 +40,16 @@ class Comparison(Row, ABC):
                     sides = alike[0].set_up(stack, context)
                 readings += [it for row in alike for it in measure(row, sides, context)]
         return report(verdicts.judge(cases, readings), readings)
+
+
+def load_on_sockets(process: subprocess.Popen[bytes], sockets: Sequence[Path], core: int) -> Runner:
+    """Runs of a generator on `core`, for which the paused server of these sockets is resumed."""
+
+    def run(load: Load, seconds: float, ramp_s: float) -> Run:
+        with resumed(process):
+            return Run(generator.run(load, sockets, core, seconds, ramp_s))
+
+    return run
 
 
 def report(lines: Sequence[verdicts.Line], readings: Sequence[Reading]) -> Report:

@@ -95,17 +95,18 @@ def spdk_vhost(tree: Path, core: int, devices: int) -> Iterator[Server]:
             yield Server(SPDK, client, process, folder, core)
 
 
-@contextmanager
-def side_by_side(spdk_dir: Path | None, core: int, devices: int) -> Iterator[list[Server]]:
-    """Run penstockd, and SPDK if it is given, on one core. Use each of them `alone`."""
-    with ExitStack() as stack:
-        starts = [penstockd(core), *([spdk_vhost(spdk_dir, core, devices)] if spdk_dir else [])]
-        yield [stack.enter_context(start) for start in starts]
+def side_by_side(stack: ExitStack, spdk_dir: Path | None, core: int, devices: int) -> list[Server]:
+    """Run penstockd, and SPDK if it is given, on one core. Each is paused unless `resumed`."""
+    starts = [penstockd(core), *([spdk_vhost(spdk_dir, core, devices)] if spdk_dir else [])]
+    servers = [stack.enter_context(start) for start in starts]
+    for server in servers:
+        stack.enter_context(paused(server.process))
+    return servers
 
 
 @contextmanager
 def paused(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Keep a process off its core for the length of the block."""
+    """Keep a process off its core for the length of the block. An idle target may still poll."""
     try:
         process.send_signal(signal.SIGSTOP)
         yield
@@ -114,13 +115,13 @@ def paused(process: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 @contextmanager
-def alone(server: Server, servers: Sequence[Server]) -> Iterator[None]:
-    """Pause all servers but one, because an idle target may still poll."""
-    with ExitStack() as stack:
-        for other in servers:
-            if other is not server:
-                stack.enter_context(paused(other.process))
+def resumed(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Let a `paused` process run for the length of the block."""
+    try:
+        process.send_signal(signal.SIGCONT)
         yield
+    finally:
+        process.send_signal(signal.SIGSTOP)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from penstock.bench import generator
 from penstock.bench.generator import Load
@@ -77,29 +77,22 @@ class Store:
         return volumes
 
 
-def add_null(server: Server, name: str, size_bytes: int) -> str:
-    """Make a null bdev."""
+def add_bdev(server: Server, kind: Literal["null", "malloc"], name: str, size_bytes: int) -> str:
+    """Make a bdev that has no file behind it."""
     blocks = size_bytes // BLOCK_BYTES
-    server.client.call("bdev_null_create", name=name, block_size=BLOCK_BYTES, num_blocks=blocks)
+    server.client.call(f"bdev_{kind}_create", name=name, block_size=BLOCK_BYTES, num_blocks=blocks)
     return name
 
 
 def add_splits(server: Server, count: int) -> list[str]:
     """Make this many splits of a new null bdev."""
-    base = add_null(server, "Null0", count * DEVICE_BYTES)
+    base = add_bdev(server, "null", "Null0", count * DEVICE_BYTES)
     return list(server.client.call("bdev_split_create", base_bdev=base, split_count=count))
-
-
-def add_malloc(server: Server, name: str, size_bytes: int) -> str:
-    """Make a malloc bdev."""
-    blocks = size_bytes // BLOCK_BYTES
-    server.client.call("bdev_malloc_create", name=name, block_size=BLOCK_BYTES, num_blocks=blocks)
-    return name
 
 
 def add_data(server: Server, size_bytes: int, core: int) -> str:
     """Make a malloc bdev with no zeroes in it, for `write` to take from."""
-    data = add_malloc(server, "Data", size_bytes)
+    data = add_bdev(server, "malloc", "Data", size_bytes)
     fill(server, [data], size_bytes, core)
     return data
 

@@ -4,7 +4,7 @@ import math
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,12 @@ from penstock.bench import comparison, targets, verdicts
 from penstock.bench.case import Context, Report
 from penstock.bench.generator import Load
 from penstock.bench.rows import KILO_IOPS, MEAN_LATENCY, Reading, Row, Run, Side
-from penstock.bench.targets import PENSTOCKD, SPDK, Server, alone, scratch
+from penstock.bench.targets import PENSTOCKD, SPDK, Server, paused, resumed, scratch
 from penstock.errors import PenstockError
 from penstock.fleets import layout
+from penstock.host.endpoints import Endpoint
 from penstock.load import perf, spdk
+from penstock.storage import subsystems
 from penstock.target import Target
 from penstock.util import processes
 from penstock.util.waiting import wait_until
@@ -27,7 +29,7 @@ NOT_MEASURED = "NVMe/TCP was not measured: it needs an SPDK with nvmf_tgt and sp
 
 _NQN, _HOST = "nqn.2025-01.org.example:bench", "nqn.2025-01.org.example:initiator"
 _LOOPBACK = "127.0.0.1"
-_LIGHT_HOST, _SPDK_HOST = "penstock-perf", "spdk_nvme_perf"
+_LIGHT_HOST, _SPDK_HOST = "penstock-perf", spdk.NVME_PERF
 _MEMORY_MIB = 2048
 _MANY = 256
 # Beyond its run, the initiator's time to connect and to leave.
@@ -37,13 +39,6 @@ _PATIENCE_S = 120
 # Loads of 4 KiB requests, as the pattern, the number of connections and the depth of each.
 _READS = ("randread", 1, 128), ("randread", 4, 32), ("randread", _MANY, 32)
 _SHAPES = *_READS, ("randwrite", 1, 128), ("randread", 1, 1)
-
-
-@dataclass(frozen=True)
-class _Export:
-    server: Server
-    port: int
-    others: Sequence[Server]
 
 
 @dataclass(frozen=True)
@@ -65,19 +60,17 @@ class FabricsCase:
         if not programs:
             return Report([NOT_MEASURED], {})
         lines, readings = [], []
-        with (
-            scratch() as folder,
-            targets.penstockd(machine.target_core) as ours,
-            _spdk_target(programs[0], machine.target_core) as theirs,
-        ):
-            exports = _export(ours, [theirs]), _export(theirs, [ours])
+        with ExitStack() as stack:
+            ours = stack.enter_context(targets.penstockd(machine.target_core))
+            theirs = stack.enter_context(_spdk_target(programs[0], machine.target_core))
+            our_port, their_port = _export(stack, ours), _export(stack, theirs)
             for nvme_perf in (None, programs[1]):
                 rows = [case.row(nvme_perf, *shape) for shape in _SHAPES]
                 own: list[Reading] = []
                 for row, (_, connections, _) in zip(rows, _SHAPES, strict=True):
-                    run = partial(_run_host, nvme_perf, connections, folder, machine.generator_core)
-                    sides = [Side(PENSTOCKD, "ours", partial(run, exports[0]))]
-                    sides += [Side(SPDK, "peer", partial(run, exports[1]))]
+                    run = partial(_run_host, nvme_perf, connections, machine.generator_core)
+                    sides = [Side(PENSTOCKD, "ours", partial(run, ours, our_port))]
+                    sides += [Side(SPDK, "peer", partial(run, theirs, their_port))]
                     own += comparison.measure(row, sides, context)
                 lines += [*verdicts.judge(rows, own), case.against_own_peak(rows, own)]
                 readings += own
@@ -119,19 +112,17 @@ def _spdk_target(program: Path, core: int) -> Iterator[Server]:
             yield Server(SPDK, client, process, folder, core)
 
 
-def _export(server: Server, others: Sequence[Server]) -> _Export:
+def _export(stack: ExitStack, server: Server) -> int:
+    """Export a null bdev and return its port. The server is then paused until `stack` is closed."""
     call = server.client.call
     with layout.reserved_ports(1) as ports:
-        (port,) = ports
+        where = Endpoint("tcp", _LOOPBACK, ports[0])
     call("bdev_null_create", name="Null", num_blocks=1 << 20, block_size=4096)
     call("nvmf_create_transport", trtype="TCP", max_io_qpairs_per_ctrlr=_MANY, max_queue_depth=256)
-    call("nvmf_create_subsystem", nqn=_NQN)
-    call("nvmf_subsystem_add_host", nqn=_NQN, host=_HOST)
-    call("nvmf_subsystem_add_ns", nqn=_NQN, namespace={"bdev_name": "Null"})
-    address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": _LOOPBACK, "trsvcid": str(port)}
-    call("nvmf_subsystem_add_listener", nqn=_NQN, listen_address=address)
+    subsystems.create(server.client, _NQN, "Null", where, [_HOST])
     set_affinity(server.process.pid, [server.core])
-    return _Export(server, port, others)
+    stack.enter_context(paused(server.process))
+    return where.port
 
 
 def _counters(client: Target) -> tuple[float, int]:
@@ -145,27 +136,27 @@ def _counters(client: Target) -> tuple[float, int]:
 def _run_host(
     nvme_perf: Path | None,
     connections: int,
-    folder: Path,
     core: int,
-    export: _Export,
+    server: Server,
+    port: int,
     load: Load,
     seconds: float,
     ramp_s: float,
 ) -> Run:
     """Load an export with SPDK's host if `nvme_perf` names it, and otherwise with ours."""
     if nvme_perf:
-        where = f"trtype:TCP adrfam:IPv4 traddr:{_LOOPBACK} trsvcid:{export.port}"
+        where = f"trtype:TCP adrfam:IPv4 traddr:{_LOOPBACK} trsvcid:{port}"
         workload = load.on(core, math.ceil(seconds), ramp_s)
         transport_ids = [f"{where} subnqn:{_NQN} hostnqn:{_HOST}"]
         command = spdk.nvme_perf_command(
             nvme_perf, transport_ids, workload, connections, _MEMORY_MIB
         )
     else:
-        devices = ["nvmf", f"{_LOOPBACK}:{export.port}", "--subnqn", _NQN, "--hostnqn", _HOST]
+        devices = ["nvmf", f"{_LOOPBACK}:{port}", "--subnqn", _NQN, "--hostnqn", _HOST]
         workload = load.on(core, seconds, ramp_s)
         command = perf.command(devices, workload, "--connections", str(connections), "--force")
-    with alone(export.server, export.others):
-        said, busy_s = _watch(command, folder, export, ramp_s, workload.runtime_s)
+    with resumed(server.process), scratch() as folder:
+        said, busy_s = _watch(command, folder, server.client, ramp_s, workload.runtime_s)
     if nvme_perf:
         totals = spdk.read_nvme_perf(said, load.io_bytes)
         total: Any = {"iops": totals.iops, "latency_us": {"mean": totals.mean_us}}
@@ -175,12 +166,10 @@ def _run_host(
 
 
 def _watch(
-    command: perf.Command, folder: Path, export: _Export, ramp_s: float, seconds: float
+    command: perf.Command, folder: Path, target: Target, ramp_s: float, seconds: float
 ) -> tuple[str, float]:
     """Run a host. Returns its output, and the target's busy seconds for each I/O."""
-    target = export.server.client
     log, idle_ios = folder / "host.log", _counters(target)[1]
-    log.unlink(missing_ok=True)
     with processes.background(command, log, env=spdk.environment(folder)) as process:
 
         def has_begun() -> bool:

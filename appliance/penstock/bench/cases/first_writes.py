@@ -16,7 +16,7 @@ from penstock.bench.case import Context
 from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
 from penstock.bench.rows import Run, Side
-from penstock.bench.targets import Server, alone, scratch
+from penstock.bench.targets import Server, resumed, scratch
 from penstock.bench.volumes import DEVICES, Store
 from penstock.errors import PenstockError
 
@@ -38,16 +38,13 @@ class FirstWriteCase(Comparison):
     devices: int = DEVICES
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
-        folder, core = (
-            stack.enter_context(scratch(context.file_dir)),
-            context.machine.generator_core,
-        )
-        start = targets.side_by_side(context.spdk_dir, context.machine.target_core, self.devices)
-        servers = stack.enter_context(start)
+        folder = stack.enter_context(scratch(context.file_dir))
+        machine, core = context.machine, context.machine.generator_core
+        servers = targets.side_by_side(stack, context.spdk_dir, machine.target_core, self.devices)
         context.progress(f"{self.name}  making the stores")
 
         def side(server: Server) -> Side:
-            with alone(server, servers):
+            with resumed(server.process):
                 store, snapshot = _build(self, server, file := folder / server.name, core)
                 _settle(file)
             burst_s = min(context.seconds, LONGEST_BURST_S)
@@ -55,7 +52,7 @@ class FirstWriteCase(Comparison):
             def run(_load: Load, _seconds: float, _ramp_s: float) -> Run:
                 nonlocal burst_s
                 while True:
-                    with alone(server, servers):
+                    with resumed(server.process):
                         total = _burst(self, store, snapshot, core, burst_s)
                         _settle(file)
                     if total["first_share"] >= LEAST_FIRST_SHARE:

@@ -37,7 +37,7 @@ def _splits(server: Server, _: Path, count: int) -> list[str]:
 
 
 def _volumes(server: Server, _: Path, count: int) -> list[str]:
-    store = volumes.Store.on(server, volumes.add_null(server, "Null", 64 * GIB))
+    store = volumes.Store.on(server, volumes.add_bdev(server, "null", "Null", 64 * GIB))
     return [store.create(f"volume{index}", GIB) for index in range(count)]
 
 
@@ -66,23 +66,22 @@ class IdleCase:
 
     @classmethod
     def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        return scale.report([_measure(case, context) for case in cases])
-
-
-def _measure(case: IdleCase, context: Context) -> list[Figure]:
-    """For each stack, the KiB that one device adds. A growth of 1 is then linear."""
-    room = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _SPARE_DESCRIPTORS
-    figures = [Figure(case.name, "Devices", case.devices // 10, case.devices, None, None)]
-    for name, (protocol, make) in _STACKS.items():
-        context.progress(f"{case.name}  {name}")
-        most = min(case.devices, room // _DESCRIPTORS[protocol])
-        tenth, full = (
-            _added_kib(protocol, make, count, context) / count for count in (most // 10, most)
-        )
-        label = name if most == case.devices else f"{name} (only {most} fit `ulimit -Hn`)"
-        is_met = max(tenth, full) < case.goal_kib
-        figures.append(Figure(case.name, f"{label}, KiB each", tenth, full, case.goal_kib, is_met))
-    return figures
+        """For each stack, the KiB that one device adds. A growth of 1 is then linear."""
+        [case] = cases
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _SPARE_DESCRIPTORS
+        figures = [Figure(case.name, "Devices", case.devices // 10, case.devices, None, None)]
+        for name, (protocol, make) in _STACKS.items():
+            context.progress(f"{case.name}  {name}")
+            most = min(case.devices, room // _DESCRIPTORS[protocol])
+            tenth, full = (
+                _added_kib(protocol, make, count, context) / count for count in (most // 10, most)
+            )
+            label = name if most == case.devices else f"{name} (only {most} fit `ulimit -Hn`)"
+            is_met = max(tenth, full) < case.goal_kib
+            figures.append(
+                Figure(case.name, f"{label}, KiB each", tenth, full, case.goal_kib, is_met)
+            )
+        return scale.report(figures)
 
 
 def _added_kib(protocol: Bus, make: _Maker, count: int, context: Context) -> int:

@@ -91,11 +91,8 @@ def per_batch(polls: Sequence[int], batches: int) -> float:
 @contextmanager
 def _under_callgrind(program: Path, folder: Path) -> Iterator[tuple[Server, Path]]:
     """The daemon, and the file to which each poll's count is appended."""
-    core, client, dumps = (
-        min(os.sched_getaffinity(0)),
-        Target(folder / "rpc.sock"),
-        folder / "dumps",
-    )
+    core = min(os.sched_getaffinity(0))
+    client, dumps = Target(folder / "rpc.sock"), folder / "dumps"
     command: list[str | Path] = [processes.require_program("valgrind"), "--tool=callgrind"]
     # Given one pattern twice, callgrind drops one of the options.
     command += [f"--toggle-collect={POLL}", f"--dump-after=*{POLL[1:]}", "--combine-dumps=yes"]

@@ -7,16 +7,13 @@ once, penstockd's set-ups share one process, and the order is reversed after eac
 import random
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Literal
 
-from penstock.bench import generator, targets, volumes
+from penstock.bench import targets, volumes
 from penstock.bench.case import Context
-from penstock.bench.comparison import Comparison
-from penstock.bench.generator import Load
-from penstock.bench.rows import Run, Side
-from penstock.bench.targets import SPDK, Server, alone
+from penstock.bench.comparison import Comparison, load_on_sockets
+from penstock.bench.rows import Side
+from penstock.bench.targets import SPDK, Server, resumed
 from penstock.bench.volumes import DEVICE_BYTES, DEVICES, Store
 from penstock.errors import PenstockError
 from penstock.util.units import GIB
@@ -46,30 +43,21 @@ class ReadCase(Comparison):
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         machine, peer = context.machine, context.spdk_dir if self.against == SPDK else None
-        servers = stack.enter_context(targets.side_by_side(peer, machine.target_core, self.devices))
+        servers = targets.side_by_side(stack, peer, machine.target_core, self.devices)
         context.progress(f"{self.name}  writing the volumes")
-
-        def run(
-            server: Server, sockets: list[Path], load: Load, seconds: float, ramp_s: float
-        ) -> Run:
-            with alone(server, servers):
-                return Run(generator.run(load, sockets, machine.generator_core, seconds, ramp_s))
-
         sides: list[Side] = []
         for server in servers:
-            with alone(server, servers):
+            with resumed(server.process):
                 for name, bdevs in _build(self, server, machine.generator_core).items():
                     sockets = server.attach(self.load.protocol, bdevs)
-                    sides.append(
-                        Side(name, "peer" if sides else "ours", partial(run, server, sockets))
-                    )
+                    run = load_on_sockets(server.process, sockets, machine.generator_core)
+                    sides.append(Side(name, "peer" if sides else "ours", run))
         return sides
 
 
 def _build(case: ReadCase, server: Server, core: int) -> dict[str, list[str]]:
     """Make the bdevs of each side that this server has, and return them by side."""
-    add_base = volumes.add_null if case.base == "null" else volumes.add_malloc
-    store = Store.on(server, add_base(server, "Base", case.store_bytes))
+    store = Store.on(server, volumes.add_bdev(server, case.base, "Base", case.store_bytes))
 
     def written(prefix: str) -> list[str]:
         names = [f"{prefix}{index}" for index in range(case.devices)]

@@ -55,51 +55,40 @@ class ScaleCase:
 
     @classmethod
     def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        return report([_measure(case, context) for case in cases])
+        [case] = cases
+        tenth, full = _measure(case, context, 10), _measure(case, context, 1)
+        figures = []
+        for name, (value, goal) in full.items():
+            is_met = None if goal is None else value <= goal
+            figures.append(Figure(case.name, name, tenth[name][0], value, goal, is_met))
+        return report(figures)
 
 
-def _measure(case: ScaleCase, context: Context) -> list[Figure]:
-    """Measure a tenth of the case, then all of it."""
-    machine, file_dir, progress = context.machine, context.file_dir, context.progress
-
-    def read(divisor: int) -> _Readings:
-        count = case.volumes // divisor
-        store_bytes, mapped_bytes = (
-            size // divisor // GIB * GIB for size in (case.store_bytes, case.mapped_bytes)
-        )
-        progress(f"{case.name}  {count:,} volumes")
-        times = _times(case, machine, file_dir, store_bytes, count)
-        progress(f"{case.name}  mapping {mapped_bytes // GIB} GiB")
-        return times | _memory(case, machine, store_bytes, mapped_bytes)
-
-    tenth, full = read(10), read(1)
-    return [
-        Figure(
-            case.name, name, tenth[name][0], value, goal, None if goal is None else value <= goal
-        )
-        for name, (value, goal) in full.items()
-    ]
-
-
-def report(by_case: Sequence[Sequence[Figure]]) -> Report:
-    """A table for each case. Its growth is 10 for a cost that is linear in the size."""
-    return Report([*map(_table, by_case)], {"scale": [it for own in by_case for it in own]})
-
-
-def _table(figures: Sequence[Figure]) -> str:
+def report(figures: Sequence[Figure]) -> Report:
+    """The table of one case. Its growth is 10 for a cost that is linear in the size."""
     rows = [[figures[0].case, "A tenth", "Full size", "Growth", "At most"]]
     for figure in figures:
         growth = f"{figure.full / figure.tenth:.1f}" if figure.tenth > 0 else ""
         sizes = [f"{value:,.2f}".removesuffix(".00") for value in (figure.tenth, figure.full)]
         rows.append([figure.name, *sizes, growth, verdict(figure.goal, figure.goal_met)])
-    return markdown(rows)
+    return Report([markdown(rows)], {"scale": figures})
 
 
-def _times(
-    case: ScaleCase, machine: Machine, file_dir: Path, store_bytes: int, count: int
-) -> _Readings:
+def _measure(case: ScaleCase, context: Context, divisor: int) -> _Readings:
+    """Measure the case with its volumes and sizes divided by `divisor`."""
+    count = case.volumes // divisor
+    store_bytes = case.store_bytes // divisor // GIB * GIB
+    mapped_bytes = case.mapped_bytes // divisor // GIB * GIB
+    context.progress(f"{case.name}  {count:,} volumes")
+    times = _times(case, context, store_bytes, count)
+    context.progress(f"{case.name}  mapping {mapped_bytes // GIB} GiB")
+    return times | _memory(case, context.machine, store_bytes, mapped_bytes)
+
+
+def _times(case: ScaleCase, context: Context, store_bytes: int, count: int) -> _Readings:
+    machine = context.machine
     readings: _Readings = {"Volumes": (count, None), "Store, TiB": (store_bytes / TIB, None)}
-    with scratch(file_dir) as folder:
+    with scratch(context.file_dir) as folder:
         file, state = folder / "store", f"--state-dir={folder / 'state'}"
         volumes.make_sparse(file, store_bytes)
         with targets.penstockd(machine.target_core, state) as server:
@@ -147,7 +136,7 @@ def _open(file: Path, name: str, count: int, machine: Machine) -> tuple[float, f
 
 def _memory(case: ScaleCase, machine: Machine, store_bytes: int, mapped_bytes: int) -> _Readings:
     with targets.penstockd(machine.target_core) as server:
-        store = Store.on(server, volumes.add_null(server, "Null", store_bytes))
+        store = Store.on(server, volumes.add_bdev(server, "null", "Null", store_bytes))
         # This is on a null bdev, because a sparse file would have to reserve all of its space.
         thick, thick_ms = _timed(partial(store.create, "thick", store_bytes // 2, thin=False))
         store.delete(thick)

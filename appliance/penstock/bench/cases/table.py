@@ -4,11 +4,8 @@ Each is started once and then kept stopped but for its own runs, because an idle
 """
 
 import re
-import signal
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +15,10 @@ from penstock.baselines import storage_daemon
 from penstock.baselines.common import set_affinity
 from penstock.bench import generator, targets, volumes
 from penstock.bench.case import Context, Machine
-from penstock.bench.comparison import Comparison
+from penstock.bench.comparison import Comparison, load_on_sockets
 from penstock.bench.generator import Load
-from penstock.bench.rows import IOPS, Role, Row, Run, Side
-from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON, Server, paused, scratch
+from penstock.bench.rows import IOPS, Role, Row, Run, Runner, Side
+from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON, Server, paused, resumed, scratch
 from penstock.bench.volumes import BLOCK_BYTES, DEVICE_BYTES, DEVICES
 from penstock.errors import PenstockError
 from penstock.load import perf, spdk
@@ -78,18 +75,27 @@ class _Maker:
             file = self.stack.enter_context(scratch(file_dir)) / "disk.img"
             files.write_random_file(file, disks.count * disks.size_bytes)
 
-        ours, sockets = self._serve(targets.penstockd(core), file, "uring")
-        load_ours = partial(self._load, ours)
-        sides = [Side(PENSTOCKD, "ours", partial(load_ours, sockets, disks.idle))]
+        def serve(server: Server, backend: str) -> list[Path]:
+            assert disks.protocol
+            bdevs = create_bdevs(server, disks, self.machine.generator_core, file, backend)
+            return server.attach(disks.protocol, bdevs)
+
+        ours = self.stack.enter_context(targets.penstockd(core))
+        sockets = serve(ours, "uring")
+        self.stack.enter_context(paused(ours.process))
+        sides = [Side(PENSTOCKD, "ours", self._runner(ours, sockets, disks.idle))]
         if disks.idle:
             busy = sockets[: -disks.idle]
-            return [*sides, Side("itself alone", "peer", partial(load_ours, busy, 0))]
+            return [*sides, Side("itself alone", "peer", self._runner(ours, busy))]
 
         def add_spdk(name: str, backend: str = "", *, coalesce: bool = False) -> None:
             if spdk_dir:
-                start = targets.spdk_vhost(spdk_dir, core, disks.count)
-                server, sockets = self._serve(start, file, backend, coalesce=coalesce)
-                side = Side(name, "peer", partial(self._load, server, sockets, 0))
+                server = self.stack.enter_context(targets.spdk_vhost(spdk_dir, core, disks.count))
+                sockets, call = serve(server, backend), server.client.call
+                for socket in sockets if coalesce else ():
+                    call("vhost_controller_set_coalescing", ctrlr=socket.name, **COALESCING)
+                self.stack.enter_context(paused(server.process))
+                side = Side(name, "peer", self._runner(server, sockets))
                 sides.append(replace(side, takes=_gains_from_coalescing) if coalesce else side)
 
         if file:
@@ -107,14 +113,13 @@ class _Maker:
         return sides
 
     def in_process(self, context: Context) -> list[Side]:
-        folder, core = self._folder(), self.machine.target_core
+        folder, core = self.stack.enter_context(scratch()), self.machine.target_core
         config = perf.write_config(folder, _null_calls(self.disks))
+        devices = perf.on_bdevs(config)
 
         def ours(load: Load, seconds: float, ramp_s: float) -> Run:
-            workload = load.on(core, seconds, ramp_s)
-            return Run(
-                generator.report_of(perf.command(perf.on_bdevs(config), workload, "--no-huge"))
-            )
+            command = perf.command(devices, load.on(core, seconds, ramp_s), "--no-huge")
+            return Run(generator.report_of(command))
 
         sides = [Side(PENSTOCKD, "ours", ours)]
         bdevperf = context.spdk_dir and context.spdk_dir.absolute() / "build/examples/bdevperf"
@@ -127,45 +132,21 @@ class _Maker:
                 sides.append(Side("bdevperf -E", "peer", partial(theirs, ["-E"])))
         return sides
 
-    def _folder(self) -> Path:
-        return self.stack.enter_context(scratch())
-
-    def _serve(
-        self,
-        start: AbstractContextManager[Server],
-        file: Path | None,
-        backend: str,
-        *,
-        coalesce: bool = False,
-    ) -> tuple[Server, list[Path]]:
-        assert self.disks.protocol
-        server = self.stack.enter_context(start)
-        bdevs = create_bdevs(server, self.disks, self.machine.generator_core, file, backend)
-        sockets = server.attach(self.disks.protocol, bdevs)
-        for socket in sockets if coalesce else ():
-            server.client.call("vhost_controller_set_coalescing", ctrlr=socket.name, **COALESCING)
-        self.stack.enter_context(paused(server.process))
-        return server, sockets
-
-    def _load(
-        self,
-        server: Server,
-        sockets: list[Path],
-        idle: int,
-        load: Load,
-        seconds: float,
-        ramp_s: float,
-    ) -> Run:
-        shares: list[float] = []
-
-        def watch() -> None:
-            time.sleep(ramp_s)
-            shares.extend(_shares(server, seconds * WINDOW))
-
+    def _runner(self, server: Server, sockets: list[Path], idle: int = 0) -> Runner:
         core, flags = self.machine.generator_core, ["--inflight", "--idle", str(idle)]
-        with _resumed(server.process):
-            report = generator.run(load, sockets, core, seconds, ramp_s, flags, watch)
-        return Run(report, *shares)
+
+        def run(load: Load, seconds: float, ramp_s: float) -> Run:
+            shares: list[float] = []
+
+            def watch() -> None:
+                time.sleep(ramp_s)
+                shares.extend(_shares(server, seconds * WINDOW))
+
+            with resumed(server.process):
+                report = generator.run(load, sockets, core, seconds, ramp_s, flags, watch)
+            return Run(report, *shares)
+
+        return run
 
     def _responder(self) -> Side:
         sockets = self._socket_paths()
@@ -192,7 +173,7 @@ class _Maker:
         return self._plain_server(STORAGE_DAEMON, "storage daemon", command, sockets)
 
     def _socket_paths(self) -> list[Path]:
-        folder = self._folder()
+        folder = self.stack.enter_context(scratch())
         return [folder / f"disk{n}" for n in range(self.disks.count)]
 
     def _plain_server(
@@ -205,12 +186,7 @@ class _Maker:
         processes.await_ready(process, listens, log, generator.STALL_TIMEOUT_S)
         set_affinity(process.pid, [self.machine.target_core])
         self.stack.enter_context(paused(process))
-
-        def run(load: Load, seconds: float, ramp_s: float) -> Run:
-            with _resumed(process):
-                return Run(generator.run(load, sockets, core, seconds, ramp_s))
-
-        return Side(name, role, run)
+        return Side(name, role, load_on_sockets(process, sockets, core))
 
     def _memcpy(self, load: Load, seconds: float, ramp_s: float) -> Run:
         words = ["memcpy", "--devices", str(self.disks.count)]
@@ -225,12 +201,12 @@ def create_bdevs(
     """Make a row's bdevs. Those that hold data are written in full, from `core`."""
     names = [f"disk{index}" for index in range(disks.count)]
     if disks.kind == "malloc":
-        bdevs = [volumes.add_malloc(server, name, disks.size_bytes) for name in names]
+        bdevs = [volumes.add_bdev(server, "malloc", name, disks.size_bytes) for name in names]
         volumes.fill(server, bdevs, disks.size_bytes, core)
         return bdevs
     # SPDK cannot make a store on a null bdev, so it serves splits, which cost it less.
     if disks.kind == "lvol" and server.name == PENSTOCKD:
-        base = volumes.add_null(server, "Base", disks.count * disks.size_bytes + GIB)
+        base = volumes.add_bdev(server, "null", "Base", disks.count * disks.size_bytes + GIB)
         return volumes.Store.on(server, base).create_written(names, disks.size_bytes, core)
     calls = _null_calls(disks)
     if file:
@@ -250,15 +226,6 @@ def _null_calls(disks: Disks) -> list[perf.RpcCall]:
     null = "bdev_null_create", {"name": "Base0", "block_size": BLOCK_BYTES, "num_blocks": blocks}
     split = "bdev_split_create", {"base_bdev": "Base0", "split_count": disks.count}
     return [null] if disks.kind == "null" else [null, split]
-
-
-@contextmanager
-def _resumed(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    try:
-        process.send_signal(signal.SIGCONT)
-        yield
-    finally:
-        process.send_signal(signal.SIGSTOP)
 
 
 def _shares(server: Server, seconds: float) -> tuple[float, float]:

@@ -32,10 +32,8 @@ class UpgradeCase(Comparison):
     devices: int = 72
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
-        folder, core = (
-            stack.enter_context(scratch(context.file_dir)),
-            context.machine.generator_core,
-        )
+        folder = stack.enter_context(scratch(context.file_dir))
+        core = context.machine.generator_core
         start = running_target(stack.enter_context(scratch()), cores=[context.machine.target_core])
         sockets = _serve(self, target := stack.enter_context(start), folder)
         # Reads of volumes reach the file only where something was written.
