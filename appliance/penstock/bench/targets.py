@@ -68,6 +68,12 @@ class Server:
         return int(status.partition(f"\n{key}:")[2].split()[0])
 
 
+def count_started(client: Target) -> int:
+    """How many of a target's controllers serve a generator."""
+    sessions = [it["sessions"] for it in client.controllers().values()]
+    return sum(bool(it and it[0]["started"]) for it in sessions)
+
+
 @contextmanager
 def penstockd(core: int, *flags: str) -> Iterator[Server]:
     """Run our target with its default settings, and no devices."""

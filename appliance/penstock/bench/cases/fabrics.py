@@ -52,12 +52,10 @@ class FabricsCase:
 
     @classmethod
     def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        [case], machine, tree = cases, context.machine, context.spdk_dir
+        [case], machine = cases, context.machine
         try:
-            programs = [spdk.find_program(tree, it) for it in ("nvmf_tgt", _SPDK_HOST) if tree]
+            programs = [spdk.find_program(context.spdk_dir, it) for it in ("nvmf_tgt", _SPDK_HOST)]
         except PenstockError:
-            programs = []
-        if not programs:
             return Report([NOT_MEASURED], {})
         lines, readings = [], []
         with ExitStack() as stack:

@@ -45,7 +45,11 @@ class FirstWriteCase(Comparison):
 
         def side(server: Server) -> Side:
             with resumed(server.process):
-                store, snapshot = _build(self, server, file := folder / server.name, core)
+                volumes.make_sparse(file := folder / server.name, self.store_bytes)
+                store, snapshot = Store.on(server, volumes.add_file(server, file)), None
+                if self.volumes == "clone":
+                    [origin] = store.create_written(["origin"], self.volume_bytes, core)
+                    snapshot = store.snapshot(origin, "image")
                 _settle(file)
             burst_s = min(context.seconds, LONGEST_BURST_S)
 
@@ -66,15 +70,6 @@ class FirstWriteCase(Comparison):
             return Side(server.name, "ours" if server is servers[0] else "peer", run)
 
         return [*map(side, servers)]
-
-
-def _build(case: FirstWriteCase, server: Server, file: Path, core: int) -> tuple[Store, str | None]:
-    volumes.make_sparse(file, case.store_bytes)
-    store = Store.on(server, volumes.add_file(server, file))
-    if case.volumes == "thin":
-        return store, None
-    [origin] = store.create_written(["origin"], case.volume_bytes, core)
-    return store, store.snapshot(origin, "image")
 
 
 def _burst(

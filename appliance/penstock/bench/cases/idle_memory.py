@@ -1,11 +1,11 @@
 """Measures what a connected device costs penstockd in memory, with many and with a tenth."""
 
 import resource
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from penstock.bench import generator, targets, volumes
 from penstock.bench.case import Context, Report
@@ -25,35 +25,16 @@ _LONGEST_S = 600
 _DESCRIPTORS = {"blk": 19, "scsi": 22}
 _SPARE_DESCRIPTORS = 200
 
-_Maker = Callable[[Server, Path, int], list[str]]
+_Backing = Literal["split", "volume", "file of its own"]
+_STACKS: list[tuple[Bus, _Backing]] = [
+    ("blk", "split"),
+    ("scsi", "volume"),
+    ("blk", "file of its own"),
+]
 
 
 class _Measured(Exception):
     """Ends the generator."""
-
-
-def _splits(server: Server, _: Path, count: int) -> list[str]:
-    return volumes.add_splits(server, count)
-
-
-def _volumes(server: Server, _: Path, count: int) -> list[str]:
-    store = volumes.Store.on(server, volumes.add_bdev(server, "null", "Null", 64 * GIB))
-    return [store.create(f"volume{index}", GIB) for index in range(count)]
-
-
-def _files(server: Server, folder: Path, count: int) -> list[str]:
-    names = [f"file{index}" for index in range(count)]
-    for name in names:
-        volumes.make_sparse(folder / name, MIB)
-        server.client.call("bdev_uring_create", name=name, filename=str(folder / name))
-    return names
-
-
-_STACKS: dict[str, tuple[Bus, _Maker]] = {
-    "blk on a split": ("blk", _splits),
-    "scsi on a volume": ("scsi", _volumes),
-    "blk on a file of its own": ("blk", _files),
-}
 
 
 @dataclass(frozen=True)
@@ -70,11 +51,13 @@ class IdleCase:
         [case] = cases
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _SPARE_DESCRIPTORS
         figures = [Figure(case.name, "Devices", case.devices // 10, case.devices, None, None)]
-        for name, (protocol, make) in _STACKS.items():
+        for protocol, backing in _STACKS:
+            name = f"{protocol} on a {backing}"
             context.progress(f"{case.name}  {name}")
             most = min(case.devices, room // _DESCRIPTORS[protocol])
             tenth, full = (
-                _added_kib(protocol, make, count, context) / count for count in (most // 10, most)
+                _added_kib(protocol, backing, count, context) / count
+                for count in (most // 10, most)
             )
             label = name if most == case.devices else f"{name} (only {most} fit `ulimit -Hn`)"
             is_met = max(tenth, full) < case.goal_kib
@@ -84,15 +67,14 @@ class IdleCase:
         return scale.report(figures)
 
 
-def _added_kib(protocol: Bus, make: _Maker, count: int, context: Context) -> int:
+def _added_kib(protocol: Bus, backing: _Backing, count: int, context: Context) -> int:
     machine = context.machine
     with scratch(context.file_dir) as folder, targets.penstockd(machine.target_core) as server:
         readings = [_footprint_kib(server)]
-        sockets = server.attach(protocol, make(server, folder, count))
+        sockets = server.attach(protocol, _create_bdevs(server, backing, count, folder))
 
         def read() -> None:
-            sessions = [it["sessions"] for it in server.client.controllers().values()]
-            if sum(bool(it and it[0]["started"]) for it in sessions) == count:
+            if targets.count_started(server.client) == count:
                 readings.append(_footprint_kib(server))
             raise _Measured
 
@@ -103,6 +85,19 @@ def _added_kib(protocol: Bus, make: _Maker, count: int, context: Context) -> int
     if len(readings) != 2:
         raise PenstockError(f"not all of the {count} devices had started")
     return readings[1] - readings[0]
+
+
+def _create_bdevs(server: Server, backing: _Backing, count: int, folder: Path) -> list[str]:
+    if backing == "split":
+        return volumes.add_splits(server, count)
+    if backing == "volume":
+        store = volumes.Store.on(server, volumes.add_bdev(server, "null", "Null", 64 * GIB))
+        return [store.create(f"volume{index}", GIB) for index in range(count)]
+    names = [f"file{index}" for index in range(count)]
+    for name in names:
+        volumes.make_sparse(folder / name, MIB)
+        server.client.call("bdev_uring_create", name=name, filename=folder / name)
+    return names
 
 
 def _footprint_kib(server: Server) -> int:

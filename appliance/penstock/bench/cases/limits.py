@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from penstock.bench import generator, targets, volumes
-from penstock.bench.case import Context, Report, naming
+from penstock.bench.case import Context, Report, interleaved, naming
 from penstock.bench.generator import Load
 from penstock.bench.targets import Server, scratch
 from penstock.bench.verdicts import Spread, markdown, median_interval, verdict
@@ -90,16 +90,11 @@ class PaceCase(LimitCase):
         for bdev in bdevs:
             server.client.call("bdev_set_qos_limit", name=bdev, rw_ios_per_sec=self.iops)
         sockets, whole, window, inside = server.attach("blk", bdevs), [], [], []
+        flags = ["--interval", str(self.window_s)]
         for _ in range(runs):
-            report = generator.run(
-                self.load, sockets, core, seconds, RAMP_S, ["--interval", str(self.window_s)]
-            )
-            devices = report["devices"]
-            errors = [
-                _error_percent(iops, self.iops)
-                for device in devices
-                for iops in device["interval_iops"]
-            ]
+            devices = generator.run(self.load, sockets, core, seconds, RAMP_S, flags)["devices"]
+            intervals = [iops for device in devices for iops in device["interval_iops"]]
+            errors = [_error_percent(iops, self.iops) for iops in intervals]
             whole.append(max(_error_percent(device["iops"], self.iops) for device in devices))
             window.append(max(errors))
             inside.append(100 * statistics.mean(error <= 5 for error in errors))
@@ -122,17 +117,15 @@ class UnreachedCase(LimitCase):
         core = context.machine.generator_core
         pairs, seconds = context.runs * PAIRS, context.seconds * SLICE
         bdevs = volumes.add_splits(server, DEVICES)
-        sockets, costs = server.attach("blk", bdevs), []
-        for number in range(pairs):
-            iops = {}
-            for limit in (0, 1 << 50)[:: -1 if number % 2 else 1]:
-                for bdev in bdevs:
-                    server.client.call(
-                        "penstock_qos_set", name=bdev, **dict.fromkeys(self.rates, limit)
-                    )
-                report = generator.run(self.load, sockets, core, seconds, seconds / 3)
-                iops[bool(limit)] = report["total"]["iops"]
-            costs.append(100 * (1 - iops[True] / iops[False]))
+        sockets = server.attach("blk", bdevs)
+        iops: dict[int, list[float]] = {0: [], 1 << 50: []}
+        for _, limit in interleaved(list(iops), pairs):
+            rates = dict.fromkeys(self.rates, limit)
+            for bdev in bdevs:
+                server.client.call("penstock_qos_set", name=bdev, **rates)
+            report = generator.run(self.load, sockets, core, seconds, seconds / 3)
+            iops[limit].append(report["total"]["iops"])
+        costs = [100 * (1 - limited / free) for free, limited in zip(*iops.values(), strict=True)]
         low, high = median_interval(costs) or (min(costs), max(costs))
         interval = Spread(statistics.median(costs), low, high)
         return [Figure(self.name, "IOPS lost, with its 95% interval", interval, at_most=2)]

@@ -158,15 +158,9 @@ class _Maker:
         sockets, size = self._socket_paths(), self.disks.size_bytes
         # Like the other targets' null bdev, this leaves the buffer of a read untouched.
         null = {"driver": "null-co", "size": len(sockets) * size, "read-zeroes": False}
+        raw = {"driver": "raw", "size": size, "file": null}
         blockdevs = [
-            {
-                "driver": "raw",
-                "node-name": path.name,
-                "offset": n * size,
-                "size": size,
-                "file": null,
-            }
-            for n, path in enumerate(sockets)
+            raw | {"node-name": path.name, "offset": n * size} for n, path in enumerate(sockets)
         ]
         exports = [storage_daemon.Export(path.name, path) for path in sockets]
         command = storage_daemon.command(blockdevs, exports, sockets[0].with_name("pid"))

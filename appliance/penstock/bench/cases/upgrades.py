@@ -1,23 +1,21 @@
 """Measures how long an upgrade in place pauses busy devices, as their generator sees it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import sleep
 
-from penstock.bench import generator
+from penstock.bench import generator, volumes
 from penstock.bench.case import Context
 from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
 from penstock.bench.rows import Run, Side
-from penstock.bench.targets import PENSTOCKD, scratch
+from penstock.bench.targets import PENSTOCKD, count_started, scratch
 from penstock.errors import PenstockError
 from penstock.target import RunningTarget, running_target
 from penstock.util.units import MIB
-from penstock.util.waiting import wait_until
 
 DISK_MIB = 16
 LOAD_S = 1.5
@@ -48,8 +46,7 @@ class UpgradeCase(Comparison):
 def _serve(case: UpgradeCase, target: RunningTarget, folder: Path) -> list[Path]:
     call, size_bytes = target.client.call, (case.devices + 8) * DISK_MIB * MIB
     if case.on_lvols:
-        with (folder / "store").open("wb") as file:
-            file.truncate(size_bytes)
+        volumes.make_sparse(folder / "store", size_bytes)
         call("bdev_uring_create", name="base", filename=folder / "store")
         call("bdev_lvol_create_lvstore", bdev_name="base", lvs_name="pool")
         bdevs = [
@@ -67,18 +64,16 @@ def _serve(case: UpgradeCase, target: RunningTarget, folder: Path) -> list[Path]
 def _run(
     target: RunningTarget, sockets: Sequence[Path], core: int, upgrade: bool, load: Load, *_: float
 ) -> Run:
-    def is_busy() -> bool:
-        sessions = [it["sessions"] for it in target.client.controllers().values()]
-        return all(session and session[0]["started"] for session in sessions)
+    covered = False
 
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(generator.run, load, sockets, core, LOAD_S)
-        wait_until(lambda: is_busy() or running.done(), generator.STALL_TIMEOUT_S, interval_s=0.02)
+    def meanwhile() -> None:
+        nonlocal covered
         sleep(LOAD_S / 5)
         if upgrade:
             target.client.call("penstock_upgrade")
-        covered = is_busy()
-        report = running.result()
+        covered = count_started(target.client) == len(sockets)
+
+    report = generator.run(load, sockets, core, LOAD_S, meanwhile=meanwhile)
     if not covered:
         raise PenstockError("the load ended before the upgrade did; try again on a quieter host")
     return Run({"total": report["total"]})
