@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from penstock.host import signatures
+from penstock.host import device_users
 from penstock.specs import TargetSpec
 from penstock.storage import files
 
@@ -21,4 +21,4 @@ def test_spdk_serves_a_guest_and_leaves_no_pool_behind(verify, leftovers, tmp_pa
     target_spec = TargetSpec(spdk_dir=os.environ["SPDK_DIR"], path=drive)
 
     assert "SPDK" in check_stack(f"spdk/{bus}/{kind}", target_spec, verify, leftovers)
-    assert "SPDK blobstore" not in signatures.of_path(drive)
+    assert "SPDK blobstore" not in device_users.signatures_of(drive)

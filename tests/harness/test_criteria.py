@@ -10,7 +10,7 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
 from penstock.load import fio
-from penstock.plans import checkpoint, runner
+from penstock.plans import runner
 from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import preflight, remote, testbed
 from penstock.plans.vhost.local import Counters
@@ -98,31 +98,31 @@ def results_of(count):
 
 
 def test_checkpoint_gives_back_whole_cases_though_its_last_write_was_cut_short(tmp_path):
-    first = checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}})
+    first = runner.Checkpoint(tmp_path, {"load": {"runtime": 5}})
     for count in (1, 2, 3):
         first.save(results_of(count))
     first.file.write_bytes(first.file.read_bytes()[:-20])
 
-    second = checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}}, resume=True)
+    second = runner.Checkpoint(tmp_path, {"load": {"runtime": 5}}, resume=True)
     assert second.latest == results_of(2)
     second.save(results_of(3))
     second.save(results_of(4))
 
-    assert checkpoint.Checkpoint(
-        tmp_path, {"load": {"runtime": 5}}, resume=True
-    ).latest == results_of(4)
+    assert runner.Checkpoint(tmp_path, {"load": {"runtime": 5}}, resume=True).latest == results_of(
+        4
+    )
 
 
 def test_changed_plan_is_not_resumed_and_loses_nothing(tmp_path):
-    checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}}).save(results_of(1))
-    before = (tmp_path / checkpoint.FILE_NAME).read_bytes()
+    runner.Checkpoint(tmp_path, {"load": {"runtime": 5}}).save(results_of(1))
+    before = (tmp_path / runner.CHECKPOINT_FILE).read_bytes()
 
     with pytest.raises(PenstockError, match=r"another plan: load\.runtime was 5 and is now 6"):
-        checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 6}}, resume=True)
+        runner.Checkpoint(tmp_path, {"load": {"runtime": 6}}, resume=True)
     with pytest.raises(PenstockError, match="add --resume"):
-        checkpoint.Checkpoint(tmp_path, {"load": {"runtime": 5}})
+        runner.Checkpoint(tmp_path, {"load": {"runtime": 5}})
 
-    assert (tmp_path / checkpoint.FILE_NAME).read_bytes() == before
+    assert (tmp_path / runner.CHECKPOINT_FILE).read_bytes() == before
 
 
 @pytest.fixture

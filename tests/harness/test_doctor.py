@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from penstock.doctor import host_checks
+from penstock import doctor
 from penstock.errors import PenstockError
 from penstock.host import hugepages
 from penstock.util.units import GIB, MIB
@@ -32,7 +32,7 @@ def test_each_node_with_memory_gets_the_default_and_none_is_lowered(tmp_path):
         add_node(tmp_path, 2, 0),
         add_node(tmp_path, 10, 64, pages=4096),
     ]
-    checks = host_checks.reserve_hugepages(root=tmp_path)
+    checks = doctor.reserve_hugepages(root=tmp_path)
     assert [int(file.read_text()) for file in files] == [1024, 512, 0, 4096]
     assert [(check.name, check.status, check.detail) for check in checks] == [
         ("node 0", "ok", "has 2 GiB of hugepages until reboot, up from 0 B"),
@@ -59,7 +59,7 @@ def test_more_than_a_node_has_is_refused_before_any_change(tmp_path):
 def test_getting_less_than_asked_is_a_failure_that_says_how_much(tmp_path, monkeypatch):
     add_node(tmp_path, 0, 64)
     monkeypatch.setattr(Path, "write_text", lambda file, _text: file.write_bytes(b"100\n"))
-    [check] = host_checks.reserve_hugepages(GIB, root=tmp_path)
+    [check] = doctor.reserve_hugepages(GIB, root=tmp_path)
     assert (check.status, check.detail) == ("fail", "got 200 MiB of 1 GiB of hugepages")
 
 
@@ -70,7 +70,7 @@ def test_fix_reads_this_hosts_nodes(penstock):
 
 def test_iommu_check_names_each_thing_that_vfio_lacks(tmp_path, monkeypatch):
     def detail():
-        return host_checks.check_iommu(tmp_path).detail
+        return doctor.check_iommu(tmp_path).detail
 
     write(tmp_path / "sys/kernel/iommu_groups/0/name", "vfio-noiommu\n")
     assert detail().startswith("off")
@@ -81,10 +81,10 @@ def test_iommu_check_names_each_thing_that_vfio_lacks(tmp_path, monkeypatch):
     assert "not remapped" in detail()
     write(tmp_path / "proc/interrupts", "  0:  9  IR-IO-APIC  2-edge  timer\n")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    monkeypatch.setattr(host_checks.resource, "getrlimit", lambda _kind: (8 * MIB, 8 * MIB))
+    monkeypatch.setattr(doctor.resource, "getrlimit", lambda _kind: (8 * MIB, 8 * MIB))
     assert "lock only 8 MiB" in detail()
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    assert host_checks.check_iommu(tmp_path).status == "ok"
+    assert doctor.check_iommu(tmp_path).status == "ok"
 
 
 @pytest.mark.parametrize(("control", "found"), [("auto", ["fail"]), ("on", [])])
@@ -95,7 +95,7 @@ def test_bound_drive_that_the_kernel_may_suspend_is_a_failure(tmp_path, control,
     (driver := tmp_path / "sys/bus/pci/drivers/vfio-pci").mkdir(parents=True)
     (device / "driver").symlink_to(driver)
 
-    checks = host_checks.check_drive_power(tmp_path)
+    checks = doctor.check_drive_power(tmp_path)
 
     assert [check.status for check in checks] == found
     assert all(check.fix == "sudo penstock nvme bind 0000:5e:00.0" for check in checks)

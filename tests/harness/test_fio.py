@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.load import cpu_use, fio, fio_bridge, fio_jobs, relays
+from penstock.load import cpu_use, fio, fio_bridge, fio_jobs
 from penstock.specs import LoadSpec
 from penstock.util import histograms, processes, waiting
 
@@ -85,7 +85,7 @@ def test_what_a_broken_connection_left_in_the_channel_does_not_reach_the_next(se
 
 
 def test_guest_in_which_nothing_listens_drops_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(relays, "_FIRST_ANSWER_TIMEOUT_S", 1)
+    monkeypatch.setattr(fio, "_FIRST_ANSWER_TIMEOUT_S", 1)
     guest, disk = SimpleNamespace(name="vm-0"), SimpleNamespace(path="/dev/vdb")
 
     with socket.create_server(str(tmp_path / "port"), family=socket.AF_UNIX):

@@ -10,7 +10,7 @@ from pathlib import Path
 import prometheus_client
 import yaml
 
-from penstock.doctor import target_checks
+from penstock import doctor
 from penstock.errors import PenstockError
 from penstock.monitor import metrics
 from penstock.storage import disks, pools, qos
@@ -34,7 +34,7 @@ def scrape():
 
 
 def findings():
-    return {check.name: check for check in target_checks.examine(our_target())}
+    return {check.name: check for check in doctor.examine_target(our_target())}
 
 
 def series_of(text):

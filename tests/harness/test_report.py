@@ -11,7 +11,7 @@ import pytest
 from penstock import points, results
 from penstock.plans.bdev.specs import BdevPlan
 from penstock.plans.nvmf.specs import NvmfPlan
-from penstock.report import charts, comparisons, curves, exports, html
+from penstock.report import charts, comparisons, exports, html
 from penstock.specs import LimitSpec
 from penstock.util import histograms
 
@@ -141,7 +141,7 @@ def test_strip_grades_each_stretch_against_the_limit():
 
 
 def test_curves_follow_what_the_plan_varied():
-    scaling, guestless = (curves.sections(points.of(each)) for each in (core_scaling(), engines()))
+    scaling, guestless = (charts.sections(points.of(each)) for each in (core_scaling(), engines()))
 
     loads = [chart.subtitle for chart in scaling["Against cores"]]
     assert loads == ["randread, 4 KiB, depth 1", "randread, 4 KiB, depth 32"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from penstock.appliance.record import Problems, Record
 from penstock.errors import NotFound, PenstockError
-from penstock.host import nvme, pci, signatures
+from penstock.host import device_users, nvme, pci
 from penstock.util import atomic, units
 from penstock.util.waiting import wait_until
 
@@ -101,8 +101,8 @@ def take(
 
 def contents(device: Path, *, may_be_pool: bool) -> str:
     """Return EMPTY or POOL. A device with anything else on it is refused."""
-    found = signatures.of_path(device)
-    if may_be_pool and signatures.POOL in found:
+    found = device_users.signatures_of(device)
+    if may_be_pool and device_users.POOL_SIGNATURE in found:
         return POOL
     if not found and _has_blank_ends(device):
         return EMPTY

@@ -1,6 +1,8 @@
-"""The kernel's vhost-scsi: LIO serves a partition or a loop device to each guest.
+"""The kernel's vhost-scsi: LIO, its SCSI target, serves a partition or a loop device to each guest.
 
-Its workers, one or more for each guest, are confined to the target's cores.
+Its workers, one or more for each guest, are confined to the target's cores. Every name in configfs
+derives from the fleet's id, so clean-up finds the fleet's objects and no others. The host's saved
+LIO configuration is neither read nor written.
 """
 
 import os
@@ -9,10 +11,11 @@ import re
 import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from penstock.baselines import common, lio, slices
-from penstock.errors import PenstockError
+from penstock.baselines import common, slices
+from penstock.errors import PenstockError, kernel_refusal
 from penstock.host import cgroups
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
@@ -20,11 +23,85 @@ from penstock.util import processes
 from penstock.util.daemons import Daemon
 from penstock.vm import domains
 from penstock.vm.emulators import Qemu
-from penstock.vm.fleet_state import FleetState, Member
+from penstock.vm.fleet_state import FleetState, Member, Slice
 from penstock.vm.guests import Guest
 
 _SYSTEM_SOCKETS = ("/run/libvirt/libvirt-sock", "/run/libvirt/virtqemud-sock")
 _FIRST_WITH_WORKERS_IN_QEMU = (6, 4)
+
+MODULES = ("vhost_scsi", "target_core_iblock")
+_CONFIGFS = Path("/sys/kernel/config")
+FABRIC = _CONFIGFS / "target" / "vhost"
+_PAGE_BYTES = 4096
+
+
+def _load_lio() -> None:
+    """Load the modules, and mount configfs if it is not mounted."""
+    for module in MODULES:
+        processes.load_module(module)
+    if not os.path.ismount(_CONFIGFS):
+        processes.run("mount", "-t", "configfs", "configfs", _CONFIGFS)
+
+
+@dataclass(frozen=True)
+class Export:
+    """The LIO objects of one disk."""
+
+    fleet_id: str
+    index: int
+    part: Slice
+
+    @property
+    def wwpn(self) -> str:
+        return f"naa.5{self.fleet_id[:11]}{self.index:04x}"
+
+    @property
+    def _store(self) -> Path:
+        adapter = f"{'iblock' if self.part.source else 'rd_mcp'}_{int(self.fleet_id[:7], 16)}"
+        return FABRIC.parent / "core" / adapter / f"penstock-{self.fleet_id[:8]}-{self.index}"
+
+    @property
+    def _lun(self) -> Path:
+        return FABRIC / self.wwpn / "tpgt_1" / "lun" / "lun_0"
+
+    def create(self, device: Path | None, serial: str) -> None:
+        """Serve a block device, or without one a RAM disk or a null disk."""
+        store, lun = self._store, self._lun
+        pages, is_null = self.part.size_bytes // _PAGE_BYTES, self.part.backend == "null"
+        with kernel_refusal(f"LIO: cannot set up {self.wwpn}"):
+            store.mkdir(parents=True)
+            (store / "control").write_text(
+                f"udev_path={device}" if device else f"rd_pages={pages},rd_nullio={int(is_null)}"
+            )
+            (store / "enable").write_text("1")
+            (store / "wwn/vpd_unit_serial").write_text(serial)
+            if not device:
+                (store / "attrib/block_size").write_text(str(self.part.block_size))
+            portal = lun.parents[1]
+            portal.mkdir(parents=True)
+            (portal / "nexus").write_text(self.wwpn.replace("naa.5", "naa.6"))
+            lun.mkdir()
+            (lun / "disk").symlink_to(store)
+
+    def commands(self) -> int:
+        """Count the SCSI commands of every kind that the disk has received."""
+        return int((self._store / "statistics/scsi_lu/num_cmds").read_text())
+
+    def remove(self) -> None:
+        """Undo as much of `create` as was done."""
+        lun = self._lun
+        with kernel_refusal(f"LIO: cannot remove {self.wwpn}"):
+            (lun / "disk").unlink(missing_ok=True)
+            for folder in (lun, lun.parents[1], lun.parents[2], self._store):
+                with suppress(FileNotFoundError):
+                    folder.rmdir()
+        _remove_if_empty(self._store.parent)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    """Remove an object, unless it holds others."""
+    with suppress(OSError):
+        folder.rmdir()
 
 
 class KernelVhostScsi(common.Baseline):
@@ -34,7 +111,7 @@ class KernelVhostScsi(common.Baseline):
     default_uri = "qemu:///system"
 
     def obstacle(self, target_spec: TargetSpec) -> Obstacle | None:
-        for module in lio.MODULES:
+        for module in MODULES:
             if not processes.has_module(module):
                 return Obstacle(
                     f"this kernel has no {module} module",
@@ -54,8 +131,8 @@ class KernelVhostScsi(common.Baseline):
         return None
 
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
-        lio.load()
-        state.made_lio_fabric = not lio.FABRIC.exists()
+        _load_lio()
+        state.made_lio_fabric = not FABRIC.exists()
         common.cut_slices(state, spec, target_spec)
         parts = list(state.slices.values())
         devices = slices.make_all(parts, state.save) if parts[0].source else None
@@ -89,12 +166,12 @@ class KernelVhostScsi(common.Baseline):
             export.remove()
             slices.remove(export.part)
         if state.made_lio_fabric:
-            lio.remove_if_empty(lio.FABRIC)
+            _remove_if_empty(FABRIC)
 
 
-def _exports(state: FleetState) -> dict[str, lio.Export]:
+def _exports(state: FleetState) -> dict[str, Export]:
     return {
-        disk: lio.Export(state.id, index, part)
+        disk: Export(state.id, index, part)
         for index, (disk, part) in enumerate(state.slices.items())
     }
 

@@ -15,9 +15,9 @@ from penstock.cli.options import argument, option
 from penstock.cli.report import present
 from penstock.errors import PenstockError
 from penstock.host import facts
-from penstock.plans import checkpoint, loader, runner, scaler
-from penstock.plans.checkpoint import Checkpoint
+from penstock.plans import loader, runner, scaler
 from penstock.plans.protocol import RunOptions
+from penstock.plans.runner import Checkpoint
 from penstock.report import exports
 from penstock.specs import Plan, VhostPlan
 from penstock.util import units
@@ -124,7 +124,7 @@ def _default_folder(name: str, *, resume: bool) -> Path:
     if not resume:
         return _RESULTS / f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     stamp = f"{'[0-9]' * 8}-{'[0-9]' * 6}"
-    if unfinished := sorted(_RESULTS.glob(f"{name}-{stamp}/{checkpoint.FILE_NAME}")):
+    if unfinished := sorted(_RESULTS.glob(f"{name}-{stamp}/{runner.CHECKPOINT_FILE}")):
         return unfinished[-1].parent
     raise PenstockError(
         f"{_RESULTS}/ has no unfinished run of {name}; name its folder with --output"

@@ -26,13 +26,13 @@ def doctor(
     connect: Connect = None,
     target: Target = TARGET,
 ) -> None:
-    from penstock.doctor import host_checks, target_checks
+    from penstock.doctor import examine_host, examine_target, reserve_hugepages
 
     if hugepages is not None and not fix:
         raise PenstockError("--hugepages says how much --fix reserves; add --fix")
     node_bytes = options.parse_optional("--hugepages", options.size, hugepages)
-    checks = host_checks.reserve_hugepages(node_bytes) if fix else []
-    checks += host_checks.examine(connect) + target_checks.examine(replace(target, timeout_s=10))
+    checks = reserve_hugepages(node_bytes) if fix else []
+    checks += examine_host(connect) + examine_target(replace(target, timeout_s=10))
     lines = []
     for check in checks:
         lines.append(f"{check.status:<5} {check.name:<12} {check.detail}")

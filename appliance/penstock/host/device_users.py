@@ -1,11 +1,12 @@
-"""Finds out what on the host uses a disk, a device file or an image, and keeps others off an image.
+"""Finds out whether a disk, a device file or an image is free to take: who uses it, and its data.
 
-Each finding is a phrase for a message, such as "nvme0n1p2 is mounted on /srv".
+Each use is a phrase for a message, such as "nvme0n1p2 is mounted on /srv".
 """
 
 import errno
 import fcntl
 import os
+import re
 import struct
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from typing import BinaryIO
 
 from penstock.errors import PenstockError
 from penstock.host.pci import read_attribute
+from penstock.util import processes
 
 # udev opens every disk for a moment whenever it appears or changes.
 _TRANSIENT_READERS = ("systemd-udevd", "(udev-worker)")
@@ -25,6 +27,8 @@ _USED, _DENIED = 100, 200
 _PERMISSIONS, _WRITE = 4, 1
 # Linux's `struct flock`: type, whence, start, length and process.
 _FLOCK = struct.Struct("hhqqi4x")
+
+POOL_SIGNATURE = "Penstock pool"
 
 
 def of_disk(name: str, root: Path) -> list[str]:
@@ -64,6 +68,22 @@ def processes_with(names: Collection[str], root: Path) -> list[str]:
             if (command := read_attribute(process / "comm")) not in _TRANSIENT_READERS:
                 found.append(f"{command} (pid {process.name}) has {path} open")
     return found
+
+
+def signatures_of(path: Path) -> list[str]:
+    """The short name of each kind of data that is found, such as "ext4".
+
+    It uses the target's own table, so a path is refused whenever a bdev with the same bytes would
+    be. It also asks the host's libblkid, which knows some rarer kinds.
+    """
+    found = processes.run("wipefs", "--no-act", "--noheadings", "--output=TYPE", "--", path).split()
+    program = str(processes.find_own_program("penstock-perf"))
+    known = re.sub("^an? ", "", processes.run(program, "signature", "--", path).strip())
+    if known == "Penstock lvol store":
+        found.append(POOL_SIGNATURE)
+    elif known and not found:
+        found.append(known)
+    return list(dict.fromkeys(found))
 
 
 def _kernel_uses(name: str, root: Path) -> Iterator[str]:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from penstock.errors import NotFound, PenstockError
-from penstock.host import device_users, pci, signatures
+from penstock.host import device_users, pci
 from penstock.util import atomic, processes
 from penstock.util.waiting import wait_until
 
@@ -178,8 +178,8 @@ def check_holds_no_data(
 ) -> None:
     """Refuse a drive with a known signature on any namespace."""
     for name in drive.namespaces:
-        found = signatures.of_path(root / "dev" / name)
-        if found and not (but_pools and signatures.POOL in found):
+        found = device_users.signatures_of(root / "dev" / name)
+        if found and not (but_pools and device_users.POOL_SIGNATURE in found):
             raise PenstockError(
                 f"{drive.address} holds data ({', '.join(found)} on {name}) that {harm}; "
                 "choose another drive, or pass --force"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.report import charts, comparisons, conditions, curves, tables
+from penstock.report import charts, comparisons, conditions, tables
 from penstock.report.plots import Chart
 from penstock.results.models import GuestCase, Results
 from penstock.util import templates, units
@@ -42,7 +42,7 @@ def write(results: Results, file: Path) -> None:
         overview=tables.overview(every),
         costs=tables.costs(every),
         bars=[100 * (point.iops or 0) / fastest for point in every],
-        sections=curves.sections(every),
+        sections=charts.sections(every),
         details=[
             _detail(point, case, tolerance, charted=len(shown) <= _MAX_CHARTED_CASES)
             for point, case in shown
@@ -66,7 +66,7 @@ def write_comparison(a: Results, b: Results, file: Path) -> None:
         table=comparisons.table(comparisons.pairs(a, b)),
         differences=(differences := comparisons.differences(a, b)),
         conditions={key: line for key, line in conditions.of(a).items() if key not in differences},
-        sections=curves.sections(both),
+        sections=charts.sections(both),
     )
     file.write_text(page, encoding="utf-8")
 

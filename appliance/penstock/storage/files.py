@@ -9,7 +9,7 @@ import stat
 from pathlib import Path
 
 from penstock.errors import PenstockError
-from penstock.host import signatures
+from penstock.host import device_users
 from penstock.specs import Backend
 from penstock.target import Target
 from penstock.util import atomic, units
@@ -59,7 +59,7 @@ def check_not_in_use(path: Path) -> None:
 
 def check_holds_no_data(path: Path, writer: str = "the guests") -> None:
     """Refuse a file or device with a known signature."""
-    if found := signatures.of_path(path):
+    if found := device_users.signatures_of(path):
         raise PenstockError(
             f"{path} holds data ({', '.join(found)}) that {writer} would "
             "overwrite; choose another path, or pass --force"

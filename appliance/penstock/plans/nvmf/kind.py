@@ -2,20 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from penstock.errors import PenstockError
-from penstock.host import workspace
+from penstock.host import facts, kernel_nvmf, workspace
+from penstock.host.endpoints import Endpoint
 from penstock.host.kernel_nvmf import Tag
+from penstock.host.workspace import Workspace
+from penstock.load import perf, spdk
+from penstock.plans.bdev import engines
+from penstock.plans.bdev.devices import Device
 from penstock.plans.bdev.kind import shorten
-from penstock.plans.nvmf import initiators, targets
+from penstock.plans.nvmf import targets
 from penstock.plans.nvmf.specs import NvmfPlan, Step
 from penstock.plans.nvmf.targets import Support
 from penstock.plans.protocol import Cost, Kind, Run, RunOptions, Testbed, why_not
 from penstock.plans.scaler import Scaler
-from penstock.results.models import BdevCase, Environment
+from penstock.results.models import BdevCase, Environment, Totals
 from penstock.ssh import connection
 from penstock.ssh.connection import Host
-from penstock.util import units
+from penstock.util import processes, units
 
 _START_S = 3
 _PROGRAMS_BYTES = 512 * units.MIB
@@ -86,9 +92,7 @@ class _FabricTestbed(Testbed[Step]):
     def measure(self, step: Step) -> BdevCase:
         plan, host = self._plan, self._host
         with self._naming(step):
-            totals = initiators.measure(
-                plan, step, self._endpoint, self._tag, self._workspace, host
-            )
+            totals = _run_initiator(plan, step, self._endpoint, self._tag, self._workspace, host)
             cpu = host.call(targets.stop)
         initiator, cores = str(step.initiator), step.target_cores
         if _varies_initiator_cores(plan):
@@ -117,9 +121,53 @@ class _FabricTestbed(Testbed[Step]):
             raise PenstockError(f"{step}: {error}") from error
 
 
+def _initiator_support(plan: NvmfPlan) -> Support:
+    """Find out which this host can run: `penstock-perf`, fio on the kernel's driver, or SPDK's."""
+    return Support.here(
+        penstock=why_not(perf.program),
+        kernel=kernel_nvmf.obstacle(f"nvme_{plan.fabric.transport}")
+        or why_not(lambda: processes.require_program("fio"))
+        or (None if processes.find_program("nvme") else "nvme-cli is not installed"),
+        spdk=why_not(lambda: spdk.find_program(plan.fabric.spdk_dir, spdk.NVME_PERF)),
+    )
+
+
+def _run_initiator(
+    plan: NvmfPlan, step: Step, endpoint: Endpoint, tag: Tag, workspace: Workspace, host: Host
+) -> Totals:
+    """Run one load. The target's `host` starts to count its CPU time just before the load."""
+    count, cores = plan.matrix.subsystems, facts.choose_target_cores(step.initiator_cores)
+    workload = perf.Workload.of(plan.load, step.pattern, step.queue_depth, cores)
+    workload = replace(workload, block_size=plan.load.block_size_of(step.pattern))
+    if step.initiator == "kernel":
+        try:
+            paths = kernel_nvmf.connect(tag, count, endpoint)
+            # The kernel gives each core its own connection, so list a device once for each core.
+            devices = [Device(str(path), path) for path in paths for _ in range(step.connections)]
+            host.call(targets.start_counting)
+            return engines.measure("libaio", workload, devices, workspace)
+        finally:
+            with processes.uninterrupted():
+                kernel_nvmf.disconnect(tag)
+    address = " ".join(f"{key}:{value}" for key, value in endpoint.parameters.items())
+    ids = [f"{address} subnqn:{tag.subsystem(n)} hostnqn:{tag.host}" for n in range(count)]
+    host.call(targets.start_counting)
+    if step.initiator == "penstock":
+        subsystems = perf.on_subsystems(ids, step.connections)
+        return engines.run_perf(subsystems, workload, workspace, hugepages=False)
+    # SPDK pairs cores with namespaces until it has used each of both.
+    queues = step.connections * count // max(len(cores), count)
+    program = spdk.find_program(plan.fabric.spdk_dir, spdk.NVME_PERF)
+    memory_mib = targets.SPDK_MEMORY_MIB * len(cores)
+    command = spdk.nvme_perf_command(program, ids, workload, queues, memory_mib)
+    environment = spdk.environment(workspace.folder)
+    output, _ = engines.run([*command, "-LL"], workspace, workload, env=environment)
+    return spdk.read_nvme_perf(output, workload.block_size)
+
+
 def _support(plan: NvmfPlan, target_host: Host) -> dict[str, Support]:
     return {
-        "initiator": initiators.support(plan),
+        "initiator": _initiator_support(plan),
         "target": target_host.call(targets.support, plan),
     }
 

@@ -1,7 +1,7 @@
-"""Checks whether this host can run a fleet, and says how to fix what it cannot.
+"""The checks of `penstock doctor`: of this host, and of a running target's pools and disks.
 
-A "fail" stops the demo or endangers data. A "warn" only costs speed or a feature. Only
-`reserve_hugepages` changes anything.
+Each says how to fix what it finds. A "fail" stops the demo or endangers data. A "warn" only costs
+speed or a feature. Only `reserve_hugepages` changes anything.
 """
 
 import os
@@ -14,8 +14,13 @@ from pathlib import Path
 
 from penstock.errors import PenstockError
 from penstock.host import facts, hugepages, nvme, pci
+from penstock.monitor import health, readings, top
 from penstock.monitor.health import Check
+from penstock.monitor.readings import Reading
 from penstock.plans import loader
+from penstock.storage import qos
+from penstock.storage.disks import Disk
+from penstock.target import Target
 from penstock.util import paths, processes, units
 from penstock.vm import guest_image, hypervisor
 from penstock.vm.emulators import FIRST_TO_RECONNECT_SCSI, Qemu
@@ -25,8 +30,7 @@ _FLEET_TOOLS = {"qemu-img": "qemu-utils", "mkfs.vfat": "dosfstools", "mcopy": "m
 _IMAGE_TOOLS = {"mmdebstrap": "mmdebstrap", "fakeroot": "fakeroot", "mke2fs": "e2fsprogs"}
 
 
-def examine(uri: str | None = None) -> list[Check]:
-    """Run every check."""
+def examine_host(uri: str | None = None) -> list[Check]:
     qemu = _program("QEMU", "qemu-system-x86_64", "qemu-system-x86")
     return [
         _kvm(),
@@ -208,3 +212,45 @@ def _permissions() -> Check:
     if os.geteuid() == 0 and (closed := paths.closed_to_others(state)):
         return fail(f"QEMU's user may not enter {closed}", "set $PENSTOCK_STATE_DIR elsewhere")
     return Check("permissions", "ok", f"fleets go in {state}")
+
+
+def examine_target(target: Target) -> list[Check]:
+    """Check the target. Having none is not a problem, because a fleet starts its own."""
+    if not os.path.lexists(target.rpc_socket):
+        return [Check("target", "ok", f"none found on {target.rpc_socket}")]
+    try:
+        reading = readings.take(target)
+    except PenstockError as error:
+        fix = "see that penstockd runs, and that you may open its socket"
+        return [Check("target", "warn", str(error), fix)]
+    return [
+        Check("target", "ok", f"{reading.version} on {target.rpc_socket}"),
+        *_target_checks(reading),
+    ]
+
+
+def _target_checks(reading: Reading) -> Iterator[Check]:
+    problems = health.problems(reading)
+    troubled = {problem.name for problem in problems}
+    limits = {group["group"]: group for group in reading.groups}
+    for pool in reading.pools:
+        if (subject := f"pool {pool.name}") not in troubled:
+            detail = (
+                f"{health.space_of(pool)}; warning at {pool.warn_percent}%, "
+                f"critical at {pool.critical_percent}%"
+            )
+            if limit := top.limit_in_words(limits.get(qos.POOL_PREFIX + pool.name, {})):
+                detail += f"; limited to {limit}"
+            yield Check(subject, "ok", detail)
+    for each in reading.disks:
+        if (subject := f"disk {each.disk.name}") not in troubled:
+            yield Check(subject, "ok", _described(each.disk))
+    yield from problems
+
+
+def _described(disk: Disk) -> str:
+    size = units.format_size(disk.size_bytes)
+    if disk.used_bytes is not None:
+        size = f"{units.format_size(disk.used_bytes)} of {size} used"
+    vm = f"VM {disk.domain.name}" if disk.domain else None
+    return "; ".join(part for part in (size, vm, disk.data_path) if part)
