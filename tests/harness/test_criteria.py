@@ -12,7 +12,7 @@ from penstock.fleets import lifecycle
 from penstock.load import fio
 from penstock.plans import runner
 from penstock.plans.protocol import RunOptions
-from penstock.plans.vhost import preflight, remote, testbed
+from penstock.plans.vhost import preflight, remote
 from penstock.plans.vhost.local import Counters
 from penstock.report import exports
 from penstock.results.judge import check_case
@@ -144,7 +144,7 @@ def booted(monkeypatch):
         return [fio.Outcome(sample("", min(1000, 5500 / len(servers))).read) for _ in servers]
 
     monkeypatch.setattr(lifecycle, "running_fleet", boot)
-    monkeypatch.setattr(testbed, "LocalFleet", fleet)
+    monkeypatch.setattr("penstock.plans.vhost.kind.LocalFleet", fleet)
     monkeypatch.setattr(fio, "measure", measure)
     monkeypatch.setattr(preflight, "before_boot", lambda *_: None)
     monkeypatch.setattr(preflight, "refusals", lambda *_: [])

@@ -7,7 +7,7 @@ import libvirt
 import pytest
 
 from penstock.host import facts
-from penstock.vm import domains, fio_channel, guest_definition, guest_image
+from penstock.vm import domains, guest_definition, guest_image
 from penstock.vm.emulators import Qemu
 
 from ..framework.mock_libvirt import definition
@@ -36,7 +36,7 @@ def arguments(domain):
 @pytest.mark.parametrize("hugepages", [False, True])
 def test_rendered_domain_passes_libvirts_schema(hugepages):
     domain = render(hugepages=hugepages, accel="kvm")
-    fio_channel.add(domain, Path("/run/guest"))
+    guest_definition.add_fio_channel(domain, Path("/run/guest"))
     domains.add_disk(domain, "blk", Path("/run/blk"), queues=2)
     domains.add_disk(domain, "scsi", Path("/run/scsi"), queues=2)
     assert domain.get("type") == "kvm"
@@ -67,7 +67,7 @@ def test_awkward_socket_path_stays_text(bus):
 
 def test_scsi_controllers_get_slots_of_their_own_and_leave_one_by_one():
     domain = render()
-    fio_channel.add(domain, Path("/run/guest"))
+    guest_definition.add_fio_channel(domain, Path("/run/guest"))
     domains.add_disk(domain, "scsi", Path("/run/one"))
     with_one = arguments(domain)
     domains.add_disk(domain, "scsi", Path("/run/two"))

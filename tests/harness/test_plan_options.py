@@ -7,12 +7,12 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
 from penstock.plans import capacity, loader, scaler
-from penstock.plans.vhost import matrix, preflight, scale
+from penstock.plans.vhost import matrix, preflight
 from penstock.storage import files
 from penstock.util.units import GIB, MIB
 from penstock.vm import fleet_storage
 
-LAPTOP = scale.Resources(
+LAPTOP = preflight.Resources(
     cores=2,
     kvm=False,
     memory_bytes=22 * GIB,
@@ -20,7 +20,7 @@ LAPTOP = scale.Resources(
     storage_bytes=50 * GIB,
     obstacles={"kernel/vhost-scsi": Obstacle("no module", "load it")},
 )
-SERVER = scale.Resources(
+SERVER = preflight.Resources(
     cores=112, kvm=True, memory_bytes=64 * GIB, hugepage_bytes=300 * GIB, storage_bytes=2000 * GIB
 )
 WITH_GUESTS = ["core-scaling", "rate-limit", "per-drive", "capacity", "demo"]
@@ -31,7 +31,7 @@ def shipped(name, *settings):
 
 
 def shrink(plan, pinned=(), host=LAPTOP):
-    return scaler.shrink(plan, lambda each: scale.fit(each, host), pinned)
+    return scaler.shrink(plan, lambda each: preflight.fit(each, host), pinned)
 
 
 def shapes(plan):

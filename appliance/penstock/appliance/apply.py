@@ -142,8 +142,7 @@ def _serve(target: Target, spec: DiskSpec) -> disks.Disk:
     if disk := disks.find_or_none(target, spec.name):
         if disk.state != "up":
             raise PenstockError(f"it is not up: {disk.reason}")
-        data_bdev = disk.share.bdev if disk.share else disk.bdev
-        same_data = data_bdev == spec.bdev or (disk.pool, disk.volume) == (spec.pool, volume)
+        same_data = disk.data_bdev == spec.bdev or (disk.pool, disk.volume) == (spec.pool, volume)
         if not same_data or disk.bus != spec.bus:
             raise AlreadyExists("another disk has this name; choose a new one")
         return disk

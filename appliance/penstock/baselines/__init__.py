@@ -23,7 +23,6 @@ def of_stack(stack: Stack) -> Baseline | None:
 
 
 def of(state: FleetState) -> Baseline | None:
-    """The baseline that serves a fleet."""
     return of_stack(state.members[0].stack) if state.members else None
 
 

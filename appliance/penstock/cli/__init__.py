@@ -15,11 +15,12 @@ from typing import NoReturn
 
 import typer
 
-from penstock.cli import leftovers, output
+from penstock.cli import output
 from penstock.cli.commands import LazyGroup
 from penstock.cli.options import option
 from penstock.errors import PenstockError
-from penstock.util import processes
+from penstock.util import paths, processes
+from penstock.util.progress import Progress
 
 app = typer.Typer(
     cls=LazyGroup,
@@ -45,6 +46,29 @@ def _print_version(is_wanted: bool) -> None:
         raise typer.Exit
 
 
+def _sweep_leftovers(progress: Progress) -> None:
+    """Undo what killed commands left. A failure here does not stop the current command."""
+    # Each of these modules is slow to load, and most commands need none of them.
+    folder = paths.state_dir_name()
+    with suppress(PenstockError, OSError):
+        if any(folder.glob("*/fleet.json")):
+            from penstock.vm import fleet_state
+
+            owners = [state.owner for state in fleet_state.load_all().values()]
+            if any(owner and not owner.is_running() for owner in owners):
+                from penstock.fleets import lifecycle
+
+                lifecycle.sweep(progress)
+        if any(folder.glob(".bdev-*/run.json")):
+            from penstock.host import workspace
+
+            workspace.sweep(progress)
+        if any(folder.glob("cgroup@*.json")):
+            from penstock.host import cgroups
+
+            cgroups.sweep()
+
+
 @app.callback()
 def _before_any_command(
     verbose: bool = option(
@@ -57,7 +81,7 @@ def _before_any_command(
         handler.setFormatter(_LogFormatter())
         logging.getLogger("penstock").addHandler(handler)
         logging.getLogger("penstock").setLevel(logging.DEBUG)
-    leftovers.sweep(lambda step: print(output.printable_lines(step), file=sys.stderr))
+    _sweep_leftovers(lambda step: print(output.printable_lines(step), file=sys.stderr))
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:

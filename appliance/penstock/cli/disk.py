@@ -178,7 +178,7 @@ def accept_file(name: str = NAME, path: Path | None = NEW_PATH, target: Target =
         raise PenstockError(f"disk {name} is not down; replace its file while penstockd is stopped")
     if pool := disk.pool:
         raise PenstockError(f"disk {name} is in a pool; run `penstock pool accept-file {pool}`")
-    files.accept_file(target, disk.share.bdev if disk.share else disk.bdev, path)
+    files.accept_file(target, disk.data_bdev, path)
     print_result(disk := disks.find(target, name), *_describe(disk))
     if disk.state != "up":
         raise typer.Exit(1)

@@ -3,15 +3,14 @@
 Only limits in guests need libvirt, which is slow to load, so `fleets` is imported only for them.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import typer
 
-from penstock.cli import limit_tables, options, output
-from penstock.cli.limit_tables import Limits
+from penstock.cli import options, output
 from penstock.cli.options import TARGET, argument, option
 from penstock.errors import PenstockError
 from penstock.host import cgroups
@@ -19,7 +18,7 @@ from penstock.specs import RATES
 from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
 from penstock.target import Target
-from penstock.util import processes
+from penstock.util import processes, units
 from penstock.vm import fleet_state
 
 if TYPE_CHECKING:
@@ -29,6 +28,7 @@ app = typer.Typer()
 
 Place = Literal["disk", "group", "pool", "vm", "fleet", "host"]
 Side = Literal["guest", "target"]
+Row = dict[str, Any]
 
 _PLACE_HELP = (
     "What is limited: disk, group or pool (in the target), vm or fleet (a fleet's guests), "
@@ -48,6 +48,16 @@ _KEYS: dict[str, Sequence[str]] = {
     "host": ("cpus", "cpu_limit"),
 }
 _ALL_KEYS = {key for keys in _KEYS.values() for key in keys}
+
+
+@dataclass
+class Limits:
+    """Limits as read back, which `--json` prints as they are. None is no limit."""
+
+    disks: list[Row] = field(default_factory=list)
+    groups: list[Row] = field(default_factory=list)
+    guests: list[Row] = field(default_factory=list)
+    host: list[Row] = field(default_factory=list)
 
 
 @app.command("set")
@@ -89,7 +99,7 @@ def set_(
     kind, names = _kind(place, names, where), names or []
     changes = _changes(kind, given)
     if kind == "guest":
-        limit_tables.print_limits(Limits(guests=_in_guests(_guests(place, names), changes)))
+        _print_limits(Limits(guests=_in_guests(_guests(place, names), changes)))
         return
     found = _disks(place, names, target) if kind == "disk" else []
     if kind == "disk":
@@ -110,7 +120,7 @@ def set_(
         rows = [row for each in found for row in qos.of_disks(*each)]
         return Limits(disks=rows) if found else _read(place, names, target)
 
-    limit_tables.print_limits(output.read_back(read))
+    _print_limits(output.read_back(read))
 
 
 @app.command()
@@ -120,7 +130,7 @@ def show(
     target: Target = TARGET,
 ) -> None:
     """Show the limits that are in force, in one place or in all."""
-    limit_tables.print_limits(_read(place, names or [], target))
+    _print_limits(_read(place, names or [], target))
 
 
 @app.command()
@@ -229,7 +239,7 @@ def _guests(place: Place, names: Sequence[str]) -> "list[Selection]":
     return limits.vms(names) if place == "vm" else limits.whole_fleets(names)
 
 
-def _in_guests(chosen: "list[Selection]", rates: Mapping[str, int | None]) -> list[dict[str, Any]]:
+def _in_guests(chosen: "list[Selection]", rates: Mapping[str, int | None]) -> list[Row]:
     from penstock.fleets import limits
 
     return [row for each in chosen for row in limits.change_in_guests(each, rates)]
@@ -266,3 +276,59 @@ def _confine(name: str, pids: list[int], changes: Mapping[str, Any]) -> None:
         cgroups.release(name)
         if cpus or percent:
             cgroups.confine(name, pids, cpus, percent)
+
+
+def _bandwidth(bytes_per_s: int) -> str:
+    return f"{units.format_size(bytes_per_s)}/s"
+
+
+def _listed(items: list[object]) -> str:
+    return ",".join(map(str, items))
+
+
+_count = "{:,}".format
+_COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
+    "iops": ("IOPS", _count),
+    "read_iops": ("Read IOPS", _count),
+    "write_iops": ("Write IOPS", _count),
+    "bandwidth": ("Bandwidth", _bandwidth),
+    "read_bandwidth": ("Read bandwidth", _bandwidth),
+    "write_bandwidth": ("Write bandwidth", _bandwidth),
+    "burst_ms": ("Burst", "{:,} ms".format),
+    "queue_depth": ("Queue depth", _count),
+    "group": ("Group", str),
+    "min_iops": ("Min IOPS", _count),
+    "weight": ("Weight", _count),
+    "throttled_ios": ("Requests held", _count),
+    "disks": ("Disks", _listed),
+    "cpus": ("Cores", _listed),
+    "cpu_percent": ("CPU", "{:g}%".format),
+    "throttled_s": ("Time held", "{:,.1f} s".format),
+}
+
+
+def _print_limits(limits: Limits | None) -> None:
+    """Print the tables that have rows. None stands for limits that could not be read back."""
+    output.print_result(limits, *(_tables(limits) if limits else ()))
+
+
+def _tables(limits: Limits) -> Iterator[output.Table | str]:
+    """A table for each place, without the columns that are empty."""
+    tables = {
+        "Disk": [(row["disk"] or f"bdev {row['bdev']}", row) for row in limits.disks],
+        "Group": [(row["group"], row | {"group": None}) for row in limits.groups],
+        "In guest": [(it["vm"] + ("" if it["running"] else " (off)"), it) for it in limits.guests],
+        "On host": [(row["name"], row) for row in limits.host],
+    }
+    if not any(tables.values()):
+        yield "No limit is set."
+    for number, (title, rows) in enumerate(each for each in tables.items() if each[1]):
+        keys = [key for key in _COLUMNS if any(row.get(key) for _, row in rows)]
+        if number:
+            yield ""
+        yield output.Table([{title: name} | _cells(row, keys) for name, row in rows], "", 1)
+
+
+def _cells(row: Row, keys: list[str]) -> Row:
+    cells = {_COLUMNS[key][0]: _COLUMNS[key][1](row[key]) if row[key] else None for key in keys}
+    return cells or {"Limits": "none"}

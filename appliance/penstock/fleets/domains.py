@@ -11,15 +11,7 @@ from penstock.host.facts import Accel
 from penstock.specs import FleetSpec
 from penstock.storage import disks
 from penstock.target import Target
-from penstock.vm import (
-    disk_owners,
-    domains,
-    fio_channel,
-    guest_definition,
-    guest_image,
-    guests,
-    hypervisor,
-)
+from penstock.vm import disk_owners, domains, guest_definition, guest_image, guests, hypervisor
 from penstock.vm.fleet_state import FleetState
 
 _MAX_TCG_GUESTS_WITH_CLOUD_INIT = 4
@@ -68,7 +60,7 @@ def define(
         )
         guest_definition.write_files(domain_spec, qemu_uid)
         definition = guest_definition.render(domain_spec)
-        fio_channel.add(definition, domain_spec.folder)
+        guest_definition.add_fio_channel(definition, domain_spec.folder)
         if baseline:
             baseline.add_disk(definition, state, member, qemu_uid, qemu)
         else:

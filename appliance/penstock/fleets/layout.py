@@ -5,6 +5,7 @@ import socket
 import uuid
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 from penstock import baselines
 from penstock.errors import AlreadyExists, PenstockError
@@ -14,8 +15,43 @@ from penstock.storage import drives, files
 from penstock.target import Target, check_socket_path
 from penstock.util import paths, processes, units
 from penstock.util.daemons import Daemon
-from penstock.vm import fio_channel, fleet_state, fleet_storage, hypervisor
+from penstock.vm import fleet_state, fleet_storage, guest_definition, hypervisor
 from penstock.vm.fleet_state import FleetState, Member
+
+
+@dataclass(frozen=True)
+class Setup:
+    fleet: FleetSpec
+    target: TargetSpec
+
+    @property
+    def stacks(self) -> str:
+        return " + ".join(dict.fromkeys(self.fleet.mix or [self.fleet.stack_of(0)]))
+
+    @property
+    def series(self) -> str:
+        """A description of everything but the number of guests, such as "blk/lvol, 2 cores"."""
+        if self.target.bdev:
+            return self.stacks
+        return f"{self.stacks}, {units.plural(self.target.cores, 'core')}"
+
+    def __str__(self) -> str:
+        return f"{self.series}, {units.plural(self.fleet.vms, 'VM')}"
+
+    def with_vms(self, vms: int) -> "Setup":
+        return Setup(self.fleet.model_copy(update={"vms": vms}), self.target)
+
+
+def per_host(setup: Setup, hosts: int) -> list[tuple[Setup, list[int]]]:
+    """Assign guests round-robin. Returns a setup and guests' numbers for each host with any."""
+    fleet, found = setup.fleet, []
+    for first in range(min(hosts, fleet.vms)):
+        numbers = list(range(first, fleet.vms, hosts))
+        stacks = tuple(map(fleet.stack_of, numbers))
+        thin = fleet.thin and any(stack.endswith("/lvol") for stack in stacks)
+        own = {"vms": len(numbers), "stack": None, "mix": stacks, "thin": thin}
+        found.append((Setup(fleet.model_copy(update=own), setup.target), numbers))
+    return found
 
 
 def check_new_name(name: str, taken: Container[str]) -> None:
@@ -72,7 +108,7 @@ def lay_out(
         )
         for index, number in enumerate(numbers or range(spec.vms))
     ]
-    check_socket_path(fio_channel.socket_in(folder / members[-1].name))
+    check_socket_path(guest_definition.fio_socket_in(folder / members[-1].name))
     if uri:
         with closing(hypervisor.connect(uri)) as connection:
             taken = {domain.name() for domain in connection.listAllDomains()}

@@ -84,7 +84,7 @@ def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
     pool_names = {pool.name for pool in lost_pools}
     lost = [each for each in snapshots.list_snapshots(target) if each.pool in pool_names]
     yield from (f"snapshot {each.name}" for each in lost)
-    named = {each.uuid for each in lost} | {_data_bdev(disk) for disk in lost_disks}
+    named = {each.uuid for each in lost} | {disk.data_bdev for disk in lost_disks}
     for pool in lost_pools:
         if not _is_own(state, pool):
             yield f"pool {pool.name}"
@@ -133,7 +133,7 @@ def _find_dependents(state: FleetState, target: Target) -> tuple[list[Pool], lis
     lost = [pool for pool in every_pool if depends_on_fleet(pool, pool.bdev)]
     lost.sort(key=lambda pool: -len(list(with_bases(pool.bdev))))
     names, found = {pool.name for pool in lost}, disks.list_disks(target)
-    return lost, [it for it in found if it.pool in names or depends_on_fleet(it, _data_bdev(it))]
+    return lost, [it for it in found if it.pool in names or depends_on_fleet(it, it.data_bdev)]
 
 
 def _details(bdev: dict[str, Any], key: str, *, of: str | None = None) -> list[str]:
@@ -143,10 +143,6 @@ def _details(bdev: dict[str, Any], key: str, *, of: str | None = None) -> list[s
         for driver, details in bdev.get("driver_specific", {}).items()
         if of in (None, driver) and isinstance(details, dict) and details.get(key)
     ]
-
-
-def _data_bdev(disk: Disk) -> str:
-    return disk.share.bdev if disk.share else disk.bdev
 
 
 def _delete_splits(target: Target, bdevs: dict[str, dict[str, Any]], base: str) -> None:

@@ -77,7 +77,6 @@ class Workspace(UndoRecord):
 
 @contextmanager
 def opened() -> Iterator[Workspace]:
-    """A workspace for the length of the block."""
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=paths.state_dir()))
     with Workspace(folder=folder).held() as workspace:
         yield workspace

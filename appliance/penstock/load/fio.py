@@ -27,7 +27,7 @@ from penstock.load.fio_jobs import Options
 from penstock.results.models import Flow
 from penstock.specs import LoadSpec
 from penstock.util import processes, waiting
-from penstock.vm import fio_channel, guest_limits
+from penstock.vm import guest_definition, guest_limits
 from penstock.vm.guests import Guest, GuestDisk
 
 _PID_FILE = "/run/fio-server.pid"
@@ -72,8 +72,6 @@ class Server:
 
 @dataclass(frozen=True)
 class RemoteGuest:
-    """A guest on another host."""
-
     name: str
     host: str
 
@@ -95,7 +93,7 @@ AnyServer = Server | RemoteServer
 
 def start_server(guest: Guest, serial: str) -> Server:
     """Start a fio server in the guest, inside the cgroup that limits apply to."""
-    channel = fio_channel.socket_of(ET.fromstring(guest.domain.XMLDesc()))
+    channel = guest_definition.fio_socket_of(ET.fromstring(guest.domain.XMLDesc()))
     if channel is None:
         raise PenstockError(f"{guest.name} has no channel for fio; bring its fleet up again")
     disk = guest.find_disk(serial)
@@ -106,7 +104,7 @@ def start_server(guest: Guest, serial: str) -> Server:
         "fio", f"--server=sock:{_SERVER_SOCKET}", f"--daemonize={_PID_FILE}"
     )
     bridge = inspect.getsource(fio_bridge)
-    guest.shell(_START_SCRIPT, fio_channel.PORT_NAME, bridge, _SERVER_SOCKET, *server)
+    guest.shell(_START_SCRIPT, guest_definition.FIO_PORT_NAME, bridge, _SERVER_SOCKET, *server)
     return Server(guest, channel, disk)
 
 
@@ -209,7 +207,7 @@ def _run_jobs(
 
 
 class Relay:
-    """Accepts one connection on the socket `path`, and forwards it to a guest's `fio_channel`.
+    """Accepts one connection on the socket `path`, and forwards it to a guest's fio channel.
 
     fio's client prints nothing until every server has finished or hung up, and it cannot be told to
     give up on one. Without a relay to cut, one frozen guest would lose all the others' figures.

@@ -65,7 +65,6 @@ def became_steady(job_report: Any) -> bool:
 
 
 def job_file(name: str, options: Options) -> str:
-    """The text of a job file with one job."""
     lines = [f"[{name}]", *(f"{key}={value}" for key, value in options.items())]
     for line in lines:
         if not re.fullmatch(r"[\w\[\]=/:.,%-]+", line):

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from penstock.errors import NotFound, PenstockError
 from penstock.fleets import layout, lifecycle
-from penstock.fleets.setups import Setup, per_host
+from penstock.fleets.layout import Setup, per_host
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.ssh import agent, connection
 from penstock.ssh.agent import Session, operation

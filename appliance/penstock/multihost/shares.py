@@ -126,7 +126,7 @@ def _is_on_bdev(target: Target, name: str, bdev: str) -> bool:
     """Whether an earlier run of `share` has created the disk already."""
     if not (disk := disks.find_or_none(target, name)):
         return False
-    own = target.bdevs().get(disk.share.bdev if disk.share else disk.bdev, {})
+    own = target.bdevs().get(disk.data_bdev, {})
     return bdev in (own.get("name"), own.get("uuid"), *own.get("aliases", []))
 
 

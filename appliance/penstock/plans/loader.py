@@ -108,7 +108,6 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
 
 
 def demo() -> VhostPlan:
-    """The plan that `penstock demo` runs."""
     return cast(VhostPlan, load(DEMO))
 
 

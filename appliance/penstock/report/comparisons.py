@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from penstock import points
 from penstock.points import Parameters, Point
-from penstock.report import conditions, exports, tables
+from penstock.report import exports, tables
 from penstock.results.models import Results
 
 _FIGURES = ("iops", "mean_us", "p99_us", "host_cpu_cores", "target_cpu_cores", "dropped")
@@ -71,7 +71,6 @@ def pairs(a: Results, b: Results) -> list[Pair]:
 
 
 def table(matched: Sequence[Pair]) -> tables.Table:
-    """Make a table with one row for each pair."""
     rows = []
     for pair in matched:
         cells = tables.setup_cells(pair.either)
@@ -95,6 +94,6 @@ def table(matched: Sequence[Pair]) -> tables.Table:
 
 def differences(a: Results, b: Results) -> dict[str, tuple[str, str]]:
     """List the conditions that differed, by heading."""
-    first, second = conditions.of(a), conditions.of(b)
+    first, second = tables.conditions(a), tables.conditions(b)
     both = {key: (first.get(key, "no"), second.get(key, "no")) for key in first | second}
     return {key: (old, new) for key, (old, new) in both.items() if old != new}

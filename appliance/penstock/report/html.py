@@ -6,7 +6,7 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.report import charts, comparisons, conditions, tables
+from penstock.report import charts, comparisons, tables
 from penstock.report.plots import Chart
 from penstock.results.models import GuestCase, Results
 from penstock.util import templates, units
@@ -48,13 +48,12 @@ def write(results: Results, file: Path) -> None:
             for point, case in shown
         ],
         tolerance=tolerance,
-        conditions=conditions.of(results),
+        conditions=tables.conditions(results),
     )
     file.write_text(page, encoding="utf-8")
 
 
 def write_comparison(a: Results, b: Results, file: Path) -> None:
-    """Write the page that compares two runs."""
     both = [
         replace(point, setup=point.setup._replace(stack=f"{name}: {_one_name(point)}"))
         for name, run in (("A", a), ("B", b))
@@ -65,7 +64,9 @@ def write_comparison(a: Results, b: Results, file: Path) -> None:
         runs={"A": a, "B": b},
         table=comparisons.table(comparisons.pairs(a, b)),
         differences=(differences := comparisons.differences(a, b)),
-        conditions={key: line for key, line in conditions.of(a).items() if key not in differences},
+        conditions={
+            key: line for key, line in tables.conditions(a).items() if key not in differences
+        },
         sections=charts.sections(both),
     )
     file.write_text(page, encoding="utf-8")

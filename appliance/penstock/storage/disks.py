@@ -82,6 +82,10 @@ class Disk:
     imported: bool
     """Whether another host holds the data, and shares it with this one."""
 
+    @property
+    def data_bdev(self) -> str:
+        return self.share.bdev if self.share else self.bdev
+
 
 class DiskOptions(TypedDict, total=False):
     """The optional settings of any new disk. By default it is a writable blk disk."""

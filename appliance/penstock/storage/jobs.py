@@ -35,7 +35,6 @@ class JobFailed(PenstockError):
 
 
 def start(target: Target, method: str, **params: object) -> Job:
-    """Call a method that starts a job."""
     return Job(**target.change(method, **params))
 
 

@@ -51,8 +51,6 @@ class Pool:
 
 
 class PoolOptions(TypedDict, total=False):
-    """The optional settings of any new pool."""
-
     cluster_bytes: int | None
     force: bool
     """Whether to overwrite storage that has a known signature."""

@@ -51,7 +51,6 @@ class Daemon:
 
     @classmethod
     def current(cls) -> "Daemon":
-        """The calling process."""
         return cls.of(os.getpid())
 
     def is_of_this_boot(self) -> bool:

@@ -195,7 +195,6 @@ def await_ready(
 
 
 def accepts_connections(path: Path) -> bool:
-    """Whether something listens on a Unix socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(path)) == 0
 

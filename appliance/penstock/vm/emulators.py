@@ -10,8 +10,6 @@ from typing import Self
 
 @dataclass(frozen=True, order=True)
 class Qemu:
-    """A release of QEMU."""
-
     major: int
     minor: int
 

@@ -16,8 +16,6 @@ from penstock.util.undo import Record
 
 
 class Member(BaseModel):
-    """One guest of a fleet."""
-
     name: str
     stack: Stack
     disk: str
@@ -48,8 +46,6 @@ class Slice(BaseModel):
 
 
 class FleetState(Record):
-    """Everything that a fleet consists of."""
-
     PATTERN = "*/fleet.json"
     IF_DAMAGED = "stop that fleet's processes and delete its folder"
 

@@ -1,4 +1,8 @@
-"""Defines a fleet's guest: its domain XML, rendered from libvirt-xml/, and its files."""
+"""Defines a fleet's guest: its domain XML, rendered from libvirt-xml/, and its files.
+
+The only way to a guest's fio server is a virtio-serial port whose host end is a Unix socket, in a
+folder that no other user may enter.
+"""
 
 import os
 import tempfile
@@ -11,7 +15,7 @@ from penstock.host import facts
 from penstock.host.facts import Accel
 from penstock.storage import image_files
 from penstock.util import processes, templates, units
-from penstock.vm import domains, fio_channel, guest_image
+from penstock.vm import domains, guest_image
 
 # The size of TCG's translation cache for a lean guest. By default it grows to 1 GiB.
 LEAN_CODE_MIB = 64
@@ -19,6 +23,8 @@ LEAN_CODE_MIB = 64
 READY_FILE = "/run/penstock-ready"
 NO_CLOUD_INIT = "systemd.unit=qemu-guest-agent.service"
 """The kernel argument that skips cloud-init. The guest's agent then runs `setup_script`."""
+
+FIO_PORT_NAME = "org.penstock.fio.0"
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
     """Create a guest's overlay, seed and console log, which only QEMU's user may open."""
     spec.folder.mkdir()
     spec.folder.chmod(0o711)
-    fio_channel.make_folder(spec.folder, qemu_uid)
+    _make_fio_folder(spec.folder, qemu_uid)
     files = [spec.console_log]
     if not spec.boot_socket:
         image_files.create_overlay(spec.overlay, spec.image.root)
@@ -129,6 +135,34 @@ def render(spec: DomainSpec) -> ET.Element:
         (devices,) = domain.iterfind("devices")
         devices.insert(0, domains.blk_disk(spec.boot_socket, "vda"))
     return domain
+
+
+def fio_socket_in(guest_folder: Path) -> Path:
+    """Where libvirt listens for the guest whose files are in this folder."""
+    return guest_folder / "fio" / "sock"
+
+
+def _make_fio_folder(guest_folder: Path, qemu_uid: int) -> None:
+    """Create the fio socket's folder. libvirt creates the socket, as root or as QEMU's user."""
+    folder = fio_socket_in(guest_folder).parent
+    folder.mkdir(mode=0o700)
+    if os.geteuid() == 0:
+        os.chown(folder, qemu_uid, -1)
+    elif qemu_uid != os.geteuid():
+        # The system's libvirt gives the socket to QEMU's user. It inherits this ACL, for us.
+        processes.add_acl(folder, f"default:user:{os.geteuid()}:rw")
+
+
+def add_fio_channel(domain: ET.Element, guest_folder: Path) -> None:
+    """Add fio's port to a domain, after the guest agent's port, which must be the first."""
+    values = {"socket": fio_socket_in(guest_folder), "name": FIO_PORT_NAME}
+    (devices,) = domain.iterfind("devices")
+    devices.append(domains.from_template("fio-channel", **values))
+
+
+def fio_socket_of(domain: ET.Element) -> Path | None:
+    source = domain.find(f"devices/channel/target[@name='{FIO_PORT_NAME}']/../source")
+    return None if source is None else Path(source.attrib["path"])
 
 
 def fleet_id(domain: ET.Element) -> str | None:

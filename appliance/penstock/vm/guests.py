@@ -41,8 +41,6 @@ class GuestError(PenstockError):
 
 @dataclass(frozen=True)
 class GuestDisk:
-    """A disk as its guest sees it."""
-
     path: str
     number: str
     """The device number, as MAJOR:MINOR."""

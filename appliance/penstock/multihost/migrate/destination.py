@@ -25,8 +25,6 @@ from penstock.vm.fleet_state import FleetState, Member
 
 
 class Prepared(BaseModel):
-    """What `prepare` has set up for the guest."""
-
     libvirt_socket: Path
     libvirt_uri: str
     disk_sockets: dict[str, Path]

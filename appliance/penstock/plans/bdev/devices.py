@@ -130,7 +130,6 @@ def prepare(plan: BdevPlan, workspace: Workspace, *, force: bool) -> list[Device
 
 
 def describe(plan: BdevPlan) -> str:
-    """Describe the storage for the report."""
     spec, (on_nvme, on_paths) = plan.storage, _drives_needed(plan)
     parts = []
     if simulated := sum(map(is_in_memory, spec.nvme[:on_nvme])):

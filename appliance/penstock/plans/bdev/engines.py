@@ -78,7 +78,6 @@ class Drives:
 def measure(
     engine: Engine, workload: Workload, devices: Sequence[Device], workspace: Workspace
 ) -> Totals:
-    """Run one load with one engine."""
     if engine == "nvme":
         target = perf.on_drives(device.transport for device in devices)
     elif engine == "bdev":

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from dataclasses import dataclass
 
-from penstock.fleets.setups import Setup
+from penstock.fleets.layout import Setup
 from penstock.load import fio, fio_jobs, job_files
 from penstock.specs import FleetSpec, VhostPlan, writes
 from penstock.storage import files
@@ -39,8 +39,6 @@ class Load:
 
 @dataclass(frozen=True)
 class Step:
-    """One load on one fleet."""
-
     setup: Setup
     load: Load
 

@@ -12,14 +12,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from penstock.errors import PenstockError
-from penstock.fleets.setups import Setup, per_host
+from penstock.fleets.layout import Setup, per_host
 from penstock.host import workspace
 from penstock.load import fio, fio_jobs
 from penstock.multihost import distributed_fleets
 from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import matrix, preflight
 from penstock.plans.vhost.local import Counters, LocalFleet
-from penstock.plans.vhost.scale import Resources
+from penstock.plans.vhost.preflight import Resources
 from penstock.results.models import CpuUse, Environment, Sample
 from penstock.specs import LimitSpec, VhostPlan
 from penstock.ssh import connection
@@ -108,7 +108,6 @@ def running(
 
 
 def fio_mismatches(hosts: Sequence[Host]) -> list[str]:
-    """Name each host whose fio differs from ours."""
     ours, versions = fio_jobs.version(), connection.gather([h.start(_fio_version) for h in hosts])
     return [
         f"{host.label} has {theirs} and this host has {ours}, but fio talks only to its own "
