@@ -1,9 +1,9 @@
 //! Starts DPDK's Environment Abstraction Layer (EAL), which allocates our hugepage memory. It runs
-//! in memory only, with no files, sockets or bus scan.
+//! in memory only, with no files, sockets or bus scan, and not at all without hugepages.
 
 use crate::Error;
 use std::ffi::{CString, c_char};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 const MIB: u64 = 1 << 20;
 
@@ -24,11 +24,11 @@ pub struct Options {
     pub no_huge: bool,
 }
 
-static MEMORY: OnceLock<Memory> = OnceLock::new();
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
-/// What [`init`] chose. Without an EAL, as in unit tests, memory is ordinary.
+/// What [`init`] chose. Until then, as in unit tests, memory is ordinary.
 pub fn memory() -> Memory {
-    MEMORY.get().copied().unwrap_or(Memory::Ordinary)
+    if IS_RUNNING.load(Ordering::Acquire) { Memory::Hugepages } else { Memory::Ordinary }
 }
 
 /// The hugepage memory, of all page sizes, that is neither in use nor reserved.
@@ -63,18 +63,19 @@ fn choose(options: Options, free_mib: u64) -> Result<Memory, Error> {
     }
 }
 
-/// Starts the EAL. A process can do so once.
+/// Chooses the memory, and starts the EAL if that is hugepages. A process can do so once.
 pub fn init(options: Options) -> Result<Memory, Error> {
-    let memory = choose(options, free_hugepages_mib())?;
+    if choose(options, free_hugepages_mib())? == Memory::Ordinary {
+        return Ok(Memory::Ordinary);
+    }
     // Lcore 0 stands for the main core, whose number may exceed the EAL's limit on lcores.
     let mut args = format!(
-        "penstock --lcores=0@{} --no-pci --no-telemetry --iova-mode=va --log-level=*:error",
+        "penstock --lcores=0@{} --in-memory --no-pci --no-telemetry --iova-mode=va \
+         --log-level=*:error",
         options.main_core
     );
-    match (memory, options.mem_size_mib) {
-        (Memory::Ordinary, _) => args += " --no-shconf --no-huge -m 8",
-        (Memory::Hugepages, None | Some(0)) => args += " --in-memory",
-        (Memory::Hugepages, Some(mib)) => args += &format!(" --in-memory -m {mib}"),
+    if let Some(mib @ 1..) = options.mem_size_mib {
+        args += &format!(" -m {mib}");
     }
     // The EAL pins the thread that starts it, and new threads would inherit that affinity. So it is
     // started on a thread of its own.
@@ -87,7 +88,8 @@ pub fn init(options: Options) -> Result<Memory, Error> {
     if std::thread::spawn(start).join().map_or(true, |status| status < 0) {
         return Err(Error::Eal);
     }
-    Ok(*MEMORY.get_or_init(|| memory))
+    IS_RUNNING.store(true, Ordering::Release);
+    Ok(Memory::Hugepages)
 }
 
 /// Marks all descriptors close-on-exec, so that a program we start does not keep the EAL's
@@ -99,7 +101,7 @@ pub fn close_on_exec() {
 
 /// Makes the calling thread, already pinned, an lcore, so that the EAL knows its NUMA node.
 pub fn register_thread() {
-    if MEMORY.get().is_some() {
+    if memory() == Memory::Hugepages {
         // SAFETY: the EAL runs. If it is out of lcores, the thread simply stays unregistered.
         unsafe { dpdk_sys::rte_thread_register() };
     }
