@@ -1,11 +1,14 @@
 """Two reactors share no cache line that either writes on the I/O path.
 
 The real daemon runs under `cache_lines.c`. It sees user space only, so what the kernel shares, such
-as a file's inode, is not covered.
+as a file's inode, is not covered. Nor is an aio write that would block, which goes through the
+shared thread pool. On a disk that is one which allocates or changes the file's time, and under
+valgrind nearly each one changes it. So aio is written in memory, and only read on a disk.
 """
 
 import os
 import shlex
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from penstock.host import facts
 from penstock.util import processes
 
 from ..framework.loads import load
-from ..framework.rig import run
+from ..framework.rig import make_file, run
 from ..framework.waiting import wait_until
 from .test_balance import places
 
@@ -26,7 +29,7 @@ DEPTH = 4
 # A line that each batch writes has four times this. What is written now and then stays below: the
 # count of a volume's map when the store replaces it, and the watchdog's handle after a rest.
 WRITES = REQUESTS // DEPTH // 4
-STACKS = ["null", "split-null", "thick-uring", "split-aio", "split-uring", "nvme"]
+STACKS = ["null", "split-null", "thick-uring", "split-uring", "nvme"]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +66,7 @@ def rig(start, folder, tool, monkeypatch):
     return start(cores=facts.usable_cores()[:2])
 
 
-def shared_lines(rig, disks):
+def shared_lines(rig, disks, pattern="randrw"):
     """Load each disk through a queue on each reactor. Gives the users of each shared line."""
     result, flag = rig.folder / "lines", rig.folder / "lines.on"
     reactors = rig.call("framework_get_reactors")["reactors"]
@@ -72,7 +75,7 @@ def shared_lines(rig, disks):
         stats = map(rig.iostat, disks.values())
         return min(it["num_read_ops"] + it["num_write_ops"] for it in stats)
 
-    with load(rig, disks, "-w", "randrw", "--queues", 2, "-q", DEPTH, "-t", 600, "--inflight"):
+    with load(rig, disks, "-w", pattern, "--queues", 2, "-q", DEPTH, "-t", 600, "--inflight"):
         wait_until(lambda: served() > 100)
         assert len({(name, core) for (name, _), core in places(rig).items()}) == 2 * len(disks)
         flag.touch()
@@ -95,13 +98,21 @@ def shared_lines(rig, disks):
 
 
 def test_reactors_share_no_line_that_is_written(rig):
-    disks = {}
+    disks, in_memory = {}, rig.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
     for kind in ("blk", "scsi"):
+        file = make_file(Path(in_memory, kind))
+        bdev = rig.call("bdev_aio_create", name=f"aio-{kind}", filename=file, block_size=512)
+        disks[rig.serve(kind, bdev)] = bdev
         for stack in STACKS:
             # A drive that keeps no data, since two queues may well write the same block.
             bdev = rig.drive("size_mib=8,data=off")[0] if stack == "nvme" else rig.bdev(stack)
             disks[rig.serve(kind, bdev)] = bdev
     assert shared_lines(rig, disks) == {}
+
+
+def test_reactors_that_read_a_file_on_a_disk_share_no_line_that_is_written(rig):
+    bdev = rig.bdev("split-aio")
+    assert shared_lines(rig, {rig.serve("blk", bdev): bdev}, "randread") == {}
 
 
 def test_check_finds_the_record_that_queues_under_one_limit_share(rig):
