@@ -18,6 +18,9 @@ UEFI = "/usr/share/ovmf/OVMF.fd"
 MIB = 1 << 20
 DEADLINE_S = 600
 DISK_GIB = 5
+# TCG emulates AMD-V, so the guests within run under KVM. Without nested paging (`npt`) KVM keeps
+# shadow page tables, and they take many times as long.
+CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+svm,+npt"
 # These spare TCG from translating code again for each address, and from reading an emulated clock.
 EMULATED = "norandmaps mitigations=off tsc=reliable init_on_alloc=0"
 NETWORK = [
@@ -94,7 +97,7 @@ class Vm:
     def start(self, options):
         """Start QEMU with these options, which include AGENT_PORT, and wait for the agent."""
         options = [
-            ("-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"),
+            ("-cpu", CPU),
             ("-display", "none"),
             ("-serial", f"file:{self.console_log}"),
             ("-qmp", f"unix:{self.folder}/qmp,server=on,wait=off"),

@@ -1,4 +1,4 @@
-"""What takes too long for CI: logging in, and guests inside the appliance, emulated twice over."""
+"""What takes too long for CI: logging in, and guests under the appliance's own KVM."""
 
 import json
 import shlex
