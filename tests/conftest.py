@@ -3,6 +3,7 @@
 The markers are listed in pyproject.toml. They are the only way to leave a test out of a run.
 """
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(name)
         if (names | added) & {"guest", "slow"} and config.getoption("timeout") is None:
             item.add_marker(pytest.mark.timeout(LONG_TIMEOUT_S))
+
+
+def pytest_collection_finish():
+    """Thousands of collected tests would otherwise be walked at each garbage collection."""
+    gc.freeze()
