@@ -37,7 +37,11 @@ def await_hang_ups(target):
 
 
 def backported_qemu(folder):
-    """The path of QEMU 10, copied to where QEMU's user can reach it."""
+    """The path of QEMU 10, copied to where QEMU's user can reach it.
+
+    A guest that must survive a live migration needs it. Under TCG, QEMU before 9.0 does not reset
+    its TLBs when it clears the dirty bitmap, so now and then it loses a vCPU's own write.
+    """
     assert BACKPORTED_QEMU.exists(), "run `make build/qemu-backports`"
     if not (folder / "qemu").exists():
         processes.run("cp", "-a", BACKPORTED_QEMU, folder / "qemu")

@@ -8,7 +8,7 @@ from penstock.vm import attachments
 
 from ..framework.ceph_cluster import POOL, USER, Cluster
 from ..framework.waiting import wait_until
-from .lab import Machine, Site
+from .lab import Machine, Site, backported_qemu
 from .loads import verifying
 
 pytestmark = pytest.mark.ceph
@@ -18,7 +18,7 @@ class MachineOnCeph(Machine):
     """It has one more disk, "ceph"."""
 
     def __init__(self, folder, cluster):
-        super().__init__(folder, "blk")
+        super().__init__(folder, "blk", backported_qemu(folder.parent))
         self.cluster, self.image = cluster, cluster.new_image(16 * MIB)
 
     def serve(self, site):

@@ -172,7 +172,7 @@ def test_guest_is_paused_and_resumed_then_saved_and_restored(machine):
         machine.save_and_restore()
 
 
-@on_one_or_in_a_soak_both
+@on("backported")
 def test_guest_migrates_there_and_back(machine):
     here = machine.site
     with Site(here.folder.with_name(f"{machine.name}b")) as there:

@@ -1,7 +1,9 @@
 """`disk share` and `fleet migrate` between two hosts."""
 
 import json
+import tempfile
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ from penstock.util.units import MIB
 from penstock.vm.fleet_state import FleetState
 
 from ..framework.waiting import wait_until
+from ..guests.lab import backported_qemu
 from .lan import configuration
 
 # fio tells a block from an older version of itself only if it runs by loops, not by time.
@@ -124,10 +127,18 @@ def guest_on(host, name):
         yield guest
 
 
+@pytest.fixture
+def emulator():
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        Path(name).chmod(0o755)
+        yield backported_qemu(Path(name))
+
+
 @pytest.mark.slow
-def test_guest_under_verifying_fio_migrates_on_a_shared_volume(lan):
+def test_guest_under_verifying_fio_migrates_on_a_shared_volume(emulator, lan):
     desk, a, b = lan.desk, lan.a, lan.b
     small = ["--memory=192M", "--disk-size=16M", "--setup=agent", "--memory-backing=memfd"]
+    small.append(f"--emulator={emulator}")
     desk.penstock("fleet", "up", "lab", "-n2", "--stack=blk/lvol", "--host=a", "--host=b", *small)
 
     def whereabouts():
