@@ -54,6 +54,13 @@ def tool(tmp_path_factory):
 
 
 @pytest.fixture
+def in_memory():
+    """A folder on tmpfs. Name it before `rig`, so that its files outlast the daemon."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        yield Path(name)
+
+
+@pytest.fixture
 def rig(start, folder, tool, monkeypatch):
     command = [processes.require_program("valgrind"), "-q", "--tool=lines", "--fair-sched=yes"]
     command += ["--vgdb=no", processes.find_own_program("penstockd"), "--seccomp", "off"]
@@ -97,10 +104,10 @@ def shared_lines(rig, disks, pattern="randrw"):
     return {line: users for line, users in both.items() if max(users)[0] >= WRITES}
 
 
-def test_reactors_share_no_line_that_is_written(rig):
-    disks, in_memory = {}, rig.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+def test_reactors_share_no_line_that_is_written(in_memory, rig):
+    disks = {}
     for kind in ("blk", "scsi"):
-        file = make_file(Path(in_memory, kind))
+        file = make_file(in_memory / kind)
         bdev = rig.call("bdev_aio_create", name=f"aio-{kind}", filename=file, block_size=512)
         disks[rig.serve(kind, bdev)] = bdev
         for stack in STACKS:
