@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 
+from ..framework import effort
 from ..framework.mock_guest.protocol import DEADLINE_S
 from ..framework.mock_libvirt import is_frozen
 from ..framework.waiting import wait_until
@@ -183,7 +184,7 @@ def rounds():
 
 
 def test_each_change_is_whole_or_absent_and_can_be_repeated(rounds):
-    for number in range(ROUNDS or len(rounds.commands.kinds)):
+    for number in range(ROUNDS or effort.rounds(len(rounds.commands.kinds))):
         try:
             rounds.play()
         except BaseException as error:

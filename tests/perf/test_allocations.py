@@ -8,10 +8,11 @@ import pytest
 
 from penstock.target import running_target
 
+from ..framework import effort
 from ..framework.remotes import Far, attach
 from ..framework.waiting import wait_until
 
-REQUESTS = 5000
+REQUESTS = effort.rounds(5000)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import resource
 import time
 
@@ -11,6 +10,7 @@ import pytest
 from penstock.host import facts
 from penstock.target import RpcError
 
+from ..framework import effort
 from ..framework.loads import load
 from ..framework.mock_guest.memory import KIB, PAGE
 from ..framework.mock_guest.protocol import DEADLINE_S
@@ -18,7 +18,7 @@ from ..framework.mock_guest.scsi import GOOD, compare_and_write
 from ..framework.rig import noise, round_trips, spdk_rpc
 from ..framework.waiting import wait_until
 
-MOVES = int(os.environ.get("PENSTOCK_MOVES", "300"))
+MOVES = effort.rounds(300, "PENSTOCK_MOVES")
 # So that a move succeeds however busy the host is.
 PATIENT_MS = 10_000
 

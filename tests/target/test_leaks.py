@@ -1,16 +1,16 @@
 """Guests come, work and go, and the daemon ends as it began. `make soak` makes 10,000 visits."""
 
-import os
 import re
 import struct
 
 import pytest
 
+from ..framework import effort
 from ..framework.mock_guest.memory import KIB, MIB, Memory, Region
 from ..framework.rig import DRIVERS, make_file, noise, round_trips, run
 from ..framework.waiting import wait_until
 
-VISITS = int(os.environ.get("PENSTOCK_VISITS", "200"))
+VISITS = effort.rounds(200, "PENSTOCK_VISITS")
 WARM_UP_VISITS = 60
 # Lists grow to their longest use, and the allocator keeps pages and mappings that it has freed.
 SLACK = {"heap_bytes": 16 * KIB, "resident_kib": 2048, "mappings": 8}

@@ -15,6 +15,7 @@ from contextlib import suppress
 from penstock.errors import PenstockError
 from penstock.target import RpcError
 
+from ..framework import effort
 from ..framework.lvols import assert_same, check_file, read_all
 from ..framework.mock_guest.blk import WRITE_ZEROES, extent
 from ..framework.mock_guest.memory import KIB, MIB
@@ -22,7 +23,7 @@ from ..framework.mock_guest.protocol import DEADLINE_S
 from ..framework.rig import Rig, make_file, noise
 from ..framework.waiting import wait_until
 
-ROUNDS = int(os.environ.get("PENSTOCK_KILL_ROUNDS", "15"))
+ROUNDS = effort.rounds(15, "PENSTOCK_KILL_ROUNDS")
 DISK_BYTES = 4 * MIB
 CLUSTER = 128 * KIB
 SECTOR = 512

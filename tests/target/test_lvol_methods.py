@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from ..framework import effort
 from ..framework.lvols import (
     CLUSTER,
     STORE_BYTES,
@@ -331,7 +332,7 @@ def test_random_changes_match_the_model(rig, cluster):
     store.create("thick", 2 * MIB, thin=False)
     store.clone_bdev("golden", "outside", image)
     writable, snapshots = ["thick", "outside"], []
-    for step in range(60):
+    for step in range(effort.rounds(60)):
         volume = dice.choice(writable)
         model = store.images[volume]
         with attached(rig, store[volume]) as guest:

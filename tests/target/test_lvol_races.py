@@ -11,6 +11,7 @@ import pytest
 
 from penstock.util import processes
 
+from ..framework import effort
 from ..framework.lvols import CLUSTER, Store, assert_same, attached, check_file, read_all
 from ..framework.mock_guest import blk
 from ..framework.mock_guest.memory import KIB, MIB
@@ -39,7 +40,7 @@ def test_concurrent_first_writes_are_all_kept(rig, leaf, shape, stride):
     with attached(rig, store["disk"], queues=QUEUES) as guest:
         reactors = rig.call("framework_get_reactors")["reactors"]
         assert all(reactor["lw_threads"] for reactor in reactors)
-        for cluster in range(16):
+        for cluster in range(clusters := effort.rounds(16)):
             writes = {cluster * CLUSTER + slot * stride: noise(512) for slot in range(32)}
             requests = [
                 guest.begin_write(offset, data, queue=number % QUEUES)
@@ -48,7 +49,7 @@ def test_concurrent_first_writes_are_all_kept(rig, leaf, shape, stride):
             for request, (offset, data) in zip(requests, writes.items(), strict=True):
                 request.result()
                 store.images["disk"][offset : offset + 512] = data
-    assert store.used() == (32 if shape == "clone" else 16)
+    assert store.used() == {"thin": clusters, "thick": 16, "clone": 16 + clusters}[shape]
     store.verify()
 
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from ..framework import effort
 from ..framework.mock_guest.memory import MIB
 from ..framework.mock_guest.protocol import (
     F_EVENT_IDX,
@@ -269,13 +270,13 @@ def test_polling_target_asks_for_no_kicks(rig, without):
 @either_notification
 def test_no_wake_up_is_lost_while_the_target_falls_asleep(rig, leaf, ring_format, without):
     guest = rig.guest("blk", rig.bdev(leaf), without=without)
-    pauses = random.Random(1)
-    for _ in range(1500):
+    pauses, reads = random.Random(1), effort.rounds(1500)
+    for _ in range(reads):
         guest.read(0, 512)
         # The target polls for about 100 microseconds after its last request.
         until = time.perf_counter() + pauses.uniform(0, 120e-6)
         while time.perf_counter() < until:
             pass
-    places = 1500 * (3 if ring_format == "packed" else 1)
+    places = reads * (3 if ring_format == "packed" else 1)
     assert guest.ring.next_used == places
     assert guest.stop_ring(0) == guest.ring.base_at(places)

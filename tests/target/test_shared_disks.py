@@ -1,22 +1,19 @@
 """`penstock disk share`, as a host that connects by itself finds the disk."""
 
-import os
-import sys
-from pathlib import Path
-
 import pytest
 
+from ..framework import commands
 from ..framework.exports import HOST, fails_with
 from ..framework.mock_host import DATASET_MANAGEMENT, WRITE_ZEROES, Host, blocks
-from ..framework.rig import noise, run
+from ..framework.rig import noise
 
-PENSTOCK = Path(sys.executable).with_name("penstock")
 WRITE_PROTECTED = 0x20
 
 
 def penstock(rig, *words):
-    env = os.environ | {"PENSTOCK_STATE_DIR": str(rig.folder / "cli")}
-    return run(PENSTOCK, *words, "--rpc-socket", rig.client.rpc_socket, env=env).stdout
+    env = {"PENSTOCK_STATE_DIR": str(rig.folder / "cli")}
+    done = commands.run(*words, "--rpc-socket", rig.client.rpc_socket, cwd=rig.folder, env=env)
+    assert done.returncode == 0, done.stderr
 
 
 def share(rig):
