@@ -1,7 +1,7 @@
 //! The trait that each kind of bdev implements. Four methods are required. The others have
 //! defaults that ask the bdev's bases, and that claim nothing if it has none.
 
-use crate::{Bdev, Capabilities, Error, Route, SpaceWait};
+use crate::{Bdev, Capabilities, Error, Op, PhysicalBlock, Route, SpaceWait};
 use reactor::CpuSet;
 use serde_json::Value;
 use std::any::Any;
@@ -47,6 +47,17 @@ pub trait Backend: Any + Send + Sync {
         self.bases().iter().find_map(|base| base.backend().local_cores())
     }
 
+    /// The device's NUMA node, on which the memory for its I/O is best allocated.
+    fn numa_node(&self) -> Option<u32> {
+        self.bases().iter().find_map(|base| base.backend().numa_node())
+    }
+
+    /// The unit that the device writes without first reading. `None` stands for the logical block.
+    /// A layer that moves data in smaller units must [reduce](PhysicalBlock::at_most) it to those.
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        PhysicalBlock::inherited(self)
+    }
+
     // Space.
 
     /// False only if the range is known to read as zeroes. The bases are not asked, because a
@@ -60,6 +71,12 @@ pub trait Backend: Any + Send + Sync {
     fn zeroes_are_cheap(&self) -> bool {
         let bases = self.bases();
         !bases.is_empty() && bases.iter().all(|base| base.backend().zeroes_are_cheap())
+    }
+
+    /// Whether `op`, which is [`Op::WriteZeroes`] or [`Op::UnmapZeroes`], is done by sending zeroes
+    /// to the device as data. Its bytes then count against limits. It must answer without waiting.
+    fn writes_zeroes_as_data(&self, op: Op) -> bool {
+        self.bases().iter().any(|base| base.backend().writes_zeroes_as_data(op))
     }
 
     /// The bytes that can still be allocated beneath a sparse device. `None` if it is not sparse.

@@ -4,7 +4,7 @@
 use crate::limits::Limits;
 use crate::quiesce::Quiescer;
 use crate::stats::{ChannelCounters, Stats};
-use crate::{Backend, Capabilities, DataLocation, Error, Route, route};
+use crate::{Backend, Capabilities, DataLocation, Error, PhysicalBlock, Route, route};
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -109,6 +109,19 @@ impl Bdev {
     /// A power of two.
     pub fn block_bytes(&self) -> u32 {
         self.block_bytes
+    }
+
+    /// Its size and its offset are both whole logical blocks.
+    pub fn physical_block(&self) -> PhysicalBlock {
+        let is_whole = |block: &PhysicalBlock| {
+            (block.size_bytes() | block.offset_bytes()).is_multiple_of(self.block_bytes)
+        };
+        let stated = self.backend.physical_block().filter(is_whole);
+        stated.unwrap_or(PhysicalBlock::aligned(self.block_bytes))
+    }
+
+    pub fn numa_node(&self) -> Option<u32> {
+        self.backend.numa_node()
     }
 
     pub fn size_bytes(&self) -> u64 {

@@ -12,22 +12,31 @@ use std::sync::atomic::Ordering::Relaxed;
 /// How often in a second a channel with held requests looks for a change of its limits.
 const CHECKS_PER_SECOND: u64 = 50;
 
-/// What the limiter is asked for. An unmap or a write of zeroes counts as a write of no bytes.
+/// The bytes that a request without data counts for: none, unless its zeroes are really written.
+#[cold]
+fn written_bytes(io: &Io, bdev: &Bdev) -> u64 {
+    let is_written = io.op() != Op::Unmap && bdev.backend().writes_zeroes_as_data(io.op());
+    if is_written { io.len_bytes() } else { 0 }
+}
+
+/// What the limiter is asked for.
 #[inline]
-fn request(io: &Io) -> Option<Request> {
+fn request(io: &Io, bdev: &Bdev) -> Option<Request> {
     let (direction, bytes) = match io.op() {
         Op::Read => (Direction::Read, io.len_bytes()),
         Op::Write => (Direction::Write, io.len_bytes()),
         Op::Flush => return None,
-        _ => (Direction::Write, 0),
+        _ => (Direction::Write, written_bytes(io, bdev)),
     };
     Some(Request { direction, bytes, since: io.started() })
 }
 
 #[inline]
-fn load_of(batch: &IoList) -> Load {
+fn load_of(batch: &IoList, bdev: &Bdev) -> Load {
     let mut load = Load::default();
-    batch.inspect_all(|io| request(io).into_iter().for_each(|it| load.add(it.direction, it.bytes)));
+    batch.inspect_all(|io| {
+        request(io, bdev).into_iter().for_each(|it| load.add(it.direction, it.bytes))
+    });
     load
 }
 
@@ -45,6 +54,7 @@ impl Budget {
 /// One limit, as one channel sees it.
 struct Stage {
     charge: Charge,
+    bdev: Arc<Bdev>,
     queue_id: QueueId,
     lease: Lease,
     /// The requests that wait, and the earliest time to ask for them again, by direction.
@@ -58,12 +68,22 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(charge: Charge) -> Self {
+    fn new(charge: Charge, bdev: Arc<Bdev>) -> Self {
         let Charge { budget, account, share, .. } = &charge;
         let queue_id = budget.limiter.lock().unwrap().join(*account, *share);
         let lease = Lease::new(&budget.spec);
         let (held, not_before) = Default::default();
-        Self { charge, queue_id, lease, held, not_before, held_count: 0, deadline: 0, counted: 0 }
+        Self {
+            charge,
+            bdev,
+            queue_id,
+            lease,
+            held,
+            not_before,
+            held_count: 0,
+            deadline: 0,
+            counted: 0,
+        }
     }
 
     #[inline]
@@ -80,7 +100,7 @@ impl Stage {
     /// Admits the whole batch or none of it.
     #[inline]
     fn admit_all(&mut self, batch: &IoList, load: Option<Load>, now: Ticks) -> bool {
-        let load = load.unwrap_or_else(|| load_of(batch));
+        let load = load.unwrap_or_else(|| load_of(batch, &self.bdev));
         let (budget, Ok(mut limiter)) =
             (&*self.charge.budget, self.charge.budget.limiter.try_lock())
         else {
@@ -101,7 +121,7 @@ impl Stage {
         let is_stopping = is_stopping && self.charge.is_own;
         let mut passed = IoList::default();
         for io in batch {
-            match request(&io) {
+            match request(&io, &self.bdev) {
                 None => passed.push(io),
                 Some(Request { direction, .. }) => {
                     self.held[direction as usize].push(io);
@@ -130,7 +150,7 @@ impl Stage {
         let first = usize::from(self.held[1].first_started() < self.held[0].first_started());
         for direction in [first, 1 - first] {
             let oldest = self.held[direction].split_while(|io| {
-                let result = session.admit(request(io).expect("no flush is held"));
+                let result = session.admit(request(io, &self.bdev).expect("no flush is held"));
                 match result {
                     Ok(()) => self.held_count -= 1,
                     Err(Wait::Until(time)) => {
@@ -164,7 +184,7 @@ pub(crate) struct Throttle {
 
 impl Throttle {
     pub fn new(charges: Vec<Charge>, bdev: Arc<Bdev>, waker: Waker) -> Self {
-        let stages = charges.into_iter().map(Stage::new).collect();
+        let stages = charges.into_iter().map(|charge| Stage::new(charge, bdev.clone())).collect();
         Self { stages, bdev, waker, check_period_ticks: clock::rate() / CHECKS_PER_SECOND }
     }
 

@@ -4,6 +4,8 @@
 use crate::eal::{self, Memory};
 use crate::iommu::{Exposure, Iova};
 use crate::{Error, Mapping, SegmentMut};
+use dpdk_sys::{SOCKET_ID_ANY, rte_zmalloc_socket};
+use std::ffi::c_int;
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
@@ -26,13 +28,26 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// Allocates from hugepages if any are free, and otherwise from ordinary pages.
     pub fn zeroed(len_bytes: usize) -> Result<Self, Error> {
-        Self::zeroed_strictly(len_bytes).or_else(|_| Self::ordinary(len_bytes))
+        Self::zeroed_on(len_bytes, None)
     }
 
-    fn ordinary(len_bytes: usize) -> Result<Self, Error> {
+    /// Like [`zeroed`](Self::zeroed), but prefers the memory of a NUMA node. Hugepages on another
+    /// node come before ordinary pages on this one.
+    pub fn zeroed_on(len_bytes: usize, node: Option<u32>) -> Result<Self, Error> {
+        let socket = node.and_then(|node| c_int::try_from(node).ok());
+        let huge = socket.and_then(|socket| Self::huge(len_bytes, socket));
+        let huge = huge.or_else(|| Self::huge(len_bytes, SOCKET_ID_ANY));
+        huge.map_or_else(|| Self::ordinary(len_bytes, node), Ok)
+    }
+
+    fn ordinary(len_bytes: usize, node: Option<u32>) -> Result<Self, Error> {
         let mib = len_bytes.div_ceil(1 << 20) as u64;
         let mapping =
             Mapping::anonymous(len_bytes).map_err(|cause| Error::NoMemory { mib, cause })?;
+        if let Some(node) = node {
+            // A kernel without NUMA refuses, and so does a cpuset that lacks the node.
+            let _ = mapping.prefer_node(node);
+        }
         Ok(Self {
             base: mapping.as_ptr(),
             len_bytes,
@@ -44,14 +59,23 @@ impl Buffer {
     /// Like [`zeroed`](Self::zeroed), but fails if the EAL uses hugepages and too few are free.
     pub fn zeroed_strictly(len_bytes: usize) -> Result<Self, Error> {
         if eal::memory() == Memory::Ordinary {
-            return Self::ordinary(len_bytes);
+            return Self::ordinary(len_bytes, None);
         }
-        // SAFETY: the EAL runs, and a null tag is allowed.
-        let base = unsafe { dpdk_sys::rte_zmalloc(std::ptr::null(), len_bytes, ALIGN_BYTES) };
-        if base.is_null() {
-            return Err(eal::too_few_hugepages(len_bytes as u64));
+        Self::huge(len_bytes, SOCKET_ID_ANY).ok_or_else(|| eal::too_few_hugepages(len_bytes as u64))
+    }
+
+    fn huge(len_bytes: usize, socket: c_int) -> Option<Self> {
+        if eal::memory() == Memory::Ordinary {
+            return None;
         }
-        Ok(Self { base: base.cast(), len_bytes, mapping: None, exposure: OnceLock::new() })
+        // SAFETY: the EAL runs, a null tag is allowed, and an unknown socket gives null.
+        let base = unsafe { rte_zmalloc_socket(std::ptr::null(), len_bytes, ALIGN_BYTES, socket) };
+        (!base.is_null()).then(|| Self {
+            base: base.cast(),
+            len_bytes,
+            mapping: None,
+            exposure: OnceLock::new(),
+        })
     }
 
     /// Maps the buffer in the IOMMU until it is dropped. This can block, so never call it on a
@@ -93,8 +117,29 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         self.exposure.take();
         if self.mapping.is_none() {
-            // SAFETY: the pointer came from `rte_zmalloc` and is not used again.
+            // SAFETY: the pointer came from `rte_zmalloc_socket` and is not used again.
             unsafe { dpdk_sys::rte_free(self.base.cast()) }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel's name for the policy of the mapping that holds `buffer`.
+    fn policy_of(buffer: &Buffer) -> String {
+        let maps = std::fs::read_to_string("/proc/self/numa_maps").expect("the kernel has NUMA");
+        let mut mappings = maps.lines().map(|line| line.split(' ').collect::<Vec<_>>());
+        let is_below = |start| usize::from_str_radix(start, 16).unwrap() <= buffer.base.addr();
+        mappings.rfind(|words| is_below(words[0])).unwrap()[1].into()
+    }
+
+    #[test]
+    fn node_is_preferred_if_it_exists() {
+        assert_eq!(policy_of(&Buffer::zeroed_on(8192, Some(0)).unwrap()), "prefer:0");
+        for node in [None, Some(1000), Some(u32::MAX)] {
+            assert_eq!(policy_of(&Buffer::zeroed_on(8192, node).unwrap()), "default");
         }
     }
 }

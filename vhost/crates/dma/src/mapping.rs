@@ -12,6 +12,8 @@ use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+/// The most NUMA nodes that Linux can be built for.
+const MAX_NODES: usize = 1024;
 
 #[derive(Debug)]
 pub struct Mapping {
@@ -48,6 +50,28 @@ impl Mapping {
         // SAFETY: the range is the one just mapped, and the advice changes none of its contents.
         let _ = unsafe { madvise(mapping.base, len_bytes, Advice::LinuxNoHugepage) };
         Ok(mapping)
+    }
+
+    /// Has the pages that are not yet resident come from a NUMA node, while that has any free.
+    pub(crate) fn prefer_node(&self, node: u32) -> io::Result<()> {
+        let mut nodes = [0u64; MAX_NODES / 64];
+        let word = nodes.get_mut(node as usize / 64).ok_or(io::ErrorKind::InvalidInput)?;
+        *word = 1 << (node % 64);
+        let (mode, mask) = (libc::MPOL_PREFERRED as usize, nodes.as_ptr());
+        // SAFETY: the range is ours, and its contents stay. The kernel reads one bit fewer than it
+        // is told, which is all of `nodes`.
+        let status = unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                self.base,
+                self.mapped_bytes,
+                mode,
+                mask,
+                MAX_NODES + 1,
+                0,
+            )
+        };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Maps part of a peer's memory file, at any alignment. No page is touched, so a large size
