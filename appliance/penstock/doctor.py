@@ -22,7 +22,7 @@ from penstock.storage import qos
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import paths, processes, units
-from penstock.vm import guest_image, hypervisor
+from penstock.vm import guest_image, host_policy, hypervisor
 from penstock.vm.emulators import FIRST_TO_RECONNECT_SCSI, Qemu
 
 # Programs, by the Debian package that has them.
@@ -39,6 +39,7 @@ def examine_host(uri: str | None = None) -> list[Check]:
         *check_drive_power(),
         _penstockd(),
         _libvirt(hypervisor.users_uri(uri)),
+        *check_host_policy(),
         qemu,
         *([check_reconnect(qemu.detail)] if qemu.status == "ok" else []),
         _program("fio", "fio", "fio"),
@@ -147,6 +148,21 @@ def _libvirt(uri: str | None) -> Check:
         fix = "start libvirtd and join the libvirt group, or name no URI to get a private libvirtd"
         return Check("libvirt", "fail", str(error), fix)
     return Check("libvirt", "ok", f"{version} at {uri}")
+
+
+def check_host_policy(root: Path = nvme.ROOT) -> list[Check]:
+    """Check what the system's libvirt needs. A fleet's private libvirt needs none of it."""
+    if not host_policy.has_system_libvirt(root):
+        return []
+    found = [("libvirt hook", host_policy.hook_obstacle(root), "checks disks at a domain's start")]
+    if host_policy.uses_apparmor(root):
+        found.append(("AppArmor", host_policy.apparmor_obstacle(root), "lets QEMU reach its disks"))
+    if host_policy.uses_selinux(root):
+        found.append(("SELinux", host_policy.selinux_obstacle(root), "has Penstock's module"))
+    return [
+        Check(name, "warn", obstacle.cause, obstacle.fix) if obstacle else Check(name, "ok", good)
+        for name, obstacle, good in found
+    ]
 
 
 def check_reconnect(version_line: str) -> Check:

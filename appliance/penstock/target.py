@@ -212,6 +212,21 @@ def _read_reply(connection: socket.socket) -> Any:
     raise ConnectionError("the connection was closed")
 
 
+def find_rpc_socket() -> Path:
+    """The host's usual socket if we may use it, or else that of a `penstockd` of our own."""
+    if os.access(DEFAULT_RPC_SOCKET, os.W_OK):
+        return DEFAULT_RPC_SOCKET
+    # These are the folders that `penstockd` falls back to, in its order.
+    runtime, temporary = os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR") or "/tmp"
+    folders = [Path(runtime, "penstock")] if runtime else []
+    for folder in (*folders, Path(temporary, f"penstock-{os.geteuid()}")):
+        # Another user could have made the folder, to pose as our target.
+        is_ours = os.path.lexists(folder) and folder.lstat().st_uid == os.geteuid()
+        if is_ours and processes.accepts_connections(folder / DEFAULT_RPC_SOCKET.name):
+            return folder / DEFAULT_RPC_SOCKET.name
+    return DEFAULT_RPC_SOCKET
+
+
 def check_socket_path(path: Path) -> None:
     """Refuse a path that does not fit in a Unix socket address."""
     length = len(os.fsencode(path))

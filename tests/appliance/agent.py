@@ -26,8 +26,6 @@ from mock_guest.memory import MIB, Memory, Region  # noqa: E402
 from mock_guest.ring import Framing  # noqa: E402
 from mock_guest.scsi import Scsi  # noqa: E402
 
-from penstock.target import Target  # noqa: E402
-
 PORT = "/dev/virtio-ports/test"
 jobs = []
 
@@ -38,6 +36,8 @@ def sh(command):
 
 
 def rpc(method, params):
+    from penstock.target import Target  # A stock host does not have it at first.
+
     return Target(timeout_s=300).request(method, params)
 
 

@@ -20,8 +20,8 @@ def new_machine():
     """Makes a `Machine`, which is switched off and deleted after the module's tests."""
     with tempfile.TemporaryDirectory(prefix="appliance-", dir="/var/tmp") as folder:
 
-        def make(*arguments, **options):
-            _machines.append(Machine(Path(tempfile.mkdtemp(dir=folder)), *arguments, **options))
+        def make(*arguments, kind=Machine, **options):
+            _machines.append(kind(Path(tempfile.mkdtemp(dir=folder)), *arguments, **options))
             return _machines[-1]
 
         yield make

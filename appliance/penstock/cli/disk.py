@@ -120,18 +120,39 @@ def attach(
     queues: int | None = option(
         "--queues N", "The number of virtqueues. [default: one for each vCPU]", min=1, max=64
     ),
+    share_memory: bool = option(
+        "--share-memory", "If need be, edit the domain to share its memory, without asking.", False
+    ),
     connect: Connect = None,
     target: Target = TARGET,
 ) -> None:
     """Add a disk to a domain, and hot-plug it if the domain is running."""
     plugs_blk = (disk := disks.find(target, name)).bus == "blk" and not disk.connected
     with closing(hypervisor.connect(connect)) as connection:
-        now = attachments.attach(target, connection, name, domain, queues=queues)
+        edits = attachments.needs_memory_edit(connection, domain) and (
+            share_memory or _agrees_to_share_memory(domain)
+        )
+        now = attachments.attach(
+            target, connection, name, domain, queues=queues, share_memory=edits
+        )
+        advice = None if now else attachments.next_start(connection, domain)
         if now and plugs_blk and (caveat := attachments.hot_plug_caveat(connection, domain)):
             print(output.printable(caveat), file=sys.stderr)
         path = output.read_back(attachments.describe_data_path, target, connection, name, domain)
     text = f"{domain} has disk {name}" + ("." if now else " from its next start.")
-    print_result({"disk": name, "domain": domain, "in_effect": now}, path, text)
+    edit = f"The definition of {domain} now shares its memory." if edits else None
+    print_result({"disk": name, "domain": domain, "in_effect": now}, edit, path, text, advice)
+
+
+def _agrees_to_share_memory(domain: str) -> bool:
+    if output.as_json or not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    question = (
+        f"{domain} does not share its memory, which the target needs. "
+        "Edit its <memoryBacking>, with effect from its next start? [y/N] "
+    )
+    print(output.printable(question), end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 @app.command()

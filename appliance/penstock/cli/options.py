@@ -12,7 +12,7 @@ import typer
 
 from penstock.cli import output
 from penstock.errors import PenstockError
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import DEFAULT_RPC_SOCKET, Target, find_rpc_socket
 from penstock.util import units
 
 _Value = TypeVar("_Value")
@@ -57,7 +57,7 @@ TARGET = option(
     "The target's RPC socket.",
     DEFAULT_RPC_SOCKET,
     envvar="PENSTOCK_RPC_SOCKET",
-    parser=lambda path: Target(Path(path)),
+    parser=lambda path: Target(find_rpc_socket() if path is DEFAULT_RPC_SOCKET else Path(path)),
 )
 NVME = option("--nvme ADDRESS", "Use the NVMe drive at this PCI address. It must be bound to VFIO.")
 NAMESPACE = option("--namespace N", "The namespace to use, if the drive has several.", min=1)

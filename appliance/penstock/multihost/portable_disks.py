@@ -17,7 +17,7 @@ from penstock.specs import Bus
 from penstock.storage import disk_settings, disks, qos, subsystems
 from penstock.storage.disk_settings import Pinning, Settings
 from penstock.storage.disks import Disk, Domain
-from penstock.target import DEFAULT_RPC_SOCKET, Target
+from penstock.target import Target, find_rpc_socket
 from penstock.vm import disk_owners, fleet_state
 
 _ATTACH = "bdev_nvme_attach_controller"
@@ -76,7 +76,7 @@ def local_target(fleet: str | None) -> Target:
     """This host's target for that fleet, or with None the one that `penstock disk` would use."""
     if fleet:
         return Target(fleet_state.load(fleet).rpc_socket)
-    return Target(Path(os.environ.get("PENSTOCK_RPC_SOCKET") or DEFAULT_RPC_SOCKET))
+    return Target(Path(os.environ.get("PENSTOCK_RPC_SOCKET") or find_rpc_socket()))
 
 
 def backing_of(target: Target, disk: Disk) -> Backing:

@@ -283,6 +283,17 @@ def grant(target: Target, disk: Disk, uid: int) -> None:
         processes.add_acl(disk.socket, f"user:{uid}:rw")
 
 
+def revoke(target: Target, disk: Disk) -> None:
+    """Undo `grant`, unless the socket is another disk's."""
+    if disk.controller != disk.name or not disk.socket.exists():
+        return
+    owner, targets_user = disk.socket.stat().st_uid, target.rpc_socket.stat().st_uid
+    if owner != targets_user:
+        target.call("penstock_vhost_set_socket_access", ctrlr=disk.name, uid=targets_user)
+    if os.geteuid() in (0, owner) and "system.posix_acl_access" in os.listxattr(disk.socket):
+        processes.run("setfacl", "--remove-all", disk.socket)
+
+
 def await_release(target: Target, name: str) -> Disk | None:
     """Wait for a stopped guest to disconnect, which the target sees a moment after libvirt does."""
     wait_until(lambda: not ((disk := find_or_none(target, name)) and disk.connected), 30)

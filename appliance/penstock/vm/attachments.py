@@ -1,7 +1,8 @@
 """Attaches disks to libvirt domains, ours or the user's, and detaches them.
 
-Only the disk's own XML changes. A blk disk is hot-plugged. A scsi controller cannot be, so a scsi
-disk joins one that the running domain has already, or else waits for the domain's next start.
+Only the disk's own XML changes, and <memoryBacking> if the user agrees. A blk disk is hot-plugged.
+A scsi controller cannot be, so a scsi disk joins one that the running domain has already, or else
+waits for the domain's next start.
 
 The target records a disk's domain before libvirt gets the disk, and clears the record after libvirt
 has released it. So a killed command leaves at worst a stale record, which the next one clears.
@@ -22,7 +23,7 @@ from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import locks, processes
 from penstock.util.waiting import wait_until
-from penstock.vm import disk_owners, domains, hypervisor
+from penstock.vm import disk_owners, domains, hypervisor, socket_probe
 
 _STORED = libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE
 # These are in order, from the strictest to the laxest.
@@ -36,8 +37,11 @@ def attach(
     domain_name: str,
     *,
     queues: int | None = None,
+    share_memory: bool = False,
 ) -> bool:
     """Attach a disk. Returns False if the domain only gets it at its next start.
+
+    `share_memory` allows the edit that `needs_memory_edit` asks about.
 
     If the domain has the disk already, this grants its QEMU access to the socket again, and turns
     on scsi reconnection if that QEMU now supports it.
@@ -49,12 +53,7 @@ def attach(
     ):
         if disk.state != "up":
             raise PenstockError(f"disk {disk_name} is {disk.state}: {disk.reason}")
-        if not all(map(domains.has_shared_memory, disk_owners.definitions(domain))):
-            raise PenstockError(
-                f"{domain_name} does not share its memory, which the target needs; run "
-                f"`virsh edit {domain_name}`, add <memoryBacking><source type='memfd'/>"
-                "<access mode='shared'/></memoryBacking>, and start it anew"
-            )
+        _check_memory(domain, share_memory)
         _check_no_other_domain(disk, domain)
         disks.set_domain(target, disk_name, disk_owners.record_of(domain), replace=True)
         try:
@@ -65,24 +64,81 @@ def attach(
             raise
 
 
+def needs_memory_edit(connection: libvirt.virConnect, domain_name: str) -> bool:
+    """Whether the domain can take a disk only after an edit of <memoryBacking> that we can make."""
+    with hypervisor.explained(f"cannot read the definition of {domain_name}"):
+        stored = _live_and_stored(connection.lookupByName(domain_name))[1]
+    if stored is None:
+        return False
+    return not domains.has_shared_memory(stored) and domains.can_share_memory(stored)
+
+
+def next_start(connection: libvirt.virConnect, domain_name: str) -> str | None:
+    """What the user must do for the domain's stored definition to take effect, beyond a start."""
+    domain = connection.lookupByName(domain_name)
+    if domain.isActive():
+        return f"Shut {domain_name} down and start it again. A reboot of the guest is not enough."
+    if domain.hasManagedSaveImage():
+        return f"{domain_name} is saved, and resumes as it was. Shut it down then, and start it."
+    return None
+
+
+def _check_memory(domain: libvirt.virDomain, may_edit: bool) -> None:
+    live, stored = _live_and_stored(domain)
+    definition = live if stored is None else stored
+    assert definition is not None
+    if domains.has_shared_memory(definition):
+        return
+    edit = "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>"
+    if not domains.can_share_memory(definition):
+        fix = "give its memory backends in <qemu:commandline> a file or memfd, and share=on"
+    elif stored is None:
+        fix = f"create it anew with {edit}"
+    elif may_edit:
+        return
+    else:
+        fix = f"pass --share-memory to add {edit} to its definition"
+    raise PenstockError(f"{domain.name()} does not share its memory, which the target needs; {fix}")
+
+
+def _grant(
+    target: Target, domain: libvirt.virDomain, disk: Disk, definition: ET.Element, *, plugs: bool
+) -> None:
+    """Let the domain's QEMU open the socket, and check that it can. If not, it would hang."""
+    connection = domain.connect()
+    qemu = hypervisor.credentials(connection, definition)
+    disks.grant(target, disk, qemu.uid)
+    if connection.getType() != "QEMU":
+        return
+    if obstacle := socket_probe.obstacle(disk.socket, qemu, must_be_served=plugs):
+        raise PenstockError(f"cannot attach {disk.name} to {domain.name()}: {obstacle}")
+
+
 def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | None) -> bool:
     """Add the disk to each definition that lacks it. Returns whether the running guest has it."""
     connection = domain.connect()
     live, stored = _live_and_stored(domain)
     definitions = [each for each in (live, stored) if each is not None]
+    edits_memory = stored is not None and not domains.has_shared_memory(stored)
+    if stored is not None and edits_memory:
+        domains.share_memory(stored)
+    if live is not None and not domains.has_shared_memory(live):
+        live = None  # The running guest cannot take the disk.
     if disk.bus == "scsi" and not any(domains.uses_socket(d, disk.socket) for d in definitions):
         disk = _unshare_controller(target, disk)
         may_join = live is not None and not queues
         if may_join and (controller := _controller_to_join(target, disk, definitions)):
             disks.move(target, disk, controller)
             return True
-    label = definitions[0].findtext("seclabel[@model='dac']/label")
-    qemu_uid = hypervisor.uid_of_label(label) if label else hypervisor.qemu_uid(connection)
-    disks.grant(target, disk, qemu_uid)
     in_live = live is not None and domains.uses_socket(live, disk.socket)
     add_live = live is not None and not in_live
     add_stored = stored is not None and not domains.uses_socket(stored, disk.socket)
-    if disk.bus == "blk" and all(map(domains.libvirt_shares_memory, definitions)):
+    changing = [each for each in (live, stored) if each is not None]
+    is_element = disk.bus == "blk" and all(map(domains.libvirt_shares_memory, changing))
+    _grant(target, domain, disk, definitions[0], plugs=add_live and is_element)
+    if stored is not None and edits_memory:
+        connection.defineXML(domains.to_text(stored))
+    if is_element:
         element = domains.blk_disk(
             disk.socket, domains.free_dev(*definitions), queues, packed=disk.packed
         )
@@ -175,7 +231,7 @@ def detach(
                 if not _remove(domain, disk.socket, timeout_s):
                     return False
             if disk.domain and disk.domain.uuid == domain.UUIDString():
-                disks.set_domain(target, disk_name, None)
+                _release(target, disk)
             return True
 
 
@@ -190,7 +246,7 @@ def check_unattached(target: Target, disk: Disk, uri: str | None, *, force: bool
                 f"{disk.name} {owner.name}` first, or pass --force"
             )
         if disk.domain:
-            disks.set_domain(target, disk.name, None)
+            _release(target, disk)
 
 
 def check_not_saved(disk: Disk, uri: str | None) -> None:
@@ -228,8 +284,14 @@ def _clear_stale_record(target: Target, disk: Disk) -> bool:
     """Clear a disk's record if its libvirt says that no domain has it. Returns whether it did."""
     if disk_owners.in_recorded_libvirt(disk):
         return False
-    disks.set_domain(target, disk.name, None)
+    _release(target, disk)
     return True
+
+
+def _release(target: Target, disk: Disk) -> None:
+    """Clear a disk's record. All QEMUs may run as one user, who first loses the socket."""
+    disks.revoke(target, disk)
+    disks.set_domain(target, disk.name, None)
 
 
 def _remove(domain: libvirt.virDomain, socket: Path, timeout_s: float) -> bool:

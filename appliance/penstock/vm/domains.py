@@ -1,22 +1,22 @@
 """Reads domain XML, ours or the user's, and edits it to add or remove the target's disks.
 
-The arguments in <qemu:commandline> are parsed by QEMU's own rules. Nothing here talks to libvirt.
+Nothing here talks to libvirt.
 """
 
 import itertools
-import json
 import os
-import re
 import string
 import xml.etree.ElementTree as ET
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import PenstockError
 from penstock.specs import Bus
 from penstock.util import templates
+from penstock.vm import command_line
+from penstock.vm.command_line import ARGUMENT, COMMAND_LINE
 from penstock.vm.emulators import Qemu
 from penstock.vm.fleet_state import Slice
 
@@ -25,35 +25,8 @@ QEMU_DISK_ALIAS = "ua-penstock-disk"
 # The kinds of QEMU's memory backends that have a descriptor to pass to the target.
 _MEMORY_FILES = ("memory-backend-file", "memory-backend-memfd", "memory-backend-shm")
 
-_QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
-COMMAND_LINE = f"{{{_QEMU_NAMESPACE}}}commandline"
-ARGUMENT = f"{{{_QEMU_NAMESPACE}}}arg"
-
-# The key of a first value that is written without one, as in `-device virtio-rng`.
-_IMPLIED_KEYS = {
-    "chardev": "backend",
-    "device": "driver",
-    "m": "size",
-    "machine": "type",
-    "numa": "type",
-    "object": "qom-type",
-}
-_TRUE = ("on", "yes", "true", "y")
-
-ET.register_namespace("qemu", _QEMU_NAMESPACE)
+ET.register_namespace("qemu", command_line.QEMU_NAMESPACE)
 ET.register_namespace("penstock", NAMESPACE)
-
-
-@dataclass(frozen=True)
-class Option:
-    """An option with its value, such as `-chardev socket,id=a,path=/run/a`."""
-
-    flag: ET.Element
-    value: ET.Element
-    properties: dict[str, str]
-
-    def is_on(self, key: str, *, default: bool = False) -> bool:
-        return self.properties[key] in _TRUE if key in self.properties else default
 
 
 def to_text(element: ET.Element) -> str:
@@ -66,7 +39,7 @@ def has_shared_memory(domain: ET.Element) -> bool:
         return libvirt_shares_memory(domain)
     shared = {
         each.properties.get("id")
-        for each in _options(domain, "object")
+        for each in command_line.options(domain, "object")
         if (kind := each.properties.get("qom-type")) in _MEMORY_FILES
         and each.is_on("share", default=kind != "memory-backend-file")
     }
@@ -81,17 +54,34 @@ def libvirt_shares_memory(domain: ET.Element) -> bool:
     return set(modes or [default]) == {"shared"}
 
 
+def can_share_memory(domain: ET.Element) -> bool:
+    """Whether `share_memory` has an effect. It has none on memory that QEMU's arguments make."""
+    return not _memory_arguments(domain)
+
+
+def share_memory(domain: ET.Element) -> None:
+    """Edit <memoryBacking> so that the memory is shared. Hugepages or a file still hold it."""
+    backing = _child(domain, "memoryBacking")
+    if backing.find("hugepages") is None and backing.find("source[@type='file']") is None:
+        _child(backing, "source").set("type", "memfd")
+    _child(backing, "access").set("mode", "shared")
+    for cell in domain.iterfind("cpu/numa/cell[@memAccess]"):
+        cell.set("memAccess", "shared")
+    for module in domain.iterfind("devices/memory[@access]"):
+        module.set("access", "shared")
+
+
 def pinning_obstacle(domain: ET.Element) -> str | None:
     """Why the target will not pin the domain's memory, by the rules that it applies to QEMU."""
-    drivers = [each.properties.get("driver", "") for each in _options(domain, "device")]
+    drivers = [each.properties.get("driver", "") for each in command_line.options(domain, "device")]
     balloons = (each.get("model") != "none" for each in domain.iterfind("devices/memballoon"))
     if any(balloons) or any("balloon" in driver for driver in drivers):
         return "the VM has a memory balloon"
-    sizes = _options(domain, "m")
+    sizes = command_line.options(domain, "m")
     if domain.find("maxMemory") is not None or any("maxmem" in each.properties for each in sizes):
         return "the VM has room to hot-plug virtio-mem"
     for name in ("mon", "monitor", "qmp", "qmp-pretty", "readconfig"):
-        if _options(domain, name):
+        if command_line.options(domain, name):
             return f"the VM may get a balloon through QEMU's -{name}"
     return None
 
@@ -140,8 +130,8 @@ def add_qemu_disk(domain: ET.Element, part: Slice, serial: str, cores: Sequence[
 
 def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
     """Replace a scsi controller's reconnect option with the one that this QEMU understands."""
-    for chardev in _chardevs(domain, socket):
-        parts = _split(chardev.value.attrib["value"])
+    for chardev in command_line.chardevs(domain, socket):
+        parts = command_line.split(chardev.value.attrib["value"])
         others = [part for part in parts if not part.startswith("reconnect")]
         chardev.value.set("value", ",".join(filter(None, (*others, qemu.scsi_reconnect_option))))
 
@@ -149,7 +139,9 @@ def renew_scsi_reconnect(domain: ET.Element, socket: Path, qemu: Qemu) -> None:
 def blk_disk(
     socket: Path, dev: str, queues: int | None = None, *, packed: bool = False
 ) -> ET.Element:
-    return from_template("disk-blk", socket=socket, dev=dev, queues=queues, packed=packed)
+    # By this alias libvirt's hook knows our disks from those of other vhost-user servers.
+    values = {"socket": socket, "alias": f"ua-penstock-{zlib.crc32(bytes(socket)):08x}"}
+    return from_template("disk-blk", dev=dev, queues=queues, packed=packed, **values)
 
 
 def free_dev(*definitions: ET.Element) -> str:
@@ -165,7 +157,9 @@ def free_dev(*definitions: ET.Element) -> str:
 
 def find_blk_disk(domain: ET.Element, socket: Path) -> ET.Element | None:
     for disk in domain.iterfind("devices/disk[@type='vhostuser']"):
-        if any(_is_same(source.get("path"), socket) for source in disk.iterfind("source")):
+        if any(
+            command_line.is_same(source.get("path"), socket) for source in disk.iterfind("source")
+        ):
             return disk
     return None
 
@@ -173,7 +167,7 @@ def find_blk_disk(domain: ET.Element, socket: Path) -> ET.Element | None:
 def sockets(domain: ET.Element) -> set[Path]:
     """The sockets of its vhost-user disks and of its command line, with links resolved."""
     paths = [each.get("path") for each in domain.iterfind("devices/disk[@type='vhostuser']/source")]
-    paths += [each.properties.get("path") for each in _chardevs(domain)]
+    paths += [each.properties.get("path") for each in command_line.chardevs(domain)]
     return {Path(os.path.realpath(path)) for path in paths if path}
 
 
@@ -187,62 +181,13 @@ def remove_scsi_disk(domain: ET.Element, socket: Path) -> bool:
 
     Every scsi controller is on the command line, and a blk disk may be too.
     """
-    chardevs = _chardevs(domain, socket)
+    chardevs = command_line.chardevs(domain, socket)
     ids = {each.properties.get("id", "") for each in chardevs}
-    devices = _options(domain, "device")
+    devices = command_line.options(domain, "device")
     for option in chardevs + [each for each in devices if each.properties.get("chardev") in ids]:
         _child(domain, COMMAND_LINE).remove(option.flag)
         _child(domain, COMMAND_LINE).remove(option.value)
     return bool(chardevs)
-
-
-def _options(domain: ET.Element, name: str) -> list[Option]:
-    """Each use of the option `name`, which QEMU takes with one dash or with two."""
-    names = (name, "M") if name == "machine" else (name,)
-    flags = {dashes + each for dashes in ("-", "--") for each in names}
-    return [
-        Option(flag, value, _properties(value.get("value", ""), _IMPLIED_KEYS.get(name)))
-        for flag, value in itertools.pairwise(domain.iterfind(f"{COMMAND_LINE}/{ARGUMENT}"))
-        if flag.get("value") in flags
-    ]
-
-
-def _split(text: str) -> list[str]:
-    """Split at single commas. A doubled comma is an escape, and stays doubled in its part."""
-    return re.findall(r"(?:[^,]|,,)+", text)
-
-
-def _properties(text: str, implied_key: str | None) -> dict[str, str]:
-    if text.startswith("{"):
-        try:
-            found = json.loads(text)
-        except ValueError:
-            return {}  # QEMU will not start with it.
-        return {key: v if isinstance(v, str) else json.dumps(v) for key, v in found.items()}
-    properties = {}
-    for index, part in enumerate(_split(text)):
-        key, has_value, value = part.replace(",,", ",").partition("=")
-        if has_value:
-            properties[key] = value
-        elif index == 0 and implied_key:
-            properties[implied_key] = key
-        else:
-            properties[key.removeprefix("no")] = "off" if key.startswith("no") else "on"
-    return properties
-
-
-def _is_same(path: str | None, socket: Path) -> bool:
-    return path is not None and os.path.realpath(path) == os.path.realpath(socket)
-
-
-def _chardevs(domain: ET.Element, socket: Path | None = None) -> list[Option]:
-    """The command line's socket chardevs, or only those that connect to `socket`."""
-    return [
-        each
-        for each in _options(domain, "chardev")
-        if each.properties.get("backend") == "socket"
-        and (socket is None or _is_same(each.properties.get("path"), socket))
-    ]
 
 
 def _memory_arguments(domain: ET.Element) -> list[str]:
@@ -250,7 +195,7 @@ def _memory_arguments(domain: ET.Element) -> list[str]:
     return [
         option.properties[key]
         for name, key in (("numa", "memdev"), ("machine", "memory-backend"))
-        for option in _options(domain, name)
+        for option in command_line.options(domain, name)
         if option.properties.get(key)
     ]
 
@@ -265,10 +210,10 @@ def _child(parent: ET.Element, tag: str) -> ET.Element:
 
 
 def _add_arguments(domain: ET.Element, arguments: ET.Element) -> None:
-    command_line = _child(domain, COMMAND_LINE)
+    parent = _child(domain, COMMAND_LINE)
     # libvirt's schema wants every <arg> ahead of the first <env>.
-    end = len(command_line.findall(ARGUMENT))
-    command_line[end:end] = list(arguments)
+    end = len(parent.findall(ARGUMENT))
+    parent[end:end] = list(arguments)
 
 
 def _free_address(domain: ET.Element) -> dict[str, object]:
@@ -279,7 +224,7 @@ def _free_address(domain: ET.Element) -> dict[str, object]:
         for address in domain.iterfind("devices/*/address[@type='pci']")
         if int(address.get("bus", "0"), 0) == 0
     }
-    for device in _options(domain, "device"):
+    for device in command_line.options(domain, "device"):
         with suppress(ValueError):
             used.add(int(device.properties.get("addr", "").partition(".")[0], 16))
     free = [slot for slot in range(0x1C, 0x0F, -1) if slot not in used]

@@ -148,11 +148,16 @@ def _build(folder: Path, log: Path) -> None:
 
 
 def bootstrap(
-    recipe: Path, folder: Path, log: Path, *, left_out: Sequence[str] = _EXCLUDED_PATHS
+    recipe: Path,
+    folder: Path,
+    log: Path,
+    *,
+    left_out: Sequence[str] = _EXCLUDED_PATHS,
+    archives: str | None = None,
 ) -> None:
     """Make FOLDER/root.tar: Debian with a recipe's packages.txt, after its customize.sh."""
     sources = folder / "sources.list"
-    sources.write_text(debian_sources())
+    sources.write_text(archives or debian_sources())
     settings = folder / "apt.conf"
     settings.write_text(
         "".join(

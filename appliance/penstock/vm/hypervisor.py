@@ -26,6 +26,7 @@ from penstock.host import facts
 from penstock.target import check_socket_path
 from penstock.util import paths, processes
 from penstock.vm.emulators import Qemu
+from penstock.vm.socket_probe import Credentials, ids_of_label
 
 # libvirt prints each error as well as raising it, unless a handler takes it.
 libvirt.registerErrorHandler(lambda _context, _error: None, None)
@@ -102,6 +103,17 @@ def qemu_uid(connection: libvirt.virConnect) -> int:
         return socket.stat().st_uid if (socket := _session_socket(connection)) else os.geteuid()
     capabilities = ET.fromstring(connection.getCapabilities())
     return uid_of_label(capabilities.findtext("host/secmodel[model='dac']/baselabel") or "+0")
+
+
+def credentials(connection: libvirt.virConnect, definition: ET.Element) -> Credentials:
+    """Those that this libvirt gives the QEMU of a domain."""
+    if urllib.parse.urlsplit(connection.getURI()).path != "/session":
+        capabilities = ET.fromstring(connection.getCapabilities())
+        label = capabilities.findtext("host/secmodel[model='dac']/baselabel") or "+0:+0"
+        return Credentials.of(definition, *ids_of_label(label))
+    if socket := _session_socket(connection):
+        return Credentials.of(definition, socket.stat().st_uid, socket.stat().st_gid)
+    return Credentials.of(definition, os.geteuid(), os.getegid())
 
 
 def private_gid(connection: libvirt.virConnect) -> int | None:
