@@ -75,7 +75,10 @@ wire_struct! {
         522 => other522: [u8; 3],
         /// Volatile write cache.
         525 => vwc: u8,
-        526 => other526: [u8; 10],
+        526 => awun: U16,
+        /// The most blocks, minus one, in a write that a power cut cannot tear.
+        528 => awupf: U16,
+        530 => other530: [u8; 6],
         /// SGL support.
         536 => sgls: U32,
         540 => other540: [u8; 228],
@@ -100,7 +103,10 @@ wire_struct! {
         0 => nsze: U64,
         8 => ncap: U64,
         16 => nuse: U64,
-        24 => other24: [u8; 2],
+        /// Namespace features, which say which of the fields below are valid.
+        24 => nsfeat: u8,
+        /// The number of entries in `lbaf`, minus one.
+        25 => nlbaf: u8,
         /// Selects the entry of `lbaf` with which the namespace is formatted.
         26 => flbas: u8,
         27 => other27: [u8; 3],
@@ -111,7 +117,21 @@ wire_struct! {
         32 => fpi: u8,
         /// How deallocated blocks behave.
         33 => dlfeat: u8,
-        34 => other34: [u8; 65],
+        34 => nawun: U16,
+        /// This namespace's value of the controller's `awupf`, or 0 if it is the same.
+        36 => nawupf: U16,
+        38 => other38: [u8; 4],
+        /// The block at which the first atomic boundary lies.
+        42 => nabo: U16,
+        44 => other44: [u8; 20],
+        /// The preferred write granularity, in blocks minus one.
+        64 => npwg: U16,
+        /// The preferred write alignment, in blocks minus one.
+        66 => npwa: U16,
+        68 => other68: [u8; 4],
+        /// The optimal write size, in blocks minus one.
+        72 => nows: U16,
+        74 => other74: [u8; 25],
         99 => nsattr: u8,
         100 => other100: [u8; 4],
         104 => nguid: [u8; 16],
@@ -126,7 +146,7 @@ wire_struct! {
         0 => ms: U16,
         /// The block size, as a power of two.
         2 => lbads: u8,
-        /// Relative performance.
+        /// Relative performance in the two lowest bits, where 0 is the best.
         3 => rp: u8,
     }
 
@@ -193,9 +213,14 @@ impl IdentifyController {
 }
 
 impl IdentifyNamespace {
+    /// NSABP: `nawupf` and `nabo` are valid.
+    pub const NSFEAT_ATOMICS: u8 = 1 << 1;
+    /// OPTPERF: `npwg` and `nows` are valid.
+    pub const NSFEAT_PREFERRED_SIZES: u8 = 1 << 4;
     pub const NMIC_SHARED: u8 = 1;
     /// The three lowest bits of DLFEAT have this value if deallocated blocks read as zeroes.
     pub const DLFEAT_READS_ZEROES: u8 = 1;
+    pub const DLFEAT_READS_ONES: u8 = 2;
     pub const DLFEAT_WRITE_ZEROES_DEALLOCATES: u8 = 1 << 3;
     pub const NSATTR_WRITE_PROTECTED: u8 = 1;
 

@@ -9,6 +9,7 @@ mod command;
 mod completion;
 mod data_pointer;
 pub mod dwords;
+pub mod event;
 pub mod identify;
 pub mod log;
 pub mod register;

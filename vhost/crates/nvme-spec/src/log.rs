@@ -49,3 +49,14 @@ wire_struct! {
         64 => rsvd64: [u8; 448],
     }
 }
+
+/// The bits of `critical_warning`. The same bits of the Asynchronous Event Configuration feature
+/// ask for an event when they are set.
+impl HealthLog {
+    pub const SPARE_LOW: u8 = 1;
+    pub const TEMPERATURE: u8 = 1 << 1;
+    pub const RELIABILITY_DEGRADED: u8 = 1 << 2;
+    pub const READ_ONLY: u8 = 1 << 3;
+    /// What saves the drive's volatile memory in a power cut has failed.
+    pub const BACKUP_FAILED: u8 = 1 << 4;
+}

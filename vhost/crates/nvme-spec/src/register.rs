@@ -18,8 +18,13 @@ pub const AQA: usize = 0x24;
 /// The addresses of the admin submission and completion queues, which have 64 bits.
 pub const ASQ: usize = 0x28;
 pub const ACQ: usize = 0x30;
+/// Controller Ready Timeouts, from revision 2.0. See [`Capabilities::HAS_CRTO`].
+pub const CRTO: usize = 0x68;
 /// Each queue pair has two doorbells from here on: its submission tail and its completion head.
 pub const DOORBELLS: usize = 0x1000;
+
+/// The unit of CAP.TO and of CRTO.
+pub const TIMEOUT_UNIT: Duration = Duration::from_millis(500);
 
 pub const CC_ENABLE: u32 = 1;
 /// Enables the NVM command set, with 64-byte commands, 16-byte completions and 4 KiB pages.
@@ -44,6 +49,8 @@ impl Capabilities {
     pub const NVM_COMMAND_SET: u64 = 1 << 37;
     /// The controller may have other I/O command sets, such as that for zoned namespaces.
     pub const OTHER_COMMAND_SETS: u64 = 1 << 43;
+    /// CRWMS: the lower half of [`CRTO`] says how long a start may take, which can exceed TO.
+    pub const HAS_CRTO: u64 = 1 << 59;
 
     /// `flags` is a combination of the constants above.
     pub fn new(max_entries: u32, ready_timeout: Duration, flags: u64) -> Self {
@@ -61,7 +68,7 @@ impl Capabilities {
 
     /// TO: how long the controller may take to start or stop, plus a margin of one unit.
     pub fn ready_timeout(self) -> Duration {
-        Duration::from_millis(500) * (u32::from((self.0 >> 24) as u8) + 1)
+        TIMEOUT_UNIT * (u32::from((self.0 >> 24) as u8) + 1)
     }
 
     /// DSTRD: the distance from one doorbell to the next.
