@@ -9,7 +9,7 @@ RELEASE := dd5b2cc
 
 .PHONY: build deb wheel deps packages images appliance demo lint format bench clean
 .PHONY: check test test-all test-slow test-tools test-appliance test-appliance-long test-fabrics
-.PHONY: test-spdk test-ceph test-release test-packages soak fuzz
+.PHONY: deb-trixie test-stock-host test-spdk test-ceph test-release test-packages soak fuzz
 .NOTPARALLEL:
 
 build: deps
@@ -41,6 +41,9 @@ $(VENV)/.installed: requirements.lock pyproject.toml
 deb: build
 	appliance/debian/build-deb
 
+deb-trixie: deps
+	scripts/build-deb-for trixie
+
 wheel: build
 	PENSTOCK_PROGRAMS=$(CURDIR)/build/cargo/release $(VENV)/bin/hatchling build -t wheel -d build/dist
 
@@ -65,7 +68,7 @@ test-all: test-slow test-release $(if $(SPDK_DIR),test-spdk)
 	FUZZ_SECONDS=20 scripts/fuzz
 	@$(if $(SPDK_DIR),true,echo 'The tests against SPDK did not run. Name a built tree with SPDK_DIR=.')
 
-test-slow: test-tools appliance
+test-slow: test-tools appliance deb-trixie
 	scripts/install-deps tests/*/*debian-packages.txt
 	scripts/run-tests slow
 
@@ -82,6 +85,10 @@ test-appliance-long: appliance
 test-fabrics: build
 	scripts/install-deps tests/appliance/debian-packages.txt
 	$(VENV)/bin/pytest tests/appliance -m 'not appliance' $(PYTEST_ARGS)
+
+test-stock-host: deb deb-trixie
+	scripts/install-deps tests/stock_host/debian-packages.txt
+	$(VENV)/bin/pytest tests/stock_host $(PYTEST_ARGS)
 
 test-spdk: build
 	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest -m spdk $(PYTEST_ARGS)
@@ -123,7 +130,8 @@ lint: deps
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/lint-imports --no-logo
 	$(VENV)/bin/mypy --strict appliance/build_hook.py appliance/image/build.py appliance/penstock
-	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian appliance/image scripts tests/appliance vm-images | xargs shellcheck
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci appliance/debian appliance/image appliance/penstock/data/host scripts tests/appliance \
+		tests/stock_host vm-images | xargs shellcheck
 
 format: deps
 	$(CARGO) fmt

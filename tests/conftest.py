@@ -10,7 +10,12 @@ import pytest
 
 pytest.register_assert_rewrite("tests.framework")
 
-BY_FOLDER = {"guests": "guest", "appliance": "guest", "packages": "optimised"}
+BY_FOLDER = {
+    "appliance": "guest",
+    "guests": "guest",
+    "packages": "optimised",
+    "stock_host": "slow",
+}
 BY_FIXTURE = {
     "hugepages": "hugepage_pool",
     "lan": "root",
@@ -18,6 +23,7 @@ BY_FIXTURE = {
     "new_machine": "appliance",
     "scene": "guest",
     "small_file_system": "root",
+    "stock_host": "guest",
 }
 # A test with the first marker has the second too.
 IMPLIED = [

@@ -122,6 +122,9 @@ class Vm:
         if self.process:
             self.process.kill()
             self.process.wait()
+        self.disconnect()
+
+    def disconnect(self):
         for link in self.links:
             link.close()
 
