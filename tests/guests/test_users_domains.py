@@ -203,3 +203,17 @@ def test_fleet_on_another_qemu_stays_up_through_an_upgrade_and_removes_only_its_
     assert not third.is_running()
     assert virsh("list", "--all") == before
     assert json.loads(penstock("fleet", "list", "--json").stdout) == []
+
+
+@pytest.mark.parametrize("bus", ["blk", "scsi"])
+def test_domain_with_more_vcpus_than_the_target_has_queues_starts(site, disk, bus):
+    name = f"wide-{bus}"
+    text = definition(name).replace("<os>", "<vcpu>130</vcpu><os>")
+    domain = site.connection.defineXML(text)
+    disk("create", name, "--backend", "null", "--size", "1M", "--bus", bus)
+    disk("attach", name, name)
+
+    domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+
+    assert disks.find(site.target, name).connected
+    domain.destroy()

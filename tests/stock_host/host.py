@@ -20,6 +20,11 @@ from . import roots
 
 REPO = HERE.parents[1]
 TIMEOUT_S = 1200
+# systemd's usual 90 seconds are too few for an emulated CPU on a busy machine.
+KERNEL_ARGUMENTS = (
+    f"root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests {EMULATED} "
+    f"systemd.default_timeout_start_sec={TIMEOUT_S}"
+)
 IMAGES = "/var/lib/libvirt/images"
 
 
@@ -58,7 +63,7 @@ class StockHost(Vm):
                 ("-m", "2048"),
                 ("-kernel", image.kernel),
                 ("-initrd", image.initrd),
-                ("-append", f"root=/dev/vda rw console=ttyS0 quiet panic=-1 {EMULATED}"),
+                ("-append", KERNEL_ARGUMENTS),
                 *self.more_options,
                 *AGENT_PORT,
                 ("-drive", f"if=virtio,format=qcow2,cache=unsafe,file={self.root}"),

@@ -139,6 +139,7 @@ def _add(target: Target, domain: libvirt.virDomain, disk: Disk, queues: int | No
     if stored is not None and edits_memory:
         connection.defineXML(domains.to_text(stored))
     if is_element:
+        queues = queues or domains.default_queues(*changing)
         element = domains.blk_disk(
             disk.socket, domains.free_dev(*definitions), queues, packed=disk.packed
         )

@@ -22,6 +22,8 @@ from penstock.vm.fleet_state import Slice
 
 NAMESPACE = "urn:penstock:fleet:1"
 QEMU_DISK_ALIAS = "ua-penstock-disk"
+# The most request queues that the target gives a controller.
+_MAX_QUEUES = 128
 # The kinds of QEMU's memory backends that have a descriptor to pass to the target.
 _MEMORY_FILES = ("memory-backend-file", "memory-backend-memfd", "memory-backend-shm")
 
@@ -96,6 +98,7 @@ def add_disk(
     packed: bool = False,
 ) -> None:
     """Connect the domain to a controller's socket. scsi reconnects only if `qemu` supports it."""
+    queues = queues or default_queues(domain)
     if bus == "blk" and libvirt_shares_memory(domain):
         _child(domain, "devices").append(blk_disk(socket, free_dev(domain), queues, packed=packed))
         return
@@ -109,6 +112,12 @@ def add_disk(
     else:
         template = "disk-scsi"
     _add_arguments(domain, from_template(template, reconnect=reconnect, **values, **address))
+
+
+def default_queues(*definitions: ET.Element) -> int | None:
+    """None leaves it to QEMU, which asks for one for each vCPU, and fails if that is too many."""
+    vcpus = max(int(each.findtext("vcpu") or 1) for each in definitions)
+    return _MAX_QUEUES if vcpus > _MAX_QUEUES else None
 
 
 def add_kernel_disk(domain: ET.Element, wwpn: str) -> None:
