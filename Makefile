@@ -18,13 +18,16 @@ build: deps
 	ln -sf ../cargo/release/libpenstock_fio.so build/lib/
 	ln -sf ../cargo/release/penstockd ../cargo/release/penstock-perf ../venv/bin/penstock build/bin/
 
-deps: packages build/libvhost-user build/fio-headers $(VENV)/.installed
+deps: packages build/cloud-init build/libvhost-user build/fio-headers $(VENV)/.installed
 
 packages:
 	scripts/install-deps
 
 build/libvhost-user build/fio-headers:
 	scripts/fetch-source $(@F) $@
+
+build/cloud-init:
+	scripts/fetch-cloud-init $@
 
 build/qemu-backports:
 	scripts/fetch-qemu $@

@@ -12,7 +12,8 @@ DRIVE = "#cloud-config\npenstock:\n  drives: [{name: d, serial: S}]\n"
 
 
 def test_example_is_valid(penstock):
-    assert "drives: 2, pools: 1, disks: 3" in penstock("appliance", "check", EXAMPLE).stdout
+    done = penstock("appliance", "check", EXAMPLE)
+    assert "drives: 2, pools: 1, disks: 3" in done.stdout and not done.stderr
     section = config.parse(EXAMPLE.read_bytes().replace(b"\n", b"\r\n"))
     assert (section.hugepages, section.limits.iops) == (48 << 30, 10_000)
     assert section.fleet.mix == ("blk/split", "scsi/lvol")
@@ -68,6 +69,27 @@ def test_mistake_is_named_with_its_place_and_fix(text, message):
     with pytest.raises(PenstockError) as caught:
         config.parse(text.encode())
     assert message in str(caught.value)
+
+
+def aliases(levels, width):
+    lines = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * width)}]" for n in range(1, levels + 1)]
+    return "\n".join(["a0: &a0 [x]", *lines, f"penstock: {{drives: *a{levels}}}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (aliases(12, 9), "with its aliases expanded, this has over 50,000 values"),
+        (aliases(2000, 1), "nested over 32 deep"),
+        ("penstock: " + "[" * 200 + "]" * 200, ":2: this is nested over 32 deep"),
+        ("penstock:\n" + "".join(f" k{n}: 1\n" for n in range(500)), "first of 500 mistakes"),
+    ],
+    ids=["wide aliases", "deep aliases", "nested", "unknown keys"],
+)
+def test_user_data_beyond_a_bound_gets_one_line(text, message):
+    with pytest.raises(PenstockError, match=message) as caught:
+        config.parse(f"#cloud-config\n{text}".encode())
+    assert "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Plans as people type and save them either work, or name the line and the fix."""
 
 import codecs
+import re
+from pathlib import Path
 
 import pytest
 
@@ -124,3 +126,46 @@ def test_relative_path_starts_from_the_plans_folder(load, tmp_path):
     (tmp_path / "drive.raw").touch()
 
     assert load('[target]\npath = "drive.raw"').target.path == tmp_path / "drive.raw"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("name = " + "[" * 5000 + "]" * 5000, "nested over 32 deep"),
+        ("[target]\npath = " + "[" * 300 + "]" * 300, "nested over 32 deep"),
+        ("name = " + "{a = " * 5000 + "1" + "}" * 5000, "nested over 32 deep"),
+        ("a." * 100_000 + "a = 1", "nested over 32 deep"),
+        ("".join(f"key{n} = 1\n" for n in range(5000)), "first of 5,000 mistakes; over 20 are"),
+        ("[fleet]\nvms = " + "9" * 5000, "a number has over 4,300 digits"),
+        (f'name = "{"x" * 200_000}"', "is not a valid name"),
+        ("name = " + "x " * 100_000, "this is not valid TOML"),
+        (bytes(4096), "is not UTF-8 text, so it cannot be the plan"),
+        ('[target]\npath = "~nobody-at-all/x"', "~nobody-at-all/x does not exist"),
+    ],
+    ids=lambda value: str(value[:16]),
+)
+def test_plan_beyond_a_bound_gets_one_short_line(load, text, expected):
+    with pytest.raises(PenstockError, match=expected) as failure:
+        load(text)
+
+    assert "\n" not in str(failure.value) and len(str(failure.value)) < 800
+
+
+def test_setting_that_is_nested_too_deeply_is_refused():
+    with pytest.raises(PenstockError, match="--set: this is nested over 32 deep"):
+        loader.parse_overrides(["fleet.vms=" + "[" * 5000 + "]" * 5000])
+
+
+@pytest.mark.parametrize("command", [["run", "--check"], ["report"], ["appliance", "check"]])
+def test_disk_image_in_place_of_a_file_is_refused_unread(penstock, tmp_path, command):
+    with (tmp_path / "vm.raw").open("wb") as image:
+        image.truncate(1 << 40)
+
+    (line,) = penstock(*command, "vm.raw", status=1).stderr.splitlines()
+
+    assert re.search(r"vm.raw is over \d+ .iB, the most for the", line)
+
+
+def test_endless_device_in_place_of_a_plan_is_refused():
+    with pytest.raises(PenstockError, match="/dev/zero is over 256 KiB"):
+        loader.load(Path("/dev/zero"))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from penstock.appliance import drives
 from penstock.appliance.record import Problems, Record
+from penstock.appliance.user_data import applied, is_packed
 from penstock.errors import PenstockError
 from penstock.host import facts, pci
 from penstock.target import Target
@@ -33,10 +34,7 @@ def read_user_data() -> bytes | None:
     if not INSTANCE.exists():
         return None
     raw = (INSTANCE / "user-data.txt").read_bytes()
-    is_packed = raw.startswith((b"\x1f\x8b", b"Content-Type:", b"MIME-Version:", b"## template:"))
-    if is_packed or raw.startswith((b"#!", b"#include", b"#cloud-config-archive")):
-        return (INSTANCE / "cloud-config.txt").read_bytes() or b"#cloud-config"
-    return raw if raw.strip() else b"#cloud-config"
+    return applied(raw, (INSTANCE / "cloud-config.txt").read_bytes() if is_packed(raw) else b"")
 
 
 @dataclass

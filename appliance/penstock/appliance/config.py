@@ -5,13 +5,14 @@ Every mistake is reported at once, each with the line, the key, the cause and th
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Self, get_args
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from penstock.appliance import user_data, yaml_bounds
 from penstock.errors import PenstockError
 from penstock.host import pci
 from penstock.plans import mistakes
@@ -19,7 +20,6 @@ from penstock.specs import Bus, Conflict, Count, FleetSpec, Name, ObjectName, Si
 from penstock.util import units
 
 SECTION = "penstock"
-HEADER = "#cloud-config"
 
 Key = Sequence[str | int]
 
@@ -168,11 +168,22 @@ def namespace_of(bdev: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else ("", 0)
 
 
-def parse(user_data: bytes, source: str = "user-data") -> Config:
-    """Read user data. Without a `penstock:` section it asks for nothing."""
+def parse(text: bytes, source: str = "user-data") -> Config:
+    """Read a cloud-config. Without a `penstock:` section it asks for nothing."""
+    if not user_data.is_plain(text):
+        raise PenstockError(
+            f"{source}:1: cloud-init ignores this file; make {user_data.HEADER} its first line, "
+            "and save it as UTF-8 without a byte order mark"
+        )
+    return parse_yaml(text, source)
+
+
+def parse_yaml(text: bytes, source: str) -> Config:
+    """Like `parse`, whatever the first line is."""
+    yaml_bounds.check(text, source)
     try:
         # Every value stays text, since YAML's own rules read 0000:00:04.0 and 0123 as numbers.
-        loader = yaml.BaseLoader(user_data)
+        loader = yaml.BaseLoader(text)
         root = loader.get_single_node()
         document = loader.construct_document(root) if root else None
     except yaml.MarkedYAMLError as error:
@@ -180,27 +191,29 @@ def parse(user_data: bytes, source: str = "user-data") -> Config:
         raise PenstockError(f"{source}:{line}: this is not valid YAML: {error.problem}") from error
     except yaml.YAMLError as error:
         raise PenstockError(f"{source}: this is not UTF-8 text; save it as UTF-8") from error
-    if not user_data.lstrip().startswith(HEADER.encode()):
-        raise PenstockError(
-            f"{source}:1: cloud-init ignores this file; make {HEADER} its first line, "
-            "and save it as UTF-8 without a byte order mark"
-        )
     if root is None:
         return Config()
     if not isinstance(document, dict):
         raise PenstockError(f"{source}: this holds no keys; start with `{SECTION}:`")
     problems = _misplaced(document) + _repeated(root, [])
+    section = document.get(SECTION)
     try:
-        config = Config.model_validate(document.get(SECTION) or {})
+        # cloud-init writes an empty section as null.
+        config = Config.model_validate(section if section and section != "null" else {})
     except ValidationError as error:
         problems += [_explain(detail) for detail in error.errors()]
-    if problems:
-        raise PenstockError(
-            "\n".join(
-                f"{source}:{_line(root, key)}: {_dotted(key)}: {why}" for key, why in problems
-            )
-        )
+    mistakes.refuse(problems, describer(source, root))
     return config
+
+
+def describer(source: str, root: yaml.Node | None) -> Callable[[tuple[Key, str]], str]:
+    """A function that words a key's problem, with its line in `root` if that is given."""
+
+    def describe(problem: tuple[Key, str]) -> str:
+        key, why = problem
+        return f"{source}{f':{_line(root, key)}' if root else ''}: {_dotted(key)}: {why}"
+
+    return describe
 
 
 def _misplaced(document: dict[str, object]) -> list[tuple[Key, str]]:

@@ -1,10 +1,12 @@
 """The `penstock appliance` commands."""
 
+import sys
 from pathlib import Path
 
 import typer
 
-from penstock.appliance import boot, config, status
+from penstock.appliance import boot, status
+from penstock.appliance import check as checker
 from penstock.cli import output
 from penstock.cli.options import argument
 from penstock.errors import PenstockError
@@ -16,7 +18,9 @@ app = typer.Typer()
 @app.command()
 def check(file: Path = argument("FILE", "A file of cloud-init user data.")) -> None:
     """Find the mistakes in user data, on any machine and without applying it."""
-    section = config.parse(file.read_bytes(), str(file))
+    checked = checker.check(file)
+    section = checked.section
+    output.print_lines(*checked.warnings, file=sys.stderr)
     counts = (f"{kind}: {len(getattr(section, kind))}" for kind in ("drives", "pools", "disks"))
     output.print_result(section, f"{file} is valid ({', '.join(counts)}).")
 
@@ -27,7 +31,7 @@ def apply(
 ) -> None:
     """Set up whichever of the user data's drives, pools, disks and fleet are missing."""
     status.gather(Target())  # This fails on a machine that is not the appliance.
-    user_data = file.read_bytes() if file else boot.read_user_data()
+    user_data = checker.text_to_apply(file) if file else boot.read_user_data()
     if user_data is None:
         raise PenstockError("cloud-init has found no user data; name a file")
     with output.steps() as progress:

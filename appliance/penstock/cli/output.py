@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import pydantic_core
 
@@ -65,6 +65,12 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.expandtabs().split("\n")))
 
 
+def print_lines(*lines: object, file: TextIO | None = None) -> None:
+    """Print text that may quote a user's names or paths."""
+    for line in lines:
+        print(printable_lines(str(line)), file=file)
+
+
 def print_table(
     columns: Sequence[str], rows: Sequence[Sequence[str]], *, figures_from: int | None = None
 ) -> None:
@@ -76,7 +82,7 @@ def print_table(
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, column in enumerate(columns):
         is_figure = figures_from is not None and index >= figures_from
-        table.add_column(column, justify="right" if is_figure else "left")
+        table.add_column(printable(column), justify="right" if is_figure else "left")
     for row in rows:
         table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False, width=1000).print(table)

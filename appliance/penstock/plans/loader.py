@@ -4,7 +4,9 @@ Every mistake in the plan is reported at once, before anything starts.
 """
 
 import difflib
+import os
 import re
+import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,10 +21,13 @@ from penstock.plans.nvmf.kind import NvmfKind
 from penstock.plans.protocol import Kind
 from penstock.plans.vhost.kind import VhostKind
 from penstock.specs import Conflict, Plan, VhostPlan
-from penstock.util import paths, text_files
+from penstock.util import paths, text_files, units
 
 SHIPPED = paths.DATA / "plans"  # In a checkout, this is a link to appliance/plans.
 DEMO = SHIPPED / "demo.toml"
+
+MAX_BYTES = 256 * units.KIB
+MAX_DEPTH = 32
 
 _KINDS: dict[str, Kind[Any, Any]] = {"vhost": VhostKind(), "bdev": BdevKind(), "nvmf": NvmfKind()}
 _PATH_KEYS = {
@@ -77,9 +82,9 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
     """
     if file.suffix.lower() == ".fio":
         raise PenstockError(f"{file} is a fio job, not a plan; name it in a plan's load.job_file")
-    text, changes = text_files.read(file, "the plan"), changes or {}
+    text, changes = text_files.read(file, "the plan", MAX_BYTES), changes or {}
     try:
-        document = tomllib.loads(text)
+        document = _parse(text, str(file))
     except tomllib.TOMLDecodeError as error:
         raise PenstockError(mistakes.explain_syntax(file, text, str(error))) from error
     if not document:
@@ -96,15 +101,37 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
 
     if not (kind := _KINDS.get(str(name := document.get("kind", "vhost")))):
         cause = f'{name!r} is not allowed; write "vhost" for a plan with guests, "bdev" or "nvmf"'
-        raise PenstockError(message(["kind"], cause))
+        raise PenstockError(mistakes.shorten(message(["kind"], cause)))
     try:
         plan: Plan = kind.complete(kind.model.model_validate(document))
     except ValidationError as error:
-        found = (message(*mistakes.explain(detail, kind.model)) for detail in error.errors())
-        raise PenstockError("\n".join(dict.fromkeys(found))) from error
+        mistakes.refuse(error.errors(), lambda it: message(*mistakes.explain(it, kind.model)))
     except Conflict as error:
         raise PenstockError(message(error.key.split("."), str(error))) from error
     return plan
+
+
+def _parse(text: str, source: str) -> dict[str, Any]:
+    too_deep = PenstockError(f"{source}: this is nested over {MAX_DEPTH} deep; flatten it")
+    # tomllib's time grows with the square of the number of a key's parts.
+    if re.search(rf"(?:\.[ \t]*+[\w\"'-]++[ \t]*+){{{MAX_DEPTH}}}", text):
+        raise too_deep
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError as error:
+        most = sys.get_int_max_str_digits()
+        raise PenstockError(f"{source}: a number has over {most:,} digits; shorten it") from error
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH + 1):
+        nested = (it.values() if isinstance(it, dict) else it for it in level)
+        level = [each for values in nested for each in values if isinstance(each, dict | list)]
+    if level:
+        raise too_deep
+    return document
 
 
 def demo() -> VhostPlan:
@@ -123,7 +150,7 @@ def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
 
 def _value(text: str) -> Any:
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return _parse(f"value = {text}", "--set")["value"]
     except tomllib.TOMLDecodeError:
         if "," in text or text.startswith("["):
             return [_value(part.strip()) for part in text.strip("[]").split(",") if part.strip()]
@@ -158,7 +185,8 @@ def _resolve_paths(document: dict[str, Any], folder: Path) -> None:
     def resolved(value: object) -> object:
         if isinstance(value, list):
             return [resolved(each) for each in value]
-        return folder / Path(value).expanduser() if isinstance(value, str) else value
+        # Unlike `Path.expanduser`, this leaves the name of a user who does not exist as it is.
+        return folder / os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
 
     for name, keys in _PATH_KEYS.items():
         if isinstance(table := document.get(name), dict):

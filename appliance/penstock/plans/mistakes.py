@@ -2,13 +2,19 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import TypeVar, get_args
 
 from pydantic_core import ErrorDetails
 
+from penstock.errors import PenstockError
 from penstock.specs import Conflict, Spec, VhostPlan
+
+MOST_LISTED = 20
+_MOST_CHARACTERS = 600
+
+_Mistake = TypeVar("_Mistake")
 
 # These are the names that people who know fio or libvirt try first.
 _SYNONYMS = {
@@ -27,6 +33,23 @@ _SYNONYMS = {
     "bw": "bandwidth",
     "latency": "p99",
 }
+
+
+def refuse(found: Sequence[_Mistake], describe: Callable[[_Mistake], str]) -> None:
+    """Fail if there are mistakes, with a line for each unless there are too many to read."""
+    if len(found) > MOST_LISTED:
+        raise PenstockError(
+            f"{shorten(describe(found[0]))} (the first of {len(found):,} mistakes; "
+            f"over {MOST_LISTED} are not listed, so check that this is the right file)"
+        )
+    if found:
+        raise PenstockError("\n".join(dict.fromkeys(shorten(describe(each)) for each in found)))
+
+
+def shorten(message: str) -> str:
+    """Leave out the middle of a message that quotes a long value. Its place and its fix stay."""
+    half = _MOST_CHARACTERS // 2
+    return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"
 
 
 def explain(detail: ErrorDetails, model: type[Spec] = VhostPlan) -> tuple[list[str], str]:
@@ -82,9 +105,11 @@ def explain_syntax(file: Path, text: str, error: str) -> str:
     cause = f"this is not valid TOML ({match[1].lower()})"
     if "overwrite" in error or "twice" in error:
         cause = "this is given twice; remove one"
-    elif bare := re.fullmatch(r"([\w.]+)\s*=\s*([\w/][\w/.% -]*?)\s*(#.*)?", line):
+    elif len(line) < _MOST_CHARACTERS and (
+        bare := re.fullmatch(r"([\w.]+)\s*=\s*([\w/][\w/.% -]*?)\s*(#.*)?", line)
+    ):
         cause = f'text and numbers with units need quotes; write {bare[1]} = "{bare[2]}"'
-    return f"{file}:{number}: {line}: {cause}"
+    return shorten(f"{file}:{number}: {line}: {cause}")
 
 
 def locate(file: Path, text: str, key: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from penstock.errors import PenstockError
 from penstock.results import judge
 from penstock.results.models import Results
-from penstock.util import atomic, text_files
+from penstock.util import atomic, text_files, units
 
 FILE_NAME = "results.json"
 
@@ -26,7 +26,7 @@ def save(results: Results, file: Path) -> None:
 def load(file: Path) -> Results:
     """Read a file that this release or an earlier one wrote."""
     try:
-        document = json.loads(text_files.read(file, "the results"))
+        document = json.loads(text_files.read(file, "the results", units.GIB))
         if isinstance(document, dict) and document.get("format") == 1:
             return _from_format_1(document)
         return Results.model_validate(document)
