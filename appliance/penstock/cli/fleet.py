@@ -112,7 +112,7 @@ def list_() -> None:
         fleet
         for name in distributed_fleets.names()
         for fleet in distributed_fleets.statuses(
-            name, lambda problem: print(problem, file=sys.stderr)
+            name, lambda problem: output.print_lines(problem, file=sys.stderr)
         )
     ]
     for state in fleet_state.load_all().values():

@@ -52,7 +52,7 @@ def present(measured: Results, file: Path, page: Path | None = None) -> None:
         parts = found.label, units.plural(found.vms, "VM"), found.bounded_by
         _print_list(f"Capacity: {', '.join(filter(None, parts))}")
     _print_verdict(measured)
-    print(f"Results: {file}\nCSV:     {', '.join(map(str, csvs))}\nReport:  {page}")
+    output.print_lines(f"Results: {file}\nCSV:     {', '.join(map(str, csvs))}\nReport:  {page}")
 
 
 def _compare(first: Path, second: Path, page: Path | None) -> None:
@@ -70,7 +70,7 @@ def _compare(first: Path, second: Path, page: Path | None) -> None:
         output.print_json({"cases": rows, "differences": differences})
         return
     for name, file, run in (("A", first, a), ("B", second, b)):
-        print(f"{name}: {file}")
+        _print_list(f"{name}: {file}")
         _print_list(run.environment.summary())
         _print_verdict(run)
     _print_table(comparisons.table(pairs))
@@ -82,7 +82,7 @@ def _compare(first: Path, second: Path, page: Path | None) -> None:
         ]
         print()
         _print_list(heading, *lines)
-    print(f"\nCSV:    {page.with_suffix('.csv')}\nReport: {page}")
+    output.print_lines(f"\nCSV:    {page.with_suffix('.csv')}\nReport: {page}")
 
 
 def _file_in(source: Path) -> Path:

@@ -54,7 +54,7 @@ def run(
     plan, scaled = scaler.shrink(plan, loader.kind_of(plan).fit, changes) if scale else (plan, [])
     if scale and not resume:
         heading = "Scaled to this host:" if scaled else "Nothing to scale."
-        print(heading, *scaled, sep="\n  ", file=sys.stderr)
+        output.print_lines("\n  ".join([heading, *scaled]), file=sys.stderr)
     if check:
         output.print_json(plan)
     elif dry_run:
@@ -117,7 +117,7 @@ def _report_unfinished(plan: Plan, saved: Checkpoint, error: BaseException) -> N
     if saved.latest:
         with suppress(OSError):  # Ctrl-C may also have ended the program that reads our stderr.
             kept = f"The finished cases are kept in {folder}; add --resume to carry on."
-            print(kept, file=sys.stderr)
+            output.print_lines(kept, file=sys.stderr)
 
 
 def _default_folder(name: str, *, resume: bool) -> Path:
@@ -165,6 +165,6 @@ def _print_estimate(plan: Plan, run_options: RunOptions, scaled: list[str]) -> N
         )
         if obstacles:
             who = "The hosts" if has_hosts else "This host"
-            print(f"{who} cannot run it; --scale may help.", *obstacles, sep="\n  ")
+            output.print_lines("\n  ".join([f"{who} cannot run it; --scale may help.", *obstacles]))
     if obstacles:
         raise typer.Exit(1)

@@ -98,7 +98,7 @@ def _watch(watcher: _Watcher, interval_s: float, order: Order) -> None:
             try:
                 latest = watcher.read_activity()
             except PenstockError as error:
-                latest = Text(f"{error}\nStill watching. (q)uit.", "red")
+                latest = Text(output.printable_lines(f"{error}\nStill watching. (q)uit."), "red")
             due = time.monotonic() + interval_s
 
 
