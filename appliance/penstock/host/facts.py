@@ -76,8 +76,8 @@ def choose_accel(wanted: Literal["auto", "kvm", "tcg"]) -> Accel:
     return "tcg" if obstacle or wanted == "tcg" else "kvm"
 
 
-def _hugepage_count(name: str) -> int:
-    file = HUGEPAGE_POOL / f"{name}_hugepages"
+def _hugepage_count(name: str, pool: Path | None = None) -> int:
+    file = (pool or HUGEPAGE_POOL) / f"{name}_hugepages"
     return int(file.read_text()) if file.exists() else 0
 
 
@@ -86,10 +86,25 @@ def free_hugepage_bytes() -> int:
     return (_hugepage_count("free") - _hugepage_count("resv")) * HUGEPAGE_BYTES
 
 
+def other_hugepages() -> str:
+    """The host's hugepages of sizes other than 2 MiB in words, or "" if it has none."""
+    found = []
+    for pool in sorted(HUGEPAGE_POOL.parent.glob("hugepages-*kB")):
+        if pool != HUGEPAGE_POOL and (count := _hugepage_count("nr", pool)):
+            size = units.format_size(int(pool.name.split("-")[1][:-2]) * units.KIB)
+            free = _hugepage_count("free", pool) - _hugepage_count("resv", pool)
+            found.append(f"{free} of {units.plural(count, 'page')} of {size} free")
+    return ", ".join(found)
+
+
 def hugepage_fix(needed_bytes: int) -> str:
     """The command that adds hugepages until this many bytes of them are free."""
     missing = -((free_hugepage_bytes() - needed_bytes) // HUGEPAGE_BYTES)
-    return f"sudo sysctl vm.nr_hugepages={_hugepage_count('nr') + missing}"
+    count = _hugepage_count("nr") + missing
+    if _proc_field("meminfo", "Hugepagesize") == "2048 kB":
+        return f"sudo sysctl vm.nr_hugepages={count}"
+    # The sysctl counts pages of the default size, which is 1 GiB on such a host.
+    return f"echo {count} | sudo tee {HUGEPAGE_POOL}/nr_hugepages"
 
 
 def choose_hugepages(wanted: Literal["auto", "hugepages", "memfd"], needed_bytes: int) -> bool:
@@ -98,9 +113,12 @@ def choose_hugepages(wanted: Literal["auto", "hugepages", "memfd"], needed_bytes
     if wanted != "memfd" and free_bytes >= needed_bytes:
         return True
     if wanted == "hugepages":
+        others = other_hugepages()
+        unusable = f" in 2 MiB pages (a fleet cannot use the {others})" if others else ""
         raise PenstockError(
             f"too few hugepages: the guests need {needed} and {units.format_size(free_bytes)} "
-            f'are free; run `{hugepage_fix(needed_bytes)}`, or set memory_backing to "auto"'
+            f"are free{unusable}; run `{hugepage_fix(needed_bytes)}`, "
+            'or set memory_backing to "auto"'
         )
     if needed_bytes > (available := available_memory_bytes()):
         raise PenstockError(
