@@ -5,11 +5,13 @@ import time
 
 import pytest
 
+from penstock.errors import PenstockError
 from penstock.fleets import lifecycle, limits
 from penstock.load import fio
 from penstock.specs import FleetSpec, LimitSpec, LoadSpec, TargetSpec
 from penstock.util.units import KIB, MIB
 from penstock.vm import guest_limits
+from penstock.vm.guest_definition import DomainSpec
 from penstock.vm.guests import GuestError
 
 pytestmark = pytest.mark.slow
@@ -90,3 +92,16 @@ def test_limit_that_the_kernel_cannot_hold_is_refused(server):
         guest_limits.set_iops_limit(server.guest, server.disk, 1)
     shown = guest_limits.change_limits(server.guest, server.disk, {})
     assert (shown.read_iops, shown.write_iops) == (70, 70)
+
+
+def test_fleet_that_asks_for_v1_and_gets_v2_is_refused(state_dir, monkeypatch):
+    """Its guest ignores the request, as one with systemd 258 does."""
+    asking = DomainSpec.kernel_command_line.fget
+    ignoring = property(lambda spec: asking(spec).replace("unified_cgroup_hierarchy", "unknown"))
+    monkeypatch.setattr(DomainSpec, "kernel_command_line", ignoring)
+    spec = FleetSpec(cgroup="v1", setup="agent")
+    with (
+        pytest.raises(PenstockError, match=r'cgroup is "v1", but .* came up with v2'),
+        lifecycle.running_fleet("only-v2", spec, TargetSpec(backend="null")),
+    ):
+        pass

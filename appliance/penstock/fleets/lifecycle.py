@@ -130,6 +130,7 @@ def up(
         connection = hypervisor.connect(state.uri)
         defined = domains.define(state, spec, connection, image)
         guests.boot(defined, timeout_s=spec.boot_timeout, progress=progress)
+        _check_cgroup(defined[0], spec.cgroup)
         _confine(state, defined, target_spec.cpu_limit)
         if keep:
             state.owner = None
@@ -328,6 +329,15 @@ def _serve(
     if target_spec.nvme:
         layout.check_bdev(Target(state.rpc_socket), base, spec, force=force)
     fleet_storage.serve(state, spec, base, image.root, force=force)
+
+
+def _check_cgroup(guest: guests.Guest, wanted: str) -> None:
+    """Reports name the version that was asked for, and a systemd without v1 boots with v2."""
+    if wanted == "v1" and "blkio" not in guest.run("ls", "/sys/fs/cgroup").split():
+        raise PenstockError(
+            f'cgroup is "v1", but {guest.name} came up with v2, since its image does not offer v1; '
+            'set cgroup to "v2"'
+        )
 
 
 def _confine(state: FleetState, booted: list[guests.Guest], cpu_percent: float | None) -> None:

@@ -58,7 +58,8 @@ class DomainSpec:
         elif self.is_lean:
             words.append("init_on_alloc=0")
         if self.cgroup == "v1":
-            words.append("systemd.unified_cgroup_hierarchy=0")
+            # systemd 256 and 257 ignore the first of these without the second.
+            words += ["systemd.unified_cgroup_hierarchy=0", "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"]
         if not self.cloud_init:
             words += [NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
         if self.is_lean and (khz := facts.tsc_khz()):
