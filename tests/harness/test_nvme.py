@@ -13,6 +13,7 @@ from penstock import cli
 from penstock.errors import PenstockError
 from penstock.host import nvme, pci
 from penstock.load import preconditioning
+from penstock.load.qualify import qualification, steps
 from penstock.util.units import MIB
 
 ADDRESS = "0000:5e:00.0"
@@ -349,6 +350,49 @@ def test_precondition_reports_what_fio_said(host):
     os.truncate(host.disk, SIZE + 1)  # Direct I/O cannot write the last byte.
     with pytest.raises(PenstockError, match=r"(?s)fio failed on nvme0n1.*Invalid argument"):
         preconditioning.run(ADDRESS, root=host.root)
+
+
+def qualify(host, **options):
+    return qualification.run(ADDRESS, host.root / "report.json", root=host.root, **options)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_qualify_refuses_a_drive_in_use_even_when_forced(host, use):
+    USES[use](host)
+    with pytest.raises(PenstockError, match=use):
+        qualify(host, force=True)
+    assert not host.writes and not (host.root / "report.json").exists()
+
+
+def test_qualify_refuses_a_pool_and_a_report_that_it_cannot_write(host):
+    with pytest.raises(PenstockError, match="cannot write the report"):
+        qualification.run(ADDRESS, host.root / "missing/report.json", root=host.root)
+    with pytest.raises(PenstockError, match="is not a regular file"):
+        qualification.run(ADDRESS, host.root, root=host.root)
+    host.disk.write_bytes(b"PENSLVOL".ljust(SIZE, b"\0"))
+    with pytest.raises(PenstockError, match=r"Penstock pool.*--force"):
+        qualify(host)
+    assert not host.writes
+
+
+@pytest.mark.parametrize("driver", ["nvme", "vfio-pci"])
+def test_interrupted_qualification_leaves_the_drive_bound_as_it_was(host, monkeypatch, driver):
+    def interrupt(_trial):
+        assert nvme.find(ADDRESS, root=host.root).driver == "vfio-pci"
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(steps.Trial, "start_target", interrupt)
+    nvme.keep(nvme.find(ADDRESS, root=host.root), root=host.root)
+    if driver == "vfio-pci":
+        nvme.bind(ADDRESS, root=host.root)
+
+    with pytest.raises(KeyboardInterrupt):
+        qualify(host)
+
+    assert nvme.find(ADDRESS, root=host.root).driver == driver
+    assert (host.root / "etc/penstock/nvme" / ADDRESS).exists()
+    report = json.loads((host.root / "report.json").read_text())
+    assert (report["passed"], report["drive"]["model_number"]) == (False, "Fast 9")
 
 
 def test_command_prints_drives_as_a_table_and_as_json(host, monkeypatch):

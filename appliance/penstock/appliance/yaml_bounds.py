@@ -42,7 +42,7 @@ def check(text: bytes | str, source: str) -> None:
             if done:
                 unfinished[-1].values += done.values
                 unfinished[-1].depth = max(unfinished[-1].depth, done.depth + 1)
-            place = f"{source}:{event.start_mark.line + 1}"
+            place = f"{source}:{event.start_mark.line + 1}" if event.start_mark else source
             if len(unfinished) + unfinished[-1].depth - 2 > MAX_DEPTH:
                 raise PenstockError(f"{place}: this is nested over {MAX_DEPTH} deep; flatten it")
             if total > MAX_VALUES:

@@ -1,5 +1,8 @@
 """The `penstock nvme` commands."""
 
+import time
+from pathlib import Path
+
 import typer
 
 from penstock.cli import options, output
@@ -8,6 +11,7 @@ from penstock.cli.output import Table, print_result
 from penstock.errors import PenstockError
 from penstock.host import nvme
 from penstock.load import preconditioning
+from penstock.load.qualify import qualification
 from penstock.util import units
 
 app = typer.Typer()
@@ -65,6 +69,35 @@ def precondition(
         raise PenstockError(f"{address} is filled, but its IOPS did not settle; raise --random")
     text = f"{address} is filled" + (", and its IOPS are steady." if steady else ".")
     print_result({"address": address, "steady": steady}, text)
+
+
+@app.command()
+def qualify(
+    address: str = ADDRESS,
+    namespace: int | None = options.NAMESPACE,
+    load: str = option("--load TIME", "How long to verify under full load.", "60s"),
+    report: Path | None = option(
+        "--report FILE", "Where to write the report. [default: qualify-DATE-TIME.json]"
+    ),
+    force: options.Force = False,
+) -> None:
+    """Check that a spare drive keeps its data under the target. This destroys all data on it."""
+    if not (load_s := options.parse("--load", options.seconds, load)):
+        raise PenstockError('--load: the load needs some time; write it like "60s"')
+    file = report or Path(time.strftime("qualify-%Y%m%d-%H%M%S.json"))
+    with output.steps() as progress:
+        found = qualification.run(
+            address, file, namespace=namespace, load_s=load_s, force=force, progress=progress
+        )
+    rows = [
+        {"Step": step.name, "Result": step.result, "Detail": step.detail.partition("\n")[0]}
+        for step in found.steps
+    ]
+    send = f"Please send {file} to Penstock's maintainers."
+    print_result(found, Table(rows), f"{address} has passed. {send}" if found.passed else None)
+    for step in found.steps:
+        if step.result == "failed":
+            raise PenstockError(f'{address} failed the step "{step.name}": {step.detail}\n{send}')
 
 
 def _table(*found: nvme.Drive) -> Table:

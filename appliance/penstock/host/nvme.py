@@ -136,12 +136,16 @@ def restore(*, root: Path = ROOT) -> list[str]:
     return failures
 
 
-def release(address: str, *, root: Path = ROOT) -> Drive:
-    """Bind a drive to the kernel's nvme driver again, and stop binding it to VFIO at boot."""
+def release(address: str, *, keep: bool = False, root: Path = ROOT) -> Drive:
+    """Bind a drive to the kernel's nvme driver again, and unless `keep`, at later boots too."""
     drive = find(address, root=root)
-    boot_entry = root / _BIND_AT_BOOT / drive.address
+
+    def stop_binding_at_boot() -> None:
+        if not keep:
+            (root / _BIND_AT_BOOT / drive.address).unlink(missing_ok=True)
+
     if drive.driver == KERNEL_DRIVER:
-        boot_entry.unlink(missing_ok=True)
+        stop_binding_at_boot()
         return drive
     device = pci.Device(drive.address, root)
     _require_root("release", device)
@@ -158,7 +162,7 @@ def release(address: str, *, root: Path = ROOT) -> Drive:
         with suppress(OSError, ValueError, IndexError):
             device.allow_suspend(json.loads(_identity_file(device).read_text())[3])
         _identity_file(device).unlink(missing_ok=True)
-        boot_entry.unlink(missing_ok=True)
+        stop_binding_at_boot()
     if device.driver() != KERNEL_DRIVER:
         raise PenstockError(f"the nvme driver did not take {drive.address}; `dmesg` says why")
     return find(drive.address, root=root)

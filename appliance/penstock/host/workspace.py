@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from penstock.errors import PenstockError
-from penstock.host import kernel_nvmf
-from penstock.util import paths
+from penstock.errors import NotFound, PenstockError
+from penstock.host import kernel_nvmf, nvme
+from penstock.util import daemons, paths
 from penstock.util.daemons import Daemon
 from penstock.util.progress import Progress
 from penstock.util.undo import UndoRecord
@@ -29,6 +29,8 @@ class Workspace(UndoRecord):
     """The sysfs files that the run has changed, each with its earlier value."""
     fabric: str | None = None
     """The `kernel_nvmf.Tag` of the kernel's NVMe-oF objects that the run has made."""
+    borrowed: tuple[str, Path] | None = None
+    """The address of a drive that the run has taken from the kernel, and the root of its sysfs."""
 
     @property
     def file(self) -> Path:
@@ -48,6 +50,13 @@ class Workspace(UndoRecord):
         self.fabric = tag
         self.save()
 
+    def bind(self, drive: nvme.Drive, root: Path) -> None:
+        """Have a drive on VFIO until the run ends. The caller has checked what it holds."""
+        if drive.driver == nvme.KERNEL_DRIVER:
+            self.borrowed = drive.address, root
+            self.save()
+        nvme.bind(drive.address, force=True, root=root)
+
     def change(self, setting: Path, value: str) -> None:
         """Change a sysfs file until the run ends."""
         try:
@@ -61,9 +70,12 @@ class Workspace(UndoRecord):
             ) from error
 
     def undo(self, progress: Progress) -> None:
-        """Stop the child, restore the settings, and delete the folder."""
+        """Stop the child, restore the settings and drivers, and delete the folder."""
         if self.child:
             self.child.stop()
+        # A target that was still starting is not recorded yet.
+        for process in daemons.writing_to(list(self.folder.glob("penstockd.log"))):
+            process.stop()
         if self.fabric:
             kernel_nvmf.remove(kernel_nvmf.Tag(self.fabric))
         # A reboot resets the settings, and may give the drives' names to other drives.
@@ -72,6 +84,9 @@ class Workspace(UndoRecord):
                 with suppress(FileNotFoundError):  # The drive was removed.
                     if setting.read_text().strip() != value:
                         setting.write_text(value)
+            if self.borrowed:
+                with suppress(NotFound):
+                    nvme.release(self.borrowed[0], keep=True, root=self.borrowed[1])
         shutil.rmtree(self.folder)
 
 
