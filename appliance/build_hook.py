@@ -1,4 +1,4 @@
-"""Puts the Rust programs in the wheel, and tags it for this platform.
+"""Puts the Rust programs and the fio engine in the wheel, and tags it for this platform.
 
 An editable install builds nothing: `make build` does that. $PENSTOCK_PROGRAMS names a folder of
 programs that are built already.
@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 _PROGRAMS = ("penstockd", "penstock-perf")
+_ENGINE = "libpenstock_fio.so"
 # What to run to find a need met, and the Debian package that meets it.
 _NEEDS = {
     "a C compiler": (["cc", "--version"], "build-essential"),
@@ -33,18 +34,30 @@ class ProgramsHook(BuildHookInterface):  # type: ignore[type-arg]
         if version == "editable":
             return
         given = os.environ.get("PENSTOCK_PROGRAMS")
-        built = Path(given) if given else _build(Path(self.root))
+        with_engine = Path(given, _ENGINE).exists() if given else _can_get_fio_headers()
+        built = Path(given) if given else _build(Path(self.root), with_engine=with_engine)
         # It lasts as long as the hook, which outlives the packing.
         self._stripped = tempfile.TemporaryDirectory()
         for name in _PROGRAMS:
-            copy = Path(self._stripped.name, name)
-            _run(["strip", "-o", copy, built / name], f"cannot pack {built / name}")
-            build_data["shared_scripts"][str(copy)] = name
+            build_data["shared_scripts"][self._strip(built / name)] = name
+        if with_engine:
+            # From bin/, this is the same relative path as in the Debian package.
+            build_data["shared_data"][self._strip(built / _ENGINE)] = f"lib/penstock/{_ENGINE}"
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
 
+    def _strip(self, file: Path) -> str:
+        copy = Path(self._stripped.name, file.name)
+        _run(["strip", "-o", copy, file], f"cannot pack {file}")
+        return str(copy)
 
-def _build(source: Path) -> Path:
+
+def _can_get_fio_headers() -> bool:
+    """A host without apt still gets the programs, which do not need fio."""
+    return bool(shutil.which("apt-get") or os.environ.keys() & {"FIO_SRC", "FIO_HEADERS"})
+
+
+def _build(source: Path, *, with_engine: bool) -> Path:
     """Build the programs, and return their folder."""
     _check_needs()
     if "LIBVHOST_USER_SRC" not in os.environ:
@@ -52,9 +65,15 @@ def _build(source: Path) -> Path:
             ["make", "-C", source, "build/libvhost-user"],
             "cannot fetch libvhost-user; set QEMU_SRC to a source tree of QEMU 7.2 or later",
         )
+    if with_engine and "FIO_HEADERS" not in os.environ:
+        _run(
+            ["make", "-C", source, "build/fio-headers"],
+            "cannot fetch fio's headers; set FIO_SRC to the source tree of this host's fio",
+        )
     target = Path(os.environ.get("CARGO_TARGET_DIR") or source / "build/cargo").absolute()
     command: list[str | Path] = ["cargo", "build", "--release", "--locked", "--target-dir", target]
     command += [f"--package={name}" for name in _PROGRAMS]
+    command += ["--package=fio-engine"] if with_engine else []
     _run(command, "cargo failed; its messages are above", cwd=source / "vhost")
     return target / "release"
 

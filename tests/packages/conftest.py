@@ -1,5 +1,6 @@
 """Packages of the programs that `make build` made, each built once."""
 
+import json
 import os
 import subprocess
 import sys
@@ -34,6 +35,21 @@ def run(tmp_path_factory, checkout):
         return done
 
     return run
+
+
+@pytest.fixture
+def run_engine_plan(run, tmp_path):
+    """Has an installed `penstock` run a shipped plan that needs the fio engine."""
+
+    def run_plan(penstock):
+        settings = ["matrix.engine=fio-bdev", "load.pattern=randread", "load.runtime=1"]
+        flags = [f"--set={setting}" for setting in [*settings, "load.ramp=0"]]
+        run(penstock, "run", "bdev-latency", "--scale", *flags, "--output", tmp_path / "plan")
+        cases = json.loads((tmp_path / "plan/results.json").read_text())["bdev_cases"]
+        assert {case["engine"] for case in cases} == {"fio-bdev"}
+        assert all(case["iops"] > 0 for case in cases)
+
+    return run_plan
 
 
 @pytest.fixture(scope="session")

@@ -74,16 +74,27 @@ def test_debs_fio_engine_verifies_data(run, root, tmp_path):
     assert "issued rwts: total=1024,1024," in run("fio", *engine, *job).stdout
 
 
-def test_wheels_commands_run_once_installed(run, wheel, tmp_path):
-    assert re.search(r"-py3-none-linux_\w+\.whl$", wheel.name)
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
-    [packages] = tmp_path.glob("lib/*/site-packages")
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
+@pytest.fixture(scope="module")
+def venv(run, wheel, tmp_path_factory):
+    """A virtual environment in which the wheel is installed."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    [packages] = folder.glob("lib/*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     run(*pip, "install", "--no-deps", "--no-index", "--no-compile", wheel)
     # Dependencies are borrowed. Those folders' own .pth files, and so the checkout, are not read.
     borrowed = [folder for folder in sys.path if folder.endswith("site-packages")]
     (packages / "borrowed.pth").write_text("\n".join(borrowed))
-    check_commands(run, tmp_path / "bin")
+    return folder
+
+
+def test_wheels_commands_run_once_installed(run, wheel, venv):
+    assert re.search(r"-py3-none-linux_\w+\.whl$", wheel.name)
+    check_commands(run, venv / "bin")
+
+
+def test_wheel_runs_a_plan_on_its_own_fio_engine(run_engine_plan, venv):
+    run_engine_plan(venv / "bin/penstock")
 
 
 def test_both_hold_every_file_of_the_python_package(root, wheel, checkout):
@@ -145,7 +156,7 @@ def test_zsh_finds_and_loads_the_completion(run, root, program):
 
 
 def test_units_are_valid_and_the_targets_is_confined(run, root, tmp_path):
-    for unit in (root / "lib/systemd/system").iterdir():
+    for unit in (root / "usr/lib/systemd/system").iterdir():
         (tmp_path / unit.name).write_text(unit.read_text().replace("=/usr/", f"={root}/usr/"))
     units = sorted(tmp_path.iterdir())
     found = run("systemd-analyze", "verify", *units, MANPATH=f"{root}/usr/share/man:").stderr

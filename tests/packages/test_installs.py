@@ -53,7 +53,7 @@ def test_deb_runs_the_demo_and_purges_cleanly(run, deb, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_install_runs_the_demo(run, request, checkout, tmp_path, source):
+def test_pip_install_runs_the_demo(run, run_engine_plan, request, checkout, tmp_path, source):
     commit = run("git", "-C", checkout, "rev-parse", "HEAD").stdout.strip()
     url = f"git+{checkout.as_uri()}@{commit}"
     programs = tmp_path / "venv/bin"
@@ -62,5 +62,6 @@ def test_pip_install_runs_the_demo(run, request, checkout, tmp_path, source):
     run(programs / "pip", "install", "-c", checkout / "requirements.lock", wanted)
     run(programs / "penstock-perf", "--version")
     assert str(programs / "penstockd") in run(programs / "penstock", "doctor").stdout
+    run_engine_plan(programs / "penstock")
     run(programs / "penstock", "demo", "--output", tmp_path / "results")
     check_demo(tmp_path / "results")

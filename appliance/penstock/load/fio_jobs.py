@@ -98,7 +98,10 @@ def find_engine() -> Path:
     for engine in (folder / ENGINE_NAME, folder.parent / "lib" / "penstock" / ENGINE_NAME):
         if engine.exists():
             return engine
-    raise PenstockError(f"{folder / ENGINE_NAME} is missing; run `make build`, or install the .deb")
+    raise PenstockError(
+        f"{folder / ENGINE_NAME} is missing; run `make build`, or install Penstock again with "
+        "FIO_SRC set to the source tree of this host's fio"
+    )
 
 
 def read_flow(direction: Any) -> Flow | None:
