@@ -48,7 +48,7 @@ systemctl mask dev-mqueue.mount getty-static.service ldconfig.service \
     proc-sys-fs-binfmt_misc.automount sys-fs-fuse-connections.mount sys-kernel-config.mount \
     sys-kernel-debug.mount sys-kernel-tracing.mount systemd-binfmt.service \
     systemd-firstboot.service systemd-journal-catalog-update.service systemd-pstore.service \
-    systemd-networkd-wait-online.service systemd-network-generator.service \
+    systemd-network-generator.service \
     modprobe@configfs.service modprobe@dm_mod.service modprobe@drm.service \
     modprobe@efi_pstore.service modprobe@fuse.service modprobe@loop.service \
     systemd-sysusers.service systemd-update-utmp-runlevel.service

@@ -25,6 +25,7 @@ COMMANDS = {
     "rpc": ("tools:rpc", "Call one of the target's methods and print the result."),
     "appliance": ("appliance:app", "Check and apply the appliance's user data, or see its state."),
     "upgrade": ("tools:upgrade", "Replace the running target, and keep its guests connected."),
+    "service": ("service:app", "Choose the user that the packaged service runs as."),
     "agent": ("tools:agent", "Do the work of another host's penstock, which starts this by SSH."),
     "fleet": ("fleet:app", "Start, migrate and stop test guests that each have one disk."),
     "nvme": ("nvme:app", "List the host's NVMe drives, and hand them to the target."),

@@ -36,6 +36,27 @@ def folder_in(parent: Path, target: Target) -> Iterator[Path]:
         yield folder
 
 
+@contextmanager
+def opened_to(target: Target, folder: Path, *, writable: bool) -> Iterator[None]:
+    """Let a target that runs as a user of its own into root's scratch folder, for the block.
+
+    Root goes on to use the folder, so what the target leaves there must be plain files.
+    """
+    uid = target.rpc_socket.stat().st_uid if os.geteuid() == 0 else 0
+    if uid == 0:
+        yield
+        return
+    processes.add_acl(folder, f"user:{uid}:{'rwx' if writable else 'x'}")
+    for file in folder.iterdir():
+        processes.add_acl(file, f"user:{uid}:r")
+    try:
+        yield
+    finally:
+        folder.chmod(0o700)
+    if any(file.is_symlink() or not file.is_file() for file in folder.iterdir()):
+        raise PenstockError(f"the target left something other than a file in {folder}")
+
+
 def _finish(watchdog: subprocess.Popen[bytes], folder: Path) -> None:
     with processes.uninterrupted():
         watchdog.communicate()

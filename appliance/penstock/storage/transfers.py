@@ -67,6 +67,7 @@ def import_image(
             folder = scratch.folder_in(scratch_dir or paths.state_dir(), target)
             raw = held.enter_context(folder) / unpacked_name
             image_files.convert(source, "qcow2", raw, "raw", Meter(progress, "Unpacking"))
+            held.enter_context(scratch.opened_to(target, raw.parent, writable=False))
 
         start = partial(jobs.start, target, "penstock_disk_import", name=name, path=raw, **settings)
         try:
@@ -143,7 +144,8 @@ def export_image(
         export_raw(to.absolute())
         return
     with scratch.folder_in(to.parent, target) as folder:
-        export_raw(draft := folder / "raw")
+        with scratch.opened_to(target, folder, writable=True):
+            export_raw(draft := folder / "raw")
         if is_qcow2:
             raw, draft = draft, folder / "qcow2"
             image_files.convert(raw, "raw", draft, "qcow2", Meter(progress, "Packing"))
