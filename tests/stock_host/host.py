@@ -19,11 +19,9 @@ from ..framework.waiting import wait_until
 from . import roots
 
 REPO = HERE.parents[1]
-TIMEOUT_S = 1200
-# systemd's usual 90 seconds are too few for an emulated CPU on a busy machine.
+TIMEOUT_S = 2400
 KERNEL_ARGUMENTS = (
-    f"root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests {EMULATED} "
-    f"systemd.default_timeout_start_sec={TIMEOUT_S}"
+    f"root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests {EMULATED}"
 )
 IMAGES = "/var/lib/libvirt/images"
 
@@ -61,6 +59,8 @@ class StockHost(Vm):
             [
                 ("-machine", "q35,accel=tcg,kernel-irqchip=split,sata=off,smbus=off"),
                 ("-m", "2048"),
+                # The guest's clock counts instructions, so a busy machine causes no time-outs.
+                ("-icount", "shift=2"),
                 ("-kernel", image.kernel),
                 ("-initrd", image.initrd),
                 ("-append", KERNEL_ARGUMENTS),

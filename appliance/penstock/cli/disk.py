@@ -118,7 +118,7 @@ def attach(
     name: str = NAME,
     domain: str = DOMAIN,
     queues: int | None = option(
-        "--queues N", "The number of virtqueues. [default: one for each vCPU, up to 128]", min=1, max=64
+        "--queues N", "How many virtqueues. [default: one for each vCPU, up to 128]", min=1, max=128
     ),
     share_memory: bool = option(
         "--share-memory", "If need be, edit the domain to share its memory, without asking.", False

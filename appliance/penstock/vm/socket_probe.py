@@ -70,7 +70,10 @@ def obstacle(path: Path, qemu: Credentials, *, must_be_served: bool = True) -> s
     """
     code = _try_in_child(path, qemu, must_be_served)
     # Only root can become QEMU's user. Anyone else has to judge by the permissions.
-    if code == errno.EACCES or (code == 0 and os.geteuid() not in (0, qemu.uid)):
+    is_stand_in = os.geteuid() not in (0, qemu.uid)
+    if is_stand_in and code == errno.EACCES and not os.access(path, os.W_OK):
+        code = 0
+    if code == errno.EACCES or (is_stand_in and code == 0):
         if closed := _closed_folder(path, qemu):
             return (
                 f"QEMU's user {qemu.user} may not enter {closed}; "
