@@ -74,13 +74,12 @@ pub enum InvalidArgument {
     NotInRange { item: String, low: u64, high: u64 },
     #[error("{item:?}: give a power of two from {low} to {high}")]
     NotPowerOfTwo { item: String, low: u64, high: u64 },
-    #[error("{0:?}: give on or off")]
-    NotOnOrOff(String),
-    #[error(
-        "{0:?} is unknown; use size_mib, block, namespaces, mdts_kib, entries, sgl, erase, data, \
-         cache or core"
-    )]
-    UnknownSetting(String),
+    #[error("{item:?}: give {choices}")]
+    NotAChoice { item: String, choices: String },
+    #[error("{0:?}: write the vendor and the device as 8086:0a54")]
+    PciId(String),
+    #[error("{item:?} is unknown; use profile, {keys}")]
+    UnknownSetting { item: String, keys: String },
 
     // Fabrics.
     #[error("trtype {0:?} is not a fabric; use TCP or RDMA")]

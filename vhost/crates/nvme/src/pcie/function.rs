@@ -2,7 +2,25 @@
 
 use dma::vfio;
 use std::any::Any;
-use std::io;
+use std::{fmt, io};
+
+/// The vendor and device IDs of a PCI function.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct PciId(pub u16, pub u16);
+
+impl PciId {
+    /// Takes hexadecimal numbers, which may be written as sysfs has them.
+    pub fn parse(vendor: &str, device: &str) -> Option<Self> {
+        let hex = |text: &str| u16::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok();
+        Some(Self(hex(vendor)?, hex(device)?))
+    }
+}
+
+impl fmt::Display for PciId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:04x}", self.0, self.1)
+    }
+}
 
 /// A register that does not exist, or whose drive was removed, reads as all ones.
 pub trait PciFunction: Any + Send + Sync {
@@ -11,6 +29,12 @@ pub trait PciFunction: Any + Send + Sync {
     fn set_bus_master(&self, on: bool) -> io::Result<()>;
     /// Resets the whole PCI function, for a controller that ignores its registers.
     fn reset(&self) -> io::Result<()>;
+
+    /// Whether it is software that works only while a doorbell is written. Each poll that finds no
+    /// completion then writes the head doorbell.
+    fn needs_polling(&self) -> bool {
+        false
+    }
 }
 
 /// The address of a register. The drive chooses its doorbell stride, so the offset must be checked.

@@ -27,6 +27,9 @@ pub struct Rings {
     phase: u32,
     /// How many completions have been read since the head doorbell was last written.
     unreleased: u16,
+    /// At this many, the doorbell is written. A write is slow, so entries are released only when
+    /// the drive could otherwise run out of them.
+    release_at: u16,
     function: Arc<dyn PciFunction>,
     /// The offset of the submission queue's tail doorbell. The completion queue's head doorbell is
     /// `stride` bytes after it.
@@ -58,6 +61,7 @@ impl Rings {
             head: 0,
             phase: 1,
             unreleased: 0,
+            release_at: if function.needs_polling() { 0 } else { completion_entries - entries + 1 },
             function,
             doorbell: register::DOORBELLS + 2 * usize::from(id) * stride,
             stride,
@@ -112,9 +116,7 @@ impl Rings {
         let mut completion: Completion =
             zerocopy::transmute!([0, 0, 0, dword(3).load(Ordering::Acquire)]);
         if completion.phase() != self.phase {
-            // A doorbell write is slow, so entries are released only when the drive could otherwise
-            // run out of them.
-            if self.unreleased > self.completion_entries - self.entries {
+            if self.unreleased >= self.release_at {
                 self.release_completions();
             }
             return None;

@@ -1,6 +1,7 @@
 //! The simulated controller's storage and I/O commands.
 
-use super::Config;
+use super::cache::Cache;
+use super::config::{Config, Support, Trim};
 use crate::Error;
 use crate::identify::PAGE_BYTES;
 use dma::iommu::{Iova, View};
@@ -20,6 +21,11 @@ pub struct CommandCounts {
     flushes: [u64; 16],
     fua: u64,
     sgl: u64,
+    trims: u64,
+    /// The rest are counted only by a drive that has latency or drops writes.
+    pub writes: u64,
+    /// Reads and writes that cross a multiple of MDTS, which some drives are slow at.
+    pub crossings: u64,
 }
 
 impl CommandCounts {
@@ -27,7 +33,14 @@ impl CommandCounts {
         let all: Vec<_> = all.collect();
         let sum = |pick: &dyn Fn(&Self) -> u64| all.iter().map(pick).sum::<u64>();
         let flushes: Value = (0..16).map(|index| sum(&|seen| seen.flushes[index])).collect();
-        json!({"flushes": flushes, "fua": sum(&|seen| seen.fua), "sgl": sum(&|seen| seen.sgl)})
+        json!({
+            "flushes": flushes,
+            "fua": sum(&|seen| seen.fua),
+            "sgl": sum(&|seen| seen.sgl),
+            "trims": sum(&|seen| seen.trims),
+            "writes": sum(&|seen| seen.writes),
+            "crossings": sum(&|seen| seen.crossings),
+        })
     }
 }
 
@@ -35,8 +48,7 @@ pub struct Media {
     config: Config,
     /// All namespaces, one after the other.
     data: Option<Mapping>,
-    /// For a drive with a volatile cache, the data as it would be if the cache were lost.
-    durable: Option<Mapping>,
+    cache: Option<Cache>,
 }
 
 fn host_memory(view: &View, address: u64, len_bytes: u64) -> Result<SegmentMut<'static>, Status> {
@@ -104,51 +116,64 @@ impl Media {
             let mapping = is_wanted.then(|| Mapping::anonymous((mib << 20) as usize)).transpose();
             mapping.map_err(|cause| dma::Error::NoMemory { mib, cause })
         };
-        Ok(Self { config, data: map(config.data)?, durable: map(config.data && config.cache)? })
+        let cache = map(config.data && config.cache)?.map(Cache::new);
+        Ok(Self { config, data: map(config.data)?, cache })
     }
 
-    /// The current data and the durable data, if the drive has a cache.
-    fn data_and_durable(&self) -> Option<(SegmentMut<'_>, SegmentMut<'_>)> {
-        Some((self.data.as_ref()?.as_segment(), self.durable.as_ref()?.as_segment()))
-    }
-
-    /// Makes a range of the data durable.
-    #[cold]
-    fn save(&self, range: SegmentMut<'_>) {
-        if let Some((data, durable)) = self.data_and_durable() {
-            let offset = range.as_ptr().addr() - data.as_ptr().addr();
-            durable.get(offset, range.len()).expect("both are as long").copy_from(range);
-        }
+    /// The cache and all the data, if the drive has a cache.
+    #[inline]
+    fn cached(&self) -> Option<(&Cache, SegmentMut<'_>)> {
+        Some((self.cache.as_ref()?, self.data.as_ref()?.as_segment()))
     }
 
     pub(super) fn save_cache(&self) {
-        self.data_and_durable().into_iter().for_each(|(data, durable)| durable.copy_from(data));
+        self.cached().into_iter().for_each(|(cache, data)| cache.flush(data, 0..data.len()));
     }
 
     pub(super) fn lose_cache(&self) {
-        self.data_and_durable().into_iter().for_each(|(data, durable)| data.copy_from(durable));
+        self.cached().into_iter().for_each(|(cache, data)| cache.lose(data));
     }
 
     #[cold]
-    fn flush(&self, index: u64, seen: &mut CommandCounts) -> Result<(), Status> {
+    fn flush(&self, index: u64, seen: &mut CommandCounts) {
         seen.flushes[index as usize] += 1;
-        let blocks = (self.config.size_mib << 20) / self.config.block_bytes;
-        self.blocks(index, 0, blocks)?.into_iter().for_each(|range| self.save(range));
-        Ok(())
+        if let Some((cache, data)) = self.cached() {
+            let size_bytes = (self.config.size_mib << 20) as usize;
+            let start = index as usize * size_bytes;
+            cache.flush(data, start..start + size_bytes);
+        }
     }
 
-    /// Makes `range` durable if the command that changed it has FUA.
+    /// Leaves a change of `range` in the cache, unless its command has FUA.
     #[inline]
-    fn honour_fua(
-        &self,
-        command: &Command,
-        range: Option<SegmentMut<'_>>,
-        seen: &mut CommandCounts,
-    ) {
-        if command.dwords::<ReadWrite>().has(ReadWrite::FUA) {
-            seen.fua += 1;
-            range.into_iter().for_each(|range| self.save(range));
+    fn note_change(&self, range: Option<SegmentMut<'_>>, has_fua: bool, seen: &mut CommandCounts) {
+        seen.fua += u64::from(has_fua);
+        if let (Some((cache, data)), Some(range)) = (self.cached(), range) {
+            let start = range.as_ptr().addr() - data.as_ptr().addr();
+            let range = start..start + range.len();
+            if has_fua { cache.write_through(data, range) } else { cache.hold(range) }
         }
+    }
+
+    #[cold]
+    fn trim(
+        &self,
+        index: u64,
+        range: DatasetRange,
+        seen: &mut CommandCounts,
+    ) -> Result<(), Status> {
+        seen.trims += 1;
+        let blocks = self.blocks(index, range.slba.get(), range.nlb.get().into())?;
+        match blocks {
+            Some(blocks) if self.config.trim == Trim::Ones => {
+                for offset in (0..blocks.len()).step_by(512) {
+                    blocks.split_at(offset).1.write(&[0xff; 512]);
+                }
+            }
+            _ => blocks.into_iter().for_each(SegmentMut::zero),
+        }
+        self.note_change(blocks, false, seen);
+        Ok(())
     }
 
     /// The memory of these blocks, or `None` if the controller stores no data.
@@ -183,16 +208,18 @@ impl Media {
                     self.transfer(command, view, range, seen)?;
                 }
             }
-            opcode::FLUSH => self.flush(index, seen)?,
-            opcode::WRITE_ZEROES if self.config.erase => {
+            opcode::FLUSH => self.flush(index, seen),
+            opcode::WRITE_ZEROES
+                if self.config.erase && self.config.write_zeroes == Support::On =>
+            {
                 let range = self.blocks(index, lba, blocks)?;
                 range.into_iter().for_each(SegmentMut::zero);
-                self.honour_fua(command, range, seen);
+                self.note_change(range, dwords.has(ReadWrite::FUA), seen);
             }
-            opcode::DATASET_MANAGEMENT if self.config.erase => {
-                let range: DatasetRange = load(view, command.dptr.prp1.get())?;
-                let blocks = self.blocks(index, range.slba.get(), range.nlb.get().into())?;
-                blocks.into_iter().for_each(SegmentMut::zero);
+            opcode::DATASET_MANAGEMENT
+                if self.config.erase && self.config.trim != Trim::Refused =>
+            {
+                self.trim(index, load(view, command.dptr.prp1.get())?, seen)?;
             }
             _ => return Err(Status::INVALID_OPCODE),
         }
@@ -208,7 +235,7 @@ impl Media {
         seen: &mut CommandCounts,
     ) -> Result<(), Status> {
         let uses_sgl = command.flags == Command::USES_SGL;
-        if uses_sgl && !self.config.sgl {
+        if uses_sgl && self.config.sgl != Support::On {
             return Err(Status::INVALID_FIELD);
         }
         seen.sgl += u64::from(uses_sgl);
@@ -222,7 +249,9 @@ impl Media {
             }
             range = rest;
         })?;
-        self.honour_fua(command, Some(whole), seen);
+        if command.opcode == opcode::WRITE {
+            self.note_change(Some(whole), command.dwords::<ReadWrite>().has(ReadWrite::FUA), seen);
+        }
         Ok(())
     }
 }

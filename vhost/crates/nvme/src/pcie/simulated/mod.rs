@@ -1,26 +1,33 @@
-//! A simulated controller (`trtype` "memory"), which executes commands during the write to their
-//! doorbell. It is used to measure the driver's own CPU cost and to inject faults. It enforces the
-//! specification's rules, and reaches memory only at addresses that the IOMMU would allow.
+//! A simulated controller (`trtype` "memory"), which works during the writes to its doorbells. It
+//! enforces the specification's rules, and reaches memory only at addresses that the IOMMU would
+//! allow. By default it answers at once, which measures the driver's own CPU cost. Its settings and
+//! profiles give it the latency and the habits of real drives, and faults can be injected.
 
 mod admin;
+mod cache;
 mod config;
+mod health;
 mod media;
+mod profiles;
+mod queue;
+mod registers;
 
 pub use config::Config;
 
 use super::function::PciFunction;
 use crate::Error;
-use dma::SegmentMut;
-use dma::iommu::{Iova, View};
+use health::Condition;
 use media::{CommandCounts, Media};
-use nvme_spec::register::{self, Capabilities};
-use nvme_spec::{Command, Completion, Status};
+use nvme_spec::dwords::ReadWrite;
+use nvme_spec::{Command, Completion, Status, opcode, register};
+use queue::{Queue, Ring};
+use reactor::{Ticks, clock};
+use registers::Registers;
 use serde::Deserialize;
 use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
-use zerocopy::IntoBytes;
 
 const MAX_QUEUES: usize = 64;
 
@@ -43,191 +50,228 @@ pub enum Fault {
     Fail,
     /// Answers the next command under an identifier that is not in use.
     Babble,
-}
-
-/// A submission or completion queue in the host's memory.
-#[derive(Clone, Copy, Default)]
-struct Ring {
-    memory: SegmentMut<'static>,
-    entries: usize,
-    head: usize,
-    tail: usize,
-}
-
-impl Ring {
-    fn new(address: u64, entries: usize, entry_bytes: usize) -> Option<Self> {
-        let mut view = View::default();
-        view.refresh();
-        // SAFETY: the driver keeps a queue's memory until it has disabled the controller.
-        let memory = unsafe { view.locate(Iova(address), entries * entry_bytes) }?;
-        Some(Self { memory, entries, head: 0, tail: 0 })
-    }
-
-    fn after(&self, index: usize) -> usize {
-        if index + 1 == self.entries { 0 } else { index + 1 }
-    }
-}
-
-#[derive(Default)]
-#[repr(align(128))]
-struct Queue {
-    submissions: Ring,
-    completions: Ring,
-    /// Whether the completions have wrapped an odd number of times.
-    wrapped: bool,
-    view: View,
-    seen: CommandCounts,
+    /// Fails the next command with an error of the medium, which the health log counts.
+    MediaError,
+    /// Loses its cache and its queues, and comes back disabled without reporting any error.
+    PowerLoss,
+    /// Warns of its temperature.
+    Overheat,
+    /// Warns that it has few spare blocks left.
+    WearOut,
+    /// Reports that its first namespace has grown.
+    Grow,
+    /// Reports that its first namespace was deleted, and another made under the same ID.
+    Recreate,
 }
 
 pub struct SimulatedController {
     config: Config,
     serial: String,
     media: Media,
-    /// The registers below the doorbells, one dword each.
-    registers: Mutex<[u32; 16]>,
+    /// `None` if it executes each command as it finds it.
+    latency: Option<Ticks>,
+    /// The locks are taken in the order of these three fields.
+    registers: Mutex<Registers>,
     queues: [Mutex<Queue>; MAX_QUEUES + 1],
-    /// Zero, or a `Fault`.
+    condition: Mutex<Condition>,
+    /// Zero, or a `Fault` that affects I/O commands.
     fault: AtomicU8,
 }
 
 impl SimulatedController {
     pub fn new(config: Config, name: &str) -> Result<Self, Error> {
-        let (registers, queues) = (Mutex::default(), std::array::from_fn(|_| Mutex::default()));
+        let is_instant = config.latency_us == 0 && config.drop_every == 0;
         Ok(Self {
             config,
             serial: name.into(),
             media: Media::new(config)?,
-            registers,
-            queues,
+            latency: (!is_instant).then(|| clock::ticks(Duration::from_micros(config.latency_us))),
+            registers: Mutex::new(Registers::new(config)),
+            queues: std::array::from_fn(|_| Mutex::default()),
+            condition: Mutex::new(Condition::new()),
             fault: 0.into(),
         })
     }
 
     pub fn inject(&self, fault: Fault) {
-        self.fault.store(fault as u8, Relaxed);
+        match fault {
+            Fault::Overheat => self.change_condition(Condition::overheat),
+            Fault::WearOut => self.change_condition(Condition::wear_out),
+            Fault::Grow => self.change_condition(|condition| {
+                condition.grown_mib += 1;
+                condition.announce_namespace_change();
+            }),
+            Fault::Recreate => self.change_condition(|condition| {
+                condition.generation = condition.generation.wrapping_add(1);
+                condition.announce_namespace_change();
+            }),
+            Fault::PowerLoss => {
+                self.fault.store(fault as u8, Relaxed);
+                self.registers.lock().unwrap().reset_function();
+                // A queue's lock is held while one of its commands is executed.
+                self.queues.iter().for_each(|queue| drop(queue.lock()));
+                self.media.lose_cache();
+            }
+            _ => self.fault.store(fault as u8, Relaxed),
+        }
+    }
+
+    fn change_condition(&self, change: impl FnOnce(&mut Condition)) {
+        change(&mut self.condition.lock().unwrap());
+        self.serve_admin(&mut self.queues[0].lock().unwrap());
     }
 
     pub fn seen(&self) -> serde_json::Value {
-        CommandCounts::total(self.queues.iter().map(|queue| queue.lock().unwrap().seen))
+        let registers = self.registers.lock().unwrap();
+        let mut seen = CommandCounts::total(self.queues.iter().map(|it| it.lock().unwrap().seen));
+        seen["starts"] = registers.starts.into();
+        seen["failed_starts"] = registers.failed_starts.into();
+        seen
     }
 
     fn has(&self, faults: &[Fault]) -> bool {
         faults.iter().any(|&fault| self.fault.load(Relaxed) == fault as u8)
     }
 
-    fn configure(&self, registers: &[u32; 16], value: u32) {
-        if value & register::CC_ENABLE == 0 {
-            for queue in &self.queues {
-                let queue = &mut *queue.lock().unwrap();
-                *queue = Queue { seen: queue.seen, ..Queue::default() };
-            }
-            if self.has(&[Fault::Crash]) {
-                self.media.lose_cache();
-            }
-            if self.has(&[Fault::Stall, Fault::Crash]) {
-                self.fault.store(0, Relaxed);
-            }
-        } else if registers[register::CC / 4] & register::CC_ENABLE == 0 {
-            let address =
-                |at: usize| u64::from(registers[at / 4]) | u64::from(registers[at / 4 + 1]) << 32;
-            let entries = |shift: u32| (registers[register::AQA / 4] >> shift & 0xfff) as usize + 1;
-            let queue = &mut *self.queues[0].lock().unwrap();
-            queue.submissions =
-                Ring::new(address(register::ASQ), entries(0), Command::BYTES).unwrap_or_default();
-            queue.completions = Ring::new(address(register::ACQ), entries(16), Completion::BYTES)
-                .unwrap_or_default();
+    /// What every kind of reset does.
+    fn stop(&self) {
+        self.queues.iter().for_each(|queue| queue.lock().unwrap().delete());
+        self.condition.lock().unwrap().events = Default::default();
+        self.media.lose_cache();
+        if self.has(&[Fault::Stall, Fault::Crash, Fault::PowerLoss]) {
+            self.fault.store(0, Relaxed);
         }
     }
 
-    /// Consumes a fault that affects only the next I/O command. Returns what to add to that
-    /// command's identifier, and its status. Returns `None` if the command must go unanswered.
     #[cold]
-    fn misbehave(&self) -> Option<(u16, Status)> {
+    fn write_register(&self, offset: usize, value: u32) {
+        let mut registers = self.registers.lock().unwrap();
+        let was_enabled = registers.is_enabled();
+        registers.write(offset, value);
+        if offset != register::CC {
+            return;
+        }
+        if !registers.is_enabled() {
+            self.stop();
+        } else if !was_enabled {
+            let [(commands, command_count), (answers, answer_count)] = registers.admin_queues();
+            let queue = &mut *self.queues[0].lock().unwrap();
+            queue.submissions =
+                Ring::new(commands, command_count, Command::BYTES).unwrap_or_default();
+            queue.completions =
+                Ring::new(answers, answer_count, Completion::BYTES).unwrap_or_default();
+        }
+        if value & register::CC_SHUTDOWN != 0 {
+            self.media.save_cache();
+            tracing::info!("drive {} in memory was told to shut down", self.serial);
+        }
+    }
+
+    /// Consumes a fault that affects only the next I/O command. Returns the identifier and the
+    /// status with which that command is answered, or `None` if it must go unanswered.
+    #[cold]
+    fn misbehave(&self, command: &Command) -> Option<(u16, Status)> {
+        let id = command.cid.get();
         let once = [
-            (Fault::Hiccup, (0, Status(Status::INTERNAL_ERROR.code()))),
-            (Fault::Fail, (0, Status::INTERNAL_ERROR)),
-            (Fault::Babble, (0x8000, Status::SUCCESS)),
+            (Fault::Hiccup, (id, Status(Status::INTERNAL_ERROR.code()))),
+            (Fault::Fail, (id, Status::INTERNAL_ERROR)),
+            (Fault::MediaError, (id, Status::READ_ERROR)),
+            (Fault::Babble, (id + 0x8000, Status::SUCCESS)),
         ];
         let take =
             |fault: Fault| self.fault.compare_exchange(fault as u8, 0, Relaxed, Relaxed).is_ok();
-        once.into_iter().find(|&(fault, _)| take(fault)).map(|(_, answer)| answer)
+        let (fault, answer) = once.into_iter().find(|&(fault, _)| take(fault))?;
+        if fault == Fault::MediaError {
+            self.condition.lock().unwrap().count_media_error();
+        }
+        Some(answer)
     }
 
-    fn serve(&self, id: usize, queue: &mut Queue) {
-        let Queue { submissions, completions, wrapped, view, seen } = queue;
-        view.refresh();
-        while submissions.head != submissions.tail
-            && completions.after(completions.tail) != completions.head
+    fn serve_at_once(&self, id: usize, queue: &mut Queue) {
+        queue.view.refresh();
+        while queue.has_room()
+            && let Some(command) = queue.peek()
         {
-            let mut command = Command::default();
-            let entry = submissions.memory.split_at(submissions.head * Command::BYTES).1;
-            entry.read(command.as_mut_bytes());
-            let mut command_id = command.cid.get();
-            let result = match id {
-                0 => self.execute_admin(&command, view),
-                _ if self.fault.load(Relaxed) == 0 => {
-                    self.media.execute(&command, view, seen).map(|()| 0)
-                }
-                _ => {
-                    let Some((offset, status)) = self.misbehave() else { return };
-                    command_id += offset;
-                    Err(status)
-                }
+            let (command_id, result) = if self.fault.load(Relaxed) == 0 {
+                let result = self.media.execute(&command, &queue.view, &mut queue.seen);
+                (command.cid.get(), result.map(|()| 0))
+            } else {
+                let Some((command_id, status)) = self.misbehave(&command) else { return };
+                (command_id, Err(status))
             };
-            submissions.head = submissions.after(submissions.head);
-            let mut completion = Completion {
-                result: u64::from(result.unwrap_or(0)).into(),
-                sqhd: (submissions.head as u16).into(),
-                sqid: (id as u16).into(),
-                ..Completion::new(command_id, result.err().unwrap_or(Status::SUCCESS))
-            };
-            completion.phase_and_status |= u16::from(!*wrapped);
-            completions
-                .memory
-                .split_at(completions.tail * Completion::BYTES)
-                .1
-                .write(completion.as_bytes());
-            completions.tail = completions.after(completions.tail);
-            *wrapped ^= completions.tail == 0;
+            queue.consume();
+            queue.post(id, command_id, result);
         }
     }
+
+    /// Fetches the new commands, and executes those whose latency is over. A command touches its
+    /// memory only then, so a driver that reuses a buffer too early gets wrong data.
+    #[inline(never)]
+    fn serve_after(&self, latency: Ticks, id: usize, queue: &mut Queue) {
+        let now = clock::now();
+        while let Some(command) = queue.peek() {
+            queue.consume();
+            queue.delayed.push_back((now + latency, command));
+        }
+        let mut due = queue.delayed.iter().take(queue.room()).take_while(|it| it.0 <= now).count();
+        if due > 0 && self.fault.load(Relaxed) != 0 {
+            let Some((command_id, status)) = self.misbehave(&queue.delayed[0].1) else { return };
+            queue.delayed.pop_front();
+            queue.post(id, command_id, Err(status));
+            due -= 1;
+        }
+        queue.view.refresh();
+        // A drive promises no order, so those that are due together go from the newest down.
+        for index in (0..due).rev() {
+            let (_, command) = queue.delayed[index];
+            let result = match self.observe(&command, &mut queue.seen) {
+                Fate::Executed => self.media.execute(&command, &queue.view, &mut queue.seen),
+                Fate::Dropped => Ok(()),
+            };
+            queue.post(id, command.cid.get(), result.map(|()| 0));
+        }
+        queue.delayed.drain(..due);
+    }
+
+    #[inline]
+    fn observe(&self, command: &Command, seen: &mut CommandCounts) -> Fate {
+        let Config { block_bytes, mdts_kib, drop_every, .. } = self.config;
+        if matches!(command.opcode, opcode::READ | opcode::WRITE) {
+            let (dwords, stripe_bytes) = (command.dwords::<ReadWrite>(), mdts_kib << 10);
+            let start = dwords.slba.get().wrapping_mul(block_bytes) & (stripe_bytes - 1);
+            seen.crossings += u64::from(start + dwords.blocks() * block_bytes > stripe_bytes);
+        }
+        if command.opcode == opcode::WRITE {
+            seen.writes += 1;
+            if drop_every > 0 && seen.writes.is_multiple_of(drop_every) {
+                return Fate::Dropped;
+            }
+        }
+        Fate::Executed
+    }
+}
+
+/// What becomes of a command. One that is dropped still succeeds.
+enum Fate {
+    Executed,
+    Dropped,
 }
 
 impl PciFunction for SimulatedController {
     fn read(&self, offset: usize) -> u32 {
-        const CAP_HIGH: usize = register::CAP + 4;
-        let Capabilities(capabilities) = Capabilities::new(
-            self.config.entries as u32,
-            Duration::ZERO,
-            Capabilities::NVM_COMMAND_SET,
-        );
-        let registers = self.registers.lock().unwrap();
-        let configuration = registers[register::CC / 4];
-        match offset {
-            _ if self.has(&[Fault::Remove]) => u32::MAX,
-            register::CAP => capabilities as u32,
-            CAP_HIGH => (capabilities >> 32) as u32,
-            register::CSTS if self.has(&[Fault::Crash, Fault::Die]) => register::CSTS_FATAL,
-            register::CSTS if configuration & register::CC_SHUTDOWN != 0 => {
-                register::CSTS_READY | register::CSTS_SHUTDOWN_DONE
+        match self.registers.lock().unwrap().read(offset) {
+            value if value == u32::MAX || self.has(&[Fault::Remove]) => u32::MAX,
+            _ if offset == register::CSTS && self.has(&[Fault::Crash, Fault::Die]) => {
+                register::CSTS_FATAL
             }
-            register::CSTS => configuration & register::CC_ENABLE,
-            _ => registers.get(offset / 4).copied().unwrap_or(u32::MAX),
+            value => value,
         }
     }
 
     fn write(&self, offset: usize, value: u32) {
         let Some(doorbell) = offset.checked_sub(register::DOORBELLS).map(|offset| offset / 4)
         else {
-            let mut registers = self.registers.lock().unwrap();
-            if offset == register::CC {
-                self.configure(&registers, value);
-                if value & register::CC_SHUTDOWN != 0 {
-                    self.media.save_cache();
-                    tracing::info!("drive {} in memory was told to shut down", self.serial);
-                }
-            }
-            return registers[offset / 4] = value;
+            return self.write_register(offset, value);
         };
         let queue = &mut *self.queues[doorbell / 2].lock().unwrap();
         match (doorbell % 2, value as usize) {
@@ -235,15 +279,25 @@ impl PciFunction for SimulatedController {
             (1, head) if head < queue.completions.entries => queue.completions.head = head,
             _ => panic!("the driver wrote {value} to doorbell {doorbell}"),
         }
-        self.serve(doorbell / 2, queue);
+        match (doorbell / 2, self.latency) {
+            (0, _) => self.serve_admin(queue),
+            (id, None) => self.serve_at_once(id, queue),
+            (id, Some(latency)) => self.serve_after(latency, id, queue),
+        }
     }
 
     fn reset(&self) -> io::Result<()> {
-        self.write(register::CC, 0);
+        let mut registers = self.registers.lock().unwrap();
+        registers.reset_function();
+        self.stop();
         Ok(())
     }
 
     fn set_bus_master(&self, _on: bool) -> io::Result<()> {
         Ok(())
+    }
+
+    fn needs_polling(&self) -> bool {
+        self.latency.is_some()
     }
 }
