@@ -25,7 +25,17 @@ from .waiting import wait_until
 
 DRIVERS = {"blk": Blk, "scsi": Scsi}
 DISK_BYTES = 8 * MIB
-DRIVE_SHAPES = {"nvme": "", "nvme_prp": "sgl=off,mdts_kib=16,entries=32"}
+# The simulated drive's profiles, but for the one that loses data.
+DRIVE_PROFILES = [
+    *("p4510", "pm1725", "cached", "trims-to-ones", "all-ones-in-reset", "slow-start"),
+    *("fails-first-start", "refuses-zeroes", "refuses-sgl", "one-queue", "512e", "large-unit"),
+]
+DRIVE_SHAPES = {
+    "nvme": "",
+    "nvme_prp": "sgl=off,mdts_kib=16,entries=32",
+    "nvme_cached": "cache=on",
+    **{f"nvme:{name}": f"profile={name}" for name in DRIVE_PROFILES},
+}
 AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "-n"]
 NOBODY = 65534
 AS_NOBODY = [*AS_ROOT, "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
@@ -147,7 +157,7 @@ class Rig(ExitStack):
     def bdev(self, kind="malloc", block_bytes=512, size=DISK_BYTES):
         """Make a bdev and return its name. "split-aio" is the middle third of an aio bdev, and
         "thin-aio", "thick-aio" and "clone-aio" are logical volumes in a store on one.
-        "uring+sqpoll" has that option set."""
+        "uring+sqpoll" has that option set, and "nvme:p4510" is a drive with that profile."""
         layer, _, below = kind.partition("-")
         if layer in ("thin", "thick", "clone"):
             return self._volume(layer, self.bdev(below, block_bytes, 3 * size + 4 * MIB), size)

@@ -9,7 +9,7 @@ from ..framework.mock_guest import blk, scsi
 from ..framework.mock_guest.device import DiskError
 from ..framework.mock_guest.memory import KIB, MIB
 from ..framework.mock_guest.ring import Framing
-from ..framework.rig import DISK_BYTES, DRIVERS, noise, round_trips
+from ..framework.rig import DISK_BYTES, DRIVE_PROFILES, DRIVERS, noise, round_trips
 
 LEAVES = ["malloc", "aio", "uring", "nvme"]
 VOLUMES = ["thin-uring", "thin-malloc", "thick-aio", "clone-uring", "clone-nvme_prp"]
@@ -18,6 +18,19 @@ STACKS = [*LEAVES, "nvme_prp"] + [f"split-{leaf}" for leaf in LEAVES] + VOLUMES 
 STACKS += ["passthru-uring"]
 # By default a mock guest's memory is not pinned, so it is neither registered nor given to a drive.
 PINNED = [*TUNED, "nvme", "nvme_prp", "clone-nvme_prp"]
+# The layer above the drive, the block size, the kind of controller and whether memory is pinned.
+ON_EACH_PROFILE = [
+    ("", 512, "blk", False),
+    ("", 512, "blk", True),
+    ("", 4096, "scsi", False),
+    ("thin-", 512, "scsi", True),
+    ("clone-", 4096, "blk", False),
+]
+QUICK_PROFILES = [
+    ("nvme:p4510", 512, "blk", False),
+    ("nvme:refuses-sgl", 512, "blk", True),
+    ("thin-nvme:refuses-zeroes", 512, "scsi", True),
+]
 FRAMINGS = [
     Framing(),
     Framing(merged=True),
@@ -45,16 +58,27 @@ def make_bdev(rig, stack, block_bytes, size=DISK_BYTES):
     return bdev
 
 
-@pytest.fixture(
-    scope="module",
-    params=list(itertools.product(STACKS, [512, 4096], DRIVERS)),
-    ids=lambda param: "-".join(map(str, param)),
-)
+def case(stack, block_bytes, kind, is_pinned, *, is_slow=False):
+    name = f"{stack}-{block_bytes}-{kind}{'-pinned' if is_pinned else ''}"
+    marks = [pytest.mark.slow] if is_slow else []
+    return pytest.param((stack, block_bytes, kind, is_pinned), id=name, marks=marks)
+
+
+def cases():
+    for stack, block_bytes, kind in itertools.product(STACKS, [512, 4096], DRIVERS):
+        yield case(stack, block_bytes, kind, stack in PINNED)
+    for profile in DRIVE_PROFILES:
+        for layer, *rest in ON_EACH_PROFILE:
+            whole = (f"{layer}nvme:{profile}", *rest)
+            yield case(*whole, is_slow=whole not in QUICK_PROFILES)
+
+
+@pytest.fixture(scope="module", params=list(cases()))
 def disk(request, shared_rig):
-    stack, block_bytes, kind = request.param
+    stack, block_bytes, kind, is_pinned = request.param
     bdev = make_bdev(shared_rig, stack, block_bytes)
     controller = shared_rig.serve(kind, bdev, serial="serial-of-20-letters")
-    if stack in PINNED:
+    if is_pinned:
         shared_rig.call("penstock_vhost_set_pinning", ctrlr=controller, mode="always")
     return Disk(kind, stack, block_bytes, controller)
 
@@ -132,9 +156,10 @@ def test_discard_drops_exactly_its_range(guest, disk):
     """A logical volume drops only whole granules, which are 16 KiB here."""
     edge, data = disk.block_bytes, noise(64 * KIB)
     kept = 16 * KIB if disk.stack.startswith(("thin-", "thick-", "clone-")) else edge
+    dropped = (b"\xff" if disk.stack == "nvme:trims-to-ones" else b"\0") * (len(data) - 2 * kept)
     guest.write(0, data)
     guest.discard(edge, len(data) - 2 * edge, framing=Framing(piece_bytes=7))
-    assert guest.read(0, len(data)) == data[:kept] + bytes(len(data) - 2 * kept) + data[-kept:]
+    assert guest.read(0, len(data)) == data[:kept] + dropped + data[-kept:]
 
 
 def test_unknown_request_fails_alone(guest, disk):

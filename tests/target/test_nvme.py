@@ -109,7 +109,7 @@ def test_hot_plugged_memory_is_reached_directly(rig):
     assert stats(rig)["bounced_commands"] == own
 
 
-@pytest.mark.parametrize("stack", ["nvme", "split-nvme", "thin-nvme"])
+@pytest.mark.parametrize("stack", ["nvme_cached", "split-nvme_cached", "thin-nvme_cached"])
 def test_flush_reaches_the_disks_own_namespace(rig, stack):
     guest = rig.guest("blk", rig.bdev(stack))
     (name,) = (entry["name"] for entry in rig.call("bdev_nvme_get_controllers"))
@@ -197,7 +197,7 @@ def test_command_that_always_times_out_fails_after_its_retries(rig):
 
 
 def test_error_fails_only_its_request_and_a_failed_flush_is_not_repeated(rig):
-    guest = on_drive(rig)
+    guest = on_drive(rig, "cache=on")
     for fault, request in [("fail", lambda: guest.read(0, MIB)), ("hiccup", guest.flush)]:
         inject(rig, fault)
         with pytest.raises(DiskError):
@@ -260,6 +260,9 @@ def test_options_and_drives_are_restored_and_shut_down(start, folder):
         ({"trtype": "PCIe", "traddr": "/dev/nvme0n1"}, "write it as 0000:5e:00.0"),
         ({"trtype": "PCIe", "traddr": "fffe:ff:1f.7"}, "no such PCI device"),
         ({"trtype": "memory", "traddr": "block=520"}, "power of two"),
+        ({"trtype": "memory", "traddr": "profile=p9"}, "give p4510 or"),
+        ({"trtype": "memory", "traddr": "pci_id=8086"}, "as 8086:0a54"),
+        ({"trtype": "memory", "traddr": "speed=1"}, "use profile, size_mib"),
         ({"trtype": "memory", "serial": "other"}, 'is "E", not "other"'),
         ({"trtype": "memory", "prchk_guard": True}, "prchk_guard"),
         ({"trtype": "memory", "name": "D"}, "already names"),

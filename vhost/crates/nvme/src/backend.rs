@@ -5,7 +5,7 @@
 
 use crate::{Address, Controller, Identity, Namespace, QueuePair, State, TransportQueue};
 use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList};
-use bdev::{Route, Spec};
+use bdev::{Op, PhysicalBlock, Route, Spec};
 use reactor::{CpuSet, EventFd, Poll, Poller, Ticks, Waker, Watch};
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
@@ -141,6 +141,7 @@ struct NamespaceBackend {
     address: Address,
     namespace: Namespace,
     local_cores: Option<CpuSet>,
+    numa_node: Option<u32>,
 }
 
 impl Backend for NamespaceBackend {
@@ -172,7 +173,19 @@ impl Backend for NamespaceBackend {
     }
 
     fn zeroes_are_cheap(&self) -> bool {
-        self.namespace.zeroes_deallocate
+        self.namespace.zeroes_deallocate && !self.controller.refuses_write_zeroes()
+    }
+
+    fn writes_zeroes_as_data(&self, _op: Op) -> bool {
+        !self.namespace.has_write_zeroes || self.controller.refuses_write_zeroes()
+    }
+
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        Some(PhysicalBlock::aligned(self.namespace.write_unit_bytes))
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        self.numa_node
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -210,13 +223,29 @@ impl Backend for NamespaceBackend {
 /// Makes a bdev `<name>n<id>` for each namespace. The controller must have a queue pair for each
 /// reactor.
 pub fn bdevs(controller: &Arc<Controller>, address: &Address) -> Result<Vec<Arc<Bdev>>, Error> {
-    let owner = controller.clone();
+    bdevs_for(controller, address, &CpuSet::allowed())
+}
+
+/// Like [`bdevs`]. If the drive has fewer queue pairs than there are `reactors`, its bdevs prefer
+/// only that many of them, so that no two have to share one.
+pub fn bdevs_for(
+    controller: &Arc<Controller>,
+    address: &Address,
+    reactors: &CpuSet,
+) -> Result<Vec<Arc<Bdev>>, Error> {
+    let (owner, mut local_cores) = (controller.clone(), address.local_cores());
+    if let Some(count) = controller.scarce_queues() {
+        let near = reactors.preferring(local_cores.as_ref().unwrap_or(reactors));
+        let cores: Vec<_> = near.iter().take(count.into()).map(|core| core.to_string()).collect();
+        local_cores = format!("[{}]", cores.join(",")).parse().ok();
+    }
     let backend_of = |drive, namespace| NamespaceBackend {
         drive,
         controller: controller.clone(),
         address: address.clone(),
         namespace,
-        local_cores: address.local_cores(),
+        local_cores: local_cores.clone(),
+        numa_node: address.numa_node(),
     };
     make(controller.name(), controller.identity(), move || owner.queue_pair(), backend_of)
 }

@@ -22,6 +22,8 @@ pub enum Error {
     Refused { opcode: u8, status: u16 },
     #[error("the drive reports a fatal error")]
     Fatal,
+    #[error("the drive has stopped by itself, as after a loss of power")]
+    Stopped,
     #[error("the drive was removed")]
     Removed,
     #[error("the drive's identity or namespaces have changed")]

@@ -2,7 +2,9 @@
 //! is checked before it is used.
 
 use crate::Error;
+use crate::quirks::Quirks;
 use crate::transport::Admin;
+use nvme_spec::dwords::feature;
 use nvme_spec::identify::{
     IdentifyController, IdentifyNamespace, NamespaceDescriptors, NamespaceList, cns, nidt,
 };
@@ -20,6 +22,7 @@ const MAX_NAMESPACES: usize = 256;
 /// The transfer limit for a drive that states none or a larger one, as a power of two of pages. One
 /// page of PRP entries easily covers it.
 const MAX_TRANSFER_SHIFT: u8 = 8;
+const MAX_WRITE_UNIT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Identity {
@@ -30,7 +33,14 @@ pub struct Identity {
     pub has_sgl: bool,
     /// Whether completed writes may lie in a volatile cache.
     pub has_cache: bool,
+    /// Whether a flush must reach the drive. A remote one always does.
+    pub needs_flush: bool,
+    /// Whether it can report changes to its namespaces.
+    pub has_namespace_events: bool,
+    pub quirks: Quirks,
     pub namespaces: Vec<Namespace>,
+    /// The IDs of those that were left out.
+    pub unusable_namespaces: Vec<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,7 +53,9 @@ pub struct Namespace {
     pub read_only: bool,
     pub uuid: Uuid,
     pub has_write_zeroes: bool,
-    /// Whether it supports deallocation, and deallocated blocks read either as zeroes or as their
+    /// The smallest write for which the drive need not read first.
+    pub write_unit_bytes: u32,
+    /// Whether it supports deallocation, and deallocated blocks read as zeroes, as ones or as their
     /// old data.
     pub deallocates: bool,
     /// Whether Write Zeroes can deallocate.
@@ -94,6 +106,26 @@ fn unique_ids(data: &IdentifyNamespace) -> Vec<u8> {
     [&data.nguid[..], &data.eui64].concat()
 }
 
+/// Drives state this from revision 1.4 on. An older one shows it by rating a format with larger
+/// blocks as faster, or by writing a whole page atomically.
+fn write_unit_bytes(data: &IdentifyNamespace, controller: &IdentifyController) -> u32 {
+    let (has, format) = (|feature: u8| data.nsfeat & feature != 0, data.format());
+    // An inactive namespace has no valid block size.
+    let bytes =
+        |shift: u8, blocks_minus_one: u16| (u64::from(blocks_minus_one) + 1) << shift.min(16);
+    let unit_bytes = if has(IdentifyNamespace::NSFEAT_PREFERRED_SIZES) {
+        bytes(format.lbads, data.npwg.get())
+    } else {
+        let formats = data.lbaf.iter().take(usize::from(data.nlbaf) + 1);
+        let faster = formats.filter(|it| it.lbads > format.lbads && it.rp & 3 < format.rp & 3);
+        let has_own = has(IdentifyNamespace::NSFEAT_ATOMICS) && data.nawupf != 0;
+        let atomic = if has_own { data.nawupf } else { controller.awupf };
+        let atomic_bytes = bytes(format.lbads, atomic.get()).min(PAGE_BYTES as u64);
+        faster.map(|it| bytes(it.lbads, 0)).min().unwrap_or(atomic_bytes)
+    };
+    unit_bytes.clamp(bytes(format.lbads, 0), MAX_WRITE_UNIT_BYTES) as u32
+}
+
 /// Turns a refusal into `None`, for optional commands that an older drive may not support.
 pub(crate) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
@@ -116,7 +148,11 @@ impl Identity {
             max_transfer_bytes: PAGE_BYTES << transfer_shift,
             has_sgl: controller.supports_sgls(),
             has_cache: controller.has_volatile_cache(),
+            needs_flush: controller.has_volatile_cache() || transport.subsystem().is_some(),
+            has_namespace_events: controller.oaes.get() & feature::NAMESPACE_EVENTS != 0,
+            quirks: transport.quirks(),
             namespaces: Vec::new(),
+            unusable_namespaces: Vec::new(),
         };
         let mut ids: Vec<u32> =
             match unless_refused(read::<NamespaceList>(transport, cns::ACTIVE_NAMESPACES, 0))? {
@@ -145,10 +181,13 @@ impl Identity {
                 Ok(mut namespace) => {
                     if let Some(nqn) = transport.subsystem() {
                         namespace.uuid = identity.remote_uuid(nqn, id, &description, descriptors);
+                        // A target may pass a deallocation to a device that promises nothing.
+                        namespace.deallocates &= description.deallocated_blocks_read_zeroes();
                     }
                     identity.namespaces.extend(Some(namespace).filter(|it| it.size_blocks > 0))
                 }
                 Err(why) => {
+                    identity.unusable_namespaces.push(id);
                     tracing::warn!("namespace {id} of drive {} is left out: {why}", identity.serial)
                 }
             }
@@ -177,6 +216,7 @@ impl Identity {
     /// namespaces that were added or have grown.
     pub(crate) fn covers(&self, old: &Self) -> bool {
         self.max_transfer_bytes >= old.max_transfer_bytes
+            && self.needs_flush <= old.needs_flush
             && old.namespaces.iter().all(|was| self.namespaces.iter().any(|now| now.covers(was)))
     }
 
@@ -210,9 +250,9 @@ impl Identity {
             read_only: data.nsattr & IdentifyNamespace::NSATTR_WRITE_PROTECTED != 0,
             uuid: Uuid::new_v5(&Uuid::NAMESPACE_OID, &name),
             has_write_zeroes,
+            write_unit_bytes: write_unit_bytes(data, controller),
             reservation_capabilities: data.rescap,
-            deallocates: controller.supports(IdentifyController::ONCS_DATASET_MANAGEMENT)
-                && reads_zeroes,
+            deallocates: controller.supports(IdentifyController::ONCS_DATASET_MANAGEMENT),
             zeroes_deallocate: has_write_zeroes
                 && reads_zeroes
                 && data.dlfeat & IdentifyNamespace::DLFEAT_WRITE_ZEROES_DEALLOCATES != 0,

@@ -14,6 +14,7 @@
 
 mod backend;
 mod cache_losses;
+mod condition;
 mod controller;
 mod error;
 pub mod fabrics;
@@ -22,10 +23,13 @@ mod options;
 mod part;
 mod pcie;
 mod queue_pair;
+mod quirks;
+mod refusals;
 mod shared;
 mod transport;
 
-pub use backend::bdevs;
+pub use backend::{bdevs, bdevs_for};
+pub use condition::Condition;
 pub use controller::Controller;
 pub use error::{ControllerError, Error, Holder, InvalidArgument, RemoteError};
 pub use identify::{Health, Identity, Namespace};

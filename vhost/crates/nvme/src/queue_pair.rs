@@ -3,16 +3,18 @@
 //!
 //! Each request in progress has an index. A request that fits in one command uses that index as its
 //! command identifier. Any other is sent in parts, whose identifiers come from a separate range.
-//! Retries, resets and time-outs are in `queue_pair/recovery.rs`.
+//! That is in `queue_pair/parts.rs`. Retries, resets and time-outs are in `queue_pair/recovery.rs`.
 
+mod parts;
 mod recovery;
 
 use crate::identify::NAMESPACE_SHIFT;
-use crate::part::{Part, read_write_command};
+use crate::part::read_write_command;
 use crate::shared::{Counters, SharedState};
 use crate::transport::TransportQueue;
-use crate::{Error, InvalidArgument, Namespace, PcieQueue};
+use crate::{Error, Identity, InvalidArgument, Namespace, PcieQueue};
 use bdev::{Io, IoList, Op, Status};
+use parts::Bulk;
 use reactor::{EventFd, Ticks};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -21,6 +23,42 @@ use std::sync::Arc;
 /// One command identifier in this many is reserved for parts.
 const PART_SHARE: u16 = 8;
 const IDLE: u16 = u16::MAX;
+/// Marks the index of a request that is one command, and whose data is in a bounce buffer.
+const COPIED: u16 = 1 << 15;
+
+/// What one read or write command may cover.
+struct Limits {
+    max_transfer_bytes: u64,
+    /// One less than that if no command should cross a multiple of it, and otherwise 0.
+    stripe_mask: u64,
+}
+
+impl Limits {
+    fn of(identity: &Identity) -> Self {
+        let max_transfer_bytes = identity.max_transfer_bytes as u64;
+        let stripe_mask = if identity.quirks.has_stripes { max_transfer_bytes - 1 } else { 0 };
+        Self { max_transfer_bytes, stripe_mask }
+    }
+
+    fn max_bytes_from(&self, offset_bytes: u64) -> u64 {
+        self.max_transfer_bytes - (offset_bytes & self.stripe_mask)
+    }
+
+    #[inline]
+    fn fit_one_command(&self, io: &Io) -> bool {
+        matches!(io.op(), Op::Read | Op::Write)
+            && (io.offset_bytes() & self.stripe_mask) + io.len_bytes() <= self.max_transfer_bytes
+    }
+}
+
+/// Whether a request is being sent again without a feature that the drive has refused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fallback {
+    No,
+    /// It will be, once its commands have completed.
+    Due,
+    Taken,
+}
 
 /// The state of a request that is sent in parts or has been retried.
 #[derive(Clone, Copy)]
@@ -32,28 +70,43 @@ struct Progress {
     /// The first error of this attempt, and whether another attempt may succeed.
     error: Option<(Status, bool)>,
     retries: u32,
+    fallback: Fallback,
 }
 
 impl Progress {
-    const NEW: Self =
-        Self { sent_bytes: 0, commands_in_flight: 0, is_unsent: false, error: None, retries: 0 };
+    const NEW: Self = Self {
+        sent_bytes: 0,
+        commands_in_flight: 0,
+        is_unsent: false,
+        error: None,
+        retries: 0,
+        fallback: Fallback::No,
+    };
 }
 
 /// What one command identifier is being used for.
 #[derive(Clone, Copy)]
 struct CommandSlot {
-    /// The index of the command's request, or `IDLE` while no command has this identifier.
+    /// The index of the command's request, perhaps with `COPIED`, or `IDLE` while no command has
+    /// this identifier.
     request: u16,
     timed_out: bool,
     /// The time-out period in which the command was sent.
     period: u32,
 }
 
+impl CommandSlot {
+    #[inline]
+    fn new(request: u16, period: u32) -> Self {
+        Self { request, timed_out: false, period }
+    }
+}
+
 pub struct QueuePair<Q: TransportQueue = PcieQueue> {
     /// `None` during a reset and after a failure.
     queue: Option<Q>,
     namespaces: Box<[Namespace]>,
-    max_transfer_bytes: u64,
+    limits: Limits,
     /// Indexed by command identifier.
     slots: Box<[CommandSlot]>,
     /// The requests in progress. `progress` has the same indexes.
@@ -61,8 +114,9 @@ pub struct QueuePair<Q: TransportQueue = PcieQueue> {
     progress: Box<[Progress]>,
     free_requests: Vec<u16>,
     free_part_ids: Vec<u16>,
-    /// The requests that have parts left to send, oldest first.
+    /// The requests that have parts left to send, in the order of their turns.
     unsent: VecDeque<u16>,
+    bulk: Bulk,
     /// Requests that wait for a free index.
     waiting: IoList,
     /// Requests that have their status without the drive's answer. The next `reap` completes them.
@@ -95,17 +149,14 @@ impl<Q: TransportQueue> QueuePair<Q> {
         let mut pair = Self {
             queue: None,
             namespaces: shared.identity.namespaces.as_slice().into(),
-            max_transfer_bytes: shared.identity.max_transfer_bytes as u64,
-            slots: vec![
-                CommandSlot { request: IDLE, timed_out: false, period: 0 };
-                capacity.into()
-            ]
-            .into(),
+            limits: Limits::of(&shared.identity),
+            slots: vec![CommandSlot::new(IDLE, 0); capacity.into()].into(),
             requests: (0..request_count).map(|_| None).collect(),
             progress: vec![Progress::NEW; request_count.into()].into(),
             free_requests: (0..request_count).rev().collect(),
             free_part_ids: (request_count..capacity).collect(),
             unsent: VecDeque::with_capacity(request_count.into()),
+            bulk: Bulk::new(request_count, capacity - request_count),
             waiting: IoList::default(),
             completed: IoList::default(),
             commands_since_doorbell: 0,
@@ -167,35 +218,33 @@ impl<Q: TransportQueue> QueuePair<Q> {
     #[inline]
     pub fn submit(&mut self, batch: IoList) {
         self.waiting.append(batch);
-        let Some(queue) = &mut self.queue else { return };
+        while let Some(io) = self.send_whole_requests() {
+            self.submit_unusual(io);
+        }
+    }
+
+    /// Sends each waiting request as one command on its own buffers, while indexes are free. Returns
+    /// the first that cannot be sent so.
+    #[inline]
+    fn send_whole_requests(&mut self) -> Option<Io> {
+        let queue = self.queue.as_mut()?;
         queue.begin_batch();
-        while let Some(&request) = self.free_requests.last()
-            && let Some(io) = self.waiting.pop()
-        {
-            let namespace = &self.namespaces[(io.offset_bytes() >> NAMESPACE_SHIFT) as usize];
-            let len_bytes = io.len_bytes();
-            if io.op() == Op::Unmap && !namespace.deallocates {
-                // An unmap is allowed to leave the data as it is.
-                self.completed.push(io);
-                continue;
-            }
-            self.free_requests.pop();
-            let fits_one_command =
-                matches!(io.op(), Op::Read | Op::Write) && len_bytes <= self.max_transfer_bytes;
-            let is_sent = fits_one_command && {
-                let command = read_write_command(namespace, &io, 0, len_bytes);
+        loop {
+            let request = *self.free_requests.last()?;
+            let io = self.waiting.pop()?;
+            let is_sent = self.limits.fit_one_command(&io) && {
+                let namespace = &self.namespaces[(io.offset_bytes() >> NAMESPACE_SHIFT) as usize];
+                let command = read_write_command(namespace, &io, 0, io.len_bytes());
                 // SAFETY: a request's buffers stay valid until it completes, which is only after the
                 // command has completed or the queue has been dropped. A read's buffers are writable.
                 unsafe { queue.send_whole(request, command, io.data()) }
             };
-            if is_sent {
-                self.slots[usize::from(request)] =
-                    CommandSlot { request, timed_out: false, period: self.period };
-                self.commands_since_doorbell += 1;
-            } else {
-                self.progress[usize::from(request)].is_unsent = true;
-                self.unsent.push_back(request);
+            if !is_sent {
+                return Some(io);
             }
+            self.free_requests.pop();
+            self.slots[usize::from(request)] = CommandSlot::new(request, self.period);
+            self.commands_since_doorbell += 1;
             self.requests[usize::from(request)] = Some(io);
         }
     }
@@ -244,8 +293,10 @@ impl<Q: TransportQueue> QueuePair<Q> {
             // The usual case: the command was the whole request, and it succeeded.
             if request == id && nvme_status.is_success() {
                 finish(self.retire(request), Status::Ok);
+            } else if request == id | COPIED && nvme_status.is_success() {
+                finish(self.retire_copied(id), Status::Ok);
             } else if let Some(status) = self.end_command(id, request, nvme_status) {
-                finish(self.retire_slow(request), status);
+                finish(self.retire_slow(request & !COPIED), status);
             }
         }
         if now >= self.period_end {
@@ -261,44 +312,24 @@ impl<Q: TransportQueue> QueuePair<Q> {
         self.requests[usize::from(request)].take().expect("the index is in use")
     }
 
+    /// Like `retire`, for a `COPIED` request that has succeeded.
+    #[inline(never)]
+    fn retire_copied(&mut self, request: u16) -> Io {
+        let io = self.retire(request);
+        self.queue.as_mut().expect("the completion came from it").end_part(request, io.data_mut());
+        io
+    }
+
     /// Like `retire`, for a request whose `progress` has been used.
     fn retire_slow(&mut self, request: u16) -> Io {
         self.progress[usize::from(request)] = Progress::NEW;
-        self.retire(request)
-    }
-
-    /// Sends parts until there are no more, or command identifiers or bounce buffers run out.
-    #[inline(never)]
-    fn send_parts(&mut self) {
-        let Some(queue) = &mut self.queue else { return };
-        let counters = &self.shared.counters[self.index];
-        queue.begin_batch();
-        while let (Some(&request), Some(&id)) = (self.unsent.front(), self.free_part_ids.last()) {
-            let io = self.requests[usize::from(request)].as_ref().expect("the index is in use");
-            let progress = &mut self.progress[usize::from(request)];
-            let namespace = &self.namespaces[(io.offset_bytes() >> NAMESPACE_SHIFT) as usize];
-            let part = Part {
-                namespace,
-                io,
-                done: progress.sent_bytes,
-                max_bytes: self.max_transfer_bytes,
-            };
-            let Some(len_bytes) = part.send(queue, id, &self.shared.zeroes) else { break };
-            self.free_part_ids.pop();
-            self.slots[usize::from(id)] =
-                CommandSlot { request, timed_out: false, period: self.period };
-            counters
-                .split_requests
-                .add((progress.sent_bytes == 0 && len_bytes < io.len_bytes()).into());
-            progress.sent_bytes += len_bytes;
-            progress.commands_in_flight += 1;
-            self.commands_since_doorbell += 1;
-            if progress.sent_bytes == io.len_bytes() {
-                progress.is_unsent = false;
-                self.unsent.pop_front();
-            }
+        let io = self.retire(request);
+        if parts::is_bulk(&io)
+            && let Some(next) = self.bulk.end_request()
+        {
+            self.waiting.push(next);
         }
-        counters.bounced_commands.add(queue.take_bounces());
+        io
     }
 }
 

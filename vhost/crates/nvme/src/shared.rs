@@ -4,6 +4,7 @@
 //! them from the queue pairs, and afterwards it publishes new ones.
 
 use crate::cache_losses::CacheLosses;
+use crate::refusals::Refusals;
 use crate::{Identity, SharedOptions};
 use dma::Buffer;
 use reactor::EventFd;
@@ -91,6 +92,9 @@ pub(crate) struct SharedState<Q> {
     pub resets: Counter,
     pub crashes: Counter,
     pub cache_losses: CacheLosses,
+    pub refusals: Refusals,
+    /// Whether a command has met a media error since the health log was last read.
+    pub has_media_error: AtomicBool,
     /// Wakes the controller's monitor thread, which then checks the drive.
     pub monitor_signal: EventFd,
     pub wants_reset: AtomicBool,
@@ -121,6 +125,8 @@ impl<Q> SharedState<Q> {
             resets: Counter::default(),
             crashes: Counter::default(),
             cache_losses: CacheLosses::default(),
+            refusals: Refusals::default(),
+            has_media_error: false.into(),
             monitor_signal: EventFd::new()?,
             wants_reset: false.into(),
             epoch: 1.into(),

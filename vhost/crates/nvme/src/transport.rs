@@ -1,8 +1,10 @@
 //! The traits that separate the driver from its transports, which are PCIe and fabrics.
 
+use crate::quirks::Quirks;
 use crate::{Error, Identity, InvalidArgument, Options};
 use dma::{SegmentMut, SegmentRef};
 use nvme_spec::dwords::feature;
+use nvme_spec::event::Event;
 use nvme_spec::{Command, Status};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -18,14 +20,23 @@ pub trait Admin {
         None
     }
 
+    fn quirks(&self) -> Quirks {
+        Quirks::default()
+    }
+
     /// Executes an admin command that reads at most a page. Returns dword 0 of its completion.
     fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error>;
 
-    /// Asks for `count` I/O queues, at least one.
-    fn request_queues(&mut self, count: u16) -> Result<(), Error> {
+    /// Asks for `count` I/O queues, at least one, and returns how many the controller grants.
+    fn negotiate_queues(&mut self, count: u16) -> Result<u32, Error> {
         let command =
             Command::set_feature(feature::NUMBER_OF_QUEUES, feature::encode_queue_count(count));
-        let granted = feature::decode_queue_count(self.admin(command, &mut [])?);
+        Ok(feature::decode_queue_count(self.admin(command, &mut [])?))
+    }
+
+    /// The same, but fails unless it grants them all.
+    fn request_queues(&mut self, count: u16) -> Result<(), Error> {
+        let granted = self.negotiate_queues(count)?;
         if granted < count.into() {
             return Err(InvalidArgument::TooFewQueues { granted, cores: count }.into());
         }
@@ -37,18 +48,27 @@ pub trait Admin {
 pub trait Transport: Admin + Send + 'static {
     type Queue: TransportQueue;
 
+    fn numa_node(&self) -> Option<u32>;
+
     /// Resets the controller and enables it with only its admin queue.
     fn start(&mut self) -> Result<(), Error>;
 
-    /// Makes I/O queue pair `id`, which counts from 1.
+    /// Makes a queue for each of `count` threads, out of `granted` of the drive's queue pairs.
     fn connect(
         &mut self,
-        id: u16,
+        count: u16,
+        granted: u16,
         identity: &Identity,
         options: &Options,
-    ) -> Result<Self::Queue, Error>;
+    ) -> Result<Vec<Self::Queue>, Error>;
 
-    /// Fails if the controller was removed or reports a fatal error.
+    /// Sends an Asynchronous Event Request. Call it once after each start.
+    fn request_event(&mut self);
+
+    /// Returns the event that has arrived, if one has, and requests the next.
+    fn take_event(&mut self) -> Option<Event>;
+
+    /// Fails if the controller was removed, has stopped or reports a fatal error.
     fn check(&mut self) -> Result<(), Error>;
 
     /// Tells the controller that power may go, and waits until it has saved its cache.
@@ -88,6 +108,18 @@ pub trait TransportQueue: Send + 'static {
     unsafe fn send_whole(&mut self, id: u16, command: Command, segments: &[SegmentRef<'_>])
     -> bool;
 
+    /// Like [`send_whole`](Self::send_whole), for a short request that it has turned down. The data
+    /// goes through a bounce buffer, so the command's completion needs [`end_part`](Self::end_part).
+    fn send_copied(
+        &mut self,
+        _id: u16,
+        _command: Command,
+        _segments: &[SegmentRef<'_>],
+        _len_bytes: usize,
+    ) -> bool {
+        false
+    }
+
     /// Queues a command for as many whole blocks from the start of `data` as one can carry, and
     /// returns their length. Returns `None` if another part must complete first.
     ///
@@ -113,6 +145,11 @@ pub trait TransportQueue: Send + 'static {
     /// The identifier and status of the next completion. The identifier comes from the drive and
     /// has not been checked.
     fn next_completion(&mut self) -> Option<(u16, Status)>;
+
+    /// If an optional kind of SGL has been sent, sends no more of them and returns true.
+    fn give_up_sgls(&mut self) -> bool {
+        false
+    }
 
     /// How many parts have gone through a bounce buffer since the last call.
     fn take_bounces(&mut self) -> u64;

@@ -67,6 +67,7 @@ pub const METHODS: &[Method] = &[
             it
         }),
     Method::query("penstock_nvme_get_stats", stats),
+    Method::query("penstock_nvme_get_health", conditions),
     Method::query("penstock_nvme_get_host_nqn", host_nqn),
     Method::action("penstock_nvme_inject", inject),
     Method::action("penstock_bdev_break_writer_lock", nvme_remote::break_writer_lock),
@@ -111,7 +112,8 @@ fn attach(target: &Arc<Target>, mut params: Value) -> Reply {
             "the drive there is {found:?}, not {serial:?}; give the address that that one has now"
         ));
     }
-    let bdevs = nvme::bdevs(&controller, &address).map_err(bdev_error)?;
+    let bdevs =
+        nvme::bdevs_for(&controller, &address, target.reactors.cores()).map_err(bdev_error)?;
     if bdevs.is_empty() {
         return refuse("it has no namespace that can be used; the log says why".into());
     }
@@ -161,12 +163,17 @@ fn detach(target: &Arc<Target>, params: Value) -> Reply {
     Ok(true.into())
 }
 
-fn list(target: &Arc<Target>, params: Value) -> Reply {
+/// The controller that a call names or, if it names none, all of them.
+fn named_or_all(target: &Target, params: Value) -> Result<Vec<Arc<Drive>>, Error> {
     params!(params => { name: Option<String> });
-    let drives = match name {
-        Some(name) => vec![target.drives.get(&name)?],
-        None => target.drives.list(),
-    };
+    match name {
+        Some(name) => Ok(vec![target.drives.get(&name)?]),
+        None => Ok(target.drives.list()),
+    }
+}
+
+fn list(target: &Arc<Target>, params: Value) -> Reply {
+    let drives = named_or_all(target, params)?;
     let describe = |drive: &Arc<Drive>| {
         let state = either!(drive, state);
         let paths = match &drive.kind {
@@ -208,6 +215,23 @@ fn health(target: &Arc<Target>, params: Value) -> Reply {
         }
     };
     Ok(reply)
+}
+
+/// What is known of each local drive. Unlike `health`, it never waits for one.
+fn conditions(target: &Arc<Target>, params: Value) -> Reply {
+    let describe = |drive: &Arc<Drive>| {
+        let DriveKind::Local(controller, address) = &drive.kind else { return None };
+        let (mut entry, identity) = (json!(controller.condition()), controller.identity());
+        entry["name"] = controller.name().into();
+        entry["traddr"] = address.to_string().into();
+        entry["model_number"] = json!(identity.model);
+        entry["serial_number"] = json!(identity.serial);
+        entry["firmware_revision"] = json!(identity.firmware);
+        entry["state"] = state_name(&controller.state()).into();
+        entry["workarounds"] = json!(controller.workarounds());
+        Some(entry)
+    };
+    Ok(named_or_all(target, params)?.iter().filter_map(describe).collect())
 }
 
 /// SPDK's other options tune parts that we do not have, and are ignored.

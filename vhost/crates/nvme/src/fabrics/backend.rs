@@ -4,7 +4,8 @@ use super::Remote;
 use crate::backend::{PRODUCT, describe, make};
 use crate::{Namespace, RemoteError, State};
 use bdev::{
-    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Route, SpaceWait, WriterLock,
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Op, PhysicalBlock, Route,
+    SpaceWait, WriterLock,
 };
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -87,6 +88,14 @@ impl Backend for RemoteNamespaceBackend {
 
     fn zeroes_are_cheap(&self) -> bool {
         self.namespace.zeroes_deallocate
+    }
+
+    fn writes_zeroes_as_data(&self, _op: Op) -> bool {
+        !self.namespace.has_write_zeroes
+    }
+
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        Some(PhysicalBlock::aligned(self.namespace.write_unit_bytes))
     }
 
     fn capabilities(&self) -> Capabilities {

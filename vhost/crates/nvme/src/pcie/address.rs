@@ -1,5 +1,6 @@
 //! The address of a local drive, parsed from `trtype` and `traddr`.
 
+use super::function::PciId;
 use super::simulated::Config;
 use crate::{Error, InvalidArgument};
 use reactor::CpuSet;
@@ -45,14 +46,32 @@ impl Address {
         }
     }
 
+    /// One of the attributes that the kernel shows for a PCI function.
+    fn attribute(pci: &str, name: &str) -> Option<String> {
+        Some(std::fs::read_to_string(dma::vfio::sysfs(pci).join(name)).ok()?.trim().into())
+    }
+
+    pub(super) fn pci_id(&self) -> Option<PciId> {
+        match self {
+            Self::Pci(pci) => {
+                PciId::parse(&Self::attribute(pci, "vendor")?, &Self::attribute(pci, "device")?)
+            }
+            Self::Memory(config) => Some(config.pci_id),
+        }
+    }
+
+    /// `None` if the firmware does not say, for which the kernel shows -1.
+    pub fn numa_node(&self) -> Option<u32> {
+        match self {
+            Self::Pci(pci) => Self::attribute(pci, "numa_node")?.parse().ok(),
+            Self::Memory(config) => config.node,
+        }
+    }
+
     /// The cores of the drive's NUMA node.
     pub fn local_cores(&self) -> Option<CpuSet> {
         match self {
-            Self::Pci(pci) => {
-                let list =
-                    std::fs::read_to_string(dma::vfio::sysfs(pci).join("local_cpulist")).ok()?;
-                format!("[{}]", list.trim()).parse().ok()
-            }
+            Self::Pci(pci) => format!("[{}]", Self::attribute(pci, "local_cpulist")?).parse().ok(),
             Self::Memory(config) => config.core.map(CpuSet::single),
         }
     }

@@ -22,19 +22,23 @@ impl fmt::Display for PciId {
     }
 }
 
-/// A register that does not exist, or whose drive was removed, reads as all ones.
-pub trait PciFunction: Any + Send + Sync {
-    fn read(&self, offset: usize) -> u32;
+/// Where [`Rings`](super::rings::Rings) write their doorbells.
+pub trait RegisterWrite: Send + Sync {
     fn write(&self, offset: usize, value: u32);
-    fn set_bus_master(&self, on: bool) -> io::Result<()>;
-    /// Resets the whole PCI function, for a controller that ignores its registers.
-    fn reset(&self) -> io::Result<()>;
 
     /// Whether it is software that works only while a doorbell is written. Each poll that finds no
     /// completion then writes the head doorbell.
     fn needs_polling(&self) -> bool {
         false
     }
+}
+
+/// A register that does not exist, or whose drive was removed, reads as all ones.
+pub trait PciFunction: RegisterWrite + Any {
+    fn read(&self, offset: usize) -> u32;
+    fn set_bus_master(&self, on: bool) -> io::Result<()>;
+    /// Resets the whole PCI function, for a controller that ignores its registers.
+    fn reset(&self) -> io::Result<()>;
 }
 
 /// The address of a register. The drive chooses its doorbell stride, so the offset must be checked.
@@ -44,18 +48,20 @@ fn locate(device: &vfio::Device, offset: usize) -> Option<*mut u32> {
         .then(|| registers.as_ptr().wrapping_add(offset).cast())
 }
 
+impl RegisterWrite for vfio::Device {
+    fn write(&self, offset: usize, value: u32) {
+        if let Some(place) = locate(self, offset) {
+            // SAFETY: `locate` returns only aligned addresses within the mapping.
+            unsafe { place.write_volatile(value.to_le()) }
+        }
+    }
+}
+
 impl PciFunction for vfio::Device {
     fn read(&self, offset: usize) -> u32 {
         // SAFETY: `locate` returns only aligned addresses within the mapping.
         let value = locate(self, offset).map(|place| unsafe { place.read_volatile() });
         value.filter(|_| !self.registers().has_faulted()).map_or(u32::MAX, u32::from_le)
-    }
-
-    fn write(&self, offset: usize, value: u32) {
-        if let Some(place) = locate(self, offset) {
-            // SAFETY: as in `read`.
-            unsafe { place.write_volatile(value.to_le()) }
-        }
     }
 
     fn set_bus_master(&self, on: bool) -> io::Result<()> {

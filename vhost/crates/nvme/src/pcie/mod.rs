@@ -1,26 +1,34 @@
-//! The control side of a PCIe drive: start-up (7.6.1), shutdown (7.6.2) and the admin queue. The
-//! I/O path is in `queue.rs` and `rings.rs`.
+//! The control side of a PCIe drive: its admin queue, and the making of its I/O queues. The I/O path
+//! is in `queue.rs` and `rings.rs`.
 
 mod address;
+mod bounce;
+mod controller_side;
 mod function;
 mod pointer;
 mod queue;
+mod registers;
 mod rings;
+mod shared_queue;
 mod simulated;
 
 pub use address::Address;
+pub use function::PciId;
 pub use queue::PcieQueue;
 pub use simulated::Fault;
 
 use crate::identify::PAGE_BYTES;
+use crate::quirks::Quirks;
 use crate::transport::{Admin, wait};
 use crate::{Error, Identity, InvalidArgument, Options, Transport};
 use dma::{Buffer, vfio};
 use function::PciFunction;
 use nvme_spec::dwords::CreateQueue;
-use nvme_spec::register::{self, Capabilities};
-use nvme_spec::{Command, DataPointer, opcode};
+use nvme_spec::event::Event;
+use nvme_spec::register::Capabilities;
+use nvme_spec::{Command, Completion, DataPointer, opcode};
 use reactor::EventFd;
+use registers::Registers;
 use rings::Rings;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -29,27 +37,19 @@ use std::time::Duration;
 const ADMIN_ENTRIES: u16 = 32;
 const MAX_ENTRIES: u16 = 512;
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(60);
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
-
-fn check_capabilities(capabilities: Capabilities) -> Result<Capabilities, Error> {
-    if !capabilities.has(Capabilities::NVM_COMMAND_SET) {
-        Err(Error::Unsupported("lacks the NVM command set"))
-    } else if capabilities.min_page_bytes() > PAGE_BYTES {
-        Err(Error::Unsupported("needs pages larger than 4 KiB"))
-    } else if capabilities.max_entries() < 4 {
-        Err(Error::Unsupported("has queues of under 4 entries"))
-    } else {
-        Ok(capabilities)
-    }
-}
+/// The identifier of the Asynchronous Event Request. Every other admin command has 0.
+const EVENT_ID: u16 = 1;
 
 pub struct Pcie {
-    function: Arc<dyn PciFunction>,
-    capabilities: Capabilities,
+    registers: Registers,
+    numa_node: Option<u32>,
     /// The admin queue. It is kept after a time-out, because the drive may still write to it.
     admin: Option<Rings>,
     /// Whether the admin queue has a command that never completed.
     is_stuck: bool,
+    /// The completion of the Asynchronous Event Request, until it is taken.
+    event: Option<Completion>,
+    has_failed_to_start: bool,
     page: Buffer,
     unplugged: EventFd,
 }
@@ -72,13 +72,18 @@ impl Pcie {
                 Arc::new(simulated::SimulatedController::new(*config, name)?)
             }
         };
-        let page = Buffer::zeroed(PAGE_BYTES)?;
+        let numa_node = address.numa_node();
         Ok(Self {
-            function,
-            capabilities: Default::default(),
+            registers: Registers::new(
+                function,
+                address.pci_id().map(Quirks::of).unwrap_or_default(),
+            ),
+            numa_node,
             admin: None,
             is_stuck: false,
-            page,
+            event: None,
+            has_failed_to_start: false,
+            page: Buffer::zeroed_on(PAGE_BYTES, numa_node)?,
             unplugged,
         })
     }
@@ -88,38 +93,31 @@ impl Pcie {
         self.simulated().map(|drive| drive.inject(fault))
     }
 
-    /// A simulated controller's counts of flushes, FUA writes and SGL commands.
+    /// A simulated controller's counts of what it was asked to do.
     pub fn seen(&self) -> Result<serde_json::Value, Error> {
         self.simulated().map(simulated::SimulatedController::seen)
     }
 
     fn simulated(&self) -> Result<&simulated::SimulatedController, Error> {
-        let drive = (&*self.function as &dyn std::any::Any).downcast_ref();
+        let drive = (&*self.registers.function as &dyn std::any::Any).downcast_ref();
         drive.ok_or(InvalidArgument::NotSimulated.into())
     }
 
-    fn status(&self) -> Result<u32, Error> {
-        Some(self.function.read(register::CSTS))
-            .filter(|&bits| bits != u32::MAX)
-            .ok_or(Error::Removed)
+    fn send_admin(&mut self, command: Command) {
+        let rings = self.admin.as_mut().expect("the controller was started");
+        rings.push(command);
+        rings.ring_doorbell();
     }
 
-    fn write_address(&self, register: usize, address: u64) {
-        self.function.write(register, address as u32);
-        self.function.write(register + 4, (address >> 32) as u32);
-    }
-
-    fn disable(&self) -> Result<(), Error> {
-        let timeout = self.capabilities.ready_timeout();
-        if self.function.read(register::CC) & register::CC_ENABLE != 0 {
-            // Disabling a controller that is still starting has undefined results, unless it has
-            // crashed.
-            let has_started = register::CSTS_READY | register::CSTS_FATAL;
-            let _ =
-                wait("start", timeout, || Ok((self.status()? & has_started != 0).then_some(())));
+    /// The next completion of the admin queue that is not an event.
+    fn next_admin_answer(&mut self) -> Option<Completion> {
+        let rings = self.admin.as_mut().expect("the controller was started");
+        loop {
+            match rings.pop()? {
+                done if done.cid == EVENT_ID => self.event = Some(done),
+                done => return Some(done),
+            }
         }
-        self.function.write(register::CC, 0);
-        wait("stop", timeout, || Ok((self.status()? & register::CSTS_READY == 0).then_some(())))
     }
 
     /// Sends an admin command whose data is the page at `address`, and waits for its result.
@@ -128,88 +126,30 @@ impl Pcie {
         if std::mem::replace(&mut self.is_stuck, true) {
             return Err(Error::Timeout(WHAT));
         }
-        let rings = self.admin.as_mut().expect("the controller was started");
-        rings.push(Command { dptr: DataPointer::prps(address, 0), ..command });
-        rings.ring_doorbell();
-        let (status, result) = wait(WHAT, ADMIN_TIMEOUT, || {
-            let rings = self.admin.as_mut().expect("the controller was started");
-            match rings.pop() {
-                Some(done) => Ok(Some((done.status(), done.result.get() as u32))),
-                None => self.check().map(|()| None),
-            }
+        self.send_admin(Command { dptr: DataPointer::prps(address, 0), ..command });
+        let done = wait(WHAT, ADMIN_TIMEOUT, || match self.next_admin_answer() {
+            None => self.check().map(|()| None),
+            done => Ok(done),
         })?;
         // A `pop` that finds nothing is what releases the entry to the drive.
-        self.is_stuck = self.admin.as_mut().and_then(Rings::pop).is_some();
-        match status.is_success() {
-            true => Ok(result),
-            false => Err(Error::Refused { opcode: command.opcode, status: status.code() }),
+        self.is_stuck = self.next_admin_answer().is_some();
+        match done.status().is_success() {
+            true => Ok(done.result.get() as u32),
+            false => Err(Error::Refused { opcode: command.opcode, status: done.status().code() }),
         }
     }
 
     fn rings(&self, id: u16, entries: u16, completions: u16) -> Result<Rings, Error> {
-        Rings::new(
-            self.function.clone(),
-            id,
-            self.capabilities.doorbell_stride_bytes(),
-            entries,
-            completions,
-        )
-    }
-}
-
-impl Admin for Pcie {
-    fn has_other_command_sets(&self) -> bool {
-        self.capabilities.has(Capabilities::OTHER_COMMAND_SETS)
+        let Registers { function, capabilities, .. } = &self.registers;
+        let stride = capabilities.doorbell_stride_bytes();
+        Rings::new(function.clone(), id, stride, entries, completions, self.numa_node)
     }
 
-    fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {
-        let address = if into.is_empty() { 0 } else { self.page.expose()?.0 };
-        self.page.fill(0);
-        self.admin_at(command, address).inspect(|_| into.copy_from_slice(&self.page[..into.len()]))
-    }
-}
-
-impl Transport for Pcie {
-    type Queue = PcieQueue;
-
-    fn start(&mut self) -> Result<(), Error> {
-        self.status()?;
-        let [low, high] =
-            [0, 4].map(|offset| u64::from(self.function.read(register::CAP + offset)));
-        self.capabilities = check_capabilities(Capabilities(low | high << 32))?;
-        if let Err(Error::Timeout(_)) = self.disable() {
-            self.function.reset()?;
-        }
-        self.disable()?;
-        let rings = self.rings(0, ADMIN_ENTRIES, ADMIN_ENTRIES)?;
-        let size = u32::from(ADMIN_ENTRIES - 1);
-        self.function.write(register::AQA, size << 16 | size);
-        self.write_address(register::ASQ, rings.submissions().0);
-        self.write_address(register::ACQ, rings.completions().0);
-        (self.admin, self.is_stuck) = (Some(rings), false);
-        self.function.set_bus_master(true)?;
-        self.function.write(register::CC, register::CC_ENABLE_NVM);
-        wait("start", self.capabilities.ready_timeout(), || {
-            Ok((self.status()? & register::CSTS_READY != 0).then_some(()))
-        })?;
-        // The admin queue always has an interrupt, so mask it.
-        self.function.write(register::INTMS, u32::MAX);
-        self.check()
-    }
-
-    fn connect(
-        &mut self,
-        id: u16,
-        identity: &Identity,
-        options: &Options,
-    ) -> Result<PcieQueue, Error> {
-        let at_most = |entries: u16| self.capabilities.max_entries().min(entries.into()) as u16;
-        let (entries, completions) = (at_most(MAX_ENTRIES), at_most(2 * MAX_ENTRIES));
-        let queue = PcieQueue::new(
-            self.rings(id, entries, completions)?,
-            identity.has_sgl && options.use_sgl,
-        )?;
-        let rings = queue.rings();
+    /// Makes I/O queue pair `id`, which counts from 1.
+    fn create_queue_pair(&mut self, id: u16) -> Result<Rings, Error> {
+        let most = self.registers.capabilities.max_entries();
+        let [entries, completions] = [1, 2].map(|it| most.min((it * MAX_ENTRIES).into()) as u16);
+        let rings = self.rings(id, entries, completions)?;
         for (opcode, entries, cqid, address) in [
             (opcode::CREATE_CQ, completions, 0, rings.completions()),
             (opcode::CREATE_SQ, entries, id, rings.submissions()),
@@ -223,26 +163,92 @@ impl Transport for Pcie {
             });
             self.admin_at(command, address.0)?;
         }
-        Ok(queue)
+        Ok(rings)
+    }
+}
+
+impl Admin for Pcie {
+    fn has_other_command_sets(&self) -> bool {
+        self.registers.capabilities.has(Capabilities::OTHER_COMMAND_SETS)
+    }
+
+    fn quirks(&self) -> Quirks {
+        self.registers.quirks
+    }
+
+    fn admin(&mut self, command: Command, into: &mut [u8]) -> Result<u32, Error> {
+        let address = if into.is_empty() { 0 } else { self.page.expose()?.0 };
+        self.page.fill(0);
+        self.admin_at(command, address).inspect(|_| into.copy_from_slice(&self.page[..into.len()]))
+    }
+}
+
+impl Transport for Pcie {
+    type Queue = PcieQueue;
+
+    fn numa_node(&self) -> Option<u32> {
+        self.numa_node
+    }
+
+    fn start(&mut self) -> Result<(), Error> {
+        if std::mem::replace(&mut self.has_failed_to_start, true) {
+            // Not every function can be reset, and the start may succeed without.
+            let _ = self.registers.reset_function();
+        }
+        self.registers.read_capabilities()?;
+        if let Err(Error::Timeout(_)) = self.registers.disable() {
+            self.registers.reset_function()?;
+        }
+        self.registers.disable()?;
+        let rings = self.rings(0, ADMIN_ENTRIES, ADMIN_ENTRIES)?;
+        self.registers.set_admin_queues(&rings);
+        (self.admin, self.is_stuck, self.event) = (Some(rings), false, None);
+        self.registers.enable()?;
+        self.has_failed_to_start = false;
+        Ok(())
+    }
+
+    fn connect(
+        &mut self,
+        count: u16,
+        granted: u16,
+        identity: &Identity,
+        options: &Options,
+    ) -> Result<Vec<PcieQueue>, Error> {
+        let mut all: Vec<Rings> =
+            (1..=granted).map(|id| self.create_queue_pair(id)).collect::<Result<_, _>>()?;
+        if granted < count {
+            let last = all.pop().expect("a drive grants at least one");
+            all.extend(shared_queue::share(last, (count - granted + 1).into(), self.numa_node)?);
+        }
+        let has_sgl = identity.has_sgl && options.use_sgl;
+        all.into_iter().map(|rings| PcieQueue::new(rings, has_sgl, self.numa_node)).collect()
+    }
+
+    fn request_event(&mut self) {
+        self.send_admin(Command::new(opcode::ASYNC_EVENT, 0).with_cid(EVENT_ID));
+    }
+
+    fn take_event(&mut self) -> Option<Event> {
+        self.is_stuck |= self.next_admin_answer().is_some();
+        // A drive that refuses the request would only refuse another.
+        let done = self.event.take().filter(|done| done.status().is_success())?;
+        self.request_event();
+        Some(Event::decode(done.result.get() as u32))
     }
 
     fn check(&mut self) -> Result<(), Error> {
-        if self.status()? & register::CSTS_FATAL == 0 { Ok(()) } else { Err(Error::Fatal) }
+        self.registers.check()
     }
 
     fn shut_down(&mut self) -> Result<(), Error> {
-        self.check()?;
-        self.function.write(register::CC, register::CC_ENABLE_NVM | register::CC_SHUTDOWN_NORMAL);
-        wait("shut down", SHUTDOWN_TIMEOUT, || {
-            Ok((self.status()? & register::CSTS_SHUTDOWN == register::CSTS_SHUTDOWN_DONE)
-                .then_some(()))
-        })
+        self.registers.shut_down()
     }
 
     fn halt(&mut self) {
         // Either step is enough to stop DMA, and a drive that was removed needs neither.
-        let _ = self.disable();
-        let _ = self.function.set_bus_master(false);
+        let _ = self.registers.disable();
+        let _ = self.registers.function.set_bus_master(false);
     }
 
     fn unplugged(&self) -> BorrowedFd<'_> {

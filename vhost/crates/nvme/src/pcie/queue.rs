@@ -4,6 +4,7 @@
 //! The drive transfers data directly to and from the request's own pages. Data goes through a
 //! bounce buffer only if it is misaligned or is not mapped in the IOMMU.
 
+use super::bounce::{Bounces, MAX_BOUNCE_BYTES};
 use super::pointer::{self, Coverage, ListPage, Pointer};
 use super::rings::Rings;
 use crate::Error;
@@ -11,54 +12,51 @@ use crate::identify::PAGE_BYTES;
 use crate::transport::{Data, TransportQueue};
 use dma::iommu::{Iova, View};
 use dma::{Buffer, SegmentMut, SegmentRef, window};
-use nvme_spec::{Command, Status};
+use nvme_spec::{Command, Status, opcode};
 
-const BOUNCE_COUNT: usize = 8;
-/// The size of a bounce buffer, which is a multiple of every block size.
-const BOUNCE_BYTES: usize = 128 << 10;
 /// Data that would have to be split into commands shorter than this is copied instead. Copying is
 /// cheaper, and it keeps a small write in one command, which the drive executes atomically.
 const MIN_PART_BYTES: usize = 32 << 10;
-
-/// The command that is using a bounce buffer.
-#[derive(Clone, Copy)]
-struct Bounce {
-    id: u16,
-    /// For a read, the offset and length of its data within the request.
-    read: Option<(usize, usize)>,
-}
 
 pub struct PcieQueue {
     rings: Rings,
     /// Translates this process's addresses to the IOVAs that the drive uses.
     view: View,
     has_sgl: bool,
-    /// The bounce buffers, followed by a list page for each command identifier. The drive changes
-    /// this memory, so it is never borrowed as a slice.
+    has_sent_sgl: bool,
+    /// A list page for each command identifier. The drive changes this memory, so it is never
+    /// borrowed as a slice.
     memory: Buffer,
     iova: Iova,
-    bounces: [Option<Bounce>; BOUNCE_COUNT],
+    bounces: Bounces,
     bounce_count: u64,
+    /// Whether a part waits for bounce buffers, which whole requests must then leave to it.
+    is_part_waiting: bool,
 }
 
 impl PcieQueue {
-    pub(super) fn new(rings: Rings, has_sgl: bool) -> Result<Self, Error> {
-        let memory = Buffer::zeroed(
-            BOUNCE_COUNT * BOUNCE_BYTES + usize::from(rings.capacity()) * PAGE_BYTES,
-        )?;
-        let (iova, view, bounces) = (memory.expose()?, View::default(), [None; BOUNCE_COUNT]);
-        Ok(Self { rings, view, has_sgl, memory, iova, bounces, bounce_count: 0 })
-    }
-
-    pub(super) fn rings(&self) -> &Rings {
-        &self.rings
+    pub(super) fn new(rings: Rings, has_sgl: bool, node: Option<u32>) -> Result<Self, Error> {
+        let memory = Buffer::zeroed_on(usize::from(rings.capacity()) * PAGE_BYTES, node)?;
+        Ok(Self {
+            bounces: Bounces::new(rings.capacity(), node)?,
+            rings,
+            view: View::default(),
+            has_sgl,
+            has_sent_sgl: false,
+            iova: memory.expose()?,
+            memory,
+            bounce_count: 0,
+            is_part_waiting: false,
+        })
     }
 
     /// The page for the PRP list or SGL of command `id`.
+    #[inline]
     fn list(memory: &Buffer, iova: Iova, id: u16) -> ListPage<'_> {
-        let offset = BOUNCE_COUNT * BOUNCE_BYTES + usize::from(id) * PAGE_BYTES;
-        let (host, iova) = part_of(memory, iova, offset, PAGE_BYTES);
-        ListPage { host, iova }
+        let offset = usize::from(id) * PAGE_BYTES;
+        // SAFETY: the buffer is never borrowed as a slice.
+        let host = unsafe { memory.as_segment() }.get(offset, PAGE_BYTES);
+        ListPage { host: host.expect("it was allocated"), iova: Iova(iova.0 + offset as u64) }
     }
 
     /// Writes a list that describes all of `segments`, if the drive can reach them in place.
@@ -67,16 +65,11 @@ impl PcieQueue {
         let (parts, list) = (|| segments.iter().copied(), Self::list(&self.memory, self.iova, id));
         let coverage = Coverage::of(&mut self.view, parts(), self.has_sgl);
         let len_bytes = parts().map(SegmentRef::len).sum();
-        (coverage.bytes() == len_bytes)
-            .then(|| coverage.describe(&mut self.view, parts(), len_bytes, list))
+        (coverage.bytes() == len_bytes).then(|| {
+            self.has_sent_sgl |= coverage.by_prp < len_bytes;
+            coverage.describe(&mut self.view, parts(), len_bytes, list)
+        })
     }
-}
-
-/// A range of a queue's memory, as the CPU and as the drive address it.
-fn part_of(memory: &Buffer, iova: Iova, offset: usize, len: usize) -> (SegmentMut<'_>, Iova) {
-    // SAFETY: the buffer is never borrowed as a slice.
-    let host = unsafe { memory.as_segment() }.get(offset, len).expect("it was allocated");
-    (host, Iova(iova.0 + offset as u64))
 }
 
 impl TransportQueue for PcieQueue {
@@ -97,15 +90,35 @@ impl TransportQueue for PcieQueue {
         segments: &[SegmentRef<'_>],
     ) -> bool {
         // The usual request is one segment that spans at most two pages.
-        if let [only] = segments
-            && let Some(pointer) =
-                self.view.translate(*only).and_then(|iova| pointer::without_list(iova, only.len()))
-        {
-            self.rings.push(pointer.attach(command, id));
-            return true;
+        if let [only] = segments {
+            let Some(iova) = self.view.translate(*only) else { return false };
+            if let Some(pointer) = pointer::without_list(iova, only.len()) {
+                self.rings.push(pointer.attach(command, id));
+                return true;
+            }
         }
         // Any other needs a PRP list or an SGL.
         let Some(pointer) = self.write_list(id, segments) else { return false };
+        self.rings.push(pointer.attach(command, id));
+        true
+    }
+
+    #[inline]
+    fn send_copied(
+        &mut self,
+        id: u16,
+        command: Command,
+        segments: &[SegmentRef<'_>],
+        len_bytes: usize,
+    ) -> bool {
+        let max_bytes = if self.is_part_waiting { PAGE_BYTES } else { MIN_PART_BYTES };
+        if len_bytes > max_bytes {
+            return false;
+        }
+        let is_read = command.opcode == opcode::READ;
+        let data = Data { segments, offset_bytes: 0, len_bytes, block_bytes: len_bytes, is_read };
+        let list = Self::list(&self.memory, self.iova, id);
+        let Some(pointer) = self.bounces.begin(id, data, list) else { return false };
         self.rings.push(pointer.attach(command, id));
         true
     }
@@ -116,7 +129,7 @@ impl TransportQueue for PcieQueue {
         data: Data<'_>,
         command: impl FnOnce(usize) -> Command,
     ) -> Option<usize> {
-        let Data { segments, offset_bytes, len_bytes, block_bytes, is_read } = data;
+        let Data { segments, offset_bytes, len_bytes, block_bytes, .. } = data;
         let parts = |len_bytes| window(segments, offset_bytes, len_bytes);
         let list = Self::list(&self.memory, self.iova, id);
         let coverage = Coverage::of(&mut self.view, parts(len_bytes), self.has_sgl);
@@ -124,24 +137,15 @@ impl TransportQueue for PcieQueue {
         let (len_bytes, pointer) = if direct_bytes >= len_bytes.min(MIN_PART_BYTES) {
             // The drive can reach enough of the data in place.
             let parts = parts(direct_bytes);
+            self.has_sent_sgl |= coverage.by_prp < direct_bytes;
             (direct_bytes, coverage.describe(&mut self.view, parts, direct_bytes, list))
         } else {
-            // Use a bounce buffer. A write is copied in now, and a read is copied out in `end_part`.
-            let index = self.bounces.iter().position(Option::is_none)?;
-            let (host, iova) =
-                part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len_bytes.min(BOUNCE_BYTES));
-            if !is_read {
-                let mut rest = host;
-                for from in parts(host.len()) {
-                    let to;
-                    (to, rest) = rest.split_at(from.len());
-                    to.copy_from(from);
-                }
-            }
-            self.bounces[index] =
-                Some(Bounce { id, read: is_read.then_some((offset_bytes, host.len())) });
-            self.bounce_count += 1;
-            (host.len(), pointer::by_prp([(iova.0, host.len() as u64)].into_iter(), list))
+            // A write is copied in now, and a read is copied out in `end_part`.
+            let data = Data { len_bytes: len_bytes.min(MAX_BOUNCE_BYTES), ..data };
+            let pointer = self.bounces.begin(id, data, list);
+            self.is_part_waiting = pointer.is_none();
+            self.bounce_count += u64::from(pointer.is_some());
+            (data.len_bytes, pointer?)
         };
         self.rings.push(pointer.attach(command(len_bytes), id));
         Some(len_bytes)
@@ -154,20 +158,9 @@ impl TransportQueue for PcieQueue {
         self.rings.push(Pointer::prps(address, 0).attach(command, id));
     }
 
+    #[inline]
     fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]) {
-        let Some(index) =
-            self.bounces.iter().position(|bounce| bounce.is_some_and(|it| it.id == id))
-        else {
-            return;
-        };
-        if let Some((offset, len)) = self.bounces[index].take().and_then(|bounce| bounce.read) {
-            let (mut rest, _) = part_of(&self.memory, self.iova, index * BOUNCE_BYTES, len);
-            for to in window(segments, offset, len) {
-                let from;
-                (from, rest) = rest.split_at(to.len());
-                to.copy_from(from);
-            }
-        }
+        self.bounces.end(id, segments, Self::list(&self.memory, self.iova, id));
     }
 
     #[inline]
@@ -178,6 +171,11 @@ impl TransportQueue for PcieQueue {
     #[inline]
     fn next_completion(&mut self) -> Option<(u16, Status)> {
         self.rings.pop().map(|completion| (completion.cid.get(), completion.status()))
+    }
+
+    fn give_up_sgls(&mut self) -> bool {
+        self.has_sgl &= !self.has_sent_sgl;
+        self.has_sent_sgl
     }
 
     fn take_bounces(&mut self) -> u64 {

@@ -4,7 +4,7 @@
 //! The caller keeps fewer commands in flight than the submission queue has entries, so that queue
 //! is never full.
 
-use super::function::PciFunction;
+use super::function::RegisterWrite;
 use crate::Error;
 use crate::identify::PAGE_BYTES;
 use dma::Buffer;
@@ -30,7 +30,7 @@ pub struct Rings {
     /// At this many, the doorbell is written. A write is slow, so entries are released only when
     /// the drive could otherwise run out of them.
     release_at: u16,
-    function: Arc<dyn PciFunction>,
+    function: Arc<dyn RegisterWrite>,
     /// The offset of the submission queue's tail doorbell. The completion queue's head doorbell is
     /// `stride` bytes after it.
     doorbell: usize,
@@ -39,17 +39,19 @@ pub struct Rings {
 
 impl Rings {
     pub fn new(
-        function: Arc<dyn PciFunction>,
+        function: Arc<dyn RegisterWrite>,
         id: u16,
         stride: usize,
         entries: u16,
         completion_entries: u16,
+        node: Option<u32>,
     ) -> Result<Self, Error> {
         assert!(completion_entries >= entries);
         let completions_offset =
             (usize::from(entries) * Command::BYTES).next_multiple_of(PAGE_BYTES);
-        let memory = Buffer::zeroed(
+        let memory = Buffer::zeroed_on(
             completions_offset + usize::from(completion_entries) * Completion::BYTES,
+            node,
         )?;
         Ok(Self {
             iova: memory.expose()?,

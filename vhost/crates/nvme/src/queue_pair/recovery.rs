@@ -4,17 +4,23 @@
 //! After an error or a reset, a request starts again from its beginning. That is safe because the
 //! request has not completed, so its sender cannot depend on any part of it.
 
-use super::{IDLE, Progress, QueuePair};
+use super::parts::is_bulk;
+use super::{COPIED, Fallback, IDLE, Progress, QueuePair};
 use crate::OnTimeout;
+use crate::identify::NAMESPACE_SHIFT;
+use crate::refusals::{Feature, is_refusal};
 use crate::transport::TransportQueue;
 use bdev::{Io, Op, Status};
 use nvme_spec::Status as NvmeStatus;
 use reactor::{Ticks, clock};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// How often commands are checked for time-outs. A command's age is counted in these periods, so
 /// submitting it does not read the clock.
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
+/// The status code type of media and data integrity errors.
+const MEDIA_ERRORS: u16 = 2;
 
 impl<Q: TransportQueue> QueuePair<Q> {
     /// Handles the completion of a part, or of a whole command that failed. Returns the request's
@@ -23,28 +29,38 @@ impl<Q: TransportQueue> QueuePair<Q> {
     pub(super) fn end_command(
         &mut self,
         id: u16,
-        request: u16,
+        marked_request: u16,
         nvme_status: NvmeStatus,
     ) -> Option<Status> {
+        let request = marked_request & !COPIED;
+        if !nvme_status.is_success() {
+            self.note_error(request, nvme_status);
+        }
+        let io = self.requests[usize::from(request)].as_ref().expect("the index is in use");
         let progress = &mut self.progress[usize::from(request)];
-        if id != request {
-            let io = self.requests[usize::from(request)].as_ref().expect("the index is in use");
+        if id != marked_request {
             let queue = self.queue.as_mut().expect("the completion came from it");
             queue.end_part(id, if nvme_status.is_success() { io.data_mut() } else { &[] });
+        }
+        if id != request {
             self.free_part_ids.push(id);
             progress.commands_in_flight -= 1;
-        }
-        if !nvme_status.is_success() {
-            progress.error.get_or_insert((request_status(nvme_status), nvme_status.may_retry()));
-            if std::mem::take(&mut progress.is_unsent) {
-                self.unsent.retain(|&other| other != request);
+            if is_bulk(io) {
+                self.unsent.extend(self.bulk.end_command());
             }
         }
         if progress.commands_in_flight > 0 || progress.is_unsent {
             return None;
         }
-        let error = progress.error;
+        let (error, op) = (progress.error, io.op());
+        let falls_back = progress.fallback == Fallback::Due;
         match error {
+            // An unmap that was refused has left the data as it is, which it may.
+            None if falls_back && op != Op::Unmap => {
+                self.restart(request);
+                self.progress[usize::from(request)].fallback = Fallback::Taken;
+                None
+            }
             None if self.hides_cache_loss(request) => Some(Status::Failed),
             None => Some(Status::Ok),
             Some((_, true)) if self.may_retry(request) => {
@@ -56,6 +72,49 @@ impl<Q: TransportQueue> QueuePair<Q> {
                 Some(status)
             }
         }
+    }
+
+    /// Sends no more parts of a request of which one command has failed.
+    #[cold]
+    fn note_error(&mut self, request: u16, nvme_status: NvmeStatus) {
+        let falls_back = is_refusal(nvme_status)
+            && self.progress[usize::from(request)].fallback != Fallback::Taken
+            && self.give_up_feature(request);
+        let progress = &mut self.progress[usize::from(request)];
+        if falls_back {
+            progress.fallback = Fallback::Due;
+        } else {
+            progress.error.get_or_insert((request_status(nvme_status), nvme_status.may_retry()));
+        }
+        if std::mem::take(&mut progress.is_unsent) {
+            self.unsent.retain(|&other| other != request);
+            self.bulk.parked.retain(|&other| other != request);
+        }
+        if nvme_status.code() >> 8 == MEDIA_ERRORS {
+            self.shared.has_media_error.store(true, Relaxed);
+        }
+    }
+
+    /// Stops using the optional feature for which the drive may have refused a request's command.
+    /// Returns false if there is none.
+    fn give_up_feature(&mut self, request: u16) -> bool {
+        let io = self.requests[usize::from(request)].as_ref().expect("the index is in use");
+        let (index, identity) =
+            ((io.offset_bytes() >> NAMESPACE_SHIFT) as usize, &self.shared.identity);
+        let queue = self.queue.as_mut().expect("the completion came from it");
+        let feature = match io.op() {
+            Op::Read | Op::Write => queue.give_up_sgls().then_some(Feature::Sgl),
+            Op::WriteZeroes | Op::UnmapZeroes => {
+                self.namespaces[index].has_write_zeroes = false;
+                identity.namespaces[index].has_write_zeroes.then_some(Feature::WriteZeroes)
+            }
+            Op::Unmap => {
+                self.namespaces[index].deallocates = false;
+                Some(Feature::Deallocate)
+            }
+            Op::Flush => None,
+        };
+        feature.inspect(|&it| self.shared.refusals.record(it, &identity.serial)).is_some()
     }
 
     /// Whether this is a flush whose success would claim that writes are durable, though a reset
@@ -108,6 +167,7 @@ impl<Q: TransportQueue> QueuePair<Q> {
         let crashes = Some(self.shared.crashes.get());
         let crashed = std::mem::replace(&mut self.crashes, crashes) != crashes;
         self.unsent.clear();
+        self.bulk.forget_commands();
         self.free_part_ids.clear();
         self.free_part_ids.extend(self.requests.len() as u16..self.slots.len() as u16);
         for request in 0..self.requests.len() as u16 {
@@ -119,7 +179,7 @@ impl<Q: TransportQueue> QueuePair<Q> {
             let is_suspect = self
                 .slots
                 .iter()
-                .any(|slot| slot.request == request && (slot.timed_out || crashed));
+                .any(|slot| slot.request & !COPIED == request && (slot.timed_out || crashed));
             let has_failed =
                 self.progress[usize::from(request)].error.is_some_and(|(_, again)| !again);
             if has_failed || is_suspect && !self.may_retry(request) {
@@ -142,6 +202,8 @@ impl<Q: TransportQueue> QueuePair<Q> {
                 }
             }
             self.unsent.clear();
+            self.bulk.forget_commands();
+            self.waiting.append(self.bulk.waiting.drain());
             for mut io in self.waiting.drain() {
                 io.set_status(Status::Failed);
                 self.completed.push(io);

@@ -1,8 +1,8 @@
 //! The simulated controller's admin commands.
 
-use super::SimulatedController;
 use super::config::{Support, Trim, Version};
-use super::queue::{Queue, Ring};
+use super::{Queue, SimulatedController};
+use crate::pcie::controller_side::Ring;
 use dma::iommu::{Iova, View};
 use nvme_spec::dwords::{self, CreateQueue, Features, GetLogPage, feature};
 use nvme_spec::identify::{IdentifyController, IdentifyNamespace, LbaFormat, NamespaceList, cns};
@@ -15,10 +15,10 @@ impl SimulatedController {
     #[cold]
     pub(super) fn serve_admin(&self, queue: &mut Queue) {
         queue.view.refresh();
-        while queue.has_room()
-            && let Some(command) = queue.peek()
+        while queue.rings.has_room()
+            && let Some(command) = queue.rings.peek()
         {
-            queue.consume();
+            queue.rings.consume();
             let result = if command.opcode != opcode::ASYNC_EVENT {
                 self.execute_admin(&command, &queue.view)
             } else if let request @ None = &mut self.condition.lock().unwrap().events.request {
@@ -27,12 +27,12 @@ impl SimulatedController {
             } else {
                 Err(Status::EVENT_LIMIT_EXCEEDED)
             };
-            queue.post(0, command.cid.get(), result);
+            queue.rings.post(0, command.cid.get(), result);
         }
-        if queue.room() > 0
+        if queue.rings.room() > 0
             && let Some((request, event)) = self.condition.lock().unwrap().events.take_answer()
         {
-            queue.post(0, request, Ok(event.encode()));
+            queue.rings.post(0, request, Ok(event.encode()));
         }
     }
 
@@ -88,10 +88,10 @@ impl SimulatedController {
         let (queue, address) = (&mut *queue.lock().unwrap(), command.dptr.prp1.get());
         match command.opcode {
             opcode::CREATE_CQ => {
-                queue.completions = Ring::new(address, entries, Completion::BYTES)?
+                queue.rings.completions = Ring::new(address, entries, Completion::BYTES)?
             }
-            _ if queue.completions.entries == 0 => return None,
-            _ => queue.submissions = Ring::new(address, entries, Command::BYTES)?,
+            _ if queue.rings.completions.entries == 0 => return None,
+            _ => queue.rings.submissions = Ring::new(address, entries, Command::BYTES)?,
         }
         Some(0)
     }

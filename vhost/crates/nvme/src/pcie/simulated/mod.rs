@@ -9,21 +9,22 @@ mod config;
 mod health;
 mod media;
 mod profiles;
-mod queue;
 mod registers;
 
 pub use config::Config;
 
-use super::function::PciFunction;
+use super::controller_side::{ControllerSide, Ring};
+use super::function::{PciFunction, RegisterWrite};
 use crate::Error;
+use dma::iommu::View;
 use health::Condition;
 use media::{CommandCounts, Media};
 use nvme_spec::dwords::ReadWrite;
 use nvme_spec::{Command, Completion, Status, opcode, register};
-use queue::{Queue, Ring};
 use reactor::{Ticks, clock};
 use registers::Registers;
 use serde::Deserialize;
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -62,6 +63,16 @@ pub enum Fault {
     Grow,
     /// Reports that its first namespace was deleted, and another made under the same ID.
     Recreate,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Queue {
+    rings: ControllerSide,
+    /// The commands that have been fetched, oldest first, and when each one's latency is over.
+    delayed: VecDeque<(Ticks, Command)>,
+    view: View,
+    seen: CommandCounts,
 }
 
 pub struct SimulatedController {
@@ -135,7 +146,10 @@ impl SimulatedController {
 
     /// What every kind of reset does.
     fn stop(&self) {
-        self.queues.iter().for_each(|queue| queue.lock().unwrap().delete());
+        for queue in &self.queues {
+            let queue = &mut *queue.lock().unwrap();
+            *queue = Queue { seen: queue.seen, ..Queue::default() };
+        }
         self.condition.lock().unwrap().events = Default::default();
         self.media.lose_cache();
         if self.has(&[Fault::Stall, Fault::Crash, Fault::PowerLoss]) {
@@ -156,9 +170,9 @@ impl SimulatedController {
         } else if !was_enabled {
             let [(commands, command_count), (answers, answer_count)] = registers.admin_queues();
             let queue = &mut *self.queues[0].lock().unwrap();
-            queue.submissions =
+            queue.rings.submissions =
                 Ring::new(commands, command_count, Command::BYTES).unwrap_or_default();
-            queue.completions =
+            queue.rings.completions =
                 Ring::new(answers, answer_count, Completion::BYTES).unwrap_or_default();
         }
         if value & register::CC_SHUTDOWN != 0 {
@@ -189,8 +203,8 @@ impl SimulatedController {
 
     fn serve_at_once(&self, id: usize, queue: &mut Queue) {
         queue.view.refresh();
-        while queue.has_room()
-            && let Some(command) = queue.peek()
+        while queue.rings.has_room()
+            && let Some(command) = queue.rings.peek()
         {
             let (command_id, result) = if self.fault.load(Relaxed) == 0 {
                 let result = self.media.execute(&command, &queue.view, &mut queue.seen);
@@ -199,8 +213,8 @@ impl SimulatedController {
                 let Some((command_id, status)) = self.misbehave(&command) else { return };
                 (command_id, Err(status))
             };
-            queue.consume();
-            queue.post(id, command_id, result);
+            queue.rings.consume();
+            queue.rings.post(id, command_id, result);
         }
     }
 
@@ -209,15 +223,16 @@ impl SimulatedController {
     #[inline(never)]
     fn serve_after(&self, latency: Ticks, id: usize, queue: &mut Queue) {
         let now = clock::now();
-        while let Some(command) = queue.peek() {
-            queue.consume();
+        while let Some(command) = queue.rings.peek() {
+            queue.rings.consume();
             queue.delayed.push_back((now + latency, command));
         }
-        let mut due = queue.delayed.iter().take(queue.room()).take_while(|it| it.0 <= now).count();
+        let mut due =
+            queue.delayed.iter().take(queue.rings.room()).take_while(|it| it.0 <= now).count();
         if due > 0 && self.fault.load(Relaxed) != 0 {
             let Some((command_id, status)) = self.misbehave(&queue.delayed[0].1) else { return };
             queue.delayed.pop_front();
-            queue.post(id, command_id, Err(status));
+            queue.rings.post(id, command_id, Err(status));
             due -= 1;
         }
         queue.view.refresh();
@@ -228,7 +243,7 @@ impl SimulatedController {
                 Fate::Executed => self.media.execute(&command, &queue.view, &mut queue.seen),
                 Fate::Dropped => Ok(()),
             };
-            queue.post(id, command.cid.get(), result.map(|()| 0));
+            queue.rings.post(id, command.cid.get(), result.map(|()| 0));
         }
         queue.delayed.drain(..due);
     }
@@ -268,24 +283,6 @@ impl PciFunction for SimulatedController {
         }
     }
 
-    fn write(&self, offset: usize, value: u32) {
-        let Some(doorbell) = offset.checked_sub(register::DOORBELLS).map(|offset| offset / 4)
-        else {
-            return self.write_register(offset, value);
-        };
-        let queue = &mut *self.queues[doorbell / 2].lock().unwrap();
-        match (doorbell % 2, value as usize) {
-            (0, tail) if tail < queue.submissions.entries => queue.submissions.tail = tail,
-            (1, head) if head < queue.completions.entries => queue.completions.head = head,
-            _ => panic!("the driver wrote {value} to doorbell {doorbell}"),
-        }
-        match (doorbell / 2, self.latency) {
-            (0, _) => self.serve_admin(queue),
-            (id, None) => self.serve_at_once(id, queue),
-            (id, Some(latency)) => self.serve_after(latency, id, queue),
-        }
-    }
-
     fn reset(&self) -> io::Result<()> {
         let mut registers = self.registers.lock().unwrap();
         registers.reset_function();
@@ -295,6 +292,30 @@ impl PciFunction for SimulatedController {
 
     fn set_bus_master(&self, _on: bool) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl RegisterWrite for SimulatedController {
+    fn write(&self, offset: usize, value: u32) {
+        let Some(doorbell) = offset.checked_sub(register::DOORBELLS).map(|offset| offset / 4)
+        else {
+            return self.write_register(offset, value);
+        };
+        let queue = &mut *self.queues[doorbell / 2].lock().unwrap();
+        match (doorbell % 2, value as usize) {
+            (0, tail) if tail < queue.rings.submissions.entries => {
+                queue.rings.submissions.tail = tail
+            }
+            (1, head) if head < queue.rings.completions.entries => {
+                queue.rings.completions.head = head
+            }
+            _ => panic!("the driver wrote {value} to doorbell {doorbell}"),
+        }
+        match (doorbell / 2, self.latency) {
+            (0, _) => self.serve_admin(queue),
+            (id, None) => self.serve_at_once(id, queue),
+            (id, Some(latency)) => self.serve_after(latency, id, queue),
+        }
     }
 
     fn needs_polling(&self) -> bool {

@@ -1,11 +1,9 @@
-//! The controller's end of a submission queue and its completion queue.
+//! The controller's side of a pair of [`Rings`](super::rings::Rings), for software that stands in
+//! for a drive. It fetches commands and posts completions.
 
-use super::media::CommandCounts;
 use dma::SegmentMut;
 use dma::iommu::{Iova, View};
 use nvme_spec::{Command, Completion, Status};
-use reactor::Ticks;
-use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
 /// A submission or completion queue in the host's memory.
@@ -33,24 +31,14 @@ impl Ring {
 }
 
 #[derive(Default)]
-#[repr(align(128))]
-pub struct Queue {
+pub struct ControllerSide {
     pub submissions: Ring,
     pub completions: Ring,
     /// Whether the completions have wrapped an odd number of times.
     wrapped: bool,
-    /// The commands that have been fetched, oldest first, and when each one's latency is over.
-    pub delayed: VecDeque<(Ticks, Command)>,
-    pub view: View,
-    pub seen: CommandCounts,
 }
 
-impl Queue {
-    /// Forgets everything but the counts.
-    pub fn delete(&mut self) {
-        *self = Self { seen: self.seen, ..Self::default() };
-    }
-
+impl ControllerSide {
     /// The command at the head of the submission queue, which stays there until `consume`.
     #[inline]
     pub fn peek(&self) -> Option<Command> {
