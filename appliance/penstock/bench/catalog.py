@@ -8,6 +8,7 @@ from functools import partial
 from penstock.bench import rows
 from penstock.bench.case import Case
 from penstock.bench.cases.costs import EngineCase, LayerCase
+from penstock.bench.cases.drives import CopiedCase, ZeroingCase
 from penstock.bench.cases.fabrics import FabricsCase
 from penstock.bench.cases.first_writes import FirstWriteCase
 from penstock.bench.cases.idle_memory import IdleCase
@@ -33,6 +34,7 @@ _on_splits = partial(TableCase, goal=1.5, share=1, ramp_s=0.3)
 _first_writes = partial(
     FirstWriteCase, load=Load(workload="randwrite"), goal=2, figures=(rows.KILO_IOPS,)
 )
+_copied = partial(CopiedCase, goal=0.9, memcpy_goal=0.9, rounds=2, share=0.5, ramp_s=0.1)
 _fio = partial(EngineCase, goal=1, figures=(rows.CPU_TIME,), share=2)
 _upgrade = partial(UpgradeCase, load=Load(queue_depth=8), goal=100, figures=(rows.SLOWEST,))
 
@@ -110,6 +112,10 @@ CASES: tuple[Case, ...] = (
     UnreachedCase("limit-unreached-bytes", ["rw_ios_per_sec", "r_bytes_per_sec"]),
     SharingCase("limit-pool-rate", {"rw_ios_per_sec": 200_000}),
     SharingCase("limit-pool-file", {"queue_depth": 64}, on_file=True),
+    _copied("drive-copied-read", _BLK_POLL),
+    _copied("drive-copied-write", _POLLED_WRITES),
+    ZeroingCase("drive-zeroing", "profile=p4510"),
+    ZeroingCase("drive-zeroing-cached", "profile=p4510,cache=on"),
     InstructionCase("instructions"),
     *ROWS,
 )
