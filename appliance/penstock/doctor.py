@@ -251,6 +251,7 @@ def _target_checks(reading: Reading) -> Iterator[Check]:
     problems = health.problems(reading)
     troubled = {problem.name for problem in problems}
     limits = {group["group"]: group for group in reading.groups}
+    yield from health.healthy_drives(reading)
     for pool in reading.pools:
         if (subject := f"pool {pool.name}") not in troubled:
             detail = (

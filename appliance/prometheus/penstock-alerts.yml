@@ -56,6 +56,43 @@ groups:
         annotations:
           summary: "Requests to disk {{ $labels.disk }} have failed"
 
+      - alert: PenstockDriveDown
+        expr: penstock_drive_up == 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Drive {{ $labels.drive }} has failed or was removed"
+
+      - alert: PenstockDriveFailing
+        expr: penstock_drive_warning{warning!="temperature"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Drive {{ $labels.drive }} gives the critical warning {{ $labels.warning }}; replace it"
+
+      - alert: PenstockDriveTemperature
+        expr: penstock_drive_temperature_celsius and ignoring (warning) penstock_drive_warning{warning="temperature"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Drive {{ $labels.drive }} is outside its range, at {{ $value }} °C"
+
+      - alert: PenstockDriveWorn
+        expr: penstock_drive_wear_ratio >= 0.9
+        labels: {severity: warning}
+        annotations:
+          summary: "Drive {{ $labels.drive }} has used {{ $value | humanizePercentage }} of its rated endurance"
+
+      - alert: PenstockDriveMediaErrors
+        expr: increase(penstock_drive_media_errors_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Drive {{ $labels.drive }} has new media errors"
+
+      - alert: PenstockNamespaceChanged
+        expr: penstock_drive_namespace_change_info
+        labels: {severity: warning}
+        annotations:
+          summary: "Namespace {{ $labels.nsid }} of drive {{ $labels.drive }} was {{ $labels.change }}"
+
       - alert: PenstockCleanupFailed
         expr: penstock_cleanup_problem_info
         for: 5m

@@ -58,7 +58,7 @@ def assert_alerts(folder, earlier, now, firing):
         for name, each in firing.items()
         for labels in each
     ]
-    query = 'count by (alertname, pool, disk) (ALERTS{alertstate="firing"})'
+    query = 'count by (alertname, pool, disk, drive) (ALERTS{alertstate="firing"})'
     test = {"expr": query, "eval_time": "8m", "exp_samples": expected}
     suite = {"interval": "1m", "input_series": inputs, "promql_expr_test": [test]}
     (folder / "test.yml").write_text(yaml.dump({"rule_files": [str(RULES)], "tests": [suite]}))
@@ -175,3 +175,45 @@ def test_clean_up_that_fails_is_shown_with_its_reason(state_dir, tmp_path):
     # Only this series is added, because the same fault may also make the pool fail.
     rows = [row for row in ill.splitlines() if row.startswith("penstock_cleanup")]
     assert_alerts(tmp_path, well, well + rows[0], {"PenstockCleanupFailed": ['disk="db"']})
+
+
+def test_drives_wear_heat_errors_and_namespaces_are_announced(state_dir, tmp_path):
+    def status_after(fault, words):
+        call("penstock_nvme_inject", name="D", fault=fault)
+        subprocess.run(read, capture_output=True)
+        checks = wait_until(
+            lambda: [it for it in doctor.examine_target(our_target()) if words in it.detail]
+        )
+        return [(check.name, check.status) for check in checks]
+
+    with running_target(state_dir) as running:
+        call, perf = running.client.call, processes.find_own_program("penstock-perf")
+        call("bdev_nvme_attach_controller", name="D", trtype="memory", traddr="size_mib=8")
+        call("vhost_create_blk_controller", ctrlr="db", dev_name="Dn1")
+        read = [perf, "vhost", "--blk", running.socket_dir / "db", "-q", "1", "--batches", "1"]
+        wait_until(lambda: "% worn" in findings()["drive D"].detail)
+        well = scrape()
+        assert findings()["drive D"].status == "ok"
+
+        assert status_after("overheat", "at 85 °C") == [("drive D", "warn")]
+        assert status_after("wear_out", "short of spare blocks") == [("drive D", "fail")]
+        assert status_after("media_error", "1 media error") == [("drive D", "warn")]
+        assert status_after("grow", "namespace 1 was grown") == [("drive D", "warn")]
+        ill = scrape()
+        assert status_after("remove", "has failed or was removed") == [("drive D", "fail")]
+        gone = scrape()
+
+    figures = series_of(ill)
+    assert figures['penstock_drive_temperature_celsius{drive="D"}'] == 85
+    assert figures['penstock_drive_wear_ratio{drive="D"}'] == 1
+    assert figures['penstock_drive_spare_ratio{drive="D"}'] == 0.05
+    subprocess.run(["promtool", "check", "metrics"], input=ill.encode(), check=True)
+
+    def of_drives(text, prefix="penstock_drive"):
+        return "\n".join(row for row in text.splitlines() if row.startswith(prefix))
+
+    names = "DriveTemperature", "DriveFailing", "DriveWorn", "DriveMediaErrors", "NamespaceChanged"
+    assert_alerts(tmp_path, well, well, QUIET)
+    assert_alerts(tmp_path, well, of_drives(ill), {f"Penstock{it}": ['drive="D"'] for it in names})
+    down = of_drives(gone, "penstock_drive_up")
+    assert_alerts(tmp_path, well, down, {"PenstockDriveDown": ['drive="D"']})

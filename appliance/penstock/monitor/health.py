@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from penstock.monitor.readings import Reading
 from penstock.storage.disks import Disk
+from penstock.storage.drive_health import WARNINGS, DriveHealth
 from penstock.storage.pools import Pool
 from penstock.util import units
 
+WORN_PERCENT = 90
+
+_REPLACE = "copy its disks to another drive, and replace it"
+_ATTACH_AGAIN = "restart the target, or detach the drive and attach it again"
 _MAKE_ROOM = "delete snapshots or disks of the pool, or run fstrim in its guests"
 _BRING_BACK = (
     "bring its device back, which the target notices within seconds; for one that was replaced, "
@@ -27,8 +33,9 @@ class Check:
 
 
 def problems(reading: Reading) -> list[Check]:
-    """Every problem. The worst come first, and a pool comes before its disks."""
-    found = [problem for pool in reading.pools for problem in _of_pool(pool)]
+    """Every problem. The worst come first, and a drive or a pool before its disks."""
+    found = [problem for drive in reading.drives for problem in _of_drive(drive)]
+    found += [problem for pool in reading.pools for problem in _of_pool(pool)]
     found += [_fault("disk", each.disk) for each in reading.disks if each.disk.state != "up"]
     for job in reading.failed_cleanups:
         detail = f"of {job.disk or job.path or job.id} has failed: {job.error}"
@@ -40,6 +47,16 @@ def problems(reading: Reading) -> list[Check]:
         )
         found.append(Check("call", "warn", "{method} is pending: {error}".format_map(call), fix))
     return sorted(found, key=lambda problem: problem.status != "fail")
+
+
+def healthy_drives(reading: Reading) -> Iterator[Check]:
+    """The figures of each drive that has no problem."""
+    for drive in reading.drives:
+        if not any(_of_drive(drive)):
+            detail = f"{drive.model_number} at {drive.traddr}"
+            if log := drive.log:
+                detail += f"; {log.percentage_used}% worn, {log.temperature_celsius} °C"
+            yield Check(f"drive {drive.name}", "ok", detail)
 
 
 def fault_of(faulty: Pool | Disk) -> str:
@@ -56,6 +73,31 @@ def space_of(pool: Pool) -> str:
 def used_percent(pool: Pool) -> int:
     """The used share, rounded down so that it never shows a threshold before the pool is there."""
     return 100 * pool.used_bytes // max(pool.size_bytes, 1)
+
+
+def _of_drive(drive: DriveHealth) -> Iterator[Check]:
+    check, log = partial(Check, f"drive {drive.name}"), drive.log
+    if drive.state == "failed":
+        yield check("fail", "has failed or was removed", f"see the target's log; {_ATTACH_AGAIN}")
+    for warning in drive.warnings:
+        detail = WARNINGS.get(warning, f"warns of {warning}")
+        if warning == "temperature":
+            now = f", at {log.temperature_celsius} °C" if log else ""
+            yield check("warn", detail + now, "check the host's fans and air flow")
+        else:
+            yield check("fail", detail, _REPLACE)
+    if log and log.percentage_used >= WORN_PERCENT:
+        detail = f"has used {log.percentage_used}% of its rated endurance"
+        yield check("warn", detail, "plan to replace it")
+    if log and log.media_errors:
+        detail = f"has had {units.plural(log.media_errors, 'media error')} in its life"
+        yield check("warn", detail, f"if the count grows, {_REPLACE}")
+    for each in drive.namespace_changes:
+        detail = f"has changed since it was attached: namespace {each.nsid} was {each.change}"
+        if each.change in ("added", "grown"):
+            yield check("warn", detail, f"to use the space, {_ATTACH_AGAIN}")
+        else:
+            yield check("fail", detail, f"restore the disks that were on it, and {_ATTACH_AGAIN}")
 
 
 def _of_pool(pool: Pool) -> Iterator[Check]:

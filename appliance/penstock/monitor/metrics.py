@@ -17,6 +17,7 @@ from penstock.monitor import readings
 from penstock.monitor.readings import DiskReading, Reading
 from penstock.storage import qos
 from penstock.storage.disks import Disk
+from penstock.storage.drive_health import WARNINGS, DriveHealth
 from penstock.storage.pools import Pool
 from penstock.target import Target
 
@@ -90,6 +91,8 @@ def _add_target(series: _Series, reading: Reading) -> None:
     for job in reading.failed_cleanups:
         failure = series.about(id=job.id, disk=job.disk, reason=job.error)
         failure.add("cleanup_problem_info", 1, "Why a clean-up job has failed. It is tried again.")
+    for drive in reading.drives:
+        _add_drive(series.about(drive=drive.name), drive)
     for pool in reading.pools:
         _add_pool(series.about(pool=pool.name), pool)
     # One controller can serve a read-only bdev twice, and a series must be unique.
@@ -104,6 +107,25 @@ def _add_target(series: _Series, reading: Reading) -> None:
         add("reactor_busy_seconds_total", reactor.busy_s, "Time that the reactor had work.")
         add("reactor_idle_seconds_total", reactor.idle_s, "Time that it slept, or polled in vain.")
         add("reactor_queues", reactor.queues, "Guests' queues that the reactor serves.")
+
+
+def _add_drive(series: _Series, drive: DriveHealth) -> None:
+    add = series.add
+    kind = series.about(model=drive.model_number, firmware=drive.firmware_revision)
+    kind.about(address=drive.traddr).add("drive_info", 1, "A drive's model, firmware and address.")
+    add("drive_up", drive.state != "failed", "Whether the drive has neither failed nor gone.")
+    for name in WARNINGS:
+        warning = series.about(warning=name)
+        warning.add("drive_warning", name in drive.warnings, "Whether the drive warns of this.")
+    for each in drive.namespace_changes:
+        change = series.about(nsid=str(each.nsid), change=each.change)
+        change.add("drive_namespace_change_info", 1, "How a namespace changed since the attach.")
+    if log := drive.log:
+        add("drive_temperature_celsius", log.temperature_celsius, "Its composite temperature.")
+        add("drive_wear_ratio", log.percentage_used / 100, "The used share of its endurance.")
+        add("drive_spare_ratio", log.available_spare_percentage / 100, "Its spare blocks left.")
+        add("drive_media_errors_total", log.media_errors, "Data errors that it could not correct.")
+        add("drive_unsafe_shutdowns_total", log.unsafe_shutdowns, "Power losses without warning.")
 
 
 def _add_pool(series: _Series, pool: Pool) -> None:

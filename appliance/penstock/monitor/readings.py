@@ -6,8 +6,9 @@ Only queries are sent, so watching changes nothing.
 from dataclasses import dataclass
 from typing import Any
 
-from penstock.storage import disks, jobs, pools, qos
+from penstock.storage import disks, drive_health, jobs, pools, qos
 from penstock.storage.disks import Disk
+from penstock.storage.drive_health import DriveHealth
 from penstock.storage.jobs import Job
 from penstock.storage.pools import Pool
 from penstock.target import Target
@@ -58,6 +59,7 @@ class Reading:
     failed_cleanups: list[Job]
     pending: list[dict[str, Any]]
     """The calls of the saved configuration that the target cannot make yet."""
+    drives: list[DriveHealth]
 
 
 def take(target: Target) -> Reading:
@@ -67,7 +69,7 @@ def take(target: Target) -> Reading:
     cleanups = [job for job in jobs.list_jobs(target) if job.kind == "cleanup"]
     pending = target.call("penstock_state_get_pending")
     sessions = {name: each.get("sessions", []) for name, each in target.controllers().items()}
-    version = target.version()
+    version, drives = target.version(), drive_health.list_drives(target)
     # The counters come last and together, so that they describe one moment.
     limits = qos.of_disks(target, every)
     stats, framework = target.call("bdev_get_iostat"), target.call("framework_get_reactors")
@@ -98,4 +100,5 @@ def take(target: Target) -> Reading:
         pools=every_pool,
         failed_cleanups=[job for job in cleanups if job.error and job.state != "done"],
         pending=pending,
+        drives=drives,
     )
