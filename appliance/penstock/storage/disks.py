@@ -288,9 +288,10 @@ def revoke(target: Target, disk: Disk) -> None:
     if disk.controller != disk.name or not disk.socket.exists():
         return
     owner, targets_user = disk.socket.stat().st_uid, target.rpc_socket.stat().st_uid
-    if owner != targets_user:
+    has_acl = "system.posix_acl_access" in os.listxattr(disk.socket)
+    if owner != targets_user or has_acl:
         target.call("penstock_vhost_set_socket_access", ctrlr=disk.name, uid=targets_user)
-    if os.geteuid() in (0, owner) and "system.posix_acl_access" in os.listxattr(disk.socket):
+    if has_acl and os.geteuid() in (0, owner):
         processes.run("setfacl", "--remove-all", disk.socket)
 
 
