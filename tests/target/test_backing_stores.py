@@ -7,6 +7,7 @@ import pytest
 from penstock.target import RpcError
 
 from ..framework.mock_guest import blk, scsi
+from ..framework.lvols import Store
 from ..framework.mock_guest.device import DiskError
 from ..framework.mock_guest.memory import KIB, MIB
 from ..framework.mock_guest.ring import Framing
@@ -160,3 +161,18 @@ def test_parts_of_a_bdev_with_a_long_name_have_different_serials(rig, kind):
     )
     parts = rig.call("bdev_split_create", base_bdev=base, split_count=2)
     assert len({rig.guest(kind, part).serial() for part in parts}) == 2
+
+
+def physical_block_bytes(rig, bdev):
+    return rig.call("bdev_get_bdevs", name=bdev)[0]["physical_block_size"]
+
+
+def test_physical_block_reaches_volumes_and_is_kept_in_an_upgrade(rig):
+    shape = {"num_blocks": 64 * MIB // 512, "block_size": 512}
+    with pytest.raises(RpcError, match="power of two"):
+        rig.call("bdev_malloc_create", physical_block_size=3072, **shape)
+    null = rig.call("bdev_null_create", physical_block_size=4096, **shape)
+    base = rig.call("bdev_malloc_create", physical_block_size=16 * KIB, **shape)
+    volume = Store(rig, base).create("disk")
+    rig.upgrade()
+    assert [physical_block_bytes(rig, it) for it in (null, volume)] == [4096, 16 * KIB]

@@ -194,6 +194,67 @@ def test_hole_punch_that_never_ends_does_not_stop_the_reactor(stallable, rig, le
     assert read.result() == neighbour.read(4096, 4096) == data
 
 
+@pytest.mark.root
+def test_files_whose_requests_are_stuck_leave_room_for_another(stallable, rig):
+    """Together they ask for more than the aio context that all of them share can hold."""
+    mount, stalled = stallable
+    data, stuck = noise(4096), []
+    for number in range(12):
+        file = make_file(mount / f"{number}.img", MIB)
+        guest = rig.guest("blk", rig.call("bdev_aio_create", name=file.name, filename=file), ring_size=512)
+        guest.write(0, bytes(MIB // 2))
+        guest.flush()
+        stuck.append(guest)
+    healthy = rig.guest("blk", rig.bdev("aio"))
+    with stalled():
+        # The first half overwrite, and wait in the kernel. The others allocate, and are deferred.
+        offsets = range(MIB // 4, 3 * MIB // 4, 4096)
+        writes = [guest.begin_write(at, data) for guest in stuck for at in offsets]
+        wait_until(lambda: sum(map(rig.in_flight, stuck)) == len(writes))
+        assert round_trips(healthy) and round_trips(healthy, 4096)
+        assert not any(write.is_done() for write in writes)
+    for write in writes:
+        write.result()
+    for guest in stuck:
+        assert_same(guest.read(MIB // 4, MIB // 2), data * len(offsets))
+
+
+@pytest.fixture
+def xfs(folder):
+    image, mount = make_file(folder / "xfs", 320 * MIB), folder / "mount"
+    run("/sbin/mkfs.xfs", "-q", "-m", "reflink=1", "-s", "size=512", image)
+    mount.mkdir()
+    run(*AS_ROOT, "mount", "-o", "loop", image, mount)
+    try:
+        run(*AS_ROOT, "chown", os.geteuid(), mount)
+        yield mount
+    finally:
+        run(*AS_ROOT, "umount", "--lazy", mount)
+
+
+@either_leaf
+@pytest.mark.root
+def test_reflinked_file_survives_an_upgrade_and_a_restart(xfs, boot, leaf):
+    """From Linux 6.14 on, XFS asks for 4 KiB writes to such a file."""
+    rig, file, copy = boot(), make_file(xfs / "pool.img", 32 * MIB), xfs / "copy.img"
+    store = Store(rig, rig.call(f"bdev_{leaf}_create", name="base", filename=file, block_size=512))
+    served = rig.serve("blk", store.create("disk"))
+    guest = rig.connect(served)
+    store.write_through(guest, "disk", 0, 64 * KIB)
+    guest.flush()
+    run("cp", "--reflink=always", file, copy)
+    copied = copy.read_bytes()
+
+    rig.upgrade()
+    store.write_through(guest, "disk", 512, 512)
+    rig = boot(rig)
+    guest = rig.connect(served)
+    store.write_through(guest, "disk", 7 * KIB, 2 * KIB)
+    assert_same(guest.read(0, 64 * KIB), store.images["disk"][: 64 * KIB])
+    assert_same(copy.read_bytes(), copied, "the copy")
+    assert "page cache" not in rig.log()
+
+
 @either_leaf
 @pytest.mark.root
 def test_large_discard_frees_the_file_in_small_steps(rig, leaf):

@@ -366,3 +366,19 @@ def test_daemon_that_is_started_as_the_readme_shows_keeps_its_disks_and_limits(f
         assert target.bdevs()["void"]["assigned_rate_limits"]["rw_ios_per_sec"] == 500
     with started_as_the_readme_shows(folder, "--no-state") as target:
         assert target.bdevs() == {}
+
+
+def test_import_that_cannot_fit_is_refused_before_it_takes_any_space(rig):
+    rig.call("penstock_pool_create", name="tank", path=rig.folder / "tank", size_bytes=32 * MIB)
+    (pool,), image = rig.call("bdev_lvol_get_lvstores"), rig.folder / "image"
+
+    def state_after_import(name, data):
+        image.write_bytes(data)
+        job = rig.call("penstock_disk_import", name=name, pool="tank", path=image)
+        wait_until(lambda: rig.call("penstock_job_list", id=job["id"])[0]["state"] != "running")
+        return rig.call("penstock_job_list", id=job["id"])[0]
+
+    assert "into pool tank, which has" in state_after_import("large", b"x" * 40 * MIB)["error"]
+    assert rig.iostat(pool["base_bdev"])["bytes_written"] < MIB
+    # Zeroes take no space, even where the image has no holes.
+    assert state_after_import("zeroes", bytes(39 * MIB) + b"x" * MIB)["state"] == "done"

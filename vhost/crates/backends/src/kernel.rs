@@ -17,11 +17,22 @@ pub(crate) trait KernelInterface: 'static {
     /// Called at the start of each poll.
     fn begin(&mut self) {}
 
+    /// Whether it takes another request now. If not, a completion is still to come.
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    /// Whether it can be used at all. While it cannot, every request is offloaded.
+    fn is_available(&mut self, _now: Ticks) -> bool {
+        true
+    }
+
     /// Prepares a read, write or flush. Fewer than `DEPTH` are prepared or in the kernel.
     fn prepare(&mut self, io: Io);
 
-    /// Submits what is prepared, and passes on what has finished with its byte count or negated
-    /// errno. Returns false if the poller must not sleep, because no event would wake it.
+    /// Sees to it that what is prepared is submitted, and passes on what has finished with its byte
+    /// count or negated errno. Returns false if the poller must not sleep, because no event would
+    /// wake it.
     fn drive(&mut self, finish: impl FnMut(Io, i64)) -> bool;
 }
 
@@ -74,6 +85,7 @@ impl<I: KernelInterface> Poller for KernelQueue<I> {
         self.interface.begin();
         let mut worked = self.offload.reap();
         while self.in_kernel < DEPTH
+            && self.interface.has_room()
             && let Some(io) = self.waiting.pop()
         {
             worked = true;
@@ -82,7 +94,8 @@ impl<I: KernelInterface> Poller for KernelQueue<I> {
                 Op::Write | Op::Flush => now < self.checked_until || self.check_file(now),
                 _ => false,
             };
-            if can_submit && self.offload.file().is_aligned(&io) {
+            if can_submit && self.offload.file().is_aligned(&io) && self.interface.is_available(now)
+            {
                 self.in_kernel += 1;
                 self.interface.prepare(io);
             } else {

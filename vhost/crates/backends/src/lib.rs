@@ -22,10 +22,15 @@ pub const KINDS: &[Kind] = &[passthru::KIND];
 
 /// The parameters that make a bdev with no backing store again.
 fn sized_config(bdev: &Bdev) -> Value {
-    json!({
+    let mut params = json!({
         "name": bdev.name(),
         "num_blocks": bdev.size_blocks(),
         "block_size": bdev.block_bytes(),
         "uuid": bdev.uuid(),
-    })
+    });
+    let physical_bytes = bdev.physical_block().size_bytes();
+    if physical_bytes != bdev.block_bytes() {
+        params["physical_block_size"] = physical_bytes.into();
+    }
+    params
 }

@@ -1,8 +1,8 @@
 //! A bdev in DMA memory. Its data ends with the process.
 
 use bdev::{
-    Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList, Op, Route,
-    Spec, Status,
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList, Op,
+    PhysicalBlock, Route, Spec, Status,
 };
 use dma::Buffer;
 use reactor::{Poll, Poller, Ticks, Waker};
@@ -12,11 +12,18 @@ use std::sync::Arc;
 /// How much one poll copies or clears, so that a huge request cannot hold up a reactor.
 const BUDGET_BYTES: usize = 1 << 20;
 
-pub struct Malloc(Arc<Buffer>);
+pub struct Malloc {
+    buffer: Arc<Buffer>,
+    physical_block: Option<PhysicalBlock>,
+}
 
 pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
+    create_with(spec, None)
+}
+
+pub fn create_with(spec: Spec, physical_block: Option<PhysicalBlock>) -> Result<Arc<Bdev>, Error> {
     let buffer = Buffer::zeroed_strictly(spec.size_bytes()? as usize)?;
-    Bdev::new(spec, Malloc(Arc::new(buffer)))
+    Bdev::new(spec, Malloc { buffer: Arc::new(buffer), physical_block })
 }
 
 impl Backend for Malloc {
@@ -35,8 +42,12 @@ impl Backend for Malloc {
 
     fn open(&self) -> Result<Route, Error> {
         let queue =
-            MallocQueue { buffer: self.0.clone(), waiting: IoList::default(), current: None };
+            MallocQueue { buffer: self.buffer.clone(), waiting: IoList::default(), current: None };
         Ok(Route::to(bdev::polled(Waker::new(), queue)))
+    }
+
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        self.physical_block
     }
 
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {

@@ -1,16 +1,23 @@
 //! A bdev that completes every request at once and touches no data, for measuring all else.
 
 use bdev::{
-    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, IoList, Queue, Route, Spec,
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, IoList, PhysicalBlock, Queue,
+    Route, Spec,
 };
 use serde_json::Value;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub struct Null;
+pub struct Null {
+    physical_block: Option<PhysicalBlock>,
+}
 
 pub fn create(spec: Spec) -> Result<Arc<Bdev>, Error> {
-    Bdev::new(spec, Null)
+    create_with(spec, None)
+}
+
+pub fn create_with(spec: Spec, physical_block: Option<PhysicalBlock>) -> Result<Arc<Bdev>, Error> {
+    Bdev::new(spec, Null { physical_block })
 }
 
 impl Backend for Null {
@@ -28,7 +35,7 @@ impl Backend for Null {
     }
 
     fn open(&self) -> Result<Route, Error> {
-        Ok(Route::to(Rc::new(Null)))
+        Ok(Route::to(Rc::new(NullQueue)))
     }
 
     fn zeroes_are_cheap(&self) -> bool {
@@ -39,12 +46,18 @@ impl Backend for Null {
         false
     }
 
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        self.physical_block
+    }
+
     fn config(&self, bdev: &Bdev) -> Option<(&'static str, Value)> {
         Some(("bdev_null_create", crate::sized_config(bdev)))
     }
 }
 
-impl Queue for Null {
+struct NullQueue;
+
+impl Queue for NullQueue {
     fn submit(&self, batch: IoList) {
         batch.complete_all();
     }

@@ -103,6 +103,9 @@ impl Client {
     }
 
     fn run_now(&self, Invocation { method, params }: Invocation) -> Reply {
+        if method.dependencies_of(&params).takes_descriptors() {
+            rpc::open_files::check_headroom()?;
+        }
         let result = run_directly(&self.target, method, params)?;
         if method.may_reveal_store && self.auto_examines {
             let Target { bdevs, stores, .. } = &*self.target;

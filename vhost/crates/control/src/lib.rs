@@ -35,6 +35,7 @@ mod bindings;
 mod client;
 mod reconcile;
 mod restore;
+mod retry;
 mod save;
 mod startup;
 

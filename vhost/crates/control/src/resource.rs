@@ -103,6 +103,14 @@ impl Dependencies {
         self.provides.contains(need) || need.family().is_some_and(|it| self.provides.contains(&it))
     }
 
+    /// Whether the node makes a bdev or a controller, which may keep descriptors open.
+    pub fn takes_descriptors(&self) -> bool {
+        use Resource::{Bdev, NvmeController, VhostController};
+        self.provides
+            .iter()
+            .any(|it| matches!(it, Bdev(_) | NvmeController(_) | VhostController(_)))
+    }
+
     /// The name of the NVMe controller that the node attaches.
     pub fn nvme_controller(&self) -> Option<&str> {
         self.provides.iter().find_map(|it| match it {

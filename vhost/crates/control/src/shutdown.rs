@@ -4,7 +4,7 @@
 use crate::drives::either;
 use crate::inventory::{Part, open_parts};
 use crate::parallel::all_at_once;
-use crate::target::Target;
+use crate::target::{ATTEMPT_TIMEOUT, Target};
 use std::sync::Arc;
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +30,7 @@ impl Target {
         release_held_requests(self);
         bdev::limits::suspended(|| {
             self.gate.wait_until_idle();
+            self.await_retries(ATTEMPT_TIMEOUT).unwrap_or_else(|error| tracing::warn!("{error}"));
             all_at_once(self.controllers.list(), |it| {
                 it.stop(true).expect("a forced stop cannot be refused")
             });

@@ -3,7 +3,7 @@
 
 use crate::client::Client;
 use crate::reconcile::complete_records;
-use crate::restore::{Guests, keep_pending, restore};
+use crate::retry::restore_at_start;
 use crate::save::save;
 use crate::target::{ConfigFile, Start, Target};
 use rpc::Error;
@@ -25,7 +25,7 @@ fn load(target: &Arc<Target>) -> Result<(), Error> {
         Start::Saved(file) => {
             backends::file::expect_predecessor();
             let calls = file.calls.iter().map(|(_, call)| call.clone()).collect();
-            keep_pending(target, restore(target, calls, Guests::NotPaused, || ()));
+            restore_at_start(target, calls);
             complete_records(target);
             // Guests are served even if the state folder cannot be written.
             save(target).unwrap_or_else(|error| tracing::error!("{error}"));

@@ -94,8 +94,9 @@ impl ConfigWriter<'_> {
 
 /// Writes over a file, and keeps space for more beyond its end where the file system can.
 fn write_over(path: &Path, text: &str) -> io::Result<File> {
-    let mut file =
-        OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+    let mut file = rpc::open_files::or_from_reserve(|| {
+        OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
+    })?;
     file.write_all(text.as_bytes())?;
     // Cutting the file would give its space up, so the rest becomes white space.
     let rest = file.metadata()?.len().saturating_sub(text.len() as u64);

@@ -4,8 +4,7 @@
 use crate::eal::{self, Memory};
 use crate::iommu::{Exposure, Iova};
 use crate::{Error, Mapping, SegmentMut};
-use dpdk_sys::{SOCKET_ID_ANY, rte_zmalloc_socket};
-use std::ffi::c_int;
+use dpdk_sys::rte_zmalloc_socket;
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
@@ -34,10 +33,7 @@ impl Buffer {
     /// Like [`zeroed`](Self::zeroed), but prefers the memory of a NUMA node. Hugepages on another
     /// node come before ordinary pages on this one.
     pub fn zeroed_on(len_bytes: usize, node: Option<u32>) -> Result<Self, Error> {
-        let socket = node.and_then(|node| c_int::try_from(node).ok());
-        let huge = socket.and_then(|socket| Self::huge(len_bytes, socket));
-        let huge = huge.or_else(|| Self::huge(len_bytes, SOCKET_ID_ANY));
-        huge.map_or_else(|| Self::ordinary(len_bytes, node), Ok)
+        Self::huge(len_bytes, node).map_or_else(|| Self::ordinary(len_bytes, node), Ok)
     }
 
     fn ordinary(len_bytes: usize, node: Option<u32>) -> Result<Self, Error> {
@@ -61,16 +57,17 @@ impl Buffer {
         if eal::memory() == Memory::Ordinary {
             return Self::ordinary(len_bytes, None);
         }
-        Self::huge(len_bytes, SOCKET_ID_ANY).ok_or_else(|| eal::too_few_hugepages(len_bytes as u64))
+        Self::huge(len_bytes, None).ok_or_else(|| eal::too_few_hugepages(len_bytes as u64))
     }
 
-    fn huge(len_bytes: usize, socket: c_int) -> Option<Self> {
-        if eal::memory() == Memory::Ordinary {
-            return None;
-        }
-        // SAFETY: the EAL runs, a null tag is allowed, and an unknown socket gives null.
-        let base = unsafe { rte_zmalloc_socket(std::ptr::null(), len_bytes, ALIGN_BYTES, socket) };
-        (!base.is_null()).then(|| Self {
+    fn huge(len_bytes: usize, node: Option<u32>) -> Option<Self> {
+        // SAFETY: there are sockets only if the EAL runs. A null tag is allowed, and an unknown
+        // socket gives null.
+        let allocate = |socket| unsafe {
+            rte_zmalloc_socket(std::ptr::null(), len_bytes, ALIGN_BYTES, socket)
+        };
+        let mut attempts = eal::sockets_for(len_bytes, node).into_iter().map(allocate);
+        attempts.find(|base| !base.is_null()).map(|base| Self {
             base: base.cast(),
             len_bytes,
             mapping: None,

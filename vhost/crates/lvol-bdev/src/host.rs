@@ -80,6 +80,10 @@ impl Host for BdevHost {
         self.device.bdev().read_only()
     }
 
+    fn numa_node(&self) -> Option<u32> {
+        self.device.bdev().numa_node()
+    }
+
     fn zeroes_are_cheap(&self) -> bool {
         self.zeroes_are_cheap
     }

@@ -8,6 +8,7 @@ mod catalog;
 mod handle;
 mod host;
 mod identity;
+mod locks;
 mod queue;
 pub mod signature;
 mod splitter;

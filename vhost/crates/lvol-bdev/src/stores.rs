@@ -2,6 +2,7 @@
 
 use crate::handle::Closing;
 use crate::host::BdevHost;
+use crate::locks::{Guard, Key, Locks};
 use crate::{Error, StoreHandle, VolumeHandle, signature};
 use bdev::{Access, Bdev, Blocking, Claim, Registry, split};
 use lvol::{Host, LastOwner, Options, Report, Store};
@@ -14,8 +15,7 @@ pub struct Stores {
     /// The reactor that carries out the stores' own I/O.
     reactor: Handle,
     open: Mutex<Vec<Arc<StoreHandle>>>,
-    /// Held while a name is checked and taken.
-    naming: Mutex<()>,
+    locks: Locks,
 }
 
 /// Names the bdev in an error of a store that is not open yet.
@@ -55,7 +55,7 @@ fn admit_others(bdev: &Bdev, in_use: impl Fn(&Bdev) -> bool) {
 
 impl Stores {
     pub fn new(registry: Arc<Registry>, reactor: Handle) -> Self {
-        Self { registry, reactor, open: Mutex::default(), naming: Mutex::default() }
+        Self { registry, reactor, open: Mutex::default(), locks: Locks::default() }
     }
 
     pub fn list(&self) -> Vec<Arc<StoreHandle>> {
@@ -90,6 +90,10 @@ impl Stores {
         found.ok_or_else(|| Error::NoVolume(name.into()))
     }
 
+    fn lock_devices(&self, bdev: &Bdev) -> Guard<'_> {
+        self.locks.lock(leaves(bdev).map(|leaf| Key::Device(leaf.name().into())))
+    }
+
     fn check_unused(&self, name: &str) -> Result<(), Error> {
         self.get(name).map_or(Ok(()), |_| Err(Error::NameInUse(name.into())))
     }
@@ -108,7 +112,8 @@ impl Stores {
         options: Options,
         force: bool,
     ) -> Result<Arc<StoreHandle>, Error> {
-        let _naming = self.naming.lock().unwrap();
+        let _devices = self.lock_devices(bdev);
+        let _name = self.locks.lock([Key::Name(options.name.clone())]);
         self.check_unused(&options.name)?;
         check_not_shared(bdev)?;
         let claim = bdev.claim(format!("lvol store {:?}", options.name), Access::Write)?;
@@ -155,11 +160,11 @@ impl Stores {
 
     /// The same, but given a UUID it refuses any other store.
     pub fn open_expecting(&self, bdev: &Arc<Bdev>, uuid: Option<Uuid>) -> Result<(), Error> {
-        let _naming = self.naming.lock().unwrap();
+        let _devices = self.lock_devices(bdev);
         if let Some(store) = self.on_bdev(bdev) {
             return check_uuid(bdev, store.uuid(), uuid).and_then(|()| store.check_owned());
         }
-        let claim = self.claim_to_open(bdev, uuid)?;
+        let (claim, _uuid) = self.claim_to_open(bdev, uuid)?;
         self.exclude_others(bdev)?;
         self.load(Store::open(self.host(bdev)?).map_err(on(bdev))?, claim)
     }
@@ -168,12 +173,12 @@ impl Stores {
     /// storage itself now refuses the former owner's writes. If not, the former owner stops only
     /// when it notices, for which it is given a few seconds.
     pub fn take_over(&self, bdev: &Arc<Bdev>, uuid: Option<Uuid>) -> Result<bool, Error> {
-        let _naming = self.naming.lock().unwrap();
+        let _devices = self.lock_devices(bdev);
         if let Some(store) = self.on_bdev(bdev) {
             check_uuid(bdev, store.uuid(), uuid)?;
             return store.check_owned().map(|()| false);
         }
-        let claim = self.claim_to_open(bdev, uuid)?;
+        let (claim, _uuid) = self.claim_to_open(bdev, uuid)?;
         if bdev.read_only() {
             bdev.backend().exclude_others()?;
             let opened = Store::open_ignoring_owner(self.host(bdev)?).map_err(on(bdev))?;
@@ -200,14 +205,19 @@ impl Stores {
         });
     }
 
-    /// Claims a bdev that has the expected store on it.
-    fn claim_to_open(&self, bdev: &Arc<Bdev>, uuid: Option<Uuid>) -> Result<Claim, Error> {
+    /// Claims a bdev that has the expected store on it, and locks the store's UUID.
+    fn claim_to_open(
+        &self,
+        bdev: &Arc<Bdev>,
+        uuid: Option<Uuid>,
+    ) -> Result<(Claim, Guard<'_>), Error> {
         check_not_shared(bdev)?;
         let claim = bdev.claim("an lvol store".into(), Access::Write)?;
         let found = lvol::probe(&mut self.host(bdev)?).map_err(on(bdev))?.label().uuid;
         check_uuid(bdev, found, uuid)?;
+        let guard = self.locks.lock([Key::Uuid(found)]);
         self.check_not_open(bdev, &found.to_string())?;
-        Ok(claim)
+        Ok((claim, guard))
     }
 
     fn check_not_open(&self, bdev: &Bdev, name_or_uuid: &str) -> Result<(), Error> {
@@ -218,6 +228,7 @@ impl Stores {
 
     fn load(&self, opened: (Store<BdevHost>, Vec<String>), mut claim: Claim) -> Result<(), Error> {
         let ((mut store, notes), bdev) = (opened, claim.bdev().clone());
+        let _name = self.locks.lock([Key::Name(store.name().into())]);
         self.check_not_open(&bdev, store.name())?;
         // A store that no other process can reach records its owner only at its first change. It
         // may lie on a volume, and opening it must not change that volume's store.
@@ -274,7 +285,7 @@ impl Stores {
     }
 
     pub fn rename(&self, store: &StoreHandle, name: String) -> Result<(), Error> {
-        let _naming = self.naming.lock().unwrap();
+        let _name = self.locks.lock([Key::Name(name.clone())]);
         if store.name() != name {
             self.check_unused(&name)?;
         }

@@ -3,7 +3,7 @@
 use crate::catalog::{Catalog, MapSlot};
 use crate::queue::VolumeQueue;
 use crate::worker::Message;
-use bdev::{Backend, Bdev, Capabilities, Error, Route, SpaceWait};
+use bdev::{Backend, Bdev, Capabilities, Error, Op, PhysicalBlock, Route, SpaceWait};
 use lvol::{Place, VolumeId};
 use reactor::Waker;
 use serde_json::{Value, json};
@@ -71,6 +71,15 @@ impl Backend for Volume {
     /// A volume's clusters move. It needs no writer's lock either, because its store has one owner.
     fn range_on_base(&self, _base: usize, _range_bytes: Range<u64>) -> Option<Range<u64>> {
         None
+    }
+
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        PhysicalBlock::inherited(self).map(|it| it.at_most(self.slot.map().cluster_bytes()))
+    }
+
+    /// It changes its map, and writes zeroes only at the edges of a range.
+    fn writes_zeroes_as_data(&self, _op: Op) -> bool {
+        false
     }
 
     /// The store accounts for the free space of its device.

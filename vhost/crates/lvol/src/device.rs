@@ -90,7 +90,8 @@ pub fn take_over(host: impl Host) -> Result<(), Error> {
 
 impl<H: Host> Device<H> {
     pub fn open(mut host: H) -> Result<Self, Error> {
-        let (mut page, cache_losses) = (Buffer::zeroed(PAGE_BYTES)?, host.cache_losses());
+        let (mut page, cache_losses) =
+            (Buffer::zeroed_on(PAGE_BYTES, host.numa_node())?, host.cache_losses());
         let checked_at_ms = host.now_ms();
         let found = read_claim(&mut host, OWNER_AT, &mut page)?;
         let (own, is_claimed, ended) = (None, false, None);

@@ -57,6 +57,11 @@ pub trait Host {
 
     fn is_read_only(&self) -> bool;
 
+    /// The device's NUMA node, on which the store keeps the buffers of its own I/O.
+    fn numa_node(&self) -> Option<u32> {
+        None
+    }
+
     /// Whether another process could reach the device without going through this one.
     fn is_reachable_by_others(&self) -> bool;
 

@@ -32,3 +32,14 @@ pub enum Error {
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
+
+impl Error {
+    /// It is 2, as for a flag that cannot be parsed, where only another flag would help. The
+    /// service is not restarted after that status.
+    pub fn exit_status(&self) -> i32 {
+        match self {
+            Self::Reactors(reactor::Error::NoSuchCore { .. }) => 2,
+            _ => 1,
+        }
+    }
+}

@@ -16,8 +16,8 @@ use daemon::Daemon;
 use dma::eal::{self, Memory};
 use error::Error;
 use reactor::{CpuSet, Reactors};
+use rpc::open_files;
 use rpc::socket::SocketFile;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use service::Service;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -43,7 +43,7 @@ fn main() {
         eprintln!("penstockd: {error}");
     }
     // This skips the libraries' destructors, because a call to Ceph that timed out may still run.
-    signal_hook::low_level::exit(result.is_err().into())
+    signal_hook::low_level::exit(result.map_or_else(|error| error.exit_status(), |()| 0))
 }
 
 /// Tells the service manager, if there is one.
@@ -54,29 +54,22 @@ fn notify(states: &[NotifyState<'_>]) {
 }
 
 fn start_reactors(flags: &cli::Flags) -> Result<Reactors, Error> {
-    let allowed = CpuSet::allowed();
-    let cores = flags.cpumask.clone().unwrap_or_else(|| CpuSet::single(allowed.first()));
-    cores.check_within(&allowed)?;
+    let cores = flags.cpumask.clone().unwrap_or_else(|| CpuSet::single(CpuSet::allowed().first()));
+    cores.check_within(&CpuSet::usable())?;
     // In an upgrade the old process still holds its hugepages, so too few may be free to reserve.
-    let mem_size_mib =
-        flags.mem_size.filter(|&mib| !flags.take_over || mib <= eal::free_hugepages_mib());
+    let can_reserve = |mib| !flags.take_over || mib <= eal::free_hugepages_mib();
+    let mem_size_mib = flags.mem_size.map(|mib| if can_reserve(mib) { mib } else { 0 });
     let (main_core, no_huge) = (cores.first(), flags.no_huge);
     match eal::init(eal::Options { main_core, mem_size_mib, no_huge })? {
         Memory::Hugepages => tracing::info!("DMA memory is on hugepages"),
         Memory::Ordinary if no_huge => tracing::info!("DMA memory is on ordinary pages"),
+        Memory::Ordinary if eal::free_hugepages_mib() > 0 => tracing::info!(
+            "DMA memory is on ordinary pages, since the only free hugepages are large ones; give \
+             --mem-size to use them"
+        ),
         Memory::Ordinary => tracing::warn!("no hugepages are free; falling back to ordinary pages"),
     }
     Ok(Reactors::start(&cores, eal::register_thread)?)
-}
-
-/// Each queue needs several descriptors. If the limit cannot be raised, the old one serves.
-fn make_room_for_descriptors() {
-    const TABLE: u64 = 16384;
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    // The kernel's table is grown now, because with threads each doubling takes many milliseconds.
-    let last = maximum.unwrap_or(TABLE).min(TABLE) - 1;
-    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), last as i32);
 }
 
 fn new_target(
@@ -106,7 +99,7 @@ fn start_afresh(flags: &cli::Flags) -> Result<Started, Error> {
         if !flags.wait_for_rpc {
             target.initialise()?;
         }
-        Ok(rpc::socket::listen(&paths.rpc_socket, RPC_MODE)?)
+        Ok(open_files::with_reserve(|| rpc::socket::listen(&paths.rpc_socket, RPC_MODE))?)
     };
     let (listener, file) = open().inspect_err(|_| drop(target.shut_down()))?;
     notify(&[NotifyState::Ready]);
@@ -139,7 +132,7 @@ fn run(flags: &cli::Flags) -> Result<(), Error> {
     // Signals are caught from here on, so that a signal during start-up also leaves no socket
     // behind.
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGQUIT])?;
-    make_room_for_descriptors();
+    open_files::raise_limit();
     let program = std::env::current_exe().unwrap_or_else(|_| "penstockd".into());
     let (target, rpc_socket, listener, mut file) =
         if flags.take_over { take_over(flags) } else { start_afresh(flags) }?;

@@ -41,7 +41,7 @@ const ALLOWED: &[c_long] = &[
     SYS_openat, SYS_close, SYS_close_range, SYS_dup, SYS_dup3, SYS_pipe2, SYS_fcntl, SYS_flock,
     SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_faccessat, SYS_faccessat2,
     SYS_getdents64, SYS_getcwd, SYS_readlinkat, SYS_mkdirat, SYS_unlinkat, SYS_renameat2,
-    SYS_fchmod, SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_umask,
+    SYS_fchmod, SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_umask, SYS_lsetxattr, SYS_lremovexattr,
     // Sockets. Which ones can be made is checked below.
     SYS_bind, SYS_listen, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername,
     SYS_getsockopt, SYS_setsockopt, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg,

@@ -22,6 +22,18 @@ impl CpuSet {
         Self((0..MAX_CORES).filter(|&core| set.is_set(core)).collect())
     }
 
+    /// The cores that a thread can be pinned to: all that are online and in the process's cpuset.
+    /// Those that `isolcpus=` or `taskset` left out of [`allowed`](Self::allowed) are among them.
+    pub fn usable() -> Self {
+        // The kernel cuts the set down to those, and a thread of its own keeps ours as it is.
+        let probe = || {
+            let _ = Self((0..MAX_CORES).collect()).pin_current_thread();
+            Self::allowed()
+        };
+        let probed = std::thread::Builder::new().spawn(probe).ok().and_then(|it| it.join().ok());
+        probed.unwrap_or_else(Self::allowed)
+    }
+
     /// Confines the calling thread, and the threads that it starts from now on, to these cores.
     pub fn pin_current_thread(&self) -> std::io::Result<()> {
         let mut set = rustix::thread::CpuSet::new();

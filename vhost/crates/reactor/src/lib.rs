@@ -35,7 +35,10 @@ pub use watchdog::interruptible;
 pub enum Error {
     #[error("{0:?} is not a set of cores; write a mask such as 0x3 or a list such as [0,1]")]
     BadCpuSet(String),
-    #[error("core {core} is not available to this process; choose from {allowed}")]
+    #[error(
+        "core {core} is not available to this process, since it is offline or outside the \
+         process's cpuset; choose from {allowed}"
+    )]
     NoSuchCore { core: usize, allowed: String },
     #[error("cannot start a reactor: {0}")]
     Os(#[from] std::io::Error),

@@ -168,7 +168,7 @@ pub struct Reactors {
 impl Reactors {
     /// `on_start` runs first on each reactor, once it is pinned.
     pub fn start(cores: &CpuSet, on_start: fn()) -> Result<Self, Error> {
-        cores.check_within(&CpuSet::allowed())?;
+        cores.check_within(&CpuSet::usable())?;
         crate::watchdog::start();
         crate::blocking::start(Some(cores));
         let reactors = cores.iter().map(|core| Handle::start(core, on_start));

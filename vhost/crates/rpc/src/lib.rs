@@ -5,6 +5,7 @@
 mod client;
 pub mod descriptors;
 mod framing;
+pub mod open_files;
 mod server;
 pub mod socket;
 

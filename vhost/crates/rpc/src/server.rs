@@ -1,6 +1,6 @@
 //! Serves each client on a thread of its own, so that a slow call or client holds up no other.
 
-use crate::{Error, framing};
+use crate::{Error, framing, open_files};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
 use std::io::{self, BufReader, Write};
@@ -33,7 +33,7 @@ pub fn serve<H: Handler, G>(
             continue;
         }
         let Some(_admitted) = admit() else { return };
-        let started = listener.accept().and_then(|(stream, _)| {
+        let started = open_files::or_from_reserve(|| listener.accept()).and_then(|(stream, _)| {
             stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
             if Arc::strong_count(&clients) > MAX_CLIENTS {
                 let text = format!("{MAX_CLIENTS} clients are connected; close some and try again");

@@ -4,7 +4,7 @@
 //! copy. Unlike io_uring's, an aio request belongs to its context and outlives the submitting
 //! thread.
 
-use super::{IOCB_CMD_PREAD, io_submit};
+use super::sys::{IOCB_CMD_PREAD, io_submit};
 use crate::kernel::DEPTH;
 use libc::iocb;
 use reactor::blocking::{Rerun, Work};

@@ -2,7 +2,9 @@
 
 use super::BackingFile;
 use crate::offload::Offload;
-use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Route, WriterLock};
+use bdev::{
+    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, PhysicalBlock, Route, WriterLock,
+};
 use serde_json::Value;
 use std::ops::Range;
 use std::sync::Arc;
@@ -67,6 +69,14 @@ impl<E: IoEngine> Backend for FileBackend<E> {
         }
     }
 
+    fn physical_block(&self) -> Option<PhysicalBlock> {
+        self.file().physical_block
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        self.file().numa_node
+    }
+
     fn resized(&self, size_bytes: u64) {
         self.file().set_served_bytes(size_bytes);
     }
@@ -117,7 +127,7 @@ impl<E: IoEngine> Backend for FileBackend<E> {
     }
 
     fn check_reopening(&self, bdev: &Bdev) -> Result<(), Error> {
-        self.file().check_reopening(bdev.name())
+        self.file().check_reopening(bdev)
     }
 
     fn measure(&self) -> Option<std::io::Result<u64>> {

@@ -1,7 +1,9 @@
 //! The file or block device under an aio or uring bdev. It is opened for direct I/O, and is locked
 //! against other writers for as long as it is open.
 
+mod alignment;
 mod backend;
+mod drive;
 mod error;
 mod health;
 mod identity;
@@ -19,9 +21,11 @@ pub use identity::Identity;
 pub use open::{absolute, expect_predecessor, without_waiting};
 pub(crate) use space::steps;
 
-use bdev::{Bdev, Error, Io, Spec};
+use alignment::Alignment;
+use bdev::{Bdev, Error, Io, PhysicalBlock, Spec};
+use drive::Drive;
 use health::Health;
-use rustix::fs::{self, Access, AtFlags, OFlags, StatxFlags};
+use rustix::fs::{self, Access, AtFlags, OFlags};
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -55,11 +59,16 @@ pub(crate) struct BackingFile {
     /// `Other` for a block device.
     pub file_system: FileSystem,
     identity: Identity,
+    drive: Drive,
+    physical_block: Option<PhysicalBlock>,
+    numa_node: Option<u32>,
     /// The size of the bdev.
     served_bytes: AtomicU64,
     health: Health,
     failed_syncs: AtomicU64,
     writers: Mutex<Writers>,
+    /// Whether its file system allows direct I/O, in any block size.
+    has_direct_io: bool,
     /// The bits that direct I/O needs to be zero in a segment's address, and in its length.
     address_mask: usize,
     len_mask: usize,
@@ -91,17 +100,17 @@ impl FileSystem {
     }
 }
 
-/// The alignment in bytes that direct I/O needs of addresses, and of offsets and lengths.
-fn alignment(file: &File, is_device: bool) -> (u32, u32) {
-    match fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
-        Ok(stat) if stat.stx_dio_offset_align > 0 => {
-            (stat.stx_dio_mem_align.max(1), stat.stx_dio_offset_align)
-        }
-        _ => {
-            let sector = is_device.then(|| fs::ioctl_blksszget(file).ok()).flatten();
-            (sector.unwrap_or(512), sector.unwrap_or(512))
-        }
-    }
+/// The block size in which a file is served, and the alignment that its requests need. Opening the
+/// file and checking that it could be opened again both ask this.
+fn choose_blocks(
+    file: &File,
+    filename: &str,
+    is_device: bool,
+    has_direct_io: bool,
+    block_bytes: Option<u32>,
+) -> Result<(u32, Alignment), FileError> {
+    let alignment = if has_direct_io { Alignment::of(file, is_device) } else { Alignment::NONE };
+    alignment.fit(filename, (!is_device).then(|| FileSystem::of(file)), block_bytes)
 }
 
 impl BackingFile {
@@ -126,16 +135,15 @@ impl BackingFile {
                 "was replaced while it was opened",
             ));
         }
-        let (address_bytes, unit_bytes) = match fs::fcntl_setfl(&file, OFlags::DIRECT) {
-            Ok(()) => alignment(&file, is_device),
-            Err(_) => {
-                tracing::warn!("{filename:?} has no direct I/O; {name} uses the page cache");
-                (1, 1)
-            }
-        };
-        let block_bytes = block_bytes.unwrap_or(unit_bytes.max(512));
-        if block_bytes < unit_bytes {
-            return Err(FileError::BlockTooSmall { filename, unit_bytes, block_bytes }.into());
+        let has_direct_io = fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
+        let (block_bytes, alignment) =
+            choose_blocks(&file, &filename, is_device, has_direct_io, block_bytes)?;
+        if alignment == Alignment::NONE {
+            fs::fcntl_setfl(&file, OFlags::empty()).map_err(|it| Error::os(&filename, it))?;
+            tracing::warn!(
+                "{filename:?} has no direct I/O in blocks of {block_bytes} bytes; {name} uses the \
+                 page cache"
+            );
         }
         let size_bytes =
             file.seek(SeekFrom::End(0)).map_err(|cause| Error::os(&filename, cause))?;
@@ -143,7 +151,6 @@ impl BackingFile {
         if size_blocks == 0 {
             return Err(FileError::FileTooSmall { filename, size_bytes }.into());
         }
-        let (address_mask, len_mask) = (address_bytes as usize - 1, unit_bytes as usize - 1);
         // Derived, so that a guest sees the same identifier after a restart.
         let key = format!("{name}:{given}");
         let uuid = uuid.or_else(|| Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, key.as_bytes())));
@@ -152,7 +159,11 @@ impl BackingFile {
             true => Default::default(),
             false => (FileSystem::of(&file), Health::of_file(&file, served_bytes, read_only)),
         };
+        let drive = Drive::of(&file, is_device);
         let file = Self {
+            physical_block: drive.physical_block(),
+            numa_node: drive.numa_node(),
+            drive,
             fd: file,
             filename,
             is_device,
@@ -164,8 +175,9 @@ impl BackingFile {
             health,
             failed_syncs: 0.into(),
             writers: Mutex::default(),
-            address_mask,
-            len_mask,
+            has_direct_io,
+            address_mask: alignment.address_bytes as usize - 1,
+            len_mask: alignment.unit_bytes as usize - 1,
         };
         file.check_sharing()?;
         if file.filename != absolute(&given)? {
@@ -228,7 +240,8 @@ impl BackingFile {
     }
 
     /// Fails unless [`open`](Self::open) would find this file again, whole, and may open it.
-    pub fn check_reopening(&self, name: &str) -> Result<(), Error> {
+    pub fn check_reopening(&self, bdev: &Bdev) -> Result<(), Error> {
+        let name = bdev.name();
         let access =
             if self.read_only { Access::READ_OK } else { Access::READ_OK | Access::WRITE_OK };
         if let Some(fault) = self.fault() {
@@ -236,6 +249,8 @@ impl BackingFile {
         }
         let check = || {
             let filename = open::locate(name, &self.filename, Some(&self.identity))?;
+            let block_bytes = Some(bdev.block_bytes());
+            choose_blocks(&self.fd, &filename, self.is_device, self.has_direct_io, block_bytes)?;
             let cause = fs::accessat(fs::CWD, &filename, access, AtFlags::EACCESS).err();
             let fix = "; give penstockd's user access to it";
             cause.map_or(Ok(()), |it| Err(Error::Os { what: filename, cause: it.into(), fix }))
@@ -247,12 +262,7 @@ impl BackingFile {
 
     /// Whether a sysfs attribute of the block device, or of the one under the file, is not zero.
     pub fn has_queue_attribute(&self, name: &str) -> bool {
-        let Ok(stat) = fs::fstat(&self.fd) else { return false };
-        let number = if self.is_device { stat.st_rdev } else { stat.st_dev };
-        let device = format!("/sys/dev/block/{}:{}", fs::major(number), fs::minor(number));
-        // A partition has its disk's attributes.
-        let read = |dir| std::fs::read_to_string(format!("{device}/{dir}/{name}")).ok();
-        read("queue").or_else(|| read("../queue")).is_some_and(|value| value.trim() != "0")
+        self.drive.attribute(&format!("queue/{name}")).is_some_and(|value| value != 0)
     }
 
     /// The parameters that open it again as `bdev`.

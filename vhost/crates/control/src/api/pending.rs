@@ -4,7 +4,7 @@ use crate::errors::{bdev_error, not_found};
 use crate::objects;
 use crate::params::params;
 use crate::resource::Resource;
-use crate::restore::{Retry, retry_pending};
+use crate::retry::{Retry, retry_pending};
 use crate::save::save;
 use crate::target::{Method, PendingCall, Reply, Target};
 use backends::file;
@@ -48,7 +48,7 @@ fn retry(target: &Arc<Target>, params: Value) -> Reply {
 fn forget(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String });
     check_keeps_state(target)?;
-    let no_retry = target.pending.pause_retries();
+    let no_retry = target.pending.pause_retries(&[&name])?;
     let forgotten = target.pending.take(|call| call.mentions(&name));
     drop(no_retry);
     if forgotten.is_empty() {
@@ -67,7 +67,8 @@ fn accept_file(target: &Arc<Target>, params: Value) -> Reply {
         call.params["filename"].is_string() && call.dependencies().provides.contains(&bdev)
     };
     {
-        let (_no_retry, mut pending) = (target.pending.pause_retries(), target.pending.lock());
+        let _no_retry = target.pending.pause_retries(&[&name])?;
+        let mut pending = target.pending.lock();
         let found = pending.iter_mut().find(|it| opens_its_file(it)).ok_or_else(|| {
             not_found(format!(
                 "{name:?} is not an aio or uring bdev that is down; penstock_state_get_pending \

@@ -6,7 +6,7 @@ use super::error::HandoverError;
 use super::memory::copy_in;
 use super::{Handover, file_of};
 use crate::parallel::all_at_once;
-use crate::restore::{Guests, keep_pending, restore};
+use crate::restore::{keep_pending, restore};
 use crate::target::{Export, PendingCall, Target};
 use serde_json::Value;
 use std::collections::HashMap;
@@ -36,7 +36,7 @@ impl Target {
         let mut unfilled: Vec<_> = manifest.memories.iter().zip(memories).collect();
         unfilled.retain(|(name, _)| self.bdevs.get(name).is_err());
         let mut copies = Vec::new();
-        let mut failed = restore(self, calls, Guests::Paused, || {
+        let mut failed = restore(self, calls, || {
             for (name, packet) in unfilled.extract_if(.., |(name, _)| self.bdevs.get(name).is_ok())
             {
                 copies.push(

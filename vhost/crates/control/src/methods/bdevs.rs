@@ -5,7 +5,7 @@ use crate::params::params;
 use crate::resource::{Resource, Subject};
 use crate::target::{Method, Reply, Target};
 use backends::{aio, file, malloc, null, uring};
-use bdev::{Backend, Bdev, Kind, Spec, split};
+use bdev::{Backend, Bdev, Kind, PhysicalBlock, Spec, split};
 use rpc::Error;
 use serde_json::Value;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ const GEOMETRY_HINTS: &[&str] = &[
 
 pub const METHODS: &[Method] = &[
     Method::change("bdev_null_create", |target, params| {
-        in_memory(target, params, "Null", null::create)
+        in_memory(target, params, "Null", null::create_with)
     })
     .alias("construct_null_bdev")
     .creates_bdev()
@@ -34,7 +34,7 @@ pub const METHODS: &[Method] = &[
     .unsupported(PROTECTION),
     Method::change("bdev_null_delete", delete::<null::Null>).alias("delete_null_bdev"),
     Method::change("bdev_malloc_create", |target, params| {
-        in_memory(target, params, "Malloc", malloc::create)
+        in_memory(target, params, "Malloc", malloc::create_with)
     })
     .alias("construct_malloc_bdev")
     .creates_bdev()
@@ -106,7 +106,12 @@ pub fn free_name(target: &Target, prefix: &str) -> String {
     numbered.find(|name| target.bdevs.get(name).is_err()).expect("some number is free")
 }
 
-fn in_memory(target: &Target, params: Value, prefix: &str, create: fn(Spec) -> Made) -> Reply {
+fn in_memory(
+    target: &Target,
+    params: Value,
+    prefix: &str,
+    create: fn(Spec, Option<PhysicalBlock>) -> Made,
+) -> Reply {
     params!(params => {
         name: Option<String>,
         uuid: Option<Uuid>,
@@ -114,18 +119,18 @@ fn in_memory(target: &Target, params: Value, prefix: &str, create: fn(Spec) -> M
         block_size: u32,
         physical_block_size: Option<u32>,
     });
-    if let Some(size) = physical_block_size.filter(|&size| size != 0 && size != block_size) {
-        let text = format!("physical_block_size = {size} differs from block_size; leave it out");
-        return Err(Error::invalid_params(text));
+    let physical_bytes = physical_block_size.filter(|&size| size != 0 && size != block_size);
+    if let Some(size) = physical_bytes.filter(|&size| !size.is_power_of_two() || size < block_size)
+    {
+        return Err(Error::invalid_params(format!(
+            "physical_block_size = {size} does not suit block_size; give a power of two that is no \
+             smaller, or leave it out"
+        )));
     }
     add(target, name.unwrap_or_else(|| free_name(target, prefix)), |name| {
-        create(Spec {
-            name,
-            uuid,
-            block_bytes: block_size,
-            size_blocks: num_blocks,
-            read_only: false,
-        })
+        let (block_bytes, size_blocks) = (block_size, num_blocks);
+        let spec = Spec { name, uuid, block_bytes, size_blocks, read_only: false };
+        create(spec, physical_bytes.map(PhysicalBlock::aligned))
     })
 }
 

@@ -42,6 +42,7 @@ fn describe(bdev: &Bdev) -> Value {
         "aliases": [bdev.alias().unwrap_or_else(|| bdev.uuid().to_string())],
         "product_name": bdev.backend().product_name(),
         "block_size": bdev.block_bytes(),
+        "physical_block_size": bdev.physical_block().size_bytes(),
         "num_blocks": bdev.size_blocks(),
         "uuid": bdev.uuid(),
         "assigned_rate_limits": limits::assigned(bdev),

@@ -71,7 +71,7 @@ fn take_settings(params: &mut Value, options_key: &str) -> Result<Settings, Erro
     });
     let parse = |mask: String| {
         let cores: CpuSet = mask.parse()?;
-        cores.check_within(&CpuSet::allowed()).map(|()| cores)
+        cores.check_within(&CpuSet::usable()).map(|()| cores)
     };
     Ok(Settings {
         user_id,

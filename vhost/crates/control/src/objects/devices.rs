@@ -16,6 +16,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::MutexGuard;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -52,6 +53,16 @@ pub fn make(change: &mut Change<'_>, method: &str, params: Value) -> Result<Devi
     change.call(method, params)?;
     change.call_on_undo(&device.delete_method, json!({"name": device.name}));
     Ok(device)
+}
+
+/// Keeps the pending calls of a pool's or a disk's bdev and devices from being tried.
+pub fn pause_retries<'a>(
+    target: &'a Target,
+    bdev: &str,
+    devices: &[Device],
+) -> Result<MutexGuard<'a, ()>, Error> {
+    let names: Vec<_> = devices.iter().map(|it| it.name.as_str()).chain([bdev]).collect();
+    target.pending.pause_retries(&names)
 }
 
 pub fn check_block_size(block_bytes: Option<u32>) -> Result<(), Error> {

@@ -1,7 +1,7 @@
 //! The methods that change and delete a disk.
 
 use super::step::call;
-use super::{diagnosis, listing, serving, volumes};
+use super::{devices, diagnosis, listing, serving, volumes};
 use crate::errors::{busy, invalid, size_text};
 use crate::params::params;
 use crate::records::{Cleanup, Device, Disk, Domain, Work};
@@ -14,7 +14,9 @@ use std::sync::Arc;
 pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, #[serde(default)] snapshots: bool, #[serde(default)] force: bool });
     // A disk that is down must not come up half way through.
-    let _no_retry = force.then(|| target.pending.pause_retries());
+    let known = target.records().disk(&name).ok().cloned().filter(|_| force);
+    let _no_retry =
+        known.map(|it| devices::pause_retries(target, &it.bdev, &it.devices)).transpose()?;
     let (mut change, disk, binding) = serving::begin(target, &name, None)?;
     // A shared disk that is down cannot be unshared, so it may be deleted as it is.
     if disk.share.is_some() && binding.served.is_ok() {

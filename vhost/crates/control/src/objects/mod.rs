@@ -28,7 +28,7 @@ mod usage;
 pub use cleanup::run_due_cleanups;
 pub use usage::PoolLevels;
 
-use crate::resource::Call;
+use crate::resource::{Call, Timing};
 use crate::target::{Export, Method, Reply, Target};
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -58,7 +58,11 @@ pub const METHODS: &[Method] = &[
     Method::action("penstock_disk_export", transfers::export),
     Method::query("penstock_job_list", jobs::list),
     Method::action("penstock_job_cancel", jobs::cancel),
-    Method::change(RESTORE_RECORDS, restore_records),
+    Method::change(RESTORE_RECORDS, restore_records).declares(|mut it| {
+        // A controller admits only its disk's domain, which the records name.
+        it.dependencies.timing = Some(Timing::Earliest);
+        it
+    }),
 ];
 
 fn restore_records(target: &Arc<Target>, params: Value) -> Reply {

@@ -214,7 +214,9 @@ fn forget(change: &mut Change<'_>, records: &Records, pool: &Pool) -> Result<(),
 pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: String, #[serde(default)] force: bool });
     // A pool that is down must not come up half way through.
-    let _no_retry = force.then(|| target.pending.pause_retries());
+    let known = target.records().pool(&name).ok().cloned().filter(|_| force);
+    let _no_retry =
+        known.map(|it| devices::pause_retries(target, &it.bdev, &it.devices)).transpose()?;
     let mut change = Change::begin(target, vec![LockKey::Pool(name.clone())])?;
     let records = target.records().clone();
     let pool = records.pool(&name)?;

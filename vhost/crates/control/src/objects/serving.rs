@@ -51,6 +51,7 @@ pub fn begin_new<'a>(
     other: Option<LockKey>,
 ) -> Result<Change<'a>, Error> {
     check_name("disk", name)?;
+    rpc::open_files::check_headroom()?;
     let mut change =
         Change::begin(target, [LockKey::Disk(name.into())].into_iter().chain(other).collect())?;
     if target.records().disk(name).is_ok() || target.controllers.get(name).is_ok() {

@@ -16,6 +16,7 @@ use rpc::Error;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use serde_json::Value;
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -42,6 +43,42 @@ fn copy(
     progress.advance(size_bytes).map(|()| end)
 }
 
+/// Whether the parts of an image that are not zeroes fit in `free_bytes` of a pool's clusters. The
+/// image is read only if its holes do not settle that, and then only as far as need be.
+fn fits(
+    (file, image): (&File, &Bdev),
+    cluster_bytes: u64,
+    free_bytes: u64,
+    progress: &Progress<'_>,
+) -> Result<bool, Error> {
+    const PIECE_BYTES: u64 = 64 << 10;
+    let (size_bytes, unit_bytes) = (image.size_bytes(), cluster_bytes.max(PIECE_BYTES));
+    let room = (free_bytes / unit_bytes) as usize;
+    let units = (0..size_bytes).step_by(unit_bytes as usize);
+    let allocated = units.filter(|&start| image.backend().may_have_data(start, unit_bytes));
+    if size_bytes <= free_bytes || allocated.clone().nth(room).is_none() {
+        return Ok(true);
+    }
+    let (mut piece, mut needed) = (vec![0; PIECE_BYTES as usize], 0);
+    for start in allocated {
+        progress.advance(0)?;
+        let end = size_bytes.min(start + unit_bytes);
+        for offset in (start..end).step_by(piece.len()) {
+            let piece = &mut piece[..PIECE_BYTES.min(end - offset) as usize];
+            let read = file.read_exact_at(piece, offset);
+            read.map_err(|cause| os_error("cannot read the image", cause))?;
+            if piece.iter().fold(0, |any, byte| any | byte) != 0 {
+                needed += 1;
+                break;
+            }
+        }
+        if needed > room {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 pub fn import(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => {
         name: String,
@@ -65,19 +102,24 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
             return Err(invalid(format!("{path:?} is empty; give an image of a disk")));
         }
         let image = (size_bytes >= 512).then(|| open(&path, true)).transpose()?;
-        let free = size_text(volumes::free_bytes(&store));
+        let free_bytes = volumes::free_bytes(&store);
         let new = NewVolume::empty(&mut change, &store, size_bytes, thin != Some(false))?;
         change.locks.assign_to_job(progress.id());
         progress.announce(size_bytes);
 
         let volume = target.bdevs.get(&new.uuid.to_string()).map_err(bdev_error)?;
-        let explain = |error: Error| match error.code == -libc::ENOSPC {
-            true => Error::new(
-                error.code,
-                format!("cannot import {path:?} into pool {pool}, which has {free} free"),
-            ),
-            false => error,
+        let too_large = || {
+            let free = size_text(free_bytes);
+            let text = format!("cannot import {path:?} into pool {pool}, which has {free} free");
+            Error::new(-libc::ENOSPC, text)
         };
+        // Filling the pool first would make the writes of its other disks wait.
+        if let Some(image) = &image
+            && !fits((&file, image), store.geometry().cluster_bytes(), free_bytes, progress)?
+        {
+            return Err(too_large());
+        }
+        let explain = |error: Error| if error.code == -libc::ENOSPC { too_large() } else { error };
         let copied =
             image.as_ref().map_or(Ok(0), |it| copy(target, it, &volume, size_bytes, progress));
         let copied = copied.map_err(explain)?;

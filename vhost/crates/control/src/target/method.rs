@@ -172,14 +172,15 @@ impl Method {
             }
             params.retain(|key, _| !self.ignored_params.contains(&key.as_str()));
         }
-        match self.handler {
+        let result = match self.handler {
             Handler::Function(handler) => handler(target, params),
             Handler::ForKind(handler, kind) => handler(target, kind, params),
             Handler::Ignore => {
                 tracing::info!("{} has no meaning here and is ignored", self.name);
                 Ok(true.into())
             }
-        }
+        };
+        result.map_err(rpc::open_files::explain)
     }
 }
 

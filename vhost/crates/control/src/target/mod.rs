@@ -8,7 +8,7 @@ mod pending;
 mod table;
 
 pub use method::{Invocation, Method, Reply};
-pub use pending::PendingCall;
+pub use pending::{ATTEMPT_TIMEOUT, PendingCall};
 pub use table::{Export, MethodTable, Section};
 
 use crate::before_images::SharedBeforeImages;
@@ -132,6 +132,11 @@ impl Target {
     /// Fails while an import or an export runs.
     pub fn check_no_job_runs(&self) -> Result<(), rpc::Error> {
         self.jobs.check_none_runs()
+    }
+
+    /// Waits for the attempts at pending calls that are under way, and fails if one does not end.
+    pub fn await_retries(&self, timeout: Duration) -> Result<(), rpc::Error> {
+        self.pending.await_attempts_at(timeout, |_| true)
     }
 
     /// Take the lock of the before-images first, if both are needed.

@@ -4,11 +4,16 @@
 //! that no other data can take its place under a VM that waits for it.
 
 use super::method::{Invocation, Method};
-use crate::errors::exists;
+use crate::errors::{busy, exists};
 use crate::resource::Resource;
 use rpc::Error;
 use serde_json::Value;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::Duration;
+
+/// How long a client or a shutdown waits for an attempt. It is more than the default time-outs of
+/// Ceph and NVMe over Fabrics.
+pub const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct PendingCall {
@@ -20,8 +25,11 @@ pub struct PendingCall {
 #[derive(Default)]
 pub struct PendingCalls {
     calls: Mutex<Vec<PendingCall>>,
-    /// Locked across a round of retries.
-    retrying: Mutex<()>,
+    /// Only its holder begins attempts.
+    turn: Mutex<()>,
+    /// The calls that are being tried.
+    attempts: Mutex<Vec<Invocation>>,
+    attempt_ended: Condvar,
 }
 
 impl PendingCalls {
@@ -39,9 +47,56 @@ impl PendingCalls {
         self.lock().extract_if(.., |it| selects(&it.call)).collect()
     }
 
-    /// Waits for a round of retries that is under way, and lets no other begin.
-    pub fn pause_retries(&self) -> MutexGuard<'_, ()> {
-        self.retrying.lock().unwrap()
+    pub fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().unwrap()
+    }
+
+    pub fn attempts(&self) -> Vec<Invocation> {
+        self.attempts.lock().unwrap().clone()
+    }
+
+    pub fn begin_attempt(&self, call: Invocation) {
+        self.attempts.lock().unwrap().push(call);
+    }
+
+    pub fn end_attempt(&self, call: &Invocation) {
+        self.attempts.lock().unwrap().retain(|it| it != call);
+        self.attempt_ended.notify_all();
+    }
+
+    /// Waits until `is_done` holds for the calls that are being tried. Returns whether it does.
+    pub fn wait_for_attempts(
+        &self,
+        timeout: Duration,
+        is_done: impl Fn(&[Invocation]) -> bool,
+    ) -> bool {
+        let attempts = self.attempts.lock().unwrap();
+        let waited = self.attempt_ended.wait_timeout_while(attempts, timeout, |it| !is_done(it));
+        !waited.unwrap().1.timed_out()
+    }
+
+    /// Waits for the attempts at the calls that `selects`, and fails if one does not end.
+    pub fn await_attempts_at(
+        &self,
+        timeout: Duration,
+        selects: impl Fn(&Invocation) -> bool,
+    ) -> Result<(), Error> {
+        self.wait_for_attempts(timeout, |running| !running.iter().any(&selects));
+        self.attempts().into_iter().find(selects).map_or(Ok(()), |call| {
+            let name = call.params["filename"].as_str().or(call.params["name"].as_str());
+            Err(busy(format!(
+                "{:?} does not answer, and penstockd is still trying to open it; bring its server \
+                 or device back, or take it away with `umount -f` or by logging out of its target",
+                name.unwrap_or(call.method.name)
+            )))
+        })
+    }
+
+    /// Lets no attempt begin, and waits for those at calls that mention any of `names`.
+    pub fn pause_retries(&self, names: &[&str]) -> Result<MutexGuard<'_, ()>, Error> {
+        let turn = self.take_turn();
+        self.await_attempts_at(ATTEMPT_TIMEOUT, |call| names.iter().any(|it| call.mentions(it)))?;
+        Ok(turn)
     }
 
     /// Refuses a call that would provide what a pending call provides.

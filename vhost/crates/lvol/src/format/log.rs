@@ -50,7 +50,7 @@ pub struct Log {
 
 impl Log {
     /// A log with nothing in it, for a first checkpoint to start.
-    pub fn new(superblock: Superblock) -> Result<Self, Error> {
+    pub fn new(superblock: Superblock, numa_node: Option<u32>) -> Result<Self, Error> {
         Ok(Self {
             superblock,
             segments: Vec::new(),
@@ -58,7 +58,7 @@ impl Log {
             superblock_is_in_doubt: false,
             next_page: 0,
             durable_pages: 0,
-            buffer: Buffer::zeroed(2 * CHUNK_BYTES)?,
+            buffer: Buffer::zeroed_on(2 * CHUNK_BYTES, numa_node)?,
         })
     }
 
@@ -186,7 +186,8 @@ impl Log {
     ) -> Result<(Self, Vec<String>), Error> {
         let superblock = probe.superblock;
         // The superblock may be from a run that died before flushing it.
-        let mut log = Self { superblock_is_in_doubt: true, ..Self::new(superblock)? };
+        let mut log =
+            Self { superblock_is_in_doubt: true, ..Self::new(superblock, host.numa_node())? };
         let (mut commit, mut missing, mut single_copy_pages) = (Vec::new(), None, Vec::new());
         let (mut durable_pages, mut first, mut last_found) = (superblock.durable_pages, 0, 0);
         while first - last_found <= CHUNK_PAGES as u32

@@ -87,7 +87,8 @@ impl<H: Host> Store<H> {
         }
         let mut state = empty_state(&layout);
         state.name = name;
-        let mut store = Self::new(Device::open(host)?, state, Log::new(layout)?)?;
+        let log = Log::new(layout, host.numa_node())?;
+        let mut store = Self::new(Device::open(host)?, state, log)?;
         store.device.check_available()?;
         store.claim()?;
         // Erase all of the header except the records of ownership.
@@ -186,7 +187,7 @@ impl<H: Host> Store<H> {
             flush_failures: BTreeSet::new(),
             cache_losses: device.cache_losses(),
             ready: Default::default(),
-            scratch: Buffer::zeroed(SCRATCH_BYTES)?,
+            scratch: Buffer::zeroed_on(SCRATCH_BYTES, device.host.numa_node())?,
             device,
             state,
             log,

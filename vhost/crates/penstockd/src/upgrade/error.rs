@@ -11,6 +11,8 @@ pub enum UpgradeError {
     AlreadyReplaced,
     #[error(transparent)]
     JobRunning(rpc::Error),
+    #[error(transparent)]
+    RetryRunning(rpc::Error),
     #[error("it has not been initialised; call framework_start_init")]
     NotInitialised,
     #[error("it is not penstockd")]

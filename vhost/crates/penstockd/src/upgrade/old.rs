@@ -89,6 +89,7 @@ fn prepare(
     let target = &daemon.target;
     target.check_no_job_runs().map_err(UpgradeError::JobRunning)?;
     target.gate.wait_until_idle();
+    target.await_retries(timeout).map_err(UpgradeError::RetryRunning)?;
     if !target.is_initialised() {
         return Err(UpgradeError::NotInitialised);
     }
