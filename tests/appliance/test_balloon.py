@@ -134,9 +134,7 @@ def test_guest_without_a_balloon_is_not_copied_before_or_after_an_upgrade(machin
     machine.sh("systemctl reload penstockd")
 
     assert machine.rpc("framework_get_reactors")["pid"] != pid
-    assert (
-        wait_until(lambda: data_path(machine, "default")[0], "the queue", DEADLINE_S) == "zero-copy"
-    )
+    wait_until(lambda: data_path(machine, "default")[0] == "zero-copy", "pinning", DEADLINE_S)
 
 
 def test_guest_that_gained_a_balloon_verifies_its_data_unless_pinning_is_forced(machine):

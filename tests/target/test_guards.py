@@ -141,7 +141,6 @@ BAD_MESSAGES = {
         0,
         "not offered",
     ),
-    "legacy driver": (frame(Message.SET_FEATURES, u64(0)), 0, "legacy"),
     "protocol feature": (frame(Message.SET_PROTOCOL_FEATURES, u64(1 << 40)), 0, "not offered"),
     "far configuration": (frame(Message.GET_CONFIG, state(999, 4) + bytes(8)), 0, "offset"),
     "region beyond its file": (frame(Message.ADD_MEM_REG, region(HOLE, MIB)), 1, "its file"),

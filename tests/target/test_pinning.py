@@ -5,9 +5,12 @@ QEMU's. tests/appliance/test_balloon.py has a real balloon and a drive behind an
 """
 
 import mmap
+import os
+import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -16,7 +19,7 @@ from penstock.target import RpcError
 from penstock.util import processes
 
 from ..framework.mock_guest import protocol
-from ..framework.mock_guest.memory import MIB, PAGE, Memory, Region
+from ..framework.mock_guest.memory import MEMFD_NAME, MIB, PAGE, Memory, Region
 from ..framework.mock_guest.ring import Framing
 from ..framework.rig import round_trips, run
 from ..framework.waiting import wait_until
@@ -98,7 +101,70 @@ def test_upgrade_judges_the_guests_that_it_takes_over(rig, monkeypatch):
         guest_of(rig, ballooning, LIBVIRT + BALLOON, monkeypatch) as second,
     ):
         rig.upgrade()
-        assert [path_taken(rig, guest) for guest in (first, second)] == ["zero-copy", "copied"]
+        wait_until(lambda: path_taken(rig, first) == "zero-copy")
+        wait_until(lambda: "balloon" in path_listed(rig, ballooning)[1])
+        assert path_taken(rig, second) == "copied"
+
+
+def disks_of_one_guest(rig, modes):
+    """A device for each pinning mode, all with the same memory of one region."""
+    memory, guests = Memory([Region(0, 16 * MIB)]), []
+    for mode, bdev in zip(modes, rig.drive(f"namespaces={len(modes)}", "D"), strict=True):
+        controller = rig.serve("blk", bdev)
+        rig.call("penstock_vhost_set_pinning", ctrlr=controller, mode=mode)
+        guests.append(rig.connect(controller, memory=memory))
+        # Closing a device must not close the memory of the others.
+        rig.callback(setattr, guests[-1], "memory", memory if len(guests) == 1 else None)
+    return guests
+
+
+def test_disks_of_one_guest_share_the_pinned_memory_until_the_last_leaves(rig):
+    *pinned, copied = disks_of_one_guest(rig, ["always"] * 3 + ["never"])
+    for _ in range(2):
+        wait_until(lambda: all(path_taken(rig, guest) == "zero-copy" for guest in pinned))
+        assert path_taken(rig, copied) == "copied"
+        wait_until(lambda: rig.guest_mappings() == 2)
+        rig.upgrade()
+    for guest in pinned:
+        wait_until(lambda guest=guest: path_taken(rig, guest) == "zero-copy")
+        guest.link.close()
+        wait_until(lambda guest=guest: not rig.status(guest)["sessions"])
+    wait_until(lambda: rig.guest_mappings() == 1)
+
+
+def test_all_disks_of_a_guest_leave_pinned_memory_that_has_shrunk(rig):
+    guests = disks_of_one_guest(rig, ["always"] * 2)
+    request = Framing(table_at=15 * MIB, direct=0)
+    guests[1].enable_ring(0, False)
+    guests[1].begin_read(0, 512, framing=request)
+    os.ftruncate(guests[0].memory.regions[0].fd, 8 * MIB)
+    guests[1].enable_ring(0)
+    for guest in guests:
+        assert guest.link.await_hang_up()
+        assert "has shrunk" in rig.status(guest)["last_error"]
+
+
+def test_memory_is_pinned_again_after_a_failed_upgrade_and_unpinned_before_the_pause(rig):
+    """A request that never ends, on a disk that pins nothing, holds an upgrade in its pause."""
+    (guest,) = disks_of_one_guest(rig, ["always"])
+    stuck = rig.guest("blk", rig.delayed(rig.bdev(), write_s=3600))
+    rig.await_taken(stuck, stuck.begin_write(0, bytes(512)))
+    with pytest.raises(RpcError, match="the old process goes on"):
+        rig.upgrade(drain_timeout_ms=100)
+    wait_until(lambda: path_taken(rig, guest) == "zero-copy")
+
+    def mappings():
+        lines = map(str.split, (rig.proc / "maps").read_text().splitlines())
+        inode = str(os.fstat(guest.memory.regions[0].fd).st_ino)
+        return {line[0] for line in lines if line[4] == inode and MEMFD_NAME in line[5]}
+
+    (pinned,) = wait_until(lambda: len(found := mappings()) == 1 and found)
+    with ThreadPoolExecutor() as pool:
+        upgrade = pool.submit(rig.upgrade)
+        wait_until(lambda: pinned not in mappings() or upgrade.done())
+        is_in_pause = not upgrade.done()
+        rig.stop(signal.SIGKILL)
+    assert is_in_pause
 
 
 def test_registered_buffers_do_not_keep_pages_that_the_guest_gave_back(rig):

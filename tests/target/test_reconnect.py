@@ -121,6 +121,7 @@ def test_region_of_the_first_layout_is_understood(rig, ring_format):
 def test_blk_guest_is_told_of_a_resize(rig, stack):
     bdev = rig.bdev(stack)
     guest = rig.guest("blk", bdev)
+    assert guest.geometry()[0] == 8 << 20
     with guest.open_channel() as channel:
         if stack == "null":
             rig.call("bdev_null_resize", name=bdev, new_size=12)

@@ -6,8 +6,8 @@ from .device import Device, DiskError
 from .protocol import Message
 
 SECTOR = 512
-F_RO, F_FLUSH, F_DISCARD, F_WRITE_ZEROES = (1 << n for n in (5, 9, 13, 14))
-IN, OUT, FLUSH, GET_ID, DISCARD, WRITE_ZEROES = 0, 1, 4, 8, 11, 13
+F_RO, F_FLUSH, F_TOPOLOGY, F_DISCARD, F_WRITE_ZEROES = (1 << n for n in (5, 9, 10, 13, 14))
+IN, OUT, FLUSH, FLUSH_OUT, GET_ID, DISCARD, WRITE_ZEROES = 0, 1, 4, 5, 8, 11, 13
 IOERR, UNSUPP = 1, 2
 
 

@@ -10,7 +10,7 @@ from . import protocol
 from .memory import PAGE, USER_BASE, Memory, Region
 from .packed_ring import PackedRing
 from .protocol import Connection, Message, state, u64
-from .ring import PLAIN, Chain, Ring
+from .ring import PLAIN, Chain, LegacyRing, Ring
 
 PROTOCOL_FEATURES = protocol.P_MQ | protocol.P_REPLY_ACK | protocol.P_CONFIG | protocol.P_MEM_SLOTS
 PROTOCOL_FEATURES |= protocol.P_LOG | protocol.P_BACKEND_REQ | protocol.P_INFLIGHT
@@ -126,7 +126,8 @@ class Device:
         if index in self.rings:
             self.rings[index].close()
         event_idx = bool(self.features & protocol.F_EVENT_IDX)
-        driver = PackedRing if self.features & protocol.F_PACKED else Ring
+        split = Ring if self.features & protocol.F_VERSION_1 else LegacyRing
+        driver = PackedRing if self.features & protocol.F_PACKED else split
         ring = self.rings[index] = driver(self.memory, self.ring_size, event_idx, base)
         self.resume_ring(index, ring.base_at(base), enable=enable)
         return ring

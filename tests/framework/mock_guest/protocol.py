@@ -10,7 +10,7 @@ VERSION, REPLY, NEED_REPLY = 1, 1 << 2, 1 << 3
 NO_FD = 1 << 8
 
 F_INDIRECT, F_EVENT_IDX, F_PROTOCOL, F_VERSION_1, F_PACKED = (1 << n for n in (28, 29, 30, 32, 34))
-F_LOG_ALL = 1 << 26
+F_LOG_ALL, F_ANY_LAYOUT = 1 << 26, 1 << 27
 P_MQ, P_REPLY_ACK, P_CONFIG, P_MEM_SLOTS = (1 << n for n in (0, 3, 9, 15))
 P_LOG, P_BACKEND_REQ, P_INFLIGHT = (1 << n for n in (1, 5, 12))
 

@@ -10,6 +10,7 @@ import struct
 import threading
 from dataclasses import dataclass
 
+from .memory import PAGE
 from .protocol import DEADLINE_S
 
 NEXT, WRITE, INDIRECT = 1, 2, 4
@@ -64,9 +65,12 @@ class Ring:
         self._out = {}
         self._lay_out(base)
 
-    def _lay_out(self, base):
+    def _allocate_areas(self):
         self.avail = self.memory.allocate(6 + 2 * self.size)
         self.used = self.memory.allocate(6 + 8 * self.size)
+
+    def _lay_out(self, base):
+        self._allocate_areas()
         self.used_event = self.avail + 4 + 2 * self.size
         self.avail_event = self.used + 4 + 8 * self.size
         for address in (self.avail + 2, self.used + 2, self.used_event, self.avail_event):
@@ -187,6 +191,15 @@ class Ring:
     def close(self):
         for fd in (self.kick_fd, self.call_fd, self.error_fd):
             os.close(fd)
+
+
+class LegacyRing(Ring):
+    """One block of pages, in which the used ring starts a page of its own (2.7.2)."""
+
+    def _allocate_areas(self):
+        used_offset = -(-(18 * self.size + 6) // PAGE) * PAGE
+        self.table = self.memory.allocate(used_offset + 6 + 8 * self.size, PAGE)
+        self.avail, self.used = self.table + 16 * self.size, self.table + used_offset
 
 
 def is_signalled(eventfd, timeout_s=0):

@@ -109,6 +109,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
             i64::MAX as u64 / u64::from(block_bytes),
         ])?,
         unmap_granularity_bytes: block_bytes,
+        topology: Default::default(),
         read_only: input.ratio(1, 8)?,
         changeable: input.ratio(7, 8)?,
         serial: "serial".into(),

@@ -127,6 +127,14 @@ fn namespace(namespace: &Namespace) -> IdentifyNamespace {
         ..Default::default()
     };
     data.lbaf[0].lbads = spec.bdev.block_bytes().ilog2() as u8;
+    // NVMe cannot express units that begin elsewhere than at block 0. No atomic write is claimed,
+    // since a physical block need not be one.
+    let unit = spec.bdev.physical_block().at_most(u64::from(spec.bdev.block_bytes()) << u16::BITS);
+    let more_blocks = (unit.size_bytes() / spec.bdev.block_bytes() - 1) as u16;
+    if more_blocks > 0 && unit.offset_bytes() == 0 {
+        data.nsfeat |= IdentifyNamespace::NSFEAT_PREFERRED_SIZES;
+        [data.npwg, data.npwa, data.nows] = [more_blocks.into(); 3];
+    }
     data
 }
 

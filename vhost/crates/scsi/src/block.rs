@@ -227,7 +227,10 @@ impl Disk {
         reply.put(&ReadCapacity16Data {
             last_lba: (self.size_blocks - 1).into(),
             block_bytes: self.block_bytes.into(),
-            provisioning_and_lowest_aligned_lba: LBPME.into(),
+            exponents: self.topology.physical_exponent,
+            provisioning_and_lowest_aligned_lba: (LBPME
+                | u16::from(self.topology.lowest_aligned_lba))
+            .into(),
             ..zeroed()
         });
         reply.limit(cdb.as_cdb16().length);

@@ -206,6 +206,7 @@ fn block_limits(disk: &Disk) -> BlockLimits {
     BlockLimits {
         flags: WSNZ,
         max_compare_and_write_blocks: u8::MAX,
+        optimal_transfer_granularity: disk.topology.granularity_blocks.into(),
         max_transfer_blocks: (MAX_TRANSFER_BLOCKS as u32).into(),
         max_unmap_blocks: (disk.max_unmap_blocks() as u32).into(),
         max_unmap_descriptors: (MAX_UNMAP_RANGES as u32).into(),

@@ -40,6 +40,17 @@ wire_structs! {
     }
 }
 
+/// How writes should be aligned. The default says that any logical block will do.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Topology {
+    /// A physical block is two to this power of logical blocks. It is less than 16.
+    pub physical_exponent: u8,
+    /// The first logical block that begins a physical one.
+    pub lowest_aligned_lba: u8,
+    /// The least size of an efficient write, or 0.
+    pub granularity_blocks: u16,
+}
+
 /// A logical unit, as one initiator sees it.
 #[derive(Debug, Clone)]
 pub struct Disk {
@@ -49,6 +60,7 @@ pub struct Disk {
     pub size_blocks: u64,
     /// The unit in which an unmap frees space, or 0 if that is a page or less.
     pub unmap_granularity_bytes: u32,
+    pub topology: Topology,
     pub read_only: bool,
     /// Whether the disk supports the commands that change a [`Unit`]: reservations and MODE SELECT.
     pub changeable: bool,

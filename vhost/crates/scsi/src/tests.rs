@@ -10,6 +10,7 @@ fn disk(size_blocks: u64, read_only: bool) -> Disk {
         block_bytes: 512,
         size_blocks,
         unmap_granularity_bytes: 0,
+        topology: Default::default(),
         read_only,
         changeable: true,
         serial,

@@ -2,12 +2,11 @@
 //! controller's server, so looking at a controller never waits for its I/O.
 
 use crate::pinning::PinningMode;
-use crate::socket::{Command, Packet, ServerHandle, Status, Suspended};
+use crate::socket::{Command, Packet, ServerHandle, Status, Suspended, access};
 use crate::{Disk, Disks, Error, MoveError, Pinning, TargetError};
 use bdev::Bdev;
 use reactor::{CpuSet, Reactors};
 use rpc::socket::SocketFile;
-use std::os::unix::fs::{PermissionsExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
@@ -16,6 +15,9 @@ use std::time::Duration;
 /// As in SPDK.
 pub const MAX_TARGETS: usize = 8;
 const DEFAULT_MODE: u32 = 0o660;
+
+/// Gives the UUID of the libvirt domain that the disk of this name is attached to.
+pub type DomainLookup = dyn Fn(&str) -> Option<String> + Send + Sync;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -31,6 +33,8 @@ pub struct Settings {
     /// Offers packed rings beside split ones.
     pub packed_ring: bool,
     pub pinning: Arc<Pinning>,
+    /// It is asked at each connection, so that the QEMU of another domain can be refused.
+    pub domain_of: Arc<DomainLookup>,
 }
 
 impl Settings {
@@ -153,14 +157,11 @@ impl Controller {
             return Err(Error::BadSocketMode(mode));
         }
         self.change(|| {
-            lchown(&self.path, new.uid, new.gid)
-                .map_err(|cause| Error::SocketOwner(self.name().into(), cause))?;
-            if let Some(mode) = new.mode {
-                std::fs::set_permissions(&self.path, PermissionsExt::from_mode(mode))
-                    .map_err(|cause| Error::Os(self.name().into(), cause))?;
-            }
             let mut access = self.access.lock().unwrap();
             let SocketAccess { uid, gid, mode } = *access;
+            let new_mode = new.mode.or(mode).or(self.settings.access.mode).unwrap_or(DEFAULT_MODE);
+            access::grant(&self.path, new.uid.or(uid), new.gid, new_mode)
+                .map_err(|cause| Error::SocketOwner(self.name().into(), cause))?;
             // A socket that is given back to its first owner needs no call in a saved
             // configuration.
             let first_uid = self.settings.access.uid.unwrap_or(rustix::process::geteuid().as_raw());
@@ -244,6 +245,23 @@ impl Controller {
             *self.disks.lock().unwrap() = Some(Disks::Scsi(targets));
             Ok(number)
         })
+    }
+
+    /// Unpins guest memory while the guest is still served, to keep that out of an upgrade's pause.
+    /// It does not wait for a controller whose requests take longer than `drain_timeout` to end.
+    pub fn unpin(&self, drain_timeout: Duration) {
+        if self.settings.pinning.has_pinned() {
+            let (sender, progress) = mpsc::channel();
+            self.server.send(Command::Unpin(sender));
+            if progress.recv_timeout(drain_timeout).is_ok() {
+                let _ = progress.recv();
+            }
+        }
+    }
+
+    /// Begins to pin guest memory again, after [`unpin`](Self::unpin) or [`resume`](Self::resume).
+    pub fn pin(&self) {
+        self.server.send(Command::Pin);
     }
 
     /// Waits for all requests and gives the sockets up. The VM stays connected, and its requests

@@ -88,6 +88,26 @@ impl Disk {
         self.read_only
     }
 
+    /// How the guest is told to align its writes. A unit of more than a page is given only as the
+    /// least size of an efficient write, because Windows and several databases refuse physical
+    /// blocks that large.
+    pub(crate) fn topology(&self) -> scsi::Topology {
+        const PAGE_BYTES: u32 = 4096;
+        const MAX_GRANULARITY_BLOCKS: u64 = 1 << 15;
+        let block_bytes = self.bdev().block_bytes();
+        let unit =
+            self.bdev().physical_block().at_most(MAX_GRANULARITY_BLOCKS * u64::from(block_bytes));
+        let physical = unit.at_most(block_bytes.max(PAGE_BYTES).into());
+        // There is one offset for both, so a unit that begins elsewhere cannot be described.
+        let unit = if unit.offset_bytes() == physical.offset_bytes() { unit } else { physical };
+        let unit_blocks = (unit.size_bytes() / block_bytes) as u16;
+        scsi::Topology {
+            physical_exponent: (physical.size_bytes() / block_bytes).ilog2() as u8,
+            lowest_aligned_lba: (physical.offset_bytes() / block_bytes) as u8,
+            granularity_blocks: if unit_blocks > 1 { unit_blocks } else { 0 },
+        }
+    }
+
     /// A name for the operator's tools, which the guest does not see.
     pub fn label(&self) -> Option<&str> {
         self.label.as_deref()

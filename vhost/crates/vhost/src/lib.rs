@@ -6,12 +6,13 @@
 mod controller;
 mod disk;
 mod error;
+mod peer;
 mod pinning;
 mod queue;
 mod socket;
 mod unit;
 
-pub use controller::{Controller, MAX_TARGETS, QueueMove, Settings, SocketAccess};
+pub use controller::{Controller, DomainLookup, MAX_TARGETS, QueueMove, Settings, SocketAccess};
 pub use disk::{Disk, Disks, MAX_SERIAL_BYTES, check_serial};
 pub use error::{Error, MoveError, TargetError};
 pub use pinning::Pinning;

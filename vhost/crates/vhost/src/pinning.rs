@@ -1,10 +1,13 @@
 //! Decides whether a VM's memory is pinned for drives to use directly, or its data is copied.
 //!
 //! A drive goes on using pinned pages after the VM has given them back to the host, and data is
-//! then silently wrong. So memory is pinned only for a peer that is known to keep its pages. Each
-//! controller maps and pins the memory by itself, so its choice does not affect any other.
+//! then silently wrong. So memory is pinned only for a peer that is known to keep its pages. Only
+//! the controllers that pin share a mapping, so one's choice does not affect any other.
 
 mod peer;
+mod regions;
+
+pub(crate) use regions::{PinError, fault_signal, pin};
 
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
@@ -91,27 +94,35 @@ impl Pinning {
         state.last.clone().filter(|_| is_serving).or_else(|| fixed_decision(state.mode))
     }
 
+    pub(crate) fn has_pinned(&self) -> bool {
+        self.0.lock().unwrap().has_pinned
+    }
+
+    /// Notes that the VM's memory is left unpinned for the length of an upgrade.
+    pub(crate) fn note_upgrade(&self) {
+        let reason = "the VM's memory is not pinned during an upgrade".into();
+        self.0.lock().unwrap().last = Some(Decision { is_pinned: false, reason });
+    }
+
     /// Calls `pin` if the memory of the VM behind `peer` may be pinned.
-    pub(crate) fn pin_if_safe<E: std::fmt::Display>(
+    pub(crate) fn pin_if_safe<T>(
         &self,
         peer: &UnixStream,
-        pin: impl FnOnce() -> Result<(), E>,
-    ) -> Result<(), E> {
+        pin: impl FnOnce() -> Result<T, PinError>,
+    ) -> Result<Option<T>, PinError> {
         // Reading another process's command line can wait for that process, so no lock is held.
         let judged = peer::judge(peer);
         let mut state = self.0.lock().unwrap();
-        let decision = fixed_decision(state.mode).unwrap_or(judged);
-        let pins = decision.is_pinned;
-        state.has_pinned |= pins;
-        state.last = Some(decision);
+        let mut decision = fixed_decision(state.mode).unwrap_or(judged);
+        state.has_pinned |= decision.is_pinned;
         drop(state);
-        if !pins {
-            return Ok(());
-        }
-        pin().inspect_err(|cause| {
+        let pinned = decision.is_pinned.then(pin).transpose();
+        if let Err(cause) = &pinned {
             let reason = format!("the VM's memory could not be pinned: {cause}");
-            self.0.lock().unwrap().last = Some(Decision { is_pinned: false, reason });
-        })
+            decision = Decision { is_pinned: false, reason };
+        }
+        self.0.lock().unwrap().last = Some(decision);
+        pinned
     }
 }
 

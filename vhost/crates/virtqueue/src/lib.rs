@@ -23,6 +23,7 @@ pub use inflight::Inflight;
 pub use memory::{GuestAddr, GuestMemory, Region, UserAddr};
 pub use ring::{ChainHandler, Format, Layout, MAX_SIZE, Ring, RingConfig, Used};
 pub use simple_chain::SimpleChain;
+pub use split::oldest_unanswered;
 
 /// Why a ring cannot be served.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

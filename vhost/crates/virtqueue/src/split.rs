@@ -364,6 +364,20 @@ impl Split {
     }
 }
 
+/// The used index of a ring that nobody is serving, if starting at `base` would skip requests that
+/// the guest still waits for. The available ring lists all of those from the used index on.
+pub fn oldest_unanswered(
+    memory: &GuestMemory,
+    layout: Layout,
+    size: u16,
+    base: u16,
+) -> Option<u16> {
+    let ring = Split::new(memory, layout, size, base, false).ok()?;
+    let used_index = ring.next_used as u16;
+    let skipped = base.wrapping_sub(used_index);
+    (skipped > 0 && skipped.saturating_add(ring.pending()) <= size).then_some(used_index)
+}
+
 #[inline]
 fn used_entry(count: u64, mask: u16) -> usize {
     ENTRIES + usize::from(count as u16 & mask) * USED_ENTRY_BYTES

@@ -31,6 +31,12 @@ impl Target {
         })
     }
 
+    /// Unpins the guests' memory while they are still served, since closing a drive would otherwise
+    /// do it within their pause. [`resume`](Self::resume) has it pinned again.
+    pub fn unpin_guests(&self, drain_timeout: Duration) {
+        all_at_once(self.controllers.list(), |controller| controller.unpin(drain_timeout));
+    }
+
     /// Stops all I/O and closes all that the next process must open. No call may run meanwhile.
     /// After an error too, `handover` has what [`take_over`](Self::take_over) needs to go on.
     pub fn release(

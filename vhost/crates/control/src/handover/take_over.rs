@@ -73,5 +73,7 @@ impl Target {
             controller.resume(session).expect("no call can have deleted it")
         });
         self.nvmf.resume();
+        // Pinning holds up any thread that maps memory, so it begins only when all guests run.
+        self.controllers.list().iter().for_each(|controller| controller.pin());
     }
 }

@@ -67,7 +67,7 @@ fn find(target: &Target, name: &str) -> Result<Arc<Controller>, Error> {
 }
 
 fn settings(
-    target: &Target,
+    target: &Arc<Target>,
     name: &str,
     cpumask: Option<String>,
     delay: bool,
@@ -76,6 +76,10 @@ fn settings(
     let cores = cpumask.map(|mask| mask.parse()).transpose().map_err(Error::invalid_params)?;
     let (socket_dir, reactors) = (target.socket_dir.clone(), target.reactors.clone());
     let access = *target.socket_access.lock().unwrap();
+    let target = Arc::downgrade(target);
+    let domain_of = move |disk: &str| {
+        Some(target.upgrade()?.records().disk(disk).ok()?.domain.as_ref()?.uuid.to_string())
+    };
     Ok(Settings {
         name: name.into(),
         socket_dir,
@@ -83,6 +87,7 @@ fn settings(
         reactors,
         cores,
         pinning: Arc::default(),
+        domain_of: Arc::new(domain_of),
         delay,
         packed_ring: packed_ring == Some(true),
     })

@@ -120,6 +120,7 @@ pub fn hand_over(daemon: &Daemon, params: Value) -> Result<Value, rpc::Error> {
         GateError::CallRunning => failed(error.into()),
     })?;
     let (mut successor, version) = prepare(daemon, &binary, timeout).map_err(failed)?;
+    target.unpin_guests(drain_timeout);
 
     let (paused_at, mut handover) = (Instant::now(), Handover::default());
     let released = target.release(&mut handover, drain_timeout).map_err(UpgradeError::from);
@@ -134,7 +135,7 @@ pub fn hand_over(daemon: &Daemon, params: Value) -> Result<Value, rpc::Error> {
     }
 
     let pid = successor.child.take().expect("it was started").id();
-    // There is no time-out from here on: there is no way back, and pinning large guests is slow.
+    // There is no time-out from here on: there is no way back.
     let unlimited = successor.link.set_timeout(None).map_err(UpgradeError::from);
     let served = unlimited.and_then(|()| successor.receive_step());
     let paused_us = paused_at.elapsed().as_micros() as u64;

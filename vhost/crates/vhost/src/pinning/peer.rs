@@ -5,9 +5,7 @@
 
 use super::Decision;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 
 /// Far more than the command line of a QEMU with a thousand devices.
 const MAX_COMMAND_LINE_BYTES: u64 = 4 << 20;
@@ -23,29 +21,12 @@ pub(super) fn judge(socket: &UnixStream) -> Decision {
 }
 
 fn command_line(socket: &UnixStream) -> io::Result<String> {
-    let pid = peer_pid(socket)?;
-    // A /proc of another PID namespace would show some other process under that number.
-    if pid == 0 || std::fs::read_link("/proc/self")? != Path::new(&std::process::id().to_string()) {
-        return Err(io::Error::other("it is in another PID namespace"));
-    }
     let mut bytes = Vec::new();
-    let file = std::fs::File::open(format!("/proc/{pid}/cmdline"))?;
+    let file = std::fs::File::open(crate::peer::folder(socket)?.join("cmdline"))?;
     if file.take(MAX_COMMAND_LINE_BYTES).read_to_end(&mut bytes)? as u64 == MAX_COMMAND_LINE_BYTES {
         return Err(io::Error::other("it is too long"));
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// 0 for a process outside our PID namespace, which rustix's `socket_peercred` cannot express.
-fn peer_pid(socket: &UnixStream) -> io::Result<libc::pid_t> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
-    let status = unsafe {
-        let place = (&raw mut peer).cast();
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
-    };
-    if status == 0 { Ok(peer.pid) } else { Err(io::Error::last_os_error()) }
 }
 
 /// `Ok` and `Err` both carry the reason. The CLI's `pinning_obstacle` predicts the result from XML.

@@ -21,10 +21,14 @@ const MAX_SECTOR_BITS: u32 = u64::BITS - SECTOR_BYTES.ilog2();
 const ADVERTISED_SEGMENTS: u32 = 126;
 /// The most that one discard or write-zeroes covers: 1 GiB.
 const MAX_ERASE_SECTORS: u32 = 1 << 21;
+/// Another name for a flush, which legacy drivers may use (5.2.6.3).
+const FLUSH_OUT: u32 = 5;
 
+/// They do not depend on the device beneath, since a guest cannot migrate to a host that lacks one.
 pub fn features(disk: &Disk) -> u64 {
     let always = 1 << VIRTIO_BLK_F_SEG_MAX
         | 1 << VIRTIO_BLK_F_BLK_SIZE
+        | 1 << VIRTIO_BLK_F_TOPOLOGY
         | 1 << VIRTIO_BLK_F_FLUSH
         | 1 << VIRTIO_BLK_F_MQ;
     match disk.read_only() {
@@ -35,12 +39,15 @@ pub fn features(disk: &Disk) -> u64 {
 
 /// The device's configuration space.
 pub fn config(disk: &Disk) -> Vec<u8> {
-    let bdev = disk.bdev();
+    let (bdev, topology) = (disk.bdev(), disk.topology());
     let granularity_bytes = bdev.capabilities().unmap_granularity_bytes.max(bdev.block_bytes());
     let config = Config {
         capacity: (bdev.size_bytes() / SECTOR_BYTES).into(),
         seg_max: ADVERTISED_SEGMENTS.into(),
         blk_size: bdev.block_bytes().into(),
+        physical_block_exp: topology.physical_exponent,
+        alignment_offset: topology.lowest_aligned_lba,
+        min_io_size: topology.granularity_blocks.into(),
         writeback: 1,
         num_queues: MAX_REQUEST_QUEUES.into(),
         max_discard_sectors: MAX_ERASE_SECTORS.into(),
@@ -176,7 +183,7 @@ impl Blk {
             Request::Answered(data_bytes as u32 + 1)
         };
         let command = match kind {
-            VIRTIO_BLK_T_FLUSH => Ok(Command::FLUSH),
+            VIRTIO_BLK_T_FLUSH | FLUSH_OUT => Ok(Command::FLUSH),
             VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => {
                 self.decode_erase(kind, chain.readable)
             }

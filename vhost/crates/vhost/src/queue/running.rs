@@ -86,15 +86,18 @@ impl Running {
     ) -> Result<Self, StartError> {
         let (sender, outcome) = mpsc::channel();
         let link = ControlLink { status: status.clone(), on_fault, outcome: sender };
-        let reactor = place.reactor.clone();
+        let (reactor, features) = (place.reactor.clone(), setup.features);
         let task = place.reactor.call(move || match &disks {
             Disks::Blk(disk) => {
-                let blk = Blk::new(disk, setup.features);
+                let blk = Blk::new(disk, features);
                 Worker::spawn(|_| blk, disks.iter(), setup, link)
             }
-            Disks::Scsi(targets) => {
-                Worker::spawn(|task| Scsi::new(targets, reactor, task), disks.iter(), setup, link)
-            }
+            Disks::Scsi(targets) => Worker::spawn(
+                |task| Scsi::new(targets, features, reactor, task),
+                disks.iter(),
+                setup,
+                link,
+            ),
         })?;
         status.core_and_task.get_or_init(|| (place.reactor.core(), task));
         Ok(Self { place, task, status, outcome })

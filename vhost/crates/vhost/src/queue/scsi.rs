@@ -19,6 +19,7 @@ use scsi::{Action, Cdb, Failure, Permissions, Range, Reply, Sense};
 use std::hint::select_unpredictable;
 use std::mem::offset_of;
 use std::sync::Arc;
+use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_scsi::*;
 use virtqueue::{Chain, Error, SimpleChain};
 use wire::{LunAddress, RESPONSE_BYTES, RequestHeader};
@@ -37,6 +38,12 @@ pub fn target(address: LunAddress) -> Option<(usize, u16)> {
 unsafe fn detach_all(segments: &[SegmentMut<'_>]) -> Vec<SegmentMut<'static>> {
     // SAFETY: guest memory stays mapped until the request is answered.
     segments.iter().map(|segment| unsafe { segment.detach() }).collect()
+}
+
+/// How much of the first buffer follows the `used_bytes` at its start.
+#[cold]
+fn padding_bytes(buffers: &Scatter<'_>, used_bytes: usize) -> usize {
+    buffers.segments().first().map_or(0, |first| first.len().saturating_sub(used_bytes))
 }
 
 /// A command that waits for access to its logical unit's state.
@@ -126,11 +133,19 @@ pub struct Scsi {
     /// buffers.
     posted: Vec<(usize, usize, Vec<SegmentMut<'static>>)>,
     reply: Reply,
+    /// Whether the header and the response each have a descriptor to themselves, as with a legacy
+    /// driver that has not accepted ANY_LAYOUT. Old firmware leaves padding at the end of both.
+    has_legacy_framing: bool,
 }
 
 impl Scsi {
     /// For the worker that will be `task` on `reactor`.
-    pub fn new(disks: &[Option<Arc<Disk>>; MAX_TARGETS], reactor: Handle, task: TaskId) -> Self {
+    pub fn new(
+        disks: &[Option<Arc<Disk>>; MAX_TARGETS],
+        features: u64,
+        reactor: Handle,
+        task: TaskId,
+    ) -> Self {
         let (mailbox, mut disk_indexes) = (QueueMailbox::new(reactor, task), 0..);
         let targets = disks.each_ref().map(|disk| {
             let (disk, nexus) = (disk.as_ref()?, disk.as_ref()?.nexus());
@@ -140,6 +155,7 @@ impl Scsi {
                     block_bytes: disk.bdev().block_bytes(),
                     size_blocks: disk.bdev().size_blocks(),
                     unmap_granularity_bytes: disk.bdev().capabilities().unmap_granularity_bytes,
+                    topology: disk.topology(),
                     read_only: disk.read_only(),
                     changeable: nexus.is_changeable(),
                     serial: disk.serial(),
@@ -152,7 +168,9 @@ impl Scsi {
             })
         });
         let (deferred, posted, reply) = Default::default();
-        Self { mailbox, has_work: false, targets, deferred, posted, reply }
+        let has_legacy_framing =
+            features & (1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_F_ANY_LAYOUT) == 0;
+        Self { mailbox, has_work: false, targets, deferred, posted, reply, has_legacy_framing }
     }
 
     #[cold]
@@ -248,9 +266,19 @@ impl Protocol for Scsi {
         pending: &mut Pending,
     ) -> Result<Request<'a>, Error> {
         let Chain { mut readable, mut writable, .. } = chain;
+        let padding = self.has_legacy_framing.then(|| {
+            (
+                padding_bytes(&readable, size_of::<RequestHeader>()),
+                padding_bytes(&writable, RESPONSE_BYTES),
+            )
+        });
         let RequestHeader { address, cdb, .. } =
             readable.take().ok_or(Error::TooShort("command"))?;
         pending.take_response(&mut writable)?;
+        if let Some((after_header, after_response)) = padding {
+            readable.pop_front(after_header);
+            writable.pop_front(after_response);
+        }
         let buffer_bytes = readable.len() + writable.len();
         pending.buffer_bytes = buffer_bytes as u32;
         let both_ways = !readable.is_empty() && !writable.is_empty();

@@ -33,6 +33,11 @@ pub(crate) enum Command {
     Suspend(mpsc::SyncSender<io::Result<Suspended>>),
     /// Serves again, with the session that these packets describe if there are any.
     Resume(Vec<Packet>),
+    /// Unpins guest memory ahead of an upgrade. It sends once the queues have left that memory, and
+    /// drops the sender once the memory is unpinned.
+    Unpin(mpsc::Sender<()>),
+    /// Pins guest memory again after an upgrade, whether that has succeeded or not.
+    Pin,
     /// SCSI target `number` has been added or removed.
     SetTargets {
         disks: Disks,

@@ -11,7 +11,7 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat, fstatfs};
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use virtio_bindings::virtio_config::{
-    VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1,
+    VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED,
 };
 use virtqueue::{GuestAddr, Layout, UserAddr};
 use zerocopy::{FromBytes, IntoBytes};
@@ -50,8 +50,6 @@ pub enum Error {
          make the controller with packed_ring, or take packed=on from the VM's device"
     )]
     Packed,
-    #[error("the driver is a legacy one; use a guest driver for virtio 1.0 or later")]
-    Legacy,
     #[error("its descriptor is not an eventfd, a pipe or a socket")]
     FdKind,
     #[error("its descriptor cannot be made non-blocking: {0}")]
@@ -218,10 +216,10 @@ impl Parser {
 
     fn config_range(&self) -> Result<ConfigHeader, Error> {
         let header: ConfigHeader = self.peek();
-        let (offset, size) = (header.offset_bytes as usize, header.size_bytes as usize);
+        let size = header.size_bytes as usize;
         self.expect(size_of::<ConfigHeader>() + size, 0)?;
-        if offset + size > MAX_CONFIG_BYTES {
-            return Err(Error::Value(offset as u64, "configuration offset"));
+        if header.start_bytes() + size > MAX_CONFIG_BYTES {
+            return Err(Error::Value(header.offset_bytes.into(), "configuration offset"));
         }
         Ok(header)
     }
@@ -268,7 +266,6 @@ pub fn parse(frame: Frame, queue_count: u16, offers_packed: bool) -> Result<Mess
                 Err(Error::Features(bits & UNSUPPORTED_FEATURES))
             }
             bits if bits & 1 << VIRTIO_F_RING_PACKED != 0 && !offers_packed => Err(Error::Packed),
-            bits if bits & 1 << VIRTIO_F_VERSION_1 == 0 => Err(Error::Legacy),
             bits => forward(Forward::SetFeatures(bits)),
         },
         request::SET_PROTOCOL_FEATURES => match parser.payload::<u64>(0)? {

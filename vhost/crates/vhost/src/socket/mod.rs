@@ -4,6 +4,7 @@
 //! blocking thread pool. A message is framed (`wire`), validated (`message`), and only then acted
 //! on (`session`). A controller never runs on two threads at once, and has none while it is idle.
 
+pub(crate) mod access;
 mod context;
 mod epoll;
 mod handle;

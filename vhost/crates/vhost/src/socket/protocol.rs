@@ -100,3 +100,12 @@ pub struct ConfigHeader {
     pub size_bytes: u32,
     pub flags: u32,
 }
+
+impl ConfigHeader {
+    /// Where the access starts within the space. Before version 51, cloud-hypervisor counts from
+    /// 0x100, where virtio-mmio has the space. That is just past its end, so it is unambiguous.
+    pub fn start_bytes(self) -> usize {
+        const MMIO_OFFSET_BYTES: u32 = 0x100;
+        self.offset_bytes.checked_sub(MMIO_OFFSET_BYTES).unwrap_or(self.offset_bytes) as usize
+    }
+}

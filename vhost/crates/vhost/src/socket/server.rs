@@ -9,10 +9,11 @@ use super::epoll::Watched;
 use super::handle::{Acknowledgement, Command, Suspended};
 use super::session::{Progress, Session};
 use super::wire::{Packet, poll_now};
-use crate::{Disks, MoveError};
+use crate::{Disks, MoveError, peer};
 use reactor::EventFd;
 use reactor::blocking::{self, Rerun};
 use rustix::event::PollFlags;
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::unix::net::UnixListener;
@@ -97,6 +98,12 @@ impl Server {
                 _ => self.context.wakeup.signal(),
             },
             Command::Resume(packets) => self.resume(packets),
+            Command::Unpin(progress) => {
+                let pinned = self.session.as_mut().and_then(Session::unpin_for_upgrade);
+                let _ = progress.send(());
+                drop(pinned);
+            }
+            Command::Pin => self.session.iter_mut().for_each(Session::pin_after_upgrade),
             Command::SetTargets { disks, number } => {
                 if let Some(session) = &mut self.session {
                     session.set_targets(disks.clone(), number);
@@ -150,6 +157,16 @@ impl Server {
         self.session.as_ref().is_some_and(|session| !session.peer_has_left())
     }
 
+    /// The UUIDs of the domains that its disks are attached to.
+    fn domains(&self) -> Vec<String> {
+        let settings = &self.context.settings;
+        // A disk is named by its label, or else after its controller.
+        let labels = self.disks.iter().filter_map(|disk| disk.label());
+        let names = labels.chain([settings.name.as_str()]);
+        let domains: BTreeSet<_> = names.filter_map(|name| (settings.domain_of)(name)).collect();
+        domains.into_iter().collect()
+    }
+
     /// Takes or refuses one waiting connection. Returns whether there was one.
     fn accept(&mut self) -> bool {
         self.accept_paused_until.take_if(|time| *time <= Instant::now());
@@ -168,6 +185,12 @@ impl Server {
 
     fn try_accept(&mut self) -> io::Result<()> {
         let ((socket, _), name) = (self.listener.get().accept()?, &self.context.settings.name);
+        if let Err(refusal) = peer::check_domain(&socket, &self.domains()) {
+            if self.context.may_log() {
+                tracing::warn!("{name}: {refusal}");
+            }
+            return Ok(());
+        }
         if self.is_connected() {
             if self.context.may_log() {
                 tracing::warn!("{name}: refused a second VM, since one is connected");

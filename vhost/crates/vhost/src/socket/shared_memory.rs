@@ -4,8 +4,10 @@
 //! hugepage. Their descriptors are kept, for an upgrade to pass on.
 
 use super::message::{FileRange, InflightSpec, RegionSpec};
+use crate::pinning::{self, PinError};
 use dma::Mapping;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::process::Pid;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -36,43 +38,15 @@ pub enum Error {
     Shrunk,
 }
 
-/// Why guest memory cannot be pinned. Its data is then copied.
-#[derive(Debug, thiserror::Error)]
-pub enum PinError {
-    #[error("the host has too little memory to pin {missing_mib} MiB more")]
-    LowMemory { missing_mib: i64 },
-    #[error(transparent)]
-    Dma(#[from] dma::Error),
-    #[error(transparent)]
-    Os(#[from] io::Error),
-}
-
 #[derive(Clone)]
 pub struct MappedFile {
     pub fd: Arc<OwnedFd>,
     pub mapping: Arc<Mapping>,
-}
-
-impl MappedFile {
-    /// Pins it and maps it for DMA, unless pinning would fill a sparse file with more than half of
-    /// the memory that the host has left. Hugepages are reserved already, so they do not count.
-    pub fn expose(&self) -> Result<(), PinError> {
-        let stat = fstat(&self.fd).map_err(io::Error::from)?;
-        let missing_bytes =
-            (stat.st_size - stat.st_blocks * 512).clamp(0, self.mapping.len_bytes() as i64);
-        let meminfo = std::fs::read_to_string("/proc/meminfo")?;
-        let available =
-            meminfo.split_whitespace().skip_while(|word| *word != "MemAvailable:").nth(1);
-        let available_kib: i64 = available.unwrap_or_default().parse().map_err(io::Error::other)?;
-        if missing_bytes / 1024 > available_kib / 2 && !self.mapping.has_hugepages() {
-            return Err(PinError::LowMemory { missing_mib: missing_bytes >> 20 });
-        }
-        Ok(self.mapping.expose()?)
-    }
+    pub is_pinned: bool,
 }
 
 /// A guest's memory map and the files behind it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RegionTable {
     pub files: Vec<(RegionSpec, MappedFile)>,
     pub memory: Arc<GuestMemory>,
@@ -89,6 +63,17 @@ impl RegionTable {
             mapping: file.mapping.clone(),
         };
         Ok(Self { memory: Arc::new(GuestMemory::new(files.iter().map(region).collect())?), files })
+    }
+
+    /// The same memory, pinned and mapped for DMA. `process` is the one that has shared it.
+    pub fn pinned(&self, process: Option<Pid>) -> Result<Self, PinError> {
+        let mut files = self.files.clone();
+        for (spec, file) in files.iter_mut().filter(|(_, file)| !file.is_pinned) {
+            let FileRange { offset_bytes, size_bytes } = spec.range;
+            file.mapping = pinning::pin(process, file.fd.as_fd(), offset_bytes, size_bytes)?;
+            file.is_pinned = true;
+        }
+        Ok(Self::new(files).expect("the regions are those of a valid table"))
     }
 }
 
@@ -133,12 +118,19 @@ impl SharedMemory {
         let mapping = Mapping::shared(fd.as_fd(), range.offset_bytes, range.size_bytes);
         let mapping = mapping.map_err(|cause| Error::Map(what.into(), cause))?;
         mapping.signal_on_fault(self.on_fault.clone());
-        Ok(MappedFile { fd: Arc::new(fd), mapping: Arc::new(mapping) })
+        Ok(MappedFile { fd: Arc::new(fd), mapping: Arc::new(mapping), is_pinned: false })
     }
 
     /// A table of these regions alone.
     pub fn table_of(&self, regions: Vec<(RegionSpec, OwnedFd)>) -> Result<RegionTable, Error> {
         self.extend(Vec::new(), regions)
+    }
+
+    /// The present table in new mappings, which are not pinned.
+    pub fn unpinned(&self) -> Result<RegionTable, Error> {
+        let duplicate = |(spec, file): &(RegionSpec, MappedFile)| Ok((*spec, file.fd.try_clone()?));
+        let regions: io::Result<_> = self.table.files.iter().map(duplicate).collect();
+        self.table_of(regions.map_err(|cause| Error::Map("the guest's memory".into(), cause))?)
     }
 
     /// The present table with one more region.

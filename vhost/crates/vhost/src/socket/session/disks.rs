@@ -1,17 +1,14 @@
-//! Keeps a connected VM in step with its disks: hot-plugged targets, new sizes, writer locks and
-//! pinned memory. What is slow is done before the queues are stopped.
+//! Keeps a connected VM in step with its disks: hot-plugged targets, new sizes and writer locks.
+//! What is slow is done before the queues are stopped.
 
 use super::Session;
-use crate::socket::protocol::{BACKEND_CONFIG_CHANGE_MSG, VHOST_F_LOG_ALL};
-use crate::socket::shared_memory::RegionTable;
-use crate::socket::wire::Packet;
+use crate::socket::protocol::VHOST_F_LOG_ALL;
 use crate::{Disks, MAX_TARGETS};
-use rustix::net::{SendFlags, send};
 
 impl Session {
     /// Serves a new set of SCSI targets, in which `number` has been added or removed.
     pub fn set_targets(&mut self, disks: Disks, number: usize) {
-        self.expose(&self.memory.table, &disks);
+        let pinned = self.pinned(&self.memory.table.clone(), &disks);
         // The first try at a lock may be slow too, so it is also made while the queues run.
         let mut is_deferred = false;
         if let Some(disk) = disks.target(number)
@@ -21,6 +18,8 @@ impl Session {
             is_deferred = self.locks.note_hot_plug(disk);
         }
         self.stop_all();
+        // The old mappings are dropped last, when the queues run again.
+        let _unpinned = pinned.map(|table| std::mem::replace(&mut self.memory.table, table));
         self.disks = disks;
         self.locks.keep_only(&self.disks);
         if !is_deferred {
@@ -35,25 +34,8 @@ impl Session {
             // The queues read their disks' sizes when they start.
             self.stop_all();
             self.events.note_sizes(self.features, &self.disks);
-            self.reconcile();
-        } else if let Some(channel) = &self.backend_channel {
-            // The front end then reads virtio-blk's configuration again. If the channel is full, it
-            // already holds such a request.
-            let request = Packet::message(BACKEND_CONFIG_CHANGE_MSG, &[], Vec::new());
-            let _ = send(channel, &request.bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
-    }
-
-    /// Pins the guest's memory and maps it for DMA, if a disk gains by that and it is safe.
-    pub(super) fn expose(&self, table: &RegionTable, disks: &Disks) {
-        let settings = &self.context.settings;
-        let pin = || table.files.iter().try_for_each(|(_, file)| file.expose());
-        if disks.want_exposed_memory()
-            && let Err(error) = settings.pinning.pin_if_safe(self.socket.get(), pin)
-            && self.context.may_log()
-        {
-            tracing::warn!("{}: its data will be copied: {error}", settings.name);
-        }
+        self.reconcile();
     }
 
     /// A VM takes its disks' locks when its rings start, and keeps them through pauses and resets.

@@ -12,7 +12,9 @@
 use super::{MEMORY_SETTLE, Session};
 use crate::Disks;
 use crate::socket::context::Context;
-use crate::socket::protocol::{LogDescription, SingleMemoryRegion, VringAddr, VringState};
+use crate::socket::protocol::{
+    ConfigHeader, LogDescription, SingleMemoryRegion, VringAddr, VringState,
+};
 use crate::socket::wire::{Framer, Packet};
 use libvhost_user_sys::{NO_FD, request};
 use std::io;
@@ -82,6 +84,11 @@ impl Session {
                 LogDescription { size_bytes: range.size_bytes, offset_bytes: range.offset_bytes };
             packets.add(request::SET_LOG_BASE, log.as_bytes(), Some(file.fd.as_fd()))?;
         }
+        // A read of the configuration tells the receiver that the front end knows the disk's size.
+        if self.unread_size_bytes().is_none() {
+            let header = ConfigHeader { offset_bytes: 0, size_bytes: 0, flags: 0 };
+            packets.add(request::GET_CONFIG, header.as_bytes(), None)?;
+        }
         if let Some(channel) = &self.backend_channel {
             packets.add(request::SET_BACKEND_REQ_FD, &[], Some(channel.as_fd()))?;
         }
@@ -130,6 +137,7 @@ impl Session {
         let socket = first.fds.pop().ok_or(ResumeError::Missing("its socket"))?;
         let mut session = Self::new(context, socket.into(), disks)?;
         session.framer = Framer { partial };
+        session.is_upgrading = true;
         for packet in packets {
             let message = session.parse(packet.into_frame().ok_or(ResumeError::Truncated)?)?;
             // The peer has had its replies already.

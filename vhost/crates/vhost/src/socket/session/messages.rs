@@ -5,17 +5,19 @@ use super::queues::QueueState;
 use super::{Error, MEMORY_SETTLE, Session};
 use crate::Disks;
 use crate::queue::{self, Setup};
-use crate::socket::message::{self, Message};
+use crate::socket::message::{self, FileRange, Message};
 use crate::socket::protocol::{
-    ConfigHeader, MAX_CONFIG_BYTES, VHOST_F_LOG_ALL, VHOST_USER_F_PROTOCOL_FEATURES, VringState,
+    LogDescription, VHOST_F_LOG_ALL, VHOST_USER_F_PROTOCOL_FEATURES, VringState,
 };
 use crate::socket::shared_memory::{self, RegionTable};
 use crate::socket::wire::{Frame, poll_now};
-use libvhost_user_sys::Forward;
+use libvhost_user_sys::{Event, Forward};
 use rustix::event::PollFlags;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
-use virtio_bindings::virtio_config::{VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1};
+use virtio_bindings::virtio_config::{
+    VIRTIO_F_ANY_LAYOUT, VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1,
+};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtqueue::Format;
 use zerocopy::{Immutable, IntoBytes};
@@ -23,6 +25,7 @@ use zerocopy::{Immutable, IntoBytes};
 const RING_FEATURES: u64 = VHOST_USER_F_PROTOCOL_FEATURES
     | VHOST_F_LOG_ALL
     | 1 << VIRTIO_F_VERSION_1
+    | 1 << VIRTIO_F_ANY_LAYOUT
     | 1 << VIRTIO_RING_F_INDIRECT_DESC
     | 1 << VIRTIO_RING_F_EVENT_IDX;
 
@@ -49,6 +52,11 @@ impl Session {
         // reply, and one that is not has dozens of replies unread.
         if poll_now(self.socket.get(), PollFlags::OUT).is_empty() {
             return Err(Error::NotReading);
+        }
+        self.config.note_message();
+        // This is not in `apply`, because a base that an upgrade hands over is always exact.
+        if let Message::Forward(Forward::SetVringFd { queue, event: Event::Kick, .. }) = message {
+            self.rewind_base(queue);
         }
         match self.apply(message, need_reply)? {
             Reply::Sent => {}
@@ -84,7 +92,7 @@ impl Session {
                 }));
             }
             Message::GetMaxMemSlots => return Ok(Reply::with(shared_memory::MAX_REGIONS as u64)),
-            Message::GetConfig(range) => return Ok(Reply::Payload(self.config(range), None)),
+            Message::GetConfig(range) => return Ok(Reply::Payload(self.read_config(range), None)),
             Message::NoOp => {}
             Message::ResetOwner => {
                 self.stop_all();
@@ -103,7 +111,9 @@ impl Session {
                 // Once it has the reply, the front end reads the old log for the last time.
                 self.stop_all();
                 self.memory.set_log(range, fd)?;
-                return Ok(Reply::with(0u64));
+                // QEMU takes any reply, but cloud-hypervisor waits for a whole description.
+                let FileRange { size_bytes, offset_bytes } = range;
+                return Ok(Reply::with(LogDescription { size_bytes, offset_bytes }));
             }
             Message::GetInflightFd(spec) => {
                 // QEMU 7.2 asks for scsi's region before it says which format the guest has chosen.
@@ -164,17 +174,8 @@ impl Session {
         self.is_broken &= self.has_started_rings();
     }
 
-    fn config(&self, range: ConfigHeader) -> Vec<u8> {
-        // An empty reply is the protocol's refusal.
-        let Disks::Blk(disk) = &self.disks else { return Vec::new() };
-        let mut space = queue::blk_config(disk);
-        space.resize(MAX_CONFIG_BYTES, 0);
-        let part = &space[range.offset_bytes as usize..][..range.size_bytes as usize];
-        [ConfigHeader { flags: 0, ..range }.as_bytes(), part].concat()
-    }
-
     fn set_regions(&mut self, table: RegionTable) {
-        self.expose(&table, &self.disks);
+        let table = self.pinned(&table, &self.disks.clone()).unwrap_or(table);
         self.stop_all();
         // With the queues stopped this drops the last reference to the old map, so the slow
         // unmapping happens here and not on a reactor.

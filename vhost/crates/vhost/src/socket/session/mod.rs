@@ -4,9 +4,11 @@
 //! waits for its requests (`messages`), and afterwards every queue that is ready is started
 //! (`queues`).
 
+mod config_space;
 mod disks;
 mod handover;
 mod messages;
+mod pinning;
 mod queue_move;
 mod queues;
 
@@ -17,6 +19,7 @@ use super::wire::{self, Framer, poll_now};
 use super::writer_locks::WriterLocks;
 use super::{message, scsi_control};
 use crate::{Disks, queue};
+use config_space::ConfigSpace;
 use libvhost_user_sys::Device;
 use queues::QueueState;
 use rustix::event::PollFlags;
@@ -65,6 +68,11 @@ pub(super) struct Session {
     features: u64,
     protocol_features: u64,
     memory: SharedMemory,
+    /// Watches for faults in pinned memory, whose mappings belong to no one session.
+    pinned_faults: Option<Watched<OwnedFd>>,
+    /// Whether memory is left unpinned, because an upgrade's pause is near or under way.
+    is_upgrading: bool,
+    config: ConfigSpace,
     /// The socket for our own requests to the front end.
     backend_channel: Option<OwnedFd>,
     /// Whether another process has the connection now.
@@ -95,6 +103,9 @@ impl Session {
             features: 0,
             protocol_features: 0,
             memory,
+            pinned_faults: None,
+            is_upgrading: false,
+            config: ConfigSpace::default(),
             backend_channel: None,
             is_handed_over: false,
             queues: (0..queue_count).map(|_| QueueState::default()).collect(),
@@ -110,7 +121,7 @@ impl Session {
 
     /// When the next step is due even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
-        self.settle_until
+        self.settle_until.into_iter().chain(self.config.announce_at).min()
     }
 
     /// Handles one message, if there is one, and then starts and stops queues as needed.

@@ -64,6 +64,7 @@ impl Session {
             self.unpark_all();
         }
         self.reconcile_locks();
+        self.reconcile_config();
         self.start_ready();
         self.serve_scsi_control();
         self.stop_failed();
@@ -82,6 +83,24 @@ impl Session {
         let first = if Setup::format(self.features) == Format::Packed { 1 << 15 } else { 0 };
         let mut rings = (0..self.queues.len()).map(|index| self.device.queue(index as u16));
         rings.any(|ring| ring.started && ring.base != first)
+    }
+
+    /// Moves a split ring's base back to its oldest unanswered request. cloud-hypervisor gives the
+    /// available index as the base, which would skip the requests made while we were away.
+    pub(super) fn rewind_base(&mut self, queue: u16) {
+        self.stop_for_change(queue);
+        let (state, ring) = (&self.queues[usize::from(queue)], self.device.queue(queue));
+        if Setup::format(self.features) == Format::Split
+            && let Some(layout) = state.layout
+            && let Some(base) = virtqueue::oldest_unanswered(
+                &self.memory.table.memory,
+                layout,
+                ring.size,
+                ring.base,
+            )
+        {
+            self.device.set_base(queue, base);
+        }
     }
 
     /// Stops a queue whose set-up the front end is about to change.
