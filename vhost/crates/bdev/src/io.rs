@@ -25,7 +25,8 @@ pub enum Op {
     Write,
     /// Makes every write that completed before it survive power loss.
     Flush,
-    /// Frees the range's space. It then reads either as zeroes or as it did before.
+    /// Frees the range's space. It then reads as zeroes or as it did before, or on some drives as
+    /// all ones.
     Unmap,
     /// The range reads as zeroes, and keeps its space.
     WriteZeroes,
