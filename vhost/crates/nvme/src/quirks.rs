@@ -18,6 +18,7 @@ pub struct Quirks {
 }
 
 const RESET_WAIT: Duration = Duration::from_millis(250);
+const LONG_RESET_WAIT: Duration = Duration::from_secs(2);
 const DISABLE_WAIT: Duration = Duration::from_millis(2500);
 
 const INTEL: u16 = 0x8086;
@@ -31,11 +32,13 @@ impl Quirks {
     pub(crate) fn of(PciId(vendor, device): PciId) -> Self {
         let none = Self::default();
         match (vendor, device) {
-            // The data centre drives from the P3500 to the P4610.
-            (INTEL, 0x0953 | 0x0a53 | 0x0a54) => {
-                Self { wait_after_reset: RESET_WAIT, has_stripes: true, ..none }
+            // The data centre drives from the P3500 to the P3700, and the P3520.
+            (INTEL, 0x0953 | 0x0a53) => {
+                Self { wait_after_reset: LONG_RESET_WAIT, has_stripes: true, ..none }
             }
-            (INTEL, 0x0a55) => Self { has_stripes: true, ..none },
+            // Those from the P4500 to the P4610, and their successors.
+            (INTEL, 0x0a54) => Self { wait_after_reset: RESET_WAIT, has_stripes: true, ..none },
+            (INTEL, 0x0a55 | 0x0b60) => Self { has_stripes: true, ..none },
             (SOLIDIGM, 0xf1ac) => Self { wait_after_reset: RESET_WAIT, ..none },
             // The PM1725 and its successors, the SN100 and SN200, the PBlaze4 and a Nytro.
             (SAMSUNG, 0xa821 | 0xa822 | 0xa826)

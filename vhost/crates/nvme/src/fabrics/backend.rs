@@ -87,11 +87,11 @@ impl Backend for RemoteNamespaceBackend {
     }
 
     fn zeroes_are_cheap(&self) -> bool {
-        self.namespace.zeroes_deallocate
+        self.namespace.zeroes_deallocate && !self.remote.refuses_write_zeroes()
     }
 
     fn writes_zeroes_as_data(&self, _op: Op) -> bool {
-        !self.namespace.has_write_zeroes
+        !self.namespace.has_write_zeroes || self.remote.refuses_write_zeroes()
     }
 
     fn physical_block(&self) -> Option<PhysicalBlock> {

@@ -8,6 +8,7 @@ use super::reservations::{Key, Reservations};
 use super::stale_writes::{self, Marker};
 use super::supervisor::{Current, Supervisor, connect};
 use super::{Endpoint, FabricsQueue, Settings};
+use crate::refusals::Feature;
 use crate::shared::{SharedState, ZEROES_BYTES};
 use crate::transport::wait;
 use crate::{
@@ -173,6 +174,10 @@ impl Remote {
     /// `write_back`.
     pub fn cache_losses(&self) -> u64 {
         self.core.shared.cache_losses.count()
+    }
+
+    pub(crate) fn refuses_write_zeroes(&self) -> bool {
+        self.core.shared.refusals.has(Feature::WriteZeroes)
     }
 
     /// Why a namespace cannot serve I/O now. A failover to a path that is up does not count.
