@@ -33,6 +33,8 @@ const HEADERS: u64 = 1024;
 const DATA: u64 = 16 << 10;
 /// VERSION_1, PROTOCOL_FEATURES, EVENT_IDX and INDIRECT_DESC.
 const FEATURES: u64 = 1 << 32 | 7 << 28;
+/// The same without VERSION_1.
+const LEGACY: u64 = 7 << 28;
 const PACKED: u64 = 1 << 34;
 const LOG_ALL: u64 = 1 << 26;
 const LIKELY: &[u64] =
@@ -131,7 +133,7 @@ impl FrontEnd {
         let queue = input.int_in_range(0..=QUEUES - 1)?;
         match input.int_in_range(0..=9)? {
             0 => {
-                tell(2, &[FEATURES | if input.ratio(1, 4)? { PACKED } else { 0 }], &[]);
+                tell(2, &[*input.choose(&[FEATURES, FEATURES, FEATURES | PACKED, LEGACY])?], &[]);
                 tell(5, &[1, 0, MEMORY_BYTES, 0, 0], &[0]);
             }
             1 | 2 => {

@@ -141,13 +141,15 @@ impl Session {
         RING_FEATURES | packed | queue::features(&self.disks)
     }
 
-    fn forward(&mut self, message: Forward, need_reply: bool) -> Result<(), Error> {
+    fn forward(&mut self, mut message: Forward, need_reply: bool) -> Result<(), Error> {
         if let Some(queue) = message.queue() {
             self.stop_for_change(queue);
         }
-        if let Forward::SetFeatures(features) = message {
+        if let Forward::SetFeatures(features) = &mut message {
             self.stop_all();
-            self.features = features;
+            self.features = *features;
+            // The library refuses a legacy driver, but it never touches the rings.
+            *features |= 1 << VIRTIO_F_VERSION_1;
         }
         if let Forward::SetProtocolFeatures(features) = message {
             self.protocol_features = features;
