@@ -38,10 +38,10 @@ def try_lease(holder):
     return True
 
 
-def two_pools(rig):
+def two_pools(rig, kind="blk"):
     """Each pool with the controller of its disk, which has data."""
     stores = [Store(rig, rig.bdev("aio", size=STORE_BYTES)) for _ in range(2)]
-    pools = [(store, rig.serve("blk", store.create("disk"))) for store in stores]
+    pools = [(store, rig.serve(kind, store.create("disk"))) for store in stores]
     for store, served in pools:
         guest = rig.connect(served)
         store.write_through(guest, "disk", 0, 4 * KIB)
@@ -72,9 +72,10 @@ def test_retry_that_hangs_holds_up_no_other_pool_and_no_upgrade_for_ever(boot):
     assert rig.call("penstock_state_get_pending") == []
 
 
-def test_file_that_hangs_at_start_holds_up_no_other_pool(boot, start, folder):
+def test_file_that_hangs_at_start_holds_up_no_other_pool(boot, start, folder, kind):
+    """A guest must not find the controller either, since its requests would fail."""
     rig = boot()
-    stuck, healthy = two_pools(rig)
+    stuck, healthy = two_pools(rig, kind)
     assert rig.stop() == 0
     rig = start(extra_args=["--state-dir", folder / "state", "--wait-for-rpc"])
     with ThreadPoolExecutor() as threads:
@@ -119,6 +120,25 @@ def test_store_that_hangs_while_it_opens_holds_up_no_other(rig):
         finally:
             rig.call("bdev_error_resume_pending", name=name)
         opened.result()
+
+
+def test_scsi_controller_appears_only_when_its_remote_disk_has_answered(boot, start, folder):
+    with Far(folder / "far") as far, ThreadPoolExecutor() as threads:
+        rig = boot()
+        remote, local = rig.serve("scsi", attach(rig, far.ports[0])[0]), rig.serve("scsi")
+        assert rig.stop() == 0
+        rig = start(extra_args=["--state-dir", folder / "state", "--wait-for-rpc"])
+        far.rig.process.send_signal(signal.SIGSTOP)
+        try:
+            started = threads.submit(rig.call, "framework_start_init")
+            wait_until(rig.socket(local).exists)
+            assert round_trips(rig.connect(local))
+            assert not rig.socket(remote).exists()
+        finally:
+            far.rig.process.send_signal(signal.SIGCONT)
+        started.result()
+        assert round_trips(rig.connect(remote))
+        assert rig.stop() == 0
 
 
 def test_remote_target_that_starts_later_is_served_unasked(boot, folder):

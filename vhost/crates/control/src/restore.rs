@@ -6,8 +6,9 @@
 use crate::client::run_directly;
 use crate::graph::{Graph, Priority};
 use crate::parallel::all_at_once;
-use crate::resource::Timing;
+use crate::resource::{Dependencies, Resource, Timing};
 use crate::target::{Invocation, PendingCall, Target};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 /// Whether connected guests are waiting for the restore to end.
@@ -17,17 +18,53 @@ pub enum Guests {
     Paused,
 }
 
-/// Passes `calls` to `run` in dependency order, in batches that may run at once. Each call comes
-/// with its position in `calls`.
+/// One call of a walk.
+pub struct Step {
+    /// Its position among the walk's calls.
+    pub position: usize,
+    pub call: Invocation,
+    pub dependencies: Dependencies,
+}
+
+/// Makes a SCSI controller wait for whatever its targets wait for. A guest that reconnected sooner
+/// would have its requests failed for a disk that is only slow to open.
+fn put_controllers_after_their_disks(steps: &mut [Step]) {
+    let mut awaited = HashMap::<Resource, Dependencies>::new();
+    for Step { dependencies, .. } in steps.iter() {
+        for provided in &dependencies.provides {
+            let Resource::ScsiTarget { controller, .. } = provided else { continue };
+            let controller = Resource::VhostController(controller.clone());
+            let needs = dependencies.needs.iter().filter(|it| **it != controller).cloned();
+            let entry = awaited.entry(controller.clone()).or_default();
+            entry.needs.extend(needs);
+            entry.after.extend_from_slice(&dependencies.after);
+        }
+    }
+    for Step { dependencies, .. } in steps {
+        if let Some(more) = dependencies.provides.iter().find_map(|it| awaited.remove(it)) {
+            dependencies.needs.extend(more.needs);
+            dependencies.after.extend(more.after);
+        }
+    }
+}
+
+/// Passes `calls` to `run` in dependency order, in batches that may run at once.
 pub fn walk(
     target: &Target,
     calls: Vec<Invocation>,
     guests: Guests,
-    mut run: impl FnMut(Vec<(usize, Invocation)>),
+    mut run: impl FnMut(Vec<Step>),
 ) {
+    let step = |(position, call): (usize, Invocation)| Step {
+        position,
+        dependencies: call.dependencies(),
+        call,
+    };
+    let mut steps: Vec<_> = calls.into_iter().enumerate().map(step).collect();
+    put_controllers_after_their_disks(&mut steps);
     let mut graph = Graph::default();
-    for (position, call) in calls.into_iter().enumerate() {
-        let dependencies = call.dependencies();
+    for step in steps {
+        let dependencies = step.dependencies.clone();
         let priority = match dependencies.timing {
             Some(Timing::Earliest) => Priority::First,
             // A target that does not answer must not hold up the local disks.
@@ -36,12 +73,12 @@ pub fn walk(
             Some(Timing::DriveReset) if guests == Guests::Paused => Priority::First,
             _ => Priority::Normal,
         };
-        graph.add((position, call), dependencies, priority);
+        graph.add(step, dependencies, priority);
     }
     let mut walk = graph.providers_first();
     while let Some(batch) = walk.next(|need| target.has(need)) {
         if let Some(obstacle) = &batch.obstacle {
-            tracing::debug!("{} is tried despite {obstacle:?}", batch.items[0].1.method.name);
+            tracing::debug!("{} is tried despite {obstacle:?}", batch.items[0].call.method.name);
         }
         run(batch.items);
     }
@@ -54,7 +91,7 @@ pub fn restore(
     calls: Vec<Invocation>,
     mut after_each: impl FnMut(),
 ) -> Vec<PendingCall> {
-    let attempt = |(position, call): (usize, Invocation)| {
+    let attempt = |Step { position, call, .. }| {
         let error = run_directly(target, call.method, call.params.clone()).err()?;
         Some((position, PendingCall { call, error }))
     };

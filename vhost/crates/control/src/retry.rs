@@ -6,7 +6,7 @@
 
 use crate::client::run_directly;
 use crate::resource::{Dependencies, Resource, Subject};
-use crate::restore::{Guests, log_pending, walk};
+use crate::restore::{Guests, Step, log_pending, walk};
 use crate::target::{ATTEMPT_TIMEOUT, Invocation, PendingCall, Reply, Target};
 use rpc::{Error, open_files};
 use std::sync::Arc;
@@ -72,22 +72,24 @@ fn try_in_order(
     let _turn = target.pending.take_turn();
     // An attempt that ends meanwhile stays listed. What builds on it is then tried in the next
     // pass, from the first call on, so that no disk is served before its limits and reservations.
-    let mut unfinished: Vec<_> = target.pending.attempts().into_iter().map(Attempt::of).collect();
-    let (mut waiting, mut patience) = (Vec::new(), PATIENCE);
+    let running = target.pending.attempts().into_iter();
+    let mut unfinished: Vec<_> = running.map(|it| Attempt::new(it.dependencies(), it)).collect();
+    let (mut waiting, mut patience) = (Vec::<(usize, Attempt)>::new(), PATIENCE);
     walk(target, due, Guests::NotPaused, |batch| {
-        let earlier = unfinished.len();
-        for (position, call) in batch {
-            let next = Attempt::of(call);
+        let mut started = Vec::new();
+        for Step { position, call, dependencies } in batch {
+            let next = Attempt::new(dependencies, call);
             if target.gate.is_stopping() || unfinished.iter().any(|it| it.call == next.call) {
                 continue;
             }
-            if unfinished.iter().any(|it| it.holds_up(target, &next)) {
-                waiting.push((position, next.call));
+            if unfinished.iter().any(|it| it.holds_up(target, &next))
+                || waiting.iter().any(|(_, it)| it.precedes(&next))
+            {
+                waiting.push((position, next));
             } else if next.start(target, why) {
-                unfinished.push(next);
+                started.push(next);
             }
         }
-        let mut started = unfinished.split_off(earlier);
         let all_have_ended = |running: &[_]| started.iter().all(|it| !running.contains(&it.call));
         if !target.pending.wait_for_attempts(patience, all_have_ended) {
             let running = target.pending.attempts();
@@ -97,7 +99,7 @@ fn try_in_order(
         }
     });
     waiting.sort_by_key(|(position, _)| *position);
-    let waiting = waiting.into_iter().map(|(_, call)| call).collect();
+    let waiting = waiting.into_iter().map(|(_, it)| it.call).collect();
     (waiting, unfinished.into_iter().map(|it| it.call).collect())
 }
 
@@ -109,13 +111,18 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn of(call: Invocation) -> Self {
-        Self { subject: call.subject(), dependencies: call.dependencies(), call }
+    fn new(dependencies: Dependencies, call: Invocation) -> Self {
+        Self { subject: call.subject(), dependencies, call }
+    }
+
+    /// Whether `next` names something that this one provides.
+    fn precedes(&self, next: &Self) -> bool {
+        let Dependencies { needs, after, .. } = &next.dependencies;
+        needs.iter().chain(after).any(|it| self.dependencies.satisfies(it))
     }
 
     /// Whether `next` has to wait until this one has ended.
     fn holds_up(&self, target: &Target, next: &Self) -> bool {
-        let Dependencies { needs, after, .. } = &next.dependencies;
         // No call names the volumes of a store, so this one may bring whatever is missing.
         let may_bring = |need: &Resource| match (self.dependencies.store_bdev(), need) {
             (Some(base), Resource::Bdev(name)) => (target.bdevs.get(name))
@@ -123,8 +130,8 @@ impl Attempt {
             _ => !target.has(need),
         };
         self.subject.is_some() && self.subject == next.subject
-            || needs.iter().chain(after).any(|it| self.dependencies.satisfies(it))
-            || needs.iter().any(may_bring)
+            || self.precedes(next)
+            || next.dependencies.needs.iter().any(may_bring)
     }
 
     /// Returns whether it runs on a thread now. Otherwise it has ended, or cannot be tried.
