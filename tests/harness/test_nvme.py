@@ -367,8 +367,10 @@ def test_qualify_refuses_a_drive_in_use_even_when_forced(host, use):
 def test_qualify_refuses_a_pool_and_a_report_that_it_cannot_write(host):
     with pytest.raises(PenstockError, match="cannot write the report"):
         qualification.run(ADDRESS, host.root / "missing/report.json", root=host.root)
-    with pytest.raises(PenstockError, match="is not a regular file"):
-        qualification.run(ADDRESS, host.root, root=host.root)
+    (earlier := host.root / "earlier.json").write_text("kept")
+    with pytest.raises(PenstockError, match="exists already"):
+        qualification.run(ADDRESS, earlier, root=host.root)
+    assert earlier.read_text() == "kept"
     host.disk.write_bytes(b"PENSLVOL".ljust(SIZE, b"\0"))
     with pytest.raises(PenstockError, match=r"Penstock pool.*--force"):
         qualify(host)

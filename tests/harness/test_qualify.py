@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from penstock.load.qualify import qualification, steps
+from penstock.target import Target
 
 pytestmark = pytest.mark.optimised
 
@@ -65,21 +66,18 @@ def only(monkeypatch, name, step):
 
 
 def test_drive_that_loses_its_cache_in_a_reset_fails(monkeypatch, tmp_path):
-    def reset(trial):
-        call = trial.target.call
+    def cut_power_first(target, method, **params):
+        if method == "bdev_nvme_reset_controller":
+            call(target, "penstock_nvme_inject", fault="power_loss", **params)
+        return call(target, method, **params)
 
-        def cut_power_first(_target, method, **params):
-            if method == "bdev_nvme_reset_controller":
-                trial.target.request("penstock_nvme_inject", params | {"fault": "power_loss"})
-            return trial.target.request(method, params)
-
-        monkeypatch.setattr(type(call.__self__), "call", cut_power_first)
-        return trial.reset()
-
-    only(monkeypatch, "controller reset", reset)
+    call = Target.call
+    monkeypatch.setattr(Target, "call", cut_power_first)
+    only(monkeypatch, "controller reset", steps.Trial.reset)
     report = qualification.run("memory:profile=cached,size_mib=64", tmp_path / "r.json")
 
     assert [step.result for step in report.steps] == ["passed", "passed", "failed"]
+    assert "wrong data" in report.steps[-1].detail
 
 
 def test_drive_that_loses_its_data_with_the_daemon_fails(monkeypatch, tmp_path):

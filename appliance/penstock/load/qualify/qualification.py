@@ -4,6 +4,7 @@ A drive in use is always refused, and so is one with a known signature, unless f
 run ends, the drive is left with the driver that it had.
 """
 
+import os
 import random
 import time
 from collections.abc import Callable
@@ -37,8 +38,8 @@ def run(
         address = check_drive(address)
     except ValueError as error:
         raise PenstockError(f"{error}, as `penstock nvme list` does") from error
-    if report_file.exists() and not report_file.is_file():
-        raise PenstockError(f"--report: {report_file} is not a regular file; name a new one")
+    if os.path.lexists(report_file):
+        raise PenstockError(f"--report: {report_file} exists already; name a new file")
     perf.program()
     with ExitStack() as held:
         drive = None

@@ -168,7 +168,7 @@ class Trial:
         return self._verify()
 
     def reset(self) -> str:
-        self._write(0.5)
+        self._leave_writes_unflushed()
         self._start_writes()
         self.target.call("bdev_nvme_reset_controller", name=self.controller)
         self._on_each_disk(lambda disk: disk.front_end.wait())
@@ -179,7 +179,7 @@ class Trial:
         """A write that has completed must outlast the target, although it was never flushed."""
         if self._is_simulated:
             raise NotApplicable("a simulated drive's data ends with the target")
-        self._write(0.5)
+        self._leave_writes_unflushed()
         unfinished = self._start_writes()
         self._running.process.kill()
         self._running.process.wait()
@@ -260,6 +260,12 @@ class Trial:
         self._on_each_disk(
             lambda disk: disk.run([it for at in disk.windows for it in disk.writes(at, share)])
         )
+
+    def _leave_writes_unflushed(self) -> None:
+        """The pool may flush the whole drive when it allocates, so all of that is done first."""
+        self._write(1)
+        self._on_each_disk(lambda disk: disk.run([Request("flush")]))
+        self._write(0.5)
 
     def _start_writes(self) -> dict[CheckedDisk, set[Request]]:
         """Start a batch on all disks at the same moment, and do not wait for them."""

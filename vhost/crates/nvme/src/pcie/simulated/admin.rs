@@ -115,6 +115,7 @@ impl SimulatedController {
         let config = self.config;
         let mut data = IdentifyController {
             mn: text::padded("Penstock controller in memory", 0),
+            fr: text::padded("1.0", b' '),
             mdts: (config.mdts_kib / 4).ilog2() as u8,
             ver: (config.version as u32).into(),
             oaes: feature::NAMESPACE_EVENTS.into(),
