@@ -85,6 +85,13 @@ def test_bound_drive_with_data_needs_force_and_stays_bound(machine):
     assert machine.file(USED, 1).read_bytes() == b"kept" * (4 * MIB)
 
 
+def test_simulated_drive_that_drops_writes_fails(machine):
+    command = f"rm -f {REPORT}; penstock nvme qualify memory:profile=drops-writes --report {REPORT}"
+    status, output = machine.call("sh", command)
+    assert status == 1 and "wrong data" in output
+    assert results(machine)["write and read"] == "failed"
+
+
 @pytest.mark.parametrize("signal", ["TERM", "KILL"])
 def test_interrupted_run_gives_the_drive_back(machine, signal):
     machine.sh(f"rm -f {REPORT}")

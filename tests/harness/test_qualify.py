@@ -57,6 +57,16 @@ def test_drive_that_drops_writes_fails(penstock, state_dir, tmp_path):
     assert list(state_dir.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("shape", "words"), [("namespaces=2", "choose one with"), ("size_mib=8", "is too small")]
+)
+def test_refusal_is_no_verdict_and_leaves_no_report(penstock, tmp_path, shape, words):
+    said = penstock("nvme", "qualify", f"memory:{shape}", "--report=r.json", status=1).stderr
+
+    assert words in said and "Please send" not in said
+    assert not (tmp_path / "r.json").exists()
+
+
 def only(monkeypatch, name, step):
     monkeypatch.setattr(
         steps.Trial,

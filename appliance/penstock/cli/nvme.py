@@ -77,7 +77,7 @@ def qualify(
     namespace: int | None = options.NAMESPACE,
     load: str = option("--load TIME", "How long to verify under full load.", "60s"),
     report: Path | None = option(
-        "--report FILE", "Where to write the report. [default: qualify-DATE-TIME.json]"
+        "--report FILE", "A new file for the report. [default: qualify-DATE-TIME.json]"
     ),
     force: options.Force = False,
 ) -> None:

@@ -14,6 +14,10 @@ from penstock.specs import check_drive
 from penstock.target import Target
 
 
+class NamespaceNotChosen(PenstockError):
+    """The user must name another namespace. Nothing is wrong with the drive."""
+
+
 def check_bound(address: str) -> None:
     """Refuse a drive that the target could not attach."""
     kind, address = transport(address)
@@ -81,5 +85,5 @@ def _namespace(target: Target, controller: str, address: str, wanted: int | None
         [wanted] = bdevs
     if wanted not in bdevs:
         numbers = ", ".join(map(str, sorted(bdevs)))
-        raise PenstockError(f"{address} has namespaces {numbers}; choose one with --namespace")
+        raise NamespaceNotChosen(f"{address} has namespaces {numbers}; choose one with --namespace")
     return bdevs[wanted]

@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from penstock.errors import PenstockError
@@ -61,12 +62,14 @@ def run(
         trial.start_target()
         writer.report.target_version = trial.target.version()
         first, *others = writer.report.steps
-        if _take(first, lambda: trial.attach(namespace), trial, writer, progress):
-            try:
+        try:
+            is_attached = _take(first, partial(trial.attach, namespace), trial, writer, progress)
+            if is_attached:
                 _check_namespace(trial, address, force)
-            except PenstockError:
-                report_file.unlink()
-                raise
+        except PenstockError:
+            report_file.unlink(missing_ok=True)  # A refusal says nothing about the drive.
+            raise
+        if is_attached:
             writer.report.passed = all(
                 _take(step, trial.steps()[step.name], trial, writer, progress) for step in others
             )
@@ -106,6 +109,8 @@ def _take(
         step.result, detail = "passed", work()
     except steps.NotApplicable as reason:
         step.result, detail = "skipped", str(reason)
+    except drives.NamespaceNotChosen:
+        raise
     except (PenstockError, OSError) as error:
         step.result, detail = "failed", str(error)
     step.seconds = round(time.monotonic() - start, 1)

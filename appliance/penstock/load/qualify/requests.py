@@ -20,7 +20,7 @@ class Request:
 
     def __str__(self) -> str:
         extent = f" of {self.size_bytes} bytes at byte {self.offset}" if self.size_bytes else ""
-        return f"the request to {self.operation}{extent}"
+        return f"the {self.operation} request{extent}"
 
 
 class Blk:
