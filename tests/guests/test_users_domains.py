@@ -205,6 +205,7 @@ def test_fleet_on_another_qemu_stays_up_through_an_upgrade_and_removes_only_its_
     assert json.loads(penstock("fleet", "list", "--json").stdout) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bus", ["blk", "scsi"])
 def test_domain_with_more_vcpus_than_the_target_has_queues_starts(site, disk, bus):
     name = f"wide-{bus}"

@@ -1,5 +1,6 @@
 """Domain XML is valid for plain virsh, and keeps a user's text as text."""
 
+import re
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
@@ -145,3 +146,11 @@ def test_arguments_share_memory_only_if_all_of_it_is_in_shared_files(words, is_s
     domain = ET.fromstring(definition("vm", memory="", arguments=words.split()))
 
     assert domains.has_shared_memory(domain) == is_shared
+
+
+@pytest.mark.parametrize("bus", ["blk", "scsi"])
+@pytest.mark.parametrize(("vcpus", "queues"), [(128, []), (129, ["128"])])
+def test_queues_are_left_to_qemu_unless_it_would_ask_for_too_many(bus, vcpus, queues):
+    domain = ET.fromstring(definition("vm").replace("<os>", f"<vcpu>{vcpus}</vcpu><os>"))
+    domains.add_disk(domain, bus, Path("/run/disk"))
+    assert re.findall(r'queues="?(\d+)', domains.to_text(domain)) == queues
