@@ -10,8 +10,6 @@ import pytest
 from penstock.appliance import check
 from penstock.errors import PenstockError
 
-pytestmark = pytest.mark.optimised
-
 HEADER = "#cloud-config\n"
 CONFIG = HEADER + "penstock:\n  drives: [{name: fast, serial: S7}]\n"
 TEMPLATE = "## template: jinja\n" + CONFIG.replace("S7", "S{{ 3 + 4 }}")
@@ -82,7 +80,15 @@ REFUSED = {
     "cloud-init: Failed loading yaml blob": mime(CONFIG + "a: [\n"),
     "cloud-init cannot read this": TEMPLATE + "{% if %}\n",
     "has over 50,000 values": mime(HEADER + BOMB),
-    "first of 1,000 mistakes": HEADER + "".join(f"k{n}: 1\n" for n in range(1000)),
+    "first of 30 mistakes": HEADER + "".join(f"k{n}: 1\n" for n in range(30)),
+    "has 500 keys at its top level": HEADER + "".join(f"k{n}: 1\n" for n in range(500)),
+    "this gzip file is damaged": gzip.compress(CONFIG.encode())[:-12],
+    "a value has become 83": mime(CONFIG, CONFIG.replace("S7", "0123")),
+    "'ssh_authorised_keys' was unexpected": CONFIG
+    + "users: [{name: bob, ssh_authorised_keys: [k]}]\n",
+    ":4: write_files[0].permissions: 420 is not of type 'string'; put it in quotes": (
+        CONFIG + "write_files: [{path: /a, permissions: 0644}]\n"
+    ),
     "unpacks to over 16 MiB": gzip.compress(bytes(17 << 20), 1),
 }
 

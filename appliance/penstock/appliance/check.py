@@ -24,6 +24,8 @@ from penstock.plans import mistakes
 from penstock.util import paths, processes, text_files, units
 
 MAX_BYTES = 16 * units.MIB
+# This is more than cloud-init knows.
+MAX_KEYS = 200
 SYSTEM_PYTHON = Path("/usr/bin/python3")
 UNPACKED_CLOUD_INIT = Path(__file__).resolve().parents[3] / "build/cloud-init"
 
@@ -31,6 +33,10 @@ _TIMEOUT_S = 300
 _STAGES = ("cloud_init_modules", "cloud_config_modules", "cloud_final_modules")
 # cloud-init reads these itself, so no module's schema has them.
 _OWN_KEYS = ("merge_how", "merge_type", "launch-index", "system_info", "output", "reporting")
+_QUOTE = (
+    "in this format cloud-init reads values such as 0000:01:00.0 and 0123 as numbers; "
+    "put each address, serial and name in quotes"
+)
 _WHERE_IT_IS = "use the `penstock` of a built checkout, or of the appliance"
 
 
@@ -73,7 +79,12 @@ def check(file: Path) -> Checked:
     raw, source = _read(file), str(file)
     is_packed = user_data.is_packed(raw)
     text = user_data.applied(raw, b"")
-    section = config.parse(text, source)
+    section, root = config.parse(text, source), yaml.compose(text, yaml.BaseLoader)
+    if root and len(root.value) > MAX_KEYS:
+        raise PenstockError(
+            f"{source} has {len(root.value):,} keys at its top level, and the most is {MAX_KEYS}; "
+            "is it the right file?"
+        )
     if not (reading := _ask_cloud_init(raw, file)):
         return Checked(section, [f"cloud-init's keys were not checked; for that, {_WHERE_IT_IS}"])
     mistakes.refuse(reading.problems, lambda problem: f"{source}: cloud-init: {problem}")
@@ -83,7 +94,7 @@ def check(file: Path) -> Checked:
     document = yaml.load(reading.merged, yaml.BaseLoader) or {}
     problems, unknown = _judge_keys(document, reading.keys_by_module)
     problems += [(each.key, each.why) for each in reading.invalid]
-    describe = config.describer(source, None if is_packed else yaml.compose(text, yaml.BaseLoader))
+    describe = config.describer(source, root)
     mistakes.refuse(problems, describe)
     warnings = [describe(([key], "nothing reads this key")) for key in unknown]
     warnings += [f"{source}: only a boot can check {what}" for what in reading.unchecked]
@@ -92,8 +103,13 @@ def check(file: Path) -> Checked:
 
 def _read(file: Path) -> bytes:
     raw = text_files.read_bytes(file, "the user data", MAX_BYTES)
-    with suppress(OSError, EOFError, zlib.error), gzip.open(io.BytesIO(raw)) as unzipped:
-        if len(unzipped.read(MAX_BYTES + 1)) > MAX_BYTES:
+    if raw.startswith(user_data.GZIP_MAGIC):
+        try:
+            with gzip.open(io.BytesIO(raw)) as unzipped:
+                size_bytes = len(unzipped.read(MAX_BYTES + 1))
+        except (OSError, EOFError, zlib.error) as error:
+            raise PenstockError(f"{file}: this gzip file is damaged; compress it again") from error
+        if size_bytes > MAX_BYTES:
             most = units.format_size(MAX_BYTES)
             raise PenstockError(f"{file} unpacks to over {most}, the most for the user data")
     return raw
@@ -126,15 +142,24 @@ def _packed_section(merged: bytes, parts: list[_Part], source: str) -> Config:
     """cloud-init writes the parts anew, so the one with the section is read as written too."""
     holders = [part for part in parts if re.search(rf"(?m)^{SECTION} *:", part.text)]
     if len(holders) != 1 or any(f"{user_data.HEADER}-jsonp" in part.text for part in parts):
-        return config.parse(merged, f"{source}, as merged")
+        section = config.parse(merged, f"{source}, as merged")
+        _check_spelling(section, "\n".join(part.text for part in parts), source)
+        return section
     written = config.parse_yaml(holders[0].text.encode(), f"{source}, {holders[0].name}")
     with suppress(PenstockError):
         if config.parse(merged) == written:
             return written
-    raise PenstockError(
-        f"{source}, {holders[0].name}: in this format cloud-init reads values such as "
-        "0000:01:00.0 and 0123 as numbers; put each address, serial and name in quotes"
-    )
+    raise PenstockError(f"{source}, {holders[0].name}: {_QUOTE}")
+
+
+def _check_spelling(section: Config, written: str, source: str) -> None:
+    """Fail if the merge has made a name or a serial that no part spells."""
+    values = [value for it in section.drives for value in (it.name, it.serial)]
+    values += [value for it in section.disks for value in (it.name, it.serial)]
+    values += [it.name for it in section.pools]
+    for value in filter(None, values):
+        if not re.search(rf"(?<!\w){re.escape(value)}(?!\w)", written):
+            raise PenstockError(f"{source}: a value has become {value}: {_QUOTE}")
 
 
 def _judge_keys(

@@ -79,7 +79,7 @@ def _validate(merged: str) -> dict[str, Any]:
     schema, (validator, formats) = schemas.get_schema(), schemas.get_jsonschema_validator()
     config = import_module("cloudinit.util").load_yaml(merged, {})
     invalid = [
-        {"key": list(error.path), "why": error.message}
+        _explain(error, schemas.SchemaDeprecationError)
         for error in validator(schema, format_checker=formats()).iter_errors(config)
         if error.path and not isinstance(error, schemas.SchemaDeprecationError)
     ]
@@ -89,6 +89,21 @@ def _validate(merged: str) -> dict[str, Any]:
         if name.startswith("cc_") or name == "base_config"
     }
     return {"invalid": invalid, "keys_by_module": keys}
+
+
+def _explain(error: Any, deprecation: type) -> dict[str, Any]:
+    """Of the forms that a value may take, describe the one to which it comes closest."""
+    causes = [
+        each
+        for each in error.context
+        if (each.path or each.validator != "type") and not isinstance(each, deprecation)
+    ]
+    if causes:
+        closest = max(causes, key=lambda it: (len(it.path), it.validator == "additionalProperties"))
+        return _explain(closest, deprecation)
+    wants_text = (error.validator, error.validator_value) == ("type", "string")
+    fix = "; put it in quotes" if wants_text and isinstance(error.instance, int | float) else ""
+    return {"key": list(error.absolute_path), "why": error.message + fix}
 
 
 def main(source: str, meta_data: str, *folders: str) -> None:

@@ -188,7 +188,8 @@ def parse_yaml(text: bytes, source: str) -> Config:
         document = loader.construct_document(root) if root else None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise PenstockError(f"{source}:{line}: this is not valid YAML: {error.problem}") from error
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise PenstockError(f"{source}:{line}: this is not valid YAML: {cause}") from error
     except yaml.YAMLError as error:
         raise PenstockError(f"{source}: this is not UTF-8 text; save it as UTF-8") from error
     if root is None:

@@ -3,10 +3,11 @@
 import re
 
 HEADER = "#cloud-config"
+GZIP_MAGIC = b"\x1f\x8b"
 
 _PLAIN = re.compile(rb"\s*#cloud-config(?!-archive|-jsonp)", re.IGNORECASE)
 _PACKED = re.compile(
-    rb"\x1f\x8b|(?s:.){0,4096}mime-version:"
+    GZIP_MAGIC + rb"|(?s:.){0,4096}mime-version:"
     rb"|\s*(#!|#include|#cloud-config-|#cloud-boothook|#part-handler|## template:)",
     re.IGNORECASE,
 )
