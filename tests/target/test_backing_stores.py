@@ -6,8 +6,8 @@ import pytest
 
 from penstock.target import RpcError
 
-from ..framework.mock_guest import blk, scsi
 from ..framework.lvols import Store
+from ..framework.mock_guest import blk, scsi
 from ..framework.mock_guest.device import DiskError
 from ..framework.mock_guest.memory import KIB, MIB
 from ..framework.mock_guest.ring import Framing

@@ -45,6 +45,14 @@ def test_upgrade_in_place_keeps_guests_and_their_data(start_earlier, kind):
     assert rig.connect(idle).read(0, 512) == bytes(512)
 
 
+def test_every_feature_of_the_earlier_release_is_still_offered(start_earlier, start, kind):
+    """QEMU refuses to migrate or restore a guest that has accepted a feature which is gone."""
+    earlier = start_earlier()
+    features = earlier.guest(kind).features
+    assert earlier.stop() == 0
+    assert start().guest(kind).features & features == features
+
+
 @pytest.mark.parametrize("stack", ["split-aio", "thin-aio", "clone-uring"])
 def test_state_and_requests_in_flight_survive_a_crash(start_earlier, start, folder, kind, stack):
     flags = {"extra_args": ["--state-dir", str(folder / "state")]}

@@ -201,14 +201,13 @@ def test_files_whose_requests_are_stuck_leave_room_for_another(stallable, rig):
     data, stuck = noise(4096), []
     for number in range(12):
         file = make_file(mount / f"{number}.img", MIB)
-        guest = rig.guest("blk", rig.call("bdev_aio_create", name=file.name, filename=file), ring_size=512)
-        guest.write(0, bytes(MIB // 2))
-        guest.flush()
-        stuck.append(guest)
+        bdev = rig.call("bdev_aio_create", name=file.name, filename=file)
+        stuck.append(rig.guest("blk", bdev, ring_size=512))
     healthy = rig.guest("blk", rig.bdev("aio"))
     with stalled():
-        # The first half overwrite, and wait in the kernel. The others allocate, and are deferred.
-        offsets = range(MIB // 4, 3 * MIB // 4, 4096)
+        # These allocate, so other threads submit them. Overwrites would fill the drive's own queue
+        # from the reactor, and Linux then blocks the caller even if it has asked not to wait.
+        offsets = range(0, MIB // 2, 4096)
         writes = [guest.begin_write(at, data) for guest in stuck for at in offsets]
         wait_until(lambda: sum(map(rig.in_flight, stuck)) == len(writes))
         assert round_trips(healthy) and round_trips(healthy, 4096)
@@ -216,7 +215,7 @@ def test_files_whose_requests_are_stuck_leave_room_for_another(stallable, rig):
     for write in writes:
         write.result()
     for guest in stuck:
-        assert_same(guest.read(MIB // 4, MIB // 2), data * len(offsets))
+        assert_same(guest.read(0, MIB // 2), data * len(offsets))
 
 
 @pytest.fixture

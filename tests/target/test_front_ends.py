@@ -107,6 +107,39 @@ def test_cloud_hypervisor_gets_each_dirty_page_in_the_log_that_it_has_replaced(s
         assert {it for it in guest.take_dirty_pages() if it >= 512 * MIB} == {page}
 
 
+def topology(guest):
+    """The physical block, the offset of the first one, and the least efficient write, in bytes."""
+    if isinstance(guest, blk.Blk):
+        assert guest.features & blk.F_TOPOLOGY
+        block, exponent, first, least = struct.unpack("<IBBH", guest.config(20, "8s"))
+    else:
+        capacity = guest.command(scsi.cdb16(0x9E, 0, 32, flags=0x10), room=32)
+        block, exponent, first = struct.unpack_from(">IxBH", capacity, 8)
+        first &= 0x3FFF
+        (least,) = struct.unpack_from(">H", guest.command(scsi.inquiry(0xB0), room=255), 6)
+    return block << exponent, block * first, block * least
+
+
+@pytest.mark.parametrize(
+    ("stack", "expected"),
+    [
+        ("malloc", (512, 0, 0)),
+        ("nvme:512e", (4 * KIB, 0, 4 * KIB)),
+        ("thin-nvme:512e", (4 * KIB, 0, 4 * KIB)),
+        ("nvme:large-unit", (4 * KIB, 0, 64 * KIB)),
+    ],
+)
+def test_guest_is_told_the_drives_physical_block(shared_rig, kind, stack, expected):
+    assert topology(shared_rig.guest(kind, shared_rig.bdev(stack))) == expected
+
+
+def test_guest_is_told_where_physical_blocks_begin_on_a_split(shared_rig, kind):
+    shape = {"num_blocks": 2 * 1025, "block_size": 512, "physical_block_size": 4 * KIB}
+    base = shared_rig.call("bdev_null_create", **shape)
+    _, part = shared_rig.call("bdev_split_create", base_bdev=base, split_count=2)
+    assert topology(shared_rig.guest(kind, part)) == (4 * KIB, 7 * 512, 4 * KIB)
+
+
 def pause(guest):
     """Stops the rings as QEMU does. Returns the function that resumes them."""
     bases = {index: guest.stop_ring(index) for index in guest.rings}
