@@ -66,14 +66,15 @@ def test_file_disks_on_several_reactors_fit_the_kernels_default_aio_quota(start,
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     rig, guests = start(cores=CORES), []
-    for _ in range(count):
-        bdev = rig.bdev("aio", size=64 * KIB)
-        guests.append(rig.guest("blk", bdev, queues=2, memory=Memory([Region(0, MIB)])))
+    for number in range(count):
+        # A second queue for all 1,000 would take the daemon past 20,000 descriptors.
+        bdev, queues = rig.bdev("aio", size=64 * KIB), 2 if number < 300 else 1
+        guests.append(rig.guest("blk", bdev, queues=queues, memory=Memory([Region(0, MIB)])))
     blocks = [noise(4 * KIB) for _ in guests]
     writes = [
-        guest.begin_write(4 * KIB * queue, data, queue=queue)
+        guest.begin_write(4 * KIB * half, data, queue=half % guest.queue_count)
         for guest, data in zip(guests, blocks, strict=True)
-        for queue in (0, 1)
+        for half in (0, 1)
     ]
     for write in writes:
         write.result()

@@ -48,7 +48,7 @@ pub fn or_from_reserve<T>(open: impl Fn() -> io::Result<T>) -> io::Result<T> {
 
 fn advice() -> String {
     format!(
-        "penstockd may have only {} files open, and a connected disk takes up to 22; raise the \
+        "penstockd may have only {} files open, and a connected disk takes 20 or more; raise the \
          hard limit (ulimit -Hn, or LimitNOFILE= in its unit) and restart it",
         getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
     )
