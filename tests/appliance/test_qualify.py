@@ -77,7 +77,7 @@ def test_bound_drive_with_data_needs_force_and_stays_bound(machine):
     before = machine.file(USED, 2).read_bytes()
 
     status, output = machine.call("sh", qualify(machine, USED, "--namespace 2"))
-    assert status == 1 and "holds data (ext" in output
+    assert status == 1 and "holds data (an ext2, ext3 or ext4 file system)" in output
     assert machine.file(USED, 2).read_bytes() == before
 
     assert "has passed" in machine.sh(qualify(machine, USED, "--namespace 2 --force"))
