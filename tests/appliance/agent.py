@@ -4,6 +4,7 @@ One process does all the work, since starting Python on an emulated CPU takes se
 """
 
 import hashlib
+import importlib
 import json
 import mmap
 import os
@@ -151,6 +152,7 @@ def serve():
             if not (line := lines.readline()):
                 os._exit(0)  # Without waiting for calls in the background.
             name, *arguments = json.loads(line)
+            importlib.invalidate_caches()  # A stock host gets the package after its boot.
             try:
                 answer = {"result": globals()[name](*arguments)}
             except Exception:
