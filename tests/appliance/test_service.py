@@ -97,8 +97,12 @@ def verify(disk, user=QEMU_USER, seconds=1):
 
 
 def create(machine, disk, *flags):
-    """Create a disk, and admit QEMU's user as `penstock disk attach` does."""
     machine.penstock("disk", "create", disk, *flags)
+    admit_qemu(machine, disk)
+
+
+def admit_qemu(machine, disk):
+    """Let QEMU's user open a disk's socket, as `penstock disk attach` does."""
     uid = int(machine.sh(f"id -u {QEMU_USER}"))
     machine.rpc("penstock_vhost_set_socket_access", ctrlr=disk, uid=uid)
 
@@ -199,7 +203,7 @@ def test_reload_keeps_a_guest_and_the_user(machine):
     assert user_of(machine) == "penstock"
     # The target judges each guest by its process, which is another user's.
     (local,) = machine.rpc("vhost_get_controllers", name="local")
-    assert "not a QEMU that libvirt started" in json.dumps(local)
+    assert local["backend_specific"]["block"]["data_path_reason"].startswith("penstock-perf")
     machine.sh("kill $(cat /run/load)")
     status, output = machine.call("finish", job)
     assert status == 130, output
@@ -240,7 +244,16 @@ def test_ceph_image_is_served(machine):
     put(machine, "/etc/ceph/ceph.conf", f"[global]\nmon_host = {cluster['mon_host']}\n")
     put(machine, keyring, f"[client.penstock]\nkey = {cluster['key']}\n")
     machine.sh(f"chgrp penstock {keyring} && chmod 640 {keyring}")
-    create(machine, "rbd", "--rbd", f"vms/{cluster['image']}", "--ceph-user", "penstock")
+
+    def is_created():
+        flags = ["--rbd", f"vms/{cluster['image']}", "--ceph-user", "penstock"]
+        status, output = machine.call("penstock", "disk", "create", "rbd", *flags)
+        # On an emulated CPU, the first connection may take longer than the target waits.
+        assert status == 0 or "timed out" in output, output
+        return status == 0
+
+    wait_until(is_created, "the disk", DEADLINE_S)
+    admit_qemu(machine, "rbd")
     machine.sh(verify("rbd"))
     await_idle(machine)
     machine.penstock("disk", "delete", "rbd")
