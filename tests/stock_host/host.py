@@ -55,12 +55,11 @@ class StockHost(Vm):
             shutil.copytree(HERE.parent / "framework/mock_guest", self.share / "mock_guest")
             overlay = ["-f", "qcow2", "-F", "raw", "-b", image.root, self.root]
             processes.run("qemu-img", "create", *overlay)
+        # With -icount, TCG delivers an interrupt that KVM injects twice, and its guest deadlocks.
         self.start(
             [
                 ("-machine", "q35,accel=tcg,kernel-irqchip=split,sata=off,smbus=off"),
                 ("-m", "2048"),
-                # The guest's clock counts instructions, so a busy machine causes no time-outs.
-                ("-icount", "shift=2"),
                 ("-kernel", image.kernel),
                 ("-initrd", image.initrd),
                 ("-append", KERNEL_ARGUMENTS),
@@ -105,11 +104,11 @@ class StockHost(Vm):
         boot = f'kernel={IMAGES}/kernel,initrd={IMAGES}/initrd,kernel_args="{arguments}"'
         self.sh(
             f"cd {IMAGES} && cp -n /mnt/share/kernel /mnt/share/initrd . && "
-            f"qemu-img create -f qcow2 -F raw -b /dev/vdb {name}.qcow2"
+            f"dd if=/dev/vdb of={name}.raw bs=1M iflag=direct oflag=direct conv=sparse"
         )
         self.type(
             f"sudo virt-install --name {name} --osinfo debian11 --memory 384 --vcpus 1 --import "
-            f"--disk {IMAGES}/{name}.qcow2 --boot {shlex.quote(boot)} --network none "
+            f"--disk {IMAGES}/{name}.raw --boot {shlex.quote(boot)} --network none "
             "--graphics none --noautoconsole"
         )
 
