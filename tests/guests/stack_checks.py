@@ -1,6 +1,7 @@
 """What a fleet must show on any stack."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from penstock.fleets import lifecycle
@@ -34,7 +35,12 @@ def check_stack(stack, target_spec, verify, leftovers, *, counts=True, **keys):
         threads = [worker.pid for worker in state.workers]
         if server := lifecycle.server_of(state):
             threads = [int(task.name) for task in Path(f"/proc/{server.pid}/task").iterdir()]
-        assert set(state.target_cores) in [os.sched_getaffinity(thread) for thread in threads]
+        placements = []
+        for thread in threads:
+            # The thread of an RPC client ends soon after its call.
+            with suppress(ProcessLookupError):
+                placements.append(os.sched_getaffinity(thread))
+        assert set(state.target_cores) in placements
         limit = cgroups.show(state.cgroup)
         assert (limit and limit.cpu_percent) == target_spec.cpu_limit
         fleet.check_alive()

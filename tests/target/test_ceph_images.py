@@ -7,6 +7,7 @@ import socket
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -398,9 +399,13 @@ def test_images_and_a_store_last_through_upgrades_and_a_crash(start_saving, clus
 
 def test_cephs_threads_keep_off_the_reactors_core_unless_told(rig, cluster, create):
     def cores_of_threads():
-        tasks = (rig.proc / "task").iterdir()
-        ours = [task for task in tasks if (task / "comm").read_text().startswith(("msgr", "rbd"))]
-        return {frozenset(os.sched_getaffinity(int(task.name))) for task in ours}
+        found = set()
+        for task in (rig.proc / "task").iterdir():
+            # The thread of an RPC client ends soon after its call.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if (task / "comm").read_text().startswith(("msgr", "rbd")):
+                    found.add(frozenset(os.sched_getaffinity(int(task.name))))
+        return found
 
     allowed = frozenset(os.sched_getaffinity(0))
     reactor = min(allowed)
