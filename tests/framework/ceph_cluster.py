@@ -11,14 +11,14 @@ import sys
 import tempfile
 import uuid
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from penstock.util import processes
 
 # Ceph's bindings come only as the distribution's packages, which a virtual environment hides.
+# They are imported where they are used, since runs without Ceph collect this file too.
 sys.path.append("/usr/lib/python3/dist-packages")
-import rados
-import rbd
 
 POOL, USER = "vms", "penstock"
 TIMEOUT_S = 120
@@ -98,13 +98,14 @@ class Cluster(ExitStack):
         self._daemons = [self._make_and_run("mon", "a", "--monmap", monmap)]
         limits = ("client_mount_timeout", "rados_mon_op_timeout", "rados_osd_op_timeout")
         options = {"rbd_cache": "false", **dict.fromkeys(limits, str(TIMEOUT_S))}
+        rados, self.rbd = import_module("rados"), import_module("rbd")
         self._admin = self.enter_context(rados.Rados(conffile=str(self.conf), conf=options))
         self.command("osd new", uuid=osd)
         self._daemons.append(self._make_and_run("osd", "0", "--osd-uuid", osd))
         self.command("osd pool create", pool=POOL, pg_num=1)
         self._admin.wait_for_latest_osdmap()
         self.pool = self.enter_context(self._admin.open_ioctx(POOL))
-        rbd.RBD().pool_init(self.pool, False)
+        self.rbd.RBD().pool_init(self.pool, False)
 
     def _make_and_run(self, kind, name, *making):
         (self.folder / kind).mkdir()
@@ -120,12 +121,12 @@ class Cluster(ExitStack):
 
     def new_image(self, size, **options):
         name = f"image{next(self._numbers)}"
-        rbd.RBD().create(self.pool, name, size, **options)
+        self.rbd.RBD().create(self.pool, name, size, **options)
         return name
 
     def open(self, image, read_only=True):
         """The image as another client sees it."""
-        return rbd.Image(self.pool, image, read_only=read_only)
+        return self.rbd.Image(self.pool, image, read_only=read_only)
 
     def access(self):
         """The parameters of `bdev_rbd_create` that reach the pool by the files."""

@@ -13,7 +13,7 @@ import pytest
 
 from penstock.target import RpcError
 
-from ..framework.ceph_cluster import POOL, USER, Cluster, new_key, rbd
+from ..framework.ceph_cluster import POOL, USER, Cluster, new_key
 from ..framework.exports import Export, works
 from ..framework.mock_guest.device import DiskError
 from ..framework.mock_guest.memory import KIB, MIB
@@ -227,7 +227,7 @@ def test_second_targets_guest_is_refused_and_a_slow_writer_is_not_fenced(
     finally:
         rig.process.send_signal(signal.SIGCONT)
     assert f'a guest on host "{socket.gethostname()}"' in other.log()
-    with cluster.open(image, read_only=False) as foreign, pytest.raises(rbd.ReadOnlyImage):
+    with cluster.open(image, read_only=False) as foreign, pytest.raises(cluster.rbd.ReadOnlyImage):
         foreign.write(bytes(512), 0)
     here.write(4 * MIB, data := noise(4096))
 
@@ -313,8 +313,8 @@ def test_image_or_cluster_that_only_has_the_same_name_is_refused(
     served = rig.serve("blk", create(rig))
     (saved,) = (it["params"] for it in rig.config()["bdev"] if it["method"] == "bdev_rbd_create")
     assert rig.stop() == 0
-    rbd.RBD().rename(cluster.pool, image, f"{image}-old")
-    rbd.RBD().create(cluster.pool, image, DISK_BYTES)
+    cluster.rbd.RBD().rename(cluster.pool, image, f"{image}-old")
+    cluster.rbd.RBD().create(cluster.pool, image, DISK_BYTES)
 
     rig = start_saving()
 
@@ -322,8 +322,8 @@ def test_image_or_cluster_that_only_has_the_same_name_is_refused(
     assert "another image than before" in rig.call("penstock_state_get_pending")[0]["error"]
     with pytest.raises(RpcError, match="another cluster than before"):
         other.call("bdev_rbd_create", **saved | {"penstock_fsid": str(uuid.uuid4())})
-    rbd.RBD().remove(cluster.pool, image)
-    rbd.RBD().rename(cluster.pool, f"{image}-old", image)
+    cluster.rbd.RBD().remove(cluster.pool, image)
+    cluster.rbd.RBD().rename(cluster.pool, f"{image}-old", image)
     assert rig.call("penstock_state_retry") == []
     assert round_trips(rig.connect(served))
 
