@@ -46,6 +46,25 @@ def test_requests_that_were_overtaken_are_done_again_and_no_others(start, kind):
 
 
 @either_format
+def test_ring_that_is_larger_than_qemu_announced_is_served_and_recovered(start, kind):
+    """Debian 13's QEMU asks for a region for rings of 128 entries, and its guests use 1,024."""
+    rig = start()
+    guest = slow_writer(rig, kind, queues=2, ring_size=1024, start=False)
+    guest.share_inflight(keep=False, ring_size=128)
+    guest.start()
+    blocks, writes = [noise(512) for _ in range(300)], []
+    for n, block in enumerate(blocks):
+        writes.append(guest.begin_write(n * 512, block, queue=n % 2))
+        if n % 50 < 2:
+            guest.read(0, 512, queue=n % 2)
+    killed_and_restarted(rig, start)
+    guest.recover()
+    for write in writes:
+        write.result()
+    assert guest.read(0, len(blocks) * 512) == b"".join(blocks)
+
+
+@either_format
 def test_death_during_recovery_loses_nothing(start, kind):
     rig = start()
     guest = slow_writer(rig, kind)
@@ -106,9 +125,11 @@ def test_region_of_the_first_layout_is_understood(rig, ring_format):
         guest.memory.store16(ring.used + 2, 6)
     lines = (Path(__file__).parent / f"fixtures/inflight-{ring_format}-v1.txt").read_text()
     words = [int(it, 16) for line in lines.splitlines() if line[0] != "#" for it in line.split()]
-    description, fd = guest.inflight
-    assert struct.unpack_from("=Q", description) == (8 * len(words),)
-    os.pwrite(fd, struct.pack(f"={len(words)}Q", *words), 0)
+    # The first release made the region no larger than two rings of eight entries need.
+    fd = os.memfd_create("in-flight")
+    os.write(fd, struct.pack(f"={len(words)}Q", *words))
+    os.close(guest.inflight[1])
+    guest.inflight = struct.pack("=QQHH4x", 8 * len(words), 0, 2, 8), fd
 
     guest.recover()
 

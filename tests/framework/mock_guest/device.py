@@ -64,14 +64,14 @@ class Device:
         self.send_memory_table()
         self.share_inflight(keep=keep_inflight)
 
-    def share_inflight(self, *, keep):
+    def share_inflight(self, *, keep, ring_size=None):
         """Give the target the in-flight region, which is a new one after a reset."""
         if not self.features & protocol.F_PROTOCOL:
             return
         if not keep:
             self._drop_inflight()
             queues = self.first_request_queue + self.queue_count
-            request = struct.pack("=QQHH4x", 0, 0, queues, self.ring_size)
+            request = struct.pack("=QQHH4x", 0, 0, queues, ring_size or self.ring_size)
             self.inflight = self.link.ask_descriptor(Message.GET_INFLIGHT_FD, request)
         description, fd = self.inflight
         self.link.tell(Message.SET_INFLIGHT_FD, description, [fd])

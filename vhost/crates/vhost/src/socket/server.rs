@@ -186,7 +186,8 @@ impl Server {
     fn try_accept(&mut self) -> io::Result<()> {
         let ((socket, _), name) = (self.listener.get().accept()?, &self.context.settings.name);
         if let Err(refusal) = peer::check_domain(&socket, &self.domains()) {
-            if self.context.may_log() {
+            // `penstock disk attach` tries the socket from a process that ends at once.
+            if refusal != peer::Refusal::Ended && self.context.may_log() {
                 tracing::warn!("{name}: {refusal}");
             }
             return Ok(());

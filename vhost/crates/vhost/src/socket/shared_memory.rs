@@ -172,7 +172,12 @@ impl SharedMemory {
     pub fn inflight_of(&self, queue: usize, format: Format) -> Option<Inflight> {
         let (spec, file) =
             self.inflight.as_ref().filter(|(spec, _)| queue < spec.queue_count.into())?;
-        Inflight::new(&file.mapping, format, queue, spec.queue_size)
+        // A region that an earlier release made has room only for the size that was asked for.
+        let is_roomy = [format, Format::Packed]
+            .into_iter()
+            .any(|made_for| spec.range.size_bytes == inflight_bytes(*spec, made_for));
+        let ring_size = if is_roomy { inflight_ring_size(*spec) } else { spec.queue_size };
+        Inflight::new(&file.mapping, format, queue, ring_size)
     }
 
     /// Fails once any access has met a page that the peer has taken away.
@@ -185,10 +190,20 @@ impl SharedMemory {
     }
 }
 
+/// The ring size that a new in-flight region has room for. QEMU asks for its `queue-size`, but lets
+/// the guest use a ring of up to 1,024 entries, and some versions offer that by default.
+fn inflight_ring_size(spec: InflightSpec) -> u16 {
+    const QEMU_MAX_RING_SIZE: u16 = 1024;
+    spec.queue_size.max(QEMU_MAX_RING_SIZE)
+}
+
+fn inflight_bytes(spec: InflightSpec, format: Format) -> u64 {
+    (usize::from(spec.queue_count) * Inflight::bytes(format, inflight_ring_size(spec))) as u64
+}
+
 /// Makes an empty in-flight region for the queues of `spec`. One for packed rings fits split ones.
 pub fn new_inflight(spec: InflightSpec, format: Format) -> Result<(InflightSpec, OwnedFd), Error> {
-    let size_bytes =
-        (usize::from(spec.queue_count) * Inflight::bytes(format, spec.queue_size)) as u64;
+    let size_bytes = inflight_bytes(spec, format);
     let make = || {
         let fd =
             memfd_create("penstock-inflight", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
