@@ -213,3 +213,18 @@ def test_autostarted_guest_finds_its_data_after_a_reboot_of_the_host(host):
     host.await_guest(VM)
     verify_io(host, "data", "--verify_only")
     verify_io(host, "data")
+
+
+def test_service_as_its_own_user_serves_a_disk_only_to_its_domain(host, other):
+    host.virsh(f"destroy {VM}")
+    host.sh("chown penstock /srv/data.raw")
+    host.penstock("service", "run-as", "penstock")
+
+    host.virsh(f"start {other} --paused")
+    [theirs] = host.rpc("vhost_get_controllers", name="theirs")
+    host.virsh(f"destroy {other}")
+    assert theirs["sessions"]
+
+    [ours] = host.rpc("penstock_disk_list", name="data")
+    host.rpc("penstock_disk_set_domain", name="theirs", domain=ours["domain"], replace=True)
+    assert "refuses this domain" in refusal(host, f"virsh start {other} --paused")
