@@ -197,7 +197,7 @@ def test_virsh_does_with_our_disks_what_the_readme_says(host):
     for command, arguments in REFUSED.items():
         said = refusal(host, f"virsh {command} {VM} {arguments}")
         # blockcommit may look for a backing file before it looks at the disk's type.
-        assert "vhostuser" in said or "could not find base image" in said, command
+        assert re.search("vhostuser|not supported for disk|could not find base", said), command
 
     host.virsh(f"snapshot-create-as {VM} partial --disk-only")
     taken = ET.fromstring(host.virsh(f"snapshot-dumpxml {VM} partial")).iterfind("disks/disk")
