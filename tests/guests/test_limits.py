@@ -7,7 +7,7 @@ import pytest
 
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle, limits
-from penstock.load import fio
+from penstock.load import fio, fio_servers
 from penstock.specs import FleetSpec, LimitSpec, LoadSpec, TargetSpec
 from penstock.util.units import KIB, MIB
 from penstock.vm import guest_limits
@@ -29,7 +29,7 @@ def fleet(request, state_dir):
 @pytest.fixture(scope="module")
 def server(fleet):
     [member] = fleet.state.members
-    return fio.start_server(fleet.guests[0], member.serial)
+    return fio_servers.start_server(fleet.guests[0], member.serial)
 
 
 def iops_now(fleet):

@@ -144,7 +144,7 @@ def booted(monkeypatch):
         return [fio.Outcome(sample("", min(1000, 5500 / len(servers))).read) for _ in servers]
 
     monkeypatch.setattr(lifecycle, "running_fleet", boot)
-    monkeypatch.setattr("penstock.plans.vhost.kind.LocalFleet", fleet)
+    monkeypatch.setattr("penstock.plans.vhost.testbed.LocalFleet", fleet)
     monkeypatch.setattr(fio, "measure", measure)
     monkeypatch.setattr(preflight, "before_boot", lambda *_: None)
     monkeypatch.setattr(preflight, "refusals", lambda *_: [])

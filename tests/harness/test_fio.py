@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.load import cpu_use, fio, fio_bridge, fio_jobs
+from penstock.load import cpu_use, fio, fio_bridge, fio_jobs, fio_servers
 from penstock.specs import LoadSpec
 from penstock.util import histograms, processes, waiting
 
@@ -68,7 +68,7 @@ def servers(tmp_path):
             start_channel(stack, channel, own)
             guest = SimpleNamespace(name=name, pid=process.pid, failure=PenstockError)
             (disk := tmp_path / name).write_bytes(bytes(1 << 20))
-            started.append(fio.Server(guest, channel, SimpleNamespace(path=str(disk))))
+            started.append(fio_servers.Server(guest, channel, SimpleNamespace(path=str(disk))))
             stack.callback(send, started[-1], signal.SIGKILL)
         wait_until(lambda: len(list(tmp_path.glob("*.sock"))) == 3)
         yield started
@@ -85,11 +85,11 @@ def test_what_a_broken_connection_left_in_the_channel_does_not_reach_the_next(se
 
 
 def test_guest_in_which_nothing_listens_drops_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(fio, "_FIRST_ANSWER_TIMEOUT_S", 1)
+    monkeypatch.setattr(fio_servers, "_FIRST_ANSWER_TIMEOUT_S", 1)
     guest, disk = SimpleNamespace(name="vm-0"), SimpleNamespace(path="/dev/vdb")
 
     with socket.create_server(str(tmp_path / "port"), family=socket.AF_UNIX):
-        (outcome,) = fio.measure([fio.Server(guest, tmp_path / "port", disk)], load(1))
+        (outcome,) = fio.measure([fio_servers.Server(guest, tmp_path / "port", disk)], load(1))
 
     assert "hung up" in outcome.dropped
 

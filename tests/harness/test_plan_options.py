@@ -7,12 +7,12 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
 from penstock.plans import capacity, loader, scaler
-from penstock.plans.vhost import matrix, preflight
+from penstock.plans.vhost import estimates, matrix, scaling
 from penstock.storage import files
 from penstock.util.units import GIB, MIB
 from penstock.vm import fleet_storage
 
-LAPTOP = preflight.Resources(
+LAPTOP = scaling.Resources(
     cores=2,
     kvm=False,
     memory_bytes=22 * GIB,
@@ -20,7 +20,7 @@ LAPTOP = preflight.Resources(
     storage_bytes=50 * GIB,
     obstacles={"kernel/vhost-scsi": Obstacle("no module", "load it")},
 )
-SERVER = preflight.Resources(
+SERVER = scaling.Resources(
     cores=112, kvm=True, memory_bytes=64 * GIB, hugepage_bytes=300 * GIB, storage_bytes=2000 * GIB
 )
 WITH_GUESTS = ["core-scaling", "rate-limit", "per-drive", "capacity", "demo"]
@@ -31,7 +31,7 @@ def shipped(name, *settings):
 
 
 def shrink(plan, pinned=(), host=LAPTOP):
-    return scaler.shrink(plan, lambda each: preflight.fit(each, host), pinned)
+    return scaler.shrink(plan, lambda each: scaling.fit(each, host), pinned)
 
 
 def shapes(plan):
@@ -102,8 +102,8 @@ def test_scaled_plan_fits_a_small_host_and_every_change_is_listed(name):
     small, changes = shrink(plan, host=LAPTOP.model_copy(update={"memory_bytes": 3 * GIB}))
 
     assert all(cores == 1 and vms <= 4 for cores, vms in shapes(small))
-    assert max(cost.memory_bytes for cost in preflight.costs(small)) < 3 * GIB
-    assert sum(cost.seconds for cost in preflight.costs(small)) < 20 * 60
+    assert max(cost.memory_bytes for cost in estimates.costs(small)) < 3 * GIB
+    assert sum(cost.seconds for cost in estimates.costs(small)) < 20 * 60
     assert (small.load.pattern, small.load.queue_depth) == (
         plan.load.pattern,
         plan.load.queue_depth,

@@ -11,7 +11,7 @@ import pytest
 from penstock import results
 from penstock.fleets.layout import per_host
 from penstock.plans import scaler
-from penstock.plans.vhost import matrix, preflight
+from penstock.plans.vhost import matrix, scaling
 from penstock.specs import VhostPlan
 from penstock.util import host_names
 from penstock.util.units import GIB
@@ -87,7 +87,7 @@ def test_guests_are_dealt_out_in_turn_with_their_stacks():
 
 def test_scaling_fills_every_host():
     sizes = {"memory_bytes": 64 * GIB, "hugepage_bytes": 0, "storage_bytes": 64 * GIB}
-    fit = partial(preflight.fit, host=preflight.Resources(cores=4, kvm=False, **sizes))
+    fit = partial(scaling.fit, host=scaling.Resources(cores=4, kvm=False, **sizes))
     alone, three = (VhostPlan(hosts=hosts, fleet={"vms": 100}) for hosts in ([], ["a", "b", "c"]))
 
     vms = [scaler.shrink(plan, fit)[0].fleet.vms for plan in (alone, three)]

@@ -14,7 +14,7 @@ from penstock.errors import NotFound, PenstockError
 from penstock.fleets import lifecycle
 from penstock.fleets.lifecycle import Fleet
 from penstock.host import cgroups
-from penstock.load.fio import Server
+from penstock.load.fio_servers import Server
 from penstock.specs import RATES, LimitSpec
 from penstock.storage import disks, qos
 from penstock.storage.disks import Disk

@@ -3,18 +3,12 @@
 A guest that returns no figures has dropped out, and the other guests keep theirs.
 """
 
-import inspect
 import json
 import math
 import os
 import re
-import secrets
-import select
-import socket
 import subprocess
 import tempfile
-import threading
-import xml.etree.ElementTree as ET
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -22,26 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from penstock.errors import PenstockError
-from penstock.load import fio_bridge, fio_jobs, perf
+from penstock.load import fio_jobs, perf
 from penstock.load.fio_jobs import Options
+from penstock.load.fio_servers import AnyServer, Relay
 from penstock.results.models import Flow
 from penstock.specs import LoadSpec
 from penstock.util import processes, waiting
-from penstock.vm import guest_definition, guest_limits
-from penstock.vm.guests import Guest, GuestDisk
 
-_PID_FILE = "/run/fio-server.pid"
-_SERVER_SOCKET = "/run/fio-server.sock"
-# The script's arguments are the port's name, the bridge's source, fio's socket and fio's command.
-_START_SCRIPT = """
-    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3
-    shift 3
-    name=${name%/name}
-    exec >/dev/console 2>&1 3<>"/dev/${name##*/}"
-    "$@" 3>&-
-    setsid python3 -IS -c "$bridge" "$socket" <&3 &
-    until [ -S "$socket" ]; do sleep 0.1; done
-"""
 _REPORTING_S = 60
 _REFUSAL = re.compile(r"^.*(?:Bad option|failed parsing|version mismatch)", re.MULTILINE)
 # The client gives up on a server that takes 5 s to answer, as one of many emulated guests may.
@@ -55,57 +36,6 @@ _MEASURING_OPTIONS: Options = {
     "clat_percentiles": 0,
     "disk_util": 0,
 }
-
-_CONNECT_TIMEOUT_S = 10
-# QEMU accepts a connection even if nothing in the guest listens, as after a reboot.
-_FIRST_ANSWER_TIMEOUT_S = 300
-
-
-@dataclass(frozen=True)
-class Server:
-    """A guest's fio server, and the disk that it tests."""
-
-    guest: Guest
-    socket: Path
-    disk: GuestDisk
-
-
-@dataclass(frozen=True)
-class RemoteGuest:
-    name: str
-    host: str
-
-    def failure(self, what: str) -> PenstockError:
-        return PenstockError(f"{self.name} on {self.host} {what}")
-
-
-@dataclass(frozen=True)
-class RemoteServer:
-    """A remote guest's fio server, which SSH forwards to a Unix socket of this host."""
-
-    guest: RemoteGuest
-    socket: Path
-    disk: GuestDisk
-
-
-AnyServer = Server | RemoteServer
-
-
-def start_server(guest: Guest, serial: str) -> Server:
-    """Start a fio server in the guest, inside the cgroup that limits apply to."""
-    channel = guest_definition.fio_socket_of(ET.fromstring(guest.domain.XMLDesc()))
-    if channel is None:
-        raise PenstockError(f"{guest.name} has no channel for fio; bring its fleet up again")
-    disk = guest.find_disk(serial)
-    # Linux picks an I/O scheduler by the number of queues, which would skew a comparison.
-    guest.shell('echo none >"/sys/dev/block/$1/queue/scheduler"', disk.number)
-    guest_limits.create(guest)
-    server = guest_limits.inside(
-        "fio", f"--server=sock:{_SERVER_SOCKET}", f"--daemonize={_PID_FILE}"
-    )
-    bridge = inspect.getsource(fio_bridge)
-    guest.shell(_START_SCRIPT, guest_definition.FIO_PORT_NAME, bridge, _SERVER_SOCKET, *server)
-    return Server(guest, channel, disk)
 
 
 def load_options(load: LoadSpec, pattern: str, queue_depth: int) -> Options:
@@ -204,71 +134,6 @@ def _run_jobs(
             why = _why_dropped(reports.get(name), timeout_s if link.was_cut else None)
             outcomes.append(Outcome(dropped=why) if why else _outcome(reports[name], logs, step_s))
     return outcomes, messages
-
-
-class Relay:
-    """Accepts one connection on the socket `path`, and forwards it to a guest's fio channel.
-
-    fio's client prints nothing until every server has finished or hung up, and it cannot be told to
-    give up on one. Without a relay to cut, one frozen guest would lose all the others' figures.
-    """
-
-    def __init__(self, path: Path, channel: Path) -> None:
-        self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
-        self._channel = channel
-        self._server = socket.socket(socket.AF_UNIX)
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
-        self.was_cut = False
-
-    def cut(self) -> None:
-        """Disconnect from the server. To the client, it looks as if the server hung up."""
-        self.was_cut = self._thread.is_alive()
-        with suppress(OSError):
-            self._server.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        """Call this once the client has ended."""
-        for each in (self._listener, self._server):
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
-        self._server.close()
-        self._listener.close()
-
-    def _serve(self) -> None:
-        with suppress(OSError), self._listener.accept()[0] as client:
-            with suppress(OSError):
-                self._server.settimeout(_CONNECT_TIMEOUT_S)
-                self._server.connect(str(self._channel))
-                self._server.settimeout(None)
-                _forward(client, self._server)
-            # The client exits if a write fails, but at end of file it drops only this server.
-            client.shutdown(socket.SHUT_WR)
-            while client.recv(fio_bridge.CHUNK_BYTES):
-                pass
-
-
-def _forward(client: socket.socket, channel: socket.socket) -> None:
-    ours, decoder = secrets.token_hex(8).encode(), fio_bridge.Decoder()
-    poller = select.poll()
-    for end in (client, channel):
-        poller.register(end, select.POLLIN)
-    timeout_ms: int | None = 1000 * _FIRST_ANSWER_TIMEOUT_S
-    while events := poller.poll(timeout_ms):
-        from_client = events[0][0] == client.fileno()
-        received = (client if from_client else channel).recv(fio_bridge.CHUNK_BYTES)
-        if from_client:
-            channel.sendall(fio_bridge.encode(ours, received))
-        else:
-            for connection, data in decoder.feed(received):
-                if connection == ours:
-                    if not data:
-                        return
-                    client.sendall(data)
-                    timeout_ms = None
-        if not received:
-            return
 
 
 def _outcome(report: Any, logs: list[str], step_s: int) -> Outcome:

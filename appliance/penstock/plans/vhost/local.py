@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from penstock.fleets import limits
 from penstock.fleets.lifecycle import Fleet
-from penstock.load import cpu_use, fio, fio_jobs
+from penstock.load import cpu_use, fio_jobs, fio_servers
 from penstock.results.models import CpuUse, Environment, Sample
 from penstock.specs import LimitSpec
 from penstock.vm import guests, hypervisor
@@ -32,7 +32,7 @@ class LocalFleet:
         self.scratch, self.target_cores = fleet.state.folder, len(fleet.state.target_cores)
         self.blank_samples = [Sample(vm=member.name, stack=member.stack) for member in members]
         self.servers = guests.in_parallel(
-            lambda pair: fio.start_server(pair[0], pair[1].serial),
+            lambda pair: fio_servers.start_server(pair[0], pair[1].serial),
             list(zip(fleet.guests, members, strict=True)),
         )
         self._served_before: dict[str, int] = {}

@@ -1,99 +1,18 @@
-"""Sizes a plan with guests up against its host, before any guest boots.
+"""Refuses a fleet that this host cannot hold, before any guest boots."""
 
-It estimates what each fleet takes, refuses one that the host cannot hold, and has the rules by
-which `--scale` shrinks a plan until it runs in minutes.
-"""
-
-import math
 import re
 import shutil
-from typing import Self
 
-from pydantic import BaseModel
-
-from penstock import baselines
-from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
-from penstock.fleets.domains import uses_cloud_init
-from penstock.fleets.layout import Setup, per_host
+from penstock.fleets.layout import Setup
 from penstock.host import facts
-from penstock.host.facts import Accel, Obstacle
 from penstock.load import fio_jobs
-from penstock.plans import capacity
-from penstock.plans.protocol import Cost, RunOptions, why_not
-from penstock.plans.scaler import Scaler
-from penstock.plans.vhost import matrix
-from penstock.specs import RATES, FleetSpec, Stack, VhostPlan
-from penstock.storage import files
+from penstock.plans.protocol import RunOptions, why_not
+from penstock.plans.vhost import estimates
+from penstock.specs import VhostPlan
 from penstock.util import paths, processes, units
 from penstock.util.progress import Progress
-from penstock.vm import fleet_storage, guest_definition, guest_image
-
-_BOOT_CPU_S = {"kvm": 4, "tcg": 12}
-_FILL_BYTES_PER_S = {"kvm": 1000 * units.MIB, "tcg": 100 * units.MIB}
-_TARGET_BYTES = 256 * units.MIB
-_FLEET_S = 5
-_CASE_S = 3
-
-_GUEST_BYTES = {"kvm": 512 * units.MIB, "tcg": 256 * units.MIB}
-_MIN_GUEST_BYTES = 192 * units.MIB
-_DISK_BYTES = {"kvm": units.GIB, "tcg": 32 * units.MIB}
-# These are the IOPS that one guest can sustain, and that all the guests on one core can. Two cores
-# sustained 480 IOPS with 24 emulated guests, and were saturated by 490 IOPS with 72.
-_GUEST_IOPS = {"kvm": 10_000, "tcg": 100}
-_CORE_IOPS = {"kvm": 20_000, "tcg": 240}
-# A cgroup admits whole requests ten times a second and loses the fractions, so 5 IOPS become 3.3.
-_CGROUP_STEP_IOPS = 10
-_LOW_IOPS = (5, 2, 1)
-_RUNTIME_S = 10
-# With fewer requests in a case, its first and last would count for over half a percent.
-_MIN_IOS = 400
-_VM_KEYS = ("fleet.vms", "matrix.vms", "matrix.vms_per_core", "matrix.max_vms", "capacity.max_vms")
-
-
-def _accel_of(plan: VhostPlan) -> Accel:
-    """The acceleration that the plan demands, or else the one that it would get here."""
-    return facts.choose_accel("auto") if plan.fleet.accel == "auto" else plan.fleet.accel
-
-
-def _overhead_bytes(fleet: FleetSpec, accel: Accel) -> int:
-    """The memory that each QEMU needs besides its guest's."""
-    return guest_definition.overhead_bytes(accel, cloud_init=uses_cloud_init(fleet, accel))
-
-
-def _memory_bytes(setup: Setup, accel: Accel) -> int:
-    """The memory of the guests, their QEMUs and the target."""
-    fleet, in_memory = setup.fleet, setup.target.backend == "malloc"
-    guests_bytes = fleet.vms * (fleet.memory + _overhead_bytes(fleet, accel))
-    return guests_bytes + _TARGET_BYTES + (fleet_storage.needed_bytes(fleet) if in_memory else 0)
-
-
-def costs(plan: VhostPlan) -> list[Cost]:
-    """Estimate each fleet's cost, assuming the longest search and the longest settling.
-
-    With several hosts, this is the cost to the host that has the most guests.
-    """
-    setups = matrix.setups(plan)
-    if plan.capacity:
-        counts = capacity.longest_search(plan.capacity.min_vms, plan.capacity.max_vms)
-        setups = [setup.with_vms(vms) for setup in setups for vms in counts]
-    loads, accel, load = matrix.loads(plan), _accel_of(plan), plan.load
-    runs = len(loads) * (2 if plan.limit and plan.limit.control else 1)
-    steady = load.precondition == "steady"
-    fixed_s = _FLEET_S + runs * (load.ramp + load.runtime + _CASE_S)
-    fixed_s += load.settle if steady and any(each.writes for each in loads) else 0
-    found = []
-    for setup in setups:
-        share = per_host(setup, len(plan.hosts))[0][0] if plan.hosts else setup
-        fleet = share.fleet
-        boot_s = math.ceil(fleet.vms / len(facts.usable_cores())) * _BOOT_CPU_S[accel]
-        filled = (2 if steady else bool(load.precondition)) * fleet.vms * fleet.disk_size
-        seconds = fixed_s + boot_s + filled / _FILL_BYTES_PER_S[accel]
-        storage_bytes = fleet_storage.needed_bytes(fleet)
-        found.append(
-            Cost(str(setup), len(loads), seconds, _memory_bytes(share, accel), storage_bytes)
-        )
-    return found
+from penstock.vm import fleet_storage, guest_image
 
 
 def refusals(plan: VhostPlan, options: RunOptions, count_memory: bool, setup: Setup) -> list[str]:
@@ -133,167 +52,10 @@ def _scratch_shortage(plan: VhostPlan, setup: Setup) -> str | None:
 
 
 def _memory_shortage(plan: VhostPlan, setup: Setup) -> str | None:
-    needed = _memory_bytes(setup, _accel_of(plan))
+    needed = estimates.memory_bytes(setup, estimates.accel_of(plan))
     if needed <= (available := facts.available_memory_bytes() + facts.free_hugepage_bytes()):
         return None
     return (
         f"{units.plural(setup.fleet.vms, 'VM')} may take {units.format_size(needed)} with their "
         f"QEMUs, and {units.format_size(available)} are available"
     )
-
-
-class Resources(BaseModel):
-    cores: int
-    kvm: bool
-    memory_bytes: int
-    hugepage_bytes: int
-    storage_bytes: int
-    """The size of `target.path`, or else the free space for a scratch file."""
-    obstacles: dict[Stack, Obstacle] = {}
-
-    @classmethod
-    def here(cls, plan: VhostPlan) -> Self:
-        path, free_bytes = plan.target.path, shutil.disk_usage(paths.state_dir()).free
-        found = {stack: baselines.obstacle(stack, plan.target) for stack in plan.matrix.stack}
-        return cls(
-            cores=len(facts.usable_cores()),
-            kvm=facts.kvm_obstacle() is None,
-            memory_bytes=facts.available_memory_bytes(),
-            hugepage_bytes=facts.free_hugepage_bytes(),
-            storage_bytes=files.size_of(path) if path else free_bytes,
-            obstacles={stack: why for stack, why in found.items() if why},
-        )
-
-    @property
-    def memory_budget_bytes(self) -> int:
-        return self.memory_bytes * 4 // 5
-
-
-def fit(scaler: Scaler[VhostPlan], host: Resources) -> None:
-    """Shrink a plan to a host. With several hosts, `host` is the least that any of them has.
-
-    The plan keeps its shape: patterns, depths and criteria stay, and ranges keep their steps.
-    """
-    if scaler.plan.fleet.accel == "kvm" and not host.kvm:
-        scaler.set("fleet.accel", "tcg", "KVM cannot be used")
-    accel: Accel = "kvm" if host.kvm and scaler.plan.fleet.accel != "tcg" else "tcg"
-    if accel == "tcg" and scaler.plan.fleet.setup == "auto":
-        scaler.set("fleet.setup", "agent", "cloud-init is most of an emulated boot")
-    _fit_stacks(scaler, host)
-    _fit_cores(scaler, host, accel)
-    _fit_memory(scaler, host, accel)
-    _fit_disks(scaler, host, accel)
-    _fit_times(scaler, accel, _fit_limit(scaler, host, accel))
-
-
-def _vms_per_host(plan: VhostPlan) -> int:
-    return math.ceil(max(each.fleet.vms for each in matrix.setups(plan)) / max(1, len(plan.hosts)))
-
-
-def _fit_stacks(scaler: Scaler[VhostPlan], host: Resources) -> None:
-    stacks, blocked = scaler.plan.matrix.stack, host.obstacles
-    why = "; ".join(f"{stack}: {blocked[stack].cause}" for stack in stacks if stack in blocked)
-    if not (kept := tuple(stack for stack in stacks if stack not in blocked)) and stacks:
-        raise PenstockError(f"this host can run none of the plan's stacks ({why})")
-    scaler.set("matrix.stack", kept, why)
-
-
-def _fit_cores(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None:
-    why = f"the host has {units.plural(host.cores, 'core')}"
-    most_cores = max(1, host.cores // 2)
-    scaler.cap("target.cores", most_cores, why)
-    if cores := scaler.plan.matrix.cores:
-        kept = tuple(each for each in cores if each <= most_cores) or (most_cores,)
-        scaler.set("matrix.cores", kept, why)
-    target_cores = max(scaler.plan.matrix.cores or [scaler.plan.target.cores])
-    guest_cores = max(1, host.cores - target_cores)
-    if not set(_VM_KEYS) & set(scaler.pinned):
-        each = _GUEST_BYTES[accel] + _overhead_bytes(scaler.plan.fleet, accel)
-        room = host.memory_budget_bytes // each
-        # A search gets more VMs, because it is meant to find where the cores run out.
-        most = (4 if scaler.plan.capacity else 2) * guest_cores
-        if room < most:
-            most, why = max(1, room), f"{units.format_size(host.memory_bytes)} are available"
-        _fit_vms(scaler, most, target_cores, why)
-    if search := scaler.plan.capacity:
-        scaler.cap("capacity.min_vms", max(1, search.max_vms // 4), "in step with max_vms")
-    if accel == "tcg" or _vms_per_host(scaler.plan) * scaler.plan.fleet.vcpus > guest_cores:
-        scaler.cap("fleet.vcpus", 1, "vCPUs are emulated" if accel == "tcg" else why)
-
-
-def _fit_vms(scaler: Scaler[VhostPlan], most: int, target_cores: int, why: str) -> None:
-    scaler.cap("matrix.vms_per_core", max(1, most // target_cores), why)
-    most *= max(1, len(scaler.plan.hosts))
-    scaler.cap("fleet.vms", max(most, len(scaler.plan.fleet.mix)), why)
-    scaler.cap("capacity.max_vms", most, why)
-    scaler.cap("matrix.max_vms", most, why)
-    if (counts := scaler.plan.matrix.vms) and max(counts) > most:
-        steps = dict.fromkeys(math.ceil(each * most / max(counts)) for each in counts)
-        scaler.set("matrix.vms", tuple(steps), why)
-
-
-def _fit_memory(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None:
-    vms = _vms_per_host(scaler.plan)
-    wanted = scaler.plan.fleet.memory_backing
-    if wanted == "memfd" or vms * scaler.plan.fleet.memory > host.hugepage_bytes:
-        largest = scaler.plan.fleet.model_copy(update={"vms": vms})
-        room = host.memory_budget_bytes // vms - _overhead_bytes(largest, accel)
-        most = max(_MIN_GUEST_BYTES, min(_GUEST_BYTES[accel], room - room % (2 * units.MIB)))
-        why = f"{units.format_size(host.memory_bytes)} are available for {units.plural(vms, 'VM')}"
-        why = why if room < scaler.plan.fleet.memory else "fio needs no more"
-        scaler.cap("fleet.memory", most, why)
-    if wanted == "hugepages" and vms * scaler.plan.fleet.memory > host.hugepage_bytes:
-        why = f"{units.format_size(host.hugepage_bytes)} of hugepages are free"
-        scaler.set("fleet.memory_backing", "auto", why)
-
-
-def _fit_disks(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None:
-    target, why = scaler.plan.target, "to fill the disks quickly"
-    room = host.memory_bytes // 8 if target.backend == "malloc" else host.storage_bytes
-    if target.path:
-        scaler.set("matrix.divide", False, why)
-    # A mix of splits and volumes takes up to twice its disks' size, and a pool a little more.
-    share = room // 3 // _vms_per_host(scaler.plan) // units.MIB * units.MIB
-    most = max(units.MIB, min(_DISK_BYTES[accel], share))
-    scaler.cap("fleet.disk_size", most, why)
-
-
-def _fit_limit(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> int | None:
-    """Lower the limit to what the guests can reach. Returns its lowest rate, in IOPS."""
-    if not (limit := scaler.plan.limit):
-        return None
-    vms = _vms_per_host(scaler.plan)
-    most = min(_GUEST_IOPS[accel], _CORE_IOPS[accel] * host.cores // vms)
-    most = most - most % _CGROUP_STEP_IOPS or next((low for low in _LOW_IOPS if low <= most), 1)
-    why = f"what {units.plural(vms, 'VM')} can sustain under {accel.upper()}"
-    lowers = any(f"limit.{key}" not in scaler.pinned for key in limit.rates())
-    if most < _CGROUP_STEP_IOPS and limit.where == "guest" and lowers:
-        least = f"a cgroup holds no rate under {_CGROUP_STEP_IOPS} IOPS"
-        if "limit.where" in scaler.pinned or scaler.plan.baseline_stacks():
-            most, why = _CGROUP_STEP_IOPS, f"{least}, but {why} is {most}"
-        else:
-            scaler.set("limit.where", "target", least)
-    block_size = min(load.block_size for load in matrix.loads(scaler.plan))
-    per_io = {key: 1 if key.endswith("iops") else block_size for key in RATES}
-    before = min(rate / per_io[key] for key, rate in limit.rates().items())
-    for key in RATES:
-        scaler.cap(f"limit.{key}", most * per_io[key], why)
-    after = min(rate / per_io[key] for key, rate in (scaler.plan.limit or limit).rates().items())
-    # At a fixed depth, the wait for the limit grows as the limit falls.
-    criteria, why = scaler.plan.criteria, "in step with the limit"
-    if criteria.p99:
-        scaler.set("criteria.p99", round(criteria.p99 * before / after), why)
-    if criteria.min_iops:
-        scaler.cap("criteria.min_iops", max(1, int(criteria.min_iops * after / before)), why)
-    return math.ceil(after)
-
-
-def _fit_times(scaler: Scaler[VhostPlan], accel: Accel, limit_iops: int | None) -> None:
-    why = "for a short run"
-    runtime_s = max(_RUNTIME_S, math.ceil(_MIN_IOS / limit_iops) if limit_iops else 0)
-    # Emulated guests start their jobs seconds apart.
-    scaler.cap("load.ramp", max(2, _vms_per_host(scaler.plan) // 2 if accel == "tcg" else 0), why)
-    scaler.cap("load.runtime", runtime_s, why)
-    if scaler.plan.load.precondition == "steady":
-        scaler.cap("load.settle", _RUNTIME_S, why)
-    scaler.cap("matrix.repeats", 1, why)

@@ -14,12 +14,12 @@ from pydantic import BaseModel
 from penstock.errors import PenstockError
 from penstock.fleets.layout import Setup, per_host
 from penstock.host import workspace
-from penstock.load import fio, fio_jobs
+from penstock.load import fio_jobs, fio_servers
 from penstock.multihost import distributed_fleets
 from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import matrix, preflight
 from penstock.plans.vhost.local import Counters, LocalFleet
-from penstock.plans.vhost.preflight import Resources
+from penstock.plans.vhost.scaling import Resources
 from penstock.results.models import CpuUse, Environment, Sample
 from penstock.specs import LimitSpec, VhostPlan
 from penstock.ssh import connection
@@ -37,10 +37,12 @@ class _BootedPart(BaseModel):
     sockets: list[Path]
     disks: list[GuestDisk]
 
-    def guests_on(self, host: Host) -> Iterator[tuple[Sample, fio.RemoteServer]]:
+    def guests_on(self, host: Host) -> Iterator[tuple[Sample, fio_servers.RemoteServer]]:
         sockets = host.reach(self.sockets)
         for blank, socket, disk in zip(self.blank_samples, sockets, self.disks, strict=True):
-            server = fio.RemoteServer(fio.RemoteGuest(blank.vm, host.label), socket, disk)
+            server = fio_servers.RemoteServer(
+                fio_servers.RemoteGuest(blank.vm, host.label), socket, disk
+            )
             yield blank.model_copy(update={"host": host.label}), server
 
 
