@@ -63,6 +63,10 @@ def _sweep_leftovers(progress: Progress) -> None:
             from penstock.host import workspace
 
             workspace.sweep(progress)
+        if any(folder.glob(".domains-*/run.json")):
+            from penstock.fleets.existing_undo import ExistingRun
+
+            ExistingRun.sweep(progress)
         if any(folder.glob("cgroup@*.json")):
             from penstock.host import cgroups
 

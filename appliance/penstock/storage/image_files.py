@@ -15,6 +15,8 @@ from penstock.util.progress import Meter
 
 Format = Literal["raw", "qcow2"]
 
+QCOW2_IMAGE = "a qcow2 image"
+
 _QCOW2_MAGIC = b"QFI\xfb"
 # The fields are: magic, version, backing_file_offset, size, crypt_method and, from version 3 on,
 # incompatible_features. See "Header" in QEMU's qcow2 specification.
@@ -22,7 +24,7 @@ _QCOW2_HEADER = struct.Struct(">4sIQ8xQI36xQ")
 _EXTERNAL_DATA_FILE = 1 << 2
 _ONLY_LEAKS = 3  # `qemu-img check` found leaked clusters, which lose no data.
 _NOT_RAW = {
-    _QCOW2_MAGIC: "a qcow2 image",
+    _QCOW2_MAGIC: QCOW2_IMAGE,
     b"KDMV": "a VMDK image",
     b"vhdxfile": "a VHDX image",
     b"conectix": "a VHD image",
@@ -38,19 +40,22 @@ def format_by_name(path: Path) -> Format:
     return "qcow2" if path.suffix.lower() == ".qcow2" else "raw"
 
 
+def kind_by_content(path: Path) -> str | None:
+    """What the file starts like, such as "an xz archive", or None if it may be a raw image."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    return next((kind for magic, kind in _NOT_RAW.items() if start.startswith(magic)), None)
+
+
 def format_to_read(path: Path, given: Format | None) -> Format:
     """The given format, or that of the name. A doubtful file is refused, never guessed at."""
     chosen = given or format_by_name(path)
-    if given is None and chosen == "raw":
-        with path.open("rb") as file:
-            start = file.read(8)
-        for magic, kind in _NOT_RAW.items():
-            if start.startswith(magic):
-                fix = "pass --format qcow2" if magic == _QCOW2_MAGIC else "make it raw or qcow2"
-                raise PenstockError(
-                    f"{path} starts like {kind}; if it is one, {fix}. "
-                    "--format raw copies its bytes as they are"
-                )
+    if given is None and chosen == "raw" and (kind := kind_by_content(path)):
+        fix = "pass --format qcow2" if kind == QCOW2_IMAGE else "make it raw or qcow2"
+        raise PenstockError(
+            f"{path} starts like {kind}; if it is one, {fix}. "
+            "--format raw copies its bytes as they are"
+        )
     return chosen
 
 
