@@ -73,6 +73,13 @@ class ExistingMember:
                 f"{self} has come into use or changed during the run, so it is not written again"
             )
 
+    def make_blank_again(self) -> None:
+        """Discard a test's data from a disk that was blank, unless the guest has taken it up."""
+        self.check_still_unused()
+        if found := guest_disks.signature(self.guest, self.disk):
+            raise PenstockError(f"it now looks like {found}")
+        guest_disks.make_blank(self.guest, self.disk)
+
     def __str__(self) -> str:
         return f"{self.guest.name}/{self.disk.name}"
 
@@ -123,7 +130,7 @@ def _find_one(
 def choose_disk(
     name: str, found: list[FoundDisk], wanted: str, ours: list[FoundDisk]
 ) -> tuple[FoundDisk, bool]:
-    """The disk that is named, or else our only one, or else the only unused one, which is a guess."""
+    """The named disk, or else our only one, or else the only unused one. That last is a guess."""
     listing = f"it has {', '.join(map(str, found)) or 'none'}"
     if wanted:
         named = [each for each in found if wanted in (each.name, each.serial)]
@@ -163,7 +170,7 @@ def decide_access(
             decided[index] = _holding_data(member, need, f"holds data ({found})")
     # A database on a raw disk may have no signature, so only reading it all shows a disk is blank.
     unknown = {index: each for index, each in enumerate(members) if index not in decided}
-    if unknown:
+    if unknown and not quick:
         progress(f"Reading {units.plural(len(unknown), 'disk')} in full to look for data")
     pairs = [(each.guest, each.disk) for each in unknown.values()]
     blank = guest_disks.are_blank(pairs, units.MIB if quick else 0)

@@ -8,15 +8,16 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import libvirt
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from penstock.errors import NotFound, PenstockError
 from penstock.storage import disks, qos
+from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.util import locks, paths, processes
 from penstock.util.progress import Progress, silent
@@ -44,9 +45,9 @@ class ExistingRun(UndoRecord):
     uri: str
     rpc_socket: Path
     domains: list[UsedDomain]
-    limits: dict[str, dict[str, int | str | None]] = {}
+    limits: dict[str, dict[str, int | str | None]] = Field(default_factory=dict)
     """The limits that each disk had before the run changed them, by the disk's id."""
-    groups: list[str] = []
+    groups: list[str] = Field(default_factory=list)
     """The groups that the run has created in the target."""
 
     @property
@@ -75,12 +76,35 @@ class ExistingRun(UndoRecord):
                 stack.enter_context(self.held(progress))
             yield
 
+    def save_limits(self, served: Sequence[Disk], groups: Sequence[str]) -> None:
+        """Call this before changing these disks' limits, and before creating these groups."""
+        rows = qos.of_disks(Target(self.rpc_socket), served)
+        for disk, row in zip(served, rows, strict=True):
+            self.limits[disk.id] = {key: row[key] for key in qos.DISK_KEYS}
+        self.groups += groups
+        self.save()
+
+    def restore_limits(self) -> None:
+        """Undo the changes that `save_limits` was told of."""
+        if not (self.limits or self.groups):
+            return
+        target = Target(self.rpc_socket)
+        for disk in disks.list_disks(target):
+            if disk.id in self.limits:
+                qos.set_disk(target, disk, self.limits[disk.id])
+        for group in self.groups:
+            with suppress(NotFound):
+                qos.delete_group(target, group)
+        # A paused guest may keep the record for long, and the user may change limits meanwhile.
+        self.limits, self.groups = {}, []
+        self.save()
+
     def undo(self, progress: Progress) -> None:
         with locks.held_among_users(f"domains/{self.id}", self.description):
             if not self.file.exists():
                 return  # Another command has undone it, and the user may have set limits since.
             problems = []
-            for step in (self._clean_guests, self._restore_target):
+            for step in (self._clean_guests, self.restore_limits):
                 try:
                     step()
                 except PenstockError as error:
@@ -120,20 +144,6 @@ class ExistingRun(UndoRecord):
             domain = connection.lookupByUUIDString(used.uuid)
             if domain.isActive() or domain.hasManagedSaveImage():
                 RunningDomain.of(domain, self.id).clean_up(turn_io_off=used.turn_io_off)
-
-    def _restore_target(self) -> None:
-        if not (self.limits or self.groups):
-            return
-        target = Target(self.rpc_socket)
-        for disk in disks.list_disks(target):
-            if disk.id in self.limits:
-                qos.set_disk(target, disk, self.limits[disk.id])
-        for group in self.groups:
-            with suppress(NotFound):
-                qos.delete_group(target, group)
-        # A guest may keep the record alive for long, and the user may change limits meanwhile.
-        self.limits, self.groups = {}, []
-        self.save()
 
 
 def _watch(file: Path) -> None:
