@@ -78,11 +78,13 @@ def _hugepages() -> Check:
     needed_bytes, free_bytes = demo.vms * demo.memory, facts.free_hugepage_bytes()
     free = f"{units.format_size(free_bytes)} free in 2 MiB pages"
     others = facts.other_hugepages()
-    others = others and f"; {others}, for your own domains"
+    others = others and f"; {others}, for `page_size` or your own domains"
     if free_bytes >= needed_bytes:
         return Check("hugepages", "ok", free + others)
     detail = f"{free}, so the demo's {units.format_size(needed_bytes)} of guests use shared memfd"
-    return Check("hugepages", "warn", detail + others, facts.hugepage_fix(needed_bytes))
+    return Check(
+        "hugepages", "warn", detail + others, facts.hugepage_fix(needed_bytes - free_bytes)
+    )
 
 
 def check_iommu(root: Path = nvme.ROOT) -> Check:

@@ -28,15 +28,21 @@ def of(state: FleetState) -> Baseline | None:
 
 def obstacle(stack: Stack, target_spec: TargetSpec) -> Obstacle | None:
     """Why this host cannot run a stack on this storage, if it cannot. This changes nothing."""
-    if baseline := of_stack(stack):
-        if target_spec.nvme or target_spec.rpc_socket:
-            return Obstacle(
-                "a baseline cannot use a drive or a bdev of penstockd's",
-                "name the drive's block device with `path`",
-            )
-        if found := baseline.obstacle(target_spec):
-            return found
+    if (baseline := of_stack(stack)) and (
+        found := storage_obstacle(stack, target_spec) or baseline.obstacle(target_spec)
+    ):
+        return found
     return cgroups.obstacle() if target_spec.cpu_limit else None
+
+
+def storage_obstacle(stack: Stack, target_spec: TargetSpec) -> Obstacle | None:
+    """Why no host can run a stack on this kind of storage, if none can."""
+    if of_stack(stack) and (target_spec.nvme or target_spec.rpc_socket):
+        return Obstacle(
+            "a baseline cannot use a drive or a bdev of penstockd's",
+            "name the drive's block device with `path`",
+        )
+    return None
 
 
 def choose(spec: FleetSpec, target_spec: TargetSpec) -> Baseline | None:

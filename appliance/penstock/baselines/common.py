@@ -111,18 +111,18 @@ def grant(file: Path, uid: int) -> None:
 
 
 def cut_slices(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
-    """Divide the storage into a slice for each guest, and record the slices in `state`."""
-    source = fleet_storage.source(state, spec, target_spec)
-    state.slices = {
-        member.disk: Slice(
-            source=source.resolve() if isinstance(source, Path) else None,
-            offset_bytes=index * spec.disk_size,
-            size_bytes=spec.disk_size,
-            block_size=target_spec.block_size,
-            backend=target_spec.backend,
-        )
-        for index, member in enumerate(state.members)
-    }
+    """Divide the drives into a slice for each guest, and record the slices in `state`."""
+    sources = fleet_storage.sources(state, spec, target_spec)
+    for index, _, members in fleet_storage.by_drive(state, spec, len(sources)):
+        source = sources[index]
+        for position, member in enumerate(members):
+            state.slices[member.disk] = Slice(
+                source=source.resolve() if isinstance(source, Path) else None,
+                offset_bytes=position * spec.disk_size,
+                size_bytes=spec.disk_size,
+                block_size=target_spec.block_size,
+                backend=target_spec.backend,
+            )
     state.save()
 
 

@@ -12,6 +12,7 @@ import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from penstock.baselines import common, slices
@@ -134,10 +135,12 @@ class KernelVhostScsi(common.Baseline):
         _load_lio()
         state.made_lio_fabric = not FABRIC.exists()
         common.cut_slices(state, spec, target_spec)
-        parts = list(state.slices.values())
-        devices = slices.make_all(parts, state.save) if parts[0].source else None
-        for index, (disk, export) in enumerate(_exports(state).items()):
-            export.create(devices[index] if devices else None, disk)
+        for source, on_drive in groupby(_exports(state).items(), lambda it: it[1].part.source):
+            exports = dict(on_drive)
+            parts = [export.part for export in exports.values()]
+            devices = slices.make_all(parts, state.save) if source else None
+            for index, (disk, export) in enumerate(exports.items()):
+                export.create(devices[index] if devices else None, disk)
 
     def add_disk(
         self, domain: ET.Element, state: FleetState, member: Member, qemu_uid: int, qemu: Qemu
@@ -145,15 +148,17 @@ class KernelVhostScsi(common.Baseline):
         domains.add_kernel_disk(domain, _exports(state)[member.disk].wwpn)
 
     def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
-        workers = [worker for guest in guests for worker in _workers_of(guest)]
+        workers = {
+            worker: state.cores_for(member)
+            for member, guest in zip(state.members, guests, strict=True)
+            for worker in _workers_of(guest)
+        }
         state.workers = [Daemon.of(worker) for worker in workers]
         state.save()
-        if _workers_are_in_qemu():
-            # Under cgroup v2 a thread cannot leave its process's group.
-            for worker in workers:
-                os.sched_setaffinity(worker, state.target_cores)
-        else:
-            cgroups.confine(state.cgroup, workers, state.target_cores, percent)
+        if not _workers_are_in_qemu():  # Under cgroup v2 a thread cannot leave its process's group.
+            cgroups.confine(state.cgroup, list(workers), state.target_cores, percent)
+        for worker, cores in workers.items():
+            os.sched_setaffinity(worker, cores)
 
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
         return {disk: export.commands() for disk, export in _exports(state).items()}

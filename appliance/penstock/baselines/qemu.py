@@ -32,8 +32,9 @@ class QemuVirtioBlk(common.Baseline):
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
         if target_spec.backend == "aio":
             _check_aio_events(spec.vms)
-        if target_spec.path and state.uri == hypervisor.private_uri(state.folder):
-            _check_open_to_private_qemu(target_spec.path)
+        if state.uri == hypervisor.private_uri(state.folder):
+            for path in target_spec.path:
+                _check_open_to_private_qemu(path)
         common.cut_slices(state, spec, target_spec)
 
     def add_disk(
@@ -42,7 +43,7 @@ class QemuVirtioBlk(common.Baseline):
         part = state.slices[member.disk]
         if part.source and part.source.parent == state.folder.resolve():
             common.grant(part.source, qemu_uid)
-        domains.add_qemu_disk(domain, part, member.serial, state.target_cores)
+        domains.add_qemu_disk(domain, part, member.serial, state.cores_for(member))
 
     def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
         # libvirt has already pinned the I/O threads, so we only record them.

@@ -12,7 +12,7 @@ from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import Target, check_socket_path
 from penstock.util import units
 from penstock.vm import fleet_storage
-from penstock.vm.fleet_state import FleetState
+from penstock.vm.fleet_state import FleetState, Member
 from penstock.vm.guests import Guest
 
 _MEMORY_MIB = 1024
@@ -31,7 +31,7 @@ class Spdk(common.VhostUserBaseline):
         return None
 
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
-        client, source = Target(state.rpc_socket), fleet_storage.source(state, spec, target_spec)
+        client, sources = Target(state.rpc_socket), fleet_storage.sources(state, spec, target_spec)
         memory_mib = _MEMORY_MIB + _BUFFERS_MIB_PER_DISK * spec.vms
         if target_spec.backend == "malloc":
             memory_mib += fleet_storage.needed_bytes(spec) // units.MIB
@@ -43,17 +43,20 @@ class Spdk(common.VhostUserBaseline):
         # What a guest wrote in an earlier run may look like a partition table or a pool.
         spdk.initialise(process, state.baseline_log, client, spec.vms, examine=False)
         block_size = target_spec.block_size
-        client.call(
-            f"bdev_{target_spec.backend}_create",
-            name=_BASE,
-            block_size=block_size,
-            filename=source if isinstance(source, Path) else None,
-            num_blocks=None if isinstance(source, Path) else source // block_size,
-        )
-        for member, bdev in zip(state.members, _cut(client, state, spec), strict=True):
-            check_socket_path(sockets / member.disk)
-            export(client, member.disk, bdev, scsi="scsi" in member.stack)
-            member.given_serial = _serial(bdev, scsi="scsi" in member.stack)
+        for index, share, members in fleet_storage.by_drive(state, spec, len(sources)):
+            source = sources[index]
+            client.call(
+                f"bdev_{target_spec.backend}_create",
+                name=fleet_storage.numbered(_BASE, index),
+                block_size=block_size,
+                filename=source if isinstance(source, Path) else None,
+                num_blocks=None if isinstance(source, Path) else source // block_size,
+            )
+            for member, bdev in zip(members, _cut(state, index, share, members), strict=True):
+                check_socket_path(sockets / member.disk)
+                scsi = "scsi" in member.stack
+                export(client, member.disk, bdev, scsi=scsi, cpumask=state.cpumask_for(member))
+                member.given_serial = _serial(bdev, scsi=scsi)
 
     def served_ios(self, state: FleetState, guests: Sequence[Guest]) -> dict[str, int]:
         client = Target(state.rpc_socket)
@@ -66,9 +69,9 @@ class Spdk(common.VhostUserBaseline):
         return served
 
     def additions(self, state: FleetState) -> list[str]:
-        if not (state.pool and state.baseline and state.baseline.is_running()):
+        if not (state.pools and state.baseline and state.baseline.is_running()):
             return []
-        own = {f"{state.pool}/{member.disk}" for member in state.members}
+        own = {f"{pool}/{member.disk}" for pool in state.pools for member in state.members}
         aliases = (each["alias"] for each in Target(state.rpc_socket).call("bdev_lvol_get_lvols"))
         return [f"volume {alias}" for alias in aliases if alias not in own]
 
@@ -76,19 +79,24 @@ class Spdk(common.VhostUserBaseline):
         return {"SPDK": Target(state.rpc_socket).version().removeprefix("SPDK ")}
 
     def remove(self, state: FleetState) -> None:
-        if state.pool and state.baseline and state.baseline.is_running():
-            # If the pool stayed on the drive, the next run would refuse the drive.
-            with suppress(PenstockError):
-                Target(state.rpc_socket).call("bdev_lvol_delete_lvstore", lvs_name=state.pool)
+        if state.baseline and state.baseline.is_running():
+            # If a pool stayed on its drive, the next run would refuse the drive.
+            for pool in state.pools:
+                with suppress(PenstockError):
+                    Target(state.rpc_socket).call("bdev_lvol_delete_lvstore", lvs_name=pool)
         super().remove(state)
 
 
-def export(client: Target, name: str, bdev: str, *, scsi: bool) -> None:
+def export(client: Target, name: str, bdev: str, *, scsi: bool, cpumask: str | None = None) -> None:
     """Give a bdev a controller of its own, using only parameters that SPDK has."""
     if scsi:
-        client.call("vhost_create_scsi_controller", ctrlr=name)
+        client.call("vhost_create_scsi_controller", ctrlr=name, cpumask=cpumask)
         client.call(
-            "vhost_scsi_controller_add_target", ctrlr=name, scsi_target_num=0, bdev_name=bdev
+            "vhost_scsi_controller_add_target",
+            ctrlr=name,
+            scsi_target_num=0,
+            bdev_name=bdev,
+            cpumask=cpumask,
         )
     else:
         client.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
@@ -99,27 +107,28 @@ def _serial(bdev: str, *, scsi: bool) -> str:
     return bdev[:31] if scsi else bdev[:20].ljust(20)
 
 
-def _cut(client: Target, state: FleetState, spec: FleetSpec) -> list[str]:
-    """Create a bdev for each guest, laid out as `fleet_storage` does for penstockd."""
+def _cut(state: FleetState, drive: int, spec: FleetSpec, members: list[Member]) -> list[str]:
+    """Create a bdev for each guest of a drive, laid out as `fleet_storage` does for penstockd."""
+    client, pool = Target(state.rpc_socket), fleet_storage.numbered(_POOL, drive)
 
     def split(base: str, count: int, size_bytes: int) -> list[str]:
         sizes = {"split_count": count, "split_size_mb": size_bytes // units.MIB}
         return list(client.call("bdev_split_create", base_bdev=base, **sizes))
 
     split_bytes, pool_bytes = fleet_storage.shares(spec)
-    split_base = pool_base = _BASE
+    split_base = pool_base = fleet_storage.numbered(_BASE, drive)
     if split_bytes and pool_bytes:
-        split_base, pool_base = split(_BASE, 2, max(split_bytes, pool_bytes))
+        split_base, pool_base = split(split_base, 2, max(split_bytes, pool_bytes))
     parts = split(split_base, split_bytes // spec.disk_size, spec.disk_size) if split_bytes else []
     if pool_bytes:
-        state.pool = _POOL
+        state.pools.append(pool)
         state.save()
         options = {"cluster_sz": units.MIB, "clear_method": "none"}
-        client.call("bdev_lvol_create_lvstore", bdev_name=pool_base, lvs_name=_POOL, **options)
-    volume = {"lvs_name": _POOL, "size_in_mib": spec.disk_size // units.MIB, "clear_method": "none"}
+        client.call("bdev_lvol_create_lvstore", bdev_name=pool_base, lvs_name=pool, **options)
+    volume = {"lvs_name": pool, "size_in_mib": spec.disk_size // units.MIB, "clear_method": "none"}
     return [
         client.call("bdev_lvol_create", lvol_name=member.disk, thin_provision=spec.thin, **volume)
         if member.stack.endswith("/lvol")
         else parts.pop(0)
-        for member in state.members
+        for member in members
     ]

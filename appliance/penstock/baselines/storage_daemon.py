@@ -1,16 +1,21 @@
 """qemu-storage-daemon: vhost-user-blk exports of raw slices, with an I/O thread for each core."""
 
 import json
+import os
+import socket
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.baselines import common
+from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import check_socket_path
 from penstock.util import processes
 from penstock.vm.fleet_state import FleetState, Slice
+from penstock.vm.guests import Guest
 
 PROGRAM = "qemu-storage-daemon"
 # The daemon gives every export this serial number.
@@ -64,21 +69,49 @@ class StorageDaemon(common.VhostUserBaseline):
 
     def serve(self, state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> None:
         common.cut_slices(state, spec, target_spec)
-        blockdevs, exports = [], []
-        for index, member in enumerate(state.members):
-            part, socket = state.slices[member.disk], common.socket_dir(state) / member.disk
-            thread = index % len(state.target_cores)
+        blockdevs, exports, load = [], [], Counter[int]()
+        for member in state.members:
+            part, path = state.slices[member.disk], common.socket_dir(state) / member.disk
+            core = min(state.cores_for(member), key=load.__getitem__)
+            load[core] += 1
             blockdevs.append(_blockdev(member.disk, part))
-            exports.append(Export(member.disk, socket, thread, spec.vcpus, part.block_size))
+            exports.append(Export(member.disk, path, core, spec.vcpus, part.block_size))
             member.given_serial = _SERIAL
-        pid_file = state.folder / "baseline.pid"
-        process = self.spawn(state, command(blockdevs, exports, pid_file))
+        pid_file, monitor = state.folder / "baseline.pid", _monitor(state)
+        monitor.parent.mkdir(mode=0o700)
+        words = command(blockdevs, exports, pid_file)
+        chardev = f"socket,id=qmp,server=on,wait=off,path={str(monitor).replace(',', ',,')}"
+        process = self.spawn(state, [*words, "--chardev", chardev, "--monitor", "chardev=qmp"])
         processes.await_ready(process, pid_file.exists, state.baseline_log, common.START_TIMEOUT_S)
         common.set_affinity(process.pid, state.target_cores)
+        _pin_io_threads(state)
+
+    def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
+        super().confine(state, guests, percent)
+        _pin_io_threads(state)  # Joining a cpuset resets the affinity of each thread.
 
     def versions(self, state: FleetState) -> dict[str, str]:
         line = processes.run(PROGRAM, "--version").partition("\n")[0]
         return {PROGRAM: line.partition("version ")[2]}
+
+
+def _monitor(state: FleetState) -> Path:
+    return state.folder / "qmp" / "sock"
+
+
+def _pin_io_threads(state: FleetState) -> None:
+    """Pin each I/O thread to the core that it is named after. Only QMP tells which is which."""
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile() as lines:
+        connection.settimeout(common.START_TIMEOUT_S)
+        connection.connect(str(_monitor(state)))
+        connection.sendall(
+            b'{"execute": "qmp_capabilities"}{"execute": "query-iothreads", "id": 1}'
+        )
+        reply = next((it for it in map(json.loads, lines) if "id" in it), {})
+    if "return" not in reply:
+        raise PenstockError(f"{PROGRAM} did not list its I/O threads; see {state.baseline_log}")
+    for thread in reply["return"]:
+        os.sched_setaffinity(thread["thread-id"], [int(thread["id"].removeprefix("io"))])
 
 
 def _blockdev(name: str, part: Slice) -> dict[str, object]:

@@ -34,7 +34,7 @@ _Spec = TypeVar("_Spec", bound=Spec)
 def up(
     name: str = NAME,
     vms: int | None = option("--vms -n N", "The number of guests. [default: 1]"),
-    mix: list[str] | None = option(
+    stack: list[str] | None = option(
         "--stack STACK",
         "How the disks are served: blk/split, scsi/split, blk/lvol, scsi/lvol, or a baseline such "
         "as kernel/vhost-scsi, qsd/blk, qemu/virtio-blk or spdk/blk/split. If it is repeated, the "
@@ -47,11 +47,21 @@ def up(
         "Boot from a qcow2 overlay on the image, or from a clone in the target. [default: overlay]",
     ),
     vcpus: int | None = option("--vcpus N", "The vCPUs of each guest. [default: 1]"),
-    memory: str | None = option("--memory SIZE", "The memory of each guest. [default: 320MiB]"),
+    memory: str | None = option(
+        "--memory SIZE", "The memory of each guest. [default: 320MiB, or 1GiB with --image]"
+    ),
     disk_size: str | None = option("--disk-size SIZE", "The size of each disk. [default: 256MiB]"),
     accel: str | None = option("--accel auto|kvm|tcg", "QEMU's accelerator. [default: auto]"),
     memory_backing: str | None = option(
         "--memory-backing auto|hugepages|memfd", "What backs the guests' memory. [default: auto]"
+    ),
+    page_size: str | None = option(
+        "--page-size 2MiB|1GiB", "The size of the guests' hugepages. [default: 2MiB]"
+    ),
+    cpuset: str | None = option("--cpuset CPUS", "Keep the guests on these CPUs, as in 4-9,12."),
+    nodeset: str | None = option("--nodeset NODES", "Keep the guests on these NUMA nodes."),
+    image: Path | None = option(
+        "--image FILE", "Boot this cloud image, qcow2 or raw. [default: Penstock's own image]"
     ),
     emulator: Path | None = option("--emulator FILE", "The QEMU to run. [default: libvirt's]"),
     cgroup: str | None = option("--cgroup v1|v2", "The guests' version of cgroups. [default: v2]"),
@@ -62,6 +72,8 @@ def up(
         "--boot-timeout TIME", "How long each guest may take to boot. [default: 5m]"
     ),
     cores: int | None = option("--cores N", "The number of the target's cores. [default: 1]"),
+    target_cpuset: str | None = option("--target-cpuset CPUS", "Put the reactors on these CPUs."),
+    target_nodeset: str | None = option("--target-nodeset NODES", "Put them on these NUMA nodes."),
     cpu_limit: str | None = option(
         "--cpu-limit PERCENT", "Limit the target's CPU time, where 100% is one core."
     ),
@@ -69,14 +81,18 @@ def up(
     backend: str | None = option(
         "--backend aio|uring|null|malloc", "The kind of bdev under the disks. [default: aio]"
     ),
-    path: Path | None = option(
-        "--path PATH", "The file or block device to put the disks on. [default: a scratch file]"
+    path: list[Path] | None = option(
+        "--path PATH",
+        "A file or block device to put the disks on. If this, --nvme or --bdev is repeated, the "
+        "guests take the drives in turn. [default: a scratch file]",
     ),
     block_size: str | None = option("--block-size SIZE", "512 or 4096 bytes. [default: 512]"),
-    nvme: str | None = options.NVME,
+    nvme: list[str] | None = options.NVME,
     namespace: int | None = options.NAMESPACE,
     rpc_socket: Path | None = option("--rpc-socket -r PATH", "Use this target, and start none."),
-    bdev: str | None = option("--bdev BDEV", "With --rpc-socket, the bdev to put the disks on."),
+    bdev: list[str] | None = option(
+        "--bdev BDEV", "With --rpc-socket, a bdev to put the disks on."
+    ),
     hosts: list[str] | None = option(
         "--host HOST", "Spread the guests over these hosts, by SSH. Repeat it for each host."
     ),
@@ -85,7 +101,10 @@ def up(
 ) -> None:
     """Start a fleet. It gets a target and a libvirt of its own, unless you name yours."""
     given = {key: value for key, value in locals().items() if value is not None}
-    spec, target_spec = _from_options(FleetSpec, given), _from_options(TargetSpec, given)
+    spec = _from_options(FleetSpec, given, {"mix": "stack"})
+    target_spec = _from_options(
+        TargetSpec, given, {"cpuset": "target_cpuset", "nodeset": "target_nodeset"}
+    )
     if hosts and connect:
         raise PenstockError("--connect is for this host alone; give --host as a libvirt URI")
     exports = []
@@ -161,13 +180,18 @@ def down(
     print_result({"name": name}, f"Fleet {name} is down.")
 
 
-def _from_options(model: type[_Spec], given: Mapping[str, object]) -> _Spec:
+def _from_options(
+    model: type[_Spec], given: Mapping[str, object], renamed: dict[str, str]
+) -> _Spec:
+    """Fill a table from the options. `renamed` has those that are not named after their keys."""
+    names = {
+        key: renamed.get(key, key) for key in model.model_fields if key not in renamed.values()
+    }
     try:
-        return model.model_validate({key: given[key] for key in model.model_fields if key in given})
+        return model.model_validate({key: given[it] for key, it in names.items() if it in given})
     except ValidationError as error:
         (key, *_), cause = mistakes.explain(error.errors()[0])
-        flag = "stack" if key == "mix" else key.replace("_", "-")
-        raise PenstockError(f"--{flag}: {cause}") from error
+        raise PenstockError(f"--{names.get(key, key).replace('_', '-')}: {cause}") from error
 
 
 def _print_fleets(found: list[FleetStatus], *lines: str) -> None:

@@ -14,11 +14,11 @@ from penstock.cli import options, output
 from penstock.cli.options import argument, option
 from penstock.cli.report import present
 from penstock.errors import PenstockError
-from penstock.host import facts
-from penstock.plans import loader, runner, scaler
-from penstock.plans.protocol import RunOptions
+from penstock.host import facts, topology
+from penstock.plans import described_hosts, loader, runner, scaler
+from penstock.plans.protocol import Preview, RunOptions
 from penstock.plans.runner import Checkpoint
-from penstock.report import exports
+from penstock.report import exports, placement
 from penstock.specs import Plan, VhostPlan
 from penstock.util import units
 
@@ -39,7 +39,8 @@ def run(
     check: bool = option("--check", "Only read the plan, and print it with its defaults.", False),
     settings: list[str] | None = option("--set KEY=VALUE", "Change one key, as in fleet.vms=24."),
     scale: bool = option("--scale", "Shrink the plan to this host, except what is --set.", False),
-    dry_run: bool = option("--dry-run", "Only estimate the cost, and check the host.", False),
+    dry_run: bool = option("--dry-run", "Only show the cost and the placement.", False),
+    on: Path | None = option("--on FILE", "With --dry-run, use the host that this file describes."),
     resume: bool = option("--resume", "Continue the run in --output, or else the latest.", False),
     listing: bool = option("--list", "List the shipped plans.", False),
 ) -> None:
@@ -49,7 +50,12 @@ def run(
     if plan_file is None:
         raise typer.BadParameter("give a plan; --list names the shipped ones", param_hint="PLAN")
     changes = loader.parse_overrides(settings or [])
-    plan = loader.load(loader.find(plan_file), changes)
+    if on and (scale or not dry_run):
+        raise PenstockError(
+            "--on only describes a host; use it with --dry-run, and without --scale"
+        )
+    host = described_hosts.read(on) if on else None
+    plan = loader.load(loader.find(plan_file), changes, is_here=not host)
     run_options, asked_for = RunOptions(connect, force), plan
     plan, scaled = scaler.shrink(plan, loader.kind_of(plan).fit, changes) if scale else (plan, [])
     if scale and not resume:
@@ -58,7 +64,7 @@ def run(
     if check:
         output.print_json(plan)
     elif dry_run:
-        _print_estimate(plan, run_options, scaled)
+        _print_preview(plan, loader.kind_of(plan).preview(plan, run_options, host), scaled, on)
     else:
         saved = _checkpoint(asked_for, folder, scale=scale, resume=resume)
         _measure(plan, run_options, saved, scaled, settings or [])
@@ -141,14 +147,14 @@ def _print_shipped() -> None:
     print(f"\nThe files are in {loader.SHIPPED.resolve()}.")
 
 
-def _print_estimate(plan: Plan, run_options: RunOptions, scaled: list[str]) -> None:
-    kind = loader.kind_of(plan)
-    costs, obstacles = kind.estimate(plan), kind.obstacles(plan, run_options)
+def _print_preview(plan: Plan, preview: Preview, scaled: list[str], described: Path | None) -> None:
+    costs, obstacles = preview.costs, preview.obstacles
     cases, seconds = sum(cost.cases for cost in costs), sum(cost.seconds for cost in costs)
     memory_bytes = max(cost.memory_bytes for cost in costs)
     if output.as_json:
         totals = {"cases": cases, "seconds": round(seconds), "memory_bytes": memory_bytes}
-        output.print_json(totals | {"fleets": costs, "scale": scaled, "obstacles": obstacles})
+        lists = {"fleets": costs, "scale": scaled, "obstacles": obstacles, "notes": preview.notes}
+        output.print_json(totals | lists | {"placements": preview.placements})
     else:
         size, time = units.format_size, units.format_duration
         rows = [
@@ -156,15 +162,23 @@ def _print_estimate(plan: Plan, run_options: RunOptions, scaled: list[str]) -> N
             for c in costs
         ]
         output.print_table(["Set-up", "Cases", "Time", "Memory", "Storage"], rows, figures_from=1)
-        available = facts.available_memory_bytes() + facts.free_hugepage_bytes()
-        has_hosts = isinstance(plan, VhostPlan) and plan.hosts
-        where = " on each host" if has_hosts else f"; {size(available)} are available"
-        print(
-            f"\n{units.plural(cases, 'case')} in about {time(seconds)}, with up to "
-            f"{size(memory_bytes)} of memory{where}."
+        output.print_lines(*placement.as_text(placement.drawings(preview.placements)))
+        if described:
+            where, refusal = "", f"The host of {described} cannot run it."
+        elif isinstance(plan, VhostPlan) and plan.hosts:
+            where, refusal = " on each host", "The hosts cannot run it; --scale may help."
+        else:
+            available = facts.available_memory_bytes()
+            available += sum(map(facts.free_hugepage_bytes, topology.PAGE_SIZES))
+            where = f"; {size(available)} are available"
+            refusal = "This host cannot run it; --scale may help."
+        output.print_lines(
+            "",
+            *preview.notes,
+            f"{units.plural(cases, 'case')} in about {time(seconds)}, with up to "
+            f"{size(memory_bytes)} of memory{where}.",
         )
         if obstacles:
-            who = "The hosts" if has_hosts else "This host"
-            output.print_lines("\n  ".join([f"{who} cannot run it; --scale may help.", *obstacles]))
+            output.print_lines("\n  ".join([refusal, *obstacles]))
     if obstacles:
         raise typer.Exit(1)

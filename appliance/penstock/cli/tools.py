@@ -5,6 +5,7 @@ others start quickly.
 """
 
 import sys
+import tomllib
 from dataclasses import replace
 from json import loads
 from pathlib import Path
@@ -23,11 +24,19 @@ def doctor(
     hugepages: str | None = option(
         "--hugepages SIZE", "What --fix reserves per node. [default: 2GiB, up to 25% of its RAM]"
     ),
+    describe: bool = option("--describe", "Only print this host, for `run --on`.", False),
     connect: Connect = None,
     target: Target = TARGET,
 ) -> None:
     from penstock.doctor import examine_host, examine_target, reserve_hugepages
+    from penstock.plans import described_hosts
 
+    if describe and (fix or hugepages):
+        raise PenstockError("--describe changes nothing; run --fix by itself first")
+    if describe:
+        text = described_hosts.describe_this_host()
+        print_result(tomllib.loads(text), text)
+        return
     if hugepages is not None and not fix:
         raise PenstockError("--hugepages says how much --fix reserves; add --fix")
     node_bytes = options.parse_optional("--hugepages", options.size, hugepages)

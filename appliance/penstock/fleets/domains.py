@@ -11,7 +11,17 @@ from penstock.host.facts import Accel
 from penstock.specs import FleetSpec
 from penstock.storage import disks
 from penstock.target import Target
-from penstock.vm import disk_owners, domains, guest_definition, guest_image, guests, hypervisor
+from penstock.util.progress import Progress, silent
+from penstock.vm import (
+    cloud_images,
+    disk_owners,
+    domains,
+    guest_definition,
+    guest_image,
+    guests,
+    hypervisor,
+)
+from penstock.vm.cloud_guests import CloudGuest
 from penstock.vm.fleet_state import FleetState
 
 _MAX_TCG_GUESTS_WITH_CLOUD_INIT = 4
@@ -19,6 +29,8 @@ _MAX_TCG_GUESTS_WITH_CLOUD_INIT = 4
 
 def uses_cloud_init(spec: FleetSpec, accel: Accel) -> bool:
     """Whether cloud-init sets the guests up. Under TCG it takes two thirds of the boot time."""
+    if spec.image:
+        return True
     if spec.setup == "auto":
         return accel == "kvm" or spec.vms <= _MAX_TCG_GUESTS_WITH_CLOUD_INIT
     return spec.setup == "cloud-init"
@@ -29,6 +41,7 @@ def define(
     spec: FleetSpec,
     connection: libvirt.virConnect,
     image: guest_image.Image,
+    progress: Progress = silent,
 ) -> list[guests.Guest]:
     """Define the guests, each with its disk, and start none."""
     target, baseline = Target(state.rpc_socket), baselines.of(state)
@@ -37,8 +50,10 @@ def define(
     emulator = spec.emulator.absolute() if spec.emulator else None
     qemu = hypervisor.qemu_of(connection, emulator)
     served = {} if baseline else {disk.name: disk for disk in disks.list_disks(target)}
-    defined = []
-    for member in state.members:
+    cloud_image = spec.image and cloud_images.copy(spec.image, state.folder, qemu_uid, progress)
+    kind, defined = CloudGuest if cloud_image else guests.Guest, []
+    assert state.placement
+    for member, placed in zip(state.members, state.placement.guests, strict=True):
         boot_disk = served[member.boot_disk] if member.boot_disk else None
         if boot_disk:
             disks.grant(target, boot_disk, qemu_uid)
@@ -47,10 +62,14 @@ def define(
             fleet_id=state.id,
             folder=state.folder / member.name,
             image=image,
+            cloud_image=cloud_image,
             accel=state.accel,
             hugepages=state.hugepages,
             memory_bytes=spec.memory,
-            cpus=member.cpus,
+            cpus=placed.vcpus,
+            emulator_cpus=placed.emulator,
+            memory_node=placed.memory_node,
+            page_bytes=spec.page_size,
             # The path that a private libvirtd would choose is too long for a socket.
             agent_socket=home / f"{member.name}.agent" if state.libvirtd else None,
             boot_socket=boot_disk.socket if boot_disk else None,
@@ -72,7 +91,7 @@ def define(
         for name in (member.disk, member.boot_disk):
             if name in served:
                 disks.set_domain(target, name, disk_owners.record_of(domain))
-        defined.append(guests.Guest(domain, domain_spec.console_log))
+        defined.append(kind(domain, domain_spec.console_log))
     return defined
 
 
@@ -106,4 +125,4 @@ def remove(state: FleetState) -> None:
 def _remove(domain: libvirt.virDomain) -> None:
     if domain.isActive():
         domain.destroy()
-    domain.undefine()
+    domain.undefineFlags(libvirt.VIR_DOMAIN_UNDEFINE_NVRAM)  # UEFI keeps its variables there.

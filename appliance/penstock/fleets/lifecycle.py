@@ -13,11 +13,11 @@ import libvirt
 
 from penstock import baselines
 from penstock.errors import AlreadyExists, PenstockError
-from penstock.fleets import domains, layout, removal
+from penstock.fleets import domains, drives, layout, placement, removal
 from penstock.fleets.removal import UserDataError
-from penstock.host import cgroups, facts
+from penstock.host import cgroups, facts, topology
 from penstock.specs import FleetSpec, TargetSpec
-from penstock.storage import drives
+from penstock.storage.drives import attaching
 from penstock.target import LOG_NAME, Target, start_target
 from penstock.util import daemons, processes, units
 from penstock.util.daemons import Daemon
@@ -27,6 +27,7 @@ from penstock.vm import fleet_storage, guest_image, guests, hypervisor
 from penstock.vm.fleet_state import FleetState
 
 _TARGET_MEMORY_BYTES = 256 * units.MIB
+_QUEUE_PAIR_BYTES = 8 * units.MIB
 _TARGET_STATE_DIR = "target"
 
 
@@ -88,8 +89,8 @@ def check(
     force: bool = False,
 ) -> None:
     """Fail as `up` would before its first change, and change nothing."""
-    state = layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri))
-    layout.check_storage(state, spec, target_spec, force=force)
+    layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri))
+    drives.check(spec, target_spec, force=force)
 
 
 def up(
@@ -112,7 +113,7 @@ def up(
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     state = layout.lay_out(name, spec, target_spec, hypervisor.users_uri(uri), numbers)
-    layout.check_storage(state, spec, target_spec, force=force)
+    drives.check(spec, target_spec, force=force)
     image = guest_image.ensure(progress=progress)
     try:
         state.folder.mkdir()
@@ -128,7 +129,7 @@ def up(
         if state.uri == hypervisor.private_uri(state.folder):
             _start_libvirtd(state)
         connection = hypervisor.connect(state.uri)
-        defined = domains.define(state, spec, connection, image)
+        defined = domains.define(state, spec, connection, image, progress)
         guests.boot(defined, timeout_s=spec.boot_timeout, progress=progress)
         _check_cgroup(defined[0], spec.cgroup)
         _confine(state, defined, target_spec.cpu_limit)
@@ -219,7 +220,7 @@ def down(state: FleetState, *, force: bool = False) -> None:
         elif state.penstockd:
             with suppress(PenstockError):
                 # A pool that is left on a drive makes the next run refuse it.
-                if state.pool and _reach_target(state):
+                if state.pools and _reach_target(state):
                     removal.remove(state)
             state.penstockd.stop()
             Target(state.rpc_socket).stop()  # An upgrade may have replaced it.
@@ -246,7 +247,7 @@ def _reach_target(state: FleetState) -> bool:
     Only a target can list what is in the storage, so the fleet's own is restarted if it has ended,
     and upgraded if it is of the release dd5b2cc, which cannot list disks.
     """
-    if not (state.split_bdev or state.pool):
+    if not (state.split_bdevs or state.pools or state.image_bdev):
         return False
     if not state.penstockd:
         return processes.accepts_connections(state.rpc_socket)
@@ -325,18 +326,19 @@ def _serve(
         baseline.serve(state, spec, target_spec)
         state.save()
         return
-    base = target_spec.bdev or _start_penstockd(state, spec, target_spec)
+    bases = target_spec.bdev or _start_penstockd(state, spec, target_spec)
     if target_spec.nvme:
-        layout.check_bdev(Target(state.rpc_socket), base, spec, force=force)
-    fleet_storage.serve(state, spec, base, image.root, force=force)
+        drives.check_bdevs(Target(state.rpc_socket), bases, spec, force=force)
+    fleet_storage.serve(state, spec, bases, image.root, force=force)
 
 
 def _check_cgroup(guest: guests.Guest, wanted: str) -> None:
-    """Reports name the version that was asked for, and a systemd without v1 boots with v2."""
-    if wanted == "v1" and "blkio" not in guest.run("ls", "/sys/fs/cgroup").split():
+    """Reports name the version that was asked for, and systemd boots with the one that it has."""
+    found = "v1" if "blkio" in guest.run("ls", "/sys/fs/cgroup").split() else "v2"
+    if found != wanted:
         raise PenstockError(
-            f'cgroup is "v1", but {guest.name} came up with v2, since its image does not offer v1; '
-            'set cgroup to "v2"'
+            f'cgroup is "{wanted}", but {guest.name} came up with {found}, since its image does '
+            f'not offer {wanted}; set cgroup to "{found}"'
         )
 
 
@@ -351,26 +353,36 @@ def _confine(state: FleetState, booted: list[guests.Guest], cpu_percent: float |
         cgroups.confine(state.cgroup, server.pid, None, cpu_percent)
 
 
-def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> str:
-    """Start the fleet's own target, and return the name of the base bdev in it."""
-    size_bytes = fleet_storage.needed_bytes(spec)
-    memory_bytes = _TARGET_MEMORY_BYTES + (size_bytes if target_spec.backend == "malloc" else 0)
-    # The target gets only the hugepages that the guests leave over.
-    spare_bytes = facts.free_hugepage_bytes() - spec.vms * spec.memory
+def _start_penstockd(state: FleetState, spec: FleetSpec, target_spec: TargetSpec) -> list[str]:
+    """Start the fleet's own target, and return the names of its drives' bdevs."""
+    memory_bytes = _TARGET_MEMORY_BYTES
+    memory_bytes += _QUEUE_PAIR_BYTES * len(target_spec.nvme) * len(state.target_cores)
+    if target_spec.backend == "malloc":
+        memory_bytes += fleet_storage.needed_bytes(spec)
     with processes.uninterrupted():
         running = start_target(
             state.folder,
             cores=state.target_cores,
-            hugepages=state.hugepages and spare_bytes >= memory_bytes,
-            memory_mib=memory_bytes // units.MIB,
+            hugepages=state.hugepages and _spare_hugepage_bytes(state) >= memory_bytes,
+            # A target that is given a size may take pages of 1 GiB, which the guests need.
+            memory_mib=None if spec.page_size == units.GIB else memory_bytes // units.MIB,
             extra_args=["--state-dir", str(state.folder / _TARGET_STATE_DIR)],
         )
         state.penstockd = Daemon.of(running.process.pid)
         state.save()
-    if target_spec.nvme:
-        with drives.attaching(running.client, target_spec.nvme, target_spec.namespace) as bdev:
-            return bdev
-    return fleet_storage.create_base(state, spec, target_spec)
+    bases = []
+    for address in target_spec.nvme:
+        with attaching(running.client, address, target_spec.namespace, is_new=True) as bdev:
+            bases.append(bdev)
+    return bases or fleet_storage.create_bases(state, spec, target_spec)
+
+
+def _spare_hugepage_bytes(state: FleetState) -> int:
+    """The 2 MiB pages that the guests leave over, on whichever of their nodes has the fewest."""
+    host, placed = topology.here(), state.placement
+    if placed and placed.page_bytes == facts.HUGEPAGE_BYTES:
+        return min(placement.spare_bytes(host, placed).values())
+    return facts.free_hugepage_bytes()
 
 
 def _start_libvirtd(state: FleetState) -> None:

@@ -1,4 +1,4 @@
-"""Removes a fleet's disks, pool and splits from its target, and finds what would be lost too.
+"""Removes a fleet's disks, pools and splits from its target, and finds what would be lost too.
 
 A pool or disk belongs to the fleet if its owner is the fleet's tag or, in a fleet without tags, if
 the fleet's record names it. All else is the user's.
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from penstock.errors import PenstockError
-from penstock.storage import disks, files, pools, snapshots
+from penstock.storage import disks, files, pools, qos, snapshots
 from penstock.storage.disks import Disk
 from penstock.storage.pools import Pool
 from penstock.target import Target
@@ -62,6 +62,9 @@ def remove(state: FleetState) -> None:
     for disk in disks.list_disks(target):
         if disk.name in names:
             disks.delete(target, disk.name, with_snapshots=True, force=True)
+    for group in qos.of_groups(target):
+        if group["group"].startswith(state.group_prefix):
+            qos.delete_group(target, group["group"])
     for pool in lost_pools:
         if pool.state == "up" and pools.list_volumes(target, pool.name):
             target.change("bdev_lvol_delete_lvstore", lvs_name=pool.name)
@@ -70,8 +73,8 @@ def remove(state: FleetState) -> None:
     bdevs = target.bdevs()
     if state.image_bdev and state.image_bdev in bdevs:
         files.delete_bdev(target, state.image_bdev)
-    if state.split_bdev:
-        _delete_splits(target, bdevs, state.split_bdev)
+    for base in state.split_bdevs:
+        _delete_splits(target, bdevs, base)
 
 
 def _users_additions(state: FleetState, target: Target) -> Iterator[str]:
@@ -97,7 +100,7 @@ def _is_own(state: FleetState, thing: Disk | Pool) -> bool:
     if state.tags_objects or thing.owner:
         return thing.owner == state.tag
     if isinstance(thing, Pool):
-        return thing.name == state.pool
+        return thing.name in state.pools
     return any(thing.name in (member.disk, member.boot_disk) for member in state.members)
 
 
@@ -120,7 +123,7 @@ def _find_dependents(state: FleetState, target: Target) -> tuple[list[Pool], lis
 
     def is_fleet_storage(bdev: dict[str, Any]) -> bool:
         return (
-            state.split_bdev in _details(bdev, "base_bdev", of="split")
+            any(base in state.split_bdevs for base in _details(bdev, "base_bdev", of="split"))
             or not own_stores.isdisjoint(_details(bdev, "lvol_store_uuid"))
             or any(map(is_in_folder, _details(bdev, "filename")))
             or (state.penstockd is not None and bdev["product_name"] == "Malloc disk")

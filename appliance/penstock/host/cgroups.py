@@ -15,7 +15,7 @@ from typing import Self
 from pydantic import BaseModel, Field
 
 from penstock.errors import PenstockError
-from penstock.host import facts
+from penstock.host import facts, topology
 from penstock.util import paths, processes
 from penstock.util.daemons import Daemon
 from penstock.util.progress import Progress, silent
@@ -133,7 +133,7 @@ def obstacle() -> facts.Obstacle | None:
 
 def check(cpus: Sequence[int] | None = None, cpu_percent: float | None = None) -> None:
     """Fail if this host cannot set such a limit."""
-    online = _parse_cpus(Path("/sys/devices/system/cpu/online").read_text())
+    online = topology.parse_list(Path("/sys/devices/system/cpu/online").read_text())
     if cpus is not None and not (cpus and set(cpus) <= set(online)):
         raise PenstockError(
             f"cannot confine to cores {list(cpus)}; choose among {online[0]} to {online[-1]}"
@@ -213,7 +213,7 @@ def show(name: str) -> HostLimit | None:
     return HostLimit(
         name=name,
         pids=sorted(_members(group)),
-        cpus=_parse_cpus(_cgget(group, "cpuset.cpus")) if record.has_cpus else None,
+        cpus=topology.parse_list(_cgget(group, "cpuset.cpus")) if record.has_cpus else None,
         cpu_percent=None if quota in ("max", "-1") else 100 * int(quota) / int(period),
         throttled_s=throttled_s,
     )
@@ -339,8 +339,3 @@ def _cgset(group: str, key: str, value: str) -> None:
 
 def _cgget(group: str, key: str) -> str:
     return processes.run("cgget", "-n", "-v", "-r", key, group).strip()
-
-
-def _parse_cpus(text: str) -> list[int]:
-    spans = (span.split("-") for span in text.strip().split(",") if span)
-    return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]

@@ -1,11 +1,10 @@
-"""What this host offers to guests, and the choices that follow: KVM or TCG, hugepages, cores.
+"""What this host offers to guests, and the choices that follow, such as KVM or TCG.
 
 Nothing here changes the host. If it cannot meet a plan's demand, the error gives the fix.
 """
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,6 +17,7 @@ Accel = Literal["kvm", "tcg"]
 KVM_DEVICE = Path("/dev/kvm")
 HUGEPAGE_BYTES = 2 * units.MIB
 HUGEPAGE_POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
+_NODES = Path("/sys/devices/system/node")
 
 
 def _proc_field(file: str, name: str) -> str:
@@ -76,56 +76,43 @@ def choose_accel(wanted: Literal["auto", "kvm", "tcg"]) -> Accel:
     return "tcg" if obstacle or wanted == "tcg" else "kvm"
 
 
-def _hugepage_count(name: str, pool: Path | None = None) -> int:
-    file = (pool or HUGEPAGE_POOL) / f"{name}_hugepages"
+def _pool(page_bytes: int, node: int | None = None) -> Path:
+    folder = HUGEPAGE_POOL.parent if node is None else _NODES / f"node{node}/hugepages"
+    return folder / f"hugepages-{page_bytes // units.KIB}kB"
+
+
+def _hugepage_count(name: str, pool: Path) -> int:
+    file = pool / f"{name}_hugepages"
     return int(file.read_text()) if file.exists() else 0
 
 
-def free_hugepage_bytes() -> int:
-    """The size of the 2 MiB hugepages that are neither in use nor reserved by a mapping."""
-    return (_hugepage_count("free") - _hugepage_count("resv")) * HUGEPAGE_BYTES
+def free_hugepage_bytes(page_bytes: int = HUGEPAGE_BYTES) -> int:
+    """The size of the hugepages that are neither in use nor reserved by a mapping."""
+    pool = _pool(page_bytes)
+    return (_hugepage_count("free", pool) - _hugepage_count("resv", pool)) * page_bytes
 
 
-def other_hugepages() -> str:
-    """The host's hugepages of sizes other than 2 MiB in words, or "" if it has none."""
+def other_hugepages(page_bytes: int = HUGEPAGE_BYTES) -> str:
+    """The host's hugepages of other sizes than this in words, or "" if it has none."""
     found = []
     for pool in sorted(HUGEPAGE_POOL.parent.glob("hugepages-*kB")):
-        if pool != HUGEPAGE_POOL and (count := _hugepage_count("nr", pool)):
+        if pool != _pool(page_bytes) and (count := _hugepage_count("nr", pool)):
             size = units.format_size(int(pool.name.split("-")[1][:-2]) * units.KIB)
             free = _hugepage_count("free", pool) - _hugepage_count("resv", pool)
             found.append(f"{free} of {units.plural(count, 'page')} of {size} free")
     return ", ".join(found)
 
 
-def hugepage_fix(needed_bytes: int) -> str:
-    """The command that adds hugepages until this many bytes of them are free."""
-    missing = -((free_hugepage_bytes() - needed_bytes) // HUGEPAGE_BYTES)
-    count = _hugepage_count("nr") + missing
-    if _proc_field("meminfo", "Hugepagesize") == "2048 kB":
+def hugepage_fix(
+    missing_bytes: int, page_bytes: int = HUGEPAGE_BYTES, node: int | None = None
+) -> str:
+    """The command that adds this much in hugepages, to a node or to the host."""
+    pool = _pool(page_bytes, node)
+    count = _hugepage_count("nr", pool) - (-missing_bytes // page_bytes)
+    # The sysctl counts pages of the default size, and spreads them over all nodes.
+    if node is None and _proc_field("meminfo", "Hugepagesize") == f"{page_bytes // units.KIB} kB":
         return f"sudo sysctl vm.nr_hugepages={count}"
-    # The sysctl counts pages of the default size, which is 1 GiB on such a host.
-    return f"echo {count} | sudo tee {HUGEPAGE_POOL}/nr_hugepages"
-
-
-def choose_hugepages(wanted: Literal["auto", "hugepages", "memfd"], needed_bytes: int) -> bool:
-    """Whether guests with this much memory in total get hugepages. Otherwise they get memfd."""
-    free_bytes, needed = free_hugepage_bytes(), units.format_size(needed_bytes)
-    if wanted != "memfd" and free_bytes >= needed_bytes:
-        return True
-    if wanted == "hugepages":
-        others = other_hugepages()
-        unusable = f" in 2 MiB pages (a fleet cannot use the {others})" if others else ""
-        raise PenstockError(
-            f"too few hugepages: the guests need {needed} and {units.format_size(free_bytes)} "
-            f"are free{unusable}; run `{hugepage_fix(needed_bytes)}`, "
-            'or set memory_backing to "auto"'
-        )
-    if needed_bytes > (available := available_memory_bytes()):
-        raise PenstockError(
-            f"too little memory: the guests need {needed} and {units.format_size(available)} "
-            "are available; use fewer or smaller guests"
-        )
-    return False
+    return f"echo {count} | sudo tee {pool}/nr_hugepages"
 
 
 def usable_cores() -> list[int]:
@@ -141,18 +128,3 @@ def choose_target_cores(count: int) -> list[int]:
             f"the target is to have {count} cores, but this host has {len(cores)}; lower `cores`"
         )
     return cores[:count]
-
-
-def pin_vcpus(
-    cores: Sequence[int], target_cores: Sequence[int], vms: int, vcpus: int
-) -> list[list[int]]:
-    """A host core for each vCPU of each guest, assigned round-robin.
-
-    Guests avoid the target's cores, unless they need more cores and fewer than two others are left.
-    """
-    candidates = [core for core in cores if core not in target_cores]
-    if len(candidates) < min(2, vms * vcpus):
-        candidates += [core for core in cores if core in target_cores]
-    return [
-        [candidates[(vm * vcpus + n) % len(candidates)] for n in range(vcpus)] for vm in range(vms)
-    ]

@@ -95,6 +95,13 @@ def bind(address: str, force: bool = False, *, root: Path = ROOT) -> Drive:
     return _describe(device)
 
 
+def saved_size_bytes(address: str, *, root: Path = ROOT) -> int | None:
+    """The size that a drive had when it was bound to VFIO, if that is known."""
+    with suppress(OSError, TypeError, ValueError):
+        return int(json.loads(_identity_file(pci.Device(address, root)).read_text())[2])
+    return None
+
+
 def may_lose_power(*, root: Path = ROOT) -> list[str]:
     """The addresses of drives that vfio-pci suspends when the target dies, until `bind` is run."""
     return [

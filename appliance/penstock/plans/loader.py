@@ -15,12 +15,13 @@ from typing import Any, cast
 from pydantic import ValidationError
 
 from penstock.errors import NotFound, PenstockError
-from penstock.plans import mistakes
+from penstock.plans import keys, mistakes
 from penstock.plans.bdev.kind import BdevKind
 from penstock.plans.nvmf.kind import NvmfKind
 from penstock.plans.protocol import Kind
 from penstock.plans.vhost.kind import VhostKind
 from penstock.specs import Conflict, Plan, VhostPlan
+from penstock.specs.limits import LimitSweepSpec
 from penstock.util import paths, text_files, units
 
 SHIPPED = paths.DATA / "plans"  # In a checkout, this is a link to appliance/plans.
@@ -32,7 +33,7 @@ MAX_DEPTH = 32
 _KINDS: dict[str, Kind[Any, Any]] = {"vhost": VhostKind(), "bdev": BdevKind(), "nvmf": NvmfKind()}
 _PATH_KEYS = {
     "target": ("path", "rpc_socket", "spdk_dir"),
-    "fleet": ("emulator",),
+    "fleet": ("emulator", "image"),
     "load": ("job_file",),
     "storage": ("paths",),
     "fabric": ("spdk_dir",),
@@ -43,8 +44,11 @@ _ALTERNATIVES = (
     ("fleet.vms", "matrix.vms", "matrix.vms_per_core"),
     ("fleet.stack", "fleet.mix", "matrix.stack"),
     ("target.cores", "matrix.cores"),
+    ("target.cpuset", "target.nodeset"),
+    ("fleet.cpuset", "fleet.nodeset"),
     ("matrix.drives", "matrix.drives_per_core"),
     ("storage.paths", "storage.scratch"),
+    *((f"limit.{key}", f"matrix.limit.{key}") for key in LimitSweepSpec.model_fields),
 )
 # Setting one of these keys removes the keys that it makes meaningless.
 _OBSOLETES = {
@@ -75,18 +79,15 @@ def find(name: str) -> Path:
     raise NotFound(f"there is no plan named {name}; {fix}")
 
 
-def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
+def load(file: Path, changes: Mapping[str, Any] | None = None, *, is_here: bool = True) -> Plan:
     """Read a plan. `changes` are values by dotted key, as `parse_overrides` returns them.
 
     A relative path in the file starts from the file's folder, and one in `changes` from ours.
+    Without `is_here`, the plan is for a described host, and its drives need not exist.
     """
     if file.suffix.lower() == ".fio":
         raise PenstockError(f"{file} is a fio job, not a plan; name it in a plan's load.job_file")
-    text, changes = text_files.read(file, "the plan", MAX_BYTES), changes or {}
-    try:
-        document = _parse(text, str(file))
-    except tomllib.TOMLDecodeError as error:
-        raise PenstockError(mistakes.explain_syntax(file, text, str(error))) from error
+    (text, document), changes = read_toml(file, "the plan"), changes or {}
     if not document:
         raise PenstockError(f"{file}: the plan is empty; {DEMO} is an example")
     _resolve_paths(document, file.absolute().parent)
@@ -94,8 +95,8 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
     _resolve_paths(document, Path.cwd())
 
     def message(key: Sequence[str], cause: str) -> str:
-        dotted = ".".join(key)
-        if any(dotted in (each, each.partition(".")[0]) for each in changes):
+        dotted = keys.spell(document, key)
+        if any(f"{each}.".startswith(f"{dotted}.") for each in changes):
             return f"--set {dotted}: {cause}"
         return f"{mistakes.locate(file, text, key)}: {dotted}: {cause}"
 
@@ -104,11 +105,22 @@ def load(file: Path, changes: Mapping[str, Any] | None = None) -> Plan:
         raise PenstockError(mistakes.shorten(message(["kind"], cause)))
     try:
         plan: Plan = kind.complete(kind.model.model_validate(document))
+        if is_here:
+            kind.check_paths(plan)
     except ValidationError as error:
         mistakes.refuse(error.errors(), lambda it: message(*mistakes.explain(it, kind.model)))
     except Conflict as error:
         raise PenstockError(message(error.key.split("."), str(error))) from error
     return plan
+
+
+def read_toml(file: Path, what: str) -> tuple[str, dict[str, Any]]:
+    """Read a file's text and its tables, within the bounds for a plan."""
+    text = text_files.read(file, what, MAX_BYTES)
+    try:
+        return text, _parse(text, str(file))
+    except tomllib.TOMLDecodeError as error:
+        raise PenstockError(mistakes.explain_syntax(file, text, str(error))) from error
 
 
 def _parse(text: str, source: str) -> dict[str, Any]:
@@ -142,7 +154,7 @@ def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
     """Read each `--set KEY=VALUE`. Text needs no quotes, commas make a list, and empty is None."""
     parsed = {}
     for setting in settings:
-        if not (match := re.fullmatch(r"\s*(\w+(?:\.\w+)?)\s*=(.*)", setting, re.DOTALL)):
+        if not (match := re.fullmatch(r"\s*(\w+(?:\.[\w-]+)*)\s*=(.*)", setting, re.DOTALL)):
             raise PenstockError(f"--set {setting}: write it like --set fleet.vms=4")
         parsed[match[1]] = _value(match[2].strip())
     return parsed
@@ -164,21 +176,8 @@ def _override(document: dict[str, Any], values: Mapping[str, Any]) -> None:
             alternatives = next((group for group in _ALTERNATIVES if dotted in group), ())
             for other in (*alternatives, *_OBSOLETES.get(dotted, ())):
                 if other not in values:
-                    _put(document, other, None)
-        _put(document, dotted, value)
-
-
-def _put(document: dict[str, Any], dotted: str, value: Any) -> None:
-    name, _, key = dotted.rpartition(".")
-    table = document.get(name, {}) if name else document
-    if not isinstance(table, dict):
-        raise PenstockError(f"--set {dotted}: `{name}` is not a table")
-    if value is None:
-        table.pop(key, None)
-        return
-    table[key] = value
-    if name:
-        document[name] = table
+                    keys.put(document, other, None)
+        keys.put(document, dotted, value)
 
 
 def _resolve_paths(document: dict[str, Any], folder: Path) -> None:
@@ -188,6 +187,9 @@ def _resolve_paths(document: dict[str, Any], folder: Path) -> None:
         # Unlike `Path.expanduser`, this leaves the name of a user who does not exist as it is.
         return folder / os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
 
-    for name, keys in _PATH_KEYS.items():
+    for name, names in _PATH_KEYS.items():
         if isinstance(table := document.get(name), dict):
-            table.update({key: resolved(table[key]) for key in keys if key in table})
+            table.update({key: resolved(table[key]) for key in names if key in table})
+    for tenant in keys.named_tables(document, "tenant"):
+        if isinstance(load := tenant.get("load"), dict) and "job_file" in load:
+            load["job_file"] = resolved(load["job_file"])

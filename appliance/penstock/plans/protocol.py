@@ -7,12 +7,14 @@ from the plan alone, because a resumed run pairs them with its saved cases by po
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from penstock.errors import PenstockError
 from penstock.plans.scaler import PlanT, Scaler
-from penstock.results.models import Case, Environment, Results
+from penstock.results.models import Case, Environment, GuestCase, Results
+from penstock.results.placement import Placement
+from penstock.specs.host import HostSpec
 from penstock.util.progress import Progress
 
 StepT = TypeVar("StepT")
@@ -50,6 +52,17 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """All that `--dry-run` says of a plan."""
+
+    costs: list[Cost]
+    placements: dict[str, Placement]
+    """Where each fleet would run, by its title."""
+    obstacles: list[str]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Search(Generic[StepT]):
     """A search for the most VMs with which all the steps pass their checks."""
 
@@ -68,8 +81,8 @@ class Testbed(ABC, Generic[StepT]):
         """Start and precondition whatever the step still needs, and describe it."""
 
     @abstractmethod
-    def measure(self, step: StepT) -> Case:
-        """Run the load of the step that was just prepared."""
+    def measure(self, step: StepT) -> Case | list[GuestCase]:
+        """Run the load of the step that was just prepared. Tenants get a case each."""
 
 
 class Kind(ABC, Generic[PlanT, StepT]):
@@ -80,6 +93,10 @@ class Kind(ABC, Generic[PlanT, StepT]):
     def complete(self, plan: PlanT) -> PlanT:
         """Check the files that the plan names, and take defaults from them. Raises `Conflict`."""
         return plan
+
+    def check_paths(self, plan: PlanT) -> None:
+        """Check that this host has the storage that the plan names. Raises `Conflict`."""
+        return
 
     def inputs(self, plan: PlanT) -> dict[str, object]:
         """What must stay the same for `--resume`, besides the plan itself."""
@@ -96,6 +113,12 @@ class Kind(ABC, Generic[PlanT, StepT]):
     @abstractmethod
     def obstacles(self, plan: PlanT, options: RunOptions) -> list[str]:
         """List the reasons why the hosts cannot run the plan."""
+
+    def preview(self, plan: PlanT, options: RunOptions, host: HostSpec | None) -> Preview:
+        """Say what the plan would take, on a described host or else on its own hosts."""
+        if host:
+            raise PenstockError("--on is for plans with guests; leave it out")
+        return Preview(self.estimate(plan), {}, self.obstacles(plan, options))
 
     @abstractmethod
     def steps(self, plan: PlanT) -> Sequence[StepT]:

@@ -95,6 +95,7 @@ class DiskOptions(TypedDict, total=False):
     readonly: bool
     packed: bool
     owner: str | None
+    cpumask: str | None
 
 
 def list_disks(target: Target) -> list[Disk]:
@@ -195,9 +196,11 @@ def create_in_pool(
     return create_from(target, name, pool=pool, size_bytes=size_bytes, thin=thin, **options)
 
 
-def clone_external(target: Target, name: str, pool: str, bdev: str, *, owner: str | None) -> Disk:
+def clone_external(
+    target: Target, name: str, pool: str, bdev: str, **options: Unpack[DiskOptions]
+) -> Disk:
     """Create a thin disk in a pool, as a clone of a read-only bdev outside the pool."""
-    return create_from(target, name, pool=pool, external_bdev=bdev, owner=owner)
+    return create_from(target, name, pool=pool, external_bdev=bdev, **options)
 
 
 def resize(target: Target, name: str, size_bytes: int, *, shrink: bool = False) -> Disk:

@@ -28,10 +28,13 @@ def check_bound(address: str) -> None:
 
 
 @contextmanager
-def attaching(target: Target, address: str, namespace: int | None = None) -> Iterator[str]:
+def attaching(
+    target: Target, address: str, namespace: int | None = None, *, is_new: bool = False
+) -> Iterator[str]:
     """The bdev of a drive's namespace, or of its only one.
 
     If the target lacks the drive it is attached, and it is detached again only if the block fails.
+    `is_new` makes another simulated drive, although one with these settings exists.
     """
     kind, where = transport(address)
     controllers = {
@@ -40,7 +43,7 @@ def attaching(target: Target, address: str, namespace: int | None = None) -> Ite
     }
     name = next((name for name, traddr in controllers.items() if traddr == where), None)
     with ExitStack() as undo:
-        if name is None:
+        if name is None or is_new:
             check_bound(address)
             name = _free_name(target, set(controllers))
             target.call_unexamined(

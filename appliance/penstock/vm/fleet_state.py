@@ -5,14 +5,19 @@ nothing.
 """
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from penstock.errors import NotFound
 from penstock.host.facts import Accel
+from penstock.results.placement import Placement
 from penstock.specs import Backend, Stack
 from penstock.util.daemons import Daemon
 from penstock.util.undo import Record
+
+# The release dd5b2cc recorded one name or null where there is now a list.
+_Names = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it or [])]
 
 
 class Member(BaseModel):
@@ -21,6 +26,10 @@ class Member(BaseModel):
     disk: str
     """The name of its disk in the target, which is also the serial number."""
     cpus: list[int]
+    drive: int = 0
+    """The index of its drive among those that the fleet was given."""
+    reactors: list[int] = []
+    """The CPUs that serve its disk. If there are none, all of the target's do."""
     boot_disk: str | None = None
     """The name of its root disk in the target, if that is a clone of the image."""
     given_serial: str | None = None
@@ -57,13 +66,15 @@ class FleetState(Record):
     accel: Accel
     hugepages: bool
     target_cores: list[int]
+    placement: Placement | None = None
+    """Where the guests started. The release dd5b2cc recorded none."""
     members: list[Member] = Field(default_factory=list)
     owner: Daemon | None = None
     """The command that the fleet ends with, or None for a fleet that stays up."""
     libvirtd: Daemon | None = None
     penstockd: Daemon | None = None
-    split_bdev: str | None = None
-    pool: str | None = None
+    split_bdevs: _Names = Field([], validation_alias=AliasChoices("split_bdevs", "split_bdev"))
+    pools: _Names = Field([], validation_alias=AliasChoices("pools", "pool"))
     image_bdev: str | None = None
     baseline: Daemon | None = None
     """The process of qemu-storage-daemon or SPDK."""
@@ -79,6 +90,20 @@ class FleetState(Record):
     def tag(self) -> str:
         """The `owner` of the pool and the disks that the fleet creates."""
         return f"fleet:{self.id}"
+
+    @property
+    def group_prefix(self) -> str:
+        """What the names of its limit groups begin with."""
+        return f"fleet-{self.id[:8]}-"
+
+    def cores_for(self, member: Member) -> list[int]:
+        """The CPUs that serve a guest's disk."""
+        return member.reactors or self.target_cores
+
+    def cpumask_for(self, member: Member) -> str | None:
+        """The same as an RPC's `cpumask`, or None if all reactors serve it."""
+        cores = self.cores_for(member)
+        return None if cores == self.target_cores else f"[{','.join(map(str, cores))}]"
 
     @property
     def scratch_file(self) -> Path:

@@ -15,7 +15,8 @@ from penstock.host import facts
 from penstock.host.facts import Accel
 from penstock.storage import image_files
 from penstock.util import processes, templates, units
-from penstock.vm import domains, guest_image
+from penstock.vm import cloud_images, domains, guest_image
+from penstock.vm.cloud_images import CloudImage
 
 # The size of TCG's translation cache for a lean guest. By default it grows to 1 GiB.
 LEAN_CODE_MIB = 64
@@ -39,6 +40,12 @@ class DomainSpec:
     hugepages: bool
     memory_bytes: int
     cpus: Sequence[int]
+    emulator_cpus: Sequence[int] = ()
+    """The CPUs of QEMU's own threads, which may run anywhere if there are none."""
+    memory_node: int | None = None
+    page_bytes: int = facts.HUGEPAGE_BYTES
+    cloud_image: CloudImage | None = None
+    """The user's image, which boots by itself. `image` is then only a disk of tools."""
     agent_socket: Path | None = None
     boot_socket: Path | None = None
     """The socket of the blk disk that is the guest's root. With None, the root is an overlay."""
@@ -99,10 +106,11 @@ def write_files(spec: DomainSpec, qemu_uid: int) -> None:
     _make_fio_folder(spec.folder, qemu_uid)
     files = [spec.console_log]
     if not spec.boot_socket:
-        image_files.create_overlay(spec.overlay, spec.image.root)
+        image_files.create_overlay(spec.overlay, (spec.cloud_image or spec.image).root)
         files.append(spec.overlay)
     if spec.cloud_init:
-        _write_seed(spec.seed, spec.name)
+        script = cloud_images.setup_script(READY_FILE) if spec.cloud_image else setup_script()
+        _write_seed(spec.seed, spec.name, script)
         files.append(spec.seed)
     spec.console_log.touch()
     for file in files:
@@ -117,13 +125,14 @@ def setup_script() -> str:
     return templates.render("vm-images/cloud-init/setup.sh.j2", ready_file=READY_FILE)
 
 
-def _write_seed(seed: Path, hostname: str) -> None:
+def _write_seed(seed: Path, hostname: str, script: str) -> None:
     """Write cloud-init's NoCloud seed, a small FAT disk. mtools needs no mount or privilege."""
     processes.run("mkfs.vfat", "-n", "CIDATA", "-C", seed, "256")
-    values = {"hostname": hostname, "script": setup_script()}
+    values = {"hostname": hostname, "script": script}
     with tempfile.TemporaryDirectory() as scratch:
-        for file in (Path(scratch, "meta-data"), Path(scratch, "user-data")):
-            file.write_text(templates.render(f"vm-images/cloud-init/{file.name}.j2", **values))
+        for name in ("meta-data", "user-data", "network-config"):
+            file = Path(scratch, name)
+            file.write_text(templates.render(f"vm-images/cloud-init/{name}.j2", **values))
             processes.run("mcopy", "-i", seed, file, "::")
 
 
@@ -136,6 +145,13 @@ def render(spec: DomainSpec) -> ET.Element:
         (devices,) = domain.iterfind("devices")
         devices.insert(0, domains.blk_disk(spec.boot_socket, "vda"))
     return domain
+
+
+def drop_host_placement(domain: ET.Element) -> None:
+    """Free a guest's memory and QEMU's threads from nodes and CPUs that another host may lack."""
+    for parent in (domain, *domain.iterfind("cputune")):
+        for element in (*parent.iterfind("numatune"), *parent.iterfind("emulatorpin")):
+            parent.remove(element)
 
 
 def fio_socket_in(guest_folder: Path) -> Path:

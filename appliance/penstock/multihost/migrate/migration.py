@@ -31,7 +31,7 @@ from penstock.target import Target
 from penstock.util import locks, processes
 from penstock.util.progress import Meter, Progress, silent
 from penstock.util.waiting import wait_until
-from penstock.vm import disk_owners, domains, fleet_state, hypervisor
+from penstock.vm import disk_owners, domains, fleet_state, guest_definition, hypervisor
 from penstock.vm.fleet_state import FleetState
 
 _XML_FLAGS = libvirt.VIR_DOMAIN_XML_MIGRATABLE | libvirt.VIR_DOMAIN_XML_SECURE
@@ -117,6 +117,8 @@ def _attempt(
             record = _begin(guest, remote, host, uri, target)
             progress(f"Preparing the disks on {remote.label}")
             prepared = remote.call(destination.prepare, guest, record.ticket, options.address)
+            for each in definitions if state else ():
+                guest_definition.drop_host_placement(each)
             changes = _replacements(own, state, prepared)
             texts = [domains.to_text(_replace_values(each, changes)) for each in definitions]
             request = _request(prepared, texts, state, guest)

@@ -3,16 +3,26 @@
 import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from penstock.fleets.layout import Setup
-from penstock.load import job_files
-from penstock.plans.protocol import Cost, Kind, Run, RunOptions, Search, Testbed
+from penstock.plans.protocol import Cost, Kind, Preview, Run, RunOptions, Search, Testbed
 from penstock.plans.scaler import Scaler
-from penstock.plans.vhost import estimates, matrix, preflight, remote, scaling
+from penstock.plans.vhost import (
+    estimates,
+    existing,
+    matrix,
+    preflight,
+    preview,
+    remote,
+    scaling,
+    workloads,
+)
 from penstock.plans.vhost.matrix import Step
 from penstock.plans.vhost.testbed import FleetTestbed
 from penstock.specs import CapacitySpec, Conflict, VhostPlan
+from penstock.specs.host import HostSpec
 from penstock.ssh import connection
 
 _SEARCH_RANGE = "Range of the search"
@@ -22,31 +32,37 @@ class VhostKind(Kind[VhostPlan, Step]):
     model = VhostPlan
 
     def complete(self, plan: VhostPlan) -> VhostPlan:
-        if (path := plan.target.path) and not plan.hosts and not path.exists():
-            fix = "create it, or remove `path` for a scratch file"
-            raise Conflict("target.path", f"{path} does not exist; {fix}")
-        if not (job_file := plan.load.job_file):
-            return plan
-        if not job_file.is_file():
-            raise Conflict("load.job_file", f"{job_file} is not a file")
-        jobs, longest = job_files.read(job_file, limited=plan.limit is not None), {}
-        for key in {"ramp", "runtime"} - plan.load.model_fields_set:
-            if times := [time for job in jobs if (time := getattr(job, key)) is not None]:
-                longest[key] = max(times)
-        return plan.model_copy(update={"load": plan.load.model_copy(update=longest)})
+        return workloads.complete(plan)
+
+    def check_paths(self, plan: VhostPlan) -> None:
+        for path in () if plan.hosts else plan.target.path:
+            if not path.exists():
+                fix = "create it, or remove `path` for a scratch file"
+                raise Conflict("target.path", f"{path} does not exist; {fix}")
 
     def inputs(self, plan: VhostPlan) -> dict[str, object]:
-        loads = matrix.loads(plan) if plan.load.job_file else []
-        return {"the job file": [[load.name, dict(load.options)] for load in loads]}
+        return {"the job file": workloads.jobs(plan)}
 
     def fit(self, scaler: Scaler[VhostPlan]) -> None:
         plan = scaler.plan
-        scaling.fit(scaler, remote.resources(plan) if plan.hosts else scaling.Resources.here(plan))
+        if plan.fleet.domains:
+            existing.fit(scaler)
+        else:
+            scaling.fit(
+                scaler, remote.resources(plan) if plan.hosts else scaling.Resources.here(plan)
+            )
 
     def estimate(self, plan: VhostPlan) -> list[Cost]:
-        return estimates.costs(plan)
+        return existing.costs(plan) if plan.fleet.domains else estimates.costs(plan)
+
+    def preview(self, plan: VhostPlan, options: RunOptions, host: HostSpec | None) -> Preview:
+        if host:
+            return preview.on_described_host(plan, host)
+        return replace(super().preview(plan, options, None), placements=preview.placements(plan))
 
     def obstacles(self, plan: VhostPlan, options: RunOptions) -> list[str]:
+        if plan.fleet.domains:
+            return existing.obstacles(plan, options)
         if plan.hosts and options.uri:
             return [
                 "--connect is for a plan on this host alone; give each of `hosts` as a libvirt URI"
@@ -58,7 +74,7 @@ class VhostKind(Kind[VhostPlan, Step]):
             return list(dict.fromkeys(why for setup in setups for why in refusals(setup)))
 
     def steps(self, plan: VhostPlan) -> list[Step]:
-        setups, loads = [] if plan.capacity else matrix.setups(plan), matrix.loads(plan)
+        setups, loads = [] if plan.capacity else matrix.setups(plan), workloads.expand(plan)
         return [Step(setup, load) for setup in setups for load in loads]
 
     def searches(self, plan: VhostPlan, run: Run) -> list[Search[Step]]:
@@ -67,7 +83,7 @@ class VhostKind(Kind[VhostPlan, Step]):
         # A resumed run's plan already holds the range that fitted when the run began.
         vms = plan.capacity if run.is_resumed else _narrow_range(plan, plan.capacity, run)
         why_max = run.results.method.get(_SEARCH_RANGE, "the end of the plan's range")
-        loads = matrix.loads(plan)
+        loads = workloads.expand(plan)
 
         def steps(setup: Setup, count: int) -> list[Step]:
             return [Step(setup.with_vms(count), load) for load in loads]

@@ -8,7 +8,7 @@ from penstock.fleets.layout import Setup
 from penstock.host import facts
 from penstock.load import fio_jobs
 from penstock.plans.protocol import RunOptions, why_not
-from penstock.plans.vhost import estimates
+from penstock.plans.vhost import estimates, workloads
 from penstock.specs import VhostPlan
 from penstock.util import paths, processes, units
 from penstock.util.progress import Progress
@@ -38,10 +38,10 @@ def before_boot(plan: VhostPlan, setup: Setup, progress: Progress) -> None:
 
 def _scratch_shortage(plan: VhostPlan, setup: Setup) -> str | None:
     target = setup.target
-    if target.backend not in ("aio", "uring") or target.path or target.nvme or target.bdev:
+    if target.backend not in ("aio", "uring") or target.drives:
         return None
     doing, needed = "reserving", fleet_storage.thick_bytes(setup.fleet)
-    if plan.load.precondition:
+    if any(count for _, count in workloads.fills(plan)):
         doing, needed = "filling", fleet_storage.needed_bytes(setup.fleet)
     if needed <= (free := shutil.disk_usage(folder := paths.state_dir()).free):
         return None
@@ -53,7 +53,8 @@ def _scratch_shortage(plan: VhostPlan, setup: Setup) -> str | None:
 
 def _memory_shortage(plan: VhostPlan, setup: Setup) -> str | None:
     needed = estimates.memory_bytes(setup, estimates.accel_of(plan))
-    if needed <= (available := facts.available_memory_bytes() + facts.free_hugepage_bytes()):
+    available = facts.available_memory_bytes() + facts.free_hugepage_bytes(setup.fleet.page_size)
+    if needed <= available:
         return None
     return (
         f"{units.plural(setup.fleet.vms, 'VM')} may take {units.format_size(needed)} with their "
