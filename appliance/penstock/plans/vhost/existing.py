@@ -18,9 +18,10 @@ from penstock.load.fio import GuestFio
 from penstock.load.fio_agent import AgentFio, JobOwner
 from penstock.plans.protocol import Cost, Run, RunOptions, why_not
 from penstock.plans.scaler import Scaler
-from penstock.plans.vhost import loads, matrix
+from penstock.plans.vhost import matrix, workloads
 from penstock.plans.vhost.local import Counters, PromiseMeter
 from penstock.results.models import Environment, Sample
+from penstock.results.placement import Placement
 from penstock.specs import GroupSpec, LimitSpec, VhostPlan
 from penstock.storage import qos
 from penstock.storage.disks import Disk
@@ -51,6 +52,8 @@ class ExistingFleet:
         self._sampler: cpu_use.Sampler | None = None
         self.environment = _environment(members, self._target if self._served else None)
         self.scratch, self.target_cores = record.folder, len(self.environment.target_cores)
+        self.placements: dict[str, Placement] = {}
+        self.largest_disk_bytes = max(each.disk.size_bytes for each in members)
         self.blank_samples = [Sample(vm=each.guest.name, stack=each.stack) for each in members]
         self.servers = [
             AgentFio(
@@ -133,7 +136,7 @@ def obstacles(plan: VhostPlan, options: RunOptions) -> list[str]:
 
 def costs(plan: VhostPlan) -> list[Cost]:
     """The time of the loads. That of reading and filling blank disks is not known beforehand."""
-    every = loads.expand(plan)
+    every = workloads.expand(plan)
     speed = (plan.fleet.disk_size, _ASSUMED_IOPS, _ASSUMED_BYTES_PER_S)
     rounds = (each for load in every for each in load.rounds())
     seconds = sum(_ROUND_S + max(it.fio.expected_s(*speed) for it in each.parts) for each in rounds)
@@ -184,7 +187,7 @@ def _find(plan: VhostPlan, connection: libvirt.virConnect, run_id: str) -> list[
     """Look the domains up, and refuse one that cannot take its limit."""
     target = existing.users_target()
     members = existing.find(connection, target, plan.fleet.domains, run_id)
-    for part in (part for load in loads.expand(plan) for part in load.parts):
+    for part in (part for load in workloads.expand(plan) for part in load.parts):
         where = part.limit.where if part.limit else None
         for member in members[part.guests]:
             if where == "target" and not member.served:
@@ -202,12 +205,12 @@ def _find(plan: VhostPlan, connection: libvirt.virConnect, run_id: str) -> list[
 
 def _fills(plan: VhostPlan) -> list[int]:
     """How often the plan would fill each domain's disk."""
-    return [count for guests, count in loads.fills(plan) for _ in plan.fleet.domains[guests]]
+    return [count for guests, count in workloads.fills(plan) for _ in plan.fleet.domains[guests]]
 
 
 def _needs(plan: VhostPlan) -> list[Need]:
     needs = [Need.FILL if count else Need.READ for count in _fills(plan)]
-    for part in (part for load in loads.expand(plan) for part in load.parts if part.fio.writes):
+    for part in (part for load in workloads.expand(plan) for part in load.parts if part.fio.writes):
         needs[part.guests] = [Need.WRITE] * len(needs[part.guests])
     return needs
 
