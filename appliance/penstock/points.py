@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from penstock.results.models import BdevCase, Case, GuestCase, Results, Totals
+from penstock.specs import VhostPlan
 from penstock.util import histograms, units
 from penstock.util.histograms import Histogram
 
@@ -30,6 +31,13 @@ class Parameters(NamedTuple):
     block_size: int
     depth: int
     limit: str
+    tenant: str = ""
+    beside: str = ""
+    """What the other tenants did, as far as the plan varied it."""
+
+    def columns(self) -> dict[str, str | int]:
+        """The fields by name. Only a tenant has the last two."""
+        return dict(list(self._asdict().items())[: None if self.tenant else -2])
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,17 @@ class Point:
     @cached_property
     def completed(self) -> list[Totals]:
         """The totals of each repeat from which no guest dropped out."""
-        return [case.totals for case in self.repeats if not case.dropped]
+        return [case.totals for case in self.repeats if case.is_whole]
+
+    @cached_property
+    def alone(self) -> Totals | None:
+        """A tenant's figures while the others were idle, over the same repeats."""
+        runs = [case.alone for case in self.guest_cases if case.alone and case.is_whole]
+        if not runs:
+            return None
+        totals = Totals.of([flow for samples in runs for each in samples for flow in each.flows])
+        totals.iops, totals.bytes_per_s = totals.iops / len(runs), totals.bytes_per_s / len(runs)
+        return totals
 
     @property
     def dropped(self) -> list[str]:
@@ -123,14 +141,17 @@ def deviations(case: GuestCase) -> list[float]:
 
 def of(results: Results) -> list[Point]:
     """The points of a run, in the order in which they first ran."""
-    return [Point(setup, cases) for setup, cases in group_by(results.all_cases, setup_of).items()]
+    by_setup = group_by(results.all_cases, lambda case: setup_of(case, results.plan))
+    return [Point(setup, cases) for setup, cases in by_setup.items()]
 
 
-def setup_of(case: Case) -> Parameters:
+def setup_of(case: Case, plan: VhostPlan) -> Parameters:
     load = case.pattern, case.block_size, case.queue_depth
     if isinstance(case, BdevCase):
         return Parameters(case.engine, case.cores, case.connections or case.drives, *load, "")
-    return Parameters(case.stack, case.target_cores, case.vms, *load, str(case.limit or ""))
+    limit = plan.matrix.limit.describe(case.limit) if case.limit else ""
+    fleet = case.stack, case.target_cores, case.vms
+    return Parameters(*fleet, *load, limit, case.tenant or "", case.beside)
 
 
 def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
@@ -145,6 +166,7 @@ def describe(point: Point, leave_out: Iterable[str] = ()) -> str:
     """Describe a point's setup in words, without the fields in `leave_out`."""
     setup = point.setup
     words = {
+        "tenant": setup.tenant,
         "stack": short_stack(setup.stack),
         "cores": units.plural(setup.cores, "core"),
         "disks": units.plural(setup.disks, point.noun),
@@ -152,7 +174,12 @@ def describe(point: Point, leave_out: Iterable[str] = ()) -> str:
         "block_size": units.format_size(setup.block_size),
         "depth": f"depth {setup.depth}",
     }
-    return ", ".join(text for field, text in words.items() if field not in leave_out)
+    clauses = {
+        "": ", ".join(text for field, text in words.items() if text and field not in leave_out),
+        "limit": setup.limit and f"limit: {setup.limit}",
+        "beside": setup.beside and f"beside {setup.beside}",
+    }
+    return "; ".join(text for field, text in clauses.items() if text and field not in leave_out)
 
 
 def short_stack(stack: str) -> str:

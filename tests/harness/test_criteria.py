@@ -15,7 +15,7 @@ from penstock.plans.protocol import RunOptions
 from penstock.plans.vhost import preflight, remote
 from penstock.plans.vhost.local import Counters
 from penstock.report import exports
-from penstock.results.judge import check_case
+from penstock.results.judge import check_together
 from penstock.results.models import Environment, Flow, GuestCase, Results, Sample
 from penstock.specs import VhostPlan
 from penstock.vm.guests import GuestDisk
@@ -40,7 +40,7 @@ def sample(vm, iops, slow=0):
 
 def judge(second, control=None):
     samples = [sample("a", 1000), second]
-    return check_case(PLAN, case_of(samples, control), "the case")
+    return check_together(PLAN, [case_of(samples, control)], "the case")
 
 
 def case_of(samples, control=None):
@@ -136,7 +136,7 @@ def booted(monkeypatch):
 
     def fleet(vms, _emulator):
         blanks = [Sample(vm=f"vm{n}", stack="blk/split") for n in range(vms)]
-        made = mock.Mock(servers=blanks, blank_samples=blanks, target_cores=1)
+        made = mock.Mock(servers=blanks, blank_samples=blanks, target_cores=1, placements={})
         made.environment, made.stop_counting = results_of(0).environment, Counters
         return made
 
@@ -146,6 +146,7 @@ def booted(monkeypatch):
     monkeypatch.setattr(lifecycle, "running_fleet", boot)
     monkeypatch.setattr("penstock.plans.vhost.testbed.LocalFleet", fleet)
     monkeypatch.setattr(fio, "measure", measure)
+    monkeypatch.setattr(fio, "run", lambda *_, **__: [])
     monkeypatch.setattr(preflight, "before_boot", lambda *_: None)
     monkeypatch.setattr(preflight, "refusals", lambda *_: [])
     return sizes

@@ -7,7 +7,7 @@ import pytest
 from penstock.errors import PenstockError
 from penstock.host.facts import Obstacle
 from penstock.plans import capacity, loader, scaler
-from penstock.plans.vhost import estimates, matrix, scaling
+from penstock.plans.vhost import estimates, matrix, scaling, workloads
 from penstock.storage import files
 from penstock.util.units import GIB, MIB
 from penstock.vm import fleet_storage
@@ -44,7 +44,7 @@ def test_core_scaling_has_six_vms_a_core_and_36_at_most():
     published = [(1, 6), (2, 12), (3, 18), (4, 24), (5, 30), (6, 36), (8, 36), (10, 36), (12, 36)]
     assert shapes(plan) == published * 4
     assert matrix.setups(plan)[-1].stacks == "kernel/vhost-scsi"
-    assert len(matrix.loads(plan)) == 3 * 4 * 3
+    assert len(workloads.expand(plan)) == 3 * 4 * 3
 
 
 def test_divided_drive_gives_each_vm_the_most_that_fits(tmp_path):

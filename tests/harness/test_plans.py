@@ -35,7 +35,7 @@ def test_plan_saved_on_windows_reads_the_same(load, save):
 
 @pytest.mark.parametrize("spelling", ['"4k"', '"4K"', '"4KiB"', '"4 kB"', '"4096"', "4096"])
 def test_sizes_are_binary_however_they_are_spelt(load, spelling):
-    assert load(f"[load]\nblock_size = {spelling}").load.block_size == 4096
+    assert load(f"[load]\nblock_size = {spelling}").load.block_size == (4096,)
 
 
 def test_counts_are_decimal_and_durations_take_units(load):

@@ -86,6 +86,15 @@ def test_results_of_format_1_fail_if_they_missed_their_tolerance(tmp_path):
     assert "90.0 IOPS is -10.0% from its limit of 100" in failure
 
 
+def with_keys_of(old, new):
+    """A document without the keys that were added since `old` was written."""
+    if isinstance(old, dict) and isinstance(new, dict) and not all(map(str.isdecimal, old)):
+        return {key: with_keys_of(old[key], new[key]) for key in old}
+    if isinstance(old, list) and isinstance(new, list):
+        return [with_keys_of(*pair) for pair in zip(old, new, strict=True)]
+    return new
+
+
 @pytest.mark.parametrize("kind", ["vhost", "bdev", "nvmf"])
 def test_released_results_open_whole_and_give_the_same_csv(tmp_path, kind):
     """The release dd5b2cc wrote these files."""
@@ -97,14 +106,15 @@ def test_released_results_open_whole_and_give_the_same_csv(tmp_path, kind):
     written = exports.write_csv_beside(loaded, tmp_path / f"{file.stem}.html")
 
     stored["checks"] = stored["checks"] or []  # The release wrote null in a run without guests.
-    assert json.loads((tmp_path / "again.json").read_text()) == stored
+    assert with_keys_of(stored, json.loads((tmp_path / "again.json").read_text())) == stored
     assert {each.name: rows_of(each) for each in written} == {
         each.name: rows_of(each) for each in FIXTURES.glob(f"{file.stem}*.csv")
     }
     assert all(point.iops and point.percentile_us(99) for point in points.of(loaded))
     if stored["bdev_plan"]:
         model = BdevPlan if kind == "bdev" else NvmfPlan
-        assert model(**loaded.bdev_plan).model_dump(mode="json") == stored["bdev_plan"]
+        again = model(**loaded.bdev_plan).model_dump(mode="json")
+        assert with_keys_of(stored["bdev_plan"], again) == stored["bdev_plan"]
 
 
 def test_spreadsheet_gets_text_for_a_formula_and_a_number_for_a_negative(tmp_path):

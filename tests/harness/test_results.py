@@ -8,7 +8,7 @@ import pytest
 
 from penstock import points, results
 from penstock.errors import PenstockError
-from penstock.load import fio, fio_jobs
+from penstock.load import fio, fio_jobs, fio_loads
 from penstock.report import tables
 from penstock.results import judge
 from penstock.results.models import Environment, Flow, GuestCase, Results, Sample
@@ -51,7 +51,7 @@ def run_of(limited, control, description=""):
             )
         ],
     )
-    run.checks = judge.check_case(run.plan, run.cases[0], "the case")
+    run.checks = judge.check_together(run.plan, run.cases, "the case")
     return run
 
 
@@ -118,7 +118,7 @@ def test_text_in_results_cannot_control_the_terminal(penstock, tmp_path):
 
 
 def test_fio_takes_our_job_and_its_figures_are_found_among_warnings(tmp_path):
-    options = fio.load_options(LoadSpec(ramp=0, runtime=1), "randread", 1)
+    options = dict(fio_loads.of_pattern(LoadSpec(ramp=0, runtime=1), "randread", 1, 4096).jobs[0])
     options |= {"ioengine": "null", "size": "1m", "rate_iops": 100}
     (tmp_path / "job.fio").write_text(fio_jobs.job_file("vm-0", options))
     jobs = json.loads(processes.run("fio", "--output-format=json", tmp_path / "job.fio"))["jobs"]

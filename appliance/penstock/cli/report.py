@@ -6,7 +6,7 @@ from penstock import points, results
 from penstock.cli import output
 from penstock.cli.options import argument, option
 from penstock.errors import PenstockError
-from penstock.report import comparisons, exports, html, tables
+from penstock.report import comparisons, exports, html, tables, tenants
 from penstock.results.models import Results
 from penstock.util import units
 
@@ -41,7 +41,8 @@ def present(measured: Results, file: Path, page: Path | None = None) -> None:
     if sum(case.vms for _, case in shown) <= _MAX_VM_ROWS:
         for point, case in shown:
             _print_table(tables.by_vm(point, case))
-    for table in (tables.overview(every), tables.costs(every)):
+    meetings = (each.table() for each in tenants.meetings(measured, every))
+    for table in (tables.overview(every), tables.costs(every), *meetings):
         if table.rows:
             _print_table(table)
     print()
@@ -105,3 +106,5 @@ def _print_verdict(measured: Results) -> None:
         failures[_MAX_FAILURES:] = [f"and {more} more, which the report lists"]
     if verdict := measured.verdict():
         _print_list(verdict, *failures)
+    for caveat in measured.caveats():
+        _print_list(caveat)

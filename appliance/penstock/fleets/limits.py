@@ -15,7 +15,7 @@ from penstock.fleets import lifecycle
 from penstock.fleets.lifecycle import Fleet
 from penstock.host import cgroups
 from penstock.load.fio_servers import Server
-from penstock.specs import RATES, LimitSpec
+from penstock.specs import GroupSpec, LimitSpec, RatesSpec
 from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
 from penstock.target import Target
@@ -23,16 +23,84 @@ from penstock.vm import fleet_state, guest_limits
 from penstock.vm.fleet_state import FleetState, Member
 from penstock.vm.guests import Guest, in_parallel
 
+_DEFAULT_WEIGHT = 100
 
-def apply(fleet: Fleet, servers: Sequence[Server], limit: LimitSpec | None) -> None:
-    """Replace the limits on each guest's disk with this one. None removes them all."""
-    state, given = fleet.state, limit.rates() if limit else {}
-    in_target = limit is not None and limit.where == "target"
-    served = target_disks(state, state.members) if in_target or has_target(state) else []
-    in_guests = asdict(guest_limits.Rates()) | by_direction({} if in_target else given)
-    in_parallel(lambda each: guest_limits.change_limits(each.guest, each.disk, in_guests), servers)
+
+def apply(
+    fleet: Fleet,
+    servers: Sequence[Server],
+    limits: Sequence[LimitSpec | None],
+    groups: Sequence[GroupSpec] = (),
+) -> None:
+    """Replace the limit on each guest's disk with the one at its index. None removes it."""
+    state = fleet.state
+    needs_target = has_target(state) or any(each and each.where == "target" for each in limits)
+    served = target_disks(state, state.members) if needs_target else []
+    in_parallel(
+        lambda pair: guest_limits.change_limits(pair[0].guest, pair[0].disk, in_guest(pair[1])),
+        list(zip(servers, limits, strict=True)),
+    )
     if served:
-        _set_in_target(fleet.target, served, dict.fromkeys(RATES) | (given if in_target else {}))
+        by_disk = {member.disk: each for member, each in zip(state.members, limits, strict=True)}
+        pairs = [(disk, by_disk[disk.name]) for disk in served]
+        set_in_target(fleet.target, pairs, groups, state.group_prefix)
+
+
+def in_guest(limit: LimitSpec | None) -> dict[str, int | None]:
+    """Every rate of a guest's cgroup under this limit."""
+    given = limit.rates() if limit and limit.where == "guest" else {}
+    return asdict(guest_limits.Rates()) | by_direction(given)
+
+
+def set_in_target(
+    target: Target,
+    limits: Sequence[tuple[Disk, LimitSpec | None]],
+    groups: Sequence[GroupSpec],
+    prefix: str,
+) -> None:
+    """Replace these disks' limits in the target. `prefix` keeps the groups apart from others."""
+    served = [disk for disk, _ in limits]
+    wanted = [_disk_settings(limit, prefix) for _, limit in limits]
+    changes = [
+        (disk, settings)
+        for disk, settings, now in zip(served, wanted, qos.of_disks(target, served), strict=True)
+        if not _shows(now, settings)
+    ]
+    # The old minimums go first, or they could add up with the new ones to more than a group has.
+    for disk, _ in changes:
+        qos.clear_disk(target, disk)
+    for group in groups:
+        shared = _rate_settings(group) | {"queue_depth": group.queue_depth}
+        qos.set_group(target, prefix + group.name, dict.fromkeys(qos.GROUP_KEYS) | shared)
+    for disk, settings in changes:
+        qos.set_disk(target, disk, settings)
+    for settings, shown in zip(wanted, qos.of_disks(target, served), strict=True):
+        if not _shows(shown, settings):
+            raise PenstockError(
+                f"the limits on disk {shown['disk']} were set to {settings}, "
+                f"but read back as {shown}"
+            )
+
+
+def _rate_settings(limit: RatesSpec) -> dict[str, int | str | None]:
+    return {**limit.rates(), "burst_ms": limit.burst and limit.burst // 1000}
+
+
+def _disk_settings(limit: LimitSpec | None, prefix: str) -> qos.Changes:
+    if not limit or limit.where != "target":
+        return dict.fromkeys(qos.DISK_KEYS)
+    shares = {"min_iops": limit.min_iops, "weight": limit.weight, "p99_us": limit.p99}
+    settings = _rate_settings(limit) | shares | {"group": limit.group and prefix + limit.group}
+    return dict.fromkeys(qos.DISK_KEYS) | {key: it for key, it in settings.items() if it}
+
+
+def _shows(shown: Mapping[str, Any], settings: qos.Changes) -> bool:
+    """The target shows the default weight for a disk that has limits but was given no weight."""
+    defaults = {"weight": _DEFAULT_WEIGHT}
+    return all(
+        (shown[key] or defaults.get(key)) == (value or defaults.get(key))
+        for key, value in settings.items()
+    )
 
 
 def by_direction(rates: Mapping[str, int | None]) -> dict[str, int | None]:
@@ -59,17 +127,6 @@ def target_disks(state: FleetState, members: Sequence[Member]) -> list[Disk]:
         )
     names = {member.disk for member in members}
     return [disk for disk in disks.list_disks(Target(state.rpc_socket)) if disk.name in names]
-
-
-def _set_in_target(target: Target, served: list[Disk], wanted: Mapping[str, int | None]) -> None:
-    for disk, before in zip(served, qos.of_disks(target, served), strict=True):
-        if not wanted.items() <= before.items():
-            qos.set_disk(target, disk, wanted)
-    for shown in qos.of_disks(target, served):
-        if not wanted.items() <= shown.items():
-            raise PenstockError(
-                f"the limits on disk {shown['disk']} were set to {wanted}, but read back as {shown}"
-            )
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar, get_args
 
 from pydantic_core import ErrorDetails
 
 from penstock.errors import PenstockError
+from penstock.plans.keys import NAMED_TABLES
 from penstock.specs import Conflict, Spec, VhostPlan
 
 MOST_LISTED = 20
@@ -32,6 +34,8 @@ _SYNONYMS = {
     "runs": "repeats",
     "bw": "bandwidth",
     "latency": "p99",
+    "startdelay": "start",
+    "delay": "start",
 }
 
 
@@ -54,7 +58,11 @@ def shorten(message: str) -> str:
 
 def explain(detail: ErrorDetails, model: type[Spec] = VhostPlan) -> tuple[list[str], str]:
     """Turn one of pydantic's errors into the key's path and a cause with its fix."""
-    key = [part for part in detail["loc"] if isinstance(part, str)]
+    place = detail["loc"]
+    # Only the index of a tenant or a group is a part of the key. Those of other lists are not.
+    kept = 2 if place and place[0] in NAMED_TABLES else 0
+    key = [*map(str, place[:kept]), *(part for part in place[kept:] if isinstance(part, str))]
+    table = ".".join(part for part in key if not part.isdecimal())
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, Conflict):
         return key + cause.key.split("."), str(cause)
@@ -66,29 +74,43 @@ def explain(detail: ErrorDetails, model: type[Spec] = VhostPlan) -> tuple[list[s
         case "missing":
             return key, "this key is required; add it"
         case "model_type":
-            return key, f"this is a table; write [{key[-1]}] on its own line, with keys below"
+            return key, f"this is a table; write {_header(table)} on its own line, with keys below"
         case "too_short":
             return key, "the list is empty; give at least one value"
     expected = re.sub(r"^Input should", "it should", detail["msg"])
     return key, f"{detail['input']!r} is not allowed; {expected}"
 
 
-def _tables(model: type[Spec]) -> dict[str, type[Spec]]:
-    return {"": model} | {
-        name: table
+def _tables(model: type[Spec], path: str = "") -> dict[str, type[Spec]]:
+    """Every table by its dotted name. The plan's own come before those within them."""
+    own = {
+        f"{path}.{name}".lstrip("."): table
         for name, field in model.model_fields.items()
-        for table in (field.annotation, *get_args(field.annotation))
-        if isinstance(table, type) and issubclass(table, Spec)
+        for table in _specs_in(field.annotation)
     }
+    nested = {name: it for each, table in own.items() for name, it in _tables(table, each).items()}
+    return {path: model} | own | nested
+
+
+def _specs_in(annotation: object) -> Iterator[type[Spec]]:
+    for argument in get_args(annotation):
+        yield from _specs_in(argument)
+    if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, Spec):
+        yield annotation
+
+
+def _header(table: str) -> str:
+    return f"[[{table}]]" if table in NAMED_TABLES else f"[{table}]"
 
 
 def _suggest(key: Sequence[str], tables: Mapping[str, type[Spec]]) -> str:
-    table, name = ".".join(key[:-1]), key[-1].lower()
+    table, name = ".".join(part for part in key[:-1] if not part.isdecimal()), key[-1].lower()
     known = list(tables[table].model_fields)
     name = name if name in known else _SYNONYMS.get(name, name)
     homes = [other for other, model in tables.items() if name in model.model_fields]
     if homes and table not in homes:
-        return f"`{name}` belongs " + (f"under [{homes[0]}]" if homes[0] else "above all tables")
+        home = next((each for each in homes if each.startswith(table.split(".")[0])), homes[0])
+        return f"`{name}` belongs " + (f"under {_header(home)}" if home else "above all tables")
     if close := difflib.get_close_matches(name, known, n=1):
         return f"did you mean `{close[0]}`?"
     return "the keys here are " + ", ".join(known)
@@ -117,9 +139,13 @@ def locate(file: Path, text: str, key: Sequence[str]) -> str:
     # tomllib keeps no positions, so we scan the text ourselves.
     best_length, place = 0, str(file)
     table: list[str] = []
+    seen = Counter[str]()
     for number, line in enumerate(text.split("\n"), start=1):
         if header := re.match(r"\s*\[+([\w.\"' -]+)\]", line):
             table = spelt = _split_key(header[1])
+            if table[0] in NAMED_TABLES:
+                seen[table[0]] += len(table) == 1
+                table.insert(1, str(seen[table[0]] - 1))
         elif assignment := re.match(r"([^=#]+)=", line):
             spelt = table + _split_key(assignment[1])
         else:

@@ -30,7 +30,7 @@ class Checkpoint:
     """Keeps each finished case in a run's folder. Nothing is created until the first has finished.
 
     The file's first line holds the plan that the user asked for. Each later line is a `Results`
-    with one new case. A run resumes only with the same plan. A line cut short is ignored.
+    with one step's cases. A run resumes only with the same plan. A line cut short is ignored.
     """
 
     def __init__(self, folder: Path, request: dict[str, Any], *, resume: bool = False) -> None:
@@ -43,12 +43,12 @@ class Checkpoint:
         """What has been measured so far."""
 
     def save(self, results: Results) -> None:
-        """Append the last case of `results`."""
+        """Append the cases of the last step."""
         if not self.file.exists():
             self.file.parent.mkdir(parents=True, exist_ok=True)
             atomic.write(self.file, json.dumps(self._request) + "\n")
         line = results.model_copy(update={"checks": []})
-        line.set_cases(results.all_cases[-1:])
+        line.set_cases(results.all_cases[-results.cases_per_step :])
         with self.file.open("a", encoding="utf-8") as file:
             file.write(line.model_dump_json() + "\n")
         atomic.sync(self.file)
@@ -106,7 +106,7 @@ def run(
         with ExitStack() as cleanup:
             _Runner(plan, Run(options, results, bool(earlier), progress, cleanup), save).run_all()
     except HostLost as error:
-        if not (results.cases and results.cases[-1].dropped):
+        if not results.cases or results.cases[-1].is_whole:
             raise
         # The host dropped out of the last case and has not come back. The report must show that.
         results.checks.append(Check(name="every case ran", passed=False, detail=str(error)))
@@ -128,7 +128,7 @@ class _Runner:
         return self._kind.testbed(self._plan, self._run)
 
     def run_all(self) -> None:
-        if done := len(self._earlier_cases):
+        if done := len(self._earlier_cases) // self._results.cases_per_step:
             self._run.progress(f"Resuming after {units.plural(done, 'finished case')}")
         steps = self._kind.steps(self._plan)
         for number, step in enumerate(steps, start=1):
@@ -137,31 +137,32 @@ class _Runner:
             self._search(search)
 
     def _run_step(self, step: object, heading: str) -> list[Check]:
-        """Measure a case, or take it from the earlier run, and judge it."""
-        case = (
-            self._earlier_cases.popleft() if self._earlier_cases else self._measure(step, heading)
-        )
-        return judge.check_case(self._results.plan, case, str(step))
+        """Measure a step's cases, or take them from the earlier run, and judge them."""
+        if self._earlier_cases:
+            cases = [self._earlier_cases.popleft() for _ in range(self._results.cases_per_step)]
+        else:
+            cases = self._measure(step, heading)
+        return judge.check_together(self._results.plan, cases, str(step))
 
-    def _measure(self, step: object, heading: str) -> Case:
+    def _measure(self, step: object, heading: str) -> list[Case]:
         self._record_environment(self._testbed.prepare(step))
         self._run.progress(f"{heading}: {step}")
-        case = self._testbed.measure(step)
-        self._results.set_cases([*self._results.all_cases, case])
+        measured = self._testbed.measure(step)
+        cases: list[Case] = [*measured] if isinstance(measured, list) else [measured]
+        self._results.set_cases([*self._results.all_cases, *cases])
         self._save(self._results)
-        return case
+        return cases
 
     def _search(self, search: Search[Any]) -> None:
         trials: dict[int, Trial] = {}
 
         def passes(vms: int) -> bool:
-            # This is lazy, so a trial ends with the first case that fails a check.
-            checks = (
-                check for step in search.steps(vms) for check in self._run_step(step, "Trial")
-            )
-            miss = next((check for check in checks if not check.passed), None)
-            if miss and miss.name == judge.NO_DROP_OUTS:
-                self._results.checks.append(miss)
+            miss = None
+            for step in search.steps(vms):
+                checks = self._run_step(step, "Trial")
+                self._results.checks += filter(judge.concerns_whole_run, checks)
+                if miss := next((check for check in checks if not check.passed), None):
+                    break
             detail = f"not {miss.name}: {miss.detail}" if miss else ""
             trials[vms] = Trial(vms=vms, passed=not miss, detail=detail)
             outcome = detail or "the criteria are met"

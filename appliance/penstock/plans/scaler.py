@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from penstock.errors import PenstockError
-from penstock.plans import mistakes
+from penstock.plans import keys, mistakes
 from penstock.specs import Plan
 from penstock.util import units
 
@@ -26,16 +26,13 @@ class Scaler(Generic[PlanT]):
 
     def set(self, key: str, new: object, why: str) -> None:
         """Give a key a new value, unless it is pinned."""
-        name, field = key.split(".")
-        table = getattr(self.plan, name)
-        if key not in self.pinned and (old := getattr(table, field)) != new:
-            self.plan = self.plan.model_copy(update={name: table.model_copy(update={field: new})})
+        if key not in self.pinned and (old := keys.get(self.plan, key)) != new:
+            self.plan, field = keys.replace(self.plan, key, new), key.rpartition(".")[2]
             self.changes.append(f"{key}: {_format(field, old)} to {_format(field, new)} ({why})")
 
     def cap(self, key: str, most: int, why: str) -> None:
         """Lower a number, or each number of a list, to `most`. A key without a value stays so."""
-        name, field = key.split(".")
-        if isinstance(old := getattr(getattr(self.plan, name), field, None), tuple):
+        if isinstance(old := keys.get(self.plan, key), tuple):
             self.set(key, tuple(dict.fromkeys(min(each, most) for each in old)), why)
         elif old:
             self.set(key, min(old, most), why)
@@ -51,16 +48,18 @@ def shrink(
         return plan.model_validate(scaler.plan.model_dump()), scaler.changes
     except ValidationError as error:  # A pinned key can conflict with the keys that changed.
         key, cause = mistakes.explain(error.errors()[0], type(plan))
-        raise PenstockError(f"once the plan is scaled, {'.'.join(key)}: {cause}") from error
+        dotted = keys.spell(plan.model_dump(mode="json"), key)
+        raise PenstockError(f"once the plan is scaled, {dotted}: {cause}") from error
 
 
 def _format(field: str, value: Any) -> str:
     if isinstance(value, tuple):
         is_repeated = len(value) > 1 and len(set(value)) == 1
-        return f"{len(value)} of {value[0]}" if is_repeated else f"[{', '.join(map(str, value))}]"
+        items = [_format(field, each) if type(each) is int else str(each) for each in value]
+        return f"{len(value)} of {items[0]}" if is_repeated else f"[{', '.join(items)}]"
     if type(value) is not int:
         return str(value).lower()
     if field.endswith(("memory", "size", "scratch", "bandwidth")):
         return units.format_size(value) + ("/s" if field.endswith("bandwidth") else "")
-    unit = {"ramp": " s", "runtime": " s", "settle": " s", "p99": " µs"}.get(field, "")
+    unit = " s" if field in ("ramp", "runtime", "settle", "start") else " µs" * (field == "p99")
     return f"{value:,}{unit}"

@@ -6,9 +6,9 @@ against what the plan varied.
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from statistics import median
 from typing import Any
 
@@ -17,11 +17,25 @@ from penstock.points import Point
 from penstock.report import plots
 from penstock.report.plots import COLOURS, FAINT, LIMIT, Axis, Chart, Series, Xy
 from penstock.results.models import Flow, GuestCase, Sample
-from penstock.util import histograms
+from penstock.util import histograms, units
 from penstock.util.histograms import Histogram
 
 _PERCENTS = (50, 75, 90, 95, 99, 99.5, 99.9, 99.95, 99.99)
 _PERCENT_TICKS = (50, 90, 99, 99.9, 99.99)
+
+
+def _nines(percent: float) -> float:
+    return -math.log10(1 - percent / 100)
+
+
+PERCENTILES = Axis("Percentile", ticks={_nines(each): f"p{each:g}" for each in _PERCENT_TICKS})
+
+
+def percentile_curve(histogram: Histogram) -> list[Xy]:
+    """The latency at each percentile that there are enough requests for."""
+    known = [each for each in _PERCENTS if histograms.can_tell(histogram, each)]
+    latencies = histograms.percentiles_us(histogram, known)
+    return [(_nines(each), us or 0) for each, us in zip(known, latencies, strict=True)]
 
 
 def iops_chart(case: GuestCase) -> Chart:
@@ -69,11 +83,16 @@ def time_chart(case: GuestCase) -> Chart:
         line("median", median, COLOURS[0]),
         _limit_line(case, 0, end_s),
     ]
-    ticks = {float(at): f"{at:g}" for at in range(0, int(end_s), -(-int(end_s) // 6) or 1)}
-    across = Axis("Seconds", ticks=ticks | {end_s: f"{end_s:g}" if end_s % 6 == 0 else " "})
-    return Chart(
-        "IOPS over time", "", series if len(moments) > 1 else [], across, Axis("IOPS of one VM")
-    )
+    drawn = series if len(moments) > 1 else []
+    return Chart("IOPS over time", "", drawn, time_axis(end_s), Axis("IOPS of one VM"))
+
+
+def time_axis(end_s: float) -> Axis:
+    """An axis of seconds with a few round numbers, which ends where the run did."""
+    steps = (factor * 10**power for power in itertools.count() for factor in (1, 2, 5))
+    step = next(each for each in steps if 6 * each >= end_s)
+    ticks = {float(at): str(at) for at in range(0, int(end_s) + 1, step)}
+    return Axis("Seconds", ticks={end_s: " "} | ticks)
 
 
 def _iops(case: GuestCase, sample: Sample) -> float:
@@ -81,7 +100,7 @@ def _iops(case: GuestCase, sample: Sample) -> float:
     return sum(flow.iops for flow in _limited_flows(case, sample))
 
 
-def _limit_iops(case: GuestCase, sample: Sample) -> float | None:
+def limit_iops(case: GuestCase, sample: Sample) -> float | None:
     """The VM's limit. A limit on bandwidth is converted to IOPS."""
     rate = case.binding_rate(sample)
     return _iops(case, sample) * rate.allowed / rate.measured if rate else None
@@ -92,7 +111,7 @@ def _over_time(case: GuestCase, sample: Sample) -> list[tuple[float, float]]:
     total: dict[float, float] = {}
     for flow in _limited_flows(case, sample):
         # fio's log rounds down to whole IOPS, which shows at a low limit, so add the loss back.
-        values = [value for _, value in flow.iops_over_time]
+        values = [value for at_s, value in flow.iops_over_time if at_s > case.start_s]
         lost = min(max(flow.iops - sum(values) / max(len(values), 1), 0), 1)
         for at_s, value in flow.iops_over_time:
             total[at_s] = total.get(at_s, 0) + (value and value + lost)
@@ -104,10 +123,13 @@ def strip(case: GuestCase, sample: Sample, tolerance: float) -> list[tuple[str, 
 
     A VM without a limit is graded against the mean of the case's VMs.
     """
-    aim = _limit_iops(case, sample) or case.iops / max(case.vms, 1)
+    aim = limit_iops(case, sample) or case.iops / max(case.vms, 1)
     # One request more or less in a second is no deviation.
     tolerance = max(tolerance, 100 / aim) if aim else tolerance
-    grades = (_grade(100 * (value / aim - 1), tolerance) for _, value in _over_time(case, sample))
+    grades = (
+        _grade(100 * (value / aim - 1), tolerance) if at_s > case.start_s else "idle"
+        for at_s, value in _over_time(case, sample)
+    )
     return [(grade, len(list(steps))) for grade, steps in itertools.groupby(grades)] if aim else []
 
 
@@ -133,7 +155,7 @@ def _by_vm(
 
 
 def _limit_line(case: GuestCase, start: float, end: float) -> Series:
-    limits = [limit for sample in case.samples if (limit := _limit_iops(case, sample))]
+    limits = [limit for sample in case.samples if (limit := limit_iops(case, sample))]
     values = [(start, median(limits)), (end, median(limits))] if limits else []
     return Series("limit", values, LIMIT, "dashes")
 
@@ -151,6 +173,7 @@ class _Figure:
 
 
 _IOPS = _Figure("IOPS", Axis("IOPS"), lambda point: point.iops)
+_BYTES = _Figure("Bandwidth", Axis("MiB/s"), lambda p: p.bytes_per_s and p.bytes_per_s / units.MIB)
 _MEAN = _Figure("Mean latency", plots.latency_axis("Mean"), lambda point: point.mean_us)
 _P99 = _Figure("p99 latency", plots.latency_axis("p99"), lambda p: p.percentile_us(99))
 _CPU = _Figure("Host CPU", Axis("Cores busy"), lambda point: point.host_cpu)
@@ -168,8 +191,11 @@ def sections(every: Sequence[Point]) -> dict[str, list[Chart]]:
         "Against cores": _curves(every, "cores", "cores", [_IOPS], colours),
         f"Against {disks}": _curves(every, "disks", disks, [_IOPS, _P99, _CPU, _PER_CORE], colours),
         "Against depth": _curves(every, "depth", "queue depth", [_IOPS, _MEAN, _P99], colours),
+        "Against block size": _curves(every, "block_size", "block size", [_BYTES, _MEAN], colours),
+        "Against the limit": _curves(every, "limit", "limit", [_IOPS, _P99], colours),
+        "Against the neighbours": _curves(every, "beside", "neighbours", [_IOPS, _P99], colours),
         "Latency against IOPS": _latency_against_iops(every, colours),
-        "Latency percentiles": _percentiles(every, colours),
+        "Latency percentiles": _percentiles([p for p in every if not p.setup.tenant], colours),
     }
     drawn = {name: [each for each in found[name] if not each.empty] for name in found}
     return {heading: charts for heading, charts in drawn.items() if charts}
@@ -183,8 +209,22 @@ def _groups(every: Sequence[Point], field: str) -> Iterator[tuple[str, list[Poin
         varying.append("disks")  # The number of disks follows from the cores.
     for group in points.group_by(every, lambda point: _without(point, varying)).values():
         if len({getattr(point.setup, field) for point in group}) > 1:
-            ordered = sorted(group, key=lambda point: int(getattr(point.setup, field)))
+            places = _places(group, field)
+            ordered = sorted(group, key=lambda point: places[getattr(point.setup, field)][0])
             yield points.describe(group[0], varying), ordered
+
+
+def _places(group: Sequence[Point], field: str) -> dict[Any, tuple[float, str]]:
+    """The place on an axis and the label of each value. Text keeps the order of the plan."""
+    values = list(dict.fromkeys(getattr(point.setup, field) for point in group))
+    if isinstance(values[0], int):
+        label = units.format_size if field == "block_size" else str
+        return {value: (value, label(value)) for value in values}
+    # A label has only the words that tell its value from the others.
+    words = [re.split(r",? [(]?|[)]", value) for value in values]
+    common = set(words[0]).intersection(*words)
+    labels = (" ".join(word for word in each if word not in common) for each in words)
+    return {value: (n, label) for n, (value, label) in enumerate(zip(values, labels, strict=True))}
 
 
 def _without(point: Point, fields: Sequence[str]) -> tuple[object, ...]:
@@ -192,57 +232,50 @@ def _without(point: Point, fields: Sequence[str]) -> tuple[object, ...]:
 
 
 def _lines(
-    group: Sequence[Point], across: Callable[[Point], Any], up: _Figure, colours: dict[str, str]
+    placed: Sequence[tuple[float, Point]], up: _Figure, colours: dict[str, str]
 ) -> Iterator[Series]:
     """Yield a line for each stack. IOPS also get an upright bar over the range of the repeats."""
-    for stack, line in points.group_by(group, lambda point: point.setup.stack).items():
-        values = [(across(point), y) for point in line if (y := up.of(point)) is not None]
+    for stack, line in points.group_by(placed, lambda each: each[1].setup.stack).items():
+        values = [(x, y) for x, point in line if (y := up.of(point)) is not None]
         yield Series(points.short_stack(stack), values, colours[stack])
-        for point in line:
+        for x, point in line:
             if up is _IOPS and (ends := point.iops_range):
-                yield Series(None, [(across(point), end) for end in ends], colours[stack], "line")
+                yield Series(None, [(x, end) for end in ends], colours[stack], "line")
 
 
 def _curves(
     every: Sequence[Point], field: str, noun: str, figures: list[_Figure], colours: dict[str, str]
 ) -> Iterator[Chart]:
-    place = attrgetter(f"setup.{field}")
+    title = noun[0].upper() + noun[1:]
     for (name, group), figure in itertools.product(_groups(every, field), figures):
-        ticks = {x: str(x) for x in map(place, group)}
-        across = Axis(noun[0].upper() + noun[1:], logarithmic=field == "depth", ticks=ticks)
-        series = list(_lines(group, place, figure, colours))
+        places = _places(group, field)
+        across = Axis(title, field in ("depth", "block_size"), ticks=dict(places.values()))
+        placed = [(places[getattr(point.setup, field)][0], point) for point in group]
+        series = list(_lines(placed, figure, colours))
         yield Chart(f"{figure.name} against {noun}", name, series, across, figure.axis)
 
 
 def _latency_against_iops(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
     for name, group in _groups(every, "depth"):
-        series = list(_lines(group, _IOPS.of, _MEAN, colours))
+        series = list(_lines([(p.iops, p) for p in group if p.iops], _MEAN, colours))
         yield Chart("A dot for each depth", name, series, _IOPS.axis, _MEAN.axis)
 
 
 def _percentiles(every: Sequence[Point], colours: dict[str, str]) -> Iterator[Chart]:
-    def nines(percent: float) -> float:
-        return -math.log10(1 - percent / 100)
-
-    across = Axis("Percentile", ticks={nines(each): f"p{each:g}" for each in _PERCENT_TICKS})
     for group in points.group_by(every, lambda point: _without(point, ["stack"])).values():
-        series = []
-        for stack, histogram in _histograms(group).items():
-            known = [each for each in _PERCENTS if histograms.can_tell(histogram, each)]
-            latencies = histograms.percentiles_us(histogram, known)
-            values = [(nines(each), us or 0) for each, us in zip(known, latencies, strict=True)]
-            series.append(Series(points.short_stack(stack), values, colours[stack]))
+        series = [
+            Series(points.short_stack(stack), percentile_curve(histogram), colours[stack])
+            for stack, histogram in _histograms(group).items()
+        ]
         name = points.describe(group[0], ["stack"])
-        yield Chart("Latency", name, series, across, plots.latency_axis("Latency"))
+        yield Chart("Latency", name, series, PERCENTILES, plots.latency_axis("Latency"))
 
 
 def _histograms(group: Sequence[Point]) -> dict[str, Histogram]:
     """Return each stack's histogram. If the only point is a mix, split it into its stacks."""
     if len(group) > 1 or " + " not in group[0].setup.stack or not group[0].guest_cases:
         return {point.setup.stack: point.histogram for point in group}
-    samples = (
-        sample for case in group[0].guest_cases if not case.dropped for sample in case.samples
-    )
+    samples = (sample for case in group[0].guest_cases if case.is_whole for sample in case.samples)
     return {
         stack: histograms.merge(sample.histogram for sample in each)
         for stack, each in points.group_by(samples, lambda sample: sample.stack).items()

@@ -27,7 +27,11 @@ class Pair:
         """What a reader should know before trusting the change."""
         if not (self.a and self.b):
             return f"only in {'A' if self.a else 'B'}"
-        if lost := [name for name, point in (("A", self.a), ("B", self.b)) if point.dropped]:
+        if lost := [
+            name
+            for name, point in (("A", self.a), ("B", self.b))
+            if not all(case.is_whole for case in point.repeats)
+        ]:
             return f"VMs dropped out of {' and '.join(lost)}"
         if not (self.a.iops_range and self.b.iops_range):
             return "spread not known"
@@ -40,7 +44,7 @@ class Pair:
         """The pair's row in the CSV file."""
         a, b = (exports.point_row(point) if point else {} for point in (self.a, self.b))
         return {
-            **self.either.setup._asdict(),
+            **self.either.setup.columns(),
             **{f"{n}_{key}": side.get(key) for key in _FIGURES for n, side in (("a", a), ("b", b))},
             "iops_change_percent": _change(a.get("iops"), b.get("iops")),
             "p99_change_percent": _change(a.get("p99_us"), b.get("p99_us")),
@@ -53,12 +57,19 @@ def _change(before: str | float | None, after: str | float | None) -> float | No
 
 
 def pairs(a: Results, b: Results) -> list[Pair]:
-    """Match cases by what varies within a run, so that runs on two different stacks pair up."""
+    """Match cases by their tenant and by what varies for it within a run.
+
+    Two runs on different stacks, or under different limits, therefore pair up.
+    """
     ours, theirs = points.of(a), points.of(b)
+    by_tenant = [
+        each for run in (ours, theirs) for each in points.group_by(run, _tenant_of).values()
+    ]
     fields = [
         field
         for field in Parameters._fields
-        if any(len({getattr(point.setup, field) for point in run}) > 1 for run in (ours, theirs))
+        if field == "tenant"
+        or any(len({getattr(p.setup, field) for p in it}) > 1 for it in by_tenant)
     ]
 
     def by_key(run: Sequence[Point]) -> dict[tuple[object, ...], Point]:
@@ -70,12 +81,17 @@ def pairs(a: Results, b: Results) -> list[Pair]:
     return [Pair(first.get(key), second.get(key)) for key in first | second]
 
 
+def _tenant_of(point: Point) -> str:
+    return point.setup.tenant
+
+
 def table(matched: Sequence[Pair]) -> tables.Table:
-    rows = []
+    every = [point for pair in matched for point in (pair.a, pair.b) if point]
+    rows, with_limit = [], tables.limits_differ(every)
     for pair in matched:
-        cells = tables.setup_cells(pair.either)
+        cells = tables.setup_cells(pair.either, with_limit=with_limit)
         if pair.a and pair.b:
-            before = tables.setup_cells(pair.a)
+            before = tables.setup_cells(pair.a, with_limit=with_limit)
             cells |= {
                 key: f"{old} → {cells[key]}" for key, old in before.items() if old != cells[key]
             }

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.results.models import Check, Results
+from penstock.results.models import Check, Results, Totals
+from penstock.util import histograms
 
 Row = Mapping[str, str | float | None]
 
@@ -22,11 +23,11 @@ _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
 def write_csv(rows: Sequence[Row], file: Path) -> None:
-    """Write rows that have the same keys, unrounded. Text that looks like a formula is escaped."""
+    """Write rows by their keys, unrounded. Text that looks like a formula is escaped."""
     with file.open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream)
-        writer.writerows(rows[:1])
-        writer.writerows([_as_text(cell) for cell in row.values()] for row in rows)
+        writer.writerow(columns := dict.fromkeys(key for row in rows for key in row))
+        writer.writerows([_as_text(row.get(key)) for key in columns] for row in rows)
 
 
 def write_csv_beside(results: Results, page: Path) -> list[Path]:
@@ -51,7 +52,7 @@ def point_row(point: Point) -> Row:
     """A case's figures over all its VMs and repeats."""
     low, high = point.iops_range or (point.iops, point.iops)
     return {
-        **point.setup._asdict(),
+        **point.setup.columns(),
         "repeats": len(point.repeats),
         "whole_repeats": len(point.completed),
         "dropped": " ".join(point.dropped),
@@ -68,17 +69,23 @@ def point_row(point: Point) -> Row:
         "host_cpu_cores": point.host_cpu,
         "target_cpu_cores": point.target_cpu,
         **{field: point.cost_ns(field) for field in ("submit_ns", "complete_ns", "cpu_ns")},
+        **(_alone_columns(point.alone) if point.setup.tenant else {}),
     }
+
+
+def _alone_columns(alone: Totals | None) -> Row:
+    p99_us = histograms.percentile_us(alone.histogram, 99) if alone else None
+    return {"alone_iops": alone.iops if alone else None, "alone_p99_us": p99_us}
 
 
 def vm_rows(results: Results) -> Iterator[Row]:
     """Yield a row for each direction of each VM in each repeat. A VM that dropped out has one."""
     for case in results.cases:
-        setup = points.setup_of(case)._asdict()
-        for run, samples in (("measured", case.samples), ("control", case.control or [])):
+        setup = points.setup_of(case, results.plan).columns()
+        for run, samples in case.runs.items():
             for sample in samples:
-                rate = case.binding_rate(sample) if run == "measured" else None
-                for direction in [way for way in ("read", "write") if getattr(sample, way)] or [""]:
+                rate = case.binding_rate(sample) if run != "control" else None
+                for direction in sample.directions or [""]:
                     flow = getattr(sample, direction, None)
                     judged = rate if rate and direction in rate.directions else None
                     yield {
@@ -102,6 +109,7 @@ def write_junit(
     counts = {
         "tests": str(len(checks) + 1),
         "failures": str(sum(not check.passed for check in checks)),
+        "skipped": str(sum(not check.judged for check in checks)),
         "errors": str(int(error is not None)),
     }
     root = ET.Element("testsuites", counts)
@@ -112,7 +120,9 @@ def write_junit(
     for check in checks:
         name = ": ".join(filter(None, (check.case, check.name)))
         test = ET.SubElement(suite, "testcase", classname=plan_name, name=name)
-        if check.passed:
+        if not check.judged:
+            ET.SubElement(test, "skipped", message=check.detail)
+        elif check.passed:
             ET.SubElement(test, "system-out").text = check.detail
         else:
             ET.SubElement(test, "failure", message=check.detail).text = check.detail

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from penstock import points
 from penstock.points import Point
-from penstock.report import charts, comparisons, tables
+from penstock.report import charts, comparisons, placement, tables, tenants
 from penstock.report.plots import Chart
 from penstock.results.models import GuestCase, Results
+from penstock.specs import DEFAULT_TOLERANCE
 from penstock.util import templates, units
 
 FILE_NAME = "report.html"
 COMPARISON_NAME = "comparison.html"
 
-_DEFAULT_TOLERANCE = 5.0
 # A big matrix has hundreds of cases, and the page must stay small enough to send.
 _MAX_CHARTED_CASES = 48
 
@@ -27,27 +27,29 @@ class _Detail:
     strips: list[list[tuple[str, int]]]
     charts: list[Chart]
     limited: bool
+    tolerance: float
     dropped: bool
 
 
 def write(results: Results, file: Path) -> None:
     every = points.of(results)
-    tolerance = (results.plan.limit and results.plan.limit.tolerance) or _DEFAULT_TOLERANCE
+    meetings = tenants.meetings(results, every)
     shown = tables.worst_repeats(every)
     fastest = max((point.iops or 0 for point in every), default=0) or 1
     page = templates.render(
         "report.html.j2",
         results=results,
-        headlines=_headlines(results, every),
+        headlines=_tenant_headlines(meetings) if meetings else _headlines(results, every),
+        meetings=meetings,
+        charted_meetings=_MAX_CHARTED_CASES // results.cases_per_step or 1,
         overview=tables.overview(every),
         costs=tables.costs(every),
         bars=[100 * (point.iops or 0) / fastest for point in every],
         sections=charts.sections(every),
         details=[
-            _detail(point, case, tolerance, charted=len(shown) <= _MAX_CHARTED_CASES)
-            for point, case in shown
+            _detail(point, case, charted=len(shown) <= _MAX_CHARTED_CASES) for point, case in shown
         ],
-        tolerance=tolerance,
+        placements=placement.drawings(results.placements),
         conditions=tables.conditions(results),
     )
     file.write_text(page, encoding="utf-8")
@@ -103,11 +105,27 @@ def _headlines(results: Results, every: Sequence[Point]) -> list[tuple[str, str,
     return lines
 
 
-def _detail(point: Point, case: GuestCase, tolerance: float, *, charted: bool) -> _Detail:
-    strips = []
+def _tenant_headlines(meetings: Sequence[tenants.Meeting]) -> list[tuple[str, str, str]]:
+    """A tile for each tenant, with the case in which it kept the least of its IOPS alone."""
+
+    def kept(point: Point) -> float:
+        return (point.iops or 0) / (point.alone.iops if point.alone else 1)
+
+    lines = []
+    for own in zip(*(meeting.tenants for meeting in meetings), strict=True):
+        if point := min((each for each in own if each.iops), key=kept, default=None):
+            alone = f", and {tables.figure(point.alone.iops)} alone" if point.alone else ""
+            remark = f"beside the others{' at worst' * (len(own) > 1)}{alone}"
+            lines.append((point.setup.tenant, f"{tables.figure(point.iops)} IOPS", remark))
+    return lines
+
+
+def _detail(point: Point, case: GuestCase, *, charted: bool) -> _Detail:
+    tolerance = (case.limit and case.limit.tolerance) or DEFAULT_TOLERANCE
+    limited, strips = bool(points.deviations(case)), []
     for sample in case.samples:
-        strip = charts.strip(case, sample, tolerance) if charted or point.setup.limit else []
-        strips += [strip, []] if sample.read and sample.write else [strip]
+        strip = charts.strip(case, sample, tolerance) if charted or limited else []
+        strips += [strip, *([] for _ in sample.directions[1:])]
     drawn = []
     if charted or case.dropped:
         drawn = [charts.iops_chart(case), charts.time_chart(case), charts.latency_chart(case)]
@@ -115,6 +133,7 @@ def _detail(point: Point, case: GuestCase, tolerance: float, *, charted: bool) -
         tables.by_vm(point, case),
         strips,
         [chart for chart in drawn if not chart.empty],
-        limited=bool(point.setup.limit),
+        limited=limited,
+        tolerance=tolerance,
         dropped=bool(case.dropped),
     )

@@ -6,9 +6,17 @@ from dataclasses import dataclass
 from penstock import points
 from penstock.points import Point
 from penstock.results.models import GuestCase, Results, Sample
+from penstock.specs import LimitSpec, VhostPlan
 from penstock.util import histograms, units
 
 DROPPED = "dropped out"
+
+_FILLING = {
+    False: "The disks were not filled first.",
+    "auto": "Each disk that is read was filled first.",
+    True: "The disks were filled first.",
+    "steady": "The disks were filled first, and written until steady.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,21 +46,31 @@ def tabulate(title: str, rows: Sequence[dict[str, str]]) -> Table:
     return Table(title, columns, [[row[column] for column in columns] for row in rows])
 
 
-def setup_cells(point: Point) -> dict[str, str]:
+def limits_differ(every: Sequence[Point]) -> bool:
+    """Whether a table of these points needs a column for the limit."""
+    return len({point.setup.limit for point in every}) > 1
+
+
+def setup_cells(point: Point, *, with_limit: bool = False) -> dict[str, str]:
     """The columns that say which case a row is."""
     setup = point.setup
     return {
+        "Tenant": setup.tenant,
         "Stack" if point.guest_cases else "Engine": points.short_stack(setup.stack),
         "Load": f"{setup.pattern}, {units.format_size(setup.block_size)}",
         "Depth": str(setup.depth),
         "Cores": str(setup.cores),
         f"{point.noun[0].upper()}{point.noun[1:]}s": str(setup.disks),
+        "Limit": (setup.limit or "none") if with_limit else "",
+        "Beside": setup.beside,
     }
 
 
 def overview(every: Sequence[Point]) -> Table:
     """Make the table with one row for each point."""
-    return tabulate("All cases", [setup_cells(point) | _figure_cells(point) for point in every])
+    with_limit = limits_differ(every)
+    rows = [setup_cells(point, with_limit=with_limit) | _figure_cells(point) for point in every]
+    return tabulate("All cases", rows)
 
 
 def _figure_cells(point: Point) -> dict[str, str]:
@@ -104,7 +122,7 @@ def _vm_rows(case: GuestCase, sample: Sample, control: Sample | None) -> list[di
     if rate:
         in_iops = rate.unit == "IOPS"
         limit = f"{rate.allowed:,}" if in_iops else f"{units.format_size(rate.allowed)}/s"
-    directions = [each for each in ("read", "write") if getattr(sample, each)]
+    directions = sample.directions
     judged = next((each for each in directions if rate and each in rate.directions), None)
     # A cgroup's plain `iops` applies to each direction, so every row shows it.
     plain = case.limit and case.limit.where == "guest" and case.limit.rates().keys() == {"iops"}
@@ -171,40 +189,77 @@ def _of_hosts(results: Results) -> dict[str, str]:
 
 
 def _of_guests(results: Results) -> dict[str, str]:
-    plan, env = results.plan, results.environment
-    fleet, load = plan.fleet, plan.load
+    plan = results.plan
+    return {
+        **({} if plan.fleet.domains else _of_fleet(results)),
+        "Load": _load(plan),
+        "Limit": _limits(plan, plan.limits()) if not plan.tenant else "",
+        **{
+            f"Tenant {each.name}": f"{units.plural(each.vms, 'VM')}. "
+            + (_limits(plan, list(filter(None, plan.limits_of(each)))) or "No limit.")
+            for each in plan.tenant
+        },
+        **{
+            f"Group {each.name}": f"{each}, shared by its disks{' on each host' * bool(plan.hosts)}."
+            for each in plan.group
+        },
+    }
+
+
+def _of_fleet(results: Results) -> dict[str, str]:
+    plan, env, fleet = results.plan, results.environment, results.plan.fleet
     cap = f", held to {plan.target.cpu_limit:g}% of one" if plan.target.cpu_limit else ""
-    steady = ", and written until steady" if load.precondition == "steady" else ""
-    job = f"libaio, {'direct' if load.direct else 'buffered'}"
+    counts = {sum(each.vms for each in plan.tenant) or case.vms for case in results.cases}
     return {
         "Target": f"On cores {_listed(env.target_cores)}{cap}, serving {_storage(results)}",
-        "Guests": f"{_listed(sorted({case.vms for case in results.cases}))}, each with "
+        "Guests": f"{_listed(sorted(counts))}, each with "
         f"{units.plural(fleet.vcpus, 'vCPU')}, {units.format_size(fleet.memory)} of memory and a "
         f"{units.format_size(fleet.disk_size)} disk; pinned to cores {_listed(env.guest_cores)}",
-        "Load": f"One fio job in each guest ({load.job_file or job}), all started by one client: "
-        f"{load.ramp} s of ramp, then {load.runtime} s measured. The disks were "
-        f"{'' if load.precondition else 'not '}filled first{steady}.",
-        "Limit": _limit(results),
+        "Image": str(fleet.image or ""),
     }
+
+
+def _load(plan: VhostPlan) -> str:
+    load = plan.load
+    jobs = dict.fromkeys(
+        str(own.job_file or f"libaio, {'direct' if own.direct else 'buffered'}")
+        for own in (tenant.load.over(load) for tenant in plan.tenants())
+    )
+    sentences = [
+        f"fio ran in each guest ({'; '.join(jobs)}), started in all at once: "
+        f"{load.ramp} s of ramp, then {load.runtime} s measured."
+    ]
+    if plan.target.backend != "null" and not plan.fleet.domains:
+        sentences.append(_FILLING[load.precondition])
+    if last_s := max(tenant.start for tenant in plan.tenants()):
+        sentences.append(
+            f"IOPS and CPU are those after {last_s} s, when all tenants ran. Latency is over all of "
+            "a tenant's requests."
+        )
+    return " ".join(sentences)
 
 
 def _storage(results: Results) -> str:
     target = results.plan.target
+    names, many = ", ".join(target.drives), "s" * (len(target.drives) > 1)
     if target.bdev:
-        return f"bdev {target.bdev}"
+        return f"bdev{many} {names}"
     if target.nvme:
-        return f"the NVMe drive {target.nvme}"
+        return f"the NVMe drive{many} {names}"
     if target.backend in ("null", "malloc"):
         return f"a {target.backend} bdev"
-    return f"{target.path or 'a scratch file'} through {target.backend}"
+    return f"{names or 'a scratch file'} through {target.backend}"
 
 
-def _limit(results: Results) -> str:
-    if not (limit := results.plan.limit):
+def _limits(plan: VhostPlan, limits: Sequence[LimitSpec]) -> str:
+    if not limits:
         return ""
-    cgroup = "cgroup v2 io.max" if results.plan.fleet.cgroup == "v2" else "cgroup v1 blkio"
-    how = "in the target" if limit.where == "target" else f"by {cgroup} in its guest"
-    return f"{limit} on each disk, {how}. Latency includes the wait that the limit imposes."
+    cgroup = "cgroup v2 io.max" if plan.fleet.cgroup == "v2" else "cgroup v1 blkio"
+    cgroup = "a cgroup" if plan.fleet.domains else cgroup
+    ways = {"target": "in the target", "guest": f"by {cgroup} in its guest"}
+    what = "; then ".join(dict.fromkeys(map(str, limits)))
+    how = " or ".join(dict.fromkeys(ways[limit.where] for limit in limits))
+    return f"On each disk, {how}: {what}. Latency includes the wait that the limit imposes."
 
 
 def _listed(numbers: Iterable[int]) -> str:

@@ -44,5 +44,5 @@ def _from_format_1(document: dict[str, Any]) -> Results:
     for case in results.cases:
         case.limit, case.target_cores = results.plan.limit, len(results.environment.target_cores)
         title = f"{case.pattern} at depth {case.queue_depth}"
-        results.checks += judge.check_case(results.plan, case, title)
+        results.checks += judge.check_together(results.plan, [case], title)
     return results

@@ -1,63 +1,49 @@
-"""Judges a case by its plan's criteria.
+"""Judges the cases that ran together, by their limits and their plan's criteria.
 
 Each criterion must hold for every VM, so a check reports the worst VMs and never a mean.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from penstock.results import limit_checks
 from penstock.results.models import Case, Check, GuestCase, Sample
 from penstock.specs import CriteriaSpec, VhostPlan
 from penstock.util import histograms
 
-NO_DROP_OUTS = "every VM finished"
-_MAX_LISTED_MISSES = 5
+_NO_DROP_OUTS = "every VM finished"
+_VERIFIED = "data verified"
 
 
-def check_case(plan: VhostPlan, case: Case, title: str) -> list[Check]:
-    """Check that no VM dropped out, and then each criterion. Cases without guests have none."""
-    if not isinstance(case, GuestCase):
-        return []
-    dropped = [f"{sample.vm} dropped out" for sample in case.dropped]
-    checks = [_check(NO_DROP_OUTS, dropped, f"{case.vms} of {case.vms}")]
-    if not dropped:
-        if plan.limit and plan.limit.tolerance is not None:
-            checks += _check_limit(case, plan.limit.tolerance)
-        checks += _check_criteria(case.samples, plan.criteria)
+def check_together(plan: VhostPlan, cases: Sequence[Case], title: str) -> list[Check]:
+    """Judge one case, or one for each tenant. Cases without guests have no checks.
+
+    If any VM dropped out, no limit or criterion is judged, as the others then had more room.
+    """
+    tenants = [case for case in cases if isinstance(case, GuestCase)]
+    is_whole, checks = not any(case.dropped for case in tenants), []
+    for case in tenants:
+        own = list(_check_completion(case))
+        if is_whole:
+            own += limit_checks.of_disks(plan, case, tenants)
+            own += _check_criteria(case.samples, plan.criteria_of(case.tenant))
+        owner = f"{case.tenant}: " if case.tenant else ""
+        checks += [check.model_copy(update={"name": owner + check.name}) for check in own]
+    if is_whole and tenants:
+        checks += limit_checks.of_groups(plan, tenants)
     return [check.model_copy(update={"case": title}) for check in checks]
 
 
-def _check(name: str, misses: list[str], if_passed: str) -> Check:
-    """`misses` describes each VM that failed the check, with the worst first."""
-    listed, unlisted = misses[:_MAX_LISTED_MISSES], misses[_MAX_LISTED_MISSES:]
-    detail = "; ".join(listed) + (f"; and {len(unlisted)} more" if unlisted else "")
-    return Check(name=name, passed=not misses, detail=detail or if_passed)
+def concerns_whole_run(check: Check) -> bool:
+    """Whether a capacity search must report this check, and not just count it for one trial."""
+    return not check.judged or (not check.passed and check.name in (_NO_DROP_OUTS, _VERIFIED))
 
 
-def _check_limit(case: GuestCase, tolerance: float) -> Iterator[Check]:
-    limited = [(each.vm, rate) for each in case.samples if (rate := case.binding_rate(each))]
-    if not limited:
-        return  # The limit does not apply to this load, as with reads under a limit on writes.
-    limited.sort(key=lambda each: -abs(each[1].deviation_percent))
-    lines = [
-        f"{vm}: {rate.measured:,.1f} {rate.unit} is {rate.deviation_percent:+z.1f}% from its "
-        f"limit of {rate.allowed:,}"
-        for vm, rate in limited
-    ]
-    misses = sum(abs(rate.deviation_percent) > tolerance for _, rate in limited)
-    yield _check(f"within {tolerance:g}% of the limit", lines[:misses], f"at worst {lines[0]}")
-
-    control = [(each.vm, rate) for each in case.control or [] if (rate := case.binding_rate(each))]
-    if control:
-        control.sort(key=lambda each: each[1].deviation_percent)
-        too_slow = [
-            f"{vm}: only {rate.measured:,.0f} {rate.unit} without the limit, so the limit is not "
-            "what held it; lower the limit"
-            for vm, rate in control
-            if rate.deviation_percent <= tolerance
-        ]
-        vm, slowest = control[0]
-        margin = f"at worst {vm}: {slowest.measured:,.0f} {slowest.unit}"
-        yield _check("faster without the limit", too_slow, margin)
+def _check_completion(case: GuestCase) -> Iterator[Check]:
+    corrupt = [f"{each.vm}: {each.corruption}" for each in case.dropped if each.corruption]
+    if corrupt or (case.verified and not case.dropped):
+        yield Check.of(_VERIFIED, corrupt, "fio found no difference")
+    dropped = [f"{sample.vm} dropped out" for sample in case.dropped]
+    yield Check.of(_NO_DROP_OUTS, dropped, f"{case.vms} of {case.vms}")
 
 
 def _check_criteria(samples: list[Sample], criteria: CriteriaSpec) -> Iterator[Check]:
@@ -65,17 +51,19 @@ def _check_criteria(samples: list[Sample], criteria: CriteriaSpec) -> Iterator[C
         tails = sorted(((_p99_us(sample), sample.vm) for sample in samples), reverse=True)
         lines = [f"{vm}: {p99:,.0f} µs" for p99, vm in tails]
         misses = sum(p99 > criteria.p99 for p99, _ in tails)
-        yield _check(f"p99 at most {criteria.p99:,} µs", lines[:misses], f"at worst {lines[0]}")
+        yield Check.of(f"p99 at most {criteria.p99:,} µs", lines[:misses], f"at worst {lines[0]}")
     ranked = sorted(samples, key=lambda sample: sample.iops)
     lines = [f"{sample.vm}: {sample.iops:,.1f} IOPS" for sample in ranked]
     if criteria.min_iops:
         misses = sum(sample.iops < criteria.min_iops for sample in ranked)
-        yield _check(f"at least {criteria.min_iops:,} IOPS", lines[:misses], f"at worst {lines[0]}")
+        yield Check.of(
+            f"at least {criteria.min_iops:,} IOPS", lines[:misses], f"at worst {lines[0]}"
+        )
     if criteria.fairness is not None:
         share = 100 * ranked[0].iops / ranked[-1].iops
         detail = f"{lines[0]} is {share:.1f}% of {lines[-1]}"
         unfair = [detail] if share < criteria.fairness else []
-        yield _check(f"fairness at least {criteria.fairness:g}%", unfair, detail)
+        yield Check.of(f"fairness at least {criteria.fairness:g}%", unfair, detail)
 
 
 def _p99_us(sample: Sample) -> float:

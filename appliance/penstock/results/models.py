@@ -5,6 +5,7 @@ These models are the schema of `results.json`, format 2, so their fields must ne
 
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import metadata
@@ -13,9 +14,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, computed_field
 
 from penstock.host import facts
-from penstock.specs import LimitSpec, LongName, Plan, Stack, VhostPlan
+from penstock.results.placement import Placement
+from penstock.specs import LimitSpec, LongName, Plan, RatesSpec, VhostPlan
 from penstock.util import histograms, units
 from penstock.util.histograms import Histogram
+
+_MAX_LISTED_MISSES = 5
 
 
 class Flow(BaseModel):
@@ -31,6 +35,8 @@ class Flow(BaseModel):
     histogram: Histogram = {}
     iops_over_time: list[tuple[float, float]] = []
     """Pairs of the seconds since the ramp ended, and the mean IOPS since the previous pair."""
+    time_share: float = 1
+    """The part of the load's time in which this direction ran. `iops` is over all of that time."""
 
 
 class CpuUse(BaseModel):
@@ -67,23 +73,40 @@ class Totals(BaseModel):
         )
 
 
+class PromiseCount(BaseModel):
+    """What the target counted on a disk with a latency promise."""
+
+    requests: int
+    late_requests: int
+    state: str
+    """The target's own word at the end, such as "kept" or "unkeepable"."""
+
+
 class Sample(BaseModel):
     """One guest's part of a case. A direction without I/O is None."""
 
     vm: str
-    stack: Stack
+    stack: str
     read: Flow | None = None
     write: Flow | None = None
+    trim: Flow | None = None
     target_ios: int | None = None
     """The reads and writes that the target counted on this guest's disk, including the ramp."""
+    promise: PromiseCount | None = None
     dropped: str | None = None
     """Why the guest has no figures, if it dropped out."""
+    corruption: str | None = None
+    """What fio said about data that did not read back as it was written."""
     host: str | None = None
     """Where the guest ran, in a plan with `hosts`."""
 
     @property
+    def directions(self) -> list[str]:
+        return [way for way in ("read", "write", "trim") if getattr(self, way)]
+
+    @property
     def flows(self) -> list[Flow]:
-        return [flow for flow in (self.read, self.write) if flow]
+        return [flow for flow in (self.read, self.write, self.trim) if flow]
 
     @property
     def iops(self) -> float:
@@ -107,6 +130,32 @@ class LimitedRate:
     def deviation_percent(self) -> float:
         return 100 * (self.measured / self.allowed - 1)
 
+    @staticmethod
+    def binding(limit: RatesSpec, samples: Sequence[Sample]) -> "LimitedRate | None":
+        """The rate that these guests together used most of, which is the one that held them."""
+        rates, found = limit.rates(), []
+        # The target applies a plain rate to both directions together, and a cgroup to each.
+        in_guest = isinstance(limit, LimitSpec) and limit.where == "guest"
+        for key, unit, field in (("iops", "IOPS", "iops"), ("bandwidth", "B/s", "bytes_per_s")):
+            each, together = (rates.get(key), None) if in_guest else (None, rates.get(key))
+            writes = ("write", "trim") if key == "iops" else ("write",)
+            for directions, allowed in (
+                (("read",), rates.get(f"read_{key}", each)),
+                (writes, rates.get(f"write_{key}", each)),
+                (("read", *writes), together),
+            ):
+                measured = sum(_rate_of(sample, directions, field) for sample in samples)
+                if allowed and measured:
+                    found.append(LimitedRate(directions, unit, allowed, measured))
+        return max(found, key=lambda rate: rate.deviation_percent, default=None)
+
+
+def _rate_of(sample: Sample, directions: Sequence[str], field: str) -> float:
+    """The sum of some directions, over the time in which any of them ran."""
+    flows: list[Flow] = [flow for way in directions if (flow := getattr(sample, way))]
+    time_share = min(1, sum(flow.time_share for flow in flows)) or 1
+    return float(sum(getattr(flow, field) for flow in flows)) / time_share
+
 
 class _Case(BaseModel):
     """One load, run once. Each subclass also has `totals`."""
@@ -119,7 +168,7 @@ class _Case(BaseModel):
 
 
 class GuestCase(_Case):
-    """A load that ran in all guests at the same time."""
+    """A load that ran in all guests at the same time, or one tenant's part of such a load."""
 
     samples: list[Sample]
     control: list[Sample] | None = None
@@ -130,6 +179,17 @@ class GuestCase(_Case):
     cpu: CpuUse | None = None
     """With several hosts, this is the sum over them."""
     cpu_by_host: dict[str, CpuUse] = {}
+    verified: bool = False
+    """Whether fio checked the data that it read."""
+    tenant: str | None = None
+    start_s: int = 0
+    """How long after the end of the ramp the tenant began."""
+    alone: list[Sample] | None = None
+    """The same load and limit, run again while the other tenants were idle."""
+    beside: str = ""
+    """What the other tenants did, as far as the plan varied it."""
+    lost_neighbour: bool = False
+    """Whether a guest of another tenant dropped out, which spoils this tenant's figures too."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -155,28 +215,22 @@ class GuestCase(_Case):
         return sum(sample.iops for sample in self.samples)
 
     @property
+    def runs(self) -> dict[str, list[Sample]]:
+        """The samples of the load itself, and of each run that it is compared with."""
+        return {"measured": self.samples, "alone": self.alone or [], "control": self.control or []}
+
+    @property
     def dropped(self) -> list[Sample]:
-        """The guests that dropped out of the load or of its control run."""
-        return [sample for sample in (*self.samples, *(self.control or [])) if sample.dropped]
+        """The guests that dropped out of any of the runs."""
+        return [sample for samples in self.runs.values() for sample in samples if sample.dropped]
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.dropped or self.lost_neighbour)
 
     def binding_rate(self, sample: Sample) -> LimitedRate | None:
         """The rate of the limit that the guest used most of, which is the one that held it back."""
-        if not self.limit:
-            return None
-        rates, found = self.limit.rates(), []
-        for key, unit, field in (("iops", "IOPS", "iops"), ("bandwidth", "B/s", "bytes_per_s")):
-            # The target applies a plain rate to both directions together, and a cgroup to each.
-            together = rates.get(key) if self.limit.where == "target" else None
-            each = None if together else rates.get(key)
-            for directions, allowed in (
-                (("read",), rates.get(f"read_{key}", each)),
-                (("write",), rates.get(f"write_{key}", each)),
-                (("read", "write"), together),
-            ):
-                measured = sum(getattr(getattr(sample, way), field, 0) for way in directions)
-                if allowed and measured:
-                    found.append(LimitedRate(directions, unit, allowed, measured))
-        return max(found, key=lambda rate: rate.deviation_percent, default=None)
+        return LimitedRate.binding(self.limit, [sample]) if self.limit else None
 
 
 class BdevCase(Totals, _Case):
@@ -197,6 +251,10 @@ class BdevCase(Totals, _Case):
     def dropped(self) -> list[Sample]:
         return []
 
+    @property
+    def is_whole(self) -> bool:
+        return True
+
 
 Case = GuestCase | BdevCase
 
@@ -206,9 +264,22 @@ class Check(BaseModel):
 
     name: str
     passed: bool
+    judged: bool = True
+    """False for a limit that this case could not test. It then counts as neither held nor failed."""
     detail: str = ""
     case: str = ""
     """The title of the case. It is empty for a check on the whole run."""
+
+    @classmethod
+    def of(cls, name: str, misses: Sequence[str], if_passed: str) -> Self:
+        """`misses` describes each VM that failed the check, with the worst first."""
+        listed, unlisted = misses[:_MAX_LISTED_MISSES], misses[_MAX_LISTED_MISSES:]
+        detail = "; ".join(listed) + (f"; and {len(unlisted)} more" if unlisted else "")
+        return cls(name=name, passed=not misses, detail=detail or if_passed)
+
+    @classmethod
+    def not_judged(cls, name: str, why: str) -> Self:
+        return cls(name=name, passed=True, judged=False, detail=why)
 
 
 class Trial(BaseModel):
@@ -238,7 +309,7 @@ class Environment(BaseModel):
     cores: int
     kernel: str
     accel: facts.Accel | None = None
-    memory_backing: Literal["hugepages", "memfd"] | None = None
+    memory_backing: Literal["hugepages", "memfd", "other"] | None = None
     target_cores: list[int] = []
     """The ids of the reactors' cores."""
     guest_cores: list[int] = []
@@ -272,10 +343,11 @@ class Environment(BaseModel):
             return self.fabric or "The load ran on the host, without guests."
         accel = "KVM" if self.accel == "kvm" else "TCG (emulated CPUs, which bound the speed)"
         memory = "hugepages" if self.memory_backing == "hugepages" else "shared memfd memory"
+        backing = "" if self.memory_backing == "other" else f", on {memory}"
         shared = set(self.target_cores) & set(self.guest_cores)
         sharing = ", sharing a core with the target" if shared else ""
         where = f" on {units.plural(len(self.hosts), 'host')}" if self.hosts else ""
-        return f"Guests ran{where} under {accel}, on {memory}{sharing}."
+        return f"Guests ran{where} under {accel}{backing}{sharing}."
 
 
 class _StoredPlan(VhostPlan):
@@ -303,6 +375,8 @@ class Results(BaseModel):
     capacity: list[Capacity] = []
     method: dict[str, str] = {}
     """Further lines for the report's Method section, by heading."""
+    placements: dict[str, Placement] = {}
+    """Where each fleet ran, by its title."""
 
     @classmethod
     def begin(cls, plan: Plan, scale: list[str]) -> Self:
@@ -321,6 +395,11 @@ class Results(BaseModel):
     def all_cases(self) -> list[Case]:
         """The cases of whichever kind, in the order in which they ran."""
         return [*self.cases, *self.bdev_cases]
+
+    @property
+    def cases_per_step(self) -> int:
+        """Tenants that ran together have a case each, one after the other."""
+        return len(self.plan.tenant) or 1
 
     def set_cases(self, cases: list[Case]) -> None:
         """Replace the cases. The file keeps those with and without guests in separate lists."""
@@ -345,7 +424,17 @@ class Results(BaseModel):
         """Say in one line whether the run passed. A run without checks has no verdict."""
         if dropped := {sample.vm for case in self.cases for sample in case.dropped}:
             return f"Failed: {units.plural(len(dropped), 'VM')} dropped out."
-        total = len(self.checks)
+        total = sum(check.judged for check in self.checks)
         if failed := len(self.failures()):
             return f"Failed: {failed} of {total} checks did not hold."
         return f"Passed: {total} of {total} checks held." if total else None
+
+    def caveats(self) -> list[str]:
+        """Say what the verdict does not cover, and which figures could mislead."""
+        unjudged = (check for check in self.checks if not check.judged)
+        lines = [f"Not judged: {check.name}: {check.detail}." for check in unjudged]
+        reads = any(sample.read for case in self.cases for sample in case.samples)
+        plan = self.plan
+        if reads and not plan.load.precondition and plan.target.backend != "null":
+            lines.append("The disks were not filled first, so reads may have reached no drive.")
+        return list(dict.fromkeys(lines))

@@ -4,9 +4,10 @@ A value that passes these models is well formed. Whether this host can do it is 
 """
 
 from penstock.specs.fleet import FleetSpec, TargetSpec
-from penstock.specs.limits import CriteriaSpec, LimitSpec
+from penstock.specs.limits import DEFAULT_TOLERANCE, CriteriaSpec, GroupSpec, LimitSpec, RatesSpec
 from penstock.specs.load import BaseLoadSpec, LoadSpec
-from penstock.specs.plan import CapacitySpec, MatrixSpec, Plan, VhostPlan
+from penstock.specs.plan import MAX_LOADS, CapacitySpec, MatrixSpec, Plan, VhostPlan
+from penstock.specs.tenants import TenantSpec
 from penstock.specs.values import (
     MAX_NAME_LENGTH,
     RATES,
@@ -20,6 +21,7 @@ from penstock.specs.values import (
     Name,
     NonEmptyListOf,
     ObjectName,
+    OneOrMoreOf,
     Pattern,
     Size,
     Spec,
@@ -34,6 +36,8 @@ from penstock.specs.values import (
 )
 
 __all__ = [
+    "DEFAULT_TOLERANCE",
+    "MAX_LOADS",
     "MAX_NAME_LENGTH",
     "RATES",
     "Backend",
@@ -45,6 +49,7 @@ __all__ = [
     "CriteriaSpec",
     "FileBackend",
     "FleetSpec",
+    "GroupSpec",
     "LimitSpec",
     "ListOf",
     "LoadSpec",
@@ -53,13 +58,16 @@ __all__ = [
     "Name",
     "NonEmptyListOf",
     "ObjectName",
+    "OneOrMoreOf",
     "Pattern",
     "Plan",
+    "RatesSpec",
     "Size",
     "Spec",
     "Stack",
     "State",
     "TargetSpec",
+    "TenantSpec",
     "VhostPlan",
     "WholeMebibytes",
     "check_block_size",

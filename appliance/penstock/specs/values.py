@@ -1,7 +1,7 @@
 """The values that plans and flags are made of, such as names, sizes and lists."""
 
 import re
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -101,6 +101,10 @@ _Item = TypeVar("_Item")
 ListOf = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]
 """A list, for which the user may also write a single value."""
 NonEmptyListOf = Annotated[tuple[_Item, ...], Field(min_length=1), BeforeValidator(_as_list)]
+OneOrMoreOf = Annotated[
+    NonEmptyListOf[_Item], PlainSerializer(lambda items: list(items) if items[1:] else items[0])
+]
+"""A list that is stored as a single value if it has only one, as format 2 of the results has it."""
 
 
 class Conflict(ValueError):
@@ -115,6 +119,10 @@ class Spec(BaseModel):
     """An immutable table that refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def given(self) -> dict[str, Any]:
+        """The keys that have a value."""
+        return {key: value for key, value in self if value is not None}
 
     def _refuse_both(self, first: str, second: str) -> None:
         if getattr(self, first) and getattr(self, second):

@@ -12,16 +12,16 @@ from penstock.vm.guests import Guest, GuestDisk, GuestError
 GROUP = "penstock"
 
 _CONTROLLER = "if [ -d /sys/fs/cgroup/blkio ]; then controller=blkio; else controller=io; fi"
-_V2_KEYS = {
+V2_KEYS = {
     "read_iops": "riops",
     "write_iops": "wiops",
     "read_bandwidth": "rbps",
     "write_bandwidth": "wbps",
 }
-_V1_FILES = {key: f"blkio.throttle.{key.replace('bandwidth', 'bps')}_device" for key in _V2_KEYS}
+V1_FILES = {key: f"blkio.throttle.{key.replace('bandwidth', 'bps')}_device" for key in V2_KEYS}
 _READ_LIMITS = f"""
     if [ -d /sys/fs/cgroup/blkio/{GROUP} ]; then
-        cgget -n -r {" -r ".join(_V1_FILES.values())} {GROUP}
+        cgget -n -r {" -r ".join(V1_FILES.values())} {GROUP}
     elif [ -e /sys/fs/cgroup/{GROUP}/io.max ]; then
         cgget -n -r io.max {GROUP}
     fi
@@ -59,8 +59,8 @@ def change_limits(guest: Guest, disk: GuestDisk, changes: Mapping[str, int | Non
                 f"{guest.name}: a cgroup cannot limit {key} to {value:,}; choose from "
                 f"{_MIN_RATE} to {maximum:,}, or set the limit in the target"
             )
-    v2 = " ".join(f"{_V2_KEYS[key]}={value or 'max'}" for key, value in changes.items())
-    v1 = [f"-r{_V1_FILES[key]}={disk.number} {value or 0}" for key, value in changes.items()]
+    v2 = " ".join(f"{V2_KEYS[key]}={value or 'max'}" for key, value in changes.items())
+    v1 = [f"-r{V1_FILES[key]}={disk.number} {value or 0}" for key, value in changes.items()]
     # This is one script, because under TCG each call to the agent takes most of a second.
     write = f"""
         {_CONTROLLER}
@@ -92,5 +92,5 @@ def parse(output: str, number: str) -> Rates:
                 for field in fields:
                     key, _, value = field.rpartition("=")
                     found[key or file] = value
-    values = {key: found.get(_V2_KEYS[key]) or found.get(_V1_FILES[key], "") for key in _V2_KEYS}
+    values = {key: found.get(V2_KEYS[key]) or found.get(V1_FILES[key], "") for key in V2_KEYS}
     return Rates(**{key: int(value) for key, value in values.items() if value.isdecimal()})

@@ -4,6 +4,7 @@ One fio client on this host drives all the guests. If a host drops out, only its
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,7 +22,8 @@ from penstock.plans.vhost import matrix, preflight
 from penstock.plans.vhost.local import Counters, LocalFleet
 from penstock.plans.vhost.scaling import Resources
 from penstock.results.models import CpuUse, Environment, Sample
-from penstock.specs import LimitSpec, VhostPlan
+from penstock.results.placement import Placement
+from penstock.specs import GroupSpec, LimitSpec, VhostPlan
 from penstock.ssh import connection
 from penstock.ssh.agent import Session, operation
 from penstock.ssh.connection import Host, HostLost
@@ -34,6 +36,7 @@ class _BootedPart(BaseModel):
 
     environment: Environment
     blank_samples: list[Sample]
+    placement: Placement | None = None
     sockets: list[Path]
     disks: list[GuestDisk]
 
@@ -53,21 +56,30 @@ class RemoteFleet:
         self._hosts, self.scratch = list(parts), scratch
         self.environment = _combine({host.label: part.environment for host, part in parts.items()})
         self.target_cores = len(parts[self._hosts[0]].environment.target_cores)
+        self.placements = {host.label: it.placement for host, it in parts.items() if it.placement}
         by_host = [part.guests_on(host) for host, part in parts.items()]
         # The guests went to the hosts in turn, so this puts them back in their own order.
         guests = [each for turn in itertools.zip_longest(*by_host) for each in turn if each]
         self.blank_samples = [blank for blank, _ in guests]
         self.servers = [server for _, server in guests]
 
-    def set_limit(self, limit: LimitSpec | None) -> None:
-        _await_live_hosts([host.start(_set_limit, limit) for host in self._hosts])
+    def set_limits(
+        self, wanted: Sequence[LimitSpec | None], groups: Sequence[GroupSpec] = ()
+    ) -> None:
+        """Each host's target has its own copy of each group."""
+        started = [
+            host.start(_set_limits, list(wanted[first :: len(self._hosts)]), list(groups))
+            for first, host in enumerate(self._hosts)
+        ]
+        _await_live_hosts(started)
 
     def check_alive(self) -> None:
         for host in self._hosts:
             host.check_alive()
 
-    def start_counting(self, ramp_s: int, runtime_s: int) -> None:
-        _await_live_hosts([host.start(_start_counting, ramp_s, runtime_s) for host in self._hosts])
+    def start_counting(self, ramp_s: int, runtime_s: float) -> None:
+        finite_s = runtime_s if math.isfinite(runtime_s) else None  # JSON has no infinity.
+        _await_live_hosts([host.start(_start_counting, ramp_s, finite_s) for host in self._hosts])
 
     def tick(self) -> None:
         """There is nothing to do here, because each agent calls its own fleet's `tick`."""
@@ -81,6 +93,7 @@ class RemoteFleet:
                 total.lost_hosts[host.label] = str(error)
                 continue
             total.served_ios |= counters.served_ios
+            total.promises |= counters.promises
             if counters.cpu:
                 total.cpu_by_host[host.label] = counters.cpu
         if uses := list(total.cpu_by_host.values()):
@@ -184,8 +197,8 @@ def _fio_version(_session: Session) -> str:
 def _refusals(
     session: Session, plan: VhostPlan, force: bool, count_memory: bool, part: Setup
 ) -> list[str]:
-    if part.target.path and not part.target.path.exists():
-        return [f"{part.target.path} does not exist; create it, or remove target.path"]
+    if missing := [path for path in part.target.path if not path.exists()]:
+        return [f"{missing[0]} does not exist; create it, or remove target.path"]
     options = RunOptions(session.uri, force)
     return preflight.refusals(plan, options, count_memory, matrix.divide_path(plan, part))
 
@@ -210,19 +223,20 @@ def _boot(session: Session, plan: VhostPlan, part: distributed_fleets.Placement)
     return _BootedPart(
         environment=local.environment,
         blank_samples=local.blank_samples,
+        placement=fleet.state.placement,
         sockets=[server.socket for server in local.servers],
         disks=[server.disk for server in local.servers],
     )
 
 
 @operation
-def _set_limit(session: Session, limit: LimitSpec | None) -> None:
-    session.held(LocalFleet).set_limit(limit)
+def _set_limits(session: Session, wanted: list[LimitSpec | None], groups: list[GroupSpec]) -> None:
+    session.held(LocalFleet).set_limits(wanted, groups)
 
 
 @operation
-def _start_counting(session: Session, ramp_s: int, runtime_s: int) -> None:
-    session.held(LocalFleet).start_counting(ramp_s, runtime_s)
+def _start_counting(session: Session, ramp_s: int, runtime_s: float | None) -> None:
+    session.held(LocalFleet).start_counting(ramp_s, runtime_s or math.inf)
 
 
 @operation

@@ -8,28 +8,26 @@ from pydantic import BaseModel
 
 from penstock import baselines
 from penstock.errors import PenstockError
-from penstock.host import facts
+from penstock.fleets import drives
+from penstock.host import facts, topology
 from penstock.host.facts import Accel, Obstacle
 from penstock.plans.scaler import Scaler
-from penstock.plans.vhost import estimates, matrix
-from penstock.specs import RATES, Stack, VhostPlan
-from penstock.storage import files
+from penstock.plans.vhost import estimates, limit_scaling, matrix
+from penstock.specs import Stack, VhostPlan
 from penstock.util import paths, units
 
 _GUEST_BYTES = {"kvm": 512 * units.MIB, "tcg": 256 * units.MIB}
 _MIN_GUEST_BYTES = 192 * units.MIB
+_CLOUD_IMAGE_BYTES = units.GIB
 _DISK_BYTES = {"kvm": units.GIB, "tcg": 32 * units.MIB}
 # These are the IOPS that one guest can sustain, and that all the guests on one core can. Two cores
 # sustained 480 IOPS with 24 emulated guests, and were saturated by 490 IOPS with 72.
 _GUEST_IOPS = {"kvm": 10_000, "tcg": 100}
 _CORE_IOPS = {"kvm": 20_000, "tcg": 240}
-# A cgroup admits whole requests ten times a second and loses the fractions, so 5 IOPS become 3.3.
-_CGROUP_STEP_IOPS = 10
-_LOW_IOPS = (5, 2, 1)
 _RUNTIME_S = 10
 # With fewer requests in a case, its first and last would count for over half a percent.
 _MIN_IOS = 400
-_VM_KEYS = ("fleet.vms", "matrix.vms", "matrix.vms_per_core", "matrix.max_vms", "capacity.max_vms")
+_VM_KEYS = (".vms", ".vms_per_core", ".max_vms")
 
 
 class Resources(BaseModel):
@@ -38,19 +36,20 @@ class Resources(BaseModel):
     memory_bytes: int
     hugepage_bytes: int
     storage_bytes: int
-    """The size of `target.path`, or else the free space for a scratch file."""
+    """The size of the named drives, or else the free space for a scratch file."""
     obstacles: dict[Stack, Obstacle] = {}
 
     @classmethod
     def here(cls, plan: VhostPlan) -> Self:
-        path, free_bytes = plan.target.path, shutil.disk_usage(paths.state_dir()).free
+        sizes = [drive.size_bytes for drive in drives.describe(plan.target) if drive.size_bytes]
+        free_bytes = shutil.disk_usage(paths.state_dir()).free
         found = {stack: baselines.obstacle(stack, plan.target) for stack in plan.matrix.stack}
         return cls(
-            cores=len(facts.usable_cores()),
+            cores=len(topology.here().cpus),
             kvm=facts.kvm_obstacle() is None,
             memory_bytes=facts.available_memory_bytes(),
-            hugepage_bytes=facts.free_hugepage_bytes(),
-            storage_bytes=files.size_of(path) if path else free_bytes,
+            hugepage_bytes=facts.free_hugepage_bytes(plan.fleet.page_size),
+            storage_bytes=min(sizes) * len(sizes) if sizes else free_bytes,
             obstacles={stack: why for stack, why in found.items() if why},
         )
 
@@ -67,13 +66,13 @@ def fit(scaler: Scaler[VhostPlan], host: Resources) -> None:
     if scaler.plan.fleet.accel == "kvm" and not host.kvm:
         scaler.set("fleet.accel", "tcg", "KVM cannot be used")
     accel: Accel = "kvm" if host.kvm and scaler.plan.fleet.accel != "tcg" else "tcg"
-    if accel == "tcg" and scaler.plan.fleet.setup == "auto":
+    if accel == "tcg" and scaler.plan.fleet.setup == "auto" and not scaler.plan.fleet.image:
         scaler.set("fleet.setup", "agent", "cloud-init is most of an emulated boot")
     _fit_stacks(scaler, host)
     _fit_cores(scaler, host, accel)
     _fit_memory(scaler, host, accel)
     _fit_disks(scaler, host, accel)
-    _fit_times(scaler, accel, _fit_limit(scaler, host, accel))
+    _fit_times(scaler, accel, _fit_limits(scaler, host, accel))
 
 
 def _vms_per_host(plan: VhostPlan) -> int:
@@ -97,11 +96,11 @@ def _fit_cores(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None
         scaler.set("matrix.cores", kept, why)
     target_cores = max(scaler.plan.matrix.cores or [scaler.plan.target.cores])
     guest_cores = max(1, host.cores - target_cores)
-    if not set(_VM_KEYS) & set(scaler.pinned):
+    if not any(key.endswith(_VM_KEYS) for key in scaler.pinned):
         each = _GUEST_BYTES[accel] + estimates.overhead_bytes(scaler.plan.fleet, accel)
         room = host.memory_budget_bytes // each
-        # A search gets more VMs, because it is meant to find where the cores run out.
-        most = (4 if scaler.plan.capacity else 2) * guest_cores
+        # A search is meant to find where the cores run out, and tenants are meant to contend.
+        most = (4 if scaler.plan.capacity or scaler.plan.tenant else 2) * guest_cores
         if room < most:
             most, why = max(1, room), f"{units.format_size(host.memory_bytes)} are available"
         _fit_vms(scaler, most, target_cores, why)
@@ -114,6 +113,10 @@ def _fit_cores(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None
 def _fit_vms(scaler: Scaler[VhostPlan], most: int, target_cores: int, why: str) -> None:
     scaler.cap("matrix.vms_per_core", max(1, most // target_cores), why)
     most *= max(1, len(scaler.plan.hosts))
+    total = sum(tenant.vms for tenant in scaler.plan.tenant)
+    for tenant in scaler.plan.tenant if total > most else ():
+        scaler.set("fleet.vms", 1, "the tenants have their own numbers")
+        scaler.cap(f"tenant.{tenant.name}.vms", max(1, tenant.vms * most // total), why)
     scaler.cap("fleet.vms", max(most, len(scaler.plan.fleet.mix)), why)
     scaler.cap("capacity.max_vms", most, why)
     scaler.cap("matrix.max_vms", most, why)
@@ -131,51 +134,32 @@ def _fit_memory(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> Non
         most = max(_MIN_GUEST_BYTES, min(_GUEST_BYTES[accel], room - room % (2 * units.MIB)))
         why = f"{units.format_size(host.memory_bytes)} are available for {units.plural(vms, 'VM')}"
         why = why if room < scaler.plan.fleet.memory else "fio needs no more"
-        scaler.cap("fleet.memory", most, why)
+        scaler.cap("fleet.memory", _CLOUD_IMAGE_BYTES if scaler.plan.fleet.image else most, why)
     if wanted == "hugepages" and vms * scaler.plan.fleet.memory > host.hugepage_bytes:
         why = f"{units.format_size(host.hugepage_bytes)} of hugepages are free"
         scaler.set("fleet.memory_backing", "auto", why)
+    if scaler.plan.fleet.memory % scaler.plan.fleet.page_size:
+        scaler.set("fleet.page_size", 2 * units.MIB, "the guests are smaller than a page")
 
 
 def _fit_disks(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> None:
     target, why = scaler.plan.target, "to fill the disks quickly"
     room = host.memory_bytes // 8 if target.backend == "malloc" else host.storage_bytes
-    if target.path:
+    if target.drives:
         scaler.set("matrix.divide", False, why)
     # A mix of splits and volumes takes up to twice its disks' size, and a pool a little more.
-    share = room // 3 // _vms_per_host(scaler.plan) // units.MIB * units.MIB
+    parts = max(_vms_per_host(scaler.plan), len(target.drives))
+    share = room // 3 // parts // units.MIB * units.MIB
     most = max(units.MIB, min(_DISK_BYTES[accel], share))
     scaler.cap("fleet.disk_size", most, why)
 
 
-def _fit_limit(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> int | None:
-    """Lower the limit to what the guests can reach. Returns its lowest rate, in IOPS."""
-    if not (limit := scaler.plan.limit):
-        return None
+def _fit_limits(scaler: Scaler[VhostPlan], host: Resources, accel: Accel) -> int | None:
+    """Lower the limits to what the guests can reach. Returns the lowest rate, in IOPS."""
     vms = _vms_per_host(scaler.plan)
     most = min(_GUEST_IOPS[accel], _CORE_IOPS[accel] * host.cores // vms)
-    most = most - most % _CGROUP_STEP_IOPS or next((low for low in _LOW_IOPS if low <= most), 1)
     why = f"what {units.plural(vms, 'VM')} can sustain under {accel.upper()}"
-    lowers = any(f"limit.{key}" not in scaler.pinned for key in limit.rates())
-    if most < _CGROUP_STEP_IOPS and limit.where == "guest" and lowers:
-        least = f"a cgroup holds no rate under {_CGROUP_STEP_IOPS} IOPS"
-        if "limit.where" in scaler.pinned or scaler.plan.baseline_stacks():
-            most, why = _CGROUP_STEP_IOPS, f"{least}, but {why} is {most}"
-        else:
-            scaler.set("limit.where", "target", least)
-    block_size = min(load.block_size for load in matrix.loads(scaler.plan))
-    per_io = {key: 1 if key.endswith("iops") else block_size for key in RATES}
-    before = min(rate / per_io[key] for key, rate in limit.rates().items())
-    for key in RATES:
-        scaler.cap(f"limit.{key}", most * per_io[key], why)
-    after = min(rate / per_io[key] for key, rate in (scaler.plan.limit or limit).rates().items())
-    # At a fixed depth, the wait for the limit grows as the limit falls.
-    criteria, why = scaler.plan.criteria, "in step with the limit"
-    if criteria.p99:
-        scaler.set("criteria.p99", round(criteria.p99 * before / after), why)
-    if criteria.min_iops:
-        scaler.cap("criteria.min_iops", max(1, int(criteria.min_iops * after / before)), why)
-    return math.ceil(after)
+    return limit_scaling.fit(scaler, most, vms, why)
 
 
 def _fit_times(scaler: Scaler[VhostPlan], accel: Accel, limit_iops: int | None) -> None:
@@ -183,7 +167,11 @@ def _fit_times(scaler: Scaler[VhostPlan], accel: Accel, limit_iops: int | None) 
     runtime_s = max(_RUNTIME_S, math.ceil(_MIN_IOS / limit_iops) if limit_iops else 0)
     # Emulated guests start their jobs seconds apart.
     scaler.cap("load.ramp", max(2, _vms_per_host(scaler.plan) // 2 if accel == "tcg" else 0), why)
-    scaler.cap("load.runtime", runtime_s, why)
+    last_s = max(tenant.start for tenant in scaler.plan.tenants())
+    for tenant in scaler.plan.tenant if last_s else ():
+        scaler.cap(f"tenant.{tenant.name}.start", -(-tenant.start * _RUNTIME_S // last_s), why)
+    last_s = max(tenant.start for tenant in scaler.plan.tenants())
+    scaler.cap("load.runtime", last_s + runtime_s, why)
     if scaler.plan.load.precondition == "steady":
         scaler.cap("load.settle", _RUNTIME_S, why)
     scaler.cap("matrix.repeats", 1, why)

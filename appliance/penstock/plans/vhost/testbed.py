@@ -1,6 +1,7 @@
 """Boots a plan's fleets one at a time, preconditions their disks, and measures each load."""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,12 +9,16 @@ from penstock.fleets import lifecycle
 from penstock.fleets.layout import Setup
 from penstock.load import fio, fio_jobs
 from penstock.plans.protocol import Run, Testbed
-from penstock.plans.vhost import matrix, preflight, remote
+from penstock.plans.vhost import existing, overlap, preflight, remote, workloads
 from penstock.plans.vhost.local import Counters, LocalFleet
 from penstock.plans.vhost.matrix import Step
+from penstock.plans.vhost.workloads import Part, Round
 from penstock.results.models import Environment, GuestCase, Sample
 from penstock.specs import LimitSpec, VhostPlan
 
+# An emulated guest's time goes by the request, so large requests make a fill cheap.
+_QUICK_FILL: fio_jobs.Options = {**fio_jobs.FILL, "bs": "1m", "iodepth": 4}
+_STEADY_FILL: fio_jobs.Options = {**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 8}
 _FIO_SLACK_S = 120
 # Guests that share cores take turns to start their jobs and to send their figures.
 _FIO_SLACK_PER_VM_S = 5
@@ -23,7 +28,7 @@ _NOT_STEADY = "Not steady before the write tests"
 class FleetTestbed(Testbed[Step]):
     """Keeps one fleet up for as long as the steps can use it, because booting is slow."""
 
-    _fleet: LocalFleet | remote.RemoteFleet
+    _fleet: LocalFleet | remote.RemoteFleet | existing.ExistingFleet
 
     def __init__(self, plan: VhostPlan, run: Run) -> None:
         self._plan, self._run, self._progress = plan, run, run.progress
@@ -31,11 +36,9 @@ class FleetTestbed(Testbed[Step]):
         self._setup: Setup | None = None
         """The setup of the running fleet, or None if the next step needs a new one."""
         self._most_vms_so_far = 0
-        self._limit: LimitSpec | None = None
+        self._limits: list[LimitSpec | None] = []
         self._must_settle = False
-        for load in matrix.loads(plan) if plan.load.job_file else []:
-            sent = " ".join(f"{key}={value}" for key, value in load.options.items())
-            run.results.method[f"Job {load.name}"] = sent
+        run.results.method |= {f"Job {name}": sent for name, sent in workloads.jobs(plan).items()}
 
     def prepare(self, step: Step) -> Environment:
         if not self._can_reuse_fleet(step.setup):
@@ -45,26 +48,40 @@ class FleetTestbed(Testbed[Step]):
             self._settle(step.setup)
         return self._fleet.environment
 
-    def measure(self, step: Step) -> GuestCase:
-        limit, control = self._plan.limit, None
-        samples, counters = self._sample(step, limit)
-        if limit and limit.control and not any(sample.dropped for sample in samples):
-            control, _ = self._sample(step, None)
-        case = GuestCase(
-            pattern=step.load.name,
-            queue_depth=step.load.queue_depth,
-            block_size=step.load.block_size,
+    def measure(self, step: Step) -> list[GuestCase]:
+        """Run a load's rounds until a guest drops out. Returns a case for each tenant."""
+        together, *others = step.load.rounds()
+        by_part, counters = self._sample(step, together)
+        cases = {
+            part.tenant.name: self._case(step, part, samples, counters)
+            for part, samples in zip(together.parts, by_part, strict=True)
+        }
+        for each in others:
+            if not any(case.dropped for case in cases.values()):
+                ((samples,), _), (part,) = self._sample(step, each), each.parts
+                setattr(cases[part.tenant.name], each.purpose, samples)
+        for case in cases.values():
+            case.lost_neighbour = any(it.dropped for it in cases.values() if it is not case)
+            if case.dropped:
+                self._setup = None
+        return list(cases.values())
+
+    def _case(self, step: Step, part: Part, samples: list[Sample], counters: Counters) -> GuestCase:
+        return GuestCase(
+            pattern=part.fio.name,
+            queue_depth=part.fio.queue_depth,
+            block_size=part.fio.block_size,
             repeat=step.load.repeat,
-            limit=limit,
+            verified=part.fio.verifies,
+            tenant=part.tenant.name or None,
+            start_s=part.tenant.start,
+            beside=step.load.beside(part),
+            limit=part.limit,
             samples=samples,
-            control=control,
             target_cores=self._fleet.target_cores,
             cpu=counters.cpu,
             cpu_by_host=counters.cpu_by_host,
         )
-        if case.dropped:
-            self._setup = None
-        return case
 
     def _can_reuse_fleet(self, wanted: Setup) -> bool:
         """A search tries fewer VMs on part of the running fleet, while the other guests idle."""
@@ -75,10 +92,12 @@ class FleetTestbed(Testbed[Step]):
     def _boot(self, setup: Setup) -> None:
         self._teardown.close()
         plan, options, used = self._plan, self._run.options, self._most_vms_so_far
-        if not plan.hosts:
+        if not (plan.hosts or plan.fleet.domains):
             preflight.before_boot(plan, setup, self._progress)
         self._progress(f"Fleet: {setup}")
-        if plan.hosts:
+        if plan.fleet.domains:
+            self._fleet = self._teardown.enter_context(existing.running(plan, self._run))
+        elif plan.hosts:
             running = remote.running(plan, setup, used, options.force, self._progress)
             self._fleet = self._teardown.enter_context(running)
         else:
@@ -96,61 +115,94 @@ class FleetTestbed(Testbed[Step]):
             self._progress("Starting the fio servers")
             self._fleet = LocalFleet(fleet, setup.fleet.emulator)
         self._setup, self._most_vms_so_far = setup, max(used, setup.fleet.vms)
-        self._limit, self._must_settle = None, plan.load.precondition == "steady"
+        self._limits = [None] * len(self._fleet.servers)
+        self._must_settle = plan.load.precondition == "steady"
+        for host, placement in self._fleet.placements.items():
+            self._run.results.placements[f"{setup} on {host}" if host else str(setup)] = placement
 
     def _fill(self) -> None:
-        fill = {**fio_jobs.FILL, "iodepth": 8}
-        if self._plan.load.precondition == "steady":
-            for number in (1, 2):
-                self._progress(f"Filling the disks, {number} of 2")
-                self._write(fill | {**fio_jobs.FRESH_DATA})
-        elif self._plan.load.precondition:
-            self._progress("Filling the disks")
-            self._write(fill)
+        """This comes before a fleet's first load, as a job may verify what an earlier one wrote."""
+        fills = workloads.fills(self._plan)
+        most = max(count for _, count in fills)
+        servers = [each for guests, count in fills if count for each in self._fleet.servers[guests]]
+        for number in range(1, most + 1):
+            self._progress("Filling the disks" + (f", {number} of {most}" if most > 1 else ""))
+            self._write(servers, _STEADY_FILL if most > 1 else _QUICK_FILL)
 
     def _settle(self, setup: Setup) -> None:
         limit_s, method = self._plan.load.settle, self._run.results.method
         self._progress(f"Writing at random until IOPS are steady, for up to {limit_s} s")
-        self._set_limit(None)
+        self._set_limits([])
         window_s = max(1, min(fio_jobs.STEADY_WINDOW_S, limit_s // 2))
-        reports = self._write(fio_jobs.until_steady(limit_s, window_s), self._timeout_s(limit_s))
+        job = fio_jobs.until_steady(limit_s, window_s)
+        reports = self._write(self._fleet.servers, job, self._timeout_s(limit_s))
         listed = method.get(_NOT_STEADY, "")
         if not all(map(fio_jobs.became_steady, reports)) and f"{setup};" not in listed:
             method[_NOT_STEADY] = f"{listed} {setup};".lstrip()
         self._must_settle = False
 
-    def _write(self, options: fio_jobs.Options, timeout_s: float = math.inf) -> list[Any]:
+    def _write(
+        self,
+        servers: Sequence[fio.GuestFio],
+        options: fio_jobs.Options,
+        timeout_s: float = math.inf,
+    ) -> list[Any]:
         fleet, job = self._fleet, {**fio_jobs.LIBAIO, **options}
+        if isinstance(fleet, existing.ExistingFleet):
+            servers = fleet.writable(servers)
+        if not servers:
+            return []
         return fio.run(
-            fleet.servers, job, timeout_s=timeout_s, watch=fleet.check_alive, scratch=fleet.scratch
+            servers, job, timeout_s=timeout_s, watch=fleet.check_alive, scratch=fleet.scratch
         )
 
-    def _set_limit(self, limit: LimitSpec | None) -> None:
-        if limit != self._limit:
-            self._fleet.set_limit(limit)
-            self._limit = limit
+    def _set_limits(self, parts: Sequence[Part]) -> None:
+        """Give these parts' guests their limits, and lift those of all other guests."""
+        limits: list[LimitSpec | None] = [None] * len(self._fleet.servers)
+        for part in parts:
+            limits[part.guests] = [part.limit] * len(limits[part.guests])
+        if limits != self._limits:
+            self._fleet.set_limits(limits, self._plan.group)
+            self._limits = limits
 
-    def _timeout_s(self, duration_s: int) -> int:
+    def _timeout_s(self, duration_s: float) -> float:
         return duration_s + _FIO_SLACK_S + _FIO_SLACK_PER_VM_S * len(self._fleet.servers)
 
-    def _sample(self, step: Step, limit: LimitSpec | None) -> tuple[list[Sample], Counters]:
-        fleet, ramp_s, runtime_s = self._fleet, self._plan.load.ramp, self._plan.load.runtime
-        self._set_limit(limit)
-        how = f"limited to {limit}" if limit else "without a limit"
-        self._progress(f"Running {step.load} for {ramp_s + runtime_s} s, {how}")
-        fleet.start_counting(ramp_s, runtime_s)
+    def _sample(self, step: Step, turn: Round) -> tuple[list[list[Sample]], Counters]:
+        """Run one round. Returns the samples of each of its parts."""
+        fleet, disk_bytes = self._fleet, step.setup.fleet.disk_size
+        self._set_limits([] if turn.purpose == "control" else step.load.parts)
+        self._progress(f"Running {turn}")
+        guests = [
+            (n, part) for part in turn.parts for n in range(step.setup.fleet.vms)[part.guests]
+        ]
+        last_start_s = max(map(turn.start_s, turn.parts))
+        runtime_s = (turn.runtime_s or math.inf) - last_start_s
+        fleet.start_counting(turn.ramp_s + last_start_s, max(1, runtime_s))
+        longest_s = max(part.fio.longest_s(disk_bytes, part.limit) for part in turn.parts)
         outcomes = fio.measure(
-            fleet.servers[: step.setup.fleet.vms],
-            step.load.options,
-            timeout_s=self._timeout_s(ramp_s + runtime_s),
+            [fleet.servers[number] for number, _ in guests],
+            [part.fio.starting_at(turn.start_s(part)) for _, part in guests],
+            timeout_s=self._timeout_s(last_start_s + longest_s),
             watch=fleet.tick,
             scratch=fleet.scratch,
         )
-        counters, samples = fleet.stop_counting(), []
-        for blank, outcome in zip(fleet.blank_samples, outcomes, strict=False):
-            sample = blank.model_copy(update={"target_ios": counters.served_ios.get(blank.vm)})
-            sample.dropped = counters.lost_hosts.get(blank.host or "") or outcome.dropped
-            if not sample.dropped:
-                sample.read, sample.write = outcome.read, outcome.write
-            samples.append(sample)
-        return samples, counters
+        counters = fleet.stop_counting()
+        samples = [
+            _fill_in(fleet.blank_samples[number], outcome, counters)
+            for (number, _), outcome in zip(guests, outcomes, strict=True)
+        ]
+        if last_start_s:
+            overlap.keep_rates_of_overlap(samples, last_start_s)
+        owned = list(zip(samples, guests, strict=True))
+        return [[it for it, (_, of) in owned if of is part] for part in turn.parts], counters
+
+
+def _fill_in(blank: Sample, outcome: fio.Outcome, counters: Counters) -> Sample:
+    sample = blank.model_copy(update={"corruption": outcome.corruption})
+    sample.target_ios = counters.served_ios.get(blank.vm)
+    sample.promise = counters.promises.get(blank.vm)
+    sample.dropped = counters.lost_hosts.get(blank.host or "") or outcome.dropped
+    if not sample.dropped:
+        sample.read, sample.write, sample.trim = outcome.read, outcome.write, outcome.trim
+    return sample

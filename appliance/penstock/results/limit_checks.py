@@ -1,0 +1,159 @@
+"""Judges limits: a disk's rates, minimum and latency promise, and the rates of its group.
+
+A rate must be reached and not exceeded. Where another limit may rightly hold a disk below its own,
+only the second half is judged. Whatever a case cannot test gets a check that says so.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from penstock.results.models import Check, GuestCase, LimitedRate, Sample
+from penstock.specs import GroupSpec, LimitSpec, RatesSpec, VhostPlan
+from penstock.util import units
+
+# Towards a minimum, the target counts a request once for each 64 KiB.
+_REQUEST_BYTES = 64 * units.KIB
+_NO_RATE_APPLIES = "none of its rates applies to this load"
+
+
+def of_disks(plan: VhostPlan, case: GuestCase, together: Sequence[GuestCase]) -> Iterator[Check]:
+    """Judge the limit of one case. `together` are all the cases that ran at that time."""
+    if not (limit := case.limit) or limit.tolerance is None:
+        return
+    if limit.rates():
+        yield from _check_rates(plan, case, limit, _held_by(plan, case, together))
+    if limit.min_iops:
+        yield _check_minimum(case.samples, limit.min_iops, limit.tolerance)
+    if limit.p99:
+        yield _check_promise(case.samples, limit.p99)
+    if limit.weight:
+        why = "a share depends on what every disk asks for; state it as criteria.min_iops"
+        yield Check.not_judged("the weight", why)
+
+
+def of_groups(plan: VhostPlan, together: Sequence[GuestCase]) -> Iterator[Check]:
+    """Judge each group by the sum of its members."""
+    for group in plan.group:
+        members, name = _members(group, together), f"group {group.name}"
+        if not (rates := _group_rates(group, together)):
+            why = _NO_RATE_APPLIES if group.rates() else "guests cannot observe its depth"
+            yield Check.not_judged(name, why)
+            continue
+        held_by = None
+        if any(case.limit and case.limit.p99 for case in together):
+            held_by = "a latency promise"
+        elif group.queue_depth:
+            held_by = "its depth"
+        elif all(_is_at_own_limit(case, sample) for case in members for sample in case.samples):
+            held_by = "each disk's own limit"
+        check = _check_deviations(plan, group, rates, held_by)
+        yield check.model_copy(update={"name": f"{name}: {check.name}"})
+
+
+def _members(group: GroupSpec, together: Sequence[GuestCase]) -> list[GuestCase]:
+    return [case for case in together if case.limit and case.limit.group == group.name]
+
+
+def _group_rates(group: GroupSpec, together: Sequence[GuestCase]) -> list[tuple[str, LimitedRate]]:
+    """The binding rate on each host, since each target has its own copy of a group."""
+    samples = [sample for case in _members(group, together) for sample in case.samples]
+    return [
+        (f"its disks on {host}" if host else "its disks", rate)
+        for host in dict.fromkeys(sample.host for sample in samples)
+        if (rate := LimitedRate.binding(group, [it for it in samples if it.host == host]))
+    ]
+
+
+def _is_reached(limit: RatesSpec, rate: LimitedRate | None) -> bool:
+    return rate is not None and rate.deviation_percent >= -(limit.tolerance or 0)
+
+
+def _is_at_own_limit(case: GuestCase, sample: Sample) -> bool:
+    return case.limit is not None and _is_reached(case.limit, case.binding_rate(sample))
+
+
+def _held_by(plan: VhostPlan, case: GuestCase, together: Sequence[GuestCase]) -> str | None:
+    """What else may rightly keep a case's disks below their own rates."""
+    if any(other.limit and other.limit.p99 for other in together if other is not case):
+        return "another tenant's latency promise"
+    for group in plan.group:
+        if case.limit and case.limit.group == group.name:
+            is_full = any(_is_reached(group, rate) for _, rate in _group_rates(group, together))
+            if is_full or group.queue_depth or not group.rates():
+                return f"group {group.name}"
+    return None
+
+
+def _check_deviations(
+    plan: VhostPlan, limit: RatesSpec, rates: list[tuple[str, LimitedRate]], held_by: str | None
+) -> Check:
+    tolerance = limit.tolerance or 0
+    # What is left of a burst after the ramp comes on top of the rate.
+    most = tolerance + 100 * (limit.burst or 0) / 1e6 / plan.load.runtime
+    least = -math.inf if held_by else -tolerance
+
+    def excess(rate: LimitedRate) -> float:
+        return max(rate.deviation_percent - most, least - rate.deviation_percent)
+
+    rates = sorted(rates, key=lambda each: -excess(each[1]))
+    lines = [
+        f"{who}: {rate.measured:,.1f} {rate.unit} is {rate.deviation_percent:+z.1f}% from its "
+        f"limit of {rate.allowed:,}"
+        for who, rate in rates
+    ]
+    misses = lines[: sum(excess(rate) > 0 for _, rate in rates)]
+    if held_by:
+        passed = f"at most {lines[0]}; {held_by} may keep it lower"
+        return Check.of(f"at most {tolerance:g}% over the limit", misses, passed)
+    return Check.of(f"within {tolerance:g}% of the limit", misses, f"at worst {lines[0]}")
+
+
+def _check_rates(
+    plan: VhostPlan, case: GuestCase, limit: LimitSpec, held_by: str | None
+) -> Iterator[Check]:
+    def rates_of(samples: Sequence[Sample]) -> list[tuple[str, LimitedRate]]:
+        return [(each.vm, rate) for each in samples if (rate := case.binding_rate(each))]
+
+    if not (limited := rates_of(case.samples)):
+        yield Check.not_judged(f"the limit of {limit}", _NO_RATE_APPLIES)
+        return
+    yield _check_deviations(plan, limit, limited, held_by)
+    if control := sorted(rates_of(case.control or []), key=lambda it: it[1].deviation_percent):
+        too_slow = [
+            f"{vm}: only {rate.measured:,.0f} {rate.unit} without the limit, so the limit is not "
+            "what held it; lower the limit"
+            for vm, rate in control
+            if rate.deviation_percent <= (limit.tolerance or 0)
+        ]
+        vm, slowest = control[0]
+        margin = f"at worst {vm}: {slowest.measured:,.0f} {slowest.unit}"
+        yield Check.of("faster without the limit", too_slow, margin)
+
+
+def _check_minimum(samples: Sequence[Sample], min_iops: int, tolerance: float) -> Check:
+    def counted(sample: Sample) -> float:
+        flows = [flow for flow in (sample.read, sample.write) if flow]
+        trims = sample.trim.iops if sample.trim else 0
+        return trims + sum(max(flow.iops, flow.bytes_per_s / _REQUEST_BYTES) for flow in flows)
+
+    ranked = sorted(samples, key=counted)
+    lines = [f"{sample.vm}: {counted(sample):,.1f} IOPS" for sample in ranked]
+    misses = sum(counted(sample) < min_iops * (1 - tolerance / 100) for sample in ranked)
+    name = f"at most {tolerance:g}% under the minimum of {min_iops:,} IOPS"
+    return Check.of(name, lines[:misses], f"at worst {lines[0]}")
+
+
+def _check_promise(samples: Sequence[Sample], p99_us: int) -> Check:
+    """The promise is about the time in the target, so the target's own counts decide."""
+    name = f"the promised p99 of {units.format_latency(p99_us)}"
+    counts = [(it.vm, it.promise) for it in samples if it.promise and it.promise.requests]
+    if len(counts) < len(samples):
+        return Check.not_judged(name, "the target counted no request of a disk after the ramp")
+    counts.sort(key=lambda each: -each[1].late_requests / each[1].requests)
+    lines = [
+        f"{vm}: {count.late_requests:,} of {count.requests:,} requests took longer in the target"
+        + (", which says that it cannot be kept" if count.state == "unkeepable" else "")
+        for vm, count in counts
+    ]
+    misses = sum(100 * count.late_requests > count.requests for _, count in counts)
+    return Check.of(name, lines[:misses], f"at worst {lines[0]}")
