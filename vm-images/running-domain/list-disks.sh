@@ -52,6 +52,7 @@ for disk in /sys/block/*; do
         for part in "$disk" "$disk/$name"*; do
             [ ! -e "$part/dev" ] || uses_of "$part"
         done
+        true 2>/dev/null <"/dev/$name" || echo "closed to the guest agent, perhaps by SELinux"
         ! is_claimed "/dev/$name" || echo "claimed by the kernel"
     } | sed "s/^/use $name /"
 done

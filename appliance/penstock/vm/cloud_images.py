@@ -19,6 +19,7 @@ from penstock.util.progress import Meter, Progress, silent
 
 Firmware = Literal["bios", "efi"]
 
+COPY_NAME = "cloud-image.raw"
 TOOLS_SERIAL = "penstock-tools"
 SET_UP_BEGUN = "penstock: setting this guest up"
 SET_UP_FAILED = "penstock: this image cannot be set up, since"
@@ -59,7 +60,7 @@ def check(path: Path) -> Firmware:
 
 def copy(path: Path, folder: Path, qemu_uid: int, progress: Progress = silent) -> CloudImage:
     """Copy an image into a fleet's folder, where only QEMU's user may read it."""
-    image = CloudImage(folder / "cloud-image.raw", check(path))
+    image = CloudImage(folder / COPY_NAME, check(path))
     image.root.touch(mode=0o600)
     image_files.convert(
         path, _format_of(path), image.root, "raw", Meter(progress, f"Copying {path.name}")

@@ -164,13 +164,14 @@ class RunningDomain(Guest):
             raise self.failure("has no guest agent running; install and start qemu-guest-agent")
         commands = self._call_agent("guest-info", timeout_s=30)["supported_commands"]
         enabled = {each["name"] for each in commands if each["enabled"]}
-        if "guest-fsfreeze-freeze" not in enabled and "guest-fsfreeze-thaw" in enabled:
+        if {"guest-exec", "guest-exec-status"} <= enabled:
+            return
+        if "guest-fsfreeze-thaw" in enabled and "guest-fsfreeze-freeze" not in enabled:
             raise self.failure("has its file systems frozen; try again once they are thawed")
-        if not {"guest-exec", "guest-exec-status"} <= enabled:
-            raise self.failure(
-                "has an agent that runs no commands; allow guest-exec and guest-exec-status in "
-                "qemu-guest-agent's settings"
-            )
+        raise self.failure(
+            "has an agent that runs no commands; allow guest-exec and guest-exec-status in "
+            "qemu-guest-agent's settings"
+        )
 
 
 def await_all(
