@@ -125,7 +125,7 @@ def test_all_mistakes_are_reported_at_once(load):
 def test_relative_path_starts_from_the_plans_folder(load, tmp_path):
     (tmp_path / "drive.raw").touch()
 
-    assert load('[target]\npath = "drive.raw"').target.path == tmp_path / "drive.raw"
+    assert load('[target]\npath = "drive.raw"').target.path == (tmp_path / "drive.raw",)
 
 
 @pytest.mark.parametrize(

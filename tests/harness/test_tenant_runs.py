@@ -140,7 +140,8 @@ def test_corruption_fails_a_whole_search_and_not_one_trial(guests):
 
 
 def test_files_and_comparisons_keep_the_tenants_apart(guests, penstock, tmp_path):
-    kept, taken = measure(), measure("tenant.db.limit.min_iops=")
+    short = "load.runtime=8", "tenant.batch.start=2"
+    kept, taken = measure(*short), measure(*short, "tenant.db.limit.min_iops=")
     results.save(kept, tmp_path / "results.json")
 
     printed = penstock("report", tmp_path).stdout
@@ -170,8 +171,8 @@ def test_sweeps_are_drawn_against_what_varied(guests):
     drawn = charts.sections(every) | {"beside": charts.sections(beside)["Against the neighbours"]}
     assert {name: list(drawn[name][0].x.ticks.values()) for name in drawn if "Lat" not in name} == {
         "Against block size": ["4 KiB", "64 KiB"],
-        "Against the limit": ["50 guest", "80 guest", "50 target", "80 target"],
-        "beside": ["1,000", "2,000"],
+        "Against the limit": [f"{n} IOPS {at}" for at in ("guest", "target") for n in (50, 80)],
+        "beside": ["1,000 IOPS", "2,000 IOPS"],
     }
 
 

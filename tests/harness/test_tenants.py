@@ -113,7 +113,7 @@ def test_tenant_has_its_own_job_file(load, tmp_path):
 
     plan = load('[load]\npattern = "randrw"\n' + TWO + 'load.job_file = "log.fio"')
 
-    assert titles(plan) == ["a randrw at depth 1 + b log at depth 1"]
+    assert [part.fio.name for part in workloads.expand(plan)[0].parts] == ["randrw", "log"]
     assert list(workloads.jobs(plan)) == ["log of b"]
 
 

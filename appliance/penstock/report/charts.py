@@ -22,6 +22,8 @@ from penstock.util.histograms import Histogram
 
 _PERCENTS = (50, 75, 90, 95, 99, 99.5, 99.9, 99.95, 99.99)
 _PERCENT_TICKS = (50, 90, 99, 99.9, 99.99)
+# A number counts as one word with its unit.
+_WORD = re.compile(r"[\d,.]+ (?:IOPS|[KMG]iB(?:/s)?|[mµ]?s)\b|[^\s()]*[^\s(),]")
 
 
 def _nines(percent: float) -> float:
@@ -221,7 +223,7 @@ def _places(group: Sequence[Point], field: str) -> dict[Any, tuple[float, str]]:
         label = units.format_size if field == "block_size" else str
         return {value: (value, label(value)) for value in values}
     # A label has only the words that tell its value from the others.
-    words = [re.split(r",? [(]?|[)]", value) for value in values]
+    words = [_WORD.findall(value) for value in values]
     common = set(words[0]).intersection(*words)
     labels = (" ".join(word for word in each if word not in common) for each in words)
     return {value: (n, label) for n, (value, label) in enumerate(zip(values, labels, strict=True))}

@@ -24,6 +24,8 @@ FAINT, LIMIT = "#a3b1bf", "#b91c1c"
 
 Xy = tuple[float, float]
 
+_ROW_LETTERS = 64
+"""About how many letters fit side by side under a chart."""
 _STYLE = {
     "background": "white",
     "plot_background": "white",
@@ -119,6 +121,7 @@ def _draw(series: Sequence[Series], x: Axis, y: Axis) -> str:
         range=(min(y_ticks), max(y_ticks)),
         x_labels=[{"value": at, "label": label} for at, label in x_ticks.items()],
         y_labels=[{"value": at, "label": label} for at, label in y_ticks.items()],
+        x_label_rotation=25 if len(x_ticks) * max(map(len, x_ticks.values())) > _ROW_LETTERS else 0,
         show_x_guides=False,
         show_legend=False,
         truncate_label=-1,

@@ -47,8 +47,9 @@ def tabulate(title: str, rows: Sequence[dict[str, str]]) -> Table:
 
 
 def limits_differ(every: Sequence[Point]) -> bool:
-    """Whether a table of these points needs a column for the limit."""
-    return len({point.setup.limit for point in every}) > 1
+    """Whether a table of these points needs a column for the limit to tell them apart."""
+    by_tenant = points.group_by(every, lambda point: point.setup.tenant).values()
+    return any(len({point.setup.limit for point in own}) > 1 for own in by_tenant)
 
 
 def setup_cells(point: Point, *, with_limit: bool = False) -> dict[str, str]:
@@ -200,7 +201,7 @@ def _of_guests(results: Results) -> dict[str, str]:
             for each in plan.tenant
         },
         **{
-            f"Group {each.name}": f"{each}, shared by its disks{' on each host' * bool(plan.hosts)}."
+            f"Group {each.name}": f"Its disks{' on a host' * bool(plan.hosts)} share {each}."
             for each in plan.group
         },
     }
@@ -233,8 +234,8 @@ def _load(plan: VhostPlan) -> str:
         sentences.append(_FILLING[load.precondition])
     if last_s := max(tenant.start for tenant in plan.tenants()):
         sentences.append(
-            f"IOPS and CPU are those after {last_s} s, when all tenants ran. Latency is over all of "
-            "a tenant's requests."
+            f"IOPS and CPU are those after {last_s} s, when all tenants ran. Latency is over "
+            "all of a tenant's requests."
         )
     return " ".join(sentences)
 

@@ -265,7 +265,7 @@ class Check(BaseModel):
     name: str
     passed: bool
     judged: bool = True
-    """False for a limit that this case could not test. It then counts as neither held nor failed."""
+    """False for a limit that this case could not test. It then neither holds nor fails."""
     detail: str = ""
     case: str = ""
     """The title of the case. It is empty for a check on the whole run."""

@@ -151,7 +151,13 @@ class LimitSweepSpec(Spec):
 
     def describe(self, limit: LimitSpec) -> str:
         """A limit in words, with its place if that is swept."""
-        return f"{limit}, in the {limit.where}" if len(set(self.where)) > 1 else str(limit)
+        place = f"in the {limit.where}" if len(set(self.where)) > 1 else ""
+        return ", ".join(filter(None, (str(limit), place)))
+
+    def describe_swept(self, limit: LimitSpec) -> str:
+        """Only the swept keys of a limit, in words."""
+        values = {key: getattr(limit, key) for key in self.swept()}
+        return self.describe(LimitSpec().model_copy(update=values))
 
     def over(self, limit: LimitSpec | None) -> list[LimitSpec | None]:
         """The limit with each combination of the values."""

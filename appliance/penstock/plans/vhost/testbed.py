@@ -171,6 +171,8 @@ class FleetTestbed(Testbed[Step]):
     def _sample(self, step: Step, turn: Round) -> tuple[list[list[Sample]], Counters]:
         """Run one round. Returns the samples of each of its parts."""
         fleet, disk_bytes = self._fleet, step.setup.fleet.disk_size
+        if isinstance(fleet, existing.ExistingFleet):
+            disk_bytes = fleet.largest_disk_bytes
         self._set_limits([] if turn.purpose == "control" else step.load.parts)
         self._progress(f"Running {turn}")
         guests = [

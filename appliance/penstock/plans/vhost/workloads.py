@@ -24,12 +24,12 @@ class Part:
     fio: FioLoad
     limit: LimitSpec | None
     title: str
-    """The pattern and the depth, and whatever else tells it from the tenant's other parts."""
-    varies: bool
-    """Whether the tenant has other parts."""
+    """The pattern and the depth, and the block size if the tenant has several."""
+    swept: str
+    """What the matrix has put into the limit."""
 
     def __str__(self) -> str:
-        return f"{self.tenant.name} {self.title}".lstrip()
+        return " ".join(filter(None, (self.tenant.name, self.title, self.swept)))
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ class Load:
 
     def beside(self, part: Part) -> str:
         """What the other tenants do, as far as the plan varies it."""
-        return " + ".join(str(each) for each in self.parts if each is not part and each.varies)
+        others = (it for it in self.parts if it is not part and (it.title or it.swept))
+        return " + ".join(map(str, others))
 
     def __str__(self) -> str:
         again = f", repeat {self.repeat}" if self.repeat > 1 else ""
@@ -101,21 +102,21 @@ def expand(plan: VhostPlan) -> list[Load]:
     their own lists.
     """
     tenants, found = plan.tenants(), dict[tuple[str, ...], Sequence[Part]]()
-    _check_count(math.prod(len(getattr(plan.load, key)) for key in _LISTS))
     ends = list(itertools.accumulate(tenant.vms for tenant in plan.tenant))
     guests = [slice(*pair) for pair in itertools.pairwise([0, *ends])] or [slice(None)]
     for shared in _single_loads(plan.load):
         choices = [_parts(plan, *each, shared) for each in zip(tenants, guests, strict=True)]
         _check_count(len(found) + math.prod(map(len, choices)))
         for parts in itertools.product(*choices):
-            found.setdefault(tuple(part.title for part in parts), parts)
-    varies = [len(set(titles)) > 1 for titles in zip(*found, strict=True)]
-    also_alone = plan.matrix.alone and len(tenants) > 1
-    return [
-        Load([replace(p, varies=v) for p, v in zip(parts, varies, strict=True)], n, also_alone)
-        for parts in found.values()
-        for n in range(1, plan.matrix.repeats + 1)
-    ]
+            found.setdefault(tuple(map(str, parts)), parts)
+    # A tenant that always runs the same load is known by its name.
+    by_tenant = zip(*found.values(), strict=True)
+    is_constant = [bool(plan.tenant) and len({it.title for it in own}) == 1 for own in by_tenant]
+    also_alone, loads = plan.matrix.alone and len(tenants) > 1, []
+    for parts in found.values():
+        named = [replace(p, title="") if c else p for p, c in zip(parts, is_constant, strict=True)]
+        loads += [Load(named, repeat, also_alone) for repeat in range(1, plan.matrix.repeats + 1)]
+    return loads
 
 
 def fills(plan: VhostPlan) -> list[tuple[slice, int]]:
@@ -126,6 +127,13 @@ def fills(plan: VhostPlan) -> list[tuple[slice, int]]:
         (part.guests, plan.load.fills(reads=keeps_data and part.tenant.name in readers))
         for part in loads[0].parts
     ]
+
+
+def may_fill(plan: VhostPlan) -> bool:
+    """Whether any disk may be filled. It reads no job file, as other hosts do not have those."""
+    specs = [tenant.load.over(plan.load) for tenant in plan.tenants()]
+    reads = any(spec.job_file or set(spec.pattern) - {"write", "randwrite"} for spec in specs)
+    return plan.load.fills(reads=reads) > 0
 
 
 def complete(plan: VhostPlan) -> VhostPlan:
@@ -178,12 +186,10 @@ def _parts(plan: VhostPlan, tenant: TenantSpec, guests: slice, shared: LoadSpec)
     _check_count(len(loads) * len(limits))
     has_sizes = len(set(tenant.load.over(plan.load).block_size)) > 1
 
-    def title(load: FioLoad, limit: LimitSpec | None) -> str:
+    def part(load: FioLoad, limit: LimitSpec | None) -> Part:
         size = f" of {units.format_size(load.block_size)}" if has_sizes else ""
-        swept = f" ({plan.matrix.limit.describe(limit)})" if limit and limits[1:] else ""
-        return f"{load.name}{size} at depth {load.queue_depth}{swept}"
+        title = f"{load.name}{size} at depth {load.queue_depth}"
+        swept = f"({plan.matrix.limit.describe_swept(limit)})" if limit and limits[1:] else ""
+        return Part(tenant, guests, load, limit, title, swept)
 
-    return [
-        Part(tenant, guests, load, limit, title(load, limit), varies=False)
-        for load, limit in itertools.product(loads, limits)
-    ]
+    return list(itertools.starmap(part, itertools.product(loads, limits)))
