@@ -14,6 +14,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, "/usr/lib/penstock/python")
@@ -36,10 +37,10 @@ def sh(command):
     return done.returncode, done.stdout.decode(errors="replace")
 
 
-def rpc(method, params):
+def rpc(method, params, socket="/run/penstock/rpc.sock"):
     from penstock.target import Target  # A stock host does not have it at first.
 
-    return Target(timeout_s=300).request(method, params)
+    return Target(Path(socket), timeout_s=300).request(method, params)
 
 
 def penstock(*arguments):
@@ -129,6 +130,16 @@ def nvme(verb, address):
     from penstock.host import nvme
 
     getattr(nvme, verb)(address)
+
+
+def threads(pid):
+    """The name of each thread of a process, and the CPUs that it may run on."""
+    found = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # Threads come and go.
+            cpus = sorted(os.sched_getaffinity(int(task.name)))
+            found.append([(task / "comm").read_text().strip(), cpus])
+    return found
 
 
 def exists(path):

@@ -200,11 +200,21 @@ class Machine(Vm):
             "mcopy", "-s", "-i", self.seed, *files, HERE.parent / "framework/mock_guest", "::"
         )
 
+    def _processors(self):
+        return [("-smp", str(self.cores))]
+
+    def _bridges(self):
+        return []
+
+    def _seat(self, slot):
+        """Where the root port of a drive is plugged in."""
+        return f"addr={slot + 15:x}"
+
     def _options(self, uefi, network):
         arguments = [EMULATED, *(f"systemd.mask={unit}" for unit in ([] if network else NETWORK))]
         options = [
             ("-machine", "q35,accel=tcg,kernel-irqchip=split,sata=off,smbus=off"),
-            ("-smp", str(self.cores)),
+            *self._processors(),
             ("-m", str(self.memory_mib)),
             ("-smbios", f"type=11,value=penstock.cmdline={' '.join(arguments)}"),
             ("-device", "intel-iommu,intremap=on,caching-mode=on"),
@@ -220,10 +230,11 @@ class Machine(Vm):
             options.append(("-bios", UEFI))
         if self.seed.exists():
             options.append(("-drive", f"if=virtio,format=raw,readonly=on,file={self.seed}"))
+        options += self._bridges()
         for slot, drive in enumerate(self.drives, 1):
             name = drive.serial
             options += [
-                ("-device", f"pcie-root-port,id=port{slot},chassis={slot},addr={slot + 15:x}"),
+                ("-device", f"pcie-root-port,id=port{slot},chassis={slot},{self._seat(slot)}"),
                 ("-device", f"nvme,id={name},serial={name},bus=port{slot}"),
             ]
             for number, (_, block) in enumerate(drive.namespaces, 1):
@@ -251,3 +262,36 @@ class Machine(Vm):
         self.agent.send(["sh", f"systemctl {verb}"])
         assert self.process.wait(self.timeout_s) == 0
         self.cut_power()
+
+
+class TwoSockets(Machine):
+    """Two NUMA nodes, each with two cores of two threads and with a PCI host bridge of its own."""
+
+    def __init__(self, folder, nodes_of_drives, **options):
+        super().__init__(folder, nodes_of_drives, **options)
+        self.nodes = list(nodes_of_drives.values())
+
+    def _processors(self):
+        options = [
+            ("-smp", "8,sockets=2,cores=2,threads=2"),
+            # Linux finds an AMD CPU's siblings only by topoext, which TCG serves but does not list.
+            ("-cpu", f"{CPU},+topoext,x-force-features=on"),
+        ]
+        for node in (0, 1):
+            options += [
+                ("-object", f"memory-backend-ram,id=ram{node},size={self.memory_mib // 2}M"),
+                ("-numa", f"node,nodeid={node},memdev=ram{node},cpus={4 * node}-{4 * node + 3}"),
+            ]
+        return options
+
+    def _bridges(self):
+        bridge = "pxb-pcie,id=socket{0},bus=pcie.0,bus_nr={1},numa_node={0}"
+        return [("-device", bridge.format(node, 64 * (node + 1))) for node in (0, 1)]
+
+    def _seat(self, slot):
+        return f"bus=socket{self.nodes[slot - 1]},addr={slot}"
+
+    def address(self, drive):
+        index = self.drives.index(drive)
+        node = self.nodes[index]
+        return f"0000:{64 * (node + 1) + self.nodes[: index + 1].count(node):02x}:00.0"

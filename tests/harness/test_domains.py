@@ -7,7 +7,6 @@ from pathlib import Path
 import libvirt
 import pytest
 
-from penstock.host import facts
 from penstock.vm import domains, guest_definition, guest_image
 from penstock.vm.emulators import Qemu
 
@@ -88,18 +87,20 @@ def test_blk_disks_are_named_past_vdz():
     assert domains.free_dev(domain) == "vdab"
 
 
-@pytest.mark.parametrize(
-    ("cores", "vms", "vcpus", "expected"),
-    [
-        ([0, 1, 2, 3, 4], 2, 2, [[1, 2], [3, 4]]),
-        ([0, 1, 2], 3, 1, [[1], [2], [1]]),
-        ([0, 1], 1, 1, [[1]]),
-        ([0, 1], 4, 1, [[1], [0], [1], [0]]),
-        ([0], 1, 1, [[0]]),
-    ],
-)
-def test_guests_share_the_targets_core_only_on_the_smallest_hosts(cores, vms, vcpus, expected):
-    assert facts.pin_vcpus(cores, [0], vms, vcpus) == expected
+@pytest.mark.parametrize(("hugepages", "mode"), [(True, "strict"), (False, "preferred")])
+def test_guest_is_placed_until_it_leaves_the_host(hugepages, mode):
+    domain = render(hugepages=hugepages, emulator_cpus=[0, 4], memory_node=0)
+    assert domain.find("cputune/emulatorpin").get("cpuset") == "0,4"
+    assert domain.find("numatune/memory").attrib == {"mode": mode, "nodeset": "0"}
+
+    guest_definition.drop_host_placement(domain)
+
+    assert domains.to_text(domain).split() == domains.to_text(render(hugepages=hugepages)).split()
+
+
+def test_guest_may_have_pages_of_1_gib():
+    page = render(hugepages=True, page_bytes=1 << 30).find("memoryBacking/hugepages/page")
+    assert page.attrib == {"size": "1048576", "unit": "KiB"}
 
 
 @pytest.mark.parametrize(

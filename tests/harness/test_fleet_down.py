@@ -1,5 +1,6 @@
 """`fleet down` deletes only what the fleet made. These fleets have storage, and no guests."""
 
+import json
 import os
 import subprocess
 import uuid
@@ -46,7 +47,7 @@ def shared(state_dir):
         files.create_file(state_dir / "drive", fleet_storage.needed_bytes(SPEC))
         files.create_bdev(running.client, "drive", "aio", 512, state_dir / "drive")
         state = new_state(state_dir, running.client.rpc_socket)
-        fleet_storage.serve(state, SPEC, "drive", state_dir, force=False)
+        fleet_storage.serve(state, SPEC, ["drive"], state_dir, force=False)
         yield state
 
 
@@ -57,8 +58,8 @@ def own(state_dir):
     running = start_target(state.folder, extra_args=["--state-dir", str(state.folder / "target")])
     try:
         state.penstockd = Daemon.of(running.process.pid)
-        base = fleet_storage.create_base(state, SPEC, TargetSpec())
-        fleet_storage.serve(state, SPEC, base, state_dir, force=False)
+        bases = fleet_storage.create_bases(state, SPEC, TargetSpec())
+        fleet_storage.serve(state, SPEC, bases, state_dir, force=False)
         yield state
     finally:
         running.stop()
@@ -75,19 +76,19 @@ def names(state):
 
 
 def add_disk(state):
-    disks.create_in_pool(Target(state.rpc_socket), "mine", state.pool, MIB)
+    disks.create_in_pool(Target(state.rpc_socket), "mine", state.pools[0], MIB)
 
 
 def test_what_the_user_added_to_the_pool_is_named_and_goes_only_by_force(penstock, state):
     target = Target(state.rpc_socket)
     add_disk(state)
     snapshots.take(target, "vm0", "kept")
-    target.call("bdev_lvol_create", lvs_name=state.pool, lvol_name="bare", size_in_mib=1)
+    target.call("bdev_lvol_create", lvs_name=state.pools[0], lvol_name="bare", size_in_mib=1)
     before = target.bdevs().keys()
 
     said = penstock("fleet", "down", "lab", status=1).stderr
 
-    wanted = ("disk mine", "snapshot vm0@kept", f"volume {state.pool}/bare", "--force")
+    wanted = ("disk mine", "snapshot vm0@kept", f"volume {state.pools[0]}/bare", "--force")
     assert all(each in said for each in wanted) and "disk vm" not in said
     assert (names(state), target.bdevs().keys()) == (["mine", "vm0", "vm1"], before)
 
@@ -150,8 +151,9 @@ def serve_without_tags(state):
     volume = target.call("bdev_lvol_create", lvs_name="old", lvol_name="v", size_in_mib=1)
     spdk.export(target, "vm0", volume, scsi=False)
     spdk.export(target, "vm1", first, scsi=True)
-    state.pool, state.split_bdev = "old", "drive"
-    state.file.write_text(state.model_dump_json(exclude={"tags_objects"}))
+    record = state.model_dump(mode="json", exclude={"tags_objects", "pools", "split_bdevs"})
+    state.file.write_text(json.dumps(record | {"pool": "old", "split_bdev": "drive"}))
+    state.pools = ["old"]
 
 
 def test_fleet_of_the_first_release_is_known_by_its_record(penstock, state_dir):
@@ -199,7 +201,9 @@ def test_spdk_baseline_needs_no_method_of_ours(state_dir, monkeypatch):
         target, state = running.client, new_state(state_dir, running.client.rpc_socket)
         state.baseline, baseline = Daemon.of(running.process.pid), spdk.Spdk()
         target.call("bdev_malloc_create", name="storage", num_blocks=131072, block_size=512)
-        for member, bdev in zip(state.members, spdk._cut(target, state, SPEC), strict=True):
+        for member, bdev in zip(
+            state.members, spdk._cut(state, 0, SPEC, state.members), strict=True
+        ):
             spdk.export(target, member.disk, bdev, scsi="scsi" in member.stack)
         before = baseline.served_ios(state, [])
         perf = str(processes.find_own_program("penstock-perf"))

@@ -56,7 +56,7 @@ def test_disks_are_served_as_asked_and_removed_without_trace(state_dir, keys, ba
         source = drive if backend == "aio" else files.size_of(drive)
         files.create_bdev(target, "drive", backend, 512, source)
 
-        fleet_storage.serve(state, spec, "drive", image, force=False)
+        fleet_storage.serve(state, spec, ["drive"], image, force=False)
 
         for member in members:
             disk = disks.find(target, member.disk)

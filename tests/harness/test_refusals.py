@@ -97,11 +97,13 @@ def test_bdev_with_a_file_system_is_not_overwritten(penstock, tmp_path, state_di
 def test_file_too_small_for_the_disks_is_refused(refused, tmp_path):
     files.create_file(tmp_path / "small.raw", MIB)
 
-    assert "too small for 1 disks" in refused('[target]\npath = "small.raw"')
+    assert "too small for 1 disk of" in refused('[target]\npath = "small.raw"')
 
 
 def test_thick_disks_that_the_scratch_file_cannot_reserve_are_refused(refused):
-    assert "reserving the disks takes" in refused('[fleet]\nstack = "blk/lvol"\ndisk_size = "8TiB"')
+    plan = '[fleet]\nstack = "blk/lvol"\ndisk_size = "8TiB"'
+    assert "filling the disks takes" in refused(plan)
+    assert "reserving the disks takes" in refused(plan, "--set", "load.precondition=false")
 
 
 def test_earlier_results_are_not_overwritten(refused, tmp_path):

@@ -4,7 +4,8 @@ import json
 import os
 import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from penstock.specs import FleetSpec, TargetSpec
 from penstock.target import check_socket_path
 from penstock.util import processes
 from penstock.vm.fleet_state import FleetState, Slice
-from penstock.vm.guests import Guest
 
 PROGRAM = "qemu-storage-daemon"
 # The daemon gives every export this serial number.
@@ -32,6 +32,20 @@ class Export:
     queues: int = 1
     block_size: int = 512
 
+    def options(self) -> dict[str, object]:
+        check_socket_path(self.socket)
+        return {
+            "type": "vhost-user-blk",
+            "id": self.socket.name,
+            "node-name": self.node,
+            "addr": {"type": "unix", "path": str(self.socket)},
+            "writable": True,
+            "iothread": f"io{self.thread}",
+            "fixed-iothread": True,
+            "num-queues": self.queues,
+            "logical-block-size": self.block_size,
+        }
+
 
 def command(
     blockdevs: Sequence[Mapping[str, object]], exports: Sequence[Export], pid_file: Path
@@ -43,19 +57,7 @@ def command(
     for blockdev in blockdevs:
         words += ["--blockdev", json.dumps(blockdev)]
     for export in exports:
-        check_socket_path(export.socket)
-        options = {
-            "type": "vhost-user-blk",
-            "id": export.socket.name,
-            "node-name": export.node,
-            "addr": {"type": "unix", "path": str(export.socket)},
-            "writable": True,
-            "iothread": f"io{export.thread}",
-            "fixed-iothread": True,
-            "num-queues": export.queues,
-            "logical-block-size": export.block_size,
-        }
-        words += ["--export", json.dumps(options)]
+        words += ["--export", json.dumps(export.options())]
     return words
 
 
@@ -77,41 +79,43 @@ class StorageDaemon(common.VhostUserBaseline):
             blockdevs.append(_blockdev(member.disk, part))
             exports.append(Export(member.disk, path, core, spec.vcpus, part.block_size))
             member.given_serial = _SERIAL
-        pid_file, monitor = state.folder / "baseline.pid", _monitor(state)
+        pid_file, monitor = state.folder / "baseline.pid", state.folder / "qmp" / "sock"
         monitor.parent.mkdir(mode=0o700)
-        words = command(blockdevs, exports, pid_file)
         chardev = f"socket,id=qmp,server=on,wait=off,path={str(monitor).replace(',', ',,')}"
-        process = self.spawn(state, [*words, "--chardev", chardev, "--monitor", "chardev=qmp"])
+        words = [*command(blockdevs, [], pid_file), "--chardev", chardev, "--monitor", "qmp"]
+        process = self.spawn(state, words)
         processes.await_ready(process, pid_file.exists, state.baseline_log, common.START_TIMEOUT_S)
         common.set_affinity(process.pid, state.target_cores)
-        _pin_io_threads(state)
-
-    def confine(self, state: FleetState, guests: Sequence[Guest], percent: float | None) -> None:
-        super().confine(state, guests, percent)
-        _pin_io_threads(state)  # Joining a cpuset resets the affinity of each thread.
+        with _qmp(monitor) as execute:
+            # The daemon does not tell its I/O threads' ids. Each inherits the main thread's cores.
+            for core in load:
+                os.sched_setaffinity(process.pid, [core])
+                execute("object-add", {"qom-type": "iothread", "id": f"io{core}"})
+            os.sched_setaffinity(process.pid, state.target_cores)
+            for export in exports:
+                execute("block-export-add", export.options())
 
     def versions(self, state: FleetState) -> dict[str, str]:
         line = processes.run(PROGRAM, "--version").partition("\n")[0]
         return {PROGRAM: line.partition("version ")[2]}
 
 
-def _monitor(state: FleetState) -> Path:
-    return state.folder / "qmp" / "sock"
+@contextmanager
+def _qmp(monitor: Path) -> Iterator[Callable[[str, Mapping[str, object]], None]]:
+    """Yield a function that has the daemon execute a command."""
 
+    def execute(name: str, arguments: Mapping[str, object]) -> None:
+        connection.sendall(json.dumps({"execute": name, "arguments": arguments, "id": 1}).encode())
+        reply = next((it for it in map(json.loads, lines) if "id" in it), {})
+        if "return" not in reply:
+            cause = reply.get("error", {}).get("desc", "it has ended")
+            raise PenstockError(f"{PROGRAM} failed {name}: {cause}")
 
-def _pin_io_threads(state: FleetState) -> None:
-    """Pin each I/O thread to the core that it is named after. Only QMP tells which is which."""
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile() as lines:
         connection.settimeout(common.START_TIMEOUT_S)
-        connection.connect(str(_monitor(state)))
-        connection.sendall(
-            b'{"execute": "qmp_capabilities"}{"execute": "query-iothreads", "id": 1}'
-        )
-        reply = next((it for it in map(json.loads, lines) if "id" in it), {})
-    if "return" not in reply:
-        raise PenstockError(f"{PROGRAM} did not list its I/O threads; see {state.baseline_log}")
-    for thread in reply["return"]:
-        os.sched_setaffinity(thread["thread-id"], [int(thread["id"].removeprefix("io"))])
+        connection.connect(str(monitor))
+        execute("qmp_capabilities", {})
+        yield execute
 
 
 def _blockdev(name: str, part: Slice) -> dict[str, object]:

@@ -50,7 +50,9 @@ def define(
     emulator = spec.emulator.absolute() if spec.emulator else None
     qemu = hypervisor.qemu_of(connection, emulator)
     served = {} if baseline else {disk.name: disk for disk in disks.list_disks(target)}
-    cloud_image = spec.image and cloud_images.copy(spec.image, state.folder, qemu_uid, progress)
+    cloud_image = (
+        cloud_images.copy(spec.image, state.folder, qemu_uid, progress) if spec.image else None
+    )
     kind, defined = CloudGuest if cloud_image else guests.Guest, []
     assert state.placement
     for member, placed in zip(state.members, state.placement.guests, strict=True):

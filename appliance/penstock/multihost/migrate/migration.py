@@ -31,7 +31,14 @@ from penstock.target import Target
 from penstock.util import locks, processes
 from penstock.util.progress import Meter, Progress, silent
 from penstock.util.waiting import wait_until
-from penstock.vm import disk_owners, domains, fleet_state, guest_definition, hypervisor
+from penstock.vm import (
+    cloud_images,
+    disk_owners,
+    domains,
+    fleet_state,
+    guest_definition,
+    hypervisor,
+)
 from penstock.vm.fleet_state import FleetState
 
 _XML_FLAGS = libvirt.VIR_DOMAIN_XML_MIGRATABLE | libvirt.VIR_DOMAIN_XML_SECURE
@@ -111,6 +118,11 @@ def _attempt(
             qemu_label=definitions[0].findtext("seclabel[@model='dac'][@type='static']/label"),
         )
         if state:
+            if (state.folder / cloud_images.COPY_NAME).exists():
+                raise PenstockError(
+                    f"{name} boots a cloud image of yours, and only Penstock's own image migrates; "
+                    "start the fleet without --image"
+                )
             guest.has_seed = (state.folder / name / "seed.raw").exists()
             guest.member = next(member for member in state.members if member.name == name)
         with connected([host], progress) as (remote,):

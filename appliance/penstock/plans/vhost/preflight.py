@@ -41,7 +41,7 @@ def _scratch_shortage(plan: VhostPlan, setup: Setup) -> str | None:
     if target.backend not in ("aio", "uring") or target.drives:
         return None
     doing, needed = "reserving", fleet_storage.thick_bytes(setup.fleet)
-    if any(count for _, count in workloads.fills(plan)):
+    if workloads.may_fill(plan):
         doing, needed = "filling", fleet_storage.needed_bytes(setup.fleet)
     if needed <= (free := shutil.disk_usage(folder := paths.state_dir()).free):
         return None
