@@ -16,11 +16,21 @@ from penstock.errors import PenstockError
 from penstock.fleets import lifecycle
 from penstock.fleets.lifecycle import Fleet
 from penstock.host import facts, workspace
-from penstock.load import fio, perf
+from penstock.load import fio, fio_jobs, fio_loads, perf
 from penstock.plans import mistakes
 from penstock.plans.vhost.local import LocalFleet
 from penstock.results.models import Totals
-from penstock.specs import Backend, Bus, FleetSpec, LimitSpec, LoadSpec, Spec, TargetSpec
+from penstock.specs import (
+    Backend,
+    Bus,
+    Conflict,
+    FleetSpec,
+    GroupSpec,
+    LimitSpec,
+    LoadSpec,
+    Spec,
+    TargetSpec,
+)
 from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
 from penstock.target import RunningTarget, running_target
@@ -92,13 +102,14 @@ class TargetUnderTest:
             for disk in chosen
         )
         last_core = facts.usable_cores()[-1:]
-        workload = perf.Workload.of(load, load.pattern[0], load.queue_depth[0], last_core)
+        pattern, depth, size = load.pattern[0], load.queue_depth[0], load.block_size[0]
+        workload = perf.Workload.of(load, pattern, depth, size, last_core)
         program, *arguments = perf.command(sockets, workload)
         report = perf.find_report(processes.run(str(program), *arguments))
         return {
             disk.name: Figures(
                 device["iops"],
-                device["iops"] * load.block_size,
+                device["iops"] * size,
                 device["latency_us"]["mean"],
                 device["latency_us"]["p99"],
             )
@@ -129,14 +140,27 @@ class FleetUnderTest:
 
     def limit(self, **keys: object) -> None:
         """Put one limit on each guest's disk. The keys are those of [limit]. No keys lift it."""
-        self._fleet.set_limit(_spec(LimitSpec, keys) if keys else None)
+        limit = _spec(LimitSpec, keys) if keys else None
+        try:
+            if limit:
+                limit.check_complete()
+        except Conflict as error:
+            raise PenstockError(f"{error.key}: {error}") from error
+        groups = [GroupSpec(name=limit.group)] if limit and limit.group else []
+        self._fleet.set_limits([limit] * len(self.guests), groups)
+
+    def fill(self) -> None:
+        """Write each disk once, so that reads find blocks and not holes."""
+        job = {**fio_jobs.LIBAIO, **fio_jobs.FILL, "bs": "1m", "iodepth": 4}
+        fio.run(self._fleet.servers, job, watch=self._fleet.check_alive)
 
     def load(self, **keys: object) -> dict[str, Figures]:
         """Run fio in all guests at once. The keys are those of [load]."""
         load = _one_load(keys)
+        only = fio_loads.of_pattern(load, load.pattern[0], load.queue_depth[0], load.block_size[0])
         outcomes = fio.measure(
             self._fleet.servers,
-            fio.load_options(load, load.pattern[0], load.queue_depth[0]),
+            [only] * len(self.guests),
             timeout_s=load.ramp + load.runtime + _SLACK_S,
             watch=self._fleet.tick,
         )
@@ -174,7 +198,10 @@ class SharedFleet:
             self.close()
             name = f"test-{secrets.token_hex(3)}"
             fleet = self._teardown.enter_context(lifecycle.running_fleet(name, *wanted))
-            self._current = wanted, FleetUnderTest(fleet)
+            under_test = FleetUnderTest(fleet)
+            if wanted[1].backend != "null":
+                under_test.fill()
+            self._current = wanted, under_test
         return self._current[1]
 
     def close(self) -> None:
@@ -200,8 +227,10 @@ def _one_load(keys: Mapping[str, object]) -> LoadSpec:
         raise PenstockError(
             "direct: without direct I/O the guest's page cache would hide a limit; leave it out"
         )
-    if len(load.pattern) > 1 or len(load.queue_depth) > 1:
-        raise PenstockError("a load has one pattern and one depth; use pytest.mark.parametrize")
+    if any(len(each) > 1 for each in (load.pattern, load.queue_depth, load.block_size)):
+        raise PenstockError(
+            "a load has one pattern and one depth, and one block size; use pytest.mark.parametrize"
+        )
     return load
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from penstock.errors import PenstockError
 from penstock.fleets import lifecycle, limits
-from penstock.load import fio, fio_servers
+from penstock.load import fio, fio_loads, fio_servers
 from penstock.specs import FleetSpec, LimitSpec, LoadSpec, TargetSpec
 from penstock.util.units import KIB, MIB
 from penstock.vm import guest_limits
@@ -54,17 +54,18 @@ def await_iops(fleet, low, high):
     ],
 )
 def test_each_direction_is_held_to_its_own_limit(fleet, server, limit, read_iops, write_iops):
-    limits.apply(fleet, [server], LimitSpec(**limit))
+    limits.apply(fleet, [server], [LimitSpec(**limit)])
     for pattern, side, iops in (
         ("randread", "read", read_iops),
         ("randwrite", "write", write_iops),
     ):
-        [report] = fio.run([server], fio.load_options(LoadSpec(ramp=1, runtime=5), pattern, 16))
+        (job,) = fio_loads.of_pattern(LoadSpec(ramp=1, runtime=5), pattern, 16, 4096).jobs
+        [report] = fio.run([server], job)
         assert report[side]["iops"] == pytest.approx(iops, rel=0.1)
 
 
 def test_change_takes_effect_while_fio_runs(fleet, server, penstock):
-    limits.apply(fleet, [server], None)
+    limits.apply(fleet, [server], [None])
     job = f"--name=long --filename={server.disk.path} --ioengine=libaio --direct=1 --thread"
     job += " --rw=randread --iodepth=16 --time_based --runtime=600"
     start = '"$@" >/dev/null 2>&1 & echo $!'

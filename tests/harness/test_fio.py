@@ -16,16 +16,36 @@ from types import SimpleNamespace
 import pytest
 
 from penstock.errors import PenstockError
-from penstock.load import cpu_use, fio, fio_bridge, fio_jobs, fio_servers
+from penstock.load import (
+    cpu_use,
+    fio,
+    fio_bridge,
+    fio_jobs,
+    fio_loads,
+    fio_reports,
+    fio_servers,
+    job_files,
+)
 from penstock.specs import LoadSpec
 from penstock.util import histograms, processes, waiting
 
 from ..framework.waiting import wait_until
+from .made_up_runs import sample
 
 
 def load(runtime=2, pattern="randread", **more):
-    options = fio.load_options(LoadSpec(ramp=0, runtime=runtime), pattern, 1)
+    (options,) = fio_loads.of_pattern(LoadSpec(ramp=0, runtime=runtime), pattern, 1, 4096).jobs
     return options | {"ioengine": "psync", "direct": 0, "size": "1m", "rate_iops": 100} | more
+
+
+def measure(servers, job, **more):
+    return fio.measure(servers, [fio_loads.FioLoad("test", (job,))] * len(servers), **more)
+
+
+def loads_of(tmp_path, jobs):
+    (tmp_path / "my.fio").write_text(jobs)
+    spec = job_files.with_times(LoadSpec(job_file=tmp_path / "my.fio", ramp=0))
+    return job_files.loads(spec, limited=False)
 
 
 def send(server, number):
@@ -89,7 +109,7 @@ def test_guest_in_which_nothing_listens_drops_out(tmp_path, monkeypatch):
     guest, disk = SimpleNamespace(name="vm-0"), SimpleNamespace(path="/dev/vdb")
 
     with socket.create_server(str(tmp_path / "port"), family=socket.AF_UNIX):
-        (outcome,) = fio.measure([fio_servers.Server(guest, tmp_path / "port", disk)], load(1))
+        (outcome,) = measure([fio_servers.Server(guest, tmp_path / "port", disk)], load(1))
 
     assert "hung up" in outcome.dropped
 
@@ -98,7 +118,7 @@ def test_each_guest_has_a_histogram_and_a_series_of_all_its_threads(servers):
     # fio logs no line for its last second. At a set rate, a burst there would make up for a stall.
     paced = load(8, "randrw", numjobs=2, rate_iops=0, thinktime="10ms")
 
-    outcomes = fio.measure(servers, paced, timeout_s=120)
+    outcomes = measure(servers, paced, timeout_s=120)
 
     assert [outcome.dropped for outcome in outcomes] == [None] * 3
     for flow in (flow for outcome in outcomes for flow in (outcome.read, outcome.write)):
@@ -111,7 +131,7 @@ def test_each_guest_has_a_histogram_and_a_series_of_all_its_threads(servers):
 def test_guests_that_die_or_never_answer_drop_out_and_the_other_keeps_its_figures(servers):
     send(servers[0], signal.SIGKILL)
 
-    kept = fio.measure(servers, load(8), watch=lambda: send(servers[2], signal.SIGKILL))
+    kept = measure(servers, load(8), watch=lambda: send(servers[2], signal.SIGKILL))
 
     assert [bool(outcome.read) for outcome in kept] == [False, True, False]
     assert ["hung up" in (outcome.dropped or "") for outcome in kept] == [True, False, True]
@@ -135,7 +155,7 @@ def test_frozen_guest_is_given_up_and_one_that_answers_late_is_not(servers, monk
     fake_time = SimpleNamespace(monotonic=lambda: next(clock), sleep=time.sleep)
     monkeypatch.setattr(waiting, "time", fake_time)
 
-    outcomes = fio.measure(servers, load(1), timeout_s=20, watch=thaw)
+    outcomes = measure(servers, load(1), timeout_s=20, watch=thaw)
 
     assert [each.dropped for each in outcomes] == ["it had not finished after 20 s", None, None]
 
@@ -143,7 +163,7 @@ def test_frozen_guest_is_given_up_and_one_that_answers_late_is_not(servers, monk
 def test_guest_whose_disk_fails_drops_out(servers):
     servers[1].disk.path = "/dev/full"
 
-    outcomes = fio.measure(servers, load(1, "write"), timeout_s=120)
+    outcomes = measure(servers, load(1, "write"), timeout_s=120)
 
     assert [bool(each.write) for each in outcomes] == [True, False, True]
     assert "No space left" in outcomes[1].dropped
@@ -151,7 +171,98 @@ def test_guest_whose_disk_fails_drops_out(servers):
 
 def test_job_that_fio_refuses_is_an_error_and_not_a_drop_out(servers):
     with pytest.raises(PenstockError, match="iodeph"):
-        fio.measure(servers, load(1, iodeph=4), timeout_s=120)
+        measure(servers, load(1, iodeph=4), timeout_s=120)
+
+
+@pytest.mark.slow
+def test_each_guest_has_its_own_load_and_a_late_one_is_on_the_same_time_axis(servers):
+    reader, writer = (
+        fio_loads.FioLoad(rw, (load(4, rw, ramp_time=1),), ramp_s=1) for rw in ("read", "write")
+    )
+
+    early, late = fio.measure(servers[:2], [reader, writer.starting_at(2)], timeout_s=120)
+
+    assert (early.write, late.read) == (None, None)
+    assert [iops > 0 for _, iops in early.read.iops_over_time][:4] == [True] * 4
+    assert [iops > 0 for _, iops in late.write.iops_over_time][:3] == [False, False, True]
+    assert late.write.iops == pytest.approx(late.write.ios / 2, rel=0.25)
+
+
+@pytest.mark.slow
+def test_jobs_side_by_side_are_added_up_over_the_time_of_the_whole_load(servers, tmp_path):
+    (both,) = loads_of(
+        tmp_path, "[global]\nrate_iops=200\nnumber_ios=200\n[first]\n[second]\nstartdelay=1\n"
+    )
+
+    (outcome,) = fio.measure(servers[:1], [both], timeout_s=120)
+
+    assert outcome.read.ios == sum(outcome.read.histogram.values()) == 400
+    assert 0 < outcome.read.iops < 210
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backlog", ["", "verify_backlog=32"])
+def test_job_that_verifies_runs_to_its_end_and_its_rates_add_up(servers, tmp_path, backlog):
+    job = f"[check]\nrw=randwrite\nsize=512k\nloops=2\nverify=md5\nrate_iops=500\n{backlog}"
+
+    (outcome,) = fio.measure(servers[:1], loads_of(tmp_path, job), timeout_s=120)
+
+    assert (outcome.write.ios, outcome.read.ios, outcome.corruption) == (256, 256, None)
+    assert outcome.read.iops == outcome.write.iops < 550
+    assert outcome.read.time_share + outcome.write.time_share == pytest.approx(1)
+
+
+@pytest.mark.parametrize("more", ["verify_async=2", "continue_on_error=all\nverify_fatal=0"])
+def test_disk_that_loses_writes_fails_verification(servers, tmp_path, more):
+    servers[1].disk.path = "/dev/zero"
+    (check,) = loads_of(tmp_path, f"[check]\nrw=write\nsize=64k\nverify=crc32c\n{more}")
+
+    good, bad = fio.measure(servers[:2], [check] * 2, timeout_s=120)
+
+    assert (good.corruption, good.dropped) == (None, None)
+    assert bad.corruption and bad.dropped
+
+
+def test_later_job_finds_the_one_byte_that_changed(servers, tmp_path):
+    write, read = loads_of(
+        tmp_path, "[global]\nverify=sha1\nstonewall\n[a]\nrw=write\ndo_verify=0\n[b]\nrw=read\n"
+    )
+    assert [each.dropped for each in fio.measure(servers[:2], [write] * 2)] == [None] * 2
+    data = bytearray((tmp_path / "vm-1").read_bytes())
+    data[41_000] ^= 1
+    (tmp_path / "vm-1").write_bytes(data)
+
+    good, bad = fio.measure(servers[:2], [read] * 2, timeout_s=120)
+
+    assert good.read.ios == 256
+    assert "sha1: verify failed" in bad.corruption and "offset 40960" in bad.corruption
+
+
+@pytest.mark.slow
+def test_job_whose_time_is_up_before_it_verifies_does_not_pass(servers, tmp_path):
+    slow = loads_of(tmp_path, "[check]\nrw=write\nverify=crc32c\nrate_iops=20\nruntime=1")
+
+    (outcome,) = fio.measure(servers[:1], slow, timeout_s=120)
+
+    assert "before it had verified a block" in outcome.dropped
+
+
+@pytest.mark.slow
+def test_options_that_fio_finds_at_odds_are_named(servers):
+    (outcome,) = measure(servers[:1], load(1, rate="1m"), timeout_s=120)
+
+    assert "rate and rate_iops are mutually exclusive" in outcome.dropped
+
+
+def test_long_series_of_a_job_without_a_runtime_gets_wider_steps():
+    flows = [sample("", 10).read for _ in range(2)]
+    flows[0].iops_over_time = [(second + 1, 10 * (second % 2)) for second in range(600)]
+    flows[1].iops_over_time = [(1, 4), (2, 2)]
+
+    fio_reports.thin_out([fio.Outcome(flow) for flow in flows], step_s=1)
+
+    assert flows[0].iops_over_time == [(second, 5) for second in range(2, 601, 2)]
+    assert flows[1].iops_over_time == [(2, 3)]
 
 
 @pytest.mark.parametrize(("ios", "third"), [(400, 0), (500, 100)], ids=["stall", "late line"])

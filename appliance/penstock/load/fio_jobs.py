@@ -1,7 +1,7 @@
 """Builds fio's jobs and command lines, and reads the figures and the IOPS logs of a job.
 
 fio expands variables and passes arithmetic to a shell, and it cannot quote either. So a job holds
-only validated numbers and plain words.
+only numbers and plain words, and never a `$`.
 """
 
 import math
@@ -30,8 +30,10 @@ FRESH_DATA: Options = {"refill_buffers": 1, "randrepeat": 0}
 # fio's default random generator repeats too soon to cover a large drive.
 LARGE_DRIVE: Options = {"random_generator": "tausworthe64"}
 
+DIRECTIONS = ("read", "write", "trim")
+"""In the order of their numbers in fio's logs."""
+
 _LOG_LINE = re.compile(r"^(\d{1,12}), *(\d{1,12}), *(\d),", re.MULTILINE)
-_DIRECTIONS = {"read": "0", "write": "1"}
 _MAX_POINTS = 300
 
 
@@ -64,12 +66,17 @@ def became_steady(job_report: Any) -> bool:
     return bool(job_report.get("steadystate", {}).get("attained"))
 
 
+def lines(options: Options) -> list[str]:
+    """An option with an empty value is a bare flag."""
+    return [key if value == "" else f"{key}={value}" for key, value in options.items()]
+
+
 def job_file(name: str, options: Options) -> str:
-    lines = [f"[{name}]", *(f"{key}={value}" for key, value in options.items())]
-    for line in lines:
-        if not re.fullmatch(r"[\w\[\]=/:.,%-]+", line):
+    section = [f"[{name}]", *lines(options)]
+    for line in section:
+        if not re.fullmatch(r'[\w\[\]=/:.,%+*^()"-]+', line):
             raise PenstockError(f"{line!r} cannot be written safely in a fio job")
-    return "\n".join(lines) + "\n"
+    return "\n".join(section) + "\n"
 
 
 def command(*arguments: str, job: Options | None = None) -> perf.Command:
@@ -105,7 +112,7 @@ def find_engine() -> Path:
 
 
 def read_flow(direction: Any) -> Flow | None:
-    """Convert the "read" or "write" part of a job's report. It is None if there was no I/O."""
+    """Convert one direction of a job's report. It is None if there was no I/O."""
     if not direction["total_ios"]:
         return None
     latency = direction["lat_ns"]
@@ -141,9 +148,17 @@ def log_interval_s(runtime_s: float) -> int:
 
 
 def iops_over_time(
-    logs: Iterable[str], direction: str, *, ios: int, runtime_s: float, step_s: int
+    logs: Iterable[str],
+    direction: str,
+    *,
+    ios: int,
+    runtime_s: float,
+    step_s: int,
+    start_s: float = 0,
 ) -> list[tuple[float, float]]:
     """Add up the logs of a job's threads. Returns the end time and the IOPS of each step.
+
+    `start_s` is where on the axis the job's logs begin.
 
     fio writes no line for an interval without I/O, and none when its logger wakes late, as it does
     in a starved guest. The job's total of requests shows whether a gap was a stall or a late line.
@@ -155,21 +170,19 @@ def iops_over_time(
     unexplained = ios - sum(span.ios for span in spans if span.logged)
     room = sum(span.ios for span in spans if not span.logged)
     busy_in_gaps = min(max(unexplained / room, 0), 1) if room else 0
-    counts = [0.0] * min(int(runtime_s / step_s + 0.05), 100 * _MAX_POINTS)
+    counts = [0.0] * min(int((start_s + runtime_s) / step_s + 0.05), 1000 * _MAX_POINTS)
     for span in spans:
         iops = span.iops * (1 if span.logged else busy_in_gaps)
-        for index in range(
-            int(span.start_s / step_s), min(int(span.end_s / step_s) + 1, len(counts))
-        ):
-            overlap_s = min(span.end_s, (index + 1) * step_s) - max(span.start_s, index * step_s)
-            counts[index] += iops * overlap_s
+        from_s, to_s = max(0, start_s + span.start_s), max(0, start_s + span.end_s)
+        for index in range(int(from_s / step_s), min(int(to_s / step_s) + 1, len(counts))):
+            counts[index] += iops * (min(to_s, (index + 1) * step_s) - max(from_s, index * step_s))
     return [((index + 1) * step_s, round(count / step_s, 1)) for index, count in enumerate(counts)]
 
 
 def _spans(log: str, direction: str, runtime_s: float, step_s: int) -> Iterator[_Span]:
     last_s = iops = 0.0
     for time_ms, value, code in _LOG_LINE.findall(log):
-        if code != _DIRECTIONS[direction] or (now_s := int(time_ms) / 1000) <= last_s:
+        if int(code) != DIRECTIONS.index(direction) or (now_s := int(time_ms) / 1000) <= last_s:
             continue
         iops = float(value)
         if now_s - last_s > 1.5 * step_s:

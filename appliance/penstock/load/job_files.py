@@ -1,221 +1,197 @@
-"""Reads a user's fio job file into options that can touch nothing but the test disk.
+"""Turns a user's fio job file into loads that touch nothing but the test disk.
 
-fio never sees the file, because a job file can make its client run commands and write files on the
-host. Only options that shape I/O are passed on, each with a value that was parsed here.
+fio never sees the file itself, because a job file can make its client run commands and write files
+on the host. It sees the options that `job_options` passes on, and checks them before a guest boots.
 """
 
-import difflib
+import functools
 import re
-from collections.abc import Callable
+import subprocess
+import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
 from penstock.errors import PenstockError
-from penstock.specs import Pattern
-from penstock.util import text_files, units
+from penstock.load import fio_jobs, fio_loads, job_options, job_syntax
+from penstock.load.fio_jobs import Options
+from penstock.load.fio_loads import FioLoad
+from penstock.load.job_options import Value
+from penstock.load.job_syntax import Line, Section
+from penstock.specs import LoadSpec
+from penstock.util import processes
 
-Value = str | int
+_MAX_THREADS = 1024
+_MAX_PROBLEMS = 20
+_AMOUNTS_OF_WORK = ("io_size", "loops", "number_ios", "fill_device")
 
 
 @dataclass(frozen=True)
-class Job:
-    """One section of the file, with the options that it inherits from [global]."""
-
-    name: str
+class _Job:
+    section: Section
     options: dict[str, Value]
-    ramp: int | None
-    runtime: int | None
+    lines: dict[str, Line]
+    """Where each option was last given."""
+    file: tuple[Value, ...]
+    """It is the same for jobs that would share a file if fio ran them as they are written."""
+    waits: bool
+
+    def problem(self, key: str, cause: str) -> str:
+        return self.lines.get(key, self.section.header).problem(cause)
 
 
-def _one_of(*words: str) -> Callable[[str], Value]:
-    def parse(text: str) -> Value:
-        if text not in words:
-            raise ValueError(f"{text!r} is not allowed; use one of {', '.join(words)}")
-        return text
-
-    return parse
-
-
-def _flag(text: str) -> Value:
-    return int(_one_of("0", "1")(text or "1"))
+def with_times(spec: LoadSpec) -> LoadSpec:
+    """Take the file's longest ramp and runtime, unless the plan gives its own."""
+    jobs, longest = _read(spec), {}
+    for key, option in (("ramp", "ramp_time"), ("runtime", "runtime")):
+        times = [job.options[option] for job in jobs if option in job.options]
+        if times and key not in spec.model_fields_set:
+            longest[key] = max(times)
+    return spec.model_copy(update=longest)
 
 
-def _matching(form: str, example: str) -> Callable[[str], Value]:
-    def parse(text: str) -> Value:
-        if not re.fullmatch(form, text, re.ASCII | re.IGNORECASE):
-            raise ValueError(f"{text!r} is not allowed; write it like {example}")
-        return text
+def loads(spec: LoadSpec, *, limited: bool) -> list[FioLoad]:
+    """One load for each group of jobs that run side by side, in order.
 
-    return parse
-
-
-def _positive(parse: Callable[[str], int]) -> Callable[[str], Value]:
-    def checked(text: str) -> Value:
-        if not (number := parse(text)):
-            raise ValueError("0 is not allowed; give more")
-        return number
-
-    return checked
-
-
-def _extent(text: str) -> Value:
-    return text if re.fullmatch(r"[0-9]{1,3}%", text) else units.parse_size(text)
-
-
-def _pattern(text: str) -> Value:
-    return _one_of(*get_args(Pattern))("rw" if text == "readwrite" else text)
-
-
-_SIZE = r"\d+[kmg]?"
-_PARSERS: dict[str, Callable[[str], Value]] = {
-    "rw": _pattern,
-    "ioengine": _one_of("libaio", "io_uring", "psync", "sync", "pvsync", "pvsync2", "posixaio"),
-    "bs": _positive(units.parse_size),
-    "bssplit": _matching(rf"{_SIZE}/\d*([:,]{_SIZE}/\d*)*", "4k/80:64k/20"),
-    "bsrange": _matching(rf"{_SIZE}[-:]{_SIZE}(,{_SIZE}[-:]{_SIZE})?", "4k-64k"),
-    "random_distribution": _matching(
-        r"random|(zipf|pareto|normal):[\d.]+|zoned(:\d+/\d+)+", "zipf:1.2"
-    ),
-    "random_generator": _one_of("tausworthe", "tausworthe64", "lfsr"),
-    "rate_process": _one_of("linear", "poisson"),
-    "rate": _matching(rf"({_SIZE})?,?({_SIZE})?", "10m"),
-    "rate_iops": _matching(r"\d*,?\d*", "500"),
-    "thinktime": _matching(r"\d+(us|ms|s)?", "100us"),
-    "blockalign": units.parse_size,
-    "ramp_time": units.parse_duration,
-    "runtime": _positive(units.parse_duration),
-    **dict.fromkeys(("iodepth", "numjobs"), _positive(units.parse_count)),
-    **dict.fromkeys(("size", "offset", "offset_increment"), _extent),
-    **dict.fromkeys(
-        ("rwmixread", "rwmixwrite", "percentage_random", "buffer_compress_percentage"),
-        _matching(r"100|\d\d?", "70"),
-    ),
-    **dict.fromkeys(
-        (
-            *("iodepth_batch_submit", "iodepth_batch_complete_min", "iodepth_batch_complete_max"),
-            *("iodepth_low", "randseed", "fsync", "fdatasync", "thinktime_blocks"),
-        ),
-        units.parse_count,
-    ),
-    **dict.fromkeys(
-        (
-            *("direct", "buffered", "sync", "norandommap", "randrepeat", "invalidate", "end_fsync"),
-            *("refill_buffers", "zero_buffers", "scramble_buffers", "stonewall"),
-            *("fixedbufs", "registerfiles"),
-        ),
-        _flag,
-    ),
-}
-_ALIASES = {
-    "readwrite": "rw",
-    "blocksize": "bs",
-    "blocksize_range": "bsrange",
-    "ba": "blockalign",
-    "iodepth_batch": "iodepth_batch_submit",
-    "iodepth_batch_complete": "iodepth_batch_complete_min",
-    "wait_for_previous": "stonewall",
-}
-# The harness chooses the disk, and how the job is timed and reported.
-_REPLACED = re.compile(
-    "filename|name|description|thread|time_based|group_reporting|new_group|percentile_list"
-    "|[cs]?lat_percentiles|gtod_reduce|log_avg_msec|per_job_logs"
-)
-_REFUSED = {
-    "exec_.*|include|ioscheduler|profile": "runs or reads something besides the load",
-    "directory|opendir|filename_format|nrfiles|read_iolog": "reaches beyond the test disk",
-    "write_.*log": "writes files on the host, and the report has these figures already",
-    "cgroup.*": "would move fio out of the cgroup that limits it",
-}
-_PACING = ("rate", "rate_iops", "thinktime")
-
-
-def read(file: Path, *, limited: bool) -> list[Job]:
-    """Read the file's jobs, in order. `limited` says whether they are to run under a limit."""
-    problems: list[tuple[int, str]] = []
-    shared: dict[str, tuple[int, Value]] = {}
-    sections: list[tuple[str, int, dict[str, tuple[int, Value]]]] = []
-    current = None
-    for number, raw in enumerate(text_files.read(file, "the job file").split("\n"), start=1):
-        if not (line := re.sub(r"[;#].*", "", raw).strip()):
-            continue
-        if header := re.fullmatch(r"\[\s*(\S.*?)\s*\]", line):
-            current = shared if header[1].lower() == "global" else dict(shared)
-            if current is not shared:
-                sections.append((header[1], number, current))
-            continue
-        try:
-            if current is None:
-                raise ValueError("this is outside any section; put it below [global]")
-            current.update((key, (number, value)) for key, value in _parse(line))
-        except ValueError as error:
-            problems.append((number, f"{line}: {error}"))
-    if not problems:
-        for index, (name, number, options) in enumerate(sections):
-            if name in [earlier for earlier, _, _ in sections[:index]]:
-                problems.append((number, f"[{name}] is given twice; rename one"))
-            if index and not options.get("stonewall", (0, 0))[1]:
-                cause = "would run beside the job before it; add stonewall, or use numjobs"
-                problems.append((number, f"[{name}] {cause}"))
-            if limited:
-                problems += _check_limit_is_visible(name, number, options)
-    if problems:
-        lines = (f"{file}:{number}: {cause}" for number, cause in sorted(set(problems)))
-        raise PenstockError("\n".join(lines))
-    if not sections:
-        raise PenstockError(f"{file}: there is no job; add a section such as [test]")
-    return [_job(name, options) for name, _, options in sections]
-
-
-def _parse(line: str) -> list[tuple[str, Value]]:
-    key, _, text = (part.strip() for part in line.partition("="))
-    key = key.lower().split()[0] if key else ""
-    key = _ALIASES.get(key, key)
-    for names, cause in _REFUSED.items():
-        if re.fullmatch(names, key):
-            raise ValueError(f"this {cause}; remove it")
-    if _REPLACED.fullmatch(key):
-        return []
-    if key not in _PARSERS:
-        close = difflib.get_close_matches(key, _PARSERS, n=1, cutoff=0.75)
-        fix = f"did you mean `{close[0]}`?" if close else "remove it"
-        raise ValueError(f"this is not an option that a plan can pass on; {fix}")
-    if re.search(r"[$`(]", text):
-        raise ValueError("variables and arithmetic are not expanded; write the value itself")
-    if not text and _PARSERS[key] is not _flag:
-        raise ValueError(f"this needs a value; write {key}=VALUE")
-    value = _PARSERS[key](text)
-    # Of two opposite options fio obeys the later, so store both under one key.
-    if key == "buffered":
-        return [("direct", 1 - int(value))]
-    if key == "rwmixwrite":
-        return [("rwmixread", 100 - int(value))]
-    return [(key, value)]
-
-
-def _check_limit_is_visible(
-    name: str, number: int, options: dict[str, tuple[int, Value]]
-) -> list[tuple[int, str]]:
-    found = [
-        (options[key][0], f"{key} paces the job itself, which would hide the limit; remove it")
-        for key in _PACING
-        if key in options
-    ]
-    line, direct = options.get("direct", (number, 0))
-    if not direct:
-        cause = "is buffered, so the guest's page cache would hide the limit; set direct=1"
-        found.append((line, f"[{name}] {cause}"))
+    `limited` says whether they are to run under a limit.
+    """
+    jobs, groups = _read(spec), list[list[_Job]]()
+    for job in jobs:
+        if job.waits or not groups:
+            groups.append([])
+        groups[-1].append(job)
+    _refuse([problem for group in groups for problem in _problems(group, limited)])
+    longest_s = max(int(job.options.get("runtime", 0)) for job in jobs)
+    found, seen = [], Counter[str]()
+    for group in groups:
+        seen[name := _name(group)] += 1
+        timed = tuple(_with_plans_times(job.options, spec, longest_s) for job in group)
+        ramp_s = max(int(job["ramp_time"]) for job in timed)
+        found.append(FioLoad(name if seen[name] == 1 else f"{name} ({seen[name]})", timed, ramp_s))
     return found
 
 
-def _job(name: str, numbered: dict[str, tuple[int, Value]]) -> Job:
-    # A job file gets fio's defaults, which differ from those of a plan's [load].
-    options: dict[str, Value] = {"rw": "read", "bs": 4096, "iodepth": 1, "rwmixread": 50}
-    options |= {"ioengine": "psync", "direct": 0, "norandommap": 0}
-    options |= {key: value for key, (_, value) in numbered.items() if key != "stonewall"}
-    if options.get("numjobs", 1) != 1:
-        options["group_reporting"] = 1
-    ramp, runtime = (
-        int(options.pop(key)) if key in options else None for key in ("ramp_time", "runtime")
-    )
-    return Job(name, options, ramp, runtime)
+def _read(spec: LoadSpec) -> list[_Job]:
+    if not spec.job_file:
+        return []
+    problems: list[str] = []
+    jobs = [_job(section, problems) for section in job_syntax.read(spec.job_file)]
+    _refuse(problems)
+    _refuse(_ask_fio(jobs))
+    return jobs
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise PenstockError("\n".join(list(dict.fromkeys(problems))[:_MAX_PROBLEMS]))
+
+
+def _job(section: Section, problems: list[str]) -> _Job:
+    options: dict[str, Value] = {}
+    lines = {}
+    decimal = any(line.text.replace(" ", "") == "kb_base=1000" for line in section.lines)
+    for line in section.lines:
+        try:
+            if option := job_options.parse(line.text, decimal=decimal):
+                key, value = option
+                options.pop(key, None)  # Of two opposite options, fio obeys the later one.
+                options[key], lines[key] = value, line
+        except ValueError as error:
+            problems.append(line.problem(str(error)))
+    file = tuple(options.pop(key, "") for key in job_options.FILE_OPTIONS)
+    waits = any([options.pop("stonewall", 0), options.pop("wait_for", "")])
+    if options.get("runtime") == 0:
+        del options["runtime"]
+    if fio_loads.verifies(options):
+        # Nothing may let a failed verification pass.
+        for key in ("continue_on_error", "ignore_error"):
+            options.pop(key, None)
+        options["verify_fatal"] = 1
+    return _Job(section, options, lines, file, waits)
+
+
+def _ask_fio(jobs: list[_Job]) -> list[str]:
+    """Have fio parse the jobs, and find the line of each option that it does not take."""
+    text = "".join(fio_jobs.job_file(f"job{n}", job.options) for n, job in enumerate(jobs))
+    if (said := _parse_only(text)) is None:
+        return []
+    dropped = re.search(r"job job(\d+) dropped", said)
+    job, problems = jobs[int(dropped[1]) if dropped else 0], []
+    for key, hint in re.findall(r"Bad option <([\w-]+).*\n(?:Did you mean (.*)\?)?", said):
+        fix = f"did you mean `{hint}`?" if hint and hint != key else "remove it"
+        problems.append(job.problem(key, f"fio has no such option for this engine; {fix}"))
+    for key in re.findall(r"failed parsing ([\w-]+)", said):
+        cause = f"fio does not take this value; `fio --cmdhelp={key}` shows what it takes"
+        problems.append(job.problem(key, cause))
+    return problems or [job.problem("", f"fio cannot read this job:\n{processes.tail(said)}")]
+
+
+@functools.cache
+def _parse_only(jobs: str) -> str | None:
+    """What fio says against these jobs, or None if it takes them. It opens and runs nothing."""
+    with tempfile.TemporaryDirectory(prefix="fio-") as folder:
+        Path(folder, "jobs.fio").write_text(jobs)
+        command = [processes.require_program("fio"), "--parse-only", "jobs.fio"]
+        with processes.start(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as fio:
+            said = fio.communicate()[0].decode(errors="replace")
+    return said if fio.returncode else None
+
+
+def _problems(group: list[_Job], limited: bool) -> list[str]:
+    found = [
+        job.problem(key, cause)
+        for job in (group if limited else [])
+        for key, cause in job_options.hiding_a_limit(job.options).items()
+    ]
+    if sum(int(job.options.get("numjobs", 1)) for job in group) > _MAX_THREADS:
+        cause = f"over {_MAX_THREADS:,} jobs would run side by side; run fewer"
+        found.append(group[-1].problem("numjobs", cause))
+    return found + _overwriting(group)
+
+
+def _overwriting(group: list[_Job]) -> list[str]:
+    """Find verifying jobs whose files become one disk, which they would wrongly find at fault."""
+    writers = [job for job in group if fio_loads.pattern_of(job.options) != "read"]
+    found = []
+    for job in (job for job in group if fio_loads.has_checksums(job.options)):
+        has_own_file = not job.file[0]
+        overlaps = job.options.get("numjobs", 1) != 1 and "offset_increment" not in job.options
+        if job in writers and has_own_file and overlaps:
+            cause = "these jobs would overwrite each other's blocks on the one test disk"
+            found.append(job.problem("numjobs", f"{cause}; add size and offset_increment"))
+        found += [
+            other.problem(
+                "",
+                f"on the one test disk, this would overwrite what [{job.section.name}] verifies; "
+                "give each its own offset and size, or add stonewall",
+            )
+            for other in writers
+            if other is not job
+            and (has_own_file or other.file != job.file)
+            and str(other.options.get("offset", 0)) == str(job.options.get("offset", 0))
+        ]
+    return found
+
+
+def _name(group: list[_Job]) -> str:
+    names = [job.section.name for job in group]
+    return " + ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _with_plans_times(options: Options, spec: LoadSpec, longest_s: int) -> Options:
+    """A job is time based unless it states an amount of work. `longest_s` is the file's runtime.
+
+    If the plan has another runtime, that replaces each job's own, and delays shrink with it.
+    """
+    has_amount = fio_loads.has_checksums(options) or any(key in options for key in _AMOUNTS_OF_WORK)
+    job = {"ioengine": "psync", "thread": 1, "time_based": int(not has_amount), **options}
+    if longest_s != spec.runtime and "runtime" in job:
+        job["runtime"] = spec.runtime
+    if longest_s > spec.runtime and "startdelay" in job:
+        job["startdelay"] = int(job["startdelay"]) * spec.runtime // longest_s
+    if job["time_based"]:
+        return {"runtime": spec.runtime, **job, "ramp_time": spec.ramp}
+    # A small amount of work could be over before a ramp that the job did not ask for.
+    return {**job, "ramp_time": min(spec.ramp, int(job.get("ramp_time", 0)))}
