@@ -11,22 +11,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import PenstockError
+from penstock.host.facts import Accel
 from penstock.load import fio_bridge
+from penstock.specs import VhostPlan
 from penstock.vm import guest_definition, guest_limits
 from penstock.vm.guests import Guest, GuestDisk
 
 _PID_FILE = "/run/fio-server.pid"
 _SERVER_SOCKET = "/run/fio-server.sock"
-# The script's arguments are the port's name, the bridge's source, fio's socket and fio's command.
+# The script's arguments are the port's name, the bridge's source, fio's socket, its timer slack and
+# its command.
 _START_SCRIPT = """
-    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3
-    shift 3
+    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3 slack_ns=$4
+    shift 4
     name=${name%/name}
     exec >/dev/console 2>&1 3<>"/dev/${name##*/}"
-    "$@" 3>&-
+    (echo "$slack_ns" >/proc/self/timerslack_ns; exec "$@" 3>&-)
     setsid python3 -IS -c "$bridge" "$socket" <&3 &
     until [ -S "$socket" ]; do sleep 0.1; done
 """
+# While a job runs, three of fio's processes only wait for it, and wake 120 times a second. Under
+# TCG that costs a guest five times as much as 10 IOPS do. Timer slack lets them oversleep.
+_OVERSLEEP_SLACK_NS = 1_000_000_000
+_DEFAULT_SLACK_NS = 50_000
+_MAX_PUNCTUAL_GUESTS_PER_CORE = 4
 _CONNECT_TIMEOUT_S = 10
 # QEMU accepts a connection even if nothing in the guest listens, as after a reboot.
 _FIRST_ANSWER_TIMEOUT_S = 300
@@ -62,8 +70,22 @@ class RemoteServer:
 AnyServer = Server | RemoteServer
 
 
-def start_server(guest: Guest, serial: str) -> Server:
-    """Start a fio server in the guest, inside the cgroup that limits apply to."""
+def may_oversleep(plan: VhostPlan) -> bool:
+    """Whether no job of the plan can pace itself, as those of a job file can."""
+    return not (plan.load.job_file or any(tenant.load.job_file for tenant in plan.tenant))
+
+
+def is_crowded(accel: Accel, vms: int, cores: int) -> bool:
+    """Whether fio's own wake-ups would take a good part of the cores from these guests."""
+    return accel == "tcg" and vms > _MAX_PUNCTUAL_GUESTS_PER_CORE * cores
+
+
+def start_server(guest: Guest, serial: str, *, oversleep: bool = False) -> Server:
+    """Start a fio server in the guest, inside the cgroup that limits apply to.
+
+    With `oversleep` it takes less CPU time, but each of its sleeps may last a second longer. Its
+    jobs then start up to a few seconds late, and must not pace themselves.
+    """
     channel = guest_definition.fio_socket_of(ET.fromstring(guest.domain.XMLDesc()))
     if channel is None:
         raise PenstockError(f"{guest.name} has no channel for fio; bring its fleet up again")
@@ -75,7 +97,9 @@ def start_server(guest: Guest, serial: str) -> Server:
         "fio", f"--server=sock:{_SERVER_SOCKET}", f"--daemonize={_PID_FILE}"
     )
     bridge = inspect.getsource(fio_bridge)
-    guest.shell(_START_SCRIPT, guest_definition.FIO_PORT_NAME, bridge, _SERVER_SOCKET, *server)
+    slack_ns = str(_OVERSLEEP_SLACK_NS if oversleep else _DEFAULT_SLACK_NS)
+    port = guest_definition.FIO_PORT_NAME
+    guest.shell(_START_SCRIPT, port, bridge, _SERVER_SOCKET, slack_ns, *server)
     return Server(guest, channel, disk)
 
 

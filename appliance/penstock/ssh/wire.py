@@ -15,7 +15,7 @@ from typing import Any
 import pydantic_core
 
 # Operations are called by module path, so raise this when one moves or changes its arguments.
-PROTOCOL = 4
+PROTOCOL = 5
 HEARTBEAT_S = 1
 START_TIMEOUT_S = 180
 _MAX_LINE_BYTES = 64 << 20

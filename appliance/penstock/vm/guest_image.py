@@ -24,6 +24,12 @@ KERNEL_COMMAND_LINE = (
 )
 # Address randomisation makes TCG translate code again, and TCG has no speculation to mitigate.
 EMULATED_COMMAND_LINE = f"{KERNEL_COMMAND_LINE} norandmaps mitigations=off"
+# Each wake-up costs an emulated guest half a millisecond, so dozens of idle guests would fill a
+# core. These stop the kernel's periodic work: statistics, compaction and IPv6's housekeeping.
+FEW_WAKE_UPS = (
+    "psi=0 cgroup_disable=memory sysctl.vm.stat_interval=120 initcall_blacklist=kcompactd_init "
+    "transparent_hugepage=never ipv6.disable=1"
+)
 _EXCLUDED_PATHS = (
     "/usr/share/doc/*",
     "/usr/share/man/*",

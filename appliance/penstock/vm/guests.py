@@ -61,7 +61,11 @@ class Guest:
         """Run a program as root and return its output. Any status but 0 is an error."""
         arguments: dict[str, Any] = {"path": command[0], "arg": command[1:], "capture-output": True}
         pid = self._call_agent("guest-exec", **arguments)["pid"]
-        if not (status := wait_until(lambda: self._exit_status(pid), timeout_s, interval_s=0.1)):
+        # Each question takes CPU time from the program, if the guest is emulated.
+        status = wait_until(
+            lambda: self._exit_status(pid), timeout_s, interval_s=0.1, backs_off_to_s=0.5
+        )
+        if not status:
             raise self.failure(f"did not finish {command[0]} in {timeout_s:g} s")
         output, errors = (
             base64.b64decode(status.get(key, "")).decode(errors="replace")
