@@ -151,7 +151,7 @@ class FleetUnderTest:
 
     def fill(self) -> None:
         """Write each disk once, so that reads find blocks and not holes."""
-        job = {**fio_jobs.LIBAIO, **fio_jobs.FILL, "bs": "1m", "iodepth": 4}
+        job = {**fio_jobs.LIBAIO, **fio_jobs.QUICK_FILL}
         fio.run(self._fleet.servers, job, watch=self._fleet.check_alive)
 
     def load(self, **keys: object) -> dict[str, Figures]:

@@ -15,11 +15,13 @@ from penstock.host import workspace
 from penstock.load import perf
 from penstock.plans import loader, runner, scaler
 from penstock.plans.bdev import devices, engines
+from penstock.plans.bdev.drives import Drives
 from penstock.plans.bdev.kind import BdevKind
 from penstock.plans.bdev.specs import BdevPlan
 from penstock.plans.protocol import RunOptions
 from penstock.results.models import Totals
 from penstock.storage import files
+from penstock.util import histograms
 from penstock.util.units import MIB
 
 from ..framework.waiting import wait_until
@@ -114,6 +116,10 @@ def test_each_kind_of_engine_is_measured_and_reported(penstock, tmp_path, state_
     assert [case.engine for case in measured.bdev_cases] == measured.bdev_plan["matrix"]["engine"]
     for case in measured.bdev_cases:
         assert sum(case.histogram.values()) > 0 and case.cpu_ns > 0
+        assert all(histograms.bucket_ns(ns) == ns for ns in case.histogram)
+        # Buckets that are wide, or are named by their upper end, would give another mean.
+        total_ns = sum(ns * count for ns, count in case.histogram.items())
+        assert total_ns / sum(case.histogram.values()) == pytest.approx(1000 * case.mean_us, 0.02)
         assert case.bytes_per_s == pytest.approx(case.iops * 4096, rel=0.01)
         # Little's law: no more can have been in flight than two drives at depth 4.
         assert 0 < case.iops * case.mean_us / 1e6 <= 8 * 1.5
@@ -154,6 +160,36 @@ def test_data_is_only_read_unless_forced(file):
     assert bytes(512) not in file.read_bytes()
 
 
+def preconditioned(plan):
+    with workspace.opened() as space:
+        return Drives(plan, space, lambda _step: None, force=False).precondition("randread")
+
+
+def test_blank_drive_is_filled_before_it_is_read(file):
+    assert preconditioned(plan_on(file, precondition=False)) == "None."
+    assert preconditioned(plan_on(file, pattern="randwrite")) == "None."
+    assert file.read_bytes() == bytes(4 * MIB)
+
+    assert preconditioned(plan_on(file)) == "One sequential fill in 128 KiB writes."
+    assert bytes(512) not in file.read_bytes()
+
+
+def test_plan_that_only_reads_keeps_data_that_has_no_signature_and_says_so(file):
+    file.write_bytes(before := bytes(4 * MIB - 1) + b"!")
+
+    assert preconditioned(plan_on(file)).startswith("NOT filled")
+    assert file.read_bytes() == before
+
+    assert "One sequential fill" in preconditioned(plan_on(file, pattern="randrw"))
+
+
+def test_each_block_size_is_a_case(file):
+    cases = run(plan_on(file, block_size=["4k", "64k"])).bdev_cases
+
+    assert [case.block_size for case in cases] == [4096, 65536]
+    assert [round(case.bytes_per_s / case.iops / 1024) for case in cases] == [4, 64]
+
+
 @pytest.mark.root
 def test_drive_in_use_is_refused_even_when_forced(file):
     with file.open("rb"), pytest.raises(PenstockError, match=f"pid {os.getpid()}"):
@@ -179,7 +215,7 @@ def test_interrupted_run_puts_the_tuning_back_and_resumes(file):
         raise KeyboardInterrupt
 
     with loop_on(file) as loop:
-        plan, before = plan_on(loop, queue_depth=[1, 2]), tuning_of(loop)
+        plan, before = plan_on(loop, queue_depth=[1, 2], precondition=False), tuning_of(loop)
         with pytest.raises(KeyboardInterrupt):
             run(plan, save=interrupt)
         [(earlier, during)] = saved
@@ -198,6 +234,7 @@ def test_next_command_undoes_a_killed_run(penstock, tmp_path, file, state_dir):
         before = tuning_of(loop)
         (tmp_path / "plan.toml").write_text(
             f'kind = "bdev"\n[storage]\npaths = "{loop}"\n[matrix]\nengine = "libaio"\n'
+            "[load]\nprecondition = false\n"
         )
         command = [Path(sys.executable).with_name("penstock"), "run", "plan.toml"]
         with subprocess.Popen(command, cwd=tmp_path) as process:
@@ -219,7 +256,7 @@ def test_next_command_undoes_a_killed_run(penstock, tmp_path, file, state_dir):
 def test_writes_that_do_not_settle_are_not_called_steady(file):
     plan = plan_on(file, pattern=["read", "write"], precondition="steady", settle=1)
     with workspace.opened() as space:
-        drives = engines.Drives(plan, space, lambda _step: None, force=False)
+        drives = Drives(plan, space, lambda _step: None, force=False)
         assert drives.precondition("read") == "Two sequential fills in 128 KiB writes."
         filled = file.read_bytes()
         assert "IOPS were NOT steady after 1 s" in drives.precondition("write")

@@ -125,6 +125,15 @@ def test_kernels_target_runs_once_whatever_the_cores():
     assert found == [("penstock", 1), ("penstock", 2), ("kernel", 2)]
 
 
+def test_each_pattern_runs_at_each_of_its_block_sizes():
+    sizes = {"block_size": ["4k", "16k"], "sequential_block_size": ["128k", "1m"]}
+    plan = NvmfPlan(load={"pattern": ["write", "randread"], **sizes})
+
+    found = [(point.pattern, point.block_size >> 10) for point in plan.steps()]
+
+    assert found == [("randread", 4), ("randread", 16), ("write", 128), ("write", 1024)]
+
+
 def test_spdks_depth_is_that_of_all_the_queues_of_a_pair():
     workload = perf.Workload("randrw", 4096, 8, [0, 1], runtime_s=5, ramp_s=1, read_percent=70)
 
@@ -144,6 +153,6 @@ def test_spdks_report_is_read():
     figures = spdk.read_nvme_perf(output, 4096)
 
     assert (figures.iops, figures.mean_us) == (25000.5, 39.9)
-    assert figures.histogram == {20500: 7, 1024000: 123456789}
+    assert figures.histogram == {20608: 7, 1019904: 123456789}
     with pytest.raises(PenstockError, match="no total"):
         spdk.read_nvme_perf("No valid NVMe controllers found", 4096)

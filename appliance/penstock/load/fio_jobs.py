@@ -25,6 +25,7 @@ STEADY_WINDOW_S = 300
 
 LIBAIO: Options = {"ioengine": "libaio", "direct": 1, "thread": 1}
 FILL: Options = {"rw": "write", "bs": "128k"}
+QUICK_FILL: Options = {**FILL, "bs": "1m", "iodepth": 4}
 # Without new data in every write, a drive that compresses or deduplicates would stay empty.
 FRESH_DATA: Options = {"refill_buffers": 1, "randrepeat": 0}
 # fio's default random generator repeats too soon to cover a large drive.

@@ -1,7 +1,6 @@
 """Builds the command lines of `penstock-perf`, and reads its report."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any, Self
 from penstock.errors import PenstockError
 from penstock.results.models import Totals
 from penstock.specs import BaseLoadSpec
-from penstock.util import processes
+from penstock.util import histograms, processes
 
 MEMORY_DRIVE = "size_mib=1024,data=off"
 """The settings of a simulated NVMe controller that stores no data."""
@@ -33,10 +32,17 @@ class Workload:
     read_percent: int | None = None
 
     @classmethod
-    def of(cls, load: BaseLoadSpec, pattern: str, queue_depth: int, cores: Sequence[int]) -> Self:
-        """Pick one pattern and one depth from a plan's [load]."""
+    def of(
+        cls,
+        load: BaseLoadSpec,
+        pattern: str,
+        queue_depth: int,
+        block_size: int,
+        cores: Sequence[int],
+    ) -> Self:
+        """Pick one pattern, depth and block size from a plan's [load]."""
         mix = load.read_percent if pattern in ("rw", "randrw") else None
-        return cls(pattern, load.block_size, queue_depth, cores, load.runtime, load.ramp, mix)
+        return cls(pattern, block_size, queue_depth, cores, load.runtime, load.ramp, mix)
 
     def flags(self) -> Command:
         """The flags that `penstock-perf` has in common with SPDK's load generators."""
@@ -111,5 +117,6 @@ def totals(iops: float, mean_us: float, block_size: int, buckets: Iterable[Any])
     """Make totals whose histogram comes from pairs of an upper bound in µs and a count."""
     histogram: Counter[int] = Counter()
     for up_to_us, ios in buckets:
-        histogram[math.ceil(float(up_to_us) * 1000)] += int(ios)
+        last_ns = max(0, round(float(up_to_us) * 1000) - 1)
+        histogram[histograms.bucket_ns(last_ns)] += int(ios)
     return Totals(iops=iops, bytes_per_s=iops * block_size, mean_us=mean_us, histogram=histogram)

@@ -1,7 +1,8 @@
 """Latency histograms: how many requests took each number of nanoseconds.
 
 Percentiles of several VMs or repeats come from the merged counts. An average of percentiles is
-not a percentile of anything, and hides the one VM that is slow.
+not a percentile of anything, and hides the one VM that is slow. Every load generator's counts are
+kept in fio's buckets, so that their percentiles can be compared.
 """
 
 import itertools
@@ -12,6 +13,15 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 Histogram = dict[int, int]
+
+# fio has 64 buckets for each doubling, so a latency's first seven bits choose its bucket.
+_SIGNIFICANT_BITS = 7
+
+
+def bucket_ns(latency_ns: int) -> int:
+    """The middle of fio's bucket for this latency, which is within 0.8% of it."""
+    width_ns = 1 << max(0, latency_ns.bit_length() - _SIGNIFICANT_BITS)
+    return latency_ns // width_ns * width_ns + width_ns // 2
 
 
 def merge(histograms: Iterable[Histogram]) -> Histogram:

@@ -68,7 +68,7 @@ def check(plan: BdevPlan, *, force: bool) -> None:
         )
     processes.require_program("fio")
     has_real_nvme = not all(map(is_in_memory, plan.storage.nvme))
-    if "fio-bdev" in plan.matrix.engine or (plan.load.precondition and has_real_nvme):
+    if "fio-bdev" in plan.matrix.engine or (plan.fills and has_real_nvme):
         fio_jobs.find_engine()
 
 
@@ -166,7 +166,7 @@ def _too_few(plan: BdevPlan, count: int, key: str, what: str) -> PenstockError:
 def _check_path(path: Path, plan: BdevPlan, *, force: bool) -> None:
     if not path.exists():
         raise PenstockError(f"{path} does not exist; create it, or remove it from storage.paths")
-    if (size_bytes := files.size_of(path)) < max(plan.load.block_size, units.MIB):
+    if (size_bytes := files.size_of(path)) < max(*plan.load.block_size, units.MIB):
         raise PenstockError(f"{path} is only {units.format_size(size_bytes)}; use a larger one")
     if users := device_users.of_path(path.resolve(), nvme.ROOT):
         raise PenstockError(

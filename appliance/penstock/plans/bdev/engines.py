@@ -16,63 +16,17 @@ from penstock.host.workspace import Workspace
 from penstock.load import cpu_use, fio_jobs, perf
 from penstock.load.fio_jobs import Options
 from penstock.load.perf import Command, Workload
-from penstock.plans.bdev.devices import Device, has_hardware, prepare
-from penstock.plans.bdev.specs import BdevPlan, Engine
+from penstock.plans.bdev.devices import Device, has_hardware
+from penstock.plans.bdev.specs import Engine
 from penstock.results.models import CpuUse, Totals
 from penstock.specs import writes
 from penstock.util import processes, waiting
 from penstock.util.daemons import Daemon
-from penstock.util.progress import Progress
 
 _SLACK_S = 120
 _SAMPLE_S = 0.2
 _CLOCK_MARGIN = 1.05
 _URING_OPTIONS = {"fixedbufs": "fixedbufs", "sqpoll": "sqthread_poll", "iopoll": "hipri"}
-
-
-class Drives:
-    """A run's drives. They are filled before its first case, and settled before its first write."""
-
-    def __init__(
-        self, plan: BdevPlan, workspace: Workspace, progress: Progress, *, force: bool
-    ) -> None:
-        self._storage, self._workspace, self._progress = plan.storage, workspace, progress
-        self._devices = prepare(plan, workspace, force=force)
-        # Only these keep their data, and each group needs a fio engine of its own.
-        on_vfio = [device for device in self._devices if has_hardware([device])]
-        on_paths = [device for device in self._devices if device.path]
-        self._groups = [each for each in (on_vfio, on_paths) if each and plan.load.precondition]
-        self._settle_s = plan.settle_s
-        self._done = ""
-
-    def of(self, engine: Engine, count: int) -> list[Device]:
-        on_nvme = self._storage.uses_nvme(engine)
-        return [device for device in self._devices if bool(device.nvme) == on_nvme][:count]
-
-    def precondition(self, pattern: str) -> str:
-        """Do what is still needed before a load. Returns all that was done, for the report."""
-        if self._groups and not self._done:
-            self._progress("Filling the drives twice")
-            self._write({**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 32, "loops": 2})
-            self._done = "Two sequential fills in 128 KiB writes."
-        if self._groups and (limit_s := self._settle_s) and writes(pattern):
-            self._progress(f"Writing at random until steady, for up to {limit_s} s")
-            if all(map(fio_jobs.became_steady, self._write(fio_jobs.until_steady(limit_s)))):
-                self._done += " Before the first write test, random writes until IOPS were steady."
-            else:
-                self._done += f" IOPS were NOT steady after {limit_s} s of random writes."
-            self._settle_s = 0
-        return self._done or "None."
-
-    def _write(self, options: Options) -> list[Any]:
-        reports = []
-        for group in self._groups:
-            engine: Engine = "fio-bdev" if group[0].nvme else "libaio"
-            shared = {**_fio_engine(engine, group, self._workspace, writing=True), **options}
-            jobs = [{**shared, "filename": device.bdev} for device in group]
-            output, _ = run(_fio_command(jobs, self._workspace, writing=True), self._workspace)
-            reports += perf.find_report(output)["jobs"]
-        return reports
 
 
 def measure(
@@ -140,6 +94,20 @@ def _run_fio(
         submit_ns = sum(each["slat_ns"]["mean"] * each["total_ios"] for each in directions) / ios
         split_cpu_time(totals, submit_ns, (totals.cpu_ns or 0) - submit_ns)
     return totals
+
+
+def run_on_each(devices: Sequence[Device], options: Options, workspace: Workspace) -> list[Any]:
+    """Run one fio job on each of these drives, all at once. Returns fio's report of each."""
+    reports, writing = [], writes(options["rw"])
+    # The drives of VFIO and those of the kernel need different engines.
+    for on_nvme in (True, False):
+        if group := [device for device in devices if bool(device.nvme) == on_nvme]:
+            engine: Engine = "fio-bdev" if on_nvme else "libaio"
+            shared = {**_fio_engine(engine, group, workspace, writing=writing), **options}
+            jobs = [{**shared, "filename": device.bdev} for device in group]
+            output, _ = run(_fio_command(jobs, workspace, writing=writing), workspace)
+            reports += perf.find_report(output)["jobs"]
+    return reports
 
 
 def _fio_engine(

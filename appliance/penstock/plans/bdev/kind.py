@@ -4,7 +4,8 @@ from penstock.errors import PenstockError
 from penstock.host import facts, workspace
 from penstock.load import fio_jobs, perf
 from penstock.plans.bdev import devices, engines
-from penstock.plans.bdev.specs import OWN_ENGINES, BdevPlan, Step
+from penstock.plans.bdev.drives import Drives
+from penstock.plans.bdev.specs import OWN_ENGINES, BdevPlan, LoadSpec, Step
 from penstock.plans.protocol import Cost, Kind, Run, RunOptions, Testbed, why_not
 from penstock.plans.scaler import PlanT, Scaler
 from penstock.results.models import BdevCase, Environment
@@ -31,12 +32,12 @@ class BdevKind(Kind[BdevPlan, Step]):
                 )
             scaler.set("matrix.engine", kept, "IOPOLL needs block devices with poll queues")
         _fit_drives(scaler)
-        shorten(scaler, scaler.plan.load.queue_depth)
+        shorten(scaler, scaler.plan.load)
 
     def estimate(self, plan: BdevPlan) -> list[Cost]:
         load, runs, drives = plan.load, len(plan.steps()), plan.matrix.most_drives()
         seconds = runs * (load.ramp + load.runtime + _START_S) + plan.settle_s
-        memory_bytes = _PROGRAM_BYTES + drives * max(load.queue_depth) * load.block_size
+        memory_bytes = _PROGRAM_BYTES + drives * max(load.queue_depth) * max(load.block_size)
         scratch_bytes = drives * (plan.storage.scratch or 0)
         return [Cost("no guests; fills not counted", runs, seconds, memory_bytes, scratch_bytes)]
 
@@ -55,7 +56,7 @@ class _DriveTestbed(Testbed[Step]):
         self._plan, self._run = plan, run
         run.results.method |= _describe_method(plan)
         self._workspace = run.cleanup.enter_context(workspace.opened())
-        self._drives = engines.Drives(plan, self._workspace, run.progress, force=run.options.force)
+        self._drives = Drives(plan, self._workspace, run.progress, force=run.options.force)
         self._environment = Environment.here(
             {"fio": fio_jobs.version().removeprefix("fio-")},
             target_cores=facts.choose_target_cores(max(plan.matrix.cores)),
@@ -67,17 +68,18 @@ class _DriveTestbed(Testbed[Step]):
 
     def measure(self, step: Step) -> BdevCase:
         load, cores = self._plan.load, facts.choose_target_cores(step.cores)
-        workload = perf.Workload.of(load, step.pattern, step.queue_depth, cores)
+        workload = perf.Workload.of(load, step.pattern, step.queue_depth, step.block_size, cores)
         chosen = self._drives.of(step.engine, step.drives)
         try:
             totals = engines.measure(step.engine, workload, chosen, self._workspace)
         except PenstockError as error:
             raise PenstockError(f"{step}: {error}") from error
-        return BdevCase(**vars(step), **vars(totals), block_size=load.block_size)
+        return BdevCase(**vars(step), **vars(totals))
 
 
-def shorten(scaler: Scaler[PlanT], depths: tuple[int, ...]) -> None:
+def shorten(scaler: Scaler[PlanT], load: LoadSpec) -> None:
     """Cut a run without guests to minutes. It keeps the first depth, the last, and two between."""
+    depths = load.queue_depth
     why, stride = "for a quick run", (len(depths) - 1) / (_MAX_DEPTHS - 1)
     scaler.cap("matrix.repeats", 1, why)
     if len(depths) > _MAX_DEPTHS:
@@ -85,7 +87,8 @@ def shorten(scaler: Scaler[PlanT], depths: tuple[int, ...]) -> None:
         scaler.set("load.queue_depth", kept, why)
     scaler.cap("load.ramp", _RAMP_S, why)
     scaler.cap("load.runtime", _RUNTIME_S, why)
-    scaler.set("load.precondition", False, why)
+    if load.precondition:
+        scaler.set("load.precondition", "auto", why)
 
 
 def _fit_drives(scaler: Scaler[BdevPlan]) -> None:
@@ -113,7 +116,7 @@ def _fit_drives(scaler: Scaler[BdevPlan]) -> None:
         simulated = (f"memory:{perf.MEMORY_DRIVE}",) * scaler.plan.matrix.most_drives()
         scaler.set("storage.nvme", simulated, "no drive is listed")
     if on_paths and not storage.paths and not storage.scratch:
-        one_block_bytes = -(-scaler.plan.load.block_size // units.MIB) * units.MIB
+        one_block_bytes = -(-max(scaler.plan.load.block_size) // units.MIB) * units.MIB
         scaler.set("storage.scratch", max(_SCRATCH_BYTES, one_block_bytes), "no path is listed")
 
 
@@ -127,10 +130,7 @@ def _describe_method(plan: BdevPlan) -> dict[str, str]:
         "They are left out where they exceed the request's CPU time.",
     }
     if used & {"bdev", "nvme"}:
-        method["penstock-perf"] = (
-            "It drives the engines bdev and nvme. Its histogram has four buckets for each "
-            "doubling, so their percentiles are rounded up by as much as 19%."
-        )
+        method["penstock-perf"] = "It drives the engines bdev and nvme."
     if used - {"bdev", "nvme"}:
         method["CPU time under fio"] = (
             "That of all of fio's threads, io_uring's polling thread among them, over the "

@@ -13,6 +13,7 @@ from penstock.specs import (
     Count,
     ListOf,
     NonEmptyListOf,
+    OneOrMoreOf,
     Pattern,
     Plan,
     Size,
@@ -45,6 +46,12 @@ def _whole_sectors(size_bytes: int) -> int:
 
 
 WholeSectors = Annotated[Size, AfterValidator(_whole_sectors)]
+
+
+def describe_load(pattern: Pattern, block_size: int, queue_depth: int) -> str:
+    """Such as "read of 128 KiB at depth 8". The usual size of 4 KiB goes without saying."""
+    size = "" if block_size == 4 * units.KIB else f" of {units.format_size(block_size)}"
+    return f"{pattern}{size} at depth {queue_depth}"
 
 
 def is_in_memory(drive: str) -> bool:
@@ -111,7 +118,7 @@ class MatrixSpec(Spec):
 class LoadSpec(BaseLoadSpec):
     """The queue depth is that of each drive."""
 
-    block_size: WholeSectors = 4096
+    block_size: OneOrMoreOf[WholeSectors] = (4096,)
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,7 @@ class Step:
 
     engine: Engine
     pattern: Pattern
+    block_size: int
     queue_depth: int
     cores: int
     drives: int
@@ -127,7 +135,8 @@ class Step:
 
     def __str__(self) -> str:
         drives, cores = units.plural(self.drives, "drive"), units.plural(self.cores, "core")
-        return f"{self.engine}, {self.pattern} at depth {self.queue_depth}, {drives} on {cores}"
+        load = describe_load(self.pattern, self.block_size, self.queue_depth)
+        return f"{self.engine}, {load}, {drives} on {cores}"
 
 
 class BdevPlan(Plan):
@@ -138,13 +147,21 @@ class BdevPlan(Plan):
 
     @model_validator(mode="after")
     def _load_suits_drives(self) -> Self:
-        if self.storage.scratch and self.load.block_size > self.storage.scratch:
+        if self.storage.scratch and max(self.load.block_size) > self.storage.scratch:
             raise Conflict("load.block_size", "this is more than a file; raise storage.scratch")
         return self
 
     @property
     def writes(self) -> bool:
-        return bool(self.load.precondition) or any(map(writes, self.load.pattern))
+        """Whether the plan overwrites what its drives hold."""
+        return self.load.precondition in (True, "steady") or any(map(writes, self.load.pattern))
+
+    @property
+    def fills(self) -> int:
+        """How often the drives are filled first."""
+        if self.load.precondition != "auto":
+            return 2 if self.load.precondition else 0
+        return int(any(pattern not in ("write", "randwrite") for pattern in self.load.pattern))
 
     @property
     def settle_s(self) -> int:
@@ -158,12 +175,14 @@ class BdevPlan(Plan):
         """Reads come before any write. The engines take turns, so that drift affects them alike."""
         runs = itertools.product(
             sorted(self.load.pattern, key=writes),
+            self.load.block_size,
             range(1, self.matrix.repeats + 1),
             self.matrix.layouts(),
             self.load.queue_depth,
             self.matrix.engine,
         )
         steps = (
-            Step(engine, rw, depth, *layout, repeat) for rw, repeat, layout, depth, engine in runs
+            Step(engine, rw, size, depth, *layout, repeat)
+            for rw, size, repeat, layout, depth, engine in runs
         )
         return list(dict.fromkeys(steps))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from penstock.errors import PenstockError
 from penstock.host import facts, kernel_nvmf, workspace
@@ -47,13 +46,13 @@ class NvmfKind(Kind[NvmfPlan, Step]):
             scaler.cap("matrix.connections", _MAX_CONNECTIONS, quick)
         connections = min(scaler.plan.matrix.connections) * scaler.plan.matrix.subsystems
         scaler.cap("matrix.initiator_cores", connections, "each needs a connection")
-        shorten(scaler, scaler.plan.load.queue_depth)
+        shorten(scaler, scaler.plan.load)
 
     def estimate(self, plan: NvmfPlan) -> list[Cost]:
         load, matrix, runs, drives = plan.load, plan.matrix, len(plan.steps()), plan.drive_plan()
         seconds = runs * (load.ramp + load.runtime + _START_S) + (drives.settle_s if drives else 0)
         in_flight = matrix.subsystems * max(matrix.connections) * max(load.queue_depth)
-        memory_bytes = _PROGRAMS_BYTES + 2 * in_flight * max(map(load.block_size_of, load.pattern))
+        memory_bytes = _PROGRAMS_BYTES + 2 * in_flight * load.largest_block_size
         scratch_bytes = matrix.subsystems * (plan.storage.scratch or 0)
         title = "over a fabric; fills not counted"
         return [Cost(title, runs, seconds, memory_bytes, scratch_bytes)]
@@ -103,7 +102,7 @@ class _FabricTestbed(Testbed[Step]):
             engine=f"{initiator} to {step.target}",
             pattern=step.pattern,
             queue_depth=step.queue_depth,
-            block_size=plan.load.block_size_of(step.pattern),
+            block_size=step.block_size,
             repeat=step.repeat,
             cores=cores,
             drives=plan.matrix.subsystems,
@@ -137,8 +136,7 @@ def _run_initiator(
 ) -> Totals:
     """Run one load. The target's `host` starts to count its CPU time just before the load."""
     count, cores = plan.matrix.subsystems, facts.choose_target_cores(step.initiator_cores)
-    workload = perf.Workload.of(plan.load, step.pattern, step.queue_depth, cores)
-    workload = replace(workload, block_size=plan.load.block_size_of(step.pattern))
+    workload = perf.Workload.of(plan.load, step.pattern, step.queue_depth, step.block_size, cores)
     if step.initiator == "kernel":
         try:
             paths = kernel_nvmf.connect(tag, count, endpoint)
@@ -249,8 +247,8 @@ def _describe_method(plan: NvmfPlan) -> dict[str, str]:
         + (" The kernel's target ran on any core." if "kernel" in matrix.target else ""),
         "Load": f"{units.plural(matrix.subsystems, 'subsystem')}. {load.ramp} s of ramp, then "
         f"{load.runtime} s measured. A mixed load reads {load.read_percent}%. The depth is that of "
-        "each connection. penstock is penstock-perf, whose percentiles are rounded up by as much "
-        "as 19%; kernel is fio with libaio; spdk is spdk_nvme_perf.",
+        "each connection. penstock is penstock-perf, kernel is fio with libaio, and spdk is "
+        "spdk_nvme_perf.",
         "CPU": "That of the target's host, and of the target's process. IOPS a core are over the "
         "first" + (", which includes the initiator." if plan.fabric.is_on_one_host else "."),
     }

@@ -16,6 +16,7 @@ from penstock.specs import (
     Count,
     LongName,
     NonEmptyListOf,
+    OneOrMoreOf,
     Pattern,
     Plan,
     Spec,
@@ -83,11 +84,15 @@ class MatrixSpec(Spec):
 class LoadSpec(specs.LoadSpec):
     """The queue depth is that of each connection."""
 
-    sequential_block_size: WholeSectors | None = None
+    sequential_block_size: OneOrMoreOf[WholeSectors] | None = None
 
-    def block_size_of(self, pattern: Pattern) -> int:
+    def block_sizes_of(self, pattern: Pattern) -> tuple[int, ...]:
         is_random = pattern.startswith("rand")
         return self.block_size if is_random else self.sequential_block_size or self.block_size
+
+    @property
+    def largest_block_size(self) -> int:
+        return max(size for pattern in self.pattern for size in self.block_sizes_of(pattern))
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class Step:
     """One run of one case. From step to step, the last field varies fastest."""
 
     pattern: Pattern
+    block_size: int
     repeat: int
     target_cores: int
     initiator_cores: int
@@ -107,7 +113,7 @@ class Step:
         cores = "any core" if self.target == "kernel" else units.plural(self.target_cores, "core")
         return (
             f"{self.initiator} on {units.plural(self.initiator_cores, 'core')} to {self.target} on "
-            f"{cores}, {self.pattern} at depth {self.queue_depth}, "
+            f"{cores}, {specs.describe_load(self.pattern, self.block_size, self.queue_depth)}, "
             f"{units.plural(self.connections, 'connection')} a subsystem"
         )
 
@@ -138,7 +144,7 @@ class NvmfPlan(Plan):
         if not (self.storage.nvme or self.storage.paths or self.storage.scratch):
             return None
         engines = tuple(dict.fromkeys(map(engine_of, self.matrix.target)))
-        largest = max(map(self.load.block_size_of, self.load.pattern))
+        largest = self.load.largest_block_size
         load = self.load.model_dump(exclude={"sequential_block_size"}) | {"block_size": largest}
         matrix = specs.MatrixSpec(engine=engines, drives=(self.matrix.subsystems,))
         name = self.name[:MAX_NAME_LENGTH]
@@ -150,8 +156,9 @@ class NvmfPlan(Plan):
         The kernel's target cannot be confined to cores, so it runs only under the highest count.
         """
         matrix = self.matrix
+        patterns = sorted(self.load.pattern, key=writes)
         runs = itertools.product(
-            sorted(self.load.pattern, key=writes),
+            [(rw, size) for rw in patterns for size in self.load.block_sizes_of(rw)],
             range(1, matrix.repeats + 1),
             matrix.target_cores,
             matrix.initiator_cores,
@@ -160,7 +167,8 @@ class NvmfPlan(Plan):
             matrix.initiator,
             matrix.target,
         )
-        steps, most = dict.fromkeys(itertools.starmap(Step, runs)), max(matrix.target_cores)
+        steps = dict.fromkeys(Step(*run[0], *run[1:]) for run in runs)
+        most = max(matrix.target_cores)
         return [step for step in steps if step.target != "kernel" or step.target_cores == most]
 
 

@@ -19,8 +19,9 @@ from penstock.host import facts, kernel_nvmf, workspace
 from penstock.host.endpoints import Endpoint
 from penstock.host.kernel_nvmf import Tag
 from penstock.load import cpu_use, spdk
-from penstock.plans.bdev import devices, engines
+from penstock.plans.bdev import devices
 from penstock.plans.bdev.devices import Device
+from penstock.plans.bdev.drives import Drives
 from penstock.plans.nvmf.specs import FabricSpec, NvmfPlan, Step, engine_of
 from penstock.plans.protocol import why_not
 from penstock.results.models import CpuUse, Environment
@@ -62,7 +63,7 @@ class _State:
     plan: NvmfPlan
     workspace: workspace.Workspace
     tag: Tag
-    drives: engines.Drives | None = None
+    drives: Drives | None = None
     stop_target: ExitStack = field(default_factory=ExitStack)
     server: Daemon | None = None
     client: Target | None = None
@@ -96,7 +97,7 @@ def prepare(session: Session, plan: NvmfPlan, tag: Tag, force: bool) -> str:
     state = session.hold(_State(plan, space, tag))
     session.undo.push(state.stop_target)
     if drive_plan := plan.drive_plan():
-        state.drives = engines.Drives(drive_plan, space, session.progress, force=force)
+        state.drives = Drives(drive_plan, space, session.progress, force=force)
         return devices.describe(drive_plan)
     return (
         "A null device behind each subsystem, so the figures are the fabric's and the software's."

@@ -42,14 +42,20 @@ struct Bucket {
     ios: u64,
 }
 
-/// The buckets that hold requests, four for each doubling.
-fn histogram(stats: &Stats, clock: Clock) -> Vec<Bucket> {
+/// The buckets that hold requests. JSON has the same as fio, 64 for each doubling of nanoseconds, so
+/// that percentiles can be compared. A table has four, so that it fits on a screen.
+fn histogram(stats: &Stats, clock: Clock, format: Format) -> Vec<Bucket> {
+    let per_doubling: u64 = match format {
+        Format::Json => 64,
+        Format::Table => 4,
+    };
     let mut buckets = std::collections::BTreeMap::new();
     for value in stats.latency_ticks.iter_recorded() {
-        let us = value.value_iterated_to().max(1) as f64 * (clock.seconds(1) * 1e6);
-        *buckets.entry((us.log2() * 4.0).ceil() as i32).or_default() += value.count_at_value();
+        let ns = (clock.seconds(value.value_iterated_to()) * 1e9).round() as u64;
+        let width_ns = ((1 << ns.max(1).ilog2()) / per_doubling).max(1);
+        *buckets.entry((ns / width_ns + 1) * width_ns).or_default() += value.count_at_value();
     }
-    let bucket = |(step, ios)| Bucket { up_to_us: (f64::from(step) / 4.0).exp2(), ios };
+    let bucket = |(end_ns, ios): (u64, u64)| Bucket { up_to_us: end_ns as f64 / 1000.0, ios };
     buckets.into_iter().map(bucket).collect()
 }
 
@@ -135,7 +141,7 @@ impl Report {
         let (mut stats, mut errors) = (Stats::new(), Errors::default());
         let mut devices = Vec::new();
         let figures = |stats: &Stats, errors: &Errors| Figures {
-            histogram: load.histogram.then(|| histogram(stats, clock)),
+            histogram: load.histogram.then(|| histogram(stats, clock, load.format)),
             ..Figures::new(stats, errors, load.io_size, clock)
         };
         for outcome in outcomes {
@@ -233,10 +239,12 @@ mod tests {
     fn histogram_puts_each_request_under_the_next_bound() {
         let mut stats = Stats::new();
         [(7, 1), (8, 2), (9, 4), (128, 8)].iter().for_each(|&(us, ios)| stats.record(us, ios));
-        let buckets = histogram(&stats, MEGAHERTZ);
-        let rows: Vec<_> =
-            buckets.iter().map(|it| format!("{:.1} {}", it.up_to_us, it.ios)).collect();
-        assert_eq!(rows, ["8.0 3", "9.5 4", "128.0 8"]);
+        let rows = |format| -> Vec<_> {
+            let buckets = histogram(&stats, MEGAHERTZ, format);
+            buckets.iter().map(|it| format!("{} {}", it.up_to_us, it.ios)).collect()
+        };
+        assert_eq!(rows(Format::Json), ["7.04 1", "8.064 2", "9.088 4", "129.024 8"]);
+        assert_eq!(rows(Format::Table), ["7.168 1", "8.192 2", "10.24 4", "131.072 8"]);
     }
 
     #[test]

@@ -58,6 +58,9 @@ pub struct Flags {
     /// Start this many requests a second on each device, evenly spaced
     #[arg(long, value_name = "IOPS", value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub rate: Option<u32>,
+    /// Apply --rate to the first N devices only, and keep the queues of the others full
+    #[arg(long, value_name = "N", requires = "rate")]
+    pub paced: Option<usize>,
 
     /// Fill each queue this many times, each time once it is empty, and end there
     #[arg(long, value_name = "N", conflicts_with_all = ["rate", "ramp"])]

@@ -59,7 +59,8 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Error> {
     }
     let count = jobs.len();
     for (index, job) in jobs.iter_mut().enumerate() {
-        job.pace = Pace::of(flags, clock, index as f64 / count as f64);
+        let is_paced = flags.paced.is_none_or(|count| job.device < count);
+        job.pace = Pace::of(flags, clock, index as f64 / count as f64).filter(|_| is_paced);
     }
     let jobs = run_workers(flags, clock, interrupted, &devices, jobs)?;
 
