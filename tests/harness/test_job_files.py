@@ -198,3 +198,4 @@ def test_verifying_jobs_with_files_of_their_own_need_parts_of_the_disk(load):
 def test_file_without_a_job_is_refused(load):
     with pytest.raises(PenstockError, match="there is no job"):
         load("[global]\ndirect=1")
+    assert [each.name for each in load("[global]\nrw=randread")] == ["my"]

@@ -131,7 +131,7 @@ def _parse_only(jobs: str) -> str | None:
     """What fio says against these jobs, or None if it takes them. It opens and runs nothing."""
     with tempfile.TemporaryDirectory(prefix="fio-") as folder:
         Path(folder, "jobs.fio").write_text(jobs)
-        command = [processes.require_program("fio"), "--parse-only", "jobs.fio"]
+        command: processes.Command = [processes.require_program("fio"), "--parse-only", "jobs.fio"]
         with processes.start(
             command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as fio:

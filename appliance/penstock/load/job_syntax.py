@@ -56,6 +56,9 @@ def read(file: Path) -> list[Section]:
             raise PenstockError(line.problem("this is outside any section; put it below [global]"))
         else:
             current.append(line)
+    if not sections and any(re.match(r"(rw|readwrite)\s*=", line.text) for line in shared):
+        # Scripts add a section for each disk to such a file, and here there is one disk.
+        return [Section(file.stem, shared[0], shared)]
     if not sections:
         raise PenstockError(f"{file}: there is no job; add a section such as [test]")
     return sections

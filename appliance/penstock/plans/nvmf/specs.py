@@ -157,8 +157,8 @@ class NvmfPlan(Plan):
         """
         matrix = self.matrix
         patterns = sorted(self.load.pattern, key=writes)
+        loads = [(rw, size) for rw in patterns for size in self.load.block_sizes_of(rw)]
         runs = itertools.product(
-            [(rw, size) for rw in patterns for size in self.load.block_sizes_of(rw)],
             range(1, matrix.repeats + 1),
             matrix.target_cores,
             matrix.initiator_cores,
@@ -167,7 +167,7 @@ class NvmfPlan(Plan):
             matrix.initiator,
             matrix.target,
         )
-        steps = dict.fromkeys(Step(*run[0], *run[1:]) for run in runs)
+        steps = dict.fromkeys(Step(*load, *run) for load, run in itertools.product(loads, runs))
         most = max(matrix.target_cores)
         return [step for step in steps if step.target != "kernel" or step.target_cores == most]
 
