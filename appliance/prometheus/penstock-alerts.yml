@@ -93,6 +93,13 @@ groups:
         annotations:
           summary: "Namespace {{ $labels.nsid }} of drive {{ $labels.drive }} was {{ $labels.change }}"
 
+      - alert: PenstockPromiseBroken
+        expr: max without (state) (penstock_disk_promise_state{state!~"idle|kept"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Disk {{ $labels.disk }} misses its latency promise; `penstock doctor` says why"
+
       - alert: PenstockCleanupFailed
         expr: penstock_cleanup_problem_info
         for: 5m

@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 
+from penstock.host import facts
 from penstock.target import RpcError, Target
 from penstock.util import processes
 
@@ -382,3 +383,12 @@ def test_import_that_cannot_fit_is_refused_before_it_takes_any_space(rig):
     assert rig.iostat(pool["base_bdev"])["bytes_written"] < MIB
     # Zeroes take no space, even where the image has no holes.
     assert state_after_import("zeroes", bytes(39 * MIB) + b"x" * MIB)["state"] == "done"
+
+
+@pytest.mark.parametrize("bus", ["blk", "scsi"])
+def test_new_disk_is_served_by_the_reactors_that_it_names(start, bus):
+    cores = facts.usable_cores()[:2]
+    rig = start(cores=cores)
+    new = {"backend": "null", "size_bytes": MIB, "bus": bus}
+    rig.call("penstock_disk_create", name="db", cpumask=f"[{cores[-1]}]", **new)
+    assert int(rig.client.controllers()["db"]["cpumask"], 16) == 1 << cores[-1]

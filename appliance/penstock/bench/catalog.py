@@ -14,6 +14,7 @@ from penstock.bench.cases.first_writes import FirstWriteCase
 from penstock.bench.cases.idle_memory import IdleCase
 from penstock.bench.cases.instructions import InstructionCase
 from penstock.bench.cases.limits import PaceCase, SharingCase, UnreachedCase
+from penstock.bench.cases.promises import HistogramCase, PromiseCase
 from penstock.bench.cases.reads import OUR_FLAT, OUR_SPLIT, ReadCase
 from penstock.bench.cases.scale import ScaleCase
 from penstock.bench.cases.table import Disks, TableCase
@@ -112,6 +113,10 @@ CASES: tuple[Case, ...] = (
     UnreachedCase("limit-unreached-bytes", ["rw_ios_per_sec", "r_bytes_per_sec"]),
     SharingCase("limit-pool-rate", {"rw_ios_per_sec": 200_000}),
     SharingCase("limit-pool-file", {"queue_depth": 64}, on_file=True),
+    PromiseCase("promise-split"),
+    PromiseCase("promise-lvol", on_lvols=True),
+    HistogramCase("histogram-cost", 6, _BLK_POLL),
+    HistogramCase("histogram-cost-qd1", 72, replace(_QD1, poll=True)),
     _copied("drive-copied-read", _BLK_POLL),
     _copied("drive-copied-write", _POLLED_WRITES),
     ZeroingCase("drive-zeroing", "profile=p4510"),

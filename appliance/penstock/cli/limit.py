@@ -6,6 +6,7 @@ Only limits in guests need libvirt, which is slow to load, so `fleets` is import
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
 import typer
@@ -14,6 +15,7 @@ from penstock.cli import options, output
 from penstock.cli.options import TARGET, argument, option
 from penstock.errors import PenstockError
 from penstock.host import cgroups
+from penstock.monitor import health
 from penstock.specs import RATES
 from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
@@ -38,7 +40,7 @@ PLACE = argument("PLACE", _PLACE_HELP)
 NAMES = argument("[NAME]...", "Their names. For host, name a fleet or use --rpc-socket.", None)
 WHERE = option("--where", "Where the limits of a vm or a fleet are enforced. [default: guest]")
 
-_DISK_KEYS = (*RATES, "burst", "group", "min_iops", "weight")
+_DISK_KEYS = (*RATES, "burst", "group", "min_iops", "weight", "p99")
 _GROUP_KEYS = (*RATES, "burst", "queue_depth")
 _KEYS: dict[str, Sequence[str]] = {
     "disk": _DISK_KEYS,
@@ -48,6 +50,7 @@ _KEYS: dict[str, Sequence[str]] = {
     "host": ("cpus", "cpu_limit"),
 }
 _ALL_KEYS = {key for keys in _KEYS.values() for key in keys}
+_KEYS_WITH_UNITS = {"burst": "burst_ms", "p99": "p99_us"}
 
 
 @dataclass
@@ -81,6 +84,11 @@ def set_(
     ),
     weight: str | None = option(
         "--weight N", "A disk's share of what its group has after the minimums. It starts at 100."
+    ),
+    p99: str | None = option(
+        "--p99 TIME",
+        "Promise a disk that 99% of its requests take no longer, such as 1ms. "
+        "The other disks on its drive are held back as far as that needs.",
     ),
     queue_depth: str | None = option(
         "--queue-depth N", "The most requests that a group or a pool may have in flight."
@@ -187,7 +195,7 @@ def _changes(kind: str, flags: Mapping[str, str]) -> dict[str, Any]:
             fix = "add --where target" if in_target else takes
             raise PenstockError(f"{flag(key)} is not for a {kind}; {fix}")
         value = options.parse(flag(key), partial(qos.parse_limit, key), text)
-        changes["burst_ms" if key == "burst" else key] = value
+        changes[_KEYS_WITH_UNITS.get(key, key)] = value
     return changes
 
 
@@ -299,6 +307,8 @@ _COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
     "group": ("Group", str),
     "min_iops": ("Min IOPS", _count),
     "weight": ("Weight", _count),
+    "p99_us": ("p99", units.format_latency),
+    "promise": ("Promise", itemgetter("state")),
     "throttled_ios": ("Requests held", _count),
     "disks": ("Disks", _listed),
     "cpus": ("Cores", _listed),
@@ -313,7 +323,7 @@ def _print_limits(limits: Limits | None) -> None:
 
 
 def _tables(limits: Limits) -> Iterator[output.Table | str]:
-    """A table for each place, without the columns that are empty."""
+    """A table for each place, without the columns that are empty, and each broken promise."""
     tables = {
         "Disk": [(row["disk"] or f"bdev {row['bdev']}", row) for row in limits.disks],
         "Group": [(row["group"], row | {"group": None}) for row in limits.groups],
@@ -327,6 +337,9 @@ def _tables(limits: Limits) -> Iterator[output.Table | str]:
         if number:
             yield ""
         yield output.Table([{title: name} | _cells(row, keys) for name, row in rows], "", 1)
+    for name, row in tables["Disk"]:
+        for problem in health.of_promise(name, row):
+            yield from ("", f"{name} {problem.detail}; {problem.fix}.")
 
 
 def _cells(row: Row, keys: list[str]) -> Row:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from penstock.monitor import health
+from penstock.monitor import health, latency
 from penstock.monitor.readings import DiskReading, Reading
 from penstock.storage import qos
 from penstock.storage.pools import Pool
@@ -28,12 +28,19 @@ class DiskActivity:
     bytes_per_s: float
     read_latency_us: float | None
     write_latency_us: float | None
+    p50_us: float | None
+    p99_us: float | None
+    """Percentiles of reads and writes together. They are up to an eighth too high."""
+    latency_histogram: list[tuple[float, int]]
+    """The upper bound in µs and the requests of each bucket that has any."""
+    promise: str | None
+    """The state of its latency promise."""
     in_flight: int
     errors: int
     """The requests that have failed since the target started."""
     limits: dict[str, Any]
     throttled_percent: float
-    """The share of requests that a limit held back."""
+    """The share of requests that a limit or another disk's promise held back."""
     throttled_wait_us: float | None
     """The mean wait of a request that was held back."""
 
@@ -122,6 +129,7 @@ def _of_disk(old: DiskReading, new: DiskReading, interval_s: float, vm: str | No
     moved = new.read.bytes + new.write.bytes - old.read.bytes - old.write.bytes
     read_s = new.read.latency_s - old.read.latency_s
     write_s = new.write.latency_s - old.write.latency_s
+    histogram = new.read.histogram + new.write.histogram - old.read.histogram - old.write.histogram
     return DiskActivity(
         disk=new.disk.name,
         bdev=new.disk.bdev,
@@ -137,6 +145,10 @@ def _of_disk(old: DiskReading, new: DiskReading, interval_s: float, vm: str | No
         bytes_per_s=moved / interval_s,
         read_latency_us=1e6 * read_s / reads if reads else None,
         write_latency_us=1e6 * write_s / writes if writes else None,
+        p50_us=latency.percentile_us(histogram, 50),
+        p99_us=latency.percentile_us(histogram, 99),
+        latency_histogram=[(min(us, latency.LONGEST_US), n) for us, n in sorted(histogram.items())],
+        promise=new.limits["promise"] and new.limits["promise"]["state"],
         in_flight=new.in_flight,
         errors=new.errors,
         limits={key: new.limits[key] for key in qos.DISK_KEYS if new.limits.get(key)},

@@ -1,9 +1,9 @@
 """What is wrong in a target, and what to do about it, as `top` and `doctor` say it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from penstock.monitor.readings import Reading
 from penstock.storage.disks import Disk
@@ -20,6 +20,21 @@ _BRING_BACK = (
     "bring its device back, which the target notices within seconds; for one that was replaced, "
     "run `penstock {kind} accept-file {name}`"
 )
+# The cause and the fix, by the state of a promise.
+_BROKEN_PROMISES = {
+    "missed": (
+        "the other disks on its drive were not held back in time",
+        "if this lasts, promise a longer time or lower the other disks' minimums",
+    ),
+    "limited": (
+        "its own limit, its group's or its pool's delays its requests",
+        "raise that limit, or give the disk a minimum with --min-iops",
+    ),
+    "unkeepable": (
+        "its drive is too slow for its load even with the other disks held back",
+        "promise a longer time, lighten its load, or move it to a faster drive",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,7 @@ def problems(reading: Reading) -> list[Check]:
     found = [problem for drive in reading.drives for problem in _of_drive(drive)]
     found += [problem for pool in reading.pools for problem in _of_pool(pool)]
     found += [_fault("disk", each.disk) for each in reading.disks if each.disk.state != "up"]
+    found += [it for each in reading.disks for it in of_promise(each.disk.name, each.limits)]
     for job in reading.failed_cleanups:
         detail = f"of {job.disk or job.path or job.id} has failed: {job.error}"
         found.append(Check("clean-up", "warn", detail, "remove the cause; it is tried again"))
@@ -57,6 +73,13 @@ def healthy_drives(reading: Reading) -> Iterator[Check]:
             if log := drive.log:
                 detail += f"; {log.percentage_used}% worn, {log.temperature_celsius} °C"
             yield Check(f"drive {drive.name}", "ok", detail)
+
+
+def of_promise(disk: str, limits: Mapping[str, Any]) -> Iterator[Check]:
+    """The problem with a disk's latency promise, if any. `limits` is from `qos.of_disks`."""
+    if limits["promise"] and (state := limits["promise"]["state"]) in _BROKEN_PROMISES:
+        (cause, fix), p99 = _BROKEN_PROMISES[state], units.format_latency(limits["p99_us"])
+        yield Check(f"disk {disk}", "warn", f"misses its p99 of {p99}: {cause}", fix)
 
 
 def fault_of(faulty: Pool | Disk) -> str:

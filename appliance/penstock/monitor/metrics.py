@@ -13,8 +13,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from penstock.errors import PenstockError
-from penstock.monitor import readings
-from penstock.monitor.readings import DiskReading, Reading
+from penstock.monitor import latency, readings
+from penstock.monitor.readings import DiskReading, Reading, Traffic
 from penstock.storage import qos
 from penstock.storage.disks import Disk
 from penstock.storage.drive_health import WARNINGS, DriveHealth
@@ -23,6 +23,9 @@ from penstock.target import Target
 
 DEFAULT_PORT = 9747
 _LEVELS = ("ok", "warning", "critical", "full")
+_PROMISE_STATES = ("idle", "kept", "missed", "limited", "unkeepable")
+# From 31.25 µs to 16 s. The target's own buckets end at each of these.
+_BUCKET_BOUNDS_US = [1000 * 2.0**power for power in range(-5, 15)]
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +47,17 @@ class _Series:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = self.families.setdefault(name, kind(f"penstock_{name}", meaning))
             family.add_sample(f"penstock_{name}", self.labels, value)
+
+    def add_latencies(self, name: str, traffic: Traffic, meaning: str) -> None:
+        """Add the samples of a histogram in seconds."""
+        name, total = f"penstock_{name}", traffic.histogram.total()
+        family = self.families.setdefault(name, Metric(name, meaning, "histogram"))
+        for bound_us in _BUCKET_BOUNDS_US:
+            count = latency.count_within(traffic.histogram, bound_us)
+            family.add_sample(f"{name}_bucket", self.labels | {"le": str(bound_us / 1e6)}, count)
+        family.add_sample(f"{name}_bucket", self.labels | {"le": "+Inf"}, total)
+        family.add_sample(f"{name}_count", self.labels, total)
+        family.add_sample(f"{name}_sum", self.labels, traffic.latency_s)
 
 
 @dataclass(eq=False)
@@ -163,11 +177,26 @@ def _add_disk(series: _Series, reading: DiskReading) -> None:
     add("disk_minimum_iops", limits["min_iops"], "Requests a second guaranteed in its group.")
     add("disk_weight", limits["weight"], "The disk's share of its group.")
     _add_limits(series, "disk", limits)
+    if limits["promise"]:
+        _add_promise(series, limits["p99_us"], limits["promise"])
     for direction, traffic in (("read", reading.read), ("write", reading.write)):
-        add = series.about(direction=direction).add
+        one_way = series.about(direction=direction)
+        add = one_way.add
         add("disk_requests_total", traffic.ios, "Requests that succeeded.")
         add("disk_bytes_total", traffic.bytes, "Bytes moved by requests that succeeded.")
         add("disk_latency_seconds_total", traffic.latency_s, "Requests' total time in the target.")
+        one_way.add_latencies("disk_request_duration_seconds", traffic, "Time in the target.")
+
+
+def _add_promise(series: _Series, p99_us: int, promise: Mapping[str, Any]) -> None:
+    add = series.add
+    add("disk_promise_seconds", p99_us / 1e6, "The latency promised for 99% of its requests.")
+    add("disk_promise_requests_total", promise["requests"], "Requests under the promise.")
+    add("disk_promise_late_requests_total", promise["late_requests"], "Those that took longer.")
+    add("disk_promise_others_depth", promise["others_depth"], "Requests that others may have out.")
+    for state in _PROMISE_STATES:
+        add = series.about(state=state).add
+        add("disk_promise_state", state == promise["state"], "1 for the promise's present state.")
 
 
 def _add_state(series: _Series, kind: str, subject: Pool | Disk) -> None:

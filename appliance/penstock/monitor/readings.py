@@ -3,9 +3,11 @@
 Only queries are sent, so watching changes nothing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from penstock.monitor import latency
+from penstock.monitor.latency import Histogram
 from penstock.storage import disks, drive_health, jobs, pools, qos
 from penstock.storage.disks import Disk
 from penstock.storage.drive_health import DriveHealth
@@ -21,6 +23,7 @@ class Traffic:
     ios: int
     bytes: int
     latency_s: float
+    histogram: Histogram = field(default_factory=Histogram)
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,8 @@ def take(target: Target) -> Reading:
         disks=[
             DiskReading(
                 disk,
-                Traffic(of["num_read_ops"], of["bytes_read"], of["read_latency_ticks"] / rate),
-                Traffic(of["num_write_ops"], of["bytes_written"], of["write_latency_ticks"] / rate),
+                _traffic(of, "read", of["bytes_read"], rate),
+                _traffic(of, "write", of["bytes_written"], rate),
                 errors=sum(of.get("io_error", {}).values()),
                 in_flight=sum(s["inflight_task_cnt"] for s in sessions.get(disk.controller, [])),
                 limits=own,
@@ -102,3 +105,9 @@ def take(target: Target) -> Reading:
         pending=pending,
         drives=drives,
     )
+
+
+def _traffic(iostat: dict[str, Any], kind: str, moved_bytes: int, tick_rate: int) -> Traffic:
+    ios, ticks = iostat[f"num_{kind}_ops"], iostat[f"{kind}_latency_ticks"]
+    histogram = latency.from_rpc(iostat.get(f"{kind}_latency_histogram", ()))
+    return Traffic(ios, moved_bytes, ticks / tick_rate, histogram)

@@ -1,5 +1,7 @@
 """The screen of `penstock top`. Names are shown as they are, never read as markup or escapes."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any
@@ -16,9 +18,17 @@ from penstock.util import units
 
 _MAX_SUMMARY_ROWS = 4
 _REACTOR_WIDTH = 46
-_NAME_COLUMNS = ("Disk", "State", "VM", "Path", "Group", "Limit", "Pool", "Level")
+# A histogram has a bar for each doubling. Each label of its title begins above its bar.
+_BAR_BOUNDS_US = [1000 * 2.0**power for power in range(-5, 7)]
+_HISTOGRAM = "31µs 1ms 16ms"
+_BARS = " ▁▂▃▄▅▆▇█"
+_PROMISE_STYLES = {"kept": "green", "idle": "dim"}
+_NAME_COLUMNS = ("Disk", "State", "VM", "Path", "Group", "Limit", "Promise", "Pool", "Level")
 # These are dropped, in this order, until a table fits the terminal.
-_OPTIONAL_COLUMNS = ("Queued", "Wait", "Path", "Group", "MiB/s", "Used", "W lat", "VM", "Warn/crit")
+_OPTIONAL_COLUMNS = (
+    *("Queued", "Wait", "Path", "Group", _HISTOGRAM, "MiB/s", "Used", "W lat", "R lat", "VM"),
+    "Warn/crit",
+)
 
 
 class Order(StrEnum):
@@ -95,6 +105,15 @@ def _latency(us: float | None) -> str:
     return "-" if us is None else units.format_latency(us)
 
 
+def _bars(histogram: Sequence[tuple[float, int]]) -> str:
+    """Any request at all gets a bar, so that the tail shows."""
+    counts = [0] * (len(_BAR_BOUNDS_US) + 1)
+    for bound_us, count in histogram:
+        counts[bisect_left(_BAR_BOUNDS_US, bound_us)] += count
+    tallest = max(counts)
+    return "".join(_BARS[math.ceil(8 * count / tallest)] for count in counts) if tallest else ""
+
+
 def limit_in_words(limits: Mapping[str, Any]) -> str:
     """A disk's, group's or pool's limits. A number without a unit is IOPS."""
     words = []
@@ -106,6 +125,8 @@ def limit_in_words(limits: Mapping[str, Any]) -> str:
             words.append(f"{way}{units.format_size(value)}/s")
         elif key.endswith("iops"):
             words.append(f"{'min ' if key == 'min_iops' else way}{value:,}")
+        elif key == "p99_us":
+            words.append(f"p99 {units.format_latency(value)}")
         elif key == "queue_depth" or (key == "weight" and value != 100):
             words.append(f"{key.removeprefix('queue_')} {value}")
     return ", ".join(words)
@@ -124,12 +145,15 @@ def _disk_row(disk: DiskActivity) -> dict[str, Text]:
         "MiB/s": _text(f"{disk.bytes_per_s / units.MIB:,.1f}"),
         "R lat": _text(_latency(disk.read_latency_us)),
         "W lat": _text(_latency(disk.write_latency_us)),
+        "p99": _text(_latency(disk.p99_us)),
+        _HISTOGRAM: _text(_bars(disk.latency_histogram), "cyan"),
         "Queued": _text(str(disk.in_flight)),
         "Throttled": _text(held, "yellow" if disk.throttled_percent else ""),
         "Wait": _text(_latency(disk.throttled_wait_us)),
         "Errors": _text(f"{disk.errors:,}" if disk.errors else "", "bold red"),
         "Group": _text(disk.limits.get("group", "")),
         "Limit": _text(limit_in_words(disk.limits)),
+        "Promise": _text(disk.promise or "", _PROMISE_STYLES.get(disk.promise or "", "yellow")),
     }
 
 
@@ -169,7 +193,8 @@ def _table(rows: Sequence[dict[str, Text]], width: int) -> Table:
             widths.pop(column, None)
     table = Table(box=None, header_style="bold reverse")
     for column in widths:
-        table.add_column(column, justify="left" if column in _NAME_COLUMNS else "right")
+        is_left = column in _NAME_COLUMNS or column == _HISTOGRAM
+        table.add_column(column, justify="left" if is_left else "right")
     for row in rows:
         table.add_row(*(row[column] for column in widths))
     return table

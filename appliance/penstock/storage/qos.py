@@ -1,6 +1,7 @@
 """Limits in the target, where no guest can lift them: on a disk, on a group, and on a pool.
 
 They nest, so a request must pass all three. The target is the only record of them.
+A disk may also have a latency promise, `p99_us`, for which its drive's other disks are held back.
 A pool's limit is listed as a group named `pool:NAME`.
 """
 
@@ -29,11 +30,17 @@ _RATES = {
     "write_bandwidth": "w_bytes_per_sec",
     "burst_ms": "burst_ms",
 }
-DISK_KEYS = _RATES | {"group": "group", "min_iops": "min_ios_per_sec", "weight": "weight"}
+DISK_KEYS = _RATES | {
+    "group": "group",
+    "min_iops": "min_ios_per_sec",
+    "weight": "weight",
+    "p99_us": "p99_us",
+}
 GROUP_KEYS = _RATES | {"queue_depth": "queue_depth"}
 
 _NO_LIMIT = ("0", "none", "max", "off", "unlimited")
 _MAX_CORES = 8192
+_PROMISES_US = range(10, 10_000_001)
 
 
 def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
@@ -42,7 +49,7 @@ def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
 
 
 def clear_disk(target: Target, disk: Disk) -> None:
-    """Lift a disk's own limits, and take it out of its group. Its pool's limit still holds."""
+    """Lift a disk's limits and promise, and take it out of its group. Its pool's limit stays."""
     set_disk(target, disk, dict.fromkeys(DISK_KEYS))
 
 
@@ -67,19 +74,31 @@ def set_pool(target: Target, pool: str, changes: Changes) -> None:
 
 
 def of_disks(target: Target, chosen: Sequence[Disk] | None = None) -> list[dict[str, Any]]:
-    """The limits of these disks, or of every bdev that has any. None is no limit."""
+    """The limits of these disks, or of every bdev that has any. None is no limit.
+
+    `promise` is None, or has the `state`, `requests`, `late_requests` and `others_depth` of one.
+    """
     entries = {entry["name"]: entry for entry in target.call("penstock_qos_get")["bdevs"]}
     if chosen is None:
         names = _disk_names(target)
-        wanted = [(names.get(bdev), bdev) for bdev in entries]
-    else:
-        wanted = [(disk.name, disk.bdev) for disk in chosen]
+        # A bdev that a promise may hold back is listed too, with only its counters.
+        limited = [bdev for bdev, it in entries.items() if any(map(it.get, DISK_KEYS.values()))]
+        return [_row(entries, names.get(bdev), bdev, bdev) for bdev in limited]
     return [
-        {"disk": name, "bdev": bdev}
-        | _values(entries.get(bdev, {}), DISK_KEYS)
-        | {key: entries.get(bdev, {}).get(key, 0) for key in ("throttled_ios", "throttled_us")}
-        for name, bdev in wanted
+        _row(entries, disk.name, disk.bdev, disk.share.bdev if disk.share else disk.bdev)
+        for disk in chosen
     ]
+
+
+def _row(entries: Mapping[str, Any], name: str | None, bdev: str, data_bdev: str) -> dict[str, Any]:
+    """A shared disk has its rates on the bdev that it serves, and its promise on `data_bdev`."""
+    own, of_data = entries.get(bdev, {}), entries.get(data_bdev, {})
+    return (
+        {"disk": name, "bdev": bdev}
+        | _values(own, DISK_KEYS)
+        | {key: own.get(key, 0) for key in ("throttled_ios", "throttled_us")}
+        | {key: of_data.get(key) or None for key in ("p99_us", "promise")}
+    )
 
 
 def of_groups(target: Target, chosen: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -154,6 +173,12 @@ def _milliseconds(value: object) -> int:
     return milliseconds
 
 
+def _promise_us(value: object) -> int:
+    if (p99_us := units.parse_latency(value)) and p99_us not in _PROMISES_US:
+        raise ValueError(f'{value!r} is not from 10us to 10s; write it like "500us" or "2ms"')
+    return p99_us
+
+
 def _cores(value: object) -> list[int]:
     cores: set[int] = set()
     for span in str(value).strip("[] ").split(","):
@@ -169,6 +194,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("bandwidth", "read_bandwidth", "write_bandwidth"), units.parse_bandwidth),
     **dict.fromkeys(("min_iops", "weight", "queue_depth"), units.parse_count),
     "burst": _milliseconds,
+    "p99": _promise_us,
     "group": lambda value: check_object_name(str(value)),
     "cpus": _cores,
     "cpu_limit": units.parse_percent,

@@ -2,7 +2,7 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -49,7 +49,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class LimitCase(ABC):
-    """What the three kinds of case below share. Each case has a target of its own."""
+    """What the cases about limits and promises share. Each case has a target of its own."""
 
     name: str
 
@@ -114,21 +114,14 @@ class UnreachedCase(LimitCase):
     load: Load = Load(poll=True)
 
     def measure(self, server: Server, folder: Path, context: Context) -> list[Figure]:
-        core = context.machine.generator_core
-        pairs, seconds = context.runs * PAIRS, context.seconds * SLICE
         bdevs = volumes.add_splits(server, DEVICES)
-        sockets = server.attach("blk", bdevs)
-        iops: dict[int, list[float]] = {0: [], 1 << 50: []}
-        for _, limit in interleaved(list(iops), pairs):
-            rates = dict.fromkeys(self.rates, limit)
+
+        def switch(is_on: bool) -> None:
+            rates = dict.fromkeys(self.rates, 1 << 50 if is_on else 0)
             for bdev in bdevs:
                 server.client.call("penstock_qos_set", name=bdev, **rates)
-            report = generator.run(self.load, sockets, core, seconds, seconds / 3)
-            iops[limit].append(report["total"]["iops"])
-        costs = [100 * (1 - limited / free) for free, limited in zip(*iops.values(), strict=True)]
-        low, high = median_interval(costs) or (min(costs), max(costs))
-        interval = Spread(statistics.median(costs), low, high)
-        return [Figure(self.name, "IOPS lost, with its 95% interval", interval, at_most=2)]
+
+        return [cost_of(self.name, switch, self.load, server.attach("blk", bdevs), context)]
 
 
 @dataclass(frozen=True)
@@ -174,6 +167,22 @@ class SharingCase(LimitCase):
             Figure(self.name, "The same with no minimum set", Spread.of(without)),
             Figure(self.name, "Worst error against the weights", Spread.of(weighted), at_most=5),
         ]
+
+
+def cost_of(
+    case: str, switch: Callable[[bool], object], load: Load, sockets: list[Path], context: Context
+) -> Figure:
+    """The IOPS that a feature costs, from pairs of short runs with it switched off and on."""
+    core, seconds = context.machine.generator_core, context.seconds * SLICE
+    iops: dict[bool, list[float]] = {False: [], True: []}
+    for _, is_on in interleaved(list(iops), context.runs * PAIRS):
+        switch(is_on)
+        report = generator.run(load, sockets, core, seconds, seconds / 3)
+        iops[is_on].append(report["total"]["iops"])
+    costs = [100 * (1 - on / off) for off, on in zip(*iops.values(), strict=True)]
+    low, high = median_interval(costs) or (min(costs), max(costs))
+    interval = Spread(statistics.median(costs), low, high)
+    return Figure(case, "IOPS lost, with its 95% interval", interval, at_most=2)
 
 
 def _error_percent(got: float, wanted: float) -> float:

@@ -11,6 +11,15 @@ use std::sync::Arc;
 /// The right to write to shared storage. Dropping it gives the right back.
 pub type WriterLock = Box<dyn Any + Send + Sync>;
 
+/// Tells which bdevs compete for the same hardware.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DriveId {
+    /// What the bdev with this id stands for.
+    Bdev(u64),
+    /// The kernel's disk, or file system without a disk, that has this device number.
+    Kernel(u64),
+}
+
 pub trait Backend: Any + Send + Sync {
     /// SPDK's name for the kind.
     fn product_name(&self) -> &'static str;
@@ -40,6 +49,11 @@ pub trait Backend: Any + Send + Sync {
     /// one, and then locks and reservations of ranges do not reach that base.
     fn range_on_base(&self, _base: usize, range_bytes: Range<u64>) -> Option<Range<u64>> {
         Some(range_bytes)
+    }
+
+    /// The drive that it is on, if other bdevs may be on it too.
+    fn drive(&self) -> Option<DriveId> {
+        self.bases().first().map(|base| base.drive())
     }
 
     /// The cores of the device's NUMA node.

@@ -5,10 +5,11 @@
 //! the slow path: first through the [`Throttle`], and then through the [`Pause`].
 
 use crate::inbox::Inbox;
+use crate::limits::{Rules, Scope};
 use crate::quiesce::{Pause, Quiescer, RouteWatch};
 use crate::stats::{Meter, Run};
 use crate::throttle::Throttle;
-use crate::{Bdev, Error, Io, IoList, Op, Route, Status, generation, limits};
+use crate::{Bdev, Error, Io, IoList, Op, Route, Status, generation};
 use qos::{Direction, Load};
 use reactor::{Ticks, Waker};
 use std::cell::{Cell, RefCell};
@@ -87,7 +88,7 @@ pub struct Channel {
     /// What had been pushed before the batch, if there is a throttle and the batch has nothing
     /// unusual.
     before_batch: Option<Load>,
-    is_exempt: bool,
+    scope: Scope,
     is_stopping: bool,
 }
 
@@ -118,7 +119,7 @@ impl Channel {
             throttle: None,
             pause: None,
             before_batch: None,
-            is_exempt: false,
+            scope: Scope::All,
             is_stopping: false,
         })
     }
@@ -132,7 +133,14 @@ impl Channel {
 
     /// Leaves its requests out of the limits, for the target's own work.
     pub(crate) fn exempt(mut self) -> Self {
-        self.is_exempt = true;
+        self.scope = Scope::Nothing;
+        self
+    }
+
+    /// Leaves its requests out of latency promises. It is for child requests that limits apply to,
+    /// which must not wait for a place at a drive that their own parents hold.
+    pub fn outside_promises(mut self) -> Self {
+        self.scope = Scope::LimitsOnly;
         self
     }
 
@@ -288,12 +296,12 @@ impl Channel {
     /// the old one held.
     fn renew_throttle(&mut self, always: bool) -> IoList {
         let bdev = self.shared.meter.bdev();
-        let charges = if self.is_exempt { Vec::new() } else { limits::charges(bdev) };
-        let old = self.throttle.take_if(|throttle| always || !throttle.has_charges(&charges));
+        let rules = Rules::of(bdev, self.scope);
+        let old = self.throttle.take_if(|throttle| always || !throttle.follows(&rules));
         let held = old.map(|throttle| throttle.into_held()).unwrap_or_default();
-        if self.throttle.is_none() && !charges.is_empty() {
+        if self.throttle.is_none() && !rules.is_empty() {
             let waker = self.shared.inbox.waker.clone();
-            self.throttle = Some(Box::new(Throttle::new(charges, bdev.clone(), waker)));
+            self.throttle = Some(Box::new(Throttle::new(rules, bdev.clone(), waker)));
         }
         held
     }
@@ -326,7 +334,7 @@ impl Channel {
     pub fn reap(&mut self, now: Ticks, mut finish: impl FnMut(Io)) {
         // First, since a device may complete them at once, and that wakes no poller that is awake.
         if self.shared.needs_slow_path.get() {
-            self.release(IoList::default(), None, now);
+            self.prepare_to_reap(now);
         }
         let (shared, mut run) = (&*self.shared, Run::EMPTY);
         for io in shared.inbox.take() {
@@ -336,6 +344,15 @@ impl Channel {
         shared.meter.count(run, now);
         if shared.needs_slow_path.get() {
             self.settle(now);
+        }
+    }
+
+    /// Starts the held requests that may start, and shows the completed ones to the throttle.
+    #[inline(never)]
+    fn prepare_to_reap(&mut self, now: Ticks) {
+        self.release(IoList::default(), None, now);
+        if let Some(throttle) = &mut self.throttle {
+            throttle.note_completions(&self.shared.inbox, now);
         }
     }
 

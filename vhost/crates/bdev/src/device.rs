@@ -1,10 +1,11 @@
 //! A block device as all threads see it, and the claims that keep its users apart: a bdev has
 //! one writer, or any number of readers.
 
+use crate::histogram::Histogram;
 use crate::limits::Limits;
 use crate::quiesce::Quiescer;
 use crate::stats::{ChannelCounters, Stats};
-use crate::{Backend, Capabilities, DataLocation, Error, PhysicalBlock, Route, route};
+use crate::{Backend, Capabilities, DataLocation, DriveId, Error, PhysicalBlock, Route, route};
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -120,6 +121,10 @@ impl Bdev {
         stated.unwrap_or(PhysicalBlock::aligned(self.block_bytes))
     }
 
+    pub fn drive(&self) -> DriveId {
+        self.backend.drive().unwrap_or(DriveId::Bdev(self.id))
+    }
+
     pub fn numa_node(&self) -> Option<u32> {
         self.backend.numa_node()
     }
@@ -201,6 +206,11 @@ impl Bdev {
     /// Includes the requests to bdevs built on this one.
     pub fn stats(&self) -> Stats {
         self.counters().total()
+    }
+
+    /// The latencies of the successful reads, and of the writes, that [`Self::stats`] counts.
+    pub fn histograms(&self) -> [Histogram; 2] {
+        self.counters().histograms()
     }
 
     pub fn limits(&self) -> &Limits {

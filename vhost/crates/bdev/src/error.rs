@@ -69,6 +69,8 @@ pub enum LimitError {
          limit its pool"
     )]
     NothingToShare(String),
+    #[error("{bdev}: a p99 of {p99_us} us cannot be promised; give one from 10 us to 10 s")]
+    BadPromise { bdev: String, p99_us: u32 },
 }
 
 impl Error {

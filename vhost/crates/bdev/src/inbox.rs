@@ -55,6 +55,13 @@ impl Inbox {
     pub fn take(&self) -> IoList {
         self.done.take()
     }
+
+    /// Shows the completed requests to `look`, and keeps them.
+    pub fn peek(&self, look: impl FnOnce(&IoList)) {
+        let done = self.done.take();
+        look(&done);
+        self.done.set(done);
+    }
 }
 
 /// Counts requests from one sender until they complete. With it, a queue that passes requests on

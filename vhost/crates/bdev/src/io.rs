@@ -20,7 +20,7 @@ pub const MAX_SEGMENTS: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Op {
-    // `Channel::push` relies on these two coming first.
+    // `Channel::push` and the histograms rely on these two coming first.
     Read,
     Write,
     /// Makes every write that completed before it survive power loss.

@@ -3,6 +3,7 @@
 //! A change replaces a whole [`Budget`] and advances the [`generation`]. Each channel then builds
 //! a new throttle for itself, so no control thread touches a queue.
 
+use crate::promises::{self, Gate, PromiseKey, PromiseStatus, Registration};
 use crate::{Bdev, Error, LimitError, Registry, generation};
 use qos::{Limiter, Rate, Share, Spec};
 use reactor::clock;
@@ -36,7 +37,7 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    fn new(spec: Spec) -> Arc<Self> {
+    pub fn new(spec: Spec) -> Arc<Self> {
         let limiter = Mutex::new(Limiter::new(&spec, clock::rate()));
         Arc::new(Self { spec, limiter, in_flight: AtomicU64::new(0) })
     }
@@ -48,6 +49,8 @@ pub struct Policy {
     pub own: Spec,
     pub group: Option<String>,
     pub share: Share,
+    /// The latency that 99% of its reads and writes are promised. Zero means no promise.
+    pub p99_us: u32,
 }
 
 #[derive(Default)]
@@ -57,6 +60,7 @@ struct Applied {
     group: Option<Arc<Budget>>,
     /// What the volumes of a store on this bdev share.
     pool: Option<Group>,
+    promise: Option<Registration>,
 }
 
 /// The limits that apply to one bdev, and its counts of throttled requests.
@@ -77,6 +81,14 @@ impl Limits {
     pub fn pool(&self) -> Option<(Spec, u32)> {
         self.applied.lock().unwrap().pool.as_ref().map(|(spec, it)| (*spec, it.spec.depth))
     }
+
+    pub fn promise(&self) -> Option<PromiseStatus> {
+        self.applied.lock().unwrap().promise.as_ref().map(Registration::status)
+    }
+
+    pub(crate) fn promise_key(&self) -> Option<PromiseKey> {
+        self.applied.lock().unwrap().promise.as_ref().map(|it| it.0.clone())
+    }
 }
 
 /// One limit that a request has to pass, and the account that it is charged to.
@@ -96,14 +108,54 @@ impl PartialEq for Charge {
     }
 }
 
+/// Everything that a request to a bdev passes, in order.
+#[derive(Default)]
+pub(crate) struct Rules {
+    pub limits: Vec<Charge>,
+    pub promise: Option<PromiseKey>,
+    /// These come last, so that no request keeps a place at the drive while a limit delays it.
+    pub gates: Vec<(Charge, Arc<Gate>)>,
+}
+
+/// Which rules a channel is under.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    All,
+    LimitsOnly,
+    Nothing,
+}
+
+impl Rules {
+    pub fn of(bdev: &Bdev, scope: Scope) -> Self {
+        if scope == Scope::Nothing || SUSPENSIONS.load(Ordering::Relaxed) > 0 {
+            return Self::default();
+        }
+        let limits = charges(bdev);
+        if scope == Scope::LimitsOnly {
+            return Self { limits, ..Self::default() };
+        }
+        // The backlog of a group or a pool may wait at a gate, so minimums and weights hold there.
+        let mut shares = bdev.stack().map(|layer| layer.limits().policy().share);
+        let share = shares.find(|it| *it != Share::default()).unwrap_or_default();
+        let gates = promises::gates_before(bdev).into_iter().map(|gate| {
+            (Charge { budget: gate.budget.clone(), account: bdev.id(), share, is_own: false }, gate)
+        });
+        Self { limits, promise: promises::promise_of(bdev), gates: gates.collect() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.limits.is_empty() && self.promise.is_none() && self.gates.is_empty()
+    }
+}
+
 /// The limits that a request to a bdev passes, in order. A base's limits apply to everything that
 /// is built on it.
-pub(crate) fn charges(bdev: &Bdev) -> Vec<Charge> {
+fn charges(bdev: &Bdev) -> Vec<Charge> {
     let mut charges: Vec<Charge> = Vec::new();
     // For each base, by id: the id and share of the bdev that is built on it.
     let mut users = HashMap::new();
-    for layer in bdev.stack().take_while(|_| SUSPENSIONS.load(Ordering::Relaxed) == 0) {
-        let Applied { policy, own, group, pool } = &*layer.limits().applied.lock().unwrap();
+    for layer in bdev.stack() {
+        let Applied { policy, own, group, pool, .. } = &*layer.limits().applied.lock().unwrap();
         users.extend(layer.bases().iter().map(|base| (base.id(), (layer.id(), policy.share))));
         // Each volume pays for itself, with its own minimum and weight.
         if let (Some(&(account, share)), Some((_, budget))) = (users.get(&layer.id()), pool) {
@@ -292,6 +344,10 @@ impl Groups {
         if !(1..=Share::MAX_WEIGHT).contains(&weight) {
             return Err(LimitError::BadWeight { bdev: name.into(), weight: weight.into() }.into());
         }
+        let p99_us = policy.p99_us;
+        if p99_us > 0 && !promises::P99_US.contains(&p99_us) {
+            return Err(LimitError::BadPromise { bdev: name.into(), p99_us }.into());
+        }
         let pool = pool_of(bdev);
         if let Some((device, spec)) = &pool {
             let others = volumes(bdevs, device).into_iter().filter(|it| !Arc::ptr_eq(it, bdev));
@@ -318,6 +374,9 @@ impl Groups {
         let mut applied = bdev.limits().applied.lock().unwrap();
         if applied.policy.own != policy.own {
             applied.own = (!policy.own.rates.is_empty()).then(|| Budget::new(policy.own));
+        }
+        if applied.policy.p99_us != p99_us {
+            applied.promise = (p99_us > 0).then(|| Registration::new(bdev, p99_us));
         }
         (applied.policy, applied.group) = (policy, group);
         generation::advance();

@@ -1,5 +1,6 @@
 //! I/O statistics. Each channel counts on its own cache lines, and a reader adds them up.
 
+use crate::histogram::{Histogram, LiveHistogram};
 use crate::{Bdev, Io, Op, Status};
 use reactor::Ticks;
 use std::cell::Cell;
@@ -76,6 +77,14 @@ struct OpCounters {
 struct Counters {
     by_op: [OpCounters; Op::COUNT],
     errors: AtomicU64,
+    /// For reads and for writes.
+    histograms: [LiveHistogram; 2],
+}
+
+impl Counters {
+    fn add_histograms_to(&self, sums: &mut [Histogram; 2]) {
+        sums.iter_mut().zip(&self.histograms).for_each(|(sum, live)| sum.add(live));
+    }
 }
 
 /// What a bdev's statistics are made of: the counters of open channels, and the sum of closed ones.
@@ -83,11 +92,18 @@ struct Counters {
 pub(crate) struct ChannelCounters {
     open: Vec<Arc<Counters>>,
     closed: Stats,
+    closed_histograms: [Histogram; 2],
 }
 
 impl ChannelCounters {
     pub fn total(&self) -> Stats {
         self.open.iter().fold(self.closed, |sum, counters| sum.plus(counters))
+    }
+
+    pub fn histograms(&self) -> [Histogram; 2] {
+        let mut sums = self.closed_histograms.clone();
+        self.open.iter().for_each(|counters| counters.add_histograms_to(&mut sums));
+        sums
     }
 }
 
@@ -131,6 +147,7 @@ impl Meter {
             {
                 all.open.swap_remove(place);
                 all.closed = all.closed.plus(&self.counters);
+                self.counters.add_histograms_to(&mut all.closed_histograms);
             }
         }
     }
@@ -167,6 +184,9 @@ impl Meter {
             update(&counters.ticks, |sum| sum.wrapping_add(ticks.wrapping_mul(run.ops)));
             update(&counters.inverted_min_ticks, |min| min.max(!ticks));
             update(&counters.max_ticks, |max| max.max(ticks));
+            if let Some(histogram) = self.counters.histograms.get(run.op as usize) {
+                histogram.record(ticks, run.ops);
+            }
         }
     }
 }

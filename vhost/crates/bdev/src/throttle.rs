@@ -1,13 +1,15 @@
 //! A channel's side of its limits. A request that has to wait stays on its own reactor, and passes
-//! one stage for each limit. A flush passes them all at once, since it covers only what has
-//! completed.
+//! one stage for each limit, and then one for each gate of other disks' promises. A flush passes
+//! them all at once, since it covers only what has completed.
 
-use crate::limits::{Budget, Charge};
+use crate::inbox::Inbox;
+use crate::limits::{Budget, Charge, Rules};
+use crate::promises::{Gate, Probe};
 use crate::{Bdev, Io, IoList, Op};
-use qos::{Direction, Lease, Load, QueueId, Rate, Request, Wait};
+use qos::{Direction, Lease, Limiter, Load, QueueId, Rate, Request, Wait};
 use reactor::{Ticks, Waker, clock};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
 
 /// How often in a second a channel with held requests looks for a change of its limits.
 const CHECKS_PER_SECOND: u64 = 50;
@@ -51,9 +53,24 @@ impl Budget {
     }
 }
 
-/// One limit, as one channel sees it.
+/// The budget's limiter with the present depth of its gate, unless another reactor has it.
+#[inline]
+fn try_limiter<'a>(
+    budget: &'a Budget,
+    gate: Option<&Gate>,
+    now: Ticks,
+) -> Option<MutexGuard<'a, Limiter>> {
+    let mut limiter = budget.limiter.try_lock().ok()?;
+    if let Some(gate) = gate {
+        limiter.set_depth(gate.depth(now));
+    }
+    Some(limiter)
+}
+
+/// One limit or gate, as one channel sees it.
 struct Stage {
     charge: Charge,
+    gate: Option<Arc<Gate>>,
     bdev: Arc<Bdev>,
     queue_id: QueueId,
     lease: Lease,
@@ -68,13 +85,14 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(charge: Charge, bdev: Arc<Bdev>) -> Self {
+    fn new(charge: Charge, gate: Option<Arc<Gate>>, bdev: Arc<Bdev>) -> Self {
         let Charge { budget, account, share, .. } = &charge;
         let queue_id = budget.limiter.lock().unwrap().join(*account, *share);
         let lease = Lease::new(&budget.spec);
         let (held, not_before) = Default::default();
         Self {
             charge,
+            gate,
             bdev,
             queue_id,
             lease,
@@ -101,16 +119,16 @@ impl Stage {
     #[inline]
     fn admit_all(&mut self, batch: &IoList, load: Option<Load>, now: Ticks) -> bool {
         let load = load.unwrap_or_else(|| load_of(batch, &self.bdev));
-        let (budget, Ok(mut limiter)) =
-            (&*self.charge.budget, self.charge.budget.limiter.try_lock())
-        else {
-            return false;
-        };
+        let (budget, gate) = (&*self.charge.budget, self.gate.as_deref());
+        let Some(mut limiter) = try_limiter(budget, gate, now) else { return false };
         if !limiter.admit_all(&load, budget.in_flight.load(Relaxed), now) {
             return false;
         }
         limiter.renew(&mut self.lease, now);
         budget.count_in_flight(&mut self.counted, Rate::Ios.cost(&load) as isize);
+        if let Some(gate) = gate {
+            gate.note_start(now);
+        }
         true
     }
 
@@ -135,9 +153,8 @@ impl Stage {
         if !(is_ready(0) || is_ready(1) || is_stopping) {
             return passed;
         }
-        let (budget, Ok(mut limiter)) =
-            (&*self.charge.budget, self.charge.budget.limiter.try_lock())
-        else {
+        let (budget, gate) = (&*self.charge.budget, self.gate.as_deref());
+        let Some(mut limiter) = try_limiter(budget, gate, now) else {
             self.deadline = now;
             return passed;
         };
@@ -164,6 +181,9 @@ impl Stage {
             passed.append(oldest);
         }
         budget.count_in_flight(&mut self.counted, (before - self.held_count) as isize);
+        if let Some(gate) = gate.filter(|_| self.held_count < before) {
+            gate.note_start(now);
+        }
         passed
     }
 }
@@ -176,20 +196,29 @@ impl Drop for Stage {
 }
 
 pub(crate) struct Throttle {
+    /// The limits, and then the gates.
     stages: Vec<Stage>,
+    limit_count: usize,
+    probe: Option<Probe>,
     bdev: Arc<Bdev>,
     waker: Waker,
     check_period_ticks: Ticks,
 }
 
 impl Throttle {
-    pub fn new(charges: Vec<Charge>, bdev: Arc<Bdev>, waker: Waker) -> Self {
-        let stages = charges.into_iter().map(|charge| Stage::new(charge, bdev.clone())).collect();
-        Self { stages, bdev, waker, check_period_ticks: clock::rate() / CHECKS_PER_SECOND }
+    pub fn new(Rules { limits, promise, gates }: Rules, bdev: Arc<Bdev>, waker: Waker) -> Self {
+        let limit_count = limits.len();
+        let limits = limits.into_iter().map(|it| Stage::new(it, None, bdev.clone()));
+        let gates = gates.into_iter().map(|(it, gate)| Stage::new(it, Some(gate), bdev.clone()));
+        let (stages, probe) = (limits.chain(gates).collect(), promise.map(Probe::new));
+        let check_period_ticks = clock::rate() / CHECKS_PER_SECOND;
+        Self { stages, limit_count, probe, bdev, waker, check_period_ticks }
     }
 
-    pub fn has_charges(&self, charges: &[Charge]) -> bool {
+    pub fn follows(&self, rules: &Rules) -> bool {
+        let charges = rules.limits.iter().chain(rules.gates.iter().map(|(charge, _)| charge));
         self.stages.iter().map(|stage| &stage.charge).eq(charges)
+            && self.probe.as_ref().map(|probe| &probe.key) == rules.promise.as_ref()
     }
 
     /// Returns the held requests, beginning with those that had passed the most stages.
@@ -204,19 +233,29 @@ impl Throttle {
         self.stages.iter().map(|stage| stage.held_count).sum()
     }
 
-    /// Whether it holds requests, or has to hear of completions because a depth is limited.
+    /// Whether it holds requests, or has to hear of completions for a depth or a promise.
     pub fn needs_polling(&self) -> bool {
-        self.stages.iter().any(|stage| stage.held_count > 0 || stage.budget().spec.depth > 0)
+        self.probe.is_some()
+            || self.stages.iter().any(|stage| stage.held_count > 0 || stage.budget().spec.depth > 0)
     }
 
     /// Lets a batch pass without touching shared memory, if the leases cover it.
     #[inline]
     pub fn pay_from_leases(&mut self, load: &Load) -> bool {
-        let covered = self.stages.iter().all(|it| it.held_count == 0 && it.lease.covers(load));
+        let covered = self.probe.is_none()
+            && self.stages.iter().all(|it| it.held_count == 0 && it.lease.covers(load));
         if covered {
             self.stages.iter_mut().for_each(|stage| stage.lease.pay(load));
         }
         covered
+    }
+
+    /// Times the requests that are about to be reaped, if the bdev has a promise.
+    #[inline]
+    pub fn note_completions(&mut self, inbox: &Inbox, now: Ticks) {
+        if let Some(probe) = &mut self.probe {
+            inbox.peek(|done| probe.note_completions(done, now));
+        }
     }
 
     /// Returns the depth that completed requests took. The channel has `in_flight` requests, held
@@ -241,7 +280,7 @@ impl Throttle {
         now: Ticks,
     ) -> IoList {
         let mut may_have_waited = false;
-        for stage in &mut self.stages {
+        let mut pass_stage = |mut batch: IoList, stage: &mut Stage| {
             if stage.held_count > 0 || !batch.is_empty() && !stage.admit_all(&batch, load, now) {
                 (batch, load) = (stage.admit_some(batch, is_stopping, now), None);
                 may_have_waited = true;
@@ -249,7 +288,14 @@ impl Throttle {
                     self.waker.wake_at(stage.deadline.min(now + self.check_period_ticks));
                 }
             }
+            batch
+        };
+        let (limits, gates) = self.stages.split_at_mut(self.limit_count);
+        batch = limits.iter_mut().fold(batch, &mut pass_stage);
+        if let Some(probe) = &mut self.probe {
+            probe.note_starts(&batch, now);
         }
+        batch = gates.iter_mut().fold(batch, &mut pass_stage);
         if may_have_waited && !batch.is_empty() {
             self.count_waits(&batch, now);
         }

@@ -42,7 +42,8 @@ impl Splitter {
         waker: &Waker,
     ) -> Result<Self, Error> {
         let mut bases = vec![Channel::open(device, false, waker)?.uncounted()];
-        bases.extend(external.map(|bdev| Channel::open(bdev, true, waker)).transpose()?);
+        let external = external.map(|bdev| Channel::open(bdev, true, waker)).transpose()?;
+        bases.extend(external.map(Channel::outside_promises));
         Ok(Self {
             waiting: VecDeque::with_capacity(256),
             current: None,

@@ -5,7 +5,7 @@
 
 use crate::{Address, Controller, Identity, Namespace, QueuePair, State, TransportQueue};
 use bdev::{Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList};
-use bdev::{Op, PhysicalBlock, Route, Spec};
+use bdev::{DriveId, Op, PhysicalBlock, Route, Spec};
 use reactor::{CpuSet, EventFd, Poll, Poller, Ticks, Waker, Watch};
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
@@ -170,6 +170,10 @@ impl Backend for NamespaceBackend {
         let mut entry = describe(trid, self.controller.identity(), &self.namespace);
         entry["pci_address"] = self.address.to_string().into();
         json!({"nvme": [entry]})
+    }
+
+    fn drive(&self) -> Option<DriveId> {
+        Some(self.drive.drive())
     }
 
     fn zeroes_are_cheap(&self) -> bool {

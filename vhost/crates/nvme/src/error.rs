@@ -72,6 +72,8 @@ pub enum InvalidArgument {
     // The simulated controller.
     #[error("only a controller of trtype memory can do that")]
     NotSimulated,
+    #[error("it has no speed to change; attach it with a setting such as iops=100000")]
+    NoBoundOnSpeed,
     #[error("{item:?}: give a number from {low} to {high}")]
     NotInRange { item: String, low: u64, high: u64 },
     #[error("{item:?}: give a power of two from {low} to {high}")]

@@ -12,6 +12,8 @@ use crate::{Lease, Load, Rate, Share, Spec, Ticks};
 const MAX_RESOURCES: usize = Rate::ALL.len() + 1;
 /// An account may run ahead of the others by at most this much time at the rate.
 const LEAD_US: u64 = 250;
+/// Under a depth limit, it may run ahead by the depth divided by this.
+const LEADS_PER_DEPTH: u64 = 4;
 /// When accounts compete, a large request pays for its bytes in instalments, each worth this much
 /// time at the rate, so that other accounts get turns in between.
 const INSTALMENT_US: u64 = 10_000;
@@ -79,7 +81,7 @@ impl Limiter {
         });
         let depth = u64::from(spec.depth);
         let resources = rates
-            .chain((depth > 0).then_some((Capacity::Depth(depth), depth / 4)))
+            .chain((depth > 0).then_some((Capacity::Depth(depth), depth / LEADS_PER_DEPTH)))
             .map(|(capacity, lead_units)| Resource { capacity, lead_units, clock: 0 })
             .collect();
         let bandwidths = [Rate::Bytes, Rate::ReadBytes, Rate::WriteBytes].map(|it| spec.rates[it]);
@@ -130,6 +132,16 @@ impl Limiter {
             if let Capacity::Rate(_, bucket) = &mut resource.capacity {
                 bucket.is_paced = is_uneven;
             }
+        }
+    }
+
+    /// Changes the depth of a limiter that has one. Requests in flight beyond it just run out.
+    #[inline]
+    pub fn set_depth(&mut self, depth: u64) {
+        if let Some(Resource { capacity: Capacity::Depth(old), lead_units, .. }) =
+            self.resources.last_mut()
+        {
+            (*old, *lead_units) = (depth, depth / LEADS_PER_DEPTH);
         }
     }
 

@@ -3,7 +3,8 @@
 use super::BackingFile;
 use crate::offload::Offload;
 use bdev::{
-    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, PhysicalBlock, Route, WriterLock,
+    Backend, Bdev, Capabilities, DataLocation, DataPath, DriveId, Error, PhysicalBlock, Route,
+    WriterLock,
 };
 use serde_json::Value;
 use std::ops::Range;
@@ -71,6 +72,10 @@ impl<E: IoEngine> Backend for FileBackend<E> {
 
     fn physical_block(&self) -> Option<PhysicalBlock> {
         self.file().physical_block
+    }
+
+    fn drive(&self) -> Option<DriveId> {
+        self.file().drive.disk_number.map(DriveId::Kernel)
     }
 
     fn numa_node(&self) -> Option<u32> {

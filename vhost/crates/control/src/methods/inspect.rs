@@ -16,6 +16,7 @@ pub const METHODS: &[Method] = &[
     Method::query("bdev_get_iostat", get_iostat)
         .alias("get_bdevs_iostat")
         .unsupported(&["per_channel"]),
+    Method::action("penstock_bdev_set_histograms", set_histograms),
 ];
 
 /// The named bdevs, or all if none is named.
@@ -74,6 +75,12 @@ fn get_iostat(target: &Arc<Target>, params: Value) -> Reply {
     Ok(json!({"tick_rate": clock::rate(), "ticks": clock::now(), "bdevs": bdevs}))
 }
 
+fn set_histograms(_target: &Arc<Target>, params: Value) -> Reply {
+    params!(params => { enable: bool });
+    bdev::histogram::set_enabled(enable);
+    Ok(true.into())
+}
+
 fn iostat(bdev: &Bdev) -> Value {
     let stats = bdev.stats();
     let mut info = json!({"name": bdev.name()});
@@ -89,6 +96,9 @@ fn iostat(bdev: &Bdev) -> Value {
         info[format!("{kind}_latency_ticks")] = of.ticks.into();
         info[format!("max_{kind}_latency_ticks")] = of.max_ticks.into();
         info[format!("min_{kind}_latency_ticks")] = of.min_ticks.min(of.max_ticks).into();
+    }
+    for (kind, histogram) in ["read", "write"].into_iter().zip(bdev.histograms()) {
+        info[format!("{kind}_latency_histogram")] = json!(Vec::from_iter(histogram.buckets()));
     }
     info["num_flush_ops"] = stats.of(Op::Flush).ops.into();
     info["io_error"] = if stats.errors > 0 { json!({"failed": stats.errors}) } else { json!({}) };

@@ -1,4 +1,4 @@
-//! Methods for rate limits, and for the groups that share one.
+//! Methods for rate limits, for the groups that share one, and for latency promises.
 
 use super::saved_call;
 use crate::errors::{bdev_error, lvol_error, not_found};
@@ -7,6 +7,7 @@ use crate::resource::{Call, Resource, Subject, Timing};
 use crate::target::{Method, Reply, Target};
 use bdev::Bdev;
 use bdev::limits::{Policy, members, volumes};
+use bdev::promises::is_behind_gate;
 use qos::{Rate, Share, Spec};
 use reactor::clock;
 use rpc::Error;
@@ -123,10 +124,12 @@ fn set(target: &Arc<Target>, mut params: Value) -> Reply {
         group: Option<String>,
         min_ios_per_sec: Option<u64>,
         weight: Option<u32>,
+        p99_us: Option<u32>,
     });
     group.iter().filter(|it| !it.is_empty()).try_for_each(|it| check_group_exists(target, it))?;
     apply(target, &name, |policy| {
         amend(&mut policy.own, &rates, burst_ms);
+        policy.p99_us = p99_us.unwrap_or(policy.p99_us);
         match group {
             Some(group) if group.is_empty() => (policy.group, policy.share) = Default::default(),
             Some(group) => policy.group = Some(group),
@@ -201,18 +204,31 @@ fn describe_bdev(bdev: &Bdev) -> Option<Value> {
     info["group"] = policy.group.into();
     info["min_ios_per_sec"] = policy.share.min_ios_per_sec.into();
     info["weight"] = policy.share.weight.into();
+    info["p99_us"] = policy.p99_us.into();
+    Some(info)
+}
+
+/// A bdev's settings and counters. One without settings has counters if a promise can hold it back.
+fn describe_with_counters(bdev: &Bdev) -> Option<Value> {
+    let unset = || is_behind_gate(bdev).then(|| json!({"name": bdev.name()}));
+    let (mut info, limits) = (describe_bdev(bdev).or_else(unset)?, bdev.limits());
+    let seconds = limits.throttled_ticks.load(Relaxed) as f64 / clock::rate() as f64;
+    info["throttled_ios"] = limits.throttled_ios.load(Relaxed).into();
+    info["throttled_us"] = ((seconds * 1e6) as u64).into();
+    if let Some(status) = limits.promise() {
+        info["promise"] = json!({
+            "state": status.state.key(),
+            "requests": status.ios,
+            "late_requests": status.late_ios,
+            "others_depth": status.others_depth,
+        });
+    }
     Some(info)
 }
 
 fn get(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => {});
-    let bdevs = target.bdevs.list().into_iter().filter_map(|bdev| {
-        let (mut info, limits) = (describe_bdev(&bdev)?, bdev.limits());
-        let seconds = limits.throttled_ticks.load(Relaxed) as f64 / clock::rate() as f64;
-        info["throttled_ios"] = limits.throttled_ios.load(Relaxed).into();
-        info["throttled_us"] = ((seconds * 1e6) as u64).into();
-        Some(info)
-    });
+    let bdevs = target.bdevs.list().into_iter().filter_map(|bdev| describe_with_counters(&bdev));
     let groups = target.groups.list().into_iter().map(|(name, spec, depth)| {
         let mut info = describe(&name, &spec);
         info["queue_depth"] = depth.into();

@@ -37,6 +37,7 @@ struct NewDisk {
     readonly: bool,
     #[serde(default)]
     packed: bool,
+    cpumask: Option<String>,
     owner: Option<String>,
     pool: Option<String>,
     size_bytes: Option<u64>,
@@ -88,6 +89,7 @@ pub fn create(target: &Arc<Target>, params: Value) -> Reply {
         serial: new.serial.clone(),
         readonly: new.readonly,
         packed: new.packed,
+        cpumask: new.cpumask.clone(),
     };
     front.check()?;
     new.size_bytes.iter().try_for_each(|&size| volumes::check_size(&new.name, size))?;

@@ -124,8 +124,13 @@ pub fn set_limit(target: &Arc<Target>, mut params: Value) -> Reply {
     if binding.served.is_err() {
         return Err(diagnosis::refusal_while_down(target, &disk));
     }
+    // A shared disk is served over the network, but its promise belongs where its drive is.
+    let promise = params.as_object_mut().and_then(|it| it.remove("p99_us"));
     params["name"] = json!(disk.bdev);
     change.set_limit(params)?;
+    if let Some(p99_us) = promise {
+        change.set_limit(json!({"name": disk.data_bdev(), "p99_us": p99_us}))?;
+    }
     change.commit(|_| ()).map(|()| true.into())
 }
 

@@ -29,12 +29,14 @@ pub enum Bus {
     Scsi,
 }
 
-/// What a guest sees of a new disk.
+/// How a new disk is served.
 pub struct FrontEndOptions {
     pub bus: Bus,
     pub serial: Option<String>,
     pub readonly: bool,
     pub packed: bool,
+    /// The reactors that may serve it.
+    pub cpumask: Option<String>,
 }
 
 impl FrontEndOptions {
@@ -140,14 +142,15 @@ pub fn serve(change: &mut Change<'_>, disk: &Disk, front: FrontEndOptions) -> Re
     // The undo record for its socket may not be saved yet.
     change.save()?;
     let Disk { name, bdev, .. } = disk;
-    let FrontEndOptions { bus, serial, readonly, packed } = front;
+    let FrontEndOptions { bus, serial, readonly, packed, cpumask } = front;
     let serial = serial.unwrap_or_else(|| default_serial(name));
     let mut params = json!({"ctrlr": name, "serial": serial, "readonly": readonly});
     if bus == Bus::Blk {
         (params["dev_name"], params["packed_ring"]) = (json!(bdev), json!(packed));
+        params["cpumask"] = json!(cpumask);
         return create(change, "vhost_create_blk_controller", params);
     }
-    create(change, CREATE_SCSI, json!({"ctrlr": name, "packed_ring": packed}))?;
+    create(change, CREATE_SCSI, json!({"ctrlr": name, "packed_ring": packed, "cpumask": cpumask}))?;
     (params["bdev_name"], params["scsi_target_num"]) = (json!(bdev), json!(0));
     change.call(ADD_TARGET, params).map(drop)
 }

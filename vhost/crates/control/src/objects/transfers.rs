@@ -89,7 +89,7 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
         serial: Option<String>,
         #[serde(default)] readonly: bool,
     });
-    let front = FrontEndOptions { bus, serial, readonly, packed: false };
+    let front = FrontEndOptions { bus, serial, readonly, packed: false, cpumask: None };
     front.check()?;
     devices::lock_key_of(&path)?;
     jobs::start(target, "import", (name.clone(), path.clone()), move |target, progress| {

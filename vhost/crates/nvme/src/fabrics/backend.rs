@@ -4,7 +4,7 @@ use super::Remote;
 use crate::backend::{PRODUCT, describe, make};
 use crate::{Namespace, RemoteError, State};
 use bdev::{
-    Backend, Bdev, Capabilities, DataLocation, DataPath, Error, Op, PhysicalBlock, Route,
+    Backend, Bdev, Capabilities, DataLocation, DataPath, DriveId, Error, Op, PhysicalBlock, Route,
     SpaceWait, WriterLock,
 };
 use serde_json::{Value, json};
@@ -84,6 +84,10 @@ impl Backend for RemoteNamespaceBackend {
         let entries =
             paths.iter().map(|it| describe(it.endpoint.trid(subnqn), identity, &self.namespace));
         json!({"nvme": entries.collect::<Value>(), "mp_policy": "active_passive"})
+    }
+
+    fn drive(&self) -> Option<DriveId> {
+        Some(self.drive.drive())
     }
 
     fn zeroes_are_cheap(&self) -> bool {

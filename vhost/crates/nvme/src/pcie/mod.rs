@@ -90,7 +90,7 @@ impl Pcie {
 
     /// Injects a fault into a simulated controller.
     pub fn inject(&self, fault: Fault) -> Result<(), Error> {
-        self.simulated().map(|drive| drive.inject(fault))
+        self.simulated()?.inject(fault)
     }
 
     /// A simulated controller's counts of what it was asked to do.

@@ -76,6 +76,8 @@ pub struct Config {
     pub node: Option<u32>,
     /// How long each I/O command takes.
     pub latency_us: u64,
+    /// How many commands the whole drive does in a second. 0 stands for no bound.
+    pub iops: u64,
     pub version: Version,
     pub pci_id: PciId,
     /// The most I/O queue pairs that it grants.
@@ -116,6 +118,7 @@ impl Default for Config {
             core: None,
             node: None,
             latency_us: 0,
+            iops: 0,
             version: Version::V1_4,
             pci_id: PciId::default(),
             queues: MAX_QUEUES as u64,
@@ -182,6 +185,7 @@ impl Config {
             "core" => self.core = Some(within(0, 1023)? as usize),
             "node" => self.node = Some(within(0, 1023)? as u32),
             "latency_us" => self.latency_us = within(0, 1_000_000)?,
+            "iops" => self.iops = within(0, 10_000_000)?,
             "version" => self.version = choose(item, VERSION)?.1,
             "pci_id" => {
                 let id = value.split_once(':').and_then(|(it, device)| PciId::parse(it, device));
@@ -222,6 +226,7 @@ impl Config {
             ("core", self.core.map(|it| it.to_string()).unwrap_or_default()),
             ("node", self.node.map(|it| it.to_string()).unwrap_or_default()),
             ("latency_us", self.latency_us.to_string()),
+            ("iops", self.iops.to_string()),
             ("version", word_for(self.version, VERSION)),
             ("pci_id", self.pci_id.to_string()),
             ("queues", self.queues.to_string()),

@@ -10,12 +10,13 @@ mod health;
 mod media;
 mod profiles;
 mod registers;
+mod throughput;
 
 pub use config::Config;
 
 use super::controller_side::{ControllerSide, Ring};
 use super::function::{PciFunction, RegisterWrite};
-use crate::Error;
+use crate::{Error, InvalidArgument};
 use dma::iommu::View;
 use health::Condition;
 use media::{CommandCounts, Media};
@@ -29,6 +30,7 @@ use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
+use throughput::Throughput;
 
 const MAX_QUEUES: usize = 64;
 
@@ -63,6 +65,10 @@ pub enum Fault {
     Grow,
     /// Reports that its first namespace was deleted, and another made under the same ID.
     Recreate,
+    /// Halves its speed, if it has the setting `iops`.
+    SlowDown,
+    /// Doubles that speed.
+    SpeedUp,
 }
 
 #[derive(Default)]
@@ -81,6 +87,7 @@ pub struct SimulatedController {
     media: Media,
     /// `None` if it executes each command as it finds it.
     latency: Option<Ticks>,
+    throughput: Option<Throughput>,
     /// The locks are taken in the order of these three fields.
     registers: Mutex<Registers>,
     queues: [Mutex<Queue>; MAX_QUEUES + 1],
@@ -91,12 +98,13 @@ pub struct SimulatedController {
 
 impl SimulatedController {
     pub fn new(config: Config, name: &str) -> Result<Self, Error> {
-        let is_instant = config.latency_us == 0 && config.drop_every == 0;
+        let is_instant = config.latency_us == 0 && config.iops == 0 && config.drop_every == 0;
         Ok(Self {
             config,
             serial: name.into(),
             media: Media::new(config)?,
             latency: (!is_instant).then(|| clock::ticks(Duration::from_micros(config.latency_us))),
+            throughput: (config.iops > 0).then(|| Throughput::new(config.iops, config.block_bytes)),
             registers: Mutex::new(Registers::new(config)),
             queues: std::array::from_fn(|_| Mutex::default()),
             condition: Mutex::new(Condition::new()),
@@ -104,8 +112,11 @@ impl SimulatedController {
         })
     }
 
-    pub fn inject(&self, fault: Fault) {
+    pub fn inject(&self, fault: Fault) -> Result<(), Error> {
+        let throughput = || self.throughput.as_ref().ok_or(InvalidArgument::NoBoundOnSpeed);
         match fault {
+            Fault::SlowDown => throughput()?.multiply_speed(0.5),
+            Fault::SpeedUp => throughput()?.multiply_speed(2.0),
             Fault::Overheat => self.change_condition(Condition::overheat),
             Fault::WearOut => self.change_condition(Condition::wear_out),
             Fault::Grow => self.change_condition(|condition| {
@@ -125,6 +136,7 @@ impl SimulatedController {
             }
             _ => self.fault.store(fault as u8, Relaxed),
         }
+        Ok(())
     }
 
     fn change_condition(&self, change: impl FnOnce(&mut Condition)) {
@@ -151,6 +163,7 @@ impl SimulatedController {
             *queue = Queue { seen: queue.seen, ..Queue::default() };
         }
         self.condition.lock().unwrap().events = Default::default();
+        self.throughput.iter().for_each(Throughput::clear);
         self.media.lose_cache();
         if self.has(&[Fault::Stall, Fault::Crash, Fault::PowerLoss]) {
             self.fault.store(0, Relaxed);
@@ -225,7 +238,8 @@ impl SimulatedController {
         let now = clock::now();
         while let Some(command) = queue.rings.peek() {
             queue.rings.consume();
-            queue.delayed.push_back((now + latency, command));
+            let served = self.throughput.as_ref().map_or(now, |it| it.schedule(&command, now));
+            queue.delayed.push_back((served + latency, command));
         }
         let mut due =
             queue.delayed.iter().take(queue.rings.room()).take_while(|it| it.0 <= now).count();
