@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from penstock.baselines import common
 from penstock.errors import PenstockError
@@ -106,7 +107,7 @@ def _qmp(monitor: Path) -> Iterator[Callable[[str, Mapping[str, object]], None]]
 
     def execute(name: str, arguments: Mapping[str, object]) -> None:
         connection.sendall(json.dumps({"execute": name, "arguments": arguments, "id": 1}).encode())
-        reply = next((it for it in map(json.loads, lines) if "id" in it), {})
+        reply: Any = next((it for it in map(json.loads, lines) if "id" in it), {})
         if "return" not in reply:
             cause = reply.get("error", {}).get("desc", "it has ended")
             raise PenstockError(f"{PROGRAM} failed {name}: {cause}")

@@ -101,7 +101,7 @@ def serve(
         for member in members:
             bus, _, kind = member.stack.partition("/")
             both: dict[str, Any] = {"owner": state.tag, "cpumask": state.cpumask_for(member)}
-            options = both | {"bus": bus, "packed": spec.packed}
+            options: dict[str, Any] = both | {"bus": bus, "packed": spec.packed}
             if kind == "split":
                 disks.create_on_bdev(target, member.disk, parts.pop(0), **options)
             else:

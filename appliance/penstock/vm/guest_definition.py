@@ -69,6 +69,8 @@ class DomainSpec:
             words += ["systemd.unified_cgroup_hierarchy=0", "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"]
         if not self.cloud_init:
             words += [NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
+        if self.is_lean:
+            words.append(guest_image.FEW_WAKE_UPS)
         if self.is_lean and (khz := facts.tsc_khz()):
             # A guest that waits for a core calibrates its TSC wrongly, or falls back to a slow
             # emulated clock. Under TCG the TSC is the host's, so we pass the host's rate.
