@@ -134,7 +134,7 @@ def booted(monkeypatch):
         sizes.append(spec.vms)
         return nullcontext(spec.vms)
 
-    def fleet(vms, _emulator):
+    def fleet(vms, *_, **__):
         blanks = [Sample(vm=f"vm{n}", stack="blk/split") for n in range(vms)]
         made = mock.Mock(servers=blanks, blank_samples=blanks, target_cores=1, placements={})
         made.environment, made.stop_counting = results_of(0).environment, Counters

@@ -130,7 +130,7 @@ def test_stack_that_the_host_cannot_run_is_dropped_with_the_reason():
 def test_scale_fits_the_rest_around_what_was_set():
     small, _ = shrink(shipped("rate-limit", "fleet.vms=72"), ["fleet.vms"])
 
-    assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 5)
+    assert (small.fleet.vms, small.fleet.memory, small.limit.iops) == (72, 192 * MIB, 10)
     assert small.load.runtime * small.limit.iops >= 400
 
 
@@ -138,13 +138,13 @@ def test_scale_fits_the_rest_around_what_was_set():
     ("settings", "iops", "where"),
     [
         (["fleet.vms=4"], 100, "guest"),
-        (["fleet.vms=24"], 20, "guest"),
-        (["fleet.vms=48"], 10, "guest"),
-        (["fleet.vms=72"], 5, "target"),
+        (["fleet.vms=24"], 30, "guest"),
+        (["fleet.vms=72"], 10, "guest"),
+        (["fleet.vms=100"], 5, "target"),
         (["fleet.vms=200"], 2, "target"),
-        (["fleet.vms=72", "limit.iops=10"], 10, "guest"),
-        (["fleet.vms=72", "limit.where=guest"], 10, "guest"),
-        (["fleet.vms=72", "matrix.stack=blk/lvol,qsd/blk"], 10, "guest"),
+        (["fleet.vms=100", "limit.iops=10"], 10, "guest"),
+        (["fleet.vms=100", "limit.where=guest"], 10, "guest"),
+        (["fleet.vms=100", "matrix.stack=blk/lvol,qsd/blk"], 10, "guest"),
     ],
     ids=str,
 )

@@ -31,7 +31,7 @@ class Guests:
     def __init__(self):
         self.filled, self.rounds, self.corrupt = [], [], None
 
-    def boot(self, vms, _emulator):
+    def boot(self, vms, *_, **__):
         self.servers, self.limits = list(range(vms)), [None] * vms
         self.blank_samples = [sample(f"vm-{n}", 0) for n in self.servers]
         return self

@@ -14,6 +14,10 @@ from penstock.util import units
 # Towards a minimum, the target counts a request once for each 64 KiB.
 _REQUEST_BYTES = 64 * units.KIB
 _NO_RATE_APPLIES = "none of its rates applies to this load"
+_PROMISE_CAUSES = {
+    "unkeepable": ", which says that the drive cannot keep it",
+    "limited": ", because they waited for a limit",
+}
 
 
 def of_disks(plan: VhostPlan, case: GuestCase, together: Sequence[GuestCase]) -> Iterator[Check]:
@@ -152,7 +156,7 @@ def _check_promise(samples: Sequence[Sample], p99_us: int) -> Check:
     counts.sort(key=lambda each: -each[1].late_requests / each[1].requests)
     lines = [
         f"{vm}: {count.late_requests:,} of {count.requests:,} requests took longer in the target"
-        + (", which says that it cannot be kept" if count.state == "unkeepable" else "")
+        + _PROMISE_CAUSES.get(count.state, "")
         for vm, count in counts
     ]
     misses = sum(100 * count.late_requests > count.requests for _, count in counts)

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from penstock.fleets import limits
 from penstock.fleets.lifecycle import Fleet
+from penstock.host import facts
 from penstock.load import cpu_use, fio_jobs, fio_servers
 from penstock.results.models import CpuUse, Environment, PromiseCount, Sample
 from penstock.specs import GroupSpec, LimitSpec
@@ -61,15 +62,21 @@ class PromiseMeter:
 class LocalFleet:
     """Creating one starts the fio servers. `blank_samples` has an empty `Sample` for each."""
 
-    def __init__(self, fleet: Fleet, emulator: Path | None = None) -> None:
+    def __init__(
+        self, fleet: Fleet, emulator: Path | None = None, *, may_oversleep: bool = False
+    ) -> None:
         self._fleet, members = fleet, fleet.state.members
         self.environment = _environment(fleet, emulator)
         self.placements = {"": fleet.state.placement} if fleet.state.placement else {}
         """By host, where this one has no name."""
         self.scratch, self.target_cores = fleet.state.folder, len(fleet.state.target_cores)
         self.blank_samples = [Sample(vm=member.name, stack=member.stack) for member in members]
+        is_crowded = fio_servers.is_crowded(
+            fleet.state.accel, len(members), len(facts.usable_cores())
+        )
+        oversleep = may_oversleep and is_crowded
         self.servers = guests.in_parallel(
-            lambda pair: fio_servers.start_server(pair[0], pair[1].serial),
+            lambda pair: fio_servers.start_server(pair[0], pair[1].serial, oversleep=oversleep),
             list(zip(fleet.guests, members, strict=True)),
         )
         self._served_before: dict[str, int] = {}

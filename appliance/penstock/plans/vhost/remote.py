@@ -215,7 +215,8 @@ def _boot(session: Session, plan: VhostPlan, part: distributed_fleets.Placement)
     fleet = replace(part, setup=setup).bring_up(session, keep=False)
     try:
         session.progress("Starting the fio servers")
-        local = session.hold(LocalFleet(fleet, setup.fleet.emulator))
+        may_oversleep = fio_servers.may_oversleep(plan)
+        local = session.hold(LocalFleet(fleet, setup.fleet.emulator, may_oversleep=may_oversleep))
     except PenstockError:
         fleet.check_alive()  # If a guest or the target has ended, report that as the cause.
         raise

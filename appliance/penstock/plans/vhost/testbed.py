@@ -7,7 +7,7 @@ from typing import Any
 
 from penstock.fleets import lifecycle
 from penstock.fleets.layout import Setup
-from penstock.load import fio, fio_jobs
+from penstock.load import fio, fio_jobs, fio_servers
 from penstock.plans.protocol import Run, Testbed
 from penstock.plans.vhost import existing, overlap, preflight, remote, workloads
 from penstock.plans.vhost.local import Counters, LocalFleet
@@ -16,8 +16,6 @@ from penstock.plans.vhost.workloads import Part, Round
 from penstock.results.models import Environment, GuestCase, Sample
 from penstock.specs import LimitSpec, VhostPlan
 
-# An emulated guest's time goes by the request, so large requests make a fill cheap.
-_QUICK_FILL: fio_jobs.Options = {**fio_jobs.FILL, "bs": "1m", "iodepth": 4}
 _STEADY_FILL: fio_jobs.Options = {**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 8}
 _FIO_SLACK_S = 120
 # Guests that share cores take turns to start their jobs and to send their figures.
@@ -113,7 +111,8 @@ class FleetTestbed(Testbed[Step]):
             )
             fleet = self._teardown.enter_context(booting)
             self._progress("Starting the fio servers")
-            self._fleet = LocalFleet(fleet, setup.fleet.emulator)
+            may_oversleep = fio_servers.may_oversleep(plan)
+            self._fleet = LocalFleet(fleet, setup.fleet.emulator, may_oversleep=may_oversleep)
         self._setup, self._most_vms_so_far = setup, max(used, setup.fleet.vms)
         self._limits = [None] * len(self._fleet.servers)
         self._must_settle = plan.load.precondition == "steady"
@@ -127,7 +126,7 @@ class FleetTestbed(Testbed[Step]):
         servers = [each for guests, count in fills if count for each in self._fleet.servers[guests]]
         for number in range(1, most + 1):
             self._progress("Filling the disks" + (f", {number} of {most}" if most > 1 else ""))
-            self._write(servers, _STEADY_FILL if most > 1 else _QUICK_FILL)
+            self._write(servers, _STEADY_FILL if most > 1 else fio_jobs.QUICK_FILL)
 
     def _settle(self, setup: Setup) -> None:
         limit_s, method = self._plan.load.settle, self._run.results.method
