@@ -9,7 +9,8 @@ RELEASE := dd5b2cc
 
 .PHONY: build deb wheel deps packages images appliance demo lint format bench clean
 .PHONY: check test test-all test-slow test-tools test-appliance test-appliance-long test-fabrics
-.PHONY: deb-trixie test-stock-host test-spdk test-ceph test-release test-packages soak fuzz
+.PHONY: deb-trixie test-stock-host test-spdk test-ceph test-release test-packages
+.PHONY: test-full-size soak fuzz
 .NOTPARALLEL:
 
 build: deps
@@ -92,6 +93,9 @@ test-fabrics: build
 test-stock-host: deb deb-trixie
 	scripts/install-deps tests/stock_host/debian-packages.txt
 	$(VENV)/bin/pytest tests/stock_host $(PYTEST_ARGS)
+
+test-full-size: build
+	$(VENV)/bin/pytest -s -m full_size $(PYTEST_ARGS)
 
 test-spdk: build
 	SPDK_DIR='$(SPDK_DIR)' $(VENV)/bin/pytest -m spdk $(PYTEST_ARGS)

@@ -30,6 +30,7 @@ IMPLIED = [
     ("hugepage_pool", "root"),
     ("quiet", "optimised"),
     ("ceph", "slow"),
+    ("full_size", "slow"),
     ("install", "slow"),
     ("release", "slow"),
     ("spdk", "slow"),

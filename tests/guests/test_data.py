@@ -4,18 +4,15 @@ The guest is a fleet's, on real hugepages and on a target that the user runs.
 """
 
 import hashlib
-import os
 import re
-import subprocess
 import time
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from tests.framework.hugepages import hugepages_reserved
 
 from penstock.fleets import lifecycle
-from penstock.host import facts
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.storage import disks, files
 from penstock.target import running_target
@@ -28,26 +25,6 @@ from .lab import BUSES, DISK_BYTES
 pytestmark = pytest.mark.hugepage_pool
 
 SPEC = FleetSpec(stack="scsi/split", vcpus=2, disk_size=DISK_BYTES, memory_backing="hugepages")
-
-
-@contextmanager
-def hugepages_reserved(needed_bytes):
-    """Grow the pool if it is too small, and put its size back afterwards."""
-
-    def resize(pages):
-        sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
-        subprocess.run([*sudo, "/sbin/sysctl", "-q", f"vm.nr_hugepages={pages}"], check=True)
-
-    missing = (needed_bytes - facts.free_hugepage_bytes()) // facts.HUGEPAGE_BYTES
-    if missing <= 0:
-        yield
-        return
-    before = int(Path("/proc/sys/vm/nr_hugepages").read_text())
-    resize(before + missing)
-    try:
-        yield
-    finally:
-        resize(before)
 
 
 @pytest.fixture(scope="module")
