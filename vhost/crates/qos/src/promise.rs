@@ -7,11 +7,13 @@
 //! were on time to make up for the late ones, which also holds the percentile on an erratic drive.
 
 mod compliance;
+mod fallback;
 
 pub use compliance::PromiseState;
 
 use crate::Ticks;
 use compliance::{Compliance, Outcome};
+use fallback::{Fallback, Reach};
 
 /// The neighbours always keep this depth, so that they are never starved.
 const LEAST_DEPTH: u64 = 1;
@@ -33,12 +35,6 @@ const ROUND_REQUESTS: u64 = 32;
 const LEAST_ROUND_REQUESTS: u64 = 4;
 const ROUND_MS: u64 = 100;
 
-/// A promise is out of reach once this many requests were late with the neighbours at their least
-/// depth, and none was on time.
-const OUT_OF_REACH_REQUESTS: u64 = 32;
-/// How long it is until such a promise is tried again.
-const FALLBACK_MS: u64 = 10_000;
-
 /// One completed read or write of the promised disk.
 #[derive(Debug, Clone, Copy)]
 pub struct Sample {
@@ -59,15 +55,6 @@ struct Round {
     most_ahead: u64,
 }
 
-/// What stands in for a promise that is out of reach, because squeezing the neighbours for it would
-/// only waste the drive.
-#[derive(Clone, Copy)]
-struct Fallback {
-    /// Twice the latency that the disk had with the drive almost to itself.
-    bound_ticks: Ticks,
-    until: Ticks,
-}
-
 pub struct Promise {
     p99_ticks: Ticks,
     ticks_per_ms: Ticks,
@@ -79,9 +66,7 @@ pub struct Promise {
     credit: i64,
     last_late: Ticks,
     round: Round,
-    /// The requests that were late at the least depth since one was on time, and their total time.
-    late_alone: (u64, Ticks),
-    fallback: Option<Fallback>,
+    reach: Reach,
     compliance: Compliance,
 }
 
@@ -98,8 +83,7 @@ impl Promise {
             credit: 0,
             last_late: 0,
             round: Round::default(),
-            late_alone: (0, 0),
-            fallback: None,
+            reach: Reach::new(ticks_per_ms),
             compliance: Compliance::new(ticks_per_ms),
         }
     }
@@ -131,11 +115,18 @@ impl Promise {
 
     pub fn record(&mut self, sample: Sample, now: Ticks) {
         self.note_activity(now);
-        self.review_fallback(sample, now);
+        let late_ticks = Some(sample.drive_ticks).filter(|&ticks| ticks > self.p99_ticks);
+        let had_fallback = self.reach.fallback().is_some();
+        self.reach.record(late_ticks, sample.ahead <= LEAST_DEPTH, now);
+        let fallback = self.reach.fallback();
+        if fallback.is_some() && !had_fallback {
+            // The debt was not the neighbours' doing.
+            self.credit = 0;
+        }
         self.compliance.record(self.outcome(sample), now);
         if sample.drive_ticks <= self.bound_ticks() {
             self.note_timely(sample, now);
-        } else if sample.ahead > 0 {
+        } else if sample.ahead > 0 && fallback != Some(Fallback::Erratic) {
             self.note_late(sample, now);
         }
     }
@@ -145,31 +136,19 @@ impl Promise {
             Outcome::Timely
         } else if sample.drive_ticks <= self.p99_ticks {
             Outcome::LateByLimit
-        } else if sample.ahead <= LEAST_DEPTH || self.fallback.is_some() {
+        } else if sample.ahead <= LEAST_DEPTH || self.reach.fallback().is_some() {
             Outcome::LateAlone
         } else {
             Outcome::LateByNeighbours
         }
     }
 
-    fn review_fallback(&mut self, sample: Sample, now: Ticks) {
-        self.fallback.take_if(|fallback| now >= fallback.until);
-        if sample.drive_ticks <= self.p99_ticks {
-            (self.fallback, self.late_alone) = (None, (0, 0));
-        } else if sample.ahead <= LEAST_DEPTH {
-            let (count, ticks) = (self.late_alone.0 + 1, self.late_alone.1 + sample.drive_ticks);
-            self.late_alone = (count, ticks);
-            if count == OUT_OF_REACH_REQUESTS {
-                let until = now + FALLBACK_MS * self.ticks_per_ms;
-                self.fallback = Some(Fallback { bound_ticks: 2 * ticks / count, until });
-                (self.late_alone, self.credit) = ((0, 0), 0);
-            }
-        }
-    }
-
     /// The latency above which the neighbours are held back further.
     fn bound_ticks(&self) -> Ticks {
-        self.fallback.map_or(self.p99_ticks, |fallback| fallback.bound_ticks)
+        match self.reach.fallback() {
+            Some(Fallback::Slow { bound_ticks }) => bound_ticks,
+            _ => self.p99_ticks,
+        }
     }
 
     /// The depth that gives the aim, if a request with `ahead` others before it takes `ticks`.

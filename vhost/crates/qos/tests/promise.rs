@@ -37,6 +37,8 @@ struct World {
     /// For each request in flight, the chance in a million that a new one takes 5 ms more, as a
     /// read does that meets an erase.
     collisions_ppm: u64,
+    /// The same chance, whatever the load.
+    hiccups_ppm: u64,
     random: fastrand::Rng,
     events: BinaryHeap<Reverse<(Ticks, Event)>>,
     busy_until: Ticks,
@@ -62,6 +64,7 @@ impl World {
             drive_iops,
             base_latency: 80 * US,
             collisions_ppm: 0,
+            hiccups_ppm: 0,
             random: fastrand::Rng::with_seed(seed),
             events: BinaryHeap::from([Reverse((SECOND, Event::Arrival))]),
             busy_until: 0,
@@ -73,8 +76,8 @@ impl World {
     fn submit(&mut self, completion: Event) {
         let mean = SECOND / self.drive_iops;
         self.busy_until = self.busy_until.max(self.now) + self.random.u64(mean / 2..=mean * 3 / 2);
-        let collides =
-            self.random.u64(..1_000_000) < self.collisions_ppm * self.neighbours_in_flight;
+        let collides = self.random.u64(..1_000_000)
+            < self.hiccups_ppm + self.collisions_ppm * self.neighbours_in_flight;
         let end = self.busy_until + self.base_latency + if collides { 5 * MS } else { 0 };
         self.events.push(Reverse((end, completion)));
     }
@@ -206,6 +209,14 @@ fn promise_out_of_reach_is_reported_wastes_little_and_is_kept_once_it_can_be() {
     world.run(11 * SECOND);
     assert!(world.run(10 * SECOND).p99 <= MS);
     assert_eq!(world.state(), PromiseState::Kept);
+}
+
+#[test]
+fn delays_that_come_at_any_load_are_reported_and_waste_little() {
+    let mut world = World { hiccups_ppm: 30_000, ..World::new(3000, 20_000, 10) };
+    let got = world.run(12 * SECOND);
+    assert_eq!(world.state(), PromiseState::Unkeepable);
+    assert!(got.utilisation > 0.8, "{got:?}");
 }
 
 #[test]
