@@ -5,6 +5,7 @@
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use bdev::{Bdev, Io, IoList, Status};
 use clap::Args;
@@ -35,6 +36,21 @@ enum Location {
     Local(Address),
     Remote(Endpoint, Settings),
 }
+
+impl Location {
+    /// A busy target may need longer for a connection than the driver waits by default, since it
+    /// pins its memory for the first one over RDMA.
+    fn waiting_for(&self, timeout: Duration) -> Self {
+        let mut patient = self.clone();
+        if let Self::Remote(_, settings) = &mut patient {
+            settings.connect_timeout = timeout.clamp(settings.connect_timeout, MAX_CONNECT_TIMEOUT);
+        }
+        patient
+    }
+}
+
+/// The most that the driver takes.
+const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 
 fn parse_drive(text: &str) -> Result<Location, String> {
     let mut path = PathParams { trtype: "PCIe".into(), ..Default::default() };
@@ -148,8 +164,9 @@ fn run_on<D: Drive>(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, B
             Location::Local(address) => address.to_string(),
             Location::Remote(endpoint, _) => endpoint.to_string(),
         };
+        let patient = location.waiting_for(flags.common.load.timeout);
         let controller =
-            attach::<D>(&format!("Nvme{number}"), location, flags.common.queues.into());
+            attach::<D>(&format!("Nvme{number}"), &patient, flags.common.queues.into());
         controllers.push(controller.map_err(|error| format!("cannot attach {address}: {error}"))?);
         devices.extend(namespaces(flags, &tool, &controllers[number], location)?);
         Ok(())
