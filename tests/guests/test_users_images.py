@@ -56,6 +56,7 @@ def identity(file):
     return file.stat().st_ctime_ns, file.stat().st_size
 
 
+@pytest.mark.quiet
 def test_plan_holds_a_cloud_image_to_its_limit_and_never_changes_it(
     penstock, stand_in, tmp_path, leftovers
 ):

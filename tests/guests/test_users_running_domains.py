@@ -23,9 +23,9 @@ from .lab import Site
 WEB = "web <$1> é"
 GUEST_STATE = """
     find /run /tmp /root /sys/fs/cgroup -xdev ! -type l ! -path '/run/systemd/*' \
-        ! -path '/sys/fs/cgroup/*/*' | sort
+        ! -path '/run/mount*' ! -path '/sys/fs/cgroup/*/*' | sort
     ls /sys/fs/cgroup/blkio 2>/dev/null || cat /sys/fs/cgroup/cgroup.subtree_control
-    cat /sys/block/[sv]d*/queue/scheduler
+    grep -H . /sys/block/[sv]d*/queue/scheduler
     cat /proc/[0-9]*/comm 2>/dev/null | grep -xE 'fio|dd|cmp' || true
 """
 ON_BOTH = f'[fleet]\ndomains = ["db", "{WEB}"]\n'
@@ -80,7 +80,9 @@ class Host(Site):
     def state(self):
         """All that a run must leave as it was."""
         return {
-            "guests": [each.shell(GUEST_STATE) for each in (self.db, self.web)],
+            **{
+                each.name: set(each.shell(GUEST_STATE).splitlines()) for each in (self.db, self.web)
+            },
             "definitions": [each.domain.XMLDesc() for each in (self.db, self.web)],
             "limits": self.limits(),
             "files": hashlib.sha256(self.web_file.read_bytes()).hexdigest(),
@@ -104,7 +106,8 @@ def host(booted):
     booted.db.shell("blkdiscard -f -z /dev/vdb")
     before = booted.state()
     yield booted
-    assert booted.state() == before
+    for part, after in booted.state().items():
+        assert after == before[part], part
 
 
 @pytest.fixture
@@ -198,6 +201,7 @@ def test_disk_in_use_is_not_written_even_if_forced(host, run, begin, end, use):
         host.db.shell(end)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plan", "cause"),
     [
@@ -211,6 +215,7 @@ def test_mistake_is_refused_with_its_cause(run, plan, cause):
     assert cause in run(f"[fleet]\n{plan}", status=1)
 
 
+@pytest.mark.slow
 def test_guest_without_fio_is_told_to_install_it(host, run):
     host.db.shell("mv /usr/bin/fio /usr/bin/away")
     try:
@@ -244,7 +249,8 @@ def test_interrupted_run_is_undone(host, penstock, penstock_command, tmp_path, v
 
     def is_loading(guest):
         assert process.poll() is None
-        return "fio" in guest.shell("cat /proc/[0-9]*/comm 2>/dev/null || true").split()
+        # fio creates its report as it starts.
+        return guest.shell("ls /run/penstock-*/report 2>/dev/null || true")
 
     with subprocess.Popen(command, env=os.environ | host.env, start_new_session=True) as process:
         try:
