@@ -229,8 +229,9 @@ class Machine(Vm):
         if uefi:
             options.append(("-bios", UEFI))
         if self.seed.exists():
-            options.append(("-drive", f"if=virtio,format=raw,readonly=on,file={self.seed}"))
-        options += self._bridges()
+            options.append(("-drive", f"if=none,id=seed,format=raw,readonly=on,file={self.seed}"))
+            options.append(("-device", "virtio-blk-pci,drive=seed"))
+        options += self._bridges()  # A later device without a bus would land on one of these.
         for slot, drive in enumerate(self.drives, 1):
             name = drive.serial
             options += [

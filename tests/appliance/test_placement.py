@@ -19,6 +19,7 @@ NODES = {Drive(f"DRIVE{n}", ((32, 512),)): node for n, node in enumerate([1, 0, 
 CORES = {0: [{0, 1}, {2, 3}], 1: [{4, 5}, {6, 7}]}
 GUEST_PAGES = 96
 TIMEOUT_S = 3600
+URI = "qemu:///system"
 FOLDER = "/var/tmp/penstock-0/numa"
 
 PLAN = f"""
@@ -38,7 +39,7 @@ divide = true
 pattern = "randwrite"
 queue_depth = 2
 ramp = 0
-runtime = "5s"
+runtime = "20s"
 """
 
 
@@ -48,6 +49,8 @@ def machine(new_machine):
     machine.write_seed("penstock: {hugepages: 896MiB}\n")
     assert machine.boot(network=False) == []
     machine.sh(f"printf %s {shlex.quote(PLAN)} >/root/plan.toml")
+    # libvirt 9.0 can crash while it first probes QEMU, and is then started again.
+    machine.sh(" || ".join([f"virsh -c {URI} domcapabilities"] * 3))
     return machine
 
 
@@ -73,22 +76,12 @@ def test_drive_and_its_own_partition_are_refused(machine):
     machine.sh("delpart /dev/nvme0n1 1")
 
 
-def observe(machine, run):
-    """Wait until every guest uses its disk. Returns the fleet's record and its reactors."""
+def await_boot(machine, run):
+    def has_booted():
+        assert not machine.call("is_done", run), machine.call("read", "/root/log")
+        return "Starting the fio servers" in machine.sh("sleep 3; cat /root/log")
 
-    def all_served():
-        assert not machine.call("is_done", run), machine.call("finish", run)[1]
-        machine.sh("sleep 5")
-        state = json.loads(machine.call("read", f"{FOLDER}/fleet.json") or "{}")
-        if not state.get("libvirtd"):
-            return None
-        reactors = machine.call("rpc", "framework_get_reactors", {}, state["rpc_socket"])
-        served = {
-            it["name"].partition(".")[0] for r in reactors["reactors"] for it in r["lw_threads"]
-        }
-        return {it["disk"] for it in state["members"]} <= served and (state, reactors)
-
-    return wait_until(all_served, "the guests' disks", TIMEOUT_S)
+    wait_until(has_booted, "the guests", TIMEOUT_S)
 
 
 def test_plan_runs_with_each_guest_and_reactor_beside_its_drive(machine):
@@ -96,9 +89,11 @@ def test_plan_runs_with_each_guest_and_reactor_beside_its_drive(machine):
     for address in addresses:
         machine.call("nvme", "bind", address)
     command = f"penstock run /root/plan.toml -o /root/out --set target.nvme={','.join(addresses)}"
-    run = machine.call("start", "sh", command)
+    run = machine.call("start", "sh", f"{command} --connect {URI} >/root/log 2>&1")
 
-    state, target = observe(machine, run)
+    await_boot(machine, run)
+    state = json.loads(machine.call("read", f"{FOLDER}/fleet.json"))
+    target = machine.call("rpc", "framework_get_reactors", {}, state["rpc_socket"])
     guests = []
     for member in state["members"]:
         pid = machine.sh(f"grep -la 'guest=[n]{member['name'][1:]},' /proc/[0-9]*/cmdline || true")
@@ -108,8 +103,8 @@ def test_plan_runs_with_each_guest_and_reactor_beside_its_drive(machine):
         )
     pins = [cpus for name, cpus in machine.call("threads", target["pid"]) if "reactor" in name]
     pools = machine.call("rpc", "penstock_pool_list", {}, state["rpc_socket"])
-    status, output = machine.call("finish", run)
-    print(output, pins, *(threads for threads, _ in guests), sep="\n")
+    status, _ = machine.call("finish", run)
+    print(machine.call("read", "/root/log"))
 
     assert status == 0
     reactors = {

@@ -69,7 +69,8 @@ def up(
         "--setup auto|cloud-init|agent", "What configures each guest at boot. [default: auto]"
     ),
     boot_timeout: str | None = option(
-        "--boot-timeout TIME", "How long each guest may take to boot. [default: 5m]"
+        "--boot-timeout TIME",
+        "How long each guest may take to boot. [default: 5m, or 20m with --image]",
     ),
     cores: int | None = option("--cores N", "The number of the target's cores. [default: 1]"),
     target_cpuset: str | None = option("--target-cpuset CPUS", "Put the reactors on these CPUs."),

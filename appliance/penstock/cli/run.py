@@ -163,21 +163,21 @@ def _print_preview(plan: Plan, preview: Preview, scaled: list[str], described: P
         ]
         output.print_table(["Set-up", "Cases", "Time", "Memory", "Storage"], rows, figures_from=1)
         output.print_lines(*placement.as_text(placement.drawings(preview.placements)))
+        where: str | None
         if described:
             where, refusal = "", f"The host of {described} cannot run it."
         elif isinstance(plan, VhostPlan) and plan.hosts:
             where, refusal = " on each host", "The hosts cannot run it; --scale may help."
+        elif isinstance(plan, VhostPlan) and plan.fleet.domains:
+            where, refusal = None, "The domains cannot run it."
         else:
             available = facts.available_memory_bytes()
             available += sum(map(facts.free_hugepage_bytes, topology.PAGE_SIZES))
             where = f"; {size(available)} are available"
             refusal = "This host cannot run it; --scale may help."
-        output.print_lines(
-            "",
-            *preview.notes,
-            f"{units.plural(cases, 'case')} in about {time(seconds)}, with up to "
-            f"{size(memory_bytes)} of memory{where}.",
-        )
+        memory = "" if where is None else f", with up to {size(memory_bytes)} of memory{where}"
+        total = f"{units.plural(cases, 'case')} in about {time(seconds)}{memory}."
+        output.print_lines("", *preview.notes, total)
         if obstacles:
             output.print_lines("\n  ".join([refusal, *obstacles]))
     if obstacles:

@@ -35,7 +35,7 @@ def doctor(
         raise PenstockError("--describe changes nothing; run --fix by itself first")
     if describe:
         text = described_hosts.describe_this_host()
-        print_result(tomllib.loads(text), text)
+        print_result(tomllib.loads(text), *text.splitlines())
         return
     if hugepages is not None and not fix:
         raise PenstockError("--hugepages says how much --fix reserves; add --fix")

@@ -15,7 +15,7 @@ from penstock import baselines
 from penstock.errors import AlreadyExists, PenstockError
 from penstock.fleets import domains, drives, layout, placement, removal
 from penstock.fleets.removal import UserDataError
-from penstock.host import cgroups, facts, topology
+from penstock.host import affinity, cgroups, facts, topology
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.storage.drives import attaching
 from penstock.target import LOG_NAME, Target, start_target
@@ -130,7 +130,8 @@ def up(
             _start_libvirtd(state)
         connection = hypervisor.connect(state.uri)
         defined = domains.define(state, spec, connection, image, progress)
-        guests.boot(defined, timeout_s=spec.boot_timeout, progress=progress)
+        with affinity.kept(server_of(state)):
+            guests.boot(defined, timeout_s=spec.boot_timeout, progress=progress)
         _check_cgroup(defined[0], spec.cgroup)
         _confine(state, defined, target_spec.cpu_limit)
         if keep:

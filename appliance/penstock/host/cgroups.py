@@ -15,7 +15,7 @@ from typing import Self
 from pydantic import BaseModel, Field
 
 from penstock.errors import PenstockError
-from penstock.host import facts, topology
+from penstock.host import affinity, facts, topology
 from penstock.util import paths, processes
 from penstock.util.daemons import Daemon
 from penstock.util.progress import Progress, silent
@@ -110,7 +110,7 @@ class _Record(UndoRecord):
                     ((home if home.exists() else each.root) / "cgroup.procs").write_text(str(pid))
             _delete(each, group)
         for origin in self.origins:
-            _restore_affinity(origin)
+            affinity.restore(origin.process, origin.affinity)
         self.file.unlink(missing_ok=True)
 
 
@@ -182,7 +182,7 @@ def confine(
             for each in _hierarchies() if joining else ():
                 processes.run("cgclassify", "-g", each.spec(group), *map(str, joining))
             for origin in record.origins:
-                _restore_affinity(origin)
+                affinity.restore(origin.process, origin.affinity)
             if (
                 (shown := show(name)) is None
                 or not set(pids) <= set(shown.pids)
@@ -278,7 +278,6 @@ def _members(group: str) -> set[int]:
 def _origin(pid: int) -> _Origin:
     try:
         groups = {each.root: each.group_of(pid) for each in _hierarchies()}
-        threads = [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
     except (FileNotFoundError, ProcessLookupError) as error:
         raise PenstockError(f"there is no process {pid} to limit") from error
     for each in _hierarchies():
@@ -291,19 +290,7 @@ def _origin(pid: int) -> _Origin:
                 "systemd owns this target's cgroup; limit it with "
                 "`systemctl set-property penstockd AllowedCPUs=CORES CPUQuota=PERCENT%`"
             )
-    affinity = {}
-    for thread in threads:
-        with suppress(ProcessLookupError):
-            affinity[thread] = os.sched_getaffinity(thread)
-    return _Origin(process=Daemon.of(pid), groups=groups, affinity=affinity)
-
-
-def _restore_affinity(origin: _Origin) -> None:
-    # On older kernels, joining or changing a cpuset resets each thread's affinity.
-    for thread, cores in origin.affinity.items() if origin.process.is_running() else ():
-        if Path(f"/proc/{origin.process.pid}/task/{thread}").exists():
-            with suppress(OSError):  # The cpuset includes none of those cores.
-                os.sched_setaffinity(thread, cores)
+    return _Origin(process=Daemon.of(pid), groups=groups, affinity=affinity.of_threads(pid))
 
 
 def _create(group: str) -> None:

@@ -178,7 +178,8 @@ class FleetSpec(Spec):
         if isinstance(given, dict) and (domains := given.get("domains")):
             return {"vms": len(domains) if isinstance(domains, list | tuple) else 1, **given}
         if isinstance(given, dict) and given.get("image"):
-            return {"memory": units.GIB, **given}  # Distributions' images do not boot in much less.
+            # Distributions' images do not boot in much less memory, and take minutes if emulated.
+            return {"memory": units.GIB, "boot_timeout": 1200, **given}
         return given
 
     @model_validator(mode="after")

@@ -53,11 +53,13 @@ class VhostKind(Kind[VhostPlan, Step]):
             )
 
     def estimate(self, plan: VhostPlan) -> list[Cost]:
-        return existing.costs(plan) if plan.fleet.domains else estimates.costs(plan)
+        return estimates.costs(plan)
 
     def preview(self, plan: VhostPlan, options: RunOptions, host: HostSpec | None) -> Preview:
         if host:
             return preview.on_described_host(plan, host)
+        if plan.fleet.domains:
+            return existing.preview(plan, options)
         return replace(super().preview(plan, options, None), placements=preview.placements(plan))
 
     def obstacles(self, plan: VhostPlan, options: RunOptions) -> list[str]:
