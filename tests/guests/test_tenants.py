@@ -42,9 +42,12 @@ def test_noisy_neighbour_fails_with_its_minimum_taken_away(run, tmp_path):
     assert ": db: at least " in failed.get("name")
 
 
-def test_weights_are_swept_beside_a_promise(run, tmp_path):
+def test_weights_are_swept_beside_a_promise_and_only_a_blank_disk_is_filled(run, tmp_path):
+    users = bytes(9 << 20) + b"data without a signature".ljust(7 << 20, b"\0")
+    (drive := tmp_path / "drive.raw").write_bytes(bytes(16 << 20) + users)
     (tmp_path / "plan.toml").write_text("""
-        fleet = { stack = "blk/lvol", thin = true, disk_size = "16MiB", setup = "agent" }
+        target = { path = "drive.raw" }
+        fleet = { disk_size = "16MiB", setup = "agent" }
         load = { queue_depth = 16, runtime = 8 }
         matrix = { tenant = "gold", limit.weight = [100, 300], alone = false }
         group = [{ name = "drive", iops = 200, burst = "100ms" }]
@@ -59,3 +62,7 @@ def test_weights_are_swept_beside_a_promise(run, tmp_path):
     assert [case.iops for case in measured.cases] == pytest.approx([100, 100, 150, 50], rel=0.15)
     promises = [check for check in measured.checks if "promised p99" in check.name]
     assert [(check.judged, check.passed) for check in promises] == [(True, True)] * 2
+    after = drive.read_bytes()
+    assert [bytes(512) in after[: 16 << 20], after[16 << 20 :] == users] == [False, True]
+    assert measured.unfilled == ["plan-1"]
+    assert any("did not fill the disks of 1 VM" in each for each in measured.caveats())

@@ -146,6 +146,16 @@ def test_disks_that_are_read_are_filled_unless_the_plan_says_otherwise(settings,
     assert workloads.fills(plan) == list(zip([slice(0, 1), slice(1, 4)], fills, strict=True))
 
 
+def test_only_a_plan_that_reads_the_users_drive_by_default_spares_its_data(tmp_path):
+    (tmp_path / "drive").touch()
+    named = f"target.path={tmp_path}/drive"
+    plans = [[named], [], [named, "load.pattern=read,write"], [named, "load.precondition=true"]]
+
+    spares = [workloads.spares_data(shipped("demo", *settings)) for settings in plans]
+
+    assert spares == [True, False, False, False]
+
+
 def test_scale_keeps_the_tenants_proportions():
     small, changes = shrink(shipped("noisy-neighbour"))
 

@@ -193,7 +193,8 @@ def _of_guests(results: Results) -> dict[str, str]:
     plan = results.plan
     return {
         **({} if plan.fleet.domains else _of_fleet(results)),
-        "Load": _load(plan),
+        "Load": _load(plan, is_filled=not results.unfilled),
+        "Not filled, to keep their data": ", ".join(results.unfilled),
         "Limit": _limits(plan, plan.limits()) if not plan.tenant else "",
         **{
             f"Tenant {each.name}": f"{units.plural(each.vms, 'VM')}. "
@@ -220,7 +221,7 @@ def _of_fleet(results: Results) -> dict[str, str]:
     }
 
 
-def _load(plan: VhostPlan) -> str:
+def _load(plan: VhostPlan, *, is_filled: bool) -> str:
     load = plan.load
     jobs = dict.fromkeys(
         str(own.job_file or f"libaio, {'direct' if own.direct else 'buffered'}")
@@ -230,7 +231,7 @@ def _load(plan: VhostPlan) -> str:
         f"fio ran in each guest ({'; '.join(jobs)}), started in all at once: "
         f"{load.ramp} s of ramp, then {load.runtime} s measured."
     ]
-    if plan.target.backend != "null" and not plan.fleet.domains:
+    if is_filled and plan.target.backend != "null" and not plan.fleet.domains:
         sentences.append(_FILLING[load.precondition])
     if last_s := max(tenant.start for tenant in plan.tenants()):
         sentences.append(

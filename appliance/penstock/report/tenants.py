@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from penstock import points
@@ -41,20 +41,32 @@ class Meeting:
         """Chart all tenants in one, and then each against its run alone."""
         colours = dict(zip((case.tenant for case in self.shown), itertools.cycle(COLOURS)))
         drawn = [self._all_chart(colours)]
-        drawn += (_own_chart(case, colours[case.tenant], self._axis) for case in self.shown)
+        drawn += (
+            _own_chart(case, colours[case.tenant], self._axis, self._starts_s)
+            for case in self.shown
+        )
         drawn.append(self._latency_chart(colours))
         return [chart for chart in drawn if not chart.empty]
 
     @property
+    def _starts_s(self) -> set[int]:
+        return {case.start_s for case in self.shown}
+
+    @property
     def _axis(self) -> Axis:
-        ends = (at_s for case in self.shown for at_s, _ in _over_time(case.samples))
+        flows = (flow for case in self.shown for each in case.samples for flow in each.flows)
+        ends = (at_s for flow in flows for at_s, _ in flow.iops_over_time[-1:])
         return charts.time_axis(max(ends, default=1))
 
     def _all_chart(self, colours: dict[str | None, str]) -> Chart:
-        total = _over_time([sample for case in self.shown for sample in case.samples])
+        total = _over_time(
+            [sample for case in self.shown for sample in case.samples], self._starts_s
+        )
         series = [Series("all", total, _INK, "line")] if len(self.shown) > 1 else []
         series += (
-            Series(case.tenant, _over_time(case.samples), colours[case.tenant], "line")
+            Series(
+                case.tenant, _over_time(case.samples, self._starts_s), colours[case.tenant], "line"
+            )
             for case in self.shown
         )
         series += self._group_lines(total)
@@ -120,8 +132,8 @@ def _row(point: Point) -> dict[str, str]:
     }
 
 
-def _own_chart(case: GuestCase, colour: str, across: Axis) -> Chart:
-    together, limit = _over_time(case.samples), case.limit
+def _own_chart(case: GuestCase, colour: str, across: Axis, starts_s: Collection[int]) -> Chart:
+    together, limit = _over_time(case.samples, starts_s), case.limit
     series = [
         Series("alone", _over_time(case.alone or []), FAINT, "line"),
         Series("beside the others", together, colour, "line"),
@@ -134,16 +146,21 @@ def _own_chart(case: GuestCase, colour: str, across: Axis) -> Chart:
     return Chart(case.tenant or "", remark, series, across, Axis("IOPS of the tenant"))
 
 
-def _over_time(samples: Sequence[Sample]) -> list[Xy]:
-    """The sum of the guests' IOPS in each step that all of them logged."""
-    logs = [flow.iops_over_time for each in samples for flow in each.flows if flow.iops_over_time]
+def _over_time(samples: Sequence[Sample], starts_s: Collection[int] = ()) -> list[Xy]:
+    """The sum of the guests' IOPS in each step.
+
+    Guests do not start or stop in the same instant, so their logs do not add up in the step after
+    a late start, or in the last one. Those are left out, as they are of the figures.
+    """
     total = Counter[float]()
-    for log in logs:
-        total.update(dict(log))
-    # A guest's log can lack its last step, which would show as a dip in the sum.
-    ends = sorted({log[-1][0] for log in logs})
-    is_ragged = len(ends) == 2 and ends[1] - ends[0] <= min(total)
-    return sorted(item for item in total.items() if not is_ragged or item[0] <= ends[0])
+    for flow in (flow for sample in samples for flow in sample.flows):
+        total.update(dict(flow.iops_over_time))
+    step_s = min(total, default=0)
+    return [
+        (at_s, iops)
+        for at_s, iops in sorted(total.items())[:-1]
+        if not any(0 < start_s < at_s <= start_s + step_s for start_s in starts_s)
+    ]
 
 
 def _level(name: str, iops: float, along: Sequence[Xy], colour: str) -> Series:

@@ -375,6 +375,8 @@ class Results(BaseModel):
     capacity: list[Capacity] = []
     method: dict[str, str] = {}
     """Further lines for the report's Method section, by heading."""
+    unfilled: list[str] = []
+    """The VMs whose disks held data, and were not filled because the plan only reads."""
     placements: dict[str, Placement] = {}
     """Where each fleet ran, by its title."""
 
@@ -437,4 +439,10 @@ class Results(BaseModel):
         plan = self.plan
         if reads and not plan.load.precondition and plan.target.backend != "null":
             lines.append("The disks were not filled first, so reads may have reached no drive.")
+        if self.unfilled:
+            lines.append(
+                f"A plan that only reads overwrites no data, so it did not fill the disks of "
+                f"{units.plural(len(self.unfilled), 'VM')}. Reads of any unwritten blocks there "
+                "are too fast; load.precondition = true fills them."
+            )
         return list(dict.fromkeys(lines))

@@ -125,9 +125,11 @@ class LimitSpec(RatesSpec):
             self.min_iops and f"at least {self.min_iops:,} IOPS",
             self.weight and f"weight {self.weight:,}",
             self.p99 and f"p99 of {units.format_latency(self.p99)}",
-            self.group and f"group {self.group}",
         )
-        return ", ".join([*self._in_words(), *(each for each in shares if each)])
+        own = [*self._in_words(), *(each for each in shares if each)]
+        if self.group:
+            own.append(f"group {self.group}" if own else f"a share of group {self.group}")
+        return ", ".join(own)
 
 
 class LimitSweepSpec(Spec):

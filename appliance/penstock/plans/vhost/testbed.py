@@ -8,6 +8,7 @@ from typing import Any
 from penstock.fleets import lifecycle
 from penstock.fleets.layout import Setup
 from penstock.load import fio, fio_jobs, fio_servers
+from penstock.load.fio_loads import FioLoad
 from penstock.plans.protocol import Run, Testbed
 from penstock.plans.vhost import existing, overlap, preflight, remote, workloads
 from penstock.plans.vhost.local import Counters, LocalFleet
@@ -17,6 +18,8 @@ from penstock.results.models import Environment, GuestCase, Sample
 from penstock.specs import LimitSpec, VhostPlan
 
 _STEADY_FILL: fio_jobs.Options = {**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 8}
+_ALL_ZEROS: fio_jobs.Options = {"verify": "pattern", "verify_pattern": "0x00", "verify_fatal": 1}
+_FIND_DATA = FioLoad("", ({**fio_jobs.LIBAIO, **fio_jobs.QUICK_FILL, "rw": "read", **_ALL_ZEROS},))
 _FIO_SLACK_S = 120
 # Guests that share cores take turns to start their jobs and to send their figures.
 _FIO_SLACK_PER_VM_S = 5
@@ -123,10 +126,29 @@ class FleetTestbed(Testbed[Step]):
         """This comes before a fleet's first load, as a job may verify what an earlier one wrote."""
         fills = workloads.fills(self._plan)
         most = max(count for _, count in fills)
-        servers = [each for guests, count in fills if count for each in self._fleet.servers[guests]]
-        for number in range(1, most + 1):
+        every = range(len(self._fleet.servers))
+        chosen = [number for guests, count in fills if count for number in every[guests]]
+        kept = self._find_data(chosen) if workloads.spares_data(self._plan) else []
+        servers = [self._fleet.servers[number] for number in chosen if number not in kept]
+        for number in range(1, most + 1) if servers else ():
             self._progress("Filling the disks" + (f", {number} of {most}" if most > 1 else ""))
             self._write(servers, _STEADY_FILL if most > 1 else fio_jobs.QUICK_FILL)
+
+    def _find_data(self, guests: Sequence[int]) -> list[int]:
+        """The guests whose disks hold anything but zeros. A new volume never does."""
+        fleet, unfilled = self._fleet, self._run.results.unfilled
+        if not (splits := [n for n in guests if not fleet.blank_samples[n].stack.endswith("lvol")]):
+            return []
+        self._progress("Checking whether the disks are blank")
+        outcomes = fio.measure(
+            [fleet.servers[number] for number in splits],
+            [_FIND_DATA] * len(splits),
+            watch=fleet.check_alive,
+            scratch=fleet.scratch,
+        )
+        found = [number for number, it in zip(splits, outcomes, strict=True) if it.dropped]
+        unfilled += [vm for n in found if (vm := fleet.blank_samples[n].vm) not in unfilled]
+        return found
 
     def _settle(self, setup: Setup) -> None:
         limit_s, method = self._plan.load.settle, self._run.results.method

@@ -101,7 +101,7 @@ def expand(plan: VhostPlan) -> list[Load]:
     The tenants go through the lists of the plan's [load] in step, and through every combination of
     their own lists.
     """
-    tenants, found = plan.tenants(), dict[tuple[str, ...], Sequence[Part]]()
+    tenants, found = plan.tenants(), dict[tuple[str, ...], tuple[Part, ...]]()
     ends = list(itertools.accumulate(tenant.vms for tenant in plan.tenant))
     guests = [slice(*pair) for pair in itertools.pairwise([0, *ends])] or [slice(None)]
     for shared in _single_loads(plan.load):
@@ -127,6 +127,13 @@ def fills(plan: VhostPlan) -> list[tuple[slice, int]]:
         (part.guests, plan.load.fills(reads=keeps_data and part.tenant.name in readers))
         for part in loads[0].parts
     ]
+
+
+def spares_data(plan: VhostPlan) -> bool:
+    """Whether only blank disks may be filled, because the plan only reads the user's drives."""
+    is_users = any(not drive.startswith("memory:") for drive in plan.target.drives)
+    only_reads = plan.load.precondition == "auto" and not any(it.writes for it in expand(plan))
+    return is_users and only_reads
 
 
 def may_fill(plan: VhostPlan) -> bool:
