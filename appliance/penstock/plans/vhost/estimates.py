@@ -120,7 +120,9 @@ class _Timetable:
         fills, numbers = workloads.fills(self._plan), range(self._fleet.vms)
         size_bytes = self._fleet.disk_size * sum(len(numbers[who]) * times for who, times in fills)
         writing_s = size_bytes / self._speeds.bytes_per_s / self._fills_at_once
-        return max(times for _, times in fills) * self._job_s + writing_s
+        # The user's drives may be read first, to make sure that they are blank.
+        passes = 2 if workloads.spares_data(self._plan) else 1
+        return passes * (max(times for _, times in fills) * self._job_s + writing_s)
 
     def _round_s(self, turn: Round) -> float:
         if turn.runtime_s:
