@@ -167,7 +167,9 @@ class NvmfPlan(Plan):
             matrix.initiator,
             matrix.target,
         )
-        steps = dict.fromkeys(Step(*load, *run) for load, run in itertools.product(loads, runs))
+        steps = dict.fromkeys(
+            Step(rw, size, *run) for (rw, size), run in itertools.product(loads, runs)
+        )
         most = max(matrix.target_cores)
         return [step for step in steps if step.target != "kernel" or step.target_cores == most]
 
