@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from penstock.host import nvme, topology
+from penstock.host import affinity, nvme, topology
 from penstock.plans import described_hosts
+from penstock.util.daemons import Daemon
 from penstock.util.units import GIB, MIB
 
 CPUS, NODES = "sys/devices/system/cpu", "sys/devices/system/node"
@@ -141,3 +142,14 @@ def test_lists_of_cpus_are_written_as_they_are_read(text):
 def test_bad_list_of_cpus_is_refused(text):
     with pytest.raises(ValueError, match=r"write it like|too high"):
         topology.parse_list(text)
+
+
+def test_affinity_that_is_reset_during_a_block_is_given_back():
+    every = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(every)])
+    try:
+        with affinity.kept(Daemon.current()):
+            os.sched_setaffinity(0, every)
+        assert os.sched_getaffinity(0) == {max(every)}
+    finally:
+        os.sched_setaffinity(0, every)
