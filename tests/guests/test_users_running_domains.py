@@ -4,11 +4,14 @@ Neither guest has cgroup-tools or Python. "db" has cgroups v2 and a blank thin v
 cgroups v1, a mounted scsi disk with limits of its own, and a name that fio could not take.
 """
 
+import base64
 import hashlib
 import json
 import os
 import signal
+import struct
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
@@ -29,6 +32,8 @@ GUEST_STATE = """
     cat /proc/[0-9]*/comm 2>/dev/null | grep -xE 'fio|dd|cmp' || true
 """
 ON_BOTH = f'[fleet]\ndomains = ["db", "{WEB}"]\n'
+ON_DB = '[fleet]\ndomains = "db"\n'
+READS = "[load]\nramp = 0\nruntime = 1\n"
 WRITES = '[load]\npattern = "randwrite"\nramp = 0\nruntime = 1\n'
 
 
@@ -128,77 +133,138 @@ def run(penstock, host, tmp_path):
     return run
 
 
-@pytest.mark.quiet
-def test_read_test_fills_only_the_blank_disk_and_holds_both_to_a_cgroups_limit(host, run):
-    writes_before = host.target.call("bdev_get_iostat", name=disks.find(host.target, "blank").bdev)
+def test_read_test_fills_only_the_blank_disk_and_gives_its_space_back(host, run):
+    def written_bytes():
+        (counts,) = host.target.call("bdev_get_iostat", name=blank.bdev)["bdevs"]
+        return counts["bytes_written"]
 
-    results = run(f"{ON_BOTH}[limit]\niops = 50\ntolerance = 10\n[load]\nramp = 1\nruntime = 5")
+    blank = disks.find(host.target, "blank")
+    before = written_bytes()
+
+    results = run(ON_BOTH + READS)
 
     (case,) = results["cases"]
     assert [(it["vm"], it["stack"]) for it in case["samples"]] == [
         ("db", "blk/lvol"),
         (WEB, "scsi/file"),
     ]
-    for sample in case["samples"]:
-        assert sample["read"]["iops"] == pytest.approx(50, rel=0.1)
-        assert sample["target_ios"] >= sample["read"]["ios"]
-        assert sample["read"]["iops_over_time"]
-    after = host.target.call("bdev_get_iostat", name=disks.find(host.target, "blank").bdev)
-    assert (
-        after["bdevs"][0]["bytes_written"] - writes_before["bdevs"][0]["bytes_written"] >= 16 * MIB
-    )
+    assert all(it["target_ios"] >= it["read"]["ios"] > 0 for it in case["samples"])
+    assert written_bytes() - before >= 16 * MIB
     assert "mq-deadline scheduler. It was filled first" in results["report"]
     assert "not filled, because it is mounted on /mnt" in results["report"]
     assert "web <$1>" not in results["report"]
     assert host.db_checksum() == hashlib.md5(bytes(16 * MIB)).hexdigest()
+    assert disks.find(host.target, "blank").used_bytes == 0
 
 
-def test_data_without_a_signature_is_overwritten_only_by_a_forced_write_test(host, run):
+@pytest.mark.slow
+@pytest.mark.quiet
+def test_either_version_of_cgroups_holds_a_limit(run):
+    results = run(f"{ON_BOTH}[limit]\niops = 50\ntolerance = 10\n[load]\nramp = 2\nruntime = 10")
+
+    (case,) = results["cases"]
+    assert [it["read"]["iops"] for it in case["samples"]] == pytest.approx([50, 50], rel=0.1)
+    assert all(it["read"]["iops_over_time"] for it in case["samples"])
+
+
+@pytest.mark.slow
+def test_dry_run_says_which_disks_would_be_written(host, penstock, tmp_path):
+    (plan := tmp_path / "plan.toml").write_text(ON_BOTH)
+
+    said = penstock("run", plan, "--dry-run", env=host.env).stdout
+    refused = penstock(
+        "run", plan, "--dry-run", "--set", "load.pattern=write", status=1, env=host.env
+    ).stdout
+
+    assert "db/vdb (16 MiB) will be read in full, and written only if it is blank" in said
+    assert "/sda (16 MiB) will only be read, as it is mounted on /mnt" in said
+    assert "/sda is mounted on /mnt" in refused and "--scale" not in refused
+
+
+@pytest.mark.slow
+def test_blank_disk_that_could_fill_its_pool_is_left_unwritten(host, run):
+    free_bytes = pools.find(host.target, "tank").free_bytes
+    disks.create_in_pool(host.target, "other", "tank", free_bytes - 8 * MIB, thin=False)
+    try:
+        assert "db/vdb could use up the 8 MiB that pool tank" in run(ON_DB + WRITES, status=1)
+        assert "not filled, because it could use up" in run(ON_DB + READS)["report"]
+    finally:
+        disks.delete(host.target, "other")
+
+
+@pytest.fixture
+def rows(host):
+    """The checksum of db's disk, which has data in its middle and no signature."""
     host.db.shell("echo rows | dd of=/dev/vdb bs=1M seek=9 conv=fsync")
-    on_db, data = '[fleet]\ndomains = "db"\n', host.db_checksum()
+    return host.db_checksum()
 
-    assert "db/vdb holds data; only read, or pass --force" in run(on_db + WRITES, status=1)
-    read = run(f"{on_db}[load]\nramp = 0\nruntime = 1\nprecondition = true", "--force")
+
+def test_data_without_a_signature_stops_a_write_test(host, run, rows):
+    assert "db/vdb holds data; only read, or pass --force" in run(ON_DB + WRITES, status=1)
+    assert host.db_checksum() == rows
+
+
+@pytest.mark.slow
+def test_force_overwrites_data_only_in_a_write_test(host, run, rows):
+    read = run(f"{ON_DB}{READS}precondition = true", "--force")
     assert "not filled, because it holds data" in read["report"]
-    assert host.db_checksum() == data
+    assert host.db_checksum() == rows
 
-    assert run(on_db + WRITES, "--force")["cases"][0]["samples"][0]["write"]["ios"] > 0
-    assert host.db_checksum() != data
+    assert run(ON_DB + WRITES, "--force")["cases"][0]["samples"][0]["write"]["ios"] > 0
+    assert host.db_checksum() != rows
+
+
+def lvm_label():
+    """The second sector of a physical volume. See lib/label/label.h in LVM."""
+    body = struct.pack("<I8s32s", 32, b"LVM2 001", b"a" * 32).ljust(492, b"\0")
+    checksum = zlib.crc32(body, 0xF597A6CF ^ 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return base64.b64encode(struct.pack("<8sQI", b"LABELONE", 1, checksum) + body).decode()
+
+
+USES = {
+    "mounted on /mnt": ("mkfs.ext4 -q /dev/vdb; mount /dev/vdb /mnt", "umount /mnt"),
+    "used as swap": ("mkswap -q /dev/vdb; swapon /dev/vdb", "swapoff /dev/vdb"),
+    "open in process": ("sleep 999 </dev/vdb >/dev/null 2>&1 & echo $! >/pid", "kill $(cat /pid)"),
+    "mounted;": (
+        "mkfs.ext4 -q /dev/vdb; unshare -m sh -ec "
+        "'mount /dev/vdb /mnt; sleep 999 >/dev/null 2>&1 & echo $! >/pid'",
+        "nsenter -t $(cat /pid) -m umount /mnt; kill $(cat /pid)",
+    ),
+    "a part of md0": (
+        "modprobe md_mod; echo md0 >/sys/module/md_mod/parameters/new_array; cd /sys/block/md0/md; "
+        "echo none >metadata_version; cat /sys/block/vdb/dev >new_dev",
+        "echo clear >/sys/block/md0/md/array_state",
+    ),
+    "a part of LVM": (f"echo {lvm_label()} | base64 -d | dd of=/dev/vdb seek=1 conv=fsync", ":"),
+}
 
 
 @pytest.mark.parametrize(
-    ("begin", "end", "use"),
-    [
-        (
-            "mkfs.ext4 -q /dev/vdb; mount /dev/vdb /mnt",
-            "umount /mnt",
-            "mounted on /mnt",
-        ),
-        (
-            "mkswap -q /dev/vdb; swapon /dev/vdb",
-            "swapoff /dev/vdb",
-            "used as swap",
-        ),
-        (
-            "sleep 999 </dev/vdb >/dev/null 2>&1 & echo $! >/pid",
-            "kill $(cat /pid)",
-            "open in process",
-        ),
-        (
-            "mkfs.ext4 -q /dev/vdb; unshare -m sh -ec "
-            "'mount /dev/vdb /mnt; sleep 999 >/dev/null 2>&1 & echo $! >/pid'",
-            "kill $(cat /pid)",
-            "mounted;",
-        ),
-    ],
-    ids=["mounted", "swap", "open", "container"],
+    "use", [it if "/mnt" in it else pytest.param(it, marks=pytest.mark.slow) for it in USES]
 )
-def test_disk_in_use_is_not_written_even_if_forced(host, run, begin, end, use):
+def test_disk_in_use_is_not_written_even_if_forced(host, run, use):
+    begin, end = USES[use]
     host.db.shell(begin)
     try:
-        assert f"db/vdb is {use}" in run(f'[fleet]\ndomains = "db"\n{WRITES}', "--force", status=1)
+        assert f"db/vdb is {use}" in run(ON_DB + WRITES, "--force", status=1)
     finally:
         host.db.shell(end)
+
+
+@pytest.mark.slow
+def test_shareable_disk_is_not_written_even_if_forced(host, run):
+    file = host.home / "quorum.raw"
+    file.write_bytes(bytes(MIB))
+    os.chown(file, host.home.stat().st_uid, -1)
+    options = ("--mode", "shareable", "--serial", "quorum-of-the-first-cluster")
+    host.virsh("attach-disk", "db", file, "vdc", *options)
+    try:
+        wait_until(lambda: host.db.shell("ls /dev/vdc 2>/dev/null || true"), "vdc", 60)
+        refusal = run(f'[fleet]\ndomains = "db/vdc"\n{WRITES}', "--force", status=1)
+        assert "db/vdc may be shared" in refusal
+    finally:
+        host.virsh("detach-disk", "db", "vdc")
+        wait_until(lambda: "quorum" not in host.db.domain.XMLDesc(), "the unplugging", 60)
 
 
 @pytest.mark.slow
@@ -219,7 +285,7 @@ def test_mistake_is_refused_with_its_cause(run, plan, cause):
 def test_guest_without_fio_is_told_to_install_it(host, run):
     host.db.shell("mv /usr/bin/fio /usr/bin/away")
     try:
-        assert "db has no fio" in run('[fleet]\ndomains = "db"', status=1)
+        assert "db has no fio" in run(ON_DB, status=1)
     finally:
         host.db.shell("mv /usr/bin/away /usr/bin/fio")
 
@@ -241,7 +307,10 @@ limit = {{ group = "test", min_iops = 10 }}
 """
 
 
-@pytest.mark.parametrize("victims", ["ctrl-c", "run", "run and watchdog"])
+@pytest.mark.parametrize(
+    "victims",
+    ["run", *(pytest.param(it, marks=pytest.mark.slow) for it in ("ctrl-c", "run and watchdog"))],
+)
 def test_interrupted_run_is_undone(host, penstock, penstock_command, tmp_path, victims):
     (plan := tmp_path / "plan.toml").write_text(INTERRUPTED)
     own_limits, records = host.limits(), host.folder.parent

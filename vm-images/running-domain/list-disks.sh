@@ -28,6 +28,9 @@ uses_of() {
     for holder in "$1"/holders/*; do
         [ ! -e "$holder" ] || echo "a part of ${holder##*/}"
     done
+    # These have no holder while their volumes or their array are inactive.
+    kind=$(blkid -p -o value -s TYPE "/dev/$device" 2>/dev/null || true)
+    case $kind in *_member) echo "a part of LVM or RAID ($kind)" ;; esac
     ! grep -q "^/dev/$device " /proc/swaps 2>/dev/null || echo "used as swap"
     ! grep -qx "/dev/$device" /sys/block/loop*/loop/backing_file 2>/dev/null ||
         echo "behind a loop device"

@@ -1,11 +1,13 @@
 """Chooses the disk to test in each of the user's running domains, and whether it may be written.
 
-A disk that is in use is never written. One that holds data is written only by a load that needs
-to, and only if that is forced. Nothing here changes a guest or the target.
+A disk that is in use is never written. One that holds data, or could fill its pool, is written only
+by a load that needs to, and only if that is forced. Choosing changes no guest and no target.
 """
 
+import itertools
 import os
 import urllib.parse
+import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from pathlib import Path
 import libvirt
 
 from penstock.errors import NotFound, PenstockError
-from penstock.storage import disks
+from penstock.storage import disks, thin_space
 from penstock.storage.disks import Disk
 from penstock.target import Target, find_rpc_socket
 from penstock.util import units
@@ -28,6 +30,7 @@ from penstock.vm.running_domains import RunningDomain, System
 
 # udev opens a disk for a moment after each program that has written to it.
 _UDEV_S = 10
+_VIRTIO_SERIAL_LENGTH = 20
 
 
 class Need(Enum):
@@ -63,7 +66,7 @@ class ExistingMember:
         if self.disk.use:
             return f"is {self.disk.use}"
         if self.is_shared:
-            return "is shared with other guests or hosts"
+            return "may be shared with other guests or hosts"
         return "is read-only" if self.disk.is_read_only else None
 
     def check_still_unused(self) -> None:
@@ -121,10 +124,21 @@ def _find_one(
     ours = {each.serial: each for each in served if domains.uses_socket(definition, each.socket)}
     disk, is_guessed = choose_disk(name, found, wanted, [it for it in found if it.serial in ours])
     record = ours.get(disk.serial)
-    shareable = definition.iterfind("devices/disk[shareable]")
-    is_shared = disk.serial in {each.findtext("serial", "") for each in shareable}
-    is_shared |= record is not None and disks.is_shared(record)
+    is_shared = disks.is_shared(record) if record else may_be_shareable(definition, disk.serial)
     return ExistingMember(guest, system, disk, record, is_guessed, is_shared)
+
+
+def may_be_shareable(definition: ET.Element, serial: str) -> bool:
+    """Whether the guest's disk with this serial number may be a <shareable/> one of its domain.
+
+    A disk that is defined without a serial number may show any, as a LUN shows its own.
+    """
+    devices, length = definition.findall("devices/disk"), _VIRTIO_SERIAL_LENGTH
+    named = [
+        it for it in devices if serial and it.findtext("serial", "")[:length] == serial[:length]
+    ]
+    candidates = named or [it for it in devices if not it.findtext("serial")]
+    return any(each.find("shareable") is not None for each in candidates)
 
 
 def choose_disk(
@@ -150,6 +164,7 @@ def choose_disk(
 
 
 def decide_access(
+    target: Target,
     members: Sequence[ExistingMember],
     needs: Sequence[Need],
     *,
@@ -167,22 +182,26 @@ def decide_access(
         elif need is Need.WRITE and force and not member.is_guessed:
             decided[index] = Access(may_write=True)
         elif found := guest_disks.signature(member.guest, member.disk):
-            decided[index] = _holding_data(member, need, f"holds data ({found})")
+            decided[index] = _unless_forced(member, need, f"holds data ({found})")
     # A database on a raw disk may have no signature, so only reading it all shows a disk is blank.
     unknown = {index: each for index, each in enumerate(members) if index not in decided}
     if unknown and not quick:
         progress(f"Reading {units.plural(len(unknown), 'disk')} in full to look for data")
     pairs = [(each.guest, each.disk) for each in unknown.values()]
-    blank = guest_disks.are_blank(pairs, units.MIB if quick else 0)
-    for (index, member), is_blank in zip(unknown.items(), blank, strict=True):
-        if is_blank:
-            decided[index] = Access(may_write=True, was_blank=True)
+    are_blank = guest_disks.are_blank(pairs, units.MIB if quick else 0)
+    blank = list(itertools.compress(unknown.values(), are_blank))
+    shortages = thin_space.shortages(target, [each.served for each in blank if each.served])
+    for index, member in unknown.items():
+        if member not in blank:
+            decided[index] = _unless_forced(member, needs[index], "holds data")
+        elif space := member.served and shortages.get(member.served.name):
+            decided[index] = _unless_forced(member, needs[index], f"could use up {space}")
         else:
-            decided[index] = _holding_data(member, needs[index], "holds data")
+            decided[index] = Access(may_write=True, was_blank=True)
     return [decided[index] for index in range(len(members))]
 
 
-def _holding_data(member: ExistingMember, need: Need, why: str) -> Access:
+def _unless_forced(member: ExistingMember, need: Need, why: str) -> Access:
     naming = f'name it as "{member}" and ' if member.is_guessed else ""
     return _unwritten(member, need, why, f"only read, or {naming}pass --force to overwrite it")
 

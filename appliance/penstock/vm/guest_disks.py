@@ -71,4 +71,6 @@ def are_blank(disks: Sequence[tuple[RunningDomain, FoundDisk]], most_bytes: int 
 
 def make_blank(guest: RunningDomain, disk: FoundDisk) -> None:
     """Zero a disk by discarding it. This fails on a disk that could do so only by writing."""
-    guest.run("fallocate", "--punch-hole", "--length", str(disk.size_bytes), disk.path)
+    command = ("fallocate", "--punch-hole", "--length", str(disk.size_bytes), disk.path)
+    # After a time-out it would go on zeroing a disk that the user has got back.
+    guest.run(*command, timeout_s=math.inf)

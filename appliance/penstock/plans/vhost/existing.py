@@ -16,7 +16,7 @@ from penstock.fleets.existing_undo import ExistingRun, UsedDomain
 from penstock.load import cpu_use
 from penstock.load.fio import GuestFio
 from penstock.load.fio_agent import AgentFio, JobOwner
-from penstock.plans.protocol import Cost, Run, RunOptions, why_not
+from penstock.plans.protocol import Cost, Preview, Run, RunOptions, why_not
 from penstock.plans.scaler import Scaler
 from penstock.plans.vhost import matrix, workloads
 from penstock.plans.vhost.local import Counters, PromiseMeter
@@ -125,21 +125,36 @@ class ExistingFleet:
 
 def obstacles(plan: VhostPlan, options: RunOptions) -> list[str]:
     """List the first reason, if there is any, why the plan cannot run on its domains."""
+    return preview(plan, options).obstacles
 
-    def check() -> None:
+
+def preview(plan: VhostPlan, options: RunOptions) -> Preview:
+    """Say what would be done to each disk. One that starts with zeroes is taken to be blank."""
+    try:
         with closing(hypervisor.connect(options.uri)) as connection:
-            members = _find(plan, connection, secrets.token_hex(8))
-            existing.decide_access(members, _needs(plan), force=options.force, quick=True)
+            target = existing.users_target()
+            members = _find(plan, connection, target, secrets.token_hex(8))
+            access = existing.decide_access(
+                target, members, _needs(plan), force=options.force, quick=True
+            )
+            notes = list(map(_foretell, members, access))
+    except PenstockError as error:
+        return Preview(costs(plan), {}, [str(error)])
+    sizes = [each.disk.size_bytes for each in members]
+    return Preview(costs(plan, sizes, access), {}, [], notes)
 
-    return [why] if (why := why_not(check)) else []
 
-
-def costs(plan: VhostPlan) -> list[Cost]:
-    """The time of the loads. That of reading and filling blank disks is not known beforehand."""
+def costs(plan: VhostPlan, sizes: Sequence[int] = (), access: Sequence[Access] = ()) -> list[Cost]:
+    """The time of the loads, and of reading and filling disks of these sizes on a shared drive."""
     every = workloads.expand(plan)
-    speed = (plan.fleet.disk_size, _ASSUMED_IOPS, _ASSUMED_BYTES_PER_S)
+    speed = (max(sizes, default=plan.fleet.disk_size), _ASSUMED_IOPS, _ASSUMED_BYTES_PER_S)
     rounds = (each for load in every for each in load.rounds())
     seconds = sum(_ROUND_S + max(it.fio.expected_s(*speed) for it in each.parts) for each in rounds)
+    for size_bytes, may, fills in zip(sizes, access, _fills(plan), strict=False):
+        passes = may.was_blank + may.may_write * fills
+        seconds += passes * size_bytes / _ASSUMED_BYTES_PER_S
+    if plan.load.precondition == "steady" and any(load.writes for load in every):
+        seconds += plan.load.settle
     return [Cost(str(matrix.setups(plan)[0]), len(every), _SET_UP_S + seconds, 0, 0)]
 
 
@@ -156,7 +171,7 @@ def running(plan: VhostPlan, run: Run) -> Iterator[ExistingFleet]:
     with ExitStack() as stack:
         connection = stack.enter_context(closing(hypervisor.connect(run.options.uri)))
         run_id, target = secrets.token_hex(8), existing.users_target()
-        members = _find(plan, connection, run_id)
+        members = _find(plan, connection, target, run_id)
         used = [
             UsedDomain(
                 name=each.guest.name,
@@ -173,7 +188,7 @@ def running(plan: VhostPlan, run: Run) -> Iterator[ExistingFleet]:
         stack.enter_context(record.watched(run.progress))
         stack.callback(run.progress, "Putting the domains back as they were")
         access = existing.decide_access(
-            members, _needs(plan), force=run.options.force, progress=run.progress
+            target, members, _needs(plan), force=run.options.force, progress=run.progress
         )
         were_blank += [each for each, may in zip(members, access, strict=True) if may.was_blank]
         for member, may, fills in zip(members, access, _fills(plan), strict=True):
@@ -183,9 +198,10 @@ def running(plan: VhostPlan, run: Run) -> Iterator[ExistingFleet]:
         yield ExistingFleet(record, members, access)
 
 
-def _find(plan: VhostPlan, connection: libvirt.virConnect, run_id: str) -> list[ExistingMember]:
+def _find(
+    plan: VhostPlan, connection: libvirt.virConnect, target: Target, run_id: str
+) -> list[ExistingMember]:
     """Look the domains up, and refuse one that cannot take its limit."""
-    target = existing.users_target()
     members = existing.find(connection, target, plan.fleet.domains, run_id)
     for part in (part for load in workloads.expand(plan) for part in load.parts):
         where = part.limit.where if part.limit else None
@@ -222,6 +238,16 @@ def _make_blank_again(members: Sequence[ExistingMember], progress: Progress) -> 
     for member, why in zip(members, reasons, strict=True):
         if why:
             progress(f"The test's data stays on {member}: {why}")
+
+
+def _foretell(member: ExistingMember, access: Access) -> str:
+    disk = f"{member} ({units.format_size(member.disk.size_bytes)})"
+    if access.was_blank:
+        return f"{disk} will be read in full, and written only if it is blank."
+    if access.may_write:
+        return f"{disk} will be overwritten, whatever it holds."
+    why = f", as it {access.why_not_filled}" if access.why_not_filled else ""
+    return f"{disk} will only be read{why}."
 
 
 def _describe(member: ExistingMember, access: Access, fills: int, target: Target) -> str:
