@@ -180,7 +180,7 @@ def test_run_cut_short_twice_leaves_only_its_cases_and_then_resumes(
     plan.write_text(
         'name = "cut"\n[target]\npath = "drive.raw"\ncpu_limit = "80%"\n'
         '[fleet]\ndisk_size = "8M"\nsetup = "agent"\n'
-        "[load]\nramp = 0\nruntime = 4\nqueue_depth = [1, 2, 3]\n"
+        "[load]\nramp = 0\nruntime = 4\nqueue_depth = [1, 2, 3]\nprecondition = false\n"
     )
     arguments = ["run", plan, "--output", out, "--connect", users_libvirt.getURI()]
     users_domain = users_libvirt.lookupByName("cut-1").XMLDesc()

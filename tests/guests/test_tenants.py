@@ -42,17 +42,17 @@ def test_noisy_neighbour_fails_with_its_minimum_taken_away(run, tmp_path):
     assert ": db: at least " in failed.get("name")
 
 
-def test_weights_are_swept_beside_a_promise_and_only_a_blank_disk_is_filled(run, tmp_path):
-    users = bytes(9 << 20) + b"data without a signature".ljust(7 << 20, b"\0")
-    (drive := tmp_path / "drive.raw").write_bytes(bytes(16 << 20) + users)
+def test_weights_are_swept_and_zeros_beside_the_users_data_are_kept(run, tmp_path):
+    before = bytes(25 << 20) + b"data without a signature".ljust(7 << 20, b"\0")
+    (drive := tmp_path / "drive.raw").write_bytes(before)
     (tmp_path / "plan.toml").write_text("""
         target = { path = "drive.raw" }
         fleet = { disk_size = "16MiB", setup = "agent" }
         load = { queue_depth = 16, runtime = 8 }
-        matrix = { tenant = "gold", limit.weight = [100, 300], alone = false }
+        matrix = { tenant = "gold", limit.weight = [100, 300] }
         group = [{ name = "drive", iops = 200, burst = "100ms" }]
         tenant = [
-            { name = "gold", limit = { group = "drive", p99 = "5s" } },
+            { name = "gold", limit = { group = "drive" } },
             { name = "plain", limit = { group = "drive" } },
         ]
     """)
@@ -60,9 +60,22 @@ def test_weights_are_swept_beside_a_promise_and_only_a_blank_disk_is_filled(run,
     measured = run(tmp_path / "plan.toml")
 
     assert [case.iops for case in measured.cases] == pytest.approx([100, 100, 150, 50], rel=0.15)
-    promises = [check for check in measured.checks if "promised p99" in check.name]
-    assert [(check.judged, check.passed) for check in promises] == [(True, True)] * 2
-    after = drive.read_bytes()
-    assert [bytes(512) in after[: 16 << 20], after[16 << 20 :] == users] == [False, True]
-    assert measured.unfilled == ["plan-1"]
-    assert any("did not fill the disks of 1 VM" in each for each in measured.caveats())
+    assert [check.judged for check in measured.checks if "by weight" in check.name] == [True] * 2
+    assert drive.read_bytes() == before
+    assert any("did not fill the disks of 2 VMs" in each for each in measured.caveats())
+
+
+def test_promise_is_judged_on_a_blank_drive_that_is_filled_first(run, tmp_path):
+    (drive := tmp_path / "drive.raw").write_bytes(bytes(16 << 20))
+    (tmp_path / "plan.toml").write_text("""
+        target = { path = "drive.raw" }
+        fleet = { disk_size = "16MiB", setup = "agent" }
+        load = { runtime = 3 }
+        limit = { p99 = "5s" }
+    """)
+
+    measured = run(tmp_path / "plan.toml")
+
+    assert [check.judged for check in measured.checks if "promised p99" in check.name] == [True]
+    assert bytes(512) not in drive.read_bytes()
+    assert measured.caveats() == []

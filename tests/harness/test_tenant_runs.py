@@ -29,7 +29,7 @@ class Guests:
     start_counting = tick = check_alive = lambda *_: None
 
     def __init__(self):
-        self.filled, self.rounds, self.corrupt = [], [], None
+        self.filled, self.rounds, self.corrupt, self.with_data = [], [], None, []
 
     def boot(self, vms, *_, **__):
         self.servers, self.limits = list(range(vms)), [None] * vms
@@ -44,6 +44,9 @@ class Guests:
         self.filled += servers
 
     def measure(self, servers, loads, **_):
+        if "verify_pattern" in loads[0].jobs[0]:
+            written = self.with_data + self.filled
+            return [fio.Outcome(dropped="not zeros" if n in written else None) for n in servers]
         self.rounds.append({n: str(self.limits[n] or "") for n in servers})
         runtime_s = max(load.runtime_s for load in loads)
         jobs = {n: load.jobs[0] for n, load in zip(servers, loads, strict=True)}
@@ -99,6 +102,21 @@ def test_tenants_run_together_then_alone_and_then_without_their_rates(guests):
         ("batch", 10_000, 10_500),
     ]
     assert measured.failures() == []
+
+
+@pytest.mark.parametrize(
+    ("with_data", "filled", "unfilled"), [([], [0, 1, 2, 3], 0), ([0], [], 4), ([3], [0, 1], 4)]
+)
+def test_plan_that_only_reads_fills_no_split_beside_the_users_data(
+    guests, tmp_path, with_data, filled, unfilled
+):
+    (tmp_path / "drive").touch()
+    guests.with_data = with_data
+    settings = f"target.path={tmp_path}/drive", "fleet.stack=blk/split", "matrix.vms=2,4"
+
+    measured = measure(*settings, plan="demo")
+
+    assert (guests.filled, len(measured.unfilled)) == (filled, unfilled)
 
 
 def test_time_before_the_neighbour_starts_does_not_save_a_tenant(guests):
@@ -188,7 +206,9 @@ def test_limit_that_was_not_judged_and_reads_of_holes_are_shown(guests, penstock
         assert "Passed: 1 of 1 checks held." in text
         assert "Not judged: the limit of 5 write IOPS: none of its rates applies" in text
         assert "The disks were not filled first, so reads may" in text
-    assert len(ET.parse(tmp_path / "junit.xml").findall(".//testcase/skipped")) == 1
+    junit = ET.parse(tmp_path / "junit.xml").getroot()
+    assert len(junit.findall("testsuite[@skipped='1']/testcase/skipped")) == 1
+    assert junit.attrib.keys() == {"tests", "failures", "errors"}
 
 
 @pytest.mark.browser

@@ -14,6 +14,7 @@ from .test_plan_options import SERVER, shipped, shrink
 
 TWO = '[[tenant]]\nname = "a"\n[[tenant]]\nname = "b"\n'
 GROUP = '[[group]]\nname = "g"\niops = 100\n'
+MINIMUMS = GROUP + '[limit]\ngroup = "g"\nmin_iops = 40\n'
 
 
 @pytest.fixture
@@ -40,6 +41,10 @@ def titles(plan):
         (TWO + 'load.job_file = "no.fio"', ":5: tenant.b.load.job_file: "),
         (TWO + "limit = 5", ":5: tenant.b.limit: this is a table; write [tenant.limit]"),
         (TWO + "start = 16", ":5: tenant.b.start: the tenants need 5 s together"),
+        (TWO + "start = 3590\n[load]\nruntime = 3600", "the tenants need 120 s together"),
+        (TWO + "limit.iops = [1, 2]", ", or list several under [matrix.limit]"),
+        (MINIMUMS + "[matrix]\nvms_per_core = 2\ncores = [1, 2]", "minimums add up to 160"),
+        (MINIMUMS + "[capacity]\nmax_vms = 3", "minimums add up to 120"),
         (TWO + '[[tenant]]\nname = "a"', ":6: tenant.a.name: this name is taken"),
         (TWO + "[[tenant]]\nvms = 1", ":5: tenant.name: this key is required"),
         (TWO + "[limit]\niops = 5", ":5: limit: each tenant has its own"),
@@ -117,6 +122,15 @@ def test_tenant_has_its_own_job_file(load, tmp_path):
     assert list(workloads.jobs(plan)) == ["log of b"]
 
 
+def test_job_that_could_end_before_or_after_the_other_tenants_is_refused(load, tmp_path):
+    (tmp_path / "once.fio").write_text("[once]\nrw=write\nio_size=1m\n")
+    text = TWO + 'load.job_file = "once.fio"'
+
+    assert len(load(text, "tenant.a=").tenant) == 1
+    with pytest.raises(PenstockError, match=r":5: tenant\.b\.load\.job_file: job once ends when"):
+        load(text)
+
+
 def test_block_sizes_and_swept_limits_each_give_a_load_with_its_own_title():
     plan = shipped("demo", "load.block_size=4k,1m", "matrix.limit.iops=50,80")
 
@@ -180,15 +194,38 @@ def test_scale_keeps_the_steps_of_a_sweep():
     assert shrink(plan)[0].matrix.limit.iops == (10, 20, 50, 100)
 
 
-def judged(limits, iops, group=None, **tables):
+def test_scale_counts_a_bandwidth_in_the_tenants_own_requests(load):
+    text = TWO + 'limit = { bandwidth = "200MiB/s" }\nload.block_size = "1M"'
+
+    assert shrink(load(text))[0].tenant[1].limit.bandwidth == 100 << 20
+
+
+def test_scale_leaves_time_for_the_largest_requests():
+    settings = "limit.iops=", "limit.bandwidth=9M", "load.block_size=4k,64k", "load.runtime=5m"
+
+    small, _ = shrink(shipped("demo", *settings))
+
+    assert small.load.runtime * small.limit.bandwidth >= 350 * (64 << 10)
+
+
+def test_scale_lowers_a_minimum_in_a_group_that_has_no_rate(load):
+    small, _ = shrink(load(MINIMUMS, "group.g.iops=", "limit.min_iops=10k"))
+
+    assert small.limit.min_iops == 100
+
+
+def judged(limits, iops, group=None, *, alone=(0, 0), b=None, **tables):
     """Each check's name, with True, False or None for one that could not be judged."""
     tenants = [{"name": name, "limit": limit} for name, limit in zip("ab", limits, strict=True)]
+    tenants[1] |= b or {}
     groups = [] if group is None else [{"name": "g", **group}]
     plan = VhostPlan.model_validate({"tenant": tenants, "group": groups, **tables})
     cases = [
         case([sample("vm", it) if isinstance(it, int) else it], tenant=own.name, limit=own.limit)
         for own, it in zip(plan.tenant, iops, strict=True)
     ]
+    for each, own, by_itself in zip(cases, plan.tenant, alone, strict=True):
+        each.start_s, each.alone = own.start, [sample("vm", by_itself)] if by_itself else None
     checks = judge.check_together(plan, cases, "")
     found = {check.name: check.passed if check.judged else None for check in checks}
     return {name: it for name, it in found.items() if not (it and "every VM finished" in name)}
@@ -241,6 +278,35 @@ def test_burst_may_come_on_top_of_the_rate():
     limits = [{"iops": 100, "burst": "2s"}] * 2
 
     assert list(judged(limits, [114, 116], load={"runtime": 20}).values()) == [True, False]
+    assert list(judged(limits, [126, 124], b={"start": 10}).values()) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("more", "iops", "alone", "passed"),
+    [
+        ({}, [71, 29], [100, 100], True),
+        ({}, [69, 31], [100, 100], False),
+        ({}, [81, 19], [100, 100], False),
+        ({}, [30, 70], [35, 100], None),
+        ({}, [50, 50], [0, 0], None),
+        ({"min_iops": 40}, [60, 40], [100, 100], None),
+        ({"min_iops": 10}, [60, 40], [100, 100], False),
+    ],
+    ids=str,
+)
+def test_weights_are_judged_between_tenants_that_ask_for_their_shares(more, iops, alone, passed):
+    found = judged([IN_G | {"weight": 300}, IN_G | more], iops, {"iops": 100}, alone=alone)
+
+    assert [it for name, it in found.items() if "by weight" in name] == [passed]
+
+
+@pytest.mark.parametrize(("slow", "passed"), [(9, True), (11, False)])
+def test_quiet_time_before_a_late_tenant_does_not_hide_its_neighbours_p99(slow, passed):
+    early = sample("vm", 100, histogram={100_000: 50_000, 9_000_000: slow})
+
+    found = judged([None, None], [early, 5], b={"start": 10}, criteria={"p99": "3ms"})
+
+    assert found["a: p99 at most 3,000 µs"] == passed
 
 
 @pytest.mark.parametrize(("late", "kept"), [(10, True), (11, False)])
@@ -258,7 +324,12 @@ def test_what_a_load_cannot_test_is_not_judged_and_says_so():
     limits = [{"write_iops": 5}, IN_G | {"weight": 300, "p99": "1ms"}]
 
     assert judged(limits, [50, 50], {"queue_depth": 8}) == dict.fromkeys(
-        ["a: the limit of 5 write IOPS", "b: the promised p99 of 1 ms", "b: the weight", "group g"]
+        [
+            "a: the limit of 5 write IOPS",
+            "b: the promised p99 of 1 ms",
+            "group g: shares by weight",
+            "group g",
+        ]
     )
 
 
@@ -285,3 +356,20 @@ def test_rates_are_those_of_the_time_in_which_all_tenants_ran():
     overlap.keep_rates_of_overlap([early, late], 5)
 
     assert (early.iops, early.read.bytes_per_s, late.iops) == (100, 100 * 4096, 300)
+
+
+def test_short_job_beside_a_long_one_does_not_end_the_time_in_which_all_tenants_ran():
+    early = sample("early", 250, histogram={1: 2500}, series=[400] * 5 + [100] * 5)
+    early.trim = sample("", 2, histogram={1: 20}, series=[10, 10]).read
+
+    overlap.keep_rates_of_overlap([early], 5)
+
+    assert (early.read.iops, early.trim.iops) == (100, 0)
+
+
+def test_guest_that_a_late_tenant_starves_fails_the_run():
+    starved = sample("starved", 50, histogram={1: 500}, series=[100] * 5 + [0] * 5)
+
+    overlap.keep_rates_of_overlap([starved], 5)
+
+    assert judged([{"iops": 100}, None], [starved, 9]) == {"a: every VM finished": False}

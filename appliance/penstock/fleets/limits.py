@@ -15,15 +15,13 @@ from penstock.fleets import lifecycle
 from penstock.fleets.lifecycle import Fleet
 from penstock.host import cgroups
 from penstock.load.fio_servers import Server
-from penstock.specs import GroupSpec, LimitSpec, RatesSpec
+from penstock.specs import DEFAULT_WEIGHT, GroupSpec, LimitSpec, RatesSpec
 from penstock.storage import disks, qos
 from penstock.storage.disks import Disk
 from penstock.target import Target
 from penstock.vm import fleet_state, guest_limits
 from penstock.vm.fleet_state import FleetState, Member
 from penstock.vm.guests import Guest, in_parallel
-
-_DEFAULT_WEIGHT = 100
 
 
 def apply(
@@ -96,7 +94,7 @@ def _disk_settings(limit: LimitSpec | None, prefix: str) -> qos.Changes:
 
 def _shows(shown: Mapping[str, Any], settings: qos.Changes) -> bool:
     """The target shows the default weight for a disk that has limits but was given no weight."""
-    defaults = {"weight": _DEFAULT_WEIGHT}
+    defaults = {"weight": DEFAULT_WEIGHT}
     return all(
         (shown[key] or defaults.get(key)) == (value or defaults.get(key))
         for key, value in settings.items()

@@ -67,7 +67,8 @@ def explain(detail: ErrorDetails, model: type[Spec] = VhostPlan) -> tuple[list[s
     if isinstance(cause, Conflict):
         return key + cause.key.split("."), str(cause)
     if cause is not None:
-        return key, str(cause)
+        is_sweep = isinstance(detail["input"], list) and key[-2:-1] == ["limit"]
+        return key, str(cause) + ", or list several under [matrix.limit]" * is_sweep
     match detail["type"]:
         case "extra_forbidden":
             return key, f"unknown key; {_suggest(key, _tables(model))}"

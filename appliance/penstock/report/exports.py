@@ -109,11 +109,11 @@ def write_junit(
     counts = {
         "tests": str(len(checks) + 1),
         "failures": str(sum(not check.passed for check in checks)),
-        "skipped": str(sum(not check.judged for check in checks)),
         "errors": str(int(error is not None)),
     }
     root = ET.Element("testsuites", counts)
-    suite = ET.SubElement(root, "testsuite", counts, name=plan_name)
+    skipped = str(sum(not check.judged for check in checks))
+    suite = ET.SubElement(root, "testsuite", counts, skipped=skipped, name=plan_name)
     whole = ET.SubElement(suite, "testcase", classname=plan_name, name="the run finished")
     if error is not None:
         ET.SubElement(whole, "error", message=error.partition("\n")[0]).text = error

@@ -25,7 +25,9 @@ def check_together(plan: VhostPlan, cases: Sequence[Case], title: str) -> list[C
         own = list(_check_completion(case))
         if is_whole:
             own += limit_checks.of_disks(plan, case, tenants)
-            own += _check_criteria(case.samples, plan.criteria_of(case.tenant))
+            is_early = case.start_s < max(each.start_s for each in tenants)
+            shared_s = plan.together_s if is_early else None
+            own += _check_criteria(case.samples, plan.criteria_of(case.tenant), shared_s)
         owner = f"{case.tenant}: " if case.tenant else ""
         checks += [check.model_copy(update={"name": owner + check.name}) for check in own]
     if is_whole and tenants:
@@ -46,10 +48,13 @@ def _check_completion(case: GuestCase) -> Iterator[Check]:
     yield Check.of(_NO_DROP_OUTS, dropped, f"{case.vms} of {case.vms}")
 
 
-def _check_criteria(samples: list[Sample], criteria: CriteriaSpec) -> Iterator[Check]:
+def _check_criteria(
+    samples: list[Sample], criteria: CriteriaSpec, shared_s: int | None
+) -> Iterator[Check]:
+    """`shared_s` is for how long all tenants ran, if these guests also ran before that."""
     if criteria.p99:
-        tails = sorted(((_p99_us(sample), sample.vm) for sample in samples), reverse=True)
-        lines = [f"{vm}: {p99:,.0f} µs" for p99, vm in tails]
+        tails = sorted(((_p99_us(each, shared_s), each.vm) for each in samples), reverse=True)
+        lines = [f"{vm}: {'up to ' * bool(shared_s)}{p99:,.0f} µs" for p99, vm in tails]
         misses = sum(p99 > criteria.p99 for p99, _ in tails)
         yield Check.of(f"p99 at most {criteria.p99:,} µs", lines[:misses], f"at worst {lines[0]}")
     ranked = sorted(samples, key=lambda sample: sample.iops)
@@ -66,6 +71,12 @@ def _check_criteria(samples: list[Sample], criteria: CriteriaSpec) -> Iterator[C
         yield Check.of(f"fairness at least {criteria.fairness:g}%", unfair, detail)
 
 
-def _p99_us(sample: Sample) -> float:
-    merged = histograms.percentile_us(sample.histogram, 99)
+def _p99_us(sample: Sample, shared_s: int | None) -> float:
+    """fio has one histogram for a whole job, in which the quiet time would hide the contention.
+
+    So the slowest requests are all taken to be among those of the shared time.
+    """
+    ios = sum(flow.ios for flow in sample.flows)
+    share = min(1, sample.iops * shared_s / ios) if shared_s else 1
+    merged = histograms.percentile_us(sample.histogram, 100 - share)
     return merged or max(flow.p99_us for flow in sample.flows)

@@ -1,4 +1,4 @@
-"""Judges limits: a disk's rates, minimum and latency promise, and the rates of its group.
+"""Judges limits: a disk's rates, minimum and latency promise, and a group's rates and weights.
 
 A rate must be reached and not exceeded. Where another limit may rightly hold a disk below its own,
 only the second half is judged. Whatever a case cannot test gets a check that says so.
@@ -6,12 +6,12 @@ only the second half is judged. Whatever a case cannot test gets a check that sa
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 from penstock.results.models import Check, GuestCase, LimitedRate, Sample
-from penstock.specs import GroupSpec, LimitSpec, RatesSpec, VhostPlan
+from penstock.specs import DEFAULT_WEIGHT, GroupSpec, LimitSpec, RatesSpec, VhostPlan
 from penstock.util import units
 
-# Towards a minimum, the target counts a request once for each 64 KiB.
 _REQUEST_BYTES = 64 * units.KIB
 _NO_RATE_APPLIES = "none of its rates applies to this load"
 _PROMISE_CAUSES = {
@@ -30,21 +30,20 @@ def of_disks(plan: VhostPlan, case: GuestCase, together: Sequence[GuestCase]) ->
         yield _check_minimum(case.samples, limit.min_iops, limit.tolerance)
     if limit.p99:
         yield _check_promise(case.samples, limit.p99)
-    if limit.weight:
-        why = "a share depends on what every disk asks for; state it as criteria.min_iops"
-        yield Check.not_judged("the weight", why)
 
 
 def of_groups(plan: VhostPlan, together: Sequence[GuestCase]) -> Iterator[Check]:
     """Judge each group by the sum of its members."""
     for group in plan.group:
         members, name = _members(group, together), f"group {group.name}"
+        if any(case.limit and case.limit.weight for case in members):
+            yield _check_weights(group, together)
         if not (rates := _group_rates(group, together)):
             why = _NO_RATE_APPLIES if group.rates() else "guests cannot observe its depth"
             yield Check.not_judged(name, why)
             continue
         held_by = None
-        if any(case.limit and case.limit.p99 for case in together):
+        if _has_promise(together):
             held_by = "a latency promise"
         elif group.queue_depth:
             held_by = "its depth"
@@ -56,6 +55,10 @@ def of_groups(plan: VhostPlan, together: Sequence[GuestCase]) -> Iterator[Check]
 
 def _members(group: GroupSpec, together: Sequence[GuestCase]) -> list[GuestCase]:
     return [case for case in together if case.limit and case.limit.group == group.name]
+
+
+def _has_promise(cases: Sequence[GuestCase]) -> bool:
+    return any(case.limit and case.limit.p99 for case in cases)
 
 
 def _group_rates(group: GroupSpec, together: Sequence[GuestCase]) -> list[tuple[str, LimitedRate]]:
@@ -78,7 +81,7 @@ def _is_at_own_limit(case: GuestCase, sample: Sample) -> bool:
 
 def _held_by(plan: VhostPlan, case: GuestCase, together: Sequence[GuestCase]) -> str | None:
     """What else may rightly keep a case's disks below their own rates."""
-    if any(other.limit and other.limit.p99 for other in together if other is not case):
+    if _has_promise([other for other in together if other is not case]):
         return "another tenant's latency promise"
     for group in plan.group:
         if case.limit and case.limit.group == group.name:
@@ -93,7 +96,8 @@ def _check_deviations(
 ) -> Check:
     tolerance = limit.tolerance or 0
     # What is left of a burst after the ramp comes on top of the rate.
-    most = tolerance + 100 * (limit.burst or 0) / 1e6 / plan.load.runtime
+    burst = 100 * (limit.burst or 0) / 1e6 / plan.together_s
+    most, aim = tolerance + burst, "the limit and its burst" if burst else "the limit"
     least = -math.inf if held_by else -tolerance
 
     def excess(rate: LimitedRate) -> float:
@@ -108,8 +112,8 @@ def _check_deviations(
     misses = lines[: sum(excess(rate) > 0 for _, rate in rates)]
     if held_by:
         passed = f"at most {lines[0]}; {held_by} may keep it lower"
-        return Check.of(f"at most {tolerance:g}% over the limit", misses, passed)
-    return Check.of(f"within {tolerance:g}% of the limit", misses, f"at worst {lines[0]}")
+        return Check.of(f"at most {tolerance:g}% over {aim}", misses, passed)
+    return Check.of(f"within {tolerance:g}% of {aim}", misses, f"at worst {lines[0]}")
 
 
 def _check_rates(
@@ -134,17 +138,62 @@ def _check_rates(
         yield Check.of("faster without the limit", too_slow, margin)
 
 
-def _check_minimum(samples: Sequence[Sample], min_iops: int, tolerance: float) -> Check:
-    def counted(sample: Sample) -> float:
-        flows = [flow for flow in (sample.read, sample.write) if flow]
-        trims = sample.trim.iops if sample.trim else 0
-        return trims + sum(max(flow.iops, flow.bytes_per_s / _REQUEST_BYTES) for flow in flows)
+def _counted_iops(sample: Sample) -> float:
+    """Towards a minimum, the target counts a request once for each 64 KiB."""
+    flows = [flow for flow in (sample.read, sample.write) if flow]
+    trims = sample.trim.iops if sample.trim else 0
+    return trims + sum(max(flow.iops, flow.bytes_per_s / _REQUEST_BYTES) for flow in flows)
 
-    ranked = sorted(samples, key=counted)
-    lines = [f"{sample.vm}: {counted(sample):,.1f} IOPS" for sample in ranked]
-    misses = sum(counted(sample) < min_iops * (1 - tolerance / 100) for sample in ranked)
+
+def _check_minimum(samples: Sequence[Sample], min_iops: int, tolerance: float) -> Check:
+    ranked = sorted(samples, key=_counted_iops)
+    lines = [f"{sample.vm}: {_counted_iops(sample):,.1f} IOPS" for sample in ranked]
+    misses = sum(_counted_iops(sample) < min_iops * (1 - tolerance / 100) for sample in ranked)
     name = f"at most {tolerance:g}% under the minimum of {min_iops:,} IOPS"
     return Check.of(name, lines[:misses], f"at worst {lines[0]}")
+
+
+def _check_weights(group: GroupSpec, together: Sequence[GuestCase]) -> Check:
+    """Compare each rival's part of what the rivals used with its part of their weights."""
+    name, tolerance = f"group {group.name}: shares by weight", group.tolerance or 0
+    if len(group.rates()) != 1 or group.queue_depth or _has_promise(together):
+        return Check.not_judged(name, "that needs a group with one rate, and no depth or promise")
+    members, gaps = _members(group, together), []
+    for host in dict.fromkeys(sample.host for case in members for sample in case.samples):
+        rivals = [rival for case in members if (rival := _Rival.of(group, case, host))]
+        used, weight = sum(it.used for it in rivals), sum(it.weight for it in rivals)
+        for rival in rivals if rivals[1:] else ():
+            got, due = 100 * rival.used / used, 100 * rival.weight / weight
+            who = f"{rival.tenant} on {host}" if host else rival.tenant
+            gaps.append((due - got, f"{who}: {got:.1f}%, where its weight gives it {due:.1f}%"))
+    if not gaps:
+        why = "that needs two tenants that fill the group alone, and get more than their minimums"
+        return Check.not_judged(name, why)
+    gaps.sort(reverse=True)
+    misses = [line for gap, line in gaps if gap > tolerance]
+    return Check.of(f"{name}, to {tolerance:g}% of the whole", misses, f"at worst {gaps[0][1]}")
+
+
+class _Rival(NamedTuple):
+    """A tenant whose part of a group on one host depends on its weight alone."""
+
+    tenant: str | None
+    weight: int
+    used: float
+
+    @classmethod
+    def of(cls, group: GroupSpec, case: GuestCase, host: str | None) -> Self | None:
+        """Only a tenant that filled the group by itself is known to ask for its whole share."""
+        samples, alone = (
+            [it for it in run if it.host == host] for run in (case.samples, case.alone or [])
+        )
+        rate = LimitedRate.binding(group, samples)
+        if not (case.limit and rate and _is_reached(group, LimitedRate.binding(group, alone))):
+            return None
+        minimum = (case.limit.min_iops or 0) * (1 + (case.limit.tolerance or 0) / 100)
+        if min(map(_counted_iops, samples)) <= minimum:
+            return None
+        return cls(case.tenant, (case.limit.weight or DEFAULT_WEIGHT) * len(samples), rate.measured)
 
 
 def _check_promise(samples: Sequence[Sample], p99_us: int) -> Check:

@@ -376,7 +376,7 @@ class Results(BaseModel):
     method: dict[str, str] = {}
     """Further lines for the report's Method section, by heading."""
     unfilled: list[str] = []
-    """The VMs whose disks held data, and were not filled because the plan only reads."""
+    """The VMs whose disks were not filled, because the plan only reads and found data."""
     placements: dict[str, Placement] = {}
     """Where each fleet ran, by its title."""
 

@@ -4,7 +4,14 @@ A value that passes these models is well formed. Whether this host can do it is 
 """
 
 from penstock.specs.fleet import FleetSpec, TargetSpec
-from penstock.specs.limits import DEFAULT_TOLERANCE, CriteriaSpec, GroupSpec, LimitSpec, RatesSpec
+from penstock.specs.limits import (
+    DEFAULT_TOLERANCE,
+    DEFAULT_WEIGHT,
+    CriteriaSpec,
+    GroupSpec,
+    LimitSpec,
+    RatesSpec,
+)
 from penstock.specs.load import BaseLoadSpec, LoadSpec
 from penstock.specs.plan import MAX_LOADS, CapacitySpec, MatrixSpec, Plan, VhostPlan
 from penstock.specs.tenants import TenantSpec
@@ -37,6 +44,7 @@ from penstock.specs.values import (
 
 __all__ = [
     "DEFAULT_TOLERANCE",
+    "DEFAULT_WEIGHT",
     "MAX_LOADS",
     "MAX_NAME_LENGTH",
     "RATES",

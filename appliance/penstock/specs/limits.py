@@ -19,6 +19,7 @@ from penstock.specs.values import (
 from penstock.util import units
 
 DEFAULT_TOLERANCE = 5.0
+DEFAULT_WEIGHT = 100
 _TARGET_ONLY = ("group", "min_iops", "weight", "burst", "p99")
 
 

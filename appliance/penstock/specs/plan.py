@@ -94,6 +94,22 @@ class VhostPlan(Plan):
         """The tenants. In a plan without any, all guests are one tenant that has no name."""
         return self.tenant or (TenantSpec.model_construct(name="", limit=self.limit),)
 
+    @property
+    def together_s(self) -> int:
+        """For how long all tenants are measured together."""
+        return self.load.runtime - max(tenant.start for tenant in self.tenants())
+
+    def vm_counts(self, cores: int) -> tuple[int, ...]:
+        """The sizes of the fleets with this many target cores. A search has its most VMs."""
+        if self.tenant:
+            return (sum(tenant.vms for tenant in self.tenant),)
+        if self.capacity:
+            return (self.capacity.max_vms,)
+        if per_core := self.matrix.vms_per_core:
+            vms = per_core * cores * max(1, len(self.hosts))
+            return (min(vms, self.matrix.max_vms or vms),)
+        return self.matrix.vms or (self.fleet.vms,)
+
     def limits_of(self, tenant: TenantSpec) -> list[LimitSpec | None]:
         """The limits that a tenant runs under, one after the other."""
         is_swept = tenant.name == (self.matrix.tenant or "")
@@ -165,11 +181,13 @@ class VhostPlan(Plan):
         for key, given in (("limit", self.limit), ("load.job_file", self.load.job_file)):
             if given:
                 raise Conflict(key, "each tenant has its own; move this into each [[tenant]]")
+        # A long load is logged in long steps, and several of them must fit.
+        together_s = max(_MIN_TOGETHER_S, self.load.runtime // 30)
         for index, tenant in enumerate(self.tenant):
-            if tenant.start and tenant.start + _MIN_TOGETHER_S > self.load.runtime:
+            if tenant.start and tenant.start + together_s > self.load.runtime:
                 raise Conflict(
                     f"tenant.{index}.start",
-                    f"the tenants need {_MIN_TOGETHER_S} s together before the load ends at "
+                    f"the tenants need {together_s} s together before the load ends at "
                     f"{self.load.runtime} s; start earlier, or raise load.runtime",
                 )
         if all(tenant.start for tenant in self.tenant):
@@ -225,8 +243,9 @@ class VhostPlan(Plan):
         """Each host has its own groups, and gets every n-th guest."""
         hosts, rates = max(1, len(self.hosts)), {group.name: group.iops for group in self.group}
         promised, first = Counter[tuple[str | None, int]](), 0
+        most_vms = max(self.vm_counts(max(self.matrix.cores or [self.target.cores])))
         for index, tenant in enumerate(self.tenants()):
-            vms = tenant.vms if self.tenant else max(self.matrix.vms or [self.fleet.vms])
+            vms = tenant.vms if self.tenant else most_vms
             limits = [limit for limit in self.limits_of(tenant) if limit and limit.min_iops]
             for host in range(hosts if limits else 0):
                 group, guests = limits[0].group, (vms + (first - host - 1) % hosts) // hosts

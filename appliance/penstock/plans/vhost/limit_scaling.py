@@ -5,7 +5,9 @@ proportions. The criteria follow.
 """
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from penstock.plans import keys
 from penstock.plans.scaler import Scaler
@@ -15,6 +17,8 @@ from penstock.specs import RATES, GroupSpec, RatesSpec, TenantSpec, VhostPlan
 # A cgroup admits whole requests ten times a second and loses the fractions, so 5 IOPS become 3.3.
 _CGROUP_STEP_IOPS = 10
 _LOW_IOPS = (5, 2, 1)
+
+_Owner = TenantSpec | GroupSpec
 
 
 def fit(scaler: Scaler[VhostPlan], guest_iops: int, vms: int, why: str) -> int | None:
@@ -27,8 +31,7 @@ def fit(scaler: Scaler[VhostPlan], guest_iops: int, vms: int, why: str) -> int |
         return None
     most = guest_iops - guest_iops % _CGROUP_STEP_IOPS
     most = most or next((low for low in _LOW_IOPS if low <= guest_iops), 1)
-    block_size = min(it.fio.block_size for load in workloads.expand(before) for it in load.parts)
-    rates = _Rates(block_size, vms)
+    rates = _Rates(before, vms, min)
     factor = min([1, *(most / iops for iops in rates.of_guests(before))])
     for index in range(len(before.tenants())):
         ceiling, reason = _leave_cgroup(scaler, scaler.plan.tenants()[index], most, why)
@@ -36,20 +39,32 @@ def fit(scaler: Scaler[VhostPlan], guest_iops: int, vms: int, why: str) -> int |
         in_cgroup = any(it and it.where == "guest" for it in scaler.plan.limits_of(tenant))
         for table in _limit_tables(before, tenant):
             step = _CGROUP_STEP_IOPS if in_cgroup else 1
-            rates.lower(scaler, table, factor, ceiling, step, reason)
+            rates.lower(scaler, table, tenant, _Cut(factor, ceiling, step, reason))
     for group in before.group:
         ceiling = most * rates.members(before, group)
-        rates.lower(scaler, f"group.{group.name}", factor, ceiling, 1, why)
+        rates.lower(scaler, f"group.{group.name}", group, _Cut(factor, ceiling, 1, why))
     _follow_with_criteria(scaler, before, rates)
-    return math.ceil(min(rates.of_guests(scaler.plan), default=0)) or None
+    return math.ceil(min(_Rates(before, vms, max).of_guests(scaler.plan), default=0)) or None
+
+
+class _Cut(NamedTuple):
+    """Rates are multiplied by `factor`, to whole steps of IOPS and at most `most`."""
+
+    factor: float
+    most: int
+    step: int
+    why: str
 
 
 class _Rates:
-    """Compares rates as IOPS, with the plan's smallest requests."""
+    """Compares rates as IOPS. `pick` chooses among a tenant's or a group's sizes of request."""
 
-    def __init__(self, block_size: int, vms: int) -> None:
-        self._per_io = {key: 1 if key.endswith("iops") else block_size for key in RATES}
-        self._vms = vms
+    def __init__(self, plan: VhostPlan, vms: int, pick: Callable[[set[int]], int]) -> None:
+        self._vms, self._pick = vms, pick
+        self._sizes = defaultdict[tuple[type, str | None], set[int]](set)
+        for part in (part for load in workloads.expand(plan) for part in load.parts):
+            self._sizes[TenantSpec, part.tenant.name].add(part.fio.block_size)
+            self._sizes[GroupSpec, part.limit and part.limit.group].add(part.fio.block_size)
 
     def members(self, plan: VhostPlan, group: GroupSpec) -> int:
         """The guests in a group on one host."""
@@ -57,27 +72,26 @@ class _Rates:
         return math.ceil(sum(joined) / max(1, len(plan.hosts))) or self._vms
 
     def of_tenant(self, plan: VhostPlan, tenant: TenantSpec) -> Iterator[float]:
-        """For each of a tenant's limits, its lowest rate, or else an even share of its group's."""
+        """For each of a tenant's limits, the lowest of its rates and its share of its group's."""
         for limit in filter(None, plan.limits_of(tenant)):
             shares = [
                 iops / self.members(plan, group)
                 for group in plan.group
                 if group.name == limit.group
-                for iops in self._as_iops(group)
+                for iops in self._as_iops(group, group)
             ]
-            if rates := [*self._as_iops(limit), *shares]:
-                yield min(rates)
+            if lowest := min([*self._as_iops(limit, tenant), *shares], default=limit.min_iops):
+                yield lowest
 
     def of_guests(self, plan: VhostPlan) -> list[float]:
         return [iops for tenant in plan.tenants() for iops in self.of_tenant(plan, tenant)]
 
-    def lower(
-        self, scaler: Scaler[VhostPlan], table: str, factor: float, most: int, step: int, why: str
-    ) -> None:
-        """Multiply a table's rates by `factor`, to whole steps of IOPS and at most `most`."""
+    def lower(self, scaler: Scaler[VhostPlan], table: str, owner: _Owner, cut: _Cut) -> None:
+        """Lower the rates and the minimum in one table of a tenant or a group."""
+        factor, most, step, why = cut
 
         def lowered(rate: int, key: str) -> int:
-            per_io = self._per_io.get(key, 1)
+            per_io = self._per_io(owner, key)
             if factor == 1 and rate <= most * per_io:
                 return rate
             iops = min(int(rate / per_io * factor + 1e-6), most if key in RATES else rate)
@@ -89,8 +103,11 @@ class _Rates:
             elif old:
                 scaler.set(dotted, lowered(old, key), why)
 
-    def _as_iops(self, limit: RatesSpec) -> list[float]:
-        return [rate / self._per_io[key] for key, rate in limit.rates().items()]
+    def _per_io(self, owner: _Owner, key: str) -> int:
+        return 1 if key.endswith("iops") else self._pick(self._sizes[type(owner), owner.name])
+
+    def _as_iops(self, limit: RatesSpec, owner: _Owner) -> list[float]:
+        return [rate / self._per_io(owner, key) for key, rate in limit.rates().items()]
 
 
 def _table_of(tenant: TenantSpec, name: str) -> str:

@@ -27,7 +27,7 @@ def setups(plan: VhostPlan, host: HostSpec | None = None) -> list[Setup]:
         dict.fromkeys(plan.matrix.cores or [plan.target.cores]),
     ):
         target = plan.target.model_copy(update={"cores": cores})
-        for vms in dict.fromkeys(_vm_counts(plan, cores)):
+        for vms in dict.fromkeys(plan.vm_counts(cores)):
             fleet = plan.fleet.model_copy(update={"stack": stack, "vms": vms})
             setup = Setup(fleet, target)
             found.append(setup if plan.hosts else divide_path(plan, setup, host))
@@ -37,14 +37,3 @@ def setups(plan: VhostPlan, host: HostSpec | None = None) -> list[Setup]:
 def divide_path(plan: VhostPlan, setup: Setup, host: HostSpec | None = None) -> Setup:
     """With `matrix.divide`, give the fleet the largest disks that fit on the host's drives."""
     return layout.divide(setup, host) if plan.matrix.divide else setup
-
-
-def _vm_counts(plan: VhostPlan, cores: int) -> tuple[int, ...]:
-    if plan.tenant:
-        return (sum(tenant.vms for tenant in plan.tenant),)
-    if plan.capacity:
-        return (plan.capacity.max_vms,)
-    if per_core := plan.matrix.vms_per_core:
-        vms = per_core * cores * max(1, len(plan.hosts))
-        return (min(vms, plan.matrix.max_vms or vms),)
-    return plan.matrix.vms or (plan.fleet.vms,)

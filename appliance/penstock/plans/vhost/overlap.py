@@ -4,24 +4,34 @@ Otherwise the time before a noisy neighbour starts would hide what it does to th
 """
 
 from collections.abc import Sequence
-from statistics import fmean
 
-from penstock.results.models import Sample
+from penstock.results.models import Flow, Sample
 
 
 def keep_rates_of_overlap(samples: Sequence[Sample], last_start_s: int) -> None:
     """Change each flow's IOPS and bandwidth to their means since the last tenant started.
 
-    Guests do not start in the same instant, so the first and the last step are left out.
+    Guests do not start in the same instant, so the first and the last step are left out. A guest
+    that completed nothing in between has dropped out, as if it had never completed anything.
     """
-    flows = [flow for sample in samples for flow in sample.flows if flow.iops_over_time]
-    end_s = min((flow.iops_over_time[-1][0] for flow in flows), default=0)
-    for flow in flows:
-        step_s = flow.iops_over_time[0][0]
-        steps = [iops for at_s, iops in flow.iops_over_time if last_start_s + step_s < at_s < end_s]
-        if steps and flow.iops:
-            # fio's log rounds down to whole IOPS, which shows at a low rate, so add the loss back.
-            logged = [iops for _, iops in flow.iops_over_time if iops]
-            lost = min(max(flow.ios / step_s - sum(logged), 0) / max(len(logged), 1), 1)
-            iops = fmean(each and each + lost for each in steps)
-            flow.iops, flow.bytes_per_s = iops, flow.bytes_per_s * iops / flow.iops
+    logs = [[it.iops_over_time for it in each.flows if it.iops_over_time] for each in samples]
+    if not (axis := min((max(own, key=len) for own in logs if own), key=len, default=None)):
+        return
+    first_s = last_start_s + axis[0][0]
+    steps = [index for index, (at_s, _) in enumerate(axis[:-1]) if at_s > first_s]
+    for sample in samples if steps else ():
+        for flow in sample.flows:
+            _keep_rates(flow, steps)
+        if sample.flows and not sample.iops:
+            sample.dropped = "it completed no I/O while all tenants ran"
+            sample.read = sample.write = sample.trim = None
+
+
+def _keep_rates(flow: Flow, steps: Sequence[int]) -> None:
+    if not (flow.iops_over_time and flow.iops):
+        return
+    step_s, rates = flow.iops_over_time[0][0], [iops for _, iops in flow.iops_over_time]
+    # fio's log rounds down to whole IOPS, which shows at a low rate, so add the loss back.
+    lost = min(max(flow.ios / step_s - sum(rates), 0) / max(sum(map(bool, rates)), 1), 1)
+    iops = sum(each + lost for each in rates[steps[0] : steps[-1] + 1] if each) / len(steps)
+    flow.iops, flow.bytes_per_s = iops, flow.bytes_per_s * iops / flow.iops

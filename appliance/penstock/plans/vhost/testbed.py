@@ -37,6 +37,8 @@ class FleetTestbed(Testbed[Step]):
         self._setup: Setup | None = None
         """The setup of the running fleet, or None if the next step needs a new one."""
         self._most_vms_so_far = 0
+        self._once_blank: set[int] = set()
+        """The guests whose splits this run found blank, and then filled."""
         self._limits: list[LimitSpec | None] = []
         self._must_settle = False
         run.results.method |= {f"Job {name}": sent for name, sent in workloads.jobs(plan).items()}
@@ -128,14 +130,17 @@ class FleetTestbed(Testbed[Step]):
         most = max(count for _, count in fills)
         every = range(len(self._fleet.servers))
         chosen = [number for guests, count in fills if count for number in every[guests]]
-        kept = self._find_data(chosen) if workloads.spares_data(self._plan) else []
+        kept = self._spare(chosen) if workloads.spares_data(self._plan) else []
         servers = [self._fleet.servers[number] for number in chosen if number not in kept]
         for number in range(1, most + 1) if servers else ():
             self._progress("Filling the disks" + (f", {number} of {most}" if most > 1 else ""))
             self._write(servers, _STEADY_FILL if most > 1 else fio_jobs.QUICK_FILL)
 
-    def _find_data(self, guests: Sequence[int]) -> list[int]:
-        """The guests whose disks hold anything but zeros. A new volume never does."""
+    def _spare(self, guests: Sequence[int]) -> list[int]:
+        """The guests whose disks must not be filled. A new volume holds no data.
+
+        Zeros in the midst of data are data too, so one split with the user's data spares them all.
+        """
         fleet, unfilled = self._fleet, self._run.results.unfilled
         if not (splits := [n for n in guests if not fleet.blank_samples[n].stack.endswith("lvol")]):
             return []
@@ -146,9 +151,12 @@ class FleetTestbed(Testbed[Step]):
             watch=fleet.check_alive,
             scratch=fleet.scratch,
         )
-        found = [number for number, it in zip(splits, outcomes, strict=True) if it.dropped]
-        unfilled += [vm for n in found if (vm := fleet.blank_samples[n].vm) not in unfilled]
-        return found
+        with_data = [number for number, it in zip(splits, outcomes, strict=True) if it.dropped]
+        if not unfilled and self._once_blank.issuperset(with_data):
+            self._once_blank.update(splits)
+            return with_data
+        unfilled += [vm for n in splits if (vm := fleet.blank_samples[n].vm) not in unfilled]
+        return splits
 
     def _settle(self, setup: Setup) -> None:
         limit_s, method = self._plan.load.settle, self._run.results.method

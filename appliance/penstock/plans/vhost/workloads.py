@@ -154,7 +154,14 @@ def complete(plan: VhostPlan) -> VhostPlan:
             raise Conflict(f"{table}.job_file", f"{file} is not a file")
     if plan.load.job_file:
         plan = plan.model_copy(update={"load": job_files.with_times(plan.load)})
-    expand(plan)
+    for load in expand(plan):
+        for index, part in enumerate(load.parts if plan.tenant[1:] else ()):
+            if not part.fio.runtime_s:
+                raise Conflict(
+                    f"tenant.{index}.load.job_file",
+                    f"job {part.fio.name} ends when its work is done, but tenants must run for "
+                    "the same time to be compared; add time_based to it",
+                )
     return plan
 
 
