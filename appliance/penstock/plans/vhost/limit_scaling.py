@@ -61,10 +61,11 @@ class _Rates:
 
     def __init__(self, plan: VhostPlan, vms: int, pick: Callable[[set[int]], int]) -> None:
         self._vms, self._pick = vms, pick
-        self._sizes = defaultdict[tuple[type, str | None], set[int]](set)
+        self._sizes = defaultdict[tuple[type, str], set[int]](set)
         for part in (part for load in workloads.expand(plan) for part in load.parts):
             self._sizes[TenantSpec, part.tenant.name].add(part.fio.block_size)
-            self._sizes[GroupSpec, part.limit and part.limit.group].add(part.fio.block_size)
+            if part.limit and part.limit.group:
+                self._sizes[GroupSpec, part.limit.group].add(part.fio.block_size)
 
     def members(self, plan: VhostPlan, group: GroupSpec) -> int:
         """The guests in a group on one host."""
