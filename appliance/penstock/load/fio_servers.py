@@ -71,8 +71,15 @@ AnyServer = Server | RemoteServer
 
 
 def may_oversleep(plan: VhostPlan) -> bool:
-    """Whether no job of the plan can pace itself, as those of a job file can."""
-    return not (plan.load.job_file or any(tenant.load.job_file for tenant in plan.tenant))
+    """Whether it does no harm if the plan's jobs start seconds apart, and cannot keep a pace.
+
+    That is so if each guest is held to a rate of its own, and runs no job file.
+    """
+    tenants = plan.tenants()
+    if any(tenant.start or tenant.load.over(plan.load).job_file for tenant in tenants):
+        return False
+    limits = (limit for tenant in tenants for limit in plan.limits_of(tenant))
+    return all(limit and limit.rates() and not (limit.group or limit.p99) for limit in limits)
 
 
 def is_crowded(accel: Accel, vms: int, cores: int) -> bool:
