@@ -94,3 +94,9 @@ def test_more_stuck_queues_than_pool_workers_hold_up_no_other_disk(rig):
     for guest, name in stuck:
         rig.call("bdev_error_resume_pending", name=name)
         assert guest.link.reply(Message.GET_VRING_BASE) == state(0, 1)
+
+
+def test_reactor_whose_affinity_was_widened_is_pinned_again(rig):
+    [reactor] = rig.call("framework_get_reactors")["reactors"]
+    os.sched_setaffinity(reactor["tid"], os.sched_getaffinity(0))
+    wait_until(lambda: os.sched_getaffinity(reactor["tid"]) == {reactor["lcore"]})

@@ -1,6 +1,6 @@
 //! The threads that finish what is left over. One retries the pending calls, so that a device is
 //! served when it returns. The other runs the clean-ups that are due, which may wait for a device,
-//! and logs what is running out.
+//! keeps the reactors pinned, and logs what is running out.
 
 use crate::objects::{self, PoolLevels};
 use crate::retry::{Retry, retry_pending};
@@ -45,6 +45,7 @@ struct Maintenance {
 
 impl Maintenance {
     fn run_round(&mut self, target: &Arc<Target>) {
+        target.reactors.repin();
         // A backend may record its fault in its saved call, for the next start to see.
         let leaves = target.bdevs.list().into_iter().filter(|it| it.bases().is_empty());
         let faulty = leaves.filter(|it| it.backend().fault().is_some()).count();

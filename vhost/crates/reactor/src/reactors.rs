@@ -187,6 +187,21 @@ impl Reactors {
         self.reactors.iter().find(|reactor| reactor.core() == core)
     }
 
+    /// Pins each reactor again whose affinity has widened. Before Linux 6.2, that happens to every
+    /// thread when the cpusets change, as they do when libvirt starts its first domain.
+    pub fn repin(&self) {
+        for HandleState { core, tid, .. } in self.reactors.iter().map(|reactor| &*reactor.0) {
+            let thread = rustix::process::Pid::from_raw(*tid);
+            let allowed = rustix::thread::sched_getaffinity(thread);
+            if allowed.is_ok_and(|allowed| allowed.is_set(*core) && allowed.count() > 1) {
+                let mut own = rustix::thread::CpuSet::new();
+                own.set(*core);
+                // If the cpusets have changed again meanwhile, the next call sees that.
+                let _ = rustix::thread::sched_setaffinity(thread, &own);
+            }
+        }
+    }
+
     /// Places a queue on the reactor of `cores`, a subset of our own, that has the fewest.
     pub fn place(&self, cores: &CpuSet, name: String) -> Placement {
         // All candidates stay locked, so that queues which start together still spread out.
