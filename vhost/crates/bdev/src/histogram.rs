@@ -12,11 +12,20 @@ const STEPS: usize = 1 << STEP_BITS;
 /// The last bucket takes everything from 65.536 s up.
 const BUCKETS: usize = 24 * STEPS + 1;
 
-static IS_ENABLED: AtomicBool = AtomicBool::new(true);
+/// All histograms share this cache line, so that a request touches only one line of its own.
+#[repr(align(128))]
+struct Settings {
+    is_enabled: AtomicBool,
+    /// With 64 bits of fraction. It is set when a histogram is made.
+    units_per_tick: AtomicU64,
+}
+
+static SETTINGS: Settings =
+    Settings { is_enabled: AtomicBool::new(true), units_per_tick: AtomicU64::new(0) };
 
 /// Stops or resumes the counting for all bdevs, so that its cost can be measured.
 pub fn set_enabled(is_enabled: bool) {
-    IS_ENABLED.store(is_enabled, Relaxed);
+    SETTINGS.is_enabled.store(is_enabled, Relaxed);
 }
 
 #[inline]
@@ -32,18 +41,14 @@ fn least_units(bucket: usize) -> u64 {
 
 /// A histogram that one channel writes and any thread reads.
 pub(crate) struct LiveHistogram {
-    /// With 64 bits of fraction.
-    units_per_tick: u64,
     counts: [AtomicU64; BUCKETS],
 }
 
 impl Default for LiveHistogram {
     fn default() -> Self {
         let units_per_tick = (u128::from(1000 * UNITS_PER_MS) << 64) / u128::from(clock::rate());
-        Self {
-            units_per_tick: units_per_tick as u64,
-            counts: [const { AtomicU64::new(0) }; BUCKETS],
-        }
+        SETTINGS.units_per_tick.store(units_per_tick as u64, Relaxed);
+        Self { counts: [const { AtomicU64::new(0) }; BUCKETS] }
     }
 }
 
@@ -51,8 +56,9 @@ impl LiveHistogram {
     /// Counts `ios` requests that each took `ticks`.
     #[inline]
     pub fn record(&self, ticks: Ticks, ios: u64) {
-        if IS_ENABLED.load(Relaxed) {
-            let units = (u128::from(ticks) * u128::from(self.units_per_tick)) >> 64;
+        if SETTINGS.is_enabled.load(Relaxed) {
+            let units_per_tick = SETTINGS.units_per_tick.load(Relaxed);
+            let units = (u128::from(ticks) * u128::from(units_per_tick)) >> 64;
             let count = &self.counts[bucket_of(units as u64)];
             // There is one writer, so no locked instruction is needed.
             count.store(count.load(Relaxed) + ios, Relaxed);
