@@ -239,12 +239,33 @@ def test_later_job_finds_the_one_byte_that_changed(servers, tmp_path):
 
 
 @pytest.mark.slow
-def test_job_whose_time_is_up_before_it_verifies_does_not_pass(servers, tmp_path):
-    slow = loads_of(tmp_path, "[check]\nrw=write\nverify=crc32c\nrate_iops=20\nruntime=1")
+@pytest.mark.parametrize(
+    ("lines", "gets_there"),
+    [
+        ("rw=write", False),
+        ("rw=randrw", False),
+        ("rw=randrw\nverify_backlog=1k", False),
+        ("rw=randrw\nverify_backlog=2", True),
+        ("rw=randrw\nsize=32k\ntime_based", False),
+        ("rw=randrw\nsize=32k\nloops=1000", True),
+        ("rw=randrw\nsize=16k", True),
+    ],
+)
+def test_job_passes_only_if_it_would_have_found_lost_writes(servers, tmp_path, lines, gets_there):
+    servers[1].disk.path = "/dev/zero"
+    job = f"[check]\nverify=crc32c\nsize=1m\nthinktime=20ms\nruntime=2\n{lines}"
 
-    (outcome,) = fio.measure(servers[:1], slow, timeout_s=120)
+    good, bad = fio.measure(servers[:2], loads_of(tmp_path, job) * 2, timeout_s=120)
 
-    assert "before it had verified a block" in outcome.dropped
+    assert bool(bad.corruption) == (good.dropped is None) == gets_there
+    assert gets_there or "before it had verified a block" in good.dropped
+
+
+@pytest.mark.slow
+def test_job_with_exitall_ends_those_beside_it(servers, tmp_path):
+    both = loads_of(tmp_path, "[long]\nruntime=1h\nrate_iops=50\n[short]\nnumber_ios=9\nexitall")
+
+    assert fio.measure(servers[:1], both, timeout_s=60)[0].dropped is None
 
 
 @pytest.mark.slow

@@ -80,8 +80,12 @@ def test_plans_own_time_comes_before_the_files_and_delays_shrink_with_it(load):
         ("kb_base=1000\nsize=2m\nbs=4Ki", "size=2000000 bs=4096"),
         ("fsync_on_close=1", "fsync_on_close=1"),
         ("directory=scratch\nnrfiles=4", "runtime=20"),
+        ("iodepth=(2 * 0x10)\nverify_backlog=1k", "iodepth=32 verify_backlog=1024"),
+        ("cpus_allowed=1000\nnuma_cpu_nodes=60", "cpus_allowed=1000"),
         ("timeout=7", "runtime=7"),
         ("verify=0", "time_based=1"),
+        ("verify=null:1\nfill_device=0\nnumber_ios=0", "time_based=1"),
+        ("verify=md5\ndo_verify=0\ncontinue_on_error=all", "do_verify=0 verify_fatal=1"),
         ("rw=read:-8k", "rw=read:-8k"),
         ("norandommap\nbuffered=0", "norandommap direct=1"),
         ("ioengine=io_uring\nfixedbufs", "fixedbufs"),
@@ -106,6 +110,7 @@ def test_ordinary_option_is_passed_on(load, tmp_path, monkeypatch, lines, sent):
         ("size=50%\ntime_based=0", 128),
         ("io_size=4m\nnumjobs=2", 2 * 1024),
         ("number_ios=10", 10),
+        ("size=1t\nloops=1", 256),
         ("rw=write\nverify=crc32c", 2 * 256),
         ("rw=write\nverify=crc32c\ndo_verify=0", 256),
     ],
@@ -150,6 +155,7 @@ def test_job_that_waits_for_another_is_the_next_load_and_names_stay_apart(load):
         ("rwmixread=${TWO_LINES}", "'\\n' cannot be passed to fio safely"),
         ("bssplit=4k/50|true", "'|' cannot be passed to fio safely"),
         pytest.param(f"rw={'x' * 9000}", "characters long", id="long line"),
+        pytest.param(f"bssplit={'1p:' * 600}", "characters long", id="long once written out"),
         ("iodepht=4", "did you mean `iodepth`?"),
         ("fixedbufs=1", "no such option for this engine"),
         ("rw=sideways", "`fio --cmdhelp=rw` shows what it takes"),
@@ -160,6 +166,7 @@ def test_job_that_waits_for_another_is_the_next_load_and_names_stay_apart(load):
         ("buffered=1", "page cache would hide the limit"),
         ("ioengine=mmap", "would go around the limit"),
         ("rate_iops=50", "paces the job itself"),
+        ("rate_iops=0xa", "paces the job itself"),
     ],
 )
 def test_line_that_cannot_be_passed_on_is_named_with_its_fix(
@@ -171,6 +178,15 @@ def test_line_that_cannot_be_passed_on_is_named_with_its_fix(
 
     assert str(failure.value).startswith(f"{tmp_path}/my.fio:3: ")
     assert expected in str(failure.value)
+
+
+def test_job_whose_options_conflict_is_named(load):
+    with pytest.raises(PenstockError, match=r"(?s)my.fio:4: \[b\]: .*mutually exclusive"):
+        load("[a]\nrate=1m\nnumjobs=2\n[b]\nrate=1m\nrate_iops=5\n[c]")
+
+
+def test_section_is_global_as_in_fio(load):
+    assert load("[Global]\nbs=8k\n[global2]\nrw=write\n[Global scan]")[0].name == "Global scan"
 
 
 def test_link_does_not_include_a_file_from_elsewhere(load, tmp_path, tmp_path_factory):

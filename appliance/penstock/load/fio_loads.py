@@ -41,7 +41,7 @@ class FioLoad:
     @property
     def reads(self) -> bool:
         """Whether it reads blocks besides those that it verifies after writing them."""
-        return any(pattern_of(job) in ("read", "rw", "readwrite") for job in self.jobs)
+        return any(pattern_of(job) == "read" or is_mixed(job) for job in self.jobs)
 
     @property
     def writes(self) -> bool:
@@ -102,24 +102,33 @@ def of_pattern(spec: LoadSpec, pattern: str, queue_depth: int, block_size: int) 
 
 def pattern_of(job: Options) -> str:
     """The job's `rw`, without "rand" and without a modifier such as ":8"."""
-    return re.split("[:,]", str(job.get("rw", "read")))[0].removeprefix("rand")
+    return _word(job.get("rw", "read")).removeprefix("rand")
+
+
+def is_mixed(job: Options) -> bool:
+    return pattern_of(job) in ("rw", "readwrite")
 
 
 def has_checksums(job: Options) -> bool:
     """Whether the job's blocks are made to be verified, by this job or by a later one."""
     implied = "pattern" if "verify_pattern" in job else "0"
-    return str(job.get("verify", implied)) not in ("0", "null")
+    return _word(job.get("verify", implied)) not in ("0", "null")
 
 
 def verifies(job: Options) -> bool:
-    """Whether the job reads blocks and checks them."""
-    only_trims = pattern_of(job) == "trim"
-    return has_checksums(job) and bool(job.get("do_verify", 1)) and not only_trims
+    """Whether the job reads blocks and checks them. `do_verify` concerns only what it wrote."""
+    reads_back = bool(job.get("do_verify", 1)) and pattern_of(job) != "trim"
+    return has_checksums(job) and (pattern_of(job) == "read" or reads_back)
 
 
 def start_s(job: Options) -> int:
     """When the job's own figures begin, in seconds from the start of the load."""
     return int(job.get("startdelay", 0)) + int(job.get("ramp_time", 0))
+
+
+def _word(value: str | int) -> str:
+    """What fio looks up in its list of an option's values."""
+    return re.split("[:,]", str(value))[0]
 
 
 def _sizes(job: Options, key: str) -> list[int]:
@@ -150,6 +159,7 @@ def _work_s(job: Options, disk_bytes: int, iops: float, bytes_per_s: float) -> f
     if job.get("time_based"):
         return math.inf
     region_bytes = _amount_bytes(job, "size", _amount_bytes(job, "filesize", disk_bytes))
+    region_bytes = min(region_bytes, disk_bytes)
     request_bytes, threads = _smallest_request(job), int(job.get("numjobs", 1))
     requests = _amount_bytes(job, "io_size", region_bytes) / request_bytes
     requests = min([requests, *_sizes(job, "number_ios")]) * int(job.get("loops", 1))

@@ -63,6 +63,21 @@ class JobReport:
     def ios(self, direction: str) -> int:
         return int(self.report[direction]["total_ios"])
 
+    @property
+    def has_verified(self) -> bool:
+        """Whether a job that verifies got as far as that. fio does not count such reads apart."""
+        job, report = self.options, self.report
+        if not fio_loads.is_mixed(job) or "verify_only" in job:
+            return self.ios("read") > 0
+        # A mixed job's own reads are not checked. It reads back after each backlog and each pass.
+        was_cut = "exit_what" in job or fio_jobs.became_steady(report)
+        finished = not was_cut and self.elapsed_s < 0.99 * float(job.get("runtime", math.inf))
+        backlog = int(job.get("verify_backlog", 0)) * int(job.get("numjobs", 1)) or math.inf
+        read_for_longer = report["read"]["runtime"] > report["write"]["runtime"]
+        return self.ios("write") > 0 and (
+            finished or self.ios("write") > backlog or read_for_longer
+        )
+
 
 def outcome(jobs: Sequence[JobReport], axis: Axis, messages: str) -> Outcome:
     """Judge and add up the jobs of one guest. `messages` is what fio said about that guest."""
@@ -75,8 +90,8 @@ def outcome(jobs: Sequence[JobReport], axis: Axis, messages: str) -> Outcome:
         return Outcome(dropped=f"fio stopped at an error: {os.strerror(errors[0])}")
     if not any(job.ios(direction) for job in jobs for direction in DIRECTIONS):
         return Outcome(dropped="it completed no I/O")
-    if any(fio_loads.verifies(job.options) and not job.ios("read") for job in jobs):
-        fix = "raise the runtime, or set a lower verify_backlog"
+    if any(fio_loads.verifies(job.options) and not job.has_verified for job in jobs):
+        fix = "set a low verify_backlog, or remove its runtime and time_based"
         return Outcome(dropped=f"its time was up before it had verified a block; {fix}")
     read, write, trim = (_flow(jobs, direction, axis) for direction in DIRECTIONS)
     return Outcome(read, write, trim, report=jobs[0].report)

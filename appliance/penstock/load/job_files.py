@@ -24,6 +24,13 @@ from penstock.util import processes
 _MAX_THREADS = 1024
 _MAX_PROBLEMS = 20
 _AMOUNTS_OF_WORK = ("io_size", "loops", "number_ios", "fill_device")
+# The host's fio would compare these with the host's CPUs.
+_GUESTS_CPUS = ("cpumask", "cpus_allowed", "verify_async_cpus", "numa_cpu_nodes", "numa_mem_policy")
+# `fio --parse-only` does not compare a job's options with each other. So fio is asked to run the
+# jobs, but the file ends in a mistake, at which it stops before it has opened or started anything.
+_LAST_JOB = "[last]\nno_such_option\n"
+# These follow each job's own options. Such a job has no file, and takes little memory to set up.
+_IDLE = "filename=absent\nallow_file_create=0\nnumjobs=1\ndedupe_percentage=0\ntime_based=0\n"
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,9 @@ def loads(spec: LoadSpec, *, limited: bool) -> list[FioLoad]:
     for group in groups:
         seen[name := _name(group)] += 1
         timed = tuple(_with_plans_times(job.options, spec, longest_s) for job in group)
+        if any(key.startswith("exitall") for job in timed for key in job):
+            # To be reported by itself, each job is a group of its own, and fio would end only that.
+            timed = tuple({**job, "exit_what": "all"} for job in timed)
         ramp_s = max(int(job["ramp_time"]) for job in timed)
         found.append(FioLoad(name if seen[name] == 1 else f"{name} ({seen[name]})", timed, ramp_s))
     return found
@@ -112,31 +122,33 @@ def _job(section: Section, problems: list[str]) -> _Job:
 
 def _ask_fio(jobs: list[_Job]) -> list[str]:
     """Have fio parse the jobs, and find the line of each option that it does not take."""
-    text = "".join(fio_jobs.job_file(f"job{n}", job.options) for n, job in enumerate(jobs))
-    if (said := _parse_only(text)) is None:
+    asked = ({k: v for k, v in job.options.items() if k not in _GUESTS_CPUS} for job in jobs)
+    said = _set_up("".join(fio_jobs.job_file("job", options) + _IDLE for options in asked))
+    accepted = len(re.findall(r"^job: \(g=", said, re.MULTILINE))
+    # Some distributions pack each engine by itself, and only the guests need it.
+    if accepted == len(jobs) or "not loadable" in said:
         return []
-    dropped = re.search(r"job job(\d+) dropped", said)
-    job, problems = jobs[int(dropped[1]) if dropped else 0], []
+    job, problems = jobs[accepted], []
     for key, hint in re.findall(r"Bad option <([\w-]+).*\n(?:Did you mean (.*)\?)?", said):
         fix = f"did you mean `{hint}`?" if hint and hint != key else "remove it"
         problems.append(job.problem(key, f"fio has no such option for this engine; {fix}"))
     for key in re.findall(r"failed parsing ([\w-]+)", said):
         cause = f"fio does not take this value; `fio --cmdhelp={key}` shows what it takes"
         problems.append(job.problem(key, cause))
-    return problems or [job.problem("", f"fio cannot read this job:\n{processes.tail(said)}")]
+    complaints = processes.tail(re.sub(r"job: \(g=.*", "", said), lines=3)
+    return problems or [job.problem("", f"fio cannot run this job:\n{complaints}")]
 
 
 @functools.cache
-def _parse_only(jobs: str) -> str | None:
-    """What fio says against these jobs, or None if it takes them. It opens and runs nothing."""
+def _set_up(jobs: str) -> str:
+    """What fio says while it sets these jobs up, which is a line for each that it takes."""
     with tempfile.TemporaryDirectory(prefix="fio-") as folder:
-        Path(folder, "jobs.fio").write_text(jobs)
-        command: processes.Command = [processes.require_program("fio"), "--parse-only", "jobs.fio"]
+        Path(folder, "jobs.fio").write_text(jobs + _LAST_JOB)
+        command: processes.Command = [processes.require_program("fio"), "jobs.fio"]
         with processes.start(
             command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as fio:
-            said = fio.communicate()[0].decode(errors="replace")
-    return said if fio.returncode else None
+            return str(fio.communicate()[0].decode(errors="replace"))
 
 
 def _problems(group: list[_Job], limited: bool) -> list[str]:
@@ -185,7 +197,8 @@ def _with_plans_times(options: Options, spec: LoadSpec, longest_s: int) -> Optio
 
     If the plan has another runtime, that replaces each job's own, and delays shrink with it.
     """
-    has_amount = fio_loads.has_checksums(options) or any(key in options for key in _AMOUNTS_OF_WORK)
+    amounts = [key for key in _AMOUNTS_OF_WORK if options.get(key, "0") != "0"]
+    has_amount = fio_loads.has_checksums(options) or bool(amounts)
     job = {"ioengine": "psync", "thread": 1, "time_based": int(not has_amount), **options}
     if longest_s != spec.runtime and "runtime" in job:
         job["runtime"] = spec.runtime

@@ -59,7 +59,7 @@ _SIZE_OPTIONS = (
     *("offset", "offset_increment", "rate"),
 )
 _MICROSECONDS = {"us": 1, "usec": 1, "ms": 1000, "msec": 1000, "d": 86_400_000_000}
-_PACING = ("rate", "rate_iops", "thinktime", "latency_target")
+_PACING = ("rate", "rate_iops", "thinktime", "thinkcycles", "latency_target")
 
 
 def parse(line: str, *, decimal: bool) -> tuple[str, Value] | None:
@@ -81,13 +81,14 @@ def parse(line: str, *, decimal: bool) -> tuple[str, Value] | None:
     text = job_syntax.expand(text)
     if key in _SIZE_OPTIONS or text.startswith("("):
         text = text.replace(" ", "")
-    if len(key) + len(text) > _MAX_LINE_LENGTH:
-        raise ValueError(f"this is over {_MAX_LINE_LENGTH:,} characters long; shorten it")
+    _check_length(key, text)
     if key in _READERS:
         value = _READERS[key](text)
         return ("direct", 1 - int(value)) if key == "buffered" else (key, value)
     _check_value(key, text)
-    return key, _in_bytes(text, decimal) if key in _SIZE_OPTIONS else text
+    if key in _SIZE_OPTIONS:
+        _check_length(key, text := _in_bytes(text, decimal))
+    return key, text
 
 
 def hiding_a_limit(job: Options) -> dict[str, str]:
@@ -95,13 +96,18 @@ def hiding_a_limit(job: Options) -> dict[str, str]:
     found = {
         key: "this paces the job itself, which would hide the limit; remove it"
         for key in _PACING
-        if re.search("[1-9]", str(job.get(key, "")))
+        if not re.fullmatch("[0,]*(?:[mu]?s(?:ec)?)?", str(job.get(key, "")))
     }
     if not job.get("direct"):
         found["direct"] = "the guest's page cache would hide the limit; set direct=1"
     if job.get("ioengine") in ("mmap", "sg"):
         found["ioengine"] = "this engine's requests would go around the limit; use libaio"
     return found
+
+
+def _check_length(key: str, text: str) -> None:
+    if len(key) + len(text) > _MAX_LINE_LENGTH:
+        raise ValueError(f"in full, this is over {_MAX_LINE_LENGTH:,} characters long; shorten it")
 
 
 def _check_value(key: str, text: str) -> None:
@@ -131,7 +137,7 @@ def _in_bytes(text: str, decimal: bool) -> str:
     if product := re.fullmatch(r"\((\d{1,15}(\*\d{1,15}){0,5})\)", text):
         return str(math.prod(map(int, product[1].split("*"))))
     if "(" in text or re.search(r"\d{20}", text):
-        raise ValueError("the run needs to know this size; write it like 4k or (4*1024)")
+        raise ValueError("the run needs to know this number; write it like 4k or (4*1024)")
     return text
 
 
@@ -144,7 +150,7 @@ def _flag(text: str) -> int:
 def _count(text: str) -> int:
     if not text:
         raise ValueError("this needs a value; write a number after =")
-    if not 0 < (count := units.parse_count(text)) < 1 << 31:
+    if not 0 < (count := units.parse_count(_in_bytes(text, decimal=False))) < 1 << 31:
         raise ValueError(f"{text} is not allowed; give a number from 1 to 2 billion")
     return count
 
@@ -171,6 +177,7 @@ def _delay(text: str) -> int:
 _READERS: dict[str, Callable[[str], int]] = {
     **dict.fromkeys(("iodepth", "numjobs", "loops", "thinktime_blocks"), _count),
     **dict.fromkeys(("runtime", "ramp_time"), _seconds),
+    "verify_backlog": lambda text: 0 if text == "0" else _count(text),
     "startdelay": _delay,
     "thinktime": lambda text: _microseconds(text, 1),
     **dict.fromkeys(("direct", "buffered", "time_based", "stonewall", "do_verify"), _flag),

@@ -49,7 +49,8 @@ def read(file: Path) -> list[Section]:
             raise PenstockError(f"{file} has over {_MAX_LINES:,} lines; is it the right file?")
         if header := re.fullmatch(r"\[\s*(\S.*)\]", line.text):
             name = header[1].rstrip()
-            current = shared if name.lower().startswith("global") else list(shared)
+            is_global = name.startswith("global") or name.lower() == "global"
+            current = shared if is_global else list(shared)
             if current is not shared:
                 sections.append(Section(name, line, current))
         elif current is None:
@@ -78,7 +79,7 @@ def expand(value: str) -> str:
 def _lines(file: Path, included: list[Path]) -> Iterator[Line]:
     """`included` begins with the job file itself, and gains each file that is read."""
     included.append(file)
-    folder = included[0].resolve().parent
+    folder = included[0].parent.resolve()
     for number, raw in enumerate(text_files.read(file, "the job file").split("\n"), start=1):
         if not (text := re.sub(r"[;#].*", "", raw).strip()):
             continue
