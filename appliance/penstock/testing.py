@@ -199,7 +199,8 @@ class SharedFleet:
             name = f"test-{secrets.token_hex(3)}"
             fleet = self._teardown.enter_context(lifecycle.running_fleet(name, *wanted))
             under_test = FleetUnderTest(fleet)
-            if wanted[1].backend != "null":
+            # A test that only reads must not destroy what the user's own drives hold.
+            if wanted[1].backend != "null" and not wanted[1].drives:
                 under_test.fill()
             self._current = wanted, under_test
         return self._current[1]
