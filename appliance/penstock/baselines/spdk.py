@@ -43,8 +43,7 @@ class Spdk(common.VhostUserBaseline):
         # What a guest wrote in an earlier run may look like a partition table or a pool.
         spdk.initialise(process, state.baseline_log, client, spec.vms, examine=False)
         block_size = target_spec.block_size
-        for index, share, members in fleet_storage.by_drive(state, spec, len(sources)):
-            source = sources[index]
+        for index, source in enumerate(sources):  # All must open before one is written.
             client.call(
                 f"bdev_{target_spec.backend}_create",
                 name=fleet_storage.numbered(_BASE, index),
@@ -52,6 +51,7 @@ class Spdk(common.VhostUserBaseline):
                 filename=source if isinstance(source, Path) else None,
                 num_blocks=None if isinstance(source, Path) else source // block_size,
             )
+        for index, share, members in fleet_storage.by_drive(state, spec, len(sources)):
             for member, bdev in zip(members, _cut(state, index, share, members), strict=True):
                 check_socket_path(sockets / member.disk)
                 scsi = "scsi" in member.stack
@@ -92,14 +92,10 @@ def export(client: Target, name: str, bdev: str, *, scsi: bool, cpumask: str | N
     if scsi:
         client.call("vhost_create_scsi_controller", ctrlr=name, cpumask=cpumask)
         client.call(
-            "vhost_scsi_controller_add_target",
-            ctrlr=name,
-            scsi_target_num=0,
-            bdev_name=bdev,
-            cpumask=cpumask,
+            "vhost_scsi_controller_add_target", ctrlr=name, scsi_target_num=0, bdev_name=bdev
         )
     else:
-        client.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev)
+        client.call("vhost_create_blk_controller", ctrlr=name, dev_name=bdev, cpumask=cpumask)
 
 
 def _serial(bdev: str, *, scsi: bool) -> str:
