@@ -102,6 +102,7 @@ def test_plan_runs_with_each_guest_and_reactor_beside_its_drive(machine):
             (machine.call("threads", pid), machine.call("read", f"/proc/{pid}/numa_maps"))
         )
     pins = [cpus for name, cpus in machine.call("threads", target["pid"]) if "reactor" in name]
+    target_maps = machine.call("read", f"/proc/{target['pid']}/numa_maps")
     pools = machine.call("rpc", "penstock_pool_list", {}, state["rpc_socket"])
     status, _ = machine.call("finish", run)
     print(machine.call("read", "/root/log"))
@@ -111,6 +112,8 @@ def test_plan_runs_with_each_guest_and_reactor_beside_its_drive(machine):
         node: cpu for (cpu,) in pins for node in CORES if any(cpu in it for it in CORES[node])
     }
     assert len(pins) == len(reactors) == 2
+    # The guests leave the target no hugepages, so each drive's queues are mappings with a policy.
+    assert set(re.findall(r" prefer:(\d) .* N\1=", target_maps)) == {"0", "1"}
     vcpus = []
     for member, node, (threads, maps) in zip(state["members"], NODES.values(), guests, strict=True):
         (free_core,) = (core for core in CORES[node] if reactors[node] not in core)

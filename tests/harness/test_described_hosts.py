@@ -106,6 +106,7 @@ def test_description_of_this_host_places_a_plan_as_the_host_does(penstock, tmp_p
         (NODE + "id = 1\n" + NODE, "two nodes have the same number"),
         (NODE + "hugepages_1g = '9G'", "this includes the hugepages"),
         (NODE + "[[node.drive]]\nsize = '1T'", "needs `path` or `nvme`"),
+        (f"{NODE}drives = 1\n{NODE}[[node.drive]]\npath = '/dev/nvme0n1'", "two drives are called"),
         (NODE + "drive_size = 1.6TB", 'write drive_size = "1.6TB"'),
     ],
 )

@@ -93,4 +93,4 @@ def test_bad_request_says_what_to_change(penstock, unchanged_target, arguments, 
 
 
 def test_plan_takes_an_address_as_lspci_prints_it():
-    assert TargetSpec(nvme="5E:00.0").nvme == "0000:5e:00.0"
+    assert TargetSpec(nvme="5E:00.0").nvme == ("0000:5e:00.0",)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from penstock.baselines import spdk
 from penstock.errors import PenstockError
 from penstock.fleets import layout, lifecycle
 from penstock.fleets.layout import Setup
@@ -15,7 +16,7 @@ from penstock.host import topology
 from penstock.host.topology import Node, Topology
 from penstock.specs import FleetSpec, TargetSpec
 from penstock.storage import disks, files, pools
-from penstock.target import Target
+from penstock.target import Target, running_target
 from penstock.util import processes
 from penstock.util.units import GIB, MIB
 from penstock.vm import fleet_storage
@@ -41,14 +42,14 @@ def two_nodes(monkeypatch, paths):
 
 
 @contextmanager
-def served(target_spec, image=None, **fleet):
+def served(target_spec, image=None, *, force=False, **fleet):
     """All that `up` does before it defines the guests."""
     spec = FleetSpec(**{"disk_size": "1M"} | fleet)
-    lifecycle.check("lab", spec, target_spec)
+    lifecycle.check("lab", spec, target_spec, force=force)
     state = layout.lay_out("lab", spec, target_spec, None)
     state.folder.mkdir()
     try:
-        lifecycle._serve(state, spec, target_spec, Image(image or Path()), force=False)
+        lifecycle._serve(state, spec, target_spec, Image(image or Path()), force=force)
         yield state
     finally:
         lifecycle.down(state)
@@ -112,6 +113,16 @@ def test_disk_is_served_by_the_reactor_of_its_drives_node(paths, two_nodes):
     assert masks == [1 << two_nodes[node] for node in (0, 1, 0)] * 2
 
 
+@pytest.mark.parametrize("scsi", [False, True])
+def test_spdks_controller_gets_the_reactors_of_its_drives_node(state_dir, two_nodes, scsi):
+    """Our target stands in for SPDK. Both refuse a parameter that a method lacks."""
+    with running_target(state_dir, cores=two_nodes) as running:
+        target = running.client
+        files.create_bdev(target, "a", "malloc", 512, MIB)
+        spdk.export(target, "vm0", "a", scsi=scsi, cpumask=f"[{two_nodes[1]}]")
+        assert int(target.controllers()["vm0"]["cpumask"], 16) == 1 << two_nodes[1]
+
+
 def test_storage_daemon_has_its_threads_on_the_drives_nodes(paths, two_nodes):
     with served(TargetSpec(path=paths, cores=2), stack="qsd/blk", vms=3) as state:
         tasks = Path(f"/proc/{state.baseline.pid}/task")
@@ -131,6 +142,74 @@ def test_drive_with_data_is_refused_although_this_fleet_would_not_reach_it(paths
     processes.run("mkfs.ext4", "-q", paths[2])
     with pytest.raises(PenstockError, match=r"/c holds data \(ext4\)"):
         lifecycle.check("lab", FleetSpec(disk_size="1M"), TargetSpec(path=paths))
+
+
+def test_refusal_names_every_drive_that_force_would_overwrite(paths):
+    for path in paths[::2]:
+        processes.run("mkfs.ext4", "-q", path)
+    with pytest.raises(PenstockError, match=r"/a holds data \(ext4\) and .*/c holds data"):
+        lifecycle.check("lab", FleetSpec(disk_size="1M"), TargetSpec(path=paths))
+
+
+def test_nvme_drive_is_refused_under_the_name_that_the_user_gave():
+    spec = TargetSpec(nvme=["memory:", "memory:size_mib=8"])
+    with (
+        pytest.raises(PenstockError, match=r"^memory:size_mib=8 is 8 MiB, too small"),
+        served(spec, vms=2, disk_size="16M"),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("flaw", ["in use by", "read-only"])
+def test_forced_drive_keeps_its_data_if_a_later_one_cannot_be_used(target, paths, flaw):
+    processes.run("mkfs.ext4", "-q", paths[0])
+    before = paths[0].read_bytes()
+    files.open_file(target, "a", paths[0], readonly=False)
+    files.open_file(target, "b", paths[1], readonly=flaw == "read-only")
+    if flaw == "in use by":
+        disks.create_on_bdev(target, "mine", "b")
+    spec = TargetSpec(rpc_socket=target.rpc_socket, bdev=["a", "b"])
+
+    with (
+        pytest.raises(PenstockError) as caught,
+        served(spec, force=True, stack="blk/lvol", vms=2),
+    ):
+        pass
+
+    is_unchanged = paths[0].read_bytes() == before
+    assert is_unchanged and str(caught.value).startswith(f"b is {flaw}")
+
+
+@pytest.mark.parametrize("has_volume", [True, False])
+def test_drive_that_has_failed_leaves_no_pool_on_the_others(target, paths, has_volume):
+    for path in paths:
+        files.open_file(target, path.name, path, readonly=False)
+    target.call("bdev_error_create", base_name="a")
+    spec = TargetSpec(rpc_socket=target.rpc_socket, bdev=["EE_a", "b", "c"])
+
+    with served(spec, stack="blk/lvol", vms=3) as state:
+        if not has_volume:  # The failure then shows only when the pool itself is erased.
+            disks.delete(target, state.members[0].disk)
+        fault = {"io_type": "all", "error_type": "failure", "num": 10**6}
+        target.call("bdev_error_inject_error", name="EE_a", **fault)
+
+    assert (pools.list_pools(target), target.controllers()) == ([], {})
+    for path in paths[1:]:
+        files.check_holds_no_data(path)
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(("flag", "suffix"), [("-P", ""), ("-P", "p1"), ("-o4096", "")])
+def test_file_and_a_loop_device_on_it_are_refused_even_by_force(paths, flag, suffix):
+    loop = processes.run("losetup", "--find", "--show", flag, paths[0]).strip()
+    try:
+        if suffix:
+            processes.run("addpart", loop, "1", "2048", "8192")
+        spec = TargetSpec(path=[paths[0], loop + suffix])
+        with pytest.raises(PenstockError, match="are the same storage"):
+            lifecycle.check("lab", FleetSpec(disk_size="1M"), spec, force=True)
+    finally:
+        processes.run("losetup", "--detach", loop)
 
 
 def test_each_drive_must_hold_its_own_share(paths):

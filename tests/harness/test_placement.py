@@ -152,6 +152,14 @@ def test_what_the_host_lacks_is_refused(keys, message):
         placed_on(host_of(2, 4, 1, excluded=[7]), **keys)
 
 
+@pytest.mark.parametrize(("vms", "row"), [(18, "9R9"), (19, "9R+")])
+def test_key_explains_each_mark(vms, row):
+    placed = placed_on(host_of(1, 3, 1), vms=vms)
+    *lines, key = drawing.as_text(drawing.drawings({"fleet": placed}))
+    assert f"    {row}" in lines
+    assert ("+ more than 9 vCPUs" in key) == ("+" in row)
+
+
 def random_case(seed):
     rng = random.Random(seed)
     shape = rng.randint(1, 2), rng.choice([1, 2, 3, 4, 8, 20, 64]), rng.randint(1, 2)

@@ -49,23 +49,33 @@ def check(spec: FleetSpec, target_spec: TargetSpec, *, force: bool) -> None:
     if spec.boot == "clone" and target_spec.backend == "null":
         raise PenstockError("the null backend keeps no data for a clone to boot from; use another")
     if target_spec.rpc_socket:
-        check_bdevs(Target(target_spec.rpc_socket), target_spec.bdev, spec, force=force)
+        target = Target(target_spec.rpc_socket)
+        check_bdevs(target, target_spec.bdev, spec, target_spec, force=force)
     for address in target_spec.nvme:
         drives.check_bound(address)  # Its size and data are checked once it is attached.
     if target_spec.path:
         _check_paths(target_spec.path, spec, force=force)
 
 
-def check_bdevs(target: Target, names: Sequence[str], spec: FleetSpec, *, force: bool) -> None:
-    """Refuse a running target's bdevs if one is named twice, is too small or holds data."""
-    first_names: dict[str, str] = {}
-    for name in names:
-        uuid = target.call("bdev_get_bdevs", name=name)[0]["uuid"]
-        if (first := first_names.setdefault(uuid, name)) != name:
-            raise _named_twice(first, name)
-    check_sizes([_describe_bdev(target, name) for name in names], spec)
-    for name in () if force else names:
-        drives.check_holds_no_data(target, name, "the guests")
+def check_bdevs(
+    target: Target, names: Sequence[str], spec: FleetSpec, target_spec: TargetSpec, *, force: bool
+) -> None:
+    """Check the named drives through their bdevs. Errors use the names that the user gave."""
+    named: dict[str, Drive] = {}
+    for drive, name in zip(target_spec.drives, names, strict=True):
+        bdev = target.call("bdev_get_bdevs", name=name)[0]
+        if first := named.get(bdev["uuid"]):
+            raise _named_twice(first.name, drive)
+        if bdev["claimed"]:
+            holders = ", ".join(bdev["claimed_by"])
+            raise PenstockError(f"{drive} is in use by {holders}; choose another bdev")
+        if not bdev["supported_io_types"]["write"]:
+            raise PenstockError(f"{drive} is read-only; choose another drive")
+        named[bdev["uuid"]] = Drive(drive, size_bytes=bdev["num_blocks"] * bdev["block_size"])
+    check_sizes(list(named.values()), spec)
+    if not force:
+        found = (target.call("penstock_bdev_get_signature", bdev_name=it) for it in names)
+        _refuse_data(target_spec.drives, [it["signature"] for it in found])
 
 
 def check_sizes(named: Sequence[Drive], spec: FleetSpec) -> None:
@@ -91,8 +101,18 @@ def _check_paths(paths: Sequence[Path], spec: FleetSpec, *, force: bool) -> None
         if device_users.is_locked(path):
             raise PenstockError(f"{path} is open in a target or in QEMU; choose another path")
     check_sizes(named, spec)
-    for path in () if force else paths:
-        files.check_holds_no_data(path)
+    if not force:
+        _refuse_data(paths, [", ".join(device_users.signatures_of(path)) for path in paths])
+
+
+def _refuse_data(names: Sequence[object], signatures: Sequence[str | None]) -> None:
+    """Name every drive that holds data, because one --force overwrites them all."""
+    found = zip(names, signatures, strict=True)
+    if held := [f"{name} holds data ({signature})" for name, signature in found if signature]:
+        raise PenstockError(
+            f"{' and '.join(held)} that the guests would overwrite; "
+            "choose other storage, or pass --force"
+        )
 
 
 def _extents(path: Path) -> list[Path]:
@@ -100,11 +120,13 @@ def _extents(path: Path) -> list[Path]:
     if not path.is_block_device():
         return [Path(f"/inode/{path.stat().st_dev}/{path.stat().st_ino}")]
     folder = topology.block_folder(path)
-    backing = pci.read_attribute(folder / "loop/backing_file")
-    is_whole = all(
-        pci.read_attribute(folder / "loop" / it) == "0" for it in ("offset", "sizelimit")
+    disk = folder.parent if (folder / "partition").exists() else folder
+    backing, offset, limit = (
+        pci.read_attribute(disk / "loop" / it) for it in ("backing_file", "offset", "sizelimit")
     )
-    return [folder, *(_extents(Path(backing)) if is_whole and Path(backing).exists() else [])]
+    beneath = _extents(Path(backing)) if backing and Path(backing).exists() else []
+    window = "" if offset == limit == "0" else f"at {offset}"
+    return [folder, *(it / window / folder.relative_to(disk) for it in beneath)]
 
 
 def _named_twice(first: object, second: object) -> PenstockError:

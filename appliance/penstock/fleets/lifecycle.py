@@ -329,7 +329,7 @@ def _serve(
         return
     bases = target_spec.bdev or _start_penstockd(state, spec, target_spec)
     if target_spec.nvme:
-        drives.check_bdevs(Target(state.rpc_socket), bases, spec, force=force)
+        drives.check_bdevs(Target(state.rpc_socket), bases, spec, target_spec, force=force)
     fleet_storage.serve(state, spec, bases, image.root, force=force)
 
 

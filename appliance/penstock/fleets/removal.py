@@ -12,7 +12,7 @@ from penstock.errors import PenstockError
 from penstock.storage import disks, files, pools, qos, snapshots
 from penstock.storage.disks import Disk
 from penstock.storage.pools import Pool
-from penstock.target import Target
+from penstock.target import RpcError, Target
 from penstock.util.waiting import wait_until
 from penstock.vm.fleet_state import FleetState
 
@@ -66,15 +66,26 @@ def remove(state: FleetState) -> None:
         if group["group"].startswith(state.group_prefix):
             qos.delete_group(target, group["group"])
     for pool in lost_pools:
-        if pool.state == "up" and pools.list_volumes(target, pool.name):
-            target.change("bdev_lvol_delete_lvstore", lvs_name=pool.name)
-        else:
-            pools.delete(target, pool.name, force=pool.state != "up")
+        _delete_pool(target, pool)
     bdevs = target.bdevs()
     if state.image_bdev and state.image_bdev in bdevs:
         files.delete_bdev(target, state.image_bdev)
     for base in state.split_bdevs:
         _delete_splits(target, bdevs, base)
+
+
+def _delete_pool(target: Target, pool: Pool) -> None:
+    """Erase a pool, or forget it if its drive has failed, which may show only now."""
+    try:
+        if pool.state == "up" and pools.list_volumes(target, pool.name):
+            target.change("bdev_lvol_delete_lvstore", lvs_name=pool.name)
+        else:
+            pools.delete(target, pool.name, force=pool.state != "up")
+    except RpcError:
+        for left in (it for it in pools.list_pools(target) if it.id == pool.id):
+            if left.state == "up":
+                raise
+            pools.delete(target, left.name, force=True)
 
 
 def _users_additions(state: FleetState, target: Target) -> Iterator[str]:

@@ -10,16 +10,16 @@ from penstock.results.placement import PlacedNode, Placement
 from penstock.util import units
 from penstock.util.units import plural
 
-Role = Literal["reactor", "shared", "vcpu", "emulator", "idle", "excluded"]
+Role = Literal["reactor", "shared", "vcpu", "crowded", "emulator", "idle", "excluded"]
 
-_MARKS = {"reactor": "R", "shared": "!", "emulator": "q", "idle": ".", "excluded": "x"}
-_MEANINGS = {
-    "reactor": "a reactor",
-    "shared": "a reactor and vCPUs",
-    "vcpu": "that many vCPUs",
-    "emulator": "QEMU's own threads",
-    "idle": "unused",
-    "excluded": "not allowed",
+_KEY = {
+    "reactor": ("R", "a reactor"),
+    "shared": ("!", "a reactor and vCPUs"),
+    "vcpu": ("1-9", "that many vCPUs"),
+    "crowded": ("+", "more than 9 vCPUs"),
+    "emulator": ("q", "QEMU's own threads"),
+    "idle": (".", "unused"),
+    "excluded": ("x", "not allowed"),
 }
 _CORES_A_LINE = 64
 
@@ -33,7 +33,7 @@ class Cpu:
 
     @property
     def mark(self) -> str:
-        return _MARKS.get(self.role) or (str(self.vcpus) if self.vcpus < 10 else "+")
+        return str(self.vcpus) if self.role == "vcpu" else _KEY[self.role][0]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Drawing:
     def key(self) -> list[tuple[str, str, str]]:
         """The role, the mark and the meaning of each kind of CPU that is drawn."""
         roles = {cpu.role for node in self.nodes for core in node.cores for cpu in core}
-        return [(it, _MARKS.get(it, "1-9"), _MEANINGS[it]) for it in _MEANINGS if it in roles]
+        return [(role, *entry) for role, entry in _KEY.items() if role in roles]
 
 
 def drawings(placements: Mapping[str, Placement]) -> list[Drawing]:
@@ -119,7 +119,7 @@ def _node(placed: Placement, node: PlacedNode) -> NodeDrawing:
         if cpu in placed.reactors:
             return "shared" if vcpus[cpu] else "reactor"
         if vcpus[cpu]:
-            return "vcpu"
+            return "vcpu" if vcpus[cpu] <= 9 else "crowded"
         return "emulator" if cpu in emulator else "excluded" if cpu in placed.excluded else "idle"
 
     own = {cpu for core in node.cores for cpu in core}

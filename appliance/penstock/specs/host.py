@@ -1,8 +1,10 @@
 """A described host: the file that `run --dry-run --on` reads and `doctor --describe` writes."""
 
 import itertools
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -12,6 +14,7 @@ from penstock.specs.fleet import MAX_DRIVES, NumberSet
 from penstock.specs.values import Conflict, ListOf, NonEmptyListOf, Size, Spec
 from penstock.util import units
 
+_Name = Literal["path", "nvme"]
 _SizeOrZero = Annotated[int, BeforeValidator(units.parse_size)]
 _Number = Annotated[int, Field(ge=0), BeforeValidator(units.parse_count)]
 
@@ -91,6 +94,10 @@ class HostSpec(Spec):
             raise Conflict("node.siblings", "a CPU is in two cores; list each once")
         if missing := set(self.isolated) - cpus:
             raise Conflict("isolated", f"no node has CPU {min(missing)}; remove it")
+        names = Counter(it.name for key in get_args(_Name) for it in self._drives(key))
+        for name, count in names.items():
+            if count > 1:
+                raise Conflict("node.drive", f"two drives are called {name}; rename one")
         return self
 
     def _ids(self) -> list[int]:
@@ -108,12 +115,14 @@ class HostSpec(Spec):
             nodes.append(node.as_node(number, node.siblings or tuple(counted)))
         return Topology(tuple(nodes), frozenset(self.isolated))
 
-    def drives(self, key: Literal["path", "nvme"]) -> dict[str, Drive]:
+    def drives(self, key: _Name) -> dict[str, Drive]:
         """The drives that have this kind of name. Counted ones are /dev/nvme0n1 and so on."""
-        found, indexes = {}, itertools.count()
+        return {drive.name: drive for drive in self._drives(key)}
+
+    def _drives(self, key: _Name) -> Iterator[Drive]:
+        indexes = itertools.count()
         for number, node in zip(self._ids(), self.node, strict=True):
             paths = [f"/dev/nvme{index}n1" for index in itertools.islice(indexes, node.drives)]
             for drive in node.drive or [DriveSpec(path=path) for path in paths]:
                 if name := getattr(drive, key):
-                    found[name] = Drive(name, number, drive.size or node.drive_size)
-        return found
+                    yield Drive(name, number, drive.size or node.drive_size)
