@@ -28,7 +28,7 @@ def allocations(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("generator", [["--poll"], ["--indirect", "-q", 1]], ids=["busy", "light"])
-@pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring", "remote"])
+@pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring", "remote", "promised"])
 def test_io_allocates_nothing(kind, generator, allocations, folder, perf, monkeypatch):
     with ExitStack() as stack, running_target(folder) as target:
         monkeypatch.delenv("LD_PRELOAD")
@@ -44,8 +44,11 @@ def test_io_allocates_nothing(kind, generator, allocations, folder, perf, monkey
                 file.truncate(8 << 20)
             call(f"bdev_{kind}_create", name="base", filename=str(folder / "disk"))
         else:
-            call(f"bdev_{kind}_create", name="base", num_blocks=2048, block_size=4096)
+            method = "bdev_malloc_create" if kind == "malloc" else "bdev_null_create"
+            call(method, name="base", num_blocks=2048, block_size=4096)
         first, second = call("bdev_split_create", base_bdev=base, split_count=2)
+        if kind == "promised":
+            call("penstock_qos_set", name=first, p99_us=1000)
         call("vhost_create_blk_controller", ctrlr="b", dev_name=first)
         call("vhost_create_scsi_controller", ctrlr="s")
         call("vhost_scsi_controller_add_target", ctrlr="s", scsi_target_num=0, bdev_name=second)

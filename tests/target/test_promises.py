@@ -93,6 +93,35 @@ def test_shorter_promise_holds_back_a_longer_one(rig):
         assert entries(rig)[bdevs[0]]["throttled_ios"] == 0
 
 
+def test_minimum_that_fills_the_drive_does_not_starve_the_other_neighbours(rig):
+    db, insured, plain = split(rig, rig.drive(SLOW_DRIVE)[0], 3)
+    rig.call("penstock_qos_set_group", name="gold", queue_depth=400)
+    rig.call("penstock_qos_set", name=insured, group="gold", min_ios_per_sec=100_000)
+    promise(rig, db, 5000)
+    guest = rig.guest("blk", plain)
+    with light_beside_flood(rig, [db, insured]):
+        wait_until(lambda: status(rig, db)["state"] == "missed")
+        for _ in range(3):
+            guest.read(0, 512)
+
+
+def test_held_neighbour_can_be_reset_and_snapshotted_while_the_promise_changes(start):
+    rig = start(cores=facts.usable_cores()[:2])
+    db, flooder, volume, *_ = disks_on_one_drive(rig, "limited pool")
+    guest = rig.guest("blk", volume)
+    with steady_load(rig, [rig.serve("blk", it) for it in (db, flooder)], "-q", 16):
+        for number, p99_us in enumerate((5000, 10, 0)):
+            data = noise(4 * KIB)
+            writes = [guest.begin_write(n * len(data), data) for n in range(20)]
+            # A queue takes its requests in order, and no promise holds a flush.
+            guest.flush()
+            promise(rig, db, p99_us)
+            rig.call("bdev_lvol_snapshot", lvol_name=volume, snapshot_name=f"s{number}")
+            guest.resume_ring(0, guest.stop_ring(0))
+            assert all(write.is_done() for write in writes)
+            assert guest.read(0, 20 * len(data)) == 20 * data
+
+
 def test_files_on_one_file_system_are_neighbours_and_other_drives_are_not(rig):
     db, other_file = rig.bdev("aio"), rig.bdev("uring")
     rig.bdev("malloc")

@@ -42,6 +42,8 @@ pub(crate) struct Gate {
     depth_until: AtomicU64,
     /// When a full gate next lets a request through.
     overdue_at: AtomicU64,
+    /// The requests that have passed within their minimums since one last passed in its turn.
+    out_of_turn: AtomicU64,
 }
 
 impl Gate {
@@ -54,6 +56,7 @@ impl Gate {
             depth: u64::from(OPEN).into(),
             depth_until: Ticks::MAX.into(),
             overdue_at: 0.into(),
+            out_of_turn: 0.into(),
         }
     }
 
@@ -64,14 +67,23 @@ impl Gate {
         {
             self.publish(&promises, now);
         }
-        let is_overdue = now >= self.overdue_at.load(Relaxed);
-        let least = if is_overdue { self.budget.in_flight.load(Relaxed) + 1 } else { 0 };
-        self.depth.load(Relaxed).max(least)
+        // Minimums alone can keep the gate full. The other requests then get a turn each time that
+        // as many have passed as are in flight, which comes to about one place.
+        let in_flight = self.budget.in_flight.load(Relaxed);
+        let is_overdue =
+            now >= self.overdue_at.load(Relaxed) || self.out_of_turn.load(Relaxed) > in_flight;
+        self.depth.load(Relaxed).max(if is_overdue { in_flight + 1 } else { 0 })
     }
 
-    /// Notes that a request has passed.
-    pub fn note_start(&self, now: Ticks) {
+    /// Notes that a request has passed in its turn.
+    pub fn note_turn(&self, now: Ticks) {
         self.overdue_at.store(now + clock::rate() / LEAST_STARTS_PER_SECOND, Relaxed);
+        self.out_of_turn.store(0, Relaxed);
+    }
+
+    /// Notes requests that have passed within their minimum.
+    pub fn note_out_of_turn(&self, ios: u64) {
+        self.out_of_turn.fetch_add(ios, Relaxed);
     }
 
     fn publish(&self, promises: &Promises, now: Ticks) {

@@ -127,7 +127,7 @@ impl Stage {
         limiter.renew(&mut self.lease, now);
         budget.count_in_flight(&mut self.counted, Rate::Ios.cost(&load) as isize);
         if let Some(gate) = gate {
-            gate.note_start(now);
+            gate.note_turn(now);
         }
         true
     }
@@ -180,9 +180,12 @@ impl Stage {
             });
             passed.append(oldest);
         }
-        budget.count_in_flight(&mut self.counted, (before - self.held_count) as isize);
-        if let Some(gate) = gate.filter(|_| self.held_count < before) {
-            gate.note_start(now);
+        let started = (before - self.held_count) as u64;
+        budget.count_in_flight(&mut self.counted, started as isize);
+        match gate {
+            Some(gate) if started > session.minimum_ios() => gate.note_turn(now),
+            Some(gate) if started > 0 => gate.note_out_of_turn(started),
+            _ => {}
         }
         passed
     }

@@ -34,6 +34,8 @@ const DEBT_LASTS_MS: u64 = 60_000;
 const ROUND_REQUESTS: u64 = 32;
 const LEAST_ROUND_REQUESTS: u64 = 4;
 const ROUND_MS: u64 = 100;
+/// After this many timely requests in a row, a depth may be tried that could make one late.
+const CALM_REQUESTS: u64 = 2 * LATE_COST as u64;
 
 /// One completed read or write of the promised disk.
 #[derive(Debug, Clone, Copy)]
@@ -65,6 +67,9 @@ pub struct Promise {
     is_waking: bool,
     credit: i64,
     last_late: Ticks,
+    timely_in_a_row: u64,
+    /// The slowest request of the fastest round, since the disk last had the drive to itself.
+    floor_ticks: Ticks,
     round: Round,
     reach: Reach,
     compliance: Compliance,
@@ -82,6 +87,8 @@ impl Promise {
             is_waking: true,
             credit: 0,
             last_late: 0,
+            timely_in_a_row: 0,
+            floor_ticks: Ticks::MAX,
             round: Round::default(),
             reach: Reach::new(ticks_per_ms),
             compliance: Compliance::new(ticks_per_ms),
@@ -166,11 +173,11 @@ impl Promise {
         if !self.is_waking {
             (self.credit, self.last_late) = ((self.credit - LATE_COST).max(-MAX_CREDIT), now);
         }
-        self.round = Round { began: now, ..Round::default() };
+        (self.round, self.timely_in_a_row) = (Round { began: now, ..Round::default() }, 0);
     }
 
     fn note_timely(&mut self, Sample { drive_ticks, ahead, .. }: Sample, now: Ticks) {
-        self.is_waking = false;
+        (self.is_waking, self.timely_in_a_row) = (false, self.timely_in_a_row + 1);
         self.credit = MAX_CREDIT.min(self.credit + 1);
         if now >= self.last_late + DEBT_LASTS_MS * self.ticks_per_ms {
             self.credit = self.credit.max(0);
@@ -183,12 +190,25 @@ impl Promise {
         if round.requests < if is_long { LEAST_ROUND_REQUESTS } else { ROUND_REQUESTS } {
             return;
         }
-        let Round { slowest_ticks, most_ahead, .. } =
-            std::mem::replace(round, Round { began: now, ..Round::default() });
-        if self.credit >= 0 {
-            // It stays near a depth that has been tried, so that a sudden flood does no harm.
-            let depth = self.fitting_depth(most_ahead, slowest_ticks).min(most_ahead * 3 / 2 + 2);
-            self.depth = self.depth.max(depth);
+        let round = std::mem::replace(round, Round { began: now, ..Round::default() });
+        self.end_round(round);
+    }
+
+    fn end_round(&mut self, Round { slowest_ticks, most_ahead, .. }: Round) {
+        if slowest_ticks < self.floor_ticks || most_ahead <= LEAST_DEPTH {
+            self.floor_ticks = slowest_ticks;
+        }
+        if self.credit < 0 {
+            return;
+        }
+        // It stays near a depth that has been tried, so that a sudden flood does no harm.
+        let depth = self.fitting_depth(most_ahead, slowest_ticks).min(most_ahead * 3 / 2 + 2);
+        self.depth = self.depth.max(depth);
+        // An unloaded drive may take longer than the aim. No depth then seems to fit, so the depth
+        // goes up in single steps, until half of the room that the drive leaves is used.
+        let has_room = slowest_ticks <= self.floor_ticks.midpoint(self.bound_ticks());
+        if has_room && self.timely_in_a_row >= CALM_REQUESTS {
+            self.depth = self.depth.max(most_ahead + 1);
         }
     }
 }

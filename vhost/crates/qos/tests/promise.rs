@@ -162,6 +162,20 @@ fn neighbours_get_the_depth_that_a_distant_drive_needs() {
 }
 
 #[test]
+fn drive_that_takes_most_of_the_promise_when_unloaded_is_filled_and_again_after_stalls() {
+    let mut world = World { base_latency: 800 * US, ..World::new(1000, 40_000, 11) };
+    world.run(2 * SECOND);
+    world.assert_kept_on_a_busy_drive(MS, SECOND);
+    for _ in 0..6 {
+        world.busy_until = world.now + 3 * MS;
+        world.run(10 * MS);
+    }
+    assert!(world.promise.depth(world.now) < Some(4));
+    world.run(4 * SECOND);
+    world.assert_kept_on_a_busy_drive(MS, SECOND);
+}
+
+#[test]
 fn percentile_holds_on_a_drive_whose_rare_delays_grow_with_its_load() {
     let mut world = World { collisions_ppm: 500, disk_iops: 5000, ..World::new(1000, 30_000, 4) };
     let got = world.run(6 * SECOND);

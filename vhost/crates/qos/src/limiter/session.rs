@@ -68,6 +68,7 @@ pub struct Session<'a> {
     in_flight: u64,
     now: Ticks,
     is_stopping: bool,
+    minimum_ios: u64,
     contenders: [Option<Contenders>; MAX_RESOURCES],
 }
 
@@ -79,14 +80,19 @@ impl<'a> Session<'a> {
         in_flight: u64,
         now: Ticks,
     ) -> Self {
-        let contenders = [None; MAX_RESOURCES];
-        Self { limiter, queue, account, in_flight, now, is_stopping: false, contenders }
+        let (is_stopping, contenders) = (false, [None; MAX_RESOURCES]);
+        Self { limiter, queue, account, in_flight, now, is_stopping, minimum_ios: 0, contenders }
     }
 
     /// Lets requests start early and out of turn, for a queue that is stopping. Later requests pay
     /// for that by waiting, so use it only on a limiter with one account.
     pub fn hurry(&mut self) {
         self.is_stopping = true;
+    }
+
+    /// How many of the admitted requests were within the account's minimum.
+    pub fn minimum_ios(&self) -> u64 {
+        self.minimum_ios
     }
 
     pub fn admit(&mut self, request: Request) -> Result<(), Wait> {
@@ -143,6 +149,7 @@ impl<'a> Session<'a> {
         }
         self.limiter.charge(load, now);
         if is_within_minimum {
+            self.minimum_ios += ios;
             let minimum = &mut self.limiter.accounts[self.account].minimum;
             minimum.iter_mut().for_each(|bucket| bucket.charge(parts(Rate::Bytes.cost(load)), now));
         }
