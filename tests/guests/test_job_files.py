@@ -55,6 +55,7 @@ def test_jobs_verify_trim_and_run_side_by_side(penstock, tmp_path):
     assert [check.case for check in measured.checks if check.name == "data verified"] != []
 
 
+@pytest.mark.quiet
 def test_limit_is_seen_by_a_job_that_writes_and_then_verifies(penstock, tmp_path):
     job = "[check]\nioengine=libaio\ndirect=1\niodepth=4\nrw=randwrite\nsize=2m\nverify=crc32c\n"
 

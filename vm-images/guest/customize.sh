@@ -11,7 +11,11 @@ ln -sf /usr/local/bin/shutdown-now /sbin/shutdown
 # udev does not run, so the initrd loads every driver. A guest's devices are all virtio.
 version=$(ls /lib/modules)
 drivers=virtio_pci,virtio_blk,virtio_scsi,sd_mod,virtio_net,virtio_console,virtio_rng
-mktirfs -o /boot/initrd -m no -M no --include-modules="$drivers,vfat,nls_cp437,nls_ascii" "$version"
+mktirfs -o /recipe/initrd -m no -M no --include-modules="$drivers,vfat,nls_cp437,nls_ascii" "$version"
+# Linux takes further ACPI tables from an uncompressed archive at the start of the initrd.
+mkdir -p /recipe/kernel/firmware/acpi
+iasl -p /recipe/kernel/firmware/acpi/idle-state /recipe/idle-state.asl
+(cd /recipe && find kernel | cpio --create --format=newc --quiet && cat initrd) >/boot/initrd
 mv "/boot/vmlinuz-$version" /boot/kernel
 rm -f /boot/initrd.img-* /initrd.img* /vmlinuz*
 

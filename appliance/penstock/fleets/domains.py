@@ -77,6 +77,7 @@ def define(
             boot_socket=boot_disk.socket if boot_disk else None,
             emulator=emulator,
             cgroup=spec.cgroup,
+            is_crowded=state.is_crowded,
             cloud_init=uses_cloud_init(spec, state.accel),
         )
         guest_definition.write_files(domain_spec, qemu_uid)

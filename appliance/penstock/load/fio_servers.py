@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from penstock.errors import PenstockError
-from penstock.host.facts import Accel
 from penstock.load import fio_bridge
 from penstock.specs import VhostPlan
 from penstock.vm import guest_definition, guest_limits
@@ -32,9 +31,8 @@ _START_SCRIPT = """
 """
 # While a job runs, three of fio's processes only wait for it, and wake 120 times a second. Under
 # TCG that costs a guest five times as much as 10 IOPS do. Timer slack lets them oversleep.
-_OVERSLEEP_SLACK_NS = 1_000_000_000
+_OVERSLEEP_SLACK_NS = 2_000_000_000
 _DEFAULT_SLACK_NS = 50_000
-_MAX_PUNCTUAL_GUESTS_PER_CORE = 4
 _CONNECT_TIMEOUT_S = 10
 # QEMU accepts a connection even if nothing in the guest listens, as after a reboot.
 _FIRST_ANSWER_TIMEOUT_S = 300
@@ -82,16 +80,11 @@ def may_oversleep(plan: VhostPlan) -> bool:
     return all(limit and limit.rates() and not (limit.group or limit.p99) for limit in limits)
 
 
-def is_crowded(accel: Accel, vms: int, cores: int) -> bool:
-    """Whether fio's own wake-ups would take a good part of the cores from these guests."""
-    return accel == "tcg" and vms > _MAX_PUNCTUAL_GUESTS_PER_CORE * cores
-
-
 def start_server(guest: Guest, serial: str, *, oversleep: bool = False) -> Server:
     """Start a fio server in the guest, inside the cgroup that limits apply to.
 
-    With `oversleep` it takes less CPU time, but each of its sleeps may last a second longer. Its
-    jobs then start up to a few seconds late, and must not pace themselves.
+    With `oversleep` it takes less CPU time, but each of its sleeps may last two seconds longer.
+    Its jobs then start several seconds late, and must not pace themselves.
     """
     channel = guest_definition.fio_socket_of(ET.fromstring(guest.domain.XMLDesc()))
     if channel is None:

@@ -19,6 +19,13 @@ from penstock.util.undo import Record
 # The release dd5b2cc recorded one name or null where there is now a list.
 _Names = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it or [])]
 
+_MAX_UNCROWDED_GUESTS_PER_CPU = 4
+
+
+def is_crowded(accel: Accel, vms: int, cpus: int) -> bool:
+    """Whether so many emulated guests share each CPU that their wake-ups alone could fill it."""
+    return accel == "tcg" and vms > _MAX_UNCROWDED_GUESTS_PER_CPU * cpus
+
 
 class Member(BaseModel):
     name: str
@@ -104,6 +111,11 @@ class FleetState(Record):
         """The same as an RPC's `cpumask`, or None if all reactors serve it."""
         cores = self.cores_for(member)
         return None if cores == self.target_cores else f"[{','.join(map(str, cores))}]"
+
+    @property
+    def is_crowded(self) -> bool:
+        cpus = {cpu for member in self.members for cpu in member.cpus}
+        return is_crowded(self.accel, len(self.members), len(cpus))
 
     @property
     def scratch_file(self) -> Path:

@@ -53,6 +53,7 @@ class DomainSpec:
     cgroup: str = "v2"
     cloud_init: bool = True
     """If false, there is no seed, and `guests.boot` sets the guest up through its agent."""
+    is_crowded: bool = False
 
     @property
     def kernel_command_line(self) -> str:

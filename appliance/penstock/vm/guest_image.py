@@ -18,12 +18,14 @@ from penstock.util.progress import Progress, silent
 
 RECIPE = paths.DATA / "vm-images" / "guest"
 ROOT_UUID = "70656e73-746f-436b-8000-726f6f746673"
-KERNEL_COMMAND_LINE = (
+_COMMAND_LINE = (
     f"root=UUID={ROOT_UUID} rw console=ttyS0 quiet systemd.show_status=1 panic=-1 "
     "net.ifnames=0 no_timer_check cryptomgr.notests memhp_default_state=online"
 )
+# The idle state that the image adds is for emulated guests only.
+KERNEL_COMMAND_LINE = f"{_COMMAND_LINE} processor.nocst=1"
 # Address randomisation makes TCG translate code again, and TCG has no speculation to mitigate.
-EMULATED_COMMAND_LINE = f"{KERNEL_COMMAND_LINE} norandmaps mitigations=off"
+EMULATED_COMMAND_LINE = f"{_COMMAND_LINE} norandmaps mitigations=off"
 # Each wake-up costs an emulated guest half a millisecond, so dozens of idle guests would fill a
 # core. These stop the kernel's periodic work: statistics, compaction and IPv6's housekeeping.
 FEW_WAKE_UPS = (

@@ -15,7 +15,7 @@ from penstock.plans.vhost.workloads import Load, Part, Round
 from penstock.specs import FleetSpec, VhostPlan
 from penstock.specs.host import HostSpec
 from penstock.util import units
-from penstock.vm import fleet_storage, guest_definition
+from penstock.vm import fleet_state, fleet_storage, guest_definition
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ _SPEEDS = {
 _TARGET_BYTES = 256 * units.MIB
 _FLEET_S = 5
 _JOB_S = 3
-_OVERSLEPT_JOB_S = 10
+_OVERSLEPT_JOB_S = 16
 
 
 def accel_of(plan: VhostPlan, host: HostSpec | None = None) -> Accel:
@@ -97,7 +97,7 @@ class _Timetable:
         self._guests_per_cpu = math.ceil(vms / cpus)
         # Emulated guests are bound by the CPUs, and others by the drives.
         self._fills_at_once = min(vms, cpus if accel == "tcg" else len(setup.target.drives) or 1)
-        oversleeps = fio_servers.may_oversleep(plan) and fio_servers.is_crowded(accel, vms, cpus)
+        oversleeps = fio_servers.may_oversleep(plan) and fleet_state.is_crowded(accel, vms, cpus)
         waits_s = _OVERSLEPT_JOB_S if oversleeps else _JOB_S
         self._job_s = waits_s + self._guests_per_cpu * self._speeds.job_s
 

@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from penstock.fleets import limits
 from penstock.fleets.lifecycle import Fleet
-from penstock.host import facts
 from penstock.load import cpu_use, fio_jobs, fio_servers
 from penstock.results.models import CpuUse, Environment, PromiseCount, Sample
 from penstock.specs import GroupSpec, LimitSpec
@@ -71,10 +70,7 @@ class LocalFleet:
         """By host, where this one has no name."""
         self.scratch, self.target_cores = fleet.state.folder, len(fleet.state.target_cores)
         self.blank_samples = [Sample(vm=member.name, stack=member.stack) for member in members]
-        is_crowded = fio_servers.is_crowded(
-            fleet.state.accel, len(members), len(facts.usable_cores())
-        )
-        oversleep = may_oversleep and is_crowded
+        oversleep = may_oversleep and fleet.state.is_crowded
         self.servers = guests.in_parallel(
             lambda pair: fio_servers.start_server(pair[0], pair[1].serial, oversleep=oversleep),
             list(zip(fleet.guests, members, strict=True)),
