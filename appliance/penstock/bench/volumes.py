@@ -13,6 +13,7 @@ from penstock.errors import PenstockError
 from penstock.util.units import GIB, MIB
 
 DEVICES, DEVICE_BYTES = 6, GIB
+SPLIT_BASE = "Null0"
 BLOCK_BYTES, FILE_BLOCK_BYTES = 512, 4096
 _SEQUENTIAL = Load(workload="write", io_bytes=128 << 10)
 
@@ -86,7 +87,7 @@ def add_bdev(server: Server, kind: Literal["null", "malloc"], name: str, size_by
 
 def add_splits(server: Server, count: int) -> list[str]:
     """Make this many splits of a new null bdev."""
-    base = add_bdev(server, "null", "Null0", count * DEVICE_BYTES)
+    base = add_bdev(server, "null", SPLIT_BASE, count * DEVICE_BYTES)
     return list(server.client.call("bdev_split_create", base_bdev=base, split_count=count))
 
 

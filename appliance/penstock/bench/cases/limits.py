@@ -2,7 +2,7 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -114,14 +114,18 @@ class UnreachedCase(LimitCase):
     load: Load = Load(poll=True)
 
     def measure(self, server: Server, folder: Path, context: Context) -> list[Figure]:
+        core = context.machine.generator_core
+        pairs, seconds = context.runs * PAIRS, context.seconds * SLICE
         bdevs = volumes.add_splits(server, DEVICES)
-
-        def switch(is_on: bool) -> None:
-            rates = dict.fromkeys(self.rates, 1 << 50 if is_on else 0)
+        sockets = server.attach("blk", bdevs)
+        iops: dict[int, list[float]] = {0: [], 1 << 50: []}
+        for _, limit in interleaved(list(iops), pairs):
+            rates = dict.fromkeys(self.rates, limit)
             for bdev in bdevs:
                 server.client.call("penstock_qos_set", name=bdev, **rates)
-
-        return [cost_of(self.name, switch, self.load, server.attach("blk", bdevs), context)]
+            report = generator.run(self.load, sockets, core, seconds, seconds / 3)
+            iops[limit].append(report["total"]["iops"])
+        return [cost_of(self.name, *iops.values())]
 
 
 @dataclass(frozen=True)
@@ -169,17 +173,9 @@ class SharingCase(LimitCase):
         ]
 
 
-def cost_of(
-    case: str, switch: Callable[[bool], object], load: Load, sockets: list[Path], context: Context
-) -> Figure:
+def cost_of(case: str, iops_off: Sequence[float], iops_on: Sequence[float]) -> Figure:
     """The IOPS that a feature costs, from pairs of short runs with it switched off and on."""
-    core, seconds = context.machine.generator_core, context.seconds * SLICE
-    iops: dict[bool, list[float]] = {False: [], True: []}
-    for _, is_on in interleaved(list(iops), context.runs * PAIRS):
-        switch(is_on)
-        report = generator.run(load, sockets, core, seconds, seconds / 3)
-        iops[is_on].append(report["total"]["iops"])
-    costs = [100 * (1 - on / off) for off, on in zip(*iops.values(), strict=True)]
+    costs = [100 * (1 - on / off) for off, on in zip(iops_off, iops_on, strict=True) if off and on]
     low, high = median_interval(costs) or (min(costs), max(costs))
     interval = Spread(statistics.median(costs), low, high)
     return Figure(case, "IOPS lost, with its 95% interval", interval, at_most=2)

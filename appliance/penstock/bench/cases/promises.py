@@ -7,7 +7,7 @@ from pathlib import Path
 
 from penstock.bench import generator, volumes
 from penstock.bench.case import Context, interleaved
-from penstock.bench.cases.limits import RAMP_S, Figure, LimitCase, cost_of
+from penstock.bench.cases.limits import PAIRS, RAMP_S, SLICE, Figure, LimitCase, cost_of
 from penstock.bench.generator import Load
 from penstock.bench.targets import Server
 from penstock.bench.verdicts import Spread
@@ -17,6 +17,8 @@ DRIVE = "Drive"
 DISK_MIB = 4
 # A run lasts this many times --seconds.
 LENGTH = 3
+# The time allowed for the calls between two slices of a run.
+CALLS_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -96,15 +98,33 @@ class PromiseCase(LimitCase):
 
 @dataclass(frozen=True)
 class HistogramCase(LimitCase):
-    """The same splits of a null bdev with the histograms off and on."""
+    """Splits of a null bdev, with the histograms off and on by turns.
+
+    It is all one run, because each new connection changes the speed by more than they do.
+    """
 
     devices: int
     load: Load
 
     def measure(self, server: Server, folder: Path, context: Context) -> list[Figure]:
-        sockets = server.attach("blk", volumes.add_splits(server, self.devices))
+        bdevs = volumes.add_splits(server, self.devices)
+        iops: dict[bool, list[float]] = {False: [], True: []}
+        turns, slice_s = [*interleaved(list(iops), context.runs * PAIRS)], context.seconds * SLICE
 
-        def switch(is_on: bool) -> None:
-            server.client.call("penstock_bdev_set_histograms", enable=is_on)
+        def reads_and_time() -> tuple[int, float]:
+            stats = server.client.call("bdev_get_iostat", name=volumes.SPLIT_BASE)
+            return stats["bdevs"][0]["num_read_ops"], stats["ticks"] / stats["tick_rate"]
 
-        return [cost_of(self.name, switch, self.load, sockets, context)]
+        def take_turns() -> None:
+            time.sleep(RAMP_S)
+            for _, is_on in turns:
+                server.client.call("penstock_bdev_set_histograms", enable=is_on)
+                before, began_s = reads_and_time()
+                time.sleep(slice_s)
+                after, ended_s = reads_and_time()
+                iops[is_on].append((after - before) / (ended_s - began_s))
+
+        sockets, seconds = server.attach("blk", bdevs), len(turns) * (slice_s + CALLS_S)
+        core = context.machine.generator_core
+        generator.run(self.load, sockets, core, seconds, RAMP_S, meanwhile=take_turns)
+        return [cost_of(self.name, *iops.values())]

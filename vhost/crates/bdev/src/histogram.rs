@@ -1,65 +1,57 @@
 //! Latency histograms, with eight buckets for each doubling. They count every request, from the
 //! times that the statistics have anyway.
 //!
-//! Their unit is 1/1024 ms. So their bounds are the same on every host, and 1 ms is one of them.
+//! A bucket is named by the leading bits of a latency in ms, as a floating-point number. So the
+//! bounds are the same on every host, and 1 ms is one of them. It is also faster than finding an
+//! integer's highest bit, which some processors do in microcode.
 
-use reactor::{Ticks, clock};
+use reactor::Ticks;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-const UNITS_PER_MS: u64 = 1024;
-const STEP_BITS: u32 = 3;
-const STEPS: usize = 1 << STEP_BITS;
-/// The last bucket takes everything from 65.536 s up.
-const BUCKETS: usize = 24 * STEPS + 1;
+/// This leaves the exponent and three bits of the fraction.
+const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - 4;
+/// The first bucket also takes everything below it, and the last one everything above.
+const FIRST: u64 = leading_bits(1.0 / 1024.0);
+const LAST: u64 = leading_bits(65_536.0);
+const BUCKETS: usize = (LAST - FIRST + 1) as usize;
 
-/// All histograms share this cache line, so that a request touches only one line of its own.
-#[repr(align(128))]
-struct Settings {
-    is_enabled: AtomicBool,
-    /// With 64 bits of fraction. It is set when a histogram is made.
-    units_per_tick: AtomicU64,
-}
-
-static SETTINGS: Settings =
-    Settings { is_enabled: AtomicBool::new(true), units_per_tick: AtomicU64::new(0) };
+static IS_ENABLED: AtomicBool = AtomicBool::new(true);
 
 /// Stops or resumes the counting for all bdevs, so that its cost can be measured.
 pub fn set_enabled(is_enabled: bool) {
-    SETTINGS.is_enabled.store(is_enabled, Relaxed);
+    IS_ENABLED.store(is_enabled, Relaxed);
 }
 
 #[inline]
-fn bucket_of(units: u64) -> usize {
-    let shift = (units | STEPS as u64).ilog2() - STEP_BITS;
-    (shift as usize * STEPS + (units >> shift) as usize).min(BUCKETS - 1)
+const fn leading_bits(ms: f64) -> u64 {
+    ms.to_bits() >> DROPPED_BITS
 }
 
-fn least_units(bucket: usize) -> u64 {
-    let shift = (bucket / STEPS).saturating_sub(1);
-    ((bucket - shift * STEPS) as u64) << shift
+#[inline]
+fn bucket_of(ms: f64) -> usize {
+    (leading_bits(ms).clamp(FIRST, LAST) - FIRST) as usize
+}
+
+fn least_ms(bucket: usize) -> f64 {
+    f64::from_bits((FIRST + bucket as u64) << DROPPED_BITS)
 }
 
 /// A histogram that one channel writes and any thread reads.
-pub(crate) struct LiveHistogram {
-    counts: [AtomicU64; BUCKETS],
-}
+pub(crate) struct LiveHistogram([AtomicU64; BUCKETS]);
 
 impl Default for LiveHistogram {
     fn default() -> Self {
-        let units_per_tick = (u128::from(1000 * UNITS_PER_MS) << 64) / u128::from(clock::rate());
-        SETTINGS.units_per_tick.store(units_per_tick as u64, Relaxed);
-        Self { counts: [const { AtomicU64::new(0) }; BUCKETS] }
+        Self([const { AtomicU64::new(0) }; BUCKETS])
     }
 }
 
 impl LiveHistogram {
     /// Counts `ios` requests that each took `ticks`.
     #[inline]
-    pub fn record(&self, ticks: Ticks, ios: u64) {
-        if SETTINGS.is_enabled.load(Relaxed) {
-            let units_per_tick = SETTINGS.units_per_tick.load(Relaxed);
-            let units = (u128::from(ticks) * u128::from(units_per_tick)) >> 64;
-            let count = &self.counts[bucket_of(units as u64)];
+    pub fn record(&self, ticks: Ticks, ms_per_tick: f64, ios: u64) {
+        if IS_ENABLED.load(Relaxed) {
+            // Only a signed number is converted in one instruction.
+            let count = &self.0[bucket_of(ticks.cast_signed() as f64 * ms_per_tick)];
             // There is one writer, so no locked instruction is needed.
             count.store(count.load(Relaxed) + ios, Relaxed);
         }
@@ -72,7 +64,7 @@ pub struct Histogram(Vec<u64>);
 
 impl Histogram {
     pub(crate) fn add(&mut self, live: &LiveHistogram) {
-        for (bucket, count) in live.counts.iter().enumerate() {
+        for (bucket, count) in live.0.iter().enumerate() {
             if let ios @ 1.. = count.load(Relaxed) {
                 self.0.resize(self.0.len().max(bucket + 1), 0);
                 self.0[bucket] += ios;
@@ -83,7 +75,7 @@ impl Histogram {
     /// The upper bound in µs and the count of each bucket that has requests. The last bucket of all
     /// has no bound.
     pub fn buckets(&self) -> impl Iterator<Item = (Option<f64>, u64)> {
-        let bound_us = |bucket| least_units(bucket + 1) as f64 * 1000.0 / UNITS_PER_MS as f64;
+        let bound_us = |bucket| least_ms(bucket + 1) * 1000.0;
         let used = self.0.iter().enumerate().filter(|&(_, &ios)| ios > 0);
         used.map(move |(bucket, &ios)| ((bucket < BUCKETS - 1).then(|| bound_us(bucket)), ios))
     }
@@ -92,25 +84,27 @@ impl Histogram {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::time::Duration;
 
     #[test]
     fn buckets_leave_no_gap_and_are_an_eighth_wide_at_most() {
         for bucket in 0..BUCKETS - 1 {
-            let (least, next) = (least_units(bucket), least_units(bucket + 1));
-            assert_eq!([least, next - 1, next].map(bucket_of), [bucket, bucket, bucket + 1]);
-            assert!(next - least <= (least / 8).max(1));
+            let (least, next) = (least_ms(bucket), least_ms(bucket + 1));
+            let found = [least, next.next_down(), next].map(bucket_of);
+            assert_eq!(found, [bucket, bucket, bucket + 1]);
+            assert!(next - least <= least / 8.0);
         }
     }
 
     #[test]
     fn each_request_is_counted_under_the_next_bound() {
         let (live, mut sum) = (LiveHistogram::default(), Histogram::default());
-        for (us, ios) in [(990, 2), (1010, 3), (999, 4), (9900, 5), (3_600_000_000, 1)] {
-            live.record(clock::ticks(Duration::from_micros(us)), ios);
+        for (us, ios) in [(990, 2), (1010, 3), (999, 4), (9900, 5), (3_600_000_000, 1), (0, 7)] {
+            live.record(us, 0.001, ios);
         }
         sum.add(&live);
-        let wanted = [(Some(1000.0), 6), (Some(1125.0), 3), (Some(10_000.0), 5), (None, 1)];
+        let first = Some(1125.0 / 1024.0);
+        let wanted =
+            [(first, 7), (Some(1000.0), 6), (Some(1125.0), 3), (Some(10_000.0), 5), (None, 1)];
         assert_eq!(Vec::from_iter(sum.buckets()), wanted);
     }
 }

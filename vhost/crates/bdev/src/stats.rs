@@ -2,7 +2,7 @@
 
 use crate::histogram::{Histogram, LiveHistogram};
 use crate::{Bdev, Io, Op, Status};
-use reactor::Ticks;
+use reactor::{Ticks, clock};
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -115,6 +115,8 @@ pub(crate) struct Meter {
     pub holds_writes: Cell<bool>,
     /// How many requests have been counted, whatever their result.
     reaped: Cell<u64>,
+    /// Kept here, since this cache line is read anyway.
+    ms_per_tick: f64,
 }
 
 /// There is one writer, so no locked instruction is needed.
@@ -127,7 +129,9 @@ impl Meter {
     pub fn new(bdev: &Arc<Bdev>) -> Self {
         let counters = Arc::<Counters>::default();
         bdev.stack().for_each(|layer| layer.counters().open.push(counters.clone()));
-        Self { counters, bdev: bdev.clone(), holds_writes: Cell::new(false), reaped: Cell::new(0) }
+        let (holds_writes, reaped) = Default::default();
+        let ms_per_tick = 1000.0 / clock::rate() as f64;
+        Self { counters, bdev: bdev.clone(), holds_writes, reaped, ms_per_tick }
     }
 
     pub fn bdev(&self) -> &Arc<Bdev> {
@@ -185,7 +189,7 @@ impl Meter {
             update(&counters.inverted_min_ticks, |min| min.max(!ticks));
             update(&counters.max_ticks, |max| max.max(ticks));
             if let Some(histogram) = self.counters.histograms.get(run.op as usize) {
-                histogram.record(ticks, run.ops);
+                histogram.record(ticks, self.ms_per_tick, run.ops);
             }
         }
     }
