@@ -26,6 +26,13 @@ STEADY_WINDOW_S = 300
 LIBAIO: Options = {"ioengine": "libaio", "direct": 1, "thread": 1}
 FILL: Options = {"rw": "write", "bs": "128k"}
 QUICK_FILL: Options = {**FILL, "bs": "1m", "iodepth": 4}
+# With these, a job only reads, and fails at the first block that is not all zeros.
+FIND_DATA: Options = {
+    "rw": "read",
+    "verify": "pattern",
+    "verify_pattern": "0x00",
+    "verify_fatal": 1,
+}
 # Without new data in every write, a drive that compresses or deduplicates would stay empty.
 FRESH_DATA: Options = {"refill_buffers": 1, "randrepeat": 0}
 # fio's default random generator repeats too soon to cover a large drive.

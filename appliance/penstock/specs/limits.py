@@ -20,6 +20,7 @@ from penstock.util import units
 
 DEFAULT_TOLERANCE = 5.0
 DEFAULT_WEIGHT = 100
+PROMISES_US = range(10, 10_000_001)
 _TARGET_ONLY = ("group", "min_iops", "weight", "burst", "p99")
 
 
@@ -30,7 +31,7 @@ def _burst(us: int) -> int:
 
 
 def _promise(us: int) -> int:
-    if not 10 <= us <= 10_000_000:
+    if us not in PROMISES_US:
         raise ValueError('the target can promise from 10 µs to 10 s; write it like "1ms"')
     return us
 

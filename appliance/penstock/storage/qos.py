@@ -11,6 +11,7 @@ from typing import Any
 
 from penstock.errors import NotFound, PenstockError
 from penstock.specs import check_object_name
+from penstock.specs.limits import PROMISES_US
 from penstock.storage import disks, pools
 from penstock.storage.disks import Disk
 from penstock.target import Target
@@ -40,7 +41,6 @@ GROUP_KEYS = _RATES | {"queue_depth": "queue_depth"}
 
 _NO_LIMIT = ("0", "none", "max", "off", "unlimited")
 _MAX_CORES = 8192
-_PROMISES_US = range(10, 10_000_001)
 
 
 def set_disk(target: Target, disk: Disk, changes: Changes) -> None:
@@ -174,7 +174,7 @@ def _milliseconds(value: object) -> int:
 
 
 def _promise_us(value: object) -> int:
-    if (p99_us := units.parse_latency(value)) and p99_us not in _PROMISES_US:
+    if (p99_us := units.parse_latency(value)) and p99_us not in PROMISES_US:
         raise ValueError(f'{value!r} is not from 10us to 10s; write it like "500us" or "2ms"')
     return p99_us
 

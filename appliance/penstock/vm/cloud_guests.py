@@ -6,7 +6,6 @@ from penstock.vm.cloud_images import SET_UP_BEGUN, SET_UP_FAILED
 from penstock.vm.guests import Guest, GuestError
 
 _LOGIN_PROMPT = re.compile(r"^\S+ login: ", re.MULTILINE)
-_PANIC = "Kernel panic - not syncing"
 _NEEDS = "the image needs cloud-init with its NoCloud source"
 
 
@@ -14,11 +13,8 @@ class CloudGuest(Guest):
     """A fleet's guest that runs the user's image, with our tools first in its agent's PATH."""
 
     def is_up(self) -> bool:
+        self._check_still_booting()
         console = self._console()
-        if not self.domain.isActive():
-            raise self.failure("stopped while it was booting")
-        if _PANIC in console:
-            raise self.failure("did not come up: its kernel panicked", until=_PANIC)
         if cause := console.partition(SET_UP_FAILED)[2].partition("\n")[0]:
             raise self.failure(f"cannot be set up, since{cause}; choose another image")
         # cloud-init runs the seed's commands before anybody may log in.

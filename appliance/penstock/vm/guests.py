@@ -104,10 +104,7 @@ class Guest:
 
     def is_up(self) -> bool:
         """Whether the guest has finished booting. If the boot has failed, this raises."""
-        if not self.domain.isActive():
-            raise self.failure("stopped while it was booting")
-        if _PANIC in self._console():
-            raise self.failure("did not come up: its kernel panicked", until=_PANIC)
+        self._check_still_booting()
         if not self._agent_answers():
             return False
         if not self._finish_set_up():
@@ -126,6 +123,12 @@ class Guest:
             before, found, after = console.partition(until)
             console = before + found + after.partition("\n")[0]
         return GuestError(f"{self.name} {what}. Its console log ends:\n{processes.tail(console)}")
+
+    def _check_still_booting(self) -> None:
+        if not self.domain.isActive():
+            raise self.failure("stopped while it was booting")
+        if _PANIC in self._console():
+            raise self.failure("did not come up: its kernel panicked", until=_PANIC)
 
     def _console(self) -> str:
         try:

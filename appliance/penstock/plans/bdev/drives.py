@@ -17,13 +17,7 @@ from penstock.specs import writes
 from penstock.util.progress import Progress
 
 _FILL: Options = {**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 32}
-_FIND_DATA: Options = {
-    **_FILL,
-    "rw": "read",
-    "verify": "pattern",
-    "verify_pattern": "0x00",
-    "verify_fatal": 1,
-}
+_FIND_DATA: Options = {**_FILL, **fio_jobs.FIND_DATA}
 
 
 class Drives:

@@ -18,8 +18,7 @@ from penstock.results.models import Environment, GuestCase, Sample
 from penstock.specs import LimitSpec, VhostPlan
 
 _STEADY_FILL: fio_jobs.Options = {**fio_jobs.FILL, **fio_jobs.FRESH_DATA, "iodepth": 8}
-_ALL_ZEROS: fio_jobs.Options = {"verify": "pattern", "verify_pattern": "0x00", "verify_fatal": 1}
-_FIND_DATA = FioLoad("", ({**fio_jobs.LIBAIO, **fio_jobs.QUICK_FILL, "rw": "read", **_ALL_ZEROS},))
+_FIND_DATA = FioLoad("", ({**fio_jobs.LIBAIO, **fio_jobs.QUICK_FILL, **fio_jobs.FIND_DATA},))
 _FIO_SLACK_S = 120
 # Guests that share cores take turns to start their jobs and to send their figures.
 _FIO_SLACK_PER_VM_S = 5
