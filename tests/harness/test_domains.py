@@ -79,6 +79,13 @@ def test_scsi_controllers_get_slots_of_their_own_and_leave_one_by_one():
     assert arguments(domain) == with_one
 
 
+@pytest.mark.parametrize(("is_crowded", "pins"), [(False, ["3", "5"]), (True, ["2,3", "5"])])
+def test_only_in_a_crowd_a_vcpu_moves_over_the_cpus_that_it_shares_with_qemu(is_crowded, pins):
+    domain = render(is_crowded=is_crowded, emulator_cpus=[2, 3])
+
+    assert [pin.get("cpuset") for pin in domain.iterfind("cputune/vcpupin")] == pins
+
+
 def test_blk_disks_are_named_past_vdz():
     domain = render()
     for index in range(25):

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -63,11 +64,13 @@ def play_qemu(listener, port):
                     (port if source is client else client).sendall(data)
 
 
-def start_channel(stack, channel, server_socket):
+def start_channel(stack, channel, server_socket, pid):
     listener = stack.enter_context(socket.create_server(str(channel), family=socket.AF_UNIX))
     ours, port = map(stack.enter_context, socket.socketpair())
     source = inspect.getsource(fio_bridge)
-    bridge = subprocess.Popen([sys.executable, "-IS", "-c", source, server_socket], stdin=port)
+    (pid_file := channel.with_suffix(".pid")).write_text(f"{pid}\n")
+    command = [sys.executable, "-IS", "-c", source, server_socket, pid_file]
+    bridge = subprocess.Popen(command, stdin=port)
     qemu = threading.Thread(target=play_qemu, args=(listener, ours), daemon=True)
     qemu.start()
     stack.callback(qemu.join)
@@ -85,7 +88,7 @@ def servers(tmp_path):
             own, channel = tmp_path / f"{name}.sock", tmp_path / f"{name}.port"
             command = ["fio", f"--server=sock:{own}"]
             process = stack.enter_context(processes.background(command, tmp_path / "log"))
-            start_channel(stack, channel, own)
+            start_channel(stack, channel, own, process.pid)
             guest = SimpleNamespace(name=name, pid=process.pid, failure=PenstockError)
             (disk := tmp_path / name).write_bytes(bytes(1 << 20))
             started.append(fio_servers.Server(guest, channel, SimpleNamespace(path=str(disk))))
@@ -102,6 +105,18 @@ def test_what_a_broken_connection_left_in_the_channel_does_not_reach_the_next(se
             earlier.sendall(line + line[:cut_at])
 
     assert all(report["read"]["total_ios"] for report in fio.run(servers, load(1), timeout_s=120))
+
+
+def test_listener_is_stopped_during_a_job_and_accepts_the_next(servers):
+    stat, states = Path(f"/proc/{servers[0].guest.pid}/stat"), set()
+
+    for _ in range(2):
+        (outcome,) = measure(
+            servers[:1], load(2), watch=lambda: states.add(stat.read_text().split()[2])
+        )
+        assert outcome.read.ios
+
+    assert "T" in states
 
 
 def test_guest_in_which_nothing_listens_drops_out(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ whatever an earlier connection left in the stream. A line without data ends its 
 Imports are slow in an emulated guest, so this uses only modules that are built into Python.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import binascii
 import os
@@ -41,10 +42,14 @@ class Decoder:
 
 
 class Bridge:
-    """Serves one connection at a time. A new one ends the one before it."""
+    """Serves one connection at a time. A new one ends the one before it.
 
-    def __init__(self, port: int, server_path: str) -> None:
-        self._port, self._server_path = port, server_path
+    fio's listener hands each connection to a child, and then keeps waking to see if that has ended.
+    Under TCG each switch to it empties the emulator's caches, so we stop it until it is needed.
+    """
+
+    def __init__(self, port: int, server_path: str, pid_file: str) -> None:
+        self._port, self._server_path, self._pid_file = port, server_path, pid_file
         self._decoder = Decoder()
         self._connection = b""
         self._server: _socket.socket | None = None
@@ -83,7 +88,9 @@ class Bridge:
             data = self._server.recv(CHUNK_BYTES) if self._server else b""
         except OSError:
             data = b""
-        if not data:
+        if data:
+            self._signal_listener(_signal.SIGSTOP)
+        else:
             self._close()
         self._to_host(data)
 
@@ -99,8 +106,16 @@ class Bridge:
         if self._server:
             self._server.close()
             self._server = None
+            self._signal_listener(_signal.SIGCONT)
+
+    def _signal_listener(self, signal: int) -> None:
+        try:
+            with open(self._pid_file, "rb") as file:  # noqa: PTH123
+                os.kill(int(file.read()), signal)
+        except (OSError, ValueError):
+            return  # The server has ended, which the next connection reports.
 
 
 if __name__ == "__main__":
     # The port is standard input.
-    Bridge(0, sys.argv[1]).run()
+    Bridge(0, *sys.argv[1:]).run()

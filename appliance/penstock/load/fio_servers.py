@@ -18,21 +18,28 @@ from penstock.vm.guests import Guest, GuestDisk
 
 _PID_FILE = "/run/fio-server.pid"
 _SERVER_SOCKET = "/run/fio-server.sock"
-# The script's arguments are the port's name, the bridge's source, fio's socket, its timer slack and
-# its command.
+# The script's arguments are the port's name, the bridge's source, fio's socket, its pid file, its
+# timer slack and its command.
 _START_SCRIPT = """
-    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3 slack_ns=$4
-    shift 4
+    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3 pid_file=$4 slack_ns=$5
+    shift 5
     name=${name%/name}
     exec >/dev/console 2>&1 3<>"/dev/${name##*/}"
     (echo "$slack_ns" >/proc/self/timerslack_ns; exec "$@" 3>&-)
-    setsid python3 -IS -c "$bridge" "$socket" <&3 &
+    setsid python3 -IS -c "$bridge" "$socket" "$pid_file" <&3 &
     until [ -S "$socket" ]; do sleep 0.1; done
 """
 # While a job runs, three of fio's processes only wait for it, and wake 120 times a second. Under
 # TCG that costs a guest five times as much as 10 IOPS do. Timer slack lets them oversleep.
 _OVERSLEEP_SLACK_NS = 2_000_000_000
 _DEFAULT_SLACK_NS = 50_000
+# Linux picks an I/O scheduler by the number of queues, which would skew a comparison.
+_PLAIN_QUEUE = 'cd "/sys/dev/block/$1/queue"; echo none >scheduler'
+# These keep statistics or look for merges on each request, and writeback throttling has a timer.
+_LEAN_QUEUE = """
+    echo 2 >nomerges
+    for it in iostats add_random wbt_lat_usec; do [ ! -e $it ] || echo 0 >$it; done
+"""
 _CONNECT_TIMEOUT_S = 10
 # QEMU accepts a connection even if nothing in the guest listens, as after a reboot.
 _FIRST_ANSWER_TIMEOUT_S = 300
@@ -90,8 +97,7 @@ def start_server(guest: Guest, serial: str, *, oversleep: bool = False) -> Serve
     if channel is None:
         raise PenstockError(f"{guest.name} has no channel for fio; bring its fleet up again")
     disk = guest.find_disk(serial)
-    # Linux picks an I/O scheduler by the number of queues, which would skew a comparison.
-    guest.shell('echo none >"/sys/dev/block/$1/queue/scheduler"', disk.number)
+    guest.shell(_PLAIN_QUEUE + (_LEAN_QUEUE if oversleep else ""), disk.number)
     guest_limits.create(guest)
     server = guest_limits.inside(
         "fio", f"--server=sock:{_SERVER_SOCKET}", f"--daemonize={_PID_FILE}"
@@ -99,7 +105,7 @@ def start_server(guest: Guest, serial: str, *, oversleep: bool = False) -> Serve
     bridge = inspect.getsource(fio_bridge)
     slack_ns = str(_OVERSLEEP_SLACK_NS if oversleep else _DEFAULT_SLACK_NS)
     port = guest_definition.FIO_PORT_NAME
-    guest.shell(_START_SCRIPT, port, bridge, _SERVER_SOCKET, slack_ns, *server)
+    guest.shell(_START_SCRIPT, port, bridge, _SERVER_SOCKET, _PID_FILE, slack_ns, *server)
     return Server(guest, channel, disk)
 
 

@@ -71,12 +71,22 @@ class DomainSpec:
         if not self.cloud_init:
             words += [NO_CLOUD_INIT, f"systemd.hostname={self.name}"]
         if self.is_lean:
-            words.append(guest_image.FEW_WAKE_UPS)
+            words += [guest_image.FEW_WAKE_UPS, guest_image.SHORT_SYSTEM_CALLS]
         if self.is_lean and (khz := facts.tsc_khz()):
             # A guest that waits for a core calibrates its TSC wrongly, or falls back to a slow
             # emulated clock. Under TCG the TSC is the host's, so we pass the host's rate.
             words += [f"tsc_early_khz={khz}", "tsc=reliable", "nowatchdog"]
         return " ".join(words)
+
+    @property
+    def vcpu_pins(self) -> list[Sequence[int]]:
+        """The CPUs that each vCPU may run on.
+
+        In a crowd, a vCPU that is tied to one CPU often waits there while another is idle. It then
+        moves freely over the CPUs that it shares with QEMU's own threads.
+        """
+        shared = self.emulator_cpus if self.is_crowded else ()
+        return [shared if cpu in shared else [cpu] for cpu in self.cpus]
 
     @property
     def is_lean(self) -> bool:

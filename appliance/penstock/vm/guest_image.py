@@ -32,6 +32,8 @@ FEW_WAKE_UPS = (
     "psi=0 cgroup_disable=memory sysctl.vm.stat_interval=120 initcall_blacklist=kcompactd_init "
     "transparent_hugepage=never ipv6.disable=1"
 )
+# These drop checks from each system call, which a guest that runs nothing but fio does not need.
+SHORT_SYSTEM_CALLS = "apparmor=0 audit=0 hardened_usercopy=off randomize_kstack_offset=off"
 _EXCLUDED_PATHS = (
     "/usr/share/doc/*",
     "/usr/share/man/*",
