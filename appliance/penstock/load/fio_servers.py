@@ -21,7 +21,8 @@ _SERVER_SOCKET = "/run/fio-server.sock"
 # The script's arguments are the port's name, the bridge's source, fio's socket, its pid file, its
 # timer slack and its command.
 _START_SCRIPT = """
-    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name) bridge=$2 socket=$3 pid_file=$4 slack_ns=$5
+    name=$(grep -lxF "$1" /sys/class/virtio-ports/*/name)
+    bridge=$2 socket=$3 pid_file=$4 slack_ns=$5
     shift 5
     name=${name%/name}
     exec >/dev/console 2>&1 3<>"/dev/${name##*/}"
