@@ -25,6 +25,10 @@ impl Backend for Null {
         "Null disk"
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        false
+    }
+
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             location: DataLocation::Nowhere,

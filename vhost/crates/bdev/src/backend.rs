@@ -164,6 +164,13 @@ pub trait Backend: Any + Send + Sync {
         self.bases().iter().find_map(|base| base.backend().fault())
     }
 
+    /// Whether a completed write needs a flush to survive power loss. It may ask the kernel, so it
+    /// is not for a reactor.
+    fn has_volatile_cache(&self) -> bool {
+        let bases = self.bases();
+        bases.is_empty() || bases.iter().any(|base| base.backend().has_volatile_cache())
+    }
+
     /// How often the device may have lost completed writes that were not flushed, as in a reset.
     fn cache_losses(&self) -> u64 {
         self.bases().iter().map(|base| base.backend().cache_losses()).sum()

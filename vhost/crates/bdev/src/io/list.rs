@@ -94,7 +94,7 @@ impl IoList {
     }
 
     #[inline]
-    pub(crate) fn inspect_all(&self, mut look: impl FnMut(&Io)) {
+    pub fn inspect_all(&self, mut look: impl FnMut(&Io)) {
         let mut next = self.head;
         while let Some(slot) = next {
             // The list still owns the request, so this handle must not be dropped.
