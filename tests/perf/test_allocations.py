@@ -27,7 +27,9 @@ def allocations(folder, monkeypatch):
     return lambda: int.from_bytes(count.read_bytes(), "little")
 
 
-@pytest.mark.parametrize("generator", [["--poll"], ["--indirect", "-q", 1]], ids=["busy", "light"])
+@pytest.mark.parametrize(
+    "generator", [["--poll", "--no-indirect"], ["-q", 1]], ids=["busy", "light"]
+)
 @pytest.mark.parametrize("kind", ["null", "malloc", "aio", "uring", "remote", "promised"])
 def test_io_allocates_nothing(kind, generator, allocations, folder, perf, monkeypatch):
     with ExitStack() as stack, running_target(folder) as target:

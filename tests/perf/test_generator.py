@@ -6,13 +6,17 @@ import re
 import signal
 import socket
 import struct
+from functools import partial
 
 import pytest
 
 
-def failing_reads(file):
-    rule = {"event": "none", "iotype": "read", "errno": 5}
+def failing(iotype, file):
+    rule = {"event": "none", "iotype": iotype, "errno": 5}
     return {"driver": "blkdebug", "image": file, "inject-error": [rule]}
+
+
+failing_reads = partial(failing, "read")
 
 
 @pytest.mark.parametrize(
@@ -23,9 +27,12 @@ def failing_reads(file):
         "--no-event-idx",
         "--no-event-idx --poll",
         "--indirect -q 1024",
+        "--no-indirect -o 12k",
+        "--flush",
         "--queues 4",
         "-q 1 -o 512",
         "-q 2 -o 1m",
+        "-q 4 -o 20k --segment-size 8k",
         "--ramp 0.1",
     ],
 )
@@ -83,6 +90,13 @@ def test_io_errors_are_counted_on_their_device_and_fail_the_run(perf, export):
     assert first["errors"] == 0
     assert second["errors"] >= second["ios"] > 0
     assert done.stderr.startswith(f"penstock-perf: {broken.socket}: {second['errors']} requests")
+
+
+def test_flush_that_fails_is_an_error(perf, export):
+    disk = export(node=partial(failing, "flush"))
+    done = perf.run("--blk", disk.socket, "-w", "write", "-q", 1, "--flush")
+    assert done.returncode == 1
+    assert "the flush after the write at block 0 failed: I/O error" in done.stderr
 
 
 @pytest.mark.parametrize("workload", ["read", "randread", "write", "randwrite", "rw", "randrw"])
@@ -193,7 +207,10 @@ def test_load_that_the_device_cannot_take_is_refused(perf, export, options, flag
     [
         ("", "--blk <SOCKET>"),
         ("--blk {0} -q 0", "--queue-depth"),
-        ("--blk {0} -q 257", "-q can be at most 256, or 1024 with --indirect"),
+        ("--blk {0} -q 1025", "-q can be at most 1024"),
+        ("--blk {0} -q 31 -o 128k --no-indirect", "-q can be at most 30"),
+        ("--blk {0} --flush", "this workload has none"),
+        ("--blk {0} --segment-size 6k", "multiple of 4k"),
         ("--blk {0} -o 1000", "multiple of 512"),
         ("--blk {0} -w trim", "possible values"),
         ("--blk {0} -M 70", "-M applies only to"),

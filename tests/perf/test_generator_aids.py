@@ -62,14 +62,31 @@ def test_each_interval_gets_a_rate(target, perf):
     assert len(json.loads(done.stdout)["devices"][0]["interval_iops"]) == 4
 
 
+def test_paced_device_keeps_to_its_rate_beside_a_flood(target, perf):
+    sockets = ["--blk", target.socket_dir / "a", target.socket_dir / "b"]
+    paced, flood = perf.report(*sockets, "--rate", 100, "--paced", 1, least=4)["devices"]
+    assert paced["ios"] <= 100 * paced["seconds"] + 32 < flood["ios"]
+
+
+@pytest.mark.parametrize(("flags", "queues"), [([], 2), (["--vcpus", 5], 5), (["--queues", 3], 3)])
+def test_each_vcpu_has_a_queue(target, perf, flags, queues):
+    run = perf.start("--blk", target.socket_dir / "a", *flags, "--announce", "--rate", 1, "-t", 600)
+    assert run.stderr.readline() == "connected\n"
+    (session,) = target.client.controllers()["a"]["sessions"]
+    assert session["max_queues"] == queues
+
+
 def test_target_maps_the_inflight_region_that_it_is_handed(target, perf):
-    perf.start("--blk", target.socket_dir / "a", "--inflight", "--rate", 100, "-t", 600)
+    perf.start("--blk", target.socket_dir / "a", "--rate", 100, "-t", 600)
     before = reads(target)[0]
     wait_until(lambda: reads(target)[0] > before)
     assert "penstock-inflight" in Path(f"/proc/{target.pid}/maps").read_text()
 
 
-@pytest.mark.parametrize("flags", [["--poll"], ["-w", "randrw"]])
+@pytest.mark.parametrize(
+    "flags",
+    [["--poll"], ["-w", "randrw", "-o", "128k"], ["-w", "write", "--flush", "--no-event-idx"]],
+)
 def test_responder_answers_blk_and_scsi_again_and_again(responder, perf, flags):
     for _ in range(2):
         done = perf.finish(perf.start(*responder, *flags, "--batches", 9, "--format", "json"))
@@ -94,8 +111,9 @@ def test_contradictory_flags_are_refused(perf, flags, message):
     assert (done.returncode, message in done.stderr) == (2, True)
 
 
-def test_memcpy_gives_each_disk_its_turn():
-    command = [processes.find_own_program(PERF), "memcpy", "--devices", "2", "--size-mib", "1"]
+@pytest.mark.parametrize("disk", [["--size-mib", "1"], ["--bounce", "-o", "130k"]])
+def test_memcpy_gives_each_disk_its_turn(disk):
+    command = [processes.find_own_program(PERF), "memcpy", "--devices", "2", *disk]
     command += ["-w", "randwrite", "-t", "0.05", "--format", "json"]
     first, second = json.loads(subprocess.check_output(command))["devices"]
     assert first["writes"] == first["ios"] == second["ios"] > 0

@@ -27,7 +27,17 @@ def serve_scsi(target, bdev, number=0, **options):
 
 @pytest.mark.parametrize("block_bytes", [512, 4096])
 @pytest.mark.parametrize(
-    "flags", ["", "--poll", "--no-event-idx", "--indirect", "--queues 4", "-q 1", "-q 4 -o 1m"]
+    "flags",
+    [
+        "",
+        "--poll",
+        "--no-event-idx",
+        "--no-indirect",
+        "--no-inflight",
+        "--queues 4",
+        "-q 1",
+        "-q 4 -o 1m",
+    ],
 )
 def test_verify_passes_over_blk_and_scsi_at_once(perf, target, block_bytes, flags):
     call = target.client.call
@@ -38,7 +48,9 @@ def test_verify_passes_over_blk_and_scsi_at_once(perf, target, block_bytes, flag
     assert [(d["protocol"], d["ios"] > 0) for d in devices] == [("blk", True), ("scsi", True)]
 
 
-@pytest.mark.parametrize("flags", ["", "--poll --indirect -q 128", "--no-event-idx -q 1"])
+@pytest.mark.parametrize(
+    "flags", ["", "--poll -q 128", "--no-event-idx -q 1", "--no-indirect -o 8k --flush"]
+)
 def test_verify_passes_on_packed_rings(perf, target, flags):
     call = target.client.call
     call("bdev_malloc_create", name="M", block_size=512, num_blocks=2**15)
@@ -64,6 +76,19 @@ def test_generator_and_target_count_the_same_reads(perf, target):
     served = target.client.call("bdev_get_iostat", name="N")["bdevs"][0]["num_read_ops"]
     # The requests in flight when the time is up are served but not measured.
     assert served == counted + 8
+
+
+@pytest.mark.parametrize("bus", ["blk", "scsi"])
+def test_each_write_is_followed_by_one_flush(perf, target, bus):
+    call = target.client.call
+    call("bdev_malloc_create", name="M", block_size=512, num_blocks=2**15)
+    call("bdev_error_create", base_name="M")
+    address = {"blk": serve_blk, "scsi": serve_scsi}[bus](target, "EE_M")
+    call("bdev_error_inject_error", name="EE_M", io_type="flush", error_type="failure", num=1000)
+    flags = ["-w", "write", "--flush", "-q", 4, "--batches", 3, "-t", 600, "--format", "json"]
+    total = json.loads(perf.finish(perf.start(f"--{bus}", address, *flags)).stdout)["total"]
+    assert (total["ios"], total["writes"], total["errors"]) == (12, 12, 12)
+    assert call("bdev_get_iostat", name="M")["bdevs"][0]["num_write_ops"] == 12
 
 
 def test_scsi_reaches_blocks_beyond_32_bits(perf, target):

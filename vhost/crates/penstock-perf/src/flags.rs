@@ -106,7 +106,7 @@ impl Load {
     }
 }
 
-fn parse_io_size(text: &str) -> Result<u32, &'static str> {
+pub fn parse_io_size(text: &str) -> Result<u32, &'static str> {
     let (digits, unit) = match (text.strip_suffix(['k', 'K']), text.strip_suffix(['m', 'M'])) {
         (Some(digits), _) => (digits, 1 << 10),
         (_, Some(digits)) => (digits, 1 << 20),

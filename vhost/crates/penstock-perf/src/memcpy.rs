@@ -1,12 +1,12 @@
-//! `penstock-perf memcpy`: only the memory copies that a load on malloc bdevs causes, as an upper
-//! bound on its speed. The disks are ordinary anonymous memory, and the buffers are in a memfd like
-//! a guest's.
+//! `penstock-perf memcpy`: only the memory copies that a load causes, as an upper bound on its
+//! speed. The disks are ordinary anonymous memory, and the buffers are scattered over a guest's
+//! memory as those of `penstock-perf vhost` are.
 
 use std::error::Error;
 use std::sync::atomic::AtomicBool;
 
 use clap::{Args, value_parser};
-use dma::{Mapping, SegmentMut};
+use dma::Mapping;
 
 use crate::clock::{Clock, now_ticks};
 use crate::cpus::pin_this_thread;
@@ -18,7 +18,8 @@ use crate::source::Source;
 use crate::stats::{Errors, Stats};
 use crate::usage::UsageError;
 use crate::verify::Writer;
-use crate::vhost::memory::{GuestMemory, PAGE_BYTES};
+use crate::vhost::buffers::{Buffers, MemoryFlags};
+use crate::vhost::memory::{Demand, GuestMemory, PAGE_BYTES};
 
 #[derive(Args)]
 pub struct Flags {
@@ -30,6 +31,13 @@ pub struct Flags {
     #[arg(long, value_name = "MIB", default_value_t = 64)]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     size_mib: u16,
+
+    /// Copy to and from a bounce buffer for each request in flight, in place of a disk
+    #[arg(long, conflicts_with = "size_mib")]
+    bounce: bool,
+
+    #[command(flatten)]
+    memory: MemoryFlags,
 
     #[command(flatten)]
     pub load: Load,
@@ -51,54 +59,64 @@ impl Flags {
     }
 
     fn disk_bytes(&self) -> usize {
-        usize::from(self.size_mib) << 20
+        match self.bounce {
+            true => usize::from(self.load.queue_depth) * self.load.io_size as usize,
+            false => usize::from(self.size_mib) << 20,
+        }
     }
 }
 
 struct Disk {
-    data: SegmentMut<'static>,
-    buffers: SegmentMut<'static>,
+    data: Mapping,
+    buffers: Buffers,
     source: Source,
     stats: Stats,
-    _memory: (Mapping, GuestMemory),
 }
 
 impl Disk {
     fn new(flags: &Flags, device: u64) -> Result<Self, Box<dyn Error>> {
-        let (load, io_bytes) = (&flags.load, flags.load.io_size as usize);
-        let buffer_bytes = usize::from(load.queue_depth) * io_bytes;
-        let no_memory = |error| format!("cannot get memory for the disks: {error}");
-        let mapping = Mapping::anonymous(flags.disk_bytes()).map_err(no_memory)?;
-        let guest = GuestMemory::new(buffer_bytes).map_err(no_memory)?;
-        let base = std::ptr::with_exposed_provenance_mut(guest.host_address() as usize);
-        // SAFETY: both mappings are kept beside the segments, and are reached only through them.
-        let (data, buffers) =
-            unsafe { (mapping.as_segment().detach(), SegmentMut::new(base, buffer_bytes)) };
+        let (load, shape) = (&flags.load, flags.memory.shape(flags.load.io_size));
+        let data = Mapping::anonymous(flags.disk_bytes())
+            .map_err(|error| format!("cannot get memory for the disks: {error}"))?;
         // Untouched pages would all be the kernel's one page of zeroes.
-        for memory in [data, buffers] {
-            for offset in (0..memory.len()).step_by(PAGE_BYTES) {
-                memory.get(offset, 1).expect("it is inside").write(&[1]);
-            }
+        for offset in (0..flags.disk_bytes()).step_by(PAGE_BYTES) {
+            data.as_segment().get(offset, 1).expect("it is inside").write(&[1]);
         }
-        let chunks = (flags.disk_bytes() / io_bytes) as u64;
+        let demand = Demand {
+            driver_bytes: 0,
+            segments: usize::from(load.queue_depth) * shape.segments,
+            segment_bytes: shape.segment_bytes as usize,
+            hugepages: flags.memory.hugepages,
+        };
+        let mut memory = GuestMemory::new(demand, device)
+            .map_err(|error| format!("cannot {}: {error}", demand.action()))?;
+        let buffers = Buffers::new(shape, memory.scatter());
+        buffers.fill_with_noise(device);
+        let chunks = (flags.disk_bytes() / load.io_size as usize) as u64;
         let geometry = Geometry { block_bytes: load.io_size, chunk_blocks: 1, chunks };
         let source =
             Source::new(load, geometry, Writer { run: 0, device }, Share { index: 0, count: 1 })?;
-        Ok(Self { data, buffers, source, stats: Stats::new(), _memory: (mapping, guest) })
+        Ok(Self { data, buffers, source, stats: Stats::new() })
     }
 
     /// Copies into or out of each buffer once. Returns how many copies were writes.
-    fn copy_batch(&mut self, io_bytes: usize) -> u64 {
+    fn copy_batch(&mut self, flags: &Flags) -> u64 {
         let Source::Pattern(pattern) = &mut self.source else { unreachable!("verify is refused") };
         let mut writes = 0;
-        for offset in (0..self.buffers.len()).step_by(io_bytes) {
+        for slot in 0..flags.load.queue_depth.into() {
             let request = pattern.next();
-            let buffer = self.buffers.get(offset, io_bytes).expect("there are -q buffers");
-            let data = self.data.get(request.lba as usize * io_bytes, io_bytes).expect("a chunk");
+            let chunk = if flags.bounce { slot } else { request.lba as usize };
+            let mut offset = chunk * flags.load.io_size as usize;
             let is_write = request.direction == Direction::Write;
-            let (to, from) = if is_write { (data, buffer) } else { (buffer, data) };
-            // SAFETY: both are `io_bytes` long, and they lie in different mappings.
-            unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_ptr(), io_bytes) };
+            for segment in self.buffers.segments(slot) {
+                let (guest, bytes) = (segment.as_ptr().cast_mut().cast(), size_of_val(segment));
+                let disk = self.data.as_segment().get(offset, bytes).expect("a chunk").as_ptr();
+                let (to, from) = if is_write { (disk, guest) } else { (guest, disk) };
+                // SAFETY: both are `bytes` long, they lie in different mappings that no other
+                // thread or process has, and atomics may be written through a shared reference.
+                unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) };
+                offset += bytes;
+            }
             writes += u64::from(is_write);
         }
         writes
@@ -120,7 +138,7 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Box<dyn Er
         let mut now = start;
         while now - start < span_ticks && !schedule.is_cut_short() {
             for disk in &mut disks {
-                disk.stats.writes += disk.copy_batch(load.io_size as usize);
+                disk.stats.writes += disk.copy_batch(flags);
                 let begin = std::mem::replace(&mut now, now_ticks());
                 disk.stats.record(now - begin, load.queue_depth.into());
             }

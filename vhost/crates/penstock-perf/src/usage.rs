@@ -10,8 +10,10 @@ pub enum UsageError {
     MixWithoutMixedWorkload,
     #[error("-m names core {0}, which this process cannot use")]
     UnavailableCore(usize),
-    #[error("-q can be at most {direct}, or {indirect} with --indirect")]
-    QueueTooDeep { direct: usize, indirect: usize },
+    #[error("-q can be at most {0}, because a ring has at most 1024 descriptors")]
+    QueueTooDeep(usize),
+    #[error("--flush follows each write, and this workload has none; choose another -w")]
+    FlushWithoutWrites,
     #[error("--idle leaves no device to load; lower it or name more sockets")]
     AllIdle,
     #[error("-w verify sets its own pace; leave out --rate and --batches")]

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO,
-    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN,
+    VIRTIO_BLK_T_OUT,
 };
 use zerocopy::little_endian::{U16, U32, U64};
 
@@ -36,7 +37,9 @@ struct ConfigSpace {
 pub const CONFIG_BYTES: usize = size_of::<ConfigSpace>();
 
 pub const FRAMING: Framing = Framing {
-    control_words: 8,
+    stride_words: 48,
+    first_word: 34,
+    control_words: 3,
     header_bytes: 16,
     response_offset_bytes: STATUS_WORD as u64 * 8,
     response_bytes: 1,
@@ -51,6 +54,7 @@ pub struct Config {
     pub capacity: Capacity,
     pub queues: u16,
     pub read_only: bool,
+    pub can_flush: bool,
 }
 
 impl Config {
@@ -64,6 +68,7 @@ impl Config {
             capacity: Capacity { block_bytes, blocks },
             queues: if has(VIRTIO_BLK_F_MQ) { space.num_queues.get() } else { 1 },
             read_only: has(VIRTIO_BLK_F_RO),
+            can_flush: has(VIRTIO_BLK_F_FLUSH),
         }
     }
 }
@@ -74,9 +79,19 @@ pub fn encode(control: &[AtomicU64], request: Request, geometry: &Geometry) {
         Direction::Read => VIRTIO_BLK_T_IN,
         Direction::Write => VIRTIO_BLK_T_OUT,
     };
+    write_header(control, kind, request.lba * u64::from(geometry.block_bytes / SECTOR_BYTES));
+}
+
+#[inline]
+pub fn encode_flush(control: &[AtomicU64]) {
+    write_header(control, VIRTIO_BLK_T_FLUSH, 0);
+}
+
+#[inline]
+fn write_header(control: &[AtomicU64], kind: u32, sector: u64) {
     control[STATUS_WORD].store(STATUS_UNWRITTEN.into(), Relaxed);
     control[0].store(kind.into(), Relaxed);
-    control[1].store(request.lba * u64::from(geometry.block_bytes / SECTOR_BYTES), Relaxed);
+    control[1].store(sector, Relaxed);
 }
 
 #[inline]

@@ -18,6 +18,8 @@ use super::error::Fault;
 pub const VERSION: u32 = 1;
 pub const REPLY: u32 = 1 << 2;
 const NEED_REPLY: u32 = 1 << 3;
+/// The most descriptors in one message: one for each region of memory.
+const MAX_FILES: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Message {
@@ -79,15 +81,10 @@ impl Connection {
         Ok(Self { stream: connect().map_err(Fault::system("connect"))?, acknowledged: false })
     }
 
-    /// Sends a message that has no answer of its own, with a descriptor if there is one.
-    pub fn set(
-        &self,
-        message: Message,
-        words: &[u64],
-        file: Option<BorrowedFd>,
-    ) -> Result<(), Fault> {
+    /// Sends a message that has no answer of its own, with these descriptors.
+    pub fn set(&self, message: Message, words: &[u64], files: &[BorrowedFd]) -> Result<(), Fault> {
         let payload: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-        self.send(message, if self.acknowledged { NEED_REPLY } else { 0 }, &payload, file)?;
+        self.send(message, if self.acknowledged { NEED_REPLY } else { 0 }, &payload, files)?;
         if self.acknowledged && self.receive_word(message)? != 0 {
             return Err(message.failed("the target refused it"));
         }
@@ -97,7 +94,7 @@ impl Connection {
     /// Sends a message whose answer is one word.
     pub fn get(&self, message: Message, argument: Option<u64>) -> Result<u64, Fault> {
         let payload: Vec<u8> = argument.into_iter().flat_map(u64::to_ne_bytes).collect();
-        self.send(message, 0, &payload, None)?;
+        self.send(message, 0, &payload, &[])?;
         self.receive_word(message)
     }
 
@@ -106,7 +103,7 @@ impl Connection {
         let (offset, flags) = (0, 0);
         let mut payload = [offset, BYTES as u32, flags].map(u32::to_ne_bytes).concat();
         payload.extend([0; BYTES]);
-        self.send(Message::GetConfig, 0, &payload, None)?;
+        self.send(Message::GetConfig, 0, &payload, &[])?;
         self.receive(Message::GetConfig, &mut payload)?;
         Ok(*payload.last_chunk().expect("the payload ends with the space"))
     }
@@ -116,11 +113,11 @@ impl Connection {
         let (message, queues) =
             (Message::GetInflightFd, u64::from(rings) | u64::from(ring_size) << 16);
         let mut payload = [0, 0, queues].map(u64::to_ne_bytes);
-        self.send(message, 0, payload.as_flattened(), None)?;
+        self.send(message, 0, payload.as_flattened(), &[])?;
         let file = self.receive(message, payload.as_flattened_mut())?;
         let file = file.ok_or_else(|| message.failed("the reply has no descriptor"))?;
         let [size_bytes, offset_bytes, _] = payload.map(u64::from_ne_bytes);
-        self.set(Message::SetInflightFd, &[size_bytes, offset_bytes, queues], Some(file.as_fd()))
+        self.set(Message::SetInflightFd, &[size_bytes, offset_bytes, queues], &[file.as_fd()])
     }
 
     fn send(
@@ -128,14 +125,14 @@ impl Connection {
         message: Message,
         flags: u32,
         payload: &[u8],
-        file: Option<BorrowedFd>,
+        files: &[BorrowedFd],
     ) -> Result<(), Fault> {
         let header = [message as u32, VERSION | flags, payload.len() as u32].map(u32::to_ne_bytes);
         let bytes = [header.as_flattened(), payload].concat();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            ancillary.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        if !files.is_empty() {
+            ancillary.push(SendAncillaryMessage::ScmRights(files));
         }
         let parts = [IoSlice::new(&bytes)];
         match rustix::net::sendmsg(&self.stream, &parts, &mut ancillary, SendFlags::NOSIGNAL) {
@@ -163,10 +160,10 @@ impl Connection {
     }
 }
 
-/// A message's request, flags and size, and the descriptor that came with it.
+/// A message's request, flags and size, and the first descriptor that came with it.
 pub fn receive_header(mut stream: &UnixStream) -> io::Result<([u32; 3], Option<OwnedFd>)> {
     let mut header = [[0; 4]; 3];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let received = rustix::io::retry_on_intr(|| {
         let parts = &mut [IoSliceMut::new(header.as_flattened_mut())];

@@ -1,23 +1,26 @@
 //! Sets up one device in the order that QEMU does: features, memory, rings, then the disk's size.
 //! Opening fails unless the device can do everything that the flags ask.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 
 use virtio_bindings::virtio_config::{VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
+use super::buffers::Buffers;
 use super::connection::{Connection, Message};
 use super::error::{Fault, Unsuitable};
 use super::flags::{Address, Flags};
-use super::memory::{GUEST_BASE, GuestMemory, PAGE_BYTES, Shared};
+use super::memory::{Demand, GuestMemory, PAGE_BYTES, Shared, Side};
 use super::protocol::{Capacity, Protocol};
-use super::queue::{Queue, QueueLayout};
-use super::{blk, probe, scsi};
+use super::queue::Queue;
+use super::ring::RingLayout;
+use super::{blk, probe};
 use crate::pattern::Geometry;
 
-const F_INDIRECT: u64 = 1 << VIRTIO_RING_F_INDIRECT_DESC;
-const F_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
+pub const F_INDIRECT: u64 = 1 << VIRTIO_RING_F_INDIRECT_DESC;
+pub const F_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 pub const F_PROTOCOL_FEATURES: u64 = 1 << 30;
 pub const F_VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const F_PACKED: u64 = 1 << VIRTIO_F_RING_PACKED;
@@ -42,32 +45,95 @@ struct Negotiated {
     protocol_features: u64,
 }
 
+/// The guest's side of a device.
+struct Guest {
+    memory: GuestMemory,
+    /// Every queue, in the order of their rings.
+    queues: Vec<Queue>,
+    /// Which of them carry the load. Each of those has its `buffers`.
+    loaded: Range<usize>,
+    buffers: Vec<Buffers>,
+    probe_buffer: Shared<AtomicU64>,
+}
+
 impl Device {
-    /// Returns the running device and its request queues.
-    pub fn open(address: &Address, flags: &Flags) -> Result<(Self, Vec<Queue>), Fault> {
-        let mut connection = Connection::open(&address.socket, flags.load.timeout)?;
-        let negotiated = negotiate(&mut connection, address.protocol, flags)?;
-        let start =
-            |service_queues| start_queues(&connection, &negotiated, address, flags, service_queues);
-        let (capacity, (queues, probe_buffer), service_queues) = match address.protocol {
-            Protocol::Blk => (read_blk_capacity(&connection, &negotiated, flags)?, start(0)?, 0),
+    /// Returns the running device and the queues to load. `number` decides its memory's layout.
+    pub fn open(
+        address: &Address,
+        number: u64,
+        flags: &Flags,
+    ) -> Result<(Self, Vec<(Queue, Buffers)>), Fault> {
+        let (protocol, timeout) = (address.protocol, flags.load.timeout);
+        let mut connection = Connection::open(&address.socket, timeout)?;
+        let negotiated = negotiate(&mut connection, protocol, flags)?;
+        let start = |max_queues| {
+            let count =
+                count_request_queues(&connection, &negotiated, protocol, max_queues, flags)?;
+            let guest = Guest::new(protocol, count, negotiated.features, number, flags)?;
+            start_rings(&connection, &negotiated, &guest).map(|()| guest)
+        };
+        let (capacity, mut guest) = match protocol {
+            Protocol::Blk => {
+                let config = read_blk_config(&connection, &negotiated, flags)?;
+                (config.capacity, start(config.queues.into())?)
+            }
             Protocol::Scsi { target } => {
-                let (mut queues, probe_buffer) = start(scsi::SERVICE_QUEUES)?;
-                let capacity = probe::scsi_capacity(&mut queues[0], target, flags.load.timeout)?;
-                (capacity, (queues, probe_buffer), scsi::SERVICE_QUEUES)
+                let mut guest = start(u64::MAX)?;
+                let queue = &mut guest.queues[guest.loaded.start];
+                (probe::scsi_capacity(queue, &guest.probe_buffer, target, timeout)?, guest)
             }
         };
-        let geometry = cut_into_chunks(capacity, flags.load.io_size)?;
-        let rings = service_queues + queues.len();
-        let size_bytes = capacity.blocks.saturating_mul(capacity.block_bytes.into());
-        let address = address.clone();
-        Ok((Self { address, connection, geometry, size_bytes, probe_buffer, rings }, queues))
+        let device = Self {
+            address: address.clone(),
+            connection,
+            geometry: cut_into_chunks(capacity, flags.load.io_size)?,
+            size_bytes: capacity.blocks.saturating_mul(capacity.block_bytes.into()),
+            probe_buffer: guest.probe_buffer,
+            rings: guest.queues.len(),
+        };
+        Ok((device, guest.queues.drain(guest.loaded).zip(guest.buffers).collect()))
     }
 
     /// Stops the rings, so that the target is ready for the next front end when we exit.
     pub fn stop(&self) -> Result<(), Fault> {
         (0..self.rings as u64)
             .try_for_each(|ring| self.connection.get(Message::GetVringBase, Some(ring)).map(drop))
+    }
+}
+
+impl Guest {
+    fn new(
+        protocol: Protocol,
+        request_queues: usize,
+        features: u64,
+        seed: u64,
+        flags: &Flags,
+    ) -> Result<Self, Fault> {
+        let (framing, shape) = (protocol.framing(), flags.buffer_shape());
+        let first = protocol.service_queues();
+        let loaded = first..first + usize::from(flags.queues);
+        let busy = RingLayout { event_idx: features & F_EVENT_IDX != 0, ..flags.ring_layout() };
+        let layout =
+            |ring| if loaded.contains(&ring) { busy } else { RingLayout { slots: 0, ..busy } };
+        let layouts: Vec<_> = (0..first + request_queues).map(layout).collect();
+
+        let queue_bytes: usize =
+            layouts.iter().map(|&it| Queue::footprint_bytes(it, framing)).sum();
+        let segments_per_queue = busy.slots * shape.segments;
+        let demand = Demand {
+            driver_bytes: queue_bytes + probe::BUFFER_BYTES + PAGE_BYTES,
+            segments: loaded.len() * segments_per_queue,
+            segment_bytes: shape.segment_bytes as usize,
+            hugepages: flags.memory.hugepages,
+        };
+        let mut memory = GuestMemory::new(demand, seed).map_err(Fault::system(demand.action()))?;
+        let make = |layout| Queue::new(&mut memory, layout, framing);
+        let queues = layouts.into_iter().map(make).collect::<Result<_, _>>()?;
+        let probe_buffer = memory.allocate(Side::High, probe::BUFFER_BYTES / 8, PAGE_BYTES);
+        let mut segments = memory.scatter().into_iter();
+        let deal = |_| Buffers::new(shape, segments.by_ref().take(segments_per_queue).collect());
+        let buffers = loaded.clone().map(deal).collect();
+        Ok(Self { memory, queues, loaded, buffers, probe_buffer })
     }
 }
 
@@ -91,10 +157,10 @@ fn negotiate(
         wanted |= blk::FEATURES;
         wanted_protocol |= PROTOCOL_F_CONFIG;
     }
-    if flags.indirect {
+    if !flags.no_indirect {
         wanted |= F_INDIRECT;
     }
-    if flags.inflight {
+    if !flags.no_inflight {
         wanted_protocol |= PROTOCOL_F_INFLIGHT_SHMFD;
     }
     if flags.packed {
@@ -111,97 +177,83 @@ fn negotiate(
     let mut protocol_features = 0;
     if features & F_PROTOCOL_FEATURES != 0 {
         protocol_features = connection.get(Message::GetProtocolFeatures, None)? & wanted_protocol;
-        connection.set(Message::SetProtocolFeatures, &[protocol_features], None)?;
+        connection.set(Message::SetProtocolFeatures, &[protocol_features], &[])?;
         connection.acknowledged = protocol_features & PROTOCOL_F_REPLY_ACK != 0;
     }
     require(
         !flags.inflight || protocol_features & PROTOCOL_F_INFLIGHT_SHMFD != 0,
         Unsuitable::NoInflight,
     )?;
-    connection.set(Message::SetOwner, &[], None)?;
+    connection.set(Message::SetOwner, &[], &[])?;
     Ok(Negotiated { features, protocol_features })
 }
 
-/// Shares memory and starts every ring. Returns the request queues alone, and the probe buffer.
-fn start_queues(
+/// One for each vCPU as far as the device has them, and at least those that carry the load.
+fn count_request_queues(
     connection: &Connection,
     negotiated: &Negotiated,
-    address: &Address,
+    protocol: Protocol,
+    max_queues: u64,
     flags: &Flags,
-    service_queues: usize,
-) -> Result<(Vec<Queue>, Shared<AtomicU64>), Fault> {
-    let mut layouts =
-        vec![QueueLayout { packed: flags.packed, ..QueueLayout::UNUSED }; service_queues];
-    layouts.extend(vec![flags.layout(); flags.queues.into()]);
-    let limit = match negotiated.protocol_features & PROTOCOL_F_MQ {
-        0 => service_queues as u64 + 1,
-        _ => connection.get(Message::GetQueueNum, None)?,
+) -> Result<usize, Fault> {
+    let offered = match negotiated.protocol_features & PROTOCOL_F_MQ {
+        0 => 1,
+        _ => connection
+            .get(Message::GetQueueNum, None)?
+            .saturating_sub(protocol.service_queues() as u64),
     };
-    let limit = limit.saturating_sub(service_queues as u64);
-    require(limit > 0, Unsuitable::NoRequestQueue)?;
-    require_queues(limit, flags)?;
+    require(offered > 0, Unsuitable::NoRequestQueue)?;
+    let (wanted, limit) = (flags.queues, offered.min(max_queues));
+    require(u64::from(wanted) <= limit, Unsuitable::TooFewQueues { wanted, limit })?;
+    Ok(limit.min(flags.vcpus.max(wanted).into()) as usize)
+}
 
-    let framing = address.protocol.framing();
-    let queue_bytes: usize = layouts.iter().map(|layout| layout.footprint_bytes(framing)).sum();
-    let bytes = queue_bytes + PAGE_BYTES + probe::BUFFER_BYTES;
-    let mut memory = if flags.hugepages {
-        GuestMemory::on_hugepages(bytes)
-            .map_err(Fault::system("get hugepages (raise vm.nr_hugepages)"))?
-    } else {
-        GuestMemory::new(bytes).map_err(Fault::system("create guest memory"))?
-    };
-    let event_idx = negotiated.features & F_EVENT_IDX != 0;
-    let make = |layout| Queue::new(&mut memory, layout, framing, event_idx);
-    let mut queues = layouts.into_iter().map(make).collect::<Result<Vec<_>, _>>()?;
-    let probe_buffer = memory.allocate(probe::BUFFER_BYTES / 8, PAGE_BYTES);
-
+/// Shares the guest's memory and starts every ring.
+fn start_rings(
+    connection: &Connection,
+    negotiated: &Negotiated,
+    guest: &Guest,
+) -> Result<(), Fault> {
+    let Guest { memory, queues, .. } = guest;
     // SPDK learns how many rings there are from these, and must know before the first starts.
-    for (ring, queue) in (0..).zip(&queues) {
-        connection.set(Message::SetVringCall, &[ring], Some(queue.call.as_fd()))?;
+    for (ring, queue) in (0..).zip(queues) {
+        connection.set(Message::SetVringCall, &[ring], &[queue.call.as_fd()])?;
     }
-    connection.set(Message::SetFeatures, &[negotiated.features], None)?;
-    if flags.inflight {
-        let largest = queues.iter().map(|queue| queue.ring.descriptors().len()).max().unwrap_or(0);
+    connection.set(Message::SetFeatures, &[negotiated.features], &[])?;
+    if negotiated.protocol_features & PROTOCOL_F_INFLIGHT_SHMFD != 0 {
+        let largest = queues.iter().map(|queue| queue.ring.size()).max().unwrap_or(0);
         connection.share_inflight(queues.len() as u16, largest as u16)?;
     }
-    let (regions, file_offset) = (1, 0);
-    let table =
-        [regions, GUEST_BASE, memory.size_bytes() as u64, memory.host_address(), file_offset];
-    connection.set(Message::SetMemTable, &table, Some(memory.file()))?;
-    for (ring, queue) in (0..).zip(&queues) {
-        let size = queue.ring.descriptors().len() as u64;
+    let regions = memory.table();
+    let table = [&[regions.len() as u64], regions.as_flattened()].concat();
+    connection.set(Message::SetMemTable, &table, &regions.map(|_| memory.file()))?;
+    for (ring, queue) in (0..).zip(queues) {
         let [descriptors, used, avail] = queue.ring.host_addresses();
         let log = 0;
-        connection.set(Message::SetVringNum, &[pair(ring, size)], None)?;
-        connection.set(Message::SetVringBase, &[pair(ring, queue.ring.base())], None)?;
-        connection.set(Message::SetVringAddr, &[ring, descriptors, used, avail, log], None)?;
-        connection.set(Message::SetVringKick, &[ring], Some(queue.kick.as_fd()))?;
+        connection.set(Message::SetVringNum, &[pair(ring, queue.ring.size() as u64)], &[])?;
+        connection.set(Message::SetVringBase, &[pair(ring, queue.ring.base())], &[])?;
+        connection.set(Message::SetVringAddr, &[ring, descriptors, used, avail, log], &[])?;
+        connection.set(Message::SetVringKick, &[ring], &[queue.kick.as_fd()])?;
     }
     if negotiated.features & F_PROTOCOL_FEATURES != 0 {
         for ring in 0..queues.len() as u64 {
-            connection.set(Message::SetVringEnable, &[pair(ring, 1)], None)?;
+            connection.set(Message::SetVringEnable, &[pair(ring, 1)], &[])?;
         }
     }
     // Messages are handled in order, so this answer shows that the target has seen them all.
-    connection.get(Message::GetFeatures, None)?;
-    Ok((queues.split_off(service_queues), probe_buffer))
+    connection.get(Message::GetFeatures, None).map(drop)
 }
 
-fn require_queues(limit: u64, flags: &Flags) -> Result<(), Fault> {
-    let wanted = flags.queues;
-    require(u64::from(wanted) <= limit, Unsuitable::TooFewQueues { wanted, limit })
-}
-
-fn read_blk_capacity(
+fn read_blk_config(
     connection: &Connection,
     negotiated: &Negotiated,
     flags: &Flags,
-) -> Result<Capacity, Fault> {
+) -> Result<blk::Config, Fault> {
     require(negotiated.protocol_features & PROTOCOL_F_CONFIG != 0, Unsuitable::NoConfigSpace)?;
     let config = blk::Config::parse(&connection.get_config()?, negotiated.features);
-    require_queues(config.queues.into(), flags)?;
     require(!config.read_only || flags.load.read_percent() == 100, Unsuitable::ReadOnly)?;
-    Ok(config.capacity)
+    require(config.can_flush || !flags.flush, Unsuitable::NoFlush)?;
+    Ok(config)
 }
 
 fn cut_into_chunks(capacity: Capacity, io_bytes: u32) -> Result<Geometry, Fault> {

@@ -34,14 +34,14 @@ pub enum Fault {
     Unchecked(String),
     #[error(transparent)]
     Ring(#[from] RingError),
-    #[error("the target completed descriptor {0}, which heads no request in flight")]
-    BadUsedId(u32),
     #[error("stalled: none of {0} requests completed within --timeout")]
     Stalled(usize),
     #[error("the target completed requests but sent no call within --timeout")]
     MissingInterrupt,
     #[error("{request} failed: {status}")]
     Io { request: Request, status: String },
+    #[error("the flush after the {request} failed: {status}")]
+    Flush { request: Request, status: String },
     #[error(transparent)]
     Mismatch(#[from] Mismatch),
 }
@@ -51,12 +51,14 @@ pub enum Fault {
 pub enum Unsuitable {
     #[error("the target does not offer virtio 1.0")]
     NoVersion1,
-    #[error("the target does not offer indirect descriptors; leave out --indirect")]
+    #[error("the target does not offer indirect descriptors; add --no-indirect")]
     NoIndirect,
     #[error("the target does not offer packed rings; make the controller with packed_ring")]
     NoPackedRing,
     #[error("the target does not offer an in-flight region; leave out --inflight")]
     NoInflight,
+    #[error("the device has no write cache to flush; leave out --flush")]
+    NoFlush,
     #[error("the target has no request queue; if it is a blk socket, use --blk")]
     NoRequestQueue,
     #[error("the target has no configuration space; if it is a scsi socket, use --scsi")]

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, value_parser};
 
+use super::buffers::{BufferShape, MemoryFlags};
 use super::protocol::Protocol;
-use super::queue::QueueLayout;
+use super::ring::RingLayout;
 use crate::flags::{Load, Workload, parse_positive_seconds};
 use crate::usage::UsageError;
 
@@ -26,43 +27,57 @@ pub struct Flags {
     #[arg(value_parser = parse_scsi_address)]
     scsi: Vec<Address>,
 
-    /// Request queues on each device
+    /// Request queues to load on each device
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = value_parser!(u8).range(1..=128))]
     pub queues: u8,
+
+    /// Set up a queue for each of this many vCPUs, if the device has them, and leave the rest idle
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    #[arg(value_parser = value_parser!(u8).range(1..=128))]
+    pub vcpus: u8,
+
+    /// Follow each write with a flush, and count the two as one request
+    #[arg(long)]
+    pub flush: bool,
 
     /// Poll the used rings and suppress calls, in place of waiting for calls
     #[arg(long)]
     pub poll: bool,
 
-    /// Put each request in an indirect descriptor table
+    /// Put each request in an indirect descriptor table, which is the default
+    #[arg(long, overrides_with = "no_indirect")]
+    indirect: bool,
+
+    /// Decline indirect tables, and put each request's descriptors in the ring
     #[arg(long)]
-    pub indirect: bool,
+    pub no_indirect: bool,
 
     /// Use packed rings, which the controller must offer
     #[arg(long)]
     pub packed: bool,
 
-    /// Put rings and buffers on 2 MiB hugepages
-    #[arg(long)]
-    pub hugepages: bool,
-
     /// Decline EVENT_IDX, so that ring flags govern kicks and calls
     #[arg(long)]
     pub no_event_idx: bool,
 
-    /// Have the target track requests in an in-flight region, as QEMU does
-    #[arg(long)]
+    /// Fail unless the target offers an in-flight region, which is used wherever it does
+    #[arg(long, overrides_with = "no_inflight")]
     pub inflight: bool,
+
+    /// Decline the in-flight region
+    #[arg(long)]
+    pub no_inflight: bool,
 
     /// Start this many requests a second on each device, evenly spaced
     #[arg(long, value_name = "IOPS", value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub rate: Option<u32>,
+
     /// Apply --rate to the first N devices only, and keep the queues of the others full
     #[arg(long, value_name = "N", requires = "rate")]
     pub paced: Option<usize>,
 
-    /// Fill each queue this many times, each time once it is empty, and end there
+    /// Fill each queue at a stroke this many times, each time once it is empty, and end there
     #[arg(long, value_name = "N", conflicts_with_all = ["rate", "ramp"])]
     #[arg(value_parser = value_parser!(u64).range(1..))]
     pub batches: Option<u64>,
@@ -82,6 +97,9 @@ pub struct Flags {
     /// Write even to a disk that holds a partition table, a file system or other known data
     #[arg(long)]
     pub force: bool,
+
+    #[command(flatten)]
+    pub memory: MemoryFlags,
 
     #[command(flatten)]
     pub load: Load,
@@ -110,9 +128,19 @@ impl Flags {
         self.blk.iter().map(blk).chain(self.scsi.iter().cloned())
     }
 
-    pub fn layout(&self) -> QueueLayout {
-        let (slots, io_bytes) = (self.load.queue_depth.into(), self.load.io_size);
-        QueueLayout { slots, io_bytes, indirect: self.indirect, packed: self.packed }
+    pub fn buffer_shape(&self) -> BufferShape {
+        self.memory.shape(self.load.io_size)
+    }
+
+    /// The ring of a loaded queue, if the target offers EVENT_IDX.
+    pub fn ring_layout(&self) -> RingLayout {
+        RingLayout {
+            slots: self.load.queue_depth.into(),
+            segments: self.buffer_shape().segments,
+            indirect: !self.no_indirect,
+            packed: self.packed,
+            event_idx: !self.no_event_idx,
+        }
     }
 
     /// Into how many equal intervals the measured time is cut, if at all.
@@ -124,9 +152,12 @@ impl Flags {
     /// Refuses combinations of flags that no target could serve.
     pub fn check(&self) -> Result<(), UsageError> {
         self.load.check()?;
-        if self.layout().slots > QueueLayout::max_slots(self.indirect) {
-            let [direct, indirect] = [false, true].map(QueueLayout::max_slots);
-            return Err(UsageError::QueueTooDeep { direct, indirect });
+        let layout = self.ring_layout();
+        if layout.slots > layout.max_slots() {
+            return Err(UsageError::QueueTooDeep(layout.max_slots()));
+        }
+        if self.flush && self.load.read_percent() == 100 {
+            return Err(UsageError::FlushWithoutWrites);
         }
         if self.idle >= self.addresses().count() {
             return Err(UsageError::AllIdle);

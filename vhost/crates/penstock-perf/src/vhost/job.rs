@@ -1,27 +1,40 @@
 //! The load on one queue: checks each completion and puts a new request in its slot.
-//! This is the hot path. A batch costs one clock reading and one published index.
+//! This is the hot path. Completions are taken in one step and examined in another, so that the
+//! cache lines which the target has just used are fetched together.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, fence};
 
+use super::buffers::Buffers;
+use super::chain::Data;
 use super::device::Device;
 use super::error::Fault;
-use super::memory::prefetch_for_write;
+use super::flags::Flags;
 use super::pace::Pace;
 use super::protocol::Protocol;
 use super::queue::Queue;
-use crate::clock::now_ticks;
-use crate::flags::Load;
-use crate::pattern::{Direction, Geometry, Random, Request, Share};
+use crate::pattern::{Direction, Geometry, Request, Share};
 use crate::source::Source;
 use crate::stats::{Errors, Stats};
 use crate::verify::Writer;
 
 #[derive(Clone, Copy)]
 struct Slot {
-    /// The latest request. The slot's chain is built for its direction.
+    /// The latest read or write.
     request: Request,
     submitted_ticks: u64,
-    in_flight: bool,
+    /// Whether the write is complete, and the flush that follows it is in flight.
+    is_flushing: bool,
+}
+
+/// What is the same for all the queues of a device.
+#[derive(Clone, Copy)]
+struct Settings {
+    protocol: Protocol,
+    geometry: Geometry,
+    depth: u16,
+    polls: bool,
+    flushes: bool,
 }
 
 pub struct Job {
@@ -32,33 +45,43 @@ pub struct Job {
     pub draining: bool,
     /// If set, requests are started only by [`Self::release`].
     pub pace: Option<Pace>,
-    /// When the latest batch was taken.
+    /// When requests last completed or were released.
     pub progress_ticks: u64,
     pub measured: Stats,
     pub errors: Errors,
     counting: Stats,
     /// The requests that earlier intervals have counted.
     in_intervals: u64,
-    protocol: Protocol,
-    geometry: Geometry,
+    settings: Settings,
     source: Source,
+    buffers: Buffers,
+    /// A contiguous copy of one slot's data, on which a verifier works.
+    staging: Vec<AtomicU64>,
     slots: Vec<Slot>,
-    /// The slots of the batch of completions that is being processed.
-    batch: Vec<u16>,
+    /// The slots whose completions are taken but not yet examined.
+    completed: Vec<u16>,
+    /// The slots that wait for [`Self::release`].
+    idle: Vec<u16>,
 }
 
 impl Job {
     pub fn for_each_queue(
         device: &Device,
-        queues: Vec<Queue>,
+        queues: Vec<(Queue, Buffers)>,
         writer: Writer,
-        load: &Load,
+        flags: &Flags,
     ) -> Result<Vec<Self>, Fault> {
         let (geometry, count) = (device.geometry, queues.len() as u64);
-        let make = |(index, queue)| {
-            let source = Source::new(load, geometry, writer, Share { index, count })?;
-            let (protocol, depth) = (device.address.protocol, load.queue_depth.into());
-            Ok(Self::new(writer.device as usize, queue, protocol, geometry, source, depth))
+        let settings = Settings {
+            protocol: device.address.protocol,
+            geometry,
+            depth: flags.load.queue_depth,
+            polls: flags.poll,
+            flushes: flags.flush,
+        };
+        let make = |(index, (queue, buffers))| {
+            let source = Source::new(&flags.load, geometry, writer, Share { index, count })?;
+            Ok(Self::new(writer.device as usize, queue, buffers, source, settings))
         };
         (0..).zip(queues).map(make).collect()
     }
@@ -66,18 +89,17 @@ impl Job {
     fn new(
         device: usize,
         queue: Queue,
-        protocol: Protocol,
-        geometry: Geometry,
+        buffers: Buffers,
         source: Source,
-        depth: usize,
+        settings: Settings,
     ) -> Self {
-        let request = Request { direction: Direction::Read, lba: 0 };
-        let mut random = Random(device as u64);
-        for slot in 0..depth {
-            queue.build_chain(slot, request.direction, geometry.chunk_bytes());
-            // Faults the pages in, and gives writes data that no target can treat as a hole.
-            queue.buffer(slot).iter().for_each(|word| word.store(random.next(), Relaxed));
-        }
+        buffers.fill_with_noise(device as u64);
+        let staging_bytes = match source {
+            Source::Pattern(_) => 0,
+            Source::Verify(_) => settings.geometry.chunk_bytes(),
+        };
+        let (request, depth) =
+            (Request { direction: Direction::Read, lba: 0 }, settings.depth.into());
         Self {
             device,
             queue,
@@ -88,79 +110,109 @@ impl Job {
             errors: Errors::default(),
             counting: Stats::new(),
             in_intervals: 0,
-            protocol,
-            geometry,
+            settings,
             source,
-            slots: vec![Slot { request, submitted_ticks: 0, in_flight: false }; depth],
-            batch: vec![0; depth],
+            buffers,
+            staging: (0..staging_bytes / 8).map(|_| AtomicU64::new(0)).collect(),
+            slots: vec![Slot { request, submitted_ticks: 0, is_flushing: false }; depth],
+            completed: Vec::with_capacity(depth),
+            idle: Vec::with_capacity(depth),
         }
     }
 
-    /// Fills every slot for the first time. [`Self::submit`] must follow.
-    pub fn fill(&mut self) {
-        self.progress_ticks = now_ticks();
+    /// Fills every slot for the first time. [`Self::kick_if_asked`] must follow.
+    pub fn fill(&mut self, now: u64) {
+        self.progress_ticks = now;
+        match self.settings.polls {
+            true => self.queue.ring.suppress_interrupts(),
+            false => self.queue.ring.enable_interrupts(),
+        }
         (0..self.slots.len()).for_each(|slot| self.refill(slot));
     }
 
-    /// Takes `count` completions and refills their slots. [`Self::submit`] must follow.
+    /// Takes the ring's completions as Linux's interrupt handler does, and returns how many
+    /// there were. [`Self::finish_and_refill`] must follow.
     #[inline]
-    pub fn complete_and_refill(&mut self, count: u16) -> Result<(), Fault> {
-        let count = usize::from(count);
-        self.queue.ring.prefetch_batch(count);
-        // The target has just written each control block. Fetching them all before reading
-        // any overlaps the cache misses.
-        for entry in &mut self.batch[..count] {
-            let id = self.queue.ring.pop();
-            let slot = self.queue.slot(id).filter(|&slot| self.slots[slot].in_flight);
-            let Some(slot) = slot else { return Err(Fault::BadUsedId(id)) };
-            self.slots[slot].in_flight = false;
-            prefetch_for_write(&self.queue.control(slot)[0]);
-            *entry = slot as u16;
+    pub fn take_completions(&mut self) -> Result<usize, Fault> {
+        let before = self.completed.len();
+        while self.queue.ring.has_used()? {
+            match self.settings.polls {
+                true => self.queue.ring.suppress_interrupts(),
+                false => self.queue.ring.mask_interrupts(),
+            }
+            while let Some(slot) = self.queue.pop()? {
+                self.completed.push(slot);
+            }
+            if self.settings.polls {
+                break;
+            }
+            self.queue.ring.enable_interrupts();
+            if self.queue.ring.in_flight() == 0 {
+                break;
+            }
+            // Pairs with the target's fence between publishing a completion and deciding to call.
+            fence(SeqCst);
         }
+        Ok(self.completed.len() - before)
+    }
 
-        let now = now_ticks();
-        self.progress_ticks = now;
+    /// Checks and counts the completions that were taken, and publishes a new request for each,
+    /// one by one. [`Self::kick_if_asked`] must follow.
+    #[inline]
+    pub fn finish_and_refill(&mut self, now: u64) -> Result<(), Fault> {
         // Requests that were submitted together share a latency and are recorded together.
         let (mut run_ticks, mut run_length) = (0, 0);
-        for position in 0..count {
-            let slot = usize::from(self.batch[position]);
-            let Slot { request, submitted_ticks, .. } = self.slots[slot];
+        for position in 0..self.completed.len() {
+            self.progress_ticks = now;
+            let slot = usize::from(self.completed[position]);
+            let Slot { request, submitted_ticks, is_flushing } = self.slots[slot];
+            self.check(slot, request)?;
+            let is_write = request.direction == Direction::Write;
+            if self.settings.flushes && is_write && !is_flushing {
+                self.flush(slot);
+                continue;
+            }
             if submitted_ticks != run_ticks && run_length > 0 {
                 self.counting.record(now.saturating_sub(run_ticks), run_length);
                 run_length = 0;
             }
             (run_ticks, run_length) = (submitted_ticks, run_length + 1);
-            self.counting.writes += u64::from(request.direction == Direction::Write);
-            self.check(slot, request)?;
+            self.counting.writes += u64::from(is_write);
             self.refill(slot);
         }
         if run_length > 0 {
             self.counting.record(now.saturating_sub(run_ticks), run_length);
         }
+        self.completed.clear();
         Ok(())
     }
 
+    /// A full fence must come first, as for [`Queue::kick_if_asked`].
     #[inline]
-    pub fn submit(&mut self) -> Result<(), Fault> {
-        self.counting.kicks += u64::from(self.queue.submit()?);
+    pub fn kick_if_asked(&mut self) -> Result<(), Fault> {
+        self.counting.kicks += u64::from(self.queue.kick_if_asked()?);
         Ok(())
     }
 
-    /// Starts and submits the requests that the pace allows by `now`.
-    pub fn release(&mut self, now: u64) -> Result<(), Fault> {
-        let Some(pace) = self.pace.as_mut().filter(|_| !self.draining) else { return Ok(()) };
+    /// Starts the requests that the pace has due, and returns whether there were any.
+    /// [`Self::kick_if_asked`] must follow.
+    pub fn release(&mut self, now: u64) -> bool {
+        let Some(pace) = &mut self.pace else { return false };
         let count = pace.take(now, self.slots.len(), self.queue.ring.in_flight().into());
-        let mut slot = 0;
+        let is_batched = pace.is_batched();
         for _ in 0..count {
             let Source::Pattern(pattern) = &mut self.source else { break };
-            let request = pattern.next();
-            while self.slots[slot].in_flight {
-                slot += 1;
-            }
+            let (request, slot) = (pattern.next(), self.idle.pop().expect("the pace counts slots"));
             self.progress_ticks = now;
-            self.start(slot, request);
+            self.add(slot.into(), request);
+            if !is_batched {
+                self.queue.ring.publish();
+            }
         }
-        if count > 0 { self.submit() } else { Ok(()) }
+        if is_batched && count > 0 {
+            self.queue.ring.publish();
+        }
+        count > 0
     }
 
     /// Whether all the batches that were asked for are complete.
@@ -186,13 +238,14 @@ impl Job {
         self.measured.elapsed_ticks = elapsed_ticks;
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&mut self, slot: usize, request: Request) -> Result<(), Fault> {
-        if !self.protocol.succeeded(self.queue.control(slot)) {
+        if !self.settings.protocol.succeeded(self.queue.control(slot)) {
             return self.fail(slot, request);
         }
-        if let Source::Verify(verifiers) = &self.source {
-            verifiers[slot].check(request, self.queue.buffer(slot))?;
+        if let (Source::Verify(verifiers), Direction::Read) = (&self.source, request.direction) {
+            self.buffers.gather(slot, &self.staging);
+            verifiers[slot].check(request, &self.staging)?;
         }
         Ok(())
     }
@@ -200,8 +253,13 @@ impl Job {
     /// A failed request is counted, except under verify, which no longer knows the disk's contents.
     #[cold]
     fn fail(&mut self, slot: usize, request: Request) -> Result<(), Fault> {
-        let control = self.queue.control(slot);
-        let fault = || Fault::Io { request, status: self.protocol.describe_failure(control) };
+        let fault = || {
+            let status = self.settings.protocol.describe_failure(self.queue.control(slot));
+            match self.slots[slot].is_flushing {
+                true => Fault::Flush { request, status },
+                false => Fault::Io { request, status },
+            }
+        };
         if matches!(self.source, Source::Verify(_)) {
             return Err(fault());
         }
@@ -214,64 +272,78 @@ impl Job {
         let next = match &mut self.source {
             Source::Pattern(_) if self.draining || self.pace.is_some() => None,
             Source::Pattern(pattern) => Some(pattern.next()),
-            Source::Verify(verifiers) => {
-                verifiers[slot].next(self.queue.buffer(slot), self.draining)
-            }
+            Source::Verify(verifiers) => verifiers[slot]
+                .next(&self.staging, self.draining)
+                .inspect(|_| self.buffers.scatter(slot, &self.staging)),
         };
-        if let Some(request) = next {
-            self.start(slot, request);
-        }
+        let Some(request) = next else { return self.idle.push(slot as u16) };
+        self.add(slot, request);
+        self.queue.ring.publish();
     }
 
     #[inline(always)]
-    fn start(&mut self, slot: usize, request: Request) {
-        if request.direction != self.slots[slot].request.direction {
-            self.queue.build_chain(slot, request.direction, self.geometry.chunk_bytes());
-        }
-        self.slots[slot] = Slot { request, submitted_ticks: self.progress_ticks, in_flight: true };
-        self.protocol.encode(self.queue.control(slot), request, &self.geometry);
-        self.queue.ring.push(self.queue.head(slot));
+    fn add(&mut self, slot: usize, request: Request) {
+        self.slots[slot] =
+            Slot { request, submitted_ticks: self.progress_ticks, is_flushing: false };
+        self.settings.protocol.encode(self.queue.control(slot), request, &self.settings.geometry);
+        self.queue.add(slot, request.direction, self.buffers.data(slot));
+    }
+
+    fn flush(&mut self, slot: usize) {
+        self.slots[slot].is_flushing = true;
+        self.settings.protocol.encode_flush(self.queue.control(slot));
+        self.queue.add(slot, Direction::Write, Data::NONE);
+        self.queue.ring.publish();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::buffers::BufferShape;
     use super::super::memory::GuestMemory;
-    use super::super::queue::QueueLayout;
+    use super::super::ring::{RingError, RingLayout};
     use super::*;
     use crate::pattern::Pattern;
 
-    /// A job with two requests in flight, at heads 0 and 4, after the target completed `ids`.
+    /// A job with two requests in flight, at heads 0 and 3, after the target completed `ids`.
     fn after_completing(ids: &[u32]) -> Result<Job, Fault> {
-        let layout = QueueLayout { slots: 2, io_bytes: 512, ..QueueLayout::UNUSED };
+        let layout =
+            RingLayout { slots: 2, segments: 1, indirect: false, packed: false, event_idx: true };
         let geometry = Geometry { block_bytes: 512, chunk_blocks: 1, chunks: 8 };
-        let framing = Protocol::Blk.framing();
-        let mut memory = GuestMemory::new(layout.footprint_bytes(framing)).unwrap();
-        let queue = Queue::new(&mut memory, layout, framing, true)?;
+        let settings =
+            Settings { protocol: Protocol::Blk, geometry, depth: 2, polls: false, flushes: false };
+        let mut memory = GuestMemory::for_test();
+        let queue = Queue::new(&mut memory, layout, Protocol::Blk.framing())?;
+        let shape = BufferShape { io_bytes: 512, segment_bytes: 4096, segments: 1 };
+        let buffers = Buffers::new(shape, memory.scatter());
         let pattern = Pattern::sequential(geometry, 100, 0, Share { index: 0, count: 1 });
-        let mut job = Job::new(0, queue, Protocol::Blk, geometry, Source::Pattern(pattern), 2);
-        job.fill();
-        job.submit()?;
+        let mut job = Job::new(0, queue, buffers, Source::Pattern(pattern), settings);
+        job.fill(0);
         ids.iter().for_each(|&id| job.queue.ring.complete_as_target(id));
-        job.complete_and_refill(job.queue.ring.completed()?)?;
+        job.take_completions()?;
+        job.finish_and_refill(1)?;
         Ok(job)
+    }
+
+    fn is_refused(ids: &[u32], bad: u32) -> bool {
+        matches!(after_completing(ids), Err(Fault::Ring(error)) if error == RingError::UsedId(bad))
     }
 
     #[test]
     fn id_that_heads_no_chain_is_refused() {
-        for id in [1, 8, 1 << 16, u32::MAX] {
-            assert!(matches!(after_completing(&[id]), Err(Fault::BadUsedId(bad)) if bad == id));
+        for id in [1, 6, 128, 1 << 16, u32::MAX] {
+            assert!(is_refused(&[id], id), "{id}");
         }
     }
 
     #[test]
     fn request_completed_twice_is_refused() {
-        assert!(matches!(after_completing(&[4, 4]), Err(Fault::BadUsedId(4))));
+        assert!(is_refused(&[3, 3], 3));
     }
 
     #[test]
     fn completion_without_a_status_counts_as_an_error() {
-        let job = after_completing(&[4, 0]).unwrap();
+        let job = after_completing(&[3, 0]).unwrap();
         assert_eq!((job.errors.count, job.counting.latency_ticks.len()), (2, 2));
         assert_eq!(job.errors.first.unwrap(), "read at block 1 failed: the target wrote no status");
     }

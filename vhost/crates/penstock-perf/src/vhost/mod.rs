@@ -2,6 +2,9 @@
 //! file connects the devices, distributes their queues over threads and gathers the results.
 
 mod blk;
+pub mod buffers;
+mod calls;
+mod chain;
 mod connection;
 mod device;
 mod error;
@@ -41,13 +44,13 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Error> {
     let (mut devices, mut jobs) = (Vec::new(), Vec::new());
     for (index, address) in flags.addresses().enumerate() {
         let (device, mut queues) =
-            Device::open(&address, flags).map_err(|fault| fault.on(&address))?;
+            Device::open(&address, index as u64, flags).map_err(|fault| fault.on(&address))?;
         if index < loaded && flags.load.read_percent() < 100 && !flags.force {
-            probe::check_holds_no_data(&device, &mut queues[0], flags.load.timeout)
+            probe::check_holds_no_data(&device, &mut queues[0].0, flags.load.timeout)
                 .map_err(|fault| fault.on(&address))?;
         }
         let writer = Writer { run, device: index as u64 };
-        let made = Job::for_each_queue(&device, queues, writer, &flags.load);
+        let made = Job::for_each_queue(&device, queues, writer, flags);
         jobs.extend(made.map_err(|fault| fault.on(&address))?);
         devices.push(device);
     }
@@ -90,8 +93,7 @@ fn run_workers(
 ) -> Result<Vec<Job>, Error> {
     let failed = AtomicBool::new(false);
     let schedule = &Schedule::starting_now(&flags.load, clock, interrupted, &failed);
-    let (poll, intervals) = (flags.poll, flags.intervals());
-    let work = |core, jobs| Worker { devices, jobs, core, poll, intervals, schedule }.run();
+    let work = |core, jobs| Worker::run(devices, jobs, core, flags, schedule);
     let finished: Result<Vec<_>, _> = on_threads(&flags.load, jobs, work).into_iter().collect();
     Ok(finished?.into_iter().flatten().collect())
 }

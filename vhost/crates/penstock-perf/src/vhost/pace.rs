@@ -46,6 +46,11 @@ impl Pace {
         }
     }
 
+    /// Whether the requests of one turn must reach the target together.
+    pub fn is_batched(&self) -> bool {
+        self.batches_left.is_some()
+    }
+
     pub fn is_finished(&self) -> bool {
         self.batches_left == Some(0)
     }

@@ -1,13 +1,16 @@
 //! Requests that are sent one at a time before the load: for a SCSI disk's size, and for the
-//! signature of data that the load would destroy. They use slot 0, whose chain the load rebuilds.
+//! signature of data that the load would destroy. They use slot 0 and a buffer of their own.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
 use lvol_bdev::signature;
 
+use super::chain::Data;
 use super::device::Device;
 use super::error::Fault;
+use super::memory::Shared;
 use super::protocol::{Capacity, Protocol};
 use super::queue::Queue;
 use super::scsi;
@@ -20,11 +23,16 @@ const SLOT: usize = 0;
 const MAX_UNIT_ATTENTIONS: usize = 8;
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
-pub fn scsi_capacity(queue: &mut Queue, target: u8, timeout: Duration) -> Result<Capacity, Fault> {
-    queue.build_chain(SLOT, Direction::Read, scsi::CAPACITY_BYTES);
+pub fn scsi_capacity(
+    queue: &mut Queue,
+    buffer: &Shared<AtomicU64>,
+    target: u8,
+    timeout: Duration,
+) -> Result<Capacity, Fault> {
     let encode = |control: &[AtomicU64]| scsi::encode(control, target, scsi::READ_CAPACITY_16);
-    let problem = match execute(queue, Protocol::Scsi { target }, timeout, encode)? {
-        Answer::Good => return Ok(scsi::parse_capacity(queue.buffer(SLOT))),
+    let protocol = Protocol::Scsi { target };
+    let problem = match execute(queue, protocol, buffer, scsi::CAPACITY_BYTES, timeout, encode)? {
+        Answer::Good => return Ok(scsi::parse_capacity(buffer)),
         Answer::Failed(status) => status,
         Answer::Missing => "no answer within --timeout; if it is a blk socket, use --blk".into(),
     };
@@ -63,9 +71,8 @@ fn read(
     let request =
         Request { direction: Direction::Read, lba: offset_bytes / u64::from(block_bytes) };
     let buffer = &device.probe_buffer;
-    queue.build_chain_at(SLOT, Direction::Read, buffer.guest_address(0), len as u32);
     let encode = |control: &[AtomicU64]| protocol.encode(control, request, &geometry);
-    match execute(queue, protocol, timeout, encode)? {
+    match execute(queue, protocol, buffer, len as u32, timeout, encode)? {
         Answer::Good => {
             Ok(buffer[..len / 8].iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).collect())
         }
@@ -80,27 +87,32 @@ enum Answer {
     Missing,
 }
 
-/// Sends the slot's chain and waits. A SCSI command that meets a unit attention is repeated.
+/// Sends a command that reads into `buffer`, and waits. One that meets a unit attention is repeated.
 fn execute(
     queue: &mut Queue,
     protocol: Protocol,
+    buffer: &Shared<AtomicU64>,
+    bytes: u32,
     timeout: Duration,
     encode: impl Fn(&[AtomicU64]),
 ) -> Result<Answer, Fault> {
     let deadline = Instant::now() + timeout;
+    let addresses = &[buffer.guest_address(0)];
     for _ in 0..MAX_UNIT_ATTENTIONS {
         encode(queue.control(SLOT));
-        queue.ring.push(queue.head(SLOT));
-        queue.submit()?;
-        while queue.ring.completed()? == 0 {
+        queue.add(
+            SLOT,
+            Direction::Read,
+            Data { addresses, segment_bytes: bytes, total_bytes: bytes },
+        );
+        queue.ring.publish();
+        fence(SeqCst);
+        queue.kick_if_asked()?;
+        while queue.pop()?.is_none() {
             if Instant::now() > deadline {
                 return Ok(Answer::Missing);
             }
             std::thread::sleep(POLL_INTERVAL);
-        }
-        let id = queue.ring.pop();
-        if queue.slot(id) != Some(SLOT) {
-            return Err(Fault::BadUsedId(id));
         }
         if protocol.succeeded(queue.control(SLOT)) {
             return Ok(Answer::Good);

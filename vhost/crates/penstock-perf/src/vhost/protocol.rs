@@ -1,5 +1,5 @@
 //! What differs between virtio-blk and virtio-scsi once a queue runs, behind one type.
-//! A request's header and response form its control block, which starts on a cache line of its own.
+//! A request's header and response form its control block, which lies where Linux puts it.
 
 use std::sync::atomic::AtomicU64;
 
@@ -12,9 +12,13 @@ pub enum Protocol {
     Scsi { target: u8 },
 }
 
-/// How a control block is cut into descriptors. The header comes first in it.
+/// Where a control block lies, and how it is cut into descriptors. The header comes first in it.
 #[derive(Clone, Copy)]
 pub struct Framing {
+    /// Linux keeps the block inside a larger structure for each tag, of this size.
+    pub stride_words: usize,
+    /// Where the block starts in that structure.
+    pub first_word: usize,
     pub control_words: usize,
     pub header_bytes: u32,
     pub response_offset_bytes: u64,
@@ -38,6 +42,14 @@ impl Protocol {
         }
     }
 
+    /// How many queues come before the request queues.
+    pub fn service_queues(self) -> usize {
+        match self {
+            Self::Blk => 0,
+            Self::Scsi { .. } => scsi::SERVICE_QUEUES,
+        }
+    }
+
     pub fn framing(self) -> Framing {
         match self {
             Self::Blk => blk::FRAMING,
@@ -51,6 +63,15 @@ impl Protocol {
         match self {
             Self::Blk => blk::encode(control, request, geometry),
             Self::Scsi { target } => scsi::encode(control, target, scsi::cdb(request, geometry)),
+        }
+    }
+
+    /// The same for a flush of the whole disk.
+    #[inline]
+    pub fn encode_flush(self, control: &[AtomicU64]) {
+        match self {
+            Self::Blk => blk::encode_flush(control),
+            Self::Scsi { target } => scsi::encode(control, target, scsi::SYNCHRONIZE_CACHE_10),
         }
     }
 

@@ -1,5 +1,5 @@
 //! virtio-scsi's requests (virtio 1.2, section 5.6.6) and the few SCSI commands that a load needs.
-//! The 51-byte header and the response up to its sense data share a cache line.
+//! As in Linux's driver, the response starts 59 bytes after the header, and so is not aligned.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,18 +12,21 @@ use crate::pattern::{Direction, Geometry, Request};
 pub const SERVICE_QUEUES: usize = 2;
 
 pub const FRAMING: Framing = Framing {
-    control_words: 24,
+    stride_words: 120,
+    first_word: 82,
+    control_words: 21,
     header_bytes: 51,
-    response_offset_bytes: 52,
+    response_offset_bytes: 59,
     response_bytes: 108,
     response_precedes_read_data: true,
 };
 
-/// The response's residual (4 bytes), status qualifier (2), status (1) and response code (1).
+/// The result is the response's residual (4 bytes), status qualifier (2), status (1) and response
+/// code (1). It starts in the last byte of this word, and the sense data follows it.
 const RESULT_WORD: usize = 7;
 const QUALIFIER_BITS: u64 = 0xffff << 32;
 const RESULT_UNWRITTEN: u64 = u64::MAX;
-const SENSE_WORD: usize = 8;
+const SENSE_OFFSET_BYTES: usize = 71;
 
 const READ_10: u128 = 0x28;
 const WRITE_10: u128 = 0x2a;
@@ -37,6 +40,7 @@ const UNIT_ATTENTION: u8 = 6;
 #[derive(Clone, Copy)]
 pub struct Cdb(u128);
 
+pub const SYNCHRONIZE_CACHE_10: Cdb = Cdb(0x35 << 120);
 pub const CAPACITY_BYTES: u32 = 32;
 pub const READ_CAPACITY_16: Cdb = Cdb(0x9e10 << 112 | (CAPACITY_BYTES as u128) << 16);
 
@@ -57,7 +61,10 @@ pub fn cdb(request: Request, geometry: &Geometry) -> Cdb {
 
 #[inline]
 pub fn encode(control: &[AtomicU64], target: u8, cdb: Cdb) {
-    control[RESULT_WORD].store(RESULT_UNWRITTEN, Relaxed);
+    let control: &[AtomicU64; FRAMING.control_words] = control.try_into().expect("a whole block");
+    // Linux clears the whole block for each command.
+    control[5..].iter().for_each(|word| word.store(0, Relaxed));
+    set_result(control, RESULT_UNWRITTEN);
     // LUN 0 of the target, in flat addressing.
     control[0].store(u64::from_le_bytes([1, target, 0x40, 0, 0, 0, 0, 0]), Relaxed);
     // The tag must be unique among commands in flight, as this address is.
@@ -70,18 +77,29 @@ pub fn encode(control: &[AtomicU64], target: u8, cdb: Cdb) {
 }
 
 #[inline]
+fn set_result(control: &[AtomicU64], result: u64) {
+    control[RESULT_WORD].store(result << 56, Relaxed);
+    control[RESULT_WORD + 1].store(result >> 8, Relaxed);
+}
+
+#[inline]
+fn result(control: &[AtomicU64]) -> u64 {
+    control[RESULT_WORD].load(Relaxed) >> 56 | control[RESULT_WORD + 1].load(Relaxed) << 8
+}
+
+#[inline]
 pub fn succeeded(control: &[AtomicU64]) -> bool {
-    control[RESULT_WORD].load(Relaxed) & !QUALIFIER_BITS == 0
+    result(control) & !QUALIFIER_BITS == 0
 }
 
 /// Whether the command was turned away only to report a reset or a change, and can be repeated.
 pub fn is_unit_attention(control: &[AtomicU64]) -> bool {
-    let [.., status, _] = control[RESULT_WORD].load(Relaxed).to_le_bytes();
+    let [.., status, _] = result(control).to_le_bytes();
     status == CHECK_CONDITION && sense(control)[0] == UNIT_ATTENTION
 }
 
 pub fn describe_failure(control: &[AtomicU64]) -> String {
-    let result = control[RESULT_WORD].load(Relaxed);
+    let result = result(control);
     let [.., status, response] = result.to_le_bytes();
     match (u32::from(response), status) {
         (0xff, _) => "the target wrote no response; is this a scsi socket?".into(),
@@ -98,11 +116,16 @@ pub fn describe_failure(control: &[AtomicU64]) -> String {
 
 /// The sense key, ASC and ASCQ, from descriptor or fixed format (SPC-4, section 4.5).
 fn sense(control: &[AtomicU64]) -> [u8; 3] {
-    let [low, high] = [0, 1].map(|word| control[SENSE_WORD + word].load(Relaxed).to_le_bytes());
-    match low[0] & 0x7f {
-        0x72 | 0x73 => [low[1] & 0xf, low[2], low[3]],
-        _ => [low[2] & 0xf, high[4], high[5]],
+    let bytes = bytes(control);
+    let sense = &bytes[SENSE_OFFSET_BYTES..];
+    match sense[0] & 0x7f {
+        0x72 | 0x73 => [sense[1] & 0xf, sense[2], sense[3]],
+        _ => [sense[2] & 0xf, sense[12], sense[13]],
     }
+}
+
+fn bytes(control: &[AtomicU64]) -> Vec<u8> {
+    control.iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).collect()
 }
 
 /// Reads the answer to [`READ_CAPACITY_16`].
@@ -123,10 +146,6 @@ mod tests {
         control
     }
 
-    fn bytes(control: &[AtomicU64]) -> Vec<u8> {
-        control.iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).collect()
-    }
-
     #[test]
     fn low_blocks_use_the_ten_byte_command() {
         let header = bytes(&encoded(Direction::Read, 0x0102_0304));
@@ -144,7 +163,7 @@ mod tests {
     fn unanswered_and_short_commands_are_failures() {
         let control = encoded(Direction::Read, 0);
         assert!(!succeeded(&control));
-        control[RESULT_WORD].store(512, Relaxed);
+        set_result(&control, 512);
         assert!(!succeeded(&control));
         assert_eq!(describe_failure(&control), "512 bytes were not transferred");
     }

@@ -1,123 +1,134 @@
 //! One thread's share of the queues, taken through the ramp, the measurement and the drain. It
-//! either polls them or, like a guest, looks at a queue only after an interrupt.
+//! either polls them or, like a guest, looks at a queue only after its call.
+//!
+//! Real guests each have their own vCPUs, and this thread stands in for all of them. So it serves
+//! queues in groups whose cache misses overlap, with one clock reading and one fence for a group.
 
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
 use std::time::Duration;
 
-use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 
+use super::calls::Calls;
 use super::device::Device;
 use super::error::{Error, Fault};
+use super::flags::Flags;
 use super::job::Job;
 use crate::clock::now_ticks;
 use crate::cpus::pin_this_thread;
 use crate::schedule::{CHECK_INTERVAL, Schedule};
 
-/// Marks an event from a device's socket. Any other event is an interrupt for the job that it
-/// names.
-const SOCKET_EVENT: u64 = 1 << 63;
-const EVENTS_PER_WAIT: usize = 256;
+/// How long a thread with a core of its own waits for a call before it sleeps. KVM keeps a halted
+/// vCPU polling for as long (`halt_poll_ns`), so a busy guest's calls have nobody to wake.
+const HALT_POLL: Duration = Duration::from_micros(200);
+/// A group of queues ends once it has this many completions.
+const GROUP_COMPLETIONS: usize = 8;
 
 pub struct Worker<'a> {
-    pub devices: &'a [Device],
-    pub jobs: Vec<Job>,
-    pub core: Option<usize>,
-    pub poll: bool,
-    pub intervals: Option<u64>,
-    pub schedule: &'a Schedule<'a>,
+    devices: &'a [Device],
+    schedule: &'a Schedule<'a>,
+    jobs: Vec<Job>,
+    /// `None` if the queues are polled.
+    calls: Option<Calls>,
+    /// The jobs that the current step is about.
+    chosen: Vec<usize>,
+    /// When each paced job has its next turn, earliest first.
+    turns: BinaryHeap<Reverse<(u64, usize)>>,
+    halt_poll_ticks: u64,
+    /// When a request last started or completed.
+    active_ticks: u64,
+    /// When [`Self::check_devices`] last ran.
+    checked_ticks: u64,
 }
 
-/// The interrupts and disconnections that a worker waits for.
-struct Events {
-    epoll: OwnedFd,
-    /// For each job, whether it has had an interrupt and may still have completions.
-    interrupted: Vec<bool>,
-}
-
-impl Events {
-    /// Counting a queue's interrupts empties its eventfd, which cancels one that epoll has not
-    /// reported yet.
-    fn assume_all_interrupted(&mut self) {
-        self.interrupted.fill(true);
-    }
-}
-
-impl Worker<'_> {
+impl<'a> Worker<'a> {
     /// Returns the jobs, drained and with their results.
-    pub fn run(mut self) -> Result<Vec<Job>, Error> {
-        self.run_phases().inspect_err(|_| self.schedule.failed.store(true, Relaxed))?;
-        Ok(self.jobs)
+    pub fn run(
+        devices: &'a [Device],
+        jobs: Vec<Job>,
+        core: Option<usize>,
+        flags: &Flags,
+        schedule: &'a Schedule<'a>,
+    ) -> Result<Vec<Job>, Error> {
+        Self::new(devices, jobs, core, flags.poll, schedule)
+            .and_then(|worker| worker.run_phases(flags.intervals()))
+            .inspect_err(|_| schedule.failed.store(true, Relaxed))
     }
 
-    fn run_phases(&mut self) -> Result<(), Error> {
-        let schedule = self.schedule;
-        if let Some(core) = self.core {
+    fn new(
+        devices: &'a [Device],
+        jobs: Vec<Job>,
+        core: Option<usize>,
+        polls: bool,
+        schedule: &'a Schedule<'a>,
+    ) -> Result<Self, Error> {
+        if let Some(core) = core {
             pin_this_thread(core).map_err(|error| Error::System("pin a thread", error))?;
         }
-        let events = self.watch().map_err(|errno| Error::System("set up epoll", errno.into()));
-        let events = &mut events?;
-        for job in &mut self.jobs {
-            job.fill();
-            if self.poll {
-                job.queue.ring.suppress_interrupts();
-            } else {
-                job.queue.ring.enable_interrupts();
-            }
-            job.submit().map_err(|fault| fault.on(&self.devices[job.device].address))?;
-        }
-        self.serve_until(events, schedule.ramp_end_ticks, |_| schedule.is_cut_short())?;
-
-        self.jobs.iter_mut().for_each(Job::start_measuring);
-        events.assume_all_interrupted();
-        let start = now_ticks();
-        let (count, mut end) = (self.intervals.unwrap_or(1), start);
-        for number in (1..=count).take_while(|_| !schedule.is_cut_short()) {
-            let due = start + schedule.measure_ticks / count * number;
-            self.serve_until(events, due, |jobs| {
-                schedule.is_cut_short() || jobs.iter().all(Job::is_finished)
-            })?;
-            let begin = std::mem::replace(&mut end, now_ticks());
-            if self.intervals.is_some() {
-                self.jobs.iter_mut().for_each(|job| job.end_interval(end - begin));
-            }
-        }
-        let elapsed_ticks = end - start;
-        for job in &mut self.jobs {
-            job.stop_measuring(elapsed_ticks);
-            job.draining = true;
-        }
-        events.assume_all_interrupted();
-
-        self.serve_until(events, u64::MAX, |jobs| {
-            schedule.failed.load(Relaxed) || jobs.iter().all(|job| job.queue.ring.in_flight() == 0)
+        let eventfds: Vec<_> = jobs.iter().map(|job| job.queue.call.as_fd()).collect();
+        let calls = (!polls).then(|| Calls::watch(&eventfds)).transpose();
+        let turn =
+            |(index, job): (usize, &Job)| Some(Reverse((job.pace.as_ref()?.due_ticks, index)));
+        Ok(Self {
+            devices,
+            schedule,
+            calls: calls.map_err(|error| Error::System("watch for calls", error))?,
+            chosen: Vec::with_capacity(jobs.len()),
+            turns: jobs.iter().enumerate().filter_map(turn).collect(),
+            jobs,
+            halt_poll_ticks: core.map_or(0, |_| schedule.clock.ticks(HALT_POLL)),
+            active_ticks: now_ticks(),
+            checked_ticks: now_ticks(),
         })
     }
 
-    fn watch(&self) -> rustix::io::Result<Events> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        for (index, device) in (0..).zip(self.devices) {
-            let data = EventData::new_u64(SOCKET_EVENT | index);
-            epoll::add(&epoll, &device.connection, data, EventFlags::RDHUP)?;
-        }
-        if !self.poll {
-            for (index, job) in (0..).zip(&self.jobs) {
-                // Edge-triggered, so each interrupt wakes us without a read, and the eventfd counts
-                // them.
-                let flags = EventFlags::IN | EventFlags::ET;
-                epoll::add(&epoll, &job.queue.call, EventData::new_u64(index), flags)?;
+    fn run_phases(mut self, intervals: Option<u64>) -> Result<Vec<Job>, Error> {
+        let schedule = self.schedule;
+        self.choose_all();
+        self.jobs.iter_mut().for_each(|job| job.fill(now_ticks()));
+        self.kick(0..self.chosen.len())?;
+        self.serve_until(schedule.ramp_end_ticks, |_| schedule.is_cut_short())?;
+
+        self.jobs.iter_mut().for_each(Job::start_measuring);
+        let start = now_ticks();
+        self.make_up_for_counted_calls()?;
+        let (count, mut end) = (intervals.unwrap_or(1), start);
+        for number in (1..=count).take_while(|_| !schedule.is_cut_short()) {
+            let due = start + schedule.measure_ticks / count * number;
+            self.serve_until(due, |jobs| {
+                schedule.is_cut_short() || jobs.iter().all(Job::is_finished)
+            })?;
+            let begin = std::mem::replace(&mut end, now_ticks());
+            if intervals.is_some() {
+                self.jobs.iter_mut().for_each(|job| job.end_interval(end - begin));
             }
         }
-        Ok(Events { epoll, interrupted: vec![false; self.jobs.len()] })
+        for job in &mut self.jobs {
+            job.stop_measuring(end - start);
+            job.draining = true;
+        }
+        self.turns.clear();
+        self.make_up_for_counted_calls()?;
+
+        self.serve_until(u64::MAX, |jobs| {
+            schedule.failed.load(Relaxed) || jobs.iter().all(|job| job.queue.ring.in_flight() == 0)
+        })?;
+        Ok(self.jobs)
+    }
+
+    /// Counting a queue's calls empties its eventfd, which can cancel one that is not reported yet.
+    fn make_up_for_counted_calls(&mut self) -> Result<(), Error> {
+        self.choose_all();
+        self.serve_chosen()
     }
 
     /// Serves the queues until the clock reaches `end_ticks` or `is_done` says so.
     fn serve_until(
         &mut self,
-        events: &mut Events,
         end_ticks: u64,
         is_done: impl Fn(&[Job]) -> bool,
     ) -> Result<(), Error> {
@@ -127,136 +138,119 @@ impl Worker<'_> {
             if now >= end_ticks || is_done(&self.jobs) {
                 return Ok(());
             }
-            let check_ticks = end_ticks.min(now + interval_ticks).min(self.release(now)?);
-            if self.poll {
-                self.poll_until(check_ticks)?;
-                self.wait(events, Duration::ZERO)?;
-            } else {
-                self.handle_interrupts_until(events, check_ticks)?;
+            if now >= self.checked_ticks + interval_ticks {
+                self.check_devices(now)?;
             }
-            // Every queue was polled after `now`, so a pause of this process is not mistaken for a
-            // stall.
-            self.check_for_stalls(now)?;
+            let next_turn_ticks = self.release(now)?;
+            let wake_ticks =
+                end_ticks.min(next_turn_ticks).min(self.checked_ticks + interval_ticks);
+            self.choose_called(now, wake_ticks)?;
+            self.serve_chosen()?;
         }
     }
 
     /// Starts the requests that paced queues have due, and returns when the next is due.
     fn release(&mut self, now: u64) -> Result<u64, Error> {
-        let mut next_ticks = u64::MAX;
-        for job in &mut self.jobs {
-            job.release(now).map_err(|fault| fault.on(&self.devices[job.device].address))?;
-            if let Some(pace) = job.pace.as_ref().filter(|_| !job.draining) {
-                next_ticks = next_ticks.min(pace.due_ticks);
+        self.chosen.clear();
+        while let Some(mut turn) = self.turns.peek_mut().filter(|turn| turn.0.0 <= now) {
+            let Reverse((due_ticks, index)) = &mut *turn;
+            let job = &mut self.jobs[*index];
+            if job.release(now) {
+                self.chosen.push(*index);
             }
+            *due_ticks = job.pace.as_ref().map_or(u64::MAX, |pace| pace.due_ticks);
         }
-        Ok(next_ticks)
+        if !self.chosen.is_empty() {
+            self.active_ticks = now;
+            self.kick(0..self.chosen.len())?;
+        }
+        Ok(self.turns.peek().map_or(u64::MAX, |turn| turn.0.0))
     }
 
-    fn poll_until(&mut self, end_ticks: u64) -> Result<(), Error> {
-        loop {
-            let mut latest_ticks = None;
-            for job in &mut self.jobs {
-                match poll_once(job) {
-                    Ok(true) => latest_ticks = Some(job.progress_ticks),
-                    Ok(false) => {}
-                    Err(fault) => return Err(fault.on(&self.devices[job.device].address)),
-                }
-            }
-            if latest_ticks.unwrap_or_else(now_ticks) >= end_ticks {
-                return Ok(());
-            }
-        }
+    fn choose_all(&mut self) {
+        self.chosen.clear();
+        self.chosen.extend(0..self.jobs.len());
     }
 
-    fn handle_interrupts_until(
-        &mut self,
-        events: &mut Events,
-        end_ticks: u64,
-    ) -> Result<(), Error> {
-        let mut now = now_ticks();
-        loop {
-            let max_wait = if events.interrupted.contains(&true) {
-                Duration::ZERO
-            } else {
-                Duration::from_secs_f64(self.schedule.clock.seconds(end_ticks.saturating_sub(now)))
-            };
-            self.wait(events, max_wait)?;
-            for (job, interrupted) in self.jobs.iter_mut().zip(&mut events.interrupted) {
-                if *interrupted {
-                    let address = &self.devices[job.device].address;
-                    *interrupted = handle_interrupt(job).map_err(|fault| fault.on(address))?;
-                }
-            }
-            now = now_ticks();
-            if now >= end_ticks {
-                return Ok(());
-            }
-        }
-    }
-
-    fn wait(&self, events: &mut Events, max_wait: Duration) -> Result<(), Error> {
-        let mut timeout = Timespec { tv_sec: 0, tv_nsec: max_wait.subsec_nanos().into() };
-        if self.jobs[0].pace.is_some() {
-            // epoll counts whole milliseconds, which would bunch the requests of many devices.
-            // A signal only ends the wait early.
-            let _ = poll(&mut [PollFd::new(&events.epoll, PollFlags::IN)], Some(&timeout));
-            timeout.tv_nsec = 0;
-        }
-        let mut space = [MaybeUninit::<Event>::uninit(); EVENTS_PER_WAIT];
-        let ready = loop {
-            match epoll::wait(&events.epoll, &mut space, Some(&timeout)) {
-                Ok((ready, _)) => break ready,
-                Err(Errno::INTR) => {}
-                Err(errno) => return Err(Error::System("wait for calls", errno.into())),
+    /// Chooses the queues that have had a call. An idle thread sleeps for one until `wake_ticks`.
+    fn choose_called(&mut self, now: u64, wake_ticks: u64) -> Result<(), Error> {
+        let Some(calls) = &mut self.calls else {
+            self.choose_all();
+            return Ok(());
+        };
+        let max_wait = match now < self.active_ticks + self.halt_poll_ticks {
+            true => Duration::ZERO,
+            false => {
+                Duration::from_secs_f64(self.schedule.clock.seconds(wake_ticks.saturating_sub(now)))
             }
         };
-        for token in ready.iter().map(|event| { event.data }.u64()) {
-            let index = (token & !SOCKET_EVENT) as usize;
-            if token & SOCKET_EVENT != 0 {
-                return Err(Fault::Disconnected.on(&self.devices[index].address));
+        self.chosen.clear();
+        calls
+            .collect(max_wait, &mut self.chosen)
+            .map_err(|error| Error::System("wait for calls", error))
+    }
+
+    /// Takes the completions of the chosen queues, and refills them.
+    fn serve_chosen(&mut self) -> Result<(), Error> {
+        self.chosen.iter().for_each(|&index| self.jobs[index].queue.ring.prefetch_used());
+        let (mut first, mut completions) = (0, 0);
+        for last in 0..self.chosen.len() {
+            completions += self.on_job(last, Job::take_completions)?;
+            if completions >= GROUP_COMPLETIONS || completions > 0 && last + 1 == self.chosen.len()
+            {
+                let now = now_ticks();
+                for position in first..=last {
+                    self.on_job(position, |job| job.finish_and_refill(now))?;
+                }
+                self.kick(first..last + 1)?;
+                (first, completions, self.active_ticks) = (last + 1, 0, now);
             }
-            events.interrupted[index] = true;
         }
         Ok(())
     }
 
-    fn check_for_stalls(&self, now: u64) -> Result<(), Error> {
-        let is_stalled = |job: &&Job| {
+    /// Kicks those of these chosen queues whose target asks for it.
+    #[inline]
+    fn kick(&mut self, mut positions: std::ops::Range<usize>) -> Result<(), Error> {
+        // Pairs with the target's fence between asking for kicks and reading the ring again.
+        fence(SeqCst);
+        positions.try_for_each(|position| self.on_job(position, Job::kick_if_asked))
+    }
+
+    /// Runs a step of the job at this position among the chosen, and names its device in an error.
+    #[inline(always)]
+    fn on_job<T>(
+        &mut self,
+        position: usize,
+        step: impl FnOnce(&mut Job) -> Result<T, Fault>,
+    ) -> Result<T, Error> {
+        let job = &mut self.jobs[self.chosen[position]];
+        step(job).map_err(|fault| fault.on(&self.devices[job.device].address))
+    }
+
+    /// Fails if a target has hung up or a queue has stalled.
+    fn check_devices(&mut self, now: u64) -> Result<(), Error> {
+        // Every queue was served after the previous check, so judging by its time never mistakes
+        // a pause of this process for a stall.
+        let previous_ticks = std::mem::replace(&mut self.checked_ticks, now);
+        let watch = |device: &'a Device| PollFd::new(&device.connection, PollFlags::RDHUP);
+        let mut sockets: Vec<_> = self.devices.iter().map(watch).collect();
+        rustix::io::retry_on_intr(|| poll(&mut sockets, Some(&Timespec::default())))
+            .map_err(|errno| Error::System("watch the sockets", errno.into()))?;
+        if let Some(index) = sockets.iter().position(|socket| !socket.revents().is_empty()) {
+            return Err(Fault::Disconnected.on(&self.devices[index].address));
+        }
+
+        let is_stalled = |job: &&mut Job| {
             job.queue.ring.in_flight() > 0
-                && now.saturating_sub(job.progress_ticks) > self.schedule.timeout_ticks
+                && previous_ticks.saturating_sub(job.progress_ticks) > self.schedule.timeout_ticks
         };
-        let Some(job) = self.jobs.iter().find(is_stalled) else { return Ok(()) };
-        let fault = match job.queue.ring.completed() {
+        let Some(job) = self.jobs.iter_mut().find(is_stalled) else { return Ok(()) };
+        let fault = match job.queue.ring.has_used() {
             Err(error) => error.into(),
-            Ok(1..) if !self.poll => Fault::MissingInterrupt,
+            Ok(true) if self.calls.is_some() => Fault::MissingInterrupt,
             Ok(_) => Fault::Stalled(job.queue.ring.in_flight().into()),
         };
         Err(fault.on(&self.devices[job.device].address))
     }
-}
-
-/// Returns whether anything had completed.
-#[inline]
-fn poll_once(job: &mut Job) -> Result<bool, Fault> {
-    let count = job.queue.ring.completed()?;
-    if count > 0 {
-        job.complete_and_refill(count)?;
-        job.queue.ring.suppress_interrupts();
-        job.submit()?;
-    }
-    Ok(count > 0)
-}
-
-/// A guest's interrupt handler. Returns whether more requests completed meanwhile, since those may
-/// bring no interrupt.
-fn handle_interrupt(job: &mut Job) -> Result<bool, Fault> {
-    let count = job.queue.ring.completed()?;
-    if count == 0 {
-        return Ok(false);
-    }
-    job.queue.ring.suppress_interrupts();
-    job.complete_and_refill(count)?;
-    job.queue.ring.enable_interrupts();
-    job.submit()?;
-    Ok(job.queue.ring.completed()? > 0)
 }

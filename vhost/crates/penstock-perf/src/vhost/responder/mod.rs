@@ -1,6 +1,7 @@
-//! `penstock-perf respond`: a back end that marks each request good without reading it.
+//! `penstock-perf respond`: a back end that fetches each request and marks it good unread.
 //! No target can do less, so the IOPS that the generator gets from it are the generator's ceiling.
 
+mod memory;
 mod ring;
 mod session;
 
@@ -22,6 +23,8 @@ use crate::schedule::CHECK_INTERVAL;
 
 /// How long to poll the rings between looks at the sockets.
 const SPIN: Duration = Duration::from_micros(100);
+/// How many rings are answered together.
+const RINGS_PER_BATCH: usize = 8;
 /// Marks an event from a listener. Without it, the event is a message.
 const LISTENER_EVENT: u64 = 1 << 63;
 
@@ -69,7 +72,7 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<(), Box<dyn Error>
         let max_wait = if rings.is_empty() { CHECK_INTERVAL } else { Duration::ZERO };
         let end_ticks = now_ticks() + spin_ticks;
         while !rings.is_empty() && now_ticks() < end_ticks {
-            rings.iter_mut().for_each(|ring| ring.answer());
+            rings.chunks_mut(RINGS_PER_BATCH).for_each(ring::answer);
         }
         let timeout = Timespec::try_from(max_wait)?;
         match epoll::wait(&epoll, spare_capacity(&mut events), Some(&timeout)) {

@@ -1,134 +1,191 @@
-//! The responder's side of a split ring. It finds each status, writes it and publishes the batch.
-//! Addresses are checked only as far as memory safety needs; a chain that fails gets no status.
+//! The responder's side of split rings. It fetches the cache lines that any target must read,
+//! writes each status, and calls if asked. A request that it cannot follow gets no status.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
-use dma::Mapping;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_WRITE, VRING_USED_F_NO_NOTIFY};
 
-use super::super::memory::{Atomic, prefetch_for_write};
+use super::super::memory::{LINE_BYTES, prefetch, prefetch_for_write};
+use super::super::ring::Descriptor;
 use super::super::scsi::CAPACITY_BYTES;
+use super::memory::Memory;
 
 /// The size of each disk: 1 GiB.
 pub const BLOCKS: u64 = 1 << 21;
 const BLOCK_BYTES: u32 = 512;
 const MAX_SIZE: usize = 1024;
+/// The part of a SCSI response before its sense data. All zeroes mean success.
+const SCSI_STATUS_BYTES: usize = 12;
 
-pub struct Memory {
-    pub mapping: Mapping,
-    pub guest_base: u64,
-    pub host_base: u64,
-}
-
-impl Memory {
-    #[inline]
-    fn slice<T: Atomic>(&self, offset: u64, count: usize) -> Option<&[T]> {
-        let room_bytes = self.mapping.len_bytes().checked_sub(offset as usize)?;
-        let first = self.mapping.as_ptr().wrapping_add(offset as usize).cast::<T>();
-        // SAFETY: the range is aligned and within a mapping that cannot shrink, and `T: Atomic`
-        // tolerates whatever the front end writes.
-        (count * size_of::<T>() <= room_bytes && first.is_aligned())
-            .then(|| unsafe { std::slice::from_raw_parts(first, count) })
-    }
-
-    /// What a descriptor's address points to.
-    #[inline]
-    fn at<T: Atomic>(&self, address: u64) -> Option<&T> {
-        self.slice(address.wrapping_sub(self.guest_base), 1)?.first()
-    }
+/// What the front end has said about a ring.
+#[derive(Clone, Copy, Default)]
+pub struct Setup {
+    pub is_scsi: bool,
+    pub event_idx: bool,
+    pub size: u16,
+    /// The descriptor table, the used ring and the available ring.
+    pub addresses: [u64; 3],
 }
 
 pub struct Ring {
     memory: Memory,
-    size: usize,
-    /// The offsets of the descriptor table, the used ring and the available ring.
+    setup: Setup,
+    /// The file offsets of [`Setup::addresses`].
     offsets: [u64; 3],
     call: OwnedFd,
-    is_scsi: bool,
     pub next: u16,
-    /// The head of each request in the batch, and the address of its status.
-    batch: Box<[(u16, u64)]>,
+    batch: Vec<Request>,
+}
+
+/// What is known of a request. Each step of [`answer`] fills in more.
+#[derive(Default)]
+struct Request {
+    head: u16,
+    table_address: u64,
+    table_length: usize,
+    status_address: u64,
+}
+
+/// Answers what these rings hold. Each step starts to fetch what the next one reads, for every
+/// request of every ring, so that the cache misses overlap.
+pub fn answer(rings: &mut [&mut Ring]) {
+    rings.iter_mut().for_each(|ring| _ = ring.take_heads());
+    if rings.iter().all(|ring| ring.batch.is_empty()) {
+        return;
+    }
+    rings.iter_mut().for_each(|ring| _ = ring.find_tables());
+    rings.iter_mut().for_each(|ring| ring.find_statuses());
+    rings.iter_mut().for_each(|ring| _ = ring.complete());
+    // Pairs with the generator's fence between enabling interrupts and reading the index again.
+    fence(SeqCst);
+    rings.iter_mut().for_each(|ring| _ = ring.call_if_asked());
 }
 
 impl Ring {
-    pub fn new(
-        memory: Memory,
-        size: u16,
-        addresses: [u64; 3],
-        call: OwnedFd,
-        is_scsi: bool,
-    ) -> Option<Self> {
-        let size = Some(usize::from(size)).filter(|&it| it.is_power_of_two() && it <= MAX_SIZE)?;
-        let offsets = addresses.map(|address| address.wrapping_sub(memory.host_base));
-        memory.slice::<AtomicU16>(offsets[1], 1)?[0].store(VRING_USED_F_NO_NOTIFY as u16, Relaxed);
-        let batch = vec![(0, 0); size].into();
-        Some(Self { memory, size, offsets, call, is_scsi, next: 0, batch })
+    pub fn new(memory: Memory, setup: Setup, call: OwnedFd) -> Option<Self> {
+        let size =
+            Some(usize::from(setup.size)).filter(|&it| it.is_power_of_two() && it <= MAX_SIZE)?;
+        let offsets = setup.addresses.map(|address| memory.offset_of_host(address));
+        let ring = Self { memory, setup, offsets, call, next: 0, batch: Vec::with_capacity(size) };
+        ring.used_words()?[0].store(VRING_USED_F_NO_NOTIFY as u16, Relaxed);
+        ring.put_off_kicks()?;
+        Some(ring)
     }
 
     #[inline]
-    pub fn answer(&mut self) {
-        self.try_answer();
+    fn size(&self) -> usize {
+        self.setup.size.into()
     }
 
-    /// `None` if there was nothing to answer.
+    /// The flags, the index, the entries and `used_event`.
     #[inline]
-    fn try_answer(&mut self) -> Option<()> {
-        let Self { memory, size, offsets: [table, used, avail], batch, .. } = self;
-        let (mask, first) = (*size - 1, usize::from(self.next));
-        let (avail_header, avail) = memory.slice::<AtomicU16>(*avail, 2 + *size)?.split_at(2);
-        // Pairs with the generator's releasing store of the index.
-        let end = avail_header[1].load(Acquire);
-        let batch =
-            batch.get_mut(..end.wrapping_sub(self.next).into()).filter(|it| !it.is_empty())?;
-        let table = memory.slice::<[AtomicU64; 2]>(*table, *size)?;
-        let used_header = memory.slice::<AtomicU16>(*used, 2)?;
-        let used = memory.slice::<[AtomicU32; 2]>(*used + 4, *size)?;
-        let follow = |from: &[AtomicU64; 2]| &table[(from[1].load(Relaxed) >> 48) as usize & mask];
+    fn avail_words(&self) -> Option<&[AtomicU16]> {
+        self.memory.slice(self.offsets[2], self.size() + 3)
+    }
 
-        for (position, entry) in (first..).zip(batch.iter_mut()) {
-            let head = avail[position & mask].load(Relaxed);
-            let second = follow(&table[usize::from(head) & mask]);
-            let is_writable = (second[1].load(Relaxed) >> 32) as u32 & VRING_DESC_F_WRITE != 0;
-            // Only a SCSI read has its data last.
-            let status = if self.is_scsi && is_writable { second } else { follow(second) };
-            if self.is_scsi && follow(second)[1].load(Relaxed) as u32 == CAPACITY_BYTES {
-                write_capacity(memory, follow(second)[0].load(Relaxed));
-            }
-            *entry = (head, status[0].load(Relaxed));
-            if let Some(status) = memory.at::<AtomicU8>(entry.1) {
-                prefetch_for_write(status);
-            }
-            if position % 8 == 0 {
-                prefetch_for_write(&used[position & mask]);
-            }
-        }
-        for (position, &(head, status)) in (first..).zip(batch.iter()) {
-            if !self.is_scsi {
-                memory.at::<AtomicU8>(status).inspect(|byte| byte.store(0, Relaxed));
-            } else if let Some(response) = memory.at::<[AtomicU32; 3]>(status) {
-                response.iter().for_each(|word| word.store(0, Relaxed));
-            }
-            used[position & mask][0].store(head.into(), Relaxed);
-        }
-        self.next = end;
-        // Pairs with the generator's acquiring load of the index.
-        used_header[1].store(end, Release);
-        // Pairs with the generator's fence between enabling interrupts and reading the index again.
-        fence(SeqCst);
-        if avail_header[0].load(Relaxed) == 0 {
-            // If the eventfd's counter is full, the generator is woken anyway.
-            let _ = rustix::io::write(&self.call, &1u64.to_ne_bytes());
+    /// The flags, the index, four words for each entry, and `avail_event`.
+    #[inline]
+    fn used_words(&self) -> Option<&[AtomicU16]> {
+        self.memory.slice(self.offsets[1], 4 * self.size() + 3)
+    }
+
+    /// Keeps `avail_event` between a quarter and a half of a lap ahead.
+    #[inline]
+    fn put_off_kicks(&self) -> Option<()> {
+        let (event, far) = (self.used_words()?.last()?, (self.next & 0xc000) ^ 0x8000);
+        if event.load(Relaxed) != far {
+            event.store(far, Relaxed);
         }
         Some(())
     }
+
+    #[inline]
+    fn take_heads(&mut self) -> Option<()> {
+        let (size, first) = (self.size(), usize::from(self.next));
+        let avail = self.memory.slice::<AtomicU16>(self.offsets[2], size + 2)?;
+        let descriptors = self.memory.slice::<Descriptor>(self.offsets[0], size)?;
+        // Pairs with the generator's releasing store of the index.
+        let count = usize::from(avail[1].load(Acquire).wrapping_sub(self.next)).min(size);
+        self.batch.extend((first..first + count).map(|position| {
+            let head = avail[2 + (position & (size - 1))].load(Relaxed);
+            prefetch(&descriptors[usize::from(head) & (size - 1)]);
+            Request { head, ..Request::default() }
+        }));
+        Some(())
+    }
+
+    #[inline]
+    fn find_tables(&mut self) -> Option<()> {
+        let size = self.size();
+        let descriptors = self.memory.slice::<Descriptor>(self.offsets[0], size)?;
+        for request in &mut self.batch {
+            let [address, rest] = &descriptors[usize::from(request.head) & (size - 1)];
+            request.table_address = address.load(Relaxed);
+            request.table_length = rest.load(Relaxed) as u32 as usize / size_of::<Descriptor>();
+            let table =
+                self.memory.at::<Descriptor>(request.table_address, request.table_length)?;
+            table.iter().step_by(LINE_BYTES / size_of::<Descriptor>()).for_each(prefetch);
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn find_statuses(&mut self) {
+        let memory = &self.memory;
+        for request in &mut self.batch {
+            let table = memory.at::<Descriptor>(request.table_address, request.table_length);
+            let Some(table @ [header, second, ..]) = table else { continue };
+            let last = &table[table.len() - 1];
+            let is_writable = (second[1].load(Relaxed) >> 32) as u32 & VRING_DESC_F_WRITE != 0;
+            // Only a SCSI read has its data last.
+            let status = if self.setup.is_scsi && is_writable { second } else { last };
+            if last[1].load(Relaxed) as u32 == CAPACITY_BYTES {
+                write_capacity(memory, last[0].load(Relaxed));
+            }
+            request.status_address = status[0].load(Relaxed);
+            memory
+                .at::<AtomicU8>(request.status_address, 1)
+                .inspect(|it| prefetch_for_write(&it[0]));
+            memory.at::<AtomicU8>(header[0].load(Relaxed), 1).inspect(|it| prefetch(&it[0]));
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self) -> Option<()> {
+        self.batch.first()?;
+        let used = self.memory.slice::<[AtomicU32; 2]>(self.offsets[1] + 4, self.size())?;
+        let status_bytes = if self.setup.is_scsi { SCSI_STATUS_BYTES } else { 1 };
+        for (position, request) in (usize::from(self.next)..).zip(&self.batch) {
+            let status = self.memory.at::<AtomicU8>(request.status_address, status_bytes);
+            status.unwrap_or_default().iter().for_each(|byte| byte.store(0, Relaxed));
+            used[position & (used.len() - 1)][0].store(request.head.into(), Relaxed);
+        }
+        self.next = self.next.wrapping_add(self.batch.len() as u16);
+        // Pairs with the generator's acquiring load of the index.
+        self.used_words()?[1].store(self.next, Release);
+        prefetch(self.avail_words()?.last()?);
+        self.put_off_kicks()
+    }
+
+    #[inline]
+    fn call_if_asked(&mut self) -> Option<()> {
+        let count = self.batch.drain(..).len() as u16;
+        let avail = self.avail_words().filter(|_| count > 0)?;
+        let is_asked = match self.setup.event_idx {
+            true => self.next.wrapping_sub(avail.last()?.load(Relaxed)).wrapping_sub(1) < count,
+            false => avail[0].load(Relaxed) == 0,
+        };
+        // If the eventfd's counter is full, the generator is woken anyway.
+        is_asked.then(|| _ = rustix::io::write(&self.call, &1u64.to_ne_bytes()))
+    }
 }
 
-/// Answers READ CAPACITY (16), the only request whose data is shorter than a block.
+/// Answers READ CAPACITY (16), the only request whose last part has this length.
 #[cold]
 fn write_capacity(memory: &Memory, address: u64) {
-    if let Some([last_lba, rest]) = memory.at::<[AtomicU64; 2]>(address) {
+    if let Some([last_lba, rest]) = memory.at::<AtomicU64>(address, 2) {
         last_lba.store((BLOCKS - 1).to_be(), Relaxed);
         rest.store(BLOCK_BYTES.to_be().into(), Relaxed);
     }

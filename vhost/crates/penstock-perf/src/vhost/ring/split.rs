@@ -1,22 +1,31 @@
 //! The driver's side of a split virtqueue (virtio 1.2, section 2.7), with both ways of
 //! suppressing notifications. It keeps its own indices and trusts none that the target writes.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU16, AtomicU32, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 
-use super::super::memory::{GuestMemory, Shared, prefetch, prefetch_for_write};
-use super::{ALIGN_BYTES, Descriptor, RingError};
+use super::super::chain::Part;
+use super::super::memory::{
+    GuestMemory, LINE_BYTES, PAGE_BYTES, Shared, Side, prefetch, prefetch_for_write,
+};
+use super::{Descriptor, RingError};
 
-const LINE_BYTES: usize = 64;
 const FLAGS: usize = 0;
 const INDEX: usize = 1;
 /// How many completions a polling driver lets pass before it moves `used_event` away again.
 const REPARK_INTERVAL: u16 = 1 << 14;
 
+#[inline]
+pub fn write(to: &Descriptor, part: Part, next: u16) {
+    let rest = u64::from(part.bytes) | u64::from(part.flags) << 32 | u64::from(next) << 48;
+    to[0].store(part.address, Relaxed);
+    to[1].store(rest, Relaxed);
+}
+
 pub struct Split {
-    pub descriptors: Shared<Descriptor>,
+    descriptors: Shared<Descriptor>,
     avail_header: Shared<AtomicU16>,
     avail: Shared<AtomicU16>,
     used_event: Shared<AtomicU16>,
@@ -24,34 +33,38 @@ pub struct Split {
     /// The head and the length of each completed chain.
     used: Shared<[AtomicU32; 2]>,
     avail_event: Shared<AtomicU16>,
-    event_idx: bool,
+    pub event_idx: bool,
     next_avail: u16,
-    published: u16,
+    /// The available index when [`Self::needs_kick`] last looked.
+    announced: u16,
     next_used: u16,
+    /// The used index as it was last read.
+    used_index: u16,
     /// The value of `next_used` when interrupts were suppressed, or `None` while they are enabled.
     suppressed_at: Option<u16>,
 }
 
 impl Split {
     pub fn footprint_bytes(size: usize) -> usize {
-        size * (16 + 2 + 8) + 4 * ALIGN_BYTES
+        size * (16 + 2 + 8) + PAGE_BYTES + 2 * LINE_BYTES
     }
 
     pub fn new(memory: &mut GuestMemory, size: usize, event_idx: bool) -> Self {
         assert!(size.is_power_of_two());
-        // Consecutive allocations are adjacent, so these add up to the layout in the spec.
+        // Consecutive allocations are adjacent, so these add up to the layout that Linux uses.
         Self {
-            descriptors: memory.allocate(size, ALIGN_BYTES),
-            avail_header: memory.allocate(2, ALIGN_BYTES),
-            avail: memory.allocate(size, 2),
-            used_event: memory.allocate(1, 2),
-            used_header: memory.allocate(2, ALIGN_BYTES),
-            used: memory.allocate(size, 4),
-            avail_event: memory.allocate(1, 2),
+            descriptors: memory.allocate(Side::High, size, PAGE_BYTES),
+            avail_header: memory.allocate(Side::High, 2, 2),
+            avail: memory.allocate(Side::High, size, 2),
+            used_event: memory.allocate(Side::High, 1, 2),
+            used_header: memory.allocate(Side::High, 2, LINE_BYTES),
+            used: memory.allocate(Side::High, size, 4),
+            avail_event: memory.allocate(Side::High, 1, 2),
             event_idx,
             next_avail: 0,
-            published: 0,
+            announced: 0,
             next_used: 0,
+            used_index: 0,
             suppressed_at: None,
         }
     }
@@ -62,20 +75,35 @@ impl Split {
     }
 
     #[inline]
+    pub fn descriptor(&self, id: u16) -> &Descriptor {
+        &self.descriptors[usize::from(id)]
+    }
+
+    #[inline]
+    fn avail_entry(&self, index: u16) -> &AtomicU16 {
+        &self.avail[usize::from(index) & (self.avail.len() - 1)]
+    }
+
+    #[inline]
+    fn used_entry(&self, index: u16) -> &[AtomicU32; 2] {
+        &self.used[usize::from(index) & (self.used.len() - 1)]
+    }
+
+    #[inline]
     pub fn push(&mut self, head: u16) {
-        self.avail[usize::from(self.next_avail) & (self.avail.len() - 1)].store(head, Relaxed);
+        self.avail_entry(self.next_avail).store(head, Relaxed);
         self.next_avail = self.next_avail.wrapping_add(1);
     }
 
     #[inline]
-    pub fn publish(&mut self) -> bool {
-        let (old, new) = (self.published, self.next_avail);
-        self.published = new;
+    pub fn publish(&mut self) {
         // Pairs with the target's acquiring load of the index.
-        self.avail_header[INDEX].store(new, Release);
-        // Pairs with the target's fence between asking for kicks and reading the index again.
-        // It also orders an earlier `enable_interrupts` before a later `completed`.
-        fence(SeqCst);
+        self.avail_header[INDEX].store(self.next_avail, Release);
+    }
+
+    #[inline]
+    pub fn needs_kick(&mut self) -> bool {
+        let (old, new) = (std::mem::replace(&mut self.announced, self.next_avail), self.next_avail);
         if self.event_idx {
             let event = self.avail_event[0].load(Relaxed);
             new.wrapping_sub(event).wrapping_sub(1) < new.wrapping_sub(old)
@@ -85,34 +113,47 @@ impl Split {
     }
 
     #[inline]
-    pub fn in_flight(&self) -> u16 {
-        self.published.wrapping_sub(self.next_used)
+    pub fn prefetch_used(&self) {
+        prefetch(&self.used_header[INDEX]);
+        prefetch(self.used_entry(self.next_used));
     }
 
-    #[inline]
-    pub fn completed(&self) -> Result<u16, RingError> {
-        // Pairs with the target's releasing store of the index.
-        let completed = self.used_header[INDEX].load(Acquire).wrapping_sub(self.next_used);
-        let in_flight = self.in_flight();
-        if completed > in_flight { Err(RingError { completed, in_flight }) } else { Ok(completed) }
+    #[inline(always)]
+    pub fn peek(&mut self, in_flight: u16) -> Result<Option<u32>, RingError> {
+        if self.next_used == self.used_index {
+            // Pairs with the target's releasing store of the index.
+            let index = self.used_header[INDEX].load(Acquire);
+            let completed = index.wrapping_sub(self.next_used);
+            if completed == 0 {
+                return Ok(None);
+            } else if completed > in_flight {
+                return Err(RingError::UsedIndex { completed, in_flight });
+            }
+            self.used_index = index;
+            self.prefetch_batch(completed);
+        }
+        let [id, _length] = self.used_entry(self.next_used);
+        Ok(Some(id.load(Relaxed)))
     }
 
+    /// Starts to fetch the entries that `count` completions and as many new requests touch.
     #[inline]
-    pub fn prefetch_batch(&self, count: usize) {
-        let mask = self.used.len() - 1;
-        let lines = |first: u16, entry_bytes: usize| {
-            let steps = (0..count).step_by(LINE_BYTES / entry_bytes).chain(count.checked_sub(1));
-            steps.map(move |step| (usize::from(first) + step) & mask)
-        };
-        lines(self.next_used, 8).for_each(|index| prefetch(&self.used[index]));
-        lines(self.next_avail, 2).for_each(|index| prefetch_for_write(&self.avail[index]));
+    fn prefetch_batch(&self, count: u16) {
+        for step in (0..count).rev().step_by(LINE_BYTES / size_of::<[AtomicU32; 2]>()) {
+            prefetch(self.used_entry(self.next_used.wrapping_add(step)));
+            prefetch_for_write(self.avail_entry(self.next_avail.wrapping_add(step)));
+        }
+        prefetch_for_write(&self.avail_header[INDEX]);
+        if self.event_idx && self.suppressed_at.is_none() {
+            prefetch_for_write(&self.used_event[0]);
+        }
     }
 
+    /// Moves past the completion of the chain at `head`.
     #[inline]
-    pub fn pop(&mut self) -> u32 {
-        let [id, _length] = &self.used[usize::from(self.next_used) & (self.used.len() - 1)];
+    pub fn consume(&mut self, head: u16) {
         self.next_used = self.next_used.wrapping_add(1);
-        id.load(Relaxed)
+        prefetch_for_write(self.descriptor(head));
     }
 
     #[inline]
@@ -152,12 +193,13 @@ mod tests {
     use super::*;
 
     fn ring(event_idx: bool) -> Split {
-        Split::new(&mut GuestMemory::new(Split::footprint_bytes(8)).unwrap(), 8, event_idx)
+        Split::new(&mut GuestMemory::for_test(), 8, event_idx)
     }
 
     fn submit(ring: &mut Split) -> bool {
         ring.push(0);
-        ring.publish()
+        ring.publish();
+        ring.needs_kick()
     }
 
     #[test]
@@ -181,7 +223,7 @@ mod tests {
     fn without_event_idx_the_flag_governs_kicks() {
         let mut ring = ring(false);
         assert!(submit(&mut ring));
-        assert!(!ring.publish(), "nothing new");
+        assert!(!ring.needs_kick(), "nothing new");
         ring.used_header[FLAGS].store(VRING_USED_F_NO_NOTIFY as u16, Relaxed);
         assert!(!submit(&mut ring));
     }
@@ -194,7 +236,8 @@ mod tests {
             submit(&mut ring);
             assert_ne!(ring.used_event[0].load(Relaxed), ring.next_used);
             ring.complete_as_target(id);
-            assert_eq!((ring.completed(), ring.pop()), (Ok(1), id));
+            assert_eq!(ring.peek(1), Ok(Some(id)));
+            ring.consume(0);
         }
     }
 
@@ -204,6 +247,6 @@ mod tests {
         submit(&mut ring);
         ring.complete_as_target(0);
         ring.complete_as_target(0);
-        assert_eq!(ring.completed(), Err(RingError { completed: 2, in_flight: 1 }));
+        assert_eq!(ring.peek(1), Err(RingError::UsedIndex { completed: 2, in_flight: 1 }));
     }
 }
