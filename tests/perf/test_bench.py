@@ -69,6 +69,8 @@ def test_uneven_service_is_reported_for_a_peer_and_fails_penstockd():
     [
         (["--only", "nvme"], "no case matches nvme"),
         (["--spdk-dir", "absent"], "name a built SPDK tree"),
+        (["--baseline", "absent"], "not an executable file"),
+        (["--baseline", "/bin/true", "--only", "fio-uring"], "cannot be run with --baseline"),
         (["--runs", "0"], "more than zero"),
         (["--json", "absent/out.json"], "cannot write"),
         (["--file-dir", "absent"], "cannot write in"),
@@ -82,24 +84,45 @@ def test_bad_arguments_are_refused_before_measuring(folder, flags, message):
 
 
 @pytest.mark.quiet
-def test_targets_take_turns_and_each_gets_a_row(folder):
-    flags = ["--runs", "2", "--seconds", "0.2", "--only", "*-split-calls", "--json", folder / "out"]
+def test_sides_take_turns_to_go_first(folder):
+    flags = [
+        "--runs",
+        "2",
+        "--seconds",
+        "0.2",
+        "--only",
+        "storage-daemon",
+        "--json",
+        folder / "out",
+    ]
     done = subprocess.run([*BENCH, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     saved = json.loads((folder / "out").read_text())
     ours, theirs = targets.PENSTOCKD, targets.STORAGE_DAEMON
-    blk, scsi = "blk-split-calls", "scsi-split-calls"
-    order = [sample["side"] for sample in saved["table_samples"] if sample["case"] == blk]
-    assert order == [ours, "responder", theirs, "responder", theirs, ours]
-    rows = [(line["case"], line["against"], line["goal"]) for line in saved["table"]]
-    assert rows == [(blk, "", "1.5"), (blk, theirs, "3"), (scsi, "", "1.5")]
-    assert f"| {scsi} | M IOPS" in done.stdout
+    order = [sample["side"] for sample in saved["table_samples"]]
+    assert order == [ours, theirs, "responder", theirs, "responder", ours]
+    assert [(line["against"], line["goal"]) for line in saved["table"]] == [(theirs, "3")]
+    assert "| storage-daemon | M IOPS" in done.stdout
+
+
+@pytest.mark.quiet
+def test_baseline_is_the_program_named_and_takes_the_same_load(folder):
+    other = folder / "other"
+    ours = processes.find_own_program(targets.PENSTOCKD)
+    other.write_text(f'#!/bin/sh\necho "$1" >> {folder}/starts\nexec {ours} "$@"\n')
+    other.chmod(0o755)
+    flags = ["--runs", "1", "--only", "table-null-6x32-*-split", "--json", folder / "out"]
+    done = subprocess.run([*BENCH, *flags, "--baseline", other], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (folder / "starts").read_text().split() == ["--version", "-m", "-m"]
+    lines = json.loads((folder / "out").read_text())["table"]
+    assert [(it["against"], it["goal"]) for it in lines] == [("", "5"), (targets.BASELINE, "")] * 2
 
 
 def test_interrupt_leaves_no_process_or_file(folder):
     environment = {**os.environ, "TMPDIR": str(folder)}
     with subprocess.Popen(
-        [*BENCH, "--only", "blk-split-poll", "--seconds", "60"], env=environment
+        [*BENCH, "--only", "table-null-6x32-blk-split", "--seconds", "60"], env=environment
     ) as bench:
         try:
             wait_until(lambda: len(processes_using(folder)) >= 2)

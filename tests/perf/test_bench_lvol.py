@@ -42,7 +42,6 @@ def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
 @pytest.mark.parametrize(
     ("name", "rivals"),
     [
-        ("blk-lvol-malloc", []),
         ("lvol-deep", [reads.OUR_FLAT]),
         ("lvol-deep-scattered", [reads.OUR_FLAT]),
     ],

@@ -2,14 +2,16 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 
-from penstock.bench import catalog, comparison, targets, verdicts
-from penstock.bench.case import Context
+from penstock.bench import catalog, comparison, disks, sides, targets, verdicts
+from penstock.bench.case import Context, probe_machine
 from penstock.bench.rows import Reading, Run, Side
 from penstock.errors import PenstockError
 from penstock.util import processes
+from penstock.util.units import MIB
 
 
 def reading(row, side, role, iops, *, busy=None, core=None, latency=None):
@@ -20,51 +22,37 @@ def ours(row, iops, **more):
     return reading(row, targets.PENSTOCKD, "ours", iops, **more)
 
 
-def null_lines(pattern, ratios):
-    rows = catalog.select([pattern])
-    readings = []
-    for row, ratio in zip(rows, ratios, strict=True):
-        readings += [ours(row, ratio), reading(row, targets.SPDK, "peer", 1)]
-    return verdicts.judge(rows, readings)
-
-
-@pytest.mark.parametrize(
-    ("ratios", "figures", "met"),
-    [
-        ([3, 12] * 6, [6, 3], [True, True]),
-        ([2.5, 10] * 6, [5, 2.5], [True, False]),
-        ([3, 16 / 3 - 0.1] * 6, [3.96, 3], [False, True]),
-    ],
-)
-def test_null_rows_are_judged_by_geometric_mean_and_by_the_least(ratios, figures, met):
-    lines = null_lines("table-*-*-*-poll", ratios)[-2:]
-    assert [line.ratio.median for line in lines] == pytest.approx(figures, abs=0.01)
-    assert [line.goal_met for line in lines] == met
-
-
-def test_mean_of_some_rows_gets_no_verdict():
-    mean = null_lines("table-blk-lvol-*-calls", [9, 9, 9])[-2]
-    assert (mean.case, mean.goal_met) == ("null, with calls: geometric mean of 3 of 12", None)
+def run_small(name, folder):
+    [row] = catalog.select([name])
+    small = replace(row, disks=replace(row.disks, count=2, size_bytes=4 * MIB))
+    return row.run([small], Context(probe_machine(), folder, 1, 0.5))
 
 
 def test_peer_s_better_set_up_counts():
-    [row] = catalog.select(["table-file"])
+    [row] = catalog.select(["table-file-read-blk-split"])
     peers = [reading(row, name, "peer", iops) for name, iops in (("aio", 50), ("uring", 100))]
-    [line] = verdicts.judge([row], [ours(row, 105), *peers])
+    [line] = verdicts.judge([row], [ours(row, 140), *peers])
     assert (line.against, line.goal_met) == ("uring", False)
 
 
 @pytest.mark.parametrize(
-    ("spdk", "memcpy", "met"), [(80, 200, True), (99, 110, True), (99, 120, False)]
+    ("iops", "least_share", "p99_us", "met"),
+    [
+        (720_000, 1, 99, [True, True]),
+        (720_000, 1, 101, [True, False]),
+        (720_000, 0.9, 99, [False, True]),
+        (700_000, 1, 99, [False, True]),
+    ],
 )
-def test_malloc_meets_either_goal(spdk, memcpy, met):
-    [row] = catalog.select(["table-malloc-read"])
-    others = [reading(row, "SPDK", "peer", spdk), reading(row, "memcpy", "memcpy", memcpy)]
-    assert verdicts.judge([row], [ours(row, 100), *others])[0].goal_met is met
+def test_paced_row_needs_each_disk_s_rate_and_little_added_latency(iops, least_share, p99_us, met):
+    [row] = catalog.select(["table-paced-blk-lvol"])
+    served = replace(ours(row, iops, latency={"p99": p99_us}), least_share=least_share)
+    bare = reading(row, "responder", "responder", 720_000, latency={"p99": 50})
+    assert [line.goal_met for line in row.judge([served, bare])] == met
 
 
 def test_lower_latency_is_the_better():
-    [row] = catalog.select(["table-qd1-calls"])
+    [row] = catalog.select(["latency-qd1"])
     theirs = reading(row, "SPDK", "peer", 1, latency={"mean": 4, "p99": 8})
     lines = verdicts.judge([row], [ours(row, 1, latency={"mean": 2, "p99": 10}), theirs])
     assert [(line.ratio.median, line.goal_met) for line in lines] == [(2, True), (0.8, False)]
@@ -74,7 +62,7 @@ def test_lower_latency_is_the_better():
     ("ceiling", "busy", "bound"), [(4e7, 1, False), (1.1e7, 1, True), (4e7, 0.5, True)]
 )
 def test_row_near_the_ceiling_or_with_an_idle_target_is_marked(ceiling, busy, bound):
-    [row] = catalog.select(["table-72-qd1"])
+    [row] = catalog.select(["table-null-72x1-blk-split"])
     others = [reading(row, "SPDK", "peer", 2e6, busy=1), reading(row, "bare", "responder", ceiling)]
     [line] = verdicts.judge([row], [ours(row, 1e7, busy=busy), *others])
     assert (line.generator_bound, line.busy_ns) == (bound, (100 * busy, 500))
@@ -85,10 +73,10 @@ def test_row_near_the_ceiling_or_with_an_idle_target_is_marked(ceiling, busy, bo
     [([200] * 23 + [0], "starved"), ([50] * 24, "1200 IOPS were served of 2400")],
 )
 def test_device_that_starves_or_falls_behind_its_rate_fails_the_run(ios, message):
-    [row] = catalog.select(["table-light"])
+    [row] = catalog.select(["idle-cpu"])
     devices = [{"name": "disk", "ios": count} for count in ios]
     run = Run({"devices": devices, "total": {"ios": sum(ios), "iops": sum(ios)}})
-    with pytest.raises(PenstockError, match=f"table-light on SPDK: .*{message}"):
+    with pytest.raises(PenstockError, match=f"idle-cpu on SPDK: .*{message}"):
         next(
             comparison.measure(
                 row, [Side("SPDK", "peer", lambda *_: run)], Context(None, None, 1, 1)
@@ -99,12 +87,43 @@ def test_device_that_starves_or_falls_behind_its_rate_fails_the_run(ios, message
 @pytest.mark.quiet
 def test_command_measures_rows_and_says_what_it_could_not_judge(folder):
     command = [processes.find_own_program("penstock"), "bench", "--runs", "1"]
-    command += ["--only", "table-scsi-lvol-mixed-calls", "--only", "table-bdev-split"]
+    command += ["--only", "table-null-6x32-scsi-lvol", "--only", "table-null-128k-scsi-lvol"]
     done = subprocess.run([*command, "--json", folder / "out"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     saved = json.loads((folder / "out").read_text())
-    served, bare, local = saved["table_samples"]
-    assert [it["role"] for it in (served, bare, local)] == ["ours", "responder", "ours"]
-    assert served["total"]["reads"] / served["total"]["ios"] == pytest.approx(0.7, abs=0.1)
+    _, bare, large, _ = samples = saved["table_samples"]
+    assert [it["role"] for it in samples] == ["ours", "responder"] * 2
+    assert large["total"]["mib_per_second"] == pytest.approx(large["iops"] / 8, rel=0.01)
     assert saved["table"][0]["ceiling_iops"] == bare["iops"]
-    assert "1.5: not measured" in done.stdout
+    assert "5: not measured" in done.stdout
+
+
+@pytest.mark.quiet
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [
+        ("table-drive-6x32-blk-lvol", ["ours", "responder"]),
+        ("table-copied-scsi-split", ["ours", "peer"]),
+        ("table-malloc-128k-scsi-lvol", ["ours"]),
+        ("table-file-write-blk-split", ["ours"]),
+        ("table-flush-scsi-lvol", ["ours"]),
+        ("table-paced-blk-lvol", ["ours", "responder"]),
+    ],
+)
+def test_row_runs_and_leaves_no_file(monkeypatch, folder, name, roles):
+    monkeypatch.setattr(disks, "MEMORY_DIR", folder)
+    assert [it.role for it in run_small(name, folder).records["table_samples"]] == roles
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.quiet
+def test_copied_data_does_not_pass_for_pinned(monkeypatch, folder):
+    monkeypatch.setattr(sides, "replace", lambda server, **_: server)
+    with pytest.raises(PenstockError, match="were copied, instead of none"):
+        run_small("table-drive-6x32-blk-split", folder)
+
+
+def test_file_row_says_how_much_room_it_needs(monkeypatch, folder):
+    monkeypatch.setattr(disks, "MEMORY_DIR", folder / "absent")
+    with pytest.raises(PenstockError, match="absent must have 72 ?MiB free"):
+        run_small("table-file-read-blk-lvol", folder)

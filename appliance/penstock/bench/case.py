@@ -63,6 +63,8 @@ class Context:
     seconds: float
     spdk_dir: Path | None = None
     progress: Progress = silent
+    # Another build of penstockd, which takes the same loads.
+    baseline: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -4,42 +4,56 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from penstock.bench import generator, verdicts
 from penstock.bench.case import Context, Report, interleaved, naming
 from penstock.bench.generator import Load
 from penstock.bench.rows import Reading, Row, Run, Runner, Side
-from penstock.bench.targets import resumed
+from penstock.bench.targets import BASELINE, other_build, resumed
 from penstock.errors import PenstockError
-
-# The share of its rate that a paced load must reach.
-LEAST_PACE = 0.9
 
 
 class Comparison(Row, ABC):
     """A row that is also a benchmark case. A subclass says how to set up its sides."""
+
+    # Whether our side is penstockd, so that another build of that can be measured beside it.
+    runs_penstockd: ClassVar[bool] = True
 
     @abstractmethod
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         """Start the sides, ours first. They stop when `stack` is closed."""
 
     def sides_key(self) -> object:
-        """Neighbouring rows with equal keys are measured on the same running sides."""
+        """Rows with equal keys are measured on the same running sides."""
         return self.name
+
+    def judge(self, readings: Sequence[Reading]) -> Iterator[verdicts.Line]:
+        """The row's lines of the table, given its own readings."""
+        return verdicts.lines(self, readings)
 
     @classmethod
     def run(cls, cases: Sequence[Self], context: Context) -> Report:
-        readings = []
-        for _, group in groupby(cases, cls.sides_key):
-            alike = list(group)
+        readings: dict[str, list[Reading]] = {case.name: [] for case in cases}
+        for key in dict.fromkeys(case.sides_key() for case in cases):
+            alike = [case for case in cases if case.sides_key() == key]
             with ExitStack() as stack:
                 with naming(alike[0].name):
-                    sides = alike[0].set_up(stack, context)
-                readings += [it for row in alike for it in measure(row, sides, context)]
-        return report(verdicts.judge(cases, readings), readings)
+                    sides = alike[0]._set_up_with_baseline(stack, context)
+                for case in alike:
+                    readings[case.name] += measure(case, sides, context)
+        lines = [line for case in cases for line in case.judge(readings[case.name])]
+        return report(lines, [it for own in readings.values() for it in own])
+
+    def _set_up_with_baseline(self, stack: ExitStack, context: Context) -> list[Side]:
+        sides = self.set_up(stack, context)
+        if context.baseline:
+            with other_build(context.baseline):
+                theirs, *_ = self.set_up(stack, replace(context, spdk_dir=None))
+            sides.append(replace(theirs, name=BASELINE, role="baseline"))
+        return sides
 
 
 def load_on_sockets(process: subprocess.Popen[bytes], sockets: Sequence[Path], core: int) -> Runner:
@@ -65,7 +79,7 @@ def measure(row: Row, sides: Sequence[Side], context: Context) -> Iterator[Readi
             run = side.run(row.load, context.seconds * row.share, row.ramp_s)
             total, devices = run.report["total"], run.report.get("devices", [])
             least = generator.check_fairness(run.report, side.name) if devices else None
-            if total["iops"] < LEAST_PACE * (asked := (row.load.rate or 0) * len(devices)):
+            if total["iops"] < row.least_pace * (asked := (row.load.rate or 0) * len(devices)):
                 raise PenstockError(f"{total['iops']:.0f} IOPS were served of {asked}")
         if (number + 1) % row.rounds == 0:
             place = f"round {number + 1}/{rounds}  {row.name}  {side.name}"

@@ -32,6 +32,8 @@ class Load:
     read_percent: int | None = None
     # Requests a second on each device, if not as many as it takes.
     rate: int | None = None
+    # Whether a flush follows each write. The two then count as one request.
+    flushes: bool = False
 
     def on(self, core: int, seconds: float, ramp_s: float = 0) -> perf.Workload:
         """This load, for a generator on `core`."""
@@ -56,6 +58,7 @@ def run(
     words = ["--force", "--timeout", str(STALL_TIMEOUT_S), *flags]
     words += ["--poll"] if load.poll else []
     words += ["--rate", str(load.rate)] if load.rate else []
+    words += ["--flush"] if load.flushes else []
     words += ["--announce"] if meanwhile else []
     devices = perf.on_sockets((load.protocol, socket) for socket in sockets)
     return report_of(perf.command(devices, load.on(core, seconds, ramp_s), *words), meanwhile)

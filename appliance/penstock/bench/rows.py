@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from penstock.bench.generator import Load
 
-Role = Literal["ours", "peer", "responder", "memcpy", "storage daemon"]
+Role = Literal["ours", "peer", "baseline", "responder"]
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,6 @@ INSTRUCTIONS = Figure("instructions", lambda it: it.total["instructions"], has_g
 
 
 @dataclass(frozen=True)
-class Mean:
-    """A goal for the geometric mean of several rows' ratios, and perhaps for the lowest."""
-
-    name: str
-    rows: int
-    goal: float
-    least_goal: float | None
-
-
-@dataclass(frozen=True)
 class Row:
     """One load on several sides. `goal` is the least ratio, unless its figure has a bound."""
 
@@ -65,14 +55,12 @@ class Row:
     load: Load
     goal: float | None
     figures: tuple[Figure, ...] = (IOPS,)
-    # This ratio to a bare memcpy loop meets the goal too.
-    memcpy_goal: float | None = None
-    storage_daemon_goal: float | None = None
-    mean: Mean | None = None
     # How many rounds there are for each of --runs, and each run's share of --seconds.
     rounds: int = 1
     share: float = 0.2
     ramp_s: float = 0.03
+    # A paced run that reaches less than this share of its rate is an error.
+    least_pace: float = 0.9
 
 
 @dataclass(frozen=True)
@@ -93,7 +81,7 @@ Runner = Callable[[Load, float, float], Run]
 
 @dataclass(frozen=True)
 class Side:
-    """One contender. Of several peers, the best counts."""
+    """One contender. Of several peers, the best counts. A baseline is another build of ours."""
 
     name: str
     role: Role

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from penstock.bench.case import Case, Context
-from penstock.bench.rows import Row
-from penstock.bench.targets import PENSTOCKD, SPDK, STORAGE_DAEMON
+from penstock.bench.cases.table import TableCase
+from penstock.bench.comparison import Comparison
+from penstock.bench.targets import BASELINE, PENSTOCKD, SPDK, STORAGE_DAEMON
 from penstock.errors import PenstockError
 from penstock.load import spdk
 from penstock.util import processes
@@ -17,9 +18,12 @@ from penstock.util import processes
 def run(cases: Sequence[Case], context: Context) -> tuple[str, dict[str, Any]]:
     """Return the results as text, and as a JSON document that also has every sample."""
     machine = context.machine
+    for case in cases if context.baseline else ():
+        if not (isinstance(case, Comparison) and case.runs_penstockd):
+            raise PenstockError(f"{case.name} cannot be run with --baseline; choose another case")
     versions = {
         name: processes.run(str(program), "--version").partition("\n")[0]
-        for name, program in _programs(cases, context.spdk_dir)
+        for name, program in _programs(cases, context)
     }
     heading = [
         f"{machine.processor}, Linux {machine.kernel}",
@@ -43,12 +47,14 @@ def run(cases: Sequence[Case], context: Context) -> tuple[str, dict[str, Any]]:
     return "\n\n".join(paragraphs), document
 
 
-def _programs(cases: Sequence[Case], spdk_dir: Path | None) -> Iterator[tuple[str, Path]]:
+def _programs(cases: Sequence[Case], context: Context) -> Iterator[tuple[str, Path]]:
     yield PENSTOCKD, processes.find_own_program(PENSTOCKD)
-    if spdk_dir:
+    if context.baseline:
+        yield BASELINE, context.baseline.absolute()
+    if context.spdk_dir:
         try:
-            yield SPDK, spdk.find_program(spdk_dir, "vhost")
+            yield SPDK, spdk.find_program(context.spdk_dir, "vhost")
         except PenstockError as error:
             raise PenstockError(f"{error}; name a built SPDK tree") from error
-    if any(isinstance(case, Row) and case.storage_daemon_goal for case in cases):
+    if any(isinstance(case, TableCase) and case.peer == "storage daemon" for case in cases):
         yield STORAGE_DAEMON, processes.require_program(STORAGE_DAEMON)

@@ -3,6 +3,7 @@
 All of a target's threads are confined to one core, so that none can borrow the generator's.
 """
 
+import os
 import signal
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
 from penstock.baselines.common import set_affinity
 from penstock.baselines.spdk import export
@@ -22,6 +24,7 @@ from penstock.util import processes
 from penstock.util.waiting import wait_until
 
 PENSTOCKD, SPDK, STORAGE_DAEMON = "penstockd", "SPDK", "qemu-storage-daemon"
+BASELINE = "the baseline"
 DETACH_TIMEOUT_S = 10
 MEMORY_MIB = 1024
 SPDK_BUFFERS_MIB_PER_DEVICE = 8
@@ -36,6 +39,8 @@ class Server:
     process: subprocess.Popen[bytes]
     socket_dir: Path
     core: int
+    # The pinning mode of the controllers that it is given, if not penstockd's default.
+    pinning: Literal["always", "never"] | None = None
     _numbers: Iterator[int] = field(default_factory=count)
 
     def attach(self, protocol: Bus, bdevs: Sequence[str]) -> list[Path]:
@@ -44,6 +49,8 @@ class Server:
         for bdev in bdevs:
             name = f"vhost.{next(self._numbers)}"
             export(self.client, name, bdev, scsi=protocol == "scsi")
+            if self.pinning:
+                self.client.call("penstock_vhost_set_pinning", ctrlr=name, mode=self.pinning)
             sockets.append(self.socket_dir / name)
         # Controllers and stores may have brought new threads.
         set_affinity(self.process.pid, [self.core])
@@ -85,6 +92,17 @@ def penstockd(core: int, *flags: str) -> Iterator[Server]:
     ):
         set_affinity(ours.process.pid, [core])
         yield Server(PENSTOCKD, ours.client, ours.process, ours.socket_dir, core)
+
+
+@contextmanager
+def other_build(program: Path) -> Iterator[None]:
+    """Within the block, whatever starts penstockd starts this program."""
+    usual = processes.find_own_program(PENSTOCKD)
+    os.environ["PENSTOCKD"] = str(program.absolute())
+    try:
+        yield
+    finally:
+        os.environ["PENSTOCKD"] = str(usual)
 
 
 @contextmanager

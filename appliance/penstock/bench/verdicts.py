@@ -5,11 +5,10 @@ A ratio is taken within a round and only then summarised. Above 1, penstockd is 
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from penstock.bench.rows import IOPS, KILO_IOPS, Figure, Mean, Reading, Role, Row
+from penstock.bench.rows import IOPS, KILO_IOPS, Figure, Reading, Role, Row
 
 LEGEND = """\
 Figures are median (min-max). Ratio is taken within each round, and above 1 penstockd is the better.
@@ -40,7 +39,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Line:
-    """One figure of one row, or a mean over rows. Without its peer it has no ratio or verdict."""
+    """One figure of one row. Without its peer it has no ratio or verdict."""
 
     case: str
     unit: str = ""
@@ -58,12 +57,20 @@ class Line:
 
 
 def judge(rows: Sequence[Row], readings: Sequence[Reading]) -> list[Line]:
-    """The lines of each row, and then those of each mean."""
-    by_row = {row: list(_lines(row, [r for r in readings if r.case == row.name])) for row in rows}
-    lines = [line for own in by_row.values() for line in own]
-    for mean in dict.fromkeys(row.mean for row in rows if row.mean):
-        lines += _mean_lines(mean, [own[0] for row, own in by_row.items() if row.mean == mean])
-    return lines
+    """The lines of each row."""
+    return [it for row in rows for it in lines(row, [r for r in readings if r.case == row.name])]
+
+
+def lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
+    """A line for each figure of a row, and another if a baseline was measured."""
+    for figure in row.figures:
+        line = with_goal(compare(row, figure, readings), row.goal if figure.has_goal else None)
+        if figure.bounded:
+            goal, is_met = f"under {row.goal:g}", getattr(line.ours, figure.bounded) < row.goal
+            line = replace(line, ratio=None, ratio_interval=None, goal=goal, goal_met=is_met)
+        yield line
+        if any(it.role == "baseline" for it in readings):
+            yield compare(row, figure, readings, "baseline")
 
 
 def table(lines: Sequence[Line]) -> str:
@@ -96,30 +103,11 @@ def verdict(goal: float | None, met: bool | None) -> str:
     return "" if goal is None else f"{goal:g}: {'met' if met else 'MISSED'}"
 
 
-def _lines(row: Row, readings: Sequence[Reading]) -> Iterator[Line]:
-    for figure in row.figures:
-        compare = partial(_compare, row.name, figure, readings)
-        line = with_goal(compare(), row.goal if figure.has_goal else None)
-        if figure.bounded:
-            is_met = getattr(line.ours, figure.bounded) < row.goal
-            yield replace(
-                line, ratio=None, ratio_interval=None, goal=f"under {row.goal:g}", goal_met=is_met
-            )
-        elif row.memcpy_goal:
-            bare, goal = compare("memcpy"), f"{row.goal:g}, or {row.memcpy_goal:g} of memcpy"
-            is_met = with_goal(bare, row.memcpy_goal).goal_met or line.goal_met
-            yield from (replace(line, goal=goal, goal_met=is_met), bare)
-        else:
-            yield line
-        if row.storage_daemon_goal:
-            yield with_goal(compare("storage daemon"), row.storage_daemon_goal)
-
-
-def _compare(name: str, figure: Figure, readings: Sequence[Reading], role: Role = "peer") -> Line:
+def compare(row: Row, figure: Figure, readings: Sequence[Reading], role: Role = "peer") -> Line:
     """Ours against the side in that role over which we have the lowest ratio."""
     ours = [it for it in readings if it.role == "ours"]
     bare = [it.iops for it in readings if it.role == "responder"]
-    line = Line(name, figure.unit, Spread.of([*map(figure.read, ours)]))
+    line = Line(row.name, figure.unit, Spread.of([*map(figure.read, ours)]))
     if bare:
         ceiling = statistics.median(bare)
         near = statistics.median(it.iops for it in ours) >= NEAR_CEILING * ceiling
@@ -155,35 +143,14 @@ def with_goal(line: Line, goal: float | None) -> Line:
     return replace(line, goal=f"{goal:g}", goal_met=met)
 
 
-def _mean_lines(mean: Mean, lines: Sequence[Line]) -> Iterator[Line]:
-    ratios = [line.ratio.median for line in lines if line.ratio]
-    busy = [line.busy_ratio for line in lines if line.busy_ratio]
-    if not ratios:
-        return
-    # The goals are for all of the rows, so some of them get a figure and no verdict.
-    whole = len(ratios) == mean.rows
-    count = f"{mean.rows}" if whole else f"{len(ratios)} of {mean.rows}"
-    summaries: list[tuple[str, Callable[[list[float]], float], float | None]] = [
-        ("geometric mean", statistics.geometric_mean, mean.goal),
-        ("least", min, mean.least_goal),
-    ]
-    for title, summarise, goal in summaries:
-        line = Line(
-            f"{mean.name}: {title} of {count}",
-            ratio=Spread.of([summarise(ratios)]),
-            busy_ratio=summarise(busy) if busy else None,
-        )
-        yield with_goal(line, goal if whole else None)
-
-
 def _cells(line: Line) -> list[str]:
     def figure(spread: Spread | None) -> str:
-        # A line without a unit is one number, such as a mean, and so has no range.
+        # A line without a unit is one number, such as a ratio of two rows, and so has no range.
         return "" if not spread else spread.text() if line.unit else f"{spread.median:.2f}"
 
     outcome = {True: "met", False: "MISSED", None: "not measured"}[line.goal_met]
     busy = "{:.0f}, {:.0f}: ".format(*line.busy_ns) if line.busy_ns else ""
-    ceiling = f"{line.ceiling_iops / 1e6:.1f}" if line.ceiling_iops else ""
+    ceiling = f"{line.ceiling_iops / 1e6:.2f}" if line.ceiling_iops else ""
     return [
         line.case,
         line.unit,

@@ -15,6 +15,9 @@ from penstock.errors import PenstockError
 
 def bench(
     spdk_dir: Path | None = option("--spdk-dir DIR", "A built SPDK tree to compare with."),
+    baseline: Path | None = option(
+        "--baseline PROGRAM", "Another build of penstockd to compare with, in the same rounds."
+    ),
     only: list[str] | None = option(
         "--only CASE",
         "Run the cases that match this name or shell pattern. It can be repeated. "
@@ -33,8 +36,8 @@ def bench(
 ) -> None:
     """Compare the target's speed on one core with SPDK's, on this host.
 
-    It starts targets of its own, needs two idle cores and takes about six minutes. It touches no
-    drive, and no target that is already running. A missed goal is a result, and not an error.
+    It starts targets of its own, needs two idle cores and takes about eight minutes. It touches
+    no drive, and no target that is already running. A missed goal is a result, and not an error.
     """
     if runs < 1 or not 0 < seconds < math.inf:
         raise PenstockError("--runs and --seconds must be more than zero")
@@ -42,8 +45,11 @@ def bench(
         raise PenstockError(f"--json: cannot write {json_file}")
     if not (file_dir.is_dir() and os.access(file_dir, os.W_OK)):
         raise PenstockError(f"--file-dir: cannot write in {file_dir}")
+    if baseline and not (baseline.is_file() and os.access(baseline, os.X_OK)):
+        raise PenstockError(f"--baseline: {baseline} is not an executable file")
     cases, progress = catalog.select(only or [catalog.TABLE]), partial(print, file=sys.stderr)
-    context = Context(probe_machine(), file_dir.absolute(), runs, seconds, spdk_dir, progress)
+    machine, file_dir = probe_machine(), file_dir.absolute()
+    context = Context(machine, file_dir, runs, seconds, spdk_dir, progress, baseline)
     text, document = suite.run(cases, context)
     print(text)
     if json_file:

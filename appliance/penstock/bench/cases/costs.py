@@ -28,6 +28,8 @@ from penstock.util.units import MIB
 class LayerCase(Comparison):
     """The block layer against the bare NVMe driver, on a simulated drive that moves no data."""
 
+    runs_penstockd = False
+
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         folder, core = stack.enter_context(scratch()), context.machine.target_core
         drive = ("memory", perf.MEMORY_DRIVE)
@@ -53,6 +55,7 @@ class LayerCase(Comparison):
 class EngineCase(Comparison):
     """One fio job on a file: our engine on a uring bdev against fio's io_uring engine."""
 
+    runs_penstockd = False
     # How many requests fio submits and reaps at once.
     batch: int = 1
     file_bytes: int = 256 * MIB

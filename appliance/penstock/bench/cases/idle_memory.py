@@ -79,7 +79,7 @@ def _added_kib(protocol: Bus, backing: _Backing, count: int, context: Context) -
             raise _Measured
 
         # The generator must load one device, so the first gets a request each second.
-        load, flags = Load(protocol, rate=1), ["--inflight", "--idle", str(count - 1)]
+        load, flags = Load(protocol, rate=1), ["--idle", str(count - 1)]
         with suppress(_Measured):
             generator.run(load, sockets, machine.generator_core, _LONGEST_S, 0, flags, read)
     if len(readings) != 2:

@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 from penstock.bench import generator
 from penstock.bench.case import Context, Report
-from penstock.bench.cases.table import Disks, create_bdevs
+from penstock.bench.disks import Disks, Layout, create_bdevs
 from penstock.bench.generator import Load
 from penstock.bench.targets import PENSTOCKD, Server, scratch
 from penstock.bench.verdicts import markdown
@@ -61,7 +61,7 @@ def measure() -> Counts:
     program, counts = processes.find_own_program(PENSTOCKD), {}
     protocols: tuple[Bus, ...] = ("blk", "scsi")
     with scratch() as folder, _under_callgrind(program, folder) as (server, dumps):
-        for disks in (Disks(kind, count=2, size_bytes=4 * MIB) for kind in ("split", "lvol")):
+        for disks in (Disks("null", layout, 2, 4 * MIB) for layout in get_args(Layout)):
             bdevs = create_bdevs(server, disks, server.core)
             sockets = {
                 p: server.attach(p, [bdev]) for p, bdev in zip(protocols, bdevs, strict=True)
@@ -72,7 +72,9 @@ def measure() -> Counts:
                 generator.run(load, sockets[protocol], server.core, TIMEOUT_S, flags=flags)
                 polls = re.findall(rb"^totals: (\d+)", dumps.read_bytes()[start:], re.MULTILINE)
                 batch = per_batch([int(poll) for poll in polls], BATCHES)
-                counts[f"{protocol}-{disks.kind}-{direction}"] = round(batch / load.queue_depth, 1)
+                counts[f"{protocol}-{disks.layout}-{direction}"] = round(
+                    batch / load.queue_depth, 1
+                )
     version = re.search(rb"rustc version (\d[\w.-]*)", program.read_bytes())
     return Counts(version[1].decode() if version else "unknown", counts)
 

@@ -111,7 +111,7 @@ class UnreachedCase(LimitCase):
     """The same devices with and without limits that they cannot reach."""
 
     rates: Sequence[str]
-    load: Load = Load(poll=True)
+    load: Load = Load()
 
     def measure(self, server: Server, folder: Path, context: Context) -> list[Figure]:
         core = context.machine.generator_core

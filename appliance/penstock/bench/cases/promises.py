@@ -38,7 +38,7 @@ class PromiseCase(LimitCase):
     neighbours: int = 71
     drive_iops: int = 100_000
     p99_us: int = 1000
-    load: Load = Load(poll=True, rate=2000)
+    load: Load = Load(rate=2000)
 
     def measure(self, server: Server, folder: Path, context: Context) -> list[Figure]:
         bdevs = self._create_bdevs(server, context.machine.generator_core)
