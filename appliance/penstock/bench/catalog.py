@@ -81,7 +81,7 @@ CASES: tuple[Case, ...] = (
     *(_row(*it) for it in product(_WORK, get_args(Bus), get_args(Layout))),
     *(_row(_PACED, bus, "lvol") for bus in get_args(Bus)),
     TableCase("drive-copied-write", _WRITES, 0.8, disks=_COPIED, peer="bare copies"),
-    # Each run is long, because qemu-storage-daemon stays with a queue for as long as it is refilled.
+    # Runs are long, because qemu-storage-daemon stays with a queue for as long as it is refilled.
     TableCase("storage-daemon", Load(), 3, share=1, ramp_s=0.3, disks=_NULL, peer="storage daemon"),
     TableCase("latency-qd1", _QD1, 1, _LATENCIES, disks=replace(_NULL, count=1)),
     # The ramp lets the target disconnect the last run's idle devices, before it is measured alone.

@@ -44,8 +44,6 @@ class Sides:
         """Our target. If some disks are idle, it is its own peer, with those left unconnected."""
         disks = self.disks
         server = self.stack.enter_context(targets.penstockd(self.context.machine.target_core))
-        # The target cannot tell that the generator has no balloon, and would copy its data.
-        server = replace(server, pinning="always") if disks.base == "drive" else server
         sockets = self._serve(server, disks, TargetSpec().backend)
         run = self._runner(server, sockets, disks.idle)
         if disks.base == "drive":
@@ -116,8 +114,9 @@ class Sides:
         if file:
             # No run is to pay for what the file system still has to record.
             atomic.sync(file.path)
-        server = replace(server, pinning="never") if disks.copied else server
         sockets = server.attach(self.protocol, bdevs)
+        for socket in sockets if disks.copied else ():
+            server.client.call("penstock_vhost_set_pinning", ctrlr=socket.name, mode="never")
         self.stack.enter_context(paused(server.process))
         return sockets
 

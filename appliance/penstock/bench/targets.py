@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Literal
 
 from penstock.baselines.common import set_affinity
 from penstock.baselines.spdk import export
@@ -39,8 +38,6 @@ class Server:
     process: subprocess.Popen[bytes]
     socket_dir: Path
     core: int
-    # The pinning mode of the controllers that it is given, if not penstockd's default.
-    pinning: Literal["always", "never"] | None = None
     _numbers: Iterator[int] = field(default_factory=count)
 
     def attach(self, protocol: Bus, bdevs: Sequence[str]) -> list[Path]:
@@ -49,8 +46,6 @@ class Server:
         for bdev in bdevs:
             name = f"vhost.{next(self._numbers)}"
             export(self.client, name, bdev, scsi=protocol == "scsi")
-            if self.pinning:
-                self.client.call("penstock_vhost_set_pinning", ctrlr=name, mode=self.pinning)
             sockets.append(self.socket_dir / name)
         # Controllers and stores may have brought new threads.
         set_affinity(self.process.pid, [self.core])
