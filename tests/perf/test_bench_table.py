@@ -47,9 +47,9 @@ def test_peer_s_better_set_up_counts():
 )
 def test_paced_row_needs_each_disk_s_rate_and_little_added_latency(iops, least_share, p99_us, met):
     [row] = catalog.select(["table-paced-blk-lvol"])
-    served = replace(ours(row, iops, latency={"p99": p99_us}), least_share=least_share)
-    bare = reading(row, "responder", "responder", 720_000, latency={"p99": 50})
-    assert [line.goal_met for line in row.judge([served, bare])] == met
+    served = replace(ours(row, iops, latency={"p50": 90, "p99": p99_us}), least_share=least_share)
+    bare = reading(row, "responder", "responder", 720_000, latency={"p50": 5, "p99": 50})
+    assert [line.goal_met for line in row.judge([served, bare]) if line.goal] == met
 
 
 def test_lower_latency_is_the_better():

@@ -43,17 +43,18 @@ _MALLOC, _IN_MEMORY = (
     Disks("malloc", size_bytes=64 * MIB),
     Disks("file in memory", size_bytes=64 * MIB),
 )
-_ON_FILE = Disks("file", count=24, size_bytes=16 * MIB)
+_MANY = Disks("null", count=72, size_bytes=256 * MIB)
+_ON_FILE = Disks("file", count=24, size_bytes=8 * MIB)
 _KILO, _COSTS = (rows.KILO_IOPS,), (rows.CPU_TIME, rows.INSTRUCTIONS)
 _LATENCIES = (rows.MEAN_LATENCY, rows.P99_LATENCY)
 
 # The table has each of these on each bus and layout.
 _WORK = (
     TableCase("null-6x32", Load(), 5, disks=_NULL),
-    TableCase("null-72x1", _QD1, 2.5, disks=replace(_NULL, count=72)),
+    TableCase("null-72x1", _QD1, 2.5, disks=_MANY),
     TableCase("null-128k", _LARGE, 3, disks=_NULL),
     TableCase("drive-6x32", Load(), 4, disks=_DRIVE),
-    TableCase("drive-72x1", _QD1, 2, disks=replace(_DRIVE, count=72)),
+    TableCase("drive-72x1", _QD1, 2, disks=replace(_MANY, base="drive")),
     TableCase("copied", Load(), 0.8, disks=_COPIED, peer="bare copies"),
     TableCase("malloc-4k", Load(), 1.5, _KILO, disks=_MALLOC),
     TableCase("malloc-128k", _LARGE, 1.1, _KILO, disks=_MALLOC),
@@ -67,7 +68,7 @@ _PACED = PacedCase(
     20,
     share=0.5,
     ramp_s=0.1,
-    disks=Disks("drive", count=72, latency_us=80),
+    disks=replace(_MANY, base="drive", latency_us=80),
 )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from penstock.bench import volumes
+from penstock.bench.generator import Load
 from penstock.bench.targets import Server, scratch
 from penstock.bench.volumes import DEVICE_BYTES, DEVICES, FILE_BLOCK_BYTES, Store
 from penstock.errors import PenstockError
@@ -17,6 +18,8 @@ Layout = Literal["split", "lvol"]
 BASE = "Base"
 MEMORY_DIR = Path("/dev/shm")
 _LEAST_METADATA_BYTES = 64 * MIB
+# The quickest way to map a large volume, where no data moves.
+_WHOLE_CLUSTERS = Load(workload="write", io_bytes=MIB, queue_depth=2)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,10 @@ def create_bdevs(server: Server, disks: Disks, core: int, file: File | None = No
     base = _create_base(server, disks, file)
     if disks.layout == "lvol":
         names = [f"disk{index}" for index in range(disks.count)]
-        return Store.on(server, base).create_written(names, disks.size_bytes, core)
+        store = Store.on(server, base)
+        if disks.holds_data:
+            return store.create_written(names, disks.size_bytes, core)
+        return store.create_written(names, disks.size_bytes, core, _WHOLE_CLUSTERS)
     sizes = {"split_count": disks.count, "split_size_mb": disks.size_bytes // MIB}
     splits = list(server.client.call("bdev_split_create", base_bdev=base, **sizes))
     if disks.holds_data:

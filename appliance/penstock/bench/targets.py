@@ -27,6 +27,8 @@ BASELINE = "the baseline"
 DETACH_TIMEOUT_S = 10
 MEMORY_MIB = 1024
 SPDK_BUFFERS_MIB_PER_DEVICE = 8
+# Its name before DPDK 23.11, and since.
+_CONNECTION_THREADS = ("vhost-events", "dpdk-vhost-evt")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Server:
             sockets.append(self.socket_dir / name)
         # Controllers and stores may have brought new threads.
         set_affinity(self.process.pid, [self.core])
+        if self.name == SPDK:
+            _free_connection_thread(self.process.pid)
         return sockets
 
     def detach(self, sockets: Sequence[Path]) -> None:
@@ -68,6 +72,17 @@ class Server:
         """A number from the process's /proc/PID/status, such as "VmRSS" in KiB."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition(f"\n{key}:")[2].split()[0])
+
+
+def _free_connection_thread(pid: int) -> None:
+    """Let the thread that answers SPDK's vhost-user messages use any core. It does no I/O.
+
+    Beside a reactor that never sleeps, it would take seconds to connect dozens of disks.
+    """
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # The thread has ended.
+            if (thread / "comm").read_text().strip() in _CONNECTION_THREADS:
+                os.sched_setaffinity(int(thread.name), os.sched_getaffinity(0))
 
 
 def count_started(client: Target) -> int:
@@ -111,7 +126,11 @@ def spdk_vhost(tree: Path, core: int, devices: int) -> Iterator[Server]:
         with processes.background(command, log, env=spdk.environment(folder)) as process:
             spdk.initialise(process, log, client, devices)
             set_affinity(process.pid, [core])
-            yield Server(SPDK, client, process, folder, core)
+            try:
+                yield Server(SPDK, client, process, folder, core)
+            finally:
+                # It holds nothing worth the second that it takes to shut down.
+                process.kill()
 
 
 def side_by_side(stack: ExitStack, spdk_dir: Path | None, core: int, devices: int) -> list[Server]:

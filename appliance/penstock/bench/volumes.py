@@ -1,5 +1,6 @@
 """Builds bdevs, stores and volumes, and checks that they are what a case says they are."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from penstock.util.units import GIB, MIB
 DEVICES, DEVICE_BYTES = 6, GIB
 SPLIT_BASE = "Null0"
 BLOCK_BYTES, FILE_BLOCK_BYTES = 512, 4096
-_SEQUENTIAL = Load(workload="write", io_bytes=128 << 10)
+FILL_TIMEOUT_S = 600
+_SEQUENTIAL = Load(workload="write", io_bytes=128 << 10, queue_depth=8)
 
 
 @dataclass(frozen=True)
@@ -123,14 +125,11 @@ def fill(
 ) -> None:
     """Write bdevs from end to end."""
     sockets = server.attach(load.protocol, bdevs)
-    # The generator runs for a time and always starts at block 0, so lengthen it until it wraps.
-    seconds = 0.1
-    while True:
-        report = generator.run(load, sockets, core, seconds)
-        share = min(device["writes"] for device in report["devices"]) * load.io_bytes / size_bytes
-        if share >= 1:
-            break
-        seconds *= 1.2 / max(share, 0.05)
+    # The generator counts no request of its last batch, so that one is spare.
+    batches = math.ceil(size_bytes / (load.io_bytes * load.queue_depth)) + 1
+    report = generator.run(load, sockets, core, FILL_TIMEOUT_S, flags=["--batches", str(batches)])
+    if min(device["writes"] for device in report["devices"]) * load.io_bytes < size_bytes:
+        raise PenstockError(f"{server.name}'s disks were not written within {FILL_TIMEOUT_S} s")
     server.detach(sockets)
 
 

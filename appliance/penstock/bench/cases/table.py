@@ -9,7 +9,7 @@ from penstock.bench import verdicts
 from penstock.bench.case import Context
 from penstock.bench.comparison import Comparison
 from penstock.bench.disks import Disks
-from penstock.bench.rows import P99_LATENCY, Figure, Reading, Side
+from penstock.bench.rows import Figure, Reading, Side
 from penstock.bench.sides import Sides
 
 # A disk has its rate if it gets this percentage of it.
@@ -60,23 +60,23 @@ class PacedCase(TableCase):
         def slowest_percent(reading: Reading) -> float:
             return 100 * (reading.least_share or 0) * reading.iops / asked
 
-        def added_us(reading: Reading) -> float:
-            has_drive = reading.role != "responder"
-            return P99_LATENCY.read(reading) - has_drive * self.disks.latency_us
+        def added(percentile: str) -> Figure:
+            def read(reading: Reading) -> float:
+                drive_us = 0 if reading.role == "responder" else self.disks.latency_us
+                return float(reading.total["latency_us"][percentile] - drive_us)
 
-        def line(figure: Figure) -> verdicts.Line:
+            return Figure(f"us added, {percentile}", read)
+
+        def beside_responder(figure: Figure) -> verdicts.Line:
             both = verdicts.compare(self, figure, readings, "responder")
             return verdicts.Line(self.name, both.unit, both.ours, both.against, both.theirs)
 
-        rate, added = (
-            Figure("% of rate, worst disk", slowest_percent),
-            Figure("us added, p99", added_us),
-        )
-        kept, late = line(rate), line(added)
-        assert kept.ours and late.ours and self.goal
-        yield replace(
-            kept, goal=f"{LEAST_RATE_PERCENT}", goal_met=kept.ours.median >= LEAST_RATE_PERCENT
-        )
-        yield replace(late, goal=f"under {self.goal:g}", goal_met=late.ours.median < self.goal)
+        rate = beside_responder(Figure("% of rate, worst disk", slowest_percent))
+        tail = beside_responder(added("p99"))
+        assert rate.ours and tail.ours and self.goal
+        has_rate = rate.ours.median >= LEAST_RATE_PERCENT
+        yield replace(rate, goal=f"{LEAST_RATE_PERCENT}", goal_met=has_rate)
+        yield beside_responder(added("p50"))
+        yield replace(tail, goal=f"under {self.goal:g}", goal_met=tail.ours.median < self.goal)
         if any(it.role == "baseline" for it in readings):
-            yield verdicts.compare(self, added, readings, "baseline")
+            yield verdicts.compare(self, added("p99"), readings, "baseline")
