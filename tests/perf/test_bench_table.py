@@ -66,7 +66,7 @@ def test_row_near_the_ceiling_or_with_an_idle_target_is_marked(ceiling, busy, bo
     [row] = catalog.select(["table-null-72x1-blk-split"])
     others = [reading(row, "SPDK", "peer", 2e6, busy=1), reading(row, "bare", "responder", ceiling)]
     [line] = verdicts.judge([row], [ours(row, 1e7, busy=busy), *others])
-    assert (line.generator_bound, line.busy_ns) == (bound, (100 * busy, 500))
+    assert (line.generator_bound, line.busy_ns, line.their_busy_ns) == (bound, 100 * busy, 500)
 
 
 @pytest.mark.parametrize(

@@ -60,13 +60,13 @@ _WORK = (
     TableCase("malloc-128k", _LARGE, 1.1, _KILO, disks=_MALLOC),
     TableCase("file-read", Load(), 1.5, _KILO, disks=_IN_MEMORY),
     TableCase("file-write", _WRITES, 1.5, _KILO, disks=_IN_MEMORY),
-    TableCase("flush", _FLUSHED, 1.5, _KILO, share=0.5, disks=_ON_FILE),
+    TableCase("flush", _FLUSHED, 1.5, _KILO, share=0.3, disks=_ON_FILE),
 )
 _PACED = PacedCase(
     "paced",
     Load(rate=10_000),
     20,
-    share=0.5,
+    share=0.4,
     ramp_s=0.1,
     disks=replace(_MANY, base="drive", latency_us=80),
 )

@@ -124,7 +124,7 @@ class Sides:
         core, flags = self.context.machine.generator_core, ["--idle", str(idle)]
 
         def run(load: Load, seconds: float, ramp_s: float) -> Run:
-            shares: list[float] = []
+            shares: list[float | None] = []
 
             def watch() -> None:
                 time.sleep(ramp_s)
@@ -193,7 +193,7 @@ def _gains_from_coalescing(load: Load) -> bool:
     return load.queue_depth > 1 and not load.rate
 
 
-def _shares(server: Server, seconds: float) -> tuple[float, float]:
+def _shares(server: Server, seconds: float) -> tuple[float | None, float]:
     """Watch a target for this long, and give the two shares of `Run`."""
 
     def ticks() -> tuple[int, int]:
@@ -206,4 +206,6 @@ def _shares(server: Server, seconds: float) -> tuple[float, float]:
     time.sleep(seconds)
     core_share = (process.cpu_s() - cpu_s) / (time.monotonic() - wall_s)
     last_busy, last_all = ticks()
-    return (last_busy - first_busy) / (last_all - first_all), core_share
+    busy_share = (last_busy - first_busy) / (last_all - first_all)
+    # SPDK counts interrupts as idle time, and for scsi also all queues but the last.
+    return None if server.name == SPDK else busy_share, core_share

@@ -13,9 +13,9 @@ from penstock.bench.rows import IOPS, KILO_IOPS, Figure, Reading, Role, Row
 LEGEND = """\
 Figures are median (min-max). Ratio is taken within each round, and above 1 penstockd is the better.
 Interval holds the ratio's true median with 95% confidence, if rounds are independent.
-Against is the peer's best set-up. Busy is the reactor's busy time for each request, ours and the
-peer's, and then their ratio. Ceiling is the bare responder's M IOPS under the same load. A * marks
-a row in which the generator may be the limit, so that Busy says more than Ratio."""
+Against is the peer's best set-up. Busy is our reactor's busy time for each request, and then the
+peer's if it counts that truly. Ceiling is the bare responder's M IOPS under the same load. A *
+marks a row in which the generator may be the limit."""
 
 # The generator is taken to limit a target that gets this near the responder, or is this idle.
 NEAR_CEILING, LEAST_BUSY = 0.8, 0.8
@@ -50,8 +50,8 @@ class Line:
     ratio_interval: tuple[float, float] | None = None
     goal: str = ""
     goal_met: bool | None = None
-    busy_ns: tuple[float, float] | None = None
-    busy_ratio: float | None = None
+    busy_ns: float | None = None
+    their_busy_ns: float | None = None
     ceiling_iops: float | None = None
     generator_bound: bool = False
 
@@ -107,7 +107,7 @@ def compare(row: Row, figure: Figure, readings: Sequence[Reading], role: Role = 
     """Ours against the side in that role over which we have the lowest ratio."""
     ours = [it for it in readings if it.role == "ours"]
     bare = [it.iops for it in readings if it.role == "responder"]
-    line = Line(row.name, figure.unit, Spread.of([*map(figure.read, ours)]))
+    line = Line(row.name, figure.unit, Spread.of([*map(figure.read, ours)]), busy_ns=_busy_ns(ours))
     if bare:
         ceiling = statistics.median(bare)
         near = statistics.median(it.iops for it in ours) >= NEAR_CEILING * ceiling
@@ -115,22 +115,18 @@ def compare(row: Row, figure: Figure, readings: Sequence[Reading], role: Role = 
         line = replace(line, ceiling_iops=ceiling, generator_bound=near or idle)
 
     def against(side: str) -> Line:
-        pairs = list(zip(ours, (it for it in readings if it.side == side), strict=True))
+        theirs = [it for it in readings if it.side == side]
         power = 1 if figure in (IOPS, KILO_IOPS) else -1
-        ratios = [(figure.read(we) / figure.read(they)) ** power for we, they in pairs]
-        ratio, interval = Spread.of(ratios), median_interval(ratios)
-        theirs = Spread.of([figure.read(they) for _, they in pairs])
-        result = replace(line, against=side, theirs=theirs, ratio=ratio, ratio_interval=interval)
-        busy = [
-            (1e9 * we.busy_share / we.iops, 1e9 * they.busy_share / they.iops)
-            for we, they in pairs
-            if we.busy_share and they.busy_share
-        ]
-        if not busy:
-            return result
-        our_ns, their_ns = map(statistics.median, zip(*busy, strict=True))
-        busy_ratio = statistics.median(they / we for we, they in busy)
-        return replace(result, busy_ns=(our_ns, their_ns), busy_ratio=busy_ratio)
+        pairs = zip(map(figure.read, ours), map(figure.read, theirs), strict=True)
+        ratios = [(we / they) ** power for we, they in pairs]
+        return replace(
+            line,
+            against=side,
+            theirs=Spread.of([*map(figure.read, theirs)]),
+            ratio=Spread.of(ratios),
+            ratio_interval=median_interval(ratios),
+            their_busy_ns=_busy_ns(theirs),
+        )
 
     candidates = map(against, dict.fromkeys(it.side for it in readings if it.role == role))
     return min(candidates, key=lambda it: it.ratio.median if it.ratio else 0, default=line)
@@ -143,13 +139,17 @@ def with_goal(line: Line, goal: float | None) -> Line:
     return replace(line, goal=f"{goal:g}", goal_met=met)
 
 
+def _busy_ns(readings: Sequence[Reading]) -> float | None:
+    times = [1e9 * it.busy_share / it.iops for it in readings if it.busy_share]
+    return statistics.median(times) if times else None
+
+
 def _cells(line: Line) -> list[str]:
     def figure(spread: Spread | None) -> str:
         # A line without a unit is one number, such as a ratio of two rows, and so has no range.
         return "" if not spread else spread.text() if line.unit else f"{spread.median:.2f}"
 
     outcome = {True: "met", False: "MISSED", None: "not measured"}[line.goal_met]
-    busy = "{:.0f}, {:.0f}: ".format(*line.busy_ns) if line.busy_ns else ""
     ceiling = f"{line.ceiling_iops / 1e6:.2f}" if line.ceiling_iops else ""
     return [
         line.case,
@@ -160,6 +160,6 @@ def _cells(line: Line) -> list[str]:
         figure(line.ratio),
         "{:.3f}-{:.3f}".format(*line.ratio_interval) if line.ratio_interval else "",
         f"{line.goal}: {outcome}" if line.goal else "",
-        f"{busy}{line.busy_ratio:.2f}" if line.busy_ratio else "",
+        ", ".join(f"{ns:.0f}" for ns in (line.busy_ns, line.their_busy_ns) if ns),
         f"{ceiling} *" if line.generator_bound else ceiling,
     ]
