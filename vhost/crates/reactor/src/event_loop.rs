@@ -19,6 +19,8 @@ pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
 /// Once those checks have found nothing for this long, a reactor makes them less often.
 const QUIET_AFTER: Duration = Duration::from_millis(20);
 const SLOW_EVENT_PERIOD: Duration = Duration::from_micros(60);
+/// For each step of [`Poller::prefetch`], how many polls before a poller's own it comes.
+const PREFETCH_LEADS: [usize; 4] = [4, 3, 2, 1];
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
 pub(crate) const TIMER: u64 = u64::MAX - 1;
@@ -37,6 +39,8 @@ struct Entry {
     awake_until: Ticks,
     /// Whether it has been idle since it last had work.
     is_in_gap: bool,
+    /// Whether it has a further step of prefetching to do.
+    is_prefetching: bool,
     predictor: GapPredictor,
     last_busy: Ticks,
     /// The loop's `busy_polls` at `last_busy`.
@@ -94,6 +98,8 @@ pub(crate) struct EventLoop {
     idle_times: IdleTimes,
     /// How many polls have found work.
     busy_polls: u64,
+    /// Whether several did in the last turn.
+    is_loaded: bool,
     /// The time spent in epoll between busy turns, since the last report of loads.
     epoll_ticks: Ticks,
 }
@@ -108,6 +114,7 @@ impl EventLoop {
             events,
             idle_times,
             busy_polls: 0,
+            is_loaded: false,
             epoll_ticks: 0,
         }
     }
@@ -171,6 +178,7 @@ impl EventLoop {
                 poller,
                 awake_until: now + self.idle_times.full,
                 is_in_gap: false,
+                is_prefetching: false,
                 predictor: GapPredictor::NEW,
                 last_busy: now,
                 last_busy_poll: self.busy_polls,
@@ -197,8 +205,12 @@ impl EventLoop {
         if self.local.changed.replace(false) {
             self.add_woken_and_spawned(*now);
         }
-        let (mut index, mut busy) = (0, false);
-        while let Some(entry) = self.awake.get_mut(index) {
+        let (mut index, mut busy, busy_before) = (0, false, self.busy_polls);
+        while index < self.awake.len() {
+            if self.is_loaded {
+                self.prefetch_after(index);
+            }
+            let entry = &mut self.awake[index];
             match entry.poller.poll(*now) {
                 Poll::Busy => {
                     busy = true;
@@ -229,10 +241,28 @@ impl EventLoop {
             }
             index += 1;
         }
+        self.is_loaded = self.busy_polls > busy_before + 1;
         if self.local.interrupts.end_turn() || !busy {
             *now = clock::now();
         }
         busy
+    }
+
+    /// Has the pollers that follow the one at `index` each take their next step of prefetching.
+    /// With one request in each of many queues, that overlaps the cache misses of several.
+    #[inline]
+    fn prefetch_after(&mut self, index: usize) {
+        let count = self.awake.len();
+        if count <= PREFETCH_LEADS[0] {
+            return;
+        }
+        for (step, lead) in PREFETCH_LEADS.into_iter().enumerate() {
+            let ahead = index + lead;
+            let entry = &mut self.awake[if ahead < count { ahead } else { ahead - count }];
+            if step == 0 || entry.is_prefetching {
+                entry.is_prefetching = entry.poller.prefetch(step);
+            }
+        }
     }
 
     /// Wakes the pollers whose descriptors fired.

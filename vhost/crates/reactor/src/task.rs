@@ -29,6 +29,13 @@ pub trait Poller {
     /// Does a bounded amount of work and never blocks.
     fn poll(&mut self, now: Ticks) -> Poll;
 
+    /// Starts loading memory that the next poll needs, while the pollers before it have their turn.
+    /// It is called with the steps 0 to 3, or until it returns false, and there is time between the
+    /// steps for their loads to arrive. It is a hint, which a reactor gives only under load.
+    fn prefetch(&self, _step: usize) -> bool {
+        false
+    }
+
     /// Called straight after an idle poll. Turns notifications on and returns true, or returns
     /// false if work came in meanwhile.
     fn sleep(&mut self) -> bool {

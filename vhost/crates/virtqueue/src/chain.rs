@@ -2,9 +2,9 @@
 //! what is wrong with a malformed one.
 
 use crate::descriptor::{DESCRIPTOR_BYTES, Descriptor, INDIRECT, NEXT, WRITE};
-use crate::memory::{GuestSegment, RegionView};
+use crate::memory::GuestSegment;
 use crate::{Error, GuestAddr, GuestMemory};
-use dma::{Scatter, SegmentMut, SegmentRef, prefetch};
+use dma::{Scatter, SegmentMut, SegmentRef, prefetch, prefetch_for_write};
 
 /// The most descriptors, and the most segments, in one chain. It does not depend on the ring's
 /// size, because Windows drivers send indirect chains of up to 515 whatever the device advertises.
@@ -37,8 +37,6 @@ pub(crate) struct ChainBatch {
     count: usize,
     segments: Box<[GuestSegment; CAPACITY]>,
     used: usize,
-    /// The region of the last translation. The next one nearly always hits it too.
-    view: RegionView,
     /// A copy of an indirect table that spans more than one region.
     gathered: Vec<u8>,
 }
@@ -50,7 +48,6 @@ impl ChainBatch {
             count: 0,
             segments: Box::new([SegmentMut::EMPTY; CAPACITY]),
             used: 0,
-            view: RegionView::default(),
             gathered: Vec::with_capacity(MAX_CHAIN * DESCRIPTOR_BYTES),
         }
     }
@@ -80,17 +77,6 @@ impl ChainBatch {
         })
     }
 
-    /// Prefetches what the head descriptor points at, which is an indirect table or the request's
-    /// header. The descriptor is only a hint here: `walk` reads it again and checks it.
-    #[inline]
-    pub(crate) fn prefetch_target(&self, table: SegmentRef<'_>, head: u16) {
-        if let Some(descriptor) = Descriptor::read(table, head)
-            && let Some(target) = self.view.get(descriptor.address(), 0)
-        {
-            prefetch(target.as_ptr());
-        }
-    }
-
     /// Adds the chain at `head` to the batch, which must have room. `PACKED` selects the layout of
     /// indirect tables.
     #[inline]
@@ -103,7 +89,9 @@ impl ChainBatch {
         let start = self.used;
         let (mut end, mut readable_end) = (start, start);
         let (mut index, mut indirect, mut writing) = (head, false, false);
-        for _ in 0..=MAX_CHAIN {
+        let mut visited = 0;
+        while visited <= MAX_CHAIN {
+            visited += 1;
             let mut descriptor = Descriptor::read(table, index).ok_or_else(|| {
                 Error::DescriptorIndex { index, size: (table.len() / DESCRIPTOR_BYTES) as u32 }
             })?;
@@ -117,12 +105,18 @@ impl ChainBatch {
                 (table, index, indirect) = (self.indirect_table(memory, descriptor)?, 0, true);
                 continue;
             }
-            match self.view.get(descriptor.address(), descriptor.len_bytes()) {
-                Some(segment) if !segment.is_empty() && end < start + MAX_CHAIN => {
+            match memory.translate_quickly(descriptor.address(), descriptor.len_bytes()) {
+                Some(segment) if end < start + MAX_CHAIN => {
                     self.segments[end] = segment;
                     end += 1;
                 }
                 _ => end = self.add_buffer_slowly(memory, descriptor, end, start + MAX_CHAIN)?,
+            }
+            index = descriptor.next();
+            if descriptor.flags() & NEXT != 0 && (indirect || !PACKED) {
+                let room = &mut self.segments[end..start + MAX_CHAIN];
+                let count = add_run::<PACKED>(memory, table, index, descriptor.flags(), room);
+                (index, end, visited) = (index + count as u16, end + count, visited + count);
             }
             if descriptor.flags() & WRITE != 0 {
                 writing = true;
@@ -132,22 +126,19 @@ impl ChainBatch {
                 readable_end = end;
             }
             if descriptor.flags() & NEXT == 0 {
-                // The handler reads the request's header first.
-                prefetch(self.segments[start].as_ptr());
+                prefetch_header_and_status(&self.segments[start..end], readable_end - start);
                 let (readable, writable) =
                     ((readable_end - start) as u16, (end - readable_end) as u16);
                 self.bounds[self.count] = ChainBounds { head, readable, writable };
                 (self.count, self.used) = (self.count + 1, end);
                 return Ok(());
             }
-            index = descriptor.next();
         }
         Err(Error::ChainTooLong)
     }
 
     /// Passes each contiguous part of a descriptor's buffer to `take`.
     fn each_part(
-        view: &mut RegionView,
         memory: &GuestMemory,
         descriptor: Descriptor,
         mut take: impl FnMut(GuestSegment) -> Result<(), Error>,
@@ -156,8 +147,7 @@ impl ChainBatch {
             Error::Address { address: descriptor.address().0, len: descriptor.len_bytes() as u64 };
         let (mut address, mut left) = (descriptor.address(), descriptor.len_bytes());
         while left > 0 {
-            *view = memory.find(address).ok_or(outside)?;
-            let part = view.prefix(address, left);
+            let part = memory.find(address).ok_or(outside)?.prefix(address, left);
             take(part)?;
             // No region ends beyond the address space, so this cannot wrap.
             (address, left) = (GuestAddr(address.0 + part.len() as u64), left - part.len());
@@ -165,7 +155,7 @@ impl ChainBatch {
         Ok(())
     }
 
-    /// Adds a buffer that is empty, lies outside the cached region, or spans several regions.
+    /// Adds a buffer that is empty, lies outside its likeliest region, or spans several regions.
     /// Returns the new end of the chain's segments.
     #[inline(never)]
     fn add_buffer_slowly(
@@ -175,7 +165,7 @@ impl ChainBatch {
         mut end: usize,
         limit: usize,
     ) -> Result<usize, Error> {
-        Self::each_part(&mut self.view, memory, descriptor, |part| {
+        Self::each_part(memory, descriptor, |part| {
             *self.segments[..limit].get_mut(end).ok_or(Error::ChainTooLong)? = part;
             end += 1;
             Ok(())
@@ -193,25 +183,20 @@ impl ChainBatch {
         if len == 0 || !len.is_multiple_of(DESCRIPTOR_BYTES) {
             return Err(Error::IndirectLength(len as u32));
         }
-        match self.view.get(descriptor.address(), len) {
+        match memory.translate(descriptor.address(), len) {
             Some(table) => Ok(table.read_only()),
-            None => self.indirect_table_slowly(memory, descriptor),
+            None => self.gather_table(memory, descriptor),
         }
     }
 
     #[inline(never)]
-    fn indirect_table_slowly(
+    fn gather_table(
         &mut self,
         memory: &GuestMemory,
         descriptor: Descriptor,
     ) -> Result<SegmentRef<'static>, Error> {
-        let len = descriptor.len_bytes();
-        let view = memory.find(descriptor.address());
-        if let Some(table) = view.and_then(|view| view.get(descriptor.address(), len)) {
-            return Ok(table.read_only());
-        }
         self.gathered.clear();
-        Self::each_part(&mut self.view, memory, descriptor, |part| {
+        Self::each_part(memory, descriptor, |part| {
             let done = self.gathered.len();
             if done + part.len() > MAX_CHAIN * DESCRIPTOR_BYTES {
                 return Err(Error::ChainTooLong);
@@ -222,5 +207,42 @@ impl ChainBatch {
         })?;
         // SAFETY: the table is used only until this chain is walked, and a chain has one table.
         Ok(unsafe { SegmentRef::from(&self.gathered[..]).detach() })
+    }
+}
+
+/// Translates the run of descriptors from `first` on that have these `flags` and each link to the
+/// next in the table, as the pages of a large request do. Returns how many it put in `room`.
+///
+/// Following a link makes each load wait for the one before. Only checking it lets them overlap.
+#[inline(always)]
+fn add_run<const PACKED: bool>(
+    memory: &GuestMemory,
+    table: SegmentRef<'_>,
+    first: u16,
+    flags: u16,
+    room: &mut [GuestSegment],
+) -> usize {
+    let in_table = (table.len() / DESCRIPTOR_BYTES).min(u16::MAX.into());
+    let most = in_table.saturating_sub(first.into()).min(room.len());
+    for (count, place) in room[..most].iter_mut().enumerate() {
+        let index = first + count as u16;
+        let Some(segment) = Descriptor::read(table, index)
+            .map(|it| if PACKED { it.to_split_layout(table, index) } else { it })
+            .filter(|it| it.has_flags_and_next(flags, index + 1))
+            .and_then(|it| memory.translate_quickly(it.address(), it.len_bytes()))
+        else {
+            return count;
+        };
+        *place = segment;
+    }
+    most
+}
+
+/// The status is the shorter of the first and the last writable buffer.
+#[inline]
+fn prefetch_header_and_status(segments: &[GuestSegment], readable: usize) {
+    if let (Some(first), Some(last)) = (segments.get(readable), segments.last()) {
+        prefetch_for_write(if first.len() < last.len() { first } else { last }.as_ptr());
+        prefetch(segments[0].as_ptr());
     }
 }

@@ -49,6 +49,13 @@ impl Descriptor {
         self.next.get()
     }
 
+    /// Tests both fields with one comparison.
+    #[inline(always)]
+    pub fn has_flags_and_next(self, flags: u16, next: u16) -> bool {
+        let join = |flags: u16, next: u16| u32::from(flags) | u32::from(next) << u16::BITS;
+        join(self.flags(), self.next()) == join(flags, next)
+    }
+
     /// The flags of a descriptor in a packed ring's indirect table, which has them where the split
     /// layout has `next` (2.8.13).
     #[inline(always)]

@@ -26,13 +26,13 @@ pub struct Region {
 
 impl Region {
     fn view(&self) -> RegionView {
-        // SAFETY: only a `Ring` stores these segments, and it holds the map that keeps them mapped.
-        // It lends them to its handler with the lifetime of one call.
+        // SAFETY: only the map itself and a `Ring`, which holds the map, store these segments. A
+        // ring lends them to its handler with the lifetime of one call.
         RegionView { start: self.guest.0, host: unsafe { self.mapping.as_segment().detach() } }
     }
 }
 
-/// A region's start and host memory, small enough to keep in registers while translating.
+/// A region's start and host memory, which is all that a translation needs.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct RegionView {
     start: u64,
@@ -58,10 +58,18 @@ impl RegionView {
     }
 }
 
+/// How many equal zones the guest's address space is cut into, for translating without a search.
+const ZONES: usize = 32;
+
 #[derive(Debug, Default)]
 pub struct GuestMemory {
     /// Sorted and disjoint by guest address.
     regions: Vec<Region>,
+    /// For each zone, the region that has most of it. A guest's pages lie on both sides of the PCI
+    /// hole and on all its nodes in no order, so a branch on the region would be mispredicted.
+    likeliest: [RegionView; ZONES],
+    /// The logarithm of a zone's size.
+    zone_bits: u32,
 }
 
 impl GuestMemory {
@@ -72,16 +80,39 @@ impl GuestMemory {
             let end = guest.0.checked_add(mapping.len_bytes() as u64);
             free_from = end.filter(|_| guest.0 >= free_from).ok_or(Error::Overlap(guest.0))?;
         }
-        Ok(Self { regions })
+        let zone_bits = u64::BITS - (free_from.saturating_sub(1) / ZONES as u64).leading_zeros();
+        let likeliest = std::array::from_fn(|zone| {
+            let start = (zone as u64) << zone_bits;
+            let end = start.saturating_add(1 << zone_bits);
+            let overlap = |view: &RegionView| {
+                (view.start + view.host.len() as u64).min(end).saturating_sub(view.start.max(start))
+            };
+            regions.iter().map(Region::view).max_by_key(overlap).unwrap_or_default()
+        });
+        Ok(Self { regions, likeliest, zone_bits })
     }
 
     pub fn regions(&self) -> &[Region] {
         &self.regions
     }
 
-    pub(crate) fn largest(&self) -> RegionView {
-        let views = self.regions.iter().map(Region::view);
-        views.max_by_key(|view| view.host.len()).unwrap_or_default()
+    /// Translates a range that is not empty and lies in the likeliest region for its address, as
+    /// nearly all do.
+    #[inline(always)]
+    pub(crate) fn translate_quickly(&self, address: GuestAddr, len: usize) -> Option<GuestSegment> {
+        self.likeliest[(address.0 >> self.zone_bits) as usize % ZONES].get_non_empty(address, len)
+    }
+
+    /// Translates a range that is not empty and lies within any one region.
+    #[inline(always)]
+    pub(crate) fn translate(&self, address: GuestAddr, len: usize) -> Option<GuestSegment> {
+        self.translate_quickly(address, len).or_else(|| self.search(address, len))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search(&self, address: GuestAddr, len: usize) -> Option<GuestSegment> {
+        self.find(address)?.get_non_empty(address, len)
     }
 
     /// The region that contains `address`.
@@ -118,5 +149,42 @@ impl GuestMemory {
         found
             .filter(|segment| segment.as_ptr().addr().is_multiple_of(align))
             .ok_or(Error::Placement { part, address: address.0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGE: u64 = 4096;
+
+    fn memory(starts_and_pages: &[(u64, u64)]) -> GuestMemory {
+        let region = |&(start, pages)| Region {
+            guest: GuestAddr(start),
+            user: UserAddr(start),
+            mapping: Arc::new(Mapping::sparse((pages * PAGE) as usize).unwrap()),
+        };
+        GuestMemory::new(starts_and_pages.iter().map(region).collect()).unwrap()
+    }
+
+    #[test]
+    fn both_sides_of_the_pci_hole_need_no_search() {
+        let memory = memory(&[(0, (2 << 30) / PAGE), (4 << 30, (6 << 30) / PAGE)]);
+        for address in (0..12 << 30).step_by(1 << 26) {
+            let is_memory = address < 2 << 30 || (4 << 30..10 << 30).contains(&address);
+            assert_eq!(memory.translate_quickly(GuestAddr(address), 4096).is_some(), is_memory);
+        }
+    }
+
+    #[test]
+    fn regions_that_share_a_zone_translate_to_their_own_memory_and_no_further() {
+        let memory = memory(&[(0, 1), (PAGE, 3), (1 << 40, 2), (u64::MAX - PAGE, 1)]);
+        for Region { guest, mapping, .. } in memory.regions() {
+            let (whole, len) = (mapping.as_segment(), mapping.len_bytes());
+            assert_eq!(memory.translate(*guest, len), Some(whole));
+            assert_eq!(memory.translate(GuestAddr(guest.0 + 8), 8), whole.get(8, 8));
+            assert_eq!(memory.translate(*guest, len + 1), None);
+            assert_eq!(memory.translate(*guest, 0), None);
+        }
     }
 }

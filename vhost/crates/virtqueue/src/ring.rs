@@ -187,6 +187,24 @@ impl Ring {
         }
     }
 
+    /// Starts loading what the next fetch reads, which the guest has written on another core. Each
+    /// step needs what the one before it loaded: step 0 loads the ring, 1 the first descriptors, 2
+    /// their indirect tables and 3 the requests' headers. Returns false if no request is waiting.
+    ///
+    /// A packed ring is not prefetched, since finding its chains is most of fetching them.
+    #[inline]
+    pub fn prefetch(&self, step: usize) -> bool {
+        matches!(&self.inner, Inner::Split(split) if split.prefetch(step, &self.walker))
+    }
+
+    /// Starts loading what the next [`publish`](Self::publish) needs.
+    #[inline]
+    pub fn prefetch_used(&self) {
+        if let Inner::Split(split) = &self.inner {
+            split.prefetch_used();
+        }
+    }
+
     /// [`fetch_for`](Self::fetch_for) with a closure as the handler.
     pub fn fetch(
         &mut self,

@@ -4,8 +4,8 @@
 //! It reports no errors. Any chain that it does not accept is read again, and checked, by `chain`.
 
 use crate::descriptor::{DESCRIPTOR_BYTES, Descriptor, INDIRECT, NEXT, WRITE};
-use crate::memory::{GuestSegment, RegionView};
-use crate::{Chain, GuestAddr, GuestMemory};
+use crate::memory::GuestSegment;
+use crate::{Chain, GuestMemory};
 use dma::{Scatter, SegmentMut, SegmentRef, prefetch, prefetch_for_write};
 
 /// A chain of three non-empty buffers. The first is device-readable and the last device-writable.
@@ -40,29 +40,22 @@ impl SimpleChain<'_> {
     }
 }
 
-/// Translates guest addresses. It tries the largest region first, which nearly always hits.
+/// Reads descriptors, and translates their buffers.
 #[derive(Clone, Copy)]
-pub(crate) struct Translator<'a> {
-    pub largest: RegionView,
-    pub memory: &'a GuestMemory,
-}
+pub(crate) struct Translator<'a>(pub &'a GuestMemory);
 
 impl Translator<'_> {
     #[inline(always)]
     fn translate(self, descriptor: Descriptor) -> Option<GuestSegment> {
-        let (address, len) = (descriptor.address(), descriptor.len_bytes());
-        self.largest
-            .get_non_empty(address, len)
-            .or_else(|| translate_in_other_region(self.memory, address, len))
+        self.0.translate(descriptor.address(), descriptor.len_bytes())
     }
 
-    /// Prefetches a chain's indirect table, if it has one.
+    /// What the head of a chain points at, which is an indirect table or the request's header. It
+    /// is only a hint for prefetching, so the descriptor is not checked.
     #[inline(always)]
-    pub fn prefetch_table(self, table: SegmentRef<'_>, head: u16) {
-        let indirect = Descriptor::read(table, head).filter(|it| it.flags() == INDIRECT);
-        if let Some(table) = indirect.and_then(|it| self.translate(it)) {
-            prefetch(table.as_ptr());
-        }
+    pub fn first_buffer(self, table: SegmentRef<'_>, head: u16) -> GuestSegment {
+        let find = |it: Descriptor| self.0.translate_quickly(it.address(), it.len_bytes());
+        Descriptor::read(table, head).and_then(find).unwrap_or_default()
     }
 
     /// Reads a packed ring's indirect table of three descriptors.
@@ -110,14 +103,4 @@ impl Translator<'_> {
         let parts = [header, middle, self.translate(third)?];
         Some(SimpleChain { head, middle_is_writable: second.flags() & WRITE != 0, parts })
     }
-}
-
-#[cold]
-#[inline(never)]
-fn translate_in_other_region(
-    memory: &GuestMemory,
-    address: GuestAddr,
-    len: usize,
-) -> Option<GuestSegment> {
-    memory.find(address)?.get_non_empty(address, len)
 }

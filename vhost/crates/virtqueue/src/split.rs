@@ -23,6 +23,8 @@ const INDEX: usize = 2;
 const ENTRIES: usize = 4;
 const AVAIL_ENTRY_BYTES: usize = 2;
 const USED_ENTRY_BYTES: usize = 8;
+/// How many chains are prefetched before a fetch. A larger batch overlaps its own cache misses.
+const PREFETCHED_CHAINS: u16 = 4;
 
 /// The available or the used ring, aligned for its widest field.
 #[derive(Clone, Copy)]
@@ -216,6 +218,34 @@ impl Split {
         u16::from_le(self.avail.u16_at(INDEX).load(Acquire)).wrapping_sub(self.next_avail)
     }
 
+    /// See [`Ring::prefetch`](crate::Ring::prefetch).
+    #[inline]
+    pub fn prefetch(&self, step: usize, walker: &Walker) -> bool {
+        if step == 0 {
+            prefetch(self.avail.0.as_ptr());
+            prefetch(self.avail_entry(self.next_avail).as_ptr().cast());
+            return true;
+        }
+        let (count, table) = (self.pending().min(PREFETCHED_CHAINS), self.descriptors);
+        for head in (0..count).map(|ahead| self.head_at(self.next_avail.wrapping_add(ahead))) {
+            match step {
+                1 => prefetch(table.as_ptr().wrapping_add(usize::from(head) * DESCRIPTOR_BYTES)),
+                2 => walker.prefetch_table(table, head),
+                _ => walker.prefetch_request(table, head),
+            }
+        }
+        count > 0
+    }
+
+    /// Prefetches what `publish` reads and writes.
+    #[inline]
+    pub fn prefetch_used(&self) {
+        let used = self.used.0.as_ptr();
+        prefetch_for_write(used);
+        prefetch_for_write(used.wrapping_add(used_entry(self.next_used, self.mask)));
+        prefetch(self.avail.event().as_ptr().cast());
+    }
+
     /// Fetches one batch. The guest has just written all of it on another core, so each step
     /// prefetches for the whole batch before the next step reads any of it.
     #[inline]
@@ -337,8 +367,17 @@ impl Split {
         if let Some(inflight) = &self.inflight {
             inflight.published(self.next_used);
         }
-        // Pairs with the guest's barrier between enabling interrupts and reading the index again.
-        fence(SeqCst);
+        // The fence waits for all those stores. Only leaving an interrupt out depends on it.
+        self.wants_interrupt(old, new) || {
+            // Pairs with the guest's barrier between enabling interrupts and reading the index.
+            fence(SeqCst);
+            self.wants_interrupt(old, new)
+        }
+    }
+
+    /// Whether the guest asks for an interrupt when the used index goes from `old` to `new`.
+    #[inline]
+    fn wants_interrupt(&self, old: u16, new: u16) -> bool {
         if self.event_idx {
             let event = u16::from_le(self.avail.event().load(Relaxed));
             event.wrapping_sub(old) < new.wrapping_sub(old)

@@ -3,25 +3,49 @@
 //! shadow table.
 
 use crate::chain::{ChainBatch, MAX_BATCH};
-use crate::memory::RegionView;
 use crate::simple_chain::Translator;
 use crate::{Chain, ChainHandler, Error, GuestMemory, SimpleChain, Used};
-use dma::SegmentRef;
+use dma::{SegmentRef, prefetch};
 use std::sync::Arc;
+
+const CACHE_LINE_BYTES: usize = 64;
+/// The processor's own prefetcher follows a longer table.
+const MAX_PREFETCHED_BYTES: usize = 1024;
+/// How many chains ahead of the one that it walks the general path prefetches.
+const TABLES_AHEAD: usize = 3;
 
 pub(crate) struct Walker {
     batch: ChainBatch,
     simple_chains: Box<[SimpleChain<'static>; MAX_BATCH]>,
     /// Whether the last batch had indirect chains. If so, the next one prefetches their tables.
     was_indirect: bool,
-    largest: RegionView,
     pub memory: Arc<GuestMemory>,
 }
 
 impl Walker {
     pub fn new(memory: Arc<GuestMemory>) -> Self {
-        let (batch, largest) = (ChainBatch::new(), memory.largest());
-        Self { batch, simple_chains: Box::default(), was_indirect: false, largest, memory }
+        let (batch, simple_chains) = (ChainBatch::new(), Box::default());
+        Self { batch, simple_chains, was_indirect: false, memory }
+    }
+
+    /// Prefetches the indirect table of the chain at `head`, or else its header.
+    #[inline]
+    pub fn prefetch_table(&self, table: SegmentRef<'_>, head: u16) {
+        let buffer = Translator(&self.memory).first_buffer(table, head);
+        let (mut line, end) = (buffer.as_ptr(), buffer.len().min(MAX_PREFETCHED_BYTES));
+        while line < buffer.as_ptr().wrapping_add(end) {
+            prefetch(line);
+            line = line.wrapping_add(CACHE_LINE_BYTES);
+        }
+    }
+
+    /// Prefetches the header and the status of a split ring's chain, if it is a simple one.
+    #[inline]
+    pub fn prefetch_request(&self, table: SegmentRef<'_>, head: u16) {
+        if let Some(simple) = Translator(&self.memory).read_chain::<false>(table, head, &mut false)
+        {
+            simple.prefetch();
+        }
     }
 
     /// Reads the simple chains at the start of `heads`, and returns how many there are.
@@ -31,9 +55,9 @@ impl Walker {
         table: SegmentRef<'_>,
         heads: &[u16],
     ) -> usize {
-        let translator = Translator { largest: self.largest, memory: &self.memory };
-        if std::mem::take(&mut self.was_indirect) {
-            heads.iter().for_each(|&head| translator.prefetch_table(table, head));
+        let translator = Translator(&self.memory);
+        if std::mem::take(&mut self.was_indirect) && heads.len() > 1 {
+            heads.iter().for_each(|&head| prefetch(translator.first_buffer(table, head).as_ptr()));
         }
         let mut count = 0;
         for (&head, place) in heads.iter().zip(&mut *self.simple_chains) {
@@ -70,10 +94,13 @@ impl Walker {
         used: &mut Used,
         mut handle: impl FnMut(Chain<'_>, &mut Used) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        heads.iter().for_each(|&head| self.batch.prefetch_target(table, head));
+        heads.iter().take(TABLES_AHEAD).for_each(|&head| self.prefetch_table(table, head));
         self.batch.clear();
         let mut walked = Ok(());
-        for &head in heads {
+        for (index, &head) in heads.iter().enumerate() {
+            if let Some(&later) = heads.get(index + TABLES_AHEAD) {
+                self.prefetch_table(table, later);
+            }
             walked = self.batch.walk::<PACKED>(&self.memory, table, head);
             if walked.is_err() || !self.batch.has_room() {
                 break;

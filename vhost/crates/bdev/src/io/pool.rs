@@ -23,7 +23,8 @@ pub struct IoPool {
 unsafe impl Send for IoPool {}
 
 impl IoPool {
-    const LIST_BYTES: usize = MAX_SEGMENTS * size_of::<SegmentRef<'_>>();
+    /// The odd number of cache lines at the end spreads the starts of the lists over the cache.
+    const LIST_BYTES: usize = MAX_SEGMENTS * size_of::<SegmentRef<'_>>() + 9 * 64;
 
     pub fn new(capacity: u16) -> std::io::Result<Self> {
         let slots = Mapping::sparse(usize::from(capacity) * size_of::<Slot>())?;

@@ -51,6 +51,16 @@ pub(super) struct IoPath<P: Protocol> {
 }
 
 impl<P: Protocol> IoPath<P> {
+    /// See [`Poller::prefetch`](reactor::Poller::prefetch).
+    #[inline]
+    pub fn prefetch(&self, step: usize) -> bool {
+        let has_requests = self.ring.prefetch(step);
+        if step == 1 && (has_requests || self.pool.in_flight() > 0) {
+            self.ring.prefetch_used();
+        }
+        has_requests
+    }
+
     /// Fetches up to `max` requests from the ring and submits them. Returns how many.
     #[inline]
     pub fn fetch_and_submit(&mut self, max: usize, now: Ticks) -> Result<usize, Error> {

@@ -54,6 +54,10 @@ impl<P: Protocol> Poller for Worker<P> {
         Poll::busy_if(busy)
     }
 
+    fn prefetch(&self, step: usize) -> bool {
+        self.path.as_ref().is_some_and(|path| path.prefetch(step))
+    }
+
     fn sleep(&mut self) -> bool {
         let path = self.path.as_mut().expect("not polled once finished");
         if path.interrupts.is_pending() {
