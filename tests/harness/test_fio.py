@@ -310,6 +310,14 @@ def test_gap_in_a_log_is_a_stall_only_if_requests_are_missing(ios, third):
     assert series == [(1, 100), (2, 100), (3, third), (4, 100), (5, 100)]
 
 
+def test_what_the_log_rounds_away_is_added_back_but_not_to_a_second_without_requests():
+    log = "".join(f"{ms}, {iops}, 0, 0, 0\n" for ms, iops in ((1000, 9), (2000, 0), (3000, 10)))
+
+    series = fio_jobs.iops_over_time([log], "read", ios=20, runtime_s=3, step_s=1)
+
+    assert series == [(1, 9.5), (2, 0), (3, 10.5)]
+
+
 def test_report_is_found_after_a_warning_without_a_line_end():
     output = (
         '{"note": 1}\n<vm> fio: warning{\n "fio version": "3", "client_stats": [{"jobname": "a"}]}'

@@ -112,11 +112,8 @@ def _over_time(case: GuestCase, sample: Sample) -> list[tuple[float, float]]:
     """The VM's IOPS at each second of the case."""
     total: dict[float, float] = {}
     for flow in _limited_flows(case, sample):
-        # fio's log rounds down to whole IOPS, which shows at a low limit, so add the loss back.
-        values = [value for at_s, value in flow.iops_over_time if at_s > case.start_s]
-        lost = min(max(flow.iops - sum(values) / max(len(values), 1), 0), 1)
         for at_s, value in flow.iops_over_time:
-            total[at_s] = total.get(at_s, 0) + (value and value + lost)
+            total[at_s] = total.get(at_s, 0) + value
     return sorted(total.items())
 
 

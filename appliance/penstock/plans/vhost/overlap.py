@@ -30,8 +30,5 @@ def keep_rates_of_overlap(samples: Sequence[Sample], last_start_s: int) -> None:
 def _keep_rates(flow: Flow, steps: Sequence[int]) -> None:
     if not (flow.iops_over_time and flow.iops):
         return
-    step_s, rates = flow.iops_over_time[0][0], [iops for _, iops in flow.iops_over_time]
-    # fio's log rounds down to whole IOPS, which shows at a low rate, so add the loss back.
-    lost = min(max(flow.ios / step_s - sum(rates), 0) / max(sum(map(bool, rates)), 1), 1)
-    iops = sum(each + lost for each in rates[steps[0] : steps[-1] + 1] if each) / len(steps)
+    iops = sum(rate for _, rate in flow.iops_over_time[steps[0] : steps[-1] + 1]) / len(steps)
     flow.iops, flow.bytes_per_s = iops, flow.bytes_per_s * iops / flow.iops
