@@ -1,22 +1,22 @@
 //! Interrupts guests, by writing to their call eventfds. On a reactor that sends many interrupts,
-//! those of a few microseconds share one system call, through a small io_uring. A lone interrupt is
+//! those of a few microseconds share one system call. A lone interrupt is
 //! sent at once, and none waits beyond the end of the reactor's turn.
 
-use crate::{Ticks, Waker, clock, interruptible, signal};
-use io_uring::{IoUring, opcode, types};
+mod ring;
+
+use crate::{Ticks, Waker, clock, signal};
+use ring::{MAX_BATCH, Target, WriteRing};
 use std::cell::{Cell, RefCell};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-const MAX_BATCH: usize = 16;
 /// How long an interrupt may wait for others to batch with, beyond the poll that is under way.
 const MAX_DELAY: Duration = Duration::from_micros(4);
-static ONE: u64 = 1;
 
 /// A virtqueue's call eventfd, which interrupts the guest when it is written.
 pub struct CallFd {
-    fd: OwnedFd,
+    target: Target,
     owner: Waker,
     /// Set once a batched write to it has failed to complete at once. It is then written directly.
     is_unbatched: Cell<bool>,
@@ -26,7 +26,8 @@ pub struct CallFd {
 impl CallFd {
     /// `owner` is woken if the descriptor turns out to block.
     pub fn new(fd: OwnedFd, owner: &Waker) -> Rc<Self> {
-        Rc::new(Self { fd, owner: owner.clone(), is_unbatched: false.into(), blocks: false.into() })
+        let (target, owner) = (Target::new(fd), owner.clone());
+        Rc::new(Self { target, owner, is_unbatched: false.into(), blocks: false.into() })
     }
 
     /// Signals it before the end of the reactor's turn.
@@ -42,16 +43,24 @@ impl CallFd {
     }
 
     fn signal_now(&self) {
-        if !self.blocks() && !signal(&self.fd) {
+        if !self.blocks() && !signal(&self.target.fd) {
             self.blocks.set(true);
             self.owner.wake();
         }
     }
 }
 
+impl Drop for CallFd {
+    fn drop(&mut self) {
+        let mut ring = self.owner.local().interrupts.ring.borrow_mut();
+        ring.iter_mut().for_each(|ring| ring.forget(&self.target));
+    }
+}
+
 pub(crate) struct InterruptBatcher {
     /// `None` where io_uring is not available.
-    ring: RefCell<Option<IoUring>>,
+    ring: RefCell<Option<WriteRing>>,
+    rings_opened: Cell<u64>,
     waiting: RefCell<Vec<Rc<CallFd>>>,
     due: Cell<Ticks>,
     max_delay: Ticks,
@@ -65,6 +74,7 @@ impl InterruptBatcher {
     pub fn new() -> Self {
         Self {
             ring: RefCell::default(),
+            rings_opened: 0.into(),
             waiting: Vec::with_capacity(MAX_BATCH).into(),
             due: Ticks::MAX.into(),
             max_delay: clock::ticks(MAX_DELAY),
@@ -74,7 +84,8 @@ impl InterruptBatcher {
     }
 
     pub fn open_ring(&self) {
-        self.ring.replace(IoUring::new(MAX_BATCH as u32).ok());
+        self.rings_opened.update(|count| count + 1);
+        self.ring.replace(WriteRing::open(self.rings_opened.get()));
     }
 
     #[inline]
@@ -115,24 +126,10 @@ impl InterruptBatcher {
     fn flush(&self) {
         self.due.set(Ticks::MAX);
         let mut waiting = self.waiting.borrow_mut();
+        let batched = (self.ring.borrow_mut().as_mut().filter(|_| waiting.len() > 1))
+            .map(|ring| ring.signal(waiting.iter().map(|call| &call.target)));
         // A bit for each interrupt that is still to be sent.
-        let mut unsent = (1u32 << waiting.len()) - 1;
-        let mut is_stuck = false;
-        if let Some(ring) = self.ring.borrow_mut().as_mut().filter(|_| waiting.len() > 1) {
-            for (call, number) in waiting.iter().zip(0..) {
-                let (fd, data) = (types::Fd(call.fd.as_raw_fd()), (&raw const ONE).cast());
-                let write = opcode::Write::new(fd, data, 8).build().user_data(number);
-                // SAFETY: the data is static, and the descriptor is open until the entry is taken
-                // or the ring is closed.
-                unsafe { ring.submission().push(&write) }.expect("the ring was empty");
-            }
-            let _ = interruptible(|| ring.submit());
-            // As for a plain write, an eventfd that is full has been signalled already.
-            let sent =
-                ring.completion().filter(|it| it.result() > 0 || it.result() == -libc::EAGAIN);
-            sent.for_each(|entry| unsent &= !(1 << entry.user_data()));
-            is_stuck = unsent != 0;
-        }
+        let (unsent, is_stuck) = batched.map_or((u64::MAX, false), |unsent| (unsent, unsent != 0));
         if is_stuck {
             // Replacing the ring cancels the writes that a peer has made block.
             self.open_ring();
@@ -164,14 +161,36 @@ mod tests {
             reactor.turn(&mut clock::now());
         };
         round();
-        rustix::io::write(&interrupts[20].fd, &(u64::MAX - 2).to_ne_bytes()).unwrap();
+        rustix::io::write(&interrupts[20].target.fd, &(u64::MAX - 2).to_ne_bytes()).unwrap();
         round();
         round();
         assert!(interrupts.remove(20).blocks());
         for call in interrupts {
             let mut count = [0; 8];
-            rustix::io::read(&call.fd, &mut count).unwrap();
+            rustix::io::read(&call.target.fd, &mut count).unwrap();
             assert!(u64::from_ne_bytes(count) >= 3 && !call.blocks());
         }
+    }
+
+    #[test]
+    fn eventfd_that_takes_the_slot_of_a_closed_one_gets_only_its_own_interrupts() {
+        let (mut reactor, waker) = (InlineReactor::new(Duration::ZERO).unwrap(), Waker::new());
+        waker.local().interrupts.open_ring();
+        let mut peers = Vec::new();
+        for rounds in [2, 3] {
+            let fds = [(); 3].map(|()| eventfd(0, EventfdFlags::NONBLOCK).unwrap());
+            let calls = fds.each_ref().map(|fd| CallFd::new(fd.try_clone().unwrap(), &waker));
+            for _ in 0..rounds {
+                calls.iter().for_each(|call| call.signal(0));
+                reactor.turn(&mut clock::now());
+            }
+            peers.extend(fds);
+        }
+        let count = |fd| {
+            let mut count = [0; 8];
+            rustix::io::read(fd, &mut count).unwrap();
+            u64::from_ne_bytes(count)
+        };
+        assert_eq!(Vec::from_iter(peers.iter().map(count)), [2, 2, 2, 3, 3, 3]);
     }
 }
