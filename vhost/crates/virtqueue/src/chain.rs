@@ -113,7 +113,7 @@ impl ChainBatch {
                 _ => end = self.add_buffer_slowly(memory, descriptor, end, start + MAX_CHAIN)?,
             }
             index = descriptor.next();
-            if descriptor.flags() & NEXT != 0 && (indirect || !PACKED) {
+            if descriptor.flags() & NEXT != 0 && end > start + 1 && (indirect || !PACKED) {
                 let room = &mut self.segments[end..start + MAX_CHAIN];
                 let count = add_run::<PACKED>(memory, table, index, descriptor.flags(), room);
                 (index, end, visited) = (index + count as u16, end + count, visited + count);
@@ -214,7 +214,7 @@ impl ChainBatch {
 /// next in the table, as the pages of a large request do. Returns how many it put in `room`.
 ///
 /// Following a link makes each load wait for the one before. Only checking it lets them overlap.
-#[inline(always)]
+#[inline(never)]
 fn add_run<const PACKED: bool>(
     memory: &GuestMemory,
     table: SegmentRef<'_>,
@@ -225,10 +225,10 @@ fn add_run<const PACKED: bool>(
     let in_table = (table.len() / DESCRIPTOR_BYTES).min(u16::MAX.into());
     let most = in_table.saturating_sub(first.into()).min(room.len());
     for (count, place) in room[..most].iter_mut().enumerate() {
-        let index = first + count as u16;
-        let Some(segment) = Descriptor::read(table, index)
-            .map(|it| if PACKED { it.to_split_layout(table, index) } else { it })
-            .filter(|it| it.has_flags_and_next(flags, index + 1))
+        let index = usize::from(first) + count;
+        let Some(segment) = Descriptor::read_at(table, index)
+            .map(|it| if PACKED { it.to_split_layout(table, index as u16) } else { it })
+            .filter(|it| it.has_flags_and_next(flags, index as u32 + 1))
             .and_then(|it| memory.translate_quickly(it.address(), it.len_bytes()))
         else {
             return count;

@@ -26,7 +26,12 @@ impl Descriptor {
     /// `None` if the index is beyond the table.
     #[inline(always)]
     pub fn read(table: SegmentRef<'_>, index: u16) -> Option<Self> {
-        table.load(usize::from(index) * DESCRIPTOR_BYTES)
+        Self::read_at(table, index.into())
+    }
+
+    #[inline(always)]
+    pub fn read_at(table: SegmentRef<'_>, index: usize) -> Option<Self> {
+        table.load(index * DESCRIPTOR_BYTES)
     }
 
     #[inline(always)]
@@ -51,9 +56,9 @@ impl Descriptor {
 
     /// Tests both fields with one comparison.
     #[inline(always)]
-    pub fn has_flags_and_next(self, flags: u16, next: u16) -> bool {
-        let join = |flags: u16, next: u16| u32::from(flags) | u32::from(next) << u16::BITS;
-        join(self.flags(), self.next()) == join(flags, next)
+    pub fn has_flags_and_next(self, flags: u16, next: u32) -> bool {
+        let join = |flags: u16, next: u32| u32::from(flags) | next << u16::BITS;
+        join(self.flags(), self.next().into()) == join(flags, next)
     }
 
     /// The flags of a descriptor in a packed ring's indirect table, which has them where the split

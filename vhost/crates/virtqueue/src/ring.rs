@@ -189,7 +189,7 @@ impl Ring {
 
     /// Starts loading what the next fetch reads, which the guest has written on another core. Each
     /// step needs what the one before it loaded: step 0 loads the ring, 1 the first descriptors, 2
-    /// their indirect tables and 3 the requests' headers. Returns false if no request is waiting.
+    /// their indirect tables and 3 the requests' headers. Returns whether to take the next step.
     ///
     /// A packed ring is not prefetched, since finding its chains is most of fetching them.
     #[inline]

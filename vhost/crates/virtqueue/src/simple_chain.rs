@@ -55,7 +55,7 @@ impl Translator<'_> {
     #[inline(always)]
     pub fn first_buffer(self, table: SegmentRef<'_>, head: u16) -> GuestSegment {
         let find = |it: Descriptor| self.0.translate_quickly(it.address(), it.len_bytes());
-        Descriptor::read(table, head).and_then(find).unwrap_or_default()
+        Descriptor::read(table, head).and_then(find).unwrap_or(GuestSegment::EMPTY)
     }
 
     /// Reads a packed ring's indirect table of three descriptors.

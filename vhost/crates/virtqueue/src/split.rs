@@ -23,8 +23,8 @@ const INDEX: usize = 2;
 const ENTRIES: usize = 4;
 const AVAIL_ENTRY_BYTES: usize = 2;
 const USED_ENTRY_BYTES: usize = 8;
-/// How many chains are prefetched before a fetch. A larger batch overlaps its own cache misses.
-const PREFETCHED_CHAINS: u16 = 4;
+/// A larger batch overlaps its own cache misses, and is only slowed by prefetching before its fetch.
+const MAX_PREFETCHED_CHAINS: u16 = 4;
 
 /// The available or the used ring, aligned for its widest field.
 #[derive(Clone, Copy)]
@@ -226,7 +226,10 @@ impl Split {
             prefetch(self.avail_entry(self.next_avail).as_ptr().cast());
             return true;
         }
-        let (count, table) = (self.pending().min(PREFETCHED_CHAINS), self.descriptors);
+        let (count, table) = (self.pending(), self.descriptors);
+        if count > MAX_PREFETCHED_CHAINS {
+            return false;
+        }
         for head in (0..count).map(|ahead| self.head_at(self.next_avail.wrapping_add(ahead))) {
             match step {
                 1 => prefetch(table.as_ptr().wrapping_add(usize::from(head) * DESCRIPTOR_BYTES)),

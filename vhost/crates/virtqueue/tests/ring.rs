@@ -130,6 +130,40 @@ proptest! {
     }
 
     #[test]
+    fn long_chain_follows_its_links_and_turns_writable_where_its_flags_do(
+        count in 2..40usize,
+        swaps in prop::collection::vec((1..40usize, 1..40usize), 0..3),
+        readable in 0..40usize,
+    ) {
+        let guest = Guest::new();
+        let mut places = Vec::from_iter(0..count);
+        swaps.iter().filter(|it| it.0.max(it.1) < count).for_each(|it| places.swap(it.0, it.1));
+        // The buffers alternate between the regions, and each has a length of its own.
+        let buffer = |number: usize| (number % 2, 2048 + number, number + 1);
+        for (number, place) in places.iter().enumerate() {
+            let ((region, offset, len), next) = (buffer(number), places.get(number + 1));
+            let flags = u16::from(next.is_some()) + 2 * u16::from(number >= readable);
+            let (address, next) = (region * REGION_BYTES + offset, next.map_or(0, |&it| it as u16));
+            guest.descriptor(1024 + 16 * place, address as u64, len as u32, flags, next);
+        }
+        guest.descriptor(0, 1024, 16 * count as u32, 4, 0);
+
+        let mut seen = Vec::new();
+        guest.ring(0).fetch(1, |chain, _| {
+            for (list, is_writable) in [(chain.readable, false), (chain.writable, true)] {
+                seen.extend(list.segments().iter().map(|it| (it.as_ptr(), it.len(), is_writable)));
+            }
+            Ok(())
+        })?;
+
+        let expected = (0..count).map(|number| {
+            let (region, offset, len) = buffer(number);
+            (guest.0[region].as_ptr().wrapping_add(offset), len, number >= readable)
+        });
+        prop_assert_eq!(seen, Vec::from_iter(expected));
+    }
+
+    #[test]
     fn no_descriptors_reach_outside_the_guest_or_loop_forever(
         descriptors in prop::collection::vec(
             (
@@ -146,6 +180,7 @@ proptest! {
             guest.descriptor(16 * index, address, len, flags, next);
         }
         let mut ring = guest.ring(0);
+        prop_assert!((0..4).all(|step| ring.prefetch(step)));
         let fetched = ring.fetch(usize::MAX, |chain, _| {
             assert!(guest.owns(&chain));
             Ok(())

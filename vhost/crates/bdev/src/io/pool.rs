@@ -76,7 +76,16 @@ impl IoPool {
     /// [`put`](Self::put) back. A lifetime cannot express that, since a device holds the request.
     #[inline]
     pub unsafe fn alloc_with_data(&mut self, command: Command, data: &[SegmentMut<'_>]) -> Io {
-        self.alloc_from_list(command, SegmentMut::read_only_list(data).iter().copied())
+        let data = SegmentMut::read_only_list(data);
+        if data.len() < 2 || !matches!(command.op, Op::Read | Op::Write) {
+            return self.alloc_from_list(command, data.iter().copied());
+        }
+        let len_bytes: usize = data.iter().map(|segment| segment.len()).sum();
+        assert!(data.len() <= MAX_SEGMENTS && len_bytes as u64 == command.len_bytes);
+        let list = self.next_list();
+        // SAFETY: the slot is free, so nobody uses its list, which has room for all the entries.
+        unsafe { ptr::copy_nonoverlapping(data.as_ptr(), list.as_ptr().cast(), data.len()) };
+        self.fill_slot(command, list, data.len() as u16)
     }
 
     /// The fast path of [`alloc_with_data`](Self::alloc_with_data): a read or write of one whole
@@ -170,16 +179,23 @@ impl IoPool {
         &mut self,
         segments: impl Iterator<Item = SegmentRef<'a>>,
     ) -> (SegmentRef<'a>, u16, usize) {
-        let list = self.lists.as_ptr().wrapping_add(self.next_index() * Self::LIST_BYTES);
+        let list = self.next_list();
         let (mut count, mut len_bytes) = (0, 0);
         segments.for_each(|segment| {
             assert!(count < MAX_SEGMENTS);
             // SAFETY: the slot is free, so nobody uses its list, which has room for this entry.
-            unsafe { list.cast::<SegmentRef<'a>>().add(count).write(segment) };
+            unsafe { list.as_ptr().cast::<SegmentRef<'a>>().add(count).write(segment) };
             (count, len_bytes) = (count + 1, len_bytes + segment.len());
         });
-        // SAFETY: the list stays mapped while the request is in flight.
-        (unsafe { SegmentRef::new(list, Self::LIST_BYTES) }, count as u16, len_bytes)
+        (list, count as u16, len_bytes)
+    }
+
+    /// The memory for the next free slot's list of segments.
+    #[inline]
+    fn next_list(&self) -> SegmentRef<'static> {
+        let start = self.lists.as_ptr().wrapping_add(self.next_index() * Self::LIST_BYTES);
+        // SAFETY: the list stays mapped while its request is in flight.
+        unsafe { SegmentRef::new(start, Self::LIST_BYTES) }
     }
 
     /// Takes a finished request back.

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 /// How long an interrupt may wait for others to batch with, beyond the poll that is under way.
-const MAX_DELAY: Duration = Duration::from_micros(4);
+const MAX_DELAY: Duration = Duration::from_micros(8);
 
 /// A virtqueue's call eventfd, which interrupts the guest when it is written.
 pub struct CallFd {
