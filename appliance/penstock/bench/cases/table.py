@@ -36,8 +36,8 @@ class TableCase(Comparison):
                 sides.append(make.bare_copies())
             case "storage daemon":
                 sides.append(make.storage_daemon())
-        # A target that moves data is far slower than the generator.
-        if not (self.disks.holds_data or self.disks.copied or self.disks.idle):
+        # Only a target that moves no data, under full load, can be as fast as the generator.
+        if not (self.disks.holds_data or self.disks.copied or self.disks.idle or self.load.rate):
             sides.append(make.responder())
         return sides
 
@@ -50,9 +50,12 @@ class PacedCase(TableCase):
     the responder's p99 shows.
     """
 
-    peer: None = None
     # Falling behind is a result here.
     least_pace: float = 0
+
+    def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
+        make = Sides(stack, context, self.disks, self.load.protocol)
+        return [*make.penstockd(), make.responder()]
 
     def judge(self, readings: Sequence[Reading]) -> Iterator[verdicts.Line]:
         asked = (self.load.rate or 0) * self.disks.count
