@@ -9,6 +9,7 @@ from typing import get_args
 
 from penstock.bench import rows
 from penstock.bench.case import Case
+from penstock.bench.cases.changes import ChangeCase
 from penstock.bench.cases.costs import EngineCase, LayerCase
 from penstock.bench.cases.drives import ZeroingCase
 from penstock.bench.cases.fabrics import FabricsCase
@@ -114,7 +115,11 @@ CASES: tuple[Case, ...] = (
     _fio("fio-uring-batched", Load(), batch=32),
     _fio("fio-uring-qd1", _QD1),
     _upgrade("upgrade-split"),
-    _upgrade("upgrade-lvol", on_lvols=True),
+    _upgrade("upgrade-lvol", layout="pool"),
+    _upgrade("upgrade-1000-pool", load=Load(rate=10, queue_depth=2), layout="pool", devices=1000),
+    _upgrade("upgrade-1000-files", load=Load(rate=10, queue_depth=2), layout="files", devices=1000),
+    ChangeCase("changes-pool", "pool"),
+    ChangeCase("changes-files", "files"),
     PaceCase("limit-10000", 10_000),
     PaceCase("limit-1500", 1500),
     PaceCase("limit-50", 50, window_s=1),

@@ -1,4 +1,4 @@
-"""Measures how long an upgrade in place pauses busy devices, as their generator sees it."""
+"""Measures how long an upgrade in place pauses loaded disks, as their generator sees it."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,36 +6,39 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import sleep
+from typing import Literal
 
-from penstock.bench import generator, volumes
+from penstock.bench import generator
 from penstock.bench.case import Context
 from penstock.bench.comparison import Comparison
 from penstock.bench.generator import Load
+from penstock.bench.many_disks import DISK_BYTES, ONE_QUEUE, Disks
 from penstock.bench.rows import Run, Side
 from penstock.bench.targets import PENSTOCKD, count_started, scratch
 from penstock.errors import PenstockError
 from penstock.target import RunningTarget, running_target
 from penstock.util.units import MIB
 
-DISK_MIB = 16
 LOAD_S = 1.5
 _FILLING = Load(workload="write", io_bytes=MIB, queue_depth=1)
 
 
 @dataclass(frozen=True)
 class UpgradeCase(Comparison):
-    """An upgrade in place under load, on splits of a null bdev or on volumes in a file."""
+    """An upgrade in place under load: on splits of a null bdev, in a pool, or on files."""
 
-    on_lvols: bool = False
+    layout: Literal["splits", "pool", "files"] = "splits"
     devices: int = 72
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         folder = stack.enter_context(scratch(context.file_dir))
         core = context.machine.generator_core
-        start = running_target(stack.enter_context(scratch()), cores=[context.machine.target_core])
+        cores, flags = [context.machine.target_core], [f"--state-dir={folder}/state"]
+        start = running_target(stack.enter_context(scratch()), cores=cores, extra_args=flags)
         sockets = _serve(self, target := stack.enter_context(start), folder)
-        # Reads of volumes reach the file only where something was written.
-        generator.run(_FILLING, sockets, core, LOAD_S)
+        if self.layout == "pool":
+            # Reads of volumes reach the file only where something was written.
+            generator.run(_FILLING, sockets, core, LOAD_S, flags=ONE_QUEUE)
         run = partial(_run, target, sockets, core)
         return [
             Side(PENSTOCKD, "ours", partial(run, True)),
@@ -44,18 +47,11 @@ class UpgradeCase(Comparison):
 
 
 def _serve(case: UpgradeCase, target: RunningTarget, folder: Path) -> list[Path]:
-    call, size_bytes = target.client.call, (case.devices + 8) * DISK_MIB * MIB
-    if case.on_lvols:
-        volumes.make_sparse(folder / "store", size_bytes)
-        call("bdev_uring_create", name="base", filename=folder / "store")
-        call("bdev_lvol_create_lvstore", bdev_name="base", lvs_name="pool")
-        bdevs = [
-            call("bdev_lvol_create", lvs_name="pool", lvol_name=f"v{n}", size_in_mib=DISK_MIB)
-            for n in range(case.devices)
-        ]
-    else:
-        call("bdev_null_create", name="base", block_size=512, num_blocks=size_bytes // 512)
-        bdevs = call("bdev_split_create", base_bdev="base", split_count=case.devices)
+    if case.layout != "splits":
+        return Disks(target.client, folder, case.layout).populate(case.devices)
+    call, blocks = target.client.call, case.devices * DISK_BYTES // 512
+    call("bdev_null_create", name="base", block_size=512, num_blocks=blocks)
+    bdevs = call("bdev_split_create", base_bdev="base", split_count=case.devices)
     for number, bdev in enumerate(bdevs):
         call("vhost_create_blk_controller", ctrlr=f"d{number}", dev_name=bdev)
     return [target.socket_dir / f"d{number}" for number in range(case.devices)]
@@ -73,7 +69,7 @@ def _run(
             target.client.call("penstock_upgrade")
         covered = count_started(target.client) == len(sockets)
 
-    report = generator.run(load, sockets, core, LOAD_S, meanwhile=meanwhile)
+    report = generator.run(load, sockets, core, LOAD_S, flags=ONE_QUEUE, meanwhile=meanwhile)
     if not covered:
         raise PenstockError("the load ended before the upgrade did; try again on a quieter host")
     return Run({"total": report["total"]})

@@ -70,6 +70,10 @@ impl Registry {
         found.cloned().ok_or_else(|| Error::NotFound(name.into()))
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lock().unwrap().by_id.len()
+    }
+
     pub fn list(&self) -> Vec<Arc<Bdev>> {
         self.0.lock().unwrap().by_id.values().cloned().collect()
     }

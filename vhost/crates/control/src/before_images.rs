@@ -21,6 +21,10 @@ impl BeforeImages {
         self.0.contains_key(subject)
     }
 
+    pub fn get(&self, subject: &Subject) -> Option<&Vec<Call>> {
+        self.0.get(subject)
+    }
+
     /// Returns false, and changes nothing, if the subject has a before-image already.
     pub fn insert(&mut self, subject: Subject, calls: Vec<Call>) -> bool {
         !self.contains(&subject) && self.0.insert(subject, calls).is_none()

@@ -59,9 +59,19 @@ fn pending(PendingCall { call, error }: PendingCall) -> Option<Binding> {
     })
 }
 
-pub fn all(target: &Target) -> Vec<Binding> {
-    let served = target.controllers.list().into_iter().flat_map(served_by);
+fn served_or_pending(target: &Target, controllers: Vec<Arc<Controller>>) -> Vec<Binding> {
+    let served = controllers.into_iter().flat_map(served_by);
     served.chain(target.pending.list().into_iter().filter_map(pending)).collect()
+}
+
+pub fn all(target: &Target) -> Vec<Binding> {
+    served_or_pending(target, target.controllers.list())
+}
+
+pub fn on_controller(target: &Target, name: &str) -> Vec<Binding> {
+    let mut bindings = served_or_pending(target, Vec::from_iter(target.controllers.get(name)));
+    bindings.retain(|it| it.controller == name);
+    bindings
 }
 
 impl Binding {
@@ -88,6 +98,8 @@ impl Binding {
 }
 
 pub fn of(target: &Target, disk: &Disk) -> Result<Binding, Error> {
-    let found = all(target).into_iter().find(|it| it.is_of(disk));
+    let controllers = target.bdevs.get(&disk.bdev).map(|it| target.controllers.that_may_serve(&it));
+    let find = |bindings: Vec<Binding>| bindings.into_iter().find(|it| it.is_of(disk));
+    let found = find(served_or_pending(target, controllers.unwrap_or_default()));
     found.ok_or_else(|| not_found(format!("the controller of disk {} has been deleted", disk.name)))
 }

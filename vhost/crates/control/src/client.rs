@@ -28,9 +28,9 @@ pub fn run_directly(target: &Arc<Target>, method: &Method, params: Value) -> Rep
 /// outside bdev of a clone in another store, so this repeats while it adds bdevs.
 fn recover_clones(target: &Target) {
     loop {
-        let count = target.bdevs.list().len();
+        let count = target.bdevs.count();
         target.stores.retry_degraded();
-        if target.bdevs.list().len() <= count {
+        if target.bdevs.count() <= count {
             return;
         }
     }

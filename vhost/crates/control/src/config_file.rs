@@ -1,12 +1,17 @@
 //! Reads a configuration file in the form of SPDK's `save_config`: subsystems, each a list of
 //! calls.
 //!
-//! It checks the file's shape and method names before anything is made.
+//! It checks the file's shape and method names before anything is made, and applies its journal.
 
 use crate::api::TABLE;
+use crate::client::{CLOSING_BRACKET, OPENING_BRACKET};
+use crate::journal::{self, Entry, JournalError};
+use crate::objects::RESTORE_RECORDS;
+use crate::records::Records;
 use crate::target::{ConfigFile, Invocation};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
@@ -23,12 +28,16 @@ pub enum ConfigError {
     UnknownMethod { path: PathBuf, position: String, cause: rpc::Error },
     #[error("{path}: {position}: {method} configures nothing; remove it")]
     NotConfiguration { path: PathBuf, position: String, method: &'static str },
+    #[error("{path}: {cause}; restore the file from a backup")]
+    Journal { path: PathBuf, cause: JournalError },
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with \"subsystems\"")]
 struct Document {
     subsystems: Vec<Subsystem>,
+    #[serde(default)]
+    journal: Vec<journal::Line>,
 }
 
 #[derive(Deserialize)]
@@ -66,7 +75,44 @@ impl ConfigFile {
                 calls.push((position.clone(), parse_call(entry, file.into(), position)?));
             }
         }
-        Ok(Self { path: file.into(), calls })
+        let mut config = Self { path: file.into(), calls };
+        if !document.journal.is_empty() {
+            let entries = journal::entries(&document.journal);
+            config.replay(entries.map_err(|cause| config.damaged(cause))?)?;
+        }
+        Ok(config)
+    }
+
+    fn damaged(&self, cause: impl Into<JournalError>) -> ConfigError {
+        ConfigError::Journal { path: self.path.clone(), cause: cause.into() }
+    }
+
+    /// Applies the entries of the journal. The latest calls of each subject go to the end, in the
+    /// order in which they were made.
+    fn replay(&mut self, entries: Vec<Entry>) -> Result<(), ConfigError> {
+        let (subjects, changes): (Vec<_>, Vec<_>) =
+            entries.into_iter().map(|it| (it.subjects, it.records)).unzip();
+        if let Some(at) = self.calls.iter().position(|(_, it)| it.method.name == RESTORE_RECORDS) {
+            let saved = serde_json::from_value(self.calls[at].1.params.take());
+            let mut records: Records = saved.map_err(|cause| self.damaged(cause))?;
+            changes.into_iter().for_each(|changes| records.apply(changes));
+            self.calls[at].1.params = json!(records);
+        }
+
+        let numbered = subjects.into_iter().flatten().enumerate();
+        let latest: HashMap<_, _> = numbered.map(|(at, (it, calls))| (it, (at, calls))).collect();
+        self.calls.retain(|(_, call)| call.subject().is_none_or(|it| !latest.contains_key(&it)));
+        let mut latest = Vec::from_iter(latest.into_values());
+        latest.sort_by_key(|(at, _)| *at);
+        // Within these brackets, what a guest wrote on a new disk is not taken for a store.
+        let opening = (OPENING_BRACKET.into(), json!({"bdev_auto_examine": false}));
+        let calls = [opening].into_iter().chain(latest.into_iter().flat_map(|(_, calls)| calls));
+        for (method, params) in calls.chain([(CLOSING_BRACKET.into(), Value::Null)]) {
+            let (entry, position) = (json!({"method": method, "params": params}), "its journal");
+            let call = parse_call(entry, self.path.clone(), position.into())?;
+            self.calls.push((position.into(), call));
+        }
+        Ok(())
     }
 }
 

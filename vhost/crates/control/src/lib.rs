@@ -11,8 +11,9 @@ mod errors;
 mod parallel;
 mod params;
 
-// The graph of what needs what, and the saved records. These are pure.
+// The graph of what needs what, the saved records and their journal. These are pure.
 mod graph;
+mod journal;
 mod records;
 mod resource;
 
@@ -22,10 +23,12 @@ mod call_gate;
 mod clusters;
 mod controllers;
 mod drives;
+mod file_paths;
 mod job_table;
 mod object_locks;
 mod scheduler;
 mod state_dir;
+mod unsaved;
 
 // The target, and the description of a method.
 mod target;

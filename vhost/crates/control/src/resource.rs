@@ -1,6 +1,7 @@
 //! The vocabulary of the dependency graph: the kinds of things that a target has, and what a saved
 //! call or an open object needs and provides.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// Something that one node of the graph provides and others may need.
@@ -164,7 +165,8 @@ impl<'a> Declaration<'a> {
 }
 
 /// What a call makes or changes. All calls on one subject are saved, replayed or dropped together.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Subject {
     /// A vhost controller, with its settings and its SCSI targets.
     Controller(String),

@@ -183,6 +183,7 @@ impl Attempt {
         let (mut before_images, mut pending) = (target.before_images.lock(), target.pending.lock());
         self.subject.as_ref().map(|it| before_images.remove(it));
         target.before_images.notify_removed();
+        target.unsaved.note_untracked();
         match (pending.iter().position(|it| it.call == self.call), result) {
             (None, _) => {}
             (Some(index), Err(error)) => pending[index].error = error,

@@ -4,6 +4,8 @@
 use crate::drives::either;
 use crate::inventory::{Part, open_parts};
 use crate::parallel::all_at_once;
+use crate::save::save_without_reconciling;
+use crate::state_dir::StateDir;
 use crate::target::{ATTEMPT_TIMEOUT, Target};
 use std::sync::Arc;
 
@@ -31,6 +33,10 @@ impl Target {
         bdev::limits::suspended(|| {
             self.gate.wait_until_idle();
             self.await_retries(ATTEMPT_TIMEOUT).unwrap_or_else(|error| tracing::warn!("{error}"));
+            // Without its journal the file is easy to edit, and any release can read it.
+            if self.state_dir.as_ref().is_some_and(StateDir::has_journal) {
+                save_without_reconciling(self).unwrap_or_else(|error| tracing::warn!("{error}"));
+            }
             all_at_once(self.controllers.list(), |it| {
                 it.stop(true).expect("a forced stop cannot be refused")
             });

@@ -1,14 +1,17 @@
-//! The folder of `--state-dir`. One daemon has it locked, and replaces its `config.json`
-//! atomically.
+//! The folder of `--state-dir`. One daemon has it locked, and either replaces its `config.json`
+//! atomically or adds an entry to that file's journal.
 //!
 //! The previous file is kept as a spare and written over next time. A save thus needs no new
 //! space, and a disk can be deleted to make room on a full file system that also holds this folder.
 
+use crate::journal::{self, Entry};
 use rustix::fs::{CWD, FallocateFlags, FlockOperation, RenameFlags, fallocate, renameat_with};
 use std::fs::{self, File, OpenOptions};
+use std::io::ErrorKind::{NotFound, QuotaExceeded, StorageFull};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
@@ -25,12 +28,26 @@ pub enum StateDirError {
     InUse(PathBuf),
 }
 
+/// What is known about `config.json`.
+#[derive(Default)]
+enum Saved {
+    #[default]
+    Unknown,
+    /// It holds this text, and no journal.
+    Text(String),
+    Journal {
+        /// The file's inode number and size. No entry goes into a file that has taken its place.
+        identity: (u64, u64),
+        room_bytes: Range<u64>,
+    },
+}
+
 pub struct StateDir {
     path: PathBuf,
     /// The folder, open and locked against a second daemon.
     folder: File,
-    /// What `config.json` holds, or nothing if that is not known. It is locked across a save.
-    saved_text: Mutex<String>,
+    /// It is locked across a save.
+    saved: Mutex<Saved>,
 }
 
 impl StateDir {
@@ -50,7 +67,7 @@ impl StateDir {
 
     /// Takes a folder that the previous process has locked, and passed on as `lock`.
     pub fn inherit(dir: &Path, lock: OwnedFd) -> Self {
-        Self { path: dir.into(), folder: lock.into(), saved_text: Mutex::default() }
+        Self { path: dir.into(), folder: lock.into(), saved: Mutex::default() }
     }
 
     pub fn path(&self) -> &Path {
@@ -67,36 +84,102 @@ impl StateDir {
         self.folder.try_clone().map(Into::into)
     }
 
+    pub(crate) fn has_journal(&self) -> bool {
+        matches!(*self.saved.lock().unwrap(), Saved::Journal { .. })
+    }
+
     /// Waits for any other save. Take it before the lock of the before-images, if both are needed.
     pub(crate) fn writer(&self) -> ConfigWriter<'_> {
-        ConfigWriter { dir: self, saved_text: self.saved_text.lock().unwrap() }
+        ConfigWriter { dir: self, saved: self.saved.lock().unwrap() }
     }
 }
 
-/// The exclusive right to replace `config.json`.
+/// The exclusive right to change `config.json`.
 pub struct ConfigWriter<'a> {
     pub dir: &'a StateDir,
-    saved_text: MutexGuard<'a, String>,
+    saved: MutexGuard<'a, Saved>,
 }
 
 impl ConfigWriter<'_> {
     /// Makes `text` the durable content of the file.
     pub fn write(&mut self, text: String) -> io::Result<()> {
-        if text != *self.saved_text {
-            // After a failure the file may hold either text.
-            self.saved_text.clear();
-            replace(&self.dir.path, &self.dir.folder, &text)?;
-            *self.saved_text = text;
+        if !matches!(&*self.saved, Saved::Text(saved) if *saved == text) {
+            self.replace(&text)?;
+            *self.saved = Saved::Text(text);
         }
         Ok(())
     }
+
+    /// The same, but the file gets room for a journal if the file system has that much.
+    pub fn write_with_journal(&mut self, text: &str) -> io::Result<()> {
+        let (roomy, room_bytes) = journal::with_room(text);
+        match self.replace(&roomy) {
+            Err(cause) if matches!(cause.kind(), StorageFull | QuotaExceeded) => {
+                self.write(text.into())?
+            }
+            replaced => *self.saved = Saved::Journal { identity: replaced?, room_bytes },
+        }
+        Ok(())
+    }
+
+    /// Makes an entry durable in the journal. Returns false if there is no room for it, or that
+    /// fails. The file must then be replaced.
+    pub fn append(&mut self, entry: &Entry) -> bool {
+        let Saved::Journal { identity, room_bytes } = &mut *self.saved else { return false };
+        let (lines, start) = (entry.to_lines(), room_bytes.start);
+        room_bytes.start += lines.len() as u64;
+        let write = || {
+            let file = open(OpenOptions::new().write(true), &self.dir.path.join(NAME))?;
+            if identity_of(&file)? != *identity {
+                return Err(NotFound.into());
+            }
+            file.write_all_at(lines.as_bytes(), start)?;
+            file.sync_data()
+        };
+        let is_saved = room_bytes.start <= room_bytes.end && write().is_ok();
+        if !is_saved {
+            *self.saved = Saved::Unknown;
+        }
+        is_saved
+    }
+
+    /// Returns the identity of the new file.
+    fn replace(&mut self, text: &str) -> io::Result<(u64, u64)> {
+        // After a failure the file may hold either text.
+        *self.saved = Saved::Unknown;
+        let (spare, current) = (self.dir.path.join(SPARE_NAME), self.dir.path.join(NAME));
+        let identity = write_over(&spare, text)?;
+        if renameat_with(CWD, &spare, CWD, &current, RenameFlags::EXCHANGE).is_err() {
+            // This is the first save, or the file system cannot exchange names.
+            fs::rename(&spare, &current)?;
+        }
+        self.dir.folder.sync_all()?;
+        // What the journal gains must fit into the spare too.
+        let _ = open_spare(&spare).map(|spare| reserve(&spare, text));
+        Ok(identity)
+    }
 }
 
-/// Writes over a file, and keeps space for more beyond its end where the file system can.
-fn write_over(path: &Path, text: &str) -> io::Result<File> {
-    let mut file = rpc::open_files::or_from_reserve(|| {
-        OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
-    })?;
+fn open(options: &OpenOptions, path: &Path) -> io::Result<File> {
+    rpc::open_files::or_from_reserve(|| options.open(path))
+}
+
+fn open_spare(path: &Path) -> io::Result<File> {
+    open(OpenOptions::new().write(true).create(true).truncate(false).mode(0o600), path)
+}
+
+fn identity_of(file: &File) -> io::Result<(u64, u64)> {
+    file.metadata().map(|it| (it.ino(), it.len()))
+}
+
+/// Keeps space for `text` and more, where the file system can.
+fn reserve(file: &File, text: &str) {
+    let _ = fallocate(file, FallocateFlags::KEEP_SIZE, 0, text.len() as u64 + HEADROOM_BYTES);
+}
+
+/// Makes `text` the durable content of the spare file, and returns that file's identity.
+fn write_over(spare: &Path, text: &str) -> io::Result<(u64, u64)> {
+    let mut file = open_spare(spare)?;
     file.write_all(text.as_bytes())?;
     // Cutting the file would give its space up, so the rest becomes white space.
     let rest = file.metadata()?.len().saturating_sub(text.len() as u64);
@@ -105,18 +188,7 @@ fn write_over(path: &Path, text: &str) -> io::Result<File> {
     } else {
         file.write_all(&vec![b' '; rest as usize])?;
     }
-    let _ = fallocate(&file, FallocateFlags::KEEP_SIZE, 0, text.len() as u64 + HEADROOM_BYTES);
-    Ok(file)
-}
-
-/// `folder` is an open descriptor of `dir`.
-fn replace(dir: &Path, folder: &File, text: &str) -> io::Result<()> {
-    let (spare, current) = (dir.join(SPARE_NAME), dir.join(NAME));
-    write_over(&spare, text)?.sync_all()?;
-    if renameat_with(CWD, &spare, CWD, &current, RenameFlags::EXCHANGE).is_err() {
-        // This is the first save, or the file system cannot exchange names.
-        fs::rename(&spare, &current)?;
-        let _ = write_over(&spare, "");
-    }
-    folder.sync_all()
+    reserve(&file, text);
+    file.sync_all()?;
+    identity_of(&file)
 }

@@ -17,6 +17,14 @@ pub fn check_serial(serial: &str) -> Result<(), Error> {
     if is_valid { Ok(()) } else { Err(Error::BadSerial { serial: serial.into() }) }
 }
 
+const CLAIM_PREFIX: &str = "vhost controller ";
+
+/// The name of the controller that this holder of a claim stands for, unless it needed escaping.
+pub fn controller_of_claim(holder: &str) -> Option<&str> {
+    let name = holder.strip_prefix(CLAIM_PREFIX)?.strip_prefix('"')?.strip_suffix('"')?;
+    (!name.contains('\\')).then_some(name)
+}
+
 /// Holds its claim for as long as a controller or a running queue has it.
 pub struct Disk {
     /// `None` for virtio-blk.
@@ -51,7 +59,7 @@ impl Disk {
         read_only: bool,
     ) -> Result<Claim, Error> {
         let access = if read_only { Access::Read } else { Access::Write };
-        Ok(bdev.claim(format!("vhost controller {controller:?}"), access)?)
+        Ok(bdev.claim(format!("{CLAIM_PREFIX}{controller:?}"), access)?)
     }
 
     pub(crate) fn new(

@@ -13,7 +13,7 @@ mod socket;
 mod unit;
 
 pub use controller::{Controller, DomainLookup, MAX_TARGETS, QueueMove, Settings, SocketAccess};
-pub use disk::{Disk, Disks, MAX_SERIAL_BYTES, check_serial};
+pub use disk::{Disk, Disks, MAX_SERIAL_BYTES, check_serial, controller_of_claim};
 pub use error::{Error, MoveError, TargetError};
 pub use pinning::Pinning;
 pub use socket::{Packet, Status, Suspended};

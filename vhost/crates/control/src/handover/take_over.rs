@@ -19,6 +19,7 @@ impl Target {
     /// first error, and keeps the calls that failed as pending.
     pub fn take_over(self: &Arc<Self>, handover: &Handover) -> Result<(), HandoverError> {
         let Handover { manifest, memories, controllers } = handover;
+        let _untracked = self.unsaved.begin_untracked();
         let look_up = |method: &str, params: &Value| {
             self.table.invocation(method, params.clone()).map_err(HandoverError::UnknownMethod)
         };

@@ -3,7 +3,7 @@
 use crate::errors::{bdev_error, lvol_error};
 use crate::params::params;
 use crate::resource::{Resource, Subject};
-use crate::target::{Method, Reply, Target};
+use crate::target::{Footprint, Method, Reply, Target};
 use backends::{aio, file, malloc, null, uring};
 use bdev::{Backend, Bdev, Kind, PhysicalBlock, Spec, split};
 use rpc::Error;
@@ -30,33 +30,43 @@ pub const METHODS: &[Method] = &[
     .alias("construct_null_bdev")
     .creates_bdev()
     .deleted_by("bdev_null_delete")
+    .alters(Footprint::Subject)
     .ignores(GEOMETRY_HINTS)
     .unsupported(PROTECTION),
-    Method::change("bdev_null_delete", delete::<null::Null>).alias("delete_null_bdev"),
+    Method::change("bdev_null_delete", delete::<null::Null>)
+        .alias("delete_null_bdev")
+        .alters(Footprint::DeletedBdev),
     Method::change("bdev_malloc_create", |target, params| {
         in_memory(target, params, "Malloc", malloc::create_with)
     })
     .alias("construct_malloc_bdev")
     .creates_bdev()
     .deleted_by("bdev_malloc_delete")
+    .alters(Footprint::Subject)
     .ignores(GEOMETRY_HINTS)
     .unsupported(PROTECTION),
-    Method::change("bdev_malloc_delete", delete::<malloc::Malloc>).alias("delete_malloc_bdev"),
+    Method::change("bdev_malloc_delete", delete::<malloc::Malloc>)
+        .alias("delete_malloc_bdev")
+        .alters(Footprint::DeletedBdev),
     Method::change("bdev_aio_create", |target, params| on_file(target, params, aio::create))
         .alias("construct_aio_bdev")
         .creates_bdev()
         .deleted_by("bdev_aio_delete")
+        .alters(Footprint::Subject)
         .ignores(&["fallocate", "nowait"])
         .may_reveal_store(),
-    Method::change("bdev_aio_delete", delete::<aio::Aio>).alias("delete_aio_bdev"),
+    Method::change("bdev_aio_delete", delete::<aio::Aio>)
+        .alias("delete_aio_bdev")
+        .alters(Footprint::DeletedBdev),
     Method::change("bdev_uring_create", create_uring)
         .creates_bdev()
         .deleted_by("bdev_uring_delete")
+        .alters(Footprint::Subject)
         // A killed target's writes can outlive it in io_uring. Only an exclusive lock waits for
         // them.
         .unsupported(&["shared"])
         .may_reveal_store(),
-    Method::change("bdev_uring_delete", delete::<uring::Uring>),
+    Method::change("bdev_uring_delete", delete::<uring::Uring>).alters(Footprint::DeletedBdev),
     Method::change("bdev_aio_rescan", rescan),
     Method::change("bdev_uring_rescan", rescan),
     Method::change("bdev_null_resize", resize_null),
@@ -146,7 +156,7 @@ fn on_file(target: &Target, params: Value, create: impl FnOnce(file::Options) ->
     });
     let block_bytes = block_size.filter(|&size| size != 0);
     add(target, name, |name| {
-        create(file::Options {
+        let bdev = create(file::Options {
             name,
             uuid,
             filename,
@@ -154,7 +164,14 @@ fn on_file(target: &Target, params: Value, create: impl FnOnce(file::Options) ->
             read_only: readonly,
             shared,
             identity,
-        })
+        })?;
+        // The file may have been found at another path than the given one.
+        if let Some((_, params)) = bdev.backend().config(&bdev)
+            && let Some(path) = params["filename"].as_str()
+        {
+            target.file_paths.add(path.as_ref(), &bdev);
+        }
+        Ok(bdev)
     })
 }
 

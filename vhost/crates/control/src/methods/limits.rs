@@ -4,7 +4,7 @@ use super::saved_call;
 use crate::errors::{bdev_error, lvol_error, not_found};
 use crate::params::params;
 use crate::resource::{Call, Resource, Subject, Timing};
-use crate::target::{Method, Reply, Target};
+use crate::target::{Footprint, Method, Reply, Target};
 use bdev::Bdev;
 use bdev::limits::{Policy, members, volumes};
 use bdev::promises::is_behind_gate;
@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub const METHODS: &[Method] = &[
     Method::change("bdev_set_qos_limit", set_as_spdk).alias("set_bdev_qos_limit").on_base("name"),
     Method::change(SET, set)
+        .alters(Footprint::Subject)
         .subject(Subject::Limit, "name")
         .on_base("name")
         .declares(|it| it.needs(Resource::LimitGroup, "group").provides(Resource::Limit, "name")),
@@ -254,8 +255,9 @@ pub fn assigned(bdev: &Bdev) -> Value {
     Map::from_iter(SPDK_RATES.map(entry)).into()
 }
 
-/// These calls must stand before the controllers', so that no guest is served without its limit.
-pub fn config(target: &Target) -> Vec<Call> {
+/// The calls for the groups, the pools and these bdevs. They must stand before the controllers', so
+/// that no guest is served without its limit.
+pub fn config(target: &Target, bdevs: &[Arc<Bdev>]) -> Vec<Call> {
     let shared = |name: &str, spec: Spec| {
         let mut params = describe(name, &spec);
         params["queue_depth"] = spec.depth.into();
@@ -267,8 +269,7 @@ pub fn config(target: &Target) -> Vec<Call> {
         let (spec, _) = store.device().limits().pool()?;
         Some((SET_POOL, shared(&store.uuid().to_string(), spec)))
     });
-    let bdevs =
-        target.bdevs.list().into_iter().filter_map(|bdev| Some((SET, describe_bdev(&bdev)?)));
+    let bdevs = bdevs.iter().filter_map(|bdev| Some((SET, describe_bdev(bdev)?)));
     let call = |(method, mut params): (&str, Value)| {
         params
             .as_object_mut()

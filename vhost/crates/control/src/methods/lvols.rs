@@ -4,7 +4,7 @@ use super::bdevs::check_not_split;
 use crate::errors::{bdev_error, lvol_error};
 use crate::params::params;
 use crate::resource::{Resource, Subject};
-use crate::target::{Method, Reply, Target};
+use crate::target::{Footprint, Method, Reply, Target};
 use lvol_bdev::{ClearMethod, Options, Space, StoreHandle, Unshare, VolumeHandle};
 use rpc::Error;
 use serde_json::{Value, json};
@@ -27,12 +27,15 @@ pub const METHODS: &[Method] = &[
     Method::query("bdev_lvol_get_lvstores", list_stores).alias("get_lvol_stores"),
     Method::change("bdev_lvol_create", create)
         .alias("construct_lvol_bdev")
+        .alters(Footprint::Nothing)
         .ignores(&["md_page_size"]),
-    Method::change("bdev_lvol_snapshot", snapshot).alias("snapshot_lvol_bdev"),
-    Method::change("bdev_lvol_clone", clone).alias("clone_lvol_bdev"),
-    Method::change("bdev_lvol_clone_bdev", clone_bdev),
+    Method::change("bdev_lvol_snapshot", snapshot)
+        .alias("snapshot_lvol_bdev")
+        .alters(Footprint::Nothing),
+    Method::change("bdev_lvol_clone", clone).alias("clone_lvol_bdev").alters(Footprint::Nothing),
+    Method::change("bdev_lvol_clone_bdev", clone_bdev).alters(Footprint::Nothing),
     Method::change("bdev_lvol_rename", rename).alias("rename_lvol_bdev"),
-    Method::change("bdev_lvol_resize", resize).alias("resize_lvol_bdev"),
+    Method::change("bdev_lvol_resize", resize).alias("resize_lvol_bdev").alters(Footprint::Nothing),
     Method::change("bdev_lvol_set_read_only", |target, params| {
         on_volume(target, params, VolumeHandle::set_read_only)
     })
@@ -40,7 +43,8 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_lvol_inflate", |target, params| {
         on_volume(target, params, |it| it.unshare(Unshare::Inflate))
     })
-    .alias("inflate_lvol_bdev"),
+    .alias("inflate_lvol_bdev")
+    .alters(Footprint::Nothing),
     Method::change("bdev_lvol_decouple_parent", |target, params| {
         on_volume(target, params, |it| it.unshare(Unshare::DecoupleParent))
     })
@@ -48,9 +52,10 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_lvol_delete", |target, params| {
         on_volume(target, params, VolumeHandle::delete)
     })
-    .alias("destroy_lvol_bdev"),
+    .alias("destroy_lvol_bdev")
+    .alters(Footprint::DeletedBdev),
     Method::query("bdev_lvol_get_lvols", list),
-    Method::change("penstock_lvol_rollback", roll_back),
+    Method::change("penstock_lvol_rollback", roll_back).alters(Footprint::Nothing),
     Method::query("penstock_lvol_check", check),
     Method::query("penstock_bdev_get_signature", signature),
 ];

@@ -44,6 +44,11 @@ pub fn config(target: &Target) -> Vec<Call> {
         .collect()
 }
 
+/// Whether the configuration has a call for the state of this bdev.
+pub fn is_saved(target: &Target, bdev: &str) -> bool {
+    target.bdevs.get(bdev).is_ok_and(|bdev| !target.units.state(&bdev).is_blank())
+}
+
 /// Saves the state when a guest changes it. It never waits for an upgrade or a shutdown, since
 /// those may be waiting for that guest's request.
 pub struct ScsiStateSaver(pub Weak<Target>);

@@ -4,7 +4,7 @@ use super::saved_call;
 use super::scsi_state::{self, ScsiStateSaver};
 use crate::params::params;
 use crate::resource::{Call, Declaration, Resource, Subject};
-use crate::target::{Method, Reply, Target};
+use crate::target::{Footprint, Method, Reply, Target};
 use rpc::Error;
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -13,10 +13,12 @@ use vhost::{Controller, Disk, Disks, Settings, SocketAccess, TargetOptions};
 pub const METHODS: &[Method] = &[
     Method::change(CREATE_BLK, create_blk)
         .alias("construct_vhost_blk_controller")
+        .alters(Footprint::Subject)
         .subject(Subject::Controller, "ctrlr")
         .declares(|it| serves(it, "dev_name").provides(Resource::VhostController, "ctrlr")),
     Method::change(CREATE_SCSI, create_scsi)
         .alias("construct_vhost_scsi_controller")
+        .alters(Footprint::Subject)
         .subject(Subject::Controller, "ctrlr")
         .declares(|it| it.provides(Resource::VhostController, "ctrlr")),
     on_controller(Method::change(START_SCSI, start_scsi)),
@@ -39,7 +41,10 @@ pub const METHODS: &[Method] = &[
 ];
 
 const fn on_controller(method: Method) -> Method {
-    method.subject(Subject::Controller, "ctrlr").builds_on(Resource::VhostController, "ctrlr")
+    method
+        .subject(Subject::Controller, "ctrlr")
+        .alters(Footprint::Subject)
+        .builds_on(Resource::VhostController, "ctrlr")
 }
 
 /// The bdev's limit comes first, so that no guest is served without it.

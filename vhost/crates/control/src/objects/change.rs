@@ -9,13 +9,15 @@ use super::cleanup;
 use super::step::call;
 use crate::bindings::Binding;
 use crate::errors::{bdev_error, busy};
+use crate::methods::scsi_state;
 use crate::object_locks::ObjectGuard;
-use crate::reconcile::reconcile;
-use crate::records::{Cleanup, LockKey, Records, Work};
+use crate::reconcile::{pool_of, reconcile_if_due, reconcile_records};
+use crate::records::{Cleanup, Disk, LockKey, Records, Work};
 use crate::resource::{Call, Subject};
 use crate::save::{save, save_commit, save_step};
 use crate::state_dir::StateDir;
 use crate::target::{Invocation, Reply, Target};
+use crate::unsaved::Epoch;
 use rpc::Error;
 use serde_json::Value;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ type CallFilter = Box<dyn Fn(&Invocation) -> bool>;
 pub struct Change<'a> {
     pub target: &'a Arc<Target>,
     pub locks: ObjectGuard<'a>,
+    began_at: Epoch,
     /// The subjects whose before-images it has recorded.
     subjects: Vec<Subject>,
     /// The commit drops the pending calls that any of these selects.
@@ -44,9 +47,19 @@ impl<'a> Change<'a> {
     pub fn begin(target: &'a Arc<Target>, keys: Vec<LockKey>) -> Result<Self, Error> {
         let locks = target.object_locks.lock(keys)?;
         cleanup::run_for(target, &locks);
-        reconcile(target, &target.before_images.lock());
+        let began_at = target.unsaved.epoch();
+        reconcile_if_due(target, &target.before_images.lock());
         let (subjects, forgotten, undo_records, undo_steps, suspended) = Default::default();
-        Ok(Self { target, locks, subjects, forgotten, undo_records, undo_steps, suspended })
+        Ok(Self {
+            target,
+            locks,
+            began_at,
+            subjects,
+            forgotten,
+            undo_records,
+            undo_steps,
+            suspended,
+        })
     }
 
     /// The key of the object that the change is mainly about.
@@ -64,6 +77,11 @@ impl<'a> Change<'a> {
                 return Err(busy(format!("{subject:?} is being changed or restored; try again")));
             }
             self.subjects.push(subject);
+            // A SCSI disk's state has no subject, and changes when its target goes.
+            let mut bdevs = calls.iter().filter_map(|(_, params)| params["bdev_name"].as_str());
+            if bdevs.any(|bdev| scsi_state::is_saved(self.target, bdev)) {
+                self.target.unsaved.note_untracked();
+            }
         }
         Ok(calls)
     }
@@ -135,16 +153,28 @@ impl<'a> Change<'a> {
     pub fn update_undo_record(
         &mut self,
         id: Uuid,
-        update: impl FnOnce(&mut Work),
+        update: impl Fn(&mut Work),
     ) -> Result<(), Error> {
-        if let Some(record) = self.target.records().cleanups.iter_mut().find(|it| it.id == id) {
-            update(&mut record.work);
-        }
+        self.target.records().cleanups.update(|it| it.id == id, |it| update(&mut it.work));
         self.save()
     }
 
     pub fn save(&self) -> Result<(), Error> {
         save_step(self.target)
+    }
+
+    /// Whether its subjects and its own updates of the records are all that it has to save.
+    fn is_tracked(&self) -> bool {
+        let is_of_a_pool = self.locks.keys.iter().any(|key| matches!(key, LockKey::Pool(_)));
+        !is_of_a_pool && self.target.unsaved.is_tracked_since(self.began_at)
+    }
+
+    /// Commits with a disk's new record.
+    pub fn commit_disk(self, disk: Disk) -> Result<(), Error> {
+        let target = self.target;
+        self.commit(|records| {
+            records.disks.put(Disk { pool: pool_of(target, &records.pools, &disk), ..disk })
+        })
     }
 
     /// Updates the records and makes the whole change durable, or fails and undoes it.
@@ -154,20 +184,21 @@ impl<'a> Change<'a> {
         // one could then fail and undo it.
         let mut writer = target.state_dir.as_ref().map(StateDir::writer);
         let mut before_images = target.before_images.lock();
-        let old_records = target.records().clone();
         let old_calls: Vec<_> = self.subjects.iter().map(|it| before_images.remove(it)).collect();
         let forgotten =
-            target.pending.take(|call| self.forgotten.iter().any(|selects| selects(call)));
-        {
-            let mut records = target.records();
+            target.forget_pending(|call| self.forgotten.iter().any(|selects| selects(call)));
+        let is_tracked = self.is_tracked();
+        let transaction = target.records().transact(|records| {
             records.cleanups.retain(|it| !self.undo_records.contains(&it.id));
-            update(&mut records);
-        }
-        reconcile(target, &before_images);
-        if let Some(writer) = &mut writer
-            && let Err(error) = save_commit(target, writer, &before_images)
-        {
-            *target.records() = old_records;
+            update(records);
+            if !is_tracked {
+                reconcile_records(target, &before_images, records);
+                target.unsaved.demand_rewrite();
+            }
+        });
+        target.unsaved.note(self.subjects.iter().cloned());
+        if let Err(error) = save_commit(target, writer.as_mut(), &before_images) {
+            target.records().undo(transaction);
             target.pending.lock().extend(forgotten);
             for (subject, calls) in self.subjects.iter().zip(old_calls) {
                 before_images.insert(subject.clone(), calls.unwrap_or_default());
@@ -202,8 +233,9 @@ impl Drop for Change<'_> {
         {
             let _ = controller.resume(Vec::new());
         }
-        if has_undone {
-            // The saved file is valid as it is. This only drops the undo records from it.
+        if has_undone || !self.subjects.is_empty() && !self.is_tracked() {
+            // The saved file is valid as it is. This drops the undo records from it, and adds what
+            // the before-images have kept out of other calls' saves.
             let _ = save(target);
         }
     }

@@ -8,7 +8,7 @@ use crate::errors::{bdev_error, busy, lvol_error, os_error};
 use crate::object_locks::ObjectGuard;
 use crate::records::{Cleanup, Device, Inode, Work, inode};
 use crate::resource::{Call, Subject};
-use crate::save::save;
+use crate::save::save_cleanups;
 use crate::target::Target;
 use rpc::Error;
 use rustix::fs::{FlockOperation, flock};
@@ -39,7 +39,7 @@ pub fn run_for(target: &Arc<Target>, locks: &ObjectGuard<'_>) {
     }
     if has_progressed {
         // If this fails they are run again after a restart, and find nothing to do.
-        let _ = save(target);
+        let _ = save_cleanups(target);
     }
 }
 
@@ -82,7 +82,7 @@ pub fn run(target: &Arc<Target>, id: Uuid) -> Result<(), Error> {
         (&result, &cleanup.work)
     {
         // A crash may have come after the removal, while a limit on it was still saved.
-        target.pending.take(|call| call.mentions(name_or_uuid));
+        target.forget_pending(|call| call.mentions(name_or_uuid));
     }
     let cleanups = &mut target.records().cleanups;
     match &result {
@@ -90,10 +90,7 @@ pub fn run(target: &Arc<Target>, id: Uuid) -> Result<(), Error> {
         Err(error) if cleanup.error.as_ref() == Some(&error.message) => {}
         Err(error) => {
             tracing::error!("clean-up {id} will be tried again: {error}");
-            cleanups
-                .iter_mut()
-                .filter(|it| it.id == id)
-                .for_each(|it| it.error = Some(error.to_string()));
+            cleanups.update(|it| it.id == id, |it| it.error = Some(error.to_string()));
         }
     }
     result
@@ -178,7 +175,7 @@ fn remove_file(path: &Path, made: Option<Inode>) -> std::io::Result<()> {
 /// A device that has found another user meanwhile stays.
 fn remove_device(target: &Arc<Target>, device: &Device) {
     let subject = Some(Subject::Device(device.name.clone()));
-    target.pending.take(|call| call.subject() == subject);
+    target.forget_pending(|call| call.subject() == subject);
     if let Err(error) = call(target, &device.delete_method, json!({"name": device.name}))
         && error.code != -libc::ENODEV
     {

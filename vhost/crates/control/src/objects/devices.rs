@@ -8,7 +8,7 @@ use crate::errors::{busy, invalid, os_error, size_text};
 use crate::methods::nvme::ATTACH;
 use crate::records::{self, Device, LockKey, Work};
 use crate::resource::Subject;
-use crate::target::Target;
+use crate::target::{PendingCall, Target};
 use rpc::Error;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -127,10 +127,26 @@ pub fn make_file(
     finish().map_err(failed)
 }
 
+/// Whether an open file or a pending call has this path, whose key is `key`.
+fn may_be_used(target: &Target, path: &Path, key: &LockKey) -> bool {
+    let is_pending = |it: &PendingCall| {
+        let filename = it.call.params["filename"].as_str();
+        filename.is_some_and(|it| lock_key_of(it.as_ref()).as_ref() == Ok(key))
+    };
+    // A retry opens the file before its call stops being pending, so the calls are searched first.
+    target.pending.list().iter().any(is_pending)
+        || target.file_paths.is_open(path)
+        || matches!(key, LockKey::Device(real) if target.file_paths.is_open(real.as_ref()))
+}
+
 /// Refuses the path of a pool or a writable disk. The backend's file lock could not name that user,
 /// and would let a new file take the place of one that is missing for now.
 fn check_path_is_unused(target: &Target, path: &Path) -> Result<(), Error> {
-    let (key, records) = (lock_key_of(path)?, target.records().clone());
+    let key = lock_key_of(path)?;
+    if !may_be_used(target, path, &key) {
+        return Ok(());
+    }
+    let records = target.records().clone();
     let pools = records.pools.iter().map(|it| ("pool", &it.name, it.bdev.as_str()));
     let disks = records.disks.iter().filter(|it| it.pool.is_none());
     let is_writable = |bdev: &str| !target.bdevs.get(bdev).is_ok_and(|it| it.read_only());

@@ -34,8 +34,7 @@ pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
         let refusal = diagnosis::refusal_while_down(target, &disk);
         return Err(busy(format!("{refusal}. Pass --force to delete it all the same")));
     }
-    let records = target.records().clone();
-    let own: Vec<_> = records.snapshots.iter().filter(|it| it.is_of(&disk)).collect();
+    let own: Vec<_> = target.records().snapshots_of(&disk).cloned().collect();
     if !own.is_empty() && !snapshots {
         let names = own.iter().map(|it| &*it.name).collect::<Vec<_>>().join(", ");
         return Err(busy(format!(
@@ -45,7 +44,8 @@ pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
 
     serving::remove(&mut change, &disk, &binding)?;
     let mut cleanups = Vec::new();
-    if let Some(pool) = records.pool_by_id(disk.pool) {
+    let pool = target.records().pool_by_id(disk.pool).cloned();
+    if let Some(pool) = &pool {
         if disk.owns_volume {
             cleanups.push(volumes::deletion(&change, pool, disk.data_bdev(), "its volume")?);
         }
@@ -59,7 +59,7 @@ pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
         }
     }
     let is_needed = |device: &&Device| {
-        records.disks.iter().any(|it| it.id != disk.id && it.devices.contains(device))
+        target.records().disks.iter().any(|it| it.id != disk.id && it.devices.contains(device))
     };
     for device in disk.devices.iter().rev().filter(|it| !is_needed(it)) {
         change.forget(Subject::Device(device.name.clone()));
@@ -67,7 +67,7 @@ pub fn delete(target: &Arc<Target>, params: Value) -> Reply {
     }
     change.commit(|records| {
         records.disks.retain(|it| it.id != disk.id);
-        records.snapshots.retain(|it| !it.is_of(&disk));
+        records.snapshots.retain(|it| own.iter().all(|own| own.id != it.id));
         records.cleanups.extend(cleanups);
     })?;
     Ok(json!({"erased": disk.owns_volume}))

@@ -7,7 +7,7 @@ use super::volumes;
 use crate::bindings::{self, Binding};
 use crate::methods::nvmf::{ADD_HOST, ADD_LISTENER};
 use crate::params::params;
-use crate::reconcile::reconcile;
+use crate::reconcile::{pool_of, reconcile};
 use crate::records::{Disk, Pool, Records, Share, Snapshot};
 use crate::target::{Invocation, Reply, Target};
 use bdev::Bdev;
@@ -146,18 +146,16 @@ fn describe_disk(
 
 /// Describes a disk that a change has locked, and whose record may not be committed yet.
 fn describe_changed(target: &Arc<Target>, disk: &Disk) -> Reply {
-    let store = target.bdevs.get(disk.data_bdev()).ok().and_then(|it| target.store_of_volume(&it));
-    let is_its = |it: &&Pool| {
-        store.as_ref().map_or(disk.pool == Some(it.id), |store| it.uuid == Some(store.uuid()))
-    };
-    let pool = target.records().pools.iter().find(is_its).cloned();
+    let records = target.records();
+    let pool = records.pool_by_id(pool_of(target, &records.pools, disk)).cloned();
+    drop(records);
     Ok(describe_disk(target, disk, pool.as_ref(), &bindings::of(target, disk)?, &OnceCell::new()))
 }
 
 /// Commits a change with the disk's new record, and returns the disk as the change left it.
 pub fn commit_disk(change: Change<'_>, disk: Disk) -> Reply {
     let described = describe_changed(change.target, &disk)?;
-    change.commit(|records| records.put_disk(disk)).map(|()| described)
+    change.commit_disk(disk).map(|()| described)
 }
 
 /// The same for a change that is recorded in the disk's store, and not in the configuration.
@@ -167,12 +165,18 @@ pub fn finish_disk(change: Change<'_>, disk: &Disk) -> Reply {
     described
 }
 
-pub fn describe_snapshot(target: &Target, records: &Records, snapshot: &Snapshot) -> Value {
+/// `disk` is the one whose volume it was taken of, if there still is one.
+pub fn describe_snapshot(
+    target: &Target,
+    records: &Records,
+    snapshot: &Snapshot,
+    disk: Option<&Disk>,
+) -> Value {
     let bdev = target.bdevs.get(&snapshot.id.to_string()).ok();
     json!({
         "id": snapshot.id,
         "name": snapshot.name,
-        "disk": records.disks.iter().find(|it| snapshot.is_of(it)).map(|it| &it.name),
+        "disk": disk.map(|it| &it.name),
         "pool": records.pool_by_id(Some(snapshot.pool)).map(|it| &it.name),
         "uuid": snapshot.id,
         "size_bytes": bdev.as_ref().map_or(0, |it| it.size_bytes()),
@@ -193,8 +197,8 @@ pub fn disks(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { name: Option<String> });
     let (records, bindings) = current(target);
     let bindings: HashMap<_, _> = bindings.iter().map(|it| ((&it.disk, &it.bdev), it)).collect();
-    let mut chosen =
-        name.map_or(Ok(Vec::from_iter(&records.disks)), |it| records.disk(&it).map(|it| vec![it]))?;
+    let mut chosen = name
+        .map_or(Ok(Vec::from_iter(&*records.disks)), |it| records.disk(&it).map(|it| vec![it]))?;
     chosen.sort_by_key(|it| &it.name);
     let calls = OnceCell::new();
     let describe = |disk: &Disk| {
@@ -210,5 +214,11 @@ pub fn disks(target: &Arc<Target>, params: Value) -> Reply {
 pub fn snapshots(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => {});
     let (records, _) = current(target);
-    Ok(records.snapshots.iter().map(|it| describe_snapshot(target, &records, it)).collect())
+    // The disks are reversed, so that the first of several on one volume stays in the map.
+    let disks: HashMap<_, _> = records.disks.iter().rev().map(|it| (it.data_bdev(), it)).collect();
+    let describe = |snapshot: &Snapshot| {
+        let disk = snapshot.origin.and_then(|it| disks.get(&*it.to_string()).copied());
+        describe_snapshot(target, &records, snapshot, disk)
+    };
+    Ok(records.snapshots.iter().map(describe).collect())
 }

@@ -34,7 +34,7 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-const RESTORE_RECORDS: &str = "penstock_records_restore";
+pub const RESTORE_RECORDS: &str = "penstock_records_restore";
 
 pub const METHODS: &[Method] = &[
     Method::action("penstock_pool_create", pools::create),

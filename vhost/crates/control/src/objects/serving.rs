@@ -102,9 +102,8 @@ fn in_use(disk: &str) -> Error {
 
 /// Refuses a disk whose own controller serves other disks too.
 pub fn check_alone(target: &Target, disk: &Disk) -> Result<(), Error> {
-    let others = bindings::all(target)
-        .into_iter()
-        .filter(|it| it.controller == disk.name && !it.is_of(disk));
+    let others =
+        bindings::on_controller(target, &disk.name).into_iter().filter(|it| !it.is_of(disk));
     let names: Vec<_> =
         others.map(|it| if it.disk == disk.name { it.bdev } else { it.disk }).collect();
     if names.is_empty() {

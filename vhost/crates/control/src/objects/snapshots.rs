@@ -24,7 +24,7 @@ pub fn take(target: &Arc<Target>, params: Value) -> Reply {
     let id = NewVolume::snapshot(&mut change, &store, &origin)?.rename(&mut change, &name)?;
     let pool = disk.pool.unwrap_or_default();
     let record = Snapshot { id, name, pool, origin: Some(origin.uuid()) };
-    let described = listing::describe_snapshot(target, &target.records(), &record);
+    let described = listing::describe_snapshot(target, &target.records(), &record, Some(&disk));
     change.commit(|records| records.snapshots.push(record)).map(|()| described)
 }
 

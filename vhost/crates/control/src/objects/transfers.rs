@@ -137,7 +137,7 @@ pub fn import(target: &Arc<Target>, params: Value) -> Reply {
         let bdev = new.rename(&mut change, &bdev_name_for(&name))?.to_string();
         let disk = Disk { owns_volume: true, ..Disk::new(&name, &bdev) };
         serving::serve(&mut change, &disk, front)?;
-        change.commit(|records| records.put_disk(disk))
+        change.commit_disk(disk)
     })
 }
 

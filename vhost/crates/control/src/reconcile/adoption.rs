@@ -5,7 +5,7 @@
 //! snapshots as `NAME@LABEL`, its share as `share-NAME`, and a pool's limit as the group
 //! `pool:NAME`.
 
-use crate::records::{Pool, Records, Share, Snapshot, bdev_name_for, share_controller_for};
+use crate::records::{Disk, Pool, Records, Share, Snapshot, bdev_name_for, share_controller_for};
 use crate::resource::Resource;
 use crate::target::{Invocation, Target};
 use lvol_bdev::StoreHandle;
@@ -20,7 +20,7 @@ pub fn adopt_first_release(calls: &[Invocation], records: &mut Records) {
         let mut found = calls.iter().filter(|it| it.params["name"] == name);
         found.find_map(|it| Some((it.method.device_of(&it.params)?, &it.params)))
     };
-    for disk in &mut records.disks {
+    let adopt = |disk: &mut Disk| {
         let controller = share_controller_for(&disk.name);
         if let Some((device, attach)) =
             named(&controller).filter(|_| disk.bdev == controller.clone() + "n1")
@@ -40,7 +40,8 @@ pub fn adopt_first_release(calls: &[Invocation], records: &mut Records) {
         if disk.data_bdev() == bdev_name_for(&disk.name) {
             disk.devices.extend(named(disk.data_bdev()).map(|(device, _)| device));
         }
-    }
+    };
+    records.disks.update(|_| true, adopt);
     let dependencies: Vec<_> = calls.iter().map(Invocation::dependencies).collect();
     for bdev in dependencies.iter().filter_map(|it| it.store_bdev()) {
         // Until the store opens, the pool's name can only be guessed from its bdev's.
@@ -66,11 +67,10 @@ pub fn adopt_volumes(target: &Target, records: &mut Records, index: usize, store
     let listed: Vec<_> = store.listings().into_iter().map(|listing| listing.info).collect();
     for (age, info) in listed.iter().enumerate() {
         let uuid = info.uuid.to_string();
-        for disk in
-            records.disks.iter_mut().filter(|it| is_from_first_release && it.data_bdev() == uuid)
-        {
-            disk.owns_volume = info.name == bdev_name_for(&disk.name);
-        }
+        records.disks.update(
+            |disk| is_from_first_release && disk.data_bdev() == uuid,
+            |disk| disk.owns_volume = info.name == bdev_name_for(&disk.name),
+        );
         let Some((disk, _)) = info.name.split_once('@').filter(|_| info.snapshot) else { continue };
         if records.snapshots.iter().any(|it| it.id == info.uuid)
             || records.cleanups.iter().any(|it| it.removes(&info.name, info.uuid))

@@ -29,16 +29,31 @@ pub fn complete_records(target: &Target) {
 
 /// A subject that has a before-image is left alone, because a change to it is half done.
 pub fn reconcile(target: &Target, before_images: &BeforeImages) {
-    let records = &mut *target.records();
+    reconcile_records(target, before_images, &mut target.records());
+}
+
+/// Does nothing unless there has been an untracked change.
+pub fn reconcile_if_due(target: &Target, before_images: &BeforeImages) {
+    if !target.unsaved.is_reconciled() {
+        reconcile(target, before_images);
+    }
+}
+
+/// The id of the pool that a disk's data is in, or was last seen in.
+pub fn pool_of(target: &Target, pools: &[Pool], disk: &Disk) -> Option<Uuid> {
+    let Ok(bdev) = target.bdevs.get(disk.data_bdev()) else { return disk.pool };
+    let store = target.store_of_volume(&bdev)?.uuid();
+    pools.iter().find(|it| it.uuid == Some(store)).map(|it| it.id)
+}
+
+/// Like [`reconcile`], for a caller that has locked the records.
+pub fn reconcile_records(target: &Target, before_images: &BeforeImages, records: &mut Records) {
+    target.unsaved.note_reconciling();
     reconcile_disks(target, before_images, records);
     reconcile_pools(target, before_images, records);
     let Records { pools, disks, snapshots, .. } = records;
-    for disk in disks {
-        if let Ok(bdev) = target.bdevs.get(disk.data_bdev()) {
-            let store = target.store_of_volume(&bdev).map(|it| it.uuid());
-            disk.pool = pools.iter().find(|it| store.is_some() && it.uuid == store).map(|it| it.id);
-        }
-    }
+    let pool = |disk: &Disk| pool_of(target, pools, disk);
+    disks.update(|disk| disk.pool != pool(disk), |disk| disk.pool = pool(disk));
     snapshots.retain(|snapshot| {
         let name = snapshot.id.to_string();
         let exists = || target.bdevs.get(&name).is_ok() || target.stores.volume(&name).is_ok();

@@ -2,7 +2,7 @@
 //!
 //! Each names its object by something that no other object can have, so it is safe to run twice.
 
-use super::{Device, LockKey};
+use super::{Device, LockKey, Row};
 use crate::resource::Call;
 use serde::{Deserialize, Serialize};
 use std::fs::Metadata;
@@ -62,6 +62,12 @@ pub struct Cleanup {
     /// Why the last attempt failed.
     #[serde(skip)]
     pub error: Option<String>,
+}
+
+impl Row for Cleanup {
+    fn id(&self) -> Uuid {
+        self.id
+    }
 }
 
 impl Cleanup {

@@ -4,12 +4,14 @@
 //! Every later release must read them, so they may gain only fields with defaults.
 
 mod cleanup;
+mod table;
 
 pub use cleanup::{Cleanup, Inode, Work, inode};
 
 use crate::errors::{invalid, not_found};
 use rpc::Error;
 use serde::{Deserialize, Serialize};
+use table::{Changes, Edit, Row, Table};
 use uuid::Uuid;
 
 /// The method that deletes a [`Device`] which is an NVMe controller.
@@ -19,9 +21,35 @@ pub const DETACH_NVME: &str = "bdev_nvme_detach_controller";
 #[serde(default, deny_unknown_fields)]
 pub struct Records {
     pub pools: Vec<Pool>,
-    pub disks: Vec<Disk>,
-    pub snapshots: Vec<Snapshot>,
-    pub cleanups: Vec<Cleanup>,
+    pub disks: Table<Disk>,
+    pub snapshots: Table<Snapshot>,
+    pub cleanups: Table<Cleanup>,
+}
+
+/// The records that differ from the saved ones. A change to a pool has all of them saved instead.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RecordChanges {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    disks: Changes<Disk>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    snapshots: Changes<Snapshot>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    cleanups: Changes<Cleanup>,
+}
+
+impl RecordChanges {
+    pub fn is_empty(&self) -> bool {
+        self.disks.is_empty() && self.snapshots.is_empty() && self.cleanups.is_empty()
+    }
+}
+
+/// What it takes to undo a [`Records::transact`].
+pub struct Transaction {
+    pools: Vec<Pool>,
+    disks: Vec<Edit<Disk>>,
+    snapshots: Vec<Edit<Snapshot>>,
+    cleanups: Vec<Edit<Cleanup>>,
 }
 
 /// Names an object for `object_locks`. It is saved as part of a [`Cleanup`].
@@ -111,6 +139,12 @@ pub struct Disk {
     pub owner: Option<String>,
 }
 
+impl Row for Disk {
+    fn id(&self) -> Uuid {
+        self.id
+    }
+}
+
 impl Disk {
     pub fn new(name: &str, bdev: &str) -> Self {
         Self { id: Uuid::new_v4(), name: name.into(), bdev: bdev.into(), ..Self::default() }
@@ -150,11 +184,13 @@ pub struct Snapshot {
     pub origin: Option<Uuid>,
 }
 
-impl Snapshot {
-    pub fn is_of(&self, disk: &Disk) -> bool {
-        self.origin.is_some() && self.origin == Uuid::try_parse(disk.data_bdev()).ok()
+impl Row for Snapshot {
+    fn id(&self) -> Uuid {
+        self.id
     }
+}
 
+impl Snapshot {
     pub fn label(&self) -> &str {
         self.name.split_once('@').map_or(&self.name, |(_, label)| label)
     }
@@ -183,14 +219,6 @@ impl Records {
         })
     }
 
-    /// Replaces the record that has this disk's id, or adds the disk.
-    pub fn put_disk(&mut self, disk: Disk) {
-        match self.disks.iter_mut().find(|it| it.id == disk.id) {
-            Some(old) => *old = disk,
-            None => self.disks.push(disk),
-        }
-    }
-
     /// Finds `DISK@LABEL`, first among the snapshots of the disk that has that name now.
     pub fn snapshot(&self, name: &str) -> Result<&Snapshot, Error> {
         let Some((disk, label)) = name.split_once('@') else {
@@ -209,7 +237,13 @@ impl Records {
     }
 
     pub fn snapshot_of(&self, disk: &Disk, label: &str) -> Option<&Snapshot> {
-        self.snapshots.iter().find(|it| it.is_of(disk) && it.label() == label)
+        self.snapshots_of(disk).find(|it| it.label() == label)
+    }
+
+    /// Oldest first.
+    pub fn snapshots_of(&self, disk: &Disk) -> impl Iterator<Item = &Snapshot> + use<'_> {
+        let volume = Uuid::try_parse(disk.data_bdev()).ok();
+        self.snapshots.iter().filter(move |it| volume.is_some() && it.origin == volume)
     }
 
     /// Notes that the pool on a bdev has a new file, so that its snapshots are adopted again.
@@ -241,6 +275,48 @@ impl Records {
         let is_needed = self.pools.iter().any(pool_says_more)
             || self.disks.iter().any(disk_says_more)
             || !self.snapshots.is_empty();
-        is_needed.then(|| Self { cleanups: Vec::new(), ..self.clone() })
+        is_needed.then(|| Self { cleanups: Table::default(), ..self.clone() })
+    }
+
+    /// Makes an update that can be undone.
+    pub fn transact(&mut self, update: impl FnOnce(&mut Self)) -> Transaction {
+        let (pools, disks) = (self.pools.clone(), self.disks.edits().len());
+        let (snapshots, cleanups) = (self.snapshots.edits().len(), self.cleanups.edits().len());
+        update(self);
+        Transaction {
+            pools,
+            disks: self.disks.edits()[disks..].into(),
+            snapshots: self.snapshots.edits()[snapshots..].into(),
+            cleanups: self.cleanups.edits()[cleanups..].into(),
+        }
+    }
+
+    /// All records must be saved next.
+    pub fn undo(&mut self, transaction: Transaction) {
+        self.pools = transaction.pools;
+        self.disks.undo(transaction.disks);
+        self.snapshots.undo(transaction.snapshots);
+        self.cleanups.undo(transaction.cleanups);
+    }
+
+    /// What has changed since the last call, or since [`clear_changes`](Self::clear_changes).
+    pub fn take_changes(&mut self) -> RecordChanges {
+        RecordChanges {
+            disks: self.disks.take_changes(),
+            snapshots: self.snapshots.take_changes(),
+            cleanups: self.cleanups.take_changes(),
+        }
+    }
+
+    pub fn clear_changes(&mut self) {
+        self.disks.clear_changes();
+        self.snapshots.clear_changes();
+        self.cleanups.clear_changes();
+    }
+
+    pub fn apply(&mut self, changes: RecordChanges) {
+        self.disks.apply(changes.disks);
+        self.snapshots.apply(changes.snapshots);
+        self.cleanups.apply(changes.cleanups);
     }
 }

@@ -3,7 +3,7 @@
 
 use super::Target;
 use crate::records::Device;
-use crate::resource::{Declaration, Dependencies, Resource, Subject};
+use crate::resource::{Call, Declaration, Dependencies, Resource, Subject};
 use rpc::Error;
 use serde_json::Value;
 use std::sync::Arc;
@@ -24,6 +24,18 @@ type KindHandlerFn = fn(&Target, &bdev::Kind, Value) -> Reply;
 /// A parameter, and the kind of thing that it names.
 type Named<T> = (fn(String) -> T, &'static str);
 
+/// Which of the saved calls a method can alter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Footprint {
+    /// None. What it changes is recorded in a store, if anywhere.
+    Nothing,
+    /// Those of its subject.
+    Subject,
+    /// Those that concern the bdev in its `name` parameter, which it deletes.
+    DeletedBdev,
+    Anything,
+}
+
 #[derive(Clone, Copy)]
 pub struct Method {
     pub name: &'static str,
@@ -36,6 +48,8 @@ pub struct Method {
     pub is_configuration: bool,
     /// Whether it returns the names of new bdevs on which a store may be found.
     pub may_reveal_store: bool,
+    /// Unless it is `Anything`, a change with this step is saved in the journal.
+    pub footprint: Footprint,
     /// SPDK's parameters that change neither what a guest sees nor where data goes.
     ignored_params: &'static [&'static str],
     /// SPDK's options that we lack. They are accepted only when they are off.
@@ -57,6 +71,7 @@ impl Method {
             is_allowed_before_init: true,
             is_configuration: true,
             may_reveal_store: false,
+            footprint: Footprint::Anything,
             ignored_params: &[],
             unsupported_params: &[],
             subject: None,
@@ -84,7 +99,7 @@ impl Method {
 
     /// A method that changes nothing.
     pub const fn query(name: &'static str, handler: HandlerFn) -> Self {
-        Self { is_configuration: false, ..Self::change(name, handler) }
+        Self { is_configuration: false, ..Self::change(name, handler) }.alters(Footprint::Nothing)
     }
 
     /// A method that acts once, and so has no place in a configuration file. If it changes what is
@@ -103,6 +118,10 @@ impl Method {
 
     pub const fn may_reveal_store(self) -> Self {
         Self { may_reveal_store: true, ..self }
+    }
+
+    pub const fn alters(self, footprint: Footprint) -> Self {
+        Self { footprint, ..self }
     }
 
     pub const fn ignores(self, ignored_params: &'static [&'static str]) -> Self {
@@ -216,6 +235,12 @@ impl Invocation {
             values.any(|value| value == name || search(value, name))
         }
         search(&self.params, name)
+    }
+}
+
+impl From<Invocation> for Call {
+    fn from(call: Invocation) -> Self {
+        (call.method.name.into(), call.params)
     }
 }
 

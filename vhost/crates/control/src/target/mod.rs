@@ -7,7 +7,7 @@ mod method;
 mod pending;
 mod table;
 
-pub use method::{Invocation, Method, Reply};
+pub use method::{Footprint, Invocation, Method, Reply};
 pub use pending::{ATTEMPT_TIMEOUT, PendingCall};
 pub use table::{Export, MethodTable, Section};
 
@@ -17,12 +17,14 @@ use crate::clusters::Clusters;
 use crate::controllers::Controllers;
 use crate::drives::{Drive, Drives};
 use crate::errors::bdev_error;
+use crate::file_paths::FilePaths;
 use crate::job_table::JobTable;
 use crate::object_locks::ObjectLocks;
 use crate::records::{Pool, Records};
 use crate::resource::{Call, Resource, Subject};
 use crate::scheduler::Scheduler;
 use crate::state_dir::StateDir;
+use crate::unsaved::Unsaved;
 use bdev::{Bdev, Blocking, Command, Registry};
 use lvol_bdev::{StoreHandle, Stores};
 use pending::PendingCalls;
@@ -61,6 +63,7 @@ pub struct Target {
     // What SPDK's methods work on.
     pub bdevs: Arc<Registry>,
     pub drives: Drives,
+    pub(crate) file_paths: FilePaths,
     pub(crate) groups: bdev::limits::Groups,
     pub(crate) stores: Stores,
     pub(crate) clusters: Clusters,
@@ -80,6 +83,7 @@ pub struct Target {
     pub(crate) table: &'static MethodTable,
     pub(crate) before_images: SharedBeforeImages,
     pub(crate) pending: PendingCalls,
+    pub(crate) unsaved: Unsaved,
     pub(crate) start: Start,
     /// The result of loading `start`, once that is done.
     pub(crate) start_result: OnceLock<Result<(), rpc::Error>>,
@@ -104,6 +108,7 @@ impl Target {
             gate: CallGate::default(),
             bdevs,
             drives: Drives::default(),
+            file_paths: FilePaths::default(),
             groups: Default::default(),
             clusters: Clusters::default(),
             controllers: Arc::default(),
@@ -116,6 +121,7 @@ impl Target {
             table,
             before_images: SharedBeforeImages::default(),
             pending: PendingCalls::default(),
+            unsaved: Unsaved::default(),
             start,
             start_result: OnceLock::new(),
         }
@@ -142,6 +148,15 @@ impl Target {
     /// Take the lock of the before-images first, if both are needed.
     pub(crate) fn records(&self) -> MutexGuard<'_, Records> {
         self.records.lock().unwrap()
+    }
+
+    /// Removes and returns the pending calls that `selects`.
+    pub(crate) fn forget_pending(&self, selects: impl Fn(&Invocation) -> bool) -> Vec<PendingCall> {
+        let forgotten = self.pending.take(selects);
+        if !forgotten.is_empty() {
+            self.unsaved.note_untracked();
+        }
+        forgotten
     }
 
     /// A pool's store, if it is open.
@@ -240,7 +255,7 @@ impl Target {
 
     /// Tells the guests and NVMe-oF hosts that use a bdev of its new size.
     pub(crate) fn announce_new_size(&self, bdev: &Arc<Bdev>) {
-        self.controllers.list().iter().for_each(|controller| controller.refresh(bdev));
+        self.controllers.that_may_serve(bdev).iter().for_each(|it| it.refresh(bdev));
         self.nvmf.refresh(bdev);
     }
 

@@ -16,6 +16,7 @@ pub(crate) use state::{QueueAccess, SharedState};
 
 use crate::{Controller, Disk, Error};
 use bdev::{Access, Bdev, Claim};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
 #[derive(Debug, thiserror::Error)]
@@ -102,26 +103,19 @@ struct Entry {
     saved: Option<scsi::Unit>,
 }
 
-impl Entry {
-    fn is_for(&self, bdev: &Arc<Bdev>) -> bool {
-        self.bdev.as_ptr() == Arc::as_ptr(bdev)
-    }
-}
-
-/// The daemon's units, apart from those whose state cannot change.
+/// The daemon's units, apart from those whose state cannot change. They are listed by the address
+/// of their bdev, which an entry's weak reference keeps from being reused.
 #[derive(Default)]
-pub struct Units(Mutex<Vec<Entry>>);
+pub struct Units(Mutex<HashMap<usize, Entry>>);
 
 impl Units {
     fn with_entry<T>(&self, bdev: &Arc<Bdev>, work: impl FnOnce(&mut Entry) -> T) -> T {
         let mut entries = self.0.lock().unwrap();
-        entries.retain(|entry| entry.bdev.strong_count() > 0);
-        let known = entries.iter().position(|entry| entry.is_for(bdev));
-        let index = known.unwrap_or_else(|| {
-            entries.push(Entry { bdev: Arc::downgrade(bdev), unit: Weak::new(), saved: None });
-            entries.len() - 1
-        });
-        work(&mut entries[index])
+        if entries.len() == entries.capacity() {
+            entries.retain(|_, entry| entry.bdev.strong_count() > 0);
+        }
+        let new = || Entry { bdev: Arc::downgrade(bdev), unit: Weak::new(), saved: None };
+        work(entries.entry(Arc::as_ptr(bdev).addr()).or_insert_with(new))
     }
 
     /// Has `controller` serve `bdev` at a target number, or at the first free one.
@@ -172,7 +166,7 @@ impl Units {
     /// The state of `bdev`'s unit, or the restored one if the bdev has no target yet.
     pub fn state(&self, bdev: &Arc<Bdev>) -> scsi::Unit {
         let entries = self.0.lock().unwrap();
-        let entry = entries.iter().find(|entry| entry.is_for(bdev));
+        let entry = entries.get(&Arc::as_ptr(bdev).addr());
         let found = entry.map(|entry| (entry.unit.upgrade(), entry.saved.clone()));
         drop(entries);
         match found.unwrap_or_default() {
