@@ -62,7 +62,7 @@ mod shutdown;
 pub use call_gate::{Admission, CallGate, ClosedGate, GateError};
 pub use client::Client;
 pub use config_file::ConfigError;
-pub use handover::{Handover, HandoverError};
+pub use handover::{Handover, HandoverError, Release};
 pub use methods::framework::UPGRADE;
 pub use shutdown::ShutdownError;
 pub use state_dir::{StateDir, StateDirError};

@@ -302,6 +302,12 @@ impl Stores {
         self.close_as(store, Closing::HandOver)
     }
 
+    /// Gives a store up for an upgrade, and leaves its bdevs to be closed later. They must have no
+    /// requests, and are of no more use.
+    pub fn retire(&self, store: &StoreHandle) -> Result<(), Error> {
+        store.finish(Closing::HandOver)
+    }
+
     fn close_as(&self, store: &Arc<StoreHandle>, closing: Closing) -> Result<(), Error> {
         store.close(closing)?;
         self.open.lock().unwrap().retain(|other| !Arc::ptr_eq(other, store));

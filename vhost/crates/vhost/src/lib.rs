@@ -12,9 +12,12 @@ mod queue;
 mod socket;
 mod unit;
 
+pub use controller::handover::{resume, suspend};
 pub use controller::{Controller, DomainLookup, MAX_TARGETS, QueueMove, Settings, SocketAccess};
 pub use disk::{Disk, Disks, MAX_SERIAL_BYTES, check_serial, controller_of_claim};
 pub use error::{Error, MoveError, TargetError};
 pub use pinning::Pinning;
-pub use socket::{Packet, Status, Suspended};
+pub use socket::{
+    Checkpoint, Description, Packet, PreparedSession, ResumeError, Resumption, Status,
+};
 pub use unit::{StateStore, TargetOptions, UnitError, Units};

@@ -1,13 +1,16 @@
 //! The backend of a bdev on a file, which aio and uring share. Only their queues differ.
 
 use super::BackingFile;
+use crate::aio::Aio;
 use crate::offload::Offload;
+use crate::uring::Uring;
 use bdev::{
     Backend, Bdev, Capabilities, DataLocation, DataPath, DriveId, Error, PhysicalBlock, Route,
     WriterLock,
 };
 use serde_json::Value;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 /// What differs between libaio and io_uring. The methods are those of [`Backend`].
@@ -39,6 +42,12 @@ impl<E> FileBackend<E> {
     fn file(&self) -> &Arc<BackingFile> {
         self.offload.file()
     }
+}
+
+/// The open file of an aio or uring bdev, for an upgrade to pass on with its locks.
+pub fn descriptor_of(bdev: &Bdev) -> Option<BorrowedFd<'_>> {
+    let file = bdev.backend_as().map(Aio::file).or_else(|| bdev.backend_as().map(Uring::file));
+    file.map(|file| file.fd.as_fd())
 }
 
 impl<E: IoEngine> Backend for FileBackend<E> {

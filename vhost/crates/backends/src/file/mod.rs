@@ -13,8 +13,8 @@ mod reservation;
 mod space;
 mod writers;
 
-pub use backend::FileBackend;
 pub(crate) use backend::IoEngine;
+pub use backend::{FileBackend, descriptor_of};
 pub use error::FileError;
 pub(crate) use health::Damage;
 pub use identity::Identity;
@@ -36,7 +36,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use uuid::Uuid;
 use writers::Writers;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Default)]
 pub struct Options {
     pub name: String,
     pub uuid: Option<Uuid>,
@@ -48,6 +48,9 @@ pub struct Options {
     pub shared: bool,
     /// What `filename` must be, as a saved configuration has it. `None` takes whatever is there.
     pub identity: Option<Identity>,
+    /// The file as the previous process of an upgrade has opened and locked it. That process may
+    /// still be using it.
+    pub inherited: Option<File>,
 }
 
 pub(crate) struct BackingFile {
@@ -123,9 +126,17 @@ impl BackingFile {
             read_only,
             shared,
             identity: saved,
+            inherited,
         } = options;
         let filename = open::locate(&name, &given, saved.as_ref())?;
-        let (mut file, is_device) = open::open_locked(&filename, read_only, shared)?;
+        let (mut file, is_device, has_direct_io) = match inherited {
+            Some(file) => open::inherit(file).map_err(|errno| Error::os(&filename, errno))?,
+            None => {
+                let (file, is_device) = open::open_locked(&filename, read_only, shared)?;
+                let has_direct_io = fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
+                (file, is_device, has_direct_io)
+            }
+        };
         let identity = Identity::of(&file).map_err(|errno| Error::os(&filename, errno))?;
         // The path may have been given to another file while we waited for the lock.
         if saved.is_some_and(|saved| !saved.matches(&identity)) {
@@ -135,7 +146,6 @@ impl BackingFile {
                 "was replaced while it was opened",
             ));
         }
-        let has_direct_io = fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
         let (block_bytes, alignment) =
             choose_blocks(&file, &filename, is_device, has_direct_io, block_bytes)?;
         if alignment == Alignment::NONE {

@@ -105,6 +105,14 @@ pub(super) fn open_locked(
     retry_while_busy(attempt).map_err(|error| open_error(filename, error))
 }
 
+/// Returns an open file, whether it is a block device, and whether it is open for direct I/O. Its
+/// flags and locks are shared with the process that passed it on, so they are left as they are.
+pub(super) fn inherit(file: File) -> Result<(File, bool, bool), Errno> {
+    let is_device = FileType::from_raw_mode(fs::fstat(&file)?.st_mode) == FileType::BlockDevice;
+    let is_direct = fs::fcntl_getfl(&file)?.contains(OFlags::DIRECT);
+    Ok((file, is_device, is_direct))
+}
+
 fn utf8_path(path: PathBuf) -> Result<String, Error> {
     Ok(path.into_os_string().into_string().map_err(FileError::PathNotUtf8)?)
 }

@@ -8,7 +8,7 @@
 mod tests;
 
 use crate::resource::{Dependencies, Resource};
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 /// Which of the nodes that are ready goes next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +56,27 @@ enum Edge {
 impl<T> Graph<T> {
     pub fn add(&mut self, item: T, dependencies: Dependencies, priority: Priority) {
         self.nodes.push((item, dependencies, priority));
+    }
+
+    /// Keeps only the nodes that `selects`, and all that need one of those, directly or not.
+    pub fn with_dependents(mut self, selects: impl Fn(&T) -> bool) -> Self {
+        let mut is_kept: Vec<_> = self.nodes.iter().map(|(item, ..)| selects(item)).collect();
+        loop {
+            let kept = self.nodes.iter().zip(&is_kept).filter(|(_, is_kept)| **is_kept);
+            let provided: HashSet<_> = kept.flat_map(|((_, it, _), _)| &it.provides).collect();
+            let mut has_grown = false;
+            for ((_, dependencies, _), is_kept) in self.nodes.iter().zip(&mut is_kept) {
+                if !*is_kept && dependencies.needs.iter().any(|it| provided.contains(it)) {
+                    (*is_kept, has_grown) = (true, true);
+                }
+            }
+            if !has_grown {
+                break;
+            }
+        }
+        let mut is_kept = is_kept.into_iter();
+        self.nodes.retain(|_| is_kept.next() == Some(true));
+        self
     }
 
     /// The walk that makes things.

@@ -1,5 +1,7 @@
 //! Why a target could not be handed to another process.
 
+use crate::target::PendingCall;
+
 #[derive(Debug, thiserror::Error)]
 pub enum HandoverError {
     #[error("the lvol store on {bdev} cannot be opened again: {fault}")]
@@ -14,8 +16,8 @@ pub enum HandoverError {
     DriveNotShutDown { name: String, cause: nvme::Error },
     #[error("a descriptor is missing")]
     MissingDescriptor,
-    #[error("a socket is missing")]
-    MissingSocket,
+    #[error("the state of a controller is missing")]
+    MissingCheckpoint,
     /// A call of the configuration failed in the process that was to serve it.
     #[error("{method}: {cause}")]
     CallFailed { method: &'static str, cause: rpc::Error },
@@ -27,6 +29,17 @@ pub enum HandoverError {
     Bdev(#[from] bdev::Error),
     #[error(transparent)]
     Controller(#[from] vhost::Error),
+    #[error("a session cannot be resumed: {0}")]
+    Session(#[from] vhost::ResumeError),
+    /// A packet could not be sent to the other process.
+    #[error(transparent)]
+    Link(std::io::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+impl From<&PendingCall> for HandoverError {
+    fn from(PendingCall { call, error }: &PendingCall) -> Self {
+        Self::CallFailed { method: call.method.name, cause: error.clone() }
+    }
 }

@@ -156,6 +156,7 @@ fn on_file(target: &Target, params: Value, create: impl FnOnce(file::Options) ->
     });
     let block_bytes = block_size.filter(|&size| size != 0);
     add(target, name, |name| {
+        let inherited = target.inherited_files.lock().unwrap().remove(&name);
         let bdev = create(file::Options {
             name,
             uuid,
@@ -164,6 +165,7 @@ fn on_file(target: &Target, params: Value, create: impl FnOnce(file::Options) ->
             read_only: readonly,
             shared,
             identity,
+            inherited,
         })?;
         // The file may have been found at another path than the given one.
         if let Some((_, params)) = bdev.backend().config(&bdev)

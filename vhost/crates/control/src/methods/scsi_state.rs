@@ -18,7 +18,7 @@ pub const METHODS: &[Method] = &[
         .declares(|it| it.provides(Resource::ScsiState, "bdev_name")),
 ];
 
-const SET_STATE: &str = "penstock_scsi_set_state";
+pub const SET_STATE: &str = "penstock_scsi_set_state";
 
 fn get_state(target: &Arc<Target>, params: Value) -> Reply {
     params!(params => { bdev_name: String });

@@ -22,6 +22,7 @@ use rpc::Error;
 use serde_json::Value;
 use std::sync::Arc;
 use uuid::Uuid;
+use vhost::Resumption;
 
 type Undo<'a> = Box<dyn FnOnce() -> Result<(), Error> + 'a>;
 type CallFilter = Box<dyn Fn(&Invocation) -> bool>;
@@ -229,10 +230,8 @@ impl Drop for Change<'_> {
         self.subjects.iter().for_each(|subject| drop(before_images.remove(subject)));
         drop(before_images);
         target.before_images.notify_removed();
-        for controller in self.suspended.iter().filter_map(|name| target.controllers.get(name).ok())
-        {
-            let _ = controller.resume(Vec::new());
-        }
+        let suspended = self.suspended.iter().filter_map(|name| target.controllers.get(name).ok());
+        vhost::resume(suspended.map(|controller| (controller, Resumption::Own)));
         if has_undone || !self.subjects.is_empty() && !self.is_tracked() {
             // The saved file is valid as it is. This drops the undo records from it, and adds what
             // the before-images have kept out of other calls' saves.

@@ -230,14 +230,13 @@ pub fn take_down(change: &mut Change<'_>, binding: &Binding) -> Result<TakenDown
     let (target, name, controller) =
         (change.target, binding.controller.clone(), binding.served.clone()?);
     let calls = change.record_before_image(Subject::Controller(name.clone()))?;
-    let mut packets = controller.suspend(TIMEOUT).map_err(busy)?.packets;
-    let session = packets.split_off(1);
-    if !session.is_empty() {
-        controller.resume(session).map_err(invalid)?;
+    change.suspended.push(name.clone());
+    let description = controller.describe(TIMEOUT).map_err(busy)?;
+    if !description.session.is_empty() {
         return Err(in_use(&binding.disk));
     }
-    change.suspended.push(name.clone());
-    let listener = Arc::new(packets[0].fds.pop().expect("the first packet has the listener"));
+    vhost::suspend(std::slice::from_ref(&controller), TIMEOUT).map_err(busy)?;
+    let listener = Arc::new(description.listener);
     target.controllers.remove(&controller).map_err(invalid)?;
     let before = TakenDown { name: name.clone(), listener: listener.clone(), calls: calls.clone() };
     change.on_undo(move || {

@@ -29,6 +29,8 @@ use bdev::{Bdev, Blocking, Command, Registry};
 use lvol_bdev::{StoreHandle, Stores};
 use pending::PendingCalls;
 use reactor::Handle;
+use std::collections::HashMap;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -64,6 +66,8 @@ pub struct Target {
     pub bdevs: Arc<Registry>,
     pub drives: Drives,
     pub(crate) file_paths: FilePaths,
+    /// By name, the open files for the bdevs that an upgrade is about to make again.
+    pub(crate) inherited_files: Mutex<HashMap<String, File>>,
     pub(crate) groups: bdev::limits::Groups,
     pub(crate) stores: Stores,
     pub(crate) clusters: Clusters,
@@ -109,6 +113,7 @@ impl Target {
             bdevs,
             drives: Drives::default(),
             file_paths: FilePaths::default(),
+            inherited_files: Mutex::default(),
             groups: Default::default(),
             clusters: Clusters::default(),
             controllers: Arc::default(),

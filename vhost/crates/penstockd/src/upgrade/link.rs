@@ -21,15 +21,27 @@ const MAX_BYTES: usize = 16 << 10;
 /// older release would misread needs a new version.
 const VERSION: u8 = 1;
 
-/// The steps of an upgrade, in their order. The target's own packets follow `Started`.
-#[derive(Debug, Serialize, Deserialize)]
+/// The steps of an upgrade, in their order. The target's own packets follow `Started`, and
+/// `Prepared` if both processes know of previews.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     /// It comes with the RPC socket's descriptor and, if there is one, the state folder's lock.
-    Begin { rpc_socket: PathBuf, socket_dir: PathBuf },
+    Begin {
+        rpc_socket: PathBuf,
+        socket_dir: PathBuf,
+        #[serde(default)]
+        offers_preview: bool,
+    },
     /// The new process has started its reactors.
-    Started { version: String },
-    /// It has made the configuration, and has touched no ring.
+    Started {
+        version: String,
+        #[serde(default)]
+        takes_preview: bool,
+    },
+    /// It has done all that it can while the old one serves, so the pause can begin.
+    Prepared,
+    /// It has made the configuration, and has changed no ring.
     Loaded,
     /// The old process will not serve again, so the new one may touch the rings.
     Commit,

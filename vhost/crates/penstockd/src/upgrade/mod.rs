@@ -1,4 +1,4 @@
-//! Upgrade in place. Until the old process commits, the new one has touched no ring and removes no
+//! Upgrade in place. Until the old process commits, the new one has changed no ring and removes no
 //! socket, so it can be killed and the old one can go on.
 
 mod error;

@@ -3,7 +3,7 @@
 use super::error::UpgradeError;
 use super::link::{Link, Step};
 use crate::daemon::Daemon;
-use control::{GateError, Handover, StateDir};
+use control::{GateError, HandoverError, Release, StateDir, Target};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::io::{self, ErrorKind};
@@ -49,7 +49,7 @@ impl Successor {
         fds.extend(daemon.target.state_dir.as_ref().map(StateDir::share_lock).transpose()?);
         let (rpc_socket, socket_dir) =
             (daemon.rpc_socket.clone(), daemon.target.socket_dir.clone());
-        link.send_step(&Step::Begin { rpc_socket, socket_dir }, fds)?;
+        link.send_step(&Step::Begin { rpc_socket, socket_dir, offers_preview: true }, fds)?;
         dma::eal::close_on_exec();
         let flags = std::env::args_os().skip(1).filter(|word| word != super::FLAG);
         let child = Command::new(binary).args(flags).arg(super::FLAG).stdin(theirs).spawn()?;
@@ -69,23 +69,45 @@ impl Successor {
         })
     }
 
-    /// Sends the target, and commits once the new process has loaded it.
-    fn send_and_commit(&self, handover: &Handover) -> Result<(), UpgradeError> {
-        // A failure to send is reported last, because the new process's own reason says more.
-        let sent = handover.send(|packet| self.link.send(packet));
-        let Step::Loaded = self.receive_step()? else { return Err(UpgradeError::UnexpectedStep) };
-        sent?;
-        Ok(self.link.send_step(&Step::Commit, Vec::new())?)
+    /// Waits for the step that answers what has been `sent`.
+    fn expect(&self, step: Step, sent: Result<(), HandoverError>) -> Result<(), UpgradeError> {
+        match sent {
+            // A failure of the link is reported last, because the new process's own reason says more.
+            Ok(()) | Err(HandoverError::Link(_)) if self.receive_step()? != step => {
+                Err(UpgradeError::UnexpectedStep)
+            }
+            sent => Ok(sent?),
+        }
+    }
+
+    /// Sends the target, and commits once the new process has loaded it. Returns when the pause
+    /// began.
+    fn send_and_commit(
+        &self,
+        target: &Target,
+        release: &mut Release<'_>,
+    ) -> Result<Instant, UpgradeError> {
+        let send = &|packet: &_| self.link.send(packet).map_err(HandoverError::Link);
+        if release.has_preview() {
+            self.expect(Step::Prepared, release.send_preview(send))?;
+            // The new process would not notice that a file was truncated just before it looked.
+            target.check_handover()?;
+        }
+        let paused_at = Instant::now();
+        release.pause()?;
+        self.expect(Step::Loaded, release.send_rest(send))?;
+        self.link.send_step(&Step::Commit, Vec::new())?;
+        Ok(paused_at)
     }
 }
 
 /// Starts the new process and makes the last checks, while the guests are still served. Returns it
-/// with its version.
+/// with its version, and whether it takes a preview.
 fn prepare(
     daemon: &Daemon,
     binary: &Path,
     timeout: Duration,
-) -> Result<(Successor, String), UpgradeError> {
+) -> Result<(Successor, String, bool), UpgradeError> {
     let target = &daemon.target;
     target.check_no_job_runs().map_err(UpgradeError::JobRunning)?;
     target.gate.wait_until_idle();
@@ -94,11 +116,11 @@ fn prepare(
         return Err(UpgradeError::NotInitialised);
     }
     let successor = Successor::start(daemon, binary, timeout)?;
-    let Step::Started { version } = successor.receive_step()? else {
+    let Step::Started { version, takes_preview } = successor.receive_step()? else {
         return Err(UpgradeError::NotPenstockd);
     };
     target.check_handover()?;
-    Ok((successor, version))
+    Ok((successor, version, takes_preview))
 }
 
 /// Serves `penstock_upgrade`: it replaces this process, or leaves it serving as before.
@@ -119,20 +141,19 @@ pub fn hand_over(daemon: &Daemon, params: Value) -> Result<Value, rpc::Error> {
         GateError::Stopping => error.into(),
         GateError::CallRunning => failed(error.into()),
     })?;
-    let (mut successor, version) = prepare(daemon, &binary, timeout).map_err(failed)?;
-    target.unpin_guests(drain_timeout);
-
-    let (paused_at, mut handover) = (Instant::now(), Handover::default());
-    let released = target.release(&mut handover, drain_timeout).map_err(UpgradeError::from);
-    if let Err(cause) = released.and_then(|()| successor.send_and_commit(&handover)) {
-        drop(successor);
-        let restored = target.take_over(&handover);
-        target.resume(handover);
-        return Err(failed(match restored {
-            Ok(()) => cause,
-            Err(loss) => UpgradeError::NotRestored { cause: cause.into(), loss: loss.into() },
-        }));
-    }
+    let (mut successor, version, takes_preview) =
+        prepare(daemon, &binary, timeout).map_err(failed)?;
+    let mut release = Release::new(target, takes_preview, drain_timeout);
+    let paused_at = match successor.send_and_commit(target, &mut release) {
+        Ok(paused_at) => paused_at,
+        Err(cause) => {
+            drop(successor);
+            return Err(failed(match release.undo() {
+                Ok(()) => cause,
+                Err(loss) => UpgradeError::NotRestored { cause: cause.into(), loss: loss.into() },
+            }));
+        }
+    };
 
     let pid = successor.child.take().expect("it was started").id();
     // There is no time-out from here on: there is no way back.
@@ -142,6 +163,7 @@ pub fn hand_over(daemon: &Daemon, params: Value) -> Result<Value, rpc::Error> {
     // This is set before the gate opens, so that the calls waiting there are forwarded.
     let _ = daemon.is_successor_serving.set(served.is_ok());
     closed_gate.stop();
+    release.finish();
     daemon.signals.close();
     served.map_err(|cause| {
         rpc::Error::new(

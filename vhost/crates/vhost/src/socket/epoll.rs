@@ -60,10 +60,9 @@ impl WatchSet {
         Ok(Self { dispatcher: Dispatcher::get()?, key: NEXT_KEY.fetch_add(1, Relaxed) })
     }
 
-    /// Schedules `work` at each event from now on, and once for those that came earlier.
+    /// Schedules `work` at each event from now on. Earlier events are lost.
     pub fn subscribe(&self, work: &Work) {
         self.dispatcher.subscribers.lock().unwrap().insert(self.key, work.clone());
-        work.schedule();
     }
 
     pub fn unsubscribe(&self) {

@@ -3,36 +3,46 @@
 
 use super::context::{Context, Status};
 use super::server::Server;
+use super::session::{Checkpoint, PreparedSession, ResumeError};
 use super::wire::Packet;
 use crate::{Disks, MoveError, Settings};
 use reactor::blocking::{Rerun, Work};
 use std::io;
 use std::ops::ControlFlow;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 /// A controller's sockets and session, on their way to another process or back.
-pub struct Suspended {
-    /// The listening socket, and then the session if there is one.
-    pub packets: Vec<Packet>,
+pub struct Description {
+    pub listener: OwnedFd,
+    /// Empty if no VM is connected.
+    pub session: Vec<Packet>,
     /// Kept so that the slow unmapping of guest memory happens after the handover, not during it.
     pub(super) _memory: Option<Arc<virtqueue::GuestMemory>>,
 }
 
-impl From<Vec<Packet>> for Suspended {
-    fn from(packets: Vec<Packet>) -> Self {
-        Self { packets, _memory: None }
-    }
+/// The session with which a suspended controller goes on.
+#[derive(Default)]
+pub enum Resumption {
+    /// The one that it had when it was suspended, if any.
+    #[default]
+    Own,
+    /// The one in a [`Description`].
+    Described(Vec<Packet>),
+    Prepared(Result<Box<PreparedSession>, ResumeError>),
 }
 
 pub(crate) enum Command {
     Listen,
-    /// Stops all I/O and accepts no connection, until `Resume` or `Stop`. The channel must have no
-    /// buffer: if the sender has timed out, the reply then fails and the server resumes by itself.
-    Suspend(mpsc::SyncSender<io::Result<Suspended>>),
-    /// Serves again, with the session that these packets describe if there are any.
-    Resume(Vec<Packet>),
+    /// Also takes no more messages or connections, until `Resume` or `Stop`.
+    Describe(mpsc::Sender<io::Result<Description>>),
+    /// Asks the queues to stop, and does not wait for them.
+    Halt(mpsc::Sender<()>),
+    /// Waits for the queues, and gives the writer locks up. It follows `Halt`.
+    Suspend(mpsc::Sender<Option<Checkpoint>>),
+    Resume(Resumption, mpsc::Sender<()>),
     /// Unpins guest memory ahead of an upgrade. It sends once the queues have left that memory, and
     /// drops the sender once the memory is unpinned.
     Unpin(mpsc::Sender<()>),
@@ -57,8 +67,9 @@ pub(crate) enum Command {
     },
 }
 
-/// Receives true once a command is carried out, or false if it is refused.
-pub(super) type Acknowledgement = mpsc::Sender<bool>;
+/// Receives true once a command is carried out, or false if it is refused. It is `None` if nobody
+/// waits for that.
+pub(super) type Acknowledgement = Option<mpsc::Sender<bool>>;
 
 pub(crate) struct ServerHandle {
     commands: mpsc::Sender<(Command, Acknowledgement)>,
@@ -80,30 +91,34 @@ impl ServerHandle {
             Some(ControlFlow::Break(stopped)) => {
                 // The disks are released before the stop is acknowledged.
                 server = None;
-                let _ = stopped.send(true);
+                stopped.inspect(|it| _ = it.send(true));
                 Rerun::No
             }
             None => Rerun::No,
         });
         context.watches.subscribe(&work);
+        // A connection may be waiting already. A suspended server looks when it is resumed.
+        if !is_suspended {
+            work.schedule();
+        }
         Ok(Self { commands, work, context })
     }
 
     /// Waits until the command is carried out. Returns false if it was refused.
     pub fn call(&self, command: Command) -> bool {
-        self.enqueue(command).recv().expect("a running server acknowledges every command")
+        let (acknowledgement, acknowledged) = mpsc::channel();
+        self.enqueue(command, Some(acknowledgement));
+        acknowledged.recv().expect("a running server acknowledges every command")
     }
 
     /// Does not wait. If the server has stopped, the command is dropped.
     pub fn send(&self, command: Command) {
-        self.enqueue(command);
+        self.enqueue(command, None);
     }
 
-    fn enqueue(&self, command: Command) -> mpsc::Receiver<bool> {
-        let (acknowledgement, acknowledged) = mpsc::channel();
+    fn enqueue(&self, command: Command, acknowledgement: Acknowledgement) {
         let _ = self.commands.send((command, acknowledgement));
         self.work.schedule();
-        acknowledged
     }
 
     pub fn status(&self) -> Status {

@@ -18,6 +18,7 @@ mod wire;
 mod writer_locks;
 
 pub use context::Status;
-pub use handle::Suspended;
 pub(crate) use handle::{Command, ServerHandle};
+pub use handle::{Description, Resumption};
+pub use session::{Checkpoint, PreparedSession, ResumeError};
 pub use wire::Packet;

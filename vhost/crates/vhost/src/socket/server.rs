@@ -6,12 +6,12 @@
 
 use super::context::Context;
 use super::epoll::Watched;
-use super::handle::{Acknowledgement, Command, Suspended};
-use super::session::{Progress, Session};
-use super::wire::{Packet, poll_now};
+use super::handle::{Acknowledgement, Command, Description, Resumption};
+use super::session::{PreparedSession, Progress, Session};
+use super::wire::poll_now;
 use crate::{Disks, MoveError, peer};
 use reactor::EventFd;
-use reactor::blocking::{self, Rerun};
+use reactor::blocking::Rerun;
 use rustix::event::PollFlags;
 use std::collections::BTreeSet;
 use std::io;
@@ -23,13 +23,22 @@ use std::time::{Duration, Instant};
 /// The pause after a failed accept. Without it we would spin while descriptors are used up.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Serving,
+    /// The queues run, but messages and connections wait.
+    Holding,
+    /// The queues are stopped or stopping too.
+    Suspended,
+}
+
 pub(super) struct Server {
     context: Arc<Context>,
     inbox: mpsc::Receiver<(Command, Acknowledgement)>,
     listener: Watched<UnixListener>,
     _wakeup: Watched<Arc<EventFd>>,
     is_listening: bool,
-    is_suspended: bool,
+    phase: Phase,
     accept_paused_until: Option<Instant>,
     disks: Disks,
     session: Option<Session>,
@@ -50,7 +59,7 @@ impl Server {
             context,
             inbox,
             is_listening: false,
-            is_suspended,
+            phase: if is_suspended { Phase::Suspended } else { Phase::Serving },
             accept_paused_until: None,
             disks,
             session: None,
@@ -65,13 +74,17 @@ impl Server {
     /// is to stop, with the acknowledgement that is due once it has been dropped.
     pub fn step(&mut self) -> ControlFlow<Acknowledgement, Rerun> {
         // The session goes first, so that a VM that has just left no longer counts as connected.
-        let progress = self.session.as_mut().map(Session::step);
+        let progress = self.session.as_mut().and_then(|session| match self.phase {
+            Phase::Serving => Some(session.step()),
+            Phase::Holding => Some(session.step_without_reading()),
+            Phase::Suspended => None,
+        });
         if progress == Some(Progress::Ended) {
             self.session = None;
         }
         while let Ok((command, acknowledgement)) = self.inbox.try_recv() {
             match self.execute(command) {
-                ControlFlow::Continue(is_done) => _ = acknowledgement.send(is_done),
+                ControlFlow::Continue(is_done) => _ = acknowledgement.map(|it| it.send(is_done)),
                 ControlFlow::Break(()) => return ControlFlow::Break(acknowledgement),
             }
         }
@@ -79,7 +92,8 @@ impl Server {
         if self.accept() || progress == Some(Progress::HandledMessage) {
             return ControlFlow::Continue(Rerun::Now);
         }
-        let session_deadline = self.session.as_ref().and_then(Session::deadline);
+        let session = self.session.as_ref().filter(|_| self.phase != Phase::Suspended);
+        let session_deadline = session.and_then(Session::deadline);
         let deadline = session_deadline.into_iter().chain(self.accept_paused_until).min();
         let delay = deadline.map(|time| time.saturating_duration_since(Instant::now()));
         ControlFlow::Continue(delay.map_or(Rerun::No, Rerun::After))
@@ -89,15 +103,17 @@ impl Server {
     fn execute(&mut self, command: Command) -> ControlFlow<(), bool> {
         match command {
             Command::Listen => self.listen(),
-            Command::Suspend(reply) => match reply.send(self.suspend()) {
-                Err(mpsc::SendError(Ok(mut unwanted))) => {
-                    self.resume(unwanted.packets.split_off(1))
-                }
-                // If suspending failed, the session is still here, and its next step restarts its
-                // queues.
-                _ => self.context.wakeup.signal(),
-            },
-            Command::Resume(packets) => self.resume(packets),
+            Command::Describe(reply) => _ = reply.send(self.describe()),
+            Command::Halt(reply) => {
+                self.phase = Phase::Suspended;
+                self.session.iter().for_each(Session::halt);
+                let _ = reply.send(());
+            }
+            Command::Suspend(reply) => _ = reply.send(self.session.as_mut().map(Session::suspend)),
+            Command::Resume(resumption, reply) => {
+                self.resume(resumption);
+                let _ = reply.send(());
+            }
             Command::Unpin(progress) => {
                 let pinned = self.session.as_mut().and_then(Session::unpin_for_upgrade);
                 let _ = progress.send(());
@@ -112,10 +128,13 @@ impl Server {
             }
             Command::Resized => self.session.iter_mut().for_each(Session::announce_sizes),
             Command::MoveQueue { queue, core, timeout, reply } => {
-                let session = self.session.as_mut().ok_or(MoveError::NotConnected);
+                let session = self.session.as_mut().filter(|_| self.phase != Phase::Suspended);
+                let session = session.ok_or(MoveError::NotConnected);
                 let _ = reply.send(session.and_then(|it| it.move_queue(queue, core, timeout)));
             }
-            Command::Stop { force: false } if self.is_connected() => {
+            Command::Stop { force: false }
+                if self.phase != Phase::Suspended && self.is_connected() =>
+            {
                 return ControlFlow::Continue(false);
             }
             Command::Stop { .. } => return ControlFlow::Break(()),
@@ -128,29 +147,38 @@ impl Server {
         self.context.status.lock().unwrap().listening = true;
     }
 
-    fn suspend(&mut self) -> io::Result<Suspended> {
-        let listener = self.listener.get().try_clone()?.into();
-        let mut packets = vec![Packet { bytes: Vec::new(), fds: vec![listener] }];
-        let mut _memory = None;
-        if let Some(session) = &mut self.session {
-            // An upgrade pauses every guest until the last has drained, so all must drain at once.
-            blocking::expect_to_block();
-            let (session_packets, memory) = session.suspend()?;
-            packets.extend(session_packets);
-            _memory = Some(memory);
+    fn describe(&mut self) -> io::Result<Description> {
+        if self.phase == Phase::Serving {
+            self.phase = Phase::Holding;
         }
-        (self.session, self.is_suspended) = (None, true);
-        Ok(Suspended { packets, _memory })
+        let session = self.session.as_ref();
+        Ok(Description {
+            listener: self.listener.get().try_clone()?.into(),
+            session: session.map(Session::describe).transpose()?.unwrap_or_default(),
+            _memory: session.map(Session::guest_memory),
+        })
     }
 
-    fn resume(&mut self, packets: Vec<Packet>) {
-        self.is_suspended = false;
-        if !packets.is_empty() {
-            let resumed = Session::resume(self.context.clone(), self.disks.clone(), packets);
-            let report =
-                |error| self.context.report(format!("disconnected in an upgrade: {error}"));
-            self.session = resumed.map_err(report).ok();
-        }
+    fn resume(&mut self, resumption: Resumption) {
+        let phase = std::mem::replace(&mut self.phase, Phase::Serving);
+        let prepared = match resumption {
+            Resumption::Own => {
+                if phase == Phase::Suspended {
+                    self.session.iter_mut().for_each(Session::resume);
+                }
+                // The event of a message that had to wait is used up.
+                return self.context.wakeup.signal();
+            }
+            Resumption::Described(packets) if packets.is_empty() => return,
+            Resumption::Described(packets) => {
+                PreparedSession::new(packets, matches!(self.disks, Disks::Scsi(_)))
+            }
+            Resumption::Prepared(prepared) => prepared,
+        };
+        let (context, disks) = (self.context.clone(), self.disks.clone());
+        let session = prepared.and_then(|it| Ok(Session::take_over(context, disks, *it)?));
+        let report = |error| self.context.report(format!("disconnected in an upgrade: {error}"));
+        self.session = session.map_err(report).ok();
     }
 
     fn is_connected(&self) -> bool {
@@ -171,7 +199,7 @@ impl Server {
     fn accept(&mut self) -> bool {
         self.accept_paused_until.take_if(|time| *time <= Instant::now());
         let may_accept =
-            self.is_listening && !self.is_suspended && self.accept_paused_until.is_none();
+            self.is_listening && self.phase == Phase::Serving && self.accept_paused_until.is_none();
         // Without a free descriptor, accept fails even if nobody is waiting, so poll first.
         if !may_accept || !poll_now(self.listener.get(), PollFlags::IN).contains(PollFlags::IN) {
             return false;

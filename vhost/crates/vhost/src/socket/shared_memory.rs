@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use virtqueue::{Format, GuestMemory, Inflight, Region};
+use virtqueue::{Format, GuestMemory, Inflight, Layout, Region};
 
 pub const MAX_REGIONS: usize = 256;
 /// A limit is needed because a sparse file costs the peer nothing, while all guests share our
@@ -77,21 +77,43 @@ impl RegionTable {
     }
 }
 
+#[derive(Default)]
 pub struct SharedMemory {
     pub table: RegionTable,
     pub inflight: Option<(InflightSpec, MappedFile)>,
     pub log: Option<(FileRange, MappedFile)>,
     /// An eventfd that is signalled when a file turns out to have shrunk.
-    on_fault: Arc<OwnedFd>,
+    on_fault: Option<Arc<OwnedFd>>,
 }
 
 impl SharedMemory {
-    pub fn new(on_fault: OwnedFd) -> Self {
-        Self {
-            table: RegionTable::default(),
-            inflight: None,
-            log: None,
-            on_fault: Arc::new(on_fault),
+    fn files(&self) -> impl Iterator<Item = &MappedFile> {
+        let regions = self.table.files.iter().map(|(_, file)| file);
+        regions.chain(self.inflight.iter().map(|it| &it.1)).chain(self.log.iter().map(|it| &it.1))
+    }
+
+    /// Call it once, before any queue runs.
+    pub fn signal_faults_to(&mut self, eventfd: OwnedFd) {
+        let eventfd = Arc::new(eventfd);
+        self.files().for_each(|file| file.mapping.signal_on_fault(eventfd.clone()));
+        self.on_fault = Some(eventfd);
+    }
+
+    /// Reads the start of these rings and of the in-flight region, so that a reactor finds their
+    /// pages mapped.
+    pub fn fault_in(&self, rings: impl Iterator<Item = Layout>) {
+        let read = |file: &MappedFile, offset: u64| {
+            std::hint::black_box(file.mapping.as_segment().load::<u64>(offset as usize));
+        };
+        self.inflight.iter().for_each(|(_, file)| read(file, 0));
+        for address in rings.flat_map(|ring| [ring.descriptors, ring.avail, ring.used]) {
+            for (spec, file) in &self.table.files {
+                address
+                    .0
+                    .checked_sub(spec.user.0)
+                    .into_iter()
+                    .for_each(|offset| read(file, offset));
+            }
         }
     }
 
@@ -117,7 +139,7 @@ impl SharedMemory {
     fn map(&self, what: &str, range: FileRange, fd: OwnedFd) -> Result<MappedFile, Error> {
         let mapping = Mapping::shared(fd.as_fd(), range.offset_bytes, range.size_bytes);
         let mapping = mapping.map_err(|cause| Error::Map(what.into(), cause))?;
-        mapping.signal_on_fault(self.on_fault.clone());
+        self.on_fault.iter().for_each(|eventfd| mapping.signal_on_fault(eventfd.clone()));
         Ok(MappedFile { fd: Arc::new(fd), mapping: Arc::new(mapping), is_pinned: false })
     }
 
@@ -182,11 +204,7 @@ impl SharedMemory {
 
     /// Fails once any access has met a page that the peer has taken away.
     pub fn check_intact(&self) -> Result<(), Error> {
-        let regions = self.table.files.iter().map(|(_, file)| file);
-        let mut files = regions
-            .chain(self.inflight.iter().map(|it| &it.1))
-            .chain(self.log.iter().map(|it| &it.1));
-        if files.any(|file| file.mapping.has_faulted()) { Err(Error::Shrunk) } else { Ok(()) }
+        if self.files().any(|it| it.mapping.has_faulted()) { Err(Error::Shrunk) } else { Ok(()) }
     }
 }
 

@@ -26,6 +26,12 @@ pub(super) struct ConfigSpace {
 }
 
 impl ConfigSpace {
+    /// That of a front end which has read the present size.
+    pub fn read(disks: &Disks) -> Self {
+        let Disks::Blk(disk) = disks else { return Self::default() };
+        Self { read_size_bytes: Some(disk.bdev().size_bytes()), ..Self::default() }
+    }
+
     pub fn note_message(&mut self) {
         self.announce_at = None;
     }

@@ -8,15 +8,19 @@
 //!    settling, the SCSI events that wait, and two bytes for the writer locks.
 //! 2. What has arrived of the peer's next message.
 //! 3. The messages, one in each packet.
+//!
+//! If the queues were still running then, a [`Checkpoint`] follows once they have stopped.
 
-use super::{MEMORY_SETTLE, Session};
+use super::{MEMORY_SETTLE, PreparedSession, Session};
 use crate::Disks;
+use crate::queue::Drain;
 use crate::socket::context::Context;
 use crate::socket::protocol::{
     ConfigHeader, LogDescription, SingleMemoryRegion, VringAddr, VringState,
 };
-use crate::socket::wire::{Framer, Packet};
+use crate::socket::wire::Packet;
 use libvhost_user_sys::{NO_FD, request};
+use reactor::blocking;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -36,6 +40,15 @@ pub enum ResumeError {
     Os(#[from] io::Error),
 }
 
+/// All of a session that changes without a message from the front end.
+#[derive(Clone)]
+pub struct Checkpoint {
+    /// The bytes of the session's first packet.
+    pub state: Vec<u8>,
+    /// Each started queue, and how far its ring has been served.
+    pub bases: Vec<(u16, u16)>,
+}
+
 struct Packets(Vec<Packet>);
 
 impl Packets {
@@ -47,20 +60,52 @@ impl Packets {
 }
 
 impl Session {
-    /// Stops all queues and describes the session. The caller may keep the guest's memory, so as
-    /// not to wait while it is unmapped.
-    pub fn suspend(&mut self) -> io::Result<(Vec<Packet>, Arc<virtqueue::GuestMemory>)> {
-        self.stop_all();
+    fn state(&self) -> Vec<u8> {
         let mut state = vec![self.settle_until.is_some().into()];
         state.extend(self.events.waiting.iter().flatten());
         state.extend([self.locks.is_writer().into(), self.locks.refusals(&self.disks)]);
+        state
+    }
+
+    pub fn halt(&self) {
+        self.ask_to_stop(0..self.queues.len(), Drain::InFlight);
+    }
+
+    /// Waits for the queues that [`halt`](Self::halt) is stopping, and gives the writer locks up.
+    pub fn suspend(&mut self) -> Checkpoint {
+        // An upgrade pauses every guest until the last has drained, so all must drain at once.
+        if self.context.status.lock().unwrap().in_flight() > 0 {
+            blocking::expect_to_block();
+        }
+        self.await_stop(0..self.queues.len());
+        let rings = (0..self.queues.len() as u16).map(|queue| (queue, self.device.queue(queue)));
+        let bases = rings.filter(|(_, ring)| ring.started).map(|(queue, ring)| (queue, ring.base));
+        let checkpoint = Checkpoint { state: self.state(), bases: bases.collect() };
+        self.locks.release_all();
+        self.checkpoint.insert(checkpoint).clone()
+    }
+
+    /// Goes on after [`halt`](Self::halt), whether or not it was suspended since.
+    pub fn resume(&mut self) {
+        self.stop_all();
+        if let Some(Checkpoint { state, .. }) = self.checkpoint.take() {
+            self.restore_state(&state);
+        }
+        self.reconcile();
+    }
+
+    pub fn guest_memory(&self) -> Arc<virtqueue::GuestMemory> {
+        self.memory.table.memory.clone()
+    }
+
+    pub fn describe(&self) -> io::Result<Vec<Packet>> {
+        let state = self.checkpoint.as_ref().map_or_else(|| self.state(), |it| it.state.clone());
         let socket = Packet { bytes: state, fds: vec![self.socket.get().try_clone()?.into()] };
         let mut packets = Packets(vec![socket, self.framer.partial.try_clone()?]);
         self.describe_device(&mut packets)?;
         (0..self.queues.len() as u16)
             .try_for_each(|queue| self.describe_queue(queue, &mut packets))?;
-        self.is_handed_over = true;
-        Ok((packets.0, self.memory.table.memory.clone()))
+        Ok(packets.0)
     }
 
     fn describe_device(&self, packets: &mut Packets) -> io::Result<()> {
@@ -125,39 +170,36 @@ impl Session {
         Ok(())
     }
 
-    /// Continues the session that [`suspend`](Self::suspend) described.
-    pub fn resume(
+    /// Continues a session that was described here, or by another process.
+    pub fn take_over(
         context: Arc<Context>,
         disks: Disks,
-        packets: Vec<Packet>,
-    ) -> Result<Self, ResumeError> {
-        let mut packets = packets.into_iter();
-        let mut next = || packets.next().ok_or(ResumeError::Missing("a part of it"));
-        let (mut first, partial) = (next()?, next()?);
-        let socket = first.fds.pop().ok_or(ResumeError::Missing("its socket"))?;
-        let mut session = Self::new(context, socket.into(), disks)?;
-        session.framer = Framer { partial };
+        mut prepared: PreparedSession,
+    ) -> io::Result<Self> {
+        let state = std::mem::take(&mut prepared.state);
+        let mut session = Self::from_prepared(context, disks, prepared)?;
         session.is_upgrading = true;
-        for packet in packets {
-            let message = session.parse(packet.into_frame().ok_or(ResumeError::Truncated)?)?;
-            // The peer has had its replies already.
-            session.apply(message, false)?;
+        if session.disks.want_exposed_memory() {
+            session.context.settings.pinning.note_upgrade();
         }
-        let state = first.bytes.split_first();
-        let (&is_settling, rest) = state.ok_or(ResumeError::Missing("its state"))?;
-        session.settle_until = (is_settling == 1).then(|| Instant::now() + MEMORY_SETTLE);
-        // The bytes for the locks are fewer than an event's, so they are the remainder.
-        let (events, locks) = rest.as_chunks();
-        session.events.waiting.extend(events);
-        if let [is_writer, refusals] = *locks {
-            session.locks.restore_refusals(&session.disks, refusals, &session.context);
-            // A paused guest has no started ring, so `reconcile` would not take its locks again.
-            if is_writer == 1 {
-                session.locks.acquire(&session.disks, &session.context);
-                session.locks.note_earlier_use();
-            }
-        }
+        session.restore_state(&state);
         session.reconcile();
         Ok(session)
+    }
+
+    fn restore_state(&mut self, state: &[u8]) {
+        let (&is_settling, rest) = state.split_first().unwrap_or((&0, &[]));
+        self.settle_until = (is_settling == 1).then(|| Instant::now() + MEMORY_SETTLE);
+        // The bytes for the locks are fewer than an event's, so they are the remainder.
+        let (events, locks) = rest.as_chunks();
+        self.events.waiting = events.iter().copied().collect();
+        if let [is_writer, refusals] = *locks {
+            self.locks.restore_refusals(&self.disks, refusals, &self.context);
+            // A paused guest has no started ring, so `reconcile` would not take its locks again.
+            if is_writer == 1 {
+                self.locks.acquire(&self.disks, &self.context);
+                self.locks.note_earlier_use();
+            }
+        }
     }
 }

@@ -30,7 +30,7 @@ const RING_FEATURES: u64 = VHOST_USER_F_PROTOCOL_FEATURES
     | 1 << VIRTIO_RING_F_EVENT_IDX;
 
 /// What is still to be sent for a message that has been acted on.
-pub(super) enum Reply {
+enum Reply {
     /// Nothing, since libvhost-user has replied.
     Sent,
     /// An acknowledgement, if the front end asked for one.
@@ -54,7 +54,6 @@ impl Session {
             return Err(Error::NotReading);
         }
         self.config.note_message();
-        // This is not in `apply`, because a base that an upgrade hands over is always exact.
         if let Message::Forward(Forward::SetVringFd { queue, event: Event::Kick, .. }) = message {
             self.rewind_base(queue);
         }
@@ -68,13 +67,13 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn parse(&self, frame: Frame) -> Result<Message, Error> {
+    fn parse(&self, frame: Frame) -> Result<Message, Error> {
         let request = frame.request;
         message::parse(frame, self.queues.len() as u16, self.context.settings.packed_ring)
             .map_err(|cause| Error::Refused { request, cause })
     }
 
-    pub(super) fn apply(&mut self, message: Message, need_reply: bool) -> Result<Reply, Error> {
+    fn apply(&mut self, message: Message, need_reply: bool) -> Result<Reply, Error> {
         match message {
             Message::Forward(Forward::GetVringBase { queue })
                 if Setup::format(self.features) == Format::Packed =>

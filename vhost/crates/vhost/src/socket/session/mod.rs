@@ -9,8 +9,12 @@ mod disks;
 mod handover;
 mod messages;
 mod pinning;
+mod prepared;
 mod queue_move;
 mod queues;
+
+pub use handover::{Checkpoint, ResumeError};
+pub use prepared::PreparedSession;
 
 use super::context::Context;
 use super::epoll::Watched;
@@ -18,7 +22,7 @@ use super::shared_memory::{self, SharedMemory};
 use super::wire::{self, Framer, poll_now};
 use super::writer_locks::WriterLocks;
 use super::{message, scsi_control};
-use crate::{Disks, queue};
+use crate::Disks;
 use config_space::ConfigSpace;
 use libvhost_user_sys::Device;
 use queues::QueueState;
@@ -35,7 +39,7 @@ const MEMORY_SETTLE: Duration = Duration::from_secs(3);
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Error {
+pub enum Error {
     #[error(transparent)]
     Wire(#[from] wire::Error),
     #[error("vhost-user message {request} is refused: {cause}")]
@@ -75,8 +79,8 @@ pub(super) struct Session {
     config: ConfigSpace,
     /// The socket for our own requests to the front end.
     backend_channel: Option<OwnedFd>,
-    /// Whether another process has the connection now.
-    is_handed_over: bool,
+    /// Set while it is suspended. Another process may have the connection by now.
+    checkpoint: Option<Checkpoint>,
     queues: Vec<QueueState>,
     /// The end of [`MEMORY_SETTLE`], while it lasts.
     settle_until: Option<Instant>,
@@ -87,31 +91,41 @@ pub(super) struct Session {
 
 impl Session {
     pub fn new(context: Arc<Context>, socket: UnixStream, disks: Disks) -> io::Result<Self> {
-        let queue_count = queue::MAX_REQUEST_QUEUES + first_request_queue(&disks) as u16;
-        let device = Device::new(socket.try_clone()?.into(), queue_count);
-        let memory = SharedMemory::new(context.wakeup.as_fd().try_clone_to_owned()?);
-        let socket = context.watches.watch(socket)?;
-        let events = scsi_control::Events::new(&disks);
+        let blank = PreparedSession::blank(socket, matches!(disks, Disks::Scsi(_)))?;
+        Self::from_prepared(context, disks, blank)
+    }
+
+    fn from_prepared(
+        context: Arc<Context>,
+        disks: Disks,
+        mut prepared: PreparedSession,
+    ) -> io::Result<Self> {
+        prepared.memory.signal_faults_to(context.wakeup.as_fd().try_clone_to_owned()?);
+        let socket = context.watches.watch(prepared.socket)?;
         context.status.lock().unwrap().connected = true;
         Ok(Self {
             context,
             socket,
-            framer: Framer::default(),
-            device,
+            framer: prepared.framer,
+            device: prepared.device,
+            events: scsi_control::Events::new(&disks),
+            config: if prepared.knows_size {
+                ConfigSpace::read(&disks)
+            } else {
+                Default::default()
+            },
             disks,
             locks: WriterLocks::default(),
-            features: 0,
-            protocol_features: 0,
-            memory,
+            features: prepared.features,
+            protocol_features: prepared.protocol_features,
+            memory: prepared.memory,
             pinned_faults: None,
             is_upgrading: false,
-            config: ConfigSpace::default(),
-            backend_channel: None,
-            is_handed_over: false,
-            queues: (0..queue_count).map(|_| QueueState::default()).collect(),
+            backend_channel: prepared.backend_channel,
+            checkpoint: None,
+            queues: prepared.queues,
             settle_until: None,
             is_broken: false,
-            events,
         })
     }
 
@@ -126,7 +140,17 @@ impl Session {
 
     /// Handles one message, if there is one, and then starts and stops queues as needed.
     pub fn step(&mut self) -> Progress {
-        match self.try_step() {
+        let result = self.handle_next().and_then(|progress| self.tend().map(|()| progress));
+        self.judge(result)
+    }
+
+    pub fn step_without_reading(&mut self) -> Progress {
+        let result = self.tend().map(|()| Progress::Idle);
+        self.judge(result)
+    }
+
+    fn judge(&self, result: Result<Progress, Error>) -> Progress {
+        match result {
             Ok(progress) => progress,
             Err(Error::Wire(wire::Error::Closed)) => Progress::Ended,
             Err(Error::Library(_)) if self.peer_has_left() => Progress::Ended,
@@ -137,14 +161,17 @@ impl Session {
         }
     }
 
-    fn try_step(&mut self) -> Result<Progress, Error> {
-        let progress = match self.framer.read(self.socket.get())? {
-            Some(frame) => self.handle(frame).map(|()| Progress::HandledMessage)?,
-            None => Progress::Idle,
-        };
+    fn handle_next(&mut self) -> Result<Progress, Error> {
+        match self.framer.read(self.socket.get())? {
+            Some(frame) => self.handle(frame).map(|()| Progress::HandledMessage),
+            None => Ok(Progress::Idle),
+        }
+    }
+
+    fn tend(&mut self) -> Result<(), Error> {
         self.memory.check_intact()?;
         self.reconcile();
-        Ok(progress)
+        Ok(())
     }
 }
 
@@ -152,13 +179,14 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.stop_all();
         self.locks.release_all();
-        if !self.is_handed_over {
+        let is_handed_over = self.checkpoint.is_some();
+        if !is_handed_over {
             scsi_control::lose_nexus(&self.disks);
         }
         let mut status = self.context.status.lock().unwrap();
         (status.connected, status.broken) = (false, false);
         status.queues.clear();
-        if !self.is_handed_over && self.context.may_log() {
+        if !is_handed_over && self.context.may_log() {
             tracing::info!("{}: disconnected", self.context.settings.name);
         }
     }

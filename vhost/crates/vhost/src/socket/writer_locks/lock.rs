@@ -3,7 +3,7 @@
 
 use crate::Disk;
 use crate::socket::context::Context;
-use bdev::{Bdev, WriterLock};
+use bdev::{Bdev, DataLocation, DriveId, WriterLock};
 use reactor::blocking::{self, Rerun, Work};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -40,9 +40,22 @@ pub struct Lock {
     pub is_deferred: bool,
 }
 
+/// Whether nobody else can write to a bdev: its data is in our memory, or in files that are locked
+/// for as long as they are open.
+fn is_private(bdev: &Bdev) -> bool {
+    bdev.stack().filter(|layer| layer.bases().is_empty()).all(|leaf| {
+        let (capabilities, is_file) =
+            (leaf.capabilities(), matches!(leaf.drive(), DriveId::Kernel(_)));
+        !capabilities.is_shared && (is_file || capabilities.location != DataLocation::Persistent)
+    })
+}
+
 impl Lock {
     /// Waits for the first try, but no longer than [`MAX_WAIT`].
     pub fn acquire(bdev: &Arc<Bdev>, context: &Arc<Context>) -> Self {
+        if is_private(bdev) {
+            return Self::settled(bdev, State::Held);
+        }
         let (sender, results) = mpsc::channel();
         let was_used_before = Arc::new(AtomicBool::new(false));
         let holder = HolderHandle::start(Holder {
@@ -67,9 +80,13 @@ impl Lock {
 
     /// A lock that an earlier process was refused, and that is not tried again.
     pub fn refused(bdev: &Arc<Bdev>) -> Self {
+        Self::settled(bdev, State::Refused)
+    }
+
+    fn settled(bdev: &Arc<Bdev>, state: State) -> Self {
         Self {
             bdev: bdev.clone(),
-            state: State::Refused,
+            state,
             results: mpsc::channel().1,
             holder: None,
             was_used_before: None,

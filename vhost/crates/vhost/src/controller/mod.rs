@@ -1,14 +1,17 @@
 //! A controller as the RPC side sees it. Whatever concerns a connected VM is passed to the
 //! controller's server, so looking at a controller never waits for its I/O.
 
+pub mod handover;
+
 use crate::pinning::PinningMode;
-use crate::socket::{Command, Packet, ServerHandle, Status, Suspended, access};
+use crate::socket::{Command, ServerHandle, Status, access};
 use crate::{Disk, Disks, Error, MoveError, Pinning, TargetError};
 use bdev::Bdev;
 use reactor::{CpuSet, Reactors};
 use rpc::socket::SocketFile;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
@@ -88,6 +91,8 @@ pub struct Controller {
     /// Held across a change, which may wait for I/O. `None` once the controller is stopped.
     socket: Mutex<Option<SocketFile>>,
     server: ServerHandle,
+    /// Whether its server has failed to answer in time since it was last resumed.
+    is_stuck: AtomicBool,
 }
 
 impl Controller {
@@ -117,7 +122,8 @@ impl Controller {
             ServerHandle::start(settings.clone(), listener, disks.clone(), !socket.is_ours)
                 .map_err(|cause| Error::Os(name.clone(), cause))?;
         let (disks, socket) = (Mutex::new(Some(disks)), Mutex::new(Some(socket)));
-        Ok(Self { settings, path, access: Mutex::default(), disks, socket, server })
+        let (access, is_stuck) = Default::default();
+        Ok(Self { settings, path, access, disks, socket, server, is_stuck })
     }
 
     pub fn name(&self) -> &str {
@@ -247,48 +253,24 @@ impl Controller {
         })
     }
 
+    /// Whether a VM's memory may be pinned for it.
+    pub fn has_pinned(&self) -> bool {
+        self.settings.pinning.has_pinned()
+    }
+
     /// Unpins guest memory while the guest is still served, to keep that out of an upgrade's pause.
     /// It does not wait for a controller whose requests take longer than `drain_timeout` to end.
     pub fn unpin(&self, drain_timeout: Duration) {
-        if self.settings.pinning.has_pinned() {
-            let (sender, progress) = mpsc::channel();
-            self.server.send(Command::Unpin(sender));
-            if progress.recv_timeout(drain_timeout).is_ok() {
-                let _ = progress.recv();
-            }
+        let (sender, progress) = mpsc::channel();
+        self.server.send(Command::Unpin(sender));
+        if progress.recv_timeout(drain_timeout).is_ok() {
+            let _ = progress.recv();
         }
     }
 
-    /// Begins to pin guest memory again, after [`unpin`](Self::unpin) or [`resume`](Self::resume).
+    /// Begins to pin guest memory again, after [`unpin`](Self::unpin) or [`resume`](crate::resume).
     pub fn pin(&self) {
         self.server.send(Command::Pin);
-    }
-
-    /// Waits for all requests and gives the sockets up. The VM stays connected, and its requests
-    /// wait in their rings. After an error the controller goes on as before.
-    pub fn suspend(&self, timeout: Duration) -> Result<Suspended, Error> {
-        let (reply, answer) = mpsc::sync_channel(0);
-        self.change(|| {
-            self.server.send(Command::Suspend(reply));
-            Ok(())
-        })?;
-        let timed_out = |_| Error::DrainTimeout { controller: self.name().into(), timeout };
-        let suspended = answer.recv_timeout(timeout).map_err(timed_out)?;
-        suspended
-            .inspect(|_| self.own_socket(false))
-            .map_err(|cause| Error::Os(self.name().into(), cause))
-    }
-
-    /// Takes the sockets back, or over from a predecessor. `session` is what follows the listener
-    /// in [`Suspended::packets`].
-    pub fn resume(&self, session: Vec<Packet>) -> Result<(), Error> {
-        self.own_socket(true);
-        self.change(|| Ok(self.server.call(Command::Resume(session)))).map(drop)
-    }
-
-    /// Says whether this process removes the socket's file when the controller stops.
-    fn own_socket(&self, is_ours: bool) {
-        self.socket.lock().unwrap().iter_mut().for_each(|file| file.is_ours = is_ours);
     }
 
     /// Says when the memory of this controller's VMs is pinned for DMA. It applies from the next VM

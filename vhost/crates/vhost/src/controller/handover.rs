@@ -1,0 +1,100 @@
+//! Suspends controllers and resumes them, in this process or in the next. A VM stays connected
+//! meanwhile, and its requests wait in their rings.
+//!
+//! An upgrade does this to every controller while all guests wait. So the commands are sent to many
+//! at once, and their answers are collected under one time-out.
+
+use super::Controller;
+use crate::Error;
+use crate::socket::{Checkpoint, Command, Description, Resumption};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+/// How many controllers are halted at a time. Stopping a queue and starting it both take a reactor's
+/// time. Those that are started last are also stopped last, so no guest waits for all of both.
+const BATCH: usize = 32;
+
+#[derive(Clone, Copy)]
+struct Deadline {
+    at: Instant,
+    timeout: Duration,
+}
+
+impl Deadline {
+    fn after(timeout: Duration) -> Self {
+        Self { at: Instant::now() + timeout, timeout }
+    }
+}
+
+impl Controller {
+    fn ask<T>(&self, command: impl FnOnce(mpsc::Sender<T>) -> Command) -> mpsc::Receiver<T> {
+        let (reply, answer) = mpsc::channel();
+        self.server.send(command(reply));
+        answer
+    }
+
+    fn await_answer<T>(&self, answer: &mpsc::Receiver<T>, deadline: Deadline) -> Result<T, Error> {
+        let left = deadline.at.saturating_duration_since(Instant::now());
+        answer.recv_timeout(left).map_err(|error| match error {
+            mpsc::RecvTimeoutError::Disconnected => Error::Deleted(self.name().into()),
+            mpsc::RecvTimeoutError::Timeout => {
+                self.is_stuck.store(true, Relaxed);
+                Error::DrainTimeout { controller: self.name().into(), timeout: deadline.timeout }
+            }
+        })
+    }
+
+    /// Describes its sockets and its session. So that this stays true, it takes no message or
+    /// connection until it is resumed, even after an error. Queues that are running go on.
+    pub fn describe(&self, timeout: Duration) -> Result<Description, Error> {
+        let described =
+            self.await_answer(&self.ask(Command::Describe), Deadline::after(timeout))?;
+        described.map_err(|cause| Error::Os(self.name().into(), cause))
+    }
+
+    /// Says whether this process removes the socket's file when the controller stops.
+    fn own_socket(&self, is_ours: bool) {
+        self.socket.lock().unwrap().iter_mut().for_each(|file| file.is_ours = is_ours);
+    }
+}
+
+/// Waits for all requests of these controllers, and gives their sockets and writer locks up.
+/// Returns a checkpoint for each that has a VM. After an error too, they must be resumed.
+pub fn suspend(
+    controllers: &[Arc<Controller>],
+    timeout: Duration,
+) -> Result<Vec<Option<Checkpoint>>, Error> {
+    let (deadline, mut answers) = (Deadline::after(timeout), Vec::new());
+    for batch in controllers.chunks(BATCH) {
+        let halted: Vec<_> = batch.iter().map(|it| it.ask(Command::Halt)).collect();
+        // The last answer is awaited first, so that this thread is seldom woken.
+        for (controller, halted) in batch.iter().zip(&halted).rev() {
+            controller.await_answer(halted, deadline)?;
+        }
+        // The second of two jobs runs after a whole turn, in which every idle queue has ended.
+        for reactor in batch[0].settings.reactors.reactors() {
+            (0..2).for_each(|_| reactor.call(|| ()));
+        }
+        answers.extend(batch.iter().map(|it| it.ask(Command::Suspend)));
+    }
+    let finish = |(controller, answer): (&Arc<Controller>, _)| {
+        controller.await_answer(answer, deadline).inspect(|_| controller.own_socket(false))
+    };
+    // Every answer is awaited before an error is returned, so that all that are stuck are known.
+    let checkpoints: Vec<_> = controllers.iter().zip(&answers).map(finish).collect();
+    checkpoints.into_iter().collect()
+}
+
+/// Takes the sockets back, or over from a predecessor, and serves the VMs again. It does not wait
+/// for a controller that has timed out, which resumes once its requests have ended.
+pub fn resume(controllers: impl IntoIterator<Item = (Arc<Controller>, Resumption)>) {
+    let begin = |(controller, resumption): (Arc<Controller>, _)| {
+        controller.own_socket(true);
+        let resumed = controller.ask(|reply| Command::Resume(resumption, reply));
+        (!controller.is_stuck.swap(false, Relaxed)).then_some(resumed)
+    };
+    let resumed: Vec<_> = controllers.into_iter().filter_map(begin).collect();
+    // A controller that has been deleted does not answer.
+    resumed.iter().rev().for_each(|it| _ = it.recv());
+}
