@@ -1,5 +1,7 @@
 //! The open stores: making one, finding one on a bdev, and looking stores and volumes up by name.
 
+mod standby;
+
 use crate::handle::Closing;
 use crate::host::BdevHost;
 use crate::locks::{Guard, Key, Locks};
@@ -51,6 +53,33 @@ fn admit_others(bdev: &Bdev, in_use: impl Fn(&Bdev) -> bool) {
             tracing::warn!("any reservation under {} stays: {error}", bdev.name());
         }
     }
+}
+
+/// Records this process as the owner of a store that it has just opened, and logs that.
+fn claim_opened(
+    store: &mut Store<BdevHost>,
+    notes: Vec<String>,
+    bdev: &Bdev,
+) -> Result<(), lvol::Error> {
+    // A store that no other process can reach records its owner only at its first change. It
+    // may lie on a volume, and opening it must not change that volume's store.
+    if !bdev.read_only() && store.host().is_reachable_by_others() {
+        match store.claim_or_show_fault() {
+            // It can still be read, and writes nothing until a claim succeeds.
+            Err(error @ lvol::Error::Device(_)) => {
+                tracing::warn!("lvol store {:?}: cannot record its owner: {error}", store.name())
+            }
+            result => result?,
+        }
+    }
+    for note in notes {
+        tracing::warn!(
+            "lvol store {:?}: {note}; its copy is used until the next change repairs it",
+            store.name()
+        );
+    }
+    tracing::info!("opened lvol store {:?} on {}", store.name(), bdev.name());
+    Ok(())
 }
 
 impl Stores {
@@ -230,27 +259,7 @@ impl Stores {
         let ((mut store, notes), bdev) = (opened, claim.bdev().clone());
         let _name = self.locks.lock([Key::Name(store.name().into())]);
         self.check_not_open(&bdev, store.name())?;
-        // A store that no other process can reach records its owner only at its first change. It
-        // may lie on a volume, and opening it must not change that volume's store.
-        if !bdev.read_only() && store.host().is_reachable_by_others() {
-            match store.claim_or_show_fault() {
-                // It can still be read, and writes nothing until a claim succeeds.
-                Err(error @ lvol::Error::Device(_)) => {
-                    tracing::warn!(
-                        "lvol store {:?}: cannot record its owner: {error}",
-                        store.name()
-                    )
-                }
-                result => result.map_err(on(&bdev))?,
-            }
-        }
-        for note in notes {
-            tracing::warn!(
-                "lvol store {:?}: {note}; its copy is used until the next change repairs it",
-                store.name()
-            );
-        }
-        tracing::info!("opened lvol store {:?} on {}", store.name(), bdev.name());
+        claim_opened(&mut store, notes, &bdev).map_err(on(&bdev))?;
         claim.rename(format!("lvol store {:?}", store.name()));
         self.add(store, claim).map(drop)
     }
@@ -300,12 +309,6 @@ impl Stores {
     /// Closes a store for an upgrade. No other host can open it meanwhile.
     pub fn hand_over(&self, store: &Arc<StoreHandle>) -> Result<(), Error> {
         self.close_as(store, Closing::HandOver)
-    }
-
-    /// Gives a store up for an upgrade, and leaves its bdevs to be closed later. They must have no
-    /// requests, and are of no more use.
-    pub fn retire(&self, store: &StoreHandle) -> Result<(), Error> {
-        store.finish(Closing::HandOver)
     }
 
     fn close_as(&self, store: &Arc<StoreHandle>, closing: Closing) -> Result<(), Error> {

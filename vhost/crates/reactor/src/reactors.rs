@@ -123,6 +123,19 @@ impl Handle {
         result.recv().expect("a reactor runs every job")
     }
 
+    /// Leaves this much free and resident memory in the heap of the reactor's thread. The reactor
+    /// polls nothing meanwhile. Never call it on a reactor.
+    pub fn grow_heap(&self, bytes: usize) {
+        /// malloc gives a block of twice this size a mapping of its own.
+        const BLOCK_BYTES: usize = 64 << 10;
+        self.call(move || {
+            let mut blocks =
+                Vec::from_iter((0..bytes / BLOCK_BYTES).map(|_| vec![1u8; BLOCK_BYTES]));
+            // malloc returns only the top of a heap to the kernel, so the last block stays there.
+            std::mem::forget(std::hint::black_box(&mut blocks).pop());
+        });
+    }
+
     /// The pollers that had work since the last call, and for how long. Never call it on a reactor.
     pub fn take_loads(&self) -> Vec<(TaskId, Ticks)> {
         let (reply, loads) = mpsc::channel();

@@ -12,7 +12,7 @@ mod queue;
 mod socket;
 mod unit;
 
-pub use controller::handover::{resume, suspend};
+pub use controller::handover::{prepare_reactors, resume, suspend};
 pub use controller::{Controller, DomainLookup, MAX_TARGETS, QueueMove, Settings, SocketAccess};
 pub use disk::{Disk, Disks, MAX_SERIAL_BYTES, check_serial, controller_of_claim};
 pub use error::{Error, MoveError, TargetError};

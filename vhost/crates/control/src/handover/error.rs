@@ -12,6 +12,8 @@ pub enum HandoverError {
     BdevStillOpen(bdev::Error),
     #[error("some bdevs could not be closed: {0}")]
     StoreStillOpen(lvol_bdev::Error),
+    #[error(transparent)]
+    StoreNotActivated(lvol_bdev::Error),
     #[error("{name} was not shut down: {cause}")]
     DriveNotShutDown { name: String, cause: nvme::Error },
     #[error("a descriptor is missing")]

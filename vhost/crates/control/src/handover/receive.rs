@@ -1,13 +1,9 @@
 //! Reads what the old process sends, and prepares all that can be prepared before the pause.
 
 use super::error::HandoverError;
-use super::take_over::{Handover, InheritedController};
+use super::take_over::Handover;
 use super::wire::{Manifest, Preview, Remainder, decode, descriptor_of};
-use crate::objects::RESTORE_RECORDS;
-use crate::resource::Resource;
-use crate::restore::restore;
-use crate::target::{Invocation, Target};
-use std::collections::HashMap;
+use crate::target::Target;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -33,32 +29,23 @@ impl Handover {
         let mut handover = Self::new(target, calls, pending)?;
         handover.memories = receive_files(receive, memories)?;
         for (name, count) in controllers {
-            let listener = Some(descriptor_of(receive()?)?);
+            target.controllers.keep_listener(&name, descriptor_of(receive()?)?.into());
             let session = Resumption::Described(receive_many(receive, count.saturating_sub(1))?);
-            handover.controllers.push(InheritedController { name, listener, session });
+            handover.sessions.push((name, session));
         }
         Ok(handover)
     }
 
-    /// Receives a preview, makes its records and the bdevs of its files, and prepares its sessions.
-    /// None of that disturbs the process that still serves them.
+    /// Receives a preview, and prepares all that does not disturb the process which still serves.
     pub fn receive_preview(
         target: &Arc<Target>,
         receive: Receive<'_>,
     ) -> Result<Self, HandoverError> {
         let Preview { calls, pending, files, controllers } = decode(receive()?)?;
         let mut handover = Self::new(target, calls, pending)?;
-        let files: HashMap<_, _> = receive_files(receive, files)?;
-        let is_file =
-            |it: &Resource| matches!(it, Resource::Bdev(name) if files.contains_key(name));
-        let is_early = |call: &mut Invocation| {
-            call.method.name == RESTORE_RECORDS || call.dependencies().provides.iter().any(is_file)
-        };
-        let early = handover.calls.extract_if(.., is_early).collect();
-        *target.inherited_files.lock().unwrap() = files;
-        if let Some(failed) = restore(target, early, || ()).first() {
-            return Err(failed.into());
-        }
+        *target.inherited_files.lock().unwrap() = receive_files(receive, files)?;
+        // Front ends get no replies once their sessions are described, so the slow part comes first.
+        handover.make_in_standby(target, false)?;
 
         for (name, is_scsi) in controllers {
             let first = receive()?;
@@ -67,9 +54,18 @@ impl Handover {
                 true => Resumption::Own,
                 false => Resumption::Prepared(PreparedSession::new(packets, is_scsi)),
             };
-            let listener = Some(descriptor_of(first)?);
-            handover.controllers.push(InheritedController { name, listener, session });
+            target.controllers.keep_listener(&name, descriptor_of(first)?.into());
+            handover.sessions.push((name, session));
         }
+        handover.make_in_standby(target, true)?;
+        for (name, session) in &mut handover.sessions {
+            if let (Resumption::Prepared(Ok(session)), Ok(controller)) =
+                (session, target.controllers.get(name))
+            {
+                controller.prepare_queues(session);
+            }
+        }
+        vhost::prepare_reactors(&target.reactors);
         Ok(handover)
     }
 
@@ -82,11 +78,11 @@ impl Handover {
         let Remainder { calls, memories, checkpoints } = decode(receive()?)?;
         self.add_calls(target, calls)?;
         self.memories = receive_files(receive, memories)?;
-        if checkpoints.len() != self.controllers.len() {
+        if checkpoints.len() != self.sessions.len() {
             return Err(HandoverError::MissingCheckpoint);
         }
-        for (controller, checkpoint) in self.controllers.iter_mut().zip(checkpoints) {
-            match (&mut controller.session, checkpoint) {
+        for ((_, session), checkpoint) in self.sessions.iter_mut().zip(checkpoints) {
+            match (session, checkpoint) {
                 (Resumption::Prepared(Ok(session)), Some((state, bases))) => {
                     session.advance_to(Checkpoint { state, bases })?
                 }

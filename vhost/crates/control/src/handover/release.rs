@@ -6,7 +6,7 @@
 use super::close::close_all;
 use super::error::HandoverError;
 use super::memory::copy_out;
-use super::take_over::{Handover, InheritedController};
+use super::take_over::Handover;
 use super::wire::{Manifest, Pending, Preview, Remainder, encode, packet_of};
 use crate::graph::Graph;
 use crate::inventory::{Part, open_parts};
@@ -262,8 +262,8 @@ impl<'a> Release<'a> {
         let missing = calls.filter(|call| !present.contains(call)).collect();
         let mut handover = Handover::new(target, missing, self.pending).expect("they are our own");
         for (name, Description { listener, session, .. }) in self.closed_controllers {
-            let (listener, session) = (Some(listener), Resumption::Described(session));
-            handover.controllers.push(InheritedController { name, listener, session });
+            target.controllers.keep_listener(&name, listener.into());
+            handover.sessions.push((name, Resumption::Described(session)));
         }
         let restored = target.take_over(&mut handover);
         target.resume(handover);

@@ -8,19 +8,12 @@ use super::wire::Pending;
 use crate::resource::Call;
 use crate::restore::{keep_pending, restore};
 use crate::target::{Invocation, PendingCall, Target};
+use lvol_bdev::StoreHandle;
 use std::collections::HashMap;
 use std::fs::File;
 use std::mem::take;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use vhost::{Controller, Resumption};
-
-pub(super) struct InheritedController {
-    pub name: String,
-    /// `None` once it has been given to the new controller.
-    pub listener: Option<OwnedFd>,
-    pub session: Resumption,
-}
 
 /// What is still to be made and resumed of a target.
 #[derive(Default)]
@@ -29,7 +22,9 @@ pub struct Handover {
     pending: Vec<PendingCall>,
     /// Each bdev whose data is in memory, with a file of that data.
     pub(super) memories: Vec<(String, File)>,
-    pub(super) controllers: Vec<InheritedController>,
+    pub(super) standby_stores: Vec<Arc<StoreHandle>>,
+    /// By the name of their controller, whose listener the target keeps until that is made.
+    pub(super) sessions: Vec<(String, Resumption)>,
 }
 
 fn look_up(target: &Target, (method, params): Call) -> Result<Invocation, HandoverError> {
@@ -65,11 +60,8 @@ impl Target {
     /// error, and keeps the calls that failed as pending.
     pub fn take_over(self: &Arc<Self>, handover: &mut Handover) -> Result<(), HandoverError> {
         let _untracked = self.unsaved.begin_untracked();
-        for InheritedController { name, listener, .. } in &mut handover.controllers {
-            listener
-                .take()
-                .into_iter()
-                .for_each(|it| self.controllers.keep_listener(name, it.into()));
+        for store in take(&mut handover.standby_stores) {
+            self.stores.activate(&store).map_err(HandoverError::StoreNotActivated)?;
         }
 
         // Each bdev in memory is filled as soon as it exists, before a later call opens a store on
@@ -91,9 +83,8 @@ impl Target {
 
     /// Serves the guests again. From here on the sockets are this process's alone.
     pub fn resume(&self, handover: Handover) {
-        let sessions = handover.controllers.into_iter().map(|it| (it.name, it.session));
-        let (mut sessions, controllers) =
-            (HashMap::<_, _>::from_iter(sessions), self.controllers.list());
+        let mut sessions: HashMap<_, _> = handover.sessions.into_iter().collect();
+        let controllers = self.controllers.list();
         let with_session = |controller: &Arc<Controller>| {
             (controller.clone(), sessions.remove(controller.name()).unwrap_or_default())
         };

@@ -30,6 +30,7 @@ pub const METHODS: &[Method] = &[
     .alias("construct_null_bdev")
     .creates_bdev()
     .deleted_by("bdev_null_delete")
+    .runs_in_standby()
     .alters(Footprint::Subject)
     .ignores(GEOMETRY_HINTS)
     .unsupported(PROTECTION),
@@ -52,6 +53,7 @@ pub const METHODS: &[Method] = &[
         .alias("construct_aio_bdev")
         .creates_bdev()
         .deleted_by("bdev_aio_delete")
+        .runs_in_standby()
         .alters(Footprint::Subject)
         .ignores(&["fallocate", "nowait"])
         .may_reveal_store(),
@@ -61,6 +63,7 @@ pub const METHODS: &[Method] = &[
     Method::change("bdev_uring_create", create_uring)
         .creates_bdev()
         .deleted_by("bdev_uring_delete")
+        .runs_in_standby()
         .alters(Footprint::Subject)
         // A killed target's writes can outlive it in io_uring. Only an exclusive lock waits for
         // them.
@@ -73,6 +76,7 @@ pub const METHODS: &[Method] = &[
     Method::action("penstock_bdev_copy", copy),
     Method::change("bdev_split_create", create_split)
         .alias("construct_split_vbdev")
+        .runs_in_standby()
         .subject(Subject::Device, "base_bdev")
         .on_base("base_bdev")
         .declares(|it| it.provides(|base| Resource::NumberedBdevs(base + "p"), "base_bdev"))

@@ -18,19 +18,23 @@ use std::sync::atomic::Ordering::Relaxed;
 pub const METHODS: &[Method] = &[
     Method::change("bdev_set_qos_limit", set_as_spdk).alias("set_bdev_qos_limit").on_base("name"),
     Method::change(SET, set)
+        .runs_in_standby()
         .alters(Footprint::Subject)
         .subject(Subject::Limit, "name")
         .on_base("name")
         .declares(|it| it.needs(Resource::LimitGroup, "group").provides(Resource::Limit, "name")),
     Method::change(SET_GROUP, set_group)
+        .runs_in_standby()
         .subject(Subject::Limit, "name")
         .declares(|it| it.provides(Resource::LimitGroup, "name")),
     Method::change("penstock_qos_delete_group", delete_group),
-    Method::change(SET_POOL, set_pool).subject(Subject::Limit, "name").declares(|mut it| {
-        // A volume's minimum needs its pool's limit, and the volume's call does not name the pool.
-        it.dependencies.timing = Some(Timing::Earliest);
-        it.needs(Resource::Store, "name")
-    }),
+    Method::change(SET_POOL, set_pool).runs_in_standby().subject(Subject::Limit, "name").declares(
+        |mut it| {
+            // A volume's minimum needs its pool's limit, and the volume's call does not name the pool.
+            it.dependencies.timing = Some(Timing::Earliest);
+            it.needs(Resource::Store, "name")
+        },
+    ),
     Method::change("penstock_qos_clear_pool", clear_pool),
     Method::query("penstock_qos_get", get),
 ];

@@ -13,11 +13,13 @@ use vhost::{Controller, Disk, Disks, Settings, SocketAccess, TargetOptions};
 pub const METHODS: &[Method] = &[
     Method::change(CREATE_BLK, create_blk)
         .alias("construct_vhost_blk_controller")
+        .runs_in_standby()
         .alters(Footprint::Subject)
         .subject(Subject::Controller, "ctrlr")
         .declares(|it| serves(it, "dev_name").provides(Resource::VhostController, "ctrlr")),
     Method::change(CREATE_SCSI, create_scsi)
         .alias("construct_vhost_scsi_controller")
+        .runs_in_standby()
         .alters(Footprint::Subject)
         .subject(Subject::Controller, "ctrlr")
         .declares(|it| it.provides(Resource::VhostController, "ctrlr")),
@@ -45,6 +47,7 @@ const fn on_controller(method: Method) -> Method {
         .subject(Subject::Controller, "ctrlr")
         .alters(Footprint::Subject)
         .builds_on(Resource::VhostController, "ctrlr")
+        .runs_in_standby()
 }
 
 /// The bdev's limit comes first, so that no guest is served without it.

@@ -58,7 +58,7 @@ pub const METHODS: &[Method] = &[
     Method::action("penstock_disk_export", transfers::export),
     Method::query("penstock_job_list", jobs::list),
     Method::action("penstock_job_cancel", jobs::cancel),
-    Method::change(RESTORE_RECORDS, restore_records).declares(|mut it| {
+    Method::change(RESTORE_RECORDS, restore_records).runs_in_standby().declares(|mut it| {
         // A controller admits only its disk's domain, which the records name.
         it.dependencies.timing = Some(Timing::Earliest);
         it

@@ -48,6 +48,8 @@ pub struct Method {
     pub is_configuration: bool,
     /// Whether it returns the names of new bdevs on which a store may be found.
     pub may_reveal_store: bool,
+    /// Whether an upgrade may make a saved call of it while the old process still serves.
+    pub runs_in_standby: bool,
     /// Unless it is `Anything`, a change with this step is saved in the journal.
     pub footprint: Footprint,
     /// SPDK's parameters that change neither what a guest sees nor where data goes.
@@ -71,6 +73,7 @@ impl Method {
             is_allowed_before_init: true,
             is_configuration: true,
             may_reveal_store: false,
+            runs_in_standby: false,
             footprint: Footprint::Anything,
             ignored_params: &[],
             unsupported_params: &[],
@@ -118,6 +121,10 @@ impl Method {
 
     pub const fn may_reveal_store(self) -> Self {
         Self { may_reveal_store: true, ..self }
+    }
+
+    pub const fn runs_in_standby(self) -> Self {
+        Self { runs_in_standby: true, ..self }
     }
 
     pub const fn alters(self, footprint: Footprint) -> Self {

@@ -19,7 +19,7 @@ use std::thread::JoinHandle;
 use uuid::Uuid;
 
 /// What exists only while the store is open. Holding it is the right to change the store.
-struct OpenStore {
+pub(crate) struct OpenStore {
     bdevs: BTreeMap<VolumeId, Arc<Bdev>>,
     thread: JoinHandle<()>,
     _claim: Claim,
@@ -134,7 +134,7 @@ impl StoreHandle {
     }
 
     /// Runs a step on the store's thread, between rounds of requests.
-    fn call<T: Send + 'static>(
+    pub(crate) fn call<T: Send + 'static>(
         &self,
         step: impl FnOnce(&mut Store<BdevHost>) -> Result<T, lvol::Error> + Send + 'static,
     ) -> Result<T, Error> {
@@ -157,7 +157,7 @@ impl StoreHandle {
 
     /// Waits for any other change, makes this one, and updates the bdevs whether it succeeds or
     /// not.
-    fn change<T>(
+    pub(crate) fn change<T>(
         &self,
         change: impl FnOnce(&mut OpenStore) -> Result<T, Error>,
     ) -> Result<T, Error> {

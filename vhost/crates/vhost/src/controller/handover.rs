@@ -6,7 +6,8 @@
 
 use super::Controller;
 use crate::Error;
-use crate::socket::{Checkpoint, Command, Description, Resumption};
+use crate::socket::{Checkpoint, Command, Description, PreparedSession, Resumption};
+use reactor::Reactors;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -14,6 +15,9 @@ use std::time::{Duration, Instant};
 /// How many controllers are halted at a time. Stopping a queue and starting it both take a reactor's
 /// time. Those that are started last are also stopped last, so no guest waits for all of both.
 const BATCH: usize = 32;
+
+/// About what a reactor allocates when it starts a queue.
+const QUEUE_HEAP_BYTES: usize = 48 << 10;
 
 #[derive(Clone, Copy)]
 struct Deadline {
@@ -53,9 +57,23 @@ impl Controller {
         described.map_err(|cause| Error::Os(self.name().into(), cause))
     }
 
+    /// Chooses a reactor for each queue of a session that is to be resumed here, and opens the
+    /// disks there.
+    pub fn prepare_queues(&self, session: &mut PreparedSession) {
+        self.disks().iter().for_each(|disks| session.place_queues(&self.settings, disks));
+    }
+
     /// Says whether this process removes the socket's file when the controller stops.
     fn own_socket(&self, is_ours: bool) {
         self.socket.lock().unwrap().iter_mut().for_each(|file| file.is_ours = is_ours);
+    }
+}
+
+/// Has each reactor get the memory for the queues that have been prepared on it. The page faults
+/// would otherwise be half the time that it takes to start them.
+pub fn prepare_reactors(reactors: &Reactors) {
+    for reactor in reactors.reactors() {
+        reactor.grow_heap(reactor.stats().queue_names.len() * QUEUE_HEAP_BYTES);
     }
 }
 

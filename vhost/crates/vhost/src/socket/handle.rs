@@ -46,7 +46,7 @@ pub(crate) enum Command {
     /// Unpins guest memory ahead of an upgrade. It sends once the queues have left that memory, and
     /// drops the sender once the memory is unpinned.
     Unpin(mpsc::Sender<()>),
-    /// Pins guest memory again after an upgrade, whether that has succeeded or not.
+    /// Ends an upgrade, whether that has succeeded or not, and so pins guest memory again.
     Pin,
     /// SCSI target `number` has been added or removed.
     SetTargets {

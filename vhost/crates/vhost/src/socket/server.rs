@@ -119,7 +119,12 @@ impl Server {
                 let _ = progress.send(());
                 drop(pinned);
             }
-            Command::Pin => self.session.iter_mut().for_each(Session::pin_after_upgrade),
+            Command::Pin => {
+                if let Some(session) = &mut self.session {
+                    session.release_routes();
+                    session.pin_after_upgrade();
+                }
+            }
             Command::SetTargets { disks, number } => {
                 if let Some(session) = &mut self.session {
                     session.set_targets(disks.clone(), number);
@@ -150,6 +155,7 @@ impl Server {
     fn describe(&mut self) -> io::Result<Description> {
         if self.phase == Phase::Serving {
             self.phase = Phase::Holding;
+            self.session.iter_mut().for_each(Session::hold_routes);
         }
         let session = self.session.as_ref();
         Ok(Description {
@@ -166,6 +172,7 @@ impl Server {
                 if phase == Phase::Suspended {
                     self.session.iter_mut().for_each(Session::resume);
                 }
+                self.session.iter_mut().for_each(Session::release_routes);
                 // The event of a message that had to wait is used up.
                 return self.context.wakeup.signal();
             }

@@ -11,6 +11,8 @@
 //!
 //! If the queues were still running then, a [`Checkpoint`] follows once they have stopped.
 
+use super::open_routes::OpenRoutes;
+use super::queues::RunningQueue;
 use super::{MEMORY_SETTLE, PreparedSession, Session};
 use crate::Disks;
 use crate::queue::Drain;
@@ -65,6 +67,19 @@ impl Session {
         state.extend(self.events.waiting.iter().flatten());
         state.extend([self.locks.is_writer().into(), self.locks.refusals(&self.disks)]);
         state
+    }
+
+    /// Keeps the disks open on the reactors of the running queues, so that those stop sooner.
+    pub fn hold_routes(&mut self) {
+        for queue in self.queues.iter() {
+            if let Some(RunningQueue::Request(running)) = &queue.running {
+                self.open_routes.extend(OpenRoutes::open(running.reactor(), &self.disks));
+            }
+        }
+    }
+
+    pub fn release_routes(&mut self) {
+        self.open_routes.clear();
     }
 
     pub fn halt(&self) {

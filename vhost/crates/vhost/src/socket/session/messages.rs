@@ -69,7 +69,7 @@ impl Session {
 
     fn parse(&self, frame: Frame) -> Result<Message, Error> {
         let request = frame.request;
-        message::parse(frame, self.queues.len() as u16, self.context.settings.packed_ring)
+        message::parse(frame, self.queues.max_count, self.context.settings.packed_ring)
             .map_err(|cause| Error::Refused { request, cause })
     }
 

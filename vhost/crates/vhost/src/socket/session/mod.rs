@@ -8,6 +8,7 @@ mod config_space;
 mod disks;
 mod handover;
 mod messages;
+mod open_routes;
 mod pinning;
 mod prepared;
 mod queue_move;
@@ -25,7 +26,8 @@ use super::{message, scsi_control};
 use crate::Disks;
 use config_space::ConfigSpace;
 use libvhost_user_sys::Device;
-use queues::QueueState;
+use open_routes::OpenRoutes;
+use queues::Queues;
 use rustix::event::PollFlags;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -81,7 +83,9 @@ pub(super) struct Session {
     backend_channel: Option<OwnedFd>,
     /// Set while it is suspended. Another process may have the connection by now.
     checkpoint: Option<Checkpoint>,
-    queues: Vec<QueueState>,
+    queues: Queues,
+    /// Held from before an upgrade's pause until after it.
+    open_routes: Vec<OpenRoutes>,
     /// The end of [`MEMORY_SETTLE`], while it lasts.
     settle_until: Option<Instant>,
     /// Whether the device is stopped until the guest resets it.
@@ -124,6 +128,7 @@ impl Session {
             backend_channel: prepared.backend_channel,
             checkpoint: None,
             queues: prepared.queues,
+            open_routes: prepared.open_routes,
             settle_until: None,
             is_broken: false,
         })

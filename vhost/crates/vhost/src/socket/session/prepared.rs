@@ -1,16 +1,17 @@
-//! The part of a session that needs no controller and no disk: the connection, the guest's memory
-//! and the set-up of its rings.
+//! A session that has no controller yet: the connection, the guest's memory and the set-up of its
+//! rings.
 //!
 //! The new process of an upgrade prepares each session while the old one still serves it. That
 //! changes nothing in a ring, and reads nothing from the socket.
 
+use super::first_request_queue;
 use super::handover::{Checkpoint, ResumeError};
-use super::queues::QueueState;
-use crate::queue;
+use super::open_routes::OpenRoutes;
+use super::queues::{Queues, place};
 use crate::socket::message::{self, Message};
-use crate::socket::scsi_control::EVENT_QUEUE;
 use crate::socket::shared_memory::SharedMemory;
 use crate::socket::wire::{Framer, Packet};
+use crate::{Disks, Settings};
 use libvhost_user_sys::{Device, Forward};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -25,7 +26,8 @@ pub struct PreparedSession {
     pub(super) features: u64,
     pub(super) protocol_features: u64,
     pub(super) backend_channel: Option<OwnedFd>,
-    pub(super) queues: Vec<QueueState>,
+    pub(super) queues: Queues,
+    pub(super) open_routes: Vec<OpenRoutes>,
     /// Whether the front end has read the disk's present size.
     pub(super) knows_size: bool,
     /// As in a [`Checkpoint`].
@@ -35,17 +37,17 @@ pub struct PreparedSession {
 impl PreparedSession {
     /// A connection on which nothing has been said.
     pub(super) fn blank(socket: UnixStream, is_scsi: bool) -> io::Result<Self> {
-        let queue_count =
-            queue::MAX_REQUEST_QUEUES + if is_scsi { EVENT_QUEUE as u16 + 1 } else { 0 };
+        let queues = Queues::new(is_scsi);
         Ok(Self {
-            device: Device::new(socket.try_clone()?.into(), queue_count),
+            device: Device::new(socket.try_clone()?.into(), queues.max_count),
             socket,
             framer: Framer::default(),
             memory: SharedMemory::default(),
             features: 0,
             protocol_features: 0,
             backend_channel: None,
-            queues: (0..queue_count).map(|_| QueueState::default()).collect(),
+            queues,
+            open_routes: Vec::new(),
             knows_size: false,
             state: Vec::new(),
         })
@@ -63,7 +65,7 @@ impl PreparedSession {
             let frame = packet.into_frame().ok_or(ResumeError::Truncated)?;
             // A ring's format was checked against its controller when the peer chose it.
             let (request, offers_packed) = (frame.request, true);
-            let message = message::parse(frame, session.queues.len() as u16, offers_packed);
+            let message = message::parse(frame, session.queues.max_count, offers_packed);
             session.apply(
                 request,
                 message.map_err(|cause| super::Error::Refused { request, cause })?,
@@ -83,10 +85,10 @@ impl PreparedSession {
             Message::GetConfig(_) => self.knows_size = true,
             Message::SetBackendReqFd(fd) => self.backend_channel = Some(fd),
             Message::SetVringAddr { queue, layout } => {
-                self.queues[usize::from(queue)].layout = Some(layout)
+                self.queues.entry(queue).layout = Some(layout)
             }
             Message::SetVringEnable { queue, enabled } => {
-                self.queues[usize::from(queue)].is_enabled = enabled
+                self.queues.entry(queue).is_enabled = enabled
             }
             Message::Forward(Forward::SetFeatures(features)) => {
                 self.features = features;
@@ -107,8 +109,20 @@ impl PreparedSession {
     }
 
     fn forward(&mut self, message: Forward) -> Result<(), libvhost_user_sys::Error> {
+        message.queue().into_iter().for_each(|queue| _ = self.queues.entry(queue));
         // The library writes to a new call eventfd, and the peer can make that write block.
         reactor::interruptible(|| self.device.forward(message, false))
+    }
+
+    /// Chooses a reactor for each request queue that will run, and opens the disks there.
+    pub(crate) fn place_queues(&mut self, settings: &Settings, disks: &Disks) {
+        for (index, queue) in self.queues.iter_mut().enumerate().skip(first_request_queue(disks)) {
+            if self.device.queue(index as u16).started {
+                let placement = queue.placement.insert(place(settings, disks, index, None));
+                // After an error, the start of the queue tries again and reports it.
+                self.open_routes.extend(OpenRoutes::open(&placement.reactor, disks));
+            }
+        }
     }
 
     /// Catches up with what the old process has served since it described the session.

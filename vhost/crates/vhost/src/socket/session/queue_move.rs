@@ -5,9 +5,9 @@
 //! runs.
 
 use super::Session;
+use super::open_routes::OpenRoutes;
 use super::queues::RunningQueue;
 use crate::MoveError;
-use crate::queue::OpenRoutes;
 use std::time::Duration;
 
 impl Session {

@@ -2,13 +2,14 @@
 //! are locked and the device is not broken, and `reconcile` restores that after any change.
 
 use super::{Session, first_request_queue};
-use crate::queue::{Drain, Outcome, QueueStatus, Running, Setup};
+use crate::queue::{Drain, MAX_REQUEST_QUEUES, Outcome, QueueStatus, Running, Setup};
 use crate::socket::context::Context;
 use crate::socket::protocol::{VHOST_F_LOG_ALL, VHOST_USER_F_PROTOCOL_FEATURES};
 use crate::socket::scsi_control::{CONTROL_QUEUE, ControlQueue, EVENT_QUEUE};
+use crate::{Disks, Settings};
 use bdev::WaitTimes;
-use reactor::CpuSet;
-use std::ops::Range;
+use reactor::{CpuSet, Placement};
+use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -33,8 +34,58 @@ pub(super) struct QueueState {
     is_parked: bool,
     /// The core that it was last moved to.
     pub core: Option<usize>,
+    /// Where it is to start next, if an upgrade has chosen that ahead.
+    pub placement: Option<Placement>,
     pub running: Option<RunningQueue>,
     wait_times: WaitTimes,
+}
+
+/// A session's queues, up to the last that the front end has named. Most of those that it could
+/// have are never used, and each step of a session looks at all in this list.
+pub(super) struct Queues {
+    states: Vec<QueueState>,
+    pub max_count: u16,
+}
+
+impl Queues {
+    pub fn new(is_scsi: bool) -> Self {
+        let control_count = EVENT_QUEUE as u16 + 1;
+        let max_count = MAX_REQUEST_QUEUES + if is_scsi { control_count } else { 0 };
+        Self { states: (0..control_count).map(|_| QueueState::default()).collect(), max_count }
+    }
+
+    /// `queue` must be below `max_count`.
+    pub fn entry(&mut self, queue: u16) -> &mut QueueState {
+        let index = usize::from(queue);
+        self.states.resize_with(self.states.len().max(index + 1), QueueState::default);
+        &mut self.states[index]
+    }
+}
+
+impl Deref for Queues {
+    type Target = [QueueState];
+
+    fn deref(&self) -> &[QueueState] {
+        &self.states
+    }
+}
+
+impl DerefMut for Queues {
+    fn deref_mut(&mut self) -> &mut [QueueState] {
+        &mut self.states
+    }
+}
+
+/// Places a request queue on `core`, or else on the reactor near its disks that has the fewest.
+pub(super) fn place(
+    settings: &Settings,
+    disks: &Disks,
+    index: usize,
+    core: Option<usize>,
+) -> Placement {
+    let local = disks.local_cores().unwrap_or(settings.cores());
+    let cores = core.map_or_else(|| settings.cores().preferring(local), CpuSet::single);
+    settings.reactors.place(&cores, format!("{}.{index}", settings.name))
 }
 
 impl QueueState {
@@ -106,6 +157,7 @@ impl Session {
     /// Stops a queue whose set-up the front end is about to change.
     pub(super) fn stop_for_change(&mut self, queue: u16) -> &mut QueueState {
         let index = usize::from(queue);
+        self.queues.entry(queue).placement = None;
         self.stop(index..index + 1, Drain::InFlight);
         let state = &mut self.queues[index];
         state.is_parked = false;
@@ -234,10 +286,9 @@ impl Session {
             let Context { settings, wakeup, status, .. } = &*self.context;
             let queue_status = Arc::<QueueStatus>::default();
             status.lock().unwrap().queues.insert(index, queue_status.clone());
-            let local = self.disks.local_cores().unwrap_or(settings.cores());
-            let cores =
-                state.core.map_or_else(|| settings.cores().preferring(local), CpuSet::single);
-            let placement = settings.reactors.place(&cores, format!("{}.{index}", settings.name));
+            let placement = state.placement.take();
+            let placement =
+                placement.unwrap_or_else(|| place(settings, &self.disks, index, state.core));
             RunningQueue::Request(Running::start(
                 placement,
                 setup,
