@@ -32,9 +32,21 @@ def test_engine_case_runs_both_engines_and_leaves_no_file(folder):
     assert list(folder.iterdir()) == []
 
 
-def test_upgrade_is_judged_by_its_slowest_request(folder):
-    [case] = catalog.select(["upgrade-lvol"])
-    report = case.run([replace(case, devices=2)], Context(MACHINE, folder, 1, 1))
+@pytest.mark.parametrize(("name", "kinds"), [("changes-pool", 5), ("changes-files", 3)])
+def test_changes_are_judged_by_their_growth(folder, name, kinds):
+    [case] = catalog.select([name])
+    report = case.run([replace(case, disks=10, repeats=2)], Context(MACHINE, folder, 1, 1))
+    assert len(costs := report.records["changes"]) == kinds
+    for cost in costs:
+        assert (cost.disks, cost.growth) == ((1, 10), cost.mean_ms[1] / cost.mean_ms[0])
+        assert cost.goal_met == (cost.growth <= 1.25)
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["upgrade-lvol", "upgrade-1000-files"])
+def test_upgrade_is_judged_by_its_slowest_request(folder, name):
+    [case] = catalog.select([name])
+    report = case.run([replace(case, devices=2, load_s=1.5)], Context(MACHINE, folder, 1, 1))
     [line] = report.records["table"]
     assert (line.against, line.goal_met) == ("no upgrade", line.ours.max < 100)
     assert list(folder.iterdir()) == []

@@ -3,6 +3,7 @@
 `fixtures/state-v1` is the folder that `populate` left with that release, which kept no records.
 `fixtures/state-v2` is the one that it left with the first daemon that did. In both, each image is
 compressed, and words such as @FOLDER@ stand for the folder's path, the share's port and the inodes.
+`fixtures/state-v3` has the images of `state-v2`, and a configuration that ends in a journal.
 """
 
 import lzma
@@ -62,7 +63,7 @@ def unpack(folder, fixture="state-v1"):
         port = listener.getsockname()[1]
     text = (FIXTURES / fixture / "config.json").read_text()
     text = text.replace("@FOLDER@", str(folder)).replace("@PORT@", str(port))
-    for packed in (FIXTURES / fixture).glob("*.xz"):
+    for packed in (FIXTURES / fixture.replace("v3", "v2")).glob("*.xz"):
         image = folder / packed.stem
         image.write_bytes(lzma.decompress(packed.read_bytes()))
         text = text.replace(f"@INODE_OF_{image.name}@", str(image.stat().st_ino))

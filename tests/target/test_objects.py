@@ -257,8 +257,10 @@ def test_change_that_cannot_be_saved_is_undone(boot, folder):
     rig.call("nvmf_create_transport", trtype="tcp")
     rig.call("penstock_disk_snapshot", name="blk.data", snapshot="one")
     first_release.on_disk(rig, "blk.data", lambda guest: guest.write(0, bytes([7]) * 512))
-    (spare := folder / "state" / "config.json.new").unlink()
-    spare.mkdir()
+    # Neither the journal nor the spare file can be written.
+    for name in ("config.json", "config.json.new"):
+        (folder / "state" / name).unlink()
+        (folder / "state" / name).mkdir()
 
     def everything():
         volumes = [each["name"] for each in rig.call("bdev_lvol_get_lvols")]

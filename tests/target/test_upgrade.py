@@ -1,5 +1,8 @@
 """Upgrade in place: guests stay connected, and nothing is lost whether or not it succeeds."""
 
+import fcntl
+import itertools
+import select
 import shlex
 import shutil
 import signal
@@ -17,6 +20,7 @@ from ..framework.mock_guest.memory import GIB, KIB, MIB, PAGE, Region
 from ..framework.mock_guest.protocol import DEADLINE_S, Message, frame
 from ..framework.mock_guest.ring import Framing
 from ..framework.rig import either_format, noise, round_trips, sockets_in
+from ..framework.waiting import wait_until
 
 STACKS = ["malloc", "split-aio", "clone-uring", "thin-malloc", "nvme", "thin-nvme"]
 
@@ -141,11 +145,27 @@ link.recv(9999)
 link.send(b"\\1{\\"started\\":{\\"version\\":\\"9\\"}}")
 link.recv(9999)
 %s'"""
+# Takes the preview, says that it is prepared, and does as it is told at the next packet.
+PREPARED_IMPOSTOR = """exec python3 -c '
+import json, os, socket, time
+link = socket.socket(fileno=0)
+link.recv(9999)
+link.send(b"\\1" + json.dumps({"started": {"version": "9", "takes_preview": True}}).encode())
+preview = json.load(os.fdopen(socket.recv_fds(link, 9999, 1)[1][0]))
+for _ in preview["files"]:
+    link.recv(9999)
+for _ in preview["controllers"]:
+    for _ in range(int(link.recv(9999)[1:])):
+        link.recv(9999)
+%s'"""
+IN_THE_PAUSE = 'link.send(b"\\1" + json.dumps("prepared").encode()); link.recv(9999)'
 BAD_SUCCESSORS = {
     "exits at once": ("exit 1", "it ended"),
     "never starts": ("exec sleep 600", "did not answer"),
     "dies with the guests in hand": (IMPOSTOR % "", "it ended"),
     "hangs with the guests in hand": (IMPOSTOR % "time.sleep(600)", "did not answer"),
+    "dies with the preview": (PREPARED_IMPOSTOR % "", "it ended"),
+    "dies in the pause": (PREPARED_IMPOSTOR % IN_THE_PAUSE, "it ended"),
 }
 
 
@@ -159,6 +179,47 @@ def test_old_process_goes_on_if_the_new_one_fails(rig, folder, body, message):
     assert calls(rig) == before
     rig.upgrade()
     assert all_is_well(guests)
+
+
+def test_requests_are_served_during_the_preview_and_messages_wait(rig, folder):
+    guest = rig.guest("blk", rig.bdev("thin-aio"))
+    previewed, done = folder / "previewed", folder / "done"
+    waits = f'open("{previewed}", "w")\nwhile not os.path.exists("{done}"): time.sleep(0.01)'
+    with ThreadPoolExecutor() as pool:
+        upgrade = pool.submit(rig.upgrade, binary=program(folder, PREPARED_IMPOSTOR % waits))
+        wait_until(previewed.exists)
+        guest.link.send(frame(Message.GET_QUEUE_NUM))
+        assert round_trips(guest)
+        assert select.select([guest.link.socket], [], [], 0.1)[0] == []
+        done.touch()
+        with pytest.raises(RpcError, match="it ended"):
+            upgrade.result()
+    assert guest.link.reply(Message.GET_QUEUE_NUM)
+
+
+def test_first_writes_between_the_preview_and_the_pause_are_kept(rig):
+    """The new process reads a store's maps once before those writes, and again after them."""
+    guest, written = rig.guest("blk", Store(rig).create("disk", 4 * MIB)), {}
+    offsets = itertools.cycle(range(0, 4 * MIB, MIB))
+    with ThreadPoolExecutor() as pool:
+        upgrade = pool.submit(rig.upgrade)
+        while not upgrade.done():
+            offset = next(offsets)
+            guest.discard(offset, MIB)
+            written[offset] = noise(512)
+            guest.write(offset, written[offset])
+            assert {at: guest.read(at, 512) for at in written} == written
+        upgrade.result()
+
+
+def test_files_stay_locked_and_are_free_once_the_new_process_closes_them(rig, folder):
+    bdev = rig.bdev("aio")
+    rig.upgrade()
+    with (folder / f"{bdev}.img").open() as file:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        rig.call("bdev_aio_delete", name=bdev)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_new_process_that_cannot_open_everything_says_why_and_removes_nothing(rig, folder):

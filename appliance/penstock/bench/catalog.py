@@ -34,6 +34,7 @@ _first_writes = partial(
 )
 _fio = partial(EngineCase, goal=1, figures=(rows.CPU_TIME,), share=2)
 _upgrade = partial(UpgradeCase, load=Load(queue_depth=8), goal=100, figures=(rows.SLOWEST,))
+_upgrade_1000 = partial(_upgrade, load=Load(rate=10, queue_depth=2), devices=1000, load_s=4)
 
 _QD1, _WRITES = Load(queue_depth=1), Load(workload="randwrite")
 _LARGE = Load(io_bytes=128 * KIB, queue_depth=8)
@@ -116,8 +117,8 @@ CASES: tuple[Case, ...] = (
     _fio("fio-uring-qd1", _QD1),
     _upgrade("upgrade-split"),
     _upgrade("upgrade-lvol", layout="pool"),
-    _upgrade("upgrade-1000-pool", load=Load(rate=10, queue_depth=2), layout="pool", devices=1000),
-    _upgrade("upgrade-1000-files", load=Load(rate=10, queue_depth=2), layout="files", devices=1000),
+    _upgrade_1000("upgrade-1000-pool", layout="pool"),
+    _upgrade_1000("upgrade-1000-files", layout="files"),
     ChangeCase("changes-pool", "pool"),
     ChangeCase("changes-files", "files"),
     PaceCase("limit-10000", 10_000),

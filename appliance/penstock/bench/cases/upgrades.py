@@ -19,7 +19,7 @@ from penstock.errors import PenstockError
 from penstock.target import RunningTarget, running_target
 from penstock.util.units import MIB
 
-LOAD_S = 1.5
+_SETTLE_S, _FILLING_S = 0.3, 1.5
 _FILLING = Load(workload="write", io_bytes=MIB, queue_depth=1)
 
 
@@ -29,6 +29,8 @@ class UpgradeCase(Comparison):
 
     layout: Literal["splits", "pool", "files"] = "splits"
     devices: int = 72
+    # The load must outlast the upgrade, of which the pause is only the end.
+    load_s: float = 1.5
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
         folder = stack.enter_context(scratch(context.file_dir))
@@ -38,8 +40,8 @@ class UpgradeCase(Comparison):
         sockets = _serve(self, target := stack.enter_context(start), folder)
         if self.layout == "pool":
             # Reads of volumes reach the file only where something was written.
-            generator.run(_FILLING, sockets, core, LOAD_S, flags=ONE_QUEUE)
-        run = partial(_run, target, sockets, core)
+            generator.run(_FILLING, sockets, core, _FILLING_S, flags=ONE_QUEUE)
+        run = partial(_run, self.load_s, target, sockets, core)
         return [
             Side(PENSTOCKD, "ours", partial(run, True)),
             Side("no upgrade", "peer", partial(run, False)),
@@ -58,18 +60,24 @@ def _serve(case: UpgradeCase, target: RunningTarget, folder: Path) -> list[Path]
 
 
 def _run(
-    target: RunningTarget, sockets: Sequence[Path], core: int, upgrade: bool, load: Load, *_: float
+    seconds: float,
+    target: RunningTarget,
+    sockets: Sequence[Path],
+    core: int,
+    upgrade: bool,
+    load: Load,
+    *_: float,
 ) -> Run:
     covered = False
 
     def meanwhile() -> None:
         nonlocal covered
-        sleep(LOAD_S / 5)
+        sleep(_SETTLE_S)
         if upgrade:
             target.client.call("penstock_upgrade")
         covered = count_started(target.client) == len(sockets)
 
-    report = generator.run(load, sockets, core, LOAD_S, flags=ONE_QUEUE, meanwhile=meanwhile)
+    report = generator.run(load, sockets, core, seconds, flags=ONE_QUEUE, meanwhile=meanwhile)
     if not covered:
         raise PenstockError("the load ended before the upgrade did; try again on a quieter host")
     return Run({"total": report["total"]})

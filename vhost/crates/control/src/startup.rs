@@ -8,6 +8,7 @@ use crate::save::save;
 use crate::target::{ConfigFile, Start, Target};
 use rpc::Error;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 impl Target {
     /// Loads the start-up configuration. A later call returns the result of the first.
@@ -31,8 +32,11 @@ fn load(target: &Arc<Target>) -> Result<(), Error> {
             save(target).unwrap_or_else(|error| tracing::error!("{error}"));
         }
         Start::Inherited => {
+            // Records that came along are reconciled after the pause, by the first save.
+            if !target.has_saved_records.load(Relaxed) {
+                complete_records(target);
+            }
             // NVMe-oF hosts are served only once the upgrade is sure to go through.
-            complete_records(target);
             return Ok(());
         }
     }

@@ -110,3 +110,18 @@ fn preferred_order_is_kept_and_needs_nothing() {
 fn preferred_order_gives_way_to_a_need() {
     assert_eq!(order(initiator_and_export("initiator")), ["file", "initiator", "export"]);
 }
+
+#[test]
+fn selection_keeps_all_that_is_built_on_it_and_nothing_else() {
+    let nodes: [(_, &[_]); 5] = [
+        ("top", &["layer", "file"]),
+        ("layer", &["drive"]),
+        ("drive", &[]),
+        ("file", &[]),
+        ("disk", &["file"]),
+    ];
+    assert_eq!(
+        order(graph(&nodes).with_dependents(|it| *it == "drive")),
+        ["drive", "layer", "top"]
+    );
+}

@@ -2,7 +2,8 @@
 //! meanwhile, and its requests wait in their rings.
 //!
 //! An upgrade does this to every controller while all guests wait. So the commands are sent to many
-//! at once, and their answers are collected under one time-out.
+//! at once, and their answers are collected under one time-out. The thread pool carries them out in
+//! order, so a guest that is resumed late was also suspended late, and waits for only one of the two.
 
 use super::Controller;
 use crate::Error;
@@ -11,10 +12,6 @@ use reactor::Reactors;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-
-/// How many controllers are halted at a time. Stopping a queue and starting it both take a reactor's
-/// time. Those that are started last are also stopped last, so no guest waits for all of both.
-const BATCH: usize = 32;
 
 /// About what a reactor allocates when it starts a queue.
 const QUEUE_HEAP_BYTES: usize = 48 << 10;
@@ -83,25 +80,15 @@ pub fn suspend(
     controllers: &[Arc<Controller>],
     timeout: Duration,
 ) -> Result<Vec<Option<Checkpoint>>, Error> {
-    let (deadline, mut answers) = (Deadline::after(timeout), Vec::new());
-    for batch in controllers.chunks(BATCH) {
-        let halted: Vec<_> = batch.iter().map(|it| it.ask(Command::Halt)).collect();
-        // The last answer is awaited first, so that this thread is seldom woken.
-        for (controller, halted) in batch.iter().zip(&halted).rev() {
-            controller.await_answer(halted, deadline)?;
-        }
-        // The second of two jobs runs after a whole turn, in which every idle queue has ended.
-        for reactor in batch[0].settings.reactors.reactors() {
-            (0..2).for_each(|_| reactor.call(|| ()));
-        }
-        answers.extend(batch.iter().map(|it| it.ask(Command::Suspend)));
-    }
+    let deadline = Deadline::after(timeout);
+    let answers: Vec<_> = controllers.iter().map(|it| it.ask(Command::Suspend)).collect();
     let finish = |(controller, answer): (&Arc<Controller>, _)| {
         controller.await_answer(answer, deadline).inspect(|_| controller.own_socket(false))
     };
-    // Every answer is awaited before an error is returned, so that all that are stuck are known.
-    let checkpoints: Vec<_> = controllers.iter().zip(&answers).map(finish).collect();
-    checkpoints.into_iter().collect()
+    // The last answer is awaited first, so that this thread is seldom woken. An error is returned
+    // only after the first, so that all controllers that are stuck are known.
+    let checkpoints: Vec<_> = controllers.iter().zip(&answers).rev().map(finish).collect();
+    checkpoints.into_iter().rev().collect()
 }
 
 /// Takes the sockets back, or over from a predecessor, and serves the VMs again. It does not wait

@@ -38,9 +38,7 @@ pub(crate) enum Command {
     Listen,
     /// Also takes no more messages or connections, until `Resume` or `Stop`.
     Describe(mpsc::Sender<io::Result<Description>>),
-    /// Asks the queues to stop, and does not wait for them.
-    Halt(mpsc::Sender<()>),
-    /// Waits for the queues, and gives the writer locks up. It follows `Halt`.
+    /// Stops the queues too, and gives the writer locks up.
     Suspend(mpsc::Sender<Option<Checkpoint>>),
     Resume(Resumption, mpsc::Sender<()>),
     /// Unpins guest memory ahead of an upgrade. It sends once the queues have left that memory, and

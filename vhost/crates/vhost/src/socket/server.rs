@@ -28,7 +28,7 @@ enum Phase {
     Serving,
     /// The queues run, but messages and connections wait.
     Holding,
-    /// The queues are stopped or stopping too.
+    /// The queues are stopped too.
     Suspended,
 }
 
@@ -104,12 +104,10 @@ impl Server {
         match command {
             Command::Listen => self.listen(),
             Command::Describe(reply) => _ = reply.send(self.describe()),
-            Command::Halt(reply) => {
+            Command::Suspend(reply) => {
                 self.phase = Phase::Suspended;
-                self.session.iter().for_each(Session::halt);
-                let _ = reply.send(());
+                let _ = reply.send(self.session.as_mut().map(Session::suspend));
             }
-            Command::Suspend(reply) => _ = reply.send(self.session.as_mut().map(Session::suspend)),
             Command::Resume(resumption, reply) => {
                 self.resume(resumption);
                 let _ = reply.send(());
@@ -166,13 +164,10 @@ impl Server {
     }
 
     fn resume(&mut self, resumption: Resumption) {
-        let phase = std::mem::replace(&mut self.phase, Phase::Serving);
+        self.phase = Phase::Serving;
         let prepared = match resumption {
             Resumption::Own => {
-                if phase == Phase::Suspended {
-                    self.session.iter_mut().for_each(Session::resume);
-                }
-                self.session.iter_mut().for_each(Session::release_routes);
+                self.session.iter_mut().for_each(Session::resume);
                 // The event of a message that had to wait is used up.
                 return self.context.wakeup.signal();
             }

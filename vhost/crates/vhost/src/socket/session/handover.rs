@@ -15,7 +15,6 @@ use super::open_routes::OpenRoutes;
 use super::queues::RunningQueue;
 use super::{MEMORY_SETTLE, PreparedSession, Session};
 use crate::Disks;
-use crate::queue::Drain;
 use crate::socket::context::Context;
 use crate::socket::protocol::{
     ConfigHeader, LogDescription, SingleMemoryRegion, VringAddr, VringState,
@@ -82,17 +81,13 @@ impl Session {
         self.open_routes.clear();
     }
 
-    pub fn halt(&self) {
-        self.ask_to_stop(0..self.queues.len(), Drain::InFlight);
-    }
-
-    /// Waits for the queues that [`halt`](Self::halt) is stopping, and gives the writer locks up.
+    /// Stops the queues, and gives the writer locks up.
     pub fn suspend(&mut self) -> Checkpoint {
         // An upgrade pauses every guest until the last has drained, so all must drain at once.
         if self.context.status.lock().unwrap().in_flight() > 0 {
             blocking::expect_to_block();
         }
-        self.await_stop(0..self.queues.len());
+        self.stop_all();
         let rings = (0..self.queues.len() as u16).map(|queue| (queue, self.device.queue(queue)));
         let bases = rings.filter(|(_, ring)| ring.started).map(|(queue, ring)| (queue, ring.base));
         let checkpoint = Checkpoint { state: self.state(), bases: bases.collect() };
@@ -100,13 +95,13 @@ impl Session {
         self.checkpoint.insert(checkpoint).clone()
     }
 
-    /// Goes on after [`halt`](Self::halt), whether or not it was suspended since.
+    /// Goes on in this process, whether or not it has been suspended.
     pub fn resume(&mut self) {
-        self.stop_all();
         if let Some(Checkpoint { state, .. }) = self.checkpoint.take() {
             self.restore_state(&state);
+            self.reconcile();
         }
-        self.reconcile();
+        self.release_routes();
     }
 
     pub fn guest_memory(&self) -> Arc<virtqueue::GuestMemory> {

@@ -173,19 +173,11 @@ impl Session {
 
     /// Stops queues, all at once, and waits for their requests.
     fn stop(&mut self, range: Range<usize>, drain: Drain) {
-        self.ask_to_stop(range.clone(), drain);
-        self.await_stop(range);
-    }
-
-    pub(super) fn ask_to_stop(&self, range: Range<usize>, drain: Drain) {
-        for state in &self.queues[range] {
+        for state in &self.queues[range.clone()] {
             if let Some(RunningQueue::Request(running)) = &state.running {
                 running.ask_to_stop(drain);
             }
         }
-    }
-
-    pub(super) fn await_stop(&mut self, range: Range<usize>) {
         for index in range {
             let outcome = match self.queues[index].running.take() {
                 Some(RunningQueue::Request(running)) => running.wait(),
