@@ -141,10 +141,10 @@ def test_entry_for_a_controller_keeps_its_target_that_is_down(boot, folder):
 def test_copy_of_a_file_with_a_journal_is_a_configuration(boot, start, folder, config):
     rig = boot()
     with_a_disk(rig)
-    rig.call("penstock_disk_create", name="plain", path=folder / "plain.img", size_bytes=MIB)
+    rig.call("penstock_disk_create", name="blk.plain", path=folder / "plain.img", size_bytes=MIB)
     rig.stop(signal.SIGKILL)
     rig = start(config=shutil.copy(config, folder / "copy.json"))
-    assert all(round_trips(rig.connect(name)) for name in ("blk.data", "plain"))
+    assert all(round_trips(rig.connect(name)) for name in ("blk.data", "blk.plain"))
 
 
 def test_state_folder_with_a_journal_opens_whole(boot, folder):
