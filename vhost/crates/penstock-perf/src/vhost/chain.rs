@@ -22,6 +22,7 @@ impl Data<'_> {
     pub const NONE: Self = Self { addresses: &[], segment_bytes: 0, total_bytes: 0 };
 }
 
+#[derive(Clone, Copy)]
 pub struct Chain<'a> {
     pub header_address: u64,
     pub header_bytes: u32,

@@ -222,7 +222,8 @@ impl Job {
 
     /// Discards what was counted so far.
     pub fn start_measuring(&mut self) {
-        self.counting = Stats::new();
+        // This allocates nothing, since a pause would show in the latencies of a paced load.
+        std::mem::swap(&mut self.measured, &mut self.counting);
         self.queue.take_interrupt_count();
     }
 

@@ -213,6 +213,7 @@ unsafe impl<T: Atomic> Sync for Shared<T> {}
 
 impl<T> Shared<T> {
     /// The address of an element as descriptors give it.
+    #[inline]
     pub fn guest_address(&self, index: usize) -> u64 {
         self.guest_address + (index * size_of::<T>()) as u64
     }

@@ -4,7 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use dma::Mapping;
+use dma::{Mapping, SegmentMut};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use super::super::memory::Atomic;
@@ -17,7 +17,8 @@ pub struct Region {
 }
 
 pub struct Memory {
-    mapping: Mapping,
+    whole: SegmentMut<'static>,
+    _mapping: Mapping,
     /// Below and above the PCI hole.
     regions: [Region; 2],
 }
@@ -29,7 +30,10 @@ impl Memory {
             return Err(io::Error::other("memory must be a sealed memfd"));
         }
         let end = regions[1].file_offset.saturating_add(regions[1].bytes);
-        Ok(Self { mapping: Mapping::shared(file.as_fd(), 0, end)?, regions })
+        let mapping = Mapping::shared(file.as_fd(), 0, end)?;
+        // SAFETY: the mapping is kept beside the segment.
+        let whole = unsafe { mapping.as_segment().detach() };
+        Ok(Self { whole, _mapping: mapping, regions })
     }
 
     /// The file offset of an address in a vhost-user message.
@@ -48,8 +52,8 @@ impl Memory {
 
     #[inline]
     pub fn slice<T: Atomic>(&self, offset: u64, count: usize) -> Option<&[T]> {
-        let room_bytes = self.mapping.len_bytes().checked_sub(offset as usize)?;
-        let first = self.mapping.as_ptr().wrapping_add(offset as usize).cast::<T>();
+        let room_bytes = self.whole.len().checked_sub(offset as usize)?;
+        let first = self.whole.as_ptr().wrapping_add(offset as usize).cast::<T>();
         // SAFETY: the range is aligned and within a mapping that cannot shrink, and `T: Atomic`
         // tolerates whatever the front end writes.
         (count <= room_bytes / size_of::<T>() && first.is_aligned())

@@ -1,6 +1,7 @@
 //! `penstock-perf respond`: a back end that fetches each request and marks it good unread.
 //! No target can do less, so the IOPS that the generator gets from it are the generator's ceiling.
 
+mod calls;
 mod memory;
 mod ring;
 mod session;
@@ -17,14 +18,17 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
+use self::calls::Caller;
 use self::session::Session;
 use crate::clock::{Clock, now_ticks};
 use crate::schedule::CHECK_INTERVAL;
 
 /// How long to poll the rings between looks at the sockets.
 const SPIN: Duration = Duration::from_micros(100);
-/// How many rings are answered together.
-const RINGS_PER_BATCH: usize = 8;
+/// Rings are answered in batches. With several in a turn, the generator refills one batch while
+/// another is answered.
+const BATCHES_PER_TURN: usize = 4;
+const MAX_RINGS_PER_BATCH: usize = 32;
 /// Marks an event from a listener. Without it, the event is a message.
 const LISTENER_EVENT: u64 = 1 << 63;
 
@@ -66,13 +70,17 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<(), Box<dyn Error>
     }
 
     let (spin_ticks, mut events) = (Clock::calibrate().ticks(SPIN), Vec::with_capacity(256));
+    let mut caller = Caller::new(MAX_RINGS_PER_BATCH);
     while !interrupted.load(Relaxed) {
         let sessions = sockets.iter_mut().filter_map(|socket| socket.session.as_mut());
         let mut rings: Vec<_> = sessions.filter_map(|session| session.ring.as_mut()).collect();
         let max_wait = if rings.is_empty() { CHECK_INTERVAL } else { Duration::ZERO };
+        let rings_per_batch = (rings.len() / BATCHES_PER_TURN).clamp(1, MAX_RINGS_PER_BATCH);
         let end_ticks = now_ticks() + spin_ticks;
         while !rings.is_empty() && now_ticks() < end_ticks {
-            rings.chunks_mut(RINGS_PER_BATCH).for_each(ring::answer);
+            for batch in rings.chunks_mut(rings_per_batch) {
+                ring::answer(batch, &mut caller)?;
+            }
         }
         let timeout = Timespec::try_from(max_wait)?;
         match epoll::wait(&epoll, spare_capacity(&mut events), Some(&timeout)) {

@@ -1,7 +1,8 @@
 //! The responder's side of split rings. It fetches the cache lines that any target must read,
 //! writes each status, and calls if asked. A request that it cannot follow gets no status.
 
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
@@ -10,6 +11,7 @@ use virtio_bindings::virtio_ring::{VRING_DESC_F_WRITE, VRING_USED_F_NO_NOTIFY};
 use super::super::memory::{LINE_BYTES, prefetch, prefetch_for_write};
 use super::super::ring::Descriptor;
 use super::super::scsi::CAPACITY_BYTES;
+use super::calls::Caller;
 use super::memory::Memory;
 
 /// The size of each disk: 1 GiB.
@@ -50,17 +52,17 @@ struct Request {
 
 /// Answers what these rings hold. Each step starts to fetch what the next one reads, for every
 /// request of every ring, so that the cache misses overlap.
-pub fn answer(rings: &mut [&mut Ring]) {
+pub fn answer(rings: &mut [&mut Ring], caller: &mut Caller) -> io::Result<()> {
     rings.iter_mut().for_each(|ring| _ = ring.take_heads());
     if rings.iter().all(|ring| ring.batch.is_empty()) {
-        return;
+        return Ok(());
     }
     rings.iter_mut().for_each(|ring| _ = ring.find_tables());
     rings.iter_mut().for_each(|ring| ring.find_statuses());
     rings.iter_mut().for_each(|ring| _ = ring.complete());
     // Pairs with the generator's fence between enabling interrupts and reading the index again.
     fence(SeqCst);
-    rings.iter_mut().for_each(|ring| _ = ring.call_if_asked());
+    caller.call(rings.iter_mut().filter_map(|ring| ring.end_batch()))
 }
 
 impl Ring {
@@ -169,16 +171,17 @@ impl Ring {
         self.put_off_kicks()
     }
 
+    /// Returns the call eventfd if the ring asks for a call.
     #[inline]
-    fn call_if_asked(&mut self) -> Option<()> {
-        let count = self.batch.drain(..).len() as u16;
+    fn end_batch(&mut self) -> Option<BorrowedFd<'_>> {
+        let count = self.batch.len() as u16;
+        self.batch.clear();
         let avail = self.avail_words().filter(|_| count > 0)?;
         let is_asked = match self.setup.event_idx {
             true => self.next.wrapping_sub(avail.last()?.load(Relaxed)).wrapping_sub(1) < count,
             false => avail[0].load(Relaxed) == 0,
         };
-        // If the eventfd's counter is full, the generator is woken anyway.
-        is_asked.then(|| _ = rustix::io::write(&self.call, &1u64.to_ne_bytes()))
+        is_asked.then(|| self.call.as_fd())
     }
 }
 

@@ -126,7 +126,7 @@ impl Ring {
     #[inline(always)]
     pub fn add(&mut self, slot: u16, chain: &Chain) {
         self.in_flight += 1;
-        let Some(tables) = &self.tables else { return self.add_direct(slot, chain) };
+        let Some(tables) = &self.tables else { return self.add_direct(slot, *chain) };
         let id = self.ids.take(1, InFlight { slot, descriptors: 1 });
         let (table, address) = tables.get(id);
         let bytes = (chain.parts() * size_of::<Descriptor>()) as u32;
@@ -144,7 +144,8 @@ impl Ring {
         }
     }
 
-    fn add_direct(&mut self, slot: u16, chain: &Chain) {
+    #[cold]
+    fn add_direct(&mut self, slot: u16, chain: Chain) {
         let request = InFlight { slot, descriptors: chain.parts() as u16 };
         match &mut self.format {
             Format::Split(ring) => {
