@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use clap::Args;
 
-use super::chain::Data;
 use super::memory::{PAGE_BYTES, Shared};
 use crate::flags::parse_io_size;
 use crate::pattern::Random;
@@ -52,23 +51,19 @@ pub struct BufferShape {
 pub struct Buffers {
     shape: BufferShape,
     segments: Vec<Shared<AtomicU64>>,
-    /// The guest address of each of `segments`, packed closely for the hot path.
-    addresses: Vec<u64>,
 }
 
 impl Buffers {
     /// Takes `shape.segments` of `segments` for each slot.
     pub fn new(shape: BufferShape, segments: Vec<Shared<AtomicU64>>) -> Self {
-        let addresses = segments.iter().map(|segment| segment.guest_address(0)).collect();
-        Self { shape, segments, addresses }
+        Self { shape, segments }
     }
 
-    /// The slot's buffer as descriptors give it.
-    #[inline]
-    pub fn data(&self, slot: usize) -> Data<'_> {
-        let BufferShape { io_bytes, segment_bytes, segments } = self.shape;
-        let addresses = &self.addresses[slot * segments..][..segments];
-        Data { addresses, segment_bytes, total_bytes: io_bytes }
+    /// The guest address and the size of each segment of the slot's buffer.
+    pub fn extents(&self, slot: usize) -> Vec<(u64, u32)> {
+        let addresses =
+            self.segments[slot * self.shape.segments..].iter().map(|it| it.guest_address(0));
+        addresses.zip(self.segments(slot).map(|segment| size_of_val(segment) as u32)).collect()
     }
 
     /// The slot's buffer, segment by segment.

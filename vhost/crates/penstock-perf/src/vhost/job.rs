@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::buffers::Buffers;
-use super::chain::Data;
+use super::chain::{Chains, Operation};
 use super::device::Device;
 use super::error::Fault;
 use super::flags::Flags;
 use super::pace::Pace;
 use super::protocol::Protocol;
 use super::queue::Queue;
+use super::ring::Publication;
 use crate::pattern::{Direction, Geometry, Request, Share};
 use crate::source::Source;
 use crate::stats::{Errors, Stats};
@@ -55,11 +56,14 @@ pub struct Job {
     settings: Settings,
     source: Source,
     buffers: Buffers,
+    chains: Chains,
     /// A contiguous copy of one slot's data, on which a verifier works.
     staging: Vec<AtomicU64>,
     slots: Vec<Slot>,
     /// The slots whose completions are taken but not yet examined.
     completed: Vec<u16>,
+    /// The slots whose control blocks hold a request that is not yet in the ring.
+    prepared: Vec<(u16, Operation)>,
     /// The slots that wait for [`Self::release`].
     idle: Vec<u16>,
 }
@@ -100,6 +104,9 @@ impl Job {
         };
         let (request, depth) =
             (Request { direction: Direction::Read, lba: 0 }, settings.depth.into());
+        let chains = Chains::new(depth, |slot, operation| {
+            queue.chain(slot, operation, &buffers.extents(slot))
+        });
         Self {
             device,
             queue,
@@ -113,9 +120,11 @@ impl Job {
             settings,
             source,
             buffers,
+            chains,
             staging: (0..staging_bytes / 8).map(|_| AtomicU64::new(0)).collect(),
             slots: vec![Slot { request, submitted_ticks: 0, is_flushing: false }; depth],
             completed: Vec::with_capacity(depth),
+            prepared: Vec::with_capacity(depth),
             idle: Vec::with_capacity(depth),
         }
     }
@@ -128,6 +137,7 @@ impl Job {
             false => self.queue.ring.enable_interrupts(),
         }
         (0..self.slots.len()).for_each(|slot| self.refill(slot));
+        self.submit(Publication::OneByOne);
     }
 
     /// Takes the ring's completions as Linux's interrupt handler does, and returns how many
@@ -135,14 +145,12 @@ impl Job {
     #[inline]
     pub fn take_completions(&mut self) -> Result<usize, Fault> {
         let before = self.completed.len();
-        while self.queue.ring.has_used()? {
+        while self.queue.ring.has_used() {
             match self.settings.polls {
                 true => self.queue.ring.suppress_interrupts(),
                 false => self.queue.ring.mask_interrupts(),
             }
-            while let Some(slot) = self.queue.pop()? {
-                self.completed.push(slot);
-            }
+            self.queue.take_used(&mut self.completed)?;
             if self.settings.polls {
                 break;
             }
@@ -158,12 +166,14 @@ impl Job {
 
     /// Checks and counts the completions that were taken, and publishes a new request for each,
     /// one by one. [`Self::kick_if_asked`] must follow.
-    #[inline]
     pub fn finish_and_refill(&mut self, now: u64) -> Result<(), Fault> {
+        if self.completed.is_empty() {
+            return Ok(());
+        }
+        self.progress_ticks = now;
         // Requests that were submitted together share a latency and are recorded together.
         let (mut run_ticks, mut run_length) = (0, 0);
         for position in 0..self.completed.len() {
-            self.progress_ticks = now;
             let slot = usize::from(self.completed[position]);
             let Slot { request, submitted_ticks, is_flushing } = self.slots[slot];
             self.check(slot, request)?;
@@ -180,6 +190,7 @@ impl Job {
             self.counting.writes += u64::from(is_write);
             self.refill(slot);
         }
+        self.submit(Publication::OneByOne);
         if run_length > 0 {
             self.counting.record(now.saturating_sub(run_ticks), run_length);
         }
@@ -199,18 +210,15 @@ impl Job {
     pub fn release(&mut self, now: u64) -> bool {
         let Some(pace) = &mut self.pace else { return false };
         let count = pace.take(now, self.slots.len(), self.queue.ring.in_flight().into());
-        let is_batched = pace.is_batched();
+        let publication = pace.publication();
         for _ in 0..count {
             let Source::Pattern(pattern) = &mut self.source else { break };
             let (request, slot) = (pattern.next(), self.idle.pop().expect("the pace counts slots"));
             self.progress_ticks = now;
-            self.add(slot.into(), request);
-            if !is_batched {
-                self.queue.ring.publish();
-            }
+            self.prepare(slot.into(), request);
         }
-        if is_batched && count > 0 {
-            self.queue.ring.publish();
+        if count > 0 {
+            self.submit(publication);
         }
         count > 0
     }
@@ -278,23 +286,27 @@ impl Job {
                 .inspect(|_| self.buffers.scatter(slot, &self.staging)),
         };
         let Some(request) = next else { return self.idle.push(slot as u16) };
-        self.add(slot, request);
-        self.queue.ring.publish();
+        self.prepare(slot, request);
     }
 
     #[inline(always)]
-    fn add(&mut self, slot: usize, request: Request) {
+    fn prepare(&mut self, slot: usize, request: Request) {
         self.slots[slot] =
             Slot { request, submitted_ticks: self.progress_ticks, is_flushing: false };
         self.settings.protocol.encode(self.queue.control(slot), request, &self.settings.geometry);
-        self.queue.add(slot, request.direction, self.buffers.data(slot));
+        self.prepared.push((slot as u16, request.direction.into()));
     }
 
     fn flush(&mut self, slot: usize) {
         self.slots[slot].is_flushing = true;
         self.settings.protocol.encode_flush(self.queue.control(slot));
-        self.queue.add(slot, Direction::Write, Data::NONE);
-        self.queue.ring.publish();
+        self.prepared.push((slot as u16, Operation::Flush));
+    }
+
+    fn submit(&mut self, publication: Publication) {
+        let request = |&(slot, operation): &_| (slot, self.chains.get(slot, operation));
+        self.queue.ring.submit(self.prepared.iter().map(request), publication);
+        self.prepared.clear();
     }
 }
 

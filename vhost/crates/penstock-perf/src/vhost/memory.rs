@@ -249,9 +249,9 @@ pub fn prefetch<T: Atomic>(value: &T) {
 
 /// Starts to take a cache line over, because it is about to be written.
 #[inline]
-pub fn prefetch_for_write<T: Atomic>(value: &T) {
+pub fn prefetch_for_write<T: Atomic>(value: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: PREFETCHW is a hint that changes no register, flag or memory.
+    // SAFETY: PREFETCHW is a hint that changes no register, flag or memory, whatever its address.
     unsafe {
         asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
     }
@@ -262,8 +262,23 @@ pub fn prefetch_for_write<T: Atomic>(value: &T) {
 /// The same for every cache line of a slice.
 #[inline]
 pub fn prefetch_all_for_write<T: Atomic>(values: &[T]) {
-    values.iter().step_by(LINE_BYTES / size_of::<T>()).for_each(prefetch_for_write);
-    values.last().into_iter().for_each(prefetch_for_write);
+    let Range { start, end } = values.as_ptr_range();
+    let mut line = start.map_addr(|address| address & !(LINE_BYTES - 1));
+    while line < end {
+        prefetch_for_write(line);
+        line = line.wrapping_byte_add(LINE_BYTES);
+    }
+}
+
+/// Overwrites the start of a slice that the target has no right to touch at the moment.
+#[inline]
+pub fn overwrite<T: Atomic>(to: &[T], bytes: &[u8]) {
+    assert!(bytes.len() <= size_of_val(to));
+    // SAFETY: the range lies in `to`, which is valid for every bit pattern and may be written
+    // through a shared reference. Only one thread of ours has it, and we never read it back.
+    unsafe {
+        to.as_ptr().cast::<u8>().cast_mut().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+    };
 }
 
 #[cfg(test)]

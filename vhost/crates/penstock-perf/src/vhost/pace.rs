@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::flags::Flags;
+use super::ring::Publication;
 use crate::clock::{Clock, now_ticks};
 
 /// How often to see whether a batch is complete.
@@ -46,9 +47,9 @@ impl Pace {
         }
     }
 
-    /// Whether the requests of one turn must reach the target together.
-    pub fn is_batched(&self) -> bool {
-        self.batches_left.is_some()
+    /// A batch reaches the target whole, so that the target does the same work for each.
+    pub fn publication(&self) -> Publication {
+        if self.batches_left.is_some() { Publication::Together } else { Publication::OneByOne }
     }
 
     pub fn is_finished(&self) -> bool {

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use lvol_bdev::signature;
 
-use super::chain::Data;
+use super::chain::Operation;
 use super::device::Device;
 use super::error::Fault;
 use super::memory::Shared;
 use super::protocol::{Capacity, Protocol};
 use super::queue::Queue;
+use super::ring::Publication;
 use super::scsi;
 use crate::pattern::{Direction, Geometry, Request};
 
@@ -97,23 +98,19 @@ fn execute(
     encode: impl Fn(&[AtomicU64]),
 ) -> Result<Answer, Fault> {
     let deadline = Instant::now() + timeout;
-    let addresses = &[buffer.guest_address(0)];
+    let chain = queue.chain(SLOT, Operation::Read, &[(buffer.guest_address(0), bytes)]);
     for _ in 0..MAX_UNIT_ATTENTIONS {
         encode(queue.control(SLOT));
-        queue.add(
-            SLOT,
-            Direction::Read,
-            Data { addresses, segment_bytes: bytes, total_bytes: bytes },
-        );
-        queue.ring.publish();
+        queue.ring.submit([(SLOT as u16, &chain[..])].into_iter(), Publication::OneByOne);
         fence(SeqCst);
         queue.kick_if_asked()?;
-        while queue.pop()?.is_none() {
+        while !queue.ring.has_used() {
             if Instant::now() > deadline {
                 return Ok(Answer::Missing);
             }
             std::thread::sleep(POLL_INTERVAL);
         }
+        queue.take_used(&mut Vec::new())?;
         if protocol.succeeded(queue.control(SLOT)) {
             return Ok(Answer::Good);
         }

@@ -7,12 +7,11 @@ use std::sync::atomic::AtomicU64;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-use super::chain::{Chain, Data};
+use super::chain::{self, Operation, Part};
 use super::error::Fault;
 use super::memory::{GuestMemory, PAGE_BYTES, Shared, Side, prefetch_all_for_write};
 use super::protocol::Framing;
 use super::ring::{Ring, RingLayout};
-use crate::pattern::Direction;
 
 pub struct Queue {
     pub ring: Ring,
@@ -56,29 +55,19 @@ impl Queue {
         &self.controls[self.first_word(slot)..][..self.framing.control_words]
     }
 
-    /// Adds the request that the slot's control block holds. [`Ring::publish`] must follow.
-    #[inline(always)]
-    pub fn add(&mut self, slot: usize, direction: Direction, data: Data) {
-        let (framing, is_read) = (&self.framing, direction == Direction::Read);
-        let header_address = self.controls.guest_address(self.first_word(slot));
-        let chain = Chain {
-            header_address,
-            header_bytes: framing.header_bytes,
-            response_address: header_address + framing.response_offset_bytes,
-            response_bytes: framing.response_bytes,
-            data,
-            target_writes_data: is_read,
-            response_precedes_data: is_read && framing.response_precedes_read_data,
-        };
-        self.ring.add(slot as u16, &chain);
+    /// The chain for the slot's control block and these data segments.
+    pub fn chain(&self, slot: usize, operation: Operation, segments: &[(u64, u32)]) -> Vec<Part> {
+        let control_address = self.controls.guest_address(self.first_word(slot));
+        chain::build(self.framing, control_address, operation, segments)
     }
 
-    /// Takes a completion and returns its slot, whose control block it starts to fetch.
-    #[inline(always)]
-    pub fn pop(&mut self) -> Result<Option<u16>, Fault> {
-        let Some(slot) = self.ring.pop()? else { return Ok(None) };
-        prefetch_all_for_write(self.control(slot.into()));
-        Ok(Some(slot))
+    /// Adds the slot of each completion to `slots`, and starts to fetch their control blocks.
+    #[inline]
+    pub fn take_used(&mut self, slots: &mut Vec<u16>) -> Result<(), Fault> {
+        let before = slots.len();
+        self.ring.take_used(slots)?;
+        slots[before..].iter().for_each(|&slot| prefetch_all_for_write(self.control(slot.into())));
+        Ok(())
     }
 
     /// Kicks if the target asks for that, and returns whether it did. A full fence must lie

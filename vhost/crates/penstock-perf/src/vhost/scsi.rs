@@ -62,8 +62,8 @@ pub fn cdb(request: Request, geometry: &Geometry) -> Cdb {
 #[inline]
 pub fn encode(control: &[AtomicU64], target: u8, cdb: Cdb) {
     let control: &[AtomicU64; FRAMING.control_words] = control.try_into().expect("a whole block");
-    // Linux clears the whole block for each command.
-    control[5..].iter().for_each(|word| word.store(0, Relaxed));
+    // Linux clears the whole block for each command. These stores take each of its cache lines.
+    [12, 20].into_iter().for_each(|word| control[word].store(0, Relaxed));
     set_result(control, RESULT_UNWRITTEN);
     // LUN 0 of the target, in flat addressing.
     control[0].store(u64::from_le_bytes([1, target, 0x40, 0, 0, 0, 0, 0]), Relaxed);

@@ -241,15 +241,14 @@ impl<'a> Worker<'a> {
             return Err(Fault::Disconnected.on(&self.devices[index].address));
         }
 
-        let is_stalled = |job: &&mut Job| {
+        let is_stalled = |job: &&Job| {
             job.queue.ring.in_flight() > 0
                 && previous_ticks.saturating_sub(job.progress_ticks) > self.schedule.timeout_ticks
         };
-        let Some(job) = self.jobs.iter_mut().find(is_stalled) else { return Ok(()) };
+        let Some(job) = self.jobs.iter().find(is_stalled) else { return Ok(()) };
         let fault = match job.queue.ring.has_used() {
-            Err(error) => error.into(),
-            Ok(true) if self.calls.is_some() => Fault::MissingInterrupt,
-            Ok(_) => Fault::Stalled(job.queue.ring.in_flight().into()),
+            true if self.calls.is_some() => Fault::MissingInterrupt,
+            _ => Fault::Stalled(job.queue.ring.in_flight().into()),
         };
         Err(fault.on(&self.devices[job.device].address))
     }

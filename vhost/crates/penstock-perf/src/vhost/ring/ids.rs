@@ -3,15 +3,17 @@
 //! for long.
 
 #[derive(Clone, Copy)]
+#[repr(C, align(8))]
 struct Entry {
     /// The next id of the free list, or of the chain.
     next: u16,
     /// The last id of the chain that this id heads.
     last: u16,
-    request: Option<InFlight>,
+    /// It has no descriptors unless this id heads a chain in flight.
+    request: InFlight,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct InFlight {
     pub slot: u16,
     /// How many descriptors of the ring it takes.
@@ -25,7 +27,8 @@ pub struct Ids {
 
 impl Ids {
     pub fn new(count: usize) -> Self {
-        let entry = |id: usize| Entry { next: (id + 1) as u16, last: 0, request: None };
+        let entry =
+            |id: usize| Entry { next: (id + 1) as u16, last: 0, request: InFlight::default() };
         Self { entries: (0..count).map(entry).collect(), first_free: 0 }
     }
 
@@ -36,7 +39,7 @@ impl Ids {
         let last = (1..count).fold(head, |id, _| self.next(id));
         self.first_free = self.next(last);
         let entry = &mut self.entries[usize::from(head)];
-        (entry.last, entry.request) = (last, Some(request));
+        (entry.last, entry.request) = (last, request);
         head
     }
 
@@ -48,8 +51,8 @@ impl Ids {
     /// Frees the chain that `head` heads, if there is one. `head` may be anything.
     #[inline]
     pub fn release(&mut self, head: u32) -> Option<InFlight> {
-        let entry = self.entries.get_mut(head as usize)?;
-        let (request, last) = (entry.request.take()?, entry.last);
+        let entry = self.entries.get_mut(head as usize).filter(|it| it.request.descriptors > 0)?;
+        let (request, last) = (std::mem::take(&mut entry.request), entry.last);
         self.entries[usize::from(last)].next = self.first_free;
         self.first_free = head as u16;
         Some(request)

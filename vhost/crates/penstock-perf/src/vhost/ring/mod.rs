@@ -10,9 +10,10 @@ mod tables;
 use std::sync::atomic::AtomicU64;
 
 use virtio_bindings::virtio_ring::VRING_DESC_F_INDIRECT;
+use zerocopy::IntoBytes;
 
-use super::chain::{Chain, Part};
-use super::memory::{GuestMemory, prefetch_all_for_write};
+use super::chain::{FRAMING_PARTS, Part};
+use super::memory::{GuestMemory, overwrite, prefetch_all_for_write};
 use ids::{Ids, InFlight};
 use packed::Packed;
 use split::Split;
@@ -31,6 +32,14 @@ pub enum RingError {
     UsedIndex { completed: u16, in_flight: u16 },
     #[error("the target completed descriptor {0}, which heads no request in flight")]
     UsedId(u32),
+}
+
+/// When the target may see the requests of one submission.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Publication {
+    /// Each as soon as it is written, as with Linux.
+    OneByOne,
+    Together,
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +69,7 @@ impl RingLayout {
     }
 
     fn parts(self) -> usize {
-        self.segments + Chain::FRAMING_PARTS
+        self.segments + FRAMING_PARTS
     }
 
     fn descriptors_per_request(self) -> usize {
@@ -122,53 +131,50 @@ impl Ring {
         self.in_flight
     }
 
-    /// Adds the slot's request, which the target sees after the next [`Self::publish`].
+    /// Writes and publishes requests, each of which is a slot and its chain.
     #[inline(always)]
-    pub fn add(&mut self, slot: u16, chain: &Chain) {
-        self.in_flight += 1;
-        let Some(tables) = &self.tables else { return self.add_direct(slot, *chain) };
-        let id = self.ids.take(1, InFlight { slot, descriptors: 1 });
-        let (table, address) = tables.get(id);
-        let bytes = (chain.parts() * size_of::<Descriptor>()) as u32;
-        let head = Part { address, bytes, flags: VRING_DESC_F_INDIRECT };
-        match &mut self.format {
-            Format::Split(ring) => {
-                chain.for_each(|at, part| split::write(&table[at], part, at as u16 + 1));
-                split::write(ring.descriptor(id), head, self.ids.next(id));
-                ring.push(id);
-            }
-            Format::Packed(ring) => {
-                chain.for_each(|at, part| packed::write_in_table(&table[at], part));
-                ring.push(id, head);
-            }
-        }
-    }
-
-    #[cold]
-    fn add_direct(&mut self, slot: u16, chain: Chain) {
-        let request = InFlight { slot, descriptors: chain.parts() as u16 };
-        match &mut self.format {
-            Format::Split(ring) => {
-                let head = self.ids.take(chain.parts(), request);
-                let mut id = head;
-                chain.for_each(|_, part| {
-                    let next = self.ids.next(id);
-                    split::write(ring.descriptor(id), part, next);
-                    id = next;
+    pub fn submit<'a>(
+        &mut self,
+        requests: impl ExactSizeIterator<Item = (u16, &'a [Part])>,
+        publication: Publication,
+    ) {
+        self.in_flight += requests.len() as u16;
+        let ids = &mut self.ids;
+        match (&mut self.format, &self.tables) {
+            (Format::Split(ring), Some(tables)) => {
+                ring.push_all(requests, publication, |descriptors, (slot, chain)| {
+                    let id = ids.take(1, InFlight { slot, descriptors: 1 });
+                    let (table, address) = tables.get(id);
+                    let head = indirect(address, chain, ids.next(id));
+                    overwrite(table, chain.as_bytes());
+                    split::write(&descriptors[usize::from(id)], head);
+                    id
                 });
-                ring.push(head);
             }
-            Format::Packed(ring) => {
-                let id = self.ids.take(1, request);
-                chain.for_each(|_, part| ring.push(id, part));
+            (Format::Split(ring), None) => {
+                ring.push_all(requests, publication, |descriptors, (slot, chain)| {
+                    let head =
+                        ids.take(chain.len(), InFlight { slot, descriptors: chain.len() as u16 });
+                    chain.iter().fold(head, |id, &part| {
+                        split::write(
+                            &descriptors[usize::from(id)],
+                            Part { next: ids.next(id), ..part },
+                        );
+                        ids.next(id)
+                    });
+                    head
+                });
+            }
+            (Format::Packed(ring), tables) => {
+                for (slot, chain) in requests {
+                    add_packed(ring, ids, tables.as_ref(), slot, chain);
+                    if publication == Publication::OneByOne {
+                        ring.publish();
+                    }
+                }
+                ring.publish();
             }
         }
-    }
-
-    /// Shows what was added to the target.
-    #[inline]
-    pub fn publish(&mut self) {
-        either!(&mut self.format, ring => ring.publish())
     }
 
     /// Whether the target wants a kick for what was published since the last call. A full fence
@@ -186,34 +192,33 @@ impl Ring {
     }
 
     #[inline]
-    pub fn has_used(&mut self) -> Result<bool, RingError> {
-        Ok(self.peek()?.is_some())
+    pub fn has_used(&self) -> bool {
+        match &self.format {
+            Format::Split(ring) => ring.has_used(),
+            Format::Packed(ring) => ring.peek().is_some(),
+        }
     }
 
-    /// Takes a completion and returns its slot. The next request will reuse its descriptors, so
-    /// this starts to fetch them.
-    #[inline(always)]
-    pub fn pop(&mut self) -> Result<Option<u16>, RingError> {
-        let Some(id) = self.peek()? else { return Ok(None) };
-        let request = self.ids.release(id).ok_or(RingError::UsedId(id))?;
-        self.in_flight -= 1;
+    /// Adds the slot of each completion to `slots`. The next requests will reuse their
+    /// descriptors, so this starts to fetch those.
+    pub fn take_used(&mut self, slots: &mut Vec<u16>) -> Result<(), RingError> {
+        let (ids, tables, before) = (&mut self.ids, self.tables.as_ref(), slots.len());
         match &mut self.format {
-            Format::Split(ring) => ring.consume(id as u16),
-            Format::Packed(ring) => ring.consume(request.descriptors),
+            Format::Split(ring) => {
+                for id in ring.take_used(self.in_flight)? {
+                    slots.push(release(ids, tables, id)?.slot);
+                }
+            }
+            Format::Packed(ring) => {
+                while let Some(id) = ring.peek() {
+                    let request = release(ids, tables, id)?;
+                    ring.consume(request.descriptors);
+                    slots.push(request.slot);
+                }
+            }
         }
-        if let Some(tables) = &self.tables {
-            prefetch_all_for_write(tables.get(id as u16).0);
-        }
-        Ok(Some(request.slot))
-    }
-
-    /// The id of the next completion, unchecked.
-    #[inline(always)]
-    fn peek(&mut self) -> Result<Option<u32>, RingError> {
-        match &mut self.format {
-            Format::Split(ring) => ring.peek(self.in_flight),
-            Format::Packed(ring) => Ok(ring.peek()),
-        }
+        self.in_flight -= (slots.len() - before) as u16;
+        Ok(())
     }
 
     /// Asks for an interrupt on the next completion. One may come before the target sees this, so
@@ -243,4 +248,35 @@ impl Ring {
         let Format::Split(ring) = &self.format else { panic!("the ring is packed") };
         ring.complete_as_target(id);
     }
+}
+
+/// The descriptor that refers to a table which holds `chain`.
+#[inline]
+fn indirect(table_address: u64, chain: &[Part], next: u16) -> Part {
+    let (bytes, flags) = (size_of_val(chain) as u32, VRING_DESC_F_INDIRECT as u16);
+    Part { address: table_address, bytes, flags, next }
+}
+
+fn add_packed(
+    ring: &mut Packed,
+    ids: &mut Ids,
+    tables: Option<&Tables>,
+    slot: u16,
+    chain: &[Part],
+) {
+    let descriptors = if tables.is_some() { 1 } else { chain.len() as u16 };
+    let id = ids.take(1, InFlight { slot, descriptors });
+    let Some(tables) = tables else { return chain.iter().for_each(|&part| ring.push(id, part)) };
+    let (table, address) = tables.get(id);
+    table.iter().zip(chain).for_each(|(to, &part)| packed::write_in_table(to, part));
+    ring.push(id, indirect(address, chain, 0));
+}
+
+#[inline(always)]
+fn release(ids: &mut Ids, tables: Option<&Tables>, id: u32) -> Result<InFlight, RingError> {
+    let request = ids.release(id).ok_or(RingError::UsedId(id))?;
+    if let Some(tables) = tables {
+        prefetch_all_for_write(tables.get(id as u16).0);
+    }
+    Ok(request)
 }

@@ -22,7 +22,10 @@ const EVENT_DESC: u32 = 2 << 16;
 #[inline]
 pub fn write_in_table(to: &Descriptor, part: Part) {
     to[0].store(part.address, Relaxed);
-    to[1].store(u64::from(part.bytes) | u64::from(part.flags & VRING_DESC_F_WRITE) << 48, Relaxed);
+    to[1].store(
+        u64::from(part.bytes) | u64::from(part.flags & VRING_DESC_F_WRITE as u16) << 48,
+        Relaxed,
+    );
 }
 
 pub struct Packed {

@@ -10,7 +10,7 @@ use super::super::chain::Part;
 use super::super::memory::{
     GuestMemory, LINE_BYTES, PAGE_BYTES, Shared, Side, prefetch, prefetch_for_write,
 };
-use super::{Descriptor, RingError};
+use super::{Descriptor, Publication, RingError};
 
 const FLAGS: usize = 0;
 const INDEX: usize = 1;
@@ -18,8 +18,8 @@ const INDEX: usize = 1;
 const REPARK_INTERVAL: u16 = 1 << 14;
 
 #[inline]
-pub fn write(to: &Descriptor, part: Part, next: u16) {
-    let rest = u64::from(part.bytes) | u64::from(part.flags) << 32 | u64::from(next) << 48;
+pub fn write(to: &Descriptor, part: Part) {
+    let rest = u64::from(part.bytes) | u64::from(part.flags) << 32 | u64::from(part.next) << 48;
     to[0].store(part.address, Relaxed);
     to[1].store(rest, Relaxed);
 }
@@ -38,8 +38,6 @@ pub struct Split {
     /// The available index when [`Self::needs_kick`] last looked.
     announced: u16,
     next_used: u16,
-    /// The used index as it was last read.
-    used_index: u16,
     /// The value of `next_used` when interrupts were suppressed, or `None` while they are enabled.
     suppressed_at: Option<u16>,
 }
@@ -64,7 +62,6 @@ impl Split {
             next_avail: 0,
             announced: 0,
             next_used: 0,
-            used_index: 0,
             suppressed_at: None,
         }
     }
@@ -72,11 +69,6 @@ impl Split {
     pub fn host_addresses(&self) -> [u64; 3] {
         let table = self.descriptors.host_address();
         [table, self.used_header.host_address(), self.avail_header.host_address()]
-    }
-
-    #[inline]
-    pub fn descriptor(&self, id: u16) -> &Descriptor {
-        &self.descriptors[usize::from(id)]
     }
 
     #[inline]
@@ -89,16 +81,30 @@ impl Split {
         &self.used[usize::from(index) & (self.used.len() - 1)]
     }
 
-    #[inline]
-    pub fn push(&mut self, head: u16) {
-        self.avail_entry(self.next_avail).store(head, Relaxed);
-        self.next_avail = self.next_avail.wrapping_add(1);
-    }
-
-    #[inline]
-    pub fn publish(&mut self) {
-        // Pairs with the target's acquiring load of the index.
-        self.avail_header[INDEX].store(self.next_avail, Release);
+    /// Makes chains available. `write_chain` writes one to the descriptor table and returns its head.
+    #[inline(always)]
+    pub fn push_all<R>(
+        &mut self,
+        requests: impl Iterator<Item = R>,
+        publication: Publication,
+        mut write_chain: impl FnMut(&[Descriptor], R) -> u16,
+    ) {
+        let (descriptors, avail, index) =
+            (&*self.descriptors, &*self.avail, &self.avail_header[INDEX]);
+        let mut next = self.next_avail;
+        for request in requests {
+            let head = write_chain(descriptors, request);
+            avail[usize::from(next) & (avail.len() - 1)].store(head, Relaxed);
+            next = next.wrapping_add(1);
+            if publication == Publication::OneByOne {
+                // Pairs with the target's acquiring load of the index, as does the store below.
+                index.store(next, Release);
+            }
+        }
+        if publication == Publication::Together {
+            index.store(next, Release);
+        }
+        self.next_avail = next;
     }
 
     #[inline]
@@ -118,22 +124,29 @@ impl Split {
         prefetch(self.used_entry(self.next_used));
     }
 
+    #[inline]
+    pub fn has_used(&self) -> bool {
+        self.used_header[INDEX].load(Relaxed) != self.next_used
+    }
+
+    /// Takes all completions and gives their ids, unchecked.
     #[inline(always)]
-    pub fn peek(&mut self, in_flight: u16) -> Result<Option<u32>, RingError> {
-        if self.next_used == self.used_index {
-            // Pairs with the target's releasing store of the index.
-            let index = self.used_header[INDEX].load(Acquire);
-            let completed = index.wrapping_sub(self.next_used);
-            if completed == 0 {
-                return Ok(None);
-            } else if completed > in_flight {
-                return Err(RingError::UsedIndex { completed, in_flight });
-            }
-            self.used_index = index;
-            self.prefetch_batch(completed);
+    pub fn take_used(&mut self, in_flight: u16) -> Result<impl Iterator<Item = u32>, RingError> {
+        // Pairs with the target's releasing store of the index.
+        let index = self.used_header[INDEX].load(Acquire);
+        let completed = index.wrapping_sub(self.next_used);
+        if completed > in_flight {
+            return Err(RingError::UsedIndex { completed, in_flight });
         }
-        let [id, _length] = self.used_entry(self.next_used);
-        Ok(Some(id.load(Relaxed)))
+        self.prefetch_batch(completed);
+        let first = usize::from(std::mem::replace(&mut self.next_used, index));
+        let (used, descriptors) = (&*self.used, self.descriptors.as_ptr());
+        Ok((first..first + usize::from(completed)).map(move |position| {
+            let [id, _length] = &used[position & (used.len() - 1)];
+            let id = id.load(Relaxed);
+            prefetch_for_write(descriptors.wrapping_add(id as usize));
+            id
+        }))
     }
 
     /// Starts to fetch the entries that `count` completions and as many new requests touch.
@@ -147,13 +160,6 @@ impl Split {
         if self.event_idx && self.suppressed_at.is_none() {
             prefetch_for_write(&self.used_event[0]);
         }
-    }
-
-    /// Moves past the completion of the chain at `head`.
-    #[inline]
-    pub fn consume(&mut self, head: u16) {
-        self.next_used = self.next_used.wrapping_add(1);
-        prefetch_for_write(self.descriptor(head));
     }
 
     #[inline]
@@ -197,8 +203,7 @@ mod tests {
     }
 
     fn submit(ring: &mut Split) -> bool {
-        ring.push(0);
-        ring.publish();
+        ring.push_all(0..1, Publication::OneByOne, |_, head| head);
         ring.needs_kick()
     }
 
@@ -236,8 +241,7 @@ mod tests {
             submit(&mut ring);
             assert_ne!(ring.used_event[0].load(Relaxed), ring.next_used);
             ring.complete_as_target(id);
-            assert_eq!(ring.peek(1), Ok(Some(id)));
-            ring.consume(0);
+            assert!(ring.take_used(1).unwrap().eq([id]));
         }
     }
 
@@ -247,6 +251,9 @@ mod tests {
         submit(&mut ring);
         ring.complete_as_target(0);
         ring.complete_as_target(0);
-        assert_eq!(ring.peek(1), Err(RingError::UsedIndex { completed: 2, in_flight: 1 }));
+        assert_eq!(
+            ring.take_used(1).err(),
+            Some(RingError::UsedIndex { completed: 2, in_flight: 1 })
+        );
     }
 }
