@@ -4,7 +4,7 @@ use bdev::{
     Backend, Bdev, Capabilities, DataLocation, DataPath, Engine, Error, Io, IoList, Op,
     PhysicalBlock, Route, Spec, Status,
 };
-use dma::Buffer;
+use dma::{Buffer, CopyBatch};
 use reactor::{Poll, Poller, Ticks, Waker};
 use serde_json::Value;
 use std::sync::Arc;
@@ -41,8 +41,13 @@ impl Backend for Malloc {
     }
 
     fn open(&self) -> Result<Route, Error> {
-        let queue =
-            MallocQueue { buffer: self.buffer.clone(), waiting: IoList::default(), current: None };
+        let queue = MallocQueue {
+            buffer: self.buffer.clone(),
+            waiting: IoList::default(),
+            current: None,
+            reads: CopyBatch::cached(),
+            writes: CopyBatch::streaming(),
+        };
         Ok(Route::to(bdev::polled(Waker::new(), queue)))
     }
 
@@ -60,13 +65,19 @@ struct MallocQueue {
     waiting: IoList,
     /// A request that is partly done, and how many of its bytes are.
     current: Option<(Io, usize)>,
+    /// The copies of one poll. Both are empty between polls.
+    reads: CopyBatch<'static>,
+    writes: CopyBatch<'static>,
 }
 
 impl MallocQueue {
-    /// Carries out `len` bytes of a request, from `done` bytes into it.
-    fn work(&self, io: &Io, done: usize, len: usize) {
-        // SAFETY: the buffer is never borrowed as a slice.
-        let disk = unsafe { self.buffer.as_segment() };
+    /// Starts on `len` bytes of a request, from `done` bytes into it.
+    ///
+    /// # Safety
+    /// The request must not complete until both batches have been run.
+    unsafe fn start(&mut self, io: &Io, done: usize, len: usize) {
+        // SAFETY: the buffer is never borrowed as a slice, and lasts as long as the batches.
+        let disk = unsafe { self.buffer.as_segment().detach() };
         let range = disk.get(io.offset_bytes() as usize + done, len);
         let mut rest = range.expect("the channel has checked the range");
         let mut next_part = |part_bytes| {
@@ -75,11 +86,18 @@ impl MallocQueue {
             part
         };
         match io.op() {
-            Op::Read => dma::window(io.data_mut(), done, len)
-                .for_each(|guest| guest.copy_from(next_part(guest.len()))),
-            Op::Write => dma::window(io.data(), done, len)
-                .for_each(|guest| next_part(guest.len()).copy_from(guest)),
-            Op::Unmap | Op::WriteZeroes | Op::UnmapZeroes => next_part(len).zero(),
+            Op::Read => dma::window(io.data_mut(), done, len).for_each(|guest| {
+                // SAFETY: a request's buffers are valid until it completes.
+                self.reads.push(unsafe { guest.detach() }, next_part(guest.len()).read_only());
+            }),
+            Op::Write => dma::window(io.data(), done, len).for_each(|guest| {
+                // SAFETY: as above.
+                self.writes.push(next_part(guest.len()), unsafe { guest.detach() });
+            }),
+            Op::Unmap | Op::WriteZeroes | Op::UnmapZeroes => {
+                self.writes.run();
+                next_part(len).zero();
+            }
             Op::Flush => {}
         }
     }
@@ -95,18 +113,24 @@ impl Engine for MallocQueue {
 impl Poller for MallocQueue {
     fn poll(&mut self, _now: Ticks) -> Poll {
         let mut budget = BUDGET_BYTES;
-        let mut worked = false;
-        while let Some((io, done)) = self.current.take().or_else(|| Some((self.waiting.pop()?, 0)))
+        let (mut finished, mut worked) = (IoList::default(), false);
+        while let Some((mut io, done)) =
+            self.current.take().or_else(|| Some((self.waiting.pop()?, 0)))
         {
             let len = budget.min(io.len_bytes() as usize - done);
-            self.work(&io, done, len);
+            // SAFETY: the batches are run below, before any request completes.
+            unsafe { self.start(&io, done, len) };
             (budget, worked) = (budget - len, true);
             if done + len < io.len_bytes() as usize {
                 self.current = Some((io, done + len));
                 break;
             }
-            io.complete(Status::Ok);
+            io.set_status(Status::Ok);
+            finished.push(io);
         }
+        self.writes.run();
+        self.reads.run();
+        finished.complete_all();
         Poll::busy_if(worked)
     }
 }

@@ -36,6 +36,14 @@ impl Buffer {
         Self::huge(len_bytes, node).map_or_else(|| Self::ordinary(len_bytes, node), Ok)
     }
 
+    /// Like [`zeroed_on`](Self::zeroed_on), but each page has memory of its own from the start, as
+    /// it does once a drive has pinned it.
+    pub fn resident_on(len_bytes: usize, node: Option<u32>) -> Result<Self, Error> {
+        let mut buffer = Self::zeroed_on(len_bytes, node)?;
+        buffer.chunks_mut(ALIGN_BYTES as usize).for_each(|page| page[0] = 0);
+        Ok(buffer)
+    }
+
     fn ordinary(len_bytes: usize, node: Option<u32>) -> Result<Self, Error> {
         let mib = len_bytes.div_ceil(1 << 20) as u64;
         let mapping =
@@ -87,6 +95,7 @@ impl Buffer {
     ///
     /// # Safety
     /// The buffer must not be borrowed as a slice while the segment is written.
+    #[inline]
     pub unsafe fn as_segment(&self) -> SegmentMut<'_> {
         // SAFETY: the range stays allocated while `self` is borrowed, and the caller makes no
         // slice.

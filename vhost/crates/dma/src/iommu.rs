@@ -35,9 +35,15 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// It wraps around if the segment starts below the region.
     #[inline]
-    fn translate<A: Copy>(self, segment: Segment<'_, A>) -> Option<Iova> {
-        let offset = segment.as_ptr().addr().wrapping_sub(self.host.as_ptr().addr());
+    fn offset_of<A: Copy>(&self, segment: Segment<'_, A>) -> usize {
+        segment.as_ptr().addr().wrapping_sub(self.host.as_ptr().addr())
+    }
+
+    #[inline]
+    fn translate<A: Copy>(&self, segment: Segment<'_, A>) -> Option<Iova> {
+        let offset = self.offset_of(segment);
         self.host.get(offset, segment.len()).map(|_| Iova(self.iova + offset as u64))
     }
 }
@@ -153,8 +159,9 @@ pub fn on_withdrawal(listener: &Arc<Listener>) {
 pub struct View {
     generation: u64,
     regions: Arc<[Region]>,
-    /// The region of the last translation. The next one nearly always hits it too.
-    last: Region,
+    /// The last two regions that were searched for. A guest's pages lie on both sides of its PCI
+    /// hole, so the next translation nearly always hits one of them.
+    recent: [Region; 2],
 }
 
 impl View {
@@ -170,20 +177,23 @@ impl View {
     fn reload(&mut self) {
         let table = TABLE.lock().unwrap();
         let (generation, regions) = (GENERATION.load(Ordering::Acquire), table.published.clone());
-        *self = Self { generation, regions: regions.unwrap_or_default(), last: Region::default() };
+        *self = Self { generation, regions: regions.unwrap_or_default(), ..Self::default() };
     }
 
     /// `None` unless all of the segment is exposed.
     #[inline]
     pub fn translate<A: Copy>(&mut self, segment: Segment<'_, A>) -> Option<Iova> {
-        self.last.translate(segment).or_else(|| self.search(segment.read_only()))
+        // An index is used because a branch between the two would often be mispredicted.
+        let is_second = self.recent[1].offset_of(segment) < self.recent[1].host.len();
+        let region = &self.recent[usize::from(is_second)];
+        region.translate(segment).or_else(|| self.search(segment.read_only()))
     }
 
     #[inline(never)]
     fn search(&mut self, segment: SegmentRef<'_>) -> Option<Iova> {
         let after = self.regions.partition_point(|region| region.host.as_ptr() <= segment.as_ptr());
-        self.last = self.regions[after.checked_sub(1)?];
-        self.last.translate(segment)
+        let region = self.regions[after.checked_sub(1)?];
+        region.translate(segment).inspect(|_| self.recent = [region, self.recent[0]])
     }
 
     /// Changes whenever a refresh finds that regions have come or gone.

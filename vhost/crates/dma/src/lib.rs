@@ -3,6 +3,7 @@
 
 mod buffer;
 mod canary;
+mod copy;
 pub mod eal;
 mod fault;
 pub mod iommu;
@@ -14,6 +15,7 @@ pub mod vfio;
 
 pub use buffer::Buffer;
 pub use canary::Canary;
+pub use copy::CopyBatch;
 pub use mapping::Mapping;
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use scatter::{Scatter, copy_in, copy_out, window};

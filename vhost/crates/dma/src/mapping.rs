@@ -151,14 +151,17 @@ impl Mapping {
         }
     }
 
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.base.cast::<u8>().wrapping_add(self.skip_bytes)
     }
 
+    #[inline]
     pub fn len_bytes(&self) -> usize {
         self.len_bytes
     }
 
+    #[inline]
     pub fn as_segment(&self) -> SegmentMut<'_> {
         // SAFETY: the range stays mapped while `self` is borrowed, and is never lent as a slice.
         unsafe { SegmentMut::new(self.as_ptr(), self.len_bytes) }

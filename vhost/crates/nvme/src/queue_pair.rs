@@ -277,6 +277,8 @@ impl<Q: TransportQueue> QueuePair<Q> {
         let mut worked = has_changed;
         worked |=
             (self.failed || !self.completed.is_empty()) && self.complete_without_drive(&mut finish);
+        // These requests are finished only after their data has left the bounce buffers.
+        let mut copying = IoList::default();
         while let Some((id, nvme_status)) =
             self.queue.as_mut().and_then(TransportQueue::next_completion)
         {
@@ -294,10 +296,17 @@ impl<Q: TransportQueue> QueuePair<Q> {
             if request == id && nvme_status.is_success() {
                 finish(self.retire(request), Status::Ok);
             } else if request == id | COPIED && nvme_status.is_success() {
-                finish(self.retire_copied(id), Status::Ok);
+                copying.push(self.retire_copied(id));
             } else if let Some(status) = self.end_command(id, request, nvme_status) {
-                finish(self.retire_slow(request & !COPIED), status);
+                let mut io = self.retire_slow(request & !COPIED);
+                io.set_status(status);
+                copying.push(io);
             }
+        }
+        self.queue.iter_mut().for_each(Q::finish_copies);
+        for io in copying {
+            let status = io.status();
+            finish(io, status);
         }
         if now >= self.period_end {
             self.check_timeouts(now);
@@ -315,8 +324,11 @@ impl<Q: TransportQueue> QueuePair<Q> {
     /// Like `retire`, for a `COPIED` request that has succeeded.
     #[inline(never)]
     fn retire_copied(&mut self, request: u16) -> Io {
-        let io = self.retire(request);
-        self.queue.as_mut().expect("the completion came from it").end_part(request, io.data_mut());
+        let mut io = self.retire(request);
+        let queue = self.queue.as_mut().expect("the completion came from it");
+        // SAFETY: `reap` finishes the copies before it gives up the request or returns.
+        unsafe { queue.end_part(request, io.data_mut()) };
+        io.set_status(Status::Ok);
         io
     }
 

@@ -110,7 +110,10 @@ pub trait TransportQueue: Send + 'static {
 
     /// Like [`send_whole`](Self::send_whole), for a short request that it has turned down. The data
     /// goes through a bounce buffer, so the command's completion needs [`end_part`](Self::end_part).
-    fn send_copied(
+    ///
+    /// # Safety
+    /// As for [`send_whole`](Self::send_whole).
+    unsafe fn send_copied(
         &mut self,
         _id: u16,
         _command: Command,
@@ -137,7 +140,14 @@ pub trait TransportQueue: Send + 'static {
 
     /// Frees what a completed part used. For a successful read, pass the request's buffers, so that
     /// data in a bounce buffer is copied to them. Otherwise pass none.
-    fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]);
+    ///
+    /// # Safety
+    /// [`finish_copies`](Self::finish_copies) must be called before the request's buffers become
+    /// invalid, and before the next command is sent.
+    unsafe fn end_part(&mut self, _id: u16, _segments: &[SegmentMut<'_>]) {}
+
+    /// Makes the copies to and from bounce buffers, which are put off so that they form a batch.
+    fn finish_copies(&mut self) {}
 
     /// Tells the controller about the commands that were queued.
     fn ring_doorbell(&mut self);

@@ -217,8 +217,6 @@ impl TransportQueue for FabricsQueue {
         assert!(self.send(id, command, payload), "a link has room for a small payload");
     }
 
-    fn end_part(&mut self, _id: u16, _segments: &[dma::SegmentMut<'_>]) {}
-
     #[inline]
     fn ring_doorbell(&mut self) {
         if self.broken.is_none() {

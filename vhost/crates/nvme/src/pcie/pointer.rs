@@ -42,6 +42,7 @@ pub struct ListPage<'a> {
 }
 
 impl ListPage<'_> {
+    #[inline]
     fn set<T: IntoBytes + Immutable>(self, index: usize, entry: T) {
         self.host.split_at(index * size_of::<T>()).1.write(entry.as_bytes());
     }
@@ -104,23 +105,42 @@ impl Coverage {
     ) -> Pointer {
         let ranges =
             parts.map(|part| (view.translate(part).expect("it was measured").0, part.len() as u64));
-        if len_bytes <= self.by_prp { by_prp(ranges, list) } else { by_sgl(ranges, list) }
+        if len_bytes <= self.by_prp {
+            by_prp(ranges.map(Some), list).expect("it was measured")
+        } else {
+            by_sgl(ranges, list)
+        }
     }
 }
 
-/// Builds PRP entries for at most 2 MiB, so that the list fits in one page.
-pub fn by_prp(ranges: impl Iterator<Item = (u64, u64)>, list: ListPage) -> Pointer {
-    let mut entries = ranges.flat_map(|(start, len)| {
-        std::iter::once(start).chain((start - start % PAGE + PAGE..start + len).step_by(PAGE_BYTES))
-    });
-    let (first, second) = (entries.next().unwrap_or(0), entries.next().unwrap_or(0));
-    let Some(third) = entries.next() else { return Pointer::prps(first, second) };
-    [second, third]
-        .into_iter()
-        .chain(entries)
-        .enumerate()
-        .for_each(|(index, entry)| list.set(index, U64::new(entry)));
-    Pointer::prps(first, list.iova.0)
+/// Builds PRP entries for at most 2 MiB, so that the list fits in one page. Returns `None` if a
+/// range is `None`, or if two do not meet at page boundaries.
+#[inline]
+pub fn by_prp(
+    mut ranges: impl Iterator<Item = Option<(u64, u64)>>,
+    list: ListPage,
+) -> Option<Pointer> {
+    let (first, len) = ranges.next()?.filter(|(start, _)| start.is_multiple_of(4))?;
+    let (mut page, mut end) = (first - first % PAGE + PAGE, first + len);
+    // The entries after the first go to the list, but a single one stays in the command.
+    let (mut second, mut count) = (0, 0);
+    loop {
+        while page < end {
+            match count {
+                0 => second = page,
+                _ => list.set(count, U64::new(page)),
+            }
+            (page, count) = (page + PAGE, count + 1);
+        }
+        let Some(range) = ranges.next() else { break };
+        let (start, len) = range.filter(|(start, _)| (start | end).is_multiple_of(PAGE))?;
+        (page, end) = (start, start + len);
+    }
+    if count > 1 {
+        list.set(0, U64::new(second));
+        second = list.iova.0;
+    }
+    Some(Pointer::prps(first, second))
 }
 
 /// Builds an SGL. There are at least two ranges, because PRP entries can always describe one.

@@ -36,7 +36,7 @@ pub struct PcieQueue {
 
 impl PcieQueue {
     pub(super) fn new(rings: Rings, has_sgl: bool, node: Option<u32>) -> Result<Self, Error> {
-        let memory = Buffer::zeroed_on(usize::from(rings.capacity()) * PAGE_BYTES, node)?;
+        let memory = Buffer::resident_on(usize::from(rings.capacity()) * PAGE_BYTES, node)?;
         Ok(Self {
             bounces: Bounces::new(rings.capacity(), node)?,
             rings,
@@ -63,10 +63,15 @@ impl PcieQueue {
     #[inline(never)]
     fn write_list(&mut self, id: u16, segments: &[SegmentRef<'_>]) -> Option<Pointer> {
         let (parts, list) = (|| segments.iter().copied(), Self::list(&self.memory, self.iova, id));
+        // A guest's pages nearly always suit PRP entries, which take only one pass.
+        let range = |part: SegmentRef<'_>| Some((self.view.translate(part)?.0, part.len() as u64));
+        if let Some(pointer) = pointer::by_prp(parts().map(range), list) {
+            return Some(pointer);
+        }
         let coverage = Coverage::of(&mut self.view, parts(), self.has_sgl);
         let len_bytes = parts().map(SegmentRef::len).sum();
         (coverage.bytes() == len_bytes).then(|| {
-            self.has_sent_sgl |= coverage.by_prp < len_bytes;
+            self.has_sent_sgl = true;
             coverage.describe(&mut self.view, parts(), len_bytes, list)
         })
     }
@@ -104,7 +109,7 @@ impl TransportQueue for PcieQueue {
     }
 
     #[inline]
-    fn send_copied(
+    unsafe fn send_copied(
         &mut self,
         id: u16,
         command: Command,
@@ -118,7 +123,8 @@ impl TransportQueue for PcieQueue {
         let is_read = command.opcode == opcode::READ;
         let data = Data { segments, offset_bytes: 0, len_bytes, block_bytes: len_bytes, is_read };
         let list = Self::list(&self.memory, self.iova, id);
-        let Some(pointer) = self.bounces.begin(id, data, list) else { return false };
+        // SAFETY: the caller keeps the data valid, and the list page is this queue's own.
+        let Some(pointer) = (unsafe { self.bounces.begin(id, data, list) }) else { return false };
         self.rings.push(pointer.attach(command, id));
         true
     }
@@ -140,9 +146,10 @@ impl TransportQueue for PcieQueue {
             self.has_sent_sgl |= coverage.by_prp < direct_bytes;
             (direct_bytes, coverage.describe(&mut self.view, parts, direct_bytes, list))
         } else {
-            // A write is copied in now, and a read is copied out in `end_part`.
+            // A write is copied in before the doorbell, and a read is copied out after `end_part`.
             let data = Data { len_bytes: len_bytes.min(MAX_BOUNCE_BYTES), ..data };
-            let pointer = self.bounces.begin(id, data, list);
+            // SAFETY: as in `send_copied`.
+            let pointer = unsafe { self.bounces.begin(id, data, list) };
             self.is_part_waiting = pointer.is_none();
             self.bounce_count += u64::from(pointer.is_some());
             (data.len_bytes, pointer?)
@@ -159,12 +166,20 @@ impl TransportQueue for PcieQueue {
     }
 
     #[inline]
-    fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]) {
-        self.bounces.end(id, segments, Self::list(&self.memory, self.iova, id));
+    unsafe fn end_part(&mut self, id: u16, segments: &[SegmentMut<'_>]) {
+        // SAFETY: the caller keeps the segments valid, and sends nothing until they are filled.
+        unsafe { self.bounces.end(id, segments, Self::list(&self.memory, self.iova, id)) };
+    }
+
+    #[inline]
+    fn finish_copies(&mut self) {
+        self.bounces.finish_copies();
     }
 
     #[inline]
     fn ring_doorbell(&mut self) {
+        // The drive must never see a write whose bounce buffer still has another request's data.
+        self.finish_copies();
         self.rings.ring_doorbell();
     }
 

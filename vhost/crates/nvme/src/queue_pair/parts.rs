@@ -79,7 +79,8 @@ impl<Q: TransportQueue> QueuePair<Q> {
         let queue = self.queue.as_mut().expect("the request was offered to it");
         let is_copied = self.limits.fit_one_command(&io) && {
             let command = read_write_command(namespace, &io, 0, io.len_bytes());
-            queue.send_copied(request, command, io.data(), io.len_bytes() as usize)
+            // SAFETY: as in `send_whole_requests`.
+            unsafe { queue.send_copied(request, command, io.data(), io.len_bytes() as usize) }
         };
         if is_copied {
             self.slots[usize::from(request)] = CommandSlot::new(request | COPIED, self.period);

@@ -40,7 +40,9 @@ impl<Q: TransportQueue> QueuePair<Q> {
         let progress = &mut self.progress[usize::from(request)];
         if id != marked_request {
             let queue = self.queue.as_mut().expect("the completion came from it");
-            queue.end_part(id, if nvme_status.is_success() { io.data_mut() } else { &[] });
+            let segments = if nvme_status.is_success() { io.data_mut() } else { &[] };
+            // SAFETY: `reap` finishes the copies before it gives up the request or returns.
+            unsafe { queue.end_part(id, segments) };
         }
         if id != request {
             self.free_part_ids.push(id);
@@ -159,6 +161,8 @@ impl<Q: TransportQueue> QueuePair<Q> {
     #[cold]
     pub(super) fn sync_with_controller(&mut self) {
         let had_queue = self.queue.is_some();
+        // Requests may fail once the queue has gone, so it must keep no copies from their buffers.
+        self.queue.iter_mut().for_each(Q::finish_copies);
         (self.epoch, self.failed) = self.shared.sync_queue(self.index, &mut self.queue, false);
         if had_queue || self.queue.is_none() {
             return;
