@@ -1,7 +1,6 @@
 """Guests on a simulated NVMe drive that takes 80 µs for each command.
 
-The drive stores no data, because a real one moves it without the target's core. The target still
-copies the data of a guest that is not pinned to and from its bounce buffers.
+The drive stores no data, because a real one moves it without the target's core.
 """
 
 import os
@@ -11,24 +10,19 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Self
 
-from penstock.bench import generator, targets
+from penstock.bench import targets
 from penstock.bench.case import Context, Report, naming
-from penstock.bench.comparison import Comparison, load_on_sockets
-from penstock.bench.generator import STALL_TIMEOUT_S, Load
-from penstock.bench.rows import Run, Side
-from penstock.bench.targets import PENSTOCKD, Server, paused, resumed
+from penstock.bench.generator import STALL_TIMEOUT_S
+from penstock.bench.targets import Server
 from penstock.bench.verdicts import Spread, markdown, verdict
 from penstock.errors import PenstockError
-from penstock.load import perf
 from penstock.load.qualify.front_end import FrontEnd
 from penstock.load.qualify.requests import Blk, Request
 from penstock.util.units import GIB, MIB
 
-DISK_MIB = 64
 # The longest write of zeroes that a blk disk takes.
 ZEROING_REQUEST_BYTES = GIB
 ZEROING_TIMEOUT_S = 600
@@ -43,49 +37,6 @@ def _attach_drive(server: Server, name: str, shape: str) -> list[Path]:
     return server.attach(
         "blk", server.client.call("bdev_nvme_attach_controller", name=name, **address)
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CopiedCase(Comparison):
-    """Guests whose data is copied, against the same guests pinned and against a bare memcpy."""
-
-    devices: int = 8
-
-    def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
-        machine = context.machine
-        server = stack.enter_context(targets.penstockd(machine.target_core))
-        shape, sockets = f"profile=p4510,namespaces={self.devices},size_mib={DISK_MIB}", {}
-        for mode in ("never", "always"):
-            sockets[mode] = _attach_drive(server, mode, shape)
-            for socket in sockets[mode]:
-                server.client.call("penstock_vhost_set_pinning", ctrlr=socket.name, mode=mode)
-        stack.enter_context(paused(server.process))
-
-        def count_copies(mode: str) -> int:
-            with resumed(server.process):
-                stats = server.client.call("penstock_nvme_get_stats", name=mode)
-            return int(stats["bounced_commands"])
-
-        def on_drive(mode: str, load: Load, seconds: float, ramp_s: float) -> Run:
-            before = count_copies(mode)
-            runner = load_on_sockets(server.process, sockets[mode], machine.generator_core)
-            run = runner(load, seconds, ramp_s)
-            copies, ios = count_copies(mode) - before, run.report["total"]["ios"]
-            is_as_asked = copies >= ios if mode == "never" else copies == 0
-            if not is_as_asked:
-                raise PenstockError(f"with pinning {mode}, {copies} of {ios} requests were copied")
-            return run
-
-        def memcpy(load: Load, seconds: float, ramp_s: float) -> Run:
-            words = ["memcpy", "--devices", str(self.devices), "--size-mib", str(DISK_MIB)]
-            workload = load.on(machine.target_core, seconds, ramp_s)
-            return Run(generator.report_of(perf.command(words, workload)))
-
-        return [
-            Side(f"{PENSTOCKD}, copied", "ours", partial(on_drive, "never")),
-            Side(f"{PENSTOCKD}, pinned", "peer", partial(on_drive, "always")),
-            Side("memcpy", "memcpy", memcpy),
-        ]
 
 
 @dataclass(frozen=True)

@@ -223,8 +223,8 @@ impl<Q: TransportQueue> QueuePair<Q> {
         }
     }
 
-    /// Sends each waiting request as one command on its own buffers, while indexes are free. Returns
-    /// the first that cannot be sent so.
+    /// Sends each waiting request as one command, while indexes are free. Returns the first that
+    /// cannot be sent so.
     #[inline]
     fn send_whole_requests(&mut self) -> Option<Io> {
         let queue = self.queue.as_mut()?;
@@ -232,18 +232,26 @@ impl<Q: TransportQueue> QueuePair<Q> {
         loop {
             let request = *self.free_requests.last()?;
             let io = self.waiting.pop()?;
-            let is_sent = self.limits.fit_one_command(&io) && {
-                let namespace = &self.namespaces[(io.offset_bytes() >> NAMESPACE_SHIFT) as usize];
-                let command = read_write_command(namespace, &io, 0, io.len_bytes());
-                // SAFETY: a request's buffers stay valid until it completes, which is only after the
-                // command has completed or the queue has been dropped. A read's buffers are writable.
-                unsafe { queue.send_whole(request, command, io.data()) }
-            };
-            if !is_sent {
+            if !self.limits.fit_one_command(&io) {
                 return Some(io);
             }
+            let namespace = &self.namespaces[(io.offset_bytes() >> NAMESPACE_SHIFT) as usize];
+            let command = || read_write_command(namespace, &io, 0, io.len_bytes());
+            // SAFETY: a request's buffers stay valid until it completes, which is only after the
+            // command has completed or the queue has been dropped. A read's buffers are writable.
+            let marked_request = unsafe {
+                if queue.send_whole(request, command(), io.data()) {
+                    request
+                } else if queue.send_copied(request, command(), io.data(), io.len_bytes() as usize)
+                {
+                    self.shared.counters[self.index].bounced_commands.add(1);
+                    request | COPIED
+                } else {
+                    return Some(io);
+                }
+            };
             self.free_requests.pop();
-            self.slots[usize::from(request)] = CommandSlot::new(request, self.period);
+            self.slots[usize::from(request)] = CommandSlot::new(marked_request, self.period);
             self.commands_since_doorbell += 1;
             self.requests[usize::from(request)] = Some(io);
         }

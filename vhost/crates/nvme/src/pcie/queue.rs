@@ -108,7 +108,7 @@ impl TransportQueue for PcieQueue {
         true
     }
 
-    #[inline]
+    #[inline(never)]
     unsafe fn send_copied(
         &mut self,
         id: u16,

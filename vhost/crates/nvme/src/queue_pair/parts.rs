@@ -1,12 +1,12 @@
-//! The requests that cannot be sent as one command on their own buffers.
+//! The requests that cannot be sent as one command.
 //!
 //! Those that are sent in parts take turns, one command at a time, and a flush goes first. A long
 //! zeroing or unmap is *bulk* work, which gets only a few commands and a share of the indexes, so
 //! that other tenants wait behind it neither here nor in the drive.
 
-use super::{COPIED, CommandSlot, QueuePair};
+use super::{CommandSlot, QueuePair};
 use crate::identify::NAMESPACE_SHIFT;
-use crate::part::{Part, read_write_command};
+use crate::part::Part;
 use crate::transport::TransportQueue;
 use bdev::{Io, IoList, Op};
 use std::collections::VecDeque;
@@ -76,22 +76,10 @@ impl<Q: TransportQueue> QueuePair<Q> {
             _ => self.bulk.requests_left -= 1,
         }
         let request = self.free_requests.pop().expect("an index is free");
-        let queue = self.queue.as_mut().expect("the request was offered to it");
-        let is_copied = self.limits.fit_one_command(&io) && {
-            let command = read_write_command(namespace, &io, 0, io.len_bytes());
-            // SAFETY: as in `send_whole_requests`.
-            unsafe { queue.send_copied(request, command, io.data(), io.len_bytes() as usize) }
-        };
-        if is_copied {
-            self.slots[usize::from(request)] = CommandSlot::new(request | COPIED, self.period);
-            self.commands_since_doorbell += 1;
-            self.counters().bounced_commands.add(1);
-        } else {
-            self.progress[usize::from(request)].is_unsent = true;
-            match io.op() {
-                Op::Flush => self.unsent.push_front(request),
-                _ => self.unsent.push_back(request),
-            }
+        self.progress[usize::from(request)].is_unsent = true;
+        match io.op() {
+            Op::Flush => self.unsent.push_front(request),
+            _ => self.unsent.push_back(request),
         }
         self.requests[usize::from(request)] = Some(io);
     }
