@@ -42,7 +42,7 @@ def test_flush_is_a_sync_of_the_file(shared_rig, kind, stack):
     guest = shared_rig.guest(kind, shared_rig.delayed(shared_rig.bdev(stack)))
     with shared_rig.traced("io_submit") as trace:
         guest.write(0, noise(4096))
-        assert "IOCB_CMD_PWRITEV" in trace()
+        assert "IOCB_CMD_PWRITE" in trace()
         assert "SYNC" not in trace()
         guest.flush()
         assert "IOCB_CMD_FDSYNC" in trace()

@@ -218,6 +218,31 @@ def test_files_whose_requests_are_stuck_leave_room_for_another(stallable, rig):
         assert_same(guest.read(0, MIB // 2), data * len(offsets))
 
 
+@either_leaf
+@pytest.mark.root
+def test_block_device_whose_queue_is_full_does_not_stop_the_reactor(stallable, rig, leaf):
+    mount, stalled = stallable
+    losetup = [*AS_ROOT, "/sbin/losetup"]
+    image = make_file(mount.with_name("drive.img"), 4 * MIB)
+    device = run(*losetup, "--find", "--show", image).stdout.strip()
+    with ExitStack() as stack:
+        stack.callback(run, *losetup, "--detach", device)
+        stack.callback(run, *AS_ROOT, "chown", Path(device).stat().st_uid, device)
+        run(*AS_ROOT, "chown", os.geteuid(), device)
+        bdev = rig.call(f"bdev_{leaf}_create", name="drive", filename=device)
+        stuck, healthy = rig.guest("blk", bdev, ring_size=1024), rig.guest("blk")
+        # The gaps keep the kernel from merging them into fewer than its queue holds.
+        data, offsets = noise(4096), range(0, 250 * 8192, 8192)
+        with stalled():
+            writes = [stuck.begin_write(at, data) for at in offsets]
+            wait_until(lambda: rig.in_flight(stuck) == len(writes))
+            assert round_trips(healthy) and round_trips(healthy, 4096)
+            assert not any(write.is_done() for write in writes)
+        for write in writes:
+            write.result()
+        assert_same(stuck.read(0, offsets.stop), (data + bytes(4096)) * len(offsets))
+
+
 @pytest.fixture
 def xfs(folder):
     image, mount = make_file(folder / "xfs", 320 * MIB), folder / "mount"

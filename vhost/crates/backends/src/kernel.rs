@@ -1,6 +1,7 @@
 //! What the aio and uring bdevs share: reads, writes and flushes go to the kernel in batches,
 //! straight from guest memory, and all else is offloaded to the blocking thread pool.
 
+use crate::flushes::Flushes;
 use crate::offload::OffloadChannel;
 use bdev::{Engine, Io, IoList, Op, Status};
 use reactor::{Poll, Poller, Ticks};
@@ -41,6 +42,7 @@ pub(crate) struct KernelQueue<I> {
     in_kernel: usize,
     may_sleep: bool,
     waiting: IoList,
+    flushes: Flushes,
     offload: OffloadChannel,
     /// Until then, writes go to the kernel without another check of the file.
     checked_until: Ticks,
@@ -48,8 +50,19 @@ pub(crate) struct KernelQueue<I> {
 
 impl<I> KernelQueue<I> {
     pub fn new(interface: I, offload: OffloadChannel) -> Self {
-        let waiting = IoList::default();
-        Self { interface, in_kernel: 0, may_sleep: true, waiting, offload, checked_until: 0 }
+        let (waiting, flushes, checked_until) = Default::default();
+        Self { interface, in_kernel: 0, may_sleep: true, waiting, flushes, offload, checked_until }
+    }
+
+    /// Completes a request, and if it is a flush, those that were merged with it.
+    fn complete(&mut self, io: Io) {
+        if io.op() != Op::Flush {
+            let status = io.status();
+            return io.complete(status);
+        }
+        let mut uncovered = self.flushes.end_sync(io, self.offload.file());
+        uncovered.append(self.waiting.drain());
+        self.waiting = uncovered;
     }
 
     #[cold]
@@ -83,12 +96,15 @@ impl<I: KernelInterface> Engine for KernelQueue<I> {
 impl<I: KernelInterface> Poller for KernelQueue<I> {
     fn poll(&mut self, now: Ticks) -> Poll {
         self.interface.begin();
-        let mut worked = self.offload.reap();
+        let offloaded = self.offload.reap();
+        let mut worked = !offloaded.is_empty();
+        offloaded.for_each(|io| self.complete(io));
         while self.in_kernel < DEPTH
             && self.interface.has_room()
             && let Some(io) = self.waiting.pop()
         {
             worked = true;
+            let Some(io) = self.flushes.merge(io, self.offload.file()) else { continue };
             let can_submit = match io.op() {
                 Op::Read => true,
                 Op::Write | Op::Flush => now < self.checked_until || self.check_file(now),
@@ -102,12 +118,14 @@ impl<I: KernelInterface> Poller for KernelQueue<I> {
                 self.offload.send(io);
             }
         }
+        self.flushes.close_sync();
         if self.in_kernel > 0 {
-            let mut done = IoList::default();
+            let (mut done, mut has_synced) = (IoList::default(), false);
             self.may_sleep = self.interface.drive(|mut io, result| {
                 worked = true;
                 self.in_kernel -= 1;
                 if result == io.len_bytes() as i64 {
+                    has_synced |= io.op() == Op::Flush;
                     return done.push(io);
                 }
                 if !may_retry(&io, result) {
@@ -119,6 +137,8 @@ impl<I: KernelInterface> Poller for KernelQueue<I> {
             // Checked after completion, since the file may have been truncated while these ran.
             if !done.is_empty() && self.offload.file().is_truncated() {
                 done.for_each(|io| self.offload.send(io));
+            } else if has_synced {
+                done.for_each(|io| self.complete(io));
             } else {
                 done.complete_all();
             }

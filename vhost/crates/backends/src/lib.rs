@@ -6,6 +6,7 @@ mod blocking_io;
 pub mod delay;
 pub mod error;
 pub mod file;
+mod flushes;
 mod kernel;
 pub mod malloc;
 pub mod null;

@@ -191,20 +191,21 @@ impl OffloadChannel {
         }
     }
 
-    /// Completes the requests that have finished. Returns whether there were any.
+    /// The requests that have finished, each with its status.
     #[inline]
-    pub fn reap(&mut self) -> bool {
+    pub fn reap(&mut self) -> IoList {
+        let mut reaped = IoList::default();
         if self.in_flight == [0; 2] || !self.completions.is_ready.swap(false, Ordering::Acquire) {
-            return false;
+            return reaped;
         }
         let finished = std::mem::take(&mut *self.completions.requests.lock().unwrap());
         // SAFETY: only this channel's own requests come back to it, and it stays on one thread.
         for io in unsafe { finished.unpack() } {
-            let (index, status) = (queue_index(&self.file, &io), io.status());
+            let index = queue_index(&self.file, &io);
             self.in_flight[index] -= 1;
-            io.complete(status);
+            reaped.push(io);
             self.fill(index);
         }
-        true
+        reaped
     }
 }

@@ -4,7 +4,7 @@
 //! A file has a few of its context's slots to itself and borrows the rest, so files whose requests
 //! are stuck cannot stop another.
 
-use super::sys::{Event, IOCB_FLAG_RESFD, io_destroy, io_getevents, io_setup, io_submit};
+use super::sys::{Event, io_destroy, io_getevents, io_setup, io_submit};
 use crate::kernel::DEPTH;
 use libc::{c_int, c_long, iocb, timespec};
 use reactor::{EventFd, Poll, Poller, Ticks, Waker, Watch};
@@ -210,11 +210,11 @@ impl Share {
         context.waker.wake();
     }
 
-    /// Makes the request's completion wake the context, and come back to this file.
+    /// Makes the request's completion come back to this file, and wake the context if it has
+    /// `IOCB_FLAG_RESFD`.
     #[inline]
     fn address(&self, context: &Context, block: &mut iocb) {
         block.aio_data |= (self.number as u64) << FILE_SHIFT;
-        block.aio_flags = IOCB_FLAG_RESFD;
         block.aio_resfd = context.eventfd.fd().as_fd().as_raw_fd() as u32;
     }
 

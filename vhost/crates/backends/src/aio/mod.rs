@@ -1,8 +1,8 @@
 //! A bdev on a file or block device, through libaio.
 //!
-//! `io_submit` waits for a file's locks, which a hole punch holds, and for its file system to
-//! allocate. So a reactor asks it not to wait, and passes what it then refuses to the blocking
-//! thread pool.
+//! `io_submit` waits for a file's locks, which a hole punch holds, for its file system to allocate,
+//! and for room in a drive's queue. So a reactor asks it not to wait, and passes what it then
+//! refuses to the blocking thread pool.
 
 mod context;
 mod deferred;
@@ -20,7 +20,10 @@ use serde_json::{Value, json};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
-use sys::{IOCB_CMD_FDSYNC, IOCB_CMD_PREADV, IOCB_CMD_PWRITEV};
+use sys::{
+    IOCB_CMD_FDSYNC, IOCB_CMD_PREAD, IOCB_CMD_PREADV, IOCB_CMD_PWRITE, IOCB_CMD_PWRITEV,
+    IOCB_FLAG_RESFD,
+};
 
 /// Set in the token of a request that was deferred. A request's address is aligned, and lacks it.
 const WAS_DEFERRED: u64 = 1;
@@ -30,14 +33,18 @@ const SETUP_RETRY_PERIOD: Duration = Duration::from_secs(1);
 pub type Aio = FileBackend<Libaio>;
 
 pub struct Libaio {
-    /// `None` where `io_submit` has nothing to wait for.
+    /// `None` where `io_submit` has nothing to wait for, or cannot be asked not to.
     deferred: Option<DeferredSubmitter>,
 }
 
 pub fn create(options: Options) -> Result<Arc<Bdev>, Error> {
     let (file, spec) = BackingFile::open(options)?;
-    let may_block = !file.is_device && file.file_system != FileSystem::Memory;
-    let deferred = may_block.then(DeferredSubmitter::new);
+    // Some versions of MD take the refusal of a member drive for its failure.
+    let defers = match file.is_device {
+        true => file.is_device_with_own_queues(),
+        false => file.file_system != FileSystem::Memory,
+    };
+    let deferred = defers.then(DeferredSubmitter::new);
     Bdev::new(spec, Aio::new(file, Libaio { deferred }))
 }
 
@@ -59,6 +66,9 @@ impl IoEngine for Libaio {
         let mut template: iocb = unsafe { std::mem::zeroed() };
         template.aio_fildes = channel.file().fd.as_raw_fd() as u32;
         template.aio_rw_flags = if self.deferred.is_some() { libc::RWF_NOWAIT } else { 0 };
+        // Reads and writes of a file in memory complete within `io_submit`, so they need no signal.
+        let is_in_memory = channel.file().file_system == FileSystem::Memory;
+        template.aio_flags = if is_in_memory { 0 } else { IOCB_FLAG_RESFD };
         let submitter = Submitter {
             share: share.ok(),
             next_setup: 0,
@@ -97,17 +107,17 @@ struct Submitter {
 #[inline]
 fn control_block(template: &iocb, io: Io) -> iocb {
     let mut block = *template;
-    block.aio_lio_opcode = match io.op() {
-        Op::Read => IOCB_CMD_PREADV,
-        Op::Write => IOCB_CMD_PWRITEV,
-        _ => IOCB_CMD_FDSYNC,
-    };
     if io.op() == Op::Flush {
-        // A sync takes no flags, and never waits in `io_submit`.
-        block.aio_rw_flags = 0;
+        // A sync takes no flags, never waits in `io_submit`, and never completes in it.
+        (block.aio_lio_opcode, block.aio_rw_flags) = (IOCB_CMD_FDSYNC, 0);
+        block.aio_flags = IOCB_FLAG_RESFD;
     } else {
-        block.aio_buf = io.data().as_ptr() as u64;
-        block.aio_nbytes = io.data().len() as u64;
+        let (opcodes, buffer, len) = match io.data() {
+            [only] => ([IOCB_CMD_PREAD, IOCB_CMD_PWRITE], only.as_ptr() as u64, only.len()),
+            list => ([IOCB_CMD_PREADV, IOCB_CMD_PWRITEV], list.as_ptr() as u64, list.len()),
+        };
+        block.aio_lio_opcode = opcodes[usize::from(io.op() == Op::Write)];
+        (block.aio_buf, block.aio_nbytes) = (buffer, len as u64);
         block.aio_offset = io.offset_bytes() as i64;
         block.aio_rw_flags |= if io.durable() { libc::RWF_DSYNC } else { 0 };
     }

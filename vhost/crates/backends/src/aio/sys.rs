@@ -3,6 +3,7 @@
 use libc::{c_int, c_long, iocb, timespec};
 
 pub const IOCB_CMD_PREAD: u16 = 0;
+pub const IOCB_CMD_PWRITE: u16 = 1;
 pub const IOCB_CMD_FDSYNC: u16 = 3;
 pub const IOCB_CMD_PREADV: u16 = 7;
 pub const IOCB_CMD_PWRITEV: u16 = 8;

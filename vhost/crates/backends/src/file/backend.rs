@@ -128,6 +128,10 @@ impl<E: IoEngine> Backend for FileBackend<E> {
         self.file().fault()
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        self.file().has_volatile_cache()
+    }
+
     fn cache_losses(&self) -> u64 {
         self.file().failed_syncs()
     }

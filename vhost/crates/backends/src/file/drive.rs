@@ -39,11 +39,25 @@ impl Drive {
 
     /// Reads the nearest attribute of that name. A partition has its disk's, and a disk has those
     /// of the adapter that it is on.
-    pub fn attribute(&self, name: &str) -> Option<u32> {
+    fn text(&self, name: &str) -> Option<String> {
         let mut folders = self.folder.as_ref()?.ancestors();
-        let text = folders.find_map(|folder| std::fs::read_to_string(folder.join(name)).ok())?;
+        folders.find_map(|folder| std::fs::read_to_string(folder.join(name)).ok())
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<u32> {
+        let text = self.text(name)?;
         // Some sizes exceed 32 bits, and -1 stands for no value.
         text.trim().parse::<u64>().ok().map(|value| value.try_into().unwrap_or(u32::MAX))
+    }
+
+    /// Whether the kernel drops flushes, because the drive has no volatile cache.
+    pub fn is_write_through(&self) -> bool {
+        self.text("queue/write_cache").is_some_and(|it| it.trim() == "write through")
+    }
+
+    /// Whether it has request queues of its own, unlike a device that maps or mirrors others.
+    pub fn has_own_queues(&self) -> bool {
+        self.text("mq/0/nr_tags").is_some()
     }
 
     pub fn numa_node(&self) -> Option<u32> {

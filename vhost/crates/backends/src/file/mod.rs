@@ -228,7 +228,7 @@ impl BackingFile {
         self.failed_syncs.fetch_add(1, SeqCst);
     }
 
-    fn failed_syncs(&self) -> u64 {
+    pub fn failed_syncs(&self) -> u64 {
         self.failed_syncs.load(SeqCst)
     }
 
@@ -273,6 +273,16 @@ impl BackingFile {
     /// Whether a sysfs attribute of the block device, or of the one under the file, is not zero.
     pub fn has_queue_attribute(&self, name: &str) -> bool {
         self.drive.attribute(&format!("queue/{name}")).is_some_and(|value| value != 0)
+    }
+
+    /// A file always needs a sync, for its file system's own records.
+    fn has_volatile_cache(&self) -> bool {
+        !(self.is_device && self.has_direct_io && self.drive.is_write_through())
+    }
+
+    /// Whether it is a block device that reliably refuses a request for which it has no room.
+    pub fn is_device_with_own_queues(&self) -> bool {
+        self.is_device && self.drive.has_own_queues()
     }
 
     /// The parameters that open it again as `bdev`.
