@@ -12,27 +12,27 @@ from typing import Literal
 from penstock.bench import targets, volumes
 from penstock.bench.case import Context
 from penstock.bench.comparison import Comparison, load_on_sockets
+from penstock.bench.generator import Load
 from penstock.bench.rows import Side
-from penstock.bench.targets import SPDK, Server, resumed
+from penstock.bench.targets import Server, paused
 from penstock.bench.volumes import DEVICE_BYTES, DEVICES, Store
 from penstock.errors import PenstockError
-from penstock.util.units import GIB
+from penstock.util.units import GIB, MIB
 
 PAGE_BYTES = 4096
+# Each of these writes maps several clusters.
+_MAPPING = Load(workload="write", io_bytes=4 * MIB, queue_depth=4)
 # Other set-ups of penstockd, against which its logical volumes are measured.
 OUR_SPLIT, OUR_FLAT = "penstockd, split", "penstockd, flat"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadCase(Comparison):
-    """Reads of fully written volumes in a store on a null or malloc bdev."""
+    """Reads of fully written volumes in a store on a null bdev."""
 
     against: str
-    # SPDK reads its metadata back, so it cannot make a store on a null bdev.
-    base: Literal["null", "malloc"] = "null"
     # What each generation rewrote before its snapshot. Flat volumes have no generations.
     history: Literal["flat", "parts", "scattered"] = "flat"
-    store_bytes: int = 64 * GIB
     volume_bytes: int = DEVICE_BYTES
     devices: int = DEVICES
     generations: int = 100
@@ -42,26 +42,24 @@ class ReadCase(Comparison):
     share: float = 0.1
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
-        machine, peer = context.machine, context.spdk_dir if self.against == SPDK else None
-        servers = targets.side_by_side(stack, peer, machine.target_core, self.devices)
+        server = stack.enter_context(targets.penstockd(context.machine.target_core))
+        core, sides = context.machine.generator_core, list[Side]()
         context.progress(f"{self.name}  writing the volumes")
-        sides: list[Side] = []
-        for server in servers:
-            with resumed(server.process):
-                for name, bdevs in _build(self, server, machine.generator_core).items():
-                    sockets = server.attach(self.load.protocol, bdevs)
-                    run = load_on_sockets(server.process, sockets, machine.generator_core)
-                    sides.append(Side(name, "peer" if sides else "ours", run))
+        for name, bdevs in _build(self, server, core).items():
+            run = load_on_sockets(server.process, server.attach(self.load.protocol, bdevs), core)
+            sides.append(Side(name, "peer" if sides else "ours", run))
+        stack.enter_context(paused(server.process))
         return sides
 
 
 def _build(case: ReadCase, server: Server, core: int) -> dict[str, list[str]]:
-    """Make the bdevs of each side that this server has, and return them by side."""
-    store = Store.on(server, volumes.add_bdev(server, case.base, "Base", case.store_bytes))
+    """Make the bdevs of each side, and return them by side."""
+    store_bytes = case.devices * case.volume_bytes + 64 * GIB
+    store = Store.on(server, volumes.add_bdev(server, "null", "Base", store_bytes))
 
     def written(prefix: str) -> list[str]:
         names = [f"{prefix}{index}" for index in range(case.devices)]
-        return store.create_written(names, case.volume_bytes, core)
+        return store.create_written(names, case.volume_bytes, core, _MAPPING)
 
     sides = {server.name: written("volume")}
     if case.against == OUR_SPLIT:
