@@ -28,7 +28,7 @@ def rig(start):
     return start(cores=sorted(os.sched_getaffinity(0))[:2])
 
 
-@pytest.mark.parametrize("leaf", ["uring", "malloc"])
+@pytest.mark.parametrize("leaf", ["uring", "malloc", "nvme:p4510"])
 @pytest.mark.parametrize("shape", ["thin", "thick", "clone"])
 @pytest.mark.parametrize("stride", [512, 31 * KIB], ids=["one granule", "one cluster"])
 def test_concurrent_first_writes_are_all_kept(rig, leaf, shape, stride):

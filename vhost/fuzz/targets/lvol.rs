@@ -61,6 +61,10 @@ impl Host for Device {
         true
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        true
+    }
+
     fn run(&mut self, transfers: Vec<Transfer<'_, ()>>) -> std::result::Result<(), Status> {
         for transfer in transfers {
             let (offset, len) = match transfer {
@@ -93,6 +97,10 @@ impl Host for Device {
     fn publish(&mut self, id: VolumeId, volume: Option<(&Info, &Map)>) {
         self.volumes.remove(&id);
         self.volumes.extend(volume.map(|(info, map)| (id, (info.clone(), map.clone()))));
+    }
+
+    fn update_map(&mut self, id: VolumeId, change: impl FnOnce() -> Map) {
+        self.volumes.get_mut(&id).expect("it is published").1 = change();
     }
 
     fn quiesce(&mut self) {}

@@ -136,6 +136,11 @@ impl Backend for Injector {
         faults.queues.iter().for_each(|queue| queue.send(Release::Fail));
     }
 
+    /// A flush that it fails counts as a lost cache, whatever its base is.
+    fn has_volatile_cache(&self) -> bool {
+        true
+    }
+
     fn cache_losses(&self) -> u64 {
         self.faults.lock().unwrap().failed_syncs + self.bases[0].backend().cache_losses()
     }

@@ -31,6 +31,10 @@ impl Backend for Malloc {
         "Malloc disk"
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        false
+    }
+
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             location: DataLocation::Memory,

@@ -10,13 +10,20 @@ use uuid::Uuid;
 
 /// One volume's current map. It has cache lines of its own, which reactors only read until the
 /// map changes.
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub struct MapSlot {
     version: AtomicU64,
-    map: Mutex<Map>,
+    /// It is `None` only within `update`.
+    map: Mutex<Option<Map>>,
+    /// Waits for the requests that this volume's maps have translated.
+    pub requests: Arc<Quiescer>,
 }
 
 impl MapSlot {
+    fn new(map: Map) -> Self {
+        Self { version: 0.into(), map: Mutex::new(Some(map)), requests: Arc::default() }
+    }
+
     #[inline]
     pub fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
@@ -24,12 +31,20 @@ impl MapSlot {
 
     /// A map at least as new as any version that was read before the call.
     pub fn map(&self) -> Map {
-        self.map.lock().unwrap().clone()
+        self.map.lock().unwrap().clone().expect("an update leaves a map")
     }
 
     fn replace(&self, map: Map) {
         // The old map is freed outside the lock, which reactors take.
-        let _old = std::mem::replace(&mut *self.map.lock().unwrap(), map);
+        let _old = self.map.lock().unwrap().replace(map);
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    /// Like `replace`, but drops the old map before `change` makes the new one.
+    pub fn update(&self, change: impl FnOnce() -> Map) {
+        let mut map = self.map.lock().unwrap();
+        *map = None;
+        *map = Some(change());
         self.version.fetch_add(1, Ordering::Release);
     }
 }
@@ -48,10 +63,13 @@ pub struct Listing {
 #[derive(Default)]
 pub struct Tables {
     pub name: String,
-    pub space: Space,
     /// Why the store cannot serve all requests.
     pub fault: Option<lvol::Error>,
     pub volumes: BTreeMap<VolumeId, (Info, Arc<MapSlot>)>,
+    pub by_name: HashMap<String, VolumeId>,
+    pub by_uuid: HashMap<Uuid, VolumeId>,
+    /// For each outside bdev that volumes are clones of, how many are.
+    pub external_clones: HashMap<Uuid, usize>,
     /// A pair for each parent and clone. The `Option` is there so that a range can start at a
     /// parent.
     pub family: BTreeSet<(VolumeId, Option<VolumeId>)>,
@@ -69,7 +87,34 @@ impl Tables {
 
     /// Whether any volume is a clone of this outside bdev.
     pub fn needs(&self, uuid: Uuid) -> bool {
-        self.volumes.values().any(|(info, _)| info.external.is_some_and(|it| it.uuid == uuid))
+        self.external_clones.contains_key(&uuid)
+    }
+
+    fn insert(&mut self, id: VolumeId, info: Info, slot: Arc<MapSlot>) {
+        self.by_name.insert(info.name.clone(), id);
+        self.by_uuid.insert(info.uuid, id);
+        self.family.extend(info.parent.map(|parent| (parent, Some(id))));
+        if let Some(external) = info.external {
+            *self.external_clones.entry(external.uuid).or_default() += 1;
+        }
+        self.volumes.insert(id, (info, slot));
+    }
+
+    fn remove(&mut self, id: VolumeId) {
+        let Some((info, _)) = self.volumes.remove(&id) else { return };
+        // A volume that was published just before may have taken the name.
+        if self.by_name.get(&info.name) == Some(&id) {
+            self.by_name.remove(&info.name);
+        }
+        self.by_uuid.remove(&info.uuid);
+        if let Some(parent) = info.parent {
+            self.family.remove(&(parent, Some(id)));
+        }
+        if let Some(external) = info.external {
+            let count = self.external_clones.get_mut(&external.uuid).expect("it was counted");
+            *count -= 1;
+            self.external_clones.retain(|_, count| *count > 0);
+        }
     }
 
     pub fn external_of(&self, id: VolumeId) -> Option<Arc<Bdev>> {
@@ -81,6 +126,8 @@ impl Tables {
 #[derive(Default)]
 pub struct Catalog {
     tables: Mutex<Tables>,
+    /// It has a lock of its own, because reactors update it.
+    pub space: Mutex<Space>,
     pub space_wait: SpaceWait,
     /// Waits for the requests that the volumes' maps have translated. Every open queue takes part.
     pub all_requests: Arc<Quiescer>,
@@ -96,7 +143,8 @@ impl Catalog {
         self.tables.lock().unwrap()
     }
 
-    pub fn publish(&self, id: VolumeId, volume: Option<(&Info, &Map)>) {
+    /// Returns the volume's slot, unless the volume is deleted.
+    pub fn publish(&self, id: VolumeId, volume: Option<(&Info, &Map)>) -> Option<Arc<MapSlot>> {
         let tables = &mut *self.lock();
         let known = tables.volumes.get(&id);
         let slot = volume.map(|(_, map)| match known {
@@ -104,21 +152,17 @@ impl Catalog {
                 slot.replace(map.clone());
                 slot.clone()
             }
-            None => Arc::new(MapSlot { version: 0.into(), map: Mutex::new(map.clone()) }),
+            None => Arc::new(MapSlot::new(map.clone())),
         });
         let (old, new) = (known.map(|(info, _)| info), volume.map(|(info, _)| info));
-        if old == new {
-            return;
+        if old != new {
+            tables.stale.insert(id);
+            tables.remove(id);
+            if let Some((info, slot)) = new.zip(slot.as_ref()) {
+                tables.insert(id, info.clone(), slot.clone());
+            }
         }
-        if let Some(parent) = old.and_then(|info| info.parent) {
-            tables.family.remove(&(parent, Some(id)));
-        }
-        tables.family.extend(new.and_then(|info| info.parent).map(|parent| (parent, Some(id))));
-        tables.stale.insert(id);
-        match new.cloned().zip(slot) {
-            Some(volume) => tables.volumes.insert(id, volume),
-            None => tables.volumes.remove(&id),
-        };
+        slot
     }
 
     pub fn listing(&self, id: VolumeId) -> Option<Listing> {

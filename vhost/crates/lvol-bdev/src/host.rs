@@ -1,23 +1,30 @@
 //! Connects the pure `lvol` store to the daemon. It reaches its device through a reactor, and its
 //! volumes' queues through the catalog.
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, MapSlot};
 use crate::identity;
 use crate::volume::Volume;
 use bdev::{Blocking, Command, Job, Op, Status};
 use dma::SegmentRef;
 use lvol::{Error, Host, Info, Map, Process, Transfer, VolumeId};
 use reactor::Handle;
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use uuid::Uuid;
 
+/// Up to this many volumes are drained one after the other. Beyond that it is quicker to wake all.
+const MAX_SINGLE_DRAINS: usize = 4;
+
 pub struct BdevHost {
     pub catalog: Arc<Catalog>,
+    /// The catalog's slots, which a reactor reaches here without waiting for the catalog's lock.
+    slots: BTreeMap<VolumeId, Arc<MapSlot>>,
+    /// The volumes whose maps have been replaced since the last drain.
+    replaced: BTreeSet<VolumeId>,
     device: Blocking,
     zeroes_are_cheap: bool,
     is_reachable_by_others: bool,
@@ -32,9 +39,11 @@ impl BdevHost {
             !device.bdev().read_only() && device.bdev().backend().zeroes_are_cheap();
         let is_reachable_by_others = device.bdev().is_persistent()
             && device.bdev().stack().all(|layer| layer.backend_as::<Volume>().is_none());
-        let (catalog, externals) = Default::default();
+        let (catalog, slots, replaced, externals) = Default::default();
         Self {
             catalog,
+            slots,
+            replaced,
             device,
             zeroes_are_cheap,
             is_reachable_by_others,
@@ -88,6 +97,10 @@ impl Host for BdevHost {
         self.zeroes_are_cheap
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        self.device.bdev().backend().has_volatile_cache()
+    }
+
     fn run(&mut self, transfers: Vec<Transfer<'_, Self::Payload>>) -> Result<(), Status> {
         let has_flush = transfers.iter().any(|transfer| matches!(transfer, Transfer::Flush));
         let (mut jobs, mut outside) = (Vec::new(), HashMap::<_, Vec<_>>::new());
@@ -125,11 +138,24 @@ impl Host for BdevHost {
     }
 
     fn publish(&mut self, id: VolumeId, volume: Option<(&Info, &Map)>) {
-        self.catalog.publish(id, volume);
+        match self.catalog.publish(id, volume) {
+            Some(slot) => self.replaced.extend(self.slots.insert(id, slot).map(|_| id)),
+            // A volume that is deleted has no I/O.
+            None => _ = (self.slots.remove(&id), self.replaced.remove(&id)),
+        }
+    }
+
+    fn update_map(&mut self, id: VolumeId, change: impl FnOnce() -> Map) {
+        self.slots[&id].update(change);
+        self.replaced.insert(id);
     }
 
     fn quiesce(&mut self) {
-        self.catalog.all_requests.drain();
+        let replaced = std::mem::take(&mut self.replaced);
+        match replaced.len() {
+            ..=MAX_SINGLE_DRAINS => replaced.iter().for_each(|id| self.slots[id].requests.drain()),
+            _ => self.catalog.all_requests.drain(),
+        }
     }
 
     fn publish_fault(&mut self, fault: Option<&Error>) {

@@ -1,15 +1,18 @@
 //! Runs lvol stores on bdevs, and shows their volumes as bdevs.
 //!
 //! A request to a mapped range is translated on its reactor (`queue`) and goes straight to the
-//! device. The rest goes to the store's own thread (`worker`), which also makes all changes to
-//! volumes (`handle`), so no reactor ever waits for metadata.
+//! device. A first write stays on its reactor too, unless it needs a flush (`first_writes`). The
+//! rest goes to the store's own thread (`worker`), which also makes all changes to volumes
+//! (`handle`), so no reactor ever waits for metadata.
 
 mod catalog;
+mod first_writes;
 mod handle;
 mod host;
 mod identity;
 mod locks;
 mod queue;
+mod shared_store;
 pub mod signature;
 mod splitter;
 mod stores;

@@ -3,18 +3,22 @@
 //!
 //! Every request that a map has translated is counted until it completes, so that the store can
 //! wait until no request uses an old map. Requests handed to the store's thread are not counted, or
-//! that thread would wait for itself.
+//! that thread would wait for itself. Nor are first writes, which end before that thread works.
 
 use crate::catalog::MapSlot;
+use crate::first_writes::FirstWrites;
 use crate::splitter::{Splitter, ZEROED_AT_ONCE_BYTES};
 use crate::volume::Volume;
 use crate::worker::{Message, RequestBatch, StoreRequest};
 use bdev::quiesce::{InFlight, Participant, RouteWatch, Wake};
 use bdev::{Engine, Error, Io, IoList, Op, Route, Status};
-use lvol::{Map, Outcome, Place};
+use lvol::{FirstWriteScope, Map, Outcome, Place};
 use reactor::{Mailbox, MailboxSender, Poll, Poller, Ticks, Waker};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+
+/// A version that no map has.
+const NO_VERSION: u64 = u64::MAX;
 
 /// What other threads tell a queue.
 pub enum Notice {
@@ -52,7 +56,9 @@ impl Translated {
 }
 
 pub struct VolumeQueue {
-    map: Map,
+    /// Between batches it is `None` while first writes are under way. They can then change the
+    /// store's map in place, where they would have to copy it if we shared it.
+    map: Option<Map>,
     version: u64,
     published_map: Arc<MapSlot>,
     device: Route,
@@ -64,9 +70,12 @@ pub struct VolumeQueue {
     /// whose channel holds back what it must.
     is_device_quiesced: bool,
     device_watch: RouteWatch,
-    /// Our places in the store's two quiescers.
+    /// Our places in the volume's quiescer and in the store's two.
+    own_requests: Participant,
     all_requests: Participant,
     sync_requests: Participant,
+    /// It is opened for the first write that needs it.
+    first_writes: Option<FirstWrites>,
     /// The requests that the store's thread is working on, by tag.
     with_store: Vec<Option<Io>>,
     free_tags: Vec<usize>,
@@ -75,6 +84,7 @@ pub struct VolumeQueue {
     notices: Mailbox<Notice>,
     address: MailboxSender<Notice>,
     volume: Volume,
+    waker: Waker,
 }
 
 impl VolumeQueue {
@@ -83,13 +93,14 @@ impl VolumeQueue {
         let own = address.clone();
         let wake: Wake = Arc::new(move || own.send(Notice::Quiesce));
         // The queue joins before it reads the map, so that no drain of that map can miss it.
+        let own_requests = volume.slot.requests.join(wake.clone());
         let all_requests = volume.catalog.all_requests.join(wake.clone());
         let sync_requests = volume.catalog.sync_requests.join(wake.clone());
         let external = volume.catalog.lock().external_of(volume.id);
         let (device, device_watch) = RouteWatch::open(&volume.device, wake)?;
         let mut queue = Self {
             version: volume.slot.version(),
-            map: volume.slot.map(),
+            map: Some(volume.slot.map()),
             published_map: volume.slot.clone(),
             device,
             direct: Translated::new(waker),
@@ -97,45 +108,52 @@ impl VolumeQueue {
             splitter: Splitter::new(&volume.device, external.as_ref(), waker)?,
             is_device_quiesced: false,
             device_watch,
+            own_requests,
             all_requests,
             sync_requests,
+            first_writes: None,
             with_store: Vec::new(),
             free_tags: Vec::new(),
             unsent: Vec::new(),
             notices,
             address,
             volume: volume.clone(),
+            waker: waker.clone(),
         };
         queue.follow_device();
         Ok(queue)
+    }
+
+    #[inline]
+    fn map(&self) -> &Map {
+        self.map.as_ref().expect("a batch begins by fetching it")
     }
 
     /// Takes any request that the loop in `accept` does not: one that does not lie in one piece of
     /// the device, or the first from another channel. Returns whether the queue needs a poll.
     #[inline(never)]
     fn accept_other(&mut self, io: Io, to_device: &mut IoList) -> bool {
-        if self.map.is_revoked() {
+        if self.map().is_revoked() {
             io.complete(Status::Failed);
             return false;
         }
         let (offset, len) = (io.offset_bytes(), io.len_bytes());
         let in_place = match io.op() {
             Op::Flush
-                if self.map.allows_direct_flush(self.volume.device.backend().cache_losses()) =>
+                if self.map().allows_direct_flush(self.volume.device.backend().cache_losses()) =>
             {
                 return self.forward(io, 0, to_device);
             }
             Op::Read => true,
             Op::Write => {
-                (!io.durable() || self.map.is_durable()) && self.map.is_writable(offset, len)
+                (!io.durable() || self.map().is_durable()) && self.map().is_writable(offset, len)
             }
             _ => false,
         };
         if !in_place {
-            self.hand_to_store(io);
-            return true;
+            return self.change_map(io);
         }
-        match self.map.extent(offset, len) {
+        match self.map().extent(offset, len) {
             (Place::Device { offset, .. }, found) if found == len => {
                 self.forward(io, offset, to_device)
             }
@@ -163,8 +181,46 @@ impl VolumeQueue {
     /// Returns true, since the queue now needs a poll.
     fn hand_to_splitter(&mut self, mut io: Io) -> bool {
         self.via_splitter.add(&mut io, &self.volume);
-        self.splitter.push(io, self.map.clone());
+        self.splitter.push(io, self.map().clone());
         true
+    }
+
+    /// Takes a request that the map cannot serve as it is. Returns whether the queue needs a poll.
+    fn change_map(&mut self, io: Io) -> bool {
+        let suits_reactor = io.op() == Op::Write
+            && match self.volume.shared_store.scope() {
+                FirstWriteScope::All => true,
+                FirstWriteScope::ToZeroes => {
+                    !io.durable() && self.map().extent(io.offset_bytes(), 1).0 == Place::Zeroes
+                }
+                FirstWriteScope::None => false,
+            };
+        if suits_reactor && self.first_writes.is_none() {
+            // If memory or descriptors are short, the store's thread does the write.
+            self.first_writes = FirstWrites::open(&self.volume, &self.waker).ok();
+        }
+        match self.first_writes.as_ref().filter(|_| suits_reactor) {
+            Some(first_writes) => {
+                first_writes.submit(io);
+                self.version = NO_VERSION;
+                false
+            }
+            None => {
+                self.hand_to_store(io);
+                true
+            }
+        }
+    }
+
+    /// Fetches the current map, unless we have it.
+    #[inline]
+    fn fetch_map(&mut self) {
+        let version = self.published_map.version();
+        if version != self.version {
+            let is_writing = self.first_writes.as_ref().is_some_and(|it| !it.is_idle());
+            self.version = if is_writing { NO_VERSION } else { version };
+            self.map = Some(self.published_map.map());
+        }
     }
 
     fn hand_to_store(&mut self, io: Io) {
@@ -195,7 +251,9 @@ impl VolumeQueue {
     /// Starts the drains that the store has asked for. Later requests see the store's new map,
     /// because `accept` checks its version for each batch.
     fn follow_store(&mut self) {
-        let (all, syncs) = (self.all_requests.observe().acks, self.sync_requests.observe().acks);
+        let (mut all, syncs) =
+            (self.all_requests.observe().acks, self.sync_requests.observe().acks);
+        all.append(&mut self.own_requests.observe().acks);
         for path in [&mut self.direct, &mut self.via_splitter] {
             path.syncs.drain(&syncs);
             path.both().into_iter().for_each(|in_flight| in_flight.drain(&all));
@@ -223,9 +281,11 @@ impl VolumeQueue {
 
 impl Engine for VolumeQueue {
     fn accept(&mut self, mut batch: IoList) -> bool {
-        let version = self.published_map.version();
-        if version != self.version {
-            (self.version, self.map) = (version, self.published_map.map());
+        self.fetch_map();
+        if let map = self.map()
+            && map.is_large()
+        {
+            batch.inspect_all(|io| map.prefetch(io.offset_bytes(), io.op() != Op::Read));
         }
         let (mut to_device, mut needs_poll) = (IoList::default(), false);
         loop {
@@ -233,7 +293,7 @@ impl Engine for VolumeQueue {
             // channel as the last request, gives each its offset on the device, and counts it as in
             // flight. The first request that does not qualify goes to `accept_other`.
             if let Some(counter) = self.direct.others.latest() {
-                let (locate, device_offset) = (self.map.locator(), self.device.offset_bytes);
+                let (locate, device_offset) = (self.map().locator(), self.device.offset_bytes);
                 to_device.append(counter.attach_mapped(&mut batch, |io| {
                     let write = io.op() != Op::Read;
                     let is_plain = !write || io.op() == Op::Write && !io.durable();
@@ -244,6 +304,9 @@ impl Engine for VolumeQueue {
             }
             let Some(io) = batch.pop() else { break };
             needs_poll |= self.accept_other(io, &mut to_device);
+        }
+        if self.version == NO_VERSION {
+            self.map = None;
         }
         if !to_device.is_empty() {
             self.device.queue.submit(to_device);
@@ -265,6 +328,8 @@ impl Poller for VolumeQueue {
             }
             worked = true;
         }
+        let returned = self.first_writes.as_ref().map(FirstWrites::take_returned);
+        returned.into_iter().flatten().for_each(|io| self.hand_to_store(io));
         if !self.unsent.is_empty() {
             let (requests, reply_to) = (std::mem::take(&mut self.unsent), self.address.clone());
             let batch = RequestBatch { volume: self.volume.id, requests, reply_to };

@@ -109,10 +109,10 @@ impl Stores {
     pub fn volume(&self, name: &str) -> Result<VolumeHandle, Error> {
         let found = match (name.split_once('/'), Uuid::try_parse(name)) {
             (Some((store, name)), _) => {
-                self.get(store).ok().and_then(|store| store.find(|info| info.name == name))
+                self.get(store).ok().and_then(|store| store.find(|it| it.by_name.get(name)))
             }
             (_, Ok(uuid)) => {
-                self.list().iter().find_map(|store| store.find(|info| info.uuid == uuid))
+                self.list().iter().find_map(|store| store.find(|it| it.by_uuid.get(&uuid)))
             }
             _ => None,
         };

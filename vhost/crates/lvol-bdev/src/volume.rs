@@ -2,6 +2,7 @@
 
 use crate::catalog::{Catalog, MapSlot};
 use crate::queue::VolumeQueue;
+use crate::shared_store::SharedStore;
 use crate::worker::Message;
 use bdev::{Backend, Bdev, Capabilities, Error, Op, PhysicalBlock, Route, SpaceWait};
 use lvol::{Place, VolumeId};
@@ -17,6 +18,7 @@ pub struct Volume {
     pub slot: Arc<MapSlot>,
     pub store_uuid: Uuid,
     pub store: mpsc::Sender<Message>,
+    pub shared_store: Arc<SharedStore>,
     pub catalog: Arc<Catalog>,
     /// The store's device.
     pub device: Arc<Bdev>,

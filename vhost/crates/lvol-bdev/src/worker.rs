@@ -1,8 +1,10 @@
 //! A store's thread. Each round serves all the requests that came in during the previous one, so
-//! the busier a store is, the more of them share a flush and a commit.
+//! the busier a store is, the more of them share a flush and a commit. Between rounds it lends the
+//! store to the reactors, for the first writes that they can do themselves.
 
 use crate::host::BdevHost;
 use crate::queue::Notice;
+use crate::shared_store::SharedStore;
 use bdev::{Command, Status};
 use dma::SegmentRef;
 use lvol::{Host, Outcome, Request, Store, VolumeId};
@@ -14,7 +16,8 @@ use std::time::{Duration, Instant};
 const BACKGROUND_PERIOD: Duration = Duration::from_millis(500);
 /// A round stops taking requests once it has this many.
 const ROUND_REQUESTS: usize = 1024;
-const WATCH_PERIOD: Duration = Duration::from_millis(lvol::LEASE_MS);
+/// The lease is renewed before it ends, since reactors cannot do that for their first writes.
+const WATCH_PERIOD: Duration = Duration::from_millis(lvol::LEASE_MS * 9 / 10);
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 /// What the store needs of a request, whose `Io` stays on its reactor meanwhile.
@@ -37,26 +40,39 @@ pub type Call = Box<dyn FnOnce(&mut Store<BdevHost>) + Send>;
 pub enum Message {
     Requests(RequestBatch),
     Call(Call),
+    /// A reactor's first writes have left background work.
+    Wake,
     End,
 }
 
 /// Copies the store's name and space to the catalog, for RPC to read.
 pub fn publish_summary(store: &mut Store<BdevHost>) {
-    let (name, space) = (store.name().to_owned(), store.space());
-    let mut tables = store.host().catalog.lock();
-    (tables.name, tables.space) = (name, space);
+    let name = store.name().to_owned();
+    store.host().catalog.lock().name = name;
+    publish_space(store);
 }
 
-pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
+pub fn publish_space(store: &mut Store<BdevHost>) {
+    let space = store.space();
+    *store.host().catalog.space.lock().unwrap() = space;
+}
+
+pub fn run(
+    mut store: Box<Store<BdevHost>>,
+    shared: &SharedStore,
+    messages: &mpsc::Receiver<Message>,
+) {
     let (mut background_at, mut last_logged) = (None::<Instant>, None::<Instant>);
     let (is_reachable, mut watch_at) = (store.host().is_reachable_by_others(), None::<Instant>);
     loop {
         let needs_watch = is_reachable || store.host().catalog.lock().fault.is_some();
         watch_at = watch_at.or_else(|| needs_watch.then(|| Instant::now() + WATCH_PERIOD));
+        shared.lend(store, background_at.is_some());
         let first = match background_at.into_iter().chain(watch_at).min() {
             Some(time) => messages.recv_timeout(time.saturating_duration_since(Instant::now())),
             None => messages.recv().map_err(RecvTimeoutError::from),
         };
+        store = shared.recall();
         let (mut batches, mut count, mut other) = (Vec::new(), 0, None);
         for message in first.into_iter().chain(messages.try_iter()) {
             let Message::Requests(batch) = message else {
@@ -82,8 +98,8 @@ pub fn run(mut store: Store<BdevHost>, messages: &mpsc::Receiver<Message>) {
         }
         match other {
             Some(Message::Call(call)) => call(&mut store),
-            Some(_) => return,
-            None => {}
+            Some(Message::End) => return,
+            _ => {}
         }
         if watch_at.take_if(|time| *time <= Instant::now()).is_some() {
             // The store publishes an error as its fault.

@@ -228,12 +228,18 @@ impl<H: Host> Device<H> {
         self.ended.get_or_insert(Error::Closed);
     }
 
+    /// Whether the device may be written without another look at the owner's claim.
+    pub fn holds_lease(&self) -> bool {
+        let is_recent = || self.host.now_ms() < self.checked_at_ms + LEASE_MS;
+        self.ended.is_none() && (!self.host.is_reachable_by_others() || is_recent())
+    }
+
     pub fn run(&mut self, transfers: Vec<Transfer<'_, H::Payload>>) -> Result<(), Status> {
         if transfers.is_empty() {
             return Ok(());
         }
         assert!(self.is_claimed, "a store claims its device before it changes anything");
-        if self.ended.is_some() || self.host.now_ms() >= self.checked_at_ms + LEASE_MS {
+        if !self.holds_lease() {
             self.check_owner().map_err(|_| Status::Failed)?;
         }
         self.host.run(transfers)

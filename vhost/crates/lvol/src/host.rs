@@ -68,6 +68,9 @@ pub trait Host {
     /// Whether [`Transfer::Zero`] is fast because it changes only the device's own metadata.
     fn zeroes_are_cheap(&self) -> bool;
 
+    /// If not, a write survives power loss as soon as it has succeeded.
+    fn has_volatile_cache(&self) -> bool;
+
     /// Carries out all transfers, in any order, and waits for every one. A write that succeeded
     /// is read back as written, and survives power loss once a later flush has succeeded, unless
     /// [`cache_losses`](Self::cache_losses) has grown in between.
@@ -76,7 +79,12 @@ pub trait Host {
     /// Makes this the volume's map for all I/O that starts from now on. `None` if it is deleted.
     fn publish(&mut self, id: VolumeId, volume: Option<(&Info, &Map)>);
 
-    /// Waits for all I/O that was translated by a map which has since been replaced.
+    /// Publishes the map that `change` returns. If the host drops its copies of the old map first,
+    /// `change` can alter that in place. It is called on a reactor, so it must not wait.
+    fn update_map(&mut self, id: VolumeId, change: impl FnOnce() -> Map);
+
+    /// Waits for all I/O that was translated by a map which has since been replaced. I/O to a
+    /// volume whose map has not been published again may go on.
     fn quiesce(&mut self);
 
     /// Says why the store cannot serve all requests, or with `None`, that it can again.

@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) const LEAF_ENTRIES: usize = 512;
+/// A map of up to this many leaves takes 32 KiB.
+const CACHED_LEAVES: usize = 16;
 
 // Each entry of a leaf is one word, which is zero if the entry is empty. If WHOLE is set, the upper
 // bits are a device cluster that holds all the data. Otherwise they are an index into `mixed`, plus
@@ -16,18 +18,19 @@ const WHOLE: u32 = 1;
 const OWN: u32 = 2;
 const FLAG_BITS: u32 = 2;
 
+/// The words come last, so that all the other fields share a cache line or two.
 #[derive(Debug, Clone)]
 #[repr(C)]
 pub(crate) struct Leaf {
     /// The `OWN` bits are valid only in a map of the same epoch.
     pub epoch: u64,
-    words: [u32; LEAF_ENTRIES],
     /// The entries that are not one whole cluster, each with its place in the leaf.
     mixed: Vec<(u16, Entry)>,
     /// How many words are not zero.
     used: usize,
     /// The leaf's index in the store's table of how many volumes share each leaf.
     pub id: usize,
+    words: [u32; LEAF_ENTRIES],
 }
 
 impl Leaf {
@@ -67,7 +70,7 @@ impl Leaf {
 
     /// The entries that are not empty.
     pub fn entries(&self, full_mask: Mask) -> impl Iterator<Item = (usize, Entry)> {
-        let slots = (0..LEAF_ENTRIES).filter(|&slot| self.words[slot] != 0);
+        let slots = (0..LEAF_ENTRIES).filter(|&slot| self.words[slot] != 0).take(self.used);
         slots.map(move |slot| (slot, self.get(slot, full_mask)))
     }
 
@@ -180,6 +183,24 @@ impl Map {
     #[inline]
     pub fn is_durable(&self) -> bool {
         self.durable
+    }
+
+    /// Whether its entries are unlikely to be in a core's own cache.
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.leaves.len() > CACHED_LEAVES
+    }
+
+    /// Starts loading what the [`locator`](Self::locator) reads for this offset.
+    #[inline]
+    pub fn prefetch(&self, offset: u64, write: bool) {
+        let index = (offset >> self.geometry.cluster_shift) as Index;
+        if let Some(leaf) = self.leaf(index) {
+            dma::prefetch((&raw const leaf.words[index as usize % LEAF_ENTRIES]).cast());
+            if write {
+                dma::prefetch((&raw const leaf.epoch).cast());
+            }
+        }
     }
 
     /// The fast path of a lookup. The returned function takes an offset, a length and whether the

@@ -1,5 +1,5 @@
-//! A store's metadata in memory. It changes only through [`State::apply`], whether a record is new
-//! or is replayed from the log. A record from the device is validated like any other input.
+//! A store's metadata in memory. It changes only by records, whether they are new or are replayed
+//! from the log. A record from the device is validated like any other input.
 
 mod checkpoint;
 mod leaves;
@@ -13,7 +13,7 @@ use crate::trims::Trims;
 use crate::volume::is_valid_name;
 use crate::{BadRecord, Info, VolumeId};
 use leaves::leaf_bytes;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 #[derive(Debug)]
@@ -43,7 +43,9 @@ impl Volume {
 pub(crate) struct State {
     pub geometry: Geometry,
     pub name: String,
-    pub volumes: BTreeMap<VolumeId, Volume>,
+    pub volumes: BTreeMap<VolumeId, Box<Volume>>,
+    /// The volumes' names.
+    pub names: HashSet<String>,
     pub clusters: Clusters,
     /// How many clusters are promised to thick volumes and not yet written.
     pub reserved: u64,
@@ -69,6 +71,7 @@ impl State {
             geometry,
             name: String::new(),
             volumes: BTreeMap::new(),
+            names: HashSet::new(),
             clusters,
             reserved: 0,
             metadata_bytes: record::VOLUME_BYTES,
@@ -126,11 +129,17 @@ impl State {
     /// Lets reactors write in place to an entry, and to the others in its leaf, wherever that is
     /// safe.
     pub fn grant(&mut self, id: VolumeId, index: Index) {
-        let Self { volumes, clusters, sharers, changed, trims, .. } = self;
-        let volume = volumes.get_mut(&id).expect("the caller found it");
-        let Some(leaf) = volume.map.leaf(index) else { return };
-        if volume.info.read_only || sharers[leaf.id] > 1 {
-            return;
+        let mut volume = self.volumes.remove(&id).expect("the caller found it");
+        if self.grant_in(&mut volume, id, index) {
+            self.changed.insert(id);
+        }
+        self.volumes.insert(id, volume);
+    }
+
+    /// Returns whether the map may have changed.
+    fn grant_in(&self, volume: &mut Volume, id: VolumeId, index: Index) -> bool {
+        if volume.info.read_only || volume.map.leaf(index).is_none_or(|leaf| self.is_shared(leaf)) {
+            return false;
         }
         let (epoch, slot) = (volume.map.epoch, index as usize % LEAF_ENTRIES);
         let leaf = Arc::make_mut(
@@ -139,11 +148,29 @@ impl State {
         let slots = if leaf.epoch == epoch { slot..slot + 1 } else { 0..LEAF_ENTRIES };
         let first = index - slot as Index;
         for slot in slots {
-            let is_trimmed = trims.has(id, first + slot as Index);
-            leaf.set_own(slot, |cluster| !is_trimmed && clusters.is_exclusive(cluster));
+            let is_trimmed = self.trims.has(id, first + slot as Index);
+            leaf.set_own(slot, |cluster| !is_trimmed && self.clusters.is_exclusive(cluster));
         }
         leaf.epoch = epoch;
-        changed.insert(id);
+        true
+    }
+
+    /// Does what a [`Record::Set`] and a [`grant`](Self::grant) do, for several entries of one
+    /// volume. The caller publishes the map that it returns.
+    pub fn set_and_grant(
+        &mut self,
+        id: VolumeId,
+        entries: impl Iterator<Item = (Index, Entry)>,
+    ) -> &mut Map {
+        let mut volume = self.volumes.remove(&id).expect("the caller found it");
+        self.reserved -= volume.reserved();
+        for (index, entry) in entries {
+            self.check_entry(entry).expect("a new entry is valid");
+            self.set(&mut volume, index, entry);
+            self.grant_in(&mut volume, id, index);
+        }
+        self.reserved += volume.reserved();
+        &mut self.volumes.entry(id).or_insert(volume).map
     }
 
     /// Remembers that a range of a cluster is trimmed, and stops writes in place to the cluster.
@@ -246,8 +273,8 @@ impl State {
         }
         if !self.volumes.contains_key(&id) {
             let map = Map::empty(self.geometry);
-            self.volumes
-                .insert(id, Volume { info: Info { thin: true, ..info.clone() }, map, mapped: 0 });
+            let volume = Volume { info: Info { thin: true, ..info.clone() }, map, mapped: 0 };
+            self.volumes.insert(id, Box::new(volume));
             self.freeze(id);
             self.last_volume = self.last_volume.max(id.0);
             self.metadata_bytes += record::VOLUME_BYTES;
@@ -257,6 +284,8 @@ impl State {
                 state.truncate(volume, info.size_clusters);
                 state.trims.truncate(id, info.size_clusters);
             }
+            state.names.remove(&volume.info.name);
+            state.names.insert(info.name.clone());
             (volume.info, volume.map.external_bytes) = (info, external_bytes);
             Ok(())
         })
@@ -270,6 +299,7 @@ impl State {
             Ok(())
         })?;
         let gone = self.volumes.remove(&id).expect("it was just changed").info;
+        self.names.remove(&gone.name);
         self.metadata_bytes -= record::VOLUME_BYTES;
         if gone.snapshot {
             for (child, volume) in

@@ -215,6 +215,10 @@ impl Backend for NamespaceBackend {
         Some(format!("{}: {}", self.controller.name(), crate::Error::Failed(reason)))
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        self.controller.identity().has_cache
+    }
+
     fn cache_losses(&self) -> u64 {
         self.controller.cache_losses()
     }

@@ -6,8 +6,9 @@ mod volume;
 pub use volume::VolumeHandle;
 
 use crate::Error;
-use crate::catalog::{Catalog, Listing};
+use crate::catalog::{Catalog, Listing, Tables};
 use crate::host::BdevHost;
+use crate::shared_store::SharedStore;
 use crate::volume::Volume;
 use crate::worker::{self, Message};
 use bdev::{Access, Bdev, Claim, Registry, SpaceWait, Spec};
@@ -41,6 +42,7 @@ pub struct StoreHandle {
     device: Arc<Bdev>,
     catalog: Arc<Catalog>,
     messages: mpsc::Sender<Message>,
+    shared: Arc<SharedStore>,
     registry: Arc<Registry>,
     open: Mutex<Option<OpenStore>>,
 }
@@ -61,11 +63,13 @@ impl StoreHandle {
             (store.label().uuid, store.geometry(), store.host().catalog.clone());
         let (messages, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name("lvol_store".into());
-        let thread = thread.spawn(move || worker::run(store, &inbox));
+        let shared = Arc::new(SharedStore::default());
+        let lent_to = shared.clone();
+        let thread = thread.spawn(move || worker::run(Box::new(store), &lent_to, &inbox));
         let thread = thread.map_err(|cause| bdev::Error::os("cannot start a thread", cause))?;
         let device = claim.bdev().clone();
         let open = Mutex::new(Some(OpenStore { bdevs: BTreeMap::new(), thread, _claim: claim }));
-        Ok(Arc::new(Self { uuid, geometry, device, catalog, messages, registry, open }))
+        Ok(Arc::new(Self { uuid, geometry, device, catalog, messages, shared, registry, open }))
     }
 
     pub fn uuid(&self) -> Uuid {
@@ -86,7 +90,8 @@ impl StoreHandle {
 
     /// On a sparse device, only as much is free as the file system has room for.
     pub fn space(&self) -> Space {
-        let (space, room_bytes) = (self.catalog.lock().space, self.device.backend().room_bytes());
+        let space = *self.catalog.space.lock().unwrap();
+        let room_bytes = self.device.backend().room_bytes();
         room_bytes.map_or(space, |room| space.within(room / self.geometry.cluster_bytes()))
     }
 
@@ -119,18 +124,20 @@ impl StoreHandle {
         ids.into_iter().filter_map(|id| self.catalog.listing(id)).collect()
     }
 
-    pub(crate) fn find(self: &Arc<Self>, matches: impl Fn(&Info) -> bool) -> Option<VolumeHandle> {
-        let tables = self.catalog.lock();
-        let (&id, _) = tables.volumes.iter().find(|(_, (info, _))| matches(info))?;
+    pub(crate) fn find(
+        self: &Arc<Self>,
+        look_up: impl FnOnce(&Tables) -> Option<&VolumeId>,
+    ) -> Option<VolumeHandle> {
+        let id = *look_up(&self.catalog.lock())?;
         Some(VolumeHandle { store: self.clone(), id })
     }
 
     /// Whether an outside bdev that a volume is waiting for has appeared.
     pub(crate) fn can_recover(&self) -> bool {
         let tables = self.catalog.lock();
-        let needed = tables.volumes.values().filter_map(|(info, _)| info.external);
-        let mut missing = needed.filter(|external| !tables.externals.contains_key(&external.uuid));
-        missing.any(|external| self.registry.get(&external.uuid.to_string()).is_ok())
+        let needed = tables.external_clones.keys();
+        let mut missing = needed.filter(|uuid| !tables.externals.contains_key(uuid));
+        missing.any(|uuid| self.registry.get(&uuid.to_string()).is_ok())
     }
 
     /// Runs a step on the store's thread, between rounds of requests.
@@ -215,9 +222,15 @@ impl StoreHandle {
                 let (name, size_blocks) =
                     (info.uuid.to_string(), size_bytes / u64::from(block_bytes));
                 let read_only = info.read_only || self.device.read_only();
-                let (store, catalog, device) =
-                    (self.messages.clone(), self.catalog.clone(), self.device.clone());
-                let volume = Volume { id, slot, store_uuid: self.uuid, store, catalog, device };
+                let volume = Volume {
+                    id,
+                    slot,
+                    store_uuid: self.uuid,
+                    store: self.messages.clone(),
+                    shared_store: self.shared.clone(),
+                    catalog: self.catalog.clone(),
+                    device: self.device.clone(),
+                };
                 let bdev = Bdev::new(
                     Spec { name, uuid: Some(info.uuid), block_bytes, size_blocks, read_only },
                     volume,
@@ -315,6 +328,11 @@ impl StoreHandle {
 
     pub fn grow(&self) -> Result<(), Error> {
         self.change(|_| self.call(Store::grow))
+    }
+
+    /// Makes the store's next opening quick. Guests may go on meanwhile.
+    pub fn shorten_log(&self) -> Result<(), Error> {
+        self.change(|_| self.call(Store::shorten_log))
     }
 
     pub(crate) fn rename(&self, name: String) -> Result<(), Error> {

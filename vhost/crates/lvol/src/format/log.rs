@@ -30,8 +30,27 @@ struct Header {
 
 struct_field!(Header { nonce, number, durable_pages, payload_bytes, ends_commit });
 
+impl Header {
+    fn encode(&self, payload: &[u8], page: &mut [u8]) {
+        let mut header = Vec::with_capacity(HEADER_BYTES);
+        self.put(&mut header);
+        page[..HEADER_BYTES].copy_from_slice(&header);
+        let (used, unused) = page[HEADER_BYTES..][..PAYLOAD_BYTES].split_at_mut(payload.len());
+        used.copy_from_slice(payload);
+        unused.fill(0);
+        set_checksum(page);
+    }
+}
+
 fn pages_for(bytes: &[u8]) -> u64 {
     bytes.len().div_ceil(PAYLOAD_BYTES) as u64
+}
+
+/// A page that a reactor is to write to both mirrors.
+#[must_use = "no later commit counts until this write has ended"]
+pub struct PageWrite {
+    pub(crate) number: u32,
+    pub offsets: [u64; 2],
 }
 
 pub struct Log {
@@ -45,6 +64,10 @@ pub struct Log {
     superblock_is_in_doubt: bool,
     next_page: u32,
     durable_pages: u32,
+    /// The pages that reactors are writing, in ascending order.
+    appending: Vec<u32>,
+    /// The first page that a reactor failed to write. Only a checkpoint may follow.
+    failed_page: Option<u32>,
     buffer: Buffer,
 }
 
@@ -58,6 +81,8 @@ impl Log {
             superblock_is_in_doubt: false,
             next_page: 0,
             durable_pages: 0,
+            appending: Vec::new(),
+            failed_page: None,
             buffer: Buffer::zeroed_on(2 * CHUNK_BYTES, numa_node)?,
         })
     }
@@ -74,14 +99,24 @@ impl Log {
         Layout { superblock: &self.superblock, segments: &self.segments }
     }
 
+    pub fn len_bytes(&self) -> u64 {
+        u64::from(self.next_page) * PAGE_BYTES as u64
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.durable_pages == self.next_page
     }
 
     pub fn flush(&mut self, device: &mut Device<impl Host>) -> Result<(), Status> {
         device.flush()?;
-        self.durable_pages = self.next_page;
+        self.note_flush();
         Ok(())
+    }
+
+    /// Notes that all pages are durable, up to the first that is not written.
+    pub fn note_flush(&mut self) {
+        let unwritten = self.appending.first().copied().into_iter().chain(self.failed_page);
+        self.durable_pages = unwritten.min().unwrap_or(self.next_page);
     }
 
     /// How many pages the log has once a commit is appended. `None` if it is time for a checkpoint.
@@ -99,6 +134,40 @@ impl Log {
         self.next_page =
             write_commit(device, &mut self.buffer, layout, first, durable_pages, commit)?;
         Ok(())
+    }
+
+    /// Encodes a commit of one page, for the caller to write. `None` if it is time for a checkpoint.
+    pub fn start_append(&mut self, commit: &[u8], page: &mut [u8]) -> Option<PageWrite> {
+        self.end_after(commit)?;
+        let (nonce, number) = (self.superblock.nonce, self.next_page);
+        let (offsets, _) = self.layout().locate(number)?;
+        let (durable_pages, payload_bytes) = (self.durable_pages, commit.len() as u16);
+        Header { nonce, number, durable_pages, payload_bytes, ends_commit: true }
+            .encode(commit, page);
+        self.appending.push(number);
+        self.next_page += 1;
+        Some(PageWrite { number, offsets })
+    }
+
+    pub fn end_append(&mut self, PageWrite { number, .. }: PageWrite, status: Status) {
+        self.appending.retain(|&other| other != number);
+        if status != Status::Ok && self.is_whole_through(number) {
+            self.failed_page = Some(number);
+        }
+    }
+
+    pub fn has_failed_page(&self) -> bool {
+        self.failed_page.is_some()
+    }
+
+    /// Whether the writes of this page and of all earlier ones have ended.
+    pub fn has_ended_through(&self, number: u32) -> bool {
+        self.appending.first().is_none_or(|&first| first > number)
+    }
+
+    /// Whether none of those writes has failed.
+    pub fn is_whole_through(&self, number: u32) -> bool {
+        self.failed_page.is_none_or(|failed| failed > number)
     }
 
     /// Starts a new log with `state`, in areas that the current one does not use. `shape` is the
@@ -133,6 +202,7 @@ impl Log {
         self.flush(device)?;
         (self.superblock, self.segments) = (next, segments.into());
         (self.next_page, self.durable_pages) = (next.durable_pages, next.durable_pages);
+        self.failed_page = None;
         self.write_superblocks(device)
     }
 
@@ -260,12 +330,8 @@ fn write_commit(
         let chunk = commit.split_off(..chunk_bytes).expect("it is no longer than the commit");
         for (payload, page) in chunk.chunks(PAYLOAD_BYTES).zip(buffer.chunks_mut(PAGE_BYTES)) {
             let (payload_bytes, ends_commit) = (payload.len() as u16, u64::from(number) + 1 == end);
-            let mut bytes = Vec::with_capacity(PAGE_BYTES);
-            Header { nonce, number, durable_pages, payload_bytes, ends_commit }.put(&mut bytes);
-            bytes.extend_from_slice(payload);
-            bytes.resize(PAGE_BYTES, 0);
-            page.copy_from_slice(&bytes);
-            set_checksum(page);
+            Header { nonce, number, durable_pages, payload_bytes, ends_commit }
+                .encode(payload, page);
             number += 1;
         }
         let from = &buffer[..pages_for(chunk) as usize * PAGE_BYTES];

@@ -13,6 +13,8 @@ pub const LINK_BYTES: u64 = 8;
 pub const WHOLE_BYTES: u64 = 6;
 pub const MIXED_BYTES: u64 = 27;
 pub const RESERVED_BYTES: u64 = 8;
+/// The length of a [`Record::Set`].
+pub const SET_BYTES: usize = 38;
 
 /// Runs of adjacent clusters, each as its first cluster and its length.
 pub type Runs = Vec<(Cluster, u32)>;

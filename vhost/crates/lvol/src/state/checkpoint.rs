@@ -37,7 +37,7 @@ impl State {
             }
             leaf.set(slot.into(), entry, full_mask);
         }
-        let leaf = self.register_leaf(leaf);
+        let leaf = self.register_leaf(leaf, 0);
         self.loading.push(leaf);
         Ok(())
     }

@@ -78,12 +78,12 @@ impl State {
     }
 
     /// Counts a new leaf, with one sharer, and the clusters in it.
-    pub(super) fn register_leaf(&mut self, mut leaf: Leaf) -> Arc<Leaf> {
+    pub(super) fn register_leaf(&mut self, mut leaf: Leaf, epoch: u64) -> Arc<Leaf> {
         leaf.id = self.spare_leaf_ids.pop().unwrap_or_else(|| {
             self.sharers.push(0);
             self.sharers.len() - 1
         });
-        (self.sharers[leaf.id], leaf.epoch) = (1, 0);
+        (self.sharers[leaf.id], leaf.epoch) = (1, epoch);
         let clusters = leaf.entries(1).flat_map(|(_, entry)| entry.clusters());
         clusters.for_each(|cluster| self.clusters.add_reference(cluster));
         self.metadata_bytes += leaf_bytes(&leaf);
@@ -95,17 +95,18 @@ impl State {
         if old == entry {
             return;
         }
-        let place = index as usize / LEAF_ENTRIES;
+        let (place, epoch) = (index as usize / LEAF_ENTRIES, volume.map.epoch);
         let link = volume.link_mut(place);
         let leaf = match link.take() {
             Some(leaf) if !self.is_shared(&leaf) => leaf,
             Some(shared) => {
                 self.sharers[shared.id] -= 1;
-                self.register_leaf(Leaf::clone(&shared))
+                self.register_leaf(Leaf::clone(&shared), 0)
             }
             None => {
                 self.metadata_bytes += record::LINK_BYTES;
-                self.register_leaf(Leaf::new(0))
+                // It has no entry that is wrongly writable, so it is valid in this epoch.
+                self.register_leaf(Leaf::new(0), epoch)
             }
         };
         let leaf = Arc::make_mut(link.insert(leaf));

@@ -66,10 +66,28 @@ impl<H: Host> Store<H> {
         taken
     }
 
+    /// Has `count` free clusters ready, if that takes no I/O. Returns whether they are.
+    pub(super) fn make_ready_at_once(&mut self, count: usize) -> bool {
+        while self.ready[0].len() < count
+            && !self.device.host.zeroes_are_cheap()
+            && let Some(cluster) = self.state.clusters.take(false)
+        {
+            if self.is_pending(cluster) {
+                self.state.clusters.give_back(cluster);
+                break;
+            }
+            self.ready[0].push_back(cluster);
+        }
+        self.ready[0].len() >= count
+    }
+
+    /// Whether a free cluster must be cleared before it is used again.
+    fn is_pending(&self, cluster: Cluster) -> bool {
+        self.state.clusters.clear_method(cluster).is_some_and(|it| it != ClearMethod::None)
+    }
+
     fn prepare(&mut self, clusters: &[Cluster], reserved: bool) -> Result<(), Error> {
-        let is_pending = |cluster: &Cluster| {
-            self.state.clusters.clear_method(*cluster).is_some_and(|it| it != ClearMethod::None)
-        };
+        let is_pending = |cluster: &Cluster| self.is_pending(*cluster);
         self.clear(&clusters.iter().copied().filter(is_pending).collect::<Vec<_>>())?;
         if self.device.host.zeroes_are_cheap() && !clusters.is_empty() {
             self.zero(clusters, reserved)?;

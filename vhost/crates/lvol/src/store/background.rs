@@ -22,7 +22,33 @@ impl<H: Host> Store<H> {
             self.begin()?;
             self.publish();
         }
+        self.follow_cache()?;
         self.set_fault(None);
+        Ok(())
+    }
+
+    /// Notices that the device's cache was turned on or off.
+    fn follow_cache(&mut self) -> Result<(), Error> {
+        let has_cache = self.device.host.has_volatile_cache();
+        if has_cache != self.has_cache && self.has_written {
+            self.has_cache = true;
+            self.flush()?;
+            self.publish();
+        }
+        self.has_cache = has_cache;
+        Ok(())
+    }
+
+    /// Replaces a long log by a checkpoint, so that the store opens quickly. A store of an older
+    /// format is left as it is.
+    pub fn shorten_log(&mut self) -> Result<(), Error> {
+        const QUICKLY_READ_BYTES: u64 = 256 << 10;
+        let is_long = self.log.len_bytes() > 2 * self.state.checkpoint_bytes() + QUICKLY_READ_BYTES;
+        if is_long && self.log.superblock().version == VERSION && !self.device.host.is_read_only() {
+            self.begin()?;
+            self.checkpoint(*self.log.superblock(), self.segments.len())?;
+            self.publish();
+        }
         Ok(())
     }
 

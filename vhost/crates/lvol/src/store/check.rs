@@ -89,6 +89,7 @@ impl<H: Host> Store<H> {
                 && state.clusters.taken_count()
                     == self.ready.iter().map(|ready| ready.len()).sum::<usize>()
                 && state.reserved == reserved
+                && state.names.len() == state.volumes.len()
                 && used + reserved <= state.clusters.data_count()
                 && state.checkpoint().len() as u64 <= state.checkpoint_bytes();
         if counts_agree { Ok(()) } else { Err(Damage::ClusterCounts) }

@@ -7,7 +7,7 @@ use super::Store;
 use crate::format::bytes::Field;
 use crate::format::record::Record;
 use crate::format::superblock::Superblock;
-use crate::{Error, Host, Map};
+use crate::{Error, Host, Map, VolumeId};
 use bdev::Status;
 
 impl<H: Host> Store<H> {
@@ -16,15 +16,21 @@ impl<H: Host> Store<H> {
         let is_lost = self.device.ended().is_some_and(|error| *error != Error::Closed);
         let revoked = is_lost.then(|| Map { revoked: true, ..Map::empty(self.geometry()) });
         for id in std::mem::take(&mut self.state.changed) {
+            let durability = self.durability(id);
             let volume = self.state.volumes.get_mut(&id).map(|volume| {
                 let map = &mut volume.map;
-                map.durable = !self.unflushed.contains(&id);
-                let is_flushable = map.durable && !self.flush_failures.contains(&id);
-                map.flushable_at = is_flushable.then_some(self.cache_losses);
+                (map.durable, map.flushable_at) = durability;
                 (&volume.info, revoked.as_ref().unwrap_or(map))
             });
             self.device.host.publish(id, volume);
         }
+    }
+
+    /// The fields `durable` and `flushable_at` of a volume's next map.
+    pub(super) fn durability(&self, id: VolumeId) -> (bool, Option<u64>) {
+        let is_durable = !self.unflushed.contains(&id);
+        let is_flushable = is_durable && !self.flush_failures.contains(&id);
+        (is_durable, is_flushable.then_some(self.cache_losses))
     }
 
     /// The device reports a cache loss to one flush at most. So the store remembers to fail the
@@ -103,7 +109,8 @@ impl<H: Host> Store<H> {
 
     /// Every change starts with this. From here on, a lost cache makes the next flush fail.
     pub(super) fn begin(&mut self) -> Result<(), Error> {
-        if self.device.has_lost_cache() {
+        assert!(self.unfinished.is_empty(), "a change waits for the reactors' batches");
+        if self.device.has_lost_cache() || self.log.has_failed_page() {
             self.distrust_log();
             // The loss may have been reported only after the flush that followed their zeroing.
             self.drop_ready();
@@ -142,10 +149,18 @@ impl<H: Host> Store<H> {
         }
         match commit.is_empty() {
             true => Ok(()),
-            false if self.can_append(&commit) => self
-                .distrust_log_on_error(|store| Ok(store.log.append(&mut store.device, &commit)?)),
+            false if self.can_append(&commit) => self.append(&commit),
             false => self.checkpoint(*self.log.superblock(), self.segments.len()),
         }
+    }
+
+    fn append(&mut self, commit: &[u8]) -> Result<(), Error> {
+        self.distrust_log_on_error(|store| Ok(store.log.append(&mut store.device, commit)?))?;
+        if !self.has_cache {
+            self.log.note_flush();
+            self.note_flush();
+        }
+        Ok(())
     }
 
     pub(super) fn flush(&mut self) -> Result<(), Error> {

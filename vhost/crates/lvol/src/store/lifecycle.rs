@@ -176,6 +176,7 @@ impl<H: Host> Store<H> {
         Ok(Self {
             segments: log.segments().into(),
             is_sparse,
+            has_cache: device.host.has_volatile_cache(),
             allocated_pages: if is_sparse { 0 } else { u32::MAX },
             reserve_is_due: is_sparse && (is_short || log.superblock().version < VERSION),
             needs_checkpoint: true,
@@ -187,6 +188,7 @@ impl<H: Host> Store<H> {
             flush_failures: BTreeSet::new(),
             cache_losses: device.cache_losses(),
             ready: Default::default(),
+            unfinished: Default::default(),
             scratch: Buffer::zeroed_on(SCRATCH_BYTES, device.host.numa_node())?,
             device,
             state,

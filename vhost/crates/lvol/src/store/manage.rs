@@ -37,7 +37,7 @@ impl<H: Host> Store<H> {
 
     fn check_unused(&self, name: &str) -> Result<(), Error> {
         check_name(name)?;
-        match self.state.volumes.values().any(|volume| volume.info.name == name) {
+        match self.state.names.contains(name) {
             true => Err(Error::NameInUse(name.into())),
             false => Ok(()),
         }

@@ -2,13 +2,14 @@
 //!
 //! `lifecycle` creates, opens and closes it. `serve` handles guests' requests, `manage` and
 //! `unshare` change volumes, and `background` does the work that can wait. All of them build on the
-//! steps in `commit`.
+//! steps in `commit`. Between such calls, `first_writes` plans writes for reactors to carry out.
 
 mod allocate;
 mod background;
 mod check;
 mod clear;
 mod commit;
+mod first_writes;
 mod lifecycle;
 mod manage;
 mod metadata;
@@ -18,6 +19,7 @@ mod space;
 mod unshare;
 
 pub use check::Report;
+pub use first_writes::{Admission, Batch, DataSource, DataWrite, FirstWriteScope};
 pub use lifecycle::Options;
 pub use serve::{Outcome, Request};
 pub use space::Space;
@@ -45,6 +47,8 @@ pub struct Store<H> {
     /// The clusters that the metadata has grown into. The log on the device uses the first ones.
     segments: Vec<Segment>,
     is_sparse: bool,
+    /// Whether a write needs a flush to be durable.
+    has_cache: bool,
     /// How many pages of each area are known to be allocated.
     allocated_pages: u32,
     /// Whether thick volumes may lack some of their space on a sparse device.
@@ -68,6 +72,7 @@ pub struct Store<H> {
     /// Clusters that are taken ahead of need: free ones first, then reserved ones. If zeroing is
     /// cheap on the device, they are durably zeroed.
     ready: [VecDeque<Cluster>; 2],
+    unfinished: first_writes::Unfinished,
     scratch: Buffer,
 }
 
@@ -105,6 +110,6 @@ impl<H: Host> Store<H> {
     }
 
     fn volume(&self, id: VolumeId) -> Result<&Volume, Error> {
-        self.state.volumes.get(&id).ok_or(Error::NoVolume)
+        Ok(self.state.volumes.get(&id).ok_or(Error::NoVolume)?)
     }
 }

@@ -2,14 +2,14 @@
 //! planned together as one round, so that they share one flush and one commit.
 //!
 //! Safety rests on the order: write the data, flush, then commit. A map that survives a power cut
-//! therefore never points at data that did not.
+//! therefore never points at data that did not. A device without a cache needs no flush for that.
 
 use super::{SCRATCH_BYTES, Store};
 use crate::entry::Entry;
 use crate::format::record::{MIXED_BYTES, Record};
 use crate::geometry::{Cluster, Index, Mask};
 use crate::map::LEAF_ENTRIES;
-use crate::{Error, Host, Place, Transfer, VolumeId};
+use crate::{Error, Host, Map, Place, Transfer, VolumeId};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use uuid::Uuid;
@@ -23,6 +23,53 @@ pub(super) struct Plan {
     pub supplied: Vec<Range<u64>>,
     /// Whether the top cluster is known to be all zeroes.
     is_zeroed: bool,
+}
+
+/// A part of a plan's new granules that no request writes, so it must keep what it shows now.
+pub(super) struct Gap {
+    /// Where its bytes are now.
+    pub place: Place,
+    /// Its offset in the volume, and the offset on the device that its bytes must be copied to.
+    pub at: u64,
+    pub to: u64,
+    pub len: u64,
+}
+
+impl Plan {
+    /// For a cluster whose top piece the volume owns.
+    pub fn in_place(map: &Map, index: Index) -> Self {
+        Self { entry: map.entry(index), fill: 0, supplied: Vec::new(), is_zeroed: false }
+    }
+
+    /// For a cluster that gets `top` as its new top piece.
+    pub fn moving(map: &Map, index: Index, top: Cluster, is_zeroed: bool) -> Self {
+        let (old, supplied) = (map.entry(index), Vec::new());
+        if is_zeroed && !old.is_mapped() && map.rest_is_zeroes(index) {
+            // It already holds what the volume should show, so it needs no fill and no flush.
+            let entry = Entry::whole(top, map.geometry.full_mask());
+            return Self { entry, fill: 0, supplied, is_zeroed };
+        }
+        let entry = old.with_new_top(top);
+        Self { entry, fill: entry.top.mask, supplied, is_zeroed }
+    }
+
+    /// Puts these granules in the top piece.
+    pub fn add(&mut self, mask: Mask) {
+        self.fill |= mask & !self.entry.top.mask;
+        self.entry = self.entry.with_top_granules(mask);
+    }
+
+    /// The gaps that must be written. `map` is the volume's map before the change.
+    pub fn gaps(&mut self, map: &Map, index: Index) -> impl Iterator<Item = Gap> {
+        self.supplied.sort_by_key(|range| range.start);
+        let Self { entry, fill, ref supplied, is_zeroed } = *self;
+        let (start, top_start) = (map.geometry.start(index), map.geometry.start(entry.top.cluster));
+        let ranges = map.geometry.runs(fill).flat_map(|run| uncovered(run, supplied));
+        ranges
+            .flat_map(move |range| map.extents(start + range.start, range.end - range.start))
+            .filter(move |(place, ..)| !(is_zeroed && *place == Place::Zeroes))
+            .map(move |(place, at, len)| Gap { place, at, to: top_start + (at - start), len })
+    }
 }
 
 enum Source {
@@ -64,14 +111,14 @@ impl Round {
 }
 
 /// The parts of `range` that are in none of `sorted`.
-fn gaps(range: Range<u64>, sorted: &[Range<u64>]) -> Vec<Range<u64>> {
-    let (mut from, mut gaps) = (range.start, Vec::new());
-    for hole in sorted.iter().chain([&(range.end..range.end)]) {
-        gaps.push(from..hole.start.min(range.end));
-        from = from.max(hole.end);
-    }
-    gaps.retain(|gap| !gap.is_empty());
-    gaps
+fn uncovered(range: Range<u64>, sorted: &[Range<u64>]) -> impl Iterator<Item = Range<u64>> {
+    let Range { start: mut from, end } = range;
+    let parts = sorted.iter().cloned().chain(std::iter::once(end..end)).map(move |cover| {
+        let part = from..cover.start.min(end);
+        from = from.max(cover.end);
+        part
+    });
+    parts.filter(|part| !part.is_empty())
 }
 
 impl<H: Host> Store<H> {
@@ -96,9 +143,7 @@ impl<H: Host> Store<H> {
                 let plan = self.first_plan(round, id, index)?;
                 round.plans.insert((id, index), plan);
             }
-            let plan = round.plans.get_mut(&(id, index)).expect("just made");
-            plan.fill |= mask & !plan.entry.top.mask;
-            plan.entry = plan.entry.with_top_granules(mask);
+            round.plans.get_mut(&(id, index)).expect("just made").add(mask);
         }
         Ok(())
     }
@@ -142,22 +187,12 @@ impl<H: Host> Store<H> {
 
     fn first_plan(&mut self, round: &mut Round, id: VolumeId, index: Index) -> Result<Plan, Error> {
         let volume = self.volume(id)?;
-        let (map, is_thick) = (&volume.map, !volume.info.thin);
-        let (old, supplied) = (map.entry(index), Vec::new());
-        if self.state.owns(map, index) {
-            return Ok(Plan { entry: old, fill: 0, supplied, is_zeroed: false });
+        if self.state.owns(&volume.map, index) {
+            return Ok(Plan::in_place(&volume.map, index));
         }
-        let reads_as_zeroes = !old.is_mapped() && map.rest_is_zeroes(index);
-        let (cluster, is_zeroed) =
-            (self.take_cluster(is_thick)?, self.device.host.zeroes_are_cheap());
+        let cluster = self.take_cluster(!volume.info.thin)?;
         round.taken.push(cluster);
-        if reads_as_zeroes && is_zeroed {
-            // It already holds what the volume should show, so it needs no fill and no flush.
-            let entry = Entry::whole(cluster, self.geometry().full_mask());
-            return Ok(Plan { entry, fill: 0, supplied, is_zeroed });
-        }
-        let entry = old.with_new_top(cluster);
-        Ok(Plan { entry, fill: entry.top.mask, supplied, is_zeroed })
+        Ok(Plan::moving(&self.volume(id)?.map, index, cluster, self.device.host.zeroes_are_cheap()))
     }
 
     /// Writes `payloads` and whatever else the plans need, and commits them.
@@ -167,7 +202,7 @@ impl<H: Host> Store<H> {
         payloads: Vec<Transfer<'_, H::Payload>>,
     ) -> Result<(), Error> {
         let plans = std::mem::take(&mut round.plans);
-        let needs_flush = plans.values().any(|plan| plan.fill != 0);
+        let needs_flush = self.has_cache && plans.values().any(|plan| plan.fill != 0);
         let (mut records, mut keys) = (Vec::new(), Vec::new());
         for ((id, index), plan) in plans {
             if plan.entry != self.volume(id)?.map.entry(index) {
@@ -194,22 +229,16 @@ impl<H: Host> Store<H> {
 
     /// Plans copies of the old data into the parts of the new granules that no request writes.
     fn plan_copies(&self, round: &mut Round, id: VolumeId, index: Index, mut plan: Plan) {
-        let (geometry, volume) = (self.geometry(), &self.state.volumes[&id]);
-        let (start, top_start) = (geometry.start(index), geometry.start(plan.entry.top.cluster));
-        plan.supplied.sort_by_key(|range| range.start);
-        for gap in geometry.runs(plan.fill).flat_map(|run| gaps(run, &plan.supplied)) {
-            for (place, at, len) in volume.map.extents(start + gap.start, gap.end - gap.start) {
-                let to = top_start + (at - start);
-                match (place, volume.info.external) {
-                    (Place::Device { offset, .. }, _) => {
-                        round.copy(to, len, |done| Source::Device(offset + done))
-                    }
-                    (Place::External, Some(external)) => {
-                        round.copy(to, len, |done| Source::External(external.uuid, at + done))
-                    }
-                    _ if plan.is_zeroed => {}
-                    _ => round.zero(to, len),
+        let volume = &self.state.volumes[&id];
+        for Gap { place, at, to, len } in plan.gaps(&volume.map, index) {
+            match (place, volume.info.external) {
+                (Place::Device { offset, .. }, _) => {
+                    round.copy(to, len, |done| Source::Device(offset + done))
                 }
+                (Place::External, Some(external)) => {
+                    round.copy(to, len, |done| Source::External(external.uuid, at + done))
+                }
+                _ => round.zero(to, len),
             }
         }
     }

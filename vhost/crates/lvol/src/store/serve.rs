@@ -63,7 +63,7 @@ impl<H: Host> Store<H> {
     /// process, and if it is durable, also power loss.
     pub fn serve(&mut self, requests: &[Request<'_, H::Payload>]) -> Vec<Outcome> {
         let mut outcomes: Vec<_> =
-            requests.iter().map(|request| Outcome::Done(self.validate(request))).collect();
+            requests.iter().map(|it| Outcome::Done(self.validate(it.volume, it.command))).collect();
         let served = self.serve_together(requests, &mut outcomes);
         self.note_cache_losses();
         let is_flush = |request: &Request<'_, H::Payload>| request.command.op == Op::Flush;
@@ -88,11 +88,11 @@ impl<H: Host> Store<H> {
         outcomes
     }
 
-    fn validate(&self, request: &Request<'_, H::Payload>) -> Status {
-        let Command { offset_bytes, len_bytes, .. } = request.command;
-        match self.volume(request.volume) {
+    pub(super) fn validate(&self, id: VolumeId, command: Command) -> Status {
+        let Command { op, offset_bytes, len_bytes, .. } = command;
+        match self.volume(id) {
             Err(_) => Status::Failed,
-            Ok(_) if request.command.op == Op::Flush => Status::Ok,
+            Ok(_) if op == Op::Flush => Status::Ok,
             Ok(volume) if volume.info.read_only => Status::ReadOnly,
             Ok(volume)
                 if offset_bytes + len_bytes > self.geometry().start(volume.info.size_clusters) =>
@@ -125,7 +125,7 @@ impl<H: Host> Store<H> {
 
         let (mut erasure, mut is_durable) = (Erasure::default(), has_flush);
         for (request, outcome) in requests.iter().zip(outcomes).filter(is_in_progress) {
-            is_durable |= request.command.durable;
+            is_durable |= request.command.durable && self.has_cache;
             if request.command.op != Op::Write {
                 match self.plan_erasure(&mut erasure, request) {
                     Err(Error::MetadataFull) => *outcome = Outcome::Done(Status::NoSpace),

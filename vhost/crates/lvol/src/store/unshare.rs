@@ -27,7 +27,7 @@ pub enum Unshare {
 
 impl<H: Host> Store<H> {
     fn parent_of(&self, volume: &Volume) -> Option<&Volume> {
-        self.state.volumes.get(&volume.info.parent?)
+        self.volume(volume.info.parent?).ok()
     }
 
     /// Whether the volume is to stop reading from its external bdev.

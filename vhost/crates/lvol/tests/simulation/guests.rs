@@ -6,17 +6,24 @@ use crate::model::{Tag, sector_of};
 use crate::world::InFlight;
 use bdev::{Command, Op, Status};
 use lvol::{Outcome, Place, Request, Transfer};
+use std::ops::Range;
 
-struct Change {
-    volume: String,
+pub struct Change {
+    pub volume: String,
     first: usize,
     tags: Vec<Tag>,
-    command: Command,
-    data: Vec<u8>,
+    pub command: Command,
+    pub data: Vec<u8>,
     /// Whether another change of the same batch has one of its sectors.
     overlaps: bool,
     /// The device's count of cache losses when it was sent. If that grows, it may have been lost.
     cache_losses: u64,
+}
+
+impl Change {
+    pub fn sectors(&self) -> Range<usize> {
+        self.first..self.first + self.tags.len()
+    }
 }
 
 impl Run {
@@ -38,11 +45,10 @@ impl Run {
         self.last_tag
     }
 
-    fn random_change(&mut self) -> Option<Change> {
+    fn random_change(&mut self, ops: &[Op]) -> Option<Change> {
         let volume = self.pick(|volume| !volume.read_only)?;
         let (size, cluster) = (self.world().model[&volume].sectors.len(), self.cluster_sectors());
-        let op =
-            *self.rng.choice(&[Op::Write, Op::Write, Op::Write, Op::Unmap, Op::WriteZeroes])?;
+        let op = *self.rng.choice(ops)?;
         let unit = if self.rng.u8(..4) == 0 { cluster } else { 1 };
         let first = self.rng.usize(..size) / unit * unit;
         let most = if self.rng.bool() { 3 } else { 3 * cluster };
@@ -83,7 +89,7 @@ impl Run {
         Some(written.err().unwrap_or(Status::Ok))
     }
 
-    fn complete(&mut self, change: &Change, status: Status) {
+    pub fn complete(&mut self, change: &Change, status: Status) {
         assert!(matches!(status, Status::Ok | Status::NoSpace | Status::Failed));
         assert!(status != Status::Failed || self.has_faults());
         // Only metadata that has outgrown the whole store can leave a thick volume without space.
@@ -105,7 +111,7 @@ impl Run {
             if change.command.durable || change.cache_losses == world.cache_losses {
                 allowed.now = vec![tag];
             }
-            if change.command.durable {
+            if change.command.durable || !world.has_cache {
                 allowed.after_power_cut = vec![tag];
             }
         }
@@ -113,14 +119,18 @@ impl Run {
 
     /// A batch of writes, unmaps and write-zeroes that are all outstanding at once.
     pub fn change_data(&mut self) {
-        let mut changes: Vec<_> =
-            (0..self.rng.usize(1..5)).filter_map(|_| self.random_change()).collect();
-        let ranges: Vec<_> = changes
-            .iter()
-            .map(|it| (it.volume.clone(), it.first..it.first + it.tags.len()))
-            .collect();
+        let count = self.rng.usize(1..5);
+        let ops = [Op::Write, Op::Write, Op::Write, Op::Unmap, Op::WriteZeroes];
+        let changes = self.send_changes(count, &ops);
+        self.serve_changes(changes);
+    }
+
+    /// Makes up changes, and notes that they are on their way.
+    pub fn send_changes(&mut self, count: usize, ops: &[Op]) -> Vec<Change> {
+        let mut changes: Vec<_> = (0..count).filter_map(|_| self.random_change(ops)).collect();
+        let ranges: Vec<_> = changes.iter().map(|it| (it.volume.clone(), it.sectors())).collect();
         for (change, (_, own)) in changes.iter_mut().zip(&ranges) {
-            let meets = |(volume, other): &&(String, std::ops::Range<usize>)| {
+            let meets = |(volume, other): &&(String, Range<usize>)| {
                 *volume == change.volume && other.start < own.end && own.start < other.end
             };
             let is_racing = |io: &InFlight| {
@@ -134,6 +144,11 @@ impl Run {
                 .zip(own.clone())
                 .for_each(|(&tag, sector)| self.send(&change.volume, sector, tag));
         }
+        changes
+    }
+
+    /// Does each change in place, or else through the store's thread.
+    pub fn serve_changes(&mut self, mut changes: Vec<Change>) {
         for _ in 0..20 {
             changes.retain(|change| {
                 self.try_in_place(change).map(|status| self.complete(change, status)).is_none()
@@ -172,6 +187,11 @@ impl Run {
 
     /// Translates a read or write now, and leaves it to land later.
     pub fn start_slow_io(&mut self) {
+        self.start_slow_io_outside(&[]);
+    }
+
+    /// The same, but it writes none of these sectors.
+    pub fn start_slow_io_outside(&mut self, busy: &[(String, Range<usize>)]) {
         let Some(volume) = self.pick(|_| true) else { return };
         let (map, size) = {
             let world = self.world();
@@ -182,7 +202,8 @@ impl Run {
         else {
             return;
         };
-        let writes = (writable && self.rng.bool()).then(|| self.new_tag());
+        let is_busy = busy.iter().any(|(name, range)| *name == volume && range.contains(&sector));
+        let writes = (writable && !is_busy && self.rng.bool()).then(|| self.new_tag());
         let raced =
             self.world().in_flight.iter().any(|io| io.volume == volume && io.sector == sector);
         writes.into_iter().for_each(|tag| self.send(&volume, sector, tag));
@@ -191,14 +212,19 @@ impl Run {
     }
 
     /// A guest's flush, which goes straight to the device if the map allows that.
-    pub fn flush(&mut self) {
+    /// `is_wanted` is told whether it would.
+    pub fn flush_if(&mut self, is_wanted: fn(bool) -> bool) {
         let Some(volume) = self.pick(|_| true) else { return };
         let (id, map) = self.world().find(&volume);
         let (before, cache_losses) = {
             let world = self.world();
             (world.model[&volume].sectors.clone(), world.cache_losses)
         };
-        let is_done = if map.allows_direct_flush(cache_losses) {
+        let is_direct = map.allows_direct_flush(cache_losses);
+        if !is_wanted(is_direct) {
+            return;
+        }
+        let is_done = if is_direct {
             self.world().transfer(Transfer::Flush).is_ok()
         } else {
             let request = Request { volume: id, command: Command::FLUSH, payload: &Vec::new() };

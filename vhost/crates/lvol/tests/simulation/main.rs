@@ -1,11 +1,13 @@
 //! Drives a store with random work on a hostile device, kills it or cuts its power at a random
 //! transfer, and checks the reopened store against a model. Meanwhile the device loses its cache,
-//! its file system fills, the metadata grows and shrinks, and other hosts try to open the store.
+//! or has none, its file system fills, the metadata grows and shrinks, and other hosts try to open
+//! the store.
 //!
 //! A failure prints its seed, which `PENSTOCK_SIM_SEED` replays. `PENSTOCK_SIM_CRASHES` sets the
 //! number of crashes.
 
 mod disk;
+mod first_writes;
 mod guests;
 mod model;
 mod operator;
@@ -28,6 +30,9 @@ const WINDOW_CLUSTERS: usize = 10;
 struct Tally {
     crashes: u64,
     writes: u64,
+    /// The writes that reactors finished without the store's thread.
+    first_writes: u64,
+    overlapping_commits: u64,
     operations: u64,
     no_space: u64,
     cache_losses: u64,
@@ -63,6 +68,7 @@ impl Run {
         let world = World {
             disk,
             zeroes_are_cheap: rng.bool(),
+            has_cache: rng.u8(..3) > 0,
             rng: rng.fork(),
             errors_in_1000: 0,
             transfers_left: u32::MAX,
@@ -71,6 +77,7 @@ impl Run {
             now_ms: 0,
             process: Process::default(),
             published: Default::default(),
+            replaced: Default::default(),
             in_flight: Vec::new(),
             model: Model::new(),
         };
@@ -118,6 +125,13 @@ impl Run {
             self.healed_cache_losses = cache_losses;
         }
         is_done
+    }
+
+    /// An operator turns the device's cache on or off, and the store notices.
+    fn switch_cache(&mut self) {
+        self.calm();
+        self.world().has_cache ^= true;
+        self.store.watch().unwrap();
     }
 
     fn cluster_sectors(&self) -> usize {
@@ -216,8 +230,19 @@ impl Run {
             self.world().now_ms += self.rng.u64(..100);
             match self.rng.u8(..100) {
                 0..6 if self.grows_metadata => self.add_metadata(),
-                0..41 => self.change_data(),
-                41 => drop(self.store.watch()),
+                0..30 => self.change_data(),
+                30..40 => {
+                    // The store's own first change is what lets reactors write.
+                    self.change_data();
+                    self.first_writes();
+                }
+                40 if self.rng.u8(..4) == 0 => {
+                    let transfers_left = self.world().transfers_left;
+                    self.switch_cache();
+                    begin_faults(self);
+                    self.world().transfers_left = transfers_left;
+                }
+                40 | 41 => drop(self.store.watch()),
                 42 => self.refuse_second_owner(),
                 43 | 44 => {
                     // Other users of the file system take or give room.
@@ -225,7 +250,7 @@ impl Run {
                     self.world().disk.room_blocks.iter_mut().for_each(|room| *room = room_blocks);
                 }
                 45..65 => self.start_slow_io(),
-                65..73 => self.flush(),
+                65..73 => self.flush_if(|_| true),
                 73..77 => drop(self.do_background_work()),
                 77..80 => self.verify(None, false),
                 80 | 81 => {
@@ -331,7 +356,9 @@ fn store_survives_every_crash() {
     println!("{tally:?}");
     assert!(tally.writes > tally.crashes && tally.operations > tally.crashes / 2);
     assert!(tally.no_space > 0 || runs < 20, "no store ever filled up");
-    let rare = [tally.cache_losses, tally.takeovers, tally.grown_metadata];
+    assert!(tally.first_writes > tally.crashes / 2 || runs < 20, "reactors did few writes");
+    let rare =
+        [tally.cache_losses, tally.takeovers, tally.grown_metadata, tally.overlapping_commits];
     assert!(!rare.contains(&0) || runs < 20, "a kind of event never happened");
 }
 
@@ -360,6 +387,24 @@ fn metadata_grows_into_a_thousand_clusters_and_gives_them_back() {
     assert!(map.extents(0, size_bytes).all(|(place, ..)| place == Place::Zeroes));
     run.store.recount().unwrap();
     run.finish();
+}
+
+#[test]
+fn shortened_log_opens_with_fewer_reads_and_the_same_state() {
+    let mut run = Run::new(0, Tally::default());
+    run.store.close().unwrap();
+    run.world().disk = Disk::new(8 << 20);
+    let options = Options { metadata_percent: 200, ..run.options.clone() };
+    run.store = Store::create(run.host.clone(), options).unwrap();
+    (0..200).for_each(|number| run.store.rename(&format!("name{number}")).unwrap());
+    let transfers_to_open = |run: &mut Run| {
+        run.reopen(true);
+        u32::MAX - run.world().transfers_left
+    };
+    let before = transfers_to_open(&mut run);
+    run.store.shorten_log().unwrap();
+    assert!(transfers_to_open(&mut run) < before);
+    assert_eq!(run.store.name(), "name199");
 }
 
 /// The simulated device shows junk after a discard, so only written zeroes read as zeroes.

@@ -3,7 +3,7 @@
 use crate::world::SimHost;
 use crate::{Run, Tally};
 use bdev::{Command, Op, Status};
-use lvol::{Error, Outcome, Process, Request, Store};
+use lvol::{Admission, Batch, Error, Outcome, PAGE_BYTES, Process, Request, Store};
 use std::sync::{Arc, Condvar, Mutex};
 use uuid::Uuid;
 
@@ -27,11 +27,25 @@ impl Run {
         assert_eq!(host.own.borrow().writes, 0);
     }
 
+    /// A batch of one write, if the store admits that, whose data counts as written.
+    fn batch_before_its_commit(&mut self) -> Option<Batch> {
+        let volume = self.pick(|volume| !volume.read_only)?;
+        let id = self.world().find(&volume).0;
+        let mut batch = self.store.new_batch();
+        let write = Command::new(Op::Write, self.window_at_bytes, 512);
+        (self.store.admit_write(&mut batch, id, write) == Admission::Planned).then(|| {
+            let data = self.store.start_batch(&mut batch);
+            batch.note_data(data.iter().map(|it| it.len).sum(), Status::Ok);
+            batch
+        })
+    }
+
     /// Another host takes the store from an owner that has only stalled, and that then goes on.
     pub fn take_over(&mut self) {
         self.calm();
         let (old_host, process) = (self.host.clone(), on_next_host(&self.host.process));
         self.world().land(|_, _| true);
+        let stalled_batch = self.batch_before_its_commit();
         let published = std::mem::take(&mut self.world().published);
         old_host.own.borrow_mut().published = published;
         self.world().process = process.clone();
@@ -43,6 +57,14 @@ impl Run {
 
         let writes = old_host.own.borrow().writes;
         let volume = old_host.own.borrow().published.keys().next().copied();
+        if let Some(mut batch) = stalled_batch {
+            assert!(old.start_commit([&mut batch].into_iter(), &mut [0; PAGE_BYTES]).is_none());
+            old.finish_batch(batch);
+        }
+        if let Some(volume) = volume {
+            let (mut batch, write) = (old.new_batch(), Command::new(Op::Write, 0, 512));
+            assert_eq!(old.admit_write(&mut batch, volume, write), Admission::Refused);
+        }
         for _ in 0..3 {
             match (self.rng.u8(..4), volume) {
                 (0, Some(volume)) => {

@@ -5,8 +5,8 @@ use crate::disk::{BLOCK, Disk, SECTOR};
 use crate::model::{Model, Tag, external_tag, sector_of, tag_of};
 use bdev::Status;
 use lvol::{Error, Host, Info, Map, Place, Process, Transfer, VolumeId};
-use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::cell::{RefCell, RefMut};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 use uuid::Uuid;
@@ -30,6 +30,8 @@ pub struct World {
     pub rng: fastrand::Rng,
     pub disk: Disk,
     pub zeroes_are_cheap: bool,
+    /// Without a cache, a write that succeeds is durable. One that fails still is not.
+    pub has_cache: bool,
     pub errors_in_1000: u32,
     /// The process dies when this reaches zero.
     pub transfers_left: u32,
@@ -40,6 +42,8 @@ pub struct World {
     /// The process whose guests the model describes. Earlier processes on its host have ended.
     pub process: Process,
     pub published: Published,
+    /// The volumes whose maps have been published since the last quiesce.
+    pub replaced: BTreeSet<VolumeId>,
     pub in_flight: Vec<InFlight>,
     pub model: Model,
 }
@@ -93,6 +97,9 @@ impl World {
             };
             assert!(self.disk.is_allocated(io.offset), "a write in place could run out of space");
             self.disk.write(io.offset, &sector_of(tag), || true);
+            if !self.has_cache {
+                self.disk.flush_range(io.offset, SECTOR);
+            }
             if !io.raced {
                 self.model.get_mut(&io.volume).unwrap().sectors[io.sector].now = vec![tag];
             }
@@ -116,7 +123,8 @@ impl World {
         }
         self.land(|rng, _| rng.u8(..20) == 0);
         self.transfers_left -= 1;
-        if self.loses_cache && self.rng.u8(..60) == 0 {
+        let loses_cache = self.loses_cache && self.has_cache;
+        if loses_cache && self.rng.u8(..60) == 0 {
             self.lose_cache();
         }
         let has_room = match transfer {
@@ -134,6 +142,13 @@ impl World {
             return Err(Status::NoSpace);
         }
         let fails = self.is_dead() || self.rng.u32(..1000) < self.errors_in_1000;
+        let changed = match transfer {
+            Transfer::Write { offset, from } => Some((offset, from.len() as u64)),
+            Transfer::WritePayload { offset, len, .. }
+            | Transfer::WriteZeroes { offset, len }
+            | Transfer::Zero { offset, len } => Some((offset, len)),
+            _ => None,
+        };
         let percent_landing = if fails { [0, 50, 100][self.rng.usize(..3)] } else { 100 };
         let mut lands = || self.rng.u8(..100) < percent_landing;
         match transfer {
@@ -158,9 +173,12 @@ impl World {
             Transfer::Discard { offset, len } => {
                 self.disk.write(offset, &vec![0xdd; len as usize], lands)
             }
-            Transfer::Flush if fails && self.loses_cache => self.lose_cache(),
+            Transfer::Flush if fails && loses_cache => self.lose_cache(),
             Transfer::Flush if lands() => self.disk.flush(),
             Transfer::Flush => {}
+        }
+        if let Some((offset, len)) = changed.filter(|_| !fails && !self.has_cache) {
+            self.disk.flush_range(offset, len);
         }
         if fails { Err(Status::Failed) } else { Ok(()) }
     }
@@ -192,6 +210,14 @@ impl SimHost {
     pub fn new(world: &Rc<RefCell<World>>, process: Process) -> Self {
         Self { world: world.clone(), process, own: Rc::default(), interruption: Rc::default() }
     }
+
+    fn published(&self) -> RefMut<'_, Published> {
+        let is_current = self.world.borrow().process == self.process;
+        match is_current {
+            true => RefMut::map(self.world.borrow_mut(), |world| &mut world.published),
+            false => RefMut::map(self.own.borrow_mut(), |own| &mut own.published),
+        }
+    }
 }
 
 impl Host for SimHost {
@@ -217,6 +243,10 @@ impl Host for SimHost {
         self.world.borrow().zeroes_are_cheap
     }
 
+    fn has_volatile_cache(&self) -> bool {
+        self.world.borrow().has_cache
+    }
+
     fn run(&mut self, mut transfers: Vec<Transfer<'_, Vec<u8>>>) -> Result<(), Status> {
         self.interruption.borrow_mut().iter_mut().for_each(|interruption| interruption());
         let writes =
@@ -230,19 +260,25 @@ impl Host for SimHost {
     }
 
     fn publish(&mut self, id: VolumeId, volume: Option<(&Info, &Map)>) {
-        let (mut world, mut own) = (self.world.borrow_mut(), self.own.borrow_mut());
-        let published =
-            if world.process == self.process { &mut world.published } else { &mut own.published };
+        self.world.borrow_mut().replaced.insert(id);
         match volume {
-            Some((info, map)) => published.insert(id, (info.clone(), map.clone())),
-            None => published.remove(&id),
+            Some((info, map)) => self.published().insert(id, (info.clone(), map.clone())),
+            None => self.published().remove(&id),
         };
+    }
+
+    fn update_map(&mut self, id: VolumeId, change: impl FnOnce() -> Map) {
+        let (info, _) = self.published().remove(&id).unwrap();
+        self.publish(id, Some((&info, &change())));
     }
 
     fn quiesce(&mut self) {
         let mut world = self.world.borrow_mut();
         if !world.is_dead() {
-            world.land(|_, _| true);
+            let ids = std::mem::take(&mut world.replaced);
+            let volumes = ids.iter().filter_map(|id| world.published.get(id));
+            let names: Vec<_> = volumes.map(|(info, _)| info.name.clone()).collect();
+            world.land(|_, io| names.contains(&io.volume));
         }
     }
 
