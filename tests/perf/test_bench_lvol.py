@@ -28,20 +28,21 @@ def run(case, folder, seconds=1):
 
 @pytest.mark.quiet
 def test_lvol_and_split_take_turns_and_are_held_to_the_goal(folder):
-    flags = ["--runs", "1", "--only", "scsi-lvol-poll", "--json", folder / "out"]
+    flags = ["--runs", "1", "--only", "lvol-small", "--json", folder / "out"]
     command = [processes.find_own_program("penstock"), "bench", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     saved = json.loads((folder / "out").read_text())
     lvol, split = targets.PENSTOCKD, reads.OUR_SPLIT
     assert [it["side"] for it in saved["table_samples"][:4]] == [lvol, split, split, lvol]
-    assert [(line["against"], line["goal"]) for line in saved["table"]] == [(split, "0.97")]
+    assert [(line["against"], line["goal"]) for line in saved["table"]] == [(split, "0.95")]
 
 
 @pytest.mark.quiet
 @pytest.mark.parametrize(
     ("name", "rivals"),
     [
+        ("lvol-large-qd1", [reads.OUR_SPLIT]),
         ("lvol-deep", [reads.OUR_FLAT]),
         ("lvol-deep-scattered", [reads.OUR_FLAT]),
     ],
@@ -65,6 +66,14 @@ def test_first_writes_take_new_clusters_and_leave_no_file(monkeypatch, folder, n
     assert 0.2 <= sample.total["first_share"] <= 1
     assert "k IOPS" in report.paragraphs[0]
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.quiet
+def test_first_writes_on_a_drive_are_compared_with_rewrites(folder):
+    report = run(small("lvol-first-24x1", devices=2), folder, 0.1)
+    first, rewrites = report.records["table_samples"]
+    assert first.total["first_share"] >= first_writes.LEAST_FIRST_SHARE
+    assert (rewrites.side, report.records["table"][0].goal) == (first_writes.REWRITES, "0.5")
 
 
 @pytest.mark.quiet

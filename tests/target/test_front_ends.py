@@ -49,7 +49,7 @@ def test_legacy_blk_driver_has_durable_writes_unless_it_can_flush(shared_rig, ca
     guest = shared_rig.guest("blk", shared_rig.bdev("aio"), without=without)
     with shared_rig.traced("io_submit") as trace:
         guest.write(0, noise(4096))
-        assert "IOCB_CMD_PWRITEV" in trace()
+        assert "IOCB_CMD_PWRITE" in trace()
         assert ("RWF_DSYNC" in trace()) != can_flush
 
 

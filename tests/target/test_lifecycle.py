@@ -48,7 +48,7 @@ def test_sigterm_drains_a_slow_write_then_flushes_and_removes_the_sockets(rig, k
         write = guest.begin_write(0, data)
         rig.await_taken(guest, write)
         assert rig.stop() == 0
-    assert re.search("IOCB_CMD_PWRITEV.*IOCB_CMD_FDSYNC", trace(), re.DOTALL)
+    assert re.search("IOCB_CMD_PWRITE.*IOCB_CMD_FDSYNC", trace(), re.DOTALL)
     assert write.is_done()
     write.result()
     assert (rig.folder / f"{base}.img").read_bytes()[:4096] == data

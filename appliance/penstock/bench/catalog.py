@@ -13,7 +13,7 @@ from penstock.bench.cases.changes import ChangeCase
 from penstock.bench.cases.costs import EngineCase, LayerCase
 from penstock.bench.cases.drives import ZeroingCase
 from penstock.bench.cases.fabrics import FabricsCase
-from penstock.bench.cases.first_writes import FirstWriteCase
+from penstock.bench.cases.first_writes import DriveFirstWriteCase, FirstWriteCase
 from penstock.bench.cases.idle_memory import IdleCase
 from penstock.bench.cases.instructions import InstructionCase
 from penstock.bench.cases.limits import PaceCase, SharingCase, UnreachedCase
@@ -26,9 +26,10 @@ from penstock.bench.disks import Disks, Layout
 from penstock.bench.generator import Load
 from penstock.errors import PenstockError
 from penstock.specs import Bus
-from penstock.util.units import GIB, KIB, MIB
+from penstock.util.units import GIB, KIB, MIB, TIB
 
-_BLK_POLL, _SCSI_POLL = Load("blk", poll=True), Load("scsi", poll=True)
+_against_split = partial(ReadCase, goal=0.95, against=OUR_SPLIT)
+_on_p4510 = partial(DriveFirstWriteCase, goal=0.5, figures=(rows.KILO_IOPS,))
 _first_writes = partial(
     FirstWriteCase, load=Load(workload="randwrite"), goal=2, figures=(rows.KILO_IOPS,)
 )
@@ -100,12 +101,18 @@ CASES: tuple[Case, ...] = (
     TableCase(
         "idle-cpu", Load(rate=100), 15, (rows.CORE,), share=1, disks=replace(_NULL, count=24)
     ),
-    ReadCase("blk-lvol-poll", _BLK_POLL, 0.97, against=OUR_SPLIT),
-    ReadCase("scsi-lvol-poll", _SCSI_POLL, 0.97, against=OUR_SPLIT),
-    ReadCase("lvol-deep", _BLK_POLL, 0.95, against=OUR_FLAT, history="parts"),
-    ReadCase(
-        "lvol-deep-scattered", _BLK_POLL, None, against=OUR_FLAT, history="scattered", rounds=4
+    _against_split("lvol-small", Load()),
+    _against_split("lvol-large", Load(), devices=12, volume_bytes=TIB),
+    _against_split("lvol-large-qd1", _QD1, devices=72, volume_bytes=TIB, rounds=4),
+    ReadCase("lvol-deep", Load(), 0.95, against=OUR_FLAT, history="parts"),
+    ReadCase("lvol-deep-scattered", Load(), None, against=OUR_FLAT, history="scattered", rounds=4),
+    _on_p4510(
+        "lvol-first-24x1", replace(_WRITES, queue_depth=1), devices=24, volume_bytes=16 * GIB
     ),
+    _on_p4510(
+        "lvol-first-72x1", replace(_WRITES, queue_depth=1), devices=72, volume_bytes=16 * GIB
+    ),
+    _on_p4510("lvol-first-6x32", _WRITES, devices=6, volume_bytes=128 * GIB),
     _first_writes("lvol-first-thin", volumes="thin", volume_bytes=256 * GIB, store_bytes=512 * GIB),
     _first_writes("lvol-first-clone", volumes="clone", volume_bytes=2 * GIB, store_bytes=32 * GIB),
     ScaleCase("lvol-scale"),

@@ -166,7 +166,8 @@ impl<H: Host> Store<H> {
         }
         let mut store = Self::new(device, state, log)?;
         store.verify()?;
-        store.publish();
+        // In a new epoch, the first write to a leaf makes all its entries writable in place.
+        store.freeze_all();
         Ok((store, notes))
     }
 
