@@ -24,7 +24,6 @@ class Load:
     """What the generator does to each device."""
 
     protocol: Bus = "blk"
-    poll: bool = False
     workload: str = "randread"
     io_bytes: int = 4096
     queue_depth: int = 32
@@ -56,7 +55,6 @@ def run(
     """
     # The disks are the benchmark's own, and the reads that look for data would count as load.
     words = ["--force", "--timeout", str(STALL_TIMEOUT_S), *flags]
-    words += ["--poll"] if load.poll else []
     words += ["--rate", str(load.rate)] if load.rate else []
     words += ["--flush"] if load.flushes else []
     words += ["--announce"] if meanwhile else []

@@ -21,7 +21,7 @@ from penstock.util.units import GIB, MIB
 
 PAGE_BYTES = 4096
 # Each of these writes maps several clusters.
-_MAPPING = Load(workload="write", io_bytes=4 * MIB, queue_depth=4)
+_MAPPING = Load(workload="write", io_bytes=16 * MIB, queue_depth=2)
 # Other set-ups of penstockd, against which its logical volumes are measured.
 OUR_SPLIT, OUR_FLAT = "penstockd, split", "penstockd, flat"
 
