@@ -4,64 +4,85 @@
 //! write that had completed when they were sent. Later flushes share the next sync.
 
 use crate::file::BackingFile;
-use bdev::{Io, IoList, Op, Status};
+use bdev::{Io, IoList, Status};
+use reactor::{Ticks, Waker, clock};
+use std::time::Duration;
 
-#[derive(Default, PartialEq)]
-enum Sync {
-    #[default]
-    None,
-    /// It began in this poll, so after the arrival of every request that this poll takes.
-    Open,
-    Closed,
+/// The longest that a sync is put off for the sake of flushes that have yet to arrive.
+const MAX_DELAY: Duration = Duration::from_millis(2);
+
+struct Sync {
+    /// The flushes that it covers, but for the one that is carried out.
+    covered: IoList,
+    count: usize,
+    began: Ticks,
 }
 
-#[derive(Default)]
 pub(crate) struct Flushes {
-    sync: Sync,
-    /// The file's count of failed syncs when this one began.
+    sync: Option<Sync>,
+    waiting: IoList,
+    waiting_count: usize,
+    /// The file's count of failed syncs when the oldest unanswered flush arrived.
     failed_syncs: u64,
-    covered: IoList,
-    uncovered: IoList,
+    /// Guests that flush tend to write and flush again at once. If the next sync did not wait for
+    /// them, they would settle into two groups that wait for each other's syncs. So it waits for as
+    /// many flushes as there were during the last, but for no longer than that one took.
+    expected_count: usize,
+    delayed_until: Ticks,
+    waker: Waker,
 }
 
 impl Flushes {
-    /// Returns a request that must be carried out: any but a flush, or the flush that is to be the
-    /// next sync.
-    #[inline]
-    pub fn merge(&mut self, io: Io, file: &BackingFile) -> Option<Io> {
-        match self.sync {
-            _ if io.op() != Op::Flush => return Some(io),
-            Sync::None => {
-                (self.sync, self.failed_syncs) = (Sync::Open, file.failed_syncs());
-                return Some(io);
-            }
-            Sync::Open => self.covered.push(io),
-            Sync::Closed => self.uncovered.push(io),
-        }
-        None
-    }
-
-    /// Call it before any more requests can arrive.
-    #[inline]
-    pub fn close_sync(&mut self) {
-        if self.sync == Sync::Open {
-            self.sync = Sync::Closed;
+    /// `waker` is woken when a sync that was put off is due.
+    pub fn new(waker: &Waker) -> Self {
+        Self {
+            sync: None,
+            waiting: IoList::default(),
+            waiting_count: 0,
+            failed_syncs: 0,
+            expected_count: 0,
+            delayed_until: 0,
+            waker: waker.clone(),
         }
     }
 
-    /// Completes the sync and the flushes that it covered. Returns those that must be merged again.
-    pub fn end_sync(&mut self, sync: Io, file: &BackingFile) -> IoList {
-        self.sync = Sync::None;
+    pub fn add(&mut self, flush: Io, file: &BackingFile) {
+        if self.sync.is_none() && self.waiting.is_empty() {
+            self.failed_syncs = file.failed_syncs();
+        }
+        self.waiting.push(flush);
+        self.waiting_count += 1;
+    }
+
+    /// Returns a flush to carry out for all that wait, if it is time for that.
+    #[inline]
+    pub fn begin_sync(&mut self, now: Ticks) -> Option<Io> {
+        if self.waiting.is_empty() || self.sync.is_some() {
+            return None;
+        }
+        if self.waiting_count < self.expected_count && now < self.delayed_until {
+            self.waker.wake_at(self.delayed_until);
+            return None;
+        }
+        let (flush, count) = (self.waiting.pop(), std::mem::take(&mut self.waiting_count));
+        self.sync = Some(Sync { covered: self.waiting.drain(), count, began: now });
+        flush
+    }
+
+    /// Completes the flush that was carried out, and those that it covers.
+    pub fn end_sync(&mut self, flush: Io, file: &BackingFile, now: Ticks) {
+        let Sync { mut covered, count, began } = self.sync.take().expect("it was begun");
+        self.expected_count = count + self.waiting_count;
+        self.delayed_until = now + now.saturating_sub(began).min(clock::ticks(MAX_DELAY));
+        let mut status = flush.status();
         // The kernel reports lost writes to one sync only, which may have been another reactor's
         // or a durable write. The writes of any flush that waits here may be among them.
-        let has_lost = file.failed_syncs() != self.failed_syncs;
-        let status = if has_lost { Status::Failed } else { sync.status() };
-        if has_lost {
-            self.covered.append(self.uncovered.drain());
+        if file.failed_syncs() != self.failed_syncs {
+            covered.append(self.waiting.drain());
+            (status, self.waiting_count) = (Status::Failed, 0);
         }
-        sync.complete(status);
-        self.covered.drain().for_each(|io| io.complete(status));
-        self.uncovered.drain()
+        covered.push(flush);
+        covered.for_each(|io| io.complete(status));
     }
 }
 
@@ -104,7 +125,7 @@ mod tests {
 
         fn open(&self, offload: &Offload) -> Result<Route, Error> {
             let (waker, kernel) = (Waker::new(), (self.clone(), IoList::default()));
-            let queue = KernelQueue::new(kernel, offload.channel(&waker).unwrap());
+            let queue = KernelQueue::new(kernel, offload.channel(&waker).unwrap(), &waker);
             Ok(Route::to(bdev::polled(waker, queue)))
         }
 
@@ -145,7 +166,7 @@ mod tests {
             self.reactor.turn(&mut clock::now());
         }
 
-        /// Returns the statuses of the flushes that the end of the sync completes.
+        /// Returns the statuses of the flushes that the end of the next sync completes.
         fn end_sync(&mut self, result: i32) -> Vec<Status> {
             self.script.lock().unwrap().next_result = Some(result.into());
             let (mut statuses, deadline) = (Vec::new(), Instant::now() + Duration::from_secs(30));

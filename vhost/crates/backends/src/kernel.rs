@@ -4,7 +4,7 @@
 use crate::flushes::Flushes;
 use crate::offload::OffloadChannel;
 use bdev::{Engine, Io, IoList, Op, Status};
-use reactor::{Poll, Poller, Ticks};
+use reactor::{Poll, Poller, Ticks, Waker};
 use std::time::Duration;
 
 /// How many requests one reactor has in the kernel for one file. The rest wait in a list.
@@ -49,20 +49,17 @@ pub(crate) struct KernelQueue<I> {
 }
 
 impl<I> KernelQueue<I> {
-    pub fn new(interface: I, offload: OffloadChannel) -> Self {
-        let (waiting, flushes, checked_until) = Default::default();
+    pub fn new(interface: I, offload: OffloadChannel, waker: &Waker) -> Self {
+        let (waiting, flushes, checked_until) = (IoList::default(), Flushes::new(waker), 0);
         Self { interface, in_kernel: 0, may_sleep: true, waiting, flushes, offload, checked_until }
     }
 
     /// Completes a request, and if it is a flush, those that were merged with it.
-    fn complete(&mut self, io: Io) {
-        if io.op() != Op::Flush {
-            let status = io.status();
-            return io.complete(status);
+    fn complete(&mut self, io: Io, now: Ticks) {
+        match (io.op(), io.status()) {
+            (Op::Flush, _) => self.flushes.end_sync(io, self.offload.file(), now),
+            (_, status) => io.complete(status),
         }
-        let mut uncovered = self.flushes.end_sync(io, self.offload.file());
-        uncovered.append(self.waiting.drain());
-        self.waiting = uncovered;
     }
 
     #[cold]
@@ -86,6 +83,36 @@ fn may_retry(io: &Io, result: i64) -> bool {
     }
 }
 
+impl<I: KernelInterface> KernelQueue<I> {
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.in_kernel < DEPTH && self.interface.has_room()
+    }
+
+    /// Prepares a request for the kernel, or offloads it.
+    #[inline]
+    fn start(&mut self, io: Io, now: Ticks) {
+        let can_submit = match io.op() {
+            Op::Read => true,
+            Op::Write | Op::Flush => now < self.checked_until || self.check_file(now),
+            _ => false,
+        };
+        if can_submit && self.offload.file().is_aligned(&io) && self.interface.is_available(now) {
+            self.in_kernel += 1;
+            self.interface.prepare(io);
+        } else {
+            self.offload.send(io);
+        }
+    }
+
+    /// Returns whether a sync was due.
+    #[inline]
+    fn start_sync(&mut self, now: Ticks) -> bool {
+        let flush = self.has_room().then(|| self.flushes.begin_sync(now)).flatten();
+        flush.map(|flush| self.start(flush, now)).is_some()
+    }
+}
+
 impl<I: KernelInterface> Engine for KernelQueue<I> {
     fn accept(&mut self, batch: IoList) -> bool {
         self.waiting.append(batch);
@@ -98,27 +125,19 @@ impl<I: KernelInterface> Poller for KernelQueue<I> {
         self.interface.begin();
         let offloaded = self.offload.reap();
         let mut worked = !offloaded.is_empty();
-        offloaded.for_each(|io| self.complete(io));
-        while self.in_kernel < DEPTH
-            && self.interface.has_room()
+        offloaded.for_each(|io| self.complete(io, now));
+        // A sync that found no room in the last poll goes first.
+        worked |= self.start_sync(now);
+        while self.has_room()
             && let Some(io) = self.waiting.pop()
         {
             worked = true;
-            let Some(io) = self.flushes.merge(io, self.offload.file()) else { continue };
-            let can_submit = match io.op() {
-                Op::Read => true,
-                Op::Write | Op::Flush => now < self.checked_until || self.check_file(now),
-                _ => false,
-            };
-            if can_submit && self.offload.file().is_aligned(&io) && self.interface.is_available(now)
-            {
-                self.in_kernel += 1;
-                self.interface.prepare(io);
-            } else {
-                self.offload.send(io);
+            match io.op() {
+                Op::Flush => self.flushes.add(io, self.offload.file()),
+                _ => self.start(io, now),
             }
         }
-        self.flushes.close_sync();
+        worked |= self.start_sync(now);
         if self.in_kernel > 0 {
             let (mut done, mut has_synced) = (IoList::default(), false);
             self.may_sleep = self.interface.drive(|mut io, result| {
@@ -138,7 +157,7 @@ impl<I: KernelInterface> Poller for KernelQueue<I> {
             if !done.is_empty() && self.offload.file().is_truncated() {
                 done.for_each(|io| self.offload.send(io));
             } else if has_synced {
-                done.for_each(|io| self.complete(io));
+                done.for_each(|io| self.complete(io, now));
             } else {
                 done.complete_all();
             }

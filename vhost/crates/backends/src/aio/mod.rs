@@ -76,7 +76,8 @@ impl IoEngine for Libaio {
             deferred: self.deferred.as_ref().map(DeferredSubmitter::queue),
             template,
         };
-        Ok(Route::to(bdev::polled(waker, KernelQueue::new(submitter, channel))))
+        let queue = KernelQueue::new(submitter, channel, &waker);
+        Ok(Route::to(bdev::polled(waker, queue)))
     }
 
     fn config(&self, file: &BackingFile, bdev: &Bdev) -> (&'static str, Value) {

@@ -59,7 +59,8 @@ impl IoEngine for Tuning {
         let waker = Waker::new();
         let channel = offload.channel(&waker).map_err(ring::setup_error)?;
         let rings = Rings::new(&channel, *self, &waker)?;
-        Ok(Route::to(bdev::polled(waker, KernelQueue::new(rings, channel))))
+        let queue = KernelQueue::new(rings, channel, &waker);
+        Ok(Route::to(bdev::polled(waker, queue)))
     }
 
     fn wants_exposed_memory(&self) -> bool {
