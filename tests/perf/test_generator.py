@@ -118,6 +118,7 @@ def test_total_adds_up_the_devices_of_all_threads(perf, export):
     assert all(device["ios"] > 0 for device in report["devices"])
     assert total["ios"] == sum(device["ios"] for device in report["devices"])
     assert total["iops"] == pytest.approx(total["ios"] / total["seconds"])
+    assert 0 < report["busy_percent"] <= 100
     assert 0 < latency["p50"] <= latency["p99"] <= latency["max"]
 
 

@@ -25,6 +25,9 @@ pub struct Report {
     total: Figures,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_ns: Option<CpuNs>,
+    /// The share of its time that the busiest `vhost` thread spent on requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busy_percent: Option<f64>,
 }
 
 /// The time that this process's own threads spend on one request.
@@ -162,6 +165,7 @@ impl Report {
             devices,
             total: figures(&stats, &errors),
             cpu_ns: None,
+            busy_percent: None,
         }
     }
 

@@ -28,7 +28,7 @@ use self::error::Error;
 pub use self::flags::Flags;
 use self::job::Job;
 use self::pace::Pace;
-use self::worker::Worker;
+use self::worker::{Finished, Worker};
 use crate::clock::Clock;
 use crate::report::{Outcome, Report};
 use crate::schedule::{Schedule, on_threads};
@@ -65,7 +65,8 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Error> {
         let is_paced = flags.paced.is_none_or(|count| job.device < count);
         job.pace = Pace::of(flags, clock, index as f64 / count as f64).filter(|_| is_paced);
     }
-    let jobs = run_workers(flags, clock, interrupted, &devices, jobs)?;
+    let finished = run_workers(flags, clock, interrupted, &devices, jobs)?;
+    let jobs: Vec<_> = finished.iter().flat_map(|thread| &thread.jobs).collect();
 
     let mut outcomes = Vec::new();
     for (index, device) in devices.iter().enumerate() {
@@ -81,7 +82,9 @@ pub fn run(flags: &Flags, interrupted: &AtomicBool) -> Result<Report, Error> {
         let (name, protocol) = (device.address.to_string(), device.address.protocol.name());
         outcomes.push(Outcome { name, protocol, stats, errors });
     }
-    Ok(Report::new(&flags.load, clock, outcomes))
+    let mut report = Report::new(&flags.load, clock, outcomes);
+    report.busy_percent = finished.iter().map(|thread| thread.busy_percent).reduce(f64::max);
+    Ok(report)
 }
 
 fn run_workers(
@@ -90,10 +93,9 @@ fn run_workers(
     interrupted: &AtomicBool,
     devices: &[Device],
     jobs: Vec<Job>,
-) -> Result<Vec<Job>, Error> {
+) -> Result<Vec<Finished>, Error> {
     let failed = AtomicBool::new(false);
     let schedule = &Schedule::starting_now(&flags.load, clock, interrupted, &failed);
     let work = |core, jobs| Worker::run(devices, jobs, core, flags, schedule);
-    let finished: Result<Vec<_>, _> = on_threads(&flags.load, jobs, work).into_iter().collect();
-    Ok(finished?.into_iter().flatten().collect())
+    on_threads(&flags.load, jobs, work).into_iter().collect()
 }

@@ -15,7 +15,7 @@ pub enum Protocol {
 /// Where a control block lies, and how it is cut into descriptors. The header comes first in it.
 #[derive(Clone, Copy)]
 pub struct Framing {
-    /// Linux keeps the block inside a larger structure for each tag, of this size.
+    /// Linux keeps the block inside a larger structure for each tag, of this size in 6.1.
     pub stride_words: usize,
     /// Where the block starts in that structure.
     pub first_word: usize,

@@ -12,8 +12,8 @@ use crate::pattern::{Direction, Geometry, Request};
 pub const SERVICE_QUEUES: usize = 2;
 
 pub const FRAMING: Framing = Framing {
-    stride_words: 120,
-    first_word: 82,
+    stride_words: 104,
+    first_word: 73,
     control_words: 21,
     header_bytes: 51,
     response_offset_bytes: 59,

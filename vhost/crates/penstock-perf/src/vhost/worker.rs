@@ -6,6 +6,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -41,19 +42,27 @@ pub struct Worker<'a> {
     halt_poll_ticks: u64,
     /// When a request last started or completed.
     active_ticks: u64,
+    /// The time spent on completions and the requests that replace them.
+    busy_ticks: u64,
     /// When [`Self::check_devices`] last ran.
     checked_ticks: u64,
 }
 
+pub struct Finished {
+    /// The jobs, drained and with their results.
+    pub jobs: Vec<Job>,
+    /// How much of the measured time went on serving them, and not on waiting for calls.
+    pub busy_percent: f64,
+}
+
 impl<'a> Worker<'a> {
-    /// Returns the jobs, drained and with their results.
     pub fn run(
         devices: &'a [Device],
         jobs: Vec<Job>,
         core: Option<usize>,
         flags: &Flags,
         schedule: &'a Schedule<'a>,
-    ) -> Result<Vec<Job>, Error> {
+    ) -> Result<Finished, Error> {
         Self::new(devices, jobs, core, flags.poll, schedule)
             .and_then(|worker| worker.run_phases(flags.intervals()))
             .inspect_err(|_| schedule.failed.store(true, Relaxed))
@@ -82,11 +91,12 @@ impl<'a> Worker<'a> {
             jobs,
             halt_poll_ticks: core.map_or(0, |_| schedule.clock.ticks(HALT_POLL)),
             active_ticks: now_ticks(),
+            busy_ticks: 0,
             checked_ticks: now_ticks(),
         })
     }
 
-    fn run_phases(mut self, intervals: Option<u64>) -> Result<Vec<Job>, Error> {
+    fn run_phases(mut self, intervals: Option<u64>) -> Result<Finished, Error> {
         let schedule = self.schedule;
         self.choose_all();
         self.jobs.iter_mut().for_each(|job| job.fill(now_ticks()));
@@ -94,6 +104,7 @@ impl<'a> Worker<'a> {
         self.serve_until(schedule.ramp_end_ticks, |_| schedule.is_cut_short())?;
 
         self.jobs.iter_mut().for_each(Job::start_measuring);
+        self.busy_ticks = 0;
         let start = now_ticks();
         self.make_up_for_counted_calls()?;
         let (count, mut end) = (intervals.unwrap_or(1), start);
@@ -111,13 +122,14 @@ impl<'a> Worker<'a> {
             job.stop_measuring(end - start);
             job.draining = true;
         }
+        let busy_percent = 100.0 * self.busy_ticks as f64 / (end - start).max(1) as f64;
         self.turns.clear();
         self.make_up_for_counted_calls()?;
 
         self.serve_until(u64::MAX, |jobs| {
             schedule.failed.load(Relaxed) || jobs.iter().all(|job| job.queue.ring.in_flight() == 0)
         })?;
-        Ok(self.jobs)
+        Ok(Finished { jobs: self.jobs, busy_percent })
     }
 
     /// Counting a queue's calls empties its eventfd, which can cancel one that is not reported yet.
@@ -190,28 +202,46 @@ impl<'a> Worker<'a> {
             .map_err(|error| Error::System("wait for calls", error))
     }
 
-    /// Takes the completions of the chosen queues, and refills them.
+    /// Takes the completions of the chosen queues, and refills them. Each group is refilled only
+    /// once the next is taken, so that its cache lines have had time to arrive.
     fn serve_chosen(&mut self) -> Result<(), Error> {
+        if self.chosen.is_empty() {
+            return Ok(());
+        }
+        let begin = now_ticks();
         self.chosen.iter().for_each(|&index| self.jobs[index].queue.ring.prefetch_used());
-        let (mut first, mut completions) = (0, 0);
-        for last in 0..self.chosen.len() {
-            completions += self.on_job(last, Job::take_completions)?;
-            if completions >= GROUP_COMPLETIONS || completions > 0 && last + 1 == self.chosen.len()
-            {
-                let now = now_ticks();
-                for position in first..=last {
-                    self.on_job(position, |job| job.finish_and_refill(now))?;
-                }
-                self.kick(first..last + 1)?;
-                (first, completions, self.active_ticks) = (last + 1, 0, now);
+        let (mut taken, mut completions) = (0..0, 0);
+        for position in 0..self.chosen.len() {
+            completions += self.on_job(position, Job::take_completions)?;
+            let is_last = position + 1 == self.chosen.len();
+            if completions >= GROUP_COMPLETIONS || is_last && completions > 0 {
+                self.refill(taken.clone())?;
+                (taken, completions) = (taken.end..position + 1, 0);
             }
+        }
+        if !taken.is_empty() {
+            self.refill(taken)?;
+            self.active_ticks = now_ticks();
+            self.busy_ticks += self.active_ticks.saturating_sub(begin);
         }
         Ok(())
     }
 
+    /// Examines the completions that these chosen queues have taken, and starts new requests.
+    fn refill(&mut self, positions: Range<usize>) -> Result<(), Error> {
+        if positions.is_empty() {
+            return Ok(());
+        }
+        let now = now_ticks();
+        for position in positions.clone() {
+            self.on_job(position, |job| job.finish_and_refill(now))?;
+        }
+        self.kick(positions)
+    }
+
     /// Kicks those of these chosen queues whose target asks for it.
     #[inline]
-    fn kick(&mut self, mut positions: std::ops::Range<usize>) -> Result<(), Error> {
+    fn kick(&mut self, mut positions: Range<usize>) -> Result<(), Error> {
         // Pairs with the target's fence between asking for kicks and reading the ring again.
         fence(SeqCst);
         positions.try_for_each(|position| self.on_job(position, Job::kick_if_asked))
