@@ -318,6 +318,16 @@ def test_what_the_log_rounds_away_is_added_back_but_not_to_a_second_without_requ
     assert series == [(1, 9.5), (2, 0), (3, 10.5)]
 
 
+def test_series_keeps_a_rate_that_is_just_outside_3_percent_of_10_iops():
+    log = "".join(f"{second}000, 9, 0, 0, 0\n" for second in range(1, 101))
+    flow = sample("", 10).read
+    flow.iops_over_time = fio_jobs.iops_over_time([log], "read", ios=966, runtime_s=100, step_s=1)
+
+    fio_reports.thin_out([fio.Outcome(flow)], step_s=1)
+
+    assert {iops for _, iops in flow.iops_over_time} == {9.66}
+
+
 def test_report_is_found_after_a_warning_without_a_line_end():
     output = (
         '{"note": 1}\n<vm> fio: warning{\n "fio version": "3", "client_stats": [{"jobname": "a"}]}'

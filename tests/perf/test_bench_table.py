@@ -108,13 +108,18 @@ def test_command_measures_rows_and_says_what_it_could_not_judge(folder):
         ("table-malloc-128k-scsi-lvol", ["ours"]),
         ("table-file-write-blk-split", ["ours"]),
         ("table-flush-scsi-lvol", ["ours"]),
-        ("table-paced-blk-lvol", ["ours", "responder"]),
     ],
 )
 def test_row_runs_and_leaves_no_file(monkeypatch, folder, name, roles):
     monkeypatch.setattr(disks, "MEMORY_DIR", folder)
     assert [it.role for it in run_small(name, folder).records["table_samples"]] == roles
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.quiet
+def test_paced_row_disturbs_neither_side_by_reading_its_time(folder):
+    samples = run_small("table-paced-blk-lvol", folder).records["table_samples"]
+    assert [(it.role, it.busy_share) for it in samples] == [("ours", None), ("responder", None)]
 
 
 @pytest.mark.quiet

@@ -27,8 +27,6 @@ class Load:
     workload: str = "randread"
     io_bytes: int = 4096
     queue_depth: int = 32
-    # The share of reads in a mixed workload.
-    read_percent: int | None = None
     # Requests a second on each device, if not as many as it takes.
     rate: int | None = None
     # Whether a flush follows each write. The two then count as one request.
@@ -37,7 +35,7 @@ class Load:
     def on(self, core: int, seconds: float, ramp_s: float = 0) -> perf.Workload:
         """This load, for a generator on `core`."""
         shape = self.workload, self.io_bytes, self.queue_depth
-        return perf.Workload(*shape, [core], seconds, ramp_s, self.read_percent)
+        return perf.Workload(*shape, [core], seconds, ramp_s)
 
 
 def run(

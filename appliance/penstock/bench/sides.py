@@ -39,6 +39,8 @@ class Sides:
     context: Context
     disks: Disks
     protocol: Bus
+    # Whether a target's time is read during its runs. That stalls it, which shows in its p99.
+    is_watched: bool = True
 
     def penstockd(self) -> Iterator[Side]:
         """Our target. If some disks are idle, it is its own peer, with those left unconnected."""
@@ -130,8 +132,9 @@ class Sides:
                 time.sleep(ramp_s)
                 shares.extend(_shares(server, seconds * WINDOW))
 
+            meanwhile = watch if self.is_watched else None
             with resumed(server.process):
-                report = generator.run(load, sockets, core, seconds, ramp_s, flags, watch)
+                report = generator.run(load, sockets, core, seconds, ramp_s, flags, meanwhile)
             return Run(report, *shares)
 
         return run

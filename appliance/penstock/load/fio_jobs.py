@@ -174,7 +174,7 @@ def iops_over_time(
     spans = [span for log in logs for span in _spans(log, direction, runtime_s, step_s)]
     if not spans:
         return []
-    spans = _unrounded(spans, ios)
+    spans = _with_lost_fractions(spans, ios)
     # Requests that no line accounts for are spread over the gaps, at most at the logged rate.
     unexplained = ios - sum(span.ios for span in spans if span.logged)
     room = sum(span.ios for span in spans if not span.logged)
@@ -185,10 +185,15 @@ def iops_over_time(
         from_s, to_s = max(0, start_s + span.start_s), max(0, start_s + span.end_s)
         for index in range(int(from_s / step_s), min(int(to_s / step_s) + 1, len(counts))):
             counts[index] += iops * (min(to_s, (index + 1) * step_s) - max(from_s, index * step_s))
-    return [((index + 1) * step_s, round(count / step_s, 1)) for index, count in enumerate(counts)]
+    return [((index + 1) * step_s, rounded(count / step_s)) for index, count in enumerate(counts)]
 
 
-def _unrounded(spans: list[_Span], ios: int) -> list[_Span]:
+def rounded(iops: float) -> float:
+    """A rate as a series stores it. Tenants are judged by their series, even at 10 IOPS."""
+    return round(iops, 2)
+
+
+def _with_lost_fractions(spans: list[_Span], ios: int) -> list[_Span]:
     """fio's log rounds down to whole IOPS, which shows at a low rate, so add the loss back."""
     busy_s = sum(span.end_s - span.start_s for span in spans if span.iops)
     lost = min(max(ios - sum(span.ios for span in spans), 0) / busy_s, 1) if busy_s else 0

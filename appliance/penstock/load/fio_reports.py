@@ -104,7 +104,7 @@ def thin_out(outcomes: Sequence[Outcome], step_s: int) -> None:
     for flow in flows:
         rates = [iops for _, iops in flow.iops_over_time]
         flow.iops_over_time = [
-            (end * step_s, round(sum(rates[end - steps : end]) / steps, 1))
+            (end * step_s, fio_jobs.rounded(sum(rates[end - steps : end]) / steps))
             for end in range(steps, len(rates) + 1, steps)
         ]
 
@@ -128,7 +128,7 @@ def _flow(jobs: Sequence[JobReport], direction: str, axis: Axis) -> Flow | None:
         p99_9_us=p99_9 or 0,
         histogram=totals.histogram,
         iops_over_time=[
-            (number * axis.step_s, round(math.fsum(rates), 1))
+            (number * axis.step_s, fio_jobs.rounded(math.fsum(rates)))
             for number, rates in enumerate(itertools.zip_longest(*series, fillvalue=0), start=1)
         ],
         time_share=_time_share(jobs[0], direction) if len(jobs) == 1 else 1,

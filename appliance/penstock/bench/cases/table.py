@@ -54,7 +54,7 @@ class PacedCase(TableCase):
     least_pace: float = 0
 
     def set_up(self, stack: ExitStack, context: Context) -> list[Side]:
-        make = Sides(stack, context, self.disks, self.load.protocol)
+        make = Sides(stack, context, self.disks, self.load.protocol, is_watched=False)
         return [*make.penstockd(), make.responder()]
 
     def judge(self, readings: Sequence[Reading]) -> Iterator[verdicts.Line]:

@@ -1,6 +1,6 @@
 //! Interrupts guests, by writing to their call eventfds. On a reactor that sends many interrupts,
-//! those of a few microseconds share one system call. A lone interrupt is
-//! sent at once, and none waits beyond the end of the reactor's turn.
+//! those of a few microseconds share one system call. A lone interrupt is sent at once, and none
+//! waits beyond the end of the reactor's turn.
 
 mod ring;
 
@@ -148,9 +148,12 @@ mod tests {
     use super::*;
     use crate::InlineReactor;
     use rustix::event::{EventfdFlags, eventfd};
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
 
     #[test]
     fn every_interrupt_of_a_busy_turn_arrives_though_one_peer_blocks() {
+        crate::watchdog::start();
         let (mut reactor, waker) = (InlineReactor::new(Duration::ZERO).unwrap(), Waker::new());
         waker.local().interrupts.open_ring();
         let new = |flags| CallFd::new(eventfd(0, flags).unwrap(), &waker);
@@ -192,5 +195,22 @@ mod tests {
             u64::from_ne_bytes(count)
         };
         assert_eq!(Vec::from_iter(peers.iter().map(count)), [2, 2, 2, 3, 3, 3]);
+    }
+
+    #[test]
+    fn ring_keeps_no_dropped_descriptor_open() {
+        let (mut reactor, waker) = (InlineReactor::new(Duration::ZERO).unwrap(), Waker::new());
+        waker.local().interrupts.open_ring();
+        // Unlike an eventfd, a socket shows its peer when it is closed.
+        let (ours, mut peer) = UnixStream::pair().unwrap();
+        let call = CallFd::new(ours.into(), &waker);
+        for _ in 0..4 {
+            call.signal(0);
+            call.signal(0);
+            reactor.turn(&mut clock::now());
+        }
+        drop(call);
+        peer.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        assert_eq!(peer.read_to_end(&mut Vec::new()).unwrap(), 8 * size_of::<u64>());
     }
 }
