@@ -1,8 +1,9 @@
 //! First writes as reactors carry them out: several batches at once, with their steps in any order.
 
-use crate::Run;
 use crate::disk::SECTOR;
 use crate::guests::Change;
+use crate::model::{Allowed, Volume};
+use crate::{Replay, Run, Tally, WINDOW_CLUSTERS, setting};
 use bdev::{Op, Status};
 use lvol::{Admission, Batch, DataSource, DataWrite, PAGE_BYTES, PageWrite, Transfer};
 
@@ -97,6 +98,10 @@ impl Run {
         let (reactor, mut bytes) = (self.rng.u8(..2), [0; PAGE_BYTES]);
         let own = reactors.started.iter_mut().filter(|it| it.reactor == reactor);
         if let Some(write) = self.store.start_commit(own.map(|it| &mut it.batch), &mut bytes) {
+            // The faults of single transfers would seldom lose both mirrors.
+            if self.world().errors_in_1000 > 0 && self.rng.u8(..6) == 0 {
+                return self.store.end_commit(write, Status::Failed);
+            }
             let unwritten = write.offsets.into();
             reactors.pages.push(Page { write, bytes, unwritten, status: Status::Ok });
             self.tally.overlapping_commits += u64::from(reactors.pages.len() > 1);
@@ -127,4 +132,39 @@ impl Run {
             reactors.for_store.append(&mut changes);
         }
     }
+}
+
+/// The mixed work of the other test seldom leaves many clusters unwritten, or many commits under way.
+#[test]
+fn store_survives_a_crash_among_first_writes() {
+    let mut tally = Tally::default();
+    let runs = setting("PENSTOCK_SIM_CRASHES", 4000) / 4;
+    for seed in (setting("PENSTOCK_SIM_SEED", 0)..).take(runs as usize) {
+        let _replay = Replay(seed);
+        let mut run = Run::new(seed, tally);
+        run.world().disk.room_blocks = None;
+        run.reopen(false);
+        let sectors = vec![Allowed::only(0); WINDOW_CLUSTERS * run.cluster_sectors()];
+        for name in ["one", "two"] {
+            run.store.create_volume(name, run.offset_of(sectors.len()), true, None).unwrap();
+            let volume = Volume { sectors: sectors.clone(), read_only: false };
+            run.world().model.insert(name.into(), volume);
+        }
+        run.change_data();
+        let faults = (run.rng.u32(..2), run.rng.u32(5..60));
+        {
+            let world = &mut *run.world();
+            (world.errors_in_1000, world.transfers_left) = faults;
+        }
+        while !run.world().is_dead() {
+            run.first_writes();
+            let changes = run.send_changes(2, &[Op::Write]);
+            run.serve_changes(changes);
+        }
+        run.reopen(true);
+        run.verify(None, true);
+        tally = run.tally;
+    }
+    println!("{tally:?}");
+    assert!(tally.overlapping_commits > runs / 20, "commits were seldom under way together");
 }
