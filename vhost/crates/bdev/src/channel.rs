@@ -9,7 +9,7 @@ use crate::limits::{Rules, Scope};
 use crate::quiesce::{Pause, Quiescer, RouteWatch};
 use crate::stats::{Meter, Run};
 use crate::throttle::Throttle;
-use crate::{Bdev, Error, Io, IoList, Op, Route, Status, generation};
+use crate::{Bdev, Command, Error, Io, IoList, Op, Route, Status, generation};
 use qos::{Direction, Load};
 use reactor::{Ticks, Waker};
 use std::cell::{Cell, RefCell};
@@ -211,6 +211,19 @@ impl Channel {
             self.route.map(&mut io);
             self.batch.push(io);
         }
+    }
+
+    /// See [`Queue::has_large_map`](crate::Queue::has_large_map).
+    #[inline]
+    pub fn has_large_map(&self) -> bool {
+        self.route.queue.has_large_map()
+    }
+
+    /// Starts loading that map's entry for a command, which need not be valid.
+    #[inline]
+    pub fn prefetch_entry(&self, command: Command) {
+        let offset_bytes = command.offset_bytes.wrapping_add(self.route.offset_bytes);
+        self.route.queue.prefetch_entry(offset_bytes, command.op);
     }
 
     /// Whether every request has been reaped.

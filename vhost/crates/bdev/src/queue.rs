@@ -1,6 +1,6 @@
 //! The device side of the I/O path: one queue for each device and reactor.
 
-use crate::IoList;
+use crate::{IoList, Op};
 use reactor::{Poll, Poller, Ticks, Waker};
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -9,6 +9,14 @@ pub trait Queue {
     /// Takes requests whose ranges are checked and not empty, and completes each of them, now or
     /// later. It never refuses one: what the device has no room for waits in a list.
     fn submit(&self, batch: IoList);
+
+    /// Whether it looks offsets up in a map that is too large for the cache.
+    fn has_large_map(&self) -> bool {
+        false
+    }
+
+    /// Starts loading that map's entry for a request that is about to come. Any offset is allowed.
+    fn prefetch_entry(&self, _offset_bytes: u64, _op: Op) {}
 }
 
 /// A queue with a poller of its own. A volume's `accept` passes requests on at once. A device's
@@ -17,6 +25,14 @@ pub trait Queue {
 pub trait Engine: Poller + 'static {
     /// Returns whether there is now something to poll for.
     fn accept(&mut self, batch: IoList) -> bool;
+
+    /// See [`Queue::has_large_map`].
+    fn has_large_map(&self) -> bool {
+        false
+    }
+
+    /// See [`Queue::prefetch_entry`].
+    fn prefetch_entry(&self, _offset_bytes: u64, _op: Op) {}
 }
 
 /// Runs an engine on this reactor for as long as the returned queue is used.
@@ -36,6 +52,14 @@ impl<E: Engine> Queue for Polled<E> {
         if self.engine.borrow_mut().accept(batch) {
             self.waker.wake();
         }
+    }
+
+    fn has_large_map(&self) -> bool {
+        self.engine.borrow().has_large_map()
+    }
+
+    fn prefetch_entry(&self, offset_bytes: u64, op: Op) {
+        self.engine.borrow().prefetch_entry(offset_bytes, op);
     }
 }
 

@@ -313,6 +313,14 @@ impl Engine for VolumeQueue {
         }
         needs_poll
     }
+
+    fn has_large_map(&self) -> bool {
+        self.map.as_ref().is_some_and(Map::is_large)
+    }
+
+    fn prefetch_entry(&self, offset_bytes: u64, op: Op) {
+        self.map.iter().for_each(|map| map.prefetch(offset_bytes, op != Op::Read));
+    }
 }
 
 impl Poller for VolumeQueue {

@@ -20,7 +20,7 @@ pub(crate) const IDLE_EVENT_PERIOD: Duration = Duration::from_micros(2);
 const QUIET_AFTER: Duration = Duration::from_millis(20);
 const SLOW_EVENT_PERIOD: Duration = Duration::from_micros(60);
 /// For each step of [`Poller::prefetch`], how many polls before a poller's own it comes.
-const PREFETCH_LEADS: [usize; 4] = [4, 3, 2, 1];
+const PREFETCH_LEADS: [usize; 5] = [6, 5, 4, 3, 2];
 /// The epoll key of the mailbox. Tasks' keys are their ids.
 pub(crate) const MAILBOX: u64 = u64::MAX;
 pub(crate) const TIMER: u64 = u64::MAX - 1;

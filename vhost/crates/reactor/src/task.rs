@@ -30,7 +30,7 @@ pub trait Poller {
     fn poll(&mut self, now: Ticks) -> Poll;
 
     /// Starts loading memory that the next poll needs, while the pollers before it have their turn.
-    /// It is called with the steps 0 to 3, or until it returns false, and there is time between the
+    /// It is called with the steps 0 to 4, or until it returns false, and there is time between the
     /// steps for their loads to arrive. It is a hint, which a reactor gives only under load.
     fn prefetch(&self, _step: usize) -> bool {
         false

@@ -116,6 +116,8 @@ pub struct Ring {
 }
 
 impl Ring {
+    pub const PREFETCH_STEPS: usize = 4;
+
     /// Starts serving a ring. With `inflight`, it resumes from the record there, if a crashed
     /// process left one, and keeps that record from now on.
     pub fn new(
@@ -195,6 +197,14 @@ impl Ring {
     #[inline]
     pub fn prefetch(&self, step: usize) -> bool {
         matches!(&self.inner, Inner::Split(split) if split.prefetch(step, &self.walker))
+    }
+
+    /// The next chain of a split ring, if it is a simple one. It is only a hint of what the next
+    /// fetch will find, since the guest may change it.
+    #[inline]
+    pub fn peek(&self) -> Option<SimpleChain<'_>> {
+        let Inner::Split(split) = &self.inner else { return None };
+        self.walker.peek(split.table(), split.next_head()?)
     }
 
     /// Starts loading what the next [`publish`](Self::publish) needs.

@@ -10,7 +10,7 @@ use crate::chain::MAX_BATCH;
 use crate::descriptor::DESCRIPTOR_BYTES;
 use crate::memory::GuestSegment;
 use crate::walker::Walker;
-use crate::{ChainHandler, Error, Format, GuestMemory, Inflight, Layout, Used};
+use crate::{ChainHandler, Error, Format, GuestMemory, Inflight, Layout, SimpleChain, Used};
 use dma::{SegmentRef, prefetch, prefetch_for_write};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
@@ -234,10 +234,15 @@ impl Split {
             match step {
                 1 => prefetch(table.as_ptr().wrapping_add(usize::from(head) * DESCRIPTOR_BYTES)),
                 2 => walker.prefetch_table(table, head),
-                _ => walker.prefetch_request(table, head),
+                _ => walker.peek(table, head).iter().for_each(SimpleChain::prefetch),
             }
         }
         count > 0
+    }
+
+    #[inline]
+    pub fn next_head(&self) -> Option<u16> {
+        (self.pending() > 0).then(|| self.head_at(self.next_avail))
     }
 
     /// Prefetches what `publish` reads and writes.

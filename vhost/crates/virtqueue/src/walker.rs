@@ -39,13 +39,10 @@ impl Walker {
         }
     }
 
-    /// Prefetches the header and the status of a split ring's chain, if it is a simple one.
+    /// Reads a split ring's chain, if it is a simple one, without fetching it.
     #[inline]
-    pub fn prefetch_request(&self, table: SegmentRef<'_>, head: u16) {
-        if let Some(simple) = Translator(&self.memory).read_chain::<false>(table, head, &mut false)
-        {
-            simple.prefetch();
-        }
+    pub fn peek(&self, table: SegmentRef<'_>, head: u16) -> Option<SimpleChain<'_>> {
+        Translator(&self.memory).read_chain::<false>(table, head, &mut false)
     }
 
     /// Reads the simple chains at the start of `heads`, and returns how many there are.

@@ -180,7 +180,7 @@ proptest! {
             guest.descriptor(16 * index, address, len, flags, next);
         }
         let mut ring = guest.ring(0);
-        prop_assert!((0..4).all(|step| ring.prefetch(step)));
+        prop_assert!((0..Ring::PREFETCH_STEPS).all(|step| ring.prefetch(step)));
         let fetched = ring.fetch(usize::MAX, |chain, _| {
             assert!(guest.owns(&chain));
             Ok(())
@@ -215,6 +215,7 @@ proptest! {
                 // A ring with a dirty log does not use the fast path.
                 ring.log_to(Arc::new(Mapping::anonymous(8).unwrap())).unwrap();
             }
+            let peeked = ring.peek().map(|chain| chain.parts.map(|it| (it.as_ptr(), it.len())));
             let fetched = ring.fetch(usize::MAX, |chain, _| {
                 for list in [chain.readable, chain.writable] {
                     let ranges = list.segments().iter().map(|it| (it.as_ptr(), it.len()));
@@ -222,6 +223,7 @@ proptest! {
                 }
                 Ok(())
             });
+            peeked.iter().for_each(|parts| assert_eq!(seen.concat(), parts));
             (fetched, seen)
         });
         prop_assert_eq!(short, full);

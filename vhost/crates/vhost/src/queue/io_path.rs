@@ -54,11 +54,27 @@ impl<P: Protocol> IoPath<P> {
     /// See [`Poller::prefetch`](reactor::Poller::prefetch).
     #[inline]
     pub fn prefetch(&self, step: usize) -> bool {
+        if step == Ring::PREFETCH_STEPS {
+            self.prefetch_map_entry();
+            return false;
+        }
         let has_requests = self.ring.prefetch(step);
         if step == 1 && (has_requests || self.pool.in_flight() > 0) {
             self.ring.prefetch_used();
         }
         has_requests
+    }
+
+    /// Decodes the next request early, if its volume will have to wait for memory to look it up.
+    #[inline]
+    fn prefetch_map_entry(&self) {
+        if self.channels.iter().any(Channel::has_large_map)
+            && let Some(chain) = self.ring.peek()
+            && let Some((disk, command, _)) =
+                self.protocol.decode_simple(&chain, &mut P::Pending::default())
+        {
+            self.channels[disk].prefetch_entry(command);
+        }
     }
 
     /// Fetches up to `max` requests from the ring and submits them. Returns how many.

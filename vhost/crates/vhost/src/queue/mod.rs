@@ -9,8 +9,8 @@
 //! 4. `interrupts` decides when to interrupt the guest. The reactor then writes the call eventfd,
 //!    in one batch with those of other queues.
 //!
-//! `deferred` and `held` keep the rare requests that must wait. `running`, `status` and `routes`
-//! are how a control thread starts, watches and stops a worker.
+//! `deferred` and `held` keep the rare requests that must wait. `running` and `status` are how
+//! a control thread starts, watches and stops a worker.
 
 mod blk;
 mod deferred;
@@ -18,14 +18,12 @@ mod held;
 mod interrupts;
 mod io_path;
 mod protocol;
-mod routes;
 mod running;
 mod scsi;
 mod status;
 mod worker;
 
 pub use blk::config as blk_config;
-pub use routes::OpenRoutes;
 pub use running::{Outcome, Running, Setup};
 pub use scsi::target as scsi_target;
 pub use status::{Drain, QueueStatus};
