@@ -211,6 +211,6 @@ mod tests {
         }
         drop(call);
         peer.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-        assert_eq!(peer.read_to_end(&mut Vec::new()).unwrap(), 8 * size_of::<u64>());
+        assert_eq!(peer.read_to_end(&mut Vec::new()).unwrap(), size_of::<[u64; 8]>());
     }
 }
