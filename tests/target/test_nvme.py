@@ -231,6 +231,19 @@ def test_resets_under_verified_load_on_every_reactor_lose_nothing(start):
     assert stats(rig)["resets"] > 0
 
 
+@pytest.mark.parametrize("size", ["4k", "22k", "192k"], ids=["page", "chunks", "parts"])
+def test_guests_that_share_bounce_buffers_get_only_their_own_data_across_resets(rig, size):
+    controllers = [rig.serve("blk", bdev) for bdev in rig.drive("namespaces=2", "D")]
+    for controller in controllers:
+        rig.call("penstock_vhost_set_pinning", ctrlr=controller, mode="never")
+    with steady_load(rig, controllers, "-w", "verify", "-o", size, "-q", 32):
+        for _ in range(3):
+            enough = stats(rig)["bounced_commands"] + 1000
+            wait_until(lambda enough=enough: stats(rig)["bounced_commands"] > enough)
+            rig.call("bdev_nvme_reset_controller", name="D")
+    assert stats(rig)["resets"] == 3
+
+
 def test_queues_go_to_reactors_on_the_drives_node(start):
     cores = sorted(os.sched_getaffinity(0))[:2]
     rig = start(cores=cores)
