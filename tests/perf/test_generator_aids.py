@@ -68,6 +68,17 @@ def test_paced_device_keeps_to_its_rate_beside_a_flood(target, perf):
     assert paced["ios"] <= 100 * paced["seconds"] + 32 < flood["ios"]
 
 
+def test_starting_paced_requests_counts_as_busy_before_any_completes(target, perf):
+    call = target.client.call
+    call("bdev_null_create", name="c", num_blocks=2048, block_size=512)
+    latencies = {f"{x}_{op}_latency": 400_000 for x in ("avg", "p99") for op in ("read", "write")}
+    call("bdev_delay_create", name="slow", base_bdev_name="c", **latencies)
+    call("vhost_create_blk_controller", ctrlr="slow", dev_name="slow")
+    flags = ["--rate", 1000, "-t", 0.3, "--format", "json"]
+    done = perf.finish(perf.start("--blk", target.socket_dir / "slow", *flags))
+    assert json.loads(done.stdout)["busy_percent"] > 0
+
+
 @pytest.mark.parametrize(("flags", "queues"), [([], 2), (["--vcpus", 5], 5), (["--queues", 3], 3)])
 def test_each_vcpu_has_a_queue(target, perf, flags, queues):
     run = perf.start("--blk", target.socket_dir / "a", *flags, "--announce", "--rate", 1, "-t", 600)

@@ -49,7 +49,7 @@ enum Command {
     Nvme(local::nvme::Flags),
     /// Drive an NVMe/TCP target as a host that keeps no data
     Nvmf(nvmf::Flags),
-    /// Copy requests' data in a bare loop: the ceiling of a target that copies
+    /// Copy requests' data in a bare loop, to compare with a target that copies
     Memcpy(memcpy::Flags),
     /// Serve vhost-user sockets by answering the ring and no more: the ceiling of the generator
     Respond(vhost::responder::Flags),

@@ -1,5 +1,5 @@
-//! `penstock-perf memcpy`: only the memory copies that a load causes, as an upper bound on its
-//! speed. The disks are ordinary anonymous memory, and the buffers are scattered over a guest's
+//! `penstock-perf memcpy`: only the memory copies that a load causes, each made by libc in
+//! turn. The disks are ordinary anonymous memory, and the buffers are scattered over a guest's
 //! memory as those of `penstock-perf vhost` are.
 
 use std::error::Error;

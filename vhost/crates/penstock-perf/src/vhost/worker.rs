@@ -42,7 +42,7 @@ pub struct Worker<'a> {
     halt_poll_ticks: u64,
     /// When a request last started or completed.
     active_ticks: u64,
-    /// The time spent on completions and the requests that replace them.
+    /// The time spent on starting requests, on receiving calls and on completions.
     busy_ticks: u64,
     /// When [`Self::check_devices`] last ran.
     checked_ticks: u64,
@@ -135,7 +135,7 @@ impl<'a> Worker<'a> {
     /// Counting a queue's calls empties its eventfd, which can cancel one that is not reported yet.
     fn make_up_for_counted_calls(&mut self) -> Result<(), Error> {
         self.choose_all();
-        self.serve_chosen()
+        self.serve_chosen(now_ticks())
     }
 
     /// Serves the queues until the clock reaches `end_ticks` or `is_done` says so.
@@ -156,8 +156,8 @@ impl<'a> Worker<'a> {
             let next_turn_ticks = self.release(now)?;
             let wake_ticks =
                 end_ticks.min(next_turn_ticks).min(self.checked_ticks + interval_ticks);
-            self.choose_called(now, wake_ticks)?;
-            self.serve_chosen()?;
+            let may_have_slept = self.choose_called(now, wake_ticks)?;
+            self.serve_chosen(if may_have_slept { now_ticks() } else { now })?;
         }
     }
 
@@ -173,10 +173,17 @@ impl<'a> Worker<'a> {
             *due_ticks = job.pace.as_ref().map_or(u64::MAX, |pace| pace.due_ticks);
         }
         if !self.chosen.is_empty() {
-            self.active_ticks = now;
             self.kick(0..self.chosen.len())?;
+            self.note_work(now);
         }
         Ok(self.turns.peek().map_or(u64::MAX, |turn| turn.0.0))
+    }
+
+    /// Counts the time from `begin_ticks` until now as busy, as far as it is not counted yet.
+    fn note_work(&mut self, begin_ticks: u64) {
+        let begin_ticks = begin_ticks.max(self.active_ticks);
+        self.active_ticks = now_ticks();
+        self.busy_ticks += self.active_ticks.saturating_sub(begin_ticks);
     }
 
     fn choose_all(&mut self) {
@@ -185,10 +192,11 @@ impl<'a> Worker<'a> {
     }
 
     /// Chooses the queues that have had a call. An idle thread sleeps for one until `wake_ticks`.
-    fn choose_called(&mut self, now: u64, wake_ticks: u64) -> Result<(), Error> {
+    /// Returns whether it may have slept.
+    fn choose_called(&mut self, now: u64, wake_ticks: u64) -> Result<bool, Error> {
         let Some(calls) = &mut self.calls else {
             self.choose_all();
-            return Ok(());
+            return Ok(false);
         };
         let max_wait = match now < self.active_ticks + self.halt_poll_ticks {
             true => Duration::ZERO,
@@ -199,16 +207,13 @@ impl<'a> Worker<'a> {
         self.chosen.clear();
         calls
             .collect(max_wait, &mut self.chosen)
-            .map_err(|error| Error::System("wait for calls", error))
+            .map_err(|error| Error::System("wait for calls", error))?;
+        Ok(!max_wait.is_zero())
     }
 
     /// Takes the completions of the chosen queues, and refills them. Each group is refilled only
     /// once the next is taken, so that its cache lines have had time to arrive.
-    fn serve_chosen(&mut self) -> Result<(), Error> {
-        if self.chosen.is_empty() {
-            return Ok(());
-        }
-        let begin = now_ticks();
+    fn serve_chosen(&mut self, begin_ticks: u64) -> Result<(), Error> {
         self.chosen.iter().for_each(|&index| self.jobs[index].queue.ring.prefetch_used());
         let (mut taken, mut completions) = (0..0, 0);
         for position in 0..self.chosen.len() {
@@ -221,8 +226,7 @@ impl<'a> Worker<'a> {
         }
         if !taken.is_empty() {
             self.refill(taken)?;
-            self.active_ticks = now_ticks();
-            self.busy_ticks += self.active_ticks.saturating_sub(begin);
+            self.note_work(begin_ticks);
         }
         Ok(())
     }
