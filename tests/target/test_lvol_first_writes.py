@@ -129,6 +129,36 @@ def write_through(loop):
         set_cache("write back")
 
 
+def flushes_of_base(store):
+    return store.rig.iostat(store.base)["num_flush_ops"]
+
+
+def flushes_for_a_copy_on_write(store, volume):
+    store.create(volume, CLUSTER)
+    store.fill(volume)
+    store.snapshot(volume, f"{volume}-then")
+    with attached(store.rig, store[volume]) as guest:
+        before = flushes_of_base(store)
+        store.write_through(guest, volume, 0, 4 * KIB)
+        return flushes_of_base(store) - before
+
+
+@pytest.mark.root
+def test_first_writes_are_flushed_again_once_the_cache_is_turned_on(loop, rig):
+    with write_through(loop):
+        store = Store(rig, rig.call("bdev_aio_create", name="base", filename=loop.path))
+        assert flushes_for_a_copy_on_write(store, "early") == 0
+        before = flushes_of_base(store)
+    wait_until(lambda: flushes_of_base(store) > before)
+    assert flushes_for_a_copy_on_write(store, "late") > 0
+    store.verify()
+
+
+def test_store_on_a_volume_flushes_whatever_the_drive_says_of_its_cache(rig):
+    inner = Store(rig, on_p4510(rig).create("base", 32 * MIB))
+    assert flushes_for_a_copy_on_write(inner, "disk") > 0
+
+
 def write_then_kill_and_reopen(rig, start, path):
     store = Store(rig, rig.call("bdev_aio_create", name="base", filename=path, block_size=512))
     store.create("disk")

@@ -84,6 +84,11 @@ impl Backend for Volume {
         false
     }
 
+    /// Its device's cache can be turned on at any time, which a store on a volume would not notice.
+    fn has_volatile_cache(&self) -> bool {
+        true
+    }
+
     /// The store accounts for the free space of its device.
     fn room_bytes(&self) -> Option<u64> {
         None
