@@ -120,8 +120,6 @@ fn selection_keeps_all_that_is_built_on_it_and_nothing_else() {
         ("file", &[]),
         ("disk", &["file"]),
     ];
-    assert_eq!(
-        order(graph(&nodes).with_dependents(|it| *it == "drive")),
-        ["drive", "layer", "top"]
-    );
+    let kept = graph(&nodes).with_dependents(|it| *it == "drive");
+    assert_eq!(Vec::from_iter(kept.dependents_first().flatten()), ["top", "layer", "drive"]);
 }

@@ -77,6 +77,11 @@ impl<'a> Release<'a> {
         let pinned = controllers.iter().filter(|it| it.has_pinned()).collect();
         all_at_once(pinned, |controller| controller.unpin(drain_timeout));
 
+        // The next process replays each store's log within the pause.
+        for store in target.stores.list() {
+            store.shorten_log().unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
+
         let (scsi_states, calls) =
             target.live_calls(Export::Handover).into_iter().partition(|it| it.0 == SET_STATE);
         let entry = |PendingCall { call, error }| {
