@@ -84,7 +84,8 @@ def test_top_shows_which_disk_a_limit_holds_back(penstock, loaded):
     assert [(each["name"], each["iops"]) for each in seen["groups"]] == [
         ("gold", held["read_iops"])
     ]
-    assert [reactor["queues"] for reactor in seen["reactors"]] == [1]
+    # The generator sets up a queue for each of a guest's two vCPUs.
+    assert [reactor["queues"] for reactor in seen["reactors"]] == [2]
 
 
 def test_rates_are_of_the_interval_and_a_restart_gives_none(target):

@@ -36,7 +36,8 @@ def test_engine_case_runs_both_engines_and_leaves_no_file(folder):
 def test_changes_are_judged_by_their_growth(folder, name, kinds):
     [case] = catalog.select([name])
     report = case.run([replace(case, disks=10, repeats=2)], Context(MACHINE, folder, 1, 1))
-    assert len(costs := report.records["changes"]) == kinds
+    costs = report.records["changes"]
+    assert len(costs) == kinds
     for cost in costs:
         assert (cost.disks, cost.growth) == ((1, 10), cost.mean_ms[1] / cost.mean_ms[0])
         assert cost.goal_met == (cost.growth <= 1.25)

@@ -57,18 +57,18 @@ class InstructionCase:
 
 
 def measure() -> Counts:
-    """Count reads and writes on each bus and kind of disk, at depth 32 with an in-flight region."""
+    """Count reads and writes on each bus and kind of disk, as a guest makes them at depth 32."""
     program, counts = processes.find_own_program(PENSTOCKD), {}
     protocols: tuple[Bus, ...] = ("blk", "scsi")
-    with scratch() as folder, _under_callgrind(program, folder) as (server, dumps):
-        for disks in (Disks("null", layout, 2, 4 * MIB) for layout in get_args(Layout)):
+    for disks in (Disks("null", layout, 2, 4 * MIB) for layout in get_args(Layout)):
+        with scratch() as folder, _under_callgrind(program, folder) as (server, dumps):
             bdevs = create_bdevs(server, disks, server.core)
             sockets = {
                 p: server.attach(p, [bdev]) for p, bdev in zip(protocols, bdevs, strict=True)
             }
             for protocol, direction in product(protocols, ("read", "write")):
                 load, start = Load(protocol, workload=f"rand{direction}"), dumps.stat().st_size
-                flags = ["--inflight", "--batches", str(BATCHES)]
+                flags = ["--batches", str(BATCHES)]
                 generator.run(load, sockets[protocol], server.core, TIMEOUT_S, flags=flags)
                 polls = re.findall(rb"^totals: (\d+)", dumps.read_bytes()[start:], re.MULTILINE)
                 batch = per_batch([int(poll) for poll in polls], BATCHES)

@@ -21,7 +21,7 @@ _MIN_GUEST_BYTES = 192 * units.MIB
 _CLOUD_IMAGE_BYTES = units.GIB
 _DISK_BYTES = {"kvm": units.GIB, "tcg": 32 * units.MIB}
 # These are the IOPS that one guest can sustain, and that all the guests on one core can. Two cores
-# sustain 24 emulated guests at 30 IOPS, and 72 at 10 IOPS with about a tenth of their time to spare.
+# sustain 24 emulated guests at 30 IOPS, and 72 at 10 IOPS with a tenth of their time to spare.
 _GUEST_IOPS = {"kvm": 10_000, "tcg": 100}
 _CORE_IOPS = {"kvm": 20_000, "tcg": 360}
 _RUNTIME_S = 10
