@@ -286,11 +286,13 @@ class Rig(ExitStack):
         return int(user) + int(system)
 
     @contextmanager
-    def traced(self, calls):
-        """Yields a function that returns these system calls of the daemon, so far."""
+    def traced(self, calls, error=None):
+        """Yields a function that returns these system calls of the daemon, so far. With `error`,
+        they all fail with that."""
         trace, log = self.folder / "trace", self.folder / "strace.log"
         trace.touch()
         command = [*AS_ROOT, processes.require_program("strace"), "-f", "-e", f"trace={calls}"]
+        command += ["-e", f"inject={calls}:error={error}"] if error else []
         with log.open("w") as errors:
             tracer = subprocess.Popen(
                 [*command, "-o", trace, f"-p{self.process.pid}"], stderr=errors

@@ -15,6 +15,7 @@ from ..framework.mock_guest.memory import KIB, MIB, PAGE
 from ..framework.mock_guest.ring import Framing
 from ..framework.rig import AS_ROOT, Rig, either_format, make_file, noise, round_trips, run
 from ..framework.waiting import wait_until
+from .test_upgrade import IMPOSTOR, program
 
 ABORT_TASK, LOGICAL_UNIT_RESET = 0, 5
 CAPACITY_EXCEEDED = 0x81
@@ -105,6 +106,14 @@ def test_write_fails_when_its_time_is_up(rig, store, kind, seconds):
     assert account == blk.IOERR if kind == "blk" else account.sense == scsi.sense(7, 0x27, 7)
     store.await_counts(waiting=0, failed=1)
     assert counts(rig, store["disk"])[1] == 1
+
+
+def test_failed_upgrade_keeps_the_pools_time(rig, store, folder):
+    guest = rig.guest("blk", store["disk"])
+    store.set_wait(0)
+    with refused("it ended"):
+        rig.upgrade(binary=program(folder, IMPOSTOR % ""))
+    wait_until(guest.begin_write(UNMAPPED, noise(4 * KIB)).is_done)
 
 
 def test_restarts_of_its_queue_do_not_make_a_write_wait_for_ever(rig, store):

@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 import signal
+import time
 
 import pytest
 
+from ..framework.lvols import refused
 from ..framework.mock_guest.memory import MIB
 from ..framework.rig import round_trips
 from . import first_release
@@ -107,12 +109,37 @@ def test_torn_entry_is_left_out_if_it_is_the_last_and_is_otherwise_damage(boot, 
     assert boot().call("penstock_disk_list")[0]["domain"]["uri"] == "1"
 
 
-def test_no_entry_goes_into_a_file_that_has_been_replaced(boot, folder, config):
+@pytest.mark.root
+def test_entry_that_cannot_be_synced_is_not_found_after_a_crash(boot, folder):
     rig = boot()
     with_a_disk(rig)
-    backup = shutil.copy(config, folder / "backup")
+    (spare := folder / "state" / "config.json.new").unlink()
+    spare.mkdir()
+    with rig.traced("fdatasync", error="ENOSPC"), refused("nothing is changed"):
+        rig.call("penstock_disk_delete", name="blk.data")
+    assert names(boot(rig), "disk") == ["blk.data"]
+
+
+def restore_an_earlier_copy(rig, config, put_back):
+    with_a_disk(rig)
+    backup = shutil.copy(config, rig.folder / "backup")
     rig.call("penstock_disk_create", name="later", pool="tank", size_bytes=MIB)
-    backup.rename(config)
+    # A file's time of change advances only with the kernel's ticks.
+    time.sleep(0.02)
+    put_back(backup, config)
+
+
+def test_stop_leaves_a_file_that_has_been_restored(boot, config):
+    rig = boot()
+    restore_an_earlier_copy(rig, config, shutil.copy)
+    assert rig.stop() == 0
+    assert names(boot(), "disk") == ["blk.data"]
+
+
+@pytest.mark.parametrize("put_back", [shutil.move, shutil.copy])
+def test_no_entry_goes_into_a_file_that_has_been_restored(boot, config, put_back):
+    rig = boot()
+    restore_an_earlier_copy(rig, config, put_back)
     rig.call("penstock_disk_set_limit", name="later", rw_ios_per_sec=5)
     rig = boot(rig)
     assert (names(rig, "disk"), limit_of(rig), pending(rig)) == (["blk.data", "later"], 5, [])

@@ -33,6 +33,7 @@ from ..framework.mock_guest.scsi import (
 )
 from ..framework.rig import noise, round_trips
 from ..framework.waiting import wait_until
+from .test_upgrade import preview_of_an_upgrade_that_fails
 
 A, B, C = 0xA, 0xB, 0xFEDC_BA98_7654_3210
 WE, EA, WE_RO, EA_RO, WE_AR, EA_AR = KINDS = 1, 3, 5, 6, 7, 8
@@ -418,6 +419,15 @@ def test_upgrade_keeps_reservations_and_raises_no_attention(boot, folder, fails)
         rig.upgrade()
     assert [access(guest) for guest in (holder, other, old_style, outsider)] == ["rw", ""] * 2
     assert (folder / "state/config.json").read_text() == before
+
+
+def test_failed_upgrade_does_not_take_a_state_back_to_before_its_preview(boot):
+    rig = boot()
+    victim, fencer = reserved(share(rig), WE_RO)
+    assert out(fencer, PREEMPT, B, A, WE_RO) == GOOD
+    with preview_of_an_upgrade_that_fails(rig):
+        assert victim.attentions() == [scsi.REGISTRATIONS_PREEMPTED]
+    assert victim.attentions() == []
 
 
 def test_no_change_is_lost_to_an_upgrade(boot):

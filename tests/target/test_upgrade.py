@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -181,19 +182,25 @@ def test_old_process_goes_on_if_the_new_one_fails(rig, folder, body, message):
     assert all_is_well(guests)
 
 
-def test_requests_are_served_during_the_preview_and_messages_wait(rig, folder):
-    guest = rig.guest("blk", rig.bdev("thin-aio"))
-    previewed, done = folder / "previewed", folder / "done"
+@contextmanager
+def preview_of_an_upgrade_that_fails(rig):
+    previewed, done = rig.folder / "previewed", rig.folder / "done"
     waits = f'open("{previewed}", "w")\nwhile not os.path.exists("{done}"): time.sleep(0.01)'
     with ThreadPoolExecutor() as pool:
-        upgrade = pool.submit(rig.upgrade, binary=program(folder, PREPARED_IMPOSTOR % waits))
+        upgrade = pool.submit(rig.upgrade, binary=program(rig.folder, PREPARED_IMPOSTOR % waits))
         wait_until(previewed.exists)
-        guest.link.send(frame(Message.GET_QUEUE_NUM))
-        assert round_trips(guest)
-        assert select.select([guest.link.socket], [], [], 0.1)[0] == []
+        yield
         done.touch()
         with pytest.raises(RpcError, match="it ended"):
             upgrade.result()
+
+
+def test_requests_are_served_during_the_preview_and_messages_wait(rig):
+    guest = rig.guest("blk", rig.bdev("thin-aio"))
+    with preview_of_an_upgrade_that_fails(rig):
+        guest.link.send(frame(Message.GET_QUEUE_NUM))
+        assert round_trips(guest)
+        assert select.select([guest.link.socket], [], [], 0.1)[0] == []
     assert guest.link.reply(Message.GET_QUEUE_NUM)
 
 

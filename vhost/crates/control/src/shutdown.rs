@@ -34,7 +34,7 @@ impl Target {
             self.gate.wait_until_idle();
             self.await_retries(ATTEMPT_TIMEOUT).unwrap_or_else(|error| tracing::warn!("{error}"));
             // Without its journal the file is easy to edit, and any release can read it.
-            if self.state_dir.as_ref().is_some_and(StateDir::has_journal) {
+            if self.state_dir.as_ref().is_some_and(StateDir::has_own_journal) {
                 save_without_reconciling(self).unwrap_or_else(|error| tracing::warn!("{error}"));
             }
             all_at_once(self.controllers.list(), |it| {

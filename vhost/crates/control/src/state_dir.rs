@@ -14,6 +14,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
+use std::time::SystemTime;
 
 const NAME: &str = "config.json";
 const SPARE_NAME: &str = "config.json.new";
@@ -28,6 +29,10 @@ pub enum StateDirError {
     InUse(PathBuf),
 }
 
+/// A file's inode number, size and time of change. It shows that someone else has put a file in the
+/// place of ours, or has copied one over it.
+type Stamp = (u64, u64, SystemTime);
+
 /// What is known about `config.json`.
 #[derive(Default)]
 enum Saved {
@@ -36,8 +41,8 @@ enum Saved {
     /// It holds this text, and no journal.
     Text(String),
     Journal {
-        /// The file's inode number and size. No entry goes into a file that has taken its place.
-        identity: (u64, u64),
+        /// As our last write left it. No entry goes into a file with another.
+        stamp: Stamp,
         room_bytes: Range<u64>,
     },
 }
@@ -84,8 +89,10 @@ impl StateDir {
         self.folder.try_clone().map(Into::into)
     }
 
-    pub(crate) fn has_journal(&self) -> bool {
-        matches!(*self.saved.lock().unwrap(), Saved::Journal { .. })
+    /// Whether the file has a journal, and is as this process left it.
+    pub(crate) fn has_own_journal(&self) -> bool {
+        let found = fs::metadata(self.path.join(NAME)).and_then(stamp_of).ok();
+        matches!(*self.saved.lock().unwrap(), Saved::Journal { stamp, .. } if Some(stamp) == found)
     }
 
     /// Waits for any other save. Take it before the lock of the before-images, if both are needed.
@@ -117,7 +124,7 @@ impl ConfigWriter<'_> {
             Err(cause) if matches!(cause.kind(), StorageFull | QuotaExceeded) => {
                 self.write(text.into())?
             }
-            replaced => *self.saved = Saved::Journal { identity: replaced?, room_bytes },
+            replaced => *self.saved = Saved::Journal { stamp: replaced?, room_bytes },
         }
         Ok(())
     }
@@ -125,16 +132,23 @@ impl ConfigWriter<'_> {
     /// Makes an entry durable in the journal. Returns false if there is no room for it, or that
     /// fails. The file must then be replaced.
     pub fn append(&mut self, entry: &Entry) -> bool {
-        let Saved::Journal { identity, room_bytes } = &mut *self.saved else { return false };
+        let Saved::Journal { stamp, room_bytes } = &mut *self.saved else { return false };
         let (lines, start) = (entry.to_lines(), room_bytes.start);
         room_bytes.start += lines.len() as u64;
-        let write = || {
+        let mut write = || -> io::Result<()> {
             let file = open(OpenOptions::new().write(true), &self.dir.path.join(NAME))?;
-            if identity_of(&file)? != *identity {
+            if stamp_of(file.metadata()?)? != *stamp {
                 return Err(NotFound.into());
             }
-            file.write_all_at(lines.as_bytes(), start)?;
-            file.sync_data()
+            let written =
+                file.write_all_at(lines.as_bytes(), start).and_then(|()| file.sync_data());
+            if written.is_err() {
+                // The change may be undone next, and a restart must not find it then.
+                file.write_all_at(&vec![b' '; lines.len()], start)?;
+                file.sync_data()?;
+            }
+            *stamp = stamp_of(file.metadata()?)?;
+            written
         };
         let is_saved = room_bytes.start <= room_bytes.end && write().is_ok();
         if !is_saved {
@@ -143,12 +157,11 @@ impl ConfigWriter<'_> {
         is_saved
     }
 
-    /// Returns the identity of the new file.
-    fn replace(&mut self, text: &str) -> io::Result<(u64, u64)> {
+    fn replace(&mut self, text: &str) -> io::Result<Stamp> {
         // After a failure the file may hold either text.
         *self.saved = Saved::Unknown;
         let (spare, current) = (self.dir.path.join(SPARE_NAME), self.dir.path.join(NAME));
-        let identity = write_over(&spare, text)?;
+        let stamp = write_over(&spare, text)?;
         if renameat_with(CWD, &spare, CWD, &current, RenameFlags::EXCHANGE).is_err() {
             // This is the first save, or the file system cannot exchange names.
             fs::rename(&spare, &current)?;
@@ -156,7 +169,7 @@ impl ConfigWriter<'_> {
         self.dir.folder.sync_all()?;
         // What the journal gains must fit into the spare too.
         let _ = open_spare(&spare).map(|spare| reserve(&spare, text));
-        Ok(identity)
+        Ok(stamp)
     }
 }
 
@@ -168,8 +181,8 @@ fn open_spare(path: &Path) -> io::Result<File> {
     open(OpenOptions::new().write(true).create(true).truncate(false).mode(0o600), path)
 }
 
-fn identity_of(file: &File) -> io::Result<(u64, u64)> {
-    file.metadata().map(|it| (it.ino(), it.len()))
+fn stamp_of(file: fs::Metadata) -> io::Result<Stamp> {
+    Ok((file.ino(), file.len(), file.modified()?))
 }
 
 /// Keeps space for `text` and more, where the file system can.
@@ -177,8 +190,8 @@ fn reserve(file: &File, text: &str) {
     let _ = fallocate(file, FallocateFlags::KEEP_SIZE, 0, text.len() as u64 + HEADROOM_BYTES);
 }
 
-/// Makes `text` the durable content of the spare file, and returns that file's identity.
-fn write_over(spare: &Path, text: &str) -> io::Result<(u64, u64)> {
+/// Makes `text` the durable content of the spare file.
+fn write_over(spare: &Path, text: &str) -> io::Result<Stamp> {
     let mut file = open_spare(spare)?;
     file.write_all(text.as_bytes())?;
     // Cutting the file would give its space up, so the rest becomes white space.
@@ -190,5 +203,5 @@ fn write_over(spare: &Path, text: &str) -> io::Result<(u64, u64)> {
     }
     reserve(&file, text);
     file.sync_all()?;
-    identity_of(&file)
+    stamp_of(file.metadata()?)
 }

@@ -12,6 +12,7 @@ use crate::graph::Graph;
 use crate::inventory::{Part, open_parts};
 use crate::methods::scsi_state::{self, SET_STATE};
 use crate::parallel::all_at_once;
+use crate::reconcile::reconcile;
 use crate::resource::Call;
 use crate::shutdown::release_held_requests;
 use crate::target::{Export, PendingCall, Target};
@@ -82,8 +83,9 @@ impl<'a> Release<'a> {
             store.shorten_log().unwrap_or_else(|error| tracing::warn!("{error}"));
         }
 
-        let (scsi_states, calls) =
-            target.live_calls(Export::Handover).into_iter().partition(|it| it.0 == SET_STATE);
+        // Guests change their SCSI disks' states until the pause, so those are read only then.
+        let mut calls = target.live_calls(Export::Handover);
+        calls.retain(|(method, _)| method != SET_STATE);
         let entry = |PendingCall { call, error }| {
             (call.method.name.into(), call.params, error.code, error.message)
         };
@@ -106,7 +108,7 @@ impl<'a> Release<'a> {
             controllers,
             exclusive_parts: open_parts(target).with_dependents(is_exclusive),
             stores: open_parts(target).dependents_first().flatten().filter_map(store).collect(),
-            scsi_states,
+            scsi_states: Vec::new(),
             checkpoints: Vec::new(),
             closed_controllers: Vec::new(),
             has_retired_stores: false,
@@ -168,7 +170,6 @@ impl<'a> Release<'a> {
         let (is_nvmf_drained, checkpoints) = bdev::limits::suspended(|| {
             (target.nvmf.suspend(Some(timeout)), vhost::suspend(&self.controllers, timeout))
         });
-        // These are read again now, because a guest's last request may have changed them.
         self.scsi_states = scsi_state::config(target);
         self.checkpoints = checkpoints?;
         if is_nvmf_drained { Ok(()) } else { Err(HandoverError::NvmfNotDrained) }
@@ -272,6 +273,8 @@ impl<'a> Release<'a> {
         }
         let restored = target.take_over(&mut handover);
         target.resume(handover);
+        // This gives the stores that were opened again their pools' settings.
+        reconcile(target, &target.before_images.lock());
         closed.and(restored)
     }
 }
