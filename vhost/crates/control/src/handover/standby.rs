@@ -23,7 +23,7 @@ fn open_store(target: &Target, call: &Invocation) -> Option<Arc<StoreHandle>> {
     let uuid = call.params["uuid"].as_str()?.parse().ok();
     let uuid = uuid.filter(|_| is_on_files && !bdev.read_only())?;
     let opened = target.stores.open_in_standby(&bdev, uuid);
-    opened.inspect_err(|error| tracing::info!("a store is left for the pause: {error}")).ok()
+    opened.inspect_err(|error| tracing::info!("a store is left for the pause: {error}")).ok()?
 }
 
 impl Handover {

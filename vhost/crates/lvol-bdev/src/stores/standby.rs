@@ -15,12 +15,19 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 impl Stores {
-    /// It writes nothing. It may fail only because the owner has just rewritten the store's log.
-    pub fn open_in_standby(&self, bdev: &Arc<Bdev>, uuid: Uuid) -> Result<Arc<StoreHandle>, Error> {
+    /// It writes nothing. If the owner rewrites the store's log meanwhile, it fails or gives `None`.
+    pub fn open_in_standby(
+        &self,
+        bdev: &Arc<Bdev>,
+        uuid: Uuid,
+    ) -> Result<Option<Arc<StoreHandle>>, Error> {
         let (mut claim, _uuid) = self.claim_to_open(bdev, Some(uuid))?;
-        let (store, _) = Store::open_ignoring_owner(self.host(bdev)?).map_err(on(bdev))?;
+        let (mut store, _) = Store::open_ignoring_owner(self.host(bdev)?).map_err(on(bdev))?;
+        if store.is_log_replaced().map_err(on(bdev))? {
+            return Ok(None);
+        }
         claim.rename(format!("lvol store {:?}", store.name()));
-        self.add(store, claim)
+        self.add(store, claim).map(Some)
     }
 
     /// Makes a store durable and gives it up. Its bdevs must have no requests, and can only be

@@ -113,6 +113,13 @@ impl<H: Host> Store<H> {
         Self::read(Device::open(host)?, false)
     }
 
+    /// Whether its owner has replaced the log since this process began to read it. The old log may
+    /// then have been overwritten during the reading, which would look like its end.
+    pub fn is_log_replaced(&mut self) -> Result<bool, Error> {
+        let now = superblock::probe(&mut self.device.host)?.superblock;
+        Ok(now.nonce != self.log.superblock().nonce)
+    }
+
     /// Records this process as the owner now, without waiting for the first change. It fails if
     /// another process has claimed the store since it was opened. It does not upgrade the format.
     pub fn claim(&mut self) -> Result<(), Error> {

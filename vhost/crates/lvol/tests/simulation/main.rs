@@ -407,6 +407,23 @@ fn shortened_log_opens_with_fewer_reads_and_the_same_state() {
     assert_eq!(run.store.name(), "name199");
 }
 
+#[test]
+fn reader_beside_the_owner_notices_a_new_log_but_not_a_longer_one() {
+    let mut run = Run::new(0, Tally::default());
+    run.store.close().unwrap();
+    run.world().disk = Disk::new(8 << 20);
+    let options = Options { metadata_percent: 200, ..run.options.clone() };
+    run.store = Store::create(run.host.clone(), options).unwrap();
+    run.store.rename("first").unwrap();
+    let (mut reader, _) = Store::open_ignoring_owner(run.host.clone()).unwrap();
+
+    run.store.rename("second").unwrap();
+    assert!(!reader.is_log_replaced().unwrap());
+    (0..200).for_each(|number| run.store.rename(&format!("name{number}")).unwrap());
+    run.store.shorten_log().unwrap();
+    assert!(reader.is_log_replaced().unwrap());
+}
+
 /// The simulated device shows junk after a discard, so only written zeroes read as zeroes.
 #[test]
 fn each_clear_method_is_carried_out_even_after_a_power_cut_and_a_checkpoint() {
