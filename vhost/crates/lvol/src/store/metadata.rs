@@ -9,7 +9,7 @@ use crate::{Error, Host};
 use bdev::Status;
 
 /// How much of each area is allocated on a sparse device, at least and at a time.
-const ALLOCATION_PAGES: u32 = 32;
+pub(super) const ALLOCATION_PAGES: u32 = 32;
 /// Page numbers are 32 bits.
 const MAX_PAGES: u64 = 1 << 31;
 

@@ -1,6 +1,7 @@
 //! How much space a store has and uses, and how it grows with its device.
 
 use super::Store;
+use super::metadata::ALLOCATION_PAGES;
 use crate::format::PAGE_BYTES;
 use crate::format::superblock::{AREA_COUNT, Label, Superblock};
 use crate::geometry::MAX_STORE_CLUSTERS;
@@ -74,7 +75,9 @@ impl<H: Host> Store<H> {
         let moved_bytes =
             AREA_COUNT * u64::from(pages) * PAGE_BYTES as u64 + old.label.cluster_bytes;
         let moved = Superblock { areas_at_bytes: old_end, area_pages: pages, ..shape };
-        let allocated_pages = self.usable_pages().min(pages.into()) as u32;
+        // Whole steps are allocated, because the next opening assumes so if it finds no room.
+        let steps = self.usable_pages().next_multiple_of(ALLOCATION_PAGES.into());
+        let allocated_pages = steps.min(pages.into()) as u32;
         if pages > old.area_pages && 2 * moved_bytes <= gained_bytes {
             self.allocate_areas(&moved, 0..allocated_pages)?;
             shape = moved;

@@ -408,6 +408,26 @@ fn shortened_log_opens_with_fewer_reads_and_the_same_state() {
 }
 
 #[test]
+fn grown_store_deletes_what_it_created_after_opening_on_a_full_file_system() {
+    let mut run = Run::new(0, Tally::default());
+    run.store.close().unwrap();
+    run.world().disk = Disk::new(512 << 10);
+    run.world().disk.room_blocks = Some(1000);
+    run.store = Store::create(run.host.clone(), run.options.clone()).unwrap();
+    run.world().disk.size_bytes = 256 << 20;
+    run.store.grow().unwrap();
+
+    run.world().disk.room_blocks = Some(0);
+    run.reopen(false);
+    let create = |number| run.store.create_volume(&format!("{number:060}"), 4096, true, None).ok();
+    let volumes: Vec<_> = (0..10_000).map_while(create).collect();
+
+    run.reopen(false);
+    run.store.delete(&volumes).unwrap();
+    assert!(volumes.len() * 60 > 8 * 4096, "they would fit the areas from before the growth");
+}
+
+#[test]
 fn reader_beside_the_owner_notices_a_new_log_but_not_a_longer_one() {
     let mut run = Run::new(0, Tally::default());
     run.store.close().unwrap();
