@@ -362,14 +362,19 @@ fn store_survives_every_crash() {
     assert!(!rare.contains(&0) || runs < 20, "a kind of event never happened");
 }
 
+/// A run whose store is new on this disk.
+fn run_on(disk: Disk, options: fn(Options) -> Options) -> Run {
+    let mut run = Run::new(0, Tally::default());
+    run.store.close().unwrap();
+    run.world().disk = disk;
+    run.store = Store::create(run.host.clone(), options(run.options.clone())).unwrap();
+    run
+}
+
 /// One page of the log lists 254 segments.
 #[test]
 fn metadata_grows_into_a_thousand_clusters_and_gives_them_back() {
-    let mut run = Run::new(0, Tally::default());
-    run.store.close().unwrap();
-    run.world().disk = Disk::new(32 << 20);
-    let options = Options { cluster_bytes: 4096, ..run.options.clone() };
-    run.store = Store::create(run.host.clone(), options).unwrap();
+    let mut run = run_on(Disk::new(32 << 20), |usual| Options { cluster_bytes: 4096, ..usual });
     let send = |store: &mut Store<SimHost>, volume, op, clusters: std::ops::Range<u64>| {
         let command =
             Command::new(op, clusters.start * 4096, (clusters.end - clusters.start) * 4096);
@@ -391,11 +396,7 @@ fn metadata_grows_into_a_thousand_clusters_and_gives_them_back() {
 
 #[test]
 fn shortened_log_opens_with_fewer_reads_and_the_same_state() {
-    let mut run = Run::new(0, Tally::default());
-    run.store.close().unwrap();
-    run.world().disk = Disk::new(8 << 20);
-    let options = Options { metadata_percent: 200, ..run.options.clone() };
-    run.store = Store::create(run.host.clone(), options).unwrap();
+    let mut run = run_on(Disk::new(8 << 20), |usual| Options { metadata_percent: 200, ..usual });
     (0..200).for_each(|number| run.store.rename(&format!("name{number}")).unwrap());
     let transfers_to_open = |run: &mut Run| {
         run.reopen(true);
@@ -409,11 +410,9 @@ fn shortened_log_opens_with_fewer_reads_and_the_same_state() {
 
 #[test]
 fn grown_store_deletes_what_it_created_after_opening_on_a_full_file_system() {
-    let mut run = Run::new(0, Tally::default());
-    run.store.close().unwrap();
-    run.world().disk = Disk::new(512 << 10);
-    run.world().disk.room_blocks = Some(1000);
-    run.store = Store::create(run.host.clone(), run.options.clone()).unwrap();
+    let mut sparse = Disk::new(512 << 10);
+    sparse.room_blocks = Some(1000);
+    let mut run = run_on(sparse, |usual| usual);
     run.world().disk.size_bytes = 256 << 20;
     run.store.grow().unwrap();
 
@@ -429,11 +428,7 @@ fn grown_store_deletes_what_it_created_after_opening_on_a_full_file_system() {
 
 #[test]
 fn reader_beside_the_owner_notices_a_new_log_but_not_a_longer_one() {
-    let mut run = Run::new(0, Tally::default());
-    run.store.close().unwrap();
-    run.world().disk = Disk::new(8 << 20);
-    let options = Options { metadata_percent: 200, ..run.options.clone() };
-    run.store = Store::create(run.host.clone(), options).unwrap();
+    let mut run = run_on(Disk::new(8 << 20), |usual| Options { metadata_percent: 200, ..usual });
     run.store.rename("first").unwrap();
     let (mut reader, _) = Store::open_ignoring_owner(run.host.clone()).unwrap();
 
