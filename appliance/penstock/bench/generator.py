@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ STALL_TIMEOUT_S = 30
 # only serve each one: qemu-storage-daemon stays with a queue for as long as it is refilled.
 OUR_STARVED_SHARE = 0.5
 PEER_STARVED_SHARE = 0.0
+
+
+class _Done(Exception):
+    """Ends the generator."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,26 @@ def run(
     words += ["--announce"] if meanwhile else []
     devices = perf.on_sockets((load.protocol, socket) for socket in sockets)
     return report_of(perf.command(devices, load.on(core, seconds, ramp_s), *words), meanwhile)
+
+
+def while_idle(
+    load: Load,
+    sockets: Sequence[Path],
+    core: int,
+    longest_s: float,
+    work: Callable[[], None],
+    *flags: str,
+) -> None:
+    """Do `work` while the sockets are connected and idle. The generator must load one device, so
+    the first gets `load`."""
+
+    def work_and_end() -> None:
+        work()
+        raise _Done
+
+    words = [*flags, "--idle", str(len(sockets) - 1)]
+    with suppress(_Done):
+        run(load, sockets, core, longest_s, 0, words, work_and_end)
 
 
 def report_of(command: processes.Command, meanwhile: Callable[[], None] | None = None) -> Any:

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,10 +22,6 @@ LEGEND = """\
 Times are in ms, as the client sees them, and include making the change durable. Growth is the ratio
 of the means, since those include the rare change that writes the whole configuration anew."""
 _LONGEST_S = 3600
-
-
-class _Measured(Exception):
-    """Ends the generator."""
 
 
 @dataclass(frozen=True)
@@ -87,19 +83,16 @@ def _measure(case: ChangeCase, context: Context) -> Iterator[Cost]:
                 start = time.perf_counter()
                 call()
                 times_ms[change][side].append((time.perf_counter() - start) * 1000)
-        raise _Measured
 
-    with naming(case.name), ExitStack() as stack, suppress(_Measured):
+    with naming(case.name), ExitStack() as stack:
         for count in counts:
             context.progress(f"{case.name}  {count:,} disks")
             folder = stack.enter_context(scratch(context.file_dir))
             start = targets.penstockd(context.machine.target_core, f"--state-dir={folder}/state")
             sides.append(Disks(stack.enter_context(start).client, folder, case.layout))
             sockets += sides[-1].populate(count)
-        # The generator must load one disk, so the first gets a request each second.
-        flags = [*ONE_QUEUE, "--idle", str(len(sockets) - 1)]
-        core = context.machine.generator_core
-        generator.run(Load(rate=1, queue_depth=1), sockets, core, _LONGEST_S, 0, flags, take_turns)
+        load, core = Load(rate=1, queue_depth=1), context.machine.generator_core
+        generator.while_idle(load, sockets, core, _LONGEST_S, take_turns, *ONE_QUEUE)
 
     for change, (few, many) in times_ms.items():
         medians = statistics.median(few), statistics.median(many)

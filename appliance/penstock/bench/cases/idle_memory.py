@@ -2,7 +2,6 @@
 
 import resource
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -31,10 +30,6 @@ _STACKS: list[tuple[Bus, _Backing]] = [
     ("scsi", "volume"),
     ("blk", "file of its own"),
 ]
-
-
-class _Measured(Exception):
-    """Ends the generator."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +71,9 @@ def _added_kib(protocol: Bus, backing: _Backing, count: int, context: Context) -
         def read() -> None:
             if targets.count_started(server.client) == count:
                 readings.append(_footprint_kib(server))
-            raise _Measured
 
-        # The generator must load one device, so the first gets a request each second.
-        load, flags = Load(protocol, rate=1), ["--idle", str(count - 1)]
-        with suppress(_Measured):
-            generator.run(load, sockets, machine.generator_core, _LONGEST_S, 0, flags, read)
+        load = Load(protocol, rate=1)
+        generator.while_idle(load, sockets, machine.generator_core, _LONGEST_S, read)
     if len(readings) != 2:
         raise PenstockError(f"not all of the {count} devices had started")
     return readings[1] - readings[0]
