@@ -11,6 +11,7 @@ from penstock.bench.case import Context, Report
 from penstock.bench.cases import scale
 from penstock.bench.cases.scale import Figure
 from penstock.bench.generator import Load
+from penstock.bench.many_disks import ONE_QUEUE
 from penstock.bench.targets import Server, scratch
 from penstock.errors import PenstockError
 from penstock.specs import Bus
@@ -72,8 +73,8 @@ def _added_kib(protocol: Bus, backing: _Backing, count: int, context: Context) -
             if targets.count_started(server.client) == count:
                 readings.append(_footprint_kib(server))
 
-        load = Load(protocol, rate=1)
-        generator.while_idle(load, sockets, machine.generator_core, _LONGEST_S, read)
+        load, core = Load(protocol, rate=1), machine.generator_core
+        generator.while_idle(load, sockets, core, _LONGEST_S, read, *ONE_QUEUE)
     if len(readings) != 2:
         raise PenstockError(f"not all of the {count} devices had started")
     return readings[1] - readings[0]
